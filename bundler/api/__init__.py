@@ -1,0 +1,1 @@
+"""The Python front end: thin layers over building and submitting."""

@@ -1,0 +1,55 @@
+"""`bundler.build`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundler.archive.arguments import Call
+from bundler.archive.builder import Order, build_bundle
+from bundler.archive.reader import Bundle
+from bundler.config.clusters import find_cluster
+from bundler.config.project import Content, Project, read_table
+from bundler.report.text import describe_notice
+from bundler.scan.environment import running_environment
+
+
+def build(
+    target: str | Callable[..., object],
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    *,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    require: Sequence[str] = (),
+    python: str | None = None,
+    platform: str | None = None,
+    slim: bool | None = None,
+    hashes: bool | None = None,
+    wheels: bool | None = None,
+    cluster: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+) -> Bundle:
+    """Bundles a function, or one named as "mod:func", with the arguments to call it on.
+
+    The keyword options are those of `bundle build`. With no `output`, the file is temporary and
+    lasts as long as the Bundle does. The build's warnings are issued through `warnings`.
+    """
+    if not isinstance(args, (list, tuple)) or not all(isinstance(key, str) for key in kwargs or ()):
+        raise BundleError(
+            "args must be a list or a tuple, and kwargs a dict of names", "write args=[x]"
+        )
+    project = Project.around()
+    if cluster and not platform:
+        platform = find_cluster(cluster, project).platform
+    options = {"include": include, "exclude": exclude, "require": require, "python": python}
+    switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
+    content = read_table(Content, {**options, **switches}, "bundler.build")
+    order = Order(project, running_environment(), target, Call(args, kwargs or {}), content)
+    bundle = build_bundle(order, None if output is None else Path(output))
+    for notice in bundle._manifest.warnings:
+        warnings.warn(describe_notice(notice), stacklevel=2)
+    return bundle

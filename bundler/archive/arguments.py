@@ -1,0 +1,132 @@
+"""A call's arguments: read from text, and held against the function's parameters."""
+
+from __future__ import annotations
+
+import ast
+import json
+import reprlib
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bundle_runner.errors import BundleError, suggest
+from bundle_runner.manifest import Argument, Entry, Parameter
+
+Arguments = dict[int | str, object]  # By position or by keyword.
+
+
+@dataclass(frozen=True)
+class Call:
+    args: Sequence[object] = ()
+    kwargs: Mapping[str, object] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)  # From `--arg`, still to be read.
+
+    def __bool__(self) -> bool:
+        return bool(self.args or self.kwargs or self.texts)
+
+
+def bind(entry: Entry, call: Call, already: Collection[int | str] = ()) -> Arguments:
+    """A name overrides whatever `call.args` or `already` gave by position."""
+    parameters = entry.parameters or ()
+    by_name = {p.name: p for p in parameters if "*" not in p.kind}
+    positions = {p.name: i for i, p in enumerate(parameters) if p.kind in ("positional", "either")}
+    named = dict(call.kwargs)
+    for name, text in call.texts.items():
+        named[name] = text if name in by_name and by_name[name].is_text else read_value(text)
+    arguments: Arguments = dict(enumerate(call.args))
+    for name in list(named):
+        position = positions.get(name)
+        if position is None:
+            continue
+        if position in arguments and name not in call.texts:
+            raise BundleError(f"{entry.name} is given {name!r} twice", "give it once")
+        if position in arguments or position in already or by_name[name].kind == "positional":
+            arguments[position] = named.pop(name)
+    for name, position in positions.items():
+        if position in arguments and name in already:
+            named[name] = arguments.pop(position)
+    # In the order of the signature, so that the order of flags does not change the bundle.
+    ranks = {name: rank for rank, name in enumerate(by_name)}
+    keywords = sorted(named.items(), key=lambda item: ranks.get(item[0], len(ranks)))
+    return {**dict(sorted(arguments.items())), **dict(keywords)}
+
+
+def misfit(entry: Entry, given: Collection[int | str]) -> BundleError | None:
+    if entry.parameters is None:
+        return None
+    function = f"{entry.name}{entry.signature}"
+    kinds = {parameter.kind for parameter in entry.parameters}
+    positional = [p for p in entry.parameters if p.kind in ("positional", "either")]
+    keywords = [p.name for p in entry.parameters if p.kind in ("either", "keyword")]
+    positions = sorted(key for key in given if isinstance(key, int))
+    for name in given if "**" not in kinds else ():
+        if isinstance(name, str) and name not in keywords:
+            otherwise = f"it takes {', '.join(keywords) or 'no keyword argument'}"
+            return BundleError(
+                f"{function} has no parameter {name!r}", suggest(name, keywords, otherwise)
+            )
+    if len(positions) > len(positional) and "*" not in kinds:
+        message = f"{function} takes {len(positional)} positional arguments, not {len(positions)}"
+        return BundleError(message, "give fewer, or give them by name")
+
+    def is_missing(parameter: Parameter) -> bool:
+        index = positional.index(parameter) if parameter in positional else None
+        is_skipped = index is not None and bool(positions) and index < positions[-1]
+        return (
+            (parameter.required or is_skipped)
+            and parameter.name not in given
+            and index not in given
+        )
+
+    if missing := [p.name for p in entry.parameters if is_missing(p)]:
+        flags = " ".join(f"--arg {name}=VALUE" for name in missing)
+        return BundleError(f"{function} needs {', '.join(missing)}", f"add {flags}")
+    return None
+
+
+def keys_of(arguments: Sequence[Argument]) -> list[int | str]:
+    return [int(a.name) if a.name.isdecimal() else a.name for a in arguments]
+
+
+def read_value(text: str) -> object:
+    """JSON, else a Python literal, else the text itself."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                # To Python a `#` starts a comment, and `3#4` would silently be 3.
+                return (
+                    parse(text)
+                    if parse is json.loads or "#" not in text or text[0] in "[{('\""
+                    else text
+                )
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return text
+
+
+def summarize(arguments: Arguments) -> tuple[Argument, ...]:
+    return tuple(Argument(str(key), _Summary().repr(value)) for key, value in arguments.items())
+
+
+class _Summary(reprlib.Repr):
+    """Calls no object's own `repr`, which may be slow or hold an address."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring = 3, 60
+
+    def repr1(self, x: Any, level: int) -> str:
+        kind = type(x)
+        if kind in (dict, set, frozenset) and len(x) > 1000:  # reprlib would sort it whole.
+            return f"<{kind.__name__} of {len(x):,}>"
+        if kind in (str, int, list, tuple, dict, set, frozenset):
+            return super().repr1(x, level)
+        if x is None or kind in (bool, float, complex, range):
+            return repr(x)
+        shape = getattr(x, "shape", None)
+        detail = f" {tuple(shape)}" if isinstance(shape, tuple) else ""
+        return (
+            f"<{getattr(x, '__name__', kind.__name__) if callable(x) else kind.__name__}{detail}>"
+        )

@@ -1,0 +1,161 @@
+"""Builds a bundle: scan, pin, pack. Every front end comes through `build_bundle`."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundle_runner.manifest import (
+    PYTHON_VERSION,
+    REQUIREMENTS,
+    RUNNER,
+    SOURCES,
+    WHEELS,
+    Entry,
+    Manifest,
+)
+from bundler.archive.arguments import Arguments, Call, bind, misfit, summarize
+from bundler.archive.entries import entry_of
+from bundler.archive.pickles.packing import pack_call
+from bundler.archive.reader import Bundle
+from bundler.archive.reasons import Reasons
+from bundler.archive.runner_zip import runner_zip
+from bundler.archive.validation import requirements_text
+from bundler.archive.writer import Payload, write_bundle
+from bundler.config.folders import cache_folder
+from bundler.config.project import Content, Project
+from bundler.pin.pinner import Pins, pin
+from bundler.scan.environment import Environment
+from bundler.scan.findings import Findings, Severity
+from bundler.scan.scanner import Extras, Scan, scan
+from bundler.scan.target import find_entry, parse_target
+from bundler.scan.workspace import Workspace, open_workspace
+
+
+@dataclass(frozen=True)
+class Order:
+    project: Project
+    environment: Environment
+    target: str | Callable[..., object]
+    call: Call
+    content: Content
+
+
+def build_bundle(order: Order, output: Path | None) -> Bundle:
+    """With no `output`, the file lasts as long as the Bundle does."""
+    function = None if isinstance(order.target, str) else order.target
+    named = parse_target(order.target, order.project.cwd) if isinstance(order.target, str) else None
+    roots = [named.root] if named and named.root else []
+    content = order.content.over(order.project.content)
+    workspace = open_workspace(order.project, order.environment, content, roots)
+    try:
+        entry = find_entry(workspace, named) if named else entry_of(workspace, order.target)  # type: ignore[arg-type]
+        with tempfile.TemporaryDirectory(dir=cache_folder("building")) as scratch:
+            manifest, payloads = _gather(workspace, entry, function, order.call, Path(scratch))
+            return _write(manifest, payloads, output)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        hint = "check the file's permissions and the space left"
+        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
+    finally:
+        workspace.parser.save()
+
+
+def _gather(
+    workspace: Workspace,
+    entry: Entry,
+    function: Callable[..., object] | None,
+    call: Call,
+    scratch: Path,
+) -> tuple[Manifest, list[Payload]]:
+    findings = Findings(entry.name, workspace.project)
+    arguments = bind(entry, call)
+    if problem := misfit(entry, arguments):
+        severity: Severity = "warning" if entry.decorated else "error"
+        findings.report(severity, "signature", findings.root, problem.message, problem.hint)
+    payloads, extras = pack_call(workspace, function, entry.kind != "pickled", arguments, scratch)
+    found = scan(workspace, entry, extras, findings)
+    module = workspace.finder.find(entry.module)
+    entry_file = module.file if module and module.kind == "source" else None
+    pins = pin(
+        workspace,
+        found,
+        entry_file or next((f.file for f in extras.fragments if f.file.exists()), None),
+        findings,
+    )
+    payloads += [
+        Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode()),
+        Payload.of(REQUIREMENTS, requirements_text(pins.requirements)),
+        Payload.of(RUNNER, runner_zip()),
+        *(Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels),
+    ]
+    for source, cargo in found.layout.sources.items():
+        is_program = (
+            cargo.content is None and os.access(cargo.file, os.X_OK) and _is_program(cargo.file)
+        )
+        content = cargo.file if cargo.content is None else cargo.content
+        payloads.append(Payload.of(SOURCES + source.path, content, is_program))
+    return _describe(workspace, entry, arguments, extras, found, pins, payloads, findings), payloads
+
+
+def _describe(
+    workspace: Workspace,
+    entry: Entry,
+    arguments: Arguments,
+    extras: Extras,
+    found: Scan,
+    pins: Pins,
+    payloads: Sequence[Payload],
+    findings: Findings,
+) -> Manifest:
+    layout = found.layout
+    reasons = Reasons(findings, layout)
+    return Manifest(
+        entry=entry,
+        python=workspace.target.python,
+        platform=workspace.target.platform,
+        portable=not (pins.requirements or found.has_extensions or found.has_platform_branches),
+        files=tuple(
+            sorted((payload.member for payload in payloads), key=lambda member: member.path)
+        ),
+        sources=tuple(layout.sources),
+        import_roots=layout.import_roots,
+        folders=layout.folders,
+        cwd=layout.cwd,
+        requirements=pins.requirements,
+        runtime=pins.runtime,
+        indexes=pins.indexes,
+        uses_ray=any(pin.name.lower() == "ray" and pin.direct for pin in pins.requirements),
+        arguments=summarize(arguments),
+        pickled_names=tuple(sorted(n for n in extras.names if not n.startswith("bundle_runner."))),
+        graph=reasons.graph(),
+        left_out=reasons.left_out(),
+        warnings=reasons.notices("warning"),
+        notes=reasons.notices("note"),
+    ).sealed()
+
+
+def _write(manifest: Manifest, payloads: Sequence[Payload], output: Path | None) -> Bundle:
+    path = output or cache_folder("building") / f"{os.urandom(8).hex()}.bundle.tar.gz"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_bundle(path, manifest, payloads)
+    bundle = Bundle(path.absolute(), manifest)
+    if output is None:
+        weakref.finalize(bundle, _remove, path, os.getpid())
+    return bundle
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # Not a forked child that is exiting.
+        path.unlink(missing_ok=True)
+
+
+def _is_program(file: Path) -> bool:
+    """Some file systems mark every file executable, which would change the bundle's bytes."""
+    with open(file, "rb") as content:
+        return content.read(4).startswith((b"#!", b"\x7fELF"))

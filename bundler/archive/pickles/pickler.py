@@ -1,0 +1,294 @@
+"""Pickles whatever has no importable name as a pointer into its source, with its live values."""
+
+from __future__ import annotations
+import __future__
+
+import abc
+import ast
+import functools
+import io
+import marshal
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path, PosixPath
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import IO, Any
+
+from bundle_runner import pickling, revive
+from bundler.archive.pickles import code as tracing
+from bundler.archive.pickles.code import SourceFile, Sources
+from bundler.scan.workspace import Workspace
+
+_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+_PLAIN = (bool, int, float, str, bytes, list, tuple, dict, set, type(None))
+
+
+@dataclass
+class Needs:
+    """What pickling has shown."""
+
+    workspace: Workspace
+    sources: Sources
+    why: str = ""
+    modules: dict[str, str] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # Classes and functions that are named.
+    globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
+    files: dict[Path, SourceFile] = field(default_factory=dict)
+    bytecode: list[str] = field(default_factory=list)  # What had no source.
+    values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
+    # Project code that the job will import, with the attribute names that may be looked up on it.
+    imported: list[tuple[object, set[str]]] = field(default_factory=list)
+
+    def is_script(self, module: str | None) -> bool:
+        """Whether the job cannot import this module."""
+        if module in ("__main__", "__mp_main__"):
+            return True
+        is_source = str(getattr(sys.modules.get(module or ""), "__file__", "")).endswith(".py")
+        return is_source and self.workspace.finder.find(module or "") is None
+
+
+class Step:
+    """A call that loading the pickle makes. Its arguments may be worked out late."""
+
+    def __init__(
+        self, function: Callable[..., object], arguments: Callable[[], tuple[Any, ...]]
+    ) -> None:
+        self.function, self.arguments = function, arguments
+
+
+class SourcePickler(pickling.Pickler):
+    def __init__(self, file: IO[bytes], needs: Needs) -> None:
+        super().__init__(file)
+        self._needs = needs
+        self._ordinary: set[type] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in self._ordinary:
+            return NotImplemented
+        match obj:
+            case Step():
+                return obj.function, obj.arguments()
+            case FunctionType() | type() | ModuleType():
+                return self._reduce_definition(obj)
+            case CellType():
+                return self._reduce_cell(obj)
+            case PosixPath() if type(obj) is PosixPath:
+                return self._reduce_path(obj)
+        module = (
+            getattr(obj, "__module__", None)
+            if callable(obj) or type(obj).__module__ == "typing"
+            else None
+        )
+        if isinstance(obj, _CACHED_FUNCTION) and (
+            self._needs.is_script(module) or not pickling.is_found_by_name(obj)
+        ):
+            return revive.cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj).__module__ == "typing" and self._needs.is_script(module):  # TypeVar, NewType
+            return self._reduce_statement(obj, obj.__name__)
+        if isinstance(module, str) and not self._needs.is_script(module):
+            self._needs.modules.setdefault(module, self._needs.why)
+            self._needs.imported.append((obj, set()))
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and module is None and not isinstance(obj, BaseException):
+            self._ordinary.add(type(obj))
+        return reduced
+
+    def reduce_with_dill(self, obj: object) -> Any:
+        import dill
+
+        needs = self._needs
+
+        class Observed(dill.Pickler):  # type: ignore[misc]
+            def persistent_id(self, part: Any) -> None:
+                pickling.refuse_if_bound(part)
+                if isinstance(part, CodeType):
+                    needs.bytecode.append(part.co_name)
+                name = part.__name__ if isinstance(part, ModuleType) else None
+                name = part.__module__ if isinstance(part, (type, FunctionType)) else name
+                if name and not needs.is_script(name) and not name.startswith("dill"):
+                    needs.modules.setdefault(name, needs.why)
+
+        buffer = io.BytesIO()
+        Observed(buffer, pickling.PROTOCOL, byref=False, recurse=True).dump(obj)
+        needs.names.add("dill.loads")
+        return revive.load_with_dill, (buffer.getvalue(),)
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        needs = self._needs
+        if isinstance(obj, ModuleType):
+            return revive.import_modules, self._module_arguments(obj, set())
+        is_named = pickling.is_found_by_name(obj)
+        if is_named and not needs.is_script(obj.__module__):
+            needs.modules.setdefault(obj.__module__, needs.why)
+            needs.names.add(f"{obj.__module__}.{obj.__qualname__}")
+            needs.imported.append((obj, set()))
+            return NotImplemented
+        if isinstance(obj, FunctionType):
+            return self._reduce_function(obj, is_named)
+        outer, _, name = obj.__qualname__.rpartition(".")
+        if is_named and outer:
+            return getattr, (
+                functools.reduce(getattr, outer.split("."), sys.modules[obj.__module__]),
+                name,
+            )
+        return self._reduce_statement(obj, name) if is_named else self.reduce_with_dill(obj)
+
+    def _reduce_function(self, function: FunctionType, is_named: bool) -> Any:
+        needs, code = self._needs, function.__code__
+        module = function.__globals__.get("__name__") or "__main__"
+        is_own_namespace = (
+            getattr(sys.modules.get(module), "__dict__", None) is function.__globals__
+        )
+        is_script = needs.is_script(module) or not is_own_namespace
+        module = module if is_own_namespace else "__main__"
+        values: dict[str, object] = {}
+        if is_script:
+            values = self._globals(function.__globals__, tracing.globals_read(code), code)
+            if is_named and "." not in function.__qualname__:
+                values[function.__name__] = function
+        else:
+            needs.modules.setdefault(module, needs.why)
+            needs.globals.update(f"{module}.{name}" for name in tracing.globals_read(code))
+            needs.imported.append((function, set()))
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        needs.values += [(f"the variable {name!r}", cell) for name, cell in cells.items()]
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(
+            function
+        )
+        arguments = (self._code(function, module, is_script), self._namespace(module), cells)
+        state = (attributes, self._namespace(module), values)
+        return revive.make_function, arguments, state, None, None, revive.fill
+
+    def _code(self, function: FunctionType, module: str, is_script: bool) -> Step:
+        code, needs = function.__code__, self._needs
+        found = None if is_script else needs.workspace.finder.find(module)
+        # The standard library's lines move between releases, so it is no source to point into.
+        source = (
+            needs.sources.open(code.co_filename) if is_script or (found and found.file) else None
+        )
+        ordinal = source.locate(code) if source else None
+        if source is None or ordinal is None:
+            needs.bytecode.append(function.__qualname__)
+            for name in tracing.imports_in(code):
+                needs.modules.setdefault(name, f"{function.__qualname__} imports it")
+            return Step(marshal.loads, lambda: (marshal.dumps(tracing.without_paths(code)),))
+        where = (code.co_name, code.co_firstlineno, ordinal)
+        if is_script:
+            return Step(revive.load_code, lambda: (self._carry(source), *where))
+        return Step(revive.load_module_code, lambda: (module, *where))
+
+    def _reduce_statement(self, obj: Any, name: str) -> Any:
+        """A script's class is made again by running its statement, whatever its metaclass does."""
+        module = obj.__module__
+        namespace = vars(sys.modules[module])
+        found = self._find_statement(obj, name, namespace)
+        if found is None:
+            return self.reduce_with_dill(obj)
+        source, statement = found
+        source.used.update(tracing.lines_of(statement))
+        flags = source.code.co_flags & __future__.annotations.compiler_flag
+        code = compile(ast.Module([statement], []), "", "exec", flags, dont_inherit=True)
+        early = tracing.globals_read_at_once(code)
+        late = tracing.globals_read(code)
+        for annotated in tracing.names_in_annotations(statement) if flags else ():
+            is_own = self._needs.is_script(getattr(namespace.get(annotated), "__module__", None))
+            (late if is_own else early)[annotated] = None
+        early.pop(name, None)
+        attributes = {}
+        if type(obj) in (type, abc.ABCMeta):
+            attributes = {k: v for k, v in vars(obj).items() if type(v) in _PLAIN and k[0] != "_"}
+        where = (self._carry(source), statement.lineno, self._namespace(module))
+        arguments = (*where, self._globals(namespace, early, code), name)
+        state = (attributes, self._namespace(module), self._globals(namespace, late, code))
+        return revive.run_statement, arguments, state, None, None, revive.fill
+
+    def _find_statement(
+        self, obj: object, name: str, namespace: dict[str, Any]
+    ) -> tuple[SourceFile, ast.stmt] | None:
+        members = vars(obj).values() if isinstance(obj, type) else ()
+        codes = [m.__code__ for m in members if getattr(m, "__globals__", None) is namespace]
+        own_files = [
+            code.co_filename for code in codes if not code.co_filename.startswith("<string")
+        ]
+        for filename in [*own_files, namespace.get("__file__", ""), *self._needs.sources.cells()]:
+            source = self._needs.sources.open(filename)
+            statements = source.bindings(name) if source else []
+            holding = [
+                s for s in statements if any(c.co_firstlineno in tracing.lines_of(s) for c in codes)
+            ]
+            if source and statements:
+                return source, (holding or statements)[-1]
+        return None
+
+    def _globals(
+        self, namespace: dict[str, Any], names: Iterable[str], code: CodeType
+    ) -> dict[str, object]:
+        values: dict[str, object] = {}
+        for name in names:
+            if name in namespace and name not in ("__builtins__", "__name__"):
+                values[name] = self.portable(f"the global {name!r}", namespace[name], code)
+        return values
+
+    def portable(self, label: str, value: object, code: CodeType | None = None) -> object:
+        """A global's value, in the form that the job should get."""
+        self._needs.values.append((label, value))
+        if isinstance(value, ModuleType) and code:
+            arguments = self._module_arguments(value, tracing.attributes_named(code))
+            return Step(revive.import_modules, lambda: arguments)
+        if isinstance(value, str) and (place := self._place(value)):
+            return Step(str, lambda: (Step(revive.project_path, lambda: (place,)),))
+        return value
+
+    def _module_arguments(
+        self, module: ModuleType, attributes: set[str]
+    ) -> tuple[str, tuple[str, ...]]:
+        names = [module.__name__]
+        for name in names:
+            inner = (f"{name}.{attribute}" for attribute in sorted(attributes))
+            names += [n for n in inner if getattr(sys.modules.get(n), "__name__", None) == n]
+        for name in names:
+            self._needs.modules.setdefault(name, self._needs.why)
+        self._needs.imported.append((module, attributes))
+        return names[0], tuple(names[1:])
+
+    def _reduce_cell(self, cell: CellType) -> Any:
+        try:
+            return revive.make_cell, (), (cell.cell_contents,), None, None, revive.fill_cell
+        except ValueError:  # Its variable is not bound yet.
+            return revive.make_cell, ()
+
+    def _reduce_path(self, path: Path) -> Any:
+        place = self._place(str(path))
+        # Not by its class, which has moved between modules from one Python to the next.
+        return (revive.project_path, (place,)) if place else (revive.plain_path, (str(path),))
+
+    def _place(self, text: str) -> str | None:
+        """An absolute path into the project means the same file in the job's copy of it."""
+        project = self._needs.workspace.project
+        if (
+            text.startswith("/")
+            and project.root != Path("/")
+            and Path(text).is_relative_to(project.root)
+        ):
+            return os.path.relpath(text, project.cwd)
+        return None
+
+    def _carry(self, source: SourceFile) -> str:
+        self._needs.files[source.file] = source
+        return os.path.relpath(source.file, self._needs.workspace.project.cwd)
+
+    def _namespace(self, module: str) -> Step:
+        return Step(revive.namespace, lambda: (module, self._needs.is_script(module)))
+
+
+def obstacle(value: object, needs: Needs) -> Exception | None:
+    """Why `value` cannot be pickled, if it cannot."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            SourcePickler(nowhere, Needs(needs.workspace, needs.sources)).dump(value)
+    except Exception as error:
+        return error
+    return None

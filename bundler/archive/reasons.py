@@ -1,0 +1,54 @@
+"""Turns a build's findings into the manifest's, with no path of this machine left in them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from bundle_runner.manifest import Edge, Notice
+from bundler.scan.findings import Findings, Reason, Severity
+from bundler.scan.layout import Layout
+
+
+class Reasons:
+    def __init__(self, findings: Findings, layout: Layout) -> None:
+        self._findings, self._base = findings, layout.base
+        self._places = {cargo.file: source.place for source, cargo in layout.sources.items()}
+
+    def graph(self) -> tuple[Edge, ...]:
+        return self._edges(self._findings.reasons.values())
+
+    def left_out(self) -> tuple[Edge, ...]:
+        taken = {target for _, target in self._findings.reasons}
+        return self._edges(r for r in self._findings.left_out.values() if r.target not in taken)
+
+    def notices(self, severity: Severity) -> tuple[Notice, ...]:
+        notices = {
+            Notice(p.code, p.message, p.hint, self._place(p.site.file, p.site.line), p.site.line)
+            for p in self._findings.problems
+            if p.severity == severity
+        }
+        return tuple(sorted(notices, key=lambda n: (n.file or "", n.line or 0, n.code, n.message)))
+
+    def _edges(self, reasons: Iterable[Reason]) -> tuple[Edge, ...]:
+        edges = (
+            Edge(
+                self._node(site.node),
+                self._node(target),
+                why,
+                self._place(site.file, site.line),
+                site.line,
+            )
+            for site, target, why in reasons
+        )
+        return tuple(sorted(edges, key=lambda edge: (edge.source, edge.target)))
+
+    def _node(self, node: str) -> str:
+        kind, _, name = node.partition(":")
+        return f"file:{self._place(Path(name), 1)}" if kind == "file" else node
+
+    def _place(self, file: Path | None, line: int | None) -> str | None:
+        if file is None or (file not in self._places and not line):
+            return None
+        return self._places.get(file) or os.path.relpath(file, self._base)

@@ -1,0 +1,83 @@
+"""What a manifest must satisfy before any of it is used. A bundle may come from anyone."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+
+from bundle_runner import records
+from bundle_runner.manifest import (
+    CALL,
+    FUNCTION,
+    PYTHON_VERSION,
+    REQUIREMENTS,
+    RUNNER,
+    SOURCES,
+    WHEELS,
+    Manifest,
+    Pin,
+)
+from bundle_runner.records import ShapeError
+
+MOST_MANIFEST_BYTES = 64 << 20
+MOST_MEMBERS = 200_000
+MOST_UNPACKED_BYTES = 256 << 30
+
+_ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
+_PIN_LINE = re.compile(
+    r"[A-Za-z0-9][\w.-]*(\[[\w.,-]+\])?(==[\w.!+-]+| @ [\w+]+://\S+)( \\\n    --hash=\w+:\w+)*"
+)
+
+
+def requirements_text(pins: Iterable[Pin]) -> bytes:
+    return "".join(f"{pin.line}\n" for pin in pins).encode()
+
+
+def validate(manifest: Manifest, raw: bytes) -> None:
+    _check_members(manifest)
+    paths = {member.path for member in manifest.files}
+    listed = {SOURCES + source.path for source in manifest.sources}
+    if listed != {path for path in paths if path.startswith(SOURCES)}:
+        raise ShapeError("its list of sources differs from its list of files")
+    places = [source.place for source in manifest.sources]
+    for place in (*places, *manifest.import_roots, *manifest.folders, manifest.cwd):
+        if place != "." and not is_inside(place):
+            raise ShapeError(f"the place {place!r} is outside the working folder")
+    for pin in manifest.pins(with_ray=True):
+        if not _PIN_LINE.fullmatch(pin.line):
+            raise ShapeError(f"{pin.line!r:.100} is not a pin")
+    pins_hash = hashlib.sha256(requirements_text(manifest.requirements)).hexdigest()
+    if not any(m.path == REQUIREMENTS and m.sha256 == pins_hash for m in manifest.files):
+        raise ShapeError(f"{REQUIREMENTS} differs from the manifest's pins")
+    if not re.fullmatch(r"3\.\d{1,3} \w+-\w+", f"{manifest.python} {manifest.platform}", re.ASCII):
+        raise ShapeError("it names no Python version or no platform")
+    # From the stored fields, so that the id holds when a later version knows more of them.
+    if records.identify({**json.loads(raw), "id": ""}) != manifest.id:
+        raise ShapeError("its manifest was altered: the id does not match")
+
+
+def is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."}.intersection(path.split("/"))
+
+
+def _check_members(manifest: Manifest) -> None:
+    if len(manifest.files) > MOST_MEMBERS:
+        raise ShapeError(f"it lists more than {MOST_MEMBERS:,} members, which is the limit")
+    if sum(member.size for member in manifest.files) > MOST_UNPACKED_BYTES:
+        raise ShapeError(f"it unpacks to more than {MOST_UNPACKED_BYTES >> 30} GiB, the limit")
+    paths: set[str] = set()
+    for member in manifest.files:
+        is_known = member.path in (*_ALWAYS_THERE, FUNCTION) or member.path.startswith(
+            (SOURCES, WHEELS)
+        )
+        if not is_inside(member.path) or not is_known:
+            raise ShapeError(f"it lists {member.path!r}, which is outside a bundle's tree")
+        if member.path in paths:
+            raise ShapeError(f"it lists {member.path!r} twice")
+        if member.size < 0 or not re.fullmatch(r"[0-9a-f]{64}", member.sha256):
+            raise ShapeError(f"it gives {member.path!r} no valid size and hash")
+        paths.add(member.path)
+    if missing := _ALWAYS_THERE - paths:
+        raise ShapeError(f"it does not list {min(missing)}")

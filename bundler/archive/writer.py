@@ -1,0 +1,69 @@
+"""Writes a bundle: sorted members, and no clock, owner or host."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tarfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bundle_runner import records
+from bundle_runner.errors import BundleError
+from bundle_runner.manifest import MANIFEST, Manifest, Member
+from bundler.archive.gzip_stream import GzipStream
+
+CHUNK = 1 << 20
+# 1980, the earliest that a zip file can hold: some tools refuse to pack files that are older.
+_TIME = 315532800
+
+
+@dataclass(frozen=True)
+class Payload:
+    member: Member
+    content: bytes | Path
+    modified: int | None = None  # When a file was hashed, to notice an edit before it is packed.
+
+    @classmethod
+    def of(cls, path: str, content: bytes | Path, executable: bool = False) -> Payload:
+        modified = content.stat().st_mtime_ns if isinstance(content, Path) else None
+        digest, size = hashlib.sha256(), 0
+        for chunk in _chunks(content):
+            digest.update(chunk)
+            size += len(chunk)
+        return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
+
+
+def write_bundle(path: Path, manifest: Manifest, payloads: Iterable[Payload]) -> None:
+    ordered = sorted(payloads, key=lambda payload: payload.member.path)
+    with records.replacing(path) as file:
+        stream = GzipStream(file)
+        for payload in (Payload.of(MANIFEST, records.encode(manifest)), *ordered):
+            _write_member(stream, payload)
+        stream.write(bytes(2 * tarfile.BLOCKSIZE))
+        stream.finish()
+
+
+def _write_member(stream: GzipStream, payload: Payload) -> None:
+    member, content = payload.member, payload.content
+    header = tarfile.TarInfo(member.path)
+    header.size, header.mtime = member.size, _TIME
+    header.mode = 0o755 if member.executable else 0o644
+    stream.write(header.tobuf(tarfile.PAX_FORMAT))
+    for index, chunk in enumerate(_chunks(content)):
+        if index == 0:
+            stream.adapt(member.size, chunk)
+        stream.write(chunk)
+    stream.write(bytes(-member.size % tarfile.BLOCKSIZE))
+    if isinstance(content, Path) and payload.modified not in (None, os.stat(content).st_mtime_ns):
+        raise BundleError(f"{content} changed while it was being packed", "build again")
+
+
+def _chunks(content: bytes | Path) -> Iterator[bytes]:
+    if isinstance(content, bytes):
+        yield content
+        return
+    with open(content, "rb") as file:
+        while chunk := file.read(CHUNK):
+            yield chunk

@@ -1,0 +1,95 @@
+"""The command line: one module for each command, and the one place where errors become text."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from bundle_runner.errors import BundleError, suggest
+
+# With the summaries here, `bundle --help` imports none of the commands.
+COMMANDS = {
+    "build": "Pack a function and all that it needs into one file.",
+    "run": "Run a function or a bundle on this machine.",
+    "ship": "Run a function or a bundle on a cluster.",
+    "inspect": "Show what a bundle holds, and why.",
+    "check": "Verify a bundle, and hold it against the project's policy.",
+    "diff": "Show what differs between two bundles.",
+    "jobs": "List the jobs that were submitted from this machine.",
+    "status": "Show a job's state.",
+    "logs": "Print a job's output.",
+    "result": "Wait for a job, and print what it returned.",
+    "cancel": "End a job.",
+    "pull": "Fetch the files that a job wrote.",
+    "cluster": "Show the configured clusters.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            hint = suggest(cmd_name, COMMANDS, "`bundle --help` lists them")
+            raise BundleError(f"there is no command {cmd_name!r}", hint)
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+        )
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="function-bundler", prog_name="bundle")
+def _bundle() -> None:
+    """Bundle a Python function with all that it needs, and run it on a cluster.
+
+    \b
+    Example:
+      bundle ship train:fit --arg trials=8 --cluster curnagl --gpus 1
+    """
+
+
+def main() -> None:
+    try:
+        status = _bundle.main(prog_name="bundle", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        status = 2
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        hint = f"see `{context.command_path if context else 'bundle'} --help`"
+        status = _fail(BundleError(error.format_message(), hint))
+    except BundleError as error:
+        status = _fail(error)
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exiting would flush.
+        status = 0
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        status = _fail(BundleError(message, "check the path, its permissions and the space left"))
+    sys.exit(status or 0)
+
+
+def _fail(error: BundleError) -> int:
+    from bundler.cli import console
+
+    console.error(error)
+    if "--json" in sys.argv:
+        console.answer_json({"error": console.error_fields(error)})
+    return error.exit_code

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundler.cli import console
+from bundler.jobs.job import Job
+from bundler.jobs.ledger import find_record
+
+
+@click.command()
+@console.job_argument
+@console.json_flag
+def cancel(job_id: str | None, as_json: bool) -> None:
+    """End a job. With no JOB, it offers the last one.
+
+    \b
+    Example:
+      bundle cancel 3fa8
+    """
+    record = find_record(job_id)
+    if job_id is None:
+        if not console.is_interactive():
+            raise BundleError(
+                "no job is named, and there is no terminal to ask on",
+                f"the last one is: bundle cancel {record.id}",
+            )
+        if not click.confirm(
+            f"Cancel job {record.id} ({record.entry} on {record.address.name})?", err=True
+        ):
+            return
+    job: Job[object] = Job(record)
+    was_going, state = job.cancel(), job.status()
+    if as_json:
+        console.answer_json({"job": job.id, "state": state})
+    elif was_going:
+        console.answer(f"job {job.id} {'was' if state == 'cancelled' else 'is being'} cancelled")
+    else:
+        console.answer(f"job {job.id} had already ended: {state}")

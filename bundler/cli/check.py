@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePosixPath
+
+import click
+
+from bundler.archive.reader import open_bundle
+from bundler.cli import console
+from bundler.config.project import Project
+from bundler.config.units import counted
+from bundler.report.annotations import annotation
+from bundler.report.check import check_bundle, check_snapshot, read_policy
+from bundler.report.text import describe_notice
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--strict", is_flag=True, help="Fail on any of the build's warnings.")
+@click.option("--imports", is_flag=True, help="Make the venv and import the entry. Runs its code.")
+@click.option(
+    "--snapshot",
+    type=click.Path(path_type=Path),
+    metavar="JSON",
+    help="Fail on drift from this `inspect --json`.",
+)
+@click.option("--github", is_flag=True, help="Print findings as GitHub annotations.")
+@console.json_flag
+def check(
+    file: Path, strict: bool, imports: bool, snapshot: Path | None, github: bool, as_json: bool
+) -> int:
+    """Verify every hash, then the policy in [tool.bundle.check]. Exits with 1 on a finding.
+
+    \b
+    Example:
+      bundle check train-fit.bundle.tar.gz --strict --imports
+    """
+    project = Project.around()
+    policy, bundle = read_policy(project), open_bundle(file)
+    findings = check_bundle(bundle, policy, strict)
+    if snapshot:
+        findings += check_snapshot(bundle._manifest, snapshot)
+    if imports and findings:
+        console.labelled("note", "--imports was not tried, since a bundle that fails may not run")
+    elif imports:
+        from bundler.jobs.trial import try_imports
+
+        findings += try_imports(bundle, project)
+    warnings = [warning for warning in bundle._manifest.warnings if warning not in findings]
+    folder = PurePosixPath(
+        os.path.relpath(project.root, os.environ.get("GITHUB_WORKSPACE", project.root))
+    )
+    show = console.say if as_json else console.answer
+    for level, notices in (("warning", warnings), ("error", findings)):
+        for notice in notices:
+            if github:
+                show(annotation(level, notice, folder))
+            elif not as_json:
+                show(f"{level}: {describe_notice(notice)}")
+    if as_json:
+        console.answer_json(
+            {"ok": not findings, "id": bundle.id, "findings": findings, "warnings": warnings}
+        )
+    elif findings:
+        console.answer(f"failed: {counted(len(findings), 'finding')}")
+    else:
+        console.answer(
+            f"ok: {counted(len(bundle._manifest.files), 'member')} verified"
+            + ", and the entry imports" * imports
+        )
+    return int(bool(findings))

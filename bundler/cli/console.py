@@ -1,0 +1,56 @@
+"""The answer goes to stdout; progress, warnings and a job's own output go to stderr."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundler.report.text import printable
+
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+job_argument = click.argument("job_id", metavar="[JOB]", required=False)
+
+
+def answer(text: str) -> None:
+    click.echo(text.encode(errors="backslashreplace").decode())
+
+
+def answer_json(document: object) -> None:
+    click.echo(json.dumps(document, default=vars, indent=2))
+
+
+def say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def labelled(label: str, text: str) -> None:
+    safe = "\n".join(map(printable, text.expandtabs(4).split("\n")))
+    say(f"{click.style(label, _COLOURS[label], bold=True)}: {safe}")
+
+
+def error(problem: BundleError) -> None:
+    labelled("error", str(problem))
+
+
+def error_fields(problem: BundleError) -> dict[str, str | None]:
+    return {"type": type(problem).__name__, "message": problem.message, "hint": problem.hint}
+
+
+def step(label: str, text: str, seconds: float | None = None) -> None:
+    took = "" if seconds is None else click.style(f"  {seconds:.1f} s", dim=True)
+    say(f"{click.style(f'{label:>9}', 'green', bold=True)}  {printable(text)}{took}")
+
+
+def is_interactive() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
+def table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundler.archive.reader import open_bundle, verify
+from bundler.cli import console
+from bundler.report.diff import as_markdown, as_text, compare, with_patches
+from bundler.report.document import document_of
+
+
+@click.command()
+@click.argument("a", type=click.Path(path_type=Path))
+@click.argument("b", type=click.Path(path_type=Path))
+@click.option("-u", "--unified", is_flag=True, help="Also show the lines that changed.")
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
+@console.json_flag
+def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
+    """Show what differs between two bundles. Exits with 1 if anything does.
+
+    \b
+    Example:
+      bundle diff main.bundle.tar.gz branch.bundle.tar.gz --unified
+    """
+    if markdown and as_json:
+        raise BundleError("--markdown and --json are two formats", "give one")
+    old, new = open_bundle(a), open_bundle(b)
+    difference = compare(document_of(old._manifest), document_of(new._manifest))
+    if unified:
+        difference = with_patches(difference, old, new)
+    else:
+        verify(old)
+        verify(new)
+    if as_json:
+        console.answer_json(difference)
+    else:
+        console.answer(as_markdown(difference) if markdown else as_text(difference))
+    return int(not difference.same)

@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundler.cli import console
+from bundler.config.units import counted
+from bundler.jobs import outputs
+from bundler.jobs.job import Job
+from bundler.jobs.ledger import find_record
+from bundler.report.text import printable
+
+
+@click.command()
+@console.job_argument
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where to put them. [default: here]",
+)
+@click.option("--force", is_flag=True, help="Also replace local files that differ.")
+@console.json_flag
+def pull(job_id: str | None, to: Path | None, force: bool, as_json: bool) -> int:
+    """Fetch the files that a job wrote, to where it would have written them here.
+
+    \b
+    Example:
+      bundle pull 3fa8 --to runs/first
+    """
+    record = find_record(job_id)
+    folder = to.absolute() if to else outputs.default_destination(record, Path.cwd())
+    files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
+    for path, verdict in outputs.pull(Job(record)._host, record, folder, force):
+        files[verdict].append(os.path.relpath(path))
+        if verdict == "fetched" and not as_json:
+            console.answer(printable(files[verdict][-1]))
+    if as_json:
+        console.answer_json({"job": record.id, **files})
+    console.step(
+        "pull",
+        f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",
+    )
+    if files["kept"]:
+        message = f"these differ here, and were left as they are: {', '.join(files['kept'])}"
+        console.error(
+            BundleError(message, "replace them with --force, or fetch elsewhere with --to DIR")
+        )
+        return 2
+    return 0

@@ -1,0 +1,149 @@
+"""Cluster profiles: the project's settings over the user's, over the built-in presets."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from bundle_runner.errors import BundleError, suggest
+from bundler.config import folders
+from bundler.config.files import read_toml
+from bundler.config.presets import PRESETS
+from bundler.config.project import Project, check_keys, checked_format, read_table
+from bundler.config.resources import Resources, read_resources
+
+LOCAL = "local"
+_DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that connecting takes. It holds no secret, and is stored with each job."""
+
+    name: str
+    host: str
+    user: str | None = None
+    port: int | None = None
+    ssh_config: str | None = None
+    ssh: Literal["paramiko", "openssh"] = "paramiko"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    host: str
+    user: str | None = None
+    port: int | None = None
+    ssh_config: str | None = None
+    ssh: Literal["paramiko", "openssh"] = "paramiko"
+    scheduler: Literal["slurm", "host"] | None = None  # None is detected on connecting.
+    platform: str | None = None
+    python: str | None = None
+    root: str = "~/.bundle"
+    runs_root: str | None = None
+    setup: tuple[str, ...] = ()
+    teardown: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    gpu_modules: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    index_url: str | None = None
+    install: Literal["auto", "login", "job"] = "auto"
+    cpu_partition: str | None = None
+    gpu_partition: str | None = None
+    gpu_options: dict[str, str] = field(default_factory=dict)
+    resources: Resources = field(default_factory=Resources)
+
+    def __post_init__(self) -> None:
+        if not _DESTINATION.fullmatch(self.host):
+            raise BundleError(f"{self.host!r} is not a host", "write it as [user@]host[:port]")
+        if self.index_url and "@" in urlsplit(self.index_url).netloc:
+            raise BundleError("index_url holds credentials", "put them in ~/.netrc on the host")
+
+    @property
+    def address(self) -> Address:
+        user, host, port = _DESTINATION.findall(self.host)[0]
+        config = self.ssh_config and os.path.abspath(os.path.expanduser(self.ssh_config))
+        port = int(port) if port else self.port
+        return Address(self.name, host.strip("[]"), user or self.user, port, config, self.ssh)
+
+    def complete(self, asked: Resources) -> Resources:
+        """`asked`, with this cluster's defaults and modules."""
+        wanted = asked.over(self.resources)
+        partition = self.gpu_partition if wanted.gpus else self.cpu_partition
+        modules = (*self.modules, *(self.gpu_modules if wanted.gpus else ()), *wanted.modules)
+        # A later module replaces an earlier one of its name, in that one's place in the order.
+        by_name = {module.partition("/")[0]: module for module in modules}
+        defaults = Resources(partition=partition, options=self.gpu_options if wanted.gpus else {})
+        return replace(wanted.over(defaults), modules=tuple(by_name.values()))
+
+
+def known_clusters(project: Project) -> list[str]:
+    return sorted({name for _, tables in _layers(project) for name in tables})
+
+
+def find_cluster(name: str | None, project: Project) -> Cluster:
+    name = name or _default_name(project)
+    known = known_clusters(project)
+    name = next((other for other in known if other.lower() == name.lower()), name)
+    if name not in known:
+        if not _DESTINATION.fullmatch(name):
+            hint = suggest(name, known, f"give {', '.join(known)} or [user@]host[:port]")
+            raise BundleError(f"{name!r} is neither a cluster nor a host", hint)
+        return Cluster(name, name)
+    cluster = Cluster(name, name if _DESTINATION.fullmatch(name) else "unset")
+    for origin, tables in _layers(project):
+        if name in tables:
+            cluster = _overlay(cluster, tables[name], origin)
+    return cluster
+
+
+def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
+    where = f"clusters.{cluster.name}"
+    if not isinstance(table, dict) or not isinstance(table.get("resources", {}), dict):
+        raise BundleError(f"{origin}: {where} and its resources must be tables", f"write [{where}]")
+    if "password" in table:
+        variable = f"{variable_prefix(cluster.name)}_PASSWORD"
+        raise BundleError(f"{origin}: {where} holds a password", f"set {variable} in .env instead")
+    resources = read_resources(table.get("resources", {}), origin, f"{where}.resources")
+    given = {key: value for key, value in table.items() if key not in ("resources", "name")}
+    merged = read_table(Cluster, {**vars(cluster), "resources": {}, **given}, origin, where)
+    return replace(merged, resources=resources.over(cluster.resources))
+
+
+def variable_prefix(cluster_name: str) -> str:
+    return re.sub(r"\W", "_", cluster_name.rpartition("@")[2]).upper()
+
+
+def _default_name(project: Project) -> str:
+    chosen = project.variables.get("BUNDLE_CLUSTER") or project.settings.get("cluster")
+    if name := chosen or _user_settings().get("cluster"):
+        return str(name)
+    known = ", ".join(known_clusters(project))
+    raise BundleError("no cluster is named", f"add --cluster NAME: {known}, or [user@]host[:port]")
+
+
+def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
+    local = {"host": LOCAL, "scheduler": "host", "root": str(folders.local_root())}
+    layers = [
+        ("the presets", {LOCAL: local, **PRESETS}),
+        (str(folders.config_file()), _user_settings().get("clusters", {})),
+        (project.settings_origin, project.settings.get("clusters", {})),
+    ]
+    for origin, tables in layers:
+        if not isinstance(tables, dict):
+            raise BundleError(f"{origin}: clusters must be a table", "write [clusters.NAME]")
+    return [(origin, {k.lower(): v for k, v in tables.items()}) for origin, tables in layers]
+
+
+def _user_settings() -> dict[str, Any]:
+    file = folders.config_file()
+    if os.environ.get("BUNDLE_CONFIG") and not file.exists():
+        raise BundleError(
+            f"BUNDLE_CONFIG names {file}, which does not exist", "make it, or unset that"
+        )
+    settings = checked_format(read_toml(file), str(file))
+    check_keys(settings, ["cluster", "clusters", "format"], str(file))
+    return settings

@@ -1,0 +1,90 @@
+"""The machine that a bundle is for, described as data."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+from dataclasses import dataclass
+
+from bundle_runner.errors import BundleError
+
+_SYSTEMS = {"linux": "linux", "darwin": "macos", "macos": "macos", "macosx": "macos"}
+_PROCESSORS = {
+    "x86_64": "x86_64",
+    "amd64": "x86_64",
+    "aarch64": "aarch64",
+    "arm64": "aarch64",
+    "ppc64le": "ppc64le",
+}
+OLDEST_PYTHON = (3, 9)
+
+
+@dataclass(frozen=True)
+class Machine:
+    python: str  # X.Y
+    platform: str  # SYSTEM-PROCESSOR
+
+    @property
+    def version(self) -> tuple[int, int]:
+        major, minor = self.python.split(".")
+        return int(major), int(minor)
+
+    @property
+    def is_mac(self) -> bool:
+        return self.platform.startswith("macos")
+
+    @property
+    def processor(self) -> str:
+        return self.platform.partition("-")[2]
+
+    @property
+    def markers(self) -> dict[str, str]:
+        is_apple_arm = self.is_mac and self.processor == "aarch64"
+        return {
+            "implementation_name": "cpython",
+            "implementation_version": f"{self.python}.0",
+            "os_name": "posix",
+            "platform_machine": "arm64" if is_apple_arm else self.processor,
+            "platform_python_implementation": "CPython",
+            "platform_release": "0",
+            "platform_system": "Darwin" if self.is_mac else "Linux",
+            "platform_version": "",
+            "python_full_version": f"{self.python}.0",
+            "python_version": self.python,
+            "sys_platform": "darwin" if self.is_mac else "linux",
+        }
+
+
+def platform_name(system: str, processor: str) -> str:
+    return f"{_SYSTEMS.get(system, system)}-{_PROCESSORS.get(processor.lower(), processor)}"
+
+
+def this_machine() -> Machine:
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return Machine(python, platform_name(sys.platform, platform.machine()))
+
+
+def parse_platform(text: str) -> str:
+    """Also takes the spellings of Docker, uv and wheel tags."""
+    lowered = text.lower()
+    system = next((name for word, name in _SYSTEMS.items() if word in lowered), None)
+    processor = next((name for word, name in _PROCESSORS.items() if word in lowered), None)
+    if lowered == "linux":
+        return "linux-x86_64"
+    if not system or not processor or "musl" in lowered:
+        raise BundleError(
+            f"{text!r} is not a known platform",
+            "use linux-x86_64, linux-aarch64, linux-ppc64le, macos-aarch64 or macos-x86_64",
+        )
+    return f"{system}-{processor}"
+
+
+def parse_python(text: str, origin: str) -> str:
+    match = re.fullmatch(r"(?:c?python[-@]?)?(3\.\d+)(?:\.\d+)?(?:(?:a|b|rc)\d+)?", text.strip())
+    if not match or Machine(match[1], "").version < OLDEST_PYTHON:
+        raise BundleError(
+            f"{origin} names {text.strip()!r}, which is not CPython 3.9 or later",
+            "give one as --python 3.12",
+        )
+    return match[1]

@@ -1,0 +1,17 @@
+"""Built-in clusters. They come from public scripts, and are untested on the real sites."""
+
+from __future__ import annotations
+
+PRESETS: dict[str, dict[str, object]] = {
+    # The University of Lausanne's cluster, behind its VPN.
+    "curnagl": {
+        "host": "curnagl.dcsr.unil.ch",
+        "scheduler": "slurm",
+        "platform": "linux-x86_64",
+        "modules": ["gcc/13.2.0", "python/3.12.1"],
+        "gpu_modules": ["cuda/12.6.2", "cudnn/9.2.0.82-12"],
+        "cpu_partition": "cpu",
+        "gpu_partition": "gpu",
+        "gpu_options": {"gres-flags": "enforce-binding"},
+    },
+}

@@ -1,0 +1,116 @@
+"""The user's project: its folder, and its `[tool.bundle]` table."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from bundle_runner import records
+from bundle_runner.errors import BundleError, suggest
+from bundler.config.files import read_toml, read_variables
+
+T = TypeVar("T")
+
+FORMAT = 1
+_ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
+# Tables that are read by the parts that they configure.
+_OTHER_TABLES = ("cluster", "clusters", "check", "format")
+
+
+@dataclass(frozen=True)
+class Content:
+    """What goes into a bundle beyond what the scan finds: the CONTENT flags."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    python: str | None = None
+    platform: str | None = None
+    slim: bool | None = None
+    hashes: bool | None = None
+    wheels: bool | None = None
+    resolver: Literal["pip-tools", "uv"] | None = None
+
+    def over(self, base: Content) -> Content:
+        return layered(self, base)
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    cwd: Path
+    pyproject: dict[str, Any] = field(repr=False)
+
+    @classmethod
+    def around(cls, cwd: Path | None = None) -> Project:
+        cwd = cwd or Path.cwd()
+        # A home folder under git holds dotfiles, and is no project.
+        folders = [cwd, *(folder for folder in cwd.parents if folder != Path.home())]
+        marked = (f for f in folders if any((f / name).exists() for name in _ROOT_MARKERS))
+        root = next(marked, cwd)
+        return cls(root, cwd, read_toml(root / "pyproject.toml"))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        table = self.pyproject.get("tool", {}).get("bundle", {})
+        return checked_format(table, self.settings_origin)
+
+    @property
+    def settings_origin(self) -> str:
+        return f"{self.root / 'pyproject.toml'} [tool.bundle]"
+
+    @property
+    def content(self) -> Content:
+        table = {k: v for k, v in self.settings.items() if k not in _OTHER_TABLES}
+        check_keys(table, [*vars(Content()), *_OTHER_TABLES], self.settings_origin)
+        return read_table(Content, table, self.settings_origin)
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        return read_variables(self.cwd, self.root)
+
+    def show(self, path: Path) -> str:
+        """A path as the user would type it here."""
+        return os.path.relpath(path, self.cwd)
+
+
+def layered(top: T, base: T) -> T:
+    """Lists and tables add up; any other value that is set wins."""
+    merged = dict(vars(base))
+    for name, value in vars(top).items():
+        if isinstance(value, tuple):
+            merged[name] = (*merged[name], *value)
+        elif isinstance(value, dict):
+            merged[name] = merged[name] | value
+        elif value is not None:
+            merged[name] = value
+    return type(top)(**merged)
+
+
+def read_table(kind: type[T], table: object, origin: str, where: str = "") -> T:
+    try:
+        return records.from_plain(kind, table, where, strict=True)
+    except BundleError as error:
+        raise BundleError(f"{origin}: {error.message}", error.hint) from None
+
+
+def check_keys(table: Iterable[str], known: Sequence[str], origin: str) -> None:
+    for key in table:
+        if key not in known:
+            hint = suggest(key, known, f"the keys are: {', '.join(known)}")
+            raise BundleError(f"{origin}: {key} is not a known key", hint)
+
+
+def checked_format(table: object, origin: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise BundleError(f"{origin} must be a table")
+    if table.get("format", FORMAT) != FORMAT:
+        raise BundleError(
+            f"{origin} has format {table['format']!r}, and this version of bundle reads {FORMAT}",
+            "upgrade function-bundler",
+        )
+    return table

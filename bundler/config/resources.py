@@ -1,0 +1,87 @@
+"""What a job asks for: the RESOURCES flags."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from bundle_runner.errors import BundleError
+from bundler.config.project import layered, read_table
+from bundler.config.units import parse_mem, parse_time
+
+
+@dataclass(frozen=True)
+class Resources:
+    """None leaves a choice to the site. CPUs, GPUs and memory count per node."""
+
+    nodes: int | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    mem: str | None = None
+    time: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    name: str | None = None
+    modules: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    mounts: dict[str, str] = field(default_factory=dict)
+    workdir: str | None = None
+    rebuild_env: bool | None = None
+    ray: bool | None = None
+    options: dict[str, str] = field(default_factory=dict)  # For the scheduler; "" is a bare flag.
+
+    def __post_init__(self) -> None:
+        for name, least in (("nodes", 1), ("cpus", 1), ("gpus", 0)):
+            if (count := getattr(self, name)) is not None and count < least:
+                raise BundleError(f"--{name} cannot be {count}", f"give {least} or more")
+        _ = self.mem_mib, self.seconds
+        for variable in (*self.env, *self.secrets):
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
+                raise BundleError(
+                    f"{variable.partition('=')[0]!r} is not just a variable's name",
+                    "write --setenv NAME=VALUE, or --secret NAME with its value in the environment",
+                )
+        for name, path in self.mounts.items():
+            if {"", ".."}.intersection(name.rstrip("/").split("/")) or name == "." or not path:
+                message = f"--mount {name}={path} names no place inside the working folder"
+                raise BundleError(message, "write it as --mount data=/scratch/me/data")
+        for path in filter(None, (*self.mounts.values(), self.workdir)):
+            if not path.startswith(("/", "~")):
+                raise BundleError(f"{path} is a relative path", "give its full path on the host")
+        words = [self.partition, self.account, self.qos, self.constraint, self.name, *self.modules]
+        for text in filter(None, (*words, *self.options, *self.options.values())):
+            if not text.isprintable():
+                raise BundleError(
+                    f"{text!r} holds a line break or a control character", "remove it"
+                )
+
+    @property
+    def mem_mib(self) -> int | None:
+        return None if self.mem is None else parse_mem(self.mem)
+
+    @property
+    def seconds(self) -> int | None:
+        return None if self.time is None else parse_time(self.time)
+
+    def over(self, base: Resources) -> Resources:
+        return layered(self, base)
+
+
+def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:
+    """From a config file or from keyword arguments, where values need not be text."""
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in table.items()}
+    for key, true in (("env", "1"), ("mounts", "1"), ("options", "")):
+        if isinstance(values := plain.get(key), Mapping):
+            given = {k: v for k, v in values.items() if key != "options" or v is not False}
+            plain[key] = {
+                k: true if v is True else "0" if v is False else str(v) for k, v in given.items()
+            }
+    for key in ("mem", "time"):
+        if plain.get(key) is not None:
+            plain[key] = str(plain[key])
+    return read_table(Resources, {k: v for k, v in plain.items() if v is not None}, origin, where)

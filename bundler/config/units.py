@@ -1,0 +1,65 @@
+"""Amounts of memory and time, as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from bundle_runner.errors import BundleError
+
+_MIB_PER = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
+_SECONDS_PER = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
+_SPAN = rf"({_NUMBER})\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*"
+
+
+def parse_mem(text: str) -> int:
+    """In MiB. As schedulers do, this takes GB to mean GiB."""
+    match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise BundleError(
+            f"--mem {text!r} is not an amount of memory", "give a number and a unit: 64G or 500M"
+        )
+    return math.ceil(float(match[1]) * _MIB_PER[match[2]])
+
+
+def parse_size(text: str) -> int:
+    """In bytes, as file sizes are shown: kB is 1000, and KiB 1024."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(i?)b?|b)", text.strip().lower())
+    if not match:
+        raise BundleError(f"{text!r} is not a size", "give a number and a unit: 50MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def parse_time(text: str) -> int:
+    """In seconds."""
+    clean, seconds = text.strip().lower(), 0.0
+    if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", clean):
+        seconds = sum(
+            int(n or 0) * s for n, s in zip(clock.groups(), _SECONDS_PER.values(), strict=True)
+        )
+    elif re.fullmatch(f"(?:{_SPAN})+", clean):
+        seconds = sum(float(n) * _SECONDS_PER[unit[0]] for n, unit in re.findall(_SPAN, clean))
+    elif pair := re.fullmatch(r"([0-9]+):([0-9]+)", clean):
+        raise BundleError(
+            f"--time {text!r} is ambiguous: Slurm reads minutes and seconds, LSF hours and minutes",
+            f"write {int(pair[1])}h{int(pair[2])}m or {int(pair[1])}m{int(pair[2])}s",
+        )
+    if not seconds:
+        raise BundleError(
+            f"--time {text!r} is not a length of time", "write 90m, 2h, 01:30:00 or 2-00:00:00"
+        )
+    return math.ceil(seconds)
+
+
+def show_size(count: int) -> str:
+    size = float(count)
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.0f} {unit}" if unit == "B" or size >= 10 else f"{size:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,1 @@
+"""Jobs: planning one, submitting it, and finding out what came of it."""

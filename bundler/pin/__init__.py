@@ -1,0 +1,1 @@
+"""From the distributions that a scan found to exact requirements for the target."""

@@ -1,0 +1,94 @@
+"""Pins installed distributions and all that they require, from metadata alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit, urlunsplit
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from bundle_runner.manifest import Pin
+from bundler.scan.findings import Findings, Site
+from bundler.scan.installed import OUR_DISTRIBUTION, Distribution
+from bundler.scan.workspace import Workspace
+
+_TORCH_INDEX = "https://download.pytorch.org/whl/"
+_TORCH_BUILD = re.compile(r"cpu|cu\d+|rocm[\d.]+|xpu")
+_TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
+
+
+@dataclass
+class Closure:
+    workspace: Workspace
+    findings: Findings
+    known_indexes: Mapping[str, str]
+    pins: dict[str, Pin] = field(default_factory=dict)
+    lacking: dict[str, tuple[Requirement, Site]] = field(default_factory=dict)  # Not installed.
+    indexes: set[str] = field(default_factory=set)
+    _extras_seen: dict[str, set[str]] = field(default_factory=dict)
+
+    def add(self, requirement: Requirement, site: Site, why: str, direct: bool) -> None:
+        key = canonicalize_name(requirement.name)
+        if key == OUR_DISTRIBUTION:
+            return
+        if not direct and self.workspace.selection.excludes_name(key):
+            self.findings.leave_out(site, f"dist:{key}", "--exclude names it")
+            return
+        self.findings.link(site, f"dist:{key}", why)
+        distribution = self.workspace.finder.installed.get(key)
+        if distribution is None:
+            self.lacking.setdefault(key, (requirement, site))
+            return
+        if not distribution.local_source:
+            pin = self.pins.get(key) or self._pin(distribution, site)
+            extras = tuple(sorted({*pin.extras, *requirement.extras})) if direct else pin.extras
+            self.pins[key] = replace(pin, direct=pin.direct or direct, extras=extras)
+        seen = self._extras_seen.setdefault(key, set())
+        for extra in sorted({"", *requirement.extras} - seen):
+            seen.add(extra)
+            markers = {**self.workspace.target.markers, "extra": extra}
+            for needed in distribution.requirements:
+                if needed.marker.evaluate(markers) if needed.marker else not extra:
+                    why = f"its extra {extra} requires it" if extra else "requires it"
+                    self.add(needed, Site(f"dist:{key}"), why, direct=False)
+
+    def _pin(self, distribution: Distribution, site: Site) -> Pin:
+        name, version = distribution.name, distribution.version
+        url = _direct_url(distribution)
+        public, _, label = version.partition("+")
+        if url or not label:
+            return Pin(name, version, False, url=url)
+        is_torch = distribution.key in _TORCH_FAMILY and _TORCH_BUILD.fullmatch(label)
+        index = _TORCH_INDEX + label if is_torch else self.known_indexes.get(distribution.key)
+        if index:
+            self.indexes.add(index)
+            self.findings.report(
+                "note", "local-version", site, f"{name} {version} comes from {index}"
+            )
+            return Pin(name, version, False)
+        if self.workspace.content.wheels:
+            return Pin(name, version, False)
+        message = f"{name} {version} is pinned as {public}: no known index has +{label}"
+        self.findings.report("warning", "local-version", site, message, "keep it with --wheels")
+        return Pin(name, public, False)
+
+
+def public_url(url: str) -> str:
+    """Without a password or a token. The `git@` of an SSH address is neither."""
+    parts = urlsplit(url)
+    user = f"{parts.username}@" if "ssh" in parts.scheme and parts.username else ""
+    return urlunsplit(parts._replace(netloc=user + parts.netloc.rpartition("@")[2], query=""))
+
+
+def _direct_url(distribution: Distribution) -> str | None:
+    origin = distribution.origin
+    url, vcs = origin.get("url", ""), origin.get("vcs_info")
+    if not url or (url.startswith("file:") and not vcs):
+        return None
+    folder = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
+    if vcs:
+        return f"{vcs['vcs']}+{public_url(url).removeprefix('git+')}@{vcs['commit_id']}{folder}"
+    return public_url(url) + folder

@@ -1,0 +1,133 @@
+"""Requirements that the user wrote down, and the versions in the project's lock file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.markers import Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from bundle_runner.errors import BundleError
+from bundle_runner.indexes import without_credentials
+from bundler.config.files import parse_toml, read_text, read_toml
+from bundler.scan.workspace import Workspace
+
+_SCRIPT_BLOCK = re.compile(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
+_OPTION_AT_END = re.compile(r"\s+--(hash|config-settings)\b.*")
+
+
+class Declaration(NamedTuple):
+    requirement: Requirement
+    origin: str
+
+    @property
+    def key(self) -> str:
+        return canonicalize_name(self.requirement.name)
+
+
+@dataclass(frozen=True)
+class Declared:
+    required: tuple[Declaration, ...]  # Always pinned.
+    offered: tuple[Declaration, ...]  # The project's dependencies: pinned if an import needs one.
+    locked: dict[str, str]  # Versions.
+    indexes: dict[str, str]  # For the locked packages that name one.
+
+
+def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
+    project, markers = workspace.project, {**workspace.target.markers, "extra": ""}
+
+    def applying(declarations: list[Declaration]) -> tuple[Declaration, ...]:
+        return tuple(
+            d
+            for d in declarations
+            if not d.requirement.marker or d.requirement.marker.evaluate(markers)
+        )
+
+    required = [_parse(text, "--require") for text in workspace.content.require]
+    if entry_file:
+        required += _script_block(entry_file, project.show(entry_file))
+    listed = applying(list(_requirements_file(project.root / "requirements.txt", project.root)))
+    own = project.pyproject.get("project", {}).get("dependencies", [])
+    poetry = project.pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
+    names = [*own, *(name for name in poetry if name != "python")]
+    offered = applying([_parse(text, "pyproject.toml") for text in names]) or listed
+    locked = {d.key: version for d in listed if (version := exact_version(d.requirement))}
+    indexes: dict[str, str] = {}
+    for package in _locked_packages(project.root, markers):
+        key = canonicalize_name(package["name"])
+        locked[key] = package["version"]
+        source = package.get("source", {})
+        if index := package.get("index") or source.get("registry") or source.get("url"):
+            indexes[key] = without_credentials(index)
+    return Declared(applying(required), offered, locked, indexes)
+
+
+def exact_version(requirement: Requirement) -> str | None:
+    exact = [s.version for s in requirement.specifier if s.operator in ("==", "===")]
+    return exact[0] if exact and "*" not in exact[0] else None
+
+
+def _parse(text: str, origin: str) -> Declaration:
+    try:
+        return Declaration(Requirement(text), origin)
+    except InvalidRequirement:
+        raise BundleError(
+            f"{origin}: {without_credentials(text)!r} is not a requirement",
+            "write it as NAME, NAME==VERSION or NAME @ URL",
+        ) from None
+
+
+def _script_block(file: Path, shown: str) -> list[Declaration]:
+    """PEP 723."""
+    block = _SCRIPT_BLOCK.search(
+        file.read_bytes().decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    )
+    if not block:
+        return []
+    table = parse_toml(
+        "\n".join(line[2:] for line in block[1].splitlines()), f"{shown}'s script block"
+    )
+    return [_parse(text, shown) for text in table.get("dependencies", [])]
+
+
+def _requirements_file(file: Path, root: Path, depth: int = 0) -> Iterator[Declaration]:
+    if not file.is_file() or depth > 8:
+        return
+    for line in read_text(file).replace("\\\n", " ").splitlines():
+        line = _OPTION_AT_END.sub("", re.sub(r"(^|\s)#.*", "", line)).strip()
+        if nested := re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line):
+            yield from _requirements_file(file.parent / nested[1], root, depth + 1)
+        # pip's options, paths and bare URLs name no version, and the scan reads installs for those.
+        elif line and not re.match(r"[-./~]|[\w+]+://|[^@]*/", line):
+            yield _parse(line, file.name)
+
+
+def _locked_packages(root: Path, markers: dict[str, str]) -> Iterator[dict[str, Any]]:
+    for name, table in (
+        ("poetry.lock", "package"),
+        ("pylock.toml", "packages"),
+        ("uv.lock", "package"),
+    ):
+        for package in read_toml(root / name).get(table, []):
+            # A universal lock may hold several versions of a package, each for some targets.
+            written = (
+                package.get("resolution-markers") or package.get("marker") or package.get("markers")
+            )
+            conditions = (
+                [written]
+                if isinstance(written, str)
+                else written
+                if isinstance(written, list)
+                else []
+            )
+            applies = not conditions or any(
+                "extra" in text or "dependency_groups" in text or Marker(text).evaluate(markers)
+                for text in conditions
+            )
+            if applies and "name" in package and "version" in package:
+                yield package

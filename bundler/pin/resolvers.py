@@ -1,0 +1,130 @@
+"""Asks an index, for what installed metadata cannot say: pip-tools for hashes, uv for the rest."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from bundle_runner import records
+from bundle_runner.errors import BundleError, quoted
+from bundle_runner.indexes import Indexes, without_credentials
+from bundle_runner.manifest import Pin
+from bundler.config.folders import cache_folder
+from bundler.config.machine import Machine
+from bundler.pin.declared import exact_version
+
+_NO_NETWORK = ("Failed to fetch", "Failed to establish", "Request failed", "network was disabled")
+
+
+class Unreachable(BundleError):
+    """No index answered."""
+
+
+@dataclass(frozen=True)
+class Question:
+    requirements: tuple[str, ...]
+    preferences: tuple[str, ...]  # Versions to keep wherever the target allows.
+    target: Machine
+    indexes: Indexes
+    hashes: bool
+    with_uv: bool
+
+
+def resolve(question: Question) -> list[Pin]:
+    """Answers are kept by their question, so that the same inputs give the same bundle."""
+    cached = cache_folder("locks") / records.identify(question)
+    if not cached.exists():
+        records.publish(cached, without_credentials(_ask(question)).encode())
+    return _parse(cached.read_text("utf-8"))
+
+
+def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, hint: str) -> None:
+    reply = subprocess.run(
+        command,
+        cwd=cwd,
+        env={**indexes.environment(), "NO_COLOR": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    if reply.returncode:
+        output = without_credentials(reply.stdout.decode(errors="replace"))
+        if any(sign in output for sign in _NO_NETWORK):
+            raise Unreachable(f"{failure}: no package index answers", "connect, and build again")
+        # pip-tools ends some failures in a traceback, of which only the last line says anything.
+        said = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output
+        raise BundleError(failure + quoted(said, 10), hint)
+
+
+def _ask(question: Question) -> str:
+    target = question.target
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in.txt").write_text("\n".join(question.requirements), "utf-8")
+        # Both tools keep the versions that they find in the output file.
+        Path(folder, "out.txt").write_text("\n".join(question.preferences), "utf-8")
+        command = [*_tool(question), "in.txt", "--output-file=out.txt", "--quiet"]
+        command += ["--no-header", "--no-annotate", "--strip-extras"]
+        command += ["--generate-hashes"] * question.hashes
+        run_tool(
+            command,
+            question.indexes,
+            Path(folder),
+            f"the requirements cannot be met on {target.platform} with Python {target.python}",
+            "choose a version that exists there with --require NAME==VERSION, or another --python",
+        )
+        return Path(folder, "out.txt").read_text("utf-8")
+
+
+def _tool(question: Question) -> list[str]:
+    flags = question.indexes.flags()
+    if not question.with_uv:
+        silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
+        links = [flag for flag in flags if flag != "--no-index"]
+        offline = ["--no-index"] * question.indexes.offline
+        return [
+            sys.executable,
+            "-m",
+            "piptools",
+            "compile",
+            "--allow-unsafe",
+            *silent,
+            *links,
+            *offline,
+        ]
+    return uv_compile(question.target, question.indexes)
+
+
+def uv_compile(target: Machine, indexes: Indexes) -> list[str]:
+    import uv
+
+    system = "apple-darwin" if target.is_mac else "manylinux_2_28"
+    platform = (
+        "ppc64le-unknown-linux" if target.processor == "ppc64le" else f"{target.processor}-{system}"
+    )
+    where = [f"--python-platform={platform}", f"--python-version={target.python}"]
+    return [
+        uv.find_uv_bin(),
+        "pip",
+        "compile",
+        f"--python={sys.executable}",
+        *where,
+        *indexes.flags(),
+    ]
+
+
+def _parse(lock: str) -> list[Pin]:
+    pins = []
+    for line in map(str.strip, lock.replace("\\\n", " ").splitlines()):
+        if line and not line.startswith(("#", "-")):
+            requirement = Requirement(line.partition(" --hash")[0].strip())
+            hashes = tuple(sorted(re.findall(r"--hash=(\S+)", line)))
+            version = exact_version(requirement) or ""
+            pins.append(Pin(requirement.name, version, False, (), requirement.url, hashes))
+    return pins

@@ -1,0 +1,1 @@
+"""Read-only views of a bundle. Nothing here imports or unpickles anything from one."""

@@ -1,0 +1,162 @@
+"""Holds a bundle against its hashes, the project's policy and a snapshot."""
+
+from __future__ import annotations
+
+import fnmatch
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from bundle_runner import records
+from bundle_runner.errors import BundleError, suggest
+from bundle_runner.manifest import FORMAT, SOURCES, Manifest, Member, Notice
+from bundler.archive.reader import Bundle, members
+from bundler.config.files import read_text
+from bundler.config.machine import parse_python
+from bundler.config.project import Project, read_table
+from bundler.config.units import parse_size, show_size
+from bundler.report.diff import compare
+from bundler.report.document import Document, document_of
+from bundler.report.pickle_names import names_in_pickle
+from bundler.report.secrets import find_secrets
+from bundler.scan.codes import WARNING_CODES
+
+# Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
+_OUR_LOADERS, _OPAQUE_LOADER = "bundle_runner.revive.*", "bundle_runner.revive.load_with_dill"
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`[tool.bundle.check]`. Lists of names take `*` as a wildcard."""
+
+    max_size: str | None = None
+    deny: tuple[str, ...] = ()
+    allow: tuple[str, ...] | None = None
+    require_hashes: bool = False
+    python: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = ()
+    pickle_classes: tuple[str, ...] | None = None
+    secrets: bool = True
+    secrets_ignore: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        # A mistake here would be a check that can never fail.
+        if self.max_size is not None:
+            parse_size(self.max_size)
+        for version in self.python:
+            parse_python(version, "python")
+        for code in self.fail_on:
+            if code not in WARNING_CODES:
+                hint = suggest(code, WARNING_CODES, f"the codes are: {', '.join(WARNING_CODES)}")
+                raise BundleError(f"fail_on names {code!r}, which is no warning's code", hint)
+
+
+def read_policy(project: Project) -> Policy:
+    return read_table(Policy, project.settings.get("check", {}), project.settings_origin, "check")
+
+
+def check_bundle(bundle: Bundle, policy: Policy, strict: bool) -> list[Notice]:
+    """Gives what fails. A damaged bundle raises instead."""
+    manifest = bundle._manifest
+    places = {SOURCES + source.path: source.place for source in manifest.sources}
+    findings = list(_check_manifest(manifest, policy))
+    for member, chunks in members(bundle):
+        if member.path in places:
+            findings += _check_secrets(places[member.path], member, chunks, policy)
+        elif member.path.startswith("calls/"):
+            findings += _check_pickle(member, chunks, policy)
+    return findings + [w for w in manifest.warnings if strict or w.code in policy.fail_on]
+
+
+def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
+    hint = f"if that is meant: bundle inspect FILE --json > {file}"
+    try:
+        snapshot = records.decode(Document, read_text(file).encode(), str(file), FORMAT)
+    except records.ShapeError as error:
+        raise BundleError(
+            error.message, f"make it with: bundle inspect FILE --json > {file}"
+        ) from None
+    places = {source.path: source.place for source in manifest.sources}
+    return [
+        Notice(
+            "drift",
+            f"differs from the snapshot: {change.name} is {change.kind} ({change.summary})",
+            hint,
+            places.get(change.name) if change.section == "files" else None,
+        )
+        for change in compare(snapshot, document_of(manifest)).changes
+        # These two change with our own version, which is not the project's drift.
+        if (change.section, change.name) not in (("bundle", "runner"), ("bundle", "manifest"))
+    ]
+
+
+def _check_manifest(manifest: Manifest, policy: Policy) -> Iterator[Notice]:
+    size = sum(member.size for member in manifest.files)
+    if policy.max_size and size > parse_size(policy.max_size):
+        largest = max(manifest.files, key=lambda member: member.size)
+        message = f"the bundle unpacks to {show_size(size)}, over max_size ({policy.max_size})"
+        yield Notice(
+            "too-large", message, f"{largest.path} is the largest, at {show_size(largest.size)}"
+        )
+    if policy.python and manifest.python not in [parse_python(v, "python") for v in policy.python]:
+        message = f"Python {manifest.python} is not among {', '.join(policy.python)}"
+        yield Notice("python-version", message, f"build with --python {policy.python[0]}")
+    pinned = {canonicalize_name(pin.name) for pin in manifest.requirements}
+    # Local installs travel as source, and count too.
+    named = {edge.target[5:] for edge in manifest.graph if edge.target.startswith("dist:")}
+    for name in sorted(pinned | named):
+        hint = f"`bundle inspect FILE --why {name}` shows what needs it"
+        if _matches(name, map(canonicalize_name, policy.deny)):
+            yield Notice("denied", f"{name} is denied", hint)
+        elif policy.allow is not None and not _matches(name, map(canonicalize_name, policy.allow)):
+            yield Notice("not-allowed", f"{name} is not among the allowed distributions", hint)
+    unhashed = [pin.name for pin in manifest.pins(with_ray=False) if not pin.hashes]
+    if policy.require_hashes and unhashed:
+        yield Notice(
+            "no-hashes", f"these pins have no hashes: {', '.join(unhashed)}", "build with --hashes"
+        )
+
+
+def _check_secrets(
+    place: str, member: Member, chunks: Iterable[bytes], policy: Policy
+) -> Iterator[Notice]:
+    if policy.secrets and not _matches(place, policy.secrets_ignore):
+        is_source = member.path.startswith(SOURCES)
+        hint = "pass it with --secret NAME; if it is none, list the file in secrets_ignore"
+        for line, what in find_secrets(chunks, member.size):
+            subject = "seems" if is_source else f"an argument or a global ({place}) seems"
+            where = (place, line) if is_source else (None, None)
+            yield Notice("secret", f"{subject} to hold {what}", hint, *where)
+
+
+def _check_pickle(member: Member, chunks: Iterable[bytes], policy: Policy) -> Iterator[Notice]:
+    if policy.pickle_classes is None:
+        yield from _check_secrets(member.path, member, chunks, policy)
+        return
+    with tempfile.TemporaryFile() as copy:
+        copy.writelines(chunks)
+        copy.seek(0)
+        yield from _check_secrets(
+            member.path, member, iter(lambda: copy.read(1 << 20), b""), policy
+        )
+        copy.seek(0)
+        try:
+            names = names_in_pickle(copy)
+        except (ValueError, MemoryError, OverflowError):
+            yield Notice("pickle-class", f"{member.path} is not a pickle", "build the bundle again")
+            return
+    for name in sorted(names):
+        is_ours = name != _OPAQUE_LOADER and name.count(".") == 2 and _matches(name, [_OUR_LOADERS])
+        if not is_ours and not _matches(name, policy.pickle_classes):
+            yield Notice(
+                "pickle-class",
+                f"{member.path} names {name}",
+                "add it to pickle_classes if it is safe",
+            )
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,160 @@
+"""What differs between two bundles, as data, text or Markdown."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from bundle_runner.manifest import SOURCES, Pin
+from bundler.archive.reader import Bundle, members
+from bundler.config.units import show_size
+from bundler.report.document import Document
+from bundler.report.text import printable
+
+T = TypeVar("T")
+
+_LARGEST_PATCHED = 1 << 20
+_SIGNS = {"added": "+", "removed": "-", "changed": "~"}
+
+
+@dataclass(frozen=True)
+class Change:
+    section: Literal["bundle", "files", "pins", "arguments"]
+    kind: Literal["added", "removed", "changed"]
+    name: str
+    before: str | None
+    after: str | None
+    patch: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return " → ".join(filter(None, (self.before, self.after)))
+
+
+@dataclass(frozen=True)
+class Difference:
+    same: bool
+    rebuilds_venv: bool
+    changes: tuple[Change, ...]
+
+
+def compare(old: Document, new: Document) -> Difference:
+    def both(
+        section: str, table: Callable[[Document], Mapping[str, T]], show: Callable[[T], str]
+    ) -> Iterator[Change]:
+        before, after = table(old), table(new)
+        for name in sorted(before.keys() | after.keys()):
+            if before.get(name) != after.get(name):
+                kind = (
+                    "added" if name not in before else "removed" if name not in after else "changed"
+                )
+                sides = (show(side[name]) if name in side else None for side in (before, after))
+                yield Change(section, kind, name, *sides)  # type: ignore[arg-type]
+
+    changes = [
+        *both("bundle", _settings, str),
+        *both("files", lambda d: {s.path: s for s in d.sources}, lambda s: show_size(s.size)),
+        *both(
+            "pins",
+            lambda d: {p.name: replace(p, direct=False) for p in d.runtime + d.requirements},
+            _show_pin,
+        ),
+        *both("arguments", lambda d: {a.name: a.summary for a in d.arguments}, str),
+    ]
+    if old.ids.call != new.ids.call and all(change.section != "arguments" for change in changes):
+        changes.append(
+            Change("arguments", "changed", "pickled values", old.ids.call[:8], new.ids.call[:8])
+        )
+    if old.id != new.id and not changes:
+        changes.append(Change("bundle", "changed", "manifest", old.id[:8], new.id[:8]))
+    return Difference(old.id == new.id, old.ids.environment != new.ids.environment, tuple(changes))
+
+
+def with_patches(difference: Difference, old: Bundle, new: Bundle) -> Difference:
+    paths = {SOURCES + change.name for change in difference.changes if change.section == "files"}
+    before, after = _texts(old, paths), _texts(new, paths)
+
+    def patched(change: Change) -> Change:
+        path = SOURCES + change.name
+        a, b = before.get(path, []), after.get(path, [])
+        if change.section != "files" or a is None or b is None:
+            return change
+        lines = difflib.unified_diff(a, b, f"a/{change.name}", f"b/{change.name}", lineterm="")
+        return replace(
+            change, patch="\n".join(printable(line.expandtabs(4)) for line in lines) or None
+        )
+
+    return replace(difference, changes=tuple(map(patched, difference.changes)))
+
+
+def as_text(difference: Difference) -> str:
+    lines = []
+    for section in dict.fromkeys(change.section for change in difference.changes):
+        lines.append(section.capitalize())
+        lines += [
+            printable(f"  {_SIGNS[change.kind]} {change.name}  {change.summary}")
+            for change in difference.changes
+            if change.section == section
+        ]
+    patches = [f"\n{change.patch}" for change in difference.changes if change.patch]
+    return "\n".join([*lines, _verdict(difference), *patches])
+
+
+def as_markdown(difference: Difference) -> str:
+    lines = [f"**{_verdict(difference)}**"]
+    if difference.changes:
+        lines += ["", "| Part | Name | Change | Before | After |", "|---|---|---|---|---|"]
+    for c in difference.changes:
+        lines.append(
+            f"| {c.section} | {_cell(c.name)} | {c.kind} | {_cell(c.before)} | {_cell(c.after)} |"
+        )
+    for patch in filter(None, (change.patch for change in difference.changes)):
+        fence = _fence(patch, 3)
+        lines += ["", f"{fence}diff", patch, fence]
+    return "\n".join(lines)
+
+
+def _settings(document: Document) -> dict[str, str]:
+    settings = {
+        name: getattr(document, name)
+        for name in ("entry", "signature", "python", "platform", "cwd")
+    }
+    return settings | {"indexes": " ".join(document.indexes), "runner": document.ids.runner[:8]}
+
+
+def _show_pin(pin: Pin) -> str:
+    extras = f" [{','.join(pin.extras)}]" if pin.extras else ""
+    return (pin.url or pin.version) + extras + " (hashed)" * bool(pin.hashes)
+
+
+def _verdict(difference: Difference) -> str:
+    if difference.same:
+        return "The bundles are the same."
+    return f"The venv will be {'rebuilt' if difference.rebuilds_venv else 'reused'}."
+
+
+def _texts(bundle: Bundle, paths: set[str]) -> dict[str, Sequence[str] | None]:
+    """None for a file that is too large, or no text."""
+    texts: dict[str, Sequence[str] | None] = {}
+    for member, chunks in members(bundle):
+        if member.path in paths:
+            data = b"".join(chunks) if member.size <= _LARGEST_PATCHED else b"\0"
+            texts[member.path] = (
+                None if b"\0" in data else data.decode(errors="replace").splitlines()
+            )
+    return texts
+
+
+def _cell(text: str | None) -> str:
+    """In a code span nothing is markup, except that a table still splits at `|`."""
+    if not text:
+        return ""
+    fence = _fence(text, 1)
+    return f"{fence} {printable(text)} {fence}".replace("\\|", "\\ |").replace("|", "\\|")
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max(shortest, *(len(run) + 1 for run in re.findall(r"`*", text)))

@@ -1,0 +1,82 @@
+"""What `inspect --json` prints. `inspect.schema.json` describes it, and snapshots store it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bundle_runner import records
+from bundle_runner.manifest import RUNNER, SOURCES, Argument, Edge, Manifest, Notice, Pin
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    place: str
+    module: str | None
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Identities:
+    code: str
+    environment: str
+    call: str
+    runner: str
+
+
+@dataclass(frozen=True)
+class Document:
+    format: int
+    id: str
+    ids: Identities
+    entry: str
+    signature: str
+    globals: tuple[str, ...]
+    python: str
+    platform: str
+    cwd: str
+    size: int
+    sources: tuple[SourceFile, ...]
+    requirements: tuple[Pin, ...]
+    runtime: tuple[Pin, ...]
+    indexes: tuple[str, ...]
+    arguments: tuple[Argument, ...]
+    pickled_names: tuple[str, ...]
+    graph: tuple[Edge, ...]
+    left_out: tuple[Edge, ...]
+    warnings: tuple[Notice, ...]
+    notes: tuple[Notice, ...]
+
+
+def document_of(manifest: Manifest) -> Document:
+    files = {member.path: member for member in manifest.files}
+    calls = [member for member in manifest.files if member.path.startswith("calls/")]
+    sources = ((source, files[SOURCES + source.path]) for source in manifest.sources)
+    return Document(
+        format=manifest.format,
+        id=manifest.id,
+        ids=Identities(
+            manifest.code_id,
+            manifest.environment_id,
+            records.identify(calls),
+            files[RUNNER].sha256[:32],
+        ),
+        entry=manifest.entry.name,
+        signature=manifest.entry.signature,
+        globals=manifest.entry.reads,
+        python=manifest.python,
+        platform=manifest.platform,
+        cwd=manifest.cwd,
+        size=sum(member.size for member in manifest.files),
+        sources=tuple(SourceFile(s.path, s.place, s.module, m.size, m.sha256) for s, m in sources),
+        requirements=manifest.requirements,
+        runtime=manifest.runtime.always + manifest.runtime.ray,
+        indexes=manifest.indexes,
+        arguments=manifest.arguments,
+        pickled_names=manifest.pickled_names,
+        graph=manifest.graph,
+        left_out=manifest.left_out,
+        warnings=manifest.warnings,
+        notes=manifest.notes,
+    )

@@ -1,0 +1,27 @@
+"""A bundle's pins as a `pylock.toml` (PEP 751), which must name each file, so an index is asked."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from bundle_runner.indexes import Indexes, without_credentials
+from bundle_runner.manifest import Manifest
+from bundler.config.machine import Machine
+from bundler.pin.resolvers import run_tool, uv_compile
+
+
+def pylock_of(manifest: Manifest) -> str:
+    indexes = Indexes.of_this_machine().adding(manifest.indexes)
+    command = uv_compile(Machine(manifest.python, manifest.platform), indexes)
+    # Building a source distribution would run code that the bundle chose.
+    command += ["pins.txt", "--output-file=pylock.toml", "--no-header", "--quiet", "--no-build"]
+    command += ["--no-deps"] * manifest.runtime.complete
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "pins.txt").write_text(
+            "".join(f"{pin.spec}\n" for pin in manifest.requirements)
+        )
+        run_tool(
+            command, indexes, Path(folder), "the pins' files could not be found", "check the index"
+        )
+        return without_credentials(Path(folder, "pylock.toml").read_text("utf-8"))

@@ -1,0 +1,72 @@
+"""A bundle's bill of materials, as CycloneDX 1.6."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+from urllib.parse import quote
+
+from packaging.utils import canonicalize_name
+
+from bundle_runner.manifest import Manifest, Pin
+from bundler.report.document import document_of
+
+
+def sbom_of(manifest: Manifest) -> dict[str, Any]:
+    """It has no time stamp, so that one bundle always gives one document."""
+    document = document_of(manifest)
+    pins = {f"dist:{canonicalize_name(pin.name)}": pin for pin in manifest.pins(with_ray=False)}
+    root = f"entry:{document.entry}"
+    needs: dict[str, set[str]] = {
+        root: {node for node, pin in pins.items() if pin.direct or pin in manifest.runtime.always}
+    }
+    needs |= {node: set() for node in pins}
+    for edge in document.graph:
+        if edge.target in pins and (
+            edge.source in pins or edge.source.startswith(("dist:", "entry:"))
+        ):
+            needs[edge.source if edge.source in pins else root].add(edge.target)
+    files = [
+        {
+            "type": "file",
+            "name": source.path,
+            "hashes": [{"alg": "SHA-256", "content": source.sha256}],
+        }
+        for source in document.sources
+    ]
+    python = {"type": "platform", "name": "CPython", "version": document.python}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "serialNumber": uuid.UUID(document.id, version=5).urn,
+        "version": 1,
+        "metadata": {
+            "tools": {"components": [{"type": "application", "name": "function-bundler"}]},
+            "component": {
+                "type": "application",
+                "bom-ref": root,
+                "name": document.entry,
+                "version": document.id,
+            },
+        },
+        "components": [python, *(_library(node, pin) for node, pin in pins.items()), *files],
+        "dependencies": [
+            {"ref": node, "dependsOn": sorted(others)} for node, others in needs.items()
+        ],
+    }
+
+
+def _library(node: str, pin: Pin) -> dict[str, Any]:
+    purl = f"pkg:pypi/{canonicalize_name(pin.name)}" + f"@{quote(pin.version, safe='')}" * bool(
+        pin.version
+    )
+    if pin.url:
+        qualifier = "vcs_url" if "+" in pin.url.partition(":")[0] else "download_url"
+        purl += f"?{qualifier}={quote(pin.url, safe='')}"
+    component: dict[str, Any] = {"type": "library", "bom-ref": node, "name": pin.name, "purl": purl}
+    if pin.version:
+        component["version"] = pin.version
+    # A lock has a hash for each platform's file; only a single one identifies what is installed.
+    if len(pin.hashes) == 1 and pin.hashes[0].startswith("sha256:"):
+        component["hashes"] = [{"alg": "SHA-256", "content": pin.hashes[0].removeprefix("sha256:")}]
+    return component

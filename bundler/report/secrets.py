@@ -1,0 +1,46 @@
+"""Finds what looks like a credential. It says where, and never what."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+_OVERLAP = 512
+_LARGEST_TEXT = 4 << 20
+
+# Each starts with a literal, which makes the search fast enough for gigabytes.
+_TOKENS = {
+    "a private key": rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\n)+[A-Za-z0-9+/]{16}",
+    "an AWS access key": rb"A(?:KIA|SIA)[0-9A-Z]{16}(?![0-9A-Z])",
+    "a GitHub token": rb"g(?:h[pousr]_[A-Za-z0-9]{36}|ithub_pat_\w{60})",
+    "a GitLab token": rb"glpat-[\w-]{20}",
+    "a Hugging Face token": rb"hf_[A-Za-z0-9]{34}",
+    "an API key": rb"sk-(?<!\wsk-)(?:(?:proj|ant)-[\w-]{32}|[A-Za-z0-9]{40})",
+    "a Google API key": rb"AIza[\w-]{35}",
+    "a Slack token": rb"xox[abprs]-[0-9]{8}[\w-]{8}",
+    "a PyPI token": rb"pypi-AgE[\w-]{40}",
+    "a password in a URL": rb"://[\w.%-]+:(?!pass(?:word)?@)[\w.%!~*+=-]{4,100}@\w",
+}
+# A value with both letters and digits, given to a telling name: in code, a config file or a pickle.
+_ASSIGNED = (
+    rb"(?i)(?:password|passwd|secret|api_?key|access_?key|(?:auth|access|api)_?token)"
+    rb"(?:[\"']?\s*[:=]\s*[\"']|: |=(?=\S*\s)|\x94\x8c[\x08-\x7f])"
+    rb"(?=[\w+/=!@#%^&*-]*[0-9])(?=[\w+/=!@#%^&*-]*[a-z])[\w+/=!@#%^&*-]{8,200}(?=[\"'\r\n\x94])"
+)
+
+
+def find_secrets(chunks: Iterable[bytes], size: int) -> Iterator[tuple[int, str]]:
+    """Lines, and what each seems to hold."""
+    patterns = _TOKENS | ({"a password or key": _ASSIGNED} if size <= _LARGEST_TEXT else {})
+    seen: set[int] = set()
+    tail, first_line = b"", 1
+    for chunk in chunks:
+        window = tail + chunk
+        for what, pattern in patterns.items():
+            for match in re.finditer(pattern, window):
+                line = first_line + window.count(b"\n", 0, match.start())
+                if line not in seen:
+                    seen.add(line)
+                    yield line, what
+        tail = window[-_OVERLAP:]
+        first_line += window.count(b"\n", 0, len(window) - len(tail))

@@ -1,0 +1,97 @@
+"""One readable screen about a bundle."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from bundle_runner.manifest import Notice
+from bundler.config.units import counted, show_size
+from bundler.report.document import Document, SourceFile
+
+_WIDTH = 100
+_TREE_ROWS = 24
+
+
+def printable(text: str) -> str:
+    """A name may hold a line break or a terminal's escape codes, which must show and not act."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def located(file: str | None, line: int | None) -> str:
+    return f"{file}:{line}" if file and line else file or ""
+
+
+def describe_notice(notice: Notice) -> str:
+    text = printable(
+        f"{located(notice.file, notice.line)} {notice.message} [{notice.code}]".strip()
+    )
+    return f"{text}\n  hint: {printable(notice.hint)}" if notice.hint else text
+
+
+def headline(document: Document) -> str:
+    machine = f"Python {document.python} on {document.platform}"
+    return f"{machine}, {show_size(document.size)} unpacked, id {document.id[:12]}"
+
+
+def overview(document: Document) -> str:
+    lines = [
+        document.entry + document.signature,
+        headline(document),
+    ]
+    size = show_size(sum(source.size for source in document.sources))
+    arguments = [f"{argument.name} = {argument.summary}" for argument in document.arguments]
+    sections = {
+        "Arguments": arguments + list(_wrapped("pickled", document.pickled_names)),
+        f"Sources ({counted(len(document.sources), 'file')}, {size})": _tree(document.sources),
+        f"Requirements ({len(document.requirements)})": [
+            *_wrapped("direct", (pin.spec for pin in document.requirements if pin.direct)),
+            *_wrapped("transitive", (pin.spec for pin in document.requirements if not pin.direct)),
+            *_wrapped("indexes", document.indexes),
+        ],
+    }
+    for title, rows in sections.items():
+        lines += ["", title, *(f"  {row}" for row in rows or ["none"])]
+    text = "\n".join(map(printable, lines))
+    notices = [f"warning: {describe_notice(notice)}" for notice in document.warnings]
+    notices += [f"note: {describe_notice(notice)}" for notice in document.notes]
+    return "\n\n".join([text, "\n".join(notices) or "No warnings."])
+
+
+def _wrapped(label: str, items: Iterable[str]) -> list[str]:
+    return textwrap.wrap(
+        "  ".join(map(printable, items)),
+        _WIDTH - 2,
+        initial_indent=f"{label:<12}",
+        subsequent_indent=" " * 12,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _tree(sources: Sequence[SourceFile]) -> list[str]:
+    """As deep as fits on a screen. A folder that is not opened shows its count."""
+    files = [(source.path.split("/"), source.size) for source in sources]
+    rows = list(_rows(files, 1))
+    for depth in range(2, 12):
+        deeper = list(_rows(files, depth))
+        if len(deeper) <= _TREE_ROWS:
+            rows = deeper
+    hidden = max(len(rows) - 2 * _TREE_ROWS, 0)
+    rows = rows[: 2 * _TREE_ROWS]
+    width = min(max((len(name) for name, _ in rows), default=0), 70)
+    lines = [f"{name:<{width}}  {show_size(size):>7}" for name, size in rows]
+    return lines + [f"and {hidden} more, which --json lists"] * bool(hidden)
+
+
+def _rows(files: list[tuple[list[str], int]], depth: int) -> Iterator[tuple[str, int]]:
+    groups: dict[str, list[tuple[list[str], int]]] = {}
+    for (head, *rest), size in files:
+        groups.setdefault(head + "/" * bool(rest), []).append((rest, size))
+    for name, inside in sorted(groups.items()):
+        is_shut = name.endswith("/") and depth == 1
+        yield name + f" ({counted(len(inside), 'file')})" * is_shut, sum(size for _, size in inside)
+        if name.endswith("/") and not is_shut:
+            yield from ((f"  {row}", size) for row, size in _rows(inside, depth - 1))

@@ -1,0 +1,1 @@
+"""What a function needs: a graph of modules, files and distributions, found without running it."""

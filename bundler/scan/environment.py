@@ -1,0 +1,100 @@
+"""The project's Python environment, which need not be the one that runs bundle."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bundle_runner.errors import BundleError, quoted
+from bundler.config.machine import Machine, platform_name
+from bundler.config.project import Project
+
+_PROBE = """
+import sys; del sys.path[0]
+import json, os
+stdlib = os.path.dirname(os.__file__)
+folders = [p for p in (stdlib, os.path.join(stdlib, "lib-dynload")) if os.path.isdir(p)]
+listed = {name.partition(".")[0] for folder in folders for name in os.listdir(folder)}
+print("\\n" + json.dumps({
+    "version": "%d.%d" % sys.version_info[:2],
+    "platform": [sys.platform, os.uname().machine],
+    "base": getattr(sys, "_base_executable", sys.executable),
+    "path": sys.path,
+    "stdlib_folders": folders,
+    "stdlib": sorted(getattr(sys, "stdlib_module_names", listed.union(sys.builtin_module_names))),
+}))
+"""
+_TOOL_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str
+    base_python: str
+    machine: Machine
+    first: tuple[Path, ...]  # Searched before the standard library: PYTHONPATH, a script's folder.
+    path: tuple[Path, ...]
+    stdlib: frozenset[str]
+
+
+def project_environment(project: Project) -> Environment:
+    """For the command line: the active environment, else the project's `.venv`, else our own."""
+    return _probe(_choose_python(project))[0]
+
+
+def running_environment() -> Environment:
+    """For the Python API: this interpreter, with `sys.path` as it is now."""
+    environment, stdlib_folders = _probe(sys.executable)
+    current = [Path(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]
+    split = next((i for i, entry in enumerate(current) if entry in stdlib_folders), 0)
+    rest = [entry for entry in current[split:] if entry not in stdlib_folders]
+    return replace(environment, first=tuple(current[:split]), path=tuple(rest))
+
+
+def _choose_python(project: Project) -> str:
+    conda = os.environ.get("CONDA_PREFIX")
+    # Conda activates `base` in every shell, which says nothing about this project.
+    is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
+    local = next((f / ".venv" for f in (project.cwd, project.root) if (f / ".venv").is_dir()), None)
+    choices = {
+        "VIRTUAL_ENV": os.environ.get("VIRTUAL_ENV"),
+        "CONDA_PREFIX": None if is_base and local else conda,
+        "the project's .venv": local,
+    }
+    for origin, prefix in choices.items():
+        if prefix:
+            python = Path(prefix, "bin/python").absolute()
+            if not python.exists():
+                raise BundleError(
+                    f"{origin} is {prefix}, which has no working bin/python",
+                    "make that environment again, or activate another",
+                )
+            return str(python)
+    is_tool = any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS)
+    return (is_tool and shutil.which("python3")) or sys.executable
+
+
+def _probe(python: str) -> tuple[Environment, list[Path]]:
+    variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    reply = subprocess.run(
+        [python, "-E", "-c", _PROBE], capture_output=True, text=True, env=variables
+    )
+    if reply.returncode:
+        raise BundleError(f"{python} does not start{quoted(reply.stderr)}", "make it again")
+    found = json.loads(reply.stdout.splitlines()[-1])
+    stdlib_folders = [Path(folder) for folder in found["stdlib_folders"]]
+    python_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    environment = Environment(
+        python=python,
+        base_python=found["base"],
+        machine=Machine(found["version"], platform_name(*found["platform"])),
+        first=tuple(Path(os.path.abspath(entry)) for entry in python_path),
+        path=tuple(p for p in map(Path, found["path"]) if p.is_dir() and p not in stdlib_folders),
+        stdlib=frozenset(found["stdlib"]),
+    )
+    return environment, stdlib_folders

@@ -1,0 +1,51 @@
+"""Warns of what a scan cannot see through, so that nothing is missed in silence."""
+
+from __future__ import annotations
+
+from bundle_runner.errors import suggest
+from bundle_runner.manifest import Entry
+from bundler.scan.findings import Severity
+from bundler.scan.imports import Unit, Walk
+from bundler.scan.target import outline_of
+
+
+def report_hazards(walk: Walk, entry: Entry) -> None:
+    workspace, findings = walk.workspace, walk.findings
+    includes_code = any(file.suffix == ".py" for file in workspace.selection.included)
+    severity: Severity = "note" if includes_code or workspace.content.require else "warning"
+    for unit in walk.units.values():
+        for call in unit.facts.dynamic_imports:
+            message = f"imports a module whose name is computed: {call.text:.80}"
+            hint = "name what it may import: --include for files, --require for distributions"
+            findings.report(severity, "dynamic-import", unit.site(call.line), message, hint)
+        for edit in unit.facts.dynamic_sys_paths:
+            message = f"adds a computed folder to sys.path: {edit.text:.80}"
+            hint = "write the folder relative to __file__, or send its modules with --include"
+            findings.report(severity, "dynamic-sys-path", unit.site(edit.line), message, hint)
+        if unit.module and unit.module.name in workspace.finder.stdlib:
+            message = f"has the name of the standard library's {unit.module.name}"
+            hint = "rename it: which of the two is imported may differ in the job"
+            findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
+    if entry.kind != "pickled" and (home := walk.units.get(f"module:{entry.module}")):
+        _report_undefined_names(walk, home, entry.qualname)
+
+
+def _report_undefined_names(walk: Walk, unit: Unit, qualname: str) -> None:
+    if unit.facts.makes_names or not unit.module or unit.module.kind != "source":
+        return
+    outline = outline_of(walk.workspace, unit.module)
+    definition = outline.definitions.get(qualname)
+    if definition is None:
+        return
+    on_import = {name for s in outline.statements if s.effect >= 0 for name in s.binds}
+    in_main = {name for s in outline.statements for name in s.binds} - on_import
+    for line, name in outline.undefined:
+        if line in definition.lines:
+            hint = suggest(name, on_import, "define or import it")
+            message = f"reads {name!r}, which is not defined"
+            walk.findings.report("warning", "undefined-name", unit.site(line), message, hint)
+    for name in sorted(definition.reads & in_main):
+        message = f'reads {name!r}, which is set only under `if __name__ == "__main__":`'
+        hint = "pass it as an argument: that block does not run in the job"
+        site = unit.site(definition.lines.start)
+        walk.findings.report("warning", "undefined-name", site, message, hint)

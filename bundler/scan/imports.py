@@ -1,0 +1,272 @@
+"""Follows imports from file to file. Whether a failed one matters is judged in `verdicts`."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from bundler.scan.finder import Module
+from bundler.scan.findings import Findings, Site
+from bundler.scan.installed import Distribution
+from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts, Import, Need
+from bundler.scan.source.names import absolute
+from bundler.scan.workspace import Workspace
+
+
+@dataclass
+class Unit:
+    """A file of code that travels."""
+
+    node: str
+    file: Path
+    source: bytes
+    facts: Facts
+    module: Module | None = None  # None for a part of a script or a notebook.
+    error: SyntaxError | None = None
+
+    def site(self, line: int | None) -> Site:
+        return Site(self.node, self.file, line)
+
+
+class Link(NamedTuple):
+    """A statement, and one node that it leads to."""
+
+    site: Site
+    statement: Import
+    target: str
+
+
+class Miss(NamedTuple):
+    site: Site
+    statement: Import
+    name: str
+    kind: Literal["module", "attribute", "relative", "excluded"]
+
+
+@dataclass
+class Walk:
+    workspace: Workspace
+    findings: Findings
+    rewritten: dict[str, bytes] = field(default_factory=dict)  # Sources to use, by module.
+    units: dict[str, Unit] = field(default_factory=dict)
+    distributions: dict[str, Distribution] = field(default_factory=dict)
+    links: list[Link] = field(default_factory=list)
+    misses: list[Miss] = field(default_factory=list)
+    relative_roots: set[Path] = field(default_factory=set)
+    _queue: deque[Unit] = field(default_factory=deque)
+
+    def require(self, name: str, site: Site, why: str, need: Need = Need.CERTAIN) -> None:
+        """A module that is needed for another reason than an import statement."""
+        statement = Import(name, (), site.line or 0, "", need)
+        if not self._reach(name, site, statement, why):
+            self.misses.append(Miss(site, statement, name, "module"))
+
+    def require_tree(self, package: str, site: Site, need: Need) -> None:
+        """A package with all its submodules, for a user whose imports cannot be read."""
+        self._follow_prefix(f"{package}.", site, Import(package, (), 0, "", need))
+
+    def add_unit(self, unit: Unit) -> None:
+        self.units[unit.node] = unit
+        self._queue.append(unit)
+
+    def add_distribution(self, distribution: Distribution, site: Site, why: str) -> None:
+        self.distributions[distribution.key] = distribution
+        self.findings.link(site, f"dist:{distribution.key}", why)
+
+    def run(self) -> None:
+        while self._queue:
+            unit = self._queue.popleft()
+            if self._follow_sys_path(unit):
+                self._retry_misses()
+            self._follow_resources(unit)
+            if unit.module and unit.module.kind == "extension" and unit.module.package:
+                self.require_tree(unit.module.package, unit.site(None), Need.OPTIONAL)
+            for statement in unit.facts.imports:
+                self._follow(unit, statement)
+
+    def locate(self, text: str, unit: Unit) -> Path | None:
+        """The place that a path's text means, gaps and all. None if it is not the project's."""
+        for _ in range(8):
+            if not text.startswith(IMPORTED):
+                break
+            name, slash, rest = text.removeprefix(IMPORTED).partition("/")
+            home, _, constant = (self._absolute(unit, name) or "").rpartition(".")
+            unit = self.units.get(f"module:{home}", unit)
+            if unit.node != f"module:{home}":
+                return None
+            onward = (
+                IMPORTED + unit.facts.aliases[constant] if constant in unit.facts.aliases else GAP
+            )
+            text = unit.facts.constants.get(constant, onward) + slash + rest
+        if text.startswith(FILE):
+            text = text.replace(f"{FILE}.", f"{unit.file.with_suffix('')}.").replace(
+                FILE, str(unit.file)
+            )
+        elif text.startswith(PACKAGE):
+            name, _, rest = text.removeprefix(PACKAGE).partition("/")
+            module = self.workspace.finder.find(self._absolute(unit, name) or "")
+            if not module or module.kind in ("installed", "provided"):
+                return None
+            text = (
+                f"{module.folders[0] if module.folders else Path(module.file or '').parent}/{rest}"
+            )
+        if "\0" in text or text.startswith(f"{GAP}/"):
+            return None
+        return Path(os.path.normpath(self.workspace.project.cwd / text))
+
+    def _follow(self, unit: Unit, statement: Import) -> None:
+        site, name = unit.site(statement.line), self._absolute(unit, statement.module)
+        if statement.need is Need.NEVER:
+            for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
+                module = self.workspace.finder.find(skipped) if name and skipped else None
+                if module or skipped == name:
+                    node = _node_of(module) if module else f"module:{name}"
+                    self.findings.leave_out(site, node, statement.why_never)
+        elif not name:
+            self.misses.append(Miss(site, statement, statement.module, "relative"))
+        elif statement.is_prefix:
+            self._follow_prefix(name + "." * statement.module.endswith("."), site, statement)
+        else:
+            self._follow_named(name, site, statement)
+
+    def _follow_named(self, name: str, site: Site, statement: Import) -> None:
+        module = self._reach(name, site, statement, f"imports {name}")
+        if module is None:
+            self.misses.append(Miss(site, statement, name, "module"))
+            return
+        unit = self.units.get(f"module:{name}")
+        names = unit.facts.exported if unit and statement.names == ("*",) else statement.names
+        for part in names if module.kind != "provided" else ():
+            full = f"{name}.{part}"
+            if module.folders and self.workspace.finder.find(full):
+                self._reach(full, site, statement, f"imports {full}")
+            elif module.kind == "namespace" and part != "*":
+                if not self._reach(full, site, statement, f"imports {full}"):
+                    self.misses.append(Miss(site, statement, full, "module"))
+            elif unit and _surely_lacks(unit, part):
+                self.misses.append(Miss(site, statement, full, "attribute"))
+
+    def _follow_prefix(self, prefix: str, site: Site, statement: Import) -> None:
+        package, _, start = prefix.rpartition(".")
+        finder = self.workspace.finder
+        if package:
+            parent = self._reach(package, site, statement, f"imports from {package}")
+            if parent is None:
+                self.misses.append(Miss(site, statement, package, "module"))
+            elif parent.kind != "installed":
+                self._take_submodules(package, parent.folders, start, site, statement)
+        elif stems := [stem for stem in finder.local_names() if stem.startswith(start)]:
+            for stem in stems:
+                self._reach(stem, site, _unsure(statement), f"may import {start}*")
+        else:
+            self.misses.append(Miss(site, _unsure(statement), f"{start}*", "module"))
+
+    def _take_submodules(
+        self, package: str, folders: Iterable[Path], start: str, site: Site, statement: Import
+    ) -> None:
+        for stem in self.workspace.finder.submodules(folders):
+            name = f"{package}.{stem}" if package else stem
+            if stem.startswith(start):
+                module = self._reach(name, site, _unsure(statement), f"may import {name}")
+                if module and module.kind != "installed" and name.count(".") < 30:
+                    self._take_submodules(name, module.folders, "", site, statement)
+
+    def _reach(self, name: str, site: Site, statement: Import, why: str) -> Module | None:
+        """Takes a module and its parents, and gives the module."""
+        finder, parts = self.workspace.finder, name.split(".")
+        chain = [finder.find(".".join(parts[:end])) for end in range(1, len(parts) + 1)]
+        found = [module for module in chain if module]
+        # A library may make up submodules as it runs, as `six.moves` does.
+        last = chain[-1] or (
+            found[-1] if found and self._may_invent_submodules(found[-1]) else None
+        )
+        for module in found if last else ():
+            if module.travels or (module is last and module.kind == "installed"):
+                self._take(module, site, statement, why)
+        return last
+
+    def _may_invent_submodules(self, module: Module) -> bool:
+        if module.kind == "source" and module.file:
+            return b"sys.modules" in module.file.read_bytes()
+        if module.kind == "installed" and module.file and module.file.suffix == ".py":
+            return b"extend_path(" not in module.file.read_bytes()[:2000]
+        return module.kind in ("installed", "extension")
+
+    def _take(self, module: Module, site: Site, statement: Import, why: str) -> None:
+        node, selection = _node_of(module), self.workspace.selection
+        assert module.file
+        if module.distribution and module.kind == "installed":
+            if selection.excludes_name(module.name) or selection.excludes_name(node[5:]):
+                self.misses.append(Miss(site, statement, node, "excluded"))
+                return
+            self.add_distribution(module.distribution, site, why)
+        elif node not in self.units:
+            if selection.excludes(module.file):
+                self.misses.append(Miss(site, statement, node, "excluded"))
+                return
+            self.add_unit(self._read(module, module.file))
+        self.findings.link(site, node, why)
+        self.links.append(Link(site, statement, node))
+
+    def _read(self, module: Module, file: Path) -> Unit:
+        source = self.rewritten.get(module.name) or file.read_bytes()
+        unit = Unit(_node_of(module), file, source, Facts(makes_names=True), module)
+        try:
+            if module.kind == "source":
+                unit.facts = self.workspace.parser.facts(source, bool(module.folders))
+        except SyntaxError as error:
+            unit.error = error
+        return unit
+
+    def _follow_sys_path(self, unit: Unit) -> bool:
+        is_news = False
+        for path in unit.facts.paths:
+            folder = self.locate(path.text, unit) if path.use in ("prepend", "append") else None
+            if folder and self.workspace.finder.add_root(folder, path.use == "prepend"):
+                is_news = True
+                if not path.text.startswith("/"):
+                    self.relative_roots.add(folder)
+        return is_news
+
+    def _retry_misses(self) -> None:
+        earlier, self.misses = self.misses, []
+        for miss in earlier:
+            if miss.kind == "module" and self.workspace.finder.find(miss.name):
+                self._follow_named(miss.name, miss.site, miss.statement)
+            else:
+                self.misses.append(miss)
+
+    def _follow_resources(self, unit: Unit) -> None:
+        """`importlib.resources` imports the package that it reads, and `pkgutil` walks one."""
+        for path in unit.facts.paths:
+            site = unit.site(path.line)
+            if path.text.startswith(PACKAGE):
+                name = self._absolute(unit, path.text.removeprefix(PACKAGE).partition("/")[0])
+                if name and GAP not in name and "\0" not in name:
+                    self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
+            if path.use == "modules" and (folder := self.locate(path.text, unit)):
+                statement = Import("", (), path.line, "", Need.MAYBE)
+                for package in self.workspace.finder.names_of(folder)[:1]:
+                    self._take_submodules(package, [folder], "", site, statement)
+
+    def _absolute(self, unit: Unit, name: str) -> str | None:
+        return absolute(name, unit.module.package if unit.module else "")
+
+
+def _node_of(module: Module) -> str:
+    if module.kind == "installed" and module.distribution:
+        return f"dist:{module.distribution.key}"
+    return f"module:{module.name}"
+
+
+def _surely_lacks(unit: Unit, name: str) -> bool:
+    is_special = name == "*" or name.startswith("__")
+    return not (is_special or unit.facts.makes_names or name in unit.facts.bound)
+
+
+def _unsure(statement: Import) -> Import:
+    return statement._replace(need=min(statement.need, Need.MAYBE))

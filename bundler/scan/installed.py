@@ -1,0 +1,145 @@
+"""The distributions in an environment, and which of them owns a file."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+OUR_DISTRIBUTION = "function-bundler"
+_SITE_NAMES = ("site-packages", "dist-packages")
+
+
+@dataclass(frozen=True)
+class Distribution:
+    info: Path  # Its .dist-info or .egg-info.
+
+    @property
+    def key(self) -> str:
+        return canonicalize_name(self.info.stem.partition("-")[0])
+
+    @property
+    def name(self) -> str:
+        return self.field("Name")[0] if self.field("Name") else self.key
+
+    @property
+    def version(self) -> str:
+        return self.field("Version")[0] if self.field("Version") else "0"
+
+    def field(self, name: str) -> list[str]:
+        return re.findall(rf"^{name}: *(.*?)\r?$", self._headers, re.MULTILINE | re.IGNORECASE)
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        lines = self.field("Requires-Dist")
+        if not lines and (self.info / "requires.txt").exists():
+            from importlib.metadata import PathDistribution
+
+            lines = PathDistribution(self.info).requires or []
+        parsed = []
+        for line in lines:
+            with suppress(InvalidRequirement):  # An installer could not have used it either.
+                parsed.append(Requirement(line))
+        return parsed
+
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """Its `direct_url.json`, which says where it came from unless that was an index."""
+        try:
+            origin = json.loads(self.read("direct_url.json"))
+        except ValueError:
+            return {}
+        return origin if isinstance(origin, dict) else {}
+
+    @cached_property
+    def local_source(self) -> Path | None:
+        """The folder or file that it was installed from, if no index can supply it."""
+        if self.info.suffix == ".egg-info" and self.info.parent.name not in _SITE_NAMES:
+            return self.info.parent  # From `setup.py develop`.
+        url = urlsplit(self.origin.get("url", ""))
+        # Conda's packages name the folder that they were built in, on another machine.
+        if url.scheme != "file" or "vcs_info" in self.origin or "conda" in self.read("INSTALLER"):
+            return None
+        path = Path(unquote(url.path))
+        return path if os.path.exists(path) else None
+
+    @property
+    def is_editable(self) -> bool:
+        is_marked = self.origin.get("dir_info", {}).get("editable")
+        return bool(self.local_source and (is_marked or self.info.suffix == ".egg-info"))
+
+    @property
+    def files(self) -> list[Path]:
+        """What it installed beside its metadata, without scripts and bytecode."""
+        names = [row[0] for row in csv.reader(self._record.splitlines()) if row]
+        skipped = ("../", "/", f"{self.info.name}/")
+        kept = (n for n in names if not n.startswith(skipped) and not n.endswith(".pyc"))
+        return [self.info.parent / name for name in kept]
+
+    def lists(self, relative: str) -> bool:
+        if self._record.strip():
+            return f"\n{relative}," in self._record or f'\n"{relative}"' in self._record
+        # Debian removes RECORD, and eggs never had one.
+        top = relative.partition("/")[0].partition(".")[0]
+        return top in (self.read("top_level.txt").split() or [self.key.replace("-", "_")])
+
+    def read(self, name: str) -> str:
+        try:
+            return (self.info / name).read_text("utf-8", "replace")
+        except OSError:
+            return ""
+
+    @cached_property
+    def _record(self) -> str:
+        return "\n" + self.read("RECORD")
+
+    @cached_property
+    def _headers(self) -> str:
+        text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")
+        return text.partition("\n\n")[0]
+
+
+class Installed:
+    def __init__(self, path: Iterable[Path]) -> None:
+        self._by_key: dict[str, Distribution] = {}
+        self._by_site: dict[Path, list[Distribution]] = {}
+        for folder in path:
+            for info in sorted([*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]):
+                distribution = Distribution(info)
+                self._by_key.setdefault(distribution.key, distribution)
+                if info.suffix == ".dist-info" or folder.name in _SITE_NAMES:
+                    self._by_site.setdefault(folder, []).append(distribution)
+
+    def __iter__(self) -> Iterator[Distribution]:
+        return iter(self._by_key.values())
+
+    def get(self, name: str) -> Distribution | None:
+        return self._by_key.get(canonicalize_name(name))
+
+    @cached_property
+    def editables(self) -> list[Distribution]:
+        return [d for d in self._by_key.values() if d.is_editable and d.key != OUR_DISTRIBUTION]
+
+    def site_of(self, file: Path) -> Path | None:
+        return next((folder for folder in file.parents if folder in self._by_site), None)
+
+    def owner_of(self, file: Path) -> Distribution | None:
+        site = self.site_of(file)
+        if site is None:
+            return None
+        relative = file.relative_to(site).as_posix()
+        # Trying the likeliest first saves reading the others' records; the record still decides.
+        top = canonicalize_name(relative.partition("/")[0].partition(".")[0])
+        candidates = sorted(self._by_site[site], key=lambda d: d.key != top)
+        return next((d for d in candidates if d.lists(relative)), None)

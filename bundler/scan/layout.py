@@ -1,0 +1,108 @@
+"""Gives each file its path in the bundle, and its place in the job's working folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from bundle_runner.manifest import Source
+from bundler.scan.workspace import Workspace
+
+LIBRARIES = "_libs"
+
+
+class Home(NamedTuple):
+    """A tree outside the project, and the folder that stands for it in the job."""
+
+    folder: Path
+    prefix: str
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """One file that travels."""
+
+    file: Path
+    home: Home | None = None  # None is the project.
+    content: bytes | None = None  # If it is in memory already, or differs from the file.
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    base: Path  # The project's root, or a folder above it if relative paths lead out of that.
+    sources: dict[Source, Cargo]
+    import_roots: tuple[str, ...]
+    folders: tuple[str, ...]
+    cwd: str
+
+
+def home_of(workspace: Workspace, file: Path, relative_roots: Collection[Path]) -> Home | None:
+    finder = workspace.finder
+    for name, (place, _) in finder.hooked.items():
+        if file.is_relative_to(place) and place.stem != name.rpartition(".")[2]:
+            return Home(place, f"{LIBRARIES}/renamed/{name.replace('.', '/')}{place.suffix}")
+    if site := finder.installed.site_of(file):
+        return Home(site, f"{LIBRARIES}/installed")
+    if any(map(file.is_relative_to, (workspace.project.root, *relative_roots))):
+        return None
+    for distribution in finder.installed.editables:
+        if distribution.local_source and file.is_relative_to(distribution.local_source):
+            return Home(distribution.local_source, f"{LIBRARIES}/{distribution.key}")
+    outside = [root for root in finder.roots if file.is_relative_to(root)]
+    return Home(outside[0], f"{LIBRARIES}/{outside[0].name}") if outside else None
+
+
+def lay_out(workspace: Workspace, cargoes: Iterable[Cargo], folders: Collection[Path]) -> Layout:
+    # Modules first: they have the first claim on an import path.
+    ordered = sorted(cargoes, key=lambda cargo: (cargo.module is None, cargo.file))
+    in_project = [cargo.file.parent for cargo in ordered if cargo.home is None]
+    base = Path(os.path.commonpath([workspace.project.root, *in_project, *folders]))
+    ranks = {root: rank for rank, root in enumerate(workspace.finder.roots)}
+    roots: dict[str, int] = {}
+    sources: dict[Source, Cargo] = {}
+    paths: set[str] = set()
+    places: set[str] = set()
+    for cargo in ordered:
+        place = place_of(cargo, base)
+        if place in places:
+            continue
+        depth = _import_depth(cargo)
+        if depth:
+            root = str(PurePosixPath(place).parents[depth - 1])
+            roots.setdefault(root, ranks.get(cargo.file.parents[depth - 1], len(ranks)))
+            path = "/".join(place.split("/")[-depth:])
+        else:
+            path = _data_path(place, roots)
+        while path in paths:
+            path = place if place not in paths else f"_/{path}"
+        paths.add(path)
+        places.add(place)
+        sources[Source(path, place, cargo.module)] = cargo
+    return Layout(
+        base,
+        dict(sorted(sources.items(), key=lambda item: item[0].path)),
+        tuple(sorted(roots, key=lambda root: (roots[root], root))),
+        tuple(sorted(folder.relative_to(base).as_posix() for folder in folders)),
+        workspace.project.cwd.relative_to(base).as_posix(),
+    )
+
+
+def place_of(cargo: Cargo, base: Path) -> str:
+    folder, prefix = cargo.home or (base, "")
+    return PurePosixPath(prefix, cargo.file.relative_to(folder)).as_posix()
+
+
+def _import_depth(cargo: Cargo) -> int:
+    """How many of its path's last parts make up its import path; 0 for data."""
+    if cargo.module:
+        return cargo.module.count(".") + 1 + cargo.file.name.startswith("__init__.")
+    return 2 if cargo.home and cargo.file.parent.suffix == ".dist-info" else 0
+
+
+def _data_path(place: str, roots: Iterable[str]) -> str:
+    inside = [root for root in roots if place.startswith(f"{root}/")]
+    return place.removeprefix(f"{max(inside, key=len)}/") if inside else place

@@ -1,0 +1,108 @@
+"""The user's `--include` and `--exclude`, and the files that inference must keep away from."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from bundle_runner.errors import BundleError
+from bundler.config.files import read_text
+from bundler.config.project import Project
+
+_SECRET_NAMES = """
+    .env .env.* *.env .envrc !.env.example .git .ssh .aws .gnupg .kube .netrc .pypirc .pgpass
+    *.key *.p12 *.pfx *.keytab id_rsa* id_ecdsa* id_ed25519* credentials credentials.json
+    kaggle.json secrets.json secrets.toml secrets.yaml secrets.yml
+"""
+_SECRETS = GitIgnoreSpec.from_lines(_SECRET_NAMES.split())
+_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
+_LARGEST_KEY = 64 * 1024
+
+
+class Selection:
+    def __init__(self, project: Project, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._project, self._include, self._exclude = project, include, exclude
+        patterns = [
+            f"/{os.path.relpath(p, project.root)}" if os.path.isabs(p) and glob.glob(p) else p
+            for p in exclude
+        ]
+        self._excluded = GitIgnoreSpec.from_lines(
+            p.replace("./", "/", p.startswith("./")) for p in patterns
+        )
+        self._ignores: dict[Path, GitIgnoreSpec | None] = {}
+
+    @cached_property
+    def included(self) -> dict[Path, str]:
+        """Each file, with the pattern that named it."""
+        files: dict[Path, str] = {}
+        for pattern in self._include:
+            matches = self._expand(pattern)
+            if not matches:
+                raise BundleError(
+                    f"--include {pattern!r} matches nothing in {self._project.cwd}",
+                    "check the spelling; `**/` matches folders at any depth",
+                )
+            for match in matches:
+                files.update((file, pattern) for file in files_below(match))
+        return {file: pattern for file, pattern in files.items() if not self.excludes(file)}
+
+    def names_exactly(self, file: Path) -> bool:
+        return Path(self.included.get(file, "")).name == file.name
+
+    def excludes(self, file: Path) -> bool:
+        folders = {self._project.cwd, self._project.root} if self._exclude else ()
+        return any(self._excluded.match_file(os.path.relpath(file, f)) for f in folders)
+
+    def excludes_name(self, name: str) -> bool:
+        """For an import or a distribution, unless a file of that name is what is meant."""
+        return any(
+            f"{name}.".lower().startswith(f"{word}.".lower())
+            and not (self._project.cwd / word).exists()
+            for word in self._exclude
+        )
+
+    def is_secret(self, file: Path) -> bool:
+        if _SECRETS.match_file(os.path.relpath(file, self._project.root).replace("../", "")):
+            return True
+        is_small = file.is_file() and file.stat().st_size < _LARGEST_KEY
+        may_be_key = is_small and file.suffix != ".py" and os.access(file, os.R_OK)
+        return may_be_key and b"PRIVATE KEY-----" in file.read_bytes()
+
+    def is_git_ignored(self, file: Path) -> bool:
+        for folder in file.parents:
+            if not folder.is_relative_to(self._project.root):
+                break
+            if folder not in self._ignores:
+                rules = folder / ".gitignore"
+                lines = read_text(rules).splitlines() if rules.is_file() else None
+                self._ignores[folder] = GitIgnoreSpec.from_lines(lines) if lines else None
+            spec = self._ignores[folder]
+            verdict = spec.check_file(file.relative_to(folder)).include if spec else None
+            if verdict is not None:
+                return verdict
+        return False
+
+    def _expand(self, pattern: str) -> list[Path]:
+        pattern = os.path.expanduser(pattern)
+        for folder in (self._project.cwd, self._project.root):
+            names = [pattern] if (folder / pattern).exists() else []
+            if names := names or glob.glob(pattern, root_dir=folder, recursive=True):
+                return [Path(os.path.normpath(folder / name)) for name in sorted(names)]
+        return []
+
+
+def files_below(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Follows links, but not in circles, and passes by caches, venvs and earlier bundles."""
+    if "__pycache__" in path.parts or path.name.endswith(".bundle.tar.gz"):
+        return
+    if path.is_file():
+        yield path
+    elif path.is_dir() and not (path / "pyvenv.cfg").exists() and path.resolve() not in ancestors:
+        for child in sorted(path.iterdir()):
+            if child.name not in _CLUTTER:
+                yield from files_below(child, ancestors | {path.resolve()})

@@ -1,0 +1,67 @@
+"""What one file says that it needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+
+class Need(IntEnum):
+    """How sure it is that a missing module would break the call."""
+
+    NEVER = 0  # In a branch that the job does not take.
+    OPTIONAL = 1
+    MAYBE = 2
+    CERTAIN = 3
+
+
+class Import(NamedTuple):
+    module: str  # With leading dots if relative.
+    names: tuple[str, ...]
+    line: int
+    owner: str  # The function that holds it, or "" for the module's top level.
+    need: Need
+    why_never: str = ""
+    instead_of: tuple[str, ...] = ()  # In `except ImportError`: the modules that were tried.
+    is_prefix: bool = False  # `module` is only how the name starts.
+
+
+# A path is text that may start with an anchor, and has a GAP wherever a part is computed.
+FILE = "\0file"
+PACKAGE = "\0package:"  # Then the package's name.
+IMPORTED = "\0name:"  # Then the dotted name of another module's constant.
+GAP = "\1"
+ANY_DEPTH = "\2"
+
+# text: any string. path: made by path operations. base: assigned to a name, then extended.
+Use = Literal["text", "path", "base", "read", "write", "mkdir", "prepend", "append", "modules"]
+
+
+class PathUse(NamedTuple):
+    text: str
+    line: int
+    use: Use
+
+
+class Mention(NamedTuple):
+    text: str
+    line: int
+
+
+@dataclass
+class Facts:
+    imports: list[Import] = field(default_factory=list)
+    paths: list[PathUse] = field(default_factory=list)
+    dynamic_imports: list[Mention] = field(default_factory=list)
+    dynamic_sys_paths: list[Mention] = field(default_factory=list)
+    metadata_lookups: list[Mention] = field(default_factory=list)
+    plugin_groups: list[Mention] = field(default_factory=list)
+    # Methods called, engines named and URL schemes: signs of dependencies that no import shows.
+    signs: dict[str, int] = field(default_factory=dict)
+    calls: dict[str, set[str]] = field(default_factory=dict)  # By owner; those under no `if`.
+    aliases: dict[str, str] = field(default_factory=dict)  # What each imported name stands for.
+    constants: dict[str, str] = field(default_factory=dict)  # Top-level names that hold a path.
+    bound: set[str] = field(default_factory=set)
+    exported: tuple[str, ...] = ()
+    makes_names: bool = False  # It may bind names that `bound` lacks.

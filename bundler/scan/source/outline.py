@@ -1,0 +1,175 @@
+"""A module's top-level statements, with the globals that each binds and reads, by libcst."""
+
+from __future__ import annotations
+
+import builtins
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+from libcst import matchers as m
+from libcst.helpers import get_full_name_for_node
+from libcst.metadata import (
+    BuiltinAssignment,
+    GlobalScope,
+    MetadataWrapper,
+    PositionProvider,
+    ScopeProvider,
+)
+
+from bundle_runner.manifest import Parameter
+from bundler.scan.source.statements import Definition, Effect, Outline, Statement
+
+# Decorators that register nothing and leave the parameters as they are.
+_PLAIN_DECORATORS = {
+    *("staticmethod", "classmethod", "cache", "lru_cache", "wraps", "overload", "final"),
+    *("dataclass", "total_ordering", "no_grad", "inference_mode", "jit", "njit", "remote"),
+}
+_ALWAYS_DEFINED = {*dir(builtins), "__file__", "__path__", "__class__", "__annotations__"}
+_MAIN_GUARD = m.If(
+    test=m.Comparison(
+        left=m.Name("__name__"),
+        comparisons=[m.ComparisonTarget(m.Equal(), m.SimpleString(m.MatchRegex(".__main__.")))],
+    ),
+    orelse=None,
+)
+
+
+def read_outline(source: bytes) -> Outline:
+    wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
+    module, spans = wrapper.module, wrapper.resolve(PositionProvider)
+    scopes = {scope for scope in wrapper.resolve(ScopeProvider).values() if scope}
+    bound: dict[int, set[str]] = defaultdict(set)
+    read: dict[int, set[str]] = defaultdict(set)
+    undefined: dict[int, set[str]] = defaultdict(set)
+    for scope in scopes:
+        for assignment in scope.assignments if isinstance(scope, GlobalScope) else ():
+            if node := getattr(assignment, "node", None):
+                bound[spans[node].start.line].add(assignment.name.partition(".")[0])
+        for access in scope.accesses:
+            line = spans[access.node].start.line if access.node in spans else 0
+            for referent in access.referents:
+                if isinstance(referent.scope, GlobalScope) or type(referent) is BuiltinAssignment:
+                    read[line].add(referent.name.partition(".")[0])
+            if not access.referents and isinstance(access.node, cst.Name):
+                (read if access.is_annotation else undefined)[line].add(access.node.value)
+
+    def lines(node: cst.CSTNode) -> range:
+        first = min(spans[part].start.line for part in (node, *getattr(node, "decorators", ())))
+        return range(first, spans[node].end.line + 1)
+
+    def among(table: dict[int, set[str]], node: cst.CSTNode) -> frozenset[str]:
+        return frozenset().union(*(table.get(line, ()) for line in lines(node)))
+
+    statements = tuple(
+        Statement(
+            lines(node),
+            among(bound, node),
+            among(read, node) | among(undefined, node),
+            _effect(node),
+            _split_imports(module, node),
+            is_marked=b"noqa" in b"".join(source.splitlines()[lines(node).start - 1 :][:1]),
+        )
+        for node in module.body
+    )
+    known = _ALWAYS_DEFINED.union(*bound.values())
+    definitions = {
+        name: _define(module, node, lines(node), among(read, node))
+        for name, node in _definitions(module.body, "")
+    }
+    missing = sorted((line, n) for line, names in undefined.items() for n in names - known)
+    return Outline(statements, definitions, tuple(missing))
+
+
+def _definitions(
+    body: Sequence[cst.CSTNode], prefix: str
+) -> Iterator[tuple[str, cst.FunctionDef | cst.ClassDef]]:
+    for node in body:
+        if isinstance(node, (cst.FunctionDef, cst.ClassDef)):
+            yield prefix + node.name.value, node
+        if isinstance(node, cst.ClassDef):
+            yield from _definitions(node.body.body, f"{prefix}{node.name.value}.")
+
+
+def _define(
+    module: cst.Module, node: cst.FunctionDef | cst.ClassDef, lines: range, reads: frozenset[str]
+) -> Definition:
+    decorators = _decorators(node)
+    is_decorated = not set(decorators) <= _PLAIN_DECORATORS
+    if isinstance(node, cst.ClassDef):
+        return Definition(lines, reads, None, "(...)", decorators, is_decorated, bool(node.bases))
+    given = node.params
+
+    def parameter(param: cst.Param, kind: str) -> Parameter:
+        annotation = module.code_for_node(param.annotation.annotation) if param.annotation else ""
+        bare = annotation.strip("'\"").replace(" ", "").removeprefix("typing.")
+        is_text = bare in ("str", "str|None", "None|str", "Optional[str]")
+        required = param.default is None and "*" not in kind
+        return Parameter(param.name.value, kind, required, is_text)  # type: ignore[arg-type]
+
+    groups = {
+        "positional": given.posonly_params,
+        "either": given.params,
+        "*": [given.star_arg] if isinstance(given.star_arg, cst.Param) else [],
+        "keyword": given.kwonly_params,
+        "**": [given.star_kwarg] if given.star_kwarg else [],
+    }
+    parameters = tuple(parameter(p, kind) for kind, group in groups.items() for p in group)
+    bare = given.visit(_WithoutComments())
+    text = " ".join(module.code_for_node(cst.ensure_type(bare, cst.Parameters)).split())
+    returns = f" -> {module.code_for_node(node.returns.annotation)}" if node.returns else ""
+    signature = f"({text.rstrip(', ')}){returns}"
+    return Definition(lines, reads, parameters, signature, decorators, is_decorated, False)
+
+
+class _WithoutComments(cst.CSTTransformer):
+    def leave_Comment(self, original_node: cst.Comment, updated_node: cst.Comment) -> cst.Comment:
+        return cst.RemoveFromParent()  # type: ignore[return-value]
+
+
+def _decorators(node: cst.FunctionDef | cst.ClassDef) -> tuple[str, ...]:
+    names = (get_full_name_for_node(d.decorator) or "?" for d in node.decorators)
+    return tuple(name.rpartition(".")[2] for name in names)
+
+
+def _effect(node: cst.CSTNode) -> Effect:
+    if m.matches(node, _MAIN_GUARD):
+        return Effect.UNREACHED
+    if isinstance(node, (cst.FunctionDef, cst.ClassDef)):
+        if not set(_decorators(node)) <= _PLAIN_DECORATORS:
+            return Effect.ANY
+        is_derived = isinstance(node, cst.ClassDef) and (node.bases or node.keywords)
+        return Effect.SUBCLASSES if is_derived else Effect.NONE
+    if isinstance(node, (cst.Assign, cst.AnnAssign)):
+        targets = (
+            [t.target for t in node.targets] if isinstance(node, cst.Assign) else [node.target]
+        )
+        if any(m.findall(target, m.Attribute() | m.Subscript()) for target in targets):
+            return Effect.ANY
+        return Effect.CALLS if node.value and m.findall(node.value, m.Call()) else Effect.NONE
+    if isinstance(node, cst.ImportFrom):
+        is_future = m.matches(node, m.ImportFrom(module=m.Name("__future__")))
+        return Effect.ANY if is_future or isinstance(node.names, cst.ImportStar) else Effect.NONE
+    if isinstance(node, (cst.Import, cst.Pass)) or m.matches(node, m.Expr(m.SimpleString())):
+        return Effect.NONE
+    blocks = (cst.IndentedBlock, cst.SimpleStatementLine, cst.SimpleStatementSuite)
+    if isinstance(node, blocks):
+        return max(map(_effect, node.body), default=Effect.NONE)
+    if isinstance(node, (cst.If, cst.Else, cst.Try, cst.ExceptHandler, cst.Finally)):
+        parts = [getattr(node, name, None) for name in ("body", "orelse", "finalbody")]
+        effects = [_effect(part) for part in (*parts, *getattr(node, "handlers", ())) if part]
+        tests_by_call = isinstance(node, cst.If) and m.findall(node.test, m.Call())
+        return max(*effects, Effect.CALLS if tests_by_call else Effect.NONE)
+    return Effect.ANY
+
+
+def _split_imports(module: cst.Module, node: cst.CSTNode) -> dict[str, str]:
+    """For `import a, b`: a statement for each name, so that one can stay without the other."""
+    if not m.matches(node, m.SimpleStatementLine([m.Import(names=[m.AtLeastN(n=2)])])):
+        return {}
+    split: dict[str, str] = {}
+    for alias in cst.ensure_type(node.children[-2], cst.Import).names:
+        name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
+        code = module.code_for_node(alias.with_changes(comma=cst.MaybeSentinel.DEFAULT))
+        split[name] = f"{split[name]}, {code}" if name in split else code
+    return split

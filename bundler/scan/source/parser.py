@@ -1,0 +1,122 @@
+"""Parses source once per content: results are kept on disk, one file for each project."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import io
+import pickle
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bundle_runner import records
+from bundler.config.folders import cache_folder
+from bundler.config.machine import Machine, this_machine
+from bundler.scan.source.facts import Facts
+from bundler.scan.source.reader import read_facts
+from bundler.scan.source.statements import Outline
+
+T = TypeVar("T")
+
+_MOST_ENTRIES = 20_000
+_DEEPEST_EXPRESSION = 20_000
+_DUMP_TREE = (
+    "import ast, pickle, sys; pickle.dump(ast.parse(sys.stdin.buffer.read()), sys.stdout.buffer, 4)"
+)
+
+
+class Parser:
+    def __init__(self, project_root: Path, target: Machine, project_python: str) -> None:
+        self._target, self._project_python = target, project_python
+        key = [str(project_root), target, sys.version, _own_code()]
+        self._file = cache_folder("facts") / records.identify(key)
+        self._entries: dict[tuple[object, ...], bytes] = {}
+        self._changed = False
+        # It is only a cache: whatever is wrong with it, it is made again.
+        with suppress(Exception):
+            self._entries = pickle.loads(self._file.read_bytes())
+
+    def facts(self, source: bytes, is_package: bool = False, is_main: bool = False) -> Facts:
+        """Raises SyntaxError."""
+        return self._cached(
+            source,
+            (is_package, is_main),
+            lambda: read_facts(self._parse(source), self._target, is_package, is_main),
+        )
+
+    def outline(self, source: bytes) -> Outline:
+        def read() -> Outline:
+            from libcst import ParserSyntaxError
+
+            from bundler.scan.source.outline import read_outline
+
+            try:
+                return read_outline(source)
+            except ParserSyntaxError as error:
+                raise SyntaxError(error.message, ("", error.editor_line, 0, "")) from None
+
+        return self._cached(source, ("outline",), read)
+
+    def save(self) -> None:
+        if self._changed:
+            newest = dict(list(self._entries.items())[-_MOST_ENTRIES:])
+            with suppress(OSError):
+                records.publish(self._file, pickle.dumps(newest))
+
+    def _cached(self, source: bytes, variant: tuple[object, ...], make: Callable[[], T]) -> T:
+        key = (hashlib.sha256(source).digest(), *variant)
+        if key in self._entries:
+            cached: T = pickle.loads(self._entries[key])
+            return cached
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _DEEPEST_EXPRESSION))  # Generated code nests deeply.
+        try:
+            value = make()
+        finally:
+            sys.setrecursionlimit(limit)
+        self._entries[key], self._changed = pickle.dumps(value), True
+        return value
+
+    def _parse(self, source: bytes) -> ast.Module:
+        ours = this_machine().version
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(source, feature_version=min(ours, self._target.version))
+        except ValueError as error:  # Null bytes, before Python 3.12.
+            raise SyntaxError(str(error)) from None
+        except SyntaxError:
+            if self._target.version <= ours:
+                raise
+            # The project's Python may know syntax that the one running bundle does not.
+            command = [self._project_python, "-I", "-S", "-c", _DUMP_TREE]
+            reply = subprocess.run(command, input=source, capture_output=True)
+            if reply.returncode:
+                raise
+            tree: ast.Module = _TreeUnpickler(io.BytesIO(reply.stdout)).load()
+            return tree
+
+
+class _TreeUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module not in ("ast", "_ast"):
+            return super().find_class(module, name)
+        known = getattr(ast, name, None)
+        # A node of a newer Python keeps its children, under the names that such nodes use.
+        kind: Any = known or type(
+            name, (ast.AST,), {"_fields": ("name", "value", "values", "body")}
+        )
+        return lambda *_: kind.__new__(kind)
+
+
+@functools.cache
+def _own_code() -> str:
+    """A change to the readers must not be served their old answers."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

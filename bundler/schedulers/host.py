@@ -1,0 +1,59 @@
+"""No scheduler: the job starts at once, as a process that outlives the connection."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from bundle_runner import rundir
+from bundle_runner.errors import HostError, quoted
+from bundler.schedulers.script import job_script, shell_for
+from bundler.schedulers.seams import Capabilities, Plan, Question, Report, Task, Ticket
+from bundler.transport.seams import Command, Reply
+
+# A process id is used again sooner or later, so the process must also name our job.
+_IS_OURS = """is_ours() {
+  if [ -d /proc/self ]; then cat "/proc/$1/cmdline"; else ps -ww -o args= -p "$1"; fi 2>/dev/null |
+    grep -qaF "$2"
+}
+"""
+
+
+class HostScheduler:
+    capabilities = Capabilities(
+        title="a host with no scheduler",
+        refuses=frozenset({"nodes", "partition", "account", "qos", "constraint", "options"}),
+        advisory=frozenset({"cpus", "gpus", "mem"}),
+        enforces_time=False,
+        variables=rundir.Variables(),
+    )
+
+    def plan(self, task: Task) -> Plan:
+        job = shlex.join([*shell_for(task), f"{task.folder}/{rundir.JOB_SCRIPT}"])
+        # `set -m` gives the job a process group of its own, which is what `cancel` signals.
+        start = f"set -m; nohup {job} >>{rundir.LOG} 2>&1 </dev/null & echo $!"
+        return Plan(job_script(task), Command(("bash", "-c", start), task.folder))
+
+    def submitted(self, reply: Reply) -> str:
+        pid = reply.output.strip().rpartition("\n")[2]
+        if reply.status or not pid.isdigit():
+            raise HostError(
+                f"the job did not start{quoted(reply.output)}", "it needs bash and nohup"
+            )
+        return pid
+
+    def ask_queue(self, tickets: Sequence[Ticket]) -> Question:
+        script = _IS_OURS + 'while [ $# -gt 0 ]; do is_ours "$1" "$2" && echo "$1"; shift 2; done'
+
+        def parse(reply: Reply) -> dict[str, Report]:
+            return {pid: Report("running") for pid in reply.output.split()}
+
+        pairs = (part for ticket in tickets for part in ticket)
+        return Question(Command(("bash", "-c", script, "bundle", *pairs)), parse)
+
+    def ask_history(self, tickets: Sequence[Ticket]) -> None:
+        return None
+
+    def cancel(self, ticket: Ticket) -> Command:
+        script = _IS_OURS + 'if is_ours "$1" "$2"; then kill -TERM -- "-$1"; fi'
+        return Command(("bash", "-c", script, "bundle", *ticket))

@@ -1,0 +1,188 @@
+"""The laptop's end of `bundle_runner.agent`: a Transport and a Store over one pipe."""
+
+from __future__ import annotations
+
+import errno
+import json
+import shlex
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bundle_runner import agent as server
+from bundle_runner.errors import HostError, quoted
+from bundler.config.machine import platform_name
+from bundler.transport.seams import (
+    Command,
+    ConnectionLost,
+    FileInfo,
+    HostFacts,
+    Link,
+    Pipe,
+    Reply,
+    Span,
+    Upload,
+)
+
+Message = dict[str, Any]
+
+# Requests sent ahead of their replies. Few enough that the replies can never fill the pipe.
+_WINDOW = 200
+_LOADER = "import sys; exec(sys.stdin.buffer.read({size}))"
+
+# `module` and `sbatch` may be known only to a login shell. The script comes on standard input,
+# because the user's own shell, which may be tcsh, reads the command line.
+_LOGIN_SHELL = "bash -l -s"
+_FIND_PYTHON = (
+    'for python in {choices}; do if command -v "$python" >/dev/null; '
+    'then exec "$python" -I -S -c {loader}; fi; done; echo "python3: not found" >&2; exit 127\n'
+)
+
+
+class Agent:
+    def __init__(self, name: str, link: Link, python: str | None, is_local: bool) -> None:
+        self._name, self._link, self._python, self._is_local = name, link, python, is_local
+        self._lock = threading.RLock()
+        self._stream: _Stream | None = None
+        self._hello: Message = {}
+        weakref.finalize(self, link.close)
+
+    def facts(self) -> HostFacts:
+        with self._talking():
+            hello = self._hello
+        platform = platform_name(hello["system"], hello["machine"])
+        return HostFacts(platform, hello["python"], tuple(hello["programs"]))
+
+    def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
+        lines = []
+        with self._talking() as stream:
+            stream.send({"do": "run", **vars(command)})
+            while (message := stream.receive()).get("more"):
+                lines.append(message["data"].decode(errors="replace"))
+                if on_line:
+                    on_line(lines[-1])
+        return Reply(self._checked(message)["status"], "".join(lines))
+
+    def resolve(self, paths: Sequence[str]) -> list[str]:
+        return list(self._ask(do="resolve", paths=paths)["paths"])
+
+    def sizes(self, paths: Sequence[str]) -> list[int | None]:
+        return list(self._ask(do="sizes", paths=paths)["sizes"])
+
+    def put(self, uploads: Iterable[Upload]) -> None:
+        self._exchange(
+            (
+                {"do": "put", "path": u.path, "sha256": u.sha256, "mode": u.mode, "size": u.size},
+                u.chunks,
+            )
+            for u in uploads
+        )
+
+    def read(self, spans: Sequence[Span]) -> list[bytes | None]:
+        replies = self._exchange(({"do": "read", **span._asdict()}, ()) for span in spans)
+        return [reply["data"] if reply["found"] else None for reply in replies]
+
+    def link(self, folder: str, files: Mapping[str, str]) -> None:
+        self._ask(do="link", folder=folder, files=files)
+
+    def files_in(self, folder: str) -> list[FileInfo]:
+        return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
+
+    def remove(self, folder: str) -> None:
+        self._ask(do="remove", folder=folder)
+
+    def _ask(self, **request: object) -> Message:
+        return self._exchange([(request, ())])[0]
+
+    def _exchange(self, requests: Iterable[tuple[Message, Iterable[bytes]]]) -> list[Message]:
+        replies: list[Message] = []
+        with self._talking() as stream:
+            sent = 0
+            for sent, (request, chunks) in enumerate(requests, 1):
+                stream.send(request, chunks)
+                if sent - len(replies) > _WINDOW:
+                    replies.append(stream.receive())
+            while len(replies) < sent:
+                replies.append(stream.receive())
+        return [self._checked(reply) for reply in replies]
+
+    def _checked(self, reply: Message) -> Message:
+        if "error" not in reply:
+            return reply
+        is_full = reply["errno"] in (errno.ENOSPC, errno.EDQUOT)
+        hint = "the disk or your quota is full" if is_full else "check the cluster's `root` setting"
+        raise HostError(f"on {self._name}: {reply['error']}", hint)
+
+    @contextmanager
+    def _talking(self) -> Iterator[_Stream]:
+        with self._lock:
+            try:
+                yield self._stream or self._start()
+            except BaseException as error:
+                # Half a message may be in the pipe. The next request starts a new agent, which
+                # needs no new login.
+                if self._stream:
+                    self._stream.pipe.close()
+                self._stream = None
+                if isinstance(error, (EOFError, ConnectionError, TimeoutError)):
+                    message = f"the connection to {self._name} was lost"
+                    raise ConnectionLost(message, "check the network, and try again") from None
+                raise
+
+    def _start(self) -> _Stream:
+        source = Path(server.__file__).read_bytes()
+        loader = shlex.quote(_LOADER.format(size=len(source)))
+        choices = [shlex.quote(self._python)] if self._python else []
+        choices += ["python3", "/usr/libexec/platform-python"]
+        script = _FIND_PYTHON.format(choices=" ".join(choices), loader=loader)
+        # Here, the user's shell has set the environment up already.
+        self._stream = stream = _Stream(
+            self._link.open("bash -s" if self._is_local else _LOGIN_SHELL)
+        )
+        try:
+            stream.pipe.write(script.encode() + source)
+            while stream.line() != server.GREETING:  # A banner, or a chatty .bashrc.
+                pass
+        except (EOFError, ConnectionError):
+            raise HostError(
+                f"could not start Python on {self._name}{quoted(stream.pipe.complaints())}",
+                "a login shell there must find python3; or give its path as the cluster's `python`",
+            ) from None
+        self._hello = stream.receive()
+        return stream
+
+
+class _Stream:
+    def __init__(self, pipe: Pipe) -> None:
+        self.pipe = pipe
+        self._buffer = bytearray()
+
+    def send(self, request: Message, chunks: Iterable[bytes] = ()) -> None:
+        self.pipe.write(json.dumps({"size": 0, **request}).encode() + b"\n")
+        for chunk in chunks:
+            self.pipe.write(chunk)
+
+    def receive(self) -> Message:
+        message: Message = json.loads(self.line())
+        while len(self._buffer) < message["size"]:
+            self._fill()
+        return message | {"data": self._take(message["size"])}
+
+    def line(self) -> bytes:
+        while (end := self._buffer.find(b"\n")) < 0:
+            self._fill()
+        return self._take(end + 1)
+
+    def _fill(self) -> None:
+        data = self.pipe.read(1 << 20)
+        if not data:
+            raise EOFError
+        self._buffer += data
+
+    def _take(self, count: int) -> bytes:
+        data = bytes(self._buffer[:count])
+        del self._buffer[:count]
+        return data

@@ -1,0 +1,115 @@
+"""Links that are a process on this machine: a shell, or the system's `ssh`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+
+from bundle_runner.errors import BundleError, HostError, quoted
+from bundler.config.clusters import Address
+from bundler.config.folders import state_folder
+from bundler.transport.seams import Pipe
+
+_LONGEST_SOCKET_FOLDER = 45  # Of the 103 bytes of a socket's path, ssh takes 58 for its name.
+
+
+class ProcessPipe:
+    def __init__(self, argv: Sequence[str]) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            argv,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            start_new_session=True,  # Ctrl-C is ours to answer.
+        )
+
+    def write(self, data: bytes) -> None:
+        assert self._process.stdin
+        view = memoryview(data)
+        while view:
+            view = view[self._process.stdin.write(view) :]
+
+    def read(self, most: int) -> bytes:
+        assert self._process.stdout
+        return self._process.stdout.read(most)
+
+    def complaints(self) -> str:
+        self._errors.seek(0)
+        return self._errors.read().decode(errors="replace")
+
+    def close(self) -> None:
+        for stream in filter(None, (self._process.stdin, self._process.stdout, self._errors)):
+            stream.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.2)
+
+
+class LocalLink:
+    def __init__(self) -> None:
+        self._pipe: Pipe | None = None
+
+    def open(self, command: str) -> Pipe:
+        self._pipe = ProcessPipe(self._argv(command))
+        return self._pipe
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe.close()
+
+    def _argv(self, command: str) -> list[str]:
+        return shlex.split(command)
+
+
+class OpenSshLink(LocalLink):
+    """Shares one login between commands, which a second factor or Kerberos makes dear."""
+
+    def __init__(self, address: Address, user: str | None) -> None:
+        super().__init__()
+        self._address, self._user = address, user
+
+    def _argv(self, command: str) -> list[str]:
+        sockets = state_folder("ssh")
+        folder = sockets if len(bytes(sockets)) <= _LONGEST_SOCKET_FOLDER else _short_folder()
+        path = str(folder).replace("%", "%%")
+        ssh = ["ssh", *ssh_flags(self._address, self._user), "-T", f'-oControlPath="{path}/%C"']
+        ssh += ["-oControlMaster=auto", "-oControlPersist=10m", "-oServerAliveInterval=15"]
+        ssh += ["-oConnectTimeout=20", "-oRemoteCommand=none"]
+        # The login is a step of its own, which keeps the terminal so that it can ask questions.
+        batch = [] if sys.stdin and sys.stdin.isatty() else ["-oBatchMode=yes"]
+        with tempfile.TemporaryFile() as errors:
+            try:
+                login = subprocess.run(
+                    [*ssh, *batch, "--", self._address.host, "true"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=errors,
+                )
+            except FileNotFoundError:
+                raise BundleError(
+                    "ssh is not installed", 'install it, or set ssh = "paramiko"'
+                ) from None
+            errors.seek(0)
+            if login.returncode:
+                host, said = self._address.host, quoted(errors.read().decode(errors="replace"))
+                raise HostError(f"ssh could not log in to {host}{said}", f"make `ssh {host}` work")
+        return [*ssh, "-oBatchMode=yes", "--", self._address.host, command]
+
+
+def ssh_flags(address: Address, user: str | None) -> list[str]:
+    given = {"-F": address.ssh_config, "-l": user, "-p": address.port}
+    return [part for flag, value in given.items() if value for part in (flag, str(value))]
+
+
+def _short_folder() -> str:
+    folder = f"/tmp/bundle-ssh-{os.getuid()}"
+    os.makedirs(folder, 0o700, exist_ok=True)
+    if os.lstat(folder).st_uid != os.getuid():
+        raise HostError(f"{folder} belongs to another user", "set BUNDLE_HOME to a short path")
+    return folder

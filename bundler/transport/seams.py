@@ -1,0 +1,107 @@
+"""What the rest of the program may ask of a host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from bundle_runner.errors import HostError
+
+
+class ConnectionLost(HostError):
+    """Says nothing about a job, which goes on."""
+
+
+class UnknownHost(HostError):
+    """The name may be a cluster's, mistyped."""
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    cwd: str | None = None
+    unset: str | None = None  # A pattern for the variables that it must not inherit.
+
+
+class Reply(NamedTuple):
+    status: int
+    output: str
+
+
+class Upload(NamedTuple):
+    path: str
+    size: int
+    chunks: Iterable[bytes]
+    sha256: str | None = None
+    mode: int = 0o600
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> Upload:
+        return cls(path, len(data), [data])
+
+
+class Span(NamedTuple):
+    path: str
+    offset: int = 0
+    limit: int = 8 << 20
+
+
+class FileInfo(NamedTuple):
+    path: str
+    size: int
+    modified: int
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    platform: str
+    python: str
+    programs: tuple[str, ...]
+
+
+class Transport(Protocol):
+    def facts(self) -> HostFacts: ...
+
+    def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply: ...
+
+
+class Store(Protocol):
+    """Each method takes many things at once, so that it costs one round trip."""
+
+    def resolve(self, paths: Sequence[str]) -> list[str]: ...
+
+    def sizes(self, paths: Sequence[str]) -> list[int | None]: ...
+
+    def put(self, uploads: Iterable[Upload]) -> None:
+        """Makes private folders as needed. A file appears whole or not at all."""
+
+    def read(self, spans: Sequence[Span]) -> list[bytes | None]: ...
+
+    def link(self, folder: str, files: Mapping[str, str]) -> None: ...
+
+    def files_in(self, folder: str) -> list[FileInfo]: ...
+
+    def remove(self, folder: str) -> None: ...
+
+
+class Pipe(Protocol):
+    """The input and output of a command that keeps running."""
+
+    def write(self, data: bytes) -> None: ...
+
+    def read(self, most: int) -> bytes:
+        """Gives whatever has come, and b"" at the end."""
+
+    def complaints(self) -> str:
+        """Its standard error, once it has ended."""
+
+    def close(self) -> None: ...
+
+
+class Link(Protocol):
+    """A way to a host, such as one SSH login."""
+
+    def open(self, command: str) -> Pipe: ...
+
+    def close(self) -> None: ...

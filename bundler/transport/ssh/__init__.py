@@ -1,0 +1,1 @@
+"""SSH through paramiko, behaving as the user's own `ssh` would."""

@@ -1,0 +1,145 @@
+"""One SSH login, through jump hosts if there are any."""
+
+from __future__ import annotations
+
+import logging
+import re
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+import paramiko
+
+from bundle_runner.errors import HostError
+from bundler.config.clusters import Address, variable_prefix
+from bundler.transport.seams import Pipe, UnknownHost
+from bundler.transport.ssh.host_keys import check_host_key, known_keys
+from bundler.transport.ssh.login import Login
+from bundler.transport.ssh.settings import Settings, read_settings
+
+_WINDOW = 64 << 20  # paramiko's 2 MiB starves a link with any delay.
+_KEEPALIVE_SECONDS = 15
+_SILENCE_SECONDS = 60
+_AUTH_SECONDS = 180  # Time to find a phone.
+_MOST_JUMPS = 8
+
+# With no handler at all, logging would print paramiko's own tracebacks.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class SshLink:
+    def __init__(self, address: Address, user: str | None, password: str | None) -> None:
+        self._address, self._user, self._password = address, user, password
+        self._transport: paramiko.Transport | None = None
+        self._opened = ExitStack()
+
+    def open(self, command: str) -> Pipe:
+        try:
+            if self._transport is None or not self._transport.is_active():
+                self.close()
+                settings = read_settings(self._address, self._user)
+                self._transport = self._log_in(settings, self._password, _MOST_JUMPS)
+            channel = self._transport.open_session(timeout=_SILENCE_SECONDS)
+            channel.exec_command(command)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, (paramiko.SSHException, OSError, EOFError)):
+                raise self._unreachable(error) from None
+            raise
+        return _ChannelPipe(channel)
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _log_in(
+        self, settings: Settings, password: str | None, jumps_left: int
+    ) -> paramiko.Transport:
+        transport = paramiko.Transport(
+            self._reach(settings, jumps_left), default_window_size=_WINDOW
+        )
+        self._opened.callback(transport.close)
+        transport.auth_timeout, transport.banner_timeout = _AUTH_SECONDS, settings.timeout
+        security = transport.get_security_options()
+        # Ask for a kind of key that is on record, or the host would seem to have changed.
+        kinds = {key.kind for key in known_keys(settings)}
+        on_record = {
+            t for t in security.key_types if re.sub(r"rsa-sha2-\d+$", "ssh-rsa", t) in kinds
+        }
+        plain = [kind for kind in security.key_types if "-cert-" not in kind]
+        security.key_types = sorted(plain, key=lambda kind: kind not in on_record)
+        security.ciphers = sorted(security.ciphers, key=lambda name: "gcm" not in name)  # Faster.
+        transport.start_client(timeout=settings.timeout)
+        check_host_key(transport.get_remote_server_key(), settings, self._address.host)
+        Login(transport, settings, password, variable_prefix(self._address.name)).run()
+        transport.set_keepalive(_KEEPALIVE_SECONDS)
+        return transport
+
+    def _reach(self, settings: Settings, jumps_left: int) -> socket.socket | paramiko.Channel:
+        if settings.jump:
+            if not jumps_left:
+                raise HostError("the jump hosts lead in a circle", "fix ProxyJump in ssh_config")
+            earlier, _, last = settings.jump.rpartition(",")
+            user, _, place = last.removeprefix("ssh://").rpartition("@")
+            host, port = re.findall(r"^\[?(.*?)\]?(?::(\d+))?$", place)[0]
+            hop = read_settings(
+                replace(self._address, host=host, port=int(port or 0) or None), user
+            )
+            # The cluster's password is not for another host's eyes.
+            jump = self._log_in(replace(hop, jump=earlier or hop.jump), None, jumps_left - 1)
+            destination = (settings.host, settings.port)
+            return jump.open_channel("direct-tcpip", destination, ("", 0), timeout=settings.timeout)
+        if settings.proxy_command:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                proxy = subprocess.Popen(
+                    f"exec {settings.proxy_command}",
+                    shell=True,
+                    stdin=theirs.fileno(),
+                    stdout=theirs.fileno(),
+                )
+            self._opened.callback(proxy.wait)
+            self._opened.callback(proxy.kill)
+            return ours
+        connection = socket.create_connection((settings.host, settings.port), settings.timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Or a dead link is noticed after 15 minutes.
+            connection.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_SECONDS * 1000
+            )
+        return connection
+
+    def _unreachable(self, error: BaseException) -> HostError:
+        host = self._address.host
+        if isinstance(error, socket.gaierror):
+            return UnknownHost(
+                f"cannot find the host {host}", "check its name, and that the VPN is on"
+            )
+        reason = getattr(error, "strerror", None) or str(error) or "the connection was closed"
+        return HostError(
+            f"cannot reach {host}: {reason}", f"check the VPN, and that `ssh {host}` works"
+        )
+
+
+class _ChannelPipe:
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+
+    def write(self, data: bytes) -> None:
+        # `sendall` would copy what is left of the data after every packet.
+        step = self._channel.out_max_packet_size - 64
+        try:
+            for start in range(0, len(data), step):
+                self._channel.sendall(data[start : start + step])
+        except (OSError, paramiko.SSHException):
+            raise EOFError from None
+
+    def read(self, most: int) -> bytes:
+        return self._channel.recv(most)
+
+    def complaints(self) -> str:
+        return self._channel.makefile_stderr("rb").read().decode(errors="replace")
+
+    def close(self) -> None:
+        with suppress(EOFError, OSError):
+            self._channel.close()

@@ -1,0 +1,160 @@
+"""Serves the laptop's requests over one channel: files and commands, with no SFTP.
+
+The laptop sends this file's text when it connects, so it is no part of a bundle. It stands alone
+and runs on Python 3.6, because no module is loaded yet. A message is a line of JSON, followed by
+`size` bytes.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import stat
+import subprocess
+import sys
+from typing import IO, Any, Dict, Iterator, List, Optional
+
+GREETING = b"bundle-agent-1\n"
+CHUNK = 1 << 20
+
+Reply = Dict[str, Any]
+
+
+class Server:
+    def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        self.requests, self.replies = requests, replies
+        self.unread = 0
+
+    def serve(self) -> None:
+        self.replies.write(b"\n" + GREETING)
+        self.send(describe_host())
+        for line in self.requests:
+            request = json.loads(line.decode())
+            self.unread = request.pop("size")
+            try:
+                reply = getattr(self, "do_" + request.pop("do"))(**request)
+            except OSError as error:
+                reply = {"error": str(error), "errno": error.errno}
+            for _ in self.payload():
+                pass
+            self.send(reply, reply.pop("data", b""))
+
+    def send(self, message: Reply, data: bytes = b"") -> None:
+        self.replies.write(json.dumps(dict(message, size=len(data))).encode() + b"\n" + data)
+        self.replies.flush()
+
+    def payload(self) -> Iterator[bytes]:
+        while self.unread:
+            chunk = self.requests.read(min(self.unread, CHUNK))
+            if not chunk:
+                raise EOFError
+            self.unread -= len(chunk)
+            yield chunk
+
+    def do_resolve(self, paths: List[str]) -> Reply:
+        home = os.path.expanduser("~")
+        expanded = (os.path.expanduser(path) for path in paths)
+        return {"paths": [os.path.normpath(os.path.join(home, path)) for path in expanded]}
+
+    def do_sizes(self, paths: List[str]) -> Reply:
+        return {"sizes": [os.path.getsize(p) if os.path.exists(p) else None for p in paths]}
+
+    def do_put(self, path: str, sha256: Optional[str], mode: int) -> Reply:
+        make_private_folder(os.path.dirname(path))
+        partial = f"{path}.{os.urandom(6).hex()}.partial"
+        digest = hashlib.sha256()
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                for chunk in self.payload():
+                    file.write(chunk)
+                    digest.update(chunk)
+            if sha256 and digest.hexdigest() != sha256:
+                raise OSError(f"{path} arrived with another hash")
+            os.replace(partial, path)
+        finally:
+            if os.path.exists(partial):
+                os.unlink(partial)
+        return {}
+
+    def do_link(self, folder: str, files: Dict[str, str]) -> Reply:
+        """Each file appears whole, so that racing here is harmless and repeating it repairs."""
+        for name, original in files.items():
+            path = os.path.join(folder, name)
+            if os.path.exists(path) and os.path.getsize(path) == os.path.getsize(original):
+                continue
+            make_private_folder(os.path.dirname(path))
+            partial = f"{path}.{os.urandom(6).hex()}.partial"
+            try:
+                os.link(original, partial)
+            except OSError:  # Some cluster file systems have no links between folders.
+                shutil.copyfile(original, partial)
+            os.replace(partial, path)
+        return {}
+
+    def do_read(self, path: str, offset: int, limit: int) -> Reply:
+        try:
+            # Opening the folder makes NFS forget that the file was not there a moment ago.
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY))
+            with open(path, "rb") as file:
+                file.seek(offset)
+                return {"found": True, "data": file.read(limit)}
+        except FileNotFoundError:
+            return {"found": False}
+
+    def do_list(self, folder: str) -> Reply:
+        files = []
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                path = os.path.join(parent, name)
+                try:
+                    status = os.lstat(path)
+                except FileNotFoundError:
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    files.append(
+                        [os.path.relpath(path, folder), status.st_size, status.st_mtime_ns]
+                    )
+        return {"files": sorted(files)}
+
+    def do_remove(self, folder: str) -> Reply:
+        shutil.rmtree(folder)
+        return {}
+
+    def do_run(self, argv: List[str], cwd: Optional[str], unset: Optional[str]) -> Reply:
+        if not shutil.which(argv[0]):
+            self.send({"more": True}, f"{argv[0]}: command not found".encode())
+            return {"status": 127}
+        process = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env={k: v for k, v in os.environ.items() if not (unset and re.fullmatch(unset, k))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        for line in process.stdout or ():
+            self.send({"more": True}, line)
+        return {"status": process.wait()}
+
+
+def make_private_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        make_private_folder(os.path.dirname(path))
+        os.makedirs(path, 0o700, exist_ok=True)
+
+
+def describe_host() -> Reply:
+    return {
+        "system": sys.platform,
+        "machine": os.uname().machine,
+        "python": sys.executable,
+        "programs": [name for name in ("sbatch",) if shutil.which(name)],
+    }
+
+
+if __name__ == "__main__":
+    try:
+        Server(sys.stdin.buffer, sys.stdout.buffer).serve()
+    except (EOFError, BrokenPipeError):
+        os._exit(0)  # The laptop has gone.

@@ -1,0 +1,50 @@
+"""The errors that users see, on the laptop and inside a job."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class BundleError(Exception):
+    """The root of our errors: what went wrong, how to fix it, and the command's exit code."""
+
+    exit_code = 2
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  hint: {self.hint}" if self.hint else self.message
+
+
+class HostError(BundleError):
+    """The connection, the scheduler or the host's environment failed."""
+
+    exit_code = 3
+
+
+class JobError(BundleError):
+    """A job ended with neither a result nor an exception that can be raised here."""
+
+    def __init__(
+        self, message: str, hint: str | None = None, state: str = "failed", exit_code: int = 3
+    ) -> None:
+        super().__init__(message, hint)
+        self.state = state
+        self.exit_code = exit_code
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+    """A hint that names the nearest known word, if one is near."""
+    by_folded = {name.lower(): name for name in sorted(known)}
+    nearest = difflib.get_close_matches(word.lower(), by_folded, n=1)
+    return f"did you mean {by_folded[nearest[0]]!r}?" if nearest else otherwise
+
+
+def quoted(output: str, last_lines: int = 15) -> str:
+    """Another program's last words, set off below a message."""
+    lines = [line.rstrip() for line in output.splitlines() if line.strip()]
+    return "".join(f"\n  | {line}" for line in lines[-last_lines:])

@@ -1,0 +1,96 @@
+"""Where packages come from, said once for both pip and uv.
+
+uv ignores pip's configuration, in which many sites name their mirror, so it is read here.
+"""
+
+from __future__ import annotations
+
+import configparser
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import unquote, urlsplit
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+@dataclass(frozen=True)
+class Indexes:
+    url: str | None = None
+    extra_urls: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    offline: bool = False
+    certificate: str | None = None
+
+    @classmethod
+    def of_this_machine(cls) -> Indexes:
+        settings = _pip_settings()
+        return cls(
+            url=settings.get("index-url"),
+            extra_urls=_existing(settings.get("extra-index-url", "").split()),
+            find_links=_existing(settings.get("find-links", "").split()),
+            offline=settings.get("no-index", "").lower() in ("1", "true", "yes", "on"),
+            certificate=settings.get("cert"),
+        )
+
+    def adding(self, urls: Sequence[str]) -> Indexes:
+        return replace(self, extra_urls=(*self.extra_urls, *urls))
+
+    def flags(self) -> list[str]:
+        links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
+        return [*links, "--no-index"] if self.offline else links
+
+    def environment(self) -> dict[str, str]:
+        """Index addresses may hold passwords, so they never go on a command line."""
+        variables = {k: v for k, v in os.environ.items() if k != "PIP_FIND_LINKS"}
+        if self.url:
+            variables.update(PIP_INDEX_URL=self.url, UV_DEFAULT_INDEX=self.url)
+        if self.extra_urls and not self.offline:
+            urls = " ".join(self.extra_urls)
+            variables.update(PIP_EXTRA_INDEX_URL=urls, UV_EXTRA_INDEX_URL=urls)
+            # As pip does: one index having a name does not hide its versions in the others.
+            variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+        if self.certificate:
+            variables.setdefault("SSL_CERT_FILE", self.certificate)
+        # A host with no way out should say so in seconds.
+        variables.setdefault("PIP_RETRIES", "1")
+        variables.setdefault("UV_HTTP_RETRIES", "1")
+        variables["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"
+        return variables
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
+
+
+def _existing(places: list[str]) -> tuple[str, ...]:
+    """pip skips a local folder that is not there, where uv would stop."""
+
+    def exists(place: str) -> bool:
+        parts = urlsplit(place)
+        if parts.scheme == "file":
+            return os.path.exists(unquote(parts.path))
+        return bool(parts.scheme) or os.path.exists(os.path.expanduser(place))
+
+    return tuple(filter(exists, places))
+
+
+def _pip_settings() -> dict[str, str]:
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
+    user_folder = os.environ.get("XDG_CONFIG_HOME", "~/.config")
+    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf"]
+    files += [f"{user_folder}/pip/pip.conf", "~/Library/Application Support/pip/pip.conf", chosen]
+    settings: dict[str, str] = {}
+    for file in files if chosen != os.devnull else []:
+        parser = configparser.RawConfigParser()
+        try:
+            parser.read(os.path.expanduser(file), encoding="utf-8")
+        except (configparser.Error, UnicodeError):
+            continue  # pip itself says what is wrong with it.
+        for section in filter(parser.has_section, ("global", "install")):
+            settings.update((k.replace("_", "-"), v) for k, v in parser.items(section))
+    for name, value in os.environ.items():
+        if name.startswith("PIP_") and value:
+            settings[name[4:].lower().replace("_", "-")] = value
+    return settings

@@ -1,0 +1,45 @@
+"""The runner's command line.
+
+python3 runner.pyz                 run the unpacked bundle that it lies in
+python3 runner.pyz prepare RUN     make the venv, and report to the laptop
+python3 runner.pyz run RUN         serve one node of the job
+python  runner.pyz call RUN        inside the venv: call the function
+"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundle_runner.run import Run
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except BundleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+
+
+def _dispatch(arguments: list[str]) -> int:
+    # A zipped module is compiled at every start, so each command imports only its own.
+    if not arguments:
+        from bundle_runner.standalone import run_unpacked
+
+        return run_unpacked(Path(sys.argv[0]).resolve().parent)
+    if len(arguments) != 2 or arguments[0] not in ("prepare", "run", "call"):
+        raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
+    run = Run.open(Path(arguments[1]))
+    if arguments[0] == "prepare":
+        from bundle_runner.prepare import prepare
+
+        return prepare(run)
+    if arguments[0] == "run":
+        from bundle_runner.supervise import supervise
+
+        return supervise(run)
+    from bundle_runner.call import call
+
+    return call(run)

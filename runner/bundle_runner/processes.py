@@ -1,0 +1,85 @@
+"""Starts processes so that none outlives the job, and ends only our own descendants, by id."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+# Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
+_WATCHDOG = 'trap "" TERM INT HUP; read _; kill -KILL "-$1"; [ -z "$2" ] || rm -rf "$2"'
+
+
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """Keeps daemons among our descendants, where the scheduler counts them, and ends them all."""
+    if sys.platform == "linux":
+        with suppress(ImportError):  # Some sites build Python without ctypes.
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        _end_descendants()
+
+
+@contextmanager
+def process_group(
+    command: Sequence[str],
+    cwd: Path,
+    environment: Mapping[str, str],
+    output: IO[bytes] | int,
+    scratch: Path | None = None,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a command in a group that ends with the block, or with us. `scratch` goes with it."""
+    leader = subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    watchdog = subprocess.Popen(
+        ["sh", "-c", _WATCHDOG, "bundle-watchdog", str(leader.pid), str(scratch or "")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield leader
+    finally:
+        watchdog.communicate()
+        leader.kill()
+        leader.wait()
+
+
+def _end_descendants() -> None:
+    # A dying process hands its children to us, so this repeats until none is left.
+    deadline = time.monotonic() + 10
+    while (children := _children()) and time.monotonic() < deadline:
+        for pid in children:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)
+        time.sleep(0.01)
+
+
+def _children() -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(stat.parent.name))
+    return children

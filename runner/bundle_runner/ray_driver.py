@@ -1,0 +1,48 @@
+"""Lets code that was written for a Ray of its own run unchanged on the job's."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+# Ray refuses these when it joins a running cluster. Here the allocation has settled them.
+_SETTLED = ("num_cpus", "num_gpus", "object_store_memory", "resources", "labels", "_system_config")
+
+
+def redirect_ray_init() -> None:
+    import ray
+
+    original = ray.init
+
+    @functools.wraps(original)
+    def init(address: str | None = None, **options: Any) -> Any:
+        if address not in (None, "auto", "local"):
+            return original(address, **options)
+        ignored = [name for name in _SETTLED if options.pop(name, None) is not None]
+        if ignored:
+            print(
+                f"note: ray.init() joins the job's Ray, so it ignores {', '.join(ignored)}",
+                file=sys.stderr,
+            )
+        options.setdefault("logging_level", "warning")
+        return original(os.environ["RAY_ADDRESS"], **options)
+
+    ray.init = init
+
+
+def callable_form(function: Any) -> Any:
+    """A `@ray.remote` function cannot be called, only submitted."""
+    ray = sys.modules.get("ray")
+    if ray and isinstance(function, ray.remote_function.RemoteFunction):
+        return lambda *args, **kwargs: ray.get(function.remote(*args, **kwargs))
+    return function
+
+
+def original_exception(error: BaseException) -> BaseException:
+    """What a task raised, without the class that Ray makes up to carry it."""
+    ray = sys.modules.get("ray")
+    while ray and isinstance(error, ray.exceptions.RayTaskError) and error.cause is not None:
+        error = error.cause
+    return error

@@ -1,0 +1,52 @@
+"""Runs a bundle that was unpacked by hand, on a host with nothing of ours."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from bundle_runner import records, rundir
+from bundle_runner.errors import BundleError
+from bundle_runner.manifest import CALL, FUNCTION, MANIFEST, parse_manifest
+from bundle_runner.run import Run
+from bundle_runner.supervise import supervise
+
+
+def run_unpacked(folder: Path) -> int:
+    run = _new_run(folder)
+    print(f"running {run.manifest.entry.name} in {run.cwd}", file=sys.stderr)
+    exit_code = supervise(run)
+    if exit_code == 0:
+        print(rundir.parse(rundir.ResultView, (run.call / rundir.RESULT_VIEW).read_bytes()).text)
+        return 0
+    failure = rundir.parse(rundir.Outcome, (run.call / rundir.OUTCOME).read_bytes()).failure
+    if failure and failure.traceback:
+        print(failure.traceback, end="", file=sys.stderr)
+    elif failure:
+        print(f"error: {BundleError(failure.message, failure.hint)}", file=sys.stderr)
+    return exit_code
+
+
+def _new_run(folder: Path) -> Run:
+    if not (folder / MANIFEST).is_file():
+        raise BundleError(f"{folder} has no {MANIFEST}", "unpack the whole bundle with `tar xf`")
+    manifest_bytes = (folder / MANIFEST).read_bytes()
+    manifest = parse_manifest(manifest_bytes)
+    home = os.environ.get("BUNDLE_HOME")
+    root = Path(home, "host").absolute() if home else Path.home() / ".bundle"
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (root / "runs").mkdir(exist_ok=True)
+    run_folder = Path(tempfile.mkdtemp(prefix="", dir=root / "runs"))
+    spec = rundir.RunSpec(
+        id=run_folder.name,
+        root=str(root),
+        code=str(folder),
+        arguments=(str(folder / CALL),),
+        function=str(folder / FUNCTION) if (folder / FUNCTION).exists() else None,
+        ray=manifest.uses_ray,
+    )
+    records.publish(run_folder / MANIFEST, manifest_bytes)
+    records.publish(run_folder / rundir.SPEC, records.encode(spec))
+    return Run.open(run_folder)
