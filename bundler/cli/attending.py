@@ -188,7 +188,7 @@ def _follow(job: Job[object], with_log: bool) -> Status:
             is_mid_line = False
         if news.has_ended:
             return news
-        if news.granted and news.state == "running" and not granted:
+        if news.granted and not granted:
             console.step("granted", granted := news.granted)
         console.step(news.state, news.detail or f"job {job.id}")
     raise AssertionError("watch ends with the final status")

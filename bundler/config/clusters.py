@@ -107,6 +107,10 @@ def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
     if "password" in table:
         variable = f"{variable_prefix(cluster.name)}_PASSWORD"
         raise BundleError(f"{origin}: {where} holds a password", f"set {variable} in .env instead")
+    for key in table.keys() & vars(Resources()).keys() - vars(cluster).keys():
+        raise BundleError(
+            f"{origin}: {where}.{key} is a resource", f"move it under [{where}.resources]"
+        )
     resources = read_resources(table.get("resources", {}), origin, f"{where}.resources")
     given = {key: value for key, value in table.items() if key not in ("resources", "name")}
     merged = read_table(Cluster, {**vars(cluster), "resources": {}, **given}, origin, where)

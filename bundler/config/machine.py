@@ -15,7 +15,6 @@ _PROCESSORS = {
     "amd64": "x86_64",
     "aarch64": "aarch64",
     "arm64": "aarch64",
-    "ppc64le": "ppc64le",
 }
 OLDEST_PYTHON = (3, 9)
 
@@ -75,7 +74,7 @@ def parse_platform(text: str) -> str:
     if not system or not processor or "musl" in lowered:
         raise BundleError(
             f"{text!r} is not a known platform",
-            "use linux-x86_64, linux-aarch64, linux-ppc64le, macos-aarch64 or macos-x86_64",
+            "use linux-x86_64, linux-aarch64, macos-aarch64 or macos-x86_64",
         )
     return f"{system}-{processor}"
 

@@ -113,4 +113,7 @@ def checked_format(table: object, origin: str) -> dict[str, Any]:
             f"{origin} has format {table['format']!r}, and this version of bundle reads {FORMAT}",
             "upgrade function-bundler",
         )
+    if not isinstance(table.get("cluster", ""), str):
+        message = f"{origin}: cluster names the default cluster, and must be text"
+        raise BundleError(message, "a profile goes under [clusters.NAME]")
     return table

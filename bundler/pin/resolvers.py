@@ -105,9 +105,7 @@ def uv_compile(target: Machine, indexes: Indexes) -> list[str]:
     import uv
 
     system = "apple-darwin" if target.is_mac else "manylinux_2_28"
-    platform = (
-        "ppc64le-unknown-linux" if target.processor == "ppc64le" else f"{target.processor}-{system}"
-    )
+    platform = f"{target.processor}-{system}"
     where = [f"--python-platform={platform}", f"--python-version={target.python}"]
     return [
         uv.find_uv_bin(),

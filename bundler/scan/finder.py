@@ -83,6 +83,16 @@ class Finder:
                     if is_file or _holds_code(folder / stem):
                         yield stem
 
+    def folder_of(self, name: str) -> Path | None:
+        """Where a travelling package's resources lie. A folder of data alone is a package too."""
+        module = self.find(name)
+        if module:
+            folders = module.folders or (module.file and (module.file.parent,))
+            return folders[0] if folders and module.kind != "installed" else None
+        parent, _, stem = name.rpartition(".")
+        around = [self.folder_of(parent)] if parent else self._first
+        return next((f / stem for f in around if f and stem and (f / stem).is_dir()), None)
+
     def names_of(self, path: Path) -> list[str]:
         """The names under which a file or folder can be imported, the shortest first."""
         bare = path.parent if path.name == "__init__.py" else path.with_suffix("")

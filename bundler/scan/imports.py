@@ -16,6 +16,8 @@ from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts, Impor
 from bundler.scan.source.names import absolute
 from bundler.scan.workspace import Workspace
 
+_MOST_HOPS = 8
+
 
 @dataclass
 class Unit:
@@ -90,33 +92,30 @@ class Walk:
 
     def locate(self, text: str, unit: Unit) -> Path | None:
         """The place that a path's text means, gaps and all. None if it is not the project's."""
-        for _ in range(8):
-            if not text.startswith(IMPORTED):
-                break
-            name, slash, rest = text.removeprefix(IMPORTED).partition("/")
-            home, _, constant = (self._absolute(unit, name) or "").rpartition(".")
-            unit = self.units.get(f"module:{home}", unit)
-            if unit.node != f"module:{home}":
-                return None
-            onward = (
-                IMPORTED + unit.facts.aliases[constant] if constant in unit.facts.aliases else GAP
-            )
-            text = unit.facts.constants.get(constant, onward) + slash + rest
+        for _ in range(_MOST_HOPS):
+            if text.startswith(IMPORTED):
+                text, unit = self._borrowed(text, unit)
         if text.startswith(FILE):
-            text = text.replace(f"{FILE}.", f"{unit.file.with_suffix('')}.").replace(
-                FILE, str(unit.file)
-            )
+            text = text.replace(f"{FILE}.", f"{unit.file.with_suffix('')}.")
+            text = text.replace(FILE, str(unit.file))
         elif text.startswith(PACKAGE):
             name, _, rest = text.removeprefix(PACKAGE).partition("/")
-            module = self.workspace.finder.find(self._absolute(unit, name) or "")
-            if not module or module.kind in ("installed", "provided"):
-                return None
-            text = (
-                f"{module.folders[0] if module.folders else Path(module.file or '').parent}/{rest}"
-            )
+            if folder := self.workspace.finder.folder_of(self._absolute(unit, name) or ""):
+                text = f"{folder}/{rest}"
         if "\0" in text or text.startswith(f"{GAP}/"):
             return None
         return Path(os.path.normpath(self.workspace.project.cwd / text))
+
+    def _borrowed(self, text: str, unit: Unit) -> tuple[str, Unit]:
+        """Puts another module's constant in the place of its name."""
+        name, slash, rest = text.removeprefix(IMPORTED).partition("/")
+        module, _, constant = (self._absolute(unit, name) or "").rpartition(".")
+        home = self.units.get(f"module:{module}")
+        if home and constant in home.facts.constants:
+            return home.facts.constants[constant] + slash + rest, home
+        if home and constant in home.facts.aliases:
+            return IMPORTED + home.facts.aliases[constant] + slash + rest, home
+        return "\0", unit
 
     def _follow(self, unit: Unit, statement: Import) -> None:
         site, name = unit.site(statement.line), self._absolute(unit, statement.module)
@@ -129,7 +128,8 @@ class Walk:
         elif not name:
             self.misses.append(Miss(site, statement, statement.module, "relative"))
         elif statement.is_prefix:
-            self._follow_prefix(name + "." * statement.module.endswith("."), site, statement)
+            is_all_dots = not statement.module.strip(".")
+            self._follow_prefix(name + "." * is_all_dots, site, statement)
         else:
             self._follow_named(name, site, statement)
 

@@ -11,10 +11,11 @@ from bundler.schedulers.script import job_script, shell_for
 from bundler.schedulers.seams import Capabilities, Plan, Question, Report, Task, Ticket
 from bundler.transport.seams import Command, Reply
 
-# A process id is used again sooner or later, so the process must also name our job.
+# A process id is used again sooner or later, so the process must also name our job. Its folder
+# is looked at too, because its command line reads as empty while it starts another program.
 _IS_OURS = """is_ours() {
-  if [ -d /proc/self ]; then cat "/proc/$1/cmdline"; else ps -ww -o args= -p "$1"; fi 2>/dev/null |
-    grep -qaF "$2"
+  if [ -d /proc/self ]; then readlink "/proc/$1/cwd"; cat "/proc/$1/cmdline"
+  else ps -ww -o args= -p "$1"; fi 2>/dev/null | grep -qaF "$2"
 }
 """
 

@@ -97,9 +97,9 @@ class Slurm:
         def parse(reply: Reply) -> dict[str, Report] | None:
             if reply.status and "Invalid job id" not in reply.output:
                 return None
-            return {ticket: _queue_report(*row) for ticket, row in _rows(reply, tickets, 9).items()}
+            return {ticket: _queue_report(*row) for ticket, row in _rows(reply, tickets, 7).items()}
 
-        fields = "--format=%i|%T|%r|%N|%P|%D|%C|%m|%l"
+        fields = "--Format=JobID:|,State:|,Reason:|,NodeList:|,Partition:|,tres-alloc:|,TimeLimit:"
         return Question(_command(tickets, "squeue", "--noheader", "--states=all", fields), parse)
 
     def ask_history(self, tickets: Sequence[Ticket]) -> Question:
@@ -175,9 +175,10 @@ def _rows(reply: Reply, tickets: Sequence[Ticket], width: int) -> dict[str, list
 
 
 def _queue_report(
-    name: str, reason: str, where: str, partition: str, nodes: str, cpus: str, mem: str, limit: str
+    name: str, reason: str, where: str, partition: str, amounts: str, limit: str
 ) -> Report:
     state = _STATES.get(name, "running")
     details = {"pending": _REASONS.get(reason, reason), "running": f"on {where}" if where else ""}
-    granted = f"partition {partition}, nodes {nodes}, CPUs {cpus}, memory {mem}, time limit {limit}"
-    return Report(state, details.get(state, f"Slurm says {name}"), granted)
+    counts = (part.removeprefix("gres/") for part in amounts.split(",") if "billing" not in part)
+    granted = f"partition={partition} time={limit} {' '.join(counts)}"
+    return Report(state, details.get(state, f"Slurm says {name}"), granted * (state == "running"))

@@ -1,0 +1,156 @@
+"""Functions that exist in a running program: a script's, a notebook's, lambdas and closures."""
+
+import sys
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from tests.support.pythons import find_python
+
+CASES = "globals files classes closure lambdas partial method decorated library"
+OTHER_PYTHON = "3.12" if sys.version_info[:2] != (3, 12) else "3.11"
+
+
+def run_script(user, text, expect=0, env=None):
+    user.write({"script.py": text})
+    return user.execute([sys.executable, "script.py"], expect, env)
+
+
+@pytest.mark.parametrize("python", [None, OTHER_PYTHON])
+def test_each_kind_gives_the_same_result_as_at_home(user, tmp_path, python):
+    env = {"PATH": f"{find_python(python).rpartition('/')[0]}:/usr/bin:/bin"} if python else None
+    command = [
+        sys.executable,
+        "-W",
+        "error::UserWarning",
+        "script.py",
+        tmp_path / "marks",
+        *filter(None, [python]),
+    ]
+    assert user.copy("live").execute(command, env=env).stdout.split() == f"{CASES} 7 7: no".split()
+    assert (tmp_path / "marks").read_text() == "the top level ran\n"
+
+
+def test_only_what_the_function_uses_travels(user):
+    script = """
+        import tarfile
+        import numpy as np, pytest
+        import bundler
+        PRIVATE = "not for the cluster"
+        def total(): return np.arange(4).sum()
+        if __name__ == "__main__":
+            bundle = bundler.build(total)
+            with tarfile.open(bundle.path) as archive:
+                assert not any(PRIVATE.encode() in archive.extractfile(m).read() for m in archive)
+                print(archive.extractfile("requirements.txt").read().decode().partition("=")[0])
+            print(repr(bundler.ship(bundle, "local").result()))
+    """
+    assert run_script(user, script).stdout.split() == ["numpy", "np.int64(6)"]
+
+
+def test_the_modules_of_pickled_arguments_join_the_graph(user):
+    user.write(
+        {
+            "shapes.py": "class Box:\n    size = 3",
+            "main.py": "def run(box, array): return box.size + int(array.sum())",
+        }
+    )
+    script = """
+        import numpy, shapes, bundler
+        bundle = bundler.build("main:run", [shapes.Box()], {"array": numpy.ones(2)})
+        print(bundler.ship(bundle, "local").result())
+    """
+    assert run_script(user, script).stdout == "5\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (
+            "build(echo, kwargs={'value': [log]})",
+            "the argument 'value' cannot be pickled: it holds an open file",
+        ),
+        ("build(echo, [socket.socket()])", "the argument 0 cannot be pickled: it holds a socket"),
+        (
+            "build(echo, kwargs={'value': threading.Lock()})",
+            "'value' cannot be pickled: it holds a lock",
+        ),
+        (
+            "build(echo, kwargs={'value': (x for x in [])})",
+            "'value' cannot be pickled: it holds a generator",
+        ),
+        (
+            "build(lambda: log.write('x'))",
+            "the global 'log' cannot be pickled: it holds an open file",
+        ),
+        ("build(lambda: token)", "the global 'token' holds the value of HF_TOKEN"),
+        (
+            f"build(echo, [eval('lambda: 1')], python={OTHER_PYTHON!r})",
+            f"the bundle is for Python {OTHER_PYTHON}",
+        ),
+    ],
+)
+def test_what_cannot_travel_is_refused_by_name(user, call, expected):
+    script = f"""
+        import os, socket, threading
+        from bundler import BundleError, build
+        log = open("log.txt", "w"); log.write("precious"); log.flush()
+        token = os.environ["HF_TOKEN"]
+        def echo(value): return value
+        try:
+            {call}
+        except BundleError as error:
+            print(error)
+    """
+    output = run_script(user, script, env={"HF_TOKEN": "0123456789"}).stdout
+    assert expected in output
+    assert "0123456789" not in output
+    assert (user.folder / "log.txt").read_text() == "precious"
+
+
+def test_code_with_no_source_travels_as_bytecode_to_the_same_python(user):
+    code = """
+import bundler
+K = 2
+class Box:
+    def twice(self, x): return K * x
+def make(x): return Box(), Box().twice(x)
+box, value = bundler.ship(bundler.build(make, [4]), "local").result()
+print(isinstance(box, Box), value)
+"""
+    assert user.execute([sys.executable, "-c", code]).stdout == "True 8\n"
+
+
+def test_a_script_that_was_edited_while_running_ships_what_it_runs(user):
+    script = """
+        import pathlib, bundler
+        def f(x): return x + 1
+        path = pathlib.Path(__file__)
+        path.write_text(path.read_text().replace("x + 1", "x - 1"))
+        print(bundler.ship(bundler.build(f, [1]), "local").result())
+    """
+    assert run_script(user, script).stdout == "2\n"
+
+
+def test_a_notebook(user):
+    cells = [
+        "import bundler, numpy as np\nfrom dataclasses import dataclass\n%time OFFSET = 1",
+        "@dataclass\nclass Score:\n    value: float",
+        "def f(x):\n    return Score(float(np.sqrt(x)) + OFFSET)",
+        "first = bundler.build(f, [4])",
+        "OFFSET = 10\ndef f(x):\n    if x < 0:\n        raise ValueError('negative')\n    return Score(x + OFFSET)",
+        "jobs = [bundler.ship(b, 'local') for b in (first, bundler.build(f, [4]))]\n"
+        "assert [job.result() for job in jobs] == [Score(3.0), Score(14)]",
+        f"bundler.build(f, [1], python={OTHER_PYTHON!r})",
+        "try:\n    bundler.ship(bundler.build(f, [-1]), 'local').result()\n"
+        "except ValueError as error:\n    shown = str(error.__cause__)\n"
+        "assert \"raise ValueError('negative')\" in shown",
+    ]
+    manager, client = start_new_kernel(cwd=str(user.folder))
+    try:
+        for cell in cells:
+            reply = client.execute_interactive(cell, timeout=120)["content"]
+            assert reply["status"] == "ok", "\n".join(reply["traceback"])
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,100 @@
+"""The test cluster: real Slurm, sshd and Lmod, which `lab` starts in namespaces."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.packages import make_venv
+from tests.support.pythons import unavailable
+
+SCRIPT = Path(__file__).with_name("lab")
+SOFTWARE = Path("/var/lib/bundle-lab-software")
+
+
+class Lab:
+    name = "bundle-tests"
+    folder = Path("/var/lib", name)
+    wheels = SOFTWARE / "wheels"
+    python = SOFTWARE / "python-3.12/bin/python3"
+    password = "correct horse $5"
+
+    def command(self, *arguments):
+        return ["env", f"LAB_NAME={self.name}", str(SCRIPT), *map(str, arguments)]
+
+    def shell(self, host, script, user="alice"):
+        command = self.command("on", host, "runuser", "-l", user, "-c", script)
+        done = subprocess.run(command, cwd="/", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return [
+            line for line in done.stdout.splitlines() if not line.startswith(("Welcome", "Hello"))
+        ]
+
+    def leftovers(self):
+        """The user's processes and temporary files on the compute nodes."""
+        script = "ps -u alice -o args=; ls -A /tmp /dev/shm | grep -v '^/' | grep ."
+        commands = (self.command("on", node, "sh", "-c", script) for node in ("node1", "node2"))
+        return "".join(
+            subprocess.run(c, cwd="/", capture_output=True, text=True).stdout for c in commands
+        )
+
+    def configure(self, user, **settings):
+        """Points the `curnagl` preset at the lab. Values are TOML."""
+        base = {
+            "host": "'login'",
+            "ssh_config": f"'{self.folder}/etc/ssh_config'",
+            "find_links": f"['{self.wheels}']",
+        }
+        lines = [f"{key} = {value}" for key, value in (base | settings).items()]
+        user.write(
+            {
+                "../config/bundle/config.toml": "\n".join(
+                    ["cluster = 'curnagl'", "[clusters.curnagl]", *lines]
+                )
+            }
+        )
+        return user
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("lab"))
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture(scope="session")
+def lab():
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        unavailable("the test cluster needs root, on Debian or Ubuntu")
+    if subprocess.run(["unshare", "--net", "--pid", "--fork", "true"]).returncode:
+        unavailable("the test cluster needs namespaces, which this container forbids")
+    lab = Lab()
+    try:
+        subprocess.run(lab.command("up"), check=True)
+        yield lab
+    finally:
+        subprocess.run(lab.command("down"), check=True)
+
+
+@pytest.fixture(scope="session")
+def laptop_venv(lab, tmp_path_factory):
+    return make_venv(
+        tmp_path_factory.mktemp("laptop"),
+        "ray",
+        "scikit-learn",
+        python=lab.python,
+        links=[lab.wheels],
+    )
+
+
+@pytest.fixture
+def laptop(lab, laptop_venv, user, monkeypatch):
+    """A user on the lab's laptop, from which only the cluster can be reached."""
+    monkeypatch.setenv("VIRTUAL_ENV", str(laptop_venv))
+    monkeypatch.setenv("PIP_FIND_LINKS", str(lab.wheels))
+    user.prefix = lab.command("on", "laptop")
+    return lab.configure(user.copy("jobs"))

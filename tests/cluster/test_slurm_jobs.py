@@ -1,0 +1,127 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.support import CHECKOUT
+from tests.support.packages import make_venv, site_packages
+from tests.support.user import eventually
+
+# Without paramiko, which shows that none is used.
+CLIENT_NEEDS = ("click", "libcst", "packaging", "pathspec", "platformdirs", "uv")
+
+
+def test_a_detached_job_from_other_processes(lab, laptop):
+    gate = lab.folder / "home/alice/gate"
+    job = laptop.bundle("ship", "work:wait_for", "--arg", f"gate={gate}", "--detach").stdout.strip()
+    eventually(lambda: "waiting as" in laptop.bundle("logs").stdout)
+    assert laptop.json("jobs")["jobs"][0]["state"] == "running"
+    assert laptop.json("status", job[:4])["detail"].startswith("on node")
+    gate.touch()
+    assert laptop.bundle("logs", "-f").stdout.endswith("released\n")
+    assert laptop.bundle("result", job).stdout == "through\n"
+    assert lab.leftovers() == ""
+    assert (lab.folder / "home/alice/.bundle").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_waiting_job_says_why_and_can_be_cancelled(laptop):
+    job = laptop.json("ship", "work:echo", "--time", "4d", "--detach")["job"]
+    eventually(lambda: "above the partition's limit" in laptop.json("status")["detail"])
+    assert laptop.json("cancel", job)["state"] == "cancelled"
+    assert laptop.json("result", expect=3)["state"] == "cancelled"
+
+
+def test_an_exception_and_a_result_reach_python(laptop):
+    script = """
+        import bundler, work
+        try:
+            bundler.ship(bundler.build(work.fail, python="3.12"), cluster="curnagl").result()
+        except work.Diverged as error:
+            print('raise Diverged(f"the loss' in str(error.__cause__))
+        job = bundler.ship(bundler.build(work.echo, [bytes(20_000_000)], python="3.12"), cpus=1, time="2m")
+        print(len(bundler.Job.attach(job.id).result()))
+    """
+    laptop.write({"script.py": script})
+    assert (
+        laptop.execute([*laptop.prefix, sys.executable, "script.py"]).stdout == "True\n20000000\n"
+    )
+
+
+def test_modules_setup_and_teardown(lab, laptop):
+    lab.configure(laptop, setup="['export SET_UP=yes # first']", teardown="['echo torn down']")
+    names = "names=['LAB_gcc', 'LAB_cuda', 'SET_UP', 'CUDA_VISIBLE_DEVICES']"
+    assert list(laptop.json("ship", "work:variables", "--arg", names)["result"].values()) == [
+        "13.2.0",
+        None,
+        "yes",
+        None,
+    ]
+    assert list(laptop.json("ship", "--gpus", 1)["result"].values()) == [
+        "13.2.0",
+        "12.6.2",
+        "yes",
+        "0",
+    ]
+    eventually(lambda: "torn down" in laptop.bundle("logs").stdout)
+
+
+def test_a_name_stays_text_in_the_script(lab, laptop):
+    name = 'it\'s "#1" $(id) \\ %j é'
+    job = laptop.json("ship", "work:echo", "--name", name)
+    assert lab.shell("login", f"squeue -h -t all -j {job['scheduler_id']} -o %j") == [name]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--partition", "nope"], "invalid partition"),
+        (["--gpus", "9"], "ask for less"),
+        (["--option", "no-such-option"], "man sbatch"),
+        (["--module", "python/3.4"], "python/3.11.7"),
+        (["--require", "no-such-package==1"], "no-such-package"),
+    ],
+)
+def test_what_cannot_run_fails_before_it_is_queued(lab, laptop, flags, expected):
+    offline = {
+        "PIP_NO_INDEX": "",
+        "PIP_INDEX_URL": "http://127.0.0.1:1/simple",
+        "UV_HTTP_RETRIES": "0",
+    }
+    assert expected in laptop.refused("ship", "work:echo", *flags, expect=3, env=offline)
+    assert laptop.json("jobs") == {"jobs": []}
+    assert lab.shell("login", "squeue -h -t pending") == []
+
+
+def test_the_venv_can_be_left_to_the_job(lab, laptop):
+    done = lab.configure(laptop, install="'job'", root="'~/in-job'").bundle(
+        "ship", "work:echo", "--arg", "value=1"
+    )
+    assert done.stdout == "1\n"
+    assert done.stderr.index("Slurm job") < done.stderr.index("making the venv")
+
+
+def test_a_build_for_a_mac_is_made_again_for_the_host(lab, laptop):
+    laptop.write({"main.py": "import attr\ndef run(): return 1"})
+    file = laptop.bundle("build", "main:run", "--platform", "macos-aarch64").stdout.strip()
+    assert "--platform linux-x86_64" in laptop.refused("ship", file)
+    assert laptop.bundle("ship", "main:run").stdout == "1\n"
+
+
+def test_on_the_login_node_no_ssh_is_needed_and_no_allocation_is_inherited(lab, laptop):
+    home = lab.folder / "home/alice"
+    shutil.copytree(laptop.folder, home / "project")
+    (home / "project/pyproject.toml").write_text(
+        f"[tool.bundle.clusters.curnagl]\nhost = 'local'\nfind_links = ['{lab.wheels}']"
+    )
+    # The lab's user can read neither the checkout nor the developer's Python.
+    tool = make_venv(home / "tool", *CLIENT_NEEDS, python=lab.python, links=[lab.wheels])
+    for package in ("bundler", "runner/bundle_runner"):
+        shutil.copytree(CHECKOUT / package, site_packages(tool) / package.rpartition("/")[2])
+    inherited = "SLURM_CPUS_PER_TASK=3 SLURM_CPU_BIND=mask_cpu:0xf SBATCH_TIMELIMIT=9999 SLURM_CONF=/etc/slurm/slurm.conf"
+    names = "names=['SLURM_CPUS_PER_TASK', 'SLURM_CPU_BIND', 'SLURM_CONF', 'SLURMD_NODENAME']"
+    ship = (
+        f'{tool}/bin/python -m bundler ship work:variables --arg "{names}" --cluster curnagl --json'
+    )
+    result = json.loads("".join(lab.shell("login", f"cd project && {inherited} {ship}")))["result"]
+    assert list(result.values()) == [None, None, "/etc/slurm/slurm.conf", "node1"]

@@ -1,0 +1,157 @@
+"""Logging in to a real sshd."""
+
+import shutil
+import subprocess
+
+import pexpect
+import pytest
+
+from tests.support.user import read_until
+
+
+@pytest.fixture
+def ssh_config(lab, laptop, tmp_path):
+    """Writes the user's ssh_config. By default the host is known, and no key is given."""
+    shutil.copy(lab.folder / "etc/known_hosts", tmp_path / "known hosts")
+
+    def write(text="", **settings):
+        defaults = f'Host *\nUser alice\nIdentityFile {tmp_path}/none\nUserKnownHostsFile "{tmp_path}/known hosts"\n'
+        (tmp_path / "ssh_config").write_text(f"{text}\n{defaults}")
+        lab.configure(laptop, ssh_config=f"'{tmp_path}/ssh_config'", **settings)
+
+    return write
+
+
+@pytest.fixture
+def key(lab):
+    return lab.folder / "etc/client_key"
+
+
+def ships(laptop, *flags, env=None):
+    return laptop.bundle("ship", "work:echo", "--arg", "value=1", *flags, env=env).stdout == "1\n"
+
+
+def refusal(laptop, *flags, env=None):
+    return laptop.refused("ship", "work:echo", *flags, expect=3, env=env)
+
+
+def on_a_terminal(laptop, dialogue):
+    command, *arguments = laptop.argv("ship", "work:echo", "--arg", "value=12345678")
+    terminal = pexpect.spawn(command, arguments, cwd=laptop.folder, timeout=120, encoding="utf-8")
+    for question, answer in dialogue:
+        terminal.expect(question)
+        terminal.sendline(answer)
+    shown = terminal.read()
+    assert terminal.wait() == 0, shown
+    assert "12345678" in shown
+    return shown
+
+
+def test_a_whole_ship_is_one_login(lab, laptop):
+    log = lab.folder / "log/sshd.log"
+    before = log.read_text().count("Accepted ")
+    assert ships(laptop)
+    assert log.read_text().count("Accepted ") == before + 1
+
+
+def test_a_password_from_dot_env_and_a_wrong_one(lab, laptop, ssh_config):
+    ssh_config("User nobody")
+    laptop.write(
+        {".env": f"CURNAGL_USERNAME=alice\r\nexport CURNAGL_PASSWORD='{lab.password}'\r\n"}
+    )
+    assert ships(laptop)
+    assert laptop.json("status")["state"] == "succeeded"
+    message = refusal(laptop, env={"CURNAGL_PASSWORD": "wrong guess"})
+    assert "refused the login of alice; tried the password" in message
+    assert "wrong guess" not in message
+
+
+def test_a_key_in_the_agent(laptop, ssh_config, key):
+    ssh_config()
+    laptop.prefix += ["ssh-agent", "sh", "-c", f'ssh-add -q {key} && exec "$@"', "-"]
+    assert ships(laptop)
+
+
+def test_an_encrypted_key_asks_for_its_passphrase(laptop, ssh_config, key, tmp_path):
+    locked = shutil.copy(key, tmp_path / "locked")
+    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "open sesame", "-f", locked], check=True)
+    ssh_config(f"IdentityFile {locked}")
+    assert "no terminal" in refusal(laptop)
+    assert "sesame" not in on_a_terminal(laptop, [("Passphrase", "open sesame")])
+
+
+def test_a_key_and_then_a_question(lab, laptop, ssh_config, key):
+    ssh_config(f"IdentityFile {key}\nPort 2202\nHostKeyAlias login")
+    assert "no terminal" in refusal(laptop)
+    assert "horse" not in on_a_terminal(laptop, [("Password:", lab.password)])
+
+
+def test_an_unknown_host_key_is_refused_or_asked_about(laptop, ssh_config, key, tmp_path):
+    ssh_config(f"IdentityFile {key}")
+    (tmp_path / "known hosts").write_text("@cert-authority *.example ssh-ed25519 AAAA\nnonsense")
+    assert "not in known_hosts" in refusal(laptop)
+    on_a_terminal(laptop, [("Trust it", "y")])
+    assert ships(laptop)
+
+
+def test_a_changed_host_key_is_always_refused(lab, laptop, ssh_config, key, tmp_path):
+    ssh_config(f"IdentityFile {key}\nStrictHostKeyChecking no")
+    (tmp_path / "known hosts").write_text(f"log* {key.with_suffix('.pub').read_text()}")
+    assert "has changed" in refusal(laptop)
+
+
+@pytest.mark.parametrize("way", ["ProxyJump login", "ProxyCommand nc login %p"])
+def test_an_included_alias_behind_a_proxy_with_a_hashed_key(laptop, ssh_config, key, tmp_path, way):
+    subprocess.run(
+        ["ssh-keygen", "-H", "-f", tmp_path / "known hosts"], check=True, capture_output=True
+    )
+    # Only from the login node is `localhost` the login node.
+    (tmp_path / "more").write_text(f"Host hpc\nHostName localhost\nHostKeyAlias login\n{way}\n")
+    ssh_config(f"Include {tmp_path}/more\nHost *\nIdentityFile {key}", host="'hpc'")
+    assert ships(laptop)
+
+
+@pytest.mark.parametrize("name", ["tess", "zoe"])
+def test_tcsh_and_zsh(lab, laptop, name):
+    assert ships(lab.configure(laptop, user=f"'{name}'"))
+
+
+def test_the_systems_ssh_logs_in_once_for_many_commands(lab, laptop):
+    log = lab.folder / "log/sshd.log"
+    before = log.read_text().count("Accepted ")
+    assert ships(lab.configure(laptop, ssh="'openssh'"))
+    assert laptop.json("status")["state"] == "succeeded"
+    assert log.read_text().count("Accepted ") == before + 1
+
+
+def test_a_host_with_no_scheduler_set_is_found_to_run_slurm(lab, laptop):
+    profile = f"host = 'alice@login:22'\nssh_config = '{lab.folder}/etc/ssh_config'\nfind_links = ['{lab.wheels}']"
+    laptop.write(
+        {"pyproject.toml": f"[tool.bundle.clusters.plain]\n{profile}\npython = '{lab.python}'"}
+    )
+    assert "Slurm job" in laptop.bundle("ship", "work:echo", "--cluster", "plain").stderr
+
+
+def test_a_host_that_is_not_there(laptop):
+    assert "did you mean 'curnagl'?" in refusal(laptop, "--cluster", "curnagel")
+    assert "Connection refused" in refusal(laptop, "--cluster", "login:2")
+
+
+def test_a_lost_connection_leaves_the_job_running(lab, laptop):
+    gate = lab.folder / "home/alice/reconnected"
+    shipping = laptop.start("ship", "work:wait_for", "--arg", f"gate={gate}")
+    read_until(shipping.stderr, "waiting as")
+    subprocess.run(
+        lab.command(
+            "on",
+            "login",
+            "sh",
+            "-c",
+            "kill $(ps -u alice -o pid=,comm= | awk '$2 == \"sshd\" {print $1}')",
+        ),
+        check=True,
+    )
+    assert shipping.wait() == 3
+    assert "goes on" in shipping.stderr.read()
+    gate.touch()
+    assert laptop.bundle("result").stdout == "through\n"

@@ -1,0 +1,79 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import CHECKOUT, WHEELS
+from tests.support.packages import fetch_wheels, make_venv
+from tests.support.user import User
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+_THE_DEVELOPERS = (
+    "BUNDLE_",
+    "CONDA_",
+    "CURNAGL_",
+    "GITHUB_",
+    "PIP_",
+    "PYTHONPATH",
+    "SSH_",
+    "UV_INDEX",
+)
+
+
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        fetch_wheels()
+
+
+@pytest.fixture(scope="session")
+def research_venv(tmp_path_factory):
+    packages = ["attrs", "numpy", "openpyxl", "pandas", "pg8000", "pyyaml", "sqlalchemy"]
+    return make_venv(tmp_path_factory.mktemp("research"), *packages)
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch, research_venv):
+    """In an empty project, with a venv active, no configuration and no network."""
+    for name in [n for n in os.environ if n.startswith(_THE_DEVELOPERS) and "TESTS" not in n]:
+        monkeypatch.delenv(name)
+    variables = {
+        "VIRTUAL_ENV": research_venv,
+        "BUNDLE_HOME": tmp_path / "home",
+        "XDG_CONFIG_HOME": tmp_path / "config",
+        "UV_CACHE_DIR": CHECKOUT / ".cache/uv",
+        "PIP_CACHE_DIR": tmp_path / "pip",
+        "PIP_TOOLS_CACHE_DIR": tmp_path / "pip-tools",
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": f"{WHEELS} {tmp_path / 'index'}",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    return User(tmp_path / "project")
+
+
+@pytest.fixture
+def index(tmp_path):
+    """A folder of wheels that the user's pip knows."""
+    (tmp_path / "index").mkdir()
+    return tmp_path / "index"
+
+
+@pytest.fixture
+def install(tmp_path, index, user, monkeypatch):
+    """Makes and activates a venv with just these requirements."""
+
+    def activate(*requirements):
+        venv = make_venv(tmp_path / "venv", *requirements, links=[WHEELS, index])
+        monkeypatch.setenv("VIRTUAL_ENV", str(venv))
+        return venv
+
+    return activate

@@ -1,0 +1,70 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from bundle_runner import lease
+from tests.support.user import eventually
+
+
+@pytest.fixture
+def prepare(user, tmp_path):
+    """Starts `runner.pyz prepare` on a run whose venv is not there yet."""
+    user.write({"main.py": "import yaml\ndef run(): return yaml.safe_load('1')"})
+    folder = user.json("run", "main:run")["folder"]
+    root = tmp_path / "home/host"
+    (root / "envs").rename(root / "old")
+    [runner] = root.glob("code/*/runner.pyz")
+
+    def start():
+        command = [sys.executable, runner, "prepare", folder]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+    return start
+
+
+def test_eight_cold_starts_share_one_venv_though_its_builder_is_killed(user, prepare, tmp_path):
+    envs = tmp_path / "home/host/envs"
+    doomed = prepare()
+    eventually(lambda: list(envs.glob("*/*/pyvenv.cfg")), pause=0.001)
+    os.killpg(doomed.pid, signal.SIGSTOP)
+    [half_made] = envs.glob("*/*/pyvenv.cfg")
+    others = [prepare() for _ in range(8)]
+    assert all("waiting" in other.stdout.readline() + other.stdout.readline() for other in others)
+    os.killpg(doomed.pid, signal.SIGKILL)
+    doomed.wait()
+    reports = [other.communicate()[0] for other in others]
+    assert [other.returncode for other in others] == [0] * 8
+    assert any("made with" in report for report in reports)
+    assert next(envs.glob("*/READY")).read_text() != half_made.parent.name
+    assert user.result("main:run") == 1
+
+
+def test_a_failed_install_leaves_nothing_in_use(user, tmp_path):
+    user.write({"main.py": "import yaml\ndef run(): return 1"})
+    assert "the venv could not be made" in user.refused(
+        "run", "main:run", expect=3, env={"PIP_FIND_LINKS": ""}
+    )
+    assert not list((tmp_path / "home/host").glob("envs/*/*"))
+    assert not list((tmp_path / "home/host").glob("runs/*"))
+    assert user.json("jobs") == {"jobs": []}
+    assert user.result("main:run") == 1
+
+
+def test_rebuilding_leaves_the_old_venv_to_the_jobs_that_use_it(user):
+    user.write({"main.py": "import sys\ndef run(): return sys.prefix"})
+    first = user.result("main:run")
+    second = user.result("main:run", "--rebuild-env")
+    assert first != second == user.result("main:run")
+    assert os.path.exists(first)
+
+
+def test_a_silent_holder_on_another_host_loses_the_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.2)
+    (tmp_path / "LEASE").write_text("another-host 1")
+    waits = []
+    with lease.lease(tmp_path / "LEASE", lambda: waits.append(1)):
+        assert (tmp_path / "LEASE").read_text().endswith(f" {os.getpid()}")
+    assert waits == [1]

@@ -1,0 +1,84 @@
+import pytest
+
+from bundler import BundleError
+from tests.support.user import codes, paths
+
+KEY = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\nabc\n"
+
+
+def test_secrets_never_travel_by_inference_or_by_a_wide_include(user):
+    user.write(
+        {
+            "conf/.env": "A=1",
+            "conf/id_rsa": "",
+            "conf/deploy": KEY,
+            "conf/.git/config": "",
+            "conf/a.yaml": "",
+        }
+    )
+    user.write({"main.py": "import os\ndef run(): return os.listdir('conf')"})
+    assert paths(user.manifest()) == {"main.py", "conf/a.yaml"}
+    assert paths(user.manifest(include=("conf", "**/*"))) == {"main.py", "conf/a.yaml"}
+
+
+def test_much_inferred_data_is_an_error_that_names_the_options(user):
+    user.write(
+        {
+            "main.py": "def run(): return open('data/big.bin', 'rb').read(2).decode()",
+            "data/big.bin": b"",
+        }
+    )
+    with open(user.folder / "data/big.bin", "wb") as file:
+        file.truncate(101_000_000)
+    with pytest.raises(BundleError, match=r"(?s)main.py:1 .*101 MB.*--include.*--exclude.*--mount"):
+        user.build()
+    assert paths(user.manifest(exclude=("data/",))) == {"main.py"}
+    user.write({"../host/big.bin": "ok"})
+    assert user.result("main:run", "--mount", f"data={user.folder.parent / 'host'}") == "ok"
+
+
+def test_an_absolute_path_is_noted_as_expected_on_the_host(user):
+    manifest = user.write({"main.py": "def run(): return open('/scratch/me/x.csv')"}).manifest()
+    [note] = manifest.notes
+    assert (note.code, note.line) == ("host-path", 1)
+    assert "/scratch/me/x.csv" in note.message
+
+
+def test_an_absolute_path_into_the_project_warns(user):
+    user.write({"x.csv": "", "main.py": f"def run(): return open({str(user.folder / 'x.csv')!r})"})
+    assert codes(user.manifest()) == ["absolute-path"]
+
+
+def test_an_argument_that_names_a_file_which_stays_home_warns(user):
+    user.write({"main.py": "def run(config): pass", "a.yaml": ""})
+    assert codes(user.manifest(kwargs={"config": {"base": "a.yaml"}})) == ["argument-file"]
+    assert codes(user.manifest(kwargs={"config": "a.yaml"}, include=("*.yaml",))) == []
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "os.path.join(os.path.dirname(__file__), 'files', 'a.txt')",
+        "Path(__file__).with_name('files') / 'a.txt'",
+        "Path(__file__).parent.joinpath('files', 'a.txt')",
+        "os.path.dirname(__file__) + '/files/a.txt'",
+        "f'{Path(__file__).parent}/files/a.txt'",
+        "Path('pkg') / 'files' / 'a.txt'",
+        "Path.cwd() / 'pkg/files/a.txt'",
+        "'pkg/files/%s.txt' % name",
+        "'pkg/files/{}.txt'.format(name)",
+        "next(Path('pkg').rglob('*.txt'))",
+        "resources.files(__package__) / 'files' / 'a.txt'",
+        "resources.files('pkg.files') / 'a.txt'",
+        "pkgutil.get_data(__name__, 'files/a.txt')",
+    ],
+)
+def test_ways_of_naming_a_file(user, expression):
+    header = "import os, pkgutil\nfrom importlib import resources\nfrom pathlib import Path\n"
+    user.write({"pkg/__init__.py": "", "pkg/files/a.txt": "", "pkg/files/unused.csv": ""})
+    user.write({"pkg/mod.py": f"{header}def run(name='a'):\n    return print({expression})"})
+    assert paths(user.manifest("pkg.mod:run")) == {
+        "pkg/__init__.py",
+        "pkg/mod.py",
+        "pkg/files/a.txt",
+    }

@@ -1,0 +1,85 @@
+"""What the test cluster cannot produce on demand. The rest is tested against Slurm itself."""
+
+import re
+
+import pytest
+
+from bundle_runner.errors import HostError
+from bundle_runner.rundir import Failure, Outcome
+from bundler.jobs.status import Traces, judge
+from bundler.schedulers.seams import Report, Ticket
+from bundler.schedulers.slurm import Slurm
+from bundler.transport.seams import Reply
+
+TICKETS = [Ticket("7", "ours")]
+KILLED = Outcome("lost", Failure("killed", "it was ended by SIGKILL"))
+
+
+def test_the_dry_run_prints_the_script_and_connects_to_nothing(user):
+    user.write(
+        {
+            "main.py": "def run(): pass",
+            "pyproject.toml": "[tool.bundle.clusters.curnagl]\nhost = '127.0.0.1:1'",
+        }
+    )
+    flags = "--cluster curnagl --nodes 2 --gpus 1 --cpus 4 --mem 1.5G --time 26h --option exclusive --dry-run"
+    script = user.bundle("ship", "main:run", *flags.split()).stdout
+    wanted = "partition=gpu nodes=2 cpus-per-task=4 gres=gpu:1 mem=1536M time=1-02:00:00 exclusive"
+    assert set(wanted.split()) <= set(re.findall(r"(?m)^#SBATCH --(.*)", script))
+    assert "module load gcc/13.2.0 python/3.12.1 cuda/12.6.2" in script
+    assert "srun" in script
+    assert "<ROOT>" in script
+
+
+@pytest.mark.parametrize(
+    ("output", "job"), [("17\n", "17"), ("Quota: 80%\n17;alps\nBye 2\n", "17;alps")]
+)
+def test_the_id_is_found_among_banners(output, job):
+    assert Slurm().submitted(Reply(0, output)) == job
+
+
+def test_an_id_is_not_made_up():
+    with pytest.raises(HostError, match="rejected"):
+        Slurm().submitted(Reply(0, "Quota: 80\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("OUT_OF_MEMORY", "out_of_memory"),
+        ("NODE_FAIL", "lost"),
+        ("COMPLETING", "running"),
+        ("EXPEDITING", "running"),
+    ],
+)
+def test_queue_states(name, state):
+    reports = Slurm().ask_queue(TICKETS).parse(Reply(0, f"7|{name}|None|n1|cpu|cpu=1|1:00\n"))
+    assert reports["7"].state == state
+
+
+def test_a_forgotten_job_differs_from_a_silent_controller():
+    parse = Slurm().ask_queue(TICKETS).parse
+    assert parse(Reply(1, "slurm_load_jobs error: Invalid job id specified")) == {}
+    assert parse(Reply(1, "slurm_load_jobs error: Socket timed out on send/recv operation")) is None
+
+
+def test_accounting_may_answer_or_be_off():
+    parse = Slurm().ask_history(TICKETS).parse
+    assert parse(Reply(0, "7|CANCELLED by 1000\n"))["7"].state == "cancelled"
+    assert parse(Reply(1, "Slurm accounting storage is disabled")) == {}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "report", "state"),
+    [
+        (Outcome("succeeded"), Report("lost"), "succeeded"),
+        (None, Report("succeeded"), "lost"),
+        (None, Report("lost"), "lost"),
+        (None, Report("unknown"), "unknown"),
+        (KILLED, Report("running"), "running"),
+        (KILLED, Report("out_of_memory"), "out_of_memory"),
+        (KILLED, Report("failed"), "lost"),
+    ],
+)
+def test_the_run_directory_is_the_truth_and_the_scheduler_explains_the_rest(outcome, report, state):
+    assert judge(Traces(outcome, has_started=True, was_cancelled=False), report).state == state

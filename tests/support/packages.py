@@ -1,0 +1,64 @@
+"""Real venvs, and small real wheels to put in them."""
+
+import subprocess
+import sys
+import zipfile
+
+import uv
+
+from tests.support import CHECKOUT, WHEELS
+
+
+def fetch_wheels():
+    """The only step that needs the network."""
+    lists = [CHECKOUT / "tests/wheels.txt", CHECKOUT / "requirements.lock"]
+    wanted = sys.version + "".join(file.read_text() for file in lists)
+    stamp = WHEELS / "fetched"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    for old in WHEELS.glob("*.whl"):
+        old.unlink()
+    download = [sys.executable, "-m", "pip", "download", "-q", "--only-binary=:all:", "-d", WHEELS]
+    subprocess.run([*download, "-r", lists[0], "-c", lists[1]], check=True)
+    stamp.write_text(wanted)
+
+
+def make_venv(folder, *requirements, python=sys.executable, links=(WHEELS,)):
+    run_uv("venv", "--no-project", "--python", python, folder)
+    if requirements:
+        flags = [f"--find-links={link}" for link in links]
+        run_uv("pip", "install", "--python", folder, "--no-index", *flags, *requirements)
+    return folder
+
+
+def run_uv(*arguments):
+    done = subprocess.run([uv.find_uv_bin(), *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def make_wheel(folder, name, version="1.0", files=None, requires=(), entry_points=None):
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
+    metadata += "".join(
+        f"Provides-Extra: {r.split('==')[-1].strip(chr(39) + ' ')}\n"
+        for r in requires
+        if "extra ==" in r
+    )
+    contents = {
+        **(files or {f"{name.replace('-', '_')}.py": f"VERSION = {version!r}\n"}),
+        f"{stem}.dist-info/METADATA": metadata,
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        **({f"{stem}.dist-info/entry_points.txt": entry_points} if entry_points else {}),
+    }
+    record = f"{stem}.dist-info/RECORD"
+    contents[record] = "".join(f"{path},,\n" for path in [*contents, record])
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        for path, text in contents.items():
+            wheel.writestr(path, text)
+    return folder / f"{stem}-py3-none-any.whl"
+
+
+def site_packages(venv):
+    return next(venv.glob("lib/*/site-packages"))

@@ -1,0 +1,127 @@
+"""A user's project, and the user at its command line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from bundler.archive.arguments import Call
+from bundler.archive.builder import Order, build_bundle
+from bundler.config.project import Content, Project
+from bundler.scan.environment import project_environment
+from tests.support import CHECKOUT
+
+
+class User:
+    def __init__(self, folder, prefix=()):
+        self.folder = folder
+        self.prefix = list(prefix)
+        self.command = [str(Path(sys.executable).with_name("bundle"))]
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, files):
+        for name, content in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_text = isinstance(content, str)
+            path.write_bytes(textwrap.dedent(content).lstrip("\n").encode() if is_text else content)
+        return self
+
+    def copy(self, name):
+        source = CHECKOUT / name if "/" in name else CHECKOUT / "fixtures" / name
+        skipped = shutil.ignore_patterns("__pycache__", ".venv", "*.bundle.tar.gz")
+        shutil.copytree(source, self.folder, ignore=skipped, dirs_exist_ok=True)
+        return self
+
+    def argv(self, *arguments):
+        return [*self.prefix, *self.command, *map(str, arguments)]
+
+    def bundle(self, *arguments, expect=0, env=None):
+        done = self.execute(self.argv(*arguments), expect, env)
+        # A job's traceback is the user's; one through our own files is a fault.
+        assert "/bundler/" not in done.stderr, done.stderr
+        return done
+
+    def execute(self, argv, expect=0, env=None):
+        done = subprocess.run(
+            argv,
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
+        assert done.returncode == expect, f"{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, *arguments, expect=0, env=None):
+        return json.loads(self.bundle(*arguments, "--json", expect=expect, env=env).stdout)
+
+    def refused(self, *arguments, expect=2, env=None):
+        """The message of a command that must fail, with a hint and nothing on stdout."""
+        done = self.bundle(*arguments, expect=expect, env=env)
+        assert done.stdout == ""
+        assert "error: " in done.stderr
+        assert "hint: " in done.stderr
+        return done.stderr
+
+    def start(self, *arguments):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+        return subprocess.Popen(self.argv(*arguments), cwd=self.folder, text=True, **pipes)
+
+    def result(self, *arguments, env=None):
+        return self.json("run", *arguments, env=env)["result"]
+
+    def build(self, target="main:run", kwargs=None, output=None, **content):
+        """As `bundle build`, in this process, which is quicker."""
+        project = Project.around(self.folder)
+        call = Call((), kwargs or {})
+        order = Order(project, project_environment(project), target, call, Content(**content))
+        return build_bundle(order, output and self.folder / output)
+
+    def manifest(self, target="main:run", **options):
+        return self.build(target, **options)._manifest
+
+    def directly(self, target="main:run"):
+        """What the function returns at home, as JSON would carry it."""
+        module, name = target.split(":")
+        code = f"import json, {module} as m; print(json.dumps(m.{name}()))"
+        python = project_environment(Project.around(self.folder)).python
+        env = {"PYTHONPATH": "src", "PYTHONDONTWRITEBYTECODE": "1"}
+        return json.loads(self.execute([python, "-c", code], env=env).stdout.splitlines()[-1])
+
+
+def paths(manifest):
+    return {source.path for source in manifest.sources}
+
+
+def direct_pins(manifest):
+    return {pin.name for pin in manifest.requirements if pin.direct}
+
+
+def pins(manifest):
+    return {pin.name: pin.version for pin in manifest.requirements}
+
+
+def codes(manifest):
+    return [warning.code for warning in manifest.warnings]
+
+
+def read_until(stream, text):
+    for line in stream:
+        if text in line:
+            return line
+    raise AssertionError(f"the output ended before {text!r}")
+
+
+def eventually(condition, seconds=120, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(pause)
+    return value
