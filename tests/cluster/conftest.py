@@ -40,7 +40,7 @@ class Lab:
             subprocess.run(c, cwd="/", capture_output=True, text=True).stdout for c in commands
         )
 
-    def configure(self, user, **settings):
+    def configure(self, user, /, **settings):
         """Points the `curnagl` preset at the lab. Values are TOML."""
         base = {
             "host": "'login'",

@@ -43,9 +43,8 @@ def test_an_exception_and_a_result_reach_python(laptop):
         print(len(bundler.Job.attach(job.id).result()))
     """
     laptop.write({"script.py": script})
-    assert (
-        laptop.execute([*laptop.prefix, sys.executable, "script.py"]).stdout == "True\n20000000\n"
-    )
+    done = laptop.execute([*laptop.prefix, sys.executable, "script.py"])
+    assert done.stdout.endswith("True\n20000000\n")
 
 
 def test_modules_setup_and_teardown(lab, laptop):

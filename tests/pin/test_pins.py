@@ -7,8 +7,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from bundler import BundleError
+from bundler.config.machine import this_machine
 from bundler.pin.hidden import HIDDEN, hidden_requirements
 from bundler.scan.findings import Site
+from bundler.scan.source.parser import Parser
 from tests.support.packages import make_wheel, site_packages
 from tests.support.user import codes, direct_pins, pins
 
@@ -163,9 +165,6 @@ def test_ray_tune_gets_its_extra(user, install, index):
 
 @pytest.mark.parametrize("library", HIDDEN)
 def test_each_hidden_dependency_can_be_triggered(user, library):
-    from bundler.config.machine import this_machine
-    from bundler.scan.source.parser import Parser
-
     parser = Parser(user.folder, this_machine(), "python")
     for trigger, names in HIDDEN[library].items():
         code = (

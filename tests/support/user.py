@@ -56,7 +56,7 @@ class User:
             text=True,
             timeout=240,
         )
-        assert done.returncode == expect, f"{done.stdout}\n{done.stderr}"
+        assert expect in (None, done.returncode), f"{done.stdout}\n{done.stderr}"
         return done
 
     def json(self, *arguments, expect=0, env=None):

@@ -1,0 +1,63 @@
+"""A project with its own venv and its own state, and a stopwatch."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import uv
+
+BUNDLE = str(Path(sys.executable).with_name("bundle"))
+REPEATS = 5
+
+Command = Sequence[str | Path]
+
+
+class Bench:
+    def __init__(self, folder: Path, *requirements: str) -> None:
+        self.folder, self.home = folder, folder.with_name(f"{folder.name}-home")
+        self.python = folder / ".venv/bin/python"
+        folder.mkdir()
+        self.uv("venv", "--python", sys.executable)
+        if requirements:
+            self.uv("pip", "install", *requirements)
+
+    def run(self, command: Command, check: bool = True) -> subprocess.CompletedProcess[str]:
+        variables = {"BUNDLE_HOME": str(self.home), "VIRTUAL_ENV": str(self.folder / ".venv")}
+        done = subprocess.run(
+            command, cwd=self.folder, env=os.environ | variables, capture_output=True, text=True
+        )
+        if check and done.returncode:
+            sys.exit(f"{command} failed:\n{done.stderr}")
+        return done
+
+    def uv(self, *arguments: str) -> None:
+        self.run([uv.find_uv_bin(), *arguments])
+
+    def adopt(self, requirement: str) -> None:
+        """Makes a published package's source the project's own, with its dependencies installed."""
+        self.uv("pip", "install", requirement)
+        self.uv("pip", "uninstall", requirement.partition("==")[0])
+        self.uv("pip", "install", "--no-deps", "--link-mode=copy", "--target=.", requirement)
+        for metadata in self.folder.glob("*.dist-info"):
+            shutil.rmtree(metadata)
+
+    def seconds(self, command: Command, before: Callable[[], object] = lambda: None) -> float:
+        """The median, of whole processes."""
+        times = []
+        for _ in range(REPEATS):
+            before()
+            start = time.perf_counter()
+            self.run(command)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

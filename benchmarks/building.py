@@ -1,0 +1,119 @@
+"""Building and pinning."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import statistics
+import sys
+from pathlib import Path
+
+from benchmarks.bench import BUNDLE, REPEATS, Bench, row
+
+PARSE_AND_WALK = """
+import ast, pathlib
+for file in pathlib.Path("django").rglob("*.py"):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        pass
+"""
+PICKLING = """
+import hashlib, pickle, resource, sys, time
+import numpy, bundler
+data = {make}
+bundler.build("main:run", [0])  # Loads our modules, and reads main.py once.
+before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+if sys.argv[1] == "bundle":
+    bundler.build("main:run", [data], output="out")
+else:
+    with open("out", "wb") as file:
+        pickle.dump(data, file, 5)
+    digest = hashlib.sha256()
+    with open("out", "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+print(time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+LARGE_ARGUMENTS = {
+    "a 400 MB array": "numpy.random.default_rng(0).random(50_000_000)",
+    "a million small dicts": "[{'id': i, 'x': i / 7} for i in range(1_000_000)]",
+}
+
+
+def report(folder: Path) -> None:
+    row("Work", "bundle", "Beside", "Ratio")
+    row(*["---"] * 4)
+    _scanning(Bench(folder / "django"))
+    _pinning(Bench(folder / "pins", "ray==2.61.0", "scikit-learn"))
+    _pickling(Bench(folder / "pickles"))
+
+
+def _compare(work: str, ours: float, peer: str, theirs: float) -> None:
+    row(work, f"{ours:.2f} s", f"{peer}: {theirs:.2f} s", f"{ours / theirs:.2f}")
+
+
+def _scanning(bench: Bench) -> None:
+    bench.adopt("django==5.2")
+    (bench.folder / "main.py").write_text("import django\ndef run(): pass\n")
+    build = [BUNDLE, "build", "main:run", "--include", "django/**/*.py", "-o", "out"]
+    sources = json.loads(bench.run([*build, "--json"]).stdout)["sources"]
+    modules = sum(source["path"].endswith(".py") for source in sources)
+    floor = bench.seconds([sys.executable, "-c", PARSE_AND_WALK])
+    cold = bench.seconds(build, lambda: shutil.rmtree(bench.home))
+    _compare(f"Cold build of Django, {modules} modules", cold, "`ast.parse` and a walk", floor)
+
+    def edit() -> None:
+        with open(bench.folder / "django/shortcuts.py", "a") as file:
+            file.write("EDITED = 1\n")
+
+    _compare("Rebuild after one edit", bench.seconds(build, edit), "the same", floor)
+    inspect = bench.seconds([BUNDLE, "inspect", "out"])
+    _compare(
+        "`inspect` of that bundle",
+        inspect,
+        "`import click`",
+        bench.seconds([sys.executable, "-c", "import click"]),
+    )
+
+
+def _pinning(bench: Bench) -> None:
+    (bench.folder / "main.py").write_text("import ray, sklearn\ndef run(): pass\n")
+    (bench.folder / "requirements.in").write_text("ray==2.61.0\nscikit-learn\n")
+    compile_ = [
+        sys.executable,
+        "-m",
+        "piptools",
+        "compile",
+        "--quiet",
+        "requirements.in",
+        "-o",
+        "pins.txt",
+    ]
+    ours = bench.seconds([BUNDLE, "build", "main:run", "-o", "out"])
+    _compare(
+        "A whole build that pins Ray and scikit-learn",
+        ours,
+        "`pip-compile`",
+        bench.seconds(compile_),
+    )
+    floor = bench.seconds([sys.executable, "-c", "import click"])
+    _compare(
+        "`inspect` of that bundle",
+        bench.seconds([BUNDLE, "inspect", "out"]),
+        "`import click`",
+        floor,
+    )
+    _compare("`bundle --help`", bench.seconds([BUNDLE, "--help"]), "the same", floor)
+
+
+def _pickling(bench: Bench) -> None:
+    (bench.folder / "main.py").write_text("def run(data): pass\n")
+    for name, make in LARGE_ARGUMENTS.items():
+        medians = {}
+        for way in ("bundle", "pickle"):
+            command = [sys.executable, "-c", PICKLING.format(make=make), way]
+            samples = [map(float, bench.run(command).stdout.split()) for _ in range(REPEATS)]
+            medians[way] = [statistics.median(column) for column in zip(*samples, strict=True)]
+        work = f"Build with {name} ({medians['bundle'][1]:.0f} MB above the data)"
+        _compare(
+            work, medians["bundle"][0], "`pickle` to a file, then SHA-256", medians["pickle"][0]
+        )

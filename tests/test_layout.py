@@ -1,0 +1,79 @@
+"""Rules about the code itself."""
+
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+import bundler
+from bundle_runner import in_job
+from bundler.cli import COMMANDS
+from bundler.scan.codes import WARNING_CODES
+from tests.support import CHECKOUT
+
+LAYERS = [
+    "config",
+    "scan",
+    "pin",
+    "archive",
+    "report",
+    "transport",
+    "schedulers",
+    "jobs",
+    "api",
+    "cli",
+]
+
+
+def imports(folder):
+    for file in (CHECKOUT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((file.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    used = {
+        name.split(".")[1] for _, name in imports(f"bundler/{layer}") if name.startswith("bundler.")
+    }
+    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_the_runner_keeps_to_the_standard_library_outside_the_venv():
+    own = {*sys.stdlib_module_names, "bundle_runner"}
+    foreign = {(file, name) for file, name in imports("runner") if name.split(".")[0] not in own}
+    assert foreign == {("pickling.py", "dill"), ("revive.py", "dill"), ("ray_driver.py", "ray")}
+
+
+def test_a_job_is_given_every_public_name():
+    assert in_job.__all__ == bundler.__all__
+    assert all(getattr(module, name) for module in (bundler, in_job) for name in bundler.__all__)
+
+
+@pytest.mark.parametrize("module", ["bundler", "bundler.cli", "bundler.cli.inspect"])
+def test_light_commands_load_no_heavy_library(module):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
+    assert not {"libcst", "paramiko", "dill"} & set(loaded.split())
+
+
+def test_every_warning_code_is_listed_and_documented():
+    source = "".join(file.read_text() for file in (CHECKOUT / "bundler").rglob("*.py"))
+    raised = re.findall(
+        r'report\(\s*(?:"warning"|severity|_severity\(need\)),\s*"([a-z-]+)"', source
+    )
+    assert set(raised) == set(WARNING_CODES)
+    manual = (CHECKOUT / "docs/bundling.md").read_text()
+    assert [code for code in WARNING_CODES if f"`{code}`" not in manual] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_help_has_an_example(user, command):
+    assert f"bundle {command}" in user.bundle(command, "--help").stdout.partition("Example:")[2]
