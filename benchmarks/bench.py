@@ -30,6 +30,7 @@ class Bench:
 
     def run(self, command: Command, check: bool = True) -> subprocess.CompletedProcess[str]:
         variables = {"BUNDLE_HOME": str(self.home), "VIRTUAL_ENV": str(self.folder / ".venv")}
+        variables["PYTHONDONTWRITEBYTECODE"] = ""  # As after an ordinary install.
         done = subprocess.run(
             command, cwd=self.folder, env=os.environ | variables, capture_output=True, text=True
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,7 +31,8 @@ from bundler.config.project import Content, Project
 from bundler.pin.pinner import Pins, pin
 from bundler.scan.environment import Environment
 from bundler.scan.findings import Findings, Severity
-from bundler.scan.scanner import Extras, Scan, scan
+from bundler.scan.scanner import Scan, scan
+from bundler.scan.seeds import Extras
 from bundler.scan.target import find_entry, parse_target
 from bundler.scan.workspace import Workspace, open_workspace
 
@@ -55,9 +55,7 @@ def build_bundle(order: Order, output: Path | None) -> Bundle:
     workspace = open_workspace(order.project, order.environment, content, roots)
     try:
         entry = find_entry(workspace, named) if named else entry_of(workspace, order.target)  # type: ignore[arg-type]
-        with tempfile.TemporaryDirectory(dir=cache_folder("building")) as scratch:
-            manifest, payloads = _gather(workspace, entry, function, order.call, Path(scratch))
-            return _write(manifest, payloads, output)
+        return _write(*_gather(workspace, entry, function, order.call), output)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         hint = "check the file's permissions and the space left"
@@ -71,14 +69,13 @@ def _gather(
     entry: Entry,
     function: Callable[..., object] | None,
     call: Call,
-    scratch: Path,
 ) -> tuple[Manifest, list[Payload]]:
     findings = Findings(entry.name, workspace.project)
     arguments = bind(entry, call)
     if problem := misfit(entry, arguments):
         severity: Severity = "warning" if entry.decorated else "error"
         findings.report(severity, "signature", findings.root, problem.message, problem.hint)
-    payloads, extras = pack_call(workspace, function, entry.kind != "pickled", arguments, scratch)
+    payloads, extras = pack_call(workspace, function, entry.kind != "pickled", arguments)
     found = scan(workspace, entry, extras, findings)
     module = workspace.finder.find(entry.module)
     entry_file = module.file if module and module.kind == "source" else None
@@ -119,7 +116,7 @@ def _describe(
         entry=entry,
         python=workspace.target.python,
         platform=workspace.target.platform,
-        portable=not (pins.requirements or found.has_extensions or found.has_platform_branches),
+        portable=found.is_portable and not pins.requirements,
         files=tuple(
             sorted((payload.member for payload in payloads), key=lambda member: member.path)
         ),

@@ -19,11 +19,10 @@ class GzipStream:
         self._crc = self._size = 0
         file.write(_HEADER)
 
-    def adapt(self, size: int, sample: bytes) -> None:
-        """Chooses the level for a member of this size, which starts with `sample`."""
+    def adapt(self, size: int, sample: bytes | memoryview) -> None:
+        """Chooses the level for a member of this size, of which `sample` is a part."""
         level = _DEFAULT_LEVEL
         if size > _LARGE:
-            sample = sample[-65536:]
             # Packing runs at tens of megabytes a second, so for a huge member it must pay well.
             worthwhile = 0.1 if size > _HUGE else 0.7
             level = int(len(zlib.compress(sample, 1)) < worthwhile * len(sample))
@@ -32,7 +31,7 @@ class GzipStream:
             self._file.write(self._deflate.flush(zlib.Z_FULL_FLUSH))
             self._level, self._deflate = level, _deflater(level)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._crc, self._size = zlib.crc32(data, self._crc), self._size + len(data)
         self._file.write(self._deflate.compress(data))
 

@@ -14,7 +14,10 @@ from bundle_runner.errors import BundleError
 from bundle_runner.manifest import MANIFEST, Manifest, Member
 from bundler.archive.gzip_stream import GzipStream
 
+Content = bytes | Path | list[memoryview]
+
 CHUNK = 1 << 20
+SAMPLE = 1 << 15
 # 1980, the earliest that a zip file can hold: some tools refuse to pack files that are older.
 _TIME = 315532800
 
@@ -22,11 +25,11 @@ _TIME = 315532800
 @dataclass(frozen=True)
 class Payload:
     member: Member
-    content: bytes | Path
+    content: Content
     modified: int | None = None  # When a file was hashed, to notice an edit before it is packed.
 
     @classmethod
-    def of(cls, path: str, content: bytes | Path, executable: bool = False) -> Payload:
+    def of(cls, path: str, content: Content, executable: bool = False) -> Payload:
         modified = content.stat().st_mtime_ns if isinstance(content, Path) else None
         digest, size = hashlib.sha256(), 0
         for chunk in _chunks(content):
@@ -51,19 +54,22 @@ def _write_member(stream: GzipStream, payload: Payload) -> None:
     header.size, header.mtime = member.size, _TIME
     header.mode = 0o755 if member.executable else 0o644
     stream.write(header.tobuf(tarfile.PAX_FORMAT))
-    for index, chunk in enumerate(_chunks(content)):
-        if index == 0:
-            stream.adapt(member.size, chunk)
+    is_sampled = False
+    for chunk in _chunks(content):
+        # A pickle may open with a few bytes of names, which say nothing of the rest.
+        if not is_sampled and len(chunk) >= min(member.size, SAMPLE):
+            stream.adapt(member.size, chunk[-SAMPLE:])
+            is_sampled = True
         stream.write(chunk)
     stream.write(bytes(-member.size % tarfile.BLOCKSIZE))
     if isinstance(content, Path) and payload.modified not in (None, os.stat(content).st_mtime_ns):
         raise BundleError(f"{content} changed while it was being packed", "build again")
 
 
-def _chunks(content: bytes | Path) -> Iterator[bytes]:
-    if isinstance(content, bytes):
-        yield content
+def _chunks(content: Content) -> Iterator[bytes | memoryview]:
+    if isinstance(content, Path):
+        with open(content, "rb") as file:
+            yield from iter(lambda: file.read(CHUNK), b"")
         return
-    with open(content, "rb") as file:
-        while chunk := file.read(CHUNK):
-            yield chunk
+    for piece in [memoryview(content)] if isinstance(content, bytes) else content:
+        yield from (piece[start : start + CHUNK] for start in range(0, len(piece), CHUNK))

@@ -37,7 +37,11 @@ def cover_absent_imports(
     spare_required = [d for key, d in required.items() if key not in matched]
     spare = [d for key, d in (offered | required).items() if key not in matched]
     is_vouched_for = len({missing.name for missing in unmatched}) <= len(spare_required)
-    for missing in unmatched:
+    # One report for each module, at the place where it is surest to be needed.
+    surest: dict[str, Absent] = {}
+    for missing in sorted(unmatched, key=lambda missing: -missing.need):
+        surest.setdefault(missing.name, missing)
+    for missing in surest.values():
         candidates = spare_required if is_vouched_for else spare
         if not candidates:
             _report_missing(missing, workspace, findings)

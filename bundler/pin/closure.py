@@ -27,6 +27,7 @@ class Closure:
     known_indexes: Mapping[str, str]
     pins: dict[str, Pin] = field(default_factory=dict)
     lacking: dict[str, tuple[Requirement, Site]] = field(default_factory=dict)  # Not installed.
+    for_sources: list[Requirement] = field(default_factory=list)  # Of libraries that travel.
     indexes: set[str] = field(default_factory=set)
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
@@ -54,6 +55,9 @@ class Closure:
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
                     self.add(needed, Site(f"dist:{key}"), why, direct=False)
+                    key_needed = canonicalize_name(needed.name)
+                    if distribution.local_source and key_needed in self.pins | self.lacking:
+                        self.for_sources.append(Requirement(str(needed).partition(";")[0]))
 
     def _pin(self, distribution: Distribution, site: Site) -> Pin:
         name, version = distribution.name, distribution.version

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from bundler.scan.findings import Site
@@ -31,6 +32,7 @@ class Data:
     _inferred: dict[Path, Site] = field(default_factory=dict)
     _written: set[str] = field(default_factory=set)
     _code: set[Path] = field(default_factory=set)
+    _visited: set[str] = field(default_factory=set)
 
     def gather(self) -> None:
         units = self.walk.units.values()
@@ -42,8 +44,10 @@ class Data:
             if path.use in ("write", "mkdir")
         }
         for unit in units:
-            for path in dict.fromkeys([*unit.facts.paths, *self._borrowed_paths(unit)]):
-                self.follow(unit, path)
+            if unit.node not in self._visited:
+                self._visited.add(unit.node)
+                for path in dict.fromkeys([*unit.facts.paths, *self._borrowed_paths(unit)]):
+                    self.follow(unit, path)
 
     def add(self, file: Path, home: Home | None, site: Site, why: str) -> None:
         self.cargoes[home, file] = Cargo(file, home)
@@ -53,6 +57,8 @@ class Data:
         site = unit.site(path.line or None)
         if path.text.startswith(("/", "~")):
             self._note_absolute(path, site)
+            return
+        if path.use in ("text", "path", "base") and not self._may_exist(path.text):
             return
         place = self.walk.locate(path.text, unit)
         if place is None or path.use in ("prepend", "append", "modules"):
@@ -93,6 +99,20 @@ class Data:
             self.walk.findings.report(
                 "error", "large-data", self._inferred[largest], message, _SETTLE
             )
+
+    def _may_exist(self, text: str) -> bool:
+        """Most strings are no paths, and their first part says so cheaply."""
+        first = text.partition("/")[0]
+        if first.startswith(("\0", GAP, ANY_DEPTH)) or first in (".", ".."):
+            return True
+        start = _GAPS.split(first)[0]
+        return first in self._here or (
+            start != first and any(n.startswith(start) for n in self._here)
+        )
+
+    @cached_property
+    def _here(self) -> set[str]:
+        return set(os.listdir(self.walk.workspace.project.cwd))
 
     def _borrowed_paths(self, unit: Unit) -> Iterable[PathUse]:
         """Another module's path constants, where this one uses them whole."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from bundler.scan.editables import hooked_modules
 from bundler.scan.installed import Distribution, Installed
 
 EXTENSIONS = (".so", ".pyd")
+_IMPORTABLE = re.compile(r"[\w-]+")  # `import_module` takes more than identifiers.
 _SUPPLIED_BY_RUNNER = ("bundler", "bundle_runner")
 # Loaded before any path is searched, so no local file can stand in for them.
 _UNSHADOWABLE = {"__main__", "abc", "builtins", "codecs", "io", "os", "site", "stat", "sys", "time"}
@@ -78,7 +80,7 @@ class Finder:
     def submodules(self, folders: Iterable[Path]) -> Iterator[str]:
         for folder in folders:
             for stem, entries in sorted(self._listing(folder).items()):
-                if stem.isidentifier() and not stem.startswith("__"):
+                if _IMPORTABLE.fullmatch(stem) and not stem.startswith("__"):
                     is_file = any(entry.endswith((".py", *EXTENSIONS)) for entry in entries)
                     if is_file or _holds_code(folder / stem):
                         yield stem
@@ -102,7 +104,7 @@ class Finder:
             module = self.find(".".join(parts)) if parts else None
             if (
                 module
-                and all(map(str.isidentifier, parts))
+                and all(map(_IMPORTABLE.fullmatch, parts))
                 and path in (module.file, *module.folders)
             ):
                 names.append(module.name)

@@ -33,7 +33,7 @@ class Environment:
 def ensure_environment(run: Run, say: Callable[[str], None], rebuild: bool = False) -> Environment:
     recipe = _recipe(run)
     folder = Path(run.spec.root, "envs", _key(run, recipe))
-    count = len(recipe.lines)
+    count = len(recipe.pins)
     contents = f"Python {recipe.interpreter.version}, {count} pin{'s' * (count != 1)}"
     venv = None if rebuild else _published(folder)
     if venv:
@@ -89,7 +89,7 @@ def _recipe(run: Run) -> Recipe:
             indexes = Indexes(find_links=wheels, offline=True)
     return Recipe(
         interpreter=find_interpreter(manifest.python, packages.pythons),
-        lines=tuple(pin.line for pin in manifest.pins(ray)),
+        pins=tuple(manifest.pins(ray)),
         complete=manifest.is_complete(ray),
         indexes=indexes,
     )
@@ -103,5 +103,6 @@ def _key(run: Run, recipe: Recipe) -> str:
     packages = run.spec.packages
     machine = [os.uname().machine, platform.libc_ver()]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
-    key = [recipe.lines, recipe.complete, recipe.interpreter, machine, packages.modules, origin]
+    lines = [pin.line for pin in recipe.pins]
+    key = [lines, recipe.complete, recipe.interpreter, machine, packages.modules, origin]
     return records.identify(key)[:16]

@@ -14,6 +14,7 @@ from pathlib import Path
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.indexes import Indexes, without_credentials
 from bundle_runner.interpreters import Interpreter
+from bundle_runner.manifest import Pin
 
 _GET_UV = "install uv on the host, or load a Python module that has pip"
 _NO_NETWORK = (
@@ -34,7 +35,7 @@ _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or bu
 @dataclass(frozen=True)
 class Recipe:
     interpreter: Interpreter
-    lines: tuple[str, ...]
+    pins: tuple[Pin, ...]
     complete: bool
     indexes: Indexes
 
@@ -48,14 +49,17 @@ def install(recipe: Recipe, venv: Path, uv: str | None) -> None:
         make = [recipe.interpreter.path, "-m", "venv", str(venv)]
         fill = [python, "-m", "pip", "install", "--no-input"]
     _run(make, recipe.indexes, venv.parent)
-    (venv / "requirements.txt").write_text("".join(f"{line}\n" for line in recipe.lines), "utf-8")
-    if recipe.complete:
-        # The laptop's versions work together, whatever their metadata says.
-        fill.append("--no-deps")
-    if any("--hash=" in line for line in recipe.lines):
-        fill.append("--require-hashes")
-    # By a relative name, because uv splits this argument at spaces.
-    _run([*fill, *recipe.indexes.flags(), "-r", "requirements.txt"], recipe.indexes, venv)
+    # The laptop's versions work together, whatever their metadata says.
+    closed = ["--no-deps"] if recipe.complete else []
+    hashed = [pin.line for pin in recipe.pins if pin.hashes]
+    steps = [("hashed.txt", hashed, ["--no-deps", "--require-hashes"])] if hashed else []
+    # Hashes are all or nothing, and a Ray that the code does not import has none.
+    if len(hashed) < len(recipe.pins):
+        steps.append(("requirements.txt", [pin.spec for pin in recipe.pins], closed))
+    for name, lines, flags in steps:
+        (venv / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        # By a relative name, because uv splits this argument at spaces.
+        _run([*fill, *flags, *recipe.indexes.flags(), "-r", name], recipe.indexes, venv)
 
 
 def find_uv(recipe: Recipe, root: Path, preferred: str | None) -> str | None:

@@ -58,9 +58,9 @@ def test_the_json_follows_the_published_schema(user, file):
                 ("dist:numpy", None),
             ],
         ),
-        ("yaml", [("dist:pyyaml", 13)]),
-        ("PyYAML", [("dist:pyyaml", 13)]),
-        ("on_posix.py", [("module:main", None), ("module:on_posix", 25)]),
+        ("yaml", [("module:main", None), ("dist:pyyaml", 13)]),
+        ("PyYAML", [("module:main", None), ("dist:pyyaml", 13)]),
+        ("on_posix.py", [("module:on_posix", 25)]),
     ],
 )
 def test_why_gives_the_chain(user, file, name, steps):

@@ -82,3 +82,14 @@ def test_ways_of_naming_a_file(user, expression):
         "pkg/mod.py",
         "pkg/files/a.txt",
     }
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_saved_model_brings_the_modules_that_it_names(user, research_venv, protocol):
+    main = (
+        "import pickle\ndef run(): return int(pickle.load(open('model.bin', 'rb')).weights.sum())"
+    )
+    user.write({"main.py": main, "nets.py": "class Net: pass"})
+    save = f"import nets, numpy, pickle; n = nets.Net(); n.weights = numpy.ones(3); pickle.dump(n, open('model.bin', 'wb'), {protocol})"
+    user.execute([research_venv / "bin/python", "-c", save])
+    assert user.result("main:run") == 3

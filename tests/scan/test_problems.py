@@ -162,3 +162,13 @@ def test_an_edit_is_seen_through_the_cache(user):
     user.write({"main.py": "import a\ndef run(): pass", "a.py": "import b", "b.py": "", "c.py": ""})
     assert "b.py" in paths(user.manifest())
     assert paths(user.write({"a.py": "import c"}).manifest()) == {"main.py", "a.py", "c.py"}
+
+
+def test_a_string_that_names_a_module_counts_once_something_imports_by_name(user):
+    user.write({"pkg/__init__.py": "", "pkg/plug.py": "", "pkg/0-odd.py": ""})
+    naming = "DEFAULT = 'pkg.plug.Class'\ndef run(name=None):\n    "
+    assert paths(user.write({"main.py": naming + "pass"}).manifest()) == {"main.py"}
+    assert "pkg/plug.py" in paths(user.write({"main.py": naming + "__import__(name)"}).manifest())
+    assert "pkg/0-odd.py" in paths(
+        user.write({"main.py": naming + "__import__(f'pkg.{name}')"}).manifest()
+    )

@@ -15,7 +15,8 @@ from types import FunctionType, ModuleType
 
 from bundler.archive.pickles import code as tracing
 from bundler.archive.pickles.code import SourceFile
-from bundler.archive.pickles.pickler import Needs, obstacle
+from bundler.archive.pickles.needs import Needs
+from bundler.archive.pickles.pickler import obstacle
 from bundler.scan.source.names import absolute
 
 # A global that is worked out from these is about the machine, so the job works it out again.

@@ -16,7 +16,7 @@ from types import CodeType
 
 from bundle_runner import revive
 from bundler.config.project import Project
-from bundler.scan.scanner import Fragment
+from bundler.scan.seeds import Fragment
 
 
 @dataclass

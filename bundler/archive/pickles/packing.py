@@ -1,26 +1,26 @@
-"""Writes a call's pickles to files, and says in the user's terms what could not go in."""
+"""Pickles a call, and says in the user's terms what could not go in."""
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import os
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CellType
-from typing import IO, Any, cast
+from types import CellType, ModuleType, SimpleNamespace
+from typing import IO, cast
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import CALL, FUNCTION, Member
+from bundle_runner.manifest import CALL, FUNCTION
 from bundler.archive.arguments import Arguments
 from bundler.archive.pickles.changed_globals import changed_globals
 from bundler.archive.pickles.code import Sources
-from bundler.archive.pickles.pickler import Needs, SourcePickler, Step, obstacle
+from bundler.archive.pickles.needs import Needs, Step
+from bundler.archive.pickles.pickler import SourcePickler, obstacle
 from bundler.archive.writer import Payload
 from bundler.config.machine import this_machine
-from bundler.scan.scanner import Extras
+from bundler.scan.seeds import Extras
 from bundler.scan.workspace import Workspace
 
 _SECRET_NAME = re.compile(r"PASSWORD|PASSWD|SECRET|TOKEN$|(API|ACCESS|PRIVATE)_?KEY$")
@@ -32,88 +32,62 @@ def pack_call(
     function: Callable[..., object] | None,
     is_importable: bool,
     arguments: Arguments,
-    scratch: Path,
 ) -> tuple[list[Payload], Extras]:
     """`function` is None for a target that was only named, and so has no live values."""
     needs = Needs(workspace, Sources(workspace.project), "the arguments hold one of its objects")
     labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
     needs.values += labelled
-    payloads = [_dump(arguments, CALL, scratch, needs)]
+    payloads = [Payload.of(CALL, _dump(arguments, needs))]
     if function is not None:
         needs.why = "the function uses it"
-        payloads += _pack_function(function, is_importable, scratch, needs)
+        payloads += _pack_function(function, is_importable, needs)
     _refuse_secrets(needs)
     _refuse_foreign_bytecode(needs)
-    extras = Extras(
-        needs.modules,
-        frozenset(needs.names),
-        frozenset(needs.globals),
-        tuple(source.fragment() for source in needs.files.values()),
-        {
-            _near(text, workspace): label
-            for label, value in needs.values[len(labelled) :]
-            for text in _texts(value)
-        },
-        {
-            _near(text, workspace) if isinstance(value, Path) else text: label
-            for label, value in labelled
-            for text in _texts(value)
-        },
+    of_globals = (text for _, value in needs.values[len(labelled) :] for text in _texts(value))
+    # A Path into the project is moved to the job's copy of it; a string stays as it is.
+    of_arguments = {
+        _near(text, workspace) if isinstance(text, Path) else text: label
+        for label, value in labelled
+        for text in _texts(value)
+    }
+    return payloads, Extras(
+        modules=needs.modules,
+        names=frozenset(needs.names),
+        globals=frozenset(needs.globals),
+        fragments=tuple(source.fragment() for source in needs.files.values()),
+        global_texts=tuple(sorted({_near(text, workspace) for text in of_globals})),
+        argument_texts=of_arguments,
     )
-    return payloads, extras
 
 
 def _pack_function(
-    function: Callable[..., object], is_importable: bool, scratch: Path, needs: Needs
+    function: Callable[..., object], is_importable: bool, needs: Needs
 ) -> list[Payload]:
     restored: list[tuple[str, str, object]] = []
 
-    def values(pickler: SourcePickler) -> tuple[object]:
-        # Late, since pickling the function is what shows which modules it uses.
+    def find_changes() -> tuple[object]:
         for module, name, value in changed_globals(needs):
-            restored.append((module, name, pickler.portable(f"the global {name!r}", value)))
+            restored.append((module, name, needs.portable(f"the global {name!r}", value)))
         return (restored,)
-
-    def step(pickler: SourcePickler) -> Step:
-        late = Step(list, lambda: values(pickler))
-        return Step(revive.restore_globals, lambda: (None if is_importable else function, late))
 
     if is_importable:
         needs.imported.append((function, set()))
     needs.values.append(("the function", function))
-    payload = _dump(None, FUNCTION, scratch, needs, step)
-    return [payload] if restored or not is_importable else []
+    # The changes come second, since pickling the function is what shows which modules it uses.
+    arguments = (None if is_importable else function, Step(list, find_changes))
+    pieces = _dump(Step(revive.restore_globals, lambda: arguments), needs)
+    return [Payload.of(FUNCTION, pieces)] if restored or not is_importable else []
 
 
-def _dump(
-    value: object,
-    path: str,
-    scratch: Path,
-    needs: Needs,
-    make: Callable[[SourcePickler], Step] | None = None,
-) -> Payload:
-    file = scratch / path.replace("/", "-")
-    with open(file, "wb") as output:
-        sink = _HashingSink(output)
-        pickler = SourcePickler(cast(IO[bytes], sink), needs)
-        try:
-            pickler.dump(make(pickler) if make else value)
-        except OSError:
-            raise
-        except Exception as error:
-            raise _blame(error, needs) from None
-        return Payload(Member(path, sink.digest.hexdigest(), output.tell()), file)
-
-
-class _HashingSink:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.digest = file, hashlib.sha256()
-
-    def write(self, data: Any) -> None:
-        # An array arrives as a view of its own memory, and is never copied.
-        view = data.raw() if hasattr(data, "raw") else data
-        self.digest.update(view)
-        self._file.write(view)
+def _dump(value: object, needs: Needs) -> list[memoryview]:
+    """An array's piece is a view of its own memory, so it is not copied until it is written."""
+    pieces: list[memoryview] = []
+    sink = SimpleNamespace(write=lambda data: pieces.append(pickle.PickleBuffer(data).raw()))
+    try:
+        SourcePickler(cast(IO[bytes], sink), needs).dump(value)
+    except Exception as error:
+        raise _blame(error, needs) from None
+    return pieces
 
 
 def _blame(error: Exception, needs: Needs) -> BundleError:
@@ -136,7 +110,9 @@ def _refuse_secrets(needs: Needs) -> None:
         v: name for name, v in variables.items() if _SECRET_NAME.search(name) and len(v) >= 8
     }
     for label, value in needs.values if secrets else ():
-        for name in (name for text in _texts(value) for v, name in secrets.items() if v in text):
+        for name in (
+            name for text in _texts(value) for v, name in secrets.items() if v in str(text)
+        ):
             raise BundleError(
                 f"{label} holds the value of {name}, and a bundle must hold no secret",
                 f"read os.environ[{name!r}] inside the function, and ship with --secret {name}",
@@ -153,11 +129,11 @@ def _refuse_foreign_bytecode(needs: Needs) -> None:
         )
 
 
-def _texts(value: object, depth: int = 3) -> Iterator[str]:
+def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:
     """The short strings and paths in a value, near its surface."""
     if isinstance(value, (str, Path)):
         if len(text := str(value)) < 4096 and text and "\0" not in text:
-            yield text
+            yield value
     elif isinstance(value, CellType):
         yield from _texts(value.cell_contents if value != CellType() else None, depth)
     elif depth and isinstance(value, (list, tuple, set, dict)):
@@ -168,10 +144,10 @@ def _texts(value: object, depth: int = 3) -> Iterator[str]:
             for text in _texts(item, depth - 1)
         )
         yield from itertools.islice(inner, _MOST_TEXTS)
-    elif depth and not callable(value) and not isinstance(value, type(os)):
+    elif depth and not callable(value) and not isinstance(value, ModuleType):
         yield from _texts(getattr(value, "__dict__", None), depth - 1)
 
 
-def _near(text: str, workspace: Workspace) -> str:
+def _near(text: str | Path, workspace: Workspace) -> str:
     project = workspace.project
-    return project.show(Path(text)) if Path(text).is_relative_to(project.root) else text
+    return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)

@@ -10,53 +10,18 @@ import io
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path, PosixPath
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 from bundle_runner import pickling, revive
 from bundler.archive.pickles import code as tracing
-from bundler.archive.pickles.code import SourceFile, Sources
-from bundler.scan.workspace import Workspace
+from bundler.archive.pickles.code import SourceFile
+from bundler.archive.pickles.needs import Needs, Step
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _PLAIN = (bool, int, float, str, bytes, list, tuple, dict, set, type(None))
-
-
-@dataclass
-class Needs:
-    """What pickling has shown."""
-
-    workspace: Workspace
-    sources: Sources
-    why: str = ""
-    modules: dict[str, str] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)  # Classes and functions that are named.
-    globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
-    files: dict[Path, SourceFile] = field(default_factory=dict)
-    bytecode: list[str] = field(default_factory=list)  # What had no source.
-    values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
-    # Project code that the job will import, with the attribute names that may be looked up on it.
-    imported: list[tuple[object, set[str]]] = field(default_factory=list)
-
-    def is_script(self, module: str | None) -> bool:
-        """Whether the job cannot import this module."""
-        if module in ("__main__", "__mp_main__"):
-            return True
-        is_source = str(getattr(sys.modules.get(module or ""), "__file__", "")).endswith(".py")
-        return is_source and self.workspace.finder.find(module or "") is None
-
-
-class Step:
-    """A call that loading the pickle makes. Its arguments may be worked out late."""
-
-    def __init__(
-        self, function: Callable[..., object], arguments: Callable[[], tuple[Any, ...]]
-    ) -> None:
-        self.function, self.arguments = function, arguments
 
 
 class SourcePickler(pickling.Pickler):
@@ -91,6 +56,8 @@ class SourcePickler(pickling.Pickler):
         if isinstance(module, str) and not self._needs.is_script(module):
             self._needs.modules.setdefault(module, self._needs.why)
             self._needs.imported.append((obj, set()))
+            if hasattr(obj, "__qualname__") and pickling.is_found_by_name(obj):
+                self._needs.names.add(f"{module}.{obj.__qualname__}")
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented and module is None and not isinstance(obj, BaseException):
             self._ordinary.add(type(obj))
@@ -119,7 +86,7 @@ class SourcePickler(pickling.Pickler):
     def _reduce_definition(self, obj: Any) -> Any:
         needs = self._needs
         if isinstance(obj, ModuleType):
-            return revive.import_modules, self._module_arguments(obj, set())
+            return revive.import_modules, self._needs.module_arguments(obj, set())
         is_named = pickling.is_found_by_name(obj)
         if is_named and not needs.is_script(obj.__module__):
             needs.modules.setdefault(obj.__module__, needs.why)
@@ -146,7 +113,7 @@ class SourcePickler(pickling.Pickler):
         module = module if is_own_namespace else "__main__"
         values: dict[str, object] = {}
         if is_script:
-            values = self._globals(function.__globals__, tracing.globals_read(code), code)
+            values = self._needs.globals_for(function.__globals__, tracing.globals_read(code), code)
             if is_named and "." not in function.__qualname__:
                 values[function.__name__] = function
         else:
@@ -158,8 +125,8 @@ class SourcePickler(pickling.Pickler):
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(
             function
         )
-        arguments = (self._code(function, module, is_script), self._namespace(module), cells)
-        state = (attributes, self._namespace(module), values)
+        arguments = (self._code(function, module, is_script), self._needs.namespace(module), cells)
+        state = (attributes, self._needs.namespace(module), values)
         return revive.make_function, arguments, state, None, None, revive.fill
 
     def _code(self, function: FunctionType, module: str, is_script: bool) -> Step:
@@ -177,7 +144,7 @@ class SourcePickler(pickling.Pickler):
             return Step(marshal.loads, lambda: (marshal.dumps(tracing.without_paths(code)),))
         where = (code.co_name, code.co_firstlineno, ordinal)
         if is_script:
-            return Step(revive.load_code, lambda: (self._carry(source), *where))
+            return Step(revive.load_code, lambda: (self._needs.carry(source), *where))
         return Step(revive.load_module_code, lambda: (module, *where))
 
     def _reduce_statement(self, obj: Any, name: str) -> Any:
@@ -200,9 +167,13 @@ class SourcePickler(pickling.Pickler):
         attributes = {}
         if type(obj) in (type, abc.ABCMeta):
             attributes = {k: v for k, v in vars(obj).items() if type(v) in _PLAIN and k[0] != "_"}
-        where = (self._carry(source), statement.lineno, self._namespace(module))
-        arguments = (*where, self._globals(namespace, early, code), name)
-        state = (attributes, self._namespace(module), self._globals(namespace, late, code))
+        where = (self._needs.carry(source), statement.lineno, self._needs.namespace(module))
+        arguments = (*where, self._needs.globals_for(namespace, early, code), name)
+        state = (
+            attributes,
+            self._needs.namespace(module),
+            self._needs.globals_for(namespace, late, code),
+        )
         return revive.run_statement, arguments, state, None, None, revive.fill
 
     def _find_statement(
@@ -223,37 +194,6 @@ class SourcePickler(pickling.Pickler):
                 return source, (holding or statements)[-1]
         return None
 
-    def _globals(
-        self, namespace: dict[str, Any], names: Iterable[str], code: CodeType
-    ) -> dict[str, object]:
-        values: dict[str, object] = {}
-        for name in names:
-            if name in namespace and name not in ("__builtins__", "__name__"):
-                values[name] = self.portable(f"the global {name!r}", namespace[name], code)
-        return values
-
-    def portable(self, label: str, value: object, code: CodeType | None = None) -> object:
-        """A global's value, in the form that the job should get."""
-        self._needs.values.append((label, value))
-        if isinstance(value, ModuleType) and code:
-            arguments = self._module_arguments(value, tracing.attributes_named(code))
-            return Step(revive.import_modules, lambda: arguments)
-        if isinstance(value, str) and (place := self._place(value)):
-            return Step(str, lambda: (Step(revive.project_path, lambda: (place,)),))
-        return value
-
-    def _module_arguments(
-        self, module: ModuleType, attributes: set[str]
-    ) -> tuple[str, tuple[str, ...]]:
-        names = [module.__name__]
-        for name in names:
-            inner = (f"{name}.{attribute}" for attribute in sorted(attributes))
-            names += [n for n in inner if getattr(sys.modules.get(n), "__name__", None) == n]
-        for name in names:
-            self._needs.modules.setdefault(name, self._needs.why)
-        self._needs.imported.append((module, attributes))
-        return names[0], tuple(names[1:])
-
     def _reduce_cell(self, cell: CellType) -> Any:
         try:
             return revive.make_cell, (), (cell.cell_contents,), None, None, revive.fill_cell
@@ -261,27 +201,9 @@ class SourcePickler(pickling.Pickler):
             return revive.make_cell, ()
 
     def _reduce_path(self, path: Path) -> Any:
-        place = self._place(str(path))
+        place = self._needs.place(str(path))
         # Not by its class, which has moved between modules from one Python to the next.
         return (revive.project_path, (place,)) if place else (revive.plain_path, (str(path),))
-
-    def _place(self, text: str) -> str | None:
-        """An absolute path into the project means the same file in the job's copy of it."""
-        project = self._needs.workspace.project
-        if (
-            text.startswith("/")
-            and project.root != Path("/")
-            and Path(text).is_relative_to(project.root)
-        ):
-            return os.path.relpath(text, project.cwd)
-        return None
-
-    def _carry(self, source: SourceFile) -> str:
-        self._needs.files[source.file] = source
-        return os.path.relpath(source.file, self._needs.workspace.project.cwd)
-
-    def _namespace(self, module: str) -> Step:
-        return Step(revive.namespace, lambda: (module, self._needs.is_script(module)))
 
 
 def obstacle(value: object, needs: Needs) -> Exception | None:

@@ -54,6 +54,7 @@ class Facts:
     imports: list[Import] = field(default_factory=list)
     paths: list[PathUse] = field(default_factory=list)
     dynamic_imports: list[Mention] = field(default_factory=list)
+    dotted_texts: list[Mention] = field(default_factory=list)  # They may be modules' names.
     dynamic_sys_paths: list[Mention] = field(default_factory=list)
     metadata_lookups: list[Mention] = field(default_factory=list)
     plugin_groups: list[Mention] = field(default_factory=list)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import hashlib
 import io
 import pickle
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -74,12 +75,8 @@ class Parser:
         if key in self._entries:
             cached: T = pickle.loads(self._entries[key])
             return cached
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, _DEEPEST_EXPRESSION))  # Generated code nests deeply.
-        try:
+        with _room_for_trees():
             value = make()
-        finally:
-            sys.setrecursionlimit(limit)
         self._entries[key], self._changed = pickle.dumps(value), True
         return value
 
@@ -101,6 +98,20 @@ class Parser:
                 raise
             tree: ast.Module = _TreeUnpickler(io.BytesIO(reply.stdout)).load()
             return tree
+
+
+@contextmanager
+def _room_for_trees() -> Iterator[None]:
+    """Generated code nests deeply, and the collector would scan the many new nodes in vain."""
+    limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(max(limit, _DEEPEST_EXPRESSION))
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if was_collecting:
+            gc.enable()
 
 
 class _TreeUnpickler(pickle.Unpickler):

@@ -20,6 +20,7 @@ _CATCHES_IMPORT_ERROR = {"ImportError", "ModuleNotFoundError", "Exception", "Bas
 _MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
 _PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
 _FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
+_DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
 _SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup")
 
@@ -291,8 +292,11 @@ class _Reader:
         if type(node.value) is str:
             if "://" in node.value and (url := _URL.match(node.value)):
                 self._add_sign(url[0], node.lineno)
-            elif not self.inside_path:
-                self._add_path(node.value, node.lineno, "text")
+            elif "." in node.value or "/" in node.value:
+                if self.at.need and (name := _DOTTED_NAME.fullmatch(node.value)):
+                    self.facts.dotted_texts.append(Mention(name[1], node.lineno))
+                if not self.inside_path:
+                    self._add_path(node.value, node.lineno, "text")
 
     def on_BinOp(self, node: ast.BinOp | ast.JoinedStr) -> None:
         is_join = isinstance(node, ast.BinOp) and type(node.op) is ast.Div
@@ -362,7 +366,10 @@ class _Reader:
         else:
             self._add_path(with_gaps(text) if is_pattern else text, node.lineno, use)
         was_inside, self.inside_path = self.inside_path, True
-        self.visit_children(node)
+        if isinstance(node, ast.Constant):
+            self.on_Constant(node)
+        else:
+            self.visit_children(node)
         self.inside_path = was_inside
         return text
 

@@ -1,0 +1,118 @@
+"""Settles the pins for the target. An index is asked only where installed metadata is not enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from bundle_runner.errors import BundleError
+from bundle_runner.indexes import Indexes
+from bundle_runner.manifest import Pin
+from bundler.config.machine import this_machine
+from bundler.pin.closure import Closure
+from bundler.pin.declared import exact_version
+from bundler.pin.resolvers import Question, Unreachable, resolve
+from bundler.scan.findings import label
+
+
+@dataclass(frozen=True)
+class Wishes:
+    closure: Closure
+    asked: dict[str, Requirement]  # Declared, and not satisfied by what is installed.
+    runtime: dict[str, Pin]
+    locked: dict[str, str]
+    indexes: Indexes
+
+    @property
+    def known(self) -> dict[str, Pin]:
+        return self.closure.pins | self.runtime
+
+    @property
+    def differs_from_here(self) -> bool:
+        workspace = self.closure.workspace
+        is_foreign = workspace.target != workspace.environment.machine
+        return bool(self.asked or (is_foreign and self.closure.pins))
+
+
+def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
+    """The pins, and whether they name every dependency."""
+    closure = wishes.closure
+    content, findings = closure.workspace.content, closure.findings
+    if not wishes.differs_from_here and not content.hashes:
+        # The code runs here without these, so the job is given the same.
+        for requirement, site in closure.lacking.values():
+            message = f"{label(site.node)} requires {requirement.name}, which is not installed here"
+            hint = f"install it, or --exclude {requirement.name}"
+            findings.report("warning", "incomplete-environment", findings.root, message, hint)
+        return list(wishes.known.values()), True
+    try:
+        return list(_explained(resolve(_question(wishes)), wishes)), True
+    except Unreachable:
+        if content.hashes or content.wheels:
+            raise
+    target = closure.workspace.target
+    message = (
+        f"no package index answers, so the pins were not checked for {target.platform} and "
+        f"Python {target.python}; the host will resolve whatever they lack"
+    )
+    findings.report("warning", "unresolved-pins", findings.root, message, "connect, and rebuild")
+    unresolved = (_as_declared(r, wishes.locked.get(key)) for key, r in wishes.asked.items())
+    return [*wishes.known.values(), *unresolved], False
+
+
+def _question(wishes: Wishes) -> Question:
+    closure, known = wishes.closure, wishes.known
+    content, target = closure.workspace.content, closure.workspace.target
+    # What the code imports keeps its version. The rest does too, where the target allows.
+    requirements = {
+        pin.spec
+        for key, pin in known.items()
+        if pin.direct or pin.url or key in wishes.runtime or not wishes.differs_from_here
+    }
+    requirements.update(map(str, [*wishes.asked.values(), *closure.for_sources]))
+    hashes = bool(content.hashes and not content.wheels)
+    for text in sorted(requirements) if hashes else ():
+        if "git+" in text:
+            raise BundleError(f"{text} comes from a repository, which has no hash", "add --wheels")
+    versions = wishes.locked | {key: pin.version for key, pin in known.items() if not pin.url}
+    return Question(
+        requirements=tuple(sorted(requirements)),
+        preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
+        target=target,
+        indexes=wishes.indexes,
+        hashes=hashes,
+        # pip-tools can resolve only for the interpreter that runs it.
+        with_uv=content.resolver == "uv" or not hashes or target != this_machine(),
+    )
+
+
+def _explained(answer: list[Pin], wishes: Wishes) -> Iterator[Pin]:
+    """The resolver's pins, with what we knew of each before."""
+    closure, known = wishes.closure, wishes.known
+    workspace, findings = closure.workspace, closure.findings
+    for pin in answer:
+        key = canonicalize_name(pin.name)
+        if asked := wishes.asked.get(key):
+            yield replace(pin, direct=True, extras=tuple(sorted(asked.extras)))
+        elif before := known.get(key):
+            if pin.version not in ("", before.version):
+                message = f"{before.name} is {before.version} here, and {pin.version} in the job"
+                findings.report("note", "version-changed", findings.root, message)
+            yield replace(before, version=pin.version or before.version, hashes=pin.hashes)
+        elif not workspace.selection.excludes_name(key):
+            if key not in closure.lacking:
+                findings.link(findings.root, f"dist:{key}", "another pin requires it on the target")
+            yield pin
+
+
+def _as_declared(requirement: Requirement, locked: str | None) -> Pin:
+    version = exact_version(requirement) or locked or ""
+    if not version and not requirement.url:
+        raise BundleError(
+            f"{requirement} is not installed here, and no package index answers",
+            f"install it, or give its version: --require {requirement.name}==VERSION",
+        )
+    return Pin(requirement.name, version, True, tuple(sorted(requirement.extras)), requirement.url)
