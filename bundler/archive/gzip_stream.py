@@ -7,7 +7,8 @@ import zlib
 from typing import BinaryIO
 
 _HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
-_DEFAULT_LEVEL = 4
+_DEFAULT_LEVEL = 2
+_LARGEST_BLOCK = 0xFFFF
 _LARGE = 1 << 20
 _HUGE = 16 << 20
 
@@ -33,7 +34,14 @@ class GzipStream:
 
     def write(self, data: bytes | memoryview) -> None:
         self._crc, self._size = zlib.crc32(data, self._crc), self._size + len(data)
-        self._file.write(self._deflate.compress(data))
+        if self._level:
+            self._file.write(self._deflate.compress(data))
+            return
+        # Stored blocks, which zlib would copy twice on their way.
+        view = memoryview(data)
+        for start in range(0, len(view), _LARGEST_BLOCK):
+            block = view[start : start + _LARGEST_BLOCK]
+            self._file.writelines([struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF), block])
 
     def finish(self) -> None:
         self._file.write(self._deflate.flush() + struct.pack("<II", self._crc, self._size % 2**32))

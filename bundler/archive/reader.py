@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bundle_runner import records
 from bundle_runner.errors import BundleError
 from bundle_runner.manifest import MANIFEST, Manifest, Member, parse_manifest
 from bundle_runner.records import ShapeError
@@ -53,7 +54,8 @@ def members(bundle: Bundle) -> Iterator[tuple[Member, Iterator[bytes]]]:
     expected = {member.path: member for member in bundle._manifest.files}
     seen = {MANIFEST}
     with _opened(bundle.path) as archive:
-        if parse_and_validate(_manifest_bytes(archive)).id != bundle.id:
+        raw = _manifest_bytes(archive)
+        if raw != records.encode(bundle._manifest) and parse_and_validate(raw).id != bundle.id:
             raise ShapeError("it was replaced while in use")
         while header := archive.next():
             _check_header(header)

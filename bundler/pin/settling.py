@@ -1,4 +1,4 @@
-"""Settles the pins for the target. An index is asked only where installed metadata is not enough."""
+"""Settles the pins for the target. An index is asked only if installed metadata will not do."""
 
 from __future__ import annotations
 

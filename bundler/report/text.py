@@ -77,8 +77,9 @@ def _tree(sources: Sequence[SourceFile]) -> list[str]:
     rows = list(_rows(files, 1))
     for depth in range(2, 12):
         deeper = list(_rows(files, depth))
-        if len(deeper) <= _TREE_ROWS:
-            rows = deeper
+        if len(deeper) > _TREE_ROWS:
+            break
+        rows = deeper
     hidden = max(len(rows) - 2 * _TREE_ROWS, 0)
     rows = rows[: 2 * _TREE_ROWS]
     width = min(max((len(name) for name, _ in rows), default=0), 70)

@@ -154,6 +154,8 @@ class Data:
                 message = "builds a path whose file name is computed"
                 self.walk.findings.report("warning", "dynamic-path", site, message, _SETTLE)
             return
+        if not os.path.isdir(fixed):
+            return
         wildcards = glob.escape(rest).replace(GAP, "*").replace(ANY_DEPTH, "**")
         for name in sorted(
             glob.glob(re.sub(r"\*{3,}", "*", wildcards), root_dir=fixed, recursive=True)
@@ -165,7 +167,7 @@ class Data:
         selection, findings = self.walk.workspace.selection, self.walk.findings
         ignored = []
         for file in files:
-            if file in self._code or file.name.endswith(".bundle.tar.gz"):
+            if file in self._code or file in self._inferred or file.name.endswith(".bundle.tar.gz"):
                 continue
             if selection.excludes(file):
                 findings.leave_out(site, f"file:{file}", "--exclude names it")
@@ -175,7 +177,7 @@ class Data:
                 hint = "pass each value with --secret NAME, and say so with --exclude"
                 findings.report("warning", "secret-file", site, message, hint)
             else:
-                is_news = file not in selection.included and file not in self._inferred
+                is_news = file not in selection.included
                 self.add(file, home, site, "names it")
                 if is_news:
                     self._inferred[file] = site

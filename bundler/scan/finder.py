@@ -97,19 +97,14 @@ class Finder:
 
     def names_of(self, path: Path) -> list[str]:
         """The names under which a file or folder can be imported, the shortest first."""
-        bare = path.parent if path.name == "__init__.py" else path.with_suffix("")
-        names = []
-        for root in filter(bare.is_relative_to, self.roots):
-            parts = bare.relative_to(root).parts
-            module = self.find(".".join(parts)) if parts else None
-            if (
-                module
-                and all(map(_IMPORTABLE.fullmatch, parts))
-                and path in (module.file, *module.folders)
-            ):
-                names.append(module.name)
-            elif path == root:
-                names.append("")
+        bare = str(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
+        names = [""] if path in self.roots else []
+        for prefix in (f"{root}{os.sep}" for root in self.roots):
+            parts = bare.removeprefix(prefix).split(os.sep)
+            if bare.startswith(prefix) and all(map(_IMPORTABLE.fullmatch, parts)):
+                module = self.find(".".join(parts))
+                if module and path in (module.file, *module.folders):
+                    names.append(module.name)
         return sorted(names, key=len)
 
     def top_names(self, distribution: Distribution) -> list[str]:

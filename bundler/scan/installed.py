@@ -132,7 +132,8 @@ class Installed:
         return [d for d in self._by_key.values() if d.is_editable and d.key != OUR_DISTRIBUTION]
 
     def site_of(self, file: Path) -> Path | None:
-        return next((folder for folder in file.parents if folder in self._by_site), None)
+        text = str(file)  # Comparing paths part by part is slow enough to matter here.
+        return next((site for site in self._by_site if text.startswith(f"{site}{os.sep}")), None)
 
     def owner_of(self, file: Path) -> Distribution | None:
         site = self.site_of(file)

@@ -101,7 +101,7 @@ def _link_globals(walk: Walk, entry: Entry) -> None:
         for link in links:
             if _binds(link.statement, meaning, unit.module.package):
                 site = link.site._replace(node=walk.findings.root.node)
-                walk.findings.link(site, link.target, f"reads {name}")
+                walk.findings.link(site, link.target, f"gives the global {name}")
 
 
 def _binds(statement: Import, meaning: str, package: str) -> bool:

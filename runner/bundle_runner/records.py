@@ -91,10 +91,12 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
 
 
 def _convert_record(kind: Any, table: Mapping[str, Any], where: str, strict: bool) -> Any:
-    types, required = _fields(kind)
+    types, exact, required = _fields(kind)
     fields = {}
     for key, value in table.items():
-        if key in types:
+        if type(value) in exact.get(key, ()):  # Most are, and a manifest may have many thousands.
+            fields[key] = value
+        elif key in types:
             fields[key] = _convert(types[key], value, _inside(where, key), strict)
         elif strict:
             hint = suggest(key, types, f"the keys are: {', '.join(types)}")
@@ -106,11 +108,14 @@ def _convert_record(kind: Any, table: Mapping[str, Any], where: str, strict: boo
 
 
 @functools.cache
-def _fields(kind: Any) -> tuple[dict[str, Any], list[str]]:
+def _fields(kind: Any) -> tuple[dict[str, Any], dict[str, set[Any]], list[str]]:
     fields = dataclasses.fields(kind)
     unset = dataclasses.MISSING
     required = [f.name for f in fields if f.default is unset and f.default_factory is unset]
-    return get_type_hints(kind), required
+    types = get_type_hints(kind)
+    choices = {k: get_args(t) if type(None) in get_args(t) else [t] for k, t in types.items()}
+    exact = {key: {t for t in ts if t in (*_KINDS, type(None))} for key, ts in choices.items()}
+    return types, exact, required
 
 
 def _inside(where: str, key: str) -> str:
@@ -126,7 +131,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """Writes beside `path` and renames, so that no reader ever sees half a file."""
     partial = path.with_name(f".{os.urandom(6).hex()}.partial")
     try:
-        with open(partial, "xb") as file:
+        with open(partial, "xb", buffering=1 << 20) as file:
             yield file
         os.replace(partial, path)
     finally:

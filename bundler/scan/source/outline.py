@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
-from libcst import matchers as m
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import (
     BuiltinAssignment,
@@ -26,18 +25,12 @@ _PLAIN_DECORATORS = {
     *("dataclass", "total_ordering", "no_grad", "inference_mode", "jit", "njit", "remote"),
 }
 _ALWAYS_DEFINED = {*dir(builtins), "__file__", "__path__", "__class__", "__annotations__"}
-_MAIN_GUARD = m.If(
-    test=m.Comparison(
-        left=m.Name("__name__"),
-        comparisons=[m.ComparisonTarget(m.Equal(), m.SimpleString(m.MatchRegex(".__main__.")))],
-    ),
-    orelse=None,
-)
 
 
 def read_outline(source: bytes) -> Outline:
     wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
     module, spans = wrapper.module, wrapper.resolve(PositionProvider)
+    text = source.splitlines()
     scopes = {scope for scope in wrapper.resolve(ScopeProvider).values() if scope}
     bound: dict[int, set[str]] = defaultdict(set)
     read: dict[int, set[str]] = defaultdict(set)
@@ -68,7 +61,7 @@ def read_outline(source: bytes) -> Outline:
             among(read, node) | among(undefined, node),
             _effect(node),
             _split_imports(module, node),
-            is_marked=b"noqa" in b"".join(source.splitlines()[lines(node).start - 1 :][:1]),
+            is_marked=b"noqa" in text[lines(node).start - 1],
         )
         for node in module.body
     )
@@ -133,43 +126,55 @@ def _decorators(node: cst.FunctionDef | cst.ClassDef) -> tuple[str, ...]:
 
 
 def _effect(node: cst.CSTNode) -> Effect:
-    if m.matches(node, _MAIN_GUARD):
-        return Effect.UNREACHED
-    if isinstance(node, (cst.FunctionDef, cst.ClassDef)):
-        if not set(_decorators(node)) <= _PLAIN_DECORATORS:
+    # Plain patterns, because importing `libcst.matchers` takes half a second.
+    match node:
+        case cst.If(test=cst.Comparison(cst.Name("__name__"), [test]), orelse=None) if _is_main(
+            test
+        ):
+            return Effect.UNREACHED
+        case cst.FunctionDef() | cst.ClassDef() if not set(_decorators(node)) <= _PLAIN_DECORATORS:
             return Effect.ANY
-        is_derived = isinstance(node, cst.ClassDef) and (node.bases or node.keywords)
-        return Effect.SUBCLASSES if is_derived else Effect.NONE
-    if isinstance(node, (cst.Assign, cst.AnnAssign)):
-        targets = (
-            [t.target for t in node.targets] if isinstance(node, cst.Assign) else [node.target]
-        )
-        if any(m.findall(target, m.Attribute() | m.Subscript()) for target in targets):
+        case cst.ClassDef() if node.bases or node.keywords:
+            return Effect.SUBCLASSES
+        case cst.Assign() | cst.AnnAssign():
+            targets = node.targets if isinstance(node, cst.Assign) else [node.target]
+            if any(_holds(target, (cst.Attribute, cst.Subscript)) for target in targets):
+                return Effect.ANY
+            return Effect.CALLS if node.value and _holds(node.value, (cst.Call,)) else Effect.NONE
+        case cst.ImportFrom(cst.Name("__future__")) | cst.ImportFrom(names=cst.ImportStar()):
             return Effect.ANY
-        return Effect.CALLS if node.value and m.findall(node.value, m.Call()) else Effect.NONE
-    if isinstance(node, cst.ImportFrom):
-        is_future = m.matches(node, m.ImportFrom(module=m.Name("__future__")))
-        return Effect.ANY if is_future or isinstance(node.names, cst.ImportStar) else Effect.NONE
-    if isinstance(node, (cst.Import, cst.Pass)) or m.matches(node, m.Expr(m.SimpleString())):
-        return Effect.NONE
-    blocks = (cst.IndentedBlock, cst.SimpleStatementLine, cst.SimpleStatementSuite)
-    if isinstance(node, blocks):
-        return max(map(_effect, node.body), default=Effect.NONE)
-    if isinstance(node, (cst.If, cst.Else, cst.Try, cst.ExceptHandler, cst.Finally)):
-        parts = [getattr(node, name, None) for name in ("body", "orelse", "finalbody")]
-        effects = [_effect(part) for part in (*parts, *getattr(node, "handlers", ())) if part]
-        tests_by_call = isinstance(node, cst.If) and m.findall(node.test, m.Call())
-        return max(*effects, Effect.CALLS if tests_by_call else Effect.NONE)
+        case cst.FunctionDef() | cst.ClassDef() | cst.Import() | cst.ImportFrom() | cst.Pass():
+            return Effect.NONE
+        case cst.Expr(cst.SimpleString()):
+            return Effect.NONE
+        case (
+            cst.IndentedBlock(body) | cst.SimpleStatementLine(body) | cst.SimpleStatementSuite(body)
+        ):
+            return max(map(_effect, body), default=Effect.NONE)
+        case cst.If() | cst.Else() | cst.Try() | cst.ExceptHandler() | cst.Finally():
+            parts = [getattr(node, name, None) for name in ("body", "orelse", "finalbody")]
+            effects = [_effect(part) for part in (*parts, *getattr(node, "handlers", ())) if part]
+            tests_by_call = isinstance(node, cst.If) and _holds(node.test, (cst.Call,))
+            return max(*effects, Effect.CALLS if tests_by_call else Effect.NONE)
     return Effect.ANY
+
+
+def _is_main(test: cst.ComparisonTarget) -> bool:
+    value = getattr(test.comparator, "evaluated_value", None)
+    return isinstance(test.operator, cst.Equal) and value == "__main__"
+
+
+def _holds(node: cst.CSTNode, kinds: tuple[type[cst.CSTNode], ...]) -> bool:
+    return isinstance(node, kinds) or any(_holds(child, kinds) for child in node.children)
 
 
 def _split_imports(module: cst.Module, node: cst.CSTNode) -> dict[str, str]:
     """For `import a, b`: a statement for each name, so that one can stay without the other."""
-    if not m.matches(node, m.SimpleStatementLine([m.Import(names=[m.AtLeastN(n=2)])])):
-        return {}
     split: dict[str, str] = {}
-    for alias in cst.ensure_type(node.children[-2], cst.Import).names:
-        name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
-        code = module.code_for_node(alias.with_changes(comma=cst.MaybeSentinel.DEFAULT))
-        split[name] = f"{split[name]}, {code}" if name in split else code
+    match node:
+        case cst.SimpleStatementLine([cst.Import([_, _, *_] as aliases)]):
+            for alias in aliases:
+                name = alias.evaluated_alias or alias.evaluated_name.partition(".")[0]
+                code = module.code_for_node(alias.with_changes(comma=cst.MaybeSentinel.DEFAULT))
+                split[name] = f"{split[name]}, {code}" if name in split else code
     return split
