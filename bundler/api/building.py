@@ -13,6 +13,7 @@ from bundler.archive.builder import Order, build_bundle
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, read_table
+from bundler.config.resources import Resources
 from bundler.report.text import describe_notice
 from bundler.scan.environment import running_environment
 
@@ -44,7 +45,7 @@ def build(
         )
     project = Project.around()
     if cluster and not platform:
-        platform = find_cluster(cluster, project).platform
+        platform = find_cluster(cluster, project).platform_for(Resources())
     options = {"include": include, "exclude": exclude, "require": require, "python": python}
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")

@@ -32,7 +32,7 @@ class Payload:
     def of(cls, path: str, content: Content, executable: bool = False) -> Payload:
         modified = content.stat().st_mtime_ns if isinstance(content, Path) else None
         digest, size = hashlib.sha256(), 0
-        for chunk in _chunks(content):
+        for chunk in chunks_of(content):
             digest.update(chunk)
             size += len(chunk)
         return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
@@ -55,7 +55,7 @@ def _write_member(stream: GzipStream, payload: Payload) -> None:
     header.mode = 0o755 if member.executable else 0o644
     stream.write(header.tobuf(tarfile.PAX_FORMAT))
     is_sampled = False
-    for chunk in _chunks(content):
+    for chunk in chunks_of(content):
         # A pickle may open with a few bytes of names, which say nothing of the rest.
         if not is_sampled and len(chunk) >= min(member.size, SAMPLE):
             stream.adapt(member.size, chunk[-SAMPLE:])
@@ -66,7 +66,7 @@ def _write_member(stream: GzipStream, payload: Payload) -> None:
         raise BundleError(f"{content} changed while it was being packed", "build again")
 
 
-def _chunks(content: Content) -> Iterator[bytes | memoryview]:
+def chunks_of(content: Content) -> Iterator[bytes | memoryview]:
     if isinstance(content, Path):
         with open(content, "rb") as file:
             yield from iter(lambda: file.read(CHUNK), b"")

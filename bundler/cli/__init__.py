@@ -24,7 +24,8 @@ COMMANDS = {
     "result": "Wait for a job, and print what it returned.",
     "cancel": "End a job.",
     "pull": "Fetch the files that a job wrote.",
-    "cluster": "Show the configured clusters.",
+    "cluster": "Add, show and test clusters.",
+    "gc": "Remove unused code, uploads and venvs.",
 }
 
 

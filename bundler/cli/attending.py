@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from bundle_runner import rundir
 from bundle_runner.errors import HostError
 from bundler.cli import console
 from bundler.config.units import counted, show_size
@@ -130,7 +129,7 @@ def attend(job: Job[object], as_json: bool, with_log: bool) -> int:
         console.step("done", f"job {job.id} ({phases})")
     _list_outputs(job)
     if status.state == "succeeded":
-        report_job(job, status, as_json, text=None if as_json else _view(job).text)
+        report_job(job, status, as_json, text=None if as_json else job._view().text)
         return 0
     if status.failure and status.failure.traceback:
         console.say(status.failure.traceback.rstrip())
@@ -147,7 +146,7 @@ def report_job(job: Job[object], status: Status, as_json: bool, text: str | None
         return
     document = job_fields(job._record, status)
     if status.state == "succeeded":
-        view = _view(job)
+        view = job._view()
         document["result"] = view.text if view.json is None else json.loads(view.json)
     elif status.has_ended:
         error, failure = console.error_fields(job_error(job.id, status)), status.failure
@@ -192,10 +191,6 @@ def _follow(job: Job[object], with_log: bool) -> Status:
             console.step("granted", granted := news.granted)
         console.step(news.state, news.detail or f"job {job.id}")
     raise AssertionError("watch ends with the final status")
-
-
-def _view(job: Job[object]) -> rundir.ResultView:
-    return rundir.parse(rundir.ResultView, b"".join(job._read(rundir.RESULT_VIEW)))
 
 
 def _list_outputs(job: Job[object]) -> None:

@@ -12,6 +12,7 @@ from bundler.cli.options import call_options, content_options
 from bundler.cli.recipes import Recipe, announce, build_from
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
 from bundler.report.document import document_of
 
 
@@ -36,7 +37,9 @@ def build(
       bundle build train:fit --arg trials=8
     """
     started = time.monotonic()
-    platform = find_cluster(cluster, Project.around()).platform if cluster else None
+    platform = (
+        find_cluster(cluster, Project.around()).platform_for(Resources()) if cluster else None
+    )
     if output is None or output.is_dir():
         stem = re.sub(r"[^\w.]+", "-", target.rpartition("/")[2].replace(".py:", ":"))
         output = (output or Path()) / f"{stem}.bundle.tar.gz"

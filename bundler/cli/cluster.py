@@ -5,13 +5,22 @@ import json
 import click
 
 from bundler.cli import console
-from bundler.config.clusters import find_cluster, known_clusters
+from bundler.config.clusters import Cluster, find_cluster, known_clusters
+from bundler.config.presets import PRESETS
+from bundler.config.profiles import append_profile, new_cluster
 from bundler.config.project import Project
+from bundler.config.resources import Resources
+from bundler.config.units import parse_time
+from bundler.jobs.planning import Request
+from bundler.jobs.submit import find_places, host_of
+from bundler.jobs.survey import Survey, survey
+from bundler.report.text import printable
+from bundler.schedulers.capacity import describe_group
 
 
 @click.group()
 def cluster() -> None:
-    """Show the configured clusters.
+    """Add, show and test clusters.
 
     \b
     Example:
@@ -58,3 +67,86 @@ def show(name: str, as_json: bool) -> None:
             [(key, json.dumps(value, ensure_ascii=False)) for key, value in shown.items()]
         )
     )
+
+
+@cluster.command()
+@click.argument("name")
+@click.argument("host")
+@click.option("--ssh-config", metavar="FILE", help="Read this instead of ~/.ssh/config.")
+@console.json_flag
+def add(name: str, host: str, ssh_config: str | None, as_json: bool) -> None:
+    """Probe a site, and write its profile. HOST is [user@]host[:port], or an ssh_config alias.
+
+    \b
+    Example:
+      bundle cluster add alps me@login.alps.example
+    """
+    project = Project.around()
+    new = new_cluster(name, host, ssh_config)
+    request = Request(project, new, Resources())
+    agent = host_of(request)
+    find_places(agent, request)
+    found = survey(agent, new)
+    facts = _describe(found)
+    file = append_profile(new.name, _settings(new, found), facts)
+    if as_json:
+        console.answer_json({"name": new.name, "file": str(file), **vars(found)})
+    else:
+        console.answer("\n".join(map(printable, facts)))
+    console.step("wrote", f"{file}; try it with `bundle cluster doctor {new.name}`")
+
+
+@cluster.command()
+@click.argument("name", required=False)
+@click.option(
+    "--wait", default="5m", metavar="TIME", help="How long the job may take. [default: 5m]"
+)
+@console.json_flag
+def doctor(name: str | None, wait: str, as_json: bool) -> int:
+    """Try each step up to a tiny real job, and name the fix for what fails.
+
+    \b
+    Example:
+      bundle cluster doctor curnagl
+    """
+    from bundler.jobs.doctor import examine  # It brings in the whole scanner.
+
+    project, checks = Project.around(), []
+    request = Request(project, find_cluster(name, project), Resources())
+    for check in examine(request, parse_time(wait, "--wait")):
+        checks.append(check)
+        fix = f"\n  fix: {check.hint}" if check.hint else ""
+        if not as_json:
+            console.answer(
+                f"{'ok' if check.ok else 'FAILED':<7}{check.step:<11}{check.message}{fix}"
+            )
+    is_well = all(check.ok for check in checks)
+    if as_json:
+        console.answer_json({"ok": is_well, "checks": checks})
+    return int(not is_well)
+
+
+def _describe(found: Survey) -> list[str]:
+    network = {True: "reachable", False: "not reachable", None: "unknown, as there is no pip"}
+    return [
+        f"scheduler: {found.scheduler}, on {found.platform}",
+        *map(describe_group, found.groups),
+        f"accounts: {', '.join(found.accounts) or 'none listed'}",
+        f"Pythons: {', '.join(found.pythons + found.python_modules)}",
+        f"package index: {network[found.reaches_index]}",
+    ]
+
+
+def _settings(new: Cluster, found: Survey) -> dict[str, object]:
+    settings: dict[str, object] = {"host": new.host, "ssh_config": new.address.ssh_config}
+    settings |= {"scheduler": found.scheduler, "platform": found.platform}
+    if new.name in PRESETS:  # It knows the site better than a probe does.
+        return settings
+    with_gpus = sorted((g for g in found.groups if g.gpus), key=lambda g: "gpu" not in g.partition)
+    return settings | {
+        "gpu_partition": with_gpus[0].partition if with_gpus else None,
+        # A ship swaps it for the module of the bundle's own version.
+        "modules": found.python_modules[-1:],
+        "install": "upload" if found.reaches_index is False else None,
+        "resources.account": found.accounts[0] if len(found.accounts) == 1 else None,
+    }

@@ -24,6 +24,7 @@ from bundler.cli.recipes import Recipe, announce, build_from, last_recipe
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.jobs.job import Job
+from bundler.jobs.ledger import find_record
 from bundler.jobs.planning import Request, WrongPlatform
 from bundler.jobs.status import Status
 from bundler.jobs.submit import dry_run, host_of, submit
@@ -31,10 +32,11 @@ from bundler.jobs.submit import dry_run, host_of, submit
 
 def launch(what: str | None, cluster_name: str | None, flags: Flags) -> int:
     project = Project.around()
-    request = Request(project, find_cluster(cluster_name, project), resources_from(flags))
+    cluster, after = find_cluster(cluster_name, project), tuple(map(find_record, flags["after"]))
+    request = Request(project, cluster, resources_from(flags), after=after)
     recipe = _recipe(what, project, flags)
     if recipe:
-        bundle, request = _build(recipe, request, request.cluster.platform)
+        bundle, request = _build(recipe, request, request.cluster.platform_for(request.resources))
     else:
         bundle, request = _open(str(what), request, flags)
     if flags["dry_run"]:

@@ -70,6 +70,9 @@ resource_options = _together(
     _many("--secret", "secrets", "NAME", "Pass this variable's value in a private file."),
     _many("--mount", "mounts", "NAME=HOSTPATH", "Link the host's data into the working folder."),
     option("--workdir", metavar="HOSTPATH", help="Work in this existing folder instead."),
+    option("--image", metavar="IMAGE", help="Run inside this Apptainer image, or docker://NAME."),
+    option("--venv", metavar="NAME|HOSTPATH", help="Use this existing venv or conda environment."),
+    _many("--after", "after", "JOB", "Start only once this job has succeeded."),
     _switch("--rebuild-env", "Make the venv again."),
     option(
         "--ray/--no-ray", default=None, help="Start Ray. [default: if imported, or several nodes]"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -11,9 +12,11 @@ from urllib.parse import urlsplit
 from bundle_runner.errors import BundleError, suggest
 from bundler.config import folders
 from bundler.config.files import read_toml
+from bundler.config.machine import parse_platform
 from bundler.config.presets import PRESETS
 from bundler.config.project import Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
+from bundler.config.units import parse_mem
 
 LOCAL = "local"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
@@ -39,8 +42,9 @@ class Cluster:
     port: int | None = None
     ssh_config: str | None = None
     ssh: Literal["paramiko", "openssh"] = "paramiko"
-    scheduler: Literal["slurm", "host"] | None = None  # None is detected on connecting.
+    scheduler: Literal["slurm", "host", "allocation"] | None = None  # None is detected.
     platform: str | None = None
+    partition_platforms: dict[str, str] = field(default_factory=dict)  # Those that differ.
     python: str | None = None
     root: str = "~/.bundle"
     runs_root: str | None = None
@@ -50,7 +54,14 @@ class Cluster:
     gpu_modules: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     index_url: str | None = None
-    install: Literal["auto", "login", "job"] = "auto"
+    install: Literal["auto", "login", "job", "upload"] = "auto"
+    retention_days: int = 7  # 0 keeps everything.
+    binds: tuple[str, ...] = ()  # More of the host's folders, for an image to see.
+    # These four are for a host with no scheduler.
+    queue: str = "/tmp/bundle-queue"
+    total_cpus: int | None = None
+    total_mem: str | None = None
+    slurmray_ledger: str | None = None
     cpu_partition: str | None = None
     gpu_partition: str | None = None
     gpu_options: dict[str, str] = field(default_factory=dict)
@@ -61,6 +72,16 @@ class Cluster:
             raise BundleError(f"{self.host!r} is not a host", "write it as [user@]host[:port]")
         if self.index_url and "@" in urlsplit(self.index_url).netloc:
             raise BundleError("index_url holds credentials", "put them in ~/.netrc on the host")
+        if self.retention_days < 0:
+            raise BundleError("retention_days is below 0", "0 keeps everything")
+        if self.total_mem:
+            parse_mem(self.total_mem)
+        for platform in filter(None, (self.platform, *self.partition_platforms.values())):
+            parse_platform(platform)
+
+    @property
+    def is_here(self) -> bool:
+        return self.host == LOCAL
 
     @property
     def address(self) -> Address:
@@ -68,6 +89,11 @@ class Cluster:
         config = self.ssh_config and os.path.abspath(os.path.expanduser(self.ssh_config))
         port = int(port) if port else self.port
         return Address(self.name, host.strip("[]"), user or self.user, port, config, self.ssh)
+
+    def platform_for(self, asked: Resources) -> str | None:
+        """That of the compute nodes, if the profile says."""
+        platform = self.partition_platforms.get(self.complete(asked).partition or "", self.platform)
+        return parse_platform(platform) if platform else None
 
     def complete(self, asked: Resources) -> Resources:
         """`asked`, with this cluster's defaults and modules."""
@@ -130,9 +156,8 @@ def _default_name(project: Project) -> str:
 
 
 def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
-    local = {"host": LOCAL, "scheduler": "host", "root": str(folders.local_root())}
     layers = [
-        ("the presets", {LOCAL: local, **PRESETS}),
+        ("the presets", {LOCAL: _local_preset(), **PRESETS}),
         (str(folders.config_file()), _user_settings().get("clusters", {})),
         (project.settings_origin, project.settings.get("clusters", {})),
     ]
@@ -140,6 +165,20 @@ def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
         if not isinstance(tables, dict):
             raise BundleError(f"{origin}: clusters must be a table", "write [clusters.NAME]")
     return [(origin, {k.lower(): v for k, v in tables.items()}) for origin, tables in layers]
+
+
+def _local_preset() -> dict[str, object]:
+    preset: dict[str, object] = {
+        "host": LOCAL,
+        "scheduler": "host",
+        "root": str(folders.local_root()),
+    }
+    if os.environ.get("BUNDLE_HOME"):
+        preset["queue"] = str(folders.local_root() / "queue")
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if os.environ.get("SLURM_JOB_ID") and nodes.isdigit() and shutil.which("srun"):
+        preset |= {"scheduler": "allocation", "resources": {"nodes": int(nodes)}}
+    return preset
 
 
 def _user_settings() -> dict[str, Any]:

@@ -8,10 +8,20 @@ PRESETS: dict[str, dict[str, object]] = {
         "host": "curnagl.dcsr.unil.ch",
         "scheduler": "slurm",
         "platform": "linux-x86_64",
+        "partition_platforms": {"gpu-gh": "linux-aarch64"},
         "modules": ["gcc/13.2.0", "python/3.12.1"],
         "gpu_modules": ["cuda/12.6.2", "cudnn/9.2.0.82-12"],
         "cpu_partition": "cpu",
         "gpu_partition": "gpu",
         "gpu_options": {"gres-flags": "enforce-binding"},
+    },
+    # ISIPOL09, a server with two GPUs at the same university. Some of its users run slurmray.
+    "desi": {
+        "host": "130.223.73.209",
+        "scheduler": "host",
+        "platform": "linux-x86_64",
+        "total_cpus": 24,
+        "total_mem": "120G",
+        "slurmray_ledger": "/tmp/slurmray_desi_resources.json",
     },
 }

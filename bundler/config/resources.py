@@ -31,6 +31,8 @@ class Resources:
     secrets: tuple[str, ...] = ()
     mounts: dict[str, str] = field(default_factory=dict)
     workdir: str | None = None
+    image: str | None = None
+    venv: str | None = None
     rebuild_env: bool | None = None
     ray: bool | None = None
     options: dict[str, str] = field(default_factory=dict)  # For the scheduler; "" is a bare flag.

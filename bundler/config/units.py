@@ -31,7 +31,7 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
-def parse_time(text: str) -> int:
+def parse_time(text: str, flag: str = "--time") -> int:
     """In seconds."""
     clean, seconds = text.strip().lower(), 0.0
     if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", clean):
@@ -42,12 +42,12 @@ def parse_time(text: str) -> int:
         seconds = sum(float(n) * _SECONDS_PER[unit[0]] for n, unit in re.findall(_SPAN, clean))
     elif pair := re.fullmatch(r"([0-9]+):([0-9]+)", clean):
         raise BundleError(
-            f"--time {text!r} is ambiguous: Slurm reads minutes and seconds, LSF hours and minutes",
+            f"{flag} {text!r} is ambiguous: Slurm reads minutes and seconds, LSF hours and minutes",
             f"write {int(pair[1])}h{int(pair[2])}m or {int(pair[1])}m{int(pair[2])}s",
         )
     if not seconds:
         raise BundleError(
-            f"--time {text!r} is not a length of time", "write 90m, 2h, 01:30:00 or 2-00:00:00"
+            f"{flag} {text!r} is not a length of time", "write 90m, 2h, 01:30:00 or 2-00:00:00"
         )
     return math.ceil(seconds)
 
@@ -59,6 +59,15 @@ def show_size(count: int) -> str:
             break
         size /= 1000
     return f"{size:.0f} {unit}" if unit == "B" or size >= 10 else f"{size:.1f} {unit}"
+
+
+def show_mem(mib: int) -> str:
+    return f"{mib // 1024}G" if mib >= 10240 or mib % 1024 == 0 else f"{mib}M"
+
+
+def show_time(seconds: int) -> str:
+    """In the largest unit that is exact."""
+    return next(f"{seconds // n}{unit}" for unit, n in _SECONDS_PER.items() if seconds % n == 0)
 
 
 def counted(count: int, noun: str) -> str:

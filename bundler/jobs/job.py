@@ -125,6 +125,9 @@ class Job(Generic[T]):
             raise HostError(message, "it may have been purged: ship the job again")
         return read_file(self._host, Span(path))
 
+    def _view(self) -> rundir.ResultView:
+        return rundir.parse(rundir.ResultView, b"".join(self._read(rundir.RESULT_VIEW)))
+
     def _unpickle(self, name: str) -> object:
         with tempfile.TemporaryFile(dir=cache_folder("results")) as file:
             file.writelines(self._read(name))

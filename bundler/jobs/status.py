@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from bundle_runner import rundir
@@ -17,6 +18,7 @@ from bundler.transport.seams import Span
 
 # How long a shared file system may take to show an outcome that a compute node has written.
 _SETTLE_SECONDS = 5
+_MARKS = (rundir.STARTED, rundir.CANCELLED, rundir.WAITING)
 _GONE = Report("lost", "the scheduler no longer knows it")
 _SILENT = Report("unknown", "the scheduler does not answer")
 
@@ -41,16 +43,19 @@ class Traces:
     outcome: Outcome | None
     has_started: bool
     was_cancelled: bool
+    waiting: str = ""  # Why, on a host with no scheduler.
 
     @staticmethod
     def spans(record: Record) -> list[Span]:
-        marks = (f"{record.folder}/{name}" for name in (rundir.STARTED, rundir.CANCELLED))
+        marks = (f"{record.folder}/{name}" for name in _MARKS)
         return [Span(record.call_file(rundir.OUTCOME), limit=1 << 30), *map(Span, marks)]
 
     @classmethod
-    def read(cls, outcome: bytes | None, started: bytes | None, cancelled: bytes | None) -> Traces:
+    def read(cls, data: Iterator[bytes | None]) -> Traces:
+        """Takes from `data` what `spans` asked for."""
+        outcome, started, cancelled, waiting = itertools.islice(data, 1 + len(_MARKS))
         parsed = rundir.parse(Outcome, outcome) if outcome else None
-        return cls(parsed, started is not None, cancelled is not None)
+        return cls(parsed, started is not None, cancelled is not None, (waiting or b"").decode())
 
     @property
     def is_conclusive(self) -> bool:
@@ -86,6 +91,8 @@ def judge(traces: Traces, report: Report | None) -> Status:
         return Status(outcome.state, failure=outcome.failure, seconds=outcome.seconds)
     if report is None:
         return Status("running" if traces.has_started else "pending")
+    if report.state == "running" and not traces.has_started:
+        return Status("pending", traces.waiting or "it is starting")
     if report.state in rundir.UNFINISHED:
         return Status(report.state, report.detail, report.granted)
     if traces.was_cancelled:
@@ -109,7 +116,7 @@ def remember(record: Record, status: Status) -> Status:
 
 def _read_traces(host: Agent, records: Sequence[Record]) -> dict[str, Traces]:
     data = iter(host.read([span for record in records for span in Traces.spans(record)]))
-    return {record.id: Traces.read(next(data), next(data), next(data)) for record in records}
+    return {record.id: Traces.read(data) for record in records}
 
 
 def _ask_scheduler(host: Agent, records: Sequence[Record]) -> dict[str, Report]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import pickle
 import re
 import signal
 import threading
@@ -13,66 +11,56 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from bundle_runner import records, rundir
-from bundle_runner.errors import BundleError, HostError, quoted, suggest
-from bundle_runner.manifest import MANIFEST, Manifest
+from bundle_runner.errors import BundleError, HostError, suggest
+from bundle_runner.manifest import Manifest
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import known_clusters
-from bundler.config.machine import parse_platform
 from bundler.jobs import ledger
+from bundler.jobs.endings import job_error
+from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.ledger import Record
-from bundler.jobs.planning import (
-    PLACEHOLDERS,
-    Places,
-    Request,
-    Shipment,
-    cautions,
-    check_platform,
-    plan_shipment,
-)
+from bundler.jobs.planning import PLACEHOLDERS, Places, Request, Shipment, cautions, plan_shipment
 from bundler.jobs.progress import Progress
-from bundler.jobs.upload import upload_bundle
+from bundler.jobs.staging import provide_venv, secrets_of, write_run_directory
+from bundler.jobs.status import observe
+from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
+from bundler.jobs.upload import send_bundle
 from bundler.schedulers import scheduler_named
+from bundler.schedulers.capacity import is_worth_checking, refuse_impossible
 from bundler.schedulers.seams import Scheduler
 from bundler.transport.agent import Agent
 from bundler.transport.connect import connect
-from bundler.transport.seams import ConnectionLost, HostFacts, UnknownHost, Upload
+from bundler.transport.seams import ConnectionLost, UnknownHost
 
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
     """A scheduler that is still to be detected is shown as Slurm."""
-    cluster = request.cluster
-    if cluster.platform:
-        check_platform(manifest, cluster.name, parse_platform(cluster.platform))
-    _secrets(request)
-    scheduler = scheduler_named(cluster.scheduler or "slurm")
+    secrets_of(request)
+    scheduler = scheduler_named(request.cluster.scheduler or "slurm")
     return plan_shipment(manifest, request, scheduler, PLACEHOLDERS, "<JOB>")
 
 
 def host_of(request: Request) -> Agent:
-    return connect(request.cluster.address, request.project.variables, request.cluster.python)
+    cluster = request.cluster
+    return connect(cluster.address, request.project.variables, cluster.python, request.password)
 
 
 def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
-    manifest, cluster = bundle._manifest, request.cluster
+    manifest = bundle._manifest
     dry_run(manifest, request)  # Whatever can fail without a login fails before it.
     host = host_of(request)
-    facts = _greet(host, request)
-    # A profile's platform is that of its compute nodes, which may differ from the login node's.
-    check_platform(
-        manifest,
-        cluster.name,
-        parse_platform(cluster.platform) if cluster.platform else facts.platform,
-    )
-    scheduler_name = cluster.scheduler or ("slurm" if "sbatch" in facts.programs else "host")
+    places = find_places(host, request)
+    request = _fitted(host, request, manifest.python)
+    cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
     scheduler = scheduler_named(scheduler_name)
-    places = _places(host, request)
+    shipment = plan_shipment(manifest, request, scheduler, places, os.urandom(4).hex())
     progress.done("connect", cluster.name)
     for caution in cautions(manifest, request, scheduler):
         progress.warn(caution)
+    resources = cluster.complete(request.resources)
+    if is_worth_checking(resources) and (groups := node_groups(host, cluster)):
+        refuse_impossible(resources, groups, cluster.name)
 
-    shipment = plan_shipment(manifest, request, scheduler, places, os.urandom(4).hex())
-    sent = upload_bundle(bundle, host, places, shipment.spec.code, progress)
     record = Record(
         id=shipment.spec.id,
         entry=manifest.entry.name,
@@ -86,89 +74,55 @@ def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
         cwd=manifest.cwd,
     )
     with _discarding_on_failure(host, record):
-        host.put(
-            Upload.of(f"{shipment.folder}/{name}", data)
-            for name, data in _run_files(manifest, request, shipment)
-        )
-        progress.done("upload", sent)
-        if not shipment.spec.install_in_job:
-            progress.done("venv", _prepare(host, shipment, progress))
+        # The run comes first, so that no clean-up takes what is then sent for it.
+        write_run_directory(host, manifest, request, shipment)
+        progress.done("upload", send_bundle(bundle, host, places, shipment.spec.code, progress))
+        provide_venv(host, manifest, request, shipment, progress)
     with _signals_held():
-        return _queue(host, scheduler, shipment, record, progress)
+        record = _queue(host, scheduler, shipment, record, progress)
+    if cluster.retention_days:
+        tidy_in_passing(host, places, cluster.retention_days)
+    return record
 
 
-def _greet(host: Agent, request: Request) -> HostFacts:
-    try:
-        return host.facts()
-    except UnknownHost as error:
-        others = [name for name in known_clusters(request.project) if name != request.cluster.name]
-        raise HostError(
-            error.message, suggest(request.cluster.name, others, error.hint or "")
-        ) from None
-
-
-def _places(host: Agent, request: Request) -> Places:
+def find_places(host: Agent, request: Request) -> Places:
+    """The first words with the host."""
     cluster = request.cluster
+    try:
+        platform = host.facts().platform
+    except UnknownHost as error:
+        others = [name for name in known_clusters(request.project) if name != cluster.name]
+        raise HostError(error.message, suggest(cluster.name, others, error.hint or "")) from None
     resources = cluster.complete(request.resources)
-    expected = list(filter(None, (*resources.mounts.values(), resources.workdir)))
-    root, runs, *paths = host.resolve(
-        [cluster.root, cluster.runs_root or f"{cluster.root}/runs", *expected]
-    )
+    image = resources.image if "://" not in (resources.image or "") else None
+    expected = list(filter(None, (*resources.mounts.values(), resources.workdir, image)))
+    named = [cluster.root, cluster.runs_root or f"{cluster.root}/runs", *expected]
+    root, runs, *paths = host.resolve(named)
     for folder in (root, runs):
         if re.search(r"[:\\\n]", folder):  # Neither PYTHONPATH nor Slurm can carry them.
-            raise BundleError(
-                f"{folder!r} holds a colon, a backslash or a line break", "set another `root`"
-            )
+            message = f"{folder!r} holds a colon, a backslash or a line break"
+            raise BundleError(message, "set another `root`")
     for path, size in zip(paths, host.sizes(paths) if paths else (), strict=True):
         if size is None:
-            raise BundleError(
-                f"{path} does not exist on {cluster.name}", "check --mount and --workdir"
-            )
-    return Places(root, runs)
+            hint = "check --mount, --workdir and --image"
+            raise BundleError(f"{path} does not exist on {cluster.name}", hint)
+    return Places(root, runs, platform, dict(zip(expected, paths, strict=True)))
 
 
-def _secrets(request: Request) -> dict[str, str]:
-    variables = request.project.variables
-    names = request.cluster.complete(request.resources).secrets
-    for name in names:
-        if name not in variables:
-            raise BundleError(
-                f"--secret {name} has no value here", f"set {name} in the environment or in .env"
-            )
-    return {name: variables[name] for name in names}
-
-
-def _run_files(
-    manifest: Manifest, request: Request, shipment: Shipment
-) -> Iterator[tuple[str, bytes]]:
-    yield MANIFEST, records.encode(manifest)
-    yield rundir.SPEC, records.encode(shipment.spec)
-    yield rundir.PREPARE_SCRIPT, os.fsencode(shipment.prepare_script)
-    yield rundir.JOB_SCRIPT, os.fsencode(shipment.plan.script)
-    if request.overrides:
-        yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
-    if secrets := _secrets(request):
-        yield rundir.SECRETS, json.dumps(secrets).encode()
-
-
-def _prepare(host: Agent, shipment: Shipment, progress: Progress) -> str:
-    report: dict[str, str] = {}
-
-    def listen(line: str) -> None:
-        if line.startswith(rundir.REPORT_PREFIX):
-            report.update(json.loads(line.removeprefix(rundir.REPORT_PREFIX)))
-            if "progress" in report:
-                progress.doing(report.pop("progress"))
-
-    reply = host.run(shipment.prepare, listen)
-    if "error" in report:
-        raise HostError(report["error"], report["hint"])
-    if "ready" not in report:
-        raise HostError(
-            f"the cluster's setup lines or modules failed{quoted(reply.output, 30)}",
-            "choose modules that exist with --module NAME/VERSION, or fix the cluster's `setup`",
-        )
-    return report["ready"]
+def _fitted(host: Agent, request: Request, python: str) -> Request:
+    """With the host's own Python module, and without waiting for jobs that have succeeded."""
+    cluster = request.cluster
+    chosen = request.resources.over(cluster.resources).modules
+    awaited = []
+    statuses = observe(host, request.after) if request.after else []
+    for record, status in zip(request.after, statuses, strict=True):
+        if not status.has_ended:
+            awaited.append(record)
+        elif status.state != "succeeded":
+            reason = job_error(record.id, status).message
+            raise BundleError(f"this job could never start: {reason}", "leave it out of --after")
+    cluster = with_python_module(host, cluster, chosen, python)
+    return replace(request, cluster=cluster, after=tuple(awaited))
 
 
 def _queue(
@@ -178,9 +132,7 @@ def _queue(
     try:
         reply = host.run(shipment.plan.submit)
     except ConnectionLost as error:
-        hint = (
-            f"the job may have been queued: see `bundle status {record.id}` before shipping again"
-        )
+        hint = f"it may have been queued: see `bundle status {record.id}` before shipping again"
         raise HostError(error.message, hint) from None
     with _discarding_on_failure(host, record):
         record = replace(record, ticket=scheduler.submitted(reply))
@@ -198,7 +150,7 @@ def _discarding_on_failure(host: Agent, record: Record) -> Iterator[None]:
         ledger.forget(record)
         if not isinstance(error, ConnectionLost):
             with suppress(BundleError):
-                host.remove(record.folder)
+                host.remove([record.folder])
         raise
 
 
@@ -209,14 +161,12 @@ def _signals_held() -> Iterator[None]:
         yield
         return
     held: list[int] = []
-    numbers = [
-        getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-    ]
+    numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     handlers = {n: signal.signal(n, lambda number, _: held.append(number)) for n in numbers}
     try:
         yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for number in held[:1]:
-            signal.raise_signal(number)
+        for first in held[:1]:
+            signal.raise_signal(first)

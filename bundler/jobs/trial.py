@@ -22,7 +22,9 @@ from bundler.scan.environment import project_environment
 
 
 def try_imports(bundle: Bundle, project: Project) -> list[Notice]:
-    cluster = replace(find_cluster(LOCAL, project), resources=Resources(ray=False))
+    cluster = replace(
+        find_cluster(LOCAL, project), scheduler="host", resources=Resources(ray=False)
+    )
     pythons = (project_environment(project).base_python,)
     request = Request(project, cluster, Resources(), pythons=pythons, import_only=True)
     try:

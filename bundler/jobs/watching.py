@@ -26,7 +26,7 @@ def watch(
     while True:
         earlier = traces
         *marks, log = host.read([*Traces.spans(record), _log_span(record, offset, with_log)])
-        traces, now = Traces.read(*marks), time.monotonic()
+        traces, now = Traces.read(iter(marks)), time.monotonic()
         if traces.is_conclusive:
             latest = remember(record, judge(traces, None))
         elif status is None or traces != earlier or now >= next_question:

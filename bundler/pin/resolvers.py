@@ -14,13 +14,11 @@ from packaging.requirements import Requirement
 
 from bundle_runner import records
 from bundle_runner.errors import BundleError, quoted
-from bundle_runner.indexes import Indexes, without_credentials
+from bundle_runner.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
 from bundle_runner.manifest import Pin
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine
 from bundler.pin.declared import exact_version
-
-_NO_NETWORK = ("Failed to fetch", "Failed to establish", "Request failed", "network was disabled")
 
 
 class Unreachable(BundleError):
@@ -49,14 +47,14 @@ def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, 
     reply = subprocess.run(
         command,
         cwd=cwd,
-        env={**indexes.environment(), "NO_COLOR": "1"},
+        env=indexes.environment(),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
     if reply.returncode:
         output = without_credentials(reply.stdout.decode(errors="replace"))
-        if any(sign in output for sign in _NO_NETWORK):
+        if any(sign in output for sign in NO_NETWORK_SIGNS):
             raise Unreachable(f"{failure}: no package index answers", "connect, and build again")
         # pip-tools ends some failures in a traceback, of which only the last line says anything.
         said = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output

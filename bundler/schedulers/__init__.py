@@ -7,7 +7,7 @@ import importlib
 from bundle_runner.errors import BundleError
 from bundler.schedulers.seams import Scheduler
 
-_CLASSES = {"host": "HostScheduler", "slurm": "Slurm"}
+_CLASSES = {"allocation": "Allocation", "host": "HostScheduler", "slurm": "Slurm"}
 
 
 def scheduler_named(name: str) -> Scheduler:

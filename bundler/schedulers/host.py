@@ -1,14 +1,24 @@
-"""No scheduler: the job starts at once, as a process that outlives the connection."""
+"""No scheduler: the job is a process that outlives the connection, and queues for itself."""
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
 from bundle_runner import rundir
 from bundle_runner.errors import HostError, quoted
 from bundler.schedulers.script import job_script, shell_for
-from bundler.schedulers.seams import Capabilities, Plan, Question, Report, Task, Ticket
+from bundler.schedulers.seams import (
+    Capabilities,
+    NodeGroup,
+    Plan,
+    Question,
+    Report,
+    Reports,
+    Task,
+    Ticket,
+)
 from bundler.transport.seams import Command, Reply
 
 # A process id is used again sooner or later, so the process must also name our job. Its folder
@@ -18,6 +28,8 @@ _IS_OURS = """is_ours() {
   else ps -ww -o args= -p "$1"; fi 2>/dev/null | grep -qaF "$2"
 }
 """
+_CAPACITY = """echo $(getconf _NPROCESSORS_ONLN; getconf _PHYS_PAGES; getconf PAGE_SIZE
+  nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -c '^[0-9]')"""
 
 
 class HostScheduler:
@@ -26,14 +38,18 @@ class HostScheduler:
         refuses=frozenset({"nodes", "partition", "account", "qos", "constraint", "options"}),
         advisory=frozenset({"cpus", "gpus", "mem"}),
         enforces_time=False,
+        has_runner_queue=True,
         variables=rundir.Variables(),
     )
 
     def plan(self, task: Task) -> Plan:
+        return self._plan(task, ())
+
+    def _plan(self, task: Task, launcher: Sequence[str]) -> Plan:
         job = shlex.join([*shell_for(task), f"{task.folder}/{rundir.JOB_SCRIPT}"])
         # `set -m` gives the job a process group of its own, which is what `cancel` signals.
         start = f"set -m; nohup {job} >>{rundir.LOG} 2>&1 </dev/null & echo $!"
-        return Plan(job_script(task), Command(("bash", "-c", start), task.folder))
+        return Plan(job_script(task, (), launcher), Command(("bash", "-c", start), task.folder))
 
     def submitted(self, reply: Reply) -> str:
         pid = reply.output.strip().rpartition("\n")[2]
@@ -43,10 +59,10 @@ class HostScheduler:
             )
         return pid
 
-    def ask_queue(self, tickets: Sequence[Ticket]) -> Question:
+    def ask_queue(self, tickets: Sequence[Ticket]) -> Question[Reports]:
         script = _IS_OURS + 'while [ $# -gt 0 ]; do is_ours "$1" "$2" && echo "$1"; shift 2; done'
 
-        def parse(reply: Reply) -> dict[str, Report]:
+        def parse(reply: Reply) -> Reports:
             return {pid: Report("running") for pid in reply.output.split()}
 
         pairs = (part for ticket in tickets for part in ticket)
@@ -55,6 +71,18 @@ class HostScheduler:
     def ask_history(self, tickets: Sequence[Ticket]) -> None:
         return None
 
+    def ask_capacity(self) -> Question[list[NodeGroup]] | None:
+        def parse(reply: Reply) -> list[NodeGroup]:
+            rows = re.findall(r"^(\d+) (\d+) (\d+) (\d+)$", reply.output, re.MULTILINE)
+            amounts = (map(int, row) for row in rows)
+            return [NodeGroup("", 1, cpus, n * page >> 20, gpus) for cpus, n, page, gpus in amounts]
+
+        return Question(Command(("bash", "-c", _CAPACITY)), parse)
+
     def cancel(self, ticket: Ticket) -> Command:
-        script = _IS_OURS + 'if is_ours "$1" "$2"; then kill -TERM -- "-$1"; fi'
+        return self._cancel(ticket, patience=0)
+
+    def _cancel(self, ticket: Ticket, patience: int) -> Command:
+        wait = f'while [ $SECONDS -lt {patience} ] && is_ours "$1" "$2"; do sleep 0.2; done\n'
+        script = _IS_OURS + wait + 'if is_ours "$1" "$2"; then kill -TERM -- "-$1"; fi'
         return Command(("bash", "-c", script, "bundle", *ticket))

@@ -8,12 +8,21 @@ from collections.abc import Sequence
 from bundle_runner import rundir
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.schedulers.script import job_script
-from bundler.schedulers.seams import Capabilities, Plan, Question, Report, Task, Ticket
+from bundler.schedulers.seams import (
+    Capabilities,
+    NodeGroup,
+    Plan,
+    Question,
+    Report,
+    Reports,
+    Task,
+    Ticket,
+)
 from bundler.transport.seams import Command, Reply
 
 # Inside another job, these would leak its shape into ours; SQUEUE_* would hide our job from us.
 # Sites set the few that are spared on purpose.
-_INHERITED = r"(?!SLURM_(CONF|JWT|CLUSTERS|CONF_SERVER)$|SBATCH_({spared})$)(SLURM|SRUN|SBATCH|SQUEUE|SACCT|SCANCEL|PMIX)_.*"  # noqa: E501
+_INHERITED = r"(?!SLURM_(CONF|JWT|CLUSTERS|CONF_SERVER)$|SBATCH_({spared})$)(SLURM|SRUN|SBATCH|SQUEUE|SACCT|SCANCEL|SINFO|PMIX)_.*"  # noqa: E501
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
 _OURS = (
     *("output", "error", "chdir", "array", "wrap", "wait", "quiet", "test-only", "open-mode"),
@@ -38,6 +47,7 @@ _REASONS = {
     "None": "",
     "Priority": "other jobs are ahead of it",
     "Resources": "it waits for free nodes",
+    "Dependency": "it waits for the jobs that --after names",
     "PartitionTimeLimit": "--time is above the partition's limit, so it will never start",
     "PartitionNodeLimit": "--nodes is outside the partition's limits, so it will never start",
     "PartitionConfig": "the partition cannot grant this, so it will never start",
@@ -58,6 +68,7 @@ class Slurm:
         refuses=frozenset(),
         advisory=frozenset(),
         enforces_time=True,
+        has_runner_queue=False,
         variables=rundir.Variables(
             rank="SLURM_PROCID",
             cpus="SLURM_CPUS_ON_NODE",
@@ -93,8 +104,8 @@ class Slurm:
         hint = next((hint for sign, hint in _REJECTIONS if sign in said), _ASK_FOR_LESS)
         raise HostError(f"Slurm rejected the job{quoted(reply.output)}", hint)
 
-    def ask_queue(self, tickets: Sequence[Ticket]) -> Question:
-        def parse(reply: Reply) -> dict[str, Report] | None:
+    def ask_queue(self, tickets: Sequence[Ticket]) -> Question[Reports]:
+        def parse(reply: Reply) -> Reports:
             if reply.status and "Invalid job id" not in reply.output:
                 return None
             return {ticket: _queue_report(*row) for ticket, row in _rows(reply, tickets, 7).items()}
@@ -102,8 +113,8 @@ class Slurm:
         fields = "--Format=JobID:|,State:|,Reason:|,NodeList:|,Partition:|,tres-alloc:|,TimeLimit:"
         return Question(_command(tickets, "squeue", "--noheader", "--states=all", fields), parse)
 
-    def ask_history(self, tickets: Sequence[Ticket]) -> Question:
-        def parse(reply: Reply) -> dict[str, Report]:
+    def ask_history(self, tickets: Sequence[Ticket]) -> Question[Reports]:
+        def parse(reply: Reply) -> Reports:
             # Many sites have no accounting, and sacct then fails.
             states = {ticket: row[0].split()[0] for ticket, row in _rows(reply, tickets, 2).items()}
             return {
@@ -111,6 +122,17 @@ class Slurm:
             }
 
         return Question(_command(tickets, "sacct", "-X", "-n", "-P", "--format=JobID,State"), parse)
+
+    def ask_capacity(self) -> Question[list[NodeGroup]]:
+        def parse(reply: Reply) -> list[NodeGroup]:
+            rows = re.findall(r"^(\S+?)\*?\|(\d+)\|(\d+)\|(\d+)\|(.*)\|(\S+)$", reply.output, re.M)
+            return [
+                NodeGroup(name, int(nodes), int(cpus), int(mem), _gpus(gres), _seconds(limit))
+                for name, nodes, cpus, mem, gres, limit in rows
+            ]
+
+        argv = ("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l")
+        return Question(Command(argv, unset=_INHERITED.format(spared="")), parse)
 
     def cancel(self, ticket: Ticket) -> Command:
         number, _, cluster = ticket.id.partition(";")
@@ -139,6 +161,9 @@ def _options(task: Task) -> dict[str, str]:
     given = {key: str(value) for key, value in options.items() if value}
     # Left to itself, Slurm would call the function a second time after a node fails.
     given |= {"open-mode": "append", "no-requeue": ""}
+    if task.after:
+        numbers = ":".join(ticket.partition(";")[0] for ticket in task.after)
+        given |= {"dependency": f"afterok:{numbers}", "kill-on-invalid-dep": "yes"}
     for key, value in asked.options.items():
         key = key.lstrip("-")
         if key in _OURS or not re.fullmatch(r"[a-z][a-z0-9-]+", key):
@@ -146,6 +171,20 @@ def _options(task: Task) -> dict[str, str]:
             raise BundleError(f"--option {key} cannot be passed to Slurm", hint)
         given[key] = value
     return given
+
+
+def _gpus(gres: str) -> int:
+    """As `gpu:a100:2(S:0-1),gpu:t4:1,mps:100`."""
+    kinds = re.sub(r"\(.*?\)", "", gres).split(",")
+    return sum(
+        int(kind.rpartition(":")[2]) for kind in kinds if re.fullmatch(r"gpu(:.+)?:\d+", kind)
+    )
+
+
+def _seconds(limit: str) -> int | None:
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
+    parts = zip(match.groups("0"), (86400, 3600, 60, 1), strict=True) if match else ()
+    return sum(int(count) * seconds for count, seconds in parts) or None
 
 
 def _clock(seconds: int) -> str:

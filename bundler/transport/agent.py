@@ -14,6 +14,7 @@ from typing import Any
 
 from bundle_runner import agent as server
 from bundle_runner.errors import HostError, quoted
+from bundle_runner.installer import NO_SPACE
 from bundler.config.machine import platform_name
 from bundler.transport.seams import (
     Command,
@@ -50,6 +51,10 @@ class Agent:
         self._hello: Message = {}
         weakref.finalize(self, link.close)
 
+    @property
+    def has_started(self) -> bool:
+        return self._stream is not None
+
     def facts(self) -> HostFacts:
         with self._talking():
             hello = self._hello
@@ -73,13 +78,10 @@ class Agent:
         return list(self._ask(do="sizes", paths=paths)["sizes"])
 
     def put(self, uploads: Iterable[Upload]) -> None:
-        self._exchange(
-            (
-                {"do": "put", "path": u.path, "sha256": u.sha256, "mode": u.mode, "size": u.size},
-                u.chunks,
-            )
-            for u in uploads
-        )
+        def request(upload: Upload) -> Message:
+            return {"do": "put", **{k: v for k, v in upload._asdict().items() if k != "chunks"}}
+
+        self._exchange((request(upload), upload.chunks) for upload in uploads)
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]:
         replies = self._exchange(({"do": "read", **span._asdict()}, ()) for span in spans)
@@ -91,8 +93,15 @@ class Agent:
     def files_in(self, folder: str) -> list[FileInfo]:
         return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
 
-    def remove(self, folder: str) -> None:
-        self._ask(do="remove", folder=folder)
+    def matching(self, folder: str, pattern: str) -> list[FileInfo]:
+        reply = self._ask(do="match", folder=folder, pattern=pattern)
+        return [FileInfo(*row) for row in reply["files"]]
+
+    def touch(self, paths: Sequence[str]) -> list[int | None]:
+        return list(self._ask(do="touch", paths=paths)["sizes"])
+
+    def remove(self, paths: Sequence[str]) -> None:
+        self._exchange(({"do": "remove", "path": path}, ()) for path in paths)
 
     def _ask(self, **request: object) -> Message:
         return self._exchange([(request, ())])[0]
@@ -113,7 +122,7 @@ class Agent:
         if "error" not in reply:
             return reply
         is_full = reply["errno"] in (errno.ENOSPC, errno.EDQUOT)
-        hint = "the disk or your quota is full" if is_full else "check the cluster's `root` setting"
+        hint = NO_SPACE if is_full else "check the cluster's `root` setting"
         raise HostError(f"on {self._name}: {reply['error']}", hint)
 
     @contextmanager

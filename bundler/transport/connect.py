@@ -15,22 +15,24 @@ from bundler.transport.seams import Link
 _OPEN: weakref.WeakValueDictionary[Address, Agent] = weakref.WeakValueDictionary()
 
 
-def connect(address: Address, variables: Mapping[str, str], python: str | None = None) -> Agent:
+def connect(
+    address: Address, variables: Mapping[str, str], python: str | None, password: str | None = None
+) -> Agent:
     """Nothing is contacted until the first request."""
     agent = _OPEN.get(address)
-    if agent is None:
+    if agent is None or (password and not agent.has_started):
         is_local = address.host == LOCAL
-        link = LocalLink() if is_local else _remote_link(address, variables)
+        link = LocalLink() if is_local else _remote_link(address, variables, password)
         agent = Agent(address.name, link, sys.executable if is_local else python, is_local)
         _OPEN[address] = agent
     return agent
 
 
-def _remote_link(address: Address, variables: Mapping[str, str]) -> Link:
+def _remote_link(address: Address, variables: Mapping[str, str], password: str | None) -> Link:
     prefix = variable_prefix(address.name)
     user = address.user or variables.get(f"{prefix}_USERNAME")
     if address.ssh == "openssh":
         return OpenSshLink(address, user)
     from bundler.transport.ssh.link import SshLink
 
-    return SshLink(address, user, variables.get(f"{prefix}_PASSWORD"))
+    return SshLink(address, user, password or variables.get(f"{prefix}_PASSWORD"))

@@ -35,6 +35,8 @@ class Upload(NamedTuple):
     chunks: Iterable[bytes]
     sha256: str | None = None
     mode: int = 0o600
+    resume: str | None = None  # An earlier upload's part, of which `offset` bytes come first.
+    offset: int = 0
 
     @classmethod
     def of(cls, path: str, data: bytes) -> Upload:
@@ -82,7 +84,12 @@ class Store(Protocol):
 
     def files_in(self, folder: str) -> list[FileInfo]: ...
 
-    def remove(self, folder: str) -> None: ...
+    def matching(self, folder: str, pattern: str) -> list[FileInfo]: ...
+
+    def touch(self, paths: Sequence[str]) -> list[int | None]:
+        """As `sizes`, and gives those that exist the current time."""
+
+    def remove(self, paths: Sequence[str]) -> None: ...
 
 
 class Pipe(Protocol):

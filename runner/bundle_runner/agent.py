@@ -5,7 +5,9 @@ and runs on Python 3.6, because no module is loaded yet. A message is a line of 
 `size` bytes.
 """
 
+import glob
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -60,22 +62,40 @@ class Server:
     def do_sizes(self, paths: List[str]) -> Reply:
         return {"sizes": [os.path.getsize(p) if os.path.exists(p) else None for p in paths]}
 
-    def do_put(self, path: str, sha256: Optional[str], mode: int) -> Reply:
+    def do_put(
+        self, path: str, sha256: Optional[str], mode: int, resume: Optional[str], offset: int
+    ) -> Reply:
         make_private_folder(os.path.dirname(path))
         partial = f"{path}.{os.urandom(6).hex()}.partial"
         digest = hashlib.sha256()
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                for chunk in self.payload():
+                # An earlier part is copied, since its own upload may still be adding to it.
+                for chunk in itertools.chain(first_bytes(resume, offset), self.payload()):
                     file.write(chunk)
                     digest.update(chunk)
+            if resume:
+                os.unlink(resume)
             if sha256 and digest.hexdigest() != sha256:
-                raise OSError(f"{path} arrived with another hash")
+                raise OSError(f"{path} arrived with another hash; the next try starts afresh")
             os.replace(partial, path)
-        finally:
+        except OSError:  # When the connection is cut instead, the part stays, to be resumed.
             if os.path.exists(partial):
                 os.unlink(partial)
+            raise
         return {}
+
+    def do_touch(self, paths: List[str]) -> Reply:
+        for path in filter(os.path.exists, paths):
+            os.utime(path)
+        return self.do_sizes(paths)
+
+    def do_match(self, folder: str, pattern: str) -> Reply:
+        files = []
+        for path in sorted(glob.glob(os.path.join(glob.escape(folder), pattern))):
+            status = os.lstat(path)
+            files.append([os.path.relpath(path, folder), status.st_size, status.st_mtime_ns])
+        return {"files": files}
 
     def do_link(self, folder: str, files: Dict[str, str]) -> Reply:
         """Each file appears whole, so that racing here is harmless and repeating it repairs."""
@@ -90,7 +110,7 @@ class Server:
             except OSError:  # Some cluster file systems have no links between folders.
                 shutil.copyfile(original, partial)
             os.replace(partial, path)
-        return {}
+        return self.do_touch([folder])
 
     def do_read(self, path: str, offset: int, limit: int) -> Reply:
         try:
@@ -117,8 +137,11 @@ class Server:
                     )
         return {"files": sorted(files)}
 
-    def do_remove(self, folder: str) -> Reply:
-        shutil.rmtree(folder)
+    def do_remove(self, path: str) -> Reply:
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        elif os.path.lexists(path):
+            os.unlink(path)
         return {}
 
     def do_run(self, argv: List[str], cwd: Optional[str], unset: Optional[str]) -> Reply:
@@ -136,6 +159,13 @@ class Server:
         for line in process.stdout or ():
             self.send({"more": True}, line)
         return {"status": process.wait()}
+
+
+def first_bytes(path: Optional[str], count: int) -> Iterator[bytes]:
+    if path:
+        with open(path, "rb") as file:
+            for start in range(0, count, CHUNK):
+                yield file.read(min(CHUNK, count - start))
 
 
 def make_private_folder(path: str) -> None:

@@ -9,19 +9,25 @@ from __future__ import annotations
 import os
 import platform
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner import records
+from bundle_runner import records, rundir
 from bundle_runner.errors import HostError
+from bundle_runner.existing_env import checked_environment
 from bundle_runner.indexes import Indexes
-from bundle_runner.installer import Recipe, find_uv, install
-from bundle_runner.interpreters import find_interpreter
+from bundle_runner.installer import NO_SPACE, Recipe, Tools, find_uv, install
+from bundle_runner.interpreters import Interpreter, find_interpreter
 from bundle_runner.lease import lease
 from bundle_runner.manifest import WHEELS
+from bundle_runner.provisioning import install_python, installed_pythons
 from bundle_runner.run import Run
+
+_INVENTORY = "FILES"
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -30,34 +36,59 @@ class Environment:
     summary: str
 
 
-def ensure_environment(run: Run, say: Callable[[str], None], rebuild: bool = False) -> Environment:
-    recipe = _recipe(run)
-    folder = Path(run.spec.root, "envs", _key(run, recipe))
-    count = len(recipe.pins)
-    contents = f"Python {recipe.interpreter.version}, {count} pin{'s' * (count != 1)}"
-    venv = None if rebuild else _published(folder)
-    if venv:
-        return Environment(venv, f"reused ({contents})")
+def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment:
+    if run.spec.venv:
+        return Environment(*checked_environment(run, run.spec.venv))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
-            venv = None if rebuild else _published(folder)
-            if venv:
-                return Environment(venv, f"reused ({contents})")
-            say(f"making the venv ({contents})")
-            uv = find_uv(recipe, Path(run.spec.root), run.spec.packages.uv)
-            venv = _build(recipe, folder, uv)
+        environment = _cached_environment(run, say, rebuild)
+        # What retention goes by: when it was last used, and which jobs count on it.
+        os.utime(environment.venv)
+        (run.folder / rundir.VENVS).mkdir(exist_ok=True)
+        (run.folder / rundir.VENVS / environment.venv.name).touch()
     except OSError as error:
-        raise HostError(
-            f"the venv could not be made: {error}", "free some space, or set another `root`"
-        ) from None
+        raise HostError(f"the venv could not be made: {error}", NO_SPACE) from None
+    return environment
+
+
+def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
+    manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
+    tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
+    pins = tuple(manifest.pins(ray))
+    recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray))
+    contents = f"Python {recipe.interpreter.version}, {len(pins)} pin{'s' * (len(pins) != 1)}"
+    folder = tools.root / "envs" / _key(run, recipe)
+    before = _published(folder)
+    if before and not rebuild and _is_whole(before):
+        return Environment(before, f"reused ({contents})")
+    folder.mkdir(parents=True, exist_ok=True)
+    with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
+        venv = _published(folder)
+        if venv and venv != before:
+            return Environment(venv, f"reused ({contents})")
+        why = ", as files have vanished from it" if before and not rebuild else ""
+        say(f"making the venv{' again' * bool(before)}{why} ({contents})")
+        uv = find_uv(tools, recipe.interpreter.path)
+        # A purge that took a venv's files may have taken the cache's copies too.
+        venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
     return Environment(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
 
 
-def _build(recipe: Recipe, folder: Path, uv: str | None) -> Path:
+def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
+    version, preferred = run.manifest.python, run.spec.packages.pythons
+    try:
+        return find_interpreter(version, [*preferred, *installed_pythons(tools.root, version)])
+    except HostError:
+        # A host that is set up to use no index is not to reach out for a Python either.
+        if tools.indexes.offline or not install_python(tools.root, version, find_uv(tools), say):
+            raise
+    return find_interpreter(version, installed_pythons(tools.root, version))
+
+
+def _build(recipe: Recipe, folder: Path, tools: Tools) -> Path:
     venv = folder / os.urandom(4).hex()
     try:
-        install(recipe, venv, uv)
+        install(recipe, venv, tools)
+        (venv / _INVENTORY).write_bytes(b"\0".join(_files_in(venv)))
     except BaseException:
         shutil.rmtree(venv, ignore_errors=True)
         raise
@@ -67,32 +98,38 @@ def _build(recipe: Recipe, folder: Path, uv: str | None) -> Path:
 
 def _published(folder: Path) -> Path | None:
     with suppress(FileNotFoundError):
-        venv = folder / (folder / "READY").read_text()
-        if (venv / "bin/python").exists() and (venv / "pyvenv.cfg").exists():
-            return venv
+        return folder / (folder / "READY").read_text()
     return None
 
 
-def _recipe(run: Run) -> Recipe:
-    manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
+def _is_whole(venv: Path) -> bool:
+    """Listing folders costs a shared file system far less than asking after each file."""
+    with suppress(FileNotFoundError):
+        expected = set((venv / _INVENTORY).read_bytes().split(b"\0"))
+        return (venv / "bin/python").exists() and expected.issubset(_files_in(venv))
+    return False
+
+
+def _files_in(venv: Path) -> Iterator[bytes]:
+    top = bytes(venv)
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name != b"__pycache__"]
+        yield from (folder[len(top) :] + b"/" + name for name in files)
+
+
+def _indexes(run: Run) -> Indexes:
+    manifest, packages = run.manifest, run.spec.packages
+    embedded = (str(run.code / WHEELS),) if _wheel_hashes(run) else ()
+    if packages.uploaded:
+        return Indexes(find_links=(packages.uploaded, *embedded), offline=True)
+    # Ray's wheels are embedded only where the code imports it.
+    if embedded and not (run.spec.ray and manifest.runtime.ray):
+        return Indexes(find_links=embedded, offline=True)
     if packages.find_links or packages.index_url:
         indexes = Indexes(packages.index_url, (), packages.find_links, not packages.index_url)
     else:
         indexes = Indexes.of_this_machine()
-    indexes = indexes.adding(manifest.indexes)
-    if _wheel_hashes(run):
-        wheels = (str(run.code / WHEELS),)
-        # Ray's wheels are embedded only where the code imports it.
-        if ray and manifest.runtime.ray:
-            indexes = replace(indexes, find_links=wheels + indexes.find_links)
-        else:
-            indexes = Indexes(find_links=wheels, offline=True)
-    return Recipe(
-        interpreter=find_interpreter(manifest.python, packages.pythons),
-        pins=tuple(manifest.pins(ray)),
-        complete=manifest.is_complete(ray),
-        indexes=indexes,
-    )
+    return replace(indexes.adding(manifest.indexes), find_links=embedded + indexes.find_links)
 
 
 def _wheel_hashes(run: Run) -> list[str]:
@@ -101,8 +138,7 @@ def _wheel_hashes(run: Run) -> list[str]:
 
 def _key(run: Run, recipe: Recipe) -> str:
     packages = run.spec.packages
-    machine = [os.uname().machine, platform.libc_ver()]
+    machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
     lines = [pin.line for pin in recipe.pins]
-    key = [lines, recipe.complete, recipe.interpreter, machine, packages.modules, origin]
-    return records.identify(key)[:16]
+    return records.identify([lines, recipe.complete, recipe.interpreter, machine, origin])[:16]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote, urlsplit
 
+NO_NETWORK_SIGNS = ("Failed to fetch", "Failed to establish", "Request failed", "ConnectTimeout")
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
@@ -56,8 +57,7 @@ class Indexes:
         # A host with no way out should say so in seconds.
         variables.setdefault("PIP_RETRIES", "1")
         variables.setdefault("UV_HTTP_RETRIES", "1")
-        variables["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"
-        return variables
+        return variables | {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "NO_COLOR": "1"}
 
 
 def without_credentials(text: str) -> str:

@@ -21,6 +21,10 @@ print(json.dumps([
 ]))
 """
 
+NAMED_ENVIRONMENTS = (
+    *("~/.conda/envs", "~/*conda*/envs", "~/*forge*/envs", "~/micromamba/envs"),
+    *("~/.local/share/mamba/envs", "~/.virtualenvs"),
+)
 # Where version managers keep interpreters that are not on PATH.
 _MANAGED = (
     "${PYENV_ROOT}/versions/*",
@@ -29,10 +33,7 @@ _MANAGED = (
     "~/.local/share/uv/python/*",
     "~/*conda*",
     "~/*forge*",
-    "~/*conda*/envs/*",
-    "~/.conda/envs/*",
-    "~/*forge*/envs/*",
-    "~/micromamba/envs/*",
+    *(f"{folder}/*" for folder in NAMED_ENVIRONMENTS),
 )
 
 
@@ -60,7 +61,7 @@ def find_interpreter(wanted: str, preferred: Sequence[str]) -> Interpreter:
     nearest = next(iter(found.values())).minor if found else "X.Y"
     raise HostError(
         f"the bundle needs Python {wanted}, which {os.uname().nodename} does not have{others}",
-        f"build with --python {nearest}, load one with --module python/{wanted}.N, "
+        f"build with --python {nearest}, load one with --module NAME, "
         f"or run `uv python install {wanted}` there",
     )
 

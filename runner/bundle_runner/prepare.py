@@ -16,7 +16,7 @@ def prepare(run: Run) -> int:
             run, lambda text: _report(progress=text), rebuild=run.spec.rebuild_env
         )
     except BundleError as error:
-        _report(error=error.message, hint=error.hint)
+        _report(error=error.message, hint=error.hint, lacks=getattr(error, "what", None))
         return error.exit_code
     _report(ready=environment.summary)
     return 0

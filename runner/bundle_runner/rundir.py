@@ -16,8 +16,10 @@ SECRETS = "secrets.json"
 PREPARE_SCRIPT = "prepare.sh"
 JOB_SCRIPT = "job.sh"
 LOG = "job.log"
+WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
 STARTED = "STARTED"
 CANCELLED = "CANCELLED"
+VENVS = "venvs"  # An empty file, named for each venv that the job uses.
 
 # Inside the folder of a call, ROOT/runs/RUN/calls/N/.
 FIRST_CALL = "calls/0"
@@ -70,6 +72,19 @@ class Packages:
     modules: tuple[str, ...] = ()
     pythons: tuple[str, ...] = ()
     uv: Optional[str] = None
+    pip: Optional[str] = None  # A zip of pip that the laptop has sent.
+    uploaded: Optional[str] = None  # A folder of wheels that the laptop has sent.
+    image: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class HostQueue:
+    """On a host with no scheduler. Where an amount is None, the machine's own counts."""
+
+    folder: str
+    cpus: Optional[int] = None
+    mem_mib: Optional[int] = None
+    ledger: Optional[str] = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,9 @@ class RunSpec:
     env: tuple[str, ...] = ()  # The names that the job script sets at the user's word.
     mounts: dict[str, str] = field(default_factory=dict)
     workdir: Optional[str] = None
+    venv: Optional[str] = None
+    queue: Optional[HostQueue] = None
+    after: tuple[str, ...] = ()  # Run directories, for the host's queue to wait on.
     rebuild_env: bool = False
     install_in_job: bool = False
     import_only: bool = False  # Load the function and its arguments, and do not call it.
@@ -100,7 +118,7 @@ class RunSpec:
 @dataclass(frozen=True)
 class Failure:
     # exception and exit are the function's doing; the others are not.
-    kind: Literal["exception", "exit", "result", "crash", "killed", "environment"]
+    kind: Literal["exception", "exit", "result", "crash", "killed", "environment", "dependency"]
     message: str
     type: Optional[str] = None
     traceback: Optional[str] = None

@@ -11,6 +11,7 @@ from bundle_runner.run import Run
 
 # A scheduler's clock starts before ours, by as long as modules take to load.
 _LIMIT_SLACK_SECONDS = 20
+_LOOK_SECONDS = 3  # For the mark of a cancellation whose signal cannot reach us.
 
 
 class Stopped(BaseException):
@@ -23,10 +24,14 @@ class Vigil:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._started = time.monotonic()
+        self._started: float | None = None
+        self._next_look = 0.0
         self._signal: int | None = None
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+
+    def start_clock(self) -> None:
+        self._started = time.monotonic()
 
     def wait_until(self, done: Callable[[], bool], longest_pause: float = 0.05) -> None:
         pause = 0.002
@@ -41,6 +46,10 @@ class Vigil:
         spec = self._run.spec
         if self._signal:
             raise Stopped(self.killed_by(self._signal))
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            if (self._run.folder / rundir.CANCELLED).exists():
+                raise Stopped(rundir.Outcome("cancelled"))
         if spec.enforce_seconds and spec.seconds and self._elapsed() > spec.seconds:
             raise Stopped(rundir.Outcome("timeout"))
 
@@ -59,4 +68,4 @@ class Vigil:
         return rundir.Outcome("lost", rundir.Failure("killed", message, hint=hint))
 
     def _elapsed(self) -> float:
-        return time.monotonic() - self._started
+        return 0 if self._started is None else time.monotonic() - self._started

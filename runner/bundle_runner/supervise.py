@@ -18,6 +18,7 @@ from bundle_runner.allocation import Allocation, this_allocation
 from bundle_runner.context import Context
 from bundle_runner.environments import ensure_environment
 from bundle_runner.errors import BundleError
+from bundle_runner.host_queue import our_turn
 from bundle_runner.processes import adopting_orphans, process_group
 from bundle_runner.run import Run
 from bundle_runner.rundir import Failure, Outcome
@@ -32,17 +33,23 @@ def supervise(run: Run) -> int:
     if allocation.rank:
         return _serve_as_worker(run, allocation, vigil)
     run.call.mkdir(parents=True, exist_ok=True)
-    records.publish(run.folder / rundir.STARTED, os.uname().nodename.encode())
     seconds: dict[str, float] = {}
-    try:
-        with adopting_orphans():
-            outcome = _serve_as_head(run, allocation, vigil, seconds)
-    except Stopped as stop:
-        outcome = stop.outcome
-    except (BundleError, OSError) as error:
-        outcome = Outcome("failed", _setup_failure(error))
-    (run.folder / rundir.SECRETS).unlink(missing_ok=True)
-    records.publish(run.call / rundir.OUTCOME, records.encode(replace(outcome, seconds=seconds)))
+    # The place in the queue is held until the outcome is written, for the jobs that wait on this.
+    with ExitStack() as place:
+        try:
+            if run.spec.queue:
+                os.environ.update(place.enter_context(our_turn(run, run.spec.queue, vigil)))
+            records.publish(run.folder / rundir.STARTED, os.uname().nodename.encode())
+            vigil.start_clock()
+            with adopting_orphans():
+                outcome = _serve_as_head(run, allocation, vigil, seconds)
+        except Stopped as stop:
+            outcome = stop.outcome
+        except (BundleError, OSError) as error:
+            outcome = Outcome("failed", _setup_failure(error))
+        (run.folder / rundir.SECRETS).unlink(missing_ok=True)
+        outcome = replace(outcome, seconds=seconds)
+        records.publish(run.call / rundir.OUTCOME, records.encode(outcome))
     (run.call / rundir.VERDICT).unlink(missing_ok=True)
     if outcome.state == "succeeded":
         return 0
@@ -56,8 +63,7 @@ def _serve_as_head(
         meeting = ray_cluster.Meeting(run) if run.spec.ray else None
         if meeting:
             stack.callback(meeting.adjourn)
-        if (run.folder / rundir.CANCELLED).exists():
-            return Outcome("cancelled")
+        vigil.check()
         with _timed(seconds, "setup"):
             rebuild = run.spec.rebuild_env and run.spec.install_in_job
             venv = ensure_environment(run, _say, rebuild).venv

@@ -1,0 +1,38 @@
+"""Adds a cluster to the user's config file, and leaves the rest of that file as it is."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from bundle_runner import records
+from bundle_runner.errors import BundleError
+from bundler.config.clusters import LOCAL, Cluster
+from bundler.config.files import parse_toml, read_text, read_toml
+from bundler.config.folders import config_file
+
+
+def new_cluster(name: str, host: str, ssh_config: str | None) -> Cluster:
+    name = name.lower()
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or name == LOCAL:
+        raise BundleError(f"a cluster cannot be named {name!r}", "use letters, digits, - and _")
+    if name in map(str.lower, read_toml(config_file()).get("clusters", {})):
+        raise BundleError(
+            f"{config_file()} has {name} already", "edit it there, or use another name"
+        )
+    return Cluster(name, host, ssh_config=ssh_config)
+
+
+def append_profile(name: str, settings: Mapping[str, object], comments: Sequence[str]) -> Path:
+    file = config_file().resolve()  # It may be a link into a repository of dotfiles.
+    before = read_text(file).rstrip("\n") + "\n\n" if file.exists() else "format = 1\n\n"
+    lines = [f"# {comment}" for comment in comments if comment.isprintable()]
+    # JSON's strings and lists of them are TOML's too.
+    values = [f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in settings.items() if v]
+    text = before + "\n".join([f"[clusters.{name}]", *lines, *values]) + "\n"
+    parse_toml(text, str(file))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    records.publish(file, text.encode())
+    return file

@@ -1,0 +1,103 @@
+"""Writes a job's run directory and has its venv made, sending whatever the host proves to lack."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bundle_runner import records, rundir
+from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.installer import Lacking
+from bundle_runner.manifest import MANIFEST, Manifest
+from bundler.jobs.planning import Request, Shipment
+from bundler.jobs.progress import Progress
+from bundler.jobs.supplies import send_pip, send_wheels
+from bundler.transport.agent import Agent
+from bundler.transport.seams import Upload
+
+
+def write_run_directory(
+    host: Agent, manifest: Manifest, request: Request, shipment: Shipment
+) -> None:
+    files = _run_files(manifest, request, shipment)
+    host.put(Upload.of(f"{shipment.folder}/{name}", data) for name, data in files)
+
+
+def provide_venv(
+    host: Agent, manifest: Manifest, request: Request, shipment: Shipment, progress: Progress
+) -> None:
+    spec, install, places = shipment.spec, request.cluster.install, shipment.places
+    supplied: set[str] = set()
+
+    def supply(what: str) -> None:
+        nonlocal spec
+        supplied.add(what)
+        if what == "pip":
+            packages = replace(spec.packages, pip=send_pip(host, places, progress))
+        else:
+            folder = send_wheels(manifest, spec.ray, shipment.platform, host, places, progress)
+            packages = replace(spec.packages, uploaded=folder)
+        spec = replace(spec, packages=packages)
+        host.put([Upload.of(f"{shipment.folder}/{rundir.SPEC}", records.encode(spec))])
+
+    if install == "upload" and not spec.venv:
+        supply("wheels")
+    while not spec.install_in_job:
+        try:
+            progress.done("venv", _prepare(host, shipment, progress))
+            return
+        except Lacking as error:
+            may_upload = install == "auto" and not request.cluster.is_here
+            if error.what in supplied or (error.what == "wheels" and not may_upload):
+                raise
+            has = "reaches no package index" if error.what == "wheels" else "has no pip"
+            progress.doing(f"{request.cluster.name} {has}, so it is supplied from here")
+            supply(error.what)
+
+
+def secrets_of(request: Request) -> dict[str, str]:
+    variables = request.project.variables
+    names = request.cluster.complete(request.resources).secrets
+    for name in names:
+        if name not in variables:
+            hint = f"set {name} in the environment or in .env"
+            raise BundleError(f"--secret {name} has no value here", hint)
+    return {name: variables[name] for name in names}
+
+
+def _run_files(
+    manifest: Manifest, request: Request, shipment: Shipment
+) -> Iterator[tuple[str, bytes]]:
+    yield MANIFEST, records.encode(manifest)
+    yield rundir.SPEC, records.encode(shipment.spec)
+    yield rundir.PREPARE_SCRIPT, os.fsencode(shipment.prepare_script)
+    yield rundir.JOB_SCRIPT, os.fsencode(shipment.plan.script)
+    if request.overrides:
+        yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
+    if secrets := secrets_of(request):
+        yield rundir.SECRETS, json.dumps(secrets).encode()
+
+
+def _prepare(host: Agent, shipment: Shipment, progress: Progress) -> str:
+    report: dict[str, str] = {}
+
+    def listen(line: str) -> None:
+        if line.startswith(rundir.REPORT_PREFIX):
+            report.update(json.loads(line.removeprefix(rundir.REPORT_PREFIX)))
+            if "progress" in report:
+                progress.doing(report.pop("progress"))
+
+    reply = host.run(shipment.prepare, listen)
+    if report.get("lacks"):
+        raise Lacking(report["error"], report["hint"], report["lacks"])
+    if "error" in report:
+        raise HostError(report["error"], report["hint"])
+    if "ready" not in report:
+        raise HostError(
+            f"the cluster's setup lines, modules or image failed{quoted(reply.output, 30)}",
+            "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",
+        )
+    return report["ready"]

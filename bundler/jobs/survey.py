@@ -1,0 +1,110 @@
+"""Questions to a host about itself: before a job, and when a cluster is first added."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from packaging.version import InvalidVersion, Version
+
+from bundler.config.clusters import Cluster
+from bundler.config.units import parse_mem
+from bundler.schedulers import scheduler_named
+from bundler.schedulers.seams import NodeGroup
+from bundler.transport.seams import Command, Transport
+
+_MARK = "@survey "
+_PYTHONS = r"""for p in $(compgen -c python3 | grep -E '^python3(\.[0-9]+)?$' | sort -u); do
+  "$p" -c 'import sys; print("%d.%d" % sys.version_info[:2])'; done | sort -uV"""
+_NETWORK = """python3 -m pip --version >/dev/null || exit; folder=$(mktemp -d)
+python3 -m pip download -q --no-deps --retries 0 --timeout 5 -d "$folder" dill && echo yes || echo no
+rm -r "$folder" """
+_ACCOUNTS = 'sacctmgr -nP show associations user="$(id -un)" format=account | sort -u'
+
+
+@dataclass(frozen=True)
+class Survey:
+    scheduler: str
+    platform: str
+    groups: list[NodeGroup]
+    accounts: list[str]
+    pythons: list[str]
+    python_modules: list[str]
+    reaches_index: bool | None  # None where there is no pip to ask.
+
+
+def survey(host: Transport, cluster: Cluster) -> Survey:
+    network = _lines(host, cluster, _NETWORK)
+    return Survey(
+        scheduler=scheduler_of(host, cluster),
+        platform=host.facts().platform,
+        groups=node_groups(host, cluster),
+        accounts=_lines(host, cluster, _ACCOUNTS),
+        pythons=_lines(host, cluster, _PYTHONS),
+        python_modules=modules_named(host, cluster, "python"),
+        reaches_index=network[-1] == "yes" if network else None,
+    )
+
+
+def scheduler_of(host: Transport, cluster: Cluster) -> str:
+    return cluster.scheduler or ("slurm" if "sbatch" in host.facts().programs else "host")
+
+
+def node_groups(host: Transport, cluster: Cluster) -> list[NodeGroup]:
+    """Empty where the scheduler does not say."""
+    scheduler = scheduler_named(scheduler_of(host, cluster))
+    question = scheduler.ask_capacity()
+    groups = question.parse(host.run(question.command)) if question else []
+    if scheduler.capabilities.has_runner_queue:
+        mem_mib = cluster.total_mem and parse_mem(cluster.total_mem)
+        return [
+            replace(g, cpus=cluster.total_cpus or g.cpus, mem_mib=mem_mib or g.mem_mib)
+            for g in groups
+        ]
+    return groups
+
+
+def modules_named(host: Transport, cluster: Cluster, name: str) -> list[str]:
+    listed = _lines(host, cluster, f"module -t avail {shlex.quote(name)} 2>&1")
+    bare = (re.sub(r"\s*[(<].*", "", line) for line in listed)
+    return [
+        module for module in bare if re.fullmatch(rf"{re.escape(name)}/\S+", module, re.IGNORECASE)
+    ]
+
+
+def with_python_module(
+    host: Transport, cluster: Cluster, chosen: Sequence[str], python: str
+) -> Cluster:
+    """Swaps the profile's Python module for the site's one of the bundle's version, if it has one."""
+    for module in cluster.modules:
+        name, _, version = module.partition("/")
+        is_ours_to_choose = all(other.partition("/")[0] != name for other in chosen)
+        if (
+            name.lower() == "python"
+            and is_ours_to_choose
+            and not f"{version}.".startswith(f"{python}.")
+        ):
+            fitting = [
+                m
+                for m in modules_named(host, cluster, name)
+                if re.match(rf"[^/]+/{re.escape(python)}(?![0-9])", m)
+            ]
+            if fitting:
+                return replace(cluster, modules=(*cluster.modules, max(fitting, key=_release)))
+    return cluster
+
+
+def _release(module: str) -> Version:
+    try:
+        return Version(module.partition("/")[2].partition("-")[0])
+    except InvalidVersion:
+        return Version("0")
+
+
+def _lines(host: Transport, cluster: Cluster, script: str) -> list[str]:
+    """Its output in a login shell, apart from whatever the shell itself says."""
+    marked = f"( {script}\n) 2>/dev/null | sed 's/^/{_MARK}/'"
+    output = host.run(Command(("bash", "-lc", "\n".join([*cluster.setup, marked])))).output
+    return re.findall(rf"{_MARK}(.*\S)", output)

@@ -1,0 +1,34 @@
+"""Inside a Slurm allocation (`salloc`, or a batch script), a job is one step of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bundler.schedulers.host import HostScheduler
+from bundler.schedulers.seams import Plan, Task, Ticket
+from bundler.schedulers.slurm import Slurm
+from bundler.transport.seams import Command
+
+
+class Allocation(HostScheduler):
+    capabilities = replace(
+        HostScheduler.capabilities,
+        title="an allocation that is already granted",
+        refuses=HostScheduler.capabilities.refuses - {"nodes"} | {"after"},
+        variables=Slurm.capabilities.variables,
+        has_runner_queue=False,
+    )
+
+    def plan(self, task: Task) -> Plan:
+        nodes = (task.resources.nodes or 1) if task.on_every_node else 1
+        # With --overlap it can start from a shell that is itself a step, whose binding is not ours.
+        launcher = ["srun", "--overlap", "--cpu-bind=none", "--export=ALL", "--unbuffered"]
+        shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--wait=60"]
+        return self._plan(task, launcher + shape)
+
+    def ask_capacity(self) -> None:
+        return None
+
+    def cancel(self, ticket: Ticket) -> Command:
+        # A signal makes srun kill its tasks outright, so they first get time to see the mark.
+        return self._cancel(ticket, patience=10)

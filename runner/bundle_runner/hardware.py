@@ -1,0 +1,38 @@
+"""This machine's processors, memory and GPUs."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+
+# A desktop alone holds a few hundred.
+_IDLE_MIB = 1024
+
+
+def cpu_count() -> int:
+    return os.cpu_count() or 1
+
+
+def memory_mib() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def gpus() -> dict[int, bool]:
+    """Whether each is idle. Other tools use them too, so no ledger can tell."""
+    computing = {row[0] for row in _nvidia_smi("--query-compute-apps=gpu_uuid")}
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {
+        int(index): uuid not in computing and not (used.isdigit() and int(used) > _IDLE_MIB)
+        for index, uuid, used in _nvidia_smi("--query-gpu=index,uuid,memory.used")
+        if allowed is None or {index, uuid}.intersection(allowed.split(","))
+    }
+
+
+def _nvidia_smi(query: str) -> list[list[str]]:
+    try:
+        command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+        output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = ([cell.strip() for cell in line.split(",")] for line in output.stdout.splitlines())
+    return [row for row in rows if len(row) == query.count(",") + 1]

@@ -1,0 +1,144 @@
+"""A queue with no daemon, in a folder that all of a host's users share.
+
+Each job keeps a file there with its claim, and holds a lock on it. The kernel drops the lock when
+the job dies or the host restarts, which frees the claim. The files hold only numbers, so nobody can
+make another user run anything.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from bundle_runner import hardware, records, rundir
+from bundle_runner.claims import Claim, ahead_of, grant
+from bundle_runner.errors import BundleError
+from bundle_runner.run import Run
+from bundle_runner.slurmray_ledger import Ledger, open_ledger
+from bundle_runner.stopping import Stopped, Vigil
+
+# How long a job that was just submitted may take to appear here.
+_ARRIVAL_SECONDS = 60
+
+
+@contextmanager
+def our_turn(run: Run, queue: rundir.HostQueue, vigil: Vigil) -> Iterator[dict[str, str]]:
+    """Waits until the job may start. Yields the variables that keep it to its GPUs."""
+    folder = Path(queue.folder)
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o1777)
+    path = folder / f"{run.spec.id}-{os.urandom(4).hex()}.json"
+    with open(path, "xb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        fcntl.flock(file, fcntl.LOCK_EX)
+        place = _Place(run, queue, file)
+        try:
+            vigil.wait_until(place.advance, longest_pause=0.5)
+            yield place.variables()
+        finally:
+            path.unlink(missing_ok=True)
+            with suppress(OSError), place.locked() as ledger:
+                place.post(None, ledger)
+
+
+class _Place:
+    def __init__(self, run: Run, queue: rundir.HostQueue, file: BinaryIO) -> None:
+        spec = run.spec
+        self._run, self._queue, self._file = run, queue, file
+        amounts = (spec.cpus or 1, spec.gpus or 0, spec.mem_mib or 0)
+        self._mine = Claim(spec.id, os.getpid(), time.time(), *amounts, state="held")
+        self._said = ""
+
+    def advance(self) -> bool:
+        with suppress(BlockingIOError), self.locked() as ledger:
+            others = list(self._live_claims())
+            ours = {claim.pid for claim in others}
+            others += [
+                claim for claim in (ledger.claims if ledger else ()) if claim.pid not in ours
+            ]
+            self.post(self._decide(others), ledger)
+        return self._mine.state == "running"
+
+    def variables(self) -> dict[str, str]:
+        visible = ",".join(map(str, self._mine.gpu_ids))
+        # CUDA's own order is fastest first, and nvidia-smi's is by bus.
+        return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    @contextmanager
+    def locked(self) -> Iterator[Ledger | None]:
+        with ExitStack() as stack:
+            folder = os.open(self._queue.folder, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield (
+                stack.enter_context(open_ledger(self._queue.ledger)) if self._queue.ledger else None
+            )
+
+    def post(self, claim: Claim | None, ledger: Ledger | None) -> None:
+        if claim:
+            self._mine = claim
+            self._file.seek(0)
+            self._file.write(records.encode(claim))
+            self._file.truncate()
+            self._file.flush()
+        if ledger:
+            ledger.write(claim, self._run.manifest.entry.name, str(self._run.folder))
+
+    def _decide(self, others: list[Claim]) -> Claim:
+        mine, queue = self._mine, self._queue
+        if mine.state == "held":
+            if awaited := self._awaited(others):
+                self._say(f"it waits for job {awaited}")
+                return mine
+            mine = replace(mine, state="waiting", since=time.time())
+        idle = [index for index, is_idle in hardware.gpus().items() if is_idle] if mine.gpus else []
+        cpus, mem_mib = queue.cpus or hardware.cpu_count(), queue.mem_mib or hardware.memory_mib()
+        gpu_ids = grant(mine, others, cpus, mem_mib, idle)
+        if gpu_ids is None:
+            self._say(f"it is number {len(ahead_of(mine, others)) + 1} in the queue")
+            return mine
+        return replace(mine, state="running", gpu_ids=gpu_ids)
+
+    def _awaited(self, others: list[Claim]) -> str | None:
+        for folder in map(Path, self._run.spec.after):
+            outcome = folder / rundir.FIRST_CALL / rundir.OUTCOME
+            if outcome.exists():
+                if rundir.parse(rundir.Outcome, outcome.read_bytes()).state == "succeeded":
+                    continue
+            elif any(claim.job == folder.name for claim in others) or self._may_arrive(folder):
+                return folder.name
+            failure = rundir.Failure("dependency", f"job {folder.name} did not succeed")
+            raise Stopped(rundir.Outcome("cancelled", failure))
+        return None
+
+    def _may_arrive(self, folder: Path) -> bool:
+        has_come = (folder / rundir.STARTED).exists() or (folder / rundir.WAITING).exists()
+        return not has_come and time.time() - self._mine.since < _ARRIVAL_SECONDS
+
+    def _live_claims(self) -> Iterator[Claim]:
+        for path in Path(self._queue.folder).glob("*.json"):
+            # Whatever another user has put here, it must neither block nor break us.
+            with suppress(OSError, BundleError):
+                descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    if os.fstat(descriptor).st_size:  # An empty one is just being made.
+                        path.unlink()
+                except BlockingIOError:
+                    claim = records.decode(Claim, os.read(descriptor, 4096), "a claim", 1)
+                    if claim.job != self._mine.job:
+                        yield claim
+                finally:
+                    os.close(descriptor)
+
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            records.publish(self._run.folder / rundir.WAITING, text.encode())
+            self._said = text
