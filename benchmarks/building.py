@@ -25,10 +25,10 @@ before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_co
 if sys.argv[1] == "bundle":
     bundler.build("main:run", [data], output="out")
 else:
-    with open("out", "wb") as file:
+    with open("out.pkl", "wb") as file:
         pickle.dump(data, file, 5)
     digest = hashlib.sha256()
-    with open("out", "rb") as file:
+    with open("out.pkl", "rb") as file:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
 print(time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)

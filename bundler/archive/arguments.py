@@ -12,6 +12,7 @@ from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.manifest import Argument, Entry, Parameter
+from bundler.scan.secrets import find_secrets
 
 Arguments = dict[int | str, object]  # By position or by keyword.
 
@@ -121,6 +122,8 @@ class _Summary(reprlib.Repr):
         kind = type(x)
         if kind in (dict, set, frozenset) and len(x) > 1000:  # reprlib would sort it whole.
             return f"<{kind.__name__} of {len(x):,}>"
+        if kind is str and any(find_secrets([x[:4096].encode(errors="replace")], thorough=False)):
+            return "<text that seems to hold a secret>"
         if kind in (str, int, list, tuple, dict, set, frozenset):
             return super().repr1(x, level)
         if x is None or kind in (bool, float, complex, range):

@@ -20,6 +20,7 @@ from bundle_runner.manifest import (
 )
 from bundler.archive.arguments import Arguments, Call, bind, misfit, summarize
 from bundler.archive.entries import entry_of
+from bundler.archive.gzip_stream import GZIP_HEADER
 from bundler.archive.pickles.packing import pack_call
 from bundler.archive.reader import Bundle
 from bundler.archive.reasons import Reasons
@@ -48,6 +49,8 @@ class Order:
 
 def build_bundle(order: Order, output: Path | None) -> Bundle:
     """With no `output`, the file lasts as long as the Bundle does."""
+    if output and output.is_file() and not _may_replace(output):
+        raise BundleError(f"{output} exists, and is no bundle", "write to another file")
     function = None if isinstance(order.target, str) else order.target
     named = parse_target(order.target, order.project.cwd) if isinstance(order.target, str) else None
     roots = [named.root] if named and named.root else []
@@ -145,6 +148,12 @@ def _write(manifest: Manifest, payloads: Sequence[Payload], output: Path | None)
     if output is None:
         weakref.finalize(bundle, _remove, path, os.getpid())
     return bundle
+
+
+def _may_replace(file: Path) -> bool:
+    """An empty file, a bundle or a damaged one; not a source file named by a slip."""
+    with open(file, "rb") as content:
+        return content.read(10) in (b"", GZIP_HEADER)
 
 
 def _remove(path: Path, owner: int) -> None:

@@ -6,7 +6,7 @@ import struct
 import zlib
 from typing import BinaryIO
 
-_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
+GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
 _DEFAULT_LEVEL = 2
 _LARGEST_BLOCK = 0xFFFF
 _LARGE = 1 << 20
@@ -18,7 +18,7 @@ class GzipStream:
         self._file = file
         self._level, self._deflate = _DEFAULT_LEVEL, _deflater(_DEFAULT_LEVEL)
         self._crc = self._size = 0
-        file.write(_HEADER)
+        file.write(GZIP_HEADER)
 
     def adapt(self, size: int, sample: bytes | memoryview) -> None:
         """Chooses the level for a member of this size, of which `sample` is a part."""

@@ -4,6 +4,7 @@ import json
 
 import click
 
+from bundle_runner.errors import BundleError, suggest
 from bundler.cli import console
 from bundler.config.clusters import Cluster, find_cluster, known_clusters
 from bundler.config.presets import PRESETS
@@ -56,7 +57,12 @@ def show(name: str, as_json: bool) -> None:
     Example:
       bundle cluster show curnagl
     """
-    found = find_cluster(name, Project.around())
+    project = Project.around()
+    found, known = find_cluster(name, project), known_clusters(project)
+    if found.name not in known:
+        raise BundleError(
+            f"there is no cluster {name!r}", suggest(name, known, "`cluster add` makes one")
+        )
     if as_json:
         console.answer_json(found)
         return

@@ -40,7 +40,7 @@ def gc(name: str, older_than: str | None, runs: bool, dry_run: bool, as_json: bo
         seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
     host = host_of(request)
     places = find_places(host, request)
-    here = {r.folder: r for r in ledger.all_records() if r.address == request.cluster.address}
+    here = {r.folder: r for r in ledger.all_records() if r.address == request.address}
     unsure = [record for record in here.values() if not record.ended]
     ended = [record.id for record in here.values() if record.ended]
     ended += [record.id for record in unsure if observe(host, [record])[0].has_ended]

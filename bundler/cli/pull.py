@@ -34,7 +34,9 @@ def pull(job_id: str | None, to: Path | None, force: bool, as_json: bool) -> int
     record = find_record(job_id)
     folder = to.absolute() if to else outputs.default_destination(record, Path.cwd())
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    for path, verdict in outputs.pull(Job(record)._host, record, folder, force):
+    job: Job[object] = Job(record)
+    job._require(record.folder)
+    for path, verdict in outputs.pull(job._host, record, folder, force):
         files[verdict].append(os.path.relpath(path))
         if verdict == "fetched" and not as_json:
             console.answer(printable(files[verdict][-1]))

@@ -7,9 +7,9 @@ import re
 import shutil
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.indexes import without_credentials
 from bundler.config import folders
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
@@ -70,8 +70,10 @@ class Cluster:
     def __post_init__(self) -> None:
         if not _DESTINATION.fullmatch(self.host):
             raise BundleError(f"{self.host!r} is not a host", "write it as [user@]host[:port]")
-        if self.index_url and "@" in urlsplit(self.index_url).netloc:
-            raise BundleError("index_url holds credentials", "put them in ~/.netrc on the host")
+        for url in filter(None, (self.index_url, *self.find_links)):
+            if without_credentials(url) != url:
+                message = "index_url or find_links holds credentials"
+                raise BundleError(message, "put them in ~/.netrc on the host")
         if self.retention_days < 0:
             raise BundleError("retention_days is below 0", "0 keeps everything")
         if self.total_mem:

@@ -56,7 +56,8 @@ class Project:
 
     @property
     def settings(self) -> dict[str, Any]:
-        table = self.pyproject.get("tool", {}).get("bundle", {})
+        tools = self.pyproject.get("tool", {})
+        table = tools.get("bundle", {}) if isinstance(tools, dict) else tools
         return checked_format(table, self.settings_origin)
 
     @property
@@ -107,7 +108,7 @@ def check_keys(table: Iterable[str], known: Sequence[str], origin: str) -> None:
 
 def checked_format(table: object, origin: str) -> dict[str, Any]:
     if not isinstance(table, dict):
-        raise BundleError(f"{origin} must be a table")
+        raise BundleError(f"{origin} must be a table", "write it under a [heading]")
     if table.get("format", FORMAT) != FORMAT:
         raise BundleError(
             f"{origin} has format {table['format']!r}, and this version of bundle reads {FORMAT}",

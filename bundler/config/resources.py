@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from bundle_runner.errors import BundleError
 from bundler.config.project import layered, read_table
@@ -48,12 +49,14 @@ class Resources:
                     f"{variable.partition('=')[0]!r} is not just a variable's name",
                     "write --setenv NAME=VALUE, or --secret NAME with its value in the environment",
                 )
-        for name, path in self.mounts.items():
-            if {"", ".."}.intersection(name.rstrip("/").split("/")) or name == "." or not path:
-                message = f"--mount {name}={path} names no place inside the working folder"
+        places = [PurePosixPath(name) for name in self.mounts]
+        for place, (name, path) in zip(places, self.mounts.items(), strict=True):
+            is_outside = place.is_absolute() or ".." in place.parts or not place.parts
+            if is_outside or not path or any(other in place.parents for other in places):
+                message = f"--mount {name}={path} names no free place inside the working folder"
                 raise BundleError(message, "write it as --mount data=/scratch/me/data")
         for path in filter(None, (*self.mounts.values(), self.workdir)):
-            if not path.startswith(("/", "~")):
+            if not path.startswith(("/", "~", "$")):
                 raise BundleError(f"{path} is a relative path", "give its full path on the host")
         words = [self.partition, self.account, self.qos, self.constraint, self.name, *self.modules]
         for text in filter(None, (*words, *self.options, *self.options.values())):

@@ -112,6 +112,7 @@ class Job(Generic[T]):
         return cast(Status, last)
 
     def _log(self, follow: bool) -> Iterator[bytes]:
+        self._require(self._record.folder)
         if follow:
             return (
                 news for news in watch(self._host, self._record, True) if isinstance(news, bytes)
@@ -120,10 +121,13 @@ class Job(Generic[T]):
 
     def _read(self, name: str) -> Iterator[bytes]:
         path = self._record.call_file(name)
+        self._require(path)
+        return read_file(self._host, Span(path))
+
+    def _require(self, path: str) -> None:
         if self._host.sizes([path]) == [None]:
             message = f"{path} is not on {self._record.address.name}"
             raise HostError(message, "it may have been purged: ship the job again")
-        return read_file(self._host, Span(path))
 
     def _view(self) -> rundir.ResultView:
         return rundir.parse(rundir.ResultView, b"".join(self._read(rundir.RESULT_VIEW)))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
 from bundle_runner import rundir
 from bundle_runner.errors import BundleError
 from bundle_runner.manifest import CALL, FUNCTION, RUNNER, Manifest
-from bundler.config.clusters import Cluster
+from bundler.config.clusters import Address, Cluster, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import parse_mem
@@ -34,6 +34,13 @@ class Request:
     pythons: tuple[str, ...] = ()  # Interpreters on this machine, for a job that stays here.
     import_only: bool = False
     password: str | None = field(default=None, repr=False)
+
+    @property
+    def address(self) -> Address:
+        """With the user that the environment names, so that the job can be found without it."""
+        address = self.cluster.address
+        named = self.project.variables.get(f"{variable_prefix(address.name)}_USERNAME")
+        return replace(address, user=address.user or named)
 
 
 @dataclass(frozen=True)
@@ -92,8 +99,8 @@ def plan_shipment(
         seconds=resources.seconds,
         enforce_seconds=not capabilities.enforces_time,
         env=tuple(resources.env),
-        mounts=resources.mounts,
-        workdir=resources.workdir,
+        mounts={name: places.paths.get(path, path) for name, path in resources.mounts.items()},
+        workdir=places.paths.get(resources.workdir or "", resources.workdir),
         venv=resources.venv,
         queue=_queue(cluster) if capabilities.has_runner_queue else None,
         after=tuple(record.folder for record in request.after),
@@ -162,8 +169,10 @@ def cautions(manifest: Manifest, request: Request, scheduler: Scheduler) -> Iter
         name for name in sorted(scheduler.capabilities.advisory) if getattr(resources, name)
     ]:
         flags = ", ".join(f"--{name}" for name in given)
-        yield f"{scheduler.capabilities.title} cannot enforce {flags}; the job is trusted to keep to that"
+        yield f"{scheduler.capabilities.title} cannot enforce {flags}"
     has_ray = starts_ray(manifest, resources)
+    if (resources.nodes or 1) > 1 and not has_ray:
+        yield "with --no-ray the function runs on the first node, and must use the others itself"
     for pin in manifest.pins(has_ray):
         if pin.name == "torch" and pin.version.endswith("+cpu") and resources.gpus:
             yield f"torch {pin.version} cannot use GPUs; install a CUDA build, and build again"

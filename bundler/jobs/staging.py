@@ -58,6 +58,12 @@ def provide_venv(
             supply(error.what)
 
 
+def send_secrets(host: Agent, request: Request, shipment: Shipment) -> None:
+    """Last of all, so that they are never left behind by a job that was not queued."""
+    if secrets := secrets_of(request):
+        host.put([Upload.of(f"{shipment.folder}/{rundir.SECRETS}", json.dumps(secrets).encode())])
+
+
 def secrets_of(request: Request) -> dict[str, str]:
     variables = request.project.variables
     names = request.cluster.complete(request.resources).secrets
@@ -77,8 +83,6 @@ def _run_files(
     yield rundir.JOB_SCRIPT, os.fsencode(shipment.plan.script)
     if request.overrides:
         yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
-    if secrets := secrets_of(request):
-        yield rundir.SECRETS, json.dumps(secrets).encode()
 
 
 def _prepare(host: Agent, shipment: Shipment, progress: Progress) -> str:

@@ -79,9 +79,14 @@ def observe(host: Agent, records: Sequence[Record]) -> list[Status]:
             time.sleep(0.2)
         else:
             break
-    return [
-        remember(record, judge(traces[record.id], reports.get(record.id))) for record in records
-    ]
+    statuses = {record.id: judge(traces[record.id], reports.get(record.id)) for record in records}
+    # The runner removes a job's secrets, unless it never ran or was killed.
+    orphans = [r for r in open_jobs if statuses[r.id].has_ended and not traces[r.id].outcome]
+    host.remove([f"{record.folder}/{rundir.SECRETS}" for record in orphans])
+    for record in orphans:
+        if record.ended and statuses[record.id].state == "lost":
+            statuses[record.id] = Status(record.ended, "its folder is no longer on the host")
+    return [remember(record, statuses[record.id]) for record in records]
 
 
 def judge(traces: Traces, report: Report | None) -> Status:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import importlib.util
 import io
 import zipfile
 from collections.abc import Iterable
@@ -61,9 +60,7 @@ def send_wheels(
 
 def send_pip(store: Store, places: Places, progress: Progress) -> str:
     """Gives the path of a zip that `python` can run as pip."""
-    spec = importlib.util.find_spec("pip")
-    assert spec and spec.origin, "pip-tools depends on pip"
-    package = Path(spec.origin).parent
+    package = Path(str(importlib.metadata.distribution("pip").locate_file("pip")))
     files = (
         f for f in sorted(package.rglob("*")) if f.is_file() and f.suffix not in (".pyc", ".exe")
     )

@@ -19,7 +19,8 @@ _MARK = "@survey "
 _PYTHONS = r"""for p in $(compgen -c python3 | grep -E '^python3(\.[0-9]+)?$' | sort -u); do
   "$p" -c 'import sys; print("%d.%d" % sys.version_info[:2])'; done | sort -uV"""
 _NETWORK = """python3 -m pip --version >/dev/null || exit; folder=$(mktemp -d)
-python3 -m pip download -q --no-deps --retries 0 --timeout 5 -d "$folder" dill && echo yes || echo no
+python3 -m pip download -q --no-deps --retries 0 --timeout 5 -d "$folder" dill \\
+  && echo yes || echo no
 rm -r "$folder" """
 _ACCOUNTS = 'sacctmgr -nP show associations user="$(id -un)" format=account | sort -u'
 
@@ -77,7 +78,7 @@ def modules_named(host: Transport, cluster: Cluster, name: str) -> list[str]:
 def with_python_module(
     host: Transport, cluster: Cluster, chosen: Sequence[str], python: str
 ) -> Cluster:
-    """Swaps the profile's Python module for the site's one of the bundle's version, if it has one."""
+    """Swaps the profile's Python module for one of the bundle's version, if the site has it."""
     for module in cluster.modules:
         name, _, version = module.partition("/")
         is_ours_to_choose = all(other.partition("/")[0] != name for other in chosen)

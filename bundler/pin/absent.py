@@ -2,59 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+import zipfile
+from collections.abc import Iterable, Sequence
 
 from packaging.utils import canonicalize_name
 
+from bundle_runner.errors import BundleError
+from bundle_runner.indexes import Indexes
 from bundler.pin.declared import Declaration, Declared
-from bundler.scan.findings import Findings, Severity, Site
+from bundler.pin.resolvers import Unreachable
+from bundler.pin.wheels import fetch_wheel
+from bundler.scan.findings import Findings, Site
 from bundler.scan.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Need
 from bundler.scan.verdicts import Absent
 from bundler.scan.workspace import Workspace
 
+_MOST_WHEELS_OPENED = 8
+
 
 def cover_absent_imports(
     workspace: Workspace, absent: Sequence[Absent], declared: Declared, findings: Findings
 ) -> list[tuple[Declaration, Site]]:
-    """Reports what stays uncovered, and gives the project's dependencies that must be pinned."""
+    """Reports what stays uncovered, and gives the declarations that supply the rest."""
 
-    def uninstalled(declarations: Sequence[Declaration]) -> dict[str, Declaration]:
+    def uninstalled(declarations: Iterable[Declaration]) -> dict[str, Declaration]:
         found = workspace.finder.installed.get
         return {d.key: d for d in declarations if not found(d.key) and d.key != OUR_DISTRIBUTION}
 
-    required, offered = uninstalled(declared.required), uninstalled(declared.offered)
-    chosen, unmatched, matched = [], [], set()
-    for missing in absent:
-        key = canonicalize_name(
-            missing.name.partition(".")[0] if missing.need < Need.MAYBE else missing.name
-        )
-        if declaration := required.get(key) or offered.get(key):
-            matched.add(key)
-            chosen.append((declaration, missing.site))
-        elif missing.need >= Need.MAYBE:
-            unmatched.append(missing)
-    spare_required = [d for key, d in required.items() if key not in matched]
-    spare = [d for key, d in (offered | required).items() if key not in matched]
-    is_vouched_for = len({missing.name for missing in unmatched}) <= len(spare_required)
-    # One report for each module, at the place where it is surest to be needed.
-    surest: dict[str, Absent] = {}
-    for missing in sorted(unmatched, key=lambda missing: -missing.need):
-        surest.setdefault(missing.name, missing)
-    for missing in surest.values():
-        candidates = spare_required if is_vouched_for else spare
-        if not candidates:
+    plain = uninstalled((*declared.offered, *declared.required))
+    everything = uninstalled(declared.optional) | plain
+    # Each module once, at the place where it is surest to be needed.
+    surest = {missing.name: missing for missing in sorted(absent, key=lambda m: m.need)}
+    chosen, unsupplied = [], []
+    for name, missing in sorted(surest.items()):
+        if missing.need < Need.MAYBE:
+            supplier = plain.get(canonicalize_name(name.partition(".")[0]))
+        else:
+            supplier = everything.get(canonicalize_name(name))
+            supplier = supplier or _by_files(name, everything, declared, workspace)
+            unsupplied += [missing] * (supplier is None)
+        chosen += [(supplier, missing.site)] if supplier else []
+    suppliers = {declaration.key for declaration, _ in chosen}
+    # One of these may bring it as a dependency of its own, or have no wheel to look into.
+    spare = [d for key, d in plain.items() if key not in suppliers] or list(plain.values())
+    for missing in unsupplied:
+        if spare:
+            chosen += [(declaration, missing.site) for declaration in spare]
+            names = " or ".join(declaration.requirement.name for declaration in spare)
+            message = f"imports {missing.name!r}, which is not installed; {names} may bring it"
+            hint = "install the project's dependencies, or --require the one that holds it"
+            findings.report("warning", "assumed-import", missing.site, message, hint)
+        else:
             _report_missing(missing, workspace, findings)
-            continue
-        chosen += [(declaration, missing.site) for declaration in candidates]
-        names = " or ".join(declaration.requirement.name for declaration in candidates)
-        message = f"imports {missing.name!r}, which is not installed; {names} is taken to supply it"
-        hint = (
-            None if is_vouched_for else "install the project's dependencies, or --require its own"
-        )
-        severity: Severity = "note" if is_vouched_for else "warning"
-        findings.report(severity, "assumed-import", missing.site, message, hint)
     return chosen
+
+
+def _by_files(
+    module: str, candidates: dict[str, Declaration], declared: Declared, workspace: Workspace
+) -> Declaration | None:
+    """Looks into wheels. Likeness of names only decides which to open first."""
+    path = module.replace(".", "/")
+    for key in difflib.get_close_matches(module.lower(), candidates, _MOST_WHEELS_OPENED, cutoff=0):
+        requirement = candidates[key].requirement
+        is_open = key in declared.locked and not requirement.specifier and not requirement.url
+        line = f"{key}=={declared.locked[key]}" if is_open else str(requirement).partition(";")[0]
+        try:
+            wheel = fetch_wheel(line, workspace.target, Indexes.of_this_machine(), may_build=False)
+        except Unreachable:
+            return None
+        except BundleError:
+            continue
+        with zipfile.ZipFile(wheel) as archive:
+            if any(name.startswith((f"{path}/", f"{path}.")) for name in archive.namelist()):
+                return candidates[key]
+    return None
 
 
 def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -> None:

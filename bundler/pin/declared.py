@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,11 +35,22 @@ class Declaration(NamedTuple):
 class Declared:
     required: tuple[Declaration, ...]  # Always pinned.
     offered: tuple[Declaration, ...]  # The project's dependencies: pinned if an import needs one.
+    optional: tuple[Declaration, ...]  # Its extras: pinned if they are shown to supply one.
     locked: dict[str, str]  # Versions.
     indexes: dict[str, str]  # For the locked packages that name one.
 
 
 def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
+    try:
+        return _read(workspace, entry_file)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise BundleError(
+            f"pyproject.toml or a lock file in {workspace.project.root} is malformed: {error}",
+            "fix it, or have its tool write it again",
+        ) from None
+
+
+def _read(workspace: Workspace, entry_file: Path | None) -> Declared:
     project, markers = workspace.project, {**workspace.target.markers, "extra": ""}
 
     def applying(declarations: list[Declaration]) -> tuple[Declaration, ...]:
@@ -56,6 +68,8 @@ def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
     poetry = project.pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
     names = [*own, *(name for name in poetry if name != "python")]
     offered = applying([_parse(text, "pyproject.toml") for text in names]) or listed
+    extras = project.pyproject.get("project", {}).get("optional-dependencies", {}).values()
+    optional = applying([_parse(text, "pyproject.toml") for texts in extras for text in texts])
     locked = {d.key: version for d in listed if (version := exact_version(d.requirement))}
     indexes: dict[str, str] = {}
     for package in _locked_packages(project.root, markers):
@@ -64,7 +78,7 @@ def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
         source = package.get("source", {})
         if index := package.get("index") or source.get("registry") or source.get("url"):
             indexes[key] = without_credentials(index)
-    return Declared(applying(required), offered, locked, indexes)
+    return Declared(applying(required), offered, optional, locked, indexes)
 
 
 def exact_version(requirement: Requirement) -> str | None:
@@ -104,7 +118,8 @@ def _requirements_file(file: Path, root: Path, depth: int = 0) -> Iterator[Decla
             yield from _requirements_file(file.parent / nested[1], root, depth + 1)
         # pip's options, paths and bare URLs name no version, and the scan reads installs for those.
         elif line and not re.match(r"[-./~]|[\w+]+://|[^@]*/", line):
-            yield _parse(line, file.name)
+            with suppress(BundleError):  # Such as conda's. An import that needed it is reported.
+                yield _parse(line, file.name)
 
 
 def _locked_packages(root: Path, markers: dict[str, str]) -> Iterator[dict[str, Any]]:

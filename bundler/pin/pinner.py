@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from bundle_runner.indexes import Indexes
 from bundle_runner.manifest import Pin, Runtime
 from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
-from bundler.pin.declared import Declared, read_declared
+from bundler.pin.declared import Declaration, Declared, read_declared
 from bundler.pin.hidden import hidden_requirements
 from bundler.pin.settling import Wishes, settle
 from bundler.pin.wheels import fetch_wheels
@@ -93,25 +94,42 @@ def _add_declared(closure: Closure, scan: Scan, declared: Declared) -> dict[str,
     workspace, findings = closure.workspace, closure.findings
     wanted = [(declaration, findings.root) for declaration in declared.required]
     wanted += cover_absent_imports(workspace, scan.absent, declared, findings)
-    asked = {}
+    offered = {d.key: d for d in declared.offered if not workspace.finder.installed.get(d.key)}
+    libraries = {*closure.pins, *(declaration.key for declaration, _ in wanted)}
+    for hidden, site, _ in hidden_requirements(sorted(libraries), scan.signs):
+        wanted += [(offered[hidden.name], site)] if hidden.name in offered else []
+    merged: dict[str, Requirement] = {}
     for declaration, site in wanted:
-        requirement, why = declaration.requirement, f"{declaration.origin} names it"
-        installed = workspace.finder.installed.get(declaration.key)
+        if declaration.key != OUR_DISTRIBUTION:
+            findings.link(site, f"dist:{declaration.key}", f"{declaration.origin} names it")
+            _merge(
+                merged.setdefault(declaration.key, Requirement(declaration.requirement.name)),
+                declaration,
+            )
+    asked = {}
+    for key, requirement in merged.items():
+        installed = workspace.finder.installed.get(key)
         fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
-        if declaration.key == OUR_DISTRIBUTION or (fits and not requirement.url):
-            closure.add(requirement, site, why, direct=True)
-            continue
-        findings.link(site, f"dist:{declaration.key}", why)
-        asked[declaration.key] = requirement = Requirement(str(requirement))
-        requirement.marker = None
-        requirement.url = requirement.url and public_url(requirement.url)
-        if requirement.url and requirement.url.startswith("file:"):
-            message = f"{declaration.origin} names {requirement.name} by a path on this machine"
-            hint = "install it here instead, and it travels"
-            findings.report("error", "local-requirement", findings.root, message, hint)
+        if fits and not requirement.url:
+            closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
+        else:
+            asked[key] = requirement
     for key in asked:
         closure.pins.pop(key, None)
     return asked
+
+
+def _merge(requirement: Requirement, declaration: Declaration) -> None:
+    """Two declarations of one distribution must both hold."""
+    more = declaration.requirement
+    if more.url and more.url.startswith("file:"):
+        message = f"{declaration.origin} names {more.name} by a path on this machine"
+        raise BundleError(message, "install it here instead, and it travels")
+    requirement.extras |= more.extras
+    requirement.url = public_url(more.url) if more.url else requirement.url
+    requirement.specifier = (
+        SpecifierSet() if requirement.url else requirement.specifier & more.specifier
+    )
 
 
 def _ray_pins(workspace: Workspace, pinned: set[str]) -> tuple[tuple[Pin, ...], bool]:

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bundle_runner import records
@@ -16,44 +17,46 @@ from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.pin.resolvers import Unreachable, run_tool
 
+_AT_ONCE = 4
 _NEWEST_GLIBC = 28  # That of RHEL 8, the oldest system that most clusters still run.
 
 
 def fetch_wheels(pins: Sequence[Pin], target: Machine, indexes: Indexes) -> list[Path]:
     """One for each pin, in order."""
-    folders = [
-        cache_folder("wheels") / records.identify([pin.line, target, indexes]) for pin in pins
-    ]
-    for pin, folder in zip(pins, folders, strict=True):
-        if not any(folder.glob("*.whl")):
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                wheel = _fetch(pin, target, indexes, Path(scratch))
-                folder.mkdir(exist_ok=True)
-                os.replace(wheel, folder / wheel.name)
-    return [next(folder.glob("*.whl")) for folder in folders]
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(lambda pin: fetch_wheel(pin.line, target, indexes), pins))
 
 
-def _fetch(pin: Pin, target: Machine, indexes: Indexes, scratch: Path) -> Path:
-    failure = f"{pin.spec} has no wheel for {target.platform} and Python {target.python}"
-    hint = "pin a version that has one, or build without --wheels"
-    (scratch / "pin.txt").write_text(pin.line, "utf-8")
-    pip, common = (
-        [sys.executable, "-m", "pip"],
-        ["--no-deps", "-q", "-r", "pin.txt", *indexes.flags()],
-    )
+def fetch_wheel(line: str, target: Machine, indexes: Indexes, may_build: bool = True) -> Path:
+    folder = cache_folder("wheels") / records.identify([line, target, indexes])
+    if not any(folder.glob("*.whl")):
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            wheel = _fetch(line, target, indexes, Path(scratch), may_build)
+            folder.mkdir(exist_ok=True)
+            os.replace(wheel, folder / wheel.name)
+    return next(folder.glob("*.whl"))
+
+
+def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_build: bool) -> Path:
+    failure = f"{line.split()[0]} has no wheel for {target.platform} and Python {target.python}"
+    hint = "pin a version that has one, or let the host install from an index"
+    (scratch / "pin.txt").write_text(line, "utf-8")
+    pip = [sys.executable, "-m", "pip"]
+    common = ["--no-deps", "-q", "-r", "pin.txt", *indexes.flags()]
     wanted = [f"--python-version={target.python}", *(f"--platform={tag}" for tag in _tags(target))]
     try:
         download = [*pip, "download", "--only-binary=:all:", *wanted, *common]
         run_tool(download, indexes, scratch, failure, hint)
-    except Unreachable:
-        raise
-    except BundleError:
-        pass  # It may have only sources, from which a wheel can be built here.
-    if not any(scratch.glob("*.whl")):
+    except BundleError as error:
+        if isinstance(error, Unreachable):
+            raise
+    if may_build and not any(scratch.glob("*.whl")):  # It may have only sources.
         run_tool([*pip, "wheel", *common], indexes, scratch, failure, hint)
         if target != this_machine() and not any(scratch.glob("*-none-any.whl")):
             raise BundleError(failure, hint)
-    return next(scratch.glob("*.whl"))
+    for wheel in scratch.glob("*.whl"):
+        return wheel
+    raise BundleError(failure, hint)
 
 
 def _tags(target: Machine) -> list[str]:

@@ -21,9 +21,10 @@ from bundler.config.units import parse_size, show_size
 from bundler.report.diff import compare
 from bundler.report.document import Document, document_of
 from bundler.report.pickle_names import names_in_pickle
-from bundler.report.secrets import find_secrets
 from bundler.scan.codes import WARNING_CODES
+from bundler.scan.secrets import find_secrets
 
+_LARGEST_TEXT = 4 << 20
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
 _OUR_LOADERS, _OPAQUE_LOADER = "bundle_runner.revive.*", "bundle_runner.revive.load_with_dill"
 
@@ -126,7 +127,7 @@ def _check_secrets(
     if policy.secrets and not _matches(place, policy.secrets_ignore):
         is_source = member.path.startswith(SOURCES)
         hint = "pass it with --secret NAME; if it is none, list the file in secrets_ignore"
-        for line, what in find_secrets(chunks, member.size):
+        for line, what in find_secrets(chunks, thorough=member.size <= _LARGEST_TEXT):
             subject = "seems" if is_source else f"an argument or a global ({place}) seems"
             where = (place, line) if is_source else (None, None)
             yield Notice("secret", f"{subject} to hold {what}", hint, *where)

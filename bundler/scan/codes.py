@@ -15,6 +15,7 @@ WARNING_CODES = (
     "missing-import",
     "missing-name",
     "relative-import",
+    "script-state",
     "secret-file",
     "shadows-stdlib",
     "signature",

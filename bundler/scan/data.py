@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +14,15 @@ from pathlib import Path
 from bundler.scan.findings import Site
 from bundler.scan.imports import Unit, Walk
 from bundler.scan.layout import Cargo, Home, home_of
+from bundler.scan.secrets import find_secrets
 from bundler.scan.selection import files_below
-from bundler.scan.source.facts import ANY_DEPTH, GAP, PathUse
+from bundler.scan.source.facts import ANY_DEPTH, GAP, IMPORTED, PathUse
 from bundler.scan.source.names import absolute
 
 MOST_INFERRED_BYTES = 100_000_000
+MOST_DOUBTFUL_BYTES = 10_000_000
 _SETTLE = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
+_LARGEST_SETTINGS = 64 * 1024
 _ON_EVERY_HOST = re.compile(r"/(dev|proc|sys|tmp|etc|usr|bin|sbin|lib\w*|var|run)(/|$)")
 _LIKE_STORAGE = re.compile(r"/(scratch|work|data\w*|home|users|Users|mnt|projects?|nas|gpfs)/")
 _GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
@@ -58,35 +62,37 @@ class Data:
         if path.text.startswith(("/", "~")):
             self._note_absolute(path, site)
             return
-        if path.use in ("text", "path", "base") and not self._may_exist(path.text):
+        if path.use in ("text", "path") and not self._may_exist(path.text):
             return
         place = self.walk.locate(path.text, unit)
         if place is None or path.use in ("prepend", "append", "modules"):
             return
-        is_anchored = path.text.startswith("\0")
-        home = (
-            home_of(self.walk.workspace, unit.file, self.walk.relative_roots)
-            if is_anchored
-            else None
-        )
-        if is_anchored and not (home and place.is_relative_to(home.folder)):
-            home = home_of(self.walk.workspace, place, self.walk.relative_roots) or home
+        home = self._home_of(place, unit) if path.text.startswith("\0") else None
         if home and not place.is_relative_to(home.folder):
             return
-        if path.use in ("write", "mkdir", "base"):
-            self._keep_folder(place if path.use == "base" else place.parent, home)
-        if _GAPS.search(str(place)):
-            self._follow_pattern(place, path, unit, home)
-        elif os.path.isdir(place):
-            self._follow_folder(place, path, unit, home)
-        elif path.use in ("write", "mkdir") or (path.use != "read" and str(place) in self._written):
+        is_written = str(place) in self._written
+        if path.use in ("write", "mkdir") or path.is_base or (path.is_assigned and is_written):
+            self._keep_folder(place if path.use == "mkdir" or path.is_base else place.parent, home)
             return
-        elif os.path.isfile(place):
-            self._infer([place], home, site)
-        elif path.use == "read" and not self._is_settled(place):
+        is_doubtful = is_written and path.use != "read"
+        if _GAPS.search(str(place)):
+            # `f"{name}.csv"` may be a file's name, or only a label.
+            is_doubtful |= path.use == "text" and path.text[0] == GAP
+            files = self._matches(place, path, site)
+        elif os.path.isdir(place) and not self._surrounds_code(place, unit):
+            is_doubtful |= path.use == "text" and "/" not in path.text
+            if is_doubtful and any(file.is_relative_to(place) for file in self._code):
+                return
+            self._keep_folder(place, home)
+            files = list(files_below(place))
+        else:
+            files = [place] * os.path.isfile(place)
+        if path.use == "read" and not os.path.exists(place) and not self._is_settled(place):
             message = f"reads {self._show(place)}, which does not exist here"
             hint = "if the job makes it or --mount brings it, say so with --exclude"
             self.walk.findings.report("warning", "missing-file", site, message, hint)
+        if not is_doubtful or self._is_light(files, place, site):
+            self._infer(files, home, site)
 
     def check_size(self) -> None:
         sizes = {file: file.stat().st_size for file in self._inferred}
@@ -114,54 +120,48 @@ class Data:
     def _here(self) -> set[str]:
         return set(os.listdir(self.walk.workspace.project.cwd))
 
-    def _borrowed_paths(self, unit: Unit) -> Iterable[PathUse]:
+    def _home_of(self, place: Path, unit: Unit) -> Home | None:
+        workspace, roots = self.walk.workspace, self.walk.relative_roots
+        home = home_of(workspace, unit.file, roots)
+        is_beside = home and place.is_relative_to(home.folder)
+        return home if is_beside else home_of(workspace, place, roots) or home
+
+    def _borrowed_paths(self, unit: Unit) -> Iterator[PathUse]:
         """Another module's path constants, where this one uses them whole."""
-        for statement in unit.facts.imports if unit.module else ():
-            assert unit.module
-            home = self.walk.units.get(f"module:{absolute(statement.module, unit.module.package)}")
-            for name in statement.names if home and statement.need else ():
-                assert home
-                text = f"\0name:{statement.module}.{name}"
-                is_extended = any(path.text.startswith(f"{text}/") for path in unit.facts.paths)
-                is_base = any(
-                    path.use == "base" and path.text == home.facts.constants.get(name)
-                    for path in home.facts.paths
-                )
-                if is_base and not is_extended:
-                    yield PathUse(text, statement.line, "path")
+        package = unit.module.package if unit.module else ""
+        for statement in unit.facts.imports:
+            home = self.walk.units.get(f"module:{absolute(statement.module, package)}")
+            if home is None or not statement.need or not home.facts.constants:
+                continue
+            for name in filter(home.facts.constants.__contains__, statement.names):
+                text = f"{IMPORTED}{statement.module}.{name}"
+                if not any(path.text.startswith(text) for path in unit.facts.paths):
+                    yield PathUse(text, statement.line, "text")
 
-    def _follow_folder(self, folder: Path, path: PathUse, unit: Unit, home: Home | None) -> None:
-        if path.use in ("write", "mkdir", "base") or self._surrounds_code(folder, unit):
-            return
-        if str(folder) in self._written or (path.use == "text" and "/" not in path.text):
-            return
-        self._keep_folder(folder, home)
-        self._infer(files_below(folder), home, unit.site(path.line))
-
-    def _follow_pattern(self, pattern: Path, path: PathUse, unit: Unit, home: Home | None) -> None:
-        if path.use in ("write", "mkdir") or (path.use != "read" and str(pattern) in self._written):
-            return
-        site, fixed = unit.site(path.line), Path(_GAPS.split(str(pattern))[0] + "_").parent
-        rest = str(pattern.relative_to(fixed))
-        project = self.walk.workspace.project
-        if path.use == "base" or (
-            path.use == "text" and fixed == project.cwd and rest[0] in (GAP, ANY_DEPTH)
-        ):
-            return
-        if project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
+    def _matches(self, pattern: Path, path: PathUse, site: Site) -> list[Path]:
+        fixed = Path(_GAPS.split(str(pattern))[0] + "_").parent
+        rest, workspace = str(pattern.relative_to(fixed)), self.walk.workspace
+        if workspace.project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
             # It could be any file of the project.
-            if path.text.startswith("\0") and not self.walk.workspace.content.include:
+            if path.text.startswith("\0") and not workspace.content.include:
                 message = "builds a path whose file name is computed"
                 self.walk.findings.report("warning", "dynamic-path", site, message, _SETTLE)
-            return
-        if not os.path.isdir(fixed):
-            return
-        wildcards = glob.escape(rest).replace(GAP, "*").replace(ANY_DEPTH, "**")
-        for name in sorted(
-            glob.glob(re.sub(r"\*{3,}", "*", wildcards), root_dir=fixed, recursive=True)
-        ):
-            files = files_below(fixed / name)
-            self._infer((f for f in files if f.suffix != ".py" or rest.endswith(".py")), home, site)
+            return []
+        wildcards = re.sub(f"{GAP}+", "*", glob.escape(rest)).replace(ANY_DEPTH, "**")
+        names = sorted(glob.glob(wildcards, root_dir=fixed, recursive=True))
+        files = (file for name in names for file in files_below(fixed / name))
+        return [file for file in files if file.suffix != ".py" or path.use == "script"]
+
+    def _is_light(self, files: list[Path], place: Path, site: Site) -> bool:
+        """What the function may well not read travels if it is small, and otherwise warns."""
+        selection = self.walk.workspace.selection
+        unsettled = (f for f in files if f not in selection.included and not selection.excludes(f))
+        size = sum(file.stat().st_size for file in unsettled)
+        if size > MOST_DOUBTFUL_BYTES:
+            name = _GAPS.sub("*", self._show(place))
+            message = f"may read {name}, which has {size / 1e6:,.0f} MB and does not travel"
+            self.walk.findings.report("warning", "dynamic-path", site, message, _SETTLE)
+        return size <= MOST_DOUBTFUL_BYTES
 
     def _infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
         selection, findings = self.walk.workspace.selection, self.walk.findings
@@ -181,11 +181,21 @@ class Data:
                 self.add(file, home, site, "names it")
                 if is_news:
                     self._inferred[file] = site
+                    self._warn_of_tokens(file, site)
                     ignored += [file] * (home is None and selection.is_git_ignored(file))
         if ignored:
             others = f" and {len(ignored) - 1} more" if ignored[1:] else ""
             message = f"names {self._show(ignored[0])}{others}, which git ignores; it travels"
             findings.report("warning", "git-ignored", site, message, _SETTLE)
+
+    def _warn_of_tokens(self, file: Path, site: Site) -> None:
+        if file.stat().st_size < _LARGEST_SETTINGS:
+            for line, what in itertools.islice(
+                find_secrets([file.read_bytes()], thorough=False), 1
+            ):
+                message = f"names {self._show(file)}, whose line {line} seems to hold {what}"
+                hint = "pass it with --secret NAME; if it is none, say so with --include"
+                self.walk.findings.report("warning", "secret-file", site, message, hint)
 
     def _note_absolute(self, path: PathUse, site: Site) -> None:
         text = _GAPS.sub("*", path.text)
@@ -218,7 +228,9 @@ class Data:
 
     def _is_settled(self, file: Path) -> bool:
         is_made = any(file.is_relative_to(written) for written in self._written)
-        return is_made or self.walk.workspace.selection.excludes(file)
+        return (
+            is_made or bool(_GAPS.search(str(file))) or self.walk.workspace.selection.excludes(file)
+        )
 
     def _is_in_project(self, text: str) -> bool:
         return Path(text).is_relative_to(self.walk.workspace.project.root)

@@ -22,12 +22,26 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             message = f"adds a computed folder to sys.path: {edit.text:.80}"
             hint = "write the folder relative to __file__, or send its modules with --include"
             findings.report(severity, "dynamic-sys-path", unit.site(edit.line), message, hint)
+        if _is_kept_from_git(walk, unit):
+            hint = "if it holds no secret, say so with --include"
+            findings.report(
+                "warning", "git-ignored", unit.site(None), "travels, though git ignores it", hint
+            )
         if unit.module and unit.module.name in workspace.finder.stdlib:
             message = f"has the name of the standard library's {unit.module.name}"
             hint = "rename it: which of the two is imported may differ in the job"
             findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
     if entry.kind != "pickled" and (home := walk.units.get(f"module:{entry.module}")):
         _report_undefined_names(walk, home, entry.qualname)
+
+
+def _is_kept_from_git(walk: Walk, unit: Unit) -> bool:
+    module, selection = unit.module, walk.workspace.selection
+    # Build tools write _version.py and extensions; a venv's files are ignored as a whole.
+    is_handwritten = module and module.kind == "source" and unit.file.name != "_version.py"
+    if not is_handwritten or walk.workspace.finder.installed.site_of(unit.file):
+        return False
+    return unit.file not in selection.included and selection.is_git_ignored(unit.file)
 
 
 def _report_undefined_names(walk: Walk, unit: Unit, qualname: str) -> None:

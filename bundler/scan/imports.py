@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -248,10 +248,25 @@ class Walk:
                 name = self._absolute(unit, path.text.removeprefix(PACKAGE).partition("/")[0])
                 if name and GAP not in name and "\0" not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
+            if (
+                path.use == "script"
+                and (file := self.locate(path.text, unit))
+                and os.path.isfile(file)
+            ):
+                self._take_script(file, site)
             if path.use == "modules" and (folder := self.locate(path.text, unit)):
                 statement = Import("", (), path.line, "", Need.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
+
+    def _take_script(self, file: Path, site: Site) -> None:
+        node, why = f"file:{file}", "runs it by its path"
+        if names := self.workspace.finder.names_of(file):
+            self.require(names[0], site, why, Need.MAYBE)
+        elif node not in self.units:
+            unit = self._read(Module("", "source", file), file)
+            self.add_unit(replace(unit, node=node, module=None))
+            self.findings.link(site, node, why)
 
     def _absolute(self, unit: Unit, name: str) -> str | None:
         return absolute(name, unit.module.package if unit.module else "")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.manifest import Entry
+from bundler.scan.findings import Site
 from bundler.scan.imports import Unit, Walk
 from bundler.scan.local_installs import follow_metadata
 from bundler.scan.source.facts import Facts, Import, Need
@@ -32,6 +33,7 @@ class Extras:
     names: frozenset[str] = frozenset()  # As module.qualname.
     globals: frozenset[str] = frozenset()  # Likewise.
     fragments: tuple[Fragment, ...] = ()
+    cautions: tuple[tuple[Site, str, str], ...] = ()  # Of script state: where, what, and a hint.
     global_texts: tuple[str, ...] = ()  # Any of them may be a path.
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
 
@@ -45,6 +47,10 @@ def walk_from_seeds(walk: Walk, entry: Entry, extras: Extras) -> None:
         walk.findings.link(root, node, "uses code from it")
         walk.add_unit(Unit(node, fragment.file, fragment.source, _facts(workspace, fragment)))
     walk.run()  # First, as its edits of `sys.path` may be what finds the others.
+    for site, message, hint in extras.cautions:
+        walk.findings.report(
+            "warning", "script-state", site._replace(node=root.node), message, hint
+        )
     for name, why in extras.modules.items():
         walk.require(name, root, why)
     for file, pattern in workspace.selection.included.items():
@@ -67,7 +73,7 @@ def walk_to_the_end(walk: Walk) -> None:
 def _follow_module_names(walk: Walk) -> None:
     """Where some code imports by a computed name, a string such as "pkg.mod.Class" may be that."""
     units = list(walk.units.values())
-    if not any(unit.facts.dynamic_imports for unit in units):
+    if not any(unit.facts.dynamic_imports or unit.facts.imports_by_name for unit in units):
         return
     for unit in units:
         for text, line in unit.facts.dotted_texts:

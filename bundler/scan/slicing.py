@@ -49,6 +49,8 @@ class _Slicer:
         dropped, adding = self._statements, forced
         while True:
             needed.update(*(statement.reads for statement in adding))
+            # A call of a function that stays may be what sets the globals that it declares.
+            needed.update(*(s.binds for s in adding if s.binds & self._outline.definitions.keys()))
             dropped = [statement for statement in dropped if statement not in adding]
             adding = [statement for statement in dropped if self._matters(statement, needed)]
             if not adding:
@@ -137,6 +139,8 @@ class _Slicer:
         for statement in self._outline.statements:
             parts = [code for name, code in statement.aliases.items() if name in needed]
             is_dropped = statement in dropped or statement.effect is Effect.UNREACHED
+            if statement.effect is Effect.NONE and not statement.binds:
+                continue  # A docstring.
             if is_dropped or (parts and statement not in forced):
                 for number in statement.lines:
                     lines[number - 1] = b"\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -30,12 +31,9 @@ def shell_for(task: Task) -> list[str]:
 
 def _script(task: Task, header: Sequence[str], body: Sequence[str]) -> str:
     # There is no `set -eu`: sites' own shell functions, such as dcsrsoft, fail under it.
+    lines = (line.strip() for line in task.setup)
     setup = [
-        f"{{ {line}\n}} || exit 3"
-        if "#" in line or "\n" in line
-        else f"{{ {line.rstrip('; ')}; }} || exit 3"
-        for line in task.setup
-        if line.strip()
+        f"{{ {line}\n}} || exit 3" for line in lines if line and not re.fullmatch(r"#.*", line)
     ]
     if modules := task.resources.modules:
         names = shlex.join(module.partition("/")[0] for module in modules)

@@ -166,9 +166,13 @@ def _options(task: Task) -> dict[str, str]:
         given |= {"dependency": f"afterok:{numbers}", "kill-on-invalid-dep": "yes"}
     for key, value in asked.options.items():
         key = key.lstrip("-")
-        if key in _OURS or not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+        # sbatch takes the start of a name for the whole.
+        if any(name.startswith(key) for name in _OURS) or not re.fullmatch(r"[a-z][a-z0-9-]+", key):
             hint = "give sbatch's long name, and use our own flags for nodes, CPUs, memory and time"
             raise BundleError(f"--option {key} cannot be passed to Slurm", hint)
+        if given.get(key, value) != value:
+            message = f"the option {key}={value} contradicts {key}={given[key]}, which a flag sets"
+            raise BundleError(message, "keep one of the two; the option may come from the profile")
         given[key] = value
     return given
 

@@ -30,9 +30,8 @@ def connect(
 
 def _remote_link(address: Address, variables: Mapping[str, str], password: str | None) -> Link:
     prefix = variable_prefix(address.name)
-    user = address.user or variables.get(f"{prefix}_USERNAME")
     if address.ssh == "openssh":
-        return OpenSshLink(address, user)
+        return OpenSshLink(address, address.user)
     from bundler.transport.ssh.link import SshLink
 
-    return SshLink(address, user, password or variables.get(f"{prefix}_PASSWORD"))
+    return SshLink(address, address.user, password or variables.get(f"{prefix}_PASSWORD"))

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import re
+import select
 import shutil
 import stat
 import subprocess
@@ -55,9 +56,7 @@ class Server:
             yield chunk
 
     def do_resolve(self, paths: List[str]) -> Reply:
-        home = os.path.expanduser("~")
-        expanded = (os.path.expanduser(path) for path in paths)
-        return {"paths": [os.path.normpath(os.path.join(home, path)) for path in expanded]}
+        return {"paths": [resolve(path) for path in paths]}
 
     def do_sizes(self, paths: List[str]) -> Reply:
         return {"sizes": [os.path.getsize(p) if os.path.exists(p) else None for p in paths]}
@@ -156,9 +155,33 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        for line in process.stdout or ():
-            self.send({"more": True}, line)
+        output, rest = process.stdout.fileno() if process.stdout else -1, b""
+        while True:
+            # A daemon that the command started may keep the pipe open for ever.
+            has_ended = process.poll() is not None
+            if select.select([output], [], [], 0 if has_ended else 0.2)[0]:
+                chunk = os.read(output, CHUNK)
+                if not chunk:
+                    break
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    self.send({"more": True}, line + b"\n")
+            elif has_ended:
+                break
+        self.send({"more": True}, rest)
         return {"status": process.wait()}
+
+
+def resolve(path: str) -> str:
+    """A part that is just a variable, as in /scratch/$USER, is expanded. Any other `$` is text."""
+    parts = path.split("/")
+    for index, part in enumerate(parts):
+        variable = re.fullmatch(r"\$\{?([A-Z_][A-Z0-9_]*)\}?", part)
+        if variable and variable.group(1) not in os.environ:
+            raise OSError(f"{path} names {part}, which a login shell does not set")
+        parts[index] = os.environ[variable.group(1)] if variable else part
+    expanded = os.path.expanduser("/".join(parts))
+    return os.path.normpath(os.path.join(os.path.expanduser("~"), expanded))
 
 
 def first_bytes(path: Optional[str], count: int) -> Iterator[bytes]:

@@ -31,6 +31,8 @@ def call(run: Run) -> int:
         raise error or SystemExit
     if error is None or (isinstance(error, SystemExit) and not error.code):
         outcome = _store_result(run, value)
+        if error and not outcome.failure:  # It may be a handler's answer to being stopped.
+            outcome = Outcome("succeeded", Failure("exit", "the function called sys.exit(0)"))
     else:
         outcome = _store_exception(run, error)
     records.publish(run.call / rundir.VERDICT, records.encode(outcome))

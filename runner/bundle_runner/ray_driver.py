@@ -8,7 +8,10 @@ import sys
 from typing import Any
 
 # Ray refuses these when it joins a running cluster. Here the allocation has settled them.
-_SETTLED = ("num_cpus", "num_gpus", "object_store_memory", "resources", "labels", "_system_config")
+_SETTLED = (
+    *("num_cpus", "num_gpus", "object_store_memory", "resources", "labels", "_memory"),
+    *("_system_config", "_temp_dir", "_node_ip_address", "_node_name", "_plasma_directory"),
+)
 
 
 def redirect_ray_init() -> None:

@@ -95,6 +95,13 @@ def cached(function: Any, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 
 
+def dispatching(registry: dict[type, Any]) -> object:
+    function = functools.singledispatch(registry[object])
+    for kind, variant in registry.items():
+        function.register(kind, variant)
+    return function
+
+
 def fill(definition: object, state: tuple[dict[str, Any], Namespace, Namespace]) -> None:
     """The second step for a function or class, apart so that definitions can name each other."""
     attributes, names, values = state
@@ -126,14 +133,15 @@ def import_modules(name: str, submodules: tuple[str, ...]) -> types.ModuleType:
 def restore_globals(function: object, values: list[tuple[str, str, object]]) -> object:
     """Gives imported modules' globals the values that they had on the laptop."""
     for module, name, value in values:
-        names = namespace(module, is_script=False)
-        old = names.get(name)
+        *path, name = name.split(".")
+        owner = functools.reduce(getattr, path, importlib.import_module(module))
+        old = vars(owner).get(name)
         if type(old) is type(value) and isinstance(old, (dict, list, set)):
             # In place, for the sake of whoever took hold of it on import.
             old.clear()
             (old.extend if isinstance(old, list) else old.update)(value)  # type: ignore[arg-type]
         else:
-            names[name] = value
+            setattr(owner, name, value)
     return function
 
 

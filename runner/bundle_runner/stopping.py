@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -33,12 +34,22 @@ class Vigil:
     def start_clock(self) -> None:
         self._started = time.monotonic()
 
-    def wait_until(self, done: Callable[[], bool], longest_pause: float = 0.05) -> None:
-        pause = 0.002
+    def wait_until(
+        self,
+        done: Callable[[], bool],
+        longest_pause: float = 0.05,
+        or_else: Callable[[], bool] = bool,
+    ) -> None:
+        """`or_else` is asked more rarely, so it may touch a shared file system."""
+        pause, asked_at = 0.002, time.monotonic()
         while True:
             self.check()
             if done():
                 return
+            if time.monotonic() - asked_at > _LOOK_SECONDS:
+                asked_at = time.monotonic()
+                if or_else():
+                    return
             time.sleep(pause)
             pause = min(pause * 1.2, longest_pause)
 
@@ -57,7 +68,8 @@ class Vigil:
         spec = self._run.spec
         if number == signal.SIGINT or (self._run.folder / rundir.CANCELLED).exists():
             return rundir.Outcome("cancelled")
-        at_limit = spec.seconds and self._elapsed() > spec.seconds - _LIMIT_SLACK_SECONDS
+        limit = spec.seconds and math.ceil(spec.seconds / 60) * 60  # Schedulers count minutes.
+        at_limit = limit and self._elapsed() > limit - _LIMIT_SLACK_SECONDS
         if number == signal.SIGTERM and at_limit and not spec.enforce_seconds:
             return rundir.Outcome("timeout")
         # Only the scheduler knows why, and the laptop will ask it.

@@ -26,6 +26,7 @@ from bundle_runner.stopping import Stopped, Vigil
 from bundle_runner.workspace import lay_out
 
 _GRACE_SECONDS = 3
+_LINGER_SECONDS = 300
 
 
 def supervise(run: Run) -> int:
@@ -104,16 +105,42 @@ def _call(run: Run, venv: Path, environment: Mapping[str, str], vigil: Vigil) ->
     }
     with process_group(command, run.cwd, environment, sys.stderr.fileno()) as process:
         try:
-            vigil.wait_until(lambda: process.poll() is not None)
+            vigil.wait_until(
+                lambda: process.poll() is not None, or_else=lambda: bool(_verdict(run))
+            )
         except Stopped:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
-            if not (run.call / rundir.RESULT_VIEW).exists():
+            if _verdict(run) != Outcome("succeeded"):  # A value that was returned is never lost.
                 raise
+        verdict = _verdict(run)
+        if verdict:
+            _let_finish(process, verdict, vigil)
+    if verdict is None:
+        return _explain_silence(process.returncode, vigil)
+    return Outcome("succeeded") if verdict.state == "succeeded" else verdict
+
+
+def _verdict(run: Run) -> Outcome | None:
     with suppress(FileNotFoundError):
         return rundir.parse(Outcome, (run.call / rundir.VERDICT).read_bytes())
-    return _explain_silence(process.returncode, vigil)
+    return None
+
+
+def _let_finish(process: subprocess.Popen[bytes], verdict: Outcome, vigil: Vigil) -> None:
+    """Python waits for its threads and children, which may be saving work, or may never end."""
+    patience = _LINGER_SECONDS if verdict.state == "succeeded" else _GRACE_SECONDS
+
+    def ends_within(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        vigil.wait_until(lambda: process.poll() is not None or time.monotonic() > deadline)
+        return process.poll() is not None
+
+    with suppress(Stopped):
+        if not ends_within(_GRACE_SECONDS):
+            _say(f"note: the function has ended; its threads or children get {patience} s more")
+            ends_within(patience)
 
 
 def _explain_silence(status: int, vigil: Vigil) -> Outcome:

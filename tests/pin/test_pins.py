@@ -168,7 +168,7 @@ def test_each_hidden_dependency_can_be_triggered(user, library):
     parser = Parser(user.folder, this_machine(), "python")
     for trigger, names in HIDDEN[library].items():
         code = (
-            f"f(engine={trigger[7:]!r})"
+            f"f({trigger[:7]}{trigger[7:]!r})"
             if "=" in trigger
             else f"f('{trigger}x')"
             if "://" in trigger

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from bundler.report.secrets import find_secrets
+from bundler.scan.secrets import find_secrets
 
 TOKEN = "gh" + "p_" + "a1B2" * 9
 
@@ -84,9 +84,7 @@ def test_secrets_are_found_in_sources_data_and_arguments_and_never_shown(user):
 
 def test_a_secret_across_two_chunks_is_found_once():
     data = b"x\n" * 1000 + TOKEN.encode() + b"\n"
-    assert list(find_secrets([data[:2010], data[2010:], b"y"], len(data))) == [
-        (1001, "a GitHub token")
-    ]
+    assert list(find_secrets([data[:2010], data[2010:], b"y"], True)) == [(1001, "a GitHub token")]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +98,7 @@ def test_a_secret_across_two_chunks_is_found_once():
     ],
 )
 def test_ordinary_code_is_no_secret(line):
-    assert list(find_secrets([f"{line}\n".encode()], 100)) == []
+    assert list(find_secrets([f"{line}\n".encode()], True)) == []
 
 
 def test_imports_loads_the_entry_in_a_clean_venv_and_does_not_call_it(user, tmp_path):

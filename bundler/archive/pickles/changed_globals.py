@@ -9,7 +9,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
 
@@ -27,51 +27,90 @@ _ABOUT_THE_MACHINE = re.compile(
 
 
 def changed_globals(needs: Needs) -> list[tuple[str, str, object]]:
-    found = []
-    for module, name in _globals_reached(needs):
-        value = vars(module)[name]
-        if _must_travel(needs, module, name) and obstacle(value, needs) is None:
-            found.append((module.__name__, name, value))
-    return found
+    """Each as its module, its name there, and its value."""
+    reach = _Reach(needs)
+    for thing, attributes in list(needs.imported):
+        reach.visit(thing, attributes)
+    found = [
+        (module, name, vars(sys.modules[module])[name])
+        for module, name in reach.globals
+        if _must_travel(needs, sys.modules[module], name)
+    ]
+    found += [change for kind in reach.classes for change in _changed_attributes(needs, kind)]
+    return [change for change in found if obstacle(change[2], needs) is None]
 
 
-def _globals_reached(needs: Needs) -> Iterator[tuple[ModuleType, str]]:
-    pending, visited = list(needs.imported), set[object]()
-    while pending:
-        thing, attributes = pending.pop()
-        module, names = None, list[str]()
+class _Reach:
+    """The project's globals and classes that some code can get to."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+        self._seen: set[object] = set()
+        self.globals: dict[tuple[str, str], None] = {}
+        self.classes: list[type] = []
+
+    def visit(self, thing: object, attributes: set[str]) -> None:
+        key = (id(thing), frozenset(attributes) if isinstance(thing, ModuleType) else None)
+        if key in self._seen:
+            return
+        self._seen.add(key)
         if isinstance(thing, ModuleType):
-            module, names = thing, sorted(attributes)
-        elif id(thing) in visited:
-            continue
-        elif isinstance(thing, FunctionType):
-            module = sys.modules.get(thing.__globals__.get("__name__", ""))
-            if module and _is_project(needs, module):
-                names = list(tracing.globals_read(thing.__code__))
-                attributes = tracing.attributes_named(thing.__code__)
+            self._read(thing, sorted(attributes), attributes)
         elif isinstance(thing, type):
-            for base in thing.__mro__:
-                if _is_project(needs, sys.modules.get(base.__module__)):
-                    pending += [(member, set()) for member in vars(base).values()]
-        for link in ("__wrapped__", "__func__", "fget"):
-            if isinstance(inner := inspect.getattr_static(thing, link, None), FunctionType) or (
-                isinstance(thing, (staticmethod, classmethod, property))
-                and (inner := getattr(thing, link, None))
-            ):
-                pending.append((inner, set()))
-        visited.add(id(thing))
-        for name in names if module and _is_project(needs, module) else ():
-            assert module
-            if name not in vars(module) or name.startswith("__"):
-                continue
-            value, key = vars(module)[name], (module.__name__, name)
-            if isinstance(value, ModuleType) and (key, *sorted(attributes)) not in visited:
-                visited.add((key, *sorted(attributes)))
-                pending.append((value, attributes))
-            elif not isinstance(value, ModuleType) and key not in visited:
-                visited.add(key)
-                pending += [(value, set()), (type(value), set())]
-                yield module, name
+            self._visit_class(thing)
+        elif isinstance(thing, (staticmethod, classmethod, property)):
+            self.visit(thing.fget if isinstance(thing, property) else thing.__func__, set())
+        else:
+            self.visit(inspect.getattr_static(thing, "__wrapped__", None), set())
+            self.visit(type(thing), set())
+        if isinstance(thing, FunctionType):
+            self._visit_function(thing)
+
+    def _visit_class(self, kind: type) -> None:
+        if _is_project(self._needs, sys.modules.get(kind.__module__)):
+            self.classes.append(kind)
+            for member in (*kind.__bases__, *vars(kind).values()):
+                self.visit(member, set())
+
+    def _visit_function(self, function: FunctionType) -> None:
+        code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
+        if module and (_is_project(self._needs, module) or self._needs.is_script(module.__name__)):
+            attributes = tracing.attributes_named(code)
+            self._read(module, tracing.globals_read(code), attributes)
+            for name in filter(sys.modules.__contains__, tracing.imports_in(code)):
+                self.visit(sys.modules[name], attributes)
+
+    def _read(self, module: ModuleType, names: Iterable[str], attributes: set[str]) -> None:
+        for name in names if _is_project(self._needs, module) else ():
+            if name in vars(module) and not name.startswith("__"):
+                if not isinstance(vars(module)[name], ModuleType):
+                    self.globals[module.__name__, name] = None
+                self.visit(vars(module)[name], attributes)
+
+
+def _changed_attributes(needs: Needs, kind: type) -> Iterator[tuple[str, str, object]]:
+    """As `Config.lr = 5`, where the class's own statement gives a literal."""
+    source = needs.sources.open(sys.modules[kind.__module__].__file__ or "")
+    statements = source.bindings(kind.__qualname__) if source and type(kind) is type else []
+    for statement in getattr(statements[-1], "body", []) if statements else []:
+        for name in sorted(tracing.names_bound_by(statement) & vars(kind).keys()):
+            is_data = not hasattr(type(vars(kind)[name]), "__get__")
+            if is_data and _differs_from_literal(statement, vars(kind)[name]):
+                yield kind.__module__, f"{kind.__qualname__}.{name}", vars(kind)[name]
+
+
+def _differs_from_literal(statement: ast.stmt, value: object) -> bool | None:
+    """None if the statement assigns no literal."""
+    with suppress(ValueError, TypeError, AttributeError):
+        written = ast.literal_eval(statement.value)  # type: ignore[attr-defined]
+        return type(written) is not type(value) or bool(written != value)
+    return None
+
+
+def _is_set_by_the_script(needs: Needs, name: str) -> bool:
+    files = [getattr(sys.modules["__main__"], "__file__", ""), *needs.sources.cells()]
+    sources = filter(None, map(needs.sources.open, files))
+    return any(re.search(rf"\.{name}\s*=(?!=)", source.text) for source in sources)
 
 
 def _must_travel(needs: Needs, module: ModuleType, name: str, hops_left: int = 8) -> bool:
@@ -97,11 +136,10 @@ def _must_travel(needs: Needs, module: ModuleType, name: str, hops_left: int = 8
             and _is_project(needs, origin)
             and _must_travel(needs, origin, original, hops_left - 1)
         )
-    if len(statements) == 1:
-        with suppress(ValueError, TypeError, AttributeError):
-            written = ast.literal_eval(statements[0].value)  # type: ignore[attr-defined]
-            return type(written) is not type(value) or bool(written != value)
-    return not _is_about_the_machine(source, name, set())
+    differs = _differs_from_literal(statements[0], value) if len(statements) == 1 else None
+    if differs is not None:
+        return differs
+    return _is_set_by_the_script(needs, name) or not _is_about_the_machine(source, name, set())
 
 
 def _is_about_the_machine(source: SourceFile, name: str, seen: set[str]) -> bool:

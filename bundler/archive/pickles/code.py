@@ -48,7 +48,7 @@ class SourceFile:
         return (exact or alike)[0]
 
     def bindings(self, name: str) -> list[ast.stmt]:
-        return [node for node in _module_level(self.tree.body) if name in names_bound_by(node)]
+        return [node for node in module_level(self.tree.body) if name in names_bound_by(node)]
 
     def fragment(self) -> Fragment:
         kept = {1} if self.text.startswith("#") else set()
@@ -157,12 +157,12 @@ def names_bound_by(node: ast.stmt) -> set[str]:
     return {p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)}
 
 
-def _module_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+def module_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for node in body:
         yield node
         if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             for block in ("body", "orelse", "finalbody", "handlers"):
-                yield from _module_level(getattr(node, block, []))
+                yield from module_level(getattr(node, block, []))
 
 
 def _likeness(code: CodeType) -> object:

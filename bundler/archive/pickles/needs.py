@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Needs:
     names: set[str] = field(default_factory=set)  # Classes and functions that are named.
     globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
     files: dict[Path, SourceFile] = field(default_factory=dict)
+    script_names: set[str] = field(default_factory=set)  # All that the script's code mentions.
     bytecode: list[str] = field(default_factory=list)  # What had no source.
     values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
     # Project code that the job will import, with the attribute names that may be looked up on it.
@@ -50,7 +52,11 @@ class Needs:
         self, namespace: dict[str, Any], names: Iterable[str], code: CodeType
     ) -> dict[str, object]:
         values: dict[str, object] = {}
-        for name in names:
+        self.script_names.update(tracing.attributes_named(code))
+        # pandas looks the `@name` in a query up among its caller's globals.
+        texts = (c for inner in (code, *revive.code_objects(code)) for c in inner.co_consts)
+        queried = re.findall(r"@(\w+)", " ".join(text for text in texts if isinstance(text, str)))
+        for name in (*names, *(queried if {"query", "eval"} & self.script_names else ())):
             if name in namespace and name not in ("__builtins__", "__name__"):
                 values[name] = self.portable(f"the global {name!r}", namespace[name], code)
         return values

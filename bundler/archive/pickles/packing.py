@@ -18,6 +18,7 @@ from bundler.archive.pickles.changed_globals import changed_globals
 from bundler.archive.pickles.code import Sources
 from bundler.archive.pickles.needs import Needs, Step
 from bundler.archive.pickles.pickler import SourcePickler, obstacle
+from bundler.archive.pickles.script_state import lost_script_state
 from bundler.archive.writer import Payload
 from bundler.config.machine import this_machine
 from bundler.scan.seeds import Extras
@@ -55,6 +56,7 @@ def pack_call(
         names=frozenset(needs.names),
         globals=frozenset(needs.globals),
         fragments=tuple(source.fragment() for source in needs.files.values()),
+        cautions=tuple(lost_script_state(needs)),
         global_texts=tuple(sorted({_near(text, workspace) for text in of_globals})),
         argument_texts=of_arguments,
     )
@@ -107,7 +109,9 @@ def _blame(error: Exception, needs: Needs) -> BundleError:
 def _refuse_secrets(needs: Needs) -> None:
     variables = needs.workspace.project.variables
     secrets = {
-        v: name for name, v in variables.items() if _SECRET_NAME.search(name) and len(v) >= 8
+        value: name
+        for name, value in variables.items()
+        if len(value) >= 8 and (_SECRET_NAME.search(name) or re.search(r"://[^/@]+:[^/@]+@", value))
     }
     for label, value in needs.values if secrets else ():
         for name in (

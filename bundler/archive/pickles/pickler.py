@@ -93,6 +93,8 @@ class SourcePickler(pickling.Pickler):
             needs.names.add(f"{obj.__module__}.{obj.__qualname__}")
             needs.imported.append((obj, set()))
             return NotImplemented
+        if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():
+            return revive.dispatching, (dict(vars(obj)["registry"]),)  # functools.singledispatch
         if isinstance(obj, FunctionType):
             return self._reduce_function(obj, is_named)
         outer, _, name = obj.__qualname__.rpartition(".")
@@ -114,6 +116,7 @@ class SourcePickler(pickling.Pickler):
         values: dict[str, object] = {}
         if is_script:
             values = self._needs.globals_for(function.__globals__, tracing.globals_read(code), code)
+            needs.imported.append((function, set()))
             if is_named and "." not in function.__qualname__:
                 values[function.__name__] = function
         else:
@@ -122,6 +125,8 @@ class SourcePickler(pickling.Pickler):
             needs.imported.append((function, set()))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         needs.values += [(f"the variable {name!r}", cell) for name, cell in cells.items()]
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        needs.values.append((f"a default of {function.__name__}", defaults))
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(
             function
         )

@@ -10,6 +10,7 @@ from bundler.scan.source.names import argument
 from bundler.scan.source.texts import OWN_NAME, OWN_PACKAGE, Texts
 
 IMPORTERS = {"importlib.import_module", "__import__", "importlib.__import__", "runpy.run_module"}
+NAME_RESOLVERS = {"logging.config.dictConfig", "pkgutil.resolve_name", "pydoc.locate"}
 METADATA_LOOKUPS = {
     *(
         f"importlib{dot}metadata.{name}"
@@ -27,6 +28,8 @@ _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "site.addsitedir": ("append", 0),
     "pkgutil.iter_modules": ("modules", 0),
     "pkgutil.walk_packages": ("modules", 0),
+    "runpy.run_path": ("script", 0),
+    "importlib.util.spec_from_file_location": ("script", 1),
     "os.makedirs": ("mkdir", 0),
     "os.mkdir": ("mkdir", 0),
     "os.listdir": ("path", 0),

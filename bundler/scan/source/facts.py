@@ -34,14 +34,16 @@ IMPORTED = "\0name:"  # Then the dotted name of another module's constant.
 GAP = "\1"
 ANY_DEPTH = "\2"
 
-# text: any string. path: made by path operations. base: assigned to a name, then extended.
-Use = Literal["text", "path", "base", "read", "write", "mkdir", "prepend", "append", "modules"]
+# text: any string. path: made by path operations. script: a Python file that is run by its path.
+Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
 
 
 class PathUse(NamedTuple):
     text: str
     line: int
     use: Use
+    is_assigned: bool = False  # Only given a name here; other lines say what is done with it.
+    is_base: bool = False  # Assigned, and then made longer.
 
 
 class Mention(NamedTuple):
@@ -65,4 +67,5 @@ class Facts:
     constants: dict[str, str] = field(default_factory=dict)  # Top-level names that hold a path.
     bound: set[str] = field(default_factory=set)
     exported: tuple[str, ...] = ()
+    imports_by_name: bool = False  # Through a library, as `logging.config` does.
     makes_names: bool = False  # It may bind names that `bound` lacks.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -46,6 +47,9 @@ def read_outline(source: bytes) -> Outline:
                     read[line].add(referent.name.partition(".")[0])
             if not access.referents and isinstance(access.node, cst.Name):
                 (read if access.is_annotation else undefined)[line].add(access.node.value)
+
+    for number, text_line in enumerate(source.splitlines(), 1):  # As in `df.query("a > @LIMIT")`.
+        read[number].update(name.decode() for name in re.findall(rb"@([A-Za-z_]\w*)", text_line))
 
     def lines(node: cst.CSTNode) -> range:
         first = min(spans[part].start.line for part in (node, *getattr(node, "decorators", ())))

@@ -22,7 +22,7 @@ _PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGN
 _FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
 _DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
-_SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup")
+_SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
 
 
 class _Place(NamedTuple):
@@ -48,6 +48,7 @@ class _Reader:
         self.is_package = is_package
         self.at = _Place()
         self.inside_path = False
+        self.probes = 0  # Calls of `find_spec`, which make the imports under them optional.
         self.postponed: list[tuple[ast.FunctionDef, _Place]] = []
 
     def finish(self) -> Facts:
@@ -57,7 +58,7 @@ class _Reader:
             self._read_body(function, place)
         extended = self.texts.extended
         self.facts.paths = [
-            path._replace(use="path") if path.use == "base" and path.text not in extended else path
+            path._replace(is_base=True) if path.is_assigned and path.text in extended else path
             for path in self.facts.paths
         ]
         return self.facts
@@ -133,21 +134,25 @@ class _Reader:
     # Control flow
 
     def on_If(self, node: ast.If) -> None:
+        probes = self.probes
         self.visit_all([node.test])
         verdict = self.judge.verdict(node.test)
         for branch, taken_if in ((node.body, True), (node.orelse, False)):
             if verdict is taken_if:
                 self.visit_all(branch)
             elif branch and verdict is None:
-                with self.within(Need.MAYBE):
+                with self.within(Need.OPTIONAL if self.probes > probes else Need.MAYBE):
                     self.visit_all(branch)
             elif branch:
                 why = f"`{ast.unparse(node.test)}` is {verdict} in the job"
                 with self.within(Need.NEVER, why_never=self.at.why_never or why):
                     self.visit_all(branch)
         leaves = isinstance(node.body[-1], (ast.Return, ast.Continue, ast.Break))
-        if leaves and verdict is not False and self.at.need > Need.MAYBE:
-            self.at = self.at._replace(need=Need.MAYBE)
+        if leaves and verdict:
+            why = f"`{ast.unparse(node.test)}` is True in the job"
+            self.at = self.at._replace(need=Need.NEVER, why_never=self.at.why_never or why)
+        elif leaves and verdict is None:
+            self.at = self.at._replace(need=min(self.at.need, Need.MAYBE))
 
     def on_Try(self, node: ast.Try) -> None:
         forgiving = [
@@ -180,7 +185,16 @@ class _Reader:
 
     def on_For(self, node: ast.For | ast.comprehension) -> None:
         self.choices.note_assignment(node.target, node.iter)
-        self.visit_children(node)
+        with self.within():  # A `break` or `continue` affects only the loop.
+            self.visit_children(node)
+
+    def on_While(self, node: ast.While) -> None:
+        with self.within():
+            self.visit_children(node)
+
+    def on_Dict(self, node: ast.Dict) -> None:
+        self.visit_all(node.keys)
+        self._read_arguments(node.values)
 
     on_comprehension = on_For
 
@@ -206,6 +220,10 @@ class _Reader:
         self.visit_all(node.decorator_list)
         if node.name == "__getattr__" and not (self.at.owner or self.at.enclosing_class):
             self.facts.makes_names = True
+        last = node.body[-1]
+        text = self.texts.of(last.value) if isinstance(last, ast.Return) else None
+        if text and text.startswith(FILE) and GAP not in text:  # As `def project_root()`.
+            self.texts.variables[f"{node.name}()"] = text
         owner = ".".join(filter(None, (self.at.enclosing_class or self.at.owner, node.name)))
         self.postponed.append((node, self.at._replace(owner=owner)))
 
@@ -291,7 +309,7 @@ class _Reader:
     def on_Constant(self, node: ast.Constant) -> None:
         if type(node.value) is str:
             if "://" in node.value and (url := _URL.match(node.value)):
-                self._add_sign(url[0], node.lineno)
+                self._add_url(url, node.lineno)
             elif "." in node.value or "/" in node.value:
                 if self.at.need and (name := _DOTTED_NAME.fullmatch(node.value)):
                     self.facts.dotted_texts.append(Mention(name[1], node.lineno))
@@ -306,8 +324,8 @@ class _Reader:
     on_JoinedStr = on_BinOp
 
     def on_keyword(self, node: ast.keyword) -> None:
-        if node.arg == "engine" and (engine := self.texts.of(node.value)):
-            self._add_sign(f"engine={engine}", node.value.lineno)
+        if node.arg in ("engine", "method") and (choice := self.texts.of(node.value)):
+            self._add_sign(f"{node.arg}={choice}", node.value.lineno)
         self._read_value(node.value, node.arg or "", is_assigned=False)
 
     def on_Call(self, node: ast.Call) -> None:
@@ -322,12 +340,34 @@ class _Reader:
             if isinstance(node.func, ast.Attribute) and node.func.attr.startswith(_SIGN_PREFIXES):
                 self._add_sign(node.func.attr, node.lineno)
         elif not self._read_path(node, "text" if name.endswith(("str", "format")) else "path"):
-            self.visit_all([node.func, *node.args, *node.keywords])
+            self.visit_all([node.func, *node.keywords])
+            # The first argument of these is a key or a message.
+            keys = int(
+                name.endswith((".get", ".pop", "print", "getattr", "hasattr", ".add_argument"))
+            )
+            self.visit_all(node.args[:keys])
+            self._read_arguments(node.args[keys:])
+
+    def _read_arguments(self, nodes: list[ast.expr]) -> None:
+        """A bare word that is handed to something, as in `load("data")`, may name a folder."""
+        for node in nodes:
+            if type(node) is ast.Constant and not self.inside_path and _is_word(node.value):
+                self._add_path(str(node.value), node.lineno, "text")
+        self.visit_all(nodes)
 
     def _read_special_call(self, node: ast.Call, name: str) -> None:
         last = name.rpartition(".")[2]
         if name in calls.IMPORTERS:
             self._add_dynamic_import(node)
+        elif name == "importlib.util.find_spec":
+            self.probes += 1
+            if (module := self.texts.of(argument(node, 0, "name"))) and module.replace(
+                ".", "_"
+            ).isidentifier():
+                with self.within(Need.OPTIONAL):
+                    self._add_import(module, (), node.lineno)
+        elif name in calls.NAME_RESOLVERS:
+            self.facts.imports_by_name = True
         elif name in calls.METADATA_LOOKUPS and self.at.need:
             if distribution := self.texts.of(argument(node, 0, "distribution_name")):
                 self.facts.metadata_lookups.append(Mention(distribution, node.lineno))
@@ -349,12 +389,14 @@ class _Reader:
         """A value that is given a name. `data_dir="data"` is a path where `"data"` alone is not."""
         is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
         is_path = not is_plain or bool(_PATH_LIKE_NAME.search(name))
-        text = self._read_path(value, ("base" if is_assigned else "path") if is_path else "text")
+        text = self._read_path(value, "path" if is_path else "text", is_assigned=is_assigned)
         if text is None:
             self.visit_all([value])
         return text
 
-    def _read_path(self, node: ast.expr, use: Use, is_pattern: bool = False) -> str | None:
+    def _read_path(
+        self, node: ast.expr, use: Use, is_pattern: bool = False, is_assigned: bool = False
+    ) -> str | None:
         text = self.texts.of(node)
         if use in ("prepend", "append") and self.at.need and (text is None or GAP in text):
             self.facts.dynamic_sys_paths.append(Mention(ast.unparse(node), node.lineno))
@@ -362,9 +404,9 @@ class _Reader:
         if text is None or (self.inside_path and use in ("text", "path")):
             return None
         if url := _URL.match(text):
-            self._add_sign(url[0], node.lineno)
+            self._add_url(url, node.lineno)
         else:
-            self._add_path(with_gaps(text) if is_pattern else text, node.lineno, use)
+            self._add_path(with_gaps(text) if is_pattern else text, node.lineno, use, is_assigned)
         was_inside, self.inside_path = self.inside_path, True
         if isinstance(node, ast.Constant):
             self.on_Constant(node)
@@ -373,10 +415,19 @@ class _Reader:
         self.inside_path = was_inside
         return text
 
-    def _add_path(self, text: str, line: int, use: Use) -> None:
-        if self.at.need and text and (use != "text" or _FILE_LIKE.fullmatch(text)):
+    def _add_path(self, text: str, line: int, use: Use, is_assigned: bool = False) -> None:
+        if (
+            self.at.need
+            and text
+            and (use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text))
+        ):
             is_unsure = use == "read" and self.at.need < Need.CERTAIN
-            self.facts.paths.append(PathUse(text, line, "path" if is_unsure else use))
+            self.facts.paths.append(PathUse(text, line, "path" if is_unsure else use, is_assigned))
+
+    def _add_url(self, url: re.Match[str], line: int) -> None:
+        self._add_sign(url[0], line)
+        if url[1].startswith(("sqlite", "duckdb")):
+            self._add_path(url.string[url.end() + 1 :], line, "text")
 
     def _add_sign(self, sign: str, line: int) -> None:
         if self.at.need:
@@ -389,6 +440,10 @@ _HANDLERS: dict[type, Callable[[_Reader, Any], None]] = {
     for name, method in vars(_Reader).items()
     if name.startswith("on_") and hasattr(ast, name[3:])
 }
+
+
+def _is_word(value: object) -> bool:
+    return type(value) is str and 1 < len(value) < 40 and value.replace("-", "_").isidentifier()
 
 
 def _catches_import_error(kinds: Iterable[ast.expr | None]) -> bool:

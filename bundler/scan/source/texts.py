@@ -87,12 +87,15 @@ class Texts:
     def _of_base(self, node: ast.expr) -> str | None:
         """The start of a path, which may be another module's constant."""
         text = self.of(node)
-        if text is None and dotted(node, {}).partition(".")[0] in self._aliases:
-            return IMPORTED + dotted(node, self._aliases)
+        named, suffix = (node.func, "()") if isinstance(node, ast.Call) else (node, "")
+        if text is None and dotted(named, {}).partition(".")[0] in self._aliases:
+            return IMPORTED + dotted(named, self._aliases) + suffix
         return text
 
     def _of_call(self, call: ast.Call) -> str | None:
         name = dotted(call.func, self._aliases)
+        if f"{name}()" in self.variables:
+            return self.variables[f"{name}()"]
         if name in _JOINS:
             return self._join(call.args) if call.args else "."
         if name in _CWD:

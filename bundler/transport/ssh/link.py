@@ -44,7 +44,7 @@ class SshLink:
             channel.exec_command(command)
         except BaseException as error:
             self.close()
-            if isinstance(error, (paramiko.SSHException, OSError, EOFError)):
+            if isinstance(error, (paramiko.SSHException, OSError, EOFError, UnicodeError)):
                 raise self._unreachable(error) from None
             raise
         return _ChannelPipe(channel)
@@ -111,7 +111,7 @@ class SshLink:
 
     def _unreachable(self, error: BaseException) -> HostError:
         host = self._address.host
-        if isinstance(error, socket.gaierror):
+        if isinstance(error, (socket.gaierror, UnicodeError)):
             return UnknownHost(
                 f"cannot find the host {host}", "check its name, and that the VPN is on"
             )

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 
 _OVERLAP = 512
-_LARGEST_TEXT = 4 << 20
 
 # Each starts with a literal, which makes the search fast enough for gigabytes.
 _TOKENS = {
@@ -29,9 +28,9 @@ _ASSIGNED = (
 )
 
 
-def find_secrets(chunks: Iterable[bytes], size: int) -> Iterator[tuple[int, str]]:
-    """Lines, and what each seems to hold."""
-    patterns = _TOKENS | ({"a password or key": _ASSIGNED} if size <= _LARGEST_TEXT else {})
+def find_secrets(chunks: Iterable[bytes], thorough: bool) -> Iterator[tuple[int, str]]:
+    """Lines, and what each seems to hold. `thorough` is slower, and goes by names as well."""
+    patterns = _TOKENS | ({"a password or key": _ASSIGNED} if thorough else {})
     seen: set[int] = set()
     tail, first_line = b"", 1
     for chunk in chunks:
