@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from bundle_runner.errors import BundleError
 from bundle_runner.indexes import Indexes
 from bundle_runner.manifest import Pin, Runtime
 from bundler.pin.absent import cover_absent_imports

@@ -154,3 +154,33 @@ def test_a_notebook(user):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_changes_to_an_imported_module_travel(user):
+    user.write(
+        {
+            "config.py": "import os\nLR = 1\nDATA = os.environ.get('UNSET', 'a')\nclass C:\n    lr = 1"
+        }
+    )
+    script = """
+        import functools, bundler, config
+        from config import C
+        C.lr, config.LR = 5, 6
+        config.DATA = "b"
+        @functools.singledispatch
+        def kind(x): return "other"
+        @kind.register
+        def _(x: int): return "int"
+        def f():
+            import config as late
+            return C.lr, late.LR, late.DATA, kind(1)
+        print(bundler.ship(bundler.build(f), "local").result())
+    """
+    assert run_script(user, script).stdout == "(5, 6, 'b', 'int')\n"
+
+
+def test_a_seed_that_the_job_will_not_get_warns(user):
+    script = "import random, logging, bundler\nlogging.basicConfig()\nrandom.seed(0)\nbundler.build(lambda: random.random())"
+    said = run_script(user, script).stderr
+    assert "script.py:3 calls random.seed() at the top level" in said
+    assert "basicConfig" not in said

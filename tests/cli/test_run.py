@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -238,3 +239,34 @@ def test_bad_input_gets_one_message_and_a_hint(user, arguments, expected):
 
 def test_an_error_is_a_json_document_too(user):
     assert "has no function" in user.json("build", "work:nope", expect=2)["error"]["message"]
+
+
+def test_a_handler_that_exits_cleanly_when_stopped_is_no_success(user):
+    main = "import signal, sys, time\ndef run():\n    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n    time.sleep(999)"
+    assert (
+        user.write({"main.py": main}).json("run", "main:run", "--time", "2s", expect=3)["state"]
+        == "timeout"
+    )
+
+
+def test_a_thread_that_never_ends_does_not_hide_the_exception(user):
+    main = "import threading, time\ndef run():\n    threading.Thread(target=time.sleep, args=(999,)).start()\n    1 / 0"
+    assert (
+        user.write({"main.py": main}).json("run", "main:run", expect=1)["error"]["type"]
+        == "ZeroDivisionError"
+    )
+
+
+def test_a_purged_run_is_named_as_such(user):
+    shutil.rmtree(user.json("run", "work:echo")["folder"])
+    for command in ("result", "logs", "pull"):
+        assert "purged" in user.refused(command, expect=3)
+
+
+def test_setup_lines_as_people_write_them(user, tmp_path):
+    setup = ["# a comment", "(sleep 20 &)", "true &", "export A=1 # and another"]
+    profile = f"[tool.bundle.clusters.local]\nsetup = {setup}\nroot = '$SCRATCH/b'"
+    user.write({"pyproject.toml": profile})
+    job = user.json("run", "work:variables", "--arg", "names=['A']", env={"SCRATCH": str(tmp_path)})
+    assert (job["result"], job["folder"]) == ({"A": "1"}, f"{tmp_path}/b/runs/{job['job']}")
+    assert "$SCRATCH" in user.refused("run", expect=3)

@@ -26,8 +26,8 @@ def test_a_detached_job_from_other_processes(lab, laptop):
 
 
 def test_a_waiting_job_says_why_and_can_be_cancelled(laptop):
-    job = laptop.json("ship", "work:echo", "--time", "4d", "--detach")["job"]
-    eventually(lambda: "above the partition's limit" in laptop.json("status")["detail"])
+    job = laptop.json("ship", "work:echo", "--option", "hold", "--detach")["job"]
+    eventually(lambda: "JobHeldUser" in laptop.json("status")["detail"])
     assert laptop.json("cancel", job)["state"] == "cancelled"
     assert laptop.json("result", expect=3)["state"] == "cancelled"
 
@@ -74,7 +74,9 @@ def test_a_name_stays_text_in_the_script(lab, laptop):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--partition", "nope"], "invalid partition"),
+        (["--partition", "gpuu"], "did you mean 'gpu'?"),
+        (["--time", "4d"], "for up to 3d"),
+        (["--constraint", "nope"], "Slurm rejected the job"),
         (["--gpus", "9"], "ask for less"),
         (["--option", "no-such-option"], "man sbatch"),
         (["--module", "python/3.4"], "python/3.11.7"),
@@ -107,20 +109,38 @@ def test_a_build_for_a_mac_is_made_again_for_the_host(lab, laptop):
     assert laptop.bundle("ship", "main:run").stdout == "1\n"
 
 
-def test_on_the_login_node_no_ssh_is_needed_and_no_allocation_is_inherited(lab, laptop):
+@pytest.fixture(scope="module")
+def on_login(lab):
+    """Runs bundle on the login node, where the user can read neither the checkout nor our Python."""
     home = lab.folder / "home/alice"
-    shutil.copytree(laptop.folder, home / "project")
+    shutil.copytree(CHECKOUT / "fixtures/jobs", home / "project")
+    links = f"find_links = ['{lab.wheels}']"
     (home / "project/pyproject.toml").write_text(
-        f"[tool.bundle.clusters.curnagl]\nhost = 'local'\nfind_links = ['{lab.wheels}']"
+        f"[tool.bundle.clusters.curnagl]\nhost = 'local'\n{links}\n[tool.bundle.clusters.local]\n{links}"
     )
-    # The lab's user can read neither the checkout nor the developer's Python.
-    tool = make_venv(home / "tool", *CLIENT_NEEDS, python=lab.python, links=[lab.wheels])
+    tool = make_venv(home / "tool", "ray", *CLIENT_NEEDS, python=lab.python, links=[lab.wheels])
     for package in ("bundler", "runner/bundle_runner"):
         shutil.copytree(CHECKOUT / package, site_packages(tool) / package.rpartition("/")[2])
+
+    def result(before, arguments):
+        output = lab.shell(
+            "login", f"cd project && {before} {tool}/bin/python -m bundler {arguments} --json"
+        )
+        return json.loads("".join(output))["result"]
+
+    return result
+
+
+def test_on_the_login_node_no_ssh_is_needed_and_no_allocation_is_inherited(on_login):
     inherited = "SLURM_CPUS_PER_TASK=3 SLURM_CPU_BIND=mask_cpu:0xf SBATCH_TIMELIMIT=9999 SLURM_CONF=/etc/slurm/slurm.conf"
     names = "names=['SLURM_CPUS_PER_TASK', 'SLURM_CPU_BIND', 'SLURM_CONF', 'SLURMD_NODENAME']"
-    ship = (
-        f'{tool}/bin/python -m bundler ship work:variables --arg "{names}" --cluster curnagl --json'
-    )
-    result = json.loads("".join(lab.shell("login", f"cd project && {inherited} {ship}")))["result"]
+    result = on_login(inherited, f'ship work:variables --arg "{names}" --cluster curnagl')
     assert list(result.values()) == [None, None, "/etc/slurm/slurm.conf", "node1"]
+
+
+def test_inside_an_allocation_run_uses_all_of_it(lab, on_login):
+    witnesses = on_login(
+        "salloc --nodes=2 --cpus-per-task=2 --gres=gpu:1", "run with_ray:spread --arg count=2"
+    )
+    assert [witness[:2] for witness in witnesses] == [["node1", "0"], ["node2", "0"]]
+    eventually(lambda: not lab.leftovers(), 30)

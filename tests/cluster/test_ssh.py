@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pexpect
 import pytest
@@ -155,3 +156,25 @@ def test_a_lost_connection_leaves_the_job_running(lab, laptop):
     assert "goes on" in shipping.stderr.read()
     gate.touch()
     assert laptop.bundle("result").stdout == "through\n"
+
+
+def test_a_certificate_after_a_key_that_is_refused(lab, laptop, ssh_config, tmp_path):
+    for name, kind in (("stranger", "ecdsa"), ("signed", "rsa")):
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", kind, "-N", "", "-f", tmp_path / name], check=True
+        )
+    ssh_config(f"IdentityFile {tmp_path}/stranger\nIdentityFile {tmp_path}/signed")
+    assert "refused the login" in refusal(laptop)
+    sign = ["ssh-keygen", "-q", "-s", lab.folder / "etc/authority_key", "-I", "test", "-n", "alice"]
+    subprocess.run([*sign, tmp_path / "signed.pub"], check=True)
+    assert ships(laptop)
+
+
+def test_credentials_as_arguments_come_first(lab, laptop, ssh_config):
+    ssh_config()
+    ship = f"bundler.ship(bundler.build('os:getuid', python='3.12'), user='zoe', password={lab.password!r})"
+    command = [*laptop.prefix, sys.executable, "-c", f"import bundler; print({ship}.result())"]
+    assert (
+        laptop.execute(command, env={"CURNAGL_USERNAME": "tess", "CURNAGL_PASSWORD": "no"}).stdout
+        == "4203\n"
+    )

@@ -99,7 +99,7 @@ def test_a_torch_build_keeps_its_label_and_names_its_index(user, install, index)
     manifest = user.write({"main.py": "import torch\ndef run(): pass"}).manifest()
     assert pins(manifest) == {"torch": "2.8.0+cpu"}
     assert manifest.indexes[0].endswith("/whl/cpu")
-    assert "cannot use GPUs" in user.bundle("run", "main:run", "--gpus", 1).stderr
+    assert "cannot use GPUs" in user.bundle("run", "main:run", "--gpus", 1, expect=None).stderr
 
 
 def test_condas_build_path_is_no_origin(user, install, index):
@@ -286,3 +286,42 @@ def test_our_own_package_is_never_pinned(user):
     manifest = user.write({"main.py": "import bundler\ndef run(): pass"}).manifest()
     assert manifest.requirements == ()
     assert [pin.name for pin in manifest.pins(with_ray=False)] == ["dill"]
+
+
+def test_two_declarations_of_one_package_both_hold(user, index):
+    for version in ("1.0", "2.0"):
+        make_wheel(index, "lib", version)
+    user.write({**USES_LIB, "pyproject.toml": "[tool.bundle]\nrequire = ['lib<2']"})
+    assert pins(user.manifest(require=("lib",))) == {"lib": "1.0"}
+    with pytest.raises(BundleError, match="cannot be met"):
+        user.build(require=("lib==2.0",))
+
+
+def test_with_nothing_installed_a_wheels_files_say_what_it_supplies(user, install):
+    install()
+    listed = "attrs\npyyaml\npandas\nopenpyxl\nnumpy=1.26=py311_0"
+    manifest = user.write(
+        {"requirements.txt": listed, "main.py": "import yaml, pandas\ndef run(): pandas.read_excel"}
+    ).manifest()
+    assert ({name.lower() for name in direct_pins(manifest)}, codes(manifest)) == (
+        {"pyyaml", "pandas", "openpyxl"},
+        [],
+    )
+
+
+def test_an_unrelated_requirement_does_not_vouch_for_an_import(user, index):
+    make_wheel(index, "other")
+    assert codes(user.write(USES_LIB).manifest(require=("other",))) == ["assumed-import"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": "project = 1"},
+        {"pyproject.toml": "tool = 3"},
+        {"poetry.lock": "[[package]]\nmarkers = 'bad'"},
+    ],
+)
+def test_a_malformed_project_file_is_named(user, files):
+    with pytest.raises(BundleError, match=r"pyproject\.toml"):
+        user.write({"main.py": "def run(): pass", **files}).build()

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from bundle_runner import lease
+from bundle_runner.provisioning import install_python, installed_pythons
+from tests.support.packages import make_venv
 from tests.support.user import eventually
 
 
@@ -68,3 +70,42 @@ def test_a_silent_holder_on_another_host_loses_the_lease(tmp_path, monkeypatch):
     with lease.lease(tmp_path / "LEASE", lambda: waits.append(1)):
         assert (tmp_path / "LEASE").read_text().endswith(f" {os.getpid()}")
     assert waits == [1]
+
+
+def test_venvs_share_their_files_and_a_purged_one_is_rebuilt(user):
+    user.write({"main.py": "import attr\ndef run(): return attr.__file__"})
+    first, second = user.result("main:run"), user.result("main:run", "--require", "pyyaml")
+    assert first != second
+    assert os.path.samefile(first, second)
+    os.unlink(first.replace("__init__", "_make"))
+    done = user.bundle("run", "main:run")
+    assert "files have vanished" in done.stderr
+    assert done.stdout.strip() != first
+
+
+def test_an_existing_environment_is_found_by_name_and_held_against_the_pins(user, tmp_path):
+    named = make_venv(tmp_path / ".conda/envs/science", "attrs")
+    home = {"HOME": str(tmp_path)}
+    user.write(
+        {
+            "main.py": "import attr, sys\ndef run(): return sys.prefix",
+            "more.py": "import yaml\ndef run(): pass",
+        }
+    )
+    assert user.result("main:run", "--venv", "science", env=home) == str(named)
+    assert "it has no PyYAML" in user.refused("run", "more:run", "--venv", named, expect=3)
+    assert "science" in user.refused("run", "main:run", "--venv", "sience", expect=3, env=home)
+
+
+def test_a_missing_python_is_installed_with_conda(tmp_path, monkeypatch):
+    """A stand-in makes the prefix, since the real tool would need the network."""
+    tool = tmp_path / "bin/micromamba"
+    tool.parent.mkdir()
+    tool.write_text(
+        f'#!/bin/sh\n[ "$1 $7" = "create python=3.99" ] && mkdir -p ${{4#*=}}/bin && ln -s {sys.executable} ${{4#*=}}/bin/python3'
+    )
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:/usr/bin:/bin")
+    assert not install_python(tmp_path, "3.98", None, print)
+    assert install_python(tmp_path, "3.99", None, print)
+    assert os.path.samefile(*installed_pythons(tmp_path, "3.99"), sys.executable)

@@ -93,3 +93,38 @@ def test_a_saved_model_brings_the_modules_that_it_names(user, research_venv, pro
     save = f"import nets, numpy, pickle; n = nets.Net(); n.weights = numpy.ones(3); pickle.dump(n, open('model.bin', 'wb'), {protocol})"
     user.execute([research_venv / "bin/python", "-c", save])
     assert user.result("main:run") == 3
+
+
+NAMINGS = {
+    "a default": "def run(d='data'): return os.listdir(d)",
+    "an argument": "def load(d): return glob.glob(d + '/*')\ndef run(): return load('data')",
+    "a setting": "C = {'root': 'data'}\ndef run(): return os.listdir(C['root'])",
+    "a fallback": "def run(): return os.listdir(os.environ.get('UNSET', 'data'))",
+    "also made": "D = 'data'\nos.makedirs(D, exist_ok=True)\ndef ls(d): return os.listdir(d)\ndef run(): return ls(D)",
+    "also written": "P = 'data/a.txt'\ndef prep(): open(P, 'w')\ndef read(p): return open(p).read()\ndef run(): return read(P)",
+    "resumed": "def run():\n    old = open('data/a.txt').read() if os.path.exists('data/a.txt') else ''\n    open('data/a.txt', 'w').write(old)\n    return old",
+    "by a function": "def root(): return Path(__file__).parent\ndef run(): return (root() / 'data' / 'a.txt').read_text()",
+    "in a URL": "def run(): return open('sqlite:///data/a.txt'[10:]).read()",
+}
+
+
+@pytest.mark.parametrize("way", NAMINGS)
+def test_a_file_that_is_reached_indirectly_travels(user, way):
+    user.write(
+        {"data/a.txt": "a", "main.py": f"import glob, os\nfrom pathlib import Path\n{NAMINGS[way]}"}
+    )
+    assert paths(user.manifest()) == {"main.py", "data/a.txt"}
+
+
+def test_a_large_folder_that_a_word_may_mean_only_warns(user):
+    user.write({"main.py": "def run(split='train'): pass", "train/big.bin": bytes(11_000_000)})
+    manifest = user.manifest()
+    assert (paths(manifest), codes(manifest)) == ({"main.py"}, ["dynamic-path"])
+
+
+def test_what_may_hold_a_secret_warns(user):
+    files = {".gitignore": "private.py", "private.py": "", "settings.yaml": "key: hf_" + "a" * 34}
+    user.write({**files, "main.py": "import private\ndef run(x=''): open('settings.yaml')"})
+    manifest = user.manifest(kwargs={"x": "hf_" + "b" * 34})
+    assert codes(manifest) == ["secret-file", "git-ignored"]
+    assert "hf_" not in manifest.arguments[0].summary

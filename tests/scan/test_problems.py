@@ -172,3 +172,46 @@ def test_a_string_that_names_a_module_counts_once_something_imports_by_name(user
     assert "pkg/0-odd.py" in paths(
         user.write({"main.py": naming + "__import__(f'pkg.{name}')"}).manifest()
     )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import runpy; return runpy.run_path('tools/job.v2.py')['yaml'].__name__",
+        "import importlib.util as u; return u.find_spec('yaml').name",
+        "import logging.config as c; c.dictConfig({'version': 1, 'filters': {'a': {'()': 'tools.hook.F'}}}); return 'yaml'",
+    ],
+)
+def test_code_that_is_loaded_with_no_import_statement(user, body):
+    user.write(
+        {
+            "main.py": f"def run():\n    {body}",
+            "tools/job.v2.py": "import yaml",
+            "tools/hook.py": "import yaml\nclass F: pass",
+        }
+    )
+    assert user.result("main:run") == "yaml"
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "if importlib.util.find_spec('absent'):\n        ",
+        "if sys.platform != 'win32':\n        return\n    ",
+    ],
+)
+def test_a_guarded_import_does_not_warn(user, guard):
+    assert (
+        codes(
+            user.write(
+                {"main.py": f"import importlib.util, sys\ndef run():\n    {guard}import absent"}
+            ).manifest()
+        )
+        == []
+    )
+
+
+def test_a_source_file_is_never_overwritten_by_the_bundle(user):
+    with pytest.raises(BundleError, match="is no bundle"):
+        user.write({"main.py": "def run(): pass"}).build(output="main.py")
+    assert (user.folder / "main.py").read_text() == "def run(): pass"

@@ -52,3 +52,18 @@ def test_reflection_or_an_import_cycle_keeps_the_file_whole(user):
         }
     )
     assert user.result("main:run", "--slim") == 2
+
+
+def test_a_global_that_is_set_or_read_out_of_sight_stays(user):
+    main = """
+        "The docstring."
+        import pandas as pd
+        Z = None
+        LIMIT = 1
+        def init():
+            global Z
+            Z = 4
+        done = init()
+        def run(): return Z, len(pd.DataFrame({"a": [1, 2]}).query("a > @LIMIT")), __doc__
+    """
+    assert user.write({"main.py": main}).result("main:run", "--slim") == [4, 1, "The docstring."]

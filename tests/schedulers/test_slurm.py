@@ -7,7 +7,7 @@ import pytest
 from bundle_runner.errors import HostError
 from bundle_runner.rundir import Failure, Outcome
 from bundler.jobs.status import Traces, judge
-from bundler.schedulers.seams import Report, Ticket
+from bundler.schedulers.seams import NodeGroup, Report, Ticket
 from bundler.schedulers.slurm import Slurm
 from bundler.transport.seams import Reply
 
@@ -83,3 +83,22 @@ def test_accounting_may_answer_or_be_off():
 )
 def test_the_run_directory_is_the_truth_and_the_scheduler_explains_the_rest(outcome, report, state):
     assert judge(Traces(outcome, has_started=True, was_cancelled=False), report).state == state
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("--option out=x", "cannot be passed"), ("--gpus 2 --option gres=gpu:1", "contradicts")],
+)
+def test_an_option_never_overrides_a_flag(user, flags, expected):
+    user.write({"main.py": "def run(): pass"})
+    assert expected in user.refused(
+        "ship", "main:run", "--cluster", "curnagl", "--dry-run", *flags.split()
+    )
+
+
+def test_partitions_as_real_sites_have_them():
+    output = "Welcome\ngpu*|7|48|515000|gpu:a100:2(S:0,1),gpu:t4:1,mps:100|3-00:00:00\nlong|1|8|1000|(null)|infinite\n"
+    assert Slurm().ask_capacity().parse(Reply(0, output)) == [
+        NodeGroup("gpu", 7, 48, 515000, 3, 259200),
+        NodeGroup("long", 1, 8, 1000, 0),
+    ]

@@ -1,8 +1,10 @@
 """A user's project, and the user at its command line."""
 
+import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -72,7 +74,11 @@ class User:
 
     def start(self, *arguments):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        return subprocess.Popen(self.argv(*arguments), cwd=self.folder, text=True, **pipes)
+        # A test run that was started in the background ignores SIGINT, and would pass that on.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(
+            self.argv(*arguments), cwd=self.folder, text=True, preexec_fn=heed, **pipes
+        )
 
     def result(self, *arguments, env=None):
         return self.json("run", *arguments, env=env)["result"]

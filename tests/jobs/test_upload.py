@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from bundler import BundleError
+from bundler.config.clusters import Address
+from bundler.jobs.planning import Places
+from bundler.jobs.progress import Progress
+from bundler.jobs.upload import send_bundle
+from bundler.transport.connect import connect
+from tests.support.user import eventually
+
+DATA = random.Random(0).randbytes(12_000_000)
+
+
+class CutHalfway(Progress):
+    def sending(self, sent, total):
+        if sent > total / 2:
+            raise ConnectionResetError
+
+
+@pytest.fixture
+def send(user, tmp_path):
+    bundle = user.write({"main.py": "def run(x): pass"}).build(kwargs={"x": DATA})
+    host, places = connect(Address("test", "local"), {}, None), Places(str(tmp_path / "root"), "")
+
+    def send(progress=None):
+        return send_bundle(bundle, host, places, f"{places.root}/code/x", progress or Progress())
+
+    with pytest.raises(BundleError, match="was lost"):
+        send(CutHalfway())
+    eventually(
+        lambda: any(part.stat().st_size > 6e6 for part in tmp_path.glob("root/blobs/*.partial"))
+    )
+    return send
+
+
+def test_a_cut_upload_resumes_and_is_then_never_sent_again(send, tmp_path):
+    assert "after 6." in send()
+    assert not list(tmp_path.glob("root/blobs/*.partial"))
+    assert any(DATA in blob.read_bytes() for blob in tmp_path.glob("root/blobs/*"))
+    assert send() == "nothing new"
+
+
+def test_a_damaged_part_is_noticed_and_not_kept(send, tmp_path):
+    [part] = tmp_path.glob("root/blobs/*.partial")
+    part.chmod(0o600)
+    part.write_bytes(bytes(part.stat().st_size))
+    with pytest.raises(BundleError, match="another hash"):
+        send()
+    assert send() == "1 file, 12 MB"
