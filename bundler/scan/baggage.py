@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.data import Data
+from bundler.scan.data import DataFinder
 from bundler.scan.findings import Site
-from bundler.scan.imports import Unit, Walk
+from bundler.scan.hold import Hold
+from bundler.scan.imports import Walk
 from bundler.scan.seeds import Extras, walk_to_the_end
 from bundler.scan.source.facts import Facts, Need, PathUse
+from bundler.scan.units import Unit
 
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _ZIPPED_PICKLES = (".pt", ".pth", ".ckpt")
@@ -24,30 +26,32 @@ _PICKLED_MODULES = (
 )
 
 
-def gather_baggage(walk: Walk, extras: Extras) -> Data:
-    data = Data(walk)
-    _add_included(data)
+def gather_baggage(walk: Walk, extras: Extras) -> Hold:
+    hold = Hold(walk.workspace, walk.findings)
+    _add_included(hold, walk)
+    finder = DataFinder(walk, hold)
     holder = Unit(walk.findings.root.node, walk.workspace.project.cwd / "_", b"", Facts())
     for text in extras.global_texts:
-        data.follow(holder, PathUse(text, 0, "text"))
-    opened: set[Path] = set()
-    count = -1
-    while count != len(walk.units):
-        count = len(walk.units)
-        data.gather()
-        for file in sorted({file for _, file in data.cargoes} - opened):
+        finder.follow(holder, PathUse(text, 0, "text"))
+    # A pickle among the data brings modules, which may name more data.
+    followed, opened = -1, set[Path]()
+    while followed < len(walk.units):
+        units = list(walk.units.values())
+        finder.follow_units(units[max(followed, 0) :])
+        followed = len(units)
+        for file in sorted({file for _, file in hold.cargoes} - opened):
             opened.add(file)
             _follow_pickle(walk, file)
-        walk_to_the_end(walk)
-    data.check_size()
-    _check_arguments(data, extras)
-    return data
+        if len(walk.units) > followed:
+            walk_to_the_end(walk)
+    _check_arguments(hold, walk, extras)
+    return hold
 
 
-def _add_included(data: Data) -> None:
-    workspace, findings = data.walk.workspace, data.walk.findings
+def _add_included(hold: Hold, walk: Walk) -> None:
+    workspace, findings = walk.workspace, walk.findings
     selection, root = workspace.selection, findings.root
-    code = {unit.file for unit in data.walk.units.values()}
+    code = {unit.file for unit in walk.units.values()}
     for file, pattern in selection.included.items():
         if file in code:
             continue
@@ -57,7 +61,7 @@ def _add_included(data: Data) -> None:
             findings.leave_out(root, f"file:{file}", "it may hold secrets")
             findings.report("note", "secret-file", root, f"{caution}, so {pattern} passes it by")
             continue
-        data.add(file, None, root, f"--include {pattern}")
+        hold.add(file, None, root, f"--include {pattern}")
         if is_secret:
             message = f"{caution}, and travels as --include asks"
             findings.report("warning", "secret-file", root, message, "use --secret NAME instead")
@@ -79,10 +83,10 @@ def _pickled_modules(file: Path) -> Iterator[str]:
                 yield from (name.decode() for name in pattern.findall(content))
 
 
-def _check_arguments(data: Data, extras: Extras) -> None:
-    workspace, findings = data.walk.workspace, data.walk.findings
+def _check_arguments(hold: Hold, walk: Walk, extras: Extras) -> None:
+    workspace, findings = walk.workspace, walk.findings
     cwd = workspace.project.cwd
-    carried = [unit.file for unit in data.walk.units.values()] + [f for _, f in data.cargoes]
+    carried = [unit.file for unit in walk.units.values()] + [f for _, f in hold.cargoes]
     for text, holder in extras.argument_texts.items():
         path = Path(os.path.normpath(cwd / os.path.expanduser(text)))
         if not os.path.exists(path) or cwd.is_relative_to(path):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from bundle_runner.errors import suggest
 from bundle_runner.manifest import Entry
 from bundler.scan.findings import Severity
-from bundler.scan.imports import Unit, Walk
+from bundler.scan.imports import Walk
 from bundler.scan.target import outline_of
+from bundler.scan.units import Unit
 
 
 def report_hazards(walk: Walk, entry: Entry) -> None:

@@ -12,26 +12,9 @@ from typing import Literal, NamedTuple
 from bundler.scan.finder import Module
 from bundler.scan.findings import Findings, Site
 from bundler.scan.installed import Distribution
-from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts, Import, Need
-from bundler.scan.source.names import absolute
+from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
+from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
-
-_MOST_HOPS = 8
-
-
-@dataclass
-class Unit:
-    """A file of code that travels."""
-
-    node: str
-    file: Path
-    source: bytes
-    facts: Facts
-    module: Module | None = None  # None for a part of a script or a notebook.
-    error: SyntaxError | None = None
-
-    def site(self, line: int | None) -> Site:
-        return Site(self.node, self.file, line)
 
 
 class Link(NamedTuple):
@@ -90,35 +73,8 @@ class Walk:
             for statement in unit.facts.imports:
                 self._follow(unit, statement)
 
-    def locate(self, text: str, unit: Unit) -> Path | None:
-        """The place that a path's text means, gaps and all. None if it is not the project's."""
-        for _ in range(_MOST_HOPS):
-            if text.startswith(IMPORTED):
-                text, unit = self._borrowed(text, unit)
-        if text.startswith(FILE):
-            text = text.replace(f"{FILE}.", f"{unit.file.with_suffix('')}.")
-            text = text.replace(FILE, str(unit.file))
-        elif text.startswith(PACKAGE):
-            name, _, rest = text.removeprefix(PACKAGE).partition("/")
-            if folder := self.workspace.finder.folder_of(self._absolute(unit, name) or ""):
-                text = f"{folder}/{rest}"
-        if "\0" in text or text.startswith(f"{GAP}/"):
-            return None
-        return Path(os.path.normpath(self.workspace.project.cwd / text))
-
-    def _borrowed(self, text: str, unit: Unit) -> tuple[str, Unit]:
-        """Puts another module's constant in the place of its name."""
-        name, slash, rest = text.removeprefix(IMPORTED).partition("/")
-        module, _, constant = (self._absolute(unit, name) or "").rpartition(".")
-        home = self.units.get(f"module:{module}")
-        if home and constant in home.facts.constants:
-            return home.facts.constants[constant] + slash + rest, home
-        if home and constant in home.facts.aliases:
-            return IMPORTED + home.facts.aliases[constant] + slash + rest, home
-        return "\0", unit
-
     def _follow(self, unit: Unit, statement: Import) -> None:
-        site, name = unit.site(statement.line), self._absolute(unit, statement.module)
+        site, name = unit.site(statement.line), unit.absolute(statement.module)
         if statement.need is Need.NEVER:
             for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
                 module = self.workspace.finder.find(skipped) if name and skipped else None
@@ -225,7 +181,7 @@ class Walk:
     def _follow_sys_path(self, unit: Unit) -> bool:
         is_news = False
         for path in unit.facts.paths:
-            folder = self.locate(path.text, unit) if path.use in ("prepend", "append") else None
+            folder = self._locate(path, unit) if path.use in ("prepend", "append") else None
             if folder and self.workspace.finder.add_root(folder, path.use == "prepend"):
                 is_news = True
                 if not path.text.startswith("/"):
@@ -245,16 +201,12 @@ class Walk:
         for path in unit.facts.paths:
             site = unit.site(path.line)
             if path.text.startswith(PACKAGE):
-                name = self._absolute(unit, path.text.removeprefix(PACKAGE).partition("/")[0])
+                name = unit.absolute(path.text.removeprefix(PACKAGE).partition("/")[0])
                 if name and GAP not in name and "\0" not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
-            if (
-                path.use == "script"
-                and (file := self.locate(path.text, unit))
-                and os.path.isfile(file)
-            ):
+            if path.use == "script" and (file := self._locate(path, unit)) and os.path.isfile(file):
                 self._take_script(file, site)
-            if path.use == "modules" and (folder := self.locate(path.text, unit)):
+            if path.use == "modules" and (folder := self._locate(path, unit)):
                 statement = Import("", (), path.line, "", Need.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
@@ -268,8 +220,8 @@ class Walk:
             self.add_unit(replace(unit, node=node, module=None))
             self.findings.link(site, node, why)
 
-    def _absolute(self, unit: Unit, name: str) -> str | None:
-        return absolute(name, unit.module.package if unit.module else "")
+    def _locate(self, path: PathUse, unit: Unit) -> Path | None:
+        return locate(path.text, unit, self.units, self.workspace)
 
 
 def _node_of(module: Module) -> str:

@@ -38,17 +38,17 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     if module and workspace.content.slim:
         apply_slim(walk, module, entry, extras)
     walk_from_seeds(walk, entry, extras)
-    data = gather_baggage(walk, extras)
+    hold = gather_baggage(walk, extras)
     absent = judge(walk, (f"module:{entry.module}", entry.qualname))
     report_hazards(walk, entry)
 
-    cargoes = [*_code_cargoes(walk), *data.cargoes.values()]
+    cargoes = [*_code_cargoes(walk), *hold.cargoes.values()]
     compiled = [c for c in cargoes if c.file.suffix in _COMPILED and (c.module or c.home)]
     _check_compiled(compiled, workspace, findings)
     skipped = (i.why_never for unit in walk.units.values() for i in unit.facts.imports)
     is_hinted = not workspace.content.slim
     return Scan(
-        layout=lay_out(workspace, cargoes, data.folders),
+        layout=lay_out(workspace, cargoes, hold.folders),
         distributions=walk.distributions,
         absent=absent,
         signs=dict(reversed(list(_signs(walk)))),

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from bundle_runner.manifest import Entry
 from bundler.scan.findings import Site
-from bundler.scan.imports import Unit, Walk
+from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
 from bundler.scan.source.facts import Facts, Import, Need
 from bundler.scan.source.names import absolute
+from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from bundle_runner.errors import suggest
 from bundler.scan.findings import Severity, Site, label
-from bundler.scan.imports import Miss, Unit, Walk
+from bundler.scan.imports import Miss, Walk
 from bundler.scan.source.facts import Import, Need
-from bundler.scan.source.names import absolute
 from bundler.scan.target import syntax_hint, syntax_message
+from bundler.scan.units import Unit
 
 Function = tuple[str, str]  # A unit's node, and a qualified name in it; "" is its top level.
 
@@ -126,7 +126,7 @@ class _Needs:
                 pending += [self._resolve(unit, called), (node, f"{name}.{called}")]
 
     def _resolve(self, unit: Unit, name: str) -> Function:
-        parts = (absolute(name, unit.module.package if unit.module else "") or name).split(".")
+        parts = (unit.absolute(name) or name).split(".")
         if name in unit.facts.bound and name not in unit.facts.aliases:
             return unit.node, name
         for end in range(len(parts) - 1, 0, -1):

@@ -1,0 +1,214 @@
+"""What a file's expressions say: the paths that they name, and the modules that they load."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from bundler.scan.source import calls
+from bundler.scan.source.choices import Choices
+from bundler.scan.source.facts import FILE, GAP, Facts, Import, Mention, Need, PathUse, Use
+from bundler.scan.source.names import argument, dotted
+from bundler.scan.source.texts import Texts, with_gaps
+from bundler.scan.source.visitor import Visitor
+
+_MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
+_PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
+_FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
+_DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
+_URL = re.compile(r"([a-z][a-z0-9+_]*)://")
+_SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
+
+
+class ExpressionReader(Visitor):
+    def __init__(self, is_package: bool) -> None:
+        super().__init__()
+        self.facts = Facts()
+        self.texts = Texts(self.facts.aliases)
+        self.choices = Choices()
+        self.is_package = is_package
+        self.inside_path = False
+        self.probes = 0  # Calls of `find_spec`, which make the imports under them optional.
+
+    def on_Expr(self, node: ast.Expr) -> None:
+        if type(node.value) is not ast.Constant:  # A docstring names nothing.
+            self.visit_all([node.value])
+
+    def on_Name(self, node: ast.Name) -> None:
+        if type(node.ctx) is ast.Store:
+            if not self.at.owner:
+                self.facts.bound.add(node.id)
+            if self.at.need is Need.CERTAIN:
+                self.texts.variables.pop(node.id, None)
+        elif node.id in self.texts.variables and not self.inside_path:
+            text = self.texts.variables[node.id]
+            self._add_path(text, node.lineno, "path" if "\0" in text or "/" in text else "text")
+
+    def on_Attribute(self, node: ast.Attribute) -> None:
+        if node.attr.startswith(_SIGN_PREFIXES):
+            self._add_sign(node.attr, node.lineno)
+        if node.attr != "parent" or not self.read_path(node, "path"):
+            self.visit_all([node.value])
+
+    def on_Constant(self, node: ast.Constant) -> None:
+        if type(node.value) is str:
+            if "://" in node.value and (url := _URL.match(node.value)):
+                self._add_url(url, node.lineno)
+            elif "." in node.value or "/" in node.value:
+                if self.at.need and (name := _DOTTED_NAME.fullmatch(node.value)):
+                    self.facts.dotted_texts.append(Mention(name[1], node.lineno))
+                if not self.inside_path:
+                    self._add_path(node.value, node.lineno, "text")
+
+    def on_BinOp(self, node: ast.BinOp | ast.JoinedStr) -> None:
+        is_join = isinstance(node, ast.BinOp) and type(node.op) is ast.Div
+        if not self.read_path(node, "path" if is_join else "text"):
+            self.visit_children(node)
+
+    on_JoinedStr = on_BinOp
+
+    def on_Dict(self, node: ast.Dict) -> None:
+        self.visit_all(node.keys)
+        self._read_arguments(node.values)
+
+    def on_keyword(self, node: ast.keyword) -> None:
+        if node.arg in ("engine", "method") and (choice := self.texts.of(node.value)):
+            self._add_sign(f"{node.arg}={choice}", node.value.lineno)
+        self.read_value(node.value, node.arg or "", is_assigned=False)
+
+    def on_Call(self, node: ast.Call) -> None:
+        name = dotted(node.func, self.facts.aliases)
+        if name and self.at.need is Need.CERTAIN:
+            own = name.replace("self.", f"{self.at.enclosing_class}.", 1)
+            self.facts.calls.setdefault(self.at.owner, set()).add(own)
+        self._read_special_call(node, name)
+        used = calls.path_argument(node, name, self.texts)
+        if used and self.read_path(used[1], used[0], is_pattern=name.startswith("glob.")):
+            self.visit_all(part for part in (*node.args, *node.keywords) if part is not used[1])
+            if isinstance(node.func, ast.Attribute) and node.func.attr.startswith(_SIGN_PREFIXES):
+                self._add_sign(node.func.attr, node.lineno)
+        elif not self.read_path(node, "text" if name.endswith(("str", "format")) else "path"):
+            self.visit_all([node.func, *node.keywords])
+            # The first argument of these is a key or a message.
+            keys = int(
+                name.endswith((".get", ".pop", "print", "getattr", "hasattr", ".add_argument"))
+            )
+            self.visit_all(node.args[:keys])
+            self._read_arguments(node.args[keys:])
+
+    def _read_arguments(self, nodes: list[ast.expr]) -> None:
+        """A bare word that is handed to something, as in `load("data")`, may name a folder."""
+        for node in nodes:
+            if type(node) is ast.Constant and not self.inside_path and _is_word(node.value):
+                self._add_path(str(node.value), node.lineno, "text")
+        self.visit_all(nodes)
+
+    def _read_special_call(self, node: ast.Call, name: str) -> None:
+        last = name.rpartition(".")[2]
+        if name in calls.IMPORTERS:
+            self._add_dynamic_import(node)
+        elif name == "importlib.util.find_spec":
+            self.probes += 1
+            if (module := self.texts.of(argument(node, 0, "name"))) and module.replace(
+                ".", "_"
+            ).isidentifier():
+                with self.within(Need.OPTIONAL):
+                    self.add_import(module, (), node.lineno)
+        elif name in calls.NAME_RESOLVERS:
+            self.facts.imports_by_name = True
+        elif name in calls.METADATA_LOOKUPS and self.at.need:
+            if distribution := self.texts.of(argument(node, 0, "distribution_name")):
+                self.facts.metadata_lookups.append(Mention(distribution, node.lineno))
+        elif name.endswith("metadata.entry_points") and self.at.need:
+            if group := self.texts.of(argument(node, 0, "group")):
+                self.facts.plugin_groups.append(Mention(group, node.lineno))
+        elif name in _MAKES_NAMES or last in ("_convert_", "global_enum"):
+            self.facts.makes_names = True
+        elif name in ("__all__.append", "__all__.extend"):
+            self.facts.exported += strings_in(argument(node, 0))
+        elif name.startswith("lazy_loader.attach"):
+            self.facts.makes_names = True
+            self.add_import(".", (), node.lineno, is_prefix=True)
+            self._add_path(f"{FILE}i", node.lineno, "path")  # It may read `__init__.pyi`.
+        elif last.startswith(_SIGN_PREFIXES):
+            self._add_sign(last, node.lineno)
+
+    def read_value(self, value: ast.expr, name: str, is_assigned: bool) -> str | None:
+        """A value that is given a name. `data_dir="data"` is a path where `"data"` alone is not."""
+        is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
+        is_path = not is_plain or bool(_PATH_LIKE_NAME.search(name))
+        text = self.read_path(value, "path" if is_path else "text", is_assigned=is_assigned)
+        if text is None:
+            self.visit_all([value])
+        return text
+
+    def read_path(
+        self, node: ast.expr, use: Use, is_pattern: bool = False, is_assigned: bool = False
+    ) -> str | None:
+        text = self.texts.of(node)
+        if use in ("prepend", "append") and self.at.need and (text is None or GAP in text):
+            self.facts.dynamic_sys_paths.append(Mention(ast.unparse(node), node.lineno))
+            return None
+        if text is None or (self.inside_path and use in ("text", "path")):
+            return None
+        if url := _URL.match(text):
+            self._add_url(url, node.lineno)
+        else:
+            self._add_path(with_gaps(text) if is_pattern else text, node.lineno, use, is_assigned)
+        was_inside, self.inside_path = self.inside_path, True
+        if isinstance(node, ast.Constant):
+            self.on_Constant(node)
+        else:
+            self.visit_children(node)
+        self.inside_path = was_inside
+        return text
+
+    def _add_path(self, text: str, line: int, use: Use, is_assigned: bool = False) -> None:
+        if (
+            self.at.need
+            and text
+            and (use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text))
+        ):
+            is_unsure = use == "read" and self.at.need < Need.CERTAIN
+            self.facts.paths.append(PathUse(text, line, "path" if is_unsure else use, is_assigned))
+
+    def _add_url(self, url: re.Match[str], line: int) -> None:
+        self._add_sign(url[0], line)
+        if url[1].startswith(("sqlite", "duckdb")):
+            self._add_path(url.string[url.end() + 1 :], line, "text")
+
+    def _add_sign(self, sign: str, line: int) -> None:
+        if self.at.need:
+            self.facts.signs.setdefault(sign, line)
+
+    def add_import(
+        self, module: str, names: tuple[str, ...], line: int, is_prefix: bool = False
+    ) -> None:
+        at = self.at
+        self.facts.imports.append(
+            Import(module, names, line, at.owner, at.need, at.why_never, at.instead_of, is_prefix)
+        )
+
+    def _add_dynamic_import(self, call: ast.Call) -> None:
+        known, gap, _ = calls.imported_name(call, self.texts, self.is_package).partition(GAP)
+        if not gap:
+            names = strings_in(argument(call, 3, "fromlist"))
+            self.add_import(known, names, call.lineno)
+        elif known:
+            self.add_import(known, (), call.lineno, is_prefix=True)
+        elif choices := self.choices.of(argument(call, 0, "name")):
+            # A table of (module, attribute) pairs also holds names that are no modules.
+            with self.within(Need.MAYBE if choices.are_alike else Need.OPTIONAL):
+                for choice in choices.texts:
+                    self.add_import(choice, (), call.lineno)
+        elif self.at.need:
+            self.facts.dynamic_imports.append(Mention(ast.unparse(call), call.lineno))
+
+
+def _is_word(value: object) -> bool:
+    return type(value) is str and 1 < len(value) < 40 and value.replace("-", "_").isidentifier()
+
+
+def strings_in(node: ast.expr | None) -> tuple[str, ...]:
+    nodes = ast.walk(node) if node else ()
+    return tuple(n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str))
