@@ -5,7 +5,7 @@ import posixpath
 import click
 
 from bundler.cli import console
-from bundler.config.clusters import LOCAL, find_cluster
+from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
@@ -17,7 +17,7 @@ from bundler.jobs.submit import find_places, host_of
 
 
 @click.command()
-@click.option("--cluster", "name", metavar="NAME", default=LOCAL, help="Where. [default: local]")
+@click.option("--cluster", "name", metavar="NAME", help="Where. [default: as for ship, else local]")
 @click.option(
     "--older-than",
     metavar="TIME",
@@ -26,7 +26,7 @@ from bundler.jobs.submit import find_places, host_of
 @click.option("--runs", is_flag=True, help="Also ended jobs, with their results and outputs.")
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 @console.json_flag
-def gc(name: str, older_than: str | None, runs: bool, dry_run: bool, as_json: bool) -> None:
+def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_json: bool) -> None:
     """Remove unused code, uploads and venvs. What a queued or running job uses always stays.
 
     \b
@@ -34,7 +34,8 @@ def gc(name: str, older_than: str | None, runs: bool, dry_run: bool, as_json: bo
       bundle gc --cluster curnagl --older-than 30d --runs --dry-run
     """
     project = Project.around()
-    request = Request(project, find_cluster(name, project), Resources())
+    cluster = find_cluster(name or default_cluster(project) or LOCAL, project)
+    request = Request(project, cluster, Resources())
     seconds = (request.cluster.retention_days or 7) * DAY
     if older_than is not None:
         seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
@@ -42,17 +43,17 @@ def gc(name: str, older_than: str | None, runs: bool, dry_run: bool, as_json: bo
     places = find_places(host, request)
     here = {r.folder: r for r in ledger.all_records() if r.address == request.address}
     unsure = [record for record in here.values() if not record.ended]
-    ended = [record.id for record in here.values() if record.ended]
-    ended += [record.id for record in unsure if observe(host, [record])[0].has_ended]
+    ended = [record.folder for record in here.values() if record.ended]
+    ended += [record.folder for record in unsure if observe(host, [record])[0].has_ended]
     garbage = find_garbage(host, places, seconds, runs, ended)
     if not dry_run:
         host.remove(garbage)
         for path in here.keys() & set(garbage):
             ledger.forget(here[path])
     if as_json:
-        console.answer_json({"dry_run": dry_run, "removed": garbage})
+        console.answer_json({"cluster": cluster.name, "dry_run": dry_run, "removed": garbage})
         return
     blobs = [path for path in garbage if posixpath.dirname(path) == f"{places.root}/blobs"]
     listed = sorted(set(garbage).difference(blobs))
-    summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')}"
+    summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')} on {cluster.name}"
     console.answer("\n".join([*listed, f"{'would remove' if dry_run else 'removed'} {summary}"]))

@@ -55,7 +55,7 @@ class Cluster:
     find_links: tuple[str, ...] = ()
     index_url: str | None = None
     install: Literal["auto", "login", "job", "upload"] = "auto"
-    retention_days: int = 7  # 0 keeps everything.
+    retention_days: int = 7  # 0 turns it off.
     binds: tuple[str, ...] = ()  # More of the host's folders, for an image to see.
     # These four are for a host with no scheduler.
     queue: str = "/tmp/bundle-queue"
@@ -75,7 +75,9 @@ class Cluster:
                 message = "index_url or find_links holds credentials"
                 raise BundleError(message, "put them in ~/.netrc on the host")
         if self.retention_days < 0:
-            raise BundleError("retention_days is below 0", "0 keeps everything")
+            raise BundleError("retention_days is below 0", "0 turns retention off")
+        if self.total_cpus is not None and self.total_cpus < 1:
+            raise BundleError("total_cpus is below 1", "leave it out to offer them all")
         if self.total_mem:
             parse_mem(self.total_mem)
         for platform in filter(None, (self.platform, *self.partition_platforms.values())):
@@ -113,8 +115,10 @@ def known_clusters(project: Project) -> list[str]:
 
 
 def find_cluster(name: str | None, project: Project) -> Cluster:
-    name = name or _default_name(project)
-    known = known_clusters(project)
+    name, known = name or default_cluster(project), known_clusters(project)
+    if not name:
+        hint = f"add --cluster NAME: {', '.join(known)}, or [user@]host[:port]"
+        raise BundleError("no cluster is named", hint)
     name = next((other for other in known if other.lower() == name.lower()), name)
     if name not in known:
         if not _DESTINATION.fullmatch(name):
@@ -149,12 +153,9 @@ def variable_prefix(cluster_name: str) -> str:
     return re.sub(r"\W", "_", cluster_name.rpartition("@")[2]).upper()
 
 
-def _default_name(project: Project) -> str:
+def default_cluster(project: Project) -> str | None:
     chosen = project.variables.get("BUNDLE_CLUSTER") or project.settings.get("cluster")
-    if name := chosen or _user_settings().get("cluster"):
-        return str(name)
-    known = ", ".join(known_clusters(project))
-    raise BundleError("no cluster is named", f"add --cluster NAME: {known}, or [user@]host[:port]")
+    return chosen or _user_settings().get("cluster")
 
 
 def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:

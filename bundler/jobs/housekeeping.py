@@ -2,25 +2,45 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
+import re
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
-from bundle_runner import rundir
+from bundle_runner import records, rundir
 from bundle_runner.errors import BundleError
 from bundler.jobs.planning import Places
 from bundler.transport.seams import Span, Store, Upload
 
 DAY = 86400
-_STAMP = "TIDIED"
+_TIDIED = ".bundle-tidied"
+_CLOCK = ".bundle-clock"
+_RUNS_ELSEWHERE = "elsewhere"
+_SUBMISSION_SECONDS = 6 * 3600  # No upload and install takes longer.
+_LEASE_SECONDS = 60
+
+# `root` may be a folder that the user also works in, so only names that we could have made count.
+_OUR_FILES = re.compile(r"code/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
+_OUR_VENVS = re.compile(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
+
+
+def signpost(places: Places) -> list[Upload]:
+    """Profiles that share a `root` may keep their runs apart, and each must see the others' jobs."""
+    if places.runs == f"{places.root}/runs":
+        return []
+    name = records.identify(places.runs)
+    return [Upload.of(f"{places.root}/{_RUNS_ELSEWHERE}/{name}", os.fsencode(places.runs))]
 
 
 def tidy_in_passing(store: Store, places: Places, days: int) -> None:
-    """At most once a day, and never of runs. It must not be what makes a submission fail."""
+    """At most once a day, and never of results. It must not be what makes a submission fail."""
     with suppress(BundleError):
-        stamps = store.matching(places.root, _STAMP)
+        stamps = store.matching(places.root, _TIDIED)
         if not stamps or time.time() - stamps[0].modified / 1e9 > DAY:
+            store.put([Upload.of(f"{places.root}/{_TIDIED}", b"")])
             store.remove(find_garbage(store, places, days * DAY))
 
 
@@ -31,55 +51,94 @@ def find_garbage(
     runs_too: bool = False,
     ended: Collection[str] = (),
 ) -> list[str]:
-    """Paths unused for that long. `ended` names jobs that have gone without a trace."""
-    store.put([Upload.of(f"{places.root}/{_STAMP}", b"")])
-    # By the host's clock, which may differ from ours.
-    cutoff = store.matching(places.root, _STAMP)[0].modified - seconds * 1e9
+    """Paths unused for that long. `ended` names the folders of jobs that went without a trace."""
+    store.put([Upload.of(f"{places.root}/{_CLOCK}", b"")])  # The host's may differ from ours.
+    now = store.matching(places.root, _CLOCK)[0].modified / 1e9
+    runs = [run for folder in _run_folders(store, places) for run in _runs_in(store, folder)]
+    abandoned = [r for r in runs if not r.was_queued and r.changed < now - _SUBMISSION_SECONDS]
+    over = [run for run in runs if run.has_ended or run.folder in ended]
+    active = {run.folder: run for run in runs}
+    for run in (*abandoned, *over):
+        active.pop(run.folder, None)
 
-    def jobs_with(name: str) -> dict[str, int]:
-        return {
-            f.path.partition("/")[0]: f.modified for f in store.matching(places.runs, f"*/{name}")
-        }
-
-    jobs = jobs_with(rundir.SPEC)
-    endings = {job: jobs[job] for job in ended if job in jobs}
-    endings |= jobs_with(rundir.CANCELLED) | jobs_with(f"{rundir.FIRST_CALL}/{rundir.OUTCOME}")
-    active = sorted(jobs.keys() - endings.keys())
-    in_use = set(_paths_used_by(active, store, places))
     garbage = [
-        path
+        f"{places.root}/{file.path}"
         for pattern in ("code/*", "blobs/*")
         for file in store.matching(places.root, pattern)
-        if file.modified < cutoff and (path := f"{places.root}/{file.path}") not in in_use
+        if _OUR_FILES.fullmatch(file.path) and file.modified / 1e9 < now - seconds
     ]
-    garbage += _unused_venvs(active, store, places, cutoff)
-    return garbage + [
-        f"{places.runs}/{job}" for job, at in endings.items() if runs_too and at < cutoff
-    ]
+    venvs_in_use = {name for run in active.values() for name in run.venvs}
+    garbage += _unused_venvs(store, places.root, venvs_in_use, now, seconds)
+    garbage += [run.folder for run in abandoned]
+    for run in over if runs_too else ():
+        if posixpath.dirname(run.folder) == places.runs and run.changed < now - seconds:
+            garbage.append(run.folder)
+    in_use = set(_paths_used_by(active, store))
+    return [path for path in dict.fromkeys(garbage) if path not in in_use]
 
 
-def _paths_used_by(jobs: list[str], store: Store, places: Places) -> Iterator[str]:
-    for data in filter(
-        None, store.read([Span(f"{places.runs}/{job}/{rundir.SPEC}") for job in jobs])
-    ):
+@dataclass(frozen=True)
+class _Run:
+    folder: str
+    changed: float
+    was_queued: bool
+    has_ended: bool
+    venvs: list[str]
+
+
+def _run_folders(store: Store, places: Places) -> set[str]:
+    signs = store.matching(places.root, f"{_RUNS_ELSEWHERE}/{'[0-9a-f]' * 32}")
+    others = filter(None, store.read([Span(f"{places.root}/{sign.path}") for sign in signs]))
+    return {places.runs, f"{places.root}/runs", *map(os.fsdecode, others)}
+
+
+def _runs_in(store: Store, folder: str) -> Iterator[_Run]:
+    outcome = f"{rundir.FIRST_CALL}/{rundir.OUTCOME}"
+    marks = (
+        rundir.SPEC,
+        rundir.PREPARE_SCRIPT,
+        rundir.JOB_SCRIPT,
+        rundir.STARTED,
+        rundir.CANCELLED,
+    )
+    jobs: dict[str, dict[str, int]] = {}
+    for pattern in (*marks, outcome, f"{rundir.VENVS}/*"):
+        for file in store.matching(folder, f"*/{pattern}"):
+            job, _, name = file.path.partition("/")
+            jobs.setdefault(job, {})[name] = file.modified
+    for job, files in jobs.items():
+        if rundir.SPEC in files and files.keys() & {rundir.PREPARE_SCRIPT, rundir.STARTED}:
+            yield _Run(
+                folder=f"{folder}/{job}",
+                changed=max(files.values()) / 1e9,
+                was_queued=bool(files.keys() & {rundir.JOB_SCRIPT, rundir.STARTED}),
+                has_ended=bool(files.keys() & {outcome, rundir.CANCELLED}),
+                venvs=[posixpath.basename(n) for n in files if n.startswith(f"{rundir.VENVS}/")],
+            )
+
+
+def _paths_used_by(folders: Collection[str], store: Store) -> Iterator[str]:
+    for data in filter(None, store.read([Span(f"{folder}/{rundir.SPEC}") for folder in folders])):
         spec = rundir.parse(rundir.RunSpec, data)
-        pip = spec.packages.pip and posixpath.dirname(spec.packages.pip)
-        yield from filter(
-            None, (spec.code, spec.function, spec.packages.uploaded, pip, *spec.arguments)
-        )
+        sent = (spec.packages.uploaded, spec.packages.pip and posixpath.dirname(spec.packages.pip))
+        yield from filter(None, (spec.code, spec.function, *spec.arguments, *sent, *spec.after))
 
 
-def _unused_venvs(active: list[str], store: Store, places: Places, cutoff: float) -> Iterator[str]:
-    marks = (file.path.split("/") for file in store.matching(places.runs, f"*/{rundir.VENVS}/*"))
-    in_use = {build for job, _, build in marks if job in active}
-    keys: dict[str, dict[str, int]] = {}
-    for file in store.matching(f"{places.root}/envs", "*/*"):
-        key, name = file.path.split("/")
-        keys.setdefault(key, {})[name] = file.modified
-    for key, entries in keys.items():
-        if entries.pop("LEASE", 0) > cutoff - 60e9:  # One is being made.
-            continue
-        builds = entries.keys() - {"READY"}
-        old = sorted(name for name in builds - in_use if entries[name] < cutoff)
-        names = [""] if len(old) == len(builds) else old
-        yield from (posixpath.normpath(f"{places.root}/envs/{key}/{name}") for name in names)
+def _unused_venvs(
+    store: Store, root: str, in_use: set[str], now: float, seconds: float
+) -> list[str]:
+    keys: dict[str, dict[str, float]] = {}
+    for file in store.matching(f"{root}/envs", "*/*"):
+        if ours := _OUR_VENVS.fullmatch(file.path):
+            keys.setdefault(ours[1], {})[ours[2]] = now - file.modified / 1e9
+    building = [k for k, ages in keys.items() if ages.pop("LEASE", _LEASE_SECONDS) < _LEASE_SECONDS]
+    garbage = []
+    for key, ages in keys.items():
+        old = [
+            f"{key}/{name}" for name, age in ages.items() if age > seconds and name not in in_use
+        ]
+        if key not in building:
+            garbage += [f"{root}/envs/{name}" for name in ([key] if len(old) == len(ages) else old)]
+    # A venv's files are links to those in uv's cache, so only removing both frees the space.
+    cache = f"{root}/{rundir.UV_CACHE}"
+    return garbage + [cache] * bool(garbage and not building and store.sizes([cache]) != [None])

@@ -103,7 +103,7 @@ def plan_shipment(
         workdir=places.paths.get(resources.workdir or "", resources.workdir),
         venv=resources.venv,
         queue=_queue(cluster) if capabilities.has_runner_queue else None,
-        after=tuple(record.folder for record in request.after),
+        after={record.folder: record.ticket or "" for record in request.after},
         rebuild_env=bool(resources.rebuild_env),
         install_in_job=cluster.install == "job" or differs,
         import_only=request.import_only,

@@ -12,6 +12,7 @@ from bundle_runner import records, rundir
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.installer import Lacking
 from bundle_runner.manifest import MANIFEST, Manifest
+from bundler.jobs.housekeeping import signpost
 from bundler.jobs.planning import Request, Shipment
 from bundler.jobs.progress import Progress
 from bundler.jobs.supplies import send_pip, send_wheels
@@ -23,7 +24,8 @@ def write_run_directory(
     host: Agent, manifest: Manifest, request: Request, shipment: Shipment
 ) -> None:
     files = _run_files(manifest, request, shipment)
-    host.put(Upload.of(f"{shipment.folder}/{name}", data) for name, data in files)
+    uploads = [Upload.of(f"{shipment.folder}/{name}", data) for name, data in files]
+    host.put(signpost(shipment.places) + uploads)
 
 
 def provide_venv(
@@ -58,10 +60,12 @@ def provide_venv(
             supply(error.what)
 
 
-def send_secrets(host: Agent, request: Request, shipment: Shipment) -> None:
-    """Last of all, so that they are never left behind by a job that was not queued."""
+def send_job_script(host: Agent, request: Request, shipment: Shipment) -> None:
+    """Last of all, with the secrets, so that a job which is not queued leaves none behind."""
+    files = {rundir.JOB_SCRIPT: os.fsencode(shipment.plan.script)}
     if secrets := secrets_of(request):
-        host.put([Upload.of(f"{shipment.folder}/{rundir.SECRETS}", json.dumps(secrets).encode())])
+        files[rundir.SECRETS] = json.dumps(secrets).encode()
+    host.put(Upload.of(f"{shipment.folder}/{name}", data) for name, data in files.items())
 
 
 def secrets_of(request: Request) -> dict[str, str]:
@@ -80,7 +84,6 @@ def _run_files(
     yield MANIFEST, records.encode(manifest)
     yield rundir.SPEC, records.encode(shipment.spec)
     yield rundir.PREPARE_SCRIPT, os.fsencode(shipment.prepare_script)
-    yield rundir.JOB_SCRIPT, os.fsencode(shipment.plan.script)
     if request.overrides:
         yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
 

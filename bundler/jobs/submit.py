@@ -21,7 +21,7 @@ from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.ledger import Record
 from bundler.jobs.planning import PLACEHOLDERS, Places, Request, Shipment, cautions, plan_shipment
 from bundler.jobs.progress import Progress
-from bundler.jobs.staging import provide_venv, secrets_of, send_secrets, write_run_directory
+from bundler.jobs.staging import provide_venv, secrets_of, send_job_script, write_run_directory
 from bundler.jobs.status import observe
 from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
 from bundler.jobs.upload import send_bundle
@@ -78,7 +78,7 @@ def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
         write_run_directory(host, manifest, request, shipment)
         progress.done("upload", send_bundle(bundle, host, places, shipment.spec.code, progress))
         provide_venv(host, manifest, request, shipment, progress)
-        send_secrets(host, request, shipment)
+        send_job_script(host, request, shipment)
     with _signals_held():
         record = _queue(host, scheduler, shipment, record, progress)
     if cluster.retention_days:

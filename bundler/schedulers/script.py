@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Sequence
 
+from bundle_runner import rundir
 from bundler.schedulers.seams import Task
 
 
@@ -17,6 +17,9 @@ def job_script(task: Task, header: Sequence[str] = (), launcher: Sequence[str] =
         body = ["trap : TERM", command, "status=$?", *task.teardown, 'exit "$status"']
     else:
         body = [f"exec {command}"]
+    if task.resources.secrets:  # The runner removes them, if the script gets that far.
+        removal = shlex.join(["rm", "-f", f"{task.folder}/{rundir.SECRETS}"])
+        header = [*header, "", f"trap {shlex.quote(removal)} EXIT"]
     return _script(task, header, exports + body)
 
 
@@ -31,10 +34,7 @@ def shell_for(task: Task) -> list[str]:
 
 def _script(task: Task, header: Sequence[str], body: Sequence[str]) -> str:
     # There is no `set -eu`: sites' own shell functions, such as dcsrsoft, fail under it.
-    lines = (line.strip() for line in task.setup)
-    setup = [
-        f"{{ {line}\n}} || exit 3" for line in lines if line and not re.fullmatch(r"#.*", line)
-    ]
+    setup = ["trap 'exit 3' ERR", *task.setup, "trap - ERR"] if task.setup else []
     if modules := task.resources.modules:
         names = shlex.join(module.partition("/")[0] for module in modules)
         setup.append(f"module load {shlex.join(modules)} || {{ module -t avail {names}; exit 3; }}")

@@ -4,17 +4,31 @@ from __future__ import annotations
 
 import os
 import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
 
 # A desktop alone holds a few hundred.
 _IDLE_MIB = 1024
 
 
 def cpu_count() -> int:
-    return os.cpu_count() or 1
+    return min(os.cpu_count() or 1, _container_limit("cpu.max"))
 
 
 def memory_mib() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(installed, _container_limit("memory.max")) >> 20
+
+
+def _container_limit(name: str) -> int:
+    """In a pod, the root of the control groups is the pod's own. A CPU limit has a period."""
+    with suppress(OSError, ValueError):
+        amount, period, *_ = (*(CGROUPS / name).read_text().split(), "1")
+        return -(-int(amount) // int(period))
+    return sys.maxsize
 
 
 def gpus() -> dict[int, bool]:

@@ -18,13 +18,16 @@ from typing import BinaryIO
 
 from bundle_runner import hardware, records, rundir
 from bundle_runner.claims import Claim, ahead_of, grant
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.lease import held
+from bundle_runner.processes import is_alive
 from bundle_runner.run import Run
+from bundle_runner.rundir import Outcome
 from bundle_runner.slurmray_ledger import Ledger, open_ledger
 from bundle_runner.stopping import Stopped, Vigil
 
-# How long a job that was just submitted may take to appear here.
-_ARRIVAL_SECONDS = 60
+# Whatever tidies /tmp removes the files that look old.
+_TOUCH_SECONDS = 3600
 
 
 @contextmanager
@@ -40,11 +43,11 @@ def our_turn(run: Run, queue: rundir.HostQueue, vigil: Vigil) -> Iterator[dict[s
         fcntl.flock(file, fcntl.LOCK_EX)
         place = _Place(run, queue, file)
         try:
-            vigil.wait_until(place.advance, longest_pause=0.5)
-            yield place.variables()
+            with held(path, _TOUCH_SECONDS):
+                vigil.wait_until(place.advance, longest_pause=0.5)
+                yield place.variables()
         finally:
-            path.unlink(missing_ok=True)
-            with suppress(OSError), place.locked() as ledger:
+            with suppress(OSError, BundleError), place.locked() as ledger:
                 place.post(None, ledger)
 
 
@@ -55,6 +58,7 @@ class _Place:
         amounts = (spec.cpus or 1, spec.gpus or 0, spec.mem_mib or 0)
         self._mine = Claim(spec.id, os.getpid(), time.time(), *amounts, state="held")
         self._said = ""
+        self._awaiting = dict(spec.after)
 
     def advance(self) -> bool:
         with suppress(BlockingIOError), self.locked() as ledger:
@@ -94,33 +98,38 @@ class _Place:
     def _decide(self, others: list[Claim]) -> Claim:
         mine, queue = self._mine, self._queue
         if mine.state == "held":
-            if awaited := self._awaited(others):
+            if awaited := self._awaited():
                 self._say(f"it waits for job {awaited}")
                 return mine
             mine = replace(mine, state="waiting", since=time.time())
-        idle = [index for index, is_idle in hardware.gpus().items() if is_idle] if mine.gpus else []
+        gpus = hardware.gpus() if mine.gpus else {}
         cpus, mem_mib = queue.cpus or hardware.cpu_count(), queue.mem_mib or hardware.memory_mib()
-        gpu_ids = grant(mine, others, cpus, mem_mib, idle)
+        if grant(mine, [], cpus, mem_mib, gpus) is None:
+            raise HostError(
+                f"it asks for more than it can ever get: {cpus} CPUs, {mem_mib}M, {len(gpus)} GPUs",
+                "ask for less; CUDA_VISIBLE_DEVICES, if set, hides the other GPUs",
+            )
+        gpu_ids = grant(mine, others, cpus, mem_mib, [index for index in gpus if gpus[index]])
         if gpu_ids is None:
             self._say(f"it is number {len(ahead_of(mine, others)) + 1} in the queue")
             return mine
         return replace(mine, state="running", gpu_ids=gpu_ids)
 
-    def _awaited(self, others: list[Claim]) -> str | None:
-        for folder in map(Path, self._run.spec.after):
+    def _awaited(self) -> str | None:
+        for name, pid in list(self._awaiting.items()):
+            # In this order: a job writes its outcome before its process ends.
+            folder, is_going = Path(name), is_alive(int(pid))
             outcome = folder / rundir.FIRST_CALL / rundir.OUTCOME
-            if outcome.exists():
-                if rundir.parse(rundir.Outcome, outcome.read_bytes()).state == "succeeded":
-                    continue
-            elif any(claim.job == folder.name for claim in others) or self._may_arrive(folder):
+            if not outcome.exists() and is_going:
                 return folder.name
-            failure = rundir.Failure("dependency", f"job {folder.name} did not succeed")
-            raise Stopped(rundir.Outcome("cancelled", failure))
+            if (
+                not outcome.exists()
+                or rundir.parse(Outcome, outcome.read_bytes()).state != "succeeded"
+            ):
+                failure = rundir.Failure("dependency", f"job {folder.name} did not succeed")
+                raise Stopped(Outcome("cancelled", failure))
+            del self._awaiting[name]
         return None
-
-    def _may_arrive(self, folder: Path) -> bool:
-        has_come = (folder / rundir.STARTED).exists() or (folder / rundir.WAITING).exists()
-        return not has_come and time.time() - self._mine.since < _ARRIVAL_SECONDS
 
     def _live_claims(self) -> Iterator[Claim]:
         for path in Path(self._queue.folder).glob("*.json"):

@@ -16,6 +16,7 @@ from bundle_runner.errors import HostError, quoted
 from bundle_runner.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
 from bundle_runner.interpreters import Interpreter
 from bundle_runner.manifest import Pin
+from bundle_runner.rundir import UV_CACHE
 
 NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 _NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
@@ -111,8 +112,6 @@ def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
 def _environment(tools: Tools) -> dict[str, str]:
     # With PYTHONPATH set, pip would take a module's packages for installed.
     variables = {k: v for k, v in tools.indexes.environment().items() if k != "PYTHONPATH"}
-    home = Path.home()
     # Venvs share files with uv's cache by hard links, which cannot cross file systems.
-    if not os.access(home, os.W_OK) or home.stat().st_dev != tools.root.stat().st_dev:
-        variables.setdefault("UV_CACHE_DIR", str(tools.root / "cache"))
+    variables.setdefault("UV_CACHE_DIR", str(tools.root / UV_CACHE))
     return variables | ({} if tools.uses_cache else {"UV_NO_CACHE": "1"})

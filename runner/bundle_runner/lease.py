@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from bundle_runner.processes import is_alive
+
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 15.0
 
@@ -19,10 +21,17 @@ SILENCE_SECONDS = 15.0
 @contextmanager
 def lease(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
     _acquire(path, on_wait)
+    with held(path, HEARTBEAT_SECONDS):
+        yield
+
+
+@contextmanager
+def held(path: Path, seconds: float) -> Iterator[None]:
+    """Touches a file that often, and removes it at the end."""
     released = threading.Event()
 
     def beat() -> None:
-        while not released.wait(HEARTBEAT_SECONDS):
+        while not released.wait(seconds):
             with suppress(OSError):
                 os.utime(path)
 
@@ -54,10 +63,4 @@ def _acquire(path: Path, on_wait: Callable[[], None]) -> None:
 
 def _is_dead(holder: str) -> bool:
     host, _, pid = holder.partition(" ")
-    if host != os.uname().nodename or not pid.isdigit():
-        return False
-    try:
-        os.kill(int(pid), 0)
-    except OSError:
-        return True
-    return False
+    return host == os.uname().nodename and pid.isdigit() and not is_alive(int(pid))

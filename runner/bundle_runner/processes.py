@@ -65,6 +65,25 @@ def process_group(
         leader.wait()
 
 
+def is_alive(pid: int) -> bool:
+    if pid <= 0:  # These mean groups of processes.
+        return False
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return True
+    except (OSError, OverflowError):
+        return False
+    with suppress(OSError):  # In a container, nobody may collect a process that has ended.
+        return _status(Path(f"/proc/{pid}/stat"))[0] != b"Z"
+    return True
+
+
+def _status(stat: Path) -> list[bytes]:
+    """The fields after the program's name, which may hold anything."""
+    return stat.read_bytes().rpartition(b")")[2].split()
+
+
 def _end_descendants() -> None:
     # A dying process hands its children to us, so this repeats until none is left.
     deadline = time.monotonic() + 10
@@ -80,6 +99,6 @@ def _children() -> list[int]:
     children = []
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+            if int(_status(stat)[1]) == os.getpid():
                 children.append(int(stat.parent.name))
     return children

@@ -9,12 +9,14 @@ from bundle_runner import records
 
 FORMAT = 1
 
+UV_CACHE = "bundle-uv-cache"  # Inside ROOT.
+
 # Inside ROOT/runs/RUN/.
 SPEC = "run.json"
 OVERRIDES = "overrides.pkl"
 SECRETS = "secrets.json"
 PREPARE_SCRIPT = "prepare.sh"
-JOB_SCRIPT = "job.sh"
+JOB_SCRIPT = "job.sh"  # Sent last, so a run without it was never queued.
 LOG = "job.log"
 WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
 STARTED = "STARTED"
@@ -108,7 +110,8 @@ class RunSpec:
     workdir: Optional[str] = None
     venv: Optional[str] = None
     queue: Optional[HostQueue] = None
-    after: tuple[str, ...] = ()  # Run directories, for the host's queue to wait on.
+    # For the host's queue to wait on: run directories, with the scheduler's id for each.
+    after: dict[str, str] = field(default_factory=dict)
     rebuild_env: bool = False
     install_in_job: bool = False
     import_only: bool = False  # Load the function and its arguments, and do not call it.

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from bundle_runner.claims import Claim
+from bundle_runner.errors import HostError
+from bundle_runner.processes import is_alive
 
 _LARGEST = 1 << 20
 
@@ -27,10 +29,9 @@ class Ledger:
             entries = list(json.loads(file.read(_LARGEST))["jobs"])
         for entry in entries:
             with suppress(ValueError, TypeError, KeyError, OverflowError, AttributeError):
-                claim = _as_claim(entry)
-                if claim.pid != os.getpid() and _is_alive(claim.pid):
-                    self._entries.append(entry)
-                    self.claims.append(claim)
+                if int(entry["pid"]) != os.getpid() and is_alive(int(entry["pid"])):
+                    self._entries.append(entry)  # Also one that we cannot read.
+                    self.claims.append(_as_claim(entry))
 
     def write(self, mine: Claim | None, name: str, folder: str) -> None:
         entries = list(self._entries)
@@ -64,6 +65,8 @@ def _open_shared(path: str) -> BinaryIO:
     flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         descriptor = os.open(path, flags)  # The kernel refuses O_CREAT on another's file in /tmp.
+    except PermissionError:
+        raise HostError(f"{path} cannot be written", "its owner must give it mode 0666") from None
     except FileNotFoundError:
         with suppress(FileExistsError), open(path, "xb") as created:
             os.fchmod(created.fileno(), 0o666)
@@ -79,22 +82,10 @@ def _as_claim(entry: dict[str, Any]) -> Claim:
     return Claim(
         job="slurmray",
         pid=int(entry["pid"]),
-        since=float(entry.get("timestamp", 0)),
-        cpus=int(entry.get("cpu", 0)),
-        gpus=int(entry.get("req_gpu", 0)),
-        mem_mib=int(float(entry.get("ram", 0)) * 1024),
+        since=float(entry.get("timestamp") or 0),
+        cpus=int(entry.get("cpu") or 0),
+        gpus=int(entry.get("req_gpu") or 0),
+        mem_mib=int(float(entry.get("ram") or 0) * 1024),
         state="running" if entry["status"] == "running" else "waiting",
         gpu_ids=tuple(map(int, entry.get("gpu_ids") or ())),
     )
-
-
-def _is_alive(pid: int) -> bool:
-    if pid <= 0:  # These mean groups of processes.
-        return False
-    try:
-        os.kill(pid, 0)
-    except PermissionError:
-        return True
-    except OSError:
-        return False
-    return True

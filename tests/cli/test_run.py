@@ -9,20 +9,13 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from bundle_runner.processes import is_alive
 from tests.support.user import User, eventually, read_until
 
 
 @pytest.fixture
 def user(user):
     return user.copy("jobs")
-
-
-def is_alive(pid):
-    try:
-        os.kill(pid, 0)
-        return b"Z" not in Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2][:3]
-    except OSError:
-        return False
 
 
 def start_waiting(user, gate="/never", *flags):
@@ -264,9 +257,27 @@ def test_a_purged_run_is_named_as_such(user):
 
 
 def test_setup_lines_as_people_write_them(user, tmp_path):
-    setup = ["# a comment", "(sleep 20 &)", "true &", "export A=1 # and another"]
+    setup = [
+        "# a comment",
+        "(sleep 20 &)",
+        "true &",
+        "if true; then",
+        "export A=1 # and another",
+        "fi",
+    ]
     profile = f"[tool.bundle.clusters.local]\nsetup = {setup}\nroot = '$SCRATCH/b'"
     user.write({"pyproject.toml": profile})
     job = user.json("run", "work:variables", "--arg", "names=['A']", env={"SCRATCH": str(tmp_path)})
     assert (job["result"], job["folder"]) == ({"A": "1"}, f"{tmp_path}/b/runs/{job['job']}")
     assert "$SCRATCH" in user.refused("run", expect=3)
+
+
+def test_a_setup_line_that_fails_in_the_job_leaves_no_secret(user):
+    user.write(
+        {"pyproject.toml": "[tool.bundle.clusters.local]\nsetup = ['false']\ninstall = 'job'"}
+    )
+    folder = Path(
+        user.json("run", "work:echo", "--secret", "KEY", "--detach", env={"KEY": "x"})["folder"]
+    )
+    eventually(lambda: not (folder / "secrets.json").exists(), 10)
+    assert not (folder / "STARTED").exists()

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bundle_runner import hardware
 from bundle_runner.claims import Claim, grant
 from tests.support.user import eventually
 
@@ -164,3 +165,19 @@ def test_in_any_order_nothing_is_given_twice_and_every_job_runs(requests, random
         assert sum(claim.cpus for claim in running) <= 8
         assert len(held) == len(set(held)) == sum(claim.gpus for claim in running)
         del claims[random.choice(running).job]
+
+
+def test_a_request_for_gpus_that_are_hidden_fails_and_blocks_nobody(server):
+    job = server.json(
+        "run", "work:echo", "--gpus", 2, "--setenv", "CUDA_VISIBLE_DEVICES=1", expect=3
+    )
+    assert "more than it can ever get" in job["error"]["message"]
+
+
+def test_a_pods_limits_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert hardware.cpu_count() == os.cpu_count()
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text(f"{256 << 20}\n")
+    assert (hardware.cpu_count(), hardware.memory_mib()) == (1, 256)
