@@ -55,5 +55,6 @@ def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_j
         return
     blobs = [path for path in garbage if posixpath.dirname(path) == f"{places.root}/blobs"]
     listed = sorted(set(garbage).difference(blobs))
-    summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')} on {cluster.name}"
-    console.answer("\n".join([*listed, f"{'would remove' if dry_run else 'removed'} {summary}"]))
+    summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')}"
+    verb = "would remove" if dry_run else "removed"
+    console.answer("\n".join([*listed, f"{verb} {summary} on {cluster.name}"]))

@@ -28,7 +28,7 @@ _OUR_VENVS = re.compile(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
 
 
 def signpost(places: Places) -> list[Upload]:
-    """Profiles that share a `root` may keep their runs apart, and each must see the others' jobs."""
+    """Profiles that share a `root` may keep their runs apart, yet must see each other's."""
     if places.runs == f"{places.root}/runs":
         return []
     name = records.identify(places.runs)
