@@ -175,7 +175,7 @@ def job_fields(record: Record, status: Status) -> dict[str, object]:
 
 
 def _follow(job: Job[object], with_log: bool) -> Status:
-    granted, is_mid_line = "", False
+    granted, shown, is_mid_line = "", ("", ""), False
     for news in watch(job._host, job._record, with_log):
         if isinstance(news, bytes):
             sys.stderr.buffer.write(news)
@@ -189,7 +189,9 @@ def _follow(job: Job[object], with_log: bool) -> Status:
             return news
         if news.granted and not granted:
             console.step("granted", granted := news.granted)
-        console.step(news.state, news.detail or f"job {job.id}")
+        if shown != (news.state, news.detail):
+            shown = (news.state, news.detail)
+            console.step(news.state, news.detail or f"job {job.id}")
     raise AssertionError("watch ends with the final status")
 
 

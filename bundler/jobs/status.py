@@ -97,7 +97,7 @@ def judge(traces: Traces, report: Report | None) -> Status:
     if report is None:
         return Status("running" if traces.has_started else "pending")
     if report.state == "running" and not traces.has_started:
-        return Status("pending", traces.waiting or "it is starting")
+        return Status("pending", traces.waiting, report.granted)
     if report.state in rundir.UNFINISHED:
         return Status(report.state, report.detail, report.granted)
     if traces.was_cancelled:
