@@ -34,7 +34,7 @@ from bundler.scan.environment import Environment
 from bundler.scan.findings import Findings, Severity
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.seeds import Extras
-from bundler.scan.target import find_entry, parse_target
+from bundler.scan.target import Target, find_entry, parse_target
 from bundler.scan.workspace import Workspace, open_workspace
 
 
@@ -51,14 +51,17 @@ def build_bundle(order: Order, output: Path | None) -> Bundle:
     """With no `output`, the file lasts as long as the Bundle does."""
     if output and output.is_file() and not _may_replace(output):
         raise BundleError(f"{output} exists, and is no bundle", "write to another file")
-    function = None if isinstance(order.target, str) else order.target
-    named = parse_target(order.target, order.project.cwd) if isinstance(order.target, str) else None
-    roots = [named.root] if named and named.root else []
+    given = order.target
+    target = parse_target(given, order.project.cwd) if isinstance(given, str) else given
+    roots = [target.root] if isinstance(target, Target) and target.root else []
     content = order.content.over(order.project.content)
     workspace = open_workspace(order.project, order.environment, content, roots)
     try:
-        entry = find_entry(workspace, named) if named else entry_of(workspace, order.target)  # type: ignore[arg-type]
-        return _write(*_gather(workspace, entry, function, order.call), output)
+        if isinstance(target, Target):
+            gathered = _gather(workspace, find_entry(workspace, target), None, order.call)
+        else:
+            gathered = _gather(workspace, entry_of(workspace, target), target, order.call)
+        return _write(*gathered, output)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         hint = "check the file's permissions and the space left"
@@ -80,14 +83,7 @@ def _gather(
         findings.report(severity, "signature", findings.root, problem.message, problem.hint)
     payloads, extras = pack_call(workspace, function, entry.kind != "pickled", arguments)
     found = scan(workspace, entry, extras, findings)
-    module = workspace.finder.find(entry.module)
-    entry_file = module.file if module and module.kind == "source" else None
-    pins = pin(
-        workspace,
-        found,
-        entry_file or next((f.file for f in extras.fragments if f.file.exists()), None),
-        findings,
-    )
+    pins = pin(workspace, found, _entry_file(workspace, entry, extras), findings)
     payloads += [
         Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode()),
         Payload.of(REQUIREMENTS, requirements_text(pins.requirements)),
@@ -95,12 +91,18 @@ def _gather(
         *(Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels),
     ]
     for source, cargo in found.layout.sources.items():
-        is_program = (
-            cargo.content is None and os.access(cargo.file, os.X_OK) and _is_program(cargo.file)
-        )
+        is_program = cargo.content is None and _is_program(cargo.file)
         content = cargo.file if cargo.content is None else cargo.content
         payloads.append(Payload.of(SOURCES + source.path, content, is_program))
     return _describe(workspace, entry, arguments, extras, found, pins, payloads, findings), payloads
+
+
+def _entry_file(workspace: Workspace, entry: Entry, extras: Extras) -> Path | None:
+    """The module or the script, which may declare requirements of its own."""
+    module = workspace.finder.find(entry.module)
+    if module and module.kind == "source":
+        return module.file
+    return next((part.file for part in extras.fragments if part.file.exists()), None)
 
 
 def _describe(
@@ -153,7 +155,7 @@ def _write(manifest: Manifest, payloads: Sequence[Payload], output: Path | None)
 def _may_replace(file: Path) -> bool:
     """An empty file, a bundle or a damaged one; not a source file named by a slip."""
     with open(file, "rb") as content:
-        return content.read(10) in (b"", GZIP_HEADER)
+        return file.name.endswith(".bundle.tar.gz") or content.read(10) in (b"", GZIP_HEADER)
 
 
 def _remove(path: Path, owner: int) -> None:
@@ -164,4 +166,4 @@ def _remove(path: Path, owner: int) -> None:
 def _is_program(file: Path) -> bool:
     """Some file systems mark every file executable, which would change the bundle's bytes."""
     with open(file, "rb") as content:
-        return content.read(4).startswith((b"#!", b"\x7fELF"))
+        return os.access(file, os.X_OK) and content.read(4).startswith((b"#!", b"\x7fELF"))

@@ -25,9 +25,8 @@ def cancel(job_id: str | None, as_json: bool) -> None:
                 "no job is named, and there is no terminal to ask on",
                 f"the last one is: bundle cancel {record.id}",
             )
-        if not click.confirm(
-            f"Cancel job {record.id} ({record.entry} on {record.address.name})?", err=True
-        ):
+        question = f"Cancel job {record.id} ({record.entry} on {record.address.name})?"
+        if not click.confirm(question, err=True):
             return
     job: Job[object] = Job(record)
     was_going, state = job.cancel(), job.status()

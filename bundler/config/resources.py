@@ -49,6 +49,9 @@ class Resources:
                     f"{variable.partition('=')[0]!r} is not just a variable's name",
                     "write --setenv NAME=VALUE, or --secret NAME with its value in the environment",
                 )
+        if "/usr/bin" not in self.env.get("PATH", "/usr/bin"):
+            hint = 'to add to it, put export PATH="DIR:$PATH" in the cluster\'s `setup`'
+            raise BundleError("--setenv PATH would hide the host's own programs", hint)
         places = [PurePosixPath(name) for name in self.mounts]
         for place, (name, path) in zip(places, self.mounts.items(), strict=True):
             is_outside = place.is_absolute() or ".." in place.parts or not place.parts

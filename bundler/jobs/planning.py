@@ -165,24 +165,18 @@ def starts_ray(manifest: Manifest, resources: Resources) -> bool:
 
 def cautions(manifest: Manifest, request: Request, scheduler: Scheduler) -> Iterator[str]:
     resources = request.cluster.complete(request.resources)
-    if given := [
-        name for name in sorted(scheduler.capabilities.advisory) if getattr(resources, name)
-    ]:
-        flags = ", ".join(f"--{name}" for name in given)
-        yield f"{scheduler.capabilities.title} cannot enforce {flags}"
+    capabilities = scheduler.capabilities
+    flags = [f"--{name}" for name in sorted(capabilities.advisory) if getattr(resources, name)]
+    if flags:
+        yield f"{capabilities.title} cannot enforce {', '.join(flags)}"
     has_ray = starts_ray(manifest, resources)
     if (resources.nodes or 1) > 1 and not has_ray:
         yield "with --no-ray the function runs on the first node, and must use the others itself"
-    for pin in manifest.pins(has_ray):
-        if pin.name == "torch" and pin.version.endswith("+cpu") and resources.gpus:
-            yield f"torch {pin.version} cannot use GPUs; install a CUDA build, and build again"
-        if (
-            pin.name == "ray"
-            and has_ray
-            and pin.version
-            and Version(pin.version) < _FIRST_RAY_WITH_TOKENS
-        ):
-            yield f"Ray {pin.version} has no tokens, so others on its nodes could run code as you"
+    versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}
+    if resources.gpus and versions.get("torch", "").endswith("+cpu"):
+        yield f"torch {versions['torch']} cannot use GPUs; install a CUDA build, and build again"
+    if has_ray and versions.get("ray") and Version(versions["ray"]) < _FIRST_RAY_WITH_TOKENS:
+        yield f"Ray {versions['ray']} has no tokens, so others on its nodes could run code as you"
 
 
 def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> None:

@@ -79,19 +79,12 @@ def with_python_module(
     host: Transport, cluster: Cluster, chosen: Sequence[str], python: str
 ) -> Cluster:
     """Swaps the profile's Python module for one of the bundle's version, if the site has it."""
+    fits = re.compile(rf"[^/]+/{re.escape(python)}(?![0-9])")
     for module in cluster.modules:
-        name, _, version = module.partition("/")
-        is_ours_to_choose = all(other.partition("/")[0] != name for other in chosen)
-        if (
-            name.lower() == "python"
-            and is_ours_to_choose
-            and not f"{version}.".startswith(f"{python}.")
-        ):
-            fitting = [
-                m
-                for m in modules_named(host, cluster, name)
-                if re.match(rf"[^/]+/{re.escape(python)}(?![0-9])", m)
-            ]
+        name = module.partition("/")[0]
+        is_chosen = any(other.partition("/")[0] == name for other in chosen)
+        if name.lower() == "python" and not is_chosen and not fits.match(module):
+            fitting = list(filter(fits.match, modules_named(host, cluster, name)))
             if fitting:
                 return replace(cluster, modules=(*cluster.modules, max(fitting, key=_release)))
     return cluster

@@ -19,6 +19,8 @@ from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.scan.workspace import Workspace
 
 _SCRIPT_BLOCK = re.compile(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
+# With the table that lists the packages. A later file wins.
+_LOCK_FILES = {"poetry.lock": "package", "pylock.toml": "packages", "uv.lock": "package"}
 _OPTION_AT_END = re.compile(r"\s+--(hash|config-settings)\b.*")
 
 
@@ -123,11 +125,7 @@ def _requirements_file(file: Path, root: Path, depth: int = 0) -> Iterator[Decla
 
 
 def _locked_packages(root: Path, markers: dict[str, str]) -> Iterator[dict[str, Any]]:
-    for name, table in (
-        ("poetry.lock", "package"),
-        ("pylock.toml", "packages"),
-        ("uv.lock", "package"),
-    ):
+    for name, table in _LOCK_FILES.items():
         for package in read_toml(root / name).get(table, []):
             # A universal lock may hold several versions of a package, each for some targets.
             written = (

@@ -22,9 +22,7 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
     }
     needs |= {node: set() for node in pins}
     for edge in document.graph:
-        if edge.target in pins and (
-            edge.source in pins or edge.source.startswith(("dist:", "entry:"))
-        ):
+        if edge.target in pins and edge.source.startswith(("dist:", "entry:")):
             needs[edge.source if edge.source in pins else root].add(edge.target)
     files = [
         {

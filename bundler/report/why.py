@@ -59,9 +59,8 @@ def _names(document: Document, edges: tuple[Edge, ...]) -> dict[str, str]:
     nodes = {edge.target for edge in edges}
     names: dict[str, str] = {}
     for edge in edges:
-        if edge.target.startswith("dist:") and (
-            imported := re.fullmatch(r"imports (\S+)", edge.why)
-        ):
+        imported = re.fullmatch(r"imports (\S+)", edge.why)
+        if imported and edge.target.startswith("dist:"):
             names |= {imported[1].partition(".")[0]: edge.target, imported[1]: edge.target}
     for source in document.sources:
         for node in nodes.intersection((f"module:{source.module}", f"file:{source.place}")):

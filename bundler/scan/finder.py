@@ -168,9 +168,7 @@ class Finder:
     def _package_folders(self, init: Path, searched: Iterable[Path]) -> tuple[Path, ...]:
         """An old-style namespace package widens its own `__path__`."""
         is_short_source = init.suffix == ".py" and init.stat().st_size < 2000
-        if is_short_source and any(
-            sign in init.read_bytes() for sign in (b"extend_path(", b"declare_namespace(")
-        ):
+        if is_short_source and re.search(rb"(extend_path|declare_namespace)\(", init.read_bytes()):
             others = (folder / init.parent.name for folder in searched)
             return tuple(dict.fromkeys([init.parent, *filter(Path.is_dir, others)]))
         return (init.parent,)

@@ -85,13 +85,10 @@ class Hold:
         return self._inferred_bytes <= MOST_INFERRED_BYTES
 
     def _warn_of_tokens(self, file: Path, site: Site) -> None:
-        is_settings = file.stat().st_size < _LARGEST_SETTINGS
-        if (
-            found := next(find_secrets([file.read_bytes()], thorough=False), None)
-            if is_settings
-            else None
-        ):
-            message = f"names {self._show(file)}, whose line {found[0]} seems to hold {found[1]}"
+        if file.stat().st_size > _LARGEST_SETTINGS:
+            return
+        for line, what in list(find_secrets([file.read_bytes()], thorough=False))[:1]:
+            message = f"names {self._show(file)}, whose line {line} seems to hold {what}"
             hint = "pass it with --secret NAME; if it is none, say so with --include"
             self.findings.report("warning", "secret-file", site, message, hint)
 

@@ -55,9 +55,8 @@ class _Slicer:
             adding = [statement for statement in dropped if self._matters(statement, needed)]
             if not adding:
                 break
-        if needed & (_REFLECTION - self._bound) or (
-            b"sys.modules" in self._source and "sys" in needed
-        ):
+        finds_itself = b"sys.modules" in self._source and "sys" in needed
+        if finds_itself or needed & (_REFLECTION - self._bound):
             return Slice(self._source, (), has_effects=True)
         unused = [i for s in dropped if not s.binds & self._read for i in self._imports_in(s)]
         has_effects = any(

@@ -85,9 +85,9 @@ def _describe(workspace: Workspace, module: Module, qualname: str, hops_left: in
     facts = workspace.parser.facts(module.file.read_bytes(), bool(module.folders))
     head, dot, rest = qualname.partition(".")
     bindings = [statement for statement in outline.statements if head in statement.binds]
-    if head in outline.definitions and outline.definitions[head].lines in [
-        statement.lines for statement in bindings[-1:] or outline.statements
-    ]:
+    definition = outline.definitions.get(head)
+    # The last binding counts: after `fit = wrap(fit)`, the signature is anybody's guess.
+    if definition and bindings and bindings[-1].lines == definition.lines:
         return _defined_here(module, outline, qualname)
     if len(bindings) == 1 and head in facts.aliases:
         home, _, original = (absolute(facts.aliases[head], module.package) or "").rpartition(".")

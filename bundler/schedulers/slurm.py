@@ -54,6 +54,7 @@ _REASONS = {
 }
 _REJECTIONS = (
     ("not found", "Slurm is not on the login shell's PATH there: check `host` and `scheduler`"),
+    ("dos line", "a --setenv value or a setup line holds a carriage return: remove it"),
     ("account", "give one of your accounts with --account; `sacctmgr show user -s` lists them"),
     ("partition", "give another with --partition; `sinfo -s` lists them"),
     ("option", "check each --option against `man sbatch`"),

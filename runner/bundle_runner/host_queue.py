@@ -120,12 +120,10 @@ class _Place:
             # In this order: a job writes its outcome before its process ends.
             folder, is_going = Path(name), is_alive(int(pid))
             outcome = folder / rundir.FIRST_CALL / rundir.OUTCOME
-            if not outcome.exists() and is_going:
+            ending = rundir.parse(Outcome, outcome.read_bytes()) if outcome.exists() else None
+            if ending is None and is_going:
                 return folder.name
-            if (
-                not outcome.exists()
-                or rundir.parse(Outcome, outcome.read_bytes()).state != "succeeded"
-            ):
+            if ending is None or ending.state != "succeeded":
                 failure = rundir.Failure("dependency", f"job {folder.name} did not succeed")
                 raise Stopped(Outcome("cancelled", failure))
             del self._awaiting[name]

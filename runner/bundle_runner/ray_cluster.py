@@ -194,9 +194,8 @@ def _own_address() -> str:
     with suppress(OSError):
         addresses += socket.gethostbyname_ex(socket.gethostname())[2]
     with suppress(OSError):  # Debian gives the host's own name a loopback address.
-        addresses += subprocess.run(
-            ["hostname", "-I"], capture_output=True, text=True
-        ).stdout.split()
+        listed = subprocess.run(["hostname", "-I"], capture_output=True, text=True)
+        addresses += listed.stdout.split()
     for address in addresses:
         if not address.startswith("127."):
             return address

@@ -219,6 +219,7 @@ def test_a_runner_that_is_killed_takes_the_call_with_it_and_is_lost(user):
         (["run", "work:echo", "--secret", "UNSET_ANYWHERE"], "has no value"),
         (["run", "work:echo", "--mount", "data=/no/such/place"], "does not exist"),
         (["run", "work:echo", "--mount", "../up=/tmp"], "inside the working folder"),
+        (["run", "work:echo", "--setenv", "PATH=/opt/bin"], "would hide"),
         (["run", "missing.tar.gz"], "neither"),
         (["ship", "work:echo"], "--cluster"),
         (["build", "work:echo", "-o", "/proc/nowhere/b.tar.gz"], "/proc/nowhere"),

@@ -122,12 +122,9 @@ def _must_travel(needs: Needs, module: ModuleType, name: str, hops_left: int = 8
         return False
     statements = source.bindings(name)
     if not statements:
-        aliases = needs.workspace.parser.facts(
-            source.text.encode(), hasattr(module, "__path__")
-        ).aliases
-        home, _, original = (
-            absolute(aliases.get(name, ""), module.__package__ or "") or ""
-        ).rpartition(".")
+        facts = needs.workspace.parser.facts(source.text.encode(), hasattr(module, "__path__"))
+        meaning = absolute(facts.aliases.get(name, ""), module.__package__ or "") or ""
+        home, _, original = meaning.rpartition(".")
         origin = sys.modules.get(home)
         if origin is None or vars(origin).get(original) is not value:
             return True
@@ -149,9 +146,8 @@ def _is_about_the_machine(source: SourceFile, name: str, seen: set[str]) -> bool
     for statement in source.tree.body:
         if lines.intersection(tracing.lines_of(statement)):
             read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-            if _ABOUT_THE_MACHINE.search(ast.unparse(statement)) or any(
-                _is_about_the_machine(source, other, seen) for other in read - seen
-            ):
+            inputs = (_is_about_the_machine(source, other, seen) for other in read - seen)
+            if _ABOUT_THE_MACHINE.search(ast.unparse(statement)) or any(inputs):
                 return True
     return False
 

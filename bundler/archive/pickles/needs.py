@@ -86,11 +86,7 @@ class Needs:
     def place(self, text: str) -> str | None:
         """An absolute path into the project means the same file in the job's copy of it."""
         project = self.workspace.project
-        if (
-            text.startswith("/")
-            and project.root != Path("/")
-            and Path(text).is_relative_to(project.root)
-        ):
+        if project.root != Path("/") and Path(text).is_relative_to(project.root):
             return os.path.relpath(text, project.cwd)
         return None
 

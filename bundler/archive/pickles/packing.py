@@ -114,9 +114,8 @@ def _refuse_secrets(needs: Needs) -> None:
         if len(value) >= 8 and (_SECRET_NAME.search(name) or re.search(r"://[^/@]+:[^/@]+@", value))
     }
     for label, value in needs.values if secrets else ():
-        for name in (
-            name for text in _texts(value) for v, name in secrets.items() if v in str(text)
-        ):
+        texts = [str(text) for text in _texts(value)]
+        for name in (name for secret, name in secrets.items() if any(secret in t for t in texts)):
             raise BundleError(
                 f"{label} holds the value of {name}, and a bundle must hold no secret",
                 f"read os.environ[{name!r}] inside the function, and ship with --secret {name}",

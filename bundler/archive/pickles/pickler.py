@@ -42,18 +42,15 @@ class SourcePickler(pickling.Pickler):
                 return self._reduce_cell(obj)
             case PosixPath() if type(obj) is PosixPath:
                 return self._reduce_path(obj)
-        module = (
-            getattr(obj, "__module__", None)
-            if callable(obj) or type(obj).__module__ == "typing"
-            else None
-        )
-        if isinstance(obj, _CACHED_FUNCTION) and (
-            self._needs.is_script(module) or not pickling.is_found_by_name(obj)
-        ):
+        # Some objects are pickled by name, as functions are: ufuncs, cached functions, TypeVars.
+        is_typing = type(obj).__module__ == "typing"
+        module = getattr(obj, "__module__", None) if callable(obj) or is_typing else None
+        is_scripts = self._needs.is_script(module)
+        if isinstance(obj, _CACHED_FUNCTION) and (is_scripts or not pickling.is_found_by_name(obj)):
             return revive.cached, (obj.__wrapped__, obj.cache_parameters())
-        if type(obj).__module__ == "typing" and self._needs.is_script(module):  # TypeVar, NewType
+        if is_typing and is_scripts:
             return self._reduce_statement(obj, obj.__name__)
-        if isinstance(module, str) and not self._needs.is_script(module):
+        if isinstance(module, str) and not is_scripts:
             self._needs.modules.setdefault(module, self._needs.why)
             self._needs.imported.append((obj, set()))
             if hasattr(obj, "__qualname__") and pickling.is_found_by_name(obj):
@@ -99,39 +96,30 @@ class SourcePickler(pickling.Pickler):
             return self._reduce_function(obj, is_named)
         outer, _, name = obj.__qualname__.rpartition(".")
         if is_named and outer:
-            return getattr, (
-                functools.reduce(getattr, outer.split("."), sys.modules[obj.__module__]),
-                name,
-            )
+            owner = functools.reduce(getattr, outer.split("."), sys.modules[obj.__module__])
+            return getattr, (owner, name)
         return self._reduce_statement(obj, name) if is_named else self.reduce_with_dill(obj)
 
     def _reduce_function(self, function: FunctionType, is_named: bool) -> Any:
         needs, code = self._needs, function.__code__
-        module = function.__globals__.get("__name__") or "__main__"
-        is_own_namespace = (
-            getattr(sys.modules.get(module), "__dict__", None) is function.__globals__
-        )
-        is_script = needs.is_script(module) or not is_own_namespace
-        module = module if is_own_namespace else "__main__"
-        values: dict[str, object] = {}
-        if is_script:
-            values = self._needs.globals_for(function.__globals__, tracing.globals_read(code), code)
-            needs.imported.append((function, set()))
-            if is_named and "." not in function.__qualname__:
-                values[function.__name__] = function
-        else:
+        module = function.__globals__.get("__name__", "")
+        if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
+            module = "__main__"  # It comes from `exec`.
+        is_script, read = needs.is_script(module), tracing.globals_read(code)
+        values = needs.globals_for(function.__globals__, read, code) if is_script else {}
+        if is_script and is_named and "." not in function.__qualname__:
+            values[function.__name__] = function
+        if not is_script:
             needs.modules.setdefault(module, needs.why)
-            needs.globals.update(f"{module}.{name}" for name in tracing.globals_read(code))
-            needs.imported.append((function, set()))
+            needs.globals.update(f"{module}.{name}" for name in read)
+        needs.imported.append((function, set()))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         needs.values += [(f"the variable {name!r}", cell) for name, cell in cells.items()]
         defaults = [function.__defaults__, function.__kwdefaults__]
         needs.values.append((f"a default of {function.__name__}", defaults))
-        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(
-            function
-        )
-        arguments = (self._code(function, module, is_script), self._needs.namespace(module), cells)
-        state = (attributes, self._needs.namespace(module), values)
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        arguments = (self._code(function, module, is_script), needs.namespace(module), cells)
+        state = (attributes | vars(function), needs.namespace(module), values)
         return revive.make_function, arguments, state, None, None, revive.fill
 
     def _code(self, function: FunctionType, module: str, is_script: bool) -> Step:

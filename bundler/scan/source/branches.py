@@ -57,7 +57,7 @@ class Judge:
         try:
             # The host chooses the patch release, so the test must hold for any.
             first, last = (bool(self._value(test, micro)) for micro in (0, 99))
-        except (_Unknown, TypeError, IndexError, AttributeError):
+        except (_Unknown, TypeError, LookupError, AttributeError):
             return None
         return first if first == last else None
 
@@ -90,9 +90,7 @@ class Judge:
                 return slice(self._value(lower, micro), self._value(upper, micro))
             case ast.Subscript(container, index):
                 return self._value(container, micro)[self._value(index, micro)]
-            case ast.Compare(left, operators, rights) if all(
-                type(op) in _COMPARISONS for op in operators
-            ):
+            case ast.Compare(left, operators, rights):
                 values = [self._value(side, micro) for side in (left, *rights)]
                 if "" in values and "__main__" not in values:
                     raise _Unknown  # A module's own name is not known here.

@@ -36,9 +36,9 @@ class Choices:
             match node:
                 case ast.Name(name):
                     node = self._values.get(name)
-                case ast.Subscript(table) | ast.Call(
-                    ast.Attribute(table, "get" | "values"), [] | [_]
-                ):
+                case ast.Subscript(table):
+                    node = table
+                case ast.Call(ast.Attribute(table, "get" | "values"), [] | [_]):
                     node = table
                 case ast.Dict(_, items) | ast.List(items) | ast.Tuple(items) | ast.Set(items):
                     return _literal_choice(items)

@@ -17,6 +17,8 @@ _PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGN
 _FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
 _DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
+# The first argument of these is a key or a message, and no folder.
+_TAKE_A_KEY = (".get", ".pop", "print", "getattr", "hasattr", ".add_argument")
 _SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
 
 
@@ -89,10 +91,7 @@ class ExpressionReader(Visitor):
                 self._add_sign(node.func.attr, node.lineno)
         elif not self.read_path(node, "text" if name.endswith(("str", "format")) else "path"):
             self.visit_all([node.func, *node.keywords])
-            # The first argument of these is a key or a message.
-            keys = int(
-                name.endswith((".get", ".pop", "print", "getattr", "hasattr", ".add_argument"))
-            )
+            keys = int(name.endswith(_TAKE_A_KEY))
             self.visit_all(node.args[:keys])
             self._read_arguments(node.args[keys:])
 
@@ -109,9 +108,8 @@ class ExpressionReader(Visitor):
             self._add_dynamic_import(node)
         elif name == "importlib.util.find_spec":
             self.probes += 1
-            if (module := self.texts.of(argument(node, 0, "name"))) and module.replace(
-                ".", "_"
-            ).isidentifier():
+            module = self.texts.of(argument(node, 0, "name")) or ""
+            if all(map(str.isidentifier, module.split("."))):
                 with self.within(Need.OPTIONAL):
                     self.add_import(module, (), node.lineno)
         elif name in calls.NAME_RESOLVERS:
@@ -164,11 +162,8 @@ class ExpressionReader(Visitor):
         return text
 
     def _add_path(self, text: str, line: int, use: Use, is_assigned: bool = False) -> None:
-        if (
-            self.at.need
-            and text
-            and (use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text))
-        ):
+        is_plausible = use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text)
+        if self.at.need and text and is_plausible:
             is_unsure = use == "read" and self.at.need < Need.CERTAIN
             self.facts.paths.append(PathUse(text, line, "path" if is_unsure else use, is_assigned))
 

@@ -132,9 +132,7 @@ def _decorators(node: cst.FunctionDef | cst.ClassDef) -> tuple[str, ...]:
 def _effect(node: cst.CSTNode) -> Effect:
     # Plain patterns, because importing `libcst.matchers` takes half a second.
     match node:
-        case cst.If(test=cst.Comparison(cst.Name("__name__"), [test]), orelse=None) if _is_main(
-            test
-        ):
+        case cst.If(test, orelse=None) if _is_main_guard(test):
             return Effect.UNREACHED
         case cst.FunctionDef() | cst.ClassDef() if not set(_decorators(node)) <= _PLAIN_DECORATORS:
             return Effect.ANY
@@ -163,9 +161,11 @@ def _effect(node: cst.CSTNode) -> Effect:
     return Effect.ANY
 
 
-def _is_main(test: cst.ComparisonTarget) -> bool:
-    value = getattr(test.comparator, "evaluated_value", None)
-    return isinstance(test.operator, cst.Equal) and value == "__main__"
+def _is_main_guard(test: cst.BaseExpression) -> bool:
+    match test:
+        case cst.Comparison(cst.Name("__name__"), [cst.ComparisonTarget(cst.Equal(), text)]):
+            return getattr(text, "evaluated_value", None) == "__main__"
+    return False
 
 
 def _holds(node: cst.CSTNode, kinds: tuple[type[cst.CSTNode], ...]) -> bool:

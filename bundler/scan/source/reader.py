@@ -162,10 +162,8 @@ class _Reader(ExpressionReader):
         self.texts.variables = {k: v for k, v in outer.items() if k not in hidden}
         self.choices.enter_function(hidden)
         defaults = zip(reversed(positional), reversed(given.defaults), strict=False)
-        for parameter, default in [
-            *defaults,
-            *zip(given.kwonlyargs, given.kw_defaults, strict=True),
-        ]:
+        keyword_defaults = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+        for parameter, default in (*defaults, *keyword_defaults):
             if default:
                 self.read_value(default, parameter.arg, is_assigned=False)
         self.visit_all(function.body)

@@ -25,7 +25,7 @@ class Statement:
     reads: frozenset[str]
     effect: Effect
     aliases: dict[str, str]  # Of an `import a, b`, by the name bound.
-    is_marked: bool  # By `# noqa`, which is how people mark an import made for its effect.
+    is_marked: bool  # For the linter, as people do with an import made for its effect.
 
 
 @dataclass(frozen=True)
