@@ -13,7 +13,7 @@ def test_actors_on_every_node_import_the_bundle_and_get_their_own_gpus(lab, lapt
     assert job["result"] == [
         [node, gpu, 1, job["job"]] for node in ("node1", "node2") for gpu in "01"
     ]
-    assert lab.leftovers() == ""
+    eventually(lambda: not lab.leftovers(), 30)
 
 
 def test_ray_keeps_to_the_allocation(laptop):

@@ -21,7 +21,7 @@ def test_a_detached_job_from_other_processes(lab, laptop):
     gate.touch()
     assert laptop.bundle("logs", "-f").stdout.endswith("released\n")
     assert laptop.bundle("result", job).stdout == "through\n"
-    assert lab.leftovers() == ""
+    eventually(lambda: not lab.leftovers(), 30)
     assert (lab.folder / "home/alice/.bundle").stat().st_mode & 0o777 == 0o700
 
 

@@ -2,8 +2,10 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from bundle_runner import lease
 from bundle_runner.provisioning import install_python, installed_pythons
@@ -20,18 +22,25 @@ def prepare(user, tmp_path):
     (root / "envs").rename(root / "old")
     [runner] = root.glob("code/*/runner.pyz")
 
-    def start():
-        command = [sys.executable, runner, "prepare", folder]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    # The real uv, behind a script that can hold it up once the empty venv is there.
+    slow_uv, spec = tmp_path / "uv", Path(folder, "run.json")
+    slow_uv.write_text(f'#!/bin/sh\n[ "$1$HANG" = pip1 ] && sleep 999\nexec {find_uv_bin()} "$@"')
+    slow_uv.chmod(0o755)
+    spec.write_text(spec.read_text().replace(find_uv_bin(), str(slow_uv)))
+
+    def start(**variables):
+        command, env = [sys.executable, runner, "prepare", folder], os.environ | variables
+        return subprocess.Popen(
+            command, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True
+        )
 
     return start
 
 
 def test_eight_cold_starts_share_one_venv_though_its_builder_is_killed(user, prepare, tmp_path):
     envs = tmp_path / "home/host/envs"
-    doomed = prepare()
-    eventually(lambda: list(envs.glob("*/*/pyvenv.cfg")), pause=0.001)
-    os.killpg(doomed.pid, signal.SIGSTOP)
+    doomed = prepare(HANG="1")
+    eventually(lambda: list(envs.glob("*/*/pyvenv.cfg")))
     [half_made] = envs.glob("*/*/pyvenv.cfg")
     others = [prepare() for _ in range(8)]
     assert all("waiting" in other.stdout.readline() + other.stdout.readline() for other in others)
