@@ -42,9 +42,12 @@ def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_j
     host = host_of(request)
     places = find_places(host, request)
     here = {r.folder: r for r in ledger.all_records() if r.address == request.address}
-    unsure = [record for record in here.values() if not record.ended]
     ended = [record.folder for record in here.values() if record.ended]
-    ended += [record.folder for record in unsure if observe(host, [record])[0].has_ended]
+    unsure = [record for record in here.values() if not record.ended]
+    for scheduler in {record.scheduler for record in unsure}:
+        group = [record for record in unsure if record.scheduler == scheduler]
+        statuses = zip(group, observe(host, group), strict=True)
+        ended += [record.folder for record, status in statuses if status.has_ended]
     garbage = find_garbage(host, places, seconds, runs, ended)
     if not dry_run:
         host.remove(garbage)

@@ -22,6 +22,7 @@ from bundler.report.diff import compare
 from bundler.report.document import Document, document_of
 from bundler.report.pickle_names import names_in_pickle
 from bundler.scan.codes import WARNING_CODES
+from bundler.scan.findings import label
 from bundler.scan.secrets import find_secrets
 
 _LARGEST_TEXT = 4 << 20
@@ -107,7 +108,7 @@ def _check_manifest(manifest: Manifest, policy: Policy) -> Iterator[Notice]:
         yield Notice("python-version", message, f"build with --python {policy.python[0]}")
     pinned = {canonicalize_name(pin.name) for pin in manifest.requirements}
     # Local installs travel as source, and count too.
-    named = {edge.target[5:] for edge in manifest.graph if edge.target.startswith("dist:")}
+    named = {label(edge.target) for edge in manifest.graph if edge.target.startswith("dist:")}
     for name in sorted(pinned | named):
         hint = f"`bundle inspect FILE --why {name}` shows what needs it"
         if _matches(name, map(canonicalize_name, policy.deny)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from importlib import resources
 
+from bundle_runner.manifest import canonical_name
 from bundler.config.units import show_size
 from bundler.report.document import Document
 from bundler.report.text import describe_notice, headline, located, printable
@@ -15,10 +16,7 @@ def page_of(document: Document) -> str:
     sizes = {
         f"module:{s.module}" if s.module else f"file:{s.place}": s.size for s in document.sources
     }
-    versions = {
-        f"dist:{pin.name.lower().replace('_', '-').replace('.', '-')}": pin.version
-        for pin in document.requirements
-    }
+    versions = {f"dist:{canonical_name(pin.name)}": pin.version for pin in document.requirements}
     root, ways = f"entry:{document.entry}", shortest_ways(document.graph)
     nodes = [root, *ways]
     numbers = {node: number for number, node in enumerate(nodes)}

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.manifest import Edge
+from bundle_runner.manifest import Edge, canonical_name
 from bundler.report.document import Document
 from bundler.report.text import located, printable
 from bundler.scan.findings import chain_to, label
@@ -21,7 +21,12 @@ class Explanation:
 
 def explain(document: Document, name: str) -> Explanation:
     inside, outside = _names(document, document.graph), _names(document, document.left_out)
-    for spelling in (name, name.removeprefix("./"), name.removeprefix("src/"), _folded(name)):
+    for spelling in (
+        name,
+        name.removeprefix("./"),
+        name.removeprefix("src/"),
+        canonical_name(name),
+    ):
         if spelling in inside:
             node = inside[spelling]
             return Explanation(label(node), True, tuple(chain_to(node, document.graph)))
@@ -31,7 +36,7 @@ def explain(document: Document, name: str) -> Explanation:
                     label(edge.target), False, (*chain_to(edge.source, document.graph), edge)
                 )
     for pin in document.runtime:
-        if _folded(pin.name) == _folded(name):
+        if canonical_name(pin.name) == canonical_name(name):
             edge = Edge(
                 f"entry:{document.entry}", f"dist:{pin.name}", "the runner installs it when needed"
             )
@@ -70,7 +75,3 @@ def _names(document: Document, edges: tuple[Edge, ...]) -> dict[str, str]:
             names.setdefault(f"{label(node).replace('.', '/')}.py", node)
         names[label(node)] = node
     return names
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bundler.scan.finder import Module
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings, Site, label
 from bundler.scan.installed import Distribution
 from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
 from bundler.scan.units import Unit, locate
@@ -156,7 +156,7 @@ class Walk:
         node, selection = _node_of(module), self.workspace.selection
         assert module.file
         if module.distribution and module.kind == "installed":
-            if selection.excludes_name(module.name) or selection.excludes_name(node[5:]):
+            if selection.excludes_name(module.name) or selection.excludes_name(label(node)):
                 self.misses.append(Miss(site, statement, node, "excluded"))
                 return
             self.add_distribution(module.distribution, site, why)

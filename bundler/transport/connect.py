@@ -31,7 +31,7 @@ def connect(
 def _remote_link(address: Address, variables: Mapping[str, str], password: str | None) -> Link:
     prefix = variable_prefix(address.name)
     if address.ssh == "openssh":
-        return OpenSshLink(address, address.user)
+        return OpenSshLink(address)
     from bundler.transport.ssh.link import SshLink
 
-    return SshLink(address, address.user, password or variables.get(f"{prefix}_PASSWORD"))
+    return SshLink(address, password or variables.get(f"{prefix}_PASSWORD"))

@@ -70,15 +70,15 @@ class LocalLink:
 class OpenSshLink(LocalLink):
     """Shares one login between commands, which a second factor or Kerberos makes dear."""
 
-    def __init__(self, address: Address, user: str | None) -> None:
+    def __init__(self, address: Address) -> None:
         super().__init__()
-        self._address, self._user = address, user
+        self._address = address
 
     def _argv(self, command: str) -> list[str]:
         sockets = state_folder("ssh")
         folder = sockets if len(bytes(sockets)) <= _LONGEST_SOCKET_FOLDER else _short_folder()
         path = str(folder).replace("%", "%%")
-        ssh = ["ssh", *ssh_flags(self._address, self._user), "-T", f'-oControlPath="{path}/%C"']
+        ssh = ["ssh", *ssh_flags(self._address), "-T", f'-oControlPath="{path}/%C"']
         ssh += ["-oControlMaster=auto", "-oControlPersist=10m", "-oServerAliveInterval=15"]
         ssh += ["-oConnectTimeout=20", "-oRemoteCommand=none"]
         # The login is a step of its own, which keeps the terminal so that it can ask questions.
@@ -102,8 +102,8 @@ class OpenSshLink(LocalLink):
         return [*ssh, "-oBatchMode=yes", "--", self._address.host, command]
 
 
-def ssh_flags(address: Address, user: str | None) -> list[str]:
-    given = {"-F": address.ssh_config, "-l": user, "-p": address.port}
+def ssh_flags(address: Address) -> list[str]:
+    given = {"-F": address.ssh_config, "-l": address.user, "-p": address.port}
     return [part for flag, value in given.items() if value for part in (flag, str(value))]
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import glob
 import json
 import os
-import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.interpreters import NAMED_ENVIRONMENTS
+from bundle_runner.manifest import canonical_name
 from bundle_runner.run import Run
 
 _LIST = """
@@ -29,14 +29,14 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
     if reply.returncode:
         raise HostError(f"the Python of {venv} does not start{quoted(reply.stderr)}", "repair it")
     python, listed = json.loads(reply.stdout.splitlines()[-1])
-    versions = {_key(name): version for name, version in listed.items()}
+    versions = {canonical_name(name): version for name, version in listed.items()}
     manifest, faults, drifting = run.manifest, [], 0
     if python != manifest.python:
         faults.append(f"it has Python {python}, and the bundle is for {manifest.python}")
     if run.spec.ray and "ray" not in versions:
         faults.append("it lacks ray, which this job starts")
     for pin in manifest.requirements:
-        version = versions.get(_key(pin.name))
+        version = versions.get(canonical_name(pin.name))
         differs = version is not None and pin.version not in (version, version.partition("+")[0])
         drifting += differs
         if version is None or (differs and pin.direct):
@@ -68,7 +68,3 @@ def _locate(name: str) -> Path:
         f"there is no environment {name!r} on {os.uname().nodename}",
         f"give its folder's path; those with a name are: {known}",
     )
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()

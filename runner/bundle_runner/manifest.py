@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal, Optional
 
@@ -165,6 +166,11 @@ class Manifest:
 
     def sealed(self) -> Manifest:
         return replace(self, id=records.identify(replace(self, id="")))
+
+
+def canonical_name(name: str) -> str:
+    """A distribution's name as the graph spells it, for code that cannot afford `packaging`."""
+    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def parse_manifest(data: bytes) -> Manifest:

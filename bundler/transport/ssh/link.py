@@ -29,8 +29,8 @@ logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
 class SshLink:
-    def __init__(self, address: Address, user: str | None, password: str | None) -> None:
-        self._address, self._user, self._password = address, user, password
+    def __init__(self, address: Address, password: str | None) -> None:
+        self._address, self._password = address, password
         self._transport: paramiko.Transport | None = None
         self._opened = ExitStack()
 
@@ -38,7 +38,7 @@ class SshLink:
         try:
             if self._transport is None or not self._transport.is_active():
                 self.close()
-                settings = read_settings(self._address, self._user)
+                settings = read_settings(self._address)
                 self._transport = self._log_in(settings, self._password, _MOST_JUMPS)
             channel = self._transport.open_session(timeout=_SILENCE_SECONDS)
             channel.exec_command(command)
@@ -82,9 +82,8 @@ class SshLink:
             earlier, _, last = settings.jump.rpartition(",")
             user, _, place = last.removeprefix("ssh://").rpartition("@")
             host, port = re.findall(r"^\[?(.*?)\]?(?::(\d+))?$", place)[0]
-            hop = read_settings(
-                replace(self._address, host=host, port=int(port or 0) or None), user
-            )
+            via = replace(self._address, host=host, user=user or None, port=int(port or 0) or None)
+            hop = read_settings(via)
             # The cluster's password is not for another host's eyes.
             jump = self._log_in(replace(hop, jump=earlier or hop.jump), None, jumps_left - 1)
             destination = (settings.host, settings.port)

@@ -34,10 +34,10 @@ class Settings:
     timeout: float
 
 
-def read_settings(address: Address, user: str | None) -> Settings:
+def read_settings(address: Address) -> Settings:
     if address.ssh_config and not os.path.exists(address.ssh_config):
         raise BundleError(f"{address.ssh_config} does not exist", "fix the cluster's `ssh_config`")
-    options = _ask_ssh(address, user) if shutil.which("ssh") else _ask_paramiko(address, user)
+    options = _ask_ssh(address) if shutil.which("ssh") else _ask_paramiko(address)
 
     def one(name: str, default: str = "") -> str:
         value = options.get(name, [default])[0]
@@ -68,8 +68,8 @@ def read_settings(address: Address, user: str | None) -> Settings:
     )
 
 
-def _ask_ssh(address: Address, user: str | None) -> dict[str, list[str]]:
-    command = ["ssh", "-G", *ssh_flags(address, user), "--", address.host]
+def _ask_ssh(address: Address) -> dict[str, list[str]]:
+    command = ["ssh", "-G", *ssh_flags(address), "--", address.host]
     reply = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if reply.returncode:
         raise BundleError(
@@ -82,9 +82,11 @@ def _ask_ssh(address: Address, user: str | None) -> dict[str, list[str]]:
     return options
 
 
-def _ask_paramiko(address: Address, user: str | None) -> dict[str, list[str]]:
+def _ask_paramiko(address: Address) -> dict[str, list[str]]:
     path = address.ssh_config or os.path.expanduser("~/.ssh/config")
     config = paramiko.SSHConfig.from_path(path) if os.path.exists(path) else paramiko.SSHConfig()
     found: dict[str, object] = dict(config.lookup(address.host))
-    found |= {name: value for name, value in (("user", user), ("port", address.port)) if value}
+    found |= {
+        name: value for name, value in (("user", address.user), ("port", address.port)) if value
+    }
     return {k: v if isinstance(v, list) else [str(v)] for k, v in found.items()}
