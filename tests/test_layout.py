@@ -61,7 +61,7 @@ def test_a_job_is_given_every_public_name():
     assert all(getattr(module, name) for module in (bundler, in_job) for name in bundler.__all__)
 
 
-@pytest.mark.parametrize("module", ["bundler", "bundler.cli", "bundler.cli.inspect"])
+@pytest.mark.parametrize("module", ["bundler", "bundler.cli", "bundler.cli.commands.inspect"])
 def test_light_commands_load_no_heavy_library(module):
     code = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.run(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bundle_runner.errors import BundleError
-from bundle_runner.journal import Order
+from bundle_runner.formats.journal import Order
 from bundler.api.calls import Function, order_of, submit_orders
 from bundler.api.destination import Destination, Options
 from bundler.api.history import HISTORY

@@ -14,7 +14,7 @@ from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, read_table
 from bundler.config.resources import Resources
 from bundler.report.text import describe_notice
-from bundler.scan.environment import running_environment
+from bundler.scan.modules.environment import running_environment
 
 
 def build(

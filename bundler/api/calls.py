@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError
-from bundle_runner.journal import INITIALIZER, Order
+from bundle_runner.formats import rundir
+from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.api.destination import Destination, Options
 from bundler.api.history import HISTORY
 from bundler.api.options import check_count

@@ -18,12 +18,12 @@ from bundler.config.project import Content, Project, read_table
 from bundler.config.resources import Resources, read_resources
 from bundler.jobs.job import Job, handle
 from bundler.jobs.ledger import Work
-from bundler.jobs.planning import WrongPlatform
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request, host_of
-from bundler.jobs.submit import submit
+from bundler.jobs.submitting.planning import WrongPlatform
+from bundler.jobs.submitting.submit import submit
 from bundler.report.text import describe_notice
-from bundler.scan.environment import Environment, running_environment
+from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.workspace import open_workspace
 
 Options = Mapping[str, Any]

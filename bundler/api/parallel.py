@@ -8,7 +8,7 @@ from typing import Any
 
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError, warn
-from bundle_runner.loops import Split
+from bundle_runner.wrappers.loops import Split
 from bundler.api.calls import Function, submit_call, submit_map
 from bundler.api.destination import Destination, Options
 from bundler.api.options import check_count, merged

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.manifest import Argument, Entry, Parameter
+from bundle_runner.formats.manifest import Argument, Entry, Parameter
 from bundler.scan.secrets import find_secrets
 
 Arguments = dict[Any, object]  # By position or by keyword.

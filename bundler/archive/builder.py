@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import (
+from bundle_runner.formats.manifest import (
     CALL,
     FUNCTION,
     PYTHON_VERSION,
@@ -32,8 +32,8 @@ from bundler.archive.writer import Payload, write_bundle
 from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
 from bundler.pin.pinner import Pins, pin
-from bundler.scan.environment import Environment
 from bundler.scan.findings import Findings, Severity
+from bundler.scan.modules.environment import Environment
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.seeds import Extras
 from bundler.scan.target import Target, find_entry, parse_target

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from bundle_runner.calls.pickling import is_found_by_name
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import Entry, Parameter
-from bundle_runner.pickling import is_found_by_name
+from bundle_runner.formats.manifest import Entry, Parameter
 from bundler.scan.target import Target, find_entry
 from bundler.scan.workspace import Workspace
 

@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import MANIFEST, Manifest, Member, parse_manifest
-from bundle_runner.records import ShapeError
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_manifest
+from bundle_runner.formats.records import ShapeError
 from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
 
 _CHUNK = 1 << 20

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from bundle_runner.manifest import Edge, Notice
+from bundle_runner.formats.manifest import Edge, Notice
 from bundler.scan.findings import Findings, Reason, Severity
 from bundler.scan.layout import Layout
 

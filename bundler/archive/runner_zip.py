@@ -10,16 +10,15 @@ from pathlib import Path
 import bundle_runner
 
 _PLACES = {"bootstrap.py": "__main__.py", "in_job.py": "bundler/__init__.py"}
-_SENT_AS_TEXT = ("agent.py", "callback.py", "ferry.py", "relay.py")
 
 
 @functools.cache
 def runner_zip() -> bytes:
     runner = Path(bundle_runner.__file__).parent
     files = {
-        _PLACES.get(file.name, f"bundle_runner/{file.name}"): file
-        for file in runner.glob("*.py")
-        if file.name not in _SENT_AS_TEXT
+        _PLACES.get(file.name, file.relative_to(runner.parent).as_posix()): file
+        for file in runner.rglob("*.py")
+        if file.parent.name != "scripts"
     }
     # A user's module may import these, and so must find them in the job.
     top = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from bundle_runner import records
-from bundle_runner.manifest import (
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import (
     CALL,
     FUNCTION,
     PYTHON_VERSION,
@@ -19,7 +19,7 @@ from bundle_runner.manifest import (
     Manifest,
     Pin,
 )
-from bundle_runner.records import ShapeError
+from bundle_runner.formats.records import ShapeError
 
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import MANIFEST, Manifest, Member
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import MANIFEST, Manifest, Member
 from bundler.archive.gzip_stream import GzipStream
 
 Content = bytes | Path | list[memoryview]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bundler.backends.seams import Backend
 from bundler.schedulers.lsf import Lsf
-from bundler.schedulers.lsf_options import MemoryPer
+from bundler.schedulers.lsf.options import MemoryPer
 
 
 @dataclass(frozen=True)

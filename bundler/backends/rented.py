@@ -7,8 +7,8 @@ import os
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import records
 from bundler.backends.seams import Backend, Rental
 from bundler.config.clusters import Address
 from bundler.config.project import read_table

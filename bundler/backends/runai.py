@@ -7,14 +7,14 @@ import time
 from dataclasses import replace
 from functools import cached_property
 
-from bundle_runner import records
+from bundle_runner.formats import records
 from bundler.backends.kubernetes.files_pod import PodFinder, Run, refuse_ssh_settings, with_context
 from bundler.backends.seams import Backend, Credentials, Rental
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
-from bundler.schedulers.kubernetes_pods import Object, objects_in
+from bundler.schedulers.kubernetes.pods import Object, objects_in
 from bundler.schedulers.runai import Runai, latest_pods, ticket_of
-from bundler.schedulers.runai_settings import RunaiSettings
+from bundler.schedulers.runai.settings import RunaiSettings
 from bundler.transport.kubectl import ExecLink, PodHost
 from bundler.transport.seams import Host
 

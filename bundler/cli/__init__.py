@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import gc as gc_module  # `gc` here is the command.
+import gc
 import importlib
 import os
 import sys
@@ -46,7 +46,7 @@ class _Commands(click.Group):
             hint = suggest(cmd_name, COMMANDS, "`bundle --help` lists them")
             raise BundleError(f"there is no command {cmd_name!r}", hint)
         command: click.Command = getattr(
-            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+            importlib.import_module(f"{__name__}.commands.{cmd_name}"), cmd_name
         )
         return command
 
@@ -71,7 +71,7 @@ def _bundle() -> None:
 
 def main() -> None:
     # A scan makes millions of objects and few cycles, so the default pace only wastes time.
-    gc_module.set_threshold(50_000, 20)
+    gc.set_threshold(50_000, 20)
     try:
         status = _bundle.main(prog_name="bundle", standalone_mode=False)
         sys.stdout.flush()

@@ -21,13 +21,13 @@ from bundler.cli.job_views import (
     report_job,
 )
 from bundler.config.units import counted, show_size
-from bundler.jobs.endings import job_error
 from bundler.jobs.finding import find_job
+from bundler.jobs.following.endings import job_error
+from bundler.jobs.following.outputs import list_outputs
+from bundler.jobs.following.status import Status
 from bundler.jobs.job import Job
 from bundler.jobs.ledger import Record
-from bundler.jobs.outputs import list_outputs
 from bundler.jobs.progress import Progress
-from bundler.jobs.status import Status
 from bundler.jobs.tunnel import door_of
 from bundler.transport.seams import ConnectionLost
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from bundler.cli import console
 from bundler.config.units import counted, show_mem
-from bundler.jobs.endings import job_error
+from bundler.jobs.following.endings import job_error
+from bundler.jobs.following.status import Status
 from bundler.jobs.job import Job
 from bundler.jobs.ledger import Record
-from bundler.jobs.status import Status
 from bundler.report.text import printable
 
 MOST_LISTED = 10

@@ -23,9 +23,9 @@ from bundler.config.project import Content, Project
 from bundler.jobs.finding import find_job
 from bundler.jobs.job import Job
 from bundler.jobs.ledger import Record, Work
-from bundler.jobs.planning import WrongPlatform
 from bundler.jobs.request import Prerequisite, Request, host_of
-from bundler.jobs.submit import dry_run, submit
+from bundler.jobs.submitting.planning import WrongPlatform
+from bundler.jobs.submitting.submit import dry_run, submit
 
 _UNSET = {"arg": (), "args": None, "after": (), "after_any": (), "dry_run": False, "as_json": False}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import records
 from bundler.archive.builder import Order, build_bundle
 from bundler.archive.reader import Bundle
 from bundler.cli import console
@@ -15,7 +15,7 @@ from bundler.config.folders import state_folder
 from bundler.config.project import Content, Project
 from bundler.config.units import counted, show_size
 from bundler.report.text import describe_notice
-from bundler.scan.environment import Environment, project_environment
+from bundler.scan.modules.environment import Environment, project_environment
 
 FORMAT = 1
 

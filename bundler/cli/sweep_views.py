@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from bundle_runner import records
+from bundle_runner.formats import records
 from bundler.api.sweeping.handle import Sweep
 from bundler.cli import console
 from bundler.sweeps.tables import Row, as_csv, as_page, cells

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.indexes import without_credentials
+from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import folders
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import records
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.config.folders import config_file

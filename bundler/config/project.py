@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.formats import records
 from bundler.config.files import read_toml, read_variables
 
 T = TypeVar("T")

@@ -12,13 +12,13 @@ from bundler.archive.arguments import Call
 from bundler.archive.builder import Order, build_bundle
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.jobs.endings import job_error
+from bundler.jobs.following.endings import job_error
 from bundler.jobs.job import Job
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
-from bundler.jobs.submit import submit
+from bundler.jobs.submitting.submit import submit
 from bundler.jobs.survey import modules_named, node_groups, scheduler_of
-from bundler.scan.environment import project_environment
+from bundler.scan.modules.environment import project_environment
 from bundler.scan.workspace import open_workspace
 from bundler.schedulers.capacity import refuse_impossible
 from bundler.transport.seams import Upload

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
 from bundler.backends import backend_named
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bundle_runner import records, rundir
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
 from bundler.jobs.request import Places
 from bundler.transport.seams import FileInfo, Span, Store, Upload
 

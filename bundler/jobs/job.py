@@ -7,15 +7,15 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar, cast, overload
 
-from bundle_runner import rundir
 from bundle_runner.errors import HostError, quoted
-from bundler.jobs import results
+from bundle_runner.formats import rundir
 from bundler.jobs.finding import find_job
+from bundler.jobs.following import results
+from bundler.jobs.following.poller import Poller, poller_for
+from bundler.jobs.following.status import Status
+from bundler.jobs.following.tracker import Tracker
+from bundler.jobs.following.watching import LogTail, OnLoss, glances
 from bundler.jobs.ledger import Record
-from bundler.jobs.poller import Poller, poller_for
-from bundler.jobs.status import Status
-from bundler.jobs.tracker import Tracker
-from bundler.jobs.watching import LogTail, OnLoss, glances
 from bundler.schedulers.seams import Ticket
 from bundler.transport.connect import persistently
 from bundler.transport.seams import Host, Upload
@@ -93,7 +93,7 @@ class Job(Generic[T]):
         """
         from bundler.config.resources import read_resources
         from bundler.jobs.progress import Progress
-        from bundler.jobs.retrying import retry
+        from bundler.jobs.submitting.retrying import retry
 
         for helper in self._helpers:
             if helper.status() != "succeeded":

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bundle_runner import records, rundir
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
 from bundler.config.resources import Resources

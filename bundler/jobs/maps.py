@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar, overload
 
+from bundler.jobs.following.status import Status
+from bundler.jobs.following.watching import glances
 from bundler.jobs.job import Job
-from bundler.jobs.status import Status
-from bundler.jobs.watching import glances
 
 T = TypeVar("T")
 

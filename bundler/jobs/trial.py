@@ -7,19 +7,19 @@ import shutil
 from dataclasses import replace
 
 from bundle_runner.errors import HostError
-from bundle_runner.manifest import Notice
+from bundle_runner.formats.manifest import Notice
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.jobs import ledger
-from bundler.jobs.endings import job_error
+from bundler.jobs.following.endings import job_error
 from bundler.jobs.job import Job
 from bundler.jobs.ledger import Work
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
-from bundler.jobs.submit import submit
-from bundler.scan.environment import project_environment
+from bundler.jobs.submitting.submit import submit
+from bundler.scan.modules.environment import project_environment
 
 
 def try_imports(bundle: Bundle, project: Project) -> list[Notice]:

@@ -10,10 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bundle_runner import relay, rundir
 from bundle_runner.errors import HostError, quoted
+from bundle_runner.formats import rundir
+from bundle_runner.scripts import relay
+from bundler.jobs.following.watching import read_file
 from bundler.jobs.job import Job
-from bundler.jobs.watching import read_file
 from bundler.schedulers.seams import Ticket
 from bundler.transport.seams import Span
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Sequence
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
-from bundle_runner.indexes import Indexes
+from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.declared import Declaration, Declared
 from bundler.pin.resolvers import Unreachable
 from bundler.pin.wheels import fetch_wheel
 from bundler.scan.findings import Findings, Site
-from bundler.scan.installed import OUR_DISTRIBUTION
+from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Need
 from bundler.scan.verdicts import Absent
 from bundler.scan.workspace import Workspace

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit, urlunsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from bundle_runner.manifest import Pin
+from bundle_runner.formats.manifest import Pin
 from bundler.scan.findings import Findings, Site
-from bundler.scan.installed import OUR_DISTRIBUTION, Distribution
+from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"

@@ -14,7 +14,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
-from bundle_runner.indexes import without_credentials
+from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.scan.workspace import Workspace
 

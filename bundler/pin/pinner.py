@@ -12,8 +12,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from bundle_runner.errors import BundleError
-from bundle_runner.indexes import Indexes
-from bundle_runner.manifest import Pin, Runtime
+from bundle_runner.formats.manifest import Pin, Runtime
+from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
 from bundler.pin.declared import Declaration, Declared, read_declared
@@ -21,7 +21,7 @@ from bundler.pin.hidden import hidden_requirements
 from bundler.pin.settling import Wishes, settle
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.findings import Findings, Site
-from bundler.scan.installed import OUR_DISTRIBUTION
+from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.scanner import Scan
 from bundler.scan.workspace import Workspace
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError, quoted
-from bundle_runner.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
-from bundle_runner.manifest import Pin
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import Pin
+from bundle_runner.venvs.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine
 from bundler.pin.declared import exact_version

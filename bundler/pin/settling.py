@@ -9,8 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
-from bundle_runner.indexes import Indexes
-from bundle_runner.manifest import Pin
+from bundle_runner.formats.manifest import Pin
+from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import this_machine
 from bundler.pin.closure import Closure
 from bundler.pin.declared import exact_version

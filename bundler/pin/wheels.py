@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError
-from bundle_runner.indexes import Indexes
-from bundle_runner.manifest import Pin
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import Pin
+from bundle_runner.venvs.indexes import Indexes
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.pin.resolvers import Unreachable, run_tool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import PurePosixPath
 
-from bundle_runner.manifest import Notice
+from bundle_runner.formats.manifest import Notice
 from bundler.report.text import printable
 
 

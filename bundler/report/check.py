@@ -10,9 +10,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from bundle_runner import records
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.manifest import FORMAT, SOURCES, Manifest, Member, Notice
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import FORMAT, SOURCES, Manifest, Member, Notice
 from bundler.archive.reader import Bundle, members
 from bundler.config.files import read_text
 from bundler.config.machine import parse_python

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from bundle_runner.manifest import SOURCES, Pin
+from bundle_runner.formats.manifest import SOURCES, Pin
 from bundler.archive.reader import Bundle, members
 from bundler.config.units import show_size
 from bundler.report.document import Document

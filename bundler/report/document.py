@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bundle_runner import records
-from bundle_runner.manifest import RUNNER, SOURCES, Argument, Edge, Manifest, Notice, Pin
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import RUNNER, SOURCES, Argument, Edge, Manifest, Notice, Pin
 
 
 @dataclass(frozen=True)

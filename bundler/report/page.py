@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from importlib import resources
 
-from bundle_runner.manifest import canonical_name
+from bundle_runner.formats.manifest import canonical_name
 from bundler.config.units import show_size
 from bundler.report.document import Document
 from bundler.report.text import describe_notice, headline, located, printable

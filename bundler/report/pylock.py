@@ -5,8 +5,8 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from bundle_runner.indexes import Indexes, without_credentials
-from bundle_runner.manifest import Manifest
+from bundle_runner.formats.manifest import Manifest
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.machine import Machine
 from bundler.pin.resolvers import run_tool, uv_compile
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from packaging.utils import canonicalize_name
 
-from bundle_runner.manifest import Manifest, Pin
+from bundle_runner.formats.manifest import Manifest, Pin
 from bundler.report.document import document_of
 
 

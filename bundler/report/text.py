@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from bundle_runner.manifest import Notice
+from bundle_runner.formats.manifest import Notice
 from bundler.config.units import counted, show_size
 from bundler.report.document import Document, SourceFile
 

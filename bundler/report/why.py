@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.manifest import Edge, canonical_name
+from bundle_runner.formats.manifest import Edge, canonical_name
 from bundler.report.document import Document
 from bundler.report.text import located, printable
 from bundler.scan.findings import chain_to, label

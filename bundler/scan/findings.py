@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import Edge
+from bundle_runner.formats.manifest import Edge
 from bundler.config.project import Project
 
 Severity = Literal["error", "warning", "note"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bundle_runner.errors import suggest
-from bundle_runner.manifest import Entry
+from bundle_runner.formats.manifest import Entry
 from bundler.scan.findings import Severity
 from bundler.scan.imports import Walk
 from bundler.scan.target import outline_of

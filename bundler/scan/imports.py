@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bundler.scan.finder import Module
 from bundler.scan.findings import Findings, Site, label
-from bundler.scan.installed import Distribution
+from bundler.scan.modules.finder import Module
+from bundler.scan.modules.installed import Distribution
 from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace

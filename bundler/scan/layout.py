@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bundle_runner.manifest import Source
+from bundle_runner.formats.manifest import Source
 from bundler.scan.workspace import Workspace
 
 LIBRARIES = "_libs"

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
-from bundler.scan.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.layout import LIBRARIES, Cargo, Home
+from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Need
 
 

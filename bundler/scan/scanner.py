@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bundle_runner.manifest import Entry
-from bundler.scan.baggage import gather_baggage
+from bundle_runner.formats.manifest import Entry
+from bundler.scan.data.baggage import gather_baggage
 from bundler.scan.findings import Findings, Site
 from bundler.scan.hazards import report_hazards
 from bundler.scan.imports import Walk
-from bundler.scan.installed import Distribution
 from bundler.scan.layout import Cargo, Layout, home_of, lay_out
 from bundler.scan.local_installs import cargoes_of
+from bundler.scan.modules.installed import Distribution
 from bundler.scan.seeds import Extras, walk_from_seeds
-from bundler.scan.slimming import apply_slim, unneeded_distributions
+from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
 from bundler.scan.verdicts import Absent, judge
 from bundler.scan.workspace import Workspace
 

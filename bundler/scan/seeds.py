@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bundle_runner.manifest import Entry
+from bundle_runner.formats.manifest import Entry
+from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
 from bundler.scan.source.facts import Facts, Import, Need
 from bundler.scan.source.names import absolute
-from bundler.scan.targets import follow_target
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.manifest import Entry, Parameter
-from bundler.scan.finder import Module
+from bundle_runner.formats.manifest import Entry, Parameter
+from bundler.scan.modules.finder import Module
 from bundler.scan.source.names import absolute
 from bundler.scan.source.statements import Definition, Outline
 from bundler.scan.workspace import Workspace

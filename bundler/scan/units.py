@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundler.scan.finder import Module
 from bundler.scan.findings import Site
+from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts
 from bundler.scan.source.names import absolute
 from bundler.scan.workspace import Workspace

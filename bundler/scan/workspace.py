@@ -9,11 +9,11 @@ from pathlib import Path
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
 from bundler.config.project import Content, Project
-from bundler.scan.environment import Environment
-from bundler.scan.finder import Finder
+from bundler.scan.modules.environment import Environment
+from bundler.scan.modules.finder import Finder
+from bundler.scan.modules.stdlib import standard_library
 from bundler.scan.selection import Selection
 from bundler.scan.source.parser import Parser
-from bundler.scan.stdlib import standard_library
 
 
 @dataclass(frozen=True)

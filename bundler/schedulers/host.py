@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from bundle_runner import rundir
 from bundle_runner.errors import HostError, quoted
+from bundle_runner.formats import rundir
 from bundler.schedulers.script import job_script, shell_for
 from bundler.schedulers.seams import (
     Capabilities,

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError, HostError, suggest
+from bundle_runner.formats import rundir
 from bundler.config.resources import Resources
 from bundler.config.units import counted, show_mem, show_time
 from bundler.schedulers.host import HostScheduler

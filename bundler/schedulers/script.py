@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from bundle_runner import rundir
+from bundle_runner.formats import rundir
 from bundler.schedulers.seams import Task
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from bundle_runner import rundir
 from bundle_runner.errors import HostError
-from bundle_runner.rundir import Failure, State, Variables
+from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure, State, Variables
 from bundler.config.resources import Resources
 from bundler.transport.seams import Command, Reply
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bundle_runner import rundir
+from bundle_runner.formats import rundir
 from bundler.schedulers.host import ELEMENT, RESTARTS, HostScheduler
 from bundler.schedulers.rented import in_turns
 from bundler.schedulers.script import shell_for

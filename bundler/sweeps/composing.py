@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest, warn
-from bundle_runner.points import leaves
+from bundle_runner.wrappers.points import leaves
 from bundler.config.files import read_text
 from bundler.config.project import Project
 from bundler.sweeps.documents import Document, read_document

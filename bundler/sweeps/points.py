@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from bundle_runner import records
 from bundle_runner.errors import suggest
-from bundle_runner.points import Point, key_in, leaves, needs_omegaconf
+from bundle_runner.formats import records
+from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
 from bundler.config.project import Project
 from bundler.config.resources import Resources, read_resources
 from bundler.sweeps.composing import Composer, require_hydra, unresolvable

@@ -1,4 +1,4 @@
-"""The laptop's end of `bundle_runner.agent`: a Transport and a Store over one pipe."""
+"""The laptop's end of the script `agent`: a Transport and a Store over one pipe."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bundle_runner import agent as server
 from bundle_runner.errors import HostError, quoted
-from bundle_runner.installer import NO_SPACE
+from bundle_runner.scripts import agent as server
+from bundle_runner.venvs.installer import NO_SPACE
 from bundler.config.machine import platform_name
 from bundler.transport.seams import (
     Command,

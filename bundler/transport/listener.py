@@ -1,4 +1,4 @@
-"""The laptop's end of `bundle_runner.callback`: a port that lets in only the job that it invited.
+"""The laptop's end of the script `callback`: a port that lets in only the job that it invited.
 
 The invitation holds a certificate and a key, both made for this process alone. The job trusts that
 certificate and no other, and then shows the key. Until it has, nothing is sent, and nothing that
@@ -20,7 +20,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from bundle_runner import callback
+from bundle_runner.scripts import callback
 
 _HANDSHAKE_SECONDS = 5
 

@@ -3,6 +3,8 @@
 import os
 import shutil
 import sys
+from importlib.machinery import PathFinder
+from typing import Any
 
 OLDEST = (3, 9)
 
@@ -24,6 +26,19 @@ def unzipped(archive: str) -> str:
     return folder
 
 
+class LastResort:
+    """Finds in the zip what a scratch purge has taken from its copy."""
+
+    def __init__(self, archive: str) -> None:
+        self.archive = archive
+
+    def find_spec(self, name: str, *where: object) -> Any:
+        packages = name.split(".")[:-1]
+        if packages[:1] != ["bundle_runner"]:
+            return None
+        return PathFinder.find_spec(name, [os.path.join(self.archive, *packages)])
+
+
 def start() -> None:
     if sys.version_info < OLDEST:
         for minor in range(OLDEST[1], 30):
@@ -39,10 +54,8 @@ def start() -> None:
     if sys.argv[1:]:
         archive = sys.path[0]
         sys.path.insert(0, unzipped(archive))
-        import bundle_runner
-
-        # A scratch purge may take any file of the copy.
-        bundle_runner.__path__.append(os.path.join(archive, "bundle_runner"))
+        sys.meta_path.append(LastResort(archive))
+        __import__("bundle_runner")
         del sys.path[0]
 
     from bundle_runner.main import main

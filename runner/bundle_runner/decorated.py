@@ -25,7 +25,7 @@ class Decorated:
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
-        from bundle_runner.pickling import is_found_by_name
+        from bundle_runner.calls.pickling import is_found_by_name
 
         has_name = self.__module__ != "__main__" and is_found_by_name(self)
         return self.__qualname__ if has_name else self.reduce_by_value()

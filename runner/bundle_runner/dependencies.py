@@ -6,10 +6,10 @@ import functools
 import pickle
 from pathlib import Path
 
-from bundle_runner import journal, rundir
 from bundle_runner.errors import JobError
+from bundle_runner.formats import journal, rundir
+from bundle_runner.formats.rundir import Awaited, Failure, Outcome
 from bundle_runner.run import read_if_there
-from bundle_runner.rundir import Awaited, Failure, Outcome
 
 
 def failure_of(awaited: Awaited, state: str) -> Failure:

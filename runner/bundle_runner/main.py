@@ -34,13 +34,13 @@ def _dispatch(arguments: list[str]) -> int:
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] == "prepare":
-        from bundle_runner.prepare import prepare
+        from bundle_runner.venvs.prepare import prepare
 
         return prepare(run)
     if arguments[0] == "run":
-        from bundle_runner.supervise import supervise
+        from bundle_runner.supervision.supervise import supervise
 
         return supervise(run, *arguments[2:3])
-    from bundle_runner.call import call
+    from bundle_runner.calls.call import call
 
     return call(replace(run, index=int(arguments[2])), Path(arguments[3]))

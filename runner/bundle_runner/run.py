@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundle_runner import rundir
-from bundle_runner.manifest import RUNNER, Manifest, parse_manifest
-from bundle_runner.records import T
+from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import RUNNER, Manifest, parse_manifest
+from bundle_runner.formats.records import T
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bundle_runner import records, rundir
 from bundle_runner.errors import BundleError
-from bundle_runner.manifest import CALL, FUNCTION, MANIFEST, parse_manifest
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import CALL, FUNCTION, MANIFEST, parse_manifest
 from bundle_runner.run import Run
-from bundle_runner.supervise import supervise
+from bundle_runner.supervision.supervise import supervise
 
 
 def run_unpacked(folder: Path) -> int:

@@ -1,6 +1,6 @@
 import pytest
 
-from bundle_runner.manifest import Entry, Parameter
+from bundle_runner.formats.manifest import Entry, Parameter
 from bundler import BundleError
 from bundler.archive.arguments import Call, bind, misfit, read_value
 from tests.support.user import codes

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bundle_runner import records
+from bundle_runner.formats import records
 from bundler import BundleError
 from bundler.archive.reader import open_bundle, parse_and_validate, verify
 from bundler.report.diff import compare

@@ -3,7 +3,7 @@
 import re
 
 from bundler.backends import BUILT_IN, backend_type
-from bundler.jobs.refusals import spelled
+from bundler.jobs.submitting.refusals import spelled
 from tests.support import CHECKOUT
 
 PAGE = CHECKOUT / "docs/backends.md"

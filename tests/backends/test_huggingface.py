@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError
-from bundle_runner.ferry import Ferry, files_in
+from bundle_runner.scripts.ferry import Ferry, files_in
 from bundler.backends import backend_named
 from bundler.backends.huggingface.hub import Hub
 from bundler.config.clusters import Address

@@ -9,7 +9,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from bundle_runner.processes import is_alive
+from bundle_runner.system.processes import is_alive
 from tests.support.user import User, eventually, read_until
 
 

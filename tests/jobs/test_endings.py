@@ -2,14 +2,15 @@
 
 import os
 import pickle
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 
-from bundle_runner import journal
-from bundler.jobs.watching import read_file
+from bundle_runner.formats import journal
+from bundler.jobs.following.watching import read_file
 from bundler.schedulers.slurm import Slurm
 from bundler.transport.seams import ConnectionLost, Reply, Span
 from tests.support.user import eventually, read_until
@@ -132,7 +133,9 @@ def test_a_line_that_a_crash_tore_is_dropped_and_its_call_is_known(tmp_path):
 def test_a_purged_copy_of_the_runner_does_no_harm(user, tmp_path):
     user.bundle("run", "work:echo")
     [copy] = (tmp_path / "home/host/code").glob("*/runner.pyz.d/bundle_runner")
-    (copy / "supervise.py").unlink()
+    for name in ("supervision/supervise.py", "calls/__init__.py", "errors.py"):
+        (copy / name).unlink()
+    shutil.rmtree(copy / "venvs")
     assert user.result("work:echo", "--arg", "value=2") == 2
 
 

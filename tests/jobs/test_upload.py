@@ -8,7 +8,7 @@ from bundler.backends.seams import Credentials
 from bundler.config.clusters import Address
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
-from bundler.jobs.upload import send_bundle
+from bundler.jobs.submitting.upload import send_bundle
 from tests.support.user import eventually
 
 DATA = random.Random(0).randbytes(12_000_000)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bundle_runner import hardware
-from bundle_runner.claims import Claim, grant
+from bundle_runner.queueing.claims import Claim, grant
+from bundle_runner.system import hardware
 from tests.support.user import eventually
 
 NVIDIA_SMI = """#!/bin/sh

@@ -42,7 +42,9 @@ def test_every_module_loads_and_calls_are_made(user):
     assert done.stdout == "[9, 10] 9\n"
 
 
-@pytest.mark.parametrize("name", ["agent", "bootstrap", "relay"])
+@pytest.mark.parametrize(
+    "name", ["bootstrap", "scripts/agent", "scripts/callback", "scripts/relay"]
+)
 def test_the_first_to_start_are_valid_in_3_6(name):
     assert ast.parse(
         (CHECKOUT / f"runner/bundle_runner/{name}.py").read_text(), feature_version=(3, 6)

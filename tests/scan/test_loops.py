@@ -10,8 +10,8 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from bundle_runner.errors import BundleError
-from bundle_runner.loop_rewriting import rewritten
-from bundle_runner.loops import Split
+from bundle_runner.wrappers.loop_rewriting import rewritten
+from bundle_runner.wrappers.loops import Split
 from bundler.scan.loops import Entangled, find_main_loop
 
 _NUMBERS = itertools.count()

@@ -11,7 +11,7 @@ from bundler.config.clusters import Address
 from bundler.config.files import parse_toml
 from bundler.config.resources import Resources
 from bundler.schedulers.kubernetes import Kubernetes
-from bundler.schedulers.kubernetes_pods import pod_report
+from bundler.schedulers.kubernetes.pods import pod_report
 from bundler.schedulers.seams import Task, Ticket, Unanswered
 from bundler.transport.seams import Reply
 

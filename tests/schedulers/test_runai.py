@@ -5,7 +5,7 @@ import pytest
 from bundle_runner.errors import BundleError
 from bundler.config.resources import Resources
 from bundler.schedulers.runai import Runai
-from bundler.schedulers.runai_settings import RunaiSettings
+from bundler.schedulers.runai.settings import RunaiSettings
 from bundler.schedulers.seams import Task
 from tests.support import CHECKOUT
 

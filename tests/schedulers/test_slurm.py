@@ -5,8 +5,8 @@ import re
 import pytest
 
 from bundle_runner.errors import HostError
-from bundle_runner.rundir import Failure, Outcome, Started
-from bundler.jobs.status import Traces, judge
+from bundle_runner.formats.rundir import Failure, Outcome, Started
+from bundler.jobs.following.status import Traces, judge
 from bundler.schedulers.seams import NodeGroup, Report, Ticket
 from bundler.schedulers.slurm import Slurm
 from bundler.transport.seams import Reply

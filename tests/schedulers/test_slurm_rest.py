@@ -13,9 +13,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from bundle_runner import callback
-from bundle_runner.agent import UNANSWERED
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.scripts import callback
+from bundle_runner.scripts.agent import UNANSWERED
 from bundler.backends.seams import Credentials
 from bundler.backends.slurm_rest import SlurmRestBackend
 from bundler.config.clusters import Address

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from bundle_runner.errors import HostError
-from bundle_runner.interpreters import find_interpreter
+from bundle_runner.venvs.interpreters import find_interpreter
 
 
 def find_python(version):

@@ -14,7 +14,7 @@ from pathlib import Path
 from bundler.archive.arguments import Call
 from bundler.archive.builder import Order, build_bundle
 from bundler.config.project import Content, Project
-from bundler.scan.environment import project_environment
+from bundler.scan.modules.environment import project_environment
 from tests.support import CHECKOUT
 
 

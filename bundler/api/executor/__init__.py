@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from bundle_runner.calls.invoking import call_on_each
 from bundle_runner.errors import BundleError
-from bundle_runner.invoking import call_on_each
 from bundler.api.destination import Destination
 from bundler.api.executor.crew import Policy
 from bundler.api.executor.dispatcher import Dispatcher

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
 from bundler.api.destination import Destination
 from bundler.api.executor.lines import Line, Lines
 from bundler.api.executor.supplies import Stock, Supplies
 from bundler.api.executor.worker import Worker
-from bundler.jobs.planning import WrongPlatform, starts_ray
 from bundler.jobs.progress import Progress
-from bundler.jobs.submit import renew
+from bundler.jobs.submitting.planning import WrongPlatform, starts_ray
+from bundler.jobs.submitting.submit import renew
 
 MOST_BARREN_WORKERS = 3
 

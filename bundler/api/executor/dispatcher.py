@@ -19,8 +19,8 @@ from bundler.api.executor.worker import Worker
 from bundler.api.history import HISTORY
 from bundler.archive.arguments import Arguments
 from bundler.config.resources import Resources
-from bundler.jobs import results
-from bundler.jobs.endings import job_error
+from bundler.jobs.following import results
+from bundler.jobs.following.endings import job_error
 from bundler.jobs.request import host_of
 from bundler.transport.connect import persistently
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
-from bundle_runner.pickling import Unpicklable
+from bundle_runner.calls.pickling import Unpicklable
 from bundler.archive.pickles.packing import Gathered, Pieces
 from bundler.config.resources import Resources
 from bundler.jobs.job import Job

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from bundler.api.executor.futures import Errand
 from bundler.config.resources import Resources
-from bundler.jobs.endings import job_error
+from bundler.jobs.following.endings import job_error
 
 
 @dataclass(eq=False)

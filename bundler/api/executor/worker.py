@@ -8,15 +8,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from bundle_runner import journal, rundir
-from bundle_runner.journal import Entry, Order
+from bundle_runner.formats import journal, rundir
+from bundle_runner.formats.journal import Entry, Order
 from bundler.api.calls import order_of
 from bundler.api.executor.futures import Errand
 from bundler.api.executor.supplies import Stock
 from bundler.archive.pickles.packing import Pieces
 from bundler.config.resources import Resources
+from bundler.jobs.following.watching import LogTail
 from bundler.jobs.job import Job
-from bundler.jobs.watching import LogTail
 from bundler.transport.connect import persistently
 from bundler.transport.seams import Upload
 

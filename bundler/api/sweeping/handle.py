@@ -12,13 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bundle_runner import points, records
 from bundle_runner.errors import BundleError, warn
+from bundle_runner.formats import records
+from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
 from bundler.jobs import ledger
-from bundler.jobs.endings import job_error
+from bundler.jobs.following.endings import job_error
+from bundler.jobs.following.status import Status
 from bundler.jobs.job import Job
-from bundler.jobs.status import Status
 from bundler.transport.connect import persistently
 from bundler.transport.seams import Host, Span
 

@@ -13,13 +13,13 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 
 from bundle_runner.errors import BundleError
-from bundle_runner.hydra_jobs import HydraTask
-from bundle_runner.journal import Order
-from bundle_runner.points import leaves
+from bundle_runner.formats.journal import Order
+from bundle_runner.wrappers.hydra_jobs import HydraTask
+from bundle_runner.wrappers.points import leaves
 from bundler.api.calls import order_of, submit_orders
 from bundler.api.destination import Destination, Options
 from bundler.archive.arguments import Call
-from bundler.jobs import outputs
+from bundler.jobs.following import outputs
 from bundler.jobs.job import Job
 
 _LOG = logging.getLogger("bundler.hydra")

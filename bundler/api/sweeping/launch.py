@@ -12,11 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_runner import points, records
 from bundle_runner.context import Context
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.journal import Order
-from bundle_runner.manifest import Entry
+from bundle_runner.formats import records
+from bundle_runner.formats.journal import Order
+from bundle_runner.formats.manifest import Entry
+from bundle_runner.wrappers import points
 from bundler.api.calls import order_of, submit_orders
 from bundler.api.destination import Destination
 from bundler.api.sweeping.handle import Member, Sweep, SweepRecord, latest_jobs, look_at
@@ -28,8 +29,8 @@ from bundler.config.units import counted
 from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import find_places, host_of
-from bundler.jobs.submit import dry_run
-from bundler.scan.environment import Environment, running_environment
+from bundler.jobs.submitting.submit import dry_run
+from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.target import find_entry, parse_target
 from bundler.scan.workspace import open_workspace
 from bundler.sweeps.points import Planned, points_of

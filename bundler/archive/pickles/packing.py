@@ -12,7 +12,8 @@ from pathlib import Path
 from types import CellType, ModuleType, SimpleNamespace
 from typing import IO, cast
 
-from bundle_runner import pickling, revive
+from bundle_runner import revive
+from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
 from bundler.archive.arguments import Arguments
 from bundler.archive.pickles.changed_globals import changed_globals

@@ -14,7 +14,8 @@ from pathlib import Path, PosixPath
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
-from bundle_runner import pickling, revive
+from bundle_runner import revive
+from bundle_runner.calls import pickling
 from bundle_runner.decorated import Decorated
 from bundler.archive.pickles import code as tracing
 from bundler.archive.pickles.code import SourceFile

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bundle_runner import rundir
+from bundle_runner.formats import rundir
 from bundler.backends.huggingface.hub import Hub
 from bundler.backends.huggingface.jobs import Jobs
 from bundler.backends.huggingface.settings import HuggingFaceSettings

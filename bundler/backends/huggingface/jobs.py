@@ -10,8 +10,8 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import rundir
 from bundler.backends.huggingface.bucket import Bucket
 from bundler.backends.huggingface.hub import Hub, Refused
 from bundler.backends.huggingface.settings import HuggingFaceSettings
@@ -91,7 +91,7 @@ class Jobs(Bucket):
             raise BundleError("no price was agreed on this machine for the job", "ship it again")
         from huggingface_hub import Volume
 
-        ferry = (files("bundle_runner") / words.FERRY).read_bytes()
+        ferry = (files("bundle_runner.scripts") / words.FERRY).read_bytes()
         self.put([Upload.of(f"{command.folder}/{words.FERRY}", ferry)])
         secrets = self._secrets.get(command.folder, {})
         try:

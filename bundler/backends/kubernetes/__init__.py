@@ -20,9 +20,9 @@ from bundler.backends.kubernetes.renting import RentedCluster, is_gone, settings
 from bundler.backends.seams import Backend, Credentials, Rental
 from bundler.config.clusters import Address
 from bundler.schedulers.kubernetes import Kubernetes
-from bundler.schedulers.kubernetes_manifests import FILES_LABEL, claim_manifest, files_manifest
-from bundler.schedulers.kubernetes_pods import Object
-from bundler.schedulers.kubernetes_settings import KubernetesSettings
+from bundler.schedulers.kubernetes.manifests import FILES_LABEL, claim_manifest, files_manifest
+from bundler.schedulers.kubernetes.pods import Object
+from bundler.schedulers.kubernetes.settings import KubernetesSettings
 from bundler.schedulers.seams import Ticket
 from bundler.transport.kubectl import Errand, ExecLink, PodHost
 from bundler.transport.seams import Host, Pipe, Reply

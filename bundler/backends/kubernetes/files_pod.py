@@ -12,10 +12,16 @@ from dataclasses import replace
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.config.clusters import Address
 from bundler.config.units import parse_time
-from bundler.schedulers import kubernetes_pods
 from bundler.schedulers.kubernetes import SILENCE, hint_for
-from bundler.schedulers.kubernetes_pods import Object, objects_in, of_kind, pod_report
-from bundler.schedulers.kubernetes_settings import PodSettings
+from bundler.schedulers.kubernetes.pods import (
+    Object,
+    kubectl,
+    objects_in,
+    of_kind,
+    pod_report,
+    warnings_of,
+)
+from bundler.schedulers.kubernetes.settings import PodSettings
 from bundler.schedulers.seams import Report
 from bundler.transport.kubectl import Errand, run_errand
 from bundler.transport.seams import Reply, Unreachable
@@ -41,7 +47,7 @@ class PodFinder(ABC):
     def discard(self, pod_or_maker: str, run: Run) -> None: ...
 
     def kubectl(self, *words: str) -> Errand:
-        return kubernetes_pods.kubectl(self.settings, *words)
+        return kubectl(self.settings, *words)
 
     def get(self, run: Run, *words: str) -> list[Object]:
         return objects_in(self.checked(run(self.kubectl("get", *words, "--output=json"))))
@@ -82,7 +88,7 @@ class PodFinder(ABC):
         raise HostError(f"no pod {host_name} runs on {self.cluster}", "check that the job does")
 
     def _warnings(self, run: Run) -> list[Object]:
-        return of_kind("Event", objects_in(run(kubernetes_pods.warnings_of(self.settings)).output))
+        return of_kind("Event", objects_in(run(warnings_of(self.settings)).output))
 
     def _not_started(self, report: Report) -> HostError:
         failure = report.failure
@@ -123,7 +129,7 @@ def with_settings(address: Address, **settings: object) -> Address:
 def with_context(address: Address, settings: PodSettings, variables: Mapping[str, str]) -> Address:
     """A job must still be found after the user has switched to another context or namespace."""
     fields = '--output=jsonpath={.current-context}{"\\n"}{.contexts[0].context.namespace}'
-    asking = kubernetes_pods.kubectl(settings, "config", "view", "--minify", fields)
+    asking = kubectl(settings, "config", "view", "--minify", fields)
     reply = run_errand(asking, variables)
     if not reply.status:
         context, _, namespace = reply.output.partition("\n")

@@ -18,9 +18,9 @@ from bundler.backends.rented import ask_consent
 from bundler.backends.seams import Rental
 from bundler.config.folders import state_folder
 from bundler.config.units import counted
-from bundler.schedulers.kubernetes_manifests import FILES_LABEL, JOB_LABEL
-from bundler.schedulers.kubernetes_pods import Object, kubectl
-from bundler.schedulers.kubernetes_settings import KubernetesSettings, NewCluster
+from bundler.schedulers.kubernetes.manifests import FILES_LABEL, JOB_LABEL
+from bundler.schedulers.kubernetes.pods import Object, kubectl
+from bundler.schedulers.kubernetes.settings import KubernetesSettings, NewCluster
 from bundler.transport.kubectl import Errand, find_program, run_errand
 from bundler.transport.seams import Span, Store
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from bundle_runner import rundir
 from bundle_runner.errors import BundleError, HostError
-from bundle_runner.lease import lease
+from bundle_runner.formats import rundir
+from bundle_runner.system.lease import lease
 from bundler.backends.skypilot.keepsake import Keepsake
 from bundler.backends.skypilot.sky import Sky
 from bundler.schedulers.skypilot import NO_MACHINE, SIGNS

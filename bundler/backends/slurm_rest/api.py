@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from functools import cached_property
 from http.client import HTTPException
 
-from bundle_runner.agent import UNANSWERED
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.scripts.agent import UNANSWERED
 from bundler.backends.slurm_rest.settings import Settings
 from bundler.backends.slurm_rest.tokens import HOW_TO_GET, Token, find_token
-from bundler.schedulers.slurm_rest_payloads import NEWEST, OLDEST, Description, Dialect, payload
-from bundler.schedulers.slurm_rest_replies import Answer
+from bundler.schedulers.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
+from bundler.schedulers.slurm_rest.replies import Answer
 from bundler.transport.seams import Command, Reply, Unreachable
 
 _SECONDS = 60

@@ -8,15 +8,15 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from bundle_runner import callback
 from bundle_runner.errors import HostError
-from bundle_runner.meeting import address_towards
-from bundle_runner.rundir import UNFINISHED
+from bundle_runner.formats.rundir import UNFINISHED
+from bundle_runner.scripts import callback
+from bundle_runner.supervision.meeting import address_towards
 from bundler.backends.slurm_rest.api import Api
 from bundler.backends.slurm_rest.settings import Settings
 from bundler.schedulers.seams import Report, Ticket
 from bundler.schedulers.slurm_rest import SlurmRest
-from bundler.schedulers.slurm_rest_payloads import Description, login_script
+from bundler.schedulers.slurm_rest.payloads import Description, login_script
 from bundler.transport.listener import Listener
 from bundler.transport.seams import Pipe
 

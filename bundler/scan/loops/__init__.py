@@ -10,7 +10,7 @@ from types import FunctionType
 import libcst as cst
 import libcst.matchers as m
 
-from bundle_runner.loop_rewriting import Loop
+from bundle_runner.wrappers.loop_rewriting import Loop
 from bundler.scan.loops.independence import Proof
 from bundler.scan.loops.tree import Entangled, Tree
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import libcst as cst
 import libcst.matchers as m
 
-from bundle_runner.loop_rewriting import ADDING, EXTREMES
+from bundle_runner.wrappers.loop_rewriting import ADDING, EXTREMES
 from bundler.scan.loops.tree import Tree
 
 

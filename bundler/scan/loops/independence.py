@@ -9,7 +9,7 @@ from __future__ import annotations
 import libcst as cst
 import libcst.matchers as m
 
-from bundle_runner.loop_rewriting import ADDING
+from bundle_runner.wrappers.loop_rewriting import ADDING
 from bundler.scan.loops.flow import Flow
 from bundler.scan.loops.forms import bases_of, value_given
 from bundler.scan.loops.tree import Tree, root_of, statements_of

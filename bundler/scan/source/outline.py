@@ -17,7 +17,7 @@ from libcst.metadata import (
     ScopeProvider,
 )
 
-from bundle_runner.manifest import Parameter
+from bundle_runner.formats.manifest import Parameter
 from bundler.scan.source.statements import Definition, Effect, Outline, Statement
 
 # Decorators that register nothing and leave the parameters as they are.

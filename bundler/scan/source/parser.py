@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from bundle_runner import records
+from bundle_runner.formats import records
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.scan.source.facts import Facts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
-from bundle_runner.manifest import Parameter
+from bundle_runner.formats.manifest import Parameter
 
 
 class Effect(IntEnum):

@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import socket
+from contextlib import suppress
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
+from bundler.cli import console
+from bundler.cli.attending import await_door, job_from
+from bundler.config.folders import state_folder
+from bundler.jobs.following.watching import read_file
+from bundler.jobs.submitting.refusals import refuse
+from bundler.jobs.submitting.retrying import read_run
+from bundler.jobs.tunnel import Tunnel, in_background
+from bundler.transport.seams import Span
+
+_OF_THE_DASHBOARD = {"aiohttp-cors", "aiohttp_cors"}
+
+
+@click.command()
+@console.job_argument
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="The port here. [default: a free one]"
+)
+@console.json_flag
+def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool) -> None:
+    """Serve a running job's Ray dashboard on this machine, until the job ends or Ctrl-C.
+
+    \b
+    Example:
+      bundle dashboard 3fa8 --port 8265
+    """
+    job = job_from(job_id, cluster)
+    record = job._record
+    refuse("dashboard", record.address.name, job._poller.scheduler.capabilities)
+    spec, manifest = read_run(job._host, record)
+    pins = {pin.name.lower() for pin in manifest.pins(spec.ray)}
+    if not spec.ray or not (spec.venv or pins & _OF_THE_DASHBOARD):
+        message = f"job {job.id} has no {'dashboard' if spec.ray else 'Ray'}"
+        raise BundleError(message, "ship it with --ray --require 'ray[default]'")
+    with socket.create_server(("127.0.0.1", port)) as server:
+        tunnel = Tunnel(job, await_door(job))
+        token = state_folder("tokens") / job.id
+        remote = Span(record.task_file(rundir.TOKEN, job._task or 0))
+        records.publish(token, b"".join(read_file(job._host, remote)))
+        try:
+            url = f"http://127.0.0.1:{server.getsockname()[1]}"
+            if as_json:
+                console.answer_json({"job": job.id, "url": url, "token_file": str(token)})
+            else:
+                console.answer(url)
+            console.step("tunnel", f"is open; the page asks for the token in {token}")
+            in_background(lambda: _accept(server, tunnel))
+            tunnel.pump()
+            console.step("tunnel", "has closed, with the job or the connection")
+        finally:
+            token.unlink()
+            tunnel.close()
+
+
+def _accept(server: socket.socket, tunnel: Tunnel) -> None:
+    with suppress(OSError, EOFError):
+        while True:
+            tunnel.join(server.accept()[0])

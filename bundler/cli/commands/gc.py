@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+import posixpath
+
+import click
+
+from bundler.cli import console
+from bundler.config.clusters import LOCAL, default_cluster, find_cluster
+from bundler.config.project import Project
+from bundler.config.resources import Resources
+from bundler.config.units import counted, parse_time
+from bundler.jobs import ledger
+from bundler.jobs.following.poller import observe
+from bundler.jobs.housekeeping import DAY, find_garbage
+from bundler.jobs.request import Request, find_places, host_of
+
+
+@click.command()
+@click.option("--cluster", "name", metavar="NAME", help="Where. [default: as for ship, else local]")
+@click.option(
+    "--older-than",
+    metavar="TIME",
+    help="Unused for this long; 0 is all. [default: the retention period]",
+)
+@click.option("--runs", is_flag=True, help="Also ended jobs, with their results and outputs.")
+@click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
+@console.json_flag
+def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_json: bool) -> None:
+    """Remove unused code, uploads and venvs. What a queued or running job uses always stays.
+
+    \b
+    Example:
+      bundle gc --cluster curnagl --older-than 30d --runs --dry-run
+    """
+    project = Project.around()
+    cluster = find_cluster(name or default_cluster(project) or LOCAL, project)
+    request = Request(project, cluster, Resources())
+    seconds = (request.cluster.retention_days or 7) * DAY
+    if older_than is not None:
+        seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
+    host = host_of(request)
+    places = find_places(host, request)
+    here = {r.folder: r for r in ledger.all_records() if r.address == request.address}
+    ended = [record.folder for record in here.values() if record.ended]
+    unsure = [record for record in here.values() if not record.ended]
+    for scheduler in {record.scheduler for record in unsure}:
+        group = [record for record in unsure if record.scheduler == scheduler]
+        statuses = zip(group, observe(group), strict=True)
+        ended += [record.folder for record, status in statuses if status.has_ended]
+    garbage = find_garbage(host, places, seconds, runs, ended)
+    if not dry_run:
+        host.remove(garbage)
+        for path in here.keys() & set(garbage):
+            ledger.forget(here[path])
+    if as_json:
+        console.answer_json({"cluster": cluster.name, "dry_run": dry_run, "removed": garbage})
+        return
+    blobs = [path for path in garbage if posixpath.dirname(path) == f"{places.root}/blobs"]
+    listed = sorted(set(garbage).difference(blobs))
+    summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')}"
+    verb = "would remove" if dry_run else "removed"
+    console.answer("\n".join([*listed, f"{verb} {summary} on {cluster.name}"]))

@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from bundle_runner.errors import BundleError
+from bundler.cli import console
+from bundler.cli.attending import job_from
+from bundler.config.units import counted
+from bundler.jobs.following import outputs
+from bundler.jobs.following.results import require
+from bundler.report.text import printable
+
+
+@click.command()
+@console.job_argument
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Where to put them. [default: here]",
+)
+@click.option("--force", is_flag=True, help="Also replace local files that differ.")
+@click.option("--checkpoints", is_flag=True, help="Its checkpoints instead, to checkpoints/JOB.")
+@console.json_flag
+def pull(
+    job_id: str | None,
+    cluster: str | None,
+    to: Path | None,
+    force: bool,
+    checkpoints: bool,
+    as_json: bool,
+) -> int:
+    """Fetch the files that a job wrote, to where it would have written them here.
+
+    Only what has changed since the last pull is fetched, and the job may still be running.
+
+    \b
+    Example:
+      bundle pull 3fa8 --to runs/first
+    """
+    job = job_from(job_id, cluster)
+    record = job._record
+    folder = outputs.default_destination(record, Path.cwd())
+    folder = (to or (Path("checkpoints", record.id) if checkpoints else folder)).absolute()
+    files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
+    require(job._host, record, record.folder)
+    found = outputs.list_outputs(job._host, record, job._begun(), checkpoints)
+    for path, verdict in outputs.pull(job._host, record, found, folder, force):
+        files[verdict].append(os.path.relpath(path))
+        if verdict == "fetched" and not as_json:
+            console.answer(printable(files[verdict][-1]))
+    if as_json:
+        console.answer_json({"job": record.id, **files})
+    console.step(
+        "pull",
+        f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",
+    )
+    if files["kept"]:
+        message = f"these differ here, and were left as they are: {', '.join(files['kept'])}"
+        console.error(
+            BundleError(message, "replace them with --force, or fetch elsewhere with --to DIR")
+        )
+        return 2
+    return 0

@@ -1,0 +1,32 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from bundler.cli import console
+from bundler.cli.attending import StepPrinter, job_from, stay_with
+from bundler.cli.options import resource_options, resources_from
+from bundler.jobs.submitting import retrying
+
+
+@click.command()
+@console.job_argument
+@resource_options
+@click.option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
+@console.json_flag
+def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
+    """Queue an ended job again: the same bundle, id, working folder and checkpoints.
+
+    Resources that are given replace those that it had. Of many calls, only those that have not
+    succeeded are made again.
+
+    \b
+    Example:
+      bundle retry 3fa8 --time 12h --mem 64G
+    """
+    job, printer, resources = job_from(job_id, cluster), StepPrinter(), resources_from(flags)
+    job._follow()
+    return stay_with(
+        lambda: retrying.retry(job._record, job._call, resources, printer), printer, flags
+    )

@@ -1,0 +1,101 @@
+from __future__ import annotations
+
+import pdb
+import traceback
+from pathlib import Path
+
+import click
+
+from bundle_runner.calls.result_view import view_of
+from bundle_runner.errors import BundleError
+from bundler.api.sweeping.launch import Launch
+from bundler.cli import console
+from bundler.cli.attending import StepPrinter
+from bundler.cli.options import cluster_option
+from bundler.cli.sweep_views import Views, show_result
+from bundler.config.project import Project
+from bundler.config.units import counted
+from bundler.scan.modules.environment import project_environment
+from bundler.sweeps.tables import cells
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
+@cluster_option
+@click.option(
+    "--dry-run", is_flag=True, help="Show the points and their hours; connect to nothing."
+)
+@click.option("--debug", metavar="POINT", help="Run this one here, by name or number, under pdb.")
+@click.option("--yes", is_flag=True, help="Do not ask before a large sweep.")
+@click.option("--detach", is_flag=True, help="Print the sweep's id, and do not wait.")
+@console.json_flag
+def sweep(
+    file: Path,
+    overrides: tuple[str, ...],
+    cluster: str | None,
+    dry_run: bool,
+    debug: str | None,
+    yes: bool,
+    detach: bool,
+    as_json: bool,
+) -> int:
+    """Submit the runs and sweeps of a file, apart from the points that are done or under way.
+
+    `status`, `result` and `cancel` then take the file in place of a job. Ctrl-C only detaches.
+
+    \b
+    Example:
+      bundle sweep sweep.yaml --cluster curnagl optim.lr=1e-3 resources.time=2h
+    """
+    with console.warnings_shown():
+        launch = Launch(file, overrides, cluster, project_environment(Project.around()))
+        if debug:
+            return _debug(launch, debug)
+        if dry_run:
+            launch.check()
+            return _show_points(launch, as_json)
+        submitted = launch.submit(StepPrinter(), yes)
+    if not detach:
+        return show_result(submitted, Views(as_json))
+    if as_json:
+        console.answer_json({"sweep": submitted.id, "points": submitted.status()})
+    else:
+        console.answer(submitted.id)
+    return 0
+
+
+def _show_points(launch: Launch, as_json: bool) -> int:
+    rows = [
+        {"#": n, "point": each.point.name, **each.parameters}
+        for n, each in enumerate(launch.points)
+    ]
+    hours = launch.hours(launch.points)
+    if as_json:
+        configs = (each.point.values for each in launch.points)
+        points = [row | {"config": config} for row, config in zip(rows, configs, strict=True)]
+        console.answer_json({"points": points, "hours": hours})
+    else:
+        console.answer(f"{console.table(cells(rows))}\n{counted(len(rows), 'point')}: {hours}")
+    return 0
+
+
+def _debug(launch: Launch, name: str) -> int:
+    try:
+        folder, value = launch.run_here(name)
+    except BundleError:
+        raise
+    except Exception as error:
+        # The frames above the user's are ours.
+        trace = error.__traceback__
+        while trace and trace.tb_next and trace.tb_frame.f_globals["__name__"].startswith("bundle"):
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        if isinstance(error, ImportError):
+            console.labelled("note", "this runs in bundle's own Python; try `python -m bundler`")
+        if console.is_interactive():
+            pdb.post_mortem(trace)
+        return 1
+    console.step("done", f"its folder is {folder}")
+    console.answer(view_of(value).text)
+    return 0

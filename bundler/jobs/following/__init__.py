@@ -1,0 +1,1 @@
+"""From a queued job to its state, its log, its result and its files."""

@@ -1,0 +1,110 @@
+"""The files that a call has written, and fetching them."""
+
+from __future__ import annotations
+
+import filecmp
+import functools
+import os
+import posixpath
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import records, rundir
+from bundler.archive.validation import is_inside
+from bundler.config.folders import state_folder
+from bundler.jobs.following.watching import read_file
+from bundler.jobs.ledger import Record
+from bundler.transport.connect import persistently
+from bundler.transport.seams import FileInfo, Span, Store
+
+Verdict = Literal["fetched", "current", "kept"]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """For each file that was fetched: its size and time there, then its size and time here."""
+
+    files: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    format: int = 1
+
+
+class Output(NamedTuple):
+    remote: str
+    file: FileInfo  # With its place among the outputs.
+
+
+def list_outputs(
+    store: Store,
+    record: Record,
+    tasks: Iterable[int],
+    checkpoints: bool = False,
+    apart: bool = True,
+) -> Iterator[Output]:
+    """Where there are several tasks, `apart` gives each a folder of its own among them."""
+    for task in tasks:
+        data = b"".join(read_file(store, Span(record.task_file(rundir.INPUTS, task))))
+        inputs = rundir.parse(rundir.Inputs, data).files if data else {}
+        folder = record.task_file(rundir.CHECKPOINT if checkpoints else rundir.WORK, task)
+        name = posixpath.basename(record.work.homes[task]) if record.work.homes else f"job-{task}"
+        prefix = f"{name}/" * (apart and (record.tasks > 1 or bool(record.work.homes)))
+        for file in persistently(functools.partial(store.files_in, folder)) if data else ():
+            is_input = not checkpoints and inputs.get(file.path) == file[1:3]
+            if not is_input and "__pycache__" not in file.path.split("/"):
+                yield Output(f"{folder}/{file.path}", file._replace(path=prefix + file.path))
+
+
+def default_destination(record: Record, cwd: Path) -> Path:
+    """Where the function would have written, had it run in `cwd`."""
+    depth = len(Path(record.cwd).parts)
+    return cwd.parents[depth - 1] if depth and cwd.match(record.cwd) else cwd
+
+
+def pull(
+    store: Store, record: Record, outputs: Iterable[Output], folder: Path, force: bool
+) -> Iterator[tuple[Path, Verdict]]:
+    """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
+    memo = state_folder("pulls") / f"{record.id}.json"
+    pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
+    try:
+        for remote, file in outputs:
+            if not is_inside(file.path):
+                raise HostError(f"the host names {file.path!r}, which is outside the job's folder")
+            local = folder / file.path
+            before = pulled.files.get(str(local), ())
+            is_ours = local.exists() and before[2:] == _stamp(local)
+            if is_ours and before[:2] == file[1:3]:
+                yield local, "current"
+                continue
+            verdict = _fetch(store, remote, local, may_replace=force or is_ours)
+            if verdict == "fetched" and file.is_executable:
+                local.chmod(local.stat().st_mode | 0o100)
+            if verdict != "kept":
+                pulled.files[str(local)] = (*file[1:3], *_stamp(local))
+            yield local, verdict
+    except OSError as error:
+        message = f"cannot write {error.filename}: {error.strerror}"
+        raise BundleError(message, "pull into another folder with --to") from None
+    finally:
+        records.publish(memo, records.encode(pulled))
+
+
+def _fetch(store: Store, remote: str, local: Path, may_replace: bool) -> Verdict:
+    local.parent.mkdir(parents=True, exist_ok=True)
+    arriving = local.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        with open(arriving, "wb") as output:
+            output.writelines(read_file(store, Span(remote)))
+        if os.path.lexists(local) and not may_replace:
+            return "current" if local.is_file() and filecmp.cmp(arriving, local, False) else "kept"
+        os.replace(arriving, local)
+        return "fetched"
+    finally:
+        arriving.unlink(missing_ok=True)
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,1 @@
+"""From a bundle and a request to a queued job: fit, plan, upload, stage, queue."""

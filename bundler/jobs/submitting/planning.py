@@ -1,0 +1,222 @@
+"""From a bundle and a request to all that will be sent. No I/O, so `--dry-run` shows the truth."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, Manifest
+from bundler.config.clusters import Cluster
+from bundler.config.resources import Resources
+from bundler.config.units import parse_mem, parse_time
+from bundler.jobs.request import Places, Prerequisite, Request
+from bundler.jobs.submitting.refusals import refuse_unsupported
+from bundler.schedulers.script import prepare_script, shell_for
+from bundler.schedulers.seams import Dependency, Plan, Scheduler, Task
+from bundler.transport.seams import Command
+
+PLACEHOLDERS = Places("<ROOT>", "<RUNS>")
+_RENTED_PLATFORM = "linux-x86_64"
+
+
+@dataclass(frozen=True)
+class Round:
+    """The first submission of a run, or a retry of some of its tasks."""
+
+    job_id: str
+    number: int = 0
+    tasks: Sequence[int] | None = None  # None is all.
+    array_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Shipment:
+    places: Places
+    folder: str
+    platform: str  # The compute nodes'.
+    spec: rundir.RunSpec
+    tasks: tuple[Task, ...]  # One for each of the spec's arrays.
+    plan: Plan  # Of the first.
+    prepare_script: str
+    prepare: Command
+
+
+def plan_shipment(
+    manifest: Manifest, request: Request, scheduler: Scheduler, places: Places, round: Round
+) -> Shipment:
+    cluster, capabilities, work = request.cluster, scheduler.capabilities, request.work
+    resources = cluster.complete(request.resources)
+    refuse_unsupported(request, resources, capabilities)
+    # A machine is not rented just to learn that the bundle must be built again.
+    usual = _RENTED_PLATFORM if capabilities.is_rented else manifest.platform
+    platform = cluster.platform_for(resources) or places.platform or usual
+    _check_platform(manifest, cluster.name, platform)
+    folder, code = f"{places.runs}/{round.job_id}", f"{places.root}/code/{manifest.code_id}"
+    blobs = {member.path: places.blob(member.sha256) for member in manifest.files}
+    has_ray = starts_ray(manifest, resources)
+    # A venv from the login node would not run on a compute node of another kind.
+    differs = cluster.install != "login" and places.platform not in (None, platform)
+    spec = rundir.RunSpec(
+        id=round.job_id,
+        root=places.root,
+        code=code,
+        arguments=(blobs[CALL], *[f"{folder}/{rundir.OVERRIDES}"] * work.has_overrides),
+        function=blobs.get(FUNCTION),
+        command=work.command,
+        terminal=work.terminal,
+        calls=work.calls,
+        homes=work.homes,
+        log_copy=work.log_copy,
+        round=round.number,
+        arrays=_arrays(request, resources, round),
+        retries=resources.retries or 0,
+        packages=_packages(request, resources),
+        variables=capabilities.variables,
+        ray=has_ray,
+        ray_shape=_ray_shape(resources),
+        per=resources.per,
+        nodes=(resources.nodes or 1) if has_ray or resources.per else 1,
+        cpus=resources.cpus,
+        gpus=resources.gpus,
+        mem_mib=resources.mem_mib,
+        seconds=resources.seconds,
+        enforce_seconds=not capabilities.enforces_time,
+        env=tuple(resources.env),
+        mounts={name: places.paths.get(path, path) for name, path in resources.mounts.items()},
+        workdir=places.paths.get(resources.workdir or "", resources.workdir),
+        venv=resources.venv,
+        queue=_queue(cluster) if capabilities.has_runner_queue else None,
+        after=tuple(map(_awaited, request.after)),
+        rebuild_env=bool(resources.rebuild_env),
+        install_in_job=cluster.install == "job" or differs or not capabilities.prepares,
+        import_only=work.import_only,
+    )
+    python = _python(cluster, resources, places, capabilities.applies_image)
+    common = Task(
+        id=spec.id,
+        entry=shlex.join(work.command)[:40] or manifest.entry.name,
+        folder=folder,
+        runner=(*python, f"{code}/{RUNNER}"),
+        resources=resources,
+        setup=cluster.setup,
+        teardown=cluster.teardown,
+        on_every_node=spec.nodes > 1,
+        after=tuple(d for each in request.after for d in _dependencies(each)),
+        throttle=work.throttle,
+        is_whole_run=spec.tasks == 1 and not resources.workers,
+    )
+    tasks = tuple(_task(common, name, array) for name, array in spec.arrays.items())
+    prepare = Command((*shell_for(common), rundir.PREPARE_SCRIPT), folder)
+    plan = scheduler.plan(tasks[0])
+    return Shipment(places, folder, platform, spec, tasks, plan, prepare_script(common), prepare)
+
+
+def _arrays(request: Request, resources: Resources, round: Round) -> dict[str, rundir.Array]:
+    calls = request.work.calls
+    tasks = tuple(range(calls.tasks if calls else 1) if round.tasks is None else round.tasks)
+    ranks = tuple(range(1, (resources.workers or 0) + 1))
+    size = round.array_size or max(len(tasks), len(ranks))
+    arrays = [
+        rundir.Array(members[start : start + size], members is ranks)
+        for members in (tasks, ranks)
+        for start in range(0, len(members), size)
+    ]
+    return {f"{round.number}-{number}": array for number, array in enumerate(arrays)}
+
+
+def _task(common: Task, name: str, array: rundir.Array) -> Task:
+    task, asked = replace(common, array=name, elements=len(array.members)), common.resources
+    if array.of_ray_workers or not asked.workers:
+        return task
+    head = Resources(cpus=asked.head_cpus or None, gpus=asked.head_gpus, mem=asked.head_mem)
+    if asked.head_cpus == 0:  # Ray is told of none, and the function still needs one.
+        head = replace(head, cpus=1)
+    return replace(task, resources=head.over(asked))
+
+
+def _awaited(prerequisite: Prerequisite) -> rundir.Awaited:
+    record, call, must_succeed = prerequisite
+    calls = record.work.calls
+    tasks = range(record.tasks) if call is None or not calls else [calls.task_of(call)]
+    name = record.id if call is None else f"{record.id}.{call}"
+    tickets = () if record.ended else tuple(record.tickets)
+    return rundir.Awaited(name, record.folder, tuple(tasks), call, tickets, must_succeed)
+
+
+def _dependencies(prerequisite: Prerequisite) -> list[Dependency]:
+    """Only the runner, which looks at the outcomes too, can tell one call from its fellows."""
+    record, call, must_succeed = prerequisite
+    return [
+        Dependency(each.ticket, "succeeded" if must_succeed and call is None else "ended")
+        for each in record.submissions
+        if each.ticket and not record.ended and not each.array.of_ray_workers
+    ]
+
+
+def _ray_shape(resources: Resources) -> rundir.RayShape:
+    head_mib, store_mib = (
+        parse_mem(m) if m else None for m in (resources.head_mem, resources.object_store)
+    )
+    seconds = parse_time(resources.join_within) if resources.join_within else None
+    counts = (resources.workers or 0, resources.head_cpus, resources.head_gpus)
+    return rundir.RayShape(*counts, head_mib, store_mib, seconds)
+
+
+def _uses_our_tools(cluster: Cluster, resources: Resources) -> bool:
+    return cluster.is_here and not resources.modules and not resources.image
+
+
+def _packages(request: Request, resources: Resources) -> rundir.Packages:
+    cluster, pythons, uv = request.cluster, tuple(filter(None, [request.cluster.python])), None
+    if _uses_our_tools(cluster, resources):
+        from uv import find_uv_bin
+
+        pythons, uv = pythons + request.pythons, find_uv_bin()
+    origin = (cluster.find_links, cluster.index_url)
+    return rundir.Packages(*origin, resources.modules, pythons, uv, image=resources.image)
+
+
+def _queue(cluster: Cluster) -> rundir.HostQueue:
+    mem_mib = parse_mem(cluster.total_mem) if cluster.total_mem else None
+    return rundir.HostQueue(cluster.queue, cluster.total_cpus, mem_mib, cluster.slurmray_ledger)
+
+
+def _python(cluster: Cluster, resources: Resources, places: Places, is_in_image: bool) -> list[str]:
+    """The command that starts the runner's Python."""
+    if not resources.image or is_in_image:
+        return [
+            cluster.python or (sys.executable if _uses_our_tools(cluster, resources) else "python3")
+        ]
+    links = [link for link in cluster.find_links if link.startswith("/")]
+    given = [path for name, path in places.paths.items() if name != resources.image]
+    binds = dict.fromkeys([places.root, places.runs, *links, *given, *cluster.binds])
+    gpus = ["--nv"] if resources.gpus else []
+    image = places.paths.get(resources.image, resources.image)
+    return ["apptainer", "exec", *gpus, *(f"--bind={path}" for path in binds), image, "python3"]
+
+
+def starts_ray(manifest: Manifest, resources: Resources) -> bool:
+    if resources.ray is not None:
+        return resources.ray
+    is_spread = (resources.nodes or 1) > 1 or bool(resources.workers)
+    return not resources.per and (manifest.uses_ray or is_spread)
+
+
+def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> None:
+    if not manifest.portable and manifest.platform != platform:
+        command = shlex.join(["bundle", "build", manifest.entry.name, "--platform", platform])
+        raise WrongPlatform(
+            f"the bundle is pinned for {manifest.platform}, and {cluster_name} is {platform}",
+            f"build it again, with its other options: {command}",
+            platform,
+        )
+
+
+class WrongPlatform(BundleError):
+    def __init__(self, message: str, hint: str | None = None, platform: str = "") -> None:
+        super().__init__(message, hint)
+        self.platform = platform

@@ -1,0 +1,112 @@
+"""Queues an ended run again in its own folder, from what is already on the host."""
+
+from __future__ import annotations
+
+import posixpath
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import Manifest, parse_manifest
+from bundler.config.clusters import find_cluster
+from bundler.config.project import Project
+from bundler.config.resources import Resources
+from bundler.jobs import ledger
+from bundler.jobs.following.poller import poller_for
+from bundler.jobs.following.tracker import Tracker
+from bundler.jobs.following.watching import glances, read_file
+from bundler.jobs.ledger import Record
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Prerequisite, Request
+from bundler.jobs.submitting.planning import Round
+from bundler.jobs.submitting.queueing import enqueue
+from bundler.jobs.submitting.staging import provide_venv, secrets_of
+from bundler.jobs.submitting.submit import arrange
+from bundler.transport.connect import persistently
+from bundler.transport.seams import Host, Span, Upload
+
+_LEAVING_SECONDS = 60
+_OF_THE_LAST_ROUND = (
+    *(rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.EXCEPTION),
+    rundir.CANCELLED_CALLS,
+)
+
+
+def retry(record: Record, call: int | None, resources: Resources, progress: Progress) -> Record:
+    if call is not None:
+        hint = f"retry {record.id}, which makes only the calls that have not succeeded"
+        raise BundleError(f"{record.id}.{call} is one call of many", hint)
+    poller = poller_for(record)
+    host, tracker = poller.host, poller.track(ledger.recorded(record.id) or record)
+    persistently(lambda: poller.look([tracker]), progress.doing)
+    if record.work.calls and len(tracker.entries) == record.work.calls.count:
+        with suppress(TimeoutError):  # Its jobs are only just leaving.
+            next(_ for _ in glances(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
+    record, tasks = tracker.record, _unfinished_tasks(tracker)
+    old, manifest = read_run(host, record)
+    needed = [old.code, *old.arguments, *filter(None, [old.function])]
+    if None in host.touch(needed):
+        message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
+        raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
+    request = _request(record, old, resources)
+    secrets_of(request)
+    round = Round(record.id, max(old.round, record.round) + 1, tasks)
+    request, shipment, again = arrange(host, manifest, request, round, progress)
+    packages = replace(shipment.spec.packages, pip=old.packages.pip, uploaded=old.packages.uploaded)
+    shipment = replace(shipment, spec=replace(shipment.spec, packages=packages))
+    files = {
+        rundir.SPEC: records.encode(shipment.spec),
+        rundir.PREPARE_SCRIPT: shipment.prepare_script.encode(errors="surrogateescape"),
+    }
+    uploads = [Upload.of(f"{record.folder}/{name}", data) for name, data in files.items()]
+    stale = [record.task_file(name, task) for task in tasks for name in _OF_THE_LAST_ROUND]
+    persistently(lambda: host.put(uploads), progress.doing)
+    persistently(lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing)
+    persistently(lambda: host.remove([*stale, f"{record.folder}/{rundir.CANCELLED}"]))
+    return enqueue(host, request, shipment, replace(again, project=record.project), progress)
+
+
+def read_run(host: Host, record: Record) -> tuple[rundir.RunSpec, Manifest]:
+    data = b"".join(read_file(host, Span(f"{record.folder}/{rundir.SPEC}")))
+    if not data:
+        message = f"{record.folder} is no longer on {record.address.name}"
+        raise HostError(message, "it may have been purged: ship the job again")
+    spec = rundir.parse(rundir.RunSpec, data)
+    return spec, parse_manifest(b"".join(read_file(host, Span(f"{record.folder}/{spec.manifest}"))))
+
+
+def _unfinished_tasks(tracker: Tracker) -> list[int]:
+    record, state = tracker.record, tracker.status.state
+    if record.work.terminal or (record.work.calls and not record.work.calls.count):
+        message = f"job {record.id} served a shell or an Executor, and has nothing to repeat"
+        raise BundleError(message, "start a new one")
+    if state in rundir.UNFINISHED:
+        raise BundleError(f"job {record.id} is still {state}", "wait for it, or cancel it first")
+    if state == "succeeded":
+        raise BundleError(f"job {record.id} has succeeded", "ship it again to run it afresh")
+    return [
+        task for task, status in sorted(tracker.verdicts.items()) if status.state != "succeeded"
+    ]
+
+
+def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Request:
+    folder = Path(record.project)
+    project = Project.around(folder if folder.is_dir() else None)
+    cluster = replace(
+        find_cluster(record.address.name, project),
+        scheduler=record.scheduler,
+        root=old.root,
+        runs_root=posixpath.dirname(record.folder),
+    )
+    awaited = ((ledger.recorded(each.job.partition(".")[0]), each) for each in record.after)
+    return Request(
+        project,
+        cluster,
+        resources.over(replace(record.resources, rebuild_env=None)),
+        record.work,
+        after=tuple(Prerequisite(other, a.call, a.must_succeed) for other, a in awaited if other),
+        pythons=old.packages.pythons,
+        rented=record.address,
+    )

@@ -1,0 +1,109 @@
+"""Writes a job's run directory and has its venv made, sending whatever the host proves to lack."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.formats import journal, records, rundir
+from bundle_runner.formats.manifest import MANIFEST, Manifest
+from bundle_runner.venvs.installer import Lacking
+from bundler.jobs.housekeeping import signpost
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Request
+from bundler.jobs.submitting.planning import Shipment
+from bundler.jobs.submitting.supplies import send_pip, send_wheels
+from bundler.transport.seams import Host, Upload
+
+
+def write_run_directory(
+    host: Host, manifest: Manifest, request: Request, shipment: Shipment
+) -> None:
+    files = _run_files(manifest, request, shipment)
+    uploads = (Upload.of(f"{shipment.folder}/{name}", data) for name, data in files)
+    host.put(itertools.chain(signpost(shipment.places), uploads))
+
+
+def provide_venv(
+    host: Host, manifest: Manifest, request: Request, shipment: Shipment, progress: Progress
+) -> rundir.RunSpec:
+    """Gives the spec, with whatever had to be sent for it."""
+    spec, install, places = shipment.spec, request.cluster.install, shipment.places
+    supplied: set[str] = set()
+
+    def supply(what: str) -> None:
+        nonlocal spec
+        supplied.add(what)
+        if what == "pip":
+            packages = replace(spec.packages, pip=send_pip(host, places, progress))
+        else:
+            folder = send_wheels(manifest, spec.ray, shipment.platform, host, places, progress)
+            packages = replace(spec.packages, uploaded=folder)
+        spec = replace(spec, packages=packages)
+        host.put([Upload.of(f"{shipment.folder}/{rundir.SPEC}", records.encode(spec))])
+
+    if install == "upload" and not spec.venv:
+        supply("wheels")
+    while not spec.install_in_job:
+        try:
+            progress.done("venv", _prepare(host, shipment, progress))
+            break
+        except Lacking as error:
+            may_upload = install == "auto" and not request.cluster.is_here
+            if error.what in supplied or (error.what == "wheels" and not may_upload):
+                raise
+            has = "reaches no package index" if error.what == "wheels" else "has no pip"
+            progress.doing(f"{request.cluster.name} {has}, so it is supplied from here")
+            supply(error.what)
+    return spec
+
+
+def secrets_of(request: Request) -> dict[str, str]:
+    variables = request.project.variables
+    names = request.cluster.complete(request.resources).secrets
+    for name in names:
+        if name not in variables:
+            hint = f"set {name} in the environment or in .env"
+            raise BundleError(f"--secret {name} has no value here", hint)
+    return {name: variables[name] for name in names}
+
+
+def _run_files(
+    manifest: Manifest, request: Request, shipment: Shipment
+) -> Iterator[tuple[str, bytes]]:
+    yield MANIFEST, records.encode(manifest)
+    yield rundir.SPEC, records.encode(shipment.spec)
+    yield rundir.PREPARE_SCRIPT, os.fsencode(shipment.prepare_script)
+    if request.overrides:
+        yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
+    calls = request.work.calls
+    for task in range(calls.tasks) if calls and calls.count else ():
+        orders = (request.orders[call] for call in calls.of_task(task)) if calls else ()
+        yield f"{rundir.INBOXES}/{task}", b"".join([*orders, journal.CLOSING])
+
+
+def _prepare(host: Host, shipment: Shipment, progress: Progress) -> str:
+    report: dict[str, str] = {}
+
+    def listen(line: str) -> None:
+        if line.startswith(rundir.REPORT_PREFIX):
+            report.update(json.loads(line.removeprefix(rundir.REPORT_PREFIX)))
+            if "progress" in report:
+                progress.doing(report.pop("progress"))
+
+    reply = host.run(shipment.prepare, listen)
+    if report.get("lacks"):
+        raise Lacking(report["error"], report["hint"], report["lacks"])
+    if "error" in report:
+        raise HostError(report["error"], report["hint"])
+    if "ready" not in report:
+        raise HostError(
+            f"the cluster's setup lines, modules or image failed{quoted(reply.output, 30)}",
+            "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",
+        )
+    return report["ready"]

@@ -1,0 +1,153 @@
+"""Connect, upload, prepare the venv, queue. Every front end comes through `submit`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import Manifest
+from bundler.archive.reader import Bundle
+from bundler.backends import backend_named
+from bundler.backends.seams import Backend, Rental
+from bundler.jobs import ledger
+from bundler.jobs.housekeeping import tidy_in_passing
+from bundler.jobs.ledger import Record
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.submitting.fitting import fit
+from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
+from bundler.jobs.submitting.queueing import enqueue
+from bundler.jobs.submitting.refusals import cautions
+from bundler.jobs.submitting.staging import provide_venv, secrets_of, write_run_directory
+from bundler.jobs.submitting.upload import send_bundle
+from bundler.jobs.survey import node_groups, scheduler_of
+from bundler.schedulers.capacity import is_worth_checking, refuse_impossible
+from bundler.transport.connect import persistently
+from bundler.transport.seams import ConnectionLost, Host, Upload
+
+
+def dry_run(manifest: Manifest, request: Request) -> Shipment:
+    """A scheduler that is still to be detected is shown as Slurm."""
+    secrets_of(request)
+    backend = _backend(request)
+    backend.check()
+    return plan_shipment(manifest, request, backend.scheduler, PLACEHOLDERS, Round("<JOB>"))
+
+
+def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
+    manifest, job_id = bundle._manifest, os.urandom(4).hex()
+    dry_run(manifest, request)  # Whatever can fail without a login fails before it.
+    with _rented(request, job_id, progress) as request:
+        host = host_of(request)
+        request, shipment, record = arrange(host, manifest, request, Round(job_id), progress)
+        with _discarding_on_failure(host, record):
+            _stage(host, bundle, request, shipment, progress)
+            record = enqueue(host, request, shipment, record, progress)
+    if request.cluster.retention_days:
+        tidy_in_passing(host, shipment.places, request.cluster.retention_days)
+    return record
+
+
+def arrange(
+    host: Host, manifest: Manifest, request: Request, round: Round, progress: Progress
+) -> tuple[Request, Shipment, Record]:
+    """Asks the host all that planning needs, and changes nothing there."""
+    has_image_file = not _backend(request).scheduler.capabilities.applies_image
+    places = persistently(lambda: find_places(host, request, has_image_file), progress.doing)
+    cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
+    scheduler = backend_named(scheduler_name, request.address).scheduler
+    fitted, round = persistently(
+        lambda: fit(host, scheduler, request, round, manifest.python, progress), progress.doing
+    )
+    shipment = plan_shipment(manifest, fitted, scheduler, places, round)
+    progress.done("connect", cluster.name)
+    resources = cluster.complete(request.resources)
+    for caution in cautions(manifest, resources, scheduler.capabilities, shipment.spec.ray):
+        progress.warn(caution)
+    if shipment.tasks[0].after and scheduler.capabilities.after_caveat:
+        progress.warn(scheduler.capabilities.after_caveat)
+    if is_worth_checking(resources):
+        groups = persistently(lambda: node_groups(host, cluster), progress.doing)
+        for task in shipment.tasks if groups else ():
+            refuse_impossible(task.resources, groups, cluster.name)
+    record = Record(
+        id=round.job_id,
+        entry="a shell" if request.work.terminal else shipment.tasks[0].entry,
+        bundle=manifest.id,
+        submitted=time.time(),
+        address=request.address,
+        host_python=cluster.python,
+        scheduler=scheduler_name,
+        folder=shipment.folder,
+        project=str(request.project.cwd),
+        cwd=manifest.cwd,
+        resources=request.resources,
+        work=fitted.work,
+        after=shipment.spec.after,
+        retries=shipment.spec.retries,
+        round=round.number,
+    )
+    return fitted, shipment, record
+
+
+def renew(record: Record, bundle: Bundle, request: Request, progress: Progress) -> None:
+    """Gives a worker that is already queued another bundle, for the orders that name it."""
+    request = replace(request, rented=record.address)
+    host, manifest = host_of(request), bundle._manifest
+    # The venv is made in a run of its own, so that the worker never sees half a change.
+    request, trial, spare = arrange(host, manifest, request, Round(os.urandom(4).hex()), progress)
+    with _discarding_on_failure(host, spare):
+        spec = _stage(host, bundle, request, trial, progress)
+    name = f"manifest-{manifest.id}.json"
+    spec = replace(spec, id=record.id, manifest=name)
+    files = {name: records.encode(manifest), rundir.SPEC: records.encode(spec)}
+    uploads = [Upload.of(f"{record.folder}/{name}", data) for name, data in files.items()]
+    persistently(lambda: host.put(uploads))
+    persistently(lambda: host.remove([spare.folder]))
+
+
+def _stage(
+    host: Host, bundle: Bundle, request: Request, shipment: Shipment, progress: Progress
+) -> rundir.RunSpec:
+    manifest, places, code = bundle._manifest, shipment.places, shipment.spec.code
+    # The run comes first, so that no clean-up takes what is then sent for it.
+    persistently(lambda: write_run_directory(host, manifest, request, shipment), progress.doing)
+    sent = persistently(lambda: send_bundle(bundle, host, places, code, progress), progress.doing)
+    progress.done("upload", sent)
+    return persistently(
+        lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing
+    )
+
+
+def _backend(request: Request) -> Backend:
+    return backend_named(request.cluster.scheduler or "slurm", request.address)
+
+
+@contextmanager
+def _rented(request: Request, job_id: str, progress: Progress) -> Iterator[Request]:
+    resources = request.cluster.complete(request.resources)
+    rental = Rental(job_id, resources, request.credentials, progress.doing, progress.confirm)
+    request = replace(request, rented=_backend(request).provision(rental))
+    try:
+        yield request
+    except BaseException:
+        if not ledger.recorded(job_id):
+            _backend(request).release(host_of(request), job_id, None)
+        raise
+
+
+@contextmanager
+def _discarding_on_failure(host: Host, record: Record) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A job that is on record may be queued.
+        if not isinstance(error, ConnectionLost) and not ledger.recorded(record.id):
+            with suppress(BundleError):
+                host.remove([record.folder])
+        raise

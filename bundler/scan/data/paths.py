@@ -1,0 +1,154 @@
+"""From the paths that the code names to the files that they mean."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from bundler.scan.data.hold import SETTLE, Hold
+from bundler.scan.findings import Site
+from bundler.scan.imports import Walk
+from bundler.scan.layout import Home, home_of
+from bundler.scan.selection import files_below
+from bundler.scan.source.facts import ANY_DEPTH, GAP, IMPORTED, PathUse
+from bundler.scan.units import Unit, locate
+
+_ON_EVERY_HOST = re.compile(r"/(dev|proc|sys|tmp|etc|usr|bin|sbin|lib\w*|var|run)(/|$)")
+_LIKE_STORAGE = re.compile(r"/(scratch|work|data\w*|home|users|Users|mnt|projects?|nas|gpfs)/")
+_GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
+
+
+class DataFinder:
+    def __init__(self, walk: Walk, hold: Hold) -> None:
+        self._walk, self._hold = walk, hold
+        self._project, self._findings = walk.workspace.project, walk.findings
+        self._here = set(os.listdir(self._project.cwd))
+        self._code: set[Path] = set()
+        self._written: set[Path] = set()
+        self._matched: dict[Path, list[str]] = {}
+
+    def follow_units(self, units: list[Unit]) -> None:
+        self._code.update(unit.file for unit in units)
+        for unit in units:
+            writes = (path for path in unit.facts.paths if path.use in ("write", "mkdir"))
+            self._written.update(filter(None, (self._locate(path, unit) for path in writes)))
+        for unit in units:
+            for path in dict.fromkeys([*unit.facts.paths, *self._borrowed_paths(unit)]):
+                self.follow(unit, path)
+
+    def follow(self, unit: Unit, path: PathUse) -> None:
+        if path.use in ("prepend", "append", "modules"):
+            return
+        if path.text.startswith(("/", "~")):
+            self._note_absolute(path, unit.site(path.line or None))
+            return
+        is_plausible = path.use not in ("text", "path") or self._may_exist(path.text)
+        place = self._locate(path, unit) if is_plausible else None
+        home = self._home_of(place, unit) if place and path.text.startswith("\0") else None
+        if place is None or (home and not place.is_relative_to(home.folder)):
+            return
+        if path.use == "mkdir" or path.is_base:
+            self._keep_folder(place, home)
+        elif path.use == "write" or (path.is_assigned and place in self._written):
+            self._keep_folder(place.parent, home)
+        else:
+            self._follow_input(unit, path, place, home)
+
+    def _follow_input(self, unit: Unit, path: PathUse, place: Path, home: Home | None) -> None:
+        site = unit.site(path.line or None)
+        is_doubtful = place in self._written and path.use != "read"
+        files: Iterable[Path] = ()
+        if _GAPS.search(str(place)):
+            # `f"{name}.csv"` may be a file's name, or only a label.
+            is_doubtful |= path.use == "text" and path.text[0] == GAP
+            files = self._matches(place, path, site)
+        elif os.path.isfile(place):
+            files = [place]
+        elif os.path.isdir(place) and not self._surrounds_code(place, unit):
+            is_doubtful |= path.use == "text" and "/" not in path.text
+            self._keep_folder(place, home)
+            files = files_below(place)
+        elif path.use == "read" and not os.path.exists(place) and not self._is_settled(place):
+            message = f"reads {self._project.show(place)}, which does not exist here"
+            hint = "if the job makes it or --mount brings it, say so with --exclude"
+            self._findings.report("warning", "missing-file", site, message, hint)
+        # A module travels by being imported, and not by a word or a pattern that happens to fit.
+        takes_code = not is_doubtful and not _GAPS.search(str(place))
+        data = (f for f in files if f not in self._code and (takes_code or f.suffix != ".py"))
+        if is_doubtful:
+            self._hold.infer_if_light(data, home, site, _GAPS.sub("*", self._project.show(place)))
+        else:
+            self._hold.infer(data, home, site)
+
+    def _locate(self, path: PathUse, unit: Unit) -> Path | None:
+        return locate(path.text, unit, self._walk.units, self._walk.workspace)
+
+    def _may_exist(self, text: str) -> bool:
+        """Most strings are no paths, and their first part says so cheaply."""
+        first = text.partition("/")[0]
+        if first in self._here or first.startswith(("\0", GAP, ANY_DEPTH)) or first in (".", ".."):
+            return True
+        start = _GAPS.split(first)[0]
+        return start != first and any(name.startswith(start) for name in self._here)
+
+    def _home_of(self, place: Path, unit: Unit) -> Home | None:
+        workspace, roots = self._walk.workspace, self._walk.relative_roots
+        home = home_of(workspace, unit.file, roots)
+        is_beside = home and place.is_relative_to(home.folder)
+        return home if is_beside else home_of(workspace, place, roots) or home
+
+    def _borrowed_paths(self, unit: Unit) -> Iterator[PathUse]:
+        """Another module's path constants, where this one uses them whole."""
+        for statement in unit.facts.imports:
+            home = self._walk.units.get(f"module:{unit.absolute(statement.module)}")
+            if home is None or not statement.need:
+                continue
+            for name in filter(home.facts.constants.__contains__, statement.names):
+                text = f"{IMPORTED}{statement.module}.{name}"
+                if not any(path.text.startswith(text) for path in unit.facts.paths):
+                    yield PathUse(text, statement.line, "text")
+
+    def _matches(self, pattern: Path, path: PathUse, site: Site) -> Iterator[Path]:
+        fixed = Path(_GAPS.split(str(pattern))[0] + "_").parent
+        rest = str(pattern.relative_to(fixed))
+        if self._project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
+            # It could be any file of the project.
+            if path.text.startswith("\0") and not self._walk.workspace.content.include:
+                message = "builds a path whose file name is computed"
+                self._findings.report("warning", "dynamic-path", site, message, SETTLE)
+            return
+        if pattern not in self._matched:
+            wildcards = re.sub(f"{GAP}+", "*", glob.escape(rest)).replace(ANY_DEPTH, "**")
+            self._matched[pattern] = sorted(glob.glob(wildcards, root_dir=fixed, recursive=True))
+        for name in self._matched[pattern]:
+            yield from files_below(fixed / name)
+
+    def _note_absolute(self, path: PathUse, site: Site) -> None:
+        text = _GAPS.sub("*", path.text)
+        is_path = path.use != "text" or _LIKE_STORAGE.match(text) or os.path.isfile(text)
+        if is_path and Path(text).is_relative_to(self._project.root):
+            # The path itself stays out of the message, and so out of the manifest.
+            message = f"names {self._project.show(Path(text))} by its absolute path here"
+            hint = "write it relative to the project or to __file__, and it travels"
+            self._findings.report("warning", "absolute-path", site, message, hint)
+        elif is_path and not _ON_EVERY_HOST.match(text) and len(text.strip("/~*")) > 1:
+            message = f"names {text}, which is expected on the host"
+            self._findings.report("note", "host-path", site, message)
+
+    def _keep_folder(self, folder: Path, home: Home | None) -> None:
+        while _GAPS.search(str(folder)):
+            folder = folder.parent
+        if home is None and os.path.isdir(folder) and not self._project.root.is_relative_to(folder):
+            self._hold.folders.add(folder)
+
+    def _surrounds_code(self, folder: Path, unit: Unit) -> bool:
+        around = (unit.file, self._project.cwd, *self._walk.relative_roots)
+        is_package = folder / "__init__.py" in self._code
+        return is_package or any(path.is_relative_to(folder) for path in around)
+
+    def _is_settled(self, file: Path) -> bool:
+        is_made = any(file.is_relative_to(written) for written in self._written)
+        return is_made or self._walk.workspace.selection.excludes(file)

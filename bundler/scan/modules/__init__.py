@@ -1,0 +1,1 @@
+"""What the project's Python could import, and from where."""

@@ -1,0 +1,226 @@
+"""Finds modules as `import` would, by walking paths: `find_spec` would run their parents."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bundler.scan.modules.editables import hooked_modules
+from bundler.scan.modules.installed import Distribution, Installed
+
+EXTENSIONS = (".so", ".pyd")
+_IMPORTABLE = re.compile(r"[\w-]+")  # `import_module` takes more than identifiers.
+_SUPPLIED_BY_RUNNER = ("bundler", "bundle_runner")
+# Loaded before any path is searched, so no local file can stand in for them.
+_UNSHADOWABLE = {"__main__", "abc", "builtins", "codecs", "io", "os", "site", "stat", "sys", "time"}
+
+Kind = Literal["provided", "source", "extension", "namespace", "installed"]
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    kind: Kind  # provided: by the standard library or the runner.
+    file: Path | None = None
+    folders: tuple[Path, ...] = ()  # Where its submodules are.
+    distribution: Distribution | None = None
+
+    @property
+    def travels(self) -> bool:
+        return self.kind in ("source", "extension")
+
+    @property
+    def package(self) -> str:
+        return self.name if self.folders else self.name.rpartition(".")[0]
+
+
+class Finder:
+    def __init__(
+        self, first: Iterable[Path], path: Iterable[Path], stdlib: frozenset[str], project: Path
+    ) -> None:
+        self._first = list(dict.fromkeys(first))
+        self._rest = [folder for folder in dict.fromkeys(path) if folder not in self._first]
+        self._project = project
+        self.stdlib = stdlib
+        sites = [folder for folder in self._first if any(folder.glob("*.dist-info"))]
+        self.installed = Installed([*sites, *path])
+        self.hooked = {
+            name: (place, distribution)
+            for distribution in self.installed.editables
+            for name, place in hooked_modules(distribution).items()
+        }
+        self._found: dict[str, Module | None] = {}
+        self._lineages: dict[str, list[Module]] = {}
+        self._listings: dict[Path, dict[str, list[str]]] = {}
+
+    @property
+    def roots(self) -> list[Path]:
+        return self._first + self._rest
+
+    def add_root(self, folder: Path, in_front: bool) -> bool:
+        """Follows an edit of `sys.path`. Says whether it was news."""
+        if folder in self.roots or not folder.is_dir():
+            return False
+        if in_front:
+            self._first.insert(0, folder)
+        else:
+            self._rest.append(folder)
+        self._found = {name: m for name, m in self._found.items() if m and m.travels}
+        self._lineages.clear()
+        return True
+
+    def find(self, name: str) -> Module | None:
+        if name not in self._found:
+            self._found[name] = self._search(name)
+        return self._found[name]
+
+    def lineage(self, name: str) -> list[Module]:
+        """It and its parents, the outermost first, as far as they are found."""
+        if name not in self._lineages:
+            parent, module = name.rpartition(".")[0], self.find(name)
+            self._lineages[name] = [
+                *(self.lineage(parent) if parent else ()),
+                *filter(None, [module]),
+            ]
+        return self._lineages[name]
+
+    def submodules(self, folders: Iterable[Path]) -> Iterator[str]:
+        for folder in folders:
+            for stem, entries in sorted(self._listing(folder).items()):
+                if _IMPORTABLE.fullmatch(stem) and not stem.startswith("__"):
+                    is_file = any(entry.endswith((".py", *EXTENSIONS)) for entry in entries)
+                    if is_file or _holds_code(folder / stem):
+                        yield stem
+
+    def folder_of(self, name: str) -> Path | None:
+        """Where a travelling package's resources lie. A folder of data alone is a package too."""
+        module = self.find(name)
+        if module:
+            folders = module.folders or (module.file and (module.file.parent,))
+            return folders[0] if folders and module.kind != "installed" else None
+        parent, _, stem = name.rpartition(".")
+        around = [self.folder_of(parent)] if parent else self._first
+        return next((f / stem for f in around if f and stem and (f / stem).is_dir()), None)
+
+    def names_of(self, path: Path) -> list[str]:
+        """The names under which a file or folder can be imported, the shortest first."""
+        bare = str(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
+        names = [""] if path in self.roots else []
+        for prefix in (f"{root}{os.sep}" for root in self.roots):
+            parts = bare.removeprefix(prefix).split(os.sep)
+            if bare.startswith(prefix) and all(map(_IMPORTABLE.fullmatch, parts)):
+                module = self.find(".".join(parts))
+                if module and path in (module.file, *module.folders):
+                    names.append(module.name)
+        return sorted(names, key=len)
+
+    def top_names(self, distribution: Distribution) -> list[str]:
+        """The top-level modules of a distribution that travels."""
+        source = distribution.local_source or distribution.info
+        folders = [root for root in self._rest if root.is_relative_to(source)]
+        names = [*self.hooked, *self.submodules([*folders, distribution.info.parent])]
+        found = (self.find(name) for name in names)
+        return [module.name for module in found if module and module.distribution == distribution]
+
+    def local_names(self) -> list[str]:
+        inside = (root for root in self.roots if root.is_relative_to(self._project))
+        return list(
+            self.submodules(root for root in inside if not self.installed.site_of(root / "_"))
+        )
+
+    def _search(self, name: str) -> Module | None:
+        parent_name = name.rpartition(".")[0]
+        if parent_name:
+            parent = self.find(parent_name)
+            if parent and parent.kind == "provided":
+                return Module(name, "provided")
+            module = self._search_in(name, parent.folders) if parent else None
+        elif name in _SUPPLIED_BY_RUNNER or name in _UNSHADOWABLE:
+            return Module(name, "provided")
+        elif name in self.stdlib:
+            local = self._search_in(name, self._first)
+            return local if local and local.travels else Module(name, "provided")
+        else:
+            module = self._search_in(name, self.roots)
+        hooked = None if module and module.file else self._search_hooks(name)
+        return hooked if hooked and (hooked.file or not module) else module
+
+    def _search_in(self, name: str, folders: Iterable[Path]) -> Module | None:
+        stem = name.rpartition(".")[2]
+        portions = []
+        for folder in folders:
+            entries = self._listing(folder).get(stem, [])
+            if stem in entries and (folder / stem).is_dir():
+                if init := self._module_file(folder / stem, "__init__"):
+                    return self._classify(name, init, self._package_folders(init, folders))
+                portions.append(folder / stem)
+            if entries and (file := self._module_file(folder, stem)):
+                return self._classify(name, file, ())
+        # A folder of logs named `wandb` is not the package that the code means.
+        if any(map(_holds_code, portions)):
+            return Module(name, "namespace", None, tuple(portions))
+        return None
+
+    def _search_hooks(self, name: str) -> Module | None:
+        if name in self.hooked:
+            place, distribution = self.hooked[name]
+            file = self._module_file(place, "__init__") if place.is_dir() else place
+            folders = (place,) if place.is_dir() else ()
+            if file is None:
+                return Module(name, "namespace", None, folders)
+            return Module(name, _kind_of(file), file, folders, distribution)
+        is_parent = any(hooked.startswith(f"{name}.") for hooked in self.hooked)
+        return Module(name, "namespace") if is_parent else None
+
+    def _package_folders(self, init: Path, searched: Iterable[Path]) -> tuple[Path, ...]:
+        """An old-style namespace package widens its own `__path__`."""
+        is_short_source = init.suffix == ".py" and init.stat().st_size < 2000
+        if is_short_source and re.search(rb"(extend_path|declare_namespace)\(", init.read_bytes()):
+            others = (folder / init.parent.name for folder in searched)
+            return tuple(dict.fromkeys([init.parent, *filter(Path.is_dir, others)]))
+        return (init.parent,)
+
+    def _classify(self, name: str, file: Path, folders: tuple[Path, ...]) -> Module:
+        owner = self.installed.owner_of(file)
+        if owner and not owner.local_source:
+            return Module(name, "installed", file, folders, owner)
+        return Module(name, _kind_of(file), file, folders, owner or self._editable_around(file))
+
+    def _editable_around(self, file: Path) -> Distribution | None:
+        if not self.installed.editables or self.installed.site_of(file):
+            return None
+        homes = {d.local_source: d for d in self.installed.editables}
+        return next((homes[folder] for folder in file.parents if folder in homes), None)
+
+    def _module_file(self, folder: Path, stem: str) -> Path | None:
+        entries = self._listing(folder).get(stem, [])
+        # Python prefers a compiled twin, but the source runs anywhere.
+        names = [f"{stem}.py"] if f"{stem}.py" in entries else []
+        names += [entry for entry in entries if entry.endswith(EXTENSIONS)]
+        return next((folder / name for name in names if (folder / name).is_file()), None)
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        """Names by stem. Listing keeps the match case-sensitive on macOS, as on the host."""
+        if folder not in self._listings:
+            listing = self._listings[folder] = {}
+            with suppress(OSError):
+                for entry in sorted(os.listdir(folder)):
+                    listing.setdefault(entry.partition(".")[0], []).append(entry)
+        return self._listings[folder]
+
+
+def _kind_of(file: Path) -> Kind:
+    return "source" if file.suffix == ".py" else "extension"
+
+
+def _holds_code(folder: Path) -> bool:
+    for _, subfolders, files in os.walk(folder, followlinks=True):
+        if any(name.endswith((".py", *EXTENSIONS)) for name in files):
+            return True
+        subfolders[:] = filter(str.isidentifier, subfolders)
+    return False

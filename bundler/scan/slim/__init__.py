@@ -1,0 +1,1 @@
+"""`--slim`: only what the function can reach of its own file."""

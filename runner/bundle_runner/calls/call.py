@@ -1,0 +1,58 @@
+"""Inside the venv: finds the function, calls it, and stores what came of it."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+import types
+from pathlib import Path
+
+from bundle_runner import context
+from bundle_runner.calls import ray_driver
+from bundle_runner.calls.invoking import entry_function, invoke, stored_arguments
+from bundle_runner.calls.verdicts import attempt, store
+from bundle_runner.formats import records, rundir
+from bundle_runner.run import Run
+
+
+def call(run: Run, folder: Path) -> int:
+    _enter_project(run)
+    if run.spec.ray and run.manifest.uses_ray:
+        ray_driver.redirect_ray_init()
+    faulthandler.enable(
+        os.open(folder / rundir.CRASH, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    )
+    if os.environ.pop("BUNDLE_LAID_OUT") != run.manifest.id:  # A worker was just given newer code.
+        outcome = rundir.Outcome("running")
+    elif run.spec.calls:
+        from bundle_runner.calls.serving import serve
+
+        outcome = serve(run, run.spec.calls)
+    else:
+        value, outcome = attempt(run, lambda: _do(run))
+        name = rundir.RESULT if outcome.state == "succeeded" else rundir.EXCEPTION
+        outcome, view = store(value, outcome, lambda: records.replacing(folder / name))
+        if view:
+            records.publish(folder / rundir.RESULT_VIEW, records.encode(view))
+    records.publish(folder / rundir.VERDICT, records.encode(outcome))
+    return 0
+
+
+def _enter_project(run: Run) -> None:
+    os.environ["PYTHONPATH"] = os.environ.pop("BUNDLE_PYTHONPATH")
+    os.environ[context.CALLER_VARIABLE] = str(os.getpid())
+    sys.path[:1] = os.environ["PYTHONPATH"].split(os.pathsep)
+    sys.argv = [run.manifest.entry.name]
+    # The functions of the user's script live here, and multiprocessing must not rerun ours.
+    sys.modules["__bundle_main__"] = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+
+
+def _do(run: Run) -> object:
+    if run.spec.terminal or run.spec.command:
+        from bundle_runner.calls import commands
+
+        return commands.open_terminal(run) if run.spec.terminal else commands.run(run.spec.command)
+    function, arguments = entry_function(run), stored_arguments(run)
+    return None if run.spec.import_only else invoke(function, arguments)

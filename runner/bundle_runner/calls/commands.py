@@ -1,0 +1,89 @@
+"""Inside the venv, in place of a function: a command, or a shell that the laptop connects to."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import pty
+import select
+import shlex
+import signal
+import socket
+import struct
+import subprocess
+import termios
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from bundle_runner.calls.verdicts import CommandFailed
+from bundle_runner.formats import records, rundir
+from bundle_runner.run import Run
+from bundle_runner.system.scratch import claimed, new_scratch
+
+_ARRIVAL_SECONDS = 300
+
+
+def run(command: Sequence[str]) -> int:
+    """One word is a line for the shell. Several are a program and its arguments, as they are."""
+    line = shlex.join(command) if command[1:] else command[0]
+    status = subprocess.run(["bash", "-c", line]).returncode
+    if status < 0:
+        raise CommandFailed(f"the command was ended by {signal.Signals(-status).name}")
+    if status:
+        raise CommandFailed(f"the command exited with status {status}")
+    return status
+
+
+def open_terminal(run: Run) -> int:
+    """The first connection is the terminal, and each later one only tells its new size."""
+    folder = new_scratch()
+    with claimed(folder), socket.socket(socket.AF_UNIX) as door:
+        door.bind(str(folder / "shell"))
+        door.listen()
+        door.settimeout(_ARRIVAL_SECONDS)
+        records.publish(run.task / rundir.DOOR, bytes(folder / "shell"))
+        try:
+            user, _ = door.accept()
+        except socket.timeout:
+            raise CommandFailed(f"nobody came to the shell in {_ARRIVAL_SECONDS} s") from None
+        settings = _settings(user)
+        pid, terminal = pty.fork()
+        if not pid:
+            prompt = {"TERM": str(settings["term"]), "PS1": f"({run.spec.id}) \\u@\\h:\\W\\$ "}
+            # A start-up file would put its own Python before the bundle's.
+            os.execvpe("bash", ["bash", "--norc", "-i"], {**os.environ, **prompt})
+        _resize(terminal, settings)
+        with ThreadPoolExecutor(1) as pool:
+            ending = pool.submit(os.waitpid, pid, 0)
+            with user, suppress(OSError):  # Reading a terminal fails once all on it have gone.
+                _relay(door, user, terminal, ending.done)
+            os.close(terminal)
+        return os.waitstatus_to_exitcode(ending.result()[1])
+
+
+def _relay(
+    door: socket.socket, user: socket.socket, terminal: int, has_ended: Callable[[], bool]
+) -> None:
+    while True:
+        ready, _, _ = select.select([door.fileno(), user.fileno(), terminal], [], [], 0.2)
+        if not ready and has_ended():  # What it left in the background still holds the terminal.
+            return
+        if door.fileno() in ready:
+            with door.accept()[0] as messenger:
+                _resize(terminal, _settings(messenger))
+        if terminal in ready:
+            user.sendall(os.read(terminal, 1 << 16))
+        if user.fileno() in ready and not os.write(terminal, user.recv(1024)):
+            return
+
+
+def _settings(connection: socket.socket) -> dict[str, object]:
+    with connection.makefile("rb", buffering=0) as stream:
+        return dict(json.loads(stream.readline()))
+
+
+def _resize(terminal: int, settings: dict[str, object]) -> None:
+    size = struct.pack("HHHH", settings["lines"], settings["columns"], 0, 0)
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)

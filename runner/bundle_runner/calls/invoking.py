@@ -1,0 +1,50 @@
+"""Inside the venv: loads a function and its arguments, and calls the one on the other."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import pickle
+from typing import Any
+
+from bundle_runner.calls import ray_driver
+from bundle_runner.run import Run
+
+Arguments = dict[Any, object]  # By position or by keyword.
+
+
+def entry_function(run: Run) -> Any:
+    entry = run.manifest.entry
+    # Loading this also gives globals the values that they had on the laptop.
+    pickled = load(run.spec.function) if run.spec.function else None
+    if entry.kind == "pickled":
+        return pickled
+    *path, name = entry.qualname.split(".")
+    owner: Any = functools.reduce(getattr, path, importlib.import_module(entry.module))
+    return getattr(owner() if entry.kind == "method" and not run.spec.import_only else owner, name)
+
+
+def stored_arguments(run: Run) -> Arguments:
+    return {key: value for path in run.spec.arguments for key, value in load(path).items()}
+
+
+def load(path: str, offset: int = 0) -> Any:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return pickle.load(file)
+
+
+def invoke(function: Any, arguments: Arguments) -> object:
+    positional = [arguments[index] for index in range(len(arguments)) if index in arguments]
+    named = {name: value for name, value in arguments.items() if isinstance(name, str)}
+    value = ray_driver.callable_form(function)(*positional, **named)
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        return asyncio.run(value)
+    return list(value) if inspect.isgenerator(value) else value
+
+
+def call_on_each(function: Any, rows: list[tuple[object, ...]]) -> list[Any]:
+    return [invoke(function, dict(enumerate(row))) for row in rows]

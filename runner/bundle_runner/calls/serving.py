@@ -1,0 +1,193 @@
+"""Inside the venv: makes the calls in a task's inbox, and writes each outcome to its journal."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import IO, Any
+
+from bundle_runner import context
+from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
+from bundle_runner.calls.verdicts import attempt, store
+from bundle_runner.formats import journal, records
+from bundle_runner.formats.journal import Entry, Inbox, Journal, Parcel
+from bundle_runner.formats.rundir import Calls, Outcome, ResultView
+from bundle_runner.run import Run
+from bundle_runner.supervision.node import say
+
+_LONGEST_VIEW = 100_000
+_LONGEST_PAUSE = 0.05
+_SLOW_SECONDS = 1
+_MOST_COPIED_BYTES = 1 << 20
+
+
+class Leave(BaseException):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def serve(run: Run, calls: Calls) -> Outcome:
+    book = Journal(run.task, run.spec.round)
+    book.catch_up()
+    try:
+        if calls.spread:
+            from bundle_runner.calls.spreading import spread
+
+            spread(run, book)
+        caller = Caller(run, book.add)
+        for parcel in orders(run, book, is_busy=bool):
+            if parcel and parcel.order.call != journal.INITIALIZER:
+                book.add(Entry(parcel.order.call or 0, "running", run.spec.round))
+                book.add(caller.make(parcel))
+            elif parcel:
+                caller.initializer = parcel
+    except Leave as leave:
+        return leave.outcome
+    raise AssertionError("the orders end with Leave")
+
+
+def orders(run: Run, book: Journal, is_busy: Callable[[], bool]) -> Iterator[Parcel | None]:
+    """Each call that is still to be made, and None while there is none. It ends with `Leave`."""
+    inbox, is_closed, active_at = Inbox(run.inbox), False, time.monotonic()
+    job = context.parse_context(os.environ[context.VARIABLE])
+    idle_seconds = run.spec.calls and run.spec.calls.idle_seconds
+    is_slow = False
+
+    def is_late() -> bool:
+        return bool(idle_seconds and job._warn_at and time.time() > job._warn_at)
+
+    while True:
+        # A call that outlasted an earlier attempt goes last, so that it cannot starve the rest.
+        arrivals = () if is_closed or is_late() else inbox.arrivals()
+        for parcel in sorted(
+            arrivals, key=lambda p: (p.order.call is None, p.order.call in book.running)
+        ):
+            call, bundle = parcel.order.call, parcel.order.bundle
+            if call is None or is_late():
+                is_closed = True
+                break
+            is_for_other_code = bundle not in (None, run.manifest.id)
+            if call in book.settled or (is_for_other_code and call == journal.INITIALIZER):
+                continue
+            if is_for_other_code:
+                raise Leave(Outcome("running"))
+            if (is_slow and parcel.order.is_ahead) or call in journal.cancelled_calls(run.task):
+                book.add(Entry(call, "cancelled", run.spec.round))
+                continue
+            started = time.monotonic()
+            yield parcel
+            active_at = time.monotonic()
+            is_slow = active_at - started > _SLOW_SECONDS
+        idle = time.monotonic() - active_at
+        if is_busy():
+            active_at = time.monotonic()
+        elif (
+            is_closed
+            or is_late()
+            or idle > (idle_seconds or 0)
+            or (idle > _SLOW_SECONDS and _is_in_the_way(run))
+        ):
+            raise Leave(Outcome("succeeded"))
+        yield None
+        time.sleep(min(0.001 + idle / 200, _LONGEST_PAUSE))
+
+
+def _is_in_the_way(run: Run) -> bool:
+    from bundle_runner.queueing.host_queue import is_anyone_waiting
+
+    return bool(run.spec.queue and is_anyone_waiting(run.spec.queue))
+
+
+class Caller:
+    """Makes calls in this process, and keeps what they share."""
+
+    def __init__(self, run: Run, note: Callable[[Entry], None]) -> None:
+        self.initializer: Parcel | None = None
+        self._run, self._call = run, 0
+        self._job = context.parse_context(os.environ[context.VARIABLE])
+        self._functions: dict[range, Any] = {}
+        if run.spec.calls and run.spec.calls.count is None:
+            _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
+
+    def make(self, parcel: Parcel) -> Entry:
+        run, started = self._run, time.monotonic()
+        self._call = parcel.order.call or 0
+        self._enter()
+        value, outcome = attempt(run, lambda: self._invoke(parcel))
+        if outcome.state == "pending":
+            raise Leave(outcome)
+        with tempfile.SpooledTemporaryFile(journal.MOST_INLINE_BYTES, dir=str(run.task)) as spool:
+            if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
+                say(outcome.failure.traceback.rstrip())  # Whoever reads that file has no handle.
+            outcome, view = store(value, outcome, lambda: nullcontext(spool))
+            failure = None if outcome.state == "succeeded" else outcome.failure
+            entry = Entry(self._call, outcome.state, run.spec.round, failure, view=_cut(view))
+            if not failure or failure.kind == "exception":
+                entry = self._with_pickle(entry, spool)
+        return replace(entry, seconds=round(time.monotonic() - started, 4))
+
+    def _enter(self) -> None:
+        calls, job = self._run.spec.calls, self._job
+        is_alone = calls and calls.count and calls.per_task == 1
+        folder = job.checkpoint_dir if is_alone else job.checkpoint_dir / str(self._call)
+        os.environ.update(replace(job, task_index=self._call, checkpoint_dir=folder)._as_variable())
+        if calls and calls.count:  # The call before may have moved. On a worker, that is to last.
+            os.chdir(job.output_dir)
+
+    def _invoke(self, parcel: Parcel) -> object:
+        if self.initializer and parcel is not self.initializer:
+            self._invoke(self.initializer)
+            self.initializer = None
+        inbox, place = str(self._run.inbox), parcel.function
+        if place is None:
+            function, shared = self._entry
+            shared = stored_arguments(self._run) if shared is None else shared
+            return invoke(function, {**shared, **load(inbox, parcel.arguments.start)})
+        function = self._functions.get(place) or load(inbox, place.start)
+        if parcel.order.function:
+            self._functions[place] = function
+        return invoke(function, load(inbox, parcel.arguments.start))
+
+    @functools.cached_property
+    def _entry(self) -> tuple[Any, dict[Any, object] | None]:
+        """Small arguments are loaded afresh for each call, so that none sees another's changes."""
+        run = self._run
+        is_large = sum(map(os.path.getsize, run.spec.arguments)) > _MOST_COPIED_BYTES
+        return entry_function(run), stored_arguments(run) if is_large else None
+
+    def _with_pickle(self, entry: Entry, spool: IO[bytes]) -> Entry:
+        size = spool.tell()
+        spool.seek(0)
+        if size <= journal.MOST_INLINE_BYTES:
+            return replace(entry, pickle=base64.b64encode(spool.read()).decode())
+        name = f"{journal.RESULTS}/{entry.call}.pkl"
+        (self._run.task / journal.RESULTS).mkdir(exist_ok=True)
+        with records.replacing(self._run.task / name) as file:
+            shutil.copyfileobj(spool, file)
+        return replace(entry, file=name)
+
+
+def _cut(view: ResultView | None) -> ResultView | None:
+    if view is None or len(view.text) + len(view.json or "") < _LONGEST_VIEW:
+        return view
+    return ResultView(f"{view.text[:1000]}… (cut: Job.result() has it all)", None)
+
+
+def _forward_logging(send: Callable[[journal.LogRecord], None]) -> None:
+    class Forwarder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            try:
+                send(journal.LogRecord(record.name, record.levelno, self.format(record)))
+            except Exception:
+                self.handleError(record)
+
+    logging.root.addHandler(Forwarder())
+    logging.root.setLevel(logging.INFO)

@@ -1,0 +1,84 @@
+"""Inside the venv: turns whatever a call does into an outcome, and a pickle to go with it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import IO
+
+from bundle_runner.calls import pickling, ray_driver
+from bundle_runner.calls.result_view import view_of
+from bundle_runner.context import Requeue
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.rundir import Failure, Outcome, ResultView
+from bundle_runner.run import Run
+
+
+class CommandFailed(BaseException):
+    """Says how a program ended, which needs no traceback."""
+
+
+def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
+    """The value or the exception, beside the outcome."""
+    pid = os.getpid()
+    try:
+        value, error = action(), None
+    except BaseException as raised:
+        value, error = None, raised
+    if os.getpid() != pid:  # A child that the function forked has come all the way back here.
+        raise error or SystemExit
+    if error is None:
+        return value, Outcome("succeeded")
+    if isinstance(error, Requeue):
+        return None, Outcome("pending")
+    if isinstance(error, CommandFailed):
+        return None, Outcome("failed", Failure("exit", str(error)))
+    if isinstance(error, SystemExit):
+        # A success is marked too, since it may be a handler's answer to being stopped.
+        failure = Failure("exit", f"the function called sys.exit({error.code!r})")
+        return None, Outcome("failed" if error.code else "succeeded", failure)
+    text, error = _users_traceback(run, error), ray_driver.original_exception(error)
+    kind = type(error)
+    prefix = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    message = "<unprintable>"
+    with suppress(Exception):
+        message = str(error)
+    hint = "ask for more with --mem" if isinstance(error, MemoryError) else None
+    failure = Failure("exception", message, prefix + kind.__qualname__, text, hint)
+    return error, Outcome("failed", failure)
+
+
+def store(
+    value: object, outcome: Outcome, opened: Callable[[], AbstractContextManager[IO[bytes]]]
+) -> tuple[Outcome, ResultView | None]:
+    if outcome.state != "succeeded":
+        if value is not None:
+            # Without the pickle, the traceback's text still tells the whole story.
+            with suppress(Exception), opened() as file:
+                pickling.Pickler(file).dump(value)
+        return outcome, None
+    try:
+        with opened() as file:
+            pickling.Pickler(file).dump(value)
+    except OSError as error:
+        message = f"the function returned, but its result could not be written: {error}"
+        return Outcome(
+            "failed", Failure("environment", message, hint="free some space there")
+        ), None
+    except Exception as error:
+        reason = error.message if isinstance(error, BundleError) else error
+        message = f"the function returned {view_of(value).text:.500}, which cannot travel: {reason}"
+        hint = "return plain data, or write files and fetch them with `bundle pull`"
+        return Outcome("failed", Failure("result", message, hint=hint)), None
+    return outcome, view_of(value)
+
+
+def _users_traceback(run: Run, error: BaseException) -> str:
+    """Without our frames, and with the paths that the files have in the project."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(run.runner), "<frozen importlib", os.path.dirname(importlib.__file__))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).replace(f"{run.work}{os.sep}", "")

@@ -1,0 +1,144 @@
+"""Many calls in few files: a task's inbox of orders, and its journal of what came of them.
+
+Both only grow, and a reader takes whole items alone, so it may read while another writes.
+"""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from bundle_runner.formats import records, rundir
+
+RESULTS = "results"  # In the task's folder: the pickles that are too large for a line.
+MOST_INLINE_BYTES = 64 << 10
+INITIALIZER = -1  # In place of a call's number: it is made in each new process, before the rest.
+
+
+@dataclass(frozen=True)
+class Order:
+    """A line of the inbox. The function's pickle follows it, and then the arguments'."""
+
+    call: Optional[int]  # None closes the inbox.
+    function_size: int = 0
+    size: int = 0
+    function: Optional[str] = None  # A name for it, under which later orders need not repeat it.
+    bundle: Optional[str] = None  # The code that it needs, where a worker may be given newer.
+    is_ahead: bool = False  # Sent in the hope that those before it are short.
+    format: int = rundir.FORMAT
+
+    def line(self) -> bytes:
+        return records.encode(self) + b"\n"
+
+
+CLOSING = Order(None).line()
+
+
+@dataclass(frozen=True)
+class LogRecord:
+    logger: str
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    call: int
+    state: rundir.State
+    round: int = 0
+    failure: Optional[rundir.Failure] = None
+    seconds: float = 0.0
+    view: Optional[rundir.ResultView] = None
+    pickle: Optional[str] = None  # The value or the exception, in base 64; or else in `file`.
+    file: Optional[str] = None
+    log: Optional[LogRecord] = None
+    is_fatal: bool = False  # It took its process with it.
+    format: int = rundir.FORMAT
+
+    @property
+    def inline(self) -> bytes:
+        return base64.b64decode(self.pickle or "")
+
+    def settles(self, round: int) -> bool:
+        """A retry forgets the failures before it."""
+        has_ended = self.state not in rundir.UNFINISHED
+        return self.state == "succeeded" or (has_ended and self.round == round)
+
+
+def parse_entries(data: bytes) -> tuple[list[Entry], int]:
+    """Those that are whole, and how many bytes they take."""
+    whole = data[: data.rfind(b"\n") + 1]
+    return [rundir.parse(Entry, line) for line in whole.splitlines()], len(whole)
+
+
+class Journal:
+    def __init__(self, task: Path, round: int) -> None:
+        self._path, self._round, self._offset = task / rundir.JOURNAL, round, 0
+        self.settled: dict[int, rundir.State] = {}
+        self.running: set[int] = set()
+
+    def catch_up(self) -> None:
+        with suppress(FileNotFoundError), open(self._path, "rb") as file:
+            file.seek(self._offset)
+            entries, size = parse_entries(file.read())
+            self._offset += size
+            for entry in entries:
+                if entry.settles(self._round):
+                    self.settled[entry.call] = entry.state
+                    self.running.discard(entry.call)
+                elif entry.state == "running" and not entry.log:
+                    self.running.add(entry.call)
+
+    def take_over(self) -> set[int]:
+        """From a writer that has gone, perhaps in mid-line. Gives the calls that it was making."""
+        self.catch_up()
+        with suppress(FileNotFoundError):
+            os.truncate(self._path, self._offset)
+        unfinished, self.running = self.running, set()
+        return unfinished
+
+    def add(self, entry: Entry) -> None:
+        # Closing it is what makes NFS show the line to other nodes.
+        with open(self._path, "ab") as file:
+            file.write(records.encode(entry) + b"\n")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """An order, with the places in the inbox of its two pickles."""
+
+    order: Order
+    function: Optional[range]
+    arguments: range
+
+
+class Inbox:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._functions: dict[Optional[str], range] = {}
+
+    def arrivals(self) -> Iterator[Parcel]:
+        with suppress(FileNotFoundError), open(self._path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(self._offset)
+            while (line := file.readline()).endswith(b"\n"):
+                order = rundir.parse(Order, line)
+                function = range(file.tell(), file.tell() + order.function_size)
+                arguments = range(function.stop, function.stop + order.size)
+                if arguments.stop > size:
+                    return
+                if order.function and function:
+                    self._functions[order.function] = function
+                self._offset = file.seek(arguments.stop)
+                yield Parcel(order, function or self._functions.get(order.function), arguments)
+
+
+def cancelled_calls(task: Path) -> set[int]:
+    with suppress(FileNotFoundError):
+        return {int(name) for name in os.listdir(task / rundir.CANCELLED_CALLS) if name.isdigit()}
+    return set()

@@ -1,0 +1,177 @@
+"""`manifest.json`: all that can be said of a bundle without opening its other members."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal, Optional
+
+from bundle_runner.formats import records
+
+FORMAT = 1
+
+MANIFEST = "manifest.json"
+REQUIREMENTS = "requirements.txt"
+PYTHON_VERSION = ".python-version"
+RUNNER = "runner.pyz"
+CALL = "calls/0.pkl"
+FUNCTION = "calls/function.pkl"
+SOURCES = "src/"
+WHEELS = "wheels/"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Literal["positional", "either", "keyword", "*", "**"]
+    required: bool
+    is_text: bool = False  # Annotated `str`, so that `--arg name=7` stays text.
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # module:qualname
+    signature: str
+    parameters: Optional[tuple[Parameter, ...]]  # None where the source does not show them.
+    decorated: bool = False  # A decorator may have changed the parameters.
+    # function: imported by name. method: called on a new instance. pickled: found in FUNCTION.
+    kind: Literal["function", "method", "pickled"] = "function"
+    reads: tuple[str, ...] = ()  # The globals that it reads.
+
+    @property
+    def module(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def qualname(self) -> str:
+        return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Member:
+    path: str
+    sha256: str
+    size: int
+    executable: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # Inside src/.
+    place: str  # Inside the working folder, which is laid out like the project.
+    module: Optional[str] = None  # None for data.
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    version: str
+    direct: bool
+    extras: tuple[str, ...] = ()
+    url: Optional[str] = None
+    hashes: tuple[str, ...] = ()
+
+    @property
+    def spec(self) -> str:
+        name = f"{self.name}[{','.join(self.extras)}]" if self.extras else self.name
+        return f"{name} @ {self.url}" if self.url else f"{name}=={self.version}"
+
+    @property
+    def line(self) -> str:
+        return self.spec + "".join(f" \\\n    --hash={digest}" for digest in self.hashes)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What the runner adds to the requirements: `always`, and `ray` for a job that starts it."""
+
+    always: tuple[Pin, ...] = ()
+    ray: tuple[Pin, ...] = ()
+    # Whether the pins name every dependency, so that the host has nothing to resolve.
+    complete: bool = True
+    ray_complete: bool = True
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str  # A keyword, or a position in digits.
+    summary: str
+
+
+@dataclass(frozen=True)
+class Edge:
+    """One reason. Nodes read `kind:name`; the kinds are entry, module, file and dist."""
+
+    source: str
+    target: str
+    why: str
+    file: Optional[str] = None
+    line: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Notice:
+    code: str
+    message: str
+    hint: Optional[str] = None
+    file: Optional[str] = None
+    line: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    entry: Entry
+    python: str
+    platform: str
+    portable: bool  # Nothing in it depends on the platform.
+    files: tuple[Member, ...]
+    sources: tuple[Source, ...]
+    # These three lie inside the working folder.
+    import_roots: tuple[str, ...]
+    folders: tuple[str, ...]  # Made even if empty, because the code writes into them.
+    cwd: str
+    requirements: tuple[Pin, ...]
+    runtime: Runtime
+    indexes: tuple[str, ...]  # Beside the host's own, for versions such as +cu126.
+    uses_ray: bool
+    arguments: tuple[Argument, ...]
+    pickled_names: tuple[str, ...]
+    graph: tuple[Edge, ...]
+    left_out: tuple[Edge, ...]
+    warnings: tuple[Notice, ...]
+    notes: tuple[Notice, ...]
+    id: str = ""
+    format: int = FORMAT
+
+    @property
+    def code_files(self) -> tuple[Member, ...]:
+        return tuple(file for file in self.files if not file.path.startswith("calls/"))
+
+    @property
+    def code_id(self) -> str:
+        return records.identify(self.code_files)
+
+    @property
+    def environment_id(self) -> str:
+        wheels = [file for file in self.files if file.path.startswith(WHEELS)]
+        pins = [[pin.line for pin in self.pins(ray)] for ray in (False, True)]
+        return records.identify([self.python, pins, self.indexes, wheels])
+
+    def pins(self, with_ray: bool) -> list[Pin]:
+        extra = self.runtime.always + (self.runtime.ray if with_ray else ())
+        return sorted(self.requirements + extra, key=lambda pin: pin.name.lower())
+
+    def is_complete(self, with_ray: bool) -> bool:
+        return self.runtime.complete and (self.runtime.ray_complete or not with_ray)
+
+    def sealed(self) -> Manifest:
+        return replace(self, id=records.identify(replace(self, id="")))
+
+
+def canonical_name(name: str) -> str:
+    """A distribution's name as the graph spells it, for code that cannot afford `packaging`."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    return records.decode(Manifest, data, MANIFEST, FORMAT)

@@ -1,0 +1,277 @@
+"""The run directory, which is the truth about a job: what was asked, and what came of it.
+
+A run has tasks, each of which a scheduler starts once for each attempt. A plain job is one task
+with one call. Where calls are many, a task reads them from an inbox and answers in a journal.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, Optional
+
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import MANIFEST
+
+FORMAT = 1
+
+UV_CACHE = "bundle-uv-cache"  # Inside ROOT.
+
+# Inside ROOT/runs/RUN/.
+SPEC = "run.json"
+RECORD = "record.json"  # The laptop's own record, for another laptop to find.
+OVERRIDES = "overrides.pkl"
+SECRETS = "secrets.json"
+PREPARE_SCRIPT = "prepare.sh"
+JOB_SCRIPT = "job.sh"  # Sent last, so a run without it was never queued.
+LOG = "job.log"  # Each of several tasks also has one of its own.
+CANCELLED = "CANCELLED"
+HEARTBEAT = "HEARTBEAT"  # Touched by the Executor that a worker serves.
+VENVS = "venvs"  # An empty file, named for each venv that the job uses.
+INBOXES = "inbox"
+RECEIPTS = "receipts"  # What the scheduler answered to each submission.
+TASKS = "calls"
+
+# Inside the folder of a task, ROOT/runs/RUN/calls/N/.
+WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
+STARTED = "STARTED"
+WARNED = "WARNED"
+ATTEMPTS = "attempts"
+CANCELLED_CALLS = "cancelled"  # An empty file, named for each.
+OUTCOME = "outcome.json"
+INTERRUPTION = "interruption.json"  # The outcome of an attempt that another is to follow.
+VERDICT = "verdict.json"  # What the call says of itself: the outcome, once nothing is left running.
+JOURNAL = "journal.jsonl"
+RESULT = "result.pkl"
+RESULT_VIEW = "result.json"
+EXCEPTION = "exception.pkl"
+CRASH = "crash.txt"
+DOOR = "door"  # The port or socket, on the task's first node, of its dashboard or shell.
+TOKEN = "token"
+INPUTS = "inputs.json"
+WORK = "work"
+CHECKPOINT = "checkpoint"
+
+# Marks the lines of `runner.pyz prepare` that are meant for the laptop, among a shell's chatter.
+REPORT_PREFIX = "@bundle "
+
+# Between the job's script and the runner.
+REQUEUE_STATUS = 75
+ELAPSED_VARIABLE = "BUNDLE_ELAPSED"  # Seconds of the time limit that went before the runner.
+TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the scheduler knows the limit.
+
+FIRST_ARRAY = "0-0"
+
+State = Literal[
+    "pending",
+    "running",
+    "succeeded",
+    "failed",
+    "cancelled",
+    "timeout",
+    "out_of_memory",
+    "lost",
+    "unknown",
+]
+UNFINISHED = ("pending", "running", "unknown")
+
+
+def task_folder(task: int) -> str:
+    return f"{TASKS}/{task}"
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The environment variables in which a scheduler says what it granted on a node.
+
+    They are data, so that an old bundle's runner can serve a scheduler that it never heard of.
+    """
+
+    rank: Optional[str] = None
+    cpus: Optional[str] = None
+    gpus: Optional[str] = None
+    node_mib: Optional[str] = None
+    cpu_mib: Optional[str] = None
+    ticket: Optional[str] = None
+    element: Optional[str] = None  # The place in an array, from 0.
+    restarts: Optional[str] = None  # Unset at first.
+
+
+@dataclass(frozen=True)
+class Packages:
+    """Where a host finds Python and packages."""
+
+    find_links: tuple[str, ...] = ()
+    index_url: Optional[str] = None
+    modules: tuple[str, ...] = ()
+    pythons: tuple[str, ...] = ()
+    uv: Optional[str] = None
+    pip: Optional[str] = None  # A zip of pip that the laptop has sent.
+    uploaded: Optional[str] = None  # A folder of wheels that the laptop has sent.
+    image: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class HostQueue:
+    """On a host with no scheduler. Where an amount is None, the machine's own counts."""
+
+    folder: str
+    cpus: Optional[int] = None
+    mem_mib: Optional[int] = None
+    ledger: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """Another run, or one call of it, that must end first."""
+
+    job: str
+    folder: str
+    tasks: tuple[int, ...]
+    call: Optional[int] = None
+    tickets: tuple[str, ...] = ()
+    must_succeed: bool = True
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How many calls are spread over a run's tasks."""
+
+    count: Optional[int]  # None for an Executor's worker, whose inbox grows.
+    per_task: int = 1
+    idle_seconds: Optional[float] = None
+    spread: bool = False  # Over Ray, several at once.
+
+    @property
+    def tasks(self) -> int:
+        return 1 if self.count is None else -(-self.count // self.per_task)
+
+    def task_of(self, call: int) -> int:
+        return 0 if self.count is None else call // self.per_task
+
+    def of_task(self, task: int) -> range:
+        return range(self.count or 0)[task * self.per_task : (task + 1) * self.per_task]
+
+
+@dataclass(frozen=True)
+class RayShape:
+    workers: int = 0  # Jobs of their own, beside the head's.
+    head_cpus: Optional[int] = None
+    head_gpus: Optional[int] = None
+    head_mem_mib: Optional[int] = None
+    store_mib: Optional[int] = None
+    join_seconds: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Array:
+    """One submission. Its elements serve these tasks, or are Ray workers with these ranks."""
+
+    members: tuple[int, ...]
+    of_ray_workers: bool = False
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    id: str
+    root: str
+    code: str
+    arguments: tuple[str, ...]  # Pickles; a later one overrides an earlier one's arguments.
+    function: Optional[str] = None
+    command: tuple[str, ...] = ()  # Run in place of the function.
+    terminal: bool = False  # Likewise, a shell.
+    manifest: str = MANIFEST
+    calls: Optional[Calls] = None
+    homes: tuple[str, ...] = ()  # For each task, a folder that its work, checkpoints and log go to.
+    log_copy: Optional[str] = None  # A file that also gets the log. %j is the scheduler's id.
+    round: int = 0  # How often the user has retried it.
+    arrays: dict[str, Array] = field(default_factory=lambda: {FIRST_ARRAY: Array((0,))})
+    retries: int = 0
+    packages: Packages = field(default_factory=Packages)
+    variables: Variables = field(default_factory=Variables)
+    ray: bool = False
+    ray_shape: RayShape = field(default_factory=RayShape)
+    per: Optional[Literal["node", "gpu"]] = None
+    nodes: int = 1
+    cpus: Optional[int] = None
+    gpus: Optional[int] = None
+    mem_mib: Optional[int] = None
+    seconds: Optional[int] = None
+    enforce_seconds: bool = False
+    env: tuple[str, ...] = ()  # The names that the job script sets at the user's word.
+    mounts: dict[str, str] = field(default_factory=dict)
+    workdir: Optional[str] = None
+    venv: Optional[str] = None
+    queue: Optional[HostQueue] = None
+    after: tuple[Awaited, ...] = ()
+    rebuild_env: bool = False
+    install_in_job: bool = False
+    import_only: bool = False  # Load the function and its arguments, and do not call it.
+    format: int = FORMAT
+
+    @property
+    def tasks(self) -> int:
+        return self.calls.tasks if self.calls else 1
+
+
+@dataclass(frozen=True)
+class Started:
+    host: str
+    attempt: int = 0
+    ticket: Optional[str] = None
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Failure:
+    # The first four are the function's doing; the others are not.
+    kind: Literal[
+        "exception", "exit", "result", "calls", "crash", "killed", "environment", "dependency"
+    ]
+    message: str
+    type: Optional[str] = None
+    traceback: Optional[str] = None
+    hint: Optional[str] = None
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.kind in ("exception", "exit", "result", "calls") else 3
+
+
+@dataclass(frozen=True)
+class Usage:
+    """On the first node, beside what that node was granted."""
+
+    peak_mib: int
+    cpu_seconds: float
+    cpus: Optional[int] = None
+    mem_mib: Optional[int] = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    failure: Optional[Failure] = None
+    seconds: dict[str, float] = field(default_factory=dict)  # By phase.
+    usage: Optional[Usage] = None
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class ResultView:
+    """A result as text, for a reader that lacks the result's classes or does not trust pickles."""
+
+    text: str
+    json: Optional[str]
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The size and time of each file as it was laid out. Whatever differs later is an output."""
+
+    files: dict[str, tuple[int, ...]]
+    format: int = FORMAT
+
+
+def parse(kind: type[records.T], data: bytes) -> records.T:
+    return records.decode(kind, data, f"the job's {kind.__name__} record", FORMAT)

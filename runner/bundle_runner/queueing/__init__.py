@@ -1,0 +1,1 @@
+"""How the jobs on a host with no scheduler take turns."""

@@ -1,0 +1,46 @@
+"""What this node was granted, and what for. Left alone, Ray would take the whole machine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from bundle_runner.formats.rundir import Array, RunSpec
+
+
+@dataclass(frozen=True)
+class Allocation:
+    task: int
+    rank: int  # Among the task's nodes, of which the first makes the call.
+    cpus: int | None  # None is no limit.
+    gpus: int | None
+    mem_mib: int | None
+    ticket: str | None
+    restarts: int | None  # None where the scheduler does not count them.
+
+
+def this_allocation(spec: RunSpec, array: Array) -> Allocation:
+    names, shape = spec.variables, spec.ray_shape
+    # Where there is one node or one element, a number could only be inherited from another job.
+    member = array.members[(_number(names.element) or 0) if array.members[1:] else 0]
+    rank = (_number(names.rank) or 0) if spec.nodes > 1 else 0
+    task, rank = (0, member) if array.of_ray_workers else (member, rank)
+    cpus = spec.cpus or _number(names.cpus)
+    gpus = _number(names.gpus) or spec.gpus
+    if gpus is None and names.gpus:
+        gpus = 0
+    mem_mib = _number(names.node_mib) or spec.mem_mib
+    if not mem_mib and cpus:
+        mem_mib = (_number(names.cpu_mib) or 0) * cpus or None
+    if rank == 0:
+        cpus = cpus if shape.head_cpus is None else shape.head_cpus
+        gpus = gpus if shape.head_gpus is None else shape.head_gpus
+        mem_mib = shape.head_mem_mib or mem_mib
+    restarts = (_number(names.restarts) or 0) if names.restarts else None
+    ticket = os.environ.get(names.ticket) if names.ticket else None
+    return Allocation(task, rank, cpus, gpus, mem_mib, ticket, restarts)
+
+
+def _number(variable: str | None) -> int | None:
+    text = os.environ.get(variable, "") if variable else ""
+    return int(text) if text.isdigit() else None

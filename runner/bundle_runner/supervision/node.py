@@ -1,0 +1,53 @@
+"""What every part of the runner needs to start a process for the job on this node."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bundle_runner.context import PROJECT_VARIABLE
+from bundle_runner.formats import rundir
+from bundle_runner.run import Run
+from bundle_runner.supervision.allocation import Allocation
+from bundle_runner.supervision.stopping import Vigil
+from bundle_runner.supervision.usage import Meter
+
+
+@dataclass(frozen=True)
+class Node:
+    run: Run
+    allocation: Allocation
+    vigil: Vigil
+    meter: Meter
+    venv: Path
+    environment: Mapping[str, str]
+
+    def adding(self, variables: Mapping[str, str]) -> Node:
+        return replace(self, environment={**self.environment, **variables})
+
+
+def job_environment(run: Run, venv: Path) -> dict[str, str]:
+    inherited = ("PYTHONHOME", "RAY_ADDRESS", "RAY_AUTH_TOKEN")
+    environment = {k: v for k, v in os.environ.items() if k not in inherited}
+    # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
+    asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [run.runner, *run.import_roots, *asked]))
+    environment["PATH"] = os.pathsep.join([str(venv / "bin"), *os.get_exec_path()])
+    environment.update(VIRTUAL_ENV=str(venv), PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
+    environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
+    environment.setdefault("PYTHONUTF8", "1")  # As at home, whatever the node's locale.
+    if any(pin.name.lower() == "hydra-core" for pin in run.manifest.requirements):
+        # An app that is imported must still find its configs beside its file, as a script does.
+        environment.setdefault("HYDRA_MAIN_MODULE", "__main__")
+    with suppress(FileNotFoundError):
+        environment.update(json.loads((run.folder / rundir.SECRETS).read_bytes()))
+    return environment
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

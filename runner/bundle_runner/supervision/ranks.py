@@ -1,0 +1,106 @@
+"""`--per`: one call on each node or GPU, with the variables that torch.distributed reads."""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bundle_runner import context
+from bundle_runner.calls.result_view import listed
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.rundir import Outcome, ResultView
+from bundle_runner.run import read_if_there
+from bundle_runner.supervision.calling import calling, ending_of, let_stop
+from bundle_runner.supervision.meeting import Meeting, free_ports, own_address
+from bundle_runner.supervision.node import Node
+from bundle_runner.supervision.stopping import Stopped
+
+
+def lead(node: Node, meeting: Meeting) -> Outcome:
+    """The result is the list of every rank's. The first to fail ends the others."""
+    variables = {
+        "MASTER_ADDR": own_address() if node.run.spec.nodes > 1 else "127.0.0.1",
+        "MASTER_PORT": str(free_ports(1)[0]),
+        context.VARIABLE: node.environment[context.VARIABLE],
+    }
+    meeting.post("head", variables)
+    meeting.await_others(node.vigil)
+    _call_ranks(node.adding(variables), meeting)
+    folders = [_folder(meeting, rank) for rank in range(node.run.spec.nodes * _per_node(node))]
+    node.vigil.wait_until(
+        lambda: bool(meeting.posted("fault-")) or len(meeting.posted("done-")) == len(folders), 0.1
+    )
+    # Once one rank has gone, the others fail too, and only the first has the cause.
+    for fault in sorted(meeting.posted("fault-"), key=lambda file: file.stat().st_mtime_ns):
+        rank = int(fault.name.removeprefix("fault-"))
+        if (exception := folders[rank] / rundir.EXCEPTION).exists():
+            exception.replace(node.run.task / rundir.EXCEPTION)
+        outcome = rundir.parse(Outcome, fault.read_bytes())
+        if outcome.failure and outcome.failure.traceback:
+            traceback = f"On rank {rank}:\n{outcome.failure.traceback}"
+            return replace(outcome, failure=replace(outcome.failure, traceback=traceback))
+        return outcome
+    _gather(folders, node.run.task)
+    return Outcome("succeeded")
+
+
+def follow(node: Node, meeting: Meeting) -> None:
+    variables = meeting.await_head(node.vigil)
+    if variables:
+        meeting.post(f"joined-{node.allocation.rank}")
+        _call_ranks(node.adding(variables), meeting)
+        node.vigil.wait_until(lambda: bool(meeting.posted("over")), 0.2)
+
+
+def _call_ranks(node: Node, meeting: Meeting) -> None:
+    count, place = _per_node(node), node.allocation.rank
+    with ExitStack() as stack:
+        running = {}
+        for local, rank in enumerate(range(place * count, (place + 1) * count)):
+            numbers = {"RANK": rank, "LOCAL_RANK": local, "NODE_RANK": place, "GROUP_RANK": place}
+            numbers |= {"WORLD_SIZE": node.run.spec.nodes * count, "LOCAL_WORLD_SIZE": count}
+            ranked = node.adding({name: str(number) for name, number in numbers.items()})
+            running[rank] = stack.enter_context(calling(ranked, _folder(meeting, rank)))
+
+        def is_over() -> bool:
+            for rank in [rank for rank, process in running.items() if process.poll() is not None]:
+                outcome = ending_of(running.pop(rank), _folder(meeting, rank), node)
+                name = "done" if outcome.state == "succeeded" else "fault"
+                records.publish(meeting.folder / f"{name}-{rank}", records.encode(outcome))
+            return not running or bool(meeting.posted("fault-") or meeting.posted("over"))
+
+        try:
+            node.vigil.wait_until(is_over, 0.2)
+        except Stopped as stop:
+            let_stop(list(running.values()), node, stop.outcome)
+            raise
+
+
+def _per_node(node: Node) -> int:
+    return (node.run.spec.gpus or 1) if node.run.spec.per == "gpu" else 1
+
+
+def _folder(meeting: Meeting, rank: int) -> Path:
+    return meeting.folder / f"rank-{rank}"
+
+
+class _Unopened:
+    """A pickle within a pickle: out here, the result's classes are not installed."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def __reduce__(self) -> tuple[Any, tuple[bytes]]:
+        return pickle.loads, (self._file.read_bytes(),)
+
+
+def _gather(folders: list[Path], task: Path) -> None:
+    with records.replacing(task / rundir.RESULT) as file:
+        pickle.dump([_Unopened(folder / rundir.RESULT) for folder in folders], file, 5)
+    views = [read_if_there(ResultView, folder / rundir.RESULT_VIEW) for folder in folders]
+    records.publish(task / rundir.RESULT_VIEW, records.encode(listed([v for v in views if v])))
+    for folder in folders:
+        (folder / rundir.RESULT).unlink()

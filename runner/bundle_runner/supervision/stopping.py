@@ -1,0 +1,101 @@
+"""Waiting that a signal, a cancellation or the time limit can cut short."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import signal
+import time
+from collections.abc import Callable
+
+from bundle_runner.formats import rundir
+from bundle_runner.run import Run
+
+# A scheduler's clock starts before ours, by as long as a node takes to start the script.
+_LIMIT_SLACK_SECONDS = 20
+_LONGEST_WARNING = 300
+_LOOK_SECONDS = 1  # At the shared file system: for a mark whose signal cannot reach us, say.
+
+
+class Stopped(BaseException):
+    def __init__(self, outcome: rundir.Outcome) -> None:
+        self.outcome = outcome
+
+
+def parse_clock(text: str) -> int | None:
+    """Seconds, from a scheduler's [[D-]H:]M:S. None for any other word, such as UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    counts = match.groups("0") if match else ()
+    return sum(int(n) * (86400, 3600, 60, 1)[i] for i, n in enumerate(counts)) or None
+
+
+class Vigil:
+    """Signals are only noted when they come, so that they never interrupt a clean-up."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._next_look = 0.0
+        self._limit_at: float | None = None
+        self._stops_itself = False
+        self.signal: int | None = None
+        self.warn_at: float | None = None
+        self.stop_at: float | None = None
+        self.checks: list[Callable[[], None]] = []  # Each is made at every look, and may raise.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: setattr(self, "signal", number))
+
+    def start_clock(self, may_requeue: bool) -> None:
+        spec = self._run.spec
+        limit = spec.seconds or parse_clock(os.environ.get(rundir.TIME_LEFT_VARIABLE, ""))
+        if not limit:
+            return
+        is_ours = spec.enforce_seconds or not spec.seconds
+        started = time.time() - (0 if is_ours else int(os.environ.get(rundir.ELAPSED_VARIABLE, 0)))
+        warning = min(limit / 4, _LONGEST_WARNING)
+        self.warn_at = started + limit - warning
+        # A job can only be requeued before the scheduler has ended it.
+        self.stop_at = started + limit - warning / 3 * (may_requeue and not spec.enforce_seconds)
+        self._stops_itself = may_requeue or spec.enforce_seconds
+        if not spec.enforce_seconds:  # Schedulers count minutes.
+            self._limit_at = started + math.ceil(limit / 60) * 60
+
+    @property
+    def is_late(self) -> bool:
+        return self.warn_at is not None and time.time() > self.warn_at
+
+    def wait_until(self, done: Callable[[], bool], longest_pause: float = 0.02) -> None:
+        pause = 0.002
+        while True:
+            self.check()
+            if done():
+                return
+            time.sleep(pause)
+            pause = min(pause * 1.2, longest_pause)
+
+    def check(self) -> None:
+        if self.signal:
+            raise Stopped(self.killed_by(self.signal))
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            if (self._run.folder / rundir.CANCELLED).exists():
+                raise Stopped(rundir.Outcome("cancelled"))
+            for check in self.checks:
+                check()
+        if self._stops_itself and self.stop_at and time.time() > self.stop_at:
+            raise Stopped(rundir.Outcome("timeout"))
+
+    def killed_by(self, number: int) -> rundir.Outcome:
+        # Under a scheduler it is no Ctrl-C: LSF begins every kill with it, whatever the reason.
+        is_users = number == signal.SIGINT and not self._run.spec.variables.ticket
+        if is_users or (self._run.folder / rundir.CANCELLED).exists():
+            return rundir.Outcome("cancelled")
+        at_limit = self._limit_at and time.time() > self._limit_at - _LIMIT_SLACK_SECONDS
+        if number in (signal.SIGTERM, signal.SIGUSR2) and at_limit:  # The second is LSF's.
+            return rundir.Outcome("timeout")
+        # Only the scheduler knows why, and the laptop will ask it.
+        hint = (
+            "a process that runs out of memory ends this way" if number == signal.SIGKILL else None
+        )
+        message = f"it was ended by {signal.Signals(number).name}"
+        return rundir.Outcome("lost", rundir.Failure("killed", message, hint=hint))

@@ -1,0 +1,195 @@
+"""Serves one node of a task. On the first node, it records an outcome however the call ends."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from bundle_runner import dependencies
+from bundle_runner.context import Context
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.rundir import Failure, Outcome
+from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.allocation import Allocation, this_allocation
+from bundle_runner.supervision.attempts import Attempt, claim_attempt
+from bundle_runner.supervision.calling import call_each, call_once
+from bundle_runner.supervision.node import Node, job_environment, say
+from bundle_runner.supervision.stopping import Stopped, Vigil
+from bundle_runner.supervision.usage import Meter
+from bundle_runner.supervision.workspace import copying_log, lay_out, open_home
+from bundle_runner.system.processes import adopting_orphans
+from bundle_runner.venvs.environments import ensure_environment
+
+# The modules that few jobs need are imported late, to spare the others the time.
+
+
+def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
+    if array not in run.spec.arrays:
+        say("this submission is from before the job was retried, and has nothing to do")
+        return 0
+    allocation = this_allocation(run.spec, run.spec.arrays[array])
+    run = replace(run, index=allocation.task)
+    vigil = Vigil(run)
+    if earlier := read_if_there(Outcome, run.task / rundir.OUTCOME):
+        return 0 if allocation.rank else _exit_code(earlier)
+    open_home(run)
+    if allocation.rank:
+        return _follow(run, allocation, vigil)
+    attempt = claim_attempt(run, allocation)
+    if attempt is None:
+        say("the scheduler has started this job twice, and the second has nothing to do")
+        return 0
+    return _lead(run, allocation, vigil, attempt)
+
+
+def _lead(run: Run, allocation: Allocation, vigil: Vigil, attempt: Attempt) -> int:
+    seconds: dict[str, float] = {}
+    meter = Meter(allocation)
+    # The place in the queue is held until the outcome is written, for the jobs that wait on this.
+    with ExitStack() as place:
+        try:
+            if run.spec.queue:
+                from bundle_runner.queueing.host_queue import our_turn
+
+                os.environ.update(place.enter_context(our_turn(run, run.spec.queue, vigil)))
+            _check_may_start(run, attempt)
+            ticket = None if run.spec.tasks > 1 else allocation.ticket
+            started = rundir.Started(os.uname().nodename, attempt.number, ticket)
+            records.publish(run.task / rundir.STARTED, records.encode(started))
+            vigil.start_clock(may_requeue=attempt.retries_left > 0)
+            with copying_log(run, allocation.ticket), adopting_orphans():
+                outcome = _serve(run, allocation, vigil, meter, attempt, seconds)
+                # An Executor's worker stops for newer code, and starts again on that.
+                while outcome.state == "running":
+                    run = Run.open(run.folder, run.index)
+                    outcome = _serve(run, allocation, vigil, meter, attempt, seconds)
+        except Stopped as stop:
+            outcome = stop.outcome
+        except (BundleError, OSError) as error:
+            outcome = Outcome("failed", _setup_failure(error))
+        return _conclude(
+            run, vigil, attempt, replace(outcome, seconds=seconds, usage=meter.usage())
+        )
+
+
+def _check_may_start(run: Run, attempt: Attempt) -> None:
+    if attempt.retries_left < 0:
+        message = f"it was preempted or lost its node, with all {run.spec.retries} retries used"
+        hint = f"`bundle retry {run.spec.id}` goes on from its checkpoint"
+        raise Stopped(Outcome("failed", Failure("killed", message, hint=hint)))
+    for awaited in run.spec.after:
+        if awaited.must_succeed and (state := dependencies.state_of(awaited)) != "succeeded":
+            raise Stopped(Outcome("cancelled", dependencies.failure_of(awaited, state or "lost")))
+    if attempt.number:
+        say(f"--- attempt {attempt.number + 1} starts on {os.uname().nodename} ---")
+
+
+def _serve(
+    run: Run,
+    allocation: Allocation,
+    vigil: Vigil,
+    meter: Meter,
+    attempt: Attempt,
+    seconds: dict[str, float],
+) -> Outcome:
+    spec = run.spec
+    vigil.checks[:] = [meter.sample]
+    with ExitStack() as stack:
+        if spec.ray or spec.per:
+            from bundle_runner.supervision.meeting import Meeting
+
+            meeting = Meeting(run, allocation)
+            stack.enter_context(meeting.presiding())
+        vigil.check()
+        with _timed(seconds, "setup"):
+            rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
+            venv = ensure_environment(run, say, rebuild).venv
+            lay_out(run)
+        folders = (run.cwd, run.home / rundir.CHECKPOINT)
+        warning, times = str(run.task / rundir.WARNED), (vigil.warn_at, vigil.stop_at)
+        context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
+        environment = job_environment(run, venv) | context._as_variable()
+        node = Node(run, allocation, vigil, meter, venv, environment)
+        if spec.ray:
+            from bundle_runner.supervision import ray_cluster
+
+            with _timed(seconds, "ray"):
+                node = stack.enter_context(ray_cluster.lead(node, meeting))
+        with _timed(seconds, "call"):
+            if spec.per:
+                from bundle_runner.supervision import ranks
+
+                outcome = ranks.lead(node, meeting)
+            else:
+                outcome = call_each(node) if spec.calls else call_once(node)
+        if spec.ray or spec.per:
+            meeting.adjourn(outcome.state)
+        return outcome
+
+
+def _conclude(run: Run, vigil: Vigil, attempt: Attempt, outcome: Outcome) -> int:
+    is_asked = outcome.state == "pending"  # By the function, through its context.
+    if is_asked and vigil.signal:
+        outcome = replace(vigil.killed_by(vigil.signal), seconds=outcome.seconds)
+    elif is_asked and vigil.is_late:
+        outcome = replace(outcome, state="timeout")
+    elif is_asked:
+        failure = Failure("exit", "the function asked to be requeued", hint="allow more --retries")
+        outcome = replace(outcome, state="failed", failure=failure)
+    # After a signal it is the scheduler that knows whether to start it again.
+    requeues = not vigil.signal and (is_asked or outcome.state == "timeout")
+    goes_on = attempt.retries_left > 0 and (requeues or (vigil.signal and outcome.state == "lost"))
+    if not goes_on and len(list(run.task.parent.glob(f"*/{rundir.OUTCOME}"))) + 1 >= run.spec.tasks:
+        (run.folder / rundir.SECRETS).unlink(missing_ok=True)
+    name = rundir.INTERRUPTION if goes_on else rundir.OUTCOME
+    records.publish(run.task / name, records.encode(outcome))
+    (run.task / rundir.VERDICT).unlink(missing_ok=True)
+    return rundir.REQUEUE_STATUS if goes_on and requeues else _exit_code(outcome)
+
+
+def _follow(run: Run, allocation: Allocation, vigil: Vigil) -> int:
+    from bundle_runner.supervision import ranks, ray_cluster
+    from bundle_runner.supervision.meeting import Meeting
+
+    meeting = Meeting(run, allocation)
+    try:
+        with adopting_orphans():
+            venv = ensure_environment(run, say).venv
+            node = Node(run, allocation, vigil, Meter(allocation), venv, job_environment(run, venv))
+            (ranks if run.spec.per else ray_cluster).follow(node, meeting)
+    except Stopped:
+        return 3
+    except (BundleError, OSError) as error:
+        failure = _setup_failure(error)
+        say(f"{os.uname().nodename} leaves: {failure.message}")
+        meeting.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
+        return 3
+    finally:
+        meeting.post(f"left-{allocation.rank}")
+    return 0
+
+
+def _exit_code(outcome: Outcome) -> int:
+    if outcome.state == "succeeded":
+        return 0
+    return outcome.failure.exit_code if outcome.failure else 3
+
+
+def _setup_failure(error: BundleError | OSError) -> Failure:
+    if isinstance(error, BundleError):
+        return Failure("environment", error.message, hint=error.hint)
+    message = f"the job could not be set up on {os.uname().nodename}: {error}"
+    return Failure("environment", message, hint="check the space left there, and ship it again")
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], phase: str) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        seconds[phase] = round(seconds.get(phase, 0) + time.monotonic() - start, 3)

@@ -1,0 +1,85 @@
+"""Lays out a call's own working folder like the project."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import SOURCES
+from bundle_runner.run import Run, read_if_there
+
+
+def open_home(run: Run) -> None:
+    """From here on, one task of several writes to a log of its own."""
+    run.task.mkdir(parents=True, exist_ok=True)
+    run.home.mkdir(parents=True, exist_ok=True)
+    for name in (rundir.WORK, rundir.CHECKPOINT, rundir.LOG) if run.spec.homes else ():
+        with suppress(FileExistsError):
+            (run.task / name).symlink_to(run.home / name)
+    if run.spec.calls and run.spec.calls.count:
+        log = os.open(run.home / rundir.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.close(log)
+
+
+@contextmanager
+def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
+    """The copy is a link while the log grows, and then a file that outlasts the run directory."""
+    log = (run.home if run.spec.calls and run.spec.calls.count else run.folder) / rundir.LOG
+    name = re.sub(
+        "%([jA%])", lambda m: "%" if m[1] == "%" else ticket or run.spec.id, run.spec.log_copy or ""
+    )
+    copy = run.cwd / os.path.expanduser(name)
+    if name and not os.path.lexists(copy):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.symlink_to(log)
+    try:
+        yield
+    finally:
+        if name and (copy.is_symlink() or copy.is_file()):  # It may be /dev/null.
+            with records.replacing(copy) as file, open(log, "rb") as original:
+                shutil.copyfileobj(original, file)
+
+
+def lay_out(run: Run) -> None:
+    """On a later attempt, what the function has written stays."""
+    before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
+    for folder in (run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots):
+        folder.mkdir(parents=True, exist_ok=True)
+    executable = {file.path for file in run.manifest.files if file.executable}
+    mounts = {run.work / run.manifest.cwd / name: path for name, path in run.spec.mounts.items()}
+    hidden = {Path(os.path.normpath(link)) for link in mounts}
+    inputs: dict[str, tuple[int, ...]] = {}
+    for source in run.manifest.sources:
+        copy = run.work / source.place
+        if hidden.intersection((copy, *copy.parents)):
+            continue
+        laid = before.files.get(source.place) if before else None
+        if laid and copy.exists() and laid != _stamp(copy):
+            inputs[source.place] = laid
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        # Copied, never linked: the function may write to it, and the code is shared between jobs.
+        shutil.copyfile(run.code / SOURCES / source.path, copy)
+        if SOURCES + source.path in executable:
+            copy.chmod(0o755)
+        inputs[source.place] = _stamp(copy)
+    for link, host_path in mounts.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(os.path.expanduser(host_path))
+    for name in run.manifest.folders:
+        (run.work / name).mkdir(parents=True, exist_ok=True)
+    records.publish(run.task / rundir.INPUTS, records.encode(rundir.Inputs(inputs)))
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,1 @@
+"""Finds a Python, and makes or reuses the job's venv."""

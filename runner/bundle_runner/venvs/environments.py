@@ -1,0 +1,144 @@
+"""The venv cache: ROOT/envs/KEY/BUILD/, published by naming BUILD in ROOT/envs/KEY/READY.
+
+A venv cannot be moved, so each is made at a path of its own and never changed. One that was
+cut short is named by no marker, and so is never used.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bundle_runner.errors import HostError
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import WHEELS
+from bundle_runner.run import Run
+from bundle_runner.system.lease import lease
+from bundle_runner.venvs.existing_env import checked_environment
+from bundle_runner.venvs.indexes import Indexes
+from bundle_runner.venvs.installer import NO_SPACE, Recipe, Tools, find_uv, install
+from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
+from bundle_runner.venvs.provisioning import install_python, installed_pythons
+
+_INVENTORY = "FILES"
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Environment:
+    venv: Path
+    summary: str
+
+
+def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment:
+    if run.spec.venv:
+        return Environment(*checked_environment(run, run.spec.venv))
+    try:
+        environment = _cached_environment(run, say, rebuild)
+        # What retention goes by: when it was last used, and which jobs count on it.
+        os.utime(environment.venv)
+        (run.folder / rundir.VENVS).mkdir(exist_ok=True)
+        (run.folder / rundir.VENVS / environment.venv.name).touch()
+    except OSError as error:
+        raise HostError(f"the venv could not be made: {error}", NO_SPACE) from None
+    return environment
+
+
+def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
+    manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
+    tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
+    pins = tuple(manifest.pins(ray))
+    recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray))
+    contents = f"Python {recipe.interpreter.version}, {len(pins)} pin{'s' * (len(pins) != 1)}"
+    folder = tools.root / "envs" / _key(run, recipe)
+    before = _published(folder)
+    if before and not rebuild and _is_whole(before):
+        return Environment(before, f"reused ({contents})")
+    folder.mkdir(parents=True, exist_ok=True)
+    with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
+        venv = _published(folder)
+        if venv and venv != before:
+            return Environment(venv, f"reused ({contents})")
+        why = ", as files have vanished from it" if before and not rebuild else ""
+        say(f"making the venv{' again' * bool(before)}{why} ({contents})")
+        uv = find_uv(tools, recipe.interpreter.path)
+        # A purge that took a venv's files may have taken the cache's copies too.
+        venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
+    return Environment(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
+
+
+def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
+    version, preferred = run.manifest.python, run.spec.packages.pythons
+    try:
+        return find_interpreter(version, [*preferred, *installed_pythons(tools.root, version)])
+    except HostError:
+        # A host that is set up to use no index is not to reach out for a Python either.
+        if tools.indexes.offline or not install_python(tools.root, version, find_uv(tools), say):
+            raise
+    return find_interpreter(version, installed_pythons(tools.root, version))
+
+
+def _build(recipe: Recipe, folder: Path, tools: Tools) -> Path:
+    venv = folder / os.urandom(4).hex()
+    try:
+        install(recipe, venv, tools)
+        (venv / _INVENTORY).write_bytes(b"\0".join(_files_in(venv)))
+    except BaseException:
+        shutil.rmtree(venv, ignore_errors=True)
+        raise
+    records.publish(folder / "READY", venv.name.encode())
+    return venv
+
+
+def _published(folder: Path) -> Path | None:
+    with suppress(FileNotFoundError):
+        return folder / (folder / "READY").read_text()
+    return None
+
+
+def _is_whole(venv: Path) -> bool:
+    """Listing folders costs a shared file system far less than asking after each file."""
+    with suppress(FileNotFoundError):
+        expected = set((venv / _INVENTORY).read_bytes().split(b"\0"))
+        return (venv / "bin/python").exists() and expected.issubset(_files_in(venv))
+    return False
+
+
+def _files_in(venv: Path) -> Iterator[bytes]:
+    top = bytes(venv)
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name != b"__pycache__"]
+        yield from (folder[len(top) :] + b"/" + name for name in files)
+
+
+def _indexes(run: Run) -> Indexes:
+    manifest, packages = run.manifest, run.spec.packages
+    embedded = (str(run.code / WHEELS),) if _wheel_hashes(run) else ()
+    if packages.uploaded:
+        return Indexes(find_links=(packages.uploaded, *embedded), offline=True)
+    # Ray's wheels are embedded only where the code imports it.
+    if embedded and not (run.spec.ray and manifest.runtime.ray):
+        return Indexes(find_links=embedded, offline=True)
+    if packages.find_links or packages.index_url:
+        indexes = Indexes(packages.index_url, (), packages.find_links, not packages.index_url)
+    else:
+        indexes = Indexes.of_this_machine()
+    return replace(indexes.adding(manifest.indexes), find_links=embedded + indexes.find_links)
+
+
+def _wheel_hashes(run: Run) -> list[str]:
+    return [file.sha256 for file in run.manifest.files if file.path.startswith(WHEELS)]
+
+
+def _key(run: Run, recipe: Recipe) -> str:
+    packages = run.spec.packages
+    machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
+    origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
+    lines = [pin.line for pin in recipe.pins]
+    return records.identify([lines, recipe.complete, recipe.interpreter, machine, origin])[:16]

@@ -1,0 +1,117 @@
+"""Makes one venv and fills it: with uv where it can be had, else with venv and pip."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bundle_runner.errors import HostError, quoted
+from bundle_runner.formats.manifest import Pin
+from bundle_runner.formats.rundir import UV_CACHE
+from bundle_runner.venvs.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
+from bundle_runner.venvs.interpreters import Interpreter
+
+NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
+_NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
+_BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
+
+
+class Lacking(HostError):
+    """Something that the laptop can send: "pip", or "wheels"."""
+
+    def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
+        super().__init__(message, hint)
+        self.what = what
+
+
+@dataclass(frozen=True)
+class Recipe:
+    interpreter: Interpreter
+    pins: tuple[Pin, ...]
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Tools:
+    root: Path
+    uv: str | None
+    pip: str | None  # A zip of pip, for a Python that has none.
+    indexes: Indexes
+    uses_cache: bool = True
+
+
+def install(recipe: Recipe, venv: Path, tools: Tools) -> None:
+    base, python = recipe.interpreter.path, str(venv / "bin/python")
+    if tools.uv:
+        _run([tools.uv, "venv", "--no-project", "--python", base, str(venv)], tools, venv.parent)
+        fill = [tools.uv, "pip", "install", "--python", python]
+    elif tools.pip:
+        _run([base, "-m", "venv", "--without-pip", str(venv)], tools, venv.parent)
+        fill = [python, tools.pip, "install", "--no-input"]
+    else:
+        _run([base, "-m", "venv", str(venv)], tools, venv.parent)
+        fill = [python, "-m", "pip", "install", "--no-input"]
+    # The laptop's versions work together, whatever their metadata says.
+    closed = ["--no-deps"] if recipe.complete else []
+    hashed = [pin.line for pin in recipe.pins if pin.hashes]
+    steps = [("hashed.txt", hashed, ["--no-deps", "--require-hashes"])] if hashed else []
+    # Hashes are all or nothing, and a Ray that the code does not import has none.
+    if len(hashed) < len(recipe.pins):
+        steps.append(("requirements.txt", [pin.spec for pin in recipe.pins], closed))
+    for name, lines, flags in steps:
+        (venv / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
+        # By a relative name, because uv splits this argument at spaces.
+        _run([*fill, *flags, *tools.indexes.flags(), "-r", name], tools, venv)
+
+
+def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
+    """A uv that is here already, else one that pip can fetch into ROOT/tools, else None."""
+    ours = tools.root / "tools" / os.uname().machine / "uv"
+    for place in filter(None, (tools.uv, "uv", os.path.expanduser("~/.local/bin/uv"), str(ours))):
+        if found := shutil.which(place):
+            return found
+    ours.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=ours.parent) as target, suppress(HostError, OSError):
+        pip = [python, tools.pip] if tools.pip else [python, "-m", "pip"]
+        flags = ["--no-input", "--timeout=10", "--only-binary=:all:", f"--target={target}"]
+        _run([*pip, "install", *flags, *tools.indexes.flags(), "uv"], tools, tools.root)
+        os.replace(Path(target, "bin/uv"), ours)
+        return str(ours)
+    return None
+
+
+def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
+    reply = subprocess.run(
+        command,
+        cwd=cwd,
+        env=_environment(tools),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    if reply.returncode == 0:
+        return
+    output = without_credentials(reply.stdout.decode(errors="replace"))
+    message = f"the venv could not be made on {os.uname().nodename}{quoted(output)}"
+    if "No space left" in output or "quota exceeded" in output:
+        raise HostError(message, NO_SPACE)
+    if "ensurepip" in output:
+        raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
+    if any(sign in output for sign in NO_NETWORK_SIGNS):
+        raise Lacking(message, _NO_NETWORK, "wheels")
+    raise HostError(message, _BAD_PIN)
+
+
+def _environment(tools: Tools) -> dict[str, str]:
+    # With PYTHONPATH set, pip would take a module's packages for installed.
+    variables = {k: v for k, v in tools.indexes.environment().items() if k != "PYTHONPATH"}
+    # Venvs share files with uv's cache by hard links, which cannot cross file systems.
+    variables.setdefault("UV_CACHE_DIR", str(tools.root / UV_CACHE))
+    return variables | ({} if tools.uses_cache else {"UV_NO_CACHE": "1"})

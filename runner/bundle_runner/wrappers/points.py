@@ -1,0 +1,182 @@
+"""Inside the venv: a point of a sweep, which calls its target on a config or starts a search."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import importlib
+import json
+import numbers
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Optional
+
+from bundle_runner.calls.invoking import invoke
+from bundle_runner.context import context
+from bundle_runner.formats import records
+
+# In the point's folder.
+POINT = "point.json"
+CONFIG = "config.json"
+RESULT = "result.json"  # Its being there is what says that the point is done.
+FORMAT = 1
+_LONGEST_LIST = 10_000  # Of metrics. The job's own result has a longer one whole.
+
+
+@dataclass(frozen=True)
+class Search:
+    metric: str
+    space: dict[str, str]  # For each key, the name of one of Tune's domains and its arguments.
+    mode: Literal["min", "max"] = "min"
+    samples: int = 10
+    cpus: float = 1  # For each trial.
+    gpus: float = 0
+    concurrent: Optional[int] = None
+    scheduler: Optional[Literal["asha", "median"]] = None
+    seed: Optional[int] = None
+
+
+class Config(dict):  # type: ignore[type-arg]
+    """What a function gets where OmegaConf is not in use: `config.a.b` is `config["a"]["b"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"the config has no key {name!r}") from None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self[name] = value
+
+
+@dataclass(frozen=True)
+class Point:
+    target: str
+    name: str
+    tags: tuple[str, ...]
+    values: dict[str, Any]
+    hydra: Optional[dict[str, Any]] = None
+    inject: dict[str, str] = field(default_factory=dict)  # Keys for the folder, name and tags.
+    search: Optional[Search] = None
+    by_keyword: bool = False  # The function takes the config's keys, and not the config.
+
+    def __call__(self) -> object:
+        folder = context().checkpoint_dir.parent
+        if self.search:
+            from bundle_runner.wrappers.tuning import best_trial
+
+            self.prepared(folder, {})
+            value: object = best_trial(self, self.search, folder)
+        else:
+            value = self.call(folder, {})
+        document = {"format": FORMAT, "metrics": metrics_of(value)}
+        records.publish(folder / RESULT, json.dumps(document, indent=2).encode())
+        return value
+
+    def call(self, folder: Path, changes: Mapping[str, object]) -> object:
+        function, config = self.prepared(folder, changes)
+        return invoke(function, dict(config.items()) if self.by_keyword else {0: config})
+
+    def prepared(self, folder: Path, changes: Mapping[str, object]) -> tuple[Any, Any]:
+        module, _, qualname = self.target.rpartition(":")
+        # First, since importing it is what registers the user's resolvers.
+        function = functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+        values = copy.deepcopy(self.values)
+        interpolates = (
+            needs_omegaconf(values) or self.hydra is not None or "omegaconf" in sys.modules
+        )
+        facts = {"folder": str(folder), "name": folder.name, "tags": list(self.tags)}
+        given = {key: facts[what] for what, key in self.inject.items()}
+        for key, value in {**given, **changes}.items():
+            *path, last = key.split(".")
+            holder = functools.reduce(lambda inner, step: inner[key_in(inner, step)], path, values)
+            holder[key_in(holder, last)] = (
+                _as_text(value) if interpolates and key in given else value
+            )
+        config, plain = (
+            self._omegaconf(values, folder) if interpolates else (_attributed(values), values)
+        )
+        records.publish(folder / CONFIG, json.dumps(plain, indent=2, default=str).encode())
+        return function, config
+
+    def _omegaconf(self, values: dict[str, Any], folder: Path) -> tuple[Any, Any]:
+        from omegaconf import OmegaConf
+
+        config = OmegaConf.create(values)
+        if self.hydra is not None:
+            from hydra.conf import HydraConf
+            from hydra.core.hydra_config import HydraConfig
+            from hydra.core.utils import configure_log, setup_globals
+
+            setup_globals()
+            here = {
+                "runtime": {"output_dir": str(folder), "cwd": str(Path.cwd())},
+                "run": {"dir": str(folder)},
+            }
+            job = {"job": {"name": self.name, "num": context().task_index, "id": context().job_id}}
+            known = {key: value for key, value in self.hydra.items() if key in vars(HydraConf())}
+            own = OmegaConf.merge(OmegaConf.structured(HydraConf), known, here, job)
+            HydraConfig.instance().set_config(OmegaConf.create({**values, "hydra": own}))
+            settings: Any = HydraConfig.get()
+            os.environ.update({name: str(text) for name, text in settings.job.env_set.items()})
+            configure_log(settings.job_logging, settings.verbose)
+        OmegaConf.set_struct(config, True)
+        # Unresolved, since `${oc.env:TOKEN}` would write a secret down.
+        return config, values
+
+
+def needs_omegaconf(values: dict[str, Any]) -> bool:
+    return any(isinstance(value, str) and "${" in value for _, value in leaves(values))
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Mapping, list)) and value:
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def metrics_of(value: object) -> dict[str, Any]:
+    """Flat, and as JSON can hold them."""
+    table = value if isinstance(value, Mapping) else {} if value is None else {"result": value}
+    return {key: _plain(inner) for key, inner in _flat(table, "")}
+
+
+def _flat(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _plain(value: Any) -> object:
+    if getattr(value, "ndim", None) == 0:  # A scalar of NumPy's or torch's.
+        value = value.item()
+    if isinstance(value, (list, tuple)) and len(value) <= _LONGEST_LIST:
+        return list(map(_plain, value))
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    return float(value) if isinstance(value, numbers.Real) else f"{value!r:.200}"
+
+
+def key_in(holder: Any, step: str) -> Any:
+    """A step of a dotted key, as a number where the list or the table has numbers."""
+    is_number = step.isdecimal() and (isinstance(holder, list) or int(step) in holder)
+    return int(step) if is_number else step
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return str(value).replace("${", "\\${")
+
+
+def _attributed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Config({key: _attributed(inner) for key, inner in value.items()})
+    return list(map(_attributed, value)) if isinstance(value, list) else value

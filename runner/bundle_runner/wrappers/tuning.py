@@ -1,0 +1,70 @@
+"""Inside the venv: a Ray Tune search over a point's config, on the job's Ray."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from bundle_runner.calls import ray_driver
+from bundle_runner.errors import BundleError
+from bundle_runner.wrappers.points import Point, Search, metrics_of
+
+
+def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
+    ray = ray_driver.connected()
+    from ray import tune
+    from ray.tune.search.basic_variant import BasicVariantGenerator
+
+    needs, there = {"CPU": search.cpus, "GPU": search.gpus}, ray.cluster_resources()
+    for name in (name for name, count in needs.items() if count > there.get(name, 0)):
+        message = f"a trial needs {needs[name]} of {name}, and the job has {there.get(name, 0)}"
+        raise BundleError(message, "give the run more resources")
+
+    def trial(sample: dict[str, Any]) -> Any:
+        own = Path(tune.get_context().get_storage().trial_fs_path)
+        own.mkdir(parents=True, exist_ok=True)
+        metrics = metrics_of(point.call(own, sample))
+        if metrics.keys() == {"result"}:
+            return {search.metric: metrics["result"]}
+        if metrics and search.metric not in metrics:
+            message = f"{point.target} returned no {search.metric}"
+            raise BundleError(message, f"set metric to one of: {', '.join(metrics)}")
+        return metrics
+
+    schedulers = {
+        "asha": tune.schedulers.ASHAScheduler,
+        "median": tune.schedulers.MedianStoppingRule,
+    }
+    domains: dict[str, Any] = search.space
+    grid = tune.Tuner(
+        tune.with_resources(trial, needs),
+        param_space={
+            key: getattr(tune, kind)(*([values] if kind in ("choice", "grid_search") else values))
+            for key, (kind, values) in domains.items()
+        },
+        tune_config=tune.TuneConfig(
+            metric=search.metric,
+            mode=search.mode,
+            num_samples=search.samples,
+            scheduler=schedulers[search.scheduler]() if search.scheduler else None,
+            search_alg=BasicVariantGenerator(
+                max_concurrent=search.concurrent or 0, random_state=search.seed
+            ),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        ),
+        run_config=tune.RunConfig(name="trials", storage_path=str(folder)),
+    ).fit()
+    if grid.num_errors == len(grid):
+        raise grid.errors[0]
+    best = grid.get_best_result()
+    own = {k: v for k, v in best.metrics.items() if k not in tune.result.AUTO_RESULT_KEYS}
+    own = {
+        k: v for k, v in own.items() if k not in ("config", "experiment_tag", "checkpoint_dir_name")
+    }
+    return {
+        **own,
+        "best": best.config,
+        "trial": Path(best.path).name,
+        "trials": len(grid),
+        "failed": grid.num_errors,
+    }
