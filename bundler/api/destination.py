@@ -96,12 +96,8 @@ class Destination:
         return bundle
 
     def with_resources(self, resources: Resources) -> Destination:
-        project, cluster = self.request.project, self.request.cluster
-        # What the host supplies need not travel.
-        mounted = tuple(f"/{name}" for name in cluster.complete(resources).mounts)
-        implied = Content(
-            exclude=mounted, platform=project.content.platform or cluster.platform_for(resources)
-        )
+        own = Content(platform=self.request.project.content.platform)
+        implied = own.over(self.request.cluster.implied_content(resources))
         return replace(self.asking(resources=resources), content=self.content.over(implied))
 
     def doing(self, **work: Any) -> Destination:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from bundle_runner.formats import records
-from bundler.backends.kubernetes.files_pod import PodFinder, Run, refuse_ssh_settings, with_context
+from bundler.backends.kubernetes.files_pod import PodFinder, Run, with_context
 from bundler.backends.seams import Backend, Credentials, Rental
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
@@ -36,7 +36,7 @@ class RunaiBackend(Backend):
         return Runai(self.settings)
 
     def check(self) -> None:
-        refuse_ssh_settings(self.address)
+        self.refuse_ssh_settings("user")
         _ = self.scheduler
 
     def connect(self, credentials: Credentials) -> Host:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,6 +18,7 @@ from bundler.transport.connect import link_to
 from bundler.transport.seams import Command, Host
 
 T = TypeVar("T")
+FACTS = "what was rented"  # Its key in a job's address, beside the profile's own settings.
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Backend:
 
     def read_settings(self, kind: type[T]) -> T:
         """The profile's `backend` table."""
-        table, name = json.loads(self.address.backend), self.address.name
-        return read_table(kind, table, "the configuration", f"clusters.{name}.backend")
+        table = {key: value for key, value in self.address.settings.items() if key != FACTS}
+        return read_table(kind, table, "the configuration", f"clusters.{self.address.name}.backend")
 
     def check(self) -> None:
         """Raises if the profile cannot be used, before anything is contacted."""
@@ -63,6 +63,15 @@ class Backend:
                 f"clusters.{self.address.name}.backend is set, and its scheduler takes no settings",
                 "remove that table, or set `scheduler`",
             )
+
+    def refuse_ssh_settings(self, *more: str) -> None:
+        """For a back end with no host to log in to."""
+        address = self.address
+        given = {key: getattr(address, key) for key in ("port", "ssh_config", *more)}
+        given["host"] = address.names_host
+        for key in filter(given.get, given) if FACTS not in address.settings else ():
+            message = f"clusters.{address.name}.{key} is set, and {address.scheduler} has no login"
+            raise BundleError(message, "remove it; its own settings go in the `backend` table")
 
     def connect(self, credentials: Credentials) -> Host:
         """Nothing is to be contacted until the first request."""
@@ -87,5 +96,13 @@ class Backend:
         reply = host.run(Command(("false",), receipt=receipt))
         with suppress(HostError):
             return self.scheduler.submitted(reply)
+        return self.find_marked(host, marker)
+
+    def find_marked(self, host: Host, marker: str) -> str | None:
         question = self.scheduler.ask_marked(marker)
         return question.parse(host.run(question.command)) if question else None
+
+
+def tell(text: str) -> None:
+    """Neither connecting nor releasing is given a way to report progress."""
+    print(text, file=sys.stderr, flush=True)

@@ -57,7 +57,7 @@ def launch(
     request = Request(project, cluster, resources, work or Work(), after=tuple(after))
     recipe = _recipe(what, project, flags, work)
     if recipe:
-        bundle, request = _build(recipe, request, cluster.platform_for(resources), work)
+        bundle, request = _build(recipe, request, work)
     else:
         bundle, request = _open(str(what), request, flags)
     if flags["dry_run"]:
@@ -71,7 +71,7 @@ def launch(
         except WrongPlatform as error:
             if not recipe or recipe.content.platform or project.content.platform:
                 raise
-            return submit(*_build(recipe, request, error.platform, work), printer.restarted())
+            return submit(*_build(recipe, request, work, error.platform), printer.restarted())
 
     try:
         return stay_with(send, printer, flags, then)
@@ -98,14 +98,13 @@ def _recipe(what: str | None, project: Project, flags: Flags, work: Work | None)
 
 
 def _build(
-    recipe: Recipe, request: Request, platform: str | None, work: Work | None
+    recipe: Recipe, request: Request, work: Work | None, platform: str | None = None
 ) -> tuple[Bundle, Request]:
     started = time.monotonic()
-    # What the host supplies need not travel.
-    mounted = tuple(f"/{name}" for name in request.cluster.complete(request.resources).mounts)
     with console.warnings_shown():
         named = files_named(work.command, request.project) if work else ()
-    extra = Content(include=named, exclude=mounted, platform=platform)
+    implied = request.cluster.implied_content(request.resources)
+    extra = Content(include=named, platform=platform).over(implied)
     bundle, environment = build_from(recipe, None, extra, is_called=work is None)
     announce(bundle, time.monotonic() - started)
     return bundle, replace(request, pythons=(environment.base_python,))

@@ -97,14 +97,18 @@ cluster_option = option(
     shell_complete=complete_cluster,
     help="A configured cluster, local, or [user@]host[:port].",
 )
+detach_flag = option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
+dry_run_flag = option(
+    "--dry-run", is_flag=True, help="Print the job script, and connect to nothing."
+)
 launch_options = _together(
     click.argument("what", metavar="[TARGET|FILE]", required=False),
     call_options,
     content_options,
     resource_options,
     after_options,
-    option("--detach", is_flag=True, help="Print the job's id, and do not wait."),
-    option("--dry-run", is_flag=True, help="Print the job script, and connect to nothing."),
+    detach_flag,
+    dry_run_flag,
     json_flag,
 )
 

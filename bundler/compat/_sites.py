@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster
+from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster, overlaid
 from bundler.config.project import Project
 
 
@@ -35,4 +34,4 @@ def service(scheduler: str, settings: Mapping[str, object]) -> Cluster:
     if base is None or base.scheduler != scheduler:
         base = profile(scheduler, scheduler=scheduler)
     given = {key: value for key, value in settings.items() if value not in (None, "")}
-    return replace(base, backend=json.dumps(json.loads(base.backend) | given, sort_keys=True))
+    return replace(base, backend=overlaid(base.backend, given))

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,11 +16,12 @@ from bundler.config import folders
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
 from bundler.config.presets import PRESETS
-from bundler.config.project import Project, check_keys, checked_format, read_table
+from bundler.config.project import Content, Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
 from bundler.config.units import parse_mem
 
 LOCAL = "local"
+_NO_HOST = "unset"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
 
 
@@ -36,6 +38,18 @@ class Address:
     scheduler: str | None = None
     key_file: str | None = None
     backend: str = "{}"  # The profile's table of that name, as JSON.
+
+    @property
+    def names_host(self) -> bool:
+        """A profile with no `host` has its own name there."""
+        return self.host not in (self.name, _NO_HOST)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(json.loads(self.backend))
+
+    def with_settings(self, settings: Mapping[str, object]) -> Address:
+        return replace(self, backend=overlaid(self.backend, settings))
 
 
 @dataclass(frozen=True)
@@ -110,6 +124,11 @@ class Cluster:
         platform = self.partition_platforms.get(self.complete(asked).partition or "", self.platform)
         return parse_platform(platform) if platform else None
 
+    def implied_content(self, asked: Resources) -> Content:
+        """A bundle is pinned for the compute nodes, and what the host supplies need not travel."""
+        mounted = tuple(f"/{name}" for name in self.complete(asked).mounts)
+        return Content(exclude=mounted, platform=self.platform_for(asked))
+
     def complete(self, asked: Resources) -> Resources:
         """`asked`, with this cluster's defaults and modules."""
         wanted = asked.over(self.resources)
@@ -136,7 +155,7 @@ def find_cluster(name: str | None, project: Project) -> Cluster:
             hint = suggest(name, known, f"give {', '.join(known)} or [user@]host[:port]")
             raise BundleError(f"{name!r} is neither a cluster nor a host", hint)
         return Cluster(name, name)
-    cluster = Cluster(name, name if _DESTINATION.fullmatch(name) else "unset")
+    cluster = Cluster(name, name if _DESTINATION.fullmatch(name) else _NO_HOST)
     for origin, tables in _layers(project):
         if name in tables:
             cluster = _overlay(cluster, tables[name], origin)
@@ -158,10 +177,13 @@ def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
     given = {key: value for key, value in table.items() if key not in ("resources", "name")}
     if not isinstance(given.setdefault("backend", {}), dict):
         raise BundleError(f"{origin}: {where}.backend must be a table", f"write [{where}.backend]")
-    settings = json.loads(cluster.backend) | given["backend"]
-    given["backend"] = json.dumps(settings, sort_keys=True, default=str)
+    given["backend"] = overlaid(cluster.backend, given["backend"])
     merged = read_table(Cluster, {**vars(cluster), "resources": {}, **given}, origin, where)
     return replace(merged, resources=resources.over(cluster.resources))
+
+
+def overlaid(backend: str, settings: Mapping[str, object]) -> str:
+    return json.dumps({**json.loads(backend), **settings}, sort_keys=True, default=str)
 
 
 def variable_prefix(cluster_name: str) -> str:

@@ -6,9 +6,8 @@ import os
 import sys
 
 from bundle_runner.errors import BundleError, warn
+from bundler.backends.rented import AGREEMENT_VARIABLE
 from bundler.jobs.ledger import Record
-
-AGREEMENT_VARIABLE = "BUNDLE_YES"
 
 
 class Progress:

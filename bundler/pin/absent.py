@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.declared import Declaration, Declared
-from bundler.pin.resolvers import Unreachable
+from bundler.pin.resolvers import NoIndex
 from bundler.pin.wheels import fetch_wheel
 from bundler.scan.findings import Findings, Site
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
@@ -70,7 +70,7 @@ def _by_files(
         line = f"{key}=={declared.locked[key]}" if is_open else str(requirement).partition(";")[0]
         try:
             wheel = fetch_wheel(line, workspace.target, Indexes.of_this_machine(), may_build=False)
-        except Unreachable:
+        except NoIndex:
             return None
         except BundleError:
             continue

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,18 +14,18 @@ from packaging.requirements import Requirement
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
-from bundle_runner.venvs.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine
 from bundler.pin.declared import exact_version
 
 
-class Unreachable(BundleError):
+class NoIndex(BundleError):
     """No index answered."""
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     requirements: tuple[str, ...]
     preferences: tuple[str, ...]  # Versions to keep wherever the target allows.
     target: Machine
@@ -35,7 +34,7 @@ class Question:
     with_uv: bool
 
 
-def resolve(question: Question) -> list[Pin]:
+def resolve(question: Query) -> list[Pin]:
     """Answers are kept by their question, so that the same inputs give the same bundle."""
     cached = cache_folder("locks") / records.identify(question)
     if not cached.exists():
@@ -44,24 +43,16 @@ def resolve(question: Question) -> list[Pin]:
 
 
 def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, hint: str) -> None:
-    reply = subprocess.run(
-        command,
-        cwd=cwd,
-        env=indexes.environment(),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    if reply.returncode:
-        output = without_credentials(reply.stdout.decode(errors="replace"))
-        if any(sign in output for sign in NO_NETWORK_SIGNS):
-            raise Unreachable(f"{failure}: no package index answers", "connect, and build again")
+    if complaint := indexes.run(command, cwd):
+        if complaint.is_of_no_network:
+            raise NoIndex(f"{failure}: no package index answers", "connect, and build again")
+        output = complaint.text
         # pip-tools ends some failures in a traceback, of which only the last line says anything.
         said = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output
         raise BundleError(failure + quoted(said, 10), hint)
 
 
-def _ask(question: Question) -> str:
+def _ask(question: Query) -> str:
     target = question.target
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.txt").write_text("\n".join(question.requirements), "utf-8")
@@ -80,7 +71,7 @@ def _ask(question: Question) -> str:
         return Path(folder, "out.txt").read_text("utf-8")
 
 
-def _tool(question: Question) -> list[str]:
+def _tool(question: Query) -> list[str]:
     flags = question.indexes.flags()
     if not question.with_uv:
         silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]

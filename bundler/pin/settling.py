@@ -14,7 +14,7 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import this_machine
 from bundler.pin.closure import Closure
 from bundler.pin.declared import exact_version
-from bundler.pin.resolvers import Question, Unreachable, resolve
+from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import label
 
 
@@ -50,7 +50,7 @@ def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
         return list(wishes.known.values()), True
     try:
         return list(_explained(resolve(_question(wishes)), wishes)), True
-    except Unreachable:
+    except NoIndex:
         if content.hashes or content.wheels:
             raise
     target = closure.workspace.target
@@ -63,7 +63,7 @@ def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
     return [*wishes.known.values(), *unresolved], False
 
 
-def _question(wishes: Wishes) -> Question:
+def _question(wishes: Wishes) -> Query:
     closure, known = wishes.closure, wishes.known
     content, target = closure.workspace.content, closure.workspace.target
     # What the code imports keeps its version. The rest does too, where the target allows.
@@ -78,7 +78,7 @@ def _question(wishes: Wishes) -> Question:
         if "git+" in text:
             raise BundleError(f"{text} comes from a repository, which has no hash", "add --wheels")
     versions = wishes.locked | {key: pin.version for key, pin in known.items() if not pin.url}
-    return Question(
+    return Query(
         requirements=tuple(sorted(requirements)),
         preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
         target=target,

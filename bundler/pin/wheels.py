@@ -15,7 +15,7 @@ from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
-from bundler.pin.resolvers import Unreachable, run_tool
+from bundler.pin.resolvers import NoIndex, run_tool
 
 _AT_ONCE = 4
 _NEWEST_GLIBC = 28  # That of RHEL 8, the oldest system that most clusters still run.
@@ -48,7 +48,7 @@ def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_buil
         download = [*pip, "download", "--only-binary=:all:", *wanted, *common]
         run_tool(download, indexes, scratch, failure, hint)
     except BundleError as error:
-        if isinstance(error, Unreachable):
+        if isinstance(error, NoIndex):
             raise
     if may_build and not any(scratch.glob("*.whl")):  # It may have only sources.
         run_tool([*pip, "wheel", *common], indexes, scratch, failure, hint)

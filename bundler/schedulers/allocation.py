@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bundler.schedulers.host import ELEMENT, RESTARTS, HostScheduler
+from bundler.schedulers.host import HostScheduler
+from bundler.schedulers.script import ELEMENT, RESTARTS
 from bundler.schedulers.seams import Plan, Task, Ticket
 from bundler.schedulers.slurm import Slurm
 from bundler.transport.seams import Command

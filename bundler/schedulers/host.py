@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
-from bundler.schedulers.script import job_script, shell_for
+from bundler.schedulers.script import ELEMENT, RESTARTS, job_script, shell_for
 from bundler.schedulers.seams import (
     Capabilities,
     NodeGroup,
@@ -21,9 +21,6 @@ from bundler.schedulers.seams import (
     Ticket,
 )
 from bundler.transport.seams import Command, Reply
-
-ELEMENT = "BUNDLE_ELEMENT"
-RESTARTS = "BUNDLE_RESTARTS"
 
 # A process id is used again sooner or later, so the process must also name our job. Its folder
 # is looked at too, because its command line reads as empty while it starts another program.

@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from bundle_runner.formats import rundir
 from bundler.schedulers.seams import Task
 
+# For a script that must tell the runner what its scheduler does not.
+RANK, ELEMENT, RESTARTS = "BUNDLE_RANK", "BUNDLE_ELEMENT", "BUNDLE_RESTARTS"
+
 
 def job_script(
     task: Task,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bundle_runner.formats import rundir
-from bundler.schedulers.host import ELEMENT, RESTARTS, HostScheduler
+from bundler.schedulers.host import HostScheduler
 from bundler.schedulers.rented import in_turns
-from bundler.schedulers.script import shell_for
+from bundler.schedulers.script import ELEMENT, RESTARTS, shell_for
 from bundler.schedulers.seams import Plan, Question, Report, Reports, Task, Ticket
 from bundler.transport.seams import Reply
 

@@ -20,7 +20,7 @@ from bundler.config.resources import Resources, read_resources
 from bundler.sweeps.composing import Composer, require_hydra, unresolvable
 from bundler.sweeps.documents import Document
 from bundler.sweeps.search import read_search
-from bundler.sweeps.study import Run, Setting, Study, normalized
+from bundler.sweeps.study import Run, Setting, Study, normalized, subject
 
 _MOST_POINTS = 100_000
 _LONGEST_NAME = 150  # In bytes, of the 255 that a file system allows.
@@ -110,7 +110,7 @@ def _refuse_ambiguous(
 
 def _refuse_overlap(samples: list[Setting], others: list[Setting], document: Document) -> None:
     for sample, other in itertools.product(samples, others):
-        a, b = (f"{each.key.removeprefix('groups.').lstrip('+')}." for each in (sample, other))
+        a, b = (f"{subject(each.key)}." for each in (sample, other))
         if b.startswith(a):
             message = f"the search would replace {other.key}, from {document.where(other.place)}"
             raise document.error(sample.place, message, "keep one of the two")

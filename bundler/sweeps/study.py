@@ -222,7 +222,7 @@ class _Reader:
         settings = [each for layer in layers for each in self._settings(layer)]
         for kind, setting in (*settings, *map(_sorted_out, last_word)):
             # A later word on a key ends an earlier axis over it, and the other way round.
-            key = _subject(setting.key if kind == "sweep" else f"{kind}.{setting.key}")
+            key = subject(setting.key if kind == "sweep" else f"{kind}.{setting.key}")
             beneath = f"{key}." if kind == "overrides" and isinstance(setting.value, dict) else ()
             for other, part in parts.items():
                 for old in [
@@ -317,6 +317,6 @@ def _canonical(key: str) -> str:
     return "resources." * is_resource + key.removeprefix("overrides.")
 
 
-def _subject(key: str) -> str:
+def subject(key: str) -> str:
     """What a key sets, however it is spelled."""
     return _canonical(key).removeprefix("groups.").lstrip("+")

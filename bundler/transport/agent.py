@@ -32,10 +32,12 @@ from bundler.transport.seams import (
 )
 
 Message = dict[str, Any]
+Request = tuple[Message, Iterable[bytes]]
 
 # Bytes of requests sent ahead of their replies. They fit in a pipe, so sending them never waits
 # on an agent that is itself waiting to be read.
 _WINDOW = 48 << 10
+_MOST_HELD = 64
 _LOADER = "import sys; exec(sys.stdin.buffer.read({size}))"
 
 # `module` and `sbatch` may be known only to a login shell. The script comes on standard input,
@@ -47,6 +49,10 @@ _FIND_PYTHON = (
 )
 
 
+class _ThreadState(threading.local):
+    held: list[Request] | None = None  # A list inside `together`.
+
+
 class Agent:
     def __init__(self, name: str, link: Link, python: str | None, is_local: bool) -> None:
         self._name, self._link, self._python = name, link, python
@@ -55,6 +61,7 @@ class Agent:
         self._lock = threading.RLock()
         self._stream: _Stream | None = None
         self._hello: Message = {}
+        self._thread = _ThreadState()
         weakref.finalize(self, link.close)
 
     @property
@@ -70,7 +77,11 @@ class Agent:
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         lines = []
         with self._talking() as stream:
-            stream.send({"do": "run", **vars(command)})
+            requests = self._after_held([({"do": "run", **vars(command)}, ())])
+            for request in requests:
+                stream.send(*request)
+            for _ in requests[1:]:
+                stream.receive()  # If it has failed, the command's reply says so.
             while (message := stream.receive()).get("more"):
                 lines.append(message["data"].decode(errors="replace"))
                 if on_line:
@@ -90,23 +101,28 @@ class Agent:
         return list(self._ask(do="sizes", paths=paths)["sizes"])
 
     def put(self, uploads: Iterable[Upload]) -> None:
-        def request(upload: Upload) -> Message:
-            return {"do": "put", **{k: v for k, v in upload._asdict().items() if k != "chunks"}}
+        def request(upload: Upload) -> Request:
+            fields = {key: value for key, value in upload._asdict().items() if key != "chunks"}
+            return {"do": "put", **fields}, upload.chunks
 
-        self._exchange((request(upload), upload.chunks) for upload in uploads)
+        if isinstance(uploads, Sequence):
+            self._tell(list(map(request, uploads)))
+        else:
+            self._release_held()
+            self._exchange(map(request, uploads))
 
-    def append(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
-        self._exchange(
-            ({"do": "append", "path": path, "offset": offset, "size": len(data)}, [data])
-            for path, offset, data in pieces
-        )
+    def append(self, path: str, offset: int, data: bytes) -> None:
+        self._tell([({"do": "append", "path": path, "offset": offset, "size": len(data)}, [data])])
+
+    def linger(self, span: Span, lines: int, seconds: float) -> None:
+        self._tell([({"do": "linger", **span._asdict(), "lines": lines, "seconds": seconds}, ())])
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]:
-        replies = self._exchange(({"do": "read", **span._asdict()}, ()) for span in spans)
+        replies = self._ask_all([({"do": "read", **span._asdict()}, ()) for span in spans])
         return [reply["data"] if reply["found"] else None for reply in replies]
 
     def link(self, folder: str, files: Mapping[str, str]) -> None:
-        self._ask(do="link", folder=folder, files=files)
+        self._tell([({"do": "link", "folder": folder, "files": files}, ())])
 
     def files_in(self, folder: str) -> list[FileInfo]:
         return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
@@ -119,12 +135,44 @@ class Agent:
         return list(self._ask(do="touch", paths=paths)["sizes"])
 
     def remove(self, paths: Sequence[str]) -> None:
-        self._exchange(({"do": "remove", "path": path}, ()) for path in paths)
+        self._ask_all([({"do": "remove", "path": path}, ()) for path in paths])
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._thread.held = []
+        try:
+            yield
+            self._release_held()
+        finally:
+            self._thread.held = None
+
+    def _tell(self, requests: list[Request]) -> None:
+        held = self._thread.held
+        # `run` sends what is held before it reads a reply, so their replies must fit in a pipe.
+        if held is not None and len(held) + len(requests) <= _MOST_HELD:
+            held += requests
+        else:
+            self._ask_all(requests)
+
+    def _release_held(self) -> None:
+        if self._thread.held:
+            self._ask_all([])
+
+    def _after_held(self, requests: list[Request]) -> list[Request]:
+        held = self._thread.held
+        if not held:
+            return requests
+        self._thread.held, (first, *rest) = [], [*held, *requests]
+        return [first, *((request | {"follows": True}, chunks) for request, chunks in rest)]
 
     def _ask(self, **request: object) -> Message:
-        return self._exchange([(request, ())])[0]
+        return self._ask_all([(request, ())])[0]
 
-    def _exchange(self, requests: Iterable[tuple[Message, Iterable[bytes]]]) -> list[Message]:
+    def _ask_all(self, requests: list[Request]) -> list[Message]:
+        replies = self._exchange(self._after_held(requests))
+        return replies[len(replies) - len(requests) :]
+
+    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
         replies: list[Message] = []
         with self._talking() as stream:
             sent = 0
@@ -182,6 +230,19 @@ class Agent:
             ) from None
         self._hello = stream.receive()
         return stream
+
+
+def moved(requests: Iterable[Request], place: Callable[[str], str]) -> Iterator[Request]:
+    """For an agent that finds the files under other paths than those they are known by."""
+    for request, chunks in requests:
+        paths: Message = {
+            k: place(request[k]) for k in ("path", "folder", "resume") if request.get(k)
+        }
+        if "paths" in request:
+            paths["paths"] = list(map(place, request["paths"]))
+        if "files" in request:
+            paths["files"] = {name: place(path) for name, path in request["files"].items()}
+        yield request | paths, chunks
 
 
 class _Stream:

@@ -109,6 +109,7 @@ class PodHost(Agent):
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         if isinstance(command, Errand):
+            self._release_held()
             return self.exec_link.run(command)
         return super().run(command, on_line)
 

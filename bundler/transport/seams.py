@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -83,10 +84,13 @@ class Store(Protocol):
     def sizes(self, paths: Sequence[str]) -> list[int | None]: ...
 
     def put(self, uploads: Iterable[Upload]) -> None:
-        """Makes private folders as needed. A file appears whole or not at all."""
+        """Makes private folders as needed. A file appears whole and checked, or not at all."""
 
-    def append(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
-        """Writes each into a file at an offset, which is that file's end as far as we know."""
+    def append(self, path: str, offset: int, data: bytes) -> None:
+        """`offset` is the file's end as far as we know."""
+
+    def linger(self, span: Span, lines: int, seconds: float) -> None:
+        """Waits there until the span has that many lines, or the time is over. It is optional."""
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]: ...
 
@@ -100,6 +104,13 @@ class Store(Protocol):
         """As `sizes`, and gives those that exist the current time."""
 
     def remove(self, paths: Sequence[str]) -> None: ...
+
+    def together(self) -> AbstractContextManager[None]:
+        """Inside, `append`, `link`, `linger` and `put` of a list may wait, to share a round trip.
+
+        They go with this thread's next request, which is dropped if one of them fails. So after a
+        lost connection, the whole block must be repeated.
+        """
 
 
 class Host(Transport, Store, Protocol):

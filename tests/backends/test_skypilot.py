@@ -158,14 +158,14 @@ def test_a_no_rents_nothing(recording_sky, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "asked", "message"),
     [
-        ({"provider": "moon"}, {}, "clusters.cloud.backend: provider must be"),
+        ({"provider": "moon"}, {}, "clusters.cloud.backend.provider must be"),
         ({"regoin": "x"}, {}, "did you mean 'region'"),
         ({"gpu": "L4:2"}, {}, "count them with --gpus"),
         ({"idle": "soon"}, {}, "clusters.cloud.backend: idle 'soon'"),
         ({"hold": "1h"}, {}, "these can"),
         ({"provider": "lambda", "spot": True}, {}, "no spot"),
         ({"key_file": __file__}, {}, "not a readable key"),
-        ({"host": "login"}, {}, "remove `host`"),
+        ({"host": "login"}, {}, "clusters.cloud.host is set"),
         ({"sky": "/no/sky"}, {}, "uv tool install"),
         ({}, {"gpus": 1}, "which GPUs"),
         ({"instance_type": "m6i.large"}, {"gpus": 1}, "fewer GPUs"),

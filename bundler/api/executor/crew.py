@@ -14,6 +14,7 @@ from bundler.api.executor.worker import Worker
 from bundler.jobs.progress import Progress
 from bundler.jobs.submitting.planning import WrongPlatform, starts_ray
 from bundler.jobs.submitting.submit import renew
+from bundler.transport.connect import persistently
 
 MOST_BARREN_WORKERS = 3
 
@@ -55,17 +56,18 @@ class Crew:
                 worker.close()
         elif idle and not has_room and not all(map(self.of, short)):
             idle[0].close()  # Its place goes to calls that need other resources.
-        for worker in self.workers:
-            worker.flush()
         usual = self._lines.usual
         is_below_least = (
             sum(not worker.is_closed for worker in self.of(usual)) < self._policy.min_workers
         )
         if is_below_least and not is_ending and usual.barren < MOST_BARREN_WORKERS:
             short += [usual] * (not self._is_spread(usual) or not self.of(usual))
-        return (
-            has_room and bool(short) and self._hire(min(short, key=lambda line: len(self.of(line))))
-        )
+        if not (has_room and short):
+            return False
+        for worker in self.workers:  # Hiring takes a while.
+            persistently(worker.send)
+            worker.note_sent()
+        return self._hire(min(short, key=lambda line: len(self.of(line))))
 
     def _is_short(self, line: Line) -> bool:
         crew = [worker for worker in self.of(line) if not worker.is_closed]

@@ -21,10 +21,12 @@ from bundler.archive.arguments import Arguments
 from bundler.config.resources import Resources
 from bundler.jobs.following import results
 from bundler.jobs.following.endings import job_error
+from bundler.jobs.following.poller import Poller
 from bundler.jobs.request import host_of
 from bundler.transport.connect import persistently
 
 _LONGEST_PAUSE = 1.0
+_RESTING_PAUSE = 0.25
 _OUTPUT_SECONDS = 0.5
 _BEAT_SECONDS = 30.0
 
@@ -124,14 +126,19 @@ class Dispatcher:
             is_ending = self._is_closed or not threading.main_thread().is_alive()
             self._take_in()
             has_hired = self.crew.hand_out(is_ending)
-            if self._look() or is_woken or has_hired:
-                active_at = time.monotonic()
-                continue
+            is_active = self._look() or is_woken or has_hired
+            active_at = time.monotonic() if is_active else active_at
+            pause = min(0.001 + (time.monotonic() - active_at) / 20, _LONGEST_PAUSE)
             with self._lock:
-                if is_ending and not self.crew.workers and self._lines.is_empty():
+                is_done = self._lines.is_empty() and not any(w.errands for w in self.crew.workers)
+                if is_ending and is_done and not self.crew.workers:
                     self._is_closed = True
                     return
-            self._news.wait(min(0.001 + (time.monotonic() - active_at) / 20, _LONGEST_PAUSE))
+            if is_done and not (is_ending or has_hired):
+                # A look that is under way would hold up the next call.
+                self._news.wait(max(pause, _RESTING_PAUSE))
+            elif not is_active:
+                self._news.wait(pause)
 
     def _take_in(self) -> None:
         def why(errand: Errand) -> CancelledError | None:
@@ -152,8 +159,9 @@ class Dispatcher:
         workers = list(self.crew.workers)
         before = sum(worker.tracker.news for worker in workers)
         for poller in {worker.job._poller for worker in workers}:
-            trackers = [worker.tracker for worker in workers if worker.job._poller is poller]
-            persistently(functools.partial(poller.look, trackers))
+            persistently(functools.partial(_exchange, poller, workers))
+        for worker in workers:
+            worker.note_sent()
         has_news = before != sum(worker.tracker.news for worker in workers)
         if is_output_due := time.monotonic() > self._next_output:
             self._next_output = time.monotonic() + _OUTPUT_SECONDS
@@ -208,3 +216,15 @@ class Dispatcher:
     def _may_retry(self, errand: Errand) -> bool:
         errand.deaths += 1
         return errand.deaths <= self._policy.retries
+
+
+def _exchange(poller: Poller, workers: list[Worker]) -> None:
+    """New calls go out, and answers come back, in one round trip."""
+    own = [worker for worker in workers if worker.job._poller is poller]
+    busy = [worker for worker in workers if worker.errands]
+    with poller.host.together():
+        for worker in own:
+            worker.send()
+            if busy == [worker]:
+                worker.await_answer()
+        poller.look([worker.tracker for worker in own])

@@ -26,6 +26,7 @@ OUTPUT = logging.getLogger("bundler.worker")
 # If one of them turns out slow, the worker hands the rest back.
 _AHEAD_SECONDS = 0.25
 _MOST_AHEAD = 2000
+_LINGER_SECONDS = 0.06
 
 
 class Worker:
@@ -101,10 +102,21 @@ class Worker:
             self.is_closed = self._is_dismissed = True
             self.job._cancel_soon()
 
-    def flush(self) -> None:
+    def send(self) -> None:
+        """It may be repeated, until `note_sent`."""
         if data := b"".join(self._outgoing):
-            persistently(lambda: self.job._host.append([(self._inbox, self._sent, data)]))
-            self._sent, self._outgoing = self._sent + len(data), []
+            self.job._host.append(self._inbox, self._sent, data)
+
+    def await_answer(self) -> None:
+        """For a lone short call, the host waits, so that the next look brings its answer back."""
+        marks, _, seconds = self._pace
+        is_alike = [marks] == [errand.need.marks for errand in self.errands.values()]
+        if self._outgoing and is_alike and seconds < _LINGER_SECONDS / 2:
+            # One line says that it has begun, and one how it has ended.
+            self.job._host.linger(self.tracker.journal_span(0), 2, _LINGER_SECONDS)
+
+    def note_sent(self) -> None:
+        self._sent, self._outgoing = self._sent + sum(map(len, self._outgoing)), []
         aborted = {call for call, errand in self.errands.items() if errand.future._is_aborted}
         for call in aborted - self._marked:
             self.job._part(call)._cancel_soon()

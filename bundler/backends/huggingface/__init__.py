@@ -26,7 +26,7 @@ class HuggingFaceBackend(RentingBackend):
         return HuggingFace(self.read_facts(Flavor), parse_time(self.settings.timeout))
 
     def check(self) -> None:
-        self.refuse_a_login()
+        self.refuse_ssh_settings()
         _ = self.settings
 
     def connect(self, credentials: Credentials) -> Jobs:
@@ -50,5 +50,4 @@ class HuggingFaceBackend(RentingBackend):
             host.rescue_log(job_id, folder)
 
     def recover(self, host: Host, receipt: str, marker: str) -> str | None:
-        question = self.scheduler.ask_marked(marker)
-        return question.parse(host.run(question.command))
+        return self.find_marked(host, marker)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import hashlib
 import itertools
 import re
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -51,15 +53,26 @@ class Bucket:
         with tempfile.TemporaryDirectory() as folder:
             added = []
             for number, upload in enumerate(uploads):
+                digest = hashlib.sha256()
                 with open(copy := Path(folder, str(number)), "wb") as file:
-                    file.writelines(upload.chunks)
+                    for chunk in upload.chunks:
+                        file.write(chunk)
+                        digest.update(chunk)
+                if upload.sha256 not in (None, digest.hexdigest()):
+                    raise HostError(f"{_key(upload.path)} has another hash", "build it again")
                 added.append((copy, _key(upload.path)))
             self._change(add=added)
 
-    def append(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
+    def append(self, path: str, offset: int, data: bytes) -> None:
         raise HostError(
             "a file in a bucket cannot be added to", "use a map in place of an Executor"
         )
+
+    def linger(self, span: Span, lines: int, seconds: float) -> None:
+        """A bucket cannot wait."""
+
+    def together(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]:
         # A job's watcher asks the same many times a second, which would use up the Hub's limit.

@@ -12,9 +12,7 @@ from bundle_runner.errors import BundleError, HostError
 from bundler.backends.kubernetes.files_pod import (
     PodFinder,
     Run,
-    refuse_ssh_settings,
     with_context,
-    with_settings,
 )
 from bundler.backends.kubernetes.renting import RentedCluster, is_gone, settings_for
 from bundler.backends.seams import Backend, Credentials, Rental
@@ -34,7 +32,7 @@ class KubernetesBackend(Backend):
     @cached_property
     def settings(self) -> KubernetesSettings:
         given = self.read_settings(KubernetesSettings)
-        kept = with_settings(self.address, **settings_for(given, None))
+        kept = self.address.with_settings(settings_for(given, None))
         return Backend(kept).read_settings(KubernetesSettings)
 
     @property
@@ -42,7 +40,7 @@ class KubernetesBackend(Backend):
         return Kubernetes(self.settings)
 
     def check(self) -> None:
-        refuse_ssh_settings(self.address)
+        self.refuse_ssh_settings("user")
         given = self.read_settings(KubernetesSettings)
         clashes = {
             "kubeconfig": given.kubeconfig,
@@ -66,7 +64,7 @@ class KubernetesBackend(Backend):
         variables = rental.credentials.variables
         if not self.settings.create:
             return with_context(self.address, self.settings, variables)
-        address = with_settings(self.address, **settings_for(self.settings, rental.job_id))
+        address = self.address.with_settings(settings_for(self.settings, rental.job_id))
         settings = KubernetesBackend(address).settings
         RentedCluster(settings, rental.job_id, variables).bring_up(rental)
         return address

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundler.backends.seams import tell
 from bundler.config.clusters import Address
 from bundler.config.units import parse_time
 from bundler.schedulers.kubernetes import SILENCE, hint_for
@@ -99,11 +97,6 @@ class PodFinder(ABC):
         return HostError(message, (failure and failure.hint) or hint)
 
 
-def tell(text: str) -> None:
-    """Neither connecting nor releasing is given a way to report progress."""
-    print(text, file=sys.stderr, flush=True)
-
-
 def _progress(pods: list[Object], maker: str, events: list[Object]) -> Report:
     if pods:
         return pod_report(pods[-1], events)
@@ -121,11 +114,6 @@ def _is_usable(pod: Object, maker: str) -> bool:
     return is_live and "deletionTimestamp" not in pod["metadata"]
 
 
-def with_settings(address: Address, **settings: object) -> Address:
-    table = json.loads(address.backend) | settings
-    return replace(address, backend=json.dumps(table, sort_keys=True))
-
-
 def with_context(address: Address, settings: PodSettings, variables: Mapping[str, str]) -> Address:
     """A job must still be found after the user has switched to another context or namespace."""
     fields = '--output=jsonpath={.current-context}{"\\n"}{.contexts[0].context.namespace}'
@@ -134,7 +122,7 @@ def with_context(address: Address, settings: PodSettings, variables: Mapping[str
     if not reply.status:
         context, _, namespace = reply.output.partition("\n")
         namespace = settings.namespace or namespace or "default"
-        return with_settings(address, context=context, namespace=namespace)
+        return address.with_settings({"context": context, "namespace": namespace})
     # In a pod, kubectl needs no configuration.
     if "KUBERNETES_SERVICE_HOST" in variables and not (settings.context or settings.kubeconfig):
         return address
@@ -142,13 +130,3 @@ def with_context(address: Address, settings: PodSettings, variables: Mapping[str
         f"kubectl knows of no cluster for {address.name}{quoted(reply.output, 1)}",
         "set `context` or `kubeconfig` in the profile's `backend` table",
     )
-
-
-def refuse_ssh_settings(address: Address) -> None:
-    given = {key: getattr(address, key) for key in ("user", "port", "ssh_config")}
-    given["host"] = address.host not in (address.name, "unset")
-    for key in filter(given.get, given):
-        raise BundleError(
-            f"clusters.{address.name}.{key} is set, and {address.scheduler} is reached by kubectl",
-            "remove it; the `backend` table takes `context` and `kubeconfig`",
-        )

@@ -11,18 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
-from bundler.archive.validation import is_inside
-from bundler.backends.kubernetes.files_pod import tell
+from bundler.backends.copying import copy_folder
 from bundler.backends.kubernetes.providers import AZURE_CLASS, SHARED_CLASSES, commands_for
 from bundler.backends.rented import ask_consent
-from bundler.backends.seams import Rental
+from bundler.backends.seams import Rental, tell
 from bundler.config.folders import state_folder
 from bundler.config.units import counted
 from bundler.schedulers.kubernetes.manifests import FILES_LABEL, JOB_LABEL
 from bundler.schedulers.kubernetes.pods import Object, kubectl
 from bundler.schedulers.kubernetes.settings import KubernetesSettings, NewCluster
 from bundler.transport.kubectl import Errand, find_program, run_errand
-from bundler.transport.seams import Span, Store
+from bundler.transport.seams import Store
 
 _ABSENT = re.compile(r"ResourceNotFound|No cluster found|code=404")
 
@@ -84,15 +83,7 @@ class RentedCluster:
 
     def copy_home(self, store: Store, folder: str) -> None:
         try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            for file in (file for file in store.files_in(folder) if is_inside(file.path)):
-                copy, span = Path(folder, file.path), Span(f"{folder}/{file.path}")
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                with open(copy, "wb") as output:
-                    for offset in range(0, file.size, span.limit):
-                        output.write(store.read([span._replace(offset=offset)])[0] or b"")
-                copy.chmod(0o700 if file.is_executable else 0o600)
-                os.utime(copy, ns=(file.modified, file.modified))  # It tells outputs from inputs.
+            copy_folder(store, folder, Path(folder))
         except OSError as error:
             raise HostError(
                 f"the job's files could not be copied here, so {self._name} stays up: {error}",

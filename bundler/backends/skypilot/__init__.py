@@ -11,9 +11,9 @@ import yaml
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.backends.rented import RentingBackend, ask_consent
-from bundler.backends.seams import Credentials, Rental
+from bundler.backends.seams import Credentials, Rental, tell
 from bundler.backends.skypilot.login import read_key, write_ssh_config
-from bundler.backends.skypilot.machine import Machine, tell
+from bundler.backends.skypilot.machine import Machine
 from bundler.backends.skypilot.request import describe_terms, read_quote, render_task
 from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
@@ -49,7 +49,7 @@ class SkyPilotBackend(RentingBackend):
         return SkyPilot(bool(rented and rented.has_gpus))
 
     def check(self) -> None:
-        self.refuse_a_login()
+        self.refuse_ssh_settings()
         read_key(self.settings.key_file)
 
     def connect(self, credentials: Credentials) -> Host:

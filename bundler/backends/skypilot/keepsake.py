@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from bundle_runner.errors import HostError
-from bundler.archive.validation import is_inside
-from bundler.transport.agent import Agent, Message
+from bundler.backends.copying import copy_folder
+from bundler.transport.agent import Agent, Message, Request, moved
 from bundler.transport.processes import LocalLink
-from bundler.transport.seams import FileInfo, Span, Store
-
-_PIECE = 8 << 20
-_MOST_AT_ONCE = 256
+from bundler.transport.seams import Store
 
 
 class Keepsake(Agent):
@@ -30,58 +26,16 @@ class Keepsake(Agent):
         self._seal.touch()
 
     def fetch(self, store: Store, folder: str) -> None:
-        """Goes on where an earlier try was cut off."""
         try:
-            for batch in _batches(self._missing(store, folder)):
-                spans = [Span(file.path, offset, _PIECE) for file, offset in batch]
-                for (file, offset), data in zip(batch, store.read(spans), strict=True):
-                    self._write(file, offset, data or b"")
+            copy_folder(store, folder, Path(self._place(folder)))
         except OSError as error:
             raise HostError(
                 f"the job's files cannot be copied to {self._files}: {error.strerror}",
                 "its machine is not deleted until they are: make room, and run `bundle result`",
             ) from None
 
-    def _missing(self, store: Store, folder: str) -> Iterator[tuple[FileInfo, int]]:
-        for file in store.files_in(folder):
-            if not is_inside(file.path):
-                raise HostError(f"the host names {file.path!r}, which is outside the job's folder")
-            file = file._replace(path=f"{folder}/{file.path}")
-            here = Path(self._place(file.path))
-            had = here.stat() if here.exists() else None
-            is_same = had and had.st_mtime_ns == file.modified and had.st_size <= file.size
-            start = had.st_size if had and is_same else 0
-            if not is_same or start < file.size:
-                yield from ((file, offset) for offset in range(start, file.size or 1, _PIECE))
-
-    def _write(self, file: FileInfo, offset: int, data: bytes) -> None:
-        here = Path(self._place(file.path))
-        here.parent.mkdir(parents=True, exist_ok=True)
-        with open(here, "ab" if offset else "wb") as output:
-            output.write(data)
-        here.chmod(0o700 if file.is_executable else 0o600)
-        os.utime(here, ns=(file.modified, file.modified))  # It tells outputs from inputs.
-
     def _place(self, path: str) -> str:
         return f"{self._files}/{path}"
 
-    def _exchange(self, requests: Iterable[tuple[Message, Iterable[bytes]]]) -> list[Message]:
-        def moved(request: Message) -> Message:
-            places = {key: self._place(request[key]) for key in request.keys() & {"path", "folder"}}
-            many = {"paths": list(map(self._place, request["paths"]))} if "paths" in request else {}
-            return request | places | many
-
-        return super()._exchange((moved(request), chunks) for request, chunks in requests)
-
-
-def _batches(pieces: Iterable[tuple[FileInfo, int]]) -> Iterator[list[tuple[FileInfo, int]]]:
-    """Small files share a round trip."""
-    batch: list[tuple[FileInfo, int]] = []
-    size = 0
-    for file, offset in pieces:
-        batch.append((file, offset))
-        size += file.size - offset
-        if size >= _PIECE or len(batch) == _MOST_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    yield batch
+    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super()._exchange(moved(requests, self._place))

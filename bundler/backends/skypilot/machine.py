@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.system.lease import lease
+from bundler.backends.seams import tell
 from bundler.backends.skypilot.keepsake import Keepsake
 from bundler.backends.skypilot.sky import Sky
 from bundler.schedulers.skypilot import NO_MACHINE, SIGNS
-from bundler.transport.agent import Agent, Message
+from bundler.transport.agent import Agent, Message, Request
 from bundler.transport.seams import Command, ConnectionLost, Link, Pipe, Reply
 
 _GONE = "its machine is gone: it was preempted, or deleted"
@@ -54,7 +54,7 @@ class Machine(Agent):
                 except HostError as error:
                     tell(f"warning: {error.message}")
 
-    def _exchange(self, requests: Iterable[tuple[Message, Iterable[bytes]]]) -> list[Message]:
+    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
         return super()._exchange(requests) if self._is_there() else self._copy._exchange(requests)
 
     def _require(self) -> None:
@@ -87,8 +87,3 @@ class Machine(Agent):
         elif state != "UP":
             hint = f"see `sky status {self.sky.name}`"
             raise ConnectionLost(f"SkyPilot has {self.sky.name} as {state}", hint)
-
-
-def tell(text: str) -> None:
-    """For what costs money, at a time when no front end is listening for progress."""
-    print(text, file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 
 from bundle_runner.errors import BundleError
 from bundler import backends
@@ -59,19 +58,18 @@ class SlurmRestBackend(Backend):
         [stored] = host.read([Span(receipt)])
         if stored and (reply := json.loads(stored))["status"] == 0:
             return str(reply["output"])
-        question = self.scheduler.ask_marked(marker)
-        return question.parse(host.run(question.command))
+        return self.find_marked(host, marker)
 
     def _settings(self) -> Settings:
         # The table is stored with each job.
-        for key in json.loads(self.address.backend).keys() & {"token", "jwt"}:
+        for key in self.address.settings.keys() & {"token", "jwt"}:
             message = f"clusters.{self.address.name}.backend.{key} holds a secret"
             raise BundleError(message, "name a file with token_file, or set SLURM_JWT in .env")
         return self.read_settings(Settings)
 
     def _pinned(self, variables: Mapping[str, str]) -> Address:
         """Free of the environment and the folder, lest a later `cancel` go to another cluster."""
-        table, name = json.loads(self.address.backend), self.address.name
+        table, name = self.address.settings, self.address.name
         if "url" not in table:
             if not variables.get("SLURM_URL"):
                 hint = f"set SLURM_URL, or `url` under [clusters.{name}.backend]"
@@ -82,4 +80,4 @@ class SlurmRestBackend(Backend):
             table["user"] = variables["SLURM_USER"]
         for key in table.keys() & _PATHS:
             table[key] = os.path.abspath(os.path.expanduser(table[key]))
-        return replace(self.address, backend=json.dumps(table, sort_keys=True))
+        return self.address.with_settings(table)

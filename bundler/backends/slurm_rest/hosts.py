@@ -6,16 +6,16 @@ import json
 import os
 import posixpath
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.slurm_rest.api import Api
 from bundler.schedulers.slurm_rest import Ask, Submit
-from bundler.transport.agent import Agent
+from bundler.transport.agent import Agent, Message, Request, moved
 from bundler.transport.processes import LocalLink
-from bundler.transport.seams import Command, FileInfo, HostFacts, Link, Reply, Span, Upload
+from bundler.transport.seams import Command, HostFacts, Link, Reply, Upload
 
 OnLine = Callable[[str], None] | None
 
@@ -35,6 +35,7 @@ class RestHost(Agent):
             return self._api.ask(command)
         if not isinstance(command, Submit) or not command.job:
             return self._run_there(command, on_line)
+        self._release_held()
         # Writing the receipt may fail and be tried again, which must not submit a second job.
         reply = self._answered.pop(command.receipt, None) or self._api.submit(command.job)
         if command.receipt:
@@ -75,37 +76,11 @@ class SharedFolderHost(RestHost):
 
     def sizes(self, paths: Sequence[str]) -> list[int | None]:
         """What lies outside, such as a --mount, is taken to be there."""
-        known = iter(super().sizes([self._here(path) for path in paths if self._is_inside(path)]))
+        known = iter(super().sizes(list(filter(self._is_inside, paths))))
         return [next(known) if self._is_inside(path) else 0 for path in paths]
 
-    def put(self, uploads: Iterable[Upload]) -> None:
-        super().put(
-            each._replace(
-                path=self._here(each.path), resume=each.resume and self._here(each.resume)
-            )
-            for each in uploads
-        )
-
-    def append(self, pieces: Sequence[tuple[str, int, bytes]]) -> None:
-        super().append([(self._here(path), offset, data) for path, offset, data in pieces])
-
-    def read(self, spans: Sequence[Span]) -> list[bytes | None]:
-        return super().read([span._replace(path=self._here(span.path)) for span in spans])
-
-    def link(self, folder: str, files: Mapping[str, str]) -> None:
-        super().link(self._here(folder), {name: self._here(path) for name, path in files.items()})
-
-    def files_in(self, folder: str) -> list[FileInfo]:
-        return super().files_in(self._here(folder))
-
-    def matching(self, folder: str, pattern: str) -> list[FileInfo]:
-        return super().matching(self._here(folder), pattern)
-
-    def touch(self, paths: Sequence[str]) -> list[int | None]:
-        return super().touch(list(map(self._here, paths)))
-
-    def remove(self, paths: Sequence[str]) -> None:
-        super().remove(list(map(self._here, paths)))
+    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super()._exchange(moved(requests, self._here))
 
     def _is_inside(self, path: str) -> bool:
         return PurePosixPath(posixpath.normpath(path)).is_relative_to(self._folder)

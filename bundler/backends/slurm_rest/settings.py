@@ -71,9 +71,9 @@ class Settings:
         return parse_time(self.helper_wait or "10m", "helper_wait")
 
     def way_for(self, address: Address) -> Files:
-        """How files move. A profile with no `host` has its own name there."""
-        has_host = address.host not in (address.name, "unset")
-        way = self.files or ("shared" if self.shared_folder else "ssh" if has_host else "callback")
+        """How files move."""
+        unshared: Files = "ssh" if address.names_host else "callback"
+        way = self.files or ("shared" if self.shared_folder else unshared)
         where = f"clusters.{address.name}.backend"
         if way == "shared" and not self.shared_folder:
             raise BundleError(f'{where}.files is "shared"', "name the folder in shared_folder")

@@ -6,7 +6,14 @@ import click
 
 from bundler.cli import console
 from bundler.cli.launching import launch_work
-from bundler.cli.options import after_options, cluster_option, content_options, resource_options
+from bundler.cli.options import (
+    after_options,
+    cluster_option,
+    content_options,
+    detach_flag,
+    dry_run_flag,
+    resource_options,
+)
 from bundler.jobs.ledger import Work
 
 
@@ -17,8 +24,8 @@ from bundler.jobs.ledger import Work
 @content_options
 @resource_options
 @after_options
-@click.option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
-@click.option("--dry-run", is_flag=True, help="Print the job script, and connect to nothing.")
+@detach_flag
+@dry_run_flag
 @console.json_flag
 def exec(command: tuple[str, ...], what: str | None, cluster: str | None, **flags: Any) -> int:
     """Run a command as a job. A single word is a line for bash.

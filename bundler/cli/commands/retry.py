@@ -6,14 +6,14 @@ import click
 
 from bundler.cli import console
 from bundler.cli.attending import StepPrinter, job_from, stay_with
-from bundler.cli.options import resource_options, resources_from
+from bundler.cli.options import detach_flag, resource_options, resources_from
 from bundler.jobs.submitting import retrying
 
 
 @click.command()
 @console.job_argument
 @resource_options
-@click.option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
+@detach_flag
 @console.json_flag
 def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
     """Queue an ended job again: the same bundle, id, working folder and checkpoints.

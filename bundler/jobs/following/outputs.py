@@ -74,7 +74,7 @@ def pull(
                 raise HostError(f"the host names {file.path!r}, which is outside the job's folder")
             local = folder / file.path
             before = pulled.files.get(str(local), ())
-            is_ours = local.exists() and before[2:] == _stamp(local)
+            is_ours = local.exists() and before[2:] == rundir.stamp(local)
             if is_ours and before[:2] == file[1:3]:
                 yield local, "current"
                 continue
@@ -82,7 +82,7 @@ def pull(
             if verdict == "fetched" and file.is_executable:
                 local.chmod(local.stat().st_mode | 0o100)
             if verdict != "kept":
-                pulled.files[str(local)] = (*file[1:3], *_stamp(local))
+                pulled.files[str(local)] = (*file[1:3], *rundir.stamp(local))
             yield local, verdict
     except OSError as error:
         message = f"cannot write {error.filename}: {error.strerror}"
@@ -103,8 +103,3 @@ def _fetch(store: Store, remote: str, local: Path, may_replace: bool) -> Verdict
         return "fetched"
     finally:
         arriving.unlink(missing_ok=True)
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns

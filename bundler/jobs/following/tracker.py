@@ -101,10 +101,12 @@ class Tracker:
         for task in self._to_read():
             spans += [Span(self.record.task_file(name, task), limit=1 << 30) for name in _MARKS]
             if self.record.work.calls:  # After the outcome, so that it is whole if that is there.
-                spans.append(
-                    Span(self.record.task_file(rundir.JOURNAL, task), self._offsets.get(task, 0))
-                )
+                spans.append(self.journal_span(task))
         return spans
+
+    def journal_span(self, task: int) -> Span:
+        """What has not been read of it."""
+        return Span(self.record.task_file(rundir.JOURNAL, task), self._offsets.get(task, 0))
 
     def absorb(self, data: Iterator[bytes | None]) -> None:
         """Takes from `data` what `spans` asked for."""

@@ -22,7 +22,7 @@ from bundler.jobs.ledger import Record, Submission
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.planning import Shipment
-from bundler.jobs.submitting.staging import secrets_of
+from bundler.jobs.submitting.staging import secrets_of, uploads_to
 from bundler.schedulers.seams import Dependency, Scheduler, Task, Ticket, Unanswered
 from bundler.transport.connect import persistently
 from bundler.transport.seams import ConnectionLost, Host, Upload
@@ -41,7 +41,7 @@ def enqueue(
     files = {rundir.RECORD: records.encode(record)}
     if secrets := secrets_of(request):
         files[rundir.SECRETS] = json.dumps(secrets).encode()
-    uploads = [Upload.of(f"{record.folder}/{name}", data) for name, data in files.items()]
+    uploads = uploads_to(record.folder, files)
     with _signals_held():
         ledger.save(record)  # First, so that a job that was queued can always be found.
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from contextlib import suppress
 from dataclasses import replace
@@ -22,10 +23,10 @@ from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request
 from bundler.jobs.submitting.planning import Round
 from bundler.jobs.submitting.queueing import enqueue
-from bundler.jobs.submitting.staging import provide_venv, secrets_of
+from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
 from bundler.transport.connect import persistently
-from bundler.transport.seams import Host, Span, Upload
+from bundler.transport.seams import Host, Span
 
 _LEAVING_SECONDS = 60
 _OF_THE_LAST_ROUND = (
@@ -58,11 +59,10 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     shipment = replace(shipment, spec=replace(shipment.spec, packages=packages))
     files = {
         rundir.SPEC: records.encode(shipment.spec),
-        rundir.PREPARE_SCRIPT: shipment.prepare_script.encode(errors="surrogateescape"),
+        rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }
-    uploads = [Upload.of(f"{record.folder}/{name}", data) for name, data in files.items()]
     stale = [record.task_file(name, task) for task in tasks for name in _OF_THE_LAST_ROUND]
-    persistently(lambda: host.put(uploads), progress.doing)
+    persistently(lambda: host.put(uploads_to(record.folder, files)), progress.doing)
     persistently(lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing)
     persistently(lambda: host.remove([*stale, f"{record.folder}/{rundir.CANCELLED}"]))
     return enqueue(host, request, shipment, replace(again, project=record.project), progress)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError, quoted
@@ -24,9 +23,24 @@ from bundler.transport.seams import Host, Upload
 def write_run_directory(
     host: Host, manifest: Manifest, request: Request, shipment: Shipment
 ) -> None:
-    files = _run_files(manifest, request, shipment)
-    uploads = (Upload.of(f"{shipment.folder}/{name}", data) for name, data in files)
-    host.put(itertools.chain(signpost(shipment.places), uploads))
+    files = {
+        MANIFEST: records.encode(manifest),
+        rundir.SPEC: records.encode(shipment.spec),
+        rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
+    }
+    if request.overrides:
+        files[rundir.OVERRIDES] = pickle.dumps(request.overrides, 5)
+    host.put(
+        [
+            *signpost(shipment.places),
+            *uploads_to(shipment.folder, files),
+            *_inboxes(request, shipment),
+        ]
+    )
+
+
+def uploads_to(folder: str, files: Mapping[str, bytes]) -> list[Upload]:
+    return [Upload.of(f"{folder}/{name}", data) for name, data in files.items()]
 
 
 def provide_venv(
@@ -73,18 +87,13 @@ def secrets_of(request: Request) -> dict[str, str]:
     return {name: variables[name] for name in names}
 
 
-def _run_files(
-    manifest: Manifest, request: Request, shipment: Shipment
-) -> Iterator[tuple[str, bytes]]:
-    yield MANIFEST, records.encode(manifest)
-    yield rundir.SPEC, records.encode(shipment.spec)
-    yield rundir.PREPARE_SCRIPT, os.fsencode(shipment.prepare_script)
-    if request.overrides:
-        yield rundir.OVERRIDES, pickle.dumps(request.overrides, 5)
+def _inboxes(request: Request, shipment: Shipment) -> Iterator[Upload]:
     calls = request.work.calls
-    for task in range(calls.tasks) if calls and calls.count else ():
-        orders = (request.orders[call] for call in calls.of_task(task)) if calls else ()
-        yield f"{rundir.INBOXES}/{task}", b"".join([*orders, journal.CLOSING])
+    if calls and calls.count:
+        for task in range(calls.tasks):
+            chunks = [*(request.orders[call] for call in calls.of_task(task)), journal.CLOSING]
+            path = f"{shipment.folder}/{rundir.INBOXES}/{task}"
+            yield Upload(path, sum(map(len, chunks)), chunks)
 
 
 def _prepare(host: Host, shipment: Shipment, progress: Progress) -> str:

@@ -23,12 +23,17 @@ from bundler.jobs.submitting.fitting import fit
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.refusals import cautions
-from bundler.jobs.submitting.staging import provide_venv, secrets_of, write_run_directory
+from bundler.jobs.submitting.staging import (
+    provide_venv,
+    secrets_of,
+    uploads_to,
+    write_run_directory,
+)
 from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.survey import node_groups, scheduler_of
 from bundler.schedulers.capacity import is_worth_checking, refuse_impossible
 from bundler.transport.connect import persistently
-from bundler.transport.seams import ConnectionLost, Host, Upload
+from bundler.transport.seams import ConnectionLost, Host
 
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
@@ -106,8 +111,7 @@ def renew(record: Record, bundle: Bundle, request: Request, progress: Progress) 
     name = f"manifest-{manifest.id}.json"
     spec = replace(spec, id=record.id, manifest=name)
     files = {name: records.encode(manifest), rundir.SPEC: records.encode(spec)}
-    uploads = [Upload.of(f"{record.folder}/{name}", data) for name, data in files.items()]
-    persistently(lambda: host.put(uploads))
+    persistently(lambda: host.put(uploads_to(record.folder, files)))
     persistently(lambda: host.remove([spare.folder]))
 
 
@@ -115,13 +119,15 @@ def _stage(
     host: Host, bundle: Bundle, request: Request, shipment: Shipment, progress: Progress
 ) -> rundir.RunSpec:
     manifest, places, code = bundle._manifest, shipment.places, shipment.spec.code
-    # The run comes first, so that no clean-up takes what is then sent for it.
-    persistently(lambda: write_run_directory(host, manifest, request, shipment), progress.doing)
-    sent = persistently(lambda: send_bundle(bundle, host, places, code, progress), progress.doing)
-    progress.done("upload", sent)
-    return persistently(
-        lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing
-    )
+
+    def stage() -> rundir.RunSpec:
+        with host.together():
+            # The run comes first, so that no clean-up takes what is then sent for it.
+            write_run_directory(host, manifest, request, shipment)
+            progress.done("upload", send_bundle(bundle, host, places, code, progress))
+            return provide_venv(host, manifest, request, shipment, progress)
+
+    return persistently(stage, progress.doing)
 
 
 def _backend(request: Request) -> Backend:

@@ -18,7 +18,7 @@ from bundler.config.machine import Machine
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
 from bundler.jobs.submitting.upload import send_payloads
-from bundler.pin.resolvers import Question, resolve
+from bundler.pin.resolvers import Query, resolve
 from bundler.pin.wheels import fetch_wheels
 from bundler.transport.seams import Store
 
@@ -38,7 +38,7 @@ def send_wheels(
     indexes = Indexes.of_this_machine().adding(manifest.indexes)
     pins = manifest.pins(has_ray)
     if not manifest.is_complete(has_ray):
-        pins = resolve(Question(tuple(pin.spec for pin in pins), (), target, indexes, False, True))
+        pins = resolve(Query(tuple(pin.spec for pin in pins), (), target, indexes, False, True))
     if any(member.path.startswith(WHEELS) for member in manifest.files):
         embedded = {pin.name.lower() for pin in manifest.pins(with_ray=False)}
         pins = [pin for pin in pins if pin.name.lower() not in embedded]

@@ -14,15 +14,13 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
 from bundler.config.resources import Resources
-from bundler.schedulers.host import ELEMENT
 from bundler.schedulers.kubernetes.settings import PodSettings
-from bundler.schedulers.script import job_script
+from bundler.schedulers.script import ELEMENT, RANK, job_script
 from bundler.schedulers.seams import Report, Task
 from bundler.transport.kubectl import Errand
 
 Object = dict[str, Any]  # As the API server has it.
 
-RANK = "BUNDLE_RANK"
 VARIABLES = rundir.Variables(rank=RANK, element=ELEMENT)
 
 # Kubernetes signals only a container's first process, and forgets a log with its pod.

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
-from bundler.schedulers.host import ELEMENT, RESTARTS
 from bundler.schedulers.lsf import words
 from bundler.schedulers.lsf.options import MemoryPer, bsub_options, is_exclusive
-from bundler.schedulers.script import job_script, shell_for
+from bundler.schedulers.script import ELEMENT, RANK, RESTARTS, job_script, shell_for
 from bundler.schedulers.seams import (
     Capabilities,
     Limits,
@@ -25,7 +24,7 @@ from bundler.schedulers.seams import (
 )
 from bundler.transport.seams import Command, Reply
 
-_RANK, _CPUS, _GPUS = "BUNDLE_RANK", "BUNDLE_CPUS", "BUNDLE_GPUS"
+_CPUS, _GPUS = "BUNDLE_CPUS", "BUNDLE_GPUS"
 _STARTS = "starts"  # In the run directory.
 
 # BSUB_QUIET would hide the new job's id, and the others are those of a job that we are inside.
@@ -38,9 +37,9 @@ _BRIEFLY = ("env", "LSB_NTRIES=2")
 _SPREAD = f"""rank=0
 for host in $(printf "%s %s\\n" $LSB_MCPU_HOSTS | cut -d" " -f1 | tail -n +2); do
   rank=$((rank + 1))
-  (blaunch -no-shell -z "$host" env {_RANK}=$rank "$@" </dev/null &)
+  (blaunch -no-shell -z "$host" env {RANK}=$rank "$@" </dev/null &)
 done
-{_RANK}=0 exec "$@"
+{RANK}=0 exec "$@"
 """
 _KILL = """said=$(bkill "$1" 2>&1) && exit
 case $said in *"already finished"* | *"No matching job"* | *"in progress"*) exit 0 ;; esac
@@ -68,7 +67,7 @@ class Lsf(Scheduler):
         enforces_time=True,
         has_runner_queue=False,
         variables=rundir.Variables(
-            rank=_RANK,
+            rank=RANK,
             cpus=_CPUS,
             gpus=_GPUS,
             ticket="LSB_JOBID",

@@ -7,6 +7,7 @@ with one call. Where calls are many, a task reads them from an inbox and answers
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Optional
 
 from bundle_runner.formats import records
@@ -271,6 +272,11 @@ class Inputs:
 
     files: dict[str, tuple[int, ...]]
     format: int = FORMAT
+
+
+def stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def parse(kind: type[records.T], data: bytes) -> records.T:

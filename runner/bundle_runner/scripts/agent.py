@@ -35,13 +35,16 @@ class Server:
     def serve(self) -> None:
         self.replies.write(b"\n" + GREETING)
         self.send(describe_host())
+        reply: Reply = {}
         for line in self.requests:
             request = json.loads(line.decode())
             self.unread = request.pop("size")
-            try:
-                reply = getattr(self, "do_" + request.pop("do"))(**request)
-            except OSError as error:
-                reply = {"error": str(error), "errno": error.errno}
+            # One that follows another is not carried out if that has failed, and fails alike.
+            if not (request.pop("follows", False) and "error" in reply):
+                try:
+                    reply = getattr(self, "do_" + request.pop("do"))(**request)
+                except OSError as error:
+                    reply = {"error": str(error), "errno": error.errno}
             for _ in self.payload():
                 pass
             self.send(reply, reply.pop("data", b""))
@@ -132,6 +135,14 @@ class Server:
                 return {"found": True, "data": file.read(limit)}
         except FileNotFoundError:
             return {"found": False}
+
+    def do_linger(self, lines: int, seconds: float, **span: Any) -> Reply:
+        deadline = time.monotonic() + seconds
+        while self.do_read(**span).get("data", b"").count(b"\n") < lines:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.0005)
+        return {}
 
     def do_list(self, folder: str) -> Reply:
         files = []

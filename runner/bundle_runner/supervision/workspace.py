@@ -61,7 +61,7 @@ def lay_out(run: Run) -> None:
         if hidden.intersection((copy, *copy.parents)):
             continue
         laid = before.files.get(source.place) if before else None
-        if laid and copy.exists() and laid != _stamp(copy):
+        if laid and copy.exists() and laid != rundir.stamp(copy):
             inputs[source.place] = laid
             continue
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def lay_out(run: Run) -> None:
         shutil.copyfile(run.code / SOURCES / source.path, copy)
         if SOURCES + source.path in executable:
             copy.chmod(0o755)
-        inputs[source.place] = _stamp(copy)
+        inputs[source.place] = rundir.stamp(copy)
     for link, host_path in mounts.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         if link.is_symlink():
@@ -78,8 +78,3 @@ def lay_out(run: Run) -> None:
     for name in run.manifest.folders:
         (run.work / name).mkdir(parents=True, exist_ok=True)
     records.publish(run.task / rundir.INPUTS, records.encode(rundir.Inputs(inputs)))
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns

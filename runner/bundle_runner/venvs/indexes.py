@@ -8,12 +8,23 @@ from __future__ import annotations
 import configparser
 import os
 import re
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-NO_NETWORK_SIGNS = ("Failed to fetch", "Failed to establish", "Request failed", "ConnectTimeout")
+_NO_NETWORK = ("Failed to fetch", "Failed to establish", "Request failed", "ConnectTimeout")
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+@dataclass(frozen=True)
+class Complaint:
+    text: str
+
+    @property
+    def is_of_no_network(self) -> bool:
+        return any(sign in self.text for sign in _NO_NETWORK)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,21 @@ class Indexes:
     def flags(self) -> list[str]:
         links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
         return [*links, "--no-index"] if self.offline else links
+
+    def run(
+        self, command: Sequence[str], cwd: Path, variables: Mapping[str, str] | None = None
+    ) -> Complaint | None:
+        """Runs pip or uv, and gives what it said if it failed."""
+        reply = subprocess.run(
+            command,
+            cwd=cwd,
+            env={**self.environment(), **(variables or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        said = without_credentials(reply.stdout.decode(errors="replace"))
+        return Complaint(said) if reply.returncode else None
 
     def environment(self) -> dict[str, str]:
         """Index addresses may hold passwords, so they never go on a command line."""

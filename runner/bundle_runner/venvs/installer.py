@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.formats.rundir import UV_CACHE
-from bundle_runner.venvs.indexes import NO_NETWORK_SIGNS, Indexes, without_credentials
+from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.interpreters import Interpreter
 
 NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
@@ -88,30 +87,20 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
 
 
 def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
-    reply = subprocess.run(
-        command,
-        cwd=cwd,
-        env=_environment(tools),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    if reply.returncode == 0:
+    variables = {
+        "PYTHONPATH": "",  # Or pip would take a module's packages for installed.
+        # Venvs share files with uv's cache by hard links, which cannot cross file systems.
+        "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", str(tools.root / UV_CACHE)),
+        **({} if tools.uses_cache else {"UV_NO_CACHE": "1"}),
+    }
+    complaint = tools.indexes.run(command, cwd, variables)
+    if complaint is None:
         return
-    output = without_credentials(reply.stdout.decode(errors="replace"))
-    message = f"the venv could not be made on {os.uname().nodename}{quoted(output)}"
-    if "No space left" in output or "quota exceeded" in output:
+    message = f"the venv could not be made on {os.uname().nodename}{quoted(complaint.text)}"
+    if "No space left" in complaint.text or "quota exceeded" in complaint.text:
         raise HostError(message, NO_SPACE)
-    if "ensurepip" in output:
+    if "ensurepip" in complaint.text:
         raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
-    if any(sign in output for sign in NO_NETWORK_SIGNS):
+    if complaint.is_of_no_network:
         raise Lacking(message, _NO_NETWORK, "wheels")
     raise HostError(message, _BAD_PIN)
-
-
-def _environment(tools: Tools) -> dict[str, str]:
-    # With PYTHONPATH set, pip would take a module's packages for installed.
-    variables = {k: v for k, v in tools.indexes.environment().items() if k != "PYTHONPATH"}
-    # Venvs share files with uv's cache by hard links, which cannot cross file systems.
-    variables.setdefault("UV_CACHE_DIR", str(tools.root / UV_CACHE))
-    return variables | ({} if tools.uses_cache else {"UV_NO_CACHE": "1"})
