@@ -9,7 +9,7 @@ from bundle_runner.errors import BundleError
 from bundler.api.destination import Destination
 from bundler.api.history import HISTORY
 from bundler.api.options import ShipOptions, check_names
-from bundler.archive.reader import Bundle, open_bundle, verify
+from bundler.archive.reader import Bundle, verify
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.jobs.job import Job
@@ -35,7 +35,7 @@ def ship(
         )
     profile = find_cluster(cluster, Project.around())
     destination = Destination.of({**options, "cluster": profile}, "bundler.ship")
-    opened = bundle if isinstance(bundle, Bundle) else open_bundle(bundle)
+    opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     if opened is not bundle:
         verify(opened)
     return HISTORY.submit(destination, lambda to: to.send(opened))

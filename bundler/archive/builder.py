@@ -69,12 +69,12 @@ def build_bundle(order: Order, output: Path | None) -> Bundle:
         else:
             entry, function = entry_of(workspace, target) if target else _NO_ENTRY, target
         manifest, payloads = _gather(workspace, entry, function, order, packer)
-        modules = (entry.module, *packer.gathered.modules)
+        manifest, raw_manifest = manifest.sealed()
+        bundle = Bundle._written(_write(raw_manifest, payloads, output), manifest, raw_manifest)
         # By its module alone, a script's function could not be loaded again.
-        origin = (function if entry.kind == "pickled" else None, modules)
-        bundle = Bundle(
-            _write(manifest, payloads, output), manifest, origin, (*packer.jobs.values(),)
-        )
+        by_value = function if entry.kind == "pickled" else None
+        bundle._origin = (by_value, (entry.module, *packer.gathered.modules))
+        bundle._jobs = tuple(packer.jobs.values())
         if output is None:
             weakref.finalize(bundle, _remove, bundle.path, os.getpid())
         return bundle
@@ -159,10 +159,10 @@ def _describe(
         left_out=reasons.left_out(),
         warnings=reasons.notices("warning"),
         notes=reasons.notices("note"),
-    ).sealed()
+    )
 
 
-def _write(manifest: Manifest, payloads: Sequence[Payload], output: Path | None) -> Path:
+def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None) -> Path:
     path = output or cache_folder("building") / f"{os.urandom(8).hex()}.bundle.tar.gz"
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bundle(path, manifest, payloads)

@@ -2,48 +2,53 @@
 
 from __future__ import annotations
 
-import gzip
 import hashlib
 import os
 import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, cast
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_manifest
 from bundle_runner.formats.records import ShapeError
+from bundler.archive.gunzip import Gunzip
 from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
 
-_CHUNK = 1 << 20
-_DAMAGE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RecursionError)
+_DAMAGE = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
 
 
-@dataclass(frozen=True)
 class Bundle:
-    """A built bundle: `path` is its file, and `id` names its content."""
+    """A bundle's file. Opening one reads its manifest alone."""
 
-    path: Path
-    _manifest: Manifest = field(repr=False)
-    # For a bundle that was just built: what it was built from, and the Jobs among its arguments.
-    _origin: tuple[object, tuple[str, ...]] | None = field(default=None, repr=False, compare=False)
-    _jobs: tuple[object, ...] = field(default=(), repr=False, compare=False)
+    # For one that was just built: what it was built from, and the Jobs among its arguments.
+    _origin: tuple[object, tuple[str, ...]] | None = None
+    _jobs: tuple[object, ...] = ()
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        with _opened(Path(path)) as archive:
+            self._raw_manifest = _manifest_bytes(archive)
+            self._manifest = parse_and_validate(self._raw_manifest)
+
+    @classmethod
+    def _written(cls, path: Path, manifest: Manifest, raw_manifest: bytes) -> Bundle:
+        bundle = cls.__new__(cls)
+        bundle.path, bundle._manifest, bundle._raw_manifest = path, manifest, raw_manifest
+        return bundle
 
     @property
     def id(self) -> str:
+        """It names the content."""
         return self._manifest.id
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-
-def open_bundle(path: str | os.PathLike[str]) -> Bundle:
-    """Reads the manifest alone."""
-    with _opened(Path(path)) as archive:
-        return Bundle(Path(path).absolute(), parse_and_validate(_manifest_bytes(archive)))
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.path)!r})"
 
 
 def parse_and_validate(raw: bytes) -> Manifest:
@@ -52,13 +57,12 @@ def parse_and_validate(raw: bytes) -> Manifest:
     return manifest
 
 
-def members(bundle: Bundle) -> Iterator[tuple[Member, Iterator[bytes]]]:
-    """Each member with its content. Every hash is checked, of what the caller skips too."""
+def members(bundle: Bundle, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
+    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
     expected = {member.path: member for member in bundle._manifest.files}
     seen = {MANIFEST}
     with _opened(bundle.path) as archive:
-        raw = _manifest_bytes(archive)
-        if raw != records.encode(bundle._manifest) and parse_and_validate(raw).id != bundle.id:
+        if _manifest_bytes(archive) != bundle._raw_manifest:
             raise ShapeError("it was replaced while in use")
         while header := archive.next():
             _check_header(header)
@@ -67,14 +71,14 @@ def members(bundle: Bundle) -> Iterator[tuple[Member, Iterator[bytes]]]:
             if header.name not in expected:
                 raise ShapeError(f"it holds {header.name!r}, which its manifest does not list")
             seen.add(header.name)
-            content = _verified(bundle.path, archive, header, expected[header.name])
-            yield expected[header.name], content
+            member = expected[header.name]
+            content = _content_of(member, archive, header, checked)
+            yield member, _refused_as(bundle.path, content)
             for _ in content:
                 pass
         if missing := expected.keys() - seen:
             raise ShapeError(f"{min(missing)!r} is missing from it")
-        # Reading to the end makes gzip check its own sum.
-        if archive.fileobj.read(_CHUNK).strip(b"\0") or archive.fileobj.read(1):
+        if not _stream(archive).is_spent():
             raise ShapeError("something follows its last member")
 
 
@@ -83,22 +87,13 @@ def verify(bundle: Bundle) -> None:
         pass
 
 
-class _Gunzip(gzip.GzipFile):
-    """`tarfile` reads a long-name header whole, whatever size it claims to have."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is None or not 0 <= size <= 2 * _CHUNK:
-            raise ShapeError("a member's header is of an absurd size")
-        return super().read(size)
-
-
 @contextmanager
 def _opened(path: Path) -> Iterator[tarfile.TarFile]:
     with _refusing(path):
         if not path.stat().st_size and path.is_file():
             raise ShapeError("it is empty")
-        with _Gunzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-            yield archive
+        with open(path, "rb") as file:
+            yield tarfile.TarFile(fileobj=cast(Any, Gunzip(file)))
 
 
 @contextmanager
@@ -134,22 +129,31 @@ def _check_header(header: tarfile.TarInfo) -> None:
         raise ShapeError(f"its member {header.name!r} is {kind}")
 
 
-def _verified(
-    path: Path, archive: tarfile.TarFile, header: tarfile.TarInfo, member: Member
+def _content_of(
+    member: Member, archive: tarfile.TarFile, header: tarfile.TarInfo, checked: bool
 ) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    for chunk in _content(archive, header) if header.size == member.size else ():
+        digest.update(chunk if checked else b"")
+        yield chunk
+    if header.size != member.size or (checked and digest.hexdigest() != member.sha256):
+        raise ShapeError(f"{member.path!r} was altered: its hash does not match")
+
+
+def _refused_as(path: Path, content: Iterator[bytes]) -> Iterator[bytes]:
     with _refusing(path):
-        digest = hashlib.sha256()
-        for chunk in _content(archive, header) if header.size == member.size else ():
-            digest.update(chunk)
+        for chunk in content:  # noqa: UP028  `yield from` would close it with this one.
             yield chunk
-        if header.size != member.size or digest.hexdigest() != member.sha256:
-            raise ShapeError(f"{member.path!r} was altered: its hash does not match")
+
+
+def _stream(archive: tarfile.TarFile) -> Gunzip:
+    return cast(Gunzip, archive.fileobj)
 
 
 def _content(archive: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
     left = header.size
     while left > 0:
-        chunk = archive.fileobj.read(min(left, _CHUNK))
+        chunk = _stream(archive).read_some(left)
         if not chunk:
             raise EOFError
         left -= len(chunk)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Iterable
 
-from bundle_runner.formats import records
 from bundle_runner.formats.manifest import (
     CALL,
     FUNCTION,
@@ -53,8 +51,7 @@ def validate(manifest: Manifest, raw: bytes) -> None:
         raise ShapeError(f"{REQUIREMENTS} differs from the manifest's pins")
     if not re.fullmatch(r"3\.\d{1,3} \w+-\w+", f"{manifest.python} {manifest.platform}", re.ASCII):
         raise ShapeError("it names no Python version or no platform")
-    # From the stored fields, so that the id holds when a later version knows more of them.
-    if records.identify({**json.loads(raw), "id": ""}) != manifest.id:
+    if not manifest.is_sealed_in(raw):
         raise ShapeError("its manifest was altered: the id does not match")
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import MANIFEST, Manifest, Member
+from bundle_runner.formats.manifest import MANIFEST, Member
 from bundler.archive.gzip_stream import GzipStream
 
 Content = bytes | Path | list[memoryview]
@@ -38,11 +38,11 @@ class Payload:
         return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
 
 
-def write_bundle(path: Path, manifest: Manifest, payloads: Iterable[Payload]) -> None:
+def write_bundle(path: Path, manifest: bytes, payloads: Iterable[Payload]) -> None:
     ordered = sorted(payloads, key=lambda payload: payload.member.path)
     with records.replacing(path) as file:
         stream = GzipStream(file)
-        for payload in (Payload.of(MANIFEST, records.encode(manifest)), *ordered):
+        for payload in (Payload.of(MANIFEST, manifest), *ordered):
             _write_member(stream, payload)
         stream.write(bytes(2 * tarfile.BLOCKSIZE))
         stream.finish()

@@ -92,6 +92,7 @@ def main() -> None:
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         status = _fail(BundleError(message, "check the path, its permissions and the space left"))
+    gc.freeze()  # Or Python would look through all those objects once more as it exits.
     sys.exit(status or 0)
 
 

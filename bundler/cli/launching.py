@@ -13,7 +13,7 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundler.archive.arguments import bind, keys_of, misfit
 from bundler.archive.commands import files_named
-from bundler.archive.reader import Bundle, open_bundle, verify
+from bundler.archive.reader import Bundle, verify
 from bundler.cli import console
 from bundler.cli.attending import StepPrinter, stay_with
 from bundler.cli.options import Flags, call_from, content_from, resources_from
@@ -117,7 +117,7 @@ def _open(file: str, request: Request, flags: Flags) -> tuple[Bundle, Request]:
             raise BundleError(
                 message, "build it again with that flag, or ship the function by name"
             )
-    bundle = open_bundle(Path(file))
+    bundle = Bundle(Path(file))
     verify(bundle)
     entry, stored = bundle._manifest.entry, keys_of(bundle._manifest.arguments)
     overrides = bind(entry, call_from(flags), stored)

@@ -50,8 +50,8 @@ class Findings:
         return Site(f"entry:{self.entry}")
 
     def link(self, site: Site, target: str, why: str) -> None:
-        if site.node != target:
-            self.reasons.setdefault((site.node, target), Reason(site, target, why))
+        if site.node != target and (site.node, target) not in self.reasons:
+            self.reasons[site.node, target] = Reason(site, target, why)
 
     def leave_out(self, site: Site, target: str, why: str) -> None:
         self.left_out.setdefault(target, Reason(site, target, why))

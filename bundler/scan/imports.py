@@ -144,7 +144,10 @@ class Walk:
         if last is None and found and self._may_invent_submodules(found[-1]):
             last = found[-1]
         for module in found if last else ():
-            if module.travels or (module is last and module.kind == "installed"):
+            if module is not last and (node := f"module:{module.name}") in self.units:
+                # A parent needs one reason, and not one for each import of a submodule.
+                self.links.append(Link(site, statement, node))
+            elif module.travels or (module is last and module.kind == "installed"):
                 self._take(module, site, statement, why)
         return last
 

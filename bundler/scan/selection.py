@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
 from bundler.config.project import Project
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 _SECRET_NAMES = """
-    .env .env.* *.env .envrc !.env.example .git .ssh .aws .gnupg .kube .netrc .pypirc .pgpass
+    .env .env.* *.env .envrc .git .ssh .aws .gnupg .kube .netrc .pypirc .pgpass
     *.key *.p12 *.pfx *.keytab id_rsa* id_ecdsa* id_ed25519* credentials credentials.json
     kaggle.json secrets.json secrets.toml secrets.yaml secrets.yml
 """
-_SECRETS = GitIgnoreSpec.from_lines(_SECRET_NAMES.split())
+_SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES.split())))
 _CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
 _LARGEST_KEY = 64 * 1024
 
@@ -31,11 +36,9 @@ class Selection:
             f"/{os.path.relpath(p, project.root)}" if os.path.isabs(p) and glob.glob(p) else p
             for p in exclude
         ]
-        self._excluded = GitIgnoreSpec.from_lines(
-            p.replace("./", "/", p.startswith("./")) for p in patterns
-        )
+        self._excluded = _spec_of([p.replace("./", "/", p.startswith("./")) for p in patterns])
         self._secrets: dict[Path, bool] = {}
-        self._ignores: dict[Path, GitIgnoreSpec | None] = {}
+        self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 
     @cached_property
     def included(self) -> dict[Path, str]:
@@ -56,7 +59,9 @@ class Selection:
         return Path(self.included.get(file, "")).name == file.name
 
     def excludes(self, file: Path) -> bool:
-        folders = {self._project.cwd, self._project.root} if self._exclude else ()
+        if self._excluded is None:
+            return False
+        folders = {self._project.cwd, self._project.root}
         return any(self._excluded.match_file(os.path.relpath(file, f)) for f in folders)
 
     def excludes_name(self, name: str) -> bool:
@@ -73,33 +78,66 @@ class Selection:
         return self._secrets[file]
 
     def _looks_secret(self, file: Path) -> bool:
-        if _SECRETS.match_file(os.path.relpath(file, self._project.root).replace("../", "")):
+        names = os.path.relpath(file, self._project.root).split("/")
+        if any(_SECRET.match(name) and name != ".env.example" for name in names):
             return True
         is_small = file.is_file() and file.stat().st_size < _LARGEST_KEY
         may_be_key = is_small and file.suffix != ".py" and os.access(file, os.R_OK)
         return may_be_key and b"PRIVATE KEY-----" in file.read_bytes()
 
     def is_git_ignored(self, file: Path) -> bool:
-        for folder in file.parents:
-            if not folder.is_relative_to(self._project.root):
-                break
-            if folder not in self._ignores:
-                rules = folder / ".gitignore"
-                lines = read_text(rules).splitlines() if rules.is_file() else None
-                self._ignores[folder] = GitIgnoreSpec.from_lines(lines) if lines else None
-            spec = self._ignores[folder]
-            verdict = spec.check_file(file.relative_to(folder)).include if spec else None
-            if verdict is not None:
+        for folder, spec in self._ignore_rules(file.parent):
+            if (verdict := spec.check_file(file.relative_to(folder)).include) is not None:
                 return verdict
         return False
+
+    def _ignore_rules(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
+        """Those that apply there, the nearest first."""
+        if folder not in self._ignores:
+            rules, root = [], self._project.root
+            if folder.is_relative_to(root):
+                file = folder / ".gitignore"
+                spec = _spec_of(read_text(file).splitlines()) if file.is_file() else None
+                rules = [(folder, spec)] if spec else []
+                rules += self._ignore_rules(folder.parent) if folder != root else []
+            self._ignores[folder] = rules
+        return self._ignores[folder]
 
     def _expand(self, pattern: str) -> list[Path]:
         pattern = os.path.expanduser(pattern)
         for folder in (self._project.cwd, self._project.root):
-            names = [pattern] if (folder / pattern).exists() else []
-            if names := names or glob.glob(pattern, root_dir=folder, recursive=True):
-                return [Path(os.path.normpath(folder / name)) for name in sorted(names)]
+            names = [pattern] if (folder / pattern).exists() else _glob(pattern, folder)
+            if names:
+                return [
+                    Path(os.path.normpath(os.path.join(folder, name))) for name in sorted(names)
+                ]
         return []
+
+
+def _spec_of(patterns: Sequence[str]) -> GitIgnoreSpec | None:
+    if not patterns:
+        return None
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(patterns)
+
+
+def _glob(pattern: str, folder: Path) -> list[str]:
+    """As `glob` does, which for the usual `pkg/**/*.py` lists each folder twice."""
+    start, stars, name = pattern.partition("**/")
+    if not stars or start[-1:] not in ("", "/") or "/" in name or not name.startswith("*."):
+        return glob.glob(pattern, root_dir=folder, recursive=True)
+    fits, found = re.compile(fnmatch.translate(name)).match, []
+    pending = glob.glob(start, root_dir=folder) if start else [""]
+    while pending:
+        parent = pending.pop()
+        with suppress(OSError), os.scandir(os.path.join(folder, parent)) as entries:
+            for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                if fits(entry.name):
+                    found.append(parent + entry.name)
+                if entry.is_dir():
+                    pending.append(f"{parent}{entry.name}/")
+    return found
 
 
 def files_below(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:

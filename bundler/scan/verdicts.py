@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bundle_runner.errors import suggest
 from bundler.scan.findings import Severity, Site, label
-from bundler.scan.imports import Miss, Walk
+from bundler.scan.imports import Link, Miss, Walk
 from bundler.scan.source.facts import Import, Need
 from bundler.scan.target import syntax_hint, syntax_message
 from bundler.scan.units import Unit
@@ -94,15 +94,20 @@ class _Needs:
                 self.of_unit[unit.node] = Need.CERTAIN
                 for owner in {statement.owner for statement in unit.facts.imports}:
                     self._call((unit.node, owner))
-        changed = True
-        while changed:
-            changed = False
-            for link in walk.links:
-                need = self.of(link.site.node, link.statement)
-                if need > self.of_unit.get(link.target, Need.NEVER):
-                    self.of_unit[link.target], changed = need, True
-                    if need is Need.CERTAIN:
-                        self._call((link.target, ""))
+        unsettled, before = walk.links, None
+        while before != (before := dict(self.of_unit)):
+            unsettled = list(filter(self._spread, unsettled))
+
+    def _spread(self, link: Link) -> bool:
+        """Whether it may yet make its target surer."""
+        had = self.of_unit.get(link.target, Need.NEVER)
+        if had >= link.statement.need:
+            return False
+        if (need := self.of(link.site.node, link.statement)) > had:
+            self.of_unit[link.target] = need
+            if need is Need.CERTAIN:
+                self._call((link.target, ""))
+        return True
 
     def of(self, node: str, statement: Import) -> Need:
         is_run = not statement.owner or (node, statement.owner) in self._called

@@ -1,6 +1,9 @@
+import glob
+
 import pytest
 
 from bundler import BundleError
+from bundler.scan.selection import files_below
 from tests.support.user import codes, paths
 
 KEY = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\nabc\n"
@@ -128,3 +131,16 @@ def test_what_may_hold_a_secret_warns(user):
     manifest = user.manifest(kwargs={"x": "hf_" + "b" * 34})
     assert codes(manifest) == ["secret-file", "git-ignored"]
     assert "hf_" not in manifest.arguments[0].summary
+
+
+@pytest.mark.parametrize("pattern", ["**/*.txt", "a/**/*.txt", "[ab]/**/*.t?t", "*/**/*.*", "a/**"])
+def test_include_matches_what_glob_does(user, pattern):
+    names = ["top.txt", "a/.x.txt", "a/.hid/x.txt", "a/deep/er/x.txt", "b/x.tnt", "c/d.txt/in.bin"]
+    user.write(dict.fromkeys(names, "") | {"main.py": "def run(): pass"})
+    (user.folder / "a/link").symlink_to("../b")
+    matches = (
+        user.folder / name for name in glob.glob(pattern, root_dir=user.folder, recursive=True)
+    )
+    files = {file for match in matches for file in files_below(match)}
+    expected = {"main.py", *(str(file.relative_to(user.folder)) for file in files)}
+    assert paths(user.manifest(include=(pattern,))) == expected

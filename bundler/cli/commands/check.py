@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from bundler.archive.reader import open_bundle
+from bundler.archive.reader import Bundle
 from bundler.cli import console
 from bundler.config.project import Project
 from bundler.config.units import counted
@@ -36,7 +36,7 @@ def check(
       bundle check train-fit.bundle.tar.gz --strict --imports
     """
     project = Project.around()
-    policy, bundle = read_policy(project), open_bundle(file)
+    policy, bundle = read_policy(project), Bundle(file)
     findings = check_bundle(bundle, policy, strict)
     if snapshot:
         findings += check_snapshot(bundle._manifest, snapshot)

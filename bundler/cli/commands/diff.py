@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.archive.reader import open_bundle, verify
+from bundler.archive.reader import Bundle, verify
 from bundler.cli import console
 from bundler.report.diff import as_markdown, as_text, compare, with_patches
 from bundler.report.document import document_of
@@ -26,7 +26,7 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     """
     if markdown and as_json:
         raise BundleError("--markdown and --json are two formats", "give one")
-    old, new = open_bundle(a), open_bundle(b)
+    old, new = Bundle(a), Bundle(b)
     difference = compare(document_of(old._manifest), document_of(new._manifest))
     if unified:
         difference = with_patches(difference, old, new)

@@ -6,7 +6,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.archive.reader import open_bundle, verify
+from bundler.archive.reader import Bundle, verify
 from bundler.cli import console
 from bundler.report.document import document_of
 from bundler.report.text import overview
@@ -33,7 +33,7 @@ def inspect(
     """
     if why is not None and sbom:
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
-    bundle = open_bundle(file)
+    bundle = Bundle(file)
     manifest, document = bundle._manifest, document_of(bundle._manifest)
     if document.size <= _LARGEST_VERIFIED:
         verify(bundle)

@@ -12,6 +12,7 @@ from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
+from bundler.archive.reader import Bundle
 from bundler.jobs.housekeeping import signpost
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
@@ -20,11 +21,9 @@ from bundler.jobs.submitting.supplies import send_pip, send_wheels
 from bundler.transport.seams import Host, Upload
 
 
-def write_run_directory(
-    host: Host, manifest: Manifest, request: Request, shipment: Shipment
-) -> None:
+def write_run_directory(host: Host, bundle: Bundle, request: Request, shipment: Shipment) -> None:
     files = {
-        MANIFEST: records.encode(manifest),
+        MANIFEST: bundle._raw_manifest,
         rundir.SPEC: records.encode(shipment.spec),
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }

@@ -110,7 +110,7 @@ def renew(record: Record, bundle: Bundle, request: Request, progress: Progress) 
         spec = _stage(host, bundle, request, trial, progress)
     name = f"manifest-{manifest.id}.json"
     spec = replace(spec, id=record.id, manifest=name)
-    files = {name: records.encode(manifest), rundir.SPEC: records.encode(spec)}
+    files = {name: bundle._raw_manifest, rundir.SPEC: records.encode(spec)}
     persistently(lambda: host.put(uploads_to(record.folder, files)))
     persistently(lambda: host.remove([spare.folder]))
 
@@ -123,7 +123,7 @@ def _stage(
     def stage() -> rundir.RunSpec:
         with host.together():
             # The run comes first, so that no clean-up takes what is then sent for it.
-            write_run_directory(host, manifest, request, shipment)
+            write_run_directory(host, bundle, request, shipment)
             progress.done("upload", send_bundle(bundle, host, places, code, progress))
             return provide_venv(host, manifest, request, shipment, progress)
 

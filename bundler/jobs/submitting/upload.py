@@ -20,7 +20,8 @@ Contents = Iterable[tuple[Member, Iterable[bytes | memoryview]]]
 def send_bundle(bundle: Bundle, store: Store, places: Places, code: str, progress: Progress) -> str:
     """Says what was sent."""
     manifest = bundle._manifest
-    summary = _send(manifest.files, members(bundle), store, places, progress)
+    # The store checks each hash as the file arrives.
+    summary = _send(manifest.files, members(bundle, checked=False), store, places, progress)
     _gather(manifest.code_files, store, places, code)
     return summary
 

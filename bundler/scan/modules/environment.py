@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import ast
 import os
 import shutil
 import subprocess
@@ -14,13 +14,14 @@ from bundle_runner.errors import BundleError, quoted
 from bundler.config.machine import Machine, platform_name
 from bundler.config.project import Project
 
+# Importing `json` would double its time.
 _PROBE = """
 import sys; del sys.path[0]
-import json, os
+import os
 stdlib = os.path.dirname(os.__file__)
 folders = [p for p in (stdlib, os.path.join(stdlib, "lib-dynload")) if os.path.isdir(p)]
 listed = {name.partition(".")[0] for folder in folders for name in os.listdir(folder)}
-print("\\n" + json.dumps({
+print("\\n" + ascii({
     "version": "%d.%d" % sys.version_info[:2],
     "platform": [sys.platform, os.uname().machine],
     "base": getattr(sys, "_base_executable", sys.executable),
@@ -86,7 +87,7 @@ def _probe(python: str) -> tuple[Environment, list[Path]]:
     )
     if reply.returncode:
         raise BundleError(f"{python} does not start{quoted(reply.stderr)}", "make it again")
-    found = json.loads(reply.stdout.splitlines()[-1])
+    found = ast.literal_eval(reply.stdout.splitlines()[-1])
     stdlib_folders = [Path(folder) for folder in found["stdlib_folders"]]
     python_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     environment = Environment(

@@ -19,6 +19,7 @@ _SUPPLIED_BY_RUNNER = ("bundler", "bundle_runner")
 # Loaded before any path is searched, so no local file can stand in for them.
 _UNSHADOWABLE = {"__main__", "abc", "builtins", "codecs", "io", "os", "site", "stat", "sys", "time"}
 
+_Listing = dict[str, dict[str, os.DirEntry[str]]]  # By stem, and then by name.
 Kind = Literal["provided", "source", "extension", "namespace", "installed"]
 
 
@@ -56,7 +57,7 @@ class Finder:
         }
         self._found: dict[str, Module | None] = {}
         self._lineages: dict[str, list[Module]] = {}
-        self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._listings: dict[Path, _Listing] = {}
 
     @property
     def roots(self) -> list[Path]:
@@ -110,10 +111,11 @@ class Finder:
     def names_of(self, path: Path) -> list[str]:
         """The names under which a file or folder can be imported, the shortest first."""
         bare = str(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
-        names = [""] if path in self.roots else []
-        for prefix in (f"{root}{os.sep}" for root in self.roots):
-            parts = bare.removeprefix(prefix).split(os.sep)
-            if bare.startswith(prefix) and all(map(_IMPORTABLE.fullmatch, parts)):
+        roots = list(map(str, self.roots))
+        names = [""] if str(path) in roots else []
+        for root in (root for root in roots if bare.startswith(root + os.sep)):
+            parts = bare[len(root) + 1 :].split(os.sep)
+            if all(map(_IMPORTABLE.fullmatch, parts)):
                 module = self.find(".".join(parts))
                 if module and path in (module.file, *module.folders):
                     names.append(module.name)
@@ -154,8 +156,8 @@ class Finder:
         stem = name.rpartition(".")[2]
         portions = []
         for folder in folders:
-            entries = self._listing(folder).get(stem, [])
-            if stem in entries and (folder / stem).is_dir():
+            entries = self._listing(folder).get(stem, {})
+            if stem in entries and entries[stem].is_dir():
                 if init := self._module_file(folder / stem, "__init__"):
                     return self._classify(name, init, self._package_folders(init, folders))
                 portions.append(folder / stem)
@@ -198,19 +200,19 @@ class Finder:
         return next((homes[folder] for folder in file.parents if folder in homes), None)
 
     def _module_file(self, folder: Path, stem: str) -> Path | None:
-        entries = self._listing(folder).get(stem, [])
+        entries = self._listing(folder).get(stem, {})
         # Python prefers a compiled twin, but the source runs anywhere.
         names = [f"{stem}.py"] if f"{stem}.py" in entries else []
-        names += [entry for entry in entries if entry.endswith(EXTENSIONS)]
-        return next((folder / name for name in names if (folder / name).is_file()), None)
+        names += sorted(name for name in entries if name.endswith(EXTENSIONS))
+        return next((folder / name for name in names if entries[name].is_file()), None)
 
-    def _listing(self, folder: Path) -> dict[str, list[str]]:
-        """Names by stem. Listing keeps the match case-sensitive on macOS, as on the host."""
+    def _listing(self, folder: Path) -> _Listing:
+        """Listing keeps the match case-sensitive on macOS, as on the host."""
         if folder not in self._listings:
             listing = self._listings[folder] = {}
-            with suppress(OSError):
-                for entry in sorted(os.listdir(folder)):
-                    listing.setdefault(entry.partition(".")[0], []).append(entry)
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    listing.setdefault(entry.name.partition(".")[0], {})[entry.name] = entry
         return self._listings[folder]
 
 

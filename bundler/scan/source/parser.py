@@ -15,17 +15,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from bundle_runner.formats import records
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.scan.source.facts import Facts
-from bundler.scan.source.read_ahead import ReadAhead
+from bundler.scan.source.read_ahead import Claims, ReadAhead
 from bundler.scan.source.reader import read_facts
 from bundler.scan.source.statements import Outline
 
 T = TypeVar("T")
+Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
 
 _MOST_ENTRIES = 20_000
 _MANY_FILES = 25
@@ -40,7 +41,7 @@ class Parser:
         self._target, self._project_python = target, project_python
         key = [str(project_root), target, sys.version, _own_code()]
         self._file = cache_folder("facts") / records.identify(key)
-        self._entries: dict[tuple[object, ...], bytes] = {}
+        self._entries: dict[Key, bytes] = {}
         self._changed = False
         self._ahead = ReadAhead((project_root, target, project_python), self._keep)
         self._parsed: Counter[Path] = Counter()
@@ -58,10 +59,13 @@ class Parser:
 
     def module_facts(self, source: bytes, is_package: bool, top: Path) -> Facts:
         """As `facts`. Once many files of the package `top` were new, the rest likely are too."""
-        self._parsed[top] += _key(source, (is_package, False)) not in self._entries
+        key = _key(source, (is_package, False))
+        if stored := self._entries.get(key):
+            return cast(Facts, pickle.loads(stored))
+        self._parsed[top] += 1
         if self._parsed[top] == _MANY_FILES:
-            self._parsed[top] += 1
             self._ahead.start(top)
+        self._ahead.claim(key[0])
         return self.facts(source, is_package)
 
     def outline(self, source: bytes) -> Outline:
@@ -75,7 +79,7 @@ class Parser:
             except ParserSyntaxError as error:
                 raise SyntaxError(error.message, ("", error.editor_line, 0, "")) from None
 
-        return self._cached(source, ("outline",), read)
+        return self._cached(source, "outline", read)
 
     def save(self) -> None:
         self._ahead.stop()
@@ -84,7 +88,7 @@ class Parser:
             with suppress(OSError):
                 records.publish(self._file, pickle.dumps(newest))
 
-    def _cached(self, source: bytes, variant: tuple[object, ...], make: Callable[[], T]) -> T:
+    def _cached(self, source: bytes, variant: object, make: Callable[[], T]) -> T:
         key = _key(source, variant)
         if key in self._entries:
             cached: T = pickle.loads(self._entries[key])
@@ -94,7 +98,7 @@ class Parser:
         self._entries[key], self._changed = pickle.dumps(value), True
         return value
 
-    def _keep(self, key: tuple[object, ...], value: bytes) -> None:
+    def _keep(self, key: Key, value: bytes) -> None:
         self._entries[key] = value
 
     def _parse(self, source: bytes) -> ast.Module:
@@ -120,18 +124,19 @@ class Parser:
 def read_for_another(
     settings: tuple[Path, Machine, str], package: Path, share: int, count: int, output: IO[bytes]
 ) -> None:
-    parser = Parser(*settings)
+    parser, claims = Parser(*settings), Claims()
     for file in sorted(package.rglob("*.py"), reverse=True)[share::count]:
         with suppress(OSError, SyntaxError):
             source, is_package = file.read_bytes(), file.name == "__init__.py"
-            parser.facts(source, is_package)
             key = _key(source, (is_package, False))
-            pickle.dump((key, parser._entries[key]), output)
-            output.flush()
+            if key[0] not in claims and key not in parser._entries:
+                parser.facts(source, is_package)
+                pickle.dump((key, parser._entries[key]), output)
+                output.flush()
 
 
-def _key(source: bytes, variant: tuple[object, ...]) -> tuple[object, ...]:
-    return (hashlib.sha256(source).digest(), *variant)
+def _key(source: bytes, variant: object) -> Key:
+    return hashlib.sha256(source).digest(), variant
 
 
 @contextmanager

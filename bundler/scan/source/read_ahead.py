@@ -16,10 +16,27 @@ from pathlib import Path
 from typing import IO, Any
 
 _MOST_HELPERS = 4
+_DIGEST_BYTES = 32
 _PROGRAM = """import pickle, sys
-sys.path[:] = pickle.load(sys.stdin.buffer)
+path, orders = pickle.loads(bytes.fromhex(sys.argv[1]))
+sys.path[:] = path
 from bundler.scan.source.parser import read_for_another
-read_for_another(*pickle.load(sys.stdin.buffer), sys.stdout.buffer)"""
+read_for_another(*pickle.loads(orders), sys.stdout.buffer)"""
+
+
+class Claims:
+    """In a helper: the hashes of the files that the scan has come to first."""
+
+    def __init__(self) -> None:
+        self._digests: set[bytes] = set()
+        os.set_blocking(0, False)
+
+    def __contains__(self, digest: bytes) -> bool:
+        with suppress(BlockingIOError):
+            news = os.read(0, 2048 * _DIGEST_BYTES)
+            starts = range(0, len(news), _DIGEST_BYTES)
+            self._digests.update(news[start : start + _DIGEST_BYTES] for start in starts)
+        return digest in self._digests
 
 
 class ReadAhead:
@@ -32,23 +49,29 @@ class ReadAhead:
         self.stop()
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         count = min((cpus or 1) - 1, _MOST_HELPERS)
+        path = [os.path.abspath(folder) for folder in sys.path if folder]
         with suppress(OSError):
             for share in range(count):
+                orders = pickle.dumps((path, pickle.dumps((self._settings, package, share, count))))
                 pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                command = [sys.executable, "-I", "-S", "-c", _PROGRAM]
+                command = [sys.executable, "-I", "-S", "-c", _PROGRAM, orders.hex()]
                 helper = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
                 self._helpers.append(helper)
-                assert helper.stdin
-                with helper.stdin as orders:
-                    pickle.dump([os.path.abspath(folder) for folder in sys.path if folder], orders)
-                    pickle.dump((self._settings, package, share, count), orders)
+                os.set_blocking(_input_of(helper).fileno(), False)
                 self._listeners.append(threading.Thread(target=self._listen, args=[helper.stdout]))
                 self._listeners[-1].start()
+
+    def claim(self, digest: bytes) -> None:
+        """Spares the helpers a file that is being read here."""
+        for helper in self._helpers:
+            with suppress(OSError):  # It has finished, or is far behind.
+                os.write(_input_of(helper).fileno(), digest)
 
     def stop(self) -> None:
         for helper in self._helpers:
             helper.kill()
             helper.wait()
+            _input_of(helper).close()
         for listener in self._listeners:
             listener.join()
         self._helpers, self._listeners = [], []
@@ -57,3 +80,8 @@ class ReadAhead:
         with answers, suppress(EOFError, pickle.UnpicklingError):
             while True:
                 self._deliver(*pickle.load(answers))
+
+
+def _input_of(helper: subprocess.Popen[bytes]) -> IO[bytes]:
+    assert helper.stdin
+    return helper.stdin

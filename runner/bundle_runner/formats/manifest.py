@@ -164,8 +164,19 @@ class Manifest:
     def is_complete(self, with_ray: bool) -> bool:
         return self.runtime.complete and (self.runtime.ray_complete or not with_ray)
 
-    def sealed(self) -> Manifest:
-        return replace(self, id=records.identify(replace(self, id="")))
+    def sealed(self) -> tuple[Manifest, bytes]:
+        """With its id, and as it is stored."""
+        blank = records.encode(replace(self, id=""))
+        sealed = replace(self, id=records.digest(blank))
+        return sealed, blank.replace(_id_field(""), _id_field(sealed.id), 1)
+
+    def is_sealed_in(self, raw: bytes) -> bool:
+        """By the stored bytes, so that the id holds when a later version knows more fields."""
+        return records.digest(raw.replace(_id_field(self.id), _id_field(""), 1)) == self.id
+
+
+def _id_field(id: str) -> bytes:
+    return b'"id":' + records.encode(id)
 
 
 def canonical_name(name: str) -> str:

@@ -39,7 +39,11 @@ def encode(record: object) -> bytes:
 
 
 def identify(record: object) -> str:
-    return hashlib.sha256(encode(record)).hexdigest()[:32]
+    return digest(encode(record))
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def decode(kind: type[T], data: bytes, what: str, newest: int) -> T:
