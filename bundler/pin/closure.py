@@ -51,7 +51,7 @@ class Closure:
         for extra in sorted({"", *requirement.extras} - seen):
             seen.add(extra)
             markers = {**self.workspace.target.markers, "extra": extra}
-            for needed in distribution.requirements:
+            for needed in distribution.requirements(with_extras=bool(extra)):
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
                     self.add(needed, Site(f"dist:{key}"), why, direct=False)

@@ -40,7 +40,9 @@ def cargoes_of(distribution: Distribution) -> Iterator[Cargo]:
     fields = ["Metadata-Version: 2.1", f"Name: {distribution.name}"]
     fields += [f"Version: {distribution.version}"]
     # A requirement's URL may be a path on this machine.
-    fields += [f"Requires-Dist: {r}" for r in distribution.requirements if not r.url]
+    fields += [
+        f"Requires-Dist: {r}" for r in distribution.requirements(with_extras=True) if not r.url
+    ]
     yield Cargo(site / name / "METADATA", home, "".join(f"{f}\n" for f in fields).encode())
     if entry_points := distribution.read("entry_points.txt"):
         yield Cargo(site / name / "entry_points.txt", home, entry_points.encode())
@@ -53,7 +55,7 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
     finder = walk.workspace.finder
     seen.add(distribution.key)
     markers = {**walk.workspace.target.markers, "extra": ""}
-    for requirement in distribution.requirements:
+    for requirement in distribution.requirements(with_extras=False):
         needed = finder.installed.get(requirement.name)
         if not needed or needed.key in seen or needed.key == OUR_DISTRIBUTION:
             continue

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.formats import journal, records, rundir
@@ -19,6 +21,10 @@ from bundler.jobs.request import Request
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.submitting.supplies import send_pip, send_wheels
 from bundler.transport.seams import Host, Upload
+
+_FRESH_SECONDS = 60
+# For each connection and environment: until when its venv counts as checked, and its name.
+_FRESH_VENVS: WeakKeyDictionary[Host, dict[object, tuple[float, str]]] = WeakKeyDictionary()
 
 
 def write_run_directory(host: Host, bundle: Bundle, request: Request, shipment: Shipment) -> None:
@@ -64,7 +70,7 @@ def provide_venv(
         supply("wheels")
     while not spec.install_in_job:
         try:
-            progress.done("venv", _prepare(host, shipment, progress))
+            progress.done("venv", _prepare_unless_fresh(host, manifest, shipment, progress))
             break
         except Lacking as error:
             may_upload = install == "auto" and not request.cluster.is_here
@@ -95,7 +101,30 @@ def _inboxes(request: Request, shipment: Shipment) -> Iterator[Upload]:
             yield Upload(path, sum(map(len, chunks)), chunks)
 
 
-def _prepare(host: Host, shipment: Shipment, progress: Progress) -> str:
+def _prepare_unless_fresh(
+    host: Host, manifest: Manifest, shipment: Shipment, progress: Progress
+) -> str:
+    """Asking takes most of a submission's time, and the job will check its venv anyway."""
+    spec, task, fresh = shipment.spec, shipment.tasks[0], _FRESH_VENVS.setdefault(host, {})
+    key = (
+        manifest.environment_id,
+        spec.ray,
+        spec.root,
+        spec.packages,
+        task.setup,
+        task.runner[:-1],
+    )
+    until, name = fresh.get(key, (0.0, ""))
+    if time.time() < until and not spec.rebuild_env and not spec.venv:
+        host.put([Upload.of(f"{shipment.folder}/{rundir.VENVS}/{name}", b"")])
+        return "reused"
+    report = _prepare(host, shipment, progress)
+    if report.get("venv"):
+        fresh[key] = (time.time() + _FRESH_SECONDS, report["venv"])
+    return report["ready"]
+
+
+def _prepare(host: Host, shipment: Shipment, progress: Progress) -> dict[str, str]:
     report: dict[str, str] = {}
 
     def listen(line: str) -> None:
@@ -114,4 +143,4 @@ def _prepare(host: Host, shipment: Shipment, progress: Progress) -> str:
             f"the cluster's setup lines, modules or image failed{quoted(reply.output, 30)}",
             "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",
         )
-    return report["ready"]
+    return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import shutil
 import subprocess
@@ -50,7 +51,7 @@ def project_environment(project: Project) -> Environment:
 
 def running_environment() -> Environment:
     """For the Python API: this interpreter, with `sys.path` as it is now."""
-    environment, stdlib_folders = _probe(sys.executable)
+    environment, stdlib_folders = _probe_ourselves()
     current = [Path(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]
     split = next((i for i, entry in enumerate(current) if entry in stdlib_folders), 0)
     rest = [entry for entry in current[split:] if entry not in stdlib_folders]
@@ -78,6 +79,11 @@ def _choose_python(project: Project) -> str:
             return str(python)
     is_tool = any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS)
     return (is_tool and shutil.which("python3")) or sys.executable
+
+
+@functools.cache
+def _probe_ourselves() -> tuple[Environment, list[Path]]:
+    return _probe(sys.executable)
 
 
 def _probe(python: str) -> tuple[Environment, list[Path]]:

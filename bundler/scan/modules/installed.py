@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,6 +19,7 @@ from packaging.utils import canonicalize_name
 
 OUR_DISTRIBUTION = "function-bundler"
 _SITE_NAMES = ("site-packages", "dist-packages")
+_OF_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,15 @@ class Distribution:
     def field(self, name: str) -> list[str]:
         return re.findall(rf"^{name}: *(.*?)\r?$", self._headers, re.MULTILINE | re.IGNORECASE)
 
-    @cached_property
-    def requirements(self) -> list[Requirement]:
+    def requirements(self, with_extras: bool) -> list[Requirement]:
+        """Parsing is slow, and most lines are those of extras, which are seldom asked for."""
         lines = self.field("Requires-Dist")
         if not lines and (self.info / "requires.txt").exists():
             from importlib.metadata import PathDistribution
 
             lines = PathDistribution(self.info).requires or []
-        parsed = []
-        for line in lines:
-            with suppress(InvalidRequirement):  # An installer could not have used it either.
-                parsed.append(Requirement(line))
-        return parsed
+        wanted = (line for line in lines if with_extras or not _OF_AN_EXTRA.search(line))
+        return list(filter(None, map(_parsed, wanted)))
 
     @cached_property
     def origin(self) -> dict[str, Any]:
@@ -108,6 +106,13 @@ class Distribution:
     def _headers(self) -> str:
         text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")
         return text.partition("\n\n")[0]
+
+
+@lru_cache(4096)
+def _parsed(line: str) -> Requirement | None:
+    with suppress(InvalidRequirement):  # An installer could not have used it either.
+        return Requirement(line)
+    return None
 
 
 class Installed:

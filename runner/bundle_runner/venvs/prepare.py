@@ -18,7 +18,7 @@ def prepare(run: Run) -> int:
     except BundleError as error:
         _report(error=error.message, hint=error.hint, lacks=getattr(error, "what", None))
         return error.exit_code
-    _report(ready=environment.summary)
+    _report(ready=environment.summary, venv=None if run.spec.venv else environment.venv.name)
     return 0
 
 
