@@ -49,15 +49,18 @@ class Bench:
         for metadata in self.folder.glob("*.dist-info"):
             shutil.rmtree(metadata)
 
-    def seconds(self, command: Command, before: Callable[[], object] = lambda: None) -> float:
-        """The median, of whole processes."""
-        times = []
+    def seconds(
+        self, *commands: Command, before: Callable[[], object] = lambda: None
+    ) -> list[float]:
+        """The median of each, as a whole process. They take turns, so that a slow minute hits all."""
+        times: list[list[float]] = [[] for _ in commands]
         for _ in range(REPEATS):
             before()
-            start = time.perf_counter()
-            self.run(command)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+            for command, taken in zip(commands, times, strict=True):
+                start = time.perf_counter()
+                self.run(command)
+                taken.append(time.perf_counter() - start)
+        return list(map(statistics.median, times))
 
 
 def row(*cells: object) -> None:

@@ -16,6 +16,7 @@ for file in pathlib.Path("django").rglob("*.py"):
     for node in ast.walk(ast.parse(file.read_bytes())):
         pass
 """
+IMPORT_CLICK = [sys.executable, "-c", "import click"]
 PICKLING = """
 import hashlib, pickle, resource, sys, time
 import numpy, bundler
@@ -106,53 +107,34 @@ def _scanning(bench: Bench) -> None:
     build = [BUNDLE, "build", "main:run", "--include", "django/**/*.py", "-o", "out"]
     sources = json.loads(bench.run([*build, "--json"]).stdout)["sources"]
     modules = sum(source["path"].endswith(".py") for source in sources)
-    floor = bench.seconds([sys.executable, "-c", PARSE_AND_WALK])
-    cold = bench.seconds(build, lambda: shutil.rmtree(bench.home))
+    walk = [sys.executable, "-c", PARSE_AND_WALK]
+    cold, floor = bench.seconds(build, walk, before=lambda: shutil.rmtree(bench.home))
     _compare(f"Cold build of Django, {modules} modules", cold, "`ast.parse` and a walk", floor)
 
     def edit() -> None:
         with open(bench.folder / "django/shortcuts.py", "a") as file:
             file.write("EDITED = 1\n")
 
-    _compare("Rebuild after one edit", bench.seconds(build, edit), "the same", floor)
-    inspect = bench.seconds([BUNDLE, "inspect", "out"])
-    _compare(
-        "`inspect` of that bundle",
-        inspect,
-        "`import click`",
-        bench.seconds([sys.executable, "-c", "import click"]),
-    )
+    again, floor = bench.seconds(build, walk, before=edit)
+    _compare("Rebuild after one edit", again, "the same", floor)
+    inspect, floor = bench.seconds([BUNDLE, "inspect", "out"], IMPORT_CLICK)
+    _compare("`inspect` of that bundle", inspect, "`import click`", floor)
 
 
 def _pinning(bench: Bench) -> None:
     (bench.folder / "main.py").write_text("import ray, sklearn\ndef run(): pass\n")
     (bench.folder / "requirements.in").write_text("ray==2.61.0\nscikit-learn\n")
-    compile_ = [
-        sys.executable,
-        "-m",
-        "piptools",
-        "compile",
-        "--quiet",
-        "requirements.in",
-        "-o",
-        "pins.txt",
-    ]
-    ours = bench.seconds([BUNDLE, "build", "main:run", "-o", "out"])
-    _compare(
-        "A whole build that pins Ray and scikit-learn",
-        ours,
-        "`pip-compile`",
-        bench.seconds(compile_),
+    compile_ = [sys.executable, *["-m", "piptools", "compile", "--quiet", "requirements.in", "-o", "pins.txt"]]
+    ours, theirs = bench.seconds([BUNDLE, "build", "main:run", "-o", "out"], compile_)
+    _compare("A whole build that pins Ray and scikit-learn", ours, "`pip-compile`", theirs)
+    inspect, helped, imported, floor = bench.seconds(
+        [BUNDLE, "inspect", "out"],
+        [BUNDLE, "--help"],
+        [sys.executable, "-c", "import bundler; bundler.remote(abs)"],
+        IMPORT_CLICK,
     )
-    floor = bench.seconds([sys.executable, "-c", "import click"])
-    _compare(
-        "`inspect` of that bundle",
-        bench.seconds([BUNDLE, "inspect", "out"]),
-        "`import click`",
-        floor,
-    )
-    _compare("`bundle --help`", bench.seconds([BUNDLE, "--help"]), "the same", floor)
-    imported = bench.seconds([sys.executable, "-c", "import bundler; bundler.remote(abs)"])
+    _compare("`inspect` of that bundle", inspect, "`import click`", floor)
+    _compare("`bundle --help`", helped, "the same", floor)
     _compare("`import bundler`, and one decorated function", imported, "the same", floor)
 
 
