@@ -144,3 +144,9 @@ def test_include_matches_what_glob_does(user, pattern):
     files = {file for match in matches for file in files_below(match)}
     expected = {"main.py", *(str(file.relative_to(user.folder)) for file in files)}
     assert paths(user.manifest(include=(pattern,))) == expected
+
+
+def test_a_script_that_is_run_by_name_brings_its_imports(user):
+    main = "import subprocess, sys\ndef run(): return subprocess.check_output([sys.executable, 'step.py'], text=True)"
+    user.write({"main.py": main, "step.py": "import shapes; print(shapes.N)", "shapes.py": "N = 3"})
+    assert user.result("main:run") == "3\n"
