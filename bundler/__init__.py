@@ -9,13 +9,14 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from bundle_runner.context import context
+    from bundle_runner.context import Context, context
     from bundle_runner.errors import BundleError, JobError
     from bundler.api.batches import barrier, batch
     from bundler.api.building import build
     from bundler.api.executor import Executor
-    from bundler.api.remote import remote
+    from bundler.api.remote import Remote, remote
     from bundler.api.shipping import ship
+    from bundler.api.sweeping.handle import Sweep
     from bundler.api.sweeping.launch import sweep
     from bundler.archive.reader import Bundle
     from bundler.jobs.job import Job
@@ -24,10 +25,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Bundle",
     "BundleError",
+    "Context",
     "Executor",
     "Job",
     "JobError",
     "Map",
+    "Remote",
+    "Sweep",
     "barrier",
     "batch",
     "build",
@@ -40,10 +44,13 @@ __all__ = [
 _HOMES = {
     "Bundle": "bundler.archive.reader",
     "BundleError": "bundle_runner.errors",
+    "Context": "bundle_runner.context",
     "Executor": "bundler.api.executor",
     "Job": "bundler.jobs.job",
     "JobError": "bundle_runner.errors",
     "Map": "bundler.jobs.maps",
+    "Remote": "bundler.api.remote",
+    "Sweep": "bundler.api.sweeping.handle",
     "barrier": "bundler.api.batches",
     "batch": "bundler.api.batches",
     "build": "bundler.api.building",

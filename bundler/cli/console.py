@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import click
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, HostError, JobError
 from bundler.report.text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,7 +74,8 @@ def error(problem: BundleError) -> None:
 
 
 def error_fields(problem: BundleError) -> dict[str, str | None]:
-    return {"type": type(problem).__name__, "message": problem.message, "hint": problem.hint}
+    kind = next(k for k in (JobError, HostError, BundleError) if isinstance(problem, k))
+    return {"type": kind.__name__, "message": problem.message, "hint": problem.hint}
 
 
 def step(label: str, text: str, seconds: float | None = None) -> None:

@@ -17,7 +17,7 @@ from bundler.archive.reader import Bundle, verify
 from bundler.cli import console
 from bundler.cli.attending import StepPrinter, stay_with
 from bundler.cli.options import Flags, call_from, content_from, resources_from
-from bundler.cli.recipes import Recipe, announce, build_from, has_recipe, last_recipe
+from bundler.cli.recipes import Recipe, announce, build_from, has_recipe, last_recipe, remember
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.jobs.finding import find_job
@@ -58,6 +58,8 @@ def launch(
     recipe = _recipe(what, project, flags, work)
     if recipe:
         bundle, request = _build(recipe, request, work)
+        if not work and not flags["dry_run"]:
+            remember(recipe)
     else:
         bundle, request = _open(str(what), request, flags)
     if flags["dry_run"]:

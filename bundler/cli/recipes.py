@@ -60,9 +60,11 @@ def build_from(
         project, environment, recipe.target or None, call, content, is_whole_call=is_called
     )
     bundle = build_bundle(order, output)
-    if is_called:
-        records.publish(_file(project), records.encode(recipe))
     return bundle, environment
+
+
+def remember(recipe: Recipe) -> None:
+    records.publish(_file(Project.around(Path(recipe.cwd))), records.encode(recipe))
 
 
 def has_recipe(project: Project) -> bool:

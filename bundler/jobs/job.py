@@ -5,17 +5,18 @@ from __future__ import annotations
 import codecs
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast, overload
 
-from bundle_runner.errors import HostError, quoted
-from bundle_runner.formats import rundir
+from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.formats import records, rundir
 from bundler.jobs.finding import find_job
-from bundler.jobs.following import results
+from bundler.jobs.following import outputs, results
 from bundler.jobs.following.poller import Poller, poller_for
 from bundler.jobs.following.status import Status
 from bundler.jobs.following.tracker import Tracker
 from bundler.jobs.following.watching import LogTail, OnLoss, glances
-from bundler.jobs.ledger import Record
+from bundler.jobs.ledger import Record, parse_record
 from bundler.schedulers.seams import Ticket
 from bundler.transport.connect import persistently
 from bundler.transport.seams import Host, Upload
@@ -35,6 +36,9 @@ class Job(Generic[T]):
     _helpers: tuple[Job[Any], ...] = ()  # Jobs that were submitted only to feed this one.
 
     def __init__(self, record: Record, call: int | None = None) -> None:
+        if not isinstance(record, Record):
+            message = f"a {type(self).__name__} is made by submitting, and not from {record!r}"
+            raise BundleError(message, "find one by its id with bundler.Job.attach(id)")
         self._given, self._call = record, call
 
     @classmethod
@@ -72,6 +76,21 @@ class Job(Generic[T]):
                     helper.result()
             self._result = (cast(T, results.value_of(self._host, self._tracker, self._call)),)
         return self._result[0]
+
+    def pull(self, to: str | Path | None = None, force: bool = False) -> list[Path]:
+        """Fetches the files that it has written so far, as `bundle pull` does, and lists them.
+
+        A local file that differs is left alone and raises `BundleError`, unless `force` is set.
+        """
+        host, record = self._host, self._record
+        results.require(host, record, record.folder)
+        folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
+        found = outputs.list_outputs(host, record, self._begun())
+        verdicts = dict(outputs.pull(host, record, found, folder, force))
+        if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:
+            message = f"these differ here, and were left as they are: {', '.join(kept)}"
+            raise BundleError(message, "replace them with force=True, or fetch elsewhere with to=")
+        return list(verdicts)
 
     def cancel(self) -> bool:
         """Ends the job. Returns False if it had ended already."""
@@ -118,7 +137,12 @@ class Job(Generic[T]):
         return f"<{type(self).__name__} {self.id}: {record.entry} on {record.address.name}>"
 
     def __reduce__(self) -> Any:
-        return handle, (self._record, self._call)
+        # Users keep such pickles, so this holds a versioned record, and none of its classes.
+        return Job._unpickle, (records.encode(self._record), self._call)
+
+    @staticmethod
+    def _unpickle(record: bytes, call: int | None) -> Job[Any]:
+        return handle(parse_record(record, "a pickled job"), call)
 
     def _follow(self, is_fresh: bool = False) -> tuple[Poller, Tracker]:
         if self._followed is None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from bundler.jobs.following.status import Status
@@ -94,6 +95,9 @@ class EmptyMap(Map[T]):
 
     def cancel(self) -> bool:
         return False
+
+    def pull(self, to: str | Path | None = None, force: bool = False) -> list[Path]:
+        return []
 
     def retry(self, **resources: Any) -> None:
         """There is nothing to repeat."""

@@ -29,6 +29,18 @@ def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: st
         )
 
 
+def doubt_default(asked: Resources, groups: Sequence[NodeGroup]) -> str | None:
+    """No refusal, since many sites choose a partition for a job that names none."""
+    default = next((group.partition for group in groups if group.is_default), None)
+    if asked.partition or default is None or _grants(asked, groups, default):
+        return None
+    able = sorted({g.partition for g in groups if _grants(asked, groups, g.partition)})
+    return (
+        f"the default partition, {default}, can never grant {_describe_request(asked)}; "
+        f"if the job is refused or never starts, use --partition {' or '.join(able)}"
+    )
+
+
 def describe_group(group: NodeGroup) -> str:
     each = f"{counted(group.cpus, 'CPU')}, {show_mem(group.mem_mib)}, {counted(group.gpus, 'GPU')}"
     limit = f", for up to {show_time(group.seconds)}" if group.seconds else ""

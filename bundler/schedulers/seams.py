@@ -112,6 +112,7 @@ class NodeGroup:
     mem_mib: int
     gpus: int
     seconds: int | None = None
+    is_default: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from bundle_runner.context import context
+from bundle_runner.context import Context, context
 from bundle_runner.decorated import Direct, refuse_nesting
 from bundle_runner.errors import BundleError, JobError
 
 __all__ = [
     "Bundle",
     "BundleError",
+    "Context",
     "Executor",
     "Job",
     "JobError",
     "Map",
+    "Remote",
+    "Sweep",
     "barrier",
     "batch",
     "build",
@@ -38,4 +41,4 @@ class _AtHomeOnly:
         return cls  # For annotations.
 
 
-Bundle = Executor = Job = Map = _AtHomeOnly
+Bundle = Executor = Job = Map = Remote = Sweep = _AtHomeOnly

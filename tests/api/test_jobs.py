@@ -1,5 +1,6 @@
 import importlib
 import pickle
+import shutil
 import sys
 
 import pytest
@@ -59,6 +60,34 @@ def test_a_job_can_be_followed_waited_for_and_found_again(work, tmp_path):
     assert list(lines) == ["released\n"]
     assert pickle.loads(pickle.dumps(job)).result() == "through"
     assert job.cancel() is False
+
+
+def test_a_job_is_not_made_from_its_id():
+    with pytest.raises(BundleError, match=r"Job\.attach"):
+        bundler.Job("3fa8")
+
+
+def test_outputs_are_pulled_without_losing_an_edit(user, work):
+    user.write({"main.py": "def run(): open('out.txt', 'w').write('theirs')"})
+    bundler.build("main:run", output="kept.tar.gz")
+    job, file = (
+        bundler.ship(bundler.Bundle("kept.tar.gz"), cluster="local"),
+        user.folder / "out.txt",
+    )
+    job.result()
+    assert job.pull() == [file]
+    file.write_text("mine")
+    with pytest.raises(BundleError, match="force=True"):
+        job.pull()
+    assert file.read_text() == "mine"
+    assert job.pull("other")[0].read_text() == job.pull(force=True)[0].read_text() == "theirs"
+
+
+def test_a_venv_that_is_removed_after_its_check_is_made_again(work, tmp_path):
+    first = ship("work:echo")  # It holds the connection, which remembers the check.
+    first.result()
+    shutil.rmtree(tmp_path / "home/host/envs")
+    assert ship("work:echo", value=2).result() == 2
 
 
 def test_a_cancelled_job_has_no_result(work):

@@ -46,6 +46,11 @@ def test_results_as_json(user, arguments, result):
     assert (document["state"], document["result"]) == ("succeeded", result)
 
 
+def test_numpys_numbers_are_json_too(user):
+    main = "import numpy as n\ndef run(): return {'n': n.int64(3), 'ok': n.bool_(1), 'x': n.ones(2, 'f')}"
+    assert user.write({"main.py": main}).result("main:run") == {"n": 3, "ok": True, "x": [1, 1]}
+
+
 def test_an_exception_shows_the_users_lines(user):
     done = user.bundle("run", "work:fail", "--json", expect=1)
     error = json.loads(done.stdout)["error"]
@@ -75,6 +80,7 @@ def test_with_no_target_the_last_build_is_repeated_on_todays_code(user):
     user.write({"main.py": "def f(a, b): return a + b"}).bundle(
         "run", "main:f", "--arg", "a=2", "--arg", "b=3"
     )
+    user.bundle("run", "work:echo", "--dry-run")
     done = user.write({"main.py": "def f(a, b): return a * b"}).bundle("run", "--arg", "b=5")
     assert done.stdout == "10\n"
     assert "main:f --arg a=2 --arg b=5" in done.stderr

@@ -1,13 +1,17 @@
 """Logging in to a real sshd."""
 
+import random
 import shutil
+import signal
 import subprocess
 import sys
 
 import pexpect
 import pytest
 
-from tests.support.user import read_until
+from bundler.config.clusters import Address
+from bundler.transport.ssh.settings import read_settings
+from tests.support.user import eventually, read_until
 
 
 @pytest.fixture
@@ -107,9 +111,14 @@ def test_an_included_alias_behind_a_proxy_with_a_hashed_key(laptop, ssh_config, 
         ["ssh-keygen", "-H", "-f", tmp_path / "known hosts"], check=True, capture_output=True
     )
     # Only from the login node is `localhost` the login node.
-    (tmp_path / "more").write_text(f"Host hpc\nHostName localhost\nHostKeyAlias login\n{way}\n")
+    alias = "Host hpc\nHostName localhost\nUser zoe\nPort 22\nHostKeyAlias login"
+    (tmp_path / "more").write_text(f"{alias}\n{way}\n")
     ssh_config(f"Include {tmp_path}/more\nHost *\nIdentityFile {key}", host="'hpc'")
-    assert ships(laptop)
+    laptop.write({"main.py": "import getpass\ndef run(): return getpass.getuser()"})
+    assert laptop.json("ship", "main:run")["result"] == "zoe"
+    ours = read_settings(Address("curnagl", "hpc", ssh_config=f"{tmp_path}/ssh_config"))
+    theirs = laptop.execute(["ssh", "-G", "-F", tmp_path / "ssh_config", "hpc"]).stdout.splitlines()
+    assert {f"hostname {ours.host}", f"user {ours.user}", f"port {ours.port}"} <= set(theirs)
 
 
 @pytest.mark.parametrize("name", ["tess", "zoe"])
@@ -138,21 +147,35 @@ def test_a_host_that_is_not_there(laptop):
     assert "Connection refused" in refusal(laptop, "--cluster", "login:2")
 
 
+def cut_connections(lab):
+    script = "kill $(ps -u alice -o pid=,comm= | awk '$2 == \"sshd\" {print $1}')"
+    subprocess.run(lab.command("on", "login", "sh", "-c", script), check=True)
+
+
+def test_a_download_that_is_cut_resumes_and_shows_no_partial_file(lab, laptop):
+    main = (
+        "import random\ndef run(): open('big', 'wb').write(random.Random(0).randbytes(200 << 20))"
+    )
+    laptop.write({"main.py": main}).bundle("ship", "main:run")
+    log = lab.folder / "log/sshd.log"
+    before, pulling = log.read_text().count("Accepted "), laptop.start("pull")
+    eventually(lambda: any(f.stat().st_size for f in laptop.folder.glob(".*.partial")), pause=0.005)
+    pulling.send_signal(signal.SIGSTOP)
+    cut_connections(lab)
+    assert not (laptop.folder / "big").exists()
+    pulling.send_signal(signal.SIGCONT)
+    assert pulling.communicate()[0] == "big\n"
+    assert log.read_text().count("Accepted ") == before + 2
+    is_whole = (laptop.folder / "big").read_bytes() == random.Random(0).randbytes(200 << 20)
+    assert is_whole
+
+
 def test_a_lost_connection_leaves_the_job_running(lab, laptop, monkeypatch):
     monkeypatch.setenv("BUNDLE_RECONNECT", "0")
     gate = lab.folder / "home/alice/reconnected"
     shipping = laptop.start("ship", "work:wait_for", "--arg", f"gate={gate}")
     read_until(shipping.stderr, "waiting as")
-    subprocess.run(
-        lab.command(
-            "on",
-            "login",
-            "sh",
-            "-c",
-            "kill $(ps -u alice -o pid=,comm= | awk '$2 == \"sshd\" {print $1}')",
-        ),
-        check=True,
-    )
+    cut_connections(lab)
     assert shipping.wait(60) == 3
     assert "goes on" in shipping.stderr.read()
     gate.touch()

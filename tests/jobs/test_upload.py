@@ -9,6 +9,7 @@ from bundler.config.clusters import Address
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
 from bundler.jobs.submitting.upload import send_bundle
+from bundler.transport.seams import Upload
 from tests.support.user import eventually
 
 DATA = random.Random(0).randbytes(12_000_000)
@@ -53,3 +54,20 @@ def test_a_damaged_part_is_noticed_and_not_kept(send, tmp_path):
     with pytest.raises(BundleError, match="another hash"):
         send()
     assert send() == "1 file, 12 MB"
+
+
+def test_what_shares_a_round_trip_is_dropped_after_a_failure(tmp_path):
+    host = connect(Address("test", "local"), Credentials({}))
+    (tmp_path / "file").touch()
+
+    def send(first):
+        with host.together():
+            host.put([Upload.of(f"{tmp_path}/{first}", b"1")])
+            host.put([Upload.of(f"{tmp_path}/second", b"2")])
+            assert not (tmp_path / first).exists()
+
+    with pytest.raises(BundleError, match="file"):
+        send("file/below")
+    assert not (tmp_path / "second").exists()
+    send("first")
+    assert (tmp_path / "second").read_bytes() == b"2"

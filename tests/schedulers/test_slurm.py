@@ -6,7 +6,9 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import Failure, Outcome, Started
+from bundler.config.resources import Resources
 from bundler.jobs.following.status import Traces, judge
+from bundler.schedulers.capacity import doubt_default
 from bundler.schedulers.seams import NodeGroup, Report, Ticket
 from bundler.schedulers.slurm import Slurm
 from bundler.transport.seams import Reply
@@ -99,6 +101,30 @@ def test_an_option_never_overrides_a_flag(user, flags, expected):
 def test_partitions_as_real_sites_have_them():
     output = "Welcome\ngpu*|7|48|515000|gpu:a100:2(S:0,1),gpu:t4:1,mps:100|3-00:00:00\nlong|1|8|1000|(null)|infinite\n"
     assert Slurm().ask_capacity().parse(Reply(0, output)) == [
-        NodeGroup("gpu", 7, 48, 515000, 3, 259200),
+        NodeGroup("gpu", 7, 48, 515000, 3, 259200, is_default=True),
         NodeGroup("long", 1, 8, 1000, 0),
     ]
+
+
+def test_a_request_that_only_another_partition_can_grant_is_doubted():
+    groups = [NodeGroup("cpu", 4, 8, 1000, 0, is_default=True), NodeGroup("gpu", 1, 8, 1000, 2)]
+    assert "use --partition gpu" in doubt_default(Resources(gpus=1), groups)
+    assert doubt_default(Resources(gpus=1, partition="gpu"), groups) is None
+    assert doubt_default(Resources(cpus=8), groups) is None
+
+
+def test_a_preempted_job_that_comes_back_has_not_ended_in_between():
+    def state(name, traces, retries=1):
+        reply = Reply(0, f"7|{name}|None|N/A|n1|cpu|cpu=1|1:00\n")
+        return judge(traces, Slurm().ask_queue(TICKETS).parse(reply)["7"], retries).state
+
+    begun, done = Traces(started=Started("n1")), Traces(Outcome("succeeded"), Started("n1"))
+    seen = [state(name, begun) for name in ("RUNNING", "PREEMPTED", "PENDING", "RUNNING")]
+    assert [*seen, state("COMPLETED", done)] == [
+        "running",
+        "pending",
+        "pending",
+        "running",
+        "succeeded",
+    ]
+    assert state("PREEMPTED", begun, retries=0) == "lost"

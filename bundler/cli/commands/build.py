@@ -9,7 +9,7 @@ import click
 
 from bundler.cli import console
 from bundler.cli.options import call_options, content_options
-from bundler.cli.recipes import Recipe, announce, build_from
+from bundler.cli.recipes import Recipe, announce, build_from, remember
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
@@ -43,7 +43,9 @@ def build(
     if output is None or output.is_dir():
         stem = re.sub(r"[^\w.]+", "-", target.rpartition("/")[2].replace(".py:", ":"))
         output = (output or Path()) / f"{stem}.bundle.tar.gz"
-    bundle, _ = build_from(Recipe.of(target, flags), output, Content(platform=platform))
+    recipe = Recipe.of(target, flags)
+    bundle, _ = build_from(recipe, output, Content(platform=platform))
+    remember(recipe)
     announce(bundle, time.monotonic() - started)
     if as_json:
         console.answer_json({**vars(document_of(bundle._manifest)), "path": str(bundle.path)})

@@ -40,7 +40,7 @@ def list_clusters(as_json: bool) -> None:
     project = Project.around()
     clusters = [find_cluster(name, project) for name in known_clusters(project)]
     if as_json:
-        console.answer_json({"clusters": clusters})
+        console.answer_json({"clusters": list(map(_as_written, clusters))})
     else:
         rows = [(each.name, each.host, each.scheduler or "detected") for each in clusters]
         console.answer(console.table([("NAME", "HOST", "SCHEDULER"), *rows]))
@@ -63,12 +63,13 @@ def show(name: str, as_json: bool) -> None:
             f"there is no cluster {name!r}", suggest(name, known, "`cluster add` makes one")
         )
     if as_json:
-        console.answer_json(found)
+        console.answer_json(_as_written(found))
         return
-    settings = {**vars(found), **{f"resources.{k}": v for k, v in vars(found.resources).items()}}
-    shown = {
-        k: v for k, v in settings.items() if v not in (None, (), {}, "{}") and k != "resources"
+    settings = {
+        **_as_written(found),
+        **{f"resources.{k}": v for k, v in vars(found.resources).items()},
     }
+    shown = {k: v for k, v in settings.items() if v not in (None, (), {}) and k != "resources"}
     console.answer(
         console.table(
             [(key, json.dumps(value, ensure_ascii=False)) for key, value in shown.items()]
@@ -131,6 +132,10 @@ def doctor(name: str | None, wait: str, as_json: bool) -> int:
     if as_json:
         console.answer_json({"ok": is_well, "checks": checks})
     return int(not is_well)
+
+
+def _as_written(profile: Cluster) -> dict[str, object]:
+    return vars(profile) | {"backend": profile.address.settings}
 
 
 def _describe(found: Survey) -> list[str]:

@@ -150,10 +150,20 @@ class Slurm(Scheduler):
 
     def ask_capacity(self) -> Question[list[NodeGroup]]:
         def parse(reply: Reply) -> list[NodeGroup]:
-            rows = re.findall(r"^(\S+?)\*?\|(\d+)\|(\d+)\|(\d+)\|(.*)\|(\S+)$", reply.output, re.M)
+            rows = re.findall(
+                r"^(\S+?)(\*?)\|(\d+)\|(\d+)\|(\d+)\|(.*)\|(\S+)$", reply.output, re.M
+            )
             return [
-                NodeGroup(name, int(nodes), int(cpus), int(mem), _gpus(gres), parse_clock(limit))
-                for name, nodes, cpus, mem, gres, limit in rows
+                NodeGroup(
+                    name,
+                    int(nodes),
+                    int(cpus),
+                    int(mem),
+                    _gpus(gres),
+                    parse_clock(limit),
+                    bool(star),
+                )
+                for name, star, nodes, cpus, mem, gres, limit in rows
             ]
 
         argv = ("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l")

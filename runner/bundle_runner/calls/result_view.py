@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
 import pprint
 
 from bundle_runner.formats.rundir import ResultView
 
 _LONGEST_TEXT = 1_000_000
 _LONGEST_PRETTY = 20_000
+_LARGEST_ARRAY = 1000  # Where NumPy's own text begins to leave numbers out.
 
 
 def view_of(value: object) -> ResultView:
     try:
-        as_json = json.dumps(value) if _is_json(value) else None
+        as_json = json.dumps(_as_json(value), allow_nan=False)
     except (RecursionError, ValueError):
         as_json = None
     return ResultView(_text(value), as_json)
@@ -42,12 +42,15 @@ def _text(value: object) -> str:
     return text
 
 
-def _is_json(value: object) -> bool:
-    """`json.dumps` also takes NaN and keys that are not text, and changes their meaning."""
-    if isinstance(value, float):
-        return math.isfinite(value)
+def _as_json(value: object) -> object:
+    """Raises ValueError if JSON would change its meaning, as with keys that are not text."""
+    if type(value).__module__ == "numpy" and getattr(value, "size", 0) <= _LARGEST_ARRAY:
+        is_number = getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
+        value = value.tolist() if is_number and hasattr(value, "tolist") else value
     if isinstance(value, (list, tuple)):
-        return all(map(_is_json, value))
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
-    return value is None or isinstance(value, (str, int))
+        return list(map(_as_json, value))
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(item) for key, item in value.items()}
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    raise ValueError

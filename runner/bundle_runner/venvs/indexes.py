@@ -14,7 +14,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-_NO_NETWORK = ("Failed to fetch", "Failed to establish", "Request failed", "ConnectTimeout")
+_NO_NETWORK = (
+    "Failed to fetch",
+    "Failed to establish",
+    "Request failed",
+    "ConnectTimeout",
+    "NameResolutionError",
+    "ProxyError",
+)
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
