@@ -8,6 +8,7 @@ from bundle_runner.errors import BundleError
 from bundler.config.project import Project
 from bundler.sweeps.points import _name, points_of
 from bundler.sweeps.study import Setting, read_study
+from bundler.sweeps.tables import in_order
 
 BASE = {
     "plain.yaml": "lr: 0.1\nmodel: {depth: 2, sizes: [1, 2]}\nlabel: x",
@@ -219,6 +220,36 @@ def test_what_hydra_would_misread_is_refused(user):
     user.write({**BASE, "conf/model/small.yaml": "width: 1\nuntil: 12:00:00"})
     with pytest.raises(BundleError, match=r"small.yaml:2: Hydra would read 12:00:00 in base 60"):
         points(user, "target: t:f\nconfig: conf/config.yaml")
+
+
+def test_a_key_twice_in_json_is_refused(user):
+    with pytest.raises(BundleError, match=r"s\.json .* lr is given twice"):
+        points(user, '{"target": "t:f", "sweep": {"lr": [1], "lr": [2]}}', name="s.json")
+
+
+def test_defaults_in_a_yml_file_are_refused(user):
+    user.write({"conf/other.yml": "lr: 1\ndefaults: [{model: small}]"})
+    with pytest.raises(BundleError, match=r"other\.yml:2: Hydra reads no \.yml file"):
+        points(user, "target: t:f\nconfig: conf/other.yml")
+
+
+@pytest.mark.parametrize(
+    ("tune", "samples"),
+    [
+        ("space: {a: {grid_search: [1, 2]}}", 1),
+        ("space: {a: {grid_search: [1, 2]}}, samples: 3", 3),
+        ("space: {a: {grid_search: [1, 2]}, b: {uniform: [0, 1]}}", 10),
+    ],
+)
+def test_a_pure_grid_is_searched_once(user, tune, samples):
+    [only] = points(user, f"target: t:f\ntune: {{metric: m, {tune}}}")
+    assert only.point.search.samples == samples
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("min", "abc-"), ("max", "cba-")])
+def test_rows_sort_by_text_with_the_missing_last(mode, expected):
+    rows = [{"state": "failed"}, *({"state": "succeeded", "model": name} for name in "bca")]
+    assert "".join(row.get("model", "-") for row in in_order(rows, "model", mode)) == expected
 
 
 VALUES = st.one_of(

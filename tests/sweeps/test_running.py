@@ -7,6 +7,8 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from tests.support.user import User
+
 NASTY = "=cmd|' <b>$(id) ../é"
 PLAIN = {
     "train.py": """
@@ -80,6 +82,54 @@ def test_a_sweep_then_only_what_failed_or_is_new_then_its_views(user, tmp_path):
     # Under the same name, another config must not write over the first one's result.
     changed = user.json("sweep", "sweep.yaml", gate, "sweep.x=[1]", "+more=1")["points"]
     assert changed[0]["point"].startswith(f"{folder.name}-")
+
+
+def test_projects_share_points_by_their_name_and_not_by_their_folders(user, tmp_path):
+    def result(place, files):
+        source = {"m.py": f"def f(x): return {place!r}", "s.yaml": "target: m:f\nsweep: {x: [1]}"}
+        other = User(tmp_path / place / "exp").write(source | files)
+        return other.json("sweep", "s.yaml")["points"][0]["result"]
+
+    named = {"pyproject.toml": '[project]\nname = "mine"'}
+    assert [result("a", {}), result("b", {})] == ["a", "b"]
+    assert [result("c", named), result("d", named)] == ["c", "c"]
+
+
+def test_points_from_other_code_are_kept_with_a_warning(user):
+    text = "target: m:f\nsweep: {part: [%s]}"
+    first, second = "{_target_: m.f, data: a.txt}", "{_target_: more.g, data: b.txt}"
+    user.write({"m.py": "def f(part): return 'old'", "more.py": "def g(): pass", "a.txt": ""})
+    user.write({"s.yaml": text % first}).bundle("sweep", "s.yaml")
+    user.write({"s.yaml": text % f"{first}, {second}", "a.txt": "grown", "b.txt": ""})
+    assert "keeping" not in user.bundle("sweep", "s.yaml").stderr
+    edited = user.write({"m.py": "def f(part): return 'newer'"}).bundle("sweep", "s.yaml")
+    assert "warning: keeping 2 points from before a change to m.py" in edited.stderr
+    assert ("file.name=NEW" in edited.stderr, "newer" in edited.stdout) == (True, False)
+    afresh = user.bundle("sweep", "s.yaml", "file.name=second")
+    assert ("keeping" in afresh.stderr, afresh.stdout.count("newer")) == (False, 2)
+
+
+def test_pull_takes_the_file_and_logs_and_retry_name_what_to_run(user):
+    source = """
+        import pathlib, bundler
+        def f(x):
+            pathlib.Path("out.txt").write_text(str(x))
+            (bundler.context().checkpoint_dir / "last").touch()
+            return 1 / x
+    """
+    user.write({"m.py": source, "s.yaml": "target: m:f\nsweep: {x: [0, 1]}"})
+    user.bundle("sweep", "s.yaml", expect=1)
+    outputs = ["s_sweep_x_0/out.txt", "s_sweep_x_1/out.txt"]
+    assert user.json("pull", "s.yaml")["fetched"] == outputs
+    assert "`bundle status s.yaml`" in user.refused("logs", "s.yaml")
+    assert "`bundle sweep s.yaml --cluster local`" in user.refused("retry", "s.yaml")
+
+    user.bundle("gc", "--runs", "--older-than", "0")
+    assert user.json("jobs") == {"jobs": []}
+    assert user.json("pull", "s.yaml", "--to", "o")["fetched"] == [f"o/{p}" for p in outputs]
+    assert (user.folder / "o" / outputs[1]).read_text() == "1"
+    saved = user.json("pull", "s.yaml", "--checkpoints", "--to", "c")["fetched"]
+    assert saved == ["c/s_sweep_x_0/last", "c/s_sweep_x_1/last"]
 
 
 def test_a_dry_run_and_the_question_before_a_large_sweep(user):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import re
 import sys
 import time
 import warnings
@@ -21,9 +22,11 @@ from bundle_runner.wrappers import points
 from bundler.api.calls import order_of, submit_orders
 from bundler.api.destination import Destination
 from bundler.api.sweeping.handle import Member, Sweep, SweepRecord, latest_jobs, look_at
+from bundler.api.sweeping.labels import Label, code_of, label_for, labels_under
 from bundler.archive.arguments import Call, misfit
 from bundler.archive.reader import Bundle
 from bundler.config.folders import state_folder
+from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.jobs.finding import adopt_jobs
@@ -35,7 +38,7 @@ from bundler.scan.target import find_entry, parse_target
 from bundler.scan.workspace import open_workspace
 from bundler.sweeps.points import Planned, points_of
 from bundler.sweeps.study import read_study
-from bundler.transport.seams import Host, Span, Upload
+from bundler.transport.seams import Host
 
 # Tune would move each trial to a folder of its own, away from the project's data.
 _FOR_TUNE = Resources(ray=True, env={"RAY_CHDIR_TO_TRIAL_DIR": "0"})
@@ -94,8 +97,11 @@ class Launch:
         request = self._to.request
         host = host_of(request)
         root = self._root(host)
-        folders = self._folders(host, root)
+        labels = labels_under(host, root)
+        folders = self._folders(root, labels)
         due = self._due(host, folders)
+        kept = set(folders) - {folders[number] for number in due}
+        self._warn_of_edits([labels[folder] for folder in kept if folder in labels], progress)
         hours = self.hours([self.points[number] for number in due])
         question = f"Submit {counted(len(due), 'point')} to {request.cluster.name} ({hours})?"
         if len(due) > self.study.ask_above and not is_agreed and not progress.confirm(question):
@@ -188,7 +194,7 @@ class Launch:
         ):
             return os.path.normpath(self.study.file.parent / self.study.root)
         ours = find_places(host, self._to.request).root
-        usual = f"{ours}/sweeps/{self._project.root.name}/{self.study.name}"
+        usual = f"{ours}/sweeps/{_folder_name(self._project)}/{self.study.name}"
         [root] = host.resolve([self.study.root or usual])
         if ":" in root:  # PYTHONPATH cannot carry it.
             raise self.study.document.error(
@@ -196,13 +202,9 @@ class Launch:
             )
         return root
 
-    def _folders(self, host: Host, root: str) -> list[str]:
+    def _folders(self, root: str, labels: dict[str, Label]) -> list[str]:
         """A name that another config has taken gets a digest, so that no result is written over."""
-        labels = [f"{root}/{each.path}" for each in host.matching(root, f"*/{points.POINT}")]
-        found = zip(labels, host.read(list(map(Span, labels))), strict=True)
-        digests = {
-            os.path.dirname(path): json.loads(data)["digest"] for path, data in found if data
-        }
+        digests = {folder: label.digest for folder, label in labels.items()}
         # By its digest first, since its name changes with the order of the axes.
         begun = {digest: folder for folder, digest in digests.items()}
         owners = {folder.lower(): digest for folder, digest in digests.items()}
@@ -229,23 +231,38 @@ class Launch:
         }
         return [n for n, folder in enumerate(folders) if not done[n] and folder not in busy]
 
+    def _warn_of_edits(self, kept: list[Label], progress: Progress) -> None:
+        code = {k: v for each in self._bundles.values() for k, v in code_of(each._manifest).items()}
+        if edits := [edited for label in kept if (edited := label.edited(code))]:
+            files = ", ".join(sorted(set().union(*edits)))
+            key = "root" if self.study.root else "name"
+            progress.warn(
+                f"keeping {counted(len(edits), 'point')} from before a change to {files}\n"
+                f"  hint: to run all on today's code, give {self._project.show(self.study.file)}"
+                f" another `{key}`, or add file.{key}=NEW"
+            )
+
     def _submit_group(
         self, host: Host, group: list[Planned], homes: tuple[str, ...], progress: Progress
     ) -> None:
-        host.put(_label(each, home) for each, home in zip(group, homes, strict=True))
+        to = replace(self._destination(group[0]), progress=progress)
+        code = code_of(self._bundle(to, group[0])._manifest)
+        host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
         orders = [
             order_of(Order(call), [memoryview(pickle.dumps(each.point, 5))], no_arguments)
             for call, each in enumerate(group)
         ]
-        to = replace(self._destination(group[0]), progress=progress)
         submit_orders(to, {}, orders, lambda to: self._bundle(to, group[0]), homes)
 
 
-def _label(planned: Planned, home: str) -> Upload:
-    facts = {"format": points.FORMAT, "digest": planned.digest, "parameters": planned.parameters}
-    text = json.dumps(facts | {"tags": planned.point.tags}, indent=2)
-    return Upload.of(f"{home}/{points.POINT}", text.encode())
+def _folder_name(project: Project) -> str:
+    """Two projects whose folders are both called `exp` must not get each other's results."""
+    table = project.pyproject.get("project")
+    name = table.get("name") if isinstance(table, dict) else None
+    if not isinstance(name, str) or not name.strip("."):
+        name = f"{project.root.name}-{records.digest(bytes(project.root.resolve()))[:6]}"
+    return re.sub(r"[^\w.-]", "-", name)
 
 
 def _groups(chosen: Sequence[Planned]) -> Iterator[list[Planned]]:

@@ -4,6 +4,8 @@ import sys
 
 import click
 
+from bundle_runner.errors import BundleError
+from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attending import job_from
 
@@ -19,6 +21,9 @@ def logs(job_id: str | None, cluster: str | None, follow: bool, as_json: bool) -
     Example:
       bundle logs -f
     """
+    if job_id and find_sweep(job_id, cluster):
+        hint = f"`bundle status {job_id}` names each point's job, for `bundle logs JOB`"
+        raise BundleError(f"{job_id} is a sweep, which has a log for each point", hint)
     job = job_from(job_id, cluster)
     if as_json:
         text = b"".join(job._log(follow)).decode(errors="replace")

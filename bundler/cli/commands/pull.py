@@ -2,10 +2,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 
 from bundle_runner.errors import BundleError
+from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attending import job_from
 from bundler.config.units import counted
@@ -36,24 +38,30 @@ def pull(
     """Fetch the files that a job wrote, to where it would have written them here.
 
     Only what has changed since the last pull is fetched, and the job may still be running.
+    Given a sweep's file, it fetches into a folder for each point.
 
     \b
     Example:
       bundle pull 3fa8 --to runs/first
     """
-    job = job_from(job_id, cluster)
-    record = job._record
-    folder = outputs.default_destination(record, Path.cwd())
+    record: Any  # Of a sweep's, only the id is read.
+    if sweep := find_sweep(job_id, cluster):
+        host, record, folder = sweep._host, sweep._record, Path.cwd()
+        found = sweep._outputs(checkpoints)
+    else:
+        job = job_from(job_id, cluster)
+        host, record = job._host, job._record
+        folder = outputs.default_destination(record, Path.cwd())
+        require(host, record, record.folder)
+        found = outputs.list_outputs(host, record, job._begun(), checkpoints)
     folder = (to or (Path("checkpoints", record.id) if checkpoints else folder)).absolute()
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    require(job._host, record, record.folder)
-    found = outputs.list_outputs(job._host, record, job._begun(), checkpoints)
-    for path, verdict in outputs.pull(job._host, record, found, folder, force):
+    for path, verdict in outputs.pull(host, record, found, folder, force):
         files[verdict].append(os.path.relpath(path))
         if verdict == "fetched" and not as_json:
             console.answer(printable(files[verdict][-1]))
     if as_json:
-        console.answer_json({"job": record.id, **files})
+        console.answer_json({"sweep" if sweep else "job": record.id, **files})
     console.step(
         "pull",
         f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",

@@ -10,6 +10,17 @@ from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.points import Point, Search, metrics_of
 
 
+def trial_metrics(value: object, metric: str, target: str) -> dict[str, Any]:
+    """A function that returns nothing may have reported to Tune itself."""
+    metrics = metrics_of(value)
+    if metrics.keys() == {"result"}:
+        return {metric: metrics["result"]}
+    if metrics and metric not in metrics:
+        hint = f"set metric to one of: {', '.join(metrics)}"
+        raise BundleError(f"{target} returned no {metric}", hint)
+    return metrics
+
+
 def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
     ray = ray_driver.connected()
     from ray import tune
@@ -23,13 +34,7 @@ def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
     def trial(sample: dict[str, Any]) -> Any:
         own = Path(tune.get_context().get_storage().trial_fs_path)
         own.mkdir(parents=True, exist_ok=True)
-        metrics = metrics_of(point.call(own, sample))
-        if metrics.keys() == {"result"}:
-            return {search.metric: metrics["result"]}
-        if metrics and search.metric not in metrics:
-            message = f"{point.target} returned no {search.metric}"
-            raise BundleError(message, f"set metric to one of: {', '.join(metrics)}")
-        return metrics
+        return trial_metrics(point.call(own, sample), search.metric, point.target)
 
     schedulers = {
         "asha": tune.schedulers.ASHAScheduler,
