@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, warn
+from bundler.api.remote import Remote
 from bundler.archive.arguments import Call
 from bundler.archive.builder import Order, build_bundle
 from bundler.archive.reader import Bundle
@@ -48,7 +49,10 @@ def build(
     options = {"include": include, "exclude": exclude, "require": require, "python": python}
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")
-    order = Order(project, running_environment(), target, Call(args, kwargs or {}), content)
+    own = target._options if isinstance(target, Remote) else {}
+    unapplied = tuple(sorted(name for name, value in own.items() if value is not None))
+    call = Call(args, kwargs or {})
+    order = Order(project, running_environment(), target, call, content, unapplied=unapplied)
     bundle = build_bundle(order, None if output is None else Path(output))
     for notice in bundle._manifest.warnings:
         warn(describe_notice(notice))

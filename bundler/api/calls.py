@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -161,6 +161,21 @@ def check_fit(function: Function, args: Sequence[object], kwargs: Mapping[str, o
         signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(f"{_name(function)}(): {error}") from None
+
+
+def refuse_ambiguous(function: Function, kept: Collection[str]) -> None:
+    """`kept` are the keywords that `map` takes for itself, and the function would never see."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return
+    for each in parameters:
+        if each.name in kept and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise BundleError(
+                f"{each.name} is both an option of map and a parameter of {_name(function)}",
+                f"for the option, write .options({each.name}=N).map(...); for the parameter, give "
+                f"it by position, or use .submit(x, {each.name}=...) in `with bundler.batch():`",
+            )
 
 
 def _name(function: Function) -> str:

@@ -51,11 +51,12 @@ class Remote(Decorated, Generic[P, R]):
 
         At most `throttle` jobs run at once.
         """
-        from bundler.api.calls import submit_map
+        from bundler.api.calls import refuse_ambiguous, submit_map
 
         given = {"calls_per_job": calls_per_job, "throttle": throttle}
-        options = merged(self._options, {k: v for k, v in given.items() if v is not None})
-        return submit_map(self._named, iterables, kwargs, options)
+        given = {name: value for name, value in given.items() if value is not None}
+        refuse_ambiguous(self.__wrapped__, given)
+        return submit_map(self._named, iterables, kwargs, merged(self._options, given))
 
     def local(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls it in this process."""

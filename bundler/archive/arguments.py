@@ -7,14 +7,22 @@ import json
 import reprlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from bundle_runner import revive
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Argument, Entry, Parameter
 from bundler.scan.secrets import find_secrets
 
 Arguments = dict[Any, object]  # By position or by keyword.
+
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "Path": "a path"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,7 @@ def bind(entry: Entry, call: Call, already: Collection[int | str] = ()) -> Argum
     positions = {p.name: i for i, p in enumerate(parameters) if p.kind in ("positional", "either")}
     named = dict(call.kwargs)
     for name, text in call.texts.items():
-        named[name] = text if name in by_name and by_name[name].is_text else read_value(text)
+        named[name] = _read_for(entry, by_name[name], text) if name in by_name else read_value(text)
     arguments: Arguments = dict(enumerate(call.args))
     for name in list(named):
         position = positions.get(name)
@@ -107,6 +115,46 @@ def read_value(text: str) -> object:
     return text
 
 
+def _read_for(entry: Entry, parameter: Parameter, text: str) -> object:
+    kind = parameter.annotation
+    if kind is None:
+        return read_value(text)
+    if parameter.takes_none and text in ("None", "null"):
+        return None
+    with suppress(KeyError, ValueError):
+        match kind:
+            case "str":
+                return text
+            case "bool":
+                return _TRUTHS[text.lower()]
+            case "int":
+                return _read_int(text)
+            case "float":
+                return float(text)
+            case "Path" if text:
+                return _PathText(text)
+    wanted = _WANTED[kind] + ", or None" * parameter.takes_none
+    raise BundleError(
+        f"--arg {parameter.name} is {text!r:.60}, and {entry.name} annotates it as {kind}",
+        f"give {wanted}; to pass something else, use --args JSON",
+    )
+
+
+def _read_int(text: str) -> int:
+    value = read_value(text)
+    # As in `steps=1e6`. A larger float may already have lost digits.
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
+        return int(value)
+    return int(text)
+
+
+class _PathText(str):
+    """A Path in the job. Not pickled as one, since that class moves between Python versions."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return revive.plain_path, (str(self),)
+
+
 def summarize(arguments: Arguments) -> tuple[Argument, ...]:
     return tuple(Argument(str(key), _Summary().repr(value)) for key, value in arguments.items())
 
@@ -120,6 +168,8 @@ class _Summary(reprlib.Repr):
 
     def repr1(self, x: Any, level: int) -> str:
         kind = type(x)
+        if kind is _PathText:
+            return f"Path({self.repr1(str(x), level)})"
         if kind in (dict, set, frozenset) and len(x) > 1000:  # reprlib would sort it whole.
             return f"<{kind.__name__} of {len(x):,}>"
         if kind is str and any(find_secrets([x[:4096].encode(errors="replace")], thorough=False)):

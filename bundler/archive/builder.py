@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
@@ -51,6 +51,7 @@ class Order:
     content: Content
     packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
     is_whole_call: bool = True  # Otherwise more arguments are to come, or it is never called.
+    unapplied: tuple[str, ...] = ()  # Of a function object's decorator, by this front end.
 
 
 def build_bundle(order: Order, output: Path | None) -> Bundle:
@@ -68,6 +69,9 @@ def build_bundle(order: Order, output: Path | None) -> Bundle:
             entry = find_entry(workspace, target)
         else:
             entry, function = entry_of(workspace, target) if target else _NO_ENTRY, target
+        named = entry.unapplied if isinstance(target, Target) else order.unapplied
+        unset = (name for name in named if getattr(content, name, None) in (None, ()))
+        entry = replace(entry, unapplied=tuple(unset))
         manifest, payloads = _gather(workspace, entry, function, order, packer)
         manifest, raw_manifest = manifest.sealed()
         bundle = Bundle._written(_write(raw_manifest, payloads, output), manifest, raw_manifest)

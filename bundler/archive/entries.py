@@ -10,7 +10,7 @@ from typing import Any
 
 from bundle_runner.calls.pickling import is_found_by_name
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import Entry, Parameter
+from bundle_runner.formats.manifest import Entry, annotated
 from bundler.scan.target import Target, find_entry
 from bundler.scan.workspace import Workspace
 
@@ -42,11 +42,12 @@ def entry_of(workspace: Workspace, function: Callable[..., object]) -> Entry:
     except (TypeError, ValueError):
         return Entry(name, "(...)", None, kind="pickled")
     parameters = tuple(
-        Parameter(
+        annotated(
             p.name,
             _KINDS[p.kind],
             p.default is p.empty and "*" not in _KINDS[p.kind],
-            p.annotation in (str, "str"),
+            inspect.formatannotation(p.annotation),
+            p.default is None,
         )
         for p in signature.parameters.values()
     )

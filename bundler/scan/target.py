@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import os
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -88,7 +91,8 @@ def _describe(workspace: Workspace, module: Module, qualname: str, hops_left: in
     definition = outline.definitions.get(head)
     # The last binding counts: after `fit = wrap(fit)`, the signature is anybody's guess.
     if definition and bindings and bindings[-1].lines == definition.lines:
-        return _defined_here(module, outline, qualname)
+        entry = _defined_here(module, outline, qualname)
+        return replace(entry, unapplied=_remote_options(module, outline, qualname, facts.aliases))
     if len(bindings) == 1 and head in facts.aliases:
         home, _, original = (absolute(facts.aliases[head], module.package) or "").rpartition(".")
         if home and not workspace.finder.find(f"{home}.{original}"):
@@ -136,6 +140,30 @@ def _defined_here(module: Module, outline: Outline, qualname: str) -> Entry:
             "write a function that makes the instance, or pass a bound method to bundler.build",
         )
     return replace(entry, kind="method")
+
+
+def _remote_options(
+    module: Module, outline: Outline, qualname: str, aliases: Mapping[str, str]
+) -> tuple[str, ...]:
+    """Only their names, since the values may be any expression."""
+    definition = outline.definitions.get(qualname)
+    if not module.file or not definition or not definition.decorators:
+        return ()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(module.file.read_bytes())
+    except (SyntaxError, RecursionError):  # It may be for a newer Python.
+        return ()
+    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    nodes = (n for n in ast.walk(tree) if isinstance(n, kinds) and n.lineno in definition.lines)
+    names: set[str] = set()
+    for call in getattr(next(nodes, None), "decorator_list", ()):
+        if isinstance(call, ast.Call):
+            head, dot, rest = ast.unparse(call.func).partition(".")
+            if aliases.get(head, head) + dot + rest == "bundler.remote":
+                names.update(keyword.arg for keyword in call.keywords if keyword.arg)
+    return tuple(sorted(names))
 
 
 def _without_self(method: Definition) -> tuple[Parameter, ...]:

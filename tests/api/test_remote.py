@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import bundler
 from tests.support import CHECKOUT
 
 LIBRARY = """
@@ -310,3 +311,55 @@ def test_calls_that_share_a_job_do_not_share_a_fate_or_their_arguments(user):
         "[1, 2]",
         "['succeeded', 'timeout']",
     ]
+
+
+def test_map_refuses_a_keyword_that_the_function_has_too():
+    limited = bundler.remote(lambda x, throttle=0, *, calls_per_job=0: x)
+    for name in ("throttle", "calls_per_job"):
+        with pytest.raises(bundler.BundleError, match=f"{name} is both an option of map"):
+            limited.map([], **{name: 2})
+    assert list(limited.options(throttle=2).map([])) == []
+    assert list(bundler.remote(lambda x, **more: x).map([], throttle=2)) == []
+
+
+OPTIONED = """
+    import bundler
+    from bundler import remote as far
+
+    class other:
+        def remote(**options): return lambda function: function
+
+    @far(cpus=1, time="2h", env={"A": "1"}, include=["opt.py"], throttle=2)
+    def g(x=0): return x
+
+    @other.remote(cpus=1)
+    def foreign(): pass
+
+    class Box:
+        @bundler.remote(mem="1G")
+        def method(self): pass
+"""
+
+
+def test_the_decorators_options_are_read_from_the_source(user):
+    user.write({"opt.py": OPTIONED, "again.py": "from opt import g"})
+    left = user.manifest("again:g", include=("opt.py",)).entry.unapplied
+    assert left == ("cpus", "env", "throttle", "time")
+    assert user.manifest("opt:Box.method").entry.unapplied == ("mem",)
+    assert user.manifest("opt:foreign").entry.unapplied == ()
+
+
+def test_shipping_warns_of_the_decorators_options_that_it_lacks(user):
+    user.write({"opt.py": OPTIONED})
+    said = user.bundle("ship", "opt:g", "--cluster", "local", "--cpus", "1").stderr
+    assert "opt:g: env, include, time; give --setenv, --include, --time" in said
+    done = user.script("""
+        import sys, bundler
+        from opt import g
+        g(), list(g.map([1]))
+        print("built", file=sys.stderr)
+        bundler.ship(bundler.build(g), "local", time="1h", env={"A": "2"}).result()
+    """)
+    called, built = done.stderr.split("built\n")
+    assert "@bundler.remote" not in called
+    assert "opt:g: cpus, include; give --cpus, --include" in built

@@ -9,6 +9,7 @@ from packaging.version import Version
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest
 from bundler.config.clusters import Cluster
+from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.jobs.request import Request
 from bundler.schedulers.seams import Capabilities
@@ -85,6 +86,20 @@ def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
         if (getattr(asked, f"head_{name}") or 0) > (getattr(asked, name) or 0):
             hint = "with --workers N, the head is a job of its own, and may be larger"
             raise BundleError(f"--head-{name} is above --{name}, which each node has", hint)
+
+
+def dropped_options(manifest: Manifest, request: Request) -> Iterator[str]:
+    """A cluster's default does not count, since the decorator would have overridden it."""
+    work, given = request.work, vars(Content()) | vars(request.resources)
+    names = [name for name in manifest.entry.unapplied if given.get(name, True) in (None, (), {})]
+    if names and not (work.command or work.terminal or work.import_only):
+        fix = f"give {', '.join(map(spelled, names))}, or the same keywords in Python"
+        if work.homes:
+            fix = "set resources in the sweep's file, and content under [tool.bundle]"
+        yield (
+            f"this job does not get the options that @bundler.remote gives {manifest.entry.name}: "
+            f"{', '.join(names)}; {fix}"
+        )
 
 
 def cautions(

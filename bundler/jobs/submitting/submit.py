@@ -22,7 +22,7 @@ from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.submitting.fitting import fit
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
 from bundler.jobs.submitting.queueing import enqueue
-from bundler.jobs.submitting.refusals import cautions
+from bundler.jobs.submitting.refusals import cautions, dropped_options
 from bundler.jobs.submitting.staging import (
     provide_venv,
     secrets_of,
@@ -73,6 +73,8 @@ def arrange(
     progress.done("connect", cluster.name)
     resources = cluster.complete(request.resources)
     for caution in cautions(manifest, resources, scheduler.capabilities, shipment.spec.ray):
+        progress.warn(caution)
+    for caution in dropped_options(manifest, request):
         progress.warn(caution)
     if shipment.tasks[0].after and scheduler.capabilities.after_caveat:
         progress.warn(scheduler.capabilities.after_caveat)

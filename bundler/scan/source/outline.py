@@ -17,7 +17,7 @@ from libcst.metadata import (
     ScopeProvider,
 )
 
-from bundle_runner.formats.manifest import Parameter
+from bundle_runner.formats.manifest import Parameter, annotated
 from bundler.scan.source.statements import Definition, Effect, Outline, Statement
 
 # Decorators that register nothing and leave the parameters as they are.
@@ -99,11 +99,10 @@ def _define(
 
     def parameter(param: cst.Param, kind: str) -> Parameter:
         annotation = module.code_for_node(param.annotation.annotation) if param.annotation else ""
-        bare = annotation.strip("'\"").replace(" ", "").removeprefix("typing.")
-        is_text = bare in ("str", "str|None", "None|str", "Optional[str]")
+        is_none = isinstance(param.default, cst.Name) and param.default.value == "None"
         # `@hydra.main` supplies the config itself.
         required = param.default is None and "*" not in kind and "main" not in decorators
-        return Parameter(param.name.value, kind, required, is_text)  # type: ignore[arg-type]
+        return annotated(param.name.value, kind, required, annotation, is_none)
 
     groups = {
         "positional": given.posonly_params,

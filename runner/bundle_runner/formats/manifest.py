@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, Optional
+from typing import Any, Literal, Optional
 
 from bundle_runner.formats import records
 
@@ -19,13 +19,17 @@ FUNCTION = "calls/function.pkl"
 SOURCES = "src/"
 WHEELS = "wheels/"
 
+_PLAIN_TYPES = ("str", "bool", "int", "float", "Path")
+
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
     kind: Literal["positional", "either", "keyword", "*", "**"]
     required: bool
-    is_text: bool = False  # Annotated `str`, so that `--arg name=7` stays text.
+    # What `--arg` makes of its text, if the annotation is one of these.
+    annotation: Optional[Literal["str", "bool", "int", "float", "Path"]] = None
+    takes_none: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Entry:
     # function: imported by name. method: called on a new instance. pickled: found in FUNCTION.
     kind: Literal["function", "method", "pickled"] = "function"
     reads: tuple[str, ...] = ()  # The globals that it reads.
+    unapplied: tuple[str, ...] = ()  # Options of its `@bundler.remote` that nothing has acted on.
 
     @property
     def module(self) -> str:
@@ -177,6 +182,18 @@ class Manifest:
 
 def _id_field(id: str) -> bytes:
     return b'"id":' + records.encode(id)
+
+
+def annotated(
+    name: str, kind: Any, required: bool, annotation: str, defaults_to_none: bool
+) -> Parameter:
+    """With the annotation's type, if it is a single plain one, with or without None."""
+    bare = re.sub(r"""['"\s]|\b(typing|t|pathlib(\._local)?)\.""", "", annotation)
+    bare = re.sub(r"^Optional\[(.*)\]$", r"\1|None", bare)
+    members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
+    plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)
+    takes_none = bool(plain) and (defaults_to_none or "None" in members)
+    return Parameter(name, kind, required, plain, takes_none)
 
 
 def canonical_name(name: str) -> str:
