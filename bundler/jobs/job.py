@@ -86,7 +86,7 @@ class Job(Generic[T]):
         results.require(host, record, record.folder)
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
         found = outputs.list_outputs(host, record, self._begun())
-        verdicts = dict(outputs.pull(host, record, found, folder, force))
+        verdicts = dict(outputs.pull(host, record.id, found, folder, force))
         if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:
             message = f"these differ here, and were left as they are: {', '.join(kept)}"
             raise BundleError(message, "replace them with force=True, or fetch elsewhere with to=")

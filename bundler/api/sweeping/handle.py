@@ -8,19 +8,18 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, warn
-from bundle_runner.formats import records, rundir
+from bundle_runner.formats import records
 from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
 from bundler.jobs import ledger
 from bundler.jobs.following.endings import job_error
-from bundler.jobs.following.outputs import Output
+from bundler.jobs.following.outputs import Output, outputs_in
 from bundler.jobs.following.status import Status
-from bundler.jobs.following.watching import read_file
 from bundler.jobs.job import Job
 from bundler.transport.connect import persistently
 from bundler.transport.seams import Host, Span
@@ -151,14 +150,7 @@ class Sweep:
     def _outputs(self, checkpoints: bool) -> Iterator[Output]:
         """From the points' own folders, which outlast their jobs."""
         for home in (member.folder for member in self._record.members):
-            if not (data := b"".join(read_file(self._host, Span(f"{home}/{rundir.INPUTS}")))):
-                continue  # It has not begun.
-            inputs = {} if checkpoints else rundir.parse(rundir.Inputs, data).files
-            folder = f"{home}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
-            for file in persistently(partial(self._host.files_in, folder)):
-                if inputs.get(file.path) != file[1:3] and "__pycache__" not in file.path.split("/"):
-                    place = f"{Path(home).name}/{file.path}"
-                    yield Output(f"{folder}/{file.path}", file._replace(path=place))
+            yield from outputs_in(self._host, home, f"{Path(home).name}/", checkpoints)
 
     def _sorted(self, rows: list[dict[str, Any]], by: str | None = None) -> list[dict[str, Any]]:
         """`by` is a column, with a - before it for the largest first."""

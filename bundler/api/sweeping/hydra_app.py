@@ -83,7 +83,7 @@ def _bring_home(calls: Job[Any], cwd: Path) -> None:
     record = calls._record
     found = outputs.list_outputs(calls._host, record, calls._begun(), apart=False)
     for path, verdict in outputs.pull(
-        calls._host, record, found, outputs.default_destination(record, cwd), False
+        calls._host, record.id, found, outputs.default_destination(record, cwd), False
     ):
         if verdict == "kept":
             _LOG.warning(

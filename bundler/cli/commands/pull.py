@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -44,24 +43,23 @@ def pull(
     Example:
       bundle pull 3fa8 --to runs/first
     """
-    record: Any  # Of a sweep's, only the id is read.
     if sweep := find_sweep(job_id, cluster):
-        host, record, folder = sweep._host, sweep._record, Path.cwd()
+        host, owner_id, folder = sweep._host, sweep.id, Path.cwd()
         found = sweep._outputs(checkpoints)
     else:
         job = job_from(job_id, cluster)
-        host, record = job._host, job._record
+        host, record, owner_id = job._host, job._record, job._record.id
         folder = outputs.default_destination(record, Path.cwd())
         require(host, record, record.folder)
         found = outputs.list_outputs(host, record, job._begun(), checkpoints)
-    folder = (to or (Path("checkpoints", record.id) if checkpoints else folder)).absolute()
+    folder = (to or (Path("checkpoints", owner_id) if checkpoints else folder)).absolute()
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    for path, verdict in outputs.pull(host, record, found, folder, force):
+    for path, verdict in outputs.pull(host, owner_id, found, folder, force):
         files[verdict].append(os.path.relpath(path))
         if verdict == "fetched" and not as_json:
             console.answer(printable(files[verdict][-1]))
     if as_json:
-        console.answer_json({"sweep" if sweep else "job": record.id, **files})
+        console.answer_json({"sweep" if sweep else "job": owner_id, **files})
     console.step(
         "pull",
         f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",

@@ -45,15 +45,21 @@ def list_outputs(
 ) -> Iterator[Output]:
     """Where there are several tasks, `apart` gives each a folder of its own among them."""
     for task in tasks:
-        data = b"".join(read_file(store, Span(record.task_file(rundir.INPUTS, task))))
-        inputs = rundir.parse(rundir.Inputs, data).files if data else {}
-        folder = record.task_file(rundir.CHECKPOINT if checkpoints else rundir.WORK, task)
         name = posixpath.basename(record.work.homes[task]) if record.work.homes else f"job-{task}"
         prefix = f"{name}/" * (apart and (record.tasks > 1 or bool(record.work.homes)))
-        for file in persistently(functools.partial(store.files_in, folder)) if data else ():
-            is_input = not checkpoints and inputs.get(file.path) == file[1:3]
-            if not is_input and "__pycache__" not in file.path.split("/"):
-                yield Output(f"{folder}/{file.path}", file._replace(path=prefix + file.path))
+        home = f"{record.folder}/{rundir.task_folder(task)}"
+        yield from outputs_in(store, home, prefix, checkpoints)
+
+
+def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Iterator[Output]:
+    """`home` is a task's folder or a point's."""
+    if not (data := b"".join(read_file(store, Span(f"{home}/{rundir.INPUTS}")))):
+        return  # It has not begun.
+    inputs = {} if checkpoints else rundir.parse(rundir.Inputs, data).files
+    folder = f"{home}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
+    for file in persistently(functools.partial(store.files_in, folder)):
+        if inputs.get(file.path) != file[1:3] and "__pycache__" not in file.path.split("/"):
+            yield Output(f"{folder}/{file.path}", file._replace(path=prefix + file.path))
 
 
 def default_destination(record: Record, cwd: Path) -> Path:
@@ -63,10 +69,10 @@ def default_destination(record: Record, cwd: Path) -> Path:
 
 
 def pull(
-    store: Store, record: Record, outputs: Iterable[Output], folder: Path, force: bool
+    store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
 ) -> Iterator[tuple[Path, Verdict]]:
     """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
-    memo = state_folder("pulls") / f"{record.id}.json"
+    memo = state_folder("pulls") / f"{owner_id}.json"
     pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
     try:
         for remote, file in outputs:

@@ -77,4 +77,5 @@ def lay_out(run: Run) -> None:
         link.symlink_to(os.path.expanduser(host_path))
     for name in run.manifest.folders:
         (run.work / name).mkdir(parents=True, exist_ok=True)
-    records.publish(run.task / rundir.INPUTS, records.encode(rundir.Inputs(inputs)))
+    for folder in {run.task, run.home}:  # A point's home outlasts the run directory.
+        records.publish(folder / rundir.INPUTS, records.encode(rundir.Inputs(inputs)))

@@ -16,7 +16,7 @@ from typing import Any, Literal, Optional
 
 from bundle_runner.calls.invoking import invoke
 from bundle_runner.context import context
-from bundle_runner.formats import records, rundir
+from bundle_runner.formats import records
 
 # In the point's folder.
 POINT = "point.json"
@@ -65,7 +65,6 @@ class Point:
 
     def __call__(self) -> object:
         folder = context().checkpoint_dir.parent
-        _keep_inputs(folder)
         if self.search:
             from bundle_runner.wrappers.tuning import best_trial
 
@@ -127,12 +126,6 @@ class Point:
         OmegaConf.set_struct(config, True)
         # Unresolved, since `${oc.env:TOKEN}` would write a secret down.
         return config, values
-
-
-def _keep_inputs(folder: Path) -> None:
-    """That list tells outputs from sources, and the point's folder outlasts the run directory."""
-    if warning := context()._warning:  # It lies in the task's folder. --debug has none.
-        records.publish(folder / rundir.INPUTS, Path(warning).with_name(rundir.INPUTS).read_bytes())
 
 
 def needs_omegaconf(values: dict[str, Any]) -> bool:
