@@ -26,11 +26,14 @@ def submit_split(
     if how == "gpu" and not request.cluster.complete(request.resources).gpus:
         raise BundleError('parallel="gpu" needs GPUs', "add gpus=N")
     raw: Any = function.__wrapped__ if isinstance(function, Decorated) else function
+    owner = [raw.__self__] if inspect.ismethod(raw) else []
     raw = getattr(raw, "__func__", raw)
     try:
         if not inspect.isfunction(raw):
             raise Entangled(0, "it is not a plain function")
-        loop = find_main_loop(raw)
+        bound = inspect.signature(raw, follow_wrapped=False).bind(*owner, *args, **kwargs)
+        bound.apply_defaults()
+        loop = find_main_loop(raw, bound.arguments)
     except Entangled as reason:
         file = getattr(getattr(inspect.unwrap(raw), "__code__", None), "co_filename", "?")
         where = f"{request.project.show(file)}:{reason.line}"  # type: ignore[arg-type]

@@ -3,7 +3,9 @@
 import itertools
 import linecache
 import pickle
+import random
 import textwrap
+import types
 
 import pytest
 from hypothesis import event, given, settings
@@ -17,11 +19,11 @@ from bundler.scan.loops import Entangled, find_main_loop
 _NUMBERS = itertools.count()
 
 
-def define(body):
+def define(body, top=""):
     source = (
         "import math\nSHARED = []\ndef f(xs, table):\n"
         + textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
-        + "\n"
+        + f"\n{top}\n"
     )
     name = f"<loop {next(_NUMBERS)}>"
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
@@ -123,6 +125,69 @@ def test_these_are_not_and_the_line_and_variable_are_named(body, line, words):
     with pytest.raises(Entangled) as caught:
         find_main_loop(define(body))
     assert (caught.value.line, words in caught.value.reason) == (line, True), caught.value.reason
+
+
+RANDOM = """
+import random, types, numpy as np
+from random import gauss, seed
+torch = types.ModuleType("torch")
+RNG = np.random.default_rng(0)
+def noisy(x): return x + RNG.normal()
+def simulate(x): return x + np.random.rand()
+"""
+EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})".format
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("rng = np.random.default_rng(0)\n" + EACH("pass", "rng.gamma(x)"), "rng"),
+        ("r = table or random.Random(1)\nreturn [pick(x, r) for x in xs]", "r"),
+        ("r: object = np.random.RandomState()\nreturn [pick(x, r) for x in xs]", "r"),
+        ("g = torch.Generator().manual_seed(0)\nreturn [torch.rand(g) for x in xs]", "g"),
+        ("draw = RNG.gamma\nreturn [draw(x) for x in xs]", "draw"),
+        ("r = random.Random(1)\ndef d(): return r.random()\nreturn [d() for x in xs]", "d"),
+        ("return [pick(x, RNG) for x in xs]", "RNG"),
+        ("return [noisy(x) for x in xs]", "noisy"),
+        ("return [table.normal() for x in xs]", "table"),
+        ("return [gauss(0, 1) for x in xs]", "gauss"),
+        ("random.seed(0)\nreturn [random.random() for x in xs]", "random.random"),
+        ("np.random.seed(0)\nreturn [simulate(x) for x in xs]", "simulate"),
+        ("torch.manual_seed(0)\nreturn [torch.rand(1) for x in xs]", "torch.rand"),
+        ("np.random.seed(0)\n" + EACH("random.seed(x)", "np.random.rand()"), "np.random.rand"),
+        ("random.seed(0)\n" + EACH("if x: random.seed(x)", "random.random()"), "random.random"),
+    ],
+)
+def test_iterations_that_share_a_random_stream_are_not_split(body, name):
+    with pytest.raises(Entangled, match=f"`{name}` .* same random numbers.* the loop variable"):
+        find_main_loop(define(body, RANDOM))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        EACH("rng = np.random.default_rng(x)", "rng.normal()"),
+        "np.random.seed(0)\n" + EACH("rng = np.random.default_rng(x)", "rng.normal()"),
+        "np.random.seed(0)\n" + EACH("np.random.seed(x)", "simulate(x)"),
+        EACH("seed(x)", "gauss(0, 1)"),
+        "random.seed(0)\nreturn [random.Random(x).random() for x in xs]",
+        "return [random.gauss(0, 1) + simulate(x) + np.random.normal() for x in xs]",
+        "return [rng.normal() for rng in RNG.spawn(4)]",
+        "data = np.random.default_rng(0).normal(size=9)\nreturn [pick(data, x) for x in xs]",
+        "np.random.seed(0)\nreturn [abs(np.sqrt(x)) for x in np.random.rand(4)]",
+    ],
+)
+def test_iterations_with_their_own_random_numbers_are_split(body):
+    find_main_loop(define(body, RANDOM))
+
+
+def test_a_generator_is_found_in_an_argument_and_a_seed_in_the_module():
+    holder = types.SimpleNamespace(rng=random.Random(0), scale=2)
+    find_main_loop(define("return [pick(x, table.scale) for x in xs]"), {"table": holder})
+    with pytest.raises(Entangled, match="`table`"):
+        find_main_loop(define("return [pick(x, table.rng) for x in xs]"), {"table": holder})
+    with pytest.raises(Entangled, match="`simulate`"):
+        find_main_loop(define("return [simulate(x) for x in xs]", f"{RANDOM}np.random.seed(0)"))
 
 
 VALUES = st.sampled_from(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType
 
 import libcst as cst
@@ -12,6 +12,7 @@ import libcst.matchers as m
 
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundler.scan.loops.independence import Proof
+from bundler.scan.loops.randomness import Streams
 from bundler.scan.loops.tree import Entangled, Tree
 
 __all__ = ["Entangled", "find_main_loop"]
@@ -19,7 +20,7 @@ __all__ = ["Entangled", "find_main_loop"]
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 
 
-def find_main_loop(function: FunctionType) -> Loop:
+def find_main_loop(function: FunctionType, arguments: Mapping[str, object] | None = None) -> Loop:
     """Raises `Entangled`, with the line and the reason, where it cannot be split."""
     first = function.__code__.co_firstlineno
     if hasattr(function, "__wrapped__"):
@@ -36,7 +37,9 @@ def find_main_loop(function: FunctionType) -> Loop:
     # The main one has the most calls beyond the built-in ones, and of equals is the last.
     ordinal = max(range(len(loops)), key=lambda n: (_weight(loops[n][1]), n))
     place, loop = loops[ordinal]
-    return Loop(ordinal, Proof(tree, place, loop).accumulators())
+    accumulators = Proof(tree, place, loop).accumulators()
+    Streams(tree, place, loop, arguments or {}).check()
+    return Loop(ordinal, accumulators)
 
 
 def _loops(statements: list[cst.CSTNode]) -> Iterator[tuple[int, cst.CSTNode]]:

@@ -22,7 +22,7 @@ class Tree:
         lines, first = inspect.getsourcelines(function)
         heading = ["if True:\n"] * lines[0][0].isspace()  # Dedenting would change its strings.
         wrapper = metadata.MetadataWrapper(cst.parse_module("".join(heading + lines)))
-        self._function, self._offset = function, first - 1 - len(heading)
+        self.function, self._offset = function, first - 1 - len(heading)
         self._positions = wrapper.resolve(metadata.PositionProvider)
         self._scopes = wrapper.resolve(metadata.ScopeProvider)
         self._contexts = wrapper.resolve(metadata.ExpressionContextProvider)
@@ -67,7 +67,7 @@ class Tree:
         """A module or a logger: what calling into it does is beyond the source."""
         if self.is_own(name):
             return self._is_imported(name)
-        found = self._function.__globals__.get(name)
+        found = self.function.__globals__.get(name)
         return isinstance(found, ModuleType) or type(found).__module__.startswith(
             ("logging", "loguru")
         )

@@ -199,3 +199,10 @@ class _Recorder(ast.NodeTransformer):
         if not (isinstance(target, ast.Name) and target.id in self._accumulators):
             return None
         return [last, *keys] if isinstance(statement, ast.Assign) else [*keys, last]
+
+
+def is_random_generator(value: object) -> bool:
+    """Whether its copies would all draw the same numbers. It imports none of the libraries."""
+    kinds = {f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
+    known = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
+    return bool(kinds & known) and "random.SystemRandom" not in kinds
