@@ -124,8 +124,8 @@ def _scanning(bench: Bench) -> None:
 def _pinning(bench: Bench) -> None:
     (bench.folder / "main.py").write_text("import ray, sklearn\ndef run(): pass\n")
     (bench.folder / "requirements.in").write_text("ray==2.61.0\nscikit-learn\n")
-    compile_ = [sys.executable, *["-m", "piptools", "compile", "--quiet", "requirements.in", "-o", "pins.txt"]]
-    ours, theirs = bench.seconds([BUNDLE, "build", "main:run", "-o", "out"], compile_)
+    peer = [sys.executable, "-m", "piptools", "compile", "-qo", "pins.txt", "requirements.in"]
+    ours, theirs = bench.seconds([BUNDLE, "build", "main:run", "-o", "out"], peer)
     _compare("A whole build that pins Ray and scikit-learn", ours, "`pip-compile`", theirs)
     inspect, helped, imported, floor = bench.seconds(
         [BUNDLE, "inspect", "out"],

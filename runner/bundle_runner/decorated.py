@@ -28,9 +28,9 @@ class Decorated:
         from bundle_runner.calls.pickling import is_found_by_name
 
         has_name = self.__module__ != "__main__" and is_found_by_name(self)
-        return self.__qualname__ if has_name else self.reduce_by_value()
+        return self.__qualname__ if has_name else self._reduce_by_value()
 
-    def reduce_by_value(self) -> Any:
+    def _reduce_by_value(self) -> Any:
         return Direct, (self.__wrapped__,)
 
 

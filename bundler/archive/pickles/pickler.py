@@ -53,7 +53,7 @@ class SourcePickler(pickling.Pickler):
         if isinstance(obj, _CACHED_FUNCTION) and (is_scripts or not pickling.is_found_by_name(obj)):
             return revive.cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, Decorated) and (is_scripts or not pickling.is_found_by_name(obj)):
-            return obj.reduce_by_value()
+            return obj._reduce_by_value()
         if is_typing and is_scripts:
             return self._reduce_statement(obj, obj.__name__)
         if isinstance(module, str) and not is_scripts:
@@ -166,6 +166,8 @@ class SourcePickler(pickling.Pickler):
         attributes = {}
         if type(obj) in (type, abc.ABCMeta):
             attributes = {k: v for k, v in vars(obj).items() if type(v) in _PLAIN and k[0] != "_"}
+        for attribute in attributes:
+            self._needs.watch(f"{module}.{name}", vars(obj), attribute)
         where = (self._needs.carry(source), statement.lineno, self._needs.namespace(module))
         arguments = (*where, self._needs.globals_for(namespace, early, code), name)
         state = (

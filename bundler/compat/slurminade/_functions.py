@@ -67,7 +67,7 @@ class SlurmFunction(Decorated):
         waits.append(method if method == "singleton" else ":".join(map(str, [method, *ids])))
         return self.with_options(dependency=",".join(filter(None, waits)))
 
-    def reduce_by_value(self) -> Any:
+    def _reduce_by_value(self) -> Any:
         return SlurmFunction, ({}, self.func)
 
     def __str__(self) -> str:

@@ -31,7 +31,7 @@ from bundler.jobs.submitting.staging import (
 )
 from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.survey import node_groups, scheduler_of
-from bundler.schedulers.capacity import is_worth_checking, refuse_impossible
+from bundler.schedulers.capacity import doubt_default, is_worth_checking, refuse_impossible
 from bundler.transport.connect import persistently
 from bundler.transport.seams import ConnectionLost, Host
 
@@ -82,6 +82,8 @@ def arrange(
         groups = persistently(lambda: node_groups(host, cluster), progress.doing)
         for task in shipment.tasks if groups else ():
             refuse_impossible(task.resources, groups, cluster.name)
+        if doubt := doubt_default(shipment.tasks[0].resources, groups):
+            progress.warn(doubt)
     record = Record(
         id=round.job_id,
         entry="a shell" if request.work.terminal else shipment.tasks[0].entry,

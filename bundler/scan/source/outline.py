@@ -17,7 +17,8 @@ from libcst.metadata import (
     ScopeProvider,
 )
 
-from bundle_runner.formats.manifest import Parameter, annotated
+from bundle_runner.formats.manifest import Parameter
+from bundler.scan.source.annotations import annotated
 from bundler.scan.source.statements import Definition, Effect, Outline, Statement
 
 # Decorators that register nothing and leave the parameters as they are.

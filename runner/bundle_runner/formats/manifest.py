@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Optional
+from typing import Literal, Optional
 
 from bundle_runner.formats import records
 
@@ -18,8 +18,6 @@ CALL = "calls/0.pkl"
 FUNCTION = "calls/function.pkl"
 SOURCES = "src/"
 WHEELS = "wheels/"
-
-_PLAIN_TYPES = ("str", "bool", "int", "float", "Path")
 
 
 @dataclass(frozen=True)
@@ -182,18 +180,6 @@ class Manifest:
 
 def _id_field(id: str) -> bytes:
     return b'"id":' + records.encode(id)
-
-
-def annotated(
-    name: str, kind: Any, required: bool, annotation: str, defaults_to_none: bool
-) -> Parameter:
-    """With the annotation's type, if it is a single plain one, with or without None."""
-    bare = re.sub(r"""['"\s]|\b(typing|t|pathlib(\._local)?)\.""", "", annotation)
-    bare = re.sub(r"^Optional\[(.*)\]$", r"\1|None", bare)
-    members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
-    plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)
-    takes_none = bool(plain) and (defaults_to_none or "None" in members)
-    return Parameter(name, kind, required, plain, takes_none)
 
 
 def canonical_name(name: str) -> str:
