@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+import bundler
 from tests.support.user import eventually
 
 HEADING = """
@@ -269,3 +270,79 @@ def test_an_idle_worker_does_not_hold_this_machines_queue(user):
             print(pool.submit(abs, -1).result(), job.status())
     """,
     ) == ["1 succeeded"]
+
+
+def test_a_call_sees_globals_as_they_were_bound_when_it_was_submitted(user):
+    module = "SCALE = 2\nclass Config:\n    size = 2\ndef read(): return SCALE, Config.size"
+    assert run(
+        user.write({"mod.py": module}),
+        """
+        import mod
+        SCALE = 2
+        def one(): return SCALE
+        def other(): return one()
+        with bundler.Executor(max_workers=1) as pool:
+            futures = []
+            for SCALE, function in [(2, one), (2, other), (3, one), (2, other), (2, one)]:
+                futures.append(pool.submit(function))
+            print([future.result() for future in futures])
+            for mod.SCALE, mod.Config.size in [(2, 2), (3, 2), (3, 4), (2, 2)]:
+                print(pool.submit(mod.read).result())
+    """,
+    ) == ["[2, 2, 3, 2, 2]", "(2, 2)", "(3, 2)", "(3, 4)", "(2, 2)"]
+
+
+def test_a_call_that_was_overtaken_keeps_its_globals(user, tmp_path):
+    assert run(
+        user.write({"mod.py": "SCALE = 2\ndef read(_): return SCALE"}),
+        f"""
+        import mod
+        def gate(): until(lambda: os.path.exists("{tmp_path}/open"))
+        with bundler.Executor(max_workers=1) as pool:
+            early = pool.submit(mod.read, bundler.remote(gate).submit())
+            mod.SCALE = 3
+            print(pool.submit(mod.read, 0).result())
+            open("{tmp_path}/open", "w").close()
+            print(early.result())
+    """,
+    ) == ["3", "2"]
+
+
+def test_a_global_that_the_initializer_sets_is_kept(user):
+    assert run(
+        user,
+        """
+        MODEL = None
+        def start():
+            global MODEL
+            MODEL = "loaded"
+        def use(): return MODEL, SCALE
+        with bundler.Executor(max_workers=1, initializer=start) as pool:
+            for SCALE in (1, 2):
+                print(*pool.submit(use).result())
+    """,
+    ) == ["loaded 1", "loaded 2"]
+
+
+def test_a_functions_own_options_are_said_once_to_be_ignored(user):
+    assert run(
+        user,
+        """
+        import warnings
+        with warnings.catch_warnings(record=True) as said, bundler.Executor(max_workers=1, time="5m") as pool:
+            warnings.simplefilter("always", UserWarning)
+            list(pool.map(bundler.remote(time="5m")(until), [object]))
+            list(pool.map(bundler.remote(time="5m", gpus=1)(pid), [0, 0]))
+        print(*(str(each.message).partition(":")[0] for each in said))
+    """,
+    ) == ["the Executor ignores the options of pid (gpus)"]
+
+
+@pytest.mark.parametrize(
+    ("keyword", "fix"),
+    [("workers", "max_workers=2"), ("n_workers", "max_workers=2"), ("min_worker", "min_workers")],
+)
+def test_a_wrong_keyword_fails_at_once_with_the_right_one(keyword, fix):
+    with pytest.raises(bundler.BundleError, match=keyword) as caught:
+        bundler.Executor(**{keyword: 2})
+    assert fix in caught.value.hint

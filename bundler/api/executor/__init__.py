@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import inspect
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from bundle_runner.calls.invoking import call_on_each
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, suggest, warn
 from bundler.api.destination import Destination
 from bundler.api.executor.crew import Policy
 from bundler.api.executor.dispatcher import Dispatcher
 from bundler.api.executor.futures import Future
 from bundler.api.options import CallOptions, ResourceOptions, check_count, check_names, merged
+from bundler.api.remote import Remote
 from bundler.config.resources import read_resources
 from bundler.config.units import parse_time
 
@@ -51,7 +53,7 @@ class Executor(concurrent.futures.Executor):
         initargs: Sequence[object] = (),
         **options: Unpack[CallOptions],
     ) -> None:
-        check_names(options, CallOptions, "bundler.Executor")
+        _check_keywords(options)
         if isinstance(cluster, int):
             raise BundleError("the first argument is the cluster", f"write max_workers={cluster}")
         if max_workers is not None and max_workers <= 0:
@@ -85,10 +87,13 @@ class Executor(concurrent.futures.Executor):
         self._dispatcher = Dispatcher(destination, policy)
         self._options: dict[str, Any] = {}
         self._resources = destination.request.resources
+        self._given = {**options, "cluster": cluster, "retries": retries}
+        self._warned_of: set[object] = set()
         weakref.finalize(self, self._dispatcher.close)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """A Job among the arguments stands for its result."""
+        self._warn_of_options(fn)
         return self._dispatcher.accept(fn, {**dict(enumerate(args)), **kwargs}, self._resources)
 
     def options(self, **options: Unpack[ResourceOptions]) -> Executor:
@@ -114,6 +119,7 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1:
             return super().map(fn, *iterables, timeout=timeout, **more)
+        self._warn_of_options(fn)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])
         on_each = functools.partial(call_on_each, fn)
@@ -134,9 +140,31 @@ class Executor(concurrent.futures.Executor):
         else:
             self.shutdown()
 
+    def _warn_of_options(self, function: object) -> None:
+        if not isinstance(function, Remote) or function.__wrapped__ in self._warned_of:
+            return
+        given = merged(self._given, self._options)
+        if lost := [key for key, value in function._options.items() if value != given.get(key)]:
+            self._warned_of.add(function.__wrapped__)
+            warn(
+                f"the Executor ignores the options of {function.__qualname__} ({', '.join(lost)}): "
+                "give them to the Executor, or to its .options(...)"
+            )
+
     def _abandon(self) -> None:
         self._dispatcher.abandon()
         self._dispatcher.join()
+
+
+def _check_keywords(options: Mapping[str, object]) -> None:
+    """`workers` is an option for Ray elsewhere, but here it is a slip for `max_workers`."""
+    names = CallOptions.__optional_keys__ - {"workers"}
+    for key in options.keys() - names:
+        known = names | inspect.signature(Executor).parameters.keys() - {"options"}
+        hint = suggest(key, known, f"the options are: {', '.join(sorted(known))}")
+        if key in ("workers", "n_workers", "num_workers", "n_jobs", "processes"):
+            hint = f"write max_workers={options[key]!r}"
+        raise BundleError(f"bundler.Executor has no option {key!r}", hint)
 
 
 def _default_workers(destination: Destination) -> int:

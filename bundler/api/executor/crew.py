@@ -76,6 +76,8 @@ class Crew:
         return len(line.errands) > sum(w.calls_left if self.is_frugal else w.is_idle for w in crew)
 
     def _fill(self, worker: Worker, line: Line) -> None:
+        if line.errands and worker.is_idle and line.errands[0].epoch < worker.epoch:
+            worker.close()  # That call counts on globals as a fresh import makes them.
         if line.errands and worker.is_idle and not worker.can_make(line.errands[0]):
             self._renew(worker, line)
         share = -(-len(line.errands) // self._most)

@@ -63,6 +63,7 @@ class Errand:
     arguments: Pieces
     need: Need
     inputs: list[Job[Any]]  # Their results are among its arguments.
+    epoch: int  # It goes up whenever a global has been rebound.
     after: list[Job[Any]] = field(default_factory=list)
     deaths: int = 0
 

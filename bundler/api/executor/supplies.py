@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any
 from bundler.api.destination import Destination
 from bundler.api.executor.futures import Errand, Future, Need
 from bundler.archive.arguments import Arguments, Call
+from bundler.archive.pickles.needs import Binding
 from bundler.archive.pickles.packing import Gathered, Pieces
 from bundler.archive.reader import Bundle
 from bundler.config.resources import Resources
@@ -31,7 +33,10 @@ class Supplies:
     ) -> None:
         self._destination, self._packer = destination, destination.packer()
         self._lock = threading.Lock()
-        self._functions: dict[Function, tuple[str | None, Pieces, Need]] = {}
+        self._functions: dict[Function, tuple[str, Pieces, Need]] = {}
+        self._read_by: dict[Function, list[Binding]] = {}
+        self._bindings: dict[str, Binding] = {}
+        self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
         self._stock: Stock | None = None
@@ -49,7 +54,7 @@ class Supplies:
             name, pickled, need = self._pack_function(function)
             packed, more = self._pack_arguments(arguments)
             jobs = [job for job in self._packer.jobs.values() if isinstance(job, Job)]
-        return Errand(future, resources, name, pickled, packed, need | more, jobs)
+            return Errand(future, resources, name, pickled, packed, need | more, jobs, self._epoch)
 
     def stock_for(self, errands: Iterable[Errand]) -> tuple[Stock | None, dict[Errand, Exception]]:
         """Also those that no bundle can serve: one's missing import must not spoil the rest."""
@@ -82,26 +87,42 @@ class Supplies:
         return None
 
     def _pack_function(self, function: Function) -> tuple[str | None, Pieces, Need]:
-        """A plain function is pickled and sent once, under a name. Any other holds state."""
+        """A plain function is named, and kept until a global is rebound. Any other holds state."""
         inner = inspect.unwrap(function)
         is_plain = inspect.isfunction(inner) and not inner.__closure__
-        if is_plain and function in self._functions:
+        if (
+            is_plain
+            and function in self._functions
+            and all(map(Binding.holds, self._read_by[function]))
+        ):
             return self._functions[function]
         self._packer.start_from(Gathered())
         pickled = _copied(self._packer.function(function) or [])
+        bindings = self._take_bindings()
         # A module that was edited and reloaded has the same name, but new code.
         code = getattr(inner, "__code__", None)
         if not any(code is known for known in self._codes):
             self._codes.append(code)
         need = Need(self._packer.gathered, self._packer.gathered.marks | {id(code)})
         if is_plain:
-            self._functions[function] = (f"function-{len(self._functions)}", pickled, need)
+            self._functions[function] = (f"function-{next(self._numbers)}", pickled, need)
+            self._read_by[function] = bindings
         return self._functions[function] if is_plain else (None, pickled, need)
 
     def _pack_arguments(self, arguments: Arguments) -> tuple[Pieces, Need]:
         self._packer.start_from(Gathered())
         packed = _copied(self._packer.arguments(arguments, is_one_of_many=True))
+        self._take_bindings()
         return packed, Need(self._packer.gathered, self._packer.gathered.marks)
+
+    def _take_bindings(self) -> list[Binding]:
+        """What the last pickle read. On a worker, its values replace those of every other."""
+        read, self._packer.bindings = self._packer.bindings, {}
+        self._epoch += any(
+            self._bindings.get(k, new).value is not new.value for k, new in read.items()
+        )
+        self._bindings |= read
+        return list(read.values())
 
 
 def _copied(pieces: Pieces) -> Pieces:

@@ -37,7 +37,7 @@ class Worker:
         self.errands: dict[int, Errand] = {}
         self.bundle = ""
         self.is_closed = False
-        self.answered = 0
+        self.answered = self.epoch = 0
         self.calls_left = calls or math.inf
         self._slots, self._is_dismissed = slots, False
         self._covers: frozenset[object] = frozenset()
@@ -65,6 +65,8 @@ class Worker:
     def has_room_for(self, errand: Errand, fair_share: int) -> bool:
         if self.is_closed or not self.has_started or not self.can_make(errand):
             return False
+        if errand.epoch < self.epoch:
+            return False
         marks, calls, seconds = self._pace
         ahead = min(_AHEAD_SECONDS / seconds, _MOST_AHEAD, 2 * calls, fair_share)
         return len(self.errands) + 1 <= max(self._slots, ahead * (marks == errand.need.marks))
@@ -76,6 +78,8 @@ class Worker:
         self.bundle, self._covers = stock.bundle.id, stock.covers
 
     def give(self, errand: Errand) -> None:
+        if errand.epoch != self.epoch:  # Loading a function again gives it its own globals back.
+            self.epoch, self._known_functions = errand.epoch, set()
         call, name = next(self._numbers), errand.function_name
         function = None if name in self._known_functions else errand.function
         self._known_functions.update(filter(None, [name]))

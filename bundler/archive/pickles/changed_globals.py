@@ -9,7 +9,7 @@ import ast
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
 
@@ -26,17 +26,20 @@ _ABOUT_THE_MACHINE = re.compile(
 )
 
 
-def changed_globals(needs: Needs) -> list[tuple[str, str, object]]:
-    """Each as its module, its name there, and its value."""
+def changed_globals(needs: Needs, sent: Container[str]) -> list[tuple[str, str, object]]:
+    """Each as its module, its name there, and its value.
+
+    One that was `sent` before always travels, since the process may still have that value.
+    """
     reach = _Reach(needs)
     for thing, attributes in list(needs.imported):
         reach.visit(thing, attributes)
     found = [
         (module, name, vars(sys.modules[module])[name])
         for module, name in reach.globals
-        if _must_travel(needs, sys.modules[module], name)
+        if f"{module}.{name}" in sent or _must_travel(needs, sys.modules[module], name)
     ]
-    found += [change for kind in reach.classes for change in _changed_attributes(needs, kind)]
+    found += [change for kind in reach.classes for change in _changed_attributes(needs, kind, sent)]
     return [change for change in found if obstacle(change[2], needs) is None]
 
 
@@ -85,17 +88,22 @@ class _Reach:
             if name in vars(module) and not name.startswith("__"):
                 if not isinstance(vars(module)[name], ModuleType):
                     self.globals[module.__name__, name] = None
+                    self._needs.watch(module.__name__, vars(module), name)
                 self.visit(vars(module)[name], attributes)
 
 
-def _changed_attributes(needs: Needs, kind: type) -> Iterator[tuple[str, str, object]]:
+def _changed_attributes(
+    needs: Needs, kind: type, sent: Container[str]
+) -> Iterator[tuple[str, str, object]]:
     """As `Config.lr = 5`, where the class's own statement gives a literal."""
     source = needs.sources.open(sys.modules[kind.__module__].__file__ or "")
     statements = source.bindings(kind.__qualname__) if source and type(kind) is type else []
     for statement in getattr(statements[-1], "body", []) if statements else []:
         for name in sorted(tracing.names_bound_by(statement) & vars(kind).keys()):
             is_data = not hasattr(type(vars(kind)[name]), "__get__")
-            if is_data and _differs_from_literal(statement, vars(kind)[name]):
+            needs.watch(owner := f"{kind.__module__}.{kind.__qualname__}", vars(kind), name)
+            was_sent = f"{owner}.{name}" in sent
+            if is_data and (was_sent or _differs_from_literal(statement, vars(kind)[name])):
                 yield kind.__module__, f"{kind.__qualname__}.{name}", vars(kind)[name]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -26,6 +26,19 @@ class Step:
         self.function, self.arguments = function, arguments
 
 
+_UNBOUND = object()
+
+
+class Binding:
+    """A global or a class's attribute, with the object that it named when it was read."""
+
+    def __init__(self, namespace: Mapping[str, object], name: str) -> None:
+        self._namespace, self._name, self.value = namespace, name, namespace.get(name, _UNBOUND)
+
+    def holds(self) -> bool:
+        return self._namespace.get(self._name, _UNBOUND) is self.value
+
+
 @dataclass
 class Needs:
     workspace: Workspace
@@ -40,7 +53,7 @@ class Needs:
     values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
     # Project code that the job will import, with the attribute names that may be looked up on it.
     imported: list[tuple[object, set[str]]] = field(default_factory=list)
-
+    bindings: dict[str, Binding] = field(default_factory=dict)  # By their full names.
     jobs: list[object] = field(default_factory=list)  # Those that stand for their results.
 
     def is_script(self, module: str | None) -> bool:
@@ -59,9 +72,13 @@ class Needs:
         texts = (c for inner in (code, *revive.code_objects(code)) for c in inner.co_consts)
         queried = re.findall(r"@(\w+)", " ".join(text for text in texts if isinstance(text, str)))
         for name in (*names, *(queried if {"query", "eval"} & self.script_names else ())):
+            self.watch(namespace.get("__name__", ""), namespace, name)
             if name in namespace and name not in ("__builtins__", "__name__"):
                 values[name] = self.portable(f"the global {name!r}", namespace[name], code)
         return values
+
+    def watch(self, owner: str, namespace: Mapping[str, object], name: str) -> None:
+        self.bindings[f"{owner}.{name}"] = Binding(namespace, name)
 
     def portable(self, label: str, value: object, code: CodeType | None = None) -> object:
         """A global's value, in the form that the job should get."""

@@ -15,12 +15,13 @@ from typing import IO, cast
 from bundle_runner import revive
 from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
+from bundle_runner.wrappers.loops import Split
 from bundler.archive.arguments import Arguments
 from bundler.archive.pickles.changed_globals import changed_globals
 from bundler.archive.pickles.code import SourceFile, Sources
-from bundler.archive.pickles.needs import Needs, Step
+from bundler.archive.pickles.needs import Binding, Needs, Step
 from bundler.archive.pickles.pickler import SourcePickler, obstacle
-from bundler.archive.pickles.script_state import lost_script_state
+from bundler.archive.pickles.script_state import copied_generators, lost_script_state
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.seeds import Extras
@@ -67,9 +68,13 @@ class Packer:
         self._secrets = _secret_values(workspace)
         self.gathered = Gathered()
         self.jobs: dict[int, object] = {}  # Those whose results are among the values.
+        self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
+        self._restored: set[str] = set()
+        self._is_for_many = False
 
     def arguments(self, arguments: Arguments, is_one_of_many: bool = False) -> Pieces:
         """Of many calls' texts, only those that name files are kept."""
+        self._is_for_many |= is_one_of_many
         if all(type(value) in _NUMBERS for value in arguments.values()):
             return [memoryview(pickle.dumps(arguments, pickling.PROTOCOL))]
         needs = Needs(self._workspace, self._sources, "the arguments hold one of its objects")
@@ -91,7 +96,8 @@ class Packer:
         restored: list[tuple[str, str, object]] = []
 
         def find_changes() -> tuple[object]:
-            for module, name, value in changed_globals(needs):
+            for module, name, value in changed_globals(needs, self._restored):
+                self._restored.add(f"{module}.{name}")
                 restored.append((module, name, needs.portable(f"the global {name!r}", value)))
             return (restored,)
 
@@ -102,6 +108,9 @@ class Packer:
         arguments = (None if is_entry else function, Step(list, find_changes))
         pieces = _dump(Step(revive.restore_globals, lambda: arguments), needs)
         self._gather(needs, 0)
+        # The shares of a loop are meant to start alike.
+        if self._is_for_many and not isinstance(function, Split):
+            self.gathered.cautions |= dict.fromkeys(copied_generators(needs))
         return pieces if restored or not is_entry else None
 
     def gather_config(self, leaves: list[tuple[str, object]]) -> None:
@@ -147,6 +156,7 @@ class Packer:
         values = needs.values[first_global:]
         found.global_texts.update(self._near(text) for _, v in values for text in _texts(v))
         self._files |= needs.files
+        self.bindings |= needs.bindings
         self.jobs |= {id(job): job for job in needs.jobs}
 
     def _refuse_secrets(self, needs: Needs) -> None:

@@ -6,12 +6,20 @@ import ast
 import re
 from collections.abc import Iterator
 
+from bundle_runner.wrappers.loop_rewriting import is_random_generator
 from bundler.archive.pickles.code import module_level
 from bundler.archive.pickles.needs import Needs
 from bundler.scan.findings import Site
 
 _SETS_STATE = re.compile(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
 _REFLECTION = {"globals", "__subclasses__"}
+
+
+def copied_generators(needs: Needs) -> Iterator[tuple[Site, str, str]]:
+    for label, value in needs.values:
+        if label.startswith("the global") and is_random_generator(value):
+            message = f"{label} is a random generator, so every job draws the same numbers from it"
+            yield Site(""), message, "make one in the function, seeded from an argument"
 
 
 def lost_script_state(needs: Needs) -> Iterator[tuple[Site, str, str]]:

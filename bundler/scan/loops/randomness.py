@@ -179,7 +179,7 @@ def _member(owner: object, name: str) -> object:
     """Without running any of the owner's code."""
     found = inspect.getattr_static(owner, name, None)
     is_method = isinstance(found, FunctionType) and not isinstance(owner, ModuleType)
-    return MethodType(found, owner) if is_method else found  # type: ignore[arg-type]
+    return MethodType(found, owner) if is_method else found
 
 
 def _draws(value: object, seen: set[object]) -> bool:

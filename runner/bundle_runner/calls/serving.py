@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -114,6 +115,9 @@ class Caller:
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
+        self._initialized: list[
+            tuple[dict[str, object], str]
+        ] = []  # Globals, as namespace and name.
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
 
@@ -143,18 +147,39 @@ class Caller:
             os.chdir(job.output_dir)
 
     def _invoke(self, parcel: Parcel) -> object:
-        if self.initializer and parcel is not self.initializer:
-            self._invoke(self.initializer)
+        if self.initializer:
+            self._initialize(self.initializer)
             self.initializer = None
+        kept = [(names, name, names[name]) for names, name in self._initialized if name in names]
+        try:
+            function, arguments = self._load(parcel)
+        finally:  # Loading has given these the values that they have on the laptop.
+            for names, name, value in kept:
+                names[name] = value
+        return invoke(function, arguments)
+
+    def _initialize(self, parcel: Parcel) -> None:
+        function, arguments = self._load(parcel)
+        spaces = (vars(sys.modules["__main__"]), getattr(function, "__globals__", {}))
+        before = [(names, dict(names)) for names in spaces]
+        invoke(function, arguments)
+        self._initialized = [
+            (names, name)
+            for names, old in before
+            for name, value in list(names.items())
+            if name not in old or old[name] is not value
+        ]
+
+    def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:
         inbox, place = str(self._run.inbox), parcel.function
         if place is None:
             function, shared = self._entry
             shared = stored_arguments(self._run) if shared is None else shared
-            return invoke(function, {**shared, **load(inbox, parcel.arguments.start)})
+            return function, {**shared, **load(inbox, parcel.arguments.start)}
         function = self._functions.get(place) or load(inbox, place.start)
         if parcel.order.function:
             self._functions[place] = function
-        return invoke(function, load(inbox, parcel.arguments.start))
+        return function, load(inbox, parcel.arguments.start)
 
     @functools.cached_property
     def _entry(self) -> tuple[Any, dict[Any, object] | None]:
