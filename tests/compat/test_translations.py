@@ -147,6 +147,11 @@ def test_clustrix_on_clouds(given, scheduler, settings):
     [
         (lambda: RayLauncher("p", retention_days=31), ValueError, "between 1 and 30"),
         (lambda: RayLauncher("p", runtime_env={"working_dir": "."}), BundleError, "files="),
+        (
+            lambda: RayLauncher("p", runtime_env={"pip": "needs.txt"})._options(),
+            BundleError,
+            "file needs.txt",
+        ),
         (lambda: translate({"array": "1-5"}), BundleError, ".map"),
         (lambda: translate({"ntasks": 4}), BundleError, "per="),
         (
@@ -198,6 +203,20 @@ def test_slurminade_without_slurm(user):
     )
     assert done.stdout == "1 2 3  [[(0,), (1,)], [(2,)]] [\"echo 'a b'\"] ['true']\nTrue\n"
     assert "Using direct calls" in done.stderr
+
+
+def test_slurminade_gives_a_commands_own_exit_code(user):
+    done = user.script("""
+        import bundler.compat.slurminade as s
+        s.set_dispatcher(s.SubprocessDispatcher())
+        print([s.srun(line).get_exit_code() for line in ("exit 7", "true")])
+    """)
+    assert done.stdout == "[7, 0]\n"
+
+
+def test_slurmray_with_no_gpus_asks_for_none():
+    assert RayLauncher("p", use_gpu=True)._options()["gpus"] == 1
+    assert RayLauncher("p", use_gpu=True, num_gpus=0)._options()["gpus"] is None
 
 
 def hidden_slurm(user):

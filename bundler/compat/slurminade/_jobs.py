@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -112,7 +113,7 @@ class SlurmDispatcher(Dispatcher):
             attend(job)
         except Exception as error:  # As srun would, it shows the failure and goes on.
             traceback.print_exception(type(error), error, None)
-        return JobReference(None, int(job.status() != "succeeded"), "srun")
+        return JobReference(None, _exit_code(job), "srun")
 
     def _translate(self, options: Options) -> tuple[Options, str | None]:
         return translate(options)
@@ -141,6 +142,14 @@ class SubprocessDispatcher(SlurmDispatcher):
 
     def _translate(self, options: Options) -> tuple[Options, str | None]:
         return {}, None
+
+
+def _exit_code(job: Job[Any]) -> int:
+    status = job._known()
+    said = re.fullmatch(
+        r"the command exited with status (\d+)", status.failure.message if status.failure else ""
+    )
+    return int(said[1]) if said else int(job.status() != "succeeded")
 
 
 def _run_all(setups: list[Callable[[], object]]) -> None:
