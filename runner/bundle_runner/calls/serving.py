@@ -115,9 +115,8 @@ class Caller:
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
-        self._initialized: list[
-            tuple[dict[str, object], str]
-        ] = []  # Globals, as namespace and name.
+        # The globals that the initializer has set, each as its namespace and its name.
+        self._initialized: list[tuple[dict[str, object], str]] = []
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
 
