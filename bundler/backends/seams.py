@@ -54,7 +54,7 @@ class Backend:
     def read_settings(self, kind: type[T]) -> T:
         """The profile's `backend` table."""
         table = {key: value for key, value in self.address.settings.items() if key != FACTS}
-        return read_table(kind, table, "the configuration", f"clusters.{self.address.name}.backend")
+        return read_table(kind, table, f"clusters.{self.address.name}.backend")
 
     def check(self) -> None:
         """Raises if the profile cannot be used, before anything is contacted."""

@@ -215,13 +215,13 @@ class Walk:
                 if name and GAP not in name and "\0" not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
             if path.use == "script" and (file := self._locate(path, unit)) and os.path.isfile(file):
-                self._take_script(file, site)
+                self.take_script(file, site)
             if path.use == "modules" and (folder := self._locate(path, unit)):
                 statement = Import("", (), path.line, "", Need.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
-    def _take_script(self, file: Path, site: Site) -> None:
+    def take_script(self, file: Path, site: Site) -> None:
         node, why = f"file:{file}", "runs it by its path"
         if names := self.workspace.finder.names_of(file):
             self.require(names[0], site, why, Need.MAYBE)

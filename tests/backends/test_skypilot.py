@@ -158,7 +158,7 @@ def test_a_no_rents_nothing(recording_sky, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "asked", "message"),
     [
-        ({"provider": "moon"}, {}, "clusters.cloud.backend.provider must be"),
+        ({"provider": "moon"}, {}, "clusters.cloud.backend: provider must be"),
         ({"regoin": "x"}, {}, "did you mean 'region'"),
         ({"gpu": "L4:2"}, {}, "count them with --gpus"),
         ({"idle": "soon"}, {}, "clusters.cloud.backend: idle 'soon'"),

@@ -146,7 +146,8 @@ def test_include_matches_what_glob_does(user, pattern):
     assert paths(user.manifest(include=(pattern,))) == expected
 
 
-def test_a_script_that_is_run_by_name_brings_its_imports(user):
-    main = "import subprocess, sys\ndef run(): return subprocess.check_output([sys.executable, 'step.py'], text=True)"
-    user.write({"main.py": main, "step.py": "import shapes; print(shapes.N)", "shapes.py": "N = 3"})
+@pytest.mark.parametrize("name", ["step.py", "step 1.py"])
+def test_a_script_that_is_run_by_name_brings_its_imports(user, name):
+    main = f"import subprocess, sys\ndef run(): return subprocess.check_output([sys.executable, {name!r}], text=True)"
+    user.write({"main.py": main, name: "import shapes; print(shapes.N)", "shapes.py": "N = 3"})
     assert user.result("main:run") == "3\n"

@@ -44,8 +44,8 @@ def gather_baggage(walk: Walk, extras: Extras) -> Hold:
             opened.add(file)
             _follow_pickle(walk, file)
             follow_config(walk, file)
-            for name in walk.workspace.finder.names_of(file)[:1] if file in hold.scripts else ():
-                walk.require(name, Site(f"file:{file}"), "is that script", Need.MAYBE)
+            if file in hold.scripts:
+                walk.take_script(file, hold.scripts[file])
         if len(walk.units) > followed:
             walk_to_the_end(walk)
     _check_arguments(hold, walk, extras)

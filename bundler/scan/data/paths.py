@@ -68,7 +68,7 @@ class DataFinder:
         elif os.path.isfile(place):
             files = [place]
             if place.suffix == ".py":
-                self._hold.scripts.add(place)
+                self._hold.scripts[place] = site
         elif os.path.isdir(place) and not self._surrounds_code(place, unit):
             is_doubtful |= path.use == "text" and "/" not in path.text
             self._keep_folder(place, home)
