@@ -4,6 +4,8 @@ import itertools
 import linecache
 import pickle
 import random
+import re
+import sys
 import textwrap
 import types
 
@@ -11,6 +13,7 @@ import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
+from bundle_runner.calls import ray_driver
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import rewritten
 from bundle_runner.wrappers.loops import Split
@@ -134,6 +137,9 @@ torch = types.ModuleType("torch")
 RNG = np.random.default_rng(0)
 def noisy(x): return x + RNG.normal()
 def simulate(x): return x + np.random.rand()
+def make(s): return np.random.default_rng(s)
+def draw(r): return r.random()
+def setup(s): random.seed(s); np.random.seed(s)
 """
 EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})".format
 
@@ -142,20 +148,10 @@ EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})".format
     ("body", "name"),
     [
         ("rng = np.random.default_rng(0)\n" + EACH("pass", "rng.gamma(x)"), "rng"),
-        ("r = table or random.Random(1)\nreturn [pick(x, r) for x in xs]", "r"),
-        ("r: object = np.random.RandomState()\nreturn [pick(x, r) for x in xs]", "r"),
-        ("g = torch.Generator().manual_seed(0)\nreturn [torch.rand(g) for x in xs]", "g"),
-        ("draw = RNG.gamma\nreturn [draw(x) for x in xs]", "draw"),
-        ("r = random.Random(1)\ndef d(): return r.random()\nreturn [d() for x in xs]", "d"),
-        ("return [pick(x, RNG) for x in xs]", "RNG"),
-        ("return [noisy(x) for x in xs]", "noisy"),
-        ("return [table.normal() for x in xs]", "table"),
-        ("return [gauss(0, 1) for x in xs]", "gauss"),
-        ("random.seed(0)\nreturn [random.random() for x in xs]", "random.random"),
-        ("np.random.seed(0)\nreturn [simulate(x) for x in xs]", "simulate"),
-        ("torch.manual_seed(0)\nreturn [torch.rand(1) for x in xs]", "torch.rand"),
-        ("np.random.seed(0)\n" + EACH("random.seed(x)", "np.random.rand()"), "np.random.rand"),
-        ("random.seed(0)\n" + EACH("if x: random.seed(x)", "random.random()"), "random.random"),
+        ("r: object = np.random.RandomState()\nreturn [r.rand() for x in xs]", "r"),
+        ("return [RNG.normal() for x in xs]", "RNG"),
+        ("random.seed(0)\nreturn [random.random() for x in xs]", "random"),
+        ("torch.manual_seed(0)\nreturn [torch.rand(1) for x in xs]", "torch"),
     ],
 )
 def test_iterations_that_share_a_random_stream_are_not_split(body, name):
@@ -181,13 +177,74 @@ def test_iterations_with_their_own_random_numbers_are_split(body):
     find_main_loop(define(body, RANDOM))
 
 
-def test_a_generator_is_found_in_an_argument_and_a_seed_in_the_module():
-    holder = types.SimpleNamespace(rng=random.Random(0), scale=2)
-    find_main_loop(define("return [pick(x, table.scale) for x in xs]"), {"table": holder})
+def test_a_generator_is_found_in_an_argument():
     with pytest.raises(Entangled, match="`table`"):
-        find_main_loop(define("return [pick(x, table.rng) for x in xs]"), {"table": holder})
-    with pytest.raises(Entangled, match="`simulate`"):
-        find_main_loop(define("return [simulate(x) for x in xs]", f"{RANDOM}np.random.seed(0)"))
+        find_main_loop(define("return [table.random() for x in xs]"), {"table": random.Random(0)})
+
+
+def in_two_jobs(body, xs):
+    """Each job defines the function anew, as it would by importing it."""
+    loop = find_main_loop(define(body, RANDOM))
+
+    def job(how, *given):
+        holder = types.SimpleNamespace(rngs={"a": random.Random(0)})
+        return Split(define(body, RANDOM), loop, how, ((xs, holder), {}))(*given)
+
+    return job("merge", [job("share", n, 2) for n in (0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("rng = make(0)\nreturn [draw(rng) for x in xs]", "`rng`"),
+        ("rng = make(0)\nreturn [rng.beta(1, 2, size=x + 1).sum() for x in xs]", "`rng`"),
+        ("rng = make(0)\nreturn [draw(rng.spawn(1)[0]) for x in xs]", "`rng`"),
+        ("d = make(0).random\nreturn [d() for x in xs]", "`d`"),
+        ("return [draw(r) for r in [make(0)] * 4]", "`items[0]`"),
+        ("return [noisy(x) for x in xs]", "`noisy: RNG`"),
+        ("return [draw(table.rngs['a']) for x in xs]", "`table.rngs['a']`"),
+        ("setup(0)\nreturn [gauss(0, 1) for x in xs]", "of random"),
+        ("np.random.seed(0)\n" + EACH("random.seed(x)", "simulate(x)"), "of numpy.random"),
+        ("setup(0)\n" + EACH("if x: random.seed(x)", "random.random()"), "of random"),
+        ("setup(0)\n" + EACH("pass", "x and simulate(x)"), "of numpy.random"),
+    ],
+)
+def test_shares_that_drew_the_same_numbers_fail_the_call(body, name):
+    with pytest.raises(BundleError, match=f"{re.escape(name)} gave the same random numbers"):
+        in_two_jobs(body, [0, 1, 0, 3])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "np.random.seed(0)\nrows = np.random.rand(4, 3)\nreturn [math.exp(r.sum()) for r in rows]",
+        "setup(0)\n" + EACH("setup(x)", "simulate(x) + gauss(0, 1)"),
+        "setup(0)\n" + EACH("seed(x)", "random.random()"),
+        "rngs = make(0).spawn(4)\nreturn [draw(rngs[i]) for i in range(4)]",
+        "return [draw(r) for r in [make(x) for x in xs]]",
+        "setup(0)\nreturn [simulate(x) if x == 3 else x for x in xs]",
+    ],
+)
+def test_shares_with_their_own_numbers_give_the_serial_result(body):
+    xs = [0, 1, 0, 3]  # Both shares begin with the seed that was also set before the loop.
+    assert in_two_jobs(body, xs) == define(body, RANDOM)(xs, None)
+
+
+def test_copies_of_a_generator_on_ray_fail_the_call(monkeypatch):
+    import dill
+
+    ray = types.SimpleNamespace(
+        cluster_resources=dict,
+        cloudpickle=types.SimpleNamespace(dumps=lambda value: dill.dumps(value, recurse=True)),
+        remote=lambda **_: lambda task: types.SimpleNamespace(remote=task),
+        put=bytes,
+        get=bytes,
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(ray_driver, "connected", lambda: ray)
+    function = define("rng = make(0)\nreturn [draw(rng) for x in xs]", RANDOM)
+    with pytest.raises(BundleError, match="`rng` gave the same"):
+        Split(function, find_main_loop(function), "cpu", (([1, 2], None), {}))()
 
 
 VALUES = st.sampled_from(

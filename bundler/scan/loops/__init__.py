@@ -12,7 +12,7 @@ import libcst.matchers as m
 
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundler.scan.loops.independence import Proof
-from bundler.scan.loops.randomness import Streams
+from bundler.scan.loops.randomness import check_streams
 from bundler.scan.loops.tree import Entangled, Tree
 
 __all__ = ["Entangled", "find_main_loop"]
@@ -38,7 +38,7 @@ def find_main_loop(function: FunctionType, arguments: Mapping[str, object] | Non
     ordinal = max(range(len(loops)), key=lambda n: (_weight(loops[n][1]), n))
     place, loop = loops[ordinal]
     accumulators = Proof(tree, place, loop).accumulators()
-    Streams(tree, place, loop, arguments or {}).check()
+    check_streams(tree, place, loop, arguments or {})
     return Loop(ordinal, accumulators)
 
 

@@ -16,6 +16,7 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
+from bundle_runner.wrappers.loop_streams import Stream, check_apart, run_watched
 
 _SHARES_PER_CPU = 4  # So that a slow share leaves the others something to do.
 
@@ -25,6 +26,7 @@ class Share(NamedTuple):
 
     digest: Optional[str]  # None if the function never came to the loop.
     additions: list[Any]
+    streams: frozenset[Stream] = frozenset()
     error: Optional[BaseException] = None
     traceback: str = ""
 
@@ -60,14 +62,10 @@ class Split:
         return rewritten(function, self._loop, strategy)(*args, **kwargs)
 
 
-def run_all(body: Body, items: Iterable[Any]) -> list[Any]:
-    return [addition for item in items for addition in body(item)]
-
-
 def _run_pickled(body: bytes, items: bytes) -> bytes:
     """As bytes, since Ray would hand over arrays that cannot be written to."""
     dumps = sys.modules["ray"].cloudpickle.dumps
-    return bytes(dumps(run_all(pickle.loads(body), pickle.loads(items))))
+    return bytes(dumps(run_watched(pickle.loads(body), pickle.loads(items))))
 
 
 def _drawn(items: Iterable[Any]) -> list[Any]:
@@ -91,20 +89,24 @@ def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
     count = min(len(items), there if unit == "gpu" else there * _SHARES_PER_CPU)
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
     task, shared = ray.remote(max_retries=0, **needs)(_run_pickled), ray.put(dumps(body))
+    streams: set[Stream] = set()
     for share in [task.remote(shared, dumps(_part(items, n, count))) for n in range(count)]:
-        yield from pickle.loads(ray.get(share))
+        additions, drawn = pickle.loads(ray.get(share))
+        check_apart(streams, drawn)
+        yield from additions
 
 
 def _take_share(body: Body, items: list[Any], number: int, count: int) -> Iterator[Any]:
     digest = _digest(body, items)
     try:
-        share = Share(digest, run_all(body, _part(items, number, count)))
+        share = Share(digest, *run_watched(body, _part(items, number, count), items))
     except Exception as error:  # It is raised in its turn, so that the earliest one wins.
-        share = Share(digest, [], error, traceback.format_exc())
+        share = Share(digest, [], error=error, traceback=traceback.format_exc())
     raise _ShareDone(share)
 
 
 def _merged(shares: list[Share], digest: str) -> Iterator[Any]:
+    streams: set[Stream] = set()
     for share in shares:
         if share.digest != digest:
             raise BundleError(
@@ -113,6 +115,7 @@ def _merged(shares: list[Share], digest: str) -> Iterator[Any]:
             )
         if share.error:
             raise share.error from BundleError(f"in one of the loop's jobs:\n{share.traceback}")
+        check_apart(streams, share.streams)
         yield from share.additions
 
 
