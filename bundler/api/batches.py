@@ -80,8 +80,7 @@ class Batch:
     def add(self, function: Function, arguments: Arguments, options: Options) -> Job[Any]:
         options = {**options, **self._options}
         group = self._group_for(function, options)
-        pickled = group.packer.function(function)
-        packed = group.packer.arguments(arguments, is_one_of_many=True)
+        pickled, packed = group.packer.call(function, arguments)
         if group not in self.groups:  # An argument is one of its own calls, which is now queued.
             return self.add(function, arguments, options)
         group.orders.append(order_of(Order(len(group.orders)), pickled, packed))

@@ -50,7 +50,7 @@ def build(
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")
     own = target._options if isinstance(target, Remote) else {}
-    unapplied = tuple(sorted(name for name, value in own.items() if value is not None))
+    unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})
     order = Order(project, running_environment(), target, call, content, unapplied=unapplied)
     bundle = build_bundle(order, None if output is None else Path(output))

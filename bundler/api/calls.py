@@ -110,7 +110,7 @@ def submit_together(
     packer = destination.packer()
 
     def pack(number: int, function: Function, arguments: Arguments) -> bytes:
-        return order_of(Order(number), packer.function(function), packer.arguments(arguments, True))
+        return order_of(Order(number), *packer.call(function, arguments))
 
     orders = [pack(number, *call) for number, call in enumerate(calls)]
     orders[0] = (pack(INITIALIZER, *first) if first else b"") + orders[0]

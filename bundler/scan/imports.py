@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -214,14 +215,15 @@ class Walk:
                 name = unit.absolute(path.text.removeprefix(PACKAGE).partition("/")[0])
                 if name and GAP not in name and "\0" not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
-            if path.use == "script" and (file := self._locate(path, unit)) and os.path.isfile(file):
-                self.take_script(file, site)
+            file = self._locate(path, unit) if path.use in ("script", "program") else None
+            if file and os.path.isfile(file):
+                (self._take_script if path.use == "script" else self._take_program)(file, site)
             if path.use == "modules" and (folder := self._locate(path, unit)):
                 statement = Import("", (), path.line, "", Need.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
-    def take_script(self, file: Path, site: Site) -> None:
+    def _take_script(self, file: Path, site: Site) -> None:
         node, why = f"file:{file}", "runs it by its path"
         if names := self.workspace.finder.names_of(file):
             self.require(names[0], site, why, Need.MAYBE)
@@ -229,6 +231,19 @@ class Walk:
             unit = self._read(Module("", "source", file), file)
             self.add_unit(replace(unit, node=node, module=None))
             self.findings.link(site, node, why)
+
+    def _take_program(self, file: Path, site: Site) -> None:
+        """It runs as `__main__`, and imports from its own folder."""
+        node = f"file:{file}"
+        if node in self.units or self.workspace.selection.excludes(file):
+            return
+        if self.workspace.finder.add_root(file.parent, in_front=False):
+            self.relative_roots.add(file.parent)
+        with suppress(SyntaxError):  # Then it travels as data.
+            facts = self.workspace.parser.facts(source := file.read_bytes(), is_main=True)
+            facts.imports = list(map(_unsure, facts.imports))
+            self.add_unit(Unit(node, file, source, facts))
+            self.findings.link(site, node, "starts it as a program")
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
         return locate(path.text, unit, self.units, self.workspace)

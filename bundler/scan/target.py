@@ -162,7 +162,9 @@ def _remote_options(
         if isinstance(call, ast.Call):
             head, dot, rest = ast.unparse(call.func).partition(".")
             if aliases.get(head, head) + dot + rest == "bundler.remote":
-                names.update(keyword.arg for keyword in call.keywords if keyword.arg)
+                # A literal 0, False or None asks for nothing.
+                given = (k for k in call.keywords if getattr(k.value, "value", True))
+                names.update(keyword.arg for keyword in given if keyword.arg)
     return tuple(sorted(names))
 
 

@@ -324,6 +324,38 @@ def test_a_global_that_the_initializer_sets_is_kept(user):
     ) == ["loaded 1", "loaded 2"]
 
 
+def test_what_the_initializer_fills_in_place_is_kept(user):
+    assert run(
+        user,
+        """
+        TABLE = {}
+        class Settings: model = None
+        def start(): TABLE["model"], Settings.model = "a", "b"
+        def use(): return TABLE.get("model"), Settings.model
+        with bundler.Executor(max_workers=1, initializer=start) as pool:
+            print(*pool.submit(use).result())
+    """,
+    ) == ["a b"]
+
+
+def test_code_among_the_arguments_has_its_globals_on_every_path(user):
+    user.write({"lib.py": "K = 1\ndef k(): return K\nclass Box:\n    def __call__(self): return K"})
+    assert run(
+        user,
+        """
+        import lib
+        def apply(function): return function()
+        with bundler.Executor(max_workers=1) as pool:
+            for lib.K, given in ((2, int), (3, lib.k), (4, lib.Box()), (1, lib.k)):
+                print(pool.submit(apply, given).result())
+        lib.K, remote = 5, bundler.remote(apply)
+        with bundler.batch():
+            held = remote.submit(lib.k)
+        print(remote(lib.k), *remote.map([lib.Box(), lib.Box()], calls_per_job=2), held.result())
+    """,
+    ) == ["0", "3", "4", "1", "5 5 5 5"]
+
+
 def test_a_functions_own_options_are_said_once_to_be_ignored(user):
     assert run(
         user,

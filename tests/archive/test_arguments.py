@@ -60,6 +60,8 @@ def read_as(annotation, text):
         ("bool", "FALSE", False),
         ("'bool | None'", "yes", True),
         ("float", "1", 1.0),
+        ("Annotated[bool, 'a, b']", "no", False),
+        ("Annotated[Optional[float], Help('x')]", "1", 1.0),
         ("typing.Optional['float']", "1", 1.0),
         ("Union[None, float]", "null", None),
         ("int", "007", 7),

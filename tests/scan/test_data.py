@@ -146,8 +146,16 @@ def test_include_matches_what_glob_does(user, pattern):
     assert paths(user.manifest(include=(pattern,))) == expected
 
 
-@pytest.mark.parametrize("name", ["step.py", "step 1.py"])
-def test_a_script_that_is_run_by_name_brings_its_imports(user, name):
-    main = f"import subprocess, sys\ndef run(): return subprocess.check_output([sys.executable, {name!r}], text=True)"
-    user.write({"main.py": main, name: "import shapes; print(shapes.N)", "shapes.py": "N = 3"})
+@pytest.mark.parametrize("folder", [".", "my tools"])
+def test_a_script_that_is_started_brings_its_imports_and_one_that_is_copied_none(user, folder):
+    main = f"""
+        import shutil, subprocess, sys
+        def run():
+            shutil.copy("snapshot.py", "copy.py")
+            return subprocess.check_output([sys.executable, "-u", "{folder}/step.py"], text=True)
+    """
+    step = "if __name__ == '__main__':\n    import shapes; print(shapes.N)"
+    user.write({"main.py": main, "snapshot.py": "import numpy"})
+    user.write({f"{folder}/step.py": step, f"{folder}/shapes.py": "N = 3"})
+    assert not user.manifest().requirements
     assert user.result("main:run") == "3\n"

@@ -12,6 +12,7 @@ from typing import Any
 from bundler.api.destination import Destination
 from bundler.api.executor.futures import Errand, Future, Need
 from bundler.archive.arguments import Arguments, Call
+from bundler.archive.pickles.changed_globals import Reached
 from bundler.archive.pickles.needs import Binding
 from bundler.archive.pickles.packing import Gathered, Pieces
 from bundler.archive.reader import Bundle
@@ -35,6 +36,7 @@ class Supplies:
         self._lock = threading.Lock()
         self._functions: dict[Function, tuple[str, Pieces, Need]] = {}
         self._read_by: dict[Function, list[Binding]] = {}
+        self._reached_with: dict[Function, Reached] = {}
         self._bindings: dict[str, Binding] = {}
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
@@ -51,8 +53,8 @@ class Supplies:
     ) -> Errand:
         with self._lock:
             self._packer.jobs.clear()
-            name, pickled, need = self._pack_function(function)
             packed, more = self._pack_arguments(arguments)
+            name, pickled, need = self._pack_function(function)
             jobs = [job for job in self._packer.jobs.values() if isinstance(job, Job)]
             return Errand(future, resources, name, pickled, packed, need | more, jobs, self._epoch)
 
@@ -90,12 +92,11 @@ class Supplies:
         """A plain function is named, and kept until a global is rebound. Any other holds state."""
         inner = inspect.unwrap(function)
         is_plain = inspect.isfunction(inner) and not inner.__closure__
-        if (
-            is_plain
-            and function in self._functions
-            and all(map(Binding.holds, self._read_by[function]))
-        ):
-            return self._functions[function]
+        if is_plain and function in self._functions:
+            is_covered = self._packer.reached.keys() <= self._reached_with[function].keys()
+            if is_covered and all(map(Binding.holds, self._read_by[function])):
+                return self._functions[function]
+            self._packer.reached |= self._reached_with[function]
         self._packer.start_from(Gathered())
         pickled = _copied(self._packer.function(function) or [])
         bindings = self._take_bindings()
@@ -106,11 +107,12 @@ class Supplies:
         need = Need(self._packer.gathered, self._packer.gathered.marks | {id(code)})
         if is_plain:
             self._functions[function] = (f"function-{next(self._numbers)}", pickled, need)
-            self._read_by[function] = bindings
+            self._read_by[function], self._reached_with[function] = bindings, self._packer.reached
         return self._functions[function] if is_plain else (None, pickled, need)
 
     def _pack_arguments(self, arguments: Arguments) -> tuple[Pieces, Need]:
         self._packer.start_from(Gathered())
+        self._packer.reached = {}
         packed = _copied(self._packer.arguments(arguments, is_one_of_many=True))
         self._take_bindings()
         return packed, Need(self._packer.gathered, self._packer.gathered.marks)

@@ -25,6 +25,8 @@ _ABOUT_THE_MACHINE = re.compile(
     r"|cpu_count|platform|gethostname|tempfile|getLogger|context\(|\bobject\(\)"
 )
 
+Reached = dict[object, tuple[object, set[str]]]
+
 
 def changed_globals(needs: Needs, sent: Container[str]) -> list[tuple[str, str, object]]:
     """Each as its module, its name there, and its value.
@@ -41,6 +43,20 @@ def changed_globals(needs: Needs, sent: Container[str]) -> list[tuple[str, str, 
     ]
     found += [change for kind in reach.classes for change in _changed_attributes(needs, kind, sent)]
     return [change for change in found if obstacle(change[2], needs) is None]
+
+
+def own_code(needs: Needs) -> Reached:
+    """The user's code among what was pickled. Closures made from one source count once."""
+    found: Reached = {}
+    for thing, attributes in needs.imported:
+        is_module = isinstance(thing, ModuleType)
+        name = getattr(thing, "__name__" if is_module else "__module__", "")
+        is_own = needs.is_script(name) or _is_project(needs, sys.modules.get(name))
+        is_code = is_module or isinstance(thing, (type, FunctionType))
+        if is_own and (is_code or inspect.getattr_static(thing, "__wrapped__", None)):
+            source = thing.__code__ if isinstance(thing, FunctionType) else thing
+            found[id(source), frozenset(attributes)] = thing, attributes
+    return found
 
 
 class _Reach:

@@ -17,7 +17,7 @@ from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loops import Split
 from bundler.archive.arguments import Arguments
-from bundler.archive.pickles.changed_globals import changed_globals
+from bundler.archive.pickles.changed_globals import Reached, changed_globals, own_code
 from bundler.archive.pickles.code import SourceFile, Sources
 from bundler.archive.pickles.needs import Binding, Needs, Step
 from bundler.archive.pickles.pickler import SourcePickler, obstacle
@@ -69,6 +69,7 @@ class Packer:
         self.gathered = Gathered()
         self.jobs: dict[int, object] = {}  # Those whose results are among the values.
         self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
+        self.reached: Reached = {}  # Code among the arguments: `function` sends its globals too.
         self._restored: set[str] = set()
         self._is_for_many = False
 
@@ -82,6 +83,7 @@ class Packer:
         needs.values += labelled
         pieces = _dump(arguments, needs)
         self._gather(needs, len(labelled))
+        self.reached |= own_code(needs)
         for label, value in labelled:
             for text in _texts(value):
                 # A Path into the project is moved to the job's copy; a string stays as it is.
@@ -101,6 +103,7 @@ class Packer:
                 restored.append((module, name, needs.portable(f"the global {name!r}", value)))
             return (restored,)
 
+        needs.imported += self.reached.values()
         if is_entry:
             needs.imported.append((function, set()))
         needs.values.append(("the function", function))
@@ -112,6 +115,14 @@ class Packer:
         if self._is_for_many and not isinstance(function, Split):
             self.gathered.cautions |= dict.fromkeys(copied_generators(needs))
         return pieces if restored or not is_entry else None
+
+    def call(
+        self, function: Callable[..., object], given: Arguments
+    ) -> tuple[Pieces | None, Pieces]:
+        """One of many calls, each with a function of its own."""
+        self.reached = {}
+        arguments = self.arguments(given, is_one_of_many=True)
+        return self.function(function), arguments
 
     def gather_config(self, leaves: list[tuple[str, object]]) -> None:
         """A config's `_target_` strings are imports, and any other text in it may be a path."""

@@ -34,7 +34,7 @@ def gather_baggage(walk: Walk, extras: Extras) -> Hold:
     holder = Unit(walk.findings.root.node, walk.workspace.project.cwd / "_", b"", Facts())
     for text in extras.global_texts:
         finder.follow(holder, PathUse(text, 0, "text"))
-    # A pickle, a config or a script among the data brings modules, which may name more data.
+    # A pickle or a config among the data brings modules, which may name more data.
     followed, opened = -1, set[Path]()
     while followed < len(walk.units):
         units = list(walk.units.values())
@@ -44,8 +44,6 @@ def gather_baggage(walk: Walk, extras: Extras) -> Hold:
             opened.add(file)
             _follow_pickle(walk, file)
             follow_config(walk, file)
-            if file in hold.scripts:
-                walk.take_script(file, hold.scripts[file])
         if len(walk.units) > followed:
             walk_to_the_end(walk)
     _check_arguments(hold, walk, extras)

@@ -23,7 +23,6 @@ class Hold:
     findings: Findings
     cargoes: dict[tuple[Home | None, Path], Cargo] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)  # The code writes into these.
-    scripts: dict[Path, Site] = field(default_factory=dict)  # Named alone, so likely to be run.
     _inferred_bytes: int = 0
 
     def add(self, file: Path, home: Home | None, site: Site, why: str) -> None:

@@ -67,8 +67,6 @@ class DataFinder:
             files = self._matches(place, path, site)
         elif os.path.isfile(place):
             files = [place]
-            if place.suffix == ".py":
-                self._hold.scripts[place] = site
         elif os.path.isdir(place) and not self._surrounds_code(place, unit):
             is_doubtful |= path.use == "text" and "/" not in path.text
             self._keep_folder(place, home)

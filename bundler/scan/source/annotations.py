@@ -15,6 +15,7 @@ def annotated(
 ) -> Parameter:
     """With the annotation's type, if it is a single plain one, with or without None."""
     bare = re.sub(r"""['"\s]|\b(typing|t|pathlib(\._local)?)\.""", "", annotation)
+    bare = re.sub(r"^Annotated\[(\w+(?:\[.*?\])?(?:\|\w+)*),.*\]$", r"\1", bare)
     bare = re.sub(r"^Optional\[(.*)\]$", r"\1|None", bare)
     members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
     plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)

@@ -35,7 +35,10 @@ GAP = "\1"
 ANY_DEPTH = "\2"
 
 # text: any string. path: made by path operations. script: a Python file that is run by its path.
-Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
+# program: one that is run by a new Python.
+Use = Literal[
+    "text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script", "program"
+]
 
 
 class PathUse(NamedTuple):

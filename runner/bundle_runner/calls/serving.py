@@ -7,7 +7,6 @@ import functools
 import logging
 import os
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from bundle_runner import context
+from bundle_runner.calls.initializing import Initialized
 from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
 from bundle_runner.calls.verdicts import attempt, store
 from bundle_runner.formats import journal, records
@@ -115,8 +115,7 @@ class Caller:
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
-        # The globals that the initializer has set, each as its namespace and its name.
-        self._initialized: list[tuple[dict[str, object], str]] = []
+        self._initialized = Initialized()
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
 
@@ -147,27 +146,13 @@ class Caller:
 
     def _invoke(self, parcel: Parcel) -> object:
         if self.initializer:
-            self._initialize(self.initializer)
+            function, arguments = self._load(self.initializer)
+            with self._initialized.noting(function):
+                invoke(function, arguments)
             self.initializer = None
-        kept = [(names, name, names[name]) for names, name in self._initialized if name in names]
-        try:
+        with self._initialized.kept():
             function, arguments = self._load(parcel)
-        finally:  # Loading has given these the values that they have on the laptop.
-            for names, name, value in kept:
-                names[name] = value
         return invoke(function, arguments)
-
-    def _initialize(self, parcel: Parcel) -> None:
-        function, arguments = self._load(parcel)
-        spaces = (vars(sys.modules["__main__"]), getattr(function, "__globals__", {}))
-        before = [(names, dict(names)) for names in spaces]
-        invoke(function, arguments)
-        self._initialized = [
-            (names, name)
-            for names, old in before
-            for name, value in list(names.items())
-            if name not in old or old[name] is not value
-        ]
 
     def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:
         inbox, place = str(self._run.inbox), parcel.function
