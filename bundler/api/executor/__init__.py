@@ -144,7 +144,7 @@ class Executor(concurrent.futures.Executor):
         if not isinstance(function, Remote) or function.__wrapped__ in self._warned_of:
             return
         given = merged(self._given, self._options)
-        if lost := [key for key, value in function._options.items() if value != given.get(key)]:
+        if lost := [k for k, value in function._options.items() if value and value != given.get(k)]:
             self._warned_of.add(function.__wrapped__)
             warn(
                 f"the Executor ignores the options of {function.__qualname__} ({', '.join(lost)}): "

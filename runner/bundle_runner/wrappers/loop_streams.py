@@ -61,7 +61,7 @@ def _state(generator: Any) -> str:
         state = generator.getstate()
     elif hasattr(generator, "bit_generator"):
         bits = generator.bit_generator
-        state = bits.state, getattr(bits._seed_seq, "n_children_spawned", 0)
+        state = bits.state, getattr(getattr(bits, "_seed_seq", None), "n_children_spawned", 0)
     elif hasattr(generator, "manual_seed"):
         state = generator.get_state().tolist()
     else:
@@ -83,7 +83,7 @@ def _noting_seeds(generators: Iterable[Any]) -> Iterator[Any]:
 
     def was_seeded(generator: Any) -> bool:
         key = id(generator)
-        is_unmarked = key in marked and marked[key]._seed_seq is None
+        is_unmarked = key in marked and getattr(marked[key], "_seed_seq", None) is None
         is_changed = key in first_seeds and generator.initial_seed() != first_seeds[key]
         return key in seeded or is_unmarked or is_changed
 
