@@ -82,14 +82,12 @@ class Job(Generic[T]):
 
         A local file that differs is left alone and raises `BundleError`, unless `force` is set.
         """
-        host, record = self._host, self._record
-        results.require(host, record, record.folder)
+        found, record = self._outputs(checkpoints=False), self._record
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
-        found = outputs.list_outputs(host, record, self._begun())
-        verdicts = dict(outputs.pull(host, record.id, found, folder, force))
+        verdicts = dict(outputs.pull(self._host, record.id, found, folder, force))
         if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:
-            message = f"these differ here, and were left as they are: {', '.join(kept)}"
-            raise BundleError(message, "replace them with force=True, or fetch elsewhere with to=")
+            hint = "replace them with force=True, or fetch elsewhere with to="
+            raise outputs.left_alone(kept, hint)
         return list(verdicts)
 
     def cancel(self) -> bool:
@@ -217,6 +215,10 @@ class Job(Generic[T]):
         if self._record.tasks > 1:
             self._look()
         return sorted(self._tracker.begun) if self._task is None else [self._task]
+
+    def _outputs(self, checkpoints: bool) -> Iterator[outputs.Output]:
+        results.require(self._host, self._record, self._record.folder)
+        return outputs.list_outputs(self._host, self._record, self._begun(), checkpoints)
 
     def _view(self) -> rundir.ResultView:
         return results.view_of(self._host, self._tracker, self._call)

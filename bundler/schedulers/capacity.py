@@ -22,7 +22,7 @@ def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: st
         raise HostError(f"{cluster} has no partition {name!r}", hint)
     if not any(_grants(asked, groups, name) for name in wanted):
         offers = "".join(f"\n  {describe_group(g)}" for g in groups if g.partition in wanted)
-        able = [name for name in names if _grants(asked, groups, name)]
+        able = _able(asked, groups)
         hint = f"ask for less, or use --partition {able[0]}" if able else "ask for less"
         raise HostError(
             f"{cluster} can never grant {_describe_request(asked)}; it has{offers}", hint
@@ -34,10 +34,10 @@ def doubt_default(asked: Resources, groups: Sequence[NodeGroup]) -> str | None:
     default = next((group.partition for group in groups if group.is_default), None)
     if asked.partition or default is None or _grants(asked, groups, default):
         return None
-    able = sorted({g.partition for g in groups if _grants(asked, groups, g.partition)})
+    able = " or ".join(_able(asked, groups))
     return (
         f"the default partition, {default}, can never grant {_describe_request(asked)}; "
-        f"if the job is refused or never starts, use --partition {' or '.join(able)}"
+        f"if the job is refused or never starts, use --partition {able}"
     )
 
 
@@ -49,6 +49,11 @@ def describe_group(group: NodeGroup) -> str:
         if group.partition
         else each
     )
+
+
+def _able(asked: Resources, groups: Sequence[NodeGroup]) -> list[str]:
+    names = sorted({group.partition for group in groups})
+    return [name for name in names if _grants(asked, groups, name)]
 
 
 def _grants(asked: Resources, groups: Sequence[NodeGroup], partition: str) -> bool:

@@ -28,15 +28,25 @@ class Stock:
     covers: frozenset[object]
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """A plain function's pickle, which serves until a global is rebound or arguments bring more."""
+
+    packed: tuple[str, Pieces, Need]
+    bindings: list[Binding]
+    reached: Reached
+
+    def serves(self, reached: Reached) -> bool:
+        return reached.keys() <= self.reached.keys() and all(map(Binding.holds, self.bindings))
+
+
 class Supplies:
     def __init__(
         self, destination: Destination, initializer: tuple[Function, tuple[object, ...]] | None
     ) -> None:
         self._destination, self._packer = destination, destination.packer()
         self._lock = threading.Lock()
-        self._functions: dict[Function, tuple[str, Pieces, Need]] = {}
-        self._read_by: dict[Function, list[Binding]] = {}
-        self._reached_with: dict[Function, Reached] = {}
+        self._functions: dict[Function, _Kept] = {}
         self._bindings: dict[str, Binding] = {}
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
@@ -89,14 +99,13 @@ class Supplies:
         return None
 
     def _pack_function(self, function: Function) -> tuple[str | None, Pieces, Need]:
-        """A plain function is named, and kept until a global is rebound. Any other holds state."""
+        """A plain function is named and kept. Any other holds state."""
         inner = inspect.unwrap(function)
         is_plain = inspect.isfunction(inner) and not inner.__closure__
-        if is_plain and function in self._functions:
-            is_covered = self._packer.reached.keys() <= self._reached_with[function].keys()
-            if is_covered and all(map(Binding.holds, self._read_by[function])):
-                return self._functions[function]
-            self._packer.reached |= self._reached_with[function]
+        if is_plain and (kept := self._functions.get(function)):
+            if kept.serves(self._packer.reached):
+                return kept.packed
+            self._packer.reached |= kept.reached
         self._packer.start_from(Gathered())
         pickled = _copied(self._packer.function(function) or [])
         bindings = self._take_bindings()
@@ -105,10 +114,11 @@ class Supplies:
         if not any(code is known for known in self._codes):
             self._codes.append(code)
         need = Need(self._packer.gathered, self._packer.gathered.marks | {id(code)})
-        if is_plain:
-            self._functions[function] = (f"function-{next(self._numbers)}", pickled, need)
-            self._read_by[function], self._reached_with[function] = bindings, self._packer.reached
-        return self._functions[function] if is_plain else (None, pickled, need)
+        if not is_plain:
+            return None, pickled, need
+        packed = (f"function-{next(self._numbers)}", pickled, need)
+        self._functions[function] = _Kept(packed, bindings, self._packer.reached)
+        return packed
 
     def _pack_arguments(self, arguments: Arguments) -> tuple[Pieces, Need]:
         self._packer.start_from(Gathered())

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import click
 
-from bundle_runner.errors import BundleError
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attending import job_from
 from bundler.config.units import counted
 from bundler.jobs.following import outputs
-from bundler.jobs.following.results import require
+from bundler.jobs.job import Job
 from bundler.report.text import printable
 
 
@@ -43,18 +42,13 @@ def pull(
     Example:
       bundle pull 3fa8 --to runs/first
     """
-    if sweep := find_sweep(job_id, cluster):
-        host, owner_id, folder = sweep._host, sweep.id, Path.cwd()
-        found = sweep._outputs(checkpoints)
-    else:
-        job = job_from(job_id, cluster)
-        host, record, owner_id = job._host, job._record, job._record.id
-        folder = outputs.default_destination(record, Path.cwd())
-        require(host, record, record.folder)
-        found = outputs.list_outputs(host, record, job._begun(), checkpoints)
+    sweep, here = find_sweep(job_id, cluster), Path.cwd()
+    owner = sweep or job_from(job_id, cluster)
+    owner_id, found = owner._record.id, owner._outputs(checkpoints)
+    folder = outputs.default_destination(owner._record, here) if isinstance(owner, Job) else here
     folder = (to or (Path("checkpoints", owner_id) if checkpoints else folder)).absolute()
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    for path, verdict in outputs.pull(host, owner_id, found, folder, force):
+    for path, verdict in outputs.pull(owner._host, owner_id, found, folder, force):
         files[verdict].append(os.path.relpath(path))
         if verdict == "fetched" and not as_json:
             console.answer(printable(files[verdict][-1]))
@@ -65,9 +59,7 @@ def pull(
         f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",
     )
     if files["kept"]:
-        message = f"these differ here, and were left as they are: {', '.join(files['kept'])}"
-        console.error(
-            BundleError(message, "replace them with --force, or fetch elsewhere with --to DIR")
-        )
+        hint = "replace them with --force, or fetch elsewhere with --to DIR"
+        console.error(outputs.left_alone(files["kept"], hint))
         return 2
     return 0

@@ -97,6 +97,10 @@ def pull(
         records.publish(memo, records.encode(pulled))
 
 
+def left_alone(files: Iterable[str], hint: str) -> BundleError:
+    return BundleError(f"these differ here, and were left as they are: {', '.join(files)}", hint)
+
+
 def _fetch(store: Store, remote: str, local: Path, may_replace: bool) -> Verdict:
     local.parent.mkdir(parents=True, exist_ok=True)
     arriving = local.with_name(f".{os.urandom(6).hex()}.partial")

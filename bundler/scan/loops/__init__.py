@@ -13,7 +13,7 @@ import libcst.matchers as m
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundler.scan.loops.independence import Proof
 from bundler.scan.loops.randomness import check_streams
-from bundler.scan.loops.tree import Entangled, Tree
+from bundler.scan.loops.tree import Entangled, Tree, head_of
 
 __all__ = ["Entangled", "find_main_loop"]
 
@@ -62,7 +62,7 @@ def _outermost(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 def _weight(loop: cst.CSTNode) -> tuple[int, int]:
-    head = loop.iter if isinstance(loop, cst.For) else loop.for_in.iter  # type: ignore[attr-defined]
+    head = head_of(loop)
     is_cheap = m.Attribute(attr=m.Name("append")) | m.Name(
         m.MatchIfTrue(vars(builtins).__contains__)
     )

@@ -10,7 +10,7 @@ import libcst.matchers as m
 from libcst.helpers import get_full_name_for_node
 
 from bundle_runner.wrappers.loop_rewriting import is_random_generator
-from bundler.scan.loops.tree import Tree
+from bundler.scan.loops.tree import Tree, head_of
 
 _MAKER = re.compile(r"(.*\.)?(default_rng|Random|RandomState)")
 _SEEDER = re.compile(r"(random|np\.random|numpy\.random|torch)\.(manual_)?seed")
@@ -26,13 +26,12 @@ def check_streams(tree: Tree, place: int, loop: cst.CSTNode, given: Mapping[str,
     shared = {name for name, value in known.items() if is_random_generator(value)}
     for statement in before:
         stored = {name.value for name in tree.stores(statement)}
-        is_made = _MAKER.fullmatch(_called(getattr(statement, "value", None)))
-        shared = shared | stored if is_made else shared - stored
-        if seeder := _SEEDER.fullmatch(_called(getattr(statement, "value", None))):
+        called = _called(getattr(statement, "value", None))
+        shared = shared | stored if _MAKER.fullmatch(called) else shared - stored
+        if seeder := _SEEDER.fullmatch(called):
             shared.add(seeder[1])
     shared -= {name.value for name in tree.stores(loop)}
-    head = loop.iter if isinstance(loop, cst.For) else loop.for_in.iter  # type: ignore[attr-defined]
-    once = set(m.findall(head, m.Call()))
+    once = set(m.findall(head_of(loop), m.Call()))
     calls = [call for call in m.findall(loop, m.Call()) if call not in once]
     if any("seed" in _called(call) for call in calls):
         return

@@ -87,3 +87,11 @@ def root_of(node: cst.CSTNode) -> cst.Name | None:
     while isinstance(node, (cst.Attribute, cst.Subscript)):
         node = node.value
     return node if isinstance(node, cst.Name) else None
+
+
+def head_of(loop: cst.CSTNode) -> cst.BaseExpression:
+    """What a loop or a comprehension goes over, which is worked out only once."""
+    if isinstance(loop, cst.For):
+        return loop.iter
+    assert isinstance(loop, (cst.BaseSimpleComp, cst.DictComp))
+    return loop.for_in.iter
