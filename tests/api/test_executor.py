@@ -356,6 +356,19 @@ def test_code_among_the_arguments_has_its_globals_on_every_path(user):
     ) == ["0", "3", "4", "1", "5 5 5 5"]
 
 
+def test_code_among_the_initializers_arguments_has_its_globals(user):
+    assert run(
+        user.write({"lib.py": "K = 1\ndef k(): return K"}),
+        """
+        import lib
+        lib.K = 5
+        def start(function): os.environ["SEEN"] = str(function())
+        with bundler.Executor(max_workers=1, initializer=start, initargs=[lib.k]) as pool:
+            print(pool.submit(os.getenv, "SEEN").result())
+    """,
+    ) == ["5"]
+
+
 def test_a_functions_own_options_are_said_once_to_be_ignored(user):
     assert run(
         user,

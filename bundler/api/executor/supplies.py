@@ -54,19 +54,18 @@ class Supplies:
         self._stock: Stock | None = None
         self.initializer: tuple[Pieces, Pieces] | None = None
         if initializer:
-            _, function, need = self._pack_function(initializer[0])
-            arguments, more = self._pack_arguments(dict(enumerate(initializer[1])))
-            self.initializer, self._proven = (function, arguments), need | more
+            start, given = initializer[0], dict(enumerate(initializer[1]))
+            _, function, arguments, self._proven = self._pack_call(start, given)
+            self.initializer = (function, arguments)
 
     def pack(
         self, future: Future[Any], function: Function, arguments: Arguments, resources: Resources
     ) -> Errand:
         with self._lock:
             self._packer.jobs.clear()
-            packed, more = self._pack_arguments(arguments)
-            name, pickled, need = self._pack_function(function)
+            name, pickled, packed, need = self._pack_call(function, arguments)
             jobs = [job for job in self._packer.jobs.values() if isinstance(job, Job)]
-            return Errand(future, resources, name, pickled, packed, need | more, jobs, self._epoch)
+            return Errand(future, resources, name, pickled, packed, need, jobs, self._epoch)
 
     def stock_for(self, errands: Iterable[Errand]) -> tuple[Stock | None, dict[Errand, Exception]]:
         """Also those that no bundle can serve: one's missing import must not spoil the rest."""
@@ -97,6 +96,14 @@ class Supplies:
                 return error
         self._proven, self._stock = wanted, Stock(bundle, wanted.marks)
         return None
+
+    def _pack_call(
+        self, function: Function, arguments: Arguments
+    ) -> tuple[str | None, Pieces, Pieces, Need]:
+        """The arguments go first, since the function's pickle has the globals of their code."""
+        packed, more = self._pack_arguments(arguments)
+        name, pickled, need = self._pack_function(function)
+        return name, pickled, packed, need | more
 
     def _pack_function(self, function: Function) -> tuple[str | None, Pieces, Need]:
         """A plain function is named and kept. Any other holds state."""
