@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -92,7 +90,8 @@ def _describe(workspace: Workspace, module: Module, qualname: str, hops_left: in
     # The last binding counts: after `fit = wrap(fit)`, the signature is anybody's guess.
     if definition and bindings and bindings[-1].lines == definition.lines:
         entry = _defined_here(module, outline, qualname)
-        return replace(entry, unapplied=_remote_options(module, outline, qualname, facts.aliases))
+        unapplied = _remote_options(outline.definitions.get(qualname), facts.aliases)
+        return replace(entry, unapplied=unapplied)
     if len(bindings) == 1 and head in facts.aliases:
         home, _, original = (absolute(facts.aliases[head], module.package) or "").rpartition(".")
         if home and not workspace.finder.find(f"{home}.{original}"):
@@ -142,29 +141,12 @@ def _defined_here(module: Module, outline: Outline, qualname: str) -> Entry:
     return replace(entry, kind="method")
 
 
-def _remote_options(
-    module: Module, outline: Outline, qualname: str, aliases: Mapping[str, str]
-) -> tuple[str, ...]:
-    """Only their names, since the values may be any expression."""
-    definition = outline.definitions.get(qualname)
-    if not module.file or not definition or not definition.decorators:
-        return ()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(module.file.read_bytes())
-    except (SyntaxError, RecursionError):  # It may be for a newer Python.
-        return ()
-    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    nodes = (n for n in ast.walk(tree) if isinstance(n, kinds) and n.lineno in definition.lines)
-    names: set[str] = set()
-    for call in getattr(next(nodes, None), "decorator_list", ()):
-        if isinstance(call, ast.Call):
-            head, dot, rest = ast.unparse(call.func).partition(".")
-            if aliases.get(head, head) + dot + rest == "bundler.remote":
-                # A literal 0, False or None asks for nothing.
-                given = (k for k in call.keywords if getattr(k.value, "value", True))
-                names.update(keyword.arg for keyword in given if keyword.arg)
+def _remote_options(definition: Definition | None, aliases: Mapping[str, str]) -> tuple[str, ...]:
+    names = set()
+    for decorator, keyword in definition.options if definition else ():
+        head, dot, rest = decorator.partition(".")
+        if aliases.get(head, head) + dot + rest == "bundler.remote":
+            names.add(keyword)
     return tuple(sorted(names))
 
 

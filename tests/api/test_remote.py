@@ -336,7 +336,7 @@ OPTIONED = """
     def foreign(): pass
 
     class Box:
-        @bundler.remote(mem="1G")
+        @bundler.remote(mem="1G", gpus=0, ray=False, qos=None, name="", secrets=[], env={})
         def method(self): pass
 """
 

@@ -92,10 +92,11 @@ def _definitions(
 def _define(
     module: cst.Module, node: cst.FunctionDef | cst.ClassDef, lines: range, reads: frozenset[str]
 ) -> Definition:
-    decorators = _decorators(node)
+    decorators, options = _decorators(node), tuple(_options(node))
     is_decorated = not set(decorators) <= _PLAIN_DECORATORS
     if isinstance(node, cst.ClassDef):
-        return Definition(lines, reads, None, "(...)", decorators, is_decorated, bool(node.bases))
+        has_bases = bool(node.bases)
+        return Definition(lines, reads, None, "(...)", decorators, is_decorated, has_bases, options)
     given = node.params
 
     def parameter(param: cst.Param, kind: str) -> Parameter:
@@ -117,7 +118,7 @@ def _define(
     text = " ".join(module.code_for_node(cst.ensure_type(bare, cst.Parameters)).split())
     returns = f" -> {module.code_for_node(node.returns.annotation)}" if node.returns else ""
     signature = f"({text.rstrip(', ')}){returns}"
-    return Definition(lines, reads, parameters, signature, decorators, is_decorated, False)
+    return Definition(lines, reads, parameters, signature, decorators, is_decorated, False, options)
 
 
 class _WithoutComments(cst.CSTTransformer):
@@ -128,6 +129,23 @@ class _WithoutComments(cst.CSTTransformer):
 def _decorators(node: cst.FunctionDef | cst.ClassDef) -> tuple[str, ...]:
     names = (get_full_name_for_node(d.decorator) or "?" for d in node.decorators)
     return tuple(name.rpartition(".")[2] for name in names)
+
+
+def _options(node: cst.FunctionDef | cst.ClassDef) -> Iterator[tuple[str, str]]:
+    """Only their names, since the values may be any expression."""
+    for call in (each.decorator for each in node.decorators):
+        for argument in call.args if isinstance(call, cst.Call) else ():
+            if argument.keyword and not _asks_for_nothing(argument.value):
+                yield get_full_name_for_node(call) or "?", argument.keyword.value
+
+
+def _asks_for_nothing(value: cst.BaseExpression) -> bool:
+    match value:
+        case cst.Name("None" | "False") | cst.Integer("0") | cst.SimpleString(raw_value=""):
+            return True
+        case cst.List([]) | cst.Tuple([]) | cst.Dict([]):
+            return True
+    return False
 
 
 def _effect(node: cst.CSTNode) -> Effect:

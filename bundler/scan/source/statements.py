@@ -37,6 +37,7 @@ class Definition:
     decorators: tuple[str, ...]
     is_decorated: bool  # By something that may change its parameters.
     has_bases: bool
+    options: tuple[tuple[str, str], ...]  # A decorator's dotted name, and one of its keywords.
 
 
 @dataclass(frozen=True)
