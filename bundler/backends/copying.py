@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bundle_runner.errors import HostError
-from bundler.archive.validation import is_inside
 from bundler.transport.seams import FileInfo, Span, Store
 
 _PIECE = 8 << 20
@@ -31,9 +29,8 @@ def copy_folder(store: Store, folder: str, copy: Path) -> None:
 
 def _missing(files: Iterable[FileInfo], copy: Path) -> Iterator[_Piece]:
     for file in files:
-        if not is_inside(file.path):
-            raise HostError(f"the host names {file.path!r}, which is outside the job's folder")
-        had = (copy / file.path).stat() if (copy / file.path).exists() else None
+        here = file.below(copy)
+        had = here.stat() if here.exists() else None
         is_same = had and had.st_mtime_ns == file.modified and had.st_size <= file.size
         start = had.st_size if had and is_same else 0
         if not is_same or start < file.size:
@@ -54,7 +51,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _write(piece: _Piece, data: bytes, copy: Path) -> None:
-    file, here = piece.file, copy / piece.file.path
+    file, here = piece.file, piece.file.below(copy)
     here.parent.mkdir(parents=True, exist_ok=True)
     with open(here, "ab" if piece.offset else "wb") as output:
         output.write(data)

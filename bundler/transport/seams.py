@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from bundle_runner.errors import HostError
+from bundler.archive.validation import is_inside
 
 
 class ConnectionLost(HostError):
@@ -61,6 +63,12 @@ class FileInfo(NamedTuple):
     size: int
     modified: int
     is_executable: bool = False
+
+    def below(self, folder: Path) -> Path:
+        """Where its copy goes. The host chose the name, so it is not trusted."""
+        if not is_inside(self.path):
+            raise HostError(f"the host names {self.path!r}, which is outside the job's folder")
+        return folder / self.path
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bundle_runner.errors import BundleError, HostError
+from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
-from bundler.archive.validation import is_inside
 from bundler.config.folders import state_folder
 from bundler.jobs.following.watching import read_file
 from bundler.jobs.ledger import Record
@@ -76,9 +75,7 @@ def pull(
     pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
     try:
         for remote, file in outputs:
-            if not is_inside(file.path):
-                raise HostError(f"the host names {file.path!r}, which is outside the job's folder")
-            local = folder / file.path
+            local = file.below(folder)
             before = pulled.files.get(str(local), ())
             is_ours = local.exists() and before[2:] == rundir.stamp(local)
             if is_ours and before[:2] == file[1:3]:
