@@ -42,13 +42,15 @@ class Lab:
     def command(self, *arguments):
         return ["env", f"LAB_NAME={self.name}", str(SCRIPT), *map(str, arguments)]
 
-    def shell(self, host, script, user="alice"):
-        command = self.command("on", host, "runuser", "-l", user, "-c", script)
+    def as_root(self, host, *words):
+        command = self.command("on", host, *words)
         done = subprocess.run(command, cwd="/", capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return [
-            line for line in done.stdout.splitlines() if not line.startswith(("Welcome", "Hello"))
-        ]
+        return done.stdout
+
+    def shell(self, host, script, user="alice"):
+        lines = self.as_root(host, "runuser", "-l", user, "-c", script).splitlines()
+        return [line for line in lines if not line.startswith(("Welcome", "Hello"))]
 
     def leftovers(self):
         """The user's processes and temporary files on the compute nodes."""

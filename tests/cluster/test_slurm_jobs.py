@@ -26,6 +26,18 @@ def test_a_waiting_job_says_why_and_can_be_cancelled(laptop):
     assert laptop.json("result", expect=3)["state"] == "cancelled"
 
 
+def test_a_default_partition_that_is_too_small_is_named_with_one_that_fits(lab, laptop):
+    lab.configure(laptop, cpu_partition="''")
+    lab.as_root("login", "scontrol", "update", "partitionname=cpu", "maxtime=1:00:00")
+    try:
+        said = laptop.bundle("ship", "work:echo", "--time", "2h", "--detach").stderr
+        laptop.bundle("cancel", laptop.json("status")["job"])
+    finally:
+        lab.as_root("login", "scontrol", "update", "partitionname=cpu", "maxtime=3-00:00:00")
+    assert "the default partition, cpu, can never grant --time 2h" in said
+    assert "use --partition gpu" in said
+
+
 def test_an_exception_and_a_result_reach_python(laptop):
     script = """
         import bundler, work

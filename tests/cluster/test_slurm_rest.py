@@ -11,16 +11,8 @@ from tests.support.user import eventually
 URL = "http://login:6820"
 
 
-def as_root(lab, host, *command):
-    done = subprocess.run(
-        lab.command("on", host, *command), cwd="/", capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def token_for(lab, user="alice", seconds=1800):
-    said = as_root(lab, "login", "scontrol", "token", f"username={user}", f"lifespan={seconds}")
+    said = lab.as_root("login", "scontrol", "token", f"username={user}", f"lifespan={seconds}")
     return said.strip().removeprefix("SLURM_JWT=")
 
 
@@ -59,7 +51,7 @@ def test_slurm_gets_what_was_asked_and_the_token_is_kept_nowhere(lab, rest, tmp_
         "ship", "work:variables", "--arg", 'names=["HOME", "SLURM_JOB_ID"]', *flags.split()
     )
     assert job["result"]["HOME"] == f"{lab.folder}/home/alice"
-    shown = as_root(lab, "login", "scontrol", "show", "job", job["result"]["SLURM_JOB_ID"]).split()
+    shown = lab.as_root("login", "scontrol", "show", "job", job["result"]["SLURM_JOB_ID"]).split()
     wanted = "JobName=007 Partition=gpu TresPerNode=gres:gpu:1 CPUs/Task=2 MinMemoryNode=1G TimeLimit=01:30:00 OverSubscribe=NO NodeList=node2 Requeue=0 GresEnforceBind=Yes"
     assert set(wanted.split()) <= set(shown)
     monkeypatch.setenv("SLURM_URL", "http://login:1")  # The job's record keeps the first.
@@ -80,7 +72,7 @@ def test_files_move_through_a_shared_folder_that_is_mounted_elsewhere(lab, rest,
     subprocess.run(["chown", "-R", "4201:4201", shared], check=True)
     [held] = lab.shell("login", "squeue --noheader --me --states=PENDING --format=%i")
     assert "it is held" in site.bundle("status", job).stdout
-    as_root(lab, "login", "scontrol", "release", held)
+    lab.as_root("login", "scontrol", "release", held)
     assert site.json("result", job)["result"] is True
     assert str(mount) not in (shared / f"bundle/runs/{job}/run.json").read_text()
     site.bundle("pull", job)
@@ -113,6 +105,8 @@ def test_a_helper_that_is_killed_is_replaced(lab, rest):
 def test_a_helper_that_cannot_connect_or_start_is_named(lab, rest):
     said = rest("callback_host = 'node2'").refused("ship", "work:echo", expect=3)
     assert "did not connect back to node2:" in said
+    said = rest(python="'/opt/none/python3'").refused("ship", "work:echo", expect=3)
+    assert "the nodes need /opt/none/python3" in said
     said = rest("helper = { hold = '' }, helper_wait = '1s'").refused("ship", "work:echo", expect=3)
     assert "did not come: it is held" in said
     assert lab.shell("login", "squeue --noheader --name=bundle-helper --states=PENDING") == []

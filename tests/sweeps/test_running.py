@@ -109,6 +109,13 @@ def test_points_from_other_code_are_kept_with_a_warning(user):
     assert ("keeping" in afresh.stderr, afresh.stdout.count("newer")) == (False, 2)
 
 
+def test_a_sweep_says_where_the_decorators_options_belong(user):
+    module = "import bundler\n@bundler.remote(cpus=1, time='5m')\ndef f(x): return x"
+    user.write({"m.py": module, "s.yaml": "target: m:f\nresources: {cpus: 1}\nsweep: {x: [1, 2]}"})
+    said = user.bundle("sweep", "s.yaml").stderr
+    assert said.count("gives m:f: time; set resources in the sweep's file") == 1
+
+
 def test_pull_takes_the_file_and_logs_and_retry_name_what_to_run(user):
     source = """
         import pathlib, bundler
