@@ -6,8 +6,6 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from tests.support import CHECKOUT, WHEELS
 from tests.support.packages import make_venv, run_uv, site_packages
 from tests.support.user import User
@@ -38,10 +36,15 @@ def install_product(tmp_path, origin):
     return tool / "bin/bundle"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_build_inspect_and_ship_to_two_nodes(lab, laptop, tmp_path, origin):
+def test_an_install_from_git_ships(laptop, tmp_path):
+    laptop.command = [str(install_product(tmp_path, "git"))]
+    laptop.write({"main.py": "def run(): return 'there'"})
+    assert laptop.bundle("ship", "main:run").stdout == "there\n"
+
+
+def test_build_inspect_and_ship_to_two_nodes(lab, laptop, tmp_path):
     user = User(tmp_path / "search", laptop.prefix).copy("examples/model-search")
-    user.command = [str(install_product(tmp_path, origin))]
+    user.command = [str(install_product(tmp_path, "wheel"))]
 
     file = user.bundle("build", "train:fit", "--arg", "trials=8").stdout.strip()
     assert "spirals.csv" in user.bundle("inspect", file).stdout
