@@ -141,11 +141,15 @@ def _pinning(bench: Bench) -> None:
 def _pickling(bench: Bench) -> None:
     (bench.folder / "main.py").write_text("def run(data): pass\n")
     for name, make in LARGE_ARGUMENTS.items():
-        medians = {}
-        for way in ("bundle", "pickle"):
-            command = [sys.executable, "-c", PICKLING.format(make=make), way]
-            samples = [map(float, bench.run(command).stdout.split()) for _ in range(REPEATS)]
-            medians[way] = [statistics.median(column) for column in zip(*samples, strict=True)]
+        command = [sys.executable, "-c", PICKLING.format(make=make)]
+        samples: dict[str, list[list[float]]] = {"bundle": [], "pickle": []}
+        for _ in range(REPEATS):
+            for way, taken in samples.items():
+                taken.append(list(map(float, bench.run([*command, way]).stdout.split())))
+        medians = {
+            way: [statistics.median(column) for column in zip(*taken, strict=True)]
+            for way, taken in samples.items()
+        }
         work = f"Build with {name} ({medians['bundle'][1]:.0f} MB above the data)"
         _compare(
             work, medians["bundle"][0], "`pickle` to a file, then SHA-256", medians["pickle"][0]
