@@ -49,18 +49,35 @@ class Bench:
         for metadata in self.folder.glob("*.dist-info"):
             shutil.rmtree(metadata)
 
+    def figures(self, command: Command) -> list[float]:
+        """What a command that measures itself prints."""
+        return list(map(float, self.run(command).stdout.split()))
+
     def seconds(
         self, *commands: Command, before: Callable[[], object] = lambda: None
     ) -> list[float]:
-        """The median of each, as a whole process. They take turns, so that a slow minute hits all."""
-        times: list[list[float]] = [[] for _ in commands]
-        for _ in range(REPEATS):
-            before()
-            for command, taken in zip(commands, times, strict=True):
-                start = time.perf_counter()
-                self.run(command)
-                taken.append(time.perf_counter() - start)
-        return list(map(statistics.median, times))
+        """The median time of each, as a whole process."""
+
+        def timed(command: Command) -> list[float]:
+            start = time.perf_counter()
+            self.run(command)
+            return [time.perf_counter() - start]
+
+        return [seconds for (seconds,) in medians(timed, *commands, before=before)]
+
+
+def medians(
+    measure: Callable[[Command], list[float]],
+    *commands: Command,
+    before: Callable[[], object] = lambda: None,
+) -> list[list[float]]:
+    """Each command's median figures. They take turns, so that a slow minute hits all."""
+    samples: list[list[list[float]]] = [[] for _ in commands]
+    for _ in range(REPEATS):
+        before()
+        for command, taken in zip(commands, samples, strict=True):
+            taken.append(measure(command))
+    return [list(map(statistics.median, zip(*taken, strict=True))) for taken in samples]
 
 
 def row(*cells: object) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import shutil
-import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.bench import BUNDLE, REPEATS, Bench, row
+from benchmarks.bench import BUNDLE, Bench, medians, row
 
 PARSE_AND_WALK = """
 import ast, pathlib
@@ -68,9 +67,7 @@ def report_growth(folder: Path) -> None:
 
     def build(pattern: str) -> list[float]:
         command = [BUNDLE, "build", "main:run", "--include", f"{pattern}/**/*.py", "-o", "out"]
-        return list(
-            map(float, bench.run([sys.executable, "-c", WATCHING, *command]).stdout.split())
-        )
+        return bench.figures([sys.executable, "-c", WATCHING, *command])
 
     cold, again = [], []
     for pattern in ("django", "django*"):
@@ -83,11 +80,8 @@ def report_growth(folder: Path) -> None:
             PICKLING.format(make=make.replace("_000_000", size))
             for size in ("_000_000", "_000_000 * 10")
         )
-        outputs = (
-            bench.run([sys.executable, "-c", program, "bundle"]).stdout for program in programs
-        )
         rows[f"Build with {name} (memory above the data)"] = [
-            list(map(float, text.split())) for text in outputs
+            bench.figures([sys.executable, "-c", program, "bundle"]) for program in programs
         ]
     for work, sizes in rows.items():
         row(
@@ -142,15 +136,6 @@ def _pickling(bench: Bench) -> None:
     (bench.folder / "main.py").write_text("def run(data): pass\n")
     for name, make in LARGE_ARGUMENTS.items():
         command = [sys.executable, "-c", PICKLING.format(make=make)]
-        samples: dict[str, list[list[float]]] = {"bundle": [], "pickle": []}
-        for _ in range(REPEATS):
-            for way, taken in samples.items():
-                taken.append(list(map(float, bench.run([*command, way]).stdout.split())))
-        medians = {
-            way: [statistics.median(column) for column in zip(*taken, strict=True)]
-            for way, taken in samples.items()
-        }
-        work = f"Build with {name} ({medians['bundle'][1]:.0f} MB above the data)"
-        _compare(
-            work, medians["bundle"][0], "`pickle` to a file, then SHA-256", medians["pickle"][0]
-        )
+        (ours, mb), (floor, _) = medians(bench.figures, [*command, "bundle"], [*command, "pickle"])
+        work = f"Build with {name} ({mb:.0f} MB above the data)"
+        _compare(work, ours, "`pickle` to a file, then SHA-256", floor)
