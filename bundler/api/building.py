@@ -9,7 +9,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, warn
 from bundler.api.remote import Remote
 from bundler.archive.arguments import Call
-from bundler.archive.builder import Order, build_bundle
+from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, read_table
@@ -52,8 +52,10 @@ def build(
     own = target._options if isinstance(target, Remote) else {}
     unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})
-    order = Order(project, running_environment(), target, call, content, unapplied=unapplied)
-    bundle = build_bundle(order, None if output is None else Path(output))
+    request = BuildRequest(
+        project, running_environment(), target, call, content, unapplied=unapplied
+    )
+    bundle = build_bundle(request, None if output is None else Path(output))
     for notice in bundle._manifest.warnings:
         warn(describe_notice(notice))
     return bundle

@@ -10,7 +10,7 @@ from typing import Any
 
 from bundle_runner.errors import BundleError, warn
 from bundler.archive.arguments import Call
-from bundler.archive.builder import Order, build_bundle
+from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.pickles.packing import Packer
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster
@@ -81,7 +81,7 @@ class Destination:
         self, target: str | Callable[..., object] | None, call: Call, packer: Packer | None = None
     ) -> Bundle:
         """With a `packer`, the bundle also serves the calls that it has packed."""
-        order = Order(
+        order = BuildRequest(
             self.request.project,
             self.environment or running_environment(),
             target,

@@ -32,18 +32,18 @@ from bundler.archive.writer import Payload, write_bundle
 from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
 from bundler.pin.pinner import Pins, pin
+from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.findings import Findings, Severity
 from bundler.scan.modules.environment import Environment
+from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
-from bundler.scan.seeds import Extras
-from bundler.scan.target import Target, find_entry, parse_target
 from bundler.scan.workspace import Workspace, open_workspace
 
 _NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     project: Project
     environment: Environment
     target: str | Callable[..., object] | None  # None where there is no one function.
@@ -54,25 +54,25 @@ class Order:
     unapplied: tuple[str, ...] = ()  # Of a function object's decorator, by this front end.
 
 
-def build_bundle(order: Order, output: Path | None) -> Bundle:
+def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
     """With no `output`, the file lasts as long as the Bundle does."""
     if output and output.is_file() and not _may_replace(output):
         raise BundleError(f"{output} exists, and is no bundle", "write to another file")
-    given = order.target
-    target = parse_target(given, order.project.cwd) if isinstance(given, str) else given
+    given = request.target
+    target = parse_target(given, request.project.cwd) if isinstance(given, str) else given
     roots = [target.root] if isinstance(target, Target) and target.root else []
-    content = order.content.over(order.project.content)
-    workspace = open_workspace(order.project, order.environment, content, roots)
-    packer, function = order.packer or Packer(workspace), None
+    content = request.content.over(request.project.content)
+    workspace = open_workspace(request.project, request.environment, content, roots)
+    packer, function = request.packer or Packer(workspace), None
     try:
         if isinstance(target, Target):
             entry = find_entry(workspace, target)
         else:
             entry, function = entry_of(workspace, target) if target else _NO_ENTRY, target
-        named = entry.unapplied if isinstance(target, Target) else order.unapplied
+        named = entry.unapplied if isinstance(target, Target) else request.unapplied
         unset = (name for name in named if getattr(content, name, None) in (None, ()))
         entry = replace(entry, unapplied=tuple(unset))
-        manifest, payloads = _gather(workspace, entry, function, order, packer)
+        manifest, payloads = _gather(workspace, entry, function, request, packer)
         manifest, raw_manifest = manifest.sealed()
         bundle = Bundle._written(_write(raw_manifest, payloads, output), manifest, raw_manifest)
         # By its module alone, a script's function could not be loaded again.
@@ -94,12 +94,12 @@ def _gather(
     workspace: Workspace,
     entry: Entry,
     function: Callable[..., object] | None,
-    order: Order,
+    request: BuildRequest,
     packer: Packer,
 ) -> tuple[Manifest, list[Payload]]:
     findings = Findings(entry.name, workspace.project)
-    arguments = bind(entry, order.call)
-    if problem := order.is_whole_call and misfit(entry, arguments):
+    arguments = bind(entry, request.call)
+    if problem := request.is_whole_call and misfit(entry, arguments):
         severity: Severity = "warning" if entry.decorated else "error"
         findings.report(severity, "signature", findings.root, problem.message, problem.hint)
     payloads = [Payload.of(CALL, packer.arguments(arguments))]
@@ -114,9 +114,9 @@ def _gather(
         Payload.of(RUNNER, runner_zip()),
         *(Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels),
     ]
-    for source, cargo in found.layout.sources.items():
-        is_program = cargo.content is None and _is_program(cargo.file)
-        content = cargo.file if cargo.content is None else cargo.content
+    for source, item in found.layout.sources.items():
+        is_program = item.content is None and _is_program(item.file)
+        content = item.file if item.content is None else item.content
         payloads.append(Payload.of(SOURCES + source.path, content, is_program))
     return _describe(workspace, entry, arguments, extras, found, pins, payloads, findings), payloads
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bundle_runner.errors import warn
 from bundler.config.project import Project
-from bundler.scan.data.hold import MOST_DOUBTFUL_BYTES, SETTLE
+from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES, SETTLE
 from bundler.scan.selection import files_below
 
 

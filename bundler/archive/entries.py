@@ -11,8 +11,8 @@ from typing import Any
 from bundle_runner.calls.pickling import is_found_by_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Entry
+from bundler.scan.entries.function import Target, find_entry
 from bundler.scan.source.annotations import annotated
-from bundler.scan.target import Target, find_entry
 from bundler.scan.workspace import Workspace
 
 _KINDS: dict[object, Any] = {

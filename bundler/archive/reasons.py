@@ -14,7 +14,7 @@ from bundler.scan.layout import Layout
 class Reasons:
     def __init__(self, findings: Findings, layout: Layout) -> None:
         self._findings, self._base = findings, layout.base
-        self._places = {cargo.file: source.place for source, cargo in layout.sources.items()}
+        self._places = {item.file: source.place for source, item in layout.sources.items()}
 
     def graph(self) -> tuple[Edge, ...]:
         return self._edges(self._findings.reasons.values())

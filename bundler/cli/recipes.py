@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.archive.builder import Order, build_bundle
+from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import Bundle
 from bundler.cli import console
 from bundler.cli.options import Flags, call_from, content_from
@@ -56,10 +56,10 @@ def build_from(
     content = recipe.content.over(
         replace(extra, platform=project.content.platform or extra.platform)
     )
-    order = Order(
+    request = BuildRequest(
         project, environment, recipe.target or None, call, content, is_whole_call=is_called
     )
-    bundle = build_bundle(order, output)
+    bundle = build_bundle(request, output)
     return bundle, environment
 
 

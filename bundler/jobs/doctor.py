@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.archive.arguments import Call
-from bundler.archive.builder import Order, build_bundle
+from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.jobs.following.endings import job_error
@@ -105,7 +105,8 @@ class _Patient:
             Path(folder, "doctor.py").write_text(_FUNCTION)
             empty = Project(Path(folder), Path(folder), {})
             bundle = build_bundle(
-                Order(empty, environment, "doctor:hello", Call(), Content(python=python)), None
+                BuildRequest(empty, environment, "doctor:hello", Call(), Content(python=python)),
+                None,
             )
         tiny = Resources(nodes=1, gpus=0, time="2m", ray=False)
         request = replace(self._request, resources=tiny, pythons=(environment.base_python,))

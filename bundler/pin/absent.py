@@ -10,13 +10,13 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.declared import Declaration, Declared
 from bundler.pin.resolvers import NoIndex
 from bundler.pin.wheels import fetch_wheel
+from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings, Site
+from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Need
-from bundler.scan.verdicts import Absent
 from bundler.scan.workspace import Workspace
 
 _MOST_WHEELS_OPENED = 8

@@ -16,10 +16,10 @@ from bundle_runner.formats.manifest import Pin, Runtime
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
-from bundler.pin.declared import Declaration, Declared, read_declared
 from bundler.pin.hidden import hidden_requirements
-from bundler.pin.settling import Wishes, settle
+from bundler.pin.resolve import Wishes, settle
 from bundler.pin.wheels import fetch_wheels
+from bundler.scan.declared import Declaration, Declared, read_declared
 from bundler.scan.findings import Findings, Site
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.scanner import Scan

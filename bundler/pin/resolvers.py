@@ -17,7 +17,7 @@ from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine
-from bundler.pin.declared import exact_version
+from bundler.scan.declared import exact_version
 
 
 class NoIndex(BundleError):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
+from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Severity
 from bundler.scan.imports import Walk
-from bundler.scan.target import outline_of
 from bundler.scan.units import Unit
 
 

@@ -1,4 +1,4 @@
-"""Follows imports from file to file. Whether a failed one matters is judged in `verdicts`."""
+"""Follows imports from file to file. `missing_imports` judges those that fail."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ class Home(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cargo:
+class BundledFile:
     """One file that travels."""
 
     file: Path
@@ -34,7 +34,7 @@ class Cargo:
 @dataclass(frozen=True)
 class Layout:
     base: Path  # The project's root, or a folder above it if relative paths lead out of that.
-    sources: dict[Source, Cargo]
+    sources: dict[Source, BundledFile]
     import_roots: tuple[str, ...]
     folders: tuple[str, ...]
     cwd: str
@@ -56,33 +56,35 @@ def home_of(workspace: Workspace, file: Path, relative_roots: Collection[Path]) 
     return Home(outside[0], f"{LIBRARIES}/{outside[0].name}") if outside else None
 
 
-def lay_out(workspace: Workspace, cargoes: Iterable[Cargo], folders: Collection[Path]) -> Layout:
+def lay_out(
+    workspace: Workspace, bundled: Iterable[BundledFile], folders: Collection[Path]
+) -> Layout:
     # Modules first: they have the first claim on an import path.
-    ordered = sorted(cargoes, key=lambda cargo: (cargo.module is None, cargo.file.parts))
-    in_project = {os.path.dirname(cargo.file) for cargo in ordered if cargo.home is None}
+    ordered = sorted(bundled, key=lambda item: (item.module is None, item.file.parts))
+    in_project = {os.path.dirname(item.file) for item in ordered if item.home is None}
     base = Path(os.path.commonpath([workspace.project.root, *in_project, *folders]))
     ranks = {root: rank for rank, root in enumerate(workspace.finder.roots)}
     roots: dict[str, int] = {}
-    sources: dict[Source, Cargo] = {}
+    sources: dict[Source, BundledFile] = {}
     paths: set[str] = set()
     places: set[str] = set()
-    for cargo in ordered:
-        place = place_of(cargo, base)
+    for item in ordered:
+        place = place_of(item, base)
         if place in places:
             continue
-        depth = _import_depth(cargo)
+        depth = _import_depth(item)
         if depth:
             parts = place.split("/")
             root, path = "/".join(parts[:-depth]) or ".", "/".join(parts[-depth:])
             if root not in roots:
-                roots[root] = ranks.get(cargo.file.parents[depth - 1], len(ranks))
+                roots[root] = ranks.get(item.file.parents[depth - 1], len(ranks))
         else:
             path = _data_path(place, roots)
         while path in paths:
             path = place if place not in paths else f"_/{path}"
         paths.add(path)
         places.add(place)
-        sources[Source(path, place, cargo.module)] = cargo
+        sources[Source(path, place, item.module)] = item
     return Layout(
         base,
         dict(sorted(sources.items(), key=lambda item: item[0].path)),
@@ -92,9 +94,9 @@ def lay_out(workspace: Workspace, cargoes: Iterable[Cargo], folders: Collection[
     )
 
 
-def place_of(cargo: Cargo, base: Path) -> str:
-    folder, prefix = cargo.home or (base, "")
-    return "/".join(filter(None, (prefix, *cargo.file.parts[len(folder.parts) :])))
+def place_of(item: BundledFile, base: Path) -> str:
+    folder, prefix = item.home or (base, "")
+    return "/".join(filter(None, (prefix, *item.file.parts[len(folder.parts) :])))
 
 
 def is_below(path: Path, folder: Path) -> bool:
@@ -102,11 +104,11 @@ def is_below(path: Path, folder: Path) -> bool:
     return path.parts[: len(folder.parts)] == folder.parts
 
 
-def _import_depth(cargo: Cargo) -> int:
+def _import_depth(item: BundledFile) -> int:
     """How many of its path's last parts make up its import path; 0 for data."""
-    if cargo.module:
-        return cargo.module.count(".") + 1 + cargo.file.name.startswith("__init__.")
-    return 2 if cargo.home and cargo.file.parent.suffix == ".dist-info" else 0
+    if item.module:
+        return item.module.count(".") + 1 + item.file.name.startswith("__init__.")
+    return 2 if item.home and item.file.parent.suffix == ".dist-info" else 0
 
 
 def _data_path(place: str, roots: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
-from bundler.scan.layout import LIBRARIES, Cargo, Home
+from bundler.scan.layout import LIBRARIES, BundledFile, Home
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Need
 
@@ -32,7 +32,7 @@ def follow_metadata(walk: Walk) -> None:
         _follow_local_requirements(walk, distribution, set())
 
 
-def cargoes_of(distribution: Distribution) -> Iterator[Cargo]:
+def files_of(distribution: Distribution) -> Iterator[BundledFile]:
     """Enough metadata for `importlib.metadata`; and all the files of a copy that is installed."""
     site = distribution.info.parent
     name = f"{distribution.key.replace('-', '_')}-{distribution.version}.dist-info"
@@ -43,11 +43,11 @@ def cargoes_of(distribution: Distribution) -> Iterator[Cargo]:
     fields += [
         f"Requires-Dist: {r}" for r in distribution.requirements(with_extras=True) if not r.url
     ]
-    yield Cargo(site / name / "METADATA", home, "".join(f"{f}\n" for f in fields).encode())
+    yield BundledFile(site / name / "METADATA", home, "".join(f"{f}\n" for f in fields).encode())
     if entry_points := distribution.read("entry_points.txt"):
-        yield Cargo(site / name / "entry_points.txt", home, entry_points.encode())
+        yield BundledFile(site / name / "entry_points.txt", home, entry_points.encode())
     if not distribution.is_editable:
-        yield from (Cargo(file, home) for file in distribution.files if file.is_file())
+        yield from (BundledFile(file, home) for file in distribution.files if file.is_file())
 
 
 def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set[str]) -> None:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from bundler.archive.arguments import Call
-from bundler.archive.builder import Order, build_bundle
+from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.project import Content, Project
 from bundler.scan.modules.environment import project_environment
 from tests.support import CHECKOUT
@@ -92,8 +92,10 @@ class User:
         """As `bundle build`, in this process, which is quicker."""
         project = Project.around(self.folder)
         call = Call((), kwargs or {})
-        order = Order(project, project_environment(project), target, call, Content(**content))
-        return build_bundle(order, output and self.folder / output)
+        request = BuildRequest(
+            project, project_environment(project), target, call, Content(**content)
+        )
+        return build_bundle(request, output and self.folder / output)
 
     def manifest(self, target="main:run", **options):
         return self.build(target, **options)._manifest

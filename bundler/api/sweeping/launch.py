@@ -33,8 +33,8 @@ from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import find_places, host_of
 from bundler.jobs.submitting.submit import dry_run
+from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.modules.environment import Environment, running_environment
-from bundler.scan.target import find_entry, parse_target
 from bundler.scan.workspace import open_workspace
 from bundler.sweeps.points import Planned, points_of
 from bundler.sweeps.study import read_study

@@ -16,7 +16,7 @@ from types import CodeType
 
 from bundle_runner import revive
 from bundler.config.project import Project
-from bundler.scan.seeds import Fragment
+from bundler.scan.roots import Fragment
 
 
 @dataclass

@@ -24,7 +24,7 @@ from bundler.archive.pickles.pickler import SourcePickler, obstacle
 from bundler.archive.pickles.script_state import copied_generators, lost_script_state
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
-from bundler.scan.seeds import Extras
+from bundler.scan.roots import Extras
 from bundler.scan.workspace import Workspace
 
 _SECRET_NAME = re.compile(r"PASSWORD|PASSWD|SECRET|TOKEN$|(API|ACCESS|PRIVATE)_?KEY$")

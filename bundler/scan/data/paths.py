@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from bundler.scan.data.hold import SETTLE, Hold
+from bundler.scan.data.data_files import SETTLE, DataFiles
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
 from bundler.scan.layout import Home, home_of
@@ -22,8 +22,8 @@ _GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
 
 
 class DataFinder:
-    def __init__(self, walk: Walk, hold: Hold) -> None:
-        self._walk, self._hold = walk, hold
+    def __init__(self, walk: Walk, data: DataFiles) -> None:
+        self._walk, self._data = walk, data
         self._project, self._findings = walk.workspace.project, walk.findings
         self._here = set(os.listdir(self._project.cwd))
         self._code: set[Path] = set()
@@ -79,9 +79,9 @@ class DataFinder:
         takes_code = not is_doubtful and not _GAPS.search(str(place))
         data = (f for f in files if f not in self._code and (takes_code or f.suffix != ".py"))
         if is_doubtful:
-            self._hold.infer_if_light(data, home, site, _GAPS.sub("*", self._project.show(place)))
+            self._data.infer_if_light(data, home, site, _GAPS.sub("*", self._project.show(place)))
         else:
-            self._hold.infer(data, home, site)
+            self._data.infer(data, home, site)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
         return locate(path.text, unit, self._walk.units, self._walk.workspace)
@@ -142,7 +142,7 @@ class DataFinder:
         while _GAPS.search(str(folder)):
             folder = folder.parent
         if home is None and os.path.isdir(folder) and not self._project.root.is_relative_to(folder):
-            self._hold.folders.add(folder)
+            self._data.folders.add(folder)
 
     def _surrounds_code(self, folder: Path, unit: Unit) -> bool:
         around = (unit.file, self._project.cwd, *self._walk.relative_roots)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from bundler.scan.entries.function import outline_of
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import Import
 from bundler.scan.source.names import absolute
 from bundler.scan.source.statements import Effect, Statement
-from bundler.scan.target import outline_of
 from bundler.scan.workspace import Workspace
 
 # With these, code can reach any global by a computed name.

@@ -6,7 +6,7 @@ from bundle_runner.formats.manifest import Entry
 from bundler.scan.findings import Findings, Site
 from bundler.scan.imports import Walk
 from bundler.scan.modules.finder import Module
-from bundler.scan.seeds import Extras, walk_from_seeds
+from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slicing import slice_module
 
 
@@ -15,7 +15,7 @@ def apply_slim(walk: Walk, module: Module, entry: Entry, extras: Extras) -> None
 
     def rehearse(rewritten: dict[str, bytes]) -> Walk:
         rehearsal = Walk(workspace, Findings(entry.name, workspace.project), rewritten)
-        walk_from_seeds(rehearsal, entry, extras)
+        walk_from_roots(rehearsal, entry, extras)
         return rehearsal
 
     cut = slice_module(workspace, module, _wanted(entry, extras), look_deeper=True)

@@ -41,7 +41,7 @@ class Extras:
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
 
 
-def walk_from_seeds(walk: Walk, entry: Entry, extras: Extras) -> None:
+def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     workspace, root = walk.workspace, walk.findings.root
     if entry.kind != "pickled":
         walk.require(entry.module, root, "is defined there")

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bundler.scan.data.configs import follow_config
-from bundler.scan.data.hold import Hold
+from bundler.scan.data.data_files import DataFiles
 from bundler.scan.data.paths import DataFinder
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
-from bundler.scan.seeds import Extras, walk_to_the_end
+from bundler.scan.roots import Extras, walk_to_the_end
 from bundler.scan.source.facts import Facts, Need, PathUse
 from bundler.scan.units import Unit
 
@@ -27,10 +27,10 @@ _PICKLED_MODULES = (
 )
 
 
-def gather_baggage(walk: Walk, extras: Extras) -> Hold:
-    hold = Hold(walk.workspace, walk.findings)
-    _add_included(hold, walk)
-    finder = DataFinder(walk, hold)
+def collect_data(walk: Walk, extras: Extras) -> DataFiles:
+    data = DataFiles(walk.workspace, walk.findings)
+    _add_included(data, walk)
+    finder = DataFinder(walk, data)
     holder = Unit(walk.findings.root.node, walk.workspace.project.cwd / "_", b"", Facts())
     for text in extras.global_texts:
         finder.follow(holder, PathUse(text, 0, "text"))
@@ -40,17 +40,17 @@ def gather_baggage(walk: Walk, extras: Extras) -> Hold:
         units = list(walk.units.values())
         finder.follow_units(units[max(followed, 0) :])
         followed = len(units)
-        for file in sorted({file for _, file in hold.cargoes} - opened):
+        for file in sorted({file for _, file in data.files} - opened):
             opened.add(file)
             _follow_pickle(walk, file)
             follow_config(walk, file)
         if len(walk.units) > followed:
             walk_to_the_end(walk)
-    _check_arguments(hold, walk, extras)
-    return hold
+    _check_arguments(data, walk, extras)
+    return data
 
 
-def _add_included(hold: Hold, walk: Walk) -> None:
+def _add_included(data: DataFiles, walk: Walk) -> None:
     workspace, findings = walk.workspace, walk.findings
     selection, root = workspace.selection, findings.root
     code = {unit.file for unit in walk.units.values()}
@@ -63,7 +63,7 @@ def _add_included(hold: Hold, walk: Walk) -> None:
             findings.leave_out(root, f"file:{file}", "it may hold secrets")
             findings.report("note", "secret-file", root, f"{caution}, so {pattern} passes it by")
             continue
-        hold.add(file, None, root, f"--include {pattern}")
+        data.add(file, None, root, f"--include {pattern}")
         if is_secret:
             message = f"{caution}, and travels as --include asks"
             findings.report("warning", "secret-file", root, message, "use --secret NAME instead")
@@ -85,10 +85,10 @@ def _pickled_modules(file: Path) -> Iterator[str]:
                 yield from (name.decode() for name in pattern.findall(content))
 
 
-def _check_arguments(hold: Hold, walk: Walk, extras: Extras) -> None:
+def _check_arguments(data: DataFiles, walk: Walk, extras: Extras) -> None:
     workspace, findings = walk.workspace, walk.findings
     cwd = workspace.project.cwd
-    carried = [unit.file for unit in walk.units.values()] + [f for _, f in hold.cargoes]
+    carried = [unit.file for unit in walk.units.values()] + [f for _, f in data.files]
     for text, holder in extras.argument_texts.items():
         path = Path(os.path.normpath(cwd / os.path.expanduser(text)))
         if not os.path.exists(path) or cwd.is_relative_to(path):

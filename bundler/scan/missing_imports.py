@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bundle_runner.errors import suggest
+from bundler.scan.entries.function import syntax_hint, syntax_message
 from bundler.scan.findings import Severity, Site, label
 from bundler.scan.imports import Link, Miss, Walk
 from bundler.scan.source.facts import Import, Need
-from bundler.scan.target import syntax_hint, syntax_message
 from bundler.scan.units import Unit
 
 Function = tuple[str, str]  # A unit's node, and a qualified name in it; "" is its top level.

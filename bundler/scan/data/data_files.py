@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bundler.scan.findings import Findings, Site
-from bundler.scan.layout import Cargo, Home
+from bundler.scan.layout import BundledFile, Home
 from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
 
@@ -18,21 +18,21 @@ _LARGEST_SETTINGS = 64 * 1024
 
 
 @dataclass
-class Hold:
+class DataFiles:
     workspace: Workspace
     findings: Findings
-    cargoes: dict[tuple[Home | None, Path], Cargo] = field(default_factory=dict)
+    files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)  # The code writes into these.
     _inferred_bytes: int = 0
 
     def add(self, file: Path, home: Home | None, site: Site, why: str) -> None:
-        self.cargoes[home, file] = Cargo(file, home)
+        self.files[home, file] = BundledFile(file, home)
         self.findings.link(site, f"file:{file}", why)
 
     def infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
         selection, ignored = self.workspace.selection, []
         for file in self._admitted(files, site):
-            is_news = (home, file) not in self.cargoes and file not in selection.included
+            is_news = (home, file) not in self.files and file not in selection.included
             self.add(file, home, site, "names it")
             if is_news:
                 # Stopping here spares walking a data set of a million files.

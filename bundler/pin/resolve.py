@@ -13,8 +13,8 @@ from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import this_machine
 from bundler.pin.closure import Closure
-from bundler.pin.declared import exact_version
 from bundler.pin.resolvers import NoIndex, Query, resolve
+from bundler.scan.declared import exact_version
 from bundler.scan.findings import label
 
 
