@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 from bundle_runner.errors import BundleError, warn
 from bundler.api.remote import Remote
@@ -12,14 +13,15 @@ from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import find_cluster
-from bundler.config.project import Content, Project, read_table
+from bundler.config.project import Content, Project, Scope, read_table
 from bundler.config.resources import Resources
 from bundler.report.text import describe_notice
+from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import running_environment
 
 
 def build(
-    target: str | Callable[..., object],
+    target: str | Callable[..., object] | Sequence[str | os.PathLike[str]],
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     *,
@@ -31,11 +33,13 @@ def build(
     slim: bool | None = None,
     hashes: bool | None = None,
     wheels: bool | None = None,
+    scope: Scope | None = None,
     cluster: str | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> Bundle:
     """Bundles a function, or one named as "mod:func", with the arguments to call it on.
 
+    A list of words is a command, as `["python", "train.py"]`, and so is a script's name alone.
     The keyword options are those of `bundle build`. With no `output`, the file is temporary and
     lasts as long as the Bundle does. The build's warnings are issued through `warnings`.
     """
@@ -46,16 +50,42 @@ def build(
     project = Project.around()
     if cluster and not platform:
         platform = find_cluster(cluster, project).platform_for(Resources())
-    options = {"include": include, "exclude": exclude, "require": require, "python": python}
+    options = {
+        "include": include,
+        "exclude": exclude,
+        "require": require,
+        "python": python,
+        "scope": scope,
+    }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")
     own = target._options if isinstance(target, Remote) else {}
     unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})
+    function, commands = _function_or_command(target)
     request = BuildRequest(
-        project, running_environment(), target, call, content, unapplied=unapplied
+        project,
+        running_environment(),
+        function,
+        call,
+        content,
+        unapplied=unapplied,
+        commands=commands,
     )
     bundle = build_bundle(request, None if output is None else Path(output))
     for notice in bundle._manifest.warnings:
         warn(describe_notice(notice))
     return bundle
+
+
+def _function_or_command(
+    target: str | Callable[..., object] | Sequence[str | os.PathLike[str]],
+) -> tuple[str | Callable[..., object] | None, tuple[tuple[str, ...], ...]]:
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and is_script_name(target)):
+        target = [target]
+    if not isinstance(target, (list, tuple)):
+        return cast("str | Callable[..., object]", target), ()
+    for word in target:
+        if not isinstance(word, (str, os.PathLike)):
+            raise BundleError(f"the command holds {word!r:.60}, which is not text", "give str(it)")
+    return None, (tuple(map(os.fspath, target)),)

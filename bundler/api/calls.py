@@ -17,10 +17,8 @@ from bundler.api.destination import Destination, Options
 from bundler.api.history import HISTORY
 from bundler.api.options import check_count
 from bundler.archive.arguments import Arguments, Call
-from bundler.archive.commands import files_named
 from bundler.archive.pickles.packing import Pieces
 from bundler.archive.reader import Bundle
-from bundler.config.project import Content
 from bundler.jobs.job import Job
 from bundler.jobs.maps import EmptyMap, Map
 
@@ -121,13 +119,10 @@ def submit_together(
 
 
 def submit_command(destination: Destination, command: tuple[str, ...]) -> Job[Any]:
-    named = Content(include=files_named(command, destination.request.project))
-    destination = replace(destination, content=named.over(destination.content)).doing(
-        command=command
-    )
-    return HISTORY.submit(
-        destination, lambda to: to.build_and_send(lambda to: to.build(None, Call()))
-    )
+    def build(to: Destination) -> Bundle:
+        return to.build(None, Call(), commands=(command,))
+
+    return HISTORY.submit(destination, lambda to: to.build_and_send(build))
 
 
 def order_of(order: Order, function: Pieces | None, arguments: Pieces) -> bytes:

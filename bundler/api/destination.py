@@ -78,7 +78,11 @@ class Destination:
         )
 
     def build(
-        self, target: str | Callable[..., object] | None, call: Call, packer: Packer | None = None
+        self,
+        target: str | Callable[..., object] | None,
+        call: Call,
+        packer: Packer | None = None,
+        commands: tuple[tuple[str, ...], ...] = (),
     ) -> Bundle:
         """With a `packer`, the bundle also serves the calls that it has packed."""
         order = BuildRequest(
@@ -89,6 +93,8 @@ class Destination:
             self.content,
             packer,
             not packer,
+            commands=commands,
+            relies_on_host=self.request.cluster.complete(self.request.resources).relies_on_host,
         )
         bundle = build_bundle(order, None)
         for notice in bundle._manifest.warnings:

@@ -31,6 +31,7 @@ class ResourceOptions(TypedDict, total=False):
     image: str | os.PathLike[str] | None
     venv: str | os.PathLike[str] | None
     rebuild_env: bool | None
+    preflight: bool | None
     ray: bool | None
     retries: int | None
     per: Literal["node", "gpu"] | None
@@ -61,6 +62,7 @@ class CallOptions(ShipOptions, total=False):
     slim: bool | None
     hashes: bool | None
     wheels: bool | None
+    scope: Literal["minimal", "auto", "all"] | None
 
 
 class RemoteOptions(CallOptions, total=False):

@@ -11,7 +11,9 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
+    FORMAT,
     FUNCTION,
+    FUNCTION_FORMAT,
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
@@ -31,9 +33,13 @@ from bundler.archive.validation import requirements_text
 from bundler.archive.writer import Payload, write_bundle
 from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
+from bundler.config.units import counted
 from bundler.pin.pinner import Pins, pin
+from bundler.scan.codes import MINOR_CODES
+from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.findings import Findings, Severity
+from bundler.scan.layout import BundledFile
 from bundler.scan.modules.environment import Environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
@@ -52,6 +58,9 @@ class BuildRequest:
     packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
     is_whole_call: bool = True  # Otherwise more arguments are to come, or it is never called.
     unapplied: tuple[str, ...] = ()  # Of a function object's decorator, by this front end.
+    # To be run among the bundle's files. With no `target`, the first is the bundle's entry.
+    commands: tuple[tuple[str, ...], ...] = ()
+    relies_on_host: bool = False  # The job is to use a folder or an environment of the host's.
 
 
 def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
@@ -62,11 +71,15 @@ def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
     target = parse_target(given, request.project.cwd) if isinstance(given, str) else given
     roots = [target.root] if isinstance(target, Target) and target.root else []
     content = request.content.over(request.project.content)
+    if output and output.is_file():  # Or widening would send the last bundle inside this one.
+        content = Content(exclude=(str(output.absolute()),)).over(content)
     workspace = open_workspace(request.project, request.environment, content, roots)
     packer, function = request.packer or Packer(workspace), None
     try:
         if isinstance(target, Target):
             entry = find_entry(workspace, target)
+        elif request.commands and not target:
+            entry = _command_entry(workspace, request)
         else:
             entry, function = entry_of(workspace, target) if target else _NO_ENTRY, target
         named = entry.unapplied if isinstance(target, Target) else request.unapplied
@@ -90,6 +103,14 @@ def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
         workspace.parser.save()
 
 
+def _command_entry(workspace: Workspace, request: BuildRequest) -> Entry:
+    if request.call:
+        raise BundleError("a command takes no --arg or --args", "put its arguments after --")
+    if request.content.slim:
+        raise BundleError("--slim is for a function", "for a small bundle, use --scope minimal")
+    return command_entry(workspace, request.commands[0])
+
+
 def _gather(
     workspace: Workspace,
     entry: Entry,
@@ -97,7 +118,8 @@ def _gather(
     request: BuildRequest,
     packer: Packer,
 ) -> tuple[Manifest, list[Payload]]:
-    findings = Findings(entry.name, workspace.project)
+    minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
+    findings = Findings(entry.name, workspace.project, minor_codes=minor_codes)
     arguments = bind(entry, request.call)
     if problem := request.is_whole_call and misfit(entry, arguments):
         severity: Severity = "warning" if entry.decorated else "error"
@@ -105,9 +127,11 @@ def _gather(
     payloads = [Payload.of(CALL, packer.arguments(arguments))]
     if function and (pickled := packer.function(function, is_entry=entry.kind != "pickled")):
         payloads.append(Payload.of(FUNCTION, pickled))
-    extras = packer.extras()
+    commands = tuple(command_entry(workspace, words).command for words in request.commands)
+    extras = replace(packer.extras(), commands=commands, relies_on_host=request.relies_on_host)
     found = scan(workspace, entry, extras, findings)
-    pins = pin(workspace, found, _entry_file(workspace, entry, extras), findings)
+    pins = pin(workspace, found, findings, is_command=bool(entry.command))
+    _note_widening(found, pins, findings)
     payloads += [
         Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode()),
         Payload.of(REQUIREMENTS, requirements_text(pins.requirements)),
@@ -115,18 +139,18 @@ def _gather(
         *(Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels),
     ]
     for source, item in found.layout.sources.items():
-        is_program = item.content is None and _is_program(item.file)
+        is_program = item.is_program or _is_program(item)
         content = item.file if item.content is None else item.content
         payloads.append(Payload.of(SOURCES + source.path, content, is_program))
     return _describe(workspace, entry, arguments, extras, found, pins, payloads, findings), payloads
 
 
-def _entry_file(workspace: Workspace, entry: Entry, extras: Extras) -> Path | None:
-    """The module or the script, which may declare requirements of its own."""
-    module = workspace.finder.find(entry.module)
-    if module and module.kind == "source":
-        return module.file
-    return next((part.file for part in extras.fragments if part.file.exists()), None)
+def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
+    if found.widening:
+        files = counted(found.widening.file_count, "file")
+        optional = counted(sum(pin.optional for pin in pins.requirements), "pin")
+        message = f"widened by {files} and {optional}, since {found.widening.reason}"
+        findings.report("note", "widened", findings.root, message)
 
 
 def _describe(
@@ -151,6 +175,10 @@ def _describe(
         ),
         sources=tuple(layout.sources),
         import_roots=layout.import_roots,
+        site_roots=layout.site_roots,
+        venv_links=found.venv_links,
+        sure_imports=found.sure_imports,
+        host_programs=found.host_programs,
         folders=layout.folders,
         cwd=layout.cwd,
         requirements=pins.requirements,
@@ -162,7 +190,8 @@ def _describe(
         graph=reasons.graph(),
         left_out=reasons.left_out(),
         warnings=reasons.notices("warning"),
-        notes=reasons.notices("note"),
+        notes=reasons.notices("note") + reasons.notices("minor"),
+        format=FORMAT if entry.command else FUNCTION_FORMAT,
     )
 
 
@@ -184,7 +213,10 @@ def _remove(path: Path, owner: int) -> None:
         path.unlink(missing_ok=True)
 
 
-def _is_program(file: Path) -> bool:
+def _is_program(item: BundledFile) -> bool:
     """Some file systems mark every file executable, which would change the bundle's bytes."""
-    with open(file, "rb") as content:
-        return os.access(file, os.X_OK) and content.read(4).startswith((b"#!", b"\x7fELF"))
+    starts = (b"#!", b"\x7fELF")
+    if item.content is not None:
+        return item.content.startswith(starts) and os.access(item.file, os.X_OK)
+    with open(item.file, "rb") as content:
+        return os.access(item.file, os.X_OK) and content.read(4).startswith(starts)

@@ -24,8 +24,16 @@ class Reasons:
         return self._edges(r for r in self._findings.left_out.values() if r.target not in taken)
 
     def notices(self, severity: Severity) -> tuple[Notice, ...]:
+        is_minor = severity == "minor"
         notices = {
-            Notice(p.code, p.message, p.hint, self._place(p.site.file, p.site.line), p.site.line)
+            Notice(
+                p.code,
+                p.message,
+                p.hint,
+                self._place(p.site.file, p.site.line),
+                p.site.line,
+                is_minor,
+            )
             for p in self._findings.problems
             if p.severity == severity
         }

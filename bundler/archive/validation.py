@@ -40,9 +40,12 @@ def validate(manifest: Manifest, raw: bytes) -> None:
     if listed != {path for path in paths if path.startswith(SOURCES)}:
         raise ShapeError("its list of sources differs from its list of files")
     places = [source.place for source in manifest.sources]
-    for place in (*places, *manifest.import_roots, *manifest.folders, manifest.cwd):
+    places += [*manifest.import_roots, *manifest.site_roots, *manifest.venv_links]
+    for place in (*places, *manifest.folders, manifest.cwd):
         if place != "." and not is_inside(place):
             raise ShapeError(f"the place {place!r} is outside the working folder")
+    if (manifest.entry.kind == "command") != bool(manifest.entry.command):
+        raise ShapeError("its entry is neither a function nor a command")
     for pin in manifest.pins(with_ray=True):
         if not _PIN_LINE.fullmatch(pin.line):
             raise ShapeError(f"{pin.line!r:.100} is not a pin")

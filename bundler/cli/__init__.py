@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import itertools
 import os
 import sys
 
@@ -13,9 +14,10 @@ from bundle_runner.errors import BundleError, suggest
 
 # With the summaries here, `bundle --help` imports none of the commands.
 COMMANDS = {
-    "build": "Pack a function and all that it needs into one file.",
-    "run": "Run a function or a bundle on this machine.",
-    "ship": "Run a function or a bundle on a cluster.",
+    "build": "Pack a function or a command and all that it needs into one file.",
+    "run": "Run a function, a command or a bundle on this machine.",
+    "ship": "Run a function, a command or a bundle on a cluster.",
+    "trace": "Run an entry here for a while, and show what a build would miss.",
     "inspect": "Show what a bundle holds, and why.",
     "check": "Verify a bundle, and hold it against the project's policy.",
     "diff": "Show what differs between two bundles.",
@@ -100,6 +102,6 @@ def _fail(error: BundleError) -> int:
     from bundler.cli import console
 
     console.error(error)
-    if "--json" in sys.argv:
+    if "--json" in itertools.takewhile("--".__ne__, sys.argv):  # After that, it is the command's.
         console.answer_json({"error": console.error_fields(error)})
     return error.exit_code

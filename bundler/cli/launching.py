@@ -12,12 +12,19 @@ from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundler.archive.arguments import bind, keys_of, misfit
-from bundler.archive.commands import files_named
 from bundler.archive.reader import Bundle, verify
 from bundler.cli import console
 from bundler.cli.attending import StepPrinter, stay_with
 from bundler.cli.options import Flags, call_from, content_from, resources_from
-from bundler.cli.recipes import Recipe, announce, build_from, has_recipe, last_recipe, remember
+from bundler.cli.recipes import (
+    Recipe,
+    announce,
+    build_from,
+    has_recipe,
+    last_recipe,
+    remember,
+    target_and_words,
+)
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.jobs.finding import find_job
@@ -26,8 +33,17 @@ from bundler.jobs.ledger import Record, Work
 from bundler.jobs.request import Prerequisite, Request, host_of
 from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.jobs.submitting.submit import dry_run, submit
+from bundler.scan.entries.command_line import is_script_name
 
-_UNSET = {"arg": (), "args": None, "after": (), "after_any": (), "dry_run": False, "as_json": False}
+_UNSET = {
+    "arg": (),
+    "args": None,
+    "after": (),
+    "after_any": (),
+    "dry_run": False,
+    "as_json": False,
+    "words": (),
+}
 
 
 def launch_work(
@@ -55,13 +71,14 @@ def launch(
     after += [Prerequisite(*find_job(job), False) for job in flags["after_any"]]
     cluster, resources = find_cluster(cluster_name, project), resources_from(flags)
     request = Request(project, cluster, resources, work or Work(), after=tuple(after))
-    recipe = _recipe(what, project, flags, work)
+    what, words = target_and_words(what, flags["words"])
+    recipe = _recipe(what, words, project, flags, work)
     if recipe:
         bundle, request = _build(recipe, request, work)
         if not work and not flags["dry_run"]:
             remember(recipe)
     else:
-        bundle, request = _open(str(what), request, flags)
+        bundle, request = _open(str(what), words, request, flags)
     if flags["dry_run"]:
         _show_plan(bundle, request, flags["as_json"])
         return 0
@@ -81,38 +98,44 @@ def launch(
         del host  # It was held so that every step above used the one connection.
 
 
-def _recipe(what: str | None, project: Project, flags: Flags, work: Work | None) -> Recipe | None:
+def _recipe(
+    what: str | None, words: tuple[str, ...], project: Project, flags: Flags, work: Work | None
+) -> Recipe | None:
     """None for a bundle's file."""
-    if what is None and work and (work.command or not has_recipe(project)):
-        return Recipe.of("", flags)
-    if what is None:
+    command = work.command if work else ()
+    if what is None and work and (command or not has_recipe(project)):
+        return Recipe.of("", flags, command)
+    if what is None and not words:
         recipe = last_recipe(project).amended(flags)
         console.step("repeat", f"the last build, from today's code: {recipe}")
         return recipe
-    if os.path.isfile(what) and not what.endswith(".py"):
-        return None
-    if ":" not in what:
-        raise BundleError(
-            f"{what} is neither a bundle's file nor a function",
-            "give a file that `bundle build` wrote, mod:func or path/to/file.py:func",
-        )
-    return Recipe.of(what, flags)
+    if what and not is_script_name(what):
+        if os.path.isfile(what):
+            return None
+        if ":" not in what:
+            raise BundleError(
+                f"{what} is neither a bundle's file, a script nor a function",
+                "give mod:func, train.py, a file that `bundle build` wrote, or a command after --",
+            )
+    recipe = Recipe.typed(what, words, flags)
+    return replace(recipe, command=recipe.command or command)
 
 
 def _build(
     recipe: Recipe, request: Request, work: Work | None, platform: str | None = None
 ) -> tuple[Bundle, Request]:
-    started = time.monotonic()
-    with console.warnings_shown():
-        named = files_named(work.command, request.project) if work else ()
-    implied = request.cluster.implied_content(request.resources)
-    extra = Content(include=named, platform=platform).over(implied)
-    bundle, environment = build_from(recipe, None, extra, is_called=work is None)
+    started, resources = time.monotonic(), request.cluster.complete(request.resources)
+    extra = Content(platform=platform).over(request.cluster.implied_content(request.resources))
+    bundle, environment = build_from(recipe, None, extra, work is None, resources.relies_on_host)
     announce(bundle, time.monotonic() - started)
+    if work and work.command == recipe.command and not recipe.target:  # It is the bundle's entry.
+        request = replace(request, work=Work())
     return bundle, replace(request, pythons=(environment.base_python,))
 
 
-def _open(file: str, request: Request, flags: Flags) -> tuple[Bundle, Request]:
+def _open(
+    file: str, words: tuple[str, ...], request: Request, flags: Flags
+) -> tuple[Bundle, Request]:
     for name, value in vars(content_from(flags)).items():
         if value:
             message = f"--{name} cannot change {file}: a built bundle never changes"
@@ -122,6 +145,13 @@ def _open(file: str, request: Request, flags: Flags) -> tuple[Bundle, Request]:
     bundle = Bundle(Path(file))
     verify(bundle)
     entry, stored = bundle._manifest.entry, keys_of(bundle._manifest.arguments)
+    if entry.command and call_from(flags):
+        raise BundleError(f"{file} runs a command, which takes no --arg", "add arguments after --")
+    if words:
+        if not entry.command[1:]:
+            hint = "give a function its arguments with --arg, or use `bundle exec --bundle FILE`"
+            raise BundleError(f"{file} runs no program that arguments can be added to", hint)
+        request = replace(request, work=Work(command=(*entry.command, *words)))
     overrides = bind(entry, call_from(flags), stored)
     if overrides and not entry.decorated and (problem := misfit(entry, {*stored, *overrides})):
         raise problem

@@ -16,8 +16,29 @@ from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
 from bundler.config.project import Content
 from bundler.config.resources import Resources
+from bundler.scan.entries.command_line import is_script_name
 
 Flags = dict[str, Any]
+
+
+class TakesCommand(click.Command):
+    """Gives its function the words after `--` as `words`, apart from the target before it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        own, words = (
+            (args[: args.index("--")], args[args.index("--") + 1 :]) if "--" in args else (args, [])
+        )
+        has_script = any(map(is_script_name, own))
+        try:
+            rest = super().parse_args(ctx, own)
+        except click.UsageError as error:
+            is_stray = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
+            if is_stray and has_script and not words:
+                hint = f"a script's own arguments go after --, as in `{ctx.command_path} train.py -- --epochs 3`"
+                raise BundleError(error.format_message(), hint) from None
+            raise
+        ctx.params["words"] = tuple(words)
+        return rest
 
 
 def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -47,6 +68,11 @@ content_options = _together(
     _many("--require", "require", "SPEC", "Also install this requirement."),
     option("--python", metavar="X.Y", help="The job's Python. [default: the project's]"),
     option("--platform", metavar="P", help="Pin for this platform, as linux-x86_64."),
+    option(
+        "--scope",
+        type=click.Choice(["minimal", "auto", "all"]),
+        help="Only what the scan finds, more where it is in doubt, or everything. [default: auto]",
+    ),
     _switch("--slim", "Keep only what the function can reach of its own file."),
     _switch("--hashes", "Lock the pins with hashes, which the host enforces."),
     _switch("--wheels", "Embed the wheels, for a host with no network."),
@@ -75,6 +101,11 @@ resource_options = _together(
     option("--per", type=click.Choice(["node", "gpu"]), help="Call it on each, as torchrun does."),
     _switch("--rebuild-env", "Make the venv again."),
     option(
+        "--preflight/--no-preflight",
+        default=None,
+        help="Try the sure imports and programs on the host, before queueing. [default: on]",
+    ),
+    option(
         "--ray/--no-ray", default=None, help="Start Ray. [default: if imported, or several nodes]"
     ),
     option(
@@ -102,7 +133,7 @@ dry_run_flag = option(
     "--dry-run", is_flag=True, help="Print the job script, and connect to nothing."
 )
 launch_options = _together(
-    click.argument("what", metavar="[TARGET|FILE]", required=False),
+    click.argument("what", metavar="[TARGET|SCRIPT|FILE] [-- ARGUMENTS|COMMAND]", required=False),
     call_options,
     content_options,
     resource_options,

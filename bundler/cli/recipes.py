@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +19,7 @@ from bundler.config.folders import state_folder
 from bundler.config.project import Content, Project
 from bundler.config.units import counted, show_size
 from bundler.report.text import describe_notice
+from bundler.scan.entries.command_line import is_script_name, missing_script
 from bundler.scan.modules.environment import Environment, project_environment
 
 FORMAT = 1
@@ -27,11 +32,34 @@ class Recipe:
     arg: tuple[str, ...]
     args: str | None
     content: Content
+    command: tuple[str, ...] = ()  # The entry, where there is no target; else run among its files.
     format: int = FORMAT
 
     @classmethod
-    def of(cls, target: str, flags: Flags) -> Recipe:
-        return cls(target, str(Path.cwd()), flags["arg"], flags["args"], content_from(flags))
+    def of(cls, target: str, flags: Flags, command: tuple[str, ...] = ()) -> Recipe:
+        return cls(
+            target, str(Path.cwd()), flags["arg"], flags["args"], content_from(flags), command
+        )
+
+    @classmethod
+    def typed(cls, what: str | None, words: tuple[str, ...], flags: Flags) -> Recipe:
+        """From `TARGET`, `SCRIPT [-- ARGUMENTS]` or `-- COMMAND`."""
+        if what is None and words[0].startswith("-"):
+            raise BundleError(
+                f"{words[0]} is no command", "name a script before --, or a command after it"
+            )
+        if what is None:
+            return cls.of("", flags, words)
+        if is_script_name(what):
+            if not os.path.isfile(what):
+                raise BundleError(*missing_script(what, Path(what)))
+            return cls.of("", flags, (what, *words))
+        if words:
+            hint = (
+                "give a function its arguments with --arg NAME=VALUE, and a whole command after --"
+            )
+            raise BundleError(f"{what} is no script, so it takes no words after --", hint)
+        return cls.of(what, flags)
 
     def amended(self, flags: Flags) -> Recipe:
         call_from(flags)
@@ -43,11 +71,28 @@ class Recipe:
         return replace(self, arg=tuple(arguments.values()), args=args, content=content)
 
     def __str__(self) -> str:
-        return " ".join([self.target, *(f"--arg {text}" for text in self.arg)])
+        return " ".join(
+            [self.target or shlex.join(self.command), *(f"--arg {text}" for text in self.arg)]
+        )
+
+
+def target_and_words(
+    what: str | None, words: tuple[str, ...]
+) -> tuple[str | None, tuple[str, ...]]:
+    """A function or a bundle's file may itself stand after `--`, as any argument may."""
+    if what is None and len(words) == 1:
+        is_function = re.fullmatch(r"[^\s:]+:[\w.]+", words[0])
+        if is_function or (os.path.isfile(words[0]) and not os.access(words[0], os.X_OK)):
+            return words[0], ()
+    return what, words
 
 
 def build_from(
-    recipe: Recipe, output: Path | None, extra: Content, is_called: bool = True
+    recipe: Recipe,
+    output: Path | None,
+    extra: Content,
+    is_called: bool = True,
+    relies_on_host: bool = False,
 ) -> tuple[Bundle, Environment]:
     """`extra` is what this command adds, and is not to be repeated by the next."""
     project = Project.around(Path(recipe.cwd))
@@ -57,7 +102,14 @@ def build_from(
         replace(extra, platform=project.content.platform or extra.platform)
     )
     request = BuildRequest(
-        project, environment, recipe.target or None, call, content, is_whole_call=is_called
+        project,
+        environment,
+        recipe.target or None,
+        call,
+        content,
+        is_whole_call=is_called,
+        commands=(recipe.command,) if recipe.command else (),
+        relies_on_host=relies_on_host,
     )
     bundle = build_bundle(request, output)
     return bundle, environment
@@ -84,11 +136,15 @@ def last_recipe(project: Project) -> Recipe:
 def announce(bundle: Bundle, seconds: float) -> None:
     manifest = bundle._manifest
     for label, notices in (("note", manifest.notes), ("warning", manifest.warnings)):
-        for notice in notices:
+        for notice in (each for each in notices if not each.minor):
             console.labelled(label, describe_notice(notice))
     parts = [counted(len(manifest.sources), "file"), counted(len(manifest.requirements), "pin")]
     parts += [f"Python {manifest.python}", show_size(bundle.path.stat().st_size)]
-    console.step("build", f"{manifest.entry.name}: {', '.join(parts)}", seconds)
+    console.step(
+        "build",
+        f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",
+        seconds,
+    )
 
 
 def _anchored(args: str | None, folder: Path) -> str | None:

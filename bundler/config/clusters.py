@@ -75,6 +75,7 @@ class Cluster:
     find_links: tuple[str, ...] = ()
     index_url: str | None = None
     install: Literal["auto", "login", "job", "upload"] = "auto"
+    preflight: bool = True
     retention_days: int = 7  # 0 turns it off.
     max_jobs: int | None = None  # For one map, where the scheduler does not tell its limit.
     binds: tuple[str, ...] = ()  # More of the host's folders, for an image to see.

@@ -17,6 +17,7 @@ _PROCESSORS = {
     "arm64": "aarch64",
 }
 OLDEST_PYTHON = (3, 9)
+PLATFORMS = ("linux-x86_64", "linux-aarch64", "macos-aarch64", "macos-x86_64")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from bundler.config.files import read_toml, read_variables
 
 T = TypeVar("T")
 
+Scope = Literal["minimal", "auto", "all"]
+
 FORMAT = 1
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 # Tables that are read by the parts that they configure.
@@ -34,6 +36,7 @@ class Content:
     hashes: bool | None = None
     wheels: bool | None = None
     resolver: Literal["pip-tools", "uv"] | None = None
+    scope: Scope | None = None
 
     def over(self, base: Content) -> Content:
         return layered(self, base)

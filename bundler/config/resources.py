@@ -46,6 +46,7 @@ class Resources:
     image: str | None = None
     venv: str | None = None
     rebuild_env: bool | None = None
+    preflight: bool | None = None
     ray: bool | None = None
     retries: int | None = None
     per: Literal["node", "gpu"] | None = None
@@ -56,6 +57,11 @@ class Resources:
     object_store: str | None = None
     join_within: str | None = None
     options: dict[str, str] = field(default_factory=dict)  # For the scheduler; "" is a bare flag.
+
+    @property
+    def relies_on_host(self) -> bool:
+        """Whether the job runs in a folder or an environment that a build cannot see."""
+        return bool(self.workdir or self.venv or self.image)
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.manifest import Notice
+from bundle_runner.venvs.preflight import CannotRun
 from bundler.archive.reader import Bundle
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
@@ -30,6 +31,8 @@ def try_imports(bundle: Bundle, project: Project) -> list[Notice]:
     request = Request(project, cluster, Resources(), Work(import_only=True), pythons=pythons)
     try:
         job: Job[None] = Job(submit(bundle, request, Progress()))
+    except CannotRun as error:
+        return [Notice("import-failed", " ".join(error.message.split()), error.hint)]
     except HostError as error:
         return [Notice("install-failed", " ".join(error.message.split()), error.hint)]
     try:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import difflib
 import zipfile
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex
+from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheel
 from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings, Site
@@ -19,7 +21,7 @@ from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Need
 from bundler.scan.workspace import Workspace
 
-_MOST_WHEELS_OPENED = 8
+_MOST_OPENED = 8  # For an import that the job may never reach.
 
 
 def cover_absent_imports(
@@ -33,55 +35,90 @@ def cover_absent_imports(
 
     plain = uninstalled((*declared.offered, *declared.required))
     everything = uninstalled(declared.optional) | plain
+    wheels = _Wheels(workspace, declared)
     # Each module once, at the place where it is surest to be needed.
     surest = {missing.name: missing for missing in sorted(absent, key=lambda m: m.need)}
-    chosen, unsupplied = [], []
+    chosen: list[tuple[Declaration, Site]] = []
     for name, missing in sorted(surest.items()):
+        is_sure = missing.need is Need.CERTAIN
         if missing.need < Need.MAYBE:
             supplier = plain.get(canonicalize_name(name.partition(".")[0]))
         else:
             supplier = everything.get(canonicalize_name(name))
-            supplier = supplier or _by_files(name, everything, declared, workspace)
-            unsupplied += [missing] * (supplier is None)
-        chosen += [(supplier, missing.site)] if supplier else []
-    suppliers = {declaration.key for declaration, _ in chosen}
-    # One of these may bring it as a dependency of its own, or have no wheel to look into.
-    spare = [d for key, d in plain.items() if key not in suppliers] or list(plain.values())
-    for missing in unsupplied:
-        if spare:
-            chosen += [(declaration, missing.site) for declaration in spare]
-            names = " or ".join(declaration.requirement.name for declaration in spare)
-            message = f"imports {missing.name!r}, which is not installed; {names} may bring it"
+            supplier = supplier or wheels.supplier(
+                name, everything, None if is_sure else _MOST_OPENED
+            )
+        if is_sure and not supplier:
+            supplier = wheels.supplier(name, wheels.dependencies_of(plain), None)
+        if supplier:
+            chosen.append((supplier, missing.site))
+        elif is_sure and (unseen := [d for key, d in plain.items() if key in wheels.unopened]):
+            # The job cannot run without it, and only these may have it.
+            chosen += [(declaration, missing.site) for declaration in unseen]
+            names = " or ".join(declaration.requirement.name for declaration in unseen)
+            message = f"imports {name!r}, which is not installed; {names} may bring it"
             hint = "install the project's dependencies, or --require the one that holds it"
             findings.report("warning", "assumed-import", missing.site, message, hint)
-        else:
+        elif missing.need >= Need.MAYBE:
             _report_missing(missing, workspace, findings)
     return chosen
 
 
-def _by_files(
-    module: str, candidates: dict[str, Declaration], declared: Declared, workspace: Workspace
-) -> Declaration | None:
-    """Looks into wheels. Likeness of names only decides which to open first."""
-    path = module.replace(".", "/")
-    for key in difflib.get_close_matches(module.lower(), candidates, _MOST_WHEELS_OPENED, cutoff=0):
-        requirement = candidates[key].requirement
-        is_open = key in declared.locked and not requirement.specifier and not requirement.url
-        line = f"{key}=={declared.locked[key]}" if is_open else str(requirement).partition(";")[0]
-        try:
-            wheel = fetch_wheel(line, workspace.target, Indexes.of_this_machine(), may_build=False)
-        except NoIndex:
-            return None
-        except BundleError:
-            continue
-        with zipfile.ZipFile(wheel) as archive:
-            if any(name.startswith((f"{path}/", f"{path}.")) for name in archive.namelist()):
+@dataclass
+class _Wheels:
+    """Looks into the wheels of requirements that are not installed."""
+
+    workspace: Workspace
+    declared: Declared
+    unopened: set[str] = field(default_factory=set)  # They have no wheel, or no index answers.
+    _has_index: bool = True
+
+    def supplier(
+        self, module: str, candidates: dict[str, Declaration], most: int | None
+    ) -> Declaration | None:
+        """Likeness of names only decides which to open first."""
+        path, count = module.replace(".", "/"), most or len(candidates) or 1
+        for key in difflib.get_close_matches(module.lower(), candidates, count, cutoff=0):
+            if any(
+                name.startswith((f"{path}/", f"{path}.")) for name in self._files(candidates[key])
+            ):
                 return candidates[key]
-    return None
+        return None
+
+    def dependencies_of(self, declarations: dict[str, Declaration]) -> dict[str, Declaration]:
+        """What installing them would bring as well."""
+        lines = tuple(sorted(map(self._line, declarations.values())))
+        locked = tuple(f"{key}=={version}" for key, version in sorted(self.declared.locked.items()))
+        query = Query(lines, locked, self.workspace.target, Indexes.of_this_machine(), False, True)
+        try:
+            pins = resolve(query) if lines and self._has_index else []
+        except BundleError:
+            return {}
+        found = (Declaration(Requirement(pin.spec), "a declared requirement") for pin in pins)
+        return {each.key: each for each in found if each.key not in declarations}
+
+    def _files(self, declaration: Declaration) -> list[str]:
+        try:
+            if self._has_index and declaration.key not in self.unopened:
+                target, indexes = self.workspace.target, Indexes.of_this_machine()
+                wheel = fetch_wheel(self._line(declaration), target, indexes, may_build=False)
+                with zipfile.ZipFile(wheel) as archive:
+                    return archive.namelist()
+        except BundleError as error:
+            self._has_index = not isinstance(error, NoIndex)
+        self.unopened.add(declaration.key)
+        return []
+
+    def _line(self, declaration: Declaration) -> str:
+        key, requirement, locked = declaration.key, declaration.requirement, self.declared.locked
+        is_open = key in locked and not requirement.specifier and not requirement.url
+        return f"{key}=={locked[key]}" if is_open else str(requirement).partition(";")[0]
 
 
 def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -> None:
-    subject = "imports" if missing.site.file else "the pickled arguments or globals need"
+    is_run = missing.site.node.startswith("code:")
+    without_file = "the command runs" if is_run else "the pickled arguments or globals need"
+    subject = "imports" if missing.site.file else without_file
     message = f"{subject} {missing.name!r}, which is neither in this project nor installed"
     hint = "install it here, or name its distribution: --require NAME"
     if missing.near:

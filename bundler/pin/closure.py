@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Pin
+from bundler.pin.wheels import fits
 from bundler.scan.findings import Findings, Site
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
@@ -29,6 +31,7 @@ class Closure:
     lacking: dict[str, tuple[Requirement, Site]] = field(default_factory=dict)  # Not installed.
     for_sources: list[Requirement] = field(default_factory=list)  # Of libraries that travel.
     indexes: set[str] = field(default_factory=set)
+    wheels: dict[str, Path] = field(default_factory=dict)  # Of those installed from a wheel's path.
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
     def add(self, requirement: Requirement, site: Site, why: str, direct: bool) -> None:
@@ -61,6 +64,14 @@ class Closure:
 
     def _pin(self, distribution: Distribution, site: Site) -> Pin:
         name, version = distribution.name, distribution.version
+        if wheel := distribution.local_wheel:
+            if fits(wheel, self.workspace.target):
+                self.wheels[distribution.key] = wheel
+                return Pin(name, version, False)
+            message = f"{name} was installed from {wheel.name}, which is not for the target"
+            self.findings.report(
+                "note", "foreign-wheel", site, f"{message}; an index must supply it"
+            )
         url = _direct_url(distribution)
         public, _, label = version.partition("+")
         if url or not label:

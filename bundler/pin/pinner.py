@@ -17,12 +17,14 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
 from bundler.pin.hidden import hidden_requirements
+from bundler.pin.optional import note_dropped, optional_pins
 from bundler.pin.resolve import Wishes, settle
 from bundler.pin.wheels import fetch_wheels
-from bundler.scan.declared import Declaration, Declared, read_declared
+from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings, Site
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.scanner import Scan
+from bundler.scan.scanner import Needs, Scan
+from bundler.scan.source.facts import Need
 from bundler.scan.workspace import Workspace
 
 # Used where the project has none of its own. Later Rays need Python 3.10.
@@ -39,65 +41,86 @@ class Pins:
     wheels: tuple[Path, ...]
 
 
-def pin(workspace: Workspace, scan: Scan, entry_file: Path | None, findings: Findings) -> Pins:
-    declared = read_declared(workspace, entry_file)
+def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) -> Pins:
+    declared, content = scan.declared, workspace.content
     closure = Closure(workspace, findings, declared.indexes)
-    _add_found(closure, scan, declared, scan.distributions)
-    _note_slim_savings(closure, scan, declared)
-    asked = _add_declared(closure, scan, declared)
+    _add_found(closure, scan.needed, declared)
+    _note_slim_savings(closure, scan)
+    asked = _add_declared(closure, scan, is_command)
     findings.raise_errors()
 
-    content = workspace.content
+    wider = Closure(workspace, findings.quiet(), declared.indexes)
+    _add_found(wider, scan.optional, declared, also=closure.pins)
+    local = wider.wheels | closure.wheels
     indexes = Indexes.of_this_machine().adding(sorted(closure.indexes))
+    folders = dict.fromkeys(str(wheel.parent) for wheel in local.values())
+    indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in closure.pins and key not in asked}
     settled, complete = settle(Wishes(closure, asked, added, declared.locked, indexes))
-    pins = _sorted(settled)
-    wheels: list[Path] = []
+    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in settled})
+    indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
+    pins = _sorted([*settled, *optional_pins(wider, settled, indexes, findings, bool(asked))])
+
+    wheels = {
+        p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
+    }
     if content.wheels:
-        wheels = fetch_wheels(pins, workspace.target, indexes)
-        pins = [_as_embedded(p, w, bool(content.hashes)) for p, w in zip(pins, wheels, strict=True)]
+        wheels |= fetch_wheels([p for p in pins if p not in wheels], workspace.target, indexes)
+        for dropped in (p for p in pins if p not in wheels):
+            note_dropped(dropped, findings, "it has no wheel for the target")
+        pins = [p for p in pins if p in wheels]
+    pins = [_as_embedded(p, wheels[p], bool(content.hashes)) if p in wheels else p for p in pins]
     always = tuple(p for p in pins if p.name in added)
     requirements = tuple(p for p in pins if p not in always)
-    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in pins})
     runtime = Runtime(always, ray, complete, ray_complete)
-    return Pins(requirements, runtime, tuple(sorted(closure.indexes)), tuple(wheels))
+    all_indexes = tuple(sorted(closure.indexes | wider.indexes))
+    return Pins(requirements, runtime, all_indexes, tuple(wheels.values()))
 
 
-def _add_found(closure: Closure, scan: Scan, declared: Declared, keys: Iterable[str]) -> None:
+def _add_found(
+    closure: Closure, needs: Needs, declared: Declared, also: Iterable[str] = ()
+) -> None:
+    """`also` are libraries that are pinned elsewhere, and may have hidden dependencies."""
     workspace = closure.workspace
     # The project may ask for extras, which an import cannot.
     with_extras = {d.key: d.requirement for d in declared.offered if d.requirement.extras}
-    for key in sorted(keys):
+    for key, distribution in sorted(needs.distributions.items()):
         # The project's own code was scanned, so its whole list of dependencies would be too much.
-        if scan.distributions[key].local_source != workspace.project.root:
+        if distribution.local_source != workspace.project.root:
             requirement = with_extras.get(key, Requirement(key))
             closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
-    for requirement, site, why in list(hidden_requirements(closure.pins, scan.signs)):
+    for requirement, site, why in list(hidden_requirements([*closure.pins, *also], needs.signs)):
         name = requirement.name
         if workspace.finder.installed.get(name) and not workspace.selection.excludes_name(name):
             closure.add(requirement, site, why, direct=True)
 
 
-def _note_slim_savings(closure: Closure, scan: Scan, declared: Declared) -> None:
+def _note_slim_savings(closure: Closure, scan: Scan) -> None:
     if not scan.unneeded:
         return
+    declared, needed = scan.declared, scan.needed
     slim = Closure(closure.workspace, Findings("", closure.workspace.project), declared.indexes)
-    _add_found(slim, scan, declared, set(scan.distributions) - scan.unneeded)
+    staying = {key: each for key, each in needed.distributions.items() if key not in scan.unneeded}
+    _add_found(slim, replace(needed, distributions=staying), declared)
     saved = scan.unneeded & closure.pins.keys() - slim.pins.keys()
     if names := sorted(closure.pins[key].name for key in saved):
         message = f"the function does not reach {', '.join(names)}; --slim would leave that out"
         closure.findings.report("note", "slim-would-drop", closure.findings.root, message)
 
 
-def _add_declared(closure: Closure, scan: Scan, declared: Declared) -> dict[str, Requirement]:
+def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Requirement]:
     """Gives those that the installed versions do not satisfy."""
-    workspace, findings = closure.workspace, closure.findings
+    workspace, findings, declared = closure.workspace, closure.findings, scan.declared
     wanted = [(declaration, findings.root) for declaration in declared.required]
-    wanted += cover_absent_imports(workspace, scan.absent, declared, findings)
     offered = {d.key: d for d in declared.offered if not workspace.finder.installed.get(d.key)}
+    # A command that runs here gets what it has here. Otherwise declarations stand for the venv.
+    is_sure_to_lack = any(missing.need is Need.CERTAIN for missing in scan.absent)
+    if is_command and not is_sure_to_lack and len(offered) < len(declared.offered):
+        declared, offered = replace(declared, offered=(), optional=()), {}
+    wanted += cover_absent_imports(workspace, scan.absent, declared, findings)
     libraries = {*closure.pins, *(declaration.key for declaration, _ in wanted)}
-    for hidden, site, _ in hidden_requirements(sorted(libraries), scan.signs):
+    for hidden, site, _ in hidden_requirements(sorted(libraries), scan.needed.signs):
         wanted += [(offered[hidden.name], site)] if hidden.name in offered else []
     merged: dict[str, Requirement] = {}
     for declaration, site in wanted:

@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
@@ -21,10 +24,32 @@ _AT_ONCE = 4
 _NEWEST_GLIBC = 28  # That of RHEL 8, the oldest system that most clusters still run.
 
 
-def fetch_wheels(pins: Sequence[Pin], target: Machine, indexes: Indexes) -> list[Path]:
-    """One for each pin, in order."""
+def fetch_wheels(pins: Sequence[Pin], target: Machine, indexes: Indexes) -> dict[Pin, Path]:
+    """An optional pin that has no wheel is left out."""
+
+    def fetch(pin: Pin) -> Path | None:
+        try:
+            return fetch_wheel(pin.line, target, indexes)
+        except BundleError as error:
+            if isinstance(error, NoIndex) or not pin.optional:
+                raise
+            return None
+
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(lambda pin: fetch_wheel(pin.line, target, indexes), pins))
+        return {pin: wheel for pin, wheel in zip(pins, pool.map(fetch, pins), strict=True) if wheel}
+
+
+def fits(wheel: Path, target: Machine) -> bool:
+    """By its name's Python, system and processor. How new a system it needs is the host's to say."""
+    own = parse_wheel_filename(wheel.name)[3]
+    system = "macosx" if target.is_mac else "linux"
+    processors = (target.markers["platform_machine"], "universal2")
+    platforms = [
+        t.platform for t in own if system in t.platform and t.platform.endswith(processors)
+    ]
+    usable = {*tags.compatible_tags(target.version, None, platforms or ["any"])}
+    usable.update(tags.cpython_tags(target.version, None, platforms or ["any"]))
+    return not usable.isdisjoint(own)
 
 
 def fetch_wheel(line: str, target: Machine, indexes: Indexes, may_build: bool = True) -> Path:

@@ -21,11 +21,10 @@ from bundler.config.units import parse_size, show_size
 from bundler.report.diff import compare
 from bundler.report.document import Document, document_of
 from bundler.report.pickle_names import names_in_pickle
-from bundler.scan.codes import WARNING_CODES
+from bundler.scan.codes import NOTE_CODES, WARNING_CODES
 from bundler.scan.findings import label
-from bundler.scan.secrets import find_secrets
+from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 
-_LARGEST_TEXT = 4 << 20
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
 _OUR_LOADERS, _OPAQUE_LOADER = "bundle_runner.revive.*", "bundle_runner.revive.load_with_dill"
 
@@ -51,8 +50,8 @@ class Policy:
         for version in self.python:
             parse_python(version, "python")
         for code in self.fail_on:
-            if code not in WARNING_CODES:
-                hint = suggest(code, WARNING_CODES, f"the codes are: {', '.join(WARNING_CODES)}")
+            if code not in (known := (*WARNING_CODES, *NOTE_CODES)):
+                hint = suggest(code, known, f"the codes are: {', '.join(known)}")
                 raise BundleError(f"fail_on names {code!r}, which is no warning's code", hint)
 
 
@@ -70,7 +69,10 @@ def check_bundle(bundle: Bundle, policy: Policy, strict: bool) -> list[Notice]:
             findings += _check_secrets(places[member.path], member, chunks, policy)
         elif member.path.startswith("calls/"):
             findings += _check_pickle(member, chunks, policy)
-    return findings + [w for w in manifest.warnings if strict or w.code in policy.fail_on]
+    findings += [w for w in manifest.warnings if strict or w.code in policy.fail_on]
+    # The other notes with a warning's code are those that a flag has answered.
+    notes = (note for note in manifest.notes if note.minor or note.code in NOTE_CODES)
+    return findings + [note for note in notes if note.code in policy.fail_on]
 
 
 def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
@@ -128,7 +130,7 @@ def _check_secrets(
     if policy.secrets and not _matches(place, policy.secrets_ignore):
         is_source = member.path.startswith(SOURCES)
         hint = "pass it with --secret NAME; if it is none, list the file in secrets_ignore"
-        for line, what in find_secrets(chunks, thorough=member.size <= _LARGEST_TEXT):
+        for line, what in find_secrets(chunks, thorough=member.size <= LARGEST_SEARCHED_TEXT):
             subject = "seems" if is_source else f"an argument or a global ({place}) seems"
             where = (place, line) if is_source else (None, None)
             yield Notice("secret", f"{subject} to hold {what}", hint, *where)

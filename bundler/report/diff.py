@@ -59,7 +59,9 @@ def compare(old: Document, new: Document) -> Difference:
         *both("files", lambda d: {s.path: s for s in d.sources}, lambda s: show_size(s.size)),
         *both(
             "pins",
-            lambda d: {p.name: replace(p, direct=False) for p in d.runtime + d.requirements},
+            lambda d: {
+                p.name: replace(p, direct=False, optional=False) for p in d.runtime + d.requirements
+            },
             _show_pin,
         ),
         *both("arguments", lambda d: {a.name: a.summary for a in d.arguments}, str),

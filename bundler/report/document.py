@@ -47,6 +47,8 @@ class Document:
     left_out: tuple[Edge, ...]
     warnings: tuple[Notice, ...]
     notes: tuple[Notice, ...]
+    command: tuple[str, ...] = ()
+    host_programs: tuple[str, ...] = ()
 
 
 def document_of(manifest: Manifest) -> Document:
@@ -79,4 +81,6 @@ def document_of(manifest: Manifest) -> Document:
         left_out=manifest.left_out,
         warnings=manifest.warnings,
         notes=manifest.notes,
+        command=manifest.entry.command,
+        host_programs=tuple(program.name for program in manifest.host_programs),
     )

@@ -43,15 +43,20 @@ def overview(document: Document) -> str:
     ]
     size = show_size(sum(source.size for source in document.sources))
     arguments = [f"{argument.name} = {argument.summary}" for argument in document.arguments]
+    needed = [pin for pin in document.requirements if not pin.optional]
+    call = {"Arguments": arguments + list(_wrapped("pickled", document.pickled_names))}
     sections = {
-        "Arguments": arguments + list(_wrapped("pickled", document.pickled_names)),
+        **({} if document.command else call),
         f"Sources ({counted(len(document.sources), 'file')}, {size})": _tree(document.sources),
         f"Requirements ({len(document.requirements)})": [
             *_wrapped("direct", (pin.spec for pin in document.requirements if pin.direct)),
-            *_wrapped("transitive", (pin.spec for pin in document.requirements if not pin.direct)),
+            *_wrapped("transitive", (pin.spec for pin in needed if not pin.direct)),
+            *_wrapped("widened", (pin.spec for pin in document.requirements if pin.optional)),
             *_wrapped("indexes", document.indexes),
         ],
     }
+    if document.host_programs:
+        sections["Programs that the host must have"] = ["  ".join(document.host_programs)]
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in rows or ["none"])]
     text = "\n".join(map(printable, lines))

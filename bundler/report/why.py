@@ -35,6 +35,9 @@ def explain(document: Document, name: str) -> Explanation:
                 return Explanation(
                     label(edge.target), False, (*chain_to(edge.source, document.graph), edge)
                 )
+    for edge in document.left_out:  # A folder may be left out as a whole.
+        if f"file:{name.removeprefix('./')}".startswith(f"{edge.target}/"):
+            return Explanation(name, False, (*chain_to(edge.source, document.graph), edge))
     for pin in document.runtime:
         if canonical_name(pin.name) == canonical_name(name):
             edge = Edge(

@@ -23,3 +23,15 @@ WARNING_CODES = (
     "undefined-name",
     "unresolved-pins",
 )
+
+# Those that are only ever notes.
+NOTE_CODES = ("dropped-pin", "earlier-output", "foreign-wheel", "host-path", "narrowed", "widened")
+
+# Outside `--scope minimal`, these do not make the job differ from home: widening covers what is
+# computed, and what is broken is broken at home too, in code that may never run.
+MINOR_CODES = frozenset(
+    {
+        *("dynamic-import", "dynamic-sys-path", "git-ignored", "incomplete-environment"),
+        *("missing-import", "missing-name", "relative-import", "syntax-error"),
+    }
+)

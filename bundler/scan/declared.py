@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,9 +43,9 @@ class Declared:
     indexes: dict[str, str]  # For the locked packages that name one.
 
 
-def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
+def read_declared(workspace: Workspace) -> Declared:
     try:
-        return _read(workspace, entry_file)
+        return _read(workspace)
     except (AttributeError, TypeError, ValueError) as error:
         raise BundleError(
             f"pyproject.toml or a lock file in {workspace.project.root} is malformed: {error}",
@@ -52,20 +53,29 @@ def read_declared(workspace: Workspace, entry_file: Path | None) -> Declared:
         ) from None
 
 
-def _read(workspace: Workspace, entry_file: Path | None) -> Declared:
+def with_required(
+    declared: Declared, workspace: Workspace, scripts: Iterable[Path], texts: Iterable[str]
+) -> Declared:
+    """Adds what the scripts that run declare for themselves, and what the command needs."""
+    more = [d for file in scripts for d in _script_block(file, workspace.project.show(file))]
+    more += [_parse(text, "the command") for text in texts]
+    return replace(declared, required=declared.required + _applying(more, workspace))
+
+
+def _applying(declarations: Iterable[Declaration], workspace: Workspace) -> tuple[Declaration, ...]:
+    markers = {**workspace.target.markers, "extra": ""}
+    return tuple(
+        d
+        for d in declarations
+        if not d.requirement.marker or d.requirement.marker.evaluate(markers)
+    )
+
+
+def _read(workspace: Workspace) -> Declared:
     project, markers = workspace.project, {**workspace.target.markers, "extra": ""}
-
-    def applying(declarations: list[Declaration]) -> tuple[Declaration, ...]:
-        return tuple(
-            d
-            for d in declarations
-            if not d.requirement.marker or d.requirement.marker.evaluate(markers)
-        )
-
+    applying = functools.partial(_applying, workspace=workspace)
     required = [_parse(text, "--require") for text in workspace.content.require]
-    if entry_file:
-        required += _script_block(entry_file, project.show(entry_file))
-    listed = applying(list(_requirements_file(project.root / "requirements.txt", project.root)))
+    listed = applying(requirements_in(project.root / "requirements.txt"))
     own = project.pyproject.get("project", {}).get("dependencies", [])
     poetry = project.pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
     names = [*own, *(name for name in poetry if name != "python")]
@@ -111,13 +121,13 @@ def _script_block(file: Path, shown: str) -> list[Declaration]:
     return [_parse(text, shown) for text in table.get("dependencies", [])]
 
 
-def _requirements_file(file: Path, root: Path, depth: int = 0) -> Iterator[Declaration]:
+def requirements_in(file: Path, depth: int = 0) -> Iterator[Declaration]:
     if not file.is_file() or depth > 8:
         return
     for line in read_text(file).replace("\\\n", " ").splitlines():
         line = _OPTION_AT_END.sub("", re.sub(r"(^|\s)#.*", "", line)).strip()
         if nested := re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line):
-            yield from _requirements_file(file.parent / nested[1], root, depth + 1)
+            yield from requirements_in(file.parent / nested[1], depth + 1)
         # pip's options, paths and bare URLs name no version, and the scan reads installs for those.
         elif line and not re.match(r"[-./~]|[\w+]+://|[^@]*/", line):
             with suppress(BundleError):  # Such as conda's. An import that needed it is reported.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,8 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Edge
 from bundler.config.project import Project
 
-Severity = Literal["error", "warning", "note"]
+# minor: has a warning's code, though the job is unlikely to differ from home. It is kept as a note.
+Severity = Literal["error", "warning", "minor", "note"]
 
 
 class Site(NamedTuple):
@@ -44,6 +45,11 @@ class Findings:
     reasons: dict[tuple[str, str], Reason] = field(default_factory=dict)
     left_out: dict[str, Reason] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
+    minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
+
+    def quiet(self) -> Findings:
+        """For what widening adds: its reasons are kept, and its problems are nobody's concern."""
+        return replace(self, problems={})
 
     @property
     def root(self) -> Site:
@@ -59,7 +65,15 @@ class Findings:
     def report(
         self, severity: Severity, code: str, site: Site, message: str, hint: str | None = None
     ) -> None:
+        if severity == "warning" and code in self.minor_codes:
+            severity = "minor"
         self.problems[Problem(severity, code, site, message, hint)] = None
+
+    def lower_warnings(self, is_minor: Callable[[Problem], bool]) -> None:
+        self.problems = {
+            p._replace(severity="minor") if p.severity == "warning" and is_minor(p) else p: None
+            for p in self.problems
+        }
 
     def raise_errors(self) -> None:
         """All of them together, so that one round of fixes is enough."""
@@ -70,9 +84,9 @@ class Findings:
             raise BundleError("\nerror: ".join([*blocks, self._describe(last)]), last.hint)
 
     def _describe(self, problem: Problem) -> str:
-        text = f"{self._locate(problem.site)} {problem.message}".strip()
+        text = f"{self.locate(problem.site)} {problem.message}".strip()
         edges = [
-            Edge(r.site.node, r.target, r.why, self._locate(r.site)) for r in self.reasons.values()
+            Edge(r.site.node, r.target, r.why, self.locate(r.site)) for r in self.reasons.values()
         ]
         steps = [
             label(edge.target) + (f" ({edge.file})" if edge.file else "")
@@ -83,7 +97,7 @@ class Findings:
             return text
         return f"{text}\n  needed by: {' → '.join([self.entry, *steps])}"
 
-    def _locate(self, site: Site) -> str:
+    def locate(self, site: Site) -> str:
         name = self.project.show(site.file) if site.file else ""
         return f"{name}:{site.line}" if name and site.line else name
 

@@ -5,15 +5,19 @@ from __future__ import annotations
 from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
 from bundler.scan.entries.function import outline_of
-from bundler.scan.findings import Severity
+from bundler.scan.findings import Findings, Problem, Severity, Site
 from bundler.scan.imports import Walk
+from bundler.scan.processes import Processes
+from bundler.scan.reach import Reach
+from bundler.scan.source.facts import Need
 from bundler.scan.units import Unit
 
 
 def report_hazards(walk: Walk, entry: Entry) -> None:
     workspace, findings = walk.workspace, walk.findings
     includes_code = any(file.suffix == ".py" for file in workspace.selection.included)
-    severity: Severity = "note" if includes_code or workspace.content.require else "warning"
+    is_answered = includes_code or (workspace.content.require and workspace.scope == "minimal")
+    severity: Severity = "note" if is_answered else "warning"
     for unit in walk.units.values():
         for call in unit.facts.dynamic_imports:
             message = f"imports a module whose name is computed: {call.text:.80}"
@@ -28,12 +32,41 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             findings.report(
                 "warning", "git-ignored", unit.site(None), "travels, though git ignores it", hint
             )
-        if unit.module and unit.module.name in workspace.finder.stdlib:
+        # A command's job has the very path that it has at home.
+        if unit.module and unit.module.name in workspace.finder.stdlib and not entry.command:
             message = f"has the name of the standard library's {unit.module.name}"
             hint = "rename it: which of the two is imported may differ in the job"
             findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
-    if entry.kind != "pickled" and (home := walk.units.get(f"module:{entry.module}")):
+    if entry.kind in ("function", "method") and (home := walk.units.get(f"module:{entry.module}")):
         _report_undefined_names(walk, home, entry.qualname)
+
+
+def lower_unlikely_warnings(findings: Findings, processes: Processes, reach: Reach) -> None:
+    """A warning stays one only where the job is likely to differ from home."""
+
+    def is_sure_read(site: Site) -> bool:
+        # An earlier program may write the file, and after these two its path may be another.
+        is_alone = sum(p.need is Need.CERTAIN for p in processes.commands.programs) < 2
+        is_moved = any(u.facts.changes_folder or u.facts.dynamic_code for u in processes.units)
+        return (
+            is_alone
+            and not is_moved
+            and any(
+                processes.certainty(walk).of(site.node, path.owner) is Need.CERTAIN
+                for walk in processes.walks
+                if site.node in walk.units
+                for path in walk.units[site.node].facts.paths
+                if path.line == site.line
+            )
+        )
+
+    def is_minor(problem: Problem) -> bool:
+        is_in_code = any(problem.site.node in walk.units for walk in processes.walks)
+        if problem.code == "missing-file" and is_in_code:
+            return not is_sure_read(problem.site)
+        return is_in_code and not reach.covers(problem.site)
+
+    findings.lower_warnings(is_minor)
 
 
 def _is_kept_from_git(walk: Walk, unit: Unit) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -43,6 +42,7 @@ class Walk:
     links: list[Link] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     relative_roots: set[Path] = field(default_factory=set)
+    starts: dict[str, Need] = field(default_factory=dict)  # Nodes that run with no import.
     _queue: deque[Unit] = field(default_factory=deque)
 
     def require(
@@ -63,6 +63,11 @@ class Walk:
     def add_unit(self, unit: Unit) -> None:
         self.units[unit.node] = unit
         self._queue.append(unit)
+
+    def add_root(self, folder: Path) -> None:
+        """Searches it last from now on."""
+        if self.workspace.finder.add_root(folder, in_front=False):
+            self._retry_misses()
 
     def add_distribution(self, distribution: Distribution, site: Site, why: str) -> None:
         self.distributions[distribution.key] = distribution
@@ -215,35 +220,24 @@ class Walk:
                 name = unit.absolute(path.text.removeprefix(PACKAGE).partition("/")[0])
                 if name and GAP not in name and "\0" not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
-            file = self._locate(path, unit) if path.use in ("script", "program") else None
+            file = self._locate(path, unit) if path.use == "script" else None
             if file and os.path.isfile(file):
-                (self._take_script if path.use == "script" else self._take_program)(file, site)
+                self.take_script(file, site, "runs it by its path")
             if path.use == "modules" and (folder := self._locate(path, unit)):
                 statement = Import("", (), path.line, "", Need.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
-    def _take_script(self, file: Path, site: Site) -> None:
-        node, why = f"file:{file}", "runs it by its path"
+    def take_script(self, file: Path, site: Site, why: str) -> None:
+        """A Python file that this process may run by its path."""
+        node = f"file:{file}"
         if names := self.workspace.finder.names_of(file):
             self.require(names[0], site, why, Need.MAYBE)
         elif node not in self.units:
             unit = self._read(Module("", "source", file), file)
             self.add_unit(replace(unit, node=node, module=None))
+            self.starts[node] = Need.MAYBE
             self.findings.link(site, node, why)
-
-    def _take_program(self, file: Path, site: Site) -> None:
-        """It runs as `__main__`, and imports from its own folder."""
-        node = f"file:{file}"
-        if node in self.units or self.workspace.selection.excludes(file):
-            return
-        if self.workspace.finder.add_root(file.parent, in_front=False):
-            self.relative_roots.add(file.parent)
-        with suppress(SyntaxError):  # Then it travels as data.
-            facts = self.workspace.parser.facts(source := file.read_bytes(), is_main=True)
-            facts.imports = list(map(_unsure, facts.imports))
-            self.add_unit(Unit(node, file, source, facts))
-            self.findings.link(site, node, "starts it as a program")
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
         return locate(path.text, unit, self.units, self.workspace)

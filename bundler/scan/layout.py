@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bundle_runner.formats.manifest import Source
+from bundle_runner.formats.manifest import LIBRARIES, PROGRAMS, Source
 from bundler.scan.workspace import Workspace
-
-LIBRARIES = "_libs"
 
 
 class Home(NamedTuple):
@@ -29,6 +27,18 @@ class BundledFile:
     home: Home | None = None  # None is the project.
     content: bytes | None = None  # If it is in memory already, or differs from the file.
     module: str | None = None
+    is_program: bool = False  # For one that has no file to tell.
+
+
+@dataclass(frozen=True)
+class SearchPath:
+    """Which folders the job's Python is told to search."""
+
+    front: Sequence[Path]  # Before the venv, as PYTHONPATH is.
+    back: Sequence[Path]  # After it, as an editable install is.
+    implicit: Collection[Path]  # Python, or the code, adds these by itself.
+    # For a function, all others that modules travel from go in front. For a command, at the back.
+    is_for_command: bool
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,14 @@ class Layout:
     base: Path  # The project's root, or a folder above it if relative paths lead out of that.
     sources: dict[Source, BundledFile]
     import_roots: tuple[str, ...]
+    site_roots: tuple[str, ...]
     folders: tuple[str, ...]
     cwd: str
+
+
+def launcher_file(name: str, source: bytes) -> BundledFile:
+    folder = Path("/", PROGRAMS)
+    return BundledFile(folder / name, Home(folder, PROGRAMS), source, is_program=True)
 
 
 def home_of(workspace: Workspace, file: Path, relative_roots: Collection[Path]) -> Home | None:
@@ -57,14 +73,16 @@ def home_of(workspace: Workspace, file: Path, relative_roots: Collection[Path]) 
 
 
 def lay_out(
-    workspace: Workspace, bundled: Iterable[BundledFile], folders: Collection[Path]
+    workspace: Workspace,
+    files: Iterable[BundledFile],
+    folders: Collection[Path],
+    search: SearchPath,
 ) -> Layout:
     # Modules first: they have the first claim on an import path.
-    ordered = sorted(bundled, key=lambda item: (item.module is None, item.file.parts))
+    ordered = sorted(files, key=lambda item: (item.module is None, item.file.parts))
     in_project = {os.path.dirname(item.file) for item in ordered if item.home is None}
     base = Path(os.path.commonpath([workspace.project.root, *in_project, *folders]))
-    ranks = {root: rank for rank, root in enumerate(workspace.finder.roots)}
-    roots: dict[str, int] = {}
+    roots: dict[str, Path] = {}  # Each place that is searched, and the folder that it stands for.
     sources: dict[Source, BundledFile] = {}
     paths: set[str] = set()
     places: set[str] = set()
@@ -76,19 +94,29 @@ def lay_out(
         if depth:
             parts = place.split("/")
             root, path = "/".join(parts[:-depth]) or ".", "/".join(parts[-depth:])
-            if root not in roots:
-                roots[root] = ranks.get(item.file.parents[depth - 1], len(ranks))
+            if root not in roots and (
+                item.home or item.file.parents[depth - 1] not in search.implicit
+            ):
+                roots[root] = item.file.parents[depth - 1]
         else:
             path = _data_path(place, roots)
+        path = place if search.is_for_command else path
         while path in paths:
             path = place if place not in paths else f"_/{path}"
         paths.add(path)
         places.add(place)
         sources[Source(path, place, item.module)] = item
+    front = set(search.front) if search.is_for_command else {*search.front, *roots.values()}
+    for folder in (*search.front, *search.back):
+        if folder.is_relative_to(base) and any(is_below(Path(f), folder) for f in in_project):
+            roots.setdefault(folder.relative_to(base).as_posix(), folder)
+    ranks = {root: rank for rank, root in enumerate(workspace.finder.roots)}
+    ranked = sorted(roots, key=lambda root: (ranks.get(roots[root], len(ranks)), root))
     return Layout(
         base,
         dict(sorted(sources.items(), key=lambda item: item[0].path)),
-        tuple(sorted(roots, key=lambda root: (roots[root], root))),
+        tuple(root for root in ranked if roots[root] in front),
+        tuple(root for root in ranked if roots[root] not in front),
         tuple(sorted(folder.relative_to(base).as_posix() for folder in folders)),
         workspace.project.cwd.relative_to(base).as_posix(),
     )

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import configparser
 from collections.abc import Iterator
-from contextlib import suppress
 
+from bundle_runner.formats.manifest import LIBRARIES
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
-from bundler.scan.layout import LIBRARIES, BundledFile, Home
+from bundler.scan.layout import BundledFile, Home
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Need
 
@@ -24,10 +23,10 @@ def follow_metadata(walk: Walk) -> None:
                 walk.add_distribution(found, unit.site(lookup.line), "reads its metadata")
         for group in unit.facts.plugin_groups:
             for plugin in installed:
-                for module in _entry_point_modules(plugin, group.text):
+                for value in plugin.entry_points.get(group.text, {}).values():
                     site, why = unit.site(group.line), f"loads the plug-ins of {group.text}"
                     walk.add_distribution(plugin, site, why)
-                    walk.require(module, site, why, Need.MAYBE)
+                    walk.require(value.partition(":")[0].strip(), site, why, Need.MAYBE)
     for distribution in list(walk.distributions.values()):
         _follow_local_requirements(walk, distribution, set())
 
@@ -67,11 +66,3 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
             for package in finder.top_names(needed):
                 walk.require_tree(package, site, Need.OPTIONAL)
         _follow_local_requirements(walk, needed, seen)
-
-
-def _entry_point_modules(distribution: Distribution, group: str) -> list[str]:
-    parser = configparser.RawConfigParser(delimiters=("=",))
-    with suppress(configparser.Error):
-        parser.read_string(distribution.read("entry_points.txt"))
-        return [value.partition(":")[0].strip() for _, value in parser.items(group)]
-    return []

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bundle_runner.errors import suggest
+from bundler.scan.certainty import Certainty
 from bundler.scan.entries.function import syntax_hint, syntax_message
 from bundler.scan.findings import Severity, Site, label
-from bundler.scan.imports import Link, Miss, Walk
-from bundler.scan.source.facts import Import, Need
-from bundler.scan.units import Unit
-
-Function = tuple[str, str]  # A unit's node, and a qualified name in it; "" is its top level.
+from bundler.scan.imports import Miss, Walk
+from bundler.scan.source.facts import Need
 
 
 class Absent(NamedTuple):
@@ -24,20 +22,16 @@ class Absent(NamedTuple):
     near: str | None
 
 
-def judge(walk: Walk, entry: Function) -> list[Absent]:
-    broken = [unit for unit in walk.units.values() if unit.error]
-    if not walk.misses and not broken:
-        return []
-    needs = _Needs(walk, entry)
-    for unit in broken:
-        assert unit.error
-        severity = _severity(needs.of_unit.get(unit.node, Need.MAYBE))
-        message, hint = syntax_message(unit.error), syntax_hint(walk.workspace)
-        walk.findings.report(severity, "syntax-error", unit.site(unit.error.lineno), message, hint)
+def judge(walk: Walk, certainty: Certainty) -> list[Absent]:
+    for unit in walk.units.values():
+        if error := unit.error:
+            severity = _severity(certainty.of_unit.get(unit.node, Need.MAYBE))
+            message, hint = syntax_message(error), syntax_hint(walk.workspace)
+            walk.findings.report(severity, "syntax-error", unit.site(error.lineno), message, hint)
     failed = {(miss.site.node, miss.statement.module) for miss in walk.misses}
     absent: list[Absent] = []
     for miss in walk.misses:
-        need = needs.of(miss.site.node, miss.statement)
+        need = certainty.of(miss.site.node, miss.statement.owner, miss.statement.need)
         tried = miss.statement.instead_of
         if tried and not any((miss.site.node, module) in failed for module in tried):
             need = Need.OPTIONAL
@@ -64,6 +58,8 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
     elif miss.kind == "relative":
         message = f"imports from {miss.name!r}, which is above its top-level package"
         hint = "name the target by its package, as pkg.mod:func, from the folder above it"
+        if site.node in walk.starts:
+            hint = "start it as `python -m pkg.mod`, from the folder above its package"
         findings.report(_severity(need), "relative-import", site, message, hint)
     elif parent and parent.travels:
         unit = walk.units.get(f"module:{parent_name}")
@@ -79,63 +75,3 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
 
 def _severity(need: Need) -> Severity:
     return "error" if need is Need.CERTAIN else "warning"
-
-
-class _Needs:
-    """How sure each file is to be imported, and which functions are sure to be called."""
-
-    def __init__(self, walk: Walk, entry: Function) -> None:
-        self._units = walk.units
-        self.of_unit = {walk.findings.root.node: Need.CERTAIN}
-        self._called: set[Function] = set()
-        self._call(entry)
-        for unit in walk.units.values():
-            if unit.module is None:  # Only the parts of a script that the function uses are here.
-                self.of_unit[unit.node] = Need.CERTAIN
-                for owner in {statement.owner for statement in unit.facts.imports}:
-                    self._call((unit.node, owner))
-        unsettled, before = walk.links, None
-        while before != (before := dict(self.of_unit)):
-            unsettled = list(filter(self._spread, unsettled))
-
-    def _spread(self, link: Link) -> bool:
-        """Whether it may yet make its target surer."""
-        had = self.of_unit.get(link.target, Need.NEVER)
-        if had >= link.statement.need:
-            return False
-        if (need := self.of(link.site.node, link.statement)) > had:
-            self.of_unit[link.target] = need
-            if need is Need.CERTAIN:
-                self._call((link.target, ""))
-        return True
-
-    def of(self, node: str, statement: Import) -> Need:
-        is_run = not statement.owner or (node, statement.owner) in self._called
-        here = self.of_unit.get(node, Need.NEVER)
-        return min(here, statement.need, Need.CERTAIN if is_run else Need.MAYBE)
-
-    def _call(self, first: Function) -> None:
-        pending = [first]
-        while pending:
-            node, name = function = pending.pop()
-            if function in self._called or node not in self._units or name.count(".") > 8:
-                continue
-            self._called.add(function)
-            unit = self._units[node]
-            head, dot, rest = name.partition(".")
-            if head in unit.facts.aliases:
-                pending.append(self._resolve(unit, unit.facts.aliases[head] + dot + rest))
-            if name and not name.endswith("__init__"):
-                pending.append((node, f"{name}.__init__"))
-            for called in unit.facts.calls.get(name, ()):
-                pending += [self._resolve(unit, called), (node, f"{name}.{called}")]
-
-    def _resolve(self, unit: Unit, name: str) -> Function:
-        parts = (unit.absolute(name) or name).split(".")
-        if name in unit.facts.bound and name not in unit.facts.aliases:
-            return unit.node, name
-        for end in range(len(parts) - 1, 0, -1):
-            node = f"module:{'.'.join(parts[:end])}"
-            if node in self._units:
-                return node, ".".join(parts[end:])
-        return unit.node, name

@@ -29,7 +29,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class Extras:
-    """What the pickled function and arguments need, beyond what the entry's source shows."""
+    """What the job needs, beyond what the entry's source shows."""
 
     modules: Mapping[str, str] = field(default_factory=dict)  # With the reason for each.
     targets: Mapping[str, str] = field(default_factory=dict)  # Dotted names, likewise.
@@ -39,16 +39,20 @@ class Extras:
     cautions: tuple[tuple[Site, str, str], ...] = ()  # Of script state: where, what, and a hint.
     global_texts: tuple[str, ...] = ()  # Any of them may be a path.
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
+    commands: tuple[tuple[str, ...], ...] = ()  # To be run among the bundle's files.
+    # The job is to use the host's own folder or environment, which may have what is missing here.
+    relies_on_host: bool = False
 
 
 def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     workspace, root = walk.workspace, walk.findings.root
-    if entry.kind != "pickled":
+    if entry.kind in ("function", "method"):
         walk.require(entry.module, root, "is defined there")
     for fragment in extras.fragments:
         node = f"file:{fragment.file}"
         walk.findings.link(root, node, "uses code from it")
-        walk.add_unit(Unit(node, fragment.file, fragment.source, _facts(workspace, fragment)))
+        facts = _facts(workspace, fragment)
+        walk.add_unit(Unit(node, fragment.file, fragment.source, facts, kind="fragment"))
     walk.run()  # First, as its edits of `sys.path` may be what finds the others.
     for site, message, hint in extras.cautions:
         walk.findings.report(

@@ -2,61 +2,173 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from bundle_runner.formats.manifest import Entry
-from bundler.scan.data.collect import collect_data
+from bundle_runner.formats.manifest import Entry, HostProgram, SureImport
+from bundler.scan import preflight
+from bundler.scan.data.collect import Collector
+from bundler.scan.declared import Declared, read_declared, with_required
+from bundler.scan.entries.command import Commands
+from bundler.scan.entries.invocation import Invocation
+from bundler.scan.entries.programs import Script
 from bundler.scan.findings import Findings, Site
-from bundler.scan.hazards import report_hazards
+from bundler.scan.hazards import lower_unlikely_warnings, report_hazards
 from bundler.scan.imports import Walk
-from bundler.scan.layout import BundledFile, Layout, home_of, lay_out
+from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
 from bundler.scan.local_installs import files_of
 from bundler.scan.missing_imports import Absent, judge
 from bundler.scan.modules.installed import Distribution
+from bundler.scan.processes import Processes
+from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
+from bundler.scan.source.facts import Need
+from bundler.scan.widening.doubts import doubts_of, reason_to_widen
+from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
 
 _COMPILED = (".so", ".pyd", ".dylib")
 
 
 @dataclass(frozen=True)
+class Needs:
+    distributions: dict[str, Distribution]
+    signs: dict[str, Site]  # Of dependencies that no import shows.
+
+
+@dataclass(frozen=True)
+class Widening:
+    reason: str
+    file_count: int
+
+
+@dataclass(frozen=True)
 class Scan:
     layout: Layout
-    distributions: dict[str, Distribution]
+    declared: Declared
+    needed: Needs
+    optional: Needs  # What only strings and widening bring.
     absent: list[Absent]
-    signs: dict[str, Site]  # Of dependencies that no import shows.
     unneeded: set[str]  # Distributions whose imports `--slim` would drop.
     is_portable: bool  # The files would be the same, and would run, on any platform.
+    widening: Widening | None
+    sure_imports: tuple[SureImport, ...]
+    host_programs: tuple[HostProgram, ...]
+    venv_links: tuple[str, ...]
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
-    found = workspace.finder.find(entry.module) if entry.kind != "pickled" else None
+    declared = read_declared(workspace)
+    found = workspace.finder.find(entry.module) if entry.kind in ("function", "method") else None
     module = found if found and found.kind == "source" else None
-    walk = Walk(workspace, findings)
-    if module and workspace.content.slim:
-        apply_slim(walk, module, entry, extras)
-    walk_from_roots(walk, entry, extras)
-    data = collect_data(walk, extras)
-    absent = judge(walk, (f"module:{entry.module}", entry.qualname))
-    report_hazards(walk, entry)
+    function = None if entry.command else Walk(workspace, findings)
+    if function and module and workspace.content.slim:
+        apply_slim(function, module, entry, extras)
+    processes = _walk_processes(workspace, findings, entry, extras, function, declared)
+    commands = processes.commands
+    collector = Collector(workspace, findings, processes, extras)
+    collector.collect()
 
-    bundled = [*_code_files(walk), *data.files.values()]
-    compiled = [c for c in bundled if c.file.suffix in _COMPILED and (c.module or c.home)]
+    names = (*entry.qualname.split("."), *(n for name in extras.names for n in name.split(".")))
+    reach = Reach(processes.walks, names)
+    doubts = doubts_of(workspace, processes, collector)
+    reason = reason_to_widen(workspace, findings, extras, doubts, reach)
+    widened = widen(processes, collector, declared) if reason else None
+    collector.report()
+    absent = [each for walk in processes.walks for each in judge(walk, processes.certainty(walk))]
+    for walk in processes.walks:
+        report_hazards(walk, entry)
+    if workspace.scope != "minimal":
+        lower_unlikely_warnings(findings, processes, reach)
+
+    optional = [collector.optional, *([widened.walk] if widened else [])]
+    files = [file for walk in processes.walks for file in _code_files(walk)]
+    compiled = [f for f in (*files, *collector.data.files.values()) if _is_compiled(f)]
     _check_compiled(compiled, workspace, findings)
-    skipped = (i.why_never for unit in walk.units.values() for i in unit.facts.imports)
-    is_hinted = not workspace.content.slim
+    files += list(_optional_code_files(optional, files, collector))
+    files += collector.data.files.values()
+    files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
+    files += [launcher_file(name, source) for name, source in commands.launchers.items()]
+    search = _search_path(workspace, processes, function, is_widened=bool(widened))
+    links = commands.venv_links
+    layout = lay_out(workspace, files, collector.data.folders | {f.parent for f in links}, search)
+    is_hinted = not workspace.content.slim and not widened
     return Scan(
-        layout=lay_out(workspace, bundled, data.folders),
-        distributions=walk.distributions,
+        layout=layout,
+        declared=with_required(
+            declared,
+            workspace,
+            _scripts(processes, module.file if module else None, extras),
+            commands.requirements,
+        ),
+        needed=_needs(processes.walks, {}),
+        optional=_needs(optional, widened.signs if widened else {}),
         absent=absent,
-        signs=dict(reversed(list(_signs(walk)))),
-        unneeded=unneeded_distributions(walk, module, entry, extras)
-        if module and is_hinted
+        unneeded=unneeded_distributions(function, module, entry, extras)
+        if function and module and is_hinted
         else set(),
-        is_portable=not compiled and not any("platform" in why for why in skipped),
+        is_portable=not compiled and not any(u.facts.depends_on_platform for u in processes.units),
+        widening=Widening(reason, widened.file_count) if reason and widened else None,
+        sure_imports=preflight.sure_imports(processes, findings),
+        host_programs=preflight.host_programs(processes, findings),
+        venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
     )
+
+
+def _walk_processes(
+    workspace: Workspace,
+    findings: Findings,
+    entry: Entry,
+    extras: Extras,
+    function: Walk | None,
+    declared: Declared,
+) -> Processes:
+    commands = Commands(workspace, findings, frozenset(each.key for each in declared.offered))
+    processes = Processes(workspace, findings, commands)
+    if function:
+        walk_from_roots(function, entry, extras)
+        processes.add_function(function, (f"module:{entry.module}", entry.qualname))
+    need = Need.MAYBE if extras.relies_on_host else Need.CERTAIN
+    for words in extras.commands:
+        commands.add(Invocation(words, findings.root, workspace.project.cwd, need))
+    processes.run()
+    if not function:
+        walk_from_roots(processes.main_walk(), entry, extras)
+        processes.run()
+    return processes
+
+
+def _scripts(processes: Processes, module_file: Path | None, extras: Extras) -> list[Path]:
+    """The entry's own files, which may declare requirements."""
+    fragments = [part.file for part in extras.fragments if part.file.exists()]
+    own = [module_file] if module_file else fragments[:1]
+    sure = (p.code for p in processes.commands.programs if p.need is Need.CERTAIN)
+    return list(dict.fromkeys([*own, *(code.file for code in sure if isinstance(code, Script))]))
+
+
+def _search_path(
+    workspace: Workspace, processes: Processes, function: Walk | None, is_widened: bool
+) -> SearchPath:
+    environment, project, finder = workspace.environment, workspace.project, workspace.finder
+    editable = [folder for folder in environment.path if not finder.installed.site_of(folder / "_")]
+    editable += [place.parent for name, (place, _) in finder.hooked.items() if place.stem == name]
+    listed = {
+        *environment.first,
+        *editable,
+        *processes.fallback_roots,
+        *(finder.roots if function else ()),
+    }
+    implicit = {folder for walk in processes.walks for folder in walk.relative_roots} - listed
+    if function is None:
+        return SearchPath(environment.first, editable, implicit, is_for_command=True)
+    if not is_widened:
+        return SearchPath((), (), implicit, is_for_command=False)
+    # A module whose name is computed may lie in any folder that is searched at home.
+    front = [*environment.first, project.cwd, project.root]
+    back = [folder for folder in finder.roots if not finder.installed.site_of(folder / "_")]
+    return SearchPath(front, back, implicit, is_for_command=False)
 
 
 def _code_files(walk: Walk) -> Iterator[BundledFile]:
@@ -64,11 +176,31 @@ def _code_files(walk: Walk) -> Iterator[BundledFile]:
         if unit.module:
             home = home_of(walk.workspace, unit.file, walk.relative_roots)
             yield BundledFile(unit.file, home, unit.source, unit.module.name)
-        else:
+        elif unit.kind != "inline":
             yield BundledFile(unit.file, None, unit.source)
     for distribution in walk.distributions.values():
         if distribution.local_source:
             yield from files_of(distribution)
+
+
+def _optional_code_files(
+    walks: Sequence[Walk], needed: list[BundledFile], collector: Collector
+) -> Iterator[BundledFile]:
+    taken = {item.file for item in needed}
+    for item in [item for walk in walks for item in _code_files(walk) if item.file not in taken]:
+        is_metadata = item.file.parent.suffix == ".dist-info"
+        if is_metadata or not collector.data.reason_to_stay(item.file, item.content):
+            yield item
+
+
+def _is_compiled(item: BundledFile) -> bool:
+    return item.file.suffix in _COMPILED and bool(item.module or item.home)
+
+
+def _needs(walks: Sequence[Walk], more_signs: dict[str, Site]) -> Needs:
+    distributions = {key: each for walk in walks for key, each in walk.distributions.items()}
+    signs = [sign for walk in walks for sign in _signs(walk)]
+    return Needs(distributions, more_signs | dict(reversed(signs)))
 
 
 def _signs(walk: Walk) -> Iterator[tuple[str, Site]]:
@@ -90,5 +222,7 @@ def _check_compiled(compiled: list[BundledFile], workspace: Workspace, findings:
                 f"and the bundle is for {target.platform} and Python {target.python}"
             )
             hint = "publish the package to an index or a git URL, and install it from there"
+            if here.platform == target.platform:
+                hint = f"{workspace.python_origin} asks for Python {target.python}; build with --python {here.python}"
             site = Site(f"module:{item.module}", item.file)
             findings.report("error", "foreign-extension", site, message, hint)

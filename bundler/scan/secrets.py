@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+LARGEST_SEARCHED_TEXT = 4 << 20  # For a search that is `thorough`.
 _OVERLAP = 512
+_SECRET_NAME = re.compile(r"PASSWORD|PASSWD|SECRET|TOKEN$|(API|ACCESS|PRIVATE)_?KEY$")
 
 # Each starts with a literal, which makes the search fast enough for gigabytes.
 _TOKENS = {
@@ -26,15 +28,27 @@ _ASSIGNED = (
     rb"(?:[\"']?\s*[:=]\s*[\"']|: |=(?=\S*\s)|\x94\x8c[\x08-\x7f])"
     rb"(?=[\w+/=!@#%^&*-]*[0-9])(?=[\w+/=!@#%^&*-]*[a-z])[\w+/=!@#%^&*-]{8,200}(?=[\"'\r\n\x94])"
 )
+_TELLING = (b"passw", b"secret", b"apikey", b"accesskey", b"_key", b"token")
+
+
+def secret_values(variables: Mapping[str, str]) -> dict[str, str]:
+    """The values of the variables that seem to be secrets, each with its name."""
+    return {
+        value: name
+        for name, value in variables.items()
+        if len(value) >= 8 and (_SECRET_NAME.search(name) or re.search(r"://[^/@]+:[^/@]+@", value))
+    }
 
 
 def find_secrets(chunks: Iterable[bytes], thorough: bool) -> Iterator[tuple[int, str]]:
     """Lines, and what each seems to hold. `thorough` is slower, and goes by names as well."""
-    patterns = _TOKENS | ({"a password or key": _ASSIGNED} if thorough else {})
     seen: set[int] = set()
     tail, first_line = b"", 1
     for chunk in chunks:
         window = tail + chunk
+        # The pattern for names is many times slower than this look for any of them.
+        has_names = thorough and any(map(window.lower().__contains__, _TELLING))
+        patterns = _TOKENS | ({"a password or key": _ASSIGNED} if has_names else {})
         for what, pattern in patterns.items():
             for match in re.finditer(pattern, window):
                 line = first_line + window.count(b"\n", 0, match.start())

@@ -25,7 +25,7 @@ _SECRET_NAMES = """
     kaggle.json secrets.json secrets.toml secrets.yaml secrets.yml
 """
 _SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES.split())))
-_CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
+CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
 _LARGEST_KEY = 64 * 1024
 
 
@@ -85,9 +85,10 @@ class Selection:
         may_be_key = is_small and file.suffix != ".py" and os.access(file, os.R_OK)
         return may_be_key and b"PRIVATE KEY-----" in file.read_bytes()
 
-    def is_git_ignored(self, file: Path) -> bool:
+    def is_git_ignored(self, file: Path, is_folder: bool = False) -> bool:
         for folder, spec in self._ignore_rules(file.parent):
-            if (verdict := spec.check_file(file.relative_to(folder)).include) is not None:
+            name = f"{file.relative_to(folder)}/" if is_folder else file.relative_to(folder)
+            if (verdict := spec.check_file(name).include) is not None:
                 return verdict
         return False
 
@@ -140,13 +141,17 @@ def _glob(pattern: str, folder: Path) -> list[str]:
     return found
 
 
+def is_environment(folder: Path) -> bool:
+    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
+
+
 def files_below(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Follows links, but not in circles, and passes by caches, venvs and earlier bundles."""
     if "__pycache__" in path.parts or path.name.endswith(".bundle.tar.gz"):
         return
     if path.is_file():
         yield path
-    elif path.is_dir() and not (path / "pyvenv.cfg").exists() and path.resolve() not in ancestors:
+    elif path.is_dir() and not is_environment(path) and path.resolve() not in ancestors:
         for child in sorted(path.iterdir()):
-            if child.name not in _CLUTTER:
+            if child.name not in CLUTTER:
                 yield from files_below(child, ancestors | {path.resolve()})

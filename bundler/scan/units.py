@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from bundler.scan.findings import Site
 from bundler.scan.modules.finder import Module
@@ -22,8 +23,11 @@ class Unit:
     file: Path
     source: bytes
     facts: Facts
-    module: Module | None = None  # None for a script, or a part of one or of a notebook.
+    module: Module | None = None
     error: SyntaxError | None = None
+    # module: imported. main: run as a program. fragment: the part of a script that a function uses.
+    # inline: run as a program, and in no Python file, as after `python -c` or in a notebook.
+    kind: Literal["module", "main", "fragment", "inline"] = "module"
 
     def site(self, line: int | None) -> Site:
         return Site(self.node, self.file, line)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
-from bundler.config.project import Content, Project
+from bundler.config.project import Content, Project, Scope
 from bundler.scan.modules.environment import Environment
 from bundler.scan.modules.finder import Finder
 from bundler.scan.modules.stdlib import standard_library
+from bundler.scan.project_files import ProjectFiles
 from bundler.scan.selection import Selection
 from bundler.scan.source.parser import Parser
 
@@ -25,6 +26,17 @@ class Workspace:
     finder: Finder
     parser: Parser
     selection: Selection
+    files: ProjectFiles
+    python_origin: str  # What chose the target's Python.
+
+    @property
+    def scope(self) -> Scope:
+        return self.content.scope or "auto"
+
+    def for_process(self, cwd: Path, first: Sequence[Path]) -> Workspace:
+        """As a new Python would see it, started in `cwd` with `first` ahead in its `sys.path`."""
+        finder = self.finder.searching(first, self.environment.path)
+        return replace(self, project=replace(self.project, cwd=cwd), finder=finder)
 
 
 def open_workspace(
@@ -32,14 +44,13 @@ def open_workspace(
 ) -> Workspace:
     """`roots` are searched first, as a script's own folder is."""
     platform = parse_platform(content.platform) if content.platform else None
-    target = Machine(
-        _python_version(project, content) or parse_python(environment.machine.python, "your venv"),
-        platform or environment.machine.platform,
-    )
+    python, origin = _chosen_python(project, content) or (environment.machine.python, "your venv")
+    target = Machine(parse_python(python, origin), platform or environment.machine.platform)
     first = [*roots, *environment.first, project.cwd, project.root]
     # `src/` comes last: a package that is installed from there is found by its own rules.
     path = [*environment.path, *filter(Path.is_dir, [project.cwd / "src", project.root / "src"])]
     stdlib = standard_library(environment.stdlib, target.version)
+    selection = Selection(project, content.include, content.exclude)
     return Workspace(
         project,
         environment,
@@ -47,17 +58,20 @@ def open_workspace(
         target,
         Finder(first, path, stdlib, project.root),
         Parser(project.root, target, environment.python),
-        Selection(project, content.include, content.exclude),
+        selection,
+        ProjectFiles(project.root, selection),
+        origin,
     )
 
 
-def _python_version(project: Project, content: Content) -> str | None:
+def _chosen_python(project: Project, content: Content) -> tuple[str, str] | None:
+    """A version, and what names it."""
     if content.python:
-        return parse_python(content.python, "--python")
+        return content.python, "--python"
     for file in (project.cwd / ".python-version", project.root / ".python-version"):
         lines = read_text(file).splitlines() if file.is_file() else []
         for line in (line.partition("#")[0].strip() for line in lines):
             # pyenv also takes `system` and the name of a virtualenv, which are no versions.
             if line.startswith(("2.", "3.", "cpython", "python", "pypy")):
-                return parse_python(line.split()[0].split("-linux")[0].split("/")[0], str(file))
+                return line.split()[0].split("-linux")[0].split("/")[0], project.show(file)
     return None

@@ -57,6 +57,10 @@ class Run:
     def import_roots(self) -> list[Path]:
         return [self.work / root for root in self.manifest.import_roots]
 
+    @property
+    def site_roots(self) -> list[Path]:
+        return [self.work / root for root in self.manifest.site_roots]
+
 
 def read_if_there(kind: type[T], file: Path) -> T | None:
     try:

@@ -19,7 +19,10 @@ def run_unpacked(folder: Path) -> int:
     print(f"running {run.manifest.entry.name} in {run.cwd}", file=sys.stderr)
     exit_code = supervise(run)
     if exit_code == 0:
-        print(rundir.parse(rundir.ResultView, (run.task / rundir.RESULT_VIEW).read_bytes()).text)
+        if not run.spec.command:
+            print(
+                rundir.parse(rundir.ResultView, (run.task / rundir.RESULT_VIEW).read_bytes()).text
+            )
         return 0
     failure = rundir.parse(rundir.Outcome, (run.task / rundir.OUTCOME).read_bytes()).failure
     if failure and failure.traceback:
@@ -45,6 +48,7 @@ def _new_run(folder: Path) -> Run:
         code=str(folder),
         arguments=(str(folder / CALL),),
         function=str(folder / FUNCTION) if (folder / FUNCTION).exists() else None,
+        command=manifest.entry.command,
         ray=manifest.uses_ray,
     )
     records.publish(run_folder / MANIFEST, manifest_bytes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import itertools
 import pickle
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,9 +24,9 @@ from bundler.archive.pickles.script_state import copied_generators, lost_script_
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.roots import Extras
+from bundler.scan.secrets import secret_values
 from bundler.scan.workspace import Workspace
 
-_SECRET_NAME = re.compile(r"PASSWORD|PASSWD|SECRET|TOKEN$|(API|ACCESS|PRIVATE)_?KEY$")
 _MOST_TEXTS = 1000
 _NUMBERS = (int, float, bool, type(None))
 
@@ -65,7 +64,7 @@ class Packer:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._sources = workspace, Sources(workspace.project)
         self._files: dict[Path, SourceFile] = {}
-        self._secrets = _secret_values(workspace)
+        self._secrets = secret_values(workspace.project.variables)
         self.gathered = Gathered()
         self.jobs: dict[int, object] = {}  # Those whose results are among the values.
         self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
@@ -184,14 +183,6 @@ class Packer:
     def _near(self, text: str | Path) -> str:
         project = self._workspace.project
         return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
-
-
-def _secret_values(workspace: Workspace) -> dict[str, str]:
-    return {
-        value: name
-        for name, value in workspace.project.variables.items()
-        if len(value) >= 8 and (_SECRET_NAME.search(name) or re.search(r"://[^/@]+:[^/@]+@", value))
-    }
 
 
 def _dump(value: object, needs: Needs) -> list[memoryview]:

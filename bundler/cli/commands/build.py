@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import itertools
 import re
 import time
 from pathlib import Path
@@ -7,17 +8,19 @@ from typing import Any
 
 import click
 
+from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.options import call_options, content_options
-from bundler.cli.recipes import Recipe, announce, build_from, remember
+from bundler.cli.options import TakesCommand, call_options, content_options
+from bundler.cli.recipes import Recipe, announce, build_from, remember, target_and_words
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.report.document import document_of
+from bundler.scan.entries.command_line import SCRIPT_SUFFIXES
 
 
-@click.command()
-@click.argument("target")
+@click.command(cls=TakesCommand)
+@click.argument("what", metavar="[TARGET|SCRIPT] [-- ARGUMENTS|COMMAND]", required=False)
 @call_options
 @content_options
 @click.option("--cluster", metavar="NAME", help="Pin for this cluster's platform.")
@@ -26,24 +29,33 @@ from bundler.report.document import document_of
 )
 @console.json_flag
 def build(
-    target: str, cluster: str | None, output: Path | None, as_json: bool, **flags: Any
+    what: str | None,
+    words: tuple[str, ...],
+    cluster: str | None,
+    output: Path | None,
+    as_json: bool,
+    **flags: Any,
 ) -> None:
-    """Pack a function and all that it needs into one file, and print the file's name.
+    """Pack a function or a command and all that it needs into one file, and print the file's name.
 
-    TARGET is mod:func, pkg.mod:Class.method or path/to/file.py:func. None of your code is run.
+    TARGET is mod:func, pkg.mod:Class.method or path/to/file.py:func. SCRIPT is a .py, .ipynb or .sh
+    file. None of your code is run.
 
     \b
     Example:
       bundle build train:fit --arg trials=8
+      bundle build train.py -- --config small.yaml
     """
     started = time.monotonic()
+    what, words = target_and_words(what, words)
+    if what is None and not words:
+        raise BundleError("nothing is named", "give mod:func, train.py, or a command after --")
+    recipe = Recipe.typed(what, words, flags)
     platform = (
         find_cluster(cluster, Project.around()).platform_for(Resources()) if cluster else None
     )
     if output is None or output.is_dir():
-        stem = re.sub(r"[^\w.]+", "-", target.rpartition("/")[2].replace(".py:", ":"))
-        output = (output or Path()) / f"{stem}.bundle.tar.gz"
-    recipe = Recipe.of(target, flags)
+        output = (output or Path()) / f"{_stem(recipe)}.bundle.tar.gz"
     bundle, _ = build_from(recipe, output, Content(platform=platform))
     remember(recipe)
     announce(bundle, time.monotonic() - started)
@@ -51,3 +63,12 @@ def build(
         console.answer_json({**vars(document_of(bundle._manifest)), "path": str(bundle.path)})
     else:
         console.answer(str(output))
+
+
+def _stem(recipe: Recipe) -> str:
+    """The function's name, else the script's, the module's or the program's."""
+    words = " ".join(recipe.command).split()
+    scripts = (Path(word).stem for word in words if word.endswith(SCRIPT_SUFFIXES))
+    modules = (word for flag, word in itertools.pairwise(words) if flag == "-m")
+    name = recipe.target or next(itertools.chain(scripts, modules, words), "")
+    return re.sub(r"[^\w.]+", "-", name.rpartition("/")[2].replace(".py:", ":")).lstrip("-.")

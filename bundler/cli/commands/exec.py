@@ -30,7 +30,7 @@ from bundler.jobs.ledger import Work
 def exec(command: tuple[str, ...], what: str | None, cluster: str | None, **flags: Any) -> int:
     """Run a command as a job. A single word is a line for bash.
 
-    Files that the command names travel with it, and a Python file brings its imports and pins.
+    It is bundled as by `bundle ship -- COMMAND`, and with --bundle it runs among a bundle's files.
 
     \b
     Example:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, Manifest
-from bundler.config.clusters import Cluster
+from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
 from bundler.config.units import parse_mem, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.refusals import refuse_unsupported
+from bundler.scan.selection import is_environment
 from bundler.schedulers.script import prepare_script, shell_for
 from bundler.schedulers.seams import Dependency, Plan, Scheduler, Task
 from bundler.transport.seams import Command
 
 PLACEHOLDERS = Places("<ROOT>", "<RUNS>")
 _RENTED_PLATFORM = "linux-x86_64"
+_LONGEST_TITLE = 40
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ def plan_shipment(
     _check_platform(manifest, cluster.name, platform)
     folder, code = f"{places.runs}/{round.job_id}", f"{places.root}/code/{manifest.code_id}"
     blobs = {member.path: places.blob(member.sha256) for member in manifest.files}
-    has_ray = starts_ray(manifest, resources)
+    has_ray = starts_ray(
+        manifest, resources, is_command=bool(work.command or manifest.entry.command)
+    )
     # A venv from the login node would not run on a compute node of another kind.
     differs = cluster.install != "login" and places.platform not in (None, platform)
     spec = rundir.RunSpec(
@@ -94,11 +100,15 @@ def plan_shipment(
         rebuild_env=bool(resources.rebuild_env),
         install_in_job=cluster.install == "job" or differs or not capabilities.prepares,
         import_only=work.import_only,
+        preflight=_has_preflight(manifest, request, resources),
+        hidden_path=_environment_programs()
+        if cluster.name == LOCAL and capabilities.has_runner_queue
+        else (),
     )
     python = _python(cluster, resources, places, capabilities.applies_image)
     common = Task(
         id=spec.id,
-        entry=shlex.join(work.command)[:40] or manifest.entry.name,
+        entry=_title(manifest, work.command),
         folder=folder,
         runner=(*python, f"{code}/{RUNNER}"),
         resources=resources,
@@ -113,6 +123,25 @@ def plan_shipment(
     prepare = Command((*shell_for(common), rundir.PREPARE_SCRIPT), folder)
     plan = scheduler.plan(tasks[0])
     return Shipment(places, folder, platform, spec, tasks, plan, prepare_script(common), prepare)
+
+
+def _title(manifest: Manifest, command: tuple[str, ...]) -> str:
+    if not command or command == manifest.entry.command:
+        return manifest.entry.name[: _LONGEST_TITLE if manifest.entry.command else None]
+    return shlex.join(command)[:_LONGEST_TITLE]
+
+
+def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -> bool:
+    work = request.work
+    is_wanted = request.cluster.preflight if resources.preflight is None else resources.preflight
+    # Loading a function for `check --imports` makes those imports anyway.
+    return is_wanted and not work.terminal and not (work.import_only and not manifest.entry.command)
+
+
+def _environment_programs() -> tuple[str, ...]:
+    """The folders of venvs and conda environments on this machine's PATH."""
+    folders = map(os.path.normpath, os.get_exec_path())
+    return tuple(folder for folder in folders if is_environment(Path(folder).parent))
 
 
 def _arrays(request: Request, resources: Resources, round: Round) -> dict[str, rundir.Array]:
@@ -199,16 +228,22 @@ def _python(cluster: Cluster, resources: Resources, places: Places, is_in_image:
     return ["apptainer", "exec", *gpus, *(f"--bind={path}" for path in binds), image, "python3"]
 
 
-def starts_ray(manifest: Manifest, resources: Resources) -> bool:
+def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = False) -> bool:
     if resources.ray is not None:
         return resources.ray
-    is_spread = (resources.nodes or 1) > 1 or bool(resources.workers)
+    # A command that does not import Ray has a launcher of its own, or wants --per.
+    is_spread = ((resources.nodes or 1) > 1 and not is_command) or bool(resources.workers)
     return not resources.per and (manifest.uses_ray or is_spread)
 
 
 def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> None:
     if not manifest.portable and manifest.platform != platform:
-        command = shlex.join(["bundle", "build", manifest.entry.name, "--platform", platform])
+        entry = (
+            f"-- {manifest.entry.name}"
+            if manifest.entry.command
+            else shlex.quote(manifest.entry.name)
+        )
+        command = f"bundle build --platform {platform} {entry}"
         raise WrongPlatform(
             f"the bundle is pinned for {manifest.platform}, and {cluster_name} is {platform}",
             f"build it again, with its other options: {command}",

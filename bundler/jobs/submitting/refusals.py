@@ -109,7 +109,10 @@ def cautions(
     if flags:
         yield f"{capabilities.title} cannot enforce {', '.join(flags)}"
     if (resources.nodes or 1) > 1 and not has_ray and not resources.per:
-        yield "with --no-ray the function runs on the first node, and must use the others itself"
+        if resources.ray is False and not manifest.entry.command:
+            yield "with --no-ray the function runs on the first node, and must use the others itself"
+        elif not {"srun", "mpirun", "mpiexec"} & {p.name for p in manifest.host_programs}:
+            yield "the command runs on the first node alone; --per node runs it on each"
     if not has_ray and resources.object_store:
         yield "--object-store is for Ray, which this job does not start; add --ray"
     versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}

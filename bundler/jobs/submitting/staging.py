@@ -14,6 +14,7 @@ from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
+from bundle_runner.venvs.preflight import CannotRun
 from bundler.archive.reader import Bundle
 from bundler.jobs.housekeeping import signpost
 from bundler.jobs.progress import Progress
@@ -113,6 +114,7 @@ def _prepare_unless_fresh(
         spec.packages,
         task.setup,
         task.runner[:-1],
+        spec.preflight and (manifest.sure_imports, manifest.host_programs, spec.command[:1]),
     )
     until, name = fresh.get(key, (0.0, ""))
     if time.time() < until and not spec.rebuild_env and not spec.venv:
@@ -136,6 +138,8 @@ def _prepare(host: Host, shipment: Shipment, progress: Progress) -> dict[str, st
     reply = host.run(shipment.prepare, listen)
     if report.get("lacks"):
         raise Lacking(report["error"], report["hint"], report["lacks"])
+    if "refusal" in report:
+        raise CannotRun(report["refusal"], report["hint"])
     if "error" in report:
         raise HostError(report["error"], report["hint"])
     if "ready" not in report:

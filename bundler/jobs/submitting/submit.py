@@ -38,6 +38,7 @@ from bundler.transport.seams import ConnectionLost, Host
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
     """A scheduler that is still to be detected is shown as Slurm."""
+    request = _with_entry_command(manifest, request)
     secrets_of(request)
     backend = _backend(request)
     backend.check()
@@ -46,6 +47,7 @@ def dry_run(manifest: Manifest, request: Request) -> Shipment:
 
 def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
     manifest, job_id = bundle._manifest, os.urandom(4).hex()
+    request = _with_entry_command(manifest, request)
     dry_run(manifest, request)  # Whatever can fail without a login fails before it.
     with _rented(request, job_id, progress) as request:
         host = host_of(request)
@@ -132,6 +134,13 @@ def _stage(
             return provide_venv(host, manifest, request, shipment, progress)
 
     return persistently(stage, progress.doing)
+
+
+def _with_entry_command(manifest: Manifest, request: Request) -> Request:
+    work = request.work
+    if work.command or work.terminal or work.calls or work.import_only:
+        return request
+    return replace(request, work=replace(work, command=manifest.entry.command))
 
 
 def _backend(request: Request) -> Backend:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import WHEELS, Manifest, Pin
+from bundle_runner.formats.manifest import Manifest, Pin, canonical_name
 from bundle_runner.venvs.indexes import Indexes
 from bundler.archive.writer import Payload
 from bundler.config.machine import Machine
@@ -36,23 +36,25 @@ def send_wheels(
     """Gives their folder on the host. Each wheel is sent once, whichever jobs need it."""
     target = Machine(manifest.python, platform)
     indexes = Indexes.of_this_machine().adding(manifest.indexes)
-    pins = manifest.pins(has_ray)
+    embedded = manifest.wheels
+    pins = [pin for pin in manifest.pins(has_ray) if canonical_name(pin.name) not in embedded]
+    optional = [pin for pin in pins if pin.optional and not pin.url]
+    pins = [pin for pin in pins if not pin.optional]
     if not manifest.is_complete(has_ray):
         pins = resolve(Query(tuple(pin.spec for pin in pins), (), target, indexes, False, True))
-    if any(member.path.startswith(WHEELS) for member in manifest.files):
-        embedded = {pin.name.lower() for pin in manifest.pins(with_ray=False)}
-        pins = [pin for pin in pins if pin.name.lower() not in embedded]
+        pins = [pin for pin in pins if canonical_name(pin.name) not in embedded]
     for pin in pins:
         if pin.url:
             message = f"{pin.name} is pinned to a URL, which the host cannot reach"
             raise BundleError(message, "build with --wheels")
     progress.doing(f"fetching wheels for {platform} here")
-    wheels = fetch_wheels(pins, target, indexes)
+    wheels = fetch_wheels([*pins, *optional], target, indexes)
     with suppress(BundleError):  # pip will do without it, only more slowly.
-        wheels += fetch_wheels(
+        wheels |= fetch_wheels(
             [Pin("uv", importlib.metadata.version("uv"), False)], target, indexes
         )
-    payloads = [Payload.of(wheel.name, wheel) for wheel in wheels]
+    by_name = {wheel.name: wheel for wheel in wheels.values()}
+    payloads = [Payload.of(name, wheel) for name, wheel in by_name.items()]
     folder = f"{places.root}/code/{records.identify([payload.member for payload in payloads])}"
     progress.done("wheels", send_payloads(payloads, store, places, folder, progress))
     return folder

@@ -1,100 +1,216 @@
-"""The files that travel beside the code: included, inferred, or named by a pickle's values."""
+"""Collects the files that travel beside the code: included, inferred, or named by a string."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.data.configs import follow_config
-from bundler.scan.data.data_files import DataFiles
-from bundler.scan.data.paths import DataFinder
-from bundler.scan.findings import Site
+from bundler.scan.data.configs import follow_config, is_config
+from bundler.scan.data.data_files import SETTLE, DataFiles
+from bundler.scan.data.outputs import Outputs
+from bundler.scan.data.paths import DataFinder, NamedPlace, show_pattern
+from bundler.scan.data.pickles import follow_pickle
+from bundler.scan.data.strings import Source, Strings
+from bundler.scan.entries.command import Argument
+from bundler.scan.findings import Findings, Severity, Site
 from bundler.scan.imports import Walk
+from bundler.scan.processes import Processes
 from bundler.scan.roots import Extras, walk_to_the_end
-from bundler.scan.source.facts import Facts, Need, PathUse
+from bundler.scan.selection import files_below
+from bundler.scan.source.facts import GAP, Facts, Need, PathUse
 from bundler.scan.units import Unit
-
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
-_ZIPPED_PICKLES = (".pt", ".pth", ".ckpt")
-_PICKLE_BYTES_READ = 32 << 20
-# A module's name as GLOBAL and STACK_GLOBAL take it. `pickletools` would stop at joblib's raw
-# arrays and at torch's zip; a false match names no module, and is passed over.
-_PICKLED_MODULES = (
-    re.compile(rb"c([A-Za-z_][\w.]{0,200})\n[\w.]+\n"),
-    re.compile(rb"\x8c.([A-Za-z_][\w.]{0,200})\x94(?:\x8c.[\w.]+\x94|h.|j....)\x93", re.DOTALL),
-)
+from bundler.scan.workspace import Workspace
 
 
-def collect_data(walk: Walk, extras: Extras) -> DataFiles:
-    data = DataFiles(walk.workspace, walk.findings)
-    _add_included(data, walk)
-    finder = DataFinder(walk, data)
-    holder = Unit(walk.findings.root.node, walk.workspace.project.cwd / "_", b"", Facts())
-    for text in extras.global_texts:
-        finder.follow(holder, PathUse(text, 0, "text"))
-    # A pickle or a config among the data brings modules, which may name more data.
-    followed, opened = -1, set[Path]()
-    while followed < len(walk.units):
-        units = list(walk.units.values())
-        finder.follow_units(units[max(followed, 0) :])
-        followed = len(units)
-        for file in sorted({file for _, file in data.files} - opened):
-            opened.add(file)
-            _follow_pickle(walk, file)
+class Collector:
+    """Data brings modules, as a pickle or a config does, and those name more data."""
+
+    def __init__(
+        self, workspace: Workspace, findings: Findings, processes: Processes, extras: Extras
+    ) -> None:
+        self._workspace, self._findings = workspace, findings
+        self._processes, self._extras = processes, extras
+        self.data, self.outputs = (
+            DataFiles(workspace, findings),
+            Outputs(workspace, extras.commands),
+        )
+        self._main = processes.main_walk()
+        # Whatever only a string names is walked apart, since the job may well do without it.
+        self.optional = Walk(self._main.workspace, findings.quiet(), units=dict(self._main.units))
+        self.optional.relative_roots = self._main.relative_roots
+        self.strings = Strings(self.optional, self.data, self.outputs)
+        self.strings.is_generous = bool(extras.commands) and workspace.scope != "minimal"
+        self._finders: dict[int, DataFinder] = {}
+        self._followed: set[tuple[Path, str]] = set()
+        self._opened: set[Path] = set()
+
+    @property
+    def computed_paths(self) -> list[Site]:
+        return [site for walk in self._processes.walks for site in self._finder(walk).computed]
+
+    def collect(self) -> None:
+        self._add_included()
+        holder = Unit(self._findings.root.node, self._workspace.project.cwd / "_", b"", Facts())
+        for text in self._extras.global_texts:
+            self._finder(self._main).follow(holder, PathUse(text, 0, "text"))
+        self.run()
+
+    def run(self) -> None:
+        before = None
+        while before != (before := (len(self._followed), len(self.data.files))):
+            walks = (*self._processes.walks, self.optional)
+            new = [(walk, self._new_units(walk)) for walk in walks]
+            self.outputs.learn_from(unit for _, units in new for unit in units)
+            for walk, units in new:
+                self._finder(walk).note_writes(units)
+            # What the command names goes first, so that a default cannot use up the limit.
+            self._follow_commands()
+            for walk, units in new:
+                self._finder(walk).follow_units(units)
+            self._follow_arguments()
+            self._open_files()
+            self._processes.run()
+            walk_to_the_end(self.optional)
+
+    def be_generous(self) -> None:
+        """From now on `dataset = "small"` may mean `data/small`, however the code joins the two."""
+        if not self.strings.is_generous:
+            self.strings.start_again_generously()
+            self._opened.clear()
+            self.run()
+        for walk in self._processes.walks:
+            for unit in walk.units.values():
+                for path in unit.facts.paths:
+                    is_overridden = path.key and path.key in self.strings.keys
+                    is_name = path.key or "." in path.text or "/" in path.text
+                    if path.use in ("text", "path", "read") and is_name and not is_overridden:
+                        site, cwd = unit.site(path.line), walk.workspace.project.cwd
+                        self.strings.follow(Argument(path.key, path.text, site, cwd), Source.CODE)
+
+    def pass_over(self, files: list[Path]) -> None:
+        """For those that widening has added, which nothing is known to read."""
+        self._opened.update(files)
+
+    def report(self) -> None:
+        for walk in self._processes.walks:
+            for named in self._finder(walk).too_large:
+                self._report_too_large(named, walk)
+        self._check_arguments()
+        for place, site in self.outputs.places.items():
+            left = (f for f in files_below(place) if (None, f) not in self.data.files)
+            if any(map(self.outputs.holds, left)):
+                shown = self._workspace.project.show(place)
+                self._findings.leave_out(site, f"file:{place}", "it holds earlier outputs")
+                message = f"{shown} is taken for an earlier run's output, and stays home"
+                hint = f"if the job reads it, --include {shown}"
+                self._findings.report("note", "earlier-output", self._findings.root, message, hint)
+
+    def _finder(self, walk: Walk) -> DataFinder:
+        if id(walk) not in self._finders:
+            is_optional = walk is self.optional
+            is_generous = is_optional or (
+                self._extras.commands and self._workspace.scope != "minimal"
+            )
+            data = self.data.quiet() if is_optional else self.data
+            self._finders[id(walk)] = DataFinder(walk, data, self.outputs if is_generous else None)
+        return self._finders[id(walk)]
+
+    def _new_units(self, walk: Walk) -> list[Unit]:
+        cwd = walk.workspace.project.cwd
+        units = [unit for unit in walk.units.values() if (cwd, unit.node) not in self._followed]
+        self._followed.update((cwd, unit.node) for unit in units)
+        return units
+
+    def _follow_commands(self) -> None:
+        commands = self._processes.commands
+        for file, site in commands.files.items():
+            self.data.add_named(file, site)
+        for folder in commands.folders:
+            self.data.keep_folder(folder)
+        for argument in commands.arguments:
+            if argument.text.startswith(("/", "~")):
+                self._finder(self._main).note_absolute(
+                    PathUse(argument.text, 0, "text"), argument.site
+                )
+            else:
+                self.strings.follow(argument, Source.COMMAND)
+
+    def _follow_arguments(self) -> None:
+        root, cwd = self._findings.root, self._workspace.project.cwd
+        for text, holder in self._extras.argument_texts.items():
+            if self._workspace.scope != "minimal" and GAP not in text:
+                key = holder.split()[-1].strip("'")
+                self.strings.follow(Argument(key, text, root, cwd), Source.COMMAND)
+
+    def _open_files(self) -> None:
+        for file in sorted({file for _, file in self.data.files} - self._opened):
+            self._opened.add(file)
+            # For a command, a whole folder of configs travels, and most of them go unused.
+            walk = (
+                self.optional
+                if self._extras.commands and not self._is_asked_for(file)
+                else self._main
+            )
+            follow_pickle(walk, file)
             follow_config(walk, file)
-        if len(walk.units) > followed:
-            walk_to_the_end(walk)
-    _check_arguments(data, walk, extras)
-    return data
+            if is_config(file) and self._workspace.scope != "minimal":
+                self.strings.follow_config(file, self._main.workspace.project.cwd, Source.CONFIG)
 
+    def _is_asked_for(self, file: Path) -> bool:
+        return (self._findings.root.node, f"file:{file}") in self._findings.reasons
 
-def _add_included(data: DataFiles, walk: Walk) -> None:
-    workspace, findings = walk.workspace, walk.findings
-    selection, root = workspace.selection, findings.root
-    code = {unit.file for unit in walk.units.values()}
-    for file, pattern in selection.included.items():
-        if file in code:
-            continue
-        is_secret = selection.is_secret(file)
-        caution = f"{workspace.project.show(file)} may hold secrets" if is_secret else ""
-        if is_secret and not selection.names_exactly(file):
-            findings.leave_out(root, f"file:{file}", "it may hold secrets")
-            findings.report("note", "secret-file", root, f"{caution}, so {pattern} passes it by")
-            continue
-        data.add(file, None, root, f"--include {pattern}")
-        if is_secret:
-            message = f"{caution}, and travels as --include asks"
-            findings.report("warning", "secret-file", root, message, "use --secret NAME instead")
+    def _add_included(self) -> None:
+        workspace, findings = self._workspace, self._findings
+        selection, root = workspace.selection, findings.root
+        code = {unit.file for unit in self._processes.units}
+        for file, pattern in selection.included.items():
+            if file in code:
+                continue
+            is_secret = selection.is_secret(file)
+            caution = f"{workspace.project.show(file)} may hold secrets" if is_secret else ""
+            if is_secret and not selection.names_exactly(file):
+                findings.leave_out(root, f"file:{file}", "it may hold secrets")
+                findings.report(
+                    "note", "secret-file", root, f"{caution}, so {pattern} passes it by"
+                )
+                continue
+            self.data.add(file, None, root, f"--include {pattern}")
+            if is_secret:
+                message = f"{caution}, and travels as --include asks"
+                findings.report(
+                    "warning", "secret-file", root, message, "use --secret NAME instead"
+                )
 
+    def _report_too_large(self, named: NamedPlace, walk: Walk) -> None:
+        """An error only where the job is sure to read it, and nothing chooses other data."""
+        place, site, path = named
+        unit, shown = walk.units.get(site.node), show_pattern(self._workspace.project.show(place))
+        is_replaced = path.key in self.strings.keys - {""} or (unit and unit.facts.dynamic_code)
+        is_chosen_from = any(file.is_relative_to(place) for _, file in self.data.files)
+        is_sure = self._processes.certainty(walk).of(site.node, path.owner) is Need.CERTAIN
+        severity: Severity = "minor" if is_replaced or is_chosen_from else "warning"
+        self._findings.leave_out(site, f"file:{place}", "it is too large to send unasked")
+        if path.use == "read" and is_sure and not is_replaced:
+            message = f"reads {shown}, with which the inferred data is over the limit of 100 MB"
+            self._findings.report("error", "large-data", site, message, SETTLE)
+        else:
+            message = f"may read {shown}, which has over 100 MB and does not travel"
+            self._findings.report(severity, "dynamic-path", site, message, SETTLE)
 
-def _follow_pickle(walk: Walk, file: Path) -> None:
-    """A saved model needs its classes, which no import may name."""
-    for name in sorted(set(_pickled_modules(file))):
-        if walk.workspace.finder.find(name):
-            walk.require(name, Site(f"file:{file}"), "is a pickle that names it", Need.MAYBE)
-
-
-def _pickled_modules(file: Path) -> Iterator[str]:
-    with open(file, "rb") as stream:
-        start = stream.read(2)
-        if _PICKLE_START.match(start) or (start == b"PK" and file.suffix in _ZIPPED_PICKLES):
-            content = stream.read(_PICKLE_BYTES_READ)
-            for pattern in _PICKLED_MODULES:
-                yield from (name.decode() for name in pattern.findall(content))
-
-
-def _check_arguments(data: DataFiles, walk: Walk, extras: Extras) -> None:
-    workspace, findings = walk.workspace, walk.findings
-    cwd = workspace.project.cwd
-    carried = [unit.file for unit in walk.units.values()] + [f for _, f in data.files]
-    for text, holder in extras.argument_texts.items():
-        path = Path(os.path.normpath(cwd / os.path.expanduser(text)))
-        if not os.path.exists(path) or cwd.is_relative_to(path):
-            continue
-        travels = not os.path.isabs(text) and any(file.is_relative_to(path) for file in carried)
-        if not travels and not workspace.selection.excludes(path):
-            message = f"{holder} names {text}, which exists here and does not travel"
-            hint = "--include it and give a relative path; if the job needs no copy, --exclude it"
-            findings.report("warning", "argument-file", findings.root, message, hint)
+    def _check_arguments(self) -> None:
+        workspace, findings = self._workspace, self._findings
+        cwd = workspace.project.cwd
+        carried = [unit.file for unit in self._processes.units] + [f for _, f in self.data.files]
+        for text, holder in self._extras.argument_texts.items():
+            path = Path(os.path.normpath(cwd / os.path.expanduser(text)))
+            if not os.path.exists(path) or cwd.is_relative_to(path) or path in self.outputs.places:
+                continue
+            is_carried = any(file.is_relative_to(path) for file in carried)
+            is_reported = f"file:{path}" in findings.left_out and workspace.scope != "minimal"
+            is_settled = is_reported or workspace.selection.excludes(path)
+            if (os.path.isabs(text) or not is_carried) and not is_settled:
+                message = f"{holder} names {text}, which exists here and does not travel"
+                hint = (
+                    "--include it and give a relative path; if the job needs no copy, --exclude it"
+                )
+                findings.report("warning", "argument-file", findings.root, message, hint)

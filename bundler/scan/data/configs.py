@@ -1,8 +1,9 @@
-"""Hydra's `_target_` strings, which are imports that no statement shows."""
+"""The strings in a config file, any of which may name a module or a file."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from bundler.scan.findings import Site
@@ -14,6 +15,39 @@ _TARGET = re.compile(
 )
 _CONFIGS = (".yaml", ".yml", ".toml", ".json")
 _LARGEST_CONFIG = 1 << 20
+_OTHER_CONFIGS = (".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+_LARGEST_SETTINGS = 128 << 10  # A larger JSON file is data.
+# One pattern serves every format, and reads what a parser would refuse: templates and custom tags.
+_STRING = re.compile(
+    r"""(?P<comment>(?:^|\s)[#;].*)
+      | (?:"(?P<double>[^"]*)" | '(?P<single>[^']*)'
+          | (?P<bare>(?:\$\{[^}]*\} | [\w./*~+-] | :(?=[\w./]))+))
+        (?P<is_key>\s*(?:=|:(?=[\s"'\[{]|$)))?""",
+    re.VERBOSE,
+)
+
+
+def is_config(file: Path) -> bool:
+    return file.suffix in (*_CONFIGS, *_OTHER_CONFIGS)
+
+
+def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
+    """Each with the key before it, and its line."""
+    if file.stat().st_size > _LARGEST_SETTINGS:
+        return
+    key = ""
+    for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
+        for match in _STRING.finditer(line):
+            quoted = match["double"] or match["single"]
+            text = quoted or match["bare"] or ""
+            if match["is_key"]:
+                key = text
+            # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
+            if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
+                yield key, text, number
+        value = re.split(r"[:=]\s*|^\s*- ", line, maxsplit=1)[-1].strip()
+        if " " in value and file.suffix != ".py":  # YAML and INI need no quotes around a space.
+            yield key, value, number
 
 
 def follow_target(walk: Walk, dotted: str, site: Site, why: str, need: Need) -> None:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundler.scan.findings import Findings, Site
 from bundler.scan.layout import BundledFile, Home
-from bundler.scan.secrets import find_secrets
+from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.scan.workspace import Workspace
 
 MOST_INFERRED_BYTES = 100_000_000
 MOST_DOUBTFUL_BYTES = 10_000_000
+MOST_INFERRED_FILES = 50_000
 SETTLE = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
 _LARGEST_SETTINGS = 64 * 1024
+
+
+@dataclass
+class _Total:
+    bytes: int = 0
 
 
 @dataclass
@@ -23,11 +30,69 @@ class DataFiles:
     findings: Findings
     files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)  # The code writes into these.
-    _inferred_bytes: int = 0
+    _inferred: _Total = field(default_factory=_Total)
 
-    def add(self, file: Path, home: Home | None, site: Site, why: str) -> None:
-        self.files[home, file] = BundledFile(file, home)
+    def quiet(self) -> DataFiles:
+        """The same files, for adding those whose problems are not reported."""
+        return replace(self, findings=self.findings.quiet())
+
+    def add(
+        self, file: Path, home: Home | None, site: Site, why: str, content: bytes | None = None
+    ) -> None:
+        self.files.setdefault((home, file), BundledFile(file, home, content))
         self.findings.link(site, f"file:{file}", why)
+
+    def keep_folder(self, folder: Path) -> None:
+        if os.path.isdir(folder) and not self.workspace.project.root.is_relative_to(folder):
+            self.folders.add(folder)
+
+    def within_limit(
+        self, files: Iterable[Path], limit: int = MOST_INFERRED_BYTES
+    ) -> list[Path] | None:
+        """All of them if there is room, else None: half of a data set would give a wrong result."""
+        selection, found, size = self.workspace.selection, [], 0
+        for file in files:
+            found.append(file)
+            is_settled = file in selection.included or selection.excludes(file)
+            if (None, file) not in self.files and not is_settled:
+                size += file.stat().st_size
+            is_full = size > min(limit, MOST_INFERRED_BYTES - self._inferred.bytes)
+            if is_full or len(found) > MOST_INFERRED_FILES:
+                return None
+        return found
+
+    def add_named(self, file: Path, site: Site) -> None:
+        """One that a command names, and so needs."""
+        for _ in self._admitted([file], site):
+            self.add(file, None, site, "names it")
+            self._warn_of_tokens(file, site)
+
+    def add_quietly(self, files: Iterable[Path], site: Site, why: str) -> list[Path]:
+        """Leaves out, with no warning, whatever may be a secret. Gives those that are new."""
+        added = []
+        for file in files:
+            if (None, file) in self.files:
+                self.findings.link(site, f"file:{file}", why)
+            elif reason := self.reason_to_stay(file):
+                self.findings.leave_out(site, f"file:{file}", reason)
+            else:
+                self.add(file, None, site, why)
+                self._inferred.bytes += file.stat().st_size
+                added.append(file)
+        return added
+
+    def reason_to_stay(self, file: Path, content: bytes | None = None) -> str | None:
+        """For a file that the job may well do without."""
+        selection = self.workspace.selection
+        if selection.excludes(file):
+            return "--exclude names it"
+        if not os.access(file, os.R_OK):
+            return "it cannot be read"
+        if content is None and file.stat().st_size <= LARGEST_SEARCHED_TEXT:
+            content = file.read_bytes()
+        is_text = content is not None and b"\0" not in content[:1024]
+        has_secret = is_text and any(find_secrets([content or b""], thorough=True))
+        return "it may hold secrets" if has_secret or selection.is_secret(file) else None
 
     def infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
         selection, ignored = self.workspace.selection, []
@@ -49,16 +114,12 @@ class DataFiles:
         self, files: Iterable[Path], home: Home | None, site: Site, name: str
     ) -> None:
         """What the function may well not read travels if it is small, and otherwise warns."""
-        selection, light, size = self.workspace.selection, [], 0
-        for file in files:
-            light.append(file)
-            if file not in selection.included and not selection.excludes(file):
-                size += file.stat().st_size
-            if size > MOST_DOUBTFUL_BYTES:
-                message = f"may read {name}, which has over 10 MB and does not travel"
-                self.findings.report("warning", "dynamic-path", site, message, SETTLE)
-                return
-        self.infer(light, home, site)
+        light = self.within_limit(files, MOST_DOUBTFUL_BYTES)
+        if light is None:
+            message = f"may read {name}, which has over 10 MB and does not travel"
+            self.findings.report("warning", "dynamic-path", site, message, SETTLE)
+        else:
+            self.infer(light, home, site)
 
     def _admitted(self, files: Iterable[Path], site: Site) -> Iterator[Path]:
         selection = self.workspace.selection
@@ -67,30 +128,37 @@ class DataFiles:
                 self.findings.leave_out(site, f"file:{file}", "--exclude names it")
             elif selection.is_secret(file) and not selection.names_exactly(file):
                 self.findings.leave_out(site, f"file:{file}", "it may hold secrets")
-                message = f"names {self._show(file)}, which may hold secrets and does not travel"
+                message = (
+                    f"{_names(site)} {self._show(file)}, which may hold secrets and does not travel"
+                )
                 hint = "pass each value with --secret NAME, and say so with --exclude"
                 self.findings.report("warning", "secret-file", site, message, hint)
             else:
                 yield file
 
     def _fits(self, file: Path, site: Site) -> bool:
-        had_room = self._inferred_bytes <= MOST_INFERRED_BYTES
-        self._inferred_bytes += file.stat().st_size
-        if had_room and self._inferred_bytes > MOST_INFERRED_BYTES:
+        had_room = self._inferred.bytes <= MOST_INFERRED_BYTES
+        self._inferred.bytes += file.stat().st_size
+        if had_room and self._inferred.bytes > MOST_INFERRED_BYTES:
             message = (
                 f"names {self._show(file)}, with which the inferred data comes to "
-                f"{self._inferred_bytes / 1e6:,.0f} MB; the limit is 100 MB"
+                f"{self._inferred.bytes / 1e6:,.0f} MB; the limit is 100 MB"
             )
             self.findings.report("error", "large-data", site, message, SETTLE)
-        return self._inferred_bytes <= MOST_INFERRED_BYTES
+        return self._inferred.bytes <= MOST_INFERRED_BYTES
 
     def _warn_of_tokens(self, file: Path, site: Site) -> None:
         if file.stat().st_size > _LARGEST_SETTINGS:
             return
         for line, what in list(find_secrets([file.read_bytes()], thorough=False))[:1]:
-            message = f"names {self._show(file)}, whose line {line} seems to hold {what}"
+            message = f"{_names(site)} {self._show(file)}, whose line {line} seems to hold {what}"
             hint = "pass it with --secret NAME; if it is none, say so with --include"
             self.findings.report("warning", "secret-file", site, message, hint)
 
     def _show(self, file: Path) -> str:
         return self.workspace.project.show(file)
+
+
+def _names(site: Site) -> str:
+    """A message reads on from its file and line, where it has them."""
+    return "names" if site.file else "the entry names"

@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from bundler.scan.data.data_files import SETTLE, DataFiles
-from bundler.scan.findings import Site
+from bundler.scan.data.outputs import Outputs, says_input
+from bundler.scan.findings import Severity, Site
 from bundler.scan.imports import Walk
 from bundler.scan.layout import Home, home_of
 from bundler.scan.selection import files_below
@@ -21,20 +23,41 @@ _LIKE_STORAGE = re.compile(r"/(scratch|work|data\w*|home|users|Users|mnt|project
 _GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
 
 
+class NamedPlace(NamedTuple):
+    place: Path
+    site: Site
+    path: PathUse
+
+
 class DataFinder:
-    def __init__(self, walk: Walk, data: DataFiles) -> None:
-        self._walk, self._data = walk, data
+    """With `outputs`, it is generous: any doubtful name travels if it fits and is no output."""
+
+    def __init__(self, walk: Walk, data: DataFiles, outputs: Outputs | None = None) -> None:
+        self._walk, self._data, self._outputs = walk, data, outputs
+        self.computed: list[Site] = []  # Where a path could be any file of the project.
+        self.too_large: list[NamedPlace] = []
+        self.written: set[Path] = set()
         self._project, self._findings = walk.workspace.project, walk.findings
         self._here = set(os.listdir(self._project.cwd))
         self._code: set[Path] = set()
-        self._written: set[Path] = set()
         self._matched: dict[Path, list[str]] = {}
 
-    def follow_units(self, units: list[Unit]) -> None:
+    def note_writes(self, units: list[Unit]) -> None:
         self._code.update(unit.file for unit in units)
         for unit in units:
             writes = (path for path in unit.facts.paths if path.use in ("write", "mkdir"))
-            self._written.update(filter(None, (self._locate(path, unit) for path in writes)))
+            self.written.update(filter(None, (self._locate(path, unit) for path in writes)))
+        if self._outputs:
+            self._outputs.written |= self.written
+            for unit in units:
+                for path in filter(lambda path: self._may_exist(path.text), unit.facts.paths):
+                    place = (
+                        self._locate(path, unit) if path.use in ("text", "path", "mkdir") else None
+                    )
+                    if place and os.path.exists(place := _before_gaps(place)):
+                        self._outputs.claim(path.key, place, unit.site(path.line))
+
+    def follow_units(self, units: list[Unit]) -> None:
         for unit in units:
             for path in dict.fromkeys([*unit.facts.paths, *self._borrowed_paths(unit)]):
                 self.follow(unit, path)
@@ -43,7 +66,7 @@ class DataFinder:
         if path.use in ("prepend", "append", "modules"):
             return
         if path.text.startswith(("/", "~")):
-            self._note_absolute(path, unit.site(path.line or None))
+            self.note_absolute(path, unit.site(path.line or None))
             return
         is_plausible = path.use not in ("text", "path") or self._may_exist(path.text)
         place = self._locate(path, unit) if is_plausible else None
@@ -52,14 +75,14 @@ class DataFinder:
             return
         if path.use == "mkdir" or path.is_base:
             self._keep_folder(place, home)
-        elif path.use == "write" or (path.is_assigned and place in self._written):
+        elif path.use == "write" or (path.is_assigned and place in self.written):
             self._keep_folder(place.parent, home)
         else:
             self._follow_input(unit, path, place, home)
 
     def _follow_input(self, unit: Unit, path: PathUse, place: Path, home: Home | None) -> None:
         site = unit.site(path.line or None)
-        is_doubtful = place in self._written and path.use != "read"
+        is_doubtful = place in self.written and path.use != "read"
         files: Iterable[Path] = ()
         if _GAPS.search(str(place)):
             # `f"{name}.csv"` may be a file's name, or only a label.
@@ -78,10 +101,28 @@ class DataFinder:
         # A module travels by being imported, and not by a word or a pattern that happens to fit.
         takes_code = not is_doubtful and not _GAPS.search(str(place))
         data = (f for f in files if f not in self._code and (takes_code or f.suffix != ".py"))
-        if is_doubtful:
-            self._data.infer_if_light(data, home, site, _GAPS.sub("*", self._project.show(place)))
+        if self._outputs and self._walk.workspace.project.root / ".git" in (place, *place.parents):
+            return
+        if self._outputs:
+            self._follow_generously(self._outputs, data, NamedPlace(place, site, path), home)
+        elif is_doubtful:
+            self._data.infer_if_light(data, home, site, show_pattern(self._project.show(place)))
         else:
             self._data.infer(data, home, site)
+
+    def _follow_generously(
+        self, outputs: Outputs, files: Iterable[Path], named: NamedPlace, home: Home | None
+    ) -> None:
+        path = named.path
+        if path.use != "read" and not says_input(path.key):
+            # `f"{name}.csv"` says too little to outweigh a file's looks.
+            is_output = outputs.may_hold if path.text.startswith(GAP) else outputs.holds
+            files = (file for file in files if not is_output(file))
+        found = self._data.within_limit(files)
+        if found is None:
+            self.too_large.append(named)
+        else:
+            self._data.infer(found, home, named.site)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
         return locate(path.text, unit, self._walk.units, self._walk.workspace)
@@ -112,13 +153,17 @@ class DataFinder:
                     yield PathUse(text, statement.line, "text")
 
     def _matches(self, pattern: Path, path: PathUse, site: Site) -> Iterator[Path]:
-        fixed = Path(_GAPS.split(str(pattern))[0] + "_").parent
+        fixed = _before_gaps(pattern)
         rest = str(pattern.relative_to(fixed))
         if self._project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
             # It could be any file of the project.
             if path.text.startswith("\0") and not self._walk.workspace.content.include:
                 message = "builds a path whose file name is computed"
-                self._findings.report("warning", "dynamic-path", site, message, SETTLE)
+                self.computed.append(site)
+                severity: Severity = (
+                    "warning" if self._walk.workspace.scope == "minimal" else "minor"
+                )
+                self._findings.report(severity, "dynamic-path", site, message, SETTLE)
             return
         if pattern not in self._matched:
             wildcards = re.sub(f"{GAP}+", "*", glob.escape(rest)).replace(ANY_DEPTH, "**")
@@ -126,23 +171,21 @@ class DataFinder:
         for name in self._matched[pattern]:
             yield from files_below(fixed / name)
 
-    def _note_absolute(self, path: PathUse, site: Site) -> None:
-        text = _GAPS.sub("*", path.text)
+    def note_absolute(self, path: PathUse, site: Site) -> None:
+        text, names = show_pattern(path.text), "names" if site.file else "the command names"
         is_path = path.use != "text" or _LIKE_STORAGE.match(text) or os.path.isfile(text)
         if is_path and Path(text).is_relative_to(self._project.root):
             # The path itself stays out of the message, and so out of the manifest.
-            message = f"names {self._project.show(Path(text))} by its absolute path here"
+            message = f"{names} {self._project.show(Path(text))} by its absolute path here"
             hint = "write it relative to the project or to __file__, and it travels"
             self._findings.report("warning", "absolute-path", site, message, hint)
         elif is_path and not _ON_EVERY_HOST.match(text) and len(text.strip("/~*")) > 1:
-            message = f"names {text}, which is expected on the host"
+            message = f"{names} {text}, which is expected on the host"
             self._findings.report("note", "host-path", site, message)
 
     def _keep_folder(self, folder: Path, home: Home | None) -> None:
-        while _GAPS.search(str(folder)):
-            folder = folder.parent
-        if home is None and os.path.isdir(folder) and not self._project.root.is_relative_to(folder):
-            self._data.folders.add(folder)
+        if home is None:
+            self._data.keep_folder(_before_gaps(folder))
 
     def _surrounds_code(self, folder: Path, unit: Unit) -> bool:
         around = (unit.file, self._project.cwd, *self._walk.relative_roots)
@@ -150,5 +193,15 @@ class DataFinder:
         return is_package or any(path.is_relative_to(folder) for path in around)
 
     def _is_settled(self, file: Path) -> bool:
-        is_made = any(file.is_relative_to(written) for written in self._written)
+        is_made = any(file.is_relative_to(written) for written in self.written)
         return is_made or self._walk.workspace.selection.excludes(file)
+
+
+def _before_gaps(place: Path) -> Path:
+    """The place itself, or the deepest folder above it whose path is known."""
+    known, *rest = _GAPS.split(str(place))
+    return Path(known + "_").parent if rest else place
+
+
+def show_pattern(text: str) -> str:
+    return _GAPS.sub("*", text)

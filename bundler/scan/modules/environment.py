@@ -43,6 +43,11 @@ class Environment:
     path: tuple[Path, ...]
     stdlib: frozenset[str]
 
+    @property
+    def programs(self) -> Path:
+        """The folder that it installs them in."""
+        return Path(self.python).parent
+
 
 def project_environment(project: Project) -> Environment:
     """For the command line: the active environment, else the project's `.venv`, else our own."""

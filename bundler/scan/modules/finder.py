@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -44,8 +45,7 @@ class Finder:
     def __init__(
         self, first: Iterable[Path], path: Iterable[Path], stdlib: frozenset[str], project: Path
     ) -> None:
-        self._first = list(dict.fromkeys(first))
-        self._rest = [folder for folder in dict.fromkeys(path) if folder not in self._first]
+        self._set_roots(first, path)
         self._project = project
         self.stdlib = stdlib
         sites = [folder for folder in self._first if any(folder.glob("*.dist-info"))]
@@ -55,13 +55,27 @@ class Finder:
             for distribution in self.installed.editables
             for name, place in hooked_modules(distribution).items()
         }
-        self._found: dict[str, Module | None] = {}
-        self._lineages: dict[str, list[Module]] = {}
         self._listings: dict[Path, _Listing] = {}
 
     @property
     def roots(self) -> list[Path]:
         return self._first + self._rest
+
+    def searching(self, first: Iterable[Path], path: Iterable[Path]) -> Finder:
+        """For another process in the same environment, which has a `sys.path` of its own."""
+        other = copy.copy(self)
+        other._set_roots(first, path)
+        return other
+
+    def _set_roots(self, first: Iterable[Path], path: Iterable[Path]) -> None:
+        self._first = list(dict.fromkeys(first))
+        self._rest = [folder for folder in dict.fromkeys(path) if folder not in self._first]
+        self._found: dict[str, Module | None] = {}
+        self._lineages: dict[str, list[Module]] = {}
+
+    def is_in(self, name: str, folder: Path) -> bool:
+        """Whether a top-level module would be found if `folder` were searched."""
+        return self._search_in(name, [folder]) is not None
 
     def add_root(self, folder: Path, in_front: bool) -> bool:
         """Follows an edit of `sys.path`. Says whether it was news."""

@@ -6,7 +6,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -62,9 +62,37 @@ class Distribution:
 
     @cached_property
     def local_source(self) -> Path | None:
-        """The folder or file that it was installed from, if no index can supply it."""
+        """The folder or sdist that it was installed from, if no index can supply it."""
         if self.info.suffix == ".egg-info" and self.info.parent.name not in _SITE_NAMES:
             return self.info.parent  # From `setup.py develop`.
+        return None if self.local_wheel else self._origin_path
+
+    @property
+    def local_wheel(self) -> Path | None:
+        path = self._origin_path
+        return path if path and path.suffix == ".whl" else None
+
+    @cached_property
+    def entry_points(self) -> dict[str, dict[str, str]]:
+        """By group and then by name, each as `module:attribute`."""
+        from importlib.metadata import PathDistribution
+
+        groups: dict[str, dict[str, str]] = {}
+        with suppress(TypeError, ValueError):  # Python could not load from such a file either.
+            for each in PathDistribution(self.info).entry_points:
+                groups.setdefault(each.group, {})[each.name] = each.value.partition("[")[0].strip()
+        return groups
+
+    @property
+    def scripts(self) -> dict[str, str]:
+        groups = self.entry_points
+        return groups.get("gui_scripts", {}) | groups.get("console_scripts", {})
+
+    def installs_program(self, name: str) -> bool:
+        return f"/bin/{name}," in self._record
+
+    @cached_property
+    def _origin_path(self) -> Path | None:
         url = urlsplit(self.origin.get("url", ""))
         # Conda's packages name the folder that they were built in, on another machine.
         if url.scheme != "file" or "vcs_info" in self.origin or "conda" in self.read("INSTALLER"):
@@ -131,6 +159,20 @@ class Installed:
 
     def get(self, name: str) -> Distribution | None:
         return self._by_key.get(canonicalize_name(name))
+
+    def with_dependencies(
+        self, roots: Iterable[Distribution], markers: Mapping[str, str]
+    ) -> list[Distribution]:
+        found = {distribution.key: distribution for distribution in roots}
+        pending = list(found.values())
+        while pending:
+            for requirement in pending.pop().requirements(with_extras=False):
+                needed, marker = self.get(requirement.name), requirement.marker
+                applies = not marker or marker.evaluate({**markers, "extra": ""})
+                if needed and applies and needed.key not in found:
+                    found[needed.key] = needed
+                    pending.append(needed)
+        return list(found.values())
 
     @cached_property
     def editables(self) -> list[Distribution]:

@@ -6,7 +6,7 @@ import ast
 import re
 
 from bundler.scan.source.facts import GAP, Use
-from bundler.scan.source.names import argument, dotted
+from bundler.scan.source.names import argument
 from bundler.scan.source.texts import OWN_NAME, OWN_PACKAGE, Texts
 
 IMPORTERS = {"importlib.import_module", "__import__", "importlib.__import__", "runpy.run_module"}
@@ -55,7 +55,7 @@ _PATH_METHODS: dict[str, Use] = {
     "touch": "write",
     "mkdir": "mkdir",
 }
-_PYTHON = re.compile(r"python3?|sys\.executable")
+_LOADER = re.compile(r"(load|restore)\w*|from_pretrained|listdir|scandir|walk|i?glob")
 _READER = re.compile(r"read_(csv|table|parquet|excel|feather|pickle|hdf)")
 _WRITER = re.compile(r"save\w*|to_(csv|json|parquet|excel|feather|pickle|hdf|netcdf|html)|imwrite")
 
@@ -64,8 +64,6 @@ def path_argument(call: ast.Call, name: str, texts: Texts) -> tuple[Use, ast.exp
     if name in _FUNCTIONS:
         use, position = _FUNCTIONS[name]
         return _paired(use, argument(call, position, "path"))
-    if name.startswith("subprocess.") and isinstance(words := argument(call, 0, "args"), ast.List):
-        return _paired("program", _python_program(words.elts, texts))
     if name in _OPENERS:
         return _paired(_use_by_mode(argument(call, 1, "mode"), texts), argument(call, 0, "file"))
     if not isinstance(call.func, ast.Attribute) or "resources." in name:
@@ -80,6 +78,11 @@ def path_argument(call: ast.Call, name: str, texts: Texts) -> tuple[Use, ast.exp
     return _paired("write", argument(call, 0)) if _WRITER.fullmatch(method) else None
 
 
+def is_loader(name: str) -> bool:
+    """Whether a function of this name is likely to read the path that it is given first."""
+    return bool(_LOADER.fullmatch(name.rpartition(".")[2]))
+
+
 def imported_name(call: ast.Call, texts: Texts, is_package: bool) -> str:
     """The name that a call imports, with leading dots if relative and a GAP where computed."""
     name = texts.of(argument(call, 0, "name")) or GAP
@@ -92,13 +95,6 @@ def imported_name(call: ast.Call, texts: Texts, is_package: bool) -> str:
     for own in (OWN_PACKAGE, OWN_NAME) if is_package else (OWN_PACKAGE,):
         name = name.removeprefix(own) if name.startswith(f"{own}.") else name
     return GAP if "\0" in name else name
-
-
-def _python_program(words: list[ast.expr], texts: Texts) -> ast.expr | None:
-    if not words or not _PYTHON.fullmatch(texts.of(words[0]) or dotted(words[0], {})):
-        return None
-    first = next((word for word in words[1:] if texts.of(word) not in ("-u", "-O", "-B")), None)
-    return first if (texts.of(first) or "").endswith(".py") else None
 
 
 def _use_by_mode(mode: ast.expr | None, texts: Texts) -> Use:

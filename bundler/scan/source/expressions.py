@@ -5,9 +5,19 @@ from __future__ import annotations
 import ast
 import re
 
-from bundler.scan.source import calls
+from bundler.scan.source import calls, subprocesses
 from bundler.scan.source.choices import Choices
-from bundler.scan.source.facts import FILE, GAP, Facts, Import, Mention, Need, PathUse, Use
+from bundler.scan.source.facts import (
+    FILE,
+    GAP,
+    Facts,
+    Import,
+    Mention,
+    Need,
+    PathUse,
+    ProgramStart,
+    Use,
+)
 from bundler.scan.source.names import argument, dotted
 from bundler.scan.source.texts import Texts, with_gaps
 from bundler.scan.source.visitor import Visitor
@@ -19,6 +29,9 @@ _DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
 # The first argument of these is a key or a message, and no folder.
 _TAKE_A_KEY = (".get", ".pop", "print", "getattr", "hasattr", ".add_argument")
+# The first argument of these names an option, and the others may give its default.
+_DEFINES_OPTION = (".add_argument", ".option", ".DEFINE_string")
+_SETS_VARIABLES = {"os.putenv", "os.environ.setdefault", "os.environ.update", "dotenv.load_dotenv"}
 _SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
 
 
@@ -30,6 +43,7 @@ class ExpressionReader(Visitor):
         self.choices = Choices()
         self.is_package = is_package
         self.inside_path = False
+        self.key = ""  # The name of the value that is being read.
         self.probes = 0  # Calls of `find_spec`, which make the imports under them optional.
 
     def on_Expr(self, node: ast.Expr) -> None:
@@ -44,7 +58,8 @@ class ExpressionReader(Visitor):
                 self.texts.variables.pop(node.id, None)
         elif node.id in self.texts.variables and not self.inside_path:
             text = self.texts.variables[node.id]
-            self._add_path(text, node.lineno, "path" if "\0" in text or "/" in text else "text")
+            use: Use = "path" if "\0" in text or "/" in text else "text"
+            self._add_path(text, node.lineno, use, key=node.id)
 
     def on_Attribute(self, node: ast.Attribute) -> None:
         if node.attr.startswith(_SIGN_PREFIXES):
@@ -71,7 +86,11 @@ class ExpressionReader(Visitor):
 
     def on_Dict(self, node: ast.Dict) -> None:
         self.visit_all(node.keys)
-        self._read_arguments(node.values)
+        outer = self.key
+        for key, value in zip(node.keys, node.values, strict=True):
+            self.key = str(key.value) if isinstance(key, ast.Constant) else outer
+            self._read_arguments([value])
+        self.key = outer
 
     def on_keyword(self, node: ast.keyword) -> None:
         if node.arg in ("engine", "method") and (choice := self.texts.of(node.value)):
@@ -85,6 +104,10 @@ class ExpressionReader(Visitor):
             self.facts.calls.setdefault(self.at.owner, set()).add(own)
         self._read_special_call(node, name)
         used = calls.path_argument(node, name, self.texts)
+        self._note_keys(node, name, used)
+        outer = self.key
+        if name.endswith(_DEFINES_OPTION):
+            self.key = _option_name(node)
         if used and self.read_path(used[1], used[0], is_pattern=name.startswith("glob.")):
             self.visit_all(part for part in (*node.args, *node.keywords) if part is not used[1])
             if isinstance(node.func, ast.Attribute) and node.func.attr.startswith(_SIGN_PREFIXES):
@@ -94,6 +117,15 @@ class ExpressionReader(Visitor):
             keys = int(name.endswith(_TAKE_A_KEY))
             self.visit_all(node.args[:keys])
             self._read_arguments(node.args[keys:])
+        self.key = outer
+
+    def _note_keys(self, call: ast.Call, name: str, used: tuple[Use, ast.expr] | None) -> None:
+        if used and used[0] in ("write", "mkdir"):
+            self.facts.written_keys.update(self.choices.keys_in(used[1]))
+        elif used and used[0] == "read":
+            self.facts.read_keys.update(self.choices.keys_in(used[1]))
+        elif call.args and calls.is_loader(name):
+            self.facts.read_keys.update(self.choices.keys_in(call.args[0]))
 
     def _read_arguments(self, nodes: list[ast.expr]) -> None:
         """A bare word that is handed to something, as in `load("data")`, may name a folder."""
@@ -106,6 +138,12 @@ class ExpressionReader(Visitor):
         last = name.rpartition(".")[2]
         if name in calls.IMPORTERS:
             self._add_dynamic_import(node)
+        elif name in subprocesses.STARTERS:
+            self._add_program_start(node, name)
+        elif name in _SETS_VARIABLES:
+            self.facts.patched.add("os.environ")
+        elif name == "os.chdir":
+            self.facts.changes_folder = True
         elif name == "importlib.util.find_spec":
             self.probes += 1
             module = self.texts.of(argument(node, 0, "name")) or ""
@@ -128,6 +166,8 @@ class ExpressionReader(Visitor):
                 self.facts.plugin_groups.append(Mention(group, node.lineno))
         elif name in _MAKES_NAMES or last in ("_convert_", "global_enum"):
             self.facts.makes_names = True
+            if name == "exec" and self.at.need:
+                self.facts.dynamic_code.append(Mention(name, node.lineno))
         elif name in ("__all__.append", "__all__.extend"):
             self.facts.exported += strings_in(argument(node, 0))
         elif name.startswith("lazy_loader.attach"):
@@ -141,9 +181,11 @@ class ExpressionReader(Visitor):
         """A value that is given a name. `data_dir="data"` is a path where `"data"` alone is not."""
         is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
         is_path = not is_plain or bool(_PATH_LIKE_NAME.search(name))
+        outer, self.key = self.key, self.key if name == "default" else name.rpartition(".")[2]
         text = self.read_path(value, "path" if is_path else "text", is_assigned=is_assigned)
         if text is None:
             self.visit_all([value])
+        self.key = outer
         return text
 
     def read_path(
@@ -167,11 +209,28 @@ class ExpressionReader(Visitor):
         self.inside_path = was_inside
         return text
 
-    def _add_path(self, text: str, line: int, use: Use, is_assigned: bool = False) -> None:
+    def _add_path(
+        self, text: str, line: int, use: Use, is_assigned: bool = False, key: str = ""
+    ) -> None:
         is_plausible = use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text)
         if self.at.need and text and is_plausible:
-            is_unsure = use == "read" and self.at.need < Need.CERTAIN
-            self.facts.paths.append(PathUse(text, line, "path" if is_unsure else use, is_assigned))
+            if use == "read" and (self.at.need < Need.CERTAIN or self.at.is_guarded):
+                use = "path"
+            path = PathUse(text, line, use, is_assigned, False, key or self.key, self.at.owner)
+            self.facts.paths.append(path)
+
+    def _add_program_start(self, call: ast.Call, name: str) -> None:
+        need = min(self.at.need, Need.MAYBE) if self.at.is_guarded else self.at.need
+        if name == "shutil.which":
+            self.probes += 1
+            need = min(need, Need.OPTIONAL)
+        if need:
+            words = subprocesses.words_of(call, name, self.texts, self.choices)
+            options = {given.arg: given.value for given in call.keywords}
+            cwd = self.texts.of_word(options["cwd"]) if "cwd" in options else "."
+            is_checked = ".check_" in name or getattr(options.get("check"), "value", None) is True
+            start = ProgramStart(words, call.lineno, self.at.owner, need, cwd, is_checked)
+            self.facts.program_starts.append(start)
 
     def _add_url(self, url: re.Match[str], line: int) -> None:
         self._add_sign(url[0], line)
@@ -204,6 +263,13 @@ class ExpressionReader(Visitor):
                     self.add_import(choice, (), call.lineno)
         elif self.at.need:
             self.facts.dynamic_imports.append(Mention(ast.unparse(call), call.lineno))
+
+
+def _option_name(call: ast.Call) -> str:
+    """`add_argument("-o", "--out-dir")` gives `out_dir`."""
+    names = [str(given.value) for given in call.args if isinstance(given, ast.Constant)]
+    name = next((name for name in names if name.startswith("--")), names[0] if names else "")
+    return name.lstrip("-").replace("-", "_")
 
 
 def _is_word(value: object) -> bool:

@@ -35,10 +35,7 @@ GAP = "\1"
 ANY_DEPTH = "\2"
 
 # text: any string. path: made by path operations. script: a Python file that is run by its path.
-# program: one that is run by a new Python.
-Use = Literal[
-    "text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script", "program"
-]
+Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
 
 
 class PathUse(NamedTuple):
@@ -47,6 +44,19 @@ class PathUse(NamedTuple):
     use: Use
     is_assigned: bool = False  # Only given a name here; other lines say what is done with it.
     is_base: bool = False  # Assigned, and then made longer.
+    key: str = ""  # The variable, parameter or option that it is the value of.
+    owner: str = ""  # The function that holds it.
+
+
+class ProgramStart(NamedTuple):
+    """A call that starts a program. Its words are texts as paths are; a single one is a shell line."""
+
+    words: tuple[str, ...]
+    line: int
+    owner: str
+    need: Need
+    cwd: str
+    is_checked: bool  # Its failure raises.
 
 
 class Mention(NamedTuple):
@@ -61,6 +71,8 @@ class Facts:
     dynamic_imports: list[Mention] = field(default_factory=list)
     dotted_texts: list[Mention] = field(default_factory=list)  # They may be modules' names.
     dynamic_sys_paths: list[Mention] = field(default_factory=list)
+    dynamic_code: list[Mention] = field(default_factory=list)  # Calls of `exec`.
+    program_starts: list[ProgramStart] = field(default_factory=list)
     metadata_lookups: list[Mention] = field(default_factory=list)
     plugin_groups: list[Mention] = field(default_factory=list)
     # Methods called, engines named and URL schemes: signs of dependencies that no import shows.
@@ -69,6 +81,12 @@ class Facts:
     aliases: dict[str, str] = field(default_factory=dict)  # What each imported name stands for.
     constants: dict[str, str] = field(default_factory=dict)  # Top-level names that hold a path.
     bound: set[str] = field(default_factory=set)
+    # The variables, attributes and keys that go into paths which are read, and which are written.
+    read_keys: set[str] = field(default_factory=set)
+    written_keys: set[str] = field(default_factory=set)
+    patched: set[str] = field(default_factory=set)  # Imported things that it changes: `os.environ`.
     exported: tuple[str, ...] = ()
     imports_by_name: bool = False  # Through a library, as `logging.config` does.
     makes_names: bool = False  # It may bind names that `bound` lacks.
+    changes_folder: bool = False
+    depends_on_platform: bool = False  # On another platform, it would take another branch.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-from bundler.config.machine import Machine
+from bundler.config.machine import PLATFORMS, Machine
 from bundler.scan.source.branches import Judge
 from bundler.scan.source.expressions import ExpressionReader, strings_in
 from bundler.scan.source.facts import FILE, GAP, Facts, Need
@@ -25,6 +25,8 @@ class _Reader(ExpressionReader):
     def __init__(self, target: Machine, is_package: bool, is_main: bool) -> None:
         super().__init__(is_package)
         self.judge = Judge(target, self.facts.aliases, is_main)
+        others = (Machine(target.python, name) for name in PLATFORMS if name != target.platform)
+        self.other_judges = [Judge(other, self.facts.aliases, is_main) for other in others]
         self.postponed: list[tuple[ast.FunctionDef, Place]] = []
 
     def finish(self) -> Facts:
@@ -65,6 +67,8 @@ class _Reader(ExpressionReader):
         probes = self.probes
         self.visit_all([node.test])
         verdict = self.judge.verdict(node.test)
+        if verdict is not None and any(j.verdict(node.test) != verdict for j in self.other_judges):
+            self.facts.depends_on_platform = True
         for branch, taken_if in ((node.body, True), (node.orelse, False)):
             if verdict is taken_if:
                 self.visit_all(branch)
@@ -89,7 +93,8 @@ class _Reader(ExpressionReader):
             if _catches_import_error([handler.type]) and not isinstance(handler.body[-1], ast.Raise)
         ]
         first = len(self.facts.imports)
-        with self.within(Need.OPTIONAL if forgiving else Need.CERTAIN):
+        is_guarded = self.at.is_guarded or bool(node.handlers)
+        with self.within(Need.OPTIONAL if forgiving else Need.CERTAIN, is_guarded=is_guarded):
             self.visit_all(node.body)
             tried = tuple(found.module for found in self.facts.imports[first:])
             self.visit_all(node.orelse)
@@ -177,11 +182,13 @@ class _Reader(ExpressionReader):
         if node.value is None:
             return
         self.choices.note_assignment(targets[0], node.value)
+        self._note_patch(targets[0])
         name = dotted(targets[0], {})
         if name == "__all__":
             self.facts.exported += strings_in(node.value)
         elif name and not self.at.owner:
-            self.judge.note_assignment(name, node.value)
+            for judge in (self.judge, *self.other_judges):
+                judge.note_assignment(name, node.value)
         elif isinstance(targets[0], ast.Subscript) and not self.at.owner:
             self.facts.makes_names |= dotted(targets[0].value, self.facts.aliases) == "sys.modules"
         text = self.read_value(node.value, name, is_assigned=True)
@@ -192,6 +199,12 @@ class _Reader(ExpressionReader):
                 self.texts.variables[name] = text
 
     on_AnnAssign = on_Assign
+
+    def _note_patch(self, target: ast.expr) -> None:
+        if isinstance(target, (ast.Attribute, ast.Subscript)):
+            changed = dotted(target.value, {}).partition(".")[0]
+            if changed in self.facts.aliases:
+                self.facts.patched.add(dotted(target.value, self.facts.aliases))
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         name = dotted(node.target, self.facts.aliases)

@@ -39,6 +39,7 @@ class Texts:
         self._aliases = aliases
         self.variables: dict[str, str] = {}
         self.extended: set[str] = set()  # Texts that a longer path was built on.
+        self._in_command = False
 
     def of(self, node: ast.expr | None) -> str | None:
         """None where nothing of it is known."""
@@ -69,9 +70,18 @@ class Texts:
                 return self.of(path)
         return None
 
+    def of_word(self, node: ast.expr | None) -> str:
+        """As part of a command line, where `sys.executable` is the job's Python."""
+        self._in_command = True
+        text = self.of(node)
+        self._in_command = False
+        return GAP if text is None else text
+
     def _of_name(self, node: ast.Name | ast.Attribute) -> str | None:
         if isinstance(node, ast.Attribute) and node.attr == "parent":
             return _OWN.get(dotted(node, {})) or self._below(self._of_base(node.value), "..")
+        if self._in_command and dotted(node, self._aliases) == "sys.executable":
+            return "python"
         name = dotted(node, {})
         if name in self.variables or name in _OWN:
             return self.variables.get(name) or _OWN.get(name)

@@ -16,6 +16,7 @@ class Place(NamedTuple):
     need: Need = Need.CERTAIN
     why_never: str = ""
     instead_of: tuple[str, ...] = ()
+    is_guarded: bool = False  # An `except` here may deal with a missing file or program.
 
 
 class Visitor:

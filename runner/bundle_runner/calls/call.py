@@ -53,6 +53,10 @@ def _do(run: Run) -> object:
     if run.spec.terminal or run.spec.command:
         from bundle_runner.calls import commands
 
-        return commands.open_terminal(run) if run.spec.terminal else commands.run(run.spec.command)
+        return (
+            commands.open_terminal(run) if run.spec.terminal else commands.run(commands.of_job(run))
+        )
+    if run.manifest.entry.command:  # It has no function to load.
+        return None
     function, arguments = entry_function(run), stored_arguments(run)
     return None if run.spec.import_only else invoke(function, arguments)

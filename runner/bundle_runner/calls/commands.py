@@ -25,6 +25,17 @@ from bundle_runner.system.scratch import claimed, new_scratch
 _ARRIVAL_SECONDS = 300
 
 
+def of_job(run: Run) -> list[str]:
+    """In a folder of the host's, a script that is not there is taken from the bundle."""
+
+    def located(word: str) -> str:
+        ours = run.work / run.manifest.cwd / word
+        is_script = word.endswith((".py", ".sh", ".ipynb")) and os.path.isfile(ours)
+        return str(ours) if is_script and not os.path.exists(word) else word
+
+    return [run.spec.command[0], *map(located, run.spec.command[1:])]
+
+
 def run(command: Sequence[str]) -> int:
     """One word is a line for the shell. Several are a program and its arguments, as they are."""
     line = shlex.join(command) if command[1:] else command[0]

@@ -8,7 +8,9 @@ from typing import Literal, Optional
 
 from bundle_runner.formats import records
 
-FORMAT = 1
+FORMAT = 2
+# A function's bundle keeps the first format, since every release can ship it.
+FUNCTION_FORMAT = 1
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -18,6 +20,10 @@ CALL = "calls/0.pkl"
 FUNCTION = "calls/function.pkl"
 SOURCES = "src/"
 WHEELS = "wheels/"
+
+# In the working folder: what travels from outside the project, and programs for the job's PATH.
+LIBRARIES = "_libs"
+PROGRAMS = f"{LIBRARIES}/bin"
 
 
 @dataclass(frozen=True)
@@ -32,22 +38,23 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Entry:
-    name: str  # module:qualname
+    name: str  # module:qualname, or a command as it was typed.
     signature: str
     parameters: Optional[tuple[Parameter, ...]]  # None where the source does not show them.
     decorated: bool = False  # A decorator may have changed the parameters.
     # function: imported by name. method: called on a new instance. pickled: found in FUNCTION.
-    kind: Literal["function", "method", "pickled"] = "function"
+    kind: Literal["function", "method", "pickled", "command"] = "function"
     reads: tuple[str, ...] = ()  # The globals that it reads.
     unapplied: tuple[str, ...] = ()  # Options of its `@bundler.remote` that nothing has acted on.
+    command: tuple[str, ...] = ()  # A program and its arguments, or one line for the shell.
 
     @property
     def module(self) -> str:
-        return self.name.partition(":")[0]
+        return "" if self.command else self.name.partition(":")[0]
 
     @property
     def qualname(self) -> str:
-        return self.name.partition(":")[2]
+        return "" if self.command else self.name.partition(":")[2]
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Pin:
     extras: tuple[str, ...] = ()
     url: Optional[str] = None
     hashes: tuple[str, ...] = ()
+    optional: bool = False  # Only widening added it, so a host that lacks it goes without.
 
     @property
     def spec(self) -> str:
@@ -103,7 +111,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Edge:
-    """One reason. Nodes read `kind:name`; the kinds are entry, module, file and dist."""
+    """One reason. Nodes read `kind:name`; the kinds are entry, module, file, code and dist."""
 
     source: str
     target: str
@@ -119,6 +127,26 @@ class Notice:
     hint: Optional[str] = None
     file: Optional[str] = None
     line: Optional[int] = None
+    minor: bool = False  # A note with a warning's code: the job is unlikely to differ for it.
+
+
+@dataclass(frozen=True)
+class SureImport:
+    """An import from outside the project, which the entry is sure to make."""
+
+    module: str
+    names: tuple[str, ...]
+    where: str  # file:line
+    # The project sets variables or patches a module, which may be what lets the import work.
+    after_setup: bool = False
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    """One that the entry is sure to start, and that the bundle does not hold."""
+
+    name: str
+    where: str
 
 
 @dataclass(frozen=True)
@@ -143,8 +171,12 @@ class Manifest:
     left_out: tuple[Edge, ...]
     warnings: tuple[Notice, ...]
     notes: tuple[Notice, ...]
+    site_roots: tuple[str, ...] = ()  # Searched after site-packages, as an editable install is.
+    venv_links: tuple[str, ...] = ()  # Where the project keeps its own venv, which a script uses.
+    sure_imports: tuple[SureImport, ...] = ()
+    host_programs: tuple[HostProgram, ...] = ()
     id: str = ""
-    format: int = FORMAT
+    format: int = FUNCTION_FORMAT
 
     @property
     def code_files(self) -> tuple[Member, ...]:
@@ -160,9 +192,17 @@ class Manifest:
         pins = [[pin.line for pin in self.pins(ray)] for ray in (False, True)]
         return records.identify([self.python, pins, self.indexes, wheels])
 
+    @property
+    def wheels(self) -> dict[str, str]:
+        """The members that are wheels, by their distributions' canonical names."""
+        paths = (file.path for file in self.files if file.path.startswith(WHEELS))
+        return {canonical_name(path[len(WHEELS) :].partition("-")[0]): path for path in paths}
+
     def pins(self, with_ray: bool) -> list[Pin]:
         extra = self.runtime.always + (self.runtime.ray if with_ray else ())
-        return sorted(self.requirements + extra, key=lambda pin: pin.name.lower())
+        # Widening may have added one that Ray needs, and then it is no longer optional.
+        by_name = {canonical_name(pin.name): pin for pin in self.requirements + extra}
+        return sorted(by_name.values(), key=lambda pin: pin.name.lower())
 
     def is_complete(self, with_ray: bool) -> bool:
         return self.runtime.complete and (self.runtime.ray_complete or not with_ray)

@@ -76,6 +76,11 @@ State = Literal[
 UNFINISHED = ("pending", "running", "unknown")
 
 
+def executed_name(notebook: str) -> str:
+    """Beside the notebook, so that fetching it never replaces the user's own."""
+    return notebook.removesuffix(".ipynb") + ".executed.ipynb"
+
+
 def task_folder(task: int) -> str:
     return f"{TASKS}/{task}"
 
@@ -207,6 +212,8 @@ class RunSpec:
     rebuild_env: bool = False
     install_in_job: bool = False
     import_only: bool = False  # Load the function and its arguments, and do not call it.
+    preflight: bool = False  # Try the sure imports and programs while preparing.
+    hidden_path: tuple[str, ...] = ()  # Folders of the laptop's PATH that a cluster would not have.
     format: int = FORMAT
 
     @property

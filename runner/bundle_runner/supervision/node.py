@@ -12,10 +12,12 @@ from pathlib import Path
 
 from bundle_runner.context import PROJECT_VARIABLE
 from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import PROGRAMS
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import Vigil
 from bundle_runner.supervision.usage import Meter
+from bundle_runner.venvs.installer import SITE_PATH_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,23 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     environment = {k: v for k, v in os.environ.items() if k not in inherited}
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
     asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, [run.runner, *run.import_roots, *asked]))
-    environment["PATH"] = os.pathsep.join([str(venv / "bin"), *os.get_exec_path()])
+    front, back = [run.runner, *run.import_roots, *asked], [*run.site_roots, run.runner]
+    if run.spec.workdir and run.manifest.entry.command:  # `python -m` would look only there.
+        back.append(run.work / run.manifest.cwd)
+    # The host's own environment does not read the second, and may hold an old copy of the project.
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, front + back if run.spec.venv else front))
+    environment[SITE_PATH_VARIABLE] = os.pathsep.join(map(str, back))
+    has_programs = any(s.place.startswith(f"{PROGRAMS}/") for s in run.manifest.sources)
+    launchers = [str(run.work / PROGRAMS)] if has_programs else []
+    inherited_path = [
+        p for p in os.get_exec_path() if os.path.normpath(p) not in run.spec.hidden_path
+    ]
+    environment["PATH"] = os.pathsep.join([*launchers, str(venv / "bin"), *inherited_path])
     environment.update(VIRTUAL_ENV=str(venv), PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
     environment.setdefault("PYTHONUTF8", "1")  # As at home, whatever the node's locale.
-    if any(pin.name.lower() == "hydra-core" for pin in run.manifest.requirements):
+    has_hydra = any(pin.name.lower() == "hydra-core" for pin in run.manifest.requirements)
+    if has_hydra and not run.manifest.entry.command:
         # An app that is imported must still find its configs beside its file, as a script does.
         environment.setdefault("HYDRA_MAIN_MODULE", "__main__")
     with suppress(FileNotFoundError):

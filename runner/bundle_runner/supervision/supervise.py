@@ -108,7 +108,7 @@ def _serve(
         with _timed(seconds, "setup"):
             rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
             venv = ensure_environment(run, say, rebuild).venv
-            lay_out(run)
+            lay_out(run, venv)
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (vigil.warn_at, vigil.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)

@@ -47,7 +47,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
                 shutil.copyfileobj(original, file)
 
 
-def lay_out(run: Run) -> None:
+def lay_out(run: Run, venv: Path) -> None:
     """On a later attempt, what the function has written stays."""
     before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
     for folder in (run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots):
@@ -70,7 +70,8 @@ def lay_out(run: Run) -> None:
         if SOURCES + source.path in executable:
             copy.chmod(0o755)
         inputs[source.place] = rundir.stamp(copy)
-    for link, host_path in mounts.items():
+    links = {run.work / place: str(venv) for place in run.manifest.venv_links}
+    for link, host_path in (links | mounts).items():
         link.parent.mkdir(parents=True, exist_ok=True)
         if link.is_symlink():
             link.unlink()

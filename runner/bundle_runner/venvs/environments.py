@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import WHEELS
+from bundle_runner.formats.manifest import WHEELS, canonical_name
 from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
 from bundle_runner.venvs.existing_env import checked_environment
@@ -26,6 +26,8 @@ from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
 from bundle_runner.venvs.provisioning import install_python, installed_pythons
 
 _INVENTORY = "FILES"
+_DROPPED = "DROPPED"  # The optional pins that the host could not get.
+_LAYOUT = 2  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
 
@@ -34,6 +36,12 @@ Say = Callable[[str], None]
 class Environment:
     venv: Path
     summary: str
+
+    @property
+    def dropped(self) -> str:
+        with suppress(FileNotFoundError):
+            return (self.venv / _DROPPED).read_text("utf-8")
+        return ""
 
 
 def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment:
@@ -54,7 +62,8 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
     manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
     tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
     pins = tuple(manifest.pins(ray))
-    recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray))
+    wheels = {name: run.code / path for name, path in manifest.wheels.items()}
+    recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
     contents = f"Python {recipe.interpreter.version}, {len(pins)} pin{'s' * (len(pins) != 1)}"
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
@@ -87,7 +96,8 @@ def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
 def _build(recipe: Recipe, folder: Path, tools: Tools) -> Path:
     venv = folder / os.urandom(4).hex()
     try:
-        install(recipe, venv, tools)
+        if dropped := install(recipe, venv, tools):
+            (venv / _DROPPED).write_text(", ".join(pin.spec for pin in dropped), "utf-8")
         (venv / _INVENTORY).write_bytes(b"\0".join(_files_in(venv)))
     except BaseException:
         shutil.rmtree(venv, ignore_errors=True)
@@ -122,8 +132,9 @@ def _indexes(run: Run) -> Indexes:
     embedded = (str(run.code / WHEELS),) if _wheel_hashes(run) else ()
     if packages.uploaded:
         return Indexes(find_links=(packages.uploaded, *embedded), offline=True)
-    # Ray's wheels are embedded only where the code imports it.
-    if embedded and not (run.spec.ray and manifest.runtime.ray):
+    if embedded and all(
+        canonical_name(p.name) in manifest.wheels for p in manifest.pins(run.spec.ray)
+    ):
         return Indexes(find_links=embedded, offline=True)
     if packages.find_links or packages.index_url:
         indexes = Indexes(packages.index_url, (), packages.find_links, not packages.index_url)
@@ -140,5 +151,7 @@ def _key(run: Run, recipe: Recipe) -> str:
     packages = run.spec.packages
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
-    lines = [pin.line for pin in recipe.pins]
-    return records.identify([lines, recipe.complete, recipe.interpreter, machine, origin])[:16]
+    lines = [[pin.line, pin.optional] for pin in recipe.pins]
+    return records.identify([_LAYOUT, lines, recipe.complete, recipe.interpreter, machine, origin])[
+        :16
+    ]

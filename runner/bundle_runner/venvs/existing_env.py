@@ -35,7 +35,7 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
         faults.append(f"it has Python {python}, and the bundle is for {manifest.python}")
     if run.spec.ray and "ray" not in versions:
         faults.append("it lacks ray, which this job starts")
-    for pin in manifest.requirements:
+    for pin in (pin for pin in manifest.requirements if not pin.optional):
         version = versions.get(canonical_name(pin.name))
         differs = version is not None and pin.version not in (version, version.partition("+")[0])
         drifting += differs

@@ -6,16 +6,23 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
-from bundle_runner.formats.manifest import Pin
+from bundle_runner.formats.manifest import Pin, canonical_name
 from bundle_runner.formats.rundir import UV_CACHE
 from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.interpreters import Interpreter
+
+# Names folders that a job's Python searches after site-packages, as it would an editable install.
+SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
+_READ_SITE_PATH = (
+    "import os, sys; "
+    f"sys.path += [p for p in os.environ.get({SITE_PATH_VARIABLE!r}, '').split(':') if p and p not in sys.path]\n"
+)
 
 NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 _NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
@@ -35,6 +42,7 @@ class Recipe:
     interpreter: Interpreter
     pins: tuple[Pin, ...]
     complete: bool
+    wheels: Mapping[str, Path]  # The bundle's own, by canonical name.
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,12 @@ class Tools:
     uses_cache: bool = True
 
 
-def install(recipe: Recipe, venv: Path, tools: Tools) -> None:
+class _BadPin(HostError):
+    pass
+
+
+def install(recipe: Recipe, venv: Path, tools: Tools) -> list[Pin]:
+    """Gives the optional pins that could not be installed."""
     base, python = recipe.interpreter.path, str(venv / "bin/python")
     if tools.uv:
         _run([tools.uv, "venv", "--no-project", "--python", base, str(venv)], tools, venv.parent)
@@ -57,17 +70,52 @@ def install(recipe: Recipe, venv: Path, tools: Tools) -> None:
     else:
         _run([base, "-m", "venv", str(venv)], tools, venv.parent)
         fill = [python, "-m", "pip", "install", "--no-input"]
+    for site_packages in venv.glob("lib/*/site-packages"):
+        (site_packages / "_bundle.pth").write_text(_READ_SITE_PATH)
+
+    def fill_with(pins: Sequence[Pin]) -> None:
+        _fill(fill, pins, recipe, venv, tools)
+
+    optional = [pin for pin in recipe.pins if pin.optional]
+    try:
+        fill_with(recipe.pins)
+        return []
+    except _BadPin:
+        if not optional:
+            raise
+    needed = [pin for pin in recipe.pins if not pin.optional]
+    fill_with(needed)
+    # Where the host resolves, it must be held to the versions that it has just installed.
+    return _failing(optional, lambda pins: fill_with([*([] if recipe.complete else needed), *pins]))
+
+
+def _failing(pins: list[Pin], fill_with: Callable[[Sequence[Pin]], None]) -> list[Pin]:
+    """Installs all that it can, by halves."""
+    try:
+        fill_with(pins)
+    except _BadPin:
+        half = len(pins) // 2
+        return _failing(pins[:half], fill_with) + _failing(pins[half:], fill_with) if half else pins
+    return []
+
+
+def _fill(
+    command: list[str], pins: Sequence[Pin], recipe: Recipe, venv: Path, tools: Tools
+) -> None:
+    # By its path, or an index's wheel of the same version might be taken for the bundle's own.
+    own = ((pin, recipe.wheels.get(canonical_name(pin.name))) for pin in pins)
+    pins = [replace(pin, url=wheel.as_uri()) if wheel else pin for pin, wheel in own]
     # The laptop's versions work together, whatever their metadata says.
     closed = ["--no-deps"] if recipe.complete else []
-    hashed = [pin.line for pin in recipe.pins if pin.hashes]
+    hashed = [pin.line for pin in pins if pin.hashes]
     steps = [("hashed.txt", hashed, ["--no-deps", "--require-hashes"])] if hashed else []
     # Hashes are all or nothing, and a Ray that the code does not import has none.
-    if len(hashed) < len(recipe.pins):
-        steps.append(("requirements.txt", [pin.spec for pin in recipe.pins], closed))
+    if len(hashed) < len(pins):
+        steps.append(("requirements.txt", [pin.spec for pin in pins], closed))
     for name, lines, flags in steps:
         (venv / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
         # By a relative name, because uv splits this argument at spaces.
-        _run([*fill, *flags, *tools.indexes.flags(), "-r", name], tools, venv)
+        _run([*command, *flags, *tools.indexes.flags(), "-r", name], tools, venv)
 
 
 def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
@@ -103,4 +151,4 @@ def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
         raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
     if complaint.is_of_no_network:
         raise Lacking(message, _NO_NETWORK, "wheels")
-    raise HostError(message, _BAD_PIN)
+    raise _BadPin(message, _BAD_PIN)

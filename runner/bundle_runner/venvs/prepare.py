@@ -8,6 +8,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.rundir import REPORT_PREFIX
 from bundle_runner.run import Run
 from bundle_runner.venvs.environments import ensure_environment
+from bundle_runner.venvs.preflight import CannotRun, preflight
 
 
 def prepare(run: Run) -> int:
@@ -15,6 +16,16 @@ def prepare(run: Run) -> int:
         environment = ensure_environment(
             run, lambda text: _report(progress=text), rebuild=run.spec.rebuild_env
         )
+        if environment.dropped:
+            note = (
+                f"{environment.dropped} cannot be installed there, and only widening asked for it"
+            )
+            _report(progress=f"left out: {note}")
+        if run.spec.preflight:
+            preflight(run, environment.venv, lambda text: _report(progress=text))
+    except CannotRun as error:
+        _report(refusal=error.message, hint=error.hint)
+        return error.exit_code
     except BundleError as error:
         _report(error=error.message, hint=error.hint, lacks=getattr(error, "what", None))
         return error.exit_code

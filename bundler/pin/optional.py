@@ -1,0 +1,76 @@
+"""The pins that widening adds. One that the target cannot have is dropped, with a note."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from packaging.utils import canonicalize_name
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Pin
+from bundle_runner.venvs.indexes import Indexes
+from bundler.pin.closure import Closure
+from bundler.pin.resolvers import NoIndex, Query, resolve
+from bundler.scan.findings import Findings
+
+
+def optional_pins(
+    closure: Closure,
+    settled: Sequence[Pin],
+    indexes: Indexes,
+    findings: Findings,
+    must_resolve: bool,
+) -> list[Pin]:
+    """Those of `closure` that are not settled already, at versions that go with the settled ones."""
+    taken = {canonicalize_name(pin.name) for pin in settled}
+    pins = [pin for key, pin in sorted(closure.pins.items()) if key not in taken]
+    workspace = closure.workspace
+    is_foreign = workspace.target != workspace.environment.machine
+    if pins and (must_resolve or is_foreign or workspace.content.hashes):
+        try:
+            pins = _resolved(closure, pins, settled, indexes, findings)
+        except NoIndex:
+            pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
+    kept = (pin for pin in pins if canonicalize_name(pin.name) not in taken)
+    return [replace(pin, direct=False, extras=(), optional=True) for pin in kept]
+
+
+def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
+    findings.reasons = {
+        edge: reason
+        for edge, reason in findings.reasons.items()
+        if f"dist:{canonicalize_name(pin.name)}" not in edge
+    }
+    findings.leave_out(findings.root, f"dist:{canonicalize_name(pin.name)}", why)
+    findings.report("note", "dropped-pin", findings.root, f"{pin.name} is left out: {why}")
+
+
+def _resolved(
+    closure: Closure, pins: list[Pin], settled: Sequence[Pin], indexes: Indexes, findings: Findings
+) -> list[Pin]:
+    target, content = closure.workspace.target, closure.workspace.content
+    hashes = bool(content.hashes and not content.wheels)
+    versions = tuple(pin.spec for pin in pins if not pin.url)
+    kept: list[Pin] = []
+    answer: list[Pin] = []
+
+    def add(group: list[Pin]) -> None:
+        """All at once if they resolve, else each half by itself."""
+        specs = tuple(pin.spec for pin in (*settled, *kept, *group))
+        try:
+            answer[:] = resolve(Query(specs, versions, target, indexes, hashes, with_uv=True))
+            kept.extend(group)
+        except NoIndex:
+            raise
+        except BundleError:
+            if group[1:]:
+                add(group[: len(group) // 2])
+                add(group[len(group) // 2 :])
+            else:
+                why = f"{group[0].spec} cannot be had on {target.platform} with Python {target.python}"
+                note_dropped(group[0], findings, why)
+
+    # A pin that another one needs may be dropped or changed by the resolver, as the target asks.
+    add([pin for pin in pins if pin.direct])
+    return answer

@@ -1,0 +1,88 @@
+"""Tells what earlier runs wrote, which stays home, from what the job reads."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from bundler.scan.findings import Site
+from bundler.scan.units import Unit
+from bundler.scan.workspace import Workspace
+
+# Words in the name of an option, a variable or a folder.
+_SAYS_INPUT = re.compile(
+    r"data\w*|input\w*|in|resume|load|restore|pretrained|init|config|cfg|source"
+)
+_SAYS_OUTPUT = re.compile(r"o|(out|output|log|save|work|dump|dest)(s|dir|file|path)?|tensorboard")
+# These are outputs only where the code is seen to write there.
+_MAY_SAY_OUTPUT = re.compile(r"(result|run|checkpoint|ckpt|exp|fig|figure|plot|snapshot)(s|dir)?")
+_USUAL_FOLDERS = re.compile(
+    r"build|dist|.*\.egg-info|wandb|mlruns|multirun|outputs?|out(-.*)?|(\w+_)?logs?"
+    r"|runs|results|checkpoints"
+)
+_USUAL_FILES = re.compile(r".*\.(log|out|err|pyc|executed\.ipynb|tar\.gz|tgz)|events\.out\..*")
+_RESUMES = re.compile(r"\b(resume|restore|continue)(?![\w-]*=(0|[fF]alse|[nN]one|null))")
+
+
+class Outputs:
+    """A file that git tracks is never one: a fresh clone has it too."""
+
+    def __init__(self, workspace: Workspace, commands: Iterable[Iterable[str]]) -> None:
+        self._workspace = workspace
+        self._read_keys: set[str] = set()
+        self._written_keys: set[str] = set()
+        self._code_folders = {workspace.project.cwd, *workspace.project.cwd.parents}
+        self._resumes = any(_RESUMES.search(word) for words in commands for word in words)
+        self.written: set[Path] = set()  # What the code writes by a literal path.
+        self.places: dict[Path, Site] = {}
+
+    def learn_from(self, units: Iterable[Unit]) -> None:
+        for unit in units:
+            self._read_keys |= unit.facts.read_keys
+            self._written_keys |= unit.facts.written_keys
+            self._code_folders.update(unit.file.parents)
+
+    def claim(self, key: str, place: Path, site: Site) -> bool:
+        """Says whether a place that has this key is an output, and remembers it if so."""
+        name, project = key.rpartition(".")[2], self._workspace.project
+        if self._resumes or says_input(key) or place in self._code_folders:
+            return False
+        is_written = name in self._written_keys or place in self.written
+        is_folder = os.path.isdir(place)
+        words = _words(name) + (_words(os.path.relpath(place, project.cwd)) if is_folder else [])
+        if is_written and (is_folder or name not in self._read_keys):
+            is_output = any(
+                _SAYS_OUTPUT.fullmatch(w) or _MAY_SAY_OUTPUT.fullmatch(w) for w in words
+            )
+        else:
+            is_output = name not in self._read_keys and any(
+                map(_SAYS_OUTPUT.fullmatch, _words(name))
+            )
+        if is_output:
+            self.places.setdefault(place, site)
+        return is_output
+
+    def holds(self, file: Path) -> bool:
+        """Whether it lies where this job's outputs go."""
+        is_inside = file in self.places or not self.places.keys().isdisjoint(file.parents)
+        return is_inside and file not in self._workspace.files.tracked
+
+    def may_hold(self, file: Path) -> bool:
+        """Also by its name alone, for a file that nothing says the job reads."""
+        if file in self._workspace.files.tracked:
+            return False
+        *folders, name = os.path.relpath(file, self._workspace.project.root).split(os.sep)
+        usual = [folder for folder in folders if _USUAL_FOLDERS.fullmatch(folder)]
+        is_own_code = name.endswith(".py") and not {"build", "wandb"}.intersection(usual)
+        looks_so = _USUAL_FILES.fullmatch(name) or (usual and not is_own_code)
+        return bool(looks_so) or file in self.written or self.holds(file)
+
+
+def says_input(key: str) -> bool:
+    return any(map(_SAYS_INPUT.fullmatch, _words(key.rpartition(".")[2])))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]

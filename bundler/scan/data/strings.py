@@ -1,0 +1,188 @@
+"""Strings in a command, its arguments and its configs, which may name modules, files and folders."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from pathlib import Path
+
+from bundler.scan.data.configs import follow_target, is_config, strings_in_config
+from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES, MOST_INFERRED_BYTES, SETTLE, DataFiles
+from bundler.scan.data.outputs import Outputs, says_input
+from bundler.scan.entries.command import Argument
+from bundler.scan.entries.invocation import ANCHOR, place_of
+from bundler.scan.findings import Severity, Site
+from bundler.scan.imports import Walk
+from bundler.scan.selection import files_below, is_environment
+from bundler.scan.source.facts import GAP, Need
+
+_SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
+_INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
+_DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
+_LONGEST = 1000
+
+
+class Source(IntEnum):
+    """Where a string stands. The nearer to the command, the more readily it is believed."""
+
+    OTHER_CONFIG = 0  # One that only widening sends. It may name exact paths and dotted modules.
+    CODE = 1
+    CONFIG = 2
+    COMMAND = 3
+
+
+class Strings:
+    def __init__(self, walk: Walk, data: DataFiles, outputs: Outputs) -> None:
+        """What strings name is walked in `walk`, whose problems are not reported."""
+        self._walk, self._data, self._outputs = walk, data, outputs
+        self._workspace, self._project = data.workspace, data.workspace.project
+        self._opened: set[Path] = set()
+        self._seen: set[tuple[str, str, Path, Source]] = set()
+        self.is_generous = False  # Then a name also matches the end of any path in the project.
+        self.first_find: Site | None = None
+        self.keys: set[str] = set()  # Of the command and its configs, which override the code's.
+
+    def start_again_generously(self) -> None:
+        self.is_generous = True
+        self._opened.clear()
+        self._seen.clear()
+
+    def follow(self, argument: Argument, source: Source) -> None:
+        key, text, site, cwd = argument
+        if source >= Source.CONFIG:
+            self.keys.add(key.rpartition(".")[2])
+        folder = site.file.parent if site.file else cwd
+        if len(text) > _LONGEST or (key, text, folder, source) in self._seen:
+            return
+        self._seen.add((key, text, folder, source))
+        plain = _INTERPOLATION.sub(GAP, text)
+        for piece in dict.fromkeys(filter(None, [plain, *_SEPARATORS.split(plain)])):
+            found = self._follow_path(argument._replace(text=piece), source)
+            if not found and self.is_generous:
+                self._follow_name(argument._replace(text=piece), source)
+            if found and piece == plain:
+                return
+
+    def follow_config(self, file: Path, cwd: Path, source: Source) -> None:
+        if file not in self._opened:
+            self._opened.add(file)
+            for key, text, line in strings_in_config(file):
+                self.follow(Argument(key, text, Site(f"file:{file}", file, line), cwd), source)
+
+    def _follow_path(self, argument: Argument, source: Source) -> bool:
+        text = argument.text
+        is_path_like = "/" in text or "." in text.strip(".")
+        if source is Source.CODE:  # Its exact paths have been followed.
+            return False
+        if not (is_path_like or source is Source.COMMAND or says_input(argument.key)):
+            if source is Source.OTHER_CONFIG or not self.is_generous:
+                return False
+        places = list(self._places(argument, source))
+        for place in places:
+            self._take(place, argument, source)
+        if not places and is_path_like and (missing := place_of(text, argument.cwd)):
+            self._data.keep_folder(missing.parent)  # It may be a file that the job is to write.
+        return bool(places)
+
+    def _places(self, argument: Argument, source: Source) -> Iterator[Path]:
+        text, root = argument.text, self._project.root
+        if text.startswith(f"{GAP}/"):  # As `${paths.root}/data`.
+            text = text[2:]
+        bases = [argument.cwd]
+        if argument.site.file and source is not Source.COMMAND:
+            bases += [argument.site.file.parent, root]
+        for base in bases:
+            place = place_of(text.replace(GAP, "*"), base)
+            if place is None or (source is Source.OTHER_CONFIG and not place.is_relative_to(root)):
+                continue
+            if found := _matches(place, text.removeprefix(ANCHOR)):
+                yield from (each for each in found if not self._project.cwd.is_relative_to(each))
+                return
+
+    def _follow_name(self, argument: Argument, source: Source) -> None:
+        text = argument.text.rpartition(GAP)[2].strip("/").removeprefix("./")
+        is_dotted = _DOTTED.fullmatch(text) and ("." in text or source >= Source.CONFIG)
+        if is_dotted and self._walk.workspace.finder.find(text.partition(".")[0]):
+            follow_target(self._walk, text, argument.site, "names it in a string", Need.OPTIONAL)
+        if source is not Source.OTHER_CONFIG and re.search("[A-Za-z].", text):
+            for place in self._workspace.files.named(text):
+                self._take(place, argument, source, is_guess=True)
+
+    def _take(
+        self, place: Path, argument: Argument, source: Source, is_guess: bool = False
+    ) -> None:
+        outputs, site = self._outputs, argument.site
+        if argument.cwd.is_relative_to(place) or is_environment(place) or ".git" in place.parts:
+            return
+        if not is_guess and outputs.claim(argument.key, place, site):
+            self._data.keep_folder(place if os.path.isdir(place) else place.parent)
+            return
+        files: Iterable[Path] = files_below(place)
+        is_named = source is Source.COMMAND and not is_guess
+        if is_guess or source is Source.OTHER_CONFIG:
+            files = (file for file in files if not outputs.may_hold(file))
+        elif not (is_named or says_input(argument.key) or os.path.isfile(place)):
+            files = (file for file in files if not outputs.holds(file))
+        limit = MOST_INFERRED_BYTES if source >= Source.CONFIG else MOST_DOUBTFUL_BYTES
+        # A file that the command itself names travels whatever its size.
+        is_unlimited = is_named and not site.file and os.path.isfile(place)
+        found = [place] if is_unlimited else self._data.within_limit(files, limit)
+        if found is None:
+            self._report_too_large(place, site, source, is_guess)
+            return
+        if not is_guess:
+            self._data.keep_folder(place)
+        if is_named and found == [place]:
+            added = [place] * ((None, place) not in self._data.files)
+            self._data.add_named(place, site)
+        else:
+            why = f"may mean it by {argument.text!r:.60}" if is_guess else "names it"
+            added = self._data.add_quietly(found, site, why)
+        self.first_find = self.first_find or (site if added else None)
+        self._look_into(place, found, argument, source)
+
+    def _look_into(
+        self, place: Path, files: list[Path], argument: Argument, source: Source
+    ) -> None:
+        if self._workspace.scope == "minimal":
+            files = [file for file in files if file.suffix == ".py"]
+        for file in (file for file in files if (None, file) in self._data.files):
+            if file.suffix == ".py" and source >= Source.CONFIG:
+                self._walk.take_script(file, argument.site, "names it")
+            is_settings = is_config(file) or (
+                file == place and source is Source.COMMAND and _may_be_settings(file)
+            )
+            if is_settings and self._workspace.scope != "minimal":
+                nearer = (
+                    Source.CONFIG
+                    if file == place and source >= Source.CONFIG
+                    else Source.OTHER_CONFIG
+                )
+                self.follow_config(file, argument.cwd, nearer)
+
+    def _report_too_large(self, place: Path, site: Site, source: Source, is_guess: bool) -> None:
+        findings, shown = self._data.findings, self._project.show(place)
+        findings.leave_out(site, f"file:{place}", "it is too large to send unasked")
+        if source >= Source.CONFIG and not self._workspace.selection.excludes(place):
+            subject = "" if site.file else "the command "
+            verb = "may mean" if is_guess else "names"
+            message = f"{subject}{verb} {shown}, which has over 100 MB and does not travel"
+            severity: Severity = "warning" if source is Source.COMMAND and not is_guess else "note"
+            findings.report(severity, "argument-file", site, message, SETTLE)
+
+
+def _matches(place: Path, text: str) -> list[Path]:
+    """The place itself, what it matches as a pattern, or the files that it is the stem of."""
+    if os.path.exists(place):
+        return [place]
+    if re.search(f"[*?{GAP}]", text):
+        has_name = re.search(r"\w", re.split(f"[*?{GAP}]", text)[0]) or text.startswith("*.")
+        return sorted(map(Path, glob.glob(str(place)))) if has_name else []
+    return sorted(map(Path, glob.glob(f"{glob.escape(str(place))}.*"))) if "/" in text else []
+
+
+def _may_be_settings(file: Path) -> bool:
+    return file.suffix in (".py", ".txt", ".args", ".in", ".inp", ".lst", "")

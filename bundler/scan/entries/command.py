@@ -1,0 +1,329 @@
+"""Resolves commands as the shell and Python would, down to the Python code that they run."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from bundle_runner.calls import env_runners
+from bundler.scan.entries.command_line import NOTEBOOK_RUNNER, SCRIPT_SUFFIXES, missing_script
+from bundler.scan.entries.console_scripts import find_console_script, launcher_for
+from bundler.scan.entries.invocation import ANCHOR, Invocation
+from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
+from bundler.scan.entries.notebook import notebook_source
+from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
+from bundler.scan.findings import Findings, Site
+from bundler.scan.modules.installed import Distribution
+from bundler.scan.selection import is_environment
+from bundler.scan.source.facts import GAP, Need
+from bundler.scan.workspace import Workspace
+
+_DEEPEST = 8
+_LARGEST_SHELL_SCRIPT = 1 << 20
+_NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
+
+
+class Argument(NamedTuple):
+    """A string that a program is given, which may name a file or a module."""
+
+    key: str  # Its option or variable, if any.
+    text: str
+    site: Site
+    cwd: Path
+
+
+@dataclass
+class Commands:
+    """All that the commands of one bundle need, gathered as each is resolved."""
+
+    workspace: Workspace
+    findings: Findings
+    declared: frozenset[str]  # The project's dependencies, installed or not.
+    programs: list[PythonProgram] = field(default_factory=list)
+    arguments: list[Argument] = field(default_factory=list)
+    files: dict[Path, Site] = field(default_factory=dict)  # Shell scripts, notebooks and binaries.
+    executables: set[Path] = field(default_factory=set)  # Started by their own paths.
+    folders: set[Path] = field(default_factory=set)
+    distributions: dict[Distribution, Site] = field(default_factory=dict)
+    requirements: dict[str, Site] = field(default_factory=dict)  # Whether installed or not.
+    launchers: dict[str, bytes] = field(default_factory=dict)
+    host_programs: dict[str, Site] = field(default_factory=dict)  # Those that are sure to run.
+    venv_links: set[Path] = field(default_factory=set)
+    computed: list[Site] = field(default_factory=list)  # Where the program itself is computed.
+    starts_git: bool = False
+    sets_variables: bool = False
+    _seen: set[Invocation] = field(default_factory=set)
+
+    def add(self, start: Invocation) -> None:
+        """One word is a line for the shell, and several are a program and its arguments."""
+        if len(start.words) == 1 and not re.fullmatch(r"[\w.+-]+", start.words[0]):
+            self._add_shell(start.words[0], replace(start, words=("bash",)))
+        else:
+            self._add_words(start)
+
+    def _add_shell(self, source: str, start: Invocation, file: Path | None = None) -> None:
+        from bundler.scan.entries.shell import read_shell
+
+        for inner in read_shell(source, start, file) if start.depth < _DEEPEST else ():
+            self._add_words(inner)
+
+    def _add_words(self, start: Invocation) -> None:
+        if start in self._seen:
+            return
+        self._seen.add(start)
+        while start.words and (assignment := ASSIGNMENT.fullmatch(start.words[0])):
+            name, value = assignment.groups()
+            start = replace(start, words=start.words[1:], settings=(*start.settings, (name, value)))
+            start = replace(start, python_path=value) if name == "PYTHONPATH" else start
+        self.folders.add(start.cwd)
+        self.starts_git |= start.words[:1] == ("git",)
+        for key, text in start.settings:
+            self.sets_variables |= key.isupper()
+            if not self._links_venv(text, start):
+                self.arguments.append(Argument(key, text, start.site, start.cwd))
+        if start.words:
+            self._add_program(start)
+
+    def _add_program(self, start: Invocation) -> None:
+        word, name = start.words[0], os.path.basename(start.words[0])
+        is_by_name = word == name or self._links_venv(word, start)
+        if GAP in word:
+            self.computed.append(start.site)
+            self._add_arguments(start, start.words)
+        elif PYTHON.fullmatch(name):
+            if not is_by_name:  # The host's own, whose packages are not ours to judge.
+                self._add_host_program(start)
+                start = replace(start, need=min(start.need, Need.MAYBE))
+            self._add_python(start)
+        elif name in SHELLS:
+            self._add_shell_call(start)
+        elif name in env_runners.TOOLS and is_by_name:
+            self._add_env_runner(start)
+        elif not is_by_name and start.place_of(word):
+            self._add_executable(start)
+        else:
+            if not (is_by_name and self._add_console_script(start, name)):
+                self._add_host_program(start)
+            self._add_launched(start, start.words)
+
+    def _add_launched(self, start: Invocation, words: tuple[str, ...]) -> None:
+        inner = inner_command(words, lambda word: self._is_program(word, start))
+        self._add_arguments(start, words[1 : len(words) - len(inner) + inner[:1].count("python")])
+        if inner:
+            self._add_words(replace(start, words=inner, settings=()))
+
+    def _is_program(self, word: str, start: Invocation) -> bool:
+        if "/" in word:
+            return os.path.isfile(file := start.place_of(word) or word) and os.access(file, os.X_OK)
+        is_known = PYTHON.fullmatch(word) or word in env_runners.TOOLS or shutil.which(word)
+        return bool(is_known or find_console_script(self.workspace, word))
+
+    def _add_python(self, start: Invocation) -> None:
+        mode, value, arguments = _python_call(start.words[1:])
+        if GAP in value and mode != "c":
+            self.computed.append(start.site)
+            arguments = (value, *arguments)
+        elif mode == "m" and value == NOTEBOOK_RUNNER and arguments:
+            self.requirements |= dict.fromkeys(_NOTEBOOK_TOOLS, start.site)
+            self._add_script(start, arguments[0])
+            arguments = arguments[1:]
+        elif mode == "m":
+            self._run(MainModule(value), start, start.cwd)
+            self._add_launched(start, (value, *arguments))
+            return
+        elif mode == "c" or (value in ("", "-") and start.stdin):
+            # What the shell fills in is most often a number, or a part of a string.
+            code = (value if mode == "c" else start.stdin or "").replace(GAP, "0")
+            is_whole = GAP not in value and "$" not in (start.stdin or "")
+            start = start if is_whole else replace(start, need=min(start.need, Need.MAYBE))
+            self._run(InlineCode(os.fsencode(code), start.cwd / "python -c"), start, start.cwd)
+        elif value not in ("", "-"):
+            self._add_script(start, value)
+        self._add_arguments(start, arguments)
+
+    def _add_script(self, start: Invocation, name: str) -> None:
+        place = start.place_of(name)
+        if place and place.is_dir():
+            name = f"{name}/__main__.py"
+        file = self._existing(name, start)
+        if file and file.suffix == ".ipynb":
+            self.files.setdefault(file, start.site)
+            source = notebook_source(file, self.workspace.project.show(file))
+            # Jupyter starts a notebook in its own folder.
+            self._run(InlineCode(source, file), replace(start, cwd=file.parent), file.parent)
+        elif file:
+            self._run(Script(file), start, file.parent)
+
+    def _add_shell_call(self, start: Invocation) -> None:
+        options = [word for word in start.words[1:] if re.fullmatch(r"-[a-zA-Z]+|--\w+", word)]
+        rest = tuple(word for word in start.words[1:] if word not in ("pipefail", "errexit"))
+        while rest and rest[0] in options:
+            rest = rest[1:]
+        own = "".join(word for word in start.words[1 : len(start.words) - len(rest)])
+        prelude = "set -e; " if re.search(r"(?<!-)-\w*e", own) else ""
+        if rest and re.search(r"(?<!-)-\w*c", own):
+            self._add_shell(prelude + rest[0], replace(start, words=rest[1:] or ("bash",)))
+        elif rest and (file := self._existing(rest[0], start)):
+            self._add_shell_script(file, replace(start, words=rest), prelude)
+        elif start.stdin:
+            self._add_shell(prelude + start.stdin, start)
+
+    def _add_shell_script(self, file: Path, start: Invocation, prelude: str = "") -> None:
+        self.files.setdefault(file, start.site)
+        self._add_arguments(start, start.words[1:])
+        with open(file, "rb") as stream:
+            source = stream.read(_LARGEST_SHELL_SCRIPT)
+        if b"\r\n" in source and start.need is Need.CERTAIN:
+            message, hint = (
+                "has Windows line ends, which bash cannot run",
+                "save it with LF line ends",
+            )
+            self.findings.report("error", "line-ends", Site(f"file:{file}", file), message, hint)
+        else:
+            inside = replace(start, site=Site(f"file:{file}", file))
+            self._add_shell(prelude + os.fsdecode(source), inside, file)
+
+    def _add_executable(self, start: Invocation) -> None:
+        file = self._existing(start.words[0], start)
+        if file is None:
+            return
+        with open(file, "rb") as stream:
+            first = stream.readline(256)
+        interpreter = os.fsdecode(first[2:]).split() if first.startswith(b"#!") else ["sh"]
+        name = os.path.basename(next((w for w in interpreter if w[-3:] not in ("env", "-S")), ""))
+        self.executables.add(file)
+        if not os.access(file, os.X_OK) and start.need is Need.CERTAIN and start.is_first:
+            shown = self.workspace.project.show(file)
+            message = f"{'starts' if start.site.file else 'the command starts'} {shown}, which is not executable"
+            self.findings.report(
+                "error", "not-executable", start.site, message, f"chmod +x {shown}"
+            )
+        elif PYTHON.fullmatch(name):
+            self._add_python(replace(start, words=("python", *start.words)))
+        elif name in SHELLS and b"\0" not in first:
+            self._add_shell_script(file, start)
+        else:
+            self.files.setdefault(file, start.site)
+            self._add_arguments(start, start.words[1:])
+
+    def _add_env_runner(self, start: Invocation) -> None:
+        tool = os.path.basename(start.words[0])
+        self.launchers[tool] = launcher_for(f"{env_runners.__name__}:main")
+        if wrapped := env_runners.unwrap(start.words):
+            known = (text for text in wrapped.requirements if GAP not in text)
+            self.requirements |= dict.fromkeys(known, start.site)
+            self._add_words(replace(start, words=wrapped.command, settings=()))
+
+    def _add_console_script(self, start: Invocation, name: str) -> bool:
+        """Says whether the job's environment will have it."""
+        if name == "jupyter" and start.words[1:]:  # It only starts `jupyter-SUBCOMMAND`.
+            self._add_console_script(start, f"jupyter-{start.words[1]}")
+        script = find_console_script(self.workspace, name)
+        if script is None:
+            is_declared = canonicalize_name(name) in self.declared and start.need is Need.CERTAIN
+            if is_declared and not self.workspace.finder.installed.get(name):
+                self.requirements[name] = start.site
+                return True
+            return False
+        if self.workspace.selection.excludes_name(
+            script.distribution.key if script.distribution else name
+        ):
+            return False
+        if script.distribution:
+            self.distributions.setdefault(script.distribution, start.site)
+        if script.source and script.needs_launcher:
+            self.launchers[name] = script.source
+            self._run(InlineCode(script.source, start.cwd / f"the {name} command"), start, None)
+        return True
+
+    def _add_host_program(self, start: Invocation) -> None:
+        word = start.words[0]
+        # A script may go on past a program that is missing, and then does so at home too.
+        if start.need is Need.CERTAIN and (start.is_fatal or shutil.which(word)):
+            self.host_programs.setdefault(word, start.site)
+
+    def _add_arguments(self, start: Invocation, words: Sequence[str]) -> None:
+        for key, text in _keyed(words):
+            self.arguments.append(Argument(key, text, start.site, start.cwd))
+            file = start.place_of(text.partition("::")[0])
+            # A config in Python, a test, or the script of a launcher that is not known here.
+            if file and file.suffix in SCRIPT_SUFFIXES[:2] and os.path.isfile(file):
+                self._add_script(
+                    replace(start, need=min(start.need, Need.MAYBE)), ANCHOR + str(file)
+                )
+                if file.suffix == ".ipynb" and (
+                    kernel := self.workspace.finder.installed.get("ipykernel")
+                ):
+                    self.distributions.setdefault(kernel, start.site)
+
+    def _run(
+        self, code: Script | MainModule | InlineCode, start: Invocation, own_folder: Path | None
+    ) -> None:
+        folders = (start.place_of(text) for text in start.python_path.split(os.pathsep))
+        path = tuple(filter(None, folders))
+        program = PythonProgram(
+            code, start.site, start.need_to_succeed, start.cwd, own_folder, path
+        )
+        self.programs.append(program)
+
+    def _existing(self, name: str, start: Invocation) -> Path | None:
+        """The project's file of that name. None for one of the host's, or one that is missing."""
+        file = start.place_of(name)
+        if GAP in name:
+            self.computed.append(start.site)
+        if file is None or self.workspace.selection.excludes(file):
+            return None
+        if os.path.isfile(file):
+            return file
+        if start.need_to_succeed is Need.CERTAIN:
+            shown = self.workspace.project.show(file)
+            message, hint = missing_script(shown, file)
+            message = f"starts {shown}, which does not exist here" if start.site.file else message
+            if start.is_first:
+                self.findings.report("error", "missing-file", start.site, message, hint)
+            else:
+                hint = f"if an earlier step makes it, say so with --exclude {shown}"
+                self.findings.report("warning", "missing-file", start.site, message, hint)
+        return None
+
+    def _links_venv(self, text: str, start: Invocation) -> bool:
+        """For `.venv/bin/python` and the like, the job's own venv takes that folder's place."""
+        file = start.place_of(text)
+        if file is None or file.parent.name != "bin" or not is_environment(file.parent.parent):
+            return False
+        self.venv_links.add(file.parent.parent)
+        return True
+
+
+def _python_call(words: tuple[str, ...]) -> tuple[str, str, tuple[str, ...]]:
+    """The mode ("m", "c", or "" for a script), what it runs, and the arguments of that."""
+    rest = list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        option = re.fullmatch(r"-[a-zA-Z]*?([mcWX])(.*)", rest.pop(0), re.DOTALL)
+        value = option[2] or (rest.pop(0) if rest else "") if option else ""
+        if option and option[1] in "mc":
+            return option[1], value, tuple(rest)
+    return "", rest[0] if rest else "", tuple(rest[1:])
+
+
+def _keyed(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Values with their options, from `--key value`, `--key=value` and `key=value`."""
+    option = ""
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and re.fullmatch(r"[-+~]*[\w.@/-]+", key):
+            yield key.lstrip("-+~").replace("-", "_"), value
+            option = ""
+        elif re.match(r"--?[a-zA-Z]", word):
+            option = word.lstrip("-").replace("-", "_")
+            yield option, ""
+        else:
+            yield option, word
+            option = ""

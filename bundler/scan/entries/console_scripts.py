@@ -1,0 +1,54 @@
+"""Programs that Python distributions install, and the launchers that stand for them in a job."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
+from bundler.scan.workspace import Workspace
+
+_SHEBANG = b"#!/usr/bin/env python\n"
+
+
+class ConsoleScript(NamedTuple):
+    distribution: Distribution | None  # None where the project declares it and is not installed.
+    source: bytes | None  # None for a compiled program.
+
+    @property
+    def needs_launcher(self) -> bool:
+        """A pinned distribution installs its own."""
+        return self.distribution is None or bool(self.distribution.local_source)
+
+
+def find_console_script(workspace: Workspace, name: str) -> ConsoleScript | None:
+    installed = [each for each in workspace.finder.installed if each.key != OUR_DISTRIBUTION]
+    program = workspace.environment.programs / name
+    if program.is_file():
+        # Trying the likeliest first saves reading the others' records.
+        installed.sort(key=lambda each: not each.key.startswith(name[:4].lower()))
+        for distribution in installed:
+            if name in distribution.scripts:
+                return ConsoleScript(distribution, launcher_for(distribution.scripts[name]))
+            if distribution.installs_program(name):
+                with open(program, "rb") as file:
+                    first = file.readline(4096)
+                    is_python = first.startswith(b"#!") and b"python" in first
+                    return ConsoleScript(
+                        distribution, _SHEBANG + file.read() if is_python else None
+                    )
+    target = _declared_scripts(workspace).get(name)
+    return ConsoleScript(None, launcher_for(target)) if isinstance(target, str) else None
+
+
+def launcher_for(target: str) -> bytes:
+    """As an installer writes for the entry point `module:function`."""
+    module, _, function = (part.strip() for part in target.partition(":"))
+    lines = ["import sys", f"from {module} import {function.partition('.')[0]}"]
+    lines += ['if __name__ == "__main__":', f"    sys.exit({function}())"]
+    return _SHEBANG + "".join(f"{line}\n" for line in lines).encode()
+
+
+def _declared_scripts(workspace: Workspace) -> dict[str, object]:
+    pyproject = workspace.project.pyproject
+    poetry = pyproject.get("tool", {}).get("poetry", {})
+    return {**poetry.get("scripts", {}), **pyproject.get("project", {}).get("scripts", {})}

@@ -1,0 +1,74 @@
+"""A notebook's cells as one Python source, with IPython's magics turned into what they do."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import warnings
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundler.config.files import read_text
+
+_MAGIC = re.compile(r"(\s*)(?:[\w, ]+=\s*)?(!|%(?=[a-z]))(.*)")
+_RUNS_ITS_BODY = ("%%time", "%%timeit", "%%capture", "%%prun")
+_SHELL_CELLS = ("%%bash", "%%sh")
+
+
+def notebook_source(file: Path, shown: str) -> bytes:
+    hint = "open it in Jupyter, and save it again"
+    try:
+        notebook = json.loads(read_text(file))
+        language = notebook.get("metadata", {}).get("kernelspec", {}).get("language", "python")
+        cells = ["".join(c["source"]) for c in notebook["cells"] if c["cell_type"] == "code"]
+    except ValueError as error:
+        raise BundleError(f"{shown} is not valid JSON: {error}", hint) from None
+    except (AttributeError, KeyError, TypeError):
+        raise BundleError(f"{shown} is not a notebook of format 4", hint) from None
+    if not str(language).lower().startswith("python"):
+        raise BundleError(
+            f"{shown} is a notebook in {language}", "only Python notebooks can be run"
+        )
+    return "\n".join([*map(_as_python, cells), "import subprocess"]).encode(errors="replace")
+
+
+def _as_python(cell: str) -> str:
+    first, _, body = cell.lstrip().partition("\n")
+    if first.startswith(_SHELL_CELLS):
+        return _shell(body)
+    if first.startswith("%%"):
+        return f"\n{_as_python(body)}" if first.startswith(_RUNS_ITS_BODY) else ""
+    for source in (cell, "\n".join(map(_line_as_python, cell.splitlines()))):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                ast.parse(source)
+            return source
+        except (SyntaxError, ValueError):
+            continue
+    return "exec(...)"  # IPython has more forms than these. It counts as computed code.
+
+
+def _line_as_python(line: str) -> str:
+    magic = _MAGIC.fullmatch(line)
+    if magic is None:
+        return re.sub(r"^(\s*)(\?+[\w.]+|[\w.]+\?+)\s*$", r"\1pass", line)
+    indent, sign, text = magic.groups()
+    name, _, rest = text.partition(" ")
+    rest = rest.strip()
+    if sign == "!":
+        return indent + _shell(text)
+    python = {
+        "time": rest,
+        "run": _shell(f"python {rest}"),
+        "cd": f"import os; os.chdir({rest!r})",
+        "load_ext": f"import importlib.util; importlib.util.find_spec({rest!r})",
+        "matplotlib": "import matplotlib",
+    }
+    return indent + (python.get(name) or "pass")
+
+
+def _shell(line: str) -> str:
+    """Under a condition, since IPython goes on after one that fails."""
+    return f"subprocess.run({line!r}, shell=True) if _ else None"

@@ -1,0 +1,221 @@
+"""Reads a shell line or script as bash would run it, and gives the programs that it starts."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from bundler.scan.entries.invocation import Invocation, place_of
+from bundler.scan.entries.shell_words import Words, text_of
+from bundler.scan.source.facts import GAP, Need
+
+_MOST_LOOP_VALUES = 20
+_MOST_COMMANDS = 2_000
+_DEEPEST = 8
+_BRANCHES = {"if_statement", "case_statement", "while_statement", "c_style_for_statement"}
+_BUILTINS = {
+    *(
+        [
+            ":",
+            "[",
+            "alias",
+            "break",
+            "continue",
+            "echo",
+            "false",
+            "getopts",
+            "let",
+            "popd",
+            "printf",
+            "pwd",
+            "read",
+            "return",
+            "shopt",
+        ]
+    ),
+    *(["test", "trap", "true", "type", "ulimit", "umask", "unset", "wait", "which"]),
+}
+_MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
+# After these, the job may have programs and modules that are not to be seen here.
+_CHANGES_ENVIRONMENT = re.compile(
+    r"(module|ml|spack|eval|conda (?!run)\w+|(micro)?mamba (?!run)\w+|make|cmake)( |$)"
+    r"|.*\b(pip3? install|setup\.py)\b"
+)
+
+
+def read_shell(source: str, start: Invocation, file: Path | None = None) -> list[Invocation]:
+    """`start.words` are `$0` and the arguments. A script has a `file`, and a line has none."""
+    shell = _Shell(start)
+    shell.run_source(source, file)
+    return shell.started
+
+
+class _Shell:
+    def __init__(self, start: Invocation) -> None:
+        self.started: list[Invocation] = []
+        self._at = replace(start, stdin=None, settings=(), depth=start.depth + 1)
+        self._words = Words(start.words, start.cwd, {"PYTHONPATH": start.python_path})
+        self._functions: dict[str, Node] = {}
+        self._file: Path | None = None
+        self._exits_on_error = False
+        self._nesting = start.depth
+
+    def run_source(self, source: str, file: Path | None) -> None:
+        root = Parser(Language(tree_sitter_bash.language())).parse(os.fsencode(source)).root_node
+        if root.has_error:  # What was read of it may be wrong, and must refuse nothing.
+            self._lower_need()
+        outer, self._file = self._file, file
+        self._run_nested(root.named_children, Need.CERTAIN, self._at.is_fatal)
+        self._file = outer
+
+    def _run_nested(self, nodes: Sequence[Node], need: Need, is_fatal: bool) -> None:
+        self._nesting += 1
+        if self._nesting <= _DEEPEST:
+            self._run_all(nodes, need, is_fatal)
+        self._nesting -= 1
+
+    def _run_all(self, nodes: Sequence[Node], need: Need, is_fatal: bool) -> None:
+        statements = [node for node in nodes if node.type != "comment"]
+        for node in statements:
+            self._run(node, need, self._exits_on_error or (is_fatal and node == statements[-1]))
+
+    def _run(self, node: Node, need: Need, is_fatal: bool) -> None:
+        children, unsure = node.named_children, min(need, Need.MAYBE)
+        if len(self.started) > _MOST_COMMANDS:
+            return
+        if node.type == "command":
+            self._run_command(node, need, is_fatal, None)
+        elif node.type == "redirected_statement":
+            self._run_redirected(node, need, is_fatal)
+        elif node.type == "variable_assignment":
+            self._run_all(_substitutions(node), need, False)
+            self._assign(node, need)
+        elif node.type == "function_definition":
+            self._functions[text_of(children[0])] = children[-1]
+        elif node.type == "for_statement":
+            self._run_loop(node, need)
+        elif node.type == "subshell":
+            before = self._words.cwd
+            self._run_all(children, need, is_fatal)
+            self._words.cwd = before
+        elif node.type == "list" and node.children[1].type == "&&":
+            for child in children:
+                self._run(child, need, is_fatal)
+        elif node.type in (*_BRANCHES, "list", "negated_command"):
+            self._run_all(children, unsure, False)
+        else:
+            self._run_all(children, need, is_fatal)
+
+    def _run_loop(self, node: Node, need: Need) -> None:
+        values = self._words.of_all(node.children_by_field_name("value"))
+        is_known = bool(values) and not any(GAP in value for value in values)
+        for value in values[:_MOST_LOOP_VALUES] or [GAP]:
+            self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
+            self._run(node.named_children[-1], need if is_known else min(need, Need.MAYBE), False)
+
+    def _run_redirected(self, node: Node, need: Need, is_fatal: bool) -> None:
+        stdin = None
+        for redirect in node.children_by_field_name("redirect"):
+            if redirect.type == "heredoc_redirect":
+                stdin = "".join(text_of(n) for n in redirect.children if n.type == "heredoc_body")
+            for target in self._words.of_all(redirect.children_by_field_name("destination")):
+                key = "output" if ">" in text_of(redirect) else "input"
+                self._emit(node, need, words=(), settings=((key, target),))
+        body = node.child_by_field_name("body")
+        if body and body.type == "command":
+            self._run_command(body, need, is_fatal, stdin)
+        elif body:
+            self._run(body, need, is_fatal)
+
+    def _run_command(self, node: Node, need: Need, is_fatal: bool, stdin: str | None) -> None:
+        self._run_all(_substitutions(node), need, False)
+        name = node.children_by_field_name("name")
+        words = self._words.of_all([*name, *node.children_by_field_name("argument")])
+        if not words or self._run_builtin(words, node, need, is_fatal):
+            return
+        own = (self._words.assigned(n) for n in node.children if n.type == "variable_assignment")
+        prefix = [f"{variable}={' '.join(value)}" for variable, value in own]
+        if _CHANGES_ENVIRONMENT.match(" ".join(words)):
+            self._lower_need()
+        self._emit(node, need, words=(*prefix, *words), is_fatal=is_fatal, stdin=stdin)
+        if words[0] not in _MAKE_NO_FILES:
+            self._at = replace(self._at, is_first=False)
+
+    def _run_builtin(self, words: list[str], node: Node, need: Need, is_fatal: bool) -> bool:
+        """Says whether the shell itself deals with it."""
+        name, arguments = words[0], words[1:]
+        if name in self._functions:
+            outer, self._words.arguments = self._words.arguments, arguments
+            self._run_nested([self._functions[name]], need, is_fatal)
+            self._words.arguments = outer
+        elif name in ("cd", "pushd"):
+            folder = place_of(arguments[-1], self._words.cwd) if arguments else None
+            if folder and folder.is_dir():
+                self._words.cwd = folder
+                self._emit(node, need, words=())
+            else:
+                self._lower_need()
+        elif name in ("source", ".") and arguments:
+            self._run_sourced(arguments[0], node, need)
+        elif name == "set":
+            self._exits_on_error |= any(re.fullmatch(r"-\w*e\w*|errexit", a) for a in arguments)
+        elif name == "shift":
+            self._words.arguments = self._words.arguments[1:] if need is Need.CERTAIN else [GAP]
+        elif name == "exit":
+            # Most are `|| exit 1`, or follow a test of the arguments. Others end the script early.
+            if arguments in ([], ["0"]):
+                self._lower_need()
+        else:
+            return name in _BUILTINS
+        return True
+
+    def _run_sourced(self, name: str, node: Node, need: Need) -> None:
+        file = place_of(name, self._words.cwd)
+        self._emit(node, need, words=(), settings=(("source", name),))
+        if file is None or not file.is_file():
+            self._lower_need()
+        elif not name.endswith("bin/activate"):
+            self.run_source(file.read_text("utf-8", "replace"), file)
+
+    def _assign(self, node: Node, need: Need) -> None:
+        name, value = self._words.assigned(node)
+        # Under an `if`, either value may hold. For an import path, the longer is the safer.
+        is_known = need is Need.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
+        self._words.variables[name] = value if is_known else [GAP]
+        self._emit(node, need, words=(), settings=tuple((name, each) for each in value))
+        if name == "PATH":
+            self._lower_need()
+
+    def _lower_need(self) -> None:
+        self._at = replace(self._at, need=min(self._at.need, Need.MAYBE))
+
+    def _emit(self, node: Node, need: Need, **fields: object) -> None:
+        at = self._at
+        site = at.site._replace(file=self._file, line=node.start_point.row + 1)
+        known = replace(
+            at,
+            site=site if self._file else at.site,
+            cwd=self._words.cwd,
+            need=min(at.need, need),
+            python_path=" ".join(self._words.variables["PYTHONPATH"]),
+        )
+        self.started.append(replace(known, **fields))  # type: ignore[arg-type]
+
+
+def _substitutions(node: Node) -> list[Node]:
+    """The commands in each `$(...)` below it, which run in a shell of their own."""
+
+    def below(nodes: Iterable[Node]) -> Iterator[Node]:
+        for each in nodes:
+            if each.type not in ("command_substitution", "process_substitution"):
+                yield from below(each.named_children)
+            elif not re.match(rb"..?\s*cd ", each.text or b""):
+                yield from each.named_children
+
+    return list(below(node.named_children))

@@ -1,0 +1,135 @@
+"""Walks the imports of every Python process of a job, each with the `sys.path` that it gets."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from bundler.scan.certainty import Certainty, Function
+from bundler.scan.entries.command import Commands
+from bundler.scan.entries.invocation import ANCHOR, Invocation, place_of
+from bundler.scan.entries.programs import PythonProgram, start_program
+from bundler.scan.findings import Findings
+from bundler.scan.imports import Walk
+from bundler.scan.roots import walk_to_the_end
+from bundler.scan.source.facts import FILE, GAP, Need, ProgramStart
+from bundler.scan.units import Unit
+from bundler.scan.workspace import Workspace
+
+
+class Processes:
+    def __init__(self, workspace: Workspace, findings: Findings, commands: Commands) -> None:
+        self._workspace, self._findings, self.commands = workspace, findings, commands
+        self.walks: list[Walk] = []
+        self.fallback_roots: list[Path] = []  # Python would not search them by itself.
+        self._entry: Function | None = None
+        self._by_path: dict[tuple[Path, ...], Walk] = {}
+        self._certainties: dict[int, tuple[int, Certainty]] = {}
+        self._started: set[PythonProgram] = set()
+        self._followed: set[tuple[int, str]] = set()
+
+    def add_function(self, walk: Walk, entry: Function) -> None:
+        self.walks.insert(0, walk)
+        self._entry = entry
+
+    def main_walk(self) -> Walk:
+        """That of the function, or of the command's first Python."""
+        cwd = self._workspace.project.cwd
+        return self.walks[0] if self.walks else self._walk_for(cwd, [])
+
+    @property
+    def units(self) -> Iterator[Unit]:
+        return (unit for walk in self.walks for unit in walk.units.values())
+
+    def certainty(self, walk: Walk) -> Certainty:
+        size = len(walk.units) + len(walk.links)
+        if self._certainties.get(id(walk), (-1,))[0] != size:
+            entry = self._entry if walk is self.walks[0] else None
+            self._certainties[id(walk)] = (size, Certainty(walk, entry))
+        return self._certainties[id(walk)][1]
+
+    def run(self) -> None:
+        """Code starts programs, whose code may start more."""
+        while True:
+            for program in self.commands.programs:
+                if program not in self._started:
+                    self._started.add(program)
+                    own = [*filter(None, [program.own_folder]), *program.python_path]
+                    start_program(self._walk_for(program.cwd, own), program)
+            for distribution, site in self.commands.distributions.items():
+                self.main_walk().add_distribution(
+                    distribution, site, "installs a program that it starts"
+                )
+            for walk in self.walks:
+                walk_to_the_end(walk)
+                while self._add_fallback_root(walk):
+                    walk_to_the_end(walk)
+                self._follow_program_starts(walk)
+            added = {each for walk in self.walks for each in walk.distributions.values()}
+            if (
+                self._started >= set(self.commands.programs)
+                and added >= self.commands.distributions.keys()
+            ):
+                return
+
+    def _walk_for(self, cwd: Path, own: list[Path]) -> Walk:
+        key = (cwd, *own)
+        if key not in self._by_path:
+            first = [*own, *self._workspace.environment.first]
+            workspace = self._workspace.for_process(cwd, first)
+            self._by_path[key] = Walk(workspace, self._findings, relative_roots=set(own))
+            self.walks.append(self._by_path[key])
+        return self._by_path[key]
+
+    def _add_fallback_root(self, walk: Walk) -> bool:
+        """For a module that is missing, and that the project has: code may put it on the path."""
+        finder = walk.workspace.finder
+        missed = (m for m in walk.misses if m.kind == "module" and m.statement.need >= Need.MAYBE)
+        for miss in missed:
+            top = miss.name.partition(".")[0]
+            for folder in () if finder.find(top) else self._folders_that_may_hold(top, walk):
+                if folder not in finder.roots and finder.is_in(top, folder):
+                    self.fallback_roots.append(folder)
+                    walk.add_root(folder)
+                    return True
+        return False
+
+    def _folders_that_may_hold(self, name: str, walk: Walk) -> Iterator[Path]:
+        workspace = self._workspace
+        root, cwd = workspace.project.root, walk.workspace.project.cwd
+        yield from (cwd, root, cwd / "src", root / "src")
+        facts = [unit.facts for unit in walk.units.values()]
+        if workspace.scope != "minimal" and any(
+            f.dynamic_sys_paths or f.changes_folder for f in facts
+        ):
+            yield from (path.parent for path in workspace.files.named(name))
+
+    def _follow_program_starts(self, walk: Walk) -> None:
+        for unit in list(walk.units.values()):
+            if unit.facts.program_starts and (id(walk), unit.node) not in self._followed:
+                self._followed.add((id(walk), unit.node))
+                for start in unit.facts.program_starts:
+                    self.commands.add(self._invocation(start, unit, walk))
+
+    def _invocation(self, start: ProgramStart, unit: Unit, walk: Walk) -> Invocation:
+        need = self.certainty(walk).of(unit.node, start.owner, start.need)
+        here = walk.workspace.project.cwd
+        cwd = place_of(_anchored(start.cwd, unit), here)
+        is_known = cwd is not None and os.path.isdir(cwd)
+        if not is_known or any(each.facts.changes_folder for each in walk.units.values()):
+            need = min(need, Need.MAYBE)
+        return Invocation(
+            tuple(_anchored(word, unit) for word in start.words),
+            unit.site(start.line),
+            cwd if cwd and is_known else here,
+            need,
+            is_fatal=start.is_checked,
+            is_checked=start.is_checked,
+            is_first=False,
+        )
+
+
+def _anchored(text: str, unit: Unit) -> str:
+    text = text.replace(FILE, ANCHOR + str(unit.file))
+    return text.replace("\0", GAP)

@@ -1,0 +1,160 @@
+"""The project's small files that git does not ignore, or with `--scope all`, every file."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundler.config.units import counted
+from bundler.scan.data.configs import is_config
+from bundler.scan.data.data_files import DataFiles
+from bundler.scan.data.outputs import Outputs
+from bundler.scan.project_files import MOST_LISTED
+from bundler.scan.selection import files_below
+
+LARGEST_FILE = 4_000_000
+MOST_BYTES = 25_000_000
+MOST_FILES = 5_000
+MOST_BYTES_OF_ALL = 2_000_000_000
+
+_CODE = (".py", ".pyi", ".sh")
+_FOR_READERS = (
+    ".md",
+    ".rst",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".gif",
+    ".svg",
+    ".pdf",
+    ".mp4",
+    ".html",
+    ".ipynb",
+)
+# A bundle that held the snapshot of itself could never match it.
+_SNAPSHOT = re.compile(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
+
+Sizes = dict[Path, int]
+
+
+def add_small_files(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> list[Path]:
+    """Gives those that it added."""
+    findings, skipped = data.findings, 0
+    added: list[Path] = []
+    why = "is a small file of the project, which widening sends"
+    groups = _groups(_candidates(data, outputs, code))
+    room = MOST_BYTES
+    for group in sorted(groups, key=_priority):
+        size = sum(group.values())
+        if (
+            max(group.values()) > LARGEST_FILE
+            or size > room
+            or len(added) + len(group) > MOST_FILES
+        ):
+            skipped += len(group)
+            place = next(iter(group))
+            reason = (
+                "widening sends only small files"
+                if len(group) == 1
+                else f"its *{place.suffix} files are too many or too large for widening"
+            )
+            findings.leave_out(
+                findings.root, f"file:{place if len(group) == 1 else place.parent}", reason
+            )
+            continue
+        room -= size
+        for file in group:
+            with suppress(OSError):
+                # Read once, so that a log which is being written cannot fail the build.
+                content = file.read_bytes()
+                if why_not := data.reason_to_stay(file, content):
+                    findings.leave_out(findings.root, f"file:{file}", why_not)
+                elif not _SNAPSHOT.match(content):
+                    data.add(file, None, findings.root, why, content)
+                    added.append(file)
+    if skipped:
+        message = (
+            f"widening left out {counted(skipped, 'file')}: it sends files of up to 4 MB, "
+            f"and at most 25 MB and {MOST_FILES:,} files"
+        )
+        findings.report(
+            "minor", "narrowed", findings.root, message, "--include any that the job reads"
+        )
+    return added
+
+
+def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
+    workspace, findings = data.workspace, data.findings
+    files = workspace.files.everything()
+    sizes = dict(
+        _sized(data, [file for file in files if not workspace.selection.excludes(file)], code)
+    )
+    if len(files) >= MOST_LISTED or sum(sizes.values()) > MOST_BYTES_OF_ALL:
+        raise BundleError(
+            f"--scope all sends at most 2 GB and {MOST_LISTED:,} files, and {workspace.project.root} has more",
+            "leave the largest folders out with --exclude, or link the host's copy with --mount",
+        )
+    return data.add_quietly(sizes, findings.root, "--scope all sends every file of the project")
+
+
+def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Sizes:
+    files, findings = [], data.findings
+    for file in data.workspace.files.unignored:
+        if outputs.may_hold(file):
+            folder = next((f for f in file.parents if f in outputs.places), None)
+            findings.leave_out(
+                findings.root, f"file:{folder or file}", "it seems to be an earlier output"
+            )
+        elif data.workspace.selection.excludes(file):
+            findings.leave_out(findings.root, f"file:{file}", "--exclude names it")
+        else:
+            files.append(file)
+    return dict(_sized(data, files, code))
+
+
+def _sized(
+    data: DataFiles, files: list[Path], code: Collection[Path]
+) -> Iterator[tuple[Path, int]]:
+    """Those that are plain files and do not travel yet. A link counts if it stays in the project."""
+    root = data.workspace.project.root.resolve()
+    for listed in files:
+        with suppress(OSError):
+            is_link = os.path.islink(listed)
+            if is_link and not listed.resolve().is_relative_to(root):
+                continue
+            for file in files_below(listed) if is_link else [listed]:
+                status = file.stat()
+                is_new = file not in code and (None, file) not in data.files
+                if (
+                    is_new
+                    and stat.S_ISREG(status.st_mode)
+                    and not file.name.endswith(".bundle.tar.gz")
+                ):
+                    yield file, status.st_size
+
+
+def _groups(sizes: Sizes) -> list[Sizes]:
+    """A folder's data files of one type go together or not at all, since code may list them."""
+    groups: dict[tuple[Path, str], Sizes] = {}
+    for file, size in sizes.items():
+        key = (file, "") if file.suffix in _CODE else (file.parent, file.suffix)
+        groups.setdefault(key, {})[file] = size
+    return list(groups.values())
+
+
+def _priority(group: Sizes) -> tuple[int, int, Path]:
+    file, size = next(iter(group)), sum(group.values())
+    is_settings = is_config(file) and size < LARGEST_FILE // 4
+    rank = (
+        0
+        if file.suffix in _CODE or is_settings or not size
+        else 2
+        if file.suffix in _FOR_READERS
+        else 1
+    )
+    return rank, size, file

@@ -1,0 +1,77 @@
+"""Widening from end to end. Nothing that it adds is reported as an error or a warning."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bundler.scan.data.collect import Collector
+from bundler.scan.data.configs import is_config
+from bundler.scan.data.strings import Source
+from bundler.scan.declared import Declared
+from bundler.scan.entries.console_scripts import launcher_for
+from bundler.scan.findings import Site
+from bundler.scan.imports import Walk
+from bundler.scan.processes import Processes
+from bundler.scan.roots import walk_to_the_end
+from bundler.scan.widening import distributions
+from bundler.scan.widening.files import add_all_files, add_small_files
+from bundler.scan.widening.git_head import add_git_head
+
+_OF_TOOLS = ("pyproject.toml", "setup.cfg", "tox.ini", "mkdocs.yml", "package.json")
+_LOOKS_AT_GIT = {"git", "pygit2", "dulwich", "rootutils", "pyrootutils", "pyprojroot", "autoroot"}
+
+
+class Widened(NamedTuple):
+    walk: Walk  # Through the environment, from the files that were added.
+    signs: dict[str, Site]
+    file_count: int
+
+
+def widen(processes: Processes, collector: Collector, declared: Declared) -> Widened:
+    data, strings = collector.data, collector.strings
+    workspace, before = data.workspace, len(data.files)
+    project = workspace.project
+    collector.be_generous()
+
+    code = {unit.file for unit in processes.units}
+    is_all = workspace.scope == "all"
+    added = add_all_files(data, code) if is_all else add_small_files(data, collector.outputs, code)
+    collector.pass_over(added)
+    for file in filter(is_config, added):
+        is_hidden = any(part.startswith(".") for part in file.relative_to(project.root).parts)
+        if not is_hidden and file.name not in _OF_TOOLS:
+            strings.follow_config(file, project.cwd, Source.OTHER_CONFIG)
+    collector.run()
+    for folder in workspace.files.empty_folders:
+        if not collector.outputs.may_hold(folder) and not workspace.selection.excludes(folder):
+            data.keep_folder(folder)
+    if (project.root / ".git").exists() and _looks_at_git(processes):
+        add_git_head(data)
+
+    walk = Walk(
+        workspace.for_process(project.cwd, workspace.environment.first), data.findings.quiet()
+    )
+    files = sorted(file for home, file in data.files if home is None)
+    signs = distributions.add_imports_of(
+        (f for f in files if f.suffix == ".py" and f not in code), walk
+    )
+    distributions.add_declared(walk, declared, files)
+    if is_all:
+        distributions.add_environment(walk)
+    used = [each for exact in processes.walks for each in exact.distributions.values()]
+    distributions.add_companions(walk, used)
+    walk_to_the_end(walk)
+    for local in (
+        each for each in walk.distributions.values() if each.local_source == project.root
+    ):
+        for name, target in local.scripts.items():
+            processes.commands.launchers.setdefault(name, launcher_for(target))
+    return Widened(walk, signs, len(data.files) - before)
+
+
+def _looks_at_git(processes: Processes) -> bool:
+    for unit in processes.units:
+        imported = {statement.module.partition(".")[0] for statement in unit.facts.imports}
+        if imported & _LOOKS_AT_GIT or any(".git" in p.text.split("/") for p in unit.facts.paths):
+            return True
+    return processes.commands.starts_git

@@ -1,0 +1,68 @@
+"""Stands in for `uv run` and its kin in a job, whose venv is already the project's environment."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "micromamba")
+# The job's venv is made and active, so these have nothing left to do.
+_DONE_ALREADY = ("sync", "activate", "deactivate")
+_TAKE_A_VALUE = {
+    *(["--with", "--with-requirements", "--with-editable", "--extra", "--group", "--only-group"]),
+    *(
+        [
+            "--no-group",
+            "--package",
+            "--project",
+            "--directory",
+            "--python",
+            "-p",
+            "--env-file",
+            "--index",
+        ]
+    ),
+    *(["--name", "-n", "--prefix", "--cwd", "--environment", "-e", "--manifest-path"]),
+}
+
+
+class Wrapped(NamedTuple):
+    command: tuple[str, ...]
+    requirements: tuple[str, ...]  # From `uv run --with`.
+
+
+def unwrap(words: Sequence[str]) -> Wrapped | None:
+    """The command in `TOOL run [OPTIONS] COMMAND`."""
+    if "run" not in words[1:3]:
+        return None
+    rest, requirements = list(words[words.index("run") + 1 :]), []
+    while rest and rest[0].startswith("-") and rest[0] not in ("-m", "--module"):
+        option, equals, value = rest.pop(0).partition("=")
+        if option in _TAKE_A_VALUE and not equals and rest:
+            value = rest.pop(0)
+        if option == "--with":
+            requirements.append(value)
+    if rest[:1] in (["-m"], ["--module"]):
+        rest[0:1] = ["python", "-m"]
+    elif rest and rest[0].endswith(".py"):
+        rest.insert(0, "python")
+    return Wrapped(tuple(rest), tuple(requirements)) if rest else None
+
+
+def main() -> None:
+    folder, tool = os.path.split(os.path.abspath(sys.argv[0]))
+    words, environment = [tool, *sys.argv[1:]], dict(os.environ)
+    if wrapped := unwrap(words):
+        words = list(wrapped.command)
+    elif words[1:2] and words[1] in _DONE_ALREADY:
+        print(f"note: `{tool} {words[1]}` is skipped: the job has its venv", file=sys.stderr)
+        return
+    else:  # Anything else is for the host's own copy of the tool.
+        environment["PATH"] = os.pathsep.join(p for p in os.get_exec_path() if p != folder)
+    try:
+        os.execvpe(words[0], words, environment)
+    except FileNotFoundError:
+        print(f"{words[0]}: command not found", file=sys.stderr)
+        sys.exit(127)
