@@ -71,8 +71,6 @@ def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
     target = parse_target(given, request.project.cwd) if isinstance(given, str) else given
     roots = [target.root] if isinstance(target, Target) and target.root else []
     content = request.content.over(request.project.content)
-    if output and output.is_file():  # Or widening would send the last bundle inside this one.
-        content = Content(exclude=(str(output.absolute()),)).over(content)
     workspace = open_workspace(request.project, request.environment, content, roots)
     packer, function = request.packer or Packer(workspace), None
     try:
@@ -146,9 +144,9 @@ def _gather(
 
 
 def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
-    if found.widening:
-        files = counted(found.widening.file_count, "file")
-        optional = counted(sum(pin.optional for pin in pins.requirements), "pin")
+    pin_count = sum(pin.optional for pin in pins.requirements)
+    if found.widening and (found.widening.file_count or pin_count):
+        files, optional = counted(found.widening.file_count, "file"), counted(pin_count, "pin")
         message = f"widened by {files} and {optional}, since {found.widening.reason}"
         findings.report("note", "widened", findings.root, message)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
 from bundle_runner.errors import HostError
+from bundle_runner.formats.rundir import EXECUTED_SUFFIX
 from bundler.cli import console
 from bundler.cli.job_views import (
     MOST_LISTED,
@@ -23,12 +26,14 @@ from bundler.cli.job_views import (
 from bundler.config.units import counted, show_size
 from bundler.jobs.finding import find_job
 from bundler.jobs.following.endings import job_error
-from bundler.jobs.following.outputs import list_outputs
+from bundler.jobs.following.not_sent import with_fix
+from bundler.jobs.following.outputs import Output, default_destination, list_outputs, pull
 from bundler.jobs.following.status import Status
 from bundler.jobs.job import Job
 from bundler.jobs.ledger import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.tunnel import door_of
+from bundler.scan.entries.command_line import NOTEBOOK_RUNNER
 from bundler.transport.seams import ConnectionLost
 
 _NOTICEABLE_BYTES = 4 << 20
@@ -159,6 +164,8 @@ def attend(job: Job[object], as_json: bool, with_log: bool) -> int:
     if usage := describe_usage(status):
         console.step("used", usage)
     _list_outputs(job)
+    if job._call is None and not job._record.work.calls:
+        status = with_fix(job._host, job._record, 0, status)
     if status.state == "succeeded":
         has_text = not as_json and not job._record.work.command
         report_job(job, status, as_json, text=job._view().text if has_text else None)
@@ -212,7 +219,8 @@ def _follow(job: Job[object], with_log: bool) -> Status:
 
 def _list_outputs(job: Job[object]) -> None:
     tasks = job._begun()  # Of many, listing each would take long.
-    files = [file for _, file in list_outputs(job._host, job._record, tasks[:1] * (not tasks[1:]))]
+    outputs = list(list_outputs(job._host, job._record, tasks[:1] * (not tasks[1:])))
+    files = [file for _, file in outputs]
     if files:
         size = show_size(sum(file.size for file in files))
         console.step(
@@ -222,3 +230,16 @@ def _list_outputs(job: Job[object]) -> None:
         console.step("", f"{file.path} ({show_size(file.size)})")
     if files[MOST_LISTED:]:
         console.step("", f"and {len(files) - MOST_LISTED:,} more")
+    if NOTEBOOK_RUNNER in job._record.work.command and os.path.isdir(job._record.project):
+        _fetch_notebook(job, [each for each in outputs if each.file.path.endswith(EXECUTED_SUFFIX)])
+
+
+def _fetch_notebook(job: Job[object], executed: list[Output]) -> None:
+    """It replaces the one from an earlier job, unless that has been edited."""
+    folder = default_destination(job._record, Path(job._record.project))
+    for path, verdict in pull(job._host, "notebooks", executed, folder, force=False):
+        if verdict == "kept":
+            hint = f"`bundle pull {job.id} --force` replaces it"
+            console.labelled("note", f"{os.path.relpath(path)} differs here, and stays; {hint}")
+        else:
+            console.step("fetched", os.path.relpath(path))

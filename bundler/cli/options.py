@@ -34,7 +34,7 @@ class TakesCommand(click.Command):
         except click.UsageError as error:
             is_stray = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
             if is_stray and has_script and not words:
-                hint = f"a script's own arguments go after --, as in `{ctx.command_path} train.py -- --epochs 3`"
+                hint = f"its own arguments go after --: {ctx.command_path} train.py -- --epochs 3"
                 raise BundleError(error.format_message(), hint) from None
             raise
         ctx.params["words"] = tuple(words)

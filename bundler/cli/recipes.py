@@ -44,6 +44,8 @@ class Recipe:
     @classmethod
     def typed(cls, what: str | None, words: tuple[str, ...], flags: Flags) -> Recipe:
         """From `TARGET`, `SCRIPT [-- ARGUMENTS]` or `-- COMMAND`."""
+        if what is None and not words:
+            raise BundleError("nothing is named", "give mod:func, train.py, or a command after --")
         if what is None and words[0].startswith("-"):
             raise BundleError(
                 f"{words[0]} is no command", "name a script before --, or a command after it"

@@ -22,7 +22,7 @@ def optional_pins(
     findings: Findings,
     must_resolve: bool,
 ) -> list[Pin]:
-    """Those of `closure` that are not settled already, at versions that go with the settled ones."""
+    """Those of `closure` that are not settled, at versions that go with those that are."""
     taken = {canonicalize_name(pin.name) for pin in settled}
     pins = [pin for key, pin in sorted(closure.pins.items()) if key not in taken]
     workspace = closure.workspace
@@ -43,7 +43,7 @@ def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
         if f"dist:{canonicalize_name(pin.name)}" not in edge
     }
     findings.leave_out(findings.root, f"dist:{canonicalize_name(pin.name)}", why)
-    findings.report("note", "dropped-pin", findings.root, f"{pin.name} is left out: {why}")
+    findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")
 
 
 def _resolved(
@@ -68,7 +68,7 @@ def _resolved(
                 add(group[: len(group) // 2])
                 add(group[len(group) // 2 :])
             else:
-                why = f"{group[0].spec} cannot be had on {target.platform} with Python {target.python}"
+                why = f"it cannot be had on {target.platform} with Python {target.python}"
                 note_dropped(group[0], findings, why)
 
     # A pin that another one needs may be dropped or changed by the resolver, as the target asks.

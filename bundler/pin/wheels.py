@@ -40,7 +40,7 @@ def fetch_wheels(pins: Sequence[Pin], target: Machine, indexes: Indexes) -> dict
 
 
 def fits(wheel: Path, target: Machine) -> bool:
-    """By its name's Python, system and processor. How new a system it needs is the host's to say."""
+    """By Python, system and processor. Only the host knows whether its libc is new enough."""
     own = parse_wheel_filename(wheel.name)[3]
     system = "macosx" if target.is_mac else "linux"
     processors = (target.markers["platform_machine"], "universal2")

@@ -89,13 +89,16 @@ class Findings:
             Edge(r.site.node, r.target, r.why, self.locate(r.site)) for r in self.reasons.values()
         ]
         steps = [
-            label(edge.target) + (f" ({edge.file})" if edge.file else "")
+            self._show(edge.target) + (f" ({edge.file})" if edge.file else "")
             for edge in chain_to(problem.site.node, edges)
-            if label(edge.target) != self.entry.partition(":")[0]
+            if self._show(edge.target) not in (self.entry.partition(":")[0], *self.entry.split())
         ]
         if not problem.site.file:
             return text
         return f"{text}\n  needed by: {' → '.join([self.entry, *steps])}"
+
+    def _show(self, node: str) -> str:
+        return self.project.show(Path(label(node))) if node.startswith("file:") else label(node)
 
     def locate(self, site: Site) -> str:
         name = self.project.show(site.file) if site.file else ""

@@ -1,4 +1,4 @@
-"""What the host is to try before the job is queued: imports and programs that are sure to be needed."""
+"""The imports and programs that are sure to be needed, for the host to try before queueing."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ class ProjectFiles:
 
     @cached_property
     def is_shared_folder(self) -> bool:
-        """Such as the home folder, where a script lies among files that have nothing to do with it."""
+        """Such as the home folder, where a script lies among unrelated files."""
         personal = [Path.home() / name for name in ("Desktop", "Documents", "Downloads")]
         shared = [Path.home(), *Path.home().parents, Path(tempfile.gettempdir()), *personal]
         return self._root in shared

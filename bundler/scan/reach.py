@@ -15,7 +15,7 @@ _REFLECTION = re.compile(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
 
 
 class Reach:
-    """It errs towards yes. libcst is slow, so a file is read only when a line in it is asked about."""
+    """In doubt it says yes. libcst is slow, so only files that are asked about are read."""
 
     def __init__(self, walks: Sequence[Walk], entry_names: Collection[str]) -> None:
         self._walks, self._entry_names = walks, entry_names

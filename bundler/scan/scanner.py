@@ -223,6 +223,7 @@ def _check_compiled(compiled: list[BundledFile], workspace: Workspace, findings:
             )
             hint = "publish the package to an index or a git URL, and install it from there"
             if here.platform == target.platform:
-                hint = f"{workspace.python_origin} asks for Python {target.python}; build with --python {here.python}"
+                asker = workspace.python_origin
+                hint = f"{asker} asks for Python {target.python}; build with --python {here.python}"
             site = Site(f"module:{item.module}", item.file)
             findings.report("error", "foreign-extension", site, message, hint)

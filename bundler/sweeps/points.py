@@ -17,6 +17,7 @@ from bundle_runner.formats import records
 from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
 from bundler.config.project import Project
 from bundler.config.resources import Resources, read_resources
+from bundler.sweeps.commands import check_placeholders
 from bundler.sweeps.composing import Composer, require_hydra, unresolvable
 from bundler.sweeps.documents import Document
 from bundler.sweeps.search import read_search
@@ -82,7 +83,17 @@ def _plan(study: Study, run: Run, chosen: list[Setting], composer: Composer) -> 
             message = f"{sample.key} is a config group, which a search cannot choose from"
             raise document.error(sample.place, message, "make it an axis under sweep")
         set_key(values, sample, is_open, document)
-    _check_values(values, run, document)
+    if study.command and run.tune:
+        raise document.error(
+            run.tune.place, "a search needs a function's metric", "give a target, or use axes"
+        )
+    if study.command:
+        given = (each for each in (*settings, *study.inject.values()) if each not in asked)
+        check_placeholders(
+            study.command, values, (each.key.lstrip("+") for each in given), document
+        )
+    else:
+        _check_values(values, run, document)
     point = Point(
         target=study.target,
         name=_name(run.name, chosen),
@@ -91,6 +102,7 @@ def _plan(study: Study, run: Run, chosen: list[Setting], composer: Composer) -> 
         hydra=composed.hydra,
         inject={what: setting.key.lstrip("+") for what, setting in study.inject.items()},
         search=search,
+        command=study.command,
     )
     parameters = {"run": run.name, **{_column(each.key): each.value for each in chosen}}
     return Planned(point, parameters, _resources(asked, document))

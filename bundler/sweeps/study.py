@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError, suggest
 from bundler.config.project import Project
+from bundler.sweeps.commands import read_command
 from bundler.sweeps.documents import Document, Place, parse_yaml, read_document
 
 FORMAT = 1
@@ -64,6 +66,7 @@ class Study:
     ask_above: int = _ASK_ABOVE
     # Words of the command line that were read as the file's own keys.
     taken: list[Setting] = field(default_factory=list)
+    command: tuple[str, ...] = ()  # With placeholders. Then `target` is only its text.
 
 
 def read_study(
@@ -71,14 +74,18 @@ def read_study(
 ) -> Study:
     document = read_document(file, project.show(file))
     reader = _Reader(document)
-    top = reader.table((), (*_OF_THE_FILE, *_OF_A_RUN))
+    top = reader.table((), ("command", *_OF_THE_FILE, *_OF_A_RUN))
     given = list(_given(overrides))
     last_word = _apply(given, document)
     if top.get("format", FORMAT) != FORMAT:
         raise document.error(("format",), f"its format is not {FORMAT}", "upgrade function-bundler")
     target, name = reader.text(("target",)), reader.name(()) or re.sub(r"[^\w.-]", "-", file.stem)
-    if not target:
-        raise document.error((), "it names no target", "add a line such as target: train:main")
+    command = read_command(document) if "command" in top else ()
+    if target and command:
+        raise document.error(("command",), "it names both a target and a command", "keep one")
+    if not (target := target or shlex.join(command)):
+        hint = "add a line such as target: train:main, or command: python train.py --lr {lr}"
+        raise document.error((), "it names no target", hint)
     places: list[Place] = [("runs", n) for n in range(len(reader.items(("runs",))))]
     if "runs" in top and not places:
         raise document.error(("runs",), "runs is empty", "list some, or leave it out for one run")
@@ -100,7 +107,9 @@ def read_study(
     }
     root, metric = reader.text(("root",)), reader.text(("metric",))
     taken = [each for each in given if each.key.partition(".")[0] in (*_OF_THE_FILE, *_OF_A_RUN)]
-    return Study(file, document, name, target, root, runs, inject, metric, mode, ask_above, taken)
+    return Study(
+        file, document, name, target, root, runs, inject, metric, mode, ask_above, taken, command
+    )
 
 
 def _given(overrides: Sequence[str] | Mapping[str, object]) -> Iterator[Setting]:

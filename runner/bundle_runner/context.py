@@ -17,6 +17,10 @@ from bundle_runner.errors import BundleError
 # In the environment, so that Ray's workers and child processes see it too.
 VARIABLE = "BUNDLE_CONTEXT"
 PROJECT_VARIABLE = "BUNDLE_PROJECT_DIR"  # The job's copy of the laptop's current folder.
+# Names folders that a job's Python searches after site-packages, as it would an editable install.
+SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
+# Set for a command, whose own `ray.init()` is to join the job's Ray.
+JOIN_RAY_VARIABLE = "BUNDLE_JOIN_RAY"
 CALLER_VARIABLE = "BUNDLE_CALLER"  # The id of the process that calls the function.
 
 

@@ -1,3 +1,4 @@
+import hashlib
 import random
 
 import pytest
@@ -54,6 +55,31 @@ def test_a_damaged_part_is_noticed_and_not_kept(send, tmp_path):
     with pytest.raises(BundleError, match="another hash"):
         send()
     assert send() == "1 file, 12 MB"
+
+
+@pytest.mark.parametrize("first_to_finish", ["the first", "the second"])
+def test_two_clients_upload_one_file_at_once(tmp_path, first_to_finish):
+    clients = [connect(Address(name, "local"), Credentials({})) for name in ("one", "two")]
+    digest, blob = hashlib.sha256(DATA).hexdigest(), tmp_path / "blob"
+    parts = []
+
+    def resume():
+        rest = DATA[1000:]
+        clients[1].put([Upload(str(blob), len(rest), [rest], digest, 0o400, str(parts[0]), 1000)])
+
+    def slowly():
+        yield DATA[:6_000_000]
+        parts.extend(
+            eventually(lambda: [p for p in tmp_path.glob("*.partial") if p.stat().st_size])
+        )
+        if first_to_finish == "the second":
+            resume()
+        yield DATA[6_000_000:]
+
+    clients[0].put([Upload(str(blob), len(DATA), slowly(), digest)])
+    if first_to_finish == "the first":
+        resume()
+    assert (blob.read_bytes(), list(tmp_path.iterdir())) == (DATA, [blob])
 
 
 def test_what_shares_a_round_trip_is_dropped_after_a_failure(tmp_path):

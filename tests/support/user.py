@@ -97,6 +97,27 @@ class User:
         )
         return build_bundle(request, output and self.folder / output)
 
+    def command_manifest(self, *words, **content):
+        project = Project.around(self.folder)
+        environment = project_environment(project)
+        request = BuildRequest(
+            project, environment, None, Call(), Content(**content), commands=(words,)
+        )
+        return build_bundle(request, None)._manifest
+
+    def output_of(self, *words, flags=(), expect=0, env=None):
+        """What a command prints as a job, which must be built with no warning."""
+        done = self.bundle("run", "--json", *flags, "--", *words, expect=expect, env=env)
+        assert "warning: " not in done.stderr, done.stderr
+        return Path(json.loads(done.stdout)["folder"], "job.log").read_text()
+
+    def commit(self):
+        """Makes the project a git repository that tracks all that it does not ignore."""
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            self.execute([*git, *step])
+        return self
+
     def manifest(self, target="main:run", **options):
         return self.build(target, **options)._manifest
 
@@ -123,6 +144,10 @@ def pins(manifest):
 
 def codes(manifest):
     return [warning.code for warning in manifest.warnings]
+
+
+def note_codes(manifest):
+    return [note.code for note in manifest.notes]
 
 
 def read_until(stream, text):

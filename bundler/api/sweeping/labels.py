@@ -30,9 +30,11 @@ def label_for(planned: Planned, code: dict[str, str], folder: str) -> Upload:
 
 
 def code_of(manifest: Manifest) -> dict[str, str]:
-    """A digest for each module. Data is left out, since it grows as points are added."""
+    """A digest for each module and script. Data is left out, since it grows as points are added."""
+    scripts = {posixpath.normpath(f"{manifest.cwd}/{word}") for word in manifest.entry.command}
     digests = {file.path: file.sha256[:12] for file in manifest.files}
-    return {each.path: digests[SOURCES + each.path] for each in manifest.sources if each.module}
+    code = (s for s in manifest.sources if s.module or s.place in scripts)
+    return {each.path: digests[SOURCES + each.path] for each in code}
 
 
 def labels_under(store: Store, root: str) -> dict[str, Label]:

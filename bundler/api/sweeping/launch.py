@@ -33,9 +33,10 @@ from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import find_places, host_of
 from bundler.jobs.submitting.submit import dry_run
-from bundler.scan.entries.function import find_entry, parse_target
+from bundler.scan.entries.command_line import command_entry
+from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.modules.environment import Environment, running_environment
-from bundler.scan.workspace import open_workspace
+from bundler.scan.workspace import Workspace, open_workspace
 from bundler.sweeps.points import Planned, points_of
 from bundler.sweeps.study import read_study
 from bundler.transport.seams import Host
@@ -61,12 +62,17 @@ class Launch:
         )
         self._to, self._project = replace(to, environment=environment), to.request.project
         self.study = read_study(file.absolute(), overrides, self._project)
-        self._target = parse_target(self.study.target, self._project.cwd)
-        roots = list(filter(None, [self._target.root]))
-        entry = find_entry(
-            open_workspace(self._project, environment, self._project.content, roots), self._target
+        self._target = (
+            None if self.study.command else parse_target(self.study.target, self._project.cwd)
         )
-        self.points = [self._fitted(each, entry) for each in points_of(self.study, self._project)]
+        self.points = points_of(self.study, self._project)
+        roots = [self._target.root] if self._target and self._target.root else []
+        workspace = open_workspace(self._project, environment, self._project.content, roots)
+        if self._target:
+            entry = find_entry(workspace, self._target)
+            self.points = [self._fitted(each, self._target, entry) for each in self.points]
+        else:
+            self.points = [_runnable(each, workspace) for each in self.points]
         self._bundles: dict[tuple[bool, str | None], Bundle] = {}
         self._packer = self._to.packer()
 
@@ -85,7 +91,7 @@ class Launch:
 
     def check(self) -> None:
         """Builds, and plans each submission."""
-        for each in self.points:
+        for each in self.points if self._target else ():
             self._gather_needs(each)
         for group in _groups(self.points):
             to = self._destination(group[0])
@@ -140,11 +146,13 @@ class Launch:
         folder = state_folder("debug") / point.name
         here = Context("debug", self._project.cwd, folder / "checkpoint")
         os.environ.update(resources.env | here._as_variable())
-        roots = (self._target.root, self._project.cwd, self._project.root / "src")
+        if point.command:
+            folder.mkdir(parents=True, exist_ok=True)
+        roots = (self._target and self._target.root, self._project.cwd, self._project.root / "src")
         sys.path[:0] = [str(root) for root in roots if root]
         return folder, point()
 
-    def _fitted(self, planned: Planned, entry: Entry) -> Planned:
+    def _fitted(self, planned: Planned, target: Target, entry: Entry) -> Planned:
         """A function with one parameter that is no key takes the config; any other, its keys."""
         values, parameters = planned.point.values, entry.parameters
         required = [p for p in parameters or () if p.required] or list(parameters or ())[:1]
@@ -159,9 +167,9 @@ class Launch:
         if not takes_config and (problem := misfit(entry, values)):
             hint = "give it one parameter for the whole config, or one for each of its keys"
             raise self.study.document.error(("target",), problem.message, hint)
-        target = f"{self._target.module}:{self._target.qualname}"
+        name = f"{target.module}:{target.qualname}"
         return replace(
-            planned, point=replace(planned.point, target=target, by_keyword=not takes_config)
+            planned, point=replace(planned.point, target=name, by_keyword=not takes_config)
         )
 
     def _gather_needs(self, planned: Planned) -> None:
@@ -183,7 +191,8 @@ class Launch:
             with warnings.catch_warnings():
                 if self._bundles:  # They have been given once.
                     warnings.simplefilter("ignore")
-                self._bundles[key] = to.build(self.study.target, Call(), self._packer)
+                target = self.study.target if self._target else None
+                self._bundles[key] = to.build(target, Call(), self._packer, _commands(self.points))
         return self._bundles[key]
 
     def _root(self, host: Host) -> str:
@@ -254,6 +263,24 @@ class Launch:
             for call, each in enumerate(group)
         ]
         submit_orders(to, {}, orders, lambda to: self._bundle(to, group[0]), homes)
+
+
+def _runnable(planned: Planned, workspace: Workspace) -> Planned:
+    """With the program that runs a script which is named alone."""
+    command = planned.point.command
+    words = command_entry(workspace, command).command if command[1:] else command
+    return replace(planned, point=replace(planned.point, command=words))
+
+
+def _commands(chosen: Sequence[Planned]) -> tuple[tuple[str, ...], ...]:
+    """Enough of the points' commands to show every word that any of them has."""
+    seen: set[str] = set()
+    commands = []
+    for words in (each.point.words(None) for each in chosen if each.point.command):
+        if not seen.issuperset(words):
+            seen.update(words)
+            commands.append(words)
+    return tuple(commands)
 
 
 def _folder_name(project: Project) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.options import TakesCommand, call_options, content_options
 from bundler.cli.recipes import Recipe, announce, build_from, remember, target_and_words
@@ -48,8 +47,6 @@ def build(
     """
     started = time.monotonic()
     what, words = target_and_words(what, words)
-    if what is None and not words:
-        raise BundleError("nothing is named", "give mod:func, train.py, or a command after --")
     recipe = Recipe.typed(what, words, flags)
     platform = (
         find_cluster(cluster, Project.around()).platform_for(Resources()) if cluster else None

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from bundle_runner.calls.result_view import view_of
+from bundle_runner.calls.verdicts import CommandFailed
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.launch import Launch
 from bundler.cli import console
@@ -85,6 +86,9 @@ def _debug(launch: Launch, name: str) -> int:
         folder, value = launch.run_here(name)
     except BundleError:
         raise
+    except CommandFailed as failure:
+        console.labelled("error", str(failure))
+        return 1
     except Exception as error:
         # The frames above the user's are ours.
         trace = error.__traceback__

@@ -12,6 +12,7 @@ from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
 from bundler.config.folders import cache_folder
 from bundler.jobs.following.endings import RemoteTraceback, job_error
+from bundler.jobs.following.not_sent import with_fix
 from bundler.jobs.following.status import Status
 from bundler.jobs.following.tracker import Tracker
 from bundler.jobs.following.watching import read_file
@@ -43,6 +44,7 @@ def view_of(store: Store, tracker: Tracker, call: int | None) -> rundir.ResultVi
 
 def exception_of(store: Store, tracker: Tracker, call: int | None, status: Status) -> BaseException:
     error: object = None
+    status = with_fix(store, tracker.record, tracker.task_of(call or 0), status)
     failure, name = status.failure, _name(tracker, call)
     if failure and failure.kind == "exception":
         # If its class is not to be had here, the text still tells everything.
@@ -52,7 +54,8 @@ def exception_of(store: Store, tracker: Tracker, call: int | None, status: Statu
         error = job_error(name, status)
     if failure and failure.traceback:
         where = f"in job {name} on {tracker.record.address.name}"
-        error.__cause__ = RemoteTraceback(f"{where}\n{failure.traceback.rstrip()}")
+        hint = f"\n  hint: {failure.hint}" if failure.hint else ""
+        error.__cause__ = RemoteTraceback(f"{where}\n{failure.traceback.rstrip()}{hint}")
     return error
 
 

@@ -15,6 +15,7 @@ from bundler.jobs.request import Request
 from bundler.schedulers.seams import Capabilities
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
+_SPREADERS = ("srun", "mpirun", "mpiexec")
 _OF_RAY = ("workers", "head_cpus", "head_gpus", "head_mem", "object_store")
 _SPELLINGS = {
     "options": "--option",
@@ -108,11 +109,12 @@ def cautions(
     flags = [spelled(name) for name in sorted(capabilities.advisory) if getattr(resources, name)]
     if flags:
         yield f"{capabilities.title} cannot enforce {', '.join(flags)}"
-    if (resources.nodes or 1) > 1 and not has_ray and not resources.per:
-        if resources.ray is False and not manifest.entry.command:
-            yield "with --no-ray the function runs on the first node, and must use the others itself"
-        elif not {"srun", "mpirun", "mpiexec"} & {p.name for p in manifest.host_programs}:
-            yield "the command runs on the first node alone; --per node runs it on each"
+    is_on_one_of_many = (resources.nodes or 1) > 1 and not has_ray and not resources.per
+    is_spreading = any(program.name in _SPREADERS for program in manifest.host_programs)
+    if is_on_one_of_many and resources.ray is False and not manifest.entry.command:
+        yield "with --no-ray the function runs on the first node, and must use the others itself"
+    elif is_on_one_of_many and not is_spreading:
+        yield "the command starts on the first node alone; --per node starts it on each"
     if not has_ray and resources.object_store:
         yield "--object-store is for Ray, which this job does not start; add --ray"
     versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}

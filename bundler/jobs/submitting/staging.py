@@ -16,6 +16,7 @@ from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundler.archive.reader import Bundle
+from bundler.jobs.following.not_sent import fix_for_module
 from bundler.jobs.housekeeping import signpost
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
@@ -73,6 +74,9 @@ def provide_venv(
         try:
             progress.done("venv", _prepare_unless_fresh(host, manifest, shipment, progress))
             break
+        except CannotRun as error:
+            fix = error.module and fix_for_module(error.module, request.project)
+            raise CannotRun(error.message, fix or error.hint) from None
         except Lacking as error:
             may_upload = install == "auto" and not request.cluster.is_here
             if error.what in supplied or (error.what == "wheels" and not may_upload):
@@ -139,7 +143,7 @@ def _prepare(host: Host, shipment: Shipment, progress: Progress) -> dict[str, st
     if report.get("lacks"):
         raise Lacking(report["error"], report["hint"], report["lacks"])
     if "refusal" in report:
-        raise CannotRun(report["refusal"], report["hint"])
+        raise CannotRun(report["refusal"], report["hint"], report["module"])
     if "error" in report:
         raise HostError(report["error"], report["hint"])
     if "ready" not in report:

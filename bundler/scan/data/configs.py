@@ -45,8 +45,10 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
             if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
                 yield key, text, number
-        value = re.split(r"[:=]\s*|^\s*- ", line, maxsplit=1)[-1].strip()
-        if " " in value and file.suffix != ".py":  # YAML and INI need no quotes around a space.
+        value = re.split(r"[:=]\s*|^\s*- ", line.partition(" #")[0], maxsplit=1)[-1].strip()
+        if (
+            " " in value and value[0] not in "#;" and file.suffix != ".py"
+        ):  # YAML and INI need no quotes around a space.
             yield key, value, number
 
 

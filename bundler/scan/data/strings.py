@@ -1,4 +1,4 @@
-"""Strings in a command, its arguments and its configs, which may name modules, files and folders."""
+"""Strings in a command and its configs, which may name modules, files and folders."""
 
 from __future__ import annotations
 
@@ -77,9 +77,9 @@ class Strings:
         is_path_like = "/" in text or "." in text.strip(".")
         if source is Source.CODE:  # Its exact paths have been followed.
             return False
-        if not (is_path_like or source is Source.COMMAND or says_input(argument.key)):
-            if source is Source.OTHER_CONFIG or not self.is_generous:
-                return False
+        takes_any_word = source is Source.COMMAND or (source is Source.CONFIG and self.is_generous)
+        if not (is_path_like or takes_any_word or says_input(argument.key)):
+            return False
         places = list(self._places(argument, source))
         for place in places:
             self._take(place, argument, source)

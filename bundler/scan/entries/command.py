@@ -201,7 +201,8 @@ class Commands:
         self.executables.add(file)
         if not os.access(file, os.X_OK) and start.need is Need.CERTAIN and start.is_first:
             shown = self.workspace.project.show(file)
-            message = f"{'starts' if start.site.file else 'the command starts'} {shown}, which is not executable"
+            starts = "starts" if start.site.file else "the command starts"
+            message = f"{starts} {shown}, which is not executable"
             self.findings.report(
                 "error", "not-executable", start.site, message, f"chmod +x {shown}"
             )

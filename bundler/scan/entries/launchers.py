@@ -51,7 +51,7 @@ _PYTHON_LAUNCHERS = {
 
 
 def inner_command(words: Sequence[str], is_program: Callable[[str], bool]) -> tuple[str, ...]:
-    """What a launcher starts. It is found by its looks, so that no table of options can go stale."""
+    """What a launcher starts: the first word that can be run. So no table of options is needed."""
     name = os.path.basename(words[0])
     for index, word in enumerate(words[1:], 1):
         rest = tuple(words[index:])

@@ -49,7 +49,7 @@ class PathUse(NamedTuple):
 
 
 class ProgramStart(NamedTuple):
-    """A call that starts a program. Its words are texts as paths are; a single one is a shell line."""
+    """A call that starts a program. Its words have gaps as paths do. One word is a shell line."""
 
     words: tuple[str, ...]
     line: int

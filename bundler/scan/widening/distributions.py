@@ -62,6 +62,7 @@ def add_declared(walk: Walk, declared: Declared, files: Iterable[Path]) -> None:
                 declarations += requirements_in(file)
     for declaration in declarations:
         _add(walk, installed.get(declaration.key), root, f"{declaration.origin} names it")
+    _add(walk, installed.get("setuptools"), root, "older libraries import it without saying so")
     for own in (each for each in installed if each.local_source == project.root):
         walk.add_distribution(own, root, "is this project")
         for requirement in own.requirements(with_extras=False):

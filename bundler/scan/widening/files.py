@@ -96,21 +96,18 @@ def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
     )
     if len(files) >= MOST_LISTED or sum(sizes.values()) > MOST_BYTES_OF_ALL:
         raise BundleError(
-            f"--scope all sends at most 2 GB and {MOST_LISTED:,} files, and {workspace.project.root} has more",
+            f"--scope all sends at most 2 GB and {MOST_LISTED:,} files, and the project has more",
             "leave the largest folders out with --exclude, or link the host's copy with --mount",
         )
     return data.add_quietly(sizes, findings.root, "--scope all sends every file of the project")
 
 
 def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Sizes:
-    files, findings = [], data.findings
-    for file in data.workspace.files.unignored:
-        if outputs.may_hold(file):
-            folder = next((f for f in file.parents if f in outputs.places), None)
-            findings.leave_out(
-                findings.root, f"file:{folder or file}", "it seems to be an earlier output"
-            )
-        elif data.workspace.selection.excludes(file):
+    workspace, findings = data.workspace, data.findings
+    files = []
+    # Outputs are not listed as left out, or each run at home would change the bundle.
+    for file in (file for file in workspace.files.unignored if not outputs.may_hold(file)):
+        if workspace.selection.excludes(file):
             findings.leave_out(findings.root, f"file:{file}", "--exclude names it")
         else:
             files.append(file)
@@ -120,7 +117,7 @@ def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Si
 def _sized(
     data: DataFiles, files: list[Path], code: Collection[Path]
 ) -> Iterator[tuple[Path, int]]:
-    """Those that are plain files and do not travel yet. A link counts if it stays in the project."""
+    """Plain files that do not travel yet. A link counts if it stays in the project."""
     root = data.workspace.project.root.resolve()
     for listed in files:
         with suppress(OSError):

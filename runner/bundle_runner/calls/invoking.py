@@ -20,9 +20,15 @@ def entry_function(run: Run) -> Any:
     pickled = load(run.spec.function) if run.spec.function else None
     if entry.kind == "pickled":
         return pickled
-    *path, name = entry.qualname.split(".")
-    owner: Any = functools.reduce(getattr, path, importlib.import_module(entry.module))
-    return getattr(owner() if entry.kind == "method" and not run.spec.import_only else owner, name)
+    return imported(
+        entry.module, entry.qualname, entry.kind == "method" and not run.spec.import_only
+    )
+
+
+def imported(module: str, qualname: str, on_instance: bool) -> Any:
+    *path, name = qualname.split(".")
+    owner: Any = functools.reduce(getattr, path, importlib.import_module(module))
+    return getattr(owner() if on_instance else owner, name)
 
 
 def stored_arguments(run: Run) -> Arguments:

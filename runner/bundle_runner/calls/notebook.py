@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bundle_runner.formats.rundir import executed_name
+from bundle_runner.formats.rundir import EXECUTED_SUFFIX
 from bundle_runner.system.scratch import claimed, new_scratch
 
 
@@ -34,17 +34,19 @@ def execute(file: Path, arguments: list[str]) -> int:
         transport="ipc",
         ip=str(scratch / "kernel"),
     )
-    client = Client(notebook, manager, timeout=None, startup_timeout=600, record_timing=False)
-    set_argv = f"import sys; sys.argv = {[file.name, *arguments]!r}; del sys"
+    set_argv = f"__import__('sys').argv = {[file.name, *arguments]!r}"
+    options = [f"--IPKernelApp.code_to_run={set_argv}", "--HistoryManager.enabled=False"]
+    client = Client(
+        notebook, manager, extra_arguments=options, startup_timeout=600, record_timing=False
+    )
     with claimed(scratch):
         try:
-            options = [f"--IPKernelApp.code_to_run={set_argv}", "--HistoryManager.enabled=False"]
-            client.execute(cwd=str(file.parent), extra_arguments=options, cleanup_kc=True)
+            client.execute(cwd=str(file.parent), cleanup_kc=True)
         except (CellExecutionError, DeadKernelError) as error:
             print(re.sub(r"\x1b\[[0-9;]*m", "", str(error)), file=sys.stderr)
             return 1
         finally:
-            library.write(notebook, executed_name(str(file)))
+            library.write(notebook, file.with_suffix(EXECUTED_SUFFIX))
     return 0
 
 

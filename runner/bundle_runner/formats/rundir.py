@@ -52,6 +52,9 @@ INPUTS = "inputs.json"
 WORK = "work"
 CHECKPOINT = "checkpoint"
 
+# Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
+EXECUTED_SUFFIX = ".executed.ipynb"
+
 # Marks the lines of `runner.pyz prepare` that are meant for the laptop, among a shell's chatter.
 REPORT_PREFIX = "@bundle "
 
@@ -74,11 +77,6 @@ State = Literal[
     "unknown",
 ]
 UNFINISHED = ("pending", "running", "unknown")
-
-
-def executed_name(notebook: str) -> str:
-    """Beside the notebook, so that fetching it never replaces the user's own."""
-    return notebook.removesuffix(".ipynb") + ".executed.ipynb"
 
 
 def task_folder(task: int) -> str:

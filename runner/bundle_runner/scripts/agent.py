@@ -17,6 +17,7 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 GREETING = b"bundle-agent-1\n"
@@ -76,18 +77,20 @@ class Server:
         try:
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 # An earlier part is copied, since its own upload may still be adding to it.
-                for chunk in itertools.chain(first_bytes(resume, offset), self.payload()):
+                for chunk in itertools.chain(first_bytes(resume, path, offset), self.payload()):
                     file.write(chunk)
                     digest.update(chunk)
-            if resume:
-                os.unlink(resume)
             if sha256 and digest.hexdigest() != sha256:
                 raise OSError(f"{path} arrived with another hash; the next try starts afresh")
-            os.replace(partial, path)
-        except OSError:  # When the connection is cut instead, the part stays, to be resumed.
-            if os.path.exists(partial):
-                os.unlink(partial)
+            try:
+                os.replace(partial, path)
+            except FileNotFoundError:  # Another client may have resumed this part, and finished.
+                if not (sha256 and os.path.exists(path)):
+                    raise
+        except OSError:  # When the connection is cut instead, the parts stay, to be resumed.
+            remove_parts(partial, resume)
             raise
+        remove_parts(resume)
         return {}
 
     def do_append(self, path: str, offset: int) -> Reply:
@@ -249,11 +252,22 @@ def resolve(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.expanduser("~"), expanded))
 
 
-def first_bytes(path: Optional[str], count: int) -> Iterator[bytes]:
-    if path:
-        with open(path, "rb") as file:
+def first_bytes(part: Optional[str], whole: str, count: int) -> Iterator[bytes]:
+    """Another client may have been writing the part, and have finished since it was seen."""
+    if part:
+        try:
+            descriptor = os.open(part, os.O_RDONLY)
+        except FileNotFoundError:
+            descriptor = os.open(whole, os.O_RDONLY)
+        with open(descriptor, "rb") as file:
             for start in range(0, count, CHUNK):
                 yield file.read(min(CHUNK, count - start))
+
+
+def remove_parts(*parts: Optional[str]) -> None:
+    for part in filter(None, parts):
+        with suppress(FileNotFoundError):
+            os.unlink(part)
 
 
 def make_private_folder(path: str) -> None:

@@ -10,14 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.context import PROJECT_VARIABLE
+from bundle_runner.context import PROJECT_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import PROGRAMS
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import Vigil
 from bundle_runner.supervision.usage import Meter
-from bundle_runner.venvs.installer import SITE_PATH_VARIABLE
 
 
 @dataclass(frozen=True)

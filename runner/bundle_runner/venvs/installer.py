@@ -11,18 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats.manifest import Pin, canonical_name
 from bundle_runner.formats.rundir import UV_CACHE
 from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.interpreters import Interpreter
 
-# Names folders that a job's Python searches after site-packages, as it would an editable install.
-SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
-_READ_SITE_PATH = (
-    "import os, sys; "
-    f"sys.path += [p for p in os.environ.get({SITE_PATH_VARIABLE!r}, '').split(':') if p and p not in sys.path]\n"
-)
+# A .pth file, since a script may well replace PYTHONPATH.
+_AT_START = f"""\
+import os, sys; sys.path += filter(None, os.environ.get({SITE_PATH_VARIABLE!r}, "").split(":"))
+import os; {JOIN_RAY_VARIABLE!r} in os.environ and __import__("bundle_runner.calls.ray_on_import")
+"""
 
 NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 _NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
@@ -71,7 +71,7 @@ def install(recipe: Recipe, venv: Path, tools: Tools) -> list[Pin]:
         _run([base, "-m", "venv", str(venv)], tools, venv.parent)
         fill = [python, "-m", "pip", "install", "--no-input"]
     for site_packages in venv.glob("lib/*/site-packages"):
-        (site_packages / "_bundle.pth").write_text(_READ_SITE_PATH)
+        (site_packages / "_bundle.pth").write_text(_AT_START)
 
     def fill_with(pins: Sequence[Pin]) -> None:
         _fill(fill, pins, recipe, venv, tools)

@@ -16,14 +16,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bundle_runner.context import SITE_PATH_VARIABLE
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import PROGRAMS, HostProgram, SureImport
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import job_environment
-from bundle_runner.venvs.installer import SITE_PATH_VARIABLE
 
 SECONDS = 60
+_HOST = os.uname().nodename
 _SKIP = "if the compute nodes differ, --no-preflight skips this check"
 # A site installs these only on the nodes that have GPUs.
 _OF_GPUS = re.compile(r"nvidia-.*|nvcc|nsys|ncu|rocm.*|amd-smi|hipcc|xpu-smi")
@@ -48,7 +49,9 @@ import os; os._exit(0)
 
 
 class CannotRun(BundleError):
-    pass
+    def __init__(self, message: str, hint: str | None = None, module: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.module = module  # One that a library imports, and that the venv lacks.
 
 
 def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
@@ -60,10 +63,10 @@ def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
     faults += _failing_imports(run, venv, environment, say) if is_entry else []
     if faults:
         *others, last = faults
-        raise CannotRun("\nerror: ".join([*map(str, others), last.message]), last.hint)
+        raise CannotRun("\nerror: ".join([*map(str, others), last.message]), last.hint, last.module)
 
 
-def _missing_programs(run: Run, environment: dict[str, str]) -> Iterator[BundleError]:
+def _missing_programs(run: Run, environment: dict[str, str]) -> Iterator[CannotRun]:
     programs, command = run.manifest.host_programs, run.spec.command
     if command and not run.manifest.entry.command:  # A built bundle is only its environment.
         programs = tuple(p for p in programs if p.where == "the command")
@@ -75,8 +78,8 @@ def _missing_programs(run: Run, environment: dict[str, str]) -> Iterator[BundleE
             programs = tuple({HostProgram(command[0], "the command"), *programs})
     for name, where in ((program.name, program.where) for program in programs):
         if not _OF_GPUS.fullmatch(os.path.basename(name)) and not _is_found(name, environment):
-            yield BundleError(
-                f"{where} starts {name}, which is neither in the bundle nor on {os.uname().nodename}",
+            yield CannotRun(
+                f"{where} starts {name}, which is neither in the bundle nor on {_HOST}",
                 f"load it with --module, or name its distribution with --require; {_SKIP}",
             )
 
@@ -95,7 +98,7 @@ def _is_found(name: str, environment: dict[str, str]) -> bool:
 
 def _failing_imports(
     run: Run, venv: Path, environment: dict[str, str], say: Callable[[str], None]
-) -> Iterator[BundleError]:
+) -> Iterator[CannotRun]:
     memory = _memory(run, venv)
     passed: set[str] = set()
     with suppress(FileNotFoundError):
@@ -111,10 +114,11 @@ def _failing_imports(
         say(f"the import check stopped at {untried[len(answers)].module}; the job may still run")
     for each, answer in zip(untried, [*answers, *[None] * len(untried)]):
         if answer and _is_sure_to_fail(run, each, *answer):
-            yield BundleError(
+            yield CannotRun(
                 f"{each.where} `{_statement(each)}` fails in the job's venv on "
-                f"{os.uname().nodename}: {answer[0]}: {_without_path(answer[1])}",
+                f"{_HOST}: {answer[0]}: {_without_path(answer[1])}",
                 f"{_fix(each, *answer)}; {_SKIP}",
+                answer[2] if answer[0] == "ModuleNotFoundError" else None,
             )
         else:  # What says nothing of the job now will say nothing next time.
             passed.add(_statement(each))

@@ -24,7 +24,7 @@ def prepare(run: Run) -> int:
         if run.spec.preflight:
             preflight(run, environment.venv, lambda text: _report(progress=text))
     except CannotRun as error:
-        _report(refusal=error.message, hint=error.hint)
+        _report(refusal=error.message, hint=error.hint, module=error.module)
         return error.exit_code
     except BundleError as error:
         _report(error=error.message, hint=error.hint, lacks=getattr(error, "what", None))

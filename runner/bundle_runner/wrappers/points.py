@@ -8,6 +8,8 @@ import importlib
 import json
 import numbers
 import os
+import re
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +25,8 @@ POINT = "point.json"
 CONFIG = "config.json"
 RESULT = "result.json"  # Its being there is what says that the point is done.
 FORMAT = 1
+# `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
+PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([A-Za-z_][\w./-]*)\}")
 _LONGEST_LIST = 10_000  # Of metrics. The job's own result has a longer one whole.
 
 
@@ -62,19 +66,48 @@ class Point:
     inject: dict[str, str] = field(default_factory=dict)  # Keys for the folder, name and tags.
     search: Optional[Search] = None
     by_keyword: bool = False  # The function takes the config's keys, and not the config.
+    command: tuple[str, ...] = ()  # In place of a function. Its words have placeholders.
 
     def __call__(self) -> object:
         folder = context().checkpoint_dir.parent
-        if self.search:
+        value: object = None
+        if self.command:
+            from bundle_runner.calls import commands
+
+            records.publish(
+                folder / CONFIG, json.dumps(self.values, indent=2, default=str).encode()
+            )
+            commands.run(self.words(folder))
+        elif self.search:
             from bundle_runner.wrappers.tuning import best_trial
 
             self.prepared(folder, {})
-            value: object = best_trial(self, self.search, folder)
+            value = best_trial(self, self.search, folder)
         else:
             value = self.call(folder, {})
         document = {"format": FORMAT, "metrics": metrics_of(value)}
         records.publish(folder / RESULT, json.dumps(document, indent=2).encode())
         return value
+
+    def words(self, folder: Path | None) -> tuple[str, ...]:
+        """A value stays one word, whatever it holds. A list alone gives a word for each item."""
+        facts = self._facts(folder) if folder else dict.fromkeys(self.inject, "")
+        values = dict(flat(self.values, "")) | {
+            key: facts[what] for what, key in self.inject.items()
+        }
+        words: list[str] = []
+        for word in self.command:
+            whole = PLACEHOLDER.fullmatch(word)
+            if whole and whole[1] and isinstance(items := values[whole[1]], list):
+                words += map(str, items)
+            else:
+                words.append(
+                    PLACEHOLDER.sub(lambda m: str(values[m[1]]) if m[1] else m[0][0], word)
+                )
+        return tuple(words) if words[1:] else (shlex.quote(words[0]),)
+
+    def _facts(self, folder: Path) -> dict[str, Any]:
+        return {"folder": str(folder), "name": folder.name, "tags": list(self.tags)}
 
     def call(self, folder: Path, changes: Mapping[str, object]) -> object:
         function, config = self.prepared(folder, changes)
@@ -88,7 +121,7 @@ class Point:
         interpolates = (
             needs_omegaconf(values) or self.hydra is not None or "omegaconf" in sys.modules
         )
-        facts = {"folder": str(folder), "name": folder.name, "tags": list(self.tags)}
+        facts = self._facts(folder)
         given = {key: facts[what] for what, key in self.inject.items()}
         for key, value in {**given, **changes}.items():
             *path, last = key.split(".")
@@ -143,13 +176,13 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def metrics_of(value: object) -> dict[str, Any]:
     """Flat, and as JSON can hold them."""
     table = value if isinstance(value, Mapping) else {} if value is None else {"result": value}
-    return {key: _plain(inner) for key, inner in _flat(table, "")}
+    return {key: _plain(inner) for key, inner in flat(table, "")}
 
 
-def _flat(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def flat(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

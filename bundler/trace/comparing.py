@@ -1,0 +1,114 @@
+"""Holds what a traced run used against a bundle, and writes the difference into pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomlkit
+
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import Manifest, canonical_name
+from bundler.config.files import read_text
+from bundler.config.project import Project
+from bundler.scan.entries.console_scripts import find_console_script
+from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
+from bundler.scan.selection import CLUTTER, is_environment
+from bundler.scan.workspace import Workspace
+from bundler.trace.running import Usage
+
+# A short run reads only part of a data set, so this many in one folder stand for the whole of it.
+_FEW = 3
+
+
+@dataclass(frozen=True)
+class Missed:
+    include: list[str]  # From the project's root.
+    require: list[str]
+    secrets: list[str]  # Files that were read, and must not travel.
+    host_programs: list[str]
+
+
+def missed_by(manifest: Manifest, usage: Usage, workspace: Workspace) -> Missed:
+    project, installed, selection = (
+        workspace.project,
+        workspace.finder.installed,
+        workspace.selection,
+    )
+    base = project.cwd.joinpath(*[".."] * len(Path(manifest.cwd).parts))
+    sent = {Path(os.path.normpath(base / source.place)) for source in manifest.sources}
+    programs = {
+        name: find_console_script(workspace, os.path.basename(name)) for name in usage.programs
+    }
+    own_programs = {project.cwd / name for name in usage.programs if "/" in name}
+    used = {installed.owner_of(file) for file in usage.files if file.suffix in (".py", ".so")}
+    used |= {script.distribution for script in programs.values() if script}
+    # A `.pth` file has its module loaded by every Python of the environment, needed or not.
+    used = {each for each in used if each and not _is_only_loaded_at_start(each, usage)}
+    pinned = {canonical_name(pin.name) for pin in manifest.pins(with_ray=False)} | {
+        OUR_DISTRIBUTION
+    }
+    unpinned = [each for each in used if each and each.key not in pinned and not each.local_source]
+    files = [
+        file
+        for file in (usage.files | own_programs) - sent
+        if _is_of_the_project(file, project)
+        and not selection.excludes(file)
+        and not installed.site_of(file)
+    ]
+    secrets = sorted(filter(selection.is_secret, files))
+    others = (name for name, script in programs.items() if not script and "/" not in name)
+    return Missed(
+        [
+            os.path.relpath(path, project.root)
+            for path in _by_folder(set(files) - set(secrets), project)
+        ],
+        sorted(each.name for each in unpinned if not selection.excludes_name(each.key)),
+        [project.show(file) for file in secrets],
+        sorted(name for name in others if shutil.which(name) and not name.startswith("python")),
+    )
+
+
+def write_settings(missed: Missed, project: Project) -> Path:
+    file = project.root / "pyproject.toml"
+    document = tomlkit.parse(read_text(file) if file.exists() else "")
+    tools = document.setdefault("tool", tomlkit.table(is_super_table=True))
+    table = tools.setdefault("bundle", tomlkit.table())
+    for key, names in (("include", missed.include), ("require", missed.require)):
+        for name in (name for name in names if name not in table.get(key, ())):
+            table.setdefault(key, tomlkit.array()).append(name)
+    records.publish(file.resolve(), tomlkit.dumps(document).encode())
+    return file
+
+
+def _is_only_loaded_at_start(distribution: Distribution, usage: Usage) -> bool:
+    files = distribution.files
+    own = [file for file in usage.files.intersection(files) if file.suffix != ".pth"]
+    return (
+        any(file.suffix == ".pth" for file in files)
+        and len(own) == 1
+        and own[0].parts[-1 - (own[0].stem == "__init__")].startswith("_")
+    )
+
+
+def _is_of_the_project(file: Path, project: Project) -> bool:
+    if not file.is_relative_to(project.root) or not os.path.isfile(file):
+        return False
+    folders = [folder for folder in file.parents if folder.is_relative_to(project.root)]
+    return not any(
+        f.name in CLUTTER or f.suffix == ".egg-info" or is_environment(f) for f in folders
+    )
+
+
+def _by_folder(paths: set[Path], project: Project) -> list[Path]:
+    while True:
+        counts = Counter(
+            path.parent for path in paths if not project.cwd.is_relative_to(path.parent)
+        )
+        whole = {folder for folder, count in counts.items() if count >= _FEW}
+        if not whole:
+            return sorted(paths)
+        paths = {path for path in paths | whole if whole.isdisjoint(path.parents)}

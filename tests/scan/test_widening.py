@@ -1,0 +1,309 @@
+"""Doubt widens a bundle, and what widening adds is never a cause of trouble."""
+
+import pytest
+
+from bundler import BundleError
+from bundler.scan.widening import files
+from tests.support.packages import make_wheel
+from tests.support.user import codes, direct_pins, note_codes, paths, pins
+
+SPARE = {"spare.py": "import yaml", "notes.txt": ""}
+DOUBTS = {
+    "a module": "importlib.import_module(name)",
+    "a folder on the path": "sys.path.append(name)",
+    "a file": "(pathlib.Path(__file__).parent / name).read_text()",
+    "code": "exec(name)",
+    "a program": "subprocess.run([name, '--help'])",
+}
+IMPORTS = "import importlib, pathlib, subprocess, sys\n"
+
+
+def optional_pins(manifest):
+    return {pin.name for pin in manifest.requirements if pin.optional}
+
+
+def sparse(file, size):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "wb") as stream:
+        stream.truncate(size)
+
+
+@pytest.mark.parametrize("doubt", DOUBTS)
+def test_something_computed_widens_and_says_why(user, doubt):
+    user.write({**SPARE, "main.py": f"{IMPORTS}def run(name=None):\n    {DOUBTS[doubt]}"})
+    manifest = user.manifest()
+    assert (paths(manifest), optional_pins(manifest)) == ({"main.py", *SPARE}, {"PyYAML"})
+    [note] = [note for note in manifest.notes if not note.minor]
+    assert note.message.startswith("widened by 2 files and 1 pin, since main.py:3 ")
+    assert codes(manifest) == []
+    assert paths(user.manifest(scope="minimal")) == {"main.py"}
+
+
+def test_what_the_function_cannot_reach_is_no_doubt(user):
+    lib = "import importlib\ndef used(): pass\ndef unused(name): importlib.import_module(name)"
+    main = "import lib\ndef run(): lib.used()\ndef main(): open('.env'); exec_(open('gone'))\nif __name__ == '__main__': main()"
+    manifest = user.write({**SPARE, "lib.py": lib, "main.py": main, ".env": ""}).manifest()
+    assert (paths(manifest), codes(manifest)) == ({"main.py", "lib.py"}, [])
+    reaching = user.write({"main.py": "import lib\ndef run(): step()\ndef step(): lib.unused('x')"})
+    assert "spare.py" in paths(reaching.manifest())
+
+
+def test_a_module_whose_name_is_computed_runs(user):
+    main = "import importlib\ndef run(parts=('steps', 'plain')): return importlib.import_module('.'.join(parts)).WORD"
+    user.write({"main.py": main, "src/steps/plain.py": "import yaml\nWORD = yaml.safe_load('ok')"})
+    assert user.result("main:run") == "ok"
+
+
+def test_a_functions_arguments_and_configs_bring_what_they_name(user):
+    main = "import json\ndef run(config): return open(json.load(open(config))['corpus']).read()"
+    user.write(
+        {
+            "main.py": main,
+            "a.json": '{"corpus": "data/a.dat"}',
+            "data/a.dat": "ok",
+            ".gitignore": "data",
+        }
+    )
+    assert codes(user.manifest(kwargs={"config": "a.json"})) == []
+    assert user.result("main:run", "--arg", "config=a.json") == "ok"
+
+
+CONFIGS = {
+    "c.yaml": "model:\n  kind: !cls attrs.define  # see unused/a.dat\n  files:\n    - ${root}/my data/a.dat",
+    "c.json": '{"model":{"kind":"attrs.define","files":["my data/a.dat"]}}',
+    "c.toml": "[model]\nkind = 'attrs:define'\nfiles = ['my data/*.dat']",
+    "c.ini": "[model]\r\nkind = attrs.define\r\nfiles = my data/a\r\n",
+    "c.gin": "import attrs\nload.files = 'my data'",
+    "c.py": "model = dict(kind='attrs.define', files='my data/a.dat')",
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_configs_strings_bring_modules_and_ignored_data(user, name):
+    user.write(
+        {
+            "go.py": "",
+            name: CONFIGS[name],
+            "my data/a.dat": "",
+            "unused/a.dat": "",
+            ".gitignore": "*.dat",
+        }
+    )
+    manifest = user.commit().command_manifest("python", "go.py", f"--config={name}")
+    assert {path for path in paths(manifest) if path.endswith(".dat")} == {"my data/a.dat"}
+    assert (set(pins(manifest)), codes(manifest)) == ({"attrs"}, [])
+
+
+def test_a_setting_picks_one_data_set_of_several(user):
+    script = "import os, sys\ncorpus = 'large'\nexec(open(sys.argv[1]).read())\nprint(open(os.path.join('corpora', corpus, 'text.dat')).read())"
+    user.write(
+        {
+            "go.py": script,
+            "small.py": "corpus = 'small'",
+            "corpora/small/text.dat": "ok",
+            ".gitignore": "*.dat",
+        }
+    )
+    sparse(user.folder / "corpora/large/text.dat", 101_000_000)
+    assert user.commit().output_of("python", "go.py", "small.py") == "ok\n"
+
+
+def test_an_argument_names_a_module(user):
+    user.write({"go.py": "import pkgutil, sys; print(pkgutil.resolve_name(sys.argv[1]))"})
+    assert user.output_of("python", "go.py", "attrs:__name__") == "attrs\n"
+
+
+def test_too_much_data_is_named_before_the_queue(user):
+    user.write({"go.py": "", "reads.py": "open('data/big.bin')"})
+    sparse(user.folder / "data/big.bin", 101_000_000)
+    assert codes(user.command_manifest("python", "go.py", "--data", "data")) == ["argument-file"]
+    with pytest.raises(BundleError, match=r"(?s)reads.py:1 reads data/big.bin.*--mount"):
+        user.command_manifest("python", "reads.py")
+
+
+WRITES = """
+    import argparse, os, time
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--out", default="runs")
+    folder = os.path.join(parser.parse_known_args()[0].out, str(time.time_ns()))
+    os.makedirs(folder)
+    open(os.path.join(folder, "score.txt"), "w").close()
+    print("runs seen:", len(os.listdir(os.path.dirname(folder))))
+"""
+
+
+@pytest.mark.parametrize("ignored", ["runs/", ""])
+@pytest.mark.parametrize("has_git", [True, False])
+def test_earlier_outputs_stay_home(user, ignored, has_git):
+    user.write({"go.py": WRITES, ".gitignore": ignored})
+    user = user.commit() if has_git else user
+    user.write({"runs/1/score.txt": "", "wandb/run-1/config.yaml": "", "slurm-1.out": ""})
+    assert paths(user.command_manifest("python", "go.py")) == {"go.py", ".gitignore"}
+    assert user.output_of("python", "go.py") == "runs seen: 1\n"
+
+
+def test_an_output_that_the_job_reads_travels(user):
+    sample = "import os, sys\nout_dir = sys.argv[1].partition('=')[2]\nopen(os.path.join(out_dir, 'ckpt'))"
+    user.write({"sample.py": sample, "go.py": WRITES, "runs/1/ckpt": "", ".gitignore": "runs"})
+    for words in (
+        ["sample.py", "--out_dir=runs/1"],
+        ["go.py", "--resume"],
+        ["go.py", "--init", "runs/1/ckpt"],
+    ):
+        assert "runs/1/ckpt" in paths(user.command_manifest("python", *words))
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_secrets_and_what_is_not_the_projects_stay_home(user, has_git, tmp_path):
+    staying = {
+        ".env": "",
+        "id_rsa": "",
+        "keys.py": "KEY = 'hf_" + "a" * 34 + "'",
+        "db.ini": "password = 'hunter2hunter2'\n",
+    }
+    staying |= {"env/pyvenv.cfg": "", "env/lib/a.py": "", "ignored/a.txt": "", "../outside.txt": ""}
+    user.write(
+        {
+            **staying,
+            "go.py": "",
+            "app/.top-here": "",
+            ".gitignore": "ignored/",
+            "c.yaml": "a: db.ini",
+        }
+    )
+    (user.folder / "link.txt").symlink_to(tmp_path / "outside.txt")
+    (user.folder / "dangling").symlink_to("nowhere")
+    manifest = (user.commit() if has_git else user).command_manifest("python", "go.py", "c.yaml")
+    assert (paths(manifest), codes(manifest)) == (
+        {"go.py", "app/.top-here", ".gitignore", "c.yaml"},
+        [],
+    )
+
+
+def test_a_script_in_the_home_folder_takes_only_code_along(user, monkeypatch):
+    monkeypatch.setenv("HOME", str(user.folder))
+    user.write({"go.py": "", "lib.py": "", "diary.txt": "", "mail/a.py": ""})
+    assert paths(user.command_manifest("python", "go.py")) == {"go.py", "lib.py"}
+
+
+def test_broken_files_that_widening_adds_cause_nothing(user):
+    user.write(
+        {
+            "go.py": "",
+            "old.py": "print 'x'",
+            "a.py": "import nowhere; open('gone')",
+            "c.yaml": b"\xff\0_target_: gone.X",
+        }
+    )
+    manifest = user.command_manifest("python", "go.py")
+    assert (len(paths(manifest)), codes(manifest), note_codes(manifest)) == (4, [], ["widened"])
+
+
+def test_above_the_limits_code_goes_first_and_no_data_set_is_halved(user, monkeypatch):
+    monkeypatch.setattr(files, "MOST_BYTES", 1000)
+    user.write(
+        {
+            "go.py": "",
+            "lib.py": "#" * 600,
+            "a.csv": "x" * 300,
+            "docs/a.png": "x" * 200,
+            "shards/0.bin": "x",
+        }
+    )
+    sparse(user.folder / "shards/1.bin", 5_000_000)
+    manifest = user.command_manifest("python", "go.py")
+    assert paths(manifest) == {"go.py", "lib.py", "a.csv"}
+    assert "narrowed" in note_codes(manifest)
+
+
+def test_scope_all_is_the_whole_project_and_environment(user):
+    user.write({"main.py": "def run(): pass", ".gitignore": "*.dat", "a.dat": "", ".env": ""})
+    manifest = user.manifest(scope="all")
+    assert paths(manifest) == {"main.py", ".gitignore", "a.dat"}
+    assert {"pandas", "attrs", "SQLAlchemy"} <= optional_pins(manifest)
+    sparse(user.folder / "huge.dat", 2_100_000_000)
+    with pytest.raises(BundleError, match="at most 2 GB"):
+        user.manifest(scope="all")
+
+
+def test_declared_dependencies_plug_ins_and_extras_are_pinned_if_installed(user, install, index):
+    make_wheel(index, "lib", requires=["speed; extra == 'fast'", "checker; extra == 'test'"])
+    make_wheel(index, "by-group", entry_points="[lib.backends]\na = by_group:VERSION\n")
+    make_wheel(index, "by-namespace", files={"lib_plugins/colour/__init__.py": ""})
+    others = ["speed", "checker", "declared", "unrelated"]
+    install("lib", "by-group", "by-namespace", *(make_wheel(index, n) and n for n in others))
+    user.write({"go.py": "import lib", "requirements.txt": "declared\nnot-installed"})
+    manifest = user.command_manifest("python", "go.py")
+    assert direct_pins(manifest) == {"lib"}
+    assert optional_pins(manifest) == {"speed", "by-group", "by-namespace", "declared"}
+
+
+def test_nothing_is_pinned_on_a_guess(user, install):
+    install()
+    user.write(
+        {"go.py": "import sys\nif sys.argv[1:]:\n    import dashboard", "requirements.txt": "attrs"}
+    )
+    manifest = user.command_manifest("python", "go.py")
+    assert (pins(manifest), codes(manifest)) == ({}, [])
+
+
+def test_with_nothing_installed_a_dependencys_dependency_is_found(user, install):
+    install()
+    user.write({"go.py": "import dateutil", "requirements.txt": "pandas\nattrs"})
+    manifest = user.command_manifest("python", "go.py")
+    assert (direct_pins(manifest), codes(manifest)) == ({"python-dateutil"}, [])
+
+
+def test_a_pin_that_the_target_cannot_have_is_dropped(user):
+    user.write({"go.py": "import attrs", "spare.py": "import numpy, openpyxl"})
+    for options in ({"platform": "macos-aarch64"}, {"platform": "macos-aarch64", "wheels": True}):
+        manifest = user.command_manifest("python", "go.py", **options)
+        assert set(pins(manifest)) == {"attrs", "openpyxl", "et-xmlfile"}
+        assert ("dropped-pin" in note_codes(manifest), codes(manifest)) == (True, [])
+
+
+def test_a_pin_that_the_host_cannot_get_is_dropped(user, install, index):
+    wheel = make_wheel(index, "private")
+    install("private", "attrs", "pyyaml")
+    wheel.unlink()
+    user.write(
+        {
+            "go.py": "import yaml; print(__import__('at' + 'TRS'.lower()).NOTHING)",
+            "spare.py": "import private, attrs",
+        }
+    )
+    said = user.bundle("run", "go.py").stderr
+    assert "left out: private==1.0" in said
+    assert "NOTHING\n" in said
+
+
+def test_a_wheel_from_a_path_travels_as_that_wheel(user, install, index, tmp_path):
+    make_wheel(index, "lib", "1.0")
+    own = {"lib/__init__.py": "VERSION = 'ours'\ndef f(): import nowhere; open('gone')"}
+    install("pyyaml", make_wheel(tmp_path / "built", "lib", "1.0", files=own))
+    user.write({"main.py": "import lib, yaml\ndef run(): return yaml and lib.VERSION"})
+    manifest = user.build(output="b.tar.gz")._manifest
+    assert (paths(manifest), manifest.notes, list(manifest.wheels)) == ({"main.py"}, (), ["lib"])
+    assert user.result("b.tar.gz") == user.result("main:run", "--hashes") == "ours"
+
+
+def test_code_that_records_the_commit_gets_it(user):
+    script = "import subprocess\nprint(subprocess.check_output(['git', 'log', '-1', '--format=%H'], text=True), end='')"
+    user.write({"go.py": script}).commit().execute(
+        ["git", "remote", "add", "o", "https://me:token@git.example/x"]
+    )
+    assert user.output_of("python", "go.py") == user.execute(["git", "rev-parse", "HEAD"]).stdout
+    assert ".git/config" not in paths(user.command_manifest("python", "go.py"))
+
+
+def test_why_explains_each_and_fail_on_still_matches(user):
+    user.write({**SPARE, "main.py": f"{IMPORTS}def run(name=None):\n    {DOUBTS['a module']}"})
+    user.bundle("build", "main:run", "-o", "b.tar.gz")
+    assert "which widening sends" in user.bundle("inspect", "b.tar.gz", "--why", "notes.txt").stdout
+    assert "spare.py:1 imports yaml" in user.bundle("inspect", "b.tar.gz", "--why", "pyyaml").stdout
+    user.bundle("check", "b.tar.gz", "--strict")
+    for code in ("dynamic-import", "widened"):
+        user.write({"pyproject.toml": f"[tool.bundle.check]\nfail_on = ['{code}']"})
+        assert [each["code"] for each in user.json("check", "b.tar.gz", expect=1)["findings"]] == [
+            code
+        ]
