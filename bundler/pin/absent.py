@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ def cover_absent_imports(
             supplier = wheels.supplier(name, wheels.dependencies_of(plain), None)
         if supplier:
             chosen.append((supplier, missing.site))
-        elif is_sure and (unseen := [d for key, d in plain.items() if key in wheels.unopened]):
+        elif is_sure and (unseen := [d for d in plain.values() if wheels.may_hide_modules(d)]):
             # The job cannot run without it, and only these may have it.
             chosen += [(declaration, missing.site) for declaration in unseen]
             names = " or ".join(declaration.requirement.name for declaration in unseen)
@@ -85,6 +86,10 @@ class _Wheels:
                 return candidates[key]
         return None
 
+    def may_hide_modules(self, declaration: Declaration) -> bool:
+        """One that the user requires is installed anyway, and a .pth file may bring the module."""
+        return declaration.key in self.unopened or declaration in self.declared.required
+
     def dependencies_of(self, declarations: dict[str, Declaration]) -> dict[str, Declaration]:
         """What installing them would bring as well."""
         lines = tuple(sorted(map(self._line, declarations.values())))
@@ -103,7 +108,7 @@ class _Wheels:
                 target, indexes = self.workspace.target, Indexes.of_this_machine()
                 wheel = fetch_wheel(self._line(declaration), target, indexes, may_build=False)
                 with zipfile.ZipFile(wheel) as archive:
-                    return archive.namelist()
+                    return [re.sub(r"^[^/]+\.data/\w+lib/", "", n) for n in archive.namelist()]
         except BundleError as error:
             self._has_index = not isinstance(error, NoIndex)
         self.unopened.add(declaration.key)

@@ -54,7 +54,9 @@ def test_an_absolute_path_into_the_project_warns(user):
 
 def test_an_argument_that_names_a_file_which_stays_home_warns(user):
     user.write({"main.py": "def run(config): pass", "a.yaml": ""})
-    assert codes(user.manifest(kwargs={"config": {"base": "a.yaml"}})) == ["argument-file"]
+    nested = {"config": {"base": "a.yaml"}}
+    assert codes(user.manifest(kwargs=nested, scope="minimal")) == ["argument-file"]
+    assert codes(user.manifest(kwargs={"config": str(user.folder / "a.yaml")})) == ["argument-file"]
     assert codes(user.manifest(kwargs={"config": "a.yaml"}, include=("*.yaml",))) == []
 
 
@@ -128,7 +130,8 @@ def test_a_large_folder_that_a_word_may_mean_only_warns(user):
 def test_what_may_hold_a_secret_warns(user):
     files = {".gitignore": "private.py", "private.py": "", "settings.yaml": "key: hf_" + "a" * 34}
     user.write({**files, "main.py": "import private\ndef run(x=''): open('settings.yaml')"})
-    manifest = user.manifest(kwargs={"x": "hf_" + "b" * 34})
+    manifest = user.manifest(kwargs={"x": "hf_" + "b" * 34}, scope="minimal")
+    assert codes(user.manifest()) == ["secret-file"]
     assert codes(manifest) == ["secret-file", "git-ignored"]
     assert "hf_" not in manifest.arguments[0].summary
 

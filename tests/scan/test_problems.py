@@ -3,7 +3,7 @@ import pytest
 from bundler import BundleError
 from tests.support.packages import make_venv
 from tests.support.pythons import find_python
-from tests.support.user import codes, paths, pins
+from tests.support.user import codes, note_codes, paths, pins
 
 
 def test_all_errors_come_together_with_their_chains(user):
@@ -87,15 +87,20 @@ def test_a_warning_has_its_line_and_an_option_settles_it(user, code):
     line, option = WARNINGS[code]
     user.write({"extra.py": "", ".env": "A=1", "ignored.csv": "", ".gitignore": "*.csv"})
     user.write({"main.py": f"def run(name=None):\n    {line}\n"})
-    [warning] = user.manifest().warnings
+    [warning] = user.manifest(scope="minimal").warnings
     assert (warning.code, warning.file, warning.line) == (code, "main.py", 2)
     if option:
-        assert codes(user.manifest(**option)) == []
+        assert codes(user.manifest(scope="minimal", **option)) == []
+    # With the default scope, only those stay warnings that make the job differ from home.
+    is_likely = code in ("missing-file", "secret-file", "undefined-name")
+    manifest = user.manifest()
+    assert (code in codes(manifest), code in note_codes(manifest)) == (is_likely, not is_likely)
 
 
-def test_a_missing_import_that_the_call_may_never_meet_only_warns(user):
+def test_a_missing_import_that_the_call_may_never_meet_is_no_error(user):
     user.write({"main.py": "def run(): pass\ndef plot():\n    import absent"})
-    assert codes(user.manifest()) == ["missing-import"]
+    assert codes(user.manifest(scope="minimal")) == ["missing-import"]
+    assert (codes(user.manifest()), note_codes(user.manifest())) == ([], ["missing-import"])
 
 
 def test_a_global_that_only_the_main_block_sets_warns(user):

@@ -238,12 +238,9 @@ def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = Fals
 
 def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> None:
     if not manifest.portable and manifest.platform != platform:
-        entry = (
-            f"-- {manifest.entry.name}"
-            if manifest.entry.command
-            else shlex.quote(manifest.entry.name)
-        )
-        command = f"bundle build --platform {platform} {entry}"
+        entry, flags = manifest.entry, ["--platform", platform]
+        words = [*flags, "--", *entry.command] if entry.command else [entry.name, *flags]
+        command = shlex.join(["bundle", "build", *words])
         raise WrongPlatform(
             f"the bundle is pinned for {manifest.platform}, and {cluster_name} is {platform}",
             f"build it again, with its other options: {command}",
