@@ -27,8 +27,10 @@ def follow_metadata(walk: Walk) -> None:
                     site, why = unit.site(group.line), f"loads the plug-ins of {group.text}"
                     walk.add_distribution(plugin, site, why)
                     walk.require(value.partition(":")[0].strip(), site, why, Need.MAYBE)
+    seen: set[str] = set()
     for distribution in list(walk.distributions.values()):
-        _follow_local_requirements(walk, distribution, set())
+        if distribution.key not in seen:
+            _follow_local_requirements(walk, distribution, seen)
 
 
 def files_of(distribution: Distribution) -> Iterator[BundledFile]:
@@ -56,7 +58,7 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
     markers = {**walk.workspace.target.markers, "extra": ""}
     for requirement in distribution.requirements(with_extras=False):
         needed = finder.installed.get(requirement.name)
-        if not needed or needed.key in seen or needed.key == OUR_DISTRIBUTION:
+        if not needed or needed.key == OUR_DISTRIBUTION:
             continue
         if requirement.marker and not requirement.marker.evaluate(markers):
             continue
@@ -65,4 +67,5 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
             walk.add_distribution(needed, site, "requires it")
             for package in finder.top_names(needed):
                 walk.require_tree(package, site, Need.OPTIONAL)
-        _follow_local_requirements(walk, needed, seen)
+        if needed.key not in seen:
+            _follow_local_requirements(walk, needed, seen)

@@ -28,7 +28,10 @@ _ASSIGNED = (
     rb"(?:[\"']?\s*[:=]\s*[\"']|: |=(?=\S*\s)|\x94\x8c[\x08-\x7f])"
     rb"(?=[\w+/=!@#%^&*-]*[0-9])(?=[\w+/=!@#%^&*-]*[a-z])[\w+/=!@#%^&*-]{8,200}(?=[\"'\r\n\x94])"
 )
-_TELLING = (b"passw", b"secret", b"apikey", b"accesskey", b"_key", b"token")
+_TELLING = (
+    *(b"passw", b"secret", b"api_key", b"apikey", b"access_", b"accesskey"),
+    *(b"auth_token", b"api_token", b"authtoken", b"apitoken", b"accesstoken"),
+)
 
 
 def secret_values(variables: Mapping[str, str]) -> dict[str, str]:

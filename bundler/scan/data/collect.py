@@ -153,7 +153,8 @@ class Collector:
             )
             follow_pickle(walk, file)
             follow_config(walk, file)
-            if is_config(file) and self._workspace.scope != "minimal":
+            is_unread = is_config(file) and not self.strings.has_read(file)
+            if is_unread and self._workspace.scope != "minimal":
                 self.strings.follow_config(file, self._main.workspace.project.cwd, Source.CONFIG)
 
     def _is_asked_for(self, file: Path) -> bool:

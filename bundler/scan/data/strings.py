@@ -22,7 +22,9 @@ from bundler.scan.source.facts import GAP, Need
 _SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
 _INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
+_NUMBERS = re.compile(r"[-+\d.e,\s\[\]()]*")
 _LONGEST = 1000
+_MAY_BE_SETTINGS = (".py", ".txt", ".args", ".in", ".inp", ".lst", "")
 
 
 class Source(IntEnum):
@@ -39,7 +41,8 @@ class Strings:
         """What strings name is walked in `walk`, whose problems are not reported."""
         self._walk, self._data, self._outputs = walk, data, outputs
         self._workspace, self._project = data.workspace, data.workspace.project
-        self._opened: set[Path] = set()
+        self._opened: dict[Path, Source] = {}
+        self._listings: dict[Path, set[str]] = {}
         self._seen: set[tuple[str, str, Path, Source]] = set()
         self.is_generous = False  # Then a name also matches the end of any path in the project.
         self.first_find: Site | None = None
@@ -55,7 +58,10 @@ class Strings:
         if source >= Source.CONFIG:
             self.keys.add(key.rpartition(".")[2])
         folder = site.file.parent if site.file else cwd
-        if len(text) > _LONGEST or (key, text, folder, source) in self._seen:
+        is_number = (
+            source is not Source.COMMAND and _NUMBERS.fullmatch(text) and not says_input(key)
+        )
+        if len(text) > _LONGEST or is_number or (key, text, folder, source) in self._seen:
             return
         self._seen.add((key, text, folder, source))
         plain = _INTERPOLATION.sub(GAP, text)
@@ -66,9 +72,12 @@ class Strings:
             if found and piece == plain:
                 return
 
+    def has_read(self, config: Path) -> bool:
+        return config in self._opened
+
     def follow_config(self, file: Path, cwd: Path, source: Source) -> None:
-        if file not in self._opened:
-            self._opened.add(file)
+        if self._opened.get(file, -1) < source:
+            self._opened[file] = source
             for key, text, line in strings_in_config(file):
                 self.follow(Argument(key, text, Site(f"file:{file}", file, line), cwd), source)
 
@@ -83,7 +92,8 @@ class Strings:
         places = list(self._places(argument, source))
         for place in places:
             self._take(place, argument, source)
-        if not places and is_path_like and (missing := place_of(text, argument.cwd)):
+        is_in_folder = "/" in text and source >= Source.CONFIG
+        if not places and is_in_folder and (missing := place_of(text, argument.cwd)):
             self._data.keep_folder(missing.parent)  # It may be a file that the job is to write.
         return bool(places)
 
@@ -94,13 +104,20 @@ class Strings:
         bases = [argument.cwd]
         if argument.site.file and source is not Source.COMMAND:
             bases += [argument.site.file.parent, root]
-        for base in bases:
+        for base in (base for base in dict.fromkeys(bases) if self._may_lie_in(base, text)):
             place = place_of(text.replace(GAP, "*"), base)
             if place is None or (source is Source.OTHER_CONFIG and not place.is_relative_to(root)):
                 continue
             if found := _matches(place, text.removeprefix(ANCHOR)):
                 yield from (each for each in found if not self._project.cwd.is_relative_to(each))
                 return
+
+    def _may_lie_in(self, folder: Path, text: str) -> bool:
+        """Most strings are no paths, and their first part says so cheaply."""
+        if folder not in self._listings:
+            self._listings[folder] = {".", "..", *(os.listdir(folder) if folder.is_dir() else ())}
+        first = text.partition("/")[0]
+        return first in self._listings[folder] or bool(re.search(f"[*?{GAP}{ANCHOR}]", first))
 
     def _follow_name(self, argument: Argument, source: Source) -> None:
         text = argument.text.rpartition(GAP)[2].strip("/").removeprefix("./")
@@ -142,26 +159,22 @@ class Strings:
             why = f"may mean it by {argument.text!r:.60}" if is_guess else "names it"
             added = self._data.add_quietly(found, site, why)
         self.first_find = self.first_find or (site if added else None)
-        self._look_into(place, found, argument, source)
+        # A guess from a config is too weak to make more guesses from.
+        is_chosen = source is Source.COMMAND or (source is Source.CONFIG and not is_guess)
+        self._look_into(place, found, argument, is_chosen)
 
     def _look_into(
-        self, place: Path, files: list[Path], argument: Argument, source: Source
+        self, place: Path, files: list[Path], argument: Argument, is_chosen: bool
     ) -> None:
-        if self._workspace.scope == "minimal":
-            files = [file for file in files if file.suffix == ".py"]
         for file in (file for file in files if (None, file) in self._data.files):
-            if file.suffix == ".py" and source >= Source.CONFIG:
+            if file.suffix == ".py" and is_chosen:
                 self._walk.take_script(file, argument.site, "names it")
-            is_settings = is_config(file) or (
-                file == place and source is Source.COMMAND and _may_be_settings(file)
-            )
+            is_named = is_chosen and file == place
+            is_settings = is_config(file) or (is_named and file.suffix in _MAY_BE_SETTINGS)
             if is_settings and self._workspace.scope != "minimal":
-                nearer = (
-                    Source.CONFIG
-                    if file == place and source >= Source.CONFIG
-                    else Source.OTHER_CONFIG
+                self.follow_config(
+                    file, argument.cwd, Source.CONFIG if is_named else Source.OTHER_CONFIG
                 )
-                self.follow_config(file, argument.cwd, nearer)
 
     def _report_too_large(self, place: Path, site: Site, source: Source, is_guess: bool) -> None:
         findings, shown = self._data.findings, self._project.show(place)
@@ -182,7 +195,3 @@ def _matches(place: Path, text: str) -> list[Path]:
         has_name = re.search(r"\w", re.split(f"[*?{GAP}]", text)[0]) or text.startswith("*.")
         return sorted(map(Path, glob.glob(str(place)))) if has_name else []
     return sorted(map(Path, glob.glob(f"{glob.escape(str(place))}.*"))) if "/" in text else []
-
-
-def _may_be_settings(file: Path) -> bool:
-    return file.suffix in (".py", ".txt", ".args", ".in", ".inp", ".lst", "")

@@ -26,7 +26,7 @@ _OF_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 class Distribution:
     info: Path  # Its .dist-info or .egg-info.
 
-    @property
+    @cached_property
     def key(self) -> str:
         return canonicalize_name(self.info.stem.partition("-")[0])
 
@@ -43,13 +43,21 @@ class Distribution:
 
     def requirements(self, with_extras: bool) -> list[Requirement]:
         """Parsing is slow, and most lines are those of extras, which are seldom asked for."""
+        lines = self.requirement_lines if with_extras else self._lines_without_extras
+        return list(filter(None, map(_parsed, lines)))
+
+    @cached_property
+    def requirement_lines(self) -> list[str]:
         lines = self.field("Requires-Dist")
         if not lines and (self.info / "requires.txt").exists():
             from importlib.metadata import PathDistribution
 
-            lines = PathDistribution(self.info).requires or []
-        wanted = (line for line in lines if with_extras or not _OF_AN_EXTRA.search(line))
-        return list(filter(None, map(_parsed, wanted)))
+            return PathDistribution(self.info).requires or []
+        return lines
+
+    @cached_property
+    def _lines_without_extras(self) -> list[str]:
+        return [line for line in self.requirement_lines if not _OF_AN_EXTRA.search(line)]
 
     @cached_property
     def origin(self) -> dict[str, Any]:
@@ -75,9 +83,11 @@ class Distribution:
     @cached_property
     def entry_points(self) -> dict[str, dict[str, str]]:
         """By group and then by name, each as `module:attribute`."""
+        groups: dict[str, dict[str, str]] = {}
+        if not (self.info / "entry_points.txt").exists():
+            return groups
         from importlib.metadata import PathDistribution
 
-        groups: dict[str, dict[str, str]] = {}
         with suppress(TypeError, ValueError):  # Python could not load from such a file either.
             for each in PathDistribution(self.info).entry_points:
                 groups.setdefault(each.group, {})[each.name] = each.value.partition("[")[0].strip()

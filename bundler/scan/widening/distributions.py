@@ -110,7 +110,7 @@ def _add(walk: Walk, distribution: Distribution | None, site: Site, why: str) ->
 
 
 def _optional_dependencies(library: Distribution) -> Iterator[str]:
-    for line in library.field("Requires-Dist"):
+    for line in library.requirement_lines:
         extra, name = _EXTRA.search(line), re.match(r"[\w.-]+", line)
         if extra and name and not _FOR_DEVELOPERS.search(extra[1]):
             yield name[0]
