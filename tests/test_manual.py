@@ -51,6 +51,20 @@ def test_the_sweep_expands(user):
     assert len(points_of(read_study(user.folder / "sweep.yaml", (), project), project)) == 7
 
 
+def test_the_guide_to_scripts_runs(user):
+    guide = (CHECKOUT / "docs/guides/training-script.md").read_text()
+    user.copy("examples/script")
+    for line, shown in re.findall(r"^\$ bundle (.*)\n((?:[^$`].*\n)*)", guide, re.MULTILINE):
+        done = user.bundle(*shlex.split(line))
+        steady = [
+            text for text in shown.splitlines() if re.match(r"note|loss|train|data|  [→t]", text)
+        ]
+        assert steady
+        assert [text for text in steady if text not in done.stderr + done.stdout] == []
+    assert (user.folder / "sweep.yaml").read_text() in guide
+    assert len(user.json("sweep", "sweep.yaml", "--cluster", "local")["points"]) == 3
+
+
 def test_command_lines_parse():
     texts = [block.values[0] for block in blocks("sh", "console")]
     texts += [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import NamedTuple
 
 from bundler.scan.data.collect import Collector
@@ -29,11 +30,11 @@ class Widened(NamedTuple):
 
 def widen(processes: Processes, collector: Collector, declared: Declared) -> Widened:
     data, strings = collector.data, collector.strings
-    workspace, before = data.workspace, len(data.files)
-    project = workspace.project
+    workspace, project = data.workspace, data.workspace.project
+    before = _files(processes, collector)
     collector.be_generous()
 
-    code = {unit.file for unit in processes.units}
+    code = {unit.file for unit in (*processes.units, *collector.optional.units.values())}
     is_all = workspace.scope == "all"
     added = add_all_files(data, code) if is_all else add_small_files(data, collector.outputs, code)
     collector.pass_over(added)
@@ -66,7 +67,12 @@ def widen(processes: Processes, collector: Collector, declared: Declared) -> Wid
     ):
         for name, target in local.scripts.items():
             processes.commands.launchers.setdefault(name, launcher_for(target))
-    return Widened(walk, signs, len(data.files) - before)
+    return Widened(walk, signs, len(_files(processes, collector) - before))
+
+
+def _files(processes: Processes, collector: Collector) -> set[Path]:
+    units = (*processes.units, *collector.optional.units.values())
+    return {unit.file for unit in units} | {file for _, file in collector.data.files}
 
 
 def _looks_at_git(processes: Processes) -> bool:
