@@ -8,7 +8,7 @@ import pytest
 from tests.support import CHECKOUT
 
 
-@pytest.fixture(params=[folder.name for folder in CHECKOUT.glob("fixtures/stored/[0-9]*")])
+@pytest.fixture(params=[home.parent.name for home in CHECKOUT.glob("fixtures/stored/*/home")])
 def stored(request, user, tmp_path):
     folder = CHECKOUT / "fixtures/stored" / request.param
     shutil.copytree(folder / "home", tmp_path / "home")
@@ -20,6 +20,13 @@ def stored(request, user, tmp_path):
 def test_a_bundle(user, stored):
     assert user.json("inspect", stored / "bundle.tar.gz")["entry"] == "main:run"
     assert user.result(stored / "bundle.tar.gz") == {"inverse": 0.5}
+
+
+def test_a_commands_bundle(user):
+    file = CHECKOUT / "fixtures/stored/2/bundle.tar.gz"
+    document = user.json("inspect", file)
+    assert (document["format"], document["entry"]) == (2, "train.py --config configs/line.json")
+    assert "loss 0.0214 after 200 epochs" in user.bundle("run", file, "--", "--epochs", 200).stderr
 
 
 def test_job_records_and_run_directories(user, stored, tmp_path):

@@ -94,7 +94,7 @@ class Destination:
             packer,
             not packer,
             commands=commands,
-            relies_on_host=self.request.cluster.complete(self.request.resources).relies_on_host,
+            job=self.request.cluster.complete(self.request.resources),
         )
         bundle = build_bundle(order, None)
         for notice in bundle._manifest.warnings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
@@ -33,6 +33,7 @@ from bundler.archive.validation import requirements_text
 from bundler.archive.writer import Payload, write_bundle
 from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.pin.pinner import Pins, pin
 from bundler.scan.codes import MINOR_CODES
@@ -60,7 +61,7 @@ class BuildRequest:
     unapplied: tuple[str, ...] = ()  # Of a function object's decorator, by this front end.
     # To be run among the bundle's files. With no `target`, the first is the bundle's entry.
     commands: tuple[tuple[str, ...], ...] = ()
-    relies_on_host: bool = False  # The job is to use a folder or an environment of the host's.
+    job: Resources = field(default_factory=Resources)  # Where it is built for one job.
 
 
 def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
@@ -126,7 +127,7 @@ def _gather(
     if function and (pickled := packer.function(function, is_entry=entry.kind != "pickled")):
         payloads.append(Payload.of(FUNCTION, pickled))
     commands = tuple(command_entry(workspace, words).command for words in request.commands)
-    extras = replace(packer.extras(), commands=commands, relies_on_host=request.relies_on_host)
+    extras = replace(packer.extras(), commands=commands, job=request.job)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)

@@ -126,7 +126,7 @@ def _build(
 ) -> tuple[Bundle, Request]:
     started, resources = time.monotonic(), request.cluster.complete(request.resources)
     extra = Content(platform=platform).over(request.cluster.implied_content(request.resources))
-    bundle, environment = build_from(recipe, None, extra, work is None, resources.relies_on_host)
+    bundle, environment = build_from(recipe, None, extra, work is None, resources)
     announce(bundle, time.monotonic() - started)
     if work and work.command == recipe.command and not recipe.target:  # It is the bundle's entry.
         request = replace(request, work=Work())

@@ -17,6 +17,7 @@ from bundler.cli import console
 from bundler.cli.options import Flags, call_from, content_from
 from bundler.config.folders import state_folder
 from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
 from bundler.config.units import counted, show_size
 from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name, missing_script
@@ -94,7 +95,7 @@ def build_from(
     output: Path | None,
     extra: Content,
     is_called: bool = True,
-    relies_on_host: bool = False,
+    job: Resources | None = None,
 ) -> tuple[Bundle, Environment]:
     """`extra` is what this command adds, and is not to be repeated by the next."""
     project = Project.around(Path(recipe.cwd))
@@ -111,7 +112,7 @@ def build_from(
         content,
         is_whole_call=is_called,
         commands=(recipe.command,) if recipe.command else (),
-        relies_on_host=relies_on_host,
+        job=job or Resources(),
     )
     bundle = build_bundle(request, output)
     return bundle, environment

@@ -52,11 +52,13 @@ def read_variables(*folders: Path) -> dict[str, str]:
     variables: dict[str, str] = {}
     for folder in reversed(folders):
         if (folder / ".env").is_file():
-            from dotenv import dotenv_values
-
-            # No interpolation: a password may hold a `$`.
-            values = dotenv_values(
-                stream=io.StringIO(read_text(folder / ".env")), interpolate=False
-            )
-            variables.update((name, value) for name, value in values.items() if value is not None)
+            variables.update(read_dotenv(folder / ".env"))
     return variables | dict(os.environ)
+
+
+def read_dotenv(file: Path) -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    # No interpolation: a password may hold a `$`.
+    values = dotenv_values(stream=io.StringIO(read_text(file)), interpolate=False)
+    return {name: value for name, value in values.items() if value is not None}

@@ -70,8 +70,11 @@ class Closure:
                 return Pin(name, version, False)
             message = f"{name} was installed from {wheel.name}, which is not for the target"
             self.findings.report(
-                "note", "foreign-wheel", site, f"{message}; an index must supply it"
+                "note", "unusable-wheel", site, f"{message}; an index must supply it"
             )
+        elif lost := distribution.lost_wheel:
+            message = f"{name} was installed from {lost}, which is gone; an index must supply it"
+            self.findings.report("note", "unusable-wheel", site, message)
         url = _direct_url(distribution)
         public, _, label = version.partition("+")
         if url or not label:

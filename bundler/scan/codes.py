@@ -25,7 +25,7 @@ WARNING_CODES = (
 )
 
 # Those that are only ever notes.
-NOTE_CODES = ("dropped-pin", "earlier-output", "foreign-wheel", "host-path", "narrowed", "widened")
+NOTE_CODES = ("dropped-pin", "earlier-output", "unusable-wheel", "host-path", "narrowed", "widened")
 
 # Outside `--scope minimal`, these do not make the job differ from home: widening covers what is
 # computed, and what is broken is broken at home too, in code that may never run.

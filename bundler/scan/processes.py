@@ -99,6 +99,9 @@ class Processes:
         workspace = self._workspace
         root, cwd = workspace.project.root, walk.workspace.project.cwd
         yield from (cwd, root, cwd / "src", root / "src")
+        # Python follows a link to a script, where the job has a copy.
+        scripts = (unit.file for unit in walk.units.values() if unit.kind == "main")
+        yield from (f for script in scripts if (f := script.resolve().parent).is_relative_to(root))
         facts = [unit.facts for unit in walk.units.values()]
         if workspace.scope != "minimal" and any(
             f.dynamic_sys_paths or f.changes_folder for f in facts

@@ -88,7 +88,7 @@ class ProjectFiles:
             count += len(entries)
             if len(entries) <= _MOST_IN_A_FOLDER:
                 listings[folder] = entries
-                inside = (Path(e.path) for e in entries if e.is_dir() and e.name[0] != ".")
+                inside = (Path(e.path) for e in entries if _leads_down(e) and e.name[0] != ".")
                 pending += filter(self._is_own, inside)
         return listings
 
@@ -124,6 +124,14 @@ class ProjectFiles:
             names = reply.stdout.split(b"\0")[:-1][: 4 * MOST_LISTED]
             return [self._root / os.fsdecode(name) for name in names]
         return []
+
+
+def _leads_down(entry: os.DirEntry[str]) -> bool:
+    """A folder, or a link to one that does not hold the link."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    here, there = os.path.realpath(os.path.dirname(entry.path)), os.path.realpath(entry.path)
+    return os.path.isdir(there) and not Path(here).is_relative_to(there)
 
 
 def _entries(folder: Path, most: int) -> list[os.DirEntry[str]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.formats.manifest import Entry
+from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
 from bundler.scan.imports import Walk
@@ -40,8 +41,7 @@ class Extras:
     global_texts: tuple[str, ...] = ()  # Any of them may be a path.
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
     commands: tuple[tuple[str, ...], ...] = ()  # To be run among the bundle's files.
-    # The job is to use the host's own folder or environment, which may have what is missing here.
-    relies_on_host: bool = False
+    job: Resources = field(default_factory=Resources)  # For its variables, folder and environment.
 
 
 def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:

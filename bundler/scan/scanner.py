@@ -14,7 +14,7 @@ from bundler.scan.entries.command import Commands
 from bundler.scan.entries.invocation import Invocation
 from bundler.scan.entries.programs import Script
 from bundler.scan.findings import Findings, Site
-from bundler.scan.hazards import lower_unlikely_warnings, report_hazards
+from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_hazards
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
 from bundler.scan.local_installs import files_of
@@ -80,6 +80,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     absent = [each for walk in processes.walks for each in judge(walk, processes.certainty(walk))]
     for walk in processes.walks:
         report_hazards(walk, entry)
+        if workspace.scope != "minimal":
+            report_dotenv(walk, [*extras.job.env, *extras.job.secrets])
     if workspace.scope != "minimal":
         lower_unlikely_warnings(findings, processes, reach)
 
@@ -130,9 +132,12 @@ def _walk_processes(
     if function:
         walk_from_roots(function, entry, extras)
         processes.add_function(function, (f"module:{entry.module}", entry.qualname))
-    need = Need.MAYBE if extras.relies_on_host else Need.CERTAIN
+    need, variables = Need.MAYBE if extras.job.relies_on_host else Need.CERTAIN, extras.job.env
     for words in extras.commands:
-        commands.add(Invocation(words, findings.root, workspace.project.cwd, need))
+        start = Invocation(
+            words, findings.root, workspace.project.cwd, need, variables.get("PYTHONPATH", "")
+        )
+        commands.add(replace(start, settings=tuple(variables.items())))
     processes.run()
     if not function:
         walk_from_roots(processes.main_walk(), entry, extras)

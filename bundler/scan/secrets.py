@@ -33,6 +33,26 @@ _TELLING = (
     *(b"auth_token", b"api_token", b"authtoken", b"apitoken", b"accesstoken"),
 )
 
+# For a file that nobody asked for, where a false alarm costs little: any long value of letters and
+# digits that is given to such a name, or that is all the file holds.
+_LOOSELY_ASSIGNED = re.compile(
+    rb"(?:(?:key|token)s?[\"']?[ \t]*[:=][ \t]*[\"']?(?=(?:[a-z_-]*\d){4})(?=\d*[a-z])[\w-]{24,}"
+    rb"|(?:password|passwd|secret)[ \t]+=[ \t]+(?=[a-z_-]*\d)[\w!@#%^&*+/=-]{8,}[ \t]*$)",
+    re.MULTILINE,
+)
+_LONE_TOKEN = re.compile(rb"\s*(?=[a-zA-Z_-]*\d)(?=\d*[a-zA-Z])[\w+/=.-]{32,400}\s*")
+
+
+def may_hold_secret(content: bytes, known: Iterable[str]) -> bool:
+    """More readily than `find_secrets`. `known` are the values of this machine's own."""
+    if b"\0" in content[:1024]:
+        return False
+    return (
+        any(value.encode(errors="replace") in content for value in known)
+        or bool(_LONE_TOKEN.fullmatch(content[:512]) or _LOOSELY_ASSIGNED.search(content.lower()))
+        or any(find_secrets([content], thorough=True))
+    )
+
 
 def secret_values(variables: Mapping[str, str]) -> dict[str, str]:
     """The values of the variables that seem to be secrets, each with its name."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
 from bundler.config.project import Project
+from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _SECRET_NAMES = """
     .env .env.* *.env .envrc .git .ssh .aws .gnupg .kube .netrc .pypirc .pgpass
     *.key *.p12 *.pfx *.keytab id_rsa* id_ecdsa* id_ed25519* credentials credentials.json
+    .*_history .git-credentials .npmrc
     kaggle.json secrets.json secrets.toml secrets.yaml secrets.yml
 """
 _SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES.split())))
@@ -76,6 +78,16 @@ class Selection:
         if file not in self._secrets:
             self._secrets[file] = self._looks_secret(file)
         return self._secrets[file]
+
+    def may_hold_secret(self, file: Path, content: bytes | None = None) -> bool:
+        """By its name, or by what a file of up to 4 MiB holds."""
+        if content is None and file.stat().st_size <= LARGEST_SEARCHED_TEXT:
+            content = file.read_bytes()
+        return self.is_secret(file) or may_hold_secret(content or b"", self._secret_values)
+
+    @cached_property
+    def _secret_values(self) -> list[str]:
+        return list(secret_values(self._project.variables))
 
     def _looks_secret(self, file: Path) -> bool:
         names = os.path.relpath(file, self._project.root).split("/")

@@ -22,8 +22,7 @@ def job_script(
     """`before` are lines just ahead of the runner, and `requeue` one that starts the job again."""
     array = [task.array] * (task.array != rundir.FIRST_ARRAY)
     command = shlex.join([*launcher, *task.runner, "run", task.folder, *array])
-    lines = [f"export {name}={shlex.quote(value)}" for name, value in task.resources.env.items()]
-    lines += before
+    lines = [*_exports(task), *before]
     if task.resources.time:
         lines.append(f"export {rundir.ELAPSED_VARIABLE}=$SECONDS")
     ending = list(task.teardown)
@@ -42,8 +41,13 @@ def job_script(
 
 
 def prepare_script(task: Task) -> str:
-    """With the job's own setup and modules, so that the venv is made as it will be used."""
-    return _script(task, (), [f"exec {shlex.join([*task.runner, 'prepare', task.folder])}"])
+    """With the job's setup, modules and variables, so that the venv is tried as it will be used."""
+    command = shlex.join([*task.runner, "prepare", task.folder])
+    return _script(task, (), [*_exports(task), f"exec {command}"])
+
+
+def _exports(task: Task) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in task.resources.env.items()]
 
 
 def shell_for(task: Task) -> list[str]:

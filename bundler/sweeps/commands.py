@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
+import re
 import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from bundle_runner.errors import suggest
 from bundle_runner.wrappers.points import PLACEHOLDER, flat
-from bundler.sweeps.documents import Document
+from bundler.sweeps.documents import Document, Place
 
 _PLACE = ("command",)
-_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "&", "2>", "2>&1"}
+# What only a shell would act on. `${...}` is left alone, since Hydra reads it.
+_FOR_A_SHELL = re.compile(r"^(&&?|\|\|?|;)$|^[12&]?>|^<|^~/|\$[A-Za-z_(]\w*")
 
 
 def read_command(document: Document) -> tuple[str, ...]:
@@ -26,8 +29,8 @@ def read_command(document: Document) -> tuple[str, ...]:
             raise document.error(
                 _PLACE, f"the command cannot be read: {error}", "pair its quotes"
             ) from None
-        for operator in _OPERATORS.intersection(words):
-            hint = "put those steps in a script, and write command: bash steps.sh {KEY}"
+        if operator := next(filter(_FOR_A_SHELL.search, words), None):
+            hint = "use a script, as in `bash steps.sh {KEY}`, or give the words as a list"
             raise document.error(
                 _PLACE, f"the command holds {operator}, and no shell reads it", hint
             )
@@ -56,3 +59,14 @@ def check_placeholders(
             raise document.error(
                 _PLACE, f"the sweep sets {key}, which the command does not use", hint
             )
+
+
+def as_written(value: Any, place: Place, document: Document) -> Any:
+    """As the user would type it after the command: `3.10`, `null`, and `false` or `False`."""
+    if isinstance(value, list):
+        return [as_written(item, (*place, n), document) for n, item in enumerate(value)]
+    return (
+        value
+        if isinstance(value, (str, dict))
+        else document.spellings.get(place) or json.dumps(value)
+    )

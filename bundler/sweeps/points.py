@@ -17,7 +17,7 @@ from bundle_runner.formats import records
 from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
 from bundler.config.project import Project
 from bundler.config.resources import Resources, read_resources
-from bundler.sweeps.commands import check_placeholders
+from bundler.sweeps.commands import as_written, check_placeholders
 from bundler.sweeps.composing import Composer, require_hydra, unresolvable
 from bundler.sweeps.documents import Document
 from bundler.sweeps.search import read_search
@@ -53,11 +53,14 @@ def points_of(study: Study, project: Project) -> list[Planned]:
         _plan(
             study,
             run,
-            [axis._replace(value=v) for axis, v in zip(run.axes, values, strict=True)],
+            [
+                axis._replace(value=axis.value[n], place=(*axis.place, n))
+                for axis, n in zip(run.axes, picks, strict=True)
+            ],
             composer,
         )
         for run in study.runs
-        for values in itertools.product(*(axis.value for axis in run.axes))
+        for picks in itertools.product(*(range(len(axis.value)) for axis in run.axes))
     ]
 
 
@@ -73,6 +76,8 @@ def _plan(study: Study, run: Run, chosen: list[Setting], composer: Composer) -> 
     varied = [each for each in chosen if normalized(each).key == f"resources.{each.key}"]
     _refuse_ambiguous([*study.taken, *varied], values, run, composer, study)
     for setting in (each for each in settings if each not in asked and each not in groups):
+        if study.command:
+            setting = setting._replace(value=as_written(setting.value, setting.place, document))
         set_key(values, setting, is_open, document)
     for setting in study.inject.values():
         set_key(values, setting, is_open, document)

@@ -59,7 +59,7 @@ def missed_by(manifest: Manifest, usage: Usage, workspace: Workspace) -> Missed:
         and not selection.excludes(file)
         and not installed.site_of(file)
     ]
-    secrets = sorted(filter(selection.is_secret, files))
+    secrets = sorted(filter(selection.may_hold_secret, files))
     others = (name for name, script in programs.items() if not script and "/" not in name)
     return Missed(
         [

@@ -45,8 +45,8 @@ def test_it_shows_what_a_build_would_miss_and_writes_it_down(user):
 
 
 def test_a_function_that_reads_a_secret_and_fails(user):
-    main = "def run(name):\n    open('vne.'[::-1]); __import__(name); raise ValueError"
-    user.write({"main.py": main, ".env": ""})
+    main = "def run(name):\n    open('kot.fh'[::-1]); __import__(name); raise ValueError"
+    user.write({"main.py": main, "hf.tok": "hf_" + "a" * 34})
     done = user.bundle(
         "trace",
         "main:run",
@@ -59,6 +59,6 @@ def test_a_function_that_reads_a_secret_and_fails(user):
         expect=1,
     )
     found = json.loads(done.stdout)
-    assert (found["include"], found["require"], found["secrets"]) == ([], ["attrs"], [".env"])
+    assert (found["include"], found["require"], found["secrets"]) == ([], ["attrs"], ["hf.tok"])
     assert "it fails here too" in done.stderr
     assert (user.folder / "pyproject.toml").read_text() == '[tool.bundle]\nrequire = ["attrs"]\n'

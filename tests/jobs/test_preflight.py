@@ -43,10 +43,10 @@ def test_a_librarys_undeclared_dependency_is_named(user, install, index):
     ("library", "script"),
     [
         (
-            "import os\nif 'RANK' not in os.environ: raise ImportError('libcuda.so.1: cannot open shared object file')",
+            "import os\nif not os.path.exists('go.py'): raise ImportError('libcuda.so.1: cannot open shared object file')",
             "",
         ),
-        ("import os\nif 'RANK' not in os.environ: os.abort()", ""),
+        ("import os\nif not os.path.exists('go.py'): os.abort()", ""),
         (
             "import os; __import__(os.environ.get('BACKEND', 'absent'))",
             "import os; os.environ['BACKEND'] = 'json'",
@@ -59,7 +59,7 @@ def test_what_may_work_in_the_job_is_not_refused(user, install, index, library, 
     make_wheel(index, "lib", files={"lib.py": library})
     install("lib")
     user.write({"go.py": f"{script}\nimport lib; print('ok')", "settings.py": ""})
-    assert user.output_of("python", "go.py", flags=["--setenv", "RANK=0"]).endswith("ok\n")
+    assert user.output_of("python", "go.py").endswith("ok\n")
 
 
 def test_it_is_remembered_for_the_venv_and_the_names(user, install, index, tmp_path):

@@ -222,15 +222,67 @@ def test_what_cannot_run_is_refused(user, line):
         "pip install nowhere && python go.py",
         "module load nowhere; python go.py",
         "python untaken.py",
+        "python early.py",
+        '[ "$MODE" = b ] && python go.py',
+        "python -c 'import nowhere' 2>/dev/null && echo have",
+        "python go.py; [ $? = 0 ] || echo without",
+        "PYTHONPATH=/on/the/host python go.py",
+        "export PYTHONPATH=$(git rev-parse --show-toplevel)/lib; python go.py",
     ],
 )
 def test_what_may_never_run_is_only_a_note(user, line):
+    user.write({"early.py": "import sys\nif not sys.argv[1:]:\n    sys.exit()\nimport nowhere"})
     untaken = (
         "import sys\ndef never():\n    import a; open('absent.csv')\nif sys.argv[1:]:\n    import b"
     )
     manifest = user.write({"go.py": "import nowhere", "untaken.py": untaken}).command_manifest(line)
     assert codes(manifest) == []
     assert "missing-import" in note_codes(manifest)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if [ -f absent ]; then cd bin; fi; python tools/go.py",
+        "pushd bin >/dev/null; popd >/dev/null; python tools/go.py",
+        "cd tools || exit 1; python go.py",
+        "env -C tools python go.py",
+        "uv run --directory tools go.py",
+        "echo 'print(\"ok\")' >made.py; python made.py",
+        "source bin/paths.sh; python $TOOLS/go.py",
+        "python too*/go.py",
+        "f() { local S=absent.py; }; S=tools/go.py; f; python $S",
+        "set -e; set +e; no-such-tool 2>/dev/null; python tools/go.py",
+        "for name in $(ls data); do cat data/$name; done",
+        "python link.py",
+        "python assigns.py",
+    ],
+)
+def test_what_runs_at_home_is_not_refused(user, line):
+    user.write(
+        {
+            **TOOL,
+            "bin/paths.sh": 'TOOLS=$(dirname "${BASH_SOURCE[0]}")/../tools',
+            "data/a": "ok\n",
+            ".gitignore": "data",
+        }
+    )
+    user.write(
+        {
+            "assigns.py": "import sys\nsys.path = ['tools'] + sys.path\nimport greet; print(greet.WORD)"
+        }
+    )
+    (user.folder / "link.py").symlink_to("tools/go.py")
+    assert user.output_of(line) == "ok\n"
+
+
+def test_the_jobs_variables_count_as_the_commands(user):
+    user.write(
+        {"go.py": "import glob, os, m; print(glob.glob(os.environ['D'] + '/*'))", "lib/m.py": ""}
+    )
+    user.write({"data/x/a": "", ".gitignore": "data"})
+    flags = ["--setenv", "D=data/x", "--setenv", "PYTHONPATH=lib"]
+    assert user.output_of("python", "go.py", flags=flags) == "['data/x/a']\n"
 
 
 def notebook(*cells):
@@ -261,6 +313,17 @@ def test_a_notebook_comes_back_executed(user, install):
     user.write({"tools/my book.ipynb": notebook("1 / 0")})
     assert "ZeroDivisionError" in user.bundle("run", "tools/my book.ipynb", expect=1).stderr
     assert "ZeroDivisionError" in (user.folder / "tools/my book.executed.ipynb").read_text()
+
+
+def test_a_notebooks_odd_cells(user, install):
+    install("attrs", "nbclient", "ipykernel")
+    cells = [
+        "import attrs\nx = (5\n  != 3)\n%time y = 2",
+        "%%writefile made.py\npass",
+        "import made",
+    ]
+    manifest = user.write({"a.ipynb": notebook(*cells)}).command_manifest("a.ipynb", scope="auto")
+    assert ("attrs" in direct_pins(manifest), codes(manifest)) == (True, [])
 
 
 def test_a_command_is_built_inspected_checked_compared_and_repeated(user, tmp_path):

@@ -1,5 +1,7 @@
 """Doubt widens a bundle, and what widening adds is never a cause of trouble."""
 
+import shutil
+
 import pytest
 
 from bundler import BundleError
@@ -138,7 +140,9 @@ def test_earlier_outputs_stay_home(user, ignored, has_git):
     user.write({"go.py": WRITES, ".gitignore": ignored})
     user = user.commit() if has_git else user
     user.write({"runs/1/score.txt": "", "wandb/run-1/config.yaml": "", "slurm-1.out": ""})
-    assert paths(user.command_manifest("python", "go.py")) == {"go.py", ".gitignore"}
+    manifest = user.command_manifest("python", "go.py")
+    assert paths(manifest) == {"go.py", ".gitignore"}
+    assert "stay home: *.out, runs, wandb;" in manifest.notes[0].message
     assert user.output_of("python", "go.py") == "runs seen: 1\n"
 
 
@@ -148,13 +152,15 @@ def test_an_output_that_the_job_reads_travels(user):
     for words in (
         ["sample.py", "--out_dir=runs/1"],
         ["go.py", "--resume"],
+        ["go.py", "--eval"],
+        ["go.py", "--model_output", "runs/1/ckpt"],
         ["go.py", "--init", "runs/1/ckpt"],
     ):
         assert "runs/1/ckpt" in paths(user.command_manifest("python", *words))
 
 
 @pytest.mark.parametrize("has_git", [True, False])
-def test_secrets_and_what_is_not_the_projects_stay_home(user, has_git, tmp_path):
+def test_secrets_and_what_is_not_the_projects_stay_home(user, has_git, tmp_path, monkeypatch):
     staying = {
         ".env": "",
         "id_rsa": "",
@@ -172,12 +178,37 @@ def test_secrets_and_what_is_not_the_projects_stay_home(user, has_git, tmp_path)
         }
     )
     (user.folder / "link.txt").symlink_to(tmp_path / "outside.txt")
-    (user.folder / "dangling").symlink_to("nowhere")
+    token = "0123456789abcdef" * 2 + "01234567"
+    user.write(
+        {
+            "w.txt": token,
+            "a.yaml": f"token: {token}",
+            "b.ini": "password = hunter2hunter2",
+            ".bash_history": "",
+        }
+    )
+    user.write({"k.py": f"WANDB_KEY = '{token}'", "notes.md": "it is correct-horse"})
+    monkeypatch.setenv("MY_SECRET", "correct-horse")
+    for name, target in (("dangling", "nowhere"), ("self", "self"), ("app/root", "..")):
+        (user.folder / name).symlink_to(target)
     manifest = (user.commit() if has_git else user).command_manifest("python", "go.py", "c.yaml")
     assert (paths(manifest), codes(manifest)) == (
         {"go.py", "app/.top-here", ".gitignore", "c.yaml"},
         [],
     )
+
+
+def test_secrets_that_the_code_asks_for_get_a_warning(user, install, index):
+    make_wheel(index, "dotenv")
+    install("dotenv")
+    user.write(
+        {".gitignore": "local.*\n.env", "local.yaml": "api_key: a1b2c3d4e5\n", ".env": "LR=0.5"}
+    )
+    for script in ("open('local.yaml')", "import dotenv"):
+        assert codes(user.write({"go.py": script}).command_manifest("python", "go.py")) == [
+            "secret-file"
+        ]
+    assert user.output_of("python", "go.py", flags=["--secret", "LR"]) == ""
 
 
 def test_a_script_in_the_home_folder_takes_only_code_along(user, monkeypatch):
@@ -285,15 +316,19 @@ def test_a_wheel_from_a_path_travels_as_that_wheel(user, install, index, tmp_pat
     manifest = user.build(output="b.tar.gz")._manifest
     assert (paths(manifest), manifest.notes, list(manifest.wheels)) == ({"main.py"}, (), ["lib"])
     assert user.result("b.tar.gz") == user.result("main:run", "--hashes") == "ours"
+    shutil.rmtree(tmp_path / "built")
+    assert "unusable-wheel" in note_codes(user.manifest())
 
 
-def test_code_that_records_the_commit_gets_it(user):
-    script = "import subprocess\nprint(subprocess.check_output(['git', 'log', '-1', '--format=%H'], text=True), end='')"
-    user.write({"go.py": script}).commit().execute(
-        ["git", "remote", "add", "o", "https://me:token@git.example/x"]
-    )
-    assert user.output_of("python", "go.py") == user.execute(["git", "rev-parse", "HEAD"]).stdout
-    assert ".git/config" not in paths(user.command_manifest("python", "go.py"))
+def test_code_that_asks_git_gets_the_answers_that_it_gets_at_home(user):
+    ask = "git rev-parse HEAD; git branch; git describe --always --dirty; git status -s -uno; git diff"
+    user.write({"ask.sh": ask, "lib/a.py": "old", "b.py": "", ".env": ""}).commit()
+    user.execute(["git", "remote", "add", "origin", "https://me:token@git.example/x"])
+    user.write({"lib/a.py": "new"})
+    assert user.output_of("bash", "ask.sh") == user.execute(["bash", "ask.sh"]).stdout
+    assert user.json("pull")["fetched"] == []
+    first, second = (user.command_manifest("bash", "ask.sh") for _ in range(2))
+    assert (first.id == second.id, ".git/config" in paths(first)) == (True, False)
 
 
 def test_why_explains_each_and_fail_on_still_matches(user):
@@ -307,3 +342,14 @@ def test_why_explains_each_and_fail_on_still_matches(user):
         assert [each["code"] for each in user.json("check", "b.tar.gz", expect=1)["findings"]] == [
             code
         ]
+
+
+def test_an_executors_later_call_brings_the_file_that_it_names(user):
+    script = """
+        import bundler
+        def read(name): return open(name).read()
+        with bundler.Executor("local", 1) as pool:
+            print([pool.submit(read, "".join([name, ".", "dat"])).result() for name in "ab"])
+    """
+    user.write({"a.dat": "1", "b.dat": "2", ".gitignore": "*.dat"})
+    assert user.script(script).stdout == "['1', '2']\n"

@@ -8,7 +8,7 @@ TRAIN = (
 def test_each_point_runs_the_command_with_its_values(user):
     sweep = """
         command: train.py data/{set}.dat --note={note} {layers} '${x}{{y}}'
-        overrides: {note: "a b; echo $HOME", layers: [1, 2]}
+        overrides: {note: "a b; echo $HOME", layers: [3.10, null, False]}
         sweep: {set: [small, large]}
     """
     user.write({"train.py": TRAIN, "sweep.yaml": sweep, ".gitignore": "*.dat"})
@@ -20,7 +20,7 @@ def test_each_point_runs_the_command_with_its_values(user):
     ]
     user.bundle("pull", "sweep.yaml", "--to", "out")
     seen = (user.folder / "out" / rows[1]["point"] / "seen.json").read_text()
-    assert seen == '["l", "--note=a b; echo $HOME", "1", "2", "${x}{y}"]'
+    assert seen == '["l", "--note=a b; echo $HOME", "3.10", "null", "False", "${x}{y}"]'
     assert "0 of 2 to submit" in user.bundle("sweep", "sweep.yaml", "--cluster", "local").stderr
     user.bundle("sweep", "sweep.yaml", "--debug", "0")
     assert (user.folder / "seen.json").read_text().startswith('["s"')
@@ -32,6 +32,7 @@ def test_each_point_runs_the_command_with_its_values(user):
         ("command: python train.py {lrr}\nsweep: {lr: [1, 2]}", "{lrr}, which is no key"),
         ("command: python train.py\nsweep: {lr: [1, 2]}", "which the command does not use"),
         ("command: python train.py && ls", "no shell reads it"),
+        ("command: python train.py $HOME", "no shell reads it"),
         ("command: [python, train.py, {lr}]", "a placeholder needs quotes"),
         ("command: python train.py\ntarget: train:main", "both a target and a command"),
         ("command: python {name}.py\nsweep: {name: [train, trian]}", "there is no file trian.py"),

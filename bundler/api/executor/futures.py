@@ -49,7 +49,7 @@ class Need:
     marks: frozenset[object]
 
     def __or__(self, other: Need) -> Need:
-        if other.marks <= self.marks and not other.gathered.argument_texts:
+        if other.marks <= self.marks:
             return self
         return Need(self.gathered | other.gathered, self.marks | other.marks)
 

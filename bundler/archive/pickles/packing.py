@@ -50,7 +50,7 @@ class Gathered:
     def marks(self) -> frozenset[object]:
         """A bundle that was built for these or more lacks nothing."""
         lines = ((file, line) for file, used in self.lines.items() for line in used)
-        texts = ((text,) for text in self.global_texts)
+        texts = ((text,) for text in (*self.global_texts, *self.argument_texts))
         return frozenset([*self.modules, *texts, *lines])
 
     def __or__(self, other: Gathered) -> Gathered:

@@ -10,6 +10,7 @@ from bundler.cli import console
 from bundler.cli.options import TakesCommand, call_options, content_options
 from bundler.cli.recipes import Recipe, build_from, target_and_words
 from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 from bundler.report.text import printable
 from bundler.scan.entries.function import parse_target
@@ -42,7 +43,9 @@ def trace(
     what, words = target_and_words(what, words)
     recipe = Recipe.typed(what, words, flags)
     # Built first, since what the run writes is no input.
-    bundle, environment = build_from(recipe, None, Content(), relies_on_host=True)
+    bundle, environment = build_from(
+        recipe, None, Content(), job=Resources(workdir=str(project.cwd))
+    )
     root = parse_target(recipe.target, project.cwd).root if recipe.target else None
     workspace = open_workspace(
         project, environment, recipe.content.over(project.content), [root] if root else []

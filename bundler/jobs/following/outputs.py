@@ -57,7 +57,10 @@ def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Itera
     inputs = {} if checkpoints else rundir.parse(rundir.Inputs, data).files
     folder = f"{home}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     for file in persistently(functools.partial(store.files_in, folder)):
-        if inputs.get(file.path) != file[1:3] and "__pycache__" not in file.path.split("/"):
+        parts = file.path.split("/")
+        # Git rewrites the index that was sent, which must never replace the user's own.
+        is_clutter = "__pycache__" in parts or (".git" in parts and file.path in inputs)
+        if inputs.get(file.path) != file[1:3] and not is_clutter:
             yield Output(f"{folder}/{file.path}", file._replace(path=prefix + file.path))
 
 

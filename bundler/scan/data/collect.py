@@ -21,6 +21,8 @@ from bundler.scan.source.facts import GAP, Facts, Need, PathUse
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
+_MOST_LISTED = 5
+
 
 class Collector:
     """Data brings modules, as a pickle or a config does, and those name more data."""
@@ -96,14 +98,21 @@ class Collector:
             for named in self._finder(walk).too_large:
                 self._report_too_large(named, walk)
         self._check_arguments()
+        self._report_outputs()
+
+    def _report_outputs(self) -> None:
+        names = set(self.outputs.passed_over)
         for place, site in self.outputs.places.items():
             left = (f for f in files_below(place) if (None, f) not in self.data.files)
             if any(map(self.outputs.holds, left)):
-                shown = self._workspace.project.show(place)
+                names.add(self._workspace.project.show(place))
                 self._findings.leave_out(site, f"file:{place}", "it holds earlier outputs")
-                message = f"{shown} is taken for an earlier run's output, and stays home"
-                hint = f"if the job reads it, --include {shown}"
-                self._findings.report("note", "earlier-output", self._findings.root, message, hint)
+        if names:
+            listed = ", ".join(sorted(names)[:_MOST_LISTED]) + (
+                " and more" if len(names) > _MOST_LISTED else ""
+            )
+            message = f"earlier outputs stay home: {listed}; --include any that the job reads"
+            self._findings.report("note", "earlier-output", self._findings.root, message)
 
     def _finder(self, walk: Walk) -> DataFinder:
         if id(walk) not in self._finders:

@@ -28,7 +28,7 @@ _STRING = re.compile(
 
 
 def is_config(file: Path) -> bool:
-    return file.suffix in (*_CONFIGS, *_OTHER_CONFIGS)
+    return file.suffix.lower() in (*_CONFIGS, *_OTHER_CONFIGS)
 
 
 def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundler.scan.findings import Findings, Site
 from bundler.scan.layout import BundledFile, Home
-from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
+from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
 
 MOST_INFERRED_BYTES = 100_000_000
@@ -88,11 +88,7 @@ class DataFiles:
             return "--exclude names it"
         if not os.access(file, os.R_OK):
             return "it cannot be read"
-        if content is None and file.stat().st_size <= LARGEST_SEARCHED_TEXT:
-            content = file.read_bytes()
-        is_text = content is not None and b"\0" not in content[:1024]
-        has_secret = is_text and any(find_secrets([content or b""], thorough=True))
-        return "it may hold secrets" if has_secret or selection.is_secret(file) else None
+        return "it may hold secrets" if selection.may_hold_secret(file, content) else None
 
     def infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
         selection, ignored = self.workspace.selection, []
@@ -148,11 +144,15 @@ class DataFiles:
         return self._inferred.bytes <= MOST_INFERRED_BYTES
 
     def _warn_of_tokens(self, file: Path, site: Site) -> None:
-        if file.stat().st_size > _LARGEST_SETTINGS:
+        if file.stat().st_size > _LARGEST_SETTINGS or file in self.workspace.selection.included:
             return
-        for line, what in list(find_secrets([file.read_bytes()], thorough=False))[:1]:
-            message = f"{_names(site)} {self._show(file)}, whose line {line} seems to hold {what}"
-            hint = "pass it with --secret NAME; if it is none, say so with --include"
+        selection, names = self.workspace.selection, f"{_names(site)} {self._show(file)}"
+        hint = "pass it with --secret NAME; if it is none, say so with --include"
+        if token := next(find_secrets([file.read_bytes()], thorough=False), None):
+            message = f"{names}, whose line {token[0]} seems to hold {token[1]}"
+            self.findings.report("warning", "secret-file", site, message, hint)
+        elif selection.is_git_ignored(file) and selection.may_hold_secret(file):
+            message = f"{names}, which git ignores and which may hold a secret; it travels"
             self.findings.report("warning", "secret-file", site, message, hint)
 
     def _show(self, file: Path) -> str:

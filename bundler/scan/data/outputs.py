@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES
+from bundler.scan.entries.invocation import REDIRECTED_TO
 from bundler.scan.findings import Site
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
@@ -22,8 +24,12 @@ _USUAL_FOLDERS = re.compile(
     r"build|dist|.*\.egg-info|wandb|mlruns|multirun|outputs?|out(-.*)?|(\w+_)?logs?"
     r"|runs|results|checkpoints"
 )
-_USUAL_FILES = re.compile(r".*\.(log|out|err|pyc|executed\.ipynb|tar\.gz|tgz)|events\.out\..*")
-_RESUMES = re.compile(r"\b(resume|restore|continue)(?![\w-]*=(0|[fF]alse|[nN]one|null))")
+_USUAL_FILES = re.compile(r".*\.(log|out|err)|events\.out\..*")
+# Words of a command that goes on from an earlier run, or evaluates one.
+_RESUMES = re.compile(
+    r"\b(resume|restore|continue)(?![\w-]*=(0|[fF]alse|[nN]one|null))"
+    r"|^(--|\w+=|--\w+=)(eval|evaluate|test|predict)$|^-*(eval|test)[-_]only(=[tT]rue)?$"
+)
 
 
 class Outputs:
@@ -37,6 +43,7 @@ class Outputs:
         self._resumes = any(_RESUMES.search(word) for words in commands for word in words)
         self.written: set[Path] = set()  # What the code writes by a literal path.
         self.places: dict[Path, Site] = {}
+        self.passed_over: set[str] = set()  # The usual names of those that widening left.
 
     def learn_from(self, units: Iterable[Unit]) -> None:
         for unit in units:
@@ -49,17 +56,22 @@ class Outputs:
         name, project = key.rpartition(".")[2], self._workspace.project
         if self._resumes or says_input(key) or place in self._code_folders:
             return False
-        is_written = name in self._written_keys or place in self.written
+        is_written, is_read = (
+            name in self._written_keys or place in self.written,
+            name in self._read_keys,
+        )
         is_folder = os.path.isdir(place)
-        words = _words(name) + (_words(os.path.relpath(place, project.cwd)) if is_folder else [])
-        if is_written and (is_folder or name not in self._read_keys):
+        if is_written and (is_folder or not is_read):
+            words = _words(name) + (_words(project.show(place)) if is_folder else [])
             is_output = any(
                 _SAYS_OUTPUT.fullmatch(w) or _MAY_SAY_OUTPUT.fullmatch(w) for w in words
             )
         else:
-            is_output = name not in self._read_keys and any(
-                map(_SAYS_OUTPUT.fullmatch, _words(name))
+            # With only the name to go by, one small file is cheaper to send than to miss.
+            is_bulky = (
+                is_folder or os.path.getsize(place) > MOST_DOUBTFUL_BYTES or key == REDIRECTED_TO
             )
+            is_output = is_bulky and not is_read and any(map(_SAYS_OUTPUT.fullmatch, _words(name)))
         if is_output:
             self.places.setdefault(place, site)
         return is_output
@@ -70,14 +82,20 @@ class Outputs:
         return is_inside and file not in self._workspace.files.tracked
 
     def may_hold(self, file: Path) -> bool:
-        """Also by its name alone, for a file that nothing says the job reads."""
+        return self.usual_name(file) is not None or self.holds(file)
+
+    def usual_name(self, file: Path) -> str | None:
+        """The folder or pattern by which it looks like an output, if it does."""
         if file in self._workspace.files.tracked:
-            return False
-        *folders, name = os.path.relpath(file, self._workspace.project.root).split(os.sep)
-        usual = [folder for folder in folders if _USUAL_FOLDERS.fullmatch(folder)]
-        is_own_code = name.endswith(".py") and not {"build", "wandb"}.intersection(usual)
-        looks_so = _USUAL_FILES.fullmatch(name) or (usual and not is_own_code)
-        return bool(looks_so) or file in self.written or self.holds(file)
+            return None
+        project = self._workspace.project
+        inside = file.parents[: max(len(file.parts) - len(project.root.parts) - 1, 0)][::-1]
+        usual = next((folder for folder in inside if _USUAL_FOLDERS.fullmatch(folder.name)), None)
+        if usual and (file.suffix != ".py" or usual.name in ("build", "wandb")):
+            return project.show(usual)
+        if _USUAL_FILES.fullmatch(file.name):
+            return f"*{file.suffix}"
+        return project.show(file) if file in self.written else None
 
 
 def says_input(key: str) -> bool:

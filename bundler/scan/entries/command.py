@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.calls import env_runners
 from bundler.scan.entries.command_line import NOTEBOOK_RUNNER, SCRIPT_SUFFIXES, missing_script
 from bundler.scan.entries.console_scripts import find_console_script, launcher_for
-from bundler.scan.entries.invocation import ANCHOR, Invocation
+from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
 from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
@@ -59,11 +59,13 @@ class Commands:
     computed: list[Site] = field(default_factory=list)  # Where the program itself is computed.
     starts_git: bool = False
     sets_variables: bool = False
+    _written: set[Path | None] = field(default_factory=set)
     _seen: set[Invocation] = field(default_factory=set)
 
     def add(self, start: Invocation) -> None:
         """One word is a line for the shell, and several are a program and its arguments."""
         if len(start.words) == 1 and not re.fullmatch(r"[\w.+-]+", start.words[0]):
+            self._add_words(replace(start, words=()))
             self._add_shell(start.words[0], replace(start, words=("bash",)))
         else:
             self._add_words(start)
@@ -86,6 +88,10 @@ class Commands:
         self.starts_git |= start.words[:1] == ("git",)
         for key, text in start.settings:
             self.sets_variables |= key.isupper()
+            if key == REDIRECTED_TO:
+                self._written.add(start.place_of(text))
+            if key == "PYTHONPATH":  # Its folders are searched, and are no data.
+                continue
             if not self._links_venv(text, start):
                 self.arguments.append(Argument(key, text, start.site, start.cwd))
         if start.words:
@@ -117,7 +123,7 @@ class Commands:
         inner = inner_command(words, lambda word: self._is_program(word, start))
         self._add_arguments(start, words[1 : len(words) - len(inner) + inner[:1].count("python")])
         if inner:
-            self._add_words(replace(start, words=inner, settings=()))
+            self._add_words(_started_by(start, words[: len(words) - len(inner) + 1], inner))
 
     def _is_program(self, word: str, start: Invocation) -> bool:
         if "/" in word:
@@ -155,7 +161,8 @@ class Commands:
         file = self._existing(name, start)
         if file and file.suffix == ".ipynb":
             self.files.setdefault(file, start.site)
-            source = notebook_source(file, self.workspace.project.show(file))
+            source, is_sure = notebook_source(file, self.workspace.project.show(file))
+            start = start if is_sure else replace(start, need=min(start.need, Need.MAYBE))
             # Jupyter starts a notebook in its own folder.
             self._run(InlineCode(source, file), replace(start, cwd=file.parent), file.parent)
         elif file:
@@ -220,7 +227,8 @@ class Commands:
         if wrapped := env_runners.unwrap(start.words):
             known = (text for text in wrapped.requirements if GAP not in text)
             self.requirements |= dict.fromkeys(known, start.site)
-            self._add_words(replace(start, words=wrapped.command, settings=()))
+            own = start.words[: len(start.words) - len(wrapped.command) + 1]
+            self._add_words(_started_by(start, own, wrapped.command))
 
     def _add_console_script(self, start: Invocation, name: str) -> bool:
         """Says whether the job's environment will have it."""
@@ -267,22 +275,25 @@ class Commands:
     def _run(
         self, code: Script | MainModule | InlineCode, start: Invocation, own_folder: Path | None
     ) -> None:
-        folders = (start.place_of(text) for text in start.python_path.split(os.pathsep))
-        path = tuple(filter(None, folders))
-        program = PythonProgram(
-            code, start.site, start.need_to_succeed, start.cwd, own_folder, path
-        )
+        folders = [start.place_of(text) for text in start.python_path.split(os.pathsep) if text]
+        path, need = tuple(filter(None, folders)), start.need_to_succeed
+        # A folder that is computed or the host's may hold any module. And a line of code or a
+        # module whose failure ends nothing is most often a test of whether it is there.
+        if None in folders or not (start.is_fatal or isinstance(code, Script)):
+            need = min(need, Need.MAYBE)
+        program = PythonProgram(code, start.site, need, start.cwd, own_folder, path)
         self.programs.append(program)
 
     def _existing(self, name: str, start: Invocation) -> Path | None:
         """The project's file of that name. None for one of the host's, or one that is missing."""
         file = start.place_of(name)
-        if GAP in name:
+        if file and os.path.isfile(file):
+            return None if self.workspace.selection.excludes(file) else file
+        if re.search(f"[*?{GAP}]", name):
             self.computed.append(start.site)
-        if file is None or self.workspace.selection.excludes(file):
             return None
-        if os.path.isfile(file):
-            return file
+        if file is None or file in self._written or self.workspace.selection.excludes(file):
+            return None
         if start.need_to_succeed is Need.CERTAIN:
             shown = self.workspace.project.show(file)
             message, hint = missing_script(shown, file)
@@ -301,6 +312,12 @@ class Commands:
             return False
         self.venv_links.add(file.parent.parent)
         return True
+
+
+def _started_by(start: Invocation, launcher: Sequence[str], inner: tuple[str, ...]) -> Invocation:
+    """The launcher may have been told to change the folder first."""
+    folder = start.place_of(env_runners.folder_option(launcher)) or start.cwd
+    return replace(start, words=inner, settings=(), cwd=folder if folder.is_dir() else start.cwd)
 
 
 def _python_call(words: tuple[str, ...]) -> tuple[str, str, tuple[str, ...]]:

@@ -62,7 +62,7 @@ def inner_command(words: Sequence[str], is_program: Callable[[str], bool]) -> tu
             if word.endswith(".py") and not word.startswith("-"):
                 return ("python", *rest)
         elif name in _PREFIXES and not word.startswith("-"):
-            is_value = words[index - 1] in ("-u", "-p", "-J", "-A", "-x", "-v")
+            is_value = words[index - 1] in ("-u", "-p", "-J", "-A", "-x", "-v", "-C")
             if not is_value and ((name == "env" and ASSIGNMENT.match(word)) or is_program(word)):
                 return rest
     return ()

@@ -11,12 +11,16 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
 
-_MAGIC = re.compile(r"(\s*)(?:[\w, ]+=\s*)?(!|%(?=[a-z]))(.*)")
+_MAGIC = re.compile(r"(\s*)(?:[\w, ]+=\s*)?(!(?!=)|%(?=[a-z]))(.*)")
 _RUNS_ITS_BODY = ("%%time", "%%timeit", "%%capture", "%%prun")
 _SHELL_CELLS = ("%%bash", "%%sh")
+_MAKES_MODULES = re.compile(
+    r"^\s*(%%(writefile|file|cython)|%cd|[%!].*\b(install|clone)\b)", re.MULTILINE
+)
 
 
-def notebook_source(file: Path, shown: str) -> bytes:
+def notebook_source(file: Path, shown: str) -> tuple[bytes, bool]:
+    """With whether its imports must be there at the start."""
     hint = "open it in Jupyter, and save it again"
     try:
         notebook = json.loads(read_text(file))
@@ -30,7 +34,8 @@ def notebook_source(file: Path, shown: str) -> bytes:
         raise BundleError(
             f"{shown} is a notebook in {language}", "only Python notebooks can be run"
         )
-    return "\n".join([*map(_as_python, cells), "import subprocess"]).encode(errors="replace")
+    source = "\n".join([*map(_as_python, cells), "import subprocess"])
+    return source.encode(errors="replace"), not any(map(_MAKES_MODULES.search, cells))
 
 
 def _as_python(cell: str) -> str:
@@ -47,7 +52,9 @@ def _as_python(cell: str) -> str:
             return source
         except (SyntaxError, ValueError):
             continue
-    return "exec(...)"  # IPython has more forms than these. It counts as computed code.
+    # IPython has more forms than these, so the rest counts as computed code.
+    imports = re.findall(r"^(?:import [\w.]+|from [\w.]+ import \w+)", cell, re.MULTILINE)
+    return "\n".join([*imports, "exec(...)"])
 
 
 def _line_as_python(line: str) -> str:

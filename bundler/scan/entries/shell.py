@@ -6,19 +6,36 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from enum import IntEnum
 from pathlib import Path
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from bundler.scan.entries.invocation import Invocation, place_of
+from bundler.scan.entries.invocation import (
+    ANCHOR,
+    REDIRECTED_FROM,
+    REDIRECTED_TO,
+    Invocation,
+    place_of,
+)
 from bundler.scan.entries.shell_words import Words, text_of
 from bundler.scan.source.facts import GAP, Need
 
 _MOST_LOOP_VALUES = 20
 _MOST_COMMANDS = 2_000
 _DEEPEST = 8
-_BRANCHES = {"if_statement", "case_statement", "while_statement", "c_style_for_statement"}
+_BRANCHES = {
+    "if_statement",
+    "case_statement",
+    "while_statement",
+    "c_style_for_statement",
+    "negated_command",
+}
+# Before `&&`, these ask a question, where any other command is a step that is meant to succeed.
+_ASKS = re.compile(
+    r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
+)
 _BUILTINS = {
     *(
         [
@@ -52,8 +69,16 @@ _CHANGES_ENVIRONMENT = re.compile(
 def read_shell(source: str, start: Invocation, file: Path | None = None) -> list[Invocation]:
     """`start.words` are `$0` and the arguments. A script has a `file`, and a line has none."""
     shell = _Shell(start)
-    shell.run_source(source, file)
+    shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
     return shell.started
+
+
+class _Ending(IntEnum):
+    """What a command's failure does where it stands."""
+
+    IGNORED = 0  # As before `&&`, or in a test.
+    BY_OPTION = 1  # It ends the script under `set -e`.
+    FATAL = 2  # It is the script's last.
 
 
 class _Shell:
@@ -62,39 +87,45 @@ class _Shell:
         self._at = replace(start, stdin=None, settings=(), depth=start.depth + 1)
         self._words = Words(start.words, start.cwd, {"PYTHONPATH": start.python_path})
         self._functions: dict[str, Node] = {}
+        self._folders: list[Path] = []  # Those that `pushd` has left.
         self._file: Path | None = None
         self._exits_on_error = False
         self._nesting = start.depth
 
-    def run_source(self, source: str, file: Path | None) -> None:
+    def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
         root = Parser(Language(tree_sitter_bash.language())).parse(os.fsencode(source)).root_node
         if root.has_error:  # What was read of it may be wrong, and must refuse nothing.
             self._lower_need()
-        outer, self._file = self._file, file
-        self._run_nested(root.named_children, Need.CERTAIN, self._at.is_fatal)
-        self._file = outer
+        if "$?" in source:  # It looks at how its programs end, and may go on without one.
+            self._at = replace(self._at, is_checked=False)
+        outer = self._file, self._words.source
+        self._file, self._words.source = file, ANCHOR + str(file) if file else self._words.script
+        self._run_nested(root.named_children, Need.CERTAIN, ending)
+        self._file, self._words.source = outer
 
-    def _run_nested(self, nodes: Sequence[Node], need: Need, is_fatal: bool) -> None:
+    def _run_nested(self, nodes: Sequence[Node], need: Need, ending: _Ending) -> None:
         self._nesting += 1
         if self._nesting <= _DEEPEST:
-            self._run_all(nodes, need, is_fatal)
+            self._run_all(nodes, need, ending)
         self._nesting -= 1
 
-    def _run_all(self, nodes: Sequence[Node], need: Need, is_fatal: bool) -> None:
+    def _run_all(self, nodes: Sequence[Node], need: Need, ending: _Ending) -> None:
         statements = [node for node in nodes if node.type != "comment"]
         for node in statements:
-            self._run(node, need, self._exits_on_error or (is_fatal and node == statements[-1]))
+            self._run(
+                node, need, ending if node == statements[-1] else min(ending, _Ending.BY_OPTION)
+            )
 
-    def _run(self, node: Node, need: Need, is_fatal: bool) -> None:
-        children, unsure = node.named_children, min(need, Need.MAYBE)
+    def _run(self, node: Node, need: Need, ending: _Ending) -> None:
+        children = node.named_children
         if len(self.started) > _MOST_COMMANDS:
             return
         if node.type == "command":
-            self._run_command(node, need, is_fatal, None)
+            self._run_command(node, need, ending, None)
         elif node.type == "redirected_statement":
-            self._run_redirected(node, need, is_fatal)
+            self._run_redirected(node, need, ending)
         elif node.type == "variable_assignment":
-            self._run_all(_substitutions(node), need, False)
+            self._run_all(_substitutions([node]), need, _Ending.IGNORED)
             self._assign(node, need)
         elif node.type == "function_definition":
             self._functions[text_of(children[0])] = children[-1]
@@ -102,61 +133,86 @@ class _Shell:
             self._run_loop(node, need)
         elif node.type == "subshell":
             before = self._words.cwd
-            self._run_all(children, need, is_fatal)
+            self._run_all(children, need, ending)
             self._words.cwd = before
-        elif node.type == "list" and node.children[1].type == "&&":
-            for child in children:
-                self._run(child, need, is_fatal)
-        elif node.type in (*_BRANCHES, "list", "negated_command"):
-            self._run_all(children, unsure, False)
+        elif node.type == "list":
+            self._run_list(node, need, ending)
+        elif node.type in _BRANCHES:
+            self._run_perhaps(children, need)
         else:
-            self._run_all(children, need, is_fatal)
+            self._run_all(children, need, ending)
+
+    def _run_list(self, node: Node, need: Need, ending: _Ending) -> None:
+        left, right = node.named_children[0], node.named_children[-1]
+        if node.children[1].type == "&&" and not _ASKS.search(text_of(left)):
+            self._run(left, need, ending if ending is _Ending.FATAL else _Ending.IGNORED)
+            self._run(right, need, ending)
+        elif text_of(left).startswith(("cd ", "pushd ")):  # As in `cd code || exit`.
+            self._run(left, need, _Ending.IGNORED)
+        else:
+            self._run_perhaps([left, right], need)
+
+    def _run_perhaps(self, nodes: Sequence[Node], need: Need) -> None:
+        before = self._words.cwd
+        self._run_all(nodes, min(need, Need.MAYBE), _Ending.IGNORED)
+        if self._words.cwd != before:  # What follows may run in either folder.
+            self._words.cwd = before
+            self._lower_need()
 
     def _run_loop(self, node: Node, need: Need) -> None:
-        values = self._words.of_all(node.children_by_field_name("value"))
+        given = node.children_by_field_name("value")
+        self._run_all(_substitutions(given), need, _Ending.IGNORED)
+        values = self._words.of_all(given)
+        self._emit(node, need, words=(), settings=tuple(("", value) for value in values))
         is_known = bool(values) and not any(GAP in value for value in values)
         for value in values[:_MOST_LOOP_VALUES] or [GAP]:
             self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
-            self._run(node.named_children[-1], need if is_known else min(need, Need.MAYBE), False)
+            self._run(
+                node.named_children[-1],
+                need if is_known else min(need, Need.MAYBE),
+                _Ending.BY_OPTION,
+            )
 
-    def _run_redirected(self, node: Node, need: Need, is_fatal: bool) -> None:
+    def _run_redirected(self, node: Node, need: Need, ending: _Ending) -> None:
         stdin = None
         for redirect in node.children_by_field_name("redirect"):
             if redirect.type == "heredoc_redirect":
                 stdin = "".join(text_of(n) for n in redirect.children if n.type == "heredoc_body")
             for target in self._words.of_all(redirect.children_by_field_name("destination")):
-                key = "output" if ">" in text_of(redirect) else "input"
+                key = REDIRECTED_TO if ">" in text_of(redirect) else REDIRECTED_FROM
                 self._emit(node, need, words=(), settings=((key, target),))
         body = node.child_by_field_name("body")
         if body and body.type == "command":
-            self._run_command(body, need, is_fatal, stdin)
+            self._run_command(body, need, ending, stdin)
         elif body:
-            self._run(body, need, is_fatal)
+            self._run(body, need, ending)
 
-    def _run_command(self, node: Node, need: Need, is_fatal: bool, stdin: str | None) -> None:
-        self._run_all(_substitutions(node), need, False)
+    def _run_command(self, node: Node, need: Need, ending: _Ending, stdin: str | None) -> None:
+        self._run_all(_substitutions([node]), need, _Ending.IGNORED)
         name = node.children_by_field_name("name")
         words = self._words.of_all([*name, *node.children_by_field_name("argument")])
-        if not words or self._run_builtin(words, node, need, is_fatal):
+        if not words or self._run_builtin(words, node, need, ending):
             return
         own = (self._words.assigned(n) for n in node.children if n.type == "variable_assignment")
         prefix = [f"{variable}={' '.join(value)}" for variable, value in own]
         if _CHANGES_ENVIRONMENT.match(" ".join(words)):
             self._lower_need()
+        is_fatal = ending is _Ending.FATAL or (ending is _Ending.BY_OPTION and self._exits_on_error)
         self._emit(node, need, words=(*prefix, *words), is_fatal=is_fatal, stdin=stdin)
         if words[0] not in _MAKE_NO_FILES:
             self._at = replace(self._at, is_first=False)
 
-    def _run_builtin(self, words: list[str], node: Node, need: Need, is_fatal: bool) -> bool:
+    def _run_builtin(self, words: list[str], node: Node, need: Need, ending: _Ending) -> bool:
         """Says whether the shell itself deals with it."""
         name, arguments = words[0], words[1:]
         if name in self._functions:
-            outer, self._words.arguments = self._words.arguments, arguments
-            self._run_nested([self._functions[name]], need, is_fatal)
-            self._words.arguments = outer
+            self._call(self._functions[name], arguments, need, ending)
+        elif name == "popd" and self._folders:
+            self._words.cwd = self._folders.pop()
         elif name in ("cd", "pushd"):
             folder = place_of(arguments[-1], self._words.cwd) if arguments else None
             if folder and folder.is_dir():
+                self._folders += [self._words.cwd] if name == "pushd" else []
                 self._words.cwd = folder
                 self._emit(node, need, words=())
             else:
@@ -164,7 +220,8 @@ class _Shell:
         elif name in ("source", ".") and arguments:
             self._run_sourced(arguments[0], node, need)
         elif name == "set":
-            self._exits_on_error |= any(re.fullmatch(r"-\w*e\w*|errexit", a) for a in arguments)
+            for sign in re.findall(r"(?:^| )([-+])(?:\w*e|o errexit)", " ".join(arguments)):
+                self._exits_on_error = sign == "-"
         elif name == "shift":
             self._words.arguments = self._words.arguments[1:] if need is Need.CERTAIN else [GAP]
         elif name == "exit":
@@ -175,13 +232,21 @@ class _Shell:
             return name in _BUILTINS
         return True
 
+    def _call(self, function: Node, arguments: list[str], need: Need, ending: _Ending) -> None:
+        words = self._words
+        outer, variables, words.arguments = words.arguments, dict(words.variables), arguments
+        self._run_nested([function], need, ending)
+        words.arguments = outer
+        for name in re.findall(r"\blocal (\w+)", text_of(function)):
+            words.variables[name] = variables.get(name, [GAP])
+
     def _run_sourced(self, name: str, node: Node, need: Need) -> None:
         file = place_of(name, self._words.cwd)
         self._emit(node, need, words=(), settings=(("source", name),))
         if file is None or not file.is_file():
             self._lower_need()
         elif not name.endswith("bin/activate"):
-            self.run_source(file.read_text("utf-8", "replace"), file)
+            self.run_source(file.read_text("utf-8", "replace"), file, _Ending.BY_OPTION)
 
     def _assign(self, node: Node, need: Need) -> None:
         name, value = self._words.assigned(node)
@@ -208,8 +273,8 @@ class _Shell:
         self.started.append(replace(known, **fields))  # type: ignore[arg-type]
 
 
-def _substitutions(node: Node) -> list[Node]:
-    """The commands in each `$(...)` below it, which run in a shell of their own."""
+def _substitutions(nodes: Iterable[Node]) -> list[Node]:
+    """The commands in each `$(...)` among them, which run in a shell of their own."""
 
     def below(nodes: Iterable[Node]) -> Iterator[Node]:
         for each in nodes:
@@ -218,4 +283,4 @@ def _substitutions(node: Node) -> list[Node]:
             elif not re.match(rb"..?\s*cd ", each.text or b""):
                 yield from each.named_children
 
-    return list(below(node.named_children))
+    return list(below(nodes))

@@ -25,6 +25,7 @@ class Words:
 
     def __init__(self, argv: Sequence[str], cwd: Path, variables: Mapping[str, str]) -> None:
         self.script, self.arguments, self.cwd = argv[0], list(argv[1:]), cwd
+        self.source = self.script  # The file that is being read, which may be a sourced one.
         self.variables = {name: [value] for name, value in variables.items()}  # As arrays.
 
     def of_all(self, nodes: Iterable[Node]) -> list[str]:
@@ -98,7 +99,7 @@ class Words:
 
     def _value_of(self, name: str) -> list[str] | None:
         if name in ("0", "BASH_SOURCE"):
-            return [self.script]
+            return [self.script if name == "0" else self.source]
         if name.isdecimal():
             return self.arguments[int(name) - 1 : int(name)]
         own = {"@": self.arguments, "*": self.arguments, "PWD": [ANCHOR + str(self.cwd)]}

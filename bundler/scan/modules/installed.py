@@ -80,6 +80,17 @@ class Distribution:
         path = self._origin_path
         return path if path and path.suffix == ".whl" else None
 
+    @property
+    def lost_wheel(self) -> str | None:
+        """The name of the wheel that it was installed from, if that file has been removed."""
+        url = self.origin.get("url", "")
+        is_lost = url.startswith("file:") and url.endswith(".whl") and not self.local_wheel
+        return (
+            unquote(url.rpartition("/")[2])
+            if is_lost and "conda" not in self.read("INSTALLER")
+            else None
+        )
+
     @cached_property
     def entry_points(self) -> dict[str, dict[str, str]]:
         """By group and then by name, each as `module:attribute`."""

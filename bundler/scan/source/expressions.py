@@ -119,6 +119,10 @@ class ExpressionReader(Visitor):
             self._read_arguments(node.args[keys:])
         self.key = outer
 
+    def note_patch(self, changed: ast.expr) -> None:
+        if dotted(changed, {}).partition(".")[0] in self.facts.aliases:
+            self.facts.patched.add(dotted(changed, self.facts.aliases))
+
     def _note_keys(self, call: ast.Call, name: str, used: tuple[Use, ast.expr] | None) -> None:
         if used and used[0] in ("write", "mkdir"):
             self.facts.written_keys.update(self.choices.keys_in(used[1]))
@@ -166,6 +170,8 @@ class ExpressionReader(Visitor):
                 self.facts.plugin_groups.append(Mention(group, node.lineno))
         elif name in _MAKES_NAMES or last in ("_convert_", "global_enum"):
             self.facts.makes_names = True
+            if name == "setattr" and node.args:
+                self.note_patch(node.args[0])
             if name == "exec" and self.at.need:
                 self.facts.dynamic_code.append(Mention(name, node.lineno))
         elif name in ("__all__.append", "__all__.extend"):
@@ -229,6 +235,8 @@ class ExpressionReader(Visitor):
             options = {given.arg: given.value for given in call.keywords}
             cwd = self.texts.of_word(options["cwd"]) if "cwd" in options else "."
             is_checked = ".check_" in name or getattr(options.get("check"), "value", None) is True
+            if "env" in options:  # It may have a PATH or a PYTHONPATH of its own.
+                need = min(need, Need.MAYBE)
             start = ProgramStart(words, call.lineno, self.at.owner, need, cwd, is_checked)
             self.facts.program_starts.append(start)
 

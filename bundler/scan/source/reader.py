@@ -83,7 +83,7 @@ class _Reader(ExpressionReader):
         if leaves and verdict:
             why = f"`{ast.unparse(node.test)}` is True in the job"
             self.at = self.at._replace(need=Need.NEVER, why_never=self.at.why_never or why)
-        elif leaves and verdict is None:
+        elif verdict is None and (leaves or _ends_well(node.body[-1])):
             self.at = self.at._replace(need=min(self.at.need, Need.MAYBE))
 
     def on_Try(self, node: ast.Try) -> None:
@@ -182,7 +182,12 @@ class _Reader(ExpressionReader):
         if node.value is None:
             return
         self.choices.note_assignment(targets[0], node.value)
-        self._note_patch(targets[0])
+        if isinstance(targets[0], (ast.Attribute, ast.Subscript)):
+            self.note_patch(targets[0].value)
+        changed = targets[0].value if isinstance(targets[0], ast.Subscript) else targets[0]
+        if dotted(changed, self.facts.aliases) == "sys.path":
+            self._read_new_sys_path(node.value)
+            return
         name = dotted(targets[0], {})
         if name == "__all__":
             self.facts.exported += strings_in(node.value)
@@ -200,11 +205,13 @@ class _Reader(ExpressionReader):
 
     on_AnnAssign = on_Assign
 
-    def _note_patch(self, target: ast.expr) -> None:
-        if isinstance(target, (ast.Attribute, ast.Subscript)):
-            changed = dotted(target.value, {}).partition(".")[0]
-            if changed in self.facts.aliases:
-                self.facts.patched.add(dotted(target.value, self.facts.aliases))
+    def _read_new_sys_path(self, value: ast.expr) -> None:
+        """As in `sys.path = ["lib"] + sys.path`, or `sys.path[:0] = [HERE]`."""
+        lists = [node for node in ast.walk(value) if isinstance(node, ast.List)]
+        for folder in (
+            item for node in lists for item in node.elts if type(item) is not ast.Starred
+        ):
+            self.read_path(folder, "prepend")
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         name = dotted(node.target, self.facts.aliases)
@@ -227,3 +234,11 @@ def _catches_import_error(kinds: Iterable[ast.expr | None]) -> bool:
         or (isinstance(kind, ast.Tuple) and _catches_import_error(kind.elts))
         for kind in kinds
     )
+
+
+def _ends_well(statement: ast.stmt) -> bool:
+    """Whether it ends the program with a success, after which nothing more is needed."""
+    match statement:
+        case ast.Expr(ast.Call(function, [] | [ast.Constant(0)])):
+            return dotted(function, {}) in ("sys.exit", "exit", "quit")
+    return False

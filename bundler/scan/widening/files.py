@@ -39,6 +39,9 @@ _FOR_READERS = (
 # A bundle that held the snapshot of itself could never match it.
 _SNAPSHOT = re.compile(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
 
+# Bundles and what jobs send back. They get no mention, or each build would change the next.
+_OF_OUR_OWN = re.compile(r".*\.(tar\.gz|executed\.ipynb|pyc)")
+
 Sizes = dict[Path, int]
 
 
@@ -105,10 +108,15 @@ def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
 def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Sizes:
     workspace, findings = data.workspace, data.findings
     files = []
-    # Outputs are not listed as left out, or each run at home would change the bundle.
-    for file in (file for file in workspace.files.unignored if not outputs.may_hold(file)):
+    for file in workspace.files.unignored:
+        if (None, file) in data.files or file in code or outputs.holds(file):
+            continue
+        if _OF_OUR_OWN.fullmatch(file.name) and file not in workspace.files.tracked:
+            continue
         if workspace.selection.excludes(file):
             findings.leave_out(findings.root, f"file:{file}", "--exclude names it")
+        elif name := outputs.usual_name(file):
+            outputs.passed_over.add(name)
         else:
             files.append(file)
     return dict(_sized(data, files, code))
@@ -117,12 +125,15 @@ def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Si
 def _sized(
     data: DataFiles, files: list[Path], code: Collection[Path]
 ) -> Iterator[tuple[Path, int]]:
-    """Plain files that do not travel yet. A link counts if it stays in the project."""
+    """Plain files that do not travel yet. A link counts if it leads elsewhere in the project."""
     root = data.workspace.project.root.resolve()
     for listed in files:
         with suppress(OSError):
             is_link = os.path.islink(listed)
-            if is_link and not listed.resolve().is_relative_to(root):
+            target = Path(os.path.realpath(listed)) if is_link else listed
+            if is_link and (
+                not target.is_relative_to(root) or listed.parent.resolve().is_relative_to(target)
+            ):
                 continue
             for file in files_below(listed) if is_link else [listed]:
                 status = file.stat()

@@ -2,37 +2,89 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import subprocess
-import zlib
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from bundler.scan.data.data_files import DataFiles
+from bundler.scan.secrets import LARGEST_SEARCHED_TEXT
 
 
-def add_git_head(data: DataFiles) -> None:
+def add_git_head(data: DataFiles, sent: Collection[Path]) -> None:
     """With no history, remotes or settings, which may hold credentials."""
-    root = data.workspace.project.root
-    try:
-        commit, ref = (
-            _git(root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD").decode().split()
-        )
-        body = _git(root, "cat-file", "commit", commit)
-    except (OSError, ValueError, subprocess.CalledProcessError):
-        return
-    files = {
-        "HEAD": f"{commit}\n" if ref == "HEAD" else f"ref: {ref}\n",
-        "refs/heads/detached" if ref == "HEAD" else ref: f"{commit}\n",
-        "shallow": f"{commit}\n",
-    }
-    contents = {name: text.encode() for name, text in files.items()}
-    contents[f"objects/{commit[:2]}/{commit[2:]}"] = zlib.compress(
-        b"commit %d\0%s" % (len(body), body)
-    )
-    for name, content in contents.items():
-        data.add(
-            root / ".git" / name, None, data.findings.root, "tells git the current commit", content
-        )
+    root, why = data.workspace.project.root, "tells git the current commit"
+    with suppress(OSError, subprocess.CalledProcessError), tempfile.TemporaryDirectory() as folder:
+        for name, content in _Repository(data, Path(folder)).files(sent).items():
+            data.add(root / ".git" / name, None, data.findings.root, why, content)
 
 
-def _git(root: Path, *arguments: str) -> bytes:
-    return subprocess.run(["git", *arguments], cwd=root, capture_output=True, check=True).stdout
+class _Repository:
+    def __init__(self, data: DataFiles, scratch: Path) -> None:
+        self._workspace, self._scratch = data.workspace, scratch
+
+    def files(self, sent: Collection[Path]) -> dict[str, bytes]:
+        commit, tree, ref = self._git(
+            "rev-parse", "HEAD", "HEAD^{tree}", "--symbolic-full-name", "HEAD"
+        ).split()
+        objects, unsent = [commit, tree], []
+        for kind, digest, name in self._listing():
+            file = self._workspace.project.root / os.fsdecode(name)
+            if kind == b"tree" or (file in sent and self._needs_old_version(file, digest)):
+                objects.append(digest)
+            elif file not in sent:
+                unsent.append(name)
+        self._git("read-tree", "HEAD")
+        # So that git does not take the files that stayed home for deleted.
+        self._git(
+            "update-index",
+            "--skip-worktree",
+            "-z",
+            "--stdin",
+            given=b"\0".join([*unsent, b""]) if unsent else b"",
+        )
+        steady = ("--threads=1", "--window=0", "--no-reuse-object")
+        self._git(
+            "pack-objects", *steady, str(self._scratch / "pack"), given=b"\n".join([*objects, b""])
+        )
+        is_detached = ref == b"HEAD"
+        return {
+            "HEAD": (commit if is_detached else b"ref: " + ref) + b"\n",
+            "refs/heads/detached" if is_detached else os.fsdecode(ref): commit + b"\n",
+            "shallow": commit + b"\n",
+            "index": (self._scratch / "index").read_bytes(),
+            **{
+                f"objects/pack/{f.name}": f.read_bytes()
+                for f in sorted(self._scratch.glob("pack-*"))
+            },
+        }
+
+    def _listing(self) -> Iterator[tuple[bytes, bytes, bytes]]:
+        for line in self._git("ls-tree", "-r", "-t", "-z", "HEAD").split(b"\0")[:-1]:
+            description, _, name = line.partition(b"\t")
+            _, kind, digest = description.split()
+            yield kind, digest, name
+
+    def _needs_old_version(self, file: Path, digest: bytes) -> bool:
+        """`git diff` needs it for a file that has been edited."""
+        if file.stat().st_size > LARGEST_SEARCHED_TEXT:
+            return False
+        content = file.read_bytes()
+        if hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest().encode() == digest:
+            return False
+        old = self._git("cat-file", "blob", digest.decode())
+        return not self._workspace.selection.may_hold_secret(file, old)
+
+    def _git(self, *arguments: str, given: bytes = b"") -> bytes:
+        settings = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "core.splitIndex=false")
+        return subprocess.run(
+            ["git", *(word for setting in settings for word in ("-c", setting)), *arguments],
+            input=given,
+            cwd=self._workspace.project.root,
+            env={**os.environ, "GIT_INDEX_FILE": str(self._scratch / "index")},
+            capture_output=True,
+            check=True,
+        ).stdout

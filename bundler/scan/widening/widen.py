@@ -47,7 +47,7 @@ def widen(processes: Processes, collector: Collector, declared: Declared) -> Wid
         if not collector.outputs.may_hold(folder) and not workspace.selection.excludes(folder):
             data.keep_folder(folder)
     if (project.root / ".git").exists() and _looks_at_git(processes):
-        add_git_head(data)
+        add_git_head(data, _files(processes, collector))
 
     walk = Walk(
         workspace.for_process(project.cwd, workspace.environment.first), data.findings.quiet()

@@ -51,10 +51,23 @@ def unwrap(words: Sequence[str]) -> Wrapped | None:
     return Wrapped(tuple(rest), tuple(requirements)) if rest else None
 
 
+def folder_option(words: Sequence[str]) -> str:
+    """The folder that a launcher is told to start its command in, or nothing."""
+    for option, following in zip(words, [*words[1:], ""]):
+        name, equals, value = option.partition("=")
+        if name in ("--directory", "--cwd", "--chdir", "--wdir", "-wdir") or (name, words[0]) == (
+            "-C",
+            "env",
+        ):
+            return value if equals else following
+    return ""
+
+
 def main() -> None:
     folder, tool = os.path.split(os.path.abspath(sys.argv[0]))
     words, environment = [tool, *sys.argv[1:]], dict(os.environ)
     if wrapped := unwrap(words):
+        os.chdir(folder_option(words[: len(words) - len(wrapped.command) + 1]) or ".")
         words = list(wrapped.command)
     elif words[1:2] and words[1] in _DONE_ALREADY:
         print(f"note: `{tool} {words[1]}` is skipped: the job has its venv", file=sys.stderr)

@@ -26,7 +26,7 @@ CONFIG = "config.json"
 RESULT = "result.json"  # Its being there is what says that the point is done.
 FORMAT = 1
 # `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
-PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([A-Za-z_][\w./-]*)\}")
+PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
 _LONGEST_LIST = 10_000  # Of metrics. The job's own result has a longer one whole.
 
 
@@ -99,10 +99,10 @@ class Point:
         for word in self.command:
             whole = PLACEHOLDER.fullmatch(word)
             if whole and whole[1] and isinstance(items := values[whole[1]], list):
-                words += map(str, items)
+                words += map(_as_word, items)
             else:
                 words.append(
-                    PLACEHOLDER.sub(lambda m: str(values[m[1]]) if m[1] else m[0][0], word)
+                    PLACEHOLDER.sub(lambda m: _as_word(values[m[1]]) if m[1] else m[0][0], word)
                 )
         return tuple(words) if words[1:] else (shlex.quote(words[0]),)
 
@@ -201,6 +201,10 @@ def key_in(holder: Any, step: str) -> Any:
     """A step of a dotted key, as a number where the list or the table has numbers."""
     is_number = step.isdecimal() and (isinstance(holder, list) or int(step) in holder)
     return int(step) if is_number else step
+
+
+def _as_word(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _as_text(value: object) -> object:
