@@ -111,7 +111,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         unneeded=unneeded_distributions(function, module, entry, extras)
         if function and module and is_hinted
         else set(),
-        is_portable=not compiled and not any(u.facts.depends_on_platform for u in processes.units),
+        is_portable=not (compiled or commands.has_binary)
+        and not any(u.facts.depends_on_platform for u in processes.units),
         widening=Widening(reason, widened.file_count) if reason and widened else None,
         sure_imports=preflight.sure_imports(processes, findings),
         host_programs=preflight.host_programs(processes, findings),

@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import shutil
 import sys
 
 import pytest
@@ -274,6 +276,30 @@ def test_what_runs_at_home_is_not_refused(user, line):
     )
     (user.folder / "link.py").symlink_to("tools/go.py")
     assert user.output_of(line) == "ok\n"
+
+
+def test_a_script_among_the_arguments_is_followed(user):
+    user.write(
+        {
+            "judge.py": "",
+            "solve.sh": "python solve.py",
+            "solve.py": "open('build/a.dat')",
+            "build/a.dat": "",
+        }
+    )
+    manifest = user.write({".gitignore": "build"}).command_manifest(
+        "python", "judge.py", "./solve.sh"
+    )
+    assert "build/a.dat" in paths(manifest)
+
+
+def test_a_compiled_program_runs_only_on_its_own_platform(user):
+    shutil.copy(shutil.which("echo"), user.folder / "echo")
+    assert user.output_of("./echo", "ok") == "ok\n"
+    with pytest.raises(BundleError, match="echo is compiled for"):
+        user.command_manifest(
+            "./echo", "ok", platform="linux-aarch64" if platform.machine() == "x86_64" else "linux"
+        )
 
 
 def test_the_jobs_variables_count_as_the_commands(user):

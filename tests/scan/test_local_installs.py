@@ -1,4 +1,5 @@
 import shutil
+import sys
 import sysconfig
 
 import pytest
@@ -128,3 +129,15 @@ def test_a_compiled_extension_for_another_platform_is_an_error(user):
     assert not manifest.portable
     with pytest.raises(BundleError, match=f"{name} is compiled for"):
         user.build(platform="macos-aarch64")
+
+
+def test_an_extension_for_another_python_names_the_file_that_asks_for_that(user):
+    here = f"3.{sys.version_info.minor}"
+    name = f"fast{sysconfig.get_config_var('EXT_SUFFIX')}"
+    user.write(
+        {"main.py": "import fast\ndef run(): pass", name: b"\x7fELF", ".python-version": "3.9"}
+    )
+    with pytest.raises(
+        BundleError, match=f".python-version asks for Python 3.9; build with --python {here}"
+    ):
+        user.build()

@@ -220,3 +220,12 @@ def test_a_source_file_is_never_overwritten_by_the_bundle(user):
     with pytest.raises(BundleError, match="is no bundle"):
         user.write({"main.py": "def run(): pass"}).build(output="main.py")
     assert (user.folder / "main.py").read_text() == "def run(): pass"
+
+
+def test_a_platform_flag_makes_the_bundle_that_platforms(user):
+    main = "import sys\nIS_LINUX = sys.platform == 'linux'\nif IS_LINUX:\n    import x\ndef run(): return x.N"
+    user.write({"main.py": main, "x.py": "N = 1"}).build(
+        platform="macos-aarch64", output="b.tar.gz"
+    )
+    assert "is pinned for macos-aarch64" in user.refused("run", "b.tar.gz")
+    assert user.write({"main.py": main.replace("== 'linux'", "!= 'win32'")}).manifest().portable

@@ -57,6 +57,7 @@ class Commands:
     host_programs: dict[str, Site] = field(default_factory=dict)  # Those that are sure to run.
     venv_links: set[Path] = field(default_factory=set)
     computed: list[Site] = field(default_factory=list)  # Where the program itself is computed.
+    has_binary: bool = False  # It runs only on this machine's platform.
     starts_git: bool = False
     sets_variables: bool = False
     _written: set[Path | None] = field(default_factory=set)
@@ -220,6 +221,22 @@ class Commands:
         else:
             self.files.setdefault(file, start.site)
             self._add_arguments(start, start.words[1:])
+            if b"\0" in first and start.need is Need.CERTAIN:
+                self._add_binary(file)
+
+    def _add_binary(self, file: Path) -> None:
+        here, target = self.workspace.environment.machine.platform, self.workspace.target.platform
+        with open(file, "rb") as stream:
+            is_for_linux = stream.read(4) == b"\x7fELF"
+        # One for Linux on a Mac has been built for the cluster.
+        if is_for_linux == here.startswith("linux"):
+            self.has_binary = True
+            if here != target:
+                message = f"is compiled for {here}, and the bundle is for {target}"
+                hint = f"build it in the job, as in -- 'make && ./{file.name}'"
+                self.findings.report(
+                    "error", "foreign-program", Site(f"file:{file}", file), message, hint
+                )
 
     def _add_env_runner(self, start: Invocation) -> None:
         tool = os.path.basename(start.words[0])
@@ -262,15 +279,19 @@ class Commands:
         for key, text in _keyed(words):
             self.arguments.append(Argument(key, text, start.site, start.cwd))
             file = start.place_of(text.partition("::")[0])
-            # A config in Python, a test, or the script of a launcher that is not known here.
-            if file and file.suffix in SCRIPT_SUFFIXES[:2] and os.path.isfile(file):
-                self._add_script(
-                    replace(start, need=min(start.need, Need.MAYBE)), ANCHOR + str(file)
-                )
-                if file.suffix == ".ipynb" and (
-                    kernel := self.workspace.finder.installed.get("ipykernel")
-                ):
-                    self.distributions.setdefault(kernel, start.site)
+            if file and file.suffix in SCRIPT_SUFFIXES and os.path.isfile(file):
+                self._add_named_script(start, file)
+
+    def _add_named_script(self, start: Invocation, file: Path) -> None:
+        """A config in Python, a test, or what a launcher that is not known here is to start."""
+        name = ANCHOR + str(file)
+        start = replace(start, words=("bash", name), need=min(start.need, Need.MAYBE), settings=())
+        if file.suffix == ".sh":
+            self._add_words(replace(start, stdin=None))
+        else:
+            self._add_script(start, name)
+        if file.suffix == ".ipynb" and (kernel := self.workspace.finder.installed.get("ipykernel")):
+            self.distributions.setdefault(kernel, start.site)
 
     def _run(
         self, code: Script | MainModule | InlineCode, start: Invocation, own_folder: Path | None
