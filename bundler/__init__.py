@@ -13,14 +13,13 @@ if TYPE_CHECKING:
     from bundle_runner.errors import BundleError, JobError
     from bundler.api.batches import barrier, batch
     from bundler.api.building import build
+    from bundler.api.bundle import Bundle
     from bundler.api.executor import Executor
     from bundler.api.remote import Remote, remote
     from bundler.api.shipping import ship
     from bundler.api.sweeping.handle import Sweep
     from bundler.api.sweeping.launch import sweep
-    from bundler.archive.reader import Bundle
-    from bundler.jobs.job import Job
-    from bundler.jobs.maps import Map
+    from bundler.jobs.job import Job, Map
 
 __all__ = [
     "Bundle",
@@ -42,13 +41,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Bundle": "bundler.archive.reader",
+    "Bundle": "bundler.api.bundle",
     "BundleError": "bundle_runner.errors",
     "Context": "bundle_runner.context",
     "Executor": "bundler.api.executor",
     "Job": "bundler.jobs.job",
     "JobError": "bundle_runner.errors",
-    "Map": "bundler.jobs.maps",
+    "Map": "bundler.jobs.job",
     "Remote": "bundler.api.remote",
     "Sweep": "bundler.api.sweeping.handle",
     "barrier": "bundler.api.batches",

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import bundler
-from bundler.api import destination
 from bundler.cli import main
+from bundler.jobs import launch
 from bundler.jobs.progress import Progress
 from bundler.transport import agent
 
@@ -62,7 +62,7 @@ def upload(megabytes):
         for _ in range(int(megabytes)):
             file.write(os.urandom(1_000_000))
     bundle = bundler.build("main:run", include=["data"], python="3.12")
-    to = destination.replace(destination.Destination.of({}, ""), progress=Marks())
+    to = launch.replace(launch.Destination.of({}, ""), progress=Marks())
     start = time.perf_counter()
     to.send(bundle).result()
     (end, tally), before = marks["upload"], sent_kb()

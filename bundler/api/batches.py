@@ -11,12 +11,14 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundler.api.calls import Function, order_of, submit_orders
-from bundler.api.destination import Destination, Options
-from bundler.api.history import HISTORY
 from bundler.api.options import check_count
 from bundler.archive.arguments import Arguments, Call
-from bundler.archive.pickles.packing import Packer
-from bundler.jobs.job import Job
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.history import HISTORY
+from bundler.jobs.job import Job, handle_of
+from bundler.jobs.launch import Destination, Options
+from bundler.serialize.job_results import Origin
+from bundler.serialize.packing import Packer
 
 OPEN_BATCH: ContextVar[Batch | None] = ContextVar("batch", default=None)
 
@@ -48,18 +50,26 @@ def barrier() -> None:
 
 
 class _HeldBack(Job[Any]):
-    """Lacks its record until its batch is queued, which asking for that brings about."""
+    """Has no handle until its batch is queued, which asking for one brings about."""
 
-    def __init__(self, batch: Batch, group: _Group) -> None:
-        self._batch, self._group = batch, group
+    def __init__(self, batch: Batch, group: _Group, function: Function) -> None:
+        self._batch, self._group, self._function = batch, group, function
+        self._queued: JobHandle | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("_given", "_call"):
-            raise AttributeError(name)
-        self._batch.flush(self._group)
-        if name not in vars(self):
+    def attach_to(self, part: JobHandle) -> None:
+        part.origin = Origin(self._function, part.origin.modules if part.origin else ())
+        self._queued = part
+
+    def __repr__(self) -> str:
+        return repr(Job(self._handle))
+
+    @property
+    def _handle(self) -> JobHandle:
+        if self._queued is None:
+            self._batch.flush(self._group)
+        if self._queued is None:
             raise BundleError("this call was never queued: its batch failed", "submit it again")
-        return vars(self)[name]
+        return self._queued
 
 
 @dataclass(eq=False)
@@ -69,7 +79,7 @@ class _Group:
     packer: Packer
     first: Function
     orders: list[bytes] = field(default_factory=list)
-    jobs: list[Job[Any]] = field(default_factory=list)
+    jobs: list[_HeldBack] = field(default_factory=list)
 
 
 class Batch:
@@ -84,8 +94,7 @@ class Batch:
         if group not in self.groups:  # An argument is one of its own calls, which is now queued.
             return self.add(function, arguments, options)
         group.orders.append(order_of(Order(len(group.orders)), pickled, packed))
-        group.jobs.append(_HeldBack(self, group))
-        group.jobs[-1]._origin = (function, ())
+        group.jobs.append(_HeldBack(self, group, function))
         return group.jobs[-1]
 
     def flush(self, only: _Group | None = None) -> None:
@@ -112,9 +121,5 @@ class Batch:
             group.orders,
             lambda to: to.build(group.first, Call(), group.packer),
         )
-        for job, part in zip(group.jobs, whole.jobs, strict=True):
-            part._origin = job._origin and (
-                job._origin[0],
-                whole._origin[1] if whole._origin else (),
-            )
-            job.__dict__, job.__class__ = vars(part), Job
+        for call, job in enumerate(group.jobs):
+            job.attach_to(handle_of(whole).part(call))

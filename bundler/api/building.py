@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import cast
 
 from bundle_runner.errors import BundleError, warn
+from bundler.api.bundle import Bundle
 from bundler.api.remote import Remote
 from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
-from bundler.archive.reader import Bundle
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, Scope, read_table
 from bundler.config.resources import Resources
@@ -73,9 +73,9 @@ def build(
         commands=commands,
     )
     bundle = build_bundle(request, None if output is None else Path(output))
-    for notice in bundle._manifest.warnings:
+    for notice in bundle.manifest.warnings:
         warn(describe_notice(notice))
-    return bundle
+    return Bundle(bundle)
 
 
 def _function_or_command(

@@ -13,14 +13,14 @@ from typing import Any, cast
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import INITIALIZER, Order
-from bundler.api.destination import Destination, Options
-from bundler.api.history import HISTORY
 from bundler.api.options import check_count
 from bundler.archive.arguments import Arguments, Call
-from bundler.archive.pickles.packing import Pieces
-from bundler.archive.reader import Bundle
-from bundler.jobs.job import Job
-from bundler.jobs.maps import EmptyMap, Map
+from bundler.archive.reader import BundleFile
+from bundler.jobs.history import HISTORY
+from bundler.jobs.job import Job, Map, handle_of
+from bundler.jobs.launch import Destination, Options
+from bundler.jobs.maps import EmptyMap
+from bundler.serialize.packing import Pieces
 
 Function = Callable[..., Any]
 
@@ -80,7 +80,7 @@ def submit_orders(
     destination: Destination,
     options: Options,
     orders: Sequence[bytes],
-    build: Callable[[Destination], Bundle],
+    build: Callable[[Destination], BundleFile],
     homes: tuple[str, ...] = (),
 ) -> Map[Any]:
     per_job, throttle = options.get("calls_per_job"), options.get("throttle")
@@ -119,7 +119,7 @@ def submit_together(
 
 
 def submit_command(destination: Destination, command: tuple[str, ...]) -> Job[Any]:
-    def build(to: Destination) -> Bundle:
+    def build(to: Destination) -> BundleFile:
         return to.build(None, Call(), commands=(command,))
 
     return HISTORY.submit(destination, lambda to: to.build_and_send(build))
@@ -134,7 +134,7 @@ def order_of(order: Order, function: Pieces | None, arguments: Pieces) -> bytes:
 def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
     """Shows the job's output, and gives its result. It is attached, so Ctrl-C cancels it."""
     try:
-        for text in codecs.iterdecode(job._log(follow=True), "utf-8", "replace"):
+        for text in codecs.iterdecode(handle_of(job).log(follow=True), "utf-8", "replace"):
             print(text, end="", file=sys.stderr, flush=True)
             also(text)
         return job.result()

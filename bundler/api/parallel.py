@@ -10,9 +10,9 @@ from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.wrappers.loops import Split
 from bundler.api.calls import Function, submit_call, submit_map
-from bundler.api.destination import Destination, Options
 from bundler.api.options import check_count, merged
-from bundler.jobs.job import Job
+from bundler.jobs.job import Job, handle_of
+from bundler.jobs.launch import Destination, Options
 from bundler.scan.loops import Entangled, find_main_loop
 
 
@@ -51,5 +51,5 @@ def submit_split(
     job = submit_call(
         Split(function, loop, "merge", given), (shares,), {}, options, may_defer=False
     )
-    job._helpers = (shares,)
+    handle_of(job).helpers = (handle_of(shares),)
     return job

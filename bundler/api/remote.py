@@ -13,8 +13,7 @@ from bundler.api.options import RemoteOptions, check_names, merged
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from bundler.jobs.job import Job
-    from bundler.jobs.maps import Map
+    from bundler.jobs.job import Job, Map
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -6,13 +6,14 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError
-from bundler.api.destination import Destination
-from bundler.api.history import HISTORY
+from bundler.api.bundle import Bundle, file_of
 from bundler.api.options import ShipOptions, check_names
-from bundler.archive.reader import Bundle, verify
+from bundler.archive.reader import BundleFile, verify
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
+from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job
+from bundler.jobs.launch import Destination
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -35,7 +36,7 @@ def ship(
         )
     profile = find_cluster(cluster, Project.around())
     destination = Destination.of({**options, "cluster": profile}, "bundler.ship")
-    opened = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    if opened is not bundle:
+    opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
+    if not isinstance(bundle, Bundle):
         verify(opened)
     return HISTORY.submit(destination, lambda to: to.send(opened))

@@ -25,8 +25,7 @@ from bundle_runner.formats.manifest import (
 from bundler.archive.arguments import Arguments, Call, bind, misfit, summarize
 from bundler.archive.entries import entry_of
 from bundler.archive.gzip_stream import GZIP_HEADER
-from bundler.archive.pickles.packing import Packer
-from bundler.archive.reader import Bundle
+from bundler.archive.reader import BundleFile
 from bundler.archive.reasons import Reasons
 from bundler.archive.runner_zip import runner_zip
 from bundler.archive.validation import requirements_text
@@ -45,6 +44,8 @@ from bundler.scan.modules.environment import Environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import Workspace, open_workspace
+from bundler.serialize.job_results import Origin
+from bundler.serialize.packing import Packer
 
 _NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
 
@@ -64,8 +65,8 @@ class BuildRequest:
     job: Resources = field(default_factory=Resources)  # Where it is built for one job.
 
 
-def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
-    """With no `output`, the file lasts as long as the Bundle does."""
+def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
+    """With no `output`, the file lasts as long as the BundleFile does."""
     if output and output.is_file() and not _may_replace(output):
         raise BundleError(f"{output} exists, and is no bundle", "write to another file")
     given = request.target
@@ -86,11 +87,11 @@ def build_bundle(request: BuildRequest, output: Path | None) -> Bundle:
         entry = replace(entry, unapplied=tuple(unset))
         manifest, payloads = _gather(workspace, entry, function, request, packer)
         manifest, raw_manifest = manifest.sealed()
-        bundle = Bundle._written(_write(raw_manifest, payloads, output), manifest, raw_manifest)
         # By its module alone, a script's function could not be loaded again.
         by_value = function if entry.kind == "pickled" else None
-        bundle._origin = (by_value, (entry.module, *packer.gathered.modules))
-        bundle._jobs = tuple(packer.jobs.values())
+        origin = Origin(by_value, (entry.module, *packer.gathered.modules))
+        path = _write(raw_manifest, payloads, output)
+        bundle = BundleFile(path, manifest, raw_manifest, origin, tuple(packer.jobs.values()))
         if output is None:
             weakref.finalize(bundle, _remove, bundle.path, os.getpid())
         return bundle

@@ -8,6 +8,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,39 +17,32 @@ from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_man
 from bundle_runner.formats.records import ShapeError
 from bundler.archive.gunzip import Gunzip
 from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
+from bundler.serialize.job_results import Origin
 
 _DAMAGE = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
 
 
-class Bundle:
-    """A bundle's file. Opening one reads its manifest alone."""
+@dataclass(frozen=True, eq=False)
+class BundleFile:
+    """A bundle on disk, with its manifest read."""
 
-    # For one that was just built: what it was built from, and the Jobs among its arguments.
-    _origin: tuple[object, tuple[str, ...]] | None = None
-    _jobs: tuple[object, ...] = ()
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
-        with _opened(Path(path)) as archive:
-            self._raw_manifest = _manifest_bytes(archive)
-            self._manifest = parse_and_validate(self._raw_manifest)
+    path: Path
+    manifest: Manifest
+    raw_manifest: bytes
+    # Only for one that was just built: what it was built from, and the Jobs among its arguments.
+    origin: Origin | None = None
+    input_jobs: tuple[object, ...] = ()
 
     @classmethod
-    def _written(cls, path: Path, manifest: Manifest, raw_manifest: bytes) -> Bundle:
-        bundle = cls.__new__(cls)
-        bundle.path, bundle._manifest, bundle._raw_manifest = path, manifest, raw_manifest
-        return bundle
+    def open(cls, path: str | os.PathLike[str]) -> BundleFile:
+        """Reads the manifest alone."""
+        with _opened(Path(path)) as archive:
+            raw_manifest = _manifest_bytes(archive)
+            return cls(Path(path).absolute(), parse_and_validate(raw_manifest), raw_manifest)
 
     @property
     def id(self) -> str:
-        """It names the content."""
-        return self._manifest.id
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __repr__(self) -> str:
-        return f"Bundle({str(self.path)!r})"
+        return self.manifest.id
 
 
 def parse_and_validate(raw: bytes) -> Manifest:
@@ -57,12 +51,12 @@ def parse_and_validate(raw: bytes) -> Manifest:
     return manifest
 
 
-def members(bundle: Bundle, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
+def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
     """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
-    expected = {member.path: member for member in bundle._manifest.files}
+    expected = {member.path: member for member in bundle.manifest.files}
     seen = {MANIFEST}
     with _opened(bundle.path) as archive:
-        if _manifest_bytes(archive) != bundle._raw_manifest:
+        if _manifest_bytes(archive) != bundle.raw_manifest:
             raise ShapeError("it was replaced while in use")
         while header := archive.next():
             _check_header(header)
@@ -82,7 +76,7 @@ def members(bundle: Bundle, checked: bool = True) -> Iterator[tuple[Member, Iter
             raise ShapeError("something follows its last member")
 
 
-def verify(bundle: Bundle) -> None:
+def verify(bundle: BundleFile) -> None:
     for _ in members(bundle):
         pass
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bundler.transport.seams import FileInfo, Span, Store
+from bundler.transport.base import FileInfo, Span, Store
 
 _PIECE = 8 << 20
 _MOST_AT_ONCE = 256

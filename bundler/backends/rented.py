@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.backends.seams import FACTS, Backend, Rental
+from bundler.backends.base import FACTS, Backend, Rental
 from bundler.config.clusters import Address
 
 T = TypeVar("T")

@@ -39,7 +39,7 @@ def complete_cluster(context: object, parameter: object, start: str) -> list[str
 
 
 def _complete_job(context: object, parameter: object, start: str) -> list[str]:
-    from bundler.jobs.ledger import all_records
+    from bundler.jobs.job_records import all_records
 
     return [record.id for record in all_records() if record.id.startswith(start)]
 

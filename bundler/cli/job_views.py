@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from bundler.cli import console
 from bundler.config.units import counted, show_mem
-from bundler.jobs.following.endings import job_error
-from bundler.jobs.following.status import Status
-from bundler.jobs.job import Job
-from bundler.jobs.ledger import Record
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record
+from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.status import Status
 from bundler.report.text import printable
 
 MOST_LISTED = 10
@@ -30,25 +29,25 @@ def describe_usage(status: Status) -> str:
     return f"{memory} of memory at most, and {usage.cpu_seconds / seconds:.1f}{cpus} on average"
 
 
-def describe_failed_calls(job: Job[Any]) -> list[str]:
-    calls = job._record.work.calls
-    if job._call is not None or not calls:
+def describe_failed_calls(job: JobHandle) -> list[str]:
+    calls = job.record.work.calls
+    if job.call is not None or not calls:
         return []
-    statuses = ((call, job._tracker.call_status(call)) for call in range(calls.count or 0))
+    statuses = ((call, job.tracker.call_status(call)) for call in range(calls.count or 0))
     failed = [(call, s) for call, s in statuses if s.has_ended and s.state != "succeeded"]
     errors = (job_error(f"{job.id}.{call}", status) for call, status in failed[:MOST_LISTED])
     more = [f"and {len(failed) - MOST_LISTED:,} more"] * (len(failed) > MOST_LISTED)
     return [printable(error.message.partition("\n")[0]) for error in errors] + more
 
 
-def report_job(job: Job[object], status: Status, as_json: bool, text: str | None) -> None:
+def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) -> None:
     if not as_json:
         if text is not None:
             console.answer(text)
         return
-    document = job_fields(job._record, status) | {"job": job.id}
+    document = job_fields(job.record, status) | {"job": job.id}
     if status.state == "succeeded":
-        view = job._view()
+        view = job.view()
         document["result"] = view.text if view.json is None else json.loads(view.json)
     elif status.has_ended:
         error, failure = console.error_fields(job_error(job.id, status)), status.failure

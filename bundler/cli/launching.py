@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundler.archive.arguments import bind, keys_of, misfit
-from bundler.archive.reader import Bundle, verify
+from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
-from bundler.cli.attending import StepPrinter, stay_with
+from bundler.cli.attach import StepPrinter, stay_with
 from bundler.cli.options import Flags, call_from, content_from, resources_from
 from bundler.cli.recipes import (
     Recipe,
@@ -28,8 +27,8 @@ from bundler.cli.recipes import (
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.jobs.finding import find_job
-from bundler.jobs.job import Job
-from bundler.jobs.ledger import Record, Work
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record, Work
 from bundler.jobs.request import Prerequisite, Request, host_of
 from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.jobs.submitting.submit import dry_run, submit
@@ -51,7 +50,7 @@ def launch_work(
     cluster: str | None,
     flags: Flags,
     work: Work,
-    then: Callable[[Job[Any]], int] | None = None,
+    then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     """A command or a shell, for which the bundle is only the environment."""
     return launch(
@@ -64,7 +63,7 @@ def launch(
     cluster_name: str | None,
     flags: Flags,
     work: Work | None = None,
-    then: Callable[[Job[Any]], int] | None = None,
+    then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     project = Project.around()
     after = [Prerequisite(*find_job(job), True) for job in flags["after"]]
@@ -123,7 +122,7 @@ def _recipe(
 
 def _build(
     recipe: Recipe, request: Request, work: Work | None, platform: str | None = None
-) -> tuple[Bundle, Request]:
+) -> tuple[BundleFile, Request]:
     started, resources = time.monotonic(), request.cluster.complete(request.resources)
     extra = Content(platform=platform).over(request.cluster.implied_content(request.resources))
     bundle, environment = build_from(recipe, None, extra, work is None, resources)
@@ -135,16 +134,16 @@ def _build(
 
 def _open(
     file: str, words: tuple[str, ...], request: Request, flags: Flags
-) -> tuple[Bundle, Request]:
+) -> tuple[BundleFile, Request]:
     for name, value in vars(content_from(flags)).items():
         if value:
             message = f"--{name} cannot change {file}: a built bundle never changes"
             raise BundleError(
                 message, "build it again with that flag, or ship the function by name"
             )
-    bundle = Bundle(Path(file))
+    bundle = BundleFile.open(Path(file))
     verify(bundle)
-    entry, stored = bundle._manifest.entry, keys_of(bundle._manifest.arguments)
+    entry, stored = bundle.manifest.entry, keys_of(bundle.manifest.arguments)
     if entry.command and call_from(flags):
         raise BundleError(f"{file} runs a command, which takes no --arg", "add arguments after --")
     if words:
@@ -160,8 +159,8 @@ def _open(
     )
 
 
-def _show_plan(bundle: Bundle, request: Request, as_json: bool) -> None:
-    plan = dry_run(bundle._manifest, request).plan
+def _show_plan(bundle: BundleFile, request: Request, as_json: bool) -> None:
+    plan = dry_run(bundle.manifest, request).plan
     if not request.cluster.scheduler:
         console.labelled(
             "note", f"{request.cluster.name} is taken to run Slurm; connecting would tell"

@@ -12,7 +12,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.archive.builder import BuildRequest, build_bundle
-from bundler.archive.reader import Bundle
+from bundler.archive.reader import BundleFile
 from bundler.cli import console
 from bundler.cli.options import Flags, call_from, content_from
 from bundler.config.folders import state_folder
@@ -96,7 +96,7 @@ def build_from(
     extra: Content,
     is_called: bool = True,
     job: Resources | None = None,
-) -> tuple[Bundle, Environment]:
+) -> tuple[BundleFile, Environment]:
     """`extra` is what this command adds, and is not to be repeated by the next."""
     project = Project.around(Path(recipe.cwd))
     environment = project_environment(project)
@@ -136,8 +136,8 @@ def last_recipe(project: Project) -> Recipe:
     return records.decode(Recipe, file.read_bytes(), str(file), FORMAT)
 
 
-def announce(bundle: Bundle, seconds: float) -> None:
-    manifest = bundle._manifest
+def announce(bundle: BundleFile, seconds: float) -> None:
+    manifest = bundle.manifest
     for label, notices in (("note", manifest.notes), ("warning", manifest.warnings)):
         for notice in (each for each in notices if not each.minor):
             console.labelled(label, describe_notice(notice))

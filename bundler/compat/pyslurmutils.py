@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bundle_runner.errors import BundleError, JobError, warn
-from bundler.compat import _is_in_job, _stay_at_home
+from bundler.compat import _handle_of, _is_in_job, _stay_at_home
 from bundler.compat._slurm_options import translate
 
 __all__ = ["RemoteExit", "SlurmRestExecutor"]
@@ -54,9 +54,9 @@ class SlurmRestExecutor(concurrent.futures.Executor):
             return
         from dataclasses import replace
 
-        from bundler.api.destination import Site
         from bundler.api.executor import Executor
         from bundler.compat import _sites
+        from bundler.jobs.launch import Site
 
         if renewal_url:
             hint = "let your own tool renew it in a file, and name that as the profile's token_file"
@@ -157,7 +157,7 @@ def _future_type() -> Any:
     class SlurmRestFuture(Future[Any]):
         @property
         def job_id(self) -> int | None:
-            ticket = self.job and self.job._record.ticket
+            ticket = self.job and _handle_of(self.job).record.ticket
             return int(ticket) if ticket else None
 
         def cancel_job(self) -> None:

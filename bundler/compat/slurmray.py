@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError, warn
-from bundler.compat import _stay_at_home
+from bundler.compat import _handle_of, _stay_at_home
 
 if TYPE_CHECKING:
     from bundler.config.clusters import Cluster as Profile
@@ -27,11 +27,11 @@ class FunctionReturn:
     """What an asynchronous launcher returns. It pickles."""
 
     def __init__(self, job: Job[Any]) -> None:
-        self._job, self.job_id = job, job._record.ticket
+        self._job, self.job_id = job, _handle_of(job).record.ticket
 
     @property
     def result(self) -> Any:
-        return self._job.result() if self._job._look().has_ended else _IN_PROGRESS
+        return self._job.result() if _handle_of(self._job).look().has_ended else _IN_PROGRESS
 
     @property
     def logs(self) -> Iterator[str]:
@@ -127,7 +127,9 @@ class RayLauncher:
             return target.cancel()
         jobs = self._jobs[-1:] if target is None else self._jobs_of_project(self._options())
         named = [
-            job for job in jobs if target is None or str(target) in (job.id, job._record.ticket)
+            job
+            for job in jobs
+            if target is None or str(target) in (job.id, _handle_of(job).record.ticket)
         ]
         if target is not None and not named:
             raise BundleError(
@@ -198,19 +200,21 @@ class RayLauncher:
 
     def _cancel_old(self, options: dict[str, Any]) -> None:
         for job in self._jobs_of_project(options):
-            if job.id not in _ASYNCHRONOUS and not job._record.ended:
+            if job.id not in _ASYNCHRONOUS and not _handle_of(job).record.ended:
                 job.cancel()
 
     def _jobs_of_project(self, options: dict[str, Any]) -> list[Job[Any]]:
-        from bundler.api.destination import Destination
-        from bundler.api.history import HISTORY
         from bundler.jobs.finding import jobs_at
+        from bundler.jobs.handle import JobHandle
+        from bundler.jobs.history import HISTORY
         from bundler.jobs.job import Job
+        from bundler.jobs.launch import Destination
         from bundler.jobs.request import host_of
 
         request = Destination.of(options, "RayLauncher").request
         HISTORY.logins.add(host_of(request))
-        return [Job(each) for each in jobs_at(request) if each.resources.name == self.project_name]
+        own = [each for each in jobs_at(request) if each.resources.name == self.project_name]
+        return [Job(JobHandle(record)) for record in own]
 
     @contextmanager
     def _log(self) -> Iterator[Callable[[str], object]]:

@@ -10,18 +10,18 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, HostError
 from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
+from bundler.backends.capacity import refuse_impossible
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.jobs.following.endings import job_error
-from bundler.jobs.job import Job
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.submitting.submit import submit
 from bundler.jobs.survey import modules_named, node_groups, scheduler_of
+from bundler.jobs.tracking.endings import job_error
 from bundler.scan.modules.environment import project_environment
 from bundler.scan.workspace import open_workspace
-from bundler.schedulers.capacity import refuse_impossible
-from bundler.transport.seams import Upload
+from bundler.transport.base import Upload
 
 _FUNCTION = """import platform
 def hello():
@@ -110,15 +110,15 @@ class _Patient:
             )
         tiny = Resources(nodes=1, gpus=0, time="2m", ray=False)
         request = replace(self._request, resources=tiny, pythons=(environment.base_python,))
-        self._job: Job[str] = Job(submit(bundle, request, Progress()))
+        self._job: JobHandle = JobHandle(submit(bundle, request, Progress()))
         return f"job {self._job.id} is queued, for Python {python}"
 
     def await_job(self) -> str:
         try:
-            status = self._job._wait(self._patience)
+            status = self._job.wait(self._patience)
             if status.state != "succeeded":
                 raise job_error(self._job.id, status)
-            return self._job._view().text
+            return self._job.view().text
         except TimeoutError:
             message = (
                 f"job {self._job.id} did not end within {self._patience:.0f} s, and is cancelled"

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
-from bundler.backends import backend_named
+from bundler.backends.registry import backend_named
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs import ledger
-from bundler.jobs.ledger import Record
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record
 from bundler.jobs.request import Request, find_places, host_of
-from bundler.transport.seams import Reply, Span
+from bundler.transport.base import Reply, Span
 
 
 def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, int | None]:
@@ -27,7 +27,7 @@ def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, in
         if not there:
             raise BundleError(f"{cluster} has no job", "start one with `bundle ship`")
         return there[0], None
-    record = ledger.find_record(None if job_id is None else prefix)
+    record = job_records.find_record(None if job_id is None else prefix)
     calls = record.work.calls
     if dot and not (calls and call.isdecimal() and int(call) < (calls.count or int(call) + 1)):
         has = (
@@ -50,9 +50,9 @@ def jobs_at(request: Request) -> list[Record]:
     news = []
     for path, data in zip(paths, host.read(list(map(Span, paths))), strict=True):
         with suppress(BundleError):  # It may be damaged, or of a newer format.
-            found = ledger.parse_record(data or b"", path)
+            found = job_records.parse_record(data or b"", path)
             is_sound = found.id.isalnum() and path == f"{runs}/{found.id}/{rundir.RECORD}"
-            known = ledger.recorded(found.id) if is_sound else None
+            known = job_records.recorded(found.id) if is_sound else None
             if is_sound and (known is None or known.round < found.round):
                 found = replace(found, address=request.address, host_python=request.cluster.python)
                 news.append(
@@ -60,9 +60,11 @@ def jobs_at(request: Request) -> list[Record]:
                 )
     receipts = iter(host.read([Span(r.receipt(each)) for r in news for each in r.submissions]))
     for record in news:
-        ledger.save(_with_tickets(record, receipts))
+        job_records.save(_with_tickets(record, receipts))
     return [
-        record for record in ledger.all_records() if record.address.name == request.cluster.name
+        record
+        for record in job_records.all_records()
+        if record.address.name == request.cluster.name
     ]
 
 

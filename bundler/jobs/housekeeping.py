@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.jobs.request import Places
-from bundler.transport.seams import FileInfo, Span, Store, Upload
+from bundler.transport.base import FileInfo, Span, Store, Upload
 
 DAY = 86400
 _TIDIED = ".bundle-tidied"

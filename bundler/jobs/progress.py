@@ -7,7 +7,7 @@ import sys
 
 from bundle_runner.errors import BundleError, warn
 from bundler.backends.rented import AGREEMENT_VARIABLE
-from bundler.jobs.ledger import Record
+from bundler.jobs.job_records import Record
 
 
 class Progress:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, HostError, suggest
-from bundler.backends import connect
-from bundler.backends.seams import Credentials
+from bundler.backends.base import Credentials
+from bundler.backends.registry import connect
 from bundler.config.clusters import Address, Cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs.ledger import Record, Work
-from bundler.transport.seams import Host, UnknownHost
+from bundler.jobs.job_records import Record, Work
+from bundler.transport.base import Host, UnknownHost
 
 
 class Prerequisite(NamedTuple):

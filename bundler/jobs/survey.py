@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
-from bundler.backends import backend_named
+from bundler.backends.registry import backend_named
+from bundler.backends.scheduler import NodeGroup
 from bundler.config.clusters import Cluster
 from bundler.config.units import parse_mem
-from bundler.schedulers.seams import NodeGroup
-from bundler.transport.seams import Command, Transport
+from bundler.transport.base import Command, Transport
 
 _MARK = "@survey "
 _PYTHONS = r"""for p in $(compgen -c python3 | grep -E '^python3(\.[0-9]+)?$' | sort -u); do

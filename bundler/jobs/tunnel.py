@@ -8,36 +8,35 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
 from bundle_runner.scripts import relay
-from bundler.jobs.following.watching import read_file
-from bundler.jobs.job import Job
-from bundler.schedulers.seams import Ticket
-from bundler.transport.seams import Span
+from bundler.backends.scheduler import SchedulerJobId
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.tracking.watching import read_file
+from bundler.transport.base import Span
 
 
-def door_of(job: Job[Any]) -> str:
+def endpoint_of(job: JobHandle) -> str:
     """Empty while there is none."""
     return b"".join(
-        read_file(job._host, Span(job._record.task_file(rundir.DOOR, job._task or 0)))
+        read_file(job.host, Span(job.record.task_file(rundir.ENDPOINT, job.task or 0)))
     ).decode()
 
 
 class Tunnel:
     """All connections share one step of the job, and the login that is already there."""
 
-    def __init__(self, job: Job[Any], door: str) -> None:
-        task = job._task or 0
-        started, record = job._tracker.traces_of(task).started, job._record
-        ticket, element = job._tracker.places()[task]
-        where = Ticket(element if record.tasks > 1 else ticket, record.id)
-        enter = job._poller.scheduler.enter(where, started.host if started else "")
+    def __init__(self, job: JobHandle, door: str) -> None:
+        task = job.task or 0
+        started, record = job.tracker.traces_of(task).started, job.record
+        ticket, element = job.tracker.places()[task]
+        where = SchedulerJobId(element if record.tasks > 1 else ticket, record.id)
+        enter = job.poller.scheduler.enter(where, started.host if started else "")
         python = record.host_python or "python3"
         source = Path(relay.__file__).read_text()
-        self._pipe = job._host.open([*enter, python, "-I", "-S", "-c", source, door])
+        self._pipe = job.host.open([*enter, python, "-I", "-S", "-c", source, door])
         self._buffer = bytearray()
         self._numbers, self._lock = itertools.count(1), threading.Lock()
         self._ends: dict[int, socket.socket] = {}

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import FORMAT, SOURCES, Manifest, Member, Notice
-from bundler.archive.reader import Bundle, members
+from bundler.archive.reader import BundleFile, members
 from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
@@ -59,9 +59,9 @@ def read_policy(project: Project) -> Policy:
     return read_table(Policy, project.settings.get("check", {}), project.settings_origin, "check")
 
 
-def check_bundle(bundle: Bundle, policy: Policy, strict: bool) -> list[Notice]:
+def check_bundle(bundle: BundleFile, policy: Policy, strict: bool) -> list[Notice]:
     """Gives what fails. A damaged bundle raises instead."""
-    manifest = bundle._manifest
+    manifest = bundle.manifest
     places = {SOURCES + source.path: source.place for source in manifest.sources}
     findings = list(_check_manifest(manifest, policy))
     for member, chunks in members(bundle):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from bundle_runner.formats.manifest import SOURCES, Pin
-from bundler.archive.reader import Bundle, members
+from bundler.archive.reader import BundleFile, members
 from bundler.config.units import show_size
 from bundler.report.document import Document
 from bundler.report.text import printable
@@ -75,7 +75,7 @@ def compare(old: Document, new: Document) -> Difference:
     return Difference(old.id == new.id, old.ids.environment != new.ids.environment, tuple(changes))
 
 
-def with_patches(difference: Difference, old: Bundle, new: Bundle) -> Difference:
+def with_patches(difference: Difference, old: BundleFile, new: BundleFile) -> Difference:
     paths = {SOURCES + change.name for change in difference.changes if change.section == "files"}
     before, after = _texts(old, paths), _texts(new, paths)
 
@@ -138,7 +138,7 @@ def _verdict(difference: Difference) -> str:
     return f"The venv will be {'rebuilt' if difference.rebuilds_venv else 'reused'}."
 
 
-def _texts(bundle: Bundle, paths: set[str]) -> dict[str, Sequence[str] | None]:
+def _texts(bundle: BundleFile, paths: set[str]) -> dict[str, Sequence[str] | None]:
     """None for a file that is too large, or no text."""
     texts: dict[str, Sequence[str] | None] = {}
     for member, chunks in members(bundle):

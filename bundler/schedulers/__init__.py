@@ -1,1 +1,1 @@
-"""Schedulers render a plan and parse replies. They do no I/O."""
+"""Released module paths that other packages' back ends import. The code is in `backends`."""

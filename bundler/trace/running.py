@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import CALL, RUNNER
 from bundle_runner.system.processes import process_group
-from bundler.archive.reader import Bundle, members
+from bundler.archive.reader import BundleFile, members
 from bundler.scan.workspace import Workspace
 from bundler.trace import recorder
 
@@ -37,8 +37,8 @@ class Usage:
     exit_status: int | None  # None if it was still running.
 
 
-def run_traced(bundle: Bundle, workspace: Workspace, seconds: float) -> Usage:
-    entry, environment = bundle._manifest.entry, workspace.environment
+def run_traced(bundle: BundleFile, workspace: Workspace, seconds: float) -> Usage:
+    entry, environment = bundle.manifest.entry, workspace.environment
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name), Path(name, "log")
         log.touch()

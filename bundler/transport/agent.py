@@ -18,7 +18,7 @@ from bundle_runner.errors import HostError, quoted
 from bundle_runner.scripts import agent as server
 from bundle_runner.venvs.installer import NO_SPACE
 from bundler.config.machine import platform_name
-from bundler.transport.seams import (
+from bundler.transport.base import (
     Command,
     ConnectionLost,
     FileInfo,

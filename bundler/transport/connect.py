@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from bundler.config.clusters import LOCAL, Address, variable_prefix
 from bundler.config.units import parse_time
+from bundler.transport.base import ConnectionLost, Link
 from bundler.transport.processes import LocalLink, OpenSshLink
-from bundler.transport.seams import ConnectionLost, Link
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ def link_to(address: Address, variables: Mapping[str, str], password: str | None
     return SshLink(address, password or variables.get(f"{variable_prefix(address.name)}_PASSWORD"))
 
 
-def persistently(
+def with_reconnect(
     action: Callable[[], T],
     on_loss: Callable[[str], None] | None = None,
     deadline: float | None = None,

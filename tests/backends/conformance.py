@@ -6,7 +6,7 @@ project is a copy of fixtures/jobs, and whose default cluster is that back end.
 
 import pytest
 
-from bundler.backends import backend_type
+from bundler.backends.registry import backend_type
 from tests.support.user import eventually
 
 SLEEPER = "import time\ndef run():\n    print('asleep')\n    time.sleep(600)\n"

@@ -2,8 +2,8 @@
 
 import re
 
-from bundler.backends import BUILT_IN, backend_type
-from bundler.jobs.submitting.refusals import spelled
+from bundler.backends.registry import BUILT_IN, backend_type
+from bundler.jobs.submitting.validate import spelled
 from tests.support import CHECKOUT
 
 PAGE = CHECKOUT / "docs/backends.md"

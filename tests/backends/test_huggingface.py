@@ -4,14 +4,14 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError
-from bundle_runner.scripts.ferry import Ferry, files_in
-from bundler.backends import backend_named
+from bundle_runner.scripts.bucket_sync import Ferry, files_in
 from bundler.backends.huggingface.hub import Hub
+from bundler.backends.huggingface.scheduler import ROOT, Flavor, HuggingFace, choose_flavor
+from bundler.backends.registry import backend_named
+from bundler.backends.scheduler import SchedulerJobId, Task
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
-from bundler.schedulers.huggingface import ROOT, Flavor, HuggingFace, choose_flavor
-from bundler.schedulers.seams import Task, Ticket
-from bundler.transport.seams import Reply
+from bundler.transport.base import Reply
 
 BASIC = Flavor("cpu-basic", 2, 16384, 0, "", 0.01)
 OFFERED = [
@@ -91,7 +91,7 @@ def test_the_services_limit_leaves_room_for_every_turn_and_retry():
 )
 def test_stages(stage, message, state):
     rows = [{"id": "a", "stage": stage, "message": message, "url": ""}]
-    reports = HuggingFace().ask_queue([Ticket("a", "1")]).parse(Reply(0, json.dumps(rows)))
+    reports = HuggingFace().ask_queue([SchedulerJobId("a", "1")]).parse(Reply(0, json.dumps(rows)))
     assert reports["a"].state == state
 
 

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from bundle_runner.errors import BundleError, HostError
-from bundler.backends import backend_named
-from bundler.backends.seams import Credentials, Rental
-from bundler.backends.skypilot.keepsake import Keepsake
+from bundler.backends.base import Credentials, Rental
+from bundler.backends.registry import backend_named
+from bundler.backends.scheduler import Task
+from bundler.backends.skypilot.local_copy import Keepsake
 from bundler.backends.skypilot.request import (
     Quote,
     describe_terms,
@@ -17,15 +18,14 @@ from bundler.backends.skypilot.request import (
     read_state,
     render_task,
 )
+from bundler.backends.skypilot.scheduler import SkyPilot
 from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
-from bundler.schedulers.seams import Task
-from bundler.schedulers.skypilot import SkyPilot
 from bundler.transport.agent import Agent
+from bundler.transport.base import ConnectionLost
 from bundler.transport.processes import LocalLink
-from bundler.transport.seams import ConnectionLost
 from tests.support import CHECKOUT
 from tests.support.packages import run_uv
 from tests.support.pythons import unavailable

@@ -142,11 +142,11 @@ def test_one_question_covers_all_jobs_and_25_calls_fit_arrays_of_10(laptop, wrap
             square = bundler.remote(lambda x: x * x)
             held = [square.options(options={"hold": True}).submit(n) for n in range(3)]
             calls = square.map(range(25))
-            print(list(calls) == [n * n for n in range(25)], len(calls._record.tickets))
+            print(list(calls) == [n * n for n in range(25)], len(calls._handle.record.tickets))
             started = time.monotonic()
             while time.monotonic() < started + 2:
                 assert {job.status() for job in held} == {"pending"}
-            print([job.cancel() for job in held], held[0]._record.ticket, held[2]._record.ticket)
+            print([job.cancel() for job in held], held[0]._handle.record.ticket, held[2]._handle.record.ticket)
         """)
         asked = [
             line for line in (home / "front/asked").read_text().splitlines() if "--jobs" in line

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from bundle_runner.errors import BundleError
-from bundler.api.destination import Destination
-from bundler.backends import backend_named
+from bundler.backends.registry import backend_named
 from bundler.compat._slurm_options import translate
 from bundler.compat.clustrix._settings import options_for
 from bundler.compat.pyslurmutils import SlurmRestExecutor
 from bundler.compat.slurmray import RayLauncher
 from bundler.config.units import parse_time
+from bundler.jobs.launch import Destination
 
 
 @pytest.fixture(autouse=True)

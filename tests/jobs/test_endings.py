@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from bundle_runner.formats import journal
-from bundler.jobs.following.watching import read_file
-from bundler.schedulers.slurm import Slurm
-from bundler.transport.seams import ConnectionLost, Reply, Span
+from bundler.backends.batch.slurm.scheduler import Slurm
+from bundler.jobs.tracking.watching import read_file
+from bundler.transport.base import ConnectionLost, Reply, Span
 from tests.support.user import eventually, read_until
 
 
@@ -158,8 +158,8 @@ def test_a_purged_copy_of_the_runner_does_no_harm(user, tmp_path):
     ],
 )
 def test_slurms_last_words_in_a_log(line, state):
-    assert Slurm().read_epitaph(f"epoch 1\n{line}\n").state == state
-    assert Slurm().read_epitaph(f"the function printed: {line}\n") is None
+    assert Slurm().state_from_log(f"epoch 1\n{line}\n").state == state
+    assert Slurm().state_from_log(f"the function printed: {line}\n") is None
 
 
 def test_the_submit_limit_is_what_is_left_of_the_tightest():

@@ -6,8 +6,8 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundler.backends.copying import copy_folder
-from bundler.jobs.following.outputs import pull
-from bundler.transport.seams import FileInfo
+from bundler.jobs.tracking.outputs import pull
+from bundler.transport.base import FileInfo
 
 
 def pulling(store, file, folder):

@@ -4,13 +4,13 @@ import random
 import pytest
 
 from bundler import BundleError
-from bundler.backends import connect
-from bundler.backends.seams import Credentials
+from bundler.backends.base import Credentials
+from bundler.backends.registry import connect
 from bundler.config.clusters import Address
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
 from bundler.jobs.submitting.upload import send_bundle
-from bundler.transport.seams import Upload
+from bundler.transport.base import Upload
 from tests.support.user import eventually
 
 DATA = random.Random(0).randbytes(12_000_000)

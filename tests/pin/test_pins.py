@@ -241,7 +241,7 @@ def test_a_requirement_overrides_the_installed_version(user, install, index):
 
 def test_with_no_index_exact_pins_build_with_a_warning(user, no_index):
     bundle = user.write(USES_LIB).build(require=("lib==1.0",))
-    assert (pins(bundle._manifest), codes(bundle._manifest)) == (
+    assert (pins(bundle.manifest), codes(bundle.manifest)) == (
         {"lib": "1.0"},
         ["unresolved-pins"],
     )
@@ -257,7 +257,7 @@ def test_hashes_hold_the_installed_versions_and_are_enforced(user, install, inde
     install("lib")
     make_wheel(index, "lib", "2.0")
     user.write({**USES_LIB, "pyproject.toml": f"[tool.bundle]\nresolver = '{resolver}'"})
-    manifest = user.build(output="b.tar.gz", hashes=True)._manifest
+    manifest = user.build(output="b.tar.gz", hashes=True).manifest
     assert pins(manifest) == {"lib": "1.0"}
     assert all(pin.hashes for pin in manifest.pins(with_ray=False))
     assert user.result("b.tar.gz") == "1.0"

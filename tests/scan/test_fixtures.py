@@ -30,9 +30,9 @@ def test_runs_in_a_clean_venv_as_at_home(user, name):
 
     bundle = user.build(output="b.tar.gz")
 
-    assert bundle._manifest.warnings == ()
-    assert {source.place for source in bundle._manifest.sources} == needed
-    assert direct_pins(bundle._manifest) == DIRECT_PINS[name]
+    assert bundle.manifest.warnings == ()
+    assert {source.place for source in bundle.manifest.sources} == needed
+    assert direct_pins(bundle.manifest) == DIRECT_PINS[name]
     assert user.result("b.tar.gz") == user.directly()
 
 

@@ -76,7 +76,7 @@ def wheel_with_a_script(index):
 def test_an_editable_travels_and_its_dependencies_are_pinned(user, install, back_end):
     sibling = write_sibling(user, back_end)
     install("tool", "--editable", sibling)
-    manifest = user.build(output="b.tar.gz")._manifest
+    manifest = user.build(output="b.tar.gz").manifest
     assert {"attrs", "tool"} <= set(pins(manifest)) <= {"attrs", "tool", "editables"}
     assert "sibling/part.py" in paths(manifest)
     assert "sibling/unused.py" not in paths(manifest)

@@ -313,7 +313,7 @@ def test_a_wheel_from_a_path_travels_as_that_wheel(user, install, index, tmp_pat
     own = {"lib/__init__.py": "VERSION = 'ours'\ndef f(): import nowhere; open('gone')"}
     install("pyyaml", make_wheel(tmp_path / "built", "lib", "1.0", files=own))
     user.write({"main.py": "import lib, yaml\ndef run(): return yaml and lib.VERSION"})
-    manifest = user.build(output="b.tar.gz")._manifest
+    manifest = user.build(output="b.tar.gz").manifest
     assert (paths(manifest), manifest.notes, list(manifest.wheels)) == ({"main.py"}, (), ["lib"])
     assert user.result("b.tar.gz") == user.result("main:run", "--hashes") == "ours"
     shutil.rmtree(tmp_path / "built")

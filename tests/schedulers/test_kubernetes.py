@@ -7,13 +7,13 @@ import yaml
 
 from bundle_runner.errors import BundleError
 from bundler.backends.kubernetes import KubernetesBackend
+from bundler.backends.kubernetes.pods import pod_report
+from bundler.backends.kubernetes.scheduler import Kubernetes
+from bundler.backends.scheduler import SchedulerJobId, Task, Unanswered
 from bundler.config.clusters import Address
 from bundler.config.files import parse_toml
 from bundler.config.resources import Resources
-from bundler.schedulers.kubernetes import Kubernetes
-from bundler.schedulers.kubernetes.pods import pod_report
-from bundler.schedulers.seams import Task, Ticket, Unanswered
-from bundler.transport.seams import Reply
+from bundler.transport.base import Reply
 
 NAME = "bundle-0000abcd-0-0"
 
@@ -33,7 +33,7 @@ def pod(index=0, phase="Pending", state=None):
 def reports(*objects, nodes=1, **status):
     metadata = {"name": NAME, "uid": "j", "annotations": {"function-bundler/nodes": str(nodes)}}
     items = [{"kind": "Job", "metadata": metadata, "status": status}, *objects]
-    question = Kubernetes().ask_queue([Ticket(NAME, "0000abcd")])
+    question = Kubernetes().ask_queue([SchedulerJobId(NAME, "0000abcd")])
     return question.parse(Reply(0, json.dumps({"items": items})))
 
 
@@ -129,6 +129,6 @@ def test_one_pod_out_of_memory_explains_its_fellows():
 
 def test_a_silent_server_is_not_a_refusal_or_a_lost_job():
     silence = Reply(1, "Unable to connect to the server: dial tcp: i/o timeout")
-    assert Kubernetes().ask_queue([Ticket(NAME, "")]).parse(silence) is None
+    assert Kubernetes().ask_queue([SchedulerJobId(NAME, "")]).parse(silence) is None
     with pytest.raises(Unanswered):
         Kubernetes().submitted(silence)

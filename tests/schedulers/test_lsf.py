@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError, HostError
+from bundler.backends.batch.lsf.scheduler import Lsf
+from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.config.resources import Resources
-from bundler.schedulers.lsf import Lsf
-from bundler.schedulers.seams import Dependency, Report, Task, Ticket, Unanswered
-from bundler.transport.seams import Reply
+from bundler.transport.base import Reply
 
 TASK = Task("ab", "train:fit", "/runs/ab", ("python3", "runner.pyz"), Resources(), (), (), False)
-TICKETS = [Ticket("7", "ours")]
+TICKETS = [SchedulerJobId("7", "ours")]
 
 
 def options(scheduler=None, task=TASK, **resources):
@@ -142,4 +142,4 @@ def test_a_lost_submission_is_found_by_its_mark():
 @pytest.mark.parametrize("id", ["0", "", "-u"])
 def test_bkill_never_gets_an_id_that_means_other_jobs(id):
     with pytest.raises(HostError):
-        Lsf().cancel(Ticket(id, "ours"))
+        Lsf().cancel(SchedulerJobId(id, "ours"))

@@ -3,10 +3,10 @@ import re
 import pytest
 
 from bundle_runner.errors import BundleError
+from bundler.backends.runai.scheduler import Runai
+from bundler.backends.runai.settings import RunaiSettings
+from bundler.backends.scheduler import Task
 from bundler.config.resources import Resources
-from bundler.schedulers.runai import Runai
-from bundler.schedulers.runai.settings import RunaiSettings
-from bundler.schedulers.seams import Task
 from tests.support import CHECKOUT
 
 

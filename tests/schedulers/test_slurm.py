@@ -6,14 +6,14 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import Failure, Outcome, Started
+from bundler.backends.batch.slurm.scheduler import Slurm
+from bundler.backends.capacity import doubt_default
+from bundler.backends.scheduler import NodeGroup, Report, SchedulerJobId
 from bundler.config.resources import Resources
-from bundler.jobs.following.status import Traces, judge
-from bundler.schedulers.capacity import doubt_default
-from bundler.schedulers.seams import NodeGroup, Report, Ticket
-from bundler.schedulers.slurm import Slurm
-from bundler.transport.seams import Reply
+from bundler.jobs.tracking.status import Traces, judge
+from bundler.transport.base import Reply
 
-TICKETS = [Ticket("7", "ours")]
+TICKETS = [SchedulerJobId("7", "ours")]
 KILLED = Outcome("lost", Failure("killed", "it was ended by SIGKILL"))
 
 

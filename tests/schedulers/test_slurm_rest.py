@@ -16,14 +16,14 @@ import pytest
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.scripts import callback
 from bundle_runner.scripts.agent import UNANSWERED
-from bundler.backends.seams import Credentials
+from bundler.backends.base import Credentials
+from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task
 from bundler.backends.slurm_rest import SlurmRestBackend
+from bundler.backends.slurm_rest.scheduler import SlurmRest
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
-from bundler.schedulers.seams import Dependency, Report, Task, Ticket
-from bundler.schedulers.slurm_rest import SlurmRest
+from bundler.transport.base import Span
 from bundler.transport.listener import Listener
-from bundler.transport.seams import Span
 
 OPTIONS = {"exclusive": "", "gres-flags": "enforce-binding"}
 ASKED = Resources(nodes=2, gpus=1, mem="1G", time="90m", options=OPTIONS)
@@ -88,7 +88,7 @@ def submit(host, task=TASK):
 
 
 def ask(host, *ids):
-    question = SlurmRest().ask_queue([Ticket(str(id), "ours") for id in ids])
+    question = SlurmRest().ask_queue([SchedulerJobId(str(id), "ours") for id in ids])
     return question.parse(host.run(question.command))
 
 
@@ -156,7 +156,7 @@ def test_errors_inside_a_200_are_named(service, caplog):
     assert ask(host, 7)["7"] == Report(
         "unknown", "slurmrestd says: Submission failed: Invalid account"
     )
-    assert host.run(SlurmRest().cancel(Ticket("7", "ours"))).status
+    assert host.run(SlurmRest().cancel(SchedulerJobId("7", "ours"))).status
     service.replies["job/submit"] = (
         200,
         {"job_id": 7, "warnings": [{"description": "Ignoring x"}]},

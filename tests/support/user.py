@@ -103,7 +103,7 @@ class User:
         request = BuildRequest(
             project, environment, None, Call(), Content(**content), commands=(words,)
         )
-        return build_bundle(request, None)._manifest
+        return build_bundle(request, None).manifest
 
     def output_of(self, *words, flags=(), expect=0, env=None):
         """What a command prints as a job, which must be built with no warning."""
@@ -119,7 +119,7 @@ class User:
         return self
 
     def manifest(self, target="main:run", **options):
-        return self.build(target, **options)._manifest
+        return self.build(target, **options).manifest
 
     def directly(self, target="main:run"):
         """What the function returns at home, as JSON would carry it."""

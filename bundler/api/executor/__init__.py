@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from bundle_runner.calls.invoking import call_on_each
 from bundle_runner.errors import BundleError, suggest, warn
-from bundler.api.destination import Destination
-from bundler.api.executor.crew import Policy
 from bundler.api.executor.dispatcher import Dispatcher
 from bundler.api.executor.futures import Future
+from bundler.api.executor.pool import Policy
 from bundler.api.options import CallOptions, ResourceOptions, check_count, check_names, merged
 from bundler.api.remote import Remote
 from bundler.config.resources import read_resources
 from bundler.config.units import parse_time
+from bundler.jobs.launch import Destination
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

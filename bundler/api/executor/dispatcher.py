@@ -11,19 +11,19 @@ from contextlib import suppress
 from typing import Any
 
 from bundle_runner.errors import BundleError
-from bundler.api.destination import Destination
-from bundler.api.executor.crew import MOST_BARREN_WORKERS, Crew, Policy
-from bundler.api.executor.futures import Errand, Future
-from bundler.api.executor.lines import Lines
+from bundler.api.executor.futures import Future, PendingCall
+from bundler.api.executor.pool import MOST_BARREN_WORKERS, Policy, Pool
+from bundler.api.executor.queues import Queues
 from bundler.api.executor.worker import Worker
-from bundler.api.history import HISTORY
 from bundler.archive.arguments import Arguments
 from bundler.config.resources import Resources
-from bundler.jobs.following import results
-from bundler.jobs.following.endings import job_error
-from bundler.jobs.following.poller import Poller
+from bundler.jobs.history import HISTORY
+from bundler.jobs.launch import Destination
 from bundler.jobs.request import host_of
-from bundler.transport.connect import persistently
+from bundler.jobs.tracking import results
+from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.poller import Poller
+from bundler.transport.connect import with_reconnect
 
 _LONGEST_PAUSE = 1.0
 _RESTING_PAUSE = 0.25
@@ -37,8 +37,8 @@ class Dispatcher:
     def __init__(self, destination: Destination, policy: Policy) -> None:
         self.destination, self._policy = destination, policy
         self._login = host_of(destination.request)  # Kept while no worker holds it.
-        self._lines = Lines(destination.request.resources)
-        self.crew = Crew(destination, policy, self._lines)
+        self._lines = Queues(destination.request.resources)
+        self.crew = Pool(destination, policy, self._lines)
         self._lock, self._news, self._over = threading.Lock(), threading.Event(), threading.Event()
         self._is_closed = self._cancels_waiting = self._aborts_running = False
         self._has_cancellations = False
@@ -60,7 +60,7 @@ class Dispatcher:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
                 errand = self.crew.supplies.pack(future, function, arguments, resources)
-                errand.after = [job for job in HISTORY.before_barrier if not job._record.ended]
+                errand.after = [job for job in HISTORY.before_barrier if not job.record.ended]
                 self._lines.arrivals.append(errand)
             except BundleError as error:
                 future.set_exception(error)
@@ -93,7 +93,7 @@ class Dispatcher:
         self._has_cancellations = True
         self._news.set()
 
-    def _is_unwanted(self, errand: Errand) -> bool:
+    def _is_unwanted(self, errand: PendingCall) -> bool:
         return self._cancels_waiting or errand.future.cancelled() or errand.future._is_aborted
 
     def _beat(self) -> None:
@@ -114,7 +114,7 @@ class Dispatcher:
                     errand.fail(error)
             for worker in self.crew.workers:
                 with suppress(BundleError):
-                    worker.job._send_cancel()
+                    worker.job.send_cancel()
         finally:
             self._over.set()
 
@@ -141,7 +141,7 @@ class Dispatcher:
                 self._news.wait(pause)
 
     def _take_in(self) -> None:
-        def why(errand: Errand) -> CancelledError | None:
+        def why(errand: PendingCall) -> CancelledError | None:
             if not self._is_unwanted(errand):
                 return None
             errand.future.cancel()
@@ -158,8 +158,8 @@ class Dispatcher:
         """Whether anything has happened."""
         workers = list(self.crew.workers)
         before = sum(worker.tracker.news for worker in workers)
-        for poller in {worker.job._poller for worker in workers}:
-            persistently(functools.partial(_exchange, poller, workers))
+        for poller in {worker.job.poller for worker in workers}:
+            with_reconnect(functools.partial(_exchange, poller, workers))
         for worker in workers:
             worker.note_sent()
         has_news = before != sum(worker.tracker.news for worker in workers)
@@ -183,7 +183,7 @@ class Dispatcher:
                 returned.append(errand)
             else:
                 try:
-                    value = results.value_of(worker.job._host, worker.tracker, entry.call)
+                    value = results.value_of(worker.job.host, worker.tracker, entry.call)
                 except Exception as error:
                     errand.fail(error)
                 else:
@@ -213,14 +213,14 @@ class Dispatcher:
         if line.barren >= MOST_BARREN_WORKERS and not self.crew.of(line):
             line.drop(lambda _: error)
 
-    def _may_retry(self, errand: Errand) -> bool:
+    def _may_retry(self, errand: PendingCall) -> bool:
         errand.deaths += 1
         return errand.deaths <= self._policy.retries
 
 
 def _exchange(poller: Poller, workers: list[Worker]) -> None:
     """New calls go out, and answers come back, in one round trip."""
-    own = [worker for worker in workers if worker.job._poller is poller]
+    own = [worker for worker in workers if worker.job.poller is poller]
     busy = [worker for worker in workers if worker.errands]
     with poller.host.together():
         for worker in own:

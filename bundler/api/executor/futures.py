@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from bundle_runner.calls.pickling import Unpicklable
-from bundler.archive.pickles.packing import Gathered, Pieces
 from bundler.config.resources import Resources
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
+from bundler.serialize.packing import Gathered, Pieces
 
 R = TypeVar("R")
 
@@ -55,16 +56,16 @@ class Need:
 
 
 @dataclass(eq=False)
-class Errand:
+class PendingCall:
     future: Future[Any]
     resources: Resources
     function_name: str | None
     function: Pieces
     arguments: Pieces
     need: Need
-    inputs: list[Job[Any]]  # Their results are among its arguments.
+    inputs: list[JobHandle]  # Their results are among its arguments.
     epoch: int  # It goes up whenever a global has been rebound.
-    after: list[Job[Any]] = field(default_factory=list)
+    after: list[JobHandle] = field(default_factory=list)
     deaths: int = 0
 
     def begin(self) -> bool:

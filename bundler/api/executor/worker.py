@@ -11,14 +11,15 @@ from typing import Any
 from bundle_runner.formats import journal, rundir
 from bundle_runner.formats.journal import Entry, Order
 from bundler.api.calls import order_of
-from bundler.api.executor.futures import Errand
-from bundler.api.executor.supplies import Stock
-from bundler.archive.pickles.packing import Pieces
+from bundler.api.executor.bundle_cache import CachedBundle
+from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
-from bundler.jobs.following.watching import LogTail
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
-from bundler.transport.connect import persistently
-from bundler.transport.seams import Upload
+from bundler.jobs.tracking.watching import LogTail
+from bundler.serialize.packing import Pieces
+from bundler.transport.base import Upload
+from bundler.transport.connect import with_reconnect
 
 OUTPUT = logging.getLogger("bundler.worker")
 
@@ -31,10 +32,11 @@ _LINGER_SECONDS = 0.06
 
 class Worker:
     def __init__(
-        self, job: Job[Any], resources: Resources, slots: int, calls: int | None, has_ray: bool
+        self, job: JobHandle, resources: Resources, slots: int, calls: int | None, has_ray: bool
     ) -> None:
-        self.job, self.resources, self.tracker, self.has_ray = job, resources, job._tracker, has_ray
-        self.errands: dict[int, Errand] = {}
+        self.job, self.resources, self.tracker, self.has_ray = job, resources, job.tracker, has_ray
+        self._public_job: Job[Any] = Job(job)
+        self.errands: dict[int, PendingCall] = {}
         self.bundle = ""
         self.is_closed = False
         self.answered = self.epoch = 0
@@ -43,13 +45,13 @@ class Worker:
         self._covers: frozenset[object] = frozenset()
         self._numbers = itertools.count()
         self._known_functions: set[str] = set()
-        self._inbox = f"{job._record.folder}/{rundir.INBOXES}/0"
+        self._inbox = f"{job.record.folder}/{rundir.INBOXES}/0"
         self._outgoing: list[bytes] = []
         self._sent = 0
         # Of the last function that it answered for: its marks, its calls, their recent seconds.
         self._pace: tuple[object, int, float] = (None, 0, math.inf)
         self._marked: set[int] = set()
-        self._tail, self._half_line = LogTail(job._host, self.tracker), b""
+        self._tail, self._half_line = LogTail(job.host, self.tracker), b""
 
     @property
     def has_started(self) -> bool:
@@ -59,10 +61,10 @@ class Worker:
     def is_idle(self) -> bool:
         return not self.is_closed and not self.errands
 
-    def can_make(self, errand: Errand) -> bool:
+    def can_make(self, errand: PendingCall) -> bool:
         return errand.need.marks <= self._covers
 
-    def has_room_for(self, errand: Errand, fair_share: int) -> bool:
+    def has_room_for(self, errand: PendingCall, fair_share: int) -> bool:
         if self.is_closed or not self.has_started or not self.can_make(errand):
             return False
         if errand.epoch < self.epoch:
@@ -71,13 +73,13 @@ class Worker:
         ahead = min(_AHEAD_SECONDS / seconds, _MOST_AHEAD, 2 * calls, fair_share)
         return len(self.errands) + 1 <= max(self._slots, ahead * (marks == errand.need.marks))
 
-    def adopt(self, stock: Stock, initializer: tuple[Pieces, Pieces] | None) -> None:
+    def adopt(self, stock: CachedBundle, initializer: tuple[Pieces, Pieces] | None) -> None:
         if initializer and stock.bundle.id != self.bundle:
             order = Order(journal.INITIALIZER, bundle=stock.bundle.id)
             self._outgoing.append(order_of(order, *initializer))
         self.bundle, self._covers = stock.bundle.id, stock.covers
 
-    def give(self, errand: Errand) -> None:
+    def give(self, errand: PendingCall) -> None:
         if errand.epoch != self.epoch:  # Loading a function again gives it its own globals back.
             self.epoch, self._known_functions = errand.epoch, set()
         call, name = next(self._numbers), errand.function_name
@@ -87,7 +89,7 @@ class Worker:
             call, function=name, bundle=self.bundle, is_ahead=len(self.errands) >= self._slots
         )
         self._outgoing.append(order_of(order, function, errand.arguments))
-        self.errands[call], errand.future.job = errand, self.job
+        self.errands[call], errand.future.job = errand, self._public_job
         self.calls_left -= 1
         if not self.calls_left:
             self.close()
@@ -104,12 +106,12 @@ class Worker:
         """It ends now."""
         if not self._is_dismissed:
             self.is_closed = self._is_dismissed = True
-            self.job._cancel_soon()
+            self.job.cancel_soon()
 
     def send(self) -> None:
         """It may be repeated, until `note_sent`."""
         if data := b"".join(self._outgoing):
-            self.job._host.append(self._inbox, self._sent, data)
+            self.job.host.append(self._inbox, self._sent, data)
 
     def await_answer(self) -> None:
         """For a lone short call, the host waits, so that the next look brings its answer back."""
@@ -117,21 +119,21 @@ class Worker:
         is_alike = [marks] == [errand.need.marks for errand in self.errands.values()]
         if self._outgoing and is_alike and seconds < _LINGER_SECONDS / 2:
             # One line says that it has begun, and one how it has ended.
-            self.job._host.linger(self.tracker.journal_span(0), 2, _LINGER_SECONDS)
+            self.job.host.linger(self.tracker.journal_span(0), 2, _LINGER_SECONDS)
 
     def note_sent(self) -> None:
         self._sent, self._outgoing = self._sent + sum(map(len, self._outgoing)), []
         aborted = {call for call, errand in self.errands.items() if errand.future._is_aborted}
         for call in aborted - self._marked:
-            self.job._part(call)._cancel_soon()
+            self.job.part(call).cancel_soon()
         self._marked = aborted
 
     def beat(self) -> None:
-        self.job._host.put([Upload.of(f"{self.job._record.folder}/{rundir.HEARTBEAT}", b"")])
+        self.job.host.put([Upload.of(f"{self.job.record.folder}/{rundir.HEARTBEAT}", b"")])
 
-    def answers(self) -> Iterator[tuple[Errand, Entry]]:
+    def answers(self) -> Iterator[tuple[PendingCall, Entry]]:
         """An entry stays in the tracker, and its file on the host, only until it is handled."""
-        with self.job._poller.lock:
+        with self.job.poller.lock:
             entries = list(self.tracker.entries.values())
             logged, self.tracker.logged = self.tracker.logged, []
         for record in logged:
@@ -143,11 +145,11 @@ class Worker:
                 self._note_pace(errand, entry.seconds)
             yield errand, entry
             del self.tracker.entries[entry.call]
-        if files := [self.job._record.task_file(entry.file) for entry in entries if entry.file]:
-            persistently(lambda: self.job._host.remove(files))
+        if files := [self.job.record.task_file(entry.file) for entry in entries if entry.file]:
+            with_reconnect(lambda: self.job.host.remove(files))
 
     def tidy(self) -> None:
-        persistently(lambda: self.job._host.remove([self._inbox]))
+        with_reconnect(lambda: self.job.host.remove([self._inbox]))
 
     def forward_output(self, is_last: bool) -> None:
         if OUTPUT.isEnabledFor(logging.INFO):
@@ -155,7 +157,7 @@ class Worker:
             for line in lines + [self._half_line] * (is_last and bool(self._half_line)):
                 OUTPUT.info("%s", line.decode(errors="replace"), extra={"job": self.job.id})
 
-    def _note_pace(self, errand: Errand, seconds: float) -> None:
+    def _note_pace(self, errand: PendingCall, seconds: float) -> None:
         self.answered += 1
         marks, calls, before = (
             self._pace if self._pace[0] == errand.need.marks else (errand.need.marks, 0, 0.0)

@@ -16,13 +16,14 @@ from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
 from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
-from bundler.jobs import ledger
-from bundler.jobs.following.endings import job_error
-from bundler.jobs.following.outputs import Output, outputs_in
-from bundler.jobs.following.status import Status
+from bundler.jobs import job_records
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
-from bundler.transport.connect import persistently
-from bundler.transport.seams import Host, Span
+from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.outputs import Output, outputs_in
+from bundler.jobs.tracking.status import Status
+from bundler.transport.base import Host, Span
+from bundler.transport.connect import with_reconnect
 
 FORMAT = 1
 
@@ -58,7 +59,9 @@ def find_sweep(name: str | None, cluster: str | None = None) -> Sweep | None:
         if cluster not in (None, record.cluster):
             continue
         if name is None:
-            is_latest = all(job.submitted <= record.submitted for job in ledger.all_records()[:1])
+            is_latest = all(
+                job.submitted <= record.submitted for job in job_records.all_records()[:1]
+            )
             return Sweep(record) if is_latest else None
         if record.file == os.path.abspath(name) or (
             name and not is_file and record.id.startswith(name) and name.startswith("sweep-")
@@ -70,22 +73,22 @@ def find_sweep(name: str | None, cluster: str | None = None) -> Sweep | None:
     return None
 
 
-def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, Job[Any]]:
+def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
     """For each point's folder that any job has been given, that of the last."""
     wanted = set(folders)
-    jobs: dict[str, Job[Any]] = {}
-    for record in reversed(ledger.all_records()):
+    jobs: dict[str, JobHandle] = {}
+    for record in reversed(job_records.all_records()):
         if record.address.name == cluster and wanted.intersection(record.work.homes):
-            whole: Job[Any] = Job(record)
+            whole = JobHandle(record)
             homes = enumerate(record.work.homes)
-            jobs |= {home: whole._part(call) for call, home in homes if home in wanted}
+            jobs |= {home: whole.part(call) for call, home in homes if home in wanted}
     return jobs
 
 
-def look_at(jobs: Sequence[Job[Any]]) -> None:
-    for poller in {job._poller for job in jobs}:
-        trackers = list({job._tracker: None for job in jobs if job._poller is poller})
-        persistently(lambda: poller.look(trackers))  # noqa: B023
+def look_at(jobs: Sequence[JobHandle]) -> None:
+    for poller in {job.poller for job in jobs}:
+        trackers = list({job.tracker: None for job in jobs if job.poller is poller})
+        with_reconnect(lambda: poller.look(trackers))  # noqa: B023
 
 
 class Sweep:
@@ -102,17 +105,17 @@ class Sweep:
     @property
     def jobs(self) -> dict[str, Job[Any]]:
         """By the point's name. One whose job's record has been cleaned up is left out."""
-        return {Path(folder).name: job for folder, job in self._jobs.items()}
+        return {Path(folder).name: Job(job) for folder, job in self._jobs.items()}
 
     def status(self) -> list[dict[str, Any]]:
         """The rows as they are now."""
         look_at(list(self._jobs.values()))
-        statuses = {folder: job._known() for folder, job in self._jobs.items()}
+        statuses = {folder: job.known() for folder, job in self._jobs.items()}
         folders = [member.folder for member in self._record.members]
         going = {folder for folder, status in statuses.items() if not status.has_ended}
         due = [folder for folder in folders if folder not in self._metrics and folder not in going]
         spans = [Span(f"{folder}/{points.RESULT}") for folder in due]
-        for folder, data in zip(due, persistently(lambda: self._host.read(spans)), strict=True):
+        for folder, data in zip(due, with_reconnect(lambda: self._host.read(spans)), strict=True):
             if data:
                 self._metrics[folder] = json.loads(data)["metrics"]
         return [self._row(member, statuses.get(member.folder)) for member in self._record.members]
@@ -124,7 +127,7 @@ class Sweep:
 
     def cancel(self) -> bool:
         """Ends the points that are still going. Returns False if there were none."""
-        wholes = {job._record.id: Job[Any](job._record) for job in self._jobs.values()}
+        wholes = {job.record.id: JobHandle(job.record) for job in self._jobs.values()}
         return any([whole.cancel() for whole in wholes.values()])  # noqa: C419
 
     def __repr__(self) -> str:
@@ -169,16 +172,16 @@ class Sweep:
         return list({key: None for m in self._record.members for key in json.loads(m.parameters)})
 
     @cached_property
-    def _jobs(self) -> dict[str, Job[Any]]:
+    def _jobs(self) -> dict[str, JobHandle]:
         return latest_jobs(self._record.cluster, [member.folder for member in self._record.members])
 
     @cached_property
     def _host(self) -> Host:
-        from bundler.api.destination import Destination
+        from bundler.jobs.launch import Destination
         from bundler.jobs.request import host_of
 
         for job in self._jobs.values():
-            return job._host
+            return job.host
         return self._given_host or host_of(
             Destination.of({"cluster": self._record.cluster}, "").request
         )

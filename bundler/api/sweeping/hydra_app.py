@@ -17,10 +17,10 @@ from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
 from bundler.api.calls import order_of, submit_orders
-from bundler.api.destination import Destination, Options
 from bundler.archive.arguments import Call
-from bundler.jobs.following import outputs
-from bundler.jobs.job import Job
+from bundler.jobs.job import Job, handle_of
+from bundler.jobs.launch import Destination, Options
+from bundler.jobs.tracking import outputs
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -80,10 +80,12 @@ def launch(
 
 
 def _bring_home(calls: Job[Any], cwd: Path) -> None:
-    record = calls._record
-    found = outputs.list_outputs(calls._host, record, calls._begun(), apart=False)
+    record = handle_of(calls).record
+    found = outputs.list_outputs(
+        handle_of(calls).host, record, handle_of(calls).begun(), apart=False
+    )
     for path, verdict in outputs.pull(
-        calls._host, record.id, found, outputs.default_destination(record, cwd), False
+        handle_of(calls).host, record.id, found, outputs.default_destination(record, cwd), False
     ):
         if verdict == "kept":
             _LOG.warning(

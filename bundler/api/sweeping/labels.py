@@ -10,7 +10,7 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import SOURCES, Manifest
 from bundle_runner.wrappers import points
 from bundler.sweeps.points import Planned
-from bundler.transport.seams import Span, Store, Upload
+from bundler.transport.base import Span, Store, Upload
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,16 @@ from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.wrappers import points
 from bundler.api.calls import order_of, submit_orders
-from bundler.api.destination import Destination
 from bundler.api.sweeping.handle import Member, Sweep, SweepRecord, latest_jobs, look_at
 from bundler.api.sweeping.labels import Label, code_of, label_for, labels_under
 from bundler.archive.arguments import Call, misfit
-from bundler.archive.reader import Bundle
+from bundler.archive.reader import BundleFile
 from bundler.config.folders import state_folder
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.jobs.finding import adopt_jobs
+from bundler.jobs.launch import Destination
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import find_places, host_of
 from bundler.jobs.submitting.submit import dry_run
@@ -39,7 +39,7 @@ from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.workspace import Workspace, open_workspace
 from bundler.sweeps.points import Planned, points_of
 from bundler.sweeps.study import read_study
-from bundler.transport.seams import Host
+from bundler.transport.base import Host
 
 # Tune would move each trial to a folder of its own, away from the project's data.
 _FOR_TUNE = Resources(ray=True, env={"RAY_CHDIR_TO_TRIAL_DIR": "0"})
@@ -73,7 +73,7 @@ class Launch:
             self.points = [self._fitted(each, self._target, entry) for each in self.points]
         else:
             self.points = [_runnable(each, workspace) for each in self.points]
-        self._bundles: dict[tuple[bool, str | None], Bundle] = {}
+        self._bundles: dict[tuple[bool, str | None], BundleFile] = {}
         self._packer = self._to.packer()
 
     def hours(self, chosen: Sequence[Planned]) -> str:
@@ -96,7 +96,7 @@ class Launch:
         for group in _groups(self.points):
             to = self._destination(group[0])
             request = replace(to.request, work=replace(to.request.work, homes=("<POINT>",)))
-            dry_run(self._bundle(to, group[0])._manifest, request)
+            dry_run(self._bundle(to, group[0]).manifest, request)
 
     def submit(self, progress: Progress, is_agreed: bool) -> Sweep:
         self.check()
@@ -185,7 +185,7 @@ class Launch:
         needs = ("ray[tune]",) * bool(planned.point.search)
         return replace(to, content=replace(to.content, require=needs))
 
-    def _bundle(self, to: Destination, planned: Planned) -> Bundle:
+    def _bundle(self, to: Destination, planned: Planned) -> BundleFile:
         key = (bool(planned.point.search), repr(to.content))
         if key not in self._bundles:
             with warnings.catch_warnings():
@@ -236,12 +236,12 @@ class Launch:
         busy = {
             f
             for f, job in jobs.items()
-            if job._known().state == "succeeded" or not job._known().has_ended
+            if job.known().state == "succeeded" or not job.known().has_ended
         }
         return [n for n, folder in enumerate(folders) if not done[n] and folder not in busy]
 
     def _warn_of_edits(self, kept: list[Label], progress: Progress) -> None:
-        code = {k: v for each in self._bundles.values() for k, v in code_of(each._manifest).items()}
+        code = {k: v for each in self._bundles.values() for k, v in code_of(each.manifest).items()}
         if edits := [edited for label in kept if (edited := label.edited(code))]:
             files = ", ".join(sorted(set().union(*edits)))
             key = "root" if self.study.root else "name"
@@ -255,7 +255,7 @@ class Launch:
         self, host: Host, group: list[Planned], homes: tuple[str, ...], progress: Progress
     ) -> None:
         to = replace(self._destination(group[0]), progress=progress)
-        code = code_of(self._bundle(to, group[0])._manifest)
+        code = code_of(self._bundle(to, group[0]).manifest)
         host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
         orders = [

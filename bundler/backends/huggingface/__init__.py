@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from bundle_runner.formats import rundir
+from bundler.backends.base import Credentials, Rental
 from bundler.backends.huggingface.hub import Hub
 from bundler.backends.huggingface.jobs import Jobs
+from bundler.backends.huggingface.scheduler import Flavor, HuggingFace, choose_flavor
 from bundler.backends.huggingface.settings import HuggingFaceSettings
 from bundler.backends.rented import RentingBackend, ask_consent
-from bundler.backends.seams import Credentials, Rental
 from bundler.config.clusters import Address
 from bundler.config.units import parse_time
-from bundler.schedulers.huggingface import Flavor, HuggingFace, choose_flavor
-from bundler.transport.seams import Host
+from bundler.transport.base import Host
 
 
 class HuggingFaceBackend(RentingBackend):

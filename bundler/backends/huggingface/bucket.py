@@ -17,8 +17,8 @@ from urllib.parse import quote
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.huggingface.hub import Hub, Refused
-from bundler.schedulers.huggingface import ROOT
-from bundler.transport.seams import FileInfo, Span, Upload
+from bundler.backends.huggingface.scheduler import ROOT
+from bundler.transport.base import FileInfo, Span, Upload
 
 if TYPE_CHECKING:
     from huggingface_hub import BucketFile

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from packaging.version import Version
 
 from bundle_runner.errors import BundleError, HostError, quoted
-from bundler.transport.seams import ConnectionLost, Unreachable
+from bundler.transport.base import ConnectionLost, Unreachable
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi

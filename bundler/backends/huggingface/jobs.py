@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundler.backends.huggingface import scheduler
 from bundler.backends.huggingface.bucket import Bucket
 from bundler.backends.huggingface.hub import Hub, Refused
+from bundler.backends.huggingface.scheduler import Flavor
 from bundler.backends.huggingface.settings import HuggingFaceSettings
 from bundler.config.units import parse_mem
-from bundler.schedulers import huggingface as words
-from bundler.schedulers.huggingface import Flavor
-from bundler.transport.seams import Command, HostFacts, Pipe, Reply, Upload
+from bundler.transport.base import Command, HostFacts, Pipe, Reply, Upload
 
 if TYPE_CHECKING:
     from huggingface_hub import JobHardwareInfo, JobInfo
@@ -53,13 +53,13 @@ class Jobs(Bucket):
         super().put(others())
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
-        if isinstance(command, words.RunJob):
+        if isinstance(command, scheduler.RunJob):
             return self._submit(command)
-        if isinstance(command, words.FindJobs):
-            return _listed(self._labelled(words.MARKER_LABEL, command.argv[-1]))
-        if isinstance(command, words.InspectJobs):
+        if isinstance(command, scheduler.FindJobs):
+            return _listed(self._labelled(scheduler.MARKER_LABEL, command.argv[-1]))
+        if isinstance(command, scheduler.InspectJobs):
             return _listed(filter(None, map(self._inspect, command.argv[3:])))
-        if isinstance(command, words.CancelJob):
+        if isinstance(command, scheduler.CancelJob):
             return self._cancel(command.argv[-1])
         raise _no_shell()
 
@@ -73,7 +73,7 @@ class Jobs(Bucket):
     def rescue_log(self, job_id: str, folder: str) -> None:
         """A container that never began, or was killed, has said more than the bucket knows."""
         path, namespace = f"{folder}/{rundir.LOG}", self.hub.namespace
-        jobs = self._labelled(words.JOB_LABEL, job_id)
+        jobs = self._labelled(scheduler.JOB_LABEL, job_id)
         latest = max(jobs, key=lambda job: str(job.created_at), default=None)
         if latest and latest.status.stage == "ERROR":
             with suppress(Refused), self.hub.asking() as api:
@@ -82,24 +82,24 @@ class Jobs(Bucket):
                 if len(said) > (self.sizes([path])[0] or 0):
                     self.put([Upload.of(path, said)])
 
-    def _submit(self, command: words.RunJob) -> Reply:
+    def _submit(self, command: scheduler.RunJob) -> Reply:
         # The label serves as the receipt: a request whose answer was lost may have been taken.
-        marker = command.arguments["labels"][words.MARKER_LABEL]
-        if earlier := self._labelled(words.MARKER_LABEL, marker):
+        marker = command.arguments["labels"][scheduler.MARKER_LABEL]
+        if earlier := self._labelled(scheduler.MARKER_LABEL, marker):
             return _listed(earlier)
-        if command.arguments["flavor"] == words.NO_FLAVOR:
+        if command.arguments["flavor"] == scheduler.NO_FLAVOR:
             raise BundleError("no price was agreed on this machine for the job", "ship it again")
         from huggingface_hub import Volume
 
-        ferry = (files("bundle_runner.scripts") / words.FERRY).read_bytes()
-        self.put([Upload.of(f"{command.folder}/{words.FERRY}", ferry)])
+        ferry = (files("bundle_runner.scripts") / scheduler.FERRY).read_bytes()
+        self.put([Upload.of(f"{command.folder}/{scheduler.FERRY}", ferry)])
         secrets = self._secrets.get(command.folder, {})
         try:
             with self.hub.asking() as api:
                 job = api.run_job(
                     **command.arguments,
                     secrets=secrets,
-                    volumes=[Volume(type="bucket", source=self.id, mount_path=words.MOUNT)],
+                    volumes=[Volume(type="bucket", source=self.id, mount_path=scheduler.MOUNT)],
                     scheduling_timeout=self._settings.startup_seconds,
                     namespace=self.hub.namespace,
                 )

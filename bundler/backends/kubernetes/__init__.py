@@ -9,21 +9,21 @@ from dataclasses import replace
 from functools import cached_property
 
 from bundle_runner.errors import BundleError, HostError
+from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.kubernetes.files_pod import (
     PodFinder,
     Run,
     with_context,
 )
+from bundler.backends.kubernetes.kubectl import ExecLink, PendingCall, PodHost
+from bundler.backends.kubernetes.manifests import FILES_LABEL, claim_manifest, files_manifest
+from bundler.backends.kubernetes.pods import Object
 from bundler.backends.kubernetes.renting import RentedCluster, is_gone, settings_for
-from bundler.backends.seams import Backend, Credentials, Rental
+from bundler.backends.kubernetes.scheduler import Kubernetes
+from bundler.backends.kubernetes.settings import KubernetesSettings
+from bundler.backends.scheduler import SchedulerJobId
 from bundler.config.clusters import Address
-from bundler.schedulers.kubernetes import Kubernetes
-from bundler.schedulers.kubernetes.manifests import FILES_LABEL, claim_manifest, files_manifest
-from bundler.schedulers.kubernetes.pods import Object
-from bundler.schedulers.kubernetes.settings import KubernetesSettings
-from bundler.schedulers.seams import Ticket
-from bundler.transport.kubectl import Errand, ExecLink, PodHost
-from bundler.transport.seams import Host, Pipe, Reply
+from bundler.transport.base import Host, Pipe, Reply
 
 
 class KubernetesBackend(Backend):
@@ -98,7 +98,7 @@ class _Finder(PodFinder):
 
     def discard(self, pod_or_maker: str, run: Run) -> None:
         job = "-".join(pod_or_maker.split("-")[:3])
-        run(self._scheduler.cancel(Ticket(job, "")))
+        run(self._scheduler.cancel(SchedulerJobId(job, "")))
 
     def _provide_claims(self, run: Run) -> None:
         settings = self._scheduler.settings
@@ -124,7 +124,7 @@ class _Link(ExecLink):
         super().__init__(finder, variables)
         self._cluster, self._settings = finder.cluster, settings
 
-    def run(self, errand: Errand) -> Reply:
+    def run(self, errand: PendingCall) -> Reply:
         if is_gone(self._settings):
             return Reply(0, "")
         if self._settings.create and not os.path.exists(self._settings.kubeconfig or ""):

@@ -7,11 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
 from bundle_runner.errors import BundleError, HostError, quoted
-from bundler.backends.seams import tell
-from bundler.config.clusters import Address
-from bundler.config.units import parse_time
-from bundler.schedulers.kubernetes import SILENCE, hint_for
-from bundler.schedulers.kubernetes.pods import (
+from bundler.backends.base import tell
+from bundler.backends.kubernetes.kubectl import PendingCall, run_errand
+from bundler.backends.kubernetes.pods import (
     Object,
     kubectl,
     objects_in,
@@ -19,12 +17,14 @@ from bundler.schedulers.kubernetes.pods import (
     pod_report,
     warnings_of,
 )
-from bundler.schedulers.kubernetes.settings import PodSettings
-from bundler.schedulers.seams import Report
-from bundler.transport.kubectl import Errand, run_errand
-from bundler.transport.seams import Reply, Unreachable
+from bundler.backends.kubernetes.scheduler import SILENCE, hint_for
+from bundler.backends.kubernetes.settings import PodSettings
+from bundler.backends.scheduler import Report
+from bundler.config.clusters import Address
+from bundler.config.units import parse_time
+from bundler.transport.base import Reply, Unreachable
 
-Run = Callable[[Errand], Reply]
+Run = Callable[[PendingCall], Reply]
 
 _USUAL_SECONDS = 5
 
@@ -44,7 +44,7 @@ class PodFinder(ABC):
     @abstractmethod
     def discard(self, pod_or_maker: str, run: Run) -> None: ...
 
-    def kubectl(self, *words: str) -> Errand:
+    def kubectl(self, *words: str) -> PendingCall:
         return kubectl(self.settings, *words)
 
     def get(self, run: Run, *words: str) -> list[Object]:

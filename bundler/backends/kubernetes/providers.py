@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from bundler.schedulers.kubernetes.pods import Object
-from bundler.schedulers.kubernetes.settings import NewCluster
+from bundler.backends.kubernetes.pods import Object
+from bundler.backends.kubernetes.settings import NewCluster
 
 # Classes whose volumes several nodes can write to. A venv needs links, which SMB lacks.
 SHARED_CLASSES = {"gcp": "standard-rwx", "azure": "bundle-azurefile-nfs"}

@@ -11,17 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
+from bundler.backends.base import Rental, tell
 from bundler.backends.copying import copy_folder
+from bundler.backends.kubernetes.kubectl import PendingCall, find_program, run_errand
+from bundler.backends.kubernetes.manifests import FILES_LABEL, JOB_LABEL
+from bundler.backends.kubernetes.pods import Object, kubectl
 from bundler.backends.kubernetes.providers import AZURE_CLASS, SHARED_CLASSES, commands_for
+from bundler.backends.kubernetes.settings import KubernetesSettings, NewCluster
 from bundler.backends.rented import ask_consent
-from bundler.backends.seams import Rental, tell
 from bundler.config.folders import state_folder
 from bundler.config.units import counted
-from bundler.schedulers.kubernetes.manifests import FILES_LABEL, JOB_LABEL
-from bundler.schedulers.kubernetes.pods import Object, kubectl
-from bundler.schedulers.kubernetes.settings import KubernetesSettings, NewCluster
-from bundler.transport.kubectl import Errand, find_program, run_errand
-from bundler.transport.seams import Store
+from bundler.transport.base import Store
 
 _ABSENT = re.compile(r"ResourceNotFound|No cluster found|code=404")
 
@@ -71,8 +71,8 @@ class RentedCluster:
         self._kubeconfig.parent.mkdir(mode=0o700, exist_ok=True)
         try:
             if not is_there:
-                self._run(Errand(self._commands.create), f"{self._name} could not be made")
-            self._run(Errand(self._commands.log_in), f"{self._name} gave no credentials")
+                self._run(PendingCall(self._commands.create), f"{self._name} could not be made")
+            self._run(PendingCall(self._commands.log_in), f"{self._name} gave no credentials")
             self._furnish()
         except BaseException:
             if not new.keep:  # Its name holds the job's id, so it can be nobody else's.
@@ -97,7 +97,7 @@ class RentedCluster:
             self._delete_volume()
         _gone_mark(self._settings).touch()
         try:
-            reply = run_errand(Errand(self._commands.delete), self._variables)
+            reply = run_errand(PendingCall(self._commands.delete), self._variables)
         except BaseException:
             tell(f"warning: {self._name} may still cost money: {self._how_to_delete}")
             raise
@@ -123,7 +123,7 @@ class RentedCluster:
             tell("  hint: look for it in the provider's console")
 
     def _exists(self) -> bool:
-        reply = run_errand(Errand(self._commands.find), self._variables)
+        reply = run_errand(PendingCall(self._commands.find), self._variables)
         if reply.status and not _ABSENT.search(reply.output):
             message = f"could not tell whether {self._name} exists{quoted(reply.output)}"
             raise HostError(message, f"check that {self._commands.find[0]} is logged in")
@@ -158,10 +158,10 @@ class RentedCluster:
     def _how_to_delete(self) -> str:
         return shlex.join(self._commands.delete)
 
-    def _kubectl(self, *words: str) -> Errand:
+    def _kubectl(self, *words: str) -> PendingCall:
         return kubectl(self._settings, *words)
 
-    def _run(self, errand: Errand, failure: str) -> None:
+    def _run(self, errand: PendingCall, failure: str) -> None:
         reply = run_errand(errand, self._variables)
         if reply.status:
             hint = f"check `backend.create`, your quota, and that {errand.argv[0]} is logged in"

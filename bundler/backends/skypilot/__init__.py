@@ -10,20 +10,20 @@ from pathlib import Path
 import yaml
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundler.backends.base import Credentials, Rental, tell
 from bundler.backends.rented import RentingBackend, ask_consent
-from bundler.backends.seams import Credentials, Rental, tell
 from bundler.backends.skypilot.login import read_key, write_ssh_config
 from bundler.backends.skypilot.machine import Machine
 from bundler.backends.skypilot.request import describe_terms, read_quote, render_task
+from bundler.backends.skypilot.scheduler import SIGNS, SkyPilot
 from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
 from bundler.config.units import parse_time
-from bundler.schedulers.skypilot import SIGNS, SkyPilot
 from bundler.transport.agent import Agent
+from bundler.transport.base import Command, Host, Pipe
 from bundler.transport.connect import link_to
-from bundler.transport.seams import Command, Host, Pipe
 
 _AWAIT_THE_KEEPERS = f"""until [ "$(ls {SIGNS} 2>/dev/null | grep -c ^ready-)" = "$1" ]; do
   cat {SIGNS}/failed 2>/dev/null && exit 1; [ $SECONDS -lt "$2" ] || exit 2; sleep 0.2

@@ -8,12 +8,12 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.system.lease import lease
-from bundler.backends.seams import tell
-from bundler.backends.skypilot.keepsake import Keepsake
+from bundler.backends.base import tell
+from bundler.backends.skypilot.local_copy import Keepsake
+from bundler.backends.skypilot.scheduler import NO_MACHINE, SIGNS
 from bundler.backends.skypilot.sky import Sky
-from bundler.schedulers.skypilot import NO_MACHINE, SIGNS
 from bundler.transport.agent import Agent, Message, Request
-from bundler.transport.seams import Command, ConnectionLost, Link, Pipe, Reply
+from bundler.transport.base import Command, ConnectionLost, Link, Pipe, Reply
 
 _GONE = "its machine is gone: it was preempted, or deleted"
 # The outcome is written before the teardown lines run, and before the log's last words.

@@ -8,16 +8,16 @@ import sys
 from collections.abc import Mapping
 
 from bundle_runner.errors import BundleError
-from bundler import backends
-from bundler.backends.seams import Backend, Credentials, Rental
+from bundler.backends import registry
+from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.slurm_rest.api import Api
 from bundler.backends.slurm_rest.helper import HelperLink
 from bundler.backends.slurm_rest.hosts import RestHost, SharedFolderHost
+from bundler.backends.slurm_rest.scheduler import SlurmRest
 from bundler.backends.slurm_rest.settings import Settings, check_url
 from bundler.config.clusters import LOCAL, Address
-from bundler.schedulers.slurm_rest import SlurmRest
+from bundler.transport.base import Host, Span
 from bundler.transport.connect import link_to
-from bundler.transport.seams import Host, Span
 
 _PATHS = {"token_file", "ca_file", "client_certificate", "client_key", "mounted_at"}
 
@@ -37,7 +37,7 @@ class SlurmRestBackend(Backend):
     def connect(self, credentials: Credentials) -> Host:
         self.check()
         if (pinned := self._pinned(credentials.variables)) != self.address:
-            return backends.connect(pinned, credentials)
+            return registry.connect(pinned, credentials)
         address, settings = self.address, self._settings()
         api, way = Api(settings, credentials.variables), settings.way_for(address)
         if way == "shared":

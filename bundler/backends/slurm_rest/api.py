@@ -13,11 +13,11 @@ from http.client import HTTPException
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.scripts.agent import UNANSWERED
+from bundler.backends.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
+from bundler.backends.slurm_rest.replies import Answer
 from bundler.backends.slurm_rest.settings import Settings
 from bundler.backends.slurm_rest.tokens import HOW_TO_GET, Token, find_token
-from bundler.schedulers.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
-from bundler.schedulers.slurm_rest.replies import Answer
-from bundler.transport.seams import Command, Reply, Unreachable
+from bundler.transport.base import Command, Reply, Unreachable
 
 _SECONDS = 60
 _GATEWAY_FAILURES = (502, 504)

@@ -11,14 +11,14 @@ from urllib.parse import urlsplit
 from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import UNFINISHED
 from bundle_runner.scripts import callback
-from bundle_runner.supervision.meeting import address_towards
+from bundle_runner.supervision.rendezvous import address_towards
+from bundler.backends.scheduler import Report, SchedulerJobId
 from bundler.backends.slurm_rest.api import Api
+from bundler.backends.slurm_rest.payloads import Description, login_script
+from bundler.backends.slurm_rest.scheduler import SlurmRest
 from bundler.backends.slurm_rest.settings import Settings
-from bundler.schedulers.seams import Report, Ticket
-from bundler.schedulers.slurm_rest import SlurmRest
-from bundler.schedulers.slurm_rest.payloads import Description, login_script
+from bundler.transport.base import Pipe
 from bundler.transport.listener import Listener
-from bundler.transport.seams import Pipe
 
 _OPTIONS = {
     "job-name": "bundle-helper",
@@ -40,7 +40,7 @@ class HelperLink:
         # A bare name may need the profile's modules, which the helper does not load.
         self._python = python if python and python.startswith("/") else "python3"
         self._listener: Listener | None = None
-        self._ticket: Ticket | None = None
+        self._ticket: SchedulerJobId | None = None
         self._has_called = False
 
     def open(self, command: str) -> Pipe:
@@ -80,7 +80,7 @@ class HelperLink:
             message = f"cannot listen here for the helper job: {error.strerror}"
             raise HostError(message, "check callback_host and callback_port") from None
 
-    def _submit(self, listener: Listener) -> Ticket:
+    def _submit(self, listener: Listener) -> SchedulerJobId:
         python = shlex.join([self._python, "-I", "-S", "-c", Path(callback.__file__).read_text()])
         script = login_script(shlex.join(["bash", "-lc", f"exec {python}"]))
         # In the environment, which unlike a command line only its owner can read.
@@ -89,12 +89,12 @@ class HelperLink:
         self._has_called = False
         reply = self._api.submit(job)
         try:
-            return Ticket(SlurmRest().submitted(reply), "")
+            return SchedulerJobId(SlurmRest().submitted(reply), "")
         except HostError as error:
             hint = "give it a partition, account or time under the cluster's `backend.helper`"
             raise HostError(error.message.replace("the job", "the helper job"), hint) from None
 
-    def _report(self, ticket: Ticket) -> Report:
+    def _report(self, ticket: SchedulerJobId) -> Report:
         question = SlurmRest().ask_queue([ticket])
         reports = question.parse(self._api.ask(question.command)) or {}
         return reports.get(ticket.id, Report("lost", "Slurm no longer knows it"))
@@ -104,7 +104,9 @@ class HelperLink:
             self._api.ask(SlurmRest().cancel(self._ticket))
             self._ticket = None
 
-    def _never_called(self, ticket: Ticket, listener: Listener, report: Report) -> HostError:
+    def _never_called(
+        self, ticket: SchedulerJobId, listener: Listener, report: Report
+    ) -> HostError:
         return HostError(
             f"helper job {ticket.id} did not connect back to {listener.address}: {report.detail}",
             f"the nodes need {self._python} and a way to this machine: set callback_host and "

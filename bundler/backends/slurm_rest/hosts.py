@@ -12,10 +12,10 @@ from pathlib import PurePosixPath
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.slurm_rest.api import Api
-from bundler.schedulers.slurm_rest import Ask, Submit
+from bundler.backends.slurm_rest.scheduler import Ask, Submit
 from bundler.transport.agent import Agent, Message, Request, moved
+from bundler.transport.base import Command, HostFacts, Link, Reply, Upload
 from bundler.transport.processes import LocalLink
-from bundler.transport.seams import Command, HostFacts, Link, Reply, Upload
 
 OnLine = Callable[[str], None] | None
 

@@ -8,9 +8,9 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from bundle_runner.errors import BundleError
+from bundler.backends.slurm_rest.payloads import OLDEST, Description, Dialect, payload
 from bundler.config.clusters import Address
 from bundler.config.units import parse_time
-from bundler.schedulers.slurm_rest.payloads import OLDEST, Description, Dialect, payload
 
 Files = Literal["ssh", "shared", "callback"]
 

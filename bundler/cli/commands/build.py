@@ -57,7 +57,7 @@ def build(
     remember(recipe)
     announce(bundle, time.monotonic() - started)
     if as_json:
-        console.answer_json({**vars(document_of(bundle._manifest)), "path": str(bundle.path)})
+        console.answer_json({**vars(document_of(bundle.manifest)), "path": str(bundle.path)})
     else:
         console.answer(str(output))
 

@@ -5,7 +5,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import job_from
+from bundler.cli.attach import job_from
 
 
 @click.command()
@@ -26,7 +26,7 @@ def cancel(job_id: str | None, cluster: str | None, as_json: bool) -> None:
             console.answer(f"{sweep.id} {'was cancelled' if was_going else 'had already ended'}")
         return
     job = job_from(job_id, cluster)
-    record = job._record
+    record = job.record
     if job_id is None:
         if not console.is_interactive():
             raise BundleError(
@@ -36,7 +36,7 @@ def cancel(job_id: str | None, cluster: str | None, as_json: bool) -> None:
         question = f"Cancel job {record.id} ({record.entry} on {record.address.name})?"
         if not click.confirm(question, err=True):
             return
-    was_going, state = job.cancel(), job.status()
+    was_going, state = job.cancel(), job.look().state
     if as_json:
         console.answer_json({"job": job.id, "state": state})
     elif was_going:

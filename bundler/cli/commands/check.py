@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from bundler.archive.reader import Bundle
+from bundler.archive.reader import BundleFile
 from bundler.cli import console
 from bundler.config.project import Project
 from bundler.config.units import counted
@@ -36,17 +36,17 @@ def check(
       bundle check train-fit.bundle.tar.gz --strict --imports
     """
     project = Project.around()
-    policy, bundle = read_policy(project), Bundle(file)
+    policy, bundle = read_policy(project), BundleFile.open(file)
     findings = check_bundle(bundle, policy, strict)
     if snapshot:
-        findings += check_snapshot(bundle._manifest, snapshot)
+        findings += check_snapshot(bundle.manifest, snapshot)
     if imports and findings:
         console.labelled("note", "--imports was not tried, since a bundle that fails may not run")
     elif imports:
         from bundler.jobs.trial import try_imports
 
         findings += try_imports(bundle, project)
-    warnings = [warning for warning in bundle._manifest.warnings if warning not in findings]
+    warnings = [warning for warning in bundle.manifest.warnings if warning not in findings]
     folder = PurePosixPath(
         os.path.relpath(project.root, os.environ.get("GITHUB_WORKSPACE", project.root))
     )
@@ -65,7 +65,7 @@ def check(
         console.answer(f"failed: {counted(len(findings), 'finding')}")
     else:
         console.answer(
-            f"ok: {counted(len(bundle._manifest.files), 'member')} verified"
+            f"ok: {counted(len(bundle.manifest.files), 'member')} verified"
             + ", and the entry imports" * imports
         )
     return int(bool(findings))

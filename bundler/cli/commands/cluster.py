@@ -5,6 +5,7 @@ import json
 import click
 
 from bundle_runner.errors import BundleError, suggest
+from bundler.backends.capacity import describe_group
 from bundler.cli import console
 from bundler.config.clusters import Cluster, find_cluster, known_clusters
 from bundler.config.presets import PRESETS
@@ -15,7 +16,6 @@ from bundler.config.units import parse_time
 from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.survey import Survey, survey
 from bundler.report.text import printable
-from bundler.schedulers.capacity import describe_group
 
 
 @click.group()

@@ -8,13 +8,13 @@ import click
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.cli import console
-from bundler.cli.attending import await_door, job_from
+from bundler.cli.attach import await_endpoint, job_from
 from bundler.config.folders import state_folder
-from bundler.jobs.following.watching import read_file
-from bundler.jobs.submitting.refusals import refuse
 from bundler.jobs.submitting.retrying import read_run
+from bundler.jobs.submitting.validate import refuse
+from bundler.jobs.tracking.watching import read_file
 from bundler.jobs.tunnel import Tunnel, in_background
-from bundler.transport.seams import Span
+from bundler.transport.base import Span
 
 _OF_THE_DASHBOARD = {"aiohttp-cors", "aiohttp_cors"}
 
@@ -33,18 +33,18 @@ def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool)
       bundle dashboard 3fa8 --port 8265
     """
     job = job_from(job_id, cluster)
-    record = job._record
-    refuse("dashboard", record.address.name, job._poller.scheduler.capabilities)
-    spec, manifest = read_run(job._host, record)
+    record = job.record
+    refuse("dashboard", record.address.name, job.poller.scheduler.capabilities)
+    spec, manifest = read_run(job.host, record)
     pins = {pin.name.lower() for pin in manifest.pins(spec.ray)}
     if not spec.ray or not (spec.venv or pins & _OF_THE_DASHBOARD):
         message = f"job {job.id} has no {'dashboard' if spec.ray else 'Ray'}"
         raise BundleError(message, "ship it with --ray --require 'ray[default]'")
     with socket.create_server(("127.0.0.1", port)) as server:
-        tunnel = Tunnel(job, await_door(job))
+        tunnel = Tunnel(job, await_endpoint(job))
         token = state_folder("tokens") / job.id
-        remote = Span(record.task_file(rundir.TOKEN, job._task or 0))
-        records.publish(token, b"".join(read_file(job._host, remote)))
+        remote = Span(record.task_file(rundir.TOKEN, job.task or 0))
+        records.publish(token, b"".join(read_file(job.host, remote)))
         try:
             url = f"http://127.0.0.1:{server.getsockname()[1]}"
             if as_json:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.archive.reader import Bundle, verify
+from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
 from bundler.report.diff import as_markdown, as_text, compare, with_patches
 from bundler.report.document import document_of
@@ -26,8 +26,8 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     """
     if markdown and as_json:
         raise BundleError("--markdown and --json are two formats", "give one")
-    old, new = Bundle(a), Bundle(b)
-    difference = compare(document_of(old._manifest), document_of(new._manifest))
+    old, new = BundleFile.open(a), BundleFile.open(b)
+    difference = compare(document_of(old.manifest), document_of(new.manifest))
     if unified:
         difference = with_patches(difference, old, new)
     else:

@@ -14,7 +14,7 @@ from bundler.cli.options import (
     dry_run_flag,
     resource_options,
 )
-from bundler.jobs.ledger import Work
+from bundler.jobs.job_records import Work
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

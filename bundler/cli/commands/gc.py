@@ -9,10 +9,10 @@ from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
-from bundler.jobs import ledger
-from bundler.jobs.following.poller import observe
+from bundler.jobs import job_records
 from bundler.jobs.housekeeping import DAY, find_garbage
 from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.tracking.poller import observe
 
 
 @click.command()
@@ -40,7 +40,7 @@ def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_j
         seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
     host = host_of(request)
     places = find_places(host, request)
-    here = {r.folder: r for r in ledger.all_records() if r.address == request.address}
+    here = {r.folder: r for r in job_records.all_records() if r.address == request.address}
     ended = [record.folder for record in here.values() if record.ended]
     unsure = [record for record in here.values() if not record.ended]
     for scheduler in {record.scheduler for record in unsure}:
@@ -51,7 +51,7 @@ def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_j
     if not dry_run:
         host.remove(garbage)
         for path in here.keys() & set(garbage):
-            ledger.forget(here[path])
+            job_records.forget(here[path])
     if as_json:
         console.answer_json({"cluster": cluster.name, "dry_run": dry_run, "removed": garbage})
         return

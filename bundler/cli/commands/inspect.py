@@ -6,7 +6,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.archive.reader import Bundle, verify
+from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
 from bundler.report.document import document_of
 from bundler.report.text import overview
@@ -33,8 +33,8 @@ def inspect(
     """
     if why is not None and sbom:
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
-    bundle = Bundle(file)
-    manifest, document = bundle._manifest, document_of(bundle._manifest)
+    bundle = BundleFile.open(file)
+    manifest, document = bundle.manifest, document_of(bundle.manifest)
     if document.size <= _LARGEST_VERIFIED:
         verify(bundle)
     else:

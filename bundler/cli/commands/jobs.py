@@ -9,9 +9,9 @@ from bundler.cli import console
 from bundler.cli.job_views import job_fields
 from bundler.config.clusters import Address
 from bundler.jobs.finding import adopt_jobs
-from bundler.jobs.following.poller import observe
-from bundler.jobs.following.status import Status
-from bundler.jobs.ledger import Record, all_records
+from bundler.jobs.job_records import Record, all_records
+from bundler.jobs.tracking.poller import observe
+from bundler.jobs.tracking.status import Status
 
 _RECENT = 20
 

@@ -7,7 +7,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import job_from
+from bundler.cli.attach import job_from
 
 
 @click.command()
@@ -26,9 +26,9 @@ def logs(job_id: str | None, cluster: str | None, follow: bool, as_json: bool) -
         raise BundleError(f"{job_id} is a sweep, which has a log for each point", hint)
     job = job_from(job_id, cluster)
     if as_json:
-        text = b"".join(job._log(follow)).decode(errors="replace")
-        console.answer_json({"job": job.id, "state": job.status(), "logs": text})
+        text = b"".join(job.log(follow)).decode(errors="replace")
+        console.answer_json({"job": job.id, "state": job.look().state, "logs": text})
         return
-    for chunk in job._log(follow):
+    for chunk in job.log(follow):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()

@@ -7,10 +7,9 @@ import click
 
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import job_from
+from bundler.cli.attach import job_from
 from bundler.config.units import counted
-from bundler.jobs.following import outputs
-from bundler.jobs.job import Job
+from bundler.jobs.tracking import outputs
 from bundler.report.text import printable
 
 
@@ -43,12 +42,15 @@ def pull(
       bundle pull 3fa8 --to runs/first
     """
     sweep, here = find_sweep(job_id, cluster), Path.cwd()
-    owner = sweep or job_from(job_id, cluster)
-    owner_id, found = owner._record.id, owner._outputs(checkpoints)
-    folder = outputs.default_destination(owner._record, here) if isinstance(owner, Job) else here
+    if sweep:
+        owner_id, host, found, folder = sweep.id, sweep._host, sweep._outputs(checkpoints), here
+    else:
+        job = job_from(job_id, cluster)
+        owner_id, host, found = job.record.id, job.host, job.outputs(checkpoints)
+        folder = outputs.default_destination(job.record, here)
     folder = (to or (Path("checkpoints", owner_id) if checkpoints else folder)).absolute()
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    for path, verdict in outputs.pull(owner._host, owner_id, found, folder, force):
+    for path, verdict in outputs.pull(host, owner_id, found, folder, force):
         files[verdict].append(os.path.relpath(path))
         if verdict == "fetched" and not as_json:
             console.answer(printable(files[verdict][-1]))

@@ -7,7 +7,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import attend, job_from
+from bundler.cli.attach import attend, job_from
 
 
 @click.command()

@@ -8,7 +8,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import StepPrinter, job_from, stay_with
+from bundler.cli.attach import StepPrinter, job_from, stay_with
 from bundler.cli.options import detach_flag, resource_options, resources_from
 from bundler.config.project import Project
 from bundler.jobs.submitting import retrying
@@ -35,7 +35,7 @@ def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
         hint = f"`{again}`, with the same KEY=VALUE words, submits the points that failed"
         raise BundleError(f"{job_id} is a sweep, and retry takes one job", hint)
     job, printer, resources = job_from(job_id, cluster), StepPrinter(), resources_from(flags)
-    job._follow()
+    job.follow()
     return stay_with(
-        lambda: retrying.retry(job._record, job._call, resources, printer), printer, flags
+        lambda: retrying.retry(job.record, job.call, resources, printer), printer, flags
     )

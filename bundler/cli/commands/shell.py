@@ -14,11 +14,11 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attending import await_door
+from bundler.cli.attach import await_endpoint
 from bundler.cli.launching import launch_work
 from bundler.cli.options import cluster_option, content_options, resource_options
-from bundler.jobs.job import Job
-from bundler.jobs.ledger import Work
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Work
 from bundler.jobs.tunnel import Tunnel, in_background
 
 
@@ -41,9 +41,9 @@ def shell(what: str | None, cluster: str | None, **flags: Any) -> int:
     return launch_work(what, cluster, flags, Work(terminal=True), _converse)
 
 
-def _converse(job: Job[Any]) -> int:
+def _converse(job: JobHandle) -> int:
     try:
-        tunnel = Tunnel(job, await_door(job))
+        tunnel = Tunnel(job, await_endpoint(job))
         in_background(tunnel.pump)
         with _raw_terminal():
             signal.signal(
@@ -52,10 +52,10 @@ def _converse(job: Job[Any]) -> int:
             _relay(_connect(tunnel))
         tunnel.close()
         with suppress(TimeoutError):
-            job._wait(15)
+            job.wait(15)
     finally:
         job.cancel()
-    return int(job._view().text) % 256 if job._known().state == "succeeded" else 3
+    return int(job.view().text) % 256 if job.known().state == "succeeded" else 3
 
 
 def _connect(tunnel: Tunnel) -> socket.socket:

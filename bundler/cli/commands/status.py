@@ -4,9 +4,9 @@ import click
 
 from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
-from bundler.cli.attending import job_from
+from bundler.cli.attach import job_from
 from bundler.cli.job_views import describe_failed_calls, describe_phases, describe_usage, report_job
-from bundler.jobs.following.endings import job_error
+from bundler.jobs.tracking.endings import job_error
 
 
 @click.command()
@@ -25,8 +25,8 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
         show_status(sweep, as_json)
         return
     job = job_from(job_id, cluster)
-    record = job._record
-    found = job._look()
+    record = job.record
+    found = job.look()
     has_failed = found.has_ended and found.state != "succeeded"
     rows = {
         "job": f"{job.id} ({record.entry} on {record.address.name})",

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
+from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.calls.result_view import view_of
-from bundle_runner.calls.verdicts import CommandFailed
 from bundle_runner.errors import BundleError
 from bundler.api.sweeping.launch import Launch
 from bundler.cli import console
-from bundler.cli.attending import StepPrinter
+from bundler.cli.attach import StepPrinter
 from bundler.cli.options import cluster_option
 from bundler.cli.sweep_views import Views, show_result
 from bundler.config.project import Project

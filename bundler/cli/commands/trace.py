@@ -51,7 +51,7 @@ def trace(
         project, environment, recipe.content.over(project.content), [root] if root else []
     )
     usage = run_traced(bundle, workspace, seconds)
-    missed = missed_by(bundle._manifest, usage, workspace)
+    missed = missed_by(bundle.manifest, usage, workspace)
     ending = (
         f"was stopped after {limit}"
         if usage.exit_status is None

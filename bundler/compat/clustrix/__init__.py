@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import warn
-from bundler.compat import _is_in_job
+from bundler.compat import _handle_of, _is_in_job
 from bundler.compat.clustrix._settings import DEFAULTS, EMPTY, IDLE, SECRET, options_for
 
 if TYPE_CHECKING:
@@ -69,10 +69,10 @@ class AsyncJobResult:
         self._job, self.job_id, self._started = job, job.id, time.monotonic()
 
     def is_complete(self) -> bool:
-        return self._job._look().has_ended
+        return _handle_of(self._job).look().has_ended
 
     def get_status(self) -> str:
-        status = self._job._look()
+        status = _handle_of(self._job).look()
         return (
             "completed"
             if status.state == "succeeded"

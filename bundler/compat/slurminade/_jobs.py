@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError
-from bundler.compat import _is_in_job, _stay_at_home
+from bundler.compat import _handle_of, _is_in_job, _stay_at_home
 from bundler.compat._slurm_options import translate
 from bundler.compat.slurminade._dispatchers import (
     STATE,
@@ -22,8 +22,8 @@ from bundler.compat.slurminade._dispatchers import (
 )
 
 if TYPE_CHECKING:
-    from bundler.api.destination import Destination
     from bundler.jobs.job import Job
+    from bundler.jobs.launch import Destination
 
 _DEFAULTS = ".slurminade_default.json"
 
@@ -96,7 +96,7 @@ class SlurmDispatcher(Dispatcher):
         send: Callable[[Destination], Job[Any]],
     ) -> JobReference:
         from bundler.api.calls import attend
-        from bundler.api.destination import Destination, Site
+        from bundler.jobs.launch import Destination, Site
 
         STATE.count_dispatch()
         options, output = self._translate(
@@ -108,7 +108,9 @@ class SlurmDispatcher(Dispatcher):
         site = Site(self._site, log_copy=output and output.replace("%x", options.get("name", "")))
         job = send(Destination.of({**options, "cluster": site}, "slurminade"))
         if not block:
-            return JobReference(int((job._record.ticket or "").partition(";")[0]), None, "sbatch")
+            return JobReference(
+                int((_handle_of(job).record.ticket or "").partition(";")[0]), None, "sbatch"
+            )
         try:
             attend(job)
         except Exception as error:  # As srun would, it shows the failure and goes on.
@@ -145,7 +147,7 @@ class SubprocessDispatcher(SlurmDispatcher):
 
 
 def _exit_code(job: Job[Any]) -> int:
-    status = job._known()
+    status = _handle_of(job).known()
     said = re.fullmatch(
         r"the command exited with status (\d+)", status.failure.message if status.failure else ""
     )

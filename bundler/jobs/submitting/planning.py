@@ -12,15 +12,15 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, Manifest
+from bundler.backends.scheduler import Dependency, Plan, Scheduler, Task
+from bundler.backends.script import prepare_script, shell_for
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
 from bundler.config.units import parse_mem, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
-from bundler.jobs.submitting.refusals import refuse_unsupported
+from bundler.jobs.submitting.validate import refuse_unsupported
 from bundler.scan.selection import is_environment
-from bundler.schedulers.script import prepare_script, shell_for
-from bundler.schedulers.seams import Dependency, Plan, Scheduler, Task
-from bundler.transport.seams import Command
+from bundler.transport.base import Command
 
 PLACEHOLDERS = Places("<ROOT>", "<RUNS>")
 _RENTED_PLATFORM = "linux-x86_64"

@@ -16,16 +16,16 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records, rundir
 from bundle_runner.scripts import agent
 from bundle_runner.system.lease import this_process
-from bundler.backends import backend_named
-from bundler.jobs import ledger
-from bundler.jobs.ledger import Record, Submission
+from bundler.backends.registry import backend_named
+from bundler.backends.scheduler import Dependency, Scheduler, SchedulerJobId, Task, Unanswered
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record, Submission
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.submitting.staging import secrets_of, uploads_to
-from bundler.schedulers.seams import Dependency, Scheduler, Task, Ticket, Unanswered
-from bundler.transport.connect import persistently
-from bundler.transport.seams import ConnectionLost, Host, Upload
+from bundler.transport.base import ConnectionLost, Host, Upload
+from bundler.transport.connect import with_reconnect
 
 _TRIES = 4
 
@@ -35,7 +35,7 @@ def enqueue(
 ) -> Record:
     scheduler = backend_named(record.scheduler, record.address).scheduler
     submissions = [Submission(name, array) for name, array in shipment.spec.arrays.items()]
-    earlier = ledger.recorded(record.id)
+    earlier = job_records.recorded(record.id)
     record = replace(record, submissions=tuple(submissions), submitter=this_process())
     # The secrets go last of all, so that a job which is not queued leaves none behind.
     files = {rundir.RECORD: records.encode(record)}
@@ -43,13 +43,13 @@ def enqueue(
         files[rundir.SECRETS] = json.dumps(secrets).encode()
     uploads = uploads_to(record.folder, files)
     with _signals_held():
-        ledger.save(record)  # First, so that a job that was queued can always be found.
+        job_records.save(record)  # First, so that a job that was queued can always be found.
         try:
             for number, task in enumerate(shipment.tasks):
                 task = _in_line(task, submissions[number], submissions[:number])
                 plan = scheduler.plan(task)
                 uploads.append(Upload.of(task.script, os.fsencode(plan.script)))
-                persistently(functools.partial(host.put, uploads), progress.doing)
+                with_reconnect(functools.partial(host.put, uploads), progress.doing)
                 receipt = record.receipt(submissions[number])
                 ticket = _hand_over(host, scheduler, task, receipt, progress)
                 submissions[number], uploads = replace(submissions[number], ticket=ticket), []
@@ -60,7 +60,7 @@ def enqueue(
         except BundleError:
             _withdraw(host, scheduler, record, earlier)
             raise
-        ledger.save(record := replace(record, submitter=None))
+        job_records.save(record := replace(record, submitter=None))
         progress.queued(record)
     return record
 
@@ -80,7 +80,7 @@ def _hand_over(
     command, search = scheduler.plan(task).submit, scheduler.ask_marked(task.marker)
     for tried in range(_TRIES):
         once = replace(command, receipt=receipt + f".{tried}" * bool(tried))
-        reply = persistently(functools.partial(host.run, once), progress.doing)
+        reply = with_reconnect(functools.partial(host.run, once), progress.doing)
         try:
             if reply.status == agent.UNANSWERED:
                 raise Unanswered(f"the submission was cut short: {reply.output}", "ship it again")
@@ -89,7 +89,7 @@ def _hand_over(
             if search:
                 progress.doing("the scheduler did not answer; looking for the job")
                 time.sleep(2**tried)
-                found = persistently(functools.partial(host.run, search.command), progress.doing)
+                found = with_reconnect(functools.partial(host.run, search.command), progress.doing)
                 if ticket := search.parse(found):
                     return ticket
             # Should it turn up after all, the runner lets only one of the twins make the call.
@@ -104,11 +104,11 @@ def _withdraw(host: Host, scheduler: Scheduler, record: Record, earlier: Record 
         host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         host.remove([f"{record.folder}/{rundir.SECRETS}"])
         for ticket in record.tickets:
-            host.run(scheduler.cancel(Ticket(ticket, record.id)))
+            host.run(scheduler.cancel(SchedulerJobId(ticket, record.id)))
     if earlier:  # It is a retry, whose results and checkpoints must stay within reach.
-        ledger.save(replace(record, submitter=None))
+        job_records.save(replace(record, submitter=None))
     else:
-        ledger.forget(record)
+        job_records.forget(record)
 
 
 @contextmanager

@@ -14,19 +14,19 @@ from bundle_runner.formats.manifest import Manifest, parse_manifest
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs import ledger
-from bundler.jobs.following.poller import poller_for
-from bundler.jobs.following.tracker import Tracker
-from bundler.jobs.following.watching import glances, read_file
-from bundler.jobs.ledger import Record
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request
 from bundler.jobs.submitting.planning import Round
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
-from bundler.transport.connect import persistently
-from bundler.transport.seams import Host, Span
+from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.tracking.watching import glances, read_file
+from bundler.transport.base import Host, Span
+from bundler.transport.connect import with_reconnect
 
 _LEAVING_SECONDS = 60
 _OF_THE_LAST_ROUND = (
@@ -40,8 +40,8 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
         hint = f"retry {record.id}, which makes only the calls that have not succeeded"
         raise BundleError(f"{record.id}.{call} is one call of many", hint)
     poller = poller_for(record)
-    host, tracker = poller.host, poller.track(ledger.recorded(record.id) or record)
-    persistently(lambda: poller.look([tracker]), progress.doing)
+    host, tracker = poller.host, poller.track(job_records.recorded(record.id) or record)
+    with_reconnect(lambda: poller.look([tracker]), progress.doing)
     if record.work.calls and len(tracker.entries) == record.work.calls.count:
         with suppress(TimeoutError):  # Its jobs are only just leaving.
             next(_ for _ in glances(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
@@ -62,9 +62,11 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }
     stale = [record.task_file(name, task) for task in tasks for name in _OF_THE_LAST_ROUND]
-    persistently(lambda: host.put(uploads_to(record.folder, files)), progress.doing)
-    persistently(lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing)
-    persistently(lambda: host.remove([*stale, f"{record.folder}/{rundir.CANCELLED}"]))
+    with_reconnect(lambda: host.put(uploads_to(record.folder, files)), progress.doing)
+    with_reconnect(
+        lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing
+    )
+    with_reconnect(lambda: host.remove([*stale, f"{record.folder}/{rundir.CANCELLED}"]))
     return enqueue(host, request, shipment, replace(again, project=record.project), progress)
 
 
@@ -100,7 +102,7 @@ def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Reque
         root=old.root,
         runs_root=posixpath.dirname(record.folder),
     )
-    awaited = ((ledger.recorded(each.job.partition(".")[0]), each) for each in record.after)
+    awaited = ((job_records.recorded(each.job.partition(".")[0]), each) for each in record.after)
     return Request(
         project,
         cluster,

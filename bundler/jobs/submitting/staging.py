@@ -15,23 +15,25 @@ from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
 from bundle_runner.venvs.preflight import CannotRun
-from bundler.archive.reader import Bundle
-from bundler.jobs.following.not_sent import fix_for_module
+from bundler.archive.reader import BundleFile
 from bundler.jobs.housekeeping import signpost
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
+from bundler.jobs.submitting.offline_wheels import send_pip, send_wheels
 from bundler.jobs.submitting.planning import Shipment
-from bundler.jobs.submitting.supplies import send_pip, send_wheels
-from bundler.transport.seams import Host, Upload
+from bundler.jobs.tracking.not_sent import fix_for_module
+from bundler.transport.base import Host, Upload
 
 _FRESH_SECONDS = 60
 # For each connection and environment: until when its venv counts as checked, and its name.
 _FRESH_VENVS: WeakKeyDictionary[Host, dict[object, tuple[float, str]]] = WeakKeyDictionary()
 
 
-def write_run_directory(host: Host, bundle: Bundle, request: Request, shipment: Shipment) -> None:
+def write_run_directory(
+    host: Host, bundle: BundleFile, request: Request, shipment: Shipment
+) -> None:
     files = {
-        MANIFEST: bundle._raw_manifest,
+        MANIFEST: bundle.raw_manifest,
         rundir.SPEC: records.encode(shipment.spec),
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }

@@ -11,18 +11,18 @@ from dataclasses import replace
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import Manifest
-from bundler.archive.reader import Bundle
-from bundler.backends import backend_named
-from bundler.backends.seams import Backend, Rental
-from bundler.jobs import ledger
+from bundler.archive.reader import BundleFile
+from bundler.backends.base import Backend, Rental
+from bundler.backends.capacity import doubt_default, is_worth_checking, refuse_impossible
+from bundler.backends.registry import backend_named
+from bundler.jobs import job_records
 from bundler.jobs.housekeeping import tidy_in_passing
-from bundler.jobs.ledger import Record
+from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
-from bundler.jobs.submitting.fitting import fit
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
 from bundler.jobs.submitting.queueing import enqueue
-from bundler.jobs.submitting.refusals import cautions, dropped_options
+from bundler.jobs.submitting.site_limits import fit
 from bundler.jobs.submitting.staging import (
     provide_venv,
     secrets_of,
@@ -30,10 +30,10 @@ from bundler.jobs.submitting.staging import (
     write_run_directory,
 )
 from bundler.jobs.submitting.upload import send_bundle
+from bundler.jobs.submitting.validate import cautions, dropped_options
 from bundler.jobs.survey import node_groups, scheduler_of
-from bundler.schedulers.capacity import doubt_default, is_worth_checking, refuse_impossible
-from bundler.transport.connect import persistently
-from bundler.transport.seams import ConnectionLost, Host
+from bundler.transport.base import ConnectionLost, Host
+from bundler.transport.connect import with_reconnect
 
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
@@ -45,8 +45,8 @@ def dry_run(manifest: Manifest, request: Request) -> Shipment:
     return plan_shipment(manifest, request, backend.scheduler, PLACEHOLDERS, Round("<JOB>"))
 
 
-def submit(bundle: Bundle, request: Request, progress: Progress) -> Record:
-    manifest, job_id = bundle._manifest, os.urandom(4).hex()
+def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
+    manifest, job_id = bundle.manifest, os.urandom(4).hex()
     request = _with_entry_command(manifest, request)
     dry_run(manifest, request)  # Whatever can fail without a login fails before it.
     with _rented(request, job_id, progress) as request:
@@ -65,10 +65,10 @@ def arrange(
 ) -> tuple[Request, Shipment, Record]:
     """Asks the host all that planning needs, and changes nothing there."""
     has_image_file = not _backend(request).scheduler.capabilities.applies_image
-    places = persistently(lambda: find_places(host, request, has_image_file), progress.doing)
+    places = with_reconnect(lambda: find_places(host, request, has_image_file), progress.doing)
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
     scheduler = backend_named(scheduler_name, request.address).scheduler
-    fitted, round = persistently(
+    fitted, round = with_reconnect(
         lambda: fit(host, scheduler, request, round, manifest.python, progress), progress.doing
     )
     shipment = plan_shipment(manifest, fitted, scheduler, places, round)
@@ -81,7 +81,7 @@ def arrange(
     if shipment.tasks[0].after and scheduler.capabilities.after_caveat:
         progress.warn(scheduler.capabilities.after_caveat)
     if is_worth_checking(resources):
-        groups = persistently(lambda: node_groups(host, cluster), progress.doing)
+        groups = with_reconnect(lambda: node_groups(host, cluster), progress.doing)
         for task in shipment.tasks if groups else ():
             refuse_impossible(task.resources, groups, cluster.name)
         if doubt := doubt_default(shipment.tasks[0].resources, groups):
@@ -106,25 +106,25 @@ def arrange(
     return fitted, shipment, record
 
 
-def renew(record: Record, bundle: Bundle, request: Request, progress: Progress) -> None:
+def renew(record: Record, bundle: BundleFile, request: Request, progress: Progress) -> None:
     """Gives a worker that is already queued another bundle, for the orders that name it."""
     request = replace(request, rented=record.address)
-    host, manifest = host_of(request), bundle._manifest
+    host, manifest = host_of(request), bundle.manifest
     # The venv is made in a run of its own, so that the worker never sees half a change.
     request, trial, spare = arrange(host, manifest, request, Round(os.urandom(4).hex()), progress)
     with _discarding_on_failure(host, spare):
         spec = _stage(host, bundle, request, trial, progress)
     name = f"manifest-{manifest.id}.json"
     spec = replace(spec, id=record.id, manifest=name)
-    files = {name: bundle._raw_manifest, rundir.SPEC: records.encode(spec)}
-    persistently(lambda: host.put(uploads_to(record.folder, files)))
-    persistently(lambda: host.remove([spare.folder]))
+    files = {name: bundle.raw_manifest, rundir.SPEC: records.encode(spec)}
+    with_reconnect(lambda: host.put(uploads_to(record.folder, files)))
+    with_reconnect(lambda: host.remove([spare.folder]))
 
 
 def _stage(
-    host: Host, bundle: Bundle, request: Request, shipment: Shipment, progress: Progress
+    host: Host, bundle: BundleFile, request: Request, shipment: Shipment, progress: Progress
 ) -> rundir.RunSpec:
-    manifest, places, code = bundle._manifest, shipment.places, shipment.spec.code
+    manifest, places, code = bundle.manifest, shipment.places, shipment.spec.code
 
     def stage() -> rundir.RunSpec:
         with host.together():
@@ -133,7 +133,7 @@ def _stage(
             progress.done("upload", send_bundle(bundle, host, places, code, progress))
             return provide_venv(host, manifest, request, shipment, progress)
 
-    return persistently(stage, progress.doing)
+    return with_reconnect(stage, progress.doing)
 
 
 def _with_entry_command(manifest: Manifest, request: Request) -> Request:
@@ -155,7 +155,7 @@ def _rented(request: Request, job_id: str, progress: Progress) -> Iterator[Reque
     try:
         yield request
     except BaseException:
-        if not ledger.recorded(job_id):
+        if not job_records.recorded(job_id):
             _backend(request).release(host_of(request), job_id, None)
         raise
 
@@ -166,7 +166,7 @@ def _discarding_on_failure(host: Host, record: Record) -> Iterator[None]:
         yield
     except BaseException as error:
         # A job that is on record may be queued.
-        if not isinstance(error, ConnectionLost) and not ledger.recorded(record.id):
+        if not isinstance(error, ConnectionLost) and not job_records.recorded(record.id):
             with suppress(BundleError):
                 host.remove([record.folder])
         raise

@@ -5,21 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from bundle_runner.formats.manifest import Member
-from bundler.archive.reader import Bundle, members
+from bundler.archive.reader import BundleFile, members
 from bundler.archive.writer import Payload, chunks_of
 from bundler.config.units import counted, show_size
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
-from bundler.transport.seams import FileInfo, Store, Upload
+from bundler.transport.base import FileInfo, Store, Upload
 
 _WORTH_RESUMING = 4 << 20
 
 Contents = Iterable[tuple[Member, Iterable[bytes | memoryview]]]
 
 
-def send_bundle(bundle: Bundle, store: Store, places: Places, code: str, progress: Progress) -> str:
+def send_bundle(
+    bundle: BundleFile, store: Store, places: Places, code: str, progress: Progress
+) -> str:
     """Says what was sent."""
-    manifest = bundle._manifest
+    manifest = bundle.manifest
     # The store checks each hash as the file arrives.
     summary = _send(manifest.files, members(bundle, checked=False), store, places, progress)
     _gather(manifest.code_files, store, places, code)

@@ -13,7 +13,7 @@ import paramiko
 
 from bundle_runner.errors import HostError
 from bundler.config.clusters import Address, variable_prefix
-from bundler.transport.seams import Pipe, UnknownHost, Unreachable
+from bundler.transport.base import Pipe, UnknownHost, Unreachable
 from bundler.transport.ssh.host_keys import check_host_key, known_keys
 from bundler.transport.ssh.login import Login
 from bundler.transport.ssh.settings import Settings, read_settings

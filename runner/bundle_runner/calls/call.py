@@ -11,7 +11,7 @@ from pathlib import Path
 from bundle_runner import context
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.invoking import entry_function, invoke, stored_arguments
-from bundle_runner.calls.verdicts import attempt, store
+from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from bundle_runner.calls.verdicts import CommandFailed
+from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
 from bundle_runner.system.scratch import claimed, new_scratch
@@ -54,7 +54,7 @@ def open_terminal(run: Run) -> int:
         door.bind(str(folder / "shell"))
         door.listen()
         door.settimeout(_ARRIVAL_SECONDS)
-        records.publish(run.task / rundir.DOOR, bytes(folder / "shell"))
+        records.publish(run.task / rundir.ENDPOINT, bytes(folder / "shell"))
         try:
             user, _ = door.accept()
         except socket.timeout:

@@ -17,7 +17,7 @@ from typing import IO, Any
 from bundle_runner import context
 from bundle_runner.calls.initializing import Initialized
 from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
-from bundle_runner.calls.verdicts import attempt, store
+from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import journal, records
 from bundle_runner.formats.journal import Entry, Inbox, Journal, Parcel
 from bundle_runner.formats.rundir import Calls, Outcome, ResultView

@@ -22,7 +22,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.queueing.claims import Claim, ahead_of, grant
 from bundle_runner.queueing.slurmray_ledger import Ledger, open_ledger
 from bundle_runner.run import Run
-from bundle_runner.supervision.stopping import Vigil
+from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.system import hardware
 from bundle_runner.system.lease import held
 from bundle_runner.system.processes import is_alive
@@ -32,7 +32,7 @@ _TOUCH_SECONDS = 3600
 
 
 @contextmanager
-def our_turn(run: Run, queue: rundir.HostQueue, vigil: Vigil) -> Iterator[dict[str, str]]:
+def our_turn(run: Run, queue: rundir.HostQueue, monitor: StopMonitor) -> Iterator[dict[str, str]]:
     """Waits until the job may start. Yields the variables that keep it to its GPUs."""
     folder = Path(queue.folder)
     with suppress(FileExistsError):
@@ -45,7 +45,7 @@ def our_turn(run: Run, queue: rundir.HostQueue, vigil: Vigil) -> Iterator[dict[s
         place = _Place(run, queue, file)
         try:
             with held(path, _TOUCH_SECONDS):
-                vigil.wait_until(place.advance, longest_pause=0.5)
+                monitor.wait_until(place.advance, longest_pause=0.5)
                 yield place.variables()
         finally:
             with suppress(OSError, BundleError), place.locked() as ledger:

@@ -42,7 +42,7 @@ def call_once(node: Node, is_unwanted: Callable[[], bool] = bool) -> Outcome:
             return bool(verdict_in(folder)) or is_unwanted()
 
         try:
-            node.vigil.wait_until(is_over)
+            node.monitor.wait_until(is_over)
         except Stopped as stop:
             let_stop([process], node, stop.outcome)
             if verdict_in(folder) != Outcome("succeeded"):  # A returned value is never lost.
@@ -60,7 +60,7 @@ def call_each(node: Node) -> Outcome:
     journal = Journal(run.task, run.spec.round)
     journal.take_over()
     if run.spec.calls and run.spec.calls.idle_seconds:
-        node.vigil.checks.append(_client_watch(run.folder, run.spec.calls.idle_seconds))
+        node.monitor.checks.append(_client_watch(run.folder, run.spec.calls.idle_seconds))
 
     def is_unwanted() -> bool:
         journal.catch_up()
@@ -72,7 +72,7 @@ def call_each(node: Node) -> Outcome:
         unfinished = journal.take_over()
         if not unfinished or verdict_in(run.task):
             break
-        node.vigil.check()  # If the whole job is ending, this call is not to blame.
+        node.monitor.check()  # If the whole job is ending, this call is not to blame.
         for call in sorted(unfinished):
             # The mark may have been for the call before, which has since ended by itself.
             if outcome.state != "cancelled" or call in cancelled_calls(run.task):
@@ -128,7 +128,7 @@ def ending_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Out
     if status == -signal.SIGKILL and (evidence := node.meter.out_of_memory()):
         return Outcome("out_of_memory", Failure("killed", evidence))
     if -status in (signal.SIGTERM, signal.SIGKILL):
-        return node.vigil.killed_by(-status)
+        return node.monitor.killed_by(-status)
     if status >= 0:
         return Outcome("failed", Failure("exit", f"Python exited with status {status} in mid-call"))
     failure = Failure("crash", f"Python crashed with {signal.Signals(-status).name}")
@@ -140,7 +140,7 @@ def ending_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Out
 def let_stop(processes: list[subprocess.Popen[bytes]], node: Node, outcome: Outcome) -> None:
     """Only a function that has asked to be warned outlives SIGTERM, to save a checkpoint."""
     (node.run.task / rundir.WARNED).touch()
-    is_unannounced = node.vigil.signal and outcome.state == "lost"
+    is_unannounced = node.monitor.signal and outcome.state == "lost"
     deadline = time.monotonic() + (_CHECKPOINT_SECONDS if is_unannounced else _GRACE_SECONDS)
     for process in processes:
         process.terminate()
@@ -155,7 +155,7 @@ def _let_finish(process: subprocess.Popen[bytes], verdict: Outcome, node: Node) 
 
     def ends_within(seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        node.vigil.wait_until(lambda: process.poll() is not None or time.monotonic() > deadline)
+        node.monitor.wait_until(lambda: process.poll() is not None or time.monotonic() > deadline)
         return process.poll() is not None
 
     with suppress(Stopped):

@@ -15,7 +15,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import PROGRAMS
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
-from bundle_runner.supervision.stopping import Vigil
+from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.supervision.usage import Meter
 
 
@@ -23,7 +23,7 @@ from bundle_runner.supervision.usage import Meter
 class Node:
     run: Run
     allocation: Allocation
-    vigil: Vigil
+    monitor: StopMonitor
     meter: Meter
     venv: Path
     environment: Mapping[str, str]

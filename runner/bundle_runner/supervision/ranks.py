@@ -14,27 +14,30 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.run import read_if_there
 from bundle_runner.supervision.calling import calling, ending_of, let_stop
-from bundle_runner.supervision.meeting import Meeting, free_ports, own_address
 from bundle_runner.supervision.node import Node
+from bundle_runner.supervision.rendezvous import Rendezvous, free_ports, own_address
 from bundle_runner.supervision.stopping import Stopped
 
 
-def lead(node: Node, meeting: Meeting) -> Outcome:
+def lead(node: Node, rendezvous: Rendezvous) -> Outcome:
     """The result is the list of every rank's. The first to fail ends the others."""
     variables = {
         "MASTER_ADDR": own_address() if node.run.spec.nodes > 1 else "127.0.0.1",
         "MASTER_PORT": str(free_ports(1)[0]),
         context.VARIABLE: node.environment[context.VARIABLE],
     }
-    meeting.post("head", variables)
-    meeting.await_others(node.vigil)
-    _call_ranks(node.adding(variables), meeting)
-    folders = [_folder(meeting, rank) for rank in range(node.run.spec.nodes * _per_node(node))]
-    node.vigil.wait_until(
-        lambda: bool(meeting.posted("fault-")) or len(meeting.posted("done-")) == len(folders), 0.1
+    rendezvous.post("head", variables)
+    rendezvous.await_others(node.monitor)
+    _call_ranks(node.adding(variables), rendezvous)
+    folders = [_folder(rendezvous, rank) for rank in range(node.run.spec.nodes * _per_node(node))]
+    node.monitor.wait_until(
+        lambda: (
+            bool(rendezvous.posted("fault-")) or len(rendezvous.posted("done-")) == len(folders)
+        ),
+        0.1,
     )
     # Once one rank has gone, the others fail too, and only the first has the cause.
-    for fault in sorted(meeting.posted("fault-"), key=lambda file: file.stat().st_mtime_ns):
+    for fault in sorted(rendezvous.posted("fault-"), key=lambda file: file.stat().st_mtime_ns):
         rank = int(fault.name.removeprefix("fault-"))
         if (exception := folders[rank] / rundir.EXCEPTION).exists():
             exception.replace(node.run.task / rundir.EXCEPTION)
@@ -47,15 +50,15 @@ def lead(node: Node, meeting: Meeting) -> Outcome:
     return Outcome("succeeded")
 
 
-def follow(node: Node, meeting: Meeting) -> None:
-    variables = meeting.await_head(node.vigil)
+def follow(node: Node, rendezvous: Rendezvous) -> None:
+    variables = rendezvous.await_head(node.monitor)
     if variables:
-        meeting.post(f"joined-{node.allocation.rank}")
-        _call_ranks(node.adding(variables), meeting)
-        node.vigil.wait_until(lambda: bool(meeting.posted("over")), 0.2)
+        rendezvous.post(f"joined-{node.allocation.rank}")
+        _call_ranks(node.adding(variables), rendezvous)
+        node.monitor.wait_until(lambda: bool(rendezvous.posted("over")), 0.2)
 
 
-def _call_ranks(node: Node, meeting: Meeting) -> None:
+def _call_ranks(node: Node, rendezvous: Rendezvous) -> None:
     count, place = _per_node(node), node.allocation.rank
     with ExitStack() as stack:
         running = {}
@@ -63,17 +66,17 @@ def _call_ranks(node: Node, meeting: Meeting) -> None:
             numbers = {"RANK": rank, "LOCAL_RANK": local, "NODE_RANK": place, "GROUP_RANK": place}
             numbers |= {"WORLD_SIZE": node.run.spec.nodes * count, "LOCAL_WORLD_SIZE": count}
             ranked = node.adding({name: str(number) for name, number in numbers.items()})
-            running[rank] = stack.enter_context(calling(ranked, _folder(meeting, rank)))
+            running[rank] = stack.enter_context(calling(ranked, _folder(rendezvous, rank)))
 
         def is_over() -> bool:
             for rank in [rank for rank, process in running.items() if process.poll() is not None]:
-                outcome = ending_of(running.pop(rank), _folder(meeting, rank), node)
+                outcome = ending_of(running.pop(rank), _folder(rendezvous, rank), node)
                 name = "done" if outcome.state == "succeeded" else "fault"
-                records.publish(meeting.folder / f"{name}-{rank}", records.encode(outcome))
-            return not running or bool(meeting.posted("fault-") or meeting.posted("over"))
+                records.publish(rendezvous.folder / f"{name}-{rank}", records.encode(outcome))
+            return not running or bool(rendezvous.posted("fault-") or rendezvous.posted("over"))
 
         try:
-            node.vigil.wait_until(is_over, 0.2)
+            node.monitor.wait_until(is_over, 0.2)
         except Stopped as stop:
             let_stop(list(running.values()), node, stop.outcome)
             raise
@@ -83,8 +86,8 @@ def _per_node(node: Node) -> int:
     return (node.run.spec.gpus or 1) if node.run.spec.per == "gpu" else 1
 
 
-def _folder(meeting: Meeting, rank: int) -> Path:
-    return meeting.folder / f"rank-{rank}"
+def _folder(rendezvous: Rendezvous, rank: int) -> Path:
+    return rendezvous.folder / f"rank-{rank}"
 
 
 class _Unopened:

@@ -12,8 +12,13 @@ from pathlib import Path
 from bundle_runner import context
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import records, rundir
-from bundle_runner.supervision.meeting import Meeting, address_towards, free_ports, own_address
 from bundle_runner.supervision.node import Node
+from bundle_runner.supervision.rendezvous import (
+    Rendezvous,
+    address_towards,
+    free_ports,
+    own_address,
+)
 from bundle_runner.system.processes import process_group
 from bundle_runner.system.scratch import claimed, new_scratch
 
@@ -24,7 +29,7 @@ _LAUNCH = "from ray.scripts.scripts import main; main()"
 
 
 @contextmanager
-def lead(node: Node, meeting: Meeting) -> Iterator[Node]:
+def lead(node: Node, rendezvous: Rendezvous) -> Iterator[Node]:
     """Starts the head and waits for its workers. Yields the node, set up to connect to them."""
     task = node.run.task
     records.publish(task / rundir.TOKEN, secrets.token_hex(32).encode())
@@ -40,39 +45,39 @@ def lead(node: Node, meeting: Meeting) -> Iterator[Node]:
     if _has(node, "grpc"):
         flags.append(f"--ray-client-server-port={client_port}")
     try:
-        with _running(node, meeting, host, temp, flags) as node:
+        with _running(node, rendezvous, host, temp, flags) as node:
             if has_dashboard:
-                records.publish(task / rundir.DOOR, str(dashboard_port).encode())
+                records.publish(task / rundir.ENDPOINT, str(dashboard_port).encode())
             shared = {context.VARIABLE: node.environment[context.VARIABLE]}
-            meeting.post("head", {"host": host, "port": port, "temp": str(temp), "env": shared})
-            node.vigil.checks.append(lambda: _check_head(host, port, meeting))
+            rendezvous.post("head", {"host": host, "port": port, "temp": str(temp), "env": shared})
+            node.monitor.checks.append(lambda: _check_head(host, port, rendezvous))
             try:
-                meeting.await_others(node.vigil)
+                rendezvous.await_others(node.monitor)
                 yield node.adding({"RAY_ADDRESS": f"{host}:{port}"})
             finally:
-                meeting.adjourn("failed")  # Workers leave first, or they mourn the head aloud.
+                rendezvous.adjourn("failed")  # Workers leave first, or they mourn the head aloud.
     finally:
         (task / rundir.TOKEN).unlink(missing_ok=True)
 
 
-def follow(node: Node, meeting: Meeting) -> None:
+def follow(node: Node, rendezvous: Rendezvous) -> None:
     """Lends this node to the head until the call is over."""
-    head = meeting.await_head(node.vigil)
+    head = rendezvous.await_head(node.monitor)
     if head is None:
         return
     flags = [f"--address={head['host']}:{head['port']}"]
     host, temp = address_towards(head["host"]), Path(head["temp"])
-    with _running(node.adding(head["env"]), meeting, host, temp, flags):
-        meeting.post(f"joined-{node.allocation.rank}")
-        node.vigil.wait_until(lambda: bool(meeting.posted("over")), 0.2)
+    with _running(node.adding(head["env"]), rendezvous, host, temp, flags):
+        rendezvous.post(f"joined-{node.allocation.rank}")
+        node.monitor.wait_until(lambda: bool(rendezvous.posted("over")), 0.2)
 
 
 @contextmanager
 def _running(
-    node: Node, meeting: Meeting, host: str, temp: Path, flags: list[str]
+    node: Node, rendezvous: Rendezvous, host: str, temp: Path, flags: list[str]
 ) -> Iterator[Node]:
     node, rank = node.adding(_variables(node)), node.allocation.rank
-    log = meeting.folder / f"start-{rank}.log"
+    log = rendezvous.folder / f"start-{rank}.log"
     with claimed(temp), open(log, "wb") as output:
         # Ray puts its interpreter's path into a shell line unquoted, so it gets a plain one.
         venv = temp / f"venv{rank}"
@@ -88,17 +93,17 @@ def _running(
             environment["TMPDIR"] = str(temp)
         with process_group(command, node.run.cwd, environment, output, scratch) as starter:
             try:
-                node.vigil.wait_until(lambda: starter.poll() is not None)
+                node.monitor.wait_until(lambda: starter.poll() is not None)
                 if starter.returncode:
                     said = quoted(log.read_text(errors="replace"))
                     raise HostError(
                         f"Ray did not start on {socket.gethostname()}{said}",
-                        f"its logs are in {meeting.folder}; it needs about 2G (--mem)",
+                        f"its logs are in {rendezvous.folder}; it needs about 2G (--mem)",
                     )
                 yield node
             finally:
-                if meeting.read("over") not in ("succeeded", "cancelled"):
-                    _keep_logs(temp, meeting.folder / f"logs-{rank}")
+                if rendezvous.read("over") not in ("succeeded", "cancelled"):
+                    _keep_logs(temp, rendezvous.folder / f"logs-{rank}")
 
 
 def _keep_logs(temp: Path, kept: Path) -> None:
@@ -107,14 +112,14 @@ def _keep_logs(temp: Path, kept: Path) -> None:
             shutil.copytree(logs, kept, dirs_exist_ok=True)
 
 
-def _check_head(host: str, port: int, meeting: Meeting) -> None:
+def _check_head(host: str, port: int, rendezvous: Rendezvous) -> None:
     """Left to itself, the function would wait a minute or for ever, and not say why."""
     try:
         socket.create_connection((host, port), 5).close()
     except ConnectionRefusedError:
         raise HostError(
             f"Ray's head died on {socket.gethostname()}",
-            f"see gcs_server.out in {meeting.folder}/logs-0; it may have needed more --mem",
+            f"see gcs_server.out in {rendezvous.folder}/logs-0; it may have needed more --mem",
         ) from None
     except OSError:
         return  # It is only busy.

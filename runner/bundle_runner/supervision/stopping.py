@@ -30,7 +30,7 @@ def parse_clock(text: str) -> int | None:
     return sum(int(n) * (86400, 3600, 60, 1)[i] for i, n in enumerate(counts)) or None
 
 
-class Vigil:
+class StopMonitor:
     """Signals are only noted when they come, so that they never interrupt a clean-up."""
 
     def __init__(self, run: Run) -> None:

@@ -18,7 +18,7 @@ from bundle_runner.supervision.allocation import Allocation, this_allocation
 from bundle_runner.supervision.attempts import Attempt, claim_attempt
 from bundle_runner.supervision.calling import call_each, call_once
 from bundle_runner.supervision.node import Node, job_environment, say
-from bundle_runner.supervision.stopping import Stopped, Vigil
+from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import Meter
 from bundle_runner.supervision.workspace import copying_log, lay_out, open_home
 from bundle_runner.system.processes import adopting_orphans
@@ -33,20 +33,20 @@ def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
         return 0
     allocation = this_allocation(run.spec, run.spec.arrays[array])
     run = replace(run, index=allocation.task)
-    vigil = Vigil(run)
+    monitor = StopMonitor(run)
     if earlier := read_if_there(Outcome, run.task / rundir.OUTCOME):
         return 0 if allocation.rank else _exit_code(earlier)
     open_home(run)
     if allocation.rank:
-        return _follow(run, allocation, vigil)
+        return _follow(run, allocation, monitor)
     attempt = claim_attempt(run, allocation)
     if attempt is None:
         say("the scheduler has started this job twice, and the second has nothing to do")
         return 0
-    return _lead(run, allocation, vigil, attempt)
+    return _lead(run, allocation, monitor, attempt)
 
 
-def _lead(run: Run, allocation: Allocation, vigil: Vigil, attempt: Attempt) -> int:
+def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attempt) -> int:
     seconds: dict[str, float] = {}
     meter = Meter(allocation)
     # The place in the queue is held until the outcome is written, for the jobs that wait on this.
@@ -55,24 +55,24 @@ def _lead(run: Run, allocation: Allocation, vigil: Vigil, attempt: Attempt) -> i
             if run.spec.queue:
                 from bundle_runner.queueing.host_queue import our_turn
 
-                os.environ.update(place.enter_context(our_turn(run, run.spec.queue, vigil)))
+                os.environ.update(place.enter_context(our_turn(run, run.spec.queue, monitor)))
             _check_may_start(run, attempt)
             ticket = None if run.spec.tasks > 1 else allocation.ticket
             started = rundir.Started(os.uname().nodename, attempt.number, ticket)
             records.publish(run.task / rundir.STARTED, records.encode(started))
-            vigil.start_clock(may_requeue=attempt.retries_left > 0)
+            monitor.start_clock(may_requeue=attempt.retries_left > 0)
             with copying_log(run, allocation.ticket), adopting_orphans():
-                outcome = _serve(run, allocation, vigil, meter, attempt, seconds)
+                outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
                 # An Executor's worker stops for newer code, and starts again on that.
                 while outcome.state == "running":
                     run = Run.open(run.folder, run.index)
-                    outcome = _serve(run, allocation, vigil, meter, attempt, seconds)
+                    outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
         except Stopped as stop:
             outcome = stop.outcome
         except (BundleError, OSError) as error:
             outcome = Outcome("failed", _setup_failure(error))
         return _conclude(
-            run, vigil, attempt, replace(outcome, seconds=seconds, usage=meter.usage())
+            run, monitor, attempt, replace(outcome, seconds=seconds, usage=meter.usage())
         )
 
 
@@ -91,58 +91,60 @@ def _check_may_start(run: Run, attempt: Attempt) -> None:
 def _serve(
     run: Run,
     allocation: Allocation,
-    vigil: Vigil,
+    monitor: StopMonitor,
     meter: Meter,
     attempt: Attempt,
     seconds: dict[str, float],
 ) -> Outcome:
     spec = run.spec
-    vigil.checks[:] = [meter.sample]
+    monitor.checks[:] = [meter.sample]
     with ExitStack() as stack:
         if spec.ray or spec.per:
-            from bundle_runner.supervision.meeting import Meeting
+            from bundle_runner.supervision.rendezvous import Rendezvous
 
-            meeting = Meeting(run, allocation)
-            stack.enter_context(meeting.presiding())
-        vigil.check()
+            rendezvous = Rendezvous(run, allocation)
+            stack.enter_context(rendezvous.presiding())
+        monitor.check()
         with _timed(seconds, "setup"):
             rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
             venv = ensure_environment(run, say, rebuild).venv
             lay_out(run, venv)
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
-        warning, times = str(run.task / rundir.WARNED), (vigil.warn_at, vigil.stop_at)
+        warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
         environment = job_environment(run, venv) | context._as_variable()
-        node = Node(run, allocation, vigil, meter, venv, environment)
+        node = Node(run, allocation, monitor, meter, venv, environment)
         if spec.ray:
             from bundle_runner.supervision import ray_cluster
 
             with _timed(seconds, "ray"):
-                node = stack.enter_context(ray_cluster.lead(node, meeting))
+                node = stack.enter_context(ray_cluster.lead(node, rendezvous))
         with _timed(seconds, "call"):
             if spec.per:
                 from bundle_runner.supervision import ranks
 
-                outcome = ranks.lead(node, meeting)
+                outcome = ranks.lead(node, rendezvous)
             else:
                 outcome = call_each(node) if spec.calls else call_once(node)
         if spec.ray or spec.per:
-            meeting.adjourn(outcome.state)
+            rendezvous.adjourn(outcome.state)
         return outcome
 
 
-def _conclude(run: Run, vigil: Vigil, attempt: Attempt, outcome: Outcome) -> int:
+def _conclude(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: Outcome) -> int:
     is_asked = outcome.state == "pending"  # By the function, through its context.
-    if is_asked and vigil.signal:
-        outcome = replace(vigil.killed_by(vigil.signal), seconds=outcome.seconds)
-    elif is_asked and vigil.is_late:
+    if is_asked and monitor.signal:
+        outcome = replace(monitor.killed_by(monitor.signal), seconds=outcome.seconds)
+    elif is_asked and monitor.is_late:
         outcome = replace(outcome, state="timeout")
     elif is_asked:
         failure = Failure("exit", "the function asked to be requeued", hint="allow more --retries")
         outcome = replace(outcome, state="failed", failure=failure)
     # After a signal it is the scheduler that knows whether to start it again.
-    requeues = not vigil.signal and (is_asked or outcome.state == "timeout")
-    goes_on = attempt.retries_left > 0 and (requeues or (vigil.signal and outcome.state == "lost"))
+    requeues = not monitor.signal and (is_asked or outcome.state == "timeout")
+    goes_on = attempt.retries_left > 0 and (
+        requeues or (monitor.signal and outcome.state == "lost")
+    )
     if not goes_on and len(list(run.task.parent.glob(f"*/{rundir.OUTCOME}"))) + 1 >= run.spec.tasks:
         (run.folder / rundir.SECRETS).unlink(missing_ok=True)
     name = rundir.INTERRUPTION if goes_on else rundir.OUTCOME
@@ -151,25 +153,27 @@ def _conclude(run: Run, vigil: Vigil, attempt: Attempt, outcome: Outcome) -> int
     return rundir.REQUEUE_STATUS if goes_on and requeues else _exit_code(outcome)
 
 
-def _follow(run: Run, allocation: Allocation, vigil: Vigil) -> int:
+def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
     from bundle_runner.supervision import ranks, ray_cluster
-    from bundle_runner.supervision.meeting import Meeting
+    from bundle_runner.supervision.rendezvous import Rendezvous
 
-    meeting = Meeting(run, allocation)
+    rendezvous = Rendezvous(run, allocation)
     try:
         with adopting_orphans():
             venv = ensure_environment(run, say).venv
-            node = Node(run, allocation, vigil, Meter(allocation), venv, job_environment(run, venv))
-            (ranks if run.spec.per else ray_cluster).follow(node, meeting)
+            node = Node(
+                run, allocation, monitor, Meter(allocation), venv, job_environment(run, venv)
+            )
+            (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
     except Stopped:
         return 3
     except (BundleError, OSError) as error:
         failure = _setup_failure(error)
         say(f"{os.uname().nodename} leaves: {failure.message}")
-        meeting.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
+        rendezvous.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
         return 3
     finally:
-        meeting.post(f"left-{allocation.rank}")
+        rendezvous.post(f"left-{allocation.rank}")
     return 0
 
 

@@ -1,0 +1,151 @@
+"""An Executor's one bundle, which is built again whenever a call needs more than it holds."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bundler.api.executor.futures import Future, Need, PendingCall
+from bundler.archive.arguments import Arguments, Call
+from bundler.archive.reader import BundleFile
+from bundler.config.resources import Resources
+from bundler.jobs.job import Job, handle_of
+from bundler.jobs.launch import Destination
+from bundler.serialize.changed_globals import Reached
+from bundler.serialize.needs import Binding
+from bundler.serialize.packing import Gathered, Pieces
+
+Function = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class CachedBundle:
+    bundle: BundleFile
+    covers: frozenset[object]
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """A plain function's pickle, which serves until a global is rebound or arguments bring more."""
+
+    packed: tuple[str, Pieces, Need]
+    bindings: list[Binding]
+    reached: Reached
+
+    def serves(self, reached: Reached) -> bool:
+        return reached.keys() <= self.reached.keys() and all(map(Binding.holds, self.bindings))
+
+
+class BundleCache:
+    def __init__(
+        self, destination: Destination, initializer: tuple[Function, tuple[object, ...]] | None
+    ) -> None:
+        self._destination, self._packer = destination, destination.packer()
+        self._lock = threading.Lock()
+        self._functions: dict[Function, _Kept] = {}
+        self._bindings: dict[str, Binding] = {}
+        self._numbers, self._epoch = itertools.count(), 0
+        self._codes: list[object] = []
+        self._proven = Need(Gathered(), frozenset())
+        self._stock: CachedBundle | None = None
+        self.initializer: tuple[Pieces, Pieces] | None = None
+        if initializer:
+            start, given = initializer[0], dict(enumerate(initializer[1]))
+            _, function, arguments, self._proven = self._pack_call(start, given)
+            self.initializer = (function, arguments)
+
+    def pack(
+        self, future: Future[Any], function: Function, arguments: Arguments, resources: Resources
+    ) -> PendingCall:
+        with self._lock:
+            self._packer.jobs.clear()
+            name, pickled, packed, need = self._pack_call(function, arguments)
+            jobs = [handle_of(job) for job in self._packer.jobs.values() if isinstance(job, Job)]
+            return PendingCall(future, resources, name, pickled, packed, need, jobs, self._epoch)
+
+    def stock_for(
+        self, errands: Iterable[PendingCall]
+    ) -> tuple[CachedBundle | None, dict[PendingCall, Exception]]:
+        """Also those that no bundle can serve: one's missing import must not spoil the rest."""
+        errands = list(errands)
+        needs = {errand.need.marks: errand.need for errand in errands}
+        failures = {}
+        if self._add(needs.values()):
+            failures = {
+                marks: error for marks, need in needs.items() if (error := self._add([need]))
+            }
+        return self._stock, {e: failures[e.need.marks] for e in errands if e.need.marks in failures}
+
+    def build_for(self, platform: str) -> None:
+        content = replace(self._destination.content, platform=platform)
+        self._destination, self._stock = replace(self._destination, content=content), None
+
+    def _add(self, needs: Iterable[Need]) -> Exception | None:
+        wanted = self._proven
+        for need in needs:
+            wanted |= need
+        if self._stock and wanted.marks <= self._stock.covers:
+            return None
+        with self._lock:
+            self._packer.start_from(wanted.gathered)
+            try:
+                bundle = self._destination.build(None, Call(), self._packer)
+            except Exception as error:
+                return error
+        self._proven, self._stock = wanted, CachedBundle(bundle, wanted.marks)
+        return None
+
+    def _pack_call(
+        self, function: Function, arguments: Arguments
+    ) -> tuple[str | None, Pieces, Pieces, Need]:
+        """The arguments go first, since the function's pickle has the globals of their code."""
+        packed, more = self._pack_arguments(arguments)
+        name, pickled, need = self._pack_function(function)
+        return name, pickled, packed, need | more
+
+    def _pack_function(self, function: Function) -> tuple[str | None, Pieces, Need]:
+        """A plain function is named and kept. Any other holds state."""
+        inner = inspect.unwrap(function)
+        is_plain = inspect.isfunction(inner) and not inner.__closure__
+        if is_plain and (kept := self._functions.get(function)):
+            if kept.serves(self._packer.reached):
+                return kept.packed
+            self._packer.reached |= kept.reached
+        self._packer.start_from(Gathered())
+        pickled = _copied(self._packer.function(function) or [])
+        bindings = self._take_bindings()
+        # A module that was edited and reloaded has the same name, but new code.
+        code = getattr(inner, "__code__", None)
+        if not any(code is known for known in self._codes):
+            self._codes.append(code)
+        need = Need(self._packer.gathered, self._packer.gathered.marks | {id(code)})
+        if not is_plain:
+            return None, pickled, need
+        packed = (f"function-{next(self._numbers)}", pickled, need)
+        self._functions[function] = _Kept(packed, bindings, self._packer.reached)
+        return packed
+
+    def _pack_arguments(self, arguments: Arguments) -> tuple[Pieces, Need]:
+        self._packer.start_from(Gathered())
+        self._packer.reached = {}
+        packed = _copied(self._packer.arguments(arguments, is_one_of_many=True))
+        self._take_bindings()
+        return packed, Need(self._packer.gathered, self._packer.gathered.marks)
+
+    def _take_bindings(self) -> list[Binding]:
+        """What the last pickle read. On a worker, its values replace those of every other."""
+        read, self._packer.bindings = self._packer.bindings, {}
+        self._epoch += any(
+            self._bindings.get(k, new).value is not new.value for k, new in read.items()
+        )
+        self._bindings |= read
+        return list(read.values())
+
+
+def _copied(pieces: Pieces) -> Pieces:
+    """An array's memory may change before it is sent."""
+    return [memoryview(b"".join(pieces))]

@@ -1,0 +1,38 @@
+"""Inside a Slurm allocation (`salloc`, or a batch script), a job is one step of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bundler.backends.batch.host.scheduler import HostScheduler
+from bundler.backends.batch.slurm.scheduler import Slurm
+from bundler.backends.scheduler import Plan, SchedulerJobId, Task
+from bundler.backends.script import ELEMENT, RESTARTS
+from bundler.transport.base import Command
+
+
+class Allocation(HostScheduler):
+    capabilities = replace(
+        HostScheduler.capabilities,
+        title="an allocation that is already granted",
+        refuses=HostScheduler.capabilities.refuses - {"nodes"} | {"after", "shell", "dashboard"},
+        variables=replace(
+            Slurm.capabilities.variables, ticket=None, element=ELEMENT, restarts=RESTARTS
+        ),
+        tested_against=Slurm.capabilities.tested_against,
+        has_runner_queue=False,
+    )
+
+    def plan(self, task: Task) -> Plan:
+        nodes = (task.resources.nodes or 1) if task.on_every_node else 1
+        # With --overlap it can start from a shell that is itself a step, whose binding is not ours.
+        launcher = ["srun", "--overlap", "--cpu-bind=none", "--export=ALL", "--unbuffered"]
+        shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--wait=60"]
+        return self._plan(task, launcher + shape)
+
+    def ask_capacity(self) -> None:
+        return None
+
+    def cancel(self, ticket: SchedulerJobId) -> Command:
+        # A signal makes srun kill its tasks outright, so they first get time to see the mark.
+        return self._cancel(ticket, patience=10)

@@ -1,0 +1,10 @@
+"""Slurm, on a host that a shell reaches."""
+
+from __future__ import annotations
+
+from bundler.backends.base import Backend
+from bundler.backends.batch.slurm.scheduler import Slurm
+
+
+class SlurmBackend(Backend):
+    scheduler_type = Slurm

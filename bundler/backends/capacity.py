@@ -1,0 +1,76 @@
+"""Refuses a request that could never be granted, which a scheduler may keep waiting for ever."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bundle_runner.errors import HostError, suggest
+from bundler.backends.scheduler import NodeGroup
+from bundler.config.resources import Resources
+from bundler.config.units import counted, show_mem, show_time
+
+
+def is_worth_checking(asked: Resources) -> bool:
+    return any((asked.nodes, asked.cpus, asked.gpus, asked.mem, asked.time, asked.partition))
+
+
+def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: str) -> None:
+    names = sorted({group.partition for group in groups})
+    wanted = asked.partition.split(",") if asked.partition else names
+    for name in set(wanted).difference(names):
+        hint = suggest(name, names, f"give --partition one of {', '.join(names)}")
+        raise HostError(f"{cluster} has no partition {name!r}", hint)
+    if not any(_grants(asked, groups, name) for name in wanted):
+        offers = "".join(f"\n  {describe_group(g)}" for g in groups if g.partition in wanted)
+        able = _able(asked, groups)
+        hint = f"ask for less, or use --partition {able[0]}" if able else "ask for less"
+        raise HostError(
+            f"{cluster} can never grant {_describe_request(asked)}; it has{offers}", hint
+        )
+
+
+def doubt_default(asked: Resources, groups: Sequence[NodeGroup]) -> str | None:
+    """No refusal, since many sites choose a partition for a job that names none."""
+    default = next((group.partition for group in groups if group.is_default), None)
+    if asked.partition or default is None or _grants(asked, groups, default):
+        return None
+    able = " or ".join(_able(asked, groups))
+    return (
+        f"the default partition, {default}, can never grant {_describe_request(asked)}; "
+        f"if the job is refused or never starts, use --partition {able}"
+    )
+
+
+def describe_group(group: NodeGroup) -> str:
+    each = f"{counted(group.cpus, 'CPU')}, {show_mem(group.mem_mib)}, {counted(group.gpus, 'GPU')}"
+    limit = f", for up to {show_time(group.seconds)}" if group.seconds else ""
+    return (
+        f"{group.partition}: {counted(group.nodes, 'node')} of {each}{limit}"
+        if group.partition
+        else each
+    )
+
+
+def _able(asked: Resources, groups: Sequence[NodeGroup]) -> list[str]:
+    names = sorted({group.partition for group in groups})
+    return [name for name in names if _grants(asked, groups, name)]
+
+
+def _grants(asked: Resources, groups: Sequence[NodeGroup], partition: str) -> bool:
+    # A quality of service or a reservation may lift the partition's time limit.
+    seconds = None if asked.qos or "reservation" in asked.options else asked.seconds
+    fitting = (
+        group.nodes
+        for group in groups
+        if group.partition == partition
+        and group.cpus >= (asked.cpus or 0)
+        and group.gpus >= (asked.gpus or 0)
+        and group.mem_mib >= (asked.mem_mib or 0)
+        and not (seconds and group.seconds and seconds > group.seconds)
+    )
+    return sum(fitting) >= (asked.nodes or 1)
+
+
+def _describe_request(asked: Resources) -> str:
+    given = {name: getattr(asked, name) for name in ("nodes", "cpus", "gpus", "mem", "time")}
+    return " ".join(f"--{name} {value}" for name, value in given.items() if value)

@@ -1,0 +1,171 @@
+"""What a scheduler is given, and what it must answer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from bundle_runner.errors import HostError
+from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure, State, Variables
+from bundler.config.resources import Resources
+from bundler.transport.base import Command, Reply
+
+T = TypeVar("T")
+
+
+class Unanswered(HostError):
+    """The scheduler neither took the job nor refused it, so it may be queued."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    title: str
+    # Resources that it has no meaning for, and any of: after, map, executor, shell, dashboard.
+    refuses: frozenset[str]
+    advisory: frozenset[str]  # Resources that it tells Ray of, and cannot enforce.
+    enforces_time: bool  # Otherwise the runner does.
+    has_runner_queue: bool  # The runners queue among themselves.
+    variables: Variables
+    tested_against: str
+    prepares: bool = True  # The venv can be made before queueing. Otherwise the job makes it.
+    applies_image: bool = False  # It starts the job in --image itself, with no Apptainer.
+    is_rented: bool = False  # Each job gets a new machine, which has no other job's files.
+    after_caveat: str | None = None  # Said of each job that has to wait for another.
+
+
+class Dependency(NamedTuple):
+    ticket: str
+    until: Literal["succeeded", "ended", "started"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One submission: a job, or an array of jobs that are alike."""
+
+    id: str
+    entry: str
+    folder: str  # The run directory.
+    runner: tuple[str, ...]  # The command that starts the runner.
+    resources: Resources
+    setup: tuple[str, ...]
+    teardown: tuple[str, ...]
+    on_every_node: bool
+    after: tuple[Dependency, ...] = ()
+    array: str = rundir.FIRST_ARRAY  # Its name in the run's spec.
+    elements: int = 1
+    throttle: int | None = None  # How many elements may run at once.
+    is_whole_run: bool = True
+
+    @property
+    def script(self) -> str:
+        """Where the plan's script is put."""
+        number = self.array.partition("-")[2]
+        return f"{self.folder}/{rundir.JOB_SCRIPT if number == '0' else f'job-{number}.sh'}"
+
+    @property
+    def marker(self) -> str:
+        return marker_of(self.id, self.array)
+
+
+def marker_of(job_id: str, array: str) -> str:
+    """Names a submission among all others."""
+    return f"bundle-{job_id}-{array}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    script: str
+    submit: Command
+
+
+class SchedulerJobId(NamedTuple):
+    """A scheduler's id for a job, beside our own."""
+
+    id: str
+    job: str
+
+
+def element_of(ticket: str, element: int) -> str:
+    """The key of a report on one element of an array, counted from 0."""
+    return f"{ticket}_{element}"
+
+
+@dataclass(frozen=True)
+class Report:
+    state: State
+    detail: str = ""  # Why it waits, where it runs, or how it ended.
+    granted: str = ""
+    may_return: bool = False  # It was preempted or lost its node, and a requeue may follow.
+    failure: Failure | None = None  # The whole story, where only the scheduler can know it.
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Nodes that are alike. The amounts count per node."""
+
+    partition: str
+    nodes: int
+    cpus: int
+    mem_mib: int
+    gpus: int
+    seconds: int | None = None
+    is_default: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    array_size: int | None = None
+    jobs: int | None = None  # How many more this user may queue now.
+
+
+@dataclass(frozen=True)
+class Question(Generic[T]):
+    command: Command
+    parse: Callable[[Reply], T]
+
+
+# A report for each id that is known, or None if the scheduler did not answer. A report on an
+# array stands for those of its elements that have none of their own.
+Reports = dict[str, Report] | None
+
+
+class Scheduler(ABC):
+    capabilities: Capabilities
+
+    @abstractmethod
+    def plan(self, task: Task) -> Plan: ...
+
+    @abstractmethod
+    def submitted(self, reply: Reply) -> str:
+        """The new job's id. Raises `Unanswered`, or `HostError` if the job was rejected."""
+
+    @abstractmethod
+    def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]: ...
+
+    @abstractmethod
+    def cancel(self, ticket: SchedulerJobId) -> Command: ...
+
+    def ask_history(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports] | None:
+        """About jobs that the queue has forgotten."""
+        return None
+
+    def ask_marked(self, marker: str) -> Question[str | None] | None:
+        """The id of the job that was submitted with this `Task.marker`, if there is one."""
+        return None
+
+    def ask_capacity(self) -> Question[list[NodeGroup]] | None:
+        return None
+
+    def ask_limits(self) -> Question[Limits] | None:
+        return None
+
+    def state_from_log(self, log: str) -> Report | None:
+        """How a job ended, from what the scheduler wrote at the end of its log."""
+        return None
+
+    def enter(self, ticket: SchedulerJobId, node: str) -> Sequence[str]:
+        """The words that run a command on a job's node, with its input and output passed on."""
+        return ()

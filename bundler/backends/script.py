@@ -1,0 +1,64 @@
+"""The shell lines that every scheduler's script shares."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from bundle_runner.formats import rundir
+from bundler.backends.scheduler import Task
+
+# For a script that must tell the runner what its scheduler does not.
+RANK, ELEMENT, RESTARTS = "BUNDLE_RANK", "BUNDLE_ELEMENT", "BUNDLE_RESTARTS"
+
+
+def job_script(
+    task: Task,
+    header: Sequence[str] = (),
+    launcher: Sequence[str] = (),
+    before: Sequence[str] = (),
+    requeue: str | None = None,
+) -> str:
+    """`before` are lines just ahead of the runner, and `requeue` one that starts the job again."""
+    array = [task.array] * (task.array != rundir.FIRST_ARRAY)
+    command = shlex.join([*launcher, *task.runner, "run", task.folder, *array])
+    lines = [*_exports(task), *before]
+    if task.resources.time:
+        lines.append(f"export {rundir.ELAPSED_VARIABLE}=$SECONDS")
+    ending = list(task.teardown)
+    if requeue and task.resources.retries:
+        ending.append(f'if [ "$status" = {rundir.REQUEUE_STATUS} ]; then {requeue}; fi')
+    if ending:
+        # The empty trap makes the shell outlive a cancellation, so that it gets to the teardown.
+        lines += ["trap : TERM", command, "status=$?", *ending, 'exit "$status"']
+    else:
+        lines.append(f"exec {command}")
+    if task.resources.secrets and task.is_whole_run and not task.resources.retries:
+        # The runner removes them, if the script gets that far.
+        removal = shlex.join(["rm", "-f", f"{task.folder}/{rundir.SECRETS}"])
+        header = [*header, "", f"trap {shlex.quote(removal)} EXIT"]
+    return _script(task, header, lines)
+
+
+def prepare_script(task: Task) -> str:
+    """With the job's setup, modules and variables, so that the venv is tried as it will be used."""
+    command = shlex.join([*task.runner, "prepare", task.folder])
+    return _script(task, (), [*_exports(task), f"exec {command}"])
+
+
+def _exports(task: Task) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in task.resources.env.items()]
+
+
+def shell_for(task: Task) -> list[str]:
+    return ["bash", "-l"] if task.resources.modules or task.setup else ["bash"]
+
+
+def _script(task: Task, header: Sequence[str], body: Sequence[str]) -> str:
+    # There is no `set -eu`: sites' own shell functions, such as dcsrsoft, fail under it.
+    setup = ["trap 'exit 3' ERR", *task.setup, "trap - ERR"] if task.setup else []
+    if modules := task.resources.modules:
+        names = shlex.join(module.partition("/")[0] for module in modules)
+        setup.append(f"module load {shlex.join(modules)} || {{ module -t avail {names}; exit 3; }}")
+    sections = ([f"#!/bin/{' '.join(shell_for(task))}", *header], setup, body)
+    return "\n".join("".join(f"{line}\n" for line in lines) for lines in sections if lines)

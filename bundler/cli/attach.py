@@ -1,0 +1,245 @@
+"""Staying with a job: its progress, its output, its ending, and what a signal then means."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bundle_runner.errors import HostError
+from bundle_runner.formats.rundir import EXECUTED_SUFFIX
+from bundler.cli import console
+from bundler.cli.job_views import (
+    MOST_LISTED,
+    describe_failed_calls,
+    describe_phases,
+    describe_usage,
+    report_job,
+)
+from bundler.config.units import counted, show_size
+from bundler.jobs.finding import find_job
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record
+from bundler.jobs.progress import Progress
+from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.not_sent import with_fix
+from bundler.jobs.tracking.outputs import Output, default_destination, list_outputs, pull
+from bundler.jobs.tracking.status import Status
+from bundler.jobs.tunnel import endpoint_of
+from bundler.scan.entries.command_line import NOTEBOOK_RUNNER
+from bundler.transport.base import ConnectionLost
+
+_NOTICEABLE_BYTES = 4 << 20
+
+
+class StepPrinter(Progress):
+    def __init__(self) -> None:
+        self.record: Record | None = None
+        self._since = time.monotonic()
+
+    def restarted(self) -> StepPrinter:
+        self._since = time.monotonic()
+        return self
+
+    def done(self, phase: str, text: str) -> None:
+        console.step(phase, text, time.monotonic() - self._since)
+        self.restarted()
+
+    def doing(self, text: str) -> None:
+        console.step("…", text)
+
+    def sending(self, sent: int, total: int) -> None:
+        if sys.stderr.isatty() and total > _NOTICEABLE_BYTES:
+            line = f"{'upload':>9}  {show_size(sent)} of {show_size(total)}" if sent < total else ""
+            click.echo(f"\r\033[K{line}", nl=False, err=True)
+
+    def warn(self, text: str) -> None:
+        console.labelled("warning", text)
+
+    def queued(self, record: Record) -> None:
+        self.record = record
+        title = {"slurm": "Slurm", "slurm-rest": "Slurm", "lsf": "LSF"}.get(record.scheduler)
+        known_as = f" ({title} job {', '.join(record.tickets)})" if title else ""
+        self.done("submit", f"job {record.id}{known_as}")
+
+
+class Interrupt(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.name = signal.Signals(number).name
+
+
+@contextmanager
+def signals_interrupting() -> Iterator[None]:
+    def interrupt(number: int, frame: object) -> None:
+        raise Interrupt(number)
+
+    # Under `nohup`, SIGHUP is ignored and stays so.
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    numbers += [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+    handlers = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
+    return JobHandle(*find_job(job_id, cluster))
+
+
+def stay_with(
+    send: Callable[[], Record],
+    printer: StepPrinter,
+    flags: Mapping[str, Any],
+    then: Callable[[JobHandle], int] | None = None,
+) -> int:
+    """Submits a job, which is then attached: a signal that cancels reaches this one alone."""
+    with signals_interrupting():
+        try:
+            job: JobHandle = JobHandle(send())
+            job.follow(is_fresh=True)
+            if flags.get("detach"):
+                report_job(job, Status("pending"), flags["as_json"], text=job.id)
+                return 0
+            return then(job) if then else attend(job, flags["as_json"], with_log=True)
+        except KeyboardInterrupt as interrupt:
+            if printer.record is None:
+                raise
+            return on_interrupt(JobHandle(printer.record), interrupt, flags["as_json"])
+
+
+def on_interrupt(job: JobHandle, interrupt: KeyboardInterrupt, as_json: bool) -> int:
+    name = interrupt.name if isinstance(interrupt, Interrupt) else "SIGINT"
+    cancels = name != "SIGHUP"
+    if name == "SIGINT" and console.is_interactive():
+        cancels = False
+        with suppress(click.Abort):
+            choice = click.Choice(["detach", "cancel", "d", "c"], case_sensitive=False)
+            question = f"\nJob {job.id} is still going. [d]etach or [c]ancel"
+            cancels = (
+                click.prompt(question, "detach", type=choice, show_choices=False, err=True)[0]
+                == "c"
+            )
+    if cancels:
+        job.cancel()
+    with suppress(OSError):  # After a hang-up there may be nowhere to write.
+        state = job.look().state if cancels or as_json else "running"
+        if cancels:
+            console.step(state, f"job {job.id}")
+        else:
+            console.step(
+                "detached",
+                f"job {job.id} goes on: `bundle logs -f {job.id}`, `bundle result {job.id}`",
+            )
+        if as_json:
+            console.answer_json({"job": job.id, "state": state})
+    return 130
+
+
+def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
+    """Waits for the job, prints what came of it, and gives the exit code."""
+    try:
+        status = _follow(job, with_log)
+    except ConnectionLost as lost:
+        error = HostError(
+            lost.message, f"job {job.id} goes on: `bundle result {job.id}` waits for it"
+        )
+        console.error(error)
+        if as_json:
+            console.answer_json(
+                {"job": job.id, "state": "unknown", "error": console.error_fields(error)}
+            )
+        return error.exit_code
+    if status.state == "succeeded":
+        phases = describe_phases(status)
+        console.step("done", f"job {job.id}" + f" ({phases})" * bool(phases))
+    if usage := describe_usage(status):
+        console.step("used", usage)
+    _list_outputs(job)
+    if job.call is None and not job.record.work.calls:
+        status = with_fix(job.host, job.record, 0, status)
+    if status.state == "succeeded":
+        has_text = not as_json and not job.record.work.command
+        report_job(job, status, as_json, text=job.view().text if has_text else None)
+        return 0
+    if status.failure and status.failure.traceback:
+        console.say(status.failure.traceback.rstrip())
+    for line in describe_failed_calls(job):
+        console.say(line)
+    failure = job_error(job.id, status)
+    console.error(failure)
+    report_job(job, status, as_json, text=None)
+    return failure.exit_code
+
+
+def await_endpoint(job: JobHandle) -> str:
+    """Waits until the job's dashboard or shell is there, and gives its address on the node."""
+    shown = None
+    while not (status := job.look()).has_ended:
+        if status.state == "running" and (door := endpoint_of(job)):
+            return door
+        if status.state == "pending" and shown != (shown := status.detail):
+            console.step(status.state, status.detail or f"job {job.id}")
+        time.sleep(0.2 if status.state == "running" else 0.5)
+    if status.state == "succeeded":
+        raise HostError(f"job {job.id} has ended", "it can be reached only while it runs")
+    raise job_error(job.id, status)
+
+
+def _follow(job: JobHandle, with_log: bool) -> Status:
+    granted, shown, is_mid_line = "", ("", ""), False
+    for news in job.watch(with_log, on_loss=lambda text: console.step("…", text)):
+        if isinstance(news, bytes):
+            sys.stderr.buffer.write(news)
+            sys.stderr.buffer.flush()
+            is_mid_line = not news.endswith(b"\n")
+            continue
+        if is_mid_line:
+            console.say("")
+            is_mid_line = False
+        if news.has_ended:
+            return news
+        if news.state == "running" and shown[0] != "running" and with_log:
+            job.poller.hurry()  # To say what was granted.
+        if news.granted and not granted:
+            console.step("granted", granted := news.granted)
+        if shown != (news.state, news.detail):
+            shown = (news.state, news.detail)
+            console.step(news.state, news.detail or f"job {job.id}")
+    raise AssertionError("watch ends with the final status")
+
+
+def _list_outputs(job: JobHandle) -> None:
+    tasks = job.begun()  # Of many, listing each would take long.
+    outputs = list(list_outputs(job.host, job.record, tasks[:1] * (not tasks[1:])))
+    files = [file for _, file in outputs]
+    if files:
+        size = show_size(sum(file.size for file in files))
+        console.step(
+            "wrote", f"{counted(len(files), 'file')}, {size}; fetch with `bundle pull {job.id}`"
+        )
+    for file in files[:MOST_LISTED]:
+        console.step("", f"{file.path} ({show_size(file.size)})")
+    if files[MOST_LISTED:]:
+        console.step("", f"and {len(files) - MOST_LISTED:,} more")
+    if NOTEBOOK_RUNNER in job.record.work.command and os.path.isdir(job.record.project):
+        _fetch_notebook(job, [each for each in outputs if each.file.path.endswith(EXECUTED_SUFFIX)])
+
+
+def _fetch_notebook(job: JobHandle, executed: list[Output]) -> None:
+    """It replaces the one from an earlier job, unless that has been edited."""
+    folder = default_destination(job.record, Path(job.record.project))
+    for path, verdict in pull(job.host, "notebooks", executed, folder, force=False):
+        if verdict == "kept":
+            hint = f"`bundle pull {job.id} --force` replaces it"
+            console.labelled("note", f"{os.path.relpath(path)} differs here, and stays; {hint}")
+        else:
+            console.step("fetched", os.path.relpath(path))

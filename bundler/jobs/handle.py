@@ -1,0 +1,156 @@
+"""A submitted job, or one of its calls, as our own code follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import cast
+
+from bundle_runner.errors import HostError, quoted
+from bundle_runner.formats import rundir
+from bundler.backends.scheduler import SchedulerJobId
+from bundler.jobs.job_records import Record
+from bundler.jobs.tracking import outputs, results
+from bundler.jobs.tracking.poller import Poller, poller_for
+from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.tracking.watching import LogTail, OnLoss, glances
+from bundler.serialize.job_results import Origin
+from bundler.transport.base import Host, Upload
+from bundler.transport.connect import with_reconnect
+
+_CANCEL_SECONDS = 15
+
+
+class JobHandle:
+    """What `bundler.Job` stands on. Nothing is contacted until it is asked something."""
+
+    def __init__(
+        self,
+        record: Record,
+        call: int | None = None,
+        origin: Origin | None = None,
+        followed: tuple[Poller, Tracker] | None = None,
+    ) -> None:
+        self._given, self.call, self.origin, self._followed = record, call, origin, followed
+        self.helpers: tuple[JobHandle, ...] = ()  # Jobs that were submitted only to feed this one.
+
+    @property
+    def id(self) -> str:
+        return self.record.id + ("" if self.call is None else f".{self.call}")
+
+    def follow(self, is_fresh: bool = False) -> tuple[Poller, Tracker]:
+        if self._followed is None:
+            poller = poller_for(self.record)
+            self._followed = poller, poller.track(self.record, is_fresh)
+        return self._followed
+
+    def part(self, call: int) -> JobHandle:
+        return JobHandle(self.record, call, self.origin, self.follow())
+
+    @property
+    def record(self) -> Record:
+        return self._followed[1].record if self._followed else self._given
+
+    @property
+    def poller(self) -> Poller:
+        return self.follow()[0]
+
+    @property
+    def tracker(self) -> Tracker:
+        return self.follow()[1]
+
+    @property
+    def host(self) -> Host:
+        return self.poller.host
+
+    @property
+    def task(self) -> int | None:
+        return None if self.call is None else self.tracker.task_of(self.call)
+
+    def known(self) -> Status:
+        with self.poller.lock:
+            tracker = self.tracker
+            return tracker.status if self.call is None else tracker.call_status(self.call)
+
+    def look(self) -> Status:
+        if self.call not in self.tracker.entries:
+            with_reconnect(lambda: self.poller.look([self.tracker]))
+        return self.known()
+
+    def watch(
+        self, with_log: bool, timeout: float | None = None, on_loss: OnLoss = None
+    ) -> Iterator[Status | bytes]:
+        """Yields each change of status and each new piece of the log, and last the final status."""
+        tail, before = LogTail(self.host, self.tracker, self.task), None
+        for _ in glances(self.poller, [self.tracker], timeout, on_loss):
+            status = self.known()
+            if status != before and not status.has_ended:
+                yield (before := status)
+            yield from tail.read(on_loss) if with_log else ()
+            if status.has_ended:
+                yield status
+                return
+
+    def wait(self, timeout: float | None) -> Status:
+        if self.call in self.tracker.entries:
+            return self.known()
+        *_, last = self.watch(with_log=False, timeout=timeout)
+        return cast(Status, last)
+
+    def log(self, follow: bool) -> Iterator[bytes]:
+        results.require(self.host, self.record, self.record.folder)
+        if follow:
+            return (news for news in self.watch(with_log=True) if isinstance(news, bytes))
+        self.begun()
+        return LogTail(self.host, self.tracker, self.task).read()
+
+    def begun(self) -> list[int]:
+        """Its tasks that have a folder."""
+        if self.record.tasks > 1:
+            self.look()
+        return sorted(self.tracker.begun) if self.task is None else [self.task]
+
+    def outputs(self, checkpoints: bool) -> Iterator[outputs.Output]:
+        results.require(self.host, self.record, self.record.folder)
+        return outputs.list_outputs(self.host, self.record, self.begun(), checkpoints)
+
+    def view(self) -> rundir.ResultView:
+        return results.view_of(self.host, self.tracker, self.call)
+
+    def value(self) -> object:
+        """Of a job that has ended. Raises what the call raised."""
+        return results.value_of(self.host, self.tracker, self.call)
+
+    def cancel(self) -> bool:
+        """False if it had ended already."""
+        if self.look().has_ended:
+            return False
+        self.cancel_soon()
+        for helper in self.helpers:
+            helper.cancel()
+        if self.call is not None and self.call not in self.tracker.running:
+            return True  # It is passed over when its turn comes.
+        with suppress(TimeoutError):
+            return self.wait(_CANCEL_SECONDS).state == "cancelled"
+        return True
+
+    def cancel_soon(self) -> None:
+        with_reconnect(self.send_cancel)
+
+    def send_cancel(self) -> None:
+        record = self.record
+        if self.call is not None:
+            name = f"{rundir.CANCELLED_CALLS}/{self.call}"
+            self.host.put([Upload.of(record.task_file(name, self.task or 0), b"")])
+            return
+        # The mark outlasts the scheduler's memory, and stops a runner that has yet to start.
+        self.host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
+        for ticket in record.tickets:
+            reply = self.host.run(self.poller.scheduler.cancel(SchedulerJobId(ticket, record.id)))
+            self.poller.hurry()
+            if reply.status and not self.look().has_ended:
+                raise HostError(
+                    f"job {self.id} could not be cancelled{quoted(reply.output)}",
+                    "it is marked, and will stop as soon as it starts; or try again",
+                )

@@ -1,0 +1,165 @@
+"""From a front end's keywords to a build order and a request, and then to a submitted job."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bundle_runner.errors import BundleError, warn
+from bundler.archive.arguments import Call
+from bundler.archive.builder import BuildRequest, build_bundle
+from bundler.archive.reader import BundleFile
+from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster
+from bundler.config.project import Content, Project, read_table
+from bundler.config.resources import Resources, read_resources
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job import Job, handle_of, public_job
+from bundler.jobs.job_records import Work
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Prerequisite, Request, host_of
+from bundler.jobs.submitting.planning import WrongPlatform
+from bundler.jobs.submitting.submit import submit
+from bundler.report.text import describe_notice
+from bundler.scan.modules.environment import Environment, running_environment
+from bundler.scan.workspace import open_workspace
+from bundler.serialize.packing import Packer
+
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Site:
+    """In place of a cluster's name, for the peers' APIs, which describe theirs in code."""
+
+    cluster: Cluster
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # Credentials.
+    log_copy: str | None = None
+
+
+@dataclass(frozen=True)
+class Destination:
+    request: Request
+    content: Content
+    environment: Environment | None = None  # By default, that of this interpreter.
+    progress: Progress = field(default_factory=Progress)
+
+    @classmethod
+    def of(cls, options: Options, origin: str) -> Destination:
+        site = _site(options.get("cluster"), project := Project.around())
+        project = replace(project, given_variables=site.variables)
+        asked = {key: value for key, value in options.items() if key in vars(Resources())}
+        resources, cluster = read_resources(asked, origin), site.cluster
+        given = {key: value for key, value in options.items() if key in vars(Content())}
+        after = (
+            *prerequisites(options.get("after", ())),
+            *prerequisites(options.get("after_any", ()), False),
+        )
+        request = Request(
+            project,
+            replace(cluster, user=options.get("user") or cluster.user),
+            resources,
+            Work(log_copy=site.log_copy),
+            after=after,
+            pythons=(sys.executable,),
+            password=options.get("password"),
+        )
+        return cls(request, read_table(Content, given, origin)).with_resources(resources)
+
+    def packer(self) -> Packer:
+        project = self.request.project
+        return Packer(
+            open_workspace(
+                project,
+                self.environment or running_environment(),
+                self.content.over(project.content),
+            )
+        )
+
+    def build(
+        self,
+        target: str | Callable[..., object] | None,
+        call: Call,
+        packer: Packer | None = None,
+        commands: tuple[tuple[str, ...], ...] = (),
+    ) -> BundleFile:
+        """With a `packer`, the bundle also serves the calls that it has packed."""
+        order = BuildRequest(
+            self.request.project,
+            self.environment or running_environment(),
+            target,
+            call,
+            self.content,
+            packer,
+            not packer,
+            commands=commands,
+            job=self.request.cluster.complete(self.request.resources),
+        )
+        bundle = build_bundle(order, None)
+        for notice in bundle.manifest.warnings:
+            warn(describe_notice(notice))
+        return bundle
+
+    def with_resources(self, resources: Resources) -> Destination:
+        own = Content(platform=self.request.project.content.platform)
+        implied = own.over(self.request.cluster.implied_content(resources))
+        return replace(self.asking(resources=resources), content=self.content.over(implied))
+
+    def doing(self, **work: Any) -> Destination:
+        return self.asking(work=replace(self.request.work, **work))
+
+    def asking(self, **changes: Any) -> Destination:
+        return replace(self, request=replace(self.request, **changes))
+
+    def send(self, bundle: BundleFile) -> Job[Any]:
+        # Of many calls, only those that take a failed job's result are to fail.
+        inputs = (job for job in bundle.input_jobs if isinstance(job, Job))
+        results = prerequisites(inputs, must_succeed=not self.request.work.calls)
+        request = replace(self.request, after=(*self.request.after, *results))
+        host = host_of(request)
+        handle = JobHandle(submit(bundle, request, self.progress), origin=bundle.origin)
+        handle.follow(is_fresh=True)
+        del host  # It was held so that the job goes on with the same connection.
+        return public_job(handle)
+
+    def build_and_send(self, build: Callable[[Destination], BundleFile]) -> Job[Any]:
+        """Only the host can say that it is of another platform than this machine."""
+        try:
+            return self.send(build(self))
+        except WrongPlatform as error:
+            if self.content.platform:
+                raise
+            there = replace(self, content=replace(self.content, platform=error.platform))
+            return there.send(build(there))
+
+
+def prerequisites(
+    jobs: Iterable[Job[Any] | str] | Job[Any] | str, must_succeed: bool = True
+) -> list[Prerequisite]:
+    found = {}
+    for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, (Job, str)) else [jobs]:
+        if not isinstance(job, (Job, str)):
+            raise BundleError(f"{job!r:.60} cannot be waited for", "give a Job, or its id")
+        job = Job.attach(job) if isinstance(job, str) else job
+        if job.id:
+            # The scheduler waits for whole runs, so single calls matter only for their outcomes.
+            handle = handle_of(job)
+            call = handle.call if must_succeed else None
+            found[handle.record.id, call] = Prerequisite(handle.record, call, must_succeed)
+    return list(found.values())
+
+
+def _site(given: str | Cluster | Site | None, project: Project) -> Site:
+    if isinstance(given, (Site, Cluster)):
+        return given if isinstance(given, Site) else Site(given)
+    name = given or default_cluster(project)
+    if not name:
+        _say_it_runs_here()
+    return Site(find_cluster(name or LOCAL, project))
+
+
+@functools.cache
+def _say_it_runs_here() -> None:
+    print("note: no cluster is named or configured, so jobs run on this machine", file=sys.stderr)

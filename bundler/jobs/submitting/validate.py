@@ -1,0 +1,124 @@
+"""What cannot be done as it was asked, and what can be but is probably not what was meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Manifest
+from bundler.backends.scheduler import Capabilities
+from bundler.config.clusters import Cluster
+from bundler.config.project import Content
+from bundler.config.resources import Resources
+from bundler.jobs.request import Request
+
+_FIRST_RAY_WITH_TOKENS = Version("2.52")
+_SPREADERS = ("srun", "mpirun", "mpiexec")
+_OF_RAY = ("workers", "head_cpus", "head_gpus", "head_mem", "object_store")
+_SPELLINGS = {
+    "options": "--option",
+    "modules": "--module",
+    "mounts": "--mount",
+    "secrets": "--secret",
+    "env": "--setenv",
+    "map": "maps or batches",
+    "sweep": "sweeps",
+    "executor": "Executor",
+    "shell": "shell",
+    "dashboard": "dashboard",
+}
+
+
+def spelled(name: str) -> str:
+    return _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
+
+
+def refuse(name: str, cluster: str, capabilities: Capabilities) -> None:
+    if name in capabilities.refuses:
+        raise BundleError(
+            f"{cluster} is {capabilities.title}, which has no {spelled(name)}",
+            "leave it out, or name another cluster with --cluster",
+        )
+
+
+def refuse_unsupported(request: Request, resources: Resources, capabilities: Capabilities) -> None:
+    cluster, calls = request.cluster, request.work.calls
+    asked = {
+        **vars(resources),
+        "nodes": (resources.nodes or 1) > 1,
+        "after": any(capabilities.is_rented or not each.record.ended for each in request.after),
+        "map": calls and calls.count,
+        "sweep": request.work.homes,
+        "executor": calls and not calls.count,
+        "shell": request.work.terminal,
+    }
+    for name in sorted(name for name in capabilities.refuses if asked.get(name)):
+        refuse(name, cluster.name, capabilities)
+    has_own_root = cluster.root != Cluster.root or cluster.runs_root
+    if capabilities.is_rented and has_own_root and not request.rented:
+        message = f"{cluster.name} is {capabilities.title}, which has no `root` or `runs_root`"
+        raise BundleError(message, "remove them from the profile")
+    for record, *_ in request.after:
+        if record.address.name != cluster.name or not (record.ticket or record.ended):
+            message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
+            raise BundleError(message, f"ship to {record.address.name}, or leave it out")
+    _refuse_contradictions(resources, bool(calls))
+
+
+def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
+    shaping = [spelled(name) for name in _OF_RAY if getattr(asked, name) is not None]
+    clashes = {
+        "--per gpu needs --gpus": asked.per == "gpu" and not asked.gpus,
+        "--per makes a call on every node, and --ray one on the first": asked.per and asked.ray,
+        "--per is for one call, and this job has many": asked.per and has_many_calls,
+        f"{', '.join(shaping)} is for Ray, which this job does not start": shaping
+        and (asked.per or asked.ray is False),
+        "--workers are jobs of one node each, so --nodes does not apply": asked.workers
+        and (asked.nodes or 1) > 1,
+        "--workers cannot be requeued with their head, so --retries does not apply": asked.workers
+        and asked.retries,
+        "--workers serve one call, and this job has many": asked.workers and has_many_calls,
+    }
+    for message in (message for message, is_so in clashes.items() if is_so):
+        raise BundleError(message, "change one of the two")
+    for name in ("cpus", "gpus") if not asked.workers else ():
+        if (getattr(asked, f"head_{name}") or 0) > (getattr(asked, name) or 0):
+            hint = "with --workers N, the head is a job of its own, and may be larger"
+            raise BundleError(f"--head-{name} is above --{name}, which each node has", hint)
+
+
+def dropped_options(manifest: Manifest, request: Request) -> Iterator[str]:
+    """A cluster's default does not count, since the decorator would have overridden it."""
+    work, given = request.work, vars(Content()) | vars(request.resources)
+    names = [name for name in manifest.entry.unapplied if given.get(name, True) in (None, (), {})]
+    if names and not (work.command or work.terminal or work.import_only):
+        fix = f"give {', '.join(map(spelled, names))}, or the same keywords in Python"
+        if work.homes:
+            fix = "set resources in the sweep's file, and content under [tool.bundle]"
+        yield (
+            f"this job does not get the options that @bundler.remote gives {manifest.entry.name}: "
+            f"{', '.join(names)}; {fix}"
+        )
+
+
+def cautions(
+    manifest: Manifest, resources: Resources, capabilities: Capabilities, has_ray: bool
+) -> Iterator[str]:
+    flags = [spelled(name) for name in sorted(capabilities.advisory) if getattr(resources, name)]
+    if flags:
+        yield f"{capabilities.title} cannot enforce {', '.join(flags)}"
+    is_on_one_of_many = (resources.nodes or 1) > 1 and not has_ray and not resources.per
+    is_spreading = any(program.name in _SPREADERS for program in manifest.host_programs)
+    if is_on_one_of_many and resources.ray is False and not manifest.entry.command:
+        yield "with --no-ray the function runs on the first node, and must use the others itself"
+    elif is_on_one_of_many and not is_spreading:
+        yield "the command starts on the first node alone; --per node starts it on each"
+    if not has_ray and resources.object_store:
+        yield "--object-store is for Ray, which this job does not start; add --ray"
+    versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}
+    if resources.gpus and versions.get("torch", "").endswith("+cpu"):
+        yield f"torch {versions['torch']} cannot use GPUs; install a CUDA build, and build again"
+    if has_ray and versions.get("ray") and Version(versions["ray"]) < _FIRST_RAY_WITH_TOKENS:
+        yield f"Ray {versions['ray']} has no tokens, so others on its nodes could run code as you"

@@ -1,0 +1,279 @@
+"""Looks after all of this process's jobs on one cluster.
+
+Run directories are read as often as anyone asks. The scheduler is asked about every job at once,
+and ever more rarely.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_runner import dependencies
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.rundir import Failure
+from bundle_runner.system.lease import is_dead
+from bundler.backends.base import Credentials
+from bundler.backends.registry import backend_named, connect
+from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
+from bundler.config.files import read_variables
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record
+from bundler.jobs.tracking.status import GONE, SILENT, Status
+from bundler.jobs.tracking.tracker import Tracker
+from bundler.transport.base import Host, Span, Upload
+
+SHORTEST_PAUSE = 2.0
+LONGEST_PAUSE = 60.0
+_NEWCOMER_PAUSE = 10.0
+# How long a shared file system may take to show an outcome that a compute node has written.
+_SETTLE_SECONDS = 5
+_LEAVING_SECONDS = 30
+_SUBMITTING_SECONDS = 3600
+_EPITAPH_BYTES = 8192
+_NEVER_QUEUED = Status(
+    "failed",
+    failure=Failure(
+        "environment",
+        "it was never queued: its submission was cut off",
+        hint="`bundle retry` queues it",
+    ),
+)
+
+_POLLERS: weakref.WeakValueDictionary[tuple[int, str], Poller] = weakref.WeakValueDictionary()
+_LOCK = threading.Lock()
+
+
+def poller_for(record: Record) -> Poller:
+    folder = Path(record.project)
+    with _LOCK:
+        # The project's root, where `.env` usually lies, is as far up as `cwd` is deep.
+        variables = read_variables(folder, *folder.parents[: len(Path(record.cwd).parts)])
+        host = connect(record.address, Credentials(variables, record.host_python))
+        key = (id(host), record.scheduler)
+        poller = _POLLERS[key] = _POLLERS.get(key) or Poller(host, record)
+    return poller
+
+
+def observe(records: Sequence[Record]) -> list[Status]:
+    """For jobs of one cluster, with one question to its scheduler however many they are."""
+    if not records:
+        return []
+    poller = poller_for(records[0])
+    trackers = [poller.track(record) for record in records]
+    poller.look(trackers)
+    return [tracker.status for tracker in trackers]
+
+
+class Poller:
+    def __init__(self, host: Host, record: Record) -> None:
+        self.host = host
+        self.backend = backend_named(record.scheduler, record.address)
+        self.scheduler = self.backend.scheduler
+        self.lock = threading.RLock()
+        self._trackers: weakref.WeakValueDictionary[str, Tracker] = weakref.WeakValueDictionary()
+        self._asked_at = self._next_question = float("-inf")
+        self._calm_since = time.monotonic()
+
+    def track(self, record: Record, is_fresh: bool = False) -> Tracker:
+        """`is_fresh` says that it was queued just now, so that there is nothing to ask yet."""
+        with self.lock:
+            tracker = self._trackers.get(record.id)
+            if tracker and tracker.record.round >= record.round:
+                return tracker
+            if tracker:
+                tracker.restart(record)
+            tracker = self._trackers[record.id] = tracker or Tracker(record)
+            soon = max(self._asked_at + _NEWCOMER_PAUSE, time.monotonic() + SHORTEST_PAUSE)
+            if not is_fresh:
+                self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE)
+            elif self._next_question > soon or len(self._trackers) == 1:
+                self._next_question = soon
+            return tracker
+
+    def hurry(self) -> None:
+        """Something has happened that only the scheduler can explain."""
+        self._calm_since = time.monotonic()
+        self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE / 2)
+
+    def look(self, trackers: Sequence[Tracker]) -> None:
+        with self.lock:
+            self._read([tracker for tracker in trackers if not _is_settled(tracker)])
+            if time.monotonic() >= self._next_question and not all(t.has_ended for t in trackers):
+                self._question([t for t in self._trackers.values() if not t.has_ended])
+            for tracker in trackers:
+                self._see_out(tracker)
+                if tracker.has_ended and not tracker.is_wound_up:
+                    self._wind_up(tracker)
+
+    def _see_out(self, tracker: Tracker) -> None:
+        """Who has a map's last result may never look again, and a rented machine must go."""
+        calls, deadline = tracker.record.work.calls, time.monotonic() + _LEAVING_SECONDS
+        if self.scheduler.capabilities.is_rented and calls and len(tracker.entries) == calls.count:
+            while not tracker.has_ended and time.monotonic() < deadline:
+                time.sleep(0.1)
+                self._read([tracker])
+
+    def _read(self, trackers: Sequence[Tracker]) -> None:
+        for tracker in trackers:
+            if len(tracker.begun) < tracker.record.tasks:
+                found = self.host.matching(f"{tracker.record.folder}/{rundir.TASKS}", "[0-9]*")
+                tracker.begun.update(int(task.path) for task in found if task.path.isdecimal())
+        while trackers:
+            was_puzzling = list(map(_is_puzzling, trackers))
+            data = iter(self.host.read([span for tracker in trackers for span in tracker.spans()]))
+            for tracker, was in zip(trackers, was_puzzling, strict=True):
+                tracker.absorb(data)
+                if _is_puzzling(tracker) and not was:
+                    self.hurry()
+            trackers = [tracker for tracker in trackers if tracker.has_more]
+
+    def _question(self, trackers: Sequence[Tracker]) -> None:
+        for tracker in trackers:
+            self._recover_tickets(tracker)
+        places = [
+            (t, n, *place)
+            for t in trackers
+            for n, place in t.places().items()
+            if n not in t.verdicts
+        ]
+        answers = self._ask(places)
+        self._asked_at = time.monotonic()
+        pause = min(max((self._asked_at - self._calm_since) / 2, SHORTEST_PAUSE), LONGEST_PAUSE)
+        self._next_question = self._asked_at + pause
+        for tracker, task, ticket, key in places:
+            report = SILENT if answers is None else answers.get(key) or answers.get(ticket) or GONE
+            tracker.news += report != tracker.reports.get(task)
+            tracker.reports[task] = report
+        ending = [(t, n) for t, n, *_ in places if t.reports[n].state not in rundir.UNFINISHED]
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while ending:  # A job may have ended between the two looks.
+            self._read(list({tracker: None for tracker, _ in ending}))
+            ending = [(t, n) for t, n in ending if n not in t.verdicts]
+            is_due = any(t.reports.get(n, GONE).state == "succeeded" for t, n in ending)
+            if not is_due or time.monotonic() > deadline:
+                break
+            time.sleep(0.2)
+        for tracker, task in ending:
+            self._explain(tracker, task)
+
+    def _ask(self, places: Sequence[tuple[Tracker, int, str, str]]) -> dict[str, Report] | None:
+        tickets = {
+            SchedulerJobId(ticket, tracker.record.id): None for tracker, _, ticket, _ in places
+        }
+        if not tickets:
+            return {}
+        question = self.scheduler.ask_queue(list(tickets))
+        answers = question.parse(self.host.run(question.command))
+        if answers is None:
+            return None
+        forgotten = {
+            SchedulerJobId(ticket, tracker.record.id): None
+            for tracker, _, ticket, key in places
+            if key not in answers and ticket not in answers
+        }
+        if forgotten and (history := self.scheduler.ask_history(list(forgotten))):
+            return (history.parse(self.host.run(history.command)) or {}) | answers
+        return answers
+
+    def _recover_tickets(self, tracker: Tracker) -> None:
+        record = job_records.recorded(tracker.record.id) if tracker.record.submitter else None
+        if record is None or record.round != tracker.record.round:
+            record = tracker.record
+        is_old = time.time() - record.submitted > _SUBMITTING_SECONDS
+        has_gone = record.submitter and (is_dead(record.submitter) or is_old)
+        submissions = []
+        for each in record.submissions:
+            receipt = record.receipt(each)
+            if record.submitter and not each.ticket and (has_gone or self.host.sizes([receipt])[0]):
+                marker = marker_of(record.id, each.name)
+                each = replace(each, ticket=self.backend.recover(self.host, receipt, marker))
+            submissions.append(each)
+            for task in (
+                each.array.members if not (each.ticket or each.array.of_ray_workers) else ()
+            ):
+                if has_gone or not record.submitter:
+                    tracker.verdicts.setdefault(task, _NEVER_QUEUED)
+                tracker.reports[task] = Report("unknown", "it is being submitted")
+        is_done = has_gone or all(each.ticket for each in submissions)
+        submitter = None if is_done else record.submitter
+        tracker.record = replace(record, submissions=tuple(submissions), submitter=submitter)
+        if is_done and record.submitter:
+            job_records.save(tracker.record)
+
+    def _explain(self, tracker: Tracker, task: int) -> None:
+        """For a task that the scheduler has done with, and that has left no outcome to go by."""
+        record, traces = tracker.record, tracker.traces_of(task)
+        if record.tasks == 1 and traces.started:
+            [tail] = self.host.read([Span(f"{record.folder}/{rundir.LOG}", -_EPITAPH_BYTES)])
+            latest = (tail or b"").decode(errors="replace").rpartition("--- attempt ")[2]
+            epitaph = self.scheduler.state_from_log(latest)
+            if epitaph and (tracker.reports.get(task) == GONE or epitaph.state == "out_of_memory"):
+                tracker.reports[task] = epitaph
+        status = tracker.task_status(task)
+        if not status.has_ended:
+            return
+        if not traces.started and not traces.was_cancelled and (failure := self._unmet(record)):
+            status = Status("cancelled", failure=failure)
+        elif status.state == "lost" and record.ended and not traces.started:
+            status = Status(record.ended, "its folder is no longer on the host")
+        tracker.verdicts[task] = status
+
+    def _unmet(self, record: Record) -> Failure | None:
+        for awaited in record.after:
+            if awaited.must_succeed and (
+                other := job_records.recorded(awaited.job.partition(".")[0])
+            ):
+                tracker = self.track(other)
+                self._read([tracker])
+                if not tracker.has_ended:
+                    self._question([tracker])
+                status = (
+                    tracker.status if awaited.call is None else tracker.call_status(awaited.call)
+                )
+                if status.has_ended and status.state != "succeeded":
+                    return dependencies.failure_of(awaited, status.state)
+        return None
+
+    def _wind_up(self, tracker: Tracker) -> None:
+        record, state = tracker.record, tracker.status.state
+        latest = job_records.recorded(record.id)
+        if not record.ended and not (latest and latest.round > record.round):
+            # The runner removes a job's secrets, unless it never ran or was killed.
+            if record.tasks > 1 or not tracker.traces_of(0).outcome:
+                self.host.remove([f"{record.folder}/{rundir.SECRETS}"])
+            for each in record.submissions:
+                if each.ticket and each.array.of_ray_workers:  # Some may still be waiting.
+                    self.host.run(self.scheduler.cancel(SchedulerJobId(each.ticket, record.id)))
+            self._write_down_reports(tracker)
+            self.backend.release(self.host, record.id, record.folder)
+            if state != "lost" and latest:  # A lost job's outcome may yet turn up.
+                tracker.record = replace(record, ended=state)
+                job_records.save(tracker.record)
+        tracker.is_wound_up = True
+
+    def _write_down_reports(self, tracker: Tracker) -> None:
+        """A failure that only the scheduler knew of must outlast its memory."""
+        uploads = [
+            Upload.of(
+                tracker.record.task_file(rundir.OUTCOME, task),
+                records.encode(rundir.Outcome(report.state, report.failure)),
+            )
+            for task, report in tracker.reports.items()
+            if report.failure and report.failure == tracker.verdicts[task].failure
+        ]
+        if uploads:
+            self.host.put(uploads)
+
+
+def _is_settled(tracker: Tracker) -> bool:
+    return tracker.has_ended and all(v.state != "lost" for v in tracker.verdicts.values())
+
+
+def _is_puzzling(tracker: Tracker) -> bool:
+    stopped = (n for n, traces in tracker.traces.items() if traces.outcome or traces.interruption)
+    return tracker.was_cancelled or any(task not in tracker.verdicts for task in stopped)

@@ -1,0 +1,157 @@
+"""All that this process has seen of one run. It says what to read next, and does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bundle_runner.formats import journal, rundir
+from bundle_runner.formats.journal import Entry
+from bundle_runner.formats.rundir import Failure, Outcome, Started
+from bundler.backends.scheduler import Report, element_of
+from bundler.jobs.job_records import Record
+from bundler.jobs.tracking.status import Status, Traces, judge, summarize
+from bundler.transport.base import Span
+
+_MARKS = (rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING)
+
+
+class Tracker:
+    def __init__(self, record: Record) -> None:
+        self.news = 0  # Grows with every change.
+        self.restart(record)
+
+    def restart(self, record: Record) -> None:
+        self.record = record
+        self.traces: dict[int, Traces] = {}
+        self.reports: dict[int, Report] = {}
+        self.verdicts: dict[int, Status] = {}  # Of the tasks that have ended.
+        self.entries: dict[int, Entry] = {}  # Of the calls that have, in that order.
+        self.running: set[int] = set()
+        self.logged: list[journal.LogRecord] = []
+        self.begun: set[int] = {0} if record.tasks == 1 else set()
+        self.was_cancelled = False
+        self.has_more = False  # A journal was longer than one read.
+        self.is_wound_up = False
+        self._offsets: dict[int, int] = {}
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self.verdicts) == self.record.tasks
+
+    @property
+    def status(self) -> Status:
+        status = summarize([self.task_status(task) for task in range(self.record.tasks)])
+        calls = self.record.work.calls
+        if not calls or not calls.count:
+            return status
+        good = sum(entry.state == "succeeded" for entry in self.entries.values())
+        tally = f"{good:,} of {calls.count:,} calls have succeeded"
+        return replace(status, detail="; ".join(filter(None, (tally, status.detail))))
+
+    def task_status(self, task: int) -> Status:
+        return self.verdicts.get(task) or judge(
+            self.traces_of(task), self.reports.get(task), self.record.retries
+        )
+
+    def call_status(self, call: int) -> Status:
+        if entry := self.entries.get(call):
+            return Status(entry.state, failure=entry.failure, seconds={"call": entry.seconds})
+        status = self.task_status(self.task_of(call))
+        if status.state == "running" and call not in self.running:
+            return Status("pending", "it waits for the calls before it")
+        if status.state == "succeeded":
+            return Status("lost", failure=Failure("killed", "its job ended without making it"))
+        if (
+            status.has_ended
+            and call not in self.running
+            and self.traces_of(self.task_of(call)).started
+        ):
+            return replace(status, detail="its job ended before it was begun")
+        return status
+
+    def task_of(self, call: int) -> int:
+        return self.record.work.calls.task_of(call) if self.record.work.calls else 0
+
+    def traces_of(self, task: int) -> Traces:
+        traces = self.traces.get(task) or Traces()
+        return replace(traces, was_cancelled=True) if self.was_cancelled else traces
+
+    def places(self) -> dict[int, tuple[str, str]]:
+        """For each queued task, its ticket and the key of a report on it alone."""
+        places = {}
+        for each in self.record.submissions:
+            if each.ticket and not each.array.of_ray_workers:
+                for element, task in enumerate(each.array.members):
+                    places[task] = (each.ticket, element_of(each.ticket, element))
+        # Of a job that was queued twice, the twin that has started is the one that counts.
+        started = self.traces_of(0).started
+        if (
+            started
+            and started.ticket
+            and 0 in places
+            and not self.record.submissions[0].array.members[1:]
+        ):
+            _, mark, cluster = places[0][0].partition(";")
+            places[0] = (started.ticket + mark + cluster,) * 2
+        return places
+
+    def spans(self) -> list[Span]:
+        spans = [Span(f"{self.record.folder}/{rundir.CANCELLED}")]
+        for task in self._to_read():
+            spans += [Span(self.record.task_file(name, task), limit=1 << 30) for name in _MARKS]
+            if self.record.work.calls:  # After the outcome, so that it is whole if that is there.
+                spans.append(self.journal_span(task))
+        return spans
+
+    def journal_span(self, task: int) -> Span:
+        """What has not been read of it."""
+        return Span(self.record.task_file(rundir.JOURNAL, task), self._offsets.get(task, 0))
+
+    def absorb(self, data: Iterator[bytes | None]) -> None:
+        """Takes from `data` what `spans` asked for."""
+        tasks, self.has_more = self._to_read(), False
+        self.was_cancelled = next(data) is not None
+        for task in tasks:
+            outcome, started, interruption, waiting = (next(data) for _ in _MARKS)
+            traces = Traces(
+                rundir.parse(Outcome, outcome) if outcome else None,
+                rundir.parse(Started, started) if started else None,
+                rundir.parse(Outcome, interruption) if interruption else None,
+                (waiting or b"").decode(),
+            )
+            before = self.traces_of(task)
+            self.news += traces != replace(before, was_cancelled=False)
+            if (
+                traces.started != before.started
+                and self.reports.get(task, Report("lost")).state == "pending"
+            ):
+                del self.reports[task]
+            self.traces[task] = traces
+            if self.record.work.calls and self._absorb_journal(task, next(data) or b""):
+                self.has_more = True
+            elif traces.is_conclusive:
+                self.verdicts[task] = judge(traces, None)
+
+    def _absorb_journal(self, task: int, data: bytes) -> bool:
+        """Whether there is more to read."""
+        entries, size = journal.parse_entries(data)
+        self._offsets[task] = self._offsets.get(task, 0) + size
+        self.news += len(entries)
+        for entry in entries:
+            if entry.log:
+                self.logged.append(entry.log)
+            elif entry.settles(self.record.round):
+                self.entries[entry.call] = entry
+                self.running.discard(entry.call)
+            elif entry.state == "running" and entry.round == self.record.round:
+                self.running.add(entry.call)
+        return bool(size) and len(data) == Span("").limit
+
+    def _to_read(self) -> list[int]:
+        # A lost task's outcome may yet turn up.
+        return [
+            task
+            for task in sorted(self.begun)
+            if task not in self.verdicts or self.verdicts[task].state == "lost"
+        ]

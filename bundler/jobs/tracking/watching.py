@@ -1,0 +1,103 @@
+"""Follows runs, through any loss of the connection, looking less often while nothing happens."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from bundle_runner.formats import rundir
+from bundler.jobs.tracking.poller import Poller
+from bundler.jobs.tracking.tracker import Tracker
+from bundler.transport.base import Span, Store
+from bundler.transport.connect import with_reconnect
+
+_LONGEST_PAUSE = 2.0
+
+OnLoss = Callable[[str], None] | None
+
+
+def glances(
+    poller: Poller,
+    trackers: Sequence[Tracker],
+    timeout: float | None = None,
+    on_loss: OnLoss = None,
+) -> Iterator[None]:
+    """Yields after each look, for ever, or until it raises `TimeoutError`."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    news, news_at = -1, time.monotonic()
+    while True:
+        with_reconnect(lambda: poller.look(trackers), on_loss, deadline)
+        yield
+        now = time.monotonic()
+        if news != (news := sum(tracker.news for tracker in trackers)):
+            news_at = now
+        if deadline is not None and now >= deadline:
+            record, state = trackers[0].record, trackers[0].status.state
+            raise TimeoutError(f"job {record.id} is still {state}")
+        # The more tasks there are to read, the more a look costs the shared file system.
+        least = 0.01 + 0.005 * sum(len(t.begun) - len(t.verdicts) for t in trackers)
+        pause = max(min((now - news_at) / 20, _LONGEST_PAUSE), least)
+        time.sleep(pause if deadline is None else min(pause, deadline - now))
+
+
+class LogTail:
+    """The output of a run, or of one of its tasks, from where the last reading stopped."""
+
+    def __init__(self, store: Store, tracker: Tracker, task: int | None = None) -> None:
+        self._store, self._tracker, self._task = store, tracker, task
+        self._offsets: dict[str, int] = {}
+        self._drained: set[int] = set()
+
+    def read(self, on_loss: OnLoss = None) -> Iterator[bytes]:
+        tracker, record = self._tracker, self._tracker.record
+        tasks = sorted(tracker.begun - self._drained) if self._task is None else [self._task]
+        ended = [task for task in tasks if task in tracker.verdicts]
+        paths = [f"{record.folder}/{rundir.LOG}"] * (self._task is None)
+        paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks)]))
+        spans = [Span(path, self._offsets.get(path, 0)) for path in paths]
+        pieces = with_reconnect(lambda: self._store.read(spans), on_loss)
+        for span, piece in zip(spans, pieces, strict=True):
+            for data in _rest(self._store, span, piece):
+                self._offsets[span.path] = self._offsets.get(span.path, 0) + len(data)
+                tracker.news += 1
+                yield data
+        self._drained.update(ended)
+
+
+def read_file(store: Store, span: Span) -> Iterator[bytes]:
+    """From the span's offset to the end. A file that is not there reads as empty."""
+    return _rest(store, span, _read(store, span))
+
+
+def _rest(store: Store, span: Span, data: bytes | None) -> Iterator[bytes]:
+    while data:
+        yield data
+        span = span._replace(offset=span.offset + len(data))
+        data = _read(store, span) if len(data) == span.limit else None
+
+
+def _read(store: Store, span: Span) -> bytes | None:
+    return with_reconnect(lambda: store.read([span])[0])
+
+
+def ended_calls(poller: Poller, tracker: Tracker, timeout: float | None) -> Iterator[int]:
+    """The number of each of a map's calls, as it ends in whatever way."""
+    calls = tracker.record.work.calls
+    assert calls
+    reported: set[int] = set()
+    ended_tasks: set[int] = set()
+    entries_seen = 0
+    for _ in glances(poller, [tracker], timeout):
+        with poller.lock:
+            fresh = list(islice(tracker.entries, entries_seen, None))
+            entries_seen += len(fresh)
+            for task in tracker.verdicts.keys() - ended_tasks:
+                ended_tasks.add(task)
+                fresh += calls.of_task(task)
+        for call in fresh:
+            if call not in reported:
+                reported.add(call)
+                yield call
+        if len(reported) == calls.count:
+            return

@@ -1,0 +1,24 @@
+"""A Job among the arguments stands for its result, which the later job reads on the host."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bundle_runner.formats import rundir
+
+
+class Origin(NamedTuple):
+    """What a later job must load, to unpickle an earlier one's result."""
+
+    function: object  # Only where it travelled by value.
+    modules: tuple[str, ...]
+
+
+class ResultReference(NamedTuple):
+    """What a Job's `__result_reference__` gives the pickler."""
+
+    job_id: str
+    folder: str
+    calls: rundir.Calls | None
+    call: int | None
+    origin: Origin

@@ -1,0 +1,239 @@
+"""Pickles calls, gathers what they need, and says in the user's terms what could not go in."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CellType, ModuleType, SimpleNamespace
+from typing import IO, cast
+
+from bundle_runner import revive
+from bundle_runner.calls import pickling
+from bundle_runner.errors import BundleError
+from bundle_runner.wrappers.loops import Split
+from bundler.archive.arguments import Arguments
+from bundler.config.machine import this_machine
+from bundler.scan.findings import Site
+from bundler.scan.roots import Extras
+from bundler.scan.secrets import secret_values
+from bundler.scan.workspace import Workspace
+from bundler.serialize.changed_globals import Reached, changed_globals, own_code
+from bundler.serialize.code import SourceFile, Sources
+from bundler.serialize.needs import Binding, Needs, Step
+from bundler.serialize.pickler import SourcePickler, obstacle
+from bundler.serialize.script_state import copied_generators, lost_script_state
+
+_MOST_TEXTS = 1000
+_NUMBERS = (int, float, bool, type(None))
+
+Pieces = list[memoryview]
+
+
+@dataclass
+class Gathered:
+    """What all the pickles so far need of their bundle."""
+
+    modules: dict[str, str] = field(default_factory=dict)
+    targets: dict[str, str] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)
+    lines: dict[Path, set[int]] = field(default_factory=dict)
+    cautions: dict[tuple[Site, str, str], None] = field(default_factory=dict)
+    global_texts: set[str] = field(default_factory=set)
+    argument_texts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def marks(self) -> frozenset[object]:
+        """A bundle that was built for these or more lacks nothing."""
+        lines = ((file, line) for file, used in self.lines.items() for line in used)
+        texts = ((text,) for text in (*self.global_texts, *self.argument_texts))
+        return frozenset([*self.modules, *texts, *lines])
+
+    def __or__(self, other: Gathered) -> Gathered:
+        both = Gathered(**{name: mine | vars(other)[name] for name, mine in vars(self).items()})
+        for file in self.lines.keys() & other.lines.keys():
+            both.lines[file] = self.lines[file] | other.lines[file]
+        return both
+
+
+class Packer:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._sources = workspace, Sources(workspace.project)
+        self._files: dict[Path, SourceFile] = {}
+        self._secrets = secret_values(workspace.project.variables)
+        self.gathered = Gathered()
+        self.jobs: dict[int, object] = {}  # Those whose results are among the values.
+        self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
+        self.reached: Reached = {}  # Code among the arguments: `function` sends its globals too.
+        self._restored: set[str] = set()
+        self._is_for_many = False
+
+    def arguments(self, arguments: Arguments, is_one_of_many: bool = False) -> Pieces:
+        """Of many calls' texts, only those that name files are kept."""
+        self._is_for_many |= is_one_of_many
+        if all(type(value) in _NUMBERS for value in arguments.values()):
+            return [memoryview(pickle.dumps(arguments, pickling.PROTOCOL))]
+        needs = Needs(self._workspace, self._sources, "the arguments hold one of its objects")
+        labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
+        needs.values += labelled
+        pieces = _dump(arguments, needs)
+        self._gather(needs, len(labelled))
+        self.reached |= own_code(needs)
+        for label, value in labelled:
+            for text in _texts(value):
+                # A Path into the project is moved to the job's copy; a string stays as it is.
+                name = self._near(text) if isinstance(text, Path) else text
+                if not is_one_of_many or next(glob.iglob(name), None):
+                    self.gathered.argument_texts[name] = label
+        return pieces
+
+    def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
+        """An entry that is imported by name needs a pickle only if globals have changed."""
+        needs = Needs(self._workspace, self._sources, "the function uses it")
+        restored: list[tuple[str, str, object]] = []
+
+        def find_changes() -> tuple[object]:
+            for module, name, value in changed_globals(needs, self._restored):
+                self._restored.add(f"{module}.{name}")
+                restored.append((module, name, needs.portable(f"the global {name!r}", value)))
+            return (restored,)
+
+        needs.imported += self.reached.values()
+        if is_entry:
+            needs.imported.append((function, set()))
+        needs.values.append(("the function", function))
+        # The changes come second, since pickling the function shows which modules it uses.
+        arguments = (None if is_entry else function, Step(list, find_changes))
+        pieces = _dump(Step(revive.restore_globals, lambda: arguments), needs)
+        self._gather(needs, 0)
+        # The shares of a loop are meant to start alike.
+        if self._is_for_many and not isinstance(function, Split):
+            self.gathered.cautions |= dict.fromkeys(copied_generators(needs))
+        return pieces if restored or not is_entry else None
+
+    def call(
+        self, function: Callable[..., object], given: Arguments
+    ) -> tuple[Pieces | None, Pieces]:
+        """One of many calls, each with a function of its own."""
+        self.reached = {}
+        arguments = self.arguments(given, is_one_of_many=True)
+        return self.function(function), arguments
+
+    def gather_config(self, leaves: list[tuple[str, object]]) -> None:
+        """A config's `_target_` strings are imports, and any other text in it may be a path."""
+        needs = Needs(self._workspace, self._sources)
+        needs.values += [(f"the config's {key}", value) for key, value in leaves]
+        self._refuse_secrets(needs)
+        for key, value in leaves:
+            if not isinstance(value, str) or "${" in value:
+                continue
+            if key.rpartition(".")[2] == "_target_":
+                self.gathered.targets.setdefault(value, f"the config's {key} names it")
+            else:
+                self.gathered.global_texts.update(map(self._near, _texts(value)))
+
+    def extras(self) -> Extras:
+        found = self.gathered
+        return Extras(
+            modules=dict(found.modules),
+            targets=dict(found.targets),
+            names=frozenset(found.names),
+            globals=frozenset(found.globals),
+            fragments=tuple(self._files[file].fragment() for file in found.lines),
+            cautions=tuple(found.cautions),
+            global_texts=tuple(sorted(found.global_texts)),
+            argument_texts=dict(found.argument_texts),
+        )
+
+    def start_from(self, earlier: Gathered) -> None:
+        self.gathered = earlier | Gathered()
+        for file, source in self._files.items():
+            source.used = set(earlier.lines.get(file, ()))
+
+    def _gather(self, needs: Needs, first_global: int) -> None:
+        self._refuse_secrets(needs)
+        _refuse_foreign_bytecode(needs)
+        found = self.gathered
+        found.modules |= {k: v for k, v in needs.modules.items() if k not in found.modules}
+        found.names |= needs.names
+        found.globals |= needs.globals
+        found.lines |= {file: set(source.used) for file, source in needs.files.items()}
+        found.cautions |= dict.fromkeys(lost_script_state(needs))
+        values = needs.values[first_global:]
+        found.global_texts.update(self._near(text) for _, v in values for text in _texts(v))
+        self._files |= needs.files
+        self.bindings |= needs.bindings
+        self.jobs |= {id(job): job for job in needs.jobs}
+
+    def _refuse_secrets(self, needs: Needs) -> None:
+        for label, value in needs.values if self._secrets else ():
+            texts = [str(text) for text in _texts(value)]
+            for secret, name in self._secrets.items():
+                if any(secret in text for text in texts):
+                    raise BundleError(
+                        f"{label} holds the value of {name}, and a bundle must hold no secret",
+                        f"read os.environ[{name!r}] inside the function, "
+                        f"and ship with --secret {name}",
+                    )
+
+    def _near(self, text: str | Path) -> str:
+        project = self._workspace.project
+        return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
+
+
+def _dump(value: object, needs: Needs) -> list[memoryview]:
+    """An array's piece is a view of its own memory, so it is not copied until it is written."""
+    pieces: list[memoryview] = []
+    sink = SimpleNamespace(write=lambda data: pieces.append(pickle.PickleBuffer(data).raw()))
+    try:
+        SourcePickler(cast(IO[bytes], sink), needs).dump(value)
+    except Exception as error:
+        raise _blame(error, needs) from None
+    return pieces
+
+
+def _blame(error: Exception, needs: Needs) -> BundleError:
+    label = "the call"
+    # The last to be met is the deepest, and so the most telling.
+    for candidate, value in reversed(needs.values):
+        if found := obstacle(value, needs):
+            label, error = candidate, found
+            break
+    reason = error.message if isinstance(error, BundleError) else str(error)
+    return BundleError(
+        f"{label} cannot be pickled: {reason}",
+        "pass plain data or a path instead, and make the object inside the function",
+    )
+
+
+def _refuse_foreign_bytecode(needs: Needs) -> None:
+    here, there = this_machine().python, needs.workspace.target.python
+    if needs.bytecode and here != there:
+        raise BundleError(
+            f"{needs.bytecode[0]} has no source, and its bytecode is for Python {here}, "
+            f"while the bundle is for Python {there}",
+            f"define it at the top level of a file, or build with python={here!r}",
+        )
+
+
+def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:
+    """The short strings and paths in a value, near its surface."""
+    if isinstance(value, (str, Path)):
+        if len(text := str(value)) < 4096 and text and "\0" not in text:
+            yield value
+    elif isinstance(value, CellType):
+        yield from _texts(value.cell_contents if value != CellType() else None, depth)
+    elif depth and isinstance(value, (list, tuple, set, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        inner = (
+            text
+            for item in itertools.islice(items, _MOST_TEXTS)
+            for text in _texts(item, depth - 1)
+        )
+        yield from itertools.islice(inner, _MOST_TEXTS)
+    elif depth and not callable(value) and not isinstance(value, ModuleType):
+        yield from _texts(getattr(value, "__dict__", None), depth - 1)

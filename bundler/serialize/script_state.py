@@ -1,0 +1,44 @@
+"""Warns of what a script has set up, and the job will lack since the script does not run there."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from bundle_runner.wrappers.loop_rewriting import is_random_generator
+from bundler.scan.findings import Site
+from bundler.serialize.code import module_level
+from bundler.serialize.needs import Needs
+
+_SETS_STATE = re.compile(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
+_REFLECTION = {"globals", "__subclasses__"}
+
+
+def copied_generators(needs: Needs) -> Iterator[tuple[Site, str, str]]:
+    for label, value in needs.values:
+        if label.startswith("the global") and is_random_generator(value):
+            message = f"{label} is a random generator, so every job draws the same numbers from it"
+            yield Site(""), message, "make one in the function, seeded from an argument"
+
+
+def lost_script_state(needs: Needs) -> Iterator[tuple[Site, str, str]]:
+    if not needs.files:
+        return
+    for name in sorted(_REFLECTION & needs.script_names):
+        message = f"the function uses {name}(), which finds only what it names itself"
+        yield Site(""), message, "refer to each definition by name, or move them into a module"
+    cells = filter(None, map(needs.sources.open, needs.sources.cells()))
+    for source in {source.file: source for source in (*needs.files.values(), *cells)}.values():
+        for statement in module_level(source.tree.body):
+            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+                name = ast.unparse(statement.value.func)
+                first, last = name.partition(".")[0], name.rpartition(".")[2]
+                is_felt = first in needs.script_names or (first == last and "seed" in last)
+                if is_felt and _SETS_STATE.search(last) and statement.lineno not in source.used:
+                    message = f"calls {name}() at the top level, which does not run in the job"
+                    yield (
+                        Site("", source.file, statement.lineno),
+                        message,
+                        "call it in the function",
+                    )
