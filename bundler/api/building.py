@@ -9,7 +9,7 @@ from typing import cast
 
 from bundle_runner.errors import BundleError, warn
 from bundler.api.bundle import Bundle
-from bundler.api.remote import Remote
+from bundler.api.remote import Remote, decorator_options
 from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.clusters import find_cluster
@@ -59,7 +59,7 @@ def build(
     }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")
-    own = target._options if isinstance(target, Remote) else {}
+    own = decorator_options(target) if isinstance(target, Remote) else {}
     unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})
     function, commands = _function_or_command(target)

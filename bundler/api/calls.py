@@ -7,20 +7,17 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import INITIALIZER, Order
-from bundler.api.options import check_count
 from bundler.archive.arguments import Arguments, Call
 from bundler.archive.reader import BundleFile
 from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.launch import Destination, Options
+from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.maps import EmptyMap
-from bundler.serialize.packing import Pieces
 
 Function = Callable[..., Any]
 
@@ -76,29 +73,6 @@ def submit_map(
     return submit_orders(destination, options, orders, lambda to: to.build(function, call, packer))
 
 
-def submit_orders(
-    destination: Destination,
-    options: Options,
-    orders: Sequence[bytes],
-    build: Callable[[Destination], BundleFile],
-    homes: tuple[str, ...] = (),
-) -> Map[Any]:
-    per_job, throttle = options.get("calls_per_job"), options.get("throttle")
-    check_count("calls_per_job", per_job)
-    check_count("throttle", throttle)
-    request = destination.request
-    resources = request.resources
-    if request.cluster.scheduler == "allocation":  # Its nodes are shared out, not given to each.
-        resources = replace(resources, nodes=resources.nodes or 1)
-    destination = destination.asking(
-        resources=resources, orders=orders, may_repack=not (per_job or homes)
-    )
-    destination = destination.doing(
-        calls=rundir.Calls(len(orders), per_job or 1), throttle=throttle, homes=homes
-    )
-    return cast(Map[Any], HISTORY.submit(destination, lambda to: to.build_and_send(build)))
-
-
 def submit_together(
     destination: Destination,
     calls: Sequence[tuple[Function, Arguments]],
@@ -123,12 +97,6 @@ def submit_command(destination: Destination, command: tuple[str, ...]) -> Job[An
         return to.build(None, Call(), commands=(command,))
 
     return HISTORY.submit(destination, lambda to: to.build_and_send(build))
-
-
-def order_of(order: Order, function: Pieces | None, arguments: Pieces) -> bytes:
-    function_size, size = (sum(map(len, pieces or ())) for pieces in (function, arguments))
-    line = replace(order, function_size=function_size, size=size).line()
-    return b"".join([line, *(function or ()), *arguments])
 
 
 def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:

@@ -1,4 +1,7 @@
-"""The keywords that the decorator, the Executor and `ship` share."""
+"""The keywords of the decorator, the Executor and `ship`, spelled out for editors.
+
+An editor cannot follow a derivation from `Resources` and `Content`, so a test keeps these equal.
+"""
 
 from __future__ import annotations
 
@@ -87,8 +90,3 @@ def check_names(options: Mapping[str, object], known: Any, origin: str) -> None:
     for key in options.keys() - names:
         hint = suggest(key, names, f"the options are: {', '.join(sorted(names))}")
         raise BundleError(f"{origin} has no option {key!r}", hint)
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if value is not None and (type(value) is not int or value < least):
-        raise BundleError(f"{name} cannot be {value!r}", f"give a whole number, {least} or more")

@@ -83,6 +83,10 @@ class Remote(Decorated, Generic[P, R]):
         return Remote(types.MethodType(self.__wrapped__, instance), self._options)
 
 
+def decorator_options(function: Remote[..., Any]) -> dict[str, Any]:
+    return function._options
+
+
 @overload
 def remote(function: Callable[P, R], /, **options: Unpack[RemoteOptions]) -> Remote[P, R]: ...
 

@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
@@ -14,7 +14,7 @@ from bundler.archive.arguments import bind, keys_of, misfit
 from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, stay_with
-from bundler.cli.options import Flags, call_from, content_from, resources_from
+from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
     Recipe,
     announce,
@@ -26,86 +26,65 @@ from bundler.cli.recipes import (
 )
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
-from bundler.jobs.finding import find_job
+from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Record, Work
-from bundler.jobs.request import Prerequisite, Request, host_of
-from bundler.jobs.submitting.planning import WrongPlatform
-from bundler.jobs.submitting.submit import dry_run, submit
+from bundler.jobs.job import handle_of
+from bundler.jobs.launch import Destination, prerequisites
+from bundler.jobs.request import Request
+from bundler.jobs.submitting.submit import backend_of, dry_run
+from bundler.jobs.work import OneCall, RunCommand, Shell
 from bundler.scan.entries.command_line import is_script_name
+from bundler.scan.modules.environment import project_environment
 
-_UNSET = {
-    "arg": (),
-    "args": None,
-    "after": (),
-    "after_any": (),
-    "dry_run": False,
-    "as_json": False,
-    "words": (),
-}
+Build = Callable[[Destination], BundleFile]
 
 
-def launch_work(
-    what: str | None,
-    cluster: str | None,
-    flags: Flags,
-    work: Work,
-    then: Callable[[JobHandle], int] | None = None,
-) -> int:
-    """A command or a shell, for which the bundle is only the environment."""
-    return launch(
-        what, cluster or default_cluster(Project.around()) or LOCAL, _UNSET | flags, work, then
-    )
+@dataclass(frozen=True)
+class Typed:
+    """What a command line says of the bundle, and of what is to be done with it."""
+
+    what: str | None
+    content: Content
+    words: tuple[str, ...] = ()
+    arguments: ArgumentFlags = field(default_factory=ArgumentFlags)
+    instead: RunCommand | Shell | None = None  # Done in place of the bundle's entry.
 
 
 def launch(
-    what: str | None,
-    cluster_name: str | None,
-    flags: Flags,
-    work: Work | None = None,
+    typed: Typed,
+    cluster: str | None,
+    resources: Resources,
+    how: LaunchFlags,
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
-    project = Project.around()
-    after = [Prerequisite(*find_job(job), True) for job in flags["after"]]
-    after += [Prerequisite(*find_job(job), False) for job in flags["after_any"]]
-    cluster, resources = find_cluster(cluster_name, project), resources_from(flags)
-    request = Request(project, cluster, resources, work or Work(), after=tuple(after))
-    what, words = target_and_words(what, flags["words"])
-    recipe = _recipe(what, words, project, flags, work)
-    if recipe:
-        bundle, request = _build(recipe, request, work)
-        if not work and not flags["dry_run"]:
-            remember(recipe)
+    project, printer = Project.around(), StepPrinter()
+    if typed.instead:
+        cluster = cluster or default_cluster(project) or LOCAL
+    after = (*prerequisites(how.after), *prerequisites(how.after_any, must_succeed=False))
+    request = Request(
+        project, find_cluster(cluster, project), resources, typed.instead or OneCall(), after=after
+    )
+    what, words = target_and_words(typed.what, typed.words)
+    typed = replace(typed, what=what, words=words)
+    if recipe := _recipe(typed, project):
+        to, build = _from_source(recipe, request, printer, how)
     else:
-        bundle, request = _open(str(what), words, request, flags)
-    if flags["dry_run"]:
-        _show_plan(bundle, request, flags["as_json"])
+        to, build = _from_file(typed, request, printer)
+    if how.dry_run:
+        _show_plan(build(to), to.request, how.as_json)
         return 0
-    host, printer = host_of(request), StepPrinter()
-
-    def send() -> Record:
-        try:
-            return submit(bundle, request, printer)
-        except WrongPlatform as error:
-            if not recipe or recipe.content.platform or project.content.platform:
-                raise
-            return submit(*_build(recipe, request, work, error.platform), printer.restarted())
-
-    try:
-        return stay_with(send, printer, flags, then)
-    finally:
-        del host  # It was held so that every step above used the one connection.
+    return stay_with(
+        lambda: handle_of(to.build_and_send(build)), printer, how.detach, how.as_json, then
+    )
 
 
-def _recipe(
-    what: str | None, words: tuple[str, ...], project: Project, flags: Flags, work: Work | None
-) -> Recipe | None:
+def _recipe(typed: Typed, project: Project) -> Recipe | None:
     """None for a bundle's file."""
-    command = work.command if work else ()
-    if what is None and work and (command or not has_recipe(project)):
-        return Recipe.of("", flags, command)
-    if what is None and not words:
-        recipe = last_recipe(project).amended(flags)
+    what, command = typed.what, typed.instead.words if isinstance(typed.instead, RunCommand) else ()
+    if what is None and typed.instead and (command or not has_recipe(project)):
+        return Recipe.of("", typed.arguments, typed.content, command)
+    if what is None and not typed.words:
+        recipe = last_recipe(project).amended(typed.arguments, typed.content)
         console.step("repeat", f"the last build, from today's code: {recipe}")
         return recipe
     if what and not is_script_name(what):
@@ -116,54 +95,62 @@ def _recipe(
                 f"{what} is neither a bundle's file, a script nor a function",
                 "give mod:func, train.py, a file that `bundle build` wrote, or a command after --",
             )
-    recipe = Recipe.typed(what, words, flags)
+    recipe = Recipe.typed(what, typed.words, typed.arguments, typed.content)
     return replace(recipe, command=recipe.command or command)
 
 
-def _build(
-    recipe: Recipe, request: Request, work: Work | None, platform: str | None = None
-) -> tuple[BundleFile, Request]:
-    started, resources = time.monotonic(), request.cluster.complete(request.resources)
-    extra = Content(platform=platform).over(request.cluster.implied_content(request.resources))
-    bundle, environment = build_from(recipe, None, extra, work is None, resources)
-    announce(bundle, time.monotonic() - started)
-    if work and work.command == recipe.command and not recipe.target:  # It is the bundle's entry.
-        request = replace(request, work=Work())
-    return bundle, replace(request, pythons=(environment.base_python,))
+def _from_source(
+    recipe: Recipe, request: Request, printer: StepPrinter, how: LaunchFlags
+) -> tuple[Destination, Build]:
+    environment, is_called = project_environment(recipe.project), request.work == OneCall()
+    request = replace(request, pythons=(environment.base_python,))
+
+    def build(to: Destination) -> BundleFile:
+        started, resources = time.monotonic(), request.cluster.complete(request.resources)
+        bundle = build_from(recipe, environment, None, to.content, is_called, resources)
+        announce(bundle, time.monotonic() - started)
+        if is_called and not how.dry_run:
+            remember(recipe)
+        printer.restarted()
+        return bundle
+
+    if request.work == RunCommand(recipe.command) and not recipe.target:
+        request = replace(request, work=OneCall())  # The command is the bundle's entry.
+    to = Destination(request, Content(platform=recipe.content.platform), environment, printer)
+    return to.with_resources(request.resources), build
 
 
-def _open(
-    file: str, words: tuple[str, ...], request: Request, flags: Flags
-) -> tuple[BundleFile, Request]:
-    for name, value in vars(content_from(flags)).items():
-        if value:
-            message = f"--{name} cannot change {file}: a built bundle never changes"
-            raise BundleError(
-                message, "build it again with that flag, or ship the function by name"
-            )
+def _from_file(typed: Typed, request: Request, printer: StepPrinter) -> tuple[Destination, Build]:
+    file, call = str(typed.what), typed.arguments.call()
+    if given := [name for name, value in vars(typed.content).items() if value]:
+        message = f"--{given[0]} cannot change {file}: a built bundle never changes"
+        raise BundleError(message, "build it again with that flag, or ship the function by name")
     bundle = BundleFile.open(Path(file))
     verify(bundle)
     entry, stored = bundle.manifest.entry, keys_of(bundle.manifest.arguments)
-    if entry.command and call_from(flags):
+    if entry.command and call:
         raise BundleError(f"{file} runs a command, which takes no --arg", "add arguments after --")
-    if words:
+    if typed.words:
         if not entry.command[1:]:
             hint = "give a function its arguments with --arg, or use `bundle exec --bundle FILE`"
             raise BundleError(f"{file} runs no program that arguments can be added to", hint)
-        request = replace(request, work=Work(command=(*entry.command, *words)))
-    overrides = bind(entry, call_from(flags), stored)
-    if overrides and not entry.decorated and (problem := misfit(entry, {*stored, *overrides})):
-        raise problem
-    return bundle, replace(
-        request, overrides=overrides, work=replace(request.work, has_overrides=bool(overrides))
-    )
+        request = replace(request, work=RunCommand((*entry.command, *typed.words)))
+    if overrides := bind(entry, call, stored):
+        if not entry.decorated and (problem := misfit(entry, {*stored, *overrides})):
+            raise problem
+        request = replace(request, overrides=overrides, work=OneCall(has_overrides=True))
+    printer.restarted()
+    # With its platform named, it is not built again for another.
+    content = Content(platform=bundle.manifest.platform)
+    return Destination(request, content, progress=printer), lambda _: bundle
 
 
 def _show_plan(bundle: BundleFile, request: Request, as_json: bool) -> None:
     plan = dry_run(bundle.manifest, request).plan
     if not request.cluster.scheduler:
+        assumed = backend_of(request).scheduler.capabilities
         console.labelled(
-            "note", f"{request.cluster.name} is taken to run Slurm; connecting would tell"
+            "note", f"{request.cluster.name} is taken to run {assumed.title}; connecting would tell"
         )
     if as_json:
         console.answer_json({"script": plan.script, "submit": plan.submit.argv})

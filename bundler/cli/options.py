@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 from click import option
@@ -14,11 +16,10 @@ from bundle_runner.errors import BundleError
 from bundler.archive.arguments import Call
 from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
+from bundler.config.options import Option, options_of
 from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.scan.entries.command_line import is_script_name
-
-Flags = dict[str, Any]
 
 
 class TakesCommand(click.Command):
@@ -41,87 +42,63 @@ class TakesCommand(click.Command):
         return rest
 
 
-def _together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(command: F) -> F:
-        for decorate in reversed(options):
-            command = decorate(command)
-        return command
+@dataclass(frozen=True)
+class ArgumentFlags:
+    """A function's arguments as they were typed, since a later build reads their file again."""
 
-    return apply
+    arg: tuple[str, ...] = ()
+    args: str | None = None
 
-
-def _many(flag: str, name: str, metavar: str, text: str) -> Callable[[F], F]:
-    return option(flag, name, metavar=metavar, multiple=True, help=text)
-
-
-def _switch(flag: str, text: str) -> Callable[[F], F]:
-    return option(flag, is_flag=True, default=None, help=text)
+    def call(self) -> Call:
+        texts = _pairs("--arg", "NAME=VALUE", self.arg)
+        given = {} if self.args is None else _read_json(self.args)
+        return Call(given, {}, texts) if isinstance(given, list) else Call((), given, texts)
 
 
-call_options = _together(
-    _many("--arg", "arg", "NAME=VALUE", "An argument: JSON or a Python literal, else text."),
-    option("--args", metavar="JSON|@FILE", help="Arguments, as a list or an object."),
-)
-content_options = _together(
-    _many("--include", "include", "GLOB", "Also send these files."),
-    _many("--exclude", "exclude", "GLOB", "Leave out these files, or this import."),
-    _many("--require", "require", "SPEC", "Also install this requirement."),
-    option("--python", metavar="X.Y", help="The job's Python. [default: the project's]"),
-    option("--platform", metavar="P", help="Pin for this platform, as linux-x86_64."),
-    option(
-        "--scope",
-        type=click.Choice(["minimal", "auto", "all"]),
-        help="Only what the scan finds, more where it is in doubt, or everything. [default: auto]",
-    ),
-    _switch("--slim", "Keep only what the function can reach of its own file."),
-    _switch("--hashes", "Lock the pins with hashes, which the host enforces."),
-    _switch("--wheels", "Embed the wheels, for a host with no network."),
-)
-resource_options = _together(
-    option("--nodes", type=int, metavar="N", help="Nodes. Ray spans them."),
-    option("--cpus", type=int, metavar="N", help="CPUs per node."),
-    option("--gpus", type=int, metavar="N", help="GPUs per node."),
-    option("--mem", metavar="SIZE", help="Memory per node, as 64G."),
-    option("--time", metavar="TIME", help="Time limit, as 90m, 2h or 01:30:00."),
-    option("--partition", metavar="NAME", help="The scheduler's partition."),
-    option("--account", metavar="NAME", help="The account to charge."),
-    option("--qos", metavar="NAME", help="Quality of service."),
-    option("--constraint", metavar="FEATURES", help="Features that the nodes must have."),
-    option("--name", metavar="NAME", help="The job's name in the queue."),
-    _many(
-        "--module", "modules", "NAME", "Load this module, in place of the profile's of its name."
-    ),
-    _many("--setenv", "env", "K=V", "Set a variable in the job."),
-    _many("--secret", "secrets", "NAME", "Pass this variable's value in a private file."),
-    _many("--mount", "mounts", "NAME=HOSTPATH", "Link the host's data into the working folder."),
-    option("--workdir", metavar="HOSTPATH", help="Work in this existing folder instead."),
-    option("--image", metavar="IMAGE", help="Run inside this Apptainer image, or docker://NAME."),
-    option("--venv", metavar="NAME|HOSTPATH", help="Use this existing venv or conda environment."),
-    option("--retries", type=int, metavar="N", help="Requeue it after a time limit or preemption."),
-    option("--per", type=click.Choice(["node", "gpu"]), help="Call it on each, as torchrun does."),
-    _switch("--rebuild-env", "Make the venv again."),
-    option(
-        "--preflight/--no-preflight",
-        default=None,
-        help="Try the sure imports and programs on the host, before queueing. [default: on]",
-    ),
-    option(
-        "--ray/--no-ray", default=None, help="Start Ray. [default: if imported, or several nodes]"
-    ),
-    option(
-        "--workers", type=int, metavar="N", help="Ray workers, each a job that joins as it starts."
-    ),
-    option("--head-cpus", type=int, metavar="N", help="For Ray's head, in place of --cpus."),
-    option("--head-gpus", type=int, metavar="N", help="For Ray's head, in place of --gpus."),
-    option("--head-mem", metavar="SIZE", help="For Ray's head, in place of --mem."),
-    option("--object-store", metavar="SIZE", help="Ray's, per node. [default: 30% of --mem]"),
-    option("--join-within", metavar="TIME", help="Fail unless every worker has joined by then."),
-    _many("--option", "options", "KEY[=VALUE]", "Pass an option to the scheduler."),
-)
-after_options = _together(
-    _many("--after", "after", "JOB", "Start only once this job has succeeded."),
-    _many("--after-any", "after_any", "JOB", "Start only once this job has ended, in any way."),
-)
+@dataclass(frozen=True)
+class LaunchFlags:
+    after: tuple[str, ...] = ()
+    after_any: tuple[str, ...] = ()
+    detach: bool = False
+    dry_run: bool = False
+    as_json: bool = False
+
+
+def _group(name: str, kind: type, *flags: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Adds these flags to a command, which gets their values as one `kind`, under `name`."""
+
+    def add_to(command: F) -> F:
+        @functools.wraps(command)
+        def with_group(**given: Any) -> Any:
+            own = {each.name: given.pop(each.name) for each in fields(kind) if each.name in given}
+            return command(**given, **{name: kind(**own)})
+
+        for add in reversed(flags):
+            with_group = add(with_group)
+        return cast(F, with_group)
+
+    return add_to
+
+
+def _flag_for(declared: Option) -> Callable[[F], F]:
+    flag, settings = declared.flag, dict[str, Any](metavar=declared.metavar, help=declared.help)
+    if declared.is_negatable:
+        flag, settings["default"] = f"{flag}/--no-{flag[2:]}", None
+    elif declared.kind is bool:
+        settings |= {"is_flag": True, "default": None}
+    elif declared.kind is tuple:
+        settings |= {"multiple": True}
+    elif declared.kind is dict:
+        settings |= {"multiple": True, "callback": lambda _, __, texts: _table(declared, texts)}
+    else:
+        settings["type"] = click.Choice(declared.choices) if declared.choices else declared.kind
+    return option(flag, declared.name, **settings)
+
+
+def _many(flag: str, metavar: str, text: str) -> Callable[[F], F]:
+    return option(flag, metavar=metavar, multiple=True, help=text)
+
+
 cluster_option = option(
     "--cluster",
     metavar="NAME",
@@ -129,38 +106,32 @@ cluster_option = option(
     help="A configured cluster, local, or [user@]host[:port].",
 )
 detach_flag = option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
-dry_run_flag = option(
-    "--dry-run", is_flag=True, help="Print the job script, and connect to nothing."
+target_argument = click.argument(
+    "what", metavar="[TARGET|SCRIPT|FILE] [-- ARGUMENTS|COMMAND]", required=False
 )
-launch_options = _together(
-    click.argument("what", metavar="[TARGET|SCRIPT|FILE] [-- ARGUMENTS|COMMAND]", required=False),
-    call_options,
-    content_options,
-    resource_options,
-    after_options,
+call_options = _group(
+    "arguments",
+    ArgumentFlags,
+    _many("--arg", "NAME=VALUE", "An argument: JSON or a Python literal, else text."),
+    option("--args", metavar="JSON|@FILE", help="Arguments, as a list or an object."),
+)
+content_options = _group("content", Content, *map(_flag_for, options_of(Content)))
+resource_options = _group("resources", Resources, *map(_flag_for, options_of(Resources)))
+launch_options = _group(
+    "how",
+    LaunchFlags,
+    _many("--after", "JOB", "Start only once this job has succeeded."),
+    _many("--after-any", "JOB", "Start only once this job has ended, in any way."),
     detach_flag,
-    dry_run_flag,
+    option("--dry-run", is_flag=True, help="Print the job script, and connect to nothing."),
     json_flag,
 )
 
 
-def call_from(flags: Flags) -> Call:
-    texts = _pairs("--arg", "NAME=VALUE", flags["arg"])
-    given = {} if flags["args"] is None else _read_json(flags["args"])
-    return Call(given, {}, texts) if isinstance(given, list) else Call((), given, texts)
-
-
-def content_from(flags: Flags) -> Content:
-    return Content(**{name: flags[name] for name in vars(Content()) if name in flags})
-
-
-def resources_from(flags: Flags) -> Resources:
-    tables: Flags = {
-        "env": _pairs("--setenv", "NAME=VALUE", flags["env"]),
-        "mounts": _pairs("--mount", "NAME=HOSTPATH", flags["mounts"]),
-        "options": dict(text.partition("=")[::2] for text in flags["options"]),
-    }
-    return Resources(**{name: flags[name] for name in vars(Resources())} | tables)
+def _table(declared: Option, texts: Iterable[str]) -> dict[str, str]:
+    if declared.has_bare_keys:
+        return dict(text.partition("=")[::2] for text in texts)
+    return _pairs(declared.flag, str(declared.metavar), texts)
 
 
 def _pairs(flag: str, form: str, texts: Iterable[str]) -> dict[str, str]:

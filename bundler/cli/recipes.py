@@ -14,14 +14,14 @@ from bundle_runner.formats import records
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import BundleFile
 from bundler.cli import console
-from bundler.cli.options import Flags, call_from, content_from
+from bundler.cli.options import ArgumentFlags
 from bundler.config.folders import state_folder
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, show_size
 from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name, missing_script
-from bundler.scan.modules.environment import Environment, project_environment
+from bundler.scan.modules.environment import Environment
 
 FORMAT = 1
 
@@ -37,13 +37,15 @@ class Recipe:
     format: int = FORMAT
 
     @classmethod
-    def of(cls, target: str, flags: Flags, command: tuple[str, ...] = ()) -> Recipe:
-        return cls(
-            target, str(Path.cwd()), flags["arg"], flags["args"], content_from(flags), command
-        )
+    def of(
+        cls, target: str, arguments: ArgumentFlags, content: Content, command: tuple[str, ...] = ()
+    ) -> Recipe:
+        return cls(target, str(Path.cwd()), arguments.arg, arguments.args, content, command)
 
     @classmethod
-    def typed(cls, what: str | None, words: tuple[str, ...], flags: Flags) -> Recipe:
+    def typed(
+        cls, what: str | None, words: tuple[str, ...], arguments: ArgumentFlags, content: Content
+    ) -> Recipe:
         """From `TARGET`, `SCRIPT [-- ARGUMENTS]` or `-- COMMAND`."""
         if what is None and not words:
             raise BundleError("nothing is named", "give mod:func, train.py, or a command after --")
@@ -52,26 +54,31 @@ class Recipe:
                 f"{words[0]} is no command", "name a script before --, or a command after it"
             )
         if what is None:
-            return cls.of("", flags, words)
+            return cls.of("", arguments, content, words)
         if is_script_name(what):
             if not os.path.isfile(what):
                 raise BundleError(*missing_script(what, Path(what)))
-            return cls.of("", flags, (what, *words))
+            return cls.of("", arguments, content, (what, *words))
         if words:
             hint = (
                 "give a function its arguments with --arg NAME=VALUE, and a whole command after --"
             )
             raise BundleError(f"{what} is no script, so it takes no words after --", hint)
-        return cls.of(what, flags)
+        return cls.of(what, arguments, content)
 
-    def amended(self, flags: Flags) -> Recipe:
-        call_from(flags)
-        arguments = {text.partition("=")[0]: text for text in (*self.arg, *flags["arg"])}
-        if flags["args"] is not None:
-            arguments = {text: text for text in flags["arg"]}
-        content = content_from(flags).over(self.content)
-        args = self.args if flags["args"] is None else _anchored(flags["args"], Path.cwd())
-        return replace(self, arg=tuple(arguments.values()), args=args, content=content)
+    @property
+    def project(self) -> Project:
+        return Project.around(Path(self.cwd))
+
+    def amended(self, given: ArgumentFlags, content: Content) -> Recipe:
+        given.call()  # A repeated --arg is refused before the merge hides it.
+        content = content.over(self.content)
+        if given.args is not None:
+            return replace(
+                self, arg=given.arg, args=_anchored(given.args, Path.cwd()), content=content
+            )
+        by_name = {text.partition("=")[0]: text for text in (*self.arg, *given.arg)}
+        return replace(self, arg=tuple(by_name.values()), content=content)
 
     def __str__(self) -> str:
         return " ".join(
@@ -92,15 +99,15 @@ def target_and_words(
 
 def build_from(
     recipe: Recipe,
+    environment: Environment,
     output: Path | None,
     extra: Content,
     is_called: bool = True,
     job: Resources | None = None,
-) -> tuple[BundleFile, Environment]:
+) -> BundleFile:
     """`extra` is what this command adds, and is not to be repeated by the next."""
-    project = Project.around(Path(recipe.cwd))
-    environment = project_environment(project)
-    call = call_from({"arg": recipe.arg, "args": _anchored(recipe.args, project.cwd)})
+    project = recipe.project
+    call = ArgumentFlags(recipe.arg, _anchored(recipe.args, project.cwd)).call()
     content = recipe.content.over(
         replace(extra, platform=project.content.platform or extra.platform)
     )
@@ -114,12 +121,11 @@ def build_from(
         commands=(recipe.command,) if recipe.command else (),
         job=job or Resources(),
     )
-    bundle = build_bundle(request, output)
-    return bundle, environment
+    return build_bundle(request, output)
 
 
 def remember(recipe: Recipe) -> None:
-    records.publish(_file(Project.around(Path(recipe.cwd))), records.encode(recipe))
+    records.publish(_file(recipe.project), records.encode(recipe))
 
 
 def has_recipe(project: Project) -> bool:

@@ -54,7 +54,7 @@ class SlurmRestExecutor(concurrent.futures.Executor):
             return
         from dataclasses import replace
 
-        from bundler.api.executor import Executor
+        from bundler.api.executor import Executor, dispatcher_of
         from bundler.compat import _sites
         from bundler.jobs.launch import Site
 
@@ -114,8 +114,9 @@ class SlurmRestExecutor(concurrent.futures.Executor):
             initargs=initargs or (),
             **options,
         )
-        self._executor._dispatcher.future_type = _future_type()
-        self._executor._dispatcher.crew.is_frugal = conservative_scheduling
+        dispatcher = dispatcher_of(self._executor)
+        dispatcher.future_type = _future_type()
+        dispatcher.pool.is_conservative = conservative_scheduling
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Also takes `slurm_arguments={"parameters": {...}}`."""
@@ -164,7 +165,7 @@ def _future_type() -> Any:
             self.abort()
 
         def aborted(self) -> bool:
-            is_stopped = self.done() and self._is_aborted
+            is_stopped = self.done() and self._aborted.is_set()
             return self.cancelled() or (is_stopped and self.exception() is not None)
 
         def set_exception(self, exception: BaseException | None) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundler.config.files import read_toml, read_variables
+from bundler.config.options import Option, layered
 
 T = TypeVar("T")
 
@@ -27,16 +28,32 @@ _OTHER_TABLES = ("cluster", "clusters", "check", "format")
 class Content:
     """What goes into a bundle beyond what the scan finds: the CONTENT flags."""
 
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    require: tuple[str, ...] = ()
-    python: str | None = None
-    platform: str | None = None
-    slim: bool | None = None
-    hashes: bool | None = None
-    wheels: bool | None = None
+    include: Annotated[tuple[str, ...], Option("GLOB", "Also send these files.")] = ()
+    exclude: Annotated[
+        tuple[str, ...], Option("GLOB", "Leave out these files, or this import.")
+    ] = ()
+    require: Annotated[tuple[str, ...], Option("SPEC", "Also install this requirement.")] = ()
+    python: Annotated[str | None, Option("X.Y", "The job's Python. [default: the project's]")] = (
+        None
+    )
+    platform: Annotated[str | None, Option("P", "Pin for this platform, as linux-x86_64.")] = None
+    slim: Annotated[
+        bool | None, Option(None, "Keep only what the function can reach of its own file.")
+    ] = None
+    hashes: Annotated[
+        bool | None, Option(None, "Lock the pins with hashes, which the host enforces.")
+    ] = None
+    wheels: Annotated[
+        bool | None, Option(None, "Embed the wheels, for a host with no network.")
+    ] = None
     resolver: Literal["pip-tools", "uv"] | None = None
-    scope: Scope | None = None
+    scope: Annotated[
+        Scope | None,
+        Option(
+            None,
+            "Only what the scan finds, more where it is in doubt, or everything. [default: auto]",
+        ),
+    ] = None
 
     def over(self, base: Content) -> Content:
         return layered(self, base)
@@ -81,19 +98,6 @@ class Project:
     def show(self, path: Path) -> str:
         """A path as the user would type it here."""
         return os.path.relpath(path, self.cwd)
-
-
-def layered(top: T, base: T) -> T:
-    """Lists and tables add up; any other value that is set wins."""
-    merged = dict(vars(base))
-    for name, value in vars(top).items():
-        if isinstance(value, tuple):
-            merged[name] = (*merged[name], *value)
-        elif isinstance(value, dict):
-            merged[name] = merged[name] | value
-        elif value is not None:
-            merged[name] = value
-    return type(top)(**merged)
 
 
 def read_table(kind: type[T], table: object, origin: str, where: str = "") -> T:

@@ -7,56 +7,96 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Annotated, Literal
 
 from bundle_runner.errors import BundleError
-from bundler.config.project import layered, read_table
+from bundler.config.options import Option, layered, options_of
+from bundler.config.project import read_table
 from bundler.config.units import parse_mem, parse_time
-
-_LEAST = {
-    "nodes": 1,
-    "cpus": 1,
-    "workers": 1,
-    "gpus": 0,
-    "retries": 0,
-    "head_cpus": 0,
-    "head_gpus": 0,
-}
 
 
 @dataclass(frozen=True)
 class Resources:
     """None leaves a choice to the site. CPUs, GPUs and memory count per node."""
 
-    nodes: int | None = None
-    cpus: int | None = None
-    gpus: int | None = None
-    mem: str | None = None
-    time: str | None = None
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    name: str | None = None
-    modules: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)
-    secrets: tuple[str, ...] = ()
-    mounts: dict[str, str] = field(default_factory=dict)
-    workdir: str | None = None
-    image: str | None = None
-    venv: str | None = None
-    rebuild_env: bool | None = None
-    preflight: bool | None = None
-    ray: bool | None = None
-    retries: int | None = None
-    per: Literal["node", "gpu"] | None = None
-    workers: int | None = None
-    head_cpus: int | None = None
-    head_gpus: int | None = None
-    head_mem: str | None = None
-    object_store: str | None = None
-    join_within: str | None = None
-    options: dict[str, str] = field(default_factory=dict)  # For the scheduler; "" is a bare flag.
+    nodes: Annotated[int | None, Option("N", "Nodes. Ray spans them.", least=1)] = None
+    cpus: Annotated[int | None, Option("N", "CPUs per node.", least=1)] = None
+    gpus: Annotated[int | None, Option("N", "GPUs per node.", least=0)] = None
+    mem: Annotated[str | None, Option("SIZE", "Memory per node, as 64G.", parse=parse_mem)] = None
+    time: Annotated[
+        str | None, Option("TIME", "Time limit, as 90m, 2h or 01:30:00.", parse=parse_time)
+    ] = None
+    partition: Annotated[str | None, Option("NAME", "The scheduler's partition.")] = None
+    account: Annotated[str | None, Option("NAME", "The account to charge.")] = None
+    qos: Annotated[str | None, Option("NAME", "Quality of service.")] = None
+    constraint: Annotated[str | None, Option("FEATURES", "Features that the nodes must have.")] = (
+        None
+    )
+    name: Annotated[str | None, Option("NAME", "The job's name in the queue.")] = None
+    modules: Annotated[
+        tuple[str, ...],
+        Option("NAME", "Load this module, in place of the profile's of its name.", "--module"),
+    ] = ()
+    env: Annotated[
+        dict[str, str], Option("NAME=VALUE", "Set a variable in the job.", "--setenv")
+    ] = field(default_factory=dict)
+    secrets: Annotated[
+        tuple[str, ...], Option("NAME", "Pass this variable's value in a private file.", "--secret")
+    ] = ()
+    mounts: Annotated[
+        dict[str, str],
+        Option("NAME=HOSTPATH", "Link the host's data into the working folder.", "--mount"),
+    ] = field(default_factory=dict)
+    workdir: Annotated[str | None, Option("HOSTPATH", "Work in this existing folder instead.")] = (
+        None
+    )
+    image: Annotated[
+        str | None, Option("IMAGE", "Run inside this Apptainer image, or docker://NAME.")
+    ] = None
+    venv: Annotated[
+        str | None, Option("NAME|HOSTPATH", "Use this existing venv or conda environment.")
+    ] = None
+    rebuild_env: Annotated[bool | None, Option(None, "Make the venv again.")] = None
+    preflight: Annotated[
+        bool | None,
+        Option(
+            None,
+            "Try the sure imports and programs on the host, before queueing. [default: on]",
+            is_negatable=True,
+        ),
+    ] = None
+    ray: Annotated[
+        bool | None,
+        Option(None, "Start Ray. [default: if imported, or several nodes]", is_negatable=True),
+    ] = None
+    retries: Annotated[
+        int | None, Option("N", "Requeue it after a time limit or preemption.", least=0)
+    ] = None
+    per: Annotated[
+        Literal["node", "gpu"] | None, Option(None, "Call it on each, as torchrun does.")
+    ] = None
+    workers: Annotated[
+        int | None, Option("N", "Ray workers, each a job that joins as it starts.", least=1)
+    ] = None
+    head_cpus: Annotated[
+        int | None, Option("N", "For Ray's head, in place of --cpus.", least=0)
+    ] = None
+    head_gpus: Annotated[
+        int | None, Option("N", "For Ray's head, in place of --gpus.", least=0)
+    ] = None
+    head_mem: Annotated[
+        str | None, Option("SIZE", "For Ray's head, in place of --mem.", parse=parse_mem)
+    ] = None
+    object_store: Annotated[
+        str | None, Option("SIZE", "Ray's, per node. [default: 30% of --mem]", parse=parse_mem)
+    ] = None
+    join_within: Annotated[
+        str | None, Option("TIME", "Fail unless every worker has joined by then.", parse=parse_time)
+    ] = None
+    options: Annotated[
+        dict[str, str],
+        Option("KEY[=VALUE]", "Pass an option to the scheduler.", "--option", has_bare_keys=True),
+    ] = field(default_factory=dict)
 
     @property
     def relies_on_host(self) -> bool:
@@ -64,15 +104,14 @@ class Resources:
         return bool(self.workdir or self.venv or self.image)
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            if (count := getattr(self, name)) is not None and count < least:
+        for option in options_of(Resources):
+            value = getattr(self, option.name)
+            if value is not None and option.least is not None and value < option.least:
                 raise BundleError(
-                    f"--{name.replace('_', '-')} cannot be {count}", f"give {least} or more"
+                    f"{option.flag} cannot be {value}", f"give {option.least} or more"
                 )
-        _ = self.mem_mib, self.seconds
-        for flag, size in (("--head-mem", self.head_mem), ("--object-store", self.object_store)):
-            _ = size is None or parse_mem(size, flag)
-        _ = self.join_within is None or parse_time(self.join_within, "--join-within")
+            if value is not None and option.parse:
+                option.parse(value, option.flag)
         for variable in (*self.env, *self.secrets):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
                 raise BundleError(
@@ -113,13 +152,23 @@ class Resources:
 def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:
     """From a config file or from keyword arguments, where values need not be text."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in table.items()}
-    for key, true in (("env", "1"), ("mounts", "1"), ("options", "")):
-        if isinstance(values := plain.get(key), Mapping):
-            given = {k: v for k, v in values.items() if key != "options" or v is not False}
-            plain[key] = {
-                k: true if v is True else "0" if v is False else str(v) for k, v in given.items()
-            }
-    for key in ("mem", "time", "head_mem", "object_store", "join_within"):
-        if plain.get(key) is not None:
-            plain[key] = str(plain[key])
-    return read_table(Resources, {k: v for k, v in plain.items() if v is not None}, origin, where)
+    plain = {key: value for key, value in plain.items() if value is not None}
+    for option in options_of(Resources):
+        value = plain.get(option.name)
+        if option.kind is dict and isinstance(value, Mapping):
+            plain[option.name] = _as_text(value, option.has_bare_keys)
+        elif option.parse and value is not None:
+            plain[option.name] = str(value)
+    return read_table(Resources, plain, origin, where)
+
+
+def flag_of(name: str) -> str:
+    """How the command line spells a resource, or any other keyword."""
+    flags = {option.name: option.flag for option in options_of(Resources)}
+    return flags.get(name, f"--{name.replace('_', '-')}")
+
+
+def _as_text(table: Mapping[str, object], has_bare_keys: bool) -> dict[str, str]:
+    if has_bare_keys:  # True is the key alone, and False leaves it out.
+        return {k: "" if v is True else str(v) for k, v in table.items() if v is not False}
+    return {k: str(int(v) if isinstance(v, bool) else v) for k, v in table.items()}

@@ -10,22 +10,9 @@ from bundle_runner.formats import records, rundir
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
 from bundler.config.resources import Resources
+from bundler.jobs.work import StoredWork
 
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class Work:
-    """What a run does with its bundle. By default, it makes the bundle's one call."""
-
-    calls: rundir.Calls | None = None
-    throttle: int | None = None
-    homes: tuple[str, ...] = ()
-    command: tuple[str, ...] = ()
-    terminal: bool = False
-    import_only: bool = False
-    has_overrides: bool = False
-    log_copy: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +24,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class Record:
+    """All that is needed to find a job again."""
+
     id: str
     entry: str
     bundle: str
@@ -48,7 +37,7 @@ class Record:
     project: str  # The folder that it was shipped from, here.
     cwd: str  # That folder's place inside the working folder.
     resources: Resources = field(default_factory=Resources)  # As asked, without the defaults.
-    work: Work = field(default_factory=Work)
+    work: StoredWork = field(default_factory=StoredWork)
     after: tuple[rundir.Awaited, ...] = ()
     retries: int = 0
     round: int = 0

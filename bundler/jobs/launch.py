@@ -1,4 +1,4 @@
-"""From a front end's keywords to a build order and a request, and then to a submitted job."""
+"""The one path of every front end: from its options to a bundle, and then to a queued job."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from bundler.config.project import Content, Project, read_table
 from bundler.config.resources import Resources, read_resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of, public_job
-from bundler.jobs.job_records import Work
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request, host_of
 from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.jobs.submitting.submit import submit
+from bundler.jobs.work import calls_of
 from bundler.report.text import describe_notice
 from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.workspace import open_workspace
@@ -41,6 +41,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Destination:
+    """Where a job goes, and how its bundle is built for there."""
+
     request: Request
     content: Content
     environment: Environment | None = None  # By default, that of this interpreter.
@@ -61,10 +63,10 @@ class Destination:
             project,
             replace(cluster, user=options.get("user") or cluster.user),
             resources,
-            Work(log_copy=site.log_copy),
             after=after,
             pythons=(sys.executable,),
             password=options.get("password"),
+            log_copy=site.log_copy,
         )
         return cls(request, read_table(Content, given, origin)).with_resources(resources)
 
@@ -86,7 +88,7 @@ class Destination:
         commands: tuple[tuple[str, ...], ...] = (),
     ) -> BundleFile:
         """With a `packer`, the bundle also serves the calls that it has packed."""
-        order = BuildRequest(
+        request = BuildRequest(
             self.request.project,
             self.environment or running_environment(),
             target,
@@ -97,7 +99,7 @@ class Destination:
             commands=commands,
             job=self.request.cluster.complete(self.request.resources),
         )
-        bundle = build_bundle(order, None)
+        bundle = build_bundle(request, None)
         for notice in bundle.manifest.warnings:
             warn(describe_notice(notice))
         return bundle
@@ -107,8 +109,11 @@ class Destination:
         implied = own.over(self.request.cluster.implied_content(resources))
         return replace(self.asking(resources=resources), content=self.content.over(implied))
 
-    def doing(self, **work: Any) -> Destination:
-        return self.asking(work=replace(self.request.work, **work))
+    def for_platform(self, error: WrongPlatform) -> Destination:
+        """Only the host can say that its platform differs. One that the user has named stays."""
+        if self.content.platform:
+            raise error
+        return replace(self, content=replace(self.content, platform=error.platform))
 
     def asking(self, **changes: Any) -> Destination:
         return replace(self, request=replace(self.request, **changes))
@@ -116,7 +121,7 @@ class Destination:
     def send(self, bundle: BundleFile) -> Job[Any]:
         # Of many calls, only those that take a failed job's result are to fail.
         inputs = (job for job in bundle.input_jobs if isinstance(job, Job))
-        results = prerequisites(inputs, must_succeed=not self.request.work.calls)
+        results = prerequisites(inputs, must_succeed=not calls_of(self.request.work))
         request = replace(self.request, after=(*self.request.after, *results))
         host = host_of(request)
         handle = JobHandle(submit(bundle, request, self.progress), origin=bundle.origin)
@@ -125,14 +130,14 @@ class Destination:
         return public_job(handle)
 
     def build_and_send(self, build: Callable[[Destination], BundleFile]) -> Job[Any]:
-        """Only the host can say that it is of another platform than this machine."""
+        host = host_of(self.request)
         try:
             return self.send(build(self))
         except WrongPlatform as error:
-            if self.content.platform:
-                raise
-            there = replace(self, content=replace(self.content, platform=error.platform))
+            there = self.for_platform(error)
             return there.send(build(there))
+        finally:
+            del host  # It was held so that a second try needs no second login.
 
 
 def prerequisites(

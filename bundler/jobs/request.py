@@ -1,4 +1,4 @@
-"""What a front end asks for, and the first words with the host that it names."""
+"""What a front end asks for, and the folders that it gets on the host."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from bundler.backends.registry import connect
 from bundler.config.clusters import Address, Cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs.job_records import Record, Work
+from bundler.jobs.job_records import Record
+from bundler.jobs.work import OneCall, Work
 from bundler.transport.base import Host, UnknownHost
 
 
 class Prerequisite(NamedTuple):
+    """A job, or one call of it, that another has to wait for."""
+
     record: Record
     call: int | None = None
     must_succeed: bool = True
@@ -25,16 +28,19 @@ class Prerequisite(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
+    """All that a submission needs beside its bundle."""
+
     project: Project
     cluster: Cluster
     resources: Resources
-    work: Work = field(default_factory=Work)
+    work: Work = field(default_factory=OneCall)
     overrides: dict[int | str, object] = field(default_factory=dict)  # Of the bundle's arguments.
     orders: Sequence[bytes] = ()  # One for each call, where `work` has many.
     may_repack: bool = False  # The user has not said how many calls a job is to make.
     after: tuple[Prerequisite, ...] = ()
     pythons: tuple[str, ...] = ()  # Interpreters on this machine, for a job that stays here.
     password: str | None = field(default=None, repr=False)
+    log_copy: str | None = None  # A further file on the host that gets the log.
     rented: Address | None = None  # What the back end has made for this job.
 
     @property
@@ -79,7 +85,7 @@ def find_places(host: Host, request: Request, has_image_file: bool = True) -> Pl
     named = [cluster.root, cluster.runs_root or f"{cluster.root}/runs", *expected]
     root, runs, *paths = host.resolve(named)
     for folder in (root, runs):
-        if re.search(r"[:\\\n]", folder):  # Neither PYTHONPATH nor Slurm can carry them.
+        if re.search(r"[:\\\n]", folder):  # PYTHONPATH and job scripts cannot hold them.
             message = f"{folder!r} holds a colon, a backslash or a line break"
             raise BundleError(message, "set another `root`")
     given = dict(zip(expected, paths, strict=True))

@@ -15,11 +15,11 @@ from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Work
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.submit import submit
 from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.work import ImportOnly
 from bundler.scan.modules.environment import project_environment
 
 
@@ -28,7 +28,7 @@ def try_imports(bundle: BundleFile, project: Project) -> list[Notice]:
         find_cluster(LOCAL, project), scheduler="host", resources=Resources(ray=False)
     )
     pythons = (project_environment(project).base_python,)
-    request = Request(project, cluster, Resources(), Work(import_only=True), pythons=pythons)
+    request = Request(project, cluster, Resources(), ImportOnly(), pythons=pythons)
     try:
         job: JobHandle = JobHandle(submit(bundle, request, Progress()))
     except CannotRun as error:

@@ -16,8 +16,9 @@ from bundle_runner.errors import BundleError, suggest, warn
 from bundler.api.executor.dispatcher import Dispatcher
 from bundler.api.executor.futures import Future
 from bundler.api.executor.pool import Policy
-from bundler.api.options import CallOptions, ResourceOptions, check_count, check_names, merged
-from bundler.api.remote import Remote
+from bundler.api.options import CallOptions, ResourceOptions, check_names, merged
+from bundler.api.remote import Remote, decorator_options
+from bundler.config.options import check_count
 from bundler.config.resources import read_resources
 from bundler.config.units import parse_time
 from bundler.jobs.launch import Destination
@@ -144,7 +145,9 @@ class Executor(concurrent.futures.Executor):
         if not isinstance(function, Remote) or function.__wrapped__ in self._warned_of:
             return
         given = merged(self._given, self._options)
-        if lost := [k for k, value in function._options.items() if value and value != given.get(k)]:
+        if lost := [
+            k for k, value in decorator_options(function).items() if value and value != given.get(k)
+        ]:
             self._warned_of.add(function.__wrapped__)
             warn(
                 f"the Executor ignores the options of {function.__qualname__} ({', '.join(lost)}): "
@@ -154,6 +157,10 @@ class Executor(concurrent.futures.Executor):
     def _abandon(self) -> None:
         self._dispatcher.abandon()
         self._dispatcher.join()
+
+
+def dispatcher_of(executor: Executor) -> Dispatcher:
+    return executor._dispatcher
 
 
 def _check_keywords(options: Mapping[str, object]) -> None:

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from bundler.api.executor.futures import Future, Need, PendingCall
@@ -15,6 +15,7 @@ from bundler.archive.reader import BundleFile
 from bundler.config.resources import Resources
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination
+from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.serialize.changed_globals import Reached
 from bundler.serialize.needs import Binding
 from bundler.serialize.packing import Gathered, Pieces
@@ -29,7 +30,7 @@ class CachedBundle:
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _CachedFunction:
     """A plain function's pickle, which serves until a global is rebound or arguments bring more."""
 
     packed: tuple[str, Pieces, Need]
@@ -46,12 +47,12 @@ class BundleCache:
     ) -> None:
         self._destination, self._packer = destination, destination.packer()
         self._lock = threading.Lock()
-        self._functions: dict[Function, _Kept] = {}
+        self._functions: dict[Function, _CachedFunction] = {}
         self._bindings: dict[str, Binding] = {}
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
-        self._stock: CachedBundle | None = None
+        self._cached: CachedBundle | None = None
         self.initializer: tuple[Pieces, Pieces] | None = None
         if initializer:
             start, given = initializer[0], dict(enumerate(initializer[1]))
@@ -59,36 +60,44 @@ class BundleCache:
             self.initializer = (function, arguments)
 
     def pack(
-        self, future: Future[Any], function: Function, arguments: Arguments, resources: Resources
+        self,
+        future: Future[Any],
+        aborted: threading.Event,
+        function: Function,
+        arguments: Arguments,
+        resources: Resources,
     ) -> PendingCall:
         with self._lock:
             self._packer.jobs.clear()
             name, pickled, packed, need = self._pack_call(function, arguments)
             jobs = [handle_of(job) for job in self._packer.jobs.values() if isinstance(job, Job)]
-            return PendingCall(future, resources, name, pickled, packed, need, jobs, self._epoch)
+            return PendingCall(
+                future, aborted, resources, name, pickled, packed, need, jobs, self._epoch
+            )
 
-    def stock_for(
-        self, errands: Iterable[PendingCall]
+    def bundle_for(
+        self, pending: Iterable[PendingCall]
     ) -> tuple[CachedBundle | None, dict[PendingCall, Exception]]:
         """Also those that no bundle can serve: one's missing import must not spoil the rest."""
-        errands = list(errands)
-        needs = {errand.need.marks: errand.need for errand in errands}
+        pending = list(pending)
+        needs = {item.need.marks: item.need for item in pending}
         failures = {}
         if self._add(needs.values()):
             failures = {
                 marks: error for marks, need in needs.items() if (error := self._add([need]))
             }
-        return self._stock, {e: failures[e.need.marks] for e in errands if e.need.marks in failures}
+        return self._cached, {
+            e: failures[e.need.marks] for e in pending if e.need.marks in failures
+        }
 
-    def build_for(self, platform: str) -> None:
-        content = replace(self._destination.content, platform=platform)
-        self._destination, self._stock = replace(self._destination, content=content), None
+    def build_for(self, error: WrongPlatform) -> None:
+        self._destination, self._cached = self._destination.for_platform(error), None
 
     def _add(self, needs: Iterable[Need]) -> Exception | None:
         wanted = self._proven
         for need in needs:
             wanted |= need
-        if self._stock and wanted.marks <= self._stock.covers:
+        if self._cached and wanted.marks <= self._cached.covers:
             return None
         with self._lock:
             self._packer.start_from(wanted.gathered)
@@ -96,7 +105,7 @@ class BundleCache:
                 bundle = self._destination.build(None, Call(), self._packer)
             except Exception as error:
                 return error
-        self._proven, self._stock = wanted, CachedBundle(bundle, wanted.marks)
+        self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)
         return None
 
     def _pack_call(
@@ -111,10 +120,10 @@ class BundleCache:
         """A plain function is named and kept. Any other holds state."""
         inner = inspect.unwrap(function)
         is_plain = inspect.isfunction(inner) and not inner.__closure__
-        if is_plain and (kept := self._functions.get(function)):
-            if kept.serves(self._packer.reached):
-                return kept.packed
-            self._packer.reached |= kept.reached
+        if is_plain and (known := self._functions.get(function)):
+            if known.serves(self._packer.reached):
+                return known.packed
+            self._packer.reached |= known.reached
         self._packer.start_from(Gathered())
         pickled = _copied(self._packer.function(function) or [])
         bindings = self._take_bindings()
@@ -126,7 +135,7 @@ class BundleCache:
         if not is_plain:
             return None, pickled, need
         packed = (f"function-{next(self._numbers)}", pickled, need)
-        self._functions[function] = _Kept(packed, bindings, self._packer.reached)
+        self._functions[function] = _CachedFunction(packed, bindings, self._packer.reached)
         return packed
 
     def _pack_arguments(self, arguments: Arguments) -> tuple[Pieces, Need]:

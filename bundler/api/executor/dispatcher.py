@@ -1,4 +1,4 @@
-"""An Executor's thread: it takes calls in, looks at the workers, and settles the futures."""
+"""An Executor's thread: it takes calls in, looks at the workers, and completes the futures."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundler.api.executor.futures import Future, PendingCall
-from bundler.api.executor.pool import MOST_BARREN_WORKERS, Policy, Pool
+from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
 from bundler.api.executor.queues import Queues
 from bundler.api.executor.worker import Worker
 from bundler.archive.arguments import Arguments
@@ -32,14 +32,20 @@ _BEAT_SECONDS = 30.0
 
 
 class Dispatcher:
+    """All that an Executor does. The public class checks arguments, and calls this."""
+
     future_type: type[Future[Any]] = Future
 
     def __init__(self, destination: Destination, policy: Policy) -> None:
         self.destination, self._policy = destination, policy
         self._login = host_of(destination.request)  # Kept while no worker holds it.
-        self._lines = Queues(destination.request.resources)
-        self.crew = Pool(destination, policy, self._lines)
-        self._lock, self._news, self._over = threading.Lock(), threading.Event(), threading.Event()
+        self._queues = Queues(destination.request.resources)
+        self.pool = Pool(destination, policy, self._queues)
+        self._lock, self._wake_up, self._has_ended = (
+            threading.Lock(),
+            threading.Event(),
+            threading.Event(),
+        )
         self._is_closed = self._cancels_waiting = self._aborts_running = False
         self._has_cancellations = False
         self._broken: BaseException | None = None
@@ -52,29 +58,30 @@ class Dispatcher:
     def accept(
         self, function: Callable[..., Any], arguments: Arguments, resources: Resources
     ) -> Future[Any]:
-        future: Future[Any] = self.future_type(self._note_cancellation)
+        aborted = threading.Event()
+        future: Future[Any] = self.future_type(self._note_cancellation, aborted)
         with self._lock:
             if self._broken:
                 raise BrokenExecutor(f"the Executor has failed: {self._broken}")
             if self._is_closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             try:
-                errand = self.crew.supplies.pack(future, function, arguments, resources)
-                errand.after = [job for job in HISTORY.before_barrier if not job.record.ended]
-                self._lines.arrivals.append(errand)
+                item = self.pool.bundles.pack(future, aborted, function, arguments, resources)
+                item.after = [job for job in HISTORY.before_barrier if not job.record.ended]
+                self._queues.arrivals.append(item)
             except BundleError as error:
                 future.set_exception(error)
             if self._thread.ident is None:
                 self._start()
-        self._news.set()
+        self._wake_up.set()
         return future
 
     def close(self, cancel_waiting: bool = False) -> None:
         self._cancels_waiting |= cancel_waiting
         self._is_closed = True
-        for errand in self._lines.waiting() if cancel_waiting else ():
-            errand.future.cancel()
-        self._news.set()
+        for item in self._queues.waiting() if cancel_waiting else ():
+            item.future.cancel()
+        self._wake_up.set()
 
     def abandon(self) -> None:
         self._aborts_running = True
@@ -91,14 +98,14 @@ class Dispatcher:
 
     def _note_cancellation(self) -> None:
         self._has_cancellations = True
-        self._news.set()
+        self._wake_up.set()
 
-    def _is_unwanted(self, errand: PendingCall) -> bool:
-        return self._cancels_waiting or errand.future.cancelled() or errand.future._is_aborted
+    def _is_unwanted(self, item: PendingCall) -> bool:
+        return self._cancels_waiting or item.future.cancelled() or item.aborted.is_set()
 
     def _beat(self) -> None:
-        while not self._over.wait(min(self._policy.idle_seconds, _BEAT_SECONDS)):
-            for worker in list(self.crew.workers):
+        while not self._has_ended.wait(min(self._policy.idle_seconds, _BEAT_SECONDS)):
+            for worker in list(self.pool.workers):
                 with suppress(BundleError):
                     worker.beat()
 
@@ -108,55 +115,55 @@ class Dispatcher:
         except BaseException as error:
             with self._lock:
                 self._broken = error
-            sent = [errand for worker in self.crew.workers for errand in worker.errands.values()]
-            for errand in (*self._lines.waiting(), *sent):
-                if not errand.future.done():
-                    errand.fail(error)
-            for worker in self.crew.workers:
+            sent = [item for worker in self.pool.workers for item in worker.pending.values()]
+            for item in (*self._queues.waiting(), *sent):
+                if not item.future.done():
+                    item.fail(error)
+            for worker in self.pool.workers:
                 with suppress(BundleError):
                     worker.job.send_cancel()
         finally:
-            self._over.set()
+            self._has_ended.set()
 
     def _serve(self) -> None:
         active_at = time.monotonic()
         while True:
-            is_woken = self._news.is_set()
-            self._news.clear()
+            is_woken = self._wake_up.is_set()
+            self._wake_up.clear()
             is_ending = self._is_closed or not threading.main_thread().is_alive()
-            self._take_in()
-            has_hired = self.crew.hand_out(is_ending)
-            is_active = self._look() or is_woken or has_hired
+            self._admit_calls()
+            has_start_workerd = self.pool.hand_out(is_ending)
+            is_active = self._look() or is_woken or has_start_workerd
             active_at = time.monotonic() if is_active else active_at
             pause = min(0.001 + (time.monotonic() - active_at) / 20, _LONGEST_PAUSE)
             with self._lock:
-                is_done = self._lines.is_empty() and not any(w.errands for w in self.crew.workers)
-                if is_ending and is_done and not self.crew.workers:
+                is_done = self._queues.is_empty() and not any(w.pending for w in self.pool.workers)
+                if is_ending and is_done and not self.pool.workers:
                     self._is_closed = True
                     return
-            if is_done and not (is_ending or has_hired):
+            if is_done and not (is_ending or has_start_workerd):
                 # A look that is under way would hold up the next call.
-                self._news.wait(max(pause, _RESTING_PAUSE))
+                self._wake_up.wait(max(pause, _RESTING_PAUSE))
             elif not is_active:
-                self._news.wait(pause)
+                self._wake_up.wait(pause)
 
-    def _take_in(self) -> None:
-        def why(errand: PendingCall) -> CancelledError | None:
-            if not self._is_unwanted(errand):
+    def _admit_calls(self) -> None:
+        def why(item: PendingCall) -> CancelledError | None:
+            if not self._is_unwanted(item):
                 return None
-            errand.future.cancel()
+            item.future.cancel()
             return CancelledError()
 
         has_cancellations, self._has_cancellations = self._has_cancellations, False
-        self._lines.admit(self._is_unwanted)
-        for line in self._lines if has_cancellations or self._cancels_waiting else ():
-            line.drop(why)
-        for worker in self.crew.workers if self._aborts_running else ():
-            worker.dismiss()
+        self._queues.admit(self._is_unwanted)
+        for queue in self._queues if has_cancellations or self._cancels_waiting else ():
+            queue.drop(why)
+        for worker in self.pool.workers if self._aborts_running else ():
+            worker.cancel()
 
     def _look(self) -> bool:
         """Whether anything has happened."""
-        workers = list(self.crew.workers)
+        workers = list(self.pool.workers)
         before = sum(worker.tracker.news for worker in workers)
         for poller in {worker.job.poller for worker in workers}:
             with_reconnect(functools.partial(_exchange, poller, workers))
@@ -169,59 +176,59 @@ class Dispatcher:
             has_ended = worker.tracker.has_ended
             if has_ended or is_output_due:
                 worker.forward_output(is_last=has_ended)
-            self._settle(worker)
+            self._complete_futures(worker)
             if has_ended:
-                self._bury(worker)
+                self._remove_ended(worker)
         return has_news
 
-    def _settle(self, worker: Worker) -> None:
+    def _complete_futures(self, worker: Worker) -> None:
         returned = []
-        for errand, entry in worker.answers():
-            if entry.state == "cancelled" and errand.future._is_aborted:
-                errand.fail(CancelledError())
-            elif entry.state == "cancelled" or (entry.is_fatal and self._may_retry(errand)):
-                returned.append(errand)
+        for item, entry in worker.answers():
+            if entry.state == "cancelled" and item.aborted.is_set():
+                item.fail(CancelledError())
+            elif entry.state == "cancelled" or (entry.is_fatal and self._may_retry(item)):
+                returned.append(item)
             else:
                 try:
                     value = results.value_of(worker.job.host, worker.tracker, entry.call)
                 except Exception as error:
-                    errand.fail(error)
+                    item.fail(error)
                 else:
-                    errand.future.set_result(value)
-        self._lines.line_for(worker.resources).errands.extendleft(reversed(returned))
+                    item.future.set_result(value)
+        self._queues.queue_for(worker.resources).pending.extendleft(reversed(returned))
 
-    def _bury(self, worker: Worker) -> None:
-        self.crew.workers.remove(worker)
+    def _remove_ended(self, worker: Worker) -> None:
+        self.pool.workers.remove(worker)
         worker.tidy()
-        line, status = self._lines.line_for(worker.resources), worker.tracker.status
+        queue, status = self._queues.queue_for(worker.resources), worker.tracker.status
         error = job_error(worker.job.id, status)
-        was_withdrawn = status.state == "cancelled" and not status.failure  # By somebody's hand.
-        for call, errand in reversed(worker.errands.items()):
-            if errand.future._is_aborted or self._aborts_running:
-                errand.fail(CancelledError())
+        was_cancelled = status.state == "cancelled" and not status.failure  # By a user.
+        for call, item in reversed(worker.pending.items()):
+            if item.aborted.is_set() or self._aborts_running:
+                item.fail(CancelledError())
             elif call not in worker.tracker.running or (
-                not was_withdrawn and self._may_retry(errand)
+                not was_cancelled and self._may_retry(item)
             ):
-                line.errands.appendleft(errand)
+                queue.pending.appendleft(item)
             else:
-                errand.fail(error)
+                item.fail(error)
         has_failed = status.state != "succeeded" and not worker.is_closed
         if worker.answered or worker.tracker.running:
-            line.barren = 0
-        elif has_failed or worker.errands:
-            line.barren += MOST_BARREN_WORKERS if was_withdrawn else 1
-        if line.barren >= MOST_BARREN_WORKERS and not self.crew.of(line):
-            line.drop(lambda _: error)
+            queue.failed_starts = 0
+        elif has_failed or worker.pending:
+            queue.failed_starts += MOST_FAILED_STARTS if was_cancelled else 1
+        if queue.failed_starts >= MOST_FAILED_STARTS and not self.pool.of(queue):
+            queue.drop(lambda _: error)
 
-    def _may_retry(self, errand: PendingCall) -> bool:
-        errand.deaths += 1
-        return errand.deaths <= self._policy.retries
+    def _may_retry(self, item: PendingCall) -> bool:
+        item.deaths += 1
+        return item.deaths <= self._policy.retries
 
 
 def _exchange(poller: Poller, workers: list[Worker]) -> None:
     """New calls go out, and answers come back, in one round trip."""
     own = [worker for worker in workers if worker.job.poller is poller]
-    busy = [worker for worker in workers if worker.errands]
+    busy = [worker for worker in workers if worker.pending]
     with poller.host.together():
         for worker in own:
             worker.send()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
@@ -20,10 +21,9 @@ class Future(concurrent.futures.Future[R]):
     job: Job[Any] | None = None
     """The job of the worker that has the call, from when one does."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], aborted: threading.Event) -> None:
         super().__init__()
-        self._wake = wake
-        self._is_aborted = False
+        self._wake, self._aborted = wake, aborted
 
     def __reduce__(self) -> NoReturn:
         raise Unpicklable("it is a future: pass its result()")
@@ -32,9 +32,11 @@ class Future(concurrent.futures.Future[R]):
         """As `cancel`, but also ends a running call, whose `result` then raises CancelledError."""
         if self.cancel():
             return True
-        self._is_aborted = not self.done()
+        if self.done():
+            return False
+        self._aborted.set()
         self._wake()
-        return self._is_aborted
+        return True
 
     def cancel(self) -> bool:
         is_cancelled = super().cancel()
@@ -58,6 +60,7 @@ class Need:
 @dataclass(eq=False)
 class PendingCall:
     future: Future[Any]
+    aborted: threading.Event  # Set by the future's `abort`.
     resources: Resources
     function_name: str | None
     function: Pieces

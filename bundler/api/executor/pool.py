@@ -1,4 +1,4 @@
-"""Starts an Executor's workers, gives them calls and newer code, and lets them go."""
+"""Starts an Executor's workers, gives them calls and newer code, and ends them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.api.executor.bundle_cache import BundleCache, CachedBundle
-from bundler.api.executor.queues import Line, Queues
+from bundler.api.executor.queues import CallQueue, Queues
 from bundler.api.executor.worker import Worker
 from bundler.jobs.job import handle_of
 from bundler.jobs.launch import Destination
 from bundler.jobs.progress import Progress
 from bundler.jobs.submitting.planning import WrongPlatform, starts_ray
 from bundler.jobs.submitting.submit import renew
+from bundler.jobs.work import ServeCalls
 from bundler.transport.connect import with_reconnect
 
-MOST_BARREN_WORKERS = 3
+MOST_FAILED_STARTS = 3
 
 
 @dataclass(frozen=True)
@@ -31,120 +32,119 @@ class Policy:
 
 
 class Pool:
-    is_frugal = False  # It starts no worker for calls that those there are will get to.
+    is_conservative = False  # It starts no worker for calls that its present workers will reach.
 
-    def __init__(self, destination: Destination, policy: Policy, lines: Queues) -> None:
+    def __init__(self, destination: Destination, policy: Policy, queues: Queues) -> None:
         self.workers: list[Worker] = []
-        self.supplies = BundleCache(destination, policy.initializer)
-        self._destination, self._policy, self._lines = destination, policy, lines
+        self.bundles = BundleCache(destination, policy.initializer)
+        self._destination, self._policy, self._queues = destination, policy, queues
         self._most = policy.max_workers
 
-    def of(self, line: Line) -> list[Worker]:
-        return [worker for worker in self.workers if worker.resources is line.resources]
+    def of(self, queue: CallQueue) -> list[Worker]:
+        return [worker for worker in self.workers if worker.resources is queue.resources]
 
     def hand_out(self, is_ending: bool) -> bool:
         """Starts one worker at most, so that results keep flowing, and says whether it did."""
-        for line in self._lines:
-            for worker in self.of(line):
-                self._fill(worker, line)
+        for queue in self._queues:
+            for worker in self.of(queue):
+                self._fill(worker, queue)
         idle = [
-            w for w in self.workers if w.is_idle and not self._lines.line_for(w.resources).errands
+            w for w in self.workers if w.is_idle and not self._queues.queue_for(w.resources).pending
         ]
-        short = [line for line in self._lines if self._is_short(line)]
-        has_room = sum(bool(w.errands) or not w.is_closed for w in self.workers) < self._most
-        if is_ending and not self._lines.arrivals:
+        short = [queue for queue in self._queues if self._is_short(queue)]
+        has_room = sum(bool(w.pending) or not w.is_closed for w in self.workers) < self._most
+        if is_ending and not self._queues.arrivals:
             for worker in idle:
                 worker.close()
         elif idle and not has_room and not all(map(self.of, short)):
             idle[0].close()  # Its place goes to calls that need other resources.
-        usual = self._lines.usual
+        usual = self._queues.usual
         is_below_least = (
             sum(not worker.is_closed for worker in self.of(usual)) < self._policy.min_workers
         )
-        if is_below_least and not is_ending and usual.barren < MOST_BARREN_WORKERS:
-            short += [usual] * (not self._is_spread(usual) or not self.of(usual))
+        if is_below_least and not is_ending and usual.failed_starts < MOST_FAILED_STARTS:
+            short += [] if self._is_spread(usual) and self.of(usual) else [usual]
         if not (has_room and short):
             return False
-        for worker in self.workers:  # Hiring takes a while.
+        for worker in self.workers:  # Starting one takes a while.
             with_reconnect(worker.send)
             worker.note_sent()
-        return self._hire(min(short, key=lambda line: len(self.of(line))))
+        return self._start_worker(min(short, key=lambda queue: len(self.of(queue))))
 
-    def _is_short(self, line: Line) -> bool:
-        crew = [worker for worker in self.of(line) if not worker.is_closed]
-        if crew and self._is_spread(line):
+    def _is_short(self, queue: CallQueue) -> bool:
+        open_workers = [worker for worker in self.of(queue) if not worker.is_closed]
+        if open_workers and self._is_spread(queue):
             return False
-        return len(line.errands) > sum(w.calls_left if self.is_frugal else w.is_idle for w in crew)
+        return len(queue.pending) > sum(
+            w.calls_left if self.is_conservative else w.is_idle for w in open_workers
+        )
 
-    def _fill(self, worker: Worker, line: Line) -> None:
-        if line.errands and worker.is_idle and line.errands[0].epoch < worker.epoch:
+    def _fill(self, worker: Worker, queue: CallQueue) -> None:
+        if queue.pending and worker.is_idle and queue.pending[0].epoch < worker.epoch:
             worker.close()  # That call counts on globals as a fresh import makes them.
-        if line.errands and worker.is_idle and not worker.can_make(line.errands[0]):
-            self._renew(worker, line)
-        share = -(-len(line.errands) // self._most)
-        while line.errands and worker.has_room_for(line.errands[0], share):
-            if (errand := line.errands.popleft()).begin():
-                worker.give(errand)
+        if queue.pending and worker.is_idle and not worker.can_make(queue.pending[0]):
+            self._renew(worker, queue)
+        share = -(-len(queue.pending) // self._most)
+        while queue.pending and worker.has_room_for(queue.pending[0], share):
+            if (item := queue.pending.popleft()).begin():
+                worker.give(item)
 
-    def _hire(self, line: Line) -> bool:
-        stock, is_wanted = self._stock(line), bool(line.errands)
-        if stock is None or not (is_wanted or self._policy.min_workers):
-            line.barren += stock is None
+    def _start_worker(self, queue: CallQueue) -> bool:
+        cached, is_wanted = self._bundle_for(queue), bool(queue.pending)
+        if cached is None or not (is_wanted or self._policy.min_workers):
+            queue.failed_starts += cached is None
             return False
         try:
-            job = self._to(line).send(stock.bundle)
+            job = self._to(queue).send(cached.bundle)
         except WrongPlatform as error:
-            if self._destination.content.platform:
-                raise
-            self.supplies.build_for(error.platform)
+            self.bundles.build_for(error)
             return True
         except BundleError as error:
-            line.barren, refusal = MOST_BARREN_WORKERS, error
-            if any(not worker.is_closed for worker in self.of(line)):
-                self._most = len(
-                    self.workers
-                )  # It may be the site's limit, and those there will do.
+            queue.failed_starts, refusal = MOST_FAILED_STARTS, error
+            if any(not worker.is_closed for worker in self.of(queue)):
+                # It may be the site's limit, so make do with the present workers.
+                self._most = len(self.workers)
             else:
-                line.drop(lambda _: refusal)
+                queue.drop(lambda _: refusal)
             return False
-        slots = self._most if self._is_spread(line) else 1
-        calls = None if self._is_spread(line) else self._policy.calls_per_worker
+        slots = self._most if self._is_spread(queue) else 1
+        calls = None if self._is_spread(queue) else self._policy.calls_per_worker
         self.workers.append(
-            Worker(handle_of(job), line.resources, slots, calls, self._has_ray(stock, line))
+            Worker(handle_of(job), queue.resources, slots, calls, self._has_ray(cached, queue))
         )
-        self.workers[-1].adopt(stock, self.supplies.initializer)
+        self.workers[-1].adopt(cached, self.bundles.initializer)
         return True
 
-    def _renew(self, worker: Worker, line: Line) -> None:
-        stock = self._stock(line)
-        if stock is None or not line.errands:
+    def _renew(self, worker: Worker, queue: CallQueue) -> None:
+        cached = self._bundle_for(queue)
+        if cached is None or not queue.pending:
             return
-        if stock.bundle.id != worker.bundle:
-            if worker.has_ray or self._has_ray(stock, line):
+        if cached.bundle.id != worker.bundle:
+            if worker.has_ray or self._has_ray(cached, queue):
                 worker.close()  # Ray's workers would keep the old code.
                 return
             try:
-                renew(worker.job.record, stock.bundle, self._to(line).request, Progress())
+                renew(worker.job.record, cached.bundle, self._to(queue).request, Progress())
             except BundleError as error:
                 refusal = error
-                line.drop(lambda errand: None if worker.can_make(errand) else refusal)
+                queue.drop(lambda item: None if worker.can_make(item) else refusal)
                 return
-        worker.adopt(stock, self.supplies.initializer)
+        worker.adopt(cached, self.bundles.initializer)
 
-    def _stock(self, line: Line) -> CachedBundle | None:
-        stock, failures = self.supplies.stock_for(line.errands)
+    def _bundle_for(self, queue: CallQueue) -> CachedBundle | None:
+        cached, failures = self.bundles.bundle_for(queue.pending)
         if failures:
-            line.drop(failures.get)
-        return stock
+            queue.drop(failures.get)
+        return cached
 
-    def _to(self, line: Line) -> Destination:
-        calls = rundir.Calls(None, 1, self._policy.idle_seconds, self._is_spread(line))
-        return self._destination.asking(resources=line.resources).doing(calls=calls)
+    def _to(self, queue: CallQueue) -> Destination:
+        calls = rundir.Calls(None, 1, self._policy.idle_seconds, self._is_spread(queue))
+        return self._destination.asking(resources=queue.resources, work=ServeCalls(calls))
 
-    def _is_spread(self, line: Line) -> bool:
-        return (self._destination.request.cluster.complete(line.resources).nodes or 1) > 1
+    def _is_spread(self, queue: CallQueue) -> bool:
+        return (self._destination.request.cluster.complete(queue.resources).nodes or 1) > 1
 
-    def _has_ray(self, stock: CachedBundle, line: Line) -> bool:
+    def _has_ray(self, cached: CachedBundle, queue: CallQueue) -> bool:
         return starts_ray(
-            stock.bundle.manifest, self._destination.request.cluster.complete(line.resources)
+            cached.bundle.manifest, self._destination.request.cluster.complete(queue.resources)
         )

@@ -1,4 +1,4 @@
-"""The calls that no worker has yet, in a line for each set of resources."""
+"""The calls that no worker has yet, in a queue for each set of resources."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from bundler.jobs.tracking.endings import job_error
 
 
 @dataclass(eq=False)
-class Line:
+class CallQueue:
     resources: Resources
-    errands: deque[PendingCall] = field(default_factory=deque)
-    barren: int = 0  # Workers in a row that ended without making a call.
+    pending: deque[PendingCall] = field(default_factory=deque)
+    failed_starts: int = 0  # Workers in a row that ended without making a call.
 
     def drop(self, why: Callable[[PendingCall], BaseException | None]) -> None:
-        for errand in [self.errands.popleft() for _ in range(len(self.errands))]:
-            if error := why(errand):
-                errand.fail(error)
+        for item in [self.pending.popleft() for _ in range(len(self.pending))]:
+            if error := why(item):
+                item.fail(error)
             else:
-                self.errands.append(errand)
+                self.pending.append(item)
 
 
 class Queues:
@@ -30,35 +30,35 @@ class Queues:
 
     def __init__(self, usual: Resources) -> None:
         self.arrivals: deque[PendingCall] = deque()
-        self.usual = Line(usual)
-        self._lines = [self.usual]
+        self.usual = CallQueue(usual)
+        self._queues = [self.usual]
 
-    def __iter__(self) -> Iterator[Line]:
-        return iter(self._lines)
+    def __iter__(self) -> Iterator[CallQueue]:
+        return iter(self._queues)
 
     def waiting(self) -> list[PendingCall]:
-        lined_up = (errand for line in self._lines for errand in line.errands.copy())
-        return [*self.arrivals.copy(), *lined_up]
+        queued = (item for queue in self._queues for item in queue.pending.copy())
+        return [*self.arrivals.copy(), *queued]
 
     def is_empty(self) -> bool:
-        return not self.arrivals and not any(line.errands for line in self._lines)
+        return not self.arrivals and not any(queue.pending for queue in self._queues)
 
-    def line_for(self, resources: Resources) -> Line:
-        for line in self._lines:
-            if line.resources is resources or line.resources == resources:
-                return line
-        self._lines.append(Line(resources))
-        return self._lines[-1]
+    def queue_for(self, resources: Resources) -> CallQueue:
+        for queue in self._queues:
+            if queue.resources is resources or queue.resources == resources:
+                return queue
+        self._queues.append(CallQueue(resources))
+        return self._queues[-1]
 
     def admit(self, is_unwanted: Callable[[PendingCall], bool]) -> None:
-        """An arrival joins its line once the jobs that it waits for have ended."""
+        """An arrival joins its queue once the jobs that it waits for have ended."""
         for _ in range(len(self.arrivals)):
-            errand = self.arrivals[0]
-            jobs = [] if is_unwanted(errand) else [*errand.inputs, *errand.after]
+            item = self.arrivals[0]
+            jobs = [] if is_unwanted(item) else [*item.inputs, *item.after]
             if not all(job.look().has_ended for job in jobs):
-                self.arrivals.append(errand)
-            elif failed := [j for j in errand.inputs if jobs and j.known().state != "succeeded"]:
-                errand.fail(job_error(failed[0].id, failed[0].known()))
+                self.arrivals.append(item)
+            elif failed := [j for j in item.inputs if jobs and j.known().state != "succeeded"]:
+                item.fail(job_error(failed[0].id, failed[0].known()))
             else:
-                self.line_for(errand.resources).errands.append(errand)
+                self.queue_for(item.resources).pending.append(item)
             self.arrivals.popleft()

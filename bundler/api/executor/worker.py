@@ -10,12 +10,12 @@ from typing import Any
 
 from bundle_runner.formats import journal, rundir
 from bundle_runner.formats.journal import Entry, Order
-from bundler.api.calls import order_of
 from bundler.api.executor.bundle_cache import CachedBundle
 from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
+from bundler.jobs.many_calls import order_of
 from bundler.jobs.tracking.watching import LogTail
 from bundler.serialize.packing import Pieces
 from bundler.transport.base import Upload
@@ -36,12 +36,12 @@ class Worker:
     ) -> None:
         self.job, self.resources, self.tracker, self.has_ray = job, resources, job.tracker, has_ray
         self._public_job: Job[Any] = Job(job)
-        self.errands: dict[int, PendingCall] = {}
+        self.pending: dict[int, PendingCall] = {}
         self.bundle = ""
         self.is_closed = False
         self.answered = self.epoch = 0
         self.calls_left = calls or math.inf
-        self._slots, self._is_dismissed = slots, False
+        self._slots, self._is_cancelled = slots, False
         self._covers: frozenset[object] = frozenset()
         self._numbers = itertools.count()
         self._known_functions: set[str] = set()
@@ -59,37 +59,37 @@ class Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not self.is_closed and not self.errands
+        return not self.is_closed and not self.pending
 
-    def can_make(self, errand: PendingCall) -> bool:
-        return errand.need.marks <= self._covers
+    def can_make(self, item: PendingCall) -> bool:
+        return item.need.marks <= self._covers
 
-    def has_room_for(self, errand: PendingCall, fair_share: int) -> bool:
-        if self.is_closed or not self.has_started or not self.can_make(errand):
+    def has_room_for(self, item: PendingCall, fair_share: int) -> bool:
+        if self.is_closed or not self.has_started or not self.can_make(item):
             return False
-        if errand.epoch < self.epoch:
+        if item.epoch < self.epoch:
             return False
         marks, calls, seconds = self._pace
         ahead = min(_AHEAD_SECONDS / seconds, _MOST_AHEAD, 2 * calls, fair_share)
-        return len(self.errands) + 1 <= max(self._slots, ahead * (marks == errand.need.marks))
+        return len(self.pending) + 1 <= max(self._slots, ahead * (marks == item.need.marks))
 
-    def adopt(self, stock: CachedBundle, initializer: tuple[Pieces, Pieces] | None) -> None:
-        if initializer and stock.bundle.id != self.bundle:
-            order = Order(journal.INITIALIZER, bundle=stock.bundle.id)
+    def adopt(self, cached: CachedBundle, initializer: tuple[Pieces, Pieces] | None) -> None:
+        if initializer and cached.bundle.id != self.bundle:
+            order = Order(journal.INITIALIZER, bundle=cached.bundle.id)
             self._outgoing.append(order_of(order, *initializer))
-        self.bundle, self._covers = stock.bundle.id, stock.covers
+        self.bundle, self._covers = cached.bundle.id, cached.covers
 
-    def give(self, errand: PendingCall) -> None:
-        if errand.epoch != self.epoch:  # Loading a function again gives it its own globals back.
-            self.epoch, self._known_functions = errand.epoch, set()
-        call, name = next(self._numbers), errand.function_name
-        function = None if name in self._known_functions else errand.function
+    def give(self, item: PendingCall) -> None:
+        if item.epoch != self.epoch:  # Loading a function again gives it its own globals back.
+            self.epoch, self._known_functions = item.epoch, set()
+        call, name = next(self._numbers), item.function_name
+        function = None if name in self._known_functions else item.function
         self._known_functions.update(filter(None, [name]))
         order = Order(
-            call, function=name, bundle=self.bundle, is_ahead=len(self.errands) >= self._slots
+            call, function=name, bundle=self.bundle, is_ahead=len(self.pending) >= self._slots
         )
-        self._outgoing.append(order_of(order, function, errand.arguments))
-        self.errands[call], errand.future.job = errand, self._public_job
+        self._outgoing.append(order_of(order, function, item.arguments))
+        self.pending[call], item.future.job = item, self._public_job
         self.calls_left -= 1
         if not self.calls_left:
             self.close()
@@ -97,15 +97,15 @@ class Worker:
     def close(self) -> None:
         """It ends once it has made the calls that it has."""
         if not self.has_started:
-            self.dismiss()
+            self.cancel()
         elif not self.is_closed:
             self.is_closed = True
             self._outgoing.append(journal.CLOSING)
 
-    def dismiss(self) -> None:
+    def cancel(self) -> None:
         """It ends now."""
-        if not self._is_dismissed:
-            self.is_closed = self._is_dismissed = True
+        if not self._is_cancelled:
+            self.is_closed = self._is_cancelled = True
             self.job.cancel_soon()
 
     def send(self) -> None:
@@ -116,14 +116,14 @@ class Worker:
     def await_answer(self) -> None:
         """For a lone short call, the host waits, so that the next look brings its answer back."""
         marks, _, seconds = self._pace
-        is_alike = [marks] == [errand.need.marks for errand in self.errands.values()]
+        is_alike = [marks] == [item.need.marks for item in self.pending.values()]
         if self._outgoing and is_alike and seconds < _LINGER_SECONDS / 2:
             # One line says that it has begun, and one how it has ended.
             self.job.host.linger(self.tracker.journal_span(0), 2, _LINGER_SECONDS)
 
     def note_sent(self) -> None:
         self._sent, self._outgoing = self._sent + sum(map(len, self._outgoing)), []
-        aborted = {call for call, errand in self.errands.items() if errand.future._is_aborted}
+        aborted = {call for call, item in self.pending.items() if item.aborted.is_set()}
         for call in aborted - self._marked:
             self.job.part(call).cancel_soon()
         self._marked = aborted
@@ -140,10 +140,10 @@ class Worker:
             logger = logging.getLogger(record.logger)
             logger.log(record.level, "%s", record.text, extra={"job": self.job.id})
         for entry in entries:
-            errand = self.errands.pop(entry.call)
+            item = self.pending.pop(entry.call)
             if entry.state != "cancelled":
-                self._note_pace(errand, entry.seconds)
-            yield errand, entry
+                self._note_pace(item, entry.seconds)
+            yield item, entry
             del self.tracker.entries[entry.call]
         if files := [self.job.record.task_file(entry.file) for entry in entries if entry.file]:
             with_reconnect(lambda: self.job.host.remove(files))
@@ -154,12 +154,14 @@ class Worker:
     def forward_output(self, is_last: bool) -> None:
         if OUTPUT.isEnabledFor(logging.INFO):
             *lines, self._half_line = b"".join([self._half_line, *self._tail.read()]).split(b"\n")
-            for line in lines + [self._half_line] * (is_last and bool(self._half_line)):
+            if is_last and self._half_line:
+                lines.append(self._half_line)
+            for line in lines:
                 OUTPUT.info("%s", line.decode(errors="replace"), extra={"job": self.job.id})
 
-    def _note_pace(self, errand: PendingCall, seconds: float) -> None:
+    def _note_pace(self, item: PendingCall, seconds: float) -> None:
         self.answered += 1
         marks, calls, before = (
-            self._pace if self._pace[0] == errand.need.marks else (errand.need.marks, 0, 0.0)
+            self._pace if self._pace[0] == item.need.marks else (item.need.marks, 0, 0.0)
         )
         self._pace = (marks, calls + 1, max(seconds, 0.9 * before, 1e-5))

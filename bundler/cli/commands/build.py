@@ -4,18 +4,18 @@ import itertools
 import re
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 
 from bundler.cli import console
-from bundler.cli.options import TakesCommand, call_options, content_options
+from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
 from bundler.cli.recipes import Recipe, announce, build_from, remember, target_and_words
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.report.document import document_of
 from bundler.scan.entries.command_line import SCRIPT_SUFFIXES
+from bundler.scan.modules.environment import project_environment
 
 
 @click.command(cls=TakesCommand)
@@ -33,7 +33,8 @@ def build(
     cluster: str | None,
     output: Path | None,
     as_json: bool,
-    **flags: Any,
+    arguments: ArgumentFlags,
+    content: Content,
 ) -> None:
     """Pack a function or a command and all that it needs into one file, and print the file's name.
 
@@ -47,13 +48,15 @@ def build(
     """
     started = time.monotonic()
     what, words = target_and_words(what, words)
-    recipe = Recipe.typed(what, words, flags)
+    recipe = Recipe.typed(what, words, arguments, content)
     platform = (
         find_cluster(cluster, Project.around()).platform_for(Resources()) if cluster else None
     )
     if output is None or output.is_dir():
         output = (output or Path()) / f"{_stem(recipe)}.bundle.tar.gz"
-    bundle, _ = build_from(recipe, output, Content(platform=platform))
+    bundle = build_from(
+        recipe, project_environment(recipe.project), output, Content(platform=platform)
+    )
     remember(recipe)
     announce(bundle, time.monotonic() - started)
     if as_json:

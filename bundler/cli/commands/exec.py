@@ -1,20 +1,18 @@
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-from bundler.cli import console
-from bundler.cli.launching import launch_work
+from bundler.cli.launching import Typed, launch
 from bundler.cli.options import (
-    after_options,
+    LaunchFlags,
     cluster_option,
     content_options,
-    detach_flag,
-    dry_run_flag,
+    launch_options,
     resource_options,
 )
-from bundler.jobs.job_records import Work
+from bundler.config.project import Content
+from bundler.config.resources import Resources
+from bundler.jobs.work import RunCommand
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -23,11 +21,15 @@ from bundler.jobs.job_records import Work
 @cluster_option
 @content_options
 @resource_options
-@after_options
-@detach_flag
-@dry_run_flag
-@console.json_flag
-def exec(command: tuple[str, ...], what: str | None, cluster: str | None, **flags: Any) -> int:
+@launch_options
+def exec(
+    command: tuple[str, ...],
+    what: str | None,
+    cluster: str | None,
+    content: Content,
+    resources: Resources,
+    how: LaunchFlags,
+) -> int:
     """Run a command as a job. A single word is a line for bash.
 
     It is bundled as by `bundle ship -- COMMAND`, and with --bundle it runs among a bundle's files.
@@ -36,4 +38,4 @@ def exec(command: tuple[str, ...], what: str | None, cluster: str | None, **flag
     Example:
       bundle exec --cluster curnagl --gpus 1 -- python train.py --epochs 3
     """
-    return launch_work(what, cluster, flags, Work(command=command))
+    return launch(Typed(what, content, instead=RunCommand(command)), cluster, resources, how)

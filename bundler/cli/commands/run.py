@@ -1,17 +1,37 @@
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-from bundler.cli.launching import launch
-from bundler.cli.options import TakesCommand, launch_options
+from bundler.cli.launching import Typed, launch
+from bundler.cli.options import (
+    ArgumentFlags,
+    LaunchFlags,
+    TakesCommand,
+    call_options,
+    content_options,
+    launch_options,
+    resource_options,
+    target_argument,
+)
 from bundler.config.clusters import LOCAL
+from bundler.config.project import Content
+from bundler.config.resources import Resources
 
 
 @click.command(cls=TakesCommand)
+@target_argument
+@call_options
+@content_options
+@resource_options
 @launch_options
-def run(what: str | None, **flags: Any) -> int:
+def run(
+    what: str | None,
+    words: tuple[str, ...],
+    arguments: ArgumentFlags,
+    content: Content,
+    resources: Resources,
+    how: LaunchFlags,
+) -> int:
     """Run a function, a command or a bundle on this machine, in a clean venv, as a cluster would.
 
     \b
@@ -19,4 +39,4 @@ def run(what: str | None, **flags: Any) -> int:
       bundle run train:fit --arg trials=2
       bundle run train.py -- --epochs 1
     """
-    return launch(what, LOCAL, flags)
+    return launch(Typed(what, content, words, arguments), LOCAL, resources, how)

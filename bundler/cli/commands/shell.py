@@ -8,18 +8,19 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
-from bundler.cli.launching import launch_work
-from bundler.cli.options import cluster_option, content_options, resource_options
+from bundler.cli.launching import Typed, launch
+from bundler.cli.options import LaunchFlags, cluster_option, content_options, resource_options
+from bundler.config.project import Content
+from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Work
 from bundler.jobs.tunnel import Tunnel, in_background
+from bundler.jobs.work import Shell
 
 
 @click.command()
@@ -27,7 +28,7 @@ from bundler.jobs.tunnel import Tunnel, in_background
 @cluster_option
 @content_options
 @resource_options
-def shell(what: str | None, cluster: str | None, **flags: Any) -> int:
+def shell(what: str | None, cluster: str | None, content: Content, resources: Resources) -> int:
     """Open a shell in a job, among a bundle's files and with its venv. Leaving it ends the job.
 
     With no TARGET or FILE, the bundle is the project's last build, if there is one.
@@ -38,10 +39,12 @@ def shell(what: str | None, cluster: str | None, **flags: Any) -> int:
     """
     if not console.is_interactive():
         raise BundleError("a shell needs a terminal", "run a command with `bundle exec`")
-    return launch_work(what, cluster, flags, Work(terminal=True), _converse)
+    return launch(
+        Typed(what, content, instead=Shell()), cluster, resources, LaunchFlags(), _interact
+    )
 
 
-def _converse(job: JobHandle) -> int:
+def _interact(job: JobHandle) -> int:
     try:
         tunnel = Tunnel(job, await_endpoint(job))
         in_background(tunnel.pump)

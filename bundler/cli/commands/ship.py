@@ -1,17 +1,39 @@
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
-from bundler.cli.launching import launch
-from bundler.cli.options import TakesCommand, cluster_option, launch_options
+from bundler.cli.launching import Typed, launch
+from bundler.cli.options import (
+    ArgumentFlags,
+    LaunchFlags,
+    TakesCommand,
+    call_options,
+    cluster_option,
+    content_options,
+    launch_options,
+    resource_options,
+    target_argument,
+)
+from bundler.config.project import Content
+from bundler.config.resources import Resources
 
 
 @click.command(cls=TakesCommand)
 @cluster_option
+@target_argument
+@call_options
+@content_options
+@resource_options
 @launch_options
-def ship(what: str | None, cluster: str | None, **flags: Any) -> int:
+def ship(
+    what: str | None,
+    words: tuple[str, ...],
+    cluster: str | None,
+    arguments: ArgumentFlags,
+    content: Content,
+    resources: Resources,
+    how: LaunchFlags,
+) -> int:
     """Run a function, a command or a bundle on a cluster, and show its output and result.
 
     With nothing named, the project's last build is repeated on the code as it is now.
@@ -22,4 +44,4 @@ def ship(what: str | None, cluster: str | None, **flags: Any) -> int:
       bundle ship train.py --cluster curnagl --gpus 1 -- --config big.yaml
       bundle ship --cluster curnagl --gpus 2 -- torchrun --nproc-per-node 2 train.py
     """
-    return launch(what, cluster, flags)
+    return launch(Typed(what, content, words, arguments), cluster, resources, how)

@@ -1,19 +1,19 @@
 from __future__ import annotations
 
 import shlex
-from typing import Any
 
 import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.options import TakesCommand, call_options, content_options
+from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
 from bundler.cli.recipes import Recipe, build_from, target_and_words
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 from bundler.report.text import printable
 from bundler.scan.entries.function import parse_target
+from bundler.scan.modules.environment import project_environment
 from bundler.scan.workspace import open_workspace
 from bundler.trace.comparing import Missed, missed_by, write_settings
 from bundler.trace.running import run_traced
@@ -29,7 +29,13 @@ from bundler.trace.running import run_traced
 @content_options
 @console.json_flag
 def trace(
-    what: str | None, words: tuple[str, ...], limit: str, write: bool, as_json: bool, **flags: Any
+    what: str | None,
+    words: tuple[str, ...],
+    limit: str,
+    write: bool,
+    as_json: bool,
+    arguments: ArgumentFlags,
+    content: Content,
 ) -> int:
     """Run a function or a command here for a while, and show what it uses that a build would miss.
 
@@ -41,10 +47,11 @@ def trace(
     """
     seconds, project = parse_time(limit, "--for"), Project.around()
     what, words = target_and_words(what, words)
-    recipe = Recipe.typed(what, words, flags)
+    recipe = Recipe.typed(what, words, arguments, content)
     # Built first, since what the run writes is no input.
-    bundle, environment = build_from(
-        recipe, None, Content(), job=Resources(workdir=str(project.cwd))
+    environment = project_environment(project)
+    bundle = build_from(
+        recipe, environment, None, Content(), job=Resources(workdir=str(project.cwd))
     )
     root = parse_target(recipe.target, project.cwd).root if recipe.target else None
     workspace = open_workspace(

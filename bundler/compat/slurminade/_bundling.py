@@ -17,7 +17,7 @@ from bundler.compat.slurminade._dispatchers import (
     get_dispatcher,
     set_dispatcher,
 )
-from bundler.compat.slurminade._functions import SlurmFunction
+from bundler.compat.slurminade._functions import SlurmFunction, dispatch_call
 
 _Held = list[tuple[Options, Path, list[FunctionCall]]]
 
@@ -43,7 +43,7 @@ class JobBundling(Dispatcher):
         return self._hand_on()
 
     def add(self, func: SlurmFunction, *args: Any, **kwargs: Any) -> None:
-        func._send(self, args, kwargs, block=False)
+        dispatch_call(func, self, args, kwargs, block=False)
 
     def get_all_jobs(self) -> list[JobReference]:
         return list(self._jobs)

@@ -34,10 +34,10 @@ class SlurmFunction(Decorated):
     run_locally = __call__
 
     def distribute(self, *args: Any, **kwargs: Any) -> JobReference:
-        return self._send(None, args, kwargs, block=False)
+        return dispatch_call(self, None, args, kwargs, block=False)
 
     def distribute_and_wait(self, *args: Any, **kwargs: Any) -> JobReference:
-        return self._send(None, args, kwargs, block=True)
+        return dispatch_call(self, None, args, kwargs, block=True)
 
     def with_options(self, **kwargs: Any) -> SlurmFunction:
         twin = SlurmFunction({**self.special_slurm_opts, **kwargs}, self.func)
@@ -73,19 +73,23 @@ class SlurmFunction(Decorated):
     def __str__(self) -> str:
         return self.func.__name__
 
-    def _send(
-        self, dispatcher: Dispatcher | None, args: tuple[Any, ...], kwargs: Options, block: bool
-    ) -> JobReference:
-        inspect.signature(self.func).bind(*args, **kwargs)
-        if _is_in_job():
-            raise RuntimeError(
-                'a job cannot distribute: move this under `if __name__ == "__main__":`'
-            )
-        STATE.functions[self.func_id] = getattr(self, "_named", self)
-        call, file = FunctionCall(self.func_id, args, kwargs), Path(self.func.__code__.co_filename)
-        return (dispatcher or get_dispatcher())([call], dict(self.special_slurm_opts), file, block)
-
     _named: SlurmFunction  # What the function's name is bound to, if that is not this.
+
+
+def dispatch_call(
+    function: SlurmFunction,
+    dispatcher: Dispatcher | None,
+    args: tuple[Any, ...],
+    kwargs: Options,
+    block: bool,
+) -> JobReference:
+    inspect.signature(function.func).bind(*args, **kwargs)
+    if _is_in_job():
+        raise RuntimeError('a job cannot distribute: move this under `if __name__ == "__main__":`')
+    STATE.functions[function.func_id] = getattr(function, "_named", function)
+    call = FunctionCall(function.func_id, args, kwargs)
+    options, file = dict(function.special_slurm_opts), Path(function.func.__code__.co_filename)
+    return (dispatcher or get_dispatcher())([call], options, file, block)
 
 
 def slurmify(f: Callable[..., Any] | None = None, **args: Any) -> Any:

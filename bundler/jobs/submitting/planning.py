@@ -19,6 +19,7 @@ from bundler.config.resources import Resources
 from bundler.config.units import parse_mem, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.validate import refuse_unsupported
+from bundler.jobs.work import ImportOnly, Shell, StoredWork, calls_of
 from bundler.scan.selection import is_environment
 from bundler.transport.base import Command
 
@@ -52,7 +53,8 @@ class Shipment:
 def plan_shipment(
     manifest: Manifest, request: Request, scheduler: Scheduler, places: Places, round: Round
 ) -> Shipment:
-    cluster, capabilities, work = request.cluster, scheduler.capabilities, request.work
+    cluster, capabilities = request.cluster, scheduler.capabilities
+    work = StoredWork.of(request.work)
     resources = cluster.complete(request.resources)
     refuse_unsupported(request, resources, capabilities)
     # A machine is not rented just to learn that the bundle must be built again.
@@ -66,17 +68,18 @@ def plan_shipment(
     )
     # A venv from the login node would not run on a compute node of another kind.
     differs = cluster.install != "login" and places.platform not in (None, platform)
+    overrides = [f"{folder}/{rundir.OVERRIDES}"] if work.has_overrides else []
     spec = rundir.RunSpec(
         id=round.job_id,
         root=places.root,
         code=code,
-        arguments=(blobs[CALL], *[f"{folder}/{rundir.OVERRIDES}"] * work.has_overrides),
+        arguments=(blobs[CALL], *overrides),
         function=blobs.get(FUNCTION),
         command=work.command,
         terminal=work.terminal,
         calls=work.calls,
         homes=work.homes,
-        log_copy=work.log_copy,
+        log_copy=request.log_copy,
         round=round.number,
         arrays=_arrays(request, resources, round),
         retries=resources.retries or 0,
@@ -132,10 +135,10 @@ def _title(manifest: Manifest, command: tuple[str, ...]) -> str:
 
 
 def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -> bool:
-    work = request.work
     is_wanted = request.cluster.preflight if resources.preflight is None else resources.preflight
     # Loading a function for `check --imports` makes those imports anyway.
-    return is_wanted and not work.terminal and not (work.import_only and not manifest.entry.command)
+    is_redundant = isinstance(request.work, ImportOnly) and not manifest.entry.command
+    return is_wanted and not is_redundant and not isinstance(request.work, Shell)
 
 
 def _environment_programs() -> tuple[str, ...]:
@@ -145,7 +148,7 @@ def _environment_programs() -> tuple[str, ...]:
 
 
 def _arrays(request: Request, resources: Resources, round: Round) -> dict[str, rundir.Array]:
-    calls = request.work.calls
+    calls = calls_of(request.work)
     tasks = tuple(range(calls.tasks if calls else 1) if round.tasks is None else round.tasks)
     ranks = tuple(range(1, (resources.workers or 0) + 1))
     size = round.array_size or max(len(tasks), len(ranks))
@@ -177,7 +180,7 @@ def _awaited(prerequisite: Prerequisite) -> rundir.Awaited:
 
 
 def _dependencies(prerequisite: Prerequisite) -> list[Dependency]:
-    """Only the runner, which looks at the outcomes too, can tell one call from its fellows."""
+    """Only the runner, which looks at the outcomes too, can tell one call from the job's others."""
     record, call, must_succeed = prerequisite
     return [
         Dependency(each.ticket, "succeeded" if must_succeed and call is None else "ended")

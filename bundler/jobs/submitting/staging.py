@@ -22,6 +22,7 @@ from bundler.jobs.request import Request
 from bundler.jobs.submitting.offline_wheels import send_pip, send_wheels
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.tracking.not_sent import fix_for_module
+from bundler.jobs.work import calls_of
 from bundler.transport.base import Host, Upload
 
 _FRESH_SECONDS = 60
@@ -100,7 +101,7 @@ def secrets_of(request: Request) -> dict[str, str]:
 
 
 def _inboxes(request: Request, shipment: Shipment) -> Iterator[Upload]:
-    calls = request.work.calls
+    calls = calls_of(request.work)
     if calls and calls.count:
         for task in range(calls.tasks):
             chunks = [*(request.orders[call] for call in calls.of_task(task)), journal.CLOSING]

@@ -32,15 +32,16 @@ from bundler.jobs.submitting.staging import (
 from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.submitting.validate import cautions, dropped_options
 from bundler.jobs.survey import node_groups, scheduler_of
+from bundler.jobs.work import OneCall, RunCommand, Shell, StoredWork
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
 
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
-    """A scheduler that is still to be detected is shown as Slurm."""
+    """A scheduler that is still to be detected is shown as the usual one."""
     request = _with_entry_command(manifest, request)
     secrets_of(request)
-    backend = _backend(request)
+    backend = backend_of(request)
     backend.check()
     return plan_shipment(manifest, request, backend.scheduler, PLACEHOLDERS, Round("<JOB>"))
 
@@ -64,7 +65,7 @@ def arrange(
     host: Host, manifest: Manifest, request: Request, round: Round, progress: Progress
 ) -> tuple[Request, Shipment, Record]:
     """Asks the host all that planning needs, and changes nothing there."""
-    has_image_file = not _backend(request).scheduler.capabilities.applies_image
+    has_image_file = not backend_of(request).scheduler.capabilities.applies_image
     places = with_reconnect(lambda: find_places(host, request, has_image_file), progress.doing)
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
     scheduler = backend_named(scheduler_name, request.address).scheduler
@@ -88,7 +89,7 @@ def arrange(
             progress.warn(doubt)
     record = Record(
         id=round.job_id,
-        entry="a shell" if request.work.terminal else shipment.tasks[0].entry,
+        entry="a shell" if isinstance(request.work, Shell) else shipment.tasks[0].entry,
         bundle=manifest.id,
         submitted=time.time(),
         address=request.address,
@@ -98,7 +99,7 @@ def arrange(
         project=str(request.project.cwd),
         cwd=manifest.cwd,
         resources=request.resources,
-        work=fitted.work,
+        work=StoredWork.of(fitted.work, request.log_copy),
         after=shipment.spec.after,
         retries=shipment.spec.retries,
         round=round.number,
@@ -137,13 +138,12 @@ def _stage(
 
 
 def _with_entry_command(manifest: Manifest, request: Request) -> Request:
-    work = request.work
-    if work.command or work.terminal or work.calls or work.import_only:
-        return request
-    return replace(request, work=replace(work, command=manifest.entry.command))
+    if isinstance(request.work, OneCall) and manifest.entry.command:
+        return replace(request, work=RunCommand(manifest.entry.command))
+    return request
 
 
-def _backend(request: Request) -> Backend:
+def backend_of(request: Request) -> Backend:
     return backend_named(request.cluster.scheduler or "slurm", request.address)
 
 
@@ -151,12 +151,12 @@ def _backend(request: Request) -> Backend:
 def _rented(request: Request, job_id: str, progress: Progress) -> Iterator[Request]:
     resources = request.cluster.complete(request.resources)
     rental = Rental(job_id, resources, request.credentials, progress.doing, progress.confirm)
-    request = replace(request, rented=_backend(request).provision(rental))
+    request = replace(request, rented=backend_of(request).provision(rental))
     try:
         yield request
     except BaseException:
         if not job_records.recorded(job_id):
-            _backend(request).release(host_of(request), job_id, None)
+            backend_of(request).release(host_of(request), job_id, None)
         raise
 
 

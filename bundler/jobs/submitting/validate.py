@@ -11,18 +11,14 @@ from bundle_runner.formats.manifest import Manifest
 from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
-from bundler.config.resources import Resources
+from bundler.config.resources import Resources, flag_of
 from bundler.jobs.request import Request
+from bundler.jobs.work import ManyCalls, OneCall, ServeCalls, Shell, calls_of
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")
 _OF_RAY = ("workers", "head_cpus", "head_gpus", "head_mem", "object_store")
-_SPELLINGS = {
-    "options": "--option",
-    "modules": "--module",
-    "mounts": "--mount",
-    "secrets": "--secret",
-    "env": "--setenv",
+_FEATURES = {
     "map": "maps or batches",
     "sweep": "sweeps",
     "executor": "Executor",
@@ -32,7 +28,7 @@ _SPELLINGS = {
 
 
 def spelled(name: str) -> str:
-    return _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
+    return _FEATURES.get(name) or flag_of(name)
 
 
 def refuse(name: str, cluster: str, capabilities: Capabilities) -> None:
@@ -44,15 +40,15 @@ def refuse(name: str, cluster: str, capabilities: Capabilities) -> None:
 
 
 def refuse_unsupported(request: Request, resources: Resources, capabilities: Capabilities) -> None:
-    cluster, calls = request.cluster, request.work.calls
+    cluster, work = request.cluster, request.work
     asked = {
         **vars(resources),
         "nodes": (resources.nodes or 1) > 1,
         "after": any(capabilities.is_rented or not each.record.ended for each in request.after),
-        "map": calls and calls.count,
-        "sweep": request.work.homes,
-        "executor": calls and not calls.count,
-        "shell": request.work.terminal,
+        "map": isinstance(work, ManyCalls),
+        "sweep": isinstance(work, ManyCalls) and work.homes,
+        "executor": isinstance(work, ServeCalls),
+        "shell": isinstance(work, Shell),
     }
     for name in sorted(name for name in capabilities.refuses if asked.get(name)):
         refuse(name, cluster.name, capabilities)
@@ -64,7 +60,7 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
         if record.address.name != cluster.name or not (record.ticket or record.ended):
             message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
             raise BundleError(message, f"ship to {record.address.name}, or leave it out")
-    _refuse_contradictions(resources, bool(calls))
+    _refuse_contradictions(resources, bool(calls_of(work)))
 
 
 def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
@@ -81,8 +77,8 @@ def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
         and asked.retries,
         "--workers serve one call, and this job has many": asked.workers and has_many_calls,
     }
-    for message in (message for message, is_so in clashes.items() if is_so):
-        raise BundleError(message, "change one of the two")
+    if found := [message for message, is_so in clashes.items() if is_so]:
+        raise BundleError(found[0], "change one of the two")
     for name in ("cpus", "gpus") if not asked.workers else ():
         if (getattr(asked, f"head_{name}") or 0) > (getattr(asked, name) or 0):
             hint = "with --workers N, the head is a job of its own, and may be larger"
@@ -93,9 +89,9 @@ def dropped_options(manifest: Manifest, request: Request) -> Iterator[str]:
     """A cluster's default does not count, since the decorator would have overridden it."""
     work, given = request.work, vars(Content()) | vars(request.resources)
     names = [name for name in manifest.entry.unapplied if given.get(name, True) in (None, (), {})]
-    if names and not (work.command or work.terminal or work.import_only):
+    if names and isinstance(work, (OneCall, ManyCalls, ServeCalls)):
         fix = f"give {', '.join(map(spelled, names))}, or the same keywords in Python"
-        if work.homes:
+        if isinstance(work, ManyCalls) and work.homes:
             fix = "set resources in the sweep's file, and content under [tool.bundle]"
         yield (
             f"this job does not get the options that @bundler.remote gives {manifest.entry.name}: "
