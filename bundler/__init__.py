@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from bundler.api.executor import Executor
     from bundler.api.remote import Remote, remote
     from bundler.api.shipping import ship
-    from bundler.api.sweeping.handle import Sweep
-    from bundler.api.sweeping.launch import sweep
+    from bundler.api.sweep import Sweep, sweep
     from bundler.jobs.job import Job, Map
 
 __all__ = [
@@ -49,14 +48,14 @@ _HOMES = {
     "JobError": "bundle_runner.errors",
     "Map": "bundler.jobs.job",
     "Remote": "bundler.api.remote",
-    "Sweep": "bundler.api.sweeping.handle",
+    "Sweep": "bundler.api.sweep",
     "barrier": "bundler.api.batches",
     "batch": "bundler.api.batches",
     "build": "bundler.api.building",
     "context": "bundle_runner.context",
     "remote": "bundler.api.remote",
     "ship": "bundler.api.shipping",
-    "sweep": "bundler.api.sweeping.launch",
+    "sweep": "bundler.api.sweep",
 }
 
 if not TYPE_CHECKING:

@@ -13,46 +13,44 @@ from typing import Any
 import click
 
 from bundle_runner.formats import records
-from bundler.api.sweeping.handle import Sweep
 from bundler.cli import console
+from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.tables import Row, as_csv, as_page, cells
 
 
 @dataclass(frozen=True)
-class Views:
+class ResultFormat:
+    """How `bundle result` is to show a sweep's rows."""
+
     as_json: bool = False
     as_csv: bool = False
     sort: str | None = None
     page: Path | None = None
 
 
-def show_status(sweep: Sweep, as_json: bool) -> None:
+def show_status(sweep: SweepHandle, as_json: bool) -> None:
     """On a terminal it is redrawn until every point has ended."""
     if as_json:
-        console.answer_json(_document(sweep, sweep.status()))
+        console.answer_json(_document(sweep, sweep.look()))
+    elif sys.stdout.isatty() and console.is_interactive():
+        console.answer(_table(_follow(sweep)))
     else:
-        console.answer(
-            _table(
-                _follow(sweep)
-                if sys.stdout.isatty() and console.is_interactive()
-                else sweep.status()
-            )
-        )
+        console.answer(_table(sweep.look()))
 
 
-def show_result(sweep: Sweep, views: Views) -> int:
-    rows = sweep._sorted(_follow(sweep), views.sort)
-    if views.page:
+def show_result(sweep: SweepHandle, shown_as: ResultFormat) -> int:
+    rows = sweep.sort(_follow(sweep), shown_as.sort)
+    if shown_as.page:
         records.publish(
-            views.page,
-            as_page(sweep._record.name, rows, sweep._parameters).encode(errors="replace"),
+            shown_as.page,
+            as_page(sweep.record.name, rows, sweep.parameters).encode(errors="replace"),
         )
-        console.step("wrote", str(views.page))
-    if views.as_json:
+        console.step("wrote", str(shown_as.page))
+    if shown_as.as_json:
         console.answer_json(_document(sweep, rows))
     else:
         console.answer(
-            as_csv(rows).removesuffix("\n") if views.as_csv else console.table(cells(rows))
+            as_csv(rows).removesuffix("\n") if shown_as.as_csv else console.table(cells(rows))
         )
     if failed := sum(row["state"] != "succeeded" for row in rows):
         again = (
@@ -64,9 +62,9 @@ def show_result(sweep: Sweep, views: Views) -> int:
     return int(bool(failed))
 
 
-def _follow(sweep: Sweep) -> list[Row]:
+def _follow(sweep: SweepHandle) -> list[Row]:
     drawn, told, rows = 0, "", []
-    for rows in sweep._watch():
+    for rows in sweep.watch():
         if console.is_interactive():
             size = shutil.get_terminal_size()
             # Only what is still on the screen can be drawn over.
@@ -84,7 +82,7 @@ def _follow(sweep: Sweep) -> list[Row]:
 
 
 def _rubbed_out(lines: int) -> str:
-    return f"\033[{lines}A\033[J" * bool(lines)
+    return f"\033[{lines}A\033[J" if lines else ""
 
 
 def _table(rows: list[Row]) -> str:
@@ -97,7 +95,7 @@ def _tally(rows: list[Row]) -> str:
     )
 
 
-def _document(sweep: Sweep, rows: list[Row]) -> dict[str, Any]:
+def _document(sweep: SweepHandle, rows: list[Row]) -> dict[str, Any]:
     states = {row["state"] for row in rows}
     state = next((s for s in ("running", "unknown", "pending") if s in states), None)
     ending = "succeeded" if states == {"succeeded"} else "failed"

@@ -1,1 +1,1 @@
-"""From a sweep's file to its points, and from their results to tables. Submitting is in `api/`."""
+"""Sweeps: reading a file, expanding it into points, submitting them, and tables of the results."""

@@ -10,14 +10,14 @@ from typing import Any
 
 from bundle_runner.errors import suggest
 from bundle_runner.wrappers.points import PLACEHOLDER, flat
-from bundler.sweeps.documents import Document, Place
+from bundler.sweeps.documents import ConfigDocument, KeyPath
 
 _PLACE = ("command",)
 # What only a shell would act on. `${...}` is left alone, since Hydra reads it.
-_FOR_A_SHELL = re.compile(r"^(&&?|\|\|?|;)$|^[12&]?>|^<|^~/|\$[A-Za-z_(]\w*")
+_SHELL_SYNTAX = re.compile(r"^(&&?|\|\|?|;)$|^[12&]?>|^<|^~/|\$[A-Za-z_(]\w*")
 
 
-def read_command(document: Document) -> tuple[str, ...]:
+def read_command(document: ConfigDocument) -> tuple[str, ...]:
     """Split into words before any value goes in, so that no value is ever read by a shell."""
     given = document.data["command"]
     if isinstance(given, list) and not any(isinstance(word, (dict, list)) for word in given):
@@ -29,7 +29,7 @@ def read_command(document: Document) -> tuple[str, ...]:
             raise document.error(
                 _PLACE, f"the command cannot be read: {error}", "pair its quotes"
             ) from None
-        if operator := next(filter(_FOR_A_SHELL.search, words), None):
+        if operator := next(filter(_SHELL_SYNTAX.search, words), None):
             hint = "use a script, as in `bash steps.sh {KEY}`, or give the words as a list"
             raise document.error(
                 _PLACE, f"the command holds {operator}, and no shell reads it", hint
@@ -45,12 +45,13 @@ def read_command(document: Document) -> tuple[str, ...]:
 
 
 def check_placeholders(
-    command: tuple[str, ...], values: dict[str, Any], given: Iterable[str], document: Document
+    command: tuple[str, ...], values: dict[str, Any], given: Iterable[str], document: ConfigDocument
 ) -> None:
     """`given` are the keys that the sweep sets. One that is not used would change nothing."""
     used = {match[1] for word in command for match in PLACEHOLDER.finditer(word) if match[1]}
     known = dict(flat(values, ""))
-    for key in sorted(used - known.keys()):
+    if unknown := used - known.keys():
+        key = min(unknown)
         hint = suggest(key, known, "make it an axis, or write {{ and }} for plain braces")
         raise document.error(_PLACE, f"the command has {{{key}}}, which is no key", hint)
     for key in given:
@@ -61,7 +62,7 @@ def check_placeholders(
             )
 
 
-def as_written(value: Any, place: Place, document: Document) -> Any:
+def as_written(value: Any, place: KeyPath, document: ConfigDocument) -> Any:
     """As the user would type it after the command: `3.10`, `null`, and `false` or `False`."""
     if isinstance(value, list):
         return [as_written(item, (*place, n), document) for n, item in enumerate(value)]

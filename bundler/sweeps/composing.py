@@ -13,14 +13,14 @@ from bundle_runner.errors import BundleError, suggest, warn
 from bundle_runner.wrappers.points import leaves
 from bundler.config.files import read_text
 from bundler.config.project import Project
-from bundler.sweeps.documents import Document, read_document
+from bundler.sweeps.documents import ConfigDocument, read_document
 from bundler.sweeps.study import Setting, Study
 
 
 @dataclass(frozen=True)
-class Composed:
+class ComposedConfig:
     values: dict[str, Any]
-    hydra: dict[str, Any] | None = None  # Its own settings, where it did the composing.
+    hydra: dict[str, Any] | None = None  # Hydra's own settings, if Hydra composed it.
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -28,10 +28,10 @@ class Composed:
         return (self.hydra or {}).get("runtime", {}).get("choices") or {}
 
 
-class Composer:
+class ConfigComposer:
     def __init__(self, study: Study, project: Project) -> None:
         self._study, self._project, self._document = study, project, study.document
-        self._known: dict[str, Composed] = {}
+        self._known: dict[str, ComposedConfig] = {}
         self._is_group: dict[tuple[str, str], bool] = {}  # Every point asks about the same keys.
 
     def is_group(self, config: Setting | None, key: str) -> bool:
@@ -49,14 +49,14 @@ class Composer:
             return []
         return list(self.compose(config, ()).choices)
 
-    def compose(self, config: Setting | None, groups: Sequence[Setting]) -> Composed:
+    def compose(self, config: Setting | None, groups: Sequence[Setting]) -> ComposedConfig:
         """A copy that the caller may change."""
         if config is None or isinstance(config.value, dict):
-            for group in groups:
-                message = f"the group {group.key} has no config file to belong to"
-                raise self._document.error(group.place, message, "add config: conf/config.yaml")
+            if groups:
+                message = f"the group {groups[0].key} has no config file to belong to"
+                raise self._document.error(groups[0].place, message, "add config: conf/config.yaml")
             self._document.refuse_doubts(config.place if config else ("config",))
-            return Composed(copy.deepcopy(config.value) if config else {})
+            return ComposedConfig(copy.deepcopy(config.value) if config else {})
         key = repr([config.value, *((group.key, group.value) for group in groups)])
         if key not in self._known:
             self._known[key] = self._read(config, groups)
@@ -74,7 +74,7 @@ class Composer:
         folder = self._file(config).parent / key.lstrip("+").partition("@")[0]
         return sorted(str(file.relative_to(folder))[:-5] for file in folder.rglob("*.yaml"))
 
-    def _read(self, config: Setting, groups: Sequence[Setting]) -> Composed:
+    def _read(self, config: Setting, groups: Sequence[Setting]) -> ComposedConfig:
         file = self._file(config)
         document = read_document(file, self._project.show(file))
         if not isinstance(values := {} if document.data is None else document.data, dict):
@@ -83,7 +83,7 @@ class Composer:
             raise document.error(("defaults",), "Hydra reads no .yml file", "rename it to .yaml")
         if not groups and not (file.suffix == ".yaml" and {"defaults", "hydra"} & values.keys()):
             document.refuse_doubts()
-            return Composed(values)
+            return ComposedConfig(values)
         for group in groups:
             self._check_group(config, group)
         require_hydra(self._document.where(config.place))
@@ -109,7 +109,7 @@ class Composer:
                     group.place, f"the group {group.key} has no {name}", hint
                 )
 
-    def _by_hydra(self, file: Path, groups: Sequence[Setting], config: Setting) -> Composed:
+    def _by_hydra(self, file: Path, groups: Sequence[Setting], config: Setting) -> ComposedConfig:
         import hydra
         from hydra.core.global_hydra import GlobalHydra
         from omegaconf import OmegaConf
@@ -128,7 +128,7 @@ class Composer:
         values: Any = OmegaConf.to_container(made, resolve=False, enum_to_str=True)
         if values["hydra"]["callbacks"]:
             warn(f"{config.value}: Hydra's callbacks run only through the launcher plugin")
-        return Composed(values, values.pop("hydra"))
+        return ComposedConfig(values, values.pop("hydra"))
 
 
 def _compose(name: str, words: list[str]) -> Any:
@@ -139,7 +139,7 @@ def _compose(name: str, words: list[str]) -> Any:
     except hydra.errors.ConfigCompositionException as error:
         # A group that the defaults list lacks has to be added to it.
         absent = re.findall(r"Could not override '(.*?)'", str(error))
-        added = ["+" * (word.partition("=")[0] in absent) + word for word in words]
+        added = [f"+{word}" if word.partition("=")[0] in absent else word for word in words]
         if added == words:
             raise
     return _compose(name, added)
@@ -181,13 +181,14 @@ def _as_override(group: Setting) -> str:
     )
 
 
-def _check_as_hydra_reads(document: Document) -> None:
-    for place in document.misread_numbers():
+def _check_as_hydra_reads(document: ConfigDocument) -> None:
+    if misread := document.misread_numbers():
+        place = misread[0]
         text = document.spellings[place]
         base = 60 if ":" in text else 8
         raise document.error(
             place, f"Hydra would read {text} in base {base}", f'write "{text}" in quotes'
         )
-    for place in document.doubts:
+    for place in document.ambiguous_booleans:
         word = document.spellings[place]
         warn(f"{document.where(place)}: Hydra reads {word} as true or false; for text, quote it")

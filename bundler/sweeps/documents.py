@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,47 +15,54 @@ import yaml
 from bundle_runner.errors import BundleError
 from bundler.config.files import parse_toml, read_text
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
+COMMAND_LINE = 0  # In place of a line number, for a value that was given there.
 
 _MOST_VALUES = 100_000  # Anchors that name each other can multiply a short file without bound.
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _INFINITE = re.compile(r"[-+]?\.(inf|nan)")
-_MAYBE_TRUTH = re.compile(r"yes|no|on|off|Yes|No|On|Off|YES|NO|ON|OFF")
+_MAYBE_BOOLEAN = re.compile(r"yes|no|on|off|Yes|No|On|Off|YES|NO|ON|OFF")
 _MAYBE_NUMBER = re.compile(r"[-+]?([1-9][0-9]*(:[0-5]?[0-9])+|0[0-7]+)")
 
 
 @dataclass
-class Document:
+class ConfigDocument:
+    """A file's data, with the line and the spelling of each value."""
+
     name: str
     data: Any = None
-    lines: dict[Place, int] = field(default_factory=dict)
-    spellings: dict[Place, str] = field(default_factory=dict)
-    doubts: list[Place] = field(default_factory=list)  # Bare words that YAML versions read apart.
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    spellings: dict[KeyPath, str] = field(default_factory=dict)
+    # Unquoted words such as `no`, which are booleans in YAML 1.1 and text in YAML 1.2.
+    ambiguous_booleans: list[KeyPath] = field(default_factory=list)
 
-    def where(self, place: Place) -> str:
+    def where(self, place: KeyPath) -> str:
         known = (place[:n] for n in range(len(place), 0, -1) if place[:n] in self.lines)
         line = self.lines.get(next(known, ()))
-        return f"{self.name}:{line}" if line else "the command line" if line == 0 else self.name
+        if line == COMMAND_LINE:
+            return "the command line"
+        return f"{self.name}:{line}" if line else self.name
 
-    def error(self, place: Place, message: str, hint: str | None) -> BundleError:
+    def error(self, place: KeyPath, message: str, hint: str | None) -> BundleError:
         return BundleError(f"{self.where(place)}: {message}", hint)
 
-    def refuse_doubts(self, place: Place = ()) -> None:
-        for doubt in (doubt for doubt in self.doubts if doubt[: len(place)] == place):
-            word = self.spellings[doubt]
+    def refuse_doubts(self, place: KeyPath = ()) -> None:
+        """Raises if there is an ambiguous boolean at `place` or below it."""
+        if found := [each for each in self.ambiguous_booleans if each[: len(place)] == place]:
+            word = self.spellings[found[0]]
             truth = str(word.lower() in ("yes", "on")).lower()
             message = f"YAML may read {word} as text or as {truth}"
-            raise self.error(doubt, message, f'write {truth}, or "{word}" in quotes')
+            raise self.error(found[0], message, f'write {truth}, or "{word}" in quotes')
 
-    def misread_numbers(self) -> Iterator[Place]:
+    def misread_numbers(self) -> list[KeyPath]:
         """Those that an older YAML, such as Hydra's, reads in base 60 or base 8."""
-        return (place for place, text in self.spellings.items() if _MAYBE_NUMBER.fullmatch(text))
+        return [place for place, text in self.spellings.items() if _MAYBE_NUMBER.fullmatch(text)]
 
 
-def read_document(path: Path, name: str) -> Document:
-    text, document = read_text(path), Document(name)
+def read_document(path: Path, name: str) -> ConfigDocument:
+    text, document = read_text(path), ConfigDocument(name)
     if path.suffix.lower() not in (".toml", ".json"):
         document.data = parse_yaml(text, document, ())
         return document
@@ -77,7 +83,7 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def parse_yaml(text: str, document: Document, place: Place) -> Any:
+def parse_yaml(text: str, document: ConfigDocument, place: KeyPath) -> Any:
     try:
         node = yaml.compose(text, yaml.BaseLoader)
         return None if node is None else _value(node, place, document)
@@ -91,7 +97,7 @@ def parse_yaml(text: str, document: Document, place: Place) -> Any:
         raise BundleError(f"{document.name} holds itself", "remove that anchor") from None
 
 
-def _value(node: yaml.Node, place: Place, document: Document) -> Any:
+def _value(node: yaml.Node, place: KeyPath, document: ConfigDocument) -> Any:
     document.lines.setdefault(place, node.start_mark.line + 1)
     if len(document.lines) > _MOST_VALUES:
         raise document.error(place, f"it has over {_MOST_VALUES:,} values", "use fewer anchors")
@@ -104,7 +110,7 @@ def _value(node: yaml.Node, place: Place, document: Document) -> Any:
             node.end_mark.index - node.start_mark.index > len(node.value)
             and "!!str" in str(node.start_mark.buffer)[node.start_mark.index : node.end_mark.index]
         )
-        return node.value if node.style or is_tagged else _bare(node.value, place, document)
+        return node.value if node.style or is_tagged else _unquoted(node.value, place, document)
     table: dict[str, Any] = {}
     for key, value in _pairs(node, place, document):
         document.lines[(*place, key.value)] = key.start_mark.line + 1
@@ -112,7 +118,7 @@ def _value(node: yaml.Node, place: Place, document: Document) -> Any:
     return table
 
 
-def _pairs(node: yaml.Node, place: Place, document: Document) -> list[tuple[Any, Any]]:
+def _pairs(node: yaml.Node, place: KeyPath, document: ConfigDocument) -> list[tuple[Any, Any]]:
     merged: dict[str, tuple[Any, Any]] = {}
     own: dict[str, tuple[Any, Any]] = {}
     for key, value in node.value:
@@ -131,13 +137,13 @@ def _pairs(node: yaml.Node, place: Place, document: Document) -> list[tuple[Any,
     return list((merged | own).values())
 
 
-def _bare(text: str, place: Place, document: Document) -> Any:
+def _unquoted(text: str, place: KeyPath, document: ConfigDocument) -> Any:
     """As YAML 1.2 reads it: 1e-3 is a number, and 12:00:00 and 007 are text."""
     document.spellings[place] = text
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
-    if _MAYBE_TRUTH.fullmatch(text):
-        document.doubts.append(place)
+    if _MAYBE_BOOLEAN.fullmatch(text):
+        document.ambiguous_booleans.append(place)
     if _INTEGER.fullmatch(text):
         return int(text)
     if _INFINITE.fullmatch(text.lower()):
@@ -146,7 +152,7 @@ def _bare(text: str, place: Place, document: Document) -> Any:
     return float(text) if _FLOAT.fullmatch(text) and math.isfinite(float(text)) else text
 
 
-def _find_lines(value: Any, place: Place, text: str, start: int, document: Document) -> int:
+def _find_lines(value: Any, place: KeyPath, text: str, start: int, document: ConfigDocument) -> int:
     """TOML and JSON keep no places, but their keys come in the order of the text."""
     items = (
         value.items()

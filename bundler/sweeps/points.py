@@ -18,37 +18,39 @@ from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
 from bundler.config.project import Project
 from bundler.config.resources import Resources, read_resources
 from bundler.sweeps.commands import as_written, check_placeholders
-from bundler.sweeps.composing import Composer, require_hydra, unresolvable
-from bundler.sweeps.documents import Document
+from bundler.sweeps.composing import ConfigComposer, require_hydra, unresolvable
+from bundler.sweeps.documents import ConfigDocument
 from bundler.sweeps.search import read_search
-from bundler.sweeps.study import Run, Setting, Study, normalized, subject
+from bundler.sweeps.study import Setting, Study, StudyRun, normalized, subject
 
 _MOST_POINTS = 100_000
 _LONGEST_NAME = 150  # In bytes, of the 255 that a file system allows.
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedPoint:
+    """A point, with its columns in the table and the resources that it asks for."""
+
     point: Point
     parameters: dict[str, Any]
     resources: Resources
 
     @cached_property
     def digest(self) -> str:
-        """Of what decides its result. With more memory or time, it is still the same point."""
+        """Covers what decides the result. With more memory or time, it is still the same point."""
         point = self.point
         deciding = [point.target, point.values, point.search, self.resources.env]
-        # Twice, since keys that are numbers do not sort among those that are text.
+        # The round trip turns every key into text, so that the keys can be sorted.
         plain = json.loads(json.dumps([*deciding, self.parameters], default=vars))
         return records.identify(json.dumps(plain, sort_keys=True))
 
 
-def points_of(study: Study, project: Project) -> list[Planned]:
+def points_of(study: Study, project: Project) -> list[PlannedPoint]:
     count = sum(math.prod(len(axis.value) for axis in run.axes) for run in study.runs)
     if count > _MOST_POINTS:
         message = f"it has {count:,} points, and the most is {_MOST_POINTS:,}"
         raise study.document.error(("sweep",), message, "use fewer values, or a tune run")
-    composer = Composer(study, project)
+    composer = ConfigComposer(study, project)
     return [
         _plan(
             study,
@@ -64,7 +66,9 @@ def points_of(study: Study, project: Project) -> list[Planned]:
     ]
 
 
-def _plan(study: Study, run: Run, chosen: list[Setting], composer: Composer) -> Planned:
+def _plan(
+    study: Study, run: StudyRun, chosen: list[Setting], composer: ConfigComposer
+) -> PlannedPoint:
     document = study.document
     axes = list(map(normalized, chosen))
     settings = [*run.overrides, *run.resources, *axes]
@@ -110,13 +114,17 @@ def _plan(study: Study, run: Run, chosen: list[Setting], composer: Composer) -> 
         command=study.command,
     )
     parameters = {"run": run.name, **{_column(each.key): each.value for each in chosen}}
-    return Planned(point, parameters, _resources(asked, document))
+    return PlannedPoint(point, parameters, _resources(asked, document))
 
 
 def _refuse_ambiguous(
-    settings: list[Setting], values: dict[str, Any], run: Run, composer: Composer, study: Study
+    settings: list[Setting],
+    values: dict[str, Any],
+    run: StudyRun,
+    composer: ConfigComposer,
+    study: Study,
 ) -> None:
-    """Those that were read as the file's own keys, and that the config has too."""
+    """Refuses a setting that was read as a key of the sweep's file, if the config has it too."""
     known = [f"{key}." for key, _ in leaves(values)] if settings else []
     for key, _, place in settings:
         if any(k.startswith(f"{key}.") for k in known) or composer.is_group(run.config, key):
@@ -125,7 +133,9 @@ def _refuse_ambiguous(
             raise study.document.error(place, f"the config and the sweep both have {key}", hint)
 
 
-def _refuse_overlap(samples: list[Setting], others: list[Setting], document: Document) -> None:
+def _refuse_overlap(
+    samples: list[Setting], others: list[Setting], document: ConfigDocument
+) -> None:
     for sample, other in itertools.product(samples, others):
         a, b = (f"{subject(each.key)}." for each in (sample, other))
         if b.startswith(a):
@@ -137,12 +147,14 @@ def _column(key: str) -> str:
     return f"config.{key}" if key in ("point", "state", "run", "job", "error") else key
 
 
-def _is_choice(setting: Setting, run: Run, composer: Composer) -> bool:
+def _is_choice(setting: Setting, run: StudyRun, composer: ConfigComposer) -> bool:
     """As on Hydra's command line, a key that names a group's folder chooses among its files."""
     return setting.key.startswith("groups.") or composer.is_group(run.config, setting.key)
 
 
-def set_key(values: dict[str, Any], setting: Setting, is_open: bool, document: Document) -> None:
+def set_key(
+    values: dict[str, Any], setting: Setting, is_open: bool, document: ConfigDocument
+) -> None:
     """A key must be there already, unless it is written with a + or there is no base config."""
     may_add, (*path, last) = (
         is_open or setting.key.startswith("+"),
@@ -168,18 +180,19 @@ def set_key(values: dict[str, Any], setting: Setting, is_open: bool, document: D
     parent[key] = copy.deepcopy(setting.value)  # Points share their settings.
 
 
-def _check_values(values: dict[str, Any], run: Run, document: Document) -> None:
+def _check_values(values: dict[str, Any], run: StudyRun, document: ConfigDocument) -> None:
     place = run.config.place if run.config else run.place
     for key, value in leaves(values):
         if value == "???":
             raise document.error(place, f"{key} must be given a value", f"add {key}=VALUE")
     if needs_omegaconf(values):
         require_hydra(document.where(place))
-        for key, reason in unresolvable(values):
+        if problem := next(unresolvable(values), None):
+            key, reason = problem
             raise document.error(place, f"{key} cannot be resolved: {reason}", "check that name")
 
 
-def _resources(asked: list[Setting], document: Document) -> Resources:
+def _resources(asked: list[Setting], document: ConfigDocument) -> Resources:
     resources = Resources()
     for key, value, place in asked:
         name, _, inner = key.removeprefix("resources.").partition(".")
@@ -193,15 +206,17 @@ def shown(value: object) -> str:
 
 
 def _name(run: str, chosen: list[Setting]) -> str:
-    """Where spelling it safely loses anything, a digest keeps it apart from its likes."""
-    words = [run, *["sweep"] * bool(chosen), *_words(chosen)]
+    """A safe folder name. It ends in a digest if another point could have the same one."""
+    words = [run, "sweep", *_words(chosen)] if chosen else [run]
     safe = [
         re.sub(r"[^\w.+-]+", "-", word).strip("-") if re.search(r"[^\w.+-]", word) else word
         for word in words
     ]
     name = "_".join(safe).lstrip(".-")
     is_lossy = (
-        name != "_".join(words) or len(name.encode()) > _LONGEST_NAME or any(map(_mimics, chosen))
+        name != "_".join(words)
+        or len(name.encode()) > _LONGEST_NAME
+        or any(map(_looks_like_another_type, chosen))
     )
     digest = records.identify([run, [[each.key, repr(each.value)] for each in chosen]])[:6]
     return (
@@ -216,8 +231,8 @@ def _words(chosen: list[Setting]) -> Iterator[str]:
         yield from (each.key.lstrip("+"), shown(each.value))
 
 
-def _mimics(setting: Setting) -> bool:
-    """As the text "1" does the number."""
+def _looks_like_another_type(setting: Setting) -> bool:
+    """The text "1" would give the same name as the number 1."""
     return isinstance(setting.value, str) and bool(
         re.fullmatch(r"[-\d.e]*\d|true|false|null", setting.value)
     )

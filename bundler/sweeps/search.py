@@ -9,7 +9,7 @@ from typing import Any
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.wrappers.points import Search
 from bundler.config.project import read_table
-from bundler.sweeps.documents import Document, Place
+from bundler.sweeps.documents import ConfigDocument, KeyPath
 from bundler.sweeps.study import Setting, Study
 
 # With how many numbers each takes, or None for any values.
@@ -21,7 +21,7 @@ _DOMAINS = {
 
 
 def read_search(tune: Setting, study: Study) -> tuple[Search, list[Setting]]:
-    """With a value for each key of its space, to hold against the config."""
+    """Also returns a sample value for each key of the space, to check against the config."""
     document, table = study.document, tune.value
     if (
         not isinstance(table, dict)
@@ -47,8 +47,8 @@ def read_search(tune: Setting, study: Study) -> tuple[Search, list[Setting]]:
 
 
 def _domains(
-    table: dict[str, Any], prefix: str, place: Place, document: Document
-) -> Iterator[tuple[str, str, list[Any], Place]]:
+    table: dict[str, Any], prefix: str, place: KeyPath, document: ConfigDocument
+) -> Iterator[tuple[str, str, list[Any], KeyPath]]:
     for key, value in table.items():
         name, here = prefix + key, (*place, key)
         if isinstance(value, dict) and value and all(isinstance(v, dict) for v in value.values()):
@@ -63,7 +63,7 @@ def _domains(
 def _domain(name: str, value: object) -> tuple[str, list[Any]]:
     if not isinstance(value, dict) or len(value) != 1:
         raise BundleError(
-            f"{name} names no one domain", "write {uniform: [0, 1]} or {choice: [a, b]}"
+            f"{name} must name exactly one domain", "write {uniform: [0, 1]} or {choice: [a, b]}"
         )
     [(kind, values)] = value.items()
     if kind not in _DOMAINS:

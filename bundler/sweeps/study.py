@@ -12,10 +12,16 @@ from typing import Any, NamedTuple
 from bundle_runner.errors import BundleError, suggest
 from bundler.config.project import Project
 from bundler.sweeps.commands import read_command
-from bundler.sweeps.documents import Document, Place, parse_yaml, read_document
+from bundler.sweeps.documents import (
+    COMMAND_LINE,
+    ConfigDocument,
+    KeyPath,
+    parse_yaml,
+    read_document,
+)
 
 FORMAT = 1
-_OF_A_RUN = (
+_RUN_KEYS = (
     "name",
     "config",
     "overrides",
@@ -27,7 +33,7 @@ _OF_A_RUN = (
     "tags",
     "tune",
 )
-_OF_THE_FILE = ("target", "root", "runs", "inject", "metric", "mode", "ask_above", "format")
+_FILE_KEYS = ("target", "root", "runs", "inject", "metric", "mode", "ask_above", "format")
 _INJECTED = ("folder", "name", "tags")
 _ASK_ABOVE = 100
 _SEVERAL = re.compile(r"[\w.+-]+(,[\w.+-]+)+")  # As Hydra's command line writes an axis.
@@ -36,13 +42,15 @@ _SEVERAL = re.compile(r"[\w.+-]+(,[\w.+-]+)+")  # As Hydra's command line writes
 class Setting(NamedTuple):
     key: str
     value: Any
-    place: Place
+    place: KeyPath
 
 
 @dataclass(frozen=True)
-class Run:
+class StudyRun:
+    """An entry of `runs`, merged with the keys at the top of the file."""
+
     name: str
-    place: Place
+    place: KeyPath
     config: Setting | None
     groups: list[Setting]
     overrides: list[Setting]
@@ -54,12 +62,14 @@ class Run:
 
 @dataclass(frozen=True)
 class Study:
+    """The contents of a sweep's file, after the command line's overrides."""
+
     file: Path
-    document: Document
+    document: ConfigDocument
     name: str
     target: str
     root: str | None
-    runs: list[Run]
+    runs: list[StudyRun]
     inject: dict[str, Setting] = field(default_factory=dict)
     metric: str | None = None
     mode: str = "min"
@@ -73,10 +83,10 @@ def read_study(
     file: Path, overrides: Sequence[str] | Mapping[str, object], project: Project
 ) -> Study:
     document = read_document(file, project.show(file))
-    reader = _Reader(document)
-    top = reader.table((), ("command", *_OF_THE_FILE, *_OF_A_RUN))
+    reader = _StudyReader(document)
+    top = reader.table((), ("command", *_FILE_KEYS, *_RUN_KEYS))
     given = list(_given(overrides))
-    last_word = _apply(given, document)
+    from_command_line = _apply(given, document)
     if top.get("format", FORMAT) != FORMAT:
         raise document.error(("format",), f"its format is not {FORMAT}", "upgrade function-bundler")
     target, name = reader.text(("target",)), reader.name(()) or re.sub(r"[^\w.-]", "-", file.stem)
@@ -86,13 +96,15 @@ def read_study(
     if not (target := target or shlex.join(command)):
         hint = "add a line such as target: train:main, or command: python train.py --lr {lr}"
         raise document.error((), "it names no target", hint)
-    places: list[Place] = [("runs", n) for n in range(len(reader.items(("runs",))))]
+    places: list[KeyPath] = [("runs", n) for n in range(len(reader.items(("runs",))))]
     if "runs" in top and not places:
         raise document.error(("runs",), "runs is empty", "list some, or leave it out for one run")
-    runs = [reader.run(place, name, last_word) for place in places or [()]]
-    for number, run in enumerate(runs):
-        for twin in (other for other in runs[:number] if other.name.lower() == run.name.lower()):
-            message = f"two runs are named {run.name}; the other is at {document.where(twin.place)}"
+    runs = [reader.run(place, name, from_command_line) for place in places or [()]]
+    by_name: dict[str, StudyRun] = {}
+    for run in runs:
+        if (first := by_name.setdefault(run.name.lower(), run)) is not run:
+            where = document.where(first.place)
+            message = f"two runs are named {run.name}; the other is at {where}"
             raise document.error(run.place, message, "give each a name of its own")
     mode, ask_above = reader.text(("mode",)) or "min", top.get("ask_above", _ASK_ABOVE)
     if mode not in ("min", "max"):
@@ -106,7 +118,7 @@ def read_study(
         for what in reader.table(("inject",), _INJECTED)
     }
     root, metric = reader.text(("root",)), reader.text(("metric",))
-    taken = [each for each in given if each.key.partition(".")[0] in (*_OF_THE_FILE, *_OF_A_RUN)]
+    taken = [each for each in given if each.key.partition(".")[0] in (*_FILE_KEYS, *_RUN_KEYS)]
     return Study(
         file, document, name, target, root, runs, inject, metric, mode, ask_above, taken, command
     )
@@ -124,7 +136,7 @@ def _given(overrides: Sequence[str] | Mapping[str, object]) -> Iterator[Setting]
         if _SEVERAL.fullmatch(value) and not own.startswith("resources."):
             hint = f"for an axis, write 'sweep.{own}=[{value}]'; for text, '{key}=\"{value}\"'"
             raise BundleError(f"{text} gives several values", hint)
-        typed = Document("the command line")
+        typed = ConfigDocument("the command line")
         is_structured = value.startswith(("[", "{", '"', "'")) or re.fullmatch(r"[\w.+-]*", value)
         parsed = parse_yaml(value, typed, ()) if is_structured and value.strip("-") else value
         typed.lines.clear()
@@ -132,7 +144,7 @@ def _given(overrides: Sequence[str] | Mapping[str, object]) -> Iterator[Setting]
         yield Setting(key, _spelled(own, parsed, (), typed), ("given", key))
 
 
-def _spelled(key: str, value: Any, place: Place, document: Document) -> Any:
+def _spelled(key: str, value: Any, place: KeyPath, document: ConfigDocument) -> Any:
     """A variable, an image or a group's option is text: 1.10 is not 1.1 there."""
     if not key.startswith(("resources.env.", "resources.image", "groups.")):
         return value
@@ -141,15 +153,15 @@ def _spelled(key: str, value: Any, place: Place, document: Document) -> Any:
     return document.spellings.get(place, value) if type(value) in (int, float) else value
 
 
-def _apply(settings: list[Setting], document: Document) -> list[Setting]:
+def _apply(settings: list[Setting], document: ConfigDocument) -> list[Setting]:
     """Changes the file's own keys in place. The rest are to be laid over every run."""
-    last_word = []
+    from_command_line = []
     for key, value, place in settings:
-        document.lines[place] = 0
+        document.lines[place] = COMMAND_LINE
         key = key.removeprefix("file.")
         first, _, rest = key.partition(".")
-        if first not in (*_OF_THE_FILE, "name", "config", "tags", "tune"):
-            last_word.append(Setting(key, value, place))
+        if first not in (*_FILE_KEYS, "name", "config", "tags", "tune"):
+            from_command_line.append(Setting(key, value, place))
             continue
         for holder, at in _holders(first, document):
             table = holder.setdefault(first, {}) if rest else holder
@@ -158,15 +170,15 @@ def _apply(settings: list[Setting], document: Document) -> list[Setting]:
                 raise document.error(place, f"the file's {first} has no {rest}", hint)
             table[rest or first] = value
             changed = (*at, first, rest) if rest else (*at, first)
-            document.lines[changed] = 0
+            document.lines[changed] = COMMAND_LINE
             document.spellings.pop(changed, None)
-    return last_word
+    return from_command_line
 
 
-def _holders(key: str, document: Document) -> list[tuple[dict[str, Any], Place]]:
+def _holders(key: str, document: ConfigDocument) -> list[tuple[dict[str, Any], KeyPath]]:
     """The tables in which a key must change for no run to keep its own."""
     runs = document.data.get("runs")
-    own: list[tuple[dict[str, Any], Place]] = [
+    own: list[tuple[dict[str, Any], KeyPath]] = [
         (run, ("runs", n))
         for n, run in enumerate(runs if isinstance(runs, list) else ())
         if key in ("config", "tune") and isinstance(run, dict) and key in run
@@ -175,42 +187,43 @@ def _holders(key: str, document: Document) -> list[tuple[dict[str, Any], Place]]
     return [(document.data, ()), *own] if is_shared else own
 
 
-class _Reader:
-    def __init__(self, document: Document) -> None:
+class _StudyReader:
+    def __init__(self, document: ConfigDocument) -> None:
         self._document = document
 
-    def at(self, place: Place) -> Any:
+    def at(self, place: KeyPath) -> Any:
         value = self._document.data
         for step in place:
             value = value[step] if isinstance(step, int) else (value or {}).get(step)
         return value
 
-    def table(self, place: Place, known: Sequence[str] | None = None) -> dict[str, Any]:
+    def table(self, place: KeyPath, known: Sequence[str] | None = None) -> dict[str, Any]:
         value, what = self.at(place), place[-1] if place else "the file"
         if value is None and place:
             return {}
         if not isinstance(value, dict):
             what = "a run" if isinstance(what, int) else what
             raise self._document.error(place, f"{what} must be a table", "write KEY: VALUE lines")
-        for key in (key for key in value if known and key not in known):
-            hint = suggest(key, known or (), f"the keys are: {', '.join(known or ())}")
-            raise self._document.error((*place, key), f"{key} is not a known key", hint)
+        for key in value:
+            if known and key not in known:
+                hint = suggest(key, known, f"the keys are: {', '.join(known)}")
+                raise self._document.error((*place, key), f"{key} is not a known key", hint)
         return value
 
-    def items(self, place: Place) -> list[Any]:
+    def items(self, place: KeyPath) -> list[Any]:
         if not isinstance(value := self.at(place) or [], list):
             raise self._document.error(
                 place, f"{place[-1]} must be a list", "start each item with -"
             )
         return value
 
-    def text(self, place: Place) -> str | None:
+    def text(self, place: KeyPath) -> str | None:
         value = self.at(place)
         if isinstance(value, (dict, list)):
             raise self._document.error(place, f"{place[-1]} must be text", "put it in quotes")
         return None if value is None else self._document.spellings.get(place, str(value))
 
-    def name(self, place: Place) -> str | None:
+    def name(self, place: KeyPath) -> str | None:
         name = self.text((*place, "name"))
         if name is not None and not (name.isprintable() and name.strip(" .")):
             raise self._document.error(
@@ -218,10 +231,10 @@ class _Reader:
             )
         return name
 
-    def run(self, place: Place, default_name: str, last_word: list[Setting]) -> Run:
-        layers: list[Place] = [(), place] if place else [()]
+    def run(self, place: KeyPath, default_name: str, from_command_line: list[Setting]) -> StudyRun:
+        layers: list[KeyPath] = [(), place] if place else [()]
         if place:
-            self.table(place, _OF_A_RUN)
+            self.table(place, _RUN_KEYS)
         name = self.name(place) if place else default_name
         if name is None:
             raise self._document.error(place, "a run has no name", "add a line such as name: small")
@@ -229,8 +242,8 @@ class _Reader:
             kind: {} for kind in ("groups", "overrides", "sweep")
         }
         settings = [each for layer in layers for each in self._settings(layer)]
-        for kind, setting in (*settings, *map(_sorted_out, last_word)):
-            # A later word on a key ends an earlier axis over it, and the other way round.
+        for kind, setting in (*settings, *map(_classify, from_command_line)):
+            # A later value for a key replaces an earlier axis over it, and the other way round.
             key = subject(setting.key if kind == "sweep" else f"{kind}.{setting.key}")
             beneath = f"{key}." if kind == "overrides" and isinstance(setting.value, dict) else ()
             for other, part in parts.items():
@@ -253,7 +266,7 @@ class _Reader:
             for at in layers
             for n in range(len(self.items((*at, "tags"))))
         ]
-        return Run(
+        return StudyRun(
             name,
             (*place, "name"),
             found.get("config"),
@@ -265,7 +278,7 @@ class _Reader:
             found.get("tune"),
         )
 
-    def _settings(self, layer: Place) -> Iterator[tuple[str, Setting]]:
+    def _settings(self, layer: KeyPath) -> Iterator[tuple[str, Setting]]:
         for kind in ("overrides", "sweep", "tune", "env", "resources"):
             self._document.refuse_doubts((*layer, kind))
         for key in self.table((*layer, "groups")):
@@ -290,7 +303,7 @@ class _Reader:
         if image := self.text((*layer, "image")):
             yield "overrides", Setting("resources.image", image, (*layer, "image"))
 
-    def _flat(self, place: Place, prefix: str) -> Iterator[Setting]:
+    def _flat(self, place: KeyPath, prefix: str) -> Iterator[Setting]:
         for key, value in self.table(place).items():
             if isinstance(value, dict) and value:
                 yield from self._flat((*place, key), f"{prefix}{key}.")
@@ -304,13 +317,13 @@ class _Reader:
                 axis.place, f"the axis {axis.key} {what}", "write it as [1, 2]"
             )
         shown = list(map(repr, axis.value))
-        for twice in (value for value in shown if shown.count(value) > 1):
+        if twice := next((value for value in shown if shown.count(value) > 1), None):
             raise self._document.error(
                 axis.place, f"the axis {axis.key} has {twice} twice", "keep one"
             )
 
 
-def _sorted_out(setting: Setting) -> tuple[str, Setting]:
+def _classify(setting: Setting) -> tuple[str, Setting]:
     first, _, rest = setting.key.partition(".")
     if first in ("overrides", "groups", "sweep") and rest:
         return first, setting._replace(key=rest)
@@ -323,7 +336,7 @@ def normalized(setting: Setting) -> Setting:
 
 def _canonical(key: str) -> str:
     is_resource = key.startswith("env.") or key == "image"
-    return "resources." * is_resource + key.removeprefix("overrides.")
+    return f"resources.{key}" if is_resource else key.removeprefix("overrides.")
 
 
 def subject(key: str) -> str:

@@ -57,7 +57,7 @@ def as_csv(rows: Sequence[Row]) -> str:
     def cell(value: object) -> str:
         # A spreadsheet would take these for the start of a formula.
         is_risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return "'" * is_risky + shown(value)
+        return f"'{value}" if is_risky else shown(value)
 
     output, columns = io.StringIO(), columns_of(rows)
     lines = [columns, *([row.get(key, "") for key in columns] for row in rows)]

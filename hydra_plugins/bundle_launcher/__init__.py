@@ -21,6 +21,8 @@ ConfigStore.instance().store(
 
 
 class BundleLauncher(Launcher):
+    """Submits the jobs of a multirun as one map, and waits for them."""
+
     def __init__(self, **options: Any) -> None:
         self._options = {key: value for key, value in options.items() if value is not None}
 
@@ -28,6 +30,7 @@ class BundleLauncher(Launcher):
         self._app = (hydra_context, task_function, config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Any:
-        from bundler.api.sweeping.hydra_app import launch
+        from bundler.api.sweep import submit_packed
+        from bundler.sweeps.hydra_launcher import launch
 
-        return launch(*self._app, job_overrides, initial_job_idx, self._options)
+        return launch(*self._app, job_overrides, initial_job_idx, self._options, submit_packed)

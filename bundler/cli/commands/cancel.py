@@ -3,9 +3,9 @@ from __future__ import annotations
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import job_from
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()
@@ -21,7 +21,7 @@ def cancel(job_id: str | None, cluster: str | None, as_json: bool) -> None:
     if job_id and (sweep := find_sweep(job_id, cluster)):
         was_going = sweep.cancel()
         if as_json:
-            console.answer_json({"sweep": sweep.id, "points": sweep.status()})
+            console.answer_json({"sweep": sweep.id, "points": sweep.look()})
         else:
             console.answer(f"{sweep.id} {'was cancelled' if was_going else 'had already ended'}")
         return

@@ -16,7 +16,7 @@ from bundler.jobs.tracking.watching import read_file
 from bundler.jobs.tunnel import Tunnel, in_background
 from bundler.transport.base import Span
 
-_OF_THE_DASHBOARD = {"aiohttp-cors", "aiohttp_cors"}
+_DASHBOARD_PACKAGES = {"aiohttp-cors", "aiohttp_cors"}
 
 
 @click.command()
@@ -37,7 +37,7 @@ def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool)
     refuse("dashboard", record.address.name, job.poller.scheduler.capabilities)
     spec, manifest = read_run(job.host, record)
     pins = {pin.name.lower() for pin in manifest.pins(spec.ray)}
-    if not spec.ray or not (spec.venv or pins & _OF_THE_DASHBOARD):
+    if not spec.ray or not (spec.venv or pins & _DASHBOARD_PACKAGES):
         message = f"job {job.id} has no {'dashboard' if spec.ray else 'Ray'}"
         raise BundleError(message, "ship it with --ray --require 'ray[default]'")
     with socket.create_server(("127.0.0.1", port)) as server:

@@ -58,6 +58,6 @@ def _statuses(records: list[Record]) -> dict[str, Status]:
         try:
             found = observe(group)
             statuses |= {record.id: status for record, status in zip(group, found, strict=True)}
-        except BundleError as error:  # One cluster being away must not hide the others' jobs.
+        except BundleError as error:  # An unreachable cluster must not hide the others' jobs.
             console.labelled("warning", str(error))
     return statuses

@@ -5,9 +5,9 @@ import sys
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import job_from
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import job_from
 from bundler.config.units import counted
 from bundler.jobs.tracking import outputs
 from bundler.report.text import printable
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()
@@ -43,7 +43,7 @@ def pull(
     """
     sweep, here = find_sweep(job_id, cluster), Path.cwd()
     if sweep:
-        owner_id, host, found, folder = sweep.id, sweep._host, sweep._outputs(checkpoints), here
+        owner_id, host, found, folder = sweep.id, sweep.host, sweep.outputs(checkpoints), here
     else:
         job = job_from(job_id, cluster)
         owner_id, host, found = job.record.id, job.host, job.outputs(checkpoints)

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import attend, job_from
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()
@@ -42,9 +42,9 @@ def result(
     if as_csv and as_json:
         raise BundleError("--csv and --json are both given", "keep one")
     if sweep := find_sweep(job_id, cluster):
-        from bundler.cli.sweep_views import Views, show_result
+        from bundler.cli.sweep_views import ResultFormat, show_result
 
-        return show_result(sweep, Views(as_json, as_csv, sort, page))
+        return show_result(sweep, ResultFormat(as_json, as_csv, sort, page))
     if sort or as_csv or page:
         raise BundleError("--sort, --csv and --html are for sweeps", "name a sweep's file")
     return attend(job_from(job_id, cluster), as_json, with_log=False)

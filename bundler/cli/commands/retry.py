@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, job_from, stay_with
 from bundler.cli.options import detach_flag, resource_options, resources_from
 from bundler.config.project import Project
 from bundler.jobs.submitting import retrying
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()
@@ -30,8 +30,8 @@ def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
       bundle retry 3fa8 --time 12h --mem 64G
     """
     if job_id and (sweep := find_sweep(job_id, cluster)):
-        file = Project.around().show(Path(sweep._record.file))
-        again = f"bundle sweep {file} --cluster {sweep._record.cluster}"
+        file = Project.around().show(Path(sweep.record.file))
+        again = f"bundle sweep {file} --cluster {sweep.record.cluster}"
         hint = f"`{again}`, with the same KEY=VALUE words, submits the points that failed"
         raise BundleError(f"{job_id} is a sweep, and retry takes one job", hint)
     job, printer, resources = job_from(job_id, cluster), StepPrinter(), resources_from(flags)

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import click
 
-from bundler.api.sweeping.handle import find_sweep
 from bundler.cli import console
 from bundler.cli.attach import job_from
 from bundler.cli.job_views import describe_failed_calls, describe_phases, describe_usage, report_job
 from bundler.jobs.tracking.endings import job_error
+from bundler.sweeps.handle import find_sweep
 
 
 @click.command()

@@ -9,14 +9,15 @@ import click
 from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.calls.result_view import view_of
 from bundle_runner.errors import BundleError
-from bundler.api.sweeping.launch import Launch
+from bundler.api.sweep import submit_packed
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter
 from bundler.cli.options import cluster_option
-from bundler.cli.sweep_views import Views, show_result
+from bundler.cli.sweep_views import ResultFormat, show_result
 from bundler.config.project import Project
 from bundler.config.units import counted
 from bundler.scan.modules.environment import project_environment
+from bundler.sweeps.launch import SweepLaunch
 from bundler.sweeps.tables import cells
 
 
@@ -50,23 +51,23 @@ def sweep(
       bundle sweep sweep.yaml --cluster curnagl optim.lr=1e-3 resources.time=2h
     """
     with console.warnings_shown():
-        launch = Launch(file, overrides, cluster, project_environment(Project.around()))
+        launch = SweepLaunch(file, overrides, cluster, project_environment(Project.around()))
         if debug:
             return _debug(launch, debug)
         if dry_run:
             launch.check()
             return _show_points(launch, as_json)
-        submitted = launch.submit(StepPrinter(), yes)
+        submitted = launch.submit(submit_packed, StepPrinter(), yes)
     if not detach:
-        return show_result(submitted, Views(as_json))
+        return show_result(submitted, ResultFormat(as_json))
     if as_json:
-        console.answer_json({"sweep": submitted.id, "points": submitted.status()})
+        console.answer_json({"sweep": submitted.id, "points": submitted.look()})
     else:
         console.answer(submitted.id)
     return 0
 
 
-def _show_points(launch: Launch, as_json: bool) -> int:
+def _show_points(launch: SweepLaunch, as_json: bool) -> int:
     rows = [
         {"#": n, "point": each.point.name, **each.parameters}
         for n, each in enumerate(launch.points)
@@ -81,7 +82,7 @@ def _show_points(launch: Launch, as_json: bool) -> int:
     return 0
 
 
-def _debug(launch: Launch, name: str) -> int:
+def _debug(launch: SweepLaunch, name: str) -> int:
     try:
         folder, value = launch.run_here(name)
     except BundleError:

@@ -7,6 +7,8 @@ from typing import Any
 
 
 class HydraTask:
+    """Calls an app's function as Hydra's own launcher would. Stored pickles name this class."""
+
     def __init__(self, function: Any, resolvers: dict[str, Any], base: object) -> None:
         self._function, self._resolvers = function, resolvers
         self._base = str(base)  # Its `version_base`, on which a change of folder depends.

@@ -23,15 +23,17 @@ from bundle_runner.formats import records
 # In the point's folder.
 POINT = "point.json"
 CONFIG = "config.json"
-RESULT = "result.json"  # Its being there is what says that the point is done.
+RESULT = "result.json"  # The point is done once this exists.
 FORMAT = 1
 # `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
 PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
-_LONGEST_LIST = 10_000  # Of metrics. The job's own result has a longer one whole.
+_LONGEST_LIST = 10_000  # A longer list among the metrics is abbreviated in result.json.
 
 
 @dataclass(frozen=True)
 class Search:
+    """The settings of a Ray Tune search. Stored pickles name this class."""
+
     metric: str
     space: dict[str, str]  # For each key, the name of one of Tune's domains and its arguments.
     mode: Literal["min", "max"] = "min"
@@ -58,6 +60,8 @@ class Config(dict):  # type: ignore[type-arg]
 
 @dataclass(frozen=True)
 class Point:
+    """One config of a sweep; calling it runs the target. Stored pickles name this class."""
+
     target: str
     name: str
     tags: tuple[str, ...]
@@ -91,7 +95,7 @@ class Point:
 
     def words(self, folder: Path | None) -> tuple[str, ...]:
         """A value stays one word, whatever it holds. A list alone gives a word for each item."""
-        facts = self._facts(folder) if folder else dict.fromkeys(self.inject, "")
+        facts = self._injectable(folder) if folder else dict.fromkeys(self.inject, "")
         values = dict(flat(self.values, "")) | {
             key: facts[what] for what, key in self.inject.items()
         }
@@ -106,7 +110,7 @@ class Point:
                 )
         return tuple(words) if words[1:] else (shlex.quote(words[0]),)
 
-    def _facts(self, folder: Path) -> dict[str, Any]:
+    def _injectable(self, folder: Path) -> dict[str, Any]:
         return {"folder": str(folder), "name": folder.name, "tags": list(self.tags)}
 
     def call(self, folder: Path, changes: Mapping[str, object]) -> object:
@@ -121,16 +125,16 @@ class Point:
         interpolates = (
             needs_omegaconf(values) or self.hydra is not None or "omegaconf" in sys.modules
         )
-        facts = self._facts(folder)
+        facts = self._injectable(folder)
         given = {key: facts[what] for what, key in self.inject.items()}
         for key, value in {**given, **changes}.items():
             *path, last = key.split(".")
             holder = functools.reduce(lambda inner, step: inner[key_in(inner, step)], path, values)
             holder[key_in(holder, last)] = (
-                _as_text(value) if interpolates and key in given else value
+                _escape_interpolation(value) if interpolates and key in given else value
             )
         config, plain = (
-            self._omegaconf(values, folder) if interpolates else (_attributed(values), values)
+            self._omegaconf(values, folder) if interpolates else (_as_config(values), values)
         )
         records.publish(folder / CONFIG, json.dumps(plain, indent=2, default=str).encode())
         return function, config
@@ -207,13 +211,13 @@ def _as_word(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _as_text(value: object) -> object:
+def _escape_interpolation(value: object) -> object:
     if isinstance(value, list):
-        return list(map(_as_text, value))
+        return list(map(_escape_interpolation, value))
     return str(value).replace("${", "\\${")
 
 
-def _attributed(value: Any) -> Any:
+def _as_config(value: Any) -> Any:
     if isinstance(value, dict):
-        return Config({key: _attributed(inner) for key, inner in value.items()})
-    return list(map(_attributed, value)) if isinstance(value, list) else value
+        return Config({key: _as_config(inner) for key, inner in value.items()})
+    return list(map(_as_config, value)) if isinstance(value, list) else value

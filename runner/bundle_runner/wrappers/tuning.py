@@ -27,9 +27,10 @@ def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
     from ray.tune.search.basic_variant import BasicVariantGenerator
 
     needs, there = {"CPU": search.cpus, "GPU": search.gpus}, ray.cluster_resources()
-    for name in (name for name, count in needs.items() if count > there.get(name, 0)):
-        message = f"a trial needs {needs[name]} of {name}, and the job has {there.get(name, 0)}"
-        raise BundleError(message, "give the run more resources")
+    for name, count in needs.items():
+        if count > there.get(name, 0):
+            message = f"a trial needs {count} of {name}, and the job has {there.get(name, 0)}"
+            raise BundleError(message, "give the run more resources")
 
     def trial(sample: dict[str, Any]) -> Any:
         own = Path(tune.get_context().get_storage().trial_fs_path)

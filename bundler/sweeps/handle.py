@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job import Job
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.outputs import Output, outputs_in
 from bundler.jobs.tracking.status import Status
+from bundler.sweeps.tables import Row, in_order
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
 
@@ -29,19 +29,21 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Member:
+class PointRecord:
     folder: str
     parameters: str  # As JSON.
 
 
 @dataclass(frozen=True)
 class SweepRecord:
+    """What this machine stores about a sweep that it submitted."""
+
     id: str
     name: str
     file: str
     cluster: str
     submitted: float
-    members: tuple[Member, ...]
+    members: tuple[PointRecord, ...]
     metric: str | None = None
     mode: str = "min"
     format: int = FORMAT
@@ -50,11 +52,11 @@ class SweepRecord:
         records.publish(state_folder("sweeps") / f"{self.id}.json", records.encode(self))
 
 
-def find_sweep(name: str | None, cluster: str | None = None) -> Sweep | None:
+def find_sweep(name: str | None, cluster: str | None = None) -> SweepHandle | None:
     """By its file or its id. With no name, the latest, if no other job has come after it."""
     files = state_folder("sweeps").glob("*.json")
     known = (records.decode(SweepRecord, file.read_bytes(), str(file), FORMAT) for file in files)
-    is_file = bool(name) and os.path.isfile(name or "")
+    is_file = name is not None and os.path.isfile(name)
     for record in sorted(known, key=lambda record: -record.submitted):
         if cluster not in (None, record.cluster):
             continue
@@ -62,11 +64,10 @@ def find_sweep(name: str | None, cluster: str | None = None) -> Sweep | None:
             is_latest = all(
                 job.submitted <= record.submitted for job in job_records.all_records()[:1]
             )
-            return Sweep(record) if is_latest else None
-        if record.file == os.path.abspath(name) or (
-            name and not is_file and record.id.startswith(name) and name.startswith("sweep-")
-        ):
-            return Sweep(record)
+            return SweepHandle(record) if is_latest else None
+        is_its_id = not is_file and name.startswith("sweep-") and record.id.startswith(name)
+        if is_its_id or record.file == os.path.abspath(name):
+            return SweepHandle(record)
     if is_file:
         hint = f"`bundle sweep {name}` submits it, and skips what another machine has run"
         raise BundleError(f"{name} has not been swept from this machine", hint)
@@ -74,7 +75,7 @@ def find_sweep(name: str | None, cluster: str | None = None) -> Sweep | None:
 
 
 def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
-    """For each point's folder that any job has been given, that of the last."""
+    """The latest call that was submitted for each of these points' folders, if there is one."""
     wanted = set(folders)
     jobs: dict[str, JobHandle] = {}
     for record in reversed(job_records.all_records()):
@@ -88,60 +89,45 @@ def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
 def look_at(jobs: Sequence[JobHandle]) -> None:
     for poller in {job.poller for job in jobs}:
         trackers = list({job.tracker: None for job in jobs if job.poller is poller})
-        with_reconnect(lambda: poller.look(trackers))  # noqa: B023
+        with_reconnect(partial(poller.look, trackers))
 
 
-class Sweep:
-    """`result` gives a row for each point: its name, state and parameters, and what it returned."""
+class SweepHandle:
+    """A submitted sweep, as our own code follows it. `bundler.Sweep` wraps one."""
 
     def __init__(self, record: SweepRecord, host: Host | None = None) -> None:
-        self._record, self._given_host = record, host
+        self.record, self._given_host = record, host
         self._metrics: dict[str, dict[str, Any]] = {}
 
     @property
     def id(self) -> str:
-        return self._record.id
+        return self.record.id
 
-    @property
-    def jobs(self) -> dict[str, Job[Any]]:
-        """By the point's name. One whose job's record has been cleaned up is left out."""
-        return {Path(folder).name: Job(job) for folder, job in self._jobs.items()}
-
-    def status(self) -> list[dict[str, Any]]:
+    def look(self) -> list[Row]:
         """The rows as they are now."""
-        look_at(list(self._jobs.values()))
-        statuses = {folder: job.known() for folder, job in self._jobs.items()}
-        folders = [member.folder for member in self._record.members]
+        look_at(list(self.jobs.values()))
+        statuses = {folder: job.known() for folder, job in self.jobs.items()}
+        folders = [member.folder for member in self.record.members]
         going = {folder for folder, status in statuses.items() if not status.has_ended}
         due = [folder for folder in folders if folder not in self._metrics and folder not in going]
         spans = [Span(f"{folder}/{points.RESULT}") for folder in due]
-        for folder, data in zip(due, with_reconnect(lambda: self._host.read(spans)), strict=True):
+        for folder, data in zip(due, with_reconnect(lambda: self.host.read(spans)), strict=True):
             if data:
                 self._metrics[folder] = json.loads(data)["metrics"]
-        return [self._row(member, statuses.get(member.folder)) for member in self._record.members]
-
-    def result(self, timeout: float | None = None) -> list[dict[str, Any]]:
-        """Waits for every point, and gives the rows, the best first by the file's `metric`."""
-        *_, rows = self._watch(timeout)
-        return self._sorted(rows)
+        return [self._row(member, statuses.get(member.folder)) for member in self.record.members]
 
     def cancel(self) -> bool:
         """Ends the points that are still going. Returns False if there were none."""
-        wholes = {job.record.id: JobHandle(job.record) for job in self._jobs.values()}
-        return any([whole.cancel() for whole in wholes.values()])  # noqa: C419
+        wholes = {job.record.id: JobHandle(job.record) for job in self.jobs.values()}
+        cancelled = [whole.cancel() for whole in wholes.values()]
+        return any(cancelled)
 
-    def __repr__(self) -> str:
-        record = self._record
-        return (
-            f"<Sweep {self.id}: {len(record.members)} points of {record.name} on {record.cluster}>"
-        )
-
-    def _watch(self, timeout: float | None = None) -> Iterator[list[dict[str, Any]]]:
+    def watch(self, timeout: float | None = None) -> Iterator[list[Row]]:
         """The rows whenever they change, until every point has ended."""
         started = changed_at = time.monotonic()
         before = None
         while True:
-            if before != (rows := self.status()):
+            if before != (rows := self.look()):
                 before, changed_at = rows, time.monotonic()
                 yield rows
             if all(Status(row["state"]).has_ended for row in rows):
@@ -150,44 +136,43 @@ class Sweep:
                 raise TimeoutError(f"sweep {self.id} is still going")
             time.sleep(min(0.2 + (time.monotonic() - changed_at) / 10, 5, timeout or math.inf))
 
-    def _outputs(self, checkpoints: bool) -> Iterator[Output]:
+    def outputs(self, checkpoints: bool) -> Iterator[Output]:
         """From the points' own folders, which outlast their jobs."""
-        for home in (member.folder for member in self._record.members):
-            yield from outputs_in(self._host, home, f"{Path(home).name}/", checkpoints)
+        for home in (member.folder for member in self.record.members):
+            yield from outputs_in(self.host, home, f"{Path(home).name}/", checkpoints)
 
-    def _sorted(self, rows: list[dict[str, Any]], by: str | None = None) -> list[dict[str, Any]]:
+    def sort(self, rows: list[Row], by: str | None = None) -> list[Row]:
         """`by` is a column, with a - before it for the largest first."""
-        from bundler.sweeps.tables import in_order
-
-        metric = self._record.metric
+        metric = self.record.metric
         if by and by != metric:
             return in_order(rows, by.removeprefix("-"), "max" if by.startswith("-") else "min")
         is_there = any(metric in row for row in rows)
         if metric and not is_there and not by and any(r["state"] == "succeeded" for r in rows):
             warn(f"no point returned the metric {metric}, so the rows are in the file's order")
-        return in_order(rows, metric, self._record.mode) if metric and (is_there or by) else rows
+        return in_order(rows, metric, self.record.mode) if metric and (is_there or by) else rows
 
     @property
-    def _parameters(self) -> list[str]:
-        return list({key: None for m in self._record.members for key in json.loads(m.parameters)})
+    def parameters(self) -> list[str]:
+        return list({key: None for m in self.record.members for key in json.loads(m.parameters)})
 
     @cached_property
-    def _jobs(self) -> dict[str, JobHandle]:
-        return latest_jobs(self._record.cluster, [member.folder for member in self._record.members])
+    def jobs(self) -> dict[str, JobHandle]:
+        """By the point's folder."""
+        return latest_jobs(self.record.cluster, [member.folder for member in self.record.members])
 
     @cached_property
-    def _host(self) -> Host:
+    def host(self) -> Host:
         from bundler.jobs.launch import Destination
         from bundler.jobs.request import host_of
 
-        for job in self._jobs.values():
-            return job.host
+        if self.jobs:
+            return next(iter(self.jobs.values())).host
         return self._given_host or host_of(
-            Destination.of({"cluster": self._record.cluster}, "").request
+            Destination.of({"cluster": self.record.cluster}, "sweep").request
         )
 
-    def _row(self, member: Member, status: Status | None) -> dict[str, Any]:
-        metrics, job = self._metrics.get(member.folder), self._jobs.get(member.folder)
+    def _row(self, member: PointRecord, status: Status | None) -> Row:
+        metrics, job = self._metrics.get(member.folder), self.jobs.get(member.folder)
         status = Status("succeeded") if metrics is not None else status or Status("lost")
         row = {
             "point": Path(member.folder).name,

@@ -13,14 +13,14 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
-from bundler.api.calls import order_of, submit_orders
 from bundler.archive.arguments import Call
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination, Options
 from bundler.jobs.tracking import outputs
+from bundler.sweeps.submitter import MapSubmitter
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -33,16 +33,17 @@ def launch(
     overrides: Sequence[Sequence[str]],
     first: int,
     options: Options,
+    submit_map: MapSubmitter,
 ) -> list[JobReturn]:
     setup_globals()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    # Asking for it here fixes the time in its name for every job.
+    # Resolved here, so that every job has the same time in the folder's name.
     if ".." in (folder := Path(str(config.hydra.sweep.dir))).parts and not folder.is_absolute():
         hint = "give a folder below this one, or a full path on the host"
         raise BundleError(f"hydra.sweep.dir is {folder}, which would not come back", hint)
     folder.mkdir(parents=True, exist_ok=True)
     to = Destination.of(options, "hydra.launcher")
-    packer, orders, configs = to.packer(), [], []
+    packer, packed, configs = to.packer(), [], []
     for call, words in enumerate(overrides):
         configs.append(own := context.config_loader.load_sweep_config(config, list(words)))
         with open_dict(own):
@@ -55,7 +56,7 @@ def launch(
                 hint = "move it to a module of its own, and name that"
                 raise BundleError(f"{key} is {value}, and a job does not run the script", hint)
         packer.gather_config(list(leaves(used)))
-        orders.append(order_of(Order(call), None, packer.arguments({0: own}, is_one_of_many=True)))
+        packed.append((None, packer.arguments({0: own}, is_one_of_many=True)))
         _LOG.info("\t#%d : %s", first + call, " ".join(filter_overrides(words)))
     # A script's top level is not run again in the job, and that is where it registers these.
     resolvers = {
@@ -64,7 +65,7 @@ def launch(
         if name not in _HYDRAS_RESOLVERS and not name.startswith("oc.")
     }
     task = HydraTask(function, resolvers, version.getbase())
-    calls = submit_orders(to, options, orders, lambda to: to.build(task, Call(), packer))
+    calls = submit_map(to, options, packed, lambda to: to.build(task, Call(), packer))
     _LOG.info("Submitted %d jobs as %s to %s", len(calls), calls.id, to.request.cluster.name)
     try:
         for job in calls.as_completed():
@@ -72,28 +73,25 @@ def launch(
     except KeyboardInterrupt:
         calls.cancel()
         raise
-    _bring_home(calls, to.request.project.cwd)
+    _pull_outputs(handle_of(calls), to.request.project.cwd)
     return [
-        _returned(job, own, words)
+        _job_return(job, own, words)
         for job, own, words in zip(calls.jobs, configs, overrides, strict=True)
     ]
 
 
-def _bring_home(calls: Job[Any], cwd: Path) -> None:
-    record = handle_of(calls).record
-    found = outputs.list_outputs(
-        handle_of(calls).host, record, handle_of(calls).begun(), apart=False
-    )
-    for path, verdict in outputs.pull(
-        handle_of(calls).host, record.id, found, outputs.default_destination(record, cwd), False
-    ):
+def _pull_outputs(job: JobHandle, cwd: Path) -> None:
+    record = job.record
+    found = outputs.list_outputs(job.host, record, job.begun(), apart=False)
+    folder = outputs.default_destination(record, cwd)
+    for path, verdict in outputs.pull(job.host, record.id, found, folder, False):
         if verdict == "kept":
             _LOG.warning(
                 "%s differs here, and is left as it is: see `bundle pull %s`", path, record.id
             )
 
 
-def _returned(job: Job[Any], config: Any, words: Sequence[str]) -> JobReturn:
+def _job_return(job: Job[Any], config: Any, words: Sequence[str]) -> JobReturn:
     task_config = OmegaConf.masked_copy(config, [key for key in config if key != "hydra"])
     answer = JobReturn(list(words), task_config, OmegaConf.masked_copy(config, "hydra"))
     try:

@@ -5,48 +5,52 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.context import Context
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
-from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.wrappers import points
-from bundler.api.calls import order_of, submit_orders
-from bundler.api.sweeping.handle import Member, Sweep, SweepRecord, latest_jobs, look_at
-from bundler.api.sweeping.labels import Label, code_of, label_for, labels_under
 from bundler.archive.arguments import Call, misfit
 from bundler.archive.reader import BundleFile
 from bundler.config.folders import state_folder
-from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
-from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.launch import Destination
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import find_places, host_of
+from bundler.jobs.request import host_of
 from bundler.jobs.submitting.submit import dry_run
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target
-from bundler.scan.modules.environment import Environment, running_environment
+from bundler.scan.modules.environment import Environment
 from bundler.scan.workspace import Workspace, open_workspace
-from bundler.sweeps.points import Planned, points_of
+from bundler.sweeps.folders import (
+    PointLabel,
+    assign_folders,
+    code_of,
+    find_root,
+    folders_to_run,
+    label_for,
+    labels_under,
+)
+from bundler.sweeps.handle import PointRecord, SweepHandle, SweepRecord
+from bundler.sweeps.points import PlannedPoint, points_of
 from bundler.sweeps.study import read_study
+from bundler.sweeps.submitter import MapSubmitter
 from bundler.transport.base import Host
 
 # Tune would move each trial to a folder of its own, away from the project's data.
 _FOR_TUNE = Resources(ray=True, env={"RAY_CHDIR_TO_TRIAL_DIR": "0"})
 
 
-class Launch:
-    """Making one reads and checks everything, and contacts nothing."""
+class SweepLaunch:
+    """A sweep that is ready to submit. Creating one checks its file, and contacts no host."""
 
     def __init__(
         self,
@@ -70,14 +74,14 @@ class Launch:
         workspace = open_workspace(self._project, environment, self._project.content, roots)
         if self._target:
             entry = find_entry(workspace, self._target)
-            self.points = [self._fitted(each, self._target, entry) for each in self.points]
+            self.points = [self._bind_target(each, self._target, entry) for each in self.points]
         else:
-            self.points = [_runnable(each, workspace) for each in self.points]
+            self.points = [_resolve_command(each, workspace) for each in self.points]
         self._bundles: dict[tuple[bool, str | None], BundleFile] = {}
         self._packer = self._to.packer()
 
-    def hours(self, chosen: Sequence[Planned]) -> str:
-        """If every point runs to its time limit."""
+    def hours(self, chosen: Sequence[PlannedPoint]) -> str:
+        """Describes the CPU and GPU hours that are used if every point runs to its time limit."""
         asked = [self._to.request.cluster.complete(each.resources) for each in chosen]
         if not all(each.seconds for each in asked):
             return "no time limit is set, so there is no bound on their hours"
@@ -91,29 +95,31 @@ class Launch:
 
     def check(self) -> None:
         """Builds, and plans each submission."""
-        for each in self.points if self._target else ():
-            self._gather_needs(each)
+        if self._target:
+            for each in self.points:
+                self._gather_needs(each)
         for group in _groups(self.points):
             to = self._destination(group[0])
             request = replace(to.request, work=replace(to.request.work, homes=("<POINT>",)))
             dry_run(self._bundle(to, group[0]).manifest, request)
 
-    def submit(self, progress: Progress, is_agreed: bool) -> Sweep:
+    def submit(self, submit_map: MapSubmitter, progress: Progress, is_agreed: bool) -> SweepHandle:
         self.check()
         request = self._to.request
         host = host_of(request)
-        root = self._root(host)
+        root = find_root(self.study, host, request)
         labels = labels_under(host, root)
-        folders = self._folders(root, labels)
-        due = self._due(host, folders)
-        kept = set(folders) - {folders[number] for number in due}
-        self._warn_of_edits([labels[folder] for folder in kept if folder in labels], progress)
-        hours = self.hours([self.points[number] for number in due])
+        folders = assign_folders(self.points, root, labels)
+        to_run = folders_to_run(host, request.cluster.name, folders)
+        due = [(f, each) for f, each in zip(folders, self.points, strict=True) if f in to_run]
+        self._warn_of_edits([labels[f] for f in set(folders) - to_run if f in labels], progress)
+        hours = self.hours([each for _, each in due])
         question = f"Submit {counted(len(due), 'point')} to {request.cluster.name} ({hours})?"
         if len(due) > self.study.ask_above and not is_agreed and not progress.confirm(question):
             raise BundleError("nothing was submitted", "--dry-run shows the points")
         members = (
-            Member(f, json.dumps(p.parameters)) for f, p in zip(folders, self.points, strict=True)
+            PointRecord(f, json.dumps(p.parameters))
+            for f, p in zip(folders, self.points, strict=True)
         )
         identity = records.identify([request.cluster.name, root, str(self.study.file)])[:8]
         record = SweepRecord(
@@ -128,12 +134,13 @@ class Launch:
         )
         record.save()
         progress.done("points", f"{len(due)} of {len(self.points)} to submit, under {root}")
-        places = {id(each): folder for each, folder in zip(self.points, folders, strict=True)}
-        for group in _groups([self.points[number] for number in due]):
-            self._submit_group(host, group, tuple(places[id(each)] for each in group), progress)
+        homes = {id(each): folder for folder, each in due}
+        for group in _groups([each for _, each in due]):
+            own = tuple(homes[id(each)] for each in group)
+            self._submit_group(submit_map, host, group, own, progress)
         record = replace(record, submitted=time.time())
         record.save()
-        return Sweep(record, host)
+        return SweepHandle(record, host)
 
     def run_here(self, name: str) -> tuple[Path, object]:
         """Calls one point in this process, with the project as its working folder."""
@@ -152,7 +159,7 @@ class Launch:
         sys.path[:0] = [str(root) for root in roots if root]
         return folder, point()
 
-    def _fitted(self, planned: Planned, target: Target, entry: Entry) -> Planned:
+    def _bind_target(self, planned: PlannedPoint, target: Target, entry: Entry) -> PlannedPoint:
         """A function with one parameter that is no key takes the config; any other, its keys."""
         values, parameters = planned.point.values, entry.parameters
         required = [p for p in parameters or () if p.required] or list(parameters or ())[:1]
@@ -172,75 +179,30 @@ class Launch:
             planned, point=replace(planned.point, target=name, by_keyword=not takes_config)
         )
 
-    def _gather_needs(self, planned: Planned) -> None:
+    def _gather_needs(self, planned: PlannedPoint) -> None:
         point = planned.point
         self._packer.gather_config(list(points.leaves(point.values)))
         if point.hydra is not None or points.needs_omegaconf(point.values):
             reader = "omegaconf" if point.hydra is None else "hydra"
             self._packer.gathered.modules.setdefault(reader, "reads the config")
 
-    def _destination(self, planned: Planned) -> Destination:
+    def _destination(self, planned: PlannedPoint) -> Destination:
         resources = planned.resources.over(_FOR_TUNE) if planned.point.search else planned.resources
         to = self._to.with_resources(resources)
-        needs = ("ray[tune]",) * bool(planned.point.search)
+        needs = ("ray[tune]",) if planned.point.search else ()
         return replace(to, content=replace(to.content, require=needs))
 
-    def _bundle(self, to: Destination, planned: Planned) -> BundleFile:
+    def _bundle(self, to: Destination, planned: PlannedPoint) -> BundleFile:
         key = (bool(planned.point.search), repr(to.content))
         if key not in self._bundles:
             with warnings.catch_warnings():
-                if self._bundles:  # They have been given once.
+                if self._bundles:  # The first build has given the same warnings.
                     warnings.simplefilter("ignore")
                 target = self.study.target if self._target else None
                 self._bundles[key] = to.build(target, Call(), self._packer, _commands(self.points))
         return self._bundles[key]
 
-    def _root(self, host: Host) -> str:
-        if (
-            self.study.root
-            and self._to.request.cluster.is_here
-            and not self.study.root.startswith(("~", "$"))
-        ):
-            return os.path.normpath(self.study.file.parent / self.study.root)
-        ours = find_places(host, self._to.request).root
-        usual = f"{ours}/sweeps/{_folder_name(self._project)}/{self.study.name}"
-        [root] = host.resolve([self.study.root or usual])
-        if ":" in root:  # PYTHONPATH cannot carry it.
-            raise self.study.document.error(
-                ("root",), f"{root} holds a colon", "choose another root"
-            )
-        return root
-
-    def _folders(self, root: str, labels: dict[str, Label]) -> list[str]:
-        """A name that another config has taken gets a digest, so that no result is written over."""
-        digests = {folder: label.digest for folder, label in labels.items()}
-        # By its digest first, since its name changes with the order of the axes.
-        begun = {digest: folder for folder, digest in digests.items()}
-        owners = {folder.lower(): digest for folder, digest in digests.items()}
-        folders = []
-        for each in self.points:
-            plain, digest = f"{root}/{each.point.name}", each.digest
-            is_own = digest not in begun and owners.setdefault(plain.lower(), digest) == digest
-            folders.append(begun.get(digest) or (plain if is_own else f"{plain}-{digest[:6]}"))
-        return folders
-
-    def _due(self, host: Host, folders: list[str]) -> list[int]:
-        cluster = self._to.request.cluster.name
-        names = (points.POINT, points.RESULT)
-        begun, done = (host.sizes([f"{folder}/{name}" for folder in folders]) for name in names)
-        unsure = [f for f, b, d in zip(folders, begun, done, strict=True) if b and not d]
-        if unsure:  # Another machine may be running them.
-            adopt_jobs(cluster)
-        jobs = latest_jobs(cluster, unsure)
-        look_at(list(jobs.values()))
-        busy = {
-            f
-            for f, job in jobs.items()
-            if job.known().state == "succeeded" or not job.known().has_ended
-        }
-        return [n for n, folder in enumerate(folders) if not done[n] and folder not in busy]
-
-    def _warn_of_edits(self, kept: list[Label], progress: Progress) -> None:
+    def _warn_of_edits(self, kept: list[PointLabel], progress: Progress) -> None:
         code = {k: v for each in self._bundles.values() for k, v in code_of(each.manifest).items()}
         if edits := [edited for label in kept if (edited := label.edited(code))]:
             files = ", ".join(sorted(set().union(*edits)))
@@ -252,27 +214,29 @@ class Launch:
             )
 
     def _submit_group(
-        self, host: Host, group: list[Planned], homes: tuple[str, ...], progress: Progress
+        self,
+        submit_map: MapSubmitter,
+        host: Host,
+        group: list[PlannedPoint],
+        homes: tuple[str, ...],
+        progress: Progress,
     ) -> None:
         to = replace(self._destination(group[0]), progress=progress)
         code = code_of(self._bundle(to, group[0]).manifest)
         host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
-        orders = [
-            order_of(Order(call), [memoryview(pickle.dumps(each.point, 5))], no_arguments)
-            for call, each in enumerate(group)
-        ]
-        submit_orders(to, {}, orders, lambda to: self._bundle(to, group[0]), homes)
+        calls = [([memoryview(pickle.dumps(each.point, 5))], no_arguments) for each in group]
+        submit_map(to, {}, calls, lambda to: self._bundle(to, group[0]), homes)
 
 
-def _runnable(planned: Planned, workspace: Workspace) -> Planned:
-    """With the program that runs a script which is named alone."""
+def _resolve_command(planned: PlannedPoint, workspace: Workspace) -> PlannedPoint:
+    """Puts the interpreter before a command that starts with a script's name."""
     command = planned.point.command
     words = command_entry(workspace, command).command if command[1:] else command
     return replace(planned, point=replace(planned.point, command=words))
 
 
-def _commands(chosen: Sequence[Planned]) -> tuple[tuple[str, ...], ...]:
+def _commands(chosen: Sequence[PlannedPoint]) -> tuple[tuple[str, ...], ...]:
     """Enough of the points' commands to show every word that any of them has."""
     seen: set[str] = set()
     commands = []
@@ -283,35 +247,10 @@ def _commands(chosen: Sequence[Planned]) -> tuple[tuple[str, ...], ...]:
     return tuple(commands)
 
 
-def _folder_name(project: Project) -> str:
-    """Two projects whose folders are both called `exp` must not get each other's results."""
-    table = project.pyproject.get("project")
-    name = table.get("name") if isinstance(table, dict) else None
-    if not isinstance(name, str) or not name.strip("."):
-        name = f"{project.root.name}-{records.digest(bytes(project.root.resolve()))[:6]}"
-    return re.sub(r"[^\w.-]", "-", name)
-
-
-def _groups(chosen: Sequence[Planned]) -> Iterator[list[Planned]]:
-    groups: dict[bytes, list[Planned]] = {}
+def _groups(chosen: Sequence[PlannedPoint]) -> list[list[PlannedPoint]]:
+    """Points that can share an array, since they ask for the same resources."""
+    groups: dict[bytes, list[PlannedPoint]] = {}
     for each in chosen:
-        groups.setdefault(records.encode([each.resources, bool(each.point.search)]), []).append(
-            each
-        )
-    return iter(groups.values())
-
-
-def sweep(
-    file: str | os.PathLike[str],
-    overrides: Mapping[str, object] | Sequence[str] = (),
-    *,
-    cluster: str | None = None,
-    yes: bool = False,
-) -> Sweep:
-    """Submits the points of a sweep's file that are new or have failed, as `bundle sweep` does.
-
-    `overrides` are the command line's, as a dict or as "key=value" texts. `yes` agrees beforehand
-    to a sweep that is large enough to be asked about.
-    """
-    launch = Launch(Path(file), overrides, cluster, running_environment())
-    return launch.submit(Progress(), yes)
+        key = records.encode([each.resources, bool(each.point.search)])
+        groups.setdefault(key, []).append(each)
+    return list(groups.values())

@@ -1,0 +1,81 @@
+"""`bundler.sweep` and `bundler.Sweep`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bundle_runner.formats.journal import Order
+from bundler.api.calls import order_of, submit_orders
+from bundler.archive.reader import BundleFile
+from bundler.jobs.job import Job, Map
+from bundler.jobs.launch import Destination, Options
+from bundler.jobs.progress import Progress
+from bundler.scan.modules.environment import running_environment
+from bundler.sweeps.handle import SweepHandle
+from bundler.sweeps.launch import SweepLaunch
+from bundler.sweeps.submitter import PackedCall
+
+
+class Sweep:
+    """`result` gives a row for each point: its name, state and parameters, and what it returned."""
+
+    def __init__(self, handle: SweepHandle) -> None:
+        self._handle = handle
+
+    @property
+    def id(self) -> str:
+        return self._handle.id
+
+    @property
+    def jobs(self) -> dict[str, Job[Any]]:
+        """By the point's name. One whose job's record has been cleaned up is left out."""
+        return {Path(folder).name: Job(job) for folder, job in self._handle.jobs.items()}
+
+    def status(self) -> list[dict[str, Any]]:
+        """The rows as they are now."""
+        return self._handle.look()
+
+    def result(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """Waits for every point, and gives the rows, the best first by the file's `metric`."""
+        *_, rows = self._handle.watch(timeout)
+        return self._handle.sort(rows)
+
+    def cancel(self) -> bool:
+        """Ends the points that are still going. Returns False if there were none."""
+        return self._handle.cancel()
+
+    def __repr__(self) -> str:
+        record = self._handle.record
+        return (
+            f"<Sweep {self.id}: {len(record.members)} points of {record.name} on {record.cluster}>"
+        )
+
+
+def sweep(
+    file: str | os.PathLike[str],
+    overrides: Mapping[str, object] | Sequence[str] = (),
+    *,
+    cluster: str | None = None,
+    yes: bool = False,
+) -> Sweep:
+    """Submits the points of a sweep's file that are new or have failed, as `bundle sweep` does.
+
+    `overrides` are the command line's, as a dict or as "key=value" texts. `yes` agrees beforehand
+    to a sweep that is large enough to be asked about.
+    """
+    launch = SweepLaunch(Path(file), overrides, cluster, running_environment())
+    return Sweep(launch.submit(submit_packed, Progress(), yes))
+
+
+def submit_packed(
+    to: Destination,
+    options: Options,
+    calls: Sequence[PackedCall],
+    build: Callable[[Destination], BundleFile],
+    homes: tuple[str, ...] = (),
+) -> Map[Any]:
+    orders = [order_of(Order(number), *call) for number, call in enumerate(calls)]
+    return submit_orders(to, options, orders, build, homes)

@@ -1,1 +1,0 @@
-"""Sweeps: launching a file's points or a Hydra app's multirun, and following them."""

@@ -1,0 +1,107 @@
+"""The points' folders on the host: where they are, whose each is, and which are yet to run."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import SOURCES, Manifest
+from bundle_runner.wrappers import points
+from bundler.config.project import Project
+from bundler.jobs.finding import adopt_jobs
+from bundler.jobs.request import Request, find_places
+from bundler.sweeps.handle import latest_jobs, look_at
+from bundler.sweeps.points import PlannedPoint
+from bundler.sweeps.study import Study
+from bundler.transport.base import Host, Span, Store, Upload
+
+
+@dataclass(frozen=True)
+class PointLabel:
+    """A folder's `point.json`: which config it belongs to, and which code it was given."""
+
+    digest: str
+    code: dict[str, str] = field(default_factory=dict)
+
+    def edited(self, code: dict[str, str]) -> set[str]:
+        """A module that only one side has is no edit: a new point's `_target_` may bring it."""
+        return {path for path, digest in self.code.items() if code.get(path, digest) != digest}
+
+
+def label_for(planned: PlannedPoint, code: dict[str, str], folder: str) -> Upload:
+    facts = {"format": points.FORMAT, "digest": planned.digest, "parameters": planned.parameters}
+    text = json.dumps(facts | {"tags": planned.point.tags, "code": code}, indent=2)
+    return Upload.of(f"{folder}/{points.POINT}", text.encode())
+
+
+def code_of(manifest: Manifest) -> dict[str, str]:
+    """A digest for each module and script. Data is left out, since it grows as points are added."""
+    scripts = {posixpath.normpath(f"{manifest.cwd}/{word}") for word in manifest.entry.command}
+    digests = {file.path: file.sha256[:12] for file in manifest.files}
+    code = (s for s in manifest.sources if s.module or s.place in scripts)
+    return {each.path: digests[SOURCES + each.path] for each in code}
+
+
+def labels_under(store: Store, root: str) -> dict[str, PointLabel]:
+    """By the point's folder."""
+    paths = [f"{root}/{each.path}" for each in store.matching(root, f"*/{points.POINT}")]
+    return {
+        posixpath.dirname(path): records.decode(PointLabel, data, path, points.FORMAT)
+        for path, data in zip(paths, store.read(list(map(Span, paths))), strict=True)
+        if data
+    }
+
+
+def find_root(study: Study, host: Host, request: Request) -> str:
+    """The folder that holds the points' folders."""
+    if study.root and request.cluster.is_here and not study.root.startswith(("~", "$")):
+        return os.path.normpath(study.file.parent / study.root)
+    ours = find_places(host, request).root
+    usual = f"{ours}/sweeps/{_folder_name(request.project)}/{study.name}"
+    [root] = host.resolve([study.root or usual])
+    if ":" in root:  # PYTHONPATH cannot carry it.
+        raise study.document.error(("root",), f"{root} holds a colon", "choose another root")
+    return root
+
+
+def _folder_name(project: Project) -> str:
+    """Two projects whose folders are both called `exp` must not get each other's results."""
+    table = project.pyproject.get("project")
+    name = table.get("name") if isinstance(table, dict) else None
+    if not isinstance(name, str) or not name.strip("."):
+        name = f"{project.root.name}-{records.digest(bytes(project.root.resolve()))[:6]}"
+    return re.sub(r"[^\w.-]", "-", name)
+
+
+def assign_folders(
+    planned: Sequence[PlannedPoint], root: str, labels: dict[str, PointLabel]
+) -> list[str]:
+    """A name that another config has taken gets a digest, so that no result is written over."""
+    # A point is found by its digest first, since its name changes with the order of the axes.
+    begun = {label.digest: folder for folder, label in labels.items()}
+    owners = {folder.lower(): label.digest for folder, label in labels.items()}
+    folders = []
+    for each in planned:
+        plain, digest = f"{root}/{each.point.name}", each.digest
+        is_own = digest not in begun and owners.setdefault(plain.lower(), digest) == digest
+        folders.append(begun.get(digest) or (plain if is_own else f"{plain}-{digest[:6]}"))
+    return folders
+
+
+def folders_to_run(host: Host, cluster: str, folders: Sequence[str]) -> set[str]:
+    """Those whose point has neither succeeded nor is queued or running."""
+    names = (points.POINT, points.RESULT)
+    begun, done = (host.sizes([f"{folder}/{name}" for folder in folders]) for name in names)
+    unsure = [f for f, b, d in zip(folders, begun, done, strict=True) if b and not d]
+    if unsure:  # Another machine may be running them.
+        adopt_jobs(cluster)
+    jobs = latest_jobs(cluster, unsure)
+    look_at(list(jobs.values()))
+    statuses = {folder: job.known() for folder, job in jobs.items()}
+    busy = {f for f, each in statuses.items() if each.state == "succeeded" or not each.has_ended}
+    return {folder for folder, size in zip(folders, done, strict=True) if not size} - busy
