@@ -19,6 +19,7 @@ KeyPath = tuple[str | int, ...]
 COMMAND_LINE = 0  # In place of a line number, for a value that was given there.
 
 _MOST_VALUES = 100_000  # Anchors that name each other can multiply a short file without bound.
+_UNQUOTED = "!unquoted"
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
@@ -83,9 +84,21 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+class _YamlLoader(yaml.BaseLoader):
+    """Marks the scalars that have neither quotes nor a tag, and leaves their type to us."""
+
+
+_YamlLoader.add_implicit_resolver(_UNQUOTED, re.compile(""), None)
+
+
 def parse_yaml(text: str, document: ConfigDocument, place: KeyPath) -> Any:
+    """PyYAML parses, and the values are built here from its nodes.
+
+    A library's own loader would drop the lines and spellings, and read `007` or a key `1.10` as
+    a number.
+    """
     try:
-        node = yaml.compose(text, yaml.BaseLoader)
+        node = yaml.compose(text, _YamlLoader)
         return None if node is None else _value(node, place, document)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -94,23 +107,23 @@ def parse_yaml(text: str, document: ConfigDocument, place: KeyPath) -> Any:
         hint = "indent with spaces, and put quotes around text that holds : # { [ or *"
         raise BundleError(f"{where} is not valid YAML: {problem}", hint) from None
     except RecursionError:
-        raise BundleError(f"{document.name} holds itself", "remove that anchor") from None
+        raise BundleError(
+            f"{document.name} has an anchor that contains itself", "remove that anchor"
+        ) from None
 
 
 def _value(node: yaml.Node, place: KeyPath, document: ConfigDocument) -> Any:
     document.lines.setdefault(place, node.start_mark.line + 1)
     if len(document.lines) > _MOST_VALUES:
         raise document.error(place, f"it has over {_MOST_VALUES:,} values", "use fewer anchors")
+    if node.tag == _UNQUOTED:
+        return _unquoted(node.value, place, document)
     if not re.fullmatch(r"tag:yaml.org,2002:(str|seq|map)", node.tag):
         raise document.error(place, f"the tag {node.tag} is not read", "write a plain value")
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, (*place, n), document) for n, item in enumerate(node.value)]
     if isinstance(node, yaml.ScalarNode):
-        is_tagged = (
-            node.end_mark.index - node.start_mark.index > len(node.value)
-            and "!!str" in str(node.start_mark.buffer)[node.start_mark.index : node.end_mark.index]
-        )
-        return node.value if node.style or is_tagged else _unquoted(node.value, place, document)
+        return node.value
     table: dict[str, Any] = {}
     for key, value in _pairs(node, place, document):
         document.lines[(*place, key.value)] = key.start_mark.line + 1
@@ -154,13 +167,9 @@ def _unquoted(text: str, place: KeyPath, document: ConfigDocument) -> Any:
 
 def _find_lines(value: Any, place: KeyPath, text: str, start: int, document: ConfigDocument) -> int:
     """TOML and JSON keep no places, but their keys come in the order of the text."""
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    )
+    if not isinstance(value, (dict, list)):
+        return start
+    items = value.items() if isinstance(value, dict) else enumerate(value)
     for key, inner in items:
         if isinstance(key, str) and (
             found := re.compile(rf"(?<!\w){re.escape(key)}\b").search(text, start)

@@ -64,6 +64,27 @@ def test_axes_multiply_with_each_other_and_with_runs(user):
     assert last.resources.env == {"A": "1", "B": "0", "C": "1.10"}
 
 
+def test_yaml_values_keep_their_text_and_merged_keys_come_first(user):
+    text = """
+        target: t:f
+        config:
+          base: &base {x: 1}
+          merged: {y: 2, <<: *base}
+          values: [.5e3, 0x1F, 2024-01-01, !!str 1, "2", &three 3, *three]
+          1.10: {tight:[1]}
+    """
+    [only] = points(user, text)
+    assert list(only.point.values["merged"]) == ["x", "y"]
+    assert only.point.values["values"] == [500.0, "0x1F", "2024-01-01", "1", "2", 3, 3]
+    assert only.point.values["1.10"] == {"tight": [1]}
+
+
+def test_anchors_cannot_multiply_a_file_without_bound(user):
+    lines = [f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]" for n in range(9)]
+    with pytest.raises(BundleError, match="over 100,000 values"):
+        points(user, "\n".join(["a0: &a0 1", *lines]))
+
+
 def test_the_command_line_has_the_last_word(user):
     text = "target: t:f\nconfig: plain.yaml\nsweep: {lr: [1, 2]}\nruns: [{name: a, overrides: {label: y}, resources: {cpus: 1}}]"
     found = points(
@@ -149,6 +170,8 @@ def test_toml_and_json(user, name, text):
             's.yaml:3: YAML may read no as text or as false\n  hint: write false, or "no"',
         ),
         ("env: {A: 1}\nenv: {B: 2}", "s.yaml:3: env is given twice"),
+        ("env: &e {A: 1}\noverrides: {<<: *e, b: 1, b: 2}", "s.yaml:3: b is given twice"),
+        ("overrides: &o {a: *o}", "s.yaml has an anchor that contains itself"),
         ("resources:\n  time: 1:30", "s.yaml:3: --time '1:30' is ambiguous"),
         ("resources:\n  gpu: 1", "s.yaml:3: gpu is not a known key\n  hint: did you mean 'gpus'"),
         ("overrides:\n  lr: ???", "lr must be given a value"),
