@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import shutil
 import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import click
 
 from bundle_runner.formats import records
 from bundler.cli import console
@@ -63,26 +60,37 @@ def show_result(sweep: SweepHandle, shown_as: ResultFormat) -> int:
 
 
 def _follow(sweep: SweepHandle) -> list[Row]:
-    drawn, told, rows = 0, "", []
+    """Shows progress on stderr until every point has ended, and returns the last rows."""
+    if console.is_interactive():
+        return _follow_live(sweep)
+    told = ""
     for rows in sweep.watch():
-        if console.is_interactive():
-            size = shutil.get_terminal_size()
-            # Only what is still on the screen can be drawn over.
-            going = sorted(rows, key=lambda row: row["state"] == "succeeded")
-            lines = _table(going if len(rows) > size.lines - 3 else rows).splitlines()
-            lines = [
-                line[: size.columns - 1] for line in [*lines[:-1][: size.lines - 3], lines[-1]]
-            ]
-            click.echo(_rubbed_out(drawn) + "\n".join(lines), err=True, color=True)
-            drawn = len(lines)
-        elif told != (told := _tally(rows)):
+        if told != (told := _tally(rows)):
             console.step("points", told)
-    click.echo(_rubbed_out(drawn), nl=False, err=True, color=True)
     return rows
 
 
-def _rubbed_out(lines: int) -> str:
-    return f"\033[{lines}A\033[J" if lines else ""
+def _follow_live(sweep: SweepHandle) -> list[Row]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    screen = Console(stderr=True)
+    with Live(
+        console=screen,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as live:
+        for rows in sweep.watch():
+            # If the screen is too short for all the points, those that succeeded are left out.
+            room = screen.height - 3
+            going = sorted(rows, key=lambda row: row["state"] == "succeeded")
+            *lines, tally = _table(going if len(rows) > room else rows).splitlines()
+            text = Text("\n".join([*lines[:room], tally]), no_wrap=True, overflow="crop")
+            live.update(text, refresh=True)
+    return rows
 
 
 def _table(rows: list[Row]) -> str:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -160,6 +161,33 @@ def test_a_dry_run_and_the_question_before_a_large_sweep(user):
 def test_from_python_with_the_configs_keys_as_arguments(user):
     script = "import bundler\nprint([row['result'] for row in bundler.sweep('sweep.yaml', {'target': 'train:by_key'}).result()])"
     assert user.write(PLAIN).script(script).stdout == "[1.0, 0.5]\n"
+
+
+def test_a_terminal_gets_a_live_table_in_which_values_stay_text(user, tmp_path):
+    gate = tmp_path / "gate"
+    user.write(
+        {
+            "t.py": f"import os, time\ndef f(x):\n    while not os.path.exists({str(gate)!r}): time.sleep(0.1)",
+            "s.yaml": "target: t:f\nsweep: {x: ['[/bold]:smile:']}",
+        }
+    )
+    command, *arguments = user.argv("sweep", "s.yaml")
+    terminal = pexpect.spawn(
+        command,
+        arguments,
+        cwd=user.folder,
+        env={**os.environ, "TERM": "xterm"},
+        encoding="utf-8",
+        timeout=120,
+    )
+    try:
+        terminal.expect(r"running +s +\[/bold\]:smile:")
+        terminal.expect_exact("1 running")
+    finally:
+        gate.touch()
+    terminal.expect(r"succeeded +s +\[/bold\]:smile:")
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 0
 
 
 def test_one_point_runs_here_under_the_debugger(user):
