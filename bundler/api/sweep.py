@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bundle_runner.formats.journal import Order
-from bundler.api.calls import order_of, submit_orders
-from bundler.archive.reader import BundleFile
-from bundler.jobs.job import Job, Map
-from bundler.jobs.launch import Destination, Options
+from bundler.jobs.job import Job
 from bundler.jobs.progress import Progress
 from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.launch import SweepLaunch
-from bundler.sweeps.submitter import PackedCall
 
 
 class Sweep:
@@ -67,15 +62,4 @@ def sweep(
     to a sweep that is large enough to be asked about.
     """
     launch = SweepLaunch(Path(file), overrides, cluster, running_environment())
-    return Sweep(launch.submit(submit_packed, Progress(), yes))
-
-
-def submit_packed(
-    to: Destination,
-    options: Options,
-    calls: Sequence[PackedCall],
-    build: Callable[[Destination], BundleFile],
-    homes: tuple[str, ...] = (),
-) -> Map[Any]:
-    orders = [order_of(Order(number), *call) for number, call in enumerate(calls)]
-    return submit_orders(to, options, orders, build, homes)
+    return Sweep(launch.submit(Progress(), yes))

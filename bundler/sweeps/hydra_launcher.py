@@ -13,14 +13,15 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
 from bundler.archive.arguments import Call
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination, Options
+from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.tracking import outputs
-from bundler.sweeps.submitter import MapSubmitter
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -33,7 +34,6 @@ def launch(
     overrides: Sequence[Sequence[str]],
     first: int,
     options: Options,
-    submit_map: MapSubmitter,
 ) -> list[JobReturn]:
     setup_globals()
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
@@ -65,7 +65,8 @@ def launch(
         if name not in _HYDRAS_RESOLVERS and not name.startswith("oc.")
     }
     task = HydraTask(function, resolvers, version.getbase())
-    calls = submit_map(to, options, packed, lambda to: to.build(task, Call(), packer))
+    orders = [order_of(Order(number), *call) for number, call in enumerate(packed)]
+    calls = submit_orders(to, options, orders, lambda to: to.build(task, Call(), packer))
     _LOG.info("Submitted %d jobs as %s to %s", len(calls), calls.id, to.request.cluster.name)
     try:
         for job in calls.as_completed():

@@ -15,7 +15,9 @@ from pathlib import Path
 from bundle_runner.context import Context
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
+from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Entry
+from bundle_runner.formats.rundir import Calls
 from bundle_runner.wrappers import points
 from bundler.archive.arguments import Call, misfit
 from bundler.archive.reader import BundleFile
@@ -23,9 +25,11 @@ from bundler.config.folders import state_folder
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.jobs.launch import Destination
+from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import host_of
 from bundler.jobs.submitting.submit import dry_run
+from bundler.jobs.work import ManyCalls
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.modules.environment import Environment
@@ -42,7 +46,6 @@ from bundler.sweeps.folders import (
 from bundler.sweeps.handle import PointRecord, SweepHandle, SweepRecord
 from bundler.sweeps.points import PlannedPoint, points_of
 from bundler.sweeps.study import read_study
-from bundler.sweeps.submitter import MapSubmitter
 from bundler.transport.base import Host
 
 # Tune would move each trial to a folder of its own, away from the project's data.
@@ -100,10 +103,10 @@ class SweepLaunch:
                 self._gather_needs(each)
         for group in _groups(self.points):
             to = self._destination(group[0])
-            request = replace(to.request, work=replace(to.request.work, homes=("<POINT>",)))
+            request = replace(to.request, work=ManyCalls(Calls(1, 1), homes=("<POINT>",)))
             dry_run(self._bundle(to, group[0]).manifest, request)
 
-    def submit(self, submit_map: MapSubmitter, progress: Progress, is_agreed: bool) -> SweepHandle:
+    def submit(self, progress: Progress, is_agreed: bool) -> SweepHandle:
         self.check()
         request = self._to.request
         host = host_of(request)
@@ -137,7 +140,7 @@ class SweepLaunch:
         homes = {id(each): folder for folder, each in due}
         for group in _groups([each for _, each in due]):
             own = tuple(homes[id(each)] for each in group)
-            self._submit_group(submit_map, host, group, own, progress)
+            self._submit_group(host, group, own, progress)
         record = replace(record, submitted=time.time())
         record.save()
         return SweepHandle(record, host)
@@ -215,7 +218,6 @@ class SweepLaunch:
 
     def _submit_group(
         self,
-        submit_map: MapSubmitter,
         host: Host,
         group: list[PlannedPoint],
         homes: tuple[str, ...],
@@ -226,7 +228,8 @@ class SweepLaunch:
         host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
         calls = [([memoryview(pickle.dumps(each.point, 5))], no_arguments) for each in group]
-        submit_map(to, {}, calls, lambda to: self._bundle(to, group[0]), homes)
+        orders = [order_of(Order(number), *call) for number, call in enumerate(calls)]
+        submit_orders(to, {}, orders, lambda to: self._bundle(to, group[0]), homes)
 
 
 def _resolve_command(planned: PlannedPoint, workspace: Workspace) -> PlannedPoint:

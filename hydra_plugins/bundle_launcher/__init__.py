@@ -30,7 +30,6 @@ class BundleLauncher(Launcher):
         self._app = (hydra_context, task_function, config)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Any:
-        from bundler.api.sweep import submit_packed
         from bundler.sweeps.hydra_launcher import launch
 
-        return launch(*self._app, job_overrides, initial_job_idx, self._options, submit_packed)
+        return launch(*self._app, job_overrides, initial_job_idx, self._options)

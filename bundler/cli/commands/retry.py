@@ -1,15 +1,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, job_from, stay_with
-from bundler.cli.options import detach_flag, resource_options, resources_from
+from bundler.cli.options import detach_flag, resource_options
 from bundler.config.project import Project
+from bundler.config.resources import Resources
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.submitting import retrying
 from bundler.sweeps.handle import find_sweep
 
@@ -19,7 +20,9 @@ from bundler.sweeps.handle import find_sweep
 @resource_options
 @detach_flag
 @console.json_flag
-def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
+def retry(
+    job_id: str | None, cluster: str | None, resources: Resources, detach: bool, as_json: bool
+) -> int:
     """Queue an ended job again: the same bundle, id, working folder and checkpoints.
 
     Resources that are given replace those that it had. Of many calls, only those that have not
@@ -34,8 +37,12 @@ def retry(job_id: str | None, cluster: str | None, **flags: Any) -> int:
         again = f"bundle sweep {file} --cluster {sweep.record.cluster}"
         hint = f"`{again}`, with the same KEY=VALUE words, submits the points that failed"
         raise BundleError(f"{job_id} is a sweep, and retry takes one job", hint)
-    job, printer, resources = job_from(job_id, cluster), StepPrinter(), resources_from(flags)
+    job, printer = job_from(job_id, cluster), StepPrinter()
     job.follow()
-    return stay_with(
-        lambda: retrying.retry(job.record, job.call, resources, printer), printer, flags
-    )
+
+    def send() -> JobHandle:
+        again = JobHandle(retrying.retry(job.record, job.call, resources, printer))
+        again.follow(is_fresh=True)
+        return again
+
+    return stay_with(send, printer, detach, as_json)

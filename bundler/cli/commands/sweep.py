@@ -9,7 +9,6 @@ import click
 from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.calls.result_view import view_of
 from bundle_runner.errors import BundleError
-from bundler.api.sweep import submit_packed
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter
 from bundler.cli.options import cluster_option
@@ -57,7 +56,7 @@ def sweep(
         if dry_run:
             launch.check()
             return _show_points(launch, as_json)
-        submitted = launch.submit(submit_packed, StepPrinter(), yes)
+        submitted = launch.submit(StepPrinter(), yes)
     if not detach:
         return show_result(submitted, ResultFormat(as_json))
     if as_json:
