@@ -27,4 +27,4 @@ class Bundle:
 
 
 def file_of(bundle: Bundle) -> BundleFile:
-    return bundle._file
+    return bundle._file  # noqa: SLF001 (the one way from the public class to the inner)
