@@ -12,7 +12,7 @@ class Bundle:
 
     def __init__(self, path: str | os.PathLike[str] | BundleFile) -> None:
         self._file = path if isinstance(path, BundleFile) else BundleFile.open(path)
-        self.path = self._file.path
+        self.path, self.manifest = self._file.path, self._file.manifest
 
     @property
     def id(self) -> str:
