@@ -45,7 +45,7 @@ class SourcePickler(pickling.Pickler):
                 return self._reduce_cell(obj)
             case PosixPath() if type(obj) is PosixPath:
                 return self._reduce_path(obj)
-        if hasattr(type(obj), "_as_result"):
+        if hasattr(type(obj), "__result_reference__"):
             return self._reduce_job(obj)
         # Some objects are pickled by name, as functions are: ufuncs, cached functions, TypeVars.
         is_typing = type(obj).__module__ == "typing"
