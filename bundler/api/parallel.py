@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bundle_runner.decorated import Decorated
-from bundle_runner.errors import BundleError, warn
+from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loops import Split
 from bundler.api.calls import Function, submit_call, submit_map
 from bundler.api.options import check_count, merged
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination, Options
-from bundler.scan.loops import Entangled, find_main_loop
+from bundler.parallel import loop_to_split
 
 
 def submit_split(
@@ -25,25 +23,14 @@ def submit_split(
     request = Destination.of(options, "parallel").request
     if how == "gpu" and not request.cluster.complete(request.resources).gpus:
         raise BundleError('parallel="gpu" needs GPUs', "add gpus=N")
-    raw: Any = function.__wrapped__ if isinstance(function, Decorated) else function
-    owner = [raw.__self__] if inspect.ismethod(raw) else []
-    raw = getattr(raw, "__func__", raw)
-    try:
-        if not inspect.isfunction(raw):
-            raise Entangled(0, "it is not a plain function")
-        bound = inspect.signature(raw, follow_wrapped=False).bind(*owner, *args, **kwargs)
-        bound.apply_defaults()
-        loop = find_main_loop(raw, bound.arguments)
-    except Entangled as reason:
-        file = getattr(getattr(inspect.unwrap(raw), "__code__", None), "co_filename", "?")
-        where = f"{request.project.show(file)}:{reason.line}"  # type: ignore[arg-type]
-        warn(f"{where}: {function.__qualname__} runs serially, as {reason.reason}")
+    loop = loop_to_split(function, args, kwargs, request.project)
+    if loop is None:
         return submit_call(function, args, kwargs, options, may_defer=False)
     given = (tuple(args), dict(kwargs))
     if how is True or how == "gpu":
         split = Split(function, loop, "gpu" if how == "gpu" else "cpu", given)
         return submit_call(split, (), {}, {**options, "ray": True}, may_defer=False)
-    # Every job must meet the items of a set in the same order.
+    # Every job must see the items of a set in the same order.
     options = merged({"env": {"PYTHONHASHSEED": "0"}}, options)
     shares = submit_map(
         Split(function, loop, "share", given), (range(how), [how] * how), {}, options

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from bundle_runner.wrappers.loop_rewriting import is_random_generator
+from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.findings import Site
 from bundler.serialize.code import module_level
 from bundler.serialize.needs import Needs

@@ -36,8 +36,12 @@ _EXPRESSION = "_bundle_split(lambda _bundle_item: None, None)"
 
 @dataclass(frozen=True)
 class Loop:
-    ordinal: int  # Among the loops and outermost comprehensions of the function's top level.
+    """The loop to split, and what the laptop has found out about it."""
+
+    statement: int  # Its place in the function's body.
+    comprehension: int | None  # Its place among that statement's, in source order. None for `for`.
     accumulators: tuple[str, ...]
+    seeded: tuple[str, ...]  # The random generators that every iteration begins by seeding.
 
 
 def rewritten(function: types.FunctionType, loop: Loop, strategy: Strategy) -> types.FunctionType:
@@ -50,27 +54,26 @@ def rewritten(function: types.FunctionType, loop: Loop, strategy: Strategy) -> t
         and min([node.lineno, *(part.lineno for part in node.decorator_list)])
         == code.co_firstlineno
     )
-    node = list(_loops(definition))[loop.ordinal]
-    if isinstance(node, ast.For):
-        place = definition.body.index(node)
-        definition.body[place : place + 1] = _split_statement(node, loop.accumulators)
+    statement: Any = definition.body[loop.statement]
+    if loop.comprehension is None:
+        place = slice(loop.statement, loop.statement + 1)
+        definition.body[place] = _split_statement(statement, loop.accumulators)
     else:
-        _split_comprehension(node)
+        found = [node for node in ast.walk(statement) if isinstance(node, _COMPREHENSIONS)]
+        found.sort(key=lambda node: (node.lineno, node.col_offset))
+        _split_comprehension(found[loop.comprehension])
     cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-    cells |= {"_bundle_split": types.CellType(strategy), "_bundle_whole": types.CellType(_whole)}
+    cells |= {"_bundle_split": types.CellType(strategy), "_bundle_copy": types.CellType(_snapshot)}
     # Only inside another function does it get cells. Under its own name it would shadow itself.
     outer: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
-    outer.body[0].body, definition.name, definition.decorator_list = (
-        [definition],
-        "_bundle_split_up",
-        [],
-    )
+    definition.name, definition.decorator_list = "_bundle_split_up", []
+    outer.body[0].body = [definition]
     made = compile(ast.fix_missing_locations(outer), code.co_filename, "exec", dont_inherit=True)
     made = _code_named(_code_named(made, "outer"), definition.name).replace(co_name=code.co_name)
     closure = tuple(cells[name] for name in made.co_freevars)
-    twin = types.FunctionType(made, function.__globals__, None, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    result = types.FunctionType(made, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
 
 
 def _code_named(code: types.CodeType, name: str) -> types.CodeType:
@@ -80,24 +83,6 @@ def _code_named(code: types.CodeType, name: str) -> types.CodeType:
         if inner.co_name.startswith("<generic parameters"):
             return _code_named(inner, name)
     raise LookupError(name)
-
-
-def _loops(definition: ast.FunctionDef) -> Iterator[ast.AST]:
-    for statement in definition.body:
-        if isinstance(statement, ast.For):
-            yield statement
-        elif isinstance(
-            statement, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
-        ):
-            yield from sorted(_outermost(statement), key=lambda n: (n.lineno, n.col_offset))
-
-
-def _outermost(node: ast.AST) -> Iterator[ast.expr]:
-    if isinstance(node, _COMPREHENSIONS):
-        yield node
-    elif not isinstance(node, ast.Lambda):
-        for child in ast.iter_child_nodes(node):
-            yield from _outermost(child)
 
 
 def _template(source: str, at: ast.AST) -> Any:
@@ -120,30 +105,23 @@ def _split_statement(loop: ast.For, accumulators: tuple[str, ...]) -> list[ast.s
 def _split_comprehension(node: Any) -> None:
     is_dict = isinstance(node, ast.DictComp)
     element = ast.Tuple([node.key, node.value], ast.Load()) if is_dict else node.elt
-    once, call, first = (
-        _template("(_bundle_item,)", node)[0].value,
-        _template(_EXPRESSION, node)[0].value,
-        node.generators[0],
-    )
-    call.args[0].body, call.args[1], first.iter = (
-        ast.ListComp(element, node.generators),
-        first.iter,
-        once,
-    )
+    call, first = _template(_EXPRESSION, node)[0].value, node.generators[0]
+    call.args[0].body, call.args[1] = ast.ListComp(element, node.generators), first.iter
+    first.iter = _template("(_bundle_item,)", node)[0].value
     outer = _template("{k: v for k, v in _}" if is_dict else "[v for v in _]", node)[0].value
     outer.generators[0].iter = call
     vars(node).update({name: getattr(outer, name) for name in node._fields})
 
 
-def _whole(value: object) -> object:
-    """What an addition reads through must be taken now, since the iteration may change it yet."""
+def _snapshot(value: object) -> object:
+    """Copies an operand whose contents are added, since the iteration may still change it."""
     if isinstance(value, Iterator):
         return list(value)
     return value.copy() if hasattr(type(value), "copy") else value  # type: ignore[attr-defined]
 
 
 class _Recorder(ast.NodeTransformer):
-    """Turns each addition into a note of its operands, and keeps the statement that replays it."""
+    """Makes each addition record its operands, and keeps the statement that replays it."""
 
     def __init__(self, accumulators: tuple[str, ...]) -> None:
         self._accumulators = accumulators
@@ -157,14 +135,15 @@ class _Recorder(ast.NodeTransformer):
         if slots is None:
             return node
         operands = []
-        for index, (holder, field, is_read_whole) in enumerate(slots):
+        for index, (holder, field, needs_copy) in enumerate(slots):
             stand_in = _template(f"_bundle_values[{index}]", node)[0].value
             operand = holder[field] if isinstance(holder, list) else getattr(holder, field)
-            whole = ast.Call(ast.Name("_bundle_whole", ast.Load()), [operand], [])
-            operands.append(whole if is_read_whole else operand)
-            (holder.__setitem__ if isinstance(holder, list) else holder.__setattr__)(
-                field, stand_in
-            )
+            copied = ast.Call(ast.Name("_bundle_copy", ast.Load()), [operand], [])
+            operands.append(copied if needs_copy else operand)
+            if isinstance(holder, list):
+                holder[field] = stand_in
+            else:
+                setattr(holder, field, stand_in)
         [note] = _template(f"_bundle_added.append(({len(self.replays)}, ()))", node)
         note.value.args[0].elts[1].elts = operands
         self.replays += _template(f"if _bundle_kind == {len(self.replays)}: pass", node)
@@ -172,7 +151,7 @@ class _Recorder(ast.NodeTransformer):
         return note
 
     def _operands(self, statement: Any) -> list[tuple[Any, Any, bool]] | None:
-        """Where they are, in the order in which Python works them out."""
+        """Each as its parent, its field and whether to copy it, in the order of evaluation."""
         value = statement.value
         last: tuple[Any, Any, bool]
         if isinstance(statement, ast.Expr):
@@ -199,10 +178,3 @@ class _Recorder(ast.NodeTransformer):
         if not (isinstance(target, ast.Name) and target.id in self._accumulators):
             return None
         return [last, *keys] if isinstance(statement, ast.Assign) else [*keys, last]
-
-
-def is_random_generator(value: object) -> bool:
-    """Whether its copies would all draw the same numbers. It imports none of the libraries."""
-    kinds = {f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
-    known = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
-    return bool(kinds & known) and "random.SystemRandom" not in kinds

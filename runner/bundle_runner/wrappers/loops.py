@@ -10,45 +10,41 @@ import traceback
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, Optional, cast
+from typing import Any, Literal, cast
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
-from bundle_runner.wrappers.loop_streams import Stream, check_apart, run_watched
+from bundle_runner.wrappers.loop_shares import Share, join_shares, part_of, run_share
+from bundle_runner.wrappers.random_generators import find_generators
 
 _SHARES_PER_CPU = 4  # So that a slow share leaves the others something to do.
 
 
-class Share(NamedTuple):
-    """What one job made of its part of the loop."""
-
-    digest: Optional[str]  # None if the function never came to the loop.
-    additions: list[Any]
-    streams: frozenset[Stream] = frozenset()
-    error: Optional[BaseException] = None
-    traceback: str = ""
+Mode = Literal["cpu", "gpu", "share", "merge"]
 
 
 class _ShareDone(BaseException):
-    pass
+    """Leaves the function once this job has run its share of the loop."""
 
 
 class Split:
-    """Called on Ray; or in a job for each share, and then in one more that has their results."""
+    """Runs a function with its loop split: on Ray, or as one share's job, or as the merging job."""
 
-    def __init__(self, function: Any, loop: Loop, how: str, arguments: Any = None) -> None:
+    def __init__(self, function: Any, loop: Loop, how: Mode, arguments: Any = None) -> None:
         self._function, self._loop, self._how, self._arguments = function, loop, how, arguments
         self.__module__, self.__qualname__ = function.__module__, function.__qualname__
 
     def __call__(self, *given: Any) -> Any:
         if self._how in ("cpu", "gpu"):
-            return self._call(lambda body, items: _on_ray(body, _drawn(items), self._how))
+            return self._call(
+                lambda body, items: _on_ray(self._loop, body, _listed(items), self._how)
+            )
         if self._how == "merge":
-            return self._call(lambda body, items: _merged(given[0], _digest(body, _drawn(items))))
+            return self._call(lambda body, items: _merge(self._loop, body, _listed(items), *given))
         try:
-            self._call(lambda body, items: _take_share(body, _drawn(items), *given))
+            self._call(lambda body, items: _take_share(body, _listed(items), *given))
         except _ShareDone as done:
             return done.args[0]
         return Share(None, [])
@@ -62,14 +58,15 @@ class Split:
         return rewritten(function, self._loop, strategy)(*args, **kwargs)
 
 
-def _run_pickled(body: bytes, items: bytes) -> bytes:
+def _run_pickled(pickled_body: bytes, pickled_part: bytes) -> bytes:
     """As bytes, since Ray would hand over arrays that cannot be written to."""
-    dumps = sys.modules["ray"].cloudpickle.dumps
-    return bytes(dumps(run_watched(pickle.loads(body), pickle.loads(items))))
+    body, (part, among_items) = pickle.loads(pickled_body), pickle.loads(pickled_part)
+    share = run_share(body, part, find_generators(body, []) | among_items)
+    return bytes(sys.modules["ray"].cloudpickle.dumps(share))
 
 
-def _drawn(items: Iterable[Any]) -> list[Any]:
-    """An item that is itself an iterator, as from `groupby`, is gone once the next is drawn."""
+def _listed(items: Iterable[Any]) -> list[Any]:
+    """An item that is itself an iterator, as from `groupby`, is exhausted once the next is read."""
 
     def kept(item: Any) -> Any:
         if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
@@ -79,34 +76,34 @@ def _drawn(items: Iterable[Any]) -> list[Any]:
     return list(map(kept, items))
 
 
-def _part(items: list[Any], number: int, count: int) -> list[Any]:
-    return items[len(items) * number // count : len(items) * (number + 1) // count]
-
-
-def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
+def _on_ray(loop: Loop, body: Body, items: list[Any], unit: str) -> Iterator[Any]:
     ray = ray_driver.connected()
-    there, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
-    count = min(len(items), there if unit == "gpu" else there * _SHARES_PER_CPU)
+    available, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
+    count = min(len(items), available if unit == "gpu" else available * _SHARES_PER_CPU)
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
     task, shared = ray.remote(max_retries=0, **needs)(_run_pickled), ray.put(dumps(body))
-    streams: set[Stream] = set()
-    for share in [task.remote(shared, dumps(_part(items, n, count))) for n in range(count)]:
-        additions, drawn = pickle.loads(ray.get(share))
-        check_apart(streams, drawn)
-        yield from additions
+    # A task has only its own items, so it is told the names of the generators among them all.
+    of_body = find_generators(body, [])
+    among_items = {k: v for k, v in find_generators(body, items).items() if k not in of_body}
+    parts = (dumps((part_of(items, n, count), among_items)) for n in range(count))
+    tasks = [task.remote(shared, part) for part in parts]
+    return join_shares((pickle.loads(ray.get(each)) for each in tasks), count, loop, body, items)
 
 
 def _take_share(body: Body, items: list[Any], number: int, count: int) -> Iterator[Any]:
     digest = _digest(body, items)
     try:
-        share = Share(digest, *run_watched(body, _part(items, number, count), items))
-    except Exception as error:  # It is raised in its turn, so that the earliest one wins.
-        share = Share(digest, [], error=error, traceback=traceback.format_exc())
-    raise _ShareDone(share)
+        share = run_share(body, part_of(items, number, count), find_generators(body, items))
+    except Exception as error:  # The merging job raises the earliest of the shares' errors.
+        share = Share(None, [], error=error, traceback=traceback.format_exc())
+    raise _ShareDone(share._replace(digest=digest))
 
 
-def _merged(shares: list[Share], digest: str) -> Iterator[Any]:
-    streams: set[Stream] = set()
+def _merge(loop: Loop, body: Body, items: list[Any], shares: list[Share]) -> Iterator[Any]:
+    return join_shares(_checked(shares, _digest(body, items)), len(shares), loop, body, items)
+
+
+def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
     for share in shares:
         if share.digest != digest:
             raise BundleError(
@@ -115,12 +112,11 @@ def _merged(shares: list[Share], digest: str) -> Iterator[Any]:
             )
         if share.error:
             raise share.error from BundleError(f"in one of the loop's jobs:\n{share.traceback}")
-        check_apart(streams, share.streams)
-        yield from share.additions
+        yield share
 
 
 class _PlainParts(pickle.Pickler):
-    """Other objects may differ from job to job in ways that do not matter."""
+    """Pickles only plain data and arrays: other objects may differ harmlessly between jobs."""
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is str:
@@ -130,11 +126,11 @@ class _PlainParts(pickle.Pickler):
 
 
 def _digest(body: Body, items: list[Any]) -> str:
-    """Of what the iterations start from."""
+    """A hash of the items and the variables that the iterations start from."""
     digest = hashlib.sha256(str(len(items)).encode())
     for cell in (types.CellType(items), *(body.__closure__ or ())):
         with suppress(ValueError, RecursionError):  # It is not set yet, or holds itself.
             pickler = _PlainParts(cast(Any, types.SimpleNamespace(write=digest.update)), 4)
-            pickler.fast = True  # Which of two equal strings is which must not count.
+            pickler.fast = True  # No memo, so that the identity of equal strings is ignored.
             pickler.dump(cell.cell_contents)
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import rewritten
 from bundle_runner.wrappers.loops import Split
-from bundler.scan.loops import Entangled, find_main_loop
+from bundler.parallel import NotSplittable, find_main_loop
 
 _NUMBERS = itertools.count()
 
@@ -69,6 +69,7 @@ def both(function, xs):
         "keys = [x[0] for x in xs]\nreturn {k: str(abs(k)) for k in keys}",
         "return sum(\n    0.1 * abs(x[0]) for x in xs\n)",
         "return {len(x) for x in xs}",
+        "'Doc.'\na = 'é'; return [[v for v in x] for x in xs], a, [math.exp(v) for x in xs for v in x]",
         "out = []\nfor x in xs:\n    row = [x[0]]\n    out.extend(row)\n    row.clear()\nreturn out",
         "out = []\nfor x in xs:\n    try:\n        out.append(1 / x[0])\n    except ZeroDivisionError:\n        print(table)\nreturn out, table",
     ],
@@ -125,7 +126,7 @@ def test_these_are_split(body):
     ],
 )
 def test_these_are_not_and_the_line_and_variable_are_named(body, line, words):
-    with pytest.raises(Entangled) as caught:
+    with pytest.raises(NotSplittable) as caught:
         find_main_loop(define(body))
     assert (caught.value.line, words in caught.value.reason) == (line, True), caught.value.reason
 
@@ -141,7 +142,7 @@ def make(s): return np.random.default_rng(s)
 def draw(r): return r.random()
 def setup(s): random.seed(s); np.random.seed(s)
 """
-EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})".format
+EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})\nreturn out".format
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ EACH = "out = []\nfor x in xs:\n    {}\n    out.append({})".format
     ],
 )
 def test_iterations_that_share_a_random_stream_are_not_split(body, name):
-    with pytest.raises(Entangled, match=f"`{name}` .* same random numbers.* the loop variable"):
+    with pytest.raises(NotSplittable, match=f"`{name}` .* same random numbers.* the loop variable"):
         find_main_loop(define(body, RANDOM))
 
 
@@ -178,7 +179,7 @@ def test_iterations_with_their_own_random_numbers_are_split(body):
 
 
 def test_a_generator_is_found_in_an_argument():
-    with pytest.raises(Entangled, match="`table`"):
+    with pytest.raises(NotSplittable, match="`table`"):
         find_main_loop(define("return [table.random() for x in xs]"), {"table": random.Random(0)})
 
 
@@ -207,6 +208,8 @@ def in_two_jobs(body, xs):
         ("np.random.seed(0)\n" + EACH("random.seed(x)", "simulate(x)"), "of numpy.random"),
         ("setup(0)\n" + EACH("if x: random.seed(x)", "random.random()"), "of random"),
         ("setup(0)\n" + EACH("pass", "x and simulate(x)"), "of numpy.random"),
+        ("setup(0)\n" + EACH("if x == 1: seed(x)", "x and random.random()"), "of random"),
+        ("setup(0)\n" + EACH("random.seed(random.random())", "gauss(0, 1)"), "of random"),
     ],
 )
 def test_shares_that_drew_the_same_numbers_fail_the_call(body, name):
@@ -223,6 +226,11 @@ def test_shares_that_drew_the_same_numbers_fail_the_call(body, name):
         "rngs = make(0).spawn(4)\nreturn [draw(rngs[i]) for i in range(4)]",
         "return [draw(r) for r in [make(x) for x in xs]]",
         "setup(0)\nreturn [simulate(x) if x == 3 else x for x in xs]",
+        "setup(0)\n" + EACH("y = gauss(0, 1); setup(x + 1)", "y"),
+        "setup(0)\n" + EACH("if x: setup(x)", "x and simulate(x)"),
+        "setup(0)\n" + EACH("np.random.seed(x)", "simulate(x)") + ", simulate(0)",
+        "r = make(0)\nout = [x == 1 and draw(r.spawn(1)[0]) + draw(r) for x in xs]\nreturn out, draw(r), draw(r.spawn(1)[0])",
+        "r = np.random.RandomState(0)\nreturn [(r.seed(x), r.rand()) for x in xs]",
     ],
 )
 def test_shares_with_their_own_numbers_give_the_serial_result(body):
@@ -230,7 +238,28 @@ def test_shares_with_their_own_numbers_give_the_serial_result(body):
     assert in_two_jobs(body, xs) == define(body, RANDOM)(xs, None)
 
 
-def test_copies_of_a_generator_on_ray_fail_the_call(monkeypatch):
+@pytest.mark.parametrize(
+    ("seeding", "runs"), [("np.random.seed(x)", "0123"), ("setup(x)", "01232")]
+)
+def test_an_iteration_runs_again_only_if_the_source_does_not_show_its_seed(seeding, runs, capsys):
+    in_two_jobs("setup(0)\n" + EACH(seeding, "print(x, end='') or simulate(x)"), [0, 1, 2, 3])
+    printed = capsys.readouterr()
+    assert (printed.out, "run again" in printed.err) == (runs, len(runs) > 4)
+
+
+def test_a_stored_share_opens():
+    stored = b"cbundle_runner.wrappers.loops\nShare\n(Vdigest\n(I7\nlc__builtin__\nfrozenset\n)RNV\nt\x81."
+    assert pickle.loads(stored).additions == [7]
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("rng = make(0)\nreturn [draw(rng) for x in xs]", "`rng`"),
+        ("return [draw(r) for r in [make(0)] * 4]", "`items[0]`"),
+    ],
+)
+def test_copies_of_a_generator_on_ray_fail_the_call(monkeypatch, body, name):
     import dill
 
     ray = types.SimpleNamespace(
@@ -242,8 +271,8 @@ def test_copies_of_a_generator_on_ray_fail_the_call(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "ray", ray)
     monkeypatch.setattr(ray_driver, "connected", lambda: ray)
-    function = define("rng = make(0)\nreturn [draw(rng) for x in xs]", RANDOM)
-    with pytest.raises(BundleError, match="`rng` gave the same"):
+    function = define(body, RANDOM)
+    with pytest.raises(BundleError, match=f"{re.escape(name)} gave the same"):
         Split(function, find_main_loop(function), "cpu", (([1, 2], None), {}))()
 
 
@@ -302,7 +331,7 @@ def test_whatever_is_split_gives_the_serial_result(alias, statements, also, xs):
     )
     try:
         split, serial = both(function, xs)
-    except Entangled:
+    except NotSplittable:
         return
     event("split")
     # Of two errors, the one that an addition raises is met later than it would be.

@@ -11,16 +11,21 @@ import libcst.matchers as m
 from libcst import metadata
 
 
-class Entangled(Exception):
+class NotSplittable(Exception):
+    """The loop must run serially, for this reason at this line."""
+
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)
         self.line, self.reason = line, reason
 
 
-class Tree:
+class FunctionTree:
+    """A function's statements, with the parent, position and scope of each node."""
+
     def __init__(self, function: FunctionType) -> None:
         lines, first = inspect.getsourcelines(function)
-        heading = ["if True:\n"] * lines[0][0].isspace()  # Dedenting would change its strings.
+        # An indented function is put under an `if`, since dedenting would change its strings.
+        heading = ["if True:\n"] if lines[0][0].isspace() else []
         wrapper = metadata.MetadataWrapper(cst.parse_module("".join(heading + lines)))
         self.function, self._offset = function, first - 1 - len(heading)
         self._positions = wrapper.resolve(metadata.PositionProvider)
@@ -35,11 +40,11 @@ class Tree:
         self._scope = self._scopes[self.statements[0]]
         self.parameters = {*inspect.signature(function).parameters}
 
-    def refuse(self, node: cst.CSTNode, reason: str) -> Entangled:
-        return Entangled(self._positions[node].start.line + self._offset, reason)
+    def refuse(self, node: cst.CSTNode, reason: str) -> NotSplittable:
+        return NotSplittable(self._positions[node].start.line + self._offset, reason)
 
     def names(self, node: cst.CSTNode) -> Iterator[cst.Name]:
-        """The variables in it, but for those of its own comprehensions and lambdas."""
+        """The variables in it, except those of its own comprehensions and lambdas."""
         for name in m.findall(node, m.Name()):
             assert isinstance(name, cst.Name)
             parent, scope = self.parents[name], self._scopes.get(name)
@@ -64,7 +69,7 @@ class Tree:
         return bool(self._scope and self._scope.assignments[name])
 
     def is_library(self, name: str) -> bool:
-        """A module or a logger: what calling into it does is beyond the source."""
+        """Whether it is a module or a logger, whose methods are assumed to change no variable."""
         if self.is_own(name):
             return self._is_imported(name)
         found = self.function.__globals__.get(name)
@@ -89,8 +94,8 @@ def root_of(node: cst.CSTNode) -> cst.Name | None:
     return node if isinstance(node, cst.Name) else None
 
 
-def head_of(loop: cst.CSTNode) -> cst.BaseExpression:
-    """What a loop or a comprehension goes over, which is worked out only once."""
+def iterable_of(loop: cst.CSTNode) -> cst.BaseExpression:
+    """What a loop or a comprehension iterates over, which is evaluated only once."""
     if isinstance(loop, cst.For):
         return loop.iter
     assert isinstance(loop, (cst.BaseSimpleComp, cst.DictComp))

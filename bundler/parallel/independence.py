@@ -10,21 +10,21 @@ import libcst as cst
 import libcst.matchers as m
 
 from bundle_runner.wrappers.loop_rewriting import ADDING
-from bundler.scan.loops.flow import Flow
-from bundler.scan.loops.forms import bases_of, value_given
-from bundler.scan.loops.tree import Tree, root_of, statements_of
+from bundler.parallel.assignments import accumulator_names, assigned_value
+from bundler.parallel.tree import FunctionTree, root_of, statements_of
+from bundler.parallel.unset_reads import UnsetReads
 
-_CHANGING = {*ADDING, "pop", "popitem", "popleft", "setdefault", "remove", "discard", "clear"}
-_CHANGING |= {"insert", "sort", "reverse", "appendleft", "send", "write", "read", "readline"}
+_MUTATORS = {*ADDING, "pop", "popitem", "popleft", "setdefault", "remove", "discard", "clear"}
+_MUTATORS |= {"insert", "sort", "reverse", "appendleft", "send", "write", "read", "readline"}
 _CONSUMERS = ("sum", "list", "tuple", "set", "dict", "sorted", "max", "min", "Counter")
-_NEW = (cst.BaseNumber, cst.BaseString, cst.List, cst.Tuple, cst.Set, cst.Dict, cst.ListComp)
-_NEW_TOO = (cst.SetComp, cst.DictComp, cst.BinaryOperation, cst.UnaryOperation, cst.Comparison)
+_LITERALS = (cst.BaseNumber, cst.BaseString, cst.List, cst.Tuple, cst.Set, cst.Dict, cst.ListComp)
+_COMPUTED = (cst.SetComp, cst.DictComp, cst.BinaryOperation, cst.UnaryOperation, cst.Comparison)
 _ITERATOR = m.GeneratorExp() | m.Call(
     m.OneOf(*map(m.Name, ("iter", "map", "zip", "filter", "enumerate", "open", "count", "cycle")))
     | m.Attribute(m.Name("itertools"))
 )
-_SHOWING = m.Name("print") | m.Attribute(attr=m.OneOf(*map(m.Name, ("debug", "info", "warning"))))
-_ANYWHERE = {
+_LOGGING = m.Name("print") | m.Attribute(attr=m.OneOf(*map(m.Name, ("debug", "info", "warning"))))
+_REFUSED_ANYWHERE = {
     "it is a generator or a coroutine": m.Yield() | m.Await() | m.Asynchronous(),
     "it sets a global or a nonlocal variable": m.Global() | m.Nonlocal(),
     "it reads its variables by their names": m.Call(
@@ -32,7 +32,7 @@ _ANYWHERE = {
     ),
     "it uses a class's private name": m.Name(m.MatchRegex(r"__(?!.*__$).*")),
 }
-_IN_THE_LOOP = {
+_REFUSED_IN_LOOP = {
     "an iteration may return": m.Return(),
     "an iteration defines a function or a class": m.FunctionDef() | m.ClassDef(),
     "an iteration deletes something": m.Del(),
@@ -40,8 +40,10 @@ _IN_THE_LOOP = {
 }
 
 
-class Proof:
-    def __init__(self, tree: Tree, place: int, loop: cst.CSTNode) -> None:
+class IndependenceCheck:
+    """Finds a loop's accumulators, or raises `NotSplittable`."""
+
+    def __init__(self, tree: FunctionTree, place: int, loop: cst.CSTNode) -> None:
         self._tree, self._loop = tree, loop
         self._before, self._after = tree.statements[:place], tree.statements[place + 1 :]
         self._body = loop.body if isinstance(loop, cst.For) else loop
@@ -49,17 +51,17 @@ class Proof:
 
     def accumulators(self) -> tuple[str, ...]:
         tree, loop = self._tree, self._loop
-        for where, faults in ((tree.definition, _ANYWHERE), (self._body, _IN_THE_LOOP)):
+        for where, faults in ((tree.definition, _REFUSED_ANYWHERE), (self._body, _REFUSED_IN_LOOP)):
             for reason, pattern in faults.items():
-                for node in m.findall(where, pattern):
-                    raise tree.refuse(node, reason)
+                if found := m.findall(where, pattern):
+                    raise tree.refuse(found[0], reason)
         if isinstance(loop, cst.For):
             return self._of_statement(loop)
-        self._check_deferred(loop)
+        self._check_closures(loop)
         if isinstance(loop, cst.GeneratorExp) and not self._is_consumed(loop):
             raise tree.refuse(loop, "the generator may not be read to its end")
         self._check_changes(set())
-        self._check_handed_on(set())
+        self._check_outer_variables(set())
         return ()
 
     def _of_statement(self, loop: cst.For) -> tuple[str, ...]:
@@ -71,7 +73,7 @@ class Proof:
                 raise tree.refuse(node, "an iteration may end the loop")
         targets = {name.value for name in tree.stores(loop.target)}
         candidates = m.findall(loop.body, m.Expr() | m.Assign() | m.AugAssign())
-        additions = list(filter(None, map(bases_of, candidates)))
+        additions = list(filter(None, map(accumulator_names, candidates)))
         named = {name for bases in additions for name in bases}
         own = targets | {name.value for name in tree.stores(loop.body) if name not in named}
         for bases in additions:
@@ -79,9 +81,9 @@ class Proof:
                 self._bases.update(bases)
         for base in self._bases:
             self._check_accumulator(base, loop)
-        self._check_own(own, targets, loop)
-        self._check_deferred(loop.body)
-        self._check_handed_on(own)
+        self._check_iteration_variables(own, targets, loop)
+        self._check_closures(loop.body)
+        self._check_outer_variables(own)
         self._check_changes({name for name in own - targets if self._is_made_in(loop.body, name)})
         return tuple(sorted({base.value for base in self._bases}))
 
@@ -107,28 +109,30 @@ class Proof:
                     shared[0] if shared else statement, f"`{name}` may have another name too"
                 )
 
-    def _check_own(self, own: set[str], targets: set[str], loop: cst.For) -> None:
+    def _check_iteration_variables(self, own: set[str], targets: set[str], loop: cst.For) -> None:
         tree = self._tree
-        inside, outside = Flow(tree, own), Flow(tree, own)
+        inside, outside = UnsetReads(tree, own), UnsetReads(tree, own)
         inside.through(statements_of(loop.body), targets)
-        for name in inside.early:
+        if inside.found:
+            name = inside.found[0]
             raise tree.refuse(
                 name, f"`{name.value}` carries a value from one iteration to the next"
             )
         outside.through(
             [*(statements_of(loop.orelse.body) if loop.orelse else ()), *self._after], set()
         )
-        for name in outside.early:
+        if outside.found:
+            name = outside.found[0]
             raise tree.refuse(
                 name, f"`{name.value}` is read after the loop, as the last iteration left it"
             )
         for statement in (*self._before, loop.iter):
             for closure in m.findall(statement, m.FunctionDef() | m.Lambda() | m.GeneratorExp()):
-                for name in (name for name in tree.reads(closure) if name.value in own):
-                    raise tree.refuse(name, f"`{name.value}` is shared with a closure")
+                if shared := [name for name in tree.reads(closure) if name.value in own]:
+                    raise tree.refuse(shared[0], f"`{shared[0].value}` is shared with a closure")
 
-    def _check_handed_on(self, own: set[str]) -> None:
-        """Of the variables from before the loop: those that a call may change or use up."""
+    def _check_outer_variables(self, own: set[str]) -> None:
+        """Refuses a variable from before the loop that a call may change or exhaust."""
         tree = self._tree
         given = {
             name.value: statement.value
@@ -148,13 +152,13 @@ class Proof:
             if not isinstance(call, cst.Call) or not isinstance(tree.parents[call], cst.Expr):
                 continue
             is_harmless = root_of(call.func) in self._bases or (
-                m.matches(call.func, _SHOWING) and not getattr(holder, "keyword", None)
+                m.matches(call.func, _LOGGING) and not getattr(holder, "keyword", None)
             )
             is_method = call is holder and isinstance(given.get(name.value), cst.Attribute)
             if is_method or (call is not holder and name.value in read_later and not is_harmless):
                 raise tree.refuse(name, f"`{name.value}` may be changed by the call that it is in")
 
-    def _check_deferred(self, body: cst.CSTNode) -> None:
+    def _check_closures(self, body: cst.CSTNode) -> None:
         """A lambda that is kept would see the loop's variables as the last iteration left them."""
         for node in m.findall(body, m.Lambda() | m.GeneratorExp()):
             holder = self._tree.parents[node]
@@ -187,8 +191,8 @@ class Proof:
             is_change = call.args and m.matches(call.func, m.Name("next") | m.Name("setattr"))
             return call.args[0].value if is_change else None
         root = root_of(call.func)
-        # A call whose value is thrown away is made for what it does.
-        is_change = isinstance(tree.parents[call], cst.Expr) or call.func.attr.value in _CHANGING
+        # A call whose value is discarded is made for its side effects.
+        is_change = isinstance(tree.parents[call], cst.Expr) or call.func.attr.value in _MUTATORS
         return call.func.value if is_change and not (root and tree.is_library(root.value)) else None
 
     def _is_made_in(self, where: cst.CSTNode, name: str) -> bool:
@@ -202,7 +206,7 @@ class Proof:
             )
             if isinstance(holder, cst.AugAssign):
                 continue
-            value = value_given(stored, holder, statement, self._tree)
+            value = assigned_value(stored, holder, statement, self._tree)
             if value is None or not self._is_new(value):
                 return False
         return True
@@ -213,7 +217,7 @@ class Proof:
             is_library = bool(root and self._tree.is_library(root.value))
             return is_library or method in ("copy", "clone") or self._is_new(value.func.value)
         is_constant = m.matches(value, m.Name("None") | m.Name("True") | m.Name("False"))
-        return is_constant or isinstance(value, (*_NEW, *_NEW_TOO, cst.Call))
+        return is_constant or isinstance(value, (*_LITERALS, *_COMPUTED, cst.Call))
 
     def _stays_private(self, name: cst.Name) -> bool:
         holder = self._tree.parents[name]

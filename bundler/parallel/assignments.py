@@ -6,11 +6,11 @@ import libcst as cst
 import libcst.matchers as m
 
 from bundle_runner.wrappers.loop_rewriting import ADDING, EXTREMES
-from bundler.scan.loops.tree import Tree
+from bundler.parallel.tree import FunctionTree
 
 
-def value_given(
-    name: cst.Name, holder: cst.CSTNode, statement: cst.CSTNode, tree: Tree
+def assigned_value(
+    name: cst.Name, holder: cst.CSTNode, statement: cst.CSTNode, tree: FunctionTree
 ) -> cst.CSTNode | None:
     if isinstance(statement, cst.WithItem):
         return statement.item
@@ -34,8 +34,8 @@ def value_given(
     return None
 
 
-def bases_of(statement: cst.CSTNode) -> list[cst.Name]:
-    """Where it names the variable that it adds to, if it has the form of an addition."""
+def accumulator_names(statement: cst.CSTNode) -> list[cst.Name]:
+    """Each mention of the variable that the statement adds to. Empty if it is no addition."""
     target: cst.CSTNode
     if isinstance(statement, cst.Expr):
         one = [m.Arg(keyword=None, star="")]

@@ -1,26 +1,30 @@
-"""Refuses a loop that plainly draws from one random stream. The runner notices the other cases."""
+"""What the source shows of a loop's random numbers. The job checks the other cases."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from types import ModuleType
 
 import libcst as cst
 import libcst.matchers as m
 from libcst.helpers import get_full_name_for_node
 
-from bundle_runner.wrappers.loop_rewriting import is_random_generator
-from bundler.scan.loops.tree import Tree, head_of
+from bundle_runner.wrappers.random_generators import global_generator_name, is_random_generator
+from bundler.parallel.tree import FunctionTree, iterable_of, statements_of
 
 _MAKER = re.compile(r"(.*\.)?(default_rng|Random|RandomState)")
 _SEEDER = re.compile(r"(random|np\.random|numpy\.random|torch)\.(manual_)?seed")
+_DRAWS_NOTHING = re.compile(r"int|abs|hash|len|os\.getpid|time\.time(_ns)?")
 _DRAW = re.compile(
     r"random|rand[n]?|rand(int|range|perm)|integers|choices?|sample|shuffle|permutation|uniform"
     r"|gauss|\w*normal|\w+variate|standard_\w+|beta|gamma|binomial|poisson|exponential"
 )
 
 
-def check_streams(tree: Tree, place: int, loop: cst.CSTNode, given: Mapping[str, object]) -> None:
+def refuse_shared_generators(
+    tree: FunctionTree, place: int, loop: cst.CSTNode, given: Mapping[str, object]
+) -> None:
     before = tree.statements[:place]
     known = {n: v for n, v in tree.function.__globals__.items() if not tree.is_own(n)} | {**given}
     shared = {name for name, value in known.items() if is_random_generator(value)}
@@ -31,7 +35,7 @@ def check_streams(tree: Tree, place: int, loop: cst.CSTNode, given: Mapping[str,
         if seeder := _SEEDER.fullmatch(called):
             shared.add(seeder[1])
     shared -= {name.value for name in tree.stores(loop)}
-    once = set(m.findall(head_of(loop), m.Call()))
+    once = set(m.findall(iterable_of(loop), m.Call()))
     calls = [call for call in m.findall(loop, m.Call()) if call not in once]
     if any("seed" in _called(call) for call in calls):
         return
@@ -43,6 +47,22 @@ def check_streams(tree: Tree, place: int, loop: cst.CSTNode, given: Mapping[str,
                 f"`{owner}` would give each share of the loop the same random numbers: "
                 "seed inside the loop, from the loop variable",
             )
+
+
+def seeded_generators(tree: FunctionTree, loop: cst.For) -> tuple[str, ...]:
+    """The global generators that the loop's first statements seed, before anything can draw."""
+    names = []
+    for statement in statements_of(loop.body):
+        seeder = _SEEDER.fullmatch(_called(getattr(statement, "value", None)))
+        inner = [_called(call) for call in m.findall(statement, m.Call())][1:]
+        if not (seeder and all(map(_DRAWS_NOTHING.fullmatch, inner))):
+            break
+        root, dot, rest = seeder[1].partition(".")
+        module = None if tree.is_own(root) else tree.function.__globals__.get(root)
+        if not isinstance(module, ModuleType):
+            break
+        names.append(global_generator_name(module.__name__ + dot + rest))
+    return tuple(names)
 
 
 def _called(node: cst.CSTNode | None) -> str:

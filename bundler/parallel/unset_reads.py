@@ -7,16 +7,18 @@ from typing import Any
 
 import libcst as cst
 
-from bundler.scan.loops.tree import Tree, statements_of
+from bundler.parallel.tree import FunctionTree, statements_of
 
 
-class Flow:
-    def __init__(self, tree: Tree, watched: Collection[str]) -> None:
+class UnsetReads:
+    """Collects in `found` each read of a watched variable that may not be set yet."""
+
+    def __init__(self, tree: FunctionTree, watched: Collection[str]) -> None:
         self._tree, self._watched = tree, watched
-        self.early: list[cst.Name] = []
+        self.found: list[cst.Name] = []
 
     def through(self, statements: Iterable[cst.CSTNode], known: set[str]) -> set[str]:
-        """What is set for certain afterwards."""
+        """Returns the variables that are certainly set afterwards."""
         for statement in statements:
             known = self._step(statement, known)
         return known
@@ -34,7 +36,7 @@ class Flow:
             self._read(node.iter if isinstance(node, cst.For) else node.test, known)
             self._block(node, self._set(node.target, known) if isinstance(node, cst.For) else known)
             self._block(node.orelse, known)
-            return known  # It may not go round at all.
+            return known  # The body may never run.
         if isinstance(node, cst.With):
             for item in node.items:
                 known = self._set(item, known)
@@ -70,4 +72,4 @@ class Flow:
         self._note(iter(self._tree.reads(node)), known)
 
     def _note(self, names: Iterator[cst.Name], known: set[str]) -> None:
-        self.early += [n for n in names if n.value in self._watched and n.value not in known]
+        self.found += [n for n in names if n.value in self._watched and n.value not in known]
