@@ -17,10 +17,10 @@ from bundler.scan.source.names import absolute
 from bundler.serialize import code as tracing
 from bundler.serialize.code import SourceFile
 from bundler.serialize.needs import Needs
-from bundler.serialize.pickler import obstacle
+from bundler.serialize.pickler import pickling_error
 
-# A global that is worked out from these is about the machine, so the job works it out again.
-_ABOUT_THE_MACHINE = re.compile(
+# A global that is computed from these depends on the machine, so the job computes it again.
+_MACHINE_DEPENDENT = re.compile(
     r"__file__|environ|getenv|cwd\(|home\(|expanduser|abspath|resolve\(|is_available|device_count"
     r"|cpu_count|platform|gethostname|tempfile|getLogger|context\(|\bobject\(\)"
 )
@@ -31,18 +31,18 @@ Reached = dict[object, tuple[object, set[str]]]
 def changed_globals(needs: Needs, sent: Container[str]) -> list[tuple[str, str, object]]:
     """Each as its module, its name there, and its value.
 
-    One that was `sent` before always travels, since the process may still have that value.
+    One that was `sent` before is always sent again, since the process may keep the old value.
     """
-    reach = _Reach(needs)
+    reach = _Reachable(needs)
     for thing, attributes in list(needs.imported):
         reach.visit(thing, attributes)
     found = [
         (module, name, vars(sys.modules[module])[name])
         for module, name in reach.globals
-        if f"{module}.{name}" in sent or _must_travel(needs, sys.modules[module], name)
+        if f"{module}.{name}" in sent or _must_be_sent(needs, sys.modules[module], name)
     ]
     found += [change for kind in reach.classes for change in _changed_attributes(needs, kind, sent)]
-    return [change for change in found if obstacle(change[2], needs) is None]
+    return [change for change in found if pickling_error(change[2], needs) is None]
 
 
 def own_code(needs: Needs) -> Reached:
@@ -59,7 +59,7 @@ def own_code(needs: Needs) -> Reached:
     return found
 
 
-class _Reach:
+class _Reachable:
     """The project's globals and classes that some code can get to."""
 
     def __init__(self, needs: Needs) -> None:
@@ -137,7 +137,7 @@ def _is_set_by_the_script(needs: Needs, name: str) -> bool:
     return any(re.search(rf"\.{name}\s*=(?!=)", source.text) for source in sources)
 
 
-def _must_travel(needs: Needs, module: ModuleType, name: str, hops_left: int = 8) -> bool:
+def _must_be_sent(needs: Needs, module: ModuleType, name: str, hops_left: int = 8) -> bool:
     value = vars(module)[name]
     if callable(value) and hasattr(value, "__qualname__"):
         return needs.is_script(getattr(value, "__module__", None))
@@ -155,23 +155,23 @@ def _must_travel(needs: Needs, module: ModuleType, name: str, hops_left: int = 8
         return (
             bool(hops_left)
             and _is_project(needs, origin)
-            and _must_travel(needs, origin, original, hops_left - 1)
+            and _must_be_sent(needs, origin, original, hops_left - 1)
         )
     differs = _differs_from_literal(statements[0], value) if len(statements) == 1 else None
     if differs is not None:
         return differs
-    return _is_set_by_the_script(needs, name) or not _is_about_the_machine(source, name, set())
+    return _is_set_by_the_script(needs, name) or not _depends_on_machine(source, name, set())
 
 
-def _is_about_the_machine(source: SourceFile, name: str, seen: set[str]) -> bool:
+def _depends_on_machine(source: SourceFile, name: str, seen: set[str]) -> bool:
     seen.add(name)
     lines = {statement.lineno for statement in source.bindings(name)}
     # The whole top-level statement counts, for the sake of `if cuda.is_available(): DEVICE = ...`.
     for statement in source.tree.body:
         if lines.intersection(tracing.lines_of(statement)):
             read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-            inputs = (_is_about_the_machine(source, other, seen) for other in read - seen)
-            if _ABOUT_THE_MACHINE.search(ast.unparse(statement)) or any(inputs):
+            inputs = (_depends_on_machine(source, other, seen) for other in read - seen)
+            if _MACHINE_DEPENDENT.search(ast.unparse(statement)) or any(inputs):
                 return True
     return False
 

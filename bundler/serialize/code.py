@@ -21,6 +21,8 @@ from bundler.scan.roots import Fragment
 
 @dataclass
 class SourceFile:
+    """A script or a cell, and which of its lines the pickles use."""
+
     file: Path  # For a cell, or a script outside the project, a made-up place inside it.
     text: str
     tree: ast.Module
@@ -28,11 +30,17 @@ class SourceFile:
     used: set[int] = field(default_factory=set)
 
     def locate(self, live: CodeType) -> int | None:
-        """Which of its namesakes `live` is. None if the file was edited since it was loaded."""
-        twins = revive.namesakes(self.code, live.co_name, live.co_firstlineno)
-        alike = [i for i, twin in enumerate(twins) if _likeness(twin) == _likeness(live)]
-        exact = [i for i in alike if twins[i].co_code == live.co_code]
-        if not exact and (len(alike) != 1 or _operations(twins[alike[0]]) != _operations(live)):
+        """The index of `live` among code of the same name and line. None if the file was edited."""
+        candidates = revive.namesakes(self.code, live.co_name, live.co_firstlineno)
+        alike = [
+            i
+            for i, candidate in enumerate(candidates)
+            if _fingerprint(candidate) == _fingerprint(live)
+        ]
+        exact = [i for i in alike if candidates[i].co_code == live.co_code]
+        if not exact and (
+            len(alike) != 1 or _operations(candidates[alike[0]]) != _operations(live)
+        ):
             return None
         for code in (live, *revive.code_objects(live)):
             self.used.update(line for *_, line in code.co_lines() if line)
@@ -62,6 +70,8 @@ class SourceFile:
 
 
 class Sources:
+    """Reads each source file or notebook cell once."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self._files: dict[str, SourceFile | None] = {}
@@ -72,14 +82,14 @@ class Sources:
         return self._files[filename]
 
     def cells(self) -> Iterator[str]:
-        """The file names of a notebook's cells, the latest first. They have no time on disk."""
+        """The file names of a notebook's cells, the latest first. Only they have no mtime."""
         entries = reversed(list(linecache.cache.items()))
         return (name for name, entry in entries if len(entry) == 4 and entry[1] is None)
 
     def _read(self, filename: str) -> SourceFile | None:
         linecache.checkcache(filename)
         lines = linecache.getlines(filename)
-        # It is stored as UTF-8, whatever the file said of itself.
+        # It is stored as UTF-8, whatever encoding the file declared.
         heading = [
             "#\n" if line.startswith("#") and "coding" in line else line for line in lines[:2]
         ]
@@ -165,14 +175,14 @@ def module_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
                 yield from module_level(getattr(node, block, []))
 
 
-def _likeness(code: CodeType) -> object:
-    constants = [_likeness(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+def _fingerprint(code: CodeType) -> object:
+    constants = [_fingerprint(c) if isinstance(c, CodeType) else c for c in code.co_consts]
     return code.co_names, code.co_varnames, code.co_freevars, constants
 
 
 def _operations(code: CodeType) -> list[tuple[str, object]]:
     """How a method is looked up depends on what else was compiled with it, as in a notebook."""
-    telling = (
+    significant = (
         "BINARY",
         "COMPARE",
         "UNARY",
@@ -182,4 +192,6 @@ def _operations(code: CodeType) -> list[tuple[str, object]]:
         "LOAD_FAST",
         "LOAD_SMALL",
     )
-    return [(s.opname, s.arg) for s in dis.get_instructions(code) if s.opname.startswith(telling)]
+    return [
+        (s.opname, s.arg) for s in dis.get_instructions(code) if s.opname.startswith(significant)
+    ]

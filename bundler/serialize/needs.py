@@ -41,9 +41,11 @@ class Binding:
 
 @dataclass
 class Needs:
+    """The modules, source files and values that one pickle refers to."""
+
     workspace: Workspace
     sources: Sources
-    why: str = ""
+    why: str = ""  # The reason that is shown for each module.
     modules: dict[str, str] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # Classes and functions that are named.
     globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
@@ -51,6 +53,7 @@ class Needs:
     script_names: set[str] = field(default_factory=set)  # All that the script's code mentions.
     bytecode: list[str] = field(default_factory=list)  # What had no source.
     values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
+    global_values: list[tuple[str, object]] = field(default_factory=list)  # By name.
     # Project code that the job will import, with the attribute names that may be looked up on it.
     imported: list[tuple[object, set[str]]] = field(default_factory=list)
     bindings: dict[str, Binding] = field(default_factory=dict)  # By their full names.
@@ -74,19 +77,20 @@ class Needs:
         for name in (*names, *(queried if {"query", "eval"} & self.script_names else ())):
             self.watch(namespace.get("__name__", ""), namespace, name)
             if name in namespace and name not in ("__builtins__", "__name__"):
-                values[name] = self.portable(f"the global {name!r}", namespace[name], code)
+                values[name] = self.portable(name, namespace[name], code)
         return values
 
     def watch(self, owner: str, namespace: Mapping[str, object], name: str) -> None:
         self.bindings[f"{owner}.{name}"] = Binding(namespace, name)
 
-    def portable(self, label: str, value: object, code: CodeType | None = None) -> object:
+    def portable(self, name: str, value: object, code: CodeType | None = None) -> object:
         """A global's value, in the form that the job should get."""
-        self.values.append((label, value))
+        self.values.append((f"the global {name!r}", value))
+        self.global_values.append((name, value))
         if isinstance(value, ModuleType) and code:
             arguments = self.module_arguments(value, tracing.attributes_named(code))
             return Step(revive.import_modules, lambda: arguments)
-        if isinstance(value, str) and (place := self.place(value)):
+        if isinstance(value, str) and (place := self.project_place(value)):
             return Step(str, lambda: (Step(revive.project_path, lambda: (place,)),))
         return value
 
@@ -102,14 +106,14 @@ class Needs:
         self.imported.append((module, attributes))
         return names[0], tuple(names[1:])
 
-    def place(self, text: str) -> str | None:
+    def project_place(self, text: str) -> str | None:
         """An absolute path into the project means the same file in the job's copy of it."""
         project = self.workspace.project
         if project.root != Path("/") and Path(text).is_relative_to(project.root):
             return os.path.relpath(text, project.cwd)
         return None
 
-    def carry(self, source: SourceFile) -> str:
+    def include(self, source: SourceFile) -> str:
         self.files[source.file] = source
         return os.path.relpath(source.file, self.workspace.project.cwd)
 

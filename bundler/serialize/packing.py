@@ -24,7 +24,7 @@ from bundler.scan.workspace import Workspace
 from bundler.serialize.changed_globals import Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.needs import Binding, Needs, Step
-from bundler.serialize.pickler import SourcePickler, obstacle
+from bundler.serialize.pickler import SourcePickler, pickling_error
 from bundler.serialize.script_state import copied_generators, lost_script_state
 
 _MOST_TEXTS = 1000
@@ -48,7 +48,7 @@ class Gathered:
 
     @property
     def marks(self) -> frozenset[object]:
-        """A bundle that was built for these or more lacks nothing."""
+        """The needs as a set. A bundle that was built for a superset can serve these pickles."""
         lines = ((file, line) for file, used in self.lines.items() for line in used)
         texts = ((text,) for text in (*self.global_texts, *self.argument_texts))
         return frozenset([*self.modules, *texts, *lines])
@@ -61,6 +61,8 @@ class Gathered:
 
 
 class Packer:
+    """Pickles functions and arguments, and gathers what their bundle must hold."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, self._sources = workspace, Sources(workspace.project)
         self._files: dict[Path, SourceFile] = {}
@@ -73,7 +75,7 @@ class Packer:
         self._is_for_many = False
 
     def arguments(self, arguments: Arguments, is_one_of_many: bool = False) -> Pieces:
-        """Of many calls' texts, only those that name files are kept."""
+        """For one call of many, a string is recorded only if it names a file."""
         self._is_for_many |= is_one_of_many
         if all(type(value) in _NUMBERS for value in arguments.values()):
             return [memoryview(pickle.dumps(arguments, pickling.PROTOCOL))]
@@ -86,7 +88,7 @@ class Packer:
         for label, value in labelled:
             for text in _texts(value):
                 # A Path into the project is moved to the job's copy; a string stays as it is.
-                name = self._near(text) if isinstance(text, Path) else text
+                name = self._relative(text) if isinstance(text, Path) else text
                 if not is_one_of_many or next(glob.iglob(name), None):
                     self.gathered.argument_texts[name] = label
         return pieces
@@ -99,7 +101,7 @@ class Packer:
         def find_changes() -> tuple[object]:
             for module, name, value in changed_globals(needs, self._restored):
                 self._restored.add(f"{module}.{name}")
-                restored.append((module, name, needs.portable(f"the global {name!r}", value)))
+                restored.append((module, name, needs.portable(name, value)))
             return (restored,)
 
         needs.imported += self.reached.values()
@@ -134,7 +136,7 @@ class Packer:
             if key.rpartition(".")[2] == "_target_":
                 self.gathered.targets.setdefault(value, f"the config's {key} names it")
             else:
-                self.gathered.global_texts.update(map(self._near, _texts(value)))
+                self.gathered.global_texts.update(map(self._relative, _texts(value)))
 
     def extras(self) -> Extras:
         found = self.gathered
@@ -164,7 +166,7 @@ class Packer:
         found.lines |= {file: set(source.used) for file, source in needs.files.items()}
         found.cautions |= dict.fromkeys(lost_script_state(needs))
         values = needs.values[first_global:]
-        found.global_texts.update(self._near(text) for _, v in values for text in _texts(v))
+        found.global_texts.update(self._relative(text) for _, v in values for text in _texts(v))
         self._files |= needs.files
         self.bindings |= needs.bindings
         self.jobs |= {id(job): job for job in needs.jobs}
@@ -180,7 +182,7 @@ class Packer:
                         f"and ship with --secret {name}",
                     )
 
-    def _near(self, text: str | Path) -> str:
+    def _relative(self, text: str | Path) -> str:
         project = self._workspace.project
         return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
 
@@ -192,15 +194,15 @@ def _dump(value: object, needs: Needs) -> list[memoryview]:
     try:
         SourcePickler(cast(IO[bytes], sink), needs).dump(value)
     except Exception as error:
-        raise _blame(error, needs) from None
+        raise _explain(error, needs) from None
     return pieces
 
 
-def _blame(error: Exception, needs: Needs) -> BundleError:
+def _explain(error: Exception, needs: Needs) -> BundleError:
     label = "the call"
-    # The last to be met is the deepest, and so the most telling.
+    # The last value that was reached is the deepest, and so the most specific.
     for candidate, value in reversed(needs.values):
-        if found := obstacle(value, needs):
+        if found := pickling_error(value, needs):
             label, error = candidate, found
             break
     reason = error.message if isinstance(error, BundleError) else str(error)
@@ -221,7 +223,7 @@ def _refuse_foreign_bytecode(needs: Needs) -> None:
 
 
 def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:
-    """The short strings and paths in a value, near its surface."""
+    """The short strings and paths in a value, down to `depth` levels."""
     if isinstance(value, (str, Path)):
         if len(text := str(value)) < 4096 and text and "\0" not in text:
             yield value

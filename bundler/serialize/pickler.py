@@ -1,4 +1,4 @@
-"""Pickles whatever has no importable name as a pointer into its source, with its live values."""
+"""Pickles whatever has no importable name as a reference to its source, with its live values."""
 
 from __future__ import annotations
 import __future__
@@ -28,6 +28,8 @@ _PLAIN = (bool, int, float, str, bytes, list, tuple, dict, set, type(None))
 
 
 class SourcePickler(pickling.Pickler):
+    """Pickles a value, and records in `needs` what the job must have to load it."""
+
     def __init__(self, file: IO[bytes], needs: Needs) -> None:
         super().__init__(file)
         self._needs = needs
@@ -54,7 +56,7 @@ class SourcePickler(pickling.Pickler):
         if isinstance(obj, _CACHED_FUNCTION) and (is_scripts or not pickling.is_found_by_name(obj)):
             return revive.cached, (obj.__wrapped__, obj.cache_parameters())
         if isinstance(obj, Decorated) and (is_scripts or not pickling.is_found_by_name(obj)):
-            return obj._reduce_by_value()
+            return obj.__reduce_by_value__()
         if is_typing and is_scripts:
             return self._reduce_statement(obj, obj.__name__)
         if isinstance(module, str) and not is_scripts:
@@ -132,7 +134,7 @@ class SourcePickler(pickling.Pickler):
     def _code(self, function: FunctionType, module: str, is_script: bool) -> Step:
         code, needs = function.__code__, self._needs
         found = None if is_script else needs.workspace.finder.find(module)
-        # The standard library's lines move between releases, so it is no source to point into.
+        # The standard library's lines move between releases, so its source cannot be referred to.
         source = (
             needs.sources.open(code.co_filename) if is_script or (found and found.file) else None
         )
@@ -144,7 +146,7 @@ class SourcePickler(pickling.Pickler):
             return Step(marshal.loads, lambda: (marshal.dumps(tracing.without_paths(code)),))
         where = (code.co_name, code.co_firstlineno, ordinal)
         if is_script:
-            return Step(revive.load_code, lambda: (self._needs.carry(source), *where))
+            return Step(revive.load_code, lambda: (self._needs.include(source), *where))
         return Step(revive.load_module_code, lambda: (module, *where))
 
     def _reduce_statement(self, obj: Any, name: str) -> Any:
@@ -169,7 +171,7 @@ class SourcePickler(pickling.Pickler):
             attributes = {k: v for k, v in vars(obj).items() if type(v) in _PLAIN and k[0] != "_"}
         for attribute in attributes:
             self._needs.watch(f"{module}.{name}", vars(obj), attribute)
-        where = (self._needs.carry(source), statement.lineno, self._needs.namespace(module))
+        where = (self._needs.include(source), statement.lineno, self._needs.namespace(module))
         arguments = (*where, self._needs.globals_for(namespace, early, code), name)
         state = (
             attributes,
@@ -222,12 +224,12 @@ class SourcePickler(pickling.Pickler):
             return revive.make_cell, ()
 
     def _reduce_path(self, path: Path) -> Any:
-        place = self._needs.place(str(path))
+        place = self._needs.project_place(str(path))
         # Not by its class, which has moved between modules from one Python to the next.
         return (revive.project_path, (place,)) if place else (revive.plain_path, (str(path),))
 
 
-def obstacle(value: object, needs: Needs) -> Exception | None:
+def pickling_error(value: object, needs: Needs) -> Exception | None:
     """Why `value` cannot be pickled, if it cannot."""
     try:
         with open(os.devnull, "wb") as nowhere:

@@ -16,9 +16,12 @@ _REFLECTION = {"globals", "__subclasses__"}
 
 
 def copied_generators(needs: Needs) -> Iterator[tuple[Site, str, str]]:
-    for label, value in needs.values:
-        if label.startswith("the global") and is_random_generator(value):
-            message = f"{label} is a random generator, so every job draws the same numbers from it"
+    for name, value in needs.global_values:
+        if is_random_generator(value):
+            message = (
+                f"the global {name!r} is a random generator, "
+                "so every job draws the same numbers from it"
+            )
             yield Site(""), message, "make one in the function, seeded from an argument"
 
 
@@ -34,8 +37,12 @@ def lost_script_state(needs: Needs) -> Iterator[tuple[Site, str, str]]:
             if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
                 name = ast.unparse(statement.value.func)
                 first, last = name.partition(".")[0], name.rpartition(".")[2]
-                is_felt = first in needs.script_names or (first == last and "seed" in last)
-                if is_felt and _SETS_STATE.search(last) and statement.lineno not in source.used:
+                affects_function = first in needs.script_names or (first == last and "seed" in last)
+                if (
+                    affects_function
+                    and _SETS_STATE.search(last)
+                    and statement.lineno not in source.used
+                ):
                     message = f"calls {name}() at the top level, which does not run in the job"
                     yield (
                         Site("", source.file, statement.lineno),

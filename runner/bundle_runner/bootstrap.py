@@ -7,6 +7,7 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 OLDEST = (3, 9)
+EXIT_INFRASTRUCTURE = 3  # As in errors.py, which an older Python cannot import.
 
 
 def unzipped(archive: str) -> str:
@@ -26,7 +27,7 @@ def unzipped(archive: str) -> str:
     return folder
 
 
-class LastResort:
+class ZipFallback:
     """Finds in the zip what a scratch purge has taken from its copy."""
 
     def __init__(self, archive: str) -> None:
@@ -49,12 +50,12 @@ def start() -> None:
             f"error: the runner needs Python 3.9 or later, and {sys.executable} is older\n"
             "  hint: load a newer one, as with --module python\n"
         )
-        sys.exit(3)
+        sys.exit(EXIT_INFRASTRUCTURE)
 
     if sys.argv[1:]:
         archive = sys.path[0]
         sys.path.insert(0, unzipped(archive))
-        sys.meta_path.append(LastResort(archive))
+        sys.meta_path.append(ZipFallback(archive))
         __import__("bundle_runner")
         del sys.path[0]
 

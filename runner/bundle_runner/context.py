@@ -25,17 +25,19 @@ CALLER_VARIABLE = "BUNDLE_CALLER"  # The id of the process that calls the functi
 
 
 class Requeue(BaseException):
-    """Passes through the function's own `except Exception`."""
+    """Ends the attempt. Not an `Exception`, so that the function does not catch it."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """The running job, as `bundler.context()` describes it to the function."""
+
     job_id: str
     output_dir: Path  # Where the function starts. `bundle pull` fetches what is written here.
     checkpoint_dir: Path  # Kept from one attempt to the next.
     attempt: int = 0
     task_index: int = 0  # The call's place in a map, a batch or a sweep.
-    _warning: str = field(default="", repr=False)  # A file that appears.
+    _warning: str = field(default="", repr=False)  # This file is made to ask for a stop.
     _warn_at: float | None = field(default=None, repr=False)
     _stop_at: float | None = field(default=None, repr=False)
 
@@ -47,7 +49,7 @@ class Context:
     @property
     def should_stop(self) -> bool:
         """Whether the time limit is near, or the job is being preempted. Cheap to ask."""
-        _heed_sigterm(self._warning)
+        _catch_sigterm(self._warning)
         is_late = self._warn_at is not None and time.time() > self._warn_at
         return is_late or _exists(self._warning, int(time.monotonic() * 2))
 
@@ -56,7 +58,7 @@ class Context:
         raise Requeue
 
     def _as_variable(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(vars(self), default=str)}
+        return context_variable(self)
 
 
 def context() -> Context:
@@ -66,7 +68,18 @@ def context() -> Context:
             "bundler.context() was called outside a job",
             "run the function with `bundle run` or `bundle ship`",
         )
-    return _made(os.environ[VARIABLE])
+    return _opened(os.environ[VARIABLE])
+
+
+def context_variable(job: Context) -> dict[str, str]:
+    """The environment variable that makes `context()` return this one."""
+    return {VARIABLE: json.dumps(vars(job), default=str)}
+
+
+def warning_time() -> float | None:
+    """When the running job's time limit counts as near, if it has one."""
+    when: float | None = json.loads(os.environ[VARIABLE])["_warn_at"]
+    return when
 
 
 def parse_context(text: str) -> Context:
@@ -76,19 +89,20 @@ def parse_context(text: str) -> Context:
 
 
 @functools.lru_cache(1)
-def _made(text: str) -> Context:
+def _opened(text: str) -> Context:
     found = parse_context(text)
-    found.checkpoint_dir.mkdir(parents=True, exist_ok=True)  # Of many calls, few ask for theirs.
+    found.checkpoint_dir.mkdir(parents=True, exist_ok=True)  # Only now, since few calls use it.
     return found
 
 
 @functools.lru_cache(1)
 def _exists(path: str, moment: int) -> bool:
+    """`moment` is there only to expire the cache."""
     return os.path.exists(path)
 
 
-def _heed_sigterm(warning: str) -> None:
-    """Preemption signals every process. One that asks to be warned must live to hear it."""
+def _catch_sigterm(warning: str) -> None:
+    """Preemption sends every process SIGTERM. One that polls `should_stop` must survive it."""
     is_caller = os.environ.get(CALLER_VARIABLE) == str(os.getpid())
     if not is_caller or threading.current_thread() is not threading.main_thread():
         return

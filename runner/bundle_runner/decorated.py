@@ -13,11 +13,13 @@ from bundle_runner.errors import BundleError
 def refuse_nesting(*args: object, **kwargs: object) -> NoReturn:
     raise BundleError(
         "a job cannot build or submit other jobs",
-        'move the call under `if __name__ == "__main__":`, or into a function that stays at home',
+        'move the call under `if __name__ == "__main__":`, or into code that no job runs',
     )
 
 
 class Decorated:
+    """The base of every wrapper that a decorator of ours puts around a function."""
+
     __wrapped__: Callable[..., Any]
     __qualname__: str
 
@@ -30,11 +32,17 @@ class Decorated:
         has_name = self.__module__ != "__main__" and is_found_by_name(self)
         return self.__qualname__ if has_name else self._reduce_by_value()
 
+    def __reduce_by_value__(self) -> Any:
+        """For a pickler that knows the job cannot import this function by name."""
+        return self._reduce_by_value()
+
     def _reduce_by_value(self) -> Any:
         return Direct, (self.__wrapped__,)
 
 
 class Direct(Decorated):
+    """Calls the function in this process, and refuses to submit it."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 

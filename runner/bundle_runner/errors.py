@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import difflib
-import sys
 import warnings
 from collections.abc import Iterable
 
-_OURS = ("bundler.", "bundle_runner.", "contextlib")
+# Exit codes of `bundle` and of the runner.
+EXIT_FUNCTION_FAILED = 1  # The user's function or command failed.
+EXIT_USAGE = 2  # The request was refused.
+EXIT_INFRASTRUCTURE = 3  # The connection, the scheduler, the host or the process failed.
+
+_OUR_MODULES = ("bundler.", "bundle_runner.", "contextlib")
 
 
 class BundleError(Exception):
     """The root of our errors: what went wrong, how to fix it, and the command's exit code."""
 
-    exit_code = 2
+    exit_code = EXIT_USAGE
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message)
@@ -27,14 +31,18 @@ class BundleError(Exception):
 class HostError(BundleError):
     """The connection, the scheduler or the host's environment failed."""
 
-    exit_code = 3
+    exit_code = EXIT_INFRASTRUCTURE
 
 
 class JobError(BundleError):
     """A job ended with neither a result nor an exception that can be raised here."""
 
     def __init__(
-        self, message: str, hint: str | None = None, state: str = "failed", exit_code: int = 3
+        self,
+        message: str,
+        hint: str | None = None,
+        state: str = "failed",
+        exit_code: int = EXIT_INFRASTRUCTURE,
     ) -> None:
         super().__init__(message, hint)
         self.state = state
@@ -49,14 +57,16 @@ def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
 
 
 def quoted(output: str, last_lines: int = 15) -> str:
-    """Another program's last words, set off below a message."""
+    """The end of another program's output, indented to go below a message."""
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
     return "".join(f"\n  | {line}" for line in lines[-last_lines:])
 
 
 def warn(text: str) -> None:
-    """At the user's own line, however deep in ours it is raised."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
+    """Attributes the warning to the nearest caller outside this package."""
+    import inspect  # Slow to load, and seldom needed.
+
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(_OUR_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, stacklevel=level)

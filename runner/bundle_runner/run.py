@@ -12,6 +12,8 @@ from bundle_runner.formats.records import T
 
 @dataclass(frozen=True)
 class Run:
+    """A run directory with its spec and manifest, and the task that this process serves."""
+
     folder: Path
     spec: rundir.RunSpec
     manifest: Manifest

@@ -65,6 +65,8 @@ class _Config(SimpleNamespace):
 
 
 class AsyncJobResult:
+    """clustrix's handle for a job that was submitted with `async_submit`."""
+
     def __init__(self, job: Job[Any]) -> None:
         self._job, self.job_id, self._started = job, job.id, time.monotonic()
 
@@ -73,13 +75,9 @@ class AsyncJobResult:
 
     def get_status(self) -> str:
         status = _handle_of(self._job).look()
-        return (
-            "completed"
-            if status.state == "succeeded"
-            else "failed"
-            if status.has_ended
-            else "running"
-        )
+        if status.state == "succeeded":
+            return "completed"
+        return "failed" if status.has_ended else "running"
 
     def get_result(self, timeout: float | None = None) -> Any:
         return self._job.result(timeout)

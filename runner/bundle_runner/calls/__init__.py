@@ -1,1 +1,1 @@
-"""Inside the venv: loads the function, calls it, and stores what came of it."""
+"""Inside the venv: loads the function, calls it, and stores the outcome."""

@@ -1,4 +1,4 @@
-"""Inside the venv: finds the function, calls it, and stores what came of it."""
+"""Inside the venv: finds the function, calls it, and stores the outcome."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ def call(run: Run, folder: Path) -> int:
     if os.environ.pop("BUNDLE_LAID_OUT") != run.manifest.id:  # A worker was just given newer code.
         outcome = rundir.Outcome("running")
     elif run.spec.calls:
-        from bundle_runner.calls.serving import serve
+        from bundle_runner.calls.ray_calls import call_on_ray
+        from bundle_runner.calls.serving import call_in_turn, serve
 
-        outcome = serve(run, run.spec.calls)
+        outcome = serve(run, call_on_ray if run.spec.calls.spread else call_in_turn)
     else:
-        value, outcome = attempt(run, lambda: _do(run))
+        value, outcome = attempt(run, lambda: _run_entry(run))
         name = rundir.RESULT if outcome.state == "succeeded" else rundir.EXCEPTION
         outcome, view = store(value, outcome, lambda: records.replacing(folder / name))
         if view:
@@ -51,7 +52,7 @@ def _enter_project(run: Run) -> None:
     sys.modules["__main__"] = types.ModuleType("__main__")
 
 
-def _do(run: Run) -> object:
+def _run_entry(run: Run) -> object:
     if run.spec.terminal or run.spec.command:
         from bundle_runner.calls import commands
 

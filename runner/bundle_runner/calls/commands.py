@@ -22,7 +22,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
 from bundle_runner.system.scratch import claimed, new_scratch
 
-_ARRIVAL_SECONDS = 300
+_CONNECT_SECONDS = 300
 
 
 def of_job(run: Run) -> list[str]:
@@ -50,15 +50,15 @@ def run(command: Sequence[str]) -> int:
 def open_terminal(run: Run) -> int:
     """The first connection is the terminal, and each later one only tells its new size."""
     folder = new_scratch()
-    with claimed(folder), socket.socket(socket.AF_UNIX) as door:
-        door.bind(str(folder / "shell"))
-        door.listen()
-        door.settimeout(_ARRIVAL_SECONDS)
+    with claimed(folder), socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / "shell"))
+        listener.listen()
+        listener.settimeout(_CONNECT_SECONDS)
         records.publish(run.task / rundir.ENDPOINT, bytes(folder / "shell"))
         try:
-            user, _ = door.accept()
+            user, _ = listener.accept()
         except socket.timeout:
-            raise CommandFailed(f"nobody came to the shell in {_ARRIVAL_SECONDS} s") from None
+            raise CommandFailed(f"nobody connected to the shell in {_CONNECT_SECONDS} s") from None
         settings = _settings(user)
         pid, terminal = pty.fork()
         if not pid:
@@ -68,22 +68,22 @@ def open_terminal(run: Run) -> int:
         _resize(terminal, settings)
         with ThreadPoolExecutor(1) as pool:
             ending = pool.submit(os.waitpid, pid, 0)
-            with user, suppress(OSError):  # Reading a terminal fails once all on it have gone.
-                _relay(door, user, terminal, ending.done)
+            with user, suppress(OSError):  # Reading fails once its processes have ended.
+                _relay(listener, user, terminal, ending.done)
             os.close(terminal)
         return os.waitstatus_to_exitcode(ending.result()[1])
 
 
 def _relay(
-    door: socket.socket, user: socket.socket, terminal: int, has_ended: Callable[[], bool]
+    listener: socket.socket, user: socket.socket, terminal: int, has_ended: Callable[[], bool]
 ) -> None:
     while True:
-        ready, _, _ = select.select([door.fileno(), user.fileno(), terminal], [], [], 0.2)
-        if not ready and has_ended():  # What it left in the background still holds the terminal.
+        ready, _, _ = select.select([listener.fileno(), user.fileno(), terminal], [], [], 0.2)
+        if not ready and has_ended():  # A background process still has the terminal open.
             return
-        if door.fileno() in ready:
-            with door.accept()[0] as messenger:
-                _resize(terminal, _settings(messenger))
+        if listener.fileno() in ready:
+            with listener.accept()[0] as connection:
+                _resize(terminal, _settings(connection))
         if terminal in ready:
             user.sendall(os.read(terminal, 1 << 16))
         if user.fileno() in ready and not os.write(terminal, user.recv(1024)):

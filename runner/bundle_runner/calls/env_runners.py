@@ -1,4 +1,4 @@
-"""Stands in for `uv run` and its kin in a job, whose venv is already the project's environment."""
+"""Replaces `uv run` and similar tools in a job, whose venv is already the project's environment."""
 
 from __future__ import annotations
 
@@ -11,24 +11,17 @@ TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "mi
 # The job's venv is made and active, so these have nothing left to do.
 _DONE_ALREADY = ("sync", "activate", "deactivate")
 _TAKE_A_VALUE = {
-    *(["--with", "--with-requirements", "--with-editable", "--extra", "--group", "--only-group"]),
-    *(
-        [
-            "--no-group",
-            "--package",
-            "--project",
-            "--directory",
-            "--python",
-            "-p",
-            "--env-file",
-            "--index",
-        ]
-    ),
-    *(["--name", "-n", "--prefix", "--cwd", "--environment", "-e", "--manifest-path"]),
+    *("--with", "--with-requirements", "--with-editable", "--extra", "--group", "--only-group"),
+    *("--no-group", "--package", "--project", "--directory", "--python", "-p", "--env-file"),
+    *("--index", "--name", "-n", "--prefix", "--cwd", "--environment", "-e", "--manifest-path"),
 }
+_SET_THE_FOLDER = ("--directory", "--cwd", "--chdir", "--wdir", "-wdir")
+_EXIT_NOT_FOUND = 127  # As in a shell.
 
 
 class Wrapped(NamedTuple):
+    """The command that a tool such as `uv run` was asked to start."""
+
     command: tuple[str, ...]
     requirements: tuple[str, ...]  # From `uv run --with`.
 
@@ -55,10 +48,7 @@ def folder_option(words: Sequence[str]) -> str:
     """The folder that a launcher is told to start its command in, or nothing."""
     for option, following in zip(words, [*words[1:], ""]):
         name, equals, value = option.partition("=")
-        if name in ("--directory", "--cwd", "--chdir", "--wdir", "-wdir") or (name, words[0]) == (
-            "-C",
-            "env",
-        ):
+        if name in _SET_THE_FOLDER or (words[0] == "env" and name == "-C"):
             return value if equals else following
     return ""
 
@@ -78,4 +68,4 @@ def main() -> None:
         os.execvpe(words[0], words, environment)
     except FileNotFoundError:
         print(f"{words[0]}: command not found", file=sys.stderr)
-        sys.exit(127)
+        sys.exit(_EXIT_NOT_FOUND)

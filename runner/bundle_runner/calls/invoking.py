@@ -1,4 +1,4 @@
-"""Inside the venv: loads a function and its arguments, and calls the one on the other."""
+"""Inside the venv: loads a function and its arguments, and calls it."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from bundle_runner.errors import EXIT_FUNCTION_FAILED
 from bundle_runner.formats.rundir import EXECUTED_SUFFIX
 from bundle_runner.system.scratch import claimed, new_scratch
 
@@ -44,14 +45,14 @@ def execute(file: Path, arguments: list[str]) -> int:
             client.execute(cwd=str(file.parent), cleanup_kc=True)
         except (CellExecutionError, DeadKernelError) as error:
             print(re.sub(r"\x1b\[[0-9;]*m", "", str(error)), file=sys.stderr)
-            return 1
+            return EXIT_FUNCTION_FAILED
         finally:
             library.write(notebook, file.with_suffix(EXECUTED_SUFFIX))
     return 0
 
 
 def _echo(content: dict[str, Any]) -> None:
-    """So that the job's log shows how far it has got."""
+    """Copies a cell's output to the job's log."""
     if "text" in content:
         print(content["text"], end="", flush=True)
     elif "text/plain" in content.get("data", {}):

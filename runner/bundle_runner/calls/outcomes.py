@@ -28,7 +28,7 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
         value, error = action(), None
     except BaseException as raised:
         value, error = None, raised
-    if os.getpid() != pid:  # A child that the function forked has come all the way back here.
+    if os.getpid() != pid:  # This is a child that the function forked.
         raise error or SystemExit
     if error is None:
         return value, Outcome("succeeded")
@@ -37,7 +37,7 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
     if isinstance(error, CommandFailed):
         return None, Outcome("failed", Failure("exit", str(error)))
     if isinstance(error, SystemExit):
-        # A success is marked too, since it may be a handler's answer to being stopped.
+        # Recorded for status 0 too, since a signal handler may exit that way when stopped.
         failure = Failure("exit", f"the function called sys.exit({error.code!r})")
         return None, Outcome("failed" if error.code else "succeeded", failure)
     text, error = _users_traceback(run, error), ray_driver.original_exception(error)
@@ -56,7 +56,7 @@ def store(
 ) -> tuple[Outcome, ResultView | None]:
     if outcome.state != "succeeded":
         if value is not None:
-            # Without the pickle, the traceback's text still tells the whole story.
+            # Without the pickle, the traceback's text still describes the error.
             with suppress(Exception), opened() as file:
                 pickling.Pickler(file).dump(value)
         return outcome, None

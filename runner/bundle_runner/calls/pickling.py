@@ -36,10 +36,12 @@ _BOUND_TO_THIS_PROCESS = (
 
 
 class Unpicklable(BundleError):
-    pass
+    """A value holds something that belongs to this process."""
 
 
 class Pickler(pickle.Pickler):
+    """The standard pickler, which falls back on dill for what it cannot store."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, PROTOCOL)
 

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
-# Ray refuses these when it joins a running cluster. Here the allocation has settled them.
-_SETTLED = (
+# Ray refuses these when it joins a running cluster. The allocation has already decided them.
+_IGNORED_OPTIONS = (
     *("num_cpus", "num_gpus", "object_store_memory", "resources", "labels", "_memory"),
     *("_system_config", "_temp_dir", "_node_ip_address", "_node_name", "_plasma_directory"),
 )
@@ -23,7 +23,7 @@ def redirect_ray_init() -> None:
     def init(address: str | None = None, **options: Any) -> Any:
         if address not in (None, "auto", "local"):
             return original(address, **options)
-        ignored = [name for name in _SETTLED if options.pop(name, None) is not None]
+        ignored = [name for name in _IGNORED_OPTIONS if options.pop(name, None) is not None]
         if ignored:
             print(
                 f"note: ray.init() joins the job's Ray, so it ignores {', '.join(ignored)}",

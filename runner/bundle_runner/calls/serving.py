@@ -15,12 +15,12 @@ from dataclasses import replace
 from typing import IO, Any
 
 from bundle_runner import context
-from bundle_runner.calls.initializing import Initialized
+from bundle_runner.calls.initializer_state import InitializerState
 from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import journal, records
 from bundle_runner.formats.journal import Entry, Inbox, Journal, Parcel
-from bundle_runner.formats.rundir import Calls, Outcome, ResultView
+from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
 
@@ -30,58 +30,60 @@ _SLOW_SECONDS = 1
 _MOST_COPIED_BYTES = 1 << 20
 
 
-class Leave(BaseException):
+class StopServing(BaseException):
+    """Ends the process's loop over the inbox, with this outcome."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
-def serve(run: Run, calls: Calls) -> Outcome:
-    book = Journal(run.task, run.spec.round)
-    book.catch_up()
+def serve(run: Run, make_calls: Callable[[Run, Journal], None]) -> Outcome:
+    task_journal = Journal(run.task, run.spec.round)
+    task_journal.catch_up()
     try:
-        if calls.spread:
-            from bundle_runner.calls.spreading import spread
-
-            spread(run, book)
-        caller = Caller(run, book.add)
-        for parcel in orders(run, book, is_busy=bool):
-            if parcel and parcel.order.call != journal.INITIALIZER:
-                book.add(Entry(parcel.order.call or 0, "running", run.spec.round))
-                book.add(caller.make(parcel))
-            elif parcel:
-                caller.initializer = parcel
-    except Leave as leave:
-        return leave.outcome
-    raise AssertionError("the orders end with Leave")
+        make_calls(run, task_journal)
+    except StopServing as stop:
+        return stop.outcome
+    raise AssertionError("the orders end with StopServing")
 
 
-def orders(run: Run, book: Journal, is_busy: Callable[[], bool]) -> Iterator[Parcel | None]:
-    """Each call that is still to be made, and None while there is none. It ends with `Leave`."""
+def call_in_turn(run: Run, task_journal: Journal) -> None:
+    caller = Caller(run, task_journal.add)
+    for parcel in orders(run, task_journal, is_busy=lambda: False):
+        if parcel and parcel.order.call != journal.INITIALIZER:
+            task_journal.add(Entry(parcel.order.call or 0, "running", run.spec.round))
+            task_journal.add(caller.make(parcel))
+        elif parcel:
+            caller.initializer = parcel
+
+
+def orders(run: Run, task_journal: Journal, is_busy: Callable[[], bool]) -> Iterator[Parcel | None]:
+    """Yields each call still to be made, or None while there is none, until `StopServing`."""
     inbox, is_closed, active_at = Inbox(run.inbox), False, time.monotonic()
-    job = context.parse_context(os.environ[context.VARIABLE])
+    warn_at = context.warning_time()
     idle_seconds = run.spec.calls and run.spec.calls.idle_seconds
     is_slow = False
 
     def is_late() -> bool:
-        return bool(idle_seconds and job._warn_at and time.time() > job._warn_at)
+        return bool(idle_seconds and warn_at and time.time() > warn_at)
 
     while True:
         # A call that outlasted an earlier attempt goes last, so that it cannot starve the rest.
         arrivals = () if is_closed or is_late() else inbox.arrivals()
         for parcel in sorted(
-            arrivals, key=lambda p: (p.order.call is None, p.order.call in book.running)
+            arrivals, key=lambda p: (p.order.call is None, p.order.call in task_journal.running)
         ):
             call, bundle = parcel.order.call, parcel.order.bundle
             if call is None or is_late():
                 is_closed = True
                 break
             is_for_other_code = bundle not in (None, run.manifest.id)
-            if call in book.settled or (is_for_other_code and call == journal.INITIALIZER):
+            if call in task_journal.settled or (is_for_other_code and call == journal.INITIALIZER):
                 continue
             if is_for_other_code:
-                raise Leave(Outcome("running"))
+                raise StopServing(Outcome("running"))
             if (is_slow and parcel.order.is_ahead) or call in journal.cancelled_calls(run.task):
-                book.add(Entry(call, "cancelled", run.spec.round))
+                task_journal.add(Entry(call, "cancelled", run.spec.round))
                 continue
             started = time.monotonic()
             yield parcel
@@ -94,14 +96,14 @@ def orders(run: Run, book: Journal, is_busy: Callable[[], bool]) -> Iterator[Par
             is_closed
             or is_late()
             or idle > (idle_seconds or 0)
-            or (idle > _SLOW_SECONDS and _is_in_the_way(run))
+            or (idle > _SLOW_SECONDS and _blocks_other_jobs(run))
         ):
-            raise Leave(Outcome("succeeded"))
+            raise StopServing(Outcome("succeeded"))
         yield None
         time.sleep(min(0.001 + idle / 200, _LONGEST_PAUSE))
 
 
-def _is_in_the_way(run: Run) -> bool:
+def _blocks_other_jobs(run: Run) -> bool:
     from bundle_runner.queueing.host_queue import is_anyone_waiting
 
     return bool(run.spec.queue and is_anyone_waiting(run.spec.queue))
@@ -115,7 +117,7 @@ class Caller:
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
-        self._initialized = Initialized()
+        self._initialized = InitializerState()
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
 
@@ -125,13 +127,13 @@ class Caller:
         self._enter()
         value, outcome = attempt(run, lambda: self._invoke(parcel))
         if outcome.state == "pending":
-            raise Leave(outcome)
+            raise StopServing(outcome)
         with tempfile.SpooledTemporaryFile(journal.MOST_INLINE_BYTES, dir=str(run.task)) as spool:
             if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
-                say(outcome.failure.traceback.rstrip())  # Whoever reads that file has no handle.
+                say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
             outcome, view = store(value, outcome, lambda: nullcontext(spool))
             failure = None if outcome.state == "succeeded" else outcome.failure
-            entry = Entry(self._call, outcome.state, run.spec.round, failure, view=_cut(view))
+            entry = Entry(self._call, outcome.state, run.spec.round, failure, view=_shortened(view))
             if not failure or failure.kind == "exception":
                 entry = self._with_pickle(entry, spool)
         return replace(entry, seconds=round(time.monotonic() - started, 4))
@@ -140,17 +142,18 @@ class Caller:
         calls, job = self._run.spec.calls, self._job
         is_alone = calls and calls.count and calls.per_task == 1
         folder = job.checkpoint_dir if is_alone else job.checkpoint_dir / str(self._call)
-        os.environ.update(replace(job, task_index=self._call, checkpoint_dir=folder)._as_variable())
-        if calls and calls.count:  # The call before may have moved. On a worker, that is to last.
+        this_call = replace(job, task_index=self._call, checkpoint_dir=folder)
+        os.environ.update(context.context_variable(this_call))
+        if calls and calls.count:  # Undo the last call's chdir. A worker keeps it.
             os.chdir(job.output_dir)
 
     def _invoke(self, parcel: Parcel) -> object:
         if self.initializer:
             function, arguments = self._load(self.initializer)
-            with self._initialized.noting(function):
+            with self._initialized.recording(function):
                 invoke(function, arguments)
             self.initializer = None
-        with self._initialized.kept():
+        with self._initialized.preserved():
             function, arguments = self._load(parcel)
         return invoke(function, arguments)
 
@@ -184,7 +187,7 @@ class Caller:
         return replace(entry, file=name)
 
 
-def _cut(view: ResultView | None) -> ResultView | None:
+def _shortened(view: ResultView | None) -> ResultView | None:
     if view is None or len(view.text) + len(view.json or "") < _LONGEST_VIEW:
         return view
     return ResultView(f"{view.text[:1000]}… (cut: Job.result() has it all)", None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Optional
 
+from bundle_runner.errors import EXIT_FUNCTION_FAILED, EXIT_INFRASTRUCTURE
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST
 
@@ -40,7 +41,7 @@ ATTEMPTS = "attempts"
 CANCELLED_CALLS = "cancelled"  # An empty file, named for each.
 OUTCOME = "outcome.json"
 INTERRUPTION = "interruption.json"  # The outcome of an attempt that another is to follow.
-VERDICT = "verdict.json"  # What the call says of itself: the outcome, once nothing is left running.
+VERDICT = "verdict.json"  # The outcome as the call's process reports it, before it has exited.
 JOURNAL = "journal.jsonl"
 RESULT = "result.pkl"
 RESULT_VIEW = "result.json"
@@ -55,7 +56,7 @@ CHECKPOINT = "checkpoint"
 # Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
 EXECUTED_SUFFIX = ".executed.ipynb"
 
-# Marks the lines of `runner.pyz prepare` that are meant for the laptop, among a shell's chatter.
+# Marks the lines of `runner.pyz prepare` that are meant for the laptop, among other output.
 REPORT_PREFIX = "@bundle "
 
 # Between the job's script and the runner.
@@ -201,7 +202,7 @@ class RunSpec:
     mem_mib: Optional[int] = None
     seconds: Optional[int] = None
     enforce_seconds: bool = False
-    env: tuple[str, ...] = ()  # The names that the job script sets at the user's word.
+    env: tuple[str, ...] = ()  # The names that the job script sets because the user asked.
     mounts: dict[str, str] = field(default_factory=dict)
     workdir: Optional[str] = None
     venv: Optional[str] = None
@@ -240,7 +241,8 @@ class Failure:
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.kind in ("exception", "exit", "result", "calls") else 3
+        is_functions = self.kind in ("exception", "exit", "result", "calls")
+        return EXIT_FUNCTION_FAILED if is_functions else EXIT_INFRASTRUCTURE
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Who gets what on a host with no scheduler. It is first come, first served, and does no I/O."""
+"""Shares out a host with no scheduler, first come, first served. This module does no I/O."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Claim:
+    """The resources that one job holds or waits for."""
+
     job: str
     pid: int
     since: float

@@ -27,12 +27,14 @@ from bundle_runner.system import hardware
 from bundle_runner.system.lease import held
 from bundle_runner.system.processes import is_alive
 
-# Whatever tidies /tmp removes the files that look old.
+# Cleaners of /tmp remove files that have not been touched for a while.
 _TOUCH_SECONDS = 3600
 
 
 @contextmanager
-def our_turn(run: Run, queue: rundir.HostQueue, monitor: StopMonitor) -> Iterator[dict[str, str]]:
+def wait_for_turn(
+    run: Run, queue: rundir.HostQueue, monitor: StopMonitor
+) -> Iterator[dict[str, str]]:
     """Waits until the job may start. Yields the variables that keep it to its GPUs."""
     folder = Path(queue.folder)
     with suppress(FileExistsError):
@@ -42,14 +44,14 @@ def our_turn(run: Run, queue: rundir.HostQueue, monitor: StopMonitor) -> Iterato
     with open(path, "xb") as file:
         os.fchmod(file.fileno(), 0o644)
         fcntl.flock(file, fcntl.LOCK_EX)
-        place = _Place(run, queue, file)
+        entry = _QueueEntry(run, queue, file)
         try:
             with held(path, _TOUCH_SECONDS):
-                monitor.wait_until(place.advance, longest_pause=0.5)
-                yield place.variables()
+                monitor.wait_until(entry.advance, longest_pause=0.5)
+                yield entry.variables()
         finally:
-            with suppress(OSError, BundleError), place.locked() as ledger:
-                place.post(None, ledger)
+            with suppress(OSError, BundleError), entry.locked() as ledger:
+                entry.post(None, ledger)
 
 
 def is_anyone_waiting(queue: rundir.HostQueue) -> bool:
@@ -71,7 +73,7 @@ def _live_claims(queue: rundir.HostQueue) -> Iterator[Claim]:
                 os.close(descriptor)
 
 
-class _Place:
+class _QueueEntry:
     def __init__(self, run: Run, queue: rundir.HostQueue, file: BinaryIO) -> None:
         spec = run.spec
         self._run, self._queue, self._file = run, queue, file
@@ -79,7 +81,7 @@ class _Place:
         self._mine = Claim(
             f"{spec.id}.{run.index}", os.getpid(), time.time(), *amounts, state="held"
         )
-        self._said = ""
+        self._last_reason = ""
         self._awaiting = list(spec.after)
 
     def advance(self) -> bool:
@@ -121,7 +123,7 @@ class _Place:
         mine, queue = self._mine, self._queue
         if mine.state == "held":
             if awaited := self._awaited():
-                self._say(f"it waits for job {awaited}")
+                self._publish_reason(f"it waits for job {awaited}")
                 return mine
             mine = replace(mine, state="waiting", since=time.time())
         gpus = hardware.gpus() if mine.gpus else {}
@@ -133,19 +135,19 @@ class _Place:
             )
         gpu_ids = grant(mine, others, cpus, mem_mib, [index for index in gpus if gpus[index]])
         if gpu_ids is None:
-            self._say(f"it is number {len(ahead_of(mine, others)) + 1} in the queue")
+            self._publish_reason(f"it is number {len(ahead_of(mine, others)) + 1} in the queue")
             return mine
         return replace(mine, state="running", gpu_ids=gpu_ids)
 
     def _awaited(self) -> str | None:
         for awaited in list(self._awaiting):
-            is_going = any(is_alive(int(pid)) for pid in awaited.tickets)
-            if is_going and dependencies.state_of(awaited) is None:
+            is_running = any(is_alive(int(pid)) for pid in awaited.tickets)
+            if is_running and dependencies.state_of(awaited) is None:
                 return awaited.job
             self._awaiting.remove(awaited)
         return None
 
-    def _say(self, text: str) -> None:
-        if text != self._said:
+    def _publish_reason(self, text: str) -> None:
+        if text != self._last_reason:
             records.publish(self._run.task / rundir.WAITING, text.encode())
-            self._said = text
+            self._last_reason = text

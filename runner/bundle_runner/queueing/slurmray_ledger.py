@@ -20,6 +20,8 @@ _LARGEST = 1 << 20
 
 
 class Ledger:
+    """The live entries of slurmray's ledger, as claims."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._entries: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""What this node was granted, and what for. Left alone, Ray would take the whole machine."""
+"""The task and the resources that this node was given. Ray is limited to these."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from bundle_runner.formats.rundir import Array, RunSpec
 
 @dataclass(frozen=True)
 class Allocation:
+    """This node's task, rank and resources, as the scheduler's variables give them."""
+
     task: int
     rank: int  # Among the task's nodes, of which the first makes the call.
     cpus: int | None  # None is no limit.

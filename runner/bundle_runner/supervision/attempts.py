@@ -17,7 +17,7 @@ class Attempt:
 
 
 def claim_attempt(run: Run, allocation: Allocation) -> Attempt | None:
-    """None if a twin has it: a scheduler may queue a job while saying that it has not."""
+    """None if a duplicate job has it: a submission may be queued though it reports failure."""
     folder, prefix = run.task / rundir.ATTEMPTS, f"{run.spec.round}-"
     folder.mkdir(parents=True, exist_ok=True)
     earlier = os.listdir(folder)

@@ -16,15 +16,17 @@ from bundle_runner.formats.manifest import PROGRAMS
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import StopMonitor
-from bundle_runner.supervision.usage import Meter
+from bundle_runner.supervision.usage import UsageMeter
 
 
 @dataclass(frozen=True)
 class Node:
+    """A job that is set up on this node, with its venv and its environment variables."""
+
     run: Run
     allocation: Allocation
     monitor: StopMonitor
-    meter: Meter
+    meter: UsageMeter
     venv: Path
     environment: Mapping[str, str]
 
@@ -51,7 +53,7 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     environment["PATH"] = os.pathsep.join([*launchers, str(venv / "bin"), *inherited_path])
     environment.update(VIRTUAL_ENV=str(venv), PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
-    environment.setdefault("PYTHONUTF8", "1")  # As at home, whatever the node's locale.
+    environment.setdefault("PYTHONUTF8", "1")  # As on the laptop, whatever the node's locale.
     has_hydra = any(pin.name.lower() == "hydra-core" for pin in run.manifest.requirements)
     if has_hydra and not run.manifest.entry.command:
         # An app that is imported must still find its configs beside its file, as a script does.

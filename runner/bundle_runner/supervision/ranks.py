@@ -13,7 +13,7 @@ from bundle_runner.calls.result_view import listed
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.run import read_if_there
-from bundle_runner.supervision.calling import calling, ending_of, let_stop
+from bundle_runner.supervision.call_process import call_process, outcome_of, terminate
 from bundle_runner.supervision.node import Node
 from bundle_runner.supervision.rendezvous import Rendezvous, free_ports, own_address
 from bundle_runner.supervision.stopping import Stopped
@@ -36,8 +36,9 @@ def lead(node: Node, rendezvous: Rendezvous) -> Outcome:
         ),
         0.1,
     )
-    # Once one rank has gone, the others fail too, and only the first has the cause.
-    for fault in sorted(rendezvous.posted("fault-"), key=lambda file: file.stat().st_mtime_ns):
+    # Once one rank fails the others do too, so only the first failure shows the cause.
+    if faults := rendezvous.posted("fault-"):
+        fault = min(faults, key=lambda file: file.stat().st_mtime_ns)
         rank = int(fault.name.removeprefix("fault-"))
         if (exception := folders[rank] / rundir.EXCEPTION).exists():
             exception.replace(node.run.task / rundir.EXCEPTION)
@@ -66,11 +67,11 @@ def _call_ranks(node: Node, rendezvous: Rendezvous) -> None:
             numbers = {"RANK": rank, "LOCAL_RANK": local, "NODE_RANK": place, "GROUP_RANK": place}
             numbers |= {"WORLD_SIZE": node.run.spec.nodes * count, "LOCAL_WORLD_SIZE": count}
             ranked = node.adding({name: str(number) for name, number in numbers.items()})
-            running[rank] = stack.enter_context(calling(ranked, _folder(rendezvous, rank)))
+            running[rank] = stack.enter_context(call_process(ranked, _folder(rendezvous, rank)))
 
         def is_over() -> bool:
             for rank in [rank for rank, process in running.items() if process.poll() is not None]:
-                outcome = ending_of(running.pop(rank), _folder(rendezvous, rank), node)
+                outcome = outcome_of(running.pop(rank), _folder(rendezvous, rank), node)
                 name = "done" if outcome.state == "succeeded" else "fault"
                 records.publish(rendezvous.folder / f"{name}-{rank}", records.encode(outcome))
             return not running or bool(rendezvous.posted("fault-") or rendezvous.posted("over"))
@@ -78,7 +79,7 @@ def _call_ranks(node: Node, rendezvous: Rendezvous) -> None:
         try:
             node.monitor.wait_until(is_over, 0.2)
         except Stopped as stop:
-            let_stop(list(running.values()), node, stop.outcome)
+            terminate(list(running.values()), node, stop.outcome)
             raise
 
 
@@ -90,8 +91,8 @@ def _folder(rendezvous: Rendezvous, rank: int) -> Path:
     return rendezvous.folder / f"rank-{rank}"
 
 
-class _Unopened:
-    """A pickle within a pickle: out here, the result's classes are not installed."""
+class _NestedPickle:
+    """Embeds a result without loading it, since its classes are installed only in the venv."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -102,7 +103,7 @@ class _Unopened:
 
 def _gather(folders: list[Path], task: Path) -> None:
     with records.replacing(task / rundir.RESULT) as file:
-        pickle.dump([_Unopened(folder / rundir.RESULT) for folder in folders], file, 5)
+        pickle.dump([_NestedPickle(folder / rundir.RESULT) for folder in folders], file, 5)
     views = [read_if_there(ResultView, folder / rundir.RESULT_VIEW) for folder in folders]
     records.publish(task / rundir.RESULT_VIEW, records.encode(listed([v for v in views if v])))
     for folder in folders:

@@ -55,13 +55,14 @@ def lead(node: Node, rendezvous: Rendezvous) -> Iterator[Node]:
                 rendezvous.await_others(node.monitor)
                 yield node.adding({"RAY_ADDRESS": f"{host}:{port}"})
             finally:
-                rendezvous.adjourn("failed")  # Workers leave first, or they mourn the head aloud.
+                # Stop the workers first: otherwise they log errors about the lost head.
+                rendezvous.close("failed")
     finally:
         (task / rundir.TOKEN).unlink(missing_ok=True)
 
 
 def follow(node: Node, rendezvous: Rendezvous) -> None:
-    """Lends this node to the head until the call is over."""
+    """Runs a Ray worker on this node until the call is over."""
     head = rendezvous.await_head(node.monitor)
     if head is None:
         return
@@ -88,16 +89,16 @@ def _running(
         is_shared = bool(rank) and (temp / "venv0").is_symlink()
         scratch = None if is_shared else temp
         environment = dict(node.environment)
-        # Its daemons litter. Slurm sets /tmp by itself, and any other folder is somebody's choice.
+        # Ray leaves temporary files behind. Slurm sets /tmp itself; any other value was chosen.
         if environment.get("TMPDIR", "/tmp") == "/tmp":
             environment["TMPDIR"] = str(temp)
         with process_group(command, node.run.cwd, environment, output, scratch) as starter:
             try:
                 node.monitor.wait_until(lambda: starter.poll() is not None)
                 if starter.returncode:
-                    said = quoted(log.read_text(errors="replace"))
+                    tail = quoted(log.read_text(errors="replace"))
                     raise HostError(
-                        f"Ray did not start on {socket.gethostname()}{said}",
+                        f"Ray did not start on {socket.gethostname()}{tail}",
                         f"its logs are in {rendezvous.folder}; it needs about 2G (--mem)",
                     )
                 yield node
@@ -113,7 +114,7 @@ def _keep_logs(temp: Path, kept: Path) -> None:
 
 
 def _check_head(host: str, port: int, rendezvous: Rendezvous) -> None:
-    """Left to itself, the function would wait a minute or for ever, and not say why."""
+    """Without this check, the function would hang for a minute or for ever, with no message."""
     try:
         socket.create_connection((host, port), 5).close()
     except ConnectionRefusedError:

@@ -1,4 +1,4 @@
-"""Where the nodes of one attempt meet: files in a folder that all of them see.
+"""Coordinates the nodes of one attempt, through files in a folder that all of them see.
 
 The first node posts `head`, each other answers with `joined-N` or `failed-N`, and `over` from the
 first gets `left-N` in return.
@@ -21,7 +21,7 @@ from bundle_runner.formats import records
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import StopMonitor
-from bundle_runner.system.lease import Pulse, held
+from bundle_runner.system.lease import Heartbeat, held
 
 _JOIN_SECONDS = 600
 _FIRST_JOB_SECONDS = 3600  # Workers that are jobs of their own also wait in the queue.
@@ -31,6 +31,8 @@ _SILENCE_SECONDS = 45
 
 
 class Rendezvous:
+    """The folder in which an attempt's nodes post messages to each other."""
+
     def __init__(self, run: Run, allocation: Allocation) -> None:
         spec = self._spec = run.spec
         name = [spec.round]
@@ -50,16 +52,16 @@ class Rendezvous:
         return json.loads((self.folder / name).read_bytes()) if self.posted(name) else None
 
     @contextmanager
-    def presiding(self) -> Iterator[None]:
+    def leading(self) -> Iterator[None]:
         self.post("alive")
         with held(self.folder / "alive", _BEAT_SECONDS):
             try:
                 yield
             finally:
-                self.adjourn("failed")
+                self.close("failed")
 
-    def adjourn(self, state: str) -> None:
-        """Sends the others home, and waits until they have cleaned up."""
+    def close(self, state: str) -> None:
+        """Tells the other nodes to stop, and waits until they have cleaned up."""
         if self.posted("over"):
             return
         self.post("over", state)
@@ -79,8 +81,8 @@ class Rendezvous:
         deadline = time.monotonic() + seconds
 
         def count_joined() -> int:
-            for failure in self.posted("failed-"):
-                raise HostError(*self.read(failure.name))
+            if failures := self.posted("failed-"):
+                raise HostError(*self.read(failures[0].name))
             joined = len(self.posted("joined-"))
             if joined < needed and time.monotonic() > deadline:
                 raise HostError(
@@ -97,15 +99,15 @@ class Rendezvous:
         monitor.checks.append(check)
 
     def await_head(self, monitor: StopMonitor) -> Any:
-        """What the first node has posted, or None if it is all over."""
-        pulse = Pulse(self.folder / "alive")
+        """What the first node has posted, or None if the attempt has ended."""
+        heartbeat = Heartbeat(self.folder / "alive")
 
-        def check_pulse() -> None:
-            silence = pulse.silence()
-            if silence > (_SILENCE_SECONDS if pulse.last_beat else _JOIN_SECONDS):
+        def check_heartbeat() -> None:
+            silence = heartbeat.silence()
+            if silence > (_SILENCE_SECONDS if heartbeat.last_beat else _JOIN_SECONDS):
                 raise HostError(f"the first node has been silent for {silence:.0f} s")
 
-        monitor.checks.append(check_pulse)
+        monitor.checks.append(check_heartbeat)
         monitor.wait_until(lambda: bool(self.posted("head") or self.posted("over")), 0.05)
         return None if self.posted("over") else self.read("head")
 

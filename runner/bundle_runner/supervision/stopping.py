@@ -15,10 +15,12 @@ from bundle_runner.run import Run
 # A scheduler's clock starts before ours, by as long as a node takes to start the script.
 _LIMIT_SLACK_SECONDS = 20
 _LONGEST_WARNING = 300
-_LOOK_SECONDS = 1  # At the shared file system: for a mark whose signal cannot reach us, say.
+_POLL_SECONDS = 1  # How often the run directory is checked, as for a cancellation.
 
 
 class Stopped(BaseException):
+    """The attempt must end now, with this outcome."""
+
     def __init__(self, outcome: rundir.Outcome) -> None:
         self.outcome = outcome
 
@@ -31,17 +33,17 @@ def parse_clock(text: str) -> int | None:
 
 
 class StopMonitor:
-    """Signals are only noted when they come, so that they never interrupt a clean-up."""
+    """Raises `Stopped` while waiting. Signals are only recorded, so clean-ups can finish."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self._limit_at: float | None = None
         self._stops_itself = False
         self.signal: int | None = None
         self.warn_at: float | None = None
         self.stop_at: float | None = None
-        self.checks: list[Callable[[], None]] = []  # Each is made at every look, and may raise.
+        self.checks: list[Callable[[], None]] = []  # Each is called at every poll, and may raise.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
             signal.signal(number, lambda number, _: setattr(self, "signal", number))
 
@@ -55,7 +57,8 @@ class StopMonitor:
         warning = min(limit / 4, _LONGEST_WARNING)
         self.warn_at = started + limit - warning
         # A job can only be requeued before the scheduler has ended it.
-        self.stop_at = started + limit - warning / 3 * (may_requeue and not spec.enforce_seconds)
+        margin = warning / 3 if may_requeue and not spec.enforce_seconds else 0
+        self.stop_at = started + limit - margin
         self._stops_itself = may_requeue or spec.enforce_seconds
         if not spec.enforce_seconds:  # Schedulers count minutes.
             self._limit_at = started + math.ceil(limit / 60) * 60
@@ -76,8 +79,8 @@ class StopMonitor:
     def check(self) -> None:
         if self.signal:
             raise Stopped(self.killed_by(self.signal))
-        if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
+        if time.monotonic() > self._next_poll:
+            self._next_poll = time.monotonic() + _POLL_SECONDS
             if (self._run.folder / rundir.CANCELLED).exists():
                 raise Stopped(rundir.Outcome("cancelled"))
             for check in self.checks:
@@ -86,9 +89,9 @@ class StopMonitor:
             raise Stopped(rundir.Outcome("timeout"))
 
     def killed_by(self, number: int) -> rundir.Outcome:
-        # Under a scheduler it is no Ctrl-C: LSF begins every kill with it, whatever the reason.
-        is_users = number == signal.SIGINT and not self._run.spec.variables.ticket
-        if is_users or (self._run.folder / rundir.CANCELLED).exists():
+        # Under a scheduler SIGINT is not Ctrl-C: LSF begins every kill with it.
+        is_ctrl_c = number == signal.SIGINT and not self._run.spec.variables.ticket
+        if is_ctrl_c or (self._run.folder / rundir.CANCELLED).exists():
             return rundir.Outcome("cancelled")
         at_limit = self._limit_at and time.time() > self._limit_at - _LIMIT_SLACK_SECONDS
         if number in (signal.SIGTERM, signal.SIGUSR2) and at_limit:  # The second is LSF's.

@@ -9,22 +9,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from bundle_runner import dependencies
-from bundle_runner.context import Context
-from bundle_runner.errors import BundleError
+from bundle_runner.context import Context, context_variable
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.allocation import Allocation, this_allocation
 from bundle_runner.supervision.attempts import Attempt, claim_attempt
-from bundle_runner.supervision.calling import call_each, call_once
+from bundle_runner.supervision.call_process import call_each, call_once
 from bundle_runner.supervision.node import Node, job_environment, say
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
-from bundle_runner.supervision.usage import Meter
+from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.supervision.workspace import copying_log, lay_out, open_home
 from bundle_runner.system.processes import adopting_orphans
 from bundle_runner.venvs.environments import ensure_environment
 
-# The modules that few jobs need are imported late, to spare the others the time.
+# The modules that few jobs need are imported late, so that the others start faster.
 
 
 def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
@@ -48,14 +48,14 @@ def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
 
 def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attempt) -> int:
     seconds: dict[str, float] = {}
-    meter = Meter(allocation)
+    meter = UsageMeter(allocation)
     # The place in the queue is held until the outcome is written, for the jobs that wait on this.
     with ExitStack() as place:
         try:
             if run.spec.queue:
-                from bundle_runner.queueing.host_queue import our_turn
+                from bundle_runner.queueing.host_queue import wait_for_turn
 
-                os.environ.update(place.enter_context(our_turn(run, run.spec.queue, monitor)))
+                os.environ.update(place.enter_context(wait_for_turn(run, run.spec.queue, monitor)))
             _check_may_start(run, attempt)
             ticket = None if run.spec.tasks > 1 else allocation.ticket
             started = rundir.Started(os.uname().nodename, attempt.number, ticket)
@@ -71,7 +71,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             outcome = stop.outcome
         except (BundleError, OSError) as error:
             outcome = Outcome("failed", _setup_failure(error))
-        return _conclude(
+        return _record_outcome(
             run, monitor, attempt, replace(outcome, seconds=seconds, usage=meter.usage())
         )
 
@@ -92,7 +92,7 @@ def _serve(
     run: Run,
     allocation: Allocation,
     monitor: StopMonitor,
-    meter: Meter,
+    meter: UsageMeter,
     attempt: Attempt,
     seconds: dict[str, float],
 ) -> Outcome:
@@ -103,7 +103,7 @@ def _serve(
             from bundle_runner.supervision.rendezvous import Rendezvous
 
             rendezvous = Rendezvous(run, allocation)
-            stack.enter_context(rendezvous.presiding())
+            stack.enter_context(rendezvous.leading())
         monitor.check()
         with _timed(seconds, "setup"):
             rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
@@ -112,7 +112,7 @@ def _serve(
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
-        environment = job_environment(run, venv) | context._as_variable()
+        environment = job_environment(run, venv) | context_variable(context)
         node = Node(run, allocation, monitor, meter, venv, environment)
         if spec.ray:
             from bundle_runner.supervision import ray_cluster
@@ -127,30 +127,33 @@ def _serve(
             else:
                 outcome = call_each(node) if spec.calls else call_once(node)
         if spec.ray or spec.per:
-            rendezvous.adjourn(outcome.state)
+            rendezvous.close(outcome.state)
         return outcome
 
 
-def _conclude(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: Outcome) -> int:
-    is_asked = outcome.state == "pending"  # By the function, through its context.
-    if is_asked and monitor.signal:
+def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: Outcome) -> int:
+    asked_to_requeue = outcome.state == "pending"
+    if asked_to_requeue and monitor.signal:
         outcome = replace(monitor.killed_by(monitor.signal), seconds=outcome.seconds)
-    elif is_asked and monitor.is_late:
+    elif asked_to_requeue and monitor.is_late:
         outcome = replace(outcome, state="timeout")
-    elif is_asked:
+    elif asked_to_requeue:
         failure = Failure("exit", "the function asked to be requeued", hint="allow more --retries")
         outcome = replace(outcome, state="failed", failure=failure)
     # After a signal it is the scheduler that knows whether to start it again.
-    requeues = not monitor.signal and (is_asked or outcome.state == "timeout")
-    goes_on = attempt.retries_left > 0 and (
+    requeues = not monitor.signal and (asked_to_requeue or outcome.state == "timeout")
+    will_restart = attempt.retries_left > 0 and (
         requeues or (monitor.signal and outcome.state == "lost")
     )
-    if not goes_on and len(list(run.task.parent.glob(f"*/{rundir.OUTCOME}"))) + 1 >= run.spec.tasks:
+    if (
+        not will_restart
+        and len(list(run.task.parent.glob(f"*/{rundir.OUTCOME}"))) + 1 >= run.spec.tasks
+    ):
         (run.folder / rundir.SECRETS).unlink(missing_ok=True)
-    name = rundir.INTERRUPTION if goes_on else rundir.OUTCOME
+    name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
     records.publish(run.task / name, records.encode(outcome))
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
-    return rundir.REQUEUE_STATUS if goes_on and requeues else _exit_code(outcome)
+    return rundir.REQUEUE_STATUS if will_restart and requeues else _exit_code(outcome)
 
 
 def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
@@ -162,16 +165,16 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
         with adopting_orphans():
             venv = ensure_environment(run, say).venv
             node = Node(
-                run, allocation, monitor, Meter(allocation), venv, job_environment(run, venv)
+                run, allocation, monitor, UsageMeter(allocation), venv, job_environment(run, venv)
             )
             (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
     except Stopped:
-        return 3
+        return EXIT_INFRASTRUCTURE
     except (BundleError, OSError) as error:
         failure = _setup_failure(error)
-        say(f"{os.uname().nodename} leaves: {failure.message}")
+        say(f"{os.uname().nodename} left the job: {failure.message}")
         rendezvous.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
-        return 3
+        return EXIT_INFRASTRUCTURE
     finally:
         rendezvous.post(f"left-{allocation.rank}")
     return 0
@@ -180,7 +183,7 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
 def _exit_code(outcome: Outcome) -> int:
     if outcome.state == "succeeded":
         return 0
-    return outcome.failure.exit_code if outcome.failure else 3
+    return outcome.failure.exit_code if outcome.failure else EXIT_INFRASTRUCTURE
 
 
 def _setup_failure(error: BundleError | OSError) -> Failure:

@@ -18,7 +18,9 @@ from bundle_runner.system.processes import descendants
 _NEARLY_FULL = 0.9
 
 
-class Meter:
+class UsageMeter:
+    """Measures the peak memory and the CPU time of this process's descendants."""
+
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
         self._peak_mib = 0
@@ -43,7 +45,8 @@ class Meter:
     def out_of_memory(self) -> str | None:
         """The evidence, if that is why a process got SIGKILL."""
         usage = self.usage()
-        used = f"it had used {usage.peak_mib}M" + f" of {usage.mem_mib}M" * bool(usage.mem_mib)
+        limit = f" of {usage.mem_mib}M" if usage.mem_mib else ""
+        used = f"it had used {usage.peak_mib}M{limit}"
         if _oom_kills() > self._kills:
             self._kills = _oom_kills()
             return f"the kernel killed it when {used}"
@@ -55,8 +58,8 @@ class Meter:
 def _oom_kills() -> int:
     for counter in _oom_counters():
         with suppress(OSError):
-            for count in re.findall(r"^oom_kill (\d+)$", counter.read_text(), re.MULTILINE):
-                return int(count)
+            if found := re.search(r"^oom_kill (\d+)$", counter.read_text(), re.MULTILINE):
+                return int(found[1])
     return 0
 
 

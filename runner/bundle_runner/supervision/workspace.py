@@ -15,7 +15,7 @@ from bundle_runner.run import Run, read_if_there
 
 
 def open_home(run: Run) -> None:
-    """From here on, one task of several writes to a log of its own."""
+    """Makes the task's folders and, for one task of several, sends output to its own log."""
     run.task.mkdir(parents=True, exist_ok=True)
     run.home.mkdir(parents=True, exist_ok=True)
     for name in (rundir.WORK, rundir.CHECKPOINT, rundir.LOG) if run.spec.homes else ():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 
-# A desktop alone holds a few hundred.
+# A GPU that only drives a display uses a few hundred MiB.
 _IDLE_MIB = 1024
 
 
@@ -32,7 +32,7 @@ def _container_limit(name: str) -> int:
 
 
 def gpus() -> dict[int, bool]:
-    """Whether each is idle. Other tools use them too, so no ledger can tell."""
+    """Whether each is idle. Programs outside our queue may be using them."""
     computing = {row[0] for row in _nvidia_smi("--query-compute-apps=gpu_uuid")}
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return {

@@ -28,7 +28,7 @@ def lease(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def held(path: Path, seconds: float) -> Iterator[None]:
-    """Touches a file that often, and removes it at the end."""
+    """Touches a file every `seconds`, and removes it at the end."""
     released = threading.Event()
 
     def beat() -> None:
@@ -44,7 +44,7 @@ def held(path: Path, seconds: float) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-class Pulse:
+class Heartbeat:
     """A file that another host touches. Their clocks differ, so silence is timed by ours alone."""
 
     def __init__(self, path: Path) -> None:
@@ -60,16 +60,16 @@ class Pulse:
 
 
 def _acquire(path: Path, on_wait: Callable[[], None]) -> None:
-    pulse = Pulse(path)
+    heartbeat = Heartbeat(path)
     while True:
         with suppress(FileExistsError), open(path, "x") as file:
             file.write(this_process())
             return
         with suppress(FileNotFoundError):
             holder = path.read_text()
-            if pulse.last_beat is None:
+            if heartbeat.last_beat is None:
                 on_wait()
-            if pulse.silence() > SILENCE_SECONDS or is_dead(holder):
+            if heartbeat.silence() > SILENCE_SECONDS or is_dead(holder):
                 path.unlink()
         time.sleep(0.1)
 

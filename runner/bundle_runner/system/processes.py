@@ -74,7 +74,7 @@ def is_alive(pid: int) -> bool:
         return True
     except (OSError, OverflowError):
         return False
-    with suppress(OSError):  # In a container, nobody may collect a process that has ended.
+    with suppress(OSError):  # In a container, an ended process may stay a zombie.
         return _status(Path(f"/proc/{pid}/stat"))[0] != b"Z"
     return True
 

@@ -24,7 +24,7 @@ def new_scratch() -> Path:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Makes the folder, and removes it at the end unless another runner is still in it."""
-    # A job that is killed outright, with all its processes, can only leave this to the next.
+    # Clean up after earlier jobs that were killed before they could do so.
     for other in _PARENT.glob(f"{_PREFIX}*"):
         _remove_if_unused(other)
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -33,7 +33,7 @@ def claimed(folder: Path) -> Iterator[None]:
     fresh = folder / f"{_LOCK}-{os.getpid()}"
     with open(fresh, "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        fresh.rename(fresh.with_suffix(".lock"))  # Only now can it be seen, and so never unheld.
+        fresh.rename(fresh.with_suffix(".lock"))  # Others see it only once it is locked.
         try:
             yield
         finally:

@@ -34,6 +34,8 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Environment:
+    """A venv that is ready, and a summary of it for the user."""
+
     venv: Path
     summary: str
 
@@ -49,7 +51,7 @@ def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment
         return Environment(*checked_environment(run, run.spec.venv))
     try:
         environment = _cached_environment(run, say, rebuild)
-        # What retention goes by: when it was last used, and which jobs count on it.
+        # Clean-up reads these: when it was last used, and which jobs use it.
         os.utime(environment.venv)
         (run.folder / rundir.VENVS).mkdir(exist_ok=True)
         (run.folder / rundir.VENVS / environment.venv.name).touch()
@@ -64,10 +66,11 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
     pins = tuple(manifest.pins(ray))
     wheels = {name: run.code / path for name, path in manifest.wheels.items()}
     recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
-    contents = f"Python {recipe.interpreter.version}, {len(pins)} pin{'s' * (len(pins) != 1)}"
+    noun = "pin" if len(pins) == 1 else "pins"
+    contents = f"Python {recipe.interpreter.version}, {len(pins)} {noun}"
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
-    if before and not rebuild and _is_whole(before):
+    if before and not rebuild and _is_intact(before):
         return Environment(before, f"reused ({contents})")
     folder.mkdir(parents=True, exist_ok=True)
     with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
@@ -75,7 +78,8 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
         if venv and venv != before:
             return Environment(venv, f"reused ({contents})")
         why = ", as files have vanished from it" if before and not rebuild else ""
-        say(f"making the venv{' again' * bool(before)}{why} ({contents})")
+        again = " again" if before else ""
+        say(f"making the venv{again}{why} ({contents})")
         uv = find_uv(tools, recipe.interpreter.path)
         # A purge that took a venv's files may have taken the cache's copies too.
         venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
@@ -87,7 +91,7 @@ def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
     try:
         return find_interpreter(version, [*preferred, *installed_pythons(tools.root, version)])
     except HostError:
-        # A host that is set up to use no index is not to reach out for a Python either.
+        # A host that is set up to use no index must not download a Python either.
         if tools.indexes.offline or not install_python(tools.root, version, find_uv(tools), say):
             raise
     return find_interpreter(version, installed_pythons(tools.root, version))
@@ -112,8 +116,8 @@ def _published(folder: Path) -> Path | None:
     return None
 
 
-def _is_whole(venv: Path) -> bool:
-    """Listing folders costs a shared file system far less than asking after each file."""
+def _is_intact(venv: Path) -> bool:
+    """Listing folders costs a shared file system far less than a stat of each file."""
     with suppress(FileNotFoundError):
         expected = set((venv / _INVENTORY).read_bytes().split(b"\0"))
         return (venv / "bin/python").exists() and expected.issubset(_files_in(venv))
@@ -152,6 +156,5 @@ def _key(run: Run, recipe: Recipe) -> str:
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
     lines = [[pin.line, pin.optional] for pin in recipe.pins]
-    return records.identify([_LAYOUT, lines, recipe.complete, recipe.interpreter, machine, origin])[
-        :16
-    ]
+    parts = [_LAYOUT, lines, recipe.complete, recipe.interpreter, machine, origin]
+    return records.identify(parts)[:16]

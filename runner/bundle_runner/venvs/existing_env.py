@@ -1,4 +1,4 @@
-"""`--venv`: an environment that is on the host already, held against the bundle's pins."""
+"""`--venv`: an environment that is on the host already, checked against the bundle's pins."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
         raise HostError(f"the Python of {venv} does not start{quoted(reply.stderr)}", "repair it")
     python, listed = json.loads(reply.stdout.splitlines()[-1])
     versions = {canonical_name(name): version for name, version in listed.items()}
-    manifest, faults, drifting = run.manifest, [], 0
+    manifest, faults, differing = run.manifest, [], 0
     if python != manifest.python:
         faults.append(f"it has Python {python}, and the bundle is for {manifest.python}")
     if run.spec.ray and "ray" not in versions:
@@ -38,7 +38,7 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
     for pin in (pin for pin in manifest.requirements if not pin.optional):
         version = versions.get(canonical_name(pin.name))
         differs = version is not None and pin.version not in (version, version.partition("+")[0])
-        drifting += differs
+        differing += differs
         if version is None or (differs and pin.direct):
             faults.append(f"it has {version or 'no'} {pin.name}, and the pin is {pin.version}")
     if faults:
@@ -46,7 +46,8 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
             f"{venv} does not fit the bundle" + "".join(f"\n  {fault}" for fault in faults),
             "install those there, build with --require NAME==VERSION, or leave --venv out",
         )
-    return venv, f"{venv} fits" + f", though {drifting} transitive pins differ" * bool(drifting)
+    caveat = f", though {differing} transitive pins differ" if differing else ""
+    return venv, f"{venv} fits{caveat}"
 
 
 def _locate(name: str) -> Path:
@@ -57,9 +58,8 @@ def _locate(name: str) -> Path:
     if "/" in name:
         candidates = [Path.home() / os.path.expanduser(name)]
     else:
-        candidates = [Path(path) for path in named if Path(path).name == name] + [
-            Path.home() / name
-        ]
+        candidates = [Path(path) for path in named if Path(path).name == name]
+        candidates.append(Path.home() / name)
     for folder in candidates:
         if (folder / "bin/python").exists():
             return folder

@@ -1,4 +1,4 @@
-"""Where packages come from, said once for both pip and uv.
+"""Where packages come from, configured once for both pip and uv.
 
 uv ignores pip's configuration, in which many sites name their mirror, so it is read here.
 """
@@ -26,7 +26,9 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 @dataclass(frozen=True)
-class Complaint:
+class InstallerFailure:
+    """The output of a pip or uv command that failed."""
+
     text: str
 
     @property
@@ -36,6 +38,8 @@ class Complaint:
 
 @dataclass(frozen=True)
 class Indexes:
+    """The package indexes and wheel folders that pip and uv are given."""
+
     url: str | None = None
     extra_urls: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
@@ -62,8 +66,8 @@ class Indexes:
 
     def run(
         self, command: Sequence[str], cwd: Path, variables: Mapping[str, str] | None = None
-    ) -> Complaint | None:
-        """Runs pip or uv, and gives what it said if it failed."""
+    ) -> InstallerFailure | None:
+        """Runs pip or uv, and returns its output if it failed."""
         reply = subprocess.run(
             command,
             cwd=cwd,
@@ -72,8 +76,8 @@ class Indexes:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        said = without_credentials(reply.stdout.decode(errors="replace"))
-        return Complaint(said) if reply.returncode else None
+        output = without_credentials(reply.stdout.decode(errors="replace"))
+        return InstallerFailure(output) if reply.returncode else None
 
     def environment(self) -> dict[str, str]:
         """Index addresses may hold passwords, so they never go on a command line."""
@@ -87,7 +91,7 @@ class Indexes:
             variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         if self.certificate:
             variables.setdefault("SSL_CERT_FILE", self.certificate)
-        # A host with no way out should say so in seconds.
+        # A host with no network should fail in seconds.
         variables.setdefault("PIP_RETRIES", "1")
         variables.setdefault("UV_HTTP_RETRIES", "1")
         return variables | {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "NO_COLOR": "1"}

@@ -30,7 +30,7 @@ _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or bu
 
 
 class Lacking(HostError):
-    """Something that the laptop can send: "pip", or "wheels"."""
+    """The host lacks something that the laptop can send: "pip", or "wheels"."""
 
     def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
         super().__init__(message, hint)
@@ -39,6 +39,8 @@ class Lacking(HostError):
 
 @dataclass(frozen=True)
 class Recipe:
+    """What goes into a venv."""
+
     interpreter: Interpreter
     pins: tuple[Pin, ...]
     complete: bool
@@ -47,6 +49,8 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Tools:
+    """What a venv is made with on this host."""
+
     root: Path
     uv: str | None
     pip: str | None  # A zip of pip, for a Python that has none.
@@ -55,7 +59,7 @@ class Tools:
 
 
 class _BadPin(HostError):
-    pass
+    """The installer ran, but could not install one of the pins."""
 
 
 def install(recipe: Recipe, venv: Path, tools: Tools) -> list[Pin]:
@@ -63,43 +67,49 @@ def install(recipe: Recipe, venv: Path, tools: Tools) -> list[Pin]:
     base, python = recipe.interpreter.path, str(venv / "bin/python")
     if tools.uv:
         _run([tools.uv, "venv", "--no-project", "--python", base, str(venv)], tools, venv.parent)
-        fill = [tools.uv, "pip", "install", "--python", python]
+        command = [tools.uv, "pip", "install", "--python", python]
     elif tools.pip:
         _run([base, "-m", "venv", "--without-pip", str(venv)], tools, venv.parent)
-        fill = [python, tools.pip, "install", "--no-input"]
+        command = [python, tools.pip, "install", "--no-input"]
     else:
         _run([base, "-m", "venv", str(venv)], tools, venv.parent)
-        fill = [python, "-m", "pip", "install", "--no-input"]
+        command = [python, "-m", "pip", "install", "--no-input"]
     for site_packages in venv.glob("lib/*/site-packages"):
         (site_packages / "_bundle.pth").write_text(_AT_START)
 
-    def fill_with(pins: Sequence[Pin]) -> None:
-        _fill(fill, pins, recipe, venv, tools)
+    def install_pins(pins: Sequence[Pin]) -> None:
+        _install_pins(command, pins, recipe, venv, tools)
 
     optional = [pin for pin in recipe.pins if pin.optional]
     try:
-        fill_with(recipe.pins)
+        install_pins(recipe.pins)
         return []
     except _BadPin:
         if not optional:
             raise
     needed = [pin for pin in recipe.pins if not pin.optional]
-    fill_with(needed)
+    install_pins(needed)
     # Where the host resolves, it must be held to the versions that it has just installed.
-    return _failing(optional, lambda pins: fill_with([*([] if recipe.complete else needed), *pins]))
+    return _failing(
+        optional, lambda pins: install_pins([*([] if recipe.complete else needed), *pins])
+    )
 
 
-def _failing(pins: list[Pin], fill_with: Callable[[Sequence[Pin]], None]) -> list[Pin]:
-    """Installs all that it can, by halves."""
+def _failing(pins: list[Pin], install_pins: Callable[[Sequence[Pin]], None]) -> list[Pin]:
+    """Bisects to install all that it can, and returns the rest."""
     try:
-        fill_with(pins)
+        install_pins(pins)
     except _BadPin:
         half = len(pins) // 2
-        return _failing(pins[:half], fill_with) + _failing(pins[half:], fill_with) if half else pins
+        return (
+            _failing(pins[:half], install_pins) + _failing(pins[half:], install_pins)
+            if half
+            else pins
+        )
     return []
 
 
-def _fill(
+def _install_pins(
     command: list[str], pins: Sequence[Pin], recipe: Recipe, venv: Path, tools: Tools
 ) -> None:
     # By its path, or an index's wheel of the same version might be taken for the bundle's own.
@@ -141,14 +151,14 @@ def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
         "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", str(tools.root / UV_CACHE)),
         **({} if tools.uses_cache else {"UV_NO_CACHE": "1"}),
     }
-    complaint = tools.indexes.run(command, cwd, variables)
-    if complaint is None:
+    failure = tools.indexes.run(command, cwd, variables)
+    if failure is None:
         return
-    message = f"the venv could not be made on {os.uname().nodename}{quoted(complaint.text)}"
-    if "No space left" in complaint.text or "quota exceeded" in complaint.text:
+    message = f"the venv could not be made on {os.uname().nodename}{quoted(failure.text)}"
+    if "No space left" in failure.text or "quota exceeded" in failure.text:
         raise HostError(message, NO_SPACE)
-    if "ensurepip" in complaint.text:
+    if "ensurepip" in failure.text:
         raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
-    if complaint.is_of_no_network:
+    if failure.is_of_no_network:
         raise Lacking(message, _NO_NETWORK, "wheels")
     raise _BadPin(message, _BAD_PIN)

@@ -39,6 +39,8 @@ _MANAGED = (
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python that is installed on this host."""
+
     path: str
     version: str
     abi: str

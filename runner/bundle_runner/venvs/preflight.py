@@ -33,7 +33,7 @@ _ON_A_LOGIN_NODE = {
     "CUDA_VISIBLE_DEVICES": "",
     "MPI4PY_RC_INITIALIZE": "0",
 }
-# It answers for each import as it goes, so that a crash or the time limit loses only the rest.
+# It writes each import's result as it goes, so that a crash or the time limit loses only the rest.
 _PROGRAM = """
 import json, sys
 with open(sys.argv[1], "w", buffering=1) as answers:
@@ -49,6 +49,8 @@ import os; os._exit(0)
 
 
 class CannotRun(BundleError):
+    """The job is sure to fail, for lack of an import or a program."""
+
     def __init__(self, message: str, hint: str | None = None, module: str | None = None) -> None:
         super().__init__(message, hint)
         self.module = module  # One that a library imports, and that the venv lacks.
@@ -99,10 +101,10 @@ def _is_found(name: str, environment: dict[str, str]) -> bool:
 def _failing_imports(
     run: Run, venv: Path, environment: dict[str, str], say: Callable[[str], None]
 ) -> Iterator[CannotRun]:
-    memory = _memory(run, venv)
+    passed_file = _passed_file(run, venv)
     passed: set[str] = set()
     with suppress(FileNotFoundError):
-        passed = set(memory.read_text("utf-8").splitlines())
+        passed = set(passed_file.read_text("utf-8").splitlines())
     untried = [each for each in run.manifest.sure_imports if _statement(each) not in passed]
     if not untried:
         return
@@ -120,11 +122,11 @@ def _failing_imports(
                 f"{_fix(each, *answer)}; {_SKIP}",
                 answer[2] if answer[0] == "ModuleNotFoundError" else None,
             )
-        else:  # What says nothing of the job now will say nothing next time.
+        else:  # A result that proves nothing need not be tried again.
             passed.add(_statement(each))
     with suppress(OSError):
-        memory.parent.mkdir(exist_ok=True)
-        records.publish(memory, "\n".join(sorted(passed)).encode())
+        passed_file.parent.mkdir(exist_ok=True)
+        records.publish(passed_file, "\n".join(sorted(passed)).encode())
 
 
 def _try(imports: list[SureImport], venv: Path, environment: dict[str, str]) -> list[Any]:
@@ -177,7 +179,7 @@ def _fix(each: SureImport, kind: str, text: str, name: str | None) -> str:
     return "fix the import, or choose a version that has it: --require NAME==VERSION, or --python"
 
 
-def _memory(run: Run, venv: Path) -> Path:
+def _passed_file(run: Run, venv: Path) -> Path:
     """Our own venv never changes. The host's own does, whenever something is installed in it."""
     if not run.spec.venv:
         return venv / "IMPORTED"

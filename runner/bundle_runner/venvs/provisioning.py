@@ -1,4 +1,4 @@
-"""Installs a Python that the host lacks, with whichever tool the site lets through."""
+"""Installs a Python that the host lacks, with whichever tool the site allows."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ def install_python(root: Path, version: str, uv: str | None, say: Callable[[str]
     marker = _marker(root, version)
     marker.parent.mkdir(parents=True, exist_ok=True)
     folder = marker.parent / os.urandom(4).hex()
-    ways = [(uv, ["python", "install", "--no-bin", f"--install-dir={folder}", version])]
+    installers = [(uv, ["python", "install", "--no-bin", f"--install-dir={folder}", version])]
     conda = ["create", "-y", "-q", f"--prefix={folder}", "-c", "conda-forge", f"python={version}"]
-    ways += [(shutil.which(tool), conda) for tool in ("micromamba", "mamba", "conda")]
-    for tool, arguments in ways:
+    installers += [(shutil.which(tool), conda) for tool in ("micromamba", "mamba", "conda")]
+    for tool, arguments in installers:
         if not tool:
             continue
         say(f"installing Python {version} with {os.path.basename(tool)}")

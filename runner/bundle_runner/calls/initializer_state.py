@@ -8,16 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 
-class Initialized:
+class InitializerState:
+    """Records the names that an initializer changes, and restores them after each load."""
+
     def __init__(self) -> None:
         self._places: list[tuple[object, str]] = []  # Each a module or a class, and a name in it.
 
     @contextmanager
-    def noting(self, initializer: object) -> Iterator[None]:
-        homes = {"__main__", getattr(initializer, "__module__", "")}
-        owners: list[object] = [sys.modules[name] for name in homes if name in sys.modules]
+    def recording(self, initializer: object) -> Iterator[None]:
+        modules = {"__main__", getattr(initializer, "__module__", "")}
+        owners: list[object] = [sys.modules[name] for name in modules if name in sys.modules]
         values = [value for module in owners for value in vars(module).values()]
-        owners += [each for each in values if isinstance(each, type) and each.__module__ in homes]
+        owners += [each for each in values if isinstance(each, type) and each.__module__ in modules]
         before = [{name: _parts(v) for name, v in vars(owner).items()} for owner in owners]
         yield
         for owner, old in zip(owners, before):
@@ -26,7 +28,7 @@ class Initialized:
                     self._places.append((owner, name))
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         held = [(o, name, vars(o)[name]) for o, name in self._places if name in vars(o)]
         try:
             yield
@@ -36,8 +38,8 @@ class Initialized:
 
 
 def _parts(value: Any) -> list[object]:
-    """It and what it holds directly, so that a change in place shows too."""
-    kind = type(value)  # Not `isinstance`, which would wake a lazy object.
+    """The value and its direct contents, so that a change in place shows too."""
+    kind = type(value)  # Not `isinstance`, which would evaluate a lazy object.
     if issubclass(kind, (list, set)):
         return [value, *value]
     if issubclass(kind, dict):

@@ -1,4 +1,4 @@
-"""Runs the process that calls the function, and says how it ended, however that was."""
+"""Runs the process that calls the function, and works out its outcome."""
 
 from __future__ import annotations
 
@@ -18,63 +18,63 @@ from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import read_if_there
 from bundle_runner.supervision.node import Node, say
 from bundle_runner.supervision.stopping import Stopped
-from bundle_runner.system.lease import Pulse
+from bundle_runner.system.lease import Heartbeat
 from bundle_runner.system.processes import process_group
 
 _GRACE_SECONDS = 3
 _CHECKPOINT_SECONDS = 20  # Slurm sends SIGKILL 30 s after SIGTERM.
 _LINGER_SECONDS = 300
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _LEAST_SILENCE_SECONDS = 10
 
 
-def call_once(node: Node, is_unwanted: Callable[[], bool] = bool) -> Outcome:
-    """`is_unwanted` is asked now and then, and ends the process as cancelled."""
+def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> Outcome:
+    """`is_cancelled` is polled, and ends the process when it is true."""
     folder = node.run.task
-    with calling(node, folder) as process:
-        next_look = time.monotonic() + _LOOK_SECONDS
+    with call_process(node, folder) as process:
+        next_poll = time.monotonic() + _POLL_SECONDS
 
         def is_over() -> bool:
-            nonlocal next_look
-            if process.poll() is not None or time.monotonic() < next_look:
+            nonlocal next_poll
+            if process.poll() is not None or time.monotonic() < next_poll:
                 return process.returncode is not None
-            next_look = time.monotonic() + _LOOK_SECONDS
-            return bool(verdict_in(folder)) or is_unwanted()
+            next_poll = time.monotonic() + _POLL_SECONDS
+            return bool(reported_outcome(folder)) or is_cancelled()
 
         try:
             node.monitor.wait_until(is_over)
         except Stopped as stop:
-            let_stop([process], node, stop.outcome)
-            if verdict_in(folder) != Outcome("succeeded"):  # A returned value is never lost.
+            terminate([process], node, stop.outcome)
+            if reported_outcome(folder) != Outcome("succeeded"):  # A returned value is never lost.
                 raise
-        if verdict := verdict_in(folder):
-            _let_finish(process, verdict, node)
+        if reported := reported_outcome(folder):
+            _wait_for_exit(process, reported, node)
         elif process.returncode is None:
             return Outcome("cancelled")
-    return ending_of(process, folder, node)
+    return outcome_of(process, folder, node)
 
 
 def call_each(node: Node) -> Outcome:
-    """Serves the task's inbox. A call that takes its process down fails alone."""
+    """Serves the task's inbox. If a call kills its process, only that call fails."""
     run = node.run
     journal = Journal(run.task, run.spec.round)
     journal.take_over()
     if run.spec.calls and run.spec.calls.idle_seconds:
-        node.monitor.checks.append(_client_watch(run.folder, run.spec.calls.idle_seconds))
+        node.monitor.checks.append(_executor_check(run.folder, run.spec.calls.idle_seconds))
 
-    def is_unwanted() -> bool:
+    def is_cancelled() -> bool:
         journal.catch_up()
         is_spread = run.spec.calls and run.spec.calls.spread  # Ray ends those one by one.
         return not is_spread and bool(journal.running & cancelled_calls(run.task))
 
     while True:
-        outcome = call_once(node, is_unwanted)
+        outcome = call_once(node, is_cancelled)
         unfinished = journal.take_over()
-        if not unfinished or verdict_in(run.task):
+        if not unfinished or reported_outcome(run.task):
             break
-        node.monitor.check()  # If the whole job is ending, this call is not to blame.
+        node.monitor.check()  # If the whole job is ending, this call has not failed.
         for call in sorted(unfinished):
-            # The mark may have been for the call before, which has since ended by itself.
+            # The cancellation may have been for the previous call, which has since ended.
             if outcome.state != "cancelled" or call in cancelled_calls(run.task):
                 journal.add(
                     Entry(call, outcome.state, run.spec.round, outcome.failure, is_fatal=True)
@@ -86,26 +86,26 @@ def call_each(node: Node) -> Outcome:
     return outcome
 
 
-def _client_watch(folder: Path, idle_seconds: float) -> Callable[[], None]:
-    patience = max(idle_seconds * 5, _LEAST_SILENCE_SECONDS)
-    pulse = Pulse(folder / rundir.HEARTBEAT)
+def _executor_check(folder: Path, idle_seconds: float) -> Callable[[], None]:
+    allowed = max(idle_seconds * 5, _LEAST_SILENCE_SECONDS)
+    heartbeat = Heartbeat(folder / rundir.HEARTBEAT)
 
     def check() -> None:
-        if pulse.silence() > patience:
-            failure = Failure("killed", f"its Executor has been silent for {patience:.0f} s")
+        if heartbeat.silence() > allowed:
+            failure = Failure("killed", f"its Executor has been silent for {allowed:.0f} s")
             raise Stopped(Outcome("cancelled", failure))
 
     return check
 
 
 @contextmanager
-def calling(node: Node, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """The process leaves its verdict, and its result, in `folder`."""
+def call_process(node: Node, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """The process writes its outcome and its result in `folder`."""
     run = node.run
     folder.mkdir(parents=True, exist_ok=True)
     (folder / rundir.VERDICT).unlink(missing_ok=True)
     command = [str(node.venv / "bin/python"), str(run.runner), "call", str(run.folder)]
-    # The call sets its own import path once the runner is loaded, out of the project's shadow.
+    # The call sets its import path after loading the runner, which the project could shadow.
     environment = dict(node.environment)
     environment["BUNDLE_PYTHONPATH"] = environment.pop("PYTHONPATH")
     environment["BUNDLE_LAID_OUT"] = run.manifest.id
@@ -114,16 +114,16 @@ def calling(node: Node, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
         yield process
 
 
-def verdict_in(folder: Path) -> Outcome | None:
+def reported_outcome(folder: Path) -> Outcome | None:
     return read_if_there(Outcome, folder / rundir.VERDICT)
 
 
-def ending_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Outcome:
-    verdict, crash = verdict_in(folder), folder / rundir.CRASH
+def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Outcome:
+    reported, crash = reported_outcome(folder), folder / rundir.CRASH
     stack = crash.read_text(errors="replace") if crash.exists() else ""
     crash.unlink(missing_ok=True)
-    if verdict:
-        return Outcome("succeeded") if verdict.state == "succeeded" else verdict
+    if reported:
+        return Outcome("succeeded") if reported.state == "succeeded" else reported
     status = process.returncode
     if status == -signal.SIGKILL and (evidence := node.meter.out_of_memory()):
         return Outcome("out_of_memory", Failure("killed", evidence))
@@ -137,8 +137,8 @@ def ending_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Out
     return Outcome("failed", replace(failure, traceback=stack, hint=hint) if stack else failure)
 
 
-def let_stop(processes: list[subprocess.Popen[bytes]], node: Node, outcome: Outcome) -> None:
-    """Only a function that has asked to be warned outlives SIGTERM, to save a checkpoint."""
+def terminate(processes: list[subprocess.Popen[bytes]], node: Node, outcome: Outcome) -> None:
+    """Sends SIGTERM and waits. A function that polls `should_stop` gets time to checkpoint."""
     (node.run.task / rundir.WARNED).touch()
     is_unannounced = node.monitor.signal and outcome.state == "lost"
     deadline = time.monotonic() + (_CHECKPOINT_SECONDS if is_unannounced else _GRACE_SECONDS)
@@ -149,9 +149,9 @@ def let_stop(processes: list[subprocess.Popen[bytes]], node: Node, outcome: Outc
             process.wait(max(deadline - time.monotonic(), 0))
 
 
-def _let_finish(process: subprocess.Popen[bytes], verdict: Outcome, node: Node) -> None:
+def _wait_for_exit(process: subprocess.Popen[bytes], reported: Outcome, node: Node) -> None:
     """Python waits for its threads and children, which may be saving work, or may never end."""
-    patience = _LINGER_SECONDS if verdict.state == "succeeded" else _GRACE_SECONDS
+    allowed = _LINGER_SECONDS if reported.state == "succeeded" else _GRACE_SECONDS
 
     def ends_within(seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -160,8 +160,8 @@ def _let_finish(process: subprocess.Popen[bytes], verdict: Outcome, node: Node) 
 
     with suppress(Stopped):
         if not ends_within(_GRACE_SECONDS):
-            say(f"note: the function has ended; its threads or children get {patience} s more")
-            ends_within(patience)
+            say(f"note: the function has ended; its threads or children get {allowed} s more")
+            ends_within(allowed)
 
 
 def _users_frames(stack: str, node: Node) -> str:

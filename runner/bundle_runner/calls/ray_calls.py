@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.serving import Caller, orders
@@ -14,38 +14,39 @@ from bundle_runner.formats.rundir import Failure
 from bundle_runner.run import Run
 
 
-def spread(run: Run, book: Journal) -> NoReturn:
+def call_on_ray(run: Run, task_journal: Journal) -> None:
     ray = ray_driver.connected()
     # Where there are GPUs, each call has one to itself.
     options = {"num_gpus": int(bool(run.spec.gpus)), "scheduling_strategy": "SPREAD"}
     remote = ray.remote(max_retries=0, max_calls=0, **options)(_make)
-    flying: dict[Any, int] = {}
+    running: dict[Any, int] = {}
     initializer = None
-    for parcel in orders(run, book, is_busy=lambda: bool(flying)):
+    for parcel in orders(run, task_journal, is_busy=lambda: bool(running)):
         if parcel and parcel.order.call == journal.INITIALIZER:
             initializer = parcel
         elif parcel:
-            book.add(Entry(parcel.order.call or 0, "running", run.spec.round))
-            flying[remote.remote(run.folder, initializer, parcel)] = parcel.order.call or 0
-        elif flying:
-            _collect(ray, flying, run, book)
-    raise AssertionError("the orders end with Leave")
+            task_journal.add(Entry(parcel.order.call or 0, "running", run.spec.round))
+            running[remote.remote(run.folder, initializer, parcel)] = parcel.order.call or 0
+        elif running:
+            _collect(ray, running, run, task_journal)
 
 
-def _collect(ray: Any, flying: dict[Any, int], run: Run, book: Journal) -> None:
+def _collect(ray: Any, running: dict[Any, int], run: Run, task_journal: Journal) -> None:
     cancelled = journal.cancelled_calls(run.task)
-    for task in [task for task, call in flying.items() if call in cancelled]:
+    for task in [task for task, call in running.items() if call in cancelled]:
         ray.cancel(task, force=True)
-        book.add(Entry(flying.pop(task), "cancelled", run.spec.round))
-    for task in ray.wait(list(flying), num_returns=len(flying), timeout=0.01)[0] if flying else ():
-        call = flying.pop(task)
+        task_journal.add(Entry(running.pop(task), "cancelled", run.spec.round))
+    for task in (
+        ray.wait(list(running), num_returns=len(running), timeout=0.01)[0] if running else ()
+    ):
+        call = running.pop(task)
         try:
             entries = ray.get(task)
         except ray.exceptions.RayError as error:
             failure = Failure("crash", f"its Ray worker died: {str(error).splitlines()[0]}")
             entries = [Entry(call, "failed", run.spec.round, failure, is_fatal=True)]
         for entry in entries:
-            book.add(entry)
+            task_journal.add(entry)
 
 
 def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[Entry]:

@@ -1,0 +1,55 @@
+"""What `runner.pyz prepare` tells the laptop, as lines of JSON among a shell's other output."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Optional
+
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import records
+from bundle_runner.formats.rundir import REPORT_PREFIX
+from bundle_runner.venvs.installer import Lacking
+from bundle_runner.venvs.preflight import CannotRun
+
+
+@dataclass(frozen=True)
+class VenvReport:
+    """One line: progress, success or a failure. Stored runners print these field names."""
+
+    progress: Optional[str] = None
+    ready: Optional[str] = None  # A summary for the user.
+    venv: Optional[str] = None  # Its name in the cache. None for the host's own environment.
+    error: Optional[str] = None  # Why the venv could not be made.
+    lacks: Optional[str] = None  # What the laptop could send to fix that.
+    refusal: Optional[str] = None  # Why the preflight check failed.
+    module: Optional[str] = None  # The module that the check found missing.
+    hint: Optional[str] = None
+
+    @classmethod
+    def of_error(cls, error: BundleError) -> VenvReport:
+        if isinstance(error, CannotRun):
+            return cls(refusal=error.message, hint=error.hint, module=error.module)
+        lacks = error.what if isinstance(error, Lacking) else None
+        return cls(error=error.message, hint=error.hint, lacks=lacks)
+
+    @classmethod
+    def parse(cls, line: str) -> VenvReport | None:
+        """None for a line that is not a report."""
+        if not line.startswith(REPORT_PREFIX):
+            return None
+        return records.from_plain(cls, json.loads(line.removeprefix(REPORT_PREFIX)))
+
+    def line(self) -> str:
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        if self.error or self.refusal:  # Earlier releases read these, even when they are null.
+            fields = {"hint": None, "module": None, **fields}
+        return REPORT_PREFIX + json.dumps(fields)
+
+    def raise_if_failed(self) -> None:
+        if self.refusal:
+            raise CannotRun(self.refusal, self.hint, self.module)
+        if self.error and self.lacks:
+            raise Lacking(self.error, self.hint, self.lacks)
+        if self.error:
+            raise HostError(self.error, self.hint)
