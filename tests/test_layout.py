@@ -24,6 +24,7 @@ LAYERS = [
     "transport",
     "backends",
     "jobs",
+    "parallel",
     "sweeps",
     "api",
     "compat",

@@ -23,21 +23,9 @@ Function = Callable[..., Any]
 
 
 def submit_call(
-    function: Function,
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    options: Options,
-    may_defer: bool = True,
+    function: Function, args: Sequence[object], kwargs: Mapping[str, object], options: Options
 ) -> Job[Any]:
-    from bundler.api.batches import OPEN_BATCH
-
     check_fit(function, args, kwargs)
-    if options.get("parallel"):
-        from bundler.api.parallel import submit_split
-
-        return submit_split(function, args, kwargs, options)
-    if may_defer and (batch := OPEN_BATCH.get()):
-        return batch.add(function, {**dict(enumerate(args)), **kwargs}, options)
     destination = Destination.of(options, _name(function))
     return HISTORY.submit(
         destination, lambda to: to.build_and_send(lambda to: to.build(function, Call(args, kwargs)))

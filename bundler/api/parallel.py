@@ -8,7 +8,8 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loops import Split
 from bundler.api.calls import Function, submit_call, submit_map
-from bundler.api.options import check_count, merged
+from bundler.api.options import merged
+from bundler.config.options import check_count
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination, Options
 from bundler.parallel import loop_to_split
@@ -25,18 +26,16 @@ def submit_split(
         raise BundleError('parallel="gpu" needs GPUs', "add gpus=N")
     loop = loop_to_split(function, args, kwargs, request.project)
     if loop is None:
-        return submit_call(function, args, kwargs, options, may_defer=False)
+        return submit_call(function, args, kwargs, options)
     given = (tuple(args), dict(kwargs))
     if how is True or how == "gpu":
         split = Split(function, loop, "gpu" if how == "gpu" else "cpu", given)
-        return submit_call(split, (), {}, {**options, "ray": True}, may_defer=False)
+        return submit_call(split, (), {}, {**options, "ray": True})
     # Every job must see the items of a set in the same order.
     options = merged({"env": {"PYTHONHASHSEED": "0"}}, options)
     shares = submit_map(
         Split(function, loop, "share", given), (range(how), [how] * how), {}, options
     )
-    job = submit_call(
-        Split(function, loop, "merge", given), (shares,), {}, options, may_defer=False
-    )
+    job = submit_call(Split(function, loop, "merge", given), (shares,), {}, options)
     handle_of(job).helpers = (handle_of(shares),)
     return job

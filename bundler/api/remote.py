@@ -28,16 +28,17 @@ class Remote(Decorated, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs it as a job, shows its output, and returns its value. Ctrl-C cancels the job."""
-        from bundler.api.calls import attend, submit_call
+        from bundler.api.calls import attend
+        from bundler.api.routing import route_call
 
-        value: R = attend(submit_call(self._named, args, kwargs, self._options, may_defer=False))
+        value: R = attend(route_call(self._named, args, kwargs, self._options, may_defer=False))
         return value
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Queues it, and returns. A Job among the arguments stands for its result."""
-        from bundler.api.calls import submit_call
+        from bundler.api.routing import route_call
 
-        return submit_call(self._named, args, kwargs, self._options)
+        return route_call(self._named, args, kwargs, self._options)
 
     def map(
         self,
@@ -84,7 +85,7 @@ class Remote(Decorated, Generic[P, R]):
 
 
 def decorator_options(function: Remote[..., Any]) -> dict[str, Any]:
-    return function._options
+    return function._options  # noqa: SLF001 (kept off the public class)
 
 
 @overload

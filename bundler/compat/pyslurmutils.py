@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bundle_runner.errors import BundleError, JobError, warn
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError, JobError, warn
 from bundler.compat import _handle_of, _is_in_job, _stay_at_home
 from bundler.compat._slurm_options import translate
 
@@ -169,7 +169,7 @@ def _future_type() -> Any:
             return self.cancelled() or (is_stopped and self.exception() is not None)
 
         def set_exception(self, exception: BaseException | None) -> None:
-            if isinstance(exception, JobError) and exception.exit_code == 3:
+            if isinstance(exception, JobError) and exception.exit_code == EXIT_INFRASTRUCTURE:
                 cause, exception = (
                     exception.__cause__,
                     RemoteExit(exception.message, exception.hint, exception.state),

@@ -113,7 +113,7 @@ class RayLauncher:
         if cancel_old_jobs:
             self._cancel_old(options)
         with _sigterm_interrupting(), self._log() as write:
-            job = submit_call(func, (), args or {}, options, may_defer=False)
+            job = submit_call(func, (), args or {}, options)
             self._jobs.append(job)
             write(f"{job!r} is submitted\n")
             if not self.asynchronous:

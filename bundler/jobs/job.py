@@ -190,7 +190,7 @@ class Map(Job[list[T]]):
 
 
 def handle_of(job: Job[Any]) -> JobHandle:
-    return job._handle
+    return job._handle  # noqa: SLF001 (the one way from the public class to the inner)
 
 
 def public_job(handle: JobHandle) -> Job[Any]:

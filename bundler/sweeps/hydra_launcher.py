@@ -61,7 +61,7 @@ def launch(
     # A script's top level is not run again in the job, and that is where it registers these.
     resolvers = {
         name: resolver
-        for name, resolver in BaseContainer._resolvers.items()
+        for name, resolver in BaseContainer._resolvers.items()  # noqa: SLF001 (no public way)
         if name not in _HYDRAS_RESOLVERS and not name.startswith("oc.")
     }
     task = HydraTask(function, resolvers, version.getbase())

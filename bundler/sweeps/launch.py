@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_runner.context import Context
+from bundle_runner.context import Context, context_variable
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundle_runner.formats.journal import Order
@@ -155,7 +155,7 @@ class SweepLaunch:
         point, resources = replace(named[name].point, search=None), named[name].resources
         folder = state_folder("debug") / point.name
         here = Context("debug", self._project.cwd, folder / "checkpoint")
-        os.environ.update(resources.env | here._as_variable())
+        os.environ.update(resources.env | context_variable(here))
         if point.command:
             folder.mkdir(parents=True, exist_ok=True)
         roots = (self._target and self._target.root, self._project.cwd, self._project.root / "src")

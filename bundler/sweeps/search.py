@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.wrappers.points import Search
+from bundle_runner.wrappers.tuning import Search
 from bundler.config.project import read_table
 from bundler.sweeps.documents import ConfigDocument, KeyPath
 from bundler.sweeps.study import Setting, Study

@@ -57,9 +57,6 @@ class Context:
         """Ends this attempt now. The job starts again if `retries` allows."""
         raise Requeue
 
-    def _as_variable(self) -> dict[str, str]:
-        return context_variable(self)
-
 
 def context() -> Context:
     """Describes the running job. Outside a job it raises `BundleError`."""

@@ -160,7 +160,7 @@ class Executor(concurrent.futures.Executor):
 
 
 def dispatcher_of(executor: Executor) -> Dispatcher:
-    return executor._dispatcher
+    return executor._dispatcher  # noqa: SLF001 (the one way from the public class to the inner)
 
 
 def _check_keywords(options: Mapping[str, object]) -> None:

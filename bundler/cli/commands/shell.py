@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
 from bundler.cli.launching import Typed, launch
@@ -58,7 +58,7 @@ def _interact(job: JobHandle) -> int:
             job.wait(15)
     finally:
         job.cancel()
-    return int(job.view().text) % 256 if job.known().state == "succeeded" else 3
+    return int(job.view().text) % 256 if job.known().state == "succeeded" else EXIT_INFRASTRUCTURE
 
 
 def _connect(tunnel: Tunnel) -> socket.socket:

@@ -106,13 +106,14 @@ class _Clustered(Decorated):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_in_job():
             return self.__wrapped__(*args, **kwargs)
-        from bundler.api.calls import attend, submit_call
+        from bundler.api.calls import attend
+        from bundler.api.routing import route_call
 
         given = {**_given(), **self._asked}
         options = options_for(given, _likely_items([*args, *kwargs.values()]))
         if options is None:
             return self.__wrapped__(*args, **kwargs)
-        job = submit_call(self, args, kwargs, options, may_defer=False)
+        job = route_call(self, args, kwargs, options, may_defer=False)
         return AsyncJobResult(job) if given.get("async_submit") else attend(job)
 
 

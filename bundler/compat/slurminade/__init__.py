@@ -10,7 +10,6 @@ from bundler.compat.slurminade._dispatchers import (
     JobReference,
     TestDispatcher,
     TooManyDispatchesError,
-    get_dispatcher,
     set_dispatcher,
 )
 from bundler.compat.slurminade._functions import (
@@ -28,7 +27,7 @@ from bundler.compat.slurminade._functions import (
     srun,
     update_default_configuration,
 )
-from bundler.compat.slurminade._jobs import SlurmDispatcher, SubprocessDispatcher
+from bundler.compat.slurminade._jobs import SlurmDispatcher, SubprocessDispatcher, get_dispatcher
 
 __all__ = [
     "Batch",

@@ -14,10 +14,10 @@ from bundler.compat.slurminade._dispatchers import (
     FunctionCall,
     JobReference,
     Options,
-    get_dispatcher,
     set_dispatcher,
 )
 from bundler.compat.slurminade._functions import SlurmFunction, dispatch_call
+from bundler.compat.slurminade._jobs import get_dispatcher
 
 _Held = list[tuple[Options, Path, list[FunctionCall]]]
 

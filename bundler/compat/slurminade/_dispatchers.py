@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bundle_runner.errors import warn
-
 Options = dict[str, Any]
 
 
@@ -177,18 +175,6 @@ class State:
 
 
 STATE = State()
-
-
-def get_dispatcher() -> Dispatcher:
-    from bundler.compat.slurminade._jobs import NoSlurm, SlurmDispatcher
-
-    if STATE.dispatcher is None:
-        try:
-            STATE.dispatcher = SlurmDispatcher()
-        except NoSlurm as error:
-            warn(f"{error} Using direct calls.")
-            STATE.dispatcher = DirectCallDispatcher()
-    return STATE.dispatcher
 
 
 def set_dispatcher(dispatcher: Dispatcher) -> None:

@@ -18,8 +18,8 @@ from bundler.compat.slurminade._dispatchers import (
     FunctionCall,
     JobReference,
     Options,
-    get_dispatcher,
 )
+from bundler.compat.slurminade._jobs import get_dispatcher
 
 
 class SlurmFunction(Decorated):

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, warn
 from bundler.compat import _handle_of, _is_in_job, _stay_at_home
 from bundler.compat._slurm_options import translate
 from bundler.compat.slurminade._dispatchers import (
     STATE,
+    DirectCallDispatcher,
     Dispatcher,
     FunctionCall,
     JobReference,
@@ -55,7 +56,7 @@ class SlurmDispatcher(Dispatcher):
         from bundler.api.calls import submit_together
 
         calls = [(call.function, {**dict(enumerate(call.args)), **call.kwargs}) for call in funcs]
-        name = f"slurminade{'[batch]' * bool(calls[1:])}:{calls[0][0].__name__}"
+        name = f"slurminade{'[batch]' if calls[1:] else ''}:{calls[0][0].__name__}"
         setup: Any = (_run_all, {0: STATE.setups}) if STATE.setups else None
         return self._submit(
             {"job_name": name}, options, block, lambda to: submit_together(to, calls, setup)
@@ -175,3 +176,13 @@ def _default_files() -> Options:
                     f"{file} is not a JSON object: {error}", "fix that file"
                 ) from None
     return options
+
+
+def get_dispatcher() -> Dispatcher:
+    if STATE.dispatcher is None:
+        try:
+            STATE.dispatcher = SlurmDispatcher()
+        except NoSlurm as error:
+            warn(f"{error} Using direct calls.")
+            STATE.dispatcher = DirectCallDispatcher()
+    return STATE.dispatcher

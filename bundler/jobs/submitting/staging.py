@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import time
@@ -15,6 +14,7 @@ from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
 from bundle_runner.venvs.preflight import CannotRun
+from bundle_runner.venvs.report import VenvReport
 from bundler.archive.reader import BundleFile
 from bundler.jobs.housekeeping import signpost
 from bundler.jobs.progress import Progress
@@ -128,28 +128,25 @@ def _prepare_unless_fresh(
         host.put([Upload.of(f"{shipment.folder}/{rundir.VENVS}/{name}", b"")])
         return "reused"
     report = _prepare(host, shipment, progress)
-    if report.get("venv"):
-        fresh[key] = (time.time() + _FRESH_SECONDS, report["venv"])
-    return report["ready"]
+    if report.venv:
+        fresh[key] = (time.time() + _FRESH_SECONDS, report.venv)
+    return str(report.ready)
 
 
-def _prepare(host: Host, shipment: Shipment, progress: Progress) -> dict[str, str]:
-    report: dict[str, str] = {}
+def _prepare(host: Host, shipment: Shipment, progress: Progress) -> VenvReport:
+    report = VenvReport()
 
     def listen(line: str) -> None:
-        if line.startswith(rundir.REPORT_PREFIX):
-            report.update(json.loads(line.removeprefix(rundir.REPORT_PREFIX)))
-            if "progress" in report:
-                progress.doing(report.pop("progress"))
+        nonlocal report
+        heard = VenvReport.parse(line)
+        if heard and heard.progress:
+            progress.doing(heard.progress)
+        elif heard:
+            report = heard
 
     reply = host.run(shipment.prepare, listen)
-    if report.get("lacks"):
-        raise Lacking(report["error"], report["hint"], report["lacks"])
-    if "refusal" in report:
-        raise CannotRun(report["refusal"], report["hint"], report["module"])
-    if "error" in report:
-        raise HostError(report["error"], report["hint"])
-    if "ready" not in report:
+    report.raise_if_failed()
+    if report.ready is None:
         raise HostError(
             f"the cluster's setup lines, modules or image failed{quoted(reply.output, 30)}",
             "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",

@@ -24,7 +24,7 @@ class HydraTask:
 
         setup_globals()
         version.setbase(self._base)
-        BaseContainer._resolvers.update(self._resolvers)
+        BaseContainer._resolvers.update(self._resolvers)  # noqa: SLF001 (no public way)
         with flag_override(config.hydra.runtime, "readonly", False):
             config.hydra.runtime.cwd = os.getcwd()
         context = HydraContext(None, Callbacks(config))  # type: ignore[arg-type]

@@ -6,7 +6,6 @@ import copy
 import functools
 import importlib
 import json
-import numbers
 import os
 import re
 import shlex
@@ -14,11 +13,15 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Optional
+from typing import Any, Optional
 
 from bundle_runner.calls.invoking import invoke
 from bundle_runner.context import context
 from bundle_runner.formats import records
+from bundle_runner.wrappers.metrics import flat, metrics_of
+
+# Stored pickles name `Search` in this module.
+from bundle_runner.wrappers.tuning import Search, best_trial
 
 # In the point's folder.
 POINT = "point.json"
@@ -27,22 +30,6 @@ RESULT = "result.json"  # The point is done once this exists.
 FORMAT = 1
 # `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
 PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
-_LONGEST_LIST = 10_000  # A longer list among the metrics is abbreviated in result.json.
-
-
-@dataclass(frozen=True)
-class Search:
-    """The settings of a Ray Tune search. Stored pickles name this class."""
-
-    metric: str
-    space: dict[str, str]  # For each key, the name of one of Tune's domains and its arguments.
-    mode: Literal["min", "max"] = "min"
-    samples: int = 10
-    cpus: float = 1  # For each trial.
-    gpus: float = 0
-    concurrent: Optional[int] = None
-    scheduler: Optional[Literal["asha", "median"]] = None
-    seed: Optional[int] = None
 
 
 class Config(dict):  # type: ignore[type-arg]
@@ -83,10 +70,8 @@ class Point:
             )
             commands.run(self.words(folder))
         elif self.search:
-            from bundle_runner.wrappers.tuning import best_trial
-
             self.prepared(folder, {})
-            value = best_trial(self, self.search, folder)
+            value = best_trial(self.call, self.target, self.search, folder)
         else:
             value = self.call(folder, {})
         document = {"format": FORMAT, "metrics": metrics_of(value)}
@@ -175,30 +160,6 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(inner, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
-
-
-def metrics_of(value: object) -> dict[str, Any]:
-    """Flat, and as JSON can hold them."""
-    table = value if isinstance(value, Mapping) else {} if value is None else {"result": value}
-    return {key: _plain(inner) for key, inner in flat(table, "")}
-
-
-def flat(table: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _plain(value: Any) -> object:
-    if getattr(value, "ndim", None) == 0:  # A scalar of NumPy's or torch's.
-        value = value.item()
-    if isinstance(value, (list, tuple)) and len(value) <= _LONGEST_LIST:
-        return list(map(_plain, value))
-    if value is None or isinstance(value, (bool, int, str)):
-        return value
-    return float(value) if isinstance(value, numbers.Real) else f"{value!r:.200}"
 
 
 def key_in(holder: Any, step: str) -> Any:

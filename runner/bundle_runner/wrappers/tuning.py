@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Optional
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.errors import BundleError
-from bundle_runner.wrappers.points import Point, Search, metrics_of
+from bundle_runner.wrappers.metrics import metrics_of
+
+
+@dataclass(frozen=True)
+class Search:
+    """The settings of a Ray Tune search."""
+
+    metric: str
+    space: dict[str, str]  # For each key, the name of one of Tune's domains and its arguments.
+    mode: Literal["min", "max"] = "min"
+    samples: int = 10
+    cpus: float = 1  # For each trial.
+    gpus: float = 0
+    concurrent: Optional[int] = None
+    scheduler: Optional[Literal["asha", "median"]] = None
+    seed: Optional[int] = None
 
 
 def trial_metrics(value: object, metric: str, target: str) -> dict[str, Any]:
@@ -21,7 +38,9 @@ def trial_metrics(value: object, metric: str, target: str) -> dict[str, Any]:
     return metrics
 
 
-def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
+def best_trial(
+    call: Callable[[Path, dict[str, Any]], object], target: str, search: Search, folder: Path
+) -> dict[str, Any]:
     ray = ray_driver.connected()
     from ray import tune
     from ray.tune.search.basic_variant import BasicVariantGenerator
@@ -35,7 +54,7 @@ def best_trial(point: Point, search: Search, folder: Path) -> dict[str, Any]:
     def trial(sample: dict[str, Any]) -> Any:
         own = Path(tune.get_context().get_storage().trial_fs_path)
         own.mkdir(parents=True, exist_ok=True)
-        return trial_metrics(point.call(own, sample), search.metric, point.target)
+        return trial_metrics(call(own, sample), search.metric, target)
 
     schedulers = {
         "asha": tune.schedulers.ASHAScheduler,
