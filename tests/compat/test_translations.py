@@ -142,6 +142,19 @@ def test_clustrix_on_clouds(given, scheduler, settings):
     backend_named(scheduler, request.address).check()
 
 
+def test_clustrix_on_grid_engine(user):
+    profile = "[tool.bundle.clusters.site]\nhost = 'h'\nbackend = { single_node_pe = 'threads' }"
+    user.write({"pyproject.toml": profile})
+    options = options_for({"cluster_type": "sge", "cluster_host": "site", "queue": "long.q"}, None)
+    request = Destination.of(options, "").request
+    assert (request.cluster.scheduler, options["cpus"], options["partition"]) == (
+        "sge",
+        4,
+        "long.q",
+    )
+    assert json.loads(request.cluster.backend) == {"single_node_pe": "threads"}
+
+
 @pytest.mark.parametrize(
     ("attempt", "kind", "words"),
     [

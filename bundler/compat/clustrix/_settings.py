@@ -90,7 +90,7 @@ _OF_THE_DECORATOR = (
     "environment",
     "gpus",
 )
-_SCHEDULERS = {"slurm": "slurm", "ssh": "host", "lsf": "lsf"}
+_SCHEDULERS = {"slurm": "slurm", "ssh": "host", "lsf": "lsf", "sge": "sge"}
 
 
 def options_for(given: Given, items: int | None) -> dict[str, Any] | None:
@@ -117,7 +117,7 @@ def options_for(given: Given, items: int | None) -> dict[str, Any] | None:
         key: value for key, value in given.items() if key not in (*DEFAULTS, *_OF_THE_DECORATOR)
     }
     # A machine with no scheduler, or one that is named by its type, is not given the default sizes.
-    is_sized = site.scheduler in ("slurm", "lsf", "kubernetes") or not (
+    is_sized = site.scheduler in ("slurm", "lsf", "sge", "kubernetes") or not (
         site.scheduler == "host" or settings["instance_type"]
     )
     sizes = {
