@@ -77,8 +77,8 @@ class Conformance:
             assert site.script(script).stdout == "1.0\n0.5\nfailed alone\n0.25\n"
 
     def test_ray_across_nodes(self, site, refuses):
-        arguments = ("ship", "with_ray:resources", "--nodes", 2, "--cpus", 1, *self.flags)
+        arguments = ("ship", "with_ray:resources", "--nodes", 2, *self.flags)
         if "nodes" in refuses:
             assert "--nodes" in site.refused(*arguments)
         else:
-            assert site.json(*arguments)["result"]["CPU"] == 2
+            assert site.json(*arguments, "--cpus", 1)["result"]["CPU"] == 2

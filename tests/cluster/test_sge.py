@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from textwrap import indent
 
 import pytest
 
@@ -83,6 +84,7 @@ def test_a_request_that_no_queue_can_grant_is_rejected(site):
 def test_the_back_end_that_the_guide_builds_runs_a_job(lab, site, tmp_path):
     guide = (CHECKOUT / "docs/guides/adding-a-back-end.md").read_text()
     *module, _its_test = re.findall(r"^```py\n(.*?)^```", guide, re.DOTALL | re.MULTILINE)
+    module = [indent(block, "    ") if block.startswith("def ") else block for block in module]
     metadata = "../plugin/mini-1.dist-info"
     site.write(
         {
