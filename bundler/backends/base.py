@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from bundle_runner.errors import BundleError, HostError
+from bundler.backends.queue import CommandQueue, JobQueue
 from bundler.backends.scheduler import Scheduler
 from bundler.config.clusters import LOCAL, Address
 from bundler.config.project import read_table
@@ -23,6 +24,8 @@ FACTS = "what was rented"  # Its key in a job's address, beside the profile's ow
 
 @dataclass(frozen=True)
 class Credentials:
+    """What connecting may need that a job's record must not hold."""
+
     variables: Mapping[str, str]  # The environment, over `.env`.
     python: str | None = None
     password: str | None = None
@@ -43,6 +46,10 @@ class Backend:
     """By default, a host that a shell reaches, here or over SSH. Making one does no I/O."""
 
     scheduler_type: ClassVar[type[Scheduler]]
+    detected_by: ClassVar[str | None] = None  # A program that shows a host to have this scheduler.
+    accounts_script: ClassVar[str | None] = None  # Prints the user's accounts, one on each line.
+    # The message and hint for `cluster doctor`, if a healthy scheduler always lists its nodes.
+    no_capacity_error: ClassVar[tuple[str, str] | None] = None
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -69,7 +76,8 @@ class Backend:
         address = self.address
         given = {key: getattr(address, key) for key in ("port", "ssh_config", *more)}
         given["host"] = address.names_host
-        for key in filter(given.get, given) if FACTS not in address.settings else ():
+        key = next(filter(given.get, given), None)
+        if key and FACTS not in address.settings:
             message = f"clusters.{address.name}.{key} is set, and {address.scheduler} has no login"
             raise BundleError(message, "remove it; its own settings go in the `backend` table")
 
@@ -79,6 +87,10 @@ class Backend:
         link = link_to(self.address, credentials.variables, credentials.password)
         python = sys.executable if is_local else credentials.python
         return Agent(self.address.name, link, python, is_local)
+
+    def queue(self, host: Host) -> JobQueue:
+        """`host` is what `connect` gave."""
+        return CommandQueue(self.scheduler, host)
 
     def provision(self, rental: Rental) -> Address:
         """Makes what a job needs, and gives the address that the job's record then keeps."""
@@ -91,7 +103,7 @@ class Backend:
         """
 
     def recover(self, host: Host, receipt: str, marker: str) -> str | None:
-        """The id of a submission whose submitter went before writing it down, if it was made."""
+        """The id of a submission whose submitter died before saving it, if it was made."""
         # If nothing has claimed the receipt yet this does, so that nothing can afterwards.
         reply = host.run(Command(("false",), receipt=receipt))
         with suppress(HostError):
@@ -99,8 +111,7 @@ class Backend:
         return self.find_marked(host, marker)
 
     def find_marked(self, host: Host, marker: str) -> str | None:
-        question = self.scheduler.ask_marked(marker)
-        return question.parse(host.run(question.command)) if question else None
+        return self.queue(host).find(marker)
 
 
 def tell(text: str) -> None:

@@ -17,7 +17,8 @@ def is_worth_checking(asked: Resources) -> bool:
 def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: str) -> None:
     names = sorted({group.partition for group in groups})
     wanted = asked.partition.split(",") if asked.partition else names
-    for name in set(wanted).difference(names):
+    if unknown := set(wanted).difference(names):
+        name = min(unknown)
         hint = suggest(name, names, f"give --partition one of {', '.join(names)}")
         raise HostError(f"{cluster} has no partition {name!r}", hint)
     if not any(_grants(asked, groups, name) for name in wanted):

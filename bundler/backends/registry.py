@@ -9,7 +9,7 @@ from typing import cast
 from bundle_runner.errors import BundleError, suggest
 from bundler.backends.base import Backend, Credentials
 from bundler.config.clusters import Address
-from bundler.transport.base import Host
+from bundler.transport.base import Command, Host, Transport
 
 ENTRY_POINTS = "bundler.backends"
 
@@ -24,9 +24,13 @@ BUILT_IN = {
     "skypilot": "skypilot:SkyPilotBackend",
     "huggingface": "huggingface:HuggingFaceBackend",
 }
+ASSUMED = "slurm"  # Until a host has been asked, as in a dry run.
+_NO_SCHEDULER = "host"
+_FIND_PROGRAMS = 'for name; do type -P "$name" >/dev/null && echo "$name"; done'
 
 # A connection closes when the last job or command that uses it has gone.
 _OPEN: weakref.WeakValueDictionary[Address, Host] = weakref.WeakValueDictionary()
+_DETECTED: weakref.WeakKeyDictionary[Transport, str] = weakref.WeakKeyDictionary()
 
 
 def backend_named(name: str, address: Address) -> Backend:
@@ -48,12 +52,23 @@ def backend_type(name: str) -> type[Backend]:
     return cast(type[Backend], others[name].load())
 
 
+def detect(host: Transport) -> str:
+    """The first back end whose `detected_by` program the host has. Each host is asked once."""
+    if host not in _DETECTED:
+        # Only those behind a shell can be detected, so no other has to be imported.
+        names = [name for name, path in BUILT_IN.items() if path.startswith("batch.")]
+        programs = {name: program for name in names if (program := backend_type(name).detected_by)}
+        reply = host.run(Command(("bash", "-c", _FIND_PROGRAMS, "bundle", *programs.values())))
+        found = (name for name, program in programs.items() if program in reply.output.splitlines())
+        _DETECTED[host] = next(found, _NO_SCHEDULER)
+    return _DETECTED[host]
+
+
 def connect(address: Address, credentials: Credentials) -> Host:
     """Nothing is contacted until the first request."""
     host = _OPEN.get(address)
     if host is None or (credentials.password and not host.has_started):
         # A scheduler that is still to be detected is one that a shell reaches.
-        host = _OPEN[address] = backend_named(address.scheduler or "host", address).connect(
-            credentials
-        )
+        backend = backend_named(address.scheduler or _NO_SCHEDULER, address)
+        host = _OPEN[address] = backend.connect(credentials)
     return host

@@ -17,6 +17,8 @@ AGREEMENT_VARIABLE = "BUNDLE_YES"
 
 
 class RentingBackend(Backend):
+    """Keeps what was rented for a job in that job's address."""
+
     def read_facts(self, kind: type[T]) -> T | None:
         """None for a profile's address, as against a job's."""
         facts = self.address.settings.get(FACTS)

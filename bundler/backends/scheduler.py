@@ -22,6 +22,8 @@ class Unanswered(HostError):
 
 @dataclass(frozen=True)
 class Capabilities:
+    """What a scheduler can do, and what it is called."""
+
     title: str
     # Resources that it has no meaning for, and any of: after, map, executor, shell, dashboard.
     refuses: frozenset[str]
@@ -34,9 +36,13 @@ class Capabilities:
     applies_image: bool = False  # It starts the job in --image itself, with no Apptainer.
     is_rented: bool = False  # Each job gets a new machine, which has no other job's files.
     after_caveat: str | None = None  # Said of each job that has to wait for another.
+    shares_nodes: bool = False  # Its nodes are shared out among calls, not given to each.
+    id_label: str | None = None  # As in "Slurm job 12", where users know jobs by such ids.
 
 
 class Dependency(NamedTuple):
+    """A job to wait for, by the scheduler's id."""
+
     ticket: str
     until: Literal["succeeded", "ended", "started"]
 
@@ -77,6 +83,8 @@ def marker_of(job_id: str, array: str) -> str:
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's script, and the command that submits it. With an API, that is only shown."""
+
     script: str
     submit: Command
 
@@ -95,11 +103,13 @@ def element_of(ticket: str, element: int) -> str:
 
 @dataclass(frozen=True)
 class Report:
+    """What a scheduler says of one job or element."""
+
     state: State
     detail: str = ""  # Why it waits, where it runs, or how it ended.
     granted: str = ""
     may_return: bool = False  # It was preempted or lost its node, and a requeue may follow.
-    failure: Failure | None = None  # The whole story, where only the scheduler can know it.
+    failure: Failure | None = None  # Where only the scheduler can know the cause.
 
 
 @dataclass(frozen=True)
@@ -117,12 +127,16 @@ class NodeGroup:
 
 @dataclass(frozen=True)
 class Limits:
+    """How much may be queued. None is unknown."""
+
     array_size: int | None = None
     jobs: int | None = None  # How many more this user may queue now.
 
 
 @dataclass(frozen=True)
 class Question(Generic[T]):
+    """A command, and how to read its reply."""
+
     command: Command
     parse: Callable[[Reply], T]
 
@@ -133,20 +147,26 @@ Reports = dict[str, Report] | None
 
 
 class Scheduler(ABC):
+    """Renders scripts and commands, and parses replies. It does no I/O.
+
+    One behind a shell must have `submitted`, `ask_queue` and `cancel`. A service with an API
+    needs only `plan`, and its back end gives a `JobQueue` of its own.
+    """
+
     capabilities: Capabilities
 
     @abstractmethod
     def plan(self, task: Task) -> Plan: ...
 
-    @abstractmethod
     def submitted(self, reply: Reply) -> str:
         """The new job's id. Raises `Unanswered`, or `HostError` if the job was rejected."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]: ...
+    def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def cancel(self, ticket: SchedulerJobId) -> Command: ...
+    def cancel(self, ticket: SchedulerJobId) -> Command:
+        raise NotImplementedError
 
     def ask_history(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports] | None:
         """About jobs that the queue has forgotten."""
@@ -165,6 +185,10 @@ class Scheduler(ABC):
     def state_from_log(self, log: str) -> Report | None:
         """How a job ended, from what the scheduler wrote at the end of its log."""
         return None
+
+    def read_epitaph(self, log: str) -> Report | None:
+        """The released name of `state_from_log`. Callers use it, so both can be overridden."""
+        return self.state_from_log(log)
 
     def enter(self, ticket: SchedulerJobId, node: str) -> Sequence[str]:
         """The words that run a command on a job's node, with its input and output passed on."""

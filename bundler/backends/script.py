@@ -20,7 +20,7 @@ def job_script(
     requeue: str | None = None,
 ) -> str:
     """`before` are lines just ahead of the runner, and `requeue` one that starts the job again."""
-    array = [task.array] * (task.array != rundir.FIRST_ARRAY)
+    array = [] if task.array == rundir.FIRST_ARRAY else [task.array]
     command = shlex.join([*launcher, *task.runner, "run", task.folder, *array])
     lines = [*_exports(task), *before]
     if task.resources.time:

@@ -1,5 +1,3 @@
-"""The released name of `base`, which other packages' back ends import."""
+"""A released path, which other packages' back ends import."""
 
-from bundler.backends.base import Backend, Credentials, Rental
-
-__all__ = ["Backend", "Credentials", "Rental"]
+from bundler.backends.base import *  # noqa: F403

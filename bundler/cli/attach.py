@@ -15,6 +15,7 @@ import click
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import EXECUTED_SUFFIX
+from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
     MOST_LISTED,
@@ -40,6 +41,8 @@ _NOTICEABLE_BYTES = 4 << 20
 
 
 class StepPrinter(Progress):
+    """Prints each step of a submission, and keeps the job's record once it is queued."""
+
     def __init__(self) -> None:
         self.record: Record | None = None
         self._since = time.monotonic()
@@ -65,8 +68,8 @@ class StepPrinter(Progress):
 
     def queued(self, record: Record) -> None:
         self.record = record
-        title = {"slurm": "Slurm", "slurm-rest": "Slurm", "lsf": "LSF"}.get(record.scheduler)
-        known_as = f" ({title} job {', '.join(record.tickets)})" if title else ""
+        label = backend_named(record.scheduler, record.address).scheduler.capabilities.id_label
+        known_as = f" ({label} job {', '.join(record.tickets)})" if label else ""
         self.done("submit", f"job {record.id}{known_as}")
 
 
@@ -160,7 +163,7 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         return error.exit_code
     if status.state == "succeeded":
         phases = describe_phases(status)
-        console.step("done", f"job {job.id}" + f" ({phases})" * bool(phases))
+        console.step("done", f"job {job.id} ({phases})" if phases else f"job {job.id}")
     if usage := describe_usage(status):
         console.step("used", usage)
     _list_outputs(job)
@@ -184,8 +187,8 @@ def await_endpoint(job: JobHandle) -> str:
     """Waits until the job's dashboard or shell is there, and gives its address on the node."""
     shown = None
     while not (status := job.look()).has_ended:
-        if status.state == "running" and (door := endpoint_of(job)):
-            return door
+        if status.state == "running" and (endpoint := endpoint_of(job)):
+            return endpoint
         if status.state == "pending" and shown != (shown := status.detail):
             console.step(status.state, status.detail or f"job {job.id}")
         time.sleep(0.2 if status.state == "running" else 0.5)
@@ -219,7 +222,7 @@ def _follow(job: JobHandle, with_log: bool) -> Status:
 
 def _list_outputs(job: JobHandle) -> None:
     tasks = job.begun()  # Of many, listing each would take long.
-    outputs = list(list_outputs(job.host, job.record, tasks[:1] * (not tasks[1:])))
+    outputs = list(list_outputs(job.host, job.record, tasks if len(tasks) == 1 else []))
     files = [file for _, file in outputs]
     if files:
         size = show_size(sum(file.size for file in files))

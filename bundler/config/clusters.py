@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import folders
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
-from bundler.config.presets import PRESETS
+from bundler.config.presets import PRESETS, local_preset
 from bundler.config.project import Content, Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
 from bundler.config.units import parse_mem
@@ -54,6 +53,8 @@ class Address:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A profile, with every layer of settings applied."""
+
     name: str
     host: str
     user: str | None = None
@@ -170,7 +171,8 @@ def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
     if "password" in table:
         variable = f"{variable_prefix(cluster.name)}_PASSWORD"
         raise BundleError(f"{origin}: {where} holds a password", f"set {variable} in .env instead")
-    for key in table.keys() & vars(Resources()).keys() - vars(cluster).keys():
+    if misplaced := table.keys() & vars(Resources()).keys() - vars(cluster).keys():
+        key = min(misplaced)
         raise BundleError(
             f"{origin}: {where}.{key} is a resource", f"move it under [{where}.resources]"
         )
@@ -198,7 +200,7 @@ def default_cluster(project: Project) -> str | None:
 
 def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
     layers = [
-        ("the presets", {LOCAL: _local_preset(), **PRESETS}),
+        ("the presets", {LOCAL: {"host": LOCAL, **local_preset()}, **PRESETS}),
         (str(folders.config_file()), _user_settings().get("clusters", {})),
         (project.settings_origin, project.settings.get("clusters", {})),
     ]
@@ -206,20 +208,6 @@ def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
         if not isinstance(tables, dict):
             raise BundleError(f"{origin}: clusters must be a table", "write [clusters.NAME]")
     return [(origin, {k.lower(): v for k, v in tables.items()}) for origin, tables in layers]
-
-
-def _local_preset() -> dict[str, object]:
-    preset: dict[str, object] = {
-        "host": LOCAL,
-        "scheduler": "host",
-        "root": str(folders.local_root()),
-    }
-    if os.environ.get("BUNDLE_HOME"):
-        preset["queue"] = str(folders.local_root() / "queue")
-    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
-    if os.environ.get("SLURM_JOB_ID") and nodes.isdigit() and shutil.which("srun"):
-        preset |= {"scheduler": "allocation", "resources": {"nodes": int(nodes)}}
-    return preset
 
 
 def _user_settings() -> dict[str, Any]:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+
+from bundler.config import folders
+
 PRESETS: dict[str, dict[str, object]] = {
     # The University of Lausanne's cluster, behind its VPN.
     "curnagl": {
@@ -25,3 +30,14 @@ PRESETS: dict[str, dict[str, object]] = {
         "slurmray_ledger": "/tmp/slurmray_desi_resources.json",
     },
 }
+
+
+def local_preset() -> dict[str, object]:
+    """This machine, or the Slurm allocation that this process is inside."""
+    preset: dict[str, object] = {"scheduler": "host", "root": str(folders.local_root())}
+    if os.environ.get("BUNDLE_HOME"):
+        preset["queue"] = str(folders.local_root() / "queue")
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if os.environ.get("SLURM_JOB_ID") and nodes.isdigit() and shutil.which("srun"):
+        preset |= {"scheduler": "allocation", "resources": {"nodes": int(nodes)}}
+    return preset

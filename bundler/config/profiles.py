@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,12 +25,17 @@ def new_cluster(name: str, host: str, ssh_config: str | None) -> Cluster:
 
 
 def append_profile(name: str, settings: Mapping[str, object], comments: Sequence[str]) -> Path:
+    import tomlkit  # Here, so that the other `cluster` commands start without it.
+
     file = config_file().resolve()  # It may be a link into a repository of dotfiles.
     before = read_text(file).rstrip("\n") + "\n\n" if file.exists() else "format = 1\n\n"
-    lines = [f"# {comment}" for comment in comments if comment.isprintable()]
-    # JSON's strings and lists of them are TOML's too.
-    values = [f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in settings.items() if v]
-    text = before + "\n".join([f"[clusters.{name}]", *lines, *values]) + "\n"
+    table = tomlkit.table()
+    for comment in filter(str.isprintable, comments):
+        table.add(tomlkit.comment(comment))
+    for key, value in settings.items():
+        if value:
+            table.add(tomlkit.key(key.split(".") if "." in key else key), tomlkit.item(value))
+    text = before + tomlkit.dumps({"clusters": {name: table}})
     parse_toml(text, str(file))
     file.parent.mkdir(parents=True, exist_ok=True)
     records.publish(file, text.encode())

@@ -17,7 +17,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.submitting.submit import submit
-from bundler.jobs.survey import modules_named, node_groups, scheduler_of
+from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
 from bundler.jobs.tracking.endings import job_error
 from bundler.scan.modules.environment import project_environment
 from bundler.scan.workspace import open_workspace
@@ -31,35 +31,37 @@ def hello():
 
 @dataclass(frozen=True)
 class Check:
+    """How one step of `cluster doctor` went."""
+
     step: str
     ok: bool
     message: str
     hint: str | None = None
 
 
-def examine(request: Request, patience: float) -> Iterator[Check]:
+def examine(request: Request, wait_seconds: float) -> Iterator[Check]:
     """Stops at a failure that the later steps could not get past."""
-    patient = _Patient(request, patience)
+    site = _SiteChecks(request, wait_seconds)
     steps: list[tuple[str, Callable[[], str], bool]] = [
-        ("login", patient.log_in, True),
-        ("storage", patient.write, True),
-        ("scheduler", patient.ask_scheduler, False),
-        ("modules", patient.find_modules, False),
-        ("submit", patient.submit, True),
-        ("job", patient.await_job, True),
+        ("login", site.log_in, True),
+        ("storage", site.write, True),
+        ("scheduler", site.ask_scheduler, False),
+        ("modules", site.find_modules, False),
+        ("submit", site.submit, True),
+        ("job", site.await_job, True),
     ]
-    for name, step, is_vital in steps:
+    for name, step, is_required in steps:
         try:
             yield Check(name, True, step())
         except BundleError as error:
             yield Check(name, False, error.message, error.hint)
-            if is_vital:
+            if is_required:
                 return
 
 
-class _Patient:
-    def __init__(self, request: Request, patience: float) -> None:
-        self._request, self._cluster, self._patience = request, request.cluster, patience
+class _SiteChecks:
+    def __init__(self, request: Request, wait_seconds: float) -> None:
+        self._request, self._cluster, self._seconds = request, request.cluster, wait_seconds
         self._host = host_of(request)
 
     def log_in(self) -> str:
@@ -73,19 +75,13 @@ class _Patient:
         return f"{self._places.root} can be written"
 
     def ask_scheduler(self) -> str:
-        name, groups = (
-            scheduler_of(self._host, self._cluster),
-            node_groups(self._host, self._cluster),
-        )
-        if name == "slurm" and not groups:
-            raise HostError(
-                "sinfo does not answer", "check that Slurm works in a login shell there"
-            )
-        for gpus in ((0, 1) if self._cluster.gpu_partition else (0,)) if groups else ():
-            refuse_impossible(
-                self._cluster.complete(Resources(gpus=gpus)), groups, self._cluster.name
-            )
-        return name
+        host, cluster = self._host, self._cluster
+        if groups := node_groups(host, cluster):
+            for gpus in (0, 1) if cluster.gpu_partition else (0,):
+                refuse_impossible(cluster.complete(Resources(gpus=gpus)), groups, cluster.name)
+        elif error := backend_of(host, cluster).no_capacity_error:
+            raise HostError(*error)
+        return scheduler_of(host, cluster)
 
     def find_modules(self) -> str:
         cluster = self._cluster
@@ -115,16 +111,14 @@ class _Patient:
 
     def await_job(self) -> str:
         try:
-            status = self._job.wait(self._patience)
+            status = self._job.wait(self._seconds)
             if status.state != "succeeded":
                 raise job_error(self._job.id, status)
             return self._job.view().text
         except TimeoutError:
-            message = (
-                f"job {self._job.id} did not end within {self._patience:.0f} s, and is cancelled"
-            )
             raise HostError(
-                message, "the queue may be busy: try again with a longer --wait"
+                f"job {self._job.id} did not end within {self._seconds:.0f} s, and is cancelled",
+                "the queue may be busy: try again with a longer --wait",
             ) from None
         finally:
             self._job.cancel()

@@ -147,10 +147,10 @@ class JobHandle:
         # The mark outlasts the scheduler's memory, and stops a runner that has yet to start.
         self.host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         for ticket in record.tickets:
-            reply = self.host.run(self.poller.scheduler.cancel(SchedulerJobId(ticket, record.id)))
+            refusal = self.poller.queue.cancel(SchedulerJobId(ticket, record.id))
             self.poller.hurry()
-            if reply.status and not self.look().has_ended:
+            if refusal is not None and not self.look().has_ended:
                 raise HostError(
-                    f"job {self.id} could not be cancelled{quoted(reply.output)}",
+                    f"job {self.id} could not be cancelled{quoted(refusal)}",
                     "it is marked, and will stop as soon as it starts; or try again",
                 )

@@ -136,4 +136,6 @@ def _unused_venvs(
             garbage += [f"{root}/envs/{name}" for name in ([key] if len(old) == len(ages) else old)]
     # A venv's files are links to those in uv's cache, so only removing both frees the space.
     cache = f"{root}/{rundir.UV_CACHE}"
-    return garbage + [cache] * bool(garbage and not building and store.sizes([cache]) != [None])
+    if garbage and not building and store.sizes([cache]) != [None]:
+        garbage.append(cache)
+    return garbage

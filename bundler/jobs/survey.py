@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
-from bundler.backends.registry import backend_named
+from bundler.backends.base import Backend
+from bundler.backends.registry import backend_named, detect
 from bundler.backends.scheduler import NodeGroup
 from bundler.config.clusters import Cluster
 from bundler.config.units import parse_mem
-from bundler.transport.base import Command, Transport
+from bundler.transport.base import Command, Host, Transport
+from bundler.transport.connect import with_reconnect
 
 _MARK = "@survey "
 _PYTHONS = r"""for p in $(compgen -c python3 | grep -E '^python3(\.[0-9]+)?$' | sort -u); do
@@ -22,11 +24,12 @@ _NETWORK = """python3 -m pip --version >/dev/null || exit; folder=$(mktemp -d)
 python3 -m pip download -q --no-deps --retries 0 --timeout 5 -d "$folder" dill \\
   && echo yes || echo no
 rm -r "$folder" """
-_ACCOUNTS = 'sacctmgr -nP show associations user="$(id -un)" format=account | sort -u'
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What `cluster add` finds out about a site."""
+
     scheduler: str
     platform: str
     groups: list[NodeGroup]
@@ -36,13 +39,14 @@ class Survey:
     reaches_index: bool | None  # None where there is no pip to ask.
 
 
-def survey(host: Transport, cluster: Cluster) -> Survey:
+def survey(host: Host, cluster: Cluster) -> Survey:
     network = _lines(host, cluster, _NETWORK)
+    accounts_script = backend_of(host, cluster).accounts_script
     return Survey(
         scheduler=scheduler_of(host, cluster),
         platform=host.facts().platform,
         groups=node_groups(host, cluster),
-        accounts=_lines(host, cluster, _ACCOUNTS),
+        accounts=_lines(host, cluster, accounts_script) if accounts_script else [],
         pythons=_lines(host, cluster, _PYTHONS),
         python_modules=modules_named(host, cluster, "python"),
         reaches_index=network[-1] == "yes" if network else None,
@@ -50,18 +54,18 @@ def survey(host: Transport, cluster: Cluster) -> Survey:
 
 
 def scheduler_of(host: Transport, cluster: Cluster) -> str:
-    if cluster.scheduler:
-        return cluster.scheduler
-    programs = host.facts().programs
-    return "slurm" if "sbatch" in programs else "lsf" if "bsub" in programs else "host"
+    return cluster.scheduler or with_reconnect(lambda: detect(host))
 
 
-def node_groups(host: Transport, cluster: Cluster) -> list[NodeGroup]:
+def backend_of(host: Transport, cluster: Cluster) -> Backend:
+    return backend_named(scheduler_of(host, cluster), cluster.address)
+
+
+def node_groups(host: Host, cluster: Cluster) -> list[NodeGroup]:
     """Empty where the scheduler does not say."""
-    scheduler = backend_named(scheduler_of(host, cluster), cluster.address).scheduler
-    question = scheduler.ask_capacity()
-    groups = question.parse(host.run(question.command)) if question else []
-    if scheduler.capabilities.has_runner_queue:
+    backend = backend_of(host, cluster)
+    groups = backend.queue(host).capacity()
+    if backend.scheduler.capabilities.has_runner_queue:
         mem_mib = cluster.total_mem and parse_mem(cluster.total_mem)
         return [
             replace(g, cpus=cluster.total_cpus or g.cpus, mem_mib=mem_mib or g.mem_mib)

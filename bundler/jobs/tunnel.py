@@ -28,7 +28,7 @@ def endpoint_of(job: JobHandle) -> str:
 class Tunnel:
     """All connections share one step of the job, and the login that is already there."""
 
-    def __init__(self, job: JobHandle, door: str) -> None:
+    def __init__(self, job: JobHandle, endpoint: str) -> None:
         task = job.task or 0
         started, record = job.tracker.traces_of(task).started, job.record
         ticket, element = job.tracker.places()[task]
@@ -36,7 +36,7 @@ class Tunnel:
         enter = job.poller.scheduler.enter(where, started.host if started else "")
         python = record.host_python or "python3"
         source = Path(relay.__file__).read_text()
-        self._pipe = job.host.open([*enter, python, "-I", "-S", "-c", source, door])
+        self._pipe = job.host.open([*enter, python, "-I", "-S", "-c", source, endpoint])
         self._buffer = bytearray()
         self._numbers, self._lock = itertools.count(1), threading.Lock()
         self._ends: dict[int, socket.socket] = {}
@@ -50,7 +50,7 @@ class Tunnel:
         self._buffer.clear()
 
     def join(self, end: socket.socket) -> None:
-        """Connects a socket here to the door, until either hangs up."""
+        """Connects a socket here to the endpoint, until either hangs up."""
         with self._lock:  # The relay takes the numbers to come in order.
             number = next(self._numbers)
             self._ends[number] = end

@@ -1,3 +1,3 @@
-from bundler.backends.batch.host.scheduler import HostScheduler
+"""A released path, which other packages' back ends import."""
 
-__all__ = ["HostScheduler"]
+from bundler.backends.batch.host.scheduler import *  # noqa: F403

@@ -40,8 +40,8 @@ _WINDOW = 48 << 10
 _MOST_HELD = 64
 _LOADER = "import sys; exec(sys.stdin.buffer.read({size}))"
 
-# `module` and `sbatch` may be known only to a login shell. The script comes on standard input,
-# because the user's own shell, which may be tcsh, reads the command line.
+# `module` and the scheduler may be known only to a login shell. The script comes on standard
+# input, because the user's own shell, which may be tcsh, reads the command line.
 _LOGIN_SHELL = "bash -l -s"
 _FIND_PYTHON = (
     'for python in {choices}; do if command -v "$python" >/dev/null; '
@@ -54,6 +54,8 @@ class _ThreadState(threading.local):
 
 
 class Agent:
+    """A host that is reached through a small script, which is started there over a link."""
+
     def __init__(self, name: str, link: Link, python: str | None, is_local: bool) -> None:
         self._name, self._link, self._python = name, link, python
         # Here, the user's shell has set the environment up already.
@@ -72,7 +74,7 @@ class Agent:
         with self._talking():
             hello = self._hello
         platform = platform_name(hello["system"], hello["machine"])
-        return HostFacts(platform, hello["python"], tuple(hello["programs"]))
+        return HostFacts(platform, hello["python"])
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         lines = []
@@ -109,7 +111,7 @@ class Agent:
             self._tell(list(map(request, uploads)))
         else:
             self._release_held()
-            self._exchange(map(request, uploads))
+            self.exchange(map(request, uploads))
 
     def append(self, path: str, offset: int, data: bytes) -> None:
         self._tell([({"do": "append", "path": path, "offset": offset, "size": len(data)}, [data])])
@@ -169,10 +171,11 @@ class Agent:
         return self._ask_all([(request, ())])[0]
 
     def _ask_all(self, requests: list[Request]) -> list[Message]:
-        replies = self._exchange(self._after_held(requests))
+        replies = self.exchange(self._after_held(requests))
         return replies[len(replies) - len(requests) :]
 
-    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
+    def exchange(self, requests: Iterable[Request]) -> list[Message]:
+        """Every request about files goes through here, so a subclass can redirect them all."""
         replies: list[Message] = []
         with self._talking() as stream:
             sent = 0

@@ -26,6 +26,8 @@ class UnknownHost(Unreachable):
 
 @dataclass(frozen=True)
 class Command:
+    """A program to run on a host, with no shell."""
+
     argv: tuple[str, ...]
     cwd: str | None = None
     unset: str | None = None  # A pattern for the variables that it must not inherit.
@@ -34,11 +36,15 @@ class Command:
 
 
 class Reply(NamedTuple):
+    """A command's exit status, and its standard output and error together."""
+
     status: int
     output: str
 
 
 class Upload(NamedTuple):
+    """A file to write on a host."""
+
     path: str
     size: int
     chunks: Iterable[bytes]
@@ -53,12 +59,16 @@ class Upload(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A part of a file to read from a host."""
+
     path: str
     offset: int = 0  # Below 0, it counts from the end.
     limit: int = 8 << 20
 
 
 class FileInfo(NamedTuple):
+    """A file on a host, by its path inside the folder that was listed."""
+
     path: str
     size: int
     modified: int
@@ -73,12 +83,16 @@ class FileInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class HostFacts:
+    """What a host says of itself on connecting."""
+
     platform: str
     python: str
-    programs: tuple[str, ...]
+    programs: tuple[str, ...] = ()  # Not read. Other packages' back ends may still give it.
 
 
 class Transport(Protocol):
+    """Runs commands on a host."""
+
     def facts(self) -> HostFacts: ...
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply: ...

@@ -26,6 +26,8 @@ _HANDSHAKE_SECONDS = 5
 
 
 class Listener:
+    """Accepts connections from a job that calls back to this machine."""
+
     def __init__(self, interface: str, port: int, known_as: str) -> None:
         self._socket = socket.create_server((interface, port))
         self._context, certificate = _identity()

@@ -20,6 +20,8 @@ _LONGEST_SOCKET_FOLDER = 45  # Of the 103 bytes of a socket's path, ssh takes 58
 
 
 class ProcessPipe:
+    """The input and output of a process on this machine."""
+
     def __init__(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -54,6 +56,8 @@ class ProcessPipe:
 
 
 class LocalLink:
+    """This machine as a host."""
+
     def __init__(self) -> None:
         self._pipes: list[Pipe] = []
 

@@ -4,14 +4,13 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError
-from bundle_runner.scripts.bucket_sync import Ferry, files_in
+from bundle_runner.scripts.bucket_sync import BucketSync, files_in
 from bundler.backends.huggingface.hub import Hub
 from bundler.backends.huggingface.scheduler import ROOT, Flavor, HuggingFace, choose_flavor
 from bundler.backends.registry import backend_named
-from bundler.backends.scheduler import SchedulerJobId, Task
+from bundler.backends.scheduler import Task
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
-from bundler.transport.base import Reply
 
 BASIC = Flavor("cpu-basic", 2, 16384, 0, "", 0.01)
 OFFERED = [
@@ -74,8 +73,8 @@ def test_the_services_limit_leaves_room_for_every_turn_and_retry():
     task = Task(
         "1", "f", f"{ROOT}/runs/1", ("python3",), Resources(time="1h", retries=1), (), (), False
     )
-    plan = HuggingFace(BASIC).plan(replace(task, elements=5))
-    assert plan.submit.arguments["timeout"] == 3 * 2 * 3600 + 900
+    arguments = HuggingFace(BASIC).run_arguments(replace(task, elements=5))
+    assert arguments["timeout"] == 3 * 2 * 3600 + 900
 
 
 @pytest.mark.parametrize(
@@ -90,36 +89,34 @@ def test_the_services_limit_leaves_room_for_every_turn_and_retry():
     ],
 )
 def test_stages(stage, message, state):
-    rows = [{"id": "a", "stage": stage, "message": message, "url": ""}]
-    reports = HuggingFace().ask_queue([SchedulerJobId("a", "1")]).parse(Reply(0, json.dumps(rows)))
-    assert reports["a"].state == state
+    assert HuggingFace().report(stage, message or "", "").state == state
 
 
 @pytest.fixture
-def ferry(tmp_path):
-    ferry = Ferry(tmp_path / "bucket", tmp_path / "root", tmp_path / "root/runs/1")
+def sync(tmp_path):
+    sync = BucketSync(tmp_path / "bucket", tmp_path / "root", tmp_path / "root/runs/1")
     for name in ("outcome.json", "journal.jsonl", "result.pkl", "token", "checkpoint/old"):
-        (ferry.run / "calls/0" / name).parent.mkdir(parents=True, exist_ok=True)
-        (ferry.run / "calls/0" / name).write_text(name)
-    return ferry
+        (sync.run / "calls/0" / name).parent.mkdir(parents=True, exist_ok=True)
+        (sync.run / "calls/0" / name).write_text(name)
+    return sync
 
 
-def saved(ferry):
-    return {file.name for file in files_in(ferry.mount)}
+def saved(sync):
+    return {file.name for file in files_in(sync.mount)}
 
 
-def test_an_outcome_never_reaches_the_bucket_before_its_result(ferry):
-    (obstacle := ferry.there(ferry.run / "calls/0/result.pkl")).mkdir(parents=True)
-    assert not ferry.cross(everything=True)
-    assert not saved(ferry) & {"outcome.json", "journal.jsonl"}
-    assert "could not be saved" in (ferry.run / "job.log").read_text()
+def test_an_outcome_never_reaches_the_bucket_before_its_result(sync):
+    (obstacle := sync.there(sync.run / "calls/0/result.pkl")).mkdir(parents=True)
+    assert not sync.synchronize(everything=True)
+    assert not saved(sync) & {"outcome.json", "journal.jsonl"}
+    assert "could not be saved" in (sync.run / "job.log").read_text()
     obstacle.rmdir()
-    assert ferry.cross(everything=False)
-    assert saved(ferry) == {"outcome.json", "journal.jsonl", "result.pkl", "old", "job.log"}
+    assert sync.synchronize(everything=False)
+    assert saved(sync) == {"outcome.json", "journal.jsonl", "result.pkl", "old", "job.log"}
 
 
-def test_a_checkpoint_that_was_replaced_leaves_the_bucket(ferry):
-    ferry.cross(everything=True)
-    (ferry.run / "calls/0/checkpoint/old").rename(ferry.run / "calls/0/checkpoint/new")
-    ferry.cross(everything=True)
-    assert saved(ferry) & {"old", "new"} == {"new"}
+def test_a_checkpoint_that_was_replaced_leaves_the_bucket(sync):
+    sync.synchronize(everything=True)
+    (sync.run / "calls/0/checkpoint/old").rename(sync.run / "calls/0/checkpoint/new")
+    sync.synchronize(everything=True)
+    assert saved(sync) & {"old", "new"} == {"new"}

@@ -1,15 +1,54 @@
+import importlib
+import sys
+
+import pytest
+
+from bundler.backends.registry import detect
+from bundler.transport.agent import Agent
+from bundler.transport.processes import LocalLink
 from tests.backends import table
 
+# Written in the names of the first release.
 PLUGIN = """
     from dataclasses import replace
     from bundler.backends.seams import Backend
     from bundler.schedulers.host import HostScheduler
+    from bundler.schedulers.script import job_script
+    from bundler.schedulers.seams import Plan, Question, Report, Scheduler, Ticket
+    from bundler.transport.seams import Command, Reply
 
-    class Mine(HostScheduler):
+    class Mine(Scheduler):
         capabilities = replace(HostScheduler.capabilities, title="my own", refuses=frozenset({"gpus"}))
+
+        def plan(self, task):
+            start = f"set -m; nohup bash {task.script} >>job.log 2>&1 </dev/null & echo $!"
+            return Plan(job_script(task), Command(("bash", "-c", start), task.folder))
+
+        def submitted(self, reply: Reply):
+            return reply.output.strip()
+
+        def ask_queue(self, tickets):
+            return HostScheduler().ask_queue(tickets)
+
+        def cancel(self, ticket: Ticket):
+            return Command(("kill", ticket.id))
+
+        def read_epitaph(self, log):
+            return Report("out_of_memory", "my log says so") if "too big" in log else None
 
     class MyBackend(Backend):
         scheduler_type = Mine
+"""
+MAIN = """
+    import os, signal
+
+    def run():
+        return 7
+
+    def die():
+        print("too big", flush=True)
+        os.kill(os.getppid(), signal.SIGKILL)
+        os._exit(1)
 """
 
 
@@ -24,10 +63,40 @@ def test_another_package_adds_a_back_end(user, tmp_path):
             "../plugin/mine-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: mine\nVersion: 1\n",
             "../plugin/mine-1.dist-info/entry_points.txt": "[bundler.backends]\nmine = mine:MyBackend\n",
             "pyproject.toml": "[tool.bundle.clusters.local]\nscheduler = 'mine'",
-            "main.py": "def run(): return 7",
+            "main.py": MAIN,
         }
     )
     found = {"PYTHONPATH": str(tmp_path / "plugin")}
     assert user.result("main:run", env=found) == 7
     assert "local is my own, which has no --gpus" in user.refused("run", "--gpus", 1, env=found)
+    assert "my log says so" in user.refused("run", "main:die", expect=3, env=found)
     assert "install the package that adds it" in user.refused("run")
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("backends.seams", "Backend Credentials Rental FACTS tell"),
+        ("backends.shell", "SlurmBackend HostBackend AllocationBackend"),
+        ("backends.lsf", "LsfBackend"),
+        ("schedulers.seams", "Unanswered Capabilities Dependency Task marker_of element_of"),
+        ("schedulers.seams", "NodeGroup Limits Reports"),
+        ("schedulers.script", "RANK ELEMENT RESTARTS prepare_script shell_for"),
+        ("schedulers.slurm", "Slurm slurm_script sbatch_options"),
+        ("schedulers.lsf", "Lsf"),
+        ("schedulers.allocation", "Allocation"),
+        ("transport.seams", "Host HostFacts Upload Span FileInfo Pipe Link ConnectionLost"),
+    ],
+)
+def test_released_paths_keep_their_names(module, names):
+    assert set(names.split()) <= set(vars(importlib.import_module(f"bundler.{module}")))
+
+
+@pytest.mark.parametrize(
+    ("programs", "name"), [((), "host"), (("bsub",), "lsf"), (("bsub", "sbatch"), "slurm")]
+)
+def test_a_scheduler_is_detected_by_its_program(tmp_path, monkeypatch, programs, name):
+    for program in ("bash", *programs):
+        (tmp_path / program).symlink_to("/bin/bash")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert detect(Agent("here", LocalLink(), sys.executable, is_local=True)) == name

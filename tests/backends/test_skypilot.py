@@ -10,7 +10,7 @@ from bundle_runner.errors import BundleError, HostError
 from bundler.backends.base import Credentials, Rental
 from bundler.backends.registry import backend_named
 from bundler.backends.scheduler import Task
-from bundler.backends.skypilot.local_copy import Keepsake
+from bundler.backends.skypilot.local_copy import LocalCopy
 from bundler.backends.skypilot.request import (
     Quote,
     describe_terms,
@@ -71,7 +71,7 @@ def real_skypilot():
 def test_skypilot_itself_takes_our_tasks_and_commands(real_skypilot, recording_sky, tmp_path):
     program, heard = recording_sky
     sky, task = Sky("bundle-0a1b2c3d", SkyPilotSettings("aws", sky=program), {}), tmp_path / "task"
-    sky.price(task), sky.state(), sky.restart(), sky.keeper_log(), sky.delete()
+    sky.price(task), sky.state(), sky.restart(), sky.keep_alive_log(), sky.delete()
     sky.launch(task, time.monotonic() + 100)
     (tmp_path / "slow").touch()
     with pytest.raises(TimeoutError):
@@ -189,8 +189,8 @@ def test_what_cannot_be_read_is_not_taken_for_a_price_or_a_lost_machine():
 def test_a_machine_whose_laptop_went_before_the_job_goes_idle_and_takes_no_job(tmp_path):
     run = render_task(SkyPilotSettings("lambda"), Resources())["run"]
     variables = {"HOME": str(tmp_path), "SKYPILOT_NODE_RANK": "0", "SKYPILOT_NODE_IPS": "x"}
-    with subprocess.Popen(["bash", "-c", run], env=os.environ | variables) as keeper:
-        while keeper.poll() is None:
+    with subprocess.Popen(["bash", "-c", run], env=os.environ | variables) as script:
+        while script.poll() is None:
             for path in tmp_path.rglob("*"):
                 os.utime(path, (0, 0))
             time.sleep(0.05)
@@ -214,7 +214,7 @@ def test_a_copy_that_was_cut_off_goes_on_where_it_was(tmp_path):
                 raise ConnectionLost("cut")
             return super().read(spans)
 
-    machine, copy = Flaky("m", LocalLink(), sys.executable, True), Keepsake("m", tmp_path)
+    machine, copy = Flaky("m", LocalLink(), sys.executable, True), LocalCopy("m", tmp_path)
     with pytest.raises(ConnectionLost):
         copy.fetch(machine, str(run))
     copy.fetch(machine, str(run))

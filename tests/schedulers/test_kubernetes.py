@@ -8,6 +8,7 @@ import yaml
 from bundle_runner.errors import BundleError
 from bundler.backends.kubernetes import KubernetesBackend
 from bundler.backends.kubernetes.pods import pod_report
+from bundler.backends.kubernetes.queue import KubernetesQueue
 from bundler.backends.kubernetes.scheduler import Kubernetes
 from bundler.backends.scheduler import SchedulerJobId, Task, Unanswered
 from bundler.config.clusters import Address
@@ -33,31 +34,44 @@ def pod(index=0, phase="Pending", state=None):
 def reports(*objects, nodes=1, **status):
     metadata = {"name": NAME, "uid": "j", "annotations": {"function-bundler/nodes": str(nodes)}}
     items = [{"kind": "Job", "metadata": metadata, "status": status}, *objects]
-    question = Kubernetes().ask_queue([SchedulerJobId(NAME, "0000abcd")])
-    return question.parse(Reply(0, json.dumps({"items": items})))
+    return ask(Reply(0, json.dumps({"items": items})))
+
+
+def ask(listing):
+    def run(command):
+        return listing if "jobs,pods" in command.argv else Reply(1, "Forbidden")
+
+    return KubernetesQueue(Kubernetes(), run).reports([SchedulerJobId(NAME, "0000abcd")])
 
 
 def warning(uid, message):
     return {"kind": "Event", "metadata": {}, "involvedObject": {"uid": uid}, "message": message}
 
 
-def plan(backend="", host="k", **resources):
+def submit(backend="", host="k", **resources):
     table = json.dumps(parse_toml(backend, "the test"))
     kubernetes = KubernetesBackend(Address("k", host, scheduler="kubernetes", backend=table))
     kubernetes.check()
     asked, runner = Resources(**resources), ("python3", "/bundle/runner.pyz")
     task = Task("j", "main:run", "/bundle/runs/j", runner, asked, (), (), bool(asked.nodes))
-    return kubernetes.scheduler.plan(task)
+    script, sent = kubernetes.scheduler.plan(task).script, []
+
+    def run(command):
+        sent.append(json.loads(command.stdin))
+        return Reply(1, "Error from server (AlreadyExists)")
+
+    assert KubernetesQueue(kubernetes.scheduler, run).submit(task, "receipt") == task.marker
+    return script, *sent
 
 
 def test_the_script_shows_the_job_that_is_sent():
     backend = "gpu_resource = 'amd.com/gpu'\npull_secrets = ['registry']\nnode_selector = {a = 'b'}\ntolerations = ['gpu=yes:NoSchedule', 'spot']"
-    made = plan(
+    script, sent = submit(
         backend, nodes=2, gpus=4, mem="1.5G", qos="high", constraint="c=d", image="docker://x:1"
     )
-    shown = made.script.partition("starts it:\n")[2].partition("\n\n")[0]
+    shown = script.partition("starts it:\n")[2].partition("\n\n")[0]
     job = yaml.safe_load("\n".join(line[2:] for line in shown.splitlines()))["spec"]
-    assert job == json.loads(made.submit.stdin)["spec"]
+    assert job == sent["spec"]
     spec = job["template"]["spec"]
     [container] = spec["containers"]
     assert (job["completions"], job["parallelism"], job["backoffLimit"]) == (2, 2, 0)
@@ -90,7 +104,7 @@ def test_the_script_shows_the_job_that_is_sent():
 )
 def test_bad_input_is_refused(backend, more, words):
     with pytest.raises(BundleError, match=words):
-        plan(backend, **more)
+        submit(backend, **more)
 
 
 def test_a_missing_secret_ends_the_wait():
@@ -129,6 +143,6 @@ def test_one_pod_out_of_memory_explains_its_fellows():
 
 def test_a_silent_server_is_not_a_refusal_or_a_lost_job():
     silence = Reply(1, "Unable to connect to the server: dial tcp: i/o timeout")
-    assert Kubernetes().ask_queue([SchedulerJobId(NAME, "")]).parse(silence) is None
+    assert ask(silence) is None
     with pytest.raises(Unanswered):
         Kubernetes().submitted(silence)

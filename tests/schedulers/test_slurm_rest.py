@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import tempfile
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -15,9 +16,8 @@ import pytest
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.scripts import callback
-from bundle_runner.scripts.agent import UNANSWERED
 from bundler.backends.base import Credentials
-from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task
+from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.backends.slurm_rest import SlurmRestBackend
 from bundler.backends.slurm_rest.scheduler import SlurmRest
 from bundler.config.clusters import Address
@@ -83,13 +83,13 @@ def host_of(service, token=None, **table):
     return backend(**{"url": service.url, **table}).connect(Credentials(variables))
 
 
-def submit(host, task=TASK):
-    return SlurmRest().submitted(host.run(SlurmRest().plan(task).submit))
+def submit(host):
+    with tempfile.TemporaryDirectory() as folder:
+        return backend().queue(host).submit(TASK, f"{folder}/receipt")
 
 
 def ask(host, *ids):
-    question = SlurmRest().ask_queue([SchedulerJobId(str(id), "ours") for id in ids])
-    return question.parse(host.run(question.command))
+    return backend().queue(host).reports([SchedulerJobId(str(id), "ours") for id in ids])
 
 
 @pytest.mark.parametrize("version", range(38, 47))
@@ -156,7 +156,7 @@ def test_errors_inside_a_200_are_named(service, caplog):
     assert ask(host, 7)["7"] == Report(
         "unknown", "slurmrestd says: Submission failed: Invalid account"
     )
-    assert host.run(SlurmRest().cancel(SchedulerJobId("7", "ours"))).status
+    assert "Invalid account" in backend().queue(host).cancel(SchedulerJobId("7", "ours"))
     service.replies["job/submit"] = (
         200,
         {"job_id": 7, "warnings": [{"description": "Ignoring x"}]},
@@ -193,14 +193,15 @@ def test_a_submission_with_no_answer_is_looked_for(service, tmp_path):
     ours = {"job_id": 9, "comment": f"{TASK.marker} mine"}
     service.replies = {"job/submit": (0, ""), "jobs": (200, {"jobs": [{"job_id": 3}, ours]})}
     host, receipt = host_of(service), str(tmp_path / "receipt")
-    assert host.run(replace(SlurmRest().plan(TASK).submit, receipt=receipt)).status == UNANSWERED
+    with pytest.raises(Unanswered):
+        backend().queue(host).submit(TASK, receipt)
     assert backend().recover(host, receipt, TASK.marker) == "9"
 
 
 def test_a_submission_is_made_once(service, tmp_path):
     host, receipt = host_of(service), str(tmp_path / "receipt")
-    command = replace(SlurmRest().plan(TASK).submit, receipt=receipt)
-    assert host.run(command) == host.run(command)
+    queue = backend().queue(host)
+    assert queue.submit(TASK, receipt) == queue.submit(TASK, receipt) == "7"
     assert sum(path.endswith("submit") for path, *_ in service.requests) == 1
     assert backend().recover(host, receipt, TASK.marker) == "7"
 

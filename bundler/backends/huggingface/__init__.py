@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from bundle_runner.formats import rundir
 from bundler.backends.base import Credentials, Rental
+from bundler.backends.huggingface.host import HubHost
 from bundler.backends.huggingface.hub import Hub
-from bundler.backends.huggingface.jobs import Jobs
+from bundler.backends.huggingface.jobs import HubQueue, flavors
 from bundler.backends.huggingface.scheduler import Flavor, HuggingFace, choose_flavor
 from bundler.backends.huggingface.settings import HuggingFaceSettings
 from bundler.backends.rented import RentingBackend, ask_consent
@@ -29,15 +30,19 @@ class HuggingFaceBackend(RentingBackend):
         self.refuse_ssh_settings()
         _ = self.settings
 
-    def connect(self, credentials: Credentials) -> Jobs:
+    def connect(self, credentials: Credentials) -> HubHost:
         settings = self.settings
-        return Jobs(Hub(settings.namespace, credentials.variables), settings)
+        return HubHost(Hub(settings.namespace, credentials.variables), settings.bucket)
+
+    def queue(self, host: Host) -> HubQueue:
+        assert isinstance(host, HubHost)
+        return HubQueue(host, self.scheduler, self.settings.startup_seconds)
 
     def provision(self, rental: Rental) -> Address:
         """Nothing is paid for yet: the container comes with the submission."""
-        jobs = self.connect(rental.credentials)
-        namespace = jobs.hub.namespace
-        flavor = choose_flavor(jobs.flavors(), self.settings.flavor, rental.resources)
+        hub = self.connect(rental.credentials).hub
+        namespace = hub.namespace
+        flavor = choose_flavor(flavors(hub), self.settings.flavor, rental.resources)
         address = self.with_facts(flavor, namespace=namespace)
         scheduler = HuggingFaceBackend(address).scheduler
         ask_consent(rental, scheduler.describe_terms(rental.resources, namespace))
@@ -45,9 +50,8 @@ class HuggingFaceBackend(RentingBackend):
 
     def release(self, host: Host, job_id: str, folder: str | None) -> None:
         """The container ends by itself, once its files are in the bucket."""
-        assert isinstance(host, Jobs)
         if folder and host.sizes([f"{folder}/{rundir.task_folder(0)}/{rundir.OUTCOME}"]) == [None]:
-            host.rescue_log(job_id, folder)
+            self.queue(host).rescue_log(job_id, folder)
 
     def recover(self, host: Host, receipt: str, marker: str) -> str | None:
         return self.find_marked(host, marker)

@@ -85,7 +85,8 @@ class Bucket:
 
     def link(self, folder: str, files: Mapping[str, str]) -> None:
         originals = self._look_up(list(set(files.values())))
-        for path in set(files.values()) - originals.keys():
+        if missing := set(files.values()) - originals.keys():
+            path = min(missing)
             raise HostError(f"{_key(path)} has gone from the bucket {self.id}", "ship it again")
         self._copy({f"{folder}/{name}": originals[path] for name, path in files.items()})
 

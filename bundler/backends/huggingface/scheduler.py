@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bundle_runner.errors import BundleError, HostError, suggest
+from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import rundir
 from bundler.backends.batch.host.scheduler import HostScheduler
-from bundler.backends.scheduler import Plan, Question, Report, Reports, SchedulerJobId, Task
+from bundler.backends.scheduler import (
+    Plan,
+    Report,
+    Scheduler,
+    Task,
+)
 from bundler.backends.sharing import in_turns
 from bundler.config.resources import Resources
 from bundler.config.units import counted, show_mem, show_time
-from bundler.transport.base import Command, Reply
+from bundler.transport.base import Command
 
 ROOT = "/tmp/bundle"  # On the container's own disk. Its layout is the bucket's.
 MOUNT = "/mnt/bundle-bucket"
-FERRY = "ferry.py"
+SYNC_SCRIPT = "bucket_sync.py"
 IMAGE = "ghcr.io/astral-sh/uv:python3.12-bookworm"  # Its uv fetches any other Python.
 NO_FLAVOR = "<FLAVOR>"  # Until the service has been asked.
 MARKER_LABEL, JOB_LABEL = "bundle-submission", "bundle-job"
@@ -63,29 +67,11 @@ def choose_flavor(offered: Sequence[Flavor], name: str | None, asked: Resources)
     if fitting := [flavor for flavor in allowed if flavor.holds(asked)]:
         return min(fitting, key=lambda flavor: flavor.dollars)
     listed = "".join(f"\n  {flavor}" for flavor in allowed)
-    hint = "ask for less" + ", or ship with another `flavor`" * bool(name)
+    hint = "ask for less, or ship with another `flavor`" if name else "ask for less"
     raise BundleError(f"the job's --cpus, --mem and --gpus fit none of{listed}", hint)
 
 
-@dataclass(frozen=True)
-class RunJob(Command):
-    folder: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)  # For `HfApi.run_job`.
-
-
-class FindJobs(Command):
-    """Its last word is a marker. Like all of these, it is answered with a list of jobs as JSON."""
-
-
-class InspectJobs(Command):
-    """Its words after the third are ids."""
-
-
-class CancelJob(Command):
-    """Its last word is an id."""
-
-
-class HuggingFace(HostScheduler):
+class HuggingFace(Scheduler):
     capabilities = replace(
         HostScheduler.capabilities,
         title="Hugging Face Jobs",
@@ -105,26 +91,28 @@ class HuggingFace(HostScheduler):
         self._flavor, self._seconds = flavor, seconds
 
     def plan(self, task: Task) -> Plan:
+        run = self.run_arguments(task)
+        flags = (f"--flavor={run['flavor']}", f"--timeout={run['timeout']}")
+        shown = ("hf", "jobs", "run", *flags, run["image"], *run["command"])
+        return Plan(HostScheduler().plan(self._in_turns(task)).script, Command(shown))
+
+    def run_arguments(self, task: Task) -> dict[str, Any]:
+        """For `HfApi.run_job`."""
         asked, flavor = task.resources, self._flavor
         if flavor:  # A retry may ask for more than the first submission agreed to pay for.
             choose_flavor([flavor], flavor.name, asked)
-        task = in_turns(task, bool(flavor and flavor.gpus), flavor.cpus if flavor else 1)
-        plan = self._plan(task, ())
+        task = self._in_turns(task)
+        start = HostScheduler().plan(task).submit.argv[-1]
         turns = -(-task.elements // (task.throttle or 1)) * ((asked.retries or 0) + 1)
-        seconds = asked.seconds * turns + _COPYING_SECONDS if asked.seconds else self._seconds
-        ferry = f"{task.folder}/{FERRY}".replace(ROOT, MOUNT, 1)
-        command = [task.runner[0], ferry, MOUNT, ROOT, task.folder, plan.submit.argv[-1]]
-        arguments = {
+        sync = f"{task.folder}/{SYNC_SCRIPT}".replace(ROOT, MOUNT, 1)
+        return {
             "image": (asked.image or IMAGE).removeprefix("docker://"),
-            "command": command,
+            "command": [task.runner[0], sync, MOUNT, ROOT, task.folder, start],
             "flavor": flavor.name if flavor else NO_FLAVOR,
-            "timeout": seconds,
+            "timeout": asked.seconds * turns + _COPYING_SECONDS if asked.seconds else self._seconds,
             "name": re.sub(r"[^A-Za-z0-9_-]", "-", asked.name or task.entry)[:60],
             "labels": {MARKER_LABEL: task.marker, JOB_LABEL: task.id},
         }
-        flags = (f"--flavor={arguments['flavor']}", f"--timeout={seconds}")
-        argv = ("hf", "jobs", "run", *flags, str(arguments["image"]), *command)
-        return Plan(plan.script, RunJob(argv, folder=task.folder, arguments=arguments))
 
     def describe_terms(self, asked: Resources, namespace: str) -> str:
         assert self._flavor
@@ -134,38 +122,17 @@ class HuggingFace(HostScheduler):
             f"until the job ends or reaches {limit}."
         )
 
-    def submitted(self, reply: Reply) -> str:
-        if reply.status:
-            hint = "check --image, your credit, and that your token may start Jobs"
-            raise HostError(f"the job was refused: {reply.output}", hint)
-        return str(json.loads(reply.output)[0]["id"])
-
-    def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
-        def parse(reply: Reply) -> Reports:
-            return {job["id"]: self._report(job) for job in json.loads(reply.output)}
-
-        ids = (ticket.id for ticket in tickets)
-        return Question(InspectJobs(("hf", "jobs", "inspect", *ids)), parse)
-
-    def ask_marked(self, marker: str) -> Question[str | None]:
-        def parse(reply: Reply) -> str | None:
-            return next((job["id"] for job in json.loads(reply.output)), None)
-
-        return Question(FindJobs(("hf", "jobs", "ps", marker)), parse)
-
-    def ask_capacity(self) -> None:
-        return None
-
-    def cancel(self, ticket: SchedulerJobId) -> Command:
-        return CancelJob(("hf", "jobs", "cancel", ticket.id))
-
-    def _report(self, job: dict[str, str]) -> Report:
-        state, message = _STATES.get(job["stage"], "unknown"), job["message"] or ""
+    def report(self, stage: str, message: str, url: str) -> Report:
+        state = _STATES.get(stage, "unknown")
         if state == "failed" and re.search(r"OOM|(?i:out of memory)", message):
             state = "out_of_memory"
         elif state == "failed" and re.search(r"(?i)^(?!.*schedul).*time(d )?out", message):
             state = "timeout"
         if state == "unknown":
-            message = f"Hugging Face has it as {job['stage']}"
+            message = f"Hugging Face has it as {stage}"
         is_granted = state == "running" and self._flavor
-        return Report(state, message or job["url"], str(self._flavor) if is_granted else "")
+        return Report(state, message or url, str(self._flavor) if is_granted else "")
+
+    def _in_turns(self, task: Task) -> Task:
+        flavor = self._flavor
+        return in_turns(task, bool(flavor and flavor.gpus), flavor.cpus if flavor else 1)

@@ -5,23 +5,21 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.kubernetes.files_pod import (
     PodFinder,
-    Run,
     with_context,
 )
-from bundler.backends.kubernetes.kubectl import ExecLink, PendingCall, PodHost
+from bundler.backends.kubernetes.kubectl import ExecLink, LocalCommand, PodHost, Run
 from bundler.backends.kubernetes.manifests import FILES_LABEL, claim_manifest, files_manifest
+from bundler.backends.kubernetes.own_cluster import RentedCluster, is_gone, settings_for
 from bundler.backends.kubernetes.pods import Object
-from bundler.backends.kubernetes.renting import RentedCluster, is_gone, settings_for
+from bundler.backends.kubernetes.queue import KubernetesQueue
 from bundler.backends.kubernetes.scheduler import Kubernetes
 from bundler.backends.kubernetes.settings import KubernetesSettings
-from bundler.backends.scheduler import SchedulerJobId
 from bundler.config.clusters import Address
 from bundler.transport.base import Host, Pipe, Reply
 
@@ -47,7 +45,7 @@ class KubernetesBackend(Backend):
             "context": given.context,
             "mount": given.has_cluster_per_job and given.mount != KubernetesSettings.mount,
         }
-        for key in (key for key, value in clashes.items() if value and given.create):
+        if given.create and (key := next(filter(clashes.get, clashes), None)):
             message = f"backend.create makes a cluster, so backend.{key} does not apply"
             raise BundleError(message, "keep one of the two")
         for file in given.create.manifests if given.create else ():
@@ -59,6 +57,13 @@ class KubernetesBackend(Backend):
         finder = _Finder(self.address.name, self.settings, credentials.python or "python3")
         link = _Link(finder, credentials.variables, self.settings)
         return PodHost(self.address.name, link, credentials.python, self.settings.mount)
+
+    def queue(self, host: Host) -> KubernetesQueue:
+        assert isinstance(host, PodHost)
+        return KubernetesQueue(self.scheduler, host.exec_link.run)
+
+    def recover(self, host: Host, receipt: str, marker: str) -> str | None:
+        return self.find_marked(host, marker)
 
     def provision(self, rental: Rental) -> Address:
         variables = rental.credentials.variables
@@ -73,7 +78,7 @@ class KubernetesBackend(Backend):
         assert isinstance(host, PodHost)
         if not self.settings.has_cluster_per_job:
             if folder:  # Should this fail, the Jobs go by themselves within a week.
-                host.run(self.scheduler.clean_up(job_id))
+                self.queue(host).clean_up(job_id)
         elif not is_gone(self.settings):
             cluster = RentedCluster(self.settings, job_id, host.exec_link.variables)
             if folder:
@@ -98,23 +103,22 @@ class _Finder(PodFinder):
 
     def discard(self, pod_or_maker: str, run: Run) -> None:
         job = "-".join(pod_or_maker.split("-")[:3])
-        run(self._scheduler.cancel(SchedulerJobId(job, "")))
+        run(self._scheduler.deletion(job))
 
     def _provide_claims(self, run: Run) -> None:
         settings = self._scheduler.settings
         there = {each["metadata"]["name"] for each in self.get(run, "persistentvolumeclaims")}
         for claim in (claim for claim in settings.claims if claim not in there):
             if claim == settings.volume and settings.storage_class:
-                errand = self._scheduler.create(claim_manifest(settings))
-                self.checked(run(replace(errand, excuse=_made_meanwhile)))
+                reply = run(self._scheduler.create(claim_manifest(settings)))
+                if "AlreadyExists" not in reply.output:  # Another process may have made it.
+                    self.checked(reply)
             elif claim != settings.volume or not settings.uses_node_disk:
                 known = f"name one of {', '.join(sorted(there))}" if there else "check `namespace`"
-                ours = "; or set `storage_class` to have it made" * (claim == settings.volume)
+                ours = (
+                    "; or set `storage_class` to have it made" if claim == settings.volume else ""
+                )
                 raise HostError(f"{self.cluster} has no volume claim {claim!r}", known + ours)
-
-
-def _made_meanwhile(reply: Reply) -> str | None:
-    return "" if "AlreadyExists" in reply.output else None
 
 
 class _Link(ExecLink):
@@ -124,7 +128,7 @@ class _Link(ExecLink):
         super().__init__(finder, variables)
         self._cluster, self._settings = finder.cluster, settings
 
-    def run(self, errand: PendingCall) -> Reply:
+    def run(self, command: LocalCommand) -> Reply:
         if is_gone(self._settings):
             return Reply(0, "")
         if self._settings.create and not os.path.exists(self._settings.kubeconfig or ""):
@@ -132,7 +136,7 @@ class _Link(ExecLink):
                 f"{self._cluster} has no cluster at present",
                 "shipping a job makes one, which stays if backend.create.keep is true",
             )
-        return super().run(errand)
+        return super().run(command)
 
     def open(self, command: str) -> Pipe:
         return (

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.backends.base import tell
-from bundler.backends.kubernetes.kubectl import PendingCall, run_errand
+from bundler.backends.kubernetes.kubectl import LocalCommand, Run, run_here
 from bundler.backends.kubernetes.pods import (
     Object,
     kubectl,
     objects_in,
-    of_kind,
     pod_report,
     warnings_of,
 )
@@ -24,12 +23,12 @@ from bundler.config.clusters import Address
 from bundler.config.units import parse_time
 from bundler.transport.base import Reply, Unreachable
 
-Run = Callable[[PendingCall], Reply]
-
 _USUAL_SECONDS = 5
 
 
 class PodFinder(ABC):
+    """A back end says how its files pods are listed, started and removed."""
+
     def __init__(self, cluster: str, settings: PodSettings) -> None:
         self.cluster, self.settings = cluster, settings
 
@@ -44,7 +43,7 @@ class PodFinder(ABC):
     @abstractmethod
     def discard(self, pod_or_maker: str, run: Run) -> None: ...
 
-    def kubectl(self, *words: str) -> PendingCall:
+    def kubectl(self, *words: str) -> LocalCommand:
         return kubectl(self.settings, *words)
 
     def get(self, run: Run, *words: str) -> list[Object]:
@@ -60,7 +59,7 @@ class PodFinder(ABC):
         return reply.output
 
     def files_pod(self, run: Run) -> str:
-        begun, patience = time.monotonic(), parse_time(self.settings.start_within)
+        begun, limit = time.monotonic(), parse_time(self.settings.start_within)
         maker, told, pause = "", "", 0.2
         while True:
             pods = [pod for pod in self.candidates(run) if _is_usable(pod, maker)]
@@ -70,9 +69,9 @@ class PodFinder(ABC):
             if not pods and not maker:
                 maker = self.start(run)
             waited = time.monotonic() - begun
-            is_slow = waited > min(_USUAL_SECONDS, patience)
-            report = _progress(pods, maker, self._warnings(run) if is_slow else [])
-            if report.state != "pending" or waited > patience:
+            is_slow = waited > min(_USUAL_SECONDS, limit)
+            report = _progress(pods, maker, warnings_of(self.settings, run) if is_slow else [])
+            if report.state != "pending" or waited > limit:
                 self.discard(pods[-1]["metadata"]["name"] if pods else maker, run)
                 raise self._not_started(report)
             if is_slow and told != (told := report.detail):
@@ -85,14 +84,12 @@ class PodFinder(ABC):
                 return str(pod["metadata"]["name"])
         raise HostError(f"no pod {host_name} runs on {self.cluster}", "check that the job does")
 
-    def _warnings(self, run: Run) -> list[Object]:
-        return of_kind("Event", objects_in(run(warnings_of(self.settings)).output))
-
     def _not_started(self, report: Report) -> HostError:
         failure = report.failure
         why = failure.message if failure else report.detail or "it ended at once"
         hint = "check the profile's `backend` table"
-        hint += ", or allow more with `start_within`" * (report.state == "pending")
+        if report.state == "pending":
+            hint += ", or allow more with `start_within`"
         message = f"the pod that moves files to {self.cluster} did not start: {why}"
         return HostError(message, (failure and failure.hint) or hint)
 
@@ -118,7 +115,7 @@ def with_context(address: Address, settings: PodSettings, variables: Mapping[str
     """A job must still be found after the user has switched to another context or namespace."""
     fields = '--output=jsonpath={.current-context}{"\\n"}{.contexts[0].context.namespace}'
     asking = kubectl(settings, "config", "view", "--minify", fields)
-    reply = run_errand(asking, variables)
+    reply = run_here(asking, variables)
     if not reply.status:
         context, _, namespace = reply.output.partition("\n")
         namespace = settings.namespace or namespace or "default"

@@ -11,23 +11,21 @@ from typing import Protocol
 
 from bundle_runner.errors import HostError
 from bundler.transport.agent import Agent
-from bundler.transport.base import Command, Pipe, Reply
+from bundler.transport.base import Pipe, Reply
 from bundler.transport.processes import ProcessPipe
 
 ENTER = "@pod"  # With a pod's host name, it starts a command that is to run in that pod.
 
 
 @dataclass(frozen=True)
-class PendingCall(Command):
+class LocalCommand:
     """Runs on this machine. It has no receipt, since a cluster takes each name only once."""
 
+    argv: tuple[str, ...]
     stdin: str = ""
-    answer: str | None = None  # Stands for the output of a success.
-    # What a success leads to. Their output follows its own, and the first to fail ends the lot.
-    then: Callable[[Reply], Sequence[PendingCall]] | None = None
-    # Makes the reply of a failure that is harmless, and is None for any other.
-    excuse: Callable[[Reply], str | None] | None = None
-    undo: PendingCall | None = None  # For when one of those that follow fails.
+
+
+Run = Callable[[LocalCommand], Reply]
 
 
 def find_program(name: str, variables: Mapping[str, str]) -> str:
@@ -37,53 +35,40 @@ def find_program(name: str, variables: Mapping[str, str]) -> str:
     return program
 
 
-def run_errand(errand: PendingCall, variables: Mapping[str, str]) -> Reply:
+def run_here(command: LocalCommand, variables: Mapping[str, str]) -> Reply:
     """A success has only standard output, so that no warning gets into the JSON."""
     done = subprocess.run(
-        [find_program(errand.argv[0], variables), *errand.argv[1:]],
-        input=errand.stdin,
+        [find_program(command.argv[0], variables), *command.argv[1:]],
+        input=command.stdin,
         env=variables,
         capture_output=True,
         encoding="utf-8",
         errors="replace",
         start_new_session=True,  # Ctrl-C is ours to answer.
     )
-    reply = Reply(done.returncode, done.stdout + done.stderr * bool(done.returncode))
-    if reply.status:
-        excused = errand.excuse(reply) if errand.excuse else None
-        if excused is None:
-            return reply
-        reply = Reply(0, excused)
-    elif errand.answer is not None:
-        reply = Reply(0, errand.answer)
-    for following in errand.then(reply) if errand.then else ():
-        more = run_errand(following, variables)
-        if more.status:
-            if errand.undo:
-                run_errand(errand.undo, variables)
-            return more
-        reply = Reply(0, reply.output + more.output)
-    return reply
+    return Reply(done.returncode, done.stdout + done.stderr if done.returncode else done.stdout)
 
 
 class Pods(Protocol):
     """Finds the pods to run commands in."""
 
-    def kubectl(self, *words: str) -> PendingCall: ...
+    def kubectl(self, *words: str) -> LocalCommand: ...
 
-    def files_pod(self, run: Callable[[PendingCall], Reply]) -> str:
+    def files_pod(self, run: Run) -> str:
         """The name of one that is running and mounts the volume. It is started if need be."""
 
-    def pod_of(self, host_name: str, run: Callable[[PendingCall], Reply]) -> str: ...
+    def pod_of(self, host_name: str, run: Run) -> str: ...
 
 
 class ExecLink:
+    """Runs kubectl here, and reaches the volume by `kubectl exec`."""
+
     def __init__(self, pods: Pods, variables: Mapping[str, str]) -> None:
         self.pods, self.variables = pods, variables
         self._pipes: list[Pipe] = []
 
-    def run(self, errand: PendingCall) -> Reply:
-        return run_errand(errand, self.variables)
+    def run(self, command: LocalCommand) -> Reply:
+        return run_here(command, self.variables)
 
     def open(self, command: str) -> Pipe:
         return self.enter(self.pods.files_pod(self.run), shlex.split(command))
@@ -101,17 +86,13 @@ class ExecLink:
 
 
 class PodHost(Agent):
+    """The volume, through the pod that mounts it."""
+
     def __init__(self, name: str, link: ExecLink, python: str | None, home: str) -> None:
         super().__init__(name, link, python, is_local=False)
         # A login shell would replace the image's PATH. With this HOME, `~` is the volume.
         self._shell = shlex.join(["env", f"HOME={home}", "bash", "-s"])
         self.exec_link = link
-
-    def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
-        if isinstance(command, PendingCall):
-            self._release_held()
-            return self.exec_link.run(command)
-        return super().run(command, on_line)
 
     def open(self, argv: Sequence[str]) -> Pipe:
         if argv[0] != ENTER:

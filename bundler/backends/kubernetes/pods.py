@@ -7,13 +7,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
-from bundler.backends.kubernetes.kubectl import PendingCall
+from bundler.backends.kubernetes.kubectl import LocalCommand, Run
 from bundler.backends.kubernetes.settings import PodSettings
 from bundler.backends.scheduler import Report, Task
 from bundler.backends.script import ELEMENT, RANK, job_script
@@ -49,7 +48,7 @@ _IMAGE_HINT = "check --image or the profile's `image`, and the registry's creden
 _CONTAINER_HINT = "the image needs bash and python3, and each Secret must be in the namespace"
 
 
-def kubectl(settings: PodSettings, *words: str) -> PendingCall:
+def kubectl(settings: PodSettings, *words: str) -> LocalCommand:
     kubeconfig = settings.kubeconfig and os.path.expanduser(settings.kubeconfig)
     given = {"kubeconfig": kubeconfig, "context": settings.context, "namespace": settings.namespace}
     flags = [f"--{flag}={value}" for flag, value in given.items() if value]
@@ -57,7 +56,7 @@ def kubectl(settings: PodSettings, *words: str) -> PendingCall:
     # context is known, this flag would keep it from finding the cluster.
     if (settings.context or kubeconfig) and words[0] not in ("exec", "wait", "config"):
         flags.append("--request-timeout=60s")
-    return PendingCall(("kubectl", *flags, *words))
+    return LocalCommand(("kubectl", *flags, *words))
 
 
 def objects_in(output: str) -> list[Object]:
@@ -122,7 +121,8 @@ def pod_report(pod: Object, events: Iterable[Object] = ()) -> Report:
     for ended in endings:
         if ended.get("reason") == "OOMKilled":
             limit = _limits(pod).get("memory")
-            message = f"the kernel killed its pod on {node}" + f" at {limit}" * bool(limit)
+            at = f" at {limit}" if limit else ""
+            message = f"the kernel killed its pod on {node}{at}"
             return Report("out_of_memory", failure=Failure("killed", message))
         if ended.get("reason") in ("StartError", "ContainerCannotRun"):
             return _doomed("its container could not start", ended, _CONTAINER_HINT)
@@ -156,9 +156,12 @@ def complaint(about: Object, events: Iterable[Object]) -> str:
     return said[-1] if said else ""
 
 
-def warnings_of(settings: PodSettings) -> PendingCall:
-    asking = kubectl(settings, "get", "events", "--field-selector=type=Warning", "--output=json")
-    return replace(asking, excuse=lambda reply: "")  # Not everybody may read them.
+def warnings_of(settings: PodSettings, run: Run) -> list[Object]:
+    """Empty for a user who may not read events."""
+    reply = run(
+        kubectl(settings, "get", "events", "--field-selector=type=Warning", "--output=json")
+    )
+    return [] if reply.status else of_kind("Event", objects_in(reply.output))
 
 
 def together(reports: Sequence[Report]) -> Report:

@@ -9,10 +9,11 @@ from functools import cached_property
 
 from bundle_runner.formats import records
 from bundler.backends.base import Backend, Credentials, Rental
-from bundler.backends.kubernetes.files_pod import PodFinder, Run, with_context
-from bundler.backends.kubernetes.kubectl import ExecLink, PodHost
-from bundler.backends.kubernetes.pods import Object, objects_in
-from bundler.backends.runai.scheduler import Runai, latest_pods, ticket_of
+from bundler.backends.kubernetes.files_pod import PodFinder, with_context
+from bundler.backends.kubernetes.kubectl import ExecLink, PodHost, Run
+from bundler.backends.kubernetes.pods import Object
+from bundler.backends.runai.queue import RunaiQueue
+from bundler.backends.runai.scheduler import Runai, rejection
 from bundler.backends.runai.settings import RunaiSettings
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
@@ -43,28 +44,26 @@ class RunaiBackend(Backend):
         link = ExecLink(_Finder(self.address.name, self.scheduler), credentials.variables)
         return PodHost(self.address.name, link, credentials.python, self.settings.mount)
 
+    def queue(self, host: Host) -> RunaiQueue:
+        assert isinstance(host, PodHost)
+        return RunaiQueue(self.scheduler, host.exec_link.run)
+
     def provision(self, rental: Rental) -> Address:
         return with_context(self.address, self.settings, rental.credentials.variables)
 
     def release(self, host: Host, job_id: str, folder: str | None) -> None:
+        assert isinstance(host, PodHost)
         deadline = time.monotonic() + _TEARDOWN_SECONDS
-        while phases := self._phases(host, f"bundle-{job_id}-") if folder else {}:
+        while phases := self.queue(host).phases(f"bundle-{job_id}-") if folder else {}:
             is_ending = "Running" in phases.values() and "Pending" not in phases.values()
             if not is_ending or time.monotonic() > deadline:
                 break
             time.sleep(0.5)
         for name in phases:
-            host.run(self.scheduler.deletion(name))
+            host.exec_link.run(self.scheduler.deletion(name))
 
     def recover(self, host: Host, receipt: str, marker: str) -> str | None:
-        count = len(self._phases(host, f"{marker}-"))
-        return ticket_of(marker, count, 1) if count else None
-
-    def _phases(self, host: Host, prefix: str) -> dict[str, str]:
-        """Of each workload's latest pod."""
-        reply = host.run(self.scheduler.listing)
-        latest = latest_pods(objects_in("" if reply.status else reply.output))
-        return {n: pod["status"].get("phase") for n, pod in latest.items() if n.startswith(prefix)}
+        return self.find_marked(host, marker)
 
 
 class _Finder(PodFinder):
@@ -86,9 +85,8 @@ class _Finder(PodFinder):
             if spent["status"].get("phase") in ("Succeeded", "Failed"):
                 self.discard(spent["metadata"]["name"], run)
         name = self._prefix + os.urandom(2).hex()
-        reply = run(self._scheduler.submission(name, _FILES_COMMAND, Resources()))
-        if reply.status:
-            self._scheduler.submitted(reply)  # It says why.
+        if error := rejection(run(self._scheduler.submission(name, _FILES_COMMAND, Resources()))):
+            raise error
         return name
 
     def discard(self, pod_or_maker: str, run: Run) -> None:

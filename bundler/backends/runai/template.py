@@ -18,7 +18,8 @@ def placeholders_in(key: str, template: str, known: Collection[str]) -> set[str]
     except ValueError as error:
         raise BundleError(f"backend.{key} cannot be read: {error}", "check its quotes") from None
     names = {name for word in words for name in _PLACEHOLDER.findall(word)}
-    for name in sorted(names.difference(known)):
+    if unknown := names.difference(known):
+        name = min(unknown)
         hint = suggest(name, known, f"there are {', '.join(f'{{{each}}}' for each in known)}")
         raise BundleError(f"backend.{key} holds {{{name}}}, which is no placeholder", hint)
     if "name" not in names:

@@ -15,7 +15,7 @@ from bundler.backends.rented import RentingBackend, ask_consent
 from bundler.backends.skypilot.login import read_key, write_ssh_config
 from bundler.backends.skypilot.machine import Machine
 from bundler.backends.skypilot.request import describe_terms, read_quote, render_task
-from bundler.backends.skypilot.scheduler import SIGNS, SkyPilot
+from bundler.backends.skypilot.scheduler import STATE_FOLDER, SkyPilot
 from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
 from bundler.config.clusters import Address
@@ -25,8 +25,8 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import Command, Host, Pipe
 from bundler.transport.connect import link_to
 
-_AWAIT_THE_KEEPERS = f"""until [ "$(ls {SIGNS} 2>/dev/null | grep -c ^ready-)" = "$1" ]; do
-  cat {SIGNS}/failed 2>/dev/null && exit 1; [ $SECONDS -lt "$2" ] || exit 2; sleep 0.2
+_AWAIT_NODES = f"""until [ "$(ls {STATE_FOLDER} 2>/dev/null | grep -c ^ready-)" = "$1" ]; do
+  cat {STATE_FOLDER}/failed 2>/dev/null && exit 1; [ $SECONDS -lt "$2" ] || exit 2; sleep 0.2
 done"""
 
 
@@ -93,7 +93,7 @@ class SkyPilotBackend(RentingBackend):
         assert isinstance(host, Machine)
         name = host.sky.name
         if folder:
-            host.bring_home(folder)
+            host.copy_and_release(folder)
         if self.settings.keep:
             tell(f"{name} is kept: `ssh {name}` logs in, and `sky down {name}` deletes it")
         else:
@@ -111,10 +111,10 @@ class SkyPilotBackend(RentingBackend):
             reply = (
                 SkyPilotBackend(address)
                 .connect(rental.credentials)
-                .run(Command(("bash", "-c", _AWAIT_THE_KEEPERS, "bundle", str(nodes), left)))
+                .run(Command(("bash", "-c", _AWAIT_NODES, "bundle", str(nodes), left)))
             )
             if reply.status == 2:
-                raise TimeoutError(sky.keeper_log())
+                raise TimeoutError(sky.keep_alive_log())
         except TimeoutError as late:
             raise HostError(
                 f"{sky.name} did not start within {limit}{quoted(str(late))}",

@@ -13,7 +13,7 @@ from bundler.transport.base import Store
 from bundler.transport.processes import LocalLink
 
 
-class Keepsake(Agent):
+class LocalCopy(Agent):
     def __init__(self, name: str, folder: Path) -> None:
         super().__init__(name, LocalLink(), sys.executable, is_local=True)
         self._files, self._seal = folder / "files", folder / "WHOLE"
@@ -37,5 +37,5 @@ class Keepsake(Agent):
     def _place(self, path: str) -> str:
         return f"{self._files}/{path}"
 
-    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
-        return super()._exchange(moved(requests, self._place))
+    def exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super().exchange(moved(requests, self._place))

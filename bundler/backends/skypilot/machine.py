@@ -9,15 +9,15 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.system.lease import lease
 from bundler.backends.base import tell
-from bundler.backends.skypilot.local_copy import Keepsake
-from bundler.backends.skypilot.scheduler import NO_MACHINE, SIGNS
+from bundler.backends.skypilot.local_copy import LocalCopy
+from bundler.backends.skypilot.scheduler import NO_MACHINE, STATE_FOLDER
 from bundler.backends.skypilot.sky import Sky
 from bundler.transport.agent import Agent, Message, Request
 from bundler.transport.base import Command, ConnectionLost, Link, Pipe, Reply
 
 _GONE = "its machine is gone: it was preempted, or deleted"
 # The outcome is written before the teardown lines run, and before the log's last words.
-_AWAIT_THE_JOB = f"""pid=$(cat {SIGNS}/pid) || exit 0
+_AWAIT_THE_JOB = f"""pid=$(cat {STATE_FOLDER}/pid) || exit 0
 while [ -d "/proc/$pid" ] && [ $SECONDS -lt 120 ]; do sleep 0.1; done"""
 
 
@@ -25,7 +25,7 @@ class Machine(Agent):
     def __init__(self, name: str, link: Link, python: str | None, sky: Sky, folder: Path) -> None:
         super().__init__(name, link, python, is_local=False)
         self.sky, self._folder = sky, folder
-        self._copy = Keepsake(name, folder)
+        self._copy = LocalCopy(name, folder)
         self._is_gone = False
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
@@ -39,7 +39,7 @@ class Machine(Agent):
         self._require()  # It is the first step of a retry.
         return super().touch(paths)
 
-    def bring_home(self, folder: str) -> None:
+    def copy_and_release(self, folder: str) -> None:
         """Copies the run directory, and only then lets the machine go idle."""
         with lease(self._folder / "LEASE", lambda: None):
             if self._is_there():
@@ -50,12 +50,12 @@ class Machine(Agent):
                     return
                 self._copy.seal()
                 try:
-                    super().run(Command(("bash", "-c", f"touch {SIGNS}/fetched")))
+                    super().run(Command(("bash", "-c", f"touch {STATE_FOLDER}/fetched")))
                 except HostError as error:
                     tell(f"warning: {error.message}")
 
-    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
-        return super()._exchange(requests) if self._is_there() else self._copy._exchange(requests)
+    def exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super().exchange(requests) if self._is_there() else self._copy.exchange(requests)
 
     def _require(self) -> None:
         if not self._is_there():

@@ -1,4 +1,4 @@
-"""Renders SkyPilot's task, and reads what its commands print. No I/O but for the keeper's text."""
+"""Renders SkyPilot's task, and reads what its commands print. It reads only keep_alive.sh."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def render_task(
     return {
         "num_nodes": nodes,
         "resources": {key: value for key, value in resources.items() if value is not None},
-        "run": "".join(lines) + Path(__file__).with_name("keeper.sh").read_text(),
+        "run": "".join(lines) + Path(__file__).with_name("keep_alive.sh").read_text(),
     }
 
 

@@ -14,14 +14,16 @@ from bundler.backends.sharing import in_turns
 from bundler.transport.base import Reply
 
 RANK = "SKYPILOT_NODE_RANK"
-SIGNS = '"$HOME"/.bundle/machine'  # Where the job and keeper.sh leave word for each other.
+STATE_FOLDER = '"$HOME"/.bundle/machine'  # Shared by the job and keep_alive.sh.
 NO_MACHINE = -1001  # In place of an exit status.
 
-# Whichever of the job and the keeper makes this folder decides whether the machine is in use.
-_CLAIM = f'mkdir {SIGNS}/claim || {{ echo "the machine has gone idle: ship again"; exit 1; }}'
+# Whichever of the job and keep_alive.sh makes this folder decides whether the machine is in use.
+_CLAIM = (
+    f'mkdir {STATE_FOLDER}/claim || {{ echo "the machine has gone idle: ship again"; exit 1; }}'
+)
 _CALL_THE_OTHERS = f"""if [ -z "${RANK}" ]; then
-  echo "export {ELEMENT}=${ELEMENT} {RESTARTS}=${RESTARTS}; $1" >{SIGNS}/.$$
-  mv {SIGNS}/.$$ {SIGNS}/order-$$-"${RESTARTS}"
+  echo "export {ELEMENT}=${ELEMENT} {RESTARTS}=${RESTARTS}; $1" >{STATE_FOLDER}/.$$
+  mv {STATE_FOLDER}/.$$ {STATE_FOLDER}/order-$$-"${RESTARTS}"
 fi; shift; exec "$@"
 """
 
@@ -49,7 +51,7 @@ class SkyPilot(HostScheduler):
         launcher = ("bash", "-c", _CALL_THE_OTHERS, "bundle", order) if task.on_every_node else ()
         plan = self._plan(in_turns(task, self._has_gpus), launcher)
         *shell, start = plan.submit.argv
-        start = f"{_CLAIM}; {start}; echo $! >{SIGNS}/pid"
+        start = f"{_CLAIM}; {start}; echo $! >{STATE_FOLDER}/pid"
         return replace(plan, submit=replace(plan.submit, argv=(*shell, start)))
 
     def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:

@@ -92,7 +92,7 @@ class Sky:
         self._run("start", self.name, "--yes", *idle, seconds=seconds)
         self.state(refresh=False)
 
-    def keeper_log(self) -> str:
+    def keep_alive_log(self) -> str:
         with suppress(HostError):
             return self._run("logs", self.name, "--no-follow")
         return ""

@@ -13,8 +13,9 @@ from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.slurm_rest.api import Api
 from bundler.backends.slurm_rest.helper import HelperLink
 from bundler.backends.slurm_rest.hosts import RestHost, SharedFolderHost
+from bundler.backends.slurm_rest.queue import RestQueue
 from bundler.backends.slurm_rest.scheduler import SlurmRest
-from bundler.backends.slurm_rest.settings import Settings, check_url
+from bundler.backends.slurm_rest.settings import SlurmRestSettings, check_url
 from bundler.config.clusters import LOCAL, Address
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import link_to
@@ -29,7 +30,7 @@ class SlurmRestBackend(Backend):
     def scheduler(self) -> SlurmRest:
         settings = self._settings()
         has_shell = settings.way_for(self.address) != "shared"
-        return SlurmRest(settings.version, settings.max_array_size, prepares=has_shell)
+        return SlurmRest(settings.version, prepares=has_shell)
 
     def check(self) -> None:
         self._settings().way_for(self.address)
@@ -51,6 +52,10 @@ class SlurmRestBackend(Backend):
         python = sys.executable if is_local else credentials.python
         return RestHost(api, address.name, link, python, is_local)
 
+    def queue(self, host: Host) -> RestQueue:
+        assert isinstance(host, RestHost)
+        return RestQueue(host, self._settings().max_array_size)
+
     def provision(self, rental: Rental) -> Address:
         return self._pinned(rental.credentials.variables)
 
@@ -60,15 +65,15 @@ class SlurmRestBackend(Backend):
             return str(reply["output"])
         return self.find_marked(host, marker)
 
-    def _settings(self) -> Settings:
+    def _settings(self) -> SlurmRestSettings:
         # The table is stored with each job.
-        for key in self.address.settings.keys() & {"token", "jwt"}:
-            message = f"clusters.{self.address.name}.backend.{key} holds a secret"
+        if keys := self.address.settings.keys() & {"token", "jwt"}:
+            message = f"clusters.{self.address.name}.backend.{min(keys)} holds a secret"
             raise BundleError(message, "name a file with token_file, or set SLURM_JWT in .env")
-        return self.read_settings(Settings)
+        return self.read_settings(SlurmRestSettings)
 
     def _pinned(self, variables: Mapping[str, str]) -> Address:
-        """Free of the environment and the folder, lest a later `cancel` go to another cluster."""
+        """Free of the environment and the folder, so a later `cancel` reaches the same cluster."""
         table, name = self.address.settings, self.address.name
         if "url" not in table:
             if not variables.get("SLURM_URL"):

@@ -7,20 +7,22 @@ import logging
 import ssl
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from http.client import HTTPException
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.scripts.agent import UNANSWERED
+from bundler.backends.scheduler import Report
 from bundler.backends.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
-from bundler.backends.slurm_rest.replies import Answer
-from bundler.backends.slurm_rest.settings import Settings
+from bundler.backends.slurm_rest.replies import Answer, Document, id_of, key_of, report_of
+from bundler.backends.slurm_rest.settings import SlurmRestSettings
 from bundler.backends.slurm_rest.tokens import HOW_TO_GET, Token, find_token
-from bundler.transport.base import Command, Reply, Unreachable
+from bundler.transport.base import Reply, Unreachable
 
 _SECONDS = 60
 _GATEWAY_FAILURES = (502, 504)
+_MOST_SINGLE_QUESTIONS = 20  # Beyond that, one list of everybody's jobs costs less.
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Api:
-    def __init__(self, settings: Settings, variables: Mapping[str, str]) -> None:
+    def __init__(self, settings: SlurmRestSettings, variables: Mapping[str, str]) -> None:
         self.url = (settings.url or "").rstrip("/")
         self._settings, self._variables = settings, variables
         self._dialect: Dialect | None = None
@@ -58,19 +60,30 @@ class Api:
             log.warning("warning: slurmrestd queued job %d, and says: %s", answer.job_id, line)
         return Reply(0, str(answer.job_id))
 
-    def ask(self, question: Command) -> Reply:
-        """Answers an `Ask`. It never raises: a job can be followed by its files alone."""
-        method, *paths = question.argv
-        jobs: list[object] = []
+    def reports(self, ids: Sequence[str]) -> dict[str, Report]:
+        """It never raises: a job can be followed by its files alone."""
+        ids = list(dict.fromkeys(str(int(id)) for id in ids))
+        paths = ["jobs"] if len(ids) > _MOST_SINGLE_QUESTIONS else [f"job/{id}" for id in ids]
         try:
-            for path in paths:
-                answer = self._request(method, self.dialect().version, path)
-                if answer.errors and not answer.is_about_a_past_job:
-                    return Reply(1, f"slurmrestd says: {answer.errors}")
-                jobs += answer.document.get("jobs") or []
+            jobs = [job for path in paths for job in self.jobs("GET", path)]
         except BundleError as error:
-            return Reply(1, f"{error.message}; {error.hint}")
-        return Reply(0, json.dumps(jobs))
+            return dict.fromkeys(ids, Report("unknown", " ".join(_explained(error).split())))
+        return {key_of(job): report_of(job) for job in jobs if id_of(job) in ids}
+
+    def cancel(self, id: str) -> str | None:
+        """None on success, and otherwise why not."""
+        try:
+            self.jobs("DELETE", f"job/{int(id)}")
+        except BundleError as error:
+            return _explained(error)
+        return None
+
+    def jobs(self, method: str, path: str) -> list[Document]:
+        """Those in the answer to a request. A job that has ended or is forgotten is no error."""
+        answer = self._request(method, self.dialect().version, path)
+        if answer.errors and not answer.is_about_a_past_job:
+            raise HostError(f"slurmrestd says: {answer.errors}")
+        return answer.document.get("jobs") or []
 
     def _discover(self) -> Dialect:
         # The list of its paths runs to megabytes, and some sites turn it off.
@@ -159,3 +172,7 @@ class Api:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         secure = urllib.request.HTTPSHandler(context=context)
         return urllib.request.build_opener(secure, _NoRedirects)
+
+
+def _explained(error: BundleError) -> str:
+    return f"{error.message}; {error.hint}" if error.hint else error.message

@@ -12,11 +12,11 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import UNFINISHED
 from bundle_runner.scripts import callback
 from bundle_runner.supervision.rendezvous import address_towards
-from bundler.backends.scheduler import Report, SchedulerJobId
+from bundler.backends.batch.slurm.scheduler import submitted_id
+from bundler.backends.scheduler import Report
 from bundler.backends.slurm_rest.api import Api
 from bundler.backends.slurm_rest.payloads import Description, login_script
-from bundler.backends.slurm_rest.scheduler import SlurmRest
-from bundler.backends.slurm_rest.settings import Settings
+from bundler.backends.slurm_rest.settings import SlurmRestSettings
 from bundler.transport.base import Pipe
 from bundler.transport.listener import Listener
 
@@ -35,33 +35,33 @@ log = logging.getLogger(__name__)
 class HelperLink:
     """One helper serves a process for as long as both last, and then another is queued."""
 
-    def __init__(self, api: Api, settings: Settings, python: str | None) -> None:
+    def __init__(self, api: Api, settings: SlurmRestSettings, python: str | None) -> None:
         self._api, self._settings = api, settings
         # A bare name may need the profile's modules, which the helper does not load.
         self._python = python if python and python.startswith("/") else "python3"
         self._listener: Listener | None = None
-        self._ticket: SchedulerJobId | None = None
+        self._job_id: str | None = None
         self._has_called = False
 
     def open(self, command: str) -> Pipe:
         listener = self._listener = self._listener or self._listen()
         deadline, pause, said = time.monotonic() + self._settings.helper_seconds, 2.0, ""
         while True:
-            ticket = self._ticket = self._ticket or self._submit(listener)
+            job_id = self._job_id = self._job_id or self._submit(listener)
             if pipe := listener.accept(command, pause):
                 self._has_called = True
                 return pipe
-            report, pause = self._report(ticket), min(pause * 1.5, _LONGEST_PAUSE)
+            report, pause = self._report(job_id), min(pause * 1.5, _LONGEST_PAUSE)
             if report.state not in UNFINISHED:
-                self._ticket = None
+                self._job_id = None
                 if not self._has_called:
-                    raise self._never_called(ticket, listener, report)
+                    raise self._never_called(job_id, listener, report)
             elif time.monotonic() > deadline:
                 self._withdraw()
                 hint = "allow more with helper_wait, or give `helper` a quicker partition"
-                raise HostError(f"helper job {ticket.id} did not come: {report.detail}", hint)
+                raise HostError(f"helper job {job_id} did not come: {report.detail}", hint)
             elif report.state != "running" and report.detail not in ("", said):
-                log.warning("waiting for helper job %s: %s", ticket.id, said := report.detail)
+                log.warning("waiting for helper job %s: %s", job_id, said := report.detail)
 
     def close(self) -> None:
         # A helper that runs ends by itself, once nothing listens here.
@@ -80,7 +80,7 @@ class HelperLink:
             message = f"cannot listen here for the helper job: {error.strerror}"
             raise HostError(message, "check callback_host and callback_port") from None
 
-    def _submit(self, listener: Listener) -> SchedulerJobId:
+    def _submit(self, listener: Listener) -> str:
         python = shlex.join([self._python, "-I", "-S", "-c", Path(callback.__file__).read_text()])
         script = login_script(shlex.join(["bash", "-lc", f"exec {python}"]))
         # In the environment, which unlike a command line only its owner can read.
@@ -89,26 +89,22 @@ class HelperLink:
         self._has_called = False
         reply = self._api.submit(job)
         try:
-            return SchedulerJobId(SlurmRest().submitted(reply), "")
+            return submitted_id(reply, "the helper job")
         except HostError as error:
             hint = "give it a partition, account or time under the cluster's `backend.helper`"
-            raise HostError(error.message.replace("the job", "the helper job"), hint) from None
+            raise HostError(error.message, hint) from None
 
-    def _report(self, ticket: SchedulerJobId) -> Report:
-        question = SlurmRest().ask_queue([ticket])
-        reports = question.parse(self._api.ask(question.command)) or {}
-        return reports.get(ticket.id, Report("lost", "Slurm no longer knows it"))
+    def _report(self, job_id: str) -> Report:
+        return self._api.reports([job_id]).get(job_id, Report("lost", "Slurm no longer knows it"))
 
     def _withdraw(self) -> None:
-        if self._ticket:
-            self._api.ask(SlurmRest().cancel(self._ticket))
-            self._ticket = None
+        if self._job_id:
+            self._api.cancel(self._job_id)
+            self._job_id = None
 
-    def _never_called(
-        self, ticket: SchedulerJobId, listener: Listener, report: Report
-    ) -> HostError:
+    def _never_called(self, job_id: str, listener: Listener, report: Report) -> HostError:
         return HostError(
-            f"helper job {ticket.id} did not connect back to {listener.address}: {report.detail}",
+            f"helper job {job_id} did not connect back to {listener.address}: {report.detail}",
             f"the nodes need {self._python} and a way to this machine: set callback_host and "
             "callback_port; or give the cluster a `host` or a shared_folder",
         )

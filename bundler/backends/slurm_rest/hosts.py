@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import posixpath
 import sys
@@ -12,40 +11,19 @@ from pathlib import PurePosixPath
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.slurm_rest.api import Api
-from bundler.backends.slurm_rest.scheduler import Ask, Submit
 from bundler.transport.agent import Agent, Message, Request, moved
-from bundler.transport.base import Command, HostFacts, Link, Reply, Upload
+from bundler.transport.base import Command, HostFacts, Link, Reply
 from bundler.transport.processes import LocalLink
-
-OnLine = Callable[[str], None] | None
 
 
 class RestHost(Agent):
     def __init__(self, api: Api, name: str, link: Link, python: str | None, is_local: bool) -> None:
         super().__init__(name, link, python, is_local)
-        self._api = api
-        self._answered: dict[str | None, Reply] = {}
+        self.api = api
 
     def facts(self) -> HostFacts:
-        self._api.dialect()  # A bad token is found before anything is uploaded.
+        self.api.dialect()  # A bad token is found before anything is uploaded.
         return super().facts()
-
-    def run(self, command: Command, on_line: OnLine = None) -> Reply:
-        if isinstance(command, Ask):
-            return self._api.ask(command)
-        if not isinstance(command, Submit) or not command.job:
-            return self._run_there(command, on_line)
-        self._release_held()
-        # Writing the receipt may fail and be tried again, which must not submit a second job.
-        reply = self._answered.pop(command.receipt, None) or self._api.submit(command.job)
-        if command.receipt:
-            self._answered[command.receipt] = reply
-            receipt = json.dumps({"format": 1, **reply._asdict()})
-            self.put([Upload.of(command.receipt, receipt.encode())])
-        return reply
-
-    def _run_there(self, command: Command, on_line: OnLine) -> Reply:
-        return super().run(command, on_line)
 
 
 class SharedFolderHost(RestHost):
@@ -64,7 +42,7 @@ class SharedFolderHost(RestHost):
         # The cluster cannot be asked. The profile's `platform` overrides this guess.
         return facts if "linux" in facts.platform else replace(facts, platform="linux-x86_64")
 
-    def _run_there(self, command: Command, on_line: OnLine) -> Reply:
+    def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         return Reply(127, f"there is no shell on {self._name}, only a shared folder")
 
     def resolve(self, paths: Sequence[str]) -> list[str]:
@@ -79,8 +57,8 @@ class SharedFolderHost(RestHost):
         known = iter(super().sizes(list(filter(self._is_inside, paths))))
         return [next(known) if self._is_inside(path) else 0 for path in paths]
 
-    def _exchange(self, requests: Iterable[Request]) -> list[Message]:
-        return super()._exchange(moved(requests, self._here))
+    def exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super().exchange(moved(requests, self._here))
 
     def _is_inside(self, path: str) -> bool:
         return PurePosixPath(posixpath.normpath(path)).is_relative_to(self._folder)

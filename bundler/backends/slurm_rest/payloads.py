@@ -154,7 +154,7 @@ _OPTIONS: dict[str, Rule] = _ADDABLE | {
     "job-name": _field("name"),
     "kill-on-invalid-dep": _since_39(
         _field("kill_on_invalid_dependency", "yes".__eq__),
-        _field("flags", lambda value: ["KILL_INVALID_DEPENDENCY"] * (value == "yes")),
+        _field("flags", lambda value: ["KILL_INVALID_DEPENDENCY"] if value == "yes" else []),
     ),
     "mem": _amount("memory_per_node", _mib),
     # Version 38 reads `"requeue": false` as true.

@@ -77,14 +77,14 @@ def number(value: Any) -> int | None:
     return value if isinstance(value, int) else None
 
 
-def ticket_of(job: Document) -> str:
+def id_of(job: Document) -> str:
     return str(number(job.get("array_job_id")) or number(job.get("job_id")))
 
 
 def key_of(job: Document) -> str:
     """The elements that have yet to start share one record, which stands for the whole array."""
     element = number(job.get("array_task_id")) if number(job.get("array_job_id")) else None
-    return ticket_of(job) if element is None else element_of(ticket_of(job), element)
+    return id_of(job) if element is None else element_of(id_of(job), element)
 
 
 def report_of(job: Document) -> Report:

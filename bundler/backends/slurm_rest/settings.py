@@ -21,7 +21,7 @@ _ONLY_FOR: dict[Files, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class SlurmRestSettings:
     url: str | None = None
     user: str | None = None
     token_file: str | None = None
@@ -78,7 +78,7 @@ class Settings:
         if way == "shared" and not self.shared_folder:
             raise BundleError(f'{where}.files is "shared"', "name the folder in shared_folder")
         for other, keys in _ONLY_FOR.items():
-            for key in (key for key in keys if other != way and getattr(self, key)):
+            if other != way and (key := next((k for k in keys if getattr(self, k)), None)):
                 message = f'{where}.{key} is for files = "{other}", and here they go by "{way}"'
                 raise BundleError(message, "remove it, or set `files`")
         return way

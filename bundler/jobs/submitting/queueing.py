@@ -1,4 +1,4 @@
-"""Hands a staged run to the scheduler, so that no cut or signal can lose it or queue it twice."""
+"""Hands a staged run to the scheduler, so that no lost connection or signal loses or repeats it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records, rundir
-from bundle_runner.scripts import agent
 from bundle_runner.system.lease import this_process
+from bundler.backends.queue import JobQueue
 from bundler.backends.registry import backend_named
-from bundler.backends.scheduler import Dependency, Scheduler, SchedulerJobId, Task, Unanswered
+from bundler.backends.scheduler import Dependency, SchedulerJobId, Task, Unanswered
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Submission
 from bundler.jobs.progress import Progress
@@ -33,7 +33,8 @@ _TRIES = 4
 def enqueue(
     host: Host, request: Request, shipment: Shipment, record: Record, progress: Progress
 ) -> Record:
-    scheduler = backend_named(record.scheduler, record.address).scheduler
+    backend = backend_named(record.scheduler, record.address)
+    queue = backend.queue(host)
     submissions = [Submission(name, array) for name, array in shipment.spec.arrays.items()]
     earlier = job_records.recorded(record.id)
     record = replace(record, submissions=tuple(submissions), submitter=this_process())
@@ -46,26 +47,26 @@ def enqueue(
         job_records.save(record)  # First, so that a job that was queued can always be found.
         try:
             for number, task in enumerate(shipment.tasks):
-                task = _in_line(task, submissions[number], submissions[:number])
-                plan = scheduler.plan(task)
+                task = _with_dependencies(task, submissions[number], submissions[:number])
+                plan = backend.scheduler.plan(task)
                 uploads.append(Upload.of(task.script, os.fsencode(plan.script)))
                 with_reconnect(functools.partial(host.put, uploads), progress.doing)
                 receipt = record.receipt(submissions[number])
-                ticket = _hand_over(host, scheduler, task, receipt, progress)
+                ticket = _submit_once(queue, task, receipt, progress)
                 submissions[number], uploads = replace(submissions[number], ticket=ticket), []
                 record = replace(record, submissions=tuple(submissions))
         except ConnectionLost as lost:
             hint = f"it may have been queued: see `bundle status {record.id}` before shipping again"
             raise ConnectionLost(lost.message, hint) from None
         except BundleError:
-            _withdraw(host, scheduler, record, earlier)
+            _withdraw(host, queue, record, earlier)
             raise
         job_records.save(record := replace(record, submitter=None))
         progress.queued(record)
     return record
 
 
-def _in_line(task: Task, submission: Submission, before: list[Submission]) -> Task:
+def _with_dependencies(task: Task, submission: Submission, before: list[Submission]) -> Task:
     """Ray's workers wait for their head. Under a throttle, each array waits for the last."""
     if submission.array.of_ray_workers:
         return replace(task, after=(Dependency(before[0].ticket or "", "started"),))
@@ -74,37 +75,33 @@ def _in_line(task: Task, submission: Submission, before: list[Submission]) -> Ta
     return task
 
 
-def _hand_over(
-    host: Host, scheduler: Scheduler, task: Task, receipt: str, progress: Progress
-) -> str:
-    command, search = scheduler.plan(task).submit, scheduler.ask_marked(task.marker)
+def _submit_once(queue: JobQueue, task: Task, receipt: str, progress: Progress) -> str:
+    """A submission that gets no answer is looked for before it is made again."""
+    find = functools.partial(queue.find, task.marker)
     for tried in range(_TRIES):
-        once = replace(command, receipt=receipt + f".{tried}" * bool(tried))
-        reply = with_reconnect(functools.partial(host.run, once), progress.doing)
+        submit = functools.partial(queue.submit, task, f"{receipt}.{tried}" if tried else receipt)
         try:
-            if reply.status == agent.UNANSWERED:
-                raise Unanswered(f"the submission was cut short: {reply.output}", "ship it again")
-            return scheduler.submitted(reply)
+            return with_reconnect(submit, progress.doing)
         except Unanswered:
-            if search:
-                progress.doing("the scheduler did not answer; looking for the job")
-                time.sleep(2**tried)
-                found = with_reconnect(functools.partial(host.run, search.command), progress.doing)
-                if ticket := search.parse(found):
-                    return ticket
-            # Should it turn up after all, the runner lets only one of the twins make the call.
-            if not search or tried == _TRIES - 1:
+            if not queue.can_find(task.marker):
+                raise
+            progress.doing("the scheduler did not answer; looking for the job")
+            time.sleep(2**tried)
+            if found := with_reconnect(find, progress.doing):
+                return found
+            # If it was queued after all, the runner lets only one of the two make the call.
+            if tried == _TRIES - 1:
                 raise
     raise AssertionError("the last try returns or raises")
 
 
-def _withdraw(host: Host, scheduler: Scheduler, record: Record, earlier: Record | None) -> None:
+def _withdraw(host: Host, queue: JobQueue, record: Record, earlier: Record | None) -> None:
     """The mark also stops a job that the scheduler took while saying that it had not."""
     with suppress(HostError):
         host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         host.remove([f"{record.folder}/{rundir.SECRETS}"])
         for ticket in record.tickets:
-            host.run(scheduler.cancel(SchedulerJobId(ticket, record.id)))
+            queue.cancel(SchedulerJobId(ticket, record.id))
     if earlier:  # It is a retry, whose results and checkpoints must stay within reach.
         job_records.save(replace(record, submitter=None))
     else:
@@ -113,7 +110,7 @@ def _withdraw(host: Host, scheduler: Scheduler, record: Record, earlier: Record 
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """Between `sbatch` and writing its answer down, an interruption would leave the job astray.
+    """An interruption between submitting and saving the answer would leave the job unrecorded.
 
     A second signal is let through, for when the host has stopped answering.
     """

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
-from bundler.backends.scheduler import Limits, Scheduler
+from bundler.backends.registry import backend_named
+from bundler.backends.scheduler import Scheduler
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request
 from bundler.jobs.submitting.planning import Round
-from bundler.jobs.survey import with_python_module
+from bundler.jobs.survey import scheduler_of, with_python_module
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import poller_for
 from bundler.transport.base import Host
@@ -31,8 +32,8 @@ def fit(
     request = replace(request, cluster=cluster, after=_as_they_stand(request.after))
     if not (work.calls and work.calls.tasks > 1) and (request.resources.workers or 0) < 2:
         return request, round
-    question = scheduler.ask_limits()
-    limits = question.parse(host.run(question.command)) if question else Limits()
+    backend = backend_named(scheduler_of(host, cluster), request.address)
+    limits = backend.queue(host).limits()
     round = replace(round, array_size=limits.array_size)
     if work.calls and work.calls.count and round.tasks is None:
         most = min(n for n in (limits.jobs, cluster.max_jobs, work.calls.count) if n is not None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bundle_runner.errors import JobError
 from bundler.jobs.tracking.status import Status
 
-_STORIES = {
+_ENDINGS = {
     "cancelled": ("was cancelled", None),
     "timeout": (
         "reached its time limit",
@@ -22,20 +22,20 @@ class RemoteTraceback(Exception):
 
 def job_error(job_id: str, status: Status) -> JobError:
     failure = status.failure
-    story, hint = _STORIES.get(status.state, ("failed", None))
+    ending, hint = _ENDINGS.get(status.state, ("failed", None))
     hint = hint and hint.format(job_id)
     if failure and failure.kind == "exception":
-        story = f"raised {failure.type}" + (f": {failure.message}" if failure.message else "")
+        ending = f"raised {failure.type}" + (f": {failure.message}" if failure.message else "")
         hint = failure.hint
     elif failure and failure.kind == "calls":
-        story, hint = (
+        ending, hint = (
             "failed",
             f"`bundle status {job_id}` lists them, and `retry` repeats only those",
         )
     elif failure:
-        story, hint = f"{story}: {failure.message}", failure.hint or hint
+        ending, hint = f"{ending}: {failure.message}", failure.hint or hint
     detail = f" ({status.detail})" if status.detail else ""
     if hint is None and status.state != "cancelled":
         hint = f"`bundle logs {job_id}` shows its output"
     exit_code = failure.exit_code if failure else 3
-    return JobError(f"job {job_id} {story}{detail}", hint, status.state, exit_code)
+    return JobError(f"job {job_id} {ending}{detail}", hint, status.state, exit_code)

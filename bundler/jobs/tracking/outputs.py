@@ -31,6 +31,8 @@ class Pulled:
 
 
 class Output(NamedTuple):
+    """A file that a job has written."""
+
     remote: str
     file: FileInfo  # With its place among the outputs.
 

@@ -29,12 +29,12 @@ from bundler.transport.base import Host, Span, Upload
 
 SHORTEST_PAUSE = 2.0
 LONGEST_PAUSE = 60.0
-_NEWCOMER_PAUSE = 10.0
+_NEW_JOB_PAUSE = 10.0
 # How long a shared file system may take to show an outcome that a compute node has written.
 _SETTLE_SECONDS = 5
 _LEAVING_SECONDS = 30
 _SUBMITTING_SECONDS = 3600
-_EPITAPH_BYTES = 8192
+_LOG_TAIL_BYTES = 8192
 _NEVER_QUEUED = Status(
     "failed",
     failure=Failure(
@@ -70,14 +70,17 @@ def observe(records: Sequence[Record]) -> list[Status]:
 
 
 class Poller:
+    """Keeps the trackers of one cluster up to date."""
+
     def __init__(self, host: Host, record: Record) -> None:
         self.host = host
         self.backend = backend_named(record.scheduler, record.address)
         self.scheduler = self.backend.scheduler
+        self.queue = self.backend.queue(host)
         self.lock = threading.RLock()
         self._trackers: weakref.WeakValueDictionary[str, Tracker] = weakref.WeakValueDictionary()
         self._asked_at = self._next_question = float("-inf")
-        self._calm_since = time.monotonic()
+        self._quiet_since = time.monotonic()
 
     def track(self, record: Record, is_fresh: bool = False) -> Tracker:
         """`is_fresh` says that it was queued just now, so that there is nothing to ask yet."""
@@ -88,7 +91,7 @@ class Poller:
             if tracker:
                 tracker.restart(record)
             tracker = self._trackers[record.id] = tracker or Tracker(record)
-            soon = max(self._asked_at + _NEWCOMER_PAUSE, time.monotonic() + SHORTEST_PAUSE)
+            soon = max(self._asked_at + _NEW_JOB_PAUSE, time.monotonic() + SHORTEST_PAUSE)
             if not is_fresh:
                 self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE)
             elif self._next_question > soon or len(self._trackers) == 1:
@@ -97,21 +100,21 @@ class Poller:
 
     def hurry(self) -> None:
         """Something has happened that only the scheduler can explain."""
-        self._calm_since = time.monotonic()
+        self._quiet_since = time.monotonic()
         self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE / 2)
 
     def look(self, trackers: Sequence[Tracker]) -> None:
         with self.lock:
             self._read([tracker for tracker in trackers if not _is_settled(tracker)])
             if time.monotonic() >= self._next_question and not all(t.has_ended for t in trackers):
-                self._question([t for t in self._trackers.values() if not t.has_ended])
+                self._ask_about([t for t in self._trackers.values() if not t.has_ended])
             for tracker in trackers:
-                self._see_out(tracker)
+                self._await_last_exit(tracker)
                 if tracker.has_ended and not tracker.is_wound_up:
-                    self._wind_up(tracker)
+                    self._clean_up(tracker)
 
-    def _see_out(self, tracker: Tracker) -> None:
-        """Who has a map's last result may never look again, and a rented machine must go."""
+    def _await_last_exit(self, tracker: Tracker) -> None:
+        """A caller with a map's last result may not poll again, so release its machine now."""
         calls, deadline = tracker.record.work.calls, time.monotonic() + _LEAVING_SECONDS
         if self.scheduler.capabilities.is_rented and calls and len(tracker.entries) == calls.count:
             while not tracker.has_ended and time.monotonic() < deadline:
@@ -124,17 +127,17 @@ class Poller:
                 found = self.host.matching(f"{tracker.record.folder}/{rundir.TASKS}", "[0-9]*")
                 tracker.begun.update(int(task.path) for task in found if task.path.isdecimal())
         while trackers:
-            was_puzzling = list(map(_is_puzzling, trackers))
+            needed_before = list(map(_needs_scheduler, trackers))
             data = iter(self.host.read([span for tracker in trackers for span in tracker.spans()]))
-            for tracker, was in zip(trackers, was_puzzling, strict=True):
+            for tracker, was in zip(trackers, needed_before, strict=True):
                 tracker.absorb(data)
-                if _is_puzzling(tracker) and not was:
+                if _needs_scheduler(tracker) and not was:
                     self.hurry()
             trackers = [tracker for tracker in trackers if tracker.has_more]
 
-    def _question(self, trackers: Sequence[Tracker]) -> None:
+    def _ask_about(self, trackers: Sequence[Tracker]) -> None:
         for tracker in trackers:
-            self._recover_tickets(tracker)
+            self._recover_ids(tracker)
         places = [
             (t, n, *place)
             for t in trackers
@@ -143,7 +146,7 @@ class Poller:
         ]
         answers = self._ask(places)
         self._asked_at = time.monotonic()
-        pause = min(max((self._asked_at - self._calm_since) / 2, SHORTEST_PAUSE), LONGEST_PAUSE)
+        pause = min(max((self._asked_at - self._quiet_since) / 2, SHORTEST_PAUSE), LONGEST_PAUSE)
         self._next_question = self._asked_at + pause
         for tracker, task, ticket, key in places:
             report = SILENT if answers is None else answers.get(key) or answers.get(ticket) or GONE
@@ -167,8 +170,7 @@ class Poller:
         }
         if not tickets:
             return {}
-        question = self.scheduler.ask_queue(list(tickets))
-        answers = question.parse(self.host.run(question.command))
+        answers = self.queue.reports(list(tickets))
         if answers is None:
             return None
         forgotten = {
@@ -176,11 +178,11 @@ class Poller:
             for tracker, _, ticket, key in places
             if key not in answers and ticket not in answers
         }
-        if forgotten and (history := self.scheduler.ask_history(list(forgotten))):
-            return (history.parse(self.host.run(history.command)) or {}) | answers
+        if forgotten:
+            return (self.queue.history(list(forgotten)) or {}) | answers
         return answers
 
-    def _recover_tickets(self, tracker: Tracker) -> None:
+    def _recover_ids(self, tracker: Tracker) -> None:
         record = job_records.recorded(tracker.record.id) if tracker.record.submitter else None
         if record is None or record.round != tracker.record.round:
             record = tracker.record
@@ -209,11 +211,11 @@ class Poller:
         """For a task that the scheduler has done with, and that has left no outcome to go by."""
         record, traces = tracker.record, tracker.traces_of(task)
         if record.tasks == 1 and traces.started:
-            [tail] = self.host.read([Span(f"{record.folder}/{rundir.LOG}", -_EPITAPH_BYTES)])
+            [tail] = self.host.read([Span(f"{record.folder}/{rundir.LOG}", -_LOG_TAIL_BYTES)])
             latest = (tail or b"").decode(errors="replace").rpartition("--- attempt ")[2]
-            epitaph = self.scheduler.state_from_log(latest)
-            if epitaph and (tracker.reports.get(task) == GONE or epitaph.state == "out_of_memory"):
-                tracker.reports[task] = epitaph
+            logged = self.scheduler.read_epitaph(latest)
+            if logged and (tracker.reports.get(task) == GONE or logged.state == "out_of_memory"):
+                tracker.reports[task] = logged
         status = tracker.task_status(task)
         if not status.has_ended:
             return
@@ -231,7 +233,7 @@ class Poller:
                 tracker = self.track(other)
                 self._read([tracker])
                 if not tracker.has_ended:
-                    self._question([tracker])
+                    self._ask_about([tracker])
                 status = (
                     tracker.status if awaited.call is None else tracker.call_status(awaited.call)
                 )
@@ -239,7 +241,7 @@ class Poller:
                     return dependencies.failure_of(awaited, status.state)
         return None
 
-    def _wind_up(self, tracker: Tracker) -> None:
+    def _clean_up(self, tracker: Tracker) -> None:
         record, state = tracker.record, tracker.status.state
         latest = job_records.recorded(record.id)
         if not record.ended and not (latest and latest.round > record.round):
@@ -248,15 +250,15 @@ class Poller:
                 self.host.remove([f"{record.folder}/{rundir.SECRETS}"])
             for each in record.submissions:
                 if each.ticket and each.array.of_ray_workers:  # Some may still be waiting.
-                    self.host.run(self.scheduler.cancel(SchedulerJobId(each.ticket, record.id)))
-            self._write_down_reports(tracker)
+                    self.queue.cancel(SchedulerJobId(each.ticket, record.id))
+            self._save_failures(tracker)
             self.backend.release(self.host, record.id, record.folder)
             if state != "lost" and latest:  # A lost job's outcome may yet turn up.
                 tracker.record = replace(record, ended=state)
                 job_records.save(tracker.record)
         tracker.is_wound_up = True
 
-    def _write_down_reports(self, tracker: Tracker) -> None:
+    def _save_failures(self, tracker: Tracker) -> None:
         """A failure that only the scheduler knew of must outlast its memory."""
         uploads = [
             Upload.of(
@@ -274,6 +276,6 @@ def _is_settled(tracker: Tracker) -> bool:
     return tracker.has_ended and all(v.state != "lost" for v in tracker.verdicts.values())
 
 
-def _is_puzzling(tracker: Tracker) -> bool:
+def _needs_scheduler(tracker: Tracker) -> bool:
     stopped = (n for n, traces in tracker.traces.items() if traces.outcome or traces.interruption)
     return tracker.was_cancelled or any(task not in tracker.verdicts for task in stopped)

@@ -15,6 +15,8 @@ SILENT = Report("unknown", "the scheduler does not answer")
 
 @dataclass(frozen=True)
 class Status:
+    """The state of a job or a call, with what is known of why."""
+
     state: rundir.State
     detail: str = ""
     granted: str = ""

@@ -17,6 +17,8 @@ _MARKS = (rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING)
 
 
 class Tracker:
+    """What has been read from one job's run directory, and heard from its scheduler."""
+
     def __init__(self, record: Record) -> None:
         self.news = 0  # Grows with every change.
         self.restart(record)
@@ -84,7 +86,7 @@ class Tracker:
             if each.ticket and not each.array.of_ray_workers:
                 for element, task in enumerate(each.array.members):
                     places[task] = (each.ticket, element_of(each.ticket, element))
-        # Of a job that was queued twice, the twin that has started is the one that counts.
+        # Of a job that was queued twice, the submission that has started counts.
         started = self.traces_of(0).started
         if (
             started

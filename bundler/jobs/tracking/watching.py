@@ -53,7 +53,7 @@ class LogTail:
         tracker, record = self._tracker, self._tracker.record
         tasks = sorted(tracker.begun - self._drained) if self._task is None else [self._task]
         ended = [task for task in tasks if task in tracker.verdicts]
-        paths = [f"{record.folder}/{rundir.LOG}"] * (self._task is None)
+        paths = [f"{record.folder}/{rundir.LOG}"] if self._task is None else []
         paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks)]))
         spans = [Span(path, self._offsets.get(path, 0)) for path in paths]
         pieces = with_reconnect(lambda: self._store.read(spans), on_loss)

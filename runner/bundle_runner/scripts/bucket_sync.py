@@ -1,6 +1,6 @@
 """Runs a job on a container's own disk, and carries its files from and to a mounted bucket.
 
-python3 ferry.py MOUNT ROOT RUN START
+python3 bucket_sync.py MOUNT ROOT RUN START
 
 A bucket has no links and no locks, and shows a file only once it is closed, so a job cannot run in
 one. START is a shell line that starts the job in the background and prints its process group. The
@@ -33,7 +33,7 @@ LINKED = ("work", "checkpoint", LOG)  # From a task to its home, if it has one e
 Stamp = tuple[int, int]
 
 
-class Ferry:
+class BucketSync:
     def __init__(self, mount: Path, root: Path, run: Path) -> None:
         self.mount, self.root, self.run = mount, root, run
         self.stamps: dict[Path, Stamp] = {}  # Of the files here, as the bucket has them.
@@ -133,7 +133,7 @@ class Ferry:
             output.flush()
             os.fsync(output.fileno())  # Or the mount may upload it later, and out of order.
 
-    def cross(self, everything: bool) -> bool:
+    def synchronize(self, everything: bool) -> bool:
         self.echo()
         try:
             self.fetch_cancellations()
@@ -172,9 +172,9 @@ def signal_group(group: int, number: int) -> bool:
 
 
 def main(mount: str, root: str, run: str, start: str) -> int:
-    ferry = Ferry(Path(mount), Path(root), Path(run))
+    sync = BucketSync(Path(mount), Path(root), Path(run))
     try:
-        ferry.fetch_job()
+        sync.fetch_job()
     except OSError as error:
         print(f"the job's files could not be fetched from its bucket: {error}")
         return 3
@@ -187,7 +187,7 @@ def main(mount: str, root: str, run: str, start: str) -> int:
     while shell.poll() is None:
         began = time.monotonic()
         is_due = began > saved_at + SAVE_SECONDS
-        ferry.cross(is_due)
+        sync.synchronize(is_due)
         saved_at = time.monotonic() if is_due else saved_at
         # A log is sent whole each time, so a long one is sent less often.
         pause = min(max(LEAST_PAUSE, 4 * (time.monotonic() - began)), SAVE_SECONDS)
@@ -198,7 +198,7 @@ def main(mount: str, root: str, run: str, start: str) -> int:
         time.sleep(0.1)
     for tried in range(LAST_TRIES):
         time.sleep(tried * LEAST_PAUSE)
-        if ferry.cross(everything=True):
+        if sync.synchronize(everything=True):
             return shell.returncode
     return 3
 

@@ -67,8 +67,8 @@ def carry(connection: ssl.SSLSocket, stdin: int, stdout: int) -> None:
     connection.setblocking(False)
     os.set_blocking(stdin, False)
     while True:
-        sources = [wire] * (not inward) + [stdout] * (not outward)
-        sinks = [stdin] * bool(inward) + [wire] * bool(outward)
+        sources = [fd for fd, unsent in ((wire, inward), (stdout, outward)) if not unsent]
+        sinks = [fd for fd, unsent in ((stdin, inward), (wire, outward)) if unsent]
         readable, writable, _ = select.select(sources, sinks, [])
         with suppress(ssl.SSLWantReadError, ssl.SSLWantWriteError):
             if wire in readable:

@@ -15,11 +15,11 @@ GREETING = b"bundle-relay-1\n"
 HEADER = struct.Struct("!II")
 
 
-def connect(door: str) -> socket.socket:
-    if door.isdigit():
-        return socket.create_connection(("127.0.0.1", int(door)))
+def connect(endpoint: str) -> socket.socket:
+    if endpoint.isdigit():
+        return socket.create_connection(("127.0.0.1", int(endpoint)))
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(door)
+    connection.connect(endpoint)
     return connection
 
 
@@ -38,7 +38,7 @@ def read(count: int) -> bytes:
     return data
 
 
-def serve(door: str) -> None:
+def serve(endpoint: str) -> None:
     sys.stdout.buffer.write(b"\n" + GREETING)
     sys.stdout.buffer.flush()
     connections: Dict[int, socket.socket] = {}
@@ -58,7 +58,7 @@ def serve(door: str) -> None:
             data = read(size)
             try:
                 if number > newest:
-                    newest, connections[number] = number, connect(door)
+                    newest, connections[number] = number, connect(endpoint)
                 elif not data and number in connections:
                     connections.pop(number).close()
                 if number in connections:

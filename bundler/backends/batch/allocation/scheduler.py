@@ -21,6 +21,7 @@ class Allocation(HostScheduler):
         ),
         tested_against=Slurm.capabilities.tested_against,
         has_runner_queue=False,
+        shares_nodes=True,
     )
 
     def plan(self, task: Task) -> Plan:
@@ -35,4 +36,4 @@ class Allocation(HostScheduler):
 
     def cancel(self, ticket: SchedulerJobId) -> Command:
         # A signal makes srun kill its tasks outright, so they first get time to see the mark.
-        return self._cancel(ticket, patience=10)
+        return self._cancel(ticket, seconds=10)

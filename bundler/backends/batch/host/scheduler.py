@@ -34,6 +34,8 @@ _CAPACITY = """echo $(getconf _NPROCESSORS_ONLN; getconf _PHYS_PAGES; getconf PA
 
 
 class HostScheduler(Scheduler):
+    """Starts a job as a background process. Its id is that of the process."""
+
     capabilities = Capabilities(
         title="a host with no scheduler",
         refuses=frozenset(
@@ -90,9 +92,9 @@ class HostScheduler(Scheduler):
         return Question(Command(("bash", "-c", _CAPACITY)), parse)
 
     def cancel(self, ticket: SchedulerJobId) -> Command:
-        return self._cancel(ticket, patience=0)
+        return self._cancel(ticket, seconds=0)
 
-    def _cancel(self, ticket: SchedulerJobId, patience: int) -> Command:
-        wait = f'while [ $SECONDS -lt {patience} ] && is_ours "$1" "$2"; do sleep 0.2; done\n'
+    def _cancel(self, ticket: SchedulerJobId, seconds: int) -> Command:
+        wait = f'while [ $SECONDS -lt {seconds} ] && is_ours "$1" "$2"; do sleep 0.2; done\n'
         script = _IS_OURS + wait + 'if is_ours "$1" "$2"; then kill -TERM -- "-$1"; fi'
         return Command(("bash", "-c", script, "bundle", *ticket))

@@ -10,16 +10,17 @@ from bundler.backends.batch.lsf.scheduler import Lsf
 
 
 @dataclass(frozen=True)
-class Settings:
+class LsfSettings:
     memory_per: MemoryPer = "host"
 
 
 class LsfBackend(Backend):
     scheduler_type = Lsf
+    detected_by = "bsub"
 
     @property
     def scheduler(self) -> Lsf:
-        return Lsf(self.read_settings(Settings).memory_per)
+        return Lsf(self.read_settings(LsfSettings).memory_per)
 
     def check(self) -> None:
-        self.read_settings(Settings)
+        self.read_settings(LsfSettings)

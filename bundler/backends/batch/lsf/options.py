@@ -68,7 +68,8 @@ def _name(task: Task) -> str:
     name = name or _NOT_IN_A_NAME.sub("_", " ".join(task.entry.split()))
     if task.elements == 1:
         return name
-    return f"{name}[1-{task.elements}]" + f"%{task.throttle}" * bool(task.throttle)
+    throttle = f"%{task.throttle}" if task.throttle else ""
+    return f"{name}[1-{task.elements}]{throttle}"
 
 
 def _memory(asked: Resources, per: MemoryPer) -> list[tuple[str, str]]:

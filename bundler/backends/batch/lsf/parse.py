@@ -95,7 +95,7 @@ def history_in(output: str) -> dict[str, Report]:
 def _exit_report(reason: str, code: str) -> Report:
     states = [state for sign, state in _ENDINGS.items() if re.search(sign, reason)]
     state: rundir.State = states[0] if states else "failed"
-    said = reason.rstrip(".") or "EXIT" + f", with status {code}" * bool(code)
+    said = reason.rstrip(".") or (f"EXIT, with status {code}" if code else "EXIT")
     is_requeued = state == "lost" or code == str(rundir.REQUEUE_STATUS)
     return Report(state, f"LSF says {said}", may_return=is_requeued)
 

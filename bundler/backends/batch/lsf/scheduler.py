@@ -60,8 +60,11 @@ _CHECK_THE_REST = "check --constraint and each --option; --dry-run shows what bs
 
 
 class Lsf(Scheduler):
+    """Renders bsub, bjobs and their kin, and parses what they print."""
+
     capabilities = Capabilities(
         title="LSF",
+        id_label="LSF",
         refuses=frozenset({"qos", "shell", "dashboard"}),
         advisory=frozenset(),
         enforces_time=True,

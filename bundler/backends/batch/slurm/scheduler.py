@@ -62,8 +62,11 @@ _ASK_FOR_LESS = "ask for less; `sinfo -o '%P %D %c %m %G %l'` shows what each pa
 
 
 class Slurm(Scheduler):
+    """Renders sbatch, squeue and their kin, and parses what they print."""
+
     capabilities = Capabilities(
         title="Slurm",
+        id_label="Slurm",
         refuses=frozenset(),
         advisory=frozenset(),
         enforces_time=True,
@@ -93,16 +96,7 @@ class Slurm(Scheduler):
         return Plan(slurm_script(task, header), submit)
 
     def submitted(self, reply: Reply) -> str:
-        # Sites add banners, before and after.
-        ids = re.findall(r"^([0-9]+(?:;[\w.-]+)?)\s*$", reply.output, re.MULTILINE)
-        if reply.status == 0 and ids:
-            return str(ids[-1])
-        said = reply.output.lower()
-        if any(sign in said for sign in _SILENCES):
-            message = f"Slurm did not answer{quoted(reply.output)}"
-            raise Unanswered(message, "its controller is down or busy: try again later")
-        hint = next((hint for sign, hint in _REJECTIONS if sign in said), _ASK_FOR_LESS)
-        raise HostError(f"Slurm rejected the job{quoted(reply.output)}", hint)
+        return submitted_id(reply, "the job")
 
     def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
         def read(reply: Reply) -> Reports:
@@ -175,6 +169,19 @@ class Slurm(Scheduler):
         return Command(("scancel", *where, str(int(number))), unset=_INHERITED.format(spared=""))
 
 
+def submitted_id(reply: Reply, what: str) -> str:
+    # Sites add banners, before and after.
+    ids = re.findall(r"^([0-9]+(?:;[\w.-]+)?)\s*$", reply.output, re.MULTILINE)
+    if reply.status == 0 and ids:
+        return str(ids[-1])
+    said = reply.output.lower()
+    if any(sign in said for sign in _SILENCES):
+        message = f"Slurm did not answer{quoted(reply.output)}"
+        raise Unanswered(message, "its controller is down or busy: try again later")
+    hint = next((hint for sign, hint in _REJECTIONS if sign in said), _ASK_FOR_LESS)
+    raise HostError(f"Slurm rejected {what}{quoted(reply.output)}", hint)
+
+
 def slurm_script(task: Task, header: Sequence[str]) -> str:
     launcher, asked = [], task.resources
     if task.on_every_node:
@@ -192,6 +199,7 @@ def slurm_script(task: Task, header: Sequence[str]) -> str:
 def sbatch_options(task: Task) -> dict[str, str]:
     asked = task.resources
     seconds = asked.seconds
+    throttle = f"%{task.throttle}" if task.throttle else ""
     options = {
         "job-name": asked.name or task.entry,
         "partition": asked.partition,
@@ -206,8 +214,7 @@ def sbatch_options(task: Task) -> dict[str, str]:
         "time": seconds and _clock(seconds),
         # Slurm reads `%` in this path as a pattern, also in the folder of a relative one.
         "output": f"{task.folder.replace('%', '%%')}/{rundir.LOG}",
-        "array": task.elements > 1
-        and f"0-{task.elements - 1}" + f"%{task.throttle}" * bool(task.throttle),
+        "array": task.elements > 1 and f"0-{task.elements - 1}{throttle}",
     }
     given = {key: str(value) for key, value in options.items() if value}
     # Left to itself, Slurm would call the function a second time after a node fails.
@@ -256,7 +263,8 @@ def _limits(reply: Reply) -> Limits:
 
 def _clock(seconds: int) -> str:
     days, minutes = divmod(-(-seconds // 60), 24 * 60)
-    return f"{days}-" * bool(days) + f"{minutes // 60:02}:{minutes % 60:02}:00"
+    clock = f"{minutes // 60:02}:{minutes % 60:02}:00"
+    return f"{days}-{clock}" if days else clock
 
 
 def _quote(value: str) -> str:
@@ -289,4 +297,4 @@ def _queue_report(
 ) -> Report:
     report = parse.report_of(name, reason, start, where)
     granted = parse.granted(partition, limit, amounts)
-    return replace(report, granted=granted * (report.state == "running"))
+    return replace(report, granted=granted if report.state == "running" else "")

@@ -2,7 +2,7 @@
 # SkyPilot's own job on each machine. Its idle timer starts when this ends, so this lasts as long
 # as the machines are of use. Lines above it set quiet_minutes, hold_seconds and public_key.
 root=$HOME/.bundle
-signs=$root/machine
+state=$root/machine
 mapfile -t addresses < <(grep . <<<"$SKYPILOT_NODE_IPS")
 
 install_package() {
@@ -24,24 +24,24 @@ share_root() {
 }
 
 lead() {
-  mkdir -p "$signs"
-  if [ "${#addresses[@]}" -gt 1 ] && ! share_root >"$signs/said" 2>&1; then
-    mv "$signs/said" "$signs/failed"
+  mkdir -p "$state"
+  if [ "${#addresses[@]}" -gt 1 ] && ! share_root >"$state/said" 2>&1; then
+    mv "$state/said" "$state/failed"
     return 1
   fi
-  touch "$signs/ready-0"
+  touch "$state/ready-0"
   # An upload or an install keeps changing files. If none changes, the laptop has gone.
-  until [ -s "$signs/pid" ]; do
+  until [ -s "$state/pid" ]; do
     if [ -z "$(find "$root" -mmin "-$quiet_minutes" -print -quit)" ]; then
-      mkdir "$signs/claim" 2>/dev/null && return
+      mkdir "$state/claim" 2>/dev/null && return
       sleep 10
-      [ -s "$signs/pid" ] || return 0
+      [ -s "$state/pid" ] || return 0
     fi
     sleep 1
   done
-  while [ -d "/proc/$(cat "$signs/pid")" ]; do sleep 1; done
+  while [ -d "/proc/$(cat "$state/pid")" ]; do sleep 1; done
   SECONDS=0
-  until [ -e "$signs/fetched" ]; do
+  until [ -e "$state/fetched" ]; do
     [ "$hold_seconds" != forever ] && [ "$SECONDS" -ge "$hold_seconds" ] && return
     sleep 1
   done
@@ -54,10 +54,10 @@ follow() {
     [ "$SECONDS" -lt 600 ] || return
     sleep 1
   done
-  touch "$signs/ready-$SKYPILOT_NODE_RANK"
-  until [ -e "$signs/over" ]; do
-    for order in "$signs"/order-*; do
-      [ -f "$order" ] && mkdir "$signs/taken-$SKYPILOT_NODE_RANK-${order##*/}" 2>/dev/null &&
+  touch "$state/ready-$SKYPILOT_NODE_RANK"
+  until [ -e "$state/over" ]; do
+    for order in "$state"/order-*; do
+      [ -f "$order" ] && mkdir "$state/taken-$SKYPILOT_NODE_RANK-${order##*/}" 2>/dev/null &&
         # As after a login, like the first node's, and with nothing of SkyPilot's own Ray.
         { env -i HOME="$HOME" USER="$USER" SKYPILOT_NODE_RANK="$SKYPILOT_NODE_RANK" \
           /bin/bash -l "$order" </dev/null & }
@@ -69,7 +69,7 @@ follow() {
 [ -z "$public_key" ] || printf '\n%s\n' "$public_key" >>"$HOME/.ssh/authorized_keys"
 install -d -m 700 "$root"
 if [ "$SKYPILOT_NODE_RANK" = 0 ]; then
-  trap 'touch "$signs/over"' EXIT
+  trap 'touch "$state/over"' EXIT
   lead
 else
   follow

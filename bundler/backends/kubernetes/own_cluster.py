@@ -1,4 +1,4 @@
-"""The life of a cluster that a profile makes for itself."""
+"""Makes and deletes the cluster of a profile that has `backend.create`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from bundle_runner.errors import HostError, quoted
 from bundler.backends.base import Rental, tell
 from bundler.backends.copying import copy_folder
-from bundler.backends.kubernetes.kubectl import PendingCall, find_program, run_errand
+from bundler.backends.kubernetes.kubectl import LocalCommand, find_program, run_here
 from bundler.backends.kubernetes.manifests import FILES_LABEL, JOB_LABEL
 from bundler.backends.kubernetes.pods import Object, kubectl
 from bundler.backends.kubernetes.providers import AZURE_CLASS, SHARED_CLASSES, commands_for
@@ -71,9 +71,9 @@ class RentedCluster:
         self._kubeconfig.parent.mkdir(mode=0o700, exist_ok=True)
         try:
             if not is_there:
-                self._run(PendingCall(self._commands.create), f"{self._name} could not be made")
-            self._run(PendingCall(self._commands.log_in), f"{self._name} gave no credentials")
-            self._furnish()
+                self._run(LocalCommand(self._commands.create), f"{self._name} could not be made")
+            self._run(LocalCommand(self._commands.log_in), f"{self._name} gave no credentials")
+            self._apply_manifests()
         except BaseException:
             if not new.keep:  # Its name holds the job's id, so it can be nobody else's.
                 self.delete()
@@ -91,13 +91,13 @@ class RentedCluster:
             ) from None
 
     def delete(self) -> None:
-        """A failure is only told of, so that it does not keep the user from the result."""
+        """A failure is only a warning, so that the user still gets the result."""
         tell(f"note: deleting the cluster {self._name}")
         if self._kubeconfig.exists() and not self._settings.uses_node_disk:
             self._delete_volume()
         _gone_mark(self._settings).touch()
         try:
-            reply = run_errand(PendingCall(self._commands.delete), self._variables)
+            reply = run_here(LocalCommand(self._commands.delete), self._variables)
         except BaseException:
             tell(f"warning: {self._name} may still cost money: {self._how_to_delete}")
             raise
@@ -111,25 +111,25 @@ class RentedCluster:
         """The cloud's storage would outlive a cluster that went first."""
         claim = ("persistentvolumeclaim", self._settings.volume, "--ignore-not-found")
         found = self._kubectl("get", *claim, "--output=jsonpath={.spec.volumeName}")
-        volume = run_errand(found, self._variables)
+        volume = run_here(found, self._variables)
         steps = [["delete", "jobs", f"--selector={label}"] for label in (JOB_LABEL, FILES_LABEL)]
         steps.append(["delete", *claim, "--wait=false"])
-        replies = [volume, *(run_errand(self._kubectl(*step), self._variables) for step in steps)]
+        replies = [volume, *(run_here(self._kubectl(*step), self._variables) for step in steps)]
         if volume.output and not volume.status:
             waiting = self._kubectl("wait", "--for=delete", f"pv/{volume.output}", "--timeout=10m")
-            replies.append(run_errand(waiting, self._variables))
-        for reply in [reply for reply in replies if reply.status][:1]:
-            tell(f"warning: the volume of {self._name} may remain{quoted(reply.output, 1)}")
+            replies.append(run_here(waiting, self._variables))
+        if failures := [reply.output for reply in replies if reply.status]:
+            tell(f"warning: the volume of {self._name} may remain{quoted(failures[0], 1)}")
             tell("  hint: look for it in the provider's console")
 
     def _exists(self) -> bool:
-        reply = run_errand(PendingCall(self._commands.find), self._variables)
+        reply = run_here(LocalCommand(self._commands.find), self._variables)
         if reply.status and not _ABSENT.search(reply.output):
             message = f"could not tell whether {self._name} exists{quoted(reply.output)}"
             raise HostError(message, f"check that {self._commands.find[0]} is logged in")
         return not reply.status
 
-    def _furnish(self) -> None:
+    def _apply_manifests(self) -> None:
         objects: list[Object] = []
         if self._settings.namespace:
             metadata = {"name": self._settings.namespace}
@@ -137,12 +137,14 @@ class RentedCluster:
         if self._settings.storage_class == AZURE_CLASS["metadata"]["name"]:
             objects.append(AZURE_CLASS)
         for each in objects:
-            errand = replace(self._kubectl("apply", "--filename=-"), stdin=json.dumps(each))
-            self._run(errand, f"{self._name} could not be set up")
+            command = replace(self._kubectl("apply", "--filename=-"), stdin=json.dumps(each))
+            self._run(command, f"{self._name} could not be set up")
         for file in map(os.path.expanduser, self._new.manifests):
             # They may name namespaces of their own.
-            errand = kubectl(replace(self._settings, namespace=None), "apply", f"--filename={file}")
-            self._run(errand, f"{file} could not be applied")
+            command = kubectl(
+                replace(self._settings, namespace=None), "apply", f"--filename={file}"
+            )
+            self._run(command, f"{file} could not be applied")
 
     def _terms(self) -> str:
         new, settings = self._new, self._settings
@@ -158,13 +160,13 @@ class RentedCluster:
     def _how_to_delete(self) -> str:
         return shlex.join(self._commands.delete)
 
-    def _kubectl(self, *words: str) -> PendingCall:
+    def _kubectl(self, *words: str) -> LocalCommand:
         return kubectl(self._settings, *words)
 
-    def _run(self, errand: PendingCall, failure: str) -> None:
-        reply = run_errand(errand, self._variables)
+    def _run(self, command: LocalCommand, failure: str) -> None:
+        reply = run_here(command, self._variables)
         if reply.status:
-            hint = f"check `backend.create`, your quota, and that {errand.argv[0]} is logged in"
+            hint = f"check `backend.create`, your quota, and that {command.argv[0]} is logged in"
             raise HostError(f"{failure}{quoted(reply.output)}", hint)
 
 

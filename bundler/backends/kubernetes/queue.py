@@ -1,0 +1,165 @@
+"""The Jobs of a namespace as a queue, through kubectl on this machine."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from bundler.backends.kubernetes import pods
+from bundler.backends.kubernetes.kubectl import Run
+from bundler.backends.kubernetes.manifests import HOLD_NOTE, JOB_LABEL, NODES_NOTE, job_manifest
+from bundler.backends.kubernetes.pods import Object, objects_in, of_kind
+from bundler.backends.kubernetes.scheduler import Kubernetes
+from bundler.backends.queue import JobQueue
+from bundler.backends.scheduler import Report, Reports, SchedulerJobId, Task, element_of
+from bundler.transport.base import Reply
+
+_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+class KubernetesQueue(JobQueue):
+    def __init__(self, scheduler: Kubernetes, run: Run) -> None:
+        self._scheduler, self._settings, self._run = scheduler, scheduler.settings, run
+
+    def submit(self, task: Task, receipt: str) -> str:
+        reply = self._run(self._scheduler.create(job_manifest(task, self._settings)))
+        if reply.status and "AlreadyExists" in reply.output:
+            return task.marker
+        return self._scheduler.submitted(reply)
+
+    def reports(self, ids: Sequence[SchedulerJobId]) -> Reports:
+        """Lists all of our jobs in the namespace, and starts those whose turn has come."""
+        reply = self._list(JOB_LABEL)
+        if reply.status:
+            return None
+        objects = objects_in(reply.output)
+        listed = _Listing(objects)
+        for job in filter(listed.is_due, listed.jobs.values()):
+            reply = self._start(job)
+            if not reply.status:
+                objects += objects_in(reply.output)
+            elif "NotFound" not in reply.output:
+                return None
+        names = {each.id for each in ids} & listed.jobs.keys()
+        if any(map(listed.may_be_stuck, names)):
+            objects += pods.warnings_of(self._settings, self._run)
+        listed = _Listing(objects)
+        return dict(pair for name in names for pair in listed.reports(name))
+
+    def cancel(self, job: SchedulerJobId) -> str | None:
+        reply = self._run(self._scheduler.deletion(job.id))
+        return reply.output if reply.status else None
+
+    def find(self, marker: str) -> str | None:
+        return None if self._kubectl("get", "job", marker, "--output=name").status else marker
+
+    def clean_up(self, job_id: str) -> None:
+        """Removes an ended job's Jobs. Pods that still run may be at the `teardown` lines."""
+        reply = self._list(f"{JOB_LABEL}={job_id}")
+        listed = _Listing([] if reply.status else objects_in(reply.output))
+        for name in listed.jobs:
+            if "Running" in listed.phases(name) and "Pending" not in listed.phases(name):
+                self._patch(name, {"spec": {"ttlSecondsAfterFinished": 0}})
+            else:
+                self._run(self._scheduler.deletion(name))
+
+    def _list(self, selector: str) -> Reply:
+        return self._kubectl("get", "jobs,pods", f"--selector={selector}", "--output=json")
+
+    def _start(self, job: Object) -> Reply:
+        patch = {
+            "metadata": {"annotations": {HOLD_NOTE: None}},
+            "spec": {"parallelism": _hold(job)["parallelism"]},
+        }
+        return self._patch(job["metadata"]["name"], patch)
+
+    def _patch(self, name: str, patch: Object) -> Reply:
+        words = ("--type=merge", f"--patch={json.dumps(patch)}", "--output=json")
+        return self._kubectl("patch", "job", name, *words)
+
+    def _kubectl(self, *words: str) -> Reply:
+        return self._run(pods.kubectl(self._settings, *words))
+
+
+class _Listing:
+    def __init__(self, objects: Sequence[Object]) -> None:
+        self.jobs = {job["metadata"]["name"]: job for job in of_kind("Job", objects)}
+        self._events = of_kind("Event", objects)
+        self._pods: dict[str, dict[int, Object]] = defaultdict(dict)  # The latest of each index.
+        for pod in of_kind("Pod", objects):
+            index = int(pod["metadata"]["annotations"][_INDEX])
+            self._pods[pod["metadata"]["labels"]["job-name"]][index] = pod
+
+    def phases(self, name: str) -> set[str]:
+        return {pod["status"].get("phase") for pod in self._pods[name].values()}
+
+    def may_be_stuck(self, name: str) -> bool:
+        phases = self.phases(name)
+        return not _hold(self.jobs[name]) and ("Pending" in phases or "Running" not in phases)
+
+    def is_due(self, job: Object) -> bool:
+        return bool(_hold(job)) and not self._awaited(job)
+
+    def reports(self, name: str) -> Iterator[tuple[str, Report]]:
+        job = self.jobs[name]
+        nodes = int(job["metadata"]["annotations"][NODES_NOTE])
+        own = {n: pods.pod_report(pod, self._events) for n, pod in self._pods[name].items()}
+        others = self._without_pod(job, list(own.values()))
+        yield name, others
+        failed = _indexes(job["status"].get("failedIndexes", ""))
+        for element in {index // nodes for index in own}:
+            indexes = range(element * nodes, (element + 1) * nodes)
+            report = pods.together([own[index] for index in indexes if index in own])
+            is_final = report.failure or _has_ended(job) or failed.intersection(indexes)
+            if report.state == "failed" and not is_final:  # Another pod may take its place.
+                report = Report("pending", report.detail)
+            yield element_of(name, element), report
+        for index in failed - own.keys():
+            yield element_of(name, index // nodes), Report("failed", "its pod was deleted")
+
+    def _without_pod(self, job: Object, others: Sequence[Report]) -> Report:
+        if ended := _has_ended(job):
+            return Report("succeeded" if ended["type"] == "Complete" else "failed", _why(ended))
+        if awaited := self._awaited(job):
+            return Report("pending", f"it waits for job {awaited.split('-')[1]}")
+        # Under a throttle, pods that can never start keep the rest from being made.
+        if self._can_never_start(job["metadata"]["name"]):
+            return pods.together(others)
+        return Report("pending", pods.complaint(job, self._events) or "it waits for a pod")
+
+    def _can_never_start(self, name: str) -> bool:
+        waiting = [p for p in self._pods[name].values() if p["status"].get("phase") == "Pending"]
+        failures = [pods.pod_report(pod).failure for pod in waiting]
+        return bool(failures) and all(failures) and "Running" not in self.phases(name)
+
+    def _awaited(self, job: Object) -> str | None:
+        """Whether they have succeeded is left to the runner, which sees their outcomes."""
+        for name, until in _hold(job).get("after", ()):
+            is_over = (
+                name not in self.jobs or _has_ended(self.jobs[name]) or self._can_never_start(name)
+            )
+            if not is_over and not (until == "started" and "Running" in self.phases(name)):
+                return str(name)
+        return None
+
+
+def _hold(job: Object) -> Object:
+    return dict(json.loads(job["metadata"]["annotations"].get(HOLD_NOTE, "{}")))
+
+
+def _has_ended(job: Object) -> Object | None:
+    """The condition that says so."""
+    conditions = (each for each in job["status"].get("conditions", ()) if each["status"] == "True")
+    return next((each for each in conditions if each["type"] in ("Complete", "Failed")), None)
+
+
+def _why(condition: Object) -> str:
+    return str(condition.get("message") or condition.get("reason", ""))
+
+
+def _indexes(text: str) -> set[int]:
+    """As `1,3-5`."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", text)
+    return {n for first, last in spans for n in range(int(first), int(last or first) + 1)}
