@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import Edge, Notice
 from bundler.scan.findings import Findings, Reason, Severity
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.layout import Layout
 
 
@@ -30,7 +31,7 @@ class Reasons:
                 p.code,
                 p.message,
                 p.hint,
-                self._place(p.site.file, p.site.line),
+                self._file_of(p.site),
                 p.site.line,
                 is_minor,
             )
@@ -45,18 +46,22 @@ class Reasons:
                 self._node(site.node),
                 self._node(target),
                 why,
-                self._place(site.file, site.line),
+                self._file_of(site),
                 site.line,
             )
             for site, target, why in reasons
         )
         return tuple(sorted(edges, key=lambda edge: (edge.source, edge.target)))
 
-    def _node(self, node: str) -> str:
-        kind, _, name = node.partition(":")
-        return f"file:{self._place(Path(name), 1)}" if kind == "file" else node
+    def _node(self, node: Node) -> str:
+        if node.kind == "file":
+            node = Node.file(self._place(Path(node.name)))
+        return node.stored
 
-    def _place(self, file: Path | None, line: int | None) -> str | None:
-        if file is None or (file not in self._places and not line):
+    def _file_of(self, site: UseSite) -> str | None:
+        if site.file is None or (site.file not in self._places and not site.line):
             return None
+        return self._place(site.file)
+
+    def _place(self, file: Path) -> str:
         return self._places.get(file) or os.path.relpath(file, self._base)

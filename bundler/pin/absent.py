@@ -16,7 +16,8 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheel
 from bundler.scan.declared import Declaration, Declared
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import UseSite
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Need
@@ -27,7 +28,7 @@ _MOST_OPENED = 8  # For an import that the job may never reach.
 
 def cover_absent_imports(
     workspace: Workspace, absent: Sequence[Absent], declared: Declared, findings: Findings
-) -> list[tuple[Declaration, Site]]:
+) -> list[tuple[Declaration, UseSite]]:
     """Reports what stays uncovered, and gives the declarations that supply the rest."""
 
     def uninstalled(declarations: Iterable[Declaration]) -> dict[str, Declaration]:
@@ -39,7 +40,7 @@ def cover_absent_imports(
     wheels = _Wheels(workspace, declared)
     # Each module once, at the place where it is surest to be needed.
     surest = {missing.name: missing for missing in sorted(absent, key=lambda m: m.need)}
-    chosen: list[tuple[Declaration, Site]] = []
+    chosen: list[tuple[Declaration, UseSite]] = []
     for name, missing in sorted(surest.items()):
         is_sure = missing.need is Need.CERTAIN
         if missing.need < Need.MAYBE:
@@ -121,7 +122,7 @@ class _Wheels:
 
 
 def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -> None:
-    is_run = missing.site.node.startswith("code:")
+    is_run = missing.site.node.kind == "code"
     without_file = "the command runs" if is_run else "the pickled arguments or globals need"
     subject = "imports" if missing.site.file else without_file
     message = f"{subject} {missing.name!r}, which is neither in this project nor installed"

@@ -13,7 +13,8 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Pin
 from bundler.pin.wheels import fits
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
 
@@ -28,20 +29,20 @@ class Closure:
     findings: Findings
     known_indexes: Mapping[str, str]
     pins: dict[str, Pin] = field(default_factory=dict)
-    lacking: dict[str, tuple[Requirement, Site]] = field(default_factory=dict)  # Not installed.
+    lacking: dict[str, tuple[Requirement, UseSite]] = field(default_factory=dict)  # Not installed.
     for_sources: list[Requirement] = field(default_factory=list)  # Of libraries that travel.
     indexes: set[str] = field(default_factory=set)
     wheels: dict[str, Path] = field(default_factory=dict)  # Of those installed from a wheel's path.
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
-    def add(self, requirement: Requirement, site: Site, why: str, direct: bool) -> None:
+    def add(self, requirement: Requirement, site: UseSite, why: str, direct: bool) -> None:
         key = canonicalize_name(requirement.name)
         if key == OUR_DISTRIBUTION:
             return
         if not direct and self.workspace.selection.excludes_name(key):
-            self.findings.leave_out(site, f"dist:{key}", "--exclude names it")
+            self.findings.leave_out(site, Node.dist(key), "--exclude names it")
             return
-        self.findings.link(site, f"dist:{key}", why)
+        self.findings.link(site, Node.dist(key), why)
         distribution = self.workspace.finder.installed.get(key)
         if distribution is None:
             self.lacking.setdefault(key, (requirement, site))
@@ -57,12 +58,12 @@ class Closure:
             for needed in distribution.requirements(with_extras=bool(extra)):
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
-                    self.add(needed, Site(f"dist:{key}"), why, direct=False)
+                    self.add(needed, UseSite(Node.dist(key)), why, direct=False)
                     key_needed = canonicalize_name(needed.name)
                     if distribution.local_source and key_needed in self.pins | self.lacking:
                         self.for_sources.append(Requirement(str(needed).partition(";")[0]))
 
-    def _pin(self, distribution: Distribution, site: Site) -> Pin:
+    def _pin(self, distribution: Distribution, site: UseSite) -> Pin:
         name, version = distribution.name, distribution.version
         if wheel := distribution.local_wheel:
             if fits(wheel, self.workspace.target):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from packaging.requirements import Requirement
 
-from bundler.scan.findings import Site
+from bundler.scan.graph import UseSite
 
 _EXCEL = "openpyxl xlrd python-calamine odfpy pyxlsb"
 _EXCEL_OUT = "openpyxl xlsxwriter"
@@ -82,8 +82,8 @@ HIDDEN: dict[str, dict[str, str]] = {
 
 
 def hidden_requirements(
-    pinned: Collection[str], signs: Mapping[str, Site]
-) -> Iterator[tuple[Requirement, Site, str]]:
+    pinned: Collection[str], signs: Mapping[str, UseSite]
+) -> Iterator[tuple[Requirement, UseSite, str]]:
     for library in filter(HIDDEN.__contains__, pinned):
         for sign, site in signs.items():
             for trigger, names in HIDDEN[library].items():

@@ -13,6 +13,7 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import Findings
+from bundler.scan.graph import Node
 
 
 def optional_pins(
@@ -37,12 +38,9 @@ def optional_pins(
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
-    findings.reasons = {
-        edge: reason
-        for edge, reason in findings.reasons.items()
-        if f"dist:{canonicalize_name(pin.name)}" not in edge
-    }
-    findings.leave_out(findings.root, f"dist:{canonicalize_name(pin.name)}", why)
+    node = Node.dist(canonicalize_name(pin.name))
+    findings.reasons = {edge: each for edge, each in findings.reasons.items() if node not in edge}
+    findings.leave_out(findings.root, node, why)
     findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")
 
 

@@ -21,7 +21,8 @@ from bundler.pin.optional import note_dropped, optional_pins
 from bundler.pin.resolve import Wishes, settle
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.scanner import Needs, Scan
 from bundler.scan.source.facts import Need
@@ -89,7 +90,7 @@ def _add_found(
         # The project's own code was scanned, so its whole list of dependencies would be too much.
         if distribution.local_source != workspace.project.root:
             requirement = with_extras.get(key, Requirement(key))
-            closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
+            closure.add(requirement, UseSite(Node.dist(key)), "", direct=True)
     for requirement, site, why in list(hidden_requirements([*closure.pins, *also], needs.signs)):
         name = requirement.name
         if workspace.finder.installed.get(name) and not workspace.selection.excludes_name(name):
@@ -125,7 +126,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
     merged: dict[str, Requirement] = {}
     for declaration, site in wanted:
         if declaration.key != OUR_DISTRIBUTION:
-            findings.link(site, f"dist:{declaration.key}", f"{declaration.origin} names it")
+            findings.link(site, Node.dist(declaration.key), f"{declaration.origin} names it")
             _merge(
                 merged.setdefault(declaration.key, Requirement(declaration.requirement.name)),
                 declaration,
@@ -135,7 +136,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
         installed = workspace.finder.installed.get(key)
         fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
         if fits and not requirement.url:
-            closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
+            closure.add(requirement, UseSite(Node.dist(key)), "", direct=True)
         else:
             asked[key] = requirement
     for key in asked:
@@ -162,7 +163,7 @@ def _ray_pins(workspace: Workspace, pinned: set[str]) -> tuple[tuple[Pin, ...], 
         return (), True
     if _own_version(workspace, "ray") and workspace.target == workspace.environment.machine:
         closure = Closure(workspace, Findings("", workspace.project), {})
-        closure.add(Requirement("ray"), Site(""), "", direct=False)
+        closure.add(Requirement("ray"), closure.findings.root, "", direct=False)
         missing = _sorted(pin for key, pin in closure.pins.items() if key not in pinned)
         return tuple(missing), not closure.lacking
     tested = TESTED_RAY if workspace.target.version >= (3, 10) else LAST_RAY_FOR_3_9

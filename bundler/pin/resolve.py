@@ -15,7 +15,7 @@ from bundler.config.machine import this_machine
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.declared import exact_version
-from bundler.scan.findings import label
+from bundler.scan.graph import Node
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
     if not wishes.differs_from_here and not content.hashes:
         # The code runs here without these, so the job is given the same.
         for requirement, site in closure.lacking.values():
-            message = f"{label(site.node)} requires {requirement.name}, which is not installed here"
+            message = f"{site.node.name} requires {requirement.name}, which is not installed here"
             hint = f"install it, or --exclude {requirement.name}"
             findings.report("warning", "incomplete-environment", findings.root, message, hint)
         return list(wishes.known.values()), True
@@ -104,7 +104,9 @@ def _explained(answer: list[Pin], wishes: Wishes) -> Iterator[Pin]:
             yield replace(before, version=pin.version or before.version, hashes=pin.hashes)
         elif not workspace.selection.excludes_name(key):
             if key not in closure.lacking:
-                findings.link(findings.root, f"dist:{key}", "another pin requires it on the target")
+                findings.link(
+                    findings.root, Node.dist(key), "another pin requires it on the target"
+                )
             yield pin
 
 

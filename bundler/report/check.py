@@ -22,7 +22,7 @@ from bundler.report.diff import compare
 from bundler.report.document import Document, document_of
 from bundler.report.pickle_names import names_in_pickle
 from bundler.scan.codes import NOTE_CODES, WARNING_CODES
-from bundler.scan.findings import label
+from bundler.scan.graph import read_edges
 from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
@@ -110,7 +110,7 @@ def _check_manifest(manifest: Manifest, policy: Policy) -> Iterator[Notice]:
         yield Notice("python-version", message, f"build with --python {policy.python[0]}")
     pinned = {canonicalize_name(pin.name) for pin in manifest.requirements}
     # Local installs travel as source, and count too.
-    named = {label(edge.target) for edge in manifest.graph if edge.target.startswith("dist:")}
+    named = {target.name for _, target in read_edges(manifest.graph) if target.kind == "dist"}
     for name in sorted(pinned | named):
         hint = f"`bundle inspect FILE --why {name}` shows what needs it"
         if _matches(name, map(canonicalize_name, policy.deny)):

@@ -9,37 +9,38 @@ from bundle_runner.formats.manifest import canonical_name
 from bundler.config.units import show_size
 from bundler.report.document import Document
 from bundler.report.text import describe_notice, headline, located, printable
-from bundler.scan.findings import label, shortest_ways
+from bundler.scan.graph import Node, nearest_parents, read_edges, target_of
 
 
 def page_of(document: Document) -> str:
     sizes = {
-        f"module:{s.module}" if s.module else f"file:{s.place}": s.size for s in document.sources
+        Node.module(s.module) if s.module else Node.file(s.place): s.size for s in document.sources
     }
-    versions = {f"dist:{canonical_name(pin.name)}": pin.version for pin in document.requirements}
-    root, ways = f"entry:{document.entry}", shortest_ways(document.graph)
-    nodes = [root, *ways]
+    versions = {Node.dist(canonical_name(pin.name)): pin.version for pin in document.requirements}
+    graph = read_edges(document.graph)
+    parents = nearest_parents(graph)
+    nodes = [Node("entry", document.entry), *parents]
     numbers = {node: number for number, node in enumerate(nodes)}
-    edges = [e for e in document.graph if e.source in numbers and e.target in numbers]
     data = {
         "title": printable(document.entry + document.signature),
         "facts": headline(document),
         "nodes": [
             {
-                "name": printable(label(node)),
-                "kind": node.partition(":")[0],
-                "parent": numbers.get(ways[node].source, 0) if node in ways else None,
+                "name": printable(node.name),
+                "kind": node.kind,
+                "parent": numbers.get(parents[node], 0) if node in parents else None,
                 "bytes": sizes.get(node, 0),
                 "detail": show_size(sizes[node]) if node in sizes else versions.get(node, ""),
             }
             for node in nodes
         ],
         "edges": [
-            [numbers[e.source], numbers[e.target], printable(f"{located(e.file, e.line)} {e.why}")]
-            for e in edges
+            [numbers[source], numbers[target], printable(f"{located(e.file, e.line)} {e.why}")]
+            for (source, target), e in graph.items()
+            if source in numbers and target in numbers
         ],
         "warnings": [describe_notice(notice) for notice in document.warnings],
-        "leftOut": [printable(f"{label(edge.target)}: {edge.why}") for edge in document.left_out],
+        "leftOut": [printable(f"{target_of(edge).name}: {edge.why}") for edge in document.left_out],
     }
     # With no `<` in it, no name can end the script element that holds the data.
     payload = json.dumps(data).replace("<", "\\u003c")

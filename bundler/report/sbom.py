@@ -10,20 +10,21 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Manifest, Pin
 from bundler.report.document import document_of
+from bundler.scan.graph import Node, read_edges
 
 
 def sbom_of(manifest: Manifest) -> dict[str, Any]:
     """It has no time stamp, so that one bundle always gives one document."""
     document = document_of(manifest)
-    pins = {f"dist:{canonicalize_name(pin.name)}": pin for pin in manifest.pins(with_ray=False)}
-    root = f"entry:{document.entry}"
-    needs: dict[str, set[str]] = {
+    pins = {Node.dist(canonicalize_name(pin.name)): pin for pin in manifest.pins(with_ray=False)}
+    root = Node("entry", document.entry)
+    needs: dict[Node, set[Node]] = {
         root: {node for node, pin in pins.items() if pin.direct or pin in manifest.runtime.always}
     }
     needs |= {node: set() for node in pins}
-    for edge in document.graph:
-        if edge.target in pins and edge.source.startswith(("dist:", "entry:")):
-            needs[edge.source if edge.source in pins else root].add(edge.target)
+    for source, target in read_edges(document.graph):
+        if target in pins and source.kind in ("dist", "entry"):
+            needs[source if source in pins else root].add(target)
     files = [
         {
             "type": "file",
@@ -42,26 +43,32 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
             "tools": {"components": [{"type": "application", "name": "function-bundler"}]},
             "component": {
                 "type": "application",
-                "bom-ref": root,
+                "bom-ref": root.stored,
                 "name": document.entry,
                 "version": document.id,
             },
         },
         "components": [python, *(_library(node, pin) for node, pin in pins.items()), *files],
         "dependencies": [
-            {"ref": node, "dependsOn": sorted(others)} for node, others in needs.items()
+            {"ref": node.stored, "dependsOn": sorted(other.stored for other in others)}
+            for node, others in needs.items()
         ],
     }
 
 
-def _library(node: str, pin: Pin) -> dict[str, Any]:
-    purl = f"pkg:pypi/{canonicalize_name(pin.name)}" + f"@{quote(pin.version, safe='')}" * bool(
-        pin.version
-    )
+def _library(node: Node, pin: Pin) -> dict[str, Any]:
+    purl = f"pkg:pypi/{node.name}"
+    if pin.version:
+        purl += f"@{quote(pin.version, safe='')}"
     if pin.url:
         qualifier = "vcs_url" if "+" in pin.url.partition(":")[0] else "download_url"
         purl += f"?{qualifier}={quote(pin.url, safe='')}"
-    component: dict[str, Any] = {"type": "library", "bom-ref": node, "name": pin.name, "purl": purl}
+    component: dict[str, Any] = {
+        "type": "library",
+        "bom-ref": node.stored,
+        "name": pin.name,
+        "purl": purl,
+    }
     if pin.version:
         component["version"] = pin.version
     # A lock has a hash for each platform's file; only a single one identifies what is installed.

@@ -9,7 +9,7 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Edge, canonical_name
 from bundler.report.document import Document
 from bundler.report.text import located, printable
-from bundler.scan.findings import chain_to, label
+from bundler.scan.graph import Node, chain_to, read_edges, target_of
 
 
 @dataclass(frozen=True)
@@ -21,28 +21,21 @@ class Explanation:
 
 def explain(document: Document, name: str) -> Explanation:
     inside, outside = _names(document, document.graph), _names(document, document.left_out)
-    for spelling in (
-        name,
-        name.removeprefix("./"),
-        name.removeprefix("src/"),
-        canonical_name(name),
-    ):
-        if spelling in inside:
-            node = inside[spelling]
-            return Explanation(label(node), True, tuple(chain_to(node, document.graph)))
-        for edge in document.left_out:
-            if outside.get(spelling) == edge.target:
-                return Explanation(
-                    label(edge.target), False, (*chain_to(edge.source, document.graph), edge)
-                )
-    for edge in document.left_out:  # A folder may be left out as a whole.
-        if f"file:{name.removeprefix('./')}".startswith(f"{edge.target}/"):
-            return Explanation(name, False, (*chain_to(edge.source, document.graph), edge))
+    graph, left_out = read_edges(document.graph), read_edges(document.left_out)
+    path = name.removeprefix("./")
+    for spelling in (name, path, name.removeprefix("src/"), canonical_name(name)):
+        if node := inside.get(spelling):
+            return Explanation(node.name, True, tuple(chain_to(node, graph)))
+        for (source, target), edge in left_out.items():
+            if outside.get(spelling) == target:
+                return Explanation(target.name, False, (*chain_to(source, graph), edge))
+    for (source, target), edge in left_out.items():  # A folder may be left out as a whole.
+        if target.kind == "file" and path.startswith(f"{target.name}/"):
+            return Explanation(name, False, (*chain_to(source, graph), edge))
     for pin in document.runtime:
         if canonical_name(pin.name) == canonical_name(name):
-            edge = Edge(
-                f"entry:{document.entry}", f"dist:{pin.name}", "the runner installs it when needed"
-            )
+            source, target = Node("entry", document.entry), Node.dist(pin.name)
+            edge = Edge(source.stored, target.stored, "the runner installs it when needed")
             return Explanation(pin.name, True, (edge,))
     hint = suggest(name, [*inside, *outside], "to add it, build with --include or --require")
     raise BundleError(
@@ -51,30 +44,32 @@ def explain(document: Document, name: str) -> Explanation:
 
 
 def describe_explanation(document: Document, explanation: Explanation) -> str:
-    verdict = "is in the bundle" if explanation.included else "is left out"
-    lines = [f"{explanation.name} {verdict}:", f"  {document.entry}"]
-    width = max((len(label(edge.target)) for edge in explanation.chain), default=0)
+    status = "is in the bundle" if explanation.included else "is left out"
+    lines = [f"{explanation.name} {status}:", f"  {document.entry}"]
+    width = max((len(target_of(edge).name) for edge in explanation.chain), default=0)
     for edge in explanation.chain:
         is_break = not explanation.included and edge is explanation.chain[-1]
         where = located(edge.file, edge.line)
-        reason = f"{where}{':' * is_break} {edge.why}" if where else edge.why
-        lines.append(f"  {'✗' if is_break else '→'} {label(edge.target):<{width}}  {reason}")
+        separator = ": " if is_break else " "
+        reason = where + separator + edge.why if where else edge.why
+        lines.append(f"  {'✗' if is_break else '→'} {target_of(edge).name:<{width}}  {reason}")
     return "\n".join(map(printable, lines))
 
 
-def _names(document: Document, edges: tuple[Edge, ...]) -> dict[str, str]:
+def _names(document: Document, edges: tuple[Edge, ...]) -> dict[str, Node]:
     """Each node, by every name that a user may know it by."""
-    nodes = {edge.target for edge in edges}
-    names: dict[str, str] = {}
+    nodes = set(map(target_of, edges))
+    names: dict[str, Node] = {}
     for edge in edges:
-        imported = re.fullmatch(r"imports (\S+)", edge.why)
-        if imported and edge.target.startswith("dist:"):
-            names |= {imported[1].partition(".")[0]: edge.target, imported[1]: edge.target}
+        # Stored bundles have no field for the name that a distribution was imported by.
+        imported, node = re.fullmatch(r"imports (\S+)", edge.why), target_of(edge)
+        if imported and node.kind == "dist":
+            names |= {imported[1].partition(".")[0]: node, imported[1]: node}
     for source in document.sources:
-        for node in nodes.intersection((f"module:{source.module}", f"file:{source.place}")):
+        for node in nodes.intersection((Node.module(source.module or ""), Node.file(source.place))):
             names |= {source.path: node, source.place: node}
     for node in sorted(nodes):
-        if node.startswith("module:"):
-            names.setdefault(f"{label(node).replace('.', '/')}.py", node)
-        names[label(node)] = node
+        if node.kind == "module":
+            names.setdefault(f"{node.name.replace('.', '/')}.py", node)
+        names[node.name] = node
     return names

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from bundler.scan.graph import Node
 from bundler.scan.imports import Link, Walk
 from bundler.scan.source.facts import Need
 from bundler.scan.units import Unit
 
-Function = tuple[str, str]  # A unit's node, and a qualified name in it; "" is its top level.
+Function = tuple[Node, str]  # A unit's node, and a qualified name in it; "" is its top level.
 
 
 class Certainty:
@@ -31,7 +32,7 @@ class Certainty:
         while before != (before := dict(self.of_unit)):
             unsettled = list(filter(self._spread, unsettled))
 
-    def of(self, node: str, owner: str, need: Need = Need.CERTAIN) -> Need:
+    def of(self, node: Node, owner: str, need: Need = Need.CERTAIN) -> Need:
         """Of a statement in the function `owner`, which has `need` within that function."""
         is_run = not owner or (node, owner) in self._called
         here = self.of_unit.get(node, Need.NEVER)
@@ -72,7 +73,7 @@ class Certainty:
         if name in unit.facts.bound and name not in unit.facts.aliases:
             return unit.node, name
         for end in range(len(parts) - 1, 0, -1):
-            node = f"module:{'.'.join(parts[:end])}"
+            node = Node.module(".".join(parts[:end]))
             if node in self._units:
                 return node, ".".join(parts[end:])
         return unit.node, name

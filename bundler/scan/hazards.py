@@ -9,7 +9,8 @@ from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
 from bundler.config.files import read_dotenv
 from bundler.scan.entries.function import outline_of
-from bundler.scan.findings import Findings, Problem, Severity, Site
+from bundler.scan.findings import Findings, Problem, Severity
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
@@ -46,7 +47,7 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             message = f"has the name of the standard library's {unit.module.name}"
             hint = "rename it: which of the two is imported may differ in the job"
             findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
-    if entry.kind in ("function", "method") and (home := walk.units.get(f"module:{entry.module}")):
+    if entry.kind in ("function", "method") and (home := walk.units.get(Node.module(entry.module))):
         _report_undefined_names(walk, home, entry.qualname)
 
 
@@ -71,7 +72,7 @@ def report_dotenv(walk: Walk, passed: Collection[str]) -> None:
 def lower_unlikely_warnings(findings: Findings, processes: Processes, reach: Reach) -> None:
     """A warning stays one only where the job is likely to differ from home."""
 
-    def is_sure_read(site: Site) -> bool:
+    def is_sure_read(site: UseSite) -> bool:
         # An earlier program may write the file, and after these two its path may be another.
         is_alone = sum(p.need is Need.CERTAIN for p in processes.commands.programs) < 2
         is_moved = any(u.facts.changes_folder or u.facts.dynamic_code for u in processes.units)

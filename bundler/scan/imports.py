@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bundler.scan.findings import Findings, Site, label
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
@@ -20,35 +21,38 @@ from bundler.scan.workspace import Workspace
 class Link(NamedTuple):
     """A statement, and one node that it leads to."""
 
-    site: Site
+    site: UseSite
     statement: Import
-    target: str
+    target: Node
 
 
 class Miss(NamedTuple):
-    site: Site
+    site: UseSite
     statement: Import
     name: str
     kind: Literal["module", "attribute", "relative", "excluded"]
+    excluded: Node | None = None  # What `--exclude` left out.
 
 
 @dataclass
 class Walk:
+    """The imports of one Python process: what they reach, and which of them fail."""
+
     workspace: Workspace
     findings: Findings
     rewritten: dict[str, bytes] = field(default_factory=dict)  # Sources to use, by module.
-    units: dict[str, Unit] = field(default_factory=dict)
+    units: dict[Node, Unit] = field(default_factory=dict)
     distributions: dict[str, Distribution] = field(default_factory=dict)
     links: list[Link] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     relative_roots: set[Path] = field(default_factory=set)
-    starts: dict[str, Need] = field(default_factory=dict)  # Nodes that run with no import.
+    starts: dict[Node, Need] = field(default_factory=dict)  # Nodes that run with no import.
     _queue: deque[Unit] = field(default_factory=deque)
 
     def require(
         self,
         name: str,
-        site: Site,
+        site: UseSite,
         why: str,
         need: Need = Need.CERTAIN,
         names: tuple[str, ...] = (),
@@ -56,7 +60,7 @@ class Walk:
         """A module, or names in it, that is needed for another reason than an import statement."""
         self._follow_named(name, site, Import(name, names, site.line or 0, "", need), why)
 
-    def require_tree(self, package: str, site: Site, need: Need) -> None:
+    def require_tree(self, package: str, site: UseSite, need: Need) -> None:
         """A package with all its submodules, for a user whose imports cannot be read."""
         self._follow_prefix(f"{package}.", site, Import(package, (), 0, "", need))
 
@@ -69,9 +73,9 @@ class Walk:
         if self.workspace.finder.add_root(folder, in_front=False):
             self._retry_misses()
 
-    def add_distribution(self, distribution: Distribution, site: Site, why: str) -> None:
+    def add_distribution(self, distribution: Distribution, site: UseSite, why: str) -> None:
         self.distributions[distribution.key] = distribution
-        self.findings.link(site, f"dist:{distribution.key}", why)
+        self.findings.link(site, Node.dist(distribution.key), why)
 
     def run(self) -> None:
         while self._queue:
@@ -90,7 +94,7 @@ class Walk:
             for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
                 module = self.workspace.finder.find(skipped) if name and skipped else None
                 if module or skipped == name:
-                    node = _node_of(module) if module else f"module:{name}"
+                    node = _node_of(module) if module else Node.module(name or statement.module)
                     self.findings.leave_out(site, node, statement.why_never)
         elif not name:
             self.misses.append(Miss(site, statement, statement.module, "relative"))
@@ -100,12 +104,12 @@ class Walk:
         else:
             self._follow_named(name, site, statement)
 
-    def _follow_named(self, name: str, site: Site, statement: Import, why: str = "") -> None:
+    def _follow_named(self, name: str, site: UseSite, statement: Import, why: str = "") -> None:
         module = self._reach(name, site, statement, why or f"imports {name}")
         if module is None:
             self.misses.append(Miss(site, statement, name, "module"))
             return
-        unit = self.units.get(f"module:{name}")
+        unit = self.units.get(Node.module(name))
         names = unit.facts.exported if unit and statement.names == ("*",) else statement.names
         for part in names if module.kind != "provided" else ():
             full = f"{name}.{part}"
@@ -117,7 +121,7 @@ class Walk:
             elif unit and _surely_lacks(unit, part):
                 self.misses.append(Miss(site, statement, full, "attribute"))
 
-    def _follow_prefix(self, prefix: str, site: Site, statement: Import) -> None:
+    def _follow_prefix(self, prefix: str, site: UseSite, statement: Import) -> None:
         package, _, start = prefix.rpartition(".")
         finder = self.workspace.finder
         if package:
@@ -133,7 +137,7 @@ class Walk:
             self.misses.append(Miss(site, _unsure(statement), f"{start}*", "module"))
 
     def _take_submodules(
-        self, package: str, folders: Iterable[Path], start: str, site: Site, statement: Import
+        self, package: str, folders: Iterable[Path], start: str, site: UseSite, statement: Import
     ) -> None:
         for stem in self.workspace.finder.submodules(folders):
             name = f"{package}.{stem}" if package else stem
@@ -142,7 +146,7 @@ class Walk:
                 if module and module.kind != "installed" and name.count(".") < 30:
                     self._take_submodules(name, module.folders, "", site, statement)
 
-    def _reach(self, name: str, site: Site, statement: Import, why: str) -> Module | None:
+    def _reach(self, name: str, site: UseSite, statement: Import, why: str) -> Module | None:
         """Takes a module and its parents, and gives the module."""
         finder = self.workspace.finder
         found, last = finder.lineage(name), finder.find(name)
@@ -150,7 +154,7 @@ class Walk:
         if last is None and found and self._may_invent_submodules(found[-1]):
             last = found[-1]
         for module in found if last else ():
-            if module is not last and (node := f"module:{module.name}") in self.units:
+            if module is not last and (node := Node.module(module.name)) in self.units:
                 # A parent needs one reason, and not one for each import of a submodule.
                 self.links.append(Link(site, statement, node))
             elif module.travels or (module is last and module.kind == "installed"):
@@ -164,17 +168,17 @@ class Walk:
             return b"extend_path(" not in module.file.read_bytes()[:2000]
         return module.kind in ("installed", "extension")
 
-    def _take(self, module: Module, site: Site, statement: Import, why: str) -> None:
+    def _take(self, module: Module, site: UseSite, statement: Import, why: str) -> None:
         node, selection = _node_of(module), self.workspace.selection
         assert module.file
         if module.distribution and module.kind == "installed":
-            if selection.excludes_name(module.name) or selection.excludes_name(label(node)):
-                self.misses.append(Miss(site, statement, node, "excluded"))
+            if selection.excludes_name(module.name) or selection.excludes_name(node.name):
+                self.misses.append(Miss(site, statement, node.name, "excluded", node))
                 return
             self.add_distribution(module.distribution, site, why)
         elif node not in self.units:
             if selection.excludes(module.file):
-                self.misses.append(Miss(site, statement, node, "excluded"))
+                self.misses.append(Miss(site, statement, node.name, "excluded", node))
                 return
             self.add_unit(self._read(module, module.file))
         self.findings.link(site, node, why)
@@ -228,9 +232,9 @@ class Walk:
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
-    def take_script(self, file: Path, site: Site, why: str) -> None:
+    def take_script(self, file: Path, site: UseSite, why: str) -> None:
         """A Python file that this process may run by its path."""
-        node = f"file:{file}"
+        node = Node.file(file)
         if names := self.workspace.finder.names_of(file):
             self.require(names[0], site, why, Need.MAYBE)
         elif node not in self.units:
@@ -243,10 +247,10 @@ class Walk:
         return locate(path.text, unit, self.units, self.workspace)
 
 
-def _node_of(module: Module) -> str:
+def _node_of(module: Module) -> Node:
     if module.kind == "installed" and module.distribution:
-        return f"dist:{module.distribution.key}"
-    return f"module:{module.name}"
+        return Node.dist(module.distribution.key)
+    return Node.module(module.name)
 
 
 def _surely_lacks(unit: Unit, name: str) -> bool:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from bundle_runner.errors import suggest
 from bundler.scan.certainty import Certainty
 from bundler.scan.entries.function import syntax_hint, syntax_message
-from bundler.scan.findings import Severity, Site, label
+from bundler.scan.findings import Severity
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Miss, Walk
 from bundler.scan.source.facts import Need
 
@@ -17,7 +18,7 @@ class Absent(NamedTuple):
     """An import that nothing here supplies. A declared requirement may yet."""
 
     name: str
-    site: Site
+    site: UseSite
     need: Need
     near: str | None
 
@@ -45,15 +46,15 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
     parent = (
         finder.find(parent_name) if miss.kind in ("module", "attribute") and parent_name else None
     )
-    if miss.kind == "excluded":
-        findings.leave_out(site, miss.name, "--exclude names it")
+    if miss.excluded:
+        findings.leave_out(site, miss.excluded, "--exclude names it")
         if need is Need.CERTAIN:
-            message = f"imports {label(miss.name)}, which --exclude leaves out"
+            message = f"imports {miss.name}, which --exclude leaves out"
             findings.report("warning", "excluded-import", site, message, "the host must supply it")
     elif walk.workspace.selection.excludes_name(miss.name):
-        findings.leave_out(site, f"module:{miss.name}", "--exclude names it")
+        findings.leave_out(site, Node.module(miss.name), "--exclude names it")
     elif need <= Need.OPTIONAL:
-        findings.leave_out(site, f"module:{miss.name}", "it is optional, and is not installed")
+        findings.leave_out(site, Node.module(miss.name), "it is optional, and is not installed")
         yield Absent(miss.name, site, need, None)
     elif miss.kind == "relative":
         message = f"imports from {miss.name!r}, which is above its top-level package"
@@ -62,7 +63,7 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
             hint = "start it as `python -m pkg.mod`, from the folder above its package"
         findings.report(_severity(need), "relative-import", site, message, hint)
     elif parent and parent.travels:
-        unit = walk.units.get(f"module:{parent_name}")
+        unit = walk.units.get(Node.module(parent_name))
         known = [*finder.submodules(parent.folders), *(unit.facts.bound if unit else ())]
         message = f"imports {last!r} from {parent_name}, which has no such name"
         hint = suggest(last, known, "fix the import")

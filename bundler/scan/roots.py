@@ -10,6 +10,7 @@ from bundle_runner.formats.manifest import Entry
 from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
+from bundler.scan.graph import Node
 from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
 from bundler.scan.source.facts import Facts, Import, Need
@@ -49,15 +50,14 @@ def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     if entry.kind in ("function", "method"):
         walk.require(entry.module, root, "is defined there")
     for fragment in extras.fragments:
-        node = f"file:{fragment.file}"
+        node = Node.file(fragment.file)
         walk.findings.link(root, node, "uses code from it")
         facts = _facts(workspace, fragment)
         walk.add_unit(Unit(node, fragment.file, fragment.source, facts, kind="fragment"))
     walk.run()  # First, as its edits of `sys.path` may be what finds the others.
     for site, message, hint in extras.cautions:
-        walk.findings.report(
-            "warning", "script-state", site._replace(node=root.node), message, hint
-        )
+        where = root._replace(file=site.file, line=site.line)
+        walk.findings.report("warning", "script-state", where, message, hint)
     for name, why in extras.modules.items():
         walk.require(name, root, why)
     for name, why in extras.targets.items():
@@ -87,7 +87,7 @@ def _follow_module_names(walk: Walk) -> None:
     for unit in units:
         for text, line in unit.facts.dotted_texts:
             for name in (text, text.rpartition(".")[0]):
-                if "." in name and f"module:{name}" not in walk.units:
+                if "." in name and Node.module(name) not in walk.units:
                     module = walk.workspace.finder.find(name)
                     if module and module.travels:
                         walk.require(name, unit.site(line), "names it in a string", Need.OPTIONAL)
@@ -107,7 +107,7 @@ def _facts(workspace: Workspace, fragment: Fragment) -> Facts:
 
 def _link_globals(walk: Walk, entry: Entry) -> None:
     """Ties the function itself to the imports behind the globals that it reads."""
-    unit = walk.units.get(f"module:{entry.module}")
+    unit = walk.units.get(Node.module(entry.module))
     if unit is None or unit.module is None:
         return
     links = [link for link in walk.links if link.site.node == unit.node]

@@ -13,7 +13,8 @@ from bundler.scan.declared import Declared, read_declared, with_required
 from bundler.scan.entries.command import Commands
 from bundler.scan.entries.invocation import Invocation
 from bundler.scan.entries.programs import Script
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_hazards
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
@@ -35,7 +36,7 @@ _COMPILED = (".so", ".pyd", ".dylib")
 @dataclass(frozen=True)
 class Needs:
     distributions: dict[str, Distribution]
-    signs: dict[str, Site]  # Of dependencies that no import shows.
+    signs: dict[str, UseSite]  # Of dependencies that no import shows.
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _walk_processes(
     processes = Processes(workspace, findings, commands)
     if function:
         walk_from_roots(function, entry, extras)
-        processes.add_function(function, (f"module:{entry.module}", entry.qualname))
+        processes.add_function(function, (Node.module(entry.module), entry.qualname))
     need, variables = Need.MAYBE if extras.job.relies_on_host else Need.CERTAIN, extras.job.env
     for words in extras.commands:
         start = Invocation(
@@ -203,17 +204,17 @@ def _is_compiled(item: BundledFile) -> bool:
     return item.file.suffix in _COMPILED and bool(item.module or item.home)
 
 
-def _needs(walks: Sequence[Walk], more_signs: dict[str, Site]) -> Needs:
+def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> Needs:
     distributions = {key: each for walk in walks for key, each in walk.distributions.items()}
     signs = [sign for walk in walks for sign in _signs(walk)]
     return Needs(distributions, more_signs | dict(reversed(signs)))
 
 
-def _signs(walk: Walk) -> Iterator[tuple[str, Site]]:
+def _signs(walk: Walk) -> Iterator[tuple[str, UseSite]]:
     for unit in walk.units.values():
         yield from ((sign, unit.site(line)) for sign, line in unit.facts.signs.items())
     for site, statement, target in walk.links:
-        if target.startswith("dist:"):
+        if target.kind == "dist":
             for name in ("", *statement.names):
                 yield f"import {statement.module}.{name}".rstrip("."), site
 
@@ -231,5 +232,7 @@ def _check_compiled(compiled: list[BundledFile], workspace: Workspace, findings:
             if here.platform == target.platform:
                 asker = workspace.python_origin
                 hint = f"{asker} asks for Python {target.python}; build with --python {here.python}"
-            site = Site(f"module:{item.module}", item.file)
+            site = UseSite(
+                Node.module(item.module) if item.module else Node.file(item.file), item.file
+            )
             findings.report("error", "foreign-extension", site, message, hint)

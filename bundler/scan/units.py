@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bundler.scan.findings import Site
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts
 from bundler.scan.source.names import absolute
@@ -19,7 +19,7 @@ _MOST_HOPS = 8
 
 @dataclass
 class Unit:
-    node: str
+    node: Node
     file: Path
     source: bytes
     facts: Facts
@@ -29,14 +29,14 @@ class Unit:
     # inline: run as a program, and in no Python file, as after `python -c` or in a notebook.
     kind: Literal["module", "main", "fragment", "inline"] = "module"
 
-    def site(self, line: int | None) -> Site:
-        return Site(self.node, self.file, line)
+    def site(self, line: int | None) -> UseSite:
+        return UseSite(self.node, self.file, line)
 
     def absolute(self, name: str) -> str | None:
         return absolute(name, self.module.package if self.module else "")
 
 
-def locate(text: str, unit: Unit, units: Mapping[str, Unit], workspace: Workspace) -> Path | None:
+def locate(text: str, unit: Unit, units: Mapping[Node, Unit], workspace: Workspace) -> Path | None:
     """The place that a path's text means, gaps and all. None if it is not the project's."""
     for _ in range(_MOST_HOPS):
         if text.startswith(IMPORTED):
@@ -53,11 +53,11 @@ def locate(text: str, unit: Unit, units: Mapping[str, Unit], workspace: Workspac
     return Path(os.path.normpath(os.path.join(workspace.project.cwd, text)))
 
 
-def _borrowed(text: str, unit: Unit, units: Mapping[str, Unit]) -> tuple[str, Unit]:
+def _borrowed(text: str, unit: Unit, units: Mapping[Node, Unit]) -> tuple[str, Unit]:
     """Puts another module's constant in the place of its name."""
     name, slash, rest = text.removeprefix(IMPORTED).partition("/")
     module, _, constant = (unit.absolute(name) or "").rpartition(".")
-    home = units.get(f"module:{module}")
+    home = units.get(Node.module(module))
     if home and constant in home.facts.constants:
         return home.facts.constants[constant] + slash + rest, home
     if home and constant in home.facts.aliases:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.findings import Site
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Need
 
@@ -52,7 +52,7 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             yield key, value, number
 
 
-def follow_target(walk: Walk, dotted: str, site: Site, why: str, need: Need) -> None:
+def follow_target(walk: Walk, dotted: str, site: UseSite, why: str, need: Need) -> None:
     parts = dotted.split(".")
     prefixes = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
     module = next(filter(walk.workspace.finder.find, prefixes), parts[0])
@@ -64,5 +64,5 @@ def follow_config(walk: Walk, file: Path) -> None:
     if file.suffix in _CONFIGS and file.stat().st_size < _LARGEST_CONFIG:
         content = file.read_bytes()
         for match in _TARGET.finditer(content) if b"_target_" in content else ():
-            site = Site(f"file:{file}", file, content.count(b"\n", 0, match.start(1)) + 1)
+            site = UseSite(Node.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
             follow_target(walk, match[1].decode(), site, "names it as a _target_", Need.MAYBE)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
@@ -37,10 +38,10 @@ class DataFiles:
         return replace(self, findings=self.findings.quiet())
 
     def add(
-        self, file: Path, home: Home | None, site: Site, why: str, content: bytes | None = None
+        self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
     ) -> None:
         self.files.setdefault((home, file), BundledFile(file, home, content))
-        self.findings.link(site, f"file:{file}", why)
+        self.findings.link(site, Node.file(file), why)
 
     def keep_folder(self, folder: Path) -> None:
         if os.path.isdir(folder) and not self.workspace.project.root.is_relative_to(folder):
@@ -61,20 +62,20 @@ class DataFiles:
                 return None
         return found
 
-    def add_named(self, file: Path, site: Site) -> None:
+    def add_named(self, file: Path, site: UseSite) -> None:
         """One that a command names, and so needs."""
         for _ in self._admitted([file], site):
             self.add(file, None, site, "names it")
             self._warn_of_tokens(file, site)
 
-    def add_quietly(self, files: Iterable[Path], site: Site, why: str) -> list[Path]:
+    def add_quietly(self, files: Iterable[Path], site: UseSite, why: str) -> list[Path]:
         """Leaves out, with no warning, whatever may be a secret. Gives those that are new."""
         added = []
         for file in files:
             if (None, file) in self.files:
-                self.findings.link(site, f"file:{file}", why)
+                self.findings.link(site, Node.file(file), why)
             elif reason := self.reason_to_stay(file):
-                self.findings.leave_out(site, f"file:{file}", reason)
+                self.findings.leave_out(site, Node.file(file), reason)
             else:
                 self.add(file, None, site, why)
                 self._inferred.bytes += file.stat().st_size
@@ -90,7 +91,7 @@ class DataFiles:
             return "it cannot be read"
         return "it may hold secrets" if selection.may_hold_secret(file, content) else None
 
-    def infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
+    def infer(self, files: Iterable[Path], home: Home | None, site: UseSite) -> None:
         selection, ignored = self.workspace.selection, []
         for file in self._admitted(files, site):
             is_news = (home, file) not in self.files and file not in selection.included
@@ -107,7 +108,7 @@ class DataFiles:
             self.findings.report("warning", "git-ignored", site, message, SETTLE)
 
     def infer_if_light(
-        self, files: Iterable[Path], home: Home | None, site: Site, name: str
+        self, files: Iterable[Path], home: Home | None, site: UseSite, name: str
     ) -> None:
         """What the function may well not read travels if it is small, and otherwise warns."""
         light = self.within_limit(files, MOST_DOUBTFUL_BYTES)
@@ -117,13 +118,13 @@ class DataFiles:
         else:
             self.infer(light, home, site)
 
-    def _admitted(self, files: Iterable[Path], site: Site) -> Iterator[Path]:
+    def _admitted(self, files: Iterable[Path], site: UseSite) -> Iterator[Path]:
         selection = self.workspace.selection
         for file in files:
             if selection.excludes(file):
-                self.findings.leave_out(site, f"file:{file}", "--exclude names it")
+                self.findings.leave_out(site, Node.file(file), "--exclude names it")
             elif selection.is_secret(file) and not selection.names_exactly(file):
-                self.findings.leave_out(site, f"file:{file}", "it may hold secrets")
+                self.findings.leave_out(site, Node.file(file), "it may hold secrets")
                 message = (
                     f"{_names(site)} {self._show(file)}, which may hold secrets and does not travel"
                 )
@@ -132,7 +133,7 @@ class DataFiles:
             else:
                 yield file
 
-    def _fits(self, file: Path, site: Site) -> bool:
+    def _fits(self, file: Path, site: UseSite) -> bool:
         had_room = self._inferred.bytes <= MOST_INFERRED_BYTES
         self._inferred.bytes += file.stat().st_size
         if had_room and self._inferred.bytes > MOST_INFERRED_BYTES:
@@ -143,7 +144,7 @@ class DataFiles:
             self.findings.report("error", "large-data", site, message, SETTLE)
         return self._inferred.bytes <= MOST_INFERRED_BYTES
 
-    def _warn_of_tokens(self, file: Path, site: Site) -> None:
+    def _warn_of_tokens(self, file: Path, site: UseSite) -> None:
         if file.stat().st_size > _LARGEST_SETTINGS or file in self.workspace.selection.included:
             return
         selection, names = self.workspace.selection, f"{_names(site)} {self._show(file)}"
@@ -159,6 +160,6 @@ class DataFiles:
         return self.workspace.project.show(file)
 
 
-def _names(site: Site) -> str:
+def _names(site: UseSite) -> str:
     """A message reads on from its file and line, where it has them."""
     return "names" if site.file else "the entry names"

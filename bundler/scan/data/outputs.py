@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES
 from bundler.scan.entries.invocation import REDIRECTED_TO
-from bundler.scan.findings import Site
+from bundler.scan.graph import UseSite
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
@@ -42,7 +42,7 @@ class Outputs:
         self._code_folders = {workspace.project.cwd, *workspace.project.cwd.parents}
         self._resumes = any(_RESUMES.search(word) for words in commands for word in words)
         self.written: set[Path] = set()  # What the code writes by a literal path.
-        self.places: dict[Path, Site] = {}
+        self.places: dict[Path, UseSite] = {}
         self.passed_over: set[str] = set()  # The usual names of those that widening left.
 
     def learn_from(self, units: Iterable[Unit]) -> None:
@@ -51,7 +51,7 @@ class Outputs:
             self._written_keys |= unit.facts.written_keys
             self._code_folders.update(unit.file.parents)
 
-    def claim(self, key: str, place: Path, site: Site) -> bool:
+    def claim(self, key: str, place: Path, site: UseSite) -> bool:
         """Says whether a place that has this key is an output, and remembers it if so."""
         name, project = key.rpartition(".")[2], self._workspace.project
         if self._resumes or says_input(key) or place in self._code_folders:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from bundler.scan.data.data_files import SETTLE, DataFiles
 from bundler.scan.data.outputs import Outputs, says_input
-from bundler.scan.findings import Severity, Site
+from bundler.scan.findings import Severity
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import Home, home_of
 from bundler.scan.selection import files_below
@@ -25,7 +26,7 @@ _GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
 
 class NamedPlace(NamedTuple):
     place: Path
-    site: Site
+    site: UseSite
     path: PathUse
 
 
@@ -34,7 +35,7 @@ class DataFinder:
 
     def __init__(self, walk: Walk, data: DataFiles, outputs: Outputs | None = None) -> None:
         self._walk, self._data, self._outputs = walk, data, outputs
-        self.computed: list[Site] = []  # Where a path could be any file of the project.
+        self.computed: list[UseSite] = []  # Where a path could be any file of the project.
         self.too_large: list[NamedPlace] = []
         self.written: set[Path] = set()
         self._project, self._findings = walk.workspace.project, walk.findings
@@ -144,7 +145,7 @@ class DataFinder:
     def _borrowed_paths(self, unit: Unit) -> Iterator[PathUse]:
         """Another module's path constants, where this one uses them whole."""
         for statement in unit.facts.imports:
-            home = self._walk.units.get(f"module:{unit.absolute(statement.module)}")
+            home = self._walk.units.get(Node.module(unit.absolute(statement.module) or ""))
             if home is None or not statement.need:
                 continue
             for name in filter(home.facts.constants.__contains__, statement.names):
@@ -152,7 +153,7 @@ class DataFinder:
                 if not any(path.text.startswith(text) for path in unit.facts.paths):
                     yield PathUse(text, statement.line, "text")
 
-    def _matches(self, pattern: Path, path: PathUse, site: Site) -> Iterator[Path]:
+    def _matches(self, pattern: Path, path: PathUse, site: UseSite) -> Iterator[Path]:
         fixed = _before_gaps(pattern)
         rest = str(pattern.relative_to(fixed))
         if self._project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
@@ -171,7 +172,7 @@ class DataFinder:
         for name in self._matched[pattern]:
             yield from files_below(fixed / name)
 
-    def note_absolute(self, path: PathUse, site: Site) -> None:
+    def note_absolute(self, path: PathUse, site: UseSite) -> None:
         text, names = show_pattern(path.text), "names" if site.file else "the command names"
         is_path = path.use != "text" or _LIKE_STORAGE.match(text) or os.path.isfile(text)
         if is_path and Path(text).is_relative_to(self._project.root):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.findings import Site
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Need
 
@@ -24,7 +24,7 @@ _PICKLED_MODULES = (
 def follow_pickle(walk: Walk, file: Path) -> None:
     for name in sorted(set(_pickled_modules(file))):
         if walk.workspace.finder.find(name):
-            walk.require(name, Site(f"file:{file}"), "is a pickle that names it", Need.MAYBE)
+            walk.require(name, UseSite(Node.file(file)), "is a pickle that names it", Need.MAYBE)
 
 
 def _pickled_modules(file: Path) -> Iterator[str]:

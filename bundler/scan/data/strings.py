@@ -14,7 +14,8 @@ from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES, MOST_INFERRED_BYTE
 from bundler.scan.data.outputs import Outputs, says_input
 from bundler.scan.entries.command import Argument
 from bundler.scan.entries.invocation import ANCHOR, place_of
-from bundler.scan.findings import Severity, Site
+from bundler.scan.findings import Severity
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.selection import files_below, is_environment
 from bundler.scan.source.facts import GAP, Need
@@ -45,7 +46,7 @@ class Strings:
         self._listings: dict[Path, set[str]] = {}
         self._seen: set[tuple[str, str, Path, Source]] = set()
         self.is_generous = False  # Then a name also matches the end of any path in the project.
-        self.first_find: Site | None = None
+        self.first_find: UseSite | None = None
         self.keys: set[str] = set()  # Of the command and its configs, which override the code's.
 
     def start_again_generously(self) -> None:
@@ -79,7 +80,7 @@ class Strings:
         if self._opened.get(file, -1) < source:
             self._opened[file] = source
             for key, text, line in strings_in_config(file):
-                self.follow(Argument(key, text, Site(f"file:{file}", file, line), cwd), source)
+                self.follow(Argument(key, text, UseSite(Node.file(file), file, line), cwd), source)
 
     def _follow_path(self, argument: Argument, source: Source) -> bool:
         text = argument.text
@@ -176,9 +177,9 @@ class Strings:
                     file, argument.cwd, Source.CONFIG if is_named else Source.OTHER_CONFIG
                 )
 
-    def _report_too_large(self, place: Path, site: Site, source: Source, is_guess: bool) -> None:
+    def _report_too_large(self, place: Path, site: UseSite, source: Source, is_guess: bool) -> None:
         findings, shown = self._data.findings, self._project.show(place)
-        findings.leave_out(site, f"file:{place}", "it is too large to send unasked")
+        findings.leave_out(site, Node.file(place), "it is too large to send unasked")
         if source >= Source.CONFIG and not self._workspace.selection.excludes(place):
             subject = "" if site.file else "the command "
             verb = "may mean" if is_guess else "names"

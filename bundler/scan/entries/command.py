@@ -19,7 +19,8 @@ from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
 from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.selection import is_environment
 from bundler.scan.source.facts import GAP, Need
@@ -35,7 +36,7 @@ class Argument(NamedTuple):
 
     key: str  # Its option or variable, if any.
     text: str
-    site: Site
+    site: UseSite
     cwd: Path
 
 
@@ -48,15 +49,17 @@ class Commands:
     declared: frozenset[str]  # The project's dependencies, installed or not.
     programs: list[PythonProgram] = field(default_factory=list)
     arguments: list[Argument] = field(default_factory=list)
-    files: dict[Path, Site] = field(default_factory=dict)  # Shell scripts, notebooks and binaries.
+    files: dict[Path, UseSite] = field(
+        default_factory=dict
+    )  # Shell scripts, notebooks and binaries.
     executables: set[Path] = field(default_factory=set)  # Started by their own paths.
     folders: set[Path] = field(default_factory=set)
-    distributions: dict[Distribution, Site] = field(default_factory=dict)
-    requirements: dict[str, Site] = field(default_factory=dict)  # Whether installed or not.
+    distributions: dict[Distribution, UseSite] = field(default_factory=dict)
+    requirements: dict[str, UseSite] = field(default_factory=dict)  # Whether installed or not.
     launchers: dict[str, bytes] = field(default_factory=dict)
-    host_programs: dict[str, Site] = field(default_factory=dict)  # Those that are sure to run.
+    host_programs: dict[str, UseSite] = field(default_factory=dict)  # Those that are sure to run.
     venv_links: set[Path] = field(default_factory=set)
-    computed: list[Site] = field(default_factory=list)  # Where the program itself is computed.
+    computed: list[UseSite] = field(default_factory=list)  # Where the program itself is computed.
     has_binary: bool = False  # It runs only on this machine's platform.
     starts_git: bool = False
     sets_variables: bool = False
@@ -193,9 +196,11 @@ class Commands:
                 "has Windows line ends, which bash cannot run",
                 "save it with LF line ends",
             )
-            self.findings.report("error", "line-ends", Site(f"file:{file}", file), message, hint)
+            self.findings.report(
+                "error", "line-ends", UseSite(Node.file(file), file), message, hint
+            )
         else:
-            inside = replace(start, site=Site(f"file:{file}", file))
+            inside = replace(start, site=UseSite(Node.file(file), file))
             self._add_shell(prelude + os.fsdecode(source), inside, file)
 
     def _add_executable(self, start: Invocation) -> None:
@@ -235,7 +240,7 @@ class Commands:
                 message = f"is compiled for {here}, and the bundle is for {target}"
                 hint = f"build it in the job, as in -- 'make && ./{file.name}'"
                 self.findings.report(
-                    "error", "foreign-program", Site(f"file:{file}", file), message, hint
+                    "error", "foreign-program", UseSite(Node.file(file), file), message, hint
                 )
 
     def _add_env_runner(self, start: Invocation) -> None:

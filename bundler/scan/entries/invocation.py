@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundler.scan.findings import Site
+from bundler.scan.graph import UseSite
 from bundler.scan.source.facts import GAP, Need
 
 # Stands before an absolute path that the job works out for itself, as from `$PWD` or `__file__`.
@@ -19,7 +19,7 @@ REDIRECTED_TO, REDIRECTED_FROM = "redirected_output", "redirected_input"
 @dataclass(frozen=True)
 class Invocation:
     words: tuple[str, ...]  # With a GAP wherever a part is computed.
-    site: Site
+    site: UseSite
     cwd: Path
     need: Need = Need.CERTAIN
     python_path: str = ""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bundler.scan.data.collect import Collector
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import UseSite
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras
@@ -16,7 +17,7 @@ def reason_to_widen(
     workspace: Workspace,
     findings: Findings,
     extras: Extras,
-    doubts: Iterator[tuple[Site, str]],
+    doubts: Iterator[tuple[UseSite, str]],
     reach: Reach,
 ) -> str | None:
     if workspace.scope != "auto":
@@ -31,7 +32,7 @@ def reason_to_widen(
 
 def doubts_of(
     workspace: Workspace, processes: Processes, collector: Collector
-) -> Iterator[tuple[Site, str]]:
+) -> Iterator[tuple[UseSite, str]]:
     """Each place where something is computed, in the order of the walk."""
     # With `--include`, the user has said which modules a computed name may mean.
     is_answered = any(file.suffix == ".py" for file in workspace.selection.included)

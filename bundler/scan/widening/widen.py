@@ -10,7 +10,7 @@ from bundler.scan.data.configs import is_config
 from bundler.scan.data.strings import Source
 from bundler.scan.declared import Declared
 from bundler.scan.entries.console_scripts import launcher_for
-from bundler.scan.findings import Site
+from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.roots import walk_to_the_end
@@ -24,7 +24,7 @@ _LOOKS_AT_GIT = {"git", "pygit2", "dulwich", "rootutils", "pyrootutils", "pyproj
 
 class Widened(NamedTuple):
     walk: Walk  # Through the environment, from the files that were added.
-    signs: dict[str, Site]
+    signs: dict[str, UseSite]
     file_count: int
 
 
