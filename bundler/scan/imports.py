@@ -13,7 +13,8 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
-from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
+from bundler.scan.source.facts import Facts, Import, Need, PathUse
+from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
@@ -204,7 +205,7 @@ class Walk:
             folder = self._locate(path, unit) if path.use in ("prepend", "append") else None
             if folder and self.workspace.finder.add_root(folder, path.use == "prepend"):
                 is_news = True
-                if not path.text.startswith("/"):
+                if path.pattern.start != "absolute":
                     self.relative_roots.add(folder)
         return is_news
 
@@ -220,9 +221,9 @@ class Walk:
         """`importlib.resources` imports the package that it reads, and `pkgutil` walks one."""
         for path in unit.facts.paths:
             site = unit.site(path.line)
-            if path.text.startswith(PACKAGE):
-                name = unit.absolute(path.text.removeprefix(PACKAGE).partition("/")[0])
-                if name and GAP not in name and "\0" not in name:
+            if path.pattern.start == "package":
+                name = unit.absolute(path.pattern.name)
+                if name and GAP not in name and SYMBOL not in name:
                     self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
             file = self._locate(path, unit) if path.use == "script" else None
             if file and os.path.isfile(file):
@@ -244,7 +245,7 @@ class Walk:
             self.findings.link(site, node, why)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
-        return locate(path.text, unit, self.units, self.workspace)
+        return locate(path.pattern, unit, self.units, self.workspace)
 
 
 def _node_of(module: Module) -> Node:

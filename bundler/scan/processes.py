@@ -14,7 +14,8 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import Node
 from bundler.scan.imports import Walk
 from bundler.scan.roots import walk_to_the_end
-from bundler.scan.source.facts import FILE, GAP, Need, ProgramStart
+from bundler.scan.source.facts import Need, ProgramStart
+from bundler.scan.source.patterns import FILE, GAP, SYMBOL
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
@@ -136,4 +137,4 @@ class Processes:
 
 def _anchored(text: str, unit: Unit) -> str:
     text = text.replace(FILE, ANCHOR + str(unit.file))
-    return text.replace("\0", GAP)
+    return text.replace(SYMBOL, GAP)

@@ -10,8 +10,9 @@ from typing import Literal
 
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.finder import Module
-from bundler.scan.source.facts import FILE, GAP, IMPORTED, PACKAGE, Facts
+from bundler.scan.source.facts import Facts
 from bundler.scan.source.names import absolute
+from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern
 from bundler.scan.workspace import Workspace
 
 _MOST_HOPS = 8
@@ -36,30 +37,36 @@ class Unit:
         return absolute(name, self.module.package if self.module else "")
 
 
-def locate(text: str, unit: Unit, units: Mapping[Node, Unit], workspace: Workspace) -> Path | None:
-    """The place that a path's text means, gaps and all. None if it is not the project's."""
+def locate(
+    path: PathPattern, unit: Unit, units: Mapping[Node, Unit], workspace: Workspace
+) -> Path | None:
+    """The place that a path means, with its gaps. None if its start is not known."""
     for _ in range(_MOST_HOPS):
-        if text.startswith(IMPORTED):
-            text, unit = _borrowed(text, unit, units)
-    if text.startswith(FILE):
-        text = text.replace(f"{FILE}.", f"{unit.file.with_suffix('')}.")
-        text = text.replace(FILE, str(unit.file))
-    elif text.startswith(PACKAGE):
-        name, _, rest = text.removeprefix(PACKAGE).partition("/")
-        if folder := workspace.finder.folder_of(unit.absolute(name) or ""):
-            text = f"{folder}/{rest}"
-    if "\0" in text or text.startswith(f"{GAP}/"):
+        if path.start == "constant":
+            path, unit = _resolve_constant(path, unit, units)
+    if path.start == "file":
+        has_own_suffix = path.rest.startswith(".")
+        text = f"{unit.file.with_suffix('') if has_own_suffix else unit.file}{path.rest}"
+    elif path.start == "package":
+        folder = workspace.finder.folder_of(unit.absolute(path.name) or "")
+        if folder is None:
+            return None
+        text = f"{folder}{path.rest}"
+    else:
+        text = path.text
+    if SYMBOL in text or text.startswith(f"{GAP}/"):
         return None
     return Path(os.path.normpath(os.path.join(workspace.project.cwd, text)))
 
 
-def _borrowed(text: str, unit: Unit, units: Mapping[Node, Unit]) -> tuple[str, Unit]:
-    """Puts another module's constant in the place of its name."""
-    name, slash, rest = text.removeprefix(IMPORTED).partition("/")
-    module, _, constant = (unit.absolute(name) or "").rpartition(".")
-    home = units.get(Node.module(module))
-    if home and constant in home.facts.constants:
-        return home.facts.constants[constant] + slash + rest, home
-    if home and constant in home.facts.aliases:
-        return IMPORTED + home.facts.aliases[constant] + slash + rest, home
-    return "\0", unit
+def _resolve_constant(
+    path: PathPattern, unit: Unit, units: Mapping[Node, Unit]
+) -> tuple[PathPattern, Unit]:
+    """Replaces another module's constant by its value, and gives the module that defines it."""
+    module, _, constant = (unit.absolute(path.name) or "").rpartition(".")
+    owner = units.get(Node.module(module))
+    if owner and constant in owner.facts.constants:
+        return PathPattern.parse(owner.facts.constants[constant] + path.rest), owner
+    if owner and constant in owner.facts.aliases:
+        return path._replace(name=owner.facts.aliases[constant]), owner
+    return path, unit

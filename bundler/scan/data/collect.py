@@ -8,7 +8,7 @@ from pathlib import Path
 from bundler.scan.data.configs import follow_config, is_config
 from bundler.scan.data.data_files import SETTLE, DataFiles
 from bundler.scan.data.outputs import Outputs
-from bundler.scan.data.paths import DataFinder, NamedPlace, show_pattern
+from bundler.scan.data.paths import DataFinder, NamedPlace
 from bundler.scan.data.pickles import follow_pickle
 from bundler.scan.data.strings import Source, Strings
 from bundler.scan.entries.command import Argument
@@ -18,7 +18,8 @@ from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.roots import Extras, walk_to_the_end
 from bundler.scan.selection import files_below
-from bundler.scan.source.facts import GAP, Facts, Need, PathUse
+from bundler.scan.source.facts import Facts, Need, PathUse
+from bundler.scan.source.patterns import GAP, PathPattern, show_pattern
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
@@ -55,7 +56,7 @@ class Collector:
         self._add_included()
         holder = Unit(self._findings.root.node, self._workspace.project.cwd / "_", b"", Facts())
         for text in self._extras.global_texts:
-            self._finder(self._main).follow(holder, PathUse(text, 0, "text"))
+            self._finder(self._main).follow(holder, PathUse(PathPattern.parse(text), 0, "text"))
         self.run()
 
     def run(self) -> None:
@@ -84,11 +85,12 @@ class Collector:
         for walk in self._processes.walks:
             for unit in walk.units.values():
                 for path in unit.facts.paths:
+                    text = path.pattern.text
                     is_overridden = path.key and path.key in self.strings.keys
-                    is_name = path.key or "." in path.text or "/" in path.text
+                    is_name = path.key or "." in text or "/" in text
                     if path.use in ("text", "path", "read") and is_name and not is_overridden:
                         site, cwd = unit.site(path.line), walk.workspace.project.cwd
-                        self.strings.follow(Argument(path.key, path.text, site, cwd), Source.CODE)
+                        self.strings.follow(Argument(path.key, text, site, cwd), Source.CODE)
 
     def pass_over(self, files: list[Path]) -> None:
         """For those that widening has added, which nothing is known to read."""
@@ -140,7 +142,7 @@ class Collector:
         for argument in commands.arguments:
             if argument.text.startswith(("/", "~")):
                 self._finder(self._main).note_absolute(
-                    PathUse(argument.text, 0, "text"), argument.site
+                    PathUse(PathPattern.parse(argument.text), 0, "text"), argument.site
                 )
             else:
                 self.strings.follow(argument, Source.COMMAND)
@@ -195,7 +197,8 @@ class Collector:
     def _report_too_large(self, named: NamedPlace, walk: Walk) -> None:
         """An error only where the job is sure to read it, and nothing chooses other data."""
         place, site, path = named
-        unit, shown = walk.units.get(site.node), show_pattern(self._workspace.project.show(place))
+        unit = walk.units.get(site.node)
+        shown = show_pattern(self._workspace.project.show(place))
         is_replaced = path.key in self.strings.keys - {""} or (unit and unit.facts.dynamic_code)
         is_chosen_from = any(file.is_relative_to(place) for _, file in self.data.files)
         is_sure = self._processes.certainty(walk).of(site.node, path.owner) is Need.CERTAIN

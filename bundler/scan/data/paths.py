@@ -16,12 +16,12 @@ from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import Home, home_of
 from bundler.scan.selection import files_below
-from bundler.scan.source.facts import ANY_DEPTH, GAP, IMPORTED, PathUse
+from bundler.scan.source.facts import PathUse
+from bundler.scan.source.patterns import GAPS, PathPattern, before_gaps, show_pattern, to_glob
 from bundler.scan.units import Unit, locate
 
 _ON_EVERY_HOST = re.compile(r"/(dev|proc|sys|tmp|etc|usr|bin|sbin|lib\w*|var|run)(/|$)")
 _LIKE_STORAGE = re.compile(r"/(scratch|work|data\w*|home|users|Users|mnt|projects?|nas|gpfs)/")
-_GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
 
 
 class NamedPlace(NamedTuple):
@@ -51,27 +51,27 @@ class DataFinder:
         if self._outputs:
             self._outputs.written |= self.written
             for unit in units:
-                for path in filter(lambda path: self._may_exist(path.text), unit.facts.paths):
+                for path in filter(lambda path: self._may_exist(path.pattern), unit.facts.paths):
                     place = (
                         self._locate(path, unit) if path.use in ("text", "path", "mkdir") else None
                     )
-                    if place and os.path.exists(place := _before_gaps(place)):
+                    if place and os.path.exists(place := before_gaps(place)):
                         self._outputs.claim(path.key, place, unit.site(path.line))
 
     def follow_units(self, units: list[Unit]) -> None:
         for unit in units:
-            for path in dict.fromkeys([*unit.facts.paths, *self._borrowed_paths(unit)]):
+            for path in dict.fromkeys([*unit.facts.paths, *self._imported_paths(unit)]):
                 self.follow(unit, path)
 
     def follow(self, unit: Unit, path: PathUse) -> None:
         if path.use in ("prepend", "append", "modules"):
             return
-        if path.text.startswith(("/", "~")):
+        if path.pattern.start == "absolute":
             self.note_absolute(path, unit.site(path.line or None))
             return
-        is_plausible = path.use not in ("text", "path") or self._may_exist(path.text)
+        is_plausible = path.use not in ("text", "path") or self._may_exist(path.pattern)
         place = self._locate(path, unit) if is_plausible else None
-        home = self._home_of(place, unit) if place and path.text.startswith("\0") else None
+        home = self._home_of(place, unit) if place and path.pattern.is_relative_to_code else None
         if place is None or (home and not place.is_relative_to(home.folder)):
             return
         if path.use == "mkdir" or path.is_base:
@@ -85,14 +85,14 @@ class DataFinder:
         site = unit.site(path.line or None)
         is_doubtful = place in self.written and path.use != "read"
         files: Iterable[Path] = ()
-        if _GAPS.search(str(place)):
+        if GAPS.search(str(place)):
             # `f"{name}.csv"` may be a file's name, or only a label.
-            is_doubtful |= path.use == "text" and path.text[0] == GAP
+            is_doubtful |= path.use == "text" and path.pattern.starts_with_gap
             files = self._matches(place, path, site)
         elif os.path.isfile(place):
             files = [place]
         elif os.path.isdir(place) and not self._surrounds_code(place, unit):
-            is_doubtful |= path.use == "text" and "/" not in path.text
+            is_doubtful |= path.use == "text" and "/" not in path.pattern.rest
             self._keep_folder(place, home)
             files = files_below(place)
         elif path.use == "read" and not os.path.exists(place) and not self._is_settled(place):
@@ -100,7 +100,7 @@ class DataFinder:
             hint = "if the job makes it or --mount brings it, say so with --exclude"
             self._findings.report("warning", "missing-file", site, message, hint)
         # A module travels by being imported, and not by a word or a pattern that happens to fit.
-        takes_code = not is_doubtful and not _GAPS.search(str(place))
+        takes_code = not is_doubtful and not GAPS.search(str(place))
         data = (f for f in files if f not in self._code and (takes_code or f.suffix != ".py"))
         if self._outputs and self._walk.workspace.project.root / ".git" in (place, *place.parents):
             return
@@ -117,7 +117,7 @@ class DataFinder:
         path = named.path
         if path.use != "read" and not says_input(path.key):
             # `f"{name}.csv"` says too little to outweigh a file's looks.
-            is_output = outputs.may_hold if path.text.startswith(GAP) else outputs.holds
+            is_output = outputs.may_hold if path.pattern.starts_with_gap else outputs.holds
             files = (file for file in files if not is_output(file))
         found = self._data.within_limit(files)
         if found is None:
@@ -126,14 +126,16 @@ class DataFinder:
             self._data.infer(found, home, named.site)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
-        return locate(path.text, unit, self._walk.units, self._walk.workspace)
+        return locate(path.pattern, unit, self._walk.units, self._walk.workspace)
 
-    def _may_exist(self, text: str) -> bool:
+    def _may_exist(self, pattern: PathPattern) -> bool:
         """Most strings are no paths, and their first part says so cheaply."""
-        first = text.partition("/")[0]
-        if first in self._here or first.startswith(("\0", GAP, ANY_DEPTH)) or first in (".", ".."):
+        first = pattern.rest.partition("/")[0]
+        if pattern.is_relative_to_code or GAPS.match(first):
             return True
-        start = _GAPS.split(first)[0]
+        if first in self._here or first in (".", ".."):
+            return True
+        start = GAPS.split(first)[0]
         return start != first and any(name.startswith(start) for name in self._here)
 
     def _home_of(self, place: Path, unit: Unit) -> Home | None:
@@ -142,23 +144,24 @@ class DataFinder:
         is_beside = home and place.is_relative_to(home.folder)
         return home if is_beside else home_of(workspace, place, roots) or home
 
-    def _borrowed_paths(self, unit: Unit) -> Iterator[PathUse]:
+    def _imported_paths(self, unit: Unit) -> Iterator[PathUse]:
         """Another module's path constants, where this one uses them whole."""
         for statement in unit.facts.imports:
             home = self._walk.units.get(Node.module(unit.absolute(statement.module) or ""))
             if home is None or not statement.need:
                 continue
             for name in filter(home.facts.constants.__contains__, statement.names):
-                text = f"{IMPORTED}{statement.module}.{name}"
-                if not any(path.text.startswith(text) for path in unit.facts.paths):
-                    yield PathUse(text, statement.line, "text")
+                constant = f"{statement.module}.{name}"
+                used = (path.pattern for path in unit.facts.paths)
+                if not any(p.start == "constant" and p.name.startswith(constant) for p in used):
+                    yield PathUse(PathPattern("constant", constant, ""), statement.line, "text")
 
     def _matches(self, pattern: Path, path: PathUse, site: UseSite) -> Iterator[Path]:
-        fixed = _before_gaps(pattern)
+        fixed = before_gaps(pattern)
         rest = str(pattern.relative_to(fixed))
-        if self._project.cwd.is_relative_to(fixed) and not _GAPS.sub("", rest).strip("/."):
+        if self._project.cwd.is_relative_to(fixed) and not GAPS.sub("", rest).strip("/."):
             # It could be any file of the project.
-            if path.text.startswith("\0") and not self._walk.workspace.content.include:
+            if path.pattern.is_relative_to_code and not self._walk.workspace.content.include:
                 message = "builds a path whose file name is computed"
                 self.computed.append(site)
                 severity: Severity = (
@@ -167,13 +170,15 @@ class DataFinder:
                 self._findings.report(severity, "dynamic-path", site, message, SETTLE)
             return
         if pattern not in self._matched:
-            wildcards = re.sub(f"{GAP}+", "*", glob.escape(rest)).replace(ANY_DEPTH, "**")
-            self._matched[pattern] = sorted(glob.glob(wildcards, root_dir=fixed, recursive=True))
+            self._matched[pattern] = sorted(
+                glob.glob(to_glob(rest), root_dir=fixed, recursive=True)
+            )
         for name in self._matched[pattern]:
             yield from files_below(fixed / name)
 
     def note_absolute(self, path: PathUse, site: UseSite) -> None:
-        text, names = show_pattern(path.text), "names" if site.file else "the command names"
+        text = show_pattern(path.pattern.rest)
+        names = "names" if site.file else "the command names"
         is_path = path.use != "text" or _LIKE_STORAGE.match(text) or os.path.isfile(text)
         if is_path and Path(text).is_relative_to(self._project.root):
             # The path itself stays out of the message, and so out of the manifest.
@@ -186,7 +191,7 @@ class DataFinder:
 
     def _keep_folder(self, folder: Path, home: Home | None) -> None:
         if home is None:
-            self._data.keep_folder(_before_gaps(folder))
+            self._data.keep_folder(before_gaps(folder))
 
     def _surrounds_code(self, folder: Path, unit: Unit) -> bool:
         around = (unit.file, self._project.cwd, *self._walk.relative_roots)
@@ -196,13 +201,3 @@ class DataFinder:
     def _is_settled(self, file: Path) -> bool:
         is_made = any(file.is_relative_to(written) for written in self.written)
         return is_made or self._walk.workspace.selection.excludes(file)
-
-
-def _before_gaps(place: Path) -> Path:
-    """The place itself, or the deepest folder above it whose path is known."""
-    known, *rest = _GAPS.split(str(place))
-    return Path(known + "_").parent if rest else place
-
-
-def show_pattern(text: str) -> str:
-    return _GAPS.sub("*", text)

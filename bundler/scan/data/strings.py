@@ -18,7 +18,8 @@ from bundler.scan.findings import Severity
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.selection import files_below, is_environment
-from bundler.scan.source.facts import GAP, Need
+from bundler.scan.source.facts import Need
+from bundler.scan.source.patterns import GAP
 
 _SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
 _INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")

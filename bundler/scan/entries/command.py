@@ -23,7 +23,8 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.selection import is_environment
-from bundler.scan.source.facts import GAP, Need
+from bundler.scan.source.facts import Need
+from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
 
 _DEEPEST = 8

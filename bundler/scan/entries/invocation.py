@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundler.scan.graph import UseSite
-from bundler.scan.source.facts import GAP, Need
+from bundler.scan.source.facts import Need
+from bundler.scan.source.patterns import GAP
 
 # Stands before an absolute path that the job works out for itself, as from `$PWD` or `__file__`.
 # Any other absolute path names a place on the host.

@@ -20,7 +20,8 @@ from bundler.scan.entries.invocation import (
     place_of,
 )
 from bundler.scan.entries.shell_words import Words, text_of
-from bundler.scan.source.facts import GAP, Need
+from bundler.scan.source.facts import Need
+from bundler.scan.source.patterns import GAP
 
 _MOST_LOOP_VALUES = 20
 _MOST_COMMANDS = 2_000

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import re
 
-from bundler.scan.source.facts import GAP, Use
+from bundler.scan.source.facts import Use
 from bundler.scan.source.names import argument
+from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.source.texts import OWN_NAME, OWN_PACKAGE, Texts
 
 IMPORTERS = {"importlib.import_module", "__import__", "importlib.__import__", "runpy.run_module"}
@@ -94,7 +95,7 @@ def imported_name(call: ast.Call, texts: Texts, is_package: bool) -> str:
             name = name[1:]
     for own in (OWN_PACKAGE, OWN_NAME) if is_package else (OWN_PACKAGE,):
         name = name.removeprefix(own) if name.startswith(f"{own}.") else name
-    return GAP if "\0" in name else name
+    return GAP if SYMBOL in name else name
 
 
 def _use_by_mode(mode: ast.expr | None, texts: Texts) -> Use:

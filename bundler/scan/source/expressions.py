@@ -7,19 +7,10 @@ import re
 
 from bundler.scan.source import calls, subprocesses
 from bundler.scan.source.choices import Choices
-from bundler.scan.source.facts import (
-    FILE,
-    GAP,
-    Facts,
-    Import,
-    Mention,
-    Need,
-    PathUse,
-    ProgramStart,
-    Use,
-)
+from bundler.scan.source.facts import Facts, Import, Mention, Need, PathUse, ProgramStart, Use
 from bundler.scan.source.names import argument, dotted
-from bundler.scan.source.texts import Texts, with_gaps
+from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern, from_glob
+from bundler.scan.source.texts import Texts
 from bundler.scan.source.visitor import Visitor
 
 _MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
@@ -58,7 +49,7 @@ class ExpressionReader(Visitor):
                 self.texts.variables.pop(node.id, None)
         elif node.id in self.texts.variables and not self.inside_path:
             text = self.texts.variables[node.id]
-            use: Use = "path" if "\0" in text or "/" in text else "text"
+            use: Use = "path" if SYMBOL in text or "/" in text else "text"
             self._add_path(text, node.lineno, use, key=node.id)
 
     def on_Attribute(self, node: ast.Attribute) -> None:
@@ -158,7 +149,7 @@ class ExpressionReader(Visitor):
             self.facts.imports_by_name = True
         elif name in ("hydra.main", "hydra.initialize"):
             if folder := self.texts.of(argument(node, 0, "config_path")):
-                beside = "" if folder.startswith(("\0", "/")) else f"{FILE}/../"
+                beside = "" if folder.startswith((SYMBOL, "/")) else f"{FILE}/../"
                 # "." is the module's own folder, where only the configs are meant.
                 pattern = f"/{GAP}.yaml" if not folder.strip("./") else ""
                 self._add_path(beside + folder + pattern, node.lineno, "read")
@@ -206,7 +197,7 @@ class ExpressionReader(Visitor):
         if url := _URL.match(text):
             self._add_url(url, node.lineno)
         else:
-            self._add_path(with_gaps(text) if is_pattern else text, node.lineno, use, is_assigned)
+            self._add_path(from_glob(text) if is_pattern else text, node.lineno, use, is_assigned)
         was_inside, self.inside_path = self.inside_path, True
         if isinstance(node, ast.Constant):
             self.on_Constant(node)
@@ -222,7 +213,8 @@ class ExpressionReader(Visitor):
         if self.at.need and text and is_plausible:
             if use == "read" and (self.at.need < Need.CERTAIN or self.at.is_guarded):
                 use = "path"
-            path = PathUse(text, line, use, is_assigned, False, key or self.key, self.at.owner)
+            pattern = PathPattern.parse(text)
+            path = PathUse(pattern, line, use, is_assigned, False, key or self.key, self.at.owner)
             self.facts.paths.append(path)
 
     def _add_program_start(self, call: ast.Call, name: str) -> None:

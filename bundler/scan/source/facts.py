@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from bundler.scan.source.patterns import PathPattern
+
 
 class Need(IntEnum):
     """How sure it is that a missing module would break the call."""
@@ -27,19 +29,12 @@ class Import(NamedTuple):
     is_prefix: bool = False  # `module` is only how the name starts.
 
 
-# A path is text that may start with an anchor, and has a GAP wherever a part is computed.
-FILE = "\0file"
-PACKAGE = "\0package:"  # Then the package's name.
-IMPORTED = "\0name:"  # Then the dotted name of another module's constant.
-GAP = "\1"
-ANY_DEPTH = "\2"
-
 # text: any string. path: made by path operations. script: a Python file that is run by its path.
 Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
 
 
 class PathUse(NamedTuple):
-    text: str
+    pattern: PathPattern
     line: int
     use: Use
     is_assigned: bool = False  # Only given a name here; other lines say what is done with it.

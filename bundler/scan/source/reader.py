@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from bundler.config.machine import PLATFORMS, Machine
 from bundler.scan.source.branches import Judge
 from bundler.scan.source.expressions import ExpressionReader, strings_in
-from bundler.scan.source.facts import FILE, GAP, Facts, Need
+from bundler.scan.source.facts import Facts, Need
 from bundler.scan.source.names import dotted
+from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern
 from bundler.scan.source.visitor import Place
 
 _CATCHES_IMPORT_ERROR = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
@@ -34,9 +35,9 @@ class _Reader(ExpressionReader):
         # Bodies are read last, as they run last: they may use names that are bound below them.
         for function, place in self.postponed:
             self._read_body(function, place)
-        extended = self.texts.extended
+        extended = set(map(PathPattern.parse, self.texts.extended))
         self.facts.paths = [
-            path._replace(is_base=True) if path.is_assigned and path.text in extended else path
+            path._replace(is_base=True) if path.is_assigned and path.pattern in extended else path
             for path in self.facts.paths
         ]
         return self.facts
@@ -200,7 +201,7 @@ class _Reader(ExpressionReader):
         if name and self.at.need:
             before = self.texts.variables.pop(name, text)
             # After `if gpu: name = "b"`, either value may hold.
-            if text and (before == text or self.at.need is Need.CERTAIN or "\0" in text):
+            if text and (before == text or self.at.need is Need.CERTAIN or SYMBOL in text):
                 self.texts.variables[name] = text
 
     on_AnnAssign = on_Assign

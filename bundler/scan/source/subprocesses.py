@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from bundler.scan.source.choices import Choices
-from bundler.scan.source.facts import GAP
 from bundler.scan.source.names import argument
+from bundler.scan.source.patterns import GAP
 from bundler.scan.source.texts import Texts
 
 _SUBPROCESS = ("run", "call", "check_call", "check_output", "Popen")

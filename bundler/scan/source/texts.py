@@ -6,12 +6,12 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
-from bundler.scan.source.facts import ANY_DEPTH, FILE, GAP, IMPORTED, PACKAGE
 from bundler.scan.source.names import argument, dotted
+from bundler.scan.source.patterns import FILE, GAP, IMPORTED, PACKAGE, SYMBOL, from_glob
 
 # Stand for this module's name and its package's, which depend on where the file lies.
-OWN_NAME = "\0__name__"
-OWN_PACKAGE = "\0__package__"
+OWN_NAME = f"{SYMBOL}__name__"
+OWN_PACKAGE = f"{SYMBOL}__package__"
 _OWN = {
     "__file__": FILE,
     "__name__": OWN_NAME,
@@ -45,7 +45,7 @@ class Texts:
         """None where nothing of it is known."""
         kind = type(node)
         if isinstance(node, ast.Constant):
-            is_text = isinstance(node.value, str) and "\0" not in node.value
+            is_text = isinstance(node.value, str) and SYMBOL not in node.value
             return str(node.value) if is_text else None
         if kind is ast.Name or kind is ast.Attribute:
             return self._of_name(node)  # type: ignore[arg-type]
@@ -136,7 +136,7 @@ class Texts:
             return stem + (self.of(given[0]) or GAP)
         if method in ("glob", "rglob") and given and dotted(owner, self._aliases) != "glob":
             pattern = ("**/" if method == "rglob" else "") + (self.of(given[0]) or GAP)
-            return self._below(self._of_base(owner), with_gaps(pattern))
+            return self._below(self._of_base(owner), from_glob(pattern))
         if method == "iterdir":
             return self._below(self._of_base(owner), GAP)
         return None
@@ -161,7 +161,9 @@ class Texts:
             text = self.of(part)
             if path is None or (needs_text and text is None and path.startswith(IMPORTED)):
                 return None  # Most likely a division.
-            path = text if text and text.startswith(("/", "\0")) else self._below(path, text or GAP)
+            path = (
+                text if text and text.startswith(("/", SYMBOL)) else self._below(path, text or GAP)
+            )
         return path
 
     def _below(self, path: str | None, rest: str) -> str | None:
@@ -180,7 +182,3 @@ class Texts:
     def _fill(self, template: str, values: Sequence[ast.expr]) -> str:
         texts = iter([self.of(value) for value in values])
         return _PLACEHOLDER.sub(lambda _: next(texts, None) or GAP, template)
-
-
-def with_gaps(pattern: str) -> str:
-    return re.sub(r"\*|\?|\[[^\]]+\]", GAP, pattern.replace("**", ANY_DEPTH))

@@ -78,6 +78,7 @@ def _files(processes: Processes, collector: Collector) -> set[Path]:
 def _looks_at_git(processes: Processes) -> bool:
     for unit in processes.units:
         imported = {statement.module.partition(".")[0] for statement in unit.facts.imports}
-        if imported & _LOOKS_AT_GIT or any(".git" in p.text.split("/") for p in unit.facts.paths):
+        names_git = any(".git" in path.pattern.rest.split("/") for path in unit.facts.paths)
+        if names_git or imported & _LOOKS_AT_GIT:
             return True
     return processes.commands.starts_git

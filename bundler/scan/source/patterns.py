@@ -1,0 +1,70 @@
+"""A path as far as the source shows it: where it starts, and which parts are computed."""
+
+from __future__ import annotations
+
+import glob
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+# Code joins paths, names and command lines as strings, so the reader does too. These characters,
+# which no real path holds, stand in such a string for what is not known from the file alone.
+GAP = "\1"  # A computed part.
+ANY_DEPTH = "\2"  # A glob's `**`.
+SYMBOL = "\0"  # Starts each of the three below, and `__name__` and `__package__`.
+FILE = f"{SYMBOL}file"  # `__file__`.
+PACKAGE = f"{SYMBOL}package:"  # Then the package's name.
+IMPORTED = f"{SYMBOL}name:"  # Then the dotted name of another module's constant.
+
+GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
+
+Start = Literal["cwd", "absolute", "file", "package", "constant", "unknown"]
+_PREFIXES: dict[Start, str] = {"file": FILE, "package": PACKAGE, "constant": IMPORTED}
+
+
+class PathPattern(NamedTuple):
+    start: Start
+    name: str  # Of the package or the constant that it starts with.
+    rest: str  # What follows that, with a GAP for each computed part.
+
+    @classmethod
+    def parse(cls, text: str) -> PathPattern:
+        if not text.startswith(SYMBOL):
+            return cls("absolute" if text.startswith(("/", "~")) else "cwd", "", text)
+        if text.startswith(FILE):
+            return cls("file", "", text.removeprefix(FILE))
+        for start in ("package", "constant"):
+            if text.startswith(_PREFIXES[start]):
+                name, slash, rest = text.removeprefix(_PREFIXES[start]).partition("/")
+                return cls(start, name, slash + rest)
+        return cls("unknown", "", text)
+
+    @property
+    def text(self) -> str:
+        return _PREFIXES.get(self.start, "") + self.name + self.rest
+
+    @property
+    def is_relative_to_code(self) -> bool:
+        return self.start not in ("cwd", "absolute")
+
+    @property
+    def starts_with_gap(self) -> bool:
+        return self.start == "cwd" and self.rest.startswith(GAP)
+
+
+def from_glob(pattern: str) -> str:
+    return re.sub(r"\*|\?|\[[^\]]+\]", GAP, pattern.replace("**", ANY_DEPTH))
+
+
+def to_glob(text: str) -> str:
+    return re.sub(f"{GAP}+", "*", glob.escape(text)).replace(ANY_DEPTH, "**")
+
+
+def show_pattern(text: str) -> str:
+    return GAPS.sub("*", text)
+
+
+def before_gaps(place: Path) -> Path:
+    """The place itself, or the deepest folder above it whose path is known."""
+    known, *rest = GAPS.split(str(place))
+    return Path(known + "_").parent if rest else place
