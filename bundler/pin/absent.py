@@ -15,7 +15,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheel
-from bundler.scan.declared import Declaration, Declared
+from bundler.scan.declared import Declaration, Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
 from bundler.scan.missing_imports import Absent
@@ -118,7 +118,7 @@ class _Wheels:
     def _line(self, declaration: Declaration) -> str:
         key, requirement, locked = declaration.key, declaration.requirement, self.declared.locked
         is_open = key in locked and not requirement.specifier and not requirement.url
-        return f"{key}=={locked[key]}" if is_open else str(requirement).partition(";")[0]
+        return f"{key}=={locked[key]}" if is_open else str(without_marker(requirement))
 
 
 def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -> None:

@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Pin
 from bundler.pin.wheels import fits
+from bundler.scan.declared import without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
@@ -61,7 +62,7 @@ class Closure:
                     self.add(needed, UseSite(Node.dist(key)), why, direct=False)
                     key_needed = canonicalize_name(needed.name)
                     if distribution.local_source and key_needed in self.pins | self.lacking:
-                        self.for_sources.append(Requirement(str(needed).partition(";")[0]))
+                        self.for_sources.append(without_marker(needed))
 
     def _pin(self, distribution: Distribution, site: UseSite) -> Pin:
         name, version = distribution.name, distribution.version

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ _OPTION_AT_END = re.compile(r"\s+--(hash|config-settings)\b.*")
 
 
 class Declaration(NamedTuple):
+    """A requirement, and the file or flag that it comes from."""
+
     requirement: Requirement
     origin: str
 
@@ -36,6 +39,8 @@ class Declaration(NamedTuple):
 
 @dataclass(frozen=True)
 class Declared:
+    """The requirements and versions that the project and the command line name."""
+
     required: tuple[Declaration, ...]  # Always pinned.
     offered: tuple[Declaration, ...]  # The project's dependencies: pinned if an import needs one.
     optional: tuple[Declaration, ...]  # Its extras: pinned if they are shown to supply one.
@@ -98,6 +103,12 @@ def exact_version(requirement: Requirement) -> str | None:
     return exact[0] if exact and "*" not in exact[0] else None
 
 
+def without_marker(requirement: Requirement) -> Requirement:
+    bare = copy.copy(requirement)
+    bare.marker = None
+    return bare
+
+
 def _parse(text: str, origin: str) -> Declaration:
     try:
         return Declaration(Requirement(text), origin)
@@ -110,9 +121,7 @@ def _parse(text: str, origin: str) -> Declaration:
 
 def _script_block(file: Path, shown: str) -> list[Declaration]:
     """PEP 723."""
-    block = _SCRIPT_BLOCK.search(
-        file.read_bytes().decode("utf-8-sig", "replace").replace("\r\n", "\n")
-    )
+    block = _SCRIPT_BLOCK.search(file.read_text("utf-8-sig", "replace"))
     if not block:
         return []
     table = parse_toml(
@@ -141,13 +150,9 @@ def _locked_packages(root: Path, markers: dict[str, str]) -> Iterator[dict[str, 
             written = (
                 package.get("resolution-markers") or package.get("marker") or package.get("markers")
             )
-            conditions = (
-                [written]
-                if isinstance(written, str)
-                else written
-                if isinstance(written, list)
-                else []
-            )
+            if isinstance(written, str):
+                written = [written]
+            conditions = written if isinstance(written, list) else []
             applies = not conditions or any(
                 "extra" in text or "dependency_groups" in text or Marker(text).evaluate(markers)
                 for text in conditions

@@ -1,6 +1,7 @@
 import pytest
 
 from bundler import BundleError
+from bundler.scan.modules.installed import Installed
 from tests.support.packages import make_venv, make_wheel
 from tests.support.user import pins
 
@@ -37,3 +38,18 @@ def test_the_python_version_is_the_flags_then_the_files(user, text):
     user.write({"main.py": "def run(): pass", ".python-version": text})
     assert user.manifest().python == "3.12"
     assert user.manifest(python="3.10").python == "3.10"
+
+
+def test_metadata_is_read_from_eggs_and_in_any_encoding(tmp_path):
+    wheel, egg, old_egg = (tmp_path / n for n in ("a-1.dist-info", "b.egg-info", "c-3.egg-info"))
+    wheel.mkdir()
+    egg.mkdir()
+    (wheel / "METADATA").write_bytes(b"Name: A\nVersion: 1\nAuthor: Ren\xe9\nRequires-Dist: b\n")
+    (egg / "PKG-INFO").write_text("Name: B\nVersion: 2\n")
+    (egg / "requires.txt").write_text("c>=3\n")
+    old_egg.write_text("Name: C\nVersion: 3\n")
+    assert [(d.name, d.version, d.requirement_lines) for d in Installed([tmp_path])] == [
+        ("A", "1", ["b"]),
+        ("B", "2", ["c>=3"]),
+        ("C", "3", []),
+    ]

@@ -11,11 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+
+if TYPE_CHECKING:
+    from importlib.metadata import PackageMetadata, PathDistribution
 
 OUR_DISTRIBUTION = "function-bundler"
 _SITE_NAMES = ("site-packages", "dist-packages")
@@ -24,6 +27,8 @@ _OF_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 
 @dataclass(frozen=True)
 class Distribution:
+    """One that is installed in the project's environment."""
+
     info: Path  # Its .dist-info or .egg-info.
 
     @cached_property
@@ -32,14 +37,11 @@ class Distribution:
 
     @property
     def name(self) -> str:
-        return self.field("Name")[0] if self.field("Name") else self.key
+        return str(self._fields.get_all("Name", [self.key])[0])
 
     @property
     def version(self) -> str:
-        return self.field("Version")[0] if self.field("Version") else "0"
-
-    def field(self, name: str) -> list[str]:
-        return re.findall(rf"^{name}: *(.*?)\r?$", self._headers, re.MULTILINE | re.IGNORECASE)
+        return str(self._fields.get_all("Version", ["0"])[0])
 
     def requirements(self, with_extras: bool) -> list[Requirement]:
         """Parsing is slow, and most lines are those of extras, which are seldom asked for."""
@@ -48,12 +50,9 @@ class Distribution:
 
     @cached_property
     def requirement_lines(self) -> list[str]:
-        lines = self.field("Requires-Dist")
-        if not lines and (self.info / "requires.txt").exists():
-            from importlib.metadata import PathDistribution
-
-            return PathDistribution(self.info).requires or []
-        return lines
+        # `requires` parses the metadata again, so it is asked only for an egg's requires.txt.
+        is_egg = (self.info / "requires.txt").exists()
+        return self._fields.get_all("Requires-Dist") or (is_egg and self._metadata.requires) or []
 
     @cached_property
     def _lines_without_extras(self) -> list[str]:
@@ -95,12 +94,8 @@ class Distribution:
     def entry_points(self) -> dict[str, dict[str, str]]:
         """By group and then by name, each as `module:attribute`."""
         groups: dict[str, dict[str, str]] = {}
-        if not (self.info / "entry_points.txt").exists():
-            return groups
-        from importlib.metadata import PathDistribution
-
         with suppress(TypeError, ValueError):  # Python could not load from such a file either.
-            for each in PathDistribution(self.info).entry_points:
+            for each in self._metadata.entry_points:
                 groups.setdefault(each.group, {})[each.name] = each.value.partition("[")[0].strip()
         return groups
 
@@ -135,6 +130,7 @@ class Distribution:
         return [self.info.parent / name for name in kept]
 
     def lists(self, relative: str) -> bool:
+        # A search of the text takes a ninth of the time of `importlib.metadata`'s `files`.
         if self._record.strip():
             return f"\n{relative}," in self._record or f'\n"{relative}"' in self._record
         # Debian removes RECORD, and eggs never had one.
@@ -152,9 +148,14 @@ class Distribution:
         return "\n" + self.read("RECORD")
 
     @cached_property
-    def _headers(self) -> str:
-        text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")
-        return text.partition("\n\n")[0]
+    def _metadata(self) -> PathDistribution:
+        from bundler.scan.modules.metadata import LenientDistribution
+
+        return LenientDistribution(self.info)
+
+    @cached_property
+    def _fields(self) -> PackageMetadata:
+        return self._metadata.metadata
 
 
 @lru_cache(4096)
