@@ -1,4 +1,4 @@
-"""A call's arguments: read from text, and held against the function's parameters."""
+"""A call's arguments: read from text, and checked against the function's parameters."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from bundler.scan.secrets import find_secrets
 
 Arguments = dict[Any, object]  # By position or by keyword.
 
-_TRUTHS = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
@@ -27,6 +27,8 @@ _WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number"
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call, as they were given."""
+
     args: Sequence[object] = ()
     kwargs: Mapping[Any, object] = field(default_factory=dict)  # A number is a position.
     texts: Mapping[str, str] = field(default_factory=dict)  # From `--arg`, still to be read.
@@ -62,6 +64,7 @@ def bind(entry: Entry, call: Call, already: Collection[int | str] = ()) -> Argum
 
 
 def misfit(entry: Entry, given: Collection[int | str]) -> BundleError | None:
+    """The error, if arguments with these positions and names do not fit the signature."""
     if entry.parameters is None:
         return None
     function = f"{entry.name}{entry.signature}"
@@ -69,12 +72,11 @@ def misfit(entry: Entry, given: Collection[int | str]) -> BundleError | None:
     positional = [p for p in entry.parameters if p.kind in ("positional", "either")]
     keywords = [p.name for p in entry.parameters if p.kind in ("either", "keyword")]
     positions = sorted(key for key in given if isinstance(key, int))
-    for name in given if "**" not in kinds else ():
-        if isinstance(name, str) and name not in keywords:
-            otherwise = f"it takes {', '.join(keywords) or 'no keyword argument'}"
-            return BundleError(
-                f"{function} has no parameter {name!r}", suggest(name, keywords, otherwise)
-            )
+    unknown = [name for name in given if isinstance(name, str) and name not in keywords]
+    if unknown and "**" not in kinds:
+        otherwise = f"it takes {', '.join(keywords) or 'no keyword argument'}"
+        hint = suggest(unknown[0], keywords, otherwise)
+        return BundleError(f"{function} has no parameter {unknown[0]!r}", hint)
     if len(positions) > len(positional) and "*" not in kinds:
         message = f"{function} takes {len(positional)} positional arguments, not {len(positions)}"
         return BundleError(message, "give fewer, or give them by name")
@@ -126,14 +128,14 @@ def _read_for(entry: Entry, parameter: Parameter, text: str) -> object:
             case "str":
                 return text
             case "bool":
-                return _TRUTHS[text.lower()]
+                return _BOOLEANS[text.lower()]
             case "int":
                 return _read_int(text)
             case "float":
                 return float(text)
             case "Path" if text:
                 return _PathText(text)
-    wanted = _WANTED[kind] + ", or None" * parameter.takes_none
+    wanted = f"{_WANTED[kind]}, or None" if parameter.takes_none else _WANTED[kind]
     raise BundleError(
         f"--arg {parameter.name} is {text!r:.60}, and {entry.name} annotates it as {kind}",
         f"give {wanted}; to pass something else, use --args JSON",

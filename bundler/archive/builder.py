@@ -52,6 +52,8 @@ _NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """What to bundle, and from which project and environment."""
+
     project: Project
     environment: Environment
     target: str | Callable[..., object] | None  # None where there is no one function.
@@ -59,7 +61,7 @@ class BuildRequest:
     content: Content
     packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
     is_whole_call: bool = True  # Otherwise more arguments are to come, or it is never called.
-    unapplied: tuple[str, ...] = ()  # Of a function object's decorator, by this front end.
+    unapplied: tuple[str, ...] = ()  # Options of the function's decorator that are ignored.
     # To be run among the bundle's files. With no `target`, the first is the bundle's entry.
     commands: tuple[tuple[str, ...], ...] = ()
     job: Resources = field(default_factory=Resources)  # Where it is built for one job.
@@ -203,7 +205,7 @@ def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None) ->
 
 
 def _may_replace(file: Path) -> bool:
-    """An empty file, a bundle or a damaged one; not a source file named by a slip."""
+    """An empty file, a bundle or a damaged one; not a source file named by mistake."""
     with open(file, "rb") as content:
         return file.name.endswith(".bundle.tar.gz") or content.read(10) in (b"", GZIP_HEADER)
 

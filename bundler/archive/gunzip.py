@@ -47,7 +47,7 @@ class Gunzip:
         while position > self.tell() and self.read_some(position - self.tell()):
             pass
 
-    def is_spent(self) -> bool:
+    def is_at_end(self) -> bool:
         """Whether only padding is left."""
         has_more = self.read(MOST_AT_ONCE).strip(b"\0") or self.read(1)
         return not (has_more or self._inflate.unused_data or self._file.read(1))

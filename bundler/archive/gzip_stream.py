@@ -33,7 +33,7 @@ class GzipStream:
 
     def adapt(self, size: int, sample: bytes | memoryview) -> None:
         """Chooses whether to pack a member of this size, of which `sample` is a part."""
-        # Packing runs at tens of megabytes a second, so for a huge member it must pay well.
+        # Packing runs at tens of megabytes a second, so a huge member must shrink a lot.
         worthwhile = 0.1 if size > _HUGE else 0.7
         self._is_packing = size <= _LARGE or len(_pack(sample)) < worthwhile * len(sample)
         if not self._is_packing:

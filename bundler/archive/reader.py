@@ -19,7 +19,7 @@ from bundler.archive.gunzip import Gunzip
 from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
 from bundler.serialize.job_results import Origin
 
-_DAMAGE = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
+_DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +67,12 @@ def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, 
             seen.add(header.name)
             member = expected[header.name]
             content = _content_of(member, archive, header, checked)
-            yield member, _refused_as(bundle.path, content)
+            yield member, _with_damage_reported(bundle.path, content)
             for _ in content:
                 pass
         if missing := expected.keys() - seen:
             raise ShapeError(f"{min(missing)!r} is missing from it")
-        if not _stream(archive).is_spent():
+        if not _stream(archive).is_at_end():
             raise ShapeError("something follows its last member")
 
 
@@ -83,7 +83,7 @@ def verify(bundle: BundleFile) -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tarfile.TarFile]:
-    with _refusing(path):
+    with _reporting_damage(path):
         if not path.stat().st_size and path.is_file():
             raise ShapeError("it is empty")
         with open(path, "rb") as file:
@@ -91,13 +91,13 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
 
 
 @contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     hint = "build it again with `bundle build`, or get a fresh copy"
     try:
         yield
     except ShapeError as error:
         raise BundleError(f"{path} is not a sound bundle: {error.message}", hint) from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         is_cut = isinstance(error, EOFError) or "unexpected end" in str(error)
         reason = "it is cut short" if is_cut else f"it is damaged, or no gzipped tar ({error})"
         raise BundleError(f"{path} is not a sound bundle: {reason}", hint) from None
@@ -134,8 +134,8 @@ def _content_of(
         raise ShapeError(f"{member.path!r} was altered: its hash does not match")
 
 
-def _refused_as(path: Path, content: Iterator[bytes]) -> Iterator[bytes]:
-    with _refusing(path):
+def _with_damage_reported(path: Path, content: Iterator[bytes]) -> Iterator[bytes]:
+    with _reporting_damage(path):
         for chunk in content:  # noqa: UP028  `yield from` would close it with this one.
             yield chunk
 

@@ -24,6 +24,8 @@ _TIME = 315532800
 
 @dataclass(frozen=True)
 class Payload:
+    """A member of a bundle, with its content."""
+
     member: Member
     content: Content
     modified: int | None = None  # When a file was hashed, to notice an edit before it is packed.

@@ -20,7 +20,7 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
 _MOST_OPENED = 8  # For an import that the job may never reach.
@@ -42,8 +42,8 @@ def cover_absent_imports(
     surest = {missing.name: missing for missing in sorted(absent, key=lambda m: m.need)}
     chosen: list[tuple[Declaration, UseSite]] = []
     for name, missing in sorted(surest.items()):
-        is_sure = missing.need is Need.CERTAIN
-        if missing.need < Need.MAYBE:
+        is_sure = missing.need is Necessity.CERTAIN
+        if missing.need < Necessity.MAYBE:
             supplier = plain.get(canonicalize_name(name.partition(".")[0]))
         else:
             supplier = everything.get(canonicalize_name(name))
@@ -61,7 +61,7 @@ def cover_absent_imports(
             message = f"imports {name!r}, which is not installed; {names} may bring it"
             hint = "install the project's dependencies, or --require the one that holds it"
             findings.report("warning", "assumed-import", missing.site, message, hint)
-        elif missing.need >= Need.MAYBE:
+        elif missing.need >= Necessity.MAYBE:
             _report_missing(missing, workspace, findings)
     return chosen
 
@@ -78,7 +78,7 @@ class _Wheels:
     def supplier(
         self, module: str, candidates: dict[str, Declaration], most: int | None
     ) -> Declaration | None:
-        """Likeness of names only decides which to open first."""
+        """The candidate whose wheel holds the module. Those with a similar name are tried first."""
         path, count = module.replace(".", "/"), most or len(candidates) or 1
         for key in difflib.get_close_matches(module.lower(), candidates, count, cutoff=0):
             if any(
@@ -129,7 +129,7 @@ def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -
     hint = "install it here, or name its distribution: --require NAME"
     if missing.near:
         hint = f"{missing.near} Otherwise {hint}"
-    if missing.need is Need.CERTAIN:
+    if missing.need is Necessity.CERTAIN:
         hint += f" (looked in {workspace.environment.python.removesuffix('/bin/python')})"
         findings.report("error", "missing-import", missing.site, message, hint)
     else:

@@ -18,19 +18,19 @@ from bundler.scan.graph import Node
 
 def optional_pins(
     closure: Closure,
-    settled: Sequence[Pin],
+    required: Sequence[Pin],
     indexes: Indexes,
     findings: Findings,
     must_resolve: bool,
 ) -> list[Pin]:
-    """Those of `closure` that are not settled, at versions that go with those that are."""
-    taken = {canonicalize_name(pin.name) for pin in settled}
+    """The pins of `closure` beyond `required`, at versions that are compatible with those."""
+    taken = {canonicalize_name(pin.name) for pin in required}
     pins = [pin for key, pin in sorted(closure.pins.items()) if key not in taken]
     workspace = closure.workspace
     is_foreign = workspace.target != workspace.environment.machine
     if pins and (must_resolve or is_foreign or workspace.content.hashes):
         try:
-            pins = _resolved(closure, pins, settled, indexes, findings)
+            pins = _resolved(closure, pins, required, indexes, findings)
         except NoIndex:
             pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
     kept = (pin for pin in pins if canonicalize_name(pin.name) not in taken)
@@ -45,7 +45,7 @@ def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
 
 
 def _resolved(
-    closure: Closure, pins: list[Pin], settled: Sequence[Pin], indexes: Indexes, findings: Findings
+    closure: Closure, pins: list[Pin], required: Sequence[Pin], indexes: Indexes, findings: Findings
 ) -> list[Pin]:
     target, content = closure.workspace.target, closure.workspace.content
     hashes = bool(content.hashes and not content.wheels)
@@ -55,7 +55,7 @@ def _resolved(
 
     def add(group: list[Pin]) -> None:
         """All at once if they resolve, else each half by itself."""
-        specs = tuple(pin.spec for pin in (*settled, *kept, *group))
+        specs = tuple(pin.spec for pin in (*required, *kept, *group))
         try:
             answer[:] = resolve(Query(specs, versions, target, indexes, hashes, with_uv=True))
             kept.extend(group)

@@ -18,14 +18,14 @@ from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
 from bundler.pin.hidden import hidden_requirements
 from bundler.pin.optional import note_dropped, optional_pins
-from bundler.pin.resolve import Wishes, settle
+from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.scanner import Needs, Scan
-from bundler.scan.source.facts import Need
+from bundler.scan.scanner import Scan, UsedDistributions
+from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
 # Used where the project has none of its own. Later Rays need Python 3.10.
@@ -36,6 +36,8 @@ LAST_RAY_FOR_3_9 = "2.51.2"
 
 @dataclass(frozen=True)
 class Pins:
+    """A bundle's exact requirements, and the indexes and wheels that supply them."""
+
     requirements: tuple[Pin, ...]
     runtime: Runtime
     indexes: tuple[str, ...]
@@ -58,10 +60,10 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
     indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in closure.pins and key not in asked}
-    settled, complete = settle(Wishes(closure, asked, added, declared.locked, indexes))
-    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in settled})
+    required, complete = choose_pins(PinRequest(closure, asked, added, declared.locked, indexes))
+    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in required})
     indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
-    pins = _sorted([*settled, *optional_pins(wider, settled, indexes, findings, bool(asked))])
+    pins = _sorted([*required, *optional_pins(wider, required, indexes, findings, bool(asked))])
 
     wheels = {
         p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
@@ -80,7 +82,7 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
 
 
 def _add_found(
-    closure: Closure, needs: Needs, declared: Declared, also: Iterable[str] = ()
+    closure: Closure, needs: UsedDistributions, declared: Declared, also: Iterable[str] = ()
 ) -> None:
     """`also` are libraries that are pinned elsewhere, and may have hidden dependencies."""
     workspace = closure.workspace
@@ -111,12 +113,12 @@ def _note_slim_savings(closure: Closure, scan: Scan) -> None:
 
 
 def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Requirement]:
-    """Gives those that the installed versions do not satisfy."""
+    """Pins the declared requirements that are installed, and gives the others."""
     workspace, findings, declared = closure.workspace, closure.findings, scan.declared
     wanted = [(declaration, findings.root) for declaration in declared.required]
     offered = {d.key: d for d in declared.offered if not workspace.finder.installed.get(d.key)}
     # A command that runs here gets what it has here. Otherwise declarations stand for the venv.
-    is_sure_to_lack = any(missing.need is Need.CERTAIN for missing in scan.absent)
+    is_sure_to_lack = any(missing.need is Necessity.CERTAIN for missing in scan.absent)
     if is_command and not is_sure_to_lack and len(offered) < len(declared.offered):
         declared, offered = replace(declared, offered=(), optional=()), {}
     wanted += cover_absent_imports(workspace, scan.absent, declared, findings)

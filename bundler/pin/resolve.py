@@ -1,4 +1,4 @@
-"""Settles the pins for the target. An index is asked only if installed metadata will not do."""
+"""Chooses the pins for the target. An index is asked only if installed metadata will not do."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from bundler.scan.graph import Node
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PinRequest:
+    """What must be pinned, and where to look for it."""
+
     closure: Closure
     asked: dict[str, Requirement]  # Declared, and not satisfied by what is installed.
     runtime: dict[str, Pin]
@@ -37,19 +39,19 @@ class Wishes:
         return bool(self.asked or (is_foreign and self.closure.pins))
 
 
-def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
+def choose_pins(request: PinRequest) -> tuple[list[Pin], bool]:
     """The pins, and whether they name every dependency."""
-    closure = wishes.closure
+    closure = request.closure
     content, findings = closure.workspace.content, closure.findings
-    if not wishes.differs_from_here and not content.hashes:
+    if not request.differs_from_here and not content.hashes:
         # The code runs here without these, so the job is given the same.
         for requirement, site in closure.lacking.values():
             message = f"{site.node.name} requires {requirement.name}, which is not installed here"
             hint = f"install it, or --exclude {requirement.name}"
             findings.report("warning", "incomplete-environment", findings.root, message, hint)
-        return list(wishes.known.values()), True
+        return list(request.known.values()), True
     try:
-        return list(_explained(resolve(_question(wishes)), wishes)), True
+        return list(_explained(resolve(_query(request)), request)), True
     except NoIndex:
         if content.hashes or content.wheels:
             raise
@@ -59,43 +61,43 @@ def settle(wishes: Wishes) -> tuple[list[Pin], bool]:
         f"Python {target.python}; the host will resolve whatever they lack"
     )
     findings.report("warning", "unresolved-pins", findings.root, message, "connect, and rebuild")
-    unresolved = (_as_declared(r, wishes.locked.get(key)) for key, r in wishes.asked.items())
-    return [*wishes.known.values(), *unresolved], False
+    unresolved = (_as_declared(r, request.locked.get(key)) for key, r in request.asked.items())
+    return [*request.known.values(), *unresolved], False
 
 
-def _question(wishes: Wishes) -> Query:
-    closure, known = wishes.closure, wishes.known
+def _query(request: PinRequest) -> Query:
+    closure, known = request.closure, request.known
     content, target = closure.workspace.content, closure.workspace.target
     # What the code imports keeps its version. The rest does too, where the target allows.
     requirements = {
         pin.spec
         for key, pin in known.items()
-        if pin.direct or pin.url or key in wishes.runtime or not wishes.differs_from_here
+        if pin.direct or pin.url or key in request.runtime or not request.differs_from_here
     }
-    requirements.update(map(str, [*wishes.asked.values(), *closure.for_sources]))
+    requirements.update(map(str, [*request.asked.values(), *closure.for_sources]))
     hashes = bool(content.hashes and not content.wheels)
-    for text in sorted(requirements) if hashes else ():
-        if "git+" in text:
-            raise BundleError(f"{text} comes from a repository, which has no hash", "add --wheels")
-    versions = wishes.locked | {key: pin.version for key, pin in known.items() if not pin.url}
+    from_git = min((text for text in requirements if "git+" in text), default=None)
+    if hashes and from_git:
+        raise BundleError(f"{from_git} comes from a repository, which has no hash", "add --wheels")
+    versions = request.locked | {key: pin.version for key, pin in known.items() if not pin.url}
     return Query(
         requirements=tuple(sorted(requirements)),
         preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
         target=target,
-        indexes=wishes.indexes,
+        indexes=request.indexes,
         hashes=hashes,
         # pip-tools can resolve only for the interpreter that runs it.
         with_uv=content.resolver == "uv" or not hashes or target != this_machine(),
     )
 
 
-def _explained(answer: list[Pin], wishes: Wishes) -> Iterator[Pin]:
+def _explained(answer: list[Pin], request: PinRequest) -> Iterator[Pin]:
     """The resolver's pins, with what we knew of each before."""
-    closure, known = wishes.closure, wishes.known
+    closure, known = request.closure, request.known
     workspace, findings = closure.workspace, closure.findings
     for pin in answer:
         key = canonicalize_name(pin.name)
-        if asked := wishes.asked.get(key):
+        if asked := request.asked.get(key):
             yield replace(pin, direct=True, extras=tuple(sorted(asked.extras)))
         elif before := known.get(key):
             if pin.version not in ("", before.version):

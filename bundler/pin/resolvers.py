@@ -26,6 +26,8 @@ class NoIndex(BundleError):
 
 @dataclass(frozen=True)
 class Query:
+    """Requirements to resolve for a target machine."""
+
     requirements: tuple[str, ...]
     preferences: tuple[str, ...]  # Versions to keep wherever the target allows.
     target: Machine
@@ -34,11 +36,11 @@ class Query:
     with_uv: bool
 
 
-def resolve(question: Query) -> list[Pin]:
-    """Answers are kept by their question, so that the same inputs give the same bundle."""
-    cached = cache_folder("locks") / records.identify(question)
+def resolve(query: Query) -> list[Pin]:
+    """Results are cached by their query, so that the same inputs give the same bundle."""
+    cached = cache_folder("locks") / records.identify(query)
     if not cached.exists():
-        records.publish(cached, without_credentials(_ask(question)).encode())
+        records.publish(cached, without_credentials(_ask(query)).encode())
     return _parse(cached.read_text("utf-8"))
 
 
@@ -48,22 +50,23 @@ def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, 
             raise NoIndex(f"{failure}: no package index answers", "connect, and build again")
         output = complaint.text
         # pip-tools ends some failures in a traceback, of which only the last line says anything.
-        said = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output
-        raise BundleError(failure + quoted(said, 10), hint)
+        reason = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output
+        raise BundleError(failure + quoted(reason, 10), hint)
 
 
-def _ask(question: Query) -> str:
-    target = question.target
+def _ask(query: Query) -> str:
+    target = query.target
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.txt").write_text("\n".join(question.requirements), "utf-8")
+        Path(folder, "in.txt").write_text("\n".join(query.requirements), "utf-8")
         # Both tools keep the versions that they find in the output file.
-        Path(folder, "out.txt").write_text("\n".join(question.preferences), "utf-8")
-        command = [*_tool(question), "in.txt", "--output-file=out.txt", "--quiet"]
+        Path(folder, "out.txt").write_text("\n".join(query.preferences), "utf-8")
+        command = [*_tool(query), "in.txt", "--output-file=out.txt", "--quiet"]
         command += ["--no-header", "--no-annotate", "--strip-extras"]
-        command += ["--generate-hashes"] * question.hashes
+        if query.hashes:
+            command.append("--generate-hashes")
         run_tool(
             command,
-            question.indexes,
+            query.indexes,
             Path(folder),
             f"the requirements cannot be met on {target.platform} with Python {target.python}",
             "choose a version that exists there with --require NAME==VERSION, or another --python",
@@ -71,12 +74,12 @@ def _ask(question: Query) -> str:
         return Path(folder, "out.txt").read_text("utf-8")
 
 
-def _tool(question: Query) -> list[str]:
-    flags = question.indexes.flags()
-    if not question.with_uv:
+def _tool(query: Query) -> list[str]:
+    flags = query.indexes.flags()
+    if not query.with_uv:
         silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
         links = [flag for flag in flags if flag != "--no-index"]
-        offline = ["--no-index"] * question.indexes.offline
+        offline = ["--no-index"] if query.indexes.offline else []
         return [
             sys.executable,
             "-m",
@@ -87,7 +90,7 @@ def _tool(question: Query) -> list[str]:
             *links,
             *offline,
         ]
-    return uv_compile(question.target, question.indexes)
+    return uv_compile(query.target, query.indexes)
 
 
 def uv_compile(target: Machine, indexes: Indexes) -> list[str]:

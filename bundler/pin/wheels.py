@@ -79,7 +79,7 @@ def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_buil
         run_tool([*pip, "wheel", *common], indexes, scratch, failure, hint)
         if target != this_machine() and not any(scratch.glob("*-none-any.whl")):
             raise BundleError(failure, hint)
-    for wheel in scratch.glob("*.whl"):
+    if wheel := next(scratch.glob("*.whl"), None):
         return wheel
     raise BundleError(failure, hint)
 

@@ -1,4 +1,4 @@
-"""Holds a bundle against its hashes, the project's policy and a snapshot."""
+"""Checks a bundle against its hashes, the project's policy and a snapshot."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
 from bundler.config.units import parse_size, show_size
 from bundler.report.diff import compare
-from bundler.report.document import Document, document_of
+from bundler.report.document import InspectDocument, document_of
 from bundler.report.pickle_names import names_in_pickle
 from bundler.scan.codes import NOTE_CODES, WARNING_CODES
 from bundler.scan.graph import read_edges
@@ -30,7 +30,7 @@ _OUR_LOADERS, _OPAQUE_LOADER = "bundle_runner.revive.*", "bundle_runner.revive.l
 
 
 @dataclass(frozen=True)
-class Policy:
+class CheckPolicy:
     """`[tool.bundle.check]`. Lists of names take `*` as a wildcard."""
 
     max_size: str | None = None
@@ -55,11 +55,13 @@ class Policy:
                 raise BundleError(f"fail_on names {code!r}, which is no warning's code", hint)
 
 
-def read_policy(project: Project) -> Policy:
-    return read_table(Policy, project.settings.get("check", {}), project.settings_origin, "check")
+def read_policy(project: Project) -> CheckPolicy:
+    return read_table(
+        CheckPolicy, project.settings.get("check", {}), project.settings_origin, "check"
+    )
 
 
-def check_bundle(bundle: BundleFile, policy: Policy, strict: bool) -> list[Notice]:
+def check_bundle(bundle: BundleFile, policy: CheckPolicy, strict: bool) -> list[Notice]:
     """Gives what fails. A damaged bundle raises instead."""
     manifest = bundle.manifest
     places = {SOURCES + source.path: source.place for source in manifest.sources}
@@ -70,7 +72,7 @@ def check_bundle(bundle: BundleFile, policy: Policy, strict: bool) -> list[Notic
         elif member.path.startswith("calls/"):
             findings += _check_pickle(member, chunks, policy)
     findings += [w for w in manifest.warnings if strict or w.code in policy.fail_on]
-    # The other notes with a warning's code are those that a flag has answered.
+    # The other notes with a warning's code are those that a flag has dealt with.
     notes = (note for note in manifest.notes if note.minor or note.code in NOTE_CODES)
     return findings + [note for note in notes if note.code in policy.fail_on]
 
@@ -78,7 +80,7 @@ def check_bundle(bundle: BundleFile, policy: Policy, strict: bool) -> list[Notic
 def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
     hint = f"if that is meant: bundle inspect FILE --json > {file}"
     try:
-        snapshot = records.decode(Document, read_text(file).encode(), str(file), FORMAT)
+        snapshot = records.decode(InspectDocument, read_text(file).encode(), str(file), FORMAT)
     except records.ShapeError as error:
         raise BundleError(
             error.message, f"make it with: bundle inspect FILE --json > {file}"
@@ -97,7 +99,7 @@ def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
     ]
 
 
-def _check_manifest(manifest: Manifest, policy: Policy) -> Iterator[Notice]:
+def _check_manifest(manifest: Manifest, policy: CheckPolicy) -> Iterator[Notice]:
     size = sum(member.size for member in manifest.files)
     if policy.max_size and size > parse_size(policy.max_size):
         largest = max(manifest.files, key=lambda member: member.size)
@@ -125,7 +127,7 @@ def _check_manifest(manifest: Manifest, policy: Policy) -> Iterator[Notice]:
 
 
 def _check_secrets(
-    place: str, member: Member, chunks: Iterable[bytes], policy: Policy
+    place: str, member: Member, chunks: Iterable[bytes], policy: CheckPolicy
 ) -> Iterator[Notice]:
     if policy.secrets and not _matches(place, policy.secrets_ignore):
         is_source = member.path.startswith(SOURCES)
@@ -136,7 +138,7 @@ def _check_secrets(
             yield Notice("secret", f"{subject} to hold {what}", hint, *where)
 
 
-def _check_pickle(member: Member, chunks: Iterable[bytes], policy: Policy) -> Iterator[Notice]:
+def _check_pickle(member: Member, chunks: Iterable[bytes], policy: CheckPolicy) -> Iterator[Notice]:
     if policy.pickle_classes is None:
         yield from _check_secrets(member.path, member, chunks, policy)
         return

@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 from bundle_runner.formats.manifest import SOURCES, Pin
 from bundler.archive.reader import BundleFile, members
 from bundler.config.units import show_size
-from bundler.report.document import Document
+from bundler.report.document import InspectDocument
 from bundler.report.text import printable
 
 T = TypeVar("T")
@@ -41,9 +41,9 @@ class Difference:
     changes: tuple[Change, ...]
 
 
-def compare(old: Document, new: Document) -> Difference:
+def compare(old: InspectDocument, new: InspectDocument) -> Difference:
     def both(
-        section: str, table: Callable[[Document], Mapping[str, T]], show: Callable[[T], str]
+        section: str, table: Callable[[InspectDocument], Mapping[str, T]], show: Callable[[T], str]
     ) -> Iterator[Change]:
         before, after = table(old), table(new)
         for name in sorted(before.keys() | after.keys()):
@@ -102,11 +102,11 @@ def as_text(difference: Difference) -> str:
             if change.section == section
         ]
     patches = [f"\n{change.patch}" for change in difference.changes if change.patch]
-    return "\n".join([*lines, _verdict(difference), *patches])
+    return "\n".join([*lines, _conclusion(difference), *patches])
 
 
 def as_markdown(difference: Difference) -> str:
-    lines = [f"**{_verdict(difference)}**"]
+    lines = [f"**{_conclusion(difference)}**"]
     if difference.changes:
         lines += ["", "| Part | Name | Change | Before | After |", "|---|---|---|---|---|"]
     for c in difference.changes:
@@ -119,7 +119,7 @@ def as_markdown(difference: Difference) -> str:
     return "\n".join(lines)
 
 
-def _settings(document: Document) -> dict[str, str]:
+def _settings(document: InspectDocument) -> dict[str, str]:
     settings = {
         name: getattr(document, name)
         for name in ("entry", "signature", "python", "platform", "cwd")
@@ -129,10 +129,11 @@ def _settings(document: Document) -> dict[str, str]:
 
 def _show_pin(pin: Pin) -> str:
     extras = f" [{','.join(pin.extras)}]" if pin.extras else ""
-    return (pin.url or pin.version) + extras + " (hashed)" * bool(pin.hashes)
+    hashed = " (hashed)" if pin.hashes else ""
+    return (pin.url or pin.version) + extras + hashed
 
 
-def _verdict(difference: Difference) -> str:
+def _conclusion(difference: Difference) -> str:
     if difference.same:
         return "The bundles are the same."
     return f"The venv will be {'rebuilt' if difference.rebuilds_venv else 'reused'}."

@@ -9,7 +9,7 @@ from bundle_runner.formats.manifest import RUNNER, SOURCES, Argument, Edge, Mani
 
 
 @dataclass(frozen=True)
-class SourceFile:
+class ListedSource:
     path: str
     place: str
     module: str | None
@@ -26,7 +26,9 @@ class Identities:
 
 
 @dataclass(frozen=True)
-class Document:
+class InspectDocument:
+    """A bundle's description, as `inspect --json` prints it."""
+
     format: int
     id: str
     ids: Identities
@@ -37,7 +39,7 @@ class Document:
     platform: str
     cwd: str
     size: int
-    sources: tuple[SourceFile, ...]
+    sources: tuple[ListedSource, ...]
     requirements: tuple[Pin, ...]
     runtime: tuple[Pin, ...]
     indexes: tuple[str, ...]
@@ -51,11 +53,11 @@ class Document:
     host_programs: tuple[str, ...] = ()
 
 
-def document_of(manifest: Manifest) -> Document:
+def document_of(manifest: Manifest) -> InspectDocument:
     files = {member.path: member for member in manifest.files}
     calls = [member for member in manifest.files if member.path.startswith("calls/")]
     sources = ((source, files[SOURCES + source.path]) for source in manifest.sources)
-    return Document(
+    return InspectDocument(
         format=manifest.format,
         id=manifest.id,
         ids=Identities(
@@ -71,7 +73,9 @@ def document_of(manifest: Manifest) -> Document:
         platform=manifest.platform,
         cwd=manifest.cwd,
         size=sum(member.size for member in manifest.files),
-        sources=tuple(SourceFile(s.path, s.place, s.module, m.size, m.sha256) for s, m in sources),
+        sources=tuple(
+            ListedSource(s.path, s.place, s.module, m.size, m.sha256) for s, m in sources
+        ),
         requirements=manifest.requirements,
         runtime=manifest.runtime.always + manifest.runtime.ray,
         indexes=manifest.indexes,

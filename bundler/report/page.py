@@ -7,12 +7,12 @@ from importlib import resources
 
 from bundle_runner.formats.manifest import canonical_name
 from bundler.config.units import show_size
-from bundler.report.document import Document
+from bundler.report.document import InspectDocument
 from bundler.report.text import describe_notice, headline, located, printable
 from bundler.scan.graph import Node, nearest_parents, read_edges, target_of
 
 
-def page_of(document: Document) -> str:
+def page_of(document: InspectDocument) -> str:
     sizes = {
         Node.module(s.module) if s.module else Node.file(s.place): s.size for s in document.sources
     }

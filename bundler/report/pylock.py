@@ -16,11 +16,11 @@ def pylock_of(manifest: Manifest) -> str:
     command = uv_compile(Machine(manifest.python, manifest.platform), indexes)
     # Building a source distribution would run code that the bundle chose.
     command += ["pins.txt", "--output-file=pylock.toml", "--no-header", "--quiet", "--no-build"]
-    command += ["--no-deps"] * manifest.runtime.complete
+    if manifest.runtime.complete:
+        command.append("--no-deps")
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "pins.txt").write_text(
-            "".join(f"{pin.spec}\n" for pin in manifest.requirements)
-        )
+        pins = "".join(f"{pin.spec}\n" for pin in manifest.requirements)
+        Path(folder, "pins.txt").write_text(pins, "utf-8")
         run_tool(
             command, indexes, Path(folder), "the pins' files could not be found", "check the index"
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bundle_runner.formats.manifest import Notice
 from bundler.config.units import counted, show_size
-from bundler.report.document import Document, SourceFile
+from bundler.report.document import InspectDocument, ListedSource
 
 _WIDTH = 100
 _TREE_ROWS = 24
@@ -31,12 +31,12 @@ def describe_notice(notice: Notice) -> str:
     return f"{text}\n  hint: {printable(notice.hint)}" if notice.hint else text
 
 
-def headline(document: Document) -> str:
+def headline(document: InspectDocument) -> str:
     machine = f"Python {document.python} on {document.platform}"
     return f"{machine}, {show_size(document.size)} unpacked, id {document.id[:12]}"
 
 
-def overview(document: Document) -> str:
+def overview(document: InspectDocument) -> str:
     lines = [
         document.entry + document.signature,
         headline(document),
@@ -76,7 +76,7 @@ def _wrapped(label: str, items: Iterable[str]) -> list[str]:
     )
 
 
-def _tree(sources: Sequence[SourceFile]) -> list[str]:
+def _tree(sources: Sequence[ListedSource]) -> list[str]:
     """As deep as fits on a screen. A folder that is not opened shows its count."""
     files = [(source.path.split("/"), source.size) for source in sources]
     rows = list(_rows(files, 1))
@@ -89,15 +89,16 @@ def _tree(sources: Sequence[SourceFile]) -> list[str]:
     rows = rows[: 2 * _TREE_ROWS]
     width = min(max((len(name) for name, _ in rows), default=0), 70)
     lines = [f"{name:<{width}}  {show_size(size):>7}" for name, size in rows]
-    return lines + [f"and {hidden} more, which --json lists"] * bool(hidden)
+    return [*lines, f"and {hidden} more, which --json lists"] if hidden else lines
 
 
 def _rows(files: list[tuple[list[str], int]], depth: int) -> Iterator[tuple[str, int]]:
     groups: dict[str, list[tuple[list[str], int]]] = {}
     for (head, *rest), size in files:
-        groups.setdefault(head + "/" * bool(rest), []).append((rest, size))
+        groups.setdefault(f"{head}/" if rest else head, []).append((rest, size))
     for name, inside in sorted(groups.items()):
-        is_shut = name.endswith("/") and depth == 1
-        yield name + f" ({counted(len(inside), 'file')})" * is_shut, sum(size for _, size in inside)
-        if name.endswith("/") and not is_shut:
+        is_collapsed = name.endswith("/") and depth == 1
+        title = f"{name} ({counted(len(inside), 'file')})" if is_collapsed else name
+        yield title, sum(size for _, size in inside)
+        if name.endswith("/") and not is_collapsed:
             yield from ((f"  {row}", size) for row, size in _rows(inside, depth - 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Edge, canonical_name
-from bundler.report.document import Document
+from bundler.report.document import InspectDocument
 from bundler.report.text import located, printable
 from bundler.scan.graph import Node, chain_to, read_edges, target_of
 
@@ -19,7 +19,7 @@ class Explanation:
     chain: tuple[Edge, ...]  # For one that is left out, the last step says why.
 
 
-def explain(document: Document, name: str) -> Explanation:
+def explain(document: InspectDocument, name: str) -> Explanation:
     inside, outside = _names(document, document.graph), _names(document, document.left_out)
     graph, left_out = read_edges(document.graph), read_edges(document.left_out)
     path = name.removeprefix("./")
@@ -43,7 +43,7 @@ def explain(document: Document, name: str) -> Explanation:
     )
 
 
-def describe_explanation(document: Document, explanation: Explanation) -> str:
+def describe_explanation(document: InspectDocument, explanation: Explanation) -> str:
     status = "is in the bundle" if explanation.included else "is left out"
     lines = [f"{explanation.name} {status}:", f"  {document.entry}"]
     width = max((len(target_of(edge).name) for edge in explanation.chain), default=0)
@@ -56,7 +56,7 @@ def describe_explanation(document: Document, explanation: Explanation) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _names(document: Document, edges: tuple[Edge, ...]) -> dict[str, Node]:
+def _names(document: InspectDocument, edges: tuple[Edge, ...]) -> dict[str, Node]:
     """Each node, by every name that a user may know it by."""
     nodes = set(map(target_of, edges))
     names: dict[str, Node] = {}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bundler.scan.graph import Node
-from bundler.scan.imports import Link, Walk
-from bundler.scan.source.facts import Need
+from bundler.scan.imports import ImportLink, Walk
+from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 
 Function = tuple[Node, str]  # A unit's node, and a qualified name in it; "" is its top level.
@@ -15,40 +15,40 @@ class Certainty:
 
     def __init__(self, walk: Walk, entry: Function | None = None) -> None:
         self._units = walk.units
-        self.of_unit = {walk.findings.root.node: Need.CERTAIN, **walk.starts}
+        self.of_unit = {walk.findings.root.node: Necessity.CERTAIN, **walk.starts}
         self._called: set[Function] = set()
         if entry:
             self._call(entry)
         for unit in walk.units.values():
             if unit.kind == "fragment":  # Only the parts that the function uses are here.
-                self.of_unit[unit.node] = Need.CERTAIN
+                self.of_unit[unit.node] = Necessity.CERTAIN
                 owners = {each.owner for each in unit.facts.imports}
                 owners.update(each.owner for each in unit.facts.paths)
                 for owner in owners.union(each.owner for each in unit.facts.program_starts):
                     self._call((unit.node, owner))
-            elif walk.starts.get(unit.node) is Need.CERTAIN:
+            elif walk.starts.get(unit.node) is Necessity.CERTAIN:
                 self._call((unit.node, ""))
-        unsettled, before = walk.links, None
+        pending_links, before = walk.links, None
         while before != (before := dict(self.of_unit)):
-            unsettled = list(filter(self._spread, unsettled))
+            pending_links = list(filter(self._propagate, pending_links))
 
-    def of(self, node: Node, owner: str, need: Need = Need.CERTAIN) -> Need:
+    def of(self, node: Node, owner: str, need: Necessity = Necessity.CERTAIN) -> Necessity:
         """Of a statement in the function `owner`, which has `need` within that function."""
         is_run = not owner or (node, owner) in self._called
-        here = self.of_unit.get(node, Need.NEVER)
-        return min(here, need, Need.CERTAIN if is_run else Need.MAYBE)
+        here = self.of_unit.get(node, Necessity.NEVER)
+        return min(here, need, Necessity.CERTAIN if is_run else Necessity.MAYBE)
 
-    def of_link(self, link: Link) -> Need:
+    def of_link(self, link: ImportLink) -> Necessity:
         return self.of(link.site.node, link.statement.owner, link.statement.need)
 
-    def _spread(self, link: Link) -> bool:
-        """Whether it may yet make its target surer."""
-        had = self.of_unit.get(link.target, Need.NEVER)
+    def _propagate(self, link: ImportLink) -> bool:
+        """Raises the necessity of the link's target. Says whether it could rise further."""
+        had = self.of_unit.get(link.target, Necessity.NEVER)
         if had >= link.statement.need:
             return False
         if (need := self.of_link(link)) > had:
             self.of_unit[link.target] = need
-            if need is Need.CERTAIN:
+            if need is Necessity.CERTAIN:
                 self._call((link.target, ""))
         return True
 

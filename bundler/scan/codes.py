@@ -27,8 +27,8 @@ WARNING_CODES = (
 # Those that are only ever notes.
 NOTE_CODES = ("dropped-pin", "earlier-output", "unusable-wheel", "host-path", "narrowed", "widened")
 
-# Outside `--scope minimal`, these do not make the job differ from home: widening covers what is
-# computed, and what is broken is broken at home too, in code that may never run.
+# Outside `--scope minimal`, these do not make the job differ from a local run: widening covers
+# what is computed, and broken code that may never run is broken locally too.
 MINOR_CODES = frozenset(
     {
         *("dynamic-import", "dynamic-sys-path", "git-ignored", "incomplete-environment"),

@@ -11,7 +11,7 @@ from bundle_runner.errors import BundleError
 from bundler.config.project import Project
 from bundler.scan.graph import Node, UseSite, chain_to
 
-# minor: has a warning's code, though the job is unlikely to differ from home. It is kept as a note.
+# minor: has a warning's code, but the job will likely match a local run. It is stored as a note.
 Severity = Literal["error", "warning", "minor", "note"]
 
 
@@ -33,7 +33,7 @@ class Problem(NamedTuple):
     severity: Severity
     code: str
     site: UseSite
-    message: str  # Reads on from "file:line ", where there is a file.
+    message: str  # Follows "file:line ", where there is a file.
     hint: str | None
 
 

@@ -1,4 +1,4 @@
-"""Warns of what a scan cannot see through, so that nothing is missed in silence."""
+"""Warns of code whose needs the scan cannot work out."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 
-_OF_A_LOGIN = re.compile(r"^BUNDLE_|_(USERNAME|PASSWORD)$")
+_LOGIN_VARIABLE = re.compile(r"^BUNDLE_|_(USERNAME|PASSWORD)$")
 
 
 def report_hazards(walk: Walk, entry: Entry) -> None:
@@ -42,7 +42,7 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             if workspace.scope != "minimal" and workspace.selection.may_hold_secret(unit.file):
                 message = "travels, though git ignores it and it may hold a secret"
                 findings.report("warning", "secret-file", unit.site(None), message, hint)
-        # A command's job has the very path that it has at home.
+        # A command's job has the very path that it has locally.
         if unit.module and unit.module.name in workspace.finder.stdlib and not entry.command:
             message = f"has the name of the standard library's {unit.module.name}"
             hint = "rename it: which of the two is imported may differ in the job"
@@ -59,7 +59,7 @@ def report_dotenv(walk: Walk, passed: Collection[str]) -> None:
     if file is None or file in selection.included or selection.excludes(file):
         return
     # A cluster's login is kept there too, and is of no use to the job.
-    names = [n for n in read_dotenv(file) if n not in passed and not _OF_A_LOGIN.search(n)]
+    names = [n for n in read_dotenv(file) if n not in passed and not _LOGIN_VARIABLE.search(n)]
     for unit in walk.units.values() if names else ():
         for line in [i.line for i in unit.facts.imports if i.module == "dotenv" and i.need][:1]:
             message = (
@@ -70,17 +70,17 @@ def report_dotenv(walk: Walk, passed: Collection[str]) -> None:
 
 
 def lower_unlikely_warnings(findings: Findings, processes: Processes, reach: Reach) -> None:
-    """A warning stays one only where the job is likely to differ from home."""
+    """A warning stays one only where the job is likely to differ from a local run."""
 
     def is_sure_read(site: UseSite) -> bool:
         # An earlier program may write the file, and after these two its path may be another.
-        is_alone = sum(p.need is Need.CERTAIN for p in processes.commands.programs) < 2
+        is_alone = sum(p.need is Necessity.CERTAIN for p in processes.commands.programs) < 2
         is_moved = any(u.facts.changes_folder or u.facts.dynamic_code for u in processes.units)
         return (
             is_alone
             and not is_moved
             and any(
-                processes.certainty(walk).of(site.node, path.owner) is Need.CERTAIN
+                processes.certainty(walk).of(site.node, path.owner) is Necessity.CERTAIN
                 for walk in processes.walks
                 if site.node in walk.units
                 for path in walk.units[site.node].facts.paths

@@ -1,4 +1,4 @@
-"""Follows imports from file to file. `missing_imports` judges those that fail."""
+"""Follows imports from file to file. `missing_imports` reports those that fail."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
-from bundler.scan.source.facts import Facts, Import, Need, PathUse
+from bundler.scan.source.facts import Facts, Import, Necessity, PathUse
 from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
 
-class Link(NamedTuple):
+class ImportLink(NamedTuple):
     """A statement, and one node that it leads to."""
 
     site: UseSite
@@ -44,10 +44,10 @@ class Walk:
     rewritten: dict[str, bytes] = field(default_factory=dict)  # Sources to use, by module.
     units: dict[Node, Unit] = field(default_factory=dict)
     distributions: dict[str, Distribution] = field(default_factory=dict)
-    links: list[Link] = field(default_factory=list)
+    links: list[ImportLink] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     relative_roots: set[Path] = field(default_factory=set)
-    starts: dict[Node, Need] = field(default_factory=dict)  # Nodes that run with no import.
+    starts: dict[Node, Necessity] = field(default_factory=dict)  # Nodes that run with no import.
     _queue: deque[Unit] = field(default_factory=deque)
 
     def require(
@@ -55,13 +55,13 @@ class Walk:
         name: str,
         site: UseSite,
         why: str,
-        need: Need = Need.CERTAIN,
+        need: Necessity = Necessity.CERTAIN,
         names: tuple[str, ...] = (),
     ) -> None:
         """A module, or names in it, that is needed for another reason than an import statement."""
         self._follow_named(name, site, Import(name, names, site.line or 0, "", need), why)
 
-    def require_tree(self, package: str, site: UseSite, need: Need) -> None:
+    def require_tree(self, package: str, site: UseSite, need: Necessity) -> None:
         """A package with all its submodules, for a user whose imports cannot be read."""
         self._follow_prefix(f"{package}.", site, Import(package, (), 0, "", need))
 
@@ -85,13 +85,13 @@ class Walk:
                 self._retry_misses()
             self._follow_resources(unit)
             if unit.module and unit.module.kind == "extension" and unit.module.package:
-                self.require_tree(unit.module.package, unit.site(None), Need.OPTIONAL)
+                self.require_tree(unit.module.package, unit.site(None), Necessity.OPTIONAL)
             for statement in unit.facts.imports:
                 self._follow(unit, statement)
 
     def _follow(self, unit: Unit, statement: Import) -> None:
         site, name = unit.site(statement.line), unit.absolute(statement.module)
-        if statement.need is Need.NEVER:
+        if statement.need is Necessity.NEVER:
             for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
                 module = self.workspace.finder.find(skipped) if name and skipped else None
                 if module or skipped == name:
@@ -157,7 +157,7 @@ class Walk:
         for module in found if last else ():
             if module is not last and (node := Node.module(module.name)) in self.units:
                 # A parent needs one reason, and not one for each import of a submodule.
-                self.links.append(Link(site, statement, node))
+                self.links.append(ImportLink(site, statement, node))
             elif module.travels or (module is last and module.kind == "installed"):
                 self._take(module, site, statement, why)
         return last
@@ -183,7 +183,7 @@ class Walk:
                 return
             self.add_unit(self._read(module, module.file))
         self.findings.link(site, node, why)
-        self.links.append(Link(site, statement, node))
+        self.links.append(ImportLink(site, statement, node))
 
     def _read(self, module: Module, file: Path) -> Unit:
         source = self.rewritten.get(module.name) or file.read_bytes()
@@ -200,14 +200,14 @@ class Walk:
         return unit
 
     def _follow_sys_path(self, unit: Unit) -> bool:
-        is_news = False
+        is_new = False
         for path in unit.facts.paths:
             folder = self._locate(path, unit) if path.use in ("prepend", "append") else None
             if folder and self.workspace.finder.add_root(folder, path.use == "prepend"):
-                is_news = True
+                is_new = True
                 if path.pattern.start != "absolute":
                     self.relative_roots.add(folder)
-        return is_news
+        return is_new
 
     def _retry_misses(self) -> None:
         earlier, self.misses = self.misses, []
@@ -224,12 +224,12 @@ class Walk:
             if path.pattern.start == "package":
                 name = unit.absolute(path.pattern.name)
                 if name and GAP not in name and SYMBOL not in name:
-                    self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
+                    self.require(name, site, f"reads the files of {name}", Necessity.OPTIONAL)
             file = self._locate(path, unit) if path.use == "script" else None
             if file and os.path.isfile(file):
                 self.take_script(file, site, "runs it by its path")
             if path.use == "modules" and (folder := self._locate(path, unit)):
-                statement = Import("", (), path.line, "", Need.MAYBE)
+                statement = Import("", (), path.line, "", Necessity.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
@@ -237,11 +237,11 @@ class Walk:
         """A Python file that this process may run by its path."""
         node = Node.file(file)
         if names := self.workspace.finder.names_of(file):
-            self.require(names[0], site, why, Need.MAYBE)
+            self.require(names[0], site, why, Necessity.MAYBE)
         elif node not in self.units:
             unit = self._read(Module("", "source", file), file)
             self.add_unit(replace(unit, node=node, module=None))
-            self.starts[node] = Need.MAYBE
+            self.starts[node] = Necessity.MAYBE
             self.findings.link(site, node, why)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
@@ -260,4 +260,4 @@ def _surely_lacks(unit: Unit, name: str) -> bool:
 
 
 def _unsure(statement: Import) -> Import:
-    return statement._replace(need=min(statement.need, Need.MAYBE))
+    return statement._replace(need=min(statement.need, Necessity.MAYBE))

@@ -43,6 +43,8 @@ class SearchPath:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where each file lies in the bundle and in the job's working folder."""
+
     base: Path  # The project's root, or a folder above it if relative paths lead out of that.
     sources: dict[Source, BundledFile]
     import_roots: tuple[str, ...]

@@ -9,7 +9,7 @@ from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 
 def follow_metadata(walk: Walk) -> None:
@@ -26,7 +26,7 @@ def follow_metadata(walk: Walk) -> None:
                 for value in plugin.entry_points.get(group.text, {}).values():
                     site, why = unit.site(group.line), f"loads the plug-ins of {group.text}"
                     walk.add_distribution(plugin, site, why)
-                    walk.require(value.partition(":")[0].strip(), site, why, Need.MAYBE)
+                    walk.require(value.partition(":")[0].strip(), site, why, Necessity.MAYBE)
     seen: set[str] = set()
     for distribution in list(walk.distributions.values()):
         if distribution.key not in seen:
@@ -66,6 +66,6 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
             site = UseSite(Node.dist(distribution.key))
             walk.add_distribution(needed, site, "requires it")
             for package in finder.top_names(needed):
-                walk.require_tree(package, site, Need.OPTIONAL)
+                walk.require_tree(package, site, Necessity.OPTIONAL)
         if needed.key not in seen:
             _follow_local_requirements(walk, needed, seen)

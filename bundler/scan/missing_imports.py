@@ -1,4 +1,4 @@
-"""Judges each failed import: an error if the call is sure to meet it, else a warning or nothing."""
+"""Reports each failed import: an error if the call is sure to reach it, else a warning or none."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from bundler.scan.entries.function import syntax_hint, syntax_message
 from bundler.scan.findings import Severity
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Miss, Walk
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 
 class Absent(NamedTuple):
-    """An import that nothing here supplies. A declared requirement may yet."""
+    """An import that nothing installed supplies, though a declared requirement may."""
 
     name: str
     site: UseSite
-    need: Need
+    need: Necessity
     near: str | None
 
 
-def judge(walk: Walk, certainty: Certainty) -> list[Absent]:
+def report_failed_imports(walk: Walk, certainty: Certainty) -> list[Absent]:
     for unit in walk.units.values():
         if error := unit.error:
-            severity = _severity(certainty.of_unit.get(unit.node, Need.MAYBE))
+            severity = _severity(certainty.of_unit.get(unit.node, Necessity.MAYBE))
             message, hint = syntax_message(error), syntax_hint(walk.workspace)
             walk.findings.report(severity, "syntax-error", unit.site(error.lineno), message, hint)
     failed = {(miss.site.node, miss.statement.module) for miss in walk.misses}
@@ -35,12 +35,12 @@ def judge(walk: Walk, certainty: Certainty) -> list[Absent]:
         need = certainty.of(miss.site.node, miss.statement.owner, miss.statement.need)
         tried = miss.statement.instead_of
         if tried and not any((miss.site.node, module) in failed for module in tried):
-            need = Need.OPTIONAL
-        absent += _judge_miss(walk, miss, need)
+            need = Necessity.OPTIONAL
+        absent += _report_miss(walk, miss, need)
     return absent
 
 
-def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
+def _report_miss(walk: Walk, miss: Miss, need: Necessity) -> Iterator[Absent]:
     findings, finder, site = walk.findings, walk.workspace.finder, miss.site
     parent_name, _, last = miss.name.rpartition(".")
     parent = (
@@ -48,12 +48,12 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
     )
     if miss.excluded:
         findings.leave_out(site, miss.excluded, "--exclude names it")
-        if need is Need.CERTAIN:
+        if need is Necessity.CERTAIN:
             message = f"imports {miss.name}, which --exclude leaves out"
             findings.report("warning", "excluded-import", site, message, "the host must supply it")
     elif walk.workspace.selection.excludes_name(miss.name):
         findings.leave_out(site, Node.module(miss.name), "--exclude names it")
-    elif need <= Need.OPTIONAL:
+    elif need <= Necessity.OPTIONAL:
         findings.leave_out(site, Node.module(miss.name), "it is optional, and is not installed")
         yield Absent(miss.name, site, need, None)
     elif miss.kind == "relative":
@@ -74,5 +74,5 @@ def _judge_miss(walk: Walk, miss: Miss, need: Need) -> Iterator[Absent]:
         yield Absent(name, site, need, suggest(name, finder.local_names(), "") or None)
 
 
-def _severity(need: Need) -> Severity:
-    return "error" if need is Need.CERTAIN else "warning"
+def _severity(need: Necessity) -> Severity:
+    return "error" if need is Necessity.CERTAIN else "warning"

@@ -6,7 +6,7 @@ from bundle_runner.formats.manifest import HostProgram, SureImport
 from bundler.scan.findings import Findings
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 _OURS = ("bundler", "bundle_runner", "__main__", "__future__")
 
@@ -21,8 +21,10 @@ def sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport, 
         )
         is_set_up = bool(patched or may_swap or processes.commands.sets_variables)
         for unit in walk.units.values():
-            for each in unit.facts.imports if certainty.of(unit.node, "") is Need.CERTAIN else ():
-                is_sure = certainty.of(unit.node, each.owner, each.need) is Need.CERTAIN
+            for each in (
+                unit.facts.imports if certainty.of(unit.node, "") is Necessity.CERTAIN else ()
+            ):
+                is_sure = certainty.of(unit.node, each.owner, each.need) is Necessity.CERTAIN
                 if is_sure and not each.is_prefix and _is_from_outside(each.module, walk):
                     # The project may add the very name that is then imported.
                     is_changed = may_swap or each.module in patched or "*" in each.names

@@ -7,21 +7,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bundler.scan.certainty import Certainty, Function
-from bundler.scan.entries.command import Commands
+from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import ANCHOR, Invocation, place_of
 from bundler.scan.entries.programs import PythonProgram, start_program
 from bundler.scan.findings import Findings
 from bundler.scan.graph import Node
 from bundler.scan.imports import Walk
-from bundler.scan.roots import walk_to_the_end
-from bundler.scan.source.facts import Need, ProgramStart
+from bundler.scan.roots import complete_walk
+from bundler.scan.source.facts import Necessity, ProgramStart
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
 
 class Processes:
-    def __init__(self, workspace: Workspace, findings: Findings, commands: Commands) -> None:
+    def __init__(self, workspace: Workspace, findings: Findings, commands: CommandResolver) -> None:
         self._workspace, self._findings, self.commands = workspace, findings, commands
         self.walks: list[Walk] = []
         self.fallback_roots: list[Path] = []  # Python would not search them by itself.
@@ -64,9 +64,9 @@ class Processes:
                     distribution, site, "installs a program that it starts"
                 )
             for walk in self.walks:
-                walk_to_the_end(walk)
+                complete_walk(walk)
                 while self._add_fallback_root(walk):
-                    walk_to_the_end(walk)
+                    complete_walk(walk)
                 self._follow_program_starts(walk)
             added = {each for walk in self.walks for each in walk.distributions.values()}
             if (
@@ -87,7 +87,9 @@ class Processes:
     def _add_fallback_root(self, walk: Walk) -> bool:
         """For a module that is missing, and that the project has: code may put it on the path."""
         finder = walk.workspace.finder
-        missed = (m for m in walk.misses if m.kind == "module" and m.statement.need >= Need.MAYBE)
+        missed = (
+            m for m in walk.misses if m.kind == "module" and m.statement.need >= Necessity.MAYBE
+        )
         for miss in missed:
             top = miss.name.partition(".")[0]
             for folder in () if finder.find(top) else self._folders_that_may_hold(top, walk):
@@ -123,7 +125,7 @@ class Processes:
         cwd = place_of(_anchored(start.cwd, unit), here)
         is_known = cwd is not None and os.path.isdir(cwd)
         if not is_known or any(each.facts.changes_folder for each in walk.units.values()):
-            need = min(need, Need.MAYBE)
+            need = min(need, Necessity.MAYBE)
         return Invocation(
             tuple(_anchored(word, unit) for word in start.words),
             unit.site(start.line),

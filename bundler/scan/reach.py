@@ -15,7 +15,7 @@ _REFLECTION = re.compile(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
 
 
 class Reach:
-    """In doubt it says yes. libcst is slow, so only files that are asked about are read."""
+    """A line counts as reached unless proved otherwise. libcst is slow, so it runs on demand."""
 
     def __init__(self, walks: Sequence[Walk], entry_names: Collection[str]) -> None:
         self._walks, self._entry_names = walks, entry_names

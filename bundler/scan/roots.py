@@ -13,7 +13,7 @@ from bundler.scan.findings import Site
 from bundler.scan.graph import Node
 from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
-from bundler.scan.source.facts import Facts, Import, Need
+from bundler.scan.source.facts import Facts, Import, Necessity
 from bundler.scan.source.names import absolute
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
@@ -61,15 +61,15 @@ def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     for name, why in extras.modules.items():
         walk.require(name, root, why)
     for name, why in extras.targets.items():
-        follow_target(walk, name, root, why, Need.CERTAIN)
+        follow_target(walk, name, root, why, Necessity.CERTAIN)
     for file, pattern in workspace.selection.included.items():
         for name in workspace.finder.names_of(file)[:1] if file.suffix == ".py" else ():
-            walk.require(name, root, f"--include {pattern}", Need.MAYBE)
-    walk_to_the_end(walk)
+            walk.require(name, root, f"--include {pattern}", Necessity.MAYBE)
+    complete_walk(walk)
     _link_globals(walk, entry)
 
 
-def walk_to_the_end(walk: Walk) -> None:
+def complete_walk(walk: Walk) -> None:
     """Metadata and strings can name modules, whose own can name more."""
     count = -1
     while count != len(walk.units):
@@ -90,7 +90,9 @@ def _follow_module_names(walk: Walk) -> None:
                 if "." in name and Node.module(name) not in walk.units:
                     module = walk.workspace.finder.find(name)
                     if module and module.travels:
-                        walk.require(name, unit.site(line), "names it in a string", Need.OPTIONAL)
+                        walk.require(
+                            name, unit.site(line), "names it in a string", Necessity.OPTIONAL
+                        )
 
 
 def _facts(workspace: Workspace, fragment: Fragment) -> Facts:

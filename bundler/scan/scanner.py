@@ -10,7 +10,7 @@ from bundle_runner.formats.manifest import Entry, HostProgram, SureImport
 from bundler.scan import preflight
 from bundler.scan.data.collect import Collector
 from bundler.scan.declared import Declared, read_declared, with_required
-from bundler.scan.entries.command import Commands
+from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
 from bundler.scan.entries.programs import Script
 from bundler.scan.findings import Findings
@@ -19,14 +19,14 @@ from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
 from bundler.scan.local_installs import files_of
-from bundler.scan.missing_imports import Absent, judge
+from bundler.scan.missing_imports import Absent, report_failed_imports
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
-from bundler.scan.source.facts import Need
-from bundler.scan.widening.doubts import doubts_of, reason_to_widen
+from bundler.scan.source.facts import Necessity
+from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
 
@@ -34,7 +34,9 @@ _COMPILED = (".so", ".pyd", ".dylib")
 
 
 @dataclass(frozen=True)
-class Needs:
+class UsedDistributions:
+    """Those that the code imports, and signs of others that they load."""
+
     distributions: dict[str, Distribution]
     signs: dict[str, UseSite]  # Of dependencies that no import shows.
 
@@ -47,10 +49,12 @@ class Widening:
 
 @dataclass(frozen=True)
 class Scan:
+    """All that a scan found: the files, the distributions, and what the host must have."""
+
     layout: Layout
     declared: Declared
-    needed: Needs
-    optional: Needs  # What only strings and widening bring.
+    needed: UsedDistributions
+    optional: UsedDistributions  # What only strings and widening bring.
     absent: list[Absent]
     unneeded: set[str]  # Distributions whose imports `--slim` would drop.
     is_portable: bool  # The files would be the same, and would run, on any platform.
@@ -74,11 +78,15 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
 
     names = (*entry.qualname.split("."), *(n for name in extras.names for n in name.split(".")))
     reach = Reach(processes.walks, names)
-    doubts = doubts_of(workspace, processes, collector)
-    reason = reason_to_widen(workspace, findings, extras, doubts, reach)
+    triggers = widening_triggers(workspace, processes, collector)
+    reason = reason_to_widen(workspace, findings, extras, triggers, reach)
     widened = widen(processes, collector, declared) if reason else None
     collector.report()
-    absent = [each for walk in processes.walks for each in judge(walk, processes.certainty(walk))]
+    absent = [
+        each
+        for walk in processes.walks
+        for each in report_failed_imports(walk, processes.certainty(walk))
+    ]
     for walk in processes.walks:
         report_hazards(walk, entry)
         if workspace.scope != "minimal":
@@ -129,12 +137,17 @@ def _walk_processes(
     function: Walk | None,
     declared: Declared,
 ) -> Processes:
-    commands = Commands(workspace, findings, frozenset(each.key for each in declared.offered))
+    commands = CommandResolver(
+        workspace, findings, frozenset(each.key for each in declared.offered)
+    )
     processes = Processes(workspace, findings, commands)
     if function:
         walk_from_roots(function, entry, extras)
         processes.add_function(function, (Node.module(entry.module), entry.qualname))
-    need, variables = Need.MAYBE if extras.job.relies_on_host else Need.CERTAIN, extras.job.env
+    need, variables = (
+        Necessity.MAYBE if extras.job.relies_on_host else Necessity.CERTAIN,
+        extras.job.env,
+    )
     for words in extras.commands:
         start = Invocation(
             words, findings.root, workspace.project.cwd, need, variables.get("PYTHONPATH", "")
@@ -151,7 +164,7 @@ def _scripts(processes: Processes, module_file: Path | None, extras: Extras) -> 
     """The entry's own files, which may declare requirements."""
     fragments = [part.file for part in extras.fragments if part.file.exists()]
     own = [module_file] if module_file else fragments[:1]
-    sure = (p.code for p in processes.commands.programs if p.need is Need.CERTAIN)
+    sure = (p.code for p in processes.commands.programs if p.need is Necessity.CERTAIN)
     return list(dict.fromkeys([*own, *(code.file for code in sure if isinstance(code, Script))]))
 
 
@@ -172,7 +185,7 @@ def _search_path(
         return SearchPath(environment.first, editable, implicit, is_for_command=True)
     if not is_widened:
         return SearchPath((), (), implicit, is_for_command=False)
-    # A module whose name is computed may lie in any folder that is searched at home.
+    # A module whose name is computed may lie in any folder that is searched locally.
     front = [*environment.first, project.cwd, project.root]
     back = [folder for folder in finder.roots if not finder.installed.site_of(folder / "_")]
     return SearchPath(front, back, implicit, is_for_command=False)
@@ -196,7 +209,7 @@ def _optional_code_files(
     taken = {item.file for item in needed}
     for item in [item for walk in walks for item in _code_files(walk) if item.file not in taken]:
         is_metadata = item.file.parent.suffix == ".dist-info"
-        if is_metadata or not collector.data.reason_to_stay(item.file, item.content):
+        if is_metadata or not collector.data.reason_to_omit(item.file, item.content):
             yield item
 
 
@@ -204,10 +217,10 @@ def _is_compiled(item: BundledFile) -> bool:
     return item.file.suffix in _COMPILED and bool(item.module or item.home)
 
 
-def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> Needs:
+def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> UsedDistributions:
     distributions = {key: each for walk in walks for key, each in walk.distributions.items()}
     signs = [sign for walk in walks for sign in _signs(walk)]
-    return Needs(distributions, more_signs | dict(reversed(signs)))
+    return UsedDistributions(distributions, more_signs | dict(reversed(signs)))
 
 
 def _signs(walk: Walk) -> Iterator[tuple[str, UseSite]]:

@@ -22,13 +22,13 @@ _TOKENS = {
     "a PyPI token": rb"pypi-AgE[\w-]{40}",
     "a password in a URL": rb"://[\w.%-]+:(?!pass(?:word)?@)[\w.%!~*+=-]{4,100}@\w",
 }
-# A value with both letters and digits, given to a telling name: in code, a config file or a pickle.
+# Letters and digits assigned to a name like `password`, in code, a config file or a pickle.
 _ASSIGNED = (
     rb"(?i)(?:password|passwd|secret|api_?key|access_?key|(?:auth|access|api)_?token)"
     rb"(?:[\"']?\s*[:=]\s*[\"']|: |=(?=\S*\s)|\x94\x8c[\x08-\x7f])"
     rb"(?=[\w+/=!@#%^&*-]*[0-9])(?=[\w+/=!@#%^&*-]*[a-z])[\w+/=!@#%^&*-]{8,200}(?=[\"'\r\n\x94])"
 )
-_TELLING = (
+_SECRET_WORDS = (
     *(b"passw", b"secret", b"api_key", b"apikey", b"access_", b"accesskey"),
     *(b"auth_token", b"api_token", b"authtoken", b"apitoken", b"accesstoken"),
 )
@@ -44,7 +44,7 @@ _LONE_TOKEN = re.compile(rb"\s*(?=[a-zA-Z_-]*\d)(?=\d*[a-zA-Z])[\w+/=.-]{32,400}
 
 
 def may_hold_secret(content: bytes, known: Iterable[str]) -> bool:
-    """More readily than `find_secrets`. `known` are the values of this machine's own."""
+    """A looser test than `find_secrets`. `known` are the values of this machine's secrets."""
     if b"\0" in content[:1024]:
         return False
     return (
@@ -70,7 +70,7 @@ def find_secrets(chunks: Iterable[bytes], thorough: bool) -> Iterator[tuple[int,
     for chunk in chunks:
         window = tail + chunk
         # The pattern for names is many times slower than this look for any of them.
-        has_names = thorough and any(map(window.lower().__contains__, _TELLING))
+        has_names = thorough and any(map(window.lower().__contains__, _SECRET_WORDS))
         patterns = _TOKENS | ({"a password or key": _ASSIGNED} if has_names else {})
         for what, pattern in patterns.items():
             for match in re.finditer(pattern, window):

@@ -100,8 +100,8 @@ class Selection:
     def is_git_ignored(self, file: Path, is_folder: bool = False) -> bool:
         for folder, spec in self._ignore_rules(file.parent):
             name = f"{file.relative_to(folder)}/" if is_folder else file.relative_to(folder)
-            if (verdict := spec.check_file(name).include) is not None:
-                return verdict
+            if (is_ignored := spec.check_file(name).include) is not None:
+                return is_ignored
         return False
 
     def _ignore_rules(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:

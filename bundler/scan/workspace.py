@@ -19,6 +19,8 @@ from bundler.scan.source.parser import Parser
 
 @dataclass(frozen=True)
 class Workspace:
+    """A project, its environment and the target, with the means to find and read its files."""
+
     project: Project
     environment: Environment
     content: Content

@@ -1,4 +1,4 @@
-"""Holds what a traced run used against a bundle, and writes the difference into pyproject.toml."""
+"""Compares what a traced run used with a bundle, and writes the difference into pyproject.toml."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from bundler.scan.entries.console_scripts import find_console_script
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.selection import CLUTTER, is_environment
 from bundler.scan.workspace import Workspace
-from bundler.trace.running import Usage
+from bundler.trace.running import TracedUsage
 
 # A short run reads only part of a data set, so this many in one folder stand for the whole of it.
 _FEW = 3
@@ -26,13 +26,15 @@ _FEW = 3
 
 @dataclass(frozen=True)
 class Missed:
+    """What a traced run used, and the bundle lacks."""
+
     include: list[str]  # From the project's root.
     require: list[str]
     secrets: list[str]  # Files that were read, and must not travel.
     host_programs: list[str]
 
 
-def missed_by(manifest: Manifest, usage: Usage, workspace: Workspace) -> Missed:
+def missed_by(manifest: Manifest, usage: TracedUsage, workspace: Workspace) -> Missed:
     project, installed, selection = (
         workspace.project,
         workspace.finder.installed,
@@ -84,7 +86,7 @@ def write_settings(missed: Missed, project: Project) -> Path:
     return file
 
 
-def _is_only_loaded_at_start(distribution: Distribution, usage: Usage) -> bool:
+def _is_only_loaded_at_start(distribution: Distribution, usage: TracedUsage) -> bool:
     files = distribution.files
     own = [file for file in usage.files.intersection(files) if file.suffix != ".pth"]
     return (

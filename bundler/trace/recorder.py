@@ -21,7 +21,7 @@ def start(log: int) -> None:
                 seen.add(event)
                 os.write(log, os.fsencode(" ".join(event)) + b"\0")
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         try:
             if event == "open":
                 is_made = arguments[2] & (os.O_TRUNC | os.O_EXCL | os.O_WRONLY)
@@ -39,7 +39,7 @@ def start(log: int) -> None:
         except (OSError, IndexError):  # The program must run as it does untraced.
             pass
 
-    sys.addaudithook(hear)
+    sys.addaudithook(on_event)
 
 
 if __name__ == "sitecustomize" and LOG_VARIABLE in os.environ:

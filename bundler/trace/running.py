@@ -31,13 +31,15 @@ invoke(imported(module, qualname, kind == "method"), load(arguments))
 
 
 @dataclass(frozen=True)
-class Usage:
+class TracedUsage:
+    """The files and programs that a traced run used."""
+
     files: set[Path]  # Read, and not written first. Modules are among them.
     programs: set[str]
     exit_status: int | None  # None if it was still running.
 
 
-def run_traced(bundle: BundleFile, workspace: Workspace, seconds: float) -> Usage:
+def run_traced(bundle: BundleFile, workspace: Workspace, seconds: float) -> TracedUsage:
     entry, environment = bundle.manifest.entry, workspace.environment
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name), Path(name, "log")
@@ -95,7 +97,7 @@ def _run_for(
     return None
 
 
-def _read_log(log: bytes, status: int | None) -> Usage:
+def _read_log(log: bytes, status: int | None) -> TracedUsage:
     first_uses: dict[str, str] = {}
     programs = set()
     for kind, _, name in (os.fsdecode(event).partition(" ") for event in log.split(b"\0")[:-1]):
@@ -104,7 +106,7 @@ def _read_log(log: bytes, status: int | None) -> Usage:
         else:
             first_uses.setdefault(_source_of(name), kind)
     read = (name for name, kind in first_uses.items() if kind == "read")
-    return Usage({Path(name) for name in read if os.path.isfile(name)}, programs, status)
+    return TracedUsage({Path(name) for name in read if os.path.isfile(name)}, programs, status)
 
 
 def _source_of(name: str) -> str:

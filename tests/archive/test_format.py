@@ -94,10 +94,8 @@ def test_it_runs_by_hand_with_only_venv_and_pip(user, tmp_path):
     user.copy("renamed_dists")
     host = unpack(user, tmp_path, "main:run")
     bare = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
-    assert (
-        host.execute([sys._base_executable, "runner.pyz"], env=bare).stdout
-        == "('attr', {'a': 1}, 2)\n"
-    )
+    python = sys._base_executable
+    assert host.execute([python, "runner.pyz"], env=bare).stdout == "('attr', {'a': 1}, 2)\n"
     assert list((tmp_path / "home/host/envs").glob("*/*/bin/pip"))
 
 

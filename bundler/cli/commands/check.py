@@ -64,8 +64,6 @@ def check(
     elif findings:
         console.answer(f"failed: {counted(len(findings), 'finding')}")
     else:
-        console.answer(
-            f"ok: {counted(len(bundle.manifest.files), 'member')} verified"
-            + ", and the entry imports" * imports
-        )
+        imported = ", and the entry imports" if imports else ""
+        console.answer(f"ok: {counted(len(bundle.manifest.files), 'member')} verified{imported}")
     return int(bool(findings))

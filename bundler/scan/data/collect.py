@@ -6,19 +6,19 @@ import os
 from pathlib import Path
 
 from bundler.scan.data.configs import follow_config, is_config
-from bundler.scan.data.data_files import SETTLE, DataFiles
+from bundler.scan.data.data_files import DATA_HINT, DataFiles
 from bundler.scan.data.outputs import Outputs
 from bundler.scan.data.paths import DataFinder, NamedPlace
 from bundler.scan.data.pickles import follow_pickle
-from bundler.scan.data.strings import Source, Strings
-from bundler.scan.entries.command import Argument
+from bundler.scan.data.strings import FoundIn, Strings
+from bundler.scan.entries.command import ProgramArgument
 from bundler.scan.findings import Findings, Severity
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
-from bundler.scan.roots import Extras, walk_to_the_end
+from bundler.scan.roots import Extras, complete_walk
 from bundler.scan.selection import files_below
-from bundler.scan.source.facts import Facts, Need, PathUse
+from bundler.scan.source.facts import Facts, Necessity, PathUse
 from bundler.scan.source.patterns import GAP, PathPattern, show_pattern
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
@@ -27,7 +27,7 @@ _MOST_LISTED = 5
 
 
 class Collector:
-    """Data brings modules, as a pickle or a config does, and those name more data."""
+    """Repeats until nothing is new: a pickle or a config names modules, which name more data."""
 
     def __init__(
         self, workspace: Workspace, findings: Findings, processes: Processes, extras: Extras
@@ -39,11 +39,11 @@ class Collector:
             Outputs(workspace, extras.commands),
         )
         self._main = processes.main_walk()
-        # Whatever only a string names is walked apart, since the job may well do without it.
+        # Modules that only a string names get their own walk, since the job may not need them.
         self.optional = Walk(self._main.workspace, findings.quiet(), units=dict(self._main.units))
         self.optional.relative_roots = self._main.relative_roots
         self.strings = Strings(self.optional, self.data, self.outputs)
-        self.strings.is_generous = bool(extras.commands) and workspace.scope != "minimal"
+        self.strings.is_loose = bool(extras.commands) and workspace.scope != "minimal"
         self._finders: dict[int, DataFinder] = {}
         self._followed: set[tuple[Path, Node]] = set()
         self._opened: set[Path] = set()
@@ -74,12 +74,12 @@ class Collector:
             self._follow_arguments()
             self._open_files()
             self._processes.run()
-            walk_to_the_end(self.optional)
+            complete_walk(self.optional)
 
-    def be_generous(self) -> None:
+    def match_loosely(self) -> None:
         """From now on `dataset = "small"` may mean `data/small`, however the code joins the two."""
-        if not self.strings.is_generous:
-            self.strings.start_again_generously()
+        if not self.strings.is_loose:
+            self.strings.restart_loosely()
             self._opened.clear()
             self.run()
         for walk in self._processes.walks:
@@ -90,10 +90,12 @@ class Collector:
                     is_name = path.key or "." in text or "/" in text
                     if path.use in ("text", "path", "read") and is_name and not is_overridden:
                         site, cwd = unit.site(path.line), walk.workspace.project.cwd
-                        self.strings.follow(Argument(path.key, text, site, cwd), Source.CODE)
+                        self.strings.follow(
+                            ProgramArgument(path.key, text, site, cwd), FoundIn.CODE
+                        )
 
-    def pass_over(self, files: list[Path]) -> None:
-        """For those that widening has added, which nothing is known to read."""
+    def skip_opening(self, files: list[Path]) -> None:
+        """Does not look for modules in these files: widening added them, and no code names them."""
         self._opened.update(files)
 
     def report(self) -> None:
@@ -104,27 +106,24 @@ class Collector:
         self._report_outputs()
 
     def _report_outputs(self) -> None:
-        names = set(self.outputs.passed_over)
+        names = set(self.outputs.omitted_names)
         for place, site in self.outputs.places.items():
             left = (f for f in files_below(place) if (None, f) not in self.data.files)
             if any(map(self.outputs.holds, left)):
                 names.add(self._workspace.project.show(place))
                 self._findings.leave_out(site, Node.file(place), "it holds earlier outputs")
         if names:
-            listed = ", ".join(sorted(names)[:_MOST_LISTED]) + (
-                " and more" if len(names) > _MOST_LISTED else ""
-            )
+            more = " and more" if len(names) > _MOST_LISTED else ""
+            listed = ", ".join(sorted(names)[:_MOST_LISTED]) + more
             message = f"earlier outputs stay home: {listed}; --include any that the job reads"
             self._findings.report("note", "earlier-output", self._findings.root, message)
 
     def _finder(self, walk: Walk) -> DataFinder:
         if id(walk) not in self._finders:
             is_optional = walk is self.optional
-            is_generous = is_optional or (
-                self._extras.commands and self._workspace.scope != "minimal"
-            )
+            is_loose = is_optional or (self._extras.commands and self._workspace.scope != "minimal")
             data = self.data.quiet() if is_optional else self.data
-            self._finders[id(walk)] = DataFinder(walk, data, self.outputs if is_generous else None)
+            self._finders[id(walk)] = DataFinder(walk, data, self.outputs if is_loose else None)
         return self._finders[id(walk)]
 
     def _new_units(self, walk: Walk) -> list[Unit]:
@@ -145,14 +144,14 @@ class Collector:
                     PathUse(PathPattern.parse(argument.text), 0, "text"), argument.site
                 )
             else:
-                self.strings.follow(argument, Source.COMMAND)
+                self.strings.follow(argument, FoundIn.COMMAND)
 
     def _follow_arguments(self) -> None:
         root, cwd = self._findings.root, self._workspace.project.cwd
         for text, holder in self._extras.argument_texts.items():
             if self._workspace.scope != "minimal" and GAP not in text:
                 key = holder.split()[-1].strip("'")
-                self.strings.follow(Argument(key, text, root, cwd), Source.COMMAND)
+                self.strings.follow(ProgramArgument(key, text, root, cwd), FoundIn.COMMAND)
 
     def _open_files(self) -> None:
         for file in sorted({file for _, file in self.data.files} - self._opened):
@@ -167,7 +166,7 @@ class Collector:
             follow_config(walk, file)
             is_unread = is_config(file) and not self.strings.has_read(file)
             if is_unread and self._workspace.scope != "minimal":
-                self.strings.follow_config(file, self._main.workspace.project.cwd, Source.CONFIG)
+                self.strings.follow_config(file, self._main.workspace.project.cwd, FoundIn.CONFIG)
 
     def _is_asked_for(self, file: Path) -> bool:
         return (self._findings.root.node, Node.file(file)) in self._findings.reasons
@@ -201,15 +200,15 @@ class Collector:
         shown = show_pattern(self._workspace.project.show(place))
         is_replaced = path.key in self.strings.keys - {""} or (unit and unit.facts.dynamic_code)
         is_chosen_from = any(file.is_relative_to(place) for _, file in self.data.files)
-        is_sure = self._processes.certainty(walk).of(site.node, path.owner) is Need.CERTAIN
+        is_sure = self._processes.certainty(walk).of(site.node, path.owner) is Necessity.CERTAIN
         severity: Severity = "minor" if is_replaced or is_chosen_from else "warning"
         self._findings.leave_out(site, Node.file(place), "it is too large to send unasked")
         if path.use == "read" and is_sure and not is_replaced:
             message = f"reads {shown}, with which the inferred data is over the limit of 100 MB"
-            self._findings.report("error", "large-data", site, message, SETTLE)
+            self._findings.report("error", "large-data", site, message, DATA_HINT)
         else:
             message = f"may read {shown}, which has over 100 MB and does not travel"
-            self._findings.report(severity, "dynamic-path", site, message, SETTLE)
+            self._findings.report(severity, "dynamic-path", site, message, DATA_HINT)
 
     def _check_arguments(self) -> None:
         workspace, findings = self._workspace, self._findings
@@ -221,8 +220,8 @@ class Collector:
                 continue
             is_carried = any(file.is_relative_to(path) for file in carried)
             is_reported = Node.file(path) in findings.left_out and workspace.scope != "minimal"
-            is_settled = is_reported or workspace.selection.excludes(path)
-            if (os.path.isabs(text) or not is_carried) and not is_settled:
+            is_handled = is_reported or workspace.selection.excludes(path)
+            if (os.path.isabs(text) or not is_carried) and not is_handled:
                 message = f"{holder} names {text}, which exists here and does not travel"
                 hint = (
                     "--include it and give a relative path; if the job needs no copy, --exclude it"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 _TARGET = re.compile(
     rb"""^[^#\n]*\b_target_["']?\s*[:=]\s*["']?([A-Za-z_][\w.]*)(?![\w.$])""", re.MULTILINE
@@ -52,7 +52,7 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             yield key, value, number
 
 
-def follow_target(walk: Walk, dotted: str, site: UseSite, why: str, need: Need) -> None:
+def follow_target(walk: Walk, dotted: str, site: UseSite, why: str, need: Necessity) -> None:
     parts = dotted.split(".")
     prefixes = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
     module = next(filter(walk.workspace.finder.find, prefixes), parts[0])
@@ -65,4 +65,4 @@ def follow_config(walk: Walk, file: Path) -> None:
         content = file.read_bytes()
         for match in _TARGET.finditer(content) if b"_target_" in content else ():
             site = UseSite(Node.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
-            follow_target(walk, match[1].decode(), site, "names it as a _target_", Need.MAYBE)
+            follow_target(walk, match[1].decode(), site, "names it as a _target_", Necessity.MAYBE)

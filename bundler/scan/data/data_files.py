@@ -14,9 +14,9 @@ from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
 
 MOST_INFERRED_BYTES = 100_000_000
-MOST_DOUBTFUL_BYTES = 10_000_000
+MOST_UNCERTAIN_BYTES = 10_000_000
 MOST_INFERRED_FILES = 50_000
-SETTLE = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
+DATA_HINT = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
 _LARGEST_SETTINGS = 64 * 1024
 
 
@@ -54,8 +54,8 @@ class DataFiles:
         selection, found, size = self.workspace.selection, [], 0
         for file in files:
             found.append(file)
-            is_settled = file in selection.included or selection.excludes(file)
-            if (None, file) not in self.files and not is_settled:
+            is_listed = file in selection.included or selection.excludes(file)
+            if (None, file) not in self.files and not is_listed:
                 size += file.stat().st_size
             is_full = size > min(limit, MOST_INFERRED_BYTES - self._inferred.bytes)
             if is_full or len(found) > MOST_INFERRED_FILES:
@@ -63,8 +63,8 @@ class DataFiles:
         return found
 
     def add_named(self, file: Path, site: UseSite) -> None:
-        """One that a command names, and so needs."""
-        for _ in self._admitted([file], site):
+        """Adds a file that a command names."""
+        if any(self._admitted([file], site)):
             self.add(file, None, site, "names it")
             self._warn_of_tokens(file, site)
 
@@ -74,7 +74,7 @@ class DataFiles:
         for file in files:
             if (None, file) in self.files:
                 self.findings.link(site, Node.file(file), why)
-            elif reason := self.reason_to_stay(file):
+            elif reason := self.reason_to_omit(file):
                 self.findings.leave_out(site, Node.file(file), reason)
             else:
                 self.add(file, None, site, why)
@@ -82,8 +82,8 @@ class DataFiles:
                 added.append(file)
         return added
 
-    def reason_to_stay(self, file: Path, content: bytes | None = None) -> str | None:
-        """For a file that the job may well do without."""
+    def reason_to_omit(self, file: Path, content: bytes | None = None) -> str | None:
+        """Why an optional file must be left out, if it must."""
         selection = self.workspace.selection
         if selection.excludes(file):
             return "--exclude names it"
@@ -94,29 +94,30 @@ class DataFiles:
     def infer(self, files: Iterable[Path], home: Home | None, site: UseSite) -> None:
         selection, ignored = self.workspace.selection, []
         for file in self._admitted(files, site):
-            is_news = (home, file) not in self.files and file not in selection.included
+            is_new = (home, file) not in self.files and file not in selection.included
             self.add(file, home, site, "names it")
-            if is_news:
+            if is_new:
                 # Stopping here spares walking a data set of a million files.
                 if not self._fits(file, site):
                     return
                 self._warn_of_tokens(file, site)
-                ignored += [file] * (home is None and selection.is_git_ignored(file))
+                if home is None and selection.is_git_ignored(file):
+                    ignored.append(file)
         if ignored:
             others = f" and {len(ignored) - 1} more" if ignored[1:] else ""
             message = f"names {self._show(ignored[0])}{others}, which git ignores; it travels"
-            self.findings.report("warning", "git-ignored", site, message, SETTLE)
+            self.findings.report("warning", "git-ignored", site, message, DATA_HINT)
 
-    def infer_if_light(
+    def infer_if_small(
         self, files: Iterable[Path], home: Home | None, site: UseSite, name: str
     ) -> None:
-        """What the function may well not read travels if it is small, and otherwise warns."""
-        light = self.within_limit(files, MOST_DOUBTFUL_BYTES)
-        if light is None:
+        """For files that the function may not read: adds them if small, and otherwise warns."""
+        small = self.within_limit(files, MOST_UNCERTAIN_BYTES)
+        if small is None:
             message = f"may read {name}, which has over 10 MB and does not travel"
-            self.findings.report("warning", "dynamic-path", site, message, SETTLE)
+            self.findings.report("warning", "dynamic-path", site, message, DATA_HINT)
         else:
-            self.infer(light, home, site)
+            self.infer(small, home, site)
 
     def _admitted(self, files: Iterable[Path], site: UseSite) -> Iterator[Path]:
         selection = self.workspace.selection
@@ -141,7 +142,7 @@ class DataFiles:
                 f"names {self._show(file)}, with which the inferred data comes to "
                 f"{self._inferred.bytes / 1e6:,.0f} MB; the limit is 100 MB"
             )
-            self.findings.report("error", "large-data", site, message, SETTLE)
+            self.findings.report("error", "large-data", site, message, DATA_HINT)
         return self._inferred.bytes <= MOST_INFERRED_BYTES
 
     def _warn_of_tokens(self, file: Path, site: UseSite) -> None:
@@ -161,5 +162,5 @@ class DataFiles:
 
 
 def _names(site: UseSite) -> str:
-    """A message reads on from its file and line, where it has them."""
+    """With a file and line, those are the subject of the message."""
     return "names" if site.file else "the entry names"

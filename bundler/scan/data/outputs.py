@@ -1,4 +1,4 @@
-"""Tells what earlier runs wrote, which stays home, from what the job reads."""
+"""Tells the outputs of earlier runs, which are not sent, from files that the job reads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from bundler.scan.data.data_files import MOST_DOUBTFUL_BYTES
+from bundler.scan.data.data_files import MOST_UNCERTAIN_BYTES
 from bundler.scan.entries.invocation import REDIRECTED_TO
 from bundler.scan.graph import UseSite
 from bundler.scan.units import Unit
@@ -33,7 +33,7 @@ _RESUMES = re.compile(
 
 
 class Outputs:
-    """A file that git tracks is never one: a fresh clone has it too."""
+    """A file that git tracks never counts as an output: a fresh clone has it too."""
 
     def __init__(self, workspace: Workspace, commands: Iterable[Iterable[str]]) -> None:
         self._workspace = workspace
@@ -43,7 +43,7 @@ class Outputs:
         self._resumes = any(_RESUMES.search(word) for words in commands for word in words)
         self.written: set[Path] = set()  # What the code writes by a literal path.
         self.places: dict[Path, UseSite] = {}
-        self.passed_over: set[str] = set()  # The usual names of those that widening left.
+        self.omitted_names: set[str] = set()  # Folders and patterns that widening left out.
 
     def learn_from(self, units: Iterable[Unit]) -> None:
         for unit in units:
@@ -69,7 +69,7 @@ class Outputs:
         else:
             # With only the name to go by, one small file is cheaper to send than to miss.
             is_bulky = (
-                is_folder or os.path.getsize(place) > MOST_DOUBTFUL_BYTES or key == REDIRECTED_TO
+                is_folder or os.path.getsize(place) > MOST_UNCERTAIN_BYTES or key == REDIRECTED_TO
             )
             is_output = is_bulky and not is_read and any(map(_SAYS_OUTPUT.fullmatch, _words(name)))
         if is_output:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from bundler.scan.data.data_files import SETTLE, DataFiles
+from bundler.scan.data.data_files import DATA_HINT, DataFiles
 from bundler.scan.data.outputs import Outputs, says_input
 from bundler.scan.findings import Severity
 from bundler.scan.graph import Node, UseSite
@@ -31,7 +31,7 @@ class NamedPlace(NamedTuple):
 
 
 class DataFinder:
-    """With `outputs`, it is generous: any doubtful name travels if it fits and is no output."""
+    """With `outputs`, it matches loosely: any file within the limit travels, except outputs."""
 
     def __init__(self, walk: Walk, data: DataFiles, outputs: Outputs | None = None) -> None:
         self._walk, self._data, self._outputs = walk, data, outputs
@@ -83,40 +83,44 @@ class DataFinder:
 
     def _follow_input(self, unit: Unit, path: PathUse, place: Path, home: Home | None) -> None:
         site = unit.site(path.line or None)
-        is_doubtful = place in self.written and path.use != "read"
+        is_uncertain = place in self.written and path.use != "read"
         files: Iterable[Path] = ()
         if GAPS.search(str(place)):
             # `f"{name}.csv"` may be a file's name, or only a label.
-            is_doubtful |= path.use == "text" and path.pattern.starts_with_gap
+            is_uncertain |= path.use == "text" and path.pattern.starts_with_gap
             files = self._matches(place, path, site)
         elif os.path.isfile(place):
             files = [place]
         elif os.path.isdir(place) and not self._surrounds_code(place, unit):
-            is_doubtful |= path.use == "text" and "/" not in path.pattern.rest
+            is_uncertain |= path.use == "text" and "/" not in path.pattern.rest
             self._keep_folder(place, home)
             files = files_below(place)
-        elif path.use == "read" and not os.path.exists(place) and not self._is_settled(place):
+        elif (
+            path.use == "read"
+            and not os.path.exists(place)
+            and not self._is_made_or_excluded(place)
+        ):
             message = f"reads {self._project.show(place)}, which does not exist here"
             hint = "if the job makes it or --mount brings it, say so with --exclude"
             self._findings.report("warning", "missing-file", site, message, hint)
         # A module travels by being imported, and not by a word or a pattern that happens to fit.
-        takes_code = not is_doubtful and not GAPS.search(str(place))
+        takes_code = not is_uncertain and not GAPS.search(str(place))
         data = (f for f in files if f not in self._code and (takes_code or f.suffix != ".py"))
         if self._outputs and self._walk.workspace.project.root / ".git" in (place, *place.parents):
             return
         if self._outputs:
-            self._follow_generously(self._outputs, data, NamedPlace(place, site, path), home)
-        elif is_doubtful:
-            self._data.infer_if_light(data, home, site, show_pattern(self._project.show(place)))
+            self._follow_loosely(self._outputs, data, NamedPlace(place, site, path), home)
+        elif is_uncertain:
+            self._data.infer_if_small(data, home, site, show_pattern(self._project.show(place)))
         else:
             self._data.infer(data, home, site)
 
-    def _follow_generously(
+    def _follow_loosely(
         self, outputs: Outputs, files: Iterable[Path], named: NamedPlace, home: Home | None
     ) -> None:
         path = named.path
         if path.use != "read" and not says_input(path.key):
-            # `f"{name}.csv"` says too little to outweigh a file's looks.
+            # `f"{name}.csv"` could match anything, so skip files that look like outputs.
             is_output = outputs.may_hold if path.pattern.starts_with_gap else outputs.holds
             files = (file for file in files if not is_output(file))
         found = self._data.within_limit(files)
@@ -167,7 +171,7 @@ class DataFinder:
                 severity: Severity = (
                     "warning" if self._walk.workspace.scope == "minimal" else "minor"
                 )
-                self._findings.report(severity, "dynamic-path", site, message, SETTLE)
+                self._findings.report(severity, "dynamic-path", site, message, DATA_HINT)
             return
         if pattern not in self._matched:
             self._matched[pattern] = sorted(
@@ -198,6 +202,6 @@ class DataFinder:
         is_package = folder / "__init__.py" in self._code
         return is_package or any(path.is_relative_to(folder) for path in around)
 
-    def _is_settled(self, file: Path) -> bool:
+    def _is_made_or_excluded(self, file: Path) -> bool:
         is_made = any(file.is_relative_to(written) for written in self.written)
         return is_made or self._walk.workspace.selection.excludes(file)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _ZIPPED_PICKLES = (".pt", ".pth", ".ckpt")
@@ -24,7 +24,9 @@ _PICKLED_MODULES = (
 def follow_pickle(walk: Walk, file: Path) -> None:
     for name in sorted(set(_pickled_modules(file))):
         if walk.workspace.finder.find(name):
-            walk.require(name, UseSite(Node.file(file)), "is a pickle that names it", Need.MAYBE)
+            walk.require(
+                name, UseSite(Node.file(file)), "is a pickle that names it", Necessity.MAYBE
+            )
 
 
 def _pickled_modules(file: Path) -> Iterator[str]:

@@ -23,7 +23,7 @@ from bundler.scan.findings import Findings
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.selection import is_environment
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
 
@@ -32,7 +32,7 @@ _LARGEST_SHELL_SCRIPT = 1 << 20
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
 
 
-class Argument(NamedTuple):
+class ProgramArgument(NamedTuple):
     """A string that a program is given, which may name a file or a module."""
 
     key: str  # Its option or variable, if any.
@@ -42,14 +42,14 @@ class Argument(NamedTuple):
 
 
 @dataclass
-class Commands:
+class CommandResolver:
     """All that the commands of one bundle need, gathered as each is resolved."""
 
     workspace: Workspace
     findings: Findings
     declared: frozenset[str]  # The project's dependencies, installed or not.
     programs: list[PythonProgram] = field(default_factory=list)
-    arguments: list[Argument] = field(default_factory=list)
+    arguments: list[ProgramArgument] = field(default_factory=list)
     files: dict[Path, UseSite] = field(
         default_factory=dict
     )  # Shell scripts, notebooks and binaries.
@@ -98,7 +98,7 @@ class Commands:
             if key == "PYTHONPATH":  # Its folders are searched, and are no data.
                 continue
             if not self._links_venv(text, start):
-                self.arguments.append(Argument(key, text, start.site, start.cwd))
+                self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
         if start.words:
             self._add_program(start)
 
@@ -109,9 +109,9 @@ class Commands:
             self.computed.append(start.site)
             self._add_arguments(start, start.words)
         elif PYTHON.fullmatch(name):
-            if not is_by_name:  # The host's own, whose packages are not ours to judge.
+            if not is_by_name:  # The host's own Python, whose packages are unknown here.
                 self._add_host_program(start)
-                start = replace(start, need=min(start.need, Need.MAYBE))
+                start = replace(start, need=min(start.need, Necessity.MAYBE))
             self._add_python(start)
         elif name in SHELLS:
             self._add_shell_call(start)
@@ -153,7 +153,7 @@ class Commands:
             # What the shell fills in is most often a number, or a part of a string.
             code = (value if mode == "c" else start.stdin or "").replace(GAP, "0")
             is_whole = GAP not in value and "$" not in (start.stdin or "")
-            start = start if is_whole else replace(start, need=min(start.need, Need.MAYBE))
+            start = start if is_whole else replace(start, need=min(start.need, Necessity.MAYBE))
             self._run(InlineCode(os.fsencode(code), start.cwd / "python -c"), start, start.cwd)
         elif value not in ("", "-"):
             self._add_script(start, value)
@@ -167,7 +167,7 @@ class Commands:
         if file and file.suffix == ".ipynb":
             self.files.setdefault(file, start.site)
             source, is_sure = notebook_source(file, self.workspace.project.show(file))
-            start = start if is_sure else replace(start, need=min(start.need, Need.MAYBE))
+            start = start if is_sure else replace(start, need=min(start.need, Necessity.MAYBE))
             # Jupyter starts a notebook in its own folder.
             self._run(InlineCode(source, file), replace(start, cwd=file.parent), file.parent)
         elif file:
@@ -192,7 +192,7 @@ class Commands:
         self._add_arguments(start, start.words[1:])
         with open(file, "rb") as stream:
             source = stream.read(_LARGEST_SHELL_SCRIPT)
-        if b"\r\n" in source and start.need is Need.CERTAIN:
+        if b"\r\n" in source and start.need is Necessity.CERTAIN:
             message, hint = (
                 "has Windows line ends, which bash cannot run",
                 "save it with LF line ends",
@@ -213,7 +213,7 @@ class Commands:
         interpreter = os.fsdecode(first[2:]).split() if first.startswith(b"#!") else ["sh"]
         name = os.path.basename(next((w for w in interpreter if w[-3:] not in ("env", "-S")), ""))
         self.executables.add(file)
-        if not os.access(file, os.X_OK) and start.need is Need.CERTAIN and start.is_first:
+        if not os.access(file, os.X_OK) and start.need is Necessity.CERTAIN and start.is_first:
             shown = self.workspace.project.show(file)
             starts = "starts" if start.site.file else "the command starts"
             message = f"{starts} {shown}, which is not executable"
@@ -227,7 +227,7 @@ class Commands:
         else:
             self.files.setdefault(file, start.site)
             self._add_arguments(start, start.words[1:])
-            if b"\0" in first and start.need is Need.CERTAIN:
+            if b"\0" in first and start.need is Necessity.CERTAIN:
                 self._add_binary(file)
 
     def _add_binary(self, file: Path) -> None:
@@ -259,7 +259,9 @@ class Commands:
             self._add_console_script(start, f"jupyter-{start.words[1]}")
         script = find_console_script(self.workspace, name)
         if script is None:
-            is_declared = canonicalize_name(name) in self.declared and start.need is Need.CERTAIN
+            is_declared = (
+                canonicalize_name(name) in self.declared and start.need is Necessity.CERTAIN
+            )
             if is_declared and not self.workspace.finder.installed.get(name):
                 self.requirements[name] = start.site
                 return True
@@ -277,13 +279,13 @@ class Commands:
 
     def _add_host_program(self, start: Invocation) -> None:
         word = start.words[0]
-        # A script may go on past a program that is missing, and then does so at home too.
-        if start.need is Need.CERTAIN and (start.is_fatal or shutil.which(word)):
+        # A script may go on past a program that is missing, as it does in a local run.
+        if start.need is Necessity.CERTAIN and (start.is_fatal or shutil.which(word)):
             self.host_programs.setdefault(word, start.site)
 
     def _add_arguments(self, start: Invocation, words: Sequence[str]) -> None:
         for key, text in _keyed(words):
-            self.arguments.append(Argument(key, text, start.site, start.cwd))
+            self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
             file = start.place_of(text.partition("::")[0])
             if file and file.suffix in SCRIPT_SUFFIXES and os.path.isfile(file):
                 self._add_named_script(start, file)
@@ -291,7 +293,9 @@ class Commands:
     def _add_named_script(self, start: Invocation, file: Path) -> None:
         """A config in Python, a test, or what a launcher that is not known here is to start."""
         name = ANCHOR + str(file)
-        start = replace(start, words=("bash", name), need=min(start.need, Need.MAYBE), settings=())
+        start = replace(
+            start, words=("bash", name), need=min(start.need, Necessity.MAYBE), settings=()
+        )
         if file.suffix == ".sh":
             self._add_words(replace(start, stdin=None))
         else:
@@ -307,7 +311,7 @@ class Commands:
         # A folder that is computed or the host's may hold any module. And a line of code or a
         # module whose failure ends nothing is most often a test of whether it is there.
         if None in folders or not (start.is_fatal or isinstance(code, Script)):
-            need = min(need, Need.MAYBE)
+            need = min(need, Necessity.MAYBE)
         program = PythonProgram(code, start.site, need, start.cwd, own_folder, path)
         self.programs.append(program)
 
@@ -321,7 +325,7 @@ class Commands:
             return None
         if file is None or file in self._written or self.workspace.selection.excludes(file):
             return None
-        if start.need_to_succeed is Need.CERTAIN:
+        if start.need_to_succeed is Necessity.CERTAIN:
             shown = self.workspace.project.show(file)
             message, hint = missing_script(shown, file)
             message = f"starts {shown}, which does not exist here" if start.site.file else message

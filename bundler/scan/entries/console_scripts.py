@@ -11,6 +11,8 @@ _SHEBANG = b"#!/usr/bin/env python\n"
 
 
 class ConsoleScript(NamedTuple):
+    """A program that a distribution installs, or that the project declares."""
+
     distribution: Distribution | None  # None where the project declares it and is not installed.
     source: bytes | None  # None for a compiled program.
 

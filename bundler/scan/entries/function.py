@@ -11,7 +11,7 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry, Parameter
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.names import absolute
-from bundler.scan.source.statements import Definition, Outline
+from bundler.scan.source.statements import Definition, Effect, Outline
 from bundler.scan.workspace import Workspace
 
 _FORMS = "name it as mod:func, pkg.mod:Class.method or path/to/file.py:func"
@@ -20,6 +20,8 @@ _MOST_REEXPORTS = 20
 
 @dataclass(frozen=True)
 class Target:
+    """A function as the user names it: its module, and its qualified name there."""
+
     module: str
     qualname: str
     root: Path | None = None  # For a target given as a file: the folder that it is imported from.
@@ -58,7 +60,7 @@ def outline_of(workspace: Workspace, module: Module) -> Outline:
     assert module.file
     try:
         source = module.file.read_bytes()
-        workspace.parser.facts(source, bool(module.folders))  # Python's own message is the better.
+        workspace.parser.facts(source, bool(module.folders))  # Python's syntax errors are clearer.
         return workspace.parser.outline(source)
     except SyntaxError as error:
         where = f"{workspace.project.show(module.file)}:{error.lineno or 1}"
@@ -87,7 +89,7 @@ def _describe(workspace: Workspace, module: Module, qualname: str, hops_left: in
     head, dot, rest = qualname.partition(".")
     bindings = [statement for statement in outline.statements if head in statement.binds]
     definition = outline.definitions.get(head)
-    # The last binding counts: after `fit = wrap(fit)`, the signature is anybody's guess.
+    # The last binding counts: after `fit = wrap(fit)`, the signature is unknown.
     if definition and bindings and bindings[-1].lines == definition.lines:
         entry = _defined_here(module, outline, qualname)
         unapplied = _remote_options(outline.definitions.get(qualname), facts.aliases)
@@ -109,7 +111,7 @@ def _describe(workspace: Workspace, module: Module, qualname: str, hops_left: in
 
 
 def _is_only_in_main_block(outline: Outline, name: str) -> bool:
-    return all(s.effect < 0 for s in outline.statements if name in s.binds)
+    return all(s.effect is Effect.UNREACHED for s in outline.statements if name in s.binds)
 
 
 def _defined_here(module: Module, outline: Outline, qualname: str) -> Entry:

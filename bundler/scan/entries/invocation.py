@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundler.scan.graph import UseSite
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
 
 # Stands before an absolute path that the job works out for itself, as from `$PWD` or `__file__`.
@@ -22,7 +22,7 @@ class Invocation:
     words: tuple[str, ...]  # With a GAP wherever a part is computed.
     site: UseSite
     cwd: Path
-    need: Need = Need.CERTAIN
+    need: Necessity = Necessity.CERTAIN
     python_path: str = ""
     stdin: str | None = None
     # Keys and values that it is given apart from its words: variables, and redirected files.
@@ -33,8 +33,8 @@ class Invocation:
     depth: int = 0  # How many shell scripts it lies within.
 
     @property
-    def need_to_succeed(self) -> Need:
-        return self.need if self.is_checked else min(self.need, Need.MAYBE)
+    def need_to_succeed(self) -> Necessity:
+        return self.need if self.is_checked else min(self.need, Necessity.MAYBE)
 
     def place_of(self, text: str) -> Path | None:
         return place_of(text, self.cwd)

@@ -12,41 +12,16 @@ ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 # These take options, and then a command.
 _PREFIXES = {
-    *(
-        [
-            "command",
-            "env",
-            "exec",
-            "nice",
-            "ionice",
-            "nohup",
-            "setsid",
-            "stdbuf",
-            "taskset",
-            "numactl",
-            "time",
-            "timeout",
-        ]
-    ),
-    *(["mpiexec", "mpirun", "mpiexec.hydra", "srun", "horovodrun", "xvfb-run", "nsys"]),
+    *("command", "env", "exec", "nice", "ionice", "nohup", "setsid", "stdbuf", "taskset"),
+    *("numactl", "time", "timeout"),
+    *("mpiexec", "mpirun", "mpiexec.hydra", "srun", "horovodrun", "xvfb-run", "nsys"),
 }
 # These take options, and then what Python would: a script, or `-m` and a module.
 _PYTHON_LAUNCHERS = {
-    *(
-        [
-            "torchrun",
-            "accelerate",
-            "deepspeed",
-            "ipython",
-            "coverage",
-            "kernprof",
-            "scalene",
-            "streamlit",
-            "fabric",
-        ]
-    ),
-    *(["torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"]),
-    *(["cProfile", "profile", "pdb", "mpi4py", "mpi4py.futures", "debugpy", "memory_profiler"]),
+    *("torchrun", "accelerate", "deepspeed", "ipython", "streamlit", "fabric"),
+    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+    *("coverage", "kernprof", "scalene", "memory_profiler"),
+    *("cProfile", "profile", "pdb", "mpi4py", "mpi4py.futures", "debugpy"),
 }
 
 

@@ -20,7 +20,7 @@ _MAKES_MODULES = re.compile(
 
 
 def notebook_source(file: Path, shown: str) -> tuple[bytes, bool]:
-    """With whether its imports must be there at the start."""
+    """The source, and whether its imports are sure to be needed: a cell may install them."""
     hint = "open it in Jupyter, and save it again"
     try:
         notebook = json.loads(read_text(file))

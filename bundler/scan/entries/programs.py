@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
-from bundler.scan.source.facts import Facts, Need
+from bundler.scan.source.facts import Facts, Necessity
 from bundler.scan.units import Unit
 
 
@@ -35,7 +35,7 @@ class InlineCode:
 class PythonProgram:
     code: Script | MainModule | InlineCode
     site: UseSite
-    need: Need
+    need: Necessity
     cwd: Path
     own_folder: Path | None  # What Python itself puts first in `sys.path`.
     python_path: tuple[Path, ...]
@@ -60,7 +60,7 @@ def _start_module(walk: Walk, program: PythonProgram, name: str) -> None:
     module = finder.find(name)
     if module and module.folders and module.kind != "installed":
         module = finder.find(name := f"{name}.__main__")
-    walk.starts[node] = max(program.need, walk.starts.get(node, Need.NEVER))
+    walk.starts[node] = max(program.need, walk.starts.get(node, Necessity.NEVER))
     walk.findings.link(program.site, node, "runs it")
     site = program.site._replace(node=node)
     if not (module and module.file and module.kind == "source"):
@@ -73,7 +73,7 @@ def _start_module(walk: Walk, program: PythonProgram, name: str) -> None:
 
 
 def _add_main(walk: Walk, program: PythonProgram, unit: Unit) -> None:
-    walk.starts[unit.node] = max(program.need, walk.starts.get(unit.node, Need.NEVER))
+    walk.starts[unit.node] = max(program.need, walk.starts.get(unit.node, Necessity.NEVER))
     walk.findings.link(program.site, unit.node, "runs it")
     if unit.node in walk.units:
         return

@@ -20,7 +20,7 @@ from bundler.scan.entries.invocation import (
     place_of,
 )
 from bundler.scan.entries.shell_words import Words, text_of
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
 
 _MOST_LOOP_VALUES = 20
@@ -33,31 +33,14 @@ _BRANCHES = {
     "c_style_for_statement",
     "negated_command",
 }
-# Before `&&`, these ask a question, where any other command is a step that is meant to succeed.
-_ASKS = re.compile(
+# Before `&&`, these test a condition. Any other command is a step that is meant to succeed.
+_IS_CONDITION = re.compile(
     r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
 )
 _BUILTINS = {
-    *(
-        [
-            ":",
-            "[",
-            "alias",
-            "break",
-            "continue",
-            "echo",
-            "false",
-            "getopts",
-            "let",
-            "popd",
-            "printf",
-            "pwd",
-            "read",
-            "return",
-            "shopt",
-        ]
-    ),
-    *(["test", "trap", "true", "type", "ulimit", "umask", "unset", "wait", "which"]),
+    *(":", "[", "alias", "break", "continue", "echo", "false", "getopts", "let", "popd", "printf"),
+    *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
+    *("unset", "wait", "which"),
 }
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
 # After these, the job may have programs and modules that are not to be seen here.
@@ -95,29 +78,29 @@ class _Shell:
 
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
         root = Parser(Language(tree_sitter_bash.language())).parse(os.fsencode(source)).root_node
-        if root.has_error:  # What was read of it may be wrong, and must refuse nothing.
+        if root.has_error:  # It may have been misread, so it must not fail the build.
             self._lower_need()
         if "$?" in source:  # It looks at how its programs end, and may go on without one.
             self._at = replace(self._at, is_checked=False)
         outer = self._file, self._words.source
         self._file, self._words.source = file, ANCHOR + str(file) if file else self._words.script
-        self._run_nested(root.named_children, Need.CERTAIN, ending)
+        self._run_nested(root.named_children, Necessity.CERTAIN, ending)
         self._file, self._words.source = outer
 
-    def _run_nested(self, nodes: Sequence[Node], need: Need, ending: _Ending) -> None:
+    def _run_nested(self, nodes: Sequence[Node], need: Necessity, ending: _Ending) -> None:
         self._nesting += 1
         if self._nesting <= _DEEPEST:
             self._run_all(nodes, need, ending)
         self._nesting -= 1
 
-    def _run_all(self, nodes: Sequence[Node], need: Need, ending: _Ending) -> None:
+    def _run_all(self, nodes: Sequence[Node], need: Necessity, ending: _Ending) -> None:
         statements = [node for node in nodes if node.type != "comment"]
         for node in statements:
             self._run(
                 node, need, ending if node == statements[-1] else min(ending, _Ending.BY_OPTION)
             )
 
-    def _run(self, node: Node, need: Need, ending: _Ending) -> None:
+    def _run(self, node: Node, need: Necessity, ending: _Ending) -> None:
         children = node.named_children
         if len(self.started) > _MOST_COMMANDS:
             return
@@ -143,9 +126,9 @@ class _Shell:
         else:
             self._run_all(children, need, ending)
 
-    def _run_list(self, node: Node, need: Need, ending: _Ending) -> None:
+    def _run_list(self, node: Node, need: Necessity, ending: _Ending) -> None:
         left, right = node.named_children[0], node.named_children[-1]
-        if node.children[1].type == "&&" and not _ASKS.search(text_of(left)):
+        if node.children[1].type == "&&" and not _IS_CONDITION.search(text_of(left)):
             self._run(left, need, ending if ending is _Ending.FATAL else _Ending.IGNORED)
             self._run(right, need, ending)
         elif text_of(left).startswith(("cd ", "pushd ")):  # As in `cd code || exit`.
@@ -153,14 +136,14 @@ class _Shell:
         else:
             self._run_perhaps([left, right], need)
 
-    def _run_perhaps(self, nodes: Sequence[Node], need: Need) -> None:
+    def _run_perhaps(self, nodes: Sequence[Node], need: Necessity) -> None:
         before = self._words.cwd
-        self._run_all(nodes, min(need, Need.MAYBE), _Ending.IGNORED)
+        self._run_all(nodes, min(need, Necessity.MAYBE), _Ending.IGNORED)
         if self._words.cwd != before:  # What follows may run in either folder.
             self._words.cwd = before
             self._lower_need()
 
-    def _run_loop(self, node: Node, need: Need) -> None:
+    def _run_loop(self, node: Node, need: Necessity) -> None:
         given = node.children_by_field_name("value")
         self._run_all(_substitutions(given), need, _Ending.IGNORED)
         values = self._words.of_all(given)
@@ -170,11 +153,11 @@ class _Shell:
             self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
             self._run(
                 node.named_children[-1],
-                need if is_known else min(need, Need.MAYBE),
+                need if is_known else min(need, Necessity.MAYBE),
                 _Ending.BY_OPTION,
             )
 
-    def _run_redirected(self, node: Node, need: Need, ending: _Ending) -> None:
+    def _run_redirected(self, node: Node, need: Necessity, ending: _Ending) -> None:
         stdin = None
         for redirect in node.children_by_field_name("redirect"):
             if redirect.type == "heredoc_redirect":
@@ -188,7 +171,7 @@ class _Shell:
         elif body:
             self._run(body, need, ending)
 
-    def _run_command(self, node: Node, need: Need, ending: _Ending, stdin: str | None) -> None:
+    def _run_command(self, node: Node, need: Necessity, ending: _Ending, stdin: str | None) -> None:
         self._run_all(_substitutions([node]), need, _Ending.IGNORED)
         name = node.children_by_field_name("name")
         words = self._words.of_all([*name, *node.children_by_field_name("argument")])
@@ -203,7 +186,7 @@ class _Shell:
         if words[0] not in _MAKE_NO_FILES:
             self._at = replace(self._at, is_first=False)
 
-    def _run_builtin(self, words: list[str], node: Node, need: Need, ending: _Ending) -> bool:
+    def _run_builtin(self, words: list[str], node: Node, need: Necessity, ending: _Ending) -> bool:
         """Says whether the shell itself deals with it."""
         name, arguments = words[0], words[1:]
         if name in self._functions:
@@ -224,7 +207,9 @@ class _Shell:
             for sign in re.findall(r"(?:^| )([-+])(?:\w*e|o errexit)", " ".join(arguments)):
                 self._exits_on_error = sign == "-"
         elif name == "shift":
-            self._words.arguments = self._words.arguments[1:] if need is Need.CERTAIN else [GAP]
+            self._words.arguments = (
+                self._words.arguments[1:] if need is Necessity.CERTAIN else [GAP]
+            )
         elif name == "exit":
             # Most are `|| exit 1`, or follow a test of the arguments. Others end the script early.
             if arguments in ([], ["0"]):
@@ -233,7 +218,7 @@ class _Shell:
             return name in _BUILTINS
         return True
 
-    def _call(self, function: Node, arguments: list[str], need: Need, ending: _Ending) -> None:
+    def _call(self, function: Node, arguments: list[str], need: Necessity, ending: _Ending) -> None:
         words = self._words
         outer, variables, words.arguments = words.arguments, dict(words.variables), arguments
         self._run_nested([function], need, ending)
@@ -241,7 +226,7 @@ class _Shell:
         for name in re.findall(r"\blocal (\w+)", text_of(function)):
             words.variables[name] = variables.get(name, [GAP])
 
-    def _run_sourced(self, name: str, node: Node, need: Need) -> None:
+    def _run_sourced(self, name: str, node: Node, need: Necessity) -> None:
         file = place_of(name, self._words.cwd)
         self._emit(node, need, words=(), settings=(("source", name),))
         if file is None or not file.is_file():
@@ -249,19 +234,21 @@ class _Shell:
         elif not name.endswith("bin/activate"):
             self.run_source(file.read_text("utf-8", "replace"), file, _Ending.BY_OPTION)
 
-    def _assign(self, node: Node, need: Need) -> None:
+    def _assign(self, node: Node, need: Necessity) -> None:
         name, value = self._words.assigned(node)
         # Under an `if`, either value may hold. For an import path, the longer is the safer.
-        is_known = need is Need.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
+        is_known = (
+            need is Necessity.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
+        )
         self._words.variables[name] = value if is_known else [GAP]
         self._emit(node, need, words=(), settings=tuple((name, each) for each in value))
         if name == "PATH":
             self._lower_need()
 
     def _lower_need(self) -> None:
-        self._at = replace(self._at, need=min(self._at.need, Need.MAYBE))
+        self._at = replace(self._at, need=min(self._at.need, Necessity.MAYBE))
 
-    def _emit(self, node: Node, need: Need, **fields: object) -> None:
+    def _emit(self, node: Node, need: Necessity, **fields: object) -> None:
         at = self._at
         site = at.site._replace(file=self._file, line=node.start_point.row + 1)
         known = replace(

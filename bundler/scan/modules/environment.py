@@ -36,6 +36,8 @@ _TOOL_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
 
 @dataclass(frozen=True)
 class Environment:
+    """A Python interpreter on this machine, and the folders that it imports from."""
+
     python: str
     base_python: str
     machine: Machine

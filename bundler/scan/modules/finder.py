@@ -45,7 +45,7 @@ class Finder:
     def __init__(
         self, first: Iterable[Path], path: Iterable[Path], stdlib: frozenset[str], project: Path
     ) -> None:
-        self._set_roots(first, path)
+        self.set_roots(first, path)
         self._project = project
         self.stdlib = stdlib
         sites = [folder for folder in self._first if any(folder.glob("*.dist-info"))]
@@ -64,10 +64,10 @@ class Finder:
     def searching(self, first: Iterable[Path], path: Iterable[Path]) -> Finder:
         """For another process in the same environment, which has a `sys.path` of its own."""
         other = copy.copy(self)
-        other._set_roots(first, path)
+        other.set_roots(first, path)
         return other
 
-    def _set_roots(self, first: Iterable[Path], path: Iterable[Path]) -> None:
+    def set_roots(self, first: Iterable[Path], path: Iterable[Path]) -> None:
         self._first = list(dict.fromkeys(first))
         self._rest = [folder for folder in dict.fromkeys(path) if folder not in self._first]
         self._found: dict[str, Module | None] = {}
@@ -78,7 +78,7 @@ class Finder:
         return self._search_in(name, [folder]) is not None
 
     def add_root(self, folder: Path, in_front: bool) -> bool:
-        """Follows an edit of `sys.path`. Says whether it was news."""
+        """Follows an edit of `sys.path`. Says whether the folder was added."""
         if folder in self.roots or not folder.is_dir():
             return False
         if in_front:

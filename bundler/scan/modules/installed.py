@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 OUR_DISTRIBUTION = "function-bundler"
 _SITE_NAMES = ("site-packages", "dist-packages")
-_OF_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
+_NEEDS_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Distribution:
 
     @cached_property
     def _lines_without_extras(self) -> list[str]:
-        return [line for line in self.requirement_lines if not _OF_AN_EXTRA.search(line)]
+        return [line for line in self.requirement_lines if not _NEEDS_AN_EXTRA.search(line)]
 
     @cached_property
     def origin(self) -> dict[str, Any]:

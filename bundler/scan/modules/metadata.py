@@ -11,7 +11,11 @@ from pathlib import Path
 class LenientDistribution(PathDistribution):
     """Old packages' metadata may not be UTF-8, which the standard class refuses."""
 
+    def __init__(self, info: Path) -> None:
+        super().__init__(info)
+        self._info = info
+
     def read_text(self, filename: str | os.PathLike[str]) -> str | None:
         with suppress(OSError):
-            return Path(str(self._path), filename).read_text("utf-8", "replace")
+            return (self._info / filename).read_text("utf-8", "replace")
         return None

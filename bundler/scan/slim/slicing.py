@@ -98,7 +98,7 @@ class _Slicer:
         if self._visited is None or module.kind != "source":
             return True
         if module.name in self._visited:
-            return False  # Its first visit answers for it.
+            return False  # The first visit has already counted its effects.
         self._visited.add(module.name)
         return _Slicer(self._workspace, module, self._visited).cut(()).has_effects
 

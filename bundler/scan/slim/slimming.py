@@ -14,17 +14,17 @@ from bundler.scan.slim.slicing import slice_module
 def apply_slim(walk: Walk, module: Module, entry: Entry, extras: Extras) -> None:
     workspace, findings = walk.workspace, walk.findings
 
-    def rehearse(rewritten: dict[str, bytes]) -> Walk:
-        rehearsal = Walk(workspace, Findings(entry.name, workspace.project), rewritten)
-        walk_from_roots(rehearsal, entry, extras)
-        return rehearsal
+    def trial_walk(rewritten: dict[str, bytes]) -> Walk:
+        trial = Walk(workspace, Findings(entry.name, workspace.project), rewritten)
+        walk_from_roots(trial, entry, extras)
+        return trial
 
     cut = slice_module(workspace, module, _wanted(entry, extras), look_deeper=True)
-    if site := _importer(rehearse({module.name: cut.source}), module):
+    if site := _importer(trial_walk({module.name: cut.source}), module):
         findings.report("note", "slim-whole", site, f"imports {module.name}, so it stays whole")
         return
     walk.rewritten = {module.name: cut.source}
-    for reason in rehearse({}).findings.reasons.values():
+    for reason in trial_walk({}).findings.reasons.values():
         findings.leave_out(reason.site, reason.target, "--slim: the function cannot reach it")
     for statement in cut.unused_imports:
         found = workspace.finder.find(statement.module) if statement.module[0] != "." else None

@@ -1,4 +1,4 @@
-"""Judges `if` tests on the version and the platform as the target would."""
+"""Evaluates `if` tests on the version and the platform as the target would."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _Unknown(Exception):
     pass
 
 
-class Judge:
+class BranchEvaluator:
     def __init__(self, target: Machine, aliases: Mapping[str, str], is_main: bool) -> None:
         markers = target.markers
         self._aliases = aliases
@@ -45,14 +45,14 @@ class Judge:
         }
         self._assigned: set[str] = set()
 
-    def verdict(self, test: ast.expr) -> bool | None:
+    def evaluate(self, test: ast.expr) -> bool | None:
         """None where only the running program knows."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            inner = self.verdict(test.operand)
+            inner = self.evaluate(test.operand)
             return None if inner is None else not inner
         if isinstance(test, ast.BoolOp):
             deciding = isinstance(test.op, ast.Or)
-            parts = [self.verdict(value) for value in test.values]
+            parts = [self.evaluate(value) for value in test.values]
             return deciding if deciding in parts else None if None in parts else not deciding
         try:
             # The host chooses the patch release, so the test must hold for any.
@@ -67,10 +67,10 @@ class Judge:
             return
         self._known.pop(name, None)
         if name not in self._assigned and isinstance(value, (ast.Compare, ast.BoolOp, ast.Call)):
-            verdict = self.verdict(value)
+            outcome = self.evaluate(value)
             is_flag = not isinstance(value, ast.Call) or "startswith" in dotted(value.func, {})
-            if verdict is not None and is_flag:
-                self._known[name] = verdict
+            if outcome is not None and is_flag:
+                self._known[name] = outcome
         self._assigned.add(name)
 
     def _value(self, node: ast.expr | None, micro: int) -> Any:

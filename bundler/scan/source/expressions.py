@@ -7,7 +7,7 @@ import re
 
 from bundler.scan.source import calls, subprocesses
 from bundler.scan.source.choices import Choices
-from bundler.scan.source.facts import Facts, Import, Mention, Need, PathUse, ProgramStart, Use
+from bundler.scan.source.facts import Facts, Import, Mention, Necessity, PathUse, ProgramStart, Use
 from bundler.scan.source.names import argument, dotted
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern, from_glob
 from bundler.scan.source.texts import Texts
@@ -45,7 +45,7 @@ class ExpressionReader(Visitor):
         if type(node.ctx) is ast.Store:
             if not self.at.owner:
                 self.facts.bound.add(node.id)
-            if self.at.need is Need.CERTAIN:
+            if self.at.need is Necessity.CERTAIN:
                 self.texts.variables.pop(node.id, None)
         elif node.id in self.texts.variables and not self.inside_path:
             text = self.texts.variables[node.id]
@@ -90,7 +90,7 @@ class ExpressionReader(Visitor):
 
     def on_Call(self, node: ast.Call) -> None:
         name = dotted(node.func, self.facts.aliases)
-        if name and self.at.need is Need.CERTAIN:
+        if name and self.at.need is Necessity.CERTAIN:
             own = name.replace("self.", f"{self.at.enclosing_class}.", 1)
             self.facts.calls.setdefault(self.at.owner, set()).add(own)
         self._read_special_call(node, name)
@@ -143,7 +143,7 @@ class ExpressionReader(Visitor):
             self.probes += 1
             module = self.texts.of(argument(node, 0, "name")) or ""
             if all(map(str.isidentifier, module.split("."))):
-                with self.within(Need.OPTIONAL):
+                with self.within(Necessity.OPTIONAL):
                     self.add_import(module, (), node.lineno)
         elif name in calls.NAME_RESOLVERS:
             self.facts.imports_by_name = True
@@ -211,24 +211,24 @@ class ExpressionReader(Visitor):
     ) -> None:
         is_plausible = use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text)
         if self.at.need and text and is_plausible:
-            if use == "read" and (self.at.need < Need.CERTAIN or self.at.is_guarded):
+            if use == "read" and (self.at.need < Necessity.CERTAIN or self.at.is_guarded):
                 use = "path"
             pattern = PathPattern.parse(text)
             path = PathUse(pattern, line, use, is_assigned, False, key or self.key, self.at.owner)
             self.facts.paths.append(path)
 
     def _add_program_start(self, call: ast.Call, name: str) -> None:
-        need = min(self.at.need, Need.MAYBE) if self.at.is_guarded else self.at.need
+        need = min(self.at.need, Necessity.MAYBE) if self.at.is_guarded else self.at.need
         if name == "shutil.which":
             self.probes += 1
-            need = min(need, Need.OPTIONAL)
+            need = min(need, Necessity.OPTIONAL)
         if need:
             words = subprocesses.words_of(call, name, self.texts, self.choices)
             options = {given.arg: given.value for given in call.keywords}
             cwd = self.texts.of_word(options["cwd"]) if "cwd" in options else "."
             is_checked = ".check_" in name or getattr(options.get("check"), "value", None) is True
             if "env" in options:  # It may have a PATH or a PYTHONPATH of its own.
-                need = min(need, Need.MAYBE)
+                need = min(need, Necessity.MAYBE)
             start = ProgramStart(words, call.lineno, self.at.owner, need, cwd, is_checked)
             self.facts.program_starts.append(start)
 
@@ -258,7 +258,7 @@ class ExpressionReader(Visitor):
             self.add_import(known, (), call.lineno, is_prefix=True)
         elif choices := self.choices.of(argument(call, 0, "name")):
             # A table of (module, attribute) pairs also holds names that are no modules.
-            with self.within(Need.MAYBE if choices.are_alike else Need.OPTIONAL):
+            with self.within(Necessity.MAYBE if choices.are_alike else Necessity.OPTIONAL):
                 for choice in choices.texts:
                     self.add_import(choice, (), call.lineno)
         elif self.at.need:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from bundler.scan.source.patterns import PathPattern
 
 
-class Need(IntEnum):
+class Necessity(IntEnum):
     """How sure it is that a missing module would break the call."""
 
     NEVER = 0  # In a branch that the job does not take.
@@ -23,7 +23,7 @@ class Import(NamedTuple):
     names: tuple[str, ...]
     line: int
     owner: str  # The function that holds it, or "" for the module's top level.
-    need: Need
+    need: Necessity
     why_never: str = ""
     instead_of: tuple[str, ...] = ()  # In `except ImportError`: the modules that were tried.
     is_prefix: bool = False  # `module` is only how the name starts.
@@ -49,7 +49,7 @@ class ProgramStart(NamedTuple):
     words: tuple[str, ...]
     line: int
     owner: str
-    need: Need
+    need: Necessity
     cwd: str
     is_checked: bool  # Its failure raises.
 

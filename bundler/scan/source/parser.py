@@ -21,7 +21,7 @@ from bundle_runner.formats import records
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.scan.source.facts import Facts
-from bundler.scan.source.read_ahead import Claims, ReadAhead
+from bundler.scan.source.read_ahead import ClaimedFiles, ReadAhead
 from bundler.scan.source.reader import read_facts
 from bundler.scan.source.statements import Outline
 
@@ -81,6 +81,18 @@ class Parser:
 
         return self._cached(source, "outline", read)
 
+    def read_share(self, package: Path, share: int, count: int, output: IO[bytes]) -> None:
+        """In a read-ahead process: writes cache entries for one of `count` shares of a package."""
+        claimed = ClaimedFiles()
+        for file in sorted(package.rglob("*.py"), reverse=True)[share::count]:
+            with suppress(OSError, SyntaxError):
+                source, is_package = file.read_bytes(), file.name == "__init__.py"
+                key = _key(source, (is_package, False))
+                if key[0] not in claimed and key not in self._entries:
+                    self.facts(source, is_package)
+                    pickle.dump((key, self._entries[key]), output)
+                    output.flush()
+
     def save(self) -> None:
         self._ahead.stop()
         if self._changed:
@@ -121,27 +133,13 @@ class Parser:
             return tree
 
 
-def read_for_another(
-    settings: tuple[Path, Machine, str], package: Path, share: int, count: int, output: IO[bytes]
-) -> None:
-    parser, claims = Parser(*settings), Claims()
-    for file in sorted(package.rglob("*.py"), reverse=True)[share::count]:
-        with suppress(OSError, SyntaxError):
-            source, is_package = file.read_bytes(), file.name == "__init__.py"
-            key = _key(source, (is_package, False))
-            if key[0] not in claims and key not in parser._entries:
-                parser.facts(source, is_package)
-                pickle.dump((key, parser._entries[key]), output)
-                output.flush()
-
-
 def _key(source: bytes, variant: object) -> Key:
     return hashlib.sha256(source).digest(), variant
 
 
 @contextmanager
 def _room_for_trees() -> Iterator[None]:
-    """Generated code nests deeply, and the collector would scan the many new nodes in vain."""
+    """Generated code nests deeply, and garbage collection would scan the new nodes in vain."""
     limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, _DEEPEST_EXPRESSION))
     gc.disable()
@@ -167,6 +165,6 @@ class _TreeUnpickler(pickle.Unpickler):
 
 @functools.cache
 def _own_code() -> str:
-    """A change to the readers must not be served their old answers."""
+    """A change to the readers must invalidate the cache."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,6 +1,6 @@
 """Other processes that read a large package's files before the scan gets to them.
 
-They start from the far end, and only fill the cache. So whether they get anywhere never shows.
+They go through the files in reverse, and only fill the cache, so they cannot change the result.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ from typing import IO, Any
 _MOST_HELPERS = 4
 _DIGEST_BYTES = 32
 _PROGRAM = """import pickle, sys
-path, orders = pickle.loads(bytes.fromhex(sys.argv[1]))
+path, arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
 sys.path[:] = path
-from bundler.scan.source.parser import read_for_another
-read_for_another(*pickle.loads(orders), sys.stdout.buffer)"""
+from bundler.scan.source.parser import Parser
+settings, *share = pickle.loads(arguments)
+Parser(*settings).read_share(*share, sys.stdout.buffer)"""
 
 
-class Claims:
+class ClaimedFiles:
     """In a helper: the hashes of the files that the scan has come to first."""
 
     def __init__(self) -> None:
@@ -52,9 +53,16 @@ class ReadAhead:
         path = [os.path.abspath(folder) for folder in sys.path if folder]
         with suppress(OSError):
             for share in range(count):
-                orders = pickle.dumps((path, pickle.dumps((self._settings, package, share, count))))
+                arguments = pickle.dumps((self._settings, package, share, count))
                 pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                command = [sys.executable, "-I", "-S", "-c", _PROGRAM, orders.hex()]
+                command = [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-c",
+                    _PROGRAM,
+                    pickle.dumps((path, arguments)).hex(),
+                ]
                 helper = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
                 self._helpers.append(helper)
                 os.set_blocking(_input_of(helper).fileno(), False)

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterable
 
 from bundler.config.machine import PLATFORMS, Machine
-from bundler.scan.source.branches import Judge
+from bundler.scan.source.branches import BranchEvaluator
 from bundler.scan.source.expressions import ExpressionReader, strings_in
-from bundler.scan.source.facts import Facts, Need
+from bundler.scan.source.facts import Facts, Necessity
 from bundler.scan.source.names import dotted
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern
 from bundler.scan.source.visitor import Place
@@ -25,9 +25,11 @@ def read_facts(tree: ast.Module, target: Machine, is_package: bool, is_main: boo
 class _Reader(ExpressionReader):
     def __init__(self, target: Machine, is_package: bool, is_main: bool) -> None:
         super().__init__(is_package)
-        self.judge = Judge(target, self.facts.aliases, is_main)
+        self.branches = BranchEvaluator(target, self.facts.aliases, is_main)
         others = (Machine(target.python, name) for name in PLATFORMS if name != target.platform)
-        self.other_judges = [Judge(other, self.facts.aliases, is_main) for other in others]
+        self.on_other_platforms = [
+            BranchEvaluator(other, self.facts.aliases, is_main) for other in others
+        ]
         self.postponed: list[tuple[ast.FunctionDef, Place]] = []
 
     def finish(self) -> Facts:
@@ -67,40 +69,44 @@ class _Reader(ExpressionReader):
     def on_If(self, node: ast.If) -> None:
         probes = self.probes
         self.visit_all([node.test])
-        verdict = self.judge.verdict(node.test)
-        if verdict is not None and any(j.verdict(node.test) != verdict for j in self.other_judges):
+        outcome = self.branches.evaluate(node.test)
+        if outcome is not None and any(
+            e.evaluate(node.test) != outcome for e in self.on_other_platforms
+        ):
             self.facts.depends_on_platform = True
         for branch, taken_if in ((node.body, True), (node.orelse, False)):
-            if verdict is taken_if:
+            if outcome is taken_if:
                 self.visit_all(branch)
-            elif branch and verdict is None:
-                with self.within(Need.OPTIONAL if self.probes > probes else Need.MAYBE):
+            elif branch and outcome is None:
+                with self.within(Necessity.OPTIONAL if self.probes > probes else Necessity.MAYBE):
                     self.visit_all(branch)
             elif branch:
-                why = f"`{ast.unparse(node.test)}` is {verdict} in the job"
-                with self.within(Need.NEVER, why_never=self.at.why_never or why):
+                why = f"`{ast.unparse(node.test)}` is {outcome} in the job"
+                with self.within(Necessity.NEVER, why_never=self.at.why_never or why):
                     self.visit_all(branch)
         leaves = isinstance(node.body[-1], (ast.Return, ast.Continue, ast.Break))
-        if leaves and verdict:
+        if leaves and outcome:
             why = f"`{ast.unparse(node.test)}` is True in the job"
-            self.at = self.at._replace(need=Need.NEVER, why_never=self.at.why_never or why)
-        elif verdict is None and (leaves or _ends_well(node.body[-1])):
-            self.at = self.at._replace(need=min(self.at.need, Need.MAYBE))
+            self.at = self.at._replace(need=Necessity.NEVER, why_never=self.at.why_never or why)
+        elif outcome is None and (leaves or _exits_with_success(node.body[-1])):
+            self.at = self.at._replace(need=min(self.at.need, Necessity.MAYBE))
 
     def on_Try(self, node: ast.Try) -> None:
-        forgiving = [
+        tolerant = [
             handler
             for handler in node.handlers
             if _catches_import_error([handler.type]) and not isinstance(handler.body[-1], ast.Raise)
         ]
         first = len(self.facts.imports)
         is_guarded = self.at.is_guarded or bool(node.handlers)
-        with self.within(Need.OPTIONAL if forgiving else Need.CERTAIN, is_guarded=is_guarded):
+        with self.within(
+            Necessity.OPTIONAL if tolerant else Necessity.CERTAIN, is_guarded=is_guarded
+        ):
             self.visit_all(node.body)
             tried = tuple(found.module for found in self.facts.imports[first:])
             self.visit_all(node.orelse)
         for handler in node.handlers:
-            with self.within(Need.MAYBE, instead_of=tried if handler in forgiving else ()):
+            with self.within(Necessity.MAYBE, instead_of=tried if handler in tolerant else ()):
                 self.visit_all(handler.body)
         self.visit_all(node.finalbody)
 
@@ -108,13 +114,13 @@ class _Reader(ExpressionReader):
 
     def on_With(self, node: ast.With) -> None:
         self.visit_all(node.items)
-        forgives = any(
+        suppresses = any(
             isinstance(call := item.context_expr, ast.Call)
             and dotted(call.func, self.facts.aliases) == "contextlib.suppress"
             and _catches_import_error(call.args)
             for item in node.items
         )
-        with self.within(Need.OPTIONAL if forgives else Need.CERTAIN):
+        with self.within(Necessity.OPTIONAL if suppresses else Necessity.CERTAIN):
             self.visit_all(node.body)
 
     def on_For(self, node: ast.For | ast.comprehension) -> None:
@@ -132,7 +138,7 @@ class _Reader(ExpressionReader):
         self.visit_all([*node.generators, node.elt])
 
     def on_match_case(self, node: ast.AST) -> None:
-        with self.within(Need.MAYBE):
+        with self.within(Necessity.MAYBE):
             self.visit_children(node)
 
     on_IfExp = on_Lambda = on_match_case
@@ -193,15 +199,15 @@ class _Reader(ExpressionReader):
         if name == "__all__":
             self.facts.exported += strings_in(node.value)
         elif name and not self.at.owner:
-            for judge in (self.judge, *self.other_judges):
-                judge.note_assignment(name, node.value)
+            for evaluator in (self.branches, *self.on_other_platforms):
+                evaluator.note_assignment(name, node.value)
         elif isinstance(targets[0], ast.Subscript) and not self.at.owner:
             self.facts.makes_names |= dotted(targets[0].value, self.facts.aliases) == "sys.modules"
         text = self.read_value(node.value, name, is_assigned=True)
         if name and self.at.need:
             before = self.texts.variables.pop(name, text)
             # After `if gpu: name = "b"`, either value may hold.
-            if text and (before == text or self.at.need is Need.CERTAIN or SYMBOL in text):
+            if text and (before == text or self.at.need is Necessity.CERTAIN or SYMBOL in text):
                 self.texts.variables[name] = text
 
     on_AnnAssign = on_Assign
@@ -237,7 +243,7 @@ def _catches_import_error(kinds: Iterable[ast.expr | None]) -> bool:
     )
 
 
-def _ends_well(statement: ast.stmt) -> bool:
+def _exits_with_success(statement: ast.stmt) -> bool:
     """Whether it ends the program with a success, after which nothing more is needed."""
     match statement:
         case ast.Expr(ast.Call(function, [] | [ast.Constant(0)])):

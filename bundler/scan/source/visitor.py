@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 
 class Place(NamedTuple):
     owner: str = ""
     enclosing_class: str = ""
-    need: Need = Need.CERTAIN
+    need: Necessity = Necessity.CERTAIN
     why_never: str = ""
     instead_of: tuple[str, ...] = ()
     is_guarded: bool = False  # An `except` here may deal with a missing file or program.
@@ -51,7 +51,7 @@ class Visitor:
         self.visit_all(children)
 
     @contextmanager
-    def within(self, need: Need = Need.CERTAIN, **changes: Any) -> Iterator[None]:
+    def within(self, need: Necessity = Necessity.CERTAIN, **changes: Any) -> Iterator[None]:
         before = self.at
         self.at = before._replace(need=min(before.need, need), **changes)
         yield

@@ -12,7 +12,7 @@ from bundler.scan.declared import Declared, requirements_in
 from bundler.scan.graph import Node, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 _EXTRA = re.compile(r"""extra *== *["']([\w.-]+)""")
 _FOR_DEVELOPERS = re.compile(
@@ -45,7 +45,7 @@ def add_imports_of(files: Iterable[Path], walk: Walk) -> dict[str, UseSite]:
                     UseSite(Node.file(file), file, statement.line),
                     statement.module.rstrip("."),
                 )
-                walk.require(name, site, f"imports {name}", Need.OPTIONAL, statement.names)
+                walk.require(name, site, f"imports {name}", Necessity.OPTIONAL, statement.names)
     return signs
 
 
@@ -74,7 +74,7 @@ def add_environment(walk: Walk) -> None:
         _add(walk, distribution, walk.findings.root, "--scope all pins the whole environment")
 
 
-def add_companions(walk: Walk, used: Iterable[Distribution]) -> None:
+def add_plugins_and_extras(walk: Walk, used: Iterable[Distribution]) -> None:
     """What libraries load if it is there: their plug-ins, and their optional dependencies."""
     workspace, used = walk.workspace, list(used)
     installed = workspace.finder.installed
@@ -95,7 +95,9 @@ def add_companions(walk: Walk, used: Iterable[Distribution]) -> None:
         namespace = workspace.finder.find(f"{word}_plugins")
         for stem in workspace.finder.submodules(namespace.folders) if namespace else ():
             site = UseSite(Node.dist(hosts[word].key))
-            walk.require(f"{word}_plugins.{stem}", site, "loads it as a plug-in", Need.OPTIONAL)
+            walk.require(
+                f"{word}_plugins.{stem}", site, "loads it as a plug-in", Necessity.OPTIONAL
+            )
     for plugin in installed:
         for word in sorted(set(map(_first_word, plugin.entry_points)) - _NEEDS_NO_PLUG_INS):
             if word in hosts and word != "console":
@@ -111,7 +113,7 @@ def _add(walk: Walk, distribution: Distribution | None, site: UseSite, why: str)
     walk.add_distribution(distribution, site, why)
     if distribution.is_editable and distribution.local_source != workspace.project.root:
         for package in workspace.finder.top_names(distribution):
-            walk.require_tree(package, UseSite(Node.dist(distribution.key)), Need.OPTIONAL)
+            walk.require_tree(package, UseSite(Node.dist(distribution.key)), Necessity.OPTIONAL)
 
 
 def _optional_dependencies(library: Distribution) -> Iterator[str]:

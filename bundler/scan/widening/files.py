@@ -24,7 +24,7 @@ MOST_FILES = 5_000
 MOST_BYTES_OF_ALL = 2_000_000_000
 
 _CODE = (".py", ".pyi", ".sh")
-_FOR_READERS = (
+_DOCUMENTS = (
     ".md",
     ".rst",
     ".png",
@@ -40,8 +40,8 @@ _FOR_READERS = (
 # A bundle that held the snapshot of itself could never match it.
 _SNAPSHOT = re.compile(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
 
-# Bundles and what jobs send back. They get no mention, or each build would change the next.
-_OF_OUR_OWN = re.compile(r".*\.(tar\.gz|executed\.ipynb|pyc)")
+# Bundles and what jobs send back. Not listed as left out, or each build would change the next.
+_OUR_OUTPUTS = re.compile(r".*\.(tar\.gz|executed\.ipynb|pyc)")
 
 Sizes = dict[Path, int]
 
@@ -76,7 +76,7 @@ def add_small_files(data: DataFiles, outputs: Outputs, code: Collection[Path]) -
             with suppress(OSError):
                 # Read once, so that a log which is being written cannot fail the build.
                 content = file.read_bytes()
-                if why_not := data.reason_to_stay(file, content):
+                if why_not := data.reason_to_omit(file, content):
                     findings.leave_out(findings.root, Node.file(file), why_not)
                 elif not _SNAPSHOT.match(content):
                     data.add(file, None, findings.root, why, content)
@@ -112,12 +112,12 @@ def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Si
     for file in workspace.files.unignored:
         if (None, file) in data.files or file in code or outputs.holds(file):
             continue
-        if _OF_OUR_OWN.fullmatch(file.name) and file not in workspace.files.tracked:
+        if _OUR_OUTPUTS.fullmatch(file.name) and file not in workspace.files.tracked:
             continue
         if workspace.selection.excludes(file):
             findings.leave_out(findings.root, Node.file(file), "--exclude names it")
         elif name := outputs.usual_name(file):
-            outputs.passed_over.add(name)
+            outputs.omitted_names.add(name)
         else:
             files.append(file)
     return dict(_sized(data, files, code))
@@ -159,11 +159,6 @@ def _groups(sizes: Sizes) -> list[Sizes]:
 def _priority(group: Sizes) -> tuple[int, int, Path]:
     file, size = next(iter(group)), sum(group.values())
     is_settings = is_config(file) and size < LARGEST_FILE // 4
-    rank = (
-        0
-        if file.suffix in _CODE or is_settings or not size
-        else 2
-        if file.suffix in _FOR_READERS
-        else 1
-    )
-    return rank, size, file
+    if file.suffix in _CODE or is_settings or not size:
+        return 0, size, file
+    return 2 if file.suffix in _DOCUMENTS else 1, size, file

@@ -38,7 +38,7 @@ class _Repository:
             elif file not in sent:
                 unsent.append(name)
         self._git("read-tree", "HEAD")
-        # So that git does not take the files that stayed home for deleted.
+        # So that git does not take the files that were not sent for deleted.
         self._git(
             "update-index",
             "--skip-worktree",

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.configs import is_config
-from bundler.scan.data.strings import Source
+from bundler.scan.data.strings import FoundIn
 from bundler.scan.declared import Declared
 from bundler.scan.entries.console_scripts import launcher_for
 from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
-from bundler.scan.roots import walk_to_the_end
+from bundler.scan.roots import complete_walk
 from bundler.scan.widening import distributions
 from bundler.scan.widening.files import add_all_files, add_small_files
 from bundler.scan.widening.git_head import add_git_head
 
-_OF_TOOLS = ("pyproject.toml", "setup.cfg", "tox.ini", "mkdocs.yml", "package.json")
+_TOOL_CONFIGS = ("pyproject.toml", "setup.cfg", "tox.ini", "mkdocs.yml", "package.json")
 _LOOKS_AT_GIT = {"git", "pygit2", "dulwich", "rootutils", "pyrootutils", "pyprojroot", "autoroot"}
 
 
@@ -32,16 +32,16 @@ def widen(processes: Processes, collector: Collector, declared: Declared) -> Wid
     data, strings = collector.data, collector.strings
     workspace, project = data.workspace, data.workspace.project
     before = _files(processes, collector)
-    collector.be_generous()
+    collector.match_loosely()
 
     code = {unit.file for unit in (*processes.units, *collector.optional.units.values())}
     is_all = workspace.scope == "all"
     added = add_all_files(data, code) if is_all else add_small_files(data, collector.outputs, code)
-    collector.pass_over(added)
+    collector.skip_opening(added)
     for file in filter(is_config, added):
         is_hidden = any(part.startswith(".") for part in file.relative_to(project.root).parts)
-        if not is_hidden and file.name not in _OF_TOOLS:
-            strings.follow_config(file, project.cwd, Source.OTHER_CONFIG)
+        if not is_hidden and file.name not in _TOOL_CONFIGS:
+            strings.follow_config(file, project.cwd, FoundIn.OTHER_CONFIG)
     collector.run()
     for folder in workspace.files.empty_folders:
         if not collector.outputs.may_hold(folder) and not workspace.selection.excludes(folder):
@@ -60,8 +60,8 @@ def widen(processes: Processes, collector: Collector, declared: Declared) -> Wid
     if is_all:
         distributions.add_environment(walk)
     used = [each for exact in processes.walks for each in exact.distributions.values()]
-    distributions.add_companions(walk, used)
-    walk_to_the_end(walk)
+    distributions.add_plugins_and_extras(walk, used)
+    complete_walk(walk)
     for local in (
         each for each in walk.distributions.values() if each.local_source == project.root
     ):

@@ -17,26 +17,25 @@ def reason_to_widen(
     workspace: Workspace,
     findings: Findings,
     extras: Extras,
-    doubts: Iterator[tuple[UseSite, str]],
+    triggers: Iterator[tuple[UseSite, str]],
     reach: Reach,
 ) -> str | None:
     if workspace.scope != "auto":
         return "--scope all asks for it" if workspace.scope == "all" else None
     if extras.commands:
         return "the entry is a command"
-    for site, what in doubts:
+    for site, what in triggers:
         if reach.covers(site):
             return f"{findings.locate(site) or 'an argument'} {what}"
     return None
 
 
-def doubts_of(
+def widening_triggers(
     workspace: Workspace, processes: Processes, collector: Collector
 ) -> Iterator[tuple[UseSite, str]]:
     """Each place where something is computed, in the order of the walk."""
     # With `--include`, the user has said which modules a computed name may mean.
-    is_answered = any(file.suffix == ".py" for file in workspace.selection.included)
-    if is_answered:
+    if any(file.suffix == ".py" for file in workspace.selection.included):
         return
     for unit in processes.units:
         kinds = {
