@@ -113,7 +113,7 @@ def test_damage_is_refused_by_name(sound, name):
     damage, expected = DAMAGES[name]
     sound.write_bytes(damage(sound))
     with pytest.raises(BundleError) as caught:
-        verify(BundleFile(sound))
+        verify(BundleFile.open(sound))
     assert expected in str(caught.value)
 
 
@@ -148,7 +148,7 @@ def test_no_mutation_of_the_archive_gets_past_or_crashes_the_reader(sound, data)
     mutant = sound.with_name("mutant.tar.gz")
     mutant.write_bytes(gzip.compress(tar, 1))
     try:
-        verify(BundleFile(mutant))
+        verify(BundleFile.open(mutant))
     except BundleError:
         return
     assert [(m.name, d) for m, d in contents(mutant)] == [(m.name, d) for m, d in contents(sound)]
