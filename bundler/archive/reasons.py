@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import Edge, Notice
 from bundler.scan.findings import Findings, Reason, Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import Layout
 
 
@@ -53,9 +53,9 @@ class Reasons:
         )
         return tuple(sorted(edges, key=lambda edge: (edge.source, edge.target)))
 
-    def _node(self, node: Node) -> str:
+    def _node(self, node: GraphNode) -> str:
         if node.kind == "file":
-            node = Node.file(self._place(Path(node.name)))
+            node = GraphNode.file(self._place(Path(node.name)))
         return node.stored
 
     def _file_of(self, site: UseSite) -> str | None:

@@ -15,7 +15,7 @@ from bundle_runner.formats.manifest import Pin
 from bundler.pin.wheels import fits
 from bundler.scan.declared import without_marker
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
 
@@ -41,9 +41,9 @@ class Closure:
         if key == OUR_DISTRIBUTION:
             return
         if not direct and self.workspace.selection.excludes_name(key):
-            self.findings.leave_out(site, Node.dist(key), "--exclude names it")
+            self.findings.leave_out(site, GraphNode.dist(key), "--exclude names it")
             return
-        self.findings.link(site, Node.dist(key), why)
+        self.findings.link(site, GraphNode.dist(key), why)
         distribution = self.workspace.finder.installed.get(key)
         if distribution is None:
             self.lacking.setdefault(key, (requirement, site))
@@ -59,7 +59,7 @@ class Closure:
             for needed in distribution.requirements(with_extras=bool(extra)):
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
-                    self.add(needed, UseSite(Node.dist(key)), why, direct=False)
+                    self.add(needed, UseSite(GraphNode.dist(key)), why, direct=False)
                     key_needed = canonicalize_name(needed.name)
                     if distribution.local_source and key_needed in self.pins | self.lacking:
                         self.for_sources.append(without_marker(needed))

@@ -13,7 +13,7 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 
 
 def optional_pins(
@@ -38,7 +38,7 @@ def optional_pins(
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
-    node = Node.dist(canonicalize_name(pin.name))
+    node = GraphNode.dist(canonicalize_name(pin.name))
     findings.reasons = {edge: each for edge, each in findings.reasons.items() if node not in edge}
     findings.leave_out(findings.root, node, why)
     findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")

@@ -22,7 +22,7 @@ from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.scanner import Scan, UsedDistributions
 from bundler.scan.source.facts import Necessity
@@ -92,7 +92,7 @@ def _add_found(
         # The project's own code was scanned, so its whole list of dependencies would be too much.
         if distribution.local_source != workspace.project.root:
             requirement = with_extras.get(key, Requirement(key))
-            closure.add(requirement, UseSite(Node.dist(key)), "", direct=True)
+            closure.add(requirement, UseSite(GraphNode.dist(key)), "", direct=True)
     for requirement, site, why in list(hidden_requirements([*closure.pins, *also], needs.signs)):
         name = requirement.name
         if workspace.finder.installed.get(name) and not workspace.selection.excludes_name(name):
@@ -128,7 +128,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
     merged: dict[str, Requirement] = {}
     for declaration, site in wanted:
         if declaration.key != OUR_DISTRIBUTION:
-            findings.link(site, Node.dist(declaration.key), f"{declaration.origin} names it")
+            findings.link(site, GraphNode.dist(declaration.key), f"{declaration.origin} names it")
             _merge(
                 merged.setdefault(declaration.key, Requirement(declaration.requirement.name)),
                 declaration,
@@ -138,7 +138,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
         installed = workspace.finder.installed.get(key)
         fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
         if fits and not requirement.url:
-            closure.add(requirement, UseSite(Node.dist(key)), "", direct=True)
+            closure.add(requirement, UseSite(GraphNode.dist(key)), "", direct=True)
         else:
             asked[key] = requirement
     for key in asked:

@@ -15,7 +15,7 @@ from bundler.config.machine import this_machine
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.declared import exact_version
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _explained(answer: list[Pin], request: PinRequest) -> Iterator[Pin]:
         elif not workspace.selection.excludes_name(key):
             if key not in closure.lacking:
                 findings.link(
-                    findings.root, Node.dist(key), "another pin requires it on the target"
+                    findings.root, GraphNode.dist(key), "another pin requires it on the target"
                 )
             yield pin
 

@@ -9,17 +9,20 @@ from bundle_runner.formats.manifest import canonical_name
 from bundler.config.units import show_size
 from bundler.report.document import InspectDocument
 from bundler.report.text import describe_notice, headline, located, printable
-from bundler.scan.graph import Node, nearest_parents, read_edges, target_of
+from bundler.scan.graph import GraphNode, nearest_parents, read_edges, target_of
 
 
 def page_of(document: InspectDocument) -> str:
     sizes = {
-        Node.module(s.module) if s.module else Node.file(s.place): s.size for s in document.sources
+        GraphNode.module(s.module) if s.module else GraphNode.file(s.place): s.size
+        for s in document.sources
     }
-    versions = {Node.dist(canonical_name(pin.name)): pin.version for pin in document.requirements}
+    versions = {
+        GraphNode.dist(canonical_name(pin.name)): pin.version for pin in document.requirements
+    }
     graph = read_edges(document.graph)
     parents = nearest_parents(graph)
-    nodes = [Node("entry", document.entry), *parents]
+    nodes = [GraphNode("entry", document.entry), *parents]
     numbers = {node: number for number, node in enumerate(nodes)}
     data = {
         "title": printable(document.entry + document.signature),

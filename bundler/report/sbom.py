@@ -10,15 +10,17 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Manifest, Pin
 from bundler.report.document import document_of
-from bundler.scan.graph import Node, read_edges
+from bundler.scan.graph import GraphNode, read_edges
 
 
 def sbom_of(manifest: Manifest) -> dict[str, Any]:
     """It has no time stamp, so that one bundle always gives one document."""
     document = document_of(manifest)
-    pins = {Node.dist(canonicalize_name(pin.name)): pin for pin in manifest.pins(with_ray=False)}
-    root = Node("entry", document.entry)
-    needs: dict[Node, set[Node]] = {
+    pins = {
+        GraphNode.dist(canonicalize_name(pin.name)): pin for pin in manifest.pins(with_ray=False)
+    }
+    root = GraphNode("entry", document.entry)
+    needs: dict[GraphNode, set[GraphNode]] = {
         root: {node for node, pin in pins.items() if pin.direct or pin in manifest.runtime.always}
     }
     needs |= {node: set() for node in pins}
@@ -56,7 +58,7 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _library(node: Node, pin: Pin) -> dict[str, Any]:
+def _library(node: GraphNode, pin: Pin) -> dict[str, Any]:
     purl = f"pkg:pypi/{node.name}"
     if pin.version:
         purl += f"@{quote(pin.version, safe='')}"

@@ -9,7 +9,7 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Edge, canonical_name
 from bundler.report.document import InspectDocument
 from bundler.report.text import located, printable
-from bundler.scan.graph import Node, chain_to, read_edges, target_of
+from bundler.scan.graph import GraphNode, chain_to, read_edges, target_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def explain(document: InspectDocument, name: str) -> Explanation:
             return Explanation(name, False, (*chain_to(source, graph), edge))
     for pin in document.runtime:
         if canonical_name(pin.name) == canonical_name(name):
-            source, target = Node("entry", document.entry), Node.dist(pin.name)
+            source, target = GraphNode("entry", document.entry), GraphNode.dist(pin.name)
             edge = Edge(source.stored, target.stored, "the runner installs it when needed")
             return Explanation(pin.name, True, (edge,))
     hint = suggest(name, [*inside, *outside], "to add it, build with --include or --require")
@@ -56,17 +56,19 @@ def describe_explanation(document: InspectDocument, explanation: Explanation) ->
     return "\n".join(map(printable, lines))
 
 
-def _names(document: InspectDocument, edges: tuple[Edge, ...]) -> dict[str, Node]:
+def _names(document: InspectDocument, edges: tuple[Edge, ...]) -> dict[str, GraphNode]:
     """Each node, by every name that a user may know it by."""
     nodes = set(map(target_of, edges))
-    names: dict[str, Node] = {}
+    names: dict[str, GraphNode] = {}
     for edge in edges:
         # Stored bundles have no field for the name that a distribution was imported by.
         imported, node = re.fullmatch(r"imports (\S+)", edge.why), target_of(edge)
         if imported and node.kind == "dist":
             names |= {imported[1].partition(".")[0]: node, imported[1]: node}
     for source in document.sources:
-        for node in nodes.intersection((Node.module(source.module or ""), Node.file(source.place))):
+        for node in nodes.intersection(
+            (GraphNode.module(source.module or ""), GraphNode.file(source.place))
+        ):
             names |= {source.path: node, source.place: node}
     for node in sorted(nodes):
         if node.kind == "module":

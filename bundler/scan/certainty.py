@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 from bundler.scan.imports import ImportLink, Walk
 from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 
-Function = tuple[Node, str]  # A unit's node, and a qualified name in it; "" is its top level.
+Function = tuple[GraphNode, str]  # A unit's node, and a qualified name in it; "" is its top level.
 
 
 class Certainty:
@@ -32,7 +32,7 @@ class Certainty:
         while before != (before := dict(self.of_unit)):
             pending_links = list(filter(self._propagate, pending_links))
 
-    def of(self, node: Node, owner: str, need: Necessity = Necessity.CERTAIN) -> Necessity:
+    def of(self, node: GraphNode, owner: str, need: Necessity = Necessity.CERTAIN) -> Necessity:
         """Of a statement in the function `owner`, which has `need` within that function."""
         is_run = not owner or (node, owner) in self._called
         here = self.of_unit.get(node, Necessity.NEVER)
@@ -73,7 +73,7 @@ class Certainty:
         if name in unit.facts.bound and name not in unit.facts.aliases:
             return unit.node, name
         for end in range(len(parts) - 1, 0, -1):
-            node = Node.module(".".join(parts[:end]))
+            node = GraphNode.module(".".join(parts[:end]))
             if node in self._units:
                 return node, ".".join(parts[end:])
         return unit.node, name

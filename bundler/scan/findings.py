@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundler.config.project import Project
-from bundler.scan.graph import Node, UseSite, chain_to
+from bundler.scan.graph import GraphNode, UseSite, chain_to
 
 # minor: has a warning's code, but the job will likely match a local run. It is stored as a note.
 Severity = Literal["error", "warning", "minor", "note"]
@@ -25,7 +25,7 @@ class Site(NamedTuple):
 
 class Reason(NamedTuple):
     site: UseSite
-    target: Node
+    target: GraphNode
     why: str
 
 
@@ -43,8 +43,8 @@ class Findings:
 
     entry: str
     project: Project
-    reasons: dict[tuple[Node, Node], Reason] = field(default_factory=dict)
-    left_out: dict[Node, Reason] = field(default_factory=dict)
+    reasons: dict[tuple[GraphNode, GraphNode], Reason] = field(default_factory=dict)
+    left_out: dict[GraphNode, Reason] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
     minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
 
@@ -54,13 +54,13 @@ class Findings:
 
     @property
     def root(self) -> UseSite:
-        return UseSite(Node("entry", self.entry))
+        return UseSite(GraphNode("entry", self.entry))
 
-    def link(self, site: UseSite, target: Node, why: str) -> None:
+    def link(self, site: UseSite, target: GraphNode, why: str) -> None:
         if site.node != target and (site.node, target) not in self.reasons:
             self.reasons[site.node, target] = Reason(site, target, why)
 
-    def leave_out(self, site: UseSite, target: Node, why: str) -> None:
+    def leave_out(self, site: UseSite, target: GraphNode, why: str) -> None:
         self.left_out.setdefault(target, Reason(site, target, why))
 
     def report(

@@ -15,26 +15,26 @@ T = TypeVar("T")
 NodeKind = Literal["entry", "module", "file", "code", "dist"]
 
 
-class Node(NamedTuple):
+class GraphNode(NamedTuple):
     """One thing that a bundle runs or needs. A manifest stores it as `kind:name`."""
 
     kind: NodeKind
     name: str
 
     @classmethod
-    def module(cls, name: str) -> Node:
+    def module(cls, name: str) -> GraphNode:
         return cls("module", name)
 
     @classmethod
-    def file(cls, path: Path | str) -> Node:
+    def file(cls, path: Path | str) -> GraphNode:
         return cls("file", str(path))
 
     @classmethod
-    def dist(cls, canonical_name: str) -> Node:
+    def dist(cls, canonical_name: str) -> GraphNode:
         return cls("dist", canonical_name)
 
     @classmethod
-    def from_stored(cls, text: str) -> Node:
+    def from_stored(cls, text: str) -> GraphNode:
         kind, _, name = text.partition(":")
         return cls(cast(NodeKind, kind), name)
 
@@ -46,29 +46,29 @@ class Node(NamedTuple):
 class UseSite(NamedTuple):
     """Where something is needed: a node of the graph, and the line that says so."""
 
-    node: Node
+    node: GraphNode
     file: Path | None = None
     line: int | None = None
 
 
-def target_of(edge: Edge) -> Node:
-    return Node.from_stored(edge.target)
+def target_of(edge: Edge) -> GraphNode:
+    return GraphNode.from_stored(edge.target)
 
 
-def read_edges(edges: Iterable[Edge]) -> dict[tuple[Node, Node], Edge]:
+def read_edges(edges: Iterable[Edge]) -> dict[tuple[GraphNode, GraphNode], Edge]:
     """A manifest's edges, by their source and target."""
-    graph: dict[tuple[Node, Node], Edge] = {}
+    graph: dict[tuple[GraphNode, GraphNode], Edge] = {}
     for edge in edges:
-        graph.setdefault((Node.from_stored(edge.source), target_of(edge)), edge)
+        graph.setdefault((GraphNode.from_stored(edge.source), target_of(edge)), edge)
     return graph
 
 
-def nearest_parents(edges: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
+def nearest_parents(edges: Iterable[tuple[GraphNode, GraphNode]]) -> dict[GraphNode, GraphNode]:
     """For each node that the entry leads to, the node before it on a shortest path."""
-    targets: dict[Node, list[Node]] = {}
+    targets: dict[GraphNode, list[GraphNode]] = {}
     for source, target in edges:
         targets.setdefault(source, []).append(target)
-    parents: dict[Node, Node] = {}
+    parents: dict[GraphNode, GraphNode] = {}
     queue = deque(node for node in targets if node.kind == "entry")
     while queue:
         source = queue.popleft()
@@ -79,7 +79,7 @@ def nearest_parents(edges: Iterable[tuple[Node, Node]]) -> dict[Node, Node]:
     return parents
 
 
-def chain_to(node: Node, graph: Mapping[tuple[Node, Node], T]) -> list[T]:
+def chain_to(node: GraphNode, graph: Mapping[tuple[GraphNode, GraphNode], T]) -> list[T]:
     """The edges of a shortest path from the entry to `node`."""
     parents, chain = nearest_parents(graph), []
     while node in parents:

@@ -10,7 +10,7 @@ from bundle_runner.formats.manifest import Entry
 from bundler.config.files import read_dotenv
 from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings, Problem, Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
@@ -47,7 +47,9 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             message = f"has the name of the standard library's {unit.module.name}"
             hint = "rename it: which of the two is imported may differ in the job"
             findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
-    if entry.kind in ("function", "method") and (home := walk.units.get(Node.module(entry.module))):
+    if entry.kind in ("function", "method") and (
+        home := walk.units.get(GraphNode.module(entry.module))
+    ):
         _report_undefined_names(walk, home, entry.qualname)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.source.facts import Facts, Import, Necessity, PathUse
@@ -24,7 +24,7 @@ class ImportLink(NamedTuple):
 
     site: UseSite
     statement: Import
-    target: Node
+    target: GraphNode
 
 
 class Miss(NamedTuple):
@@ -32,7 +32,7 @@ class Miss(NamedTuple):
     statement: Import
     name: str
     kind: Literal["module", "attribute", "relative", "excluded"]
-    excluded: Node | None = None  # What `--exclude` left out.
+    excluded: GraphNode | None = None  # What `--exclude` left out.
 
 
 @dataclass
@@ -42,12 +42,14 @@ class Walk:
     workspace: Workspace
     findings: Findings
     rewritten: dict[str, bytes] = field(default_factory=dict)  # Sources to use, by module.
-    units: dict[Node, Unit] = field(default_factory=dict)
+    units: dict[GraphNode, Unit] = field(default_factory=dict)
     distributions: dict[str, Distribution] = field(default_factory=dict)
     links: list[ImportLink] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     relative_roots: set[Path] = field(default_factory=set)
-    starts: dict[Node, Necessity] = field(default_factory=dict)  # Nodes that run with no import.
+    starts: dict[GraphNode, Necessity] = field(
+        default_factory=dict
+    )  # Nodes that run with no import.
     _queue: deque[Unit] = field(default_factory=deque)
 
     def require(
@@ -76,7 +78,7 @@ class Walk:
 
     def add_distribution(self, distribution: Distribution, site: UseSite, why: str) -> None:
         self.distributions[distribution.key] = distribution
-        self.findings.link(site, Node.dist(distribution.key), why)
+        self.findings.link(site, GraphNode.dist(distribution.key), why)
 
     def run(self) -> None:
         while self._queue:
@@ -95,7 +97,9 @@ class Walk:
             for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
                 module = self.workspace.finder.find(skipped) if name and skipped else None
                 if module or skipped == name:
-                    node = _node_of(module) if module else Node.module(name or statement.module)
+                    node = (
+                        _node_of(module) if module else GraphNode.module(name or statement.module)
+                    )
                     self.findings.leave_out(site, node, statement.why_never)
         elif not name:
             self.misses.append(Miss(site, statement, statement.module, "relative"))
@@ -110,7 +114,7 @@ class Walk:
         if module is None:
             self.misses.append(Miss(site, statement, name, "module"))
             return
-        unit = self.units.get(Node.module(name))
+        unit = self.units.get(GraphNode.module(name))
         names = unit.facts.exported if unit and statement.names == ("*",) else statement.names
         for part in names if module.kind != "provided" else ():
             full = f"{name}.{part}"
@@ -155,7 +159,7 @@ class Walk:
         if last is None and found and self._may_invent_submodules(found[-1]):
             last = found[-1]
         for module in found if last else ():
-            if module is not last and (node := Node.module(module.name)) in self.units:
+            if module is not last and (node := GraphNode.module(module.name)) in self.units:
                 # A parent needs one reason, and not one for each import of a submodule.
                 self.links.append(ImportLink(site, statement, node))
             elif module.travels or (module is last and module.kind == "installed"):
@@ -235,7 +239,7 @@ class Walk:
 
     def take_script(self, file: Path, site: UseSite, why: str) -> None:
         """A Python file that this process may run by its path."""
-        node = Node.file(file)
+        node = GraphNode.file(file)
         if names := self.workspace.finder.names_of(file):
             self.require(names[0], site, why, Necessity.MAYBE)
         elif node not in self.units:
@@ -248,10 +252,10 @@ class Walk:
         return locate(path.pattern, unit, self.units, self.workspace)
 
 
-def _node_of(module: Module) -> Node:
+def _node_of(module: Module) -> GraphNode:
     if module.kind == "installed" and module.distribution:
-        return Node.dist(module.distribution.key)
-    return Node.module(module.name)
+        return GraphNode.dist(module.distribution.key)
+    return GraphNode.module(module.name)
 
 
 def _surely_lacks(unit: Unit, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bundle_runner.formats.manifest import LIBRARIES
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
@@ -63,7 +63,7 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
         if requirement.marker and not requirement.marker.evaluate(markers):
             continue
         if needed.local_source and not distribution.local_source:
-            site = UseSite(Node.dist(distribution.key))
+            site = UseSite(GraphNode.dist(distribution.key))
             walk.add_distribution(needed, site, "requires it")
             for package in finder.top_names(needed):
                 walk.require_tree(package, site, Necessity.OPTIONAL)

@@ -9,7 +9,7 @@ from bundle_runner.errors import suggest
 from bundler.scan.certainty import Certainty
 from bundler.scan.entries.function import syntax_hint, syntax_message
 from bundler.scan.findings import Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Miss, Walk
 from bundler.scan.source.facts import Necessity
 
@@ -52,9 +52,11 @@ def _report_miss(walk: Walk, miss: Miss, need: Necessity) -> Iterator[Absent]:
             message = f"imports {miss.name}, which --exclude leaves out"
             findings.report("warning", "excluded-import", site, message, "the host must supply it")
     elif walk.workspace.selection.excludes_name(miss.name):
-        findings.leave_out(site, Node.module(miss.name), "--exclude names it")
+        findings.leave_out(site, GraphNode.module(miss.name), "--exclude names it")
     elif need <= Necessity.OPTIONAL:
-        findings.leave_out(site, Node.module(miss.name), "it is optional, and is not installed")
+        findings.leave_out(
+            site, GraphNode.module(miss.name), "it is optional, and is not installed"
+        )
         yield Absent(miss.name, site, need, None)
     elif miss.kind == "relative":
         message = f"imports from {miss.name!r}, which is above its top-level package"
@@ -63,7 +65,7 @@ def _report_miss(walk: Walk, miss: Miss, need: Necessity) -> Iterator[Absent]:
             hint = "start it as `python -m pkg.mod`, from the folder above its package"
         findings.report(_severity(need), "relative-import", site, message, hint)
     elif parent and parent.travels:
-        unit = walk.units.get(Node.module(parent_name))
+        unit = walk.units.get(GraphNode.module(parent_name))
         known = [*finder.submodules(parent.folders), *(unit.facts.bound if unit else ())]
         message = f"imports {last!r} from {parent_name}, which has no such name"
         hint = suggest(last, known, "fix the import")

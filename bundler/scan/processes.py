@@ -11,7 +11,7 @@ from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import ANCHOR, Invocation, place_of
 from bundler.scan.entries.programs import PythonProgram, start_program
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 from bundler.scan.imports import Walk
 from bundler.scan.roots import complete_walk
 from bundler.scan.source.facts import Necessity, ProgramStart
@@ -29,7 +29,7 @@ class Processes:
         self._by_path: dict[tuple[Path, ...], Walk] = {}
         self._certainties: dict[int, tuple[int, Certainty]] = {}
         self._started: set[PythonProgram] = set()
-        self._followed: set[tuple[int, Node]] = set()
+        self._followed: set[tuple[int, GraphNode]] = set()
 
     def add_function(self, walk: Walk, entry: Function) -> None:
         self.walks.insert(0, walk)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.statements import Effect
 from bundler.scan.units import Unit
@@ -19,7 +19,7 @@ class Reach:
 
     def __init__(self, walks: Sequence[Walk], entry_names: Collection[str]) -> None:
         self._walks, self._entry_names = walks, entry_names
-        self._unused: dict[tuple[int, Node], list[range]] = {}
+        self._unused: dict[tuple[int, GraphNode], list[range]] = {}
 
     def covers(self, site: UseSite) -> bool:
         holders = [walk for walk in self._walks if site.node in walk.units]
@@ -28,7 +28,7 @@ class Reach:
             for walk in holders
         )
 
-    def _unused_lines(self, walk: Walk, node: Node) -> list[range]:
+    def _unused_lines(self, walk: Walk, node: GraphNode) -> list[range]:
         if (id(walk), node) not in self._unused:
             self._unused[id(walk), node] = self._find_unused(walk, walk.units[node])
         return self._unused[id(walk), node]

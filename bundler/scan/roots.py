@@ -10,7 +10,7 @@ from bundle_runner.formats.manifest import Entry
 from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
 from bundler.scan.source.facts import Facts, Import, Necessity
@@ -50,7 +50,7 @@ def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     if entry.kind in ("function", "method"):
         walk.require(entry.module, root, "is defined there")
     for fragment in extras.fragments:
-        node = Node.file(fragment.file)
+        node = GraphNode.file(fragment.file)
         walk.findings.link(root, node, "uses code from it")
         facts = _facts(workspace, fragment)
         walk.add_unit(Unit(node, fragment.file, fragment.source, facts, kind="fragment"))
@@ -87,7 +87,7 @@ def _follow_module_names(walk: Walk) -> None:
     for unit in units:
         for text, line in unit.facts.dotted_texts:
             for name in (text, text.rpartition(".")[0]):
-                if "." in name and Node.module(name) not in walk.units:
+                if "." in name and GraphNode.module(name) not in walk.units:
                     module = walk.workspace.finder.find(name)
                     if module and module.travels:
                         walk.require(
@@ -109,7 +109,7 @@ def _facts(workspace: Workspace, fragment: Fragment) -> Facts:
 
 def _link_globals(walk: Walk, entry: Entry) -> None:
     """Ties the function itself to the imports behind the globals that it reads."""
-    unit = walk.units.get(Node.module(entry.module))
+    unit = walk.units.get(GraphNode.module(entry.module))
     if unit is None or unit.module is None:
         return
     links = [link for link in walk.links if link.site.node == unit.node]

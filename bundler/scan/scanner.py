@@ -14,7 +14,7 @@ from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
 from bundler.scan.entries.programs import Script
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_hazards
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
@@ -143,7 +143,7 @@ def _walk_processes(
     processes = Processes(workspace, findings, commands)
     if function:
         walk_from_roots(function, entry, extras)
-        processes.add_function(function, (Node.module(entry.module), entry.qualname))
+        processes.add_function(function, (GraphNode.module(entry.module), entry.qualname))
     need, variables = (
         Necessity.MAYBE if extras.job.relies_on_host else Necessity.CERTAIN,
         extras.job.env,
@@ -246,6 +246,7 @@ def _check_compiled(compiled: list[BundledFile], workspace: Workspace, findings:
                 asker = workspace.python_origin
                 hint = f"{asker} asks for Python {target.python}; build with --python {here.python}"
             site = UseSite(
-                Node.module(item.module) if item.module else Node.file(item.file), item.file
+                GraphNode.module(item.module) if item.module else GraphNode.file(item.file),
+                item.file,
             )
             findings.report("error", "foreign-extension", site, message, hint)

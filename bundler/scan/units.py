@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import Facts
 from bundler.scan.source.names import absolute
@@ -20,7 +20,7 @@ _MOST_HOPS = 8
 
 @dataclass
 class Unit:
-    node: Node
+    node: GraphNode
     file: Path
     source: bytes
     facts: Facts
@@ -38,7 +38,7 @@ class Unit:
 
 
 def locate(
-    path: PathPattern, unit: Unit, units: Mapping[Node, Unit], workspace: Workspace
+    path: PathPattern, unit: Unit, units: Mapping[GraphNode, Unit], workspace: Workspace
 ) -> Path | None:
     """The place that a path means, with its gaps. None if its start is not known."""
     for _ in range(_MOST_HOPS):
@@ -60,11 +60,11 @@ def locate(
 
 
 def _resolve_constant(
-    path: PathPattern, unit: Unit, units: Mapping[Node, Unit]
+    path: PathPattern, unit: Unit, units: Mapping[GraphNode, Unit]
 ) -> tuple[PathPattern, Unit]:
     """Replaces another module's constant by its value, and gives the module that defines it."""
     module, _, constant = (unit.absolute(path.name) or "").rpartition(".")
-    owner = units.get(Node.module(module))
+    owner = units.get(GraphNode.module(module))
     if owner and constant in owner.facts.constants:
         return PathPattern.parse(owner.facts.constants[constant] + path.rest), owner
     if owner and constant in owner.facts.aliases:

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from bundler import BundleError
 from bundler.config.machine import this_machine
 from bundler.pin.hidden import HIDDEN, hidden_requirements
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.source.parser import Parser
 from tests.support.packages import make_wheel, site_packages
 from tests.support.user import codes, direct_pins, pins
@@ -175,7 +175,9 @@ def test_each_hidden_dependency_can_be_triggered(user, library):
             else f"x.{trigger}()"
         )
         signs = [trigger] if trigger.startswith("import ") else parser.facts(code.encode()).signs
-        found = hidden_requirements([library], dict.fromkeys(signs, UseSite(Node.module("main"))))
+        found = hidden_requirements(
+            [library], dict.fromkeys(signs, UseSite(GraphNode.module("main")))
+        )
         assert {Requirement(name) for name in names.split()} <= {
             requirement for requirement, *_ in found
         }

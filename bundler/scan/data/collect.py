@@ -13,7 +13,7 @@ from bundler.scan.data.pickles import follow_pickle
 from bundler.scan.data.strings import FoundIn, Strings
 from bundler.scan.entries.command import ProgramArgument
 from bundler.scan.findings import Findings, Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.roots import Extras, complete_walk
@@ -45,7 +45,7 @@ class Collector:
         self.strings = Strings(self.optional, self.data, self.outputs)
         self.strings.is_loose = bool(extras.commands) and workspace.scope != "minimal"
         self._finders: dict[int, DataFinder] = {}
-        self._followed: set[tuple[Path, Node]] = set()
+        self._followed: set[tuple[Path, GraphNode]] = set()
         self._opened: set[Path] = set()
 
     @property
@@ -111,7 +111,7 @@ class Collector:
             left = (f for f in files_below(place) if (None, f) not in self.data.files)
             if any(map(self.outputs.holds, left)):
                 names.add(self._workspace.project.show(place))
-                self._findings.leave_out(site, Node.file(place), "it holds earlier outputs")
+                self._findings.leave_out(site, GraphNode.file(place), "it holds earlier outputs")
         if names:
             more = " and more" if len(names) > _MOST_LISTED else ""
             listed = ", ".join(sorted(names)[:_MOST_LISTED]) + more
@@ -169,7 +169,7 @@ class Collector:
                 self.strings.follow_config(file, self._main.workspace.project.cwd, FoundIn.CONFIG)
 
     def _is_asked_for(self, file: Path) -> bool:
-        return (self._findings.root.node, Node.file(file)) in self._findings.reasons
+        return (self._findings.root.node, GraphNode.file(file)) in self._findings.reasons
 
     def _add_included(self) -> None:
         workspace, findings = self._workspace, self._findings
@@ -181,7 +181,7 @@ class Collector:
             is_secret = selection.is_secret(file)
             caution = f"{workspace.project.show(file)} may hold secrets" if is_secret else ""
             if is_secret and not selection.names_exactly(file):
-                findings.leave_out(root, Node.file(file), "it may hold secrets")
+                findings.leave_out(root, GraphNode.file(file), "it may hold secrets")
                 findings.report(
                     "note", "secret-file", root, f"{caution}, so {pattern} passes it by"
                 )
@@ -202,7 +202,7 @@ class Collector:
         is_chosen_from = any(file.is_relative_to(place) for _, file in self.data.files)
         is_sure = self._processes.certainty(walk).of(site.node, path.owner) is Necessity.CERTAIN
         severity: Severity = "minor" if is_replaced or is_chosen_from else "warning"
-        self._findings.leave_out(site, Node.file(place), "it is too large to send unasked")
+        self._findings.leave_out(site, GraphNode.file(place), "it is too large to send unasked")
         if path.use == "read" and is_sure and not is_replaced:
             message = f"reads {shown}, with which the inferred data is over the limit of 100 MB"
             self._findings.report("error", "large-data", site, message, DATA_HINT)
@@ -219,7 +219,7 @@ class Collector:
             if not os.path.exists(path) or cwd.is_relative_to(path) or path in self.outputs.places:
                 continue
             is_carried = any(file.is_relative_to(path) for file in carried)
-            is_reported = Node.file(path) in findings.left_out and workspace.scope != "minimal"
+            is_reported = GraphNode.file(path) in findings.left_out and workspace.scope != "minimal"
             is_handled = is_reported or workspace.selection.excludes(path)
             if (os.path.isabs(text) or not is_carried) and not is_handled:
                 message = f"{holder} names {text}, which exists here and does not travel"

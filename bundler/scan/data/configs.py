@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Necessity
 
@@ -64,5 +64,5 @@ def follow_config(walk: Walk, file: Path) -> None:
     if file.suffix in _CONFIGS and file.stat().st_size < _LARGEST_CONFIG:
         content = file.read_bytes()
         for match in _TARGET.finditer(content) if b"_target_" in content else ():
-            site = UseSite(Node.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
+            site = UseSite(GraphNode.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
             follow_target(walk, match[1].decode(), site, "names it as a _target_", Necessity.MAYBE)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
@@ -41,7 +41,7 @@ class DataFiles:
         self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
     ) -> None:
         self.files.setdefault((home, file), BundledFile(file, home, content))
-        self.findings.link(site, Node.file(file), why)
+        self.findings.link(site, GraphNode.file(file), why)
 
     def keep_folder(self, folder: Path) -> None:
         if os.path.isdir(folder) and not self.workspace.project.root.is_relative_to(folder):
@@ -73,9 +73,9 @@ class DataFiles:
         added = []
         for file in files:
             if (None, file) in self.files:
-                self.findings.link(site, Node.file(file), why)
+                self.findings.link(site, GraphNode.file(file), why)
             elif reason := self.reason_to_omit(file):
-                self.findings.leave_out(site, Node.file(file), reason)
+                self.findings.leave_out(site, GraphNode.file(file), reason)
             else:
                 self.add(file, None, site, why)
                 self._inferred.bytes += file.stat().st_size
@@ -123,9 +123,9 @@ class DataFiles:
         selection = self.workspace.selection
         for file in files:
             if selection.excludes(file):
-                self.findings.leave_out(site, Node.file(file), "--exclude names it")
+                self.findings.leave_out(site, GraphNode.file(file), "--exclude names it")
             elif selection.is_secret(file) and not selection.names_exactly(file):
-                self.findings.leave_out(site, Node.file(file), "it may hold secrets")
+                self.findings.leave_out(site, GraphNode.file(file), "it may hold secrets")
                 message = (
                     f"{_names(site)} {self._show(file)}, which may hold secrets and does not travel"
                 )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bundler.scan.data.data_files import DATA_HINT, DataFiles
 from bundler.scan.data.outputs import Outputs, says_input
 from bundler.scan.findings import Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import Home, home_of
 from bundler.scan.selection import files_below
@@ -151,7 +151,7 @@ class DataFinder:
     def _imported_paths(self, unit: Unit) -> Iterator[PathUse]:
         """Another module's path constants, where this one uses them whole."""
         for statement in unit.facts.imports:
-            home = self._walk.units.get(Node.module(unit.absolute(statement.module) or ""))
+            home = self._walk.units.get(GraphNode.module(unit.absolute(statement.module) or ""))
             if home is None or not statement.need:
                 continue
             for name in filter(home.facts.constants.__contains__, statement.names):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Necessity
 
@@ -25,7 +25,7 @@ def follow_pickle(walk: Walk, file: Path) -> None:
     for name in sorted(set(_pickled_modules(file))):
         if walk.workspace.finder.find(name):
             walk.require(
-                name, UseSite(Node.file(file)), "is a pickle that names it", Necessity.MAYBE
+                name, UseSite(GraphNode.file(file)), "is a pickle that names it", Necessity.MAYBE
             )
 
 

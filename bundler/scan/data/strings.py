@@ -20,7 +20,7 @@ from bundler.scan.data.outputs import Outputs, says_input
 from bundler.scan.entries.command import ProgramArgument
 from bundler.scan.entries.invocation import ANCHOR, place_of
 from bundler.scan.findings import Severity
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.selection import files_below, is_environment
 from bundler.scan.source.facts import Necessity
@@ -87,7 +87,8 @@ class Strings:
             self._opened[file] = source
             for key, text, line in strings_in_config(file):
                 self.follow(
-                    ProgramArgument(key, text, UseSite(Node.file(file), file, line), cwd), source
+                    ProgramArgument(key, text, UseSite(GraphNode.file(file), file, line), cwd),
+                    source,
                 )
 
     def _follow_path(self, argument: ProgramArgument, source: FoundIn) -> bool:
@@ -191,7 +192,7 @@ class Strings:
         self, place: Path, site: UseSite, source: FoundIn, is_guess: bool
     ) -> None:
         findings, shown = self._data.findings, self._project.show(place)
-        findings.leave_out(site, Node.file(place), "it is too large to send unasked")
+        findings.leave_out(site, GraphNode.file(place), "it is too large to send unasked")
         if source >= FoundIn.CONFIG and not self._workspace.selection.excludes(place):
             subject = "" if site.file else "the command "
             verb = "may mean" if is_guess else "names"

@@ -20,7 +20,7 @@ from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_com
 from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.selection import is_environment
 from bundler.scan.source.facts import Necessity
@@ -198,10 +198,10 @@ class CommandResolver:
                 "save it with LF line ends",
             )
             self.findings.report(
-                "error", "line-ends", UseSite(Node.file(file), file), message, hint
+                "error", "line-ends", UseSite(GraphNode.file(file), file), message, hint
             )
         else:
-            inside = replace(start, site=UseSite(Node.file(file), file))
+            inside = replace(start, site=UseSite(GraphNode.file(file), file))
             self._add_shell(prelude + os.fsdecode(source), inside, file)
 
     def _add_executable(self, start: Invocation) -> None:
@@ -241,7 +241,7 @@ class CommandResolver:
                 message = f"is compiled for {here}, and the bundle is for {target}"
                 hint = f"build it in the job, as in -- 'make && ./{file.name}'"
                 self.findings.report(
-                    "error", "foreign-program", UseSite(Node.file(file), file), message, hint
+                    "error", "foreign-program", UseSite(GraphNode.file(file), file), message, hint
                 )
 
     def _add_env_runner(self, start: Invocation) -> None:

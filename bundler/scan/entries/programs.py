@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Facts, Necessity
 from bundler.scan.units import Unit
@@ -44,19 +44,19 @@ class PythonProgram:
 def start_program(walk: Walk, program: PythonProgram) -> None:
     match program.code:
         case Script(file):
-            _add_main(walk, program, Unit(Node.file(file), file, file.read_bytes(), Facts()))
+            _add_main(walk, program, Unit(GraphNode.file(file), file, file.read_bytes(), Facts()))
         case InlineCode(source, file):
             # Two lines after `-c` have one name, and must not be taken for each other.
             twins = [u for u in walk.units.values() if u.file == file and u.source != source]
             count = f" ({len(twins) + 1})" if twins else ""
-            node = Node.file(file) if file.is_file() else Node("code", file.name + count)
+            node = GraphNode.file(file) if file.is_file() else GraphNode("code", file.name + count)
             _add_main(walk, program, Unit(node, file, source, Facts(), kind="inline"))
         case MainModule(name):
             _start_module(walk, program, name)
 
 
 def _start_module(walk: Walk, program: PythonProgram, name: str) -> None:
-    finder, node = walk.workspace.finder, Node("code", f"python -m {name}")
+    finder, node = walk.workspace.finder, GraphNode("code", f"python -m {name}")
     module = finder.find(name)
     if module and module.folders and module.kind != "installed":
         module = finder.find(name := f"{name}.__main__")
@@ -68,7 +68,7 @@ def _start_module(walk: Walk, program: PythonProgram, name: str) -> None:
         return
     if module.package:
         walk.require(module.package, site, f"imports {module.package}")
-    unit = Unit(Node.file(module.file), module.file, module.file.read_bytes(), Facts(), module)
+    unit = Unit(GraphNode.file(module.file), module.file, module.file.read_bytes(), Facts(), module)
     _add_main(walk, program, unit)
 
 

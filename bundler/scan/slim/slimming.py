@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bundle_runner.formats.manifest import Entry
 from bundler.scan.findings import Findings
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.finder import Module
 from bundler.scan.roots import Extras, walk_from_roots
@@ -29,7 +29,7 @@ def apply_slim(walk: Walk, module: Module, entry: Entry, extras: Extras) -> None
     for statement in cut.unused_imports:
         found = workspace.finder.find(statement.module) if statement.module[0] != "." else None
         if found and found.kind == "installed":
-            site = UseSite(Node.module(module.name), module.file, statement.line)
+            site = UseSite(GraphNode.module(module.name), module.file, statement.line)
             message = f"imports {statement.module} and never uses it, so --slim drops it"
             hint = "if it is there for a side effect, mark the line with # noqa"
             findings.report("note", "slim-unused", site, message, hint)
@@ -45,11 +45,11 @@ def unneeded_distributions(walk: Walk, module: Module, entry: Entry, extras: Ext
     used = {
         link.target
         for link in walk.links
-        if link.site.node != Node.module(module.name)
+        if link.site.node != GraphNode.module(module.name)
         or (link.statement.module, link.site.line) in staying
     }
     imported = {link.target for link in walk.links}
-    return {key for key in walk.distributions if Node.dist(key) in imported - used}
+    return {key for key in walk.distributions if GraphNode.dist(key) in imported - used}
 
 
 def _wanted(entry: Entry, extras: Extras) -> set[str]:
@@ -62,6 +62,6 @@ def _wanted(entry: Entry, extras: Extras) -> set[str]:
 
 def _importer(walk: Walk, module: Module) -> UseSite | None:
     """Another file that imports the module, and so may want anything in it."""
-    node = Node.module(module.name)
+    node = GraphNode.module(module.name)
     sites = (link.site for link in walk.links if link.target == node)
     return next((site for site in sites if site.file and site.node != node), None)

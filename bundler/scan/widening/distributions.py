@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundler.scan.declared import Declared, requirements_in
-from bundler.scan.graph import Node, UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Necessity
@@ -32,7 +32,9 @@ def add_imports_of(files: Iterable[Path], walk: Walk) -> dict[str, UseSite]:
             facts = workspace.parser.module_facts(file.read_bytes(), file.stem == "__init__", root)
         except (SyntaxError, OSError, RecursionError):
             continue
-        signs |= {sign: UseSite(Node.file(file), file, line) for sign, line in facts.signs.items()}
+        signs |= {
+            sign: UseSite(GraphNode.file(file), file, line) for sign, line in facts.signs.items()
+        }
         for statement in facts.imports:
             top = statement.module.partition(".")[0]
             module = finder.find(top) if top and statement.need else None
@@ -42,7 +44,7 @@ def add_imports_of(files: Iterable[Path], walk: Walk) -> dict[str, UseSite]:
             )
             if is_outside and not finder.is_in(top, file.parent):
                 site, name = (
-                    UseSite(Node.file(file), file, statement.line),
+                    UseSite(GraphNode.file(file), file, statement.line),
                     statement.module.rstrip("."),
                 )
                 walk.require(name, site, f"imports {name}", Necessity.OPTIONAL, statement.names)
@@ -66,7 +68,12 @@ def add_declared(walk: Walk, declared: Declared, files: Iterable[Path]) -> None:
     for own in (each for each in installed if each.local_source == project.root):
         walk.add_distribution(own, root, "is this project")
         for requirement in own.requirements(with_extras=False):
-            _add(walk, installed.get(requirement.name), UseSite(Node.dist(own.key)), "requires it")
+            _add(
+                walk,
+                installed.get(requirement.name),
+                UseSite(GraphNode.dist(own.key)),
+                "requires it",
+            )
 
 
 def add_environment(walk: Walk) -> None:
@@ -83,7 +90,7 @@ def add_plugins_and_extras(walk: Walk, used: Iterable[Distribution]) -> None:
             _add(
                 walk,
                 installed.get(name),
-                UseSite(Node.dist(library.key)),
+                UseSite(GraphNode.dist(library.key)),
                 "may use it, as an extra",
             )
     libraries = installed.with_dependencies(
@@ -94,14 +101,16 @@ def add_plugins_and_extras(walk: Walk, used: Iterable[Distribution]) -> None:
         # As Hydra's and JAX's do, they may lie in a namespace package.
         namespace = workspace.finder.find(f"{word}_plugins")
         for stem in workspace.finder.submodules(namespace.folders) if namespace else ():
-            site = UseSite(Node.dist(hosts[word].key))
+            site = UseSite(GraphNode.dist(hosts[word].key))
             walk.require(
                 f"{word}_plugins.{stem}", site, "loads it as a plug-in", Necessity.OPTIONAL
             )
     for plugin in installed:
         for word in sorted(set(map(_first_word, plugin.entry_points)) - _NEEDS_NO_PLUG_INS):
             if word in hosts and word != "console":
-                _add(walk, plugin, UseSite(Node.dist(hosts[word].key)), "loads it as a plug-in")
+                _add(
+                    walk, plugin, UseSite(GraphNode.dist(hosts[word].key)), "loads it as a plug-in"
+                )
 
 
 def _add(walk: Walk, distribution: Distribution | None, site: UseSite, why: str) -> None:
@@ -113,7 +122,9 @@ def _add(walk: Walk, distribution: Distribution | None, site: UseSite, why: str)
     walk.add_distribution(distribution, site, why)
     if distribution.is_editable and distribution.local_source != workspace.project.root:
         for package in workspace.finder.top_names(distribution):
-            walk.require_tree(package, UseSite(Node.dist(distribution.key)), Necessity.OPTIONAL)
+            walk.require_tree(
+                package, UseSite(GraphNode.dist(distribution.key)), Necessity.OPTIONAL
+            )
 
 
 def _optional_dependencies(library: Distribution) -> Iterator[str]:

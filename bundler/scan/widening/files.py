@@ -14,7 +14,7 @@ from bundler.config.units import counted
 from bundler.scan.data.configs import is_config
 from bundler.scan.data.data_files import DataFiles
 from bundler.scan.data.outputs import Outputs
-from bundler.scan.graph import Node
+from bundler.scan.graph import GraphNode
 from bundler.scan.project_files import MOST_LISTED
 from bundler.scan.selection import files_below
 
@@ -68,7 +68,7 @@ def add_small_files(data: DataFiles, outputs: Outputs, code: Collection[Path]) -
                 else f"its *{place.suffix} files are too many or too large for widening"
             )
             findings.leave_out(
-                findings.root, Node.file(place if len(group) == 1 else place.parent), reason
+                findings.root, GraphNode.file(place if len(group) == 1 else place.parent), reason
             )
             continue
         room -= size
@@ -77,7 +77,7 @@ def add_small_files(data: DataFiles, outputs: Outputs, code: Collection[Path]) -
                 # Read once, so that a log which is being written cannot fail the build.
                 content = file.read_bytes()
                 if why_not := data.reason_to_omit(file, content):
-                    findings.leave_out(findings.root, Node.file(file), why_not)
+                    findings.leave_out(findings.root, GraphNode.file(file), why_not)
                 elif not _SNAPSHOT.match(content):
                     data.add(file, None, findings.root, why, content)
                     added.append(file)
@@ -115,7 +115,7 @@ def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Si
         if _OUR_OUTPUTS.fullmatch(file.name) and file not in workspace.files.tracked:
             continue
         if workspace.selection.excludes(file):
-            findings.leave_out(findings.root, Node.file(file), "--exclude names it")
+            findings.leave_out(findings.root, GraphNode.file(file), "--exclude names it")
         elif name := outputs.usual_name(file):
             outputs.omitted_names.add(name)
         else:
