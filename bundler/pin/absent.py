@@ -15,11 +15,12 @@ from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheel
-from bundler.scan.declared import Declaration, Declared
-from bundler.scan.findings import Findings, Site
+from bundler.scan.declared import Declaration, Declared, without_marker
+from bundler.scan.findings import Findings
+from bundler.scan.graph import UseSite
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
 _MOST_OPENED = 8  # For an import that the job may never reach.
@@ -27,7 +28,7 @@ _MOST_OPENED = 8  # For an import that the job may never reach.
 
 def cover_absent_imports(
     workspace: Workspace, absent: Sequence[Absent], declared: Declared, findings: Findings
-) -> list[tuple[Declaration, Site]]:
+) -> list[tuple[Declaration, UseSite]]:
     """Reports what stays uncovered, and gives the declarations that supply the rest."""
 
     def uninstalled(declarations: Iterable[Declaration]) -> dict[str, Declaration]:
@@ -39,10 +40,10 @@ def cover_absent_imports(
     wheels = _Wheels(workspace, declared)
     # Each module once, at the place where it is surest to be needed.
     surest = {missing.name: missing for missing in sorted(absent, key=lambda m: m.need)}
-    chosen: list[tuple[Declaration, Site]] = []
+    chosen: list[tuple[Declaration, UseSite]] = []
     for name, missing in sorted(surest.items()):
-        is_sure = missing.need is Need.CERTAIN
-        if missing.need < Need.MAYBE:
+        is_sure = missing.need is Necessity.CERTAIN
+        if missing.need < Necessity.MAYBE:
             supplier = plain.get(canonicalize_name(name.partition(".")[0]))
         else:
             supplier = everything.get(canonicalize_name(name))
@@ -60,7 +61,7 @@ def cover_absent_imports(
             message = f"imports {name!r}, which is not installed; {names} may bring it"
             hint = "install the project's dependencies, or --require the one that holds it"
             findings.report("warning", "assumed-import", missing.site, message, hint)
-        elif missing.need >= Need.MAYBE:
+        elif missing.need >= Necessity.MAYBE:
             _report_missing(missing, workspace, findings)
     return chosen
 
@@ -77,7 +78,7 @@ class _Wheels:
     def supplier(
         self, module: str, candidates: dict[str, Declaration], most: int | None
     ) -> Declaration | None:
-        """Likeness of names only decides which to open first."""
+        """The candidate whose wheel holds the module. Those with a similar name are tried first."""
         path, count = module.replace(".", "/"), most or len(candidates) or 1
         for key in difflib.get_close_matches(module.lower(), candidates, count, cutoff=0):
             if any(
@@ -117,18 +118,18 @@ class _Wheels:
     def _line(self, declaration: Declaration) -> str:
         key, requirement, locked = declaration.key, declaration.requirement, self.declared.locked
         is_open = key in locked and not requirement.specifier and not requirement.url
-        return f"{key}=={locked[key]}" if is_open else str(requirement).partition(";")[0]
+        return f"{key}=={locked[key]}" if is_open else str(without_marker(requirement))
 
 
 def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -> None:
-    is_run = missing.site.node.startswith("code:")
+    is_run = missing.site.node.kind == "code"
     without_file = "the command runs" if is_run else "the pickled arguments or globals need"
     subject = "imports" if missing.site.file else without_file
     message = f"{subject} {missing.name!r}, which is neither in this project nor installed"
     hint = "install it here, or name its distribution: --require NAME"
     if missing.near:
         hint = f"{missing.near} Otherwise {hint}"
-    if missing.need is Need.CERTAIN:
+    if missing.need is Necessity.CERTAIN:
         hint += f" (looked in {workspace.environment.python.removesuffix('/bin/python')})"
         findings.report("error", "missing-import", missing.site, message, hint)
     else:

@@ -13,23 +13,24 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import Findings
+from bundler.scan.graph import GraphNode
 
 
 def optional_pins(
     closure: Closure,
-    settled: Sequence[Pin],
+    required: Sequence[Pin],
     indexes: Indexes,
     findings: Findings,
     must_resolve: bool,
 ) -> list[Pin]:
-    """Those of `closure` that are not settled, at versions that go with those that are."""
-    taken = {canonicalize_name(pin.name) for pin in settled}
+    """The pins of `closure` beyond `required`, at versions that are compatible with those."""
+    taken = {canonicalize_name(pin.name) for pin in required}
     pins = [pin for key, pin in sorted(closure.pins.items()) if key not in taken]
     workspace = closure.workspace
     is_foreign = workspace.target != workspace.environment.machine
     if pins and (must_resolve or is_foreign or workspace.content.hashes):
         try:
-            pins = _resolved(closure, pins, settled, indexes, findings)
+            pins = _resolved(closure, pins, required, indexes, findings)
         except NoIndex:
             pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
     kept = (pin for pin in pins if canonicalize_name(pin.name) not in taken)
@@ -37,17 +38,14 @@ def optional_pins(
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
-    findings.reasons = {
-        edge: reason
-        for edge, reason in findings.reasons.items()
-        if f"dist:{canonicalize_name(pin.name)}" not in edge
-    }
-    findings.leave_out(findings.root, f"dist:{canonicalize_name(pin.name)}", why)
+    node = GraphNode.dist(canonicalize_name(pin.name))
+    findings.reasons = {edge: each for edge, each in findings.reasons.items() if node not in edge}
+    findings.leave_out(findings.root, node, why)
     findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")
 
 
 def _resolved(
-    closure: Closure, pins: list[Pin], settled: Sequence[Pin], indexes: Indexes, findings: Findings
+    closure: Closure, pins: list[Pin], required: Sequence[Pin], indexes: Indexes, findings: Findings
 ) -> list[Pin]:
     target, content = closure.workspace.target, closure.workspace.content
     hashes = bool(content.hashes and not content.wheels)
@@ -57,7 +55,7 @@ def _resolved(
 
     def add(group: list[Pin]) -> None:
         """All at once if they resolve, else each half by itself."""
-        specs = tuple(pin.spec for pin in (*settled, *kept, *group))
+        specs = tuple(pin.spec for pin in (*required, *kept, *group))
         try:
             answer[:] = resolve(Query(specs, versions, target, indexes, hashes, with_uv=True))
             kept.extend(group)

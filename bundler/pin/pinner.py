@@ -18,13 +18,14 @@ from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
 from bundler.pin.hidden import hidden_requirements
 from bundler.pin.optional import note_dropped, optional_pins
-from bundler.pin.resolve import Wishes, settle
+from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.scanner import Needs, Scan
-from bundler.scan.source.facts import Need
+from bundler.scan.scanner import Scan, UsedDistributions
+from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
 # Used where the project has none of its own. Later Rays need Python 3.10.
@@ -35,6 +36,8 @@ LAST_RAY_FOR_3_9 = "2.51.2"
 
 @dataclass(frozen=True)
 class Pins:
+    """A bundle's exact requirements, and the indexes and wheels that supply them."""
+
     requirements: tuple[Pin, ...]
     runtime: Runtime
     indexes: tuple[str, ...]
@@ -57,10 +60,10 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
     indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in closure.pins and key not in asked}
-    settled, complete = settle(Wishes(closure, asked, added, declared.locked, indexes))
-    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in settled})
+    required, complete = choose_pins(PinRequest(closure, asked, added, declared.locked, indexes))
+    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in required})
     indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
-    pins = _sorted([*settled, *optional_pins(wider, settled, indexes, findings, bool(asked))])
+    pins = _sorted([*required, *optional_pins(wider, required, indexes, findings, bool(asked))])
 
     wheels = {
         p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
@@ -79,7 +82,7 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
 
 
 def _add_found(
-    closure: Closure, needs: Needs, declared: Declared, also: Iterable[str] = ()
+    closure: Closure, needs: UsedDistributions, declared: Declared, also: Iterable[str] = ()
 ) -> None:
     """`also` are libraries that are pinned elsewhere, and may have hidden dependencies."""
     workspace = closure.workspace
@@ -89,7 +92,7 @@ def _add_found(
         # The project's own code was scanned, so its whole list of dependencies would be too much.
         if distribution.local_source != workspace.project.root:
             requirement = with_extras.get(key, Requirement(key))
-            closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
+            closure.add(requirement, UseSite(GraphNode.dist(key)), "", direct=True)
     for requirement, site, why in list(hidden_requirements([*closure.pins, *also], needs.signs)):
         name = requirement.name
         if workspace.finder.installed.get(name) and not workspace.selection.excludes_name(name):
@@ -110,12 +113,12 @@ def _note_slim_savings(closure: Closure, scan: Scan) -> None:
 
 
 def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Requirement]:
-    """Gives those that the installed versions do not satisfy."""
+    """Pins the declared requirements that are installed, and gives the others."""
     workspace, findings, declared = closure.workspace, closure.findings, scan.declared
     wanted = [(declaration, findings.root) for declaration in declared.required]
     offered = {d.key: d for d in declared.offered if not workspace.finder.installed.get(d.key)}
     # A command that runs here gets what it has here. Otherwise declarations stand for the venv.
-    is_sure_to_lack = any(missing.need is Need.CERTAIN for missing in scan.absent)
+    is_sure_to_lack = any(missing.need is Necessity.CERTAIN for missing in scan.absent)
     if is_command and not is_sure_to_lack and len(offered) < len(declared.offered):
         declared, offered = replace(declared, offered=(), optional=()), {}
     wanted += cover_absent_imports(workspace, scan.absent, declared, findings)
@@ -125,7 +128,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
     merged: dict[str, Requirement] = {}
     for declaration, site in wanted:
         if declaration.key != OUR_DISTRIBUTION:
-            findings.link(site, f"dist:{declaration.key}", f"{declaration.origin} names it")
+            findings.link(site, GraphNode.dist(declaration.key), f"{declaration.origin} names it")
             _merge(
                 merged.setdefault(declaration.key, Requirement(declaration.requirement.name)),
                 declaration,
@@ -135,7 +138,7 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
         installed = workspace.finder.installed.get(key)
         fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
         if fits and not requirement.url:
-            closure.add(requirement, Site(f"dist:{key}"), "", direct=True)
+            closure.add(requirement, UseSite(GraphNode.dist(key)), "", direct=True)
         else:
             asked[key] = requirement
     for key in asked:
@@ -162,7 +165,7 @@ def _ray_pins(workspace: Workspace, pinned: set[str]) -> tuple[tuple[Pin, ...], 
         return (), True
     if _own_version(workspace, "ray") and workspace.target == workspace.environment.machine:
         closure = Closure(workspace, Findings("", workspace.project), {})
-        closure.add(Requirement("ray"), Site(""), "", direct=False)
+        closure.add(Requirement("ray"), closure.findings.root, "", direct=False)
         missing = _sorted(pin for key, pin in closure.pins.items() if key not in pinned)
         return tuple(missing), not closure.lacking
     tested = TESTED_RAY if workspace.target.version >= (3, 10) else LAST_RAY_FOR_3_9

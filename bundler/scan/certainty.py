@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from bundler.scan.imports import Link, Walk
-from bundler.scan.source.facts import Need
+from bundler.scan.graph import GraphNode
+from bundler.scan.imports import ImportLink, Walk
+from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 
-Function = tuple[str, str]  # A unit's node, and a qualified name in it; "" is its top level.
+Function = tuple[GraphNode, str]  # A unit's node, and a qualified name in it; "" is its top level.
 
 
 class Certainty:
@@ -14,40 +15,40 @@ class Certainty:
 
     def __init__(self, walk: Walk, entry: Function | None = None) -> None:
         self._units = walk.units
-        self.of_unit = {walk.findings.root.node: Need.CERTAIN, **walk.starts}
+        self.of_unit = {walk.findings.root.node: Necessity.CERTAIN, **walk.starts}
         self._called: set[Function] = set()
         if entry:
             self._call(entry)
         for unit in walk.units.values():
             if unit.kind == "fragment":  # Only the parts that the function uses are here.
-                self.of_unit[unit.node] = Need.CERTAIN
+                self.of_unit[unit.node] = Necessity.CERTAIN
                 owners = {each.owner for each in unit.facts.imports}
                 owners.update(each.owner for each in unit.facts.paths)
                 for owner in owners.union(each.owner for each in unit.facts.program_starts):
                     self._call((unit.node, owner))
-            elif walk.starts.get(unit.node) is Need.CERTAIN:
+            elif walk.starts.get(unit.node) is Necessity.CERTAIN:
                 self._call((unit.node, ""))
-        unsettled, before = walk.links, None
+        pending_links, before = walk.links, None
         while before != (before := dict(self.of_unit)):
-            unsettled = list(filter(self._spread, unsettled))
+            pending_links = list(filter(self._propagate, pending_links))
 
-    def of(self, node: str, owner: str, need: Need = Need.CERTAIN) -> Need:
+    def of(self, node: GraphNode, owner: str, need: Necessity = Necessity.CERTAIN) -> Necessity:
         """Of a statement in the function `owner`, which has `need` within that function."""
         is_run = not owner or (node, owner) in self._called
-        here = self.of_unit.get(node, Need.NEVER)
-        return min(here, need, Need.CERTAIN if is_run else Need.MAYBE)
+        here = self.of_unit.get(node, Necessity.NEVER)
+        return min(here, need, Necessity.CERTAIN if is_run else Necessity.MAYBE)
 
-    def of_link(self, link: Link) -> Need:
+    def of_link(self, link: ImportLink) -> Necessity:
         return self.of(link.site.node, link.statement.owner, link.statement.need)
 
-    def _spread(self, link: Link) -> bool:
-        """Whether it may yet make its target surer."""
-        had = self.of_unit.get(link.target, Need.NEVER)
+    def _propagate(self, link: ImportLink) -> bool:
+        """Raises the necessity of the link's target. Says whether it could rise further."""
+        had = self.of_unit.get(link.target, Necessity.NEVER)
         if had >= link.statement.need:
             return False
         if (need := self.of_link(link)) > had:
             self.of_unit[link.target] = need
-            if need is Need.CERTAIN:
+            if need is Necessity.CERTAIN:
                 self._call((link.target, ""))
         return True
 
@@ -72,7 +73,7 @@ class Certainty:
         if name in unit.facts.bound and name not in unit.facts.aliases:
             return unit.node, name
         for end in range(len(parts) - 1, 0, -1):
-            node = f"module:{'.'.join(parts[:end])}"
+            node = GraphNode.module(".".join(parts[:end]))
             if node in self._units:
                 return node, ".".join(parts[end:])
         return unit.node, name

@@ -1,4 +1,4 @@
-"""Follows imports from file to file. `missing_imports` judges those that fail."""
+"""Follows imports from file to file. `missing_imports` reports those that fail."""
 
 from __future__ import annotations
 
@@ -9,54 +9,61 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bundler.scan.findings import Findings, Site, label
+from bundler.scan.findings import Findings
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
-from bundler.scan.source.facts import GAP, PACKAGE, Facts, Import, Need, PathUse
+from bundler.scan.source.facts import Facts, Import, Necessity, PathUse
+from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
 
-class Link(NamedTuple):
+class ImportLink(NamedTuple):
     """A statement, and one node that it leads to."""
 
-    site: Site
+    site: UseSite
     statement: Import
-    target: str
+    target: GraphNode
 
 
 class Miss(NamedTuple):
-    site: Site
+    site: UseSite
     statement: Import
     name: str
     kind: Literal["module", "attribute", "relative", "excluded"]
+    excluded: GraphNode | None = None  # What `--exclude` left out.
 
 
 @dataclass
 class Walk:
+    """The imports of one Python process: what they reach, and which of them fail."""
+
     workspace: Workspace
     findings: Findings
     rewritten: dict[str, bytes] = field(default_factory=dict)  # Sources to use, by module.
-    units: dict[str, Unit] = field(default_factory=dict)
+    units: dict[GraphNode, Unit] = field(default_factory=dict)
     distributions: dict[str, Distribution] = field(default_factory=dict)
-    links: list[Link] = field(default_factory=list)
+    links: list[ImportLink] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     relative_roots: set[Path] = field(default_factory=set)
-    starts: dict[str, Need] = field(default_factory=dict)  # Nodes that run with no import.
+    starts: dict[GraphNode, Necessity] = field(
+        default_factory=dict
+    )  # Nodes that run with no import.
     _queue: deque[Unit] = field(default_factory=deque)
 
     def require(
         self,
         name: str,
-        site: Site,
+        site: UseSite,
         why: str,
-        need: Need = Need.CERTAIN,
+        need: Necessity = Necessity.CERTAIN,
         names: tuple[str, ...] = (),
     ) -> None:
         """A module, or names in it, that is needed for another reason than an import statement."""
         self._follow_named(name, site, Import(name, names, site.line or 0, "", need), why)
 
-    def require_tree(self, package: str, site: Site, need: Need) -> None:
+    def require_tree(self, package: str, site: UseSite, need: Necessity) -> None:
         """A package with all its submodules, for a user whose imports cannot be read."""
         self._follow_prefix(f"{package}.", site, Import(package, (), 0, "", need))
 
@@ -69,9 +76,9 @@ class Walk:
         if self.workspace.finder.add_root(folder, in_front=False):
             self._retry_misses()
 
-    def add_distribution(self, distribution: Distribution, site: Site, why: str) -> None:
+    def add_distribution(self, distribution: Distribution, site: UseSite, why: str) -> None:
         self.distributions[distribution.key] = distribution
-        self.findings.link(site, f"dist:{distribution.key}", why)
+        self.findings.link(site, GraphNode.dist(distribution.key), why)
 
     def run(self) -> None:
         while self._queue:
@@ -80,17 +87,19 @@ class Walk:
                 self._retry_misses()
             self._follow_resources(unit)
             if unit.module and unit.module.kind == "extension" and unit.module.package:
-                self.require_tree(unit.module.package, unit.site(None), Need.OPTIONAL)
+                self.require_tree(unit.module.package, unit.site(None), Necessity.OPTIONAL)
             for statement in unit.facts.imports:
                 self._follow(unit, statement)
 
     def _follow(self, unit: Unit, statement: Import) -> None:
         site, name = unit.site(statement.line), unit.absolute(statement.module)
-        if statement.need is Need.NEVER:
+        if statement.need is Necessity.NEVER:
             for skipped in (name, *(f"{name}.{part}" for part in statement.names)):
                 module = self.workspace.finder.find(skipped) if name and skipped else None
                 if module or skipped == name:
-                    node = _node_of(module) if module else f"module:{name}"
+                    node = (
+                        _node_of(module) if module else GraphNode.module(name or statement.module)
+                    )
                     self.findings.leave_out(site, node, statement.why_never)
         elif not name:
             self.misses.append(Miss(site, statement, statement.module, "relative"))
@@ -100,12 +109,12 @@ class Walk:
         else:
             self._follow_named(name, site, statement)
 
-    def _follow_named(self, name: str, site: Site, statement: Import, why: str = "") -> None:
+    def _follow_named(self, name: str, site: UseSite, statement: Import, why: str = "") -> None:
         module = self._reach(name, site, statement, why or f"imports {name}")
         if module is None:
             self.misses.append(Miss(site, statement, name, "module"))
             return
-        unit = self.units.get(f"module:{name}")
+        unit = self.units.get(GraphNode.module(name))
         names = unit.facts.exported if unit and statement.names == ("*",) else statement.names
         for part in names if module.kind != "provided" else ():
             full = f"{name}.{part}"
@@ -117,7 +126,7 @@ class Walk:
             elif unit and _surely_lacks(unit, part):
                 self.misses.append(Miss(site, statement, full, "attribute"))
 
-    def _follow_prefix(self, prefix: str, site: Site, statement: Import) -> None:
+    def _follow_prefix(self, prefix: str, site: UseSite, statement: Import) -> None:
         package, _, start = prefix.rpartition(".")
         finder = self.workspace.finder
         if package:
@@ -133,7 +142,7 @@ class Walk:
             self.misses.append(Miss(site, _unsure(statement), f"{start}*", "module"))
 
     def _take_submodules(
-        self, package: str, folders: Iterable[Path], start: str, site: Site, statement: Import
+        self, package: str, folders: Iterable[Path], start: str, site: UseSite, statement: Import
     ) -> None:
         for stem in self.workspace.finder.submodules(folders):
             name = f"{package}.{stem}" if package else stem
@@ -142,7 +151,7 @@ class Walk:
                 if module and module.kind != "installed" and name.count(".") < 30:
                     self._take_submodules(name, module.folders, "", site, statement)
 
-    def _reach(self, name: str, site: Site, statement: Import, why: str) -> Module | None:
+    def _reach(self, name: str, site: UseSite, statement: Import, why: str) -> Module | None:
         """Takes a module and its parents, and gives the module."""
         finder = self.workspace.finder
         found, last = finder.lineage(name), finder.find(name)
@@ -150,9 +159,9 @@ class Walk:
         if last is None and found and self._may_invent_submodules(found[-1]):
             last = found[-1]
         for module in found if last else ():
-            if module is not last and (node := f"module:{module.name}") in self.units:
+            if module is not last and (node := GraphNode.module(module.name)) in self.units:
                 # A parent needs one reason, and not one for each import of a submodule.
-                self.links.append(Link(site, statement, node))
+                self.links.append(ImportLink(site, statement, node))
             elif module.travels or (module is last and module.kind == "installed"):
                 self._take(module, site, statement, why)
         return last
@@ -164,21 +173,21 @@ class Walk:
             return b"extend_path(" not in module.file.read_bytes()[:2000]
         return module.kind in ("installed", "extension")
 
-    def _take(self, module: Module, site: Site, statement: Import, why: str) -> None:
+    def _take(self, module: Module, site: UseSite, statement: Import, why: str) -> None:
         node, selection = _node_of(module), self.workspace.selection
         assert module.file
         if module.distribution and module.kind == "installed":
-            if selection.excludes_name(module.name) or selection.excludes_name(label(node)):
-                self.misses.append(Miss(site, statement, node, "excluded"))
+            if selection.excludes_name(module.name) or selection.excludes_name(node.name):
+                self.misses.append(Miss(site, statement, node.name, "excluded", node))
                 return
             self.add_distribution(module.distribution, site, why)
         elif node not in self.units:
             if selection.excludes(module.file):
-                self.misses.append(Miss(site, statement, node, "excluded"))
+                self.misses.append(Miss(site, statement, node.name, "excluded", node))
                 return
             self.add_unit(self._read(module, module.file))
         self.findings.link(site, node, why)
-        self.links.append(Link(site, statement, node))
+        self.links.append(ImportLink(site, statement, node))
 
     def _read(self, module: Module, file: Path) -> Unit:
         source = self.rewritten.get(module.name) or file.read_bytes()
@@ -195,14 +204,14 @@ class Walk:
         return unit
 
     def _follow_sys_path(self, unit: Unit) -> bool:
-        is_news = False
+        is_new = False
         for path in unit.facts.paths:
             folder = self._locate(path, unit) if path.use in ("prepend", "append") else None
             if folder and self.workspace.finder.add_root(folder, path.use == "prepend"):
-                is_news = True
-                if not path.text.startswith("/"):
+                is_new = True
+                if path.pattern.start != "absolute":
                     self.relative_roots.add(folder)
-        return is_news
+        return is_new
 
     def _retry_misses(self) -> None:
         earlier, self.misses = self.misses, []
@@ -216,37 +225,37 @@ class Walk:
         """`importlib.resources` imports the package that it reads, and `pkgutil` walks one."""
         for path in unit.facts.paths:
             site = unit.site(path.line)
-            if path.text.startswith(PACKAGE):
-                name = unit.absolute(path.text.removeprefix(PACKAGE).partition("/")[0])
-                if name and GAP not in name and "\0" not in name:
-                    self.require(name, site, f"reads the files of {name}", Need.OPTIONAL)
+            if path.pattern.start == "package":
+                name = unit.absolute(path.pattern.name)
+                if name and GAP not in name and SYMBOL not in name:
+                    self.require(name, site, f"reads the files of {name}", Necessity.OPTIONAL)
             file = self._locate(path, unit) if path.use == "script" else None
             if file and os.path.isfile(file):
                 self.take_script(file, site, "runs it by its path")
             if path.use == "modules" and (folder := self._locate(path, unit)):
-                statement = Import("", (), path.line, "", Need.MAYBE)
+                statement = Import("", (), path.line, "", Necessity.MAYBE)
                 for package in self.workspace.finder.names_of(folder)[:1]:
                     self._take_submodules(package, [folder], "", site, statement)
 
-    def take_script(self, file: Path, site: Site, why: str) -> None:
+    def take_script(self, file: Path, site: UseSite, why: str) -> None:
         """A Python file that this process may run by its path."""
-        node = f"file:{file}"
+        node = GraphNode.file(file)
         if names := self.workspace.finder.names_of(file):
-            self.require(names[0], site, why, Need.MAYBE)
+            self.require(names[0], site, why, Necessity.MAYBE)
         elif node not in self.units:
             unit = self._read(Module("", "source", file), file)
             self.add_unit(replace(unit, node=node, module=None))
-            self.starts[node] = Need.MAYBE
+            self.starts[node] = Necessity.MAYBE
             self.findings.link(site, node, why)
 
     def _locate(self, path: PathUse, unit: Unit) -> Path | None:
-        return locate(path.text, unit, self.units, self.workspace)
+        return locate(path.pattern, unit, self.units, self.workspace)
 
 
-def _node_of(module: Module) -> str:
+def _node_of(module: Module) -> GraphNode:
     if module.kind == "installed" and module.distribution:
-        return f"dist:{module.distribution.key}"
-    return f"module:{module.name}"
+        return GraphNode.dist(module.distribution.key)
+    return GraphNode.module(module.name)
 
 
 def _surely_lacks(unit: Unit, name: str) -> bool:
@@ -255,4 +264,4 @@ def _surely_lacks(unit: Unit, name: str) -> bool:
 
 
 def _unsure(statement: Import) -> Import:
-    return statement._replace(need=min(statement.need, Need.MAYBE))
+    return statement._replace(need=min(statement.need, Necessity.MAYBE))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bundle_runner.formats.manifest import LIBRARIES
-from bundler.scan.findings import Site
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.source.facts import Need
+from bundler.scan.source.facts import Necessity
 
 
 def follow_metadata(walk: Walk) -> None:
@@ -26,7 +26,7 @@ def follow_metadata(walk: Walk) -> None:
                 for value in plugin.entry_points.get(group.text, {}).values():
                     site, why = unit.site(group.line), f"loads the plug-ins of {group.text}"
                     walk.add_distribution(plugin, site, why)
-                    walk.require(value.partition(":")[0].strip(), site, why, Need.MAYBE)
+                    walk.require(value.partition(":")[0].strip(), site, why, Necessity.MAYBE)
     seen: set[str] = set()
     for distribution in list(walk.distributions.values()):
         if distribution.key not in seen:
@@ -63,9 +63,9 @@ def _follow_local_requirements(walk: Walk, distribution: Distribution, seen: set
         if requirement.marker and not requirement.marker.evaluate(markers):
             continue
         if needed.local_source and not distribution.local_source:
-            site = Site(f"dist:{distribution.key}")
+            site = UseSite(GraphNode.dist(distribution.key))
             walk.add_distribution(needed, site, "requires it")
             for package in finder.top_names(needed):
-                walk.require_tree(package, site, Need.OPTIONAL)
+                walk.require_tree(package, site, Necessity.OPTIONAL)
         if needed.key not in seen:
             _follow_local_requirements(walk, needed, seen)

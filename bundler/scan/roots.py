@@ -10,9 +10,10 @@ from bundle_runner.formats.manifest import Entry
 from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
+from bundler.scan.graph import GraphNode
 from bundler.scan.imports import Walk
 from bundler.scan.local_installs import follow_metadata
-from bundler.scan.source.facts import Facts, Import, Need
+from bundler.scan.source.facts import Facts, Import, Necessity
 from bundler.scan.source.names import absolute
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
@@ -49,27 +50,26 @@ def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     if entry.kind in ("function", "method"):
         walk.require(entry.module, root, "is defined there")
     for fragment in extras.fragments:
-        node = f"file:{fragment.file}"
+        node = GraphNode.file(fragment.file)
         walk.findings.link(root, node, "uses code from it")
         facts = _facts(workspace, fragment)
         walk.add_unit(Unit(node, fragment.file, fragment.source, facts, kind="fragment"))
     walk.run()  # First, as its edits of `sys.path` may be what finds the others.
     for site, message, hint in extras.cautions:
-        walk.findings.report(
-            "warning", "script-state", site._replace(node=root.node), message, hint
-        )
+        where = root._replace(file=site.file, line=site.line)
+        walk.findings.report("warning", "script-state", where, message, hint)
     for name, why in extras.modules.items():
         walk.require(name, root, why)
     for name, why in extras.targets.items():
-        follow_target(walk, name, root, why, Need.CERTAIN)
+        follow_target(walk, name, root, why, Necessity.CERTAIN)
     for file, pattern in workspace.selection.included.items():
         for name in workspace.finder.names_of(file)[:1] if file.suffix == ".py" else ():
-            walk.require(name, root, f"--include {pattern}", Need.MAYBE)
-    walk_to_the_end(walk)
+            walk.require(name, root, f"--include {pattern}", Necessity.MAYBE)
+    complete_walk(walk)
     _link_globals(walk, entry)
 
 
-def walk_to_the_end(walk: Walk) -> None:
+def complete_walk(walk: Walk) -> None:
     """Metadata and strings can name modules, whose own can name more."""
     count = -1
     while count != len(walk.units):
@@ -87,10 +87,12 @@ def _follow_module_names(walk: Walk) -> None:
     for unit in units:
         for text, line in unit.facts.dotted_texts:
             for name in (text, text.rpartition(".")[0]):
-                if "." in name and f"module:{name}" not in walk.units:
+                if "." in name and GraphNode.module(name) not in walk.units:
                     module = walk.workspace.finder.find(name)
                     if module and module.travels:
-                        walk.require(name, unit.site(line), "names it in a string", Need.OPTIONAL)
+                        walk.require(
+                            name, unit.site(line), "names it in a string", Necessity.OPTIONAL
+                        )
 
 
 def _facts(workspace: Workspace, fragment: Fragment) -> Facts:
@@ -107,7 +109,7 @@ def _facts(workspace: Workspace, fragment: Fragment) -> Facts:
 
 def _link_globals(walk: Walk, entry: Entry) -> None:
     """Ties the function itself to the imports behind the globals that it reads."""
-    unit = walk.units.get(f"module:{entry.module}")
+    unit = walk.units.get(GraphNode.module(entry.module))
     if unit is None or unit.module is None:
         return
     links = [link for link in walk.links if link.site.node == unit.node]

@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bundler.scan.findings import Findings, Site
+from bundler.scan.findings import Findings
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home
 from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
 
 MOST_INFERRED_BYTES = 100_000_000
-MOST_DOUBTFUL_BYTES = 10_000_000
+MOST_UNCERTAIN_BYTES = 10_000_000
 MOST_INFERRED_FILES = 50_000
-SETTLE = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
+DATA_HINT = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
 _LARGEST_SETTINGS = 64 * 1024
 
 
@@ -37,10 +38,10 @@ class DataFiles:
         return replace(self, findings=self.findings.quiet())
 
     def add(
-        self, file: Path, home: Home | None, site: Site, why: str, content: bytes | None = None
+        self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
     ) -> None:
         self.files.setdefault((home, file), BundledFile(file, home, content))
-        self.findings.link(site, f"file:{file}", why)
+        self.findings.link(site, GraphNode.file(file), why)
 
     def keep_folder(self, folder: Path) -> None:
         if os.path.isdir(folder) and not self.workspace.project.root.is_relative_to(folder):
@@ -53,36 +54,36 @@ class DataFiles:
         selection, found, size = self.workspace.selection, [], 0
         for file in files:
             found.append(file)
-            is_settled = file in selection.included or selection.excludes(file)
-            if (None, file) not in self.files and not is_settled:
+            is_listed = file in selection.included or selection.excludes(file)
+            if (None, file) not in self.files and not is_listed:
                 size += file.stat().st_size
             is_full = size > min(limit, MOST_INFERRED_BYTES - self._inferred.bytes)
             if is_full or len(found) > MOST_INFERRED_FILES:
                 return None
         return found
 
-    def add_named(self, file: Path, site: Site) -> None:
-        """One that a command names, and so needs."""
-        for _ in self._admitted([file], site):
+    def add_named(self, file: Path, site: UseSite) -> None:
+        """Adds a file that a command names."""
+        if any(self._admitted([file], site)):
             self.add(file, None, site, "names it")
             self._warn_of_tokens(file, site)
 
-    def add_quietly(self, files: Iterable[Path], site: Site, why: str) -> list[Path]:
+    def add_quietly(self, files: Iterable[Path], site: UseSite, why: str) -> list[Path]:
         """Leaves out, with no warning, whatever may be a secret. Gives those that are new."""
         added = []
         for file in files:
             if (None, file) in self.files:
-                self.findings.link(site, f"file:{file}", why)
-            elif reason := self.reason_to_stay(file):
-                self.findings.leave_out(site, f"file:{file}", reason)
+                self.findings.link(site, GraphNode.file(file), why)
+            elif reason := self.reason_to_omit(file):
+                self.findings.leave_out(site, GraphNode.file(file), reason)
             else:
                 self.add(file, None, site, why)
                 self._inferred.bytes += file.stat().st_size
                 added.append(file)
         return added
 
-    def reason_to_stay(self, file: Path, content: bytes | None = None) -> str | None:
-        """For a file that the job may well do without."""
+    def reason_to_omit(self, file: Path, content: bytes | None = None) -> str | None:
+        """Why an optional file must be left out, if it must."""
         selection = self.workspace.selection
         if selection.excludes(file):
             return "--exclude names it"
@@ -90,40 +91,41 @@ class DataFiles:
             return "it cannot be read"
         return "it may hold secrets" if selection.may_hold_secret(file, content) else None
 
-    def infer(self, files: Iterable[Path], home: Home | None, site: Site) -> None:
+    def infer(self, files: Iterable[Path], home: Home | None, site: UseSite) -> None:
         selection, ignored = self.workspace.selection, []
         for file in self._admitted(files, site):
-            is_news = (home, file) not in self.files and file not in selection.included
+            is_new = (home, file) not in self.files and file not in selection.included
             self.add(file, home, site, "names it")
-            if is_news:
+            if is_new:
                 # Stopping here spares walking a data set of a million files.
                 if not self._fits(file, site):
                     return
                 self._warn_of_tokens(file, site)
-                ignored += [file] * (home is None and selection.is_git_ignored(file))
+                if home is None and selection.is_git_ignored(file):
+                    ignored.append(file)
         if ignored:
             others = f" and {len(ignored) - 1} more" if ignored[1:] else ""
             message = f"names {self._show(ignored[0])}{others}, which git ignores; it travels"
-            self.findings.report("warning", "git-ignored", site, message, SETTLE)
+            self.findings.report("warning", "git-ignored", site, message, DATA_HINT)
 
-    def infer_if_light(
-        self, files: Iterable[Path], home: Home | None, site: Site, name: str
+    def infer_if_small(
+        self, files: Iterable[Path], home: Home | None, site: UseSite, name: str
     ) -> None:
-        """What the function may well not read travels if it is small, and otherwise warns."""
-        light = self.within_limit(files, MOST_DOUBTFUL_BYTES)
-        if light is None:
+        """For files that the function may not read: adds them if small, and otherwise warns."""
+        small = self.within_limit(files, MOST_UNCERTAIN_BYTES)
+        if small is None:
             message = f"may read {name}, which has over 10 MB and does not travel"
-            self.findings.report("warning", "dynamic-path", site, message, SETTLE)
+            self.findings.report("warning", "dynamic-path", site, message, DATA_HINT)
         else:
-            self.infer(light, home, site)
+            self.infer(small, home, site)
 
-    def _admitted(self, files: Iterable[Path], site: Site) -> Iterator[Path]:
+    def _admitted(self, files: Iterable[Path], site: UseSite) -> Iterator[Path]:
         selection = self.workspace.selection
         for file in files:
             if selection.excludes(file):
-                self.findings.leave_out(site, f"file:{file}", "--exclude names it")
+                self.findings.leave_out(site, GraphNode.file(file), "--exclude names it")
             elif selection.is_secret(file) and not selection.names_exactly(file):
-                self.findings.leave_out(site, f"file:{file}", "it may hold secrets")
+                self.findings.leave_out(site, GraphNode.file(file), "it may hold secrets")
                 message = (
                     f"{_names(site)} {self._show(file)}, which may hold secrets and does not travel"
                 )
@@ -132,7 +134,7 @@ class DataFiles:
             else:
                 yield file
 
-    def _fits(self, file: Path, site: Site) -> bool:
+    def _fits(self, file: Path, site: UseSite) -> bool:
         had_room = self._inferred.bytes <= MOST_INFERRED_BYTES
         self._inferred.bytes += file.stat().st_size
         if had_room and self._inferred.bytes > MOST_INFERRED_BYTES:
@@ -140,10 +142,10 @@ class DataFiles:
                 f"names {self._show(file)}, with which the inferred data comes to "
                 f"{self._inferred.bytes / 1e6:,.0f} MB; the limit is 100 MB"
             )
-            self.findings.report("error", "large-data", site, message, SETTLE)
+            self.findings.report("error", "large-data", site, message, DATA_HINT)
         return self._inferred.bytes <= MOST_INFERRED_BYTES
 
-    def _warn_of_tokens(self, file: Path, site: Site) -> None:
+    def _warn_of_tokens(self, file: Path, site: UseSite) -> None:
         if file.stat().st_size > _LARGEST_SETTINGS or file in self.workspace.selection.included:
             return
         selection, names = self.workspace.selection, f"{_names(site)} {self._show(file)}"
@@ -159,6 +161,6 @@ class DataFiles:
         return self.workspace.project.show(file)
 
 
-def _names(site: Site) -> str:
-    """A message reads on from its file and line, where it has them."""
+def _names(site: UseSite) -> str:
+    """With a file and line, those are the subject of the message."""
     return "names" if site.file else "the entry names"

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from bundler.scan.source.patterns import PathPattern
 
-class Need(IntEnum):
+
+class Necessity(IntEnum):
     """How sure it is that a missing module would break the call."""
 
     NEVER = 0  # In a branch that the job does not take.
@@ -21,25 +23,18 @@ class Import(NamedTuple):
     names: tuple[str, ...]
     line: int
     owner: str  # The function that holds it, or "" for the module's top level.
-    need: Need
+    need: Necessity
     why_never: str = ""
     instead_of: tuple[str, ...] = ()  # In `except ImportError`: the modules that were tried.
     is_prefix: bool = False  # `module` is only how the name starts.
 
-
-# A path is text that may start with an anchor, and has a GAP wherever a part is computed.
-FILE = "\0file"
-PACKAGE = "\0package:"  # Then the package's name.
-IMPORTED = "\0name:"  # Then the dotted name of another module's constant.
-GAP = "\1"
-ANY_DEPTH = "\2"
 
 # text: any string. path: made by path operations. script: a Python file that is run by its path.
 Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
 
 
 class PathUse(NamedTuple):
-    text: str
+    pattern: PathPattern
     line: int
     use: Use
     is_assigned: bool = False  # Only given a name here; other lines say what is done with it.
@@ -54,7 +49,7 @@ class ProgramStart(NamedTuple):
     words: tuple[str, ...]
     line: int
     owner: str
-    need: Need
+    need: Necessity
     cwd: str
     is_checked: bool  # Its failure raises.
 
