@@ -13,6 +13,7 @@ from bundler.config.options import check_count
 from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Map
 from bundler.jobs.launch import Destination, Options
+from bundler.jobs.submitting.submit import backend_of
 from bundler.jobs.work import ManyCalls
 from bundler.serialize.packing import Pieces
 
@@ -29,7 +30,7 @@ def submit_orders(
     check_count("throttle", throttle)
     request = destination.request
     resources = request.resources
-    if request.cluster.scheduler == "allocation":  # Its nodes are shared out, not given to each.
+    if backend_of(request).scheduler.capabilities.shares_nodes:
         resources = replace(resources, nodes=resources.nodes or 1)
     work = ManyCalls(rundir.Calls(len(orders), per_job or 1), throttle, homes)
     destination = destination.asking(

@@ -1,1 +1,5 @@
 """Pickles arguments and live functions, and learns from doing so what the job will need."""
+
+from typing import Any
+
+Arguments = dict[Any, object]  # By position or by keyword.

@@ -15,7 +15,7 @@ from bundle_runner import revive
 from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loops import Split
-from bundler.archive.arguments import Arguments
+from bundler.serialize import Arguments
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.roots import Extras

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from bundle_runner.errors import suggest
-from bundle_runner.wrappers.points import PLACEHOLDER
 from bundle_runner.wrappers.metrics import flat
+from bundle_runner.wrappers.points import PLACEHOLDER
 from bundler.sweeps.documents import ConfigDocument, KeyPath
 
 _PLACE = ("command",)

@@ -14,7 +14,7 @@ from bundle_runner.formats.manifest import Manifest
 from bundler.archive.reader import BundleFile
 from bundler.backends.base import Backend, Rental
 from bundler.backends.capacity import doubt_default, is_worth_checking, refuse_impossible
-from bundler.backends.registry import backend_named
+from bundler.backends.registry import ASSUMED, backend_named
 from bundler.jobs import job_records
 from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.job_records import Record
@@ -144,7 +144,7 @@ def _with_entry_command(manifest: Manifest, request: Request) -> Request:
 
 
 def backend_of(request: Request) -> Backend:
-    return backend_named(request.cluster.scheduler or "slurm", request.address)
+    return backend_named(request.cluster.scheduler or ASSUMED, request.address)
 
 
 @contextmanager

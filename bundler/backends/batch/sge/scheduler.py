@@ -81,6 +81,7 @@ class GridEngine(Scheduler):
         variables=rundir.Variables(
             rank=RANK, cpus=_CPUS, gpus=_GPUS, ticket="JOB_ID", element=ELEMENT, restarts=RESTARTS
         ),
+        id_label="Grid Engine",
         tested_against="The real service: Son of Grid Engine 8.1.9, with GPUs only counted",
     )
 
