@@ -11,13 +11,14 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundler.api.calls import Function
-from bundler.archive.arguments import Arguments, Call
+from bundler.archive.arguments import Call
 from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination, Options
 from bundler.jobs.many_calls import order_of, submit_orders
+from bundler.serialize import Arguments
 from bundler.serialize.job_results import Origin
 from bundler.serialize.packing import Packer
 

@@ -11,13 +11,14 @@ from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import INITIALIZER, Order
-from bundler.archive.arguments import Arguments, Call
+from bundler.archive.arguments import Call
 from bundler.archive.reader import BundleFile
 from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.launch import Destination, Options
 from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.maps import EmptyMap
+from bundler.serialize import Arguments
 
 Function = Callable[..., Any]
 

@@ -21,6 +21,8 @@ R = TypeVar("R")
 
 
 class Remote(Decorated, Generic[P, R]):
+    """A function that runs as a job."""
+
     def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
         super().__init__(function)
         self._options = options

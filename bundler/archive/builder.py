@@ -22,7 +22,7 @@ from bundle_runner.formats.manifest import (
     Entry,
     Manifest,
 )
-from bundler.archive.arguments import Arguments, Call, bind, misfit, summarize
+from bundler.archive.arguments import Call, bind, misfit, summarize
 from bundler.archive.entries import entry_of
 from bundler.archive.gzip_stream import GZIP_HEADER
 from bundler.archive.reader import BundleFile
@@ -44,6 +44,7 @@ from bundler.scan.modules.environment import Environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import Workspace, open_workspace
+from bundler.serialize import Arguments
 from bundler.serialize.job_results import Origin
 from bundler.serialize.packing import Packer
 

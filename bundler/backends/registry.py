@@ -19,6 +19,7 @@ BUILT_IN = {
     "allocation": "batch.allocation:AllocationBackend",
     "slurm-rest": "slurm_rest:SlurmRestBackend",
     "lsf": "batch.lsf:LsfBackend",
+    "sge": "batch.sge:GridEngineBackend",
     "kubernetes": "kubernetes:KubernetesBackend",
     "runai": "runai:RunaiBackend",
     "skypilot": "skypilot:SkyPilotBackend",

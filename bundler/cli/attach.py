@@ -6,10 +6,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -99,24 +98,24 @@ def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
 
 
 def stay_with(
-    send: Callable[[], Record],
+    send: Callable[[], JobHandle],
     printer: StepPrinter,
-    flags: Mapping[str, Any],
+    detach: bool,
+    as_json: bool,
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     """Submits a job, which is then attached: a signal that cancels reaches this one alone."""
     with signals_interrupting():
         try:
-            job: JobHandle = JobHandle(send())
-            job.follow(is_fresh=True)
-            if flags.get("detach"):
-                report_job(job, Status("pending"), flags["as_json"], text=job.id)
+            job = send()
+            if detach:
+                report_job(job, Status("pending"), as_json, text=job.id)
                 return 0
-            return then(job) if then else attend(job, flags["as_json"], with_log=True)
+            return then(job) if then else attend(job, as_json, with_log=True)
         except KeyboardInterrupt as interrupt:
             if printer.record is None:
                 raise
-            return on_interrupt(JobHandle(printer.record), interrupt, flags["as_json"])
+            return on_interrupt(JobHandle(printer.record), interrupt, as_json)
 
 
 def on_interrupt(job: JobHandle, interrupt: KeyboardInterrupt, as_json: bool) -> int:

@@ -56,7 +56,7 @@ class SlurmRestExecutor(concurrent.futures.Executor):
 
         from bundler.api.executor import Executor, dispatcher_of
         from bundler.compat import _sites
-        from bundler.jobs.launch import Site
+        from bundler.jobs.launch import PeerCluster
 
         if renewal_url:
             hint = "let your own tool renew it in a file, and name that as the profile's token_file"
@@ -106,7 +106,7 @@ class SlurmRestExecutor(concurrent.futures.Executor):
             output = f"{log_directory.replace('%', '%%')}/{options['name']}.%j.outerr"
         variables = {"SLURM_TOKEN": token, "SLURM_JWT": token} if token else {}
         self._executor = Executor(
-            Site(site, variables, output),  # type: ignore[arg-type]
+            PeerCluster(site, variables, output),  # type: ignore[arg-type]
             max_workers or _UNLIMITED,
             min_workers=0 if lazy_scheduling else max_workers or 0,
             calls_per_worker=max_tasks_per_worker,

@@ -22,6 +22,8 @@ PLATFORMS = ("linux-x86_64", "linux-aarch64", "macos-aarch64", "macos-x86_64")
 
 @dataclass(frozen=True)
 class Machine:
+    """The Python version and platform that a bundle is pinned for."""
+
     python: str  # X.Y
     platform: str  # SYSTEM-PROCESSOR
 

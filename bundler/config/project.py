@@ -61,6 +61,8 @@ class Content:
 
 @dataclass(frozen=True)
 class Project:
+    """The user's project, as seen from the folder that they work in."""
+
     root: Path
     cwd: Path
     pyproject: dict[str, Any] = field(repr=False)

@@ -14,7 +14,7 @@ from bundler.jobs.tracking import outputs, results
 from bundler.jobs.tracking.poller import Poller, poller_for
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import LogTail, OnLoss, glances
+from bundler.jobs.tracking.watching import LogTail, OnLoss, poll
 from bundler.serialize.job_results import Origin
 from bundler.transport.base import Host, Upload
 from bundler.transport.connect import with_reconnect
@@ -83,7 +83,7 @@ class JobHandle:
     ) -> Iterator[Status | bytes]:
         """Yields each change of status and each new piece of the log, and last the final status."""
         tail, before = LogTail(self.host, self.tracker, self.task), None
-        for _ in glances(self.poller, [self.tracker], timeout, on_loss):
+        for _ in poll(self.poller, [self.tracker], timeout, on_loss):
             status = self.known()
             if status != before and not status.has_ended:
                 yield (before := status)

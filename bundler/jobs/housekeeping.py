@@ -27,7 +27,7 @@ _OUR_FILES = re.compile(r"code/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.p
 _OUR_VENVS = re.compile(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
 
 
-def signpost(places: Places) -> list[Upload]:
+def runs_root_marker(places: Places) -> list[Upload]:
     """Profiles that share a `root` may keep their runs apart, yet must see each other's."""
     if places.runs == f"{places.root}/runs":
         return []

@@ -31,7 +31,7 @@ Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Site:
+class PeerCluster:
     """In place of a cluster's name, for the peers' APIs, which describe theirs in code."""
 
     cluster: Cluster
@@ -156,13 +156,13 @@ def prerequisites(
     return list(found.values())
 
 
-def _site(given: str | Cluster | Site | None, project: Project) -> Site:
-    if isinstance(given, (Site, Cluster)):
-        return given if isinstance(given, Site) else Site(given)
+def _site(given: str | Cluster | PeerCluster | None, project: Project) -> PeerCluster:
+    if isinstance(given, (PeerCluster, Cluster)):
+        return given if isinstance(given, PeerCluster) else PeerCluster(given)
     name = given or default_cluster(project)
     if not name:
         _say_it_runs_here()
-    return Site(find_cluster(name or LOCAL, project))
+    return PeerCluster(find_cluster(name or LOCAL, project))
 
 
 @functools.cache

@@ -11,6 +11,8 @@ from bundler.jobs.job_records import Record
 
 
 class Progress:
+    """Is told of each step of a submission."""
+
     def done(self, phase: str, text: str) -> None:
         """A phase has ended."""
 

@@ -18,7 +18,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.submit import submit
-from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.endings import describe_ending
 from bundler.jobs.work import ImportOnly
 from bundler.scan.modules.environment import project_environment
 
@@ -43,14 +43,14 @@ def try_imports(bundle: BundleFile, project: Project) -> list[Notice]:
         shutil.rmtree(job.record.folder, ignore_errors=True)
     if status.state == "succeeded":
         return []
-    story = job_error("", status).message.removeprefix("job ").strip()
+    ending = describe_ending(status).strip()
     places = {source.place for source in bundle.manifest.sources}
     frames = re.findall(
         r'File "(.*)", line (\d+)', (status.failure and status.failure.traceback) or ""
     )
     file, line = next(((f, int(n)) for f, n in reversed(frames) if f in places), (None, None))
     message = (
-        f"on import in a clean venv, {story}" if file else f"the import in a clean venv {story}"
+        f"on import in a clean venv, {ending}" if file else f"the import in a clean venv {ending}"
     )
     return [
         Notice("import-failed", message, "`bundle run FILE` shows the whole traceback", file, line)

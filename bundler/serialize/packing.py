@@ -15,12 +15,12 @@ from bundle_runner import revive
 from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loops import Split
-from bundler.serialize import Arguments
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.roots import Extras
 from bundler.scan.secrets import secret_values
 from bundler.scan.workspace import Workspace
+from bundler.serialize import Arguments
 from bundler.serialize.changed_globals import Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.needs import Binding, Needs, Step

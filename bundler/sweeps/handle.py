@@ -18,7 +18,7 @@ from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.endings import describe_ending
 from bundler.jobs.tracking.outputs import Output, outputs_in
 from bundler.jobs.tracking.status import Status
 from bundler.sweeps.tables import Row, in_order
@@ -186,7 +186,5 @@ class SweepHandle:
         }
         row["job"] = job.id if job else ""
         if job and status.has_ended and status.state != "succeeded":
-            row["error"] = (
-                job_error(job.id, status).message.removeprefix(f"job {job.id} ").partition("\n")[0]
-            )
+            row["error"] = describe_ending(status).partition("\n")[0]
         return row

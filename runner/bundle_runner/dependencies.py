@@ -55,13 +55,13 @@ def _hint(job: str) -> str:
     return f"`bundle result {job}` says why; retry that job, and then this one"
 
 
-def _successes(task: Path) -> dict[int, journal.Entry]:
+def _successes(task: Path) -> dict[int, journal.JournalEntry]:
     file = task / rundir.JOURNAL
     return _read_successes(file, file.stat().st_size) if file.exists() else {}
 
 
 @functools.lru_cache(8)
-def _read_successes(file: Path, size: int) -> dict[int, journal.Entry]:
+def _read_successes(file: Path, size: int) -> dict[int, journal.JournalEntry]:
     entries, _ = journal.parse_entries(file.read_bytes())
     return {entry.call: entry for entry in entries if entry.state == "succeeded"}
 

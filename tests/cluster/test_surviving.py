@@ -89,7 +89,8 @@ def test_a_dead_node_and_the_job_that_depended_on_it(lab, laptop, wrapping):
     assert "node failed" in laptop.json("result", job, expect=3)["error"]["message"]
     with wrapping("squeue", FORGETFUL):
         assert (
-            "runner on node2 went without a word" in laptop.json("status", job)["error"]["message"]
+            "process on node2 ended without recording"
+            in laptop.json("status", job)["error"]["message"]
         )
         assert (
             f"job {job}, which did not succeed"

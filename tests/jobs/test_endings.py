@@ -121,11 +121,11 @@ def test_a_download_resumes_where_it_was_cut():
 
 def test_a_line_that_a_crash_tore_is_dropped_and_its_call_is_known(tmp_path):
     book = journal.Journal(tmp_path, 0)
-    book.add(journal.Entry(3, "running"))
+    book.add(journal.JournalEntry(3, "running"))
     with open(tmp_path / "journal.jsonl", "ab") as file:
         file.write(b'{"call":3,"sta')
     assert book.take_over() == {3}
-    book.add(journal.Entry(3, "failed"))
+    book.add(journal.JournalEntry(3, "failed"))
     book.catch_up()
     assert book.settled == {3: "failed"}
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from bundler.api.executor.futures import Future, Need, PendingCall
-from bundler.archive.arguments import Arguments, Call
+from bundler.archive.arguments import Call
 from bundler.archive.reader import BundleFile
 from bundler.config.resources import Resources
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination
 from bundler.jobs.submitting.planning import WrongPlatform
+from bundler.serialize import Arguments
 from bundler.serialize.changed_globals import Reached
 from bundler.serialize.needs import Binding
 from bundler.serialize.packing import Gathered, Pieces

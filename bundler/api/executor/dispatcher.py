@@ -15,7 +15,6 @@ from bundler.api.executor.futures import Future, PendingCall
 from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
 from bundler.api.executor.queues import Queues
 from bundler.api.executor.worker import Worker
-from bundler.archive.arguments import Arguments
 from bundler.config.resources import Resources
 from bundler.jobs.history import HISTORY
 from bundler.jobs.launch import Destination
@@ -23,6 +22,7 @@ from bundler.jobs.request import host_of
 from bundler.jobs.tracking import results
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import Poller
+from bundler.serialize import Arguments
 from bundler.transport.connect import with_reconnect
 
 _LONGEST_PAUSE = 1.0

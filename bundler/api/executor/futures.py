@@ -18,6 +18,8 @@ R = TypeVar("R")
 
 
 class Future(concurrent.futures.Future[R]):
+    """A call's result to come, which can also be aborted while the call runs."""
+
     job: Job[Any] | None = None
     """The job of the worker that has the call, from when one does."""
 

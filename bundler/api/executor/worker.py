@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bundle_runner.formats import journal, rundir
-from bundle_runner.formats.journal import Entry, Order
+from bundle_runner.formats.journal import JournalEntry, Order
 from bundler.api.executor.bundle_cache import CachedBundle
 from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
@@ -131,7 +131,7 @@ class Worker:
     def beat(self) -> None:
         self.job.host.put([Upload.of(f"{self.job.record.folder}/{rundir.HEARTBEAT}", b"")])
 
-    def answers(self) -> Iterator[tuple[PendingCall, Entry]]:
+    def answers(self) -> Iterator[tuple[PendingCall, JournalEntry]]:
         """An entry stays in the tracker, and its file on the host, only until it is handled."""
         with self.job.poller.lock:
             entries = list(self.tracker.entries.values())

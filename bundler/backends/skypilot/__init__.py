@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.backends.base import Credentials, Rental, tell
 from bundler.backends.rented import RentingBackend, ask_consent
 from bundler.backends.skypilot.login import read_key, write_ssh_config
-from bundler.backends.skypilot.machine import Machine
+from bundler.backends.skypilot.machine import RentedMachine
 from bundler.backends.skypilot.request import describe_terms, read_quote, render_task
 from bundler.backends.skypilot.scheduler import STATE_FOLDER, SkyPilot
 from bundler.backends.skypilot.settings import SkyPilotSettings
@@ -58,7 +58,7 @@ class SkyPilotBackend(RentingBackend):
             return Agent(name, _NoMachine(name), None, is_local=False)
         link = link_to(self.address, {}, None)
         sky = Sky(rented.cluster, self.settings, credentials.variables)
-        return Machine(name, link, credentials.python, sky, _folder_of(rented.cluster))
+        return RentedMachine(name, link, credentials.python, sky, _folder_of(rented.cluster))
 
     def provision(self, rental: Rental) -> Address:
         settings, asked, variables = self.settings, rental.resources, rental.credentials.variables
@@ -90,7 +90,7 @@ class SkyPilotBackend(RentingBackend):
         return address
 
     def release(self, host: Host, job_id: str, folder: str | None) -> None:
-        assert isinstance(host, Machine)
+        assert isinstance(host, RentedMachine)
         name = host.sky.name
         if folder:
             host.copy_and_release(folder)

@@ -21,7 +21,7 @@ _AWAIT_THE_JOB = f"""pid=$(cat {STATE_FOLDER}/pid) || exit 0
 while [ -d "/proc/$pid" ] && [ $SECONDS -lt 120 ]; do sleep 0.1; done"""
 
 
-class Machine(Agent):
+class RentedMachine(Agent):
     def __init__(self, name: str, link: Link, python: str | None, sky: Sky, folder: Path) -> None:
         super().__init__(name, link, python, is_local=False)
         self.sky, self._folder = sky, folder

@@ -97,7 +97,7 @@ class SlurmDispatcher(Dispatcher):
         send: Callable[[Destination], Job[Any]],
     ) -> JobReference:
         from bundler.api.calls import attend
-        from bundler.jobs.launch import Destination, Site
+        from bundler.jobs.launch import Destination, PeerCluster
 
         STATE.count_dispatch()
         options, output = self._translate(
@@ -106,7 +106,9 @@ class SlurmDispatcher(Dispatcher):
         if self._site.is_here:
             options.setdefault("workdir", os.getcwd())
             output = output or (None if block else "slurm-%j.out")
-        site = Site(self._site, log_copy=output and output.replace("%x", options.get("name", "")))
+        site = PeerCluster(
+            self._site, log_copy=output and output.replace("%x", options.get("name", ""))
+        )
         job = send(Destination.of({**options, "cluster": site}, "slurminade"))
         if not block:
             return JobReference(

@@ -252,6 +252,8 @@ def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> Non
 
 
 class WrongPlatform(BundleError):
+    """The bundle is pinned for another platform than the cluster's, which is `platform`."""
+
     def __init__(self, message: str, hint: str | None = None, platform: str = "") -> None:
         super().__init__(message, hint)
         self.platform = platform

@@ -24,7 +24,8 @@ from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import glances, read_file
+from bundler.jobs.tracking.watching import poll, read_file
+from bundler.jobs.work import ServeCalls, Shell
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
 
@@ -44,7 +45,7 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     with_reconnect(lambda: poller.look([tracker]), progress.doing)
     if record.work.calls and len(tracker.entries) == record.work.calls.count:
         with suppress(TimeoutError):  # Its jobs are only just leaving.
-            next(_ for _ in glances(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
+            next(_ for _ in poll(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
     record, tasks = tracker.record, _unfinished_tasks(tracker)
     old, manifest = read_run(host, record)
     needed = [old.code, *old.arguments, *filter(None, [old.function])]
@@ -81,7 +82,7 @@ def read_run(host: Host, record: Record) -> tuple[rundir.RunSpec, Manifest]:
 
 def _unfinished_tasks(tracker: Tracker) -> list[int]:
     record, state = tracker.record, tracker.status.state
-    if record.work.terminal or (record.work.calls and not record.work.calls.count):
+    if isinstance(record.work.typed(), (Shell, ServeCalls)):
         message = f"job {record.id} served a shell or an Executor, and has nothing to repeat"
         raise BundleError(message, "start a new one")
     if state in rundir.UNFINISHED:
@@ -107,8 +108,9 @@ def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Reque
         project,
         cluster,
         resources.over(replace(record.resources, rebuild_env=None)),
-        record.work,
+        record.work.typed(),
         after=tuple(Prerequisite(other, a.call, a.must_succeed) for other, a in awaited if other),
         pythons=old.packages.pythons,
+        log_copy=record.work.log_copy,
         rented=record.address,
     )

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundler.backends.registry import backend_named
-from bundler.backends.scheduler import Scheduler
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request
 from bundler.jobs.submitting.planning import Round
 from bundler.jobs.survey import scheduler_of, with_python_module
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.work import ManyCalls
 from bundler.transport.base import Host
 
 MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
@@ -20,7 +20,6 @@ MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
 
 def fit(
     host: Host,
-    scheduler: Scheduler,
     request: Request,
     round: Round,
     python: str,
@@ -30,12 +29,13 @@ def fit(
     chosen = request.resources.over(cluster.resources).modules
     cluster = with_python_module(host, cluster, chosen, python)
     request = replace(request, cluster=cluster, after=_as_they_stand(request.after))
-    if not (work.calls and work.calls.tasks > 1) and (request.resources.workers or 0) < 2:
+    has_many_tasks = isinstance(work, ManyCalls) and work.calls.tasks > 1
+    if not has_many_tasks and (request.resources.workers or 0) < 2:
         return request, round
     backend = backend_named(scheduler_of(host, cluster), request.address)
     limits = backend.queue(host).limits()
     round = replace(round, array_size=limits.array_size)
-    if work.calls and work.calls.count and round.tasks is None:
+    if isinstance(work, ManyCalls) and work.calls.count and round.tasks is None:
         most = min(n for n in (limits.jobs, cluster.max_jobs, work.calls.count) if n is not None)
         wanted = (
             min(work.calls.tasks, cluster.max_jobs or MOST_JOBS)

@@ -16,7 +16,7 @@ from bundle_runner.venvs.installer import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 from bundler.archive.reader import BundleFile
-from bundler.jobs.housekeeping import signpost
+from bundler.jobs.housekeeping import runs_root_marker
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.offline_wheels import send_pip, send_wheels
@@ -42,7 +42,7 @@ def write_run_directory(
         files[rundir.OVERRIDES] = pickle.dumps(request.overrides, 5)
     host.put(
         [
-            *signpost(shipment.places),
+            *runs_root_marker(shipment.places),
             *uploads_to(shipment.folder, files),
             *_inboxes(request, shipment),
         ]

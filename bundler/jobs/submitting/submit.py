@@ -70,7 +70,7 @@ def arrange(
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
     scheduler = backend_named(scheduler_name, request.address).scheduler
     fitted, round = with_reconnect(
-        lambda: fit(host, scheduler, request, round, manifest.python, progress), progress.doing
+        lambda: fit(host, request, round, manifest.python, progress), progress.doing
     )
     shipment = plan_shipment(manifest, fitted, scheduler, places, round)
     progress.done("connect", cluster.name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bundle_runner.errors import JobError
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, JobError
 from bundler.jobs.tracking.status import Status
 
 _ENDINGS = {
@@ -21,21 +21,32 @@ class RemoteTraceback(Exception):
 
 
 def job_error(job_id: str, status: Status) -> JobError:
-    failure = status.failure
-    ending, hint = _ENDINGS.get(status.state, ("failed", None))
-    hint = hint and hint.format(job_id)
+    exit_code = status.failure.exit_code if status.failure else EXIT_INFRASTRUCTURE
+    message = f"job {job_id} {describe_ending(status)}"
+    return JobError(message, _hint(job_id, status), status.state, exit_code)
+
+
+def describe_ending(status: Status) -> str:
+    """The rest of a sentence whose subject is the job."""
+    failure, (ending, _) = status.failure, _ENDINGS.get(status.state, ("failed", None))
     if failure and failure.kind == "exception":
         ending = f"raised {failure.type}" + (f": {failure.message}" if failure.message else "")
+    elif failure and failure.kind == "calls":
+        ending = "failed"
+    elif failure:
+        ending = f"{ending}: {failure.message}"
+    return f"{ending} ({status.detail})" if status.detail else ending
+
+
+def _hint(job_id: str, status: Status) -> str | None:
+    failure, (_, usual) = status.failure, _ENDINGS.get(status.state, ("failed", None))
+    hint = usual and usual.format(job_id)
+    if failure and failure.kind == "exception":
         hint = failure.hint
     elif failure and failure.kind == "calls":
-        ending, hint = (
-            "failed",
-            f"`bundle status {job_id}` lists them, and `retry` repeats only those",
-        )
+        hint = f"`bundle status {job_id}` lists them, and `retry` repeats only those"
     elif failure:
-        ending, hint = f"{ending}: {failure.message}", failure.hint or hint
-    detail = f" ({status.detail})" if status.detail else ""
+        hint = failure.hint or hint
     if hint is None and status.state != "cancelled":
-        hint = f"`bundle logs {job_id}` shows its output"
-    exit_code = failure.exit_code if failure else 3
-    return JobError(f"job {job_id} {ending}{detail}", hint, status.state, exit_code)
+        return f"`bundle logs {job_id}` shows its output"
+    return hint

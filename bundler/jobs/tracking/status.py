@@ -71,7 +71,7 @@ def judge(traces: Traces, report: Report | None, retries: int = 0) -> Status:
         return Status("failed", report.detail, failure=failure)
     if not traces.started:
         return Status("lost", report.detail)
-    message = f"its runner on {traces.started.host} went without a word"
+    message = f"its process on {traces.started.host} ended without recording an outcome"
     hint = "the node died, or the job was killed outright; `bundle retry` runs it again"
     return Status("lost", report.detail, failure=Failure("killed", message, hint=hint))
 

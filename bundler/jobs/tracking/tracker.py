@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bundle_runner.formats import journal, rundir
-from bundle_runner.formats.journal import Entry
+from bundle_runner.formats.journal import JournalEntry
 from bundle_runner.formats.rundir import Failure, Outcome, Started
 from bundler.backends.scheduler import Report, element_of
 from bundler.jobs.job_records import Record
@@ -28,7 +28,7 @@ class Tracker:
         self.traces: dict[int, Traces] = {}
         self.reports: dict[int, Report] = {}
         self.verdicts: dict[int, Status] = {}  # Of the tasks that have ended.
-        self.entries: dict[int, Entry] = {}  # Of the calls that have, in that order.
+        self.entries: dict[int, JournalEntry] = {}  # Of the calls that have, in that order.
         self.running: set[int] = set()
         self.logged: list[journal.LogRecord] = []
         self.begun: set[int] = {0} if record.tasks == 1 else set()

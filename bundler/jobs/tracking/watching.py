@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 2.0
 OnLoss = Callable[[str], None] | None
 
 
-def glances(
+def poll(
     poller: Poller,
     trackers: Sequence[Tracker],
     timeout: float | None = None,
@@ -88,7 +88,7 @@ def ended_calls(poller: Poller, tracker: Tracker, timeout: float | None) -> Iter
     reported: set[int] = set()
     ended_tasks: set[int] = set()
     entries_seen = 0
-    for _ in glances(poller, [tracker], timeout):
+    for _ in poll(poller, [tracker], timeout):
         with poller.lock:
             fresh = list(islice(tracker.entries, entries_seen, None))
             entries_seen += len(fresh)

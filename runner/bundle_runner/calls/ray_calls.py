@@ -9,7 +9,7 @@ from typing import Any
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.serving import Caller, orders
 from bundle_runner.formats import journal
-from bundle_runner.formats.journal import Entry, Journal, Parcel
+from bundle_runner.formats.journal import Journal, JournalEntry, Parcel
 from bundle_runner.formats.rundir import Failure
 from bundle_runner.run import Run
 
@@ -25,7 +25,7 @@ def call_on_ray(run: Run, task_journal: Journal) -> None:
         if parcel and parcel.order.call == journal.INITIALIZER:
             initializer = parcel
         elif parcel:
-            task_journal.add(Entry(parcel.order.call or 0, "running", run.spec.round))
+            task_journal.add(JournalEntry(parcel.order.call or 0, "running", run.spec.round))
             running[remote.remote(run.folder, initializer, parcel)] = parcel.order.call or 0
         elif running:
             _collect(ray, running, run, task_journal)
@@ -35,7 +35,7 @@ def _collect(ray: Any, running: dict[Any, int], run: Run, task_journal: Journal)
     cancelled = journal.cancelled_calls(run.task)
     for task in [task for task, call in running.items() if call in cancelled]:
         ray.cancel(task, force=True)
-        task_journal.add(Entry(running.pop(task), "cancelled", run.spec.round))
+        task_journal.add(JournalEntry(running.pop(task), "cancelled", run.spec.round))
     for task in (
         ray.wait(list(running), num_returns=len(running), timeout=0.01)[0] if running else ()
     ):
@@ -44,12 +44,12 @@ def _collect(ray: Any, running: dict[Any, int], run: Run, task_journal: Journal)
             entries = ray.get(task)
         except ray.exceptions.RayError as error:
             failure = Failure("crash", f"its Ray worker died: {str(error).splitlines()[0]}")
-            entries = [Entry(call, "failed", run.spec.round, failure, is_fatal=True)]
+            entries = [JournalEntry(call, "failed", run.spec.round, failure, is_fatal=True)]
         for entry in entries:
             task_journal.add(entry)
 
 
-def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[Entry]:
+def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[JournalEntry]:
     caller, entries = _caller(folder, initializer)
     entries.clear()
     last = caller.make(parcel)
@@ -57,8 +57,8 @@ def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[Entr
 
 
 @functools.cache
-def _caller(folder: Path, initializer: Parcel | None) -> tuple[Caller, list[Entry]]:
-    entries: list[Entry] = []
+def _caller(folder: Path, initializer: Parcel | None) -> tuple[Caller, list[JournalEntry]]:
+    entries: list[JournalEntry] = []
     caller = Caller(Run.open(folder), entries.append)
     caller.initializer = initializer
     return caller, entries

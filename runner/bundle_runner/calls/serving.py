@@ -19,7 +19,7 @@ from bundle_runner.calls.initializer_state import InitializerState
 from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import journal, records
-from bundle_runner.formats.journal import Entry, Inbox, Journal, Parcel
+from bundle_runner.formats.journal import Inbox, Journal, JournalEntry, Parcel
 from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
@@ -51,7 +51,7 @@ def call_in_turn(run: Run, task_journal: Journal) -> None:
     caller = Caller(run, task_journal.add)
     for parcel in orders(run, task_journal, is_busy=lambda: False):
         if parcel and parcel.order.call != journal.INITIALIZER:
-            task_journal.add(Entry(parcel.order.call or 0, "running", run.spec.round))
+            task_journal.add(JournalEntry(parcel.order.call or 0, "running", run.spec.round))
             task_journal.add(caller.make(parcel))
         elif parcel:
             caller.initializer = parcel
@@ -83,7 +83,7 @@ def orders(run: Run, task_journal: Journal, is_busy: Callable[[], bool]) -> Iter
             if is_for_other_code:
                 raise StopServing(Outcome("running"))
             if (is_slow and parcel.order.is_ahead) or call in journal.cancelled_calls(run.task):
-                task_journal.add(Entry(call, "cancelled", run.spec.round))
+                task_journal.add(JournalEntry(call, "cancelled", run.spec.round))
                 continue
             started = time.monotonic()
             yield parcel
@@ -112,16 +112,16 @@ def _blocks_other_jobs(run: Run) -> bool:
 class Caller:
     """Makes calls in this process, and keeps what they share."""
 
-    def __init__(self, run: Run, note: Callable[[Entry], None]) -> None:
+    def __init__(self, run: Run, note: Callable[[JournalEntry], None]) -> None:
         self.initializer: Parcel | None = None
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
         self._initialized = InitializerState()
         if run.spec.calls and run.spec.calls.count is None:
-            _forward_logging(lambda record: note(Entry(self._call, "running", log=record)))
+            _forward_logging(lambda record: note(JournalEntry(self._call, "running", log=record)))
 
-    def make(self, parcel: Parcel) -> Entry:
+    def make(self, parcel: Parcel) -> JournalEntry:
         run, started = self._run, time.monotonic()
         self._call = parcel.order.call or 0
         self._enter()
@@ -133,7 +133,9 @@ class Caller:
                 say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
             outcome, view = store(value, outcome, lambda: nullcontext(spool))
             failure = None if outcome.state == "succeeded" else outcome.failure
-            entry = Entry(self._call, outcome.state, run.spec.round, failure, view=_shortened(view))
+            entry = JournalEntry(
+                self._call, outcome.state, run.spec.round, failure, view=_shortened(view)
+            )
             if not failure or failure.kind == "exception":
                 entry = self._with_pickle(entry, spool)
         return replace(entry, seconds=round(time.monotonic() - started, 4))
@@ -175,7 +177,7 @@ class Caller:
         is_large = sum(map(os.path.getsize, run.spec.arguments)) > _MOST_COPIED_BYTES
         return entry_function(run), stored_arguments(run) if is_large else None
 
-    def _with_pickle(self, entry: Entry, spool: IO[bytes]) -> Entry:
+    def _with_pickle(self, entry: JournalEntry, spool: IO[bytes]) -> JournalEntry:
         size = spool.tell()
         spool.seek(0)
         if size <= journal.MOST_INLINE_BYTES:

@@ -47,7 +47,9 @@ class LogRecord:
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
+    """One change in the state of one call."""
+
     call: int
     state: rundir.State
     round: int = 0
@@ -70,13 +72,15 @@ class Entry:
         return self.state == "succeeded" or (has_ended and self.round == round)
 
 
-def parse_entries(data: bytes) -> tuple[list[Entry], int]:
+def parse_entries(data: bytes) -> tuple[list[JournalEntry], int]:
     """Those that are whole, and how many bytes they take."""
     whole = data[: data.rfind(b"\n") + 1]
-    return [rundir.parse(Entry, line) for line in whole.splitlines()], len(whole)
+    return [rundir.parse(JournalEntry, line) for line in whole.splitlines()], len(whole)
 
 
 class Journal:
+    """A task's file of entries, which only grows."""
+
     def __init__(self, task: Path, round: int) -> None:
         self._path, self._round, self._offset = task / rundir.JOURNAL, round, 0
         self.settled: dict[int, rundir.State] = {}
@@ -102,7 +106,7 @@ class Journal:
         unfinished, self.running = self.running, set()
         return unfinished
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         # Closing it is what makes NFS show the line to other nodes.
         with open(self._path, "ab") as file:
             file.write(records.encode(entry) + b"\n")
@@ -118,6 +122,8 @@ class Parcel:
 
 
 class Inbox:
+    """A task's file of calls to make, which only grows."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
         self._functions: dict[Optional[str], range] = {}

@@ -28,6 +28,8 @@ PROGRAMS = f"{LIBRARIES}/bin"
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of the entry function."""
+
     name: str
     kind: Literal["positional", "either", "keyword", "*", "**"]
     required: bool
@@ -38,6 +40,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Entry:
+    """The function or command that a bundle runs."""
+
     name: str  # module:qualname, or a command as it was typed.
     signature: str
     parameters: Optional[tuple[Parameter, ...]]  # None where the source does not show them.
@@ -59,6 +63,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Member:
+    """One file in the archive."""
+
     path: str
     sha256: str
     size: int
@@ -67,6 +73,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Source:
+    """A file of the project, and where the job finds it."""
+
     path: str  # Inside src/.
     place: str  # Inside the working folder, which is laid out like the project.
     module: Optional[str] = None  # None for data.
@@ -74,6 +82,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Pin:
+    """One distribution at an exact version."""
+
     name: str
     version: str
     direct: bool
@@ -105,6 +115,8 @@ class Runtime:
 
 @dataclass(frozen=True)
 class Argument:
+    """A stored argument, as it is shown to a reader."""
+
     name: str  # A keyword, or a position in digits.
     summary: str
 
@@ -122,6 +134,8 @@ class Edge:
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning or a note of the build."""
+
     code: str
     message: str
     hint: Optional[str] = None
@@ -151,6 +165,8 @@ class HostProgram:
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that is known of a bundle without reading its other files."""
+
     entry: Entry
     python: str
     platform: str

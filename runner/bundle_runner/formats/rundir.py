@@ -177,6 +177,8 @@ class Array:
 
 @dataclass(frozen=True)
 class RunSpec:
+    """What the runner is to do for one job."""
+
     id: str
     root: str
     code: str
@@ -222,6 +224,8 @@ class RunSpec:
 
 @dataclass(frozen=True)
 class Started:
+    """Written by the runner when an attempt begins."""
+
     host: str
     attempt: int = 0
     ticket: Optional[str] = None
@@ -230,6 +234,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a task or a call did not succeed."""
+
     # The first four are the function's doing; the others are not.
     kind: Literal[
         "exception", "exit", "result", "calls", "crash", "killed", "environment", "dependency"
@@ -257,6 +263,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Written by the runner when a task ends."""
+
     state: State
     failure: Optional[Failure] = None
     seconds: dict[str, float] = field(default_factory=dict)  # By phase.

@@ -281,7 +281,6 @@ def describe_host() -> Reply:
         "system": sys.platform,
         "machine": os.uname().machine,
         "python": sys.executable,
-        "programs": [name for name in ("sbatch", "bsub") if shutil.which(name)],
     }
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.formats import rundir
-from bundle_runner.formats.journal import Entry, Journal, cancelled_calls
+from bundle_runner.formats.journal import Journal, JournalEntry, cancelled_calls
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import read_if_there
 from bundle_runner.supervision.node import Node, say
@@ -77,7 +77,9 @@ def call_each(node: Node) -> Outcome:
             # The cancellation may have been for the previous call, which has since ended.
             if outcome.state != "cancelled" or call in cancelled_calls(run.task):
                 journal.add(
-                    Entry(call, outcome.state, run.spec.round, outcome.failure, is_fatal=True)
+                    JournalEntry(
+                        call, outcome.state, run.spec.round, outcome.failure, is_fatal=True
+                    )
                 )
     failed = sum(state != "succeeded" for state in journal.settled.values())
     if outcome.state == "succeeded" and failed and run.spec.calls and run.spec.calls.count:

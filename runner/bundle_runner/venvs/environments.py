@@ -21,7 +21,7 @@ from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
 from bundle_runner.venvs.existing_env import checked_environment
 from bundle_runner.venvs.indexes import Indexes
-from bundle_runner.venvs.installer import NO_SPACE, Recipe, Tools, find_uv, install
+from bundle_runner.venvs.installer import NO_SPACE, Tools, VenvContents, find_uv, install
 from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
 from bundle_runner.venvs.provisioning import install_python, installed_pythons
 
@@ -33,7 +33,7 @@ Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Environment:
+class ReadyVenv:
     """A venv that is ready, and a summary of it for the user."""
 
     venv: Path
@@ -46,9 +46,9 @@ class Environment:
         return ""
 
 
-def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment:
+def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> ReadyVenv:
     if run.spec.venv:
-        return Environment(*checked_environment(run, run.spec.venv))
+        return ReadyVenv(*checked_environment(run, run.spec.venv))
     try:
         environment = _cached_environment(run, say, rebuild)
         # Clean-up reads these: when it was last used, and which jobs use it.
@@ -60,30 +60,30 @@ def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> Environment
     return environment
 
 
-def _cached_environment(run: Run, say: Say, rebuild: bool) -> Environment:
+def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
     tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
     pins = tuple(manifest.pins(ray))
     wheels = {name: run.code / path for name, path in manifest.wheels.items()}
-    recipe = Recipe(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
+    recipe = VenvContents(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
     noun = "pin" if len(pins) == 1 else "pins"
     contents = f"Python {recipe.interpreter.version}, {len(pins)} {noun}"
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
     if before and not rebuild and _is_intact(before):
-        return Environment(before, f"reused ({contents})")
+        return ReadyVenv(before, f"reused ({contents})")
     folder.mkdir(parents=True, exist_ok=True)
     with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
         venv = _published(folder)
         if venv and venv != before:
-            return Environment(venv, f"reused ({contents})")
+            return ReadyVenv(venv, f"reused ({contents})")
         why = ", as files have vanished from it" if before and not rebuild else ""
         again = " again" if before else ""
         say(f"making the venv{again}{why} ({contents})")
         uv = find_uv(tools, recipe.interpreter.path)
         # A purge that took a venv's files may have taken the cache's copies too.
         venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
-    return Environment(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
+    return ReadyVenv(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
 
 
 def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
@@ -97,7 +97,7 @@ def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
     return find_interpreter(version, installed_pythons(tools.root, version))
 
 
-def _build(recipe: Recipe, folder: Path, tools: Tools) -> Path:
+def _build(recipe: VenvContents, folder: Path, tools: Tools) -> Path:
     venv = folder / os.urandom(4).hex()
     try:
         if dropped := install(recipe, venv, tools):
@@ -151,7 +151,7 @@ def _wheel_hashes(run: Run) -> list[str]:
     return [file.sha256 for file in run.manifest.files if file.path.startswith(WHEELS)]
 
 
-def _key(run: Run, recipe: Recipe) -> str:
+def _key(run: Run, recipe: VenvContents) -> str:
     packages = run.spec.packages
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]

@@ -38,7 +38,7 @@ class Lacking(HostError):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class VenvContents:
     """What goes into a venv."""
 
     interpreter: Interpreter
@@ -62,7 +62,7 @@ class _BadPin(HostError):
     """The installer ran, but could not install one of the pins."""
 
 
-def install(recipe: Recipe, venv: Path, tools: Tools) -> list[Pin]:
+def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
     """Gives the optional pins that could not be installed."""
     base, python = recipe.interpreter.path, str(venv / "bin/python")
     if tools.uv:
@@ -110,7 +110,7 @@ def _failing(pins: list[Pin], install_pins: Callable[[Sequence[Pin]], None]) -> 
 
 
 def _install_pins(
-    command: list[str], pins: Sequence[Pin], recipe: Recipe, venv: Path, tools: Tools
+    command: list[str], pins: Sequence[Pin], recipe: VenvContents, venv: Path, tools: Tools
 ) -> None:
     # By its path, or an index's wheel of the same version might be taken for the bundle's own.
     own = ((pin, recipe.wheels.get(canonical_name(pin.name))) for pin in pins)

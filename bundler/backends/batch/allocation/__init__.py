@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bundler.backends.base import Backend
-from bundler.backends.batch.allocation.scheduler import Allocation
+from bundler.backends.batch.allocation.scheduler import AllocationScheduler
 
 
 class AllocationBackend(Backend):
-    scheduler_type = Allocation
+    scheduler_type = AllocationScheduler

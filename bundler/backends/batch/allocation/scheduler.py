@@ -11,7 +11,7 @@ from bundler.backends.script import ELEMENT, RESTARTS
 from bundler.transport.base import Command
 
 
-class Allocation(HostScheduler):
+class AllocationScheduler(HostScheduler):
     capabilities = replace(
         HostScheduler.capabilities,
         title="an allocation that is already granted",
