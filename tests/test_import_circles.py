@@ -8,15 +8,6 @@ import pytest
 
 from tests.support import CHECKOUT
 
-# Imports that close a circle, and are still to be removed. Add none.
-KNOWN = {
-    "bundler.api.batches": "bundler.api.calls",
-    "bundler.api.parallel": "bundler.api.calls",
-    "bundler.compat.slurminade._dispatchers": "bundler.compat.slurminade._jobs",
-    "bundle_runner.calls.spreading": "bundle_runner.calls.serving",
-    "bundle_runner.wrappers.tuning": "bundle_runner.wrappers.points",
-}
-
 
 def import_graph(*packages):
     """For each module in these packages, those of them that it imports."""
@@ -51,7 +42,7 @@ def find_circle(graph):
 def test_no_files_import_each_other():
     graph = import_graph(CHECKOUT / "bundler", CHECKOUT / "runner/bundle_runner")
     assert "bundle_runner.errors" in graph["bundler.archive.builder"]
-    circle = find_circle({name: graph[name] - {KNOWN.get(name)} for name in graph})
+    circle = find_circle(graph)
     assert not circle, " imports ".join(circle)
 
 

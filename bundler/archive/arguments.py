@@ -15,8 +15,7 @@ from bundle_runner import revive
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Argument, Entry, Parameter
 from bundler.scan.secrets import find_secrets
-
-Arguments = dict[Any, object]  # By position or by keyword.
+from bundler.serialize import Arguments
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
