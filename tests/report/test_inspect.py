@@ -41,7 +41,7 @@ def test_the_json_follows_the_published_schema(user, file):
     document = user.json("inspect", file)
     jsonschema.validate(document, schema)
     assert (
-        document["warnings"][0].items()
+        document["notes"][0].items()
         >= {"code": "missing-file", "file": "accelerated.py", "line": 2}.items()
     )
 
