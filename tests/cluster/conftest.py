@@ -23,7 +23,11 @@ CLIENT_NEEDS = (
     "packaging",
     "pathspec",
     "platformdirs",
+    "rich",
+    "tomlkit",
     "tqdm",
+    "tree-sitter",
+    "tree-sitter-bash",
     "uv",
 )
 PEERS = ("submitit", "slurminade", "pyslurmutils")
