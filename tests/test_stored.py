@@ -1,10 +1,12 @@
 """What users have stored with an earlier release still opens."""
 
 import json
+import pickle
 import shutil
 
 import pytest
 
+import bundler
 from tests.support import CHECKOUT
 
 
@@ -20,6 +22,14 @@ def stored(request, user, tmp_path):
 def test_a_bundle(user, stored):
     assert user.json("inspect", stored / "bundle.tar.gz")["entry"] == "main:run"
     assert user.result(stored / "bundle.tar.gz") == {"inverse": 0.5}
+
+
+def test_a_pickled_bundle():
+    path = CHECKOUT / "fixtures/stored/1/bundle.tar.gz"
+    released = f"cbundler.archive.reader\nBundle\n)\x81(dVpath\nV{path}\nsb.".encode("latin-1")
+    opened = pickle.loads(released)
+    assert (type(opened), opened.id) == (bundler.Bundle, bundler.Bundle(path).id)
+    assert pickle.loads(pickle.dumps(opened)).id == opened.id
 
 
 def test_a_commands_bundle(user):

@@ -22,6 +22,9 @@ class Bundle:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def __reduce__(self) -> tuple[type[Bundle], tuple[str]]:
+        return Bundle, (str(self.path),)
+
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pkgutil
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -43,6 +44,14 @@ class BundleFile:
     @property
     def id(self) -> str:
         return self.manifest.id
+
+
+class Bundle:
+    """The name under which the first release pickled a bundle. It opens as `bundler.Bundle`."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = pkgutil.resolve_name("bundler:Bundle")
+        type(self).__init__(self, state["path"])  # type: ignore[call-arg]
 
 
 def parse_and_validate(raw: bytes) -> Manifest:

@@ -40,7 +40,7 @@ Build = Callable[[Destination], BundleFile]
 
 
 @dataclass(frozen=True)
-class Typed:
+class CommandLineTarget:
     """What a command line says of the bundle, and of what is to be done with it."""
 
     what: str | None
@@ -51,7 +51,7 @@ class Typed:
 
 
 def launch(
-    typed: Typed,
+    typed: CommandLineTarget,
     cluster: str | None,
     resources: Resources,
     how: LaunchFlags,
@@ -78,7 +78,7 @@ def launch(
     )
 
 
-def _recipe(typed: Typed, project: Project) -> Recipe | None:
+def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
     """None for a bundle's file."""
     what, command = typed.what, typed.instead.words if isinstance(typed.instead, RunCommand) else ()
     if what is None and typed.instead and (command or not has_recipe(project)):
@@ -120,7 +120,9 @@ def _from_source(
     return to.with_resources(request.resources), build
 
 
-def _from_file(typed: Typed, request: Request, printer: StepPrinter) -> tuple[Destination, Build]:
+def _from_file(
+    typed: CommandLineTarget, request: Request, printer: StepPrinter
+) -> tuple[Destination, Build]:
     file, call = str(typed.what), typed.arguments.call()
     if given := [name for name, value in vars(typed.content).items() if value]:
         message = f"--{given[0]} cannot change {file}: a built bundle never changes"

@@ -119,7 +119,7 @@ class JobHandle:
         return results.view_of(self.host, self.tracker, self.call)
 
     def value(self) -> object:
-        """Of a job that has ended. Raises what the call raised."""
+        """The result of a job that has ended. Raises what the call raised."""
         return results.value_of(self.host, self.tracker, self.call)
 
     def cancel(self) -> bool:

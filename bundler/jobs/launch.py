@@ -119,7 +119,7 @@ class Destination:
         return replace(self, request=replace(self.request, **changes))
 
     def send(self, bundle: BundleFile) -> Job[Any]:
-        # Of many calls, only those that take a failed job's result are to fail.
+        # A map starts even if an input job fails: only the calls that need its result fail.
         inputs = (job for job in bundle.input_jobs if isinstance(job, Job))
         results = prerequisites(inputs, must_succeed=not calls_of(self.request.work))
         request = replace(self.request, after=(*self.request.after, *results))

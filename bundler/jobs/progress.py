@@ -26,7 +26,7 @@ class Progress:
         warn(text)
 
     def confirm(self, question: str) -> bool:
-        """Before money is spent."""
+        """Asks the user to agree to a step that costs money."""
         if os.environ.get(AGREEMENT_VARIABLE) == "1":
             return True
         if not (sys.stdin and sys.stdin.isatty()):

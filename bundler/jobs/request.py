@@ -90,7 +90,7 @@ def find_places(host: Host, request: Request, has_image_file: bool = True) -> Pl
             raise BundleError(message, "set another `root`")
     given = dict(zip(expected, paths, strict=True))
     # With a slash, a file's name no longer leads anywhere.
-    checked = [path + "/" * (name == resources.workdir) for name, path in given.items()]
+    checked = [f"{path}/" if name == resources.workdir else path for name, path in given.items()]
     for path, size in zip(checked, host.sizes(checked) if checked else (), strict=True):
         if size is None:
             hint = "check --mount, --workdir and --image"

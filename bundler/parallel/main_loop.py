@@ -16,7 +16,7 @@ from bundle_runner.errors import warn
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundler.config.project import Project
 from bundler.parallel.independence import IndependenceCheck
-from bundler.parallel.randomness import refuse_shared_generators, seeded_generators
+from bundler.parallel.randomness import refuse_shared_generators
 from bundler.parallel.tree import FunctionTree, NotSplittable, iterable_of
 
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
@@ -61,12 +61,12 @@ def find_main_loop(function: FunctionType, arguments: Mapping[str, object] | Non
     accumulators = IndependenceCheck(tree, place, loop).accumulators()
     refuse_shared_generators(tree, place, loop, arguments or {})
     if isinstance(loop, cst.For):
-        return Loop(place, None, accumulators, seeded_generators(tree, loop))
+        return Loop(place, None, accumulators)
     is_comprehension: m.MatchIfTrue[cst.CSTNode] = m.MatchIfTrue(
         lambda node: isinstance(node, _COMPREHENSIONS)
     )
     comprehensions = m.findall(tree.statements[place], is_comprehension)
-    return Loop(place, comprehensions.index(loop), accumulators, ())
+    return Loop(place, comprehensions.index(loop), accumulators)
 
 
 def _loops(statements: list[cst.CSTNode]) -> Iterator[tuple[int, cst.CSTNode]]:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from types import ModuleType
 
 import libcst as cst
 import libcst.matchers as m
 from libcst.helpers import get_full_name_for_node
 
-from bundle_runner.wrappers.random_generators import global_generator_name, is_random_generator
-from bundler.parallel.tree import FunctionTree, iterable_of, statements_of
+from bundle_runner.wrappers.random_generators import is_random_generator
+from bundler.parallel.tree import FunctionTree, iterable_of
 
 _MAKER = re.compile(r"(.*\.)?(default_rng|Random|RandomState)")
 _SEEDER = re.compile(r"(random|np\.random|numpy\.random|torch)\.(manual_)?seed")
-_DRAWS_NOTHING = re.compile(r"int|abs|hash|len|os\.getpid|time\.time(_ns)?")
 _DRAW = re.compile(
     r"random|rand[n]?|rand(int|range|perm)|integers|choices?|sample|shuffle|permutation|uniform"
     r"|gauss|\w*normal|\w+variate|standard_\w+|beta|gamma|binomial|poisson|exponential"
@@ -47,22 +45,6 @@ def refuse_shared_generators(
                 f"`{owner}` would give each share of the loop the same random numbers: "
                 "seed inside the loop, from the loop variable",
             )
-
-
-def seeded_generators(tree: FunctionTree, loop: cst.For) -> tuple[str, ...]:
-    """The global generators that the loop's first statements seed, before anything can draw."""
-    names = []
-    for statement in statements_of(loop.body):
-        seeder = _SEEDER.fullmatch(_called(getattr(statement, "value", None)))
-        inner = [_called(call) for call in m.findall(statement, m.Call())][1:]
-        if not (seeder and all(map(_DRAWS_NOTHING.fullmatch, inner))):
-            break
-        root, dot, rest = seeder[1].partition(".")
-        module = None if tree.is_own(root) else tree.function.__globals__.get(root)
-        if not isinstance(module, ModuleType):
-            break
-        names.append(global_generator_name(module.__name__ + dot + rest))
-    return tuple(names)
 
 
 def _called(node: cst.CSTNode | None) -> str:

@@ -24,6 +24,8 @@ class Site(NamedTuple):
 
 
 class Reason(NamedTuple):
+    """Why something is in the bundle: the place that needs it, and how."""
+
     site: UseSite
     target: GraphNode
     why: str

@@ -105,7 +105,7 @@ class Walk:
             self.misses.append(Miss(site, statement, statement.module, "relative"))
         elif statement.is_prefix:
             is_all_dots = not statement.module.strip(".")
-            self._follow_prefix(name + "." * is_all_dots, site, statement)
+            self._follow_prefix(f"{name}." if is_all_dots else name, site, statement)
         else:
             self._follow_named(name, site, statement)
 

@@ -77,6 +77,7 @@ def test_another_package_adds_a_back_end(user, tmp_path):
     ("module", "names"),
     [
         ("backends.seams", "Backend Credentials Rental FACTS tell"),
+        ("backends", "Backend Credentials"),
         ("backends.shell", "SlurmBackend HostBackend AllocationBackend"),
         ("backends.lsf", "LsfBackend"),
         ("schedulers.seams", "Unanswered Capabilities Dependency Task marker_of element_of"),
@@ -89,7 +90,8 @@ def test_another_package_adds_a_back_end(user, tmp_path):
     ],
 )
 def test_released_paths_keep_their_names(module, names):
-    assert set(names.split()) <= set(vars(importlib.import_module(f"bundler.{module}")))
+    found = importlib.import_module(f"bundler.{module}")
+    assert [name for name in names.split() if not hasattr(found, name)] == []
 
 
 @pytest.mark.parametrize(

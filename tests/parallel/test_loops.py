@@ -207,6 +207,9 @@ def in_two_jobs(body, xs):
         ("setup(0)\nreturn [gauss(0, 1) for x in xs]", "of random"),
         ("np.random.seed(0)\n" + EACH("random.seed(x)", "simulate(x)"), "of numpy.random"),
         ("setup(0)\n" + EACH("if x: random.seed(x)", "random.random()"), "of random"),
+        ("setup(0)\n" + EACH("y = gauss(0, 1); seed(x + 1)", "y"), "of random"),
+        ("setup(0)\n" + EACH("y = simulate(x); np.random.seed(x + 1)", "y"), "of numpy.random"),
+        (EACH("if x == 1: np.random.seed(5)", "simulate(x)"), "of numpy.random"),
         ("setup(0)\n" + EACH("pass", "x and simulate(x)"), "of numpy.random"),
         ("setup(0)\n" + EACH("if x == 1: seed(x)", "x and random.random()"), "of random"),
         ("setup(0)\n" + EACH("random.seed(random.random())", "gauss(0, 1)"), "of random"),
@@ -226,7 +229,12 @@ def test_shares_that_drew_the_same_numbers_fail_the_call(body, name):
         "rngs = make(0).spawn(4)\nreturn [draw(rngs[i]) for i in range(4)]",
         "return [draw(r) for r in [make(x) for x in xs]]",
         "setup(0)\nreturn [simulate(x) if x == 3 else x for x in xs]",
-        "setup(0)\n" + EACH("y = gauss(0, 1); setup(x + 1)", "y"),
+        EACH("setup(x)", "simulate(x)") + ", simulate(0), gauss(0, 1)",
+        "import copy\nsetup(0)\n"
+        + EACH(
+            "setup(x)",
+            "[copy.deepcopy(r).random() for r in (random._inst, np.random.mtrand._rand)]",
+        ),
         "setup(0)\n" + EACH("if x: setup(x)", "x and simulate(x)"),
         "setup(0)\n" + EACH("np.random.seed(x)", "simulate(x)") + ", simulate(0)",
         "r = make(0)\nout = [x == 1 and draw(r.spawn(1)[0]) + draw(r) for x in xs]\nreturn out, draw(r), draw(r.spawn(1)[0])",
@@ -238,13 +246,10 @@ def test_shares_with_their_own_numbers_give_the_serial_result(body):
     assert in_two_jobs(body, xs) == define(body, RANDOM)(xs, None)
 
 
-@pytest.mark.parametrize(
-    ("seeding", "runs"), [("np.random.seed(x)", "0123"), ("setup(x)", "01232")]
-)
-def test_an_iteration_runs_again_only_if_the_source_does_not_show_its_seed(seeding, runs, capsys):
+@pytest.mark.parametrize("seeding", ["np.random.seed(x)", "setup(x)", "setup(0)"])
+def test_each_iteration_runs_once(seeding, capsys):
     in_two_jobs("setup(0)\n" + EACH(seeding, "print(x, end='') or simulate(x)"), [0, 1, 2, 3])
-    printed = capsys.readouterr()
-    assert (printed.out, "run again" in printed.err) == (runs, len(runs) > 4)
+    assert capsys.readouterr().out == "0123"
 
 
 def test_a_stored_share_opens():

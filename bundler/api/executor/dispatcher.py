@@ -132,8 +132,8 @@ class Dispatcher:
             self._wake_up.clear()
             is_ending = self._is_closed or not threading.main_thread().is_alive()
             self._admit_calls()
-            has_start_workerd = self.pool.hand_out(is_ending)
-            is_active = self._look() or is_woken or has_start_workerd
+            has_started_worker = self.pool.hand_out(is_ending)
+            is_active = self._look() or is_woken or has_started_worker
             active_at = time.monotonic() if is_active else active_at
             pause = min(0.001 + (time.monotonic() - active_at) / 20, _LONGEST_PAUSE)
             with self._lock:
@@ -141,7 +141,7 @@ class Dispatcher:
                 if is_ending and is_done and not self.pool.workers:
                     self._is_closed = True
                     return
-            if is_done and not (is_ending or has_start_workerd):
+            if is_done and not (is_ending or has_started_worker):
                 # A look that is under way would hold up the next call.
                 self._wake_up.wait(max(pause, _RESTING_PAUSE))
             elif not is_active:

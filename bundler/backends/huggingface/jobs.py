@@ -82,7 +82,7 @@ class HubQueue(JobQueue):
         return next((job.id for job in self._labelled(scheduler.MARKER_LABEL, marker)), None)
 
     def rescue_log(self, job_id: str, folder: str) -> None:
-        """A container that never began, or was killed, has said more than the bucket knows."""
+        """Copies the service's log, since a container that was killed uploaded none or part."""
         path, namespace = f"{folder}/{rundir.LOG}", self._hub.namespace
         jobs = self._labelled(scheduler.JOB_LABEL, job_id)
         latest = max(jobs, key=lambda job: str(job.created_at), default=None)

@@ -19,7 +19,7 @@ from bundler.config.clusters import Address
 from bundler.config.resources import Resources
 from bundler.transport.base import Host
 
-# No longer command survives every wrapper. Whoever is still connected then starts another pod.
+# Sites' wrappers mangle anything more complex. After the hour, a client starts another pod.
 _FILES_COMMAND = ("sleep", "3600")
 _TEARDOWN_SECONDS = 60  # For the lines that follow the runner, before its workload is deleted.
 

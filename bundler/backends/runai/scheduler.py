@@ -130,7 +130,7 @@ class Runai(Scheduler):
 
 
 def rejection(reply: Reply) -> HostError | None:
-    """Of a submission. None if the workload exists now, also from an earlier try."""
+    """Why a submission failed. None if the workload exists, even from an earlier try."""
     if not reply.status or "already exists" in reply.output:
         return None
     if SILENCE.search(reply.output):

@@ -84,7 +84,9 @@ def read_quote(output: str, asked: Resources) -> Quote:
 
 
 def describe_terms(settings: SkyPilotSettings, quote: Quote, nodes: int) -> str:
-    parts = [f"{quote.cpus} CPUs", f"{quote.gib} GB", *[quote.gpus] * (quote.gpus != "-")]
+    parts = [f"{quote.cpus} CPUs", f"{quote.gib} GB"]
+    if quote.gpus != "-":
+        parts.append(quote.gpus)
     idle = counted(settings.idle_minutes, "idle minute")
     if settings.keep:
         until = f"stopped after {idle}" if settings.can_stop else "billed until you delete it"

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from bundler.cli.launching import Typed, launch
+from bundler.cli.launching import CommandLineTarget, launch
 from bundler.cli.options import (
     LaunchFlags,
     cluster_option,
@@ -38,4 +38,6 @@ def exec(
     Example:
       bundle exec --cluster curnagl --gpus 1 -- python train.py --epochs 3
     """
-    return launch(Typed(what, content, instead=RunCommand(command)), cluster, resources, how)
+    return launch(
+        CommandLineTarget(what, content, instead=RunCommand(command)), cluster, resources, how
+    )

@@ -14,7 +14,7 @@ import click
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
-from bundler.cli.launching import Typed, launch
+from bundler.cli.launching import CommandLineTarget, launch
 from bundler.cli.options import LaunchFlags, cluster_option, content_options, resource_options
 from bundler.config.project import Content
 from bundler.config.resources import Resources
@@ -40,7 +40,11 @@ def shell(what: str | None, cluster: str | None, content: Content, resources: Re
     if not console.is_interactive():
         raise BundleError("a shell needs a terminal", "run a command with `bundle exec`")
     return launch(
-        Typed(what, content, instead=Shell()), cluster, resources, LaunchFlags(), _interact
+        CommandLineTarget(what, content, instead=Shell()),
+        cluster,
+        resources,
+        LaunchFlags(),
+        _interact,
     )
 
 

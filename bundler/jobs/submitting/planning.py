@@ -40,6 +40,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Shipment:
+    """What one submission sends to the host, and where."""
+
     places: Places
     folder: str
     platform: str  # The compute nodes'.

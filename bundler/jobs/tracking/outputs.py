@@ -47,7 +47,7 @@ def list_outputs(
     """Where there are several tasks, `apart` gives each a folder of its own among them."""
     for task in tasks:
         name = posixpath.basename(record.work.homes[task]) if record.work.homes else f"job-{task}"
-        prefix = f"{name}/" * (apart and (record.tasks > 1 or bool(record.work.homes)))
+        prefix = f"{name}/" if apart and (record.tasks > 1 or record.work.homes) else ""
         home = f"{record.folder}/{rundir.task_folder(task)}"
         yield from outputs_in(store, home, prefix, checkpoints)
 

@@ -28,7 +28,7 @@ class Tracker:
         self.traces: dict[int, Traces] = {}
         self.reports: dict[int, Report] = {}
         self.verdicts: dict[int, Status] = {}  # Of the tasks that have ended.
-        self.entries: dict[int, JournalEntry] = {}  # Of the calls that have, in that order.
+        self.entries: dict[int, JournalEntry] = {}  # Of ended calls, in the order of ending.
         self.running: set[int] = set()
         self.logged: list[journal.LogRecord] = []
         self.begun: set[int] = {0} if record.tasks == 1 else set()

@@ -55,7 +55,8 @@ def check_host_key(key: paramiko.PKey, settings: Settings, login: str) -> None:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         is_open_line = file.is_file() and file.read_bytes()[-1:] not in (b"", b"\n")
         with open(file, "a") as output:
-            output.write("\n" * is_open_line + f"{name} {key.get_name()} {key.get_base64()}\n")
+            line_break = "\n" if is_open_line else ""
+            output.write(f"{line_break}{name} {key.get_name()} {key.get_base64()}\n")
 
 
 def _user_trusts(key: paramiko.PKey, name: str) -> bool:

@@ -218,7 +218,7 @@ def run(
 def run_once(
     argv: List[str], cwd: Optional[str], unset: Optional[str], receipt: str
 ) -> Tuple[int, str]:
-    """Whoever asks again, as after a cut, gets the first answer and runs nothing."""
+    """Runs a command once. A repeat, as after a lost connection, gets the stored reply."""
     make_private_folder(os.path.dirname(receipt))
     try:
         os.mkdir(receipt + ".claim")

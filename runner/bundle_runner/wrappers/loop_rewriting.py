@@ -41,7 +41,6 @@ class Loop:
     statement: int  # Its place in the function's body.
     comprehension: int | None  # Its place among that statement's, in source order. None for `for`.
     accumulators: tuple[str, ...]
-    seeded: tuple[str, ...]  # The random generators that every iteration begins by seeding.
 
 
 def rewritten(function: types.FunctionType, loop: Loop, strategy: Strategy) -> types.FunctionType:

@@ -2,28 +2,28 @@
 
 Every share starts with the random generators as they were before the loop, whereas a serial run
 would find them as the earlier shares left them. That is harmless only if the share seeds them
-before it draws. States alone do not show that, so its first iterations are run again from the
-serial state. If they end in the same state as they did in the share, the rest of the share stands.
+before it draws.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Optional
 
 from bundle_runner.errors import BundleError
-from bundle_runner.wrappers.loop_rewriting import Body, Loop
+from bundle_runner.wrappers.loop_rewriting import Body
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
+from bundle_runner.wrappers.seeding import watch_seeding
 
 
 class GeneratorUse(NamedTuple):
-    """The states of a random generator that a share changed."""
+    """What a share did with a random generator."""
 
     name: str
     at_start: bytes
-    after_first_items: bytes
     at_end: bytes
+    is_seeded: bool
+    is_seeded_first: bool  # Before anything drew from it.
 
 
 class Share(NamedTuple):
@@ -34,8 +34,6 @@ class Share(NamedTuple):
     generators: tuple[GeneratorUse, ...] = ()
     error: Optional[BaseException] = None
     traceback: str = ""
-    first_items: int = 0  # By the end of this many, each of `generators` had changed.
-    first_additions: int = 0  # How many of `additions` those items made.
 
 
 def part_of(items: list[Any], number: int, count: int) -> list[Any]:
@@ -43,70 +41,43 @@ def part_of(items: list[Any], number: int, count: int) -> list[Any]:
 
 
 def run_share(body: Body, part: list[Any], generators: dict[str, Any]) -> Share:
-    start = first = end = _states(generators)
-    additions: list[Any] = []
-    changed: set[str] = set()
-    done = first_items = first_additions = 0
-    while done < len(part):
-        # The batches double, because reading the states can cost more than an iteration.
-        batch = part[done : 2 * done or 1]
-        additions += _run(body, batch)
-        done += len(batch)
-        end = _states(generators)
-        if newly_changed := {name for name in start if end[name] != start[name]} - changed:
-            changed |= newly_changed
-            first, first_items, first_additions = end, done, len(additions)
-    uses = tuple(GeneratorUse(n, start[n], first[n], end[n]) for n in sorted(changed))
-    return Share(None, additions, uses, first_items=first_items, first_additions=first_additions)
+    start = _states(generators)
+    with watch_seeding(generators, start) as seeded:
+        additions = [addition for item in part for addition in body(item)]
+    uses = tuple(
+        GeneratorUse(name, start[name], end, name in seeded, seeded.get(name, False))
+        for name, end in _states(generators).items()
+        if end != start[name]
+    )
+    return Share(None, additions, uses)
 
 
-def join_shares(
-    shares: Iterable[Share], count: int, loop: Loop, body: Body, items: list[Any]
-) -> Iterator[Any]:
+def join_shares(shares: Iterable[Share], body: Body, items: list[Any]) -> Iterator[Any]:
     """Yields their additions in order, and leaves the generators as a serial run would."""
     generators = find_generators(body, items)
     start = _states(generators)
-    # By name and starting state: generators that start in different states repeat nothing.
-    serial: dict[tuple[str, bytes], bytes] = {}
-    for number, share in enumerate(shares):
-        uses = {(use.name, use.at_start): use for use in share.generators}
-        stale = [use for key, use in uses.items() if key in serial and use.name not in loop.seeded]
-        additions = share.additions
-        if stale:
-            for key, use in uses.items():
-                if use.name in generators:
-                    set_state(generators[use.name], serial.get(key, use.at_start))
-            first_items = part_of(items, number, count)[: share.first_items]
-            repeated = _run_again(body, first_items, stale, generators)
-            additions = repeated + additions[share.first_additions :]
-        serial.update((key, use.at_end) for key, use in uses.items())
-        yield from additions
-    for name, state in start.items():
-        if (name, state) in serial:
-            set_state(generators[name], serial[name, state])
+    earlier: list[GeneratorUse] = []
+    for share in shares:
+        for use in share.generators:
+            _check_independent(use, earlier)
+        earlier += share.generators
+        yield from share.additions
+    for use in earlier:
+        if use.name in generators and (use.is_seeded or use.at_start == start[use.name]):
+            set_state(generators[use.name], use.at_end)
 
 
-def _run_again(
-    body: Body, items: list[Any], stale: list[GeneratorUse], generators: dict[str, Any]
-) -> list[Any]:
-    print(
-        f"note: several shares of the loop used {stale[0].name} from the same state, "
-        f"so {len(items)} of the iterations run again to check that they seed it",
-        file=sys.stderr,
-    )
-    additions = _run(body, items)
-    for use in stale:
-        if use.name not in generators or get_state(generators[use.name]) != use.after_first_items:
-            raise BundleError(
-                f"{use.name} gave the same random numbers to several shares of the loop, "
-                "or other numbers than a serial run would get",
-                "seed inside the loop, from the loop variable: rng = np.random.default_rng(i)",
-            )
-    return additions
-
-
-def _run(body: Body, items: list[Any]) -> list[Any]:
-    return [addition for item in items for addition in body(item)]
+def _check_independent(use: GeneratorUse, earlier: list[GeneratorUse]) -> None:
+    """Generators that nobody seeded start in different states, and so repeat nothing."""
+    if not use.is_seeded_first and any(
+        other.name == use.name and (other.is_seeded or other.at_start == use.at_start)
+        for other in earlier
+    ):
+        raise BundleError(
+            f"{use.name} gave the same random numbers to several shares of the loop, "
+            "or other numbers than a serial run would get",
+            "seed inside the loop, from the loop variable: rng = np.random.default_rng(i)",
+        )
 
 
 def _states(generators: dict[str, Any]) -> dict[str, bytes]:

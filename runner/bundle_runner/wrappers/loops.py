@@ -38,11 +38,9 @@ class Split:
 
     def __call__(self, *given: Any) -> Any:
         if self._how in ("cpu", "gpu"):
-            return self._call(
-                lambda body, items: _on_ray(self._loop, body, _listed(items), self._how)
-            )
+            return self._call(lambda body, items: _on_ray(body, _listed(items), self._how))
         if self._how == "merge":
-            return self._call(lambda body, items: _merge(self._loop, body, _listed(items), *given))
+            return self._call(lambda body, items: _merge(body, _listed(items), *given))
         try:
             self._call(lambda body, items: _take_share(body, _listed(items), *given))
         except _ShareDone as done:
@@ -76,7 +74,7 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return list(map(kept, items))
 
 
-def _on_ray(loop: Loop, body: Body, items: list[Any], unit: str) -> Iterator[Any]:
+def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
     ray = ray_driver.connected()
     available, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
     count = min(len(items), available if unit == "gpu" else available * _SHARES_PER_CPU)
@@ -87,7 +85,7 @@ def _on_ray(loop: Loop, body: Body, items: list[Any], unit: str) -> Iterator[Any
     among_items = {k: v for k, v in find_generators(body, items).items() if k not in of_body}
     parts = (dumps((part_of(items, n, count), among_items)) for n in range(count))
     tasks = [task.remote(shared, part) for part in parts]
-    return join_shares((pickle.loads(ray.get(each)) for each in tasks), count, loop, body, items)
+    return join_shares((pickle.loads(ray.get(each)) for each in tasks), body, items)
 
 
 def _take_share(body: Body, items: list[Any], number: int, count: int) -> Iterator[Any]:
@@ -99,8 +97,8 @@ def _take_share(body: Body, items: list[Any], number: int, count: int) -> Iterat
     raise _ShareDone(share._replace(digest=digest))
 
 
-def _merge(loop: Loop, body: Body, items: list[Any], shares: list[Share]) -> Iterator[Any]:
-    return join_shares(_checked(shares, _digest(body, items)), len(shares), loop, body, items)
+def _merge(body: Body, items: list[Any], shares: list[Share]) -> Iterator[Any]:
+    return join_shares(_checked(shares, _digest(body, items)), body, items)
 
 
 def _checked(shares: list[Share], digest: str) -> Iterator[Share]:

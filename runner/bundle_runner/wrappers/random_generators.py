@@ -30,10 +30,6 @@ def is_random_generator(value: object) -> bool:
     return bool(kinds & known) and "random.SystemRandom" not in kinds
 
 
-def global_generator_name(module: str) -> str:
-    return f"the global generator of {module.removesuffix('.mtrand')}"
-
-
 def get_state(generator: Any) -> bytes:
     state: object
     if isinstance(generator, random.Random):
@@ -76,7 +72,7 @@ def find_generators(body: Callable[..., object], items: list[Any]) -> dict[str, 
     for module, attribute in _GLOBAL:
         if is_random_generator(own := getattr(sys.modules.get(module), attribute, None)):
             seen[id(own)] = own
-            found[global_generator_name(module)] = own
+            found[f"the global generator of {module.removesuffix('.mtrand')}"] = own
     queue: deque[tuple[str, Any, int]] = deque([("", body, 0), ("items", items, 1)])
     while queue:
         name, value, depth = queue.popleft()
