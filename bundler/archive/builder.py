@@ -20,6 +20,7 @@ from bundle_runner.formats.manifest import (
     SOURCES,
     WHEELS,
     Entry,
+    Global,
     Manifest,
 )
 from bundler.archive.arguments import Call, bind, misfit, summarize
@@ -127,9 +128,12 @@ def _gather(
     if problem := request.is_whole_call and misfit(entry, arguments):
         severity: Severity = "warning" if entry.decorated else "error"
         findings.report(severity, "signature", findings.root, problem.message, problem.hint)
-    payloads = [Payload.of(CALL, packer.arguments(arguments))]
-    if function and (pickled := packer.function(function, is_entry=entry.kind != "pickled")):
-        payloads.append(Payload.of(FUNCTION, pickled))
+    if function and request.is_whole_call:
+        pickled, call = packer.whole_call(function, entry.kind != "pickled", arguments)
+    else:
+        call = packer.arguments(arguments)
+        pickled = packer.function(function, entry.kind != "pickled") if function else None
+    payloads = [Payload.of(CALL, call), *([Payload.of(FUNCTION, pickled)] if pickled else [])]
     commands = tuple(command_entry(workspace, words).command for words in request.commands)
     extras = replace(packer.extras(), commands=commands, job=request.job)
     found = scan(workspace, entry, extras, findings)
@@ -145,7 +149,12 @@ def _gather(
         is_program = item.is_program or _is_program(item)
         content = item.file if item.content is None else item.content
         payloads.append(Payload.of(SOURCES + source.path, content, is_program))
-    return _describe(workspace, entry, arguments, extras, found, pins, payloads, findings), payloads
+    manifest = _describe(workspace, entry, arguments, extras, found, pins, payloads, findings)
+    is_sent = {f"{entry.module}.{name}": False for name in entry.reads} | packer.gathered.is_sent
+    listed = (
+        Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
+    )
+    return replace(manifest, globals=tuple(listed)), payloads
 
 
 def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import RUNNER, SOURCES, Argument, Edge, Manifest, Notice, Pin
+from bundle_runner.formats.manifest import (
+    RUNNER,
+    SOURCES,
+    Argument,
+    Edge,
+    Global,
+    Manifest,
+    Notice,
+    Pin,
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,7 @@ class InspectDocument:
     notes: tuple[Notice, ...]
     command: tuple[str, ...] = ()
     host_programs: tuple[str, ...] = ()
+    global_values: tuple[Global, ...] = ()
 
 
 def document_of(manifest: Manifest) -> InspectDocument:
@@ -87,4 +97,5 @@ def document_of(manifest: Manifest) -> InspectDocument:
         notes=manifest.notes,
         command=manifest.entry.command,
         host_programs=tuple(program.name for program in manifest.host_programs),
+        global_values=manifest.globals,
     )

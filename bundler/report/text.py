@@ -11,6 +11,7 @@ from bundler.report.document import InspectDocument, ListedSource
 
 _WIDTH = 100
 _TREE_ROWS = 24
+_MOST_GLOBALS = 20
 
 
 def printable(text: str) -> str:
@@ -55,6 +56,8 @@ def overview(document: InspectDocument) -> str:
             *_wrapped("indexes", document.indexes),
         ],
     }
+    if document.global_values:
+        sections["Globals"] = [*_globals(document, "sent"), *_globals(document, "imported")]
     if document.host_programs:
         sections["Programs that the host must have"] = ["  ".join(document.host_programs)]
     for title, rows in sections.items():
@@ -63,6 +66,13 @@ def overview(document: InspectDocument) -> str:
     notices = [f"warning: {describe_notice(notice)}" for notice in document.warnings]
     notices += [f"note: {describe_notice(notice)}" for notice in document.notes]
     return "\n\n".join([text, "\n".join(notices) or "No warnings."])
+
+
+def _globals(document: InspectDocument, value: str) -> list[str]:
+    names = [each.name for each in document.global_values if each.value == value]
+    shown = [name.removeprefix("__main__.") for name in names[:_MOST_GLOBALS]]
+    hidden = len(names) - len(shown)
+    return _wrapped(value, [*shown, f"and {hidden} more, which --json lists"] if hidden else shown)
 
 
 def _wrapped(label: str, items: Iterable[str]) -> list[str]:

@@ -5,44 +5,89 @@ The job imports such a module afresh, which loses whatever was done to its globa
 
 from __future__ import annotations
 
-import ast
+import functools
 import inspect
-import re
+import itertools
 import sys
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
+from typing import NamedTuple
 
-from bundler.scan.source.names import absolute
-from bundler.serialize import code as tracing
-from bundler.serialize.code import SourceFile
+from bundle_runner.errors import BundleError
+from bundle_runner.values.classes import functions_behind
+from bundle_runner.values.code import attributes_named, globals_read
+from bundle_runner.values.names import is_found_by_name, name_in
+from bundler.scan.findings import Site
+from bundler.serialize import module_globals
+from bundler.serialize.code import imports_in
 from bundler.serialize.needs import Needs
 from bundler.serialize.pickler import pickling_error
 
-# A global that is computed from these depends on the machine, so the job computes it again.
-_MACHINE_DEPENDENT = re.compile(
-    r"__file__|environ|getenv|cwd\(|home\(|expanduser|abspath|resolve\(|is_available|device_count"
-    r"|cpu_count|platform|gethostname|tempfile|getLogger|context\(|\bobject\(\)"
-)
-
 Reached = dict[object, tuple[object, set[str]]]
 
+_MOST_ITEMS = 1000  # Of a registry, in which code is looked for.
 
-def changed_globals(needs: Needs, sent: Container[str]) -> list[tuple[str, str, object]]:
-    """Each as its module, its name there, and its value.
 
-    One that was `sent` before is always sent again, since the process may keep the old value.
+class Change(NamedTuple):
+    module: str
+    name: str  # Of a global, or with dots that of a class's attribute.
+    value: object
+    is_rebound: bool  # Otherwise the job's own object is updated, since others may hold it.
+    is_scripts_doing: bool
+
+
+def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -> list[Change]:
+    """One that was `sent` before is always sent again, since the process may keep the old value.
+
+    So is one whose id is `given`, as an argument's, so that the two stay one object.
     """
     reach = _Reachable(needs)
     for thing, attributes in list(needs.imported):
         reach.visit(thing, attributes)
-    found = [
-        (module, name, vars(sys.modules[module])[name])
-        for module, name in reach.globals
-        if f"{module}.{name}" in sent or _must_be_sent(needs, sys.modules[module], name)
-    ]
-    found += [change for kind in reach.classes for change in _changed_attributes(needs, kind, sent)]
-    return [change for change in found if pickling_error(change[2], needs) is None]
+    found = list(_of_modules(needs, reach.globals, sent, given))
+    found += [change for owner in reach.owners for change in _of_owner(needs, owner, sent)]
+    changes = [change for change in found if _can_be_sent(needs, change)]
+    needs.is_sent |= {f"{module}.{name}": False for module, name in reach.globals}
+    needs.is_sent |= {f"{change.module}.{change.name}": True for change in changes}
+    return changes
+
+
+def _of_modules(
+    needs: Needs, names: Iterable[tuple[str, str]], sent: Container[str], given: Container[int]
+) -> Iterator[Change]:
+    writes = needs.script_writes
+    for home, name in names:
+        module = sys.modules[home]
+        value = vars(module)[name]
+        is_given = id(value) in given and type(value) in module_globals.CONTAINERS
+        if is_given or f"{home}.{name}" in sent or module_globals.must_be_sent(needs, module, name):
+            is_rebound = module_globals.is_rebound(needs, module, name)
+            yield Change(home, name, value, is_rebound, name in writes.assigned(module))
+
+
+def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) -> Iterator[Change]:
+    prefix = f"{owner.__module__}.{owner.__qualname__}"
+    changed = set(module_globals.changed_attributes(needs, owner))
+    for name, value in list(vars(owner).items()):
+        if not name.startswith("__"):
+            needs.watch(prefix, vars(owner), name)
+        if name in changed or f"{prefix}.{name}" in sent:
+            is_assigned = name in needs.script_writes.assigned(owner)
+            path = f"{owner.__qualname__}.{name}"
+            yield Change(owner.__module__, path, value, is_assigned, is_assigned)
+
+
+def _can_be_sent(needs: Needs, change: Change) -> bool:
+    error = pickling_error(change.value, needs)
+    if error and change.is_scripts_doing:
+        reason = error.message if isinstance(error, BundleError) else error
+        message = (
+            f"the script sets {change.module}.{change.name}, which cannot be pickled ({reason}), "
+            "so the job has what importing the module gives"
+        )
+        needs.cautions.append((Site(""), message, "set it inside the function"))
+    return error is None
 
 
 def own_code(needs: Needs) -> Reached:
@@ -51,7 +96,7 @@ def own_code(needs: Needs) -> Reached:
     for thing, attributes in needs.imported:
         is_module = isinstance(thing, ModuleType)
         name = getattr(thing, "__name__" if is_module else "__module__", "")
-        is_own = needs.is_script(name) or _is_project(needs, sys.modules.get(name))
+        is_own = needs.is_script(name) or needs.is_project(sys.modules.get(name))
         is_code = is_module or isinstance(thing, (type, FunctionType))
         if is_own and (is_code or inspect.getattr_static(thing, "__wrapped__", None)):
             source = thing.__code__ if isinstance(thing, FunctionType) else thing
@@ -64,43 +109,49 @@ class _Reachable:
 
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
-        self._seen: set[object] = set()
+        self._seen: dict[object, object] = {}  # It keeps each object, and so its id.
         self.globals: dict[tuple[str, str], None] = {}
-        self.classes: list[type] = []
+        self.owners: list[type | FunctionType] = []  # Their attributes may have changed.
 
     def visit(self, thing: object, attributes: set[str]) -> None:
         key = (id(thing), frozenset(attributes) if isinstance(thing, ModuleType) else None)
         if key in self._seen:
             return
-        self._seen.add(key)
+        self._seen[key] = thing
         if isinstance(thing, ModuleType):
             self._read(thing, sorted(attributes), attributes)
         elif isinstance(thing, type):
             self._visit_class(thing)
-        elif isinstance(thing, (staticmethod, classmethod, property)):
-            self.visit(thing.fget if isinstance(thing, property) else thing.__func__, set())
         else:
-            self.visit(inspect.getattr_static(thing, "__wrapped__", None), set())
-            self.visit(type(thing), set())
+            for part in _code_inside(thing):
+                self.visit(part, set())
         if isinstance(thing, FunctionType):
             self._visit_function(thing)
 
     def _visit_class(self, kind: type) -> None:
-        if _is_project(self._needs, sys.modules.get(kind.__module__)):
-            self.classes.append(kind)
+        if self._needs.is_project(sys.modules.get(kind.__module__)):
+            if is_found_by_name(kind):
+                self.owners.append(kind)
             for member in (*kind.__bases__, *vars(kind).values()):
                 self.visit(member, set())
 
     def _visit_function(self, function: FunctionType) -> None:
         code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
-        if module and (_is_project(self._needs, module) or self._needs.is_script(module.__name__)):
-            attributes = tracing.attributes_named(code)
-            self._read(module, tracing.globals_read(code), attributes)
-            for name in filter(sys.modules.__contains__, tracing.imports_in(code)):
+        if module and (self._needs.is_project(module) or self._needs.is_script(module.__name__)):
+            attributes = attributes_named(code)
+            if vars(function) and is_found_by_name(function) and self._needs.is_project(module):
+                self.owners.append(function)
+            for held in _held_by(function):  # As `def fit(config=CONFIG)` holds a global.
+                is_shared = module_globals.is_mutable(held)
+                if is_shared and (holder := name_in(module.__name__, held)):
+                    self._read(module, [holder], attributes)
+                self.visit(held, attributes)
+            self._read(module, globals_read(code), attributes)
+            for name in filter(sys.modules.__contains__, imports_in(code)):
                 self.visit(sys.modules[name], attributes)
 
     def _read(self, module: ModuleType, names: Iterable[str], attributes: set[str]) -> None:
-        for name in names if _is_project(self._needs, module) else ():
+        for name in names if self._needs.is_project(module) else ():
             if name in vars(module) and not name.startswith("__"):
                 if not isinstance(vars(module)[name], ModuleType):
                     self.globals[module.__name__, name] = None
@@ -108,74 +159,21 @@ class _Reachable:
                 self.visit(vars(module)[name], attributes)
 
 
-def _changed_attributes(
-    needs: Needs, kind: type, sent: Container[str]
-) -> Iterator[tuple[str, str, object]]:
-    """As `Config.lr = 5`, where the class's own statement gives a literal."""
-    source = needs.sources.open(sys.modules[kind.__module__].__file__ or "")
-    statements = source.bindings(kind.__qualname__) if source and type(kind) is type else []
-    for statement in getattr(statements[-1], "body", []) if statements else []:
-        for name in sorted(tracing.names_bound_by(statement) & vars(kind).keys()):
-            is_data = not hasattr(type(vars(kind)[name]), "__get__")
-            needs.watch(owner := f"{kind.__module__}.{kind.__qualname__}", vars(kind), name)
-            was_sent = f"{owner}.{name}" in sent
-            if is_data and (was_sent or _differs_from_literal(statement, vars(kind)[name])):
-                yield kind.__module__, f"{kind.__qualname__}.{name}", vars(kind)[name]
+def _held_by(function: FunctionType) -> Iterator[object]:
+    yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # Its variable is not bound.
+            yield cell.cell_contents
 
 
-def _differs_from_literal(statement: ast.stmt, value: object) -> bool | None:
-    """None if the statement assigns no literal."""
-    with suppress(ValueError, TypeError, AttributeError):
-        written = ast.literal_eval(statement.value)  # type: ignore[attr-defined]
-        return type(written) is not type(value) or bool(written != value)
-    return None
-
-
-def _is_set_by_the_script(needs: Needs, name: str) -> bool:
-    files = [getattr(sys.modules["__main__"], "__file__", ""), *needs.sources.cells()]
-    sources = filter(None, map(needs.sources.open, files))
-    return any(re.search(rf"\.{name}\s*=(?!=)", source.text) for source in sources)
-
-
-def _must_be_sent(needs: Needs, module: ModuleType, name: str, hops_left: int = 8) -> bool:
-    value = vars(module)[name]
-    if callable(value) and hasattr(value, "__qualname__"):
-        return needs.is_script(getattr(value, "__module__", None))
-    source = needs.sources.open(module.__file__ or "")
-    if source is None:
-        return False
-    statements = source.bindings(name)
-    if not statements:
-        facts = needs.workspace.parser.facts(source.text.encode(), hasattr(module, "__path__"))
-        meaning = absolute(facts.aliases.get(name, ""), module.__package__ or "") or ""
-        home, _, original = meaning.rpartition(".")
-        origin = sys.modules.get(home)
-        if origin is None or vars(origin).get(original) is not value:
-            return True
-        return (
-            bool(hops_left)
-            and _is_project(needs, origin)
-            and _must_be_sent(needs, origin, original, hops_left - 1)
-        )
-    differs = _differs_from_literal(statements[0], value) if len(statements) == 1 else None
-    if differs is not None:
-        return differs
-    return _is_set_by_the_script(needs, name) or not _depends_on_machine(source, name, set())
-
-
-def _depends_on_machine(source: SourceFile, name: str, seen: set[str]) -> bool:
-    seen.add(name)
-    lines = {statement.lineno for statement in source.bindings(name)}
-    # The whole top-level statement counts, for the sake of `if cuda.is_available(): DEVICE = ...`.
-    for statement in source.tree.body:
-        if lines.intersection(tracing.lines_of(statement)):
-            read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-            inputs = (_depends_on_machine(source, other, seen) for other in read - seen)
-            if _MACHINE_DEPENDENT.search(ast.unparse(statement)) or any(inputs):
-                return True
-    return False
-
-
-def _is_project(needs: Needs, module: ModuleType | None) -> bool:
-    found = needs.workspace.finder.find(module.__name__) if module else None
-    return found is not None and found.kind == "source"
+def _code_inside(thing: object) -> Iterator[object]:
+    """Its class, what it wraps, and the functions in it if it is a registry."""
+    yield type(thing)
+    yield inspect.getattr_static(thing, "__wrapped__", None)
+    yield from functions_behind(thing)
+    if isinstance(thing, (functools.partial, MethodType)):
+        yield thing.func if isinstance(thing, functools.partial) else thing.__func__
+    elif isinstance(thing, (dict, list, tuple)):
+        items = thing.values() if isinstance(thing, dict) else thing
+        yield from filter(callable, list(itertools.islice(items, _MOST_ITEMS)))

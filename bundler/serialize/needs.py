@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
+from types import ModuleType
 
 from bundle_runner import revive
+from bundle_runner.values.names import submodules
+from bundle_runner.values.steps import Step
+from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
-from bundler.serialize import code as tracing
 from bundler.serialize.code import SourceFile, Sources
+from bundler.serialize.script_writes import ScriptWrites
 
-
-class Step:
-    """A call that loading the pickle makes. Its arguments may be worked out late."""
-
-    def __init__(
-        self, function: Callable[..., object], arguments: Callable[[], tuple[Any, ...]]
-    ) -> None:
-        self.function, self.arguments = function, arguments
-
+Caution = tuple[Site, str, str]  # Where, what, and a hint.
 
 _UNBOUND = object()
 
@@ -46,6 +40,7 @@ class Needs:
     workspace: Workspace
     sources: Sources
     why: str = ""  # The reason that is shown for each module.
+    is_trial: bool = False  # The pickle is made only to see whether it can be.
     modules: dict[str, str] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)  # Classes and functions that are named.
     globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
@@ -54,10 +49,16 @@ class Needs:
     bytecode: list[str] = field(default_factory=list)  # What had no source.
     values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
     global_values: list[tuple[str, object]] = field(default_factory=list)  # By name.
+    is_sent: dict[str, bool] = field(default_factory=dict)  # For each global, by its full name.
     # Project code that the job will import, with the attribute names that may be looked up on it.
     imported: list[tuple[object, set[str]]] = field(default_factory=list)
     bindings: dict[str, Binding] = field(default_factory=dict)  # By their full names.
     jobs: list[object] = field(default_factory=list)  # Those that stand for their results.
+    cautions: list[Caution] = field(default_factory=list)
+
+    @cached_property
+    def script_writes(self) -> ScriptWrites:
+        return ScriptWrites(self.sources)
 
     def is_script(self, module: str | None) -> bool:
         """Whether the job cannot import this module."""
@@ -66,45 +67,30 @@ class Needs:
         is_source = str(getattr(sys.modules.get(module or ""), "__file__", "")).endswith(".py")
         return is_source and self.workspace.finder.find(module or "") is None
 
-    def globals_for(
-        self, namespace: dict[str, Any], names: Iterable[str], code: CodeType
-    ) -> dict[str, object]:
-        values: dict[str, object] = {}
-        self.script_names.update(tracing.attributes_named(code))
-        # pandas looks the `@name` in a query up among its caller's globals.
-        texts = (c for inner in (code, *revive.code_objects(code)) for c in inner.co_consts)
-        queried = re.findall(r"@(\w+)", " ".join(text for text in texts if isinstance(text, str)))
-        for name in (*names, *(queried if {"query", "eval"} & self.script_names else ())):
-            self.watch(namespace.get("__name__", ""), namespace, name)
-            if name in namespace and name not in ("__builtins__", "__name__"):
-                values[name] = self.portable(name, namespace[name], code)
-        return values
+    def is_project(self, module: ModuleType | None) -> bool:
+        found = self.workspace.finder.find(module.__name__) if module else None
+        return found is not None and found.kind == "source"
+
+    def source_of(self, module: ModuleType) -> SourceFile | None:
+        return self.sources.open(getattr(module, "__file__", None) or "")
 
     def watch(self, owner: str, namespace: Mapping[str, object], name: str) -> None:
         self.bindings[f"{owner}.{name}"] = Binding(namespace, name)
 
-    def portable(self, name: str, value: object, code: CodeType | None = None) -> object:
-        """A global's value, in the form that the job should get."""
-        self.values.append((f"the global {name!r}", value))
+    def portable(self, name: str, value: object, what: str = "global") -> object:
+        """The value of a global or of a class's attribute, in the form that the job should get."""
+        self.values.append((f"the {what} {name!r}", value))
         self.global_values.append((name, value))
-        if isinstance(value, ModuleType) and code:
-            arguments = self.module_arguments(value, tracing.attributes_named(code))
-            return Step(revive.import_modules, lambda: arguments)
-        if isinstance(value, str) and (place := self.project_place(value)):
-            return Step(str, lambda: (Step(revive.project_path, lambda: (place,)),))
+        if type(value) is str and (place := self.project_place(value)):
+            return Step.of(str, Step.of(revive.project_path, place))
         return value
 
-    def module_arguments(
-        self, module: ModuleType, attributes: set[str]
-    ) -> tuple[str, tuple[str, ...]]:
-        names = [module.__name__]
-        for name in names:
-            inner = (f"{name}.{attribute}" for attribute in sorted(attributes))
-            names += [n for n in inner if getattr(sys.modules.get(n), "__name__", None) == n]
-        for name in names:
-            self.modules.setdefault(name, self.why)
+    def import_module(self, module: ModuleType, attributes: set[str]) -> Step:
+        name, inner = submodules(module, attributes)
+        for each in (name, *inner):
+            self.modules.setdefault(each, self.why)
         self.imported.append((module, attributes))
-        return names[0], tuple(names[1:])
+        return Step.of(revive.import_modules, name, inner)
 
     def project_place(self, text: str) -> str | None:
         """An absolute path into the project means the same file in the job's copy of it."""
@@ -116,6 +102,3 @@ class Needs:
     def include(self, source: SourceFile) -> str:
         self.files[source.file] = source
         return os.path.relpath(source.file, self.workspace.project.cwd)
-
-    def namespace(self, module: str) -> Step:
-        return Step(revive.namespace, lambda: (module, self.is_script(module)))

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CellType, ModuleType, SimpleNamespace
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from bundle_runner import revive
-from bundle_runner.calls import pickling
 from bundle_runner.errors import BundleError
+from bundle_runner.values.pickler import PROTOCOL
+from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
@@ -21,16 +22,23 @@ from bundler.scan.roots import Extras
 from bundler.scan.secrets import secret_values
 from bundler.scan.workspace import Workspace
 from bundler.serialize import Arguments
-from bundler.serialize.changed_globals import Reached, changed_globals, own_code
+from bundler.serialize.changed_globals import Change, Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
-from bundler.serialize.needs import Binding, Needs, Step
-from bundler.serialize.pickler import SourcePickler, pickling_error
+from bundler.serialize.needs import Binding, Caution, Needs
+from bundler.serialize.pickler import Method, SourcePickler, pickling_error
 from bundler.serialize.script_state import copied_generators, lost_script_state
+from bundler.serialize.sharing import share_state
 
 _MOST_TEXTS = 1000
 _NUMBERS = (int, float, bool, type(None))
 
 Pieces = list[memoryview]
+
+
+class _Pickled(NamedTuple):
+    pieces: Pieces
+    needs: Needs
+    pickler: SourcePickler
 
 
 @dataclass
@@ -42,7 +50,8 @@ class Gathered:
     names: set[str] = field(default_factory=set)
     globals: set[str] = field(default_factory=set)
     lines: dict[Path, set[int]] = field(default_factory=dict)
-    cautions: dict[tuple[Site, str, str], None] = field(default_factory=dict)
+    cautions: dict[Caution, None] = field(default_factory=dict)
+    is_sent: dict[str, bool] = field(default_factory=dict)  # For each global.
     global_texts: set[str] = field(default_factory=set)
     argument_texts: dict[str, str] = field(default_factory=dict)
 
@@ -76,13 +85,37 @@ class Packer:
 
     def arguments(self, arguments: Arguments, is_one_of_many: bool = False) -> Pieces:
         """For one call of many, a string is recorded only if it names a file."""
+        return self._arguments(arguments, is_one_of_many)[0]
+
+    def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
+        """An entry that is imported by name needs a pickle only if globals have changed."""
+        pickled = self._function(function, is_entry, {}, holds_arguments=False)
+        return pickled.pieces if pickled else None
+
+    def whole_call(
+        self, function: Callable[..., object], is_entry: bool, arguments: Arguments
+    ) -> tuple[Pieces | None, Pieces]:
+        """Objects that the arguments share with the function's globals stay shared."""
+        pieces, given = self._arguments(arguments, is_one_of_many=False)
+        pickled = self._function(function, is_entry, arguments, holds_arguments=False)
+        if pickled and given and share_state(pickled.pickler, given):
+            pickled = self._function(function, is_entry, arguments, holds_arguments=True)
+            pieces = self._dump("", lambda _: Step.of(revive.shared_arguments)).pieces
+        return pickled.pieces if pickled else None, pieces
+
+    def _arguments(
+        self, arguments: Arguments, is_one_of_many: bool
+    ) -> tuple[Pieces, SourcePickler | None]:
         self._is_for_many |= is_one_of_many
         if all(type(value) in _NUMBERS for value in arguments.values()):
-            return [memoryview(pickle.dumps(arguments, pickling.PROTOCOL))]
-        needs = Needs(self._workspace, self._sources, "the arguments hold one of its objects")
+            return [memoryview(pickle.dumps(arguments, PROTOCOL))], None
         labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
-        needs.values += labelled
-        pieces = _dump(arguments, needs)
+
+        def prepare(needs: Needs) -> object:
+            needs.values += labelled
+            return arguments
+
+        pieces, needs, pickler = self._dump("the arguments hold one of its objects", prepare)
         self._gather(needs, len(labelled))
         self.reached |= own_code(needs)
         for label, value in labelled:
@@ -91,31 +124,62 @@ class Packer:
                 name = self._relative(text) if isinstance(text, Path) else text
                 if not is_one_of_many or next(glob.iglob(name), None):
                     self.gathered.argument_texts[name] = label
-        return pieces
+        return pieces, pickler
 
-    def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
-        """An entry that is imported by name needs a pickle only if globals have changed."""
-        needs = Needs(self._workspace, self._sources, "the function uses it")
-        restored: list[tuple[str, str, object]] = []
+    def _function(
+        self,
+        function: Callable[..., object],
+        is_entry: bool,
+        arguments: Arguments,
+        holds_arguments: bool,
+    ) -> _Pickled | None:
+        changes: list[Change] = []
 
-        def find_changes() -> tuple[object]:
-            for module, name, value in changed_globals(needs, self._restored):
-                self._restored.add(f"{module}.{name}")
-                restored.append((module, name, needs.portable(name, value)))
-            return (restored,)
+        def prepare(needs: Needs) -> object:
+            def values() -> tuple[object]:
+                changes[:] = changed_globals(
+                    needs, self._restored, set(map(id, arguments.values()))
+                )
+                return ([(c.module, c.name, needs.portable(c.name, c.value)) for c in changes],)
 
-        needs.imported += self.reached.values()
-        if is_entry:
-            needs.imported.append((function, set()))
-        needs.values.append(("the function", function))
-        # The changes come second, since pickling the function shows which modules it uses.
-        arguments = (None if is_entry else function, Step(list, find_changes))
-        pieces = _dump(Step(revive.restore_globals, lambda: arguments), needs)
-        self._gather(needs, 0)
+            def rebound() -> tuple[object]:
+                return ([f"{c.module}.{c.name}" for c in changes if c.is_rebound],)
+
+            needs.imported += self.reached.values()
+            if is_entry:
+                needs.imported.append((function, set()))
+            needs.values.append(("the function", function))
+            # The changes come second, since pickling the function shows which modules it uses.
+            return Step.of(
+                revive.restore_globals,
+                None if is_entry else function,
+                Step(revive.first, values),
+                Step(revive.first, rebound),
+                arguments if holds_arguments else None,
+            )
+
+        pickled = self._dump("the function uses it", prepare)
+        self._restored.update(f"{change.module}.{change.name}" for change in changes)
+        self._gather(pickled.needs, 0)
         # The shares of a loop are meant to start alike.
         if self._is_for_many and not isinstance(function, Split):
-            self.gathered.cautions |= dict.fromkeys(copied_generators(needs))
-        return pieces if restored or not is_entry else None
+            self.gathered.cautions |= dict.fromkeys(copied_generators(pickled.needs))
+        return pickled if changes or not is_entry else None
+
+    def _dump(self, why: str, prepare: Callable[[Needs], object]) -> _Pickled:
+        failures = []
+        for method in Method:
+            needs = Needs(self._workspace, self._sources, why)
+            try:
+                pickled = _dump(prepare(needs), needs, method)
+            except Exception as error:
+                failures.append((error, needs))
+                continue
+            if method is Method.NO_ANNOTATIONS:
+                message = f"functions travel without their annotations: {failures[-1][0]}"
+                needs.cautions.append((Site(""), message, "put that annotation in quotes"))
+            return pickled
+        raise _explain(*failures[0])
 
     def call(
         self, function: Callable[..., object], given: Arguments
@@ -158,13 +222,13 @@ class Packer:
 
     def _gather(self, needs: Needs, first_global: int) -> None:
         self._refuse_secrets(needs)
-        _refuse_foreign_bytecode(needs)
         found = self.gathered
         found.modules |= {k: v for k, v in needs.modules.items() if k not in found.modules}
         found.names |= needs.names
         found.globals |= needs.globals
         found.lines |= {file: set(source.used) for file, source in needs.files.items()}
-        found.cautions |= dict.fromkeys(lost_script_state(needs))
+        found.cautions |= dict.fromkeys((*needs.cautions, *lost_script_state(needs)))
+        found.is_sent |= needs.is_sent
         values = needs.values[first_global:]
         found.global_texts.update(self._relative(text) for _, v in values for text in _texts(v))
         self._files |= needs.files
@@ -187,18 +251,23 @@ class Packer:
         return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
 
 
-def _dump(value: object, needs: Needs) -> list[memoryview]:
+def _dump(value: object, needs: Needs, method: Method) -> _Pickled:
     """An array's piece is a view of its own memory, so it is not copied until it is written."""
-    pieces: list[memoryview] = []
+    pieces: Pieces = []
     sink = SimpleNamespace(write=lambda data: pieces.append(pickle.PickleBuffer(data).raw()))
-    try:
-        SourcePickler(cast(IO[bytes], sink), needs).dump(value)
-    except Exception as error:
-        raise _explain(error, needs) from None
-    return pieces
+    pickler = SourcePickler(cast(IO[bytes], sink), needs, method)
+    pickler.dump(value)
+    _refuse_foreign_bytecode(needs)
+    return _Pickled(pieces, needs, pickler)
+
+
+class _ForeignBytecode(BundleError):
+    """Code has no source, and the job has another Python."""
 
 
 def _explain(error: Exception, needs: Needs) -> BundleError:
+    if isinstance(error, _ForeignBytecode):
+        return BundleError(error.message, error.hint)
     label = "the call"
     # The last value that was reached is the deepest, and so the most specific.
     for candidate, value in reversed(needs.values):
@@ -215,7 +284,7 @@ def _explain(error: Exception, needs: Needs) -> BundleError:
 def _refuse_foreign_bytecode(needs: Needs) -> None:
     here, there = this_machine().python, needs.workspace.target.python
     if needs.bytecode and here != there:
-        raise BundleError(
+        raise _ForeignBytecode(
             f"{needs.bytecode[0]} has no source, and its bytecode is for Python {here}, "
             f"while the bundle is for Python {there}",
             f"define it at the top level of a file, or build with python={here!r}",

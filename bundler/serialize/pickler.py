@@ -1,202 +1,218 @@
-"""Pickles whatever has no importable name as a reference to its source, with its live values."""
+"""Pickles a call for the job: code as a reference to its source, with its live values."""
 
 from __future__ import annotations
-import __future__
 
-import abc
-import ast
+import enum
 import functools
-import io
 import marshal
 import os
 import sys
 from pathlib import Path, PosixPath
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
-from bundle_runner import revive
-from bundle_runner.calls import pickling
+from bundle_runner import revive, revive_classes
 from bundle_runner.decorated import Decorated
-from bundler.serialize import code as tracing
-from bundler.serialize.code import SourceFile
+from bundle_runner.values import classes, type_hints
+from bundle_runner.values.code import globals_read, marshalled
+from bundle_runner.values.names import is_found_by_name, is_loaded
+from bundle_runner.values.pickler import Namespace, ValuePickler
+from bundle_runner.values.steps import Step
+from bundler.serialize import class_statements, statements
+from bundler.serialize.class_statements import ClassStatement
+from bundler.serialize.code import imports_in
 from bundler.serialize.job_results import ResultReference
-from bundler.serialize.needs import Needs, Step
-
-_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
-_CACHED_FUNCTION = type(functools.lru_cache(len))
-_PLAIN = (bool, int, float, str, bytes, list, tuple, dict, set, type(None))
+from bundler.serialize.needs import Needs
+from bundler.serialize.script_globals import ScriptGlobals, names_quoted_in
 
 
-class SourcePickler(pickling.Pickler):
+class Method(enum.IntEnum):
+    """Each is tried where those before it fail."""
+
+    BY_VALUE = enum.auto()
+    CLASS_STATEMENTS = enum.auto()  # A script's classes are made by their statements.
+    NO_ANNOTATIONS = enum.auto()  # And its functions lose their annotations.
+
+
+class SourcePickler(ValuePickler):
     """Pickles a value, and records in `needs` what the job must have to load it."""
 
-    def __init__(self, file: IO[bytes], needs: Needs) -> None:
-        super().__init__(file)
-        self._needs = needs
-        self._ordinary: set[type] = set()
+    updates_classes = True
 
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) in self._ordinary:
-            return NotImplemented
-        match obj:
-            case Step():
-                return obj.function, obj.arguments()
-            case FunctionType() | type() | ModuleType():
-                return self._reduce_definition(obj)
-            case CellType():
-                return self._reduce_cell(obj)
-            case PosixPath() if type(obj) is PosixPath:
-                return self._reduce_path(obj)
-        if hasattr(type(obj), "__result_reference__"):
-            return self._reduce_job(obj)
-        # Some objects are pickled by name, as functions are: ufuncs, cached functions, TypeVars.
-        is_typing = type(obj).__module__ == "typing"
-        module = getattr(obj, "__module__", None) if callable(obj) or is_typing else None
-        is_scripts = self._needs.is_script(module)
-        if isinstance(obj, _CACHED_FUNCTION) and (is_scripts or not pickling.is_found_by_name(obj)):
-            return revive.cached, (obj.__wrapped__, obj.cache_parameters())
-        if isinstance(obj, Decorated) and (is_scripts or not pickling.is_found_by_name(obj)):
-            return obj.__reduce_by_value__()
-        if is_typing and is_scripts:
-            return self._reduce_statement(obj, obj.__name__)
-        if isinstance(module, str) and not is_scripts:
-            self._needs.modules.setdefault(module, self._needs.why)
-            self._needs.imported.append((obj, set()))
-            if hasattr(obj, "__qualname__") and pickling.is_found_by_name(obj):
-                self._needs.names.add(f"{module}.{obj.__qualname__}")
-        reduced = super().reducer_override(obj)
-        if reduced is NotImplemented and module is None and not isinstance(obj, BaseException):
-            self._ordinary.add(type(obj))
-        return reduced
+    def __init__(self, file: IO[bytes], needs: Needs, method: Method) -> None:
+        super().__init__(file, has_annotations=method < Method.NO_ANNOTATIONS)
+        self._needs, self._method = needs, method
+        self._globals = ScriptGlobals(
+            needs, lambda value: needs.is_trial or pickling_error(value, needs) is None
+        )
 
-    def reduce_with_dill(self, obj: object) -> Any:
-        import dill
-
-        needs = self._needs
-
-        class Observed(dill.Pickler):  # type: ignore[misc]
-            def persistent_id(self, part: Any) -> None:
-                pickling.refuse_if_bound(part)
-                if isinstance(part, CodeType):
-                    needs.bytecode.append(part.co_name)
-                name = part.__name__ if isinstance(part, ModuleType) else None
-                name = part.__module__ if isinstance(part, (type, FunctionType)) else name
-                if name and not needs.is_script(name) and not name.startswith("dill"):
-                    needs.modules.setdefault(name, needs.why)
-
-        buffer = io.BytesIO()
-        Observed(buffer, pickling.PROTOCOL, byref=False, recurse=True).dump(obj)
-        needs.names.add("dill.loads")
-        return revive.load_with_dill, (buffer.getvalue(),)
-
-    def _reduce_definition(self, obj: Any) -> Any:
+    def is_importable(self, obj: Any) -> bool:
         needs = self._needs
         if isinstance(obj, ModuleType):
-            return revive.import_modules, self._needs.module_arguments(obj, set())
-        is_named = pickling.is_found_by_name(obj)
-        if is_named and not needs.is_script(obj.__module__):
-            needs.modules.setdefault(obj.__module__, needs.why)
-            needs.names.add(f"{obj.__module__}.{obj.__qualname__}")
-            needs.imported.append((obj, set()))
-            return NotImplemented
-        if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():
-            return revive.dispatching, (dict(vars(obj)["registry"]),)  # functools.singledispatch
-        if isinstance(obj, FunctionType):
-            return self._reduce_function(obj, is_named)
-        outer, _, name = obj.__qualname__.rpartition(".")
-        if is_named and outer:
-            owner = functools.reduce(getattr, outer.split("."), sys.modules[obj.__module__])
-            return getattr, (owner, name)
-        return self._reduce_statement(obj, name) if is_named else self.reduce_with_dill(obj)
+            return is_loaded(obj)
+        if not is_found_by_name(obj) or needs.is_script(obj.__module__):
+            return False
+        if not isinstance(obj, FunctionType):
+            return True
+        *path, name = obj.__qualname__.split(".")
+        owner = functools.reduce(getattr, path, sys.modules[obj.__module__])
+        is_scripts = needs.is_script(obj.__globals__.get("__name__"))
+        return not is_scripts and name not in needs.script_writes.assigned(owner)
 
-    def _reduce_function(self, function: FunctionType, is_named: bool) -> Any:
-        needs, code = self._needs, function.__code__
-        module = function.__globals__.get("__name__", "")
-        if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
-            module = "__main__"  # It comes from `exec`.
-        is_script, read = needs.is_script(module), tracing.globals_read(code)
-        values = needs.globals_for(function.__globals__, read, code) if is_script else {}
-        if is_script and is_named and "." not in function.__qualname__:
-            values[function.__name__] = function
+    def reduce_import(self, obj: Any) -> Any:
+        self._note_import(obj, obj.__module__)
+        return super().reduce_import(obj)
+
+    def reduce_module(self, module: ModuleType) -> Any:
+        if not self.is_importable(module):
+            return super().reduce_module(module)
+        return self.reducer_override(self._needs.import_module(module, set()))
+
+    def reduce_object(self, obj: Any) -> Any:
+        if type(obj) is PosixPath:
+            return self._reduce_path(obj)
+        if hasattr(type(obj), "__result_reference__"):
+            return self._reduce_job(obj)
+        if isinstance(obj, Decorated) and not self.is_importable(obj):
+            return obj.__reduce_by_value__()
+        # Some objects are pickled by name, as functions are: ufuncs, cached functions, TypeVars.
+        is_named = callable(obj) or type(obj).__module__ == "typing"
+        module = getattr(obj, "__module__", None) if is_named else None
+        if isinstance(module, str) and module in sys.modules and not self._needs.is_script(module):
+            self._note_import(obj, module)
+        return super().reduce_object(obj)
+
+    def reduce_code(self, code: CodeType) -> Any:
+        return self.reducer_override(self._script_code(code, code.co_name))
+
+    def module_namespace(self, module: str) -> Step:
+        is_script = self._needs.is_script(module)
         if not is_script:
-            needs.modules.setdefault(module, needs.why)
-            needs.globals.update(f"{module}.{name}" for name in read)
+            self._needs.modules.setdefault(module, self._needs.why)
+        return Step.of(revive.namespace, module, is_script)
+
+    def reduce_function(self, function: FunctionType) -> Any:
+        needs = self._needs
         needs.imported.append((function, set()))
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        needs.values += [(f"the variable {name!r}", cell) for name, cell in cells.items()]
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        needs.values += [(f"the variable {name!r}", cell) for name, cell in cells]
         defaults = [function.__defaults__, function.__kwdefaults__]
         needs.values.append((f"a default of {function.__name__}", defaults))
-        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        arguments = (self._code(function, module, is_script), needs.namespace(module), cells)
-        state = (attributes | vars(function), needs.namespace(module), values)
-        return revive.make_function, arguments, state, None, None, revive.fill
+        return super().reduce_function(function)
 
-    def _code(self, function: FunctionType, module: str, is_script: bool) -> Step:
-        code, needs = function.__code__, self._needs
-        found = None if is_script else needs.workspace.finder.find(module)
+    def code_of(self, function: FunctionType) -> Step:
+        code, module = function.__code__, self._importable_module(function)
+        if module is None:
+            return self._script_code(code, function.__qualname__)
         # The standard library's lines move between releases, so its source cannot be referred to.
-        source = (
-            needs.sources.open(code.co_filename) if is_script or (found and found.file) else None
+        found = self._needs.workspace.finder.find(module)
+        is_there = code.co_filename == getattr(sys.modules[module], "__file__", None)
+        source = found and found.file and is_there and self._needs.sources.open(code.co_filename)
+        ordinal = source.locate(code) if source else None
+        if ordinal is None:
+            return self._bytecode(code, function.__qualname__)
+        return Step.of(revive.load_module_code, module, code.co_name, code.co_firstlineno, ordinal)
+
+    def namespace_of(self, function: FunctionType) -> Step:
+        module = _module_of(function)
+        return self.module_namespace(module) if module else self.own_namespace(function.__globals__)
+
+    def globals_of(self, function: FunctionType) -> Namespace:
+        read = globals_read(function.__code__)
+        if module := self._importable_module(function):
+            self._needs.globals.update(f"{module}.{name}" for name in read)
+            return {}
+        names = function.__globals__
+        values = self._globals.values(names, read, function.__code__)
+        if self.has_annotations:
+            values |= self._quoted(names, type_hints.annotations_of(function))
+        if names.get(function.__qualname__) is function:  # Child processes find it by its name.
+            values[function.__qualname__] = function
+        return values
+
+    def reduce_class(self, kind: type) -> Any:
+        needs = self._needs
+        needs.imported.append((kind, set()))
+        if not needs.is_script(kind.__module__):
+            return super().reduce_class(kind)
+        is_preferred = self._method >= Method.CLASS_STATEMENTS
+        if found := class_statements.statement_for(needs, kind, is_preferred):
+            return self._reduce_statement(kind, found)
+        outer, _, name = kind.__qualname__.rpartition(".")
+        if outer and is_found_by_name(kind):
+            outermost = vars(sys.modules[kind.__module__])[outer.partition(".")[0]]
+            if class_statements.statement_for(needs, outermost, is_preferred):
+                return revive.class_member, (revive.imported(kind.__module__, outer), name)
+        return super().reduce_class(kind)
+
+    def parts_of(self, kind: type) -> classes.Parts:
+        parts = classes.parts_of(kind, functools.partial(self._attribute, kind))
+        module = sys.modules.get(kind.__module__)
+        if module and self._needs.is_script(kind.__module__):
+            values = self._quoted(vars(module), type_hints.annotations_of(kind))
+            values |= self._own_name(kind)
+            parts.rest["script"] = (self.module_namespace(kind.__module__), values)
+        return parts
+
+    def _own_name(self, kind: type) -> Namespace:
+        """Child processes find a class by its name, and one that is nested through its owner."""
+        name = kind.__qualname__.partition(".")[0]
+        return {name: vars(sys.modules[kind.__module__])[name]} if is_found_by_name(kind) else {}
+
+    def _attribute(self, kind: type, name: str, value: object) -> object:
+        self._needs.watch(f"{kind.__module__}.{kind.__qualname__}", vars(kind), name)
+        if name in ("__doc__", "__static_attributes__"):
+            return value
+        return self._needs.portable(f"{kind.__qualname__}.{name}", value, "attribute")
+
+    def _quoted(self, namespace: Namespace, annotations: Namespace) -> Namespace:
+        return self._globals.optional_values(namespace, names_quoted_in(annotations.values()))
+
+    def _reduce_statement(self, kind: type, found: ClassStatement) -> Any:
+        names, namespace = (
+            vars(sys.modules[kind.__module__]),
+            self.module_namespace(kind.__module__),
         )
+        found.source.used.update(statements.lines_of(found.node))
+        quoted = dict.fromkeys(statements.names_in_annotations(found.node))
+        is_scripts = {n for n in quoted if self._needs.is_script(_home_of(names.get(n)))}
+        # A library may evaluate annotations at once. The script's classes may name each other.
+        early = self._globals.optional_values(names, [n for n in quoted if n not in is_scripts])
+        early |= self._globals.values(names, found.early_globals(names), found.code)
+        late = self._globals.optional_values(names, [n for n in quoted if n in is_scripts])
+        late |= self._globals.values(names, globals_read(found.code), found.code)
+        late |= self._own_name(kind)
+        restored = class_statements.attributes_to_restore(self._needs, kind, found)
+        attributes = {name: self._attribute(kind, name, value) for name, value in restored.items()}
+        where = (self._needs.include(found.source), found.node.lineno)
+        arguments = (revive_classes.id_of(kind), *where, namespace, early, found.node.name)
+        state = (attributes, namespace, late)
+        return revive_classes.run_class_statement, arguments, state, None, None, revive.fill
+
+    def _importable_module(self, function: FunctionType) -> str | None:
+        module = _module_of(function)
+        return None if self._needs.is_script(module) else module
+
+    def _script_code(self, code: CodeType, name: str) -> Step:
+        source = self._needs.sources.open(code.co_filename)
         ordinal = source.locate(code) if source else None
         if source is None or ordinal is None:
-            needs.bytecode.append(function.__qualname__)
-            for name in tracing.imports_in(code):
-                needs.modules.setdefault(name, f"{function.__qualname__} imports it")
-            return Step(marshal.loads, lambda: (marshal.dumps(tracing.without_paths(code)),))
-        where = (code.co_name, code.co_firstlineno, ordinal)
-        if is_script:
-            return Step(revive.load_code, lambda: (self._needs.include(source), *where))
-        return Step(revive.load_module_code, lambda: (module, *where))
+            return self._bytecode(code, name)
+        source.use(code)
+        place = self._needs.include(source)
+        return Step.of(revive.load_code, place, code.co_name, code.co_firstlineno, ordinal)
 
-    def _reduce_statement(self, obj: Any, name: str) -> Any:
-        """A script's class is made again by running its statement, whatever its metaclass does."""
-        module = obj.__module__
-        namespace = vars(sys.modules[module])
-        found = self._find_statement(obj, name, namespace)
-        if found is None:
-            return self.reduce_with_dill(obj)
-        source, statement = found
-        source.used.update(tracing.lines_of(statement))
-        flags = source.code.co_flags & __future__.annotations.compiler_flag
-        code = compile(ast.Module([statement], []), "", "exec", flags, dont_inherit=True)
-        early = tracing.globals_read_at_once(code)
-        late = tracing.globals_read(code)
-        for annotated in tracing.names_in_annotations(statement) if flags else ():
-            is_own = self._needs.is_script(getattr(namespace.get(annotated), "__module__", None))
-            (late if is_own else early)[annotated] = None
-        early.pop(name, None)
-        attributes = {}
-        if type(obj) in (type, abc.ABCMeta):
-            attributes = {k: v for k, v in vars(obj).items() if type(v) in _PLAIN and k[0] != "_"}
-        for attribute in attributes:
-            self._needs.watch(f"{module}.{name}", vars(obj), attribute)
-        where = (self._needs.include(source), statement.lineno, self._needs.namespace(module))
-        arguments = (*where, self._needs.globals_for(namespace, early, code), name)
-        state = (
-            attributes,
-            self._needs.namespace(module),
-            self._needs.globals_for(namespace, late, code),
-        )
-        return revive.run_statement, arguments, state, None, None, revive.fill
+    def _bytecode(self, code: CodeType, name: str) -> Step:
+        self._needs.bytecode.append(name)
+        for module in imports_in(code):
+            self._needs.modules.setdefault(module, f"{name} imports it")
+        return Step.of(marshal.loads, marshalled(code))
 
-    def _find_statement(
-        self, obj: object, name: str, namespace: dict[str, Any]
-    ) -> tuple[SourceFile, ast.stmt] | None:
-        members = vars(obj).values() if isinstance(obj, type) else ()
-        codes = [m.__code__ for m in members if getattr(m, "__globals__", None) is namespace]
-        own_files = [
-            code.co_filename for code in codes if not code.co_filename.startswith("<string")
-        ]
-        for filename in [*own_files, namespace.get("__file__", ""), *self._needs.sources.cells()]:
-            source = self._needs.sources.open(filename)
-            statements = source.bindings(name) if source else []
-            holding = [
-                s for s in statements if any(c.co_firstlineno in tracing.lines_of(s) for c in codes)
-            ]
-            if source and statements:
-                return source, (holding or statements)[-1]
-        return None
+    def _note_import(self, obj: Any, module: str) -> None:
+        self._needs.modules.setdefault(module, self._needs.why)
+        self._needs.imported.append((obj, set()))
+        if hasattr(obj, "__qualname__") and is_found_by_name(obj):
+            self._needs.names.add(f"{module}.{obj.__qualname__}")
 
     def _reduce_job(self, job: Any) -> Any:
         """Its result may hold whatever its own function and arguments did."""
@@ -210,18 +226,8 @@ class SourcePickler(pickling.Pickler):
         for module in filter(needs.workspace.finder.find, result.origin.modules):
             why = f"the result of job {result.job_id} may hold its objects"
             needs.modules.setdefault(module, why)
-        return dependencies.result_of, (
-            result.folder,
-            result.calls,
-            result.call,
-            result.origin.function,
-        )
-
-    def _reduce_cell(self, cell: CellType) -> Any:
-        try:
-            return revive.make_cell, (), (cell.cell_contents,), None, None, revive.fill_cell
-        except ValueError:  # Its variable is not bound yet.
-            return revive.make_cell, ()
+        arguments = (result.folder, result.calls, result.call, result.origin.function)
+        return dependencies.result_of, arguments
 
     def _reduce_path(self, path: Path) -> Any:
         place = self._needs.project_place(str(path))
@@ -231,9 +237,27 @@ class SourcePickler(pickling.Pickler):
 
 def pickling_error(value: object, needs: Needs) -> Exception | None:
     """Why `value` cannot be pickled, if it cannot."""
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            SourcePickler(nowhere, Needs(needs.workspace, needs.sources)).dump(value)
-    except Exception as error:
-        return error
-    return None
+    failure = None
+    for method in Method:
+        trial = Needs(needs.workspace, needs.sources, is_trial=True)
+        try:
+            with open(os.devnull, "wb") as nowhere:
+                SourcePickler(nowhere, trial, method).dump(value)
+        except Exception as error:
+            failure = failure or error
+        else:
+            return None
+    return failure
+
+
+def _module_of(function: FunctionType) -> str | None:
+    """None where its globals are a dictionary of their own, as after `exec`."""
+    names = function.__globals__
+    name: str = names.get("__name__", "")
+    is_modules = getattr(sys.modules.get(name), "__dict__", None) is names
+    # A profiler or a debugger runs a script in a dictionary that is like its module's.
+    return name if is_modules or (name == "__main__" and "__cached__" in names) else None
+
+
+def _home_of(value: object) -> str | None:
+    return getattr(value, "__module__", None) if isinstance(value, type) else None

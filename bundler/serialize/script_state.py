@@ -8,14 +8,14 @@ from collections.abc import Iterator
 
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.findings import Site
-from bundler.serialize.code import module_level
-from bundler.serialize.needs import Needs
+from bundler.serialize.needs import Caution, Needs
+from bundler.serialize.statements import in_scope
 
 _SETS_STATE = re.compile(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
 _REFLECTION = {"globals", "__subclasses__"}
 
 
-def copied_generators(needs: Needs) -> Iterator[tuple[Site, str, str]]:
+def copied_generators(needs: Needs) -> Iterator[Caution]:
     for name, value in needs.global_values:
         if is_random_generator(value):
             message = (
@@ -25,15 +25,15 @@ def copied_generators(needs: Needs) -> Iterator[tuple[Site, str, str]]:
             yield Site(""), message, "make one in the function, seeded from an argument"
 
 
-def lost_script_state(needs: Needs) -> Iterator[tuple[Site, str, str]]:
+def lost_script_state(needs: Needs) -> Iterator[Caution]:
     if not needs.files:
         return
     for name in sorted(_REFLECTION & needs.script_names):
         message = f"the function uses {name}(), which finds only what it names itself"
         yield Site(""), message, "refer to each definition by name, or move them into a module"
-    cells = filter(None, map(needs.sources.open, needs.sources.cells()))
+    cells = needs.sources.of_script({})
     for source in {source.file: source for source in (*needs.files.values(), *cells)}.values():
-        for statement in module_level(source.tree.body):
+        for statement in in_scope(source.tree.body):
             if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
                 name = ast.unparse(statement.value.func)
                 first, last = name.partition(".")[0], name.rpartition(".")[2]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from bundle_runner.errors import BundleError
+from bundle_runner.values.names import is_found_by_name
 
 
 def refuse_nesting(*args: object, **kwargs: object) -> NoReturn:
@@ -27,8 +28,6 @@ class Decorated:
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
 
     def __reduce__(self) -> Any:
-        from bundle_runner.calls.pickling import is_found_by_name
-
         has_name = self.__module__ != "__main__" and is_found_by_name(self)
         return self.__qualname__ if has_name else self._reduce_by_value()
 

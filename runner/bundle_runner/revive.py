@@ -1,25 +1,37 @@
-"""Remakes, from source, what has no importable name: a script's functions, lambdas, closures.
+"""Remakes what has no importable name: a script's functions, lambdas, closures, odd objects.
 
-The laptop's pickles call these functions. Bytecode differs between Python versions, so a pickle
-only says where in a bundled file the code stands. No file's top level is run.
+Stored pickles call these functions, so none may go or change its arguments. Bytecode differs
+between Python versions, so the laptop's pickles only say where in a bundled file the code stands.
+No file's top level is run.
 """
 
 from __future__ import annotations
 import __future__
 
 import ast
+import collections
+import enum
 import functools
+import hashlib
 import importlib
+import linecache
+import marshal
 import os
 import sys
 import types
-from collections.abc import Iterator
+import typing
+import weakref
+from collections.abc import Container, Iterator
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.context import PROJECT_VARIABLE
 
 Namespace = dict[str, Any]
+
+SCRIPTS: set[str] = set()  # The modules that pickles have filled, since they cannot be imported.
+_SHARED_ARGUMENTS: dict[Any, object] = {}
 
 
 def project_path(place: str) -> Path:
@@ -32,10 +44,26 @@ def plain_path(text: str) -> Path:
 
 def namespace(module: str, is_script: bool) -> Namespace:
     if is_script:
+        SCRIPTS.add(module)
         sys.modules.setdefault(module, types.ModuleType(module))
     names = vars(importlib.import_module(module))
     names.setdefault("__builtins__", __builtins__)
     return names
+
+
+def new_namespace(names: Namespace) -> Namespace:
+    return {"__builtins__": __builtins__, **names}
+
+
+def imported(module: str, name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def sentinel(names: Namespace, name: str, kind: type) -> object:
+    """The global of that name, which is made if this process does not have it yet."""
+    if type(names.get(name)) is not kind:
+        names[name] = object.__new__(kind)
+    return names[name]
 
 
 def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -65,6 +93,28 @@ def load_module_code(module: str, name: str, line: int, ordinal: int) -> types.C
     return namesakes(_compiled(file), name, line)[ordinal]
 
 
+def compile_statement(line: int, text: str, flags: int) -> types.CodeType:
+    """Its source is kept, for tracebacks and so that its functions can be sent again."""
+    text = "\n" * (line - 1) + text
+    if flags and line > 1:
+        text = "from __future__ import annotations" + text
+    filename = f"<result {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    return compile_file(text, filename)
+
+
+def load_result_code(
+    name: str, magic: bytes, bytecode: bytes, source: tuple[int, str, int, str, int, int] | None
+) -> types.CodeType:
+    if source:
+        *statement, name, line, ordinal = source
+        return namesakes(compile_statement(*statement), name, line)[ordinal]  # type: ignore[arg-type]
+    if magic != MAGIC_NUMBER:
+        raise ValueError(f"{name} has no source, and its bytecode is for another version of Python")
+    code: types.CodeType = marshal.loads(bytecode)
+    return code
+
+
 def load_with_dill(data: bytes) -> object:
     import dill
 
@@ -88,6 +138,64 @@ def make_function(
 ) -> types.FunctionType:
     closure = tuple(cells[name] for name in code.co_freevars)
     return types.FunctionType(code, names, None, None, closure)
+
+
+def make_module(name: str) -> types.ModuleType:
+    return types.ModuleType(name)
+
+
+def make_descriptor(kind: Any, base: Any, *arguments: object) -> object:
+    """A subclass's own `__init__` may take other arguments."""
+    descriptor = base.__new__(kind)
+    base.__init__(descriptor, *arguments)
+    return descriptor
+
+
+def bound_method(function: Any, instance: object) -> object:
+    return types.MethodType(function, instance)
+
+
+def class_member(kind: type, name: str) -> object:
+    return vars(kind)[name]
+
+
+def enum_member(kind: Any, name: str) -> object:
+    return kind[name]
+
+
+def mapping_proxy(items: dict[object, object]) -> object:
+    return types.MappingProxyType(items)
+
+
+def dictionary_view(is_ordered: bool, part: str, items: list[Any]) -> object:
+    pairs = {"keys": ((key, None) for key in items), "values": enumerate(items), "items": items}
+    return getattr((collections.OrderedDict if is_ordered else dict)(pairs[part]), part)()
+
+
+def memory_view(data: bytes, format: Any, shape: tuple[int, ...], is_read_only: bool) -> object:
+    view = memoryview(data if is_read_only else bytearray(data))
+    return view.cast(format, shape) if data else view
+
+
+def forward_reference(text: str) -> object:
+    return typing.ForwardRef(text)
+
+
+def weak_reference(target: object) -> object:
+    return weakref.ref(set() if target is None else target)  # The set is gone at once.
+
+
+def fill_array(array: Any, state: tuple[object, Namespace]) -> None:
+    array.__setstate__(state[0])
+    getattr(array, "__dict__", {}).update(state[1])
+
+
+def in_order(*steps: object) -> None:
+    """Loading its arguments is all the work."""
+
+
+def first(value: object, *steps: object) -> object:
+    return value
 
 
 def cached(function: Any, options: dict[str, Any]) -> object:
@@ -129,19 +237,55 @@ def import_modules(name: str, submodules: tuple[str, ...]) -> types.ModuleType:
     return importlib.import_module(name)
 
 
-def restore_globals(function: object, values: list[tuple[str, str, object]]) -> object:
-    """Gives imported modules' globals the values that they had on the laptop."""
-    for module, name, value in values:
-        *path, name = name.split(".")
+def restore_globals(
+    function: object,
+    values: list[tuple[str, str, object]],
+    rebound: Container[str] = (),
+    arguments: dict[Any, object] | None = None,
+) -> object:
+    """Gives imported modules' globals the values that they had on the laptop.
+
+    The `arguments` are here if they share objects with the function or with those values.
+    """
+    _SHARED_ARGUMENTS.update(arguments or {})
+    updated: dict[int, object] = {}
+    for module, dotted, value in values:
+        *path, name = dotted.split(".")
         owner = functools.reduce(getattr, path, importlib.import_module(module))
         old = vars(owner).get(name)
-        if type(old) is type(value) and isinstance(old, (dict, list, set)):
-            # In place, for the sake of whoever took hold of it on import.
-            old.clear()
-            (old.extend if isinstance(old, list) else old.update)(value)  # type: ignore[arg-type]
-        else:
-            setattr(owner, name, value)
+        is_updated = id(value) not in updated and f"{module}.{dotted}" not in rebound
+        if is_updated and old is not value and _update_in_place(old, value):
+            updated[id(value)] = old
+        elif old is not updated.get(id(value), value) or name not in vars(owner):
+            setattr(owner, name, updated.get(id(value), value))
+    for names in (_SHARED_ARGUMENTS, *(vars(sys.modules[script]) for script in SCRIPTS)):
+        names.update({k: updated[id(v)] for k, v in names.items() if id(v) in updated})
     return function
+
+
+def shared_arguments() -> dict[Any, object]:
+    return dict(_SHARED_ARGUMENTS)
+
+
+def _update_in_place(old: Any, value: Any) -> bool:
+    """For the sake of whoever took hold of it on import."""
+    kind = type(old)
+    if kind is not type(value):
+        return False
+    if isinstance(old, (dict, list, set)):
+        old.clear()
+        (old.extend if isinstance(old, list) else old.update)(value)
+        getattr(old, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return True
+    is_all_in_dictionary = kind.__basicsize__ == _Plain.__basicsize__ and kind.__dictoffset__
+    if not is_all_in_dictionary or isinstance(old, enum.Enum):
+        return False
+    object.__setattr__(old, "__dict__", vars(value))
+    return True
+
+
+class _Plain:
+    """As large as any class whose instances have no more than a `__dict__`."""
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
-from bundle_runner.calls.pickling import Unpicklable
+from bundle_runner.values.standard_types import Unpicklable
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job

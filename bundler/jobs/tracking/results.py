@@ -82,9 +82,9 @@ def _unpickle(store: Store, tracker: Tracker, call: int | None, name: str) -> ob
                 file.write(chunk)
             file.seek(0)
             return pickle.load(file)
-    except HostError:
+    except (HostError, KeyboardInterrupt):
         raise
-    except Exception as error:
+    except BaseException as error:  # Importing its class's module may call `sys.exit`.
         missing = getattr(error, "name", None) if isinstance(error, ImportError) else None
         job = _name(tracker, call)
         raise JobError(

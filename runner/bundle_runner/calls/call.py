@@ -10,7 +10,8 @@ from pathlib import Path
 
 from bundle_runner import context
 from bundle_runner.calls import ray_driver
-from bundle_runner.calls.invoking import entry_function, invoke, stored_arguments
+from bundle_runner.calls.child_processes import share_with_children
+from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
@@ -62,4 +63,5 @@ def _run_entry(run: Run) -> object:
     if run.manifest.entry.command:  # It has no function to load.
         return None
     function, arguments = entry_function(run), stored_arguments(run)
+    share_with_children(*entry_pickles(run))
     return None if run.spec.import_only else invoke(function, arguments)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
-import pickle
 from typing import Any
 
 from bundle_runner.calls import ray_driver
+from bundle_runner.calls.child_processes import Place, load
 from bundle_runner.run import Run
 
 Arguments = dict[Any, object]  # By position or by keyword.
@@ -35,10 +35,10 @@ def stored_arguments(run: Run) -> Arguments:
     return {key: value for path in run.spec.arguments for key, value in load(path).items()}
 
 
-def load(path: str, offset: int = 0) -> Any:
-    with open(path, "rb") as file:
-        file.seek(offset)
-        return pickle.load(file)
+def entry_pickles(run: Run) -> tuple[list[Place], list[Place]]:
+    """Those of the function, and those of its arguments."""
+    functions = [(run.spec.function, 0)] if run.spec.function else []
+    return functions, [(path, 0) for path in run.spec.arguments]
 
 
 def invoke(function: Any, arguments: Arguments) -> object:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import IO
 
-from bundle_runner.calls import pickling, ray_driver
+from bundle_runner.calls import ray_driver
 from bundle_runner.calls.result_view import view_of
 from bundle_runner.context import Requeue
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.rundir import Failure, Outcome, ResultView
 from bundle_runner.run import Run
+from bundle_runner.values.results import dump_result
 
 
 class CommandFailed(BaseException):
@@ -58,17 +59,17 @@ def store(
         if value is not None:
             # Without the pickle, the traceback's text still describes the error.
             with suppress(Exception), opened() as file:
-                pickling.Pickler(file).dump(value)
+                dump_result(value, file)
         return outcome, None
     try:
         with opened() as file:
-            pickling.Pickler(file).dump(value)
+            dump_result(value, file)
     except OSError as error:
         message = f"the function returned, but its result could not be written: {error}"
         return Outcome(
             "failed", Failure("environment", message, hint="free some space there")
         ), None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         reason = error.message if isinstance(error, BundleError) else error
         message = f"the function returned {view_of(value).text:.500}, which cannot travel: {reason}"
         hint = "return plain data, or write files and fetch them with `bundle pull`"

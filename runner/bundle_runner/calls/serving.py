@@ -15,8 +15,9 @@ from dataclasses import replace
 from typing import IO, Any
 
 from bundle_runner import context
+from bundle_runner.calls.child_processes import load, share_with_children
 from bundle_runner.calls.initializer_state import InitializerState
-from bundle_runner.calls.invoking import entry_function, invoke, load, stored_arguments
+from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.formats import journal, records
 from bundle_runner.formats.journal import Inbox, Journal, JournalEntry, Parcel
@@ -161,6 +162,8 @@ class Caller:
 
     def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:
         inbox, place = str(self._run.inbox), parcel.function
+        functions, arguments = ([(inbox, place.start)], []) if place else entry_pickles(self._run)
+        share_with_children(functions, [(inbox, parcel.arguments.start), *arguments])
         if place is None:
             function, shared = self._entry
             shared = stored_arguments(self._run) if shared is None else shared

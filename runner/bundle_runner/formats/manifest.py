@@ -122,6 +122,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Global:
+    """One that the function reads, and where the job gets its value."""
+
+    name: str  # module.name
+    value: Literal["sent", "imported"]
+
+
+@dataclass(frozen=True)
 class Edge:
     """One reason. Nodes read `kind:name`; the kinds are entry, module, file, code and dist."""
 
@@ -191,6 +199,7 @@ class Manifest:
     venv_links: tuple[str, ...] = ()  # Where the project keeps its own venv, which a script uses.
     sure_imports: tuple[SureImport, ...] = ()
     host_programs: tuple[HostProgram, ...] = ()
+    globals: tuple[Global, ...] = ()
     id: str = ""
     format: int = FUNCTION_FORMAT
 

@@ -1,0 +1,97 @@
+"""Finds what a statement asks of the machine that runs it, by resolving the names that it reads."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+from bundler.scan.source.names import absolute, dotted
+from bundler.serialize.code import SourceFile
+from bundler.serialize.needs import Needs
+from bundler.serialize.statements import FUNCTIONS, IMPORTS, lines_of
+
+
+class Reads(enum.IntEnum):
+    """What of the machine a value is worked out from."""
+
+    NOTHING = 0
+    LOCATION = 1  # Where the project and the current folder are.
+    HOST = 2  # Its hardware, its variables, or the process itself.
+
+
+_LOCATION = ("os.getcwd", "os.path.abspath", "os.path.realpath", "pathlib.Path.cwd")
+_HOST = (
+    *("os.environ", "os.getenv", "os.getpid", "os.getlogin", "os.uname", "os.sched_getaffinity"),
+    *("os.path.expanduser", "os.path.expandvars", "pathlib.Path.home", "shutil.which"),
+    *("sys.platform", "sys.executable", "sys.prefix", "socket.gethostname", "socket.getfqdn"),
+    *("platform", "platformdirs", "tempfile", "getpass", "psutil", "sysconfig", "mpi4py"),
+    *("torch.cuda", "torch.accelerator", "torch.distributed", "tensorflow.config"),
+    *("jax.devices", "jax.local_devices", "jax.default_backend", "bundler.context"),
+)
+# Of any imported module.
+_HOST_FUNCTIONS = ("is_available", "device_count", "cpu_count", "get_context", "getLogger")
+_PATH_METHODS = {"resolve": Reads.LOCATION, "absolute": Reads.LOCATION, "expanduser": Reads.HOST}
+
+
+class MachineReader:
+    """Follows globals to their statements, also into the project's other modules."""
+
+    def __init__(self, needs: Needs, follows_calls: bool) -> None:
+        self._needs, self._follows_calls = needs, follows_calls
+        self._seen: set[tuple[int, str]] = set()
+
+    def of_global(self, module: ModuleType, source: SourceFile, name: str) -> Reads:
+        if (id(source), name) in self._seen:
+            return Reads.NOTHING
+        self._seen.add((id(source), name))
+        lines = {
+            statement.lineno
+            for statement in source.bindings.get(name, ())
+            if not isinstance(statement, IMPORTS if self._follows_calls else (*IMPORTS, *FUNCTIONS))
+        }
+        # The whole top-level statement counts: `if cuda.is_available(): DEVICE = ...`.
+        holding = (each for each in source.tree.body if lines.intersection(lines_of(each)))
+        return self.of_nodes(module, source, holding)
+
+    def of_nodes(self, module: ModuleType, source: SourceFile, nodes: Iterable[ast.AST]) -> Reads:
+        return max((self._of(module, source, node) for node in nodes), default=Reads.NOTHING)
+
+    def _of(self, module: ModuleType, source: SourceFile, node: ast.AST) -> Reads:
+        inner, own = list(ast.iter_child_nodes(node)), Reads.NOTHING
+        match node:
+            case ast.Name("__file__"):
+                return Reads.LOCATION
+            case ast.Name(ctx=ast.Load()) | ast.Attribute() if written := dotted(node, {}):
+                root = written.partition(".")[0]
+                if root not in source.aliases:
+                    return self.of_global(module, source, root)
+                meaning = absolute(dotted(node, source.aliases), module.__package__ or "")
+                return self._of_import(meaning or "")
+            case ast.Call(func=ast.Attribute(attr=method), args=[]):
+                own = _PATH_METHODS.get(method, Reads.NOTHING)
+            case ast.ClassDef() if not self._follows_calls:
+                inner = [part for part in inner if not isinstance(part, FUNCTIONS)]
+        return max(own, self.of_nodes(module, source, inner))
+
+    def _of_import(self, name: str) -> Reads:
+        parts = name.split(".")
+        starts = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+        for start, attribute in reversed(list(zip(starts, parts[1:], strict=False))):
+            module = sys.modules.get(start)
+            if module and self._needs.is_project(module):
+                source = self._needs.source_of(module)
+                if source and attribute in source.aliases:
+                    return self._of_alias(module, source, attribute)
+                return self.of_global(module, source, attribute) if source else Reads.NOTHING
+        if parts[-1] in _HOST_FUNCTIONS or any(start in _HOST for start in starts):
+            return Reads.HOST
+        return Reads.LOCATION if name in _LOCATION else Reads.NOTHING
+
+    def _of_alias(self, module: ModuleType, source: SourceFile, name: str) -> Reads:
+        if (id(source), name) in self._seen:
+            return Reads.NOTHING
+        self._seen.add((id(source), name))
+        return self._of(module, source, ast.Name(name, ast.Load()))
