@@ -53,7 +53,7 @@ def test_the_runner_keeps_to_the_standard_library_outside_the_venv():
     own = {*sys.stdlib_module_names, "bundle_runner"}
     foreign = {(file, name) for file, name in imports("runner") if name.split(".")[0] not in own}
     assert {file for file, _ in foreign} == {
-        *("pickling.py", "revive.py", "ray_driver.py"),
+        *("pickler.py", "revive.py", "ray_driver.py"),
         *("points.py", "tuning.py", "hydra_jobs.py", "notebook.py"),
     }
 

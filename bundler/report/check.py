@@ -26,7 +26,16 @@ from bundler.scan.graph import read_edges
 from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
-_OUR_LOADERS, _OPAQUE_LOADER = "bundle_runner.revive.*", "bundle_runner.revive.load_with_dill"
+_OUR_LOADERS = ("bundle_runner.revive.*", "bundle_runner.revive_classes.*")
+_OPAQUE_LOADER = "bundle_runner.revive.load_with_dill"
+# A script's classes and annotations are made of these.
+_BUILT_IN = "object type bool int float complex str bytes list tuple dict set frozenset property"
+_PARTS_OF_CLASSES = (
+    *(f"builtins.{name}" for name in (*_BUILT_IN.split(), "classmethod", "staticmethod")),
+    *("builtins.Ellipsis", "builtins.*Error", "builtins.Exception", "abc.ABC", "abc.ABCMeta"),
+    *("enum.[A-Z]*", "typing.[A-Z]*", "types.GenericAlias", "_operator.getitem", "_operator.or_"),
+    "_functools.reduce",  # For `int | None`.
+)
 
 
 @dataclass(frozen=True)
@@ -155,8 +164,9 @@ def _check_pickle(member: Member, chunks: Iterable[bytes], policy: CheckPolicy) 
             yield Notice("pickle-class", f"{member.path} is not a pickle", "build the bundle again")
             return
     for name in sorted(names):
-        is_ours = name != _OPAQUE_LOADER and name.count(".") == 2 and _matches(name, [_OUR_LOADERS])
-        if not is_ours and not _matches(name, policy.pickle_classes):
+        is_ours = name != _OPAQUE_LOADER and name.count(".") == 2 and _matches(name, _OUR_LOADERS)
+        is_harmless = name.count(".") == 1 and _matches(name, _PARTS_OF_CLASSES)
+        if not (is_ours or is_harmless) and not _matches(name, policy.pickle_classes):
             yield Notice(
                 "pickle-class",
                 f"{member.path} names {name}",

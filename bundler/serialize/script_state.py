@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from types import ModuleType
 
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.findings import Site
+from bundler.serialize.code import SourceFile
 from bundler.serialize.needs import Caution, Needs
-from bundler.serialize.statements import in_scope
+from bundler.serialize.statements import in_scope, writes_in
 
 _SETS_STATE = re.compile(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
 _REFLECTION = {"globals", "__subclasses__"}
@@ -34,18 +36,25 @@ def lost_script_state(needs: Needs) -> Iterator[Caution]:
     cells = needs.sources.of_script({})
     for source in {source.file: source for source in (*needs.files.values(), *cells)}.values():
         for statement in in_scope(source.tree.body):
-            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-                name = ast.unparse(statement.value.func)
-                first, last = name.partition(".")[0], name.rpartition(".")[2]
-                affects_function = first in needs.script_names or (first == last and "seed" in last)
-                if (
-                    affects_function
-                    and _SETS_STATE.search(last)
-                    and statement.lineno not in source.used
-                ):
-                    message = f"calls {name}() at the top level, which does not run in the job"
-                    yield (
-                        Site("", source.file, statement.lineno),
-                        message,
-                        "call it in the function",
-                    )
+            if statement.lineno not in source.used and (what := _lost(needs, source, statement)):
+                message = f"{what[0]} at the top level, which does not run in the job"
+                yield Site("", source.file, statement.lineno), message, what[1]
+
+
+def _lost(needs: Needs, source: SourceFile, statement: ast.stmt) -> tuple[str, str] | None:
+    """What it does, and a hint."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        name = ast.unparse(statement.value.func)
+        first, last = name.partition(".")[0], name.rpartition(".")[2]
+        affects_function = first in needs.script_names or (first == last and "seed" in last)
+        if affects_function and _SETS_STATE.search(last):
+            return f"calls {name}()", "call it in the function"
+    for write in writes_in(statement) if isinstance(statement, ast.Assign) else ():
+        module = next(needs.script_writes.objects_along(source, write.path), None)
+        if isinstance(module, ModuleType) and not needs.is_project(module):
+            path = (*write.path, write.attribute) if write.attribute else write.path
+            # Nearly every function uses `os` or `sys` for something else.
+            used = path[: 2 if module.__name__ in ("os", "sys") else 1]
+            if needs.script_names.issuperset(used):
+                return f"changes {'.'.join(path)}", "change it in the function"
+    return None

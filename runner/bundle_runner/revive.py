@@ -137,11 +137,13 @@ def make_function(
     code: types.CodeType, names: Namespace, cells: dict[str, types.CellType]
 ) -> types.FunctionType:
     closure = tuple(cells[name] for name in code.co_freevars)
-    return types.FunctionType(code, names, None, None, closure)
+    return types.FunctionType(code, names, None, None, closure or None)
 
 
 def make_module(name: str) -> types.ModuleType:
-    return types.ModuleType(name)
+    module = types.ModuleType(name)
+    vars(module).update(new_namespace({}))
+    return module
 
 
 def make_descriptor(kind: Any, base: Any, *arguments: object) -> object:

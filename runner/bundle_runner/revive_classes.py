@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from bundle_runner import revive
-from bundle_runner.values.names import is_found_by_name, name_in
+from bundle_runner.values.names import is_found_by_name, is_users, name_in
 
 Namespace = dict[str, Any]
 
@@ -215,7 +215,7 @@ def _set_the_rest(
 
 def _create(meta: Any, name: str, bases: tuple[type, ...], names: Namespace, **options: Any) -> Any:
     """A library's metaclass runs. The user's does not, since what it did has travelled."""
-    maker = next(each for each in meta.__mro__ if not has_id(each) and issubclass(each, type))
+    maker = next(each for each in meta.__mro__ if not _is_users(each) and issubclass(each, type))
     body = maker.__prepare__(name, bases, **options)
     for attribute, value in names.items():
         body[attribute] = value
@@ -229,7 +229,7 @@ def _create(meta: Any, name: str, bases: tuple[type, ...], names: Namespace, **o
 def _without_users_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     name = "__init_subclass__"
     ancestors = (each for base in bases for each in base.__mro__)
-    hooks = {each: vars(each)[name] for each in ancestors if has_id(each) and name in vars(each)}
+    hooks = {each: vars(each)[name] for each in ancestors if name in vars(each) and _is_users(each)}
     for owner in hooks:
         type.__delattr__(owner, name)
     try:
@@ -237,6 +237,10 @@ def _without_users_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     finally:
         for owner, hook in hooks.items():
             type.__setattr__(owner, name, hook)
+
+
+def _is_users(kind: type) -> bool:
+    return has_id(kind) or is_users(kind.__module__)
 
 
 def _global_name(definition: Any) -> str | None:

@@ -1,0 +1,154 @@
+"""A job gives the answer that the same call gives at home."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.support import CHECKOUT
+from tests.support.pythons import find_python
+
+OTHER_PYTHON = "3.12" if sys.version_info[:2] != (3, 12) else "3.11"
+
+
+def run_script(user, text, **files):
+    user.write({f"{name}.py": content for name, content in files.items()})
+    return user.script(text)
+
+
+def test_generated_scripts(user, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    done = user.execute([sys.executable, "-m", "tests.serialize.compare", "20"])
+    assert json.loads(done.stdout) == {"same": 40}
+
+
+def test_values_travel_both_ways(user):
+    done = user.copy("same_answer").execute([sys.executable, "values.py"])
+    assert done.stdout == "10 cases\n"
+
+
+def test_classes_and_closures_travel_both_ways_between_pythons(user):
+    script = f"""
+        import dataclasses, enum, typing, bundler
+        class Mode(enum.Flag):
+            A, B = 1, 2
+        def make():
+            @dataclasses.dataclass(frozen=True, order=True)
+            class Pair:
+                mode: Mode
+                row: typing.Any = typing.NamedTuple("Row", [("n", int)])(3)
+            return Pair(Mode.A | Mode.B), lambda n: n + 1
+        def check(pair, add): return (pair.mode, add(pair.row.n)), make()
+        bundle = bundler.build(check, make(), python={OTHER_PYTHON!r})
+        seen, (pair, add) = bundler.ship(bundle, "local").result()
+        print(seen == (pair.mode, add(pair.row.n)) == (Mode.A | Mode.B, 4), pair <= pair)
+    """
+    env = {"PATH": f"{find_python(OTHER_PYTHON).rpartition('/')[0]}:/usr/bin:/bin"}
+    assert user.script(script, env=env).stdout == "True True\n"
+
+
+def test_child_processes_see_the_script(user):
+    done = user.copy("same_answer").execute([sys.executable, "children.py"])
+    each_method = "Score(value=20.5), -20, Score(value=20.5)"
+    # joblib's workers import the library afresh, as they do at home.
+    expected = f"[[Score(value=0.1), Score(value=10.1)], {each_method}, {each_method}]"
+    assert done.stdout.splitlines() == [expected, expected]
+
+
+def test_a_worker_gets_each_new_definition_of_a_class(user):
+    script = """
+        import dataclasses, enum, bundler
+        def ask(): return Config().lr, [colour.name for colour in Colour]
+        with bundler.Executor("local", max_workers=1) as pool:
+            @dataclasses.dataclass
+            class Config: lr: float = 0.1
+            class Colour(enum.Enum): RED = 1
+            print(pool.submit(ask).result())
+            @dataclasses.dataclass
+            class Config: lr: float = 0.5
+            class Colour(enum.Enum): BLUE = 1
+            print(pool.submit(ask).result())
+    """
+    assert run_script(user, script).stdout == "(0.1, ['RED'])\n(0.5, ['BLUE'])\n"
+
+
+def test_an_argument_that_is_a_global_stays_that_object(user):
+    script = """
+        import bundler
+        SEEN = []
+        def add(seen):
+            seen.append(1)
+            return SEEN
+        print(bundler.remote(add, cluster="local")(SEEN))
+    """
+    assert run_script(user, script).stdout == "[1]\n"
+
+
+def test_a_result_that_exits_when_loaded_fails_its_own_call(user):
+    tool = """
+        import os, sys
+        if "IN_THE_JOB" not in os.environ: sys.exit("not on this machine")
+        class Report: pass
+    """
+    script = """
+        import bundler
+        def work():
+            import tool
+            return tool.Report()
+        with bundler.Executor("local", max_workers=1, env={"IN_THE_JOB": "1"}) as pool:
+            bad, good = pool.submit(work), pool.submit(abs, -1)
+            print(good.result(), bad.exception())
+    """
+    said = run_script(user, script, tool=tool).stdout
+    assert said.startswith("1 the result of job")
+    assert "cannot be loaded here: not on this machine" in said
+
+
+def test_inspect_says_which_globals_were_sent(user):
+    config = (
+        "import os\nLR = 1\nSEED = 2\nUSER = os.environ.get('USER')\ndef f(): return LR, SEED, USER"
+    )
+    script = """
+        import bundler, config
+        config.LR, SCALE = 5, 3
+        bundler.build(lambda: (SCALE, config.f()), output="b.tar.gz")
+    """
+    run_script(user, script, config=config)
+    listed = json.loads(user.bundle("inspect", "b.tar.gz", "--json").stdout)["global_values"]
+    assert {each["name"]: each["value"] for each in listed} == {
+        "__main__.SCALE": "sent",
+        "__main__.config": "imported",
+        "config.LR": "sent",
+        "config.SEED": "imported",
+        "config.USER": "imported",
+        "config.f": "imported",
+    }
+    assert "  sent        SCALE  config.LR\n" in user.bundle("inspect", "b.tar.gz").stdout
+
+
+@pytest.mark.parametrize(
+    ("statement", "warning"),
+    [
+        ("config.LOCK = threading.Lock()", "the script sets config.LOCK, which cannot be pickled"),
+        ("os.environ['MODE'] = 'a'", "script.py:2 changes os.environ at the top level"),
+    ],
+)
+def test_a_change_that_cannot_travel_warns(user, statement, warning):
+    imports = "import os, threading, bundler, config"
+    script = f"{imports}\n{statement}\nbundler.build(lambda: (config.LOCK, os.environ.get('MODE')))"
+    assert warning in run_script(user, script, config="LOCK = None").stderr
+
+
+def test_check_reads_which_global_a_pickle_imports(user):
+    script = """
+        import dataclasses, bundler
+        from os import environ
+        @dataclasses.dataclass
+        class Row: size: int | None = None
+        bundler.build(lambda: (Row(), environ), output="b.tar.gz")
+    """
+    user.write({"pyproject.toml": "[tool.bundle.check]\npickle_classes = []"})
+    user.script(script)
+    said = user.bundle("check", "b.tar.gz", expect=1)
+    assert re.findall(r"pkl names (\S+)", said.stdout + said.stderr) == ["os.environ"]
