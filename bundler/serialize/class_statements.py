@@ -13,15 +13,17 @@ import dataclasses
 import enum
 import functools
 import inspect
+import re
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import globals_read
+from bundle_runner.values.names import name_in
 from bundler.scan.source.names import dotted
 from bundler.serialize import module_globals, statements
 from bundler.serialize.code import SourceFile, globals_read_at_once
@@ -35,25 +37,37 @@ _SELF_CONTAINED_DECORATORS = (
     *(dataclasses.dataclass, functools.total_ordering, enum.unique),
     *(typing.final, typing.runtime_checkable),
 )
+# Functions that give another value each time.
+_VARIES = re.compile(
+    r"(^|\.)(rand\w*|default_rng)\b|^(time|uuid|secrets)\.|^datetime\..*(now|today)$"
+)
 
 
 class ClassStatement(NamedTuple):
+    module: ModuleType
+    name: str
     source: SourceFile
-    node: ast.ClassDef
-    code: CodeType
+    node: ast.ClassDef | ast.Assign
 
-    def early_globals(self, namespace: dict[str, Any]) -> list[str]:
+    def compiled(self) -> CodeType:
+        flags = self.source.code.co_flags & __future__.annotations.compiler_flag
+        code: CodeType = compile(ast.Module([self.node], []), "", "exec", flags, dont_inherit=True)
+        return code
+
+    def early_globals(self) -> list[str]:
         """Those that the statement reads as it runs."""
-        read = globals_read_at_once(self.code)
-        return [name for name in read if name in namespace and name != self.node.name]
+        read = globals_read_at_once(self.compiled())
+        return [name for name in read if name in vars(self.module) and name != self.name]
 
 
 def statement_for(needs: Needs, kind: type, is_preferred: bool) -> ClassStatement | None:
-    module = sys.modules.get(kind.__module__)
-    if module is None or kind.__qualname__ != kind.__name__:
-        return None
     hooks = set(_modules_of_hooks(kind))
     if any(map(needs.is_script, hooks)):  # What those did has travelled, and would be done twice.
+        return None
+    if not needs.is_script(kind.__module__):
+        return _call_that_made(needs, kind) if hooks else None
+    module = sys.modules.get(kind.__module__)
+    if module is None or kind.__qualname__ != kind.__name__:
         return None
     sources = needs.sources.of_script(vars(module))
     candidates = [
@@ -65,22 +79,37 @@ def statement_for(needs: Needs, kind: type, is_preferred: bool) -> ClassStatemen
     if not candidates or not isinstance(node := candidates[-1][1], ast.ClassDef):
         return None
     source = candidates[-1][0]
+    found = ClassStatement(module, kind.__name__, source, node)
     is_seen_by_library = hooks or _has_foreign_decorator(needs, node, vars(module))
-    if not (is_preferred or is_seen_by_library or _fields_of_host(needs, module, source, node)):
+    if not (is_preferred or is_seen_by_library or _fields_of_host(needs, found)):
         return None
     if len({ast.dump(each) for _, each in candidates}) > 1 or source.was_edited():
         return None
-    flags = source.code.co_flags & __future__.annotations.compiler_flag
-    code = compile(ast.Module([node], []), "", "exec", flags, dont_inherit=True)
-    found = ClassStatement(source, node, code)
-    early = found.early_globals(vars(module))
+    early = found.early_globals()
     is_repeatable = all(_is_as_it_was(needs, sources, vars(module), name) for name in early)
-    return found if is_repeatable and _shows_defaults(needs, module, found, kind) else None
+    return found if is_repeatable and _shows_defaults(needs, found, kind) else None
 
 
-def attributes_to_restore(needs: Needs, kind: type, found: ClassStatement) -> dict[str, Any]:
-    """Those that may have changed since the statement ran."""
-    bound = statements.bindings_in(found.node.body)
+def _call_that_made(needs: Needs, kind: type) -> ClassStatement | None:
+    """As `Base = declarative_base()`: a library's function, given nothing but literals."""
+    module, name = sys.modules["__main__"], name_in("__main__", kind) or ""
+    sources = needs.sources.of_script(vars(module))
+    bound_by = [(source, node) for source in sources for node in source.bindings.get(name, ())]
+    if len({ast.dump(node) for _, node in bound_by}) != 1:
+        return None
+    source, node = bound_by[-1]
+    if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.Call):
+        return None
+    found = ClassStatement(module, name, source, node)
+    is_literal = all(_is_imported(sources, each) for each in found.early_globals())
+    return found if is_literal and not source.was_edited() else None
+
+
+def attributes_to_restore(
+    needs: Needs, kind: type, found: ClassStatement, can_be_pickled: Callable[[object], bool]
+) -> dict[str, Any]:
+    """Those that may have changed since the statement ran, or would come out otherwise."""
+    bound, of_host = _bound_in(found), _fields_of_host(needs, found)
 
     def may_have_changed(name: str, value: object) -> bool:
         if name in needs.script_writes.assigned(kind):
@@ -88,11 +117,18 @@ def attributes_to_restore(needs: Needs, kind: type, found: ClassStatement) -> di
         if functions := list(functions_behind(value)):
             own = [each for each in functions if needs.is_script(_module_of(each))]
             return any(_is_added(each, found) for each in own)
-        is_data = is_plain(value) or type(value) in module_globals.CONTAINERS
-        is_own = name in bound or type(kind) in (type, abc.ABCMeta)
-        return is_data and is_own and not name.endswith("__")
+        if name.endswith("__") or hasattr(type(value), "__get__") or isinstance(value, type):
+            return False
+        is_ordinary = type(kind) in (type, abc.ABCMeta)  # No metaclass has made its attributes.
+        if is_plain(value) or type(value) in module_globals.CONTAINERS:
+            return is_ordinary or name in bound
+        return is_ordinary and name in bound and name not in of_host and can_be_pickled(value)
 
     return {name: value for name, value in vars(kind).items() if may_have_changed(name, value)}
+
+
+def _bound_in(found: ClassStatement) -> dict[str, list[ast.stmt]]:
+    return statements.bindings_in(getattr(found.node, "body", []))
 
 
 def _is_added(function: FunctionType, found: ClassStatement) -> bool:
@@ -143,16 +179,14 @@ def _has_foreign_decorator(needs: Needs, node: ast.ClassDef, namespace: dict[str
     return False
 
 
-def _fields_of_host(
-    needs: Needs, module: ModuleType, source: SourceFile, node: ast.ClassDef
-) -> set[str]:
+def _fields_of_host(needs: Needs, found: ClassStatement) -> set[str]:
     """As `device = "cuda" if torch.cuda.is_available() else "cpu"`, which the job works out."""
     return {
         name
-        for name, bound_by in statements.bindings_in(node.body).items()
+        for name, bound_by in _bound_in(found).items()
         if not isinstance(bound_by[0], statements.DEFINITIONS)
-        and any(_imports_used(source, each) for each in bound_by)
-        and MachineReader(needs, False).of_nodes(module, source, bound_by) is Reads.HOST
+        and any(_imports_used(found.source, each) for each in bound_by)
+        and MachineReader(needs, False).of_nodes(found.module, found.source, bound_by) is Reads.HOST
     }
 
 
@@ -185,21 +219,33 @@ def _is_imported(sources: list[SourceFile], name: str) -> bool:
     return len(meanings) == 1 and all(isinstance(each, statements.IMPORTS) for each in bound_by)
 
 
-def _shows_defaults(needs: Needs, module: ModuleType, found: ClassStatement, kind: type) -> bool:
+def _shows_defaults(needs: Needs, found: ClassStatement, kind: type) -> bool:
     """A default that the statement computes, such as a random seed, might come out otherwise."""
     parameters = {}
     with suppress(TypeError, ValueError):
         parameters = dict(inspect.signature(kind).parameters)
-    bound = statements.bindings_in(found.node.body)
-    of_host = _fields_of_host(needs, module, found.source, found.node)
+    bound, of_host, names = _bound_in(found), _fields_of_host(needs, found), vars(found.module)
     has_init = "__init__" in bound
     for name, parameter in parameters.items():
         nodes = bound["__init__"] if has_init else bound.get(name)
-        if nodes and name not in of_host and is_plain(parameter.default):
-            shown = (text for node in nodes for text in _values_in(node, vars(module)))
-            if repr(parameter.default) not in shown:
-                return False
-    return True
+        if nodes and name not in of_host and not _is_shown(parameter.default, nodes, names):
+            return False
+    called = (node.func for node in _run_at_once(found.node) if isinstance(node, ast.Call))
+    return not any(_VARIES.search(dotted(each, found.source.aliases)) for each in called)
+
+
+def _is_shown(default: object, nodes: list[ast.stmt], namespace: dict[str, Any]) -> bool:
+    if is_plain(default):
+        return any(repr(default) in _values_in(node, namespace) for node in nodes)
+    is_marker = type(default).__module__.partition(".")[0] in ("dataclasses", "attr", "pydantic")
+    return is_marker or isinstance(default, (type, FunctionType, enum.Enum))
+
+
+def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (*statements.FUNCTIONS, ast.Lambda)):
+            yield child
+            yield from _run_at_once(child)
 
 
 def _values_in(statement: ast.stmt, namespace: dict[str, Any]) -> Iterator[str]:

@@ -42,9 +42,7 @@ class SourcePickler(ValuePickler):
     def __init__(self, file: IO[bytes], needs: Needs, method: Method) -> None:
         super().__init__(file, has_annotations=method < Method.NO_ANNOTATIONS)
         self._needs, self._method = needs, method
-        self._globals = ScriptGlobals(
-            needs, lambda value: needs.is_trial or pickling_error(value, needs) is None
-        )
+        self._globals = ScriptGlobals(needs, self._can_be_pickled)
 
     def is_importable(self, obj: Any) -> bool:
         needs = self._needs
@@ -133,8 +131,6 @@ class SourcePickler(ValuePickler):
     def reduce_class(self, kind: type) -> Any:
         needs = self._needs
         needs.imported.append((kind, set()))
-        if not needs.is_script(kind.__module__):
-            return super().reduce_class(kind)
         is_preferred = self._method >= Method.CLASS_STATEMENTS
         if found := class_statements.statement_for(needs, kind, is_preferred):
             return self._reduce_statement(kind, found)
@@ -154,6 +150,9 @@ class SourcePickler(ValuePickler):
             parts.rest["script"] = (self.module_namespace(kind.__module__), values)
         return parts
 
+    def _can_be_pickled(self, value: object) -> bool:
+        return self._needs.is_trial or pickling_error(value, self._needs) is None
+
     def _own_name(self, kind: type) -> Namespace:
         """Child processes find a class by its name, and one that is nested through its owner."""
         name = kind.__qualname__.partition(".")[0]
@@ -169,23 +168,25 @@ class SourcePickler(ValuePickler):
         return self._globals.optional_values(namespace, names_quoted_in(annotations.values()))
 
     def _reduce_statement(self, kind: type, found: ClassStatement) -> Any:
-        names, namespace = (
-            vars(sys.modules[kind.__module__]),
-            self.module_namespace(kind.__module__),
-        )
+        needs, script, code = self._needs, self._globals, found.compiled()
+        names, namespace = vars(found.module), self.module_namespace(found.module.__name__)
         found.source.used.update(statements.lines_of(found.node))
         quoted = dict.fromkeys(statements.names_in_annotations(found.node))
-        is_scripts = {n for n in quoted if self._needs.is_script(_home_of(names.get(n)))}
         # A library may evaluate annotations at once. The script's classes may name each other.
-        early = self._globals.optional_values(names, [n for n in quoted if n not in is_scripts])
-        early |= self._globals.values(names, found.early_globals(names), found.code)
-        late = self._globals.optional_values(names, [n for n in quoted if n in is_scripts])
-        late |= self._globals.values(names, globals_read(found.code), found.code)
-        late |= self._own_name(kind)
-        restored = class_statements.attributes_to_restore(self._needs, kind, found)
+        later = [name for name in quoted if needs.is_script(_home_of(names.get(name)))]
+        early = script.optional_values(names, [name for name in quoted if name not in later])
+        early |= script.values(names, found.early_globals(), code)
+        # The library may keep subclasses with their base, as SQLAlchemy does its tables.
+        subclasses: list[type] = type.__subclasses__(kind)
+        later += [each.__name__ for each in subclasses if is_found_by_name(each)]
+        late = script.optional_values(names, later)
+        late |= script.values(names, globals_read(code), code)
+        if names.get(found.name) is kind:
+            late[found.name] = kind
+        restored = class_statements.attributes_to_restore(needs, kind, found, self._can_be_pickled)
         attributes = {name: self._attribute(kind, name, value) for name, value in restored.items()}
-        where = (self._needs.include(found.source), found.node.lineno)
-        arguments = (revive_classes.id_of(kind), *where, namespace, early, found.node.name)
+        where = (needs.include(found.source), found.node.lineno)
+        arguments = (revive_classes.id_of(kind), *where, namespace, early, found.name)
         state = (attributes, namespace, late)
         return revive_classes.run_class_statement, arguments, state, None, None, revive.fill
 

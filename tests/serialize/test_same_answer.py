@@ -25,7 +25,7 @@ def test_generated_scripts(user, monkeypatch):
 
 def test_values_travel_both_ways(user):
     done = user.copy("same_answer").execute([sys.executable, "values.py"])
-    assert done.stdout == "10 cases\n"
+    assert done.stdout == "11 cases\n"
 
 
 def test_classes_and_closures_travel_both_ways_between_pythons(user):
