@@ -50,7 +50,7 @@ def test_imports_point_one_way(layer):
 
 
 def test_the_runner_keeps_to_the_standard_library_outside_the_venv():
-    own = {*sys.stdlib_module_names, "bundle_runner"}
+    own = {*sys.stdlib_module_names, "annotationlib", "bundle_runner"}  # That is new in 3.14.
     foreign = {(file, name) for file, name in imports("runner") if name.split(".")[0] not in own}
     assert {file for file, _ in foreign} == {
         *("pickler.py", "revive.py", "ray_driver.py"),

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
-from bundler.backends.registry import backend_named
+from bundler.backends.base import Backend
+from bundler.backends.registry import backend_named, backend_type
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
@@ -53,7 +54,8 @@ def jobs_at(request: Request) -> list[Record]:
             found = job_records.parse_record(data or b"", path)
             is_sound = found.id.isalnum() and path == f"{runs}/{found.id}/{rundir.RECORD}"
             known = job_records.recorded(found.id) if is_sound else None
-            if is_sound and (known is None or known.round < found.round):
+            is_new = known is None or known.round < found.round
+            if is_sound and is_new and _can_be_followed(found, request):
                 found = replace(found, address=request.address, host_python=request.cluster.python)
                 news.append(
                     replace(found, folder=f"{runs}/{found.id}", project=str(request.project.cwd))
@@ -66,6 +68,12 @@ def jobs_at(request: Request) -> list[Record]:
         for record in job_records.all_records()
         if record.address.name == request.cluster.name
     ]
+
+
+def _can_be_followed(record: Record, request: Request) -> bool:
+    """Two profiles may share a folder, while one needs a connection of its own to its service."""
+    is_behind_a_shell = backend_type(record.scheduler).connect is Backend.connect
+    return is_behind_a_shell or record.scheduler == request.address.scheduler
 
 
 def _with_tickets(record: Record, receipts: Iterator[bytes | None]) -> Record:

@@ -29,7 +29,7 @@ from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 _OUR_LOADERS = ("bundle_runner.revive.*", "bundle_runner.revive_classes.*")
 _OPAQUE_LOADER = "bundle_runner.revive.load_with_dill"
 # A script's classes and annotations are made of these.
-_BUILT_IN = "object type bool int float complex str bytes list tuple dict set frozenset property"
+_BUILT_IN = "object type bool int float str bytes list tuple dict set frozenset property"
 _PARTS_OF_CLASSES = (
     *(f"builtins.{name}" for name in (*_BUILT_IN.split(), "classmethod", "staticmethod")),
     *("builtins.Ellipsis", "builtins.*Error", "builtins.Exception", "abc.ABC", "abc.ABCMeta"),

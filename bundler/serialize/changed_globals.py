@@ -56,14 +56,14 @@ def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -
 def _of_modules(
     needs: Needs, names: Iterable[tuple[str, str]], sent: Container[str], given: Container[int]
 ) -> Iterator[Change]:
-    writes = needs.script_writes
     for home, name in names:
         module = sys.modules[home]
         value = vars(module)[name]
         is_given = id(value) in given and type(value) in module_globals.CONTAINERS
         if is_given or f"{home}.{name}" in sent or module_globals.must_be_sent(needs, module, name):
             is_rebound = module_globals.is_rebound(needs, module, name)
-            yield Change(home, name, value, is_rebound, name in writes.assigned(module))
+            is_assigned = name in needs.script_writes.assigned(module)
+            yield Change(home, name, value, is_rebound, is_assigned)
 
 
 def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) -> Iterator[Change]:

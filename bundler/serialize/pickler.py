@@ -25,6 +25,8 @@ from bundler.serialize.job_results import ResultReference
 from bundler.serialize.needs import Needs
 from bundler.serialize.script_globals import ScriptGlobals, names_quoted_in
 
+_LOADERS = (revive.__name__, revive_classes.__name__)  # Every job has these.
+
 
 class Method(enum.IntEnum):
     """Each is tried where those before it fail."""
@@ -52,10 +54,17 @@ class SourcePickler(ValuePickler):
             return False
         if not isinstance(obj, FunctionType):
             return True
-        *path, name = obj.__qualname__.split(".")
-        owner = functools.reduce(getattr, path, sys.modules[obj.__module__])
-        is_scripts = needs.is_script(obj.__globals__.get("__name__"))
-        return not is_scripts and name not in needs.script_writes.assigned(owner)
+        if needs.is_script(obj.__globals__.get("__name__")):
+            return False
+        module, (*path, name) = sys.modules[obj.__module__], obj.__qualname__.split(".")
+        if not needs.is_project(module):
+            return True
+        return name not in needs.script_writes.assigned(functools.reduce(getattr, path, module))
+
+    def reduce_definition(self, obj: Any) -> Any:
+        if type(obj) is FunctionType and obj.__module__ in _LOADERS:
+            return NotImplemented
+        return super().reduce_definition(obj)
 
     def reduce_import(self, obj: Any) -> Any:
         self._note_import(obj, obj.__module__)

@@ -49,7 +49,8 @@ def _lost(needs: Needs, source: SourceFile, statement: ast.stmt) -> tuple[str, s
         affects_function = first in needs.script_names or (first == last and "seed" in last)
         if affects_function and _SETS_STATE.search(last):
             return f"calls {name}()", "call it in the function"
-    for write in writes_in(statement) if isinstance(statement, ast.Assign) else ():
+    targets = (each for each in getattr(statement, "targets", ()) if not isinstance(each, ast.Name))
+    for write in (write for target in targets for write in writes_in(target)):
         module = next(needs.script_writes.objects_along(source, write.path), None)
         if isinstance(module, ModuleType) and not needs.is_project(module):
             path = (*write.path, write.attribute) if write.attribute else write.path

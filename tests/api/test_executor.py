@@ -196,8 +196,12 @@ def test_python_waits_at_exit_and_many_calls_share_round_trips(user):
         from bundler.transport.agent import Agent
         appends, append = [], Agent.append
         Agent.append = lambda *a: (appends.append(1), append(*a))
-        pool = bundler.Executor(max_workers=2)
-        print(sum(pool.map(abs, range(5000))), len(appends) < 500)
+        gate = os.path.abspath("../gate")
+        def wait_for_gate(): until(lambda: os.path.exists(gate))
+        pool = bundler.Executor(max_workers=2, initializer=wait_for_gate)
+        results = pool.map(abs, range(5000))
+        open(gate, "w").close()  # Until now no call ends, so none is sent alone for want of others.
+        print(sum(results), len(appends) < 500)
         pool.submit(pid, 1).add_done_callback(lambda future: print("waited"))
     """,
     ) == ["12497500 True", "waited"]

@@ -88,6 +88,12 @@ def test_a_pyslurmutils_job_that_dies_or_is_cancelled(lab, laptop):
         env={"SLURM_URL": "http://login:6820", "SLURM_USER": "alice", "SLURM_TOKEN": token},
     )
     assert done.stdout == "True\nTrue\n"
+    # Another machine reaches the same folder over SSH, where it cannot follow slurmrestd's jobs.
+    elsewhere = {"BUNDLE_HOME": str(laptop.folder.parent / "elsewhere")}
+    listed = laptop.json("jobs", "--cluster", "curnagl", "--all", env=elsewhere)["jobs"]
+    assert {job["job"] for job in listed}.isdisjoint(
+        job["job"] for job in laptop.json("jobs")["jobs"]
+    )
 
 
 SLURMRAY = """
