@@ -18,7 +18,7 @@ from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
 from bundler.config.units import parse_size, show_size
-from bundler.report.diff import compare
+from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
 from bundler.report.pickle_names import names_in_pickle
 from bundler.scan.codes import NOTE_CODES, WARNING_CODES
@@ -95,7 +95,7 @@ def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
         )
         for change in compare(snapshot, document_of(manifest)).changes
         # These two change with our own version, which is not the project's drift.
-        if (change.section, change.name) not in (("bundle", "runner"), ("bundle", "manifest"))
+        if (change.section, change.name) not in (("bundle", "runner"), UNEXPLAINED)
     ]
 
 

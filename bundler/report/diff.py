@@ -15,6 +15,11 @@ from bundler.report.document import InspectDocument
 from bundler.report.text import printable
 
 T = TypeVar("T")
+Section = Literal["bundle", "files", "pins", "arguments"]
+
+# The section and the name of a change that only a hash shows.
+PICKLED_VALUES = ("arguments", "pickled values")
+UNEXPLAINED = ("bundle", "manifest")
 
 _LARGEST_PATCHED = 1 << 20
 _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
@@ -22,7 +27,7 @@ _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
 
 @dataclass(frozen=True)
 class Change:
-    section: Literal["bundle", "files", "pins", "arguments"]
+    section: Section
     kind: Literal["added", "removed", "changed"]
     name: str
     before: str | None
@@ -39,40 +44,42 @@ class Difference:
     same: bool
     rebuilds_venv: bool
     changes: tuple[Change, ...]
+    also_changed: tuple[str, ...] = ()  # Fields of the manifest that follow from the changes.
 
 
 def compare(old: InspectDocument, new: InspectDocument) -> Difference:
+    """As far as two documents can tell, which is all that a snapshot allows."""
+
     def both(
-        section: str, table: Callable[[InspectDocument], Mapping[str, T]], show: Callable[[T], str]
+        section: Section,
+        table: Callable[[InspectDocument], Mapping[str, T]],
+        show: Callable[[T], str],
     ) -> Iterator[Change]:
-        before, after = table(old), table(new)
-        for name in sorted(before.keys() | after.keys()):
-            if before.get(name) != after.get(name):
-                kind = (
-                    "added" if name not in before else "removed" if name not in after else "changed"
-                )
-                sides = (show(side[name]) if name in side else None for side in (before, after))
-                yield Change(section, kind, name, *sides)  # type: ignore[arg-type]
+        return differing(section, table(old), table(new), show)
 
     changes = [
         *both("bundle", _settings, str),
         *both("files", lambda d: {s.path: s for s in d.sources}, lambda s: show_size(s.size)),
-        *both(
-            "pins",
-            lambda d: {
-                p.name: replace(p, direct=False, optional=False) for p in d.runtime + d.requirements
-            },
-            _show_pin,
-        ),
+        *_pins(old, new),
         *both("arguments", lambda d: {a.name: a.summary for a in d.arguments}, str),
     ]
     if old.ids.call != new.ids.call and all(change.section != "arguments" for change in changes):
         changes.append(
-            Change("arguments", "changed", "pickled values", old.ids.call[:8], new.ids.call[:8])
+            Change("arguments", "changed", PICKLED_VALUES[1], old.ids.call[:8], new.ids.call[:8])
         )
     if old.id != new.id and not changes:
-        changes.append(Change("bundle", "changed", "manifest", old.id[:8], new.id[:8]))
+        changes.append(Change("bundle", "changed", UNEXPLAINED[1], old.id[:8], new.id[:8]))
     return Difference(old.id == new.id, old.ids.environment != new.ids.environment, tuple(changes))
+
+
+def differing(
+    section: Section, before: Mapping[str, T], after: Mapping[str, T], show: Callable[[T], str]
+) -> Iterator[Change]:
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            kind = "added" if name not in before else "removed" if name not in after else "changed"
+            sides = (show(side[name]) if name in side else None for side in (before, after))
+            yield Change(section, kind, name, *sides)  # type: ignore[arg-type]
 
 
 def with_patches(difference: Difference, old: BundleFile, new: BundleFile) -> Difference:
@@ -102,7 +109,7 @@ def as_text(difference: Difference) -> str:
             if change.section == section
         ]
     patches = [f"\n{change.patch}" for change in difference.changes if change.patch]
-    return "\n".join([*lines, _conclusion(difference), *patches])
+    return "\n".join([*lines, *_also(difference), _conclusion(difference), *patches])
 
 
 def as_markdown(difference: Difference) -> str:
@@ -113,6 +120,8 @@ def as_markdown(difference: Difference) -> str:
         lines.append(
             f"| {c.section} | {_cell(c.name)} | {c.kind} | {_cell(c.before)} | {_cell(c.after)} |"
         )
+    for line in _also(difference):
+        lines += ["", line]
     for patch in filter(None, (change.patch for change in difference.changes)):
         fence = _fence(patch, 3)
         lines += ["", f"{fence}diff", patch, fence]
@@ -127,10 +136,31 @@ def _settings(document: InspectDocument) -> dict[str, str]:
     return settings | {"indexes": " ".join(document.indexes), "runner": document.ids.runner[:8]}
 
 
+def _pins(old: InspectDocument, new: InspectDocument) -> list[Change]:
+    """The code's pins apart from the runner's: one that the code drops may still be Ray's."""
+    own = list(differing("pins", _by_name(old.requirements), _by_name(new.requirements), _show_pin))
+    sides = {change.name: {change.before, change.after} for change in own}
+    runners = [
+        replace(change, name=f"{change.name} (runner)") if change.name in sides else change
+        for change in differing("pins", _by_name(old.runtime), _by_name(new.runtime), _show_pin)
+        if sides.get(change.name) != {change.before, change.after}
+    ]
+    return sorted(own + runners, key=lambda change: change.name)
+
+
+def _by_name(pins: Sequence[Pin]) -> dict[str, Pin]:
+    return {pin.name: replace(pin, direct=False, optional=False) for pin in pins}
+
+
 def _show_pin(pin: Pin) -> str:
     extras = f" [{','.join(pin.extras)}]" if pin.extras else ""
     hashed = " (hashed)" if pin.hashes else ""
     return (pin.url or pin.version) + extras + hashed
+
+
+def _also(difference: Difference) -> list[str]:
+    names = ", ".join(difference.also_changed)
+    return [f"Also changed in the manifest: {names}."] if names else []
 
 
 def _conclusion(difference: Difference) -> str:

@@ -7,8 +7,8 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
-from bundler.report.diff import as_markdown, as_text, compare, with_patches
-from bundler.report.document import document_of
+from bundler.report.diff import as_markdown, as_text, with_patches
+from bundler.report.manifest_diff import compare_bundles
 
 
 @click.command()
@@ -27,7 +27,7 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     if markdown and as_json:
         raise BundleError("--markdown and --json are two formats", "give one")
     old, new = BundleFile.open(a), BundleFile.open(b)
-    difference = compare(document_of(old.manifest), document_of(new.manifest))
+    difference = compare_bundles(old, new)
     if unified:
         difference = with_patches(difference, old, new)
     else:
