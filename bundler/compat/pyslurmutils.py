@@ -153,6 +153,7 @@ def _tls(request_options: Mapping[str, Any]) -> dict[str, object]:
 
 @functools.cache
 def _future_type() -> Any:
+    from bundler.api.executor.broken import as_broken
     from bundler.api.executor.futures import Future
 
     class SlurmRestFuture(Future[Any]):
@@ -170,11 +171,10 @@ def _future_type() -> Any:
 
         def set_exception(self, exception: BaseException | None) -> None:
             if isinstance(exception, JobError) and exception.exit_code == EXIT_INFRASTRUCTURE:
-                cause, exception = (
-                    exception.__cause__,
-                    RemoteExit(exception.message, exception.hint, exception.state),
-                )
-                exception.__cause__ = cause
+                ended = RemoteExit(exception.message, exception.hint, exception.state)
+                ended.__cause__ = exception.__cause__
+                is_broken = isinstance(exception, concurrent.futures.BrokenExecutor)
+                exception = as_broken(ended) if is_broken else ended
             super().set_exception(exception)
 
     return SlurmRestFuture

@@ -8,7 +8,7 @@ import bundler
 from tests.support.user import eventually
 
 HEADING = """
-import asyncio, concurrent.futures as cf, logging, os, sys, time
+import asyncio, concurrent.futures as cf, logging, os, pickle, sys, time
 import bundler
 
 def pid(wait=0):
@@ -209,10 +209,42 @@ def test_workers_that_cannot_start_fail_the_calls(user):
         user,
         """
         with bundler.Executor(cpus=4096) as pool:
-            print(pool.submit(pid).exception().message.partition(";")[0])
-            print(type(pool.submit(pid, open(__file__)).exception()).__name__)
+            error = pool.submit(pid).exception()
+            print(error.message.partition(";")[0])
+            for each in (error, pickle.loads(pickle.dumps(error))):
+                print(isinstance(each, cf.BrokenExecutor), isinstance(each, bundler.BundleError), str(each) == str(error))
+            unsent = pool.submit(pid, open(__file__)).exception()
+            print(type(unsent).__name__, isinstance(unsent, cf.BrokenExecutor))
     """,
-    ) == ["local can never grant --cpus 4096", "BundleError"]
+    ) == ["local can never grant --cpus 4096", *["True True True"] * 2, "BundleError False"]
+
+
+def test_workers_that_die_as_they_start_break_the_executor(user):
+    only_in_jobs = "case $0 in */runs/*) false; esac"
+    user.write({"pyproject.toml": f"[tool.bundle.clusters.local]\nsetup = ['{only_in_jobs}']"})
+    assert run(
+        user,
+        """
+        with bundler.Executor(max_workers=1) as pool:
+            error = pool.submit(pid).exception()
+        print(isinstance(error, cf.BrokenExecutor), isinstance(error, bundler.JobError), error.state)
+    """,
+    ) == ["True True lost"]
+
+
+def test_further_modules_add_to_an_executors_and_replace_a_functions(user):
+    recorder = 'module() { shift; export LOADED="$LOADED $*"; }'
+    profile = f"[tool.bundle.clusters.local]\nsetup = ['{recorder}']\nmodules = ['site']"
+    assert run(
+        user.write({"pyproject.toml": profile}),
+        """
+        def loaded(): return " ".join(os.environ["LOADED"].split())
+        print(bundler.remote(modules=["a"], venv=sys.prefix)(loaded).options(modules=["b"])())
+        with bundler.Executor(modules=["a"], venv=sys.prefix) as pool:
+            print(pool.options(modules=["b"]).submit(loaded).result())
+            print(pool.options(modules=["b"]).options(modules=["c"]).submit(loaded).result())
+    """,
+    ) == ["site b", "site a b", "site a c"]
 
 
 def test_a_kept_worker_makes_way_and_one_calls_missing_import_spoils_no_other(user):

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from bundle_runner.errors import BundleError
+from bundler.api.executor.broken import as_broken
 from bundler.api.executor.futures import Future, PendingCall
 from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
 from bundler.api.executor.queues import Queues
@@ -118,7 +119,7 @@ class Dispatcher:
             sent = [item for worker in self.pool.workers for item in worker.pending.values()]
             for item in (*self._queues.waiting(), *sent):
                 if not item.future.done():
-                    item.fail(error)
+                    item.fail(as_broken(error) if isinstance(error, BundleError) else error)
             for worker in self.pool.workers:
                 with suppress(BundleError):
                     worker.job.send_cancel()
@@ -218,7 +219,7 @@ class Dispatcher:
         elif has_failed or worker.pending:
             queue.failed_starts += MOST_FAILED_STARTS if was_cancelled else 1
         if queue.failed_starts >= MOST_FAILED_STARTS and not self.pool.of(queue):
-            queue.drop(lambda _: error)
+            queue.drop(lambda _: as_broken(error))
 
     def _may_retry(self, item: PendingCall) -> bool:
         item.deaths += 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
+from bundler.api.executor.broken import as_broken
 from bundler.api.executor.bundle_cache import BundleCache, CachedBundle
 from bundler.api.executor.queues import CallQueue, Queues
 from bundler.api.executor.worker import Worker
@@ -100,7 +101,7 @@ class Pool:
             self.bundles.build_for(error)
             return True
         except BundleError as error:
-            queue.failed_starts, refusal = MOST_FAILED_STARTS, error
+            queue.failed_starts, refusal = MOST_FAILED_STARTS, as_broken(error)
             if any(not worker.is_closed for worker in self.of(queue)):
                 # It may be the site's limit, so make do with the present workers.
                 self._most = len(self.workers)
