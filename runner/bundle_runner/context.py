@@ -21,6 +21,7 @@ PROJECT_VARIABLE = "BUNDLE_PROJECT_DIR"  # The job's copy of the laptop's curren
 SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
 # Set for a command, whose own `ray.init()` is to join the job's Ray.
 JOIN_RAY_VARIABLE = "BUNDLE_JOIN_RAY"
+RAY_POOL_VARIABLE = "BUNDLE_RAY_POOL"  # Makes the function's `multiprocessing.Pool` Ray's.
 CALLER_VARIABLE = "BUNDLE_CALLER"  # The id of the process that calls the function.
 
 

@@ -24,6 +24,47 @@ def test_ray_keeps_to_the_allocation(laptop):
     assert resources["memory"] + resources["object_store_memory"] <= 2**31
 
 
+INITIALISING = """
+    import os, ray
+
+    @ray.remote
+    def word():
+        return os.environ.get("WORD")
+
+    def cpus():
+        return ray.is_initialized(), ray.cluster_resources()["CPU"]
+
+    def initialise(given):
+        ray.init(runtime_env={"env_vars": {"WORD": given}})
+        return ray.get(word.remote())
+
+    def guarded(given):
+        if not ray.is_initialized():
+            initialise(given)
+        return ray.get(word.remote())
+
+    def twice():
+        ray.init()
+        ray.init()
+"""
+
+
+def test_ray_is_initialised_for_each_call_which_may_still_initialise_it(laptop):
+    done = laptop.write({"calls.py": INITIALISING}).script("""
+        import bundler
+
+        def call(name, *given):
+            import calls
+            return getattr(calls, name)(*given)
+
+        with bundler.Executor(max_workers=1, cpus=2, python="3.12", require=["ray==2.61.0"]) as pool:
+            for each in (["cpus"], ["guarded", "a"], ["initialise", "b"]):
+                print(pool.submit(call, *each).result())
+            print("ray.init twice" in str(pool.submit(call, "twice").exception()))
+    """)
+    assert done.stdout == "(True, 2.0)\na\nb\nTrue\n"
+
+
 def test_several_nodes_start_ray_for_code_that_does_not_import_it(laptop):
     found = laptop.json(
         "ship", "work:variables", "--arg", "names=['RAY_ADDRESS', 'RAY_AUTH_MODE']", "--nodes", 2

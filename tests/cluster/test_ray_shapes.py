@@ -160,11 +160,18 @@ def test_torch_all_reduces_across_two_nodes_and_one_ranks_error_ends_all(
 
 def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
     done = laptop.script("""
-        import os, socket, time, bundler
+        import os, socket, sys, time, bundler
 
         def place():
             time.sleep(1)
             return socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+        def initialise(**options):
+            ray = sys.modules["ray"]  # This script's own Python has none to import.
+            ray.init(**options)
+            cpus = ray.cluster_resources()["CPU"]
+            ray.shutdown()
+            return cpus
 
         @bundler.remote(parallel="gpu", nodes=2, gpus=1, python="3.12")
         def where(count):
@@ -175,5 +182,10 @@ def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
         with bundler.Executor(nodes=2, cpus=2, python="3.12") as pool:
             futures = [pool.submit(place) for _ in range(8)]
             print(sorted({future.result()[0] for future in futures}), len({future.job.id for future in futures}))
+            print(pool.submit(initialise).result(), pool.submit(initialise, namespace="n").exception().message)
     """)
-    assert done.stdout == "[0, 1, 2, 3] [('node1', '0'), ('node2', '0')]\n['node1', 'node2'] 1\n"
+    assert done.stdout.splitlines() == [
+        "[0, 1, 2, 3] [('node1', '0'), ('node2', '0')]",
+        "['node1', 'node2'] 1",
+        "4.0 this call runs as a Ray task, so ray.init() cannot set namespace",
+    ]

@@ -20,8 +20,8 @@ def call(run: Run, folder: Path) -> int:
     _enter_project(run)
     if run.spec.ray and (run.spec.command or run.manifest.entry.command):
         os.environ[context.JOIN_RAY_VARIABLE] = "1"
-    elif run.spec.ray and run.manifest.uses_ray:
-        ray_driver.redirect_ray_init()
+    elif run.spec.ray:
+        ray_driver.prepare_for_function()
     faulthandler.enable(
         os.open(folder / rundir.CRASH, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     )

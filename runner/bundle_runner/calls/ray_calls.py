@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.calls import ray_driver
+from bundle_runner.calls.ray_session import stay_connected
 from bundle_runner.calls.serving import Caller, orders
 from bundle_runner.formats import journal
 from bundle_runner.formats.journal import Journal, JournalEntry, Parcel
@@ -58,6 +60,7 @@ def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[Jour
 
 @functools.cache
 def _caller(folder: Path, initializer: Parcel | None) -> tuple[Caller, list[JournalEntry]]:
+    stay_connected(sys.modules["ray"])
     entries: list[JournalEntry] = []
     caller = Caller(Run.open(folder), entries.append)
     caller.initializer = initializer

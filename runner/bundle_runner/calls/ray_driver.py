@@ -7,11 +7,38 @@ import os
 import sys
 from typing import Any
 
+from bundle_runner.calls.import_hook import after_import
+from bundle_runner.context import RAY_POOL_VARIABLE
+
 # Ray refuses these when it joins a running cluster. The allocation has already decided them.
 _IGNORED_OPTIONS = (
     *("num_cpus", "num_gpus", "object_store_memory", "resources", "labels", "_memory"),
     *("_system_config", "_temp_dir", "_node_ip_address", "_node_name", "_plasma_directory"),
 )
+
+
+def prepare_for_function() -> None:
+    """In the process that calls a function. One that never imports Ray pays nothing."""
+    after_import("ray", _initialise)
+    if os.environ.pop(RAY_POOL_VARIABLE, None):
+        import multiprocessing
+
+        multiprocessing.Pool = _ray_pool
+
+
+def _initialise() -> None:
+    from bundle_runner.calls.ray_session import connect_on_demand
+
+    redirect_ray_init()
+    connect_on_demand(sys.modules["ray"])
+
+
+def _ray_pool(processes: int | None = None, *args: Any, **options: Any) -> Any:
+    from ray.util.multiprocessing import Pool
+
+    # Python's own pool may have more processes than there are CPUs, and Ray's refuses to.
+    cpus = int(connected().cluster_resources().get("CPU", 1))
+    return Pool(processes and min(processes, cpus), *args, **options)
 
 
 def redirect_ray_init() -> None:
