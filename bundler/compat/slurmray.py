@@ -1,4 +1,4 @@
-"""slurmray's `RayLauncher`, which its version 9 calls `Cluster`."""
+"""slurmray 6's `RayLauncher`, and slurmray 9's `Cluster`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bundle_runner.context import RAY_POOL_VARIABLE
 from bundle_runner.errors import BundleError, warn
 from bundler.compat import _handle_of, _stay_at_home
 
@@ -20,6 +21,15 @@ __all__ = ["Cluster", "FunctionReturn", "RayLauncher"]
 
 _IN_PROGRESS = "Compute still in progress"
 _MEMORY, _MINUTES = 64, 60
+_MEMORY_IN_9, _CPUS_IN_9 = 20, 4
+# Version 9's parameters, in its order.
+_ORDER_IN_9 = (
+    *("project_name", "files", "modules", "node_nbr", "num_gpus", "memory", "num_cpus"),
+    *("max_running_time", "runtime_env", "server_run", "server_ssh", "server_username"),
+    *("server_password", "log_file", "cluster", "force_reinstall_venv", "force_reinstall_project"),
+    *("retention_days", "asynchronous", "strict_versions", "force_sync"),
+)
+_ONE_MACHINE = ("host", "allocation")
 _ASYNCHRONOUS: set[str] = set()  # This process's, which `cancel_old_jobs` spares.
 
 
@@ -149,12 +159,14 @@ class RayLauncher:
             return _sites.profile("local")
         if not self.server_run:
             return _sites.slurm_here() or _sites.profile("local")
-        site = _sites.profile(self._cluster, host=self.server_ssh)
+        host = self._host()
+        site = _sites.profile(self._cluster, host=host)
         return (
-            site
-            if site.scheduler
-            else _sites.profile(self._cluster, host=self.server_ssh, scheduler="slurm")
+            site if site.scheduler else _sites.profile(self._cluster, host=host, scheduler="slurm")
         )
+
+    def _host(self) -> str | None:
+        return self.server_ssh
 
     def _options(self) -> dict[str, Any]:
         from dataclasses import replace
@@ -178,25 +190,33 @@ class RayLauncher:
                 "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
                 **self.runtime_env.get("env_vars", {}),
             },
-            "gpus": (int(self.use_gpu) if self.num_gpus is None else self.num_gpus) or None,
+            "gpus": self._gpus() or None,
             "cpus": self.num_cpus,
             "rebuild_env": self.force_reinstall_venv,
             "ray": True,
         }
-        time = f"{self.max_running_time}m"
-        if site.scheduler in ("host", "allocation"):
-            lost = {
-                "node_nbr": self.node_nbr > 1,
-                "modules": self.modules,
-                "memory": self.memory != _MEMORY,
-            }
-            for name in filter(lost.get, lost):
-                warn(f"{site.name} is one shared machine, so {name} does not apply")
-            return options | ({"time": time} if self.max_running_time != _MINUTES else {})
+        return options | self._sizes(site)
+
+    def _gpus(self) -> int:
+        return int(self.use_gpu) if self.num_gpus is None else self.num_gpus
+
+    def _sizes(self, site: Profile) -> dict[str, Any]:
+        if site.scheduler in _ONE_MACHINE:
+            return self._sizes_on_one_machine(site, loses_memory=self.memory != _MEMORY)
         # With no count of CPUs, slurmray takes the whole node for Ray.
-        is_whole = site.scheduler == "slurm" and not options["gpus"] and not self.num_cpus
-        sizes = {"nodes": self.node_nbr, "mem": f"{self.memory}G", "time": time}
-        return options | sizes | {"modules": self.modules, "options": {"exclusive": is_whole}}
+        is_whole = site.scheduler == "slurm" and not self._gpus() and not self.num_cpus
+        sizes = {
+            "nodes": self.node_nbr,
+            "mem": f"{self.memory}G",
+            "time": f"{self.max_running_time}m",
+        }
+        return sizes | {"modules": self.modules, "options": {"exclusive": is_whole}}
+
+    def _sizes_on_one_machine(self, site: Profile, loses_memory: bool) -> dict[str, Any]:
+        lost = {"node_nbr": self.node_nbr > 1, "modules": self.modules, "memory": loses_memory}
+        for name in filter(lost.get, lost):
+            warn(f"{site.name} is one shared machine, so {name} does not apply")
+        return {"time": f"{self.max_running_time}m"} if self.max_running_time != _MINUTES else {}
 
     def _cancel_old(self, options: dict[str, Any]) -> None:
         for job in self._jobs_of_project(options):
@@ -223,8 +243,72 @@ class RayLauncher:
             yield file.write
 
 
-Cluster = RayLauncher
 RayLauncher.FunctionReturn = FunctionReturn  # type: ignore[attr-defined]
+
+
+class Cluster(RayLauncher):
+    """Takes version 9's parameters and defaults. Given version 6's, it is a `RayLauncher`."""
+
+    def __init__(self, *args: Any, **given: Any) -> None:
+        # Version 6 has `use_gpu` in fifth place, and `runtime_env` in eighth.
+        self._is_version_9 = not (
+            "use_gpu" in given
+            or any(isinstance(each, bool) for each in args[4:5])
+            or any(not isinstance(each, (int, float)) for each in args[7:8])
+        )
+        if not self._is_version_9:
+            super().__init__(*args, **given)
+            return
+        placed = dict(zip(_ORDER_IN_9, args, strict=False))
+        if len(args) > len(placed) or placed.keys() & given.keys():
+            raise TypeError("Cluster() got too many arguments, or one of them twice")
+        given = {name: value for name, value in (placed | given).items() if value is not None}
+        if given.pop("force_sync", False):
+            warn("force_sync does nothing: code is sent by its hash")
+        self._given = set(given)
+        defaults: dict[str, Any] = {
+            "project_name": _project_name(),
+            "num_gpus": 0,
+            "memory": _MEMORY_IN_9,
+            "num_cpus": _CPUS_IN_9,
+            "log_file": ".slogs/Cluster.log",
+        }
+        super().__init__(**(defaults | given))
+
+    def _host(self) -> str | None:
+        from bundler.config.project import Project
+
+        name = self._cluster.upper()
+        if self.server_ssh or not self._is_version_9 or name not in ("CURNAGL", "DESI"):
+            return self.server_ssh
+        variables = Project.around().variables
+        return variables.get("SERVER_SSH") or variables.get(f"{name}_SSH")
+
+    def _sizes(self, site: Profile) -> dict[str, Any]:
+        if not self._is_version_9:
+            return super()._sizes(site)
+        if site.scheduler not in _ONE_MACHINE:
+            sizes = super()._sizes(site)
+            is_whole = site.scheduler == "slurm" and not self.num_gpus
+            return sizes | {"options": {"exclusive": is_whole}}
+        # One machine may have less than the defaults, so it is asked only for what was given.
+        has_memory, is_local = "memory" in self._given, site.name == "local"
+        sizes = self._sizes_on_one_machine(site, loses_memory=has_memory and is_local)
+        if has_memory and not is_local:
+            sizes["mem"] = f"{self.memory}G"
+        return sizes | {"cpus": self.num_cpus if "num_cpus" in self._given else None}
+
+    def _options(self) -> dict[str, Any]:
+        options = super()._options()
+        if self._is_version_9:
+            options["env"] = {RAY_POOL_VARIABLE: "1", **options["env"]}
+        return options
+
+
+def _project_name() -> str:
+    """That of the git repository, or else of the current folder."""
+    here = Path.cwd()
+    return next((each for each in (here, *here.parents) if (each / ".git").exists()), here).name
 
 
 @contextmanager

@@ -103,7 +103,7 @@ SLURMRAY = """
 
         print("it runs")
         time.sleep(wait)
-        return None if wait else [*ray.get(look.remote()), ray.cluster_resources()["GPU"]]
+        return None if wait else [ray.cluster_resources()["GPU"], *ray.get(look.remote())]
 
     settings = dict(project_name="demo", files=["given.txt"], memory=4, max_running_time=5, use_gpu=True, runtime_env={"pip": ["ray==2.61.0"], "env_vars": {"WORD": "hi"}}, cluster="Curnagl")
     if sys.argv[1] == "wait":
@@ -136,7 +136,7 @@ def test_slurmray(lab, laptop):
         "running",
         "running",
     ]
-    assert laptop.execute([*command, "wait", "0"]).stdout == "['given', 'hi', '13.2.0', 1.0]\n"
+    assert laptop.execute([*command, "wait", "0"]).stdout == "[1.0, 'given', 'hi', '13.2.0']\n"
     assert "it runs" in (laptop.folder / "logs/RayLauncher.log").read_text()
     waiting = subprocess.Popen(
         [*command, "wait", "600"], cwd=laptop.folder, stderr=subprocess.PIPE, text=True
@@ -154,6 +154,21 @@ def test_slurmray(lab, laptop):
     ]
     laptop.bundle("cancel", bystander)
     lab.becomes_clean()
+
+
+def test_slurmray_9_needs_no_name_and_spreads_a_pool_over_ray(laptop):
+    done = laptop.write({"pyproject.toml": "[tool.bundle]\npython = '3.12'"}).script("""
+        import multiprocessing
+        from bundler.compat.slurmray import Cluster
+
+        def scaled(scale):
+            with multiprocessing.Pool(8) as pool:  # More than there are CPUs.
+                return type(pool).__module__, pool.map(lambda n: n * scale, range(3))
+
+        print(Cluster(memory=4, num_cpus=2)(scaled, args={"scale": 7}))
+    """)
+    assert done.stdout == "('ray.util.multiprocessing.pool', [0, 7, 14])\n"
+    assert "is submitted" in (laptop.folder / ".slogs/Cluster.log").read_text()
 
 
 def test_clustrix(lab, laptop):

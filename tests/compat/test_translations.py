@@ -2,16 +2,20 @@
 
 import datetime
 import json
+import sys
+import threading
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import pytest
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, JobError
+from bundler.api.executor.broken import as_broken
 from bundler.backends.registry import backend_named
 from bundler.compat._slurm_options import translate
 from bundler.compat.clustrix._settings import options_for
-from bundler.compat.pyslurmutils import SlurmRestExecutor
-from bundler.compat.slurmray import RayLauncher
+from bundler.compat.pyslurmutils import RemoteExit, SlurmRestExecutor, _future_type
+from bundler.compat.slurmray import Cluster, RayLauncher
 from bundler.config.units import parse_time
 from bundler.jobs.launch import Destination
 
@@ -230,6 +234,67 @@ def test_slurminade_gives_a_commands_own_exit_code(user):
 def test_slurmray_with_no_gpus_asks_for_none():
     assert RayLauncher("p", use_gpu=True)._options()["gpus"] == 1
     assert RayLauncher("p", use_gpu=True, num_gpus=0)._options()["gpus"] is None
+
+
+def asked_by(launcher):
+    request = Destination.of(launcher._options(), "").request
+    asked = request.resources
+    return asked.name, asked.gpus, asked.mem, asked.cpus, asked.time, "exclusive" in asked.options
+
+
+def test_slurmray_9_has_its_own_defaults_and_order(user, monkeypatch):
+    for folder in (".git", "inner"):
+        (user.folder / folder).mkdir()
+    monkeypatch.chdir(user.folder / "inner")
+    assert asked_by(Cluster()) == ("project", None, "20G", 4, "60m", True)
+    assert asked_by(Cluster("p", None, None, 1, 2, 8, 3, 5)) == ("p", 2, "8G", 3, "5m", False)
+    with pytest.warns(UserWarning, match="force_sync does nothing"):
+        Cluster(force_sync=True)
+
+
+@pytest.mark.parametrize(
+    ("args", "given"), [(("p",), {"use_gpu": True}), (("p", [], [], 1, False, 8, 5), {})]
+)
+def test_a_cluster_that_is_given_version_6s_parameters_is_a_ray_launcher(args, given):
+    assert Cluster(*args, **given)._options() == RayLauncher(*args, **given)._options()
+
+
+def test_slurmray_9_asks_one_machine_only_for_what_was_given():
+    assert asked_by(Cluster("p", cluster="local")) == ("p", None, None, None, None, False)
+    given = Cluster("p", cluster="desi", memory=8, num_cpus=2)
+    assert asked_by(given) == ("p", None, "8G", 2, None, False)
+
+
+def test_slurmray_9_reads_its_host_from_a_variable(monkeypatch):
+    monkeypatch.setenv("CURNAGL_SSH", "hpc.example")
+    assert Cluster()._options()["cluster"].host == "hpc.example"
+    assert Cluster(server_ssh="given.example")._options()["cluster"].host == "given.example"
+
+
+@pytest.mark.parametrize(("flag", "level"), [("-O", 1), ("-OO", 2)])
+def test_slurminade_passes_optimisation_to_functions_and_not_to_their_children(user, flag, level):
+    program = """
+        import os, sys
+        import bundler.compat.slurminade as slurminade
+
+        @slurminade.slurmify()
+        def show():
+            print("seen", __debug__, sys.flags.optimize, os.environ.get("PYTHONOPTIMIZE"))
+
+        if __name__ == "__main__":
+            slurminade.set_dispatcher(slurminade.SubprocessDispatcher())
+            show.distribute()
+    """
+    done = user.write({"main.py": program}).execute([sys.executable, flag, "main.py"])
+    assert f"seen False {level} None" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_remote_exit_says_whether_the_executor_is_broken(is_broken):
+    error, future = JobError("it died"), _future_type()(lambda: None, threading.Event())
+    future.set_exception(as_broken(error) if is_broken else error)
+    assert isinstance(future.exception(), RemoteExit)
+    assert isinstance(future.exception(), BrokenExecutor) == is_broken
 
 
 def hidden_slurm(user):

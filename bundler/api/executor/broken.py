@@ -18,7 +18,7 @@ def as_broken(error: BundleError) -> BundleError:
     return broken.with_traceback(error.__traceback__)
 
 
-def _rebuilt(kind: type[BundleError], args: tuple[Any, ...], state: dict[str, Any]) -> BundleError:
+def _rebuilt(kind: type, args: tuple[Any, ...], state: dict[str, Any]) -> BundleError:
     error = BundleError.__new__(_broken_class(kind), *args)
     vars(error).update(state)
     return error

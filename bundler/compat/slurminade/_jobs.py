@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from bundler.jobs.launch import Destination
 
 _DEFAULTS = ".slurminade_default.json"
+_OPTIMIZE = "PYTHONOPTIMIZE"
 
 
 class NoSlurm(RuntimeError):
@@ -54,13 +56,21 @@ class SlurmDispatcher(Dispatcher):
         block: bool = False,
     ) -> JobReference:
         from bundler.api.calls import submit_together
+        from bundler.config.resources import Resources
 
         calls = [(call.function, {**dict(enumerate(call.args)), **call.kwargs}) for call in funcs]
         name = f"slurminade{'[batch]' if calls[1:] else ''}:{calls[0][0].__name__}"
-        setup: Any = (_run_all, {0: STATE.setups}) if STATE.setups else None
-        return self._submit(
-            {"job_name": name}, options, block, lambda to: submit_together(to, calls, setup)
-        )
+        # `python -O` holds for the functions too. Unlike the variable, it spares their children.
+        variables = {_OPTIMIZE: str(sys.flags.optimize)} if sys.flags.optimize else {}
+        is_by_flag = variables and not os.environ.get(_OPTIMIZE)
+        setups = [_spare_children, *STATE.setups] if is_by_flag else STATE.setups
+        setup: Any = (_run_all, {0: setups}) if setups else None
+
+        def send(to: Destination) -> Job[Any]:
+            resources = to.request.resources.over(Resources(env=variables))
+            return submit_together(to.asking(resources=resources), calls, setup)
+
+        return self._submit({"job_name": name}, options, block, send)
 
     def srun(
         self, command: str, conf: Options | None = None, simple_slurm_kwargs: Options | None = None
@@ -160,6 +170,10 @@ def _exit_code(job: Job[Any]) -> int:
 def _run_all(setups: list[Callable[[], object]]) -> None:
     for setup in setups:
         setup()
+
+
+def _spare_children() -> None:
+    os.environ.pop(_OPTIMIZE, None)
 
 
 def _default_files() -> Options:
