@@ -15,7 +15,7 @@ from bundler.jobs.job import Map
 from bundler.jobs.launch import Destination, Options
 from bundler.jobs.submitting.submit import backend_of
 from bundler.jobs.work import ManyCalls
-from bundler.serialize.packing import Pieces
+from bundler.serialize import Pieces
 
 
 def submit_orders(

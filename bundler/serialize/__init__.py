@@ -3,3 +3,4 @@
 from typing import Any
 
 Arguments = dict[Any, object]  # By position or by keyword.
+Pieces = list[memoryview]  # Together they are one pickle.

@@ -15,22 +15,11 @@ from bundle_runner.values.names import submodules
 from bundle_runner.values.steps import Step
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
+from bundler.serialize.bindings import Binding
 from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.script_writes import ScriptWrites
 
 Caution = tuple[Site, str, str]  # Where, what, and a hint.
-
-_UNBOUND = object()
-
-
-class Binding:
-    """A global or a class's attribute, with the object that it named when it was read."""
-
-    def __init__(self, namespace: Mapping[str, object], name: str) -> None:
-        self._namespace, self._name, self.value = namespace, name, namespace.get(name, _UNBOUND)
-
-    def holds(self) -> bool:
-        return self._namespace.get(self._name, _UNBOUND) is self.value
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Pickles calls, gathers what they need, and says in the user's terms what could not go in."""
+"""Pickles calls, and gathers what their bundle must hold."""
 
 from __future__ import annotations
 
@@ -8,37 +8,27 @@ import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CellType, ModuleType, SimpleNamespace
-from typing import IO, NamedTuple, cast
+from types import CellType, ModuleType
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
-from bundler.config.machine import this_machine
-from bundler.scan.findings import Site
 from bundler.scan.roots import Extras
 from bundler.scan.secrets import secret_values
 from bundler.scan.workspace import Workspace
-from bundler.serialize import Arguments
+from bundler.serialize import Arguments, Pieces
+from bundler.serialize.bindings import Binding
 from bundler.serialize.changed_globals import Change, Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
-from bundler.serialize.needs import Binding, Caution, Needs
-from bundler.serialize.pickler import Method, SourcePickler, pickling_error
+from bundler.serialize.dumping import Pickled, dump, share_state
+from bundler.serialize.needs import Caution, Needs
+from bundler.serialize.pickler import SourcePickler
 from bundler.serialize.script_state import copied_generators, lost_script_state
-from bundler.serialize.sharing import share_state
 
 _MOST_TEXTS = 1000
 _NUMBERS = (int, float, bool, type(None))
-
-Pieces = list[memoryview]
-
-
-class _Pickled(NamedTuple):
-    pieces: Pieces
-    needs: Needs
-    pickler: SourcePickler
 
 
 @dataclass
@@ -100,7 +90,9 @@ class Packer:
         pickled = self._function(function, is_entry, arguments, holds_arguments=False)
         if pickled and given and share_state(pickled.pickler, given):
             pickled = self._function(function, is_entry, arguments, holds_arguments=True)
-            pieces = self._dump("", lambda _: Step.of(revive.shared_arguments)).pieces
+            pieces = dump(
+                self._workspace, self._sources, "", lambda _: Step.of(revive.shared_arguments)
+            ).pieces
         return pickled.pieces if pickled else None, pieces
 
     def _arguments(
@@ -115,7 +107,8 @@ class Packer:
             needs.values += labelled
             return arguments
 
-        pieces, needs, pickler = self._dump("the arguments hold one of its objects", prepare)
+        why = "the arguments hold one of its objects"
+        pieces, needs, pickler = dump(self._workspace, self._sources, why, prepare)
         self._gather(needs, len(labelled))
         self.reached |= own_code(needs)
         for label, value in labelled:
@@ -132,7 +125,7 @@ class Packer:
         is_entry: bool,
         arguments: Arguments,
         holds_arguments: bool,
-    ) -> _Pickled | None:
+    ) -> Pickled | None:
         changes: list[Change] = []
 
         def prepare(needs: Needs) -> object:
@@ -158,28 +151,13 @@ class Packer:
                 arguments if holds_arguments else None,
             )
 
-        pickled = self._dump("the function uses it", prepare)
+        pickled = dump(self._workspace, self._sources, "the function uses it", prepare)
         self._restored.update(f"{change.module}.{change.name}" for change in changes)
         self._gather(pickled.needs, 0)
         # The shares of a loop are meant to start alike.
         if self._is_for_many and not isinstance(function, Split):
             self.gathered.cautions |= dict.fromkeys(copied_generators(pickled.needs))
         return pickled if changes or not is_entry else None
-
-    def _dump(self, why: str, prepare: Callable[[Needs], object]) -> _Pickled:
-        failures = []
-        for method in Method:
-            needs = Needs(self._workspace, self._sources, why)
-            try:
-                pickled = _dump(prepare(needs), needs, method)
-            except Exception as error:
-                failures.append((error, needs))
-                continue
-            if method is Method.NO_ANNOTATIONS:
-                message = f"functions travel without their annotations: {failures[-1][0]}"
-                needs.cautions.append((Site(""), message, "put that annotation in quotes"))
-            return pickled
-        raise _explain(*failures[0])
 
     def call(
         self, function: Callable[..., object], given: Arguments
@@ -249,46 +227,6 @@ class Packer:
     def _relative(self, text: str | Path) -> str:
         project = self._workspace.project
         return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
-
-
-def _dump(value: object, needs: Needs, method: Method) -> _Pickled:
-    """An array's piece is a view of its own memory, so it is not copied until it is written."""
-    pieces: Pieces = []
-    sink = SimpleNamespace(write=lambda data: pieces.append(pickle.PickleBuffer(data).raw()))
-    pickler = SourcePickler(cast(IO[bytes], sink), needs, method)
-    pickler.dump(value)
-    _refuse_foreign_bytecode(needs)
-    return _Pickled(pieces, needs, pickler)
-
-
-class _ForeignBytecode(BundleError):
-    """Code has no source, and the job has another Python."""
-
-
-def _explain(error: Exception, needs: Needs) -> BundleError:
-    if isinstance(error, _ForeignBytecode):
-        return BundleError(error.message, error.hint)
-    label = "the call"
-    # The last value that was reached is the deepest, and so the most specific.
-    for candidate, value in reversed(needs.values):
-        if found := pickling_error(value, needs):
-            label, error = candidate, found
-            break
-    reason = error.message if isinstance(error, BundleError) else str(error)
-    return BundleError(
-        f"{label} cannot be pickled: {reason}",
-        "pass plain data or a path instead, and make the object inside the function",
-    )
-
-
-def _refuse_foreign_bytecode(needs: Needs) -> None:
-    here, there = this_machine().python, needs.workspace.target.python
-    if needs.bytecode and here != there:
-        raise _ForeignBytecode(
-            f"{needs.bytecode[0]} has no source, and its bytecode is for Python {here}, "
-            f"while the bundle is for Python {there}",
-            f"define it at the top level of a file, or build with python={here!r}",
-        )
 
 
 def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:

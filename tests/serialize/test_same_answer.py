@@ -73,6 +73,22 @@ def test_a_worker_gets_each_new_definition_of_a_class(user):
     assert run_script(user, script).stdout == "(0.1, ['RED'])\n(0.5, ['BLUE'])\n"
 
 
+def test_an_executor_notices_a_change_in_place(user):
+    script = """
+        import bundler, config
+        OPTIONS = {"lr": 0}
+        def ask(): return OPTIONS["lr"], len(config.SEEN)
+        def other(): return OPTIONS["lr"]
+        with bundler.Executor("local", max_workers=1) as pool:
+            futures = []
+            for OPTIONS["lr"] in (1, 2, 1):
+                config.SEEN.append(0)
+                futures += [pool.submit(ask), pool.submit(other)]
+            print(*(future.result() for future in futures))
+    """
+    assert run_script(user, script, config="SEEN = []").stdout == "(1, 1) 1 (2, 2) 2 (1, 3) 1\n"
+
+
 def test_an_argument_that_is_a_global_stays_that_object(user):
     script = """
         import bundler

@@ -16,10 +16,10 @@ from bundler.config.resources import Resources
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination
 from bundler.jobs.submitting.planning import WrongPlatform
-from bundler.serialize import Arguments
+from bundler.serialize import Arguments, Pieces
+from bundler.serialize.bindings import Binding
 from bundler.serialize.changed_globals import Reached
-from bundler.serialize.needs import Binding
-from bundler.serialize.packing import Gathered, Pieces
+from bundler.serialize.packing import Gathered
 
 Function = Callable[..., object]
 
@@ -32,7 +32,7 @@ class CachedBundle:
 
 @dataclass(frozen=True)
 class _CachedFunction:
-    """A plain function's pickle, which serves until a global is rebound or arguments bring more."""
+    """A plain function's pickle, which serves until a global changes or arguments bring more."""
 
     packed: tuple[str, Pieces, Need]
     bindings: list[Binding]
@@ -149,9 +149,9 @@ class BundleCache:
     def _take_bindings(self) -> list[Binding]:
         """What the last pickle read. On a worker, its values replace those of every other."""
         read, self._packer.bindings = self._packer.bindings, {}
-        self._epoch += any(
-            self._bindings.get(k, new).value is not new.value for k, new in read.items()
-        )
+        for binding in read.values():
+            binding.record_contents()
+        self._epoch += any(self._bindings.get(k, new).differs_from(new) for k, new in read.items())
         self._bindings |= read
         return list(read.values())
 

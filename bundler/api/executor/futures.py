@@ -12,7 +12,8 @@ from bundle_runner.values.standard_types import Unpicklable
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
-from bundler.serialize.packing import Gathered, Pieces
+from bundler.serialize import Pieces
+from bundler.serialize.packing import Gathered
 
 R = TypeVar("R")
 
@@ -69,7 +70,7 @@ class PendingCall:
     arguments: Pieces
     need: Need
     inputs: list[JobHandle]  # Their results are among its arguments.
-    epoch: int  # It goes up whenever a global has been rebound.
+    epoch: int  # It goes up whenever a global has changed.
     after: list[JobHandle] = field(default_factory=list)
     deaths: int = 0
 

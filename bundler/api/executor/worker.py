@@ -17,7 +17,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
 from bundler.jobs.many_calls import order_of
 from bundler.jobs.tracking.watching import LogTail
-from bundler.serialize.packing import Pieces
+from bundler.serialize import Pieces
 from bundler.transport.base import Upload
 from bundler.transport.connect import with_reconnect
 
