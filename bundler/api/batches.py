@@ -59,7 +59,7 @@ class _HeldBack(Job[Any]):
         self._queued: JobHandle | None = None
 
     def attach_to(self, part: JobHandle) -> None:
-        part.origin = Origin(self._function, part.origin.modules if part.origin else ())
+        part.origin = (part.origin or Origin(None, ()))._replace(function=self._function)
         self._queued = part
 
     def __repr__(self) -> str:

@@ -93,7 +93,7 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         manifest, raw_manifest = manifest.sealed()
         # By its module alone, a script's function could not be loaded again.
         by_value = function if entry.kind == "pickled" else None
-        origin = Origin(by_value, (entry.module, *packer.gathered.modules))
+        origin = Origin(by_value, (entry.module, *packer.gathered.modules), tuple(packer.class_ids))
         path = _write(raw_manifest, payloads, output)
         bundle = BundleFile(path, manifest, raw_manifest, origin, tuple(packer.jobs.values()))
         if output is None:

@@ -15,7 +15,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
-from bundle_runner.values.classes import functions_behind
+from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
 from bundler.scan.findings import Site
@@ -23,9 +23,11 @@ from bundler.serialize import module_globals
 from bundler.serialize.code import imports_in
 from bundler.serialize.needs import Needs
 from bundler.serialize.pickler import pickling_error
+from bundler.serialize.script_state import edited_since_import
 
 Reached = dict[object, tuple[object, set[str]]]
 
+_LOOK_UP_BY_TEXT = {"getattr", "vars", "__dict__"}
 _MOST_ITEMS = 1000  # Of a registry, in which code is looked for.
 
 
@@ -119,7 +121,8 @@ class _Reachable:
             return
         self._seen[key] = thing
         if isinstance(thing, ModuleType):
-            self._read(thing, sorted(attributes), attributes)
+            settings = _settings_of(thing) if _LOOK_UP_BY_TEXT & attributes else ()
+            self._read(thing, sorted({*attributes, *settings}), attributes)
         elif isinstance(thing, type):
             self._visit_class(thing)
         else:
@@ -139,6 +142,7 @@ class _Reachable:
         code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
         if module and (self._needs.is_project(module) or self._needs.is_script(module.__name__)):
             attributes = attributes_named(code)
+            self._needs.cautions += edited_since_import(self._needs, module, code)
             if vars(function) and is_found_by_name(function) and self._needs.is_project(module):
                 self.owners.append(function)
             for held in _held_by(function):  # As `def fit(config=CONFIG)` holds a global.
@@ -157,6 +161,10 @@ class _Reachable:
                     self.globals[module.__name__, name] = None
                     self._needs.watch(module.__name__, vars(module), name)
                 self.visit(vars(module)[name], attributes)
+
+
+def _settings_of(module: ModuleType) -> Iterator[str]:
+    return (name for name, value in vars(module).items() if is_plain(value))
 
 
 def _held_by(function: FunctionType) -> Iterator[object]:

@@ -13,17 +13,18 @@ import dataclasses
 import enum
 import functools
 import inspect
-import re
+import os
 import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import globals_read
-from bundle_runner.values.names import name_in
+from bundle_runner.values.names import is_found_by_name, name_in
 from bundler.scan.source.names import dotted
 from bundler.serialize import module_globals, statements
 from bundler.serialize.code import SourceFile, globals_read_at_once
@@ -36,10 +37,6 @@ _SELF_CONTAINED_MODULES = ("builtins", "abc", "enum", "typing", "typing_extensio
 _SELF_CONTAINED_DECORATORS = (
     *(dataclasses.dataclass, functools.total_ordering, enum.unique),
     *(typing.final, typing.runtime_checkable),
-)
-# Functions that give another value each time.
-_VARIES = re.compile(
-    r"(^|\.)(rand\w*|default_rng)\b|^(time|uuid|secrets)\.|^datetime\..*(now|today)$"
 )
 
 
@@ -57,7 +54,7 @@ class ClassStatement(NamedTuple):
     def early_globals(self) -> list[str]:
         """Those that the statement reads as it runs."""
         read = globals_read_at_once(self.compiled())
-        return [name for name in read if name in vars(self.module) and name != self.name]
+        return [name for name in read if name in vars(self.module)]
 
 
 def statement_for(needs: Needs, kind: type, is_preferred: bool) -> ClassStatement | None:
@@ -86,8 +83,19 @@ def statement_for(needs: Needs, kind: type, is_preferred: bool) -> ClassStatemen
     if len({ast.dump(each) for _, each in candidates}) > 1 or source.was_edited():
         return None
     early = found.early_globals()
-    is_repeatable = all(_is_as_it_was(needs, sources, vars(module), name) for name in early)
-    return found if is_repeatable and _shows_defaults(needs, found, kind) else None
+    if found.name in early:  # It read an earlier class of its own name.
+        return None
+    if not all(_is_as_it_was(needs, sources, vars(module), name) for name in early):
+        return None
+    nested = (value for value in vars(kind).values() if isinstance(value, type))
+    if any(map(needs.script_writes.changes, nested)):
+        return None
+    return found if _is_undecorated(kind, found) or _shows_defaults(needs, found, kind) else None
+
+
+def _is_undecorated(kind: type, found: ClassStatement) -> bool:
+    """Then nothing has made anything of its attributes, and setting them again is all it takes."""
+    return not getattr(found.node, "decorator_list", True) and not any(_modules_of_hooks(kind))
 
 
 def _call_that_made(needs: Needs, kind: type) -> ClassStatement | None:
@@ -116,7 +124,7 @@ def attributes_to_restore(
             return True
         if functions := list(functions_behind(value)):
             own = [each for each in functions if needs.is_script(_module_of(each))]
-            return any(_is_added(each, found) for each in own)
+            return any(_is_undecorated(kind, found) or _is_added(each, found) for each in own)
         if name.endswith("__") or hasattr(type(value), "__get__") or isinstance(value, type):
             return False
         is_ordinary = type(kind) in (type, abc.ABCMeta)  # No metaclass has made its attributes.
@@ -125,6 +133,17 @@ def attributes_to_restore(
         return is_ordinary and name in bound and name not in of_host and can_be_pickled(value)
 
     return {name: value for name, value in vars(kind).items() if may_have_changed(name, value)}
+
+
+def registered_subclasses(kind: type, found: ClassStatement) -> list[str]:
+    """Where a library has given it an object of its own, as SQLAlchemy's `registry` of tables."""
+    bound = _bound_in(found)
+    given = (value for name, value in vars(kind).items() if name[0] != "_" and name not in bound)
+    data = (value for value in given if not hasattr(type(value), "__get__"))
+    if all(is_plain(value) or isinstance(value, dict) for value in data):
+        return []
+    subclasses: list[type] = type.__subclasses__(kind)
+    return [each.__name__ for each in subclasses if is_found_by_name(each)]
 
 
 def _bound_in(found: ClassStatement) -> dict[str, list[ast.stmt]]:
@@ -186,8 +205,16 @@ def _fields_of_host(needs: Needs, found: ClassStatement) -> set[str]:
         for name, bound_by in _bound_in(found).items()
         if not isinstance(bound_by[0], statements.DEFINITIONS)
         and any(_imports_used(found.source, each) for each in bound_by)
+        and not any(map(_names_a_setting, bound_by))
         and MachineReader(needs, False).of_nodes(found.module, found.source, bound_by) is Reads.HOST
     }
+
+
+def _names_a_setting(node: ast.AST) -> bool:
+    """As in `os.environ.get("EPOCHS", 1)`, where that is set here and the job would lack it."""
+    texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
+    values = (os.environ[text] for text in texts if isinstance(text, str) and text in os.environ)
+    return any(not os.path.isabs(value) for value in values)
 
 
 def _imports_used(source: SourceFile, node: ast.AST) -> bool:
@@ -230,11 +257,16 @@ def _shows_defaults(needs: Needs, found: ClassStatement, kind: type) -> bool:
         nodes = bound["__init__"] if has_init else bound.get(name)
         if nodes and name not in of_host and not _is_shown(parameter.default, nodes, names):
             return False
-    called = (node.func for node in _run_at_once(found.node) if isinstance(node, ast.Call))
-    return not any(_VARIES.search(dotted(each, found.source.aliases)) for each in called)
+    values = (node for node in getattr(found.node, "body", ()) if hasattr(node, "value"))
+    calls = (
+        part.func for node in values for part in _run_at_once(node) if isinstance(part, ast.Call)
+    )
+    reads = MachineReader(needs, False).of_nodes(found.module, found.source, calls)
+    return reads is not Reads.THIS_RUN
 
 
 def _is_shown(default: object, nodes: list[ast.stmt], namespace: dict[str, Any]) -> bool:
+    default = str(default) if isinstance(default, PurePath) else default
     if is_plain(default):
         return any(repr(default) in _values_in(node, namespace) for node in nodes)
     is_marker = type(default).__module__.partition(".")[0] in ("dataclasses", "attr", "pydantic")
@@ -249,6 +281,8 @@ def _run_at_once(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _values_in(statement: ast.stmt, namespace: dict[str, Any]) -> Iterator[str]:
+    folded = compile(ast.Module([statement], []), "", "exec", dont_inherit=True)  # 2 * 8 is 16.
+    yield from map(repr, folded.co_consts)
     for node in ast.walk(statement):
         if isinstance(node, ast.Name) and is_plain(value := namespace.get(node.id, ast)):
             yield repr(value)

@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from bundle_runner import revive
-from bundle_runner.values.code import ordinal_in, own_globals
+from bundle_runner.values.code import behaviour, ordinal_in, own_globals
 from bundler.config.project import Project
 from bundler.scan.roots import Fragment
 from bundler.serialize import statements
@@ -68,6 +68,13 @@ class SourceFile:
         if live not in self._ordinals:
             self._ordinals[live] = ordinal_in(self.code, live)
         return self._ordinals[live]
+
+    def has_code_like(self, live: CodeType) -> bool:
+        """On any line, since an edit above it changes nothing."""
+        if self.locate(live) is not None:
+            return True
+        namesakes = (c for c in revive.code_objects(self.code) if c.co_name == live.co_name)
+        return behaviour(live) in map(behaviour, namesakes)
 
     def use(self, live: CodeType) -> None:
         for code in (live, *revive.code_objects(live)):

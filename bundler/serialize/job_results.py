@@ -12,6 +12,7 @@ class Origin(NamedTuple):
 
     function: object  # Only where it travelled by value.
     modules: tuple[str, ...]
+    class_ids: tuple[str, ...] = ()  # Of the script's classes that the job was given.
 
 
 class ResultReference(NamedTuple):

@@ -11,15 +11,20 @@ from types import ModuleType
 from bundler.scan.source.names import absolute, dotted
 from bundler.serialize.code import SourceFile
 from bundler.serialize.needs import Needs
-from bundler.serialize.statements import FUNCTIONS, IMPORTS, lines_of
+from bundler.serialize.statements import FUNCTIONS, IMPORTS, conditions_of
 
 
 class Reads(enum.IntEnum):
-    """What of the machine a value is worked out from."""
+    """What a value is worked out from. A later one outweighs those before it."""
 
     NOTHING = 0
     LOCATION = 1  # Where the project and the current folder are.
     HOST = 2  # Its hardware, its variables, or the process itself.
+    THIS_RUN = 3  # The command line, the clock or chance, which the job cannot repeat.
+
+    @property
+    def is_machine(self) -> bool:
+        return self in (Reads.LOCATION, Reads.HOST)
 
 
 _LOCATION = ("os.getcwd", "os.path.abspath", "os.path.realpath", "pathlib.Path.cwd")
@@ -31,9 +36,18 @@ _HOST = (
     *("torch.cuda", "torch.accelerator", "torch.distributed", "tensorflow.config"),
     *("jax.devices", "jax.local_devices", "jax.default_backend", "bundler.context"),
 )
+_THIS_RUN = (
+    *("sys.argv", "random", "numpy.random", "secrets", "uuid", "time", "os.urandom"),
+    *("datetime.datetime.now", "datetime.datetime.today", "datetime.date.today"),
+    *("torch.rand", "torch.randn", "torch.randint", "torch.randperm"),
+)
 # Of any imported module.
-_HOST_FUNCTIONS = ("is_available", "device_count", "cpu_count", "get_context", "getLogger")
-_PATH_METHODS = {"resolve": Reads.LOCATION, "absolute": Reads.LOCATION, "expanduser": Reads.HOST}
+_HOST_FUNCTIONS = ("is_available", "device_count", "cpu_count", "get_context")
+_METHODS = {
+    **dict.fromkeys(("resolve", "absolute"), Reads.LOCATION),
+    **dict.fromkeys(("parse_args", "parse_known_args"), Reads.THIS_RUN),
+    "expanduser": Reads.HOST,
+}
 
 
 class MachineReader:
@@ -47,14 +61,11 @@ class MachineReader:
         if (id(source), name) in self._seen:
             return Reads.NOTHING
         self._seen.add((id(source), name))
-        lines = {
-            statement.lineno
-            for statement in source.bindings.get(name, ())
-            if not isinstance(statement, IMPORTS if self._follows_calls else (*IMPORTS, *FUNCTIONS))
-        }
-        # The whole top-level statement counts: `if cuda.is_available(): DEVICE = ...`.
-        holding = (each for each in source.tree.body if lines.intersection(lines_of(each)))
-        return self.of_nodes(module, source, holding)
+        skipped = IMPORTS if self._follows_calls else (*IMPORTS, *FUNCTIONS)
+        bound_by = [each for each in source.bindings.get(name, ()) if not isinstance(each, skipped)]
+        # These count too: `if cuda.is_available(): DEVICE = ...`.
+        conditions = [test for each in bound_by for test in conditions_of(each, source.tree.body)]
+        return self.of_nodes(module, source, [*bound_by, *conditions])
 
     def of_nodes(self, module: ModuleType, source: SourceFile, nodes: Iterable[ast.AST]) -> Reads:
         return max((self._of(module, source, node) for node in nodes), default=Reads.NOTHING)
@@ -71,7 +82,7 @@ class MachineReader:
                 meaning = absolute(dotted(node, source.aliases), module.__package__ or "")
                 return self._of_import(meaning or "")
             case ast.Call(func=ast.Attribute(attr=method), args=[]):
-                own = _PATH_METHODS.get(method, Reads.NOTHING)
+                own = _METHODS.get(method, Reads.NOTHING)
             case ast.ClassDef() if not self._follows_calls:
                 inner = [part for part in inner if not isinstance(part, FUNCTIONS)]
         return max(own, self.of_nodes(module, source, inner))
@@ -86,6 +97,8 @@ class MachineReader:
                 if source and attribute in source.aliases:
                     return self._of_alias(module, source, attribute)
                 return self.of_global(module, source, attribute) if source else Reads.NOTHING
+        if any(start in _THIS_RUN for start in starts):
+            return Reads.THIS_RUN
         if parts[-1] in _HOST_FUNCTIONS or any(start in _HOST for start in starts):
             return Reads.HOST
         return Reads.LOCATION if name in _LOCATION else Reads.NOTHING

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import abc
+import argparse
 import ast
+import enum
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from pathlib import PurePath
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from bundle_runner.values.classes import functions_behind, is_plain
@@ -30,7 +34,7 @@ def must_be_sent(
     value, source = vars(module)[name], needs.source_of(module)
     if name in needs.script_writes.assigned(module) or is_scripts_code(needs, value):
         return True
-    if source is None:
+    if source is None or isinstance(value, logging.Logger):
         return False
     bound_by = source.bindings.get(name, [])
     if origin := origin_of(vars(module), [source], name):
@@ -57,9 +61,24 @@ def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:
     if source is None:
         return False
     reads = MachineReader(needs, not is_mutable(value)).of_global(module, source, name)
-    if reads is Reads.LOCATION and type(value) in CONTAINERS:  # As a config, read from its file.
-        return not is_plain(value) or "'/" in repr(value)
-    return reads is not Reads.NOTHING
+    if reads is Reads.LOCATION and (is_mutable(value) or name in source.declared_global):
+        return not _is_portable(needs, value)  # As a config that was read from its file is.
+    return reads.is_machine
+
+
+def _is_portable(needs: Needs, value: object, depth: int = 6) -> bool:
+    """Whether it is made of settings alone, with no path that only this machine has."""
+    if isinstance(value, PurePath):
+        return not value.is_absolute() or needs.project_place(str(value)) is not None
+    if isinstance(value, str):
+        return not value.startswith(str(needs.workspace.project.root.parent))
+    if isinstance(value, (*CONTAINERS, tuple)):
+        parts = value.values() if isinstance(value, dict) else value
+        return bool(depth) and all(_is_portable(needs, part, depth - 1) for part in parts)
+    is_own = needs.is_project(sys.modules.get(type(value).__module__))
+    if is_own or isinstance(value, (SimpleNamespace, argparse.Namespace)):
+        return _is_portable(needs, getattr(value, "__dict__", {}), depth)
+    return is_plain(value)
 
 
 def is_rebound(needs: Needs, module: ModuleType, name: str) -> bool:
@@ -87,8 +106,9 @@ def changed_attributes(needs: Needs, owner: type | FunctionType) -> Iterator[str
         elif source and not hasattr(type(value), "__get__"):
             bound_by = bound.get(name, [])
             differs = _differs_from_literal(bound_by[0], value) if len(bound_by) == 1 else None
-            if differs is None and is_plain(value):
-                differs = not MachineReader(needs, True).of_nodes(module, source, bound_by)
+            if differs is None and (is_plain(value) or (bound_by and _has_state(value))):
+                reader = MachineReader(needs, not is_mutable(value))
+                differs = not reader.of_nodes(module, source, bound_by).is_machine
             if differs or (is_mutable(value) and needs.script_writes.changes(value)):
                 yield name
 
@@ -126,6 +146,11 @@ def is_definition(value: object) -> bool:
 def is_mutable(value: object) -> bool:
     kind = type(value)
     return kind.__hash__ is None or kind.__hash__ is object.__hash__ or kind is tuple
+
+
+def _has_state(value: object) -> bool:
+    is_named = is_definition(value) or isinstance(value, (ModuleType, enum.Enum, logging.Logger))
+    return not is_named and type(value) is not object
 
 
 def _differs_from_literal(statement: ast.stmt, value: object) -> bool | None:

@@ -43,6 +43,7 @@ class Needs:
     imported: list[tuple[object, set[str]]] = field(default_factory=list)
     bindings: dict[str, Binding] = field(default_factory=dict)  # By their full names.
     jobs: list[object] = field(default_factory=list)  # Those that stand for their results.
+    class_ids: list[str] = field(default_factory=list)  # Of those that the job cannot import.
     cautions: list[Caution] = field(default_factory=list)
 
     @cached_property

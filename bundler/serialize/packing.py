@@ -68,6 +68,7 @@ class Packer:
         self._secrets = secret_values(workspace.project.variables)
         self.gathered = Gathered()
         self.jobs: dict[int, object] = {}  # Those whose results are among the values.
+        self.class_ids: dict[str, None] = {}
         self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
         self.reached: Reached = {}  # Code among the arguments: `function` sends its globals too.
         self._restored: set[str] = set()
@@ -211,6 +212,7 @@ class Packer:
         found.global_texts.update(self._relative(text) for _, v in values for text in _texts(v))
         self._files |= needs.files
         self.bindings |= needs.bindings
+        self.class_ids |= dict.fromkeys(needs.class_ids)
         self.jobs |= {id(job): job for job in needs.jobs}
 
     def _refuse_secrets(self, needs: Needs) -> None:

@@ -133,13 +133,21 @@ class SourcePickler(ValuePickler):
         values = self._globals.values(names, read, function.__code__)
         if self.has_annotations:
             values |= self._quoted(names, type_hints.annotations_of(function))
-        if names.get(function.__qualname__) is function:  # Child processes find it by its name.
-            values[function.__qualname__] = function
         return values
+
+    def state_of(self, function: Any) -> tuple[Namespace, Step, Namespace]:
+        """Child processes find a script's function by its name, whoever's wrapper it is."""
+        attributes, namespace, values = super().state_of(function)
+        home, name = function.__module__, function.__qualname__
+        if self._needs.is_script(home) and vars(sys.modules[home]).get(name) is function:
+            binding = Step.of(revive.set_global, self.module_namespace(home), name, function)
+            namespace = Step.of(revive.first, namespace, binding)
+        return attributes, namespace, values
 
     def reduce_class(self, kind: type) -> Any:
         needs = self._needs
         needs.imported.append((kind, set()))
+        needs.class_ids.append(revive_classes.id_of(kind))
         is_preferred = self._method >= Method.CLASS_STATEMENTS
         if found := class_statements.statement_for(needs, kind, is_preferred):
             return self._reduce_statement(kind, found)
@@ -180,14 +188,12 @@ class SourcePickler(ValuePickler):
         needs, script, code = self._needs, self._globals, found.compiled()
         names, namespace = vars(found.module), self.module_namespace(found.module.__name__)
         found.source.used.update(statements.lines_of(found.node))
-        quoted = dict.fromkeys(statements.names_in_annotations(found.node))
+        quoted = names_quoted_in(statements.annotations_in(found.node))
         # A library may evaluate annotations at once. The script's classes may name each other.
         later = [name for name in quoted if needs.is_script(_home_of(names.get(name)))]
         early = script.optional_values(names, [name for name in quoted if name not in later])
         early |= script.values(names, found.early_globals(), code)
-        # The library may keep subclasses with their base, as SQLAlchemy does its tables.
-        subclasses: list[type] = type.__subclasses__(kind)
-        later += [each.__name__ for each in subclasses if is_found_by_name(each)]
+        later += class_statements.registered_subclasses(kind, found)
         late = script.optional_values(names, later)
         late |= script.values(names, globals_read(code), code)
         if names.get(found.name) is kind:
@@ -236,7 +242,11 @@ class SourcePickler(ValuePickler):
         for module in filter(needs.workspace.finder.find, result.origin.modules):
             why = f"the result of job {result.job_id} may hold its objects"
             needs.modules.setdefault(module, why)
-        arguments = (result.folder, result.calls, result.call, result.origin.function)
+        definitions = (
+            result.origin.function,
+            *revive_classes.global_classes(result.origin.class_ids),
+        )
+        arguments = (result.folder, result.calls, result.call, *definitions)
         return dependencies.result_of, arguments
 
     def _reduce_path(self, path: Path) -> Any:

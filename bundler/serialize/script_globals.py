@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -98,17 +99,24 @@ def names_quoted_in(hints: Iterable[object]) -> list[str]:
         text = hint if isinstance(hint, str) else getattr(hint, "__forward_arg__", None)
         inner = getattr(hint, "__args__", ())
         if isinstance(text, str):
-            names += words_in(text)
+            parts = re.split("['\"]", re.sub(r"Literal\[.*?\]", "Literal", text))
+            names += [word for part in parts if not _is_prose(part) for word in words_in(part)]
         elif isinstance(inner, tuple) and not repr(hint).startswith("typing.Literal["):
             names += names_quoted_in(inner)
-    return names
+    return list(dict.fromkeys(names))
 
 
 def _named_in_strings(code: CodeType, attributes: set[str]) -> Iterator[str]:
     constants = (c for inner in (code, *revive.code_objects(code)) for c in inner.co_consts)
     flat = (c for each in constants for c in (each if type(each) is tuple else [each]))
-    text = " ".join(constant for constant in flat if isinstance(constant, str))
+    text = " ".join(c for c in flat if isinstance(c, str) and not _is_prose(c))
     if _LOOK_UP_BY_TEXT.intersection(globals_read(code)) or {"sys", "modules"} <= attributes:
         yield from words_in(text)
     elif {"query", "eval"} & attributes:  # pandas looks `@name` up among its caller's globals.
         yield from re.findall(r"@(\w+)", text)
+
+
+def _is_prose(text: str) -> bool:
+    """As a docstring is: in code, only a keyword can stand between two names."""
+    pairs = re.findall(r"(?=\b([a-z]\w*) +([a-z]\w*))", text, re.IGNORECASE)
+    return any(not any(map(keyword.iskeyword, pair)) for pair in pairs)

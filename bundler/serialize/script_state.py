@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from types import ModuleType
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
 
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.findings import Site
@@ -27,11 +28,24 @@ def copied_generators(needs: Needs) -> Iterator[Caution]:
             yield Site(""), message, "make one in the function, seeded from an argument"
 
 
+def edited_since_import(needs: Needs, module: ModuleType, code: CodeType) -> Iterator[Caution]:
+    """Other loaders, such as pytest's, change the code that they import."""
+    is_as_written = type(getattr(module, "__loader__", None)) is SourceFileLoader
+    if is_as_written and code.co_filename == module.__file__ and needs.is_project(module):
+        source = needs.source_of(module)
+        if source and not source.has_code_like(code):
+            message = "has changed since it was imported, and the job runs the file as it is now"
+            yield Site("", source.file), message, "reload the module, to run the same code here"
+
+
 def lost_script_state(needs: Needs) -> Iterator[Caution]:
     if not needs.files:
         return
     for name in sorted(_REFLECTION & needs.script_names):
         message = f"the function uses {name}(), which finds only what it names itself"
+        yield Site(""), message, "refer to each definition by name, or move them into a module"
+    if {"sys", "modules", "getattr"} <= needs.script_names:
+        message = "the function looks names up in sys.modules, which has only what it names itself"
         yield Site(""), message, "refer to each definition by name, or move them into a module"
     cells = needs.sources.of_script({})
     for source in {source.file: source for source in (*needs.files.values(), *cells)}.values():

@@ -22,7 +22,6 @@ class Write(NamedTuple):
 
     path: tuple[str, ...]
     attribute: str | None  # The one that is assigned. None where its contents change otherwise.
-    line: int
 
 
 def lines_of(node: ast.stmt) -> range:
@@ -37,6 +36,17 @@ def in_scope(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield node
         for block in () if isinstance(node, DEFINITIONS) else _BLOCKS:
             yield from in_scope(getattr(node, block, []))
+
+
+def conditions_of(statement: ast.stmt, body: list[ast.stmt]) -> Iterator[ast.expr]:
+    """The expressions of the branches and loops around it."""
+    for outer in body:
+        if outer is not statement and outer.lineno <= statement.lineno <= (outer.end_lineno or 0):
+            yield from (n for n in ast.iter_child_nodes(outer) if isinstance(n, ast.expr))
+            for block in _BLOCKS:
+                inner = getattr(outer, block, [])
+                inner = [s for case in inner for s in case.body] if block == "cases" else inner
+                yield from conditions_of(statement, inner)
 
 
 def bindings_in(body: list[ast.stmt]) -> dict[str, list[ast.stmt]]:
@@ -79,12 +89,11 @@ def writes_in(tree: ast.AST) -> Iterator[Write]:
                     yield from _write(owner, None)
 
 
-def names_in_annotations(node: ast.AST) -> Iterator[str]:
-    """Those in quotes too."""
+def annotations_in(node: ast.AST) -> Iterator[str]:
     for part in ast.walk(node):
         for annotation in (getattr(part, "annotation", None), getattr(part, "returns", None)):
             if annotation:
-                yield from words_in(ast.unparse(annotation))
+                yield ast.unparse(annotation)
 
 
 def words_in(text: str) -> list[str]:
@@ -105,7 +114,7 @@ def _write(owner: ast.expr, attribute: str | None) -> Iterator[Write]:
             path, attribute = [], None
         owner = owner.func if isinstance(owner, ast.Call) else owner.value
     if isinstance(owner, ast.Name):
-        yield Write((owner.id, *path), attribute, owner.lineno)
+        yield Write((owner.id, *path), attribute)
 
 
 def _names_bound_by(statement: ast.stmt) -> set[str]:

@@ -55,6 +55,10 @@ def new_namespace(names: Namespace) -> Namespace:
     return {"__builtins__": __builtins__, **names}
 
 
+def set_global(names: Namespace, name: str, value: object) -> None:
+    names[name] = value
+
+
 def imported(module: str, name: str) -> Any:
     return functools.reduce(getattr, name.split("."), importlib.import_module(module))
 
@@ -151,6 +155,12 @@ def make_descriptor(kind: Any, base: Any, *arguments: object) -> object:
     descriptor = base.__new__(kind)
     base.__init__(descriptor, *arguments)
     return descriptor
+
+
+def make_os_error(kind: type[OSError], *arguments: object) -> OSError:
+    error = OSError.__new__(kind, *arguments)
+    OSError.__init__(error, *arguments)
+    return error
 
 
 def bound_method(function: Any, instance: object) -> object:
@@ -279,6 +289,8 @@ def _update_in_place(old: Any, value: Any) -> bool:
         (old.extend if isinstance(old, list) else old.update)(value)
         getattr(old, "__dict__", {}).update(getattr(value, "__dict__", {}))
         return True
+    if isinstance(old, types.SimpleNamespace):  # Its dictionary cannot be replaced.
+        return _update_in_place(vars(old), vars(value))
     is_all_in_dictionary = kind.__basicsize__ == _Plain.__basicsize__ and kind.__dictoffset__
     if not is_all_in_dictionary or isinstance(old, enum.Enum):
         return False

@@ -10,14 +10,16 @@ import abc
 import collections
 import dataclasses
 import enum
+import itertools
 import os
 import typing
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from bundle_runner import revive
+from bundle_runner.context import PROJECT_VARIABLE
 from bundle_runner.values.names import is_found_by_name, is_users, name_in
 
 Namespace = dict[str, Any]
@@ -25,22 +27,31 @@ Namespace = dict[str, Any]
 _BY_ID: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _IDS: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 # Each class that a global has held. They are kept, since a result may name one that was redefined.
-_OF_GLOBAL: dict[str, list[Any]] = {}
+_GLOBALS: list[Any] = []
+_NUMBERS: dict[str, Iterator[int]] = collections.defaultdict(lambda: itertools.count(1))
 _EMPTY: weakref.WeakSet[type] = weakref.WeakSet()  # Made, and still without its methods.
 _INCOMPLETE: weakref.WeakSet[type] = weakref.WeakSet()
 _FIELD_KINDS = {"_FIELD_CLASSVAR": typing.ClassVar, "_FIELD_INITVAR": dataclasses.InitVar}
 
 
 def id_of(definition: Any) -> str:
-    """A global's reads `module:name:number`, for a reproducible bundle. Others are random."""
+    """A global's reads `module:name:number`. Only a job makes random ones."""
     if definition not in _IDS:
-        module = definition.__module__
-        if (name := _global_name(definition)) is None:
-            return _IDS[_register(os.urandom(16).hex(), definition)]
-        earlier = _OF_GLOBAL.setdefault(f"{module}:{name}", [])
-        earlier.append(definition)
-        _register(f"{module}:{name}:{len(earlier)}", definition)
+        module, name = definition.__module__, _global_name(definition)
+        if name:
+            stem = f"{module}:{name}:"
+            _GLOBALS.append(definition)
+        else:
+            where = os.urandom(16).hex() if PROJECT_VARIABLE in os.environ else module
+            stem = f"{where}/{definition.__name__.replace(':', '')}/"
+        unused = (id for n in _NUMBERS[stem] if (id := f"{stem}{n}") not in _BY_ID)
+        _register(next(unused), definition)
     return _IDS[definition]
+
+
+def global_classes(ids: Iterable[str]) -> list[type]:
+    """Those that this process has. A result names them, where it holds any other class itself."""
+    return [_BY_ID[id] for id in ids if id in _BY_ID and is_global_at_home(_BY_ID[id])]
 
 
 def has_id(definition: object) -> bool:
@@ -146,6 +157,11 @@ def set_methods(kind: type, first: Namespace, dataclass: Namespace | None) -> No
             set_attribute(kind, name, value)
         if dataclass:
             generate_methods(kind, **dataclass)
+
+
+def set_annotations(kind: type, annotations: Namespace) -> None:
+    if annotations and kind in _INCOMPLETE:
+        set_attribute(kind, "__annotations__", annotations)
 
 
 def complete(kind: type, steps: tuple[Any, ...]) -> None:

@@ -24,8 +24,8 @@ def test_generated_scripts(user, monkeypatch):
 
 
 def test_values_travel_both_ways(user):
-    done = user.copy("same_answer").execute([sys.executable, "values.py"])
-    assert done.stdout == "11 cases\n"
+    done = user.copy("same_answer").execute([sys.executable, "values.py", "--epochs", "500"])
+    assert done.stdout == "15 cases\n"
 
 
 def test_classes_and_closures_travel_both_ways_between_pythons(user):
@@ -101,6 +101,35 @@ def test_an_argument_that_is_a_global_stays_that_object(user):
     assert run_script(user, script).stdout == "[1]\n"
 
 
+def test_a_later_job_knows_the_classes_that_an_earlier_one_was_given(user):
+    script = """
+        import dataclasses, bundler
+        @dataclasses.dataclass
+        class Config: lr: int
+        same = bundler.remote(lambda value: value, cluster="local")
+        print(same(same.submit(same.submit(Config(1)))))
+    """
+    assert run_script(user, script).stdout == "Config(lr=1)\n"
+
+
+def test_a_bundle_is_reproducible_and_holds_nothing_that_only_a_word_names(user):
+    script = """
+        from __future__ import annotations
+        import os, typing, bundler
+        data = os.urandom(8)
+        def main():
+            class Config:
+                mode: typing.Literal["data"]
+                size: typing.Annotated[int, "size of the data"]
+            def run():
+                "Reads the data."
+                return Config, eval("1")
+            print(bundler.build(run).id)
+        main()
+    """
+    assert run_script(user, script).stdout == run_script(user, script).stdout
+
+
 def test_a_result_that_exits_when_loaded_fails_its_own_call(user):
     tool = """
         import os, sys
@@ -147,13 +176,14 @@ def test_inspect_says_which_globals_were_sent(user):
     ("statement", "warning"),
     [
         ("config.LOCK = threading.Lock()", "the script sets config.LOCK, which cannot be pickled"),
+        ("open('config.py', 'w').write('def f(): return 2')", "config.py has changed since it"),
         ("os.environ['MODE'] = 'a'", "script.py:2 changes os.environ at the top level"),
     ],
 )
 def test_a_change_that_cannot_travel_warns(user, statement, warning):
     imports = "import os, threading, bundler, config"
-    script = f"{imports}\n{statement}\nbundler.build(lambda: (config.LOCK, os.environ.get('MODE')))"
-    assert warning in run_script(user, script, config="LOCK = None").stderr
+    script = f"{imports}\n{statement}\nbundler.build(lambda: (config.LOCK, config.f(), os.environ.get('MODE')))"
+    assert warning in run_script(user, script, config="def f(): return 1\nLOCK = None").stderr
 
 
 def test_check_reads_which_global_a_pickle_imports(user):

@@ -26,7 +26,7 @@ class _MainName(str):
     places: tuple[Sequence[Place], Sequence[Place]]
 
     def __reduce__(self) -> Any:
-        return _prepare_child, (*self.places, sorted(revive.SCRIPTS))
+        return _prepare_child, (*self.places, sorted(revive.SCRIPTS), sys.argv, sys.path)
 
 
 def share_with_children(functions: Sequence[Place], arguments: Sequence[Place]) -> None:
@@ -41,7 +41,14 @@ def load(path: str, offset: int = 0) -> Any:
         return pickle.load(file)
 
 
-def _prepare_child(functions: list[Place], arguments: list[Place], scripts: list[str]) -> str:
+def _prepare_child(
+    functions: list[Place],
+    arguments: list[Place],
+    scripts: list[str],
+    argv: list[str],
+    path: list[str],
+) -> str:
+    sys.argv, sys.path[:] = argv, path  # multiprocessing sets these later, and imports need them.
     for place in functions:
         load(*place)
     unread = list(arguments)

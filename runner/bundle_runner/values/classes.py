@@ -39,6 +39,7 @@ _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 class Parts(NamedTuple):
     empty_class: tuple[Any, tuple[Any, ...]]  # A function and its arguments.
     first: dict[str, Any]  # Methods and plain data.
+    annotations: dict[str, Any]
     functions: list[types.FunctionType]  # Those behind the methods.
     dataclass: dict[str, Any] | None
     rest: dict[str, Any]  # The arguments of `revive_classes.complete`.
@@ -49,8 +50,10 @@ def parts_of(kind: type, convert: Convert) -> Parts:
     functions = {name: list(functions_behind(value)) for name, value in members.items()}
     early = {name for name, value in members.items() if functions[name] or is_plain(value)}
     members = {name: convert(name, value) for name, value in members.items()}
-    if annotations := annotations_of(kind):
-        members["__annotations__"] = annotations
+    first = {name: value for name, value in members.items() if name in early}
+    if functions.get("__new__"):  # Loading an instance calls it, and a singleton's reads these.
+        late = (name for name in members if name not in early and not name.endswith("__"))
+        first |= {name: _empty_like(members[name]) for name in late}
     rest: dict[str, Any] = {"attributes": members}
     if isinstance(kind, abc.ABCMeta):
         registered = (each() for each in abc._get_dump(kind)[0])  # type: ignore[attr-defined]  # noqa: SLF001
@@ -63,7 +66,8 @@ def parts_of(kind: type, convert: Convert) -> Parts:
         }
     return Parts(
         _empty_class(kind, convert),
-        {name: value for name, value in members.items() if name in early},
+        first,
+        annotations_of(kind),
         [function for behind in functions.values() for function in behind],
         _dataclass(kind, convert) if "__dataclass_params__" in vars(kind) else None,
         rest,
@@ -98,11 +102,20 @@ def is_plain(value: Any, depth: int = 4) -> bool:
     return type(value) in _ATOMS
 
 
+def is_missing(value: object) -> bool:
+    """By its type, since joblib gives a dataclass's fields copies of it."""
+    return type(value) is type(dataclasses.MISSING)
+
+
 def reduce_member(member: enum.Enum) -> Any:
     """By its name, since a copy of its value may not equal the value."""
     if _enum_members(type(member)).get(member.name) is member:
         return revive.enum_member, (type(member), member.name)
     return NotImplemented
+
+
+def _empty_like(value: object) -> object:
+    return type(value)() if type(value) in (dict, list, set) else None
 
 
 def _empty_class(kind: Any, convert: Convert) -> tuple[Any, tuple[Any, ...]]:
@@ -159,7 +172,12 @@ def _is_generated(kind: type, name: str, value: Any) -> bool:
 
 
 def _is_from_dataclass(function: types.FunctionType) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    # Its `__repr__` has a wrapper. One of the user's is not generated.
+    is_wrapper = function.__globals__.get("__name__") in (
+        "dataclasses",
+        "reprlib",
+    )
+    code = (inspect.unwrap(function) if is_wrapper else function).__code__
     if hasattr(code, "co_qualname"):
         return bool(code.co_qualname.startswith("__create_fn__"))
     return (code.co_filename, code.co_firstlineno) == ("<string>", 2)
@@ -170,7 +188,7 @@ def _dataclass(kind: Any, convert: Convert) -> dict[str, Any]:
     fields = []
     for name, field in kind.__dataclass_fields__.items():
         options = {option: getattr(field, option) for option in _FIELD_OPTIONS}
-        options = {k: convert(name, v) for k, v in options.items() if v is not dataclasses.MISSING}
+        options = {k: convert(name, v) for k, v in options.items() if not is_missing(v)}
         options["metadata"] = dict(field.metadata)
         if getattr(field, "kw_only", False) is True:
             options["kw_only"] = True

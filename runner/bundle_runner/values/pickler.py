@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import copyreg
-import dataclasses
 import enum
 import functools
 import pickle
@@ -24,6 +23,7 @@ Namespace = dict[str, Any]
 
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__")
+_OF_EVERY_CACHE = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters")
 _MADE_BY_PYTHON = 1 << 9  # The flag of a class that is not built in.
 _MOVED = ("pathlib",)
 _OF_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")
@@ -99,12 +99,13 @@ class ValuePickler(pickle.Pickler, abc.ABC):
         kind = type(obj)
         if kind is object:
             return self.reduce_sentinel(obj)
-        if obj is dataclasses.MISSING:
+        if classes.is_missing(obj):
             return revive.imported, ("dataclasses", "MISSING")
         if kind is types.CodeType:
             return self.reduce_code(obj)
         if kind is _CACHED_FUNCTION and not self.is_importable(obj):
-            return revive.cached, (obj.__wrapped__, obj.cache_parameters())
+            arguments = (obj.__wrapped__, obj.cache_parameters())
+            return revive.cached, arguments, self.state_of(obj), None, None, revive.fill
         if type_hints.is_definition(obj) and not self.is_importable(obj):
             return type_hints.reduce(obj)
         if isinstance(obj, enum.Enum) and revive_classes.has_id(kind):
@@ -154,9 +155,13 @@ class ValuePickler(pickle.Pickler, abc.ABC):
         if (waiting := self._methods.pop(id(function), None)) is not None:
             waiting.append(function)
             return revive.make_function, arguments
-        return revive.make_function, arguments, self._state_of(function), None, None, revive.fill
+        return revive.make_function, arguments, self.state_of(function), None, None, revive.fill
 
-    def _state_of(self, function: types.FunctionType) -> tuple[Namespace, Step, Namespace]:
+    def state_of(self, function: Any) -> tuple[Namespace, Step, Namespace]:
+        """What `revive.fill` gives a function, or a cache around one."""
+        if type(function) is _CACHED_FUNCTION:
+            own = {k: v for k, v in vars(function).items() if k not in _OF_EVERY_CACHE}
+            return own, Step.of(dict), {}
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         attributes["__defaults__"] = function.__defaults__
         attributes["__kwdefaults__"] = function.__kwdefaults__
@@ -176,10 +181,12 @@ class ValuePickler(pickle.Pickler, abc.ABC):
         def fill_methods() -> tuple[list[Step]]:
             for function in parts.functions:  # Some were pickled before, and are complete.
                 self._methods.pop(id(function), None)
-            return ([Step.of(revive.fill, each, self._state_of(each)) for each in waiting],)
+            return ([Step.of(revive.fill, each, self.state_of(each)) for each in waiting],)
 
         steps = (
             Step.of(revive_classes.set_methods, kind, parts.first, parts.dataclass),
+            # A method's globals may hold a class whose statement reads these.
+            Step.of(revive_classes.set_annotations, kind, parts.annotations),
             Step(revive.in_order, fill_methods),
             parts.rest,
             self.updates_classes,

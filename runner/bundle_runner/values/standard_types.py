@@ -59,6 +59,8 @@ def _exception(error: BaseException) -> Any:
     has_own_init = isinstance(kind.__init__, types.FunctionType)
     if has_own_init and kind.__reduce__ is BaseException.__reduce__:
         return copyreg.__newobj__, (kind, *error.args), vars(error)  # type: ignore[attr-defined]
+    if has_own_init and kind.__reduce__ is OSError.__reduce__:
+        return revive.make_os_error, (kind, *error.__reduce__()[1]), vars(error)
     return NotImplemented
 
 
