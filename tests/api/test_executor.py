@@ -8,8 +8,11 @@ import bundler
 from tests.support.user import eventually
 
 HEADING = """
-import asyncio, concurrent.futures as cf, logging, os, pickle, sys, time
+import asyncio, concurrent.futures as cf, functools, multiprocessing, logging, os, pickle, sys, time
 import bundler
+
+# These scripts have no main guard, which the standard pool needs unless it forks.
+ForkingExecutor = functools.partial(cf.ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
 
 def pid(wait=0):
     time.sleep(wait)
@@ -29,7 +32,7 @@ def states(user):
     return [job["state"] for job in user.json("jobs")["jobs"]]
 
 
-@pytest.mark.parametrize("executor", ["cf.ProcessPoolExecutor", "bundler.Executor"])
+@pytest.mark.parametrize("executor", ["ForkingExecutor", "bundler.Executor"])
 def test_the_same_program_gives_the_same_on_the_standard_executor(user, executor):
     assert run(
         user,
