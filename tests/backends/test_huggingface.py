@@ -1,16 +1,27 @@
 import json
+import re
 from dataclasses import replace
 
+import httpx2
 import pytest
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, HostError
 from bundle_runner.scripts.bucket_sync import BucketSync, files_in
+from bundler.backends.huggingface.host import HubHost
 from bundler.backends.huggingface.hub import Hub
-from bundler.backends.huggingface.scheduler import ROOT, Flavor, HuggingFace, choose_flavor
+from bundler.backends.huggingface.jobs import HubQueue
+from bundler.backends.huggingface.scheduler import (
+    ROOT,
+    Flavor,
+    HuggingFace,
+    choose_flavor,
+    describe_wait,
+)
 from bundler.backends.registry import backend_named
-from bundler.backends.scheduler import Task
+from bundler.backends.scheduler import SchedulerJobId, Task
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources
+from bundler.transport.base import ConnectionLost, Span
 
 BASIC = Flavor("cpu-basic", 2, 16384, 0, "", 0.01)
 OFFERED = [
@@ -85,11 +96,103 @@ def test_the_services_limit_leaves_room_for_every_turn_and_retry():
         ("DELETED", None, "cancelled"),
         ("ERROR", "Job timeout", "timeout"),
         ("ERROR", "Scheduling timeout", "failed"),
+        ("ERROR", "Failed to pull image: i/o timeout", "failed"),
         ("ERROR", "No room in the image", "failed"),
     ],
 )
 def test_stages(stage, message, state):
     assert HuggingFace().report(stage, message or "", "").state == state
+
+
+def test_a_flavor_that_is_taken_is_told_of_with_one_that_is_free():
+    large, small, _ = OFFERED
+    is_free = {large: True, small: False, BASIC: True}
+    assert describe_wait(BASIC, is_free, Resources()) == ""
+    assert 'wait. With flavor = "l4x4", at $3.80' in describe_wait(
+        small, is_free, Resources(gpus=1)
+    )
+
+
+@pytest.fixture
+def host_with(monkeypatch):
+    """The real client, whose requests are answered in this process, by a part of their path."""
+
+    def make(answers):
+        def answer(request):
+            key = f"{request.method} {request.url.path}"
+            return next(reply for part, reply in answers.items() if re.search(part, key))
+
+        client = httpx2.Client(transport=httpx2.MockTransport(answer))
+        monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", client)
+        return HubHost(Hub("me", {"HF_TOKEN": "hf_me", "HF_ENDPOINT": "http://127.0.0.1"}), "b")
+
+    return make
+
+
+def refusal(status, error, code=""):
+    return httpx2.Response(status, json={"error": error}, headers={"X-Error-Code": code})
+
+
+def bucket_with_a_file():
+    file = {"type": "file", "path": "a", "size": 1, "xetHash": "h"}
+    facts = {"id": "me/b", "private": True, "createdAt": "2026-01-01T00:00:00.000Z"}
+    return {
+        "paths-info": httpx2.Response(200, json=[file]),
+        "me/b$": httpx2.Response(200, json=facts | {"size": 1, "totalFiles": 1, "url": "http://127.0.0.1/buckets/me/b"}),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (httpx2.Response(200, json={"failed": [{"path": "a", "error": "no"}]}), "refused some of the changes"),
+        (refusal(403, "Private repository storage limit reached"), "bundle gc"),
+    ],
+)  # fmt: skip
+def test_a_refused_change_is_not_blamed_on_the_token(host_with, reply, words):
+    with pytest.raises(HostError) as raised:
+        host_with(bucket_with_a_file() | {"batch": reply}).touch([f"{ROOT}/a"])
+    assert words in raised.value.message + raised.value.hint
+    assert "token" not in raised.value.hint
+
+
+def test_a_refused_download_is_not_blamed_on_credit(host_with):
+    host = host_with(bucket_with_a_file() | {"resolve": refusal(402, "no", "EgressLimitReached")})
+    with pytest.raises(HostError) as raised:
+        host.read([Span(f"{ROOT}/a")])
+    assert "allowance for downloads" in raised.value.hint
+
+
+@pytest.mark.parametrize(("status", "hint"), [(402, "Billing"), (400, "--image")])
+def test_a_refused_job_has_the_hint_for_its_cause(host_with, monkeypatch, status, hint):
+    host = host_with({"GET": httpx2.Response(200, json=[]), "POST": refusal(status, "no")})
+    monkeypatch.setattr(host, "put", lambda uploads: None)
+    task = Task("1", "f", f"{ROOT}/runs/1", ("python3",), Resources(), (), (), False)
+    with pytest.raises(HostError) as raised:
+        HubQueue(host, HuggingFace(BASIC), None).submit(task, "receipt")
+    assert hint in raised.value.hint
+
+
+def report_from(host):
+    return HubQueue(host, HuggingFace(), None).reports([SchedulerJobId("h", "1")])["h"]
+
+
+def test_a_request_that_timed_out_is_made_again(host_with):
+    with pytest.raises(ConnectionLost):
+        report_from(host_with({"jobs": refusal(408, "Request Timeout")}))
+
+
+@pytest.mark.parametrize("seconds", [None, 0])
+def test_a_job_that_never_ran_is_not_blamed_on_its_script(host_with, seconds):
+    job = {
+        "id": "h",
+        "owner": {"id": "1", "name": "me", "type": "user"},
+        "status": {"stage": "ERROR", "message": "no hardware"},
+        "durations": {"runningSecs": seconds, "totalSecs": 5},
+    }
+    failure = report_from(host_with({"jobs": httpx2.Response(200, json=job)})).failure
+    expected = "its container never started: no hardware" if seconds is None else None
+    assert (failure and failure.message) == expected
 
 
 @pytest.fixture

@@ -88,6 +88,7 @@ class TestHuggingFace(Conformance):
 def test_nothing_is_sent_until_the_price_is_agreed(rent, account):
     said = rent().refused("ship", "work:echo", "--gpus", 1, env={"BUNDLE_YES": ""})
     assert f"t4-small (4 CPUs, 15G, 1 x T4) costs {account.name} $0.40 an hour" in said
+    assert "None is free at present" in said
     assert list(account.iterdir()) == []
 
 

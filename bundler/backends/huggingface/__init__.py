@@ -7,7 +7,7 @@ from bundler.backends.base import Credentials, Rental
 from bundler.backends.huggingface.host import HubHost
 from bundler.backends.huggingface.hub import Hub
 from bundler.backends.huggingface.jobs import HubQueue, flavors
-from bundler.backends.huggingface.scheduler import Flavor, HuggingFace, choose_flavor
+from bundler.backends.huggingface.scheduler import Flavor, HuggingFace, choose_flavor, describe_wait
 from bundler.backends.huggingface.settings import HuggingFaceSettings
 from bundler.backends.rented import RentingBackend, ask_consent
 from bundler.config.clusters import Address
@@ -42,10 +42,12 @@ class HuggingFaceBackend(RentingBackend):
         """Nothing is paid for yet: the container comes with the submission."""
         hub = self.connect(rental.credentials).hub
         namespace = hub.namespace
-        flavor = choose_flavor(flavors(hub), self.settings.flavor, rental.resources)
+        offered = flavors(hub)
+        flavor = choose_flavor(list(offered), self.settings.flavor, rental.resources)
         address = self.with_facts(flavor, namespace=namespace)
         scheduler = HuggingFaceBackend(address).scheduler
-        ask_consent(rental, scheduler.describe_terms(rental.resources, namespace))
+        terms = scheduler.describe_terms(rental.resources, namespace)
+        ask_consent(rental, terms + describe_wait(flavor, offered, rental.resources))
         return address
 
     def release(self, host: Host, job_id: str, folder: str | None) -> None:

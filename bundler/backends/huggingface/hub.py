@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from bundler.transport.base import ConnectionLost, Unreachable
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
 
 _OLDEST_CLIENT = Version("2.8")
 _BURST, _PER_SECOND = 100, 2.0  # The Hub limits how many requests an account may make.
@@ -46,18 +48,21 @@ class Hub:
     def asking(self, is_paced: bool = True) -> Iterator[HfApi]:
         api = self._api
         from httpx2 import TransportError
-        from huggingface_hub.errors import HfHubHTTPError
+        from huggingface_hub.errors import BucketBatchError, HfHubHTTPError
 
         if is_paced:
             self._pace()
         try:
             yield api
+        except BucketBatchError as error:  # Its status may be 200.
+            message = f"the bucket refused some of the changes{quoted(str(error))}"
+            raise HostError(message, "try again, and check your storage quota") from None
         except HfHubHTTPError as error:
             status, said = error.response.status_code, quoted(error.server_message or str(error))
             message = f"Hugging Face answered {status}{said}"
-            if status == 429 or status >= 500:
+            if status in (408, 429) or status >= 500:
                 raise ConnectionLost(message, "try again in a while") from None
-            raise Refused(message, _hint_for(status), status) from None
+            raise Refused(message, _hint_for(error), status) from None
         except (TransportError, ConnectionError, TimeoutError) as error:
             kind = ConnectionLost if self.has_answered else Unreachable
             hint = "check the network, HF_ENDPOINT and HF_HUB_OFFLINE"
@@ -92,7 +97,14 @@ class Hub:
         time.sleep(max(pause, 0))
 
 
-def _hint_for(status: int) -> str:
+def _hint_for(error: HfHubHTTPError) -> str:
+    from huggingface_hub.errors import EgressLimitError
+
+    status = error.response.status_code
+    if isinstance(error, EgressLimitError):
+        return "the account has used up its allowance for downloads; the files stay in the bucket"
+    if status == 403 and re.search(r"storage (limit|patterns)", error.server_message or ""):
+        return "the account's storage is used up: `bundle gc --runs` frees some"
     if status == 401:
         return f"the token is wrong or has expired: {_LOG_IN}"
     if status == 402:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure
 from bundler.backends.huggingface import scheduler
 from bundler.backends.huggingface.host import HubHost
 from bundler.backends.huggingface.hub import Hub, Refused
 from bundler.backends.huggingface.scheduler import Flavor, HuggingFace
 from bundler.backends.queue import JobQueue
-from bundler.backends.scheduler import Reports, SchedulerJobId, Task
+from bundler.backends.scheduler import Report, Reports, SchedulerJobId, Task
 from bundler.config.units import parse_mem
 from bundler.transport.base import Upload
 
@@ -56,18 +57,15 @@ class HubQueue(JobQueue):
         except HostError as error:
             message = _without(secrets.values(), error.message)
             if isinstance(error, Refused):
-                hint = "check --image, your credit, and that your token may start Jobs"
+                is_about_account = error.status in (401, 402, 403)
+                hint = error.hint if is_about_account else "check --image and the profile"
                 raise HostError(f"the job was refused: {message}", hint) from None
             raise type(error)(message, error.hint) from None
         self._host.secrets.pop(task.folder, None)
         return job.id
 
     def reports(self, ids: Sequence[SchedulerJobId]) -> Reports:
-        return {
-            job.id: self._planner.report(job.status.stage, job.status.message or "", job.url)
-            for each in ids
-            if (job := self._inspect(each.id))
-        }
+        return {job.id: self._report(job) for each in ids if (job := self._inspect(each.id))}
 
     def cancel(self, job: SchedulerJobId) -> str | None:
         namespace = self._hub.namespace
@@ -93,6 +91,15 @@ class HubQueue(JobQueue):
                 if len(said) > (self._host.sizes([path])[0] or 0):
                     self._host.put([Upload.of(path, said)])
 
+    def _report(self, job: JobInfo) -> Report:
+        stage, message = job.status.stage, job.status.message or ""
+        has_not_run = job.durations and job.durations.running_secs is None and not job.started_at
+        if stage == "ERROR" and has_not_run:
+            hint = "check --image; if no hardware was free, raise `startup_timeout` or set `flavor`"
+            why = f"its container never started: {message or job.url}"
+            return Report("failed", failure=Failure("environment", why, hint=hint))
+        return self._planner.report(stage, message, job.url)
+
     def _labelled(self, label: str, value: str) -> list[JobInfo]:
         namespace = self._hub.namespace
         with self._hub.asking() as api:
@@ -110,9 +117,11 @@ class HubQueue(JobQueue):
             return None
 
 
-def flavors(hub: Hub) -> list[Flavor]:
+def flavors(hub: Hub) -> dict[Flavor, bool]:
+    """Each with whether a job would get it soon."""
     with hub.asking() as api:
-        return list(map(_flavor, api.list_jobs_hardware()))
+        listed = api.list_jobs_hardware()
+    return {_flavor(each): each.availability != "not_available" for each in listed}
 
 
 def _without(secrets: Iterable[str], text: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +71,17 @@ def choose_flavor(offered: Sequence[Flavor], name: str | None, asked: Resources)
     raise BundleError(f"the job's --cpus, --mem and --gpus fit none of{listed}", hint)
 
 
+def describe_wait(chosen: Flavor, is_free: Mapping[Flavor, bool], asked: Resources) -> str:
+    """Another flavor is only named, since it may cost many times as much."""
+    if is_free[chosen]:
+        return ""
+    said = " None is free at present, so the job will wait."
+    if others := [flavor for flavor in is_free if is_free[flavor] and flavor.holds(asked)]:
+        other = min(others, key=lambda flavor: flavor.dollars)
+        said += f' With flavor = "{other.name}", at ${other.dollars:.2f} an hour, it need not.'
+    return said
+
+
 class HuggingFace(Scheduler):
     capabilities = replace(
         HostScheduler.capabilities,
@@ -126,7 +137,7 @@ class HuggingFace(Scheduler):
         state = _STATES.get(stage, "unknown")
         if state == "failed" and re.search(r"OOM|(?i:out of memory)", message):
             state = "out_of_memory"
-        elif state == "failed" and re.search(r"(?i)^(?!.*schedul).*time(d )?out", message):
+        elif state == "failed" and re.search(r"(?i)\bjob time(d )?out", message):
             state = "timeout"
         if state == "unknown":
             message = f"Hugging Face has it as {stage}"

@@ -27,6 +27,7 @@ T4 = {"type": "gpu", "model": "T4", "quantity": "1", "vram": "16 GB", "manufactu
 HARDWARE = [
     {"name": name, "prettyName": name, "cpu": cpu, "ram": ram, "accelerator": gpu}
     | {"unitCostMicroUSD": micro, "unitCostUSD": micro / 1e6, "unitLabel": "minute"}
+    | {"availability": "not_available" if gpu else "available"}
     for name, cpu, ram, gpu, micro in [
         ("t4-small", "4 vCPU", "15 GB", T4, 6667),
         ("cpu-upgrade", "8 vCPU", "32 GB", None, 500),
@@ -107,7 +108,8 @@ class Hub(BaseHTTPRequestHandler):
                 raise Refusal(401, "Invalid credentials in Authorization header")
             self.reply(200, self.route(unquote(url.path).strip("/").split("/")))
         except Refusal as refusal:
-            self.reply(refusal.args[0], {"error": refusal.args[1]})
+            status, error, *more = refusal.args
+            self.reply(status, dict(*more, error=error))
 
     do_GET = do_POST = serve
 
@@ -156,7 +158,7 @@ class Hub(BaseHTTPRequestHandler):
     def start(self, request):
         if (self.home / "no credit").exists():
             raise Refusal(402, f"Pre-paid credit balance is insufficient for {request}")
-        if not all(re.fullmatch(r"[\w.-]*", value) for value in request["labels"].values()):
+        if not all(re.fullmatch(r"[\w-]{0,100}", v, re.ASCII) for v in request["labels"].values()):
             raise Refusal(400, "Invalid label")
         with open(self.home / "requests", "a") as requests:
             print(json.dumps(request), file=requests)
@@ -168,11 +170,12 @@ class Hub(BaseHTTPRequestHandler):
 
     def buckets(self, name, bucket, rest):
         if not rest and self.command == "POST":
+            where = {"url": f"http://127.0.0.1:{PORT}/buckets/{self.user}/{name}"}
             if bucket.exists():
-                return {"url": f"http://127.0.0.1:{PORT}/buckets/{self.user}/{name}"}
+                raise Refusal(409, "The bucket already exists", where)
             assert json.loads(self.body) == {"visibility": "private"}
             bucket.mkdir(parents=True)
-            return self.buckets(name, bucket, rest)
+            return where
         if not bucket.exists():
             raise Refusal(404, "Bucket not found")
         match rest:
@@ -182,7 +185,11 @@ class Hub(BaseHTTPRequestHandler):
             case ["paths-info"]:
                 return self.described(bucket, [bucket / p for p in json.loads(self.body)["paths"]])
             case ["tree", *prefix]:
-                return self.described(bucket, sorted(bucket.joinpath(*prefix).rglob("*")))
+                # A prefix is the start of a name, and need not be a folder.
+                start = "/".join(prefix) + "/" * unquote(urlsplit(self.path).path).endswith("/")
+                near = (bucket / start.rpartition("/")[0]).rglob("*")
+                found = (f for f in near if str(f.relative_to(bucket)).startswith(start))
+                return self.described(bucket, sorted(found))
             case ["resolve", *path] if bucket.joinpath(*path).is_file():
                 first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
                 return bucket.joinpath(*path).read_bytes()[first : last + 1]
