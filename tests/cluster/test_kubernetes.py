@@ -98,6 +98,23 @@ class TestKubernetes(Conformance):
         kube.kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
         assert site.json("result", job)["result"] == 1
 
+    def test_a_pod_that_is_deleted_before_it_starts_is_lost(self, kube, site):
+        job = site.json("ship", "work:echo", "--gpus", 3, "--detach")["job"]
+        [pod] = eventually(lambda: kube.of_job(job, "pods"), pause=0.5)
+        kube.kubectl("delete", "pod", pod["metadata"]["name"])
+        assert site.json("result", job, expect=3)["state"] == "lost"
+
+    def test_a_deadline_that_the_cluster_sets_is_named_also_later(self, kube, site):
+        site.write({"main.py": SLEEPER})
+        job = site.json("ship", "main:run", "--detach")["job"]
+        eventually(lambda: "asleep" in site.bundle("logs", job).stdout, pause=0.5)
+        patch = '--patch={"spec": {"activeDeadlineSeconds": 1}}'
+        kube.kubectl("patch", "job", f"bundle-{job}-0-0", patch)
+        for _ in range(2):
+            ended = site.json("result", job, expect=3)
+            assert ended["state"] == "timeout"
+            assert "deadline" in ended["error"]["message"]
+
     def test_a_waiting_job_has_no_pod_and_is_found_in_another_context(self, kube, site):
         site.write({"main.py": SLEEPER})
         first = site.json("ship", "main:run", "--detach")["job"]

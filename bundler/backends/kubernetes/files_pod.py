@@ -7,16 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.formats.rundir import Failure
 from bundler.backends.base import tell
 from bundler.backends.kubernetes.kubectl import LocalCommand, Run, run_here
 from bundler.backends.kubernetes.pods import (
     Object,
     kubectl,
+    last_seen,
     objects_in,
+    phase_of,
     pod_report,
     warnings_of,
 )
-from bundler.backends.kubernetes.scheduler import SILENCE, hint_for
+from bundler.backends.kubernetes.refusals import hint_for, is_about_amounts, may_pass
+from bundler.backends.kubernetes.scheduler import SILENCE
 from bundler.backends.kubernetes.settings import PodSettings
 from bundler.backends.scheduler import Report
 from bundler.config.clusters import Address
@@ -24,6 +28,7 @@ from bundler.config.units import parse_time
 from bundler.transport.base import Reply, Unreachable
 
 _USUAL_SECONDS = 5
+_SIZE_HINT = "no flag sizes this pod: ask the administrator to allow it, or name another namespace"
 
 
 class PodFinder(ABC):
@@ -97,17 +102,24 @@ class PodFinder(ABC):
 def _progress(pods: list[Object], maker: str, events: list[Object]) -> Report:
     if pods:
         return pod_report(pods[-1], events)
-    for event in events:
-        if (event["involvedObject"]["name"], event["reason"]) == (maker, "FailedCreate"):
-            return Report("failed", event["message"])
+    for event in sorted(events, key=last_seen, reverse=True):
+        if (event["involvedObject"].get("name"), event.get("reason")) == (maker, "FailedCreate"):
+            return _refused(event["message"])
     return Report("pending", "it has not been made yet")
+
+
+def _refused(said: str) -> Report:
+    if may_pass(said):  # The Job controller tries again.
+        return Report("pending", said)
+    hint = _SIZE_HINT if is_about_amounts(said) else hint_for(said)
+    return Report("failed", failure=Failure("environment", said, hint=hint))
 
 
 def _is_usable(pod: Object, maker: str) -> bool:
     """One that has ended counts only if we started it, since it then says what is wrong."""
     if maker and pod["metadata"]["name"].startswith(maker):
         return True
-    is_live = pod["status"].get("phase") in ("Pending", "Running")
+    is_live = phase_of(pod) in ("Pending", "Running")
     return is_live and "deletionTimestamp" not in pod["metadata"]
 
 

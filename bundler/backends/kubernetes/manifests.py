@@ -7,7 +7,7 @@ import re
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.backends.kubernetes.pods import Object, image_of, nodes_of
+from bundler.backends.kubernetes.pods import CONTAINER, Object, image_of, nodes_of
 from bundler.backends.kubernetes.settings import TOLERATION, KubernetesSettings
 from bundler.backends.scheduler import Task
 from bundler.config.resources import Resources
@@ -99,7 +99,10 @@ def _job(
     metadata: Object, own: dict[str, str], spec: Object, pod: Object, settings: KubernetesSettings
 ) -> Object:
     pod["containers"][0] = _pruned(pod["containers"][0])
-    template = {"metadata": {"labels": settings.labels | own}, "spec": _pruned(pod)}
+    # Or `kubectl exec` would enter the first container, which may be a service mesh's.
+    notes = {"kubectl.kubernetes.io/default-container": CONTAINER}
+    of_pods = {"labels": settings.labels | own, "annotations": notes}
+    template = {"metadata": of_pods, "spec": _pruned(pod)}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -117,7 +120,7 @@ def _pod(settings: KubernetesSettings, image: str, command: list[str]) -> Object
             source = {"hostPath": {"path": "/var/lib/bundle", "type": "DirectoryOrCreate"}}
         volumes.append({"name": f"volume-{number}", **source})
         mounts.append({"name": f"volume-{number}", "mountPath": path})
-    container: Object = {"name": "bundle", "image": image, "command": command}
+    container: Object = {"name": CONTAINER, "image": image, "command": command}
     container["volumeMounts"], security = mounts, None
     if (user := settings.run_as_user) is not None:
         # OnRootMismatch, or each start would go through every venv.

@@ -20,7 +20,9 @@ from bundler.config.resources import Resources
 
 Object = dict[str, Any]  # As the API server has it.
 
+CONTAINER = "bundle"
 VARIABLES = rundir.Variables(rank=RANK, element=ELEMENT)
+DELETED = Report("lost", "its pod was deleted")
 
 # Kubernetes signals only a container's first process, and forgets a log with its pod.
 _FIRST_PROCESS = """
@@ -37,15 +39,21 @@ if [ $# -gt 0 ]; then
   exit "$status"
 fi"""
 
-_PULLS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_PULLS = ("ErrImagePull", "ImagePullBackOff")
+_BAD_IMAGES = ("InvalidImageName", "ErrImageNeverPull", "SignatureValidationFailed")
+_BARE_BACK_OFF = re.compile(r'Back-off pulling image "[^"]*"')
 _PASSING = re.compile(
-    r"timeout|timed out|too ?many ?requests|\b(429|50[0234])\b|reset by|EOF|canceled|QPS exceeded"
-    r'|^Back-off pulling image "[^"]*"$',  # Before 1.32, it did not repeat the reason.
+    r"timeout|timed out|too ?many ?requests|\b(429|50[0234]|EOF)\b|reset by|canceled|QPS exceeded"
+    r"|deadline exceeded|registry ?(is )?unavailable|is reserved|server misbehaving",
     re.IGNORECASE,
 )
+_NAMES = re.compile(r'"[^"\s]*"|\S*/\S*')  # Of images, Secrets and URLs.
 _BAD_CONTAINERS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _IMAGE_HINT = "check --image or the profile's `image`, and the registry's credentials"
 _CONTAINER_HINT = "the image needs bash and python3, and each Secret must be in the namespace"
+_ADDED_HINT = "the cluster added that container: tell its administrator"
+_TAKEN_HINT = "`bundle retry` runs it again, from its checkpoint if it has one"
+_DEADLINE_HINT = "the cluster set that limit, not --time; `bundle retry` goes on from a checkpoint"
 
 
 def kubectl(settings: PodSettings, *words: str) -> LocalCommand:
@@ -114,46 +122,64 @@ def check_on_volume(task: Task, settings: PodSettings) -> None:
             )
 
 
-def pod_report(pod: Object, events: Iterable[Object] = ()) -> Report:
-    status, node = pod.get("status", {}), pod["spec"].get("nodeName", "")
-    states = [each.get("state", {}) for each in status.get("containerStatuses", ())]
-    endings = [state["terminated"] for state in states if "terminated" in state]
-    for ended in endings:
-        if ended.get("reason") == "OOMKilled":
-            limit = _limits(pod).get("memory")
-            at = f" at {limit}" if limit else ""
-            message = f"the kernel killed its pod on {node}{at}"
-            return Report("out_of_memory", failure=Failure("killed", message))
-        if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-            return _doomed("its container could not start", ended, _CONTAINER_HINT)
-    for waiting in (state["waiting"] for state in states if "waiting" in state):
-        if waiting.get("reason") in _PULLS:
-            what = f"the image {pod['spec']['containers'][0]['image']} cannot be pulled"
-            if _PASSING.search(waiting.get("message", "")):
-                return Report("pending", f"{what} yet: {waiting['message']}")
-            return _doomed(what, waiting, _IMAGE_HINT)
-        if waiting.get("reason") in _BAD_CONTAINERS:
-            return _doomed("its container could not be made", waiting, _CONTAINER_HINT)
-    phase = status.get("phase")
-    if phase == "Running":
-        granted = " ".join(f"{name}={amount}" for name, amount in _limits(pod).items())
-        return Report("running", f"pod {pod['metadata']['name']} on {node}", granted)
+def pod_report(pod: Object, events: Sequence[Object] = ()) -> Report:
+    phase = phase_of(pod)
+    if report := _fatal_ending(pod):
+        return report
     if phase == "Succeeded":
         return Report("succeeded")
-    if phase == "Failed":
-        said = [status.get("message"), *_conditions(pod, "DisruptionTarget", "True")]
-        said += [f"its pod exited with {each['exitCode']}" for each in endings]
-        return Report("failed", next(filter(None, said), "its pod failed"))
+    if phase == "Failed":  # Its containers may still show what they last waited for.
+        return _failed(pod)
+    if phase == "Running":
+        granted = " ".join(f"{name}={amount}" for name, amount in _limits(pod).items())
+        where = f"pod {pod['metadata']['name']} on {pod['spec'].get('nodeName', '')}"
+        if "deletionTimestamp" in pod["metadata"]:  # On a node that has died, it stays so.
+            where += f" has been told to stop: {_disruption(pod) or 'it was deleted'}"
+        return Report("running", where, granted)
+    for container in (*pod["spec"].get("initContainers", ()), _own_container(pod)):
+        if report := _obstacle(pod, container, events):
+            return report
+    if pod["spec"].get("schedulingGates"):  # The scheduler has not looked at it yet.
+        gates = ", ".join(gate["name"] for gate in pod["spec"]["schedulingGates"])
+        return Report("pending", f"its pod is held back by {gates}")
     for why in _conditions(pod, "PodScheduled", "False"):
         return Report("pending", f"its pod is unschedulable: {why}")
     return Report("pending", complaint(pod, events) or "its pod is starting")
 
 
-def complaint(about: Object, events: Iterable[Object]) -> str:
+def phase_of(pod: Object) -> str:
+    """As it would be without the sidecars that a cluster may add."""
+    phase, state = pod.get("status", {}).get("phase", ""), _state(pod, _own_container(pod))
+    if is_kept_by_sidecar(pod):
+        return "Failed" if state["terminated"]["exitCode"] else "Succeeded"
+    return "Running" if phase == "Pending" and "running" in state else str(phase)
+
+
+def is_kept_by_sidecar(pod: Object) -> bool:
+    """Our container has ended, and Kubernetes will neither count that nor replace the pod."""
+    is_live = pod.get("status", {}).get("phase") in ("Pending", "Running")
+    if not is_live or "deletionTimestamp" in pod["metadata"] or _disruption(pod):
+        return False
+    has_ended = "terminated" in _state(pod, _own_container(pod))
+    return has_ended and any("terminated" not in _state(pod, c) for c in pod["spec"]["containers"])
+
+
+def past_deadline(said: str) -> Report:
+    """We set no deadline, but a cluster's policy may."""
+    return Report("timeout", failure=Failure("killed", said, hint=_DEADLINE_HINT))
+
+
+def complaint(about: Object, events: Iterable[Object], start: str = "") -> str:
     """Only an event tells of a quota that is used up, or of a volume that will not mount."""
     uid = about["metadata"]["uid"]
-    said = [each["message"] for each in events if each["involvedObject"].get("uid") == uid]
-    return said[-1] if said else ""
+    own = (each for each in events if each["involvedObject"].get("uid") == uid)
+    said = [each.get("message", "") for each in sorted(own, key=last_seen)]
+    return next((message for message in reversed(said) if message.startswith(start)), "")
+
+
+def last_seen(event: Object) -> str:
+    """An event that happens again is updated, and keeps the time of its creation."""
+    return str(event.get("lastTimestamp") or event["metadata"].get("creationTimestamp") or "")
 
 
 def warnings_of(settings: PodSettings, run: Run) -> list[Object]:
@@ -166,8 +192,61 @@ def warnings_of(settings: PodSettings, run: Run) -> list[Object]:
 
 def together(reports: Sequence[Report]) -> Report:
     """Of pods that serve one call."""
-    order = ("out_of_memory", "failed", "pending", "running", "succeeded")
+    order = ("out_of_memory", "timeout", "failed", "lost", "pending", "running", "succeeded")
     return min(reports, key=lambda report: (not report.failure, order.index(report.state)))
+
+
+def _fatal_ending(pod: Object) -> Report | None:
+    ended = _state(pod, _own_container(pod)).get("terminated", {})
+    has_not_started = ended.get("reason") in ("StartError", "ContainerCannotRun")
+    # The reason is given also where only a child was killed, and the container went on.
+    was_killed = ended.get("reason") == "OOMKilled" and ended["exitCode"]
+    if was_killed or (has_not_started and "OOM-killed" in ended.get("message", "")):
+        limit = _limits(pod).get("memory")
+        at = f" at {limit}" if limit else ""
+        message = f"the kernel killed its pod on {pod['spec'].get('nodeName', '')}{at}"
+        return Report("out_of_memory", failure=Failure("killed", message))
+    if has_not_started:
+        return _doomed("its container could not start", ended, _CONTAINER_HINT)
+    return None
+
+
+def _failed(pod: Object) -> Report:
+    status, state = pod["status"], _state(pod, _own_container(pod))
+    # A pod has a reason of its own only if it was evicted, turned away or stopped by its node.
+    said = status.get("message") or status.get("reason") or _disruption(pod)
+    if status.get("reason") == "DeadlineExceeded":
+        return past_deadline(said)
+    if said:
+        message = f"Kubernetes stopped its pod: {said.strip()}"
+        return Report("lost", failure=Failure("killed", message, hint=_TAKEN_HINT))
+    if "deletionTimestamp" in pod["metadata"]:
+        return DELETED
+    if "terminated" in state:
+        return Report("failed", f"its pod exited with {state['terminated']['exitCode']}")
+    for container in pod["spec"].get("initContainers", ()):
+        if code := _state(pod, container).get("terminated", {}).get("exitCode"):
+            message = f"its pod's init container {container['name']} exited with {code}"
+            return Report("failed", failure=Failure("environment", message, hint=_ADDED_HINT))
+    return Report("failed", "its pod failed")
+
+
+def _obstacle(pod: Object, container: Object, events: Sequence[Object]) -> Report | None:
+    waiting, image = _state(pod, container).get("waiting", {}), container["image"]
+    reason, said = waiting.get("reason"), waiting.get("message", "")
+    if reason in _BAD_CONTAINERS:
+        what, hint = "its container cannot be made", _CONTAINER_HINT
+    elif reason in _PULLS + _BAD_IMAGES:
+        what, hint = f"the image {image} cannot be pulled", _IMAGE_HINT
+    else:
+        return Report("pending", said) if said else None
+    if _BARE_BACK_OFF.fullmatch(said):  # Before 1.32, only an event keeps the cause.
+        said = complaint(pod, events, "Failed to pull image") or said
+    may_pass = _BARE_BACK_OFF.fullmatch(said) or _PASSING.search(_NAMES.sub("", said))
+    if may_pass and reason not in _BAD_IMAGES:
+        return Report("pending", f"{what} yet: {said}")
+    is_ours = container is _own_container(pod)
+    return _doomed(what, {**waiting, "message": said}, hint if is_ours else _ADDED_HINT)
 
 
 def _doomed(what: str, state: Object, hint: str) -> Report:
@@ -181,5 +260,22 @@ def _conditions(pod: Object, kind: str, value: str) -> Iterator[str]:
             yield each.get("message") or each.get("reason", "")
 
 
+def _disruption(pod: Object) -> str:
+    return next(_conditions(pod, "DisruptionTarget", "True"), "")
+
+
+def _own_container(pod: Object) -> Object:
+    """A service mesh may put its own first. Run:AI names ours itself."""
+    containers: list[Object] = pod["spec"]["containers"]
+    return next((each for each in containers if each.get("name") == CONTAINER), containers[0])
+
+
+def _state(pod: Object, container: Object) -> Object:
+    status = pod.get("status", {})
+    listed = (*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ()))
+    own = (each for each in listed if each.get("name") == container.get("name"))
+    return next((each.get("state", {}) for each in own), {})
+
+
 def _limits(pod: Object) -> dict[str, str]:
-    return dict(pod["spec"]["containers"][0].get("resources", {}).get("limits", {}))
+    return dict(_own_container(pod).get("resources", {}).get("limits", {}))

@@ -11,12 +11,14 @@ from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import Run
 from bundler.backends.kubernetes.manifests import HOLD_NOTE, JOB_LABEL, NODES_NOTE, job_manifest
 from bundler.backends.kubernetes.pods import Object, objects_in, of_kind
+from bundler.backends.kubernetes.refusals import remedy_for
 from bundler.backends.kubernetes.scheduler import Kubernetes
 from bundler.backends.queue import JobQueue
-from bundler.backends.scheduler import Report, Reports, SchedulerJobId, Task, element_of
+from bundler.backends.scheduler import Limits, Report, Reports, SchedulerJobId, Task, element_of
 from bundler.transport.base import Reply
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
+_MOST_INDEXES = 100_000  # The API server refuses a Job that has more, with our restart rules.
 
 
 class KubernetesQueue(JobQueue):
@@ -36,15 +38,16 @@ class KubernetesQueue(JobQueue):
             return None
         objects = objects_in(reply.output)
         listed = _Listing(objects)
+        names = {each.id for each in ids} & listed.jobs.keys()
+        if any(map(listed.may_be_stuck, names | listed.prerequisites)):
+            objects += pods.warnings_of(self._settings, self._run)
+            listed = _Listing(objects)
         for job in filter(listed.is_due, listed.jobs.values()):
             reply = self._start(job)
             if not reply.status:
                 objects += objects_in(reply.output)
             elif "NotFound" not in reply.output:
                 return None
-        names = {each.id for each in ids} & listed.jobs.keys()
-        if any(map(listed.may_be_stuck, names)):
-            objects += pods.warnings_of(self._settings, self._run)
         listed = _Listing(objects)
         return dict(pair for name in names for pair in listed.reports(name))
 
@@ -54,6 +57,9 @@ class KubernetesQueue(JobQueue):
 
     def find(self, marker: str) -> str | None:
         return None if self._kubectl("get", "job", marker, "--output=name").status else marker
+
+    def limits(self) -> Limits:
+        return Limits(array_size=_MOST_INDEXES)
 
     def clean_up(self, job_id: str) -> None:
         """Removes an ended job's Jobs. Pods that still run may be at the `teardown` lines."""
@@ -93,45 +99,79 @@ class _Listing:
             self._pods[pod["metadata"]["labels"]["job-name"]][index] = pod
 
     def phases(self, name: str) -> set[str]:
-        return {pod["status"].get("phase") for pod in self._pods[name].values()}
+        return set(map(pods.phase_of, self._pods[name].values()))
+
+    @property
+    def prerequisites(self) -> set[str]:
+        awaited = {name for job in self.jobs.values() for name, _ in _hold(job).get("after", ())}
+        return awaited & self.jobs.keys()
 
     def may_be_stuck(self, name: str) -> bool:
-        phases = self.phases(name)
-        return not _hold(self.jobs[name]) and ("Pending" in phases or "Running" not in phases)
+        job, own = self.jobs[name], self._pods[name].values()
+        running = sum(pods.phase_of(pod) == "Running" for pod in own)
+        spec = job["spec"]
+        lacks_pods = running < spec["parallelism"] and len(own) < spec["completions"]
+        return not _hold(job) and (lacks_pods or not running or "Pending" in self.phases(name))
 
     def is_due(self, job: Object) -> bool:
         return bool(_hold(job)) and not self._awaited(job)
 
     def reports(self, name: str) -> Iterator[tuple[str, Report]]:
         job = self.jobs[name]
-        nodes = int(job["metadata"]["annotations"][NODES_NOTE])
+        nodes = _nodes(job)
         own = {n: pods.pod_report(pod, self._events) for n, pod in self._pods[name].items()}
         others = self._without_pod(job, list(own.values()))
         yield name, others
         failed = _indexes(job["status"].get("failedIndexes", ""))
+        accounted_for = own.keys() | failed | _indexes(job["status"].get("completedIndexes", ""))
+        kept = {n for n, pod in self._pods[name].items() if pods.is_kept_by_sidecar(pod)}
         for element in {index // nodes for index in own}:
             indexes = range(element * nodes, (element + 1) * nodes)
-            report = pods.together([own[index] for index in indexes if index in own])
-            is_final = report.failure or _has_ended(job) or failed.intersection(indexes)
-            if report.state == "failed" and not is_final:  # Another pod may take its place.
-                report = Report("pending", report.detail)
+            parts = [own[index] for index in indexes if index in own]
+            # A quota may let in only some of a call's pods, which then wait for the rest.
+            if not accounted_for.issuperset(indexes) and not job["status"].get("failed"):
+                parts.append(others)
+            report = pods.together(parts)
+            if report == pods.DELETED:
+                report = _deleted(job)
+            is_final = _has_ended(job) or failed.intersection(indexes) or kept.intersection(indexes)
+            may_be_replaced = report.state == "lost" or (
+                report.state == "failed" and not report.failure
+            )
+            if may_be_replaced and not is_final:
+                why = report.failure.message if report.failure else report.detail
+                report = Report("pending", why)
             yield element_of(name, element), report
-        for index in failed - own.keys():
-            yield element_of(name, index // nodes), Report("failed", "its pod was deleted")
+        for element in {index // nodes for index in failed} - {index // nodes for index in own}:
+            yield element_of(name, element), _deleted(job)
 
     def _without_pod(self, job: Object, others: Sequence[Report]) -> Report:
         if ended := _has_ended(job):
-            return Report("succeeded" if ended["type"] == "Complete" else "failed", _why(ended))
+            # A pod that fails by itself stays, so one that is missing was taken away.
+            return (
+                Report("succeeded", _why(ended)) if ended["type"] == "Complete" else _deleted(job)
+            )
         if awaited := self._awaited(job):
             return Report("pending", f"it waits for job {awaited.split('-')[1]}")
         # Under a throttle, pods that can never start keep the rest from being made.
         if self._can_never_start(job["metadata"]["name"]):
             return pods.together(others)
-        return Report("pending", pods.complaint(job, self._events) or "it waits for a pod")
+        if job["spec"].get("suspend"):
+            return Report("pending", "its Job is suspended, as by a queue that has not admitted it")
+        refusal = self._refusal(job)
+        if remedy := remedy_for(refusal, _nodes(job)):
+            return Report("pending", f"{refusal}; {remedy}")
+        return Report("pending", refusal or "it waits for a pod")
+
+    def _refusal(self, job: Object) -> str:
+        """Why no more pods are made. What was said before the newest one no longer holds."""
+        own = self._pods[job["metadata"]["name"]].values()
+        newest = max((pod["metadata"].get("creationTimestamp", "") for pod in own), default="")
+        return pods.complaint(job, (e for e in self._events if pods.last_seen(e) >= newest))
 
     def _can_never_start(self, name: str) -> bool:
-        waiting = [p for p in self._pods[name].values() if p["status"].get("phase") == "Pending"]
-        failures = [pods.pod_report(pod).failure for pod in waiting]
+        waiting = [p for p in self._pods[name].values() if pods.phase_of(p) == "Pending"]
+        failures = [pods.pod_report(pod, self._events).failure for pod in waiting]
         return bool(failures) and all(failures) and "Running" not in self.phases(name)
 
     def _awaited(self, job: Object) -> str | None:
@@ -149,10 +189,22 @@ def _hold(job: Object) -> Object:
     return dict(json.loads(job["metadata"]["annotations"].get(HOLD_NOTE, "{}")))
 
 
+def _nodes(job: Object) -> int:
+    return int(job["metadata"]["annotations"][NODES_NOTE])
+
+
 def _has_ended(job: Object) -> Object | None:
     """The condition that says so."""
     conditions = (each for each in job["status"].get("conditions", ()) if each["status"] == "True")
     return next((each for each in conditions if each["type"] in ("Complete", "Failed")), None)
+
+
+def _deleted(job: Object) -> Report:
+    """Of a call whose pod was deleted, which the controller itself does at a deadline."""
+    for each in job["status"].get("conditions", ()):
+        if (each.get("reason"), each["status"]) == ("DeadlineExceeded", "True"):
+            return pods.past_deadline(_why(each))
+    return pods.DELETED
 
 
 def _why(condition: Object) -> str:

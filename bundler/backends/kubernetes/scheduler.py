@@ -12,6 +12,7 @@ from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import ENTER, LocalCommand
 from bundler.backends.kubernetes.manifests import job_manifest
 from bundler.backends.kubernetes.pods import Object
+from bundler.backends.kubernetes.refusals import hint_for
 from bundler.backends.kubernetes.settings import KubernetesSettings
 from bundler.backends.scheduler import (
     Capabilities,
@@ -24,22 +25,13 @@ from bundler.backends.scheduler import (
 from bundler.transport.base import Command, Reply
 
 SILENCE = re.compile(
-    r"Unable to connect|connection (to .* was )?refused|timeout|deadline exceeded|no such host"
-    r"|ServiceUnavailable|TooManyRequests|unreachable",
-    re.IGNORECASE,
+    # kubectl says "Unable to connect" of a failed login too, and a refusal may quote any word.
+    r"\A(?!.*(getting credentials|x509: |\(Forbidden\)|is invalid|denied the request))"
+    r".*(Unable to connect|connection (to .* was )?refused|timeout|timed out|deadline exceeded"
+    r"|no such host|ServiceUnavailable|TooManyRequests|unreachable"
+    r'|(creating "STDIN": Post|openapi: Get) "http)',  # How `create` words a broken connection.
+    re.IGNORECASE | re.DOTALL,
 )
-_HINTS = (
-    ("unauthorized|logged in|credentials", "log in to the cluster again"),
-    ("namespaces? .* not found", "check the profile's `namespace`"),
-    ("context", "check the profile's `context`; `kubectl config get-contexts` lists them"),
-    ("forbidden", "ask for the `edit` role in the namespace, or name another `namespace`"),
-    ("unknown field", "the cluster must run Kubernetes 1.29 or later"),
-)
-
-
-def hint_for(output: str) -> str:
-    hints = (hint for sign, hint in _HINTS if re.search(sign, output, re.IGNORECASE))
-    return next(hints, "check the flags and the profile's `backend` table")
 
 
 class Kubernetes(Scheduler):

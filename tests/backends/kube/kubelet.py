@@ -69,7 +69,8 @@ class Container:
         if waiting := self.obstacle():
             self.report("Pending", {"waiting": waiting})
             self.deleted.wait()
-            self.report("Failed", {"terminated": {"exitCode": 137, "reason": "Error"}})
+            ending = {"exitCode": 137, "reason": "ContainerStatusUnknown"}
+            self.report("Failed", {"terminated": ending})
         else:
             self.run()
         self.deleted.wait()
@@ -85,6 +86,9 @@ class Container:
         for source in self.spec.get("envFrom", ()):
             name = source["secretRef"]["name"]
             secret = api("GET", f"/namespaces/{self.namespace}/secrets/{name}")
+            if secret is None:
+                said = f'secret "{name}" not found'
+                return {"reason": "CreateContainerConfigError", "message": said}
             self.env |= {k: base64.b64decode(v).decode() for k, v in secret["data"].items()}
         for each in self.spec.get("env", ()):
             field = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath", "")
