@@ -25,6 +25,7 @@ NAME = "bundle-0000abcd-0-0"
 QUOTA = (
     'pods "p" is forbidden: exceeded quota: q, requested: {0}={1}, used: {0}=1, limited: {0}={2}'
 )
+CONFLICT = 'Operation cannot be fulfilled on resourcequotas "q": the object has been modified'
 
 
 def pod(index=0, phase="Pending", state=None):
@@ -122,6 +123,11 @@ def test_the_script_shows_the_job_that_is_sent():
         ("create = {provider = 'azure', region = 'r'}", {}, "resource_group is missing"),
         ("create = {provider = 'aws', region = 'r', node_count = 2}", {}, "must share a volume"),
         ("create = {provider = 'aws', region = 'r', manifests = ['no.yaml']}", {}, "no.yaml"),
+        (
+            "run_as_user = 1000\ncreate = {provider = 'gcp', region = 'r'}",
+            {},
+            "only root can write",
+        ),
         ("context = 'c'\ncreate = {provider = 'gcp', region = 'r'}", {}, "context does not apply"),
     ],
 )
@@ -367,6 +373,8 @@ class Refusing(PodFinder):
     ("said", "hint"),
     [
         (QUOTA.format("pods", 1, 1), "allow more with `start_within`"),
+        (CONFLICT, "allow more with `start_within`"),
+        ("Internal error occurred: resource quota evaluation timed out", "`start_within`"),
         ("maximum cpu usage per Container is 500m, but limit is 1", "no flag sizes this pod"),
         ('violates PodSecurity "restricted:latest"', "`run_as_user`"),
     ],
@@ -406,6 +414,32 @@ def test_a_failed_submission_has_the_right_hint(said, hint):
         Kubernetes().submitted(Reply(1, said))
     assert hint in raised.value.hint
     assert isinstance(raised.value, Unanswered) == (hint == "the network")
+
+
+def test_a_submission_that_loses_a_race_for_the_quota_is_sent_again():
+    task = Task("j", "main:run", "/bundle/runs/j", ("python3",), Resources(), (), (), False)
+    replies = iter([Reply(1, CONFLICT), Reply(0, f"job.batch/{task.marker}")])
+    assert KubernetesQueue(Kubernetes(), lambda _: next(replies)).submit(task, "") == task.marker
+    with pytest.raises(HostError) as raised:
+        KubernetesQueue(Kubernetes(), lambda _: Reply(1, CONFLICT)).submit(task, "")
+    assert "try again" in raised.value.hint
+
+
+def test_a_waiting_job_that_cannot_be_started_hides_no_other():
+    def job(name, **notes):
+        notes = {f"function-bundler/{key}": note for key, note in {"nodes": "1", **notes}.items()}
+        metadata = {"name": name, "uid": name, "annotations": notes}
+        spec = {"completions": 1, "parallelism": 1}
+        return {"kind": "Job", "metadata": metadata, "spec": spec, "status": {}}
+
+    held = job("held", hold=json.dumps({"after": [["gone", "ended"]], "parallelism": 1}))
+    listing = listed(job(NAME), pod(0, "Running"), held)
+    queue = KubernetesQueue(
+        Kubernetes(), lambda command: listing if "jobs,pods" in command.argv else Reply(1, "denied")
+    )
+    found = queue.reports([SchedulerJobId(NAME, "1"), SchedulerJobId("held", "2")])
+    assert found[f"{NAME}_0"].state == "running"
+    assert found["held"].detail.endswith("could not be started: denied")
 
 
 def test_a_large_map_is_split_where_the_api_server_would_refuse_it():

@@ -18,6 +18,7 @@ from bundler.backends.kubernetes.manifests import FILES_LABEL, claim_manifest, f
 from bundler.backends.kubernetes.own_cluster import RentedCluster, is_gone, settings_for
 from bundler.backends.kubernetes.pods import Object
 from bundler.backends.kubernetes.queue import KubernetesQueue
+from bundler.backends.kubernetes.refusals import run_past_conflicts
 from bundler.backends.kubernetes.scheduler import Kubernetes
 from bundler.backends.kubernetes.settings import KubernetesSettings
 from bundler.config.clusters import Address
@@ -48,6 +49,11 @@ class KubernetesBackend(Backend):
         if given.create and (key := next(filter(clashes.get, clashes), None)):
             message = f"backend.create makes a cluster, so backend.{key} does not apply"
             raise BundleError(message, "keep one of the two")
+        if given.uses_node_disk and given.run_as_user:  # `fsGroup` does not apply to a host path.
+            raise BundleError(
+                "a new cluster of one node keeps its files in a folder that only root can write to",
+                "remove backend.run_as_user, or set backend.storage_class",
+            )
         for file in given.create.manifests if given.create else ():
             if "://" not in file and not os.path.exists(os.path.expanduser(file)):
                 message = f"backend.create.manifests names {file}, which does not exist"
@@ -98,7 +104,7 @@ class _Finder(PodFinder):
 
     def start(self, run: Run) -> str:
         self._provide_claims(run)
-        made = self.checked(run(self._scheduler.create(self._manifest)))
+        made = self.checked(run_past_conflicts(run, self._scheduler.create(self._manifest)))
         return made.strip().partition("/")[2]
 
     def discard(self, pod_or_maker: str, run: Run) -> None:
@@ -110,7 +116,7 @@ class _Finder(PodFinder):
         there = {each["metadata"]["name"] for each in self.get(run, "persistentvolumeclaims")}
         for claim in (claim for claim in settings.claims if claim not in there):
             if claim == settings.volume and settings.storage_class:
-                reply = run(self._scheduler.create(claim_manifest(settings)))
+                reply = run_past_conflicts(run, self._scheduler.create(claim_manifest(settings)))
                 if "AlreadyExists" not in reply.output:  # Another process may have made it.
                     self.checked(reply)
             elif claim != settings.volume or not settings.uses_node_disk:

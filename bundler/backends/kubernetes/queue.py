@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import Run
 from bundler.backends.kubernetes.manifests import HOLD_NOTE, JOB_LABEL, NODES_NOTE, job_manifest
 from bundler.backends.kubernetes.pods import Object, objects_in, of_kind
-from bundler.backends.kubernetes.refusals import remedy_for
-from bundler.backends.kubernetes.scheduler import Kubernetes
+from bundler.backends.kubernetes.refusals import remedy_for, run_past_conflicts
+from bundler.backends.kubernetes.scheduler import SILENCE, Kubernetes
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Limits, Report, Reports, SchedulerJobId, Task, element_of
 from bundler.transport.base import Reply
@@ -26,7 +26,8 @@ class KubernetesQueue(JobQueue):
         self._scheduler, self._settings, self._run = scheduler, scheduler.settings, run
 
     def submit(self, task: Task, receipt: str) -> str:
-        reply = self._run(self._scheduler.create(job_manifest(task, self._settings)))
+        creation = self._scheduler.create(job_manifest(task, self._settings))
+        reply = run_past_conflicts(self._run, creation)
         if reply.status and "AlreadyExists" in reply.output:
             return task.marker
         return self._scheduler.submitted(reply)
@@ -42,13 +43,16 @@ class KubernetesQueue(JobQueue):
         if any(map(listed.may_be_stuck, names | listed.prerequisites)):
             objects += pods.warnings_of(self._settings, self._run)
             listed = _Listing(objects)
+        refusals = {}
         for job in filter(listed.is_due, listed.jobs.values()):
             reply = self._start(job)
             if not reply.status:
                 objects += objects_in(reply.output)
-            elif "NotFound" not in reply.output:
+            elif SILENCE.search(reply.output):
                 return None
-        listed = _Listing(objects)
+            else:  # It may be another user's, and must not hide the state of ours.
+                refusals[job["metadata"]["name"]] = reply.output.strip()
+        listed = _Listing(objects, refusals)
         return dict(pair for name in names for pair in listed.reports(name))
 
     def cancel(self, job: SchedulerJobId) -> str | None:
@@ -90,7 +94,10 @@ class KubernetesQueue(JobQueue):
 
 
 class _Listing:
-    def __init__(self, objects: Sequence[Object]) -> None:
+    def __init__(
+        self, objects: Sequence[Object], refusals: Mapping[str, str] | None = None
+    ) -> None:
+        self._start_refusals = refusals or {}
         self.jobs = {job["metadata"]["name"]: job for job in of_kind("Job", objects)}
         self._events = of_kind("Event", objects)
         self._pods: dict[str, dict[int, Object]] = defaultdict(dict)  # The latest of each index.
@@ -153,6 +160,8 @@ class _Listing:
             )
         if awaited := self._awaited(job):
             return Report("pending", f"it waits for job {awaited.split('-')[1]}")
+        if said := self._start_refusals.get(job["metadata"]["name"]):
+            return Report("pending", f"its turn has come, but it could not be started: {said}")
         # Under a throttle, pods that can never start keep the rest from being made.
         if self._can_never_start(job["metadata"]["name"]):
             return pods.together(others)

@@ -5,6 +5,12 @@ from __future__ import annotations
 import re
 from fractions import Fraction
 
+from bundler.backends.kubernetes.kubectl import LocalCommand, Run
+from bundler.transport.base import Reply
+
+# Two requests were counted against one quota at once, and this one made nothing.
+_CONFLICT = r"cannot be fulfilled on \S*resourcequotas"
+_TRIES = 5
 _LIMIT_RANGE = r"(maximum|minimum) \S+ usage per|limit to request ratio"
 _LASTING = (
     ("must specify", "the namespace's quota needs each amount: give --cpus and --mem"),
@@ -29,6 +35,7 @@ _FACTORS = {
     **{f"{unit}i": Fraction(1024**power) for power, unit in enumerate("KMGTPE", 1)},
 }
 _HINTS = (
+    (_CONFLICT, "many objects are being made in the namespace at once; try again"),
     ("exceeded quota", "wait for other jobs to end; `kubectl describe quota` shows what is used"),
     ("denied (the )?request", "a policy of the cluster forbids it; ask its administrator"),
     ("failed calling webhook", "a webhook of the cluster is down; tell its administrator"),
@@ -47,6 +54,14 @@ _HINTS = (
 )
 
 
+def run_past_conflicts(run: Run, creation: LocalCommand) -> Reply:
+    for _ in range(_TRIES):
+        reply = run(creation)
+        if not (reply.status and re.search(_CONFLICT, reply.output)):
+            break
+    return reply
+
+
 def remedy_for(refusal: str, pods: int = 1) -> str | None:
     """What to change so that this many pods can be made together. None if waiting may do."""
     if quota := _QUOTA.search(refusal):
@@ -59,6 +74,7 @@ def remedy_for(refusal: str, pods: int = 1) -> str | None:
 def may_pass(refusal: str) -> bool:
     signs = (
         r'(exceeded|unknown for) quota|failed calling webhook|serviceaccount "default" not found'
+        f"|{_CONFLICT}|quota evaluation timed out|etcdserver: "
     )
     return bool(re.search(signs, refusal)) and not remedy_for(refusal)
 
