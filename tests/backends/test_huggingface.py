@@ -195,6 +195,50 @@ def test_a_job_that_never_ran_is_not_blamed_on_its_script(host_with, seconds):
     assert (failure and failure.message) == expected
 
 
+def failed_job(message, **more):
+    owner = {"id": "1", "name": "me", "type": "user"}
+    return {"id": "h", "owner": owner, "status": {"stage": "ERROR", "message": message}, **more}
+
+
+def test_a_bucket_that_was_not_mounted_is_not_blamed_on_the_image(host_with):
+    job = failed_job("Volume mount failed: init container exhausted retries", durations={"totalSecs": 5})  # fmt: skip
+    report = report_from(host_with({"jobs": httpx2.Response(200, json=job)}))
+    assert "bundle retry" in report.failure.hint
+
+
+def test_a_log_that_breaks_off_is_kept_as_far_as_it_came(host_with, monkeypatch):
+    def events():
+        yield b'data: {"data": "last words"}\n\n'
+        raise httpx2.RemoteProtocolError("incomplete chunked read")
+
+    listing = httpx2.Response(200, json=[failed_job("killed", labels={"bundle-job": "1"})])
+    host = host_with({"logs": httpx2.Response(200, content=events()), "jobs": listing})
+    saved = []
+    monkeypatch.setattr(host, "sizes", lambda paths: [None])
+    monkeypatch.setattr(host, "put", saved.extend)
+    HubQueue(host, HuggingFace(), None).rescue_log("1", f"{ROOT}/runs/1")
+    assert [b"".join(upload.chunks) for upload in saved] == [b"last words\n"]
+
+
+def test_a_failed_download_does_not_show_its_signed_link(host_with):
+    redirect = httpx2.Response(302, headers={"Location": "/store/a?Signature=s3cret"})
+    broken = httpx2.Response(503, html="<p>down</p>")
+    host = host_with(bucket_with_a_file() | {"resolve": redirect, "store": broken})
+    with pytest.raises(ConnectionLost, match="/store/a") as raised:
+        host.read([Span(f"{ROOT}/a")])
+    assert "s3cret" not in raised.value.message
+
+
+def test_a_secret_is_hidden_as_javascript_would_quote_it(host_with, monkeypatch):
+    quoting = refusal(400, 'bad value "s3cr\u00e9t\\"s"')
+    host = host_with({"GET": httpx2.Response(200, json=[]), "POST": quoting})
+    monkeypatch.setattr(host, "put", lambda uploads: None)
+    task = Task("1", "f", f"{ROOT}/runs/1", ("python3",), Resources(), (), (), False)
+    host.secrets[task.folder] = {"KEY": 's3cr\u00e9t"s'}
+    with pytest.raises(HostError, match=r'bad value "\*\*\*"'):
+        HubQueue(host, HuggingFace(BASIC), None).submit(task, "receipt")
+
+
 @pytest.fixture
 def sync(tmp_path):
     sync = BucketSync(tmp_path / "bucket", tmp_path / "root", tmp_path / "root/runs/1")

@@ -58,8 +58,10 @@ class Hub:
             message = f"the bucket refused some of the changes{quoted(str(error))}"
             raise HostError(message, "try again, and check your storage quota") from None
         except HfHubHTTPError as error:
-            status, said = error.response.status_code, quoted(error.server_message or str(error))
-            message = f"Hugging Face answered {status}{said}"
+            # A download is redirected to a signed link, with which anyone could read the file.
+            said = re.sub(r"(https?://[^\s?]+)\?[^\s']+", r"\1", error.server_message or str(error))
+            status = error.response.status_code
+            message = f"Hugging Face answered {status}{quoted(said)}"
             if status in (408, 429) or status >= 500:
                 raise ConnectionLost(message, "try again in a while") from None
             raise Refused(message, _hint_for(error), status) from None

@@ -19,7 +19,7 @@ from bundler.backends.huggingface.scheduler import Flavor, HuggingFace
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Report, Reports, SchedulerJobId, Task
 from bundler.config.units import parse_mem
-from bundler.transport.base import Upload
+from bundler.transport.base import ConnectionLost, Upload
 
 if TYPE_CHECKING:
     from huggingface_hub import JobHardwareInfo, JobInfo
@@ -81,21 +81,30 @@ class HubQueue(JobQueue):
 
     def rescue_log(self, job_id: str, folder: str) -> None:
         """Copies the service's log, since a container that was killed uploaded none or part."""
-        path, namespace = f"{folder}/{rundir.LOG}", self._hub.namespace
+        path = f"{folder}/{rundir.LOG}"
         jobs = self._labelled(scheduler.JOB_LABEL, job_id)
         latest = max(jobs, key=lambda job: str(job.created_at), default=None)
         if latest and latest.status.stage == "ERROR":
-            with suppress(Refused), self._hub.asking() as api:
-                lines = api.fetch_job_logs(job_id=latest.id, namespace=namespace)
-                said = "".join(line.removesuffix("\n") + "\n" for line in lines).encode()
+            said = self._log_of(latest.id)
+            with suppress(Refused):
                 if len(said) > (self._host.sizes([path])[0] or 0):
                     self._host.put([Upload.of(path, said)])
+
+    def _log_of(self, hub_id: str) -> bytes:
+        """As much as arrives: the stream may break off where the container did."""
+        lines, namespace = [], self._hub.namespace
+        with suppress(Refused, ConnectionLost), self._hub.asking() as api:
+            for line in api.fetch_job_logs(job_id=hub_id, namespace=namespace):
+                lines.append(line.removesuffix("\n") + "\n")
+        return "".join(lines).encode(errors="replace")
 
     def _report(self, job: JobInfo) -> Report:
         stage, message = job.status.stage, job.status.message or ""
         has_not_run = job.durations and job.durations.running_secs is None and not job.started_at
         if stage == "ERROR" and has_not_run:
             hint = "check --image; if no hardware was free, raise `startup_timeout` or set `flavor`"
+            if "volume mount" in message.lower():
+                hint = "the service could not mount the bucket; `bundle retry` tries again"
             why = f"its container never started: {message or job.url}"
             return Report("failed", failure=Failure("environment", why, hint=hint))
         return self._planner.report(stage, message, job.url)
@@ -127,7 +136,8 @@ def flavors(hub: Hub) -> dict[Flavor, bool]:
 def _without(secrets: Iterable[str], text: str) -> str:
     """A refusal may quote the request, as it is or escaped."""
     for secret in secrets:
-        for form in (json.dumps(secret)[1:-1], repr(secret)[1:-1], *secret.splitlines()):
+        escaped = (json.dumps(secret), json.dumps(secret, ensure_ascii=False), repr(secret))
+        for form in (*(each[1:-1] for each in escaped), *secret.splitlines()):
             text = text.replace(form.strip(), "***") if form.strip() else text
     return text
 

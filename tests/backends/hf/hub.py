@@ -81,9 +81,12 @@ class Job:
             {None: "RUNNING", 0: "COMPLETED"}.get(status, "ERROR"),
             f"Job failed with exit code: {status}" if status else None,
         )
+        seconds = int(time.time() - self.created)
         return {
             "id": self.id,
             "createdAt": when(self.created),
+            "startedAt": when(self.created),
+            "durations": {"schedulingSecs": 0, "runningSecs": seconds, "totalSecs": seconds},
             "labels": self.request["labels"],
             "owner": {"id": "1", "name": self.user, "type": "user"},
             "status": {"stage": stage, "message": message},
