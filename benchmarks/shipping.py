@@ -58,9 +58,10 @@ def report_growth(folder: Path) -> None:
 
 @contextmanager
 def cluster(folder: Path) -> Iterator[Site]:
-    Lab.name = "bundle-bench"
-    Lab.folder, lab = Path("/var/lib", Lab.name), Lab()
-    subprocess.run(lab.command("up"), check=True, env=os.environ | {"LAB_ARRAY_SIZE": "1001"})
+    lab = Lab("-bench")
+    # The model of NFS would slow our run directories, and not the peers' folders.
+    site = {"LAB_ARRAY_SIZE": "1001", "LAB_SITE": "plain"}
+    subprocess.run(lab.command("up"), check=True, env=os.environ | site)
     try:
         yield Site(lab, folder)
     finally:

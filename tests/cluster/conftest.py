@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -30,18 +30,20 @@ CLIENT_NEEDS = (
     "tree-sitter-bash",
     "uv",
 )
+FORGETFUL = "echo 'slurm_load_jobs error: Invalid job id specified'; exit 1"  # As squeue.
 PEERS = ("submitit", "slurminade", "pyslurmutils")
 
 
 class Lab:
-    # Each of pytest's workers has a cluster to itself, and so must a second run at the same time.
-    name = os.environ.get("BUNDLE_TESTS_LAB", "bundle-tests") + os.environ.get(
-        "PYTEST_XDIST_WORKER", ""
-    )
-    folder = Path("/var/lib", name)
     wheels = SOFTWARE / "wheels"
     python = SOFTWARE / "python-3.12/bin/python3"
     password = "correct horse $5"
+
+    def __init__(self, suffix=""):
+        # Each of pytest's workers has a cluster to itself, and so must a second run at the same time.
+        run = os.environ.get("BUNDLE_TESTS_LAB", "bundle-tests")
+        self.name = run + os.environ.get("PYTEST_XDIST_WORKER", "") + suffix
+        self.folder = Path("/var/lib", self.name)
 
     def command(self, *arguments):
         return ["env", f"LAB_NAME={self.name}", str(SCRIPT), *map(str, arguments)]
@@ -55,6 +57,43 @@ class Lab:
     def shell(self, host, script, user="alice"):
         lines = self.as_root(host, "runuser", "-l", user, "-c", script).splitlines()
         return [line for line in lines if not line.startswith(("Welcome", "Hello"))]
+
+    @contextmanager
+    def stale_caches(self, seconds=30):
+        """A name that a host has missed stays missing, whatever it opens meanwhile."""
+        (self.folder / "etc/stale").write_text(str(seconds))
+        try:
+            yield
+        finally:
+            (self.folder / "etc/stale").unlink()
+
+    @contextmanager
+    def quota_left(self, kilobytes):
+        """For the run directories."""
+        runs = self.folder / "home/alice/.bundle/runs"
+        size = shutil.disk_usage(runs).used + kilobytes * 1024
+        subprocess.run(["mount", "-o", f"remount,size={size}", runs], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["mount", "-o", "remount,size=1g", runs], check=True)
+
+    @contextmanager
+    def stalled_accounting(self):
+        pid = (self.folder / "pid/slurmdbd").read_text().strip()
+        self.as_root("login", "kill", "-STOP", pid)
+        try:
+            yield
+        finally:
+            self.as_root("login", "kill", "-CONT", pid)
+
+    @contextmanager
+    def site_rule(self, lua):
+        (self.folder / "etc/policy.lua").write_text(lua)
+        try:
+            yield
+        finally:
+            (self.folder / "etc/policy.lua").write_text("")
 
     def leftovers(self):
         """The user's processes and temporary files on the compute nodes."""
@@ -136,26 +175,35 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def lab():
+    yield from running(Lab())
+
+
+def require_software():
     if os.geteuid() != 0 or not shutil.which("apt-get"):
         unavailable("the test cluster needs root, on Debian or Ubuntu")
     if subprocess.run(["unshare", "--net", "--pid", "--fork", "true"]).returncode:
         unavailable("the test cluster needs namespaces, which this container forbids")
-    lab = Lab()
+    subprocess.run([SCRIPT, "equip"], check=True)
+
+
+def running(lab, **settings):
+    require_software()
     try:
-        subprocess.run(lab.command("up"), check=True)
+        subprocess.run(lab.command("up"), check=True, env=os.environ | settings)
         yield lab
     finally:
         subprocess.run(lab.command("down"), check=True)
 
 
 @pytest.fixture(scope="session")
-def laptop_venv(lab, tmp_path_factory):
+def laptop_venv(tmp_path_factory):
+    require_software()
     return make_venv(
         tmp_path_factory.mktemp("laptop"),
         "ray",
         "scikit-learn",
-        python=lab.python,
-        links=[lab.wheels],
+        python=Lab.python,
+        links=[Lab.wheels],
     )
 
 
@@ -173,3 +221,40 @@ def laptop(lab, laptop_venv, user, monkeypatch):
 @pytest.fixture(scope="session")
 def login_python(lab):
     return lab.install_client()
+
+
+@pytest.fixture
+def wrapping(lab):
+    """Puts a script in front of one of Slurm's commands."""
+    home = lab.folder / "home/alice"
+
+    @contextmanager
+    def wrap(command, script):
+        (home / "front").mkdir()
+        (home / "front").chmod(0o777)
+        (home / "front" / command).write_text(f"#!/bin/bash\n{script}\n")
+        (home / "front" / command).chmod(0o755)
+        (home / ".bash_profile").write_text("PATH=~/front:$PATH\n")
+        try:
+            yield home
+        finally:
+            shutil.rmtree(home / "front")
+            (home / ".bash_profile").unlink()
+
+    return wrap
+
+
+@pytest.fixture(scope="session")
+def torch_venv(lab, tmp_path_factory):
+    wanted = ("torch", "pytorch-lightning", "accelerate", "mpi4py", "mpich")
+    folder = tmp_path_factory.mktemp("torch")
+    return make_venv(folder, *wanted, python="/usr/bin/python3", links=[lab.wheels])
+
+
+@pytest.fixture
+def trainer(lab, laptop, torch_venv, monkeypatch):
+    """The laptop's user, with the launchers' libraries installed."""
+    monkeypatch.setenv("VIRTUAL_ENV", str(torch_venv))
+    yield laptop.copy("launchers")
+    for node in ("node1", "node2"):  # These libraries leave files behind.
+        lab.as_root(node, "sh", "-c", "rm -rf /tmp/torch* /tmp/pymp* /dev/shm/*")
