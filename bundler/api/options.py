@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class ResourceOptions(TypedDict, total=False):
     nodes: int | None
     cpus: int | None
-    gpus: int | None
+    gpus: int | str | None
     mem: str | None
     time: str | None
     partition: str | None
@@ -37,7 +37,9 @@ class ResourceOptions(TypedDict, total=False):
     preflight: bool | None
     ray: bool | None
     retries: int | None
-    per: Literal["node", "gpu"] | None
+    signal: str | None
+    per: Literal["node", "gpu", "task"] | None
+    tasks: int | None
     workers: int | None
     head_cpus: int | None
     head_gpus: int | None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import (
     CALL,
     FORMAT,
@@ -101,7 +101,10 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         return bundle
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        hint = "check the file's permissions and the space left"
+        is_full = is_disk_full(error)
+        hint = (
+            "this machine's disk is full: free some space" if is_full else "check its permissions"
+        )
         raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
     finally:
         workspace.parser.save()

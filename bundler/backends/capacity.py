@@ -44,6 +44,8 @@ def doubt_default(asked: Resources, groups: Sequence[NodeGroup]) -> str | None:
 
 def describe_group(group: NodeGroup) -> str:
     each = f"{counted(group.cpus, 'CPU')}, {show_mem(group.mem_mib)}, {counted(group.gpus, 'GPU')}"
+    if group.gpus_by_type:
+        each += f" ({', '.join(f'{kind}:{n}' for kind, n in group.gpus_by_type.items())})"
     limit = f", for up to {show_time(group.seconds)}" if group.seconds else ""
     return (
         f"{group.partition}: {counted(group.nodes, 'node')} of {each}{limit}"
@@ -65,13 +67,20 @@ def _grants(asked: Resources, groups: Sequence[NodeGroup], partition: str) -> bo
         for group in groups
         if group.partition == partition
         and group.cpus >= (asked.cpus or 0)
-        and group.gpus >= (asked.gpus or 0)
+        and _gpus_in(group, asked) >= (asked.gpus or 0)
         and group.mem_mib >= (asked.mem_mib or 0)
         and not (seconds and group.seconds and seconds > group.seconds)
     )
     return sum(fitting) >= (asked.nodes or 1)
 
 
+def _gpus_in(group: NodeGroup, asked: Resources) -> int:
+    is_typed = asked.gpu_type and group.gpus_by_type
+    return group.gpus_by_type.get(asked.gpu_type or "", 0) if is_typed else group.gpus
+
+
 def _describe_request(asked: Resources) -> str:
     given = {name: getattr(asked, name) for name in ("nodes", "cpus", "gpus", "mem", "time")}
+    if asked.gpus and asked.gpu_type:
+        given["gpus"] = f"{asked.gpu_type}:{asked.gpus}"
     return " ".join(f"--{name} {value}" for name, value in given.items() if value)

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from bundle_runner.errors import HostError
 from bundle_runner.scripts.agent import UNANSWERED
 from bundler.backends.scheduler import (
     Limits,
     NodeGroup,
     Question,
+    Report,
     Reports,
     Scheduler,
     SchedulerJobId,
     Task,
     Unanswered,
 )
-from bundler.transport.base import Reply, Transport
+from bundler.config.resources import Resources
+from bundler.transport.base import Command, Reply, Transport
+from bundler.transport.deadlines import seconds_left
 
 T = TypeVar("T")
+
+NO_ACCOUNTING = Report("unknown", "it has left the queue, and accounting does not answer")
+_LONGEST_QUERY = 60.0
+_LONGEST_ACCOUNTING_QUERY = 10.0
 
 
 class JobQueue(ABC):
@@ -61,6 +70,18 @@ class JobQueue(ABC):
     def limits(self) -> Limits:
         return Limits()
 
+    def rejection_of(self, task: Task) -> HostError | None:
+        """The error that submitting this would give now, where the scheduler can be asked."""
+        return None
+
+    def longest_time(self, resources: Resources) -> float | None:
+        """Seconds that the user's limits surely allow such a job, or None if that is unknown."""
+        return None
+
+    def for_job(self, resources: Resources) -> JobQueue:
+        """The queue that such a job goes to, where its options can name another."""
+        return self
+
 
 class CommandQueue(JobQueue):
     """Runs the commands that a `Scheduler` renders, and has it parse their replies."""
@@ -76,7 +97,13 @@ class CommandQueue(JobQueue):
         return self._ask(self._scheduler.ask_queue(ids))
 
     def cancel(self, job: SchedulerJobId) -> str | None:
-        reply = self._host.run(self._scheduler.cancel(job))
+        if self._scheduler.capabilities.id_label:  # Such ids are used again, for others' jobs.
+            reports = self.reports([job])
+            if reports is None:
+                return f"{self._scheduler.capabilities.title} does not answer"
+            if not any(key == job.id or key.startswith(f"{job.id}_") for key in reports):
+                return None
+        reply = self._host.run(replace(self._scheduler.cancel(job), seconds=_LONGEST_QUERY))
         return reply.output if reply.status else None
 
     def find(self, marker: str) -> str | None:
@@ -86,7 +113,13 @@ class CommandQueue(JobQueue):
         return self._scheduler.ask_marked(marker) is not None
 
     def history(self, ids: Sequence[SchedulerJobId]) -> Reports:
-        return self._ask(self._scheduler.ask_history(ids))
+        question = self._scheduler.ask_history(ids)
+        if question is None:
+            return None
+        reply = self._run(question.command, _LONGEST_ACCOUNTING_QUERY)
+        if reply.status == UNANSWERED:
+            return {each.id: NO_ACCOUNTING for each in ids}
+        return question.parse(reply)
 
     def capacity(self) -> list[NodeGroup]:
         return self._ask(self._scheduler.ask_capacity()) or []
@@ -94,8 +127,25 @@ class CommandQueue(JobQueue):
     def limits(self) -> Limits:
         return self._ask(self._scheduler.ask_limits()) or Limits()
 
-    def _ask(self, question: Question[T] | None) -> T | None:
-        return question.parse(self._host.run(question.command)) if question else None
+    def rejection_of(self, task: Task) -> HostError | None:
+        return self._ask(self._scheduler.ask_acceptance(task))
+
+    def longest_time(self, resources: Resources) -> float | None:
+        return self._ask(self._scheduler.ask_longest_time(resources), _LONGEST_ACCOUNTING_QUERY)
+
+    def for_job(self, resources: Resources) -> JobQueue:
+        other = copy.copy(self)
+        other._scheduler = self._scheduler.for_job(resources)  # noqa: SLF001 (of our own class)
+        return other
+
+    def _ask(self, question: Question[T] | None, longest: float = _LONGEST_QUERY) -> T | None:
+        if question is None:
+            return None
+        reply = self._run(question.command, longest)
+        return None if reply.status == UNANSWERED else question.parse(reply)
+
+    def _run(self, command: Command, longest: float) -> Reply:
+        return self._host.run(replace(command, seconds=min(longest, seconds_left())))
 
 
 def answered(reply: Reply) -> Reply:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure, State, Variables
+from bundler.config.clusters import GpuRequest, MemRequest
 from bundler.config.resources import Resources
 from bundler.transport.base import Command, Reply
 
@@ -18,6 +19,10 @@ T = TypeVar("T")
 
 class Unanswered(HostError):
     """The scheduler neither took the job nor refused it, so it may be queued."""
+
+
+class QueueFull(HostError):
+    """The user has as many jobs queued as the site allows, so it may be taken later."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,11 @@ class Capabilities:
     after_caveat: str | None = None  # Said of each job that has to wait for another.
     shares_nodes: bool = False  # Its nodes are shared out among calls, not given to each.
     id_label: str | None = None  # As in "Slurm job 12", where users know jobs by such ids.
+    # Any of: gpu_type, all_memory, tasks. Without its entry, each is refused.
+    supports: frozenset[str] = frozenset()
+    task_launcher: tuple[str, ...] = ()  # Starts MPI ranks, in a job that has no `mpiexec`.
+    # Runs in a job, and exits with `rundir.PREEMPTED_STATUS` once that is to be preempted.
+    preemption_watch: tuple[str, ...] = ()
 
 
 class Dependency(NamedTuple):
@@ -64,6 +74,8 @@ class Task:
     elements: int = 1
     throttle: int | None = None  # How many elements may run at once.
     is_whole_run: bool = True
+    gpu_request: GpuRequest = "gres"
+    mem_request: MemRequest = "node"
 
     @property
     def script(self) -> str:
@@ -110,6 +122,7 @@ class Report:
     granted: str = ""
     may_return: bool = False  # It was preempted or lost its node, and a requeue may follow.
     failure: Failure | None = None  # Where only the scheduler can know the cause.
+    never_starts: bool = False  # It is pending, and no amount of waiting will change that.
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,7 @@ class NodeGroup:
     gpus: int
     seconds: int | None = None
     is_default: bool = False
+    gpus_by_type: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -130,7 +144,8 @@ class Limits:
     """How much may be queued. None is unknown."""
 
     array_size: int | None = None
-    jobs: int | None = None  # How many more this user may queue now.
+    jobs: int | None = None  # How many more this user may queue now, at most.
+    queued: int | None = None  # How many this user has in the queue.
 
 
 @dataclass(frozen=True)
@@ -181,6 +196,18 @@ class Scheduler(ABC):
 
     def ask_limits(self) -> Question[Limits] | None:
         return None
+
+    def ask_acceptance(self, task: Task) -> Question[HostError | None] | None:
+        """The error that submitting this would give now. Nothing is queued."""
+        return None
+
+    def ask_longest_time(self, resources: Resources) -> Question[float | None] | None:
+        """Seconds that the user's limits surely allow such a job, or None if that is unknown."""
+        return None
+
+    def for_job(self, resources: Resources) -> Scheduler:
+        """The scheduler that such a job goes to, where its options can name another."""
+        return self
 
     def state_from_log(self, log: str) -> Report | None:
         """How a job ended, from what the scheduler wrote at the end of its log."""

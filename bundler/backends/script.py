@@ -18,19 +18,25 @@ def job_script(
     launcher: Sequence[str] = (),
     before: Sequence[str] = (),
     requeue: str | None = None,
+    requeue_interrupted: str | None = None,
 ) -> str:
-    """`before` are lines just ahead of the runner, and `requeue` one that starts the job again."""
+    """`before` are lines just ahead of the runner, and `requeue` one that starts the job again.
+
+    `requeue_interrupted` is run after a signal, unless the scheduler sees to that by itself.
+    """
     array = [] if task.array == rundir.FIRST_ARRAY else [task.array]
     command = shlex.join([*launcher, *task.runner, "run", task.folder, *array])
     lines = [*_exports(task), *before]
     if task.resources.time:
         lines.append(f"export {rundir.ELAPSED_VARIABLE}=$SECONDS")
     ending = list(task.teardown)
-    if requeue and task.resources.retries:
-        ending.append(f'if [ "$status" = {rundir.REQUEUE_STATUS} ]; then {requeue}; fi')
+    requeues = {rundir.REQUEUE_STATUS: requeue, rundir.INTERRUPTED_STATUS: requeue_interrupted}
+    for status, line in requeues.items():
+        if line and task.resources.retries:
+            ending.append(f'if [ "$status" = {status} ]; then {line}; fi')
     if ending:
         # The empty trap makes the shell outlive a cancellation, so that it gets to the teardown.
-        lines += ["trap : TERM", command, "status=$?", *ending, 'exit "$status"']
+        lines += ["trap : TERM USR1", command, "status=$?", *ending, 'exit "$status"']
     else:
         lines.append(f"exec {command}")
     if task.resources.secrets and task.is_whole_run and not task.resources.retries:

@@ -7,10 +7,11 @@ import importlib
 import itertools
 import os
 import sys
+import warnings
 
 import click
 
-from bundle_runner.errors import BundleError, suggest
+from bundle_runner.errors import BundleError, is_disk_full, suggest
 
 # With the summaries here, `bundle --help` imports none of the commands.
 COMMANDS = {
@@ -74,6 +75,7 @@ def _bundle() -> None:
 def main() -> None:
     # A scan makes millions of objects and few cycles, so the default pace only wastes time.
     gc.set_threshold(50_000, 20)
+    warnings.showwarning = _show_warning
     try:
         status = _bundle.main(prog_name="bundle", standalone_mode=False)
         sys.stdout.flush()
@@ -93,9 +95,18 @@ def main() -> None:
         status = 0
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        status = _fail(BundleError(message, "check the path, its permissions and the space left"))
+        hint = "check the path and its permissions"
+        if is_disk_full(error):
+            message, hint = f"this machine's disk is full: {message}", "free some space here"
+        status = _fail(BundleError(message, hint))
     gc.freeze()  # Or Python would look through all those objects once more as it exits.
     sys.exit(status or 0)
+
+
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    from bundler.cli import console
+
+    console.labelled("warning", str(message))
 
 
 def _fail(error: BundleError) -> int:

@@ -185,12 +185,14 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
 def await_endpoint(job: JobHandle) -> str:
     """Waits until the job's dashboard or shell is there, and gives its address on the node."""
     shown = None
-    while not (status := job.look()).has_ended:
+    while pause := job.pause_unless_ended():
+        status = job.known()
         if status.state == "running" and (endpoint := endpoint_of(job)):
             return endpoint
         if status.state == "pending" and shown != (shown := status.detail):
             console.step(status.state, status.detail or f"job {job.id}")
-        time.sleep(0.2 if status.state == "running" else 0.5)
+        time.sleep(pause)
+    status = job.known()
     if status.state == "succeeded":
         raise HostError(f"job {job.id} has ended", "it can be reached only while it runs")
     raise job_error(job.id, status)

@@ -16,7 +16,7 @@ from bundle_runner.errors import BundleError
 from bundler.archive.arguments import Call
 from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
-from bundler.config.options import Option, options_of
+from bundler.config.options import Option, options_of, with_texts_split
 from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.scan.entries.command_line import is_script_name
@@ -71,7 +71,7 @@ def _group(name: str, kind: type, *flags: Callable[[Any], Any]) -> Callable[[F],
         @functools.wraps(command)
         def with_group(**given: Any) -> Any:
             own = {each.name: given.pop(each.name) for each in fields(kind) if each.name in given}
-            return command(**given, **{name: kind(**own)})
+            return command(**given, **{name: kind(**with_texts_split(kind, own))})
 
         for add in reversed(flags):
             with_group = add(with_group)
@@ -90,7 +90,7 @@ def _flag_for(declared: Option) -> Callable[[F], F]:
         settings |= {"multiple": True}
     elif declared.kind is dict:
         settings |= {"multiple": True, "callback": lambda _, __, texts: _table(declared, texts)}
-    else:
+    elif not declared.split:
         settings["type"] = click.Choice(declared.choices) if declared.choices else declared.kind
     return option(flag, declared.name, **settings)
 

@@ -17,9 +17,13 @@ from bundler.config.machine import parse_platform
 from bundler.config.presets import PRESETS, local_preset
 from bundler.config.project import Content, Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
+from bundler.config.slurm_spellings import with_options_read
 from bundler.config.units import parse_mem
 
 LOCAL = "local"
+# How a Slurm site wants GPUs and memory to be asked for.
+GpuRequest = Literal["gres", "gpus-per-node", "none"]
+MemRequest = Literal["node", "cpu", "none"]
 _NO_HOST = "unset"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
 
@@ -37,6 +41,7 @@ class Address:
     scheduler: str | None = None
     key_file: str | None = None
     backend: str = "{}"  # The profile's table of that name, as JSON.
+    is_host_written: bool = field(default=False, compare=False)  # Even if it equals the name.
 
     @property
     def names_host(self) -> bool:
@@ -89,6 +94,9 @@ class Cluster:
     gpu_partition: str | None = None
     gpu_options: dict[str, str] = field(default_factory=dict)
     resources: Resources = field(default_factory=Resources)
+    gpu_request: GpuRequest = "gres"
+    mem_request: MemRequest = "node"
+    is_host_written: bool = False  # Not a setting: some layer has given `host`.
 
     def __post_init__(self) -> None:
         if not _DESTINATION.fullmatch(self.host):
@@ -118,7 +126,7 @@ class Cluster:
         files = (self.ssh_config, self.key_file)
         config, key = (file and os.path.abspath(os.path.expanduser(file)) for file in files)
         port = int(port) if port else self.port
-        way = (config, self.ssh, self.scheduler, key, self.backend)
+        way = (config, self.ssh, self.scheduler, key, self.backend, self.is_host_written)
         return Address(self.name, host.strip("[]"), user or self.user, port, *way)
 
     def platform_for(self, asked: Resources) -> str | None:
@@ -133,7 +141,7 @@ class Cluster:
 
     def complete(self, asked: Resources) -> Resources:
         """`asked`, with this cluster's defaults and modules."""
-        wanted = asked.over(self.resources)
+        wanted = with_options_read(asked.over(self.resources))
         partition = self.gpu_partition if wanted.gpus else self.cpu_partition
         modules = (*self.modules, *(self.gpu_modules if wanted.gpus else ()), *wanted.modules)
         # A later module replaces an earlier one of its name, in that one's place in the order.
@@ -181,6 +189,7 @@ def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
     if not isinstance(given.setdefault("backend", {}), dict):
         raise BundleError(f"{origin}: {where}.backend must be a table", f"write [{where}.backend]")
     given["backend"] = overlaid(cluster.backend, given["backend"])
+    given["is_host_written"] = cluster.is_host_written or "host" in table
     merged = read_table(Cluster, {**vars(cluster), "resources": {}, **given}, origin, where)
     return replace(merged, resources=resources.over(cluster.resources))
 

@@ -7,7 +7,7 @@ add up, and any other value that is set wins.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -27,6 +27,7 @@ class Option:
     parse: Callable[[str, str], object] | None = None  # Of a size or a time, given the flag.
     is_negatable: bool = False  # The switch also has a --no- form.
     has_bare_keys: bool = False  # A key of the table may stand with no value.
+    split: Callable[[str], dict[str, object]] | None = None  # Its text may set several fields.
     # `options_of` fills these in from the field.
     name: str = ""
     kind: type = str  # str, int, bool, tuple or dict.
@@ -42,6 +43,14 @@ def options_of(group: type) -> tuple[Option, ...]:
         for name, hint in hints.items()
         if hasattr(hint, "__metadata__")
     )
+
+
+def with_texts_split(group: type, given: Mapping[str, object]) -> dict[str, object]:
+    fields = dict(given)
+    for option in options_of(group):
+        if option.split and isinstance(text := given.get(option.name), str):
+            fields |= option.split(text)
+    return fields
 
 
 def layered(top: T, base: T) -> T:

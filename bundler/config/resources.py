@@ -10,9 +10,9 @@ from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from bundle_runner.errors import BundleError
-from bundler.config.options import Option, layered, options_of
+from bundler.config.options import Option, layered, options_of, with_texts_split
 from bundler.config.project import read_table
-from bundler.config.units import parse_mem, parse_time
+from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_signal, parse_time
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,12 @@ class Resources:
 
     nodes: Annotated[int | None, Option("N", "Nodes. Ray spans them.", least=1)] = None
     cpus: Annotated[int | None, Option("N", "CPUs per node.", least=1)] = None
-    gpus: Annotated[int | None, Option("N", "GPUs per node.", least=0)] = None
-    mem: Annotated[str | None, Option("SIZE", "Memory per node, as 64G.", parse=parse_mem)] = None
+    gpus: Annotated[
+        int | None, Option("[TYPE:]N", "GPUs per node, as 2 or a100:2.", least=0, split=parse_gpus)
+    ] = None
+    mem: Annotated[
+        str | None, Option("SIZE", "Memory per node, as 64G, or all.", parse=parse_mem_or_all)
+    ] = None
     time: Annotated[
         str | None, Option("TIME", "Time limit, as 90m, 2h or 01:30:00.", parse=parse_time)
     ] = None
@@ -73,7 +77,8 @@ class Resources:
         int | None, Option("N", "Requeue it after a time limit or preemption.", least=0)
     ] = None
     per: Annotated[
-        Literal["node", "gpu"] | None, Option(None, "Call it on each, as torchrun does.")
+        Literal["node", "gpu", "task"] | None,
+        Option(None, "Call it on each, as torchrun or mpiexec does."),
     ] = None
     workers: Annotated[
         int | None, Option("N", "Ray workers, each a job that joins as it starts.", least=1)
@@ -97,6 +102,14 @@ class Resources:
         dict[str, str],
         Option("KEY[=VALUE]", "Pass an option to the scheduler.", "--option", has_bare_keys=True),
     ] = field(default_factory=dict)
+    tasks: Annotated[int | None, Option("N", "MPI ranks per node, for --per task.", least=1)] = None
+    signal: Annotated[
+        str | None,
+        Option(
+            "NAME[@TIME]", "Send it this ahead of its time limit or preemption.", parse=parse_signal
+        ),
+    ] = None
+    gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
 
     @property
     def relies_on_host(self) -> bool:
@@ -131,6 +144,7 @@ class Resources:
             if not path.startswith(("/", "~", "$")):
                 raise BundleError(f"{path} is a relative path", "give its full path on the host")
         words = [self.partition, self.account, self.qos, self.constraint, self.name, *self.modules]
+        words.append(self.gpu_type)
         for text in filter(None, (*words, *self.options, *self.options.values())):
             if not text.isprintable():
                 raise BundleError(
@@ -139,7 +153,11 @@ class Resources:
 
     @property
     def mem_mib(self) -> int | None:
-        return None if self.mem is None else parse_mem(self.mem)
+        return None if self.mem is None else parse_mem_or_all(self.mem)
+
+    @property
+    def wants_all_memory(self) -> bool:
+        return self.mem is not None and self.mem_mib is None
 
     @property
     def seconds(self) -> int | None:
@@ -153,6 +171,7 @@ def read_resources(table: Mapping[str, object], origin: str, where: str = "") ->
     """From a config file or from keyword arguments, where values need not be text."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in table.items()}
     plain = {key: value for key, value in plain.items() if value is not None}
+    plain = with_texts_split(Resources, plain)
     for option in options_of(Resources):
         value = plain.get(option.name)
         if option.kind is dict and isinstance(value, Mapping):

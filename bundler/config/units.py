@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 
 from bundle_runner.errors import BundleError
 
 _MIB_PER = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _SECONDS_PER = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_WARNING_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "URG", "XCPU", "ALRM")
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
 _SPAN = rf"({_NUMBER})\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|s)\s*"
 
@@ -21,6 +23,32 @@ def parse_mem(text: str, flag: str = "--mem") -> int:
             f"{flag} {text!r} is not an amount of memory", "give a number and a unit: 64G or 500M"
         )
     return math.ceil(float(match[1]) * _MIB_PER[match[2]])
+
+
+def parse_mem_or_all(text: str, flag: str = "--mem") -> int | None:
+    """None is all that the node has, which Slurm's users know as 0."""
+    return None if text.strip().lower() in ("all", "0") else parse_mem(text, flag)
+
+
+def parse_gpus(text: str) -> dict[str, object]:
+    match = re.fullmatch(r"(?:([A-Za-z0-9][\w.+-]*):)?(-?[0-9]{1,6})", text.strip(), re.ASCII)
+    if not match:
+        message = f"--gpus {text!r} is not a number of GPUs"
+        raise BundleError(message, "write 2, or a100:2 for two of one type")
+    return {"gpus": int(match[2]), **({"gpu_type": match[1]} if match[1] else {})}
+
+
+def parse_signal(text: str, flag: str = "--signal") -> tuple[str, int | None]:
+    """The signal's full name, and how many seconds ahead it is wanted, if that is given."""
+    word, has_lead, lead = text.strip().upper().partition("@")
+    by_number = {str(each.value): each.name for each in signal.Signals}
+    name = by_number.get(word, f"SIG{word.removeprefix('SIG')}")
+    if name[3:] not in _WARNING_SIGNALS:
+        hint = f"give one of {', '.join(_WARNING_SIGNALS)}, as USR1 or USR1@5m"
+        raise BundleError(f"{flag} {text!r} is not a signal that a job can be warned with", hint)
+    if not has_lead:
+        return name, None
+    return name, parse_time(f"{lead}s" if lead.isdecimal() else lead.lower(), flag)
 
 
 def parse_size(text: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import cast
@@ -14,10 +15,11 @@ from bundler.jobs.tracking import outputs, results
 from bundler.jobs.tracking.poller import Poller, poller_for
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import LogTail, OnLoss, poll
+from bundler.jobs.tracking.watching import LogTail, OnLoss, poll, raise_if_never_starts
 from bundler.serialize.job_results import Origin
-from bundler.transport.base import Host, Upload
+from bundler.transport.base import DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect
+from bundler.transport.deadlines import until
 
 _CANCEL_SECONDS = 15
 
@@ -78,6 +80,14 @@ class JobHandle:
             with_reconnect(lambda: self.poller.look([self.tracker]))
         return self.known()
 
+    def pause_unless_ended(self) -> float | None:
+        """Looks once, for a caller that waits by itself, and says when to look again."""
+        if self.look().has_ended:
+            return None
+        raise_if_never_starts([self.tracker])
+        waited = time.monotonic() - self.tracker.since
+        return max(min(0.02 + waited / 20, 2), self.poller.least_pause(waited))
+
     def watch(
         self, with_log: bool, timeout: float | None = None, on_loss: OnLoss = None
     ) -> Iterator[Status | bytes]:
@@ -95,7 +105,8 @@ class JobHandle:
     def wait(self, timeout: float | None) -> Status:
         if self.call in self.tracker.entries:
             return self.known()
-        *_, last = self.watch(with_log=False, timeout=timeout)
+        with until(None if timeout is None else time.monotonic() + timeout):
+            *_, last = self.watch(with_log=False, timeout=timeout)
         return cast(Status, last)
 
     def log(self, follow: bool) -> Iterator[bytes]:
@@ -145,7 +156,8 @@ class JobHandle:
             self.host.put([Upload.of(record.task_file(name, self.task or 0), b"")])
             return
         # The mark outlasts the scheduler's memory, and stops a runner that has yet to start.
-        self.host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
+        with suppress(DiskFull):
+            self.host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         for ticket in record.tickets:
             refusal = self.poller.queue.cancel(SchedulerJobId(ticket, record.id))
             self.poller.hurry()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.jobs.request import Places
-from bundler.transport.base import FileInfo, Span, Store, Upload
+from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 
 DAY = 86400
 _TIDIED = ".bundle-tidied"
@@ -52,8 +52,7 @@ def find_garbage(
     ended: Collection[str] = (),
 ) -> list[str]:
     """Paths unused for that long. `ended` names the folders of jobs that went without a trace."""
-    store.put([Upload.of(f"{places.root}/{_CLOCK}", b"")])  # The host's may differ from ours.
-    now = store.matching(places.root, _CLOCK)[0].modified / 1e9
+    now = _time_on_host(store, places)
     runs = [run for folder in _run_folders(store, places) for run in _runs_in(store, folder)]
     abandoned = [r for r in runs if not r.was_queued and r.changed < now - _SUBMISSION_SECONDS]
     over = [run for run in runs if run.has_ended or run.folder in ended]
@@ -73,8 +72,19 @@ def find_garbage(
     for run in over if runs_too else ():
         if posixpath.dirname(run.folder) == places.runs and run.changed < now - seconds:
             garbage.append(run.folder)
+    kept = {posixpath.basename(run.folder) for run in runs if run.folder not in garbage}
+    spares = store.matching(places.root, f"{rundir.SPARE}/{'[0-9a-f]' * 8}")
+    garbage += [f"{places.root}/{s.path}" for s in spares if posixpath.basename(s.path) not in kept]
     in_use = set(_paths_used_by(active, store))
     return [path for path in dict.fromkeys(garbage) if path not in in_use]
+
+
+def _time_on_host(store: Store, places: Places) -> float:
+    try:
+        store.put([Upload.of(f"{places.root}/{_CLOCK}", b"")])
+    except DiskFull:  # That is when cleaning is needed most, so our own clock has to do.
+        return time.time()
+    return store.matching(places.root, _CLOCK)[0].modified / 1e9
 
 
 @dataclass(frozen=True)
@@ -113,7 +123,10 @@ def _runs_in(store: Store, folder: str) -> Iterator[_Run]:
 
 def _paths_used_by(folders: Collection[str], store: Store) -> Iterator[str]:
     for data in filter(None, store.read([Span(f"{folder}/{rundir.SPEC}") for folder in folders])):
-        spec = rundir.parse(rundir.RunSpec, data)
+        try:
+            spec = rundir.parse(rundir.RunSpec, data)
+        except records.ShapeError:  # No runner can read it either, so it uses nothing.
+            continue
         sent = (spec.packages.uploaded, spec.packages.pip and posixpath.dirname(spec.packages.pip))
         yield from filter(None, (spec.code, spec.function, *spec.arguments, *sent))
         yield from (awaited.folder for awaited in spec.after)

@@ -104,9 +104,8 @@ class Job(Generic[T]):
 
         async def wait() -> T:
             # No thread is held between looks, so any number of jobs can be awaited at once.
-            pause = 0.02
-            while await asyncio.to_thread(self.status) in rundir.UNFINISHED:
-                await asyncio.sleep(pause := min(pause * 1.2, 2))
+            while pause := await asyncio.to_thread(self._handle.pause_unless_ended):
+                await asyncio.sleep(pause)
             return await asyncio.to_thread(self.result)
 
         return wait().__await__()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
@@ -73,17 +73,28 @@ def save(record: Record) -> None:
     records.publish(_file(record.id), records.encode(record))
 
 
+def save_if_possible(record: Record) -> None:
+    """For news that the host's run directory has too, which a full disk here must not hold up."""
+    try:
+        save(record)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        warn(f"this machine's disk is full, so {_file(record.id).parent} is not kept up to date")
+
+
 def forget(record: Record) -> None:
     _file(record.id).unlink(missing_ok=True)
 
 
 def recorded(job_id: str) -> Record | None:
-    return _load(_file(job_id)) if _file(job_id).exists() else None
+    """None for a damaged one too, so that the host's copy can replace it."""
+    return _load_or_warn(_file(job_id)) if _file(job_id).exists() else None
 
 
 def all_records() -> list[Record]:
     """The latest first."""
-    found = map(_load, state_folder("jobs").glob("*.json"))
+    found = filter(None, map(_load_or_warn, state_folder("jobs").glob("*.json")))
     return sorted(found, key=lambda record: -record.submitted)
 
 
@@ -116,5 +127,13 @@ def _load(file: Path) -> Record:
     try:
         return parse_record(file.read_bytes(), str(file))
     except records.ShapeError as error:
-        hint = "remove that file; `bundle jobs --cluster NAME` finds the job again"
+        hint = "`bundle jobs --cluster NAME` finds the job again; or remove that file"
         raise BundleError(error.message, hint) from None
+
+
+def _load_or_warn(file: Path) -> Record | None:
+    try:
+        return _load(file)
+    except BundleError as error:
+        warn(f"job {file.stem} is left out: {error}")
+        return None

@@ -6,18 +6,23 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from packaging.version import InvalidVersion, Version
 
 from bundler.backends.base import Backend
+from bundler.backends.queue import JobQueue
 from bundler.backends.registry import backend_named, detect
-from bundler.backends.scheduler import NodeGroup
-from bundler.config.clusters import Cluster
+from bundler.backends.scheduler import NodeGroup, Task
+from bundler.config.clusters import Cluster, GpuRequest, MemRequest
+from bundler.config.resources import Resources
 from bundler.config.units import parse_mem
 from bundler.transport.base import Command, Host, Transport
 from bundler.transport.connect import with_reconnect
 
 _MARK = "@survey "
+_GPU_FORMS: tuple[GpuRequest, ...] = get_args(GpuRequest)
+_MEM_FORMS: tuple[MemRequest, ...] = get_args(MemRequest)
 _PYTHONS = r"""for p in $(compgen -c python3 | grep -E '^python3(\.[0-9]+)?$' | sort -u); do
   "$p" -c 'import sys; print("%d.%d" % sys.version_info[:2])'; done | sort -uV"""
 _NETWORK = """python3 -m pip --version >/dev/null || exit; folder=$(mktemp -d)
@@ -37,20 +42,59 @@ class Survey:
     pythons: list[str]
     python_modules: list[str]
     reaches_index: bool | None  # None where there is no pip to ask.
+    gpu_partition: str | None
+    gpu_request: GpuRequest
+    gpu_type: str | None  # Where the site takes no request without one.
+    mem_request: MemRequest
 
 
 def survey(host: Host, cluster: Cluster) -> Survey:
     network = _lines(host, cluster, _NETWORK)
     accounts_script = backend_of(host, cluster).accounts_script
+    groups, queue = node_groups(host, cluster), backend_of(host, cluster).queue(host)
+    accounts = _lines(host, cluster, accounts_script) if accounts_script else []
+    with_gpus = sorted((g for g in groups if g.gpus), key=lambda g: "gpu" not in g.partition)
+    # A site may refuse a job that names no account, or no time.
+    plain = Resources(time="5m").over(cluster.resources)
+    tries = [plain, *(replace(plain, account=account) for account in accounts)]
+    plain = next((each for each in tries if not queue.rejection_of(_trial(each))), plain)
+    gpu_request, gpu_type = _gpu_form(queue, plain, with_gpus[0]) if with_gpus else ("gres", None)
     return Survey(
         scheduler=scheduler_of(host, cluster),
         platform=host.facts().platform,
-        groups=node_groups(host, cluster),
-        accounts=_lines(host, cluster, accounts_script) if accounts_script else [],
+        groups=groups,
+        accounts=accounts,
         pythons=_lines(host, cluster, _PYTHONS),
         python_modules=modules_named(host, cluster, "python"),
         reaches_index=network[-1] == "yes" if network else None,
+        gpu_partition=with_gpus[0].partition if with_gpus else None,
+        gpu_request=gpu_request,
+        gpu_type=gpu_type,
+        mem_request=_mem_form(queue, plain),
     )
+
+
+def _gpu_form(queue: JobQueue, plain: Resources, group: NodeGroup) -> tuple[GpuRequest, str | None]:
+    """The first way of asking for a GPU that the scheduler would accept."""
+    kinds = [None, *group.gpus_by_type]
+    forms: list[tuple[GpuRequest, str | None]] = [
+        (form, kind) for form in _GPU_FORMS for kind in kinds
+    ]
+    for form, kind in forms:
+        asked = replace(plain, partition=group.partition or None, gpus=1, gpu_type=kind)
+        if not queue.rejection_of(replace(_trial(asked), gpu_request=form)):
+            return form, kind
+    return forms[0]
+
+
+def _mem_form(queue: JobQueue, plain: Resources) -> MemRequest:
+    trial = _trial(replace(plain, mem="100M"))
+    accepted = (f for f in _MEM_FORMS if not queue.rejection_of(replace(trial, mem_request=f)))
+    return next(accepted, "node")
+
+
+def _trial(asked: Resources) -> Task:
+    return Task("trial", "trial", "/tmp", ("true",), asked, (), (), on_every_node=False)
 
 
 def scheduler_of(host: Transport, cluster: Cluster) -> str:
@@ -61,10 +105,10 @@ def backend_of(host: Transport, cluster: Cluster) -> Backend:
     return backend_named(scheduler_of(host, cluster), cluster.address)
 
 
-def node_groups(host: Host, cluster: Cluster) -> list[NodeGroup]:
+def node_groups(host: Host, cluster: Cluster, asked: Resources | None = None) -> list[NodeGroup]:
     """Empty where the scheduler does not say."""
     backend = backend_of(host, cluster)
-    groups = backend.queue(host).capacity()
+    groups = backend.queue(host).for_job(asked or cluster.resources).capacity()
     if backend.scheduler.capabilities.has_runner_queue:
         mem_mib = cluster.total_mem and parse_mem(cluster.total_mem)
         return [

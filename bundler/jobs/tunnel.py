@@ -20,9 +20,8 @@ from bundler.transport.base import Span
 
 def endpoint_of(job: JobHandle) -> str:
     """Empty while there is none."""
-    return b"".join(
-        read_file(job.host, Span(job.record.task_file(rundir.ENDPOINT, job.task or 0)))
-    ).decode()
+    span = Span(job.record.task_file(rundir.ENDPOINT, job.task or 0), is_awaited=True)
+    return b"".join(read_file(job.host, span)).decode()
 
 
 class Tunnel:
@@ -33,7 +32,7 @@ class Tunnel:
         started, record = job.tracker.traces_of(task).started, job.record
         ticket, element = job.tracker.places()[task]
         where = SchedulerJobId(element if record.tasks > 1 else ticket, record.id)
-        enter = job.poller.scheduler.enter(where, started.host if started else "")
+        enter = job.poller.scheduler.enter(where, (started.node or started.host) if started else "")
         python = record.host_python or "python3"
         source = Path(relay.__file__).read_text()
         self._pipe = job.host.open([*enter, python, "-I", "-S", "-c", source, endpoint])

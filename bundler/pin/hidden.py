@@ -74,6 +74,7 @@ HIDDEN: dict[str, dict[str, str]] = {
         f"import ray.{part}": f"ray[{part}]" for part in ("tune", "train", "data", "serve", "rllib")
     },
     "torch": {"import torch": "numpy", "import torch.utils.tensorboard": "tensorboard"},
+    "mpi4py": {"import mpi4py": "mpich openmpi impi-rt"},
     "jax": {"import jax": "jaxlib"},
     "keras": {"import keras": "tensorflow torch jax"},
     "transformers": {"import transformers": "torch accelerate sentencepiece protobuf"},

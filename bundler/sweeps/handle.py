@@ -21,9 +21,11 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.tracking.endings import describe_ending
 from bundler.jobs.tracking.outputs import Output, outputs_in
 from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.watching import raise_if_never_starts
 from bundler.sweeps.tables import Row, in_order
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
+from bundler.transport.deadlines import until
 
 FORMAT = 1
 
@@ -54,8 +56,7 @@ class SweepRecord:
 
 def find_sweep(name: str | None, cluster: str | None = None) -> SweepHandle | None:
     """By its file or its id. With no name, the latest, if no other job has come after it."""
-    files = state_folder("sweeps").glob("*.json")
-    known = (records.decode(SweepRecord, file.read_bytes(), str(file), FORMAT) for file in files)
+    known = filter(None, map(_load_or_warn, state_folder("sweeps").glob("*.json")))
     is_file = name is not None and os.path.isfile(name)
     for record in sorted(known, key=lambda record: -record.submitted):
         if cluster not in (None, record.cluster):
@@ -72,6 +73,14 @@ def find_sweep(name: str | None, cluster: str | None = None) -> SweepHandle | No
         hint = f"`bundle sweep {name}` submits it, and skips what another machine has run"
         raise BundleError(f"{name} has not been swept from this machine", hint)
     return None
+
+
+def _load_or_warn(file: Path) -> SweepRecord | None:
+    try:
+        return records.decode(SweepRecord, file.read_bytes(), str(file), FORMAT)
+    except BundleError as error:
+        warn(f"{file.stem} is left out: {error.message}; sweeping its file again finds it")
+        return None
 
 
 def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
@@ -110,7 +119,7 @@ class SweepHandle:
         folders = [member.folder for member in self.record.members]
         going = {folder for folder, status in statuses.items() if not status.has_ended}
         due = [folder for folder in folders if folder not in self._metrics and folder not in going]
-        spans = [Span(f"{folder}/{points.RESULT}") for folder in due]
+        spans = [Span(f"{folder}/{points.RESULT}", is_awaited=True) for folder in due]
         for folder, data in zip(due, with_reconnect(lambda: self.host.read(spans)), strict=True):
             if data:
                 self._metrics[folder] = json.loads(data)["metrics"]
@@ -125,16 +134,22 @@ class SweepHandle:
     def watch(self, timeout: float | None = None) -> Iterator[list[Row]]:
         """The rows whenever they change, until every point has ended."""
         started = changed_at = time.monotonic()
-        before = None
+        before, deadline = None, started + (math.inf if timeout is None else timeout)
         while True:
-            if before != (rows := self.look()):
+            with until(deadline):
+                rows = self.look()
+            if before != rows:
                 before, changed_at = rows, time.monotonic()
                 yield rows
             if all(Status(row["state"]).has_ended for row in rows):
                 return
-            if timeout is not None and time.monotonic() - started > timeout:
+            trackers = {job.tracker: job.poller for job in self.jobs.values()}
+            raise_if_never_starts(trackers)
+            if time.monotonic() >= deadline:
                 raise TimeoutError(f"sweep {self.id} is still going")
-            time.sleep(min(0.2 + (time.monotonic() - changed_at) / 10, 5, timeout or math.inf))
+            least = max(each.least_pause(time.monotonic() - started) for each in trackers.values())
+            pause = max(min(0.2 + (time.monotonic() - changed_at) / 10, 5), least)
+            time.sleep(min(pause, max(deadline - time.monotonic(), 0)))
 
     def outputs(self, checkpoints: bool) -> Iterator[Output]:
         """From the points' own folders, which outlast their jobs."""

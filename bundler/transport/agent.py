@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bundle_runner.errors import HostError, quoted
+from bundle_runner.errors import NO_SPACE, HostError, quoted
 from bundle_runner.scripts import agent as server
-from bundle_runner.venvs.installer import NO_SPACE
 from bundler.config.machine import platform_name
 from bundler.transport.base import (
     Command,
     ConnectionLost,
+    DiskFull,
     FileInfo,
     HostFacts,
     Link,
@@ -30,6 +30,7 @@ from bundler.transport.base import (
     Unreachable,
     Upload,
 )
+from bundler.transport.deadlines import DeadlineLock
 
 Message = dict[str, Any]
 Request = tuple[Message, Iterable[bytes]]
@@ -60,7 +61,7 @@ class Agent:
         self._name, self._link, self._python = name, link, python
         # Here, the user's shell has set the environment up already.
         self._shell = "bash -s" if is_local else _LOGIN_SHELL
-        self._lock = threading.RLock()
+        self._lock = DeadlineLock()
         self._stream: _Stream | None = None
         self._hello: Message = {}
         self._thread = _ThreadState()
@@ -120,7 +121,8 @@ class Agent:
         self._tell([({"do": "linger", **span._asdict(), "lines": lines, "seconds": seconds}, ())])
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]:
-        replies = self._ask_all([({"do": "read", **span._asdict()}, ()) for span in spans])
+        reads = [{"do": "read", **s._asdict(), "is_first": not n} for n, s in enumerate(spans)]
+        replies = self._ask_all([(read, ()) for read in reads])
         return [reply["data"] if reply["found"] else None for reply in replies]
 
     def link(self, folder: str, files: Mapping[str, str]) -> None:
@@ -192,8 +194,10 @@ class Agent:
         if "error" not in reply:
             return reply
         is_full = reply["errno"] in (errno.ENOSPC, errno.EDQUOT)
-        hint = NO_SPACE if is_full else "check the cluster's `root` setting"
-        raise HostError(f"on {self._name}: {reply['error']}", hint)
+        message = f"on {self._name}: {reply['error']}"
+        if is_full:
+            raise DiskFull(message, NO_SPACE)
+        raise HostError(message, "check the cluster's `root` setting")
 
     @contextmanager
     def _talking(self) -> Iterator[_Stream]:

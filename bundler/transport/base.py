@@ -16,6 +16,10 @@ class ConnectionLost(HostError):
     """Says nothing about a job, which goes on."""
 
 
+class DiskFull(HostError):
+    """The host's disk, or the user's quota on it."""
+
+
 class Unreachable(HostError):
     """The network's fault or the server's, as against a login that was refused."""
 
@@ -33,6 +37,7 @@ class Command:
     unset: str | None = None  # A pattern for the variables that it must not inherit.
     # A file on the host for its reply. If that is there, it is the answer, and nothing is run.
     receipt: str | None = None
+    seconds: float | None = None  # After that long it is killed, and its status is `UNANSWERED`.
 
 
 class Reply(NamedTuple):
@@ -64,6 +69,9 @@ class Span(NamedTuple):
     path: str
     offset: int = 0  # Below 0, it counts from the end.
     limit: int = 8 << 20
+    # Another host may be about to write it. NFS remembers a name that was looked up in vain, so
+    # its folder is listed first. A file that is listed and cannot be opened yet reads as empty.
+    is_awaited: bool = False
 
 
 class FileInfo(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TypeVar
 from bundler.config.clusters import LOCAL, Address, variable_prefix
 from bundler.config.units import parse_time
 from bundler.transport.base import ConnectionLost, Link
+from bundler.transport.deadlines import until
 from bundler.transport.processes import LocalLink, OpenSshLink
 
 T = TypeVar("T")
@@ -40,7 +41,8 @@ def with_reconnect(
     waited = 0.0  # Only the pauses count, so that a laptop's sleep does not.
     while True:
         try:
-            return action()
+            with until(deadline):
+                return action()
         except ConnectionLost as lost:
             patience = os.environ.get(PATIENCE_VARIABLE, "10m")
             if patience == "0" or waited >= parse_time(patience, PATIENCE_VARIABLE):

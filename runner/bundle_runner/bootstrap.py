@@ -56,7 +56,9 @@ def start() -> None:
         archive = sys.path[0]
         sys.path.insert(0, unzipped(archive))
         sys.meta_path.append(ZipFallback(archive))
-        __import__("bundle_runner")
+        was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        __import__("bundle_runner.system.bytecode")
+        sys.dont_write_bytecode = was_off
         del sys.path[0]
 
     from bundle_runner.main import main

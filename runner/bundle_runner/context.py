@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +24,7 @@ SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
 JOIN_RAY_VARIABLE = "BUNDLE_JOIN_RAY"
 RAY_POOL_VARIABLE = "BUNDLE_RAY_POOL"  # Makes the function's `multiprocessing.Pool` Ray's.
 CALLER_VARIABLE = "BUNDLE_CALLER"  # The id of the process that calls the function.
+MPI_VARIABLE = "BUNDLE_MPI"  # Set where a launcher starts that process, and gives it its rank.
 
 
 class Requeue(BaseException):
@@ -50,7 +52,7 @@ class Context:
     @property
     def should_stop(self) -> bool:
         """Whether the time limit is near, or the job is being preempted. Cheap to ask."""
-        _catch_sigterm(self._warning)
+        catch_sigterm(self._warning)
         is_late = self._warn_at is not None and time.time() > self._warn_at
         return is_late or _exists(self._warning, int(time.monotonic() * 2))
 
@@ -80,6 +82,19 @@ def warning_time() -> float | None:
     return when
 
 
+def was_signalled() -> bool:
+    """Whether the running job's code has been sent a signal that tells it to stop."""
+    from bundle_runner.formats.rundir import SIGNALLED  # `import bundler` should stay quick.
+
+    warning = Path(json.loads(os.environ[VARIABLE])["_warning"])
+    return SIGNALLED in os.listdir(warning.parent)
+
+
+def mark(file: Path) -> None:
+    with suppress(OSError):  # The disk may be full.
+        file.touch()
+
+
 def parse_context(text: str) -> Context:
     fields = json.loads(text)
     folders = {name: Path(fields[name]) for name in ("output_dir", "checkpoint_dir")}
@@ -99,7 +114,7 @@ def _exists(path: str, moment: int) -> bool:
     return os.path.exists(path)
 
 
-def _catch_sigterm(warning: str) -> None:
+def catch_sigterm(warning: str) -> None:
     """Preemption sends every process SIGTERM. One that polls `should_stop` must survive it."""
     is_caller = os.environ.get(CALLER_VARIABLE) == str(os.getpid())
     if not is_caller or threading.current_thread() is not threading.main_thread():
@@ -108,7 +123,7 @@ def _catch_sigterm(warning: str) -> None:
         return
 
     def note(number: int, frame: object) -> None:
-        Path(warning).touch()
+        mark(Path(warning))
         _exists.cache_clear()
 
     signal.signal(signal.SIGTERM, note)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pickle
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from bundle_runner.errors import JobError
 from bundle_runner.formats import journal, rundir
 from bundle_runner.formats.rundir import Awaited, Failure, Outcome
 from bundle_runner.run import read_if_there
+from bundle_runner.system.shared_files import is_listed
 
 
 def failure_of(awaited: Awaited, state: str) -> Failure:
@@ -57,7 +59,10 @@ def _hint(job: str) -> str:
 
 def _successes(task: Path) -> dict[int, journal.JournalEntry]:
     file = task / rundir.JOURNAL
-    return _read_successes(file, file.stat().st_size) if file.exists() else {}
+    if not is_listed(file):
+        return {}
+    with open(file, "rb") as opened:  # Opening it makes NFS ask for its size afresh.
+        return _read_successes(file, os.fstat(opened.fileno()).st_size)
 
 
 @functools.lru_cache(8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import warnings
 from collections.abc import Iterable
 
@@ -10,6 +11,8 @@ from collections.abc import Iterable
 EXIT_FUNCTION_FAILED = 1  # The user's function or command failed.
 EXIT_USAGE = 2  # The request was refused.
 EXIT_INFRASTRUCTURE = 3  # The connection, the scheduler, the host or the process failed.
+
+NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 
 _OUR_MODULES = ("bundler.", "bundle_runner.", "contextlib")
 
@@ -47,6 +50,15 @@ class JobError(BundleError):
         super().__init__(message, hint)
         self.state = state
         self.exit_code = exit_code
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_full_disk_text(output: str) -> bool:
+    """Whether another program's output says so."""
+    return "No space left" in output or "quota exceeded" in output
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str) -> str:

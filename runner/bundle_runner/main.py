@@ -9,10 +9,11 @@ python  runner.pyz call RUN TASK FOLDER   inside the venv: call the function
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, NO_SPACE, BundleError, is_disk_full
 from bundle_runner.run import Run
 
 
@@ -22,6 +23,12 @@ def main(arguments: list[str]) -> int:
     except BundleError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        with suppress(OSError):
+            print(f"error: {BundleError(str(error), NO_SPACE)}", file=sys.stderr)
+        return EXIT_INFRASTRUCTURE
 
 
 def _dispatch(arguments: list[str]) -> int:

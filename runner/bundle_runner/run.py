@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.formats import rundir
-from bundle_runner.formats.manifest import RUNNER, Manifest, parse_manifest
+from bundle_runner.formats.manifest import RUNNER, Manifest, canonical_name, parse_manifest
 from bundle_runner.formats.records import T
+from bundle_runner.system.shared_files import read_if_listed
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,17 @@ class Run:
         return [self.work / root for root in self.manifest.import_roots]
 
     @property
+    def is_command(self) -> bool:
+        return bool(self.spec.command or self.manifest.entry.command)
+
+    def has_pin(self, *names: str) -> bool:
+        return any(canonical_name(pin.name) in names for pin in self.manifest.requirements)
+
+    @property
     def site_roots(self) -> list[Path]:
         return [self.work / root for root in self.manifest.site_roots]
 
 
 def read_if_there(kind: type[T], file: Path) -> T | None:
-    try:
-        return rundir.parse(kind, file.read_bytes())
-    except FileNotFoundError:
-        return None
+    data = read_if_listed(file)
+    return None if data is None else rundir.parse(kind, data)

@@ -241,6 +241,10 @@ def test_an_error_is_a_json_document_too(user):
     assert "has no function" in user.json("build", "work:nope", expect=2)["error"]["message"]
 
 
+def test_a_commands_own_json_flag_is_not_ours(user):
+    assert "--nodes" in user.refused("exec", "--nodes", 0, "--", "tool", "--json")
+
+
 def test_a_handler_that_exits_cleanly_when_stopped_is_no_success(user):
     main = "import signal, sys, time\ndef run():\n    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n    time.sleep(999)"
     assert (

@@ -3,6 +3,7 @@
 python -m tests.cluster.faults COUNT [SEED]     a long run, as root, on a cluster of its own
 """
 
+import copy
 import itertools
 import json
 import os
@@ -13,13 +14,17 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from bundle_runner.formats.rundir import UNFINISHED
 from tests.cluster.conftest import Lab
 from tests.support.user import User, eventually
 
-FAULTS = ("network", "sshd", "slurmctld", "client", "runner", "node")
+UNNOTICED = ("network", "sshd", "slurmctld", "accounting", "caches")  # By the job and its client.
+KILLING = ("runner", "node", "preemption")
+FAULTS = (*UNNOTICED, *KILLING, "client", "quota")
+CALLS = {"one call": 1, "map": 3, "pipeline": 2}
 # The word that says that each has begun.
 PHASES = {
     "upload": "connect",
@@ -30,7 +35,7 @@ PHASES = {
     "call": "line 9",
     "end": "line 19",
 }
-HARMS = ("results lost", "calls doubled", "hangs", "stray processes")
+HARMS = ("results lost", "calls doubled", "hangs", "stray processes", "wrong states")
 PATIENCE = 240
 
 # It is slow on both sides, so that a fault can fall before the job is queued or after.
@@ -45,18 +50,21 @@ def plan(count, seed):
     """Every fault at every phase, in a seeded order, and then again."""
     pairs, chance = list(itertools.product(FAULTS, PHASES)), random.Random(seed)
     rounds = (pair for _ in itertools.count() for pair in chance.sample(pairs, len(pairs)))
-    return [(*pair, chance.random()) for pair in itertools.islice(rounds, count)]
+    return [
+        (*pair, chance.choice(list(CALLS)), chance.random())
+        for pair in itertools.islice(rounds, count)
+    ]
 
 
 def run_trials(lab, user, trials):
     harms = Counter(dict.fromkeys(HARMS, 0))
     lab.shell("login", SLOW_SBATCH)
     try:
-        for number, (fault, phase, chance) in enumerate(trials):
-            trial = Trial(lab, user, f"tally-{os.getpid()}-{number}")
+        for number, (fault, phase, kind, chance) in enumerate(trials):
+            trial = Trial(lab, user, f"tally-{os.getpid()}-{number}", kind)
             found = trial.run(fault, phase, chance)
             harms.update(found)
-            print(number, fault, "at", phase, trial.story, *found, flush=True)
+            print(number, kind, fault, "at", phase, trial.story, *found, flush=True)
             if found:
                 print(trial.said, lab.leftovers(), flush=True)
     finally:
@@ -65,40 +73,64 @@ def run_trials(lab, user, trials):
 
 
 class Trial:
-    def __init__(self, lab, user, name):
-        self.lab, self.user, self.said, self.story = lab, user, "", "unharmed"
-        self.tally, self.mark = lab.folder / "home/alice" / name, lab.folder / "home/alice/SBATCH"
+    def __init__(self, lab, user, name, kind):
+        self.lab, self.user, self.kind, self.said, self.story = lab, user, kind, "", "unharmed"
+        home = lab.folder / "home/alice"
+        self.tally, self.mark = home / name, home / "SBATCH"
+        self.tallies = [home / f"{name}-{n}" for n in range(CALLS[kind])]
+        self.lasting, self.wrong_states = ExitStack(), []
 
     def run(self, fault, phase, chance):
         self.mark.unlink(missing_ok=True)
         before = self._jobs()
-        retries = int(fault == "node" and chance > 0.5)
-        flags = ("--arg", f"tally={self.tally}", "--retries", retries, "--json")
-        client = self.user.start("ship", "surviving:counted", *flags)
+        client = self._start(int(fault == "preemption" or (fault == "node" and chance > 0.5)))
         listener = threading.Thread(target=self._listen, args=[client])
         listener.start()
         eventually(lambda: self._has_reached(phase) or client.poll() is not None, PATIENCE, 0.005)
         time.sleep(chance * (0.6 if phase == "sbatch" else 0.1))
-        getattr(self, f"_break_{fault}")(client)
         try:
-            client.wait(PATIENCE)
-            listener.join()
-            result = self._result(client, fault, before)
+            with self.lasting:
+                getattr(self, f"_break_{fault}")(client)
+                meanwhile = self._states(before)
+                client.wait(PATIENCE)
+                listener.join()
+                jobs = [job for job in self._jobs() if job not in before]
+                results = self._results(client, fault, jobs, meanwhile)
+                self.wrong_states += set(self._states(before).values()) - {"succeeded"}
         except subprocess.TimeoutExpired:
             client.kill()
             return ["hangs"]
-        starts = self.tally.read_text().split() if self.tally.exists() else []
-        may_repeat = fault in ("runner", "node")
+        is_cut_short = fault == "client" or (fault == "quota" and "quota is full" in self.said)
+        calls = len(jobs) * (CALLS["map"] if self.kind == "map" else 1)
+        due = self.tallies[:calls] if is_cut_short else self.tallies
         checks = {
-            "results lost": result
-            != (self.tally.name if starts or self.story != "never sent" else None),
-            "calls doubled": len(starts) != len(set(starts)) or len(starts) > 1 + may_repeat,
+            "results lost": results != [tally.name for tally in due],
+            "calls doubled": any(self._is_doubled(each, fault, due) for each in self.tallies),
             "stray processes": not self._settles(),
+            "wrong states": self.wrong_states,
         }
-        if fault in ("network", "sshd", "slurmctld"):  # The log is whole, and nothing is repeated.
-            lines = [line for line in self.said.splitlines() if line.startswith("line ")]
-            checks["results lost"] |= lines != [f"line {n}" for n in range(20)]
+        if fault in UNNOTICED:  # The log is whole, and nothing is repeated.
+            lines = Counter(line for line in self.said.splitlines() if line.startswith("line "))
+            checks["results lost"] |= lines != {f"line {n}": len(due) for n in range(20)}
+        self.story += f" {self.wrong_states}" * bool(self.wrong_states)
         return [harm for harm, is_so in checks.items() if is_so]
+
+    def _start(self, retries):
+        if self.kind == "one call":
+            flags = ("--arg", f"tally={self.tallies[0]}", "--retries", retries, "--json")
+            return self.user.start("ship", "surviving:counted", *flags)
+        python = copy.copy(self.user)
+        python.command = [sys.executable]
+        return python.start("several.py", self.kind, self.tally, retries)
+
+    def _is_doubled(self, tally, fault, due):
+        starts, ends = (
+            file.read_text().split() if file.exists() else []
+            for file in (tally, Path(f"{tally}.ended"))
+        )
+        may_start = (tally in due) + (fault in (*KILLING, "quota"))
+        may_end = (tally in due) + (fault in KILLING)
+        return len(starts) != len(set(starts)) or len(starts) > may_start or len(ends) > may_end
 
     def _listen(self, client):
         for line in client.stderr:
@@ -108,25 +140,47 @@ class Trial:
         return self.mark.exists() if phase == "sbatch" else PHASES[phase] in self.said
 
     def _jobs(self):
-        return {file.stem for file in Path(os.environ["BUNDLE_HOME"]).glob("state/jobs/*.json")}
+        """The earliest first."""
+        files = Path(os.environ["BUNDLE_HOME"]).glob("state/jobs/*.json")
+        found = [json.loads(file.read_text()) for file in files]
+        return [job["id"] for job in sorted(found, key=lambda job: job["submitted"])]
 
-    def _result(self, client, fault, before):
-        """As a user would get it: only what was killed may need `retry`."""
+    def _states(self, before):
+        listed = self.user.json("jobs")["jobs"]
+        return {job["job"]: job["state"] for job in listed if job["job"] not in before}
+
+    def _results(self, client, fault, jobs, meanwhile):
+        """As a user would get them: only what was killed may need `retry`."""
         if client.returncode == 0:
-            return json.loads(client.stdout.read())["result"]
-        if fault not in ("client", "runner", "node"):
-            return None
-        if not self._jobs() - before:
-            self.story = "never sent" if fault == "client" else "refused"
-            return None
-        [job] = self._jobs() - before
-        answer, self.story = self.user.json("result", job, expect=None), "attached again"
-        outcome = Path(answer["folder"], "calls/0/outcome.json")
-        is_there = outcome.exists() and json.loads(outcome.read_text())["state"] == "succeeded"
-        if answer["state"] != "succeeded" and not is_there:
-            self.story = f"retried after: {answer['error']['message']}"
-            answer = self.user.json("retry", job, expect=None)
-        return answer.get("result")
+            self.wrong_states += set(meanwhile.values()) - {"succeeded", *UNFINISHED}
+            return _as_list(json.loads(client.stdout.read())["result"])
+        self.story = "attached again" if jobs else "never sent"
+        answers = [self.user.json("result", job, expect=None) for job in jobs]
+        if fault != "client" and all(each["state"] == "succeeded" for each in answers):
+            is_refused = fault == "quota" and "quota is full" in self.said
+            self.wrong_states += ["the client saw a failure"] * (not is_refused)
+        results = []
+        for job, answer in zip(jobs, answers, strict=True):
+            if meanwhile.get(job, "unknown") not in (answer["state"], *UNFINISHED):
+                self.wrong_states.append(f"{meanwhile[job]}, and then {answer['state']}")
+            if answer["state"] != "succeeded":
+                self.story = f"retried after: {answer['error']['message']}"
+                self.wrong_states += [answer["error"]] * (not self._is_true(answer, fault))
+                answer = self.user.json("retry", job, expect=None)
+            results += _as_list(answer.get("result"))
+        return results
+
+    def _is_true(self, failure, fault):
+        """Held against the files themselves, behind every cache, and against what was broken."""
+        folder, said = Path(failure["folder"]), json.dumps(failure)
+        states = [json.loads(f.read_text())["state"] for f in folder.glob("calls/*/outcome.json")]
+        if states == ["succeeded"] * (2 if self.kind == "map" else 1):
+            return False
+        if failure["state"] == "cancelled":
+            return "it waited for job" in said
+        if fault == "quota":
+            return "quota is full" in said + self.said or "No space left" in said + self.said
+        return fault in ("runner", "node") or (fault == "client" and "never queued" in said)
 
     def _settles(self):
         def is_clean():
@@ -171,7 +225,7 @@ class Trial:
         self._root("login", "slurmctld >/dev/null 2>&1")
 
     def _break_client(self, client):
-        self._kill("laptop", "-C bundle")
+        self._kill("laptop", "-C bundle,python")
 
     def _break_runner(self, client):
         for node in ("node1", "node2"):
@@ -182,12 +236,28 @@ class Trial:
     def _break_node(self, client):
         self.lab.power_cycle("node1")
 
+    def _break_preemption(self, client):
+        self.lab.shell("login", "srun -p urgent -N2 -c4 true", user="zoe")
+
+    def _break_quota(self, client):
+        with self.lab.quota_left(0):
+            time.sleep(3)
+
+    def _break_accounting(self, client):
+        self.lasting.enter_context(self.lab.stalled_accounting())
+
+    def _break_caches(self, client):
+        self.lasting.enter_context(self.lab.stale_caches())
+
+
+def _as_list(result):
+    return result if isinstance(result, list) else [result]
+
 
 def main(count, seed=0):
-    Lab.name = f"bundle-faults{seed}"
-    Lab.folder = Path("/var/lib", Lab.name)
-    lab = Lab()
-    subprocess.run(lab.command("up"), check=True)
+    lab = Lab(f"-faults{seed}")
+    # Slurm soon forgets a job, so that accounting has to be asked.
+    subprocess.run(lab.command("up"), check=True, env=os.environ | {"LAB_JOB_AGE": "2"})
     try:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(BUNDLE_HOME=f"{folder}/home", XDG_CONFIG_HOME=f"{folder}/config")

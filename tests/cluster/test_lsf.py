@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -87,3 +88,24 @@ def test_a_rejection_is_quoted(site):
     said = site.refused("ship", "work:echo", "--partition", "nope", expect=3)
     assert "nope: No such queue" in said
     assert "bqueues" in said
+
+
+def test_an_option_reaches_an_lsf_that_was_detected(lab, lsf, laptop):
+    """Slurm's commands are hidden, or it would be detected first."""
+    profile = lab.folder / "home/alice/.bash_profile"
+    profile.write_text(f"PATH={lab.folder}/no-slurm:${{PATH##*:}}\n")
+    (lab.folder / "no-slurm").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name != "sbatch":
+            (lab.folder / "no-slurm" / program.name).symlink_to(program)
+    config = f"ssh_config = '{lab.folder}/etc/ssh_config'\nfind_links = ['{lab.wheels}']"
+    laptop.write(
+        {"pyproject.toml": f"[tool.bundle.clusters.login]\n{config}\nmodules = ['python/3.12.1']"}
+    )
+    try:
+        job = laptop.json(
+            "ship", "work:echo", "--cluster", "login", "--option", "R=select[ssd]", "--detach"
+        )
+    finally:
+        profile.unlink()
+    assert "select[ssd]" in Path(job["folder"], "job.sh").read_text()

@@ -138,7 +138,7 @@ def test_a_site_is_added_and_examined(lab, laptop, tmp_path):
     added = laptop.bundle(
         "cluster", "add", "Alps", "alice@login", "--ssh-config", lab.folder / "etc/ssh_config"
     ).stdout
-    assert "gpu: 2 nodes of 4 CPUs, 16G, 2 GPUs, for up to 3d" in added
+    assert "gpu: 2 nodes of 4 CPUs, 16G, 2 GPUs (a100:2), for up to 3d" in added
     assert config.read_text().startswith(before)
     profile = laptop.json("cluster", "show", "alps")
     assert (

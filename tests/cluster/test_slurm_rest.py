@@ -25,6 +25,8 @@ def rest(lab, laptop, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
 
     def configure(backend="", host="curnagl", **settings):
+        if host == "curnagl" and "shared_folder" not in backend:  # The preset has a host.
+            backend = ", ".join(filter(None, (backend, "files = 'callback'")))
         table = f"{{ {', '.join(filter(None, (backend, 'max_array_size = 10')))} }}"
         return lab.configure(
             laptop, scheduler="'slurm-rest'", host=f"'{host}'", backend=table, **settings
@@ -52,8 +54,9 @@ def test_slurm_gets_what_was_asked_and_the_token_is_kept_nowhere(lab, rest, tmp_
     )
     assert job["result"]["HOME"] == f"{lab.folder}/home/alice"
     shown = lab.as_root("login", "scontrol", "show", "job", job["result"]["SLURM_JOB_ID"]).split()
-    wanted = "JobName=007 Partition=gpu TresPerNode=gres:gpu:1 CPUs/Task=2 MinMemoryNode=1G TimeLimit=01:30:00 OverSubscribe=NO NodeList=node2 Requeue=0 GresEnforceBind=Yes"
+    wanted = "JobName=007 Partition=gpu TresPerNode=gres/gpu:1 CPUs/Task=2 TimeLimit=01:30:00 OverSubscribe=NO NodeList=node2 Requeue=0 GresEnforceBind=Yes"
     assert set(wanted.split()) <= set(shown)
+    assert job["usage"]["mem_mib"] == 1024, shown
     monkeypatch.setenv("SLURM_URL", "http://login:1")  # The job's record keeps the first.
     assert site.json("result", job["job"])["state"] == "succeeded"
     places = [tmp_path, lab.folder / "home/alice/.bundle/runs" / job["job"]]

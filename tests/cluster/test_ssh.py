@@ -77,6 +77,13 @@ def test_a_key_in_the_agent(laptop, ssh_config, key):
     assert ships(laptop)
 
 
+def test_the_agent_that_ssh_config_names(laptop, ssh_config, key, tmp_path):
+    ssh_config(f"IdentityAgent {tmp_path}/a")
+    add = f'ssh-add -q {key} && unset SSH_AUTH_SOCK && exec "$@"'
+    laptop.prefix += ["ssh-agent", "-a", f"{tmp_path}/a", "sh", "-c", add, "-"]
+    assert ships(laptop)
+
+
 def test_an_encrypted_key_asks_for_its_passphrase(laptop, ssh_config, key, tmp_path):
     locked = shutil.copy(key, tmp_path / "locked")
     subprocess.run(["ssh-keygen", "-q", "-p", "-N", "open sesame", "-f", locked], check=True)

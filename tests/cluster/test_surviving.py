@@ -1,36 +1,12 @@
 """Interruptions on the real Slurm, and what is said of them when it has no memory of the job."""
 
-import shutil
 import sys
-from contextlib import contextmanager
 
 import pexpect
 import pytest
 
+from tests.cluster.conftest import FORGETFUL
 from tests.support.user import eventually, read_until
-
-FORGETFUL = "echo 'slurm_load_jobs error: Invalid job id specified'; exit 1"
-
-
-@pytest.fixture
-def wrapping(lab):
-    """Puts a script in front of one of Slurm's commands."""
-    home = lab.folder / "home/alice"
-
-    @contextmanager
-    def wrap(command, script):
-        (home / "front").mkdir()
-        (home / "front").chmod(0o777)
-        (home / "front" / command).write_text(f"#!/bin/bash\n{script}\n")
-        (home / "front" / command).chmod(0o755)
-        (home / ".bash_profile").write_text("PATH=~/front:$PATH\n")
-        try:
-            yield home
-        finally:
-            shutil.rmtree(home / "front")
-            (home / ".bash_profile").unlink()
-
-    return wrap
 
 
 def test_a_training_loop_finishes_across_three_time_limits(laptop):
@@ -100,6 +76,7 @@ def test_a_dead_node_and_the_job_that_depended_on_it(lab, laptop, wrapping):
 
 @pytest.mark.parametrize("squeue_sees_it", [True, False])
 def test_sbatch_queues_the_job_and_says_that_it_timed_out(lab, laptop, wrapping, squeue_sees_it):
+    """The partition is a hidden one."""
     hide = "" if squeue_sees_it else "--comment=hidden"
     script = f"""[ -e ~/front/done ] && exec /usr/bin/sbatch "$@"
         touch ~/front/done; /usr/bin/sbatch {hide} "$@" >/dev/null
@@ -108,7 +85,14 @@ def test_sbatch_queues_the_job_and_says_that_it_timed_out(lab, laptop, wrapping,
         tally = home / f"tally{squeue_sees_it}"
         assert (
             laptop.json(
-                "ship", "surviving:counted", "--arg", f"tally={tally}", "--arg", "lines=50"
+                "ship",
+                "surviving:counted",
+                "--arg",
+                f"tally={tally}",
+                "--arg",
+                "lines=50",
+                "--partition",
+                "urgent",
             )["result"]
             == tally.name
         )
@@ -155,7 +139,9 @@ def test_one_question_covers_all_jobs_and_25_calls_fit_arrays_of_10(laptop, wrap
     first, last = done.stdout.split()[-2:]
     asked_about = [line.partition("--jobs=")[2].split(",") for line in asked]
     assert done.stdout.startswith("True 3\n[True, True, True]")
-    assert all(last in jobs for jobs in asked_about if first in jobs)
+    # A cancellation first asks about its own job alone.
+    assert all(last in jobs for jobs in asked_about if first in jobs and jobs != [first])
+    assert (asked_about.count([first]), all("--me" in line for line in asked)) == (1, True)
     assert len(asked) < 25
 
 

@@ -162,7 +162,7 @@ def test_slurms_last_words_in_a_log(line, state):
     assert Slurm().state_from_log(f"the function printed: {line}\n") is None
 
 
-def test_the_submit_limit_is_what_is_left_of_the_tightest():
-    said = "MaxArraySize = 1001\nMaxJobCount = 10000\nSchedulerParameters = max_array_tasks=500\nassoc|300|normal\nqos|normal|200\nqos|other|5\nqueued|30\n"
+def test_the_controllers_own_limits():
+    said = "MaxArraySize = 1001\nMaxJobCount = 10000\nSchedulerParameters = max_array_tasks=500\nqueued|30\n"
     limits = Slurm().ask_limits().parse(Reply(0, said))
-    assert (limits.array_size, limits.jobs) == (500, 170)
+    assert (limits.array_size, limits.jobs, limits.queued) == (500, 4970, 30)

@@ -24,7 +24,9 @@ def prepare(user, tmp_path):
 
     # The real uv, behind a script that can hold it up once the empty venv is there.
     slow_uv, spec = tmp_path / "uv", Path(folder, "run.json")
-    slow_uv.write_text(f'#!/bin/sh\n[ "$1$HANG" = pip1 ] && sleep 999\nexec {find_uv_bin()} "$@"')
+    slow_uv.write_text(
+        f'#!/bin/sh\n[ "$1$HANG" = pip1 ] && sleep 999\neval "$BEFORE_UV"\nexec {find_uv_bin()} "$@"'
+    )
     slow_uv.chmod(0o755)
     spec.write_text(spec.read_text().replace(find_uv_bin(), str(slow_uv)))
 
@@ -51,6 +53,64 @@ def test_eight_cold_starts_share_one_venv_though_its_builder_is_killed(user, pre
     assert any("made with" in report for report in reports)
     assert next(envs.glob("*/READY")).read_text() != half_made.parent.name
     assert user.result("main:run") == 1
+
+
+def test_pip_takes_over_where_uv_cannot_lock_files(prepare):
+    fail = '[ "$1" = --version ] || { echo "error: Could not acquire lock (os error 38)"; exit 2; }'
+    said, _ = prepare(BEFORE_UV=fail).communicate()
+    assert "uv failed here, so pip is used" in said
+    assert "made with pip" in said
+
+
+def test_an_old_uv_is_passed_over(prepare, tmp_path):
+    old = f'[ "$1" != --version ] && touch {tmp_path}/used; echo uv 0.4.20; exit'
+    assert prepare(BEFORE_UV=old).wait() == 0
+    assert not (tmp_path / "used").exists()
+
+
+def test_pips_settings_reach_uv(prepare, tmp_path):
+    (tmp_path / "pip.conf").write_text(
+        "[global]\ntrusted-host = mirror\nproxy = http://127.0.0.1:1\nclient-cert = /me.pem\nonly-binary = :all:"
+    )
+    note = f'echo "$* $HTTPS_PROXY $SSL_CLIENT_CERT" >>{tmp_path}/seen; unset SSL_CLIENT_CERT'
+    said, _ = prepare(BEFORE_UV=note, PIP_CONFIG_FILE=str(tmp_path / "pip.conf")).communicate()
+    wanted = {
+        "--allow-insecure-host=mirror",
+        "--only-binary=:all:",
+        "http://127.0.0.1:1",
+        "/me.pem",
+    }
+    assert wanted <= set((tmp_path / "seen").read_text().split())
+    assert "made with uv" in said
+
+
+def test_a_builder_that_the_host_kills_is_not_blamed_on_modules(user, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(
+        f"""#!/bin/sh
+        [ "$2" = prepare ] || exec {sys.executable} "$@"
+        {sys.executable} "$@" | head -n 2; kill -KILL $$"""
+    )
+    python.chmod(0o755)
+    profile = f"[tool.bundle.clusters.local]\npython = '{python}'"
+    said = user.write({"main.py": "def run(): pass", "pyproject.toml": profile}).refused(
+        "run", "main:run", expect=3
+    )
+    assert ('install = "job"' in said, "@bundle" in said) == (True, False)
+
+
+def test_bytecode_that_is_cut_short_is_not_kept(user):
+    code = """
+        import resource, signal, subprocess, sys
+        def run():
+            open("big.py", "w").write("".join(f"x{n} = {n}\\n" for n in range(2000)))
+            def limit():
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+            command = [sys.executable, "-c", "import sys; sys.dont_write_bytecode = False; __import__('b' + 'ig')"]
+            return [subprocess.run(command, preexec_fn=first).returncode for first in (limit, None)]
+    """
+    assert user.write({"main.py": code}).result("main:run") == [0, 0]
 
 
 def test_a_failed_install_leaves_nothing_in_use(user, tmp_path):

@@ -333,7 +333,8 @@ def test_a_notebook_comes_back_executed(user, install):
     user.write({**TOOL, "tools/my book.ipynb": notebook(*cells)})
     user.bundle("run", "tools/my book.ipynb", "--scope", "minimal", "--", "it's")
     executed = json.loads((user.folder / "tools/my book.executed.ipynb").read_text())
-    printed, value = executed["cells"][1]["outputs"]
+    *pieces, value = executed["cells"][1]["outputs"]  # A stream may come in several.
+    printed = {"text": [text for piece in pieces for text in piece["text"]]}
     assert (printed["text"], value["data"]["text/plain"]) == (["ok\r\n"], ["""('ok', ["it's"])"""])
 
     user.write({"tools/my book.ipynb": notebook("1 / 0")})

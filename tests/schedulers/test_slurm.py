@@ -55,7 +55,11 @@ def test_an_id_is_not_made_up():
     ],
 )
 def test_queue_states(name, state):
-    reports = Slurm().ask_queue(TICKETS).parse(Reply(0, f"7|{name}|None|N/A|n1|cpu|cpu=1|1:00\n"))
+    reports = (
+        Slurm()
+        .ask_queue(TICKETS)
+        .parse(Reply(0, f"7|{name}|None|N/A|n1|cpu|cpu=1|1:00|/runs/ours\n"))
+    )
     assert reports["7"].state == state
 
 
@@ -67,7 +71,7 @@ def test_a_forgotten_job_differs_from_a_silent_controller():
 
 def test_accounting_may_answer_or_be_off():
     parse = Slurm().ask_history(TICKETS).parse
-    assert parse(Reply(0, "7|CANCELLED by 1000\n"))["7"].state == "cancelled"
+    assert parse(Reply(0, "7|CANCELLED by 1000|/runs/ours\n"))["7"].state == "cancelled"
     assert parse(Reply(1, "Slurm accounting storage is disabled")) == {}
 
 
@@ -101,7 +105,7 @@ def test_an_option_never_overrides_a_flag(user, flags, expected):
 def test_partitions_as_real_sites_have_them():
     output = "Welcome\ngpu*|7|48|515000|gpu:a100:2(S:0,1),gpu:t4:1,mps:100|3-00:00:00\nlong|1|8|1000|(null)|infinite\n"
     assert Slurm().ask_capacity().parse(Reply(0, output)) == [
-        NodeGroup("gpu", 7, 48, 515000, 3, 259200, is_default=True),
+        NodeGroup("gpu", 7, 48, 515000, 3, 259200, True, {"a100": 2, "t4": 1}),
         NodeGroup("long", 1, 8, 1000, 0),
     ]
 
@@ -115,7 +119,7 @@ def test_a_request_that_only_another_partition_can_grant_is_doubted():
 
 def test_a_preempted_job_that_comes_back_has_not_ended_in_between():
     def state(name, traces, retries=1):
-        reply = Reply(0, f"7|{name}|None|N/A|n1|cpu|cpu=1|1:00\n")
+        reply = Reply(0, f"7|{name}|None|N/A|n1|cpu|cpu=1|1:00|/runs/ours\n")
         return judge(traces, Slurm().ask_queue(TICKETS).parse(reply)["7"], retries).state
 
     begun, done = Traces(started=Started("n1")), Traces(Outcome("succeeded"), Started("n1"))
@@ -128,3 +132,66 @@ def test_a_preempted_job_that_comes_back_has_not_ended_in_between():
         "succeeded",
     ]
     assert state("PREEMPTED", begun, retries=0) == "lost"
+
+
+def test_an_id_that_now_belongs_to_another_job_is_not_ours():
+    row = "7|RUNNING|None|N/A|n1|cpu|cpu=1|1:00|/home/me/other\n"
+    assert Slurm().ask_queue(TICKETS).parse(Reply(0, row)) == {}
+    assert Slurm().ask_history(TICKETS).parse(Reply(0, "7|FAILED|/home/me/other\n")) == {}
+
+
+def test_the_log_of_25_05():
+    line = "[2026-01-01T00:00:00.000] error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Terminated ***"
+    assert Slurm().state_from_log(f"{line}\n").state == "cancelled"
+
+
+def test_an_unconfigured_sbatch_is_not_blamed_on_the_job():
+    said = "sbatch: error: resolve_ctls_from_dns_srv: res_nsearch error: Unknown host\nsbatch: fatal: Could not establish a configuration source"
+    with pytest.raises(HostError, match="SLURM_CONF"):
+        Slurm().submitted(Reply(1, said))
+
+
+@pytest.mark.parametrize(
+    ("profile", "flags", "wanted", "unwanted"),
+    [
+        ("", "--gpus a100:2 --option gres=lscratch:10", "gres=gpu:a100:2,lscratch:10", "mem"),
+        ("", "--option gres=gpu:a100:2 --per gpu", "partition=gpu gres=gpu:a100:2", "mem"),
+        ("", "--mem all", "mem=0", "gres"),
+        ("gpu_request = 'gpus-per-node'", "--gpus a100:2", "gpus-per-node=a100:2", "gres"),
+        ("gpu_request = 'none'", "--gpus 2", "partition=gpu", "gres gpus-per-node"),
+        ("mem_request = 'cpu'", "--mem 8G --cpus 4", "mem-per-cpu=2048M", "mem"),
+        ("mem_request = 'none'", "--mem 8G", "nodes=1", "mem mem-per-cpu"),
+        ("", "--tasks 2 --per task --cpus 4", "ntasks-per-node=2 cpus-per-task=2", "gres"),
+        ("", "--option signal=B:USR1@60", "nodes=1", "signal"),
+    ],
+)
+def test_resources_as_sites_want_them(user, profile, flags, wanted, unwanted):
+    user.write(
+        {
+            "main.py": "def run(): pass",
+            "pyproject.toml": f"[tool.bundle.clusters.curnagl]\n{profile}",
+        }
+    )
+    script = user.bundle(
+        "ship", "main:run", "--cluster", "curnagl", "--dry-run", *flags.split()
+    ).stdout
+    options = set(re.findall(r"(?m)^#SBATCH --(.*)", script))
+    assert set(wanted.split()) <= options
+    assert not {option.partition("=")[0] for option in options}.intersection(unwanted.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--gpus a100", "a100:2"),
+        ("--signal KILL", "USR1"),
+        ("--per task", "needs --tasks"),
+        ("--tasks 2", "add --per task"),
+        ("--tasks 2 --per task --cpus 3", "multiple of 2"),
+    ],
+)
+def test_a_wrong_shape_is_refused_before_any_login(user, flags, expected):
+    user.write({"main.py": "def run(): pass"})
+    assert expected in user.refused(
+        "ship", "main:run", "--cluster", "curnagl", "--dry-run", *flags.split()
+    )

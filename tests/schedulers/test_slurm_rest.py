@@ -20,7 +20,9 @@ from bundler.backends.base import Credentials
 from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.backends.slurm_rest import SlurmRestBackend
 from bundler.backends.slurm_rest.scheduler import SlurmRest
-from bundler.config.clusters import Address
+from bundler.backends.slurm_rest.settings import SlurmRestSettings
+from bundler.config.clusters import Address, find_cluster
+from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.transport.base import Span
 from bundler.transport.listener import Listener
@@ -129,7 +131,13 @@ def test_a_set_version_is_kept_to_and_gpus_are_spelled_for_the_release(service):
 def test_later_versions_reports(service):
     def job(element, *state, **more):
         ids = {"job_id": 70, "array_job_id": wrapped(7), "array_task_id": wrapped(element)}
-        return {**ids, "job_state": state, "state_reason": "Priority", **more}
+        return {
+            **ids,
+            "job_state": state,
+            "state_reason": "Priority",
+            "comment": "bundle-ours-0-0",
+            **more,
+        }
 
     granted = {"partition": "p", "time_limit": wrapped(90), "tres_alloc_str": "cpu=2,gres/gpu=1"}
     jobs = [
@@ -315,3 +323,10 @@ def test_each_end_must_prove_itself_before_anything_runs(listener, tmp_path, wro
             assert listener.accept(f"touch {tmp_path}/ran", 0.1) is None
     assert job.returncode == 1
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("line", "way"), [("host = 'alps'", "ssh"), ("", "callback")])
+def test_a_host_that_has_the_profiles_name_is_still_a_host(user, line, way):
+    user.write({"pyproject.toml": f"[tool.bundle.clusters.alps]\nscheduler = 'slurm-rest'\n{line}"})
+    address = find_cluster("alps", Project.around(user.folder)).address
+    assert SlurmRestSettings().way_for(address) == way

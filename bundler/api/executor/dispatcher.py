@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import suppress
 from typing import Any
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, JobError
 from bundler.api.executor.broken import as_broken
 from bundler.api.executor.futures import Future, PendingCall
 from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
@@ -23,6 +23,7 @@ from bundler.jobs.request import host_of
 from bundler.jobs.tracking import results
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import Poller
+from bundler.jobs.tracking.watching import never_starts_error
 from bundler.serialize import Arguments
 from bundler.transport.connect import with_reconnect
 
@@ -136,7 +137,9 @@ class Dispatcher:
             has_started_worker = self.pool.hand_out(is_ending)
             is_active = self._look() or is_woken or has_started_worker
             active_at = time.monotonic() if is_active else active_at
-            pause = min(0.001 + (time.monotonic() - active_at) / 20, _LONGEST_PAUSE)
+            quiet, pollers = time.monotonic() - active_at, {w.job.poller for w in self.pool.workers}
+            pause = min(0.001 + quiet / 20, _LONGEST_PAUSE)
+            pause = max([pause, *(poller.least_pause(quiet) for poller in pollers)])
             with self._lock:
                 is_done = self._queues.is_empty() and not any(w.pending for w in self.pool.workers)
                 if is_ending and is_done and not self.pool.workers:
@@ -180,6 +183,8 @@ class Dispatcher:
             self._complete_futures(worker)
             if has_ended:
                 self._remove_ended(worker)
+            elif error := never_starts_error(worker.tracker):
+                self._give_up_on(worker, error)
         return has_news
 
     def _complete_futures(self, worker: Worker) -> None:
@@ -220,6 +225,12 @@ class Dispatcher:
             queue.failed_starts += MOST_FAILED_STARTS if was_cancelled else 1
         if queue.failed_starts >= MOST_FAILED_STARTS and not self.pool.of(queue):
             queue.drop(lambda _: as_broken(error))
+
+    def _give_up_on(self, worker: Worker, error: JobError) -> None:
+        worker.cancel()
+        queue = self._queues.queue_for(worker.resources)
+        queue.failed_starts = MOST_FAILED_STARTS
+        queue.drop(lambda _: as_broken(JobError(error.message, "ask for other resources")))
 
     def _may_retry(self, item: PendingCall) -> bool:
         item.deaths += 1

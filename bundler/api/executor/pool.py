@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError
@@ -11,10 +12,12 @@ from bundler.api.executor.broken import as_broken
 from bundler.api.executor.bundle_cache import BundleCache, CachedBundle
 from bundler.api.executor.queues import CallQueue, Queues
 from bundler.api.executor.worker import Worker
+from bundler.backends.scheduler import QueueFull
 from bundler.jobs.job import handle_of
 from bundler.jobs.launch import Destination
 from bundler.jobs.progress import Progress
 from bundler.jobs.submitting.planning import WrongPlatform, starts_ray
+from bundler.jobs.submitting.site_limits import pauses_for_room
 from bundler.jobs.submitting.submit import renew
 from bundler.jobs.work import ServeCalls
 from bundler.transport.connect import with_reconnect
@@ -40,6 +43,8 @@ class Pool:
         self.bundles = BundleCache(destination, policy.initializer)
         self._destination, self._policy, self._queues = destination, policy, queues
         self._most = policy.max_workers
+        self._pauses: Iterator[float] | None = None  # While the site's queue has no room.
+        self._no_room_until = 0.0
 
     def of(self, queue: CallQueue) -> list[Worker]:
         return [worker for worker in self.workers if worker.resources is queue.resources]
@@ -65,7 +70,7 @@ class Pool:
         )
         if is_below_least and not is_ending and usual.failed_starts < MOST_FAILED_STARTS:
             short += [] if self._is_spread(usual) and self.of(usual) else [usual]
-        if not (has_room and short):
+        if not (has_room and short) or time.monotonic() < self._no_room_until:
             return False
         for worker in self.workers:  # Starting one takes a while.
             with_reconnect(worker.send)
@@ -100,10 +105,14 @@ class Pool:
         except WrongPlatform as error:
             self.bundles.build_for(error)
             return True
+        except QueueFull:
+            self._pauses = self._pauses or pauses_for_room(Progress())
+            self._no_room_until = time.monotonic() + next(self._pauses)
+            return False
         except BundleError as error:
             queue.failed_starts, refusal = MOST_FAILED_STARTS, as_broken(error)
             if any(not worker.is_closed for worker in self.of(queue)):
-                # It may be the site's limit, so make do with the present workers.
+                # It may be a limit that we cannot recognise, so make do with the present workers.
                 self._most = len(self.workers)
             else:
                 queue.drop(lambda _: refusal)

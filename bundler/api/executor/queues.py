@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
 from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.watching import never_starts_error
 
 
 @dataclass(eq=False)
@@ -55,7 +56,10 @@ class Queues:
         for _ in range(len(self.arrivals)):
             item = self.arrivals[0]
             jobs = [] if is_unwanted(item) else [*item.inputs, *item.after]
-            if not all(job.look().has_ended for job in jobs):
+            going = next((job for job in jobs if not job.look().has_ended), None)
+            if going and (error := never_starts_error(going.tracker)):
+                item.fail(error)
+            elif going:
                 self.arrivals.append(item)
             elif failed := [j for j in item.inputs if jobs and j.known().state != "succeeded"]:
                 item.fail(job_error(failed[0].id, failed[0].known()))

@@ -13,7 +13,7 @@ from http.client import HTTPException
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.scripts.agent import UNANSWERED
-from bundler.backends.scheduler import Report
+from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
 from bundler.backends.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
 from bundler.backends.slurm_rest.replies import Answer, Document, id_of, key_of, report_of
 from bundler.backends.slurm_rest.settings import SlurmRestSettings
@@ -60,15 +60,18 @@ class Api:
             log.warning("warning: slurmrestd queued job %d, and says: %s", answer.job_id, line)
         return Reply(0, str(answer.job_id))
 
-    def reports(self, ids: Sequence[str]) -> dict[str, Report]:
+    def reports(self, tickets: Sequence[SchedulerJobId]) -> dict[str, Report]:
         """It never raises: a job can be followed by its files alone."""
-        ids = list(dict.fromkeys(str(int(id)) for id in ids))
+        # A helper has no job of ours, and no marker.
+        ids = {str(int(each.id)): each.job and marker_of(each.job, "") for each in tickets}
         paths = ["jobs"] if len(ids) > _MOST_SINGLE_QUESTIONS else [f"job/{id}" for id in ids]
         try:
             jobs = [job for path in paths for job in self.jobs("GET", path)]
         except BundleError as error:
             return dict.fromkeys(ids, Report("unknown", " ".join(_explained(error).split())))
-        return {key_of(job): report_of(job) for job in jobs if id_of(job) in ids}
+        asked = (job for job in jobs if id_of(job) in ids)
+        ours = (job for job in asked if (job.get("comment") or "").startswith(ids[id_of(job)]))
+        return {key_of(job): report_of(job) for job in ours}
 
     def cancel(self, id: str) -> str | None:
         """None on success, and otherwise why not."""

@@ -13,7 +13,7 @@ from bundle_runner.formats.rundir import UNFINISHED
 from bundle_runner.scripts import callback
 from bundle_runner.supervision.rendezvous import address_towards
 from bundler.backends.batch.slurm.scheduler import submitted_id
-from bundler.backends.scheduler import Report
+from bundler.backends.scheduler import Report, SchedulerJobId
 from bundler.backends.slurm_rest.api import Api
 from bundler.backends.slurm_rest.payloads import Description, login_script
 from bundler.backends.slurm_rest.settings import SlurmRestSettings
@@ -95,7 +95,8 @@ class HelperLink:
             raise HostError(error.message, hint) from None
 
     def _report(self, job_id: str) -> Report:
-        return self._api.reports([job_id]).get(job_id, Report("lost", "Slurm no longer knows it"))
+        reports = self._api.reports([SchedulerJobId(job_id, "")])
+        return reports.get(job_id, Report("lost", "Slurm no longer knows it"))
 
     def _withdraw(self) -> None:
         if self._job_id:

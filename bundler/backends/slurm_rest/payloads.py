@@ -151,6 +151,7 @@ _OPTIONS: dict[str, Rule] = _ADDABLE | {
     "array": _field("array"),
     "constraint": _field("constraints"),
     "cpus-per-task": _field("cpus_per_task", int),
+    "gpus-per-node": lambda value, dialect: _OPTIONS["gres"](f"gpu:{value}", dialect),
     "job-name": _field("name"),
     "kill-on-invalid-dep": _since_39(
         _field("kill_on_invalid_dependency", "yes".__eq__),

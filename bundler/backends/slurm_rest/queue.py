@@ -29,10 +29,11 @@ class RestQueue(JobQueue):
         return SlurmRest().submitted(answered(reply))
 
     def reports(self, ids: Sequence[SchedulerJobId]) -> Reports:
-        return self._api.reports([each.id for each in ids])
+        return self._api.reports(ids)
 
     def cancel(self, job: SchedulerJobId) -> str | None:
-        return self._api.cancel(job.id)
+        is_ours = self._api.reports([job])  # Slurm uses its ids again, for others' jobs.
+        return self._api.cancel(job.id) if is_ours else None
 
     def find(self, marker: str) -> str | None:
         try:

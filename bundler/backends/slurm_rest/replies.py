@@ -93,6 +93,8 @@ def report_of(job: Document) -> Report:
     name = "COMPLETING" if "COMPLETING" in names else names[0]
     reason, where = job.get("state_reason") or "None", job.get("nodes") or ""
     report = slurm.report_of(name, reason, where=where)
+    if "," in job.get("partition", ""):  # The reason holds for one of them only.
+        report = replace(report, never_starts=False)
     if report.state != "running":
         return report
     minutes = number(job.get("time_limit"))

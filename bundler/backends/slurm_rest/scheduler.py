@@ -7,7 +7,8 @@ import shlex
 from dataclasses import replace
 
 from bundler.backends.batch.slurm import parse as slurm
-from bundler.backends.batch.slurm.scheduler import Slurm, sbatch_options, slurm_script
+from bundler.backends.batch.slurm.options import sbatch_options, slurm_script
+from bundler.backends.batch.slurm.scheduler import Slurm
 from bundler.backends.scheduler import Capabilities, Plan, Report, Scheduler, Task
 from bundler.backends.slurm_rest.payloads import NEWEST, Description, Dialect, login_script, payload
 from bundler.transport.base import Command, Reply
@@ -18,7 +19,8 @@ class SlurmRest(Scheduler):
         Slurm.capabilities,
         title="Slurm through slurmrestd",
         refuses=frozenset({"shell", "dashboard"}),  # The API cannot start a step.
-        tested_against="The real service: slurmrestd 22.05 (v0.0.38); later versions on a stand-in",
+        tested_against="The real service: slurmrestd 24.11 (v0.0.42) and 22.05 (v0.0.38); "
+        "other versions on a stand-in",
     )
 
     def __init__(self, version: int | None = None, prepares: bool = True) -> None:

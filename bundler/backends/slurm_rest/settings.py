@@ -72,7 +72,7 @@ class SlurmRestSettings:
 
     def way_for(self, address: Address) -> Files:
         """How files move."""
-        unshared: Files = "ssh" if address.names_host else "callback"
+        unshared: Files = "ssh" if address.names_host or address.is_host_written else "callback"
         way = self.files or ("shared" if self.shared_folder else unshared)
         where = f"clusters.{address.name}.backend"
         if way == "shared" and not self.shared_folder:

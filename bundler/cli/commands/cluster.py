@@ -135,7 +135,8 @@ def doctor(name: str | None, wait: str, as_json: bool) -> int:
 
 
 def _as_written(profile: Cluster) -> dict[str, object]:
-    return vars(profile) | {"backend": profile.address.settings}
+    settings = {key: value for key, value in vars(profile).items() if key != "is_host_written"}
+    return settings | {"backend": profile.address.settings}
 
 
 def _describe(found: Survey) -> list[str]:
@@ -154,9 +155,11 @@ def _settings(new: Cluster, found: Survey) -> dict[str, object]:
     settings |= {"scheduler": found.scheduler, "platform": found.platform}
     if new.name in PRESETS:  # It knows the site better than a probe does.
         return settings
-    with_gpus = sorted((g for g in found.groups if g.gpus), key=lambda g: "gpu" not in g.partition)
     return settings | {
-        "gpu_partition": with_gpus[0].partition if with_gpus else None,
+        "gpu_partition": found.gpu_partition,
+        "gpu_request": None if found.gpu_request == Cluster.gpu_request else found.gpu_request,
+        "mem_request": None if found.mem_request == Cluster.mem_request else found.mem_request,
+        "resources.gpu_type": found.gpu_type,
         # A ship swaps it for the module of the bundle's own version.
         "modules": found.python_modules[-1:],
         "install": "upload" if found.reaches_index is False else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from bundler.backends.scheduler import Dependency, Plan, Scheduler, Task
 from bundler.backends.script import prepare_script, shell_for
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
-from bundler.config.units import parse_mem, parse_time
+from bundler.config.units import parse_mem, parse_signal, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.validate import refuse_unsupported
 from bundler.jobs.work import ImportOnly, Shell, StoredWork, calls_of
@@ -71,6 +72,10 @@ def plan_shipment(
     # A venv from the login node would not run on a compute node of another kind.
     differs = cluster.install != "login" and places.platform not in (None, platform)
     overrides = [f"{folder}/{rundir.OVERRIDES}"] if work.has_overrides else []
+    signal, lead = parse_signal(resources.signal) if resources.signal else (None, None)
+    is_on_every_node = (resources.nodes or 1) > 1 and (has_ray or resources.per in ("node", "gpu"))
+    # On several nodes the runner is in a step, and so is told of a preemption itself.
+    is_watched = (resources.retries or signal) and not is_on_every_node
     spec = rundir.RunSpec(
         id=round.job_id,
         root=places.root,
@@ -109,6 +114,11 @@ def plan_shipment(
         hidden_path=_environment_programs()
         if cluster.name == LOCAL and capabilities.has_runner_queue
         else (),
+        ranks_per_node=resources.tasks or 1,
+        task_launcher=capabilities.task_launcher,
+        signal=signal,
+        signal_seconds=lead,
+        preemption_watch=capabilities.preemption_watch if is_watched else (),
     )
     python = _python(cluster, resources, places, capabilities.applies_image)
     common = Task(
@@ -119,10 +129,12 @@ def plan_shipment(
         resources=resources,
         setup=cluster.setup,
         teardown=cluster.teardown,
-        on_every_node=spec.nodes > 1,
+        on_every_node=is_on_every_node,
         after=tuple(d for each in request.after for d in _dependencies(each)),
         throttle=work.throttle,
         is_whole_run=spec.tasks == 1 and not resources.workers,
+        gpu_request=cluster.gpu_request,
+        mem_request=cluster.mem_request,
     )
     tasks = tuple(_task(common, name, array) for name, array in spec.arrays.items())
     prepare = Command((*shell_for(common), rundir.PREPARE_SCRIPT), folder)
@@ -228,7 +240,8 @@ def _python(cluster: Cluster, resources: Resources, places: Places, is_in_image:
     links = [link for link in cluster.find_links if link.startswith("/")]
     given = [path for name, path in places.paths.items() if name != resources.image]
     binds = dict.fromkeys([places.root, places.runs, *links, *given, *cluster.binds])
-    gpus = ["--nv"] if resources.gpus else []
+    is_amd = re.match(r"(amd|mi\d)", resources.gpu_type or "", re.IGNORECASE)
+    gpus = ["--rocm" if is_amd else "--nv"] if resources.gpus else []
     image = places.paths.get(resources.image, resources.image)
     return ["apptainer", "exec", *gpus, *(f"--bind={path}" for path in binds), image, "python3"]
 
@@ -238,7 +251,7 @@ def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = Fals
         return resources.ray
     # A command that does not import Ray has a launcher of its own, or wants --per.
     is_spread = ((resources.nodes or 1) > 1 and not is_command) or bool(resources.workers)
-    return not resources.per and (manifest.uses_ray or is_spread)
+    return not (resources.per or resources.tasks) and (manifest.uses_ray or is_spread)
 
 
 def _check_platform(manifest: Manifest, cluster_name: str, platform: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import signal
@@ -17,14 +18,15 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.system.lease import this_process
 from bundler.backends.queue import JobQueue
 from bundler.backends.registry import backend_named
-from bundler.backends.scheduler import Dependency, SchedulerJobId, Task, Unanswered
+from bundler.backends.scheduler import Dependency, QueueFull, SchedulerJobId, Task, Unanswered
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Submission
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.planning import Shipment
+from bundler.jobs.submitting.site_limits import never_room, pauses_for_room
 from bundler.jobs.submitting.staging import secrets_of, uploads_to
-from bundler.transport.base import ConnectionLost, Host, Upload
+from bundler.transport.base import ConnectionLost, DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect
 
 _TRIES = 4
@@ -34,7 +36,7 @@ def enqueue(
     host: Host, request: Request, shipment: Shipment, record: Record, progress: Progress
 ) -> Record:
     backend = backend_named(record.scheduler, record.address)
-    queue = backend.queue(host)
+    queue = backend.queue(host).for_job(shipment.tasks[0].resources)
     submissions = [Submission(name, array) for name, array in shipment.spec.arrays.items()]
     earlier = job_records.recorded(record.id)
     record = replace(record, submissions=tuple(submissions), submitter=this_process())
@@ -43,7 +45,7 @@ def enqueue(
     if secrets := secrets_of(request):
         files[rundir.SECRETS] = json.dumps(secrets).encode()
     uploads = uploads_to(record.folder, files)
-    with _signals_held():
+    with _signals_held() as held:
         job_records.save(record)  # First, so that a job that was queued can always be found.
         try:
             for number, task in enumerate(shipment.tasks):
@@ -52,16 +54,24 @@ def enqueue(
                 uploads.append(Upload.of(task.script, os.fsencode(plan.script)))
                 with_reconnect(functools.partial(host.put, uploads), progress.doing)
                 receipt = record.receipt(submissions[number])
-                ticket = _submit_once(queue, task, receipt, progress)
+                # Neither a retry nor a map that is partly queued can be packed again.
+                may_wait = (number or (record.round and record.tasks > 1)) and not submissions[
+                    number
+                ].array.of_ray_workers
+                ticket = _submit_when_room(
+                    queue, task, receipt, progress, held if may_wait else None
+                )
                 submissions[number], uploads = replace(submissions[number], ticket=ticket), []
                 record = replace(record, submissions=tuple(submissions))
+                if number + 1 < len(submissions):
+                    job_records.save_if_possible(record)
         except ConnectionLost as lost:
             hint = f"it may have been queued: see `bundle status {record.id}` before shipping again"
             raise ConnectionLost(lost.message, hint) from None
         except BundleError:
             _withdraw(host, queue, record, earlier)
             raise
-        job_records.save(record := replace(record, submitter=None))
+        job_records.save_if_possible(record := replace(record, submitter=None))
         progress.queued(record)
     return record
 
@@ -73,6 +83,34 @@ def _with_dependencies(task: Task, submission: Submission, before: list[Submissi
     if task.throttle and before:
         return replace(task, after=(*task.after, Dependency(before[-1].ticket or "", "ended")))
     return task
+
+
+def _submit_when_room(
+    queue: JobQueue, task: Task, receipt: str, progress: Progress, signals: list[int] | None
+) -> str:
+    """Waits for room until a signal comes. With None for `signals`, it does not wait."""
+    pauses, has_own_jobs = pauses_for_room(progress), True
+    for tried in itertools.count():
+        try:
+            return _submit_once(queue, task, f"{receipt}-{tried}" if tried else receipt, progress)
+        except QueueFull as full:
+            if signals is None and task.elements > 1:  # Fewer may fit.
+                raise
+            # It is tried once more, since the user's last job may have ended just now.
+            had_own_jobs, has_own_jobs = has_own_jobs, queue.limits().queued != 0
+            if not (has_own_jobs or had_own_jobs):
+                raise never_room(full) from None
+            if has_own_jobs and (signals is None or not _sleep(next(pauses), signals)):
+                raise
+    raise AssertionError("it counts for ever")
+
+
+def _sleep(seconds: float, signals: list[int]) -> bool:
+    """False if a signal has cut it short."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not signals:
+        time.sleep(0.1)
+    return not signals
 
 
 def _submit_once(queue: JobQueue, task: Task, receipt: str, progress: Progress) -> str:
@@ -98,7 +136,8 @@ def _submit_once(queue: JobQueue, task: Task, receipt: str, progress: Progress) 
 def _withdraw(host: Host, queue: JobQueue, record: Record, earlier: Record | None) -> None:
     """The mark also stops a job that the scheduler took while saying that it had not."""
     with suppress(HostError):
-        host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
+        with suppress(DiskFull):
+            host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         host.remove([f"{record.folder}/{rundir.SECRETS}"])
         for ticket in record.tickets:
             queue.cancel(SchedulerJobId(ticket, record.id))
@@ -109,13 +148,13 @@ def _withdraw(host: Host, queue: JobQueue, record: Record, earlier: Record | Non
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
+def _signals_held() -> Iterator[list[int]]:
     """An interruption between submitting and saving the answer would leave the job unrecorded.
 
     A second signal is let through, for when the host has stopped answering.
     """
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield []
         return
     held: list[int] = []
 
@@ -127,7 +166,7 @@ def _signals_held() -> Iterator[None]:
     numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     handlers = {number: signal.signal(number, hold) for number in numbers}
     try:
-        yield
+        yield held
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

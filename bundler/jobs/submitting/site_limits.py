@@ -2,59 +2,118 @@
 
 from __future__ import annotations
 
+import bisect
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
-from bundler.backends.registry import backend_named
+from bundler.backends.queue import JobQueue
+from bundler.backends.scheduler import QueueFull, Task
+from bundler.config.units import counted, show_time
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request
 from bundler.jobs.submitting.planning import Round
-from bundler.jobs.survey import scheduler_of, with_python_module
+from bundler.jobs.survey import with_python_module
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.work import ManyCalls
 from bundler.transport.base import Host
 
 MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
+_LONGEST_PAUSE = 30.0
 
 
-def fit(
-    host: Host,
-    request: Request,
-    round: Round,
-    python: str,
-    progress: Progress,
-) -> tuple[Request, Round]:
-    cluster, work = request.cluster, request.work
+def fit(host: Host, request: Request, python: str) -> Request:
+    cluster = request.cluster
     chosen = request.resources.over(cluster.resources).modules
     cluster = with_python_module(host, cluster, chosen, python)
-    request = replace(request, cluster=cluster, after=_as_they_stand(request.after))
+    return replace(request, cluster=cluster, after=_as_they_stand(request.after))
+
+
+def pack(
+    queue: JobQueue, request: Request, round: Round, task: Task, progress: Progress
+) -> tuple[Request, Round]:
+    """Fits many tasks into the queue. `task` is how each would be submitted."""
+    cluster, work = request.cluster, request.work
     has_many_tasks = isinstance(work, ManyCalls) and work.calls.tasks > 1
     if not has_many_tasks and (request.resources.workers or 0) < 2:
         return request, round
-    backend = backend_named(scheduler_of(host, cluster), request.address)
-    limits = backend.queue(host).limits()
+    limits = queue.limits()
     round = replace(round, array_size=limits.array_size)
-    if isinstance(work, ManyCalls) and work.calls.count and round.tasks is None:
-        most = min(n for n in (limits.jobs, cluster.max_jobs, work.calls.count) if n is not None)
-        wanted = (
-            min(work.calls.tasks, cluster.max_jobs or MOST_JOBS)
-            if request.may_repack
-            else work.calls.tasks
-        )
-        if most < 1 or (wanted > most and work.homes):
-            message = (
-                f"{cluster.name} lets you queue {max(most, 0)} more jobs, and this needs {wanted}"
-            )
-            raise HostError(message, "wait for some to end, or submit fewer at a time")
-        per_task = max(work.calls.per_task, -(-work.calls.count // min(wanted, most)))
-        if per_task > work.calls.per_task:
-            progress.warn(
-                f"to keep to {min(wanted, most):,} jobs, each makes {per_task:,} calls in turn, "
-                "which share its time limit"
-            )
-            work = replace(work, calls=replace(work.calls, per_task=per_task))
-    return replace(request, work=work), round
+    if not (isinstance(work, ManyCalls) and work.calls.count):
+        return request, round
+    wanted = work.calls.tasks if round.tasks is None else len(round.tasks)
+    wanted = min(wanted, cluster.max_jobs or MOST_JOBS) if request.may_repack else wanted
+    most = min(n for n in (limits.jobs, cluster.max_jobs, wanted) if n is not None)
+    if most > 0:
+        tried = min(most, limits.array_size or most)
+        room = _await_room(queue, task, tried, progress)
+        most = most if room == tried else room
+    if most < 1 or (wanted > most and work.homes and round.tasks is None):
+        message = f"{cluster.name} lets you queue {max(most, 0)} more jobs, and this needs {wanted}"
+        raise HostError(message, "wait for some to end, or submit fewer at a time")
+    round = replace(round, array_size=min(most, limits.array_size or most))
+    per_task = -(-work.calls.count // most)
+    if round.tasks is not None or per_task <= work.calls.per_task:  # A retry keeps its tasks.
+        return request, round
+    message = f"to keep to {counted(most, 'job')}, each makes {per_task:,} calls in turn"
+    given = task.resources.seconds or 0
+    needed = given * -(-per_task // work.calls.per_task)
+    seconds = given and _longest_allowed(queue, task, needed)
+    if seconds > given:
+        request = replace(request, resources=replace(request.resources, time=show_time(seconds)))
+    if seconds and seconds == needed:
+        progress.warn(f"{message}, and so asks for --time {show_time(seconds)}")
+    else:
+        limit = f" of {show_time(seconds)}" if seconds else ""
+        progress.warn(f"{message}, which share its time limit{limit}")
+    return replace(request, work=replace(work, calls=replace(work.calls, per_task=per_task))), round
+
+
+def _await_room(queue: JobQueue, task: Task, wanted: int, progress: Progress) -> int:
+    """How many of that many the scheduler would take now. Only it knows which limits count."""
+
+    def is_too_many(count: int) -> bool:
+        return isinstance(queue.rejection_of(replace(task, elements=count)), QueueFull)
+
+    if not is_too_many(wanted):
+        return wanted
+    pauses = pauses_for_room(progress)
+    while isinstance(full := queue.rejection_of(replace(task, elements=1)), QueueFull):
+        if queue.limits().queued == 0 and is_too_many(1):
+            raise never_room(full)
+        time.sleep(next(pauses))
+    return 1 + bisect.bisect_left(range(2, wanted + 1), True, key=is_too_many)
+
+
+def pauses_for_room(progress: Progress) -> Iterator[float]:
+    progress.warn("you have as many jobs queued as the site allows, so this waits for some to end")
+    pause = 2.0
+    while True:
+        yield pause
+        pause = min(pause * 1.5, _LONGEST_PAUSE)
+
+
+def never_room(full: QueueFull) -> HostError:
+    """With none of the user's jobs in the queue, there is nothing to wait for."""
+    hint = "you have no job queued, so the limit is 0 or is shared with others"
+    return HostError(full.message, f"{hint}: use another --account or --qos")
+
+
+def _longest_allowed(queue: JobQueue, task: Task, wanted: int) -> int:
+    """Never less than the task has."""
+    asked, given = task.resources, task.resources.seconds or 0
+    named = (asked.partition or "").split(",")
+    groups = (
+        g
+        for g in queue.capacity()
+        if g.partition in named or (g.is_default and not asked.partition)
+    )
+    limits = (wanted, queue.longest_time(asked) or given, *(g.seconds or wanted for g in groups))
+    seconds = max(int(min(limits)), given)
+    longer = replace(task, resources=replace(asked, time=show_time(seconds)), elements=1)
+    return given if queue.rejection_of(longer) else seconds
 
 
 def _as_they_stand(after: tuple[Prerequisite, ...]) -> tuple[Prerequisite, ...]:

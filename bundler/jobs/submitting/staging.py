@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.errors import NO_SPACE, BundleError, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
 from bundle_runner.venvs.installer import Lacking
@@ -22,10 +22,11 @@ from bundler.jobs.request import Request
 from bundler.jobs.submitting.offline_wheels import send_pip, send_wheels
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.tracking.not_sent import fix_for_module
-from bundler.jobs.work import calls_of
-from bundler.transport.base import Host, Upload
+from bundler.jobs.work import ServeCalls, calls_of
+from bundler.transport.base import DiskFull, Host, Upload
 
 _FRESH_SECONDS = 60
+_KILLED = 128  # A shell adds the signal's number to it.
 # For each connection and environment: until when its venv counts as checked, and its name.
 _FRESH_VENVS: WeakKeyDictionary[Host, dict[object, tuple[float, str]]] = WeakKeyDictionary()
 
@@ -45,6 +46,7 @@ def write_run_directory(
             *runs_root_marker(shipment.places),
             *uploads_to(shipment.folder, files),
             *_inboxes(request, shipment),
+            *_made_ahead(request, shipment),
         ]
     )
 
@@ -109,6 +111,15 @@ def _inboxes(request: Request, shipment: Shipment) -> Iterator[Upload]:
             yield Upload(path, sum(map(len, chunks)), chunks)
 
 
+def _made_ahead(request: Request, shipment: Shipment) -> list[Upload]:
+    """NFS would remember these as missing, if one host looked before the other had made them."""
+    first = rundir.task_folder(0) if shipment.spec.tasks == 1 else rundir.TASKS
+    names = [f"{first}/{rundir.PROBE}"]
+    if isinstance(request.work, ServeCalls):
+        names += [f"{rundir.INBOXES}/0", rundir.HEARTBEAT]
+    return uploads_to(shipment.folder, dict.fromkeys(names, b""))
+
+
 def _prepare_unless_fresh(
     host: Host, manifest: Manifest, shipment: Shipment, progress: Progress
 ) -> str:
@@ -134,11 +145,12 @@ def _prepare_unless_fresh(
 
 
 def _prepare(host: Host, shipment: Shipment, progress: Progress) -> VenvReport:
-    report = VenvReport()
+    report, has_begun = VenvReport(), False
 
     def listen(line: str) -> None:
-        nonlocal report
+        nonlocal report, has_begun
         heard = VenvReport.parse(line)
+        has_begun |= heard is not None
         if heard and heard.progress:
             progress.doing(heard.progress)
         elif heard:
@@ -146,9 +158,17 @@ def _prepare(host: Host, shipment: Shipment, progress: Progress) -> VenvReport:
 
     reply = host.run(shipment.prepare, listen)
     report.raise_if_failed()
-    if report.ready is None:
+    if report.ready is not None:
+        return report
+    said = quoted("".join(x for x in reply.output.splitlines(True) if not VenvReport.parse(x)), 30)
+    if is_full_disk_text(said):
+        raise DiskFull(f"the venv could not be made{said}", NO_SPACE)
+    if has_begun or reply.status < 0 or reply.status > _KILLED:
         raise HostError(
-            f"the cluster's setup lines, modules or image failed{quoted(reply.output, 30)}",
-            "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",
+            f"the login node ended the process that makes the venv (status {reply.status}){said}",
+            'it may limit memory or CPU time: set install = "job" in the profile',
         )
-    return report
+    raise HostError(
+        f"the cluster's setup lines, modules or image failed{said}",
+        "choose modules that exist with --module NAME/VERSION, or fix `setup` or --image",
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from bundler.archive.reader import BundleFile
 from bundler.backends.base import Backend, Rental
 from bundler.backends.capacity import doubt_default, is_worth_checking, refuse_impossible
 from bundler.backends.registry import ASSUMED, backend_named
+from bundler.backends.scheduler import QueueFull
+from bundler.config.resources import Resources
 from bundler.jobs import job_records
 from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.job_records import Record
@@ -22,7 +25,7 @@ from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
 from bundler.jobs.submitting.queueing import enqueue
-from bundler.jobs.submitting.site_limits import fit
+from bundler.jobs.submitting.site_limits import MOST_JOBS, fit, pack
 from bundler.jobs.submitting.staging import (
     provide_venv,
     secrets_of,
@@ -30,9 +33,9 @@ from bundler.jobs.submitting.staging import (
     write_run_directory,
 )
 from bundler.jobs.submitting.upload import send_bundle
-from bundler.jobs.submitting.validate import cautions, dropped_options
+from bundler.jobs.submitting.validate import cautions, dropped_options, refuse_old_runner
 from bundler.jobs.survey import node_groups, scheduler_of
-from bundler.jobs.work import OneCall, RunCommand, Shell, StoredWork
+from bundler.jobs.work import ManyCalls, OneCall, RunCommand, Shell, StoredWork
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
 
@@ -47,9 +50,25 @@ def dry_run(manifest: Manifest, request: Request) -> Shipment:
 
 
 def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
+    request = _with_entry_command(bundle.manifest, request)
+    # Whatever can fail without a login fails before it.
+    dry_run(bundle.manifest, request if request.cluster.scheduler else _without_options(request))
+    refuse_old_runner(bundle, request.cluster.complete(request.resources))
+    work = request.work
+    most = work.calls.tasks if isinstance(work, ManyCalls) and not work.homes else 1
+    while True:
+        try:
+            return _submit(bundle, request, progress)
+        except QueueFull:
+            # The room has gone since it was measured, or the scheduler could not be asked for it.
+            most = min(most, request.cluster.max_jobs or MOST_JOBS) // 2
+            if not most:
+                raise
+            request = replace(request, cluster=replace(request.cluster, max_jobs=most))
+
+
+def _submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
     manifest, job_id = bundle.manifest, os.urandom(4).hex()
-    request = _with_entry_command(manifest, request)
-    dry_run(manifest, request)  # Whatever can fail without a login fails before it.
     with _rented(request, job_id, progress) as request:
         host = host_of(request)
         request, shipment, record = arrange(host, manifest, request, Round(job_id), progress)
@@ -68,13 +87,17 @@ def arrange(
     has_image_file = not backend_of(request).scheduler.capabilities.applies_image
     places = with_reconnect(lambda: find_places(host, request, has_image_file), progress.doing)
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
-    scheduler = backend_named(scheduler_name, request.address).scheduler
-    fitted, round = with_reconnect(
-        lambda: fit(host, request, round, manifest.python, progress), progress.doing
+    backend, resources = (
+        backend_named(scheduler_name, request.address),
+        cluster.complete(request.resources),
     )
+    scheduler, queue = backend.scheduler, backend.queue(host).for_job(resources)
+    fitted = with_reconnect(lambda: fit(host, request, manifest.python), progress.doing)
+    first = plan_shipment(manifest, fitted, scheduler, places, round).tasks[0]
+    packing = functools.partial(pack, queue, fitted, round, first, progress)
+    fitted, round = with_reconnect(packing, progress.doing)
     shipment = plan_shipment(manifest, fitted, scheduler, places, round)
     progress.done("connect", cluster.name)
-    resources = cluster.complete(request.resources)
     for caution in cautions(manifest, resources, scheduler.capabilities, shipment.spec.ray):
         progress.warn(caution)
     for caution in dropped_options(manifest, request):
@@ -82,7 +105,7 @@ def arrange(
     if shipment.tasks[0].after and scheduler.capabilities.after_caveat:
         progress.warn(scheduler.capabilities.after_caveat)
     if is_worth_checking(resources):
-        groups = with_reconnect(lambda: node_groups(host, cluster), progress.doing)
+        groups = with_reconnect(lambda: node_groups(host, cluster, resources), progress.doing)
         for task in shipment.tasks if groups else ():
             refuse_impossible(task.resources, groups, cluster.name)
         if doubt := doubt_default(shipment.tasks[0].resources, groups):
@@ -98,7 +121,7 @@ def arrange(
         folder=shipment.folder,
         project=str(request.project.cwd),
         cwd=manifest.cwd,
-        resources=request.resources,
+        resources=fitted.resources,
         work=StoredWork.of(fitted.work, request.log_copy),
         after=shipment.spec.after,
         retries=shipment.spec.retries,
@@ -135,6 +158,13 @@ def _stage(
             return provide_venv(host, manifest, request, shipment, progress)
 
     return with_reconnect(stage, progress.doing)
+
+
+def _without_options(request: Request) -> Request:
+    """They mean nothing until the scheduler has been detected."""
+    cluster, asked = request.cluster, request.cluster.complete(request.resources)
+    cluster = replace(cluster, resources=Resources(), gpu_options={})
+    return replace(request, cluster=cluster, resources=replace(asked, options={}))
 
 
 def _with_entry_command(manifest: Manifest, request: Request) -> Request:

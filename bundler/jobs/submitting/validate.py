@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import io
+import zipfile
 from collections.abc import Iterator
 
 from packaging.version import Version
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import Manifest
+from bundle_runner.formats.manifest import RUNNER, Manifest
+from bundler.archive.reader import BundleFile, members
 from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, flag_of
 from bundler.jobs.request import Request
-from bundler.jobs.work import ManyCalls, OneCall, ServeCalls, Shell, calls_of
+from bundler.jobs.work import ManyCalls, OneCall, ServeCalls, Shell, StoredWork, calls_of
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")
@@ -24,7 +27,11 @@ _FEATURES = {
     "executor": "Executor",
     "shell": "shell",
     "dashboard": "dashboard",
+    "gpu_type": "--gpus TYPE:N",
+    "all_memory": "--mem all",
 }
+_LIGHTNING = {"lightning", "pytorch-lightning"}
+_SIGNALLING_MODULE = "bundle_runner/supervision/signalling.py"
 
 
 def spelled(name: str) -> str:
@@ -52,6 +59,14 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
     }
     for name in sorted(name for name in capabilities.refuses if asked.get(name)):
         refuse(name, cluster.name, capabilities)
+    optional = {
+        "gpu_type": resources.gpus and resources.gpu_type,
+        "all_memory": resources.wants_all_memory,
+        "tasks": resources.tasks,
+    }
+    for name in filter(optional.get, sorted(optional.keys() - capabilities.supports)):
+        message = f"{cluster.name} is {capabilities.title}, which has no {spelled(name)}"
+        raise BundleError(message, "leave it out, or use --option or the profile's own settings")
     has_own_root = cluster.root != Cluster.root or cluster.runs_root
     if capabilities.is_rented and has_own_root and not request.rented:
         message = f"{cluster.name} is {capabilities.title}, which has no `root` or `runs_root`"
@@ -61,6 +76,31 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
             message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
             raise BundleError(message, f"ship to {record.address.name}, or leave it out")
     _refuse_contradictions(resources, bool(calls_of(work)))
+    _refuse_wrong_tasks(resources, StoredWork.of(work).command)
+
+
+def _refuse_wrong_tasks(asked: Resources, command: tuple[str, ...]) -> None:
+    if asked.per == "task" and not asked.tasks:
+        raise BundleError("--per task needs --tasks", "give the ranks per node, as --tasks 4")
+    if asked.tasks and asked.per != "task" and (asked.per or asked.ray or not command):
+        hint = "add --per task; only a command that runs mpiexec or srun itself goes without"
+        raise BundleError("--tasks is for MPI ranks, and nothing here would start them", hint)
+    if asked.per == "task" and (first := " ".join(command).partition(" ")[0]) in _SPREADERS:
+        message = f"--per task would start {first} once for each rank"
+        raise BundleError(message, "leave one of the two out")
+    if asked.tasks and asked.cpus and asked.cpus % asked.tasks:
+        message = f"--cpus {asked.cpus} cannot be shared out evenly among --tasks {asked.tasks}"
+        raise BundleError(message, f"--cpus counts per node: give a multiple of {asked.tasks}")
+
+
+def refuse_old_runner(bundle: BundleFile, asked: Resources) -> None:
+    """A bundle has its own runner, which would ignore what it has never heard of."""
+    if not (asked.signal or asked.per == "task"):
+        return
+    runner = next(b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
+    if _SIGNALLING_MODULE not in zipfile.ZipFile(io.BytesIO(runner)).namelist():
+        flag = "--signal" if asked.signal else "--per task"
+        raise BundleError(f"{bundle.path} was built before {flag} existed", "build it again")
 
 
 def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
@@ -105,7 +145,9 @@ def cautions(
     flags = [spelled(name) for name in sorted(capabilities.advisory) if getattr(resources, name)]
     if flags:
         yield f"{capabilities.title} cannot enforce {', '.join(flags)}"
-    is_on_one_of_many = (resources.nodes or 1) > 1 and not has_ray and not resources.per
+    is_on_one_of_many = (resources.nodes or 1) > 1 and not (
+        has_ray or resources.per or resources.tasks
+    )
     is_spreading = any(program.name in _SPREADERS for program in manifest.host_programs)
     if is_on_one_of_many and resources.ray is False and not manifest.entry.command:
         yield "with --no-ray the function runs on the first node, and must use the others itself"
@@ -114,6 +156,8 @@ def cautions(
     if not has_ray and resources.object_store:
         yield "--object-store is for Ray, which this job does not start; add --ray"
     versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}
+    if resources.per == "node" and (resources.gpus or 0) > 1 and _LIGHTNING & versions.keys():
+        yield "Lightning wants one process for each GPU: use --per gpu in place of --per node"
     if resources.gpus and versions.get("torch", "").endswith("+cpu"):
         yield f"torch {versions['torch']} cannot use GPUs; install a CUDA build, and build again"
     if has_ray and versions.get("ray") and Version(versions["ray"]) < _FIRST_RAY_WITH_TOKENS:

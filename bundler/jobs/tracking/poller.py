@@ -6,10 +6,12 @@ and ever more rarely.
 
 from __future__ import annotations
 
+import platform
 import threading
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure
 from bundle_runner.system.lease import is_dead
 from bundler.backends.base import Credentials
+from bundler.backends.queue import NO_ACCOUNTING
 from bundler.backends.registry import backend_named, connect
 from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
 from bundler.config.files import read_variables
@@ -25,7 +28,9 @@ from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.status import GONE, SILENT, Status
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.transport.base import Host, Span, Upload
+from bundler.jobs.tracking.unexplained import explain, is_deleted, refresh_folders
+from bundler.transport.base import DiskFull, Host, Upload
+from bundler.transport.deadlines import DeadlineLock, seconds_left
 
 SHORTEST_PAUSE = 2.0
 LONGEST_PAUSE = 60.0
@@ -34,7 +39,7 @@ _NEW_JOB_PAUSE = 10.0
 _SETTLE_SECONDS = 5
 _LEAVING_SECONDS = 30
 _SUBMITTING_SECONDS = 3600
-_LOG_TAIL_BYTES = 8192
+_LONGEST_READING_PAUSE = 30.0
 _NEVER_QUEUED = Status(
     "failed",
     failure=Failure(
@@ -77,7 +82,7 @@ class Poller:
         self.backend = backend_named(record.scheduler, record.address)
         self.scheduler = self.backend.scheduler
         self.queue = self.backend.queue(host)
-        self.lock = threading.RLock()
+        self.lock = DeadlineLock()
         self._trackers: weakref.WeakValueDictionary[str, Tracker] = weakref.WeakValueDictionary()
         self._asked_at = self._next_question = float("-inf")
         self._quiet_since = time.monotonic()
@@ -91,6 +96,12 @@ class Poller:
             if tracker:
                 tracker.restart(record)
             tracker = self._trackers[record.id] = tracker or Tracker(record)
+            awaited = (
+                job_records.recorded(a.job.partition(".")[0]) for a in record.after if a.tickets
+            )
+            tracker.awaited = [
+                self.track(other, True) for other in awaited if other and not other.ended
+            ]
             soon = max(self._asked_at + _NEW_JOB_PAUSE, time.monotonic() + SHORTEST_PAUSE)
             if not is_fresh:
                 self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE)
@@ -102,6 +113,13 @@ class Poller:
         """Something has happened that only the scheduler can explain."""
         self._quiet_since = time.monotonic()
         self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE / 2)
+
+    def least_pause(self, waited: float) -> float:
+        """Between two looks. After a minute, the login node reads about one task a second."""
+        with self.lock:
+            going = [tracker for tracker in self._trackers.values() if not tracker.has_ended]
+            tasks = sum(max(len(t.begun - t.verdicts.keys()), 1) for t in going)
+        return min(tasks * min(waited / 60, 1), waited / 10, _LONGEST_READING_PAUSE)
 
     def look(self, trackers: Sequence[Tracker]) -> None:
         with self.lock:
@@ -150,10 +168,17 @@ class Poller:
         self._next_question = self._asked_at + pause
         for tracker, task, ticket, key in places:
             report = SILENT if answers is None else answers.get(key) or answers.get(ticket) or GONE
-            tracker.news += report != tracker.reports.get(task)
-            tracker.reports[task] = report
-        ending = [(t, n) for t, n, *_ in places if t.reports[n].state not in rundir.UNFINISHED]
-        deadline = time.monotonic() + _SETTLE_SECONDS
+            is_unseen = report.state == "running" and not tracker.traces_of(task).started
+            if is_unseen and task == 0 and is_deleted(self.host, tracker.record):
+                report = Report("unknown", "it runs, but its run directory has been deleted")
+            tracker.hear(task, report)
+        if any(count == 1 for tracker in trackers for count in tracker.stuck.values()):
+            self._next_question = self._asked_at + SHORTEST_PAUSE
+        self._settle([(t, n) for t, n, *_ in places if _has_left(t.reports[n])])
+
+    def _settle(self, ending: list[tuple[Tracker, int]]) -> None:
+        """For tasks that the scheduler has done with."""
+        deadline = time.monotonic() + min(_SETTLE_SECONDS, seconds_left() / 2)
         while ending:  # A job may have ended between the two looks.
             self._read(list({tracker: None for tracker, _ in ending}))
             ending = [(t, n) for t, n in ending if n not in t.verdicts]
@@ -161,8 +186,14 @@ class Poller:
             if not is_due or time.monotonic() > deadline:
                 break
             time.sleep(0.2)
-        for tracker, task in ending:
-            self._explain(tracker, task)
+        for tracker in {tracker: None for tracker, _ in ending}:
+            tasks = [task for other, task in ending if other is tracker]
+            is_rented = self.scheduler.capabilities.is_rented
+            fault = None if is_rented else refresh_folders(self.host, tracker, tasks)
+            self._read([tracker])
+            for task in (task for task in tasks if task not in tracker.verdicts):
+                if status := explain(self.host, self.scheduler, tracker, task, fault):
+                    tracker.verdicts[task] = self._unmet(tracker, task) or status
 
     def _ask(self, places: Sequence[tuple[Tracker, int, str, str]]) -> dict[str, Report] | None:
         tickets = {
@@ -186,7 +217,9 @@ class Poller:
         record = job_records.recorded(tracker.record.id) if tracker.record.submitter else None
         if record is None or record.round != tracker.record.round:
             record = tracker.record
-        is_old = time.time() - record.submitted > _SUBMITTING_SECONDS
+        # One on this machine can be asked, and may be waiting for room in the queue.
+        is_here = (record.submitter or "").startswith(f"{platform.node()} ")
+        is_old = not is_here and time.time() - record.submitted > _SUBMITTING_SECONDS
         has_gone = record.submitter and (is_dead(record.submitter) or is_old)
         submissions = []
         for each in record.submissions:
@@ -205,27 +238,13 @@ class Poller:
         submitter = None if is_done else record.submitter
         tracker.record = replace(record, submissions=tuple(submissions), submitter=submitter)
         if is_done and record.submitter:
-            job_records.save(tracker.record)
+            job_records.save_if_possible(tracker.record)
 
-    def _explain(self, tracker: Tracker, task: int) -> None:
-        """For a task that the scheduler has done with, and that has left no outcome to go by."""
-        record, traces = tracker.record, tracker.traces_of(task)
-        if record.tasks == 1 and traces.started:
-            [tail] = self.host.read([Span(f"{record.folder}/{rundir.LOG}", -_LOG_TAIL_BYTES)])
-            latest = (tail or b"").decode(errors="replace").rpartition("--- attempt ")[2]
-            logged = self.scheduler.read_epitaph(latest)
-            if logged and (tracker.reports.get(task) == GONE or logged.state == "out_of_memory"):
-                tracker.reports[task] = logged
-        status = tracker.task_status(task)
-        if not status.has_ended:
-            return
-        if not traces.started and not traces.was_cancelled and (failure := self._unmet(record)):
-            status = Status("cancelled", failure=failure)
-        elif status.state == "lost" and record.ended and not traces.started:
-            status = Status(record.ended, "its folder is no longer on the host")
-        tracker.verdicts[task] = status
-
-    def _unmet(self, record: Record) -> Failure | None:
+    def _unmet(self, waiting: Tracker, task: int) -> Status | None:
+        """For a task that never started because a job that it waited for has failed."""
+        record, traces = waiting.record, waiting.traces_of(task)
+        if traces.started or traces.was_cancelled:
+            return None
         for awaited in record.after:
             if awaited.must_succeed and (
                 other := job_records.recorded(awaited.job.partition(".")[0])
@@ -238,7 +257,9 @@ class Poller:
                     tracker.status if awaited.call is None else tracker.call_status(awaited.call)
                 )
                 if status.has_ended and status.state != "succeeded":
-                    return dependencies.failure_of(awaited, status.state)
+                    return Status(
+                        "cancelled", failure=dependencies.failure_of(awaited, status.state)
+                    )
         return None
 
     def _clean_up(self, tracker: Tracker) -> None:
@@ -255,7 +276,7 @@ class Poller:
             self.backend.release(self.host, record.id, record.folder)
             if state != "lost" and latest:  # A lost job's outcome may yet turn up.
                 tracker.record = replace(record, ended=state)
-                job_records.save(tracker.record)
+                job_records.save_if_possible(tracker.record)
         tracker.is_wound_up = True
 
     def _save_failures(self, tracker: Tracker) -> None:
@@ -268,8 +289,13 @@ class Poller:
             for task, report in tracker.reports.items()
             if report.failure and report.failure == tracker.verdicts[task].failure
         ]
-        if uploads:
-            self.host.put(uploads)
+        with suppress(DiskFull):
+            if uploads:
+                self.host.put(uploads)
+
+
+def _has_left(report: Report) -> bool:
+    return report.state not in rundir.UNFINISHED or report == NO_ACCOUNTING
 
 
 def _is_settled(tracker: Tracker) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import pickle
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
 from bundle_runner.calls.result_view import listed
 from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
-from bundler.config.folders import cache_folder
 from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.endings import RemoteTraceback, job_error
 from bundler.jobs.tracking.not_sent import with_fix
@@ -77,11 +77,7 @@ def _unpickle(store: Store, tracker: Tracker, call: int | None, name: str) -> ob
     try:
         if isinstance(content, list):
             return pickle.loads(content[0])
-        with tempfile.SpooledTemporaryFile(1 << 20, dir=str(cache_folder("results"))) as file:
-            for chunk in content:
-                file.write(chunk)
-            file.seek(0)
-            return pickle.load(file)
+        return pickle.load(io.BufferedReader(_Chunks(content)))
     except (HostError, KeyboardInterrupt):
         raise
     except BaseException as error:  # Importing its class's module may call `sys.exit`.
@@ -93,6 +89,22 @@ def _unpickle(store: Store, tracker: Tracker, call: int | None, name: str) -> ob
             f"{path}, and `bundle result {job}` shows it as text",
             "succeeded",
         ) from error
+
+
+class _Chunks(io.RawIOBase):
+    """Lets a pickle be loaded as it arrives, with no copy on this machine's disk."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._rest = iter(chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
 
 
 def _read(store: Store, record: Record, path: str) -> Iterator[bytes]:

@@ -42,6 +42,7 @@ class Traces:
     interruption: Outcome | None = None
     waiting: str = ""  # Why, on a host with no scheduler.
     was_cancelled: bool = False
+    has_hidden_outcome: bool = False  # It is listed, and cannot be read yet.
 
     @property
     def is_conclusive(self) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bundle_runner.formats import journal, rundir
+from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.journal import JournalEntry
 from bundle_runner.formats.rundir import Failure, Outcome, Started
 from bundler.backends.scheduler import Report, element_of
@@ -21,6 +22,7 @@ class Tracker:
 
     def __init__(self, record: Record) -> None:
         self.news = 0  # Grows with every change.
+        self.awaited: list[Tracker] = []  # The jobs that must end before it starts.
         self.restart(record)
 
     def restart(self, record: Record) -> None:
@@ -35,6 +37,9 @@ class Tracker:
         self.was_cancelled = False
         self.has_more = False  # A journal was longer than one read.
         self.is_wound_up = False
+        self.since = time.monotonic()
+        self.stuck: dict[int, int] = {}  # How often in a row a task was said never to start.
+        self.doubted_since: dict[int, float] = {}  # Of tasks that have ended, and show no outcome.
         self._offsets: dict[int, int] = {}
 
     @property
@@ -50,6 +55,24 @@ class Tracker:
         good = sum(entry.state == "succeeded" for entry in self.entries.values())
         tally = f"{good:,} of {calls.count:,} calls have succeeded"
         return replace(status, detail="; ".join(filter(None, (tally, status.detail))))
+
+    @property
+    def why_never_starts(self) -> str | None:
+        """One report is not enough, since a scheduler may be about to look at the job again."""
+        if self.was_cancelled:
+            return None
+        for task, count in self.stuck.items():
+            if count > 1 and self.task_status(task).state == "pending":
+                return self.reports[task].detail if task in self.reports else None
+        for other in () if self.has_ended else self.awaited:
+            if reason := other.why_never_starts:
+                return f"it waits for job {other.record.id}, of which the scheduler says: {reason}"
+        return None
+
+    def hear(self, task: int, report: Report) -> None:
+        self.news += report != self.reports.get(task)
+        self.reports[task] = report
+        self.stuck[task] = self.stuck.get(task, 0) + 1 if report.never_starts else 0
 
     def task_status(self, task: int) -> Status:
         return self.verdicts.get(task) or judge(
@@ -99,16 +122,18 @@ class Tracker:
         return places
 
     def spans(self) -> list[Span]:
-        spans = [Span(f"{self.record.folder}/{rundir.CANCELLED}")]
+        spans = [Span(f"{self.record.folder}/{rundir.CANCELLED}", is_awaited=True)]
         for task in self._to_read():
-            spans += [Span(self.record.task_file(name, task), limit=1 << 30) for name in _MARKS]
+            paths = (self.record.task_file(name, task) for name in _MARKS)
+            spans += [Span(path, limit=1 << 30, is_awaited=True) for path in paths]
             if self.record.work.calls:  # After the outcome, so that it is whole if that is there.
                 spans.append(self.journal_span(task))
         return spans
 
     def journal_span(self, task: int) -> Span:
         """What has not been read of it."""
-        return Span(self.record.task_file(rundir.JOURNAL, task), self._offsets.get(task, 0))
+        path = self.record.task_file(rundir.JOURNAL, task)
+        return Span(path, self._offsets.get(task, 0), is_awaited=True)
 
     def absorb(self, data: Iterator[bytes | None]) -> None:
         """Takes from `data` what `spans` asked for."""
@@ -117,10 +142,11 @@ class Tracker:
         for task in tasks:
             outcome, started, interruption, waiting = (next(data) for _ in _MARKS)
             traces = Traces(
-                rundir.parse(Outcome, outcome) if outcome else None,
-                rundir.parse(Started, started) if started else None,
-                rundir.parse(Outcome, interruption) if interruption else None,
-                (waiting or b"").decode(),
+                _parsed(Outcome, outcome),
+                _parsed(Started, started),
+                _parsed(Outcome, interruption),
+                (waiting or b"").decode(errors="replace"),
+                has_hidden_outcome=outcome == b"",
             )
             before = self.traces_of(task)
             self.news += traces != replace(before, was_cancelled=False)
@@ -157,3 +183,11 @@ class Tracker:
             for task in sorted(self.begun)
             if task not in self.verdicts or self.verdicts[task].state == "lost"
         ]
+
+
+def _parsed(kind: type[records.T], data: bytes | None) -> records.T | None:
+    """A damaged file counts as none, so that it cannot spoil a look at other jobs."""
+    try:
+        return rundir.parse(kind, data) if data else None
+    except records.ShapeError:
+        return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
+from bundle_runner.errors import JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.tracking.poller import Poller
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
+from bundler.transport.deadlines import until
 
 _LONGEST_PAUSE = 2.0
 
@@ -29,6 +31,7 @@ def poll(
     while True:
         with_reconnect(lambda: poller.look(trackers), on_loss, deadline)
         yield
+        raise_if_never_starts(trackers)
         now = time.monotonic()
         if news != (news := sum(tracker.news for tracker in trackers)):
             news_at = now
@@ -37,8 +40,22 @@ def poll(
             raise TimeoutError(f"job {record.id} is still {state}")
         # The more tasks there are to read, the more a look costs the shared file system.
         least = 0.01 + 0.005 * sum(len(t.begun) - len(t.verdicts) for t in trackers)
+        with until(deadline):
+            least = max(least, poller.least_pause(now - min(t.since for t in trackers)))
         pause = max(min((now - news_at) / 20, _LONGEST_PAUSE), least)
         time.sleep(pause if deadline is None else min(pause, deadline - now))
+
+
+def raise_if_never_starts(trackers: Iterable[Tracker]) -> None:
+    for tracker in trackers:
+        if error := never_starts_error(tracker):
+            raise error
+
+
+def never_starts_error(tracker: Tracker) -> JobError | None:
+    job, reason = tracker.record.id, tracker.why_never_starts
+    hint = f"it is still queued: `bundle cancel {job}`, then `bundle retry {job}` with other flags"
+    return JobError(f"job {job} cannot start: {reason}", hint, "pending") if reason else None
 
 
 class LogTail:
@@ -51,11 +68,14 @@ class LogTail:
 
     def read(self, on_loss: OnLoss = None) -> Iterator[bytes]:
         tracker, record = self._tracker, self._tracker.record
-        tasks = sorted(tracker.begun - self._drained) if self._task is None else [self._task]
+        wanted = (
+            tracker.begun - self._drained if self._task is None else tracker.begun & {self._task}
+        )
+        tasks = sorted(wanted)
         ended = [task for task in tasks if task in tracker.verdicts]
         paths = [f"{record.folder}/{rundir.LOG}"] if self._task is None else []
         paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks)]))
-        spans = [Span(path, self._offsets.get(path, 0)) for path in paths]
+        spans = [Span(path, self._offsets.get(path, 0), is_awaited=True) for path in paths]
         pieces = with_reconnect(lambda: self._store.read(spans), on_loss)
         for span, piece in zip(spans, pieces, strict=True):
             for data in _rest(self._store, span, piece):
@@ -87,9 +107,9 @@ def ended_calls(poller: Poller, tracker: Tracker, timeout: float | None) -> Iter
     assert calls
     reported: set[int] = set()
     ended_tasks: set[int] = set()
-    entries_seen = 0
+    entries_seen, deadline = 0, None if timeout is None else time.monotonic() + timeout
     for _ in poll(poller, [tracker], timeout):
-        with poller.lock:
+        with until(deadline), poller.lock:
             fresh = list(islice(tracker.entries, entries_seen, None))
             entries_seen += len(fresh)
             for task in tracker.verdicts.keys() - ended_tasks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import getpass
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -13,6 +14,21 @@ import paramiko
 
 from bundle_runner.errors import HostError
 from bundler.transport.ssh.settings import Settings
+
+
+class _Agent(paramiko.agent.AgentSSH):
+    """paramiko's own knows only SSH_AUTH_SOCK, and `IdentityAgent` may name another."""
+
+    def __init__(self, path: str | None) -> None:
+        super().__init__()
+        self._socket = socket.socket(socket.AF_UNIX)
+        with suppress(OSError):  # As with ssh, the key files are then tried.
+            if path:
+                self._socket.connect(path)
+                self._connect(self._socket)  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class Login:
@@ -29,7 +45,7 @@ class Login:
     def run(self) -> None:
         transport, user = self._transport, self._settings.user
         self._attempt(lambda: transport.auth_none(user))
-        with closing(paramiko.Agent()) as agent:
+        with closing(_Agent(self._settings.agent_socket)) as agent:
             methods: dict[str, Iterator[Callable[[], list[str]]]] = {
                 "publickey": self._with_keys(agent),
                 "password": self._with_password(),
@@ -58,7 +74,7 @@ class Login:
         except paramiko.SSHException:
             self._was_refused |= self._transport.is_active()
 
-    def _with_keys(self, agent: paramiko.Agent) -> Iterator[Callable[[], list[str]]]:
+    def _with_keys(self, agent: _Agent) -> Iterator[Callable[[], list[str]]]:
         files = [file for file in self._settings.key_files if os.path.isfile(file)]
         listed = "".join(map(_public_half, self._settings.key_files))
         held = [

@@ -32,6 +32,7 @@ class Settings:
     jump: str | None
     proxy_command: str | None
     timeout: float
+    agent_socket: str | None
 
 
 def read_settings(address: Address) -> Settings:
@@ -53,6 +54,8 @@ def read_settings(address: Address) -> Settings:
         return os.path.expanduser(re.sub(r"%(.)", lambda m: tokens.get(m[1], m[0]), text))
 
     files = f"{one('userknownhostsfile', '~/.ssh/known_hosts')} {one('globalknownhostsfile')}"
+    agent = one("identityagent", "SSH_AUTH_SOCK").strip('"')
+    agent = os.environ.get(agent, "") if agent == "SSH_AUTH_SOCK" else agent
     return Settings(
         host=host,
         port=port,
@@ -67,6 +70,7 @@ def read_settings(address: Address) -> Settings:
         jump=one("proxyjump") or None,
         proxy_command=expand(one("proxycommand")) or None,
         timeout=float(one("connecttimeout") or 20),
+        agent_socket=expand(os.path.expandvars(agent)) if agent else None,
     )
 
 

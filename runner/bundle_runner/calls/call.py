@@ -6,6 +6,8 @@ import faulthandler
 import os
 import sys
 import types
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from bundle_runner import context
@@ -13,19 +15,29 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.calls.child_processes import share_with_children
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
-from bundle_runner.formats import records, rundir
+from bundle_runner.calls.rerun import allow_rerun
+from bundle_runner.context import MPI_VARIABLE
+from bundle_runner.formats import rundir
+from bundle_runner.full_disk import publish, write_somewhere
 from bundle_runner.run import Run
+from bundle_runner.supervision.launchers import rank_variables
+
+_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 
 
 def call(run: Run, folder: Path) -> int:
     _enter_project(run)
-    if run.spec.ray and (run.spec.command or run.manifest.entry.command):
+    if os.environ.pop(MPI_VARIABLE, None):
+        folder /= f"{rundir.RANK}{_take_mpi_rank(run)}"
+    if run.spec.signal and not run.is_command:
+        context.catch_sigterm(str(run.task / rundir.WARNED))  # Preemption sends that first.
+    if run.spec.ray and run.is_command:
         os.environ[context.JOIN_RAY_VARIABLE] = "1"
     elif run.spec.ray:
         ray_driver.prepare_for_function()
-    faulthandler.enable(
-        os.open(folder / rundir.CRASH, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    )
+    with suppress(OSError):  # On a full disk, a crash is shown only in the log.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        faulthandler.enable(os.open(folder / rundir.CRASH, flags, 0o600))
     if os.environ.pop("BUNDLE_LAID_OUT") != run.manifest.id:  # A worker was just given newer code.
         outcome = rundir.Outcome("running")
     elif run.spec.calls:
@@ -36,11 +48,18 @@ def call(run: Run, folder: Path) -> int:
     else:
         value, outcome = attempt(run, lambda: _run_entry(run))
         name = rundir.RESULT if outcome.state == "succeeded" else rundir.EXCEPTION
-        outcome, view = store(value, outcome, lambda: records.replacing(folder / name))
+        outcome, view = store(value, outcome, partial(write_somewhere, run, folder / name))
         if view:
-            records.publish(folder / rundir.RESULT_VIEW, records.encode(view))
-    records.publish(folder / rundir.VERDICT, records.encode(outcome))
+            publish(run, folder / rundir.RESULT_VIEW, view)
+    publish(run, folder / rundir.VERDICT, outcome)
     return 0
+
+
+def _take_mpi_rank(run: Run) -> int:
+    names = (*_MPI_RANKS, run.spec.variables.rank)
+    rank = next(int(os.environ[name]) for name in names if name and name in os.environ)
+    os.environ.update(rank_variables(run.spec, rank))
+    return rank
 
 
 def _enter_project(run: Run) -> None:
@@ -57,11 +76,10 @@ def _run_entry(run: Run) -> object:
     if run.spec.terminal or run.spec.command:
         from bundle_runner.calls import commands
 
-        return (
-            commands.open_terminal(run) if run.spec.terminal else commands.run(commands.of_job(run))
-        )
+        return commands.open_terminal(run) if run.spec.terminal else commands.run_job(run)
     if run.manifest.entry.command:  # It has no function to load.
         return None
     function, arguments = entry_function(run), stored_arguments(run)
     share_with_children(*entry_pickles(run))
+    allow_rerun(run)
     return None if run.spec.import_only else invoke(function, arguments)

@@ -30,7 +30,7 @@ class _MainName(str):
 
 
 def share_with_children(functions: Sequence[Place], arguments: Sequence[Place]) -> None:
-    name = _MainName("__main__")
+    name = _MainName("bundle_runner.calls.rerun")  # For those who start it with `python -m`.
     name.places = (functions, arguments)
     sys.modules["__main__"].__spec__ = ModuleSpec(name, None)
 

@@ -18,14 +18,41 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from bundle_runner.calls.outcomes import CommandFailed
+from bundle_runner.context import Requeue, mark, was_signalled
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
 from bundle_runner.system.scratch import claimed, new_scratch
 
 _CONNECT_SECONDS = 300
+_ACCELERATE_FLAGS = {
+    "num_machines": "WORLD_SIZE",
+    "machine_rank": "NODE_RANK",
+    "main_process_ip": "MASTER_ADDR",
+    "main_process_port": "MASTER_PORT",
+}
 
 
-def of_job(run: Run) -> list[str]:
+def run_job(job: Run) -> int:
+    # A scheduler signals every process, and this one must outlast the command while that saves.
+    signal.signal(signal.SIGTERM, lambda *_: mark(job.task / rundir.SIGNALLED))
+    # An MPI rank reaches its launcher through an inherited descriptor.
+    return run(_with_machine_flags(job, _located(job)), close_fds=job.spec.per != "task")
+
+
+def run(command: Sequence[str], close_fds: bool = True) -> int:
+    """One word is a line for the shell. Several are a program and its arguments, as they are."""
+    line = shlex.join(command) if command[1:] else command[0]
+    status = subprocess.run(["bash", "-c", line], close_fds=close_fds).returncode
+    if was_signalled():
+        raise Requeue
+    if status < 0:
+        raise CommandFailed(f"the command was ended by {signal.Signals(-status).name}")
+    if status:
+        raise CommandFailed(f"the command exited with status {status}")
+    return status
+
+
+def _located(run: Run) -> list[str]:
     """In a folder of the host's, a script that is not there is taken from the bundle."""
 
     def located(word: str) -> str:
@@ -36,15 +63,12 @@ def of_job(run: Run) -> list[str]:
     return [run.spec.command[0], *map(located, run.spec.command[1:])]
 
 
-def run(command: Sequence[str]) -> int:
-    """One word is a line for the shell. Several are a program and its arguments, as they are."""
-    line = shlex.join(command) if command[1:] else command[0]
-    status = subprocess.run(["bash", "-c", line]).returncode
-    if status < 0:
-        raise CommandFailed(f"the command was ended by {signal.Signals(-status).name}")
-    if status:
-        raise CommandFailed(f"the command exited with status {status}")
-    return status
+def _with_machine_flags(run: Run, words: list[str]) -> list[str]:
+    """`accelerate launch` reads these from no variable. The user's own come later, and so win."""
+    if words[:2] != ["accelerate", "launch"] or run.spec.per != "node" or run.spec.nodes == 1:
+        return words
+    flags = [f"--{flag}={os.environ[name]}" for flag, name in _ACCELERATE_FLAGS.items()]
+    return [*words[:2], *flags, *words[2:]]
 
 
 def open_terminal(run: Run) -> int:

@@ -6,14 +6,15 @@ import importlib
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import IO
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.result_view import view_of
-from bundle_runner.context import Requeue
-from bundle_runner.errors import BundleError
+from bundle_runner.context import Requeue, was_signalled
+from bundle_runner.errors import NO_SPACE, BundleError, is_disk_full
 from bundle_runner.formats.rundir import Failure, Outcome, ResultView
+from bundle_runner.full_disk import Writer
 from bundle_runner.run import Run
 from bundle_runner.values.results import dump_result
 
@@ -33,7 +34,7 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
         raise error or SystemExit
     if error is None:
         return value, Outcome("succeeded")
-    if isinstance(error, Requeue):
+    if isinstance(error, Requeue) or (isinstance(error, SystemExit) and was_signalled()):
         return None, Outcome("pending")
     if isinstance(error, CommandFailed):
         return None, Outcome("failed", Failure("exit", str(error)))
@@ -48,33 +49,39 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
     with suppress(Exception):
         message = str(error)
     hint = "ask for more with --mem" if isinstance(error, MemoryError) else None
+    hint = NO_SPACE if is_disk_full(error) else hint
     failure = Failure("exception", message, prefix + kind.__qualname__, text, hint)
     return error, Outcome("failed", failure)
 
 
 def store(
-    value: object, outcome: Outcome, opened: Callable[[], AbstractContextManager[IO[bytes]]]
+    value: object, outcome: Outcome, save: Callable[[Writer], None]
 ) -> tuple[Outcome, ResultView | None]:
+    size = 0
+
+    def write(file: IO[bytes]) -> None:
+        nonlocal size
+        dump_result(value, file)
+        size = file.tell()
+
     if outcome.state != "succeeded":
         if value is not None:
             # Without the pickle, the traceback's text still describes the error.
-            with suppress(Exception), opened() as file:
-                dump_result(value, file)
+            with suppress(Exception):
+                save(write)
         return outcome, None
     try:
-        with opened() as file:
-            dump_result(value, file)
+        save(write)
     except OSError as error:
         message = f"the function returned, but its result could not be written: {error}"
-        return Outcome(
-            "failed", Failure("environment", message, hint="free some space there")
-        ), None
+        hint = NO_SPACE if is_disk_full(error) else None
+        return Outcome("failed", Failure("environment", message, hint=hint)), None
     except (Exception, SystemExit) as error:
         reason = error.message if isinstance(error, BundleError) else error
         message = f"the function returned {view_of(value).text:.500}, which cannot travel: {reason}"
         hint = "return plain data, or write files and fetch them with `bundle pull`"
         return Outcome("failed", Failure("result", message, hint=hint)), None
-    return outcome, view_of(value)
+    return outcome, view_of(value, size)
 
 
 def _users_traceback(run: Run, error: BaseException) -> str:

@@ -8,11 +8,16 @@ import pprint
 from bundle_runner.formats.rundir import ResultView
 
 _LONGEST_TEXT = 1_000_000
+_LARGEST_SHOWN = 32_000_000  # Its text would take several times its own memory.
 _LONGEST_PRETTY = 20_000
 _LARGEST_ARRAY = 1000  # Where NumPy's own text begins to leave numbers out.
 
 
-def view_of(value: object) -> ResultView:
+def view_of(value: object, size: int = 0) -> ResultView:
+    """`size` is that of its pickle."""
+    if size > _LARGEST_SHOWN and not hasattr(value, "shape"):  # An array shortens its own text.
+        kind = type(value).__name__
+        return ResultView(f"<{size / 1e6:,.0f} MB of {kind}: Job.result() has it all>", None)
     try:
         as_json = json.dumps(_as_json(value), allow_nan=False)
     except (RecursionError, ValueError):

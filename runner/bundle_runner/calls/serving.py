@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import base64
 import functools
+import io
 import logging
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import suppress
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
 from bundle_runner import context
 from bundle_runner.calls.child_processes import load, share_with_children
 from bundle_runner.calls.initializer_state import InitializerState
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
-from bundle_runner.formats import journal, records
+from bundle_runner.calls.rerun import allow_rerun
+from bundle_runner.formats import journal
 from bundle_runner.formats.journal import Inbox, Journal, JournalEntry, Parcel
 from bundle_runner.formats.rundir import Outcome, ResultView
+from bundle_runner.full_disk import Writer, journal_of, write_somewhere
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
 
@@ -39,7 +40,7 @@ class StopServing(BaseException):
 
 
 def serve(run: Run, make_calls: Callable[[Run, Journal], None]) -> Outcome:
-    task_journal = Journal(run.task, run.spec.round)
+    task_journal = journal_of(run)
     task_journal.catch_up()
     try:
         make_calls(run, task_journal)
@@ -129,17 +130,20 @@ class Caller:
         value, outcome = attempt(run, lambda: self._invoke(parcel))
         if outcome.state == "pending":
             raise StopServing(outcome)
-        with tempfile.SpooledTemporaryFile(journal.MOST_INLINE_BYTES, dir=str(run.task)) as spool:
-            if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
-                say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
-            outcome, view = store(value, outcome, lambda: nullcontext(spool))
-            failure = None if outcome.state == "succeeded" else outcome.failure
-            entry = JournalEntry(
-                self._call, outcome.state, run.spec.round, failure, view=_shortened(view)
-            )
-            if not failure or failure.kind == "exception":
-                entry = self._with_pickle(entry, spool)
-        return replace(entry, seconds=round(time.monotonic() - started, 4))
+        if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
+            say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
+        entry = JournalEntry(self._call, outcome.state, run.spec.round)
+
+        def save(write: Writer) -> None:
+            nonlocal entry
+            entry = self._with_pickle(entry, write)
+
+        outcome, view = store(value, outcome, save)
+        failure = None if outcome.state == "succeeded" else outcome.failure
+        seconds = round(time.monotonic() - started, 4)
+        return replace(
+            entry, state=outcome.state, failure=failure, view=_shortened(view), seconds=seconds
+        )
 
     def _enter(self) -> None:
         calls, job = self._run.spec.calls, self._job
@@ -164,6 +168,7 @@ class Caller:
         inbox, place = str(self._run.inbox), parcel.function
         functions, arguments = ([(inbox, place.start)], []) if place else entry_pickles(self._run)
         share_with_children(functions, [(inbox, parcel.arguments.start), *arguments])
+        allow_rerun(self._run, functions[0] if place else None, (inbox, parcel.arguments.start))
         if place is None:
             function, shared = self._entry
             shared = stored_arguments(self._run) if shared is None else shared
@@ -180,16 +185,24 @@ class Caller:
         is_large = sum(map(os.path.getsize, run.spec.arguments)) > _MOST_COPIED_BYTES
         return entry_function(run), stored_arguments(run) if is_large else None
 
-    def _with_pickle(self, entry: JournalEntry, spool: IO[bytes]) -> JournalEntry:
-        size = spool.tell()
-        spool.seek(0)
-        if size <= journal.MOST_INLINE_BYTES:
-            return replace(entry, pickle=base64.b64encode(spool.read()).decode())
-        name = f"{journal.RESULTS}/{entry.call}.pkl"
-        (self._run.task / journal.RESULTS).mkdir(exist_ok=True)
-        with records.replacing(self._run.task / name) as file:
-            shutil.copyfileobj(spool, file)
+    def _with_pickle(self, entry: JournalEntry, write: Writer) -> JournalEntry:
+        with suppress(_TooLong):
+            write(line := _InlineBuffer())
+            return replace(entry, pickle=base64.b64encode(line.getvalue()).decode())
+        name = f"{journal.RESULT_PREFIX}{entry.call}.pkl"
+        write_somewhere(self._run, self._run.task / name, write)
         return replace(entry, file=name)
+
+
+class _TooLong(OSError):
+    """A pickle does not fit in a line of the journal."""
+
+
+class _InlineBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > journal.MOST_INLINE_BYTES:
+            raise _TooLong
+        return super().write(data)
 
 
 def _shortened(view: ResultView | None) -> ResultView | None:

@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import base64
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
+from bundle_runner.errors import is_disk_full
 from bundle_runner.formats import records, rundir
+from bundle_runner.system.shared_files import is_listed, names_in
 
-RESULTS = "results"  # In the task's folder: the pickles that are too large for a line.
+RESULT_PREFIX = "result-"  # In the task's folder: the pickles that are too large for a line.
 MOST_INLINE_BYTES = 64 << 10
 INITIALIZER = -1  # In place of a call's number: it is made in each new process, before the rest.
 
@@ -81,8 +83,12 @@ def parse_entries(data: bytes) -> tuple[list[JournalEntry], int]:
 class Journal:
     """A task's file of entries, which only grows."""
 
-    def __init__(self, task: Path, round: int) -> None:
+    def __init__(
+        self, task: Path, round: int, make_room: Callable[[Path], bool] = lambda path: False
+    ) -> None:
+        """`make_room` is called for the file on a full disk, and says whether it has helped."""
         self._path, self._round, self._offset = task / rundir.JOURNAL, round, 0
+        self._make_room = make_room
         self.settled: dict[int, rundir.State] = {}
         self.running: set[int] = set()
 
@@ -107,9 +113,19 @@ class Journal:
         return unfinished
 
     def add(self, entry: JournalEntry) -> None:
-        # Closing it is what makes NFS show the line to other nodes.
-        with open(self._path, "ab") as file:
-            file.write(records.encode(entry) + b"\n")
+        while True:
+            size = None
+            try:
+                # Closing it is what makes NFS show the line to other nodes.
+                with open(self._path, "ab") as file:
+                    size = file.tell()
+                    file.write(records.encode(entry) + b"\n")
+                return
+            except OSError as error:
+                if size is not None:
+                    os.truncate(self._path, size)
+                if not is_disk_full(error) or not self._make_room(self._path):
+                    raise
 
 
 @dataclass(frozen=True)
@@ -145,6 +161,7 @@ class Inbox:
 
 
 def cancelled_calls(task: Path) -> set[int]:
-    with suppress(FileNotFoundError):
-        return {int(name) for name in os.listdir(task / rundir.CANCELLED_CALLS) if name.isdigit()}
-    return set()
+    folder = task / rundir.CANCELLED_CALLS
+    return (
+        {int(name) for name in names_in(folder) if name.isdigit()} if is_listed(folder) else set()
+    )

@@ -16,7 +16,14 @@ from bundle_runner.formats.manifest import MANIFEST
 
 FORMAT = 1
 
-UV_CACHE = "bundle-uv-cache"  # Inside ROOT.
+# Inside ROOT.
+UV_CACHE = "bundle-uv-cache"
+SPARE = "spare"  # Has a folder for each run whose own disk was full.
+
+# Writing this makes a host forget what it has cached about a folder, and shows a full disk.
+PROBE = ".probe"
+# NFS may go on showing a folder as it was for a minute.
+STALE_SECONDS = 65
 
 # Inside ROOT/runs/RUN/.
 SPEC = "run.json"
@@ -37,6 +44,8 @@ TASKS = "calls"
 WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
 STARTED = "STARTED"
 WARNED = "WARNED"
+SIGNALLED = "SIGNALLED"  # The job's code was told to stop, so an exit may be an early one.
+RESERVE = "reserve-"  # With a number. It holds space for the task's last writes.
 ATTEMPTS = "attempts"
 CANCELLED_CALLS = "cancelled"  # An empty file, named for each.
 OUTCOME = "outcome.json"
@@ -52,6 +61,7 @@ TOKEN = "token"
 INPUTS = "inputs.json"
 WORK = "work"
 CHECKPOINT = "checkpoint"
+RANK = "rank-"  # With a number: the folder of one rank, inside that of its attempt.
 
 # Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
 EXECUTED_SUFFIX = ".executed.ipynb"
@@ -61,6 +71,8 @@ REPORT_PREFIX = "@bundle "
 
 # Between the job's script and the runner.
 REQUEUE_STATUS = 75
+INTERRUPTED_STATUS = 76  # After a signal, with retries left.
+PREEMPTED_STATUS = 77  # Of a spec's `preemption_watch`.
 ELAPSED_VARIABLE = "BUNDLE_ELAPSED"  # Seconds of the time limit that went before the runner.
 TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the scheduler knows the limit.
 
@@ -99,6 +111,10 @@ class Variables:
     ticket: Optional[str] = None
     element: Optional[str] = None  # The place in an array, from 0.
     restarts: Optional[str] = None  # Unset at first.
+    node: Optional[str] = None  # The scheduler's name for this node.
+    granted: Optional[str] = None  # For the whole job, as cpu=8,mem=64G,node=2.
+    # Those that must agree with ours in each rank, as templates such as "{RANK}".
+    of_ranks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -197,7 +213,7 @@ class RunSpec:
     variables: Variables = field(default_factory=Variables)
     ray: bool = False
     ray_shape: RayShape = field(default_factory=RayShape)
-    per: Optional[Literal["node", "gpu"]] = None
+    per: Optional[Literal["node", "gpu", "task"]] = None
     nodes: int = 1
     cpus: Optional[int] = None
     gpus: Optional[int] = None
@@ -215,6 +231,11 @@ class RunSpec:
     import_only: bool = False  # Load the function and its arguments, and do not call it.
     preflight: bool = False  # Try the sure imports and programs while preparing.
     hidden_path: tuple[str, ...] = ()  # Folders of the laptop's PATH that a cluster would not have.
+    ranks_per_node: int = 1  # With `per` "task".
+    task_launcher: tuple[str, ...] = ()  # Starts those if there is no mpiexec. It may name {cpus}.
+    signal: Optional[str] = None  # The name of the one that warns the job's code.
+    signal_seconds: Optional[int] = None  # How long before it is stopped.
+    preemption_watch: tuple[str, ...] = ()
     format: int = FORMAT
 
     @property
@@ -229,6 +250,7 @@ class Started:
     host: str
     attempt: int = 0
     ticket: Optional[str] = None
+    node: Optional[str] = None  # The scheduler's name for `host`.
     format: int = FORMAT
 
 

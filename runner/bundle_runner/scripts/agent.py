@@ -5,6 +5,7 @@ and runs on Python 3.6, because no module is loaded yet. A message is a line of 
 `size` bytes.
 """
 
+import errno
 import glob
 import hashlib
 import itertools
@@ -13,12 +14,13 @@ import os
 import re
 import select
 import shutil
+import signal
 import stat
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 GREETING = b"bundle-agent-1\n"
 CHUNK = 1 << 20
@@ -32,6 +34,7 @@ class Server:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self.requests, self.replies = requests, replies
         self.unread = 0
+        self.listings: Dict[str, Set[str]] = {}  # Shared by the reads that were sent together.
 
     def serve(self) -> None:
         self.replies.write(b"\n" + GREETING)
@@ -109,8 +112,9 @@ class Server:
     def do_match(self, folder: str, pattern: str) -> Reply:
         files = []
         for path in sorted(glob.glob(os.path.join(glob.escape(folder), pattern))):
-            status = os.lstat(path)
-            files.append([os.path.relpath(path, folder), status.st_size, status.st_mtime_ns])
+            with suppress(FileNotFoundError):  # It has just gone, or NFS does not show it yet.
+                status = os.lstat(path)
+                files.append([os.path.relpath(path, folder), status.st_size, status.st_mtime_ns])
         return {"files": files}
 
     def do_link(self, folder: str, files: Dict[str, str]) -> Reply:
@@ -124,20 +128,41 @@ class Server:
             try:
                 os.link(original, partial)
             except OSError:  # Some cluster file systems have no links between folders.
-                shutil.copyfile(original, partial)
+                try:
+                    shutil.copyfile(original, partial)
+                except OSError:
+                    remove_parts(partial)
+                    raise
             os.replace(partial, path)
         return self.do_touch([folder])
 
-    def do_read(self, path: str, offset: int, limit: int) -> Reply:
+    def do_read(
+        self, path: str, offset: int, limit: int, is_awaited: bool, is_first: bool = True
+    ) -> Reply:
+        folder, name = os.path.split(path)
+        if is_first:
+            self.listings.clear()
         try:
-            # Opening the folder makes NFS forget that the file was not there a moment ago.
-            os.close(os.open(os.path.dirname(path), os.O_RDONLY))
+            if not is_awaited:
+                # Opening the folder makes NFS forget that the file was not there a moment ago.
+                os.close(os.open(folder, os.O_RDONLY))
+            elif name not in self.listing(folder):
+                return {"found": False}
             with open(path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 file.seek(offset if offset >= 0 else max(size + offset, 0))
                 return {"found": True, "data": file.read(limit)}
-        except FileNotFoundError:
-            return {"found": False}
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # The second: it was just replaced.
+                raise
+            return {"found": is_awaited}
+
+    def listing(self, folder: str) -> Set[str]:
+        if folder not in self.listings:
+            self.listings[folder] = set()
+            with suppress(FileNotFoundError):
+                self.listings[folder].update(os.listdir(folder))
+        return self.listings[folder]
 
     def do_linger(self, lines: int, seconds: float, **span: Any) -> Reply:
         deadline = time.monotonic() + seconds
@@ -175,17 +200,27 @@ class Server:
         return {}
 
     def do_run(
-        self, argv: List[str], cwd: Optional[str], unset: Optional[str], receipt: Optional[str]
+        self,
+        argv: List[str],
+        cwd: Optional[str],
+        unset: Optional[str],
+        receipt: Optional[str],
+        seconds: Optional[float],
     ) -> Reply:
         if receipt:
             status, output = run_once(argv, cwd, unset, receipt)
             self.send({"more": True}, output.encode())
             return {"status": status}
-        return {"status": run(argv, cwd, unset, lambda line: self.send({"more": True}, line))}
+        status = run(argv, cwd, unset, lambda line: self.send({"more": True}, line), seconds)
+        return {"status": status}
 
 
 def run(
-    argv: List[str], cwd: Optional[str], unset: Optional[str], hear: Callable[[bytes], None]
+    argv: List[str],
+    cwd: Optional[str],
+    unset: Optional[str],
+    hear: Callable[[bytes], None],
+    seconds: Optional[float] = None,
 ) -> int:
     if not shutil.which(argv[0]):
         hear(f"{argv[0]}: command not found".encode())
@@ -197,11 +232,18 @@ def run(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
+        start_new_session=seconds is not None,  # So that its own children can be ended with it.
     )
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     output, rest = process.stdout.fileno() if process.stdout else -1, b""
     while True:
         # A daemon that the command started may keep the pipe open for ever.
         has_ended = process.poll() is not None
+        if not has_ended and time.monotonic() > deadline:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            hear(f"{argv[0]} did not answer within {seconds:.0f} s".encode())
+            return UNANSWERED
         if select.select([output], [], [], 0 if has_ended else 0.2)[0]:
             chunk = os.read(output, CHUNK)
             if not chunk:
@@ -230,9 +272,11 @@ def run_once(
         said: List[bytes] = []
         status = run(argv, cwd, unset, said.append)
         answer = {"format": 1, "status": status, "output": b"".join(said).decode(errors="replace")}
-        with open(receipt + ".partial", "w") as file:
-            json.dump(answer, file)
-        os.replace(receipt + ".partial", receipt)
+        with suppress(OSError):  # On a full disk, the job has been queued all the same.
+            with open(receipt + ".partial", "w") as file:
+                json.dump(answer, file)
+            os.replace(receipt + ".partial", receipt)
+        return status, str(answer["output"])
     if not os.path.exists(receipt):
         return UNANSWERED, "the command was begun, and its answer was never written down"
     with open(receipt) as file:

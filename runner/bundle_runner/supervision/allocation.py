@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 
 from bundle_runner.formats.rundir import Array, RunSpec
@@ -27,11 +28,12 @@ def this_allocation(spec: RunSpec, array: Array) -> Allocation:
     member = array.members[(_number(names.element) or 0) if array.members[1:] else 0]
     rank = (_number(names.rank) or 0) if spec.nodes > 1 else 0
     task, rank = (0, member) if array.of_ray_workers else (member, rank)
-    cpus = spec.cpus or _number(names.cpus)
+    # A job of its own may be granted more than it asked for. A step shares what its job has.
+    cpus = (_number(names.cpus) if names.ticket else None) or spec.cpus or _number(names.cpus)
     gpus = _number(names.gpus) or spec.gpus
     if gpus is None and names.gpus:
         gpus = 0
-    mem_mib = _number(names.node_mib) or spec.mem_mib
+    mem_mib = _number(names.node_mib) or spec.mem_mib or _granted_mib(names.granted)
     if not mem_mib and cpus:
         mem_mib = (_number(names.cpu_mib) or 0) * cpus or None
     if rank == 0:
@@ -41,6 +43,14 @@ def this_allocation(spec: RunSpec, array: Array) -> Allocation:
     restarts = (_number(names.restarts) or 0) if names.restarts else None
     ticket = os.environ.get(names.ticket) if names.ticket else None
     return Allocation(task, rank, cpus, gpus, mem_mib, ticket, restarts)
+
+
+def _granted_mib(variable: str | None) -> int | None:
+    text = os.environ.get(variable or "", "")
+    memory, nodes = re.search(r"\bmem=([\d.]+)([MGT])", text), re.search(r"\bnode=(\d+)", text)
+    if not memory or not nodes:
+        return None
+    return int(float(memory[1]) * 1024 ** "MGT".index(memory[2])) // int(nodes[1])
 
 
 def _number(variable: str | None) -> int | None:

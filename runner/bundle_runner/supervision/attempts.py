@@ -27,6 +27,12 @@ def claim_attempt(run: Run, allocation: Allocation) -> Attempt | None:
         (folder / f"{prefix}{restarts}").mkdir()  # Atomic on every shared file system.
     except FileExistsError:
         return None
-    for name in (rundir.STARTED, rundir.INTERRUPTION, rundir.WARNED, rundir.ENDPOINT):
+    for name in (
+        rundir.STARTED,
+        rundir.INTERRUPTION,
+        rundir.WARNED,
+        rundir.SIGNALLED,
+        rundir.ENDPOINT,
+    ):
         (run.task / name).unlink(missing_ok=True)
     return Attempt(len(earlier), run.spec.retries - in_this_round)

@@ -7,22 +7,24 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.formats import rundir
-from bundle_runner.formats.journal import Journal, JournalEntry, cancelled_calls
+from bundle_runner.formats.journal import JournalEntry, cancelled_calls
 from bundle_runner.formats.rundir import Failure, Outcome
+from bundle_runner.full_disk import journal_of
 from bundle_runner.run import read_if_there
+from bundle_runner.supervision.launchers import call_variables
 from bundle_runner.supervision.node import Node, say
-from bundle_runner.supervision.stopping import Stopped
+from bundle_runner.supervision.signalling import Signaller
+from bundle_runner.supervision.stopping import GRACE_SECONDS, Stopped
 from bundle_runner.system.lease import Heartbeat
 from bundle_runner.system.processes import process_group
+from bundle_runner.system.shared_files import read_if_listed
 
-_GRACE_SECONDS = 3
-_CHECKPOINT_SECONDS = 20  # Slurm sends SIGKILL 30 s after SIGTERM.
 _LINGER_SECONDS = 300
 _POLL_SECONDS = 1
 _LEAST_SILENCE_SECONDS = 10
@@ -32,10 +34,11 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
     """`is_cancelled` is polled, and ends the process when it is true."""
     folder = node.run.task
     with call_process(node, folder) as process:
-        next_poll = time.monotonic() + _POLL_SECONDS
+        next_poll, signaller = time.monotonic() + _POLL_SECONDS, Signaller(node, [process])
 
         def is_over() -> bool:
             nonlocal next_poll
+            signaller.keep_informed(node.monitor.is_warning_due)
             if process.poll() is not None or time.monotonic() < next_poll:
                 return process.returncode is not None
             next_poll = time.monotonic() + _POLL_SECONDS
@@ -44,7 +47,7 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
         try:
             node.monitor.wait_until(is_over)
         except Stopped as stop:
-            terminate([process], node, stop.outcome)
+            signaller.terminate(stop.outcome)
             if reported_outcome(folder) != Outcome("succeeded"):  # A returned value is never lost.
                 raise
         if reported := reported_outcome(folder):
@@ -57,7 +60,7 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
 def call_each(node: Node) -> Outcome:
     """Serves the task's inbox. If a call kills its process, only that call fails."""
     run = node.run
-    journal = Journal(run.task, run.spec.round)
+    journal = journal_of(run)
     journal.take_over()
     if run.spec.calls and run.spec.calls.idle_seconds:
         node.monitor.checks.append(_executor_check(run.folder, run.spec.calls.idle_seconds))
@@ -101,14 +104,16 @@ def _executor_check(folder: Path, idle_seconds: float) -> Callable[[], None]:
 
 
 @contextmanager
-def call_process(node: Node, folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """The process writes its outcome and its result in `folder`."""
+def call_process(
+    node: Node, folder: Path, launcher: Sequence[str] = ()
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The process writes its outcome and its result in `folder`. A launcher starts several."""
     run = node.run
     folder.mkdir(parents=True, exist_ok=True)
     (folder / rundir.VERDICT).unlink(missing_ok=True)
-    command = [str(node.venv / "bin/python"), str(run.runner), "call", str(run.folder)]
+    command = [*launcher, str(node.venv / "bin/python"), str(run.runner), "call", str(run.folder)]
     # The call sets its import path after loading the runner, which the project could shadow.
-    environment = dict(node.environment)
+    environment = call_variables(node)
     environment["BUNDLE_PYTHONPATH"] = environment.pop("PYTHONPATH")
     environment["BUNDLE_LAID_OUT"] = run.manifest.id
     command += [str(run.index), str(folder)]
@@ -122,7 +127,7 @@ def reported_outcome(folder: Path) -> Outcome | None:
 
 def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Outcome:
     reported, crash = reported_outcome(folder), folder / rundir.CRASH
-    stack = crash.read_text(errors="replace") if crash.exists() else ""
+    stack = (read_if_listed(crash) or b"").decode(errors="replace")
     crash.unlink(missing_ok=True)
     if reported:
         return Outcome("succeeded") if reported.state == "succeeded" else reported
@@ -139,21 +144,9 @@ def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Ou
     return Outcome("failed", replace(failure, traceback=stack, hint=hint) if stack else failure)
 
 
-def terminate(processes: list[subprocess.Popen[bytes]], node: Node, outcome: Outcome) -> None:
-    """Sends SIGTERM and waits. A function that polls `should_stop` gets time to checkpoint."""
-    (node.run.task / rundir.WARNED).touch()
-    is_unannounced = node.monitor.signal and outcome.state == "lost"
-    deadline = time.monotonic() + (_CHECKPOINT_SECONDS if is_unannounced else _GRACE_SECONDS)
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(deadline - time.monotonic(), 0))
-
-
 def _wait_for_exit(process: subprocess.Popen[bytes], reported: Outcome, node: Node) -> None:
     """Python waits for its threads and children, which may be saving work, or may never end."""
-    allowed = _LINGER_SECONDS if reported.state == "succeeded" else _GRACE_SECONDS
+    allowed = _LINGER_SECONDS if reported.state == "succeeded" else GRACE_SECONDS
 
     def ends_within(seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -161,7 +154,7 @@ def _wait_for_exit(process: subprocess.Popen[bytes], reported: Outcome, node: No
         return process.poll() is not None
 
     with suppress(Stopped):
-        if not ends_within(_GRACE_SECONDS):
+        if not ends_within(GRACE_SECONDS):
             say(f"note: the function has ended; its threads or children get {allowed} s more")
             ends_within(allowed)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.supervision.usage import UsageMeter
+from bundle_runner.system.shared_files import read_if_listed
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,17 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     environment.update(VIRTUAL_ENV=str(venv), PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
     environment.setdefault("PYTHONUTF8", "1")  # As on the laptop, whatever the node's locale.
-    has_hydra = any(pin.name.lower() == "hydra-core" for pin in run.manifest.requirements)
-    if has_hydra and not run.manifest.entry.command:
+    if run.has_pin("hydra-core") and not run.manifest.entry.command:
         # An app that is imported must still find its configs beside its file, as a script does.
         environment.setdefault("HYDRA_MAIN_MODULE", "__main__")
-    with suppress(FileNotFoundError):
-        environment.update(json.loads((run.folder / rundir.SECRETS).read_bytes()))
+    if run.spec.ray and (amd_gpus := environment.get("ROCR_VISIBLE_DEVICES")):
+        # Ray refuses to start without this one, which counts within the first.
+        numbers = range(len(amd_gpus.split(",")))
+        environment.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, numbers)))
+    environment.update(json.loads(read_if_listed(run.folder / rundir.SECRETS) or "{}"))
     return environment
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with suppress(OSError):  # The log's disk may be full.
+        os.write(2, f"{text}\n".encode(errors="replace"))

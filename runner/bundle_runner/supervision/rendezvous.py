@@ -1,7 +1,7 @@
 """Coordinates the nodes of one attempt, through files in a folder that all of them see.
 
 The first node posts `head`, each other answers with `joined-N` or `failed-N`, and `over` from the
-first gets `left-N` in return.
+first gets `left-N` in return. Before that, `warning` and `stopping` have each signal its own ranks.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import HostError
-from bundle_runner.formats import records
+from bundle_runner.full_disk import publish
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import StopMonitor
@@ -34,7 +34,8 @@ class Rendezvous:
     """The folder in which an attempt's nodes post messages to each other."""
 
     def __init__(self, run: Run, allocation: Allocation) -> None:
-        spec = self._spec = run.spec
+        self._run, spec = run, run.spec
+        self._spec = spec
         name = [spec.round]
         if not spec.ray_shape.workers:
             name.append(allocation.restarts or 0)
@@ -42,7 +43,7 @@ class Rendezvous:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def post(self, name: str, content: object = "") -> None:
-        records.publish(self.folder / name, json.dumps(content).encode())
+        publish(self._run, self.folder / name, content)
 
     def posted(self, prefix: str) -> list[Path]:
         # Listed, since NFS remembers for a while that a name was not there.

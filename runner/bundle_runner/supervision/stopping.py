@@ -11,10 +11,15 @@ from collections.abc import Callable
 
 from bundle_runner.formats import rundir
 from bundle_runner.run import Run
+from bundle_runner.system.shared_files import is_listed
 
 # A scheduler's clock starts before ours, by as long as a node takes to start the script.
 _LIMIT_SLACK_SECONDS = 20
 _LONGEST_WARNING = 300
+_REQUEUE_SECONDS = 5  # To record the attempt and ask for another.
+_LEAST_SAVING_SECONDS = 10
+_SAVING_SECONDS = 20  # Slurm sends SIGKILL 30 s after SIGTERM.
+GRACE_SECONDS = 3
 _POLL_SECONDS = 1  # How often the run directory is checked, as for a cancellation.
 
 
@@ -43,9 +48,12 @@ class StopMonitor:
         self.signal: int | None = None
         self.warn_at: float | None = None
         self.stop_at: float | None = None
+        self.is_preempted = False  # Its grace time has begun.
+        self.passed_on: list[int] = []  # Signals that are meant for the job's own code.
         self.checks: list[Callable[[], None]] = []  # Each is called at every poll, and may raise.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
             signal.signal(number, lambda number, _: setattr(self, "signal", number))
+        signal.signal(signal.SIGUSR1, lambda number, _: self.passed_on.append(number))
 
     def start_clock(self, may_requeue: bool) -> None:
         spec = self._run.spec
@@ -55,13 +63,38 @@ class StopMonitor:
         is_ours = spec.enforce_seconds or not spec.seconds
         started = time.time() - (0 if is_ours else int(os.environ.get(rundir.ELAPSED_VARIABLE, 0)))
         warning = min(limit / 4, _LONGEST_WARNING)
-        self.warn_at = started + limit - warning
-        # A job can only be requeued before the scheduler has ended it.
-        margin = warning / 3 if may_requeue and not spec.enforce_seconds else 0
-        self.stop_at = started + limit - margin
+        self.warn_at, self.stop_at = started + limit - warning, started + limit
         self._stops_itself = may_requeue or spec.enforce_seconds
-        if not spec.enforce_seconds:  # Schedulers count minutes.
-            self._limit_at = started + math.ceil(limit / 60) * 60
+        if spec.enforce_seconds:
+            return
+        self._limit_at = started + math.ceil(limit / 60) * 60  # Schedulers count minutes.
+        if may_requeue:  # That must be done before the scheduler ends the job.
+            latest = self._limit_at - _LEAST_SAVING_SECONDS - _REQUEUE_SECONDS
+            self.stop_at = min(self.stop_at - warning / 3, latest)
+            self.warn_at = self.stop_at - warning * 2 / 3
+
+    @property
+    def is_warning_due(self) -> bool:
+        """Whether the job's code should now get the signal that tells it to save its work."""
+        spec = self._run.spec
+        if self.is_preempted or not spec.signal or self.stop_at is None:
+            return self.is_preempted
+        return (
+            time.time() > self.stop_at - spec.signal_seconds
+            if spec.signal_seconds
+            else self.is_late
+        )
+
+    def seconds_to_save(self, outcome: rundir.Outcome) -> float:
+        """How long the job's code may take to end, when it is stopped with this outcome."""
+        if outcome.state not in ("lost", "timeout", "pending"):
+            return GRACE_SECONDS
+        if self.signal:
+            return _SAVING_SECONDS
+        if self._limit_at:
+            spare = self._limit_at - time.time() - _REQUEUE_SECONDS
+            return max(min(spare, _LONGEST_WARNING / 3), _LEAST_SAVING_SECONDS)
+        return _SAVING_SECONDS if self._run.spec.retries else GRACE_SECONDS
 
     @property
     def is_late(self) -> bool:
@@ -81,7 +114,7 @@ class StopMonitor:
             raise Stopped(self.killed_by(self.signal))
         if time.monotonic() > self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
-            if (self._run.folder / rundir.CANCELLED).exists():
+            if is_listed(self._run.folder / rundir.CANCELLED):
                 raise Stopped(rundir.Outcome("cancelled"))
             for check in self.checks:
                 check()
@@ -91,7 +124,7 @@ class StopMonitor:
     def killed_by(self, number: int) -> rundir.Outcome:
         # Under a scheduler SIGINT is not Ctrl-C: LSF begins every kill with it.
         is_ctrl_c = number == signal.SIGINT and not self._run.spec.variables.ticket
-        if is_ctrl_c or (self._run.folder / rundir.CANCELLED).exists():
+        if is_ctrl_c or is_listed(self._run.folder / rundir.CANCELLED):
             return rundir.Outcome("cancelled")
         at_limit = self._limit_at and time.time() > self._limit_at - _LIMIT_SLACK_SECONDS
         if number in (signal.SIGTERM, signal.SIGUSR2) and at_limit:  # The second is LSF's.

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from bundle_runner import dependencies
+from bundle_runner import dependencies, full_disk
 from bundle_runner.context import Context, context_variable
-from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
+from bundle_runner.errors import EXIT_INFRASTRUCTURE, NO_SPACE, BundleError, is_disk_full
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import Run, read_if_there
@@ -18,10 +18,12 @@ from bundle_runner.supervision.allocation import Allocation, this_allocation
 from bundle_runner.supervision.attempts import Attempt, claim_attempt
 from bundle_runner.supervision.call_process import call_each, call_once
 from bundle_runner.supervision.node import Node, job_environment, say
+from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.supervision.workspace import copying_log, lay_out, open_home
 from bundle_runner.system.processes import adopting_orphans
+from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
 
 # The modules that few jobs need are imported late, so that the others start faster.
@@ -56,9 +58,11 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
                 from bundle_runner.queueing.host_queue import wait_for_turn
 
                 os.environ.update(place.enter_context(wait_for_turn(run, run.spec.queue, monitor)))
-            _check_may_start(run, attempt)
+            _check_may_start(run, attempt, monitor)
+            full_disk.reserve_space(run)
             ticket = None if run.spec.tasks > 1 else allocation.ticket
-            started = rundir.Started(os.uname().nodename, attempt.number, ticket)
+            node_name = os.environ.get(run.spec.variables.node or "")
+            started = rundir.Started(os.uname().nodename, attempt.number, ticket, node_name)
             records.publish(run.task / rundir.STARTED, records.encode(started))
             monitor.start_clock(may_requeue=attempt.retries_left > 0)
             with copying_log(run, allocation.ticket), adopting_orphans():
@@ -76,13 +80,19 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
         )
 
 
-def _check_may_start(run: Run, attempt: Attempt) -> None:
+def _check_may_start(run: Run, attempt: Attempt, monitor: StopMonitor) -> None:
     if attempt.retries_left < 0:
         message = f"it was preempted or lost its node, with all {run.spec.retries} retries used"
         hint = f"`bundle retry {run.spec.id}` goes on from its checkpoint"
         raise Stopped(Outcome("failed", Failure("killed", message, hint=hint)))
-    for awaited in run.spec.after:
-        if awaited.must_succeed and (state := dependencies.state_of(awaited)) != "succeeded":
+    needed = [awaited for awaited in run.spec.after if awaited.must_succeed]
+    if needed and not run.spec.queue:  # They have ended, but this node may not see that yet.
+        deadline = time.monotonic() + rundir.STALE_SECONDS
+        monitor.wait_until(
+            lambda: all(map(dependencies.state_of, needed)) or time.monotonic() > deadline, 2
+        )
+    for awaited in needed:
+        if (state := dependencies.state_of(awaited)) != "succeeded":
             raise Stopped(Outcome("cancelled", dependencies.failure_of(awaited, state or "lost")))
     if attempt.number:
         say(f"--- attempt {attempt.number + 1} starts on {os.uname().nodename} ---")
@@ -104,6 +114,7 @@ def _serve(
 
             rendezvous = Rendezvous(run, allocation)
             stack.enter_context(rendezvous.leading())
+        stack.enter_context(watching_for_preemption(run, monitor))
         monitor.check()
         with _timed(seconds, "setup"):
             rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
@@ -135,25 +146,37 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     asked_to_requeue = outcome.state == "pending"
     if asked_to_requeue and monitor.signal:
         outcome = replace(monitor.killed_by(monitor.signal), seconds=outcome.seconds)
-    elif asked_to_requeue and monitor.is_late:
+    elif asked_to_requeue and monitor.is_preempted:
+        outcome = replace(outcome, state="lost", failure=Failure("killed", "it was preempted"))
+    elif asked_to_requeue and (monitor.is_late or monitor.is_warning_due):
         outcome = replace(outcome, state="timeout")
     elif asked_to_requeue:
         failure = Failure("exit", "the function asked to be requeued", hint="allow more --retries")
         outcome = replace(outcome, state="failed", failure=failure)
     # After a signal it is the scheduler that knows whether to start it again.
-    requeues = not monitor.signal and (asked_to_requeue or outcome.state == "timeout")
+    is_interrupted = bool(monitor.signal or monitor.is_preempted)
+    requeues = not is_interrupted and (asked_to_requeue or outcome.state == "timeout")
     will_restart = attempt.retries_left > 0 and (
-        requeues or (monitor.signal and outcome.state == "lost")
+        requeues or (is_interrupted and outcome.state == "lost")
     )
-    if (
-        not will_restart
-        and len(list(run.task.parent.glob(f"*/{rundir.OUTCOME}"))) + 1 >= run.spec.tasks
-    ):
+    if not will_restart and _is_last_to_need_secrets(run):
         (run.folder / rundir.SECRETS).unlink(missing_ok=True)
     name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
-    records.publish(run.task / name, records.encode(outcome))
+    full_disk.publish(run, run.task / name, outcome)
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
-    return rundir.REQUEUE_STATUS if will_restart and requeues else _exit_code(outcome)
+    full_disk.release_space(run)
+    if will_restart:
+        return rundir.REQUEUE_STATUS if requeues else rundir.INTERRUPTED_STATUS
+    return _exit_code(outcome)
+
+
+def _is_last_to_need_secrets(run: Run) -> bool:
+    others = (run.folder / rundir.task_folder(n) for n in range(run.spec.tasks) if n != run.index)
+    return (
+        is_listed(run.folder / rundir.SECRETS)
+        and sum(name.isdigit() for name in names_in(run.task.parent)) == run.spec.tasks
+        and all(is_listed(task / rundir.OUTCOME) for task in others)
+    )
 
 
 def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
@@ -190,7 +213,8 @@ def _setup_failure(error: BundleError | OSError) -> Failure:
     if isinstance(error, BundleError):
         return Failure("environment", error.message, hint=error.hint)
     message = f"the job could not be set up on {os.uname().nodename}: {error}"
-    return Failure("environment", message, hint="check the space left there, and ship it again")
+    hint = NO_SPACE if is_disk_full(error) else "check that the node can write to the run directory"
+    return Failure("environment", message, hint=hint)
 
 
 @contextmanager

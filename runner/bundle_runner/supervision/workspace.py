@@ -43,7 +43,8 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
         yield
     finally:
         if name and (copy.is_symlink() or copy.is_file()):  # It may be /dev/null.
-            with records.replacing(copy) as file, open(log, "rb") as original:
+            # On a full disk the link stays, which is no reason to fail the job.
+            with suppress(OSError), records.replacing(copy) as file, open(log, "rb") as original:
                 shutil.copyfileobj(original, file)
 
 

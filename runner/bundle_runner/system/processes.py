@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
 # Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
 _WATCHDOG = 'trap "" TERM INT HUP; read _; kill -KILL "-$1"; [ -z "$2" ] || rm -rf "$2"'
@@ -97,13 +99,53 @@ def _end_descendants() -> None:
 
 def descendants() -> list[int]:
     """Empty where there is no /proc."""
-    children: dict[int, list[int]] = {}
-    for pid, parent in _parents():
-        children.setdefault(parent, []).append(pid)
+    children = _children_by_parent()
     found = children.pop(os.getpid(), [])
     for pid in found:
         found += children.pop(pid, [])
     return found
+
+
+def catchers(number: int, leaders: Collection[int], passed_over: Collection[int]) -> list[int]:
+    """The topmost processes of these sessions that have a handler for a signal.
+
+    A launcher that handles it passes it on, and a data loader's workers must not get it. A shell
+    catches every signal once it has an exit trap, so its children come first.
+    """
+    children = _children_by_parent()
+
+    def from_here(pid: int) -> list[int]:
+        try:
+            status = Path(f"/proc/{pid}/status").read_text(errors="replace")
+        except OSError:
+            return []
+        fields = dict(re.findall(r"(?m)^(\w+):\s*(.*)", status))
+        # A handler that is already saving its work may have set the signal to be ignored.
+        handled = int(fields["SigCgt"], 16) | int(fields["SigIgn"], 16) * (number == signal.SIGTERM)
+        catches = handled >> (number - 1) & 1 and pid not in passed_over
+        if catches and fields["Name"] not in _SHELLS:
+            return [pid]
+        below = [found for child in children.get(pid, ()) for found in from_here(child)]
+        return below or ([pid] if catches else [])
+
+    if not children:  # Where there is no /proc, handlers cannot be seen.
+        return list(leaders)
+    # An orphan, whose shell a scheduler's signal has ended, is now our own child.
+    tops = [pid for pid in children.get(os.getpid(), ()) if _session_of(pid) in leaders]
+    return [found for pid in tops for found in from_here(pid)]
+
+
+def _session_of(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in _parents():
+        children.setdefault(parent, []).append(pid)
+    return children
 
 
 def _children() -> list[int]:

@@ -14,20 +14,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.errors import HostError
+from bundle_runner.errors import NO_SPACE, HostError, quoted
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import WHEELS, canonical_name
 from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
+from bundle_runner.system.shared_files import read_if_listed
 from bundle_runner.venvs.existing_env import checked_environment
 from bundle_runner.venvs.indexes import Indexes
-from bundle_runner.venvs.installer import NO_SPACE, Tools, VenvContents, find_uv, install
+from bundle_runner.venvs.installer import Tools, UvUnusable, VenvContents, find_uv, install
 from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
 from bundle_runner.venvs.provisioning import install_python, installed_pythons
 
 _INVENTORY = "FILES"
 _DROPPED = "DROPPED"  # The optional pins that the host could not get.
-_LAYOUT = 2  # Of what we ourselves put into a venv.
+_LAYOUT = 3  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
 
@@ -82,7 +83,11 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
         say(f"making the venv{again}{why} ({contents})")
         uv = find_uv(tools, recipe.interpreter.path)
         # A purge that took a venv's files may have taken the cache's copies too.
-        venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
+        try:
+            venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
+        except UvUnusable as error:
+            say(f"note: uv failed here, so pip is used{quoted(error.message, 3)}")
+            venv, uv = _build(recipe, folder, replace(tools, uv=None)), None
     return ReadyVenv(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
 
 
@@ -111,9 +116,8 @@ def _build(recipe: VenvContents, folder: Path, tools: Tools) -> Path:
 
 
 def _published(folder: Path) -> Path | None:
-    with suppress(FileNotFoundError):
-        return folder / (folder / "READY").read_text()
-    return None
+    name = read_if_listed(folder / "READY")
+    return None if name is None else folder / name.decode()
 
 
 def _is_intact(venv: Path) -> bool:
@@ -140,10 +144,10 @@ def _indexes(run: Run) -> Indexes:
         canonical_name(p.name) in manifest.wheels for p in manifest.pins(run.spec.ray)
     ):
         return Indexes(find_links=embedded, offline=True)
+    indexes = Indexes.of_this_machine()
     if packages.find_links or packages.index_url:
-        indexes = Indexes(packages.index_url, (), packages.find_links, not packages.index_url)
-    else:
-        indexes = Indexes.of_this_machine()
+        url, links = packages.index_url, packages.find_links
+        indexes = replace(indexes, url=url, extra_urls=(), find_links=links, offline=not url)
     return replace(indexes.adding(manifest.indexes), find_links=embedded + indexes.find_links)
 
 

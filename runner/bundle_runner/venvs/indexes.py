@@ -45,6 +45,11 @@ class Indexes:
     find_links: tuple[str, ...] = ()
     offline: bool = False
     certificate: str | None = None
+    client_certificate: str | None = None
+    proxy: str | None = None
+    trusted_hosts: tuple[str, ...] = ()
+    only_binary: tuple[str, ...] = ()
+    no_binary: tuple[str, ...] = ()
 
     @classmethod
     def of_this_machine(cls) -> Indexes:
@@ -55,6 +60,11 @@ class Indexes:
             find_links=_existing(settings.get("find-links", "").split()),
             offline=settings.get("no-index", "").lower() in ("1", "true", "yes", "on"),
             certificate=settings.get("cert"),
+            client_certificate=settings.get("client-cert"),
+            proxy=settings.get("proxy"),
+            trusted_hosts=tuple(settings.get("trusted-host", "").split()),
+            only_binary=tuple(settings.get("only-binary", "").replace(",", " ").split()),
+            no_binary=tuple(settings.get("no-binary", "").replace(",", " ").split()),
         )
 
     def adding(self, urls: Sequence[str]) -> Indexes:
@@ -63,6 +73,14 @@ class Indexes:
     def flags(self) -> list[str]:
         links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
         return [*links, "--no-index"] if self.offline else links
+
+    def uv_flags(self) -> list[str]:
+        """For the settings that pip reads by itself."""
+        return [
+            *(f"--allow-insecure-host={host}" for host in self.trusted_hosts),
+            *(f"--only-binary={name}" for name in self.only_binary),
+            *(f"--no-binary={name}" for name in self.no_binary),
+        ]
 
     def run(
         self, command: Sequence[str], cwd: Path, variables: Mapping[str, str] | None = None
@@ -91,6 +109,10 @@ class Indexes:
             variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         if self.certificate:
             variables.setdefault("SSL_CERT_FILE", self.certificate)
+        if self.client_certificate:
+            variables.setdefault("SSL_CLIENT_CERT", self.client_certificate)
+        if self.proxy:
+            variables.update(HTTP_PROXY=self.proxy, HTTPS_PROXY=self.proxy)
         # A host with no network should fail in seconds.
         variables.setdefault("PIP_RETRIES", "1")
         variables.setdefault("UV_HTTP_RETRIES", "1")

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import pkgutil
+import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
-from bundle_runner.errors import HostError, quoted
+from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats.manifest import Pin, canonical_name
 from bundle_runner.formats.rundir import UV_CACHE
 from bundle_runner.venvs.indexes import Indexes
@@ -22,9 +25,14 @@ from bundle_runner.venvs.interpreters import Interpreter
 _AT_START = f"""\
 import os, sys; sys.path += filter(None, os.environ.get({SITE_PATH_VARIABLE!r}, "").split(":"))
 import os; {JOIN_RAY_VARIABLE!r} in os.environ and __import__("bundle_runner.calls.ray_on_import")
+import _bundle_bytecode
 """
+_OLDEST_UV = (0, 5)  # Earlier ones lack --no-project, or ignore UV_DEFAULT_INDEX.
+_BLAMES_PINS = (
+    *("No solution found", "Failed to build", "Failed to download and build", "Hash mismatch"),
+    *("can't be installed", "is incompatible with", "dependency is incompatible"),
+)
 
-NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 _NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
 _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
 
@@ -62,12 +70,16 @@ class _BadPin(HostError):
     """The installer ran, but could not install one of the pins."""
 
 
+class UvUnusable(HostError):
+    """uv failed for a reason of the site's, such as a file system with no locks. pip may not."""
+
+
 def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
     """Gives the optional pins that could not be installed."""
     base, python = recipe.interpreter.path, str(venv / "bin/python")
     if tools.uv:
         _run([tools.uv, "venv", "--no-project", "--python", base, str(venv)], tools, venv.parent)
-        command = [tools.uv, "pip", "install", "--python", python]
+        command = [tools.uv, "pip", "install", "--python", python, *tools.indexes.uv_flags()]
     elif tools.pip:
         _run([base, "-m", "venv", "--without-pip", str(venv)], tools, venv.parent)
         command = [python, tools.pip, "install", "--no-input"]
@@ -75,6 +87,9 @@ def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
         _run([base, "-m", "venv", str(venv)], tools, venv.parent)
         command = [python, "-m", "pip", "install", "--no-input"]
     for site_packages in venv.glob("lib/*/site-packages"):
+        (site_packages / "_bundle_bytecode.py").write_bytes(
+            pkgutil.get_data("bundle_runner.system", "bytecode.py") or b""
+        )
         (site_packages / "_bundle.pth").write_text(_AT_START)
 
     def install_pins(pins: Sequence[Pin]) -> None:
@@ -132,7 +147,7 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
     """A uv that is here already, else one that pip can fetch into ROOT/tools, else None."""
     ours = tools.root / "tools" / os.uname().machine / "uv"
     for place in filter(None, (tools.uv, "uv", os.path.expanduser("~/.local/bin/uv"), str(ours))):
-        if found := shutil.which(place):
+        if (found := shutil.which(place)) and _version_of(found) >= _OLDEST_UV:
             return found
     ours.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ours.parent) as target, suppress(HostError, OSError):
@@ -142,6 +157,14 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
         os.replace(Path(target, "bin/uv"), ours)
         return str(ours)
     return None
+
+
+def _version_of(uv: str) -> tuple[int, ...]:
+    """Empty for one that cannot run here."""
+    with suppress(OSError, subprocess.SubprocessError):
+        said = subprocess.run([uv, "--version"], capture_output=True, text=True, timeout=30).stdout
+        return tuple(map(int, re.findall(r"\d+", said)[:2]))
+    return ()
 
 
 def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
@@ -155,10 +178,14 @@ def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
     if failure is None:
         return
     message = f"the venv could not be made on {os.uname().nodename}{quoted(failure.text)}"
-    if "No space left" in failure.text or "quota exceeded" in failure.text:
+    if is_full_disk_text(failure.text):
         raise HostError(message, NO_SPACE)
     if "ensurepip" in failure.text:
         raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
+    # pip may have a way to the index that uv lacks.
+    is_of_pins = any(sign in failure.text for sign in _BLAMES_PINS)
+    if command[0] == tools.uv and (failure.is_of_no_network or not is_of_pins):
+        raise UvUnusable(failure.text)
     if failure.is_of_no_network:
         raise Lacking(message, _NO_NETWORK, "wheels")
     raise _BadPin(message, _BAD_PIN)

@@ -213,6 +213,7 @@ def bjobs(words):
                 "exec_host": ":".join(f"{job['tile']}*{h}" for h in job["hosts"]) * has_run,
                 "exit_code": job["code"] or "",
                 "exit_reason": ending_of(job),
+                "job_description": job["options"]["-Jd"],
                 "pend_reason": "" if has_run else why or "New job is waiting for scheduling;",
             }
             if options.get("-Jd") in (None, job["options"]["-Jd"]):

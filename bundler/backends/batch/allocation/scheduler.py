@@ -20,6 +20,7 @@ class AllocationScheduler(HostScheduler):
             Slurm.capabilities.variables, ticket=None, element=ELEMENT, restarts=RESTARTS
         ),
         tested_against=Slurm.capabilities.tested_against,
+        supports=HostScheduler.capabilities.supports - {"tasks"},
         has_runner_queue=False,
         shares_nodes=True,
     )

@@ -41,7 +41,8 @@ class HostScheduler(Scheduler):
         refuses=frozenset(
             {"nodes", "partition", "account", "qos", "constraint", "options", "workers"}
         ),
-        advisory=frozenset({"cpus", "gpus", "mem"}),
+        advisory=frozenset({"cpus", "gpus", "mem", "gpu_type"}),
+        supports=frozenset({"gpu_type", "all_memory", "tasks"}),
         enforces_time=False,
         has_runner_queue=True,
         variables=rundir.Variables(element=ELEMENT, restarts=RESTARTS),

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from bundle_runner.formats import rundir
 from bundler.backends.scheduler import Report, element_of
 
-FIELDS = "jobid jobindex stat queue slots exec_host exit_code exit_reason pend_reason"
+FIELDS = (
+    "jobid jobindex stat queue slots exec_host exit_code exit_reason pend_reason job_description"
+)
 
 # Any state that is not here is not final.
 _STATES: dict[str, rundir.State] = {

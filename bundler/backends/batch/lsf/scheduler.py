@@ -20,6 +20,7 @@ from bundler.backends.scheduler import (
     SchedulerJobId,
     Task,
     Unanswered,
+    marker_of,
 )
 from bundler.backends.script import ELEMENT, RANK, RESTARTS, job_script, shell_for
 from bundler.transport.base import Command, Reply
@@ -108,9 +109,12 @@ class Lsf(Scheduler):
             records = parse.records_in(reply.output)
             if records is None:
                 return None
+            # LSF uses its ids again, for others' jobs.
+            marks = tuple(marker_of(ticket.job, "") for ticket in tickets)
             return {
                 parse.key_of(each["JOBID"], each.get("JOBINDEX")): parse.report_of(each)
                 for each in records
+                if each.get("JOB_DESCRIPTION", marks[0]).startswith(marks)
             }
 
         ids = map(_checked, tickets)

@@ -44,12 +44,16 @@ _REASONS = {
     r"Reservation": "it waits for its reservation",
     r"Licenses": "it waits for a licence",
 }
+_FOR_EVER = (
+    r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|BadConstraints"
+    r"|(QOS|Assoc)M(ax|in).*Per(Job|Node).*"
+)
 _EPITAPHS = {
     r"oom[-_]kill event|Exceeded (job|step) memory limit|exceeded memory limit": "OUT_OF_MEMORY",
     r"CANCELLED AT \S+ DUE TO TIME LIMIT": "TIMEOUT",
     r"CANCELLED AT \S+ DUE TO NODE FAILURE": "NODE_FAIL",
     r"CANCELLED AT \S+ DUE TO PREEMPTION": "PREEMPTED",
-    r"CANCELLED AT \S+ (\*\*\*|DUE TO SIGNAL)": "CANCELLED",
+    r"CANCELLED AT \S+ (\*\*\*|DUE (TO|to) SIGNAL)": "CANCELLED",
 }
 
 
@@ -63,7 +67,8 @@ def report_of(name: str, reason: str = "None", start: str = "", where: str = "")
     told = (text.format(reason) for sign, text in _REASONS.items() if re.fullmatch(sign, reason))
     expected = re.fullmatch(r"(\d{4}-\d\d-\d\d)T(\d\d:\d\d):\d\d", start)
     when = expected and f"expected to start at {expected[1]} {expected[2]}, the cluster's time"
-    return Report(state, "; ".join(filter(None, (next(told, reason), when))))
+    detail = "; ".join(filter(None, (next(told, reason), when)))
+    return Report(state, detail, never_starts=bool(re.fullmatch(_FOR_EVER, reason)))
 
 
 def granted(partition: str, limit: str, amounts: str) -> str:

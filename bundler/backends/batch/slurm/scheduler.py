@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import posixpath
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.supervision.stopping import parse_clock
 from bundler.backends.batch.slurm import parse
+from bundler.backends.batch.slurm.options import GRANTED_VARIABLE, sbatch_options, slurm_script
+from bundler.backends.batch.slurm.rejections import rejection
+from bundler.backends.queue import NO_ACCOUNTING
 from bundler.backends.scheduler import (
     Capabilities,
     Limits,
@@ -22,43 +28,32 @@ from bundler.backends.scheduler import (
     Scheduler,
     SchedulerJobId,
     Task,
-    Unanswered,
     element_of,
 )
-from bundler.backends.script import job_script
+from bundler.config.resources import Resources
 from bundler.transport.base import Command, Reply
 
 # Inside another job, these would leak its shape into ours; SQUEUE_* would hide our job from us.
 # Sites set the few that are spared on purpose.
 _INHERITED = r"(?!SLURM_(CONF|JWT|CLUSTERS|CONF_SERVER)$|SBATCH_({spared})$)(SLURM|SRUN|SBATCH|SQUEUE|SACCT|SCANCEL|SINFO|PMIX)_.*"  # noqa: E501
+_NOT_FOR_QUERIES = _INHERITED.format(spared="")
 _SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
-_OURS = (
-    *("output", "error", "chdir", "array", "wrap", "wait", "quiet", "test-only", "open-mode"),
-    *("ntasks", "ntasks-per-node", "nodes", "cpus-per-task", "requeue", "time", "mem"),
-)
-
-_DEPENDENCIES = {"succeeded": "afterok", "ended": "afterany", "started": "after"}
-_SILENCES = (
-    "socket timed out",
-    "zero bytes were",
-    "contact slurm controller",
-    "temporarily unable",
-)
-# The limit that binds is that of the user's association or of a quality of service.
-_LIMITS = """scontrol show config; me=$(id -un)
-sacctmgr -nP show associations user="$me" format=maxsubmit,qos 2>/dev/null | sed 's/^/assoc|/'
-sacctmgr -nP show qos format=name,maxsubmitpu 2>/dev/null | sed 's/^/qos|/'
-echo "queued|$(squeue --noheader --array --user="$me" --format=%i | wc -l)"
+_LIMITS = """scontrol show config
+echo "queued|$(squeue --noheader --array --all --me --format=%i | grep -c '^[0-9]')"
 """
-_REJECTIONS = (
-    ("not found", "Slurm is not on the login shell's PATH there: check `host` and `scheduler`"),
-    ("dos line", "a --setenv value or a setup line holds a carriage return: remove it"),
-    ("account", "give one of your accounts with --account; `sacctmgr show user -s` lists them"),
-    ("partition", "give another with --partition; `sinfo -s` lists them"),
-    ("option", "check each --option against `man sbatch`"),
-    ("submit", "wait for some of your jobs to end, or pack more calls into each"),
+_TIME_LIMITS = """set -eo pipefail; scontrol --oneliner show partition
+sacctmgr -nP show assoc user="$(id -un)" format=maxwall,defaultqos | sed 's/^/assoc|/'
+sacctmgr -nP show qos format=name,maxwall | sed 's/^/qos|/'
+"""
+_TASK_LAUNCHER = (
+    *("srun", "--overlap", "--export=ALL", "--unbuffered", "--kill-on-bad-exit"),
+    "--cpus-per-task={cpus}",
 )
-_ASK_FOR_LESS = "ask for less; `sinfo -o '%P %D %c %m %G %l'` shows what each partition has"
+# When a grace time starts, Slurm signals a job's steps and not its script. This is such a step.
+_PREEMPTION_WATCH = (
+    *("srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none"),
+    *("sh", "-c", f"trap 'exit {rundir.PREEMPTED_STATUS}' TERM; sleep 2147483647 & wait"),
+)
 
 
 class Slurm(Scheduler):
@@ -80,66 +75,119 @@ class Slurm(Scheduler):
             ticket="SLURM_JOB_ID",
             element="SLURM_ARRAY_TASK_ID",
             restarts="SLURM_RESTART_COUNT",
+            node="SLURMD_NODENAME",
+            granted=GRANTED_VARIABLE,
+            of_ranks={
+                "SLURM_PROCID": "{RANK}",
+                "SLURM_LOCALID": "{LOCAL_RANK}",
+                "SLURM_NODEID": "{NODE_RANK}",
+                "SLURM_NTASKS": "{WORLD_SIZE}",
+                "SLURM_NPROCS": "{WORLD_SIZE}",
+                "SLURM_STEP_NUM_TASKS": "{WORLD_SIZE}",
+                "SLURM_NTASKS_PER_NODE": "{LOCAL_WORLD_SIZE}",
+                "SLURM_TASKS_PER_NODE": "{LOCAL_WORLD_SIZE}(x{GROUP_WORLD_SIZE})",
+            },
         ),
-        tested_against="The real service: Slurm 22.05, with stand-in GPUs and no accounting",
+        tested_against="The real service: Slurm 24.11 with accounting, and 22.05 without; "
+        "stand-in GPUs, and a model of NFS's caches",
+        supports=frozenset({"gpu_type", "all_memory", "tasks"}),
+        task_launcher=_TASK_LAUNCHER,
+        preemption_watch=_PREEMPTION_WATCH,
     )
+    clusters: str | None = None  # From --option clusters=, for the queries that have no job's id.
+
+    def for_job(self, resources: Resources) -> Slurm:
+        other = copy.copy(self)
+        other.clusters = resources.options.get("clusters") or resources.options.get("cluster")
+        return other
 
     def plan(self, task: Task) -> Plan:
         options = sbatch_options(task)
         header = [f"#SBATCH --{key}" + (f"={_quote(v)}" if v else "") for key, v in options.items()]
-        spared = "|".join(key.upper() for key in _SITE_DEFAULTS if key not in options)
-        submit = Command(
-            ("sbatch", "--parsable", posixpath.basename(task.script)),
-            task.folder,
-            _INHERITED.format(spared=spared),
-        )
-        return Plan(slurm_script(task, header), submit)
+        argv = ("sbatch", "--parsable", posixpath.basename(task.script))
+        return Plan(slurm_script(task, header), Command(argv, task.folder, _unset_for(options)))
 
     def submitted(self, reply: Reply) -> str:
         return submitted_id(reply, "the job")
 
+    def ask_acceptance(self, task: Task) -> Question[HostError | None]:
+        options = sbatch_options(replace(task, after=()))
+        flags = (f"--{key}" + (f"={value}" if value else "") for key, value in options.items())
+        command = Command(
+            ("sbatch", "--test-only", *flags, "--wrap=true"), None, _unset_for(options)
+        )
+        return Question(command, lambda r: rejection(r.output, "the job") if r.status else None)
+
     def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
         def read(reply: Reply) -> Reports:
-            if reply.status and "Invalid job id" not in reply.output:
+            errors = re.findall(r"(?m)^.*error: (.*)", reply.output) or [""]
+            if reply.status and not all("Invalid job id" in error for error in errors):
                 return None
-            return {key: _queue_report(*row) for key, row in _rows(reply, tickets, 8).items()}
+            return {key: _queue_report(*row) for key, row in _rows(reply, tickets, 7).items()}
 
-        columns = "JobArrayID State Reason StartTime NodeList Partition tres-alloc TimeLimit"
+        columns = (
+            "JobArrayID State Reason StartTime NodeList Partition tres-alloc TimeLimit WorkDir"
+        )
         fields = f"--Format={':|,'.join(columns.split())}:"
-        argv = ("squeue", "--noheader", "--array", "--states=all", fields)
-        return Question(_command(tickets, *argv), read)
+        # Without --me, a question about several jobs fetches everybody's.
+        argv = ("squeue", "--noheader", "--me", "--array", "--states=all", fields)
+        return Question(_about(tickets, *argv), read)
 
     def ask_history(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
         def read(reply: Reply) -> Reports:
-            # Many sites have no accounting, and sacct then fails.
-            states = {key: row[0].split()[0] for key, row in _rows(reply, tickets, 2).items()}
+            if reply.status and re.search("persistent connection|Problem talking", reply.output):
+                return {ticket.id: NO_ACCOUNTING for ticket in tickets}
+            # Many sites have no accounting, and sacct then fails in another way.
+            states = {key: row[0].split()[0] for key, row in _rows(reply, tickets, 1).items()}
             return {
                 key: replace(parse.report_of(name), may_return=False)
                 for key, name in states.items()
                 if name in parse.STATES
             }
 
-        return Question(_command(tickets, "sacct", "-X", "-n", "-P", "--format=JobID,State"), read)
+        argv = ("sacct", "-X", "-n", "-P", "--format=JobID,State,WorkDir")
+        return Question(_about(tickets, *argv), read)
 
     def ask_marked(self, marker: str) -> Question[str | None]:
         def read(reply: Reply) -> str | None:
             ids = re.findall(rf"^(\d+)\|{re.escape(marker)}\b", reply.output, re.MULTILINE)
-            return min(ids, key=int, default=None)
+            first = min(ids, key=int, default=None)
+            return f"{first};{self.clusters}" if first and self.clusters else first
 
-        argv = ("squeue", "--noheader", "--me", "--states=all", "--format=%F|%k")
-        return Question(Command(argv, unset=_INHERITED.format(spared="")), read)
+        # Without --all, a job in a hidden partition is left out.
+        argv = ("squeue", "--noheader", "--me", "--all", "--states=all", "--format=%F|%k")
+        return Question(self._query(*argv), read)
 
     def ask_limits(self) -> Question[Limits]:
-        return Question(
-            Command(("bash", "-c", _LIMITS), unset=_INHERITED.format(spared="")), _limits
-        )
+        return Question(self._query("bash", "-c", _LIMITS), _limits)
+
+    def ask_longest_time(self, resources: Resources) -> Question[float | None]:
+        """`sbatch --test-only` takes a job that is above MaxWall, though it would never start."""
+
+        def read(reply: Reply) -> float | None:
+            if reply.status and "accounting_storage" not in reply.output:
+                return None
+            assocs = re.findall(r"(?m)^assoc\|(.*)\|(.*)$", reply.output)
+            names = {resources.qos} if resources.qos else {qos or "normal" for _, qos in assocs}
+            for name, qos in re.findall(r"PartitionName=(\S+) .* QoS=(\S+)", reply.output):
+                names |= {qos} if name in (resources.partition or name).split(",") else set()
+            walls = [w for n, w in re.findall(r"(?m)^qos\|(.*)\|(.*)$", reply.output) if n in names]
+            limits = map(parse_clock, [*walls, *(wall for wall, _ in assocs)])
+            return min(filter(None, limits), default=math.inf)
+
+        return Question(self._query("bash", "-c", _TIME_LIMITS), read)
 
     def state_from_log(self, log: str) -> Report | None:
         return parse.state_from_log(log)
 
     def enter(self, ticket: SchedulerJobId, node: str) -> Sequence[str]:
         step = ("--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none", "--unbuffered")
-        where = (f"--jobid={ticket.id.partition(';')[0]}", f"--nodelist={node.partition('.')[0]}")
+        where: tuple[str, ...] = (
+            f"--jobid={ticket.id.partition(';')[0]}",
+            f"--nodelist={node.partition('.')[0]}",
+        )
+        cluster = ticket.id.partition(";")[2].partition("_")[0]
+        where += (f"--clusters={cluster}",) if cluster else ()
         return ("srun", "--quiet", *where, *step)
 
     def ask_capacity(self) -> Question[list[NodeGroup]]:
@@ -147,26 +195,19 @@ class Slurm(Scheduler):
             rows = re.findall(
                 r"^(\S+?)(\*?)\|(\d+)\|(\d+)\|(\d+)\|(.*)\|(\S+)$", reply.output, re.M
             )
-            return [
-                NodeGroup(
-                    name,
-                    int(nodes),
-                    int(cpus),
-                    int(mem),
-                    _gpus(gres),
-                    parse_clock(limit),
-                    bool(star),
-                )
-                for name, star, nodes, cpus, mem, gres, limit in rows
-            ]
+            return [_node_group(*row) for row in rows]
 
         argv = ("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l")
-        return Question(Command(argv, unset=_INHERITED.format(spared="")), read)
+        return Question(self._query(*argv), read)
 
     def cancel(self, ticket: SchedulerJobId) -> Command:
         number, _, cluster = ticket.id.partition(";")
         where = [f"--clusters={cluster}"] if cluster else []
-        return Command(("scancel", *where, str(int(number))), unset=_INHERITED.format(spared=""))
+        return Command(("scancel", *where, str(int(number))), unset=_NOT_FOR_QUERIES)
+
+    def _query(self, *argv: str) -> Command:
+        where = ("env", f"SLURM_CLUSTERS={self.clusters}") if self.clusters else ()
+        return Command((*where, *argv), unset=_NOT_FOR_QUERIES)
 
 
 def submitted_id(reply: Reply, what: str) -> str:
@@ -174,77 +215,21 @@ def submitted_id(reply: Reply, what: str) -> str:
     ids = re.findall(r"^([0-9]+(?:;[\w.-]+)?)\s*$", reply.output, re.MULTILINE)
     if reply.status == 0 and ids:
         return str(ids[-1])
-    said = reply.output.lower()
-    if any(sign in said for sign in _SILENCES):
-        message = f"Slurm did not answer{quoted(reply.output)}"
-        raise Unanswered(message, "its controller is down or busy: try again later")
-    hint = next((hint for sign, hint in _REJECTIONS if sign in said), _ASK_FOR_LESS)
-    raise HostError(f"Slurm rejected {what}{quoted(reply.output)}", hint)
+    raise rejection(reply.output, what)
 
 
-def slurm_script(task: Task, header: Sequence[str]) -> str:
-    launcher, asked = [], task.resources
-    if task.on_every_node:
-        # Some releases do not pass --cpus-per-task on. With --wait, a runner that has died
-        # takes the others with it.
-        cpus = [f"--cpus-per-task={asked.cpus}"] if asked.cpus else []
-        launcher = ["srun", "--export=ALL", *cpus, "--unbuffered", "--wait=60"]
-    # An array's last element has the id of the whole, so an element is named by its place.
-    job = '"${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"' if task.elements > 1 else '"$SLURM_JOB_ID"'
-    time_left = f"export {rundir.TIME_LEFT_VARIABLE}=$(squeue --noheader --jobs={job} --format=%L)"
-    before = [time_left] if asked.retries and not asked.time else []
-    return job_script(task, header, launcher, before, f"scontrol requeue {job}")
+def _gpus(gres: str) -> tuple[int, dict[str, int]]:
+    """In all and by type, from `gpu:a100:2(S:0-1),gpu:t4:1,mps:100`."""
+    kinds = re.findall(r"(?:^|,)gpu(?::([^,:]+))?:(\d+)(?=,|$)", re.sub(r"\(.*?\)", "", gres))
+    return sum(int(n) for _, n in kinds), {kind: int(n) for kind, n in kinds if kind}
 
 
-def sbatch_options(task: Task) -> dict[str, str]:
-    asked = task.resources
-    seconds = asked.seconds
-    throttle = f"%{task.throttle}" if task.throttle else ""
-    options = {
-        "job-name": asked.name or task.entry,
-        "partition": asked.partition,
-        "account": asked.account,
-        "qos": asked.qos,
-        "constraint": asked.constraint,
-        "nodes": asked.nodes or 1,
-        "ntasks-per-node": 1,
-        "cpus-per-task": asked.cpus,
-        "gres": asked.gpus and f"gpu:{asked.gpus}",
-        "mem": asked.mem_mib and f"{asked.mem_mib}M",
-        "time": seconds and _clock(seconds),
-        # Slurm reads `%` in this path as a pattern, also in the folder of a relative one.
-        "output": f"{task.folder.replace('%', '%%')}/{rundir.LOG}",
-        "array": task.elements > 1 and f"0-{task.elements - 1}{throttle}",
-    }
-    given = {key: str(value) for key, value in options.items() if value}
-    # Left to itself, Slurm would call the function a second time after a node fails.
-    given |= {"open-mode": "append", "requeue" if asked.retries else "no-requeue": ""}
-    if task.after:
-        waits = (
-            f"{_DEPENDENCIES[until]}:{ticket.partition(';')[0]}" for ticket, until in task.after
-        )
-        given |= {"dependency": ",".join(dict.fromkeys(waits)), "kill-on-invalid-dep": "yes"}
-    for key, value in asked.options.items():
-        key = key.lstrip("-")
-        # sbatch takes the start of a name for the whole.
-        if any(name.startswith(key) for name in _OURS) or not re.fullmatch(r"[a-z][a-z0-9-]+", key):
-            hint = "give sbatch's long name, and use our own flags for nodes, CPUs, memory and time"
-            raise BundleError(f"--option {key} cannot be passed to Slurm", hint)
-        if key == "dependency" and key in given:
-            value = f"{given.pop(key)},{value}"
-        if given.get(key, value) != value:
-            message = f"the option {key}={value} contradicts {key}={given[key]}, which a flag sets"
-            raise BundleError(message, "keep one of the two; the option may come from the profile")
-        given[key] = value
-    return given | {"comment": f"{task.marker} {given.get('comment', '')}".strip()}
-
-
-def _gpus(gres: str) -> int:
-    """As `gpu:a100:2(S:0-1),gpu:t4:1,mps:100`."""
-    kinds = re.sub(r"\(.*?\)", "", gres).split(",")
-    return sum(
-        int(kind.rpartition(":")[2]) for kind in kinds if re.fullmatch(r"gpu(:.+)?:\d+", kind)
-    )
+def _node_group(
+    name: str, star: str, nodes: str, cpus: str, mem: str, gres: str, limit: str
+) -> NodeGroup:
+    gpus, by_type = _gpus(gres)
+    amounts = (int(nodes), int(cpus), int(mem), gpus)
+    return NodeGroup(name, *amounts, parse_clock(limit), bool(star), by_type)
 
 
 def _limits(reply: Reply) -> Limits:
@@ -252,19 +237,12 @@ def _limits(reply: Reply) -> Limits:
         return list(map(int, re.findall(pattern, reply.output, re.MULTILINE)))
 
     sizes = numbers(r"^MaxArraySize\s*= (\d+)") + numbers(r"\bmax_array_tasks=(\d+)")
-    usable = set(",".join(re.findall(r"^assoc\|\d*\|(.*)", reply.output, re.MULTILINE)).split(","))
-    by_qos = [n for name in usable for n in numbers(rf"^qos\|{re.escape(name)}\|(\d+)")]
     # Half of what the controller can hold is left to everybody else.
     shared = [count // 2 for count in numbers(r"^MaxJobCount\s*= (\d+)")]
-    caps = [*numbers(r"^assoc\|(\d+)"), *([max(by_qos)] if by_qos else []), *shared]
     queued = sum(numbers(r"^queued\|\s*(\d+)"))
-    return Limits(max(min(sizes), 1) if sizes else None, min(caps) - queued if caps else None)
-
-
-def _clock(seconds: int) -> str:
-    days, minutes = divmod(-(-seconds // 60), 24 * 60)
-    clock = f"{minutes // 60:02}:{minutes % 60:02}:00"
-    return f"{days}-{clock}" if days else clock
+    return Limits(
+        max(min(sizes), 1) if sizes else None, shared[0] - queued if shared else None, queued
+    )
 
 
 def _quote(value: str) -> str:
@@ -274,20 +252,32 @@ def _quote(value: str) -> str:
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def _command(tickets: Sequence[SchedulerJobId], *argv: str) -> Command:
-    numbers, _, clusters = zip(*(ticket.id.partition(";") for ticket in tickets), strict=True)
-    where = [f"--clusters={','.join(sorted(set(clusters)))}"] if all(clusters) else []
-    return Command(
-        (*argv, *where, f"--jobs={','.join(numbers)}"), unset=_INHERITED.format(spared="")
-    )
+def _unset_for(options: Mapping[str, str]) -> str:
+    return _INHERITED.format(spared="|".join(k.upper() for k in _SITE_DEFAULTS if k not in options))
+
+
+def _about(tickets: Sequence[SchedulerJobId], *argv: str) -> Command:
+    """Each cluster is asked about its own jobs."""
+    numbers: dict[str, list[str]] = {}
+    for number, _, cluster in (ticket.id.partition(";") for ticket in tickets):
+        numbers.setdefault(cluster, []).append(number)
+    commands = [
+        (*argv, *([f"--clusters={cluster}"] if cluster else []), f"--jobs={','.join(its)}")
+        for cluster, its in numbers.items()
+    ]
+    if commands[1:]:
+        script = "".join(f"{shlex.join(command)} || status=$?\n" for command in commands)
+        commands = [("bash", "-c", f"status=0\n{script}exit $status")]
+    return Command(commands[0], unset=_NOT_FOR_QUERIES)
 
 
 def _rows(reply: Reply, tickets: Sequence[SchedulerJobId], width: int) -> dict[str, list[str]]:
-    by_number = {ticket.id.partition(";")[0]: ticket.id for ticket in tickets}
+    """Each row ends in the job's folder. Slurm uses ids again, so that must be ours too."""
+    ours = {(ticket.id.partition(";")[0], ticket.job): ticket.id for ticket in tickets}
     found = {}
-    for name, *row in (line.strip().split("|") for line in reply.output.splitlines()):
+    for name, *row in (line.strip().split("|", width + 1) for line in reply.output.splitlines()):
         number, _, element = name.partition("_")
-        if len(row) + 1 == width and (ticket := by_number.get(number)):
+        if len(row) > width and (ticket := ours.get((number, posixpath.basename(row.pop())))):
             found[element_of(ticket, int(element)) if element.isdecimal() else ticket] = row
     return found
 
@@ -296,5 +286,7 @@ def _queue_report(
     name: str, reason: str, start: str, where: str, partition: str, amounts: str, limit: str
 ) -> Report:
     report = parse.report_of(name, reason, start, where)
+    if "," in partition:  # The reason holds for one of them only.
+        report = replace(report, never_starts=False)
     granted = parse.granted(partition, limit, amounts)
     return replace(report, granted=granted if report.state == "running" else "")

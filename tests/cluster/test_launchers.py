@@ -1,0 +1,91 @@
+"""Each launcher with its real library, on CPUs."""
+
+import re
+
+import pytest
+
+from tests.support.user import eventually, read_until
+
+TWO_NODES = ("--nodes", 2, "--per", "node")
+
+
+@pytest.mark.parametrize(
+    ("flags", "result"),
+    [
+        ("--gpus 2", [0, 2, 8]),
+        ("--gpus 2 --per gpu", [[0, 2, 8], [1, 2, 8]]),
+        ("--gpus a100:2 --per gpu --nodes 2 --arg nodes=2", [[n, 4, 4] for n in range(4)]),
+    ],
+    ids=["its own ranks", "one node", "two nodes"],
+)
+def test_lightning(trainer, flags, result):
+    assert (
+        trainer.json("ship", "fit:train", "--arg", "devices=2", *flags.split())["result"] == result
+    )
+
+
+def test_lightnings_own_requeue_does_not_double_the_job(lab, trainer):
+    flags = "--arg samples=200 --arg seconds=1 --signal USR1 --retries 3 --partition gpu"
+    flags += " --option nodelist=node1"
+    shipping = trainer.start("ship", "fit:train", *flags.split())
+    read_until(shipping.stderr, "training from step 0")
+    lab.shell("login", "srun -p urgent -w node1 -c 4 true")
+    _, log = shipping.communicate()
+    assert shipping.returncode == 0, log
+    assert re.findall(r"attempt (\d) starts", log) == ["2"]
+    assert "Requeued SLURM job" in log
+    assert "Restored all states from the checkpoint" in log
+    eventually(lambda: not lab.shell("login", "squeue -h"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "each"), [((), 2), (TWO_NODES, 1)], ids=["one node", "two nodes"]
+)
+def test_torchrun(trainer, flags, each):
+    trainer.write({"start.dat": "1.5", ".gitignore": "*.dat"})
+    command = ["torchrun", "--nproc-per-node", each, "reduce.py", "start.dat"]
+    said = trainer.bundle("ship", "--cpus", 2, *flags, "--", *command).stderr
+    assert sorted(re.findall(r"rank \d has .*", said)) == ["rank 0 has 3.0", "rank 1 has 3.0"]
+
+
+def test_accelerate_on_two_nodes(trainer):
+    command = ["accelerate", "launch", "--cpu", "--num_processes", 2, "accelerated.py"]
+    said = trainer.bundle("ship", *TWO_NODES, "--", *command).stderr
+    assert sorted(re.findall(r"process \d has .*", said)) == [
+        "process 0 has 2.0",
+        "process 1 has 2.0",
+    ]
+
+
+def test_mpi_for_a_function_on_two_nodes(trainer):
+    # The two nodes have one kernel, so MPI would try shared memory between them.
+    flags = "--nodes 2 --tasks 2 --per task --setenv UCX_TLS=tcp,self"
+    job = trainer.json("ship", "ranks:total", *flags.split())
+    assert job["result"] == [[f"node{n}", 6, True] for n in (1, 1, 2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "expected"), [("raise", 1, "ZeroDivisionError"), ("crash", 3, "in total")]
+)
+def test_one_mpi_ranks_failure_ends_all(lab, trainer, fault, status, expected):
+    flags = ("--arg", f"fault={fault}", "--tasks", 2, "--per", "task")
+    said = trainer.bundle("ship", "ranks:total", *flags, expect=status).stderr
+    assert expected in said.partition("On rank 1:")[2]
+    eventually(lambda: "python" not in lab.leftovers())
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--per task ranks.py", "--nodes 1 -- mpiexec -n 2 python ranks.py"],
+    ids=["ours", "its own"],
+)
+def test_mpi_for_a_command(trainer, words):
+    said = trainer.bundle("ship", "--tasks", 2, *words.split()).stderr
+    assert sorted(re.findall(r"rank \d of \d", said)) == ["rank 0 of 2", "rank 1 of 2"]
+
+
+def test_with_no_mpiexec_srun_starts_the_tasks(laptop):
+    names = 'names=["RANK", "SLURM_LOCALID", "OMP_NUM_THREADS"]'
+    flags = "--nodes 2 --tasks 2 --cpus 4 --per task"
+    ranks = laptop.json("ship", "work:variables", "--arg", names, *flags.split())["result"]
+    assert [list(rank.values()) for rank in ranks] == [[str(n), str(n % 2), "2"] for n in range(4)]
