@@ -78,6 +78,8 @@ class Trial:
         home = lab.folder / "home/alice"
         self.tally, self.mark = home / name, home / "SBATCH"
         self.tallies = [home / f"{name}-{n}" for n in range(CALLS[kind])]
+        self.runs = home / ".bundle/runs"
+        self.earlier_runs = set(os.listdir(self.runs))
         self.lasting, self.wrong_states = ExitStack(), []
 
     def run(self, fault, phase, chance):
@@ -137,6 +139,8 @@ class Trial:
             self.said += line
 
     def _has_reached(self, phase):
+        if self.kind != "one call" and phase in ("upload", "venv"):  # Python reports no steps.
+            return set(os.listdir(self.runs)) - self.earlier_runs
         return self.mark.exists() if phase == "sbatch" else PHASES[phase] in self.said
 
     def _jobs(self):

@@ -11,6 +11,7 @@ import pytest
 
 from bundle_runner.formats import journal
 from bundler.backends.batch.slurm.scheduler import Slurm
+from bundler.jobs.tracking.poller import reading_pause
 from bundler.jobs.tracking.watching import read_file
 from bundler.transport.base import ConnectionLost, Reply, Span
 from tests.support.user import eventually, read_until
@@ -166,3 +167,11 @@ def test_the_controllers_own_limits():
     said = "MaxArraySize = 1001\nMaxJobCount = 10000\nSchedulerParameters = max_array_tasks=500\nqueued|30\n"
     limits = Slurm().ask_limits().parse(Reply(0, said))
     assert (limits.array_size, limits.jobs, limits.queued) == (500, 4970, 30)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "waited", "pause"),
+    [(1, 3, 0.05), (6, 60, 6), (6, 3600, 6), (500, 20, 2), (500, 3600, 30)],
+)
+def test_looks_grow_rarer_with_the_time_waited_and_the_tasks_to_read(tasks, waited, pause):
+    assert reading_pause(tasks, waited) == pytest.approx(pause)

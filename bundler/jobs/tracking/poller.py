@@ -115,11 +115,11 @@ class Poller:
         self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE / 2)
 
     def least_pause(self, waited: float) -> float:
-        """Between two looks. After a minute, the login node reads about one task a second."""
+        """Between two looks, given all that this process follows there."""
         with self.lock:
             going = [tracker for tracker in self._trackers.values() if not tracker.has_ended]
             tasks = sum(max(len(t.begun - t.verdicts.keys()), 1) for t in going)
-        return min(tasks * min(waited / 60, 1), waited / 10, _LONGEST_READING_PAUSE)
+        return reading_pause(tasks, waited)
 
     def look(self, trackers: Sequence[Tracker]) -> None:
         with self.lock:
@@ -292,6 +292,11 @@ class Poller:
         with suppress(DiskFull):
             if uploads:
                 self.host.put(uploads)
+
+
+def reading_pause(tasks: int, waited: float) -> float:
+    """After a minute, the login node reads about one task a second."""
+    return min(tasks * min(waited / 60, 1), waited / 10, _LONGEST_READING_PAUSE)
 
 
 def _has_left(report: Report) -> bool:
