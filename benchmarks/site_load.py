@@ -22,7 +22,7 @@ async def gather(jobs):
 WAYS = {
     "A map of six calls": "nap.map([600] * 6).result()",
     "Six jobs, awaited together": "asyncio.run(gather([nap.submit(600) for _ in range(6)]))",
-    "An Executor with six busy workers": "list(bundler.Executor(6).map(time.sleep, [600] * 6))",
+    "Six busy Executor workers": "list(bundler.Executor(max_workers=6).map(nap, [600] * 6))",
 }
 
 

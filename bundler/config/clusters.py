@@ -17,7 +17,7 @@ from bundler.config.machine import parse_platform
 from bundler.config.presets import PRESETS, local_preset
 from bundler.config.project import Content, Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
-from bundler.config.slurm_spellings import with_options_read
+from bundler.config.slurm_spellings import with_gpus_read
 from bundler.config.units import parse_mem
 
 LOCAL = "local"
@@ -141,7 +141,7 @@ class Cluster:
 
     def complete(self, asked: Resources) -> Resources:
         """`asked`, with this cluster's defaults and modules."""
-        wanted = with_options_read(asked.over(self.resources))
+        wanted = with_gpus_read(asked.over(self.resources))
         partition = self.gpu_partition if wanted.gpus else self.cpu_partition
         modules = (*self.modules, *(self.gpu_modules if wanted.gpus else ()), *wanted.modules)
         # A later module replaces an earlier one of its name, in that one's place in the order.

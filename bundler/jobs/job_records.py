@@ -44,6 +44,8 @@ class Record:
     submissions: tuple[Submission, ...] = ()  # Of this round.
     submitter: str | None = None  # A host's name and a process id, while that is submitting.
     ended: rundir.State | None = None  # Once known for sure, so that listing needs no login.
+    # By task: when it was first found to have left the queue, with its ending unknown.
+    doubted: dict[str, float] = field(default_factory=dict)
     format: int = FORMAT
 
     @property

@@ -42,6 +42,7 @@ class Request:
     password: str | None = field(default=None, repr=False)
     log_copy: str | None = None  # A further file on the host that gets the log.
     rented: Address | None = None  # What the back end has made for this job.
+    has_old_runner: bool = False  # The bundle's own is from before --signal and --per task.
 
     @property
     def address(self) -> Address:

@@ -26,6 +26,8 @@ RAY_POOL_VARIABLE = "BUNDLE_RAY_POOL"  # Makes the function's `multiprocessing.P
 CALLER_VARIABLE = "BUNDLE_CALLER"  # The id of the process that calls the function.
 MPI_VARIABLE = "BUNDLE_MPI"  # Set where a launcher starts that process, and gives it its rank.
 
+_DEFAULTS: list[object] = []  # Handlers of ours that stand for having none.
+
 
 class Requeue(BaseException):
     """Ends the attempt. Not an `Exception`, so that the function does not catch it."""
@@ -52,7 +54,7 @@ class Context:
     @property
     def should_stop(self) -> bool:
         """Whether the time limit is near, or the job is being preempted. Cheap to ask."""
-        catch_sigterm(self._warning)
+        _catch_sigterm(self._warning)
         is_late = self._warn_at is not None and time.time() > self._warn_at
         return is_late or _exists(self._warning, int(time.monotonic() * 2))
 
@@ -82,12 +84,28 @@ def warning_time() -> float | None:
     return when
 
 
-def was_signalled() -> bool:
+def was_signalled(only_a_child: bool = False) -> bool:
     """Whether the running job's code has been sent a signal that tells it to stop."""
-    from bundle_runner.formats.rundir import SIGNALLED  # `import bundler` should stay quick.
+    from bundle_runner.formats.rundir import (  # `import bundler` should stay quick.
+        CHILD_SIGNALLED,
+        SIGNALLED,
+    )
 
     warning = Path(json.loads(os.environ[VARIABLE])["_warning"])
-    return SIGNALLED in os.listdir(warning.parent)
+    return (CHILD_SIGNALLED if only_a_child else SIGNALLED) in os.listdir(warning.parent)
+
+
+def outlive_sigterm_for(name: str) -> None:
+    """Preemption sends SIGTERM first. A function that handles this signal must live to get it."""
+
+    def check(number: int, frame: object) -> None:
+        if not callable(signal.getsignal(signal.Signals[name])):
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    _DEFAULTS.append(check)
+    signal.signal(signal.SIGTERM, check)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def mark(file: Path) -> None:
@@ -114,12 +132,12 @@ def _exists(path: str, moment: int) -> bool:
     return os.path.exists(path)
 
 
-def catch_sigterm(warning: str) -> None:
+def _catch_sigterm(warning: str) -> None:
     """Preemption sends every process SIGTERM. One that polls `should_stop` must survive it."""
     is_caller = os.environ.get(CALLER_VARIABLE) == str(os.getpid())
     if not is_caller or threading.current_thread() is not threading.main_thread():
         return
-    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+    if signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, *_DEFAULTS):
         return
 
     def note(number: int, frame: object) -> None:

@@ -1,5 +1,6 @@
 """Run directories behind a model of NFS's caches, and with a quota."""
 
+import json
 import shutil
 
 import pytest
@@ -41,6 +42,19 @@ def test_an_outcome_that_another_program_has_looked_for_is_waited_for(lab, lapto
     eventually(lambda: not lab.shell("login", "squeue -h"))
     assert laptop.json("status")["state"] in ("unknown", "succeeded")
     assert laptop.json("result")["state"] == "succeeded"
+
+
+def test_the_wait_for_a_missing_outcome_does_not_begin_again_with_each_command(
+    lab, laptop, tmp_path
+):
+    job = laptop.json("ship", "work:echo", "--detach")
+    eventually(lambda: not lab.shell("login", "squeue -h"))
+    lab.shell("login", f"rm {job['folder']}/calls/0/outcome.json")
+    assert laptop.json("status")["state"] == "unknown"
+    file = tmp_path / f"home/state/jobs/{job['job']}.json"
+    record = json.loads(file.read_text())
+    file.write_text(json.dumps(record | {"doubted": {"0": record["doubted"]["0"] - 100}}))
+    assert laptop.json("retry")["state"] == "succeeded"
 
 
 @pytest.mark.parametrize("size", [100, 3_000_000])

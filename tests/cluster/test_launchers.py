@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support import CHECKOUT
 from tests.support.user import eventually, read_until
 
 TWO_NODES = ("--nodes", 2, "--per", "node")
@@ -89,3 +90,15 @@ def test_with_no_mpiexec_srun_starts_the_tasks(laptop):
     flags = "--nodes 2 --tasks 2 --cpus 4 --per task"
     ranks = laptop.json("ship", "work:variables", "--arg", names, *flags.split())["result"]
     assert [list(rank.values()) for rank in ranks] == [[str(n), str(n % 2), "2"] for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [("--time 10m --signal USR1@599", "SIGUSR1"), ("--time 12s", "SIGTERM")],
+    ids=["behind mpiexec", "behind srun"],
+)
+def test_mpi_ranks_can_save_their_work(trainer, flags, name):
+    script = (CHECKOUT / "fixtures/jobs/saving.py").read_text()
+    trainer.write({"saving.py": script if name == "SIGTERM" else f"import mpi4py\n{script}"})
+    words = f"saving.py --scope minimal --tasks 2 --per task --retries 2 {flags} -- {name}"
+    assert trainer.bundle("ship", *words.split()).stderr.count(f"resumed after {name}") == 2

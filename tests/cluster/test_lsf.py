@@ -103,9 +103,9 @@ def test_an_option_reaches_an_lsf_that_was_detected(lab, lsf, laptop):
         {"pyproject.toml": f"[tool.bundle.clusters.login]\n{config}\nmodules = ['python/3.12.1']"}
     )
     try:
-        job = laptop.json(
+        laptop.json(
             "ship", "work:echo", "--cluster", "login", "--option", "R=select[ssd]", "--detach"
         )
     finally:
         profile.unlink()
-    assert "select[ssd]" in Path(job["folder"], "job.sh").read_text()
+    assert "select[ssd]" in "".join(file.read_text() for file in lsf.glob("*.job"))

@@ -1,7 +1,13 @@
 """The signals that let a job save its work, on this machine."""
 
+import tarfile
+
 import pytest
 
+from bundler.config.clusters import Cluster
+from bundler.config.resources import Resources
+from bundler.jobs.request import Request
+from bundler.jobs.submitting.validate import with_runner_checked
 from tests.support import CHECKOUT
 
 
@@ -56,3 +62,23 @@ def test_threads_are_limited_only_to_cpus_that_were_asked_for(work, monkeypatch,
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     found = work.result("work:variables", "--arg", 'names=["OMP_NUM_THREADS"]', *flags.split())
     assert (found[1] if "--per" in flags else found) == {"OMP_NUM_THREADS": threads}
+
+
+@pytest.mark.parametrize("flags", ["--time 5s", "--time 10m --signal USR1@599"])
+def test_a_function_does_not_take_its_childs_early_exit_for_success(work, flags):
+    name = "SIGUSR1" if "USR1" in flags else "SIGTERM"
+    code = f"""
+        import subprocess, sys
+        def run():
+            command = [sys.executable, "saving.py", "{name}"]
+            return subprocess.run(command, capture_output=True, text=True).stdout
+    """
+    done = work.write({"main.py": code}).result("main:run", "--retries", 3, *flags.split())
+    assert done == f"resumed after {name}\n"
+
+
+def test_an_old_bundle_keeps_sbatchs_own_signal():
+    cluster = Cluster("site", "site")
+    request = Request(None, cluster, Resources(options={"signal": "USR1@60"}))
+    with tarfile.open(min((CHECKOUT / "fixtures/stored").rglob("*.tar.gz"))) as archive:
+        assert with_runner_checked(request, archive.extractfile("runner.pyz").read).has_old_runner

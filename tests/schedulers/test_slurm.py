@@ -163,6 +163,8 @@ def test_an_unconfigured_sbatch_is_not_blamed_on_the_job():
         ("mem_request = 'none'", "--mem 8G", "nodes=1", "mem mem-per-cpu"),
         ("", "--tasks 2 --per task --cpus 4", "ntasks-per-node=2 cpus-per-task=2", "gres"),
         ("", "--option signal=B:USR1@60", "nodes=1", "signal"),
+        ("", "--option signal=CONT@60", "signal=CONT@60", "gres"),
+        ("resources.gpu_type = 'a100'", "--option gres=gpu:v100:1", "gres=gpu:v100:1", "mem"),
     ],
 )
 def test_resources_as_sites_want_them(user, profile, flags, wanted, unwanted):
@@ -195,3 +197,19 @@ def test_a_wrong_shape_is_refused_before_any_login(user, flags, expected):
     assert expected in user.refused(
         "ship", "main:run", "--cluster", "curnagl", "--dry-run", *flags.split()
     )
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_for_ever"),
+    [
+        ("QOSMinGRES", True),
+        ("QOSNotAllowed", True),
+        ("AssocMaxCpuPerJobLimit", True),
+        ("QOSMaxJobsPerUserLimit", False),
+        ("AssocGrpGRES", False),
+    ],
+)
+def test_which_reasons_no_waiting_will_change(reason, is_for_ever):
+    row = f"7|PENDING|{reason}|N/A||cpu|cpu=1|1:00|/runs/ours\n"
+    report = Slurm().ask_queue(TICKETS).parse(Reply(0, row))["7"]
+    assert (report.never_starts, "never start" in report.detail) == (is_for_ever, is_for_ever)

@@ -17,6 +17,7 @@ from bundler.backends.scheduler import Dependency, Plan, Scheduler, Task
 from bundler.backends.script import prepare_script, shell_for
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
+from bundler.config.slurm_spellings import with_signal_read
 from bundler.config.units import parse_mem, parse_signal, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.validate import refuse_unsupported
@@ -59,6 +60,7 @@ def plan_shipment(
     cluster, capabilities = request.cluster, scheduler.capabilities
     work = StoredWork.of(request.work)
     resources = cluster.complete(request.resources)
+    resources = resources if request.has_old_runner else with_signal_read(resources)
     refuse_unsupported(request, resources, capabilities)
     # A machine is not rented just to learn that the bundle must be built again.
     usual = _RENTED_PLATFORM if capabilities.is_rented else manifest.platform

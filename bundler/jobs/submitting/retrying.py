@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import Manifest, parse_manifest
+from bundle_runner.formats.manifest import RUNNER, Manifest, parse_manifest
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
@@ -22,6 +22,7 @@ from bundler.jobs.submitting.planning import Round
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
+from bundler.jobs.submitting.validate import with_runner_checked
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import poll, read_file
@@ -52,7 +53,9 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     if None in host.touch(needed):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
+    runner = Span(f"{old.code}/{RUNNER}")
     request = _request(record, old, resources)
+    request = with_runner_checked(request, lambda: b"".join(read_file(host, runner)))
     secrets_of(request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
     request, shipment, again = arrange(host, manifest, request, round, progress)

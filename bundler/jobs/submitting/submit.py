@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import Manifest
-from bundler.archive.reader import BundleFile
+from bundle_runner.formats.manifest import RUNNER, Manifest
+from bundler.archive.reader import BundleFile, members
 from bundler.backends.base import Backend, Rental
 from bundler.backends.capacity import doubt_default, is_worth_checking, refuse_impossible
 from bundler.backends.registry import ASSUMED, backend_named
@@ -33,7 +33,7 @@ from bundler.jobs.submitting.staging import (
     write_run_directory,
 )
 from bundler.jobs.submitting.upload import send_bundle
-from bundler.jobs.submitting.validate import cautions, dropped_options, refuse_old_runner
+from bundler.jobs.submitting.validate import cautions, dropped_options, with_runner_checked
 from bundler.jobs.survey import node_groups, scheduler_of
 from bundler.jobs.work import ManyCalls, OneCall, RunCommand, Shell, StoredWork
 from bundler.transport.base import ConnectionLost, Host
@@ -53,7 +53,8 @@ def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
     request = _with_entry_command(bundle.manifest, request)
     # Whatever can fail without a login fails before it.
     dry_run(bundle.manifest, request if request.cluster.scheduler else _without_options(request))
-    refuse_old_runner(bundle, request.cluster.complete(request.resources))
+    runners = (b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
+    request = with_runner_checked(request, lambda: next(runners))
     work = request.work
     most = work.calls.tasks if isinstance(work, ManyCalls) and not work.homes else 1
     while True:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from packaging.version import Version
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import RUNNER, Manifest
-from bundler.archive.reader import BundleFile, members
+from bundle_runner.formats.manifest import Manifest
 from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
@@ -93,14 +93,18 @@ def _refuse_wrong_tasks(asked: Resources, command: tuple[str, ...]) -> None:
         raise BundleError(message, f"--cpus counts per node: give a multiple of {asked.tasks}")
 
 
-def refuse_old_runner(bundle: BundleFile, asked: Resources) -> None:
+def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> Request:
     """A bundle has its own runner, which would ignore what it has never heard of."""
-    if not (asked.signal or asked.per == "task"):
-        return
-    runner = next(b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
-    if _SIGNALLING_MODULE not in zipfile.ZipFile(io.BytesIO(runner)).namelist():
+    asked = request.cluster.complete(request.resources)
+    is_needed = asked.signal or asked.per == "task"
+    if not (is_needed or "signal" in asked.options):
+        return request
+    if _SIGNALLING_MODULE in zipfile.ZipFile(io.BytesIO(read_runner())).namelist():
+        return request
+    if is_needed:
         flag = "--signal" if asked.signal else "--per task"
-        raise BundleError(f"{bundle.path} was built before {flag} existed", "build it again")
+        raise BundleError(f"the bundle was built before {flag} existed", "build it again")
+    return replace(request, has_old_runner=True)
 
 
 def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:

@@ -96,18 +96,26 @@ class Poller:
             if tracker:
                 tracker.restart(record)
             tracker = self._trackers[record.id] = tracker or Tracker(record)
-            awaited = (
-                job_records.recorded(a.job.partition(".")[0]) for a in record.after if a.tickets
-            )
-            tracker.awaited = [
-                self.track(other, True) for other in awaited if other and not other.ended
-            ]
+            self._track_awaited(tracker)
             soon = max(self._asked_at + _NEW_JOB_PAUSE, time.monotonic() + SHORTEST_PAUSE)
             if not is_fresh:
                 self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE)
             elif self._next_question > soon or len(self._trackers) == 1:
                 self._next_question = soon
             return tracker
+
+    def _track_awaited(self, tracker: Tracker) -> None:
+        """And those that they wait for in turn, since any one of them may never start."""
+        unlinked = [tracker]
+        for waiting in unlinked:
+            waiting.awaited = []
+            for job in (
+                each.job.partition(".")[0] for each in waiting.record.after if each.tickets
+            ):
+                other = self._trackers.get(job)
+                if other is None and (record := job_records.recorded(job)) and not record.ended:
+                    unlinked.append(other := self._trackers.setdefault(job, Tracker(record)))
+                waiting.awaited += [other] if other else []
 
     def hurry(self) -> None:
         """Something has happened that only the scheduler can explain."""
@@ -172,6 +180,8 @@ class Poller:
             if is_unseen and task == 0 and is_deleted(self.host, tracker.record):
                 report = Report("unknown", "it runs, but its run directory has been deleted")
             tracker.hear(task, report)
+        for tracker in sorted(trackers, key=lambda each: each.record.submitted):
+            tracker.judge_chances()
         if any(count == 1 for tracker in trackers for count in tracker.stuck.values()):
             self._next_question = self._asked_at + SHORTEST_PAUSE
         self._settle([(t, n) for t, n, *_ in places if _has_left(t.reports[n])])
@@ -188,12 +198,16 @@ class Poller:
             time.sleep(0.2)
         for tracker in {tracker: None for tracker, _ in ending}:
             tasks = [task for other, task in ending if other is tracker]
+            doubted = tracker.record.doubted
             is_rented = self.scheduler.capabilities.is_rented
             fault = None if is_rented else refresh_folders(self.host, tracker, tasks)
             self._read([tracker])
             for task in (task for task in tasks if task not in tracker.verdicts):
                 if status := explain(self.host, self.scheduler, tracker, task, fault):
                     tracker.verdicts[task] = self._unmet(tracker, task) or status
+            saved = tracker.record.doubted != doubted and job_records.recorded(tracker.record.id)
+            if saved and saved.round == tracker.record.round:
+                job_records.save_if_possible(replace(saved, doubted=tracker.record.doubted))
 
     def _ask(self, places: Sequence[tuple[Tracker, int, str, str]]) -> dict[str, Report] | None:
         tickets = {

@@ -38,8 +38,8 @@ class Tracker:
         self.has_more = False  # A journal was longer than one read.
         self.is_wound_up = False
         self.since = time.monotonic()
+        self.why_never_starts: str | None = None
         self.stuck: dict[int, int] = {}  # How often in a row a task was said never to start.
-        self.doubted_since: dict[int, float] = {}  # Of tasks that have ended, and show no outcome.
         self._offsets: dict[int, int] = {}
 
     @property
@@ -56,18 +56,20 @@ class Tracker:
         tally = f"{good:,} of {calls.count:,} calls have succeeded"
         return replace(status, detail="; ".join(filter(None, (tally, status.detail))))
 
-    @property
-    def why_never_starts(self) -> str | None:
-        """One report is not enough, since a scheduler may be about to look at the job again."""
-        if self.was_cancelled:
-            return None
-        for task, count in self.stuck.items():
-            if count > 1 and self.task_status(task).state == "pending":
-                return self.reports[task].detail if task in self.reports else None
-        for other in () if self.has_ended else self.awaited:
-            if reason := other.why_never_starts:
-                return f"it waits for job {other.record.id}, of which the scheduler says: {reason}"
-        return None
+    def judge_chances(self) -> None:
+        """Sets `why_never_starts`. That must have been done for the awaited jobs."""
+        # One report is not enough, since a scheduler may be about to look at the job again.
+        own = (
+            self.reports[n].detail
+            for n, times in self.stuck.items()
+            if times > 1 and n in self.reports
+        )
+        inherited = (
+            f"it waits for job {other.record.id}, which will never start"
+            for other in self.awaited
+            if other.why_never_starts and not (other.was_cancelled or other.has_ended)
+        )
+        self.why_never_starts = next(own, None) or next(inherited, None)
 
     def hear(self, task: int, report: Report) -> None:
         self.news += report != self.reports.get(task)

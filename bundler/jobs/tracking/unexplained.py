@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bundle_runner.errors import NO_SPACE, HostError
 from bundle_runner.formats import rundir
@@ -54,11 +55,12 @@ def explain(
 ) -> Status | None:
     """None while it is too early to say."""
     record, traces, said = tracker.record, tracker.traces_of(task), tracker.reports.get(task, GONE)
-    waited = time.monotonic() - tracker.doubted_since.setdefault(task, time.monotonic())
+    waited = time.time() - record.doubted.get(str(task), time.time())
     is_due = traces.has_hidden_outcome or (said.state == "succeeded" and not traces.interruption)
     is_late = scheduler.capabilities.is_rented or record.ended or waited > rundir.STALE_SECONDS
     if is_due and not (fault or is_late or traces.outcome):
         tracker.reports[task] = _NOT_VISIBLE
+        _note_doubt(tracker, task)
         return None
     report = GONE if said == NO_ACCOUNTING else said
     if record.tasks == 1 and traces.started:
@@ -71,13 +73,19 @@ def explain(
             report = logged
     status = judge(traces, report, record.retries)
     if said == NO_ACCOUNTING and status.state == "lost" and waited < _ACCOUNTING_SECONDS:
+        _note_doubt(tracker, task)
         return None
     tracker.reports[task] = report
     if not status.has_ended:
-        del tracker.doubted_since[task]
         return None
     if status.state == "lost" and record.ended and not traces.started:
         return Status(record.ended, "its folder is no longer on the host")
     if fault and status.state in ("lost", "failed") and not (traces.outcome or report.failure):
         return Status("lost" if fault == _DELETED else "failed", report.detail, failure=fault)
     return status
+
+
+def _note_doubt(tracker: Tracker, task: int) -> None:
+    """In the record, or each new command would begin the wait afresh."""
+    doubted = {str(task): time.time(), **tracker.record.doubted}
+    tracker.record = replace(tracker.record, doubted=doubted)

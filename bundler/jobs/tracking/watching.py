@@ -54,8 +54,10 @@ def raise_if_never_starts(trackers: Iterable[Tracker]) -> None:
 
 def never_starts_error(tracker: Tracker) -> JobError | None:
     job, reason = tracker.record.id, tracker.why_never_starts
+    if not reason or tracker.was_cancelled or tracker.status.state != "pending":
+        return None
     hint = f"it is still queued: `bundle cancel {job}`, then `bundle retry {job}` with other flags"
-    return JobError(f"job {job} cannot start: {reason}", hint, "pending") if reason else None
+    return JobError(f"job {job} cannot start: {reason}", hint, "pending")
 
 
 class LogTail:
@@ -75,9 +77,14 @@ class LogTail:
         ended = [task for task in tasks if task in tracker.verdicts]
         paths = [f"{record.folder}/{rundir.LOG}"] if self._task is None else []
         paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks)]))
+        closed = {f"{record.folder}/{rundir.LOG}", *map(record.log_of, ended)}
         spans = [Span(path, self._offsets.get(path, 0), is_awaited=True) for path in paths]
         pieces = with_reconnect(lambda: self._store.read(spans), on_loss)
         for span, piece in zip(spans, pieces, strict=True):
+            is_open = self._task is None and record.tasks > 1 and span.path not in closed
+            if piece and is_open and len(piece) < span.limit:
+                # The rest of its last line waits, or another task's output would split it.
+                piece = piece[: max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1]
             for data in _rest(self._store, span, piece):
                 self._offsets[span.path] = self._offsets.get(span.path, 0) + len(data)
                 tracker.news += 1

@@ -20,17 +20,16 @@ from bundle_runner.context import MPI_VARIABLE
 from bundle_runner.formats import rundir
 from bundle_runner.full_disk import publish, write_somewhere
 from bundle_runner.run import Run
-from bundle_runner.supervision.launchers import rank_variables
-
-_MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 
 
 def call(run: Run, folder: Path) -> int:
     _enter_project(run)
     if os.environ.pop(MPI_VARIABLE, None):
-        folder /= f"{rundir.RANK}{_take_mpi_rank(run)}"
-    if run.spec.signal and not run.is_command:
-        context.catch_sigterm(str(run.task / rundir.WARNED))  # Preemption sends that first.
+        from bundle_runner.calls.mpi_rank import join_as_rank
+
+        folder = join_as_rank(run, folder)
+    if run.spec.signal not in (None, "SIGTERM") and not run.is_command:
+        context.outlive_sigterm_for(run.spec.signal or "")
     if run.spec.ray and run.is_command:
         os.environ[context.JOIN_RAY_VARIABLE] = "1"
     elif run.spec.ray:
@@ -53,13 +52,6 @@ def call(run: Run, folder: Path) -> int:
             publish(run, folder / rundir.RESULT_VIEW, view)
     publish(run, folder / rundir.VERDICT, outcome)
     return 0
-
-
-def _take_mpi_rank(run: Run) -> int:
-    names = (*_MPI_RANKS, run.spec.variables.rank)
-    rank = next(int(os.environ[name]) for name in names if name and name in os.environ)
-    os.environ.update(rank_variables(run.spec, rank))
-    return rank
 
 
 def _enter_project(run: Run) -> None:

@@ -35,6 +35,8 @@ _ACCELERATE_FLAGS = {
 def run_job(job: Run) -> int:
     # A scheduler signals every process, and this one must outlast the command while that saves.
     signal.signal(signal.SIGTERM, lambda *_: mark(job.task / rundir.SIGNALLED))
+    if job.spec.signal not in (None, "SIGTERM"):  # It may be sent to the whole process group.
+        signal.signal(signal.Signals[job.spec.signal or ""], lambda *_: None)
     # An MPI rank reaches its launcher through an inherited descriptor.
     return run(_with_machine_flags(job, _located(job)), close_fds=job.spec.per != "task")
 

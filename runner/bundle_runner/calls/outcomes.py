@@ -32,6 +32,9 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
         value, error = None, raised
     if os.getpid() != pid:  # This is a child that the function forked.
         raise error or SystemExit
+    may_be_signalled = run.spec.signal or run.spec.per == "task"
+    if may_be_signalled and not run.is_command and was_signalled(only_a_child=True):
+        return None, Outcome("pending")
     if error is None:
         return value, Outcome("succeeded")
     if isinstance(error, Requeue) or (isinstance(error, SystemExit) and was_signalled()):

@@ -45,6 +45,7 @@ WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
 STARTED = "STARTED"
 WARNED = "WARNED"
 SIGNALLED = "SIGNALLED"  # The job's code was told to stop, so an exit may be an early one.
+CHILD_SIGNALLED = "CHILD_SIGNALLED"  # The same, of a program that the function has started.
 RESERVE = "reserve-"  # With a number. It holds space for the task's last writes.
 ATTEMPTS = "attempts"
 CANCELLED_CALLS = "cancelled"  # An empty file, named for each.
@@ -62,6 +63,7 @@ INPUTS = "inputs.json"
 WORK = "work"
 CHECKPOINT = "checkpoint"
 RANK = "rank-"  # With a number: the folder of one rank, inside that of its attempt.
+SIGNAL = "signal-"  # Beside those, with its turn, purpose and number. Each MPI rank reads it.
 
 # Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
 EXECUTED_SUFFIX = ".executed.ipynb"

@@ -28,6 +28,7 @@ def claim_attempt(run: Run, allocation: Allocation) -> Attempt | None:
     except FileExistsError:
         return None
     for name in (
+        rundir.CHILD_SIGNALLED,
         rundir.STARTED,
         rundir.INTERRUPTION,
         rundir.WARNED,

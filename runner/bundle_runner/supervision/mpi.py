@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
+import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_runner.context import MPI_VARIABLE
+from bundle_runner.context import MPI_VARIABLE, mark
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.supervision.call_process import call_process, reported_outcome
 from bundle_runner.supervision.node import Node
-from bundle_runner.supervision.signalling import Signaller
+from bundle_runner.supervision.signalling import Purpose, Signaller
 from bundle_runner.supervision.stopping import Stopped
 from bundle_runner.system.shared_files import read_if_listed
 
@@ -38,7 +40,7 @@ def call_ranks(
         folder.mkdir(exist_ok=True)
     node, next_poll = node.adding({MPI_VARIABLE: "1"}), 0.0
     with call_process(node, folders[0].parent, launcher) as process:
-        signaller = Signaller(node, [process], has_launcher=True)
+        signaller = _RankSignaller(node, process, folders[0].parent)
 
         def is_over() -> bool:
             nonlocal next_poll
@@ -53,12 +55,32 @@ def call_ranks(
         except Stopped as stop:
             signaller.terminate(stop.outcome)
             raise
+        deadline = time.monotonic() + (rundir.STALE_SECONDS if process.returncode == 0 else 0)
+        node.monitor.wait_until(
+            lambda: all(map(reported_outcome, folders)) or time.monotonic() > deadline, 1
+        )
         fault = _first_failure(folders)
         if process.returncode is None and fault:
             signaller.terminate(fault[1])
     return fault or _first_silent(
         folders, f"{Path(launcher[0]).name} exited with status {process.returncode}"
     )
+
+
+class _RankSignaller(Signaller):
+    """Posts each signal as a file, since a launcher would kill the ranks with it."""
+
+    def __init__(self, node: Node, launcher: subprocess.Popen[bytes], attempt: Path) -> None:
+        super().__init__(node, [launcher])
+        self._attempt, self._turns = attempt, itertools.count()
+
+    def _deliver(self, purpose: Purpose, number: int) -> list[int]:
+        launcher, spec = self._processes[0], self._run.spec
+        if spec.signal or spec.retries:
+            mark(self._attempt / f"{rundir.SIGNAL}{next(self._turns):06}-{purpose}-{int(number)}")
+        elif purpose == "stop":
+            launcher.terminate()
+        return [launcher.pid]
 
 
 def _first_failure(folders: Sequence[Path]) -> tuple[int, Outcome] | None:

@@ -8,24 +8,24 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Literal
 
 from bundle_runner.context import mark
 from bundle_runner.formats import rundir
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import Node, say
 from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
-from bundle_runner.system.processes import catchers, is_alive
+from bundle_runner.system.processes import catchers, children_in_sessions, is_alive
 
 _RETRY_SECONDS = 1  # A program that is still starting has no handlers yet.
 
+Purpose = Literal["pass", "warn", "stop"]  # The first is for a signal that came from outside.
+
 
 class Signaller:
-    """Sends signals to whichever processes of the job's code handle them."""
+    """Decides when the job's code gets which signal. `processes` make its calls."""
 
-    def __init__(
-        self, node: Node, processes: Sequence[subprocess.Popen[bytes]], has_launcher: bool = False
-    ) -> None:
-        self._has_launcher = has_launcher
+    def __init__(self, node: Node, processes: Sequence[subprocess.Popen[bytes]]) -> None:
         self._run, self._monitor, self._processes = node.run, node.monitor, processes
         self._warned: list[int] = []
         self._next_try = 0.0
@@ -33,7 +33,7 @@ class Signaller:
     def keep_informed(self, is_warning_due: bool) -> None:
         """To be called often, while the processes run."""
         while self._monitor.passed_on:
-            _send(self._monitor.passed_on[0], self._catchers(self._monitor.passed_on.pop(0)))
+            self._deliver("pass", self._monitor.passed_on.pop(0))
         if is_warning_due and not self._warned and time.monotonic() > self._next_try:
             self._warn()
 
@@ -45,9 +45,22 @@ class Signaller:
             if not self._warned:
                 self._warn()
             self._await_exit(self._warned, deadline - GRACE_SECONDS)
-        saving = self._catchers(signal.SIGTERM)
-        _send(signal.SIGTERM, saving)
-        self._await_exit(saving, deadline)
+        self._await_exit(self._deliver("stop", signal.SIGTERM), deadline)
+
+    def _warn(self) -> None:
+        number = signal.Signals[self._run.spec.signal or "SIGTERM"]
+        self._warned = self._deliver("warn", number)
+        if self._warned:
+            say(f"note: the job will soon be stopped, so it is sent {number.name}")
+        elif not self._next_try:
+            say(f"note: the job will soon be stopped, and has no handler for {number.name}")
+        self._next_try = time.monotonic() + _RETRY_SECONDS
+
+    def _deliver(self, purpose: Purpose, number: int) -> list[int]:
+        """Gives the processes to wait for."""
+        callers = [process.pid for process in self._processes if process.poll() is None]
+        tops = children_in_sessions([process.pid for process in self._processes])
+        return deliver(self._run, purpose, number, callers, tops)
 
     def _await_exit(self, pids: Sequence[int], deadline: float) -> None:
         while any(map(is_alive, pids)) and time.monotonic() < deadline:
@@ -55,24 +68,35 @@ class Signaller:
             for process in self._processes:  # Or one that has ended would stay a zombie.
                 process.poll()
 
-    def _warn(self) -> None:
-        spec = self._run.spec
-        number = signal.Signals[spec.signal or "SIGTERM"]
-        # Without a handler the signal would only end the job early.
-        self._warned = self._catchers(number)
-        if self._warned:
-            _mark(self._run, rundir.WARNED, *([rundir.SIGNALLED] if spec.retries else []))
-            say(f"note: the job will soon be stopped, so it is sent {number.name}")
-            _send(number, self._warned)
-        elif not self._next_try:
-            say(f"note: the job will soon be stopped, and has no handler for {number.name}")
-        self._next_try = time.monotonic() + _RETRY_SECONDS
 
-    def _catchers(self, number: int) -> list[int]:
-        leaders = [process.pid for process in self._processes]
-        # A command's first process is our own, unless it is MPI's launcher.
-        is_ours = self._run.is_command and not self._has_launcher
-        return catchers(number, leaders, passed_over=leaders if is_ours else ())
+def deliver(
+    run: Run, purpose: Purpose, number: int, callers: Sequence[int], tops: Sequence[int]
+) -> list[int]:
+    """Signals those that have a handler, since any other would only end early. Gives their ids.
+
+    `callers` are our processes that make the calls, and `tops` are those with any orphans.
+    """
+    if os.path.exists("/proc/self/status"):
+        # A handler that is already saving its work may have set SIGTERM to be ignored.
+        handlers = catchers(number, tops, callers if run.is_command else (), purpose == "stop")
+        targets = handlers
+    else:  # Handlers cannot be seen, so a command's whole process group gets it.
+        handlers, targets = list(callers), [-pid if run.is_command else pid for pid in callers]
+    deaf = [] if run.is_command else [pid for pid in callers if pid not in handlers]
+    if purpose == "warn" and deaf and number == signal.SIGTERM:
+        return []  # Its children may be a data loader's workers.
+    if purpose == "warn" and handlers:
+        # A function would take the early exit of a program that it has started for its end.
+        requeued = [rundir.SIGNALLED, *([rundir.CHILD_SIGNALLED] if deaf else [])]
+        _mark(run, rundir.WARNED, *(requeued if run.spec.retries else []))
+    if purpose == "stop" and deaf:
+        _mark(run, rundir.CHILD_SIGNALLED)
+        # A rank signals itself, and its launcher would end its children along with it.
+        targets = [*(pid for pid in deaf if not handlers or pid != os.getpid()), *targets]
+    for pid in targets:
+        with suppress(OSError):
+            os.kill(pid, number)
+    return handlers
 
 
 @contextmanager
@@ -103,9 +127,3 @@ def watching_for_preemption(run: Run, monitor: StopMonitor) -> Iterator[None]:
 def _mark(run: Run, *names: str) -> None:
     for name in names:
         mark(run.task / name)
-
-
-def _send(number: int, pids: Sequence[int]) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, number)

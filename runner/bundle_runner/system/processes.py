@@ -106,8 +106,19 @@ def descendants() -> list[int]:
     return found
 
 
-def catchers(number: int, leaders: Collection[int], passed_over: Collection[int]) -> list[int]:
-    """The topmost processes of these sessions that have a handler for a signal.
+def children_in_sessions(leaders: Collection[int]) -> list[int]:
+    """An orphan, whose shell a scheduler's signal has ended, is our own child by now."""
+    found = set(leaders)
+    for pid in _children():
+        with suppress(OSError):
+            found |= {pid} if os.getsid(pid) in leaders else set()
+    return sorted(found)
+
+
+def catchers(
+    number: int, tops: Collection[int], passed_over: Collection[int], or_ignorers: bool = False
+) -> list[int]:
+    """The topmost processes of these trees that have a handler for a signal. It needs /proc.
 
     A launcher that handles it passes it on, and a data loader's workers must not get it. A shell
     catches every signal once it has an exit trap, so its children come first.
@@ -120,25 +131,16 @@ def catchers(number: int, leaders: Collection[int], passed_over: Collection[int]
         except OSError:
             return []
         fields = dict(re.findall(r"(?m)^(\w+):\s*(.*)", status))
-        # A handler that is already saving its work may have set the signal to be ignored.
-        handled = int(fields["SigCgt"], 16) | int(fields["SigIgn"], 16) * (number == signal.SIGTERM)
+        if fields["Name"] == "srun":  # It passes these two on, and kills its tasks on any other.
+            return [pid] if number in (signal.SIGUSR1, signal.SIGUSR2) else []
+        handled = int(fields["SigCgt"], 16) | int(fields["SigIgn"], 16) * or_ignorers
         catches = handled >> (number - 1) & 1 and pid not in passed_over
         if catches and fields["Name"] not in _SHELLS:
             return [pid]
         below = [found for child in children.get(pid, ()) for found in from_here(child)]
         return below or ([pid] if catches else [])
 
-    if not children:  # Where there is no /proc, handlers cannot be seen.
-        return list(leaders)
-    # An orphan, whose shell a scheduler's signal has ended, is now our own child.
-    tops = [pid for pid in children.get(os.getpid(), ()) if _session_of(pid) in leaders]
     return [found for pid in tops for found in from_here(pid)]
-
-
-def _session_of(pid: int) -> int | None:
-    with suppress(OSError):
-        return os.getsid(pid)
-    return None
 
 
 def _children_by_parent() -> dict[int, list[int]]:

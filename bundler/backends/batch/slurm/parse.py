@@ -38,7 +38,8 @@ _REASONS = {
     r"PartitionNodeLimit": "--nodes is outside the partition's limits, so it will never start",
     r"PartitionConfig|BadConstraints": "the partition cannot grant this, so it will never start",
     r"Invalid(Account|QOS)": "its account or quality of service is not valid ({})",
-    r"(QOS|Assoc)M(ax|in).*Per(Job|Node).*": "it is outside your limits for one job ({}), so it will never start",  # noqa: E501
+    r"(Account|QOS)NotAllowed": "the partition does not admit it ({}), so it will never start",
+    r"(QOS|Assoc)Max.*Per(Job|Node).*|QOSMin.*": "it is outside your limits for one job ({}), so it will never start",  # noqa: E501
     r"(QOS|Assoc).*|Max.*PerAccount": "you or your group have reached a limit, until other jobs end ({})",  # noqa: E501
     r"ReqNodeNotAvail.*|Nodes.required.*|NodeDown": "the nodes that it needs are down, drained or reserved",  # noqa: E501
     r"Reservation": "it waits for its reservation",
@@ -46,7 +47,7 @@ _REASONS = {
 }
 _FOR_EVER = (
     r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|BadConstraints"
-    r"|(QOS|Assoc)M(ax|in).*Per(Job|Node).*"
+    r"|(QOS|Assoc)Max.*Per(Job|Node).*|QOSMin.*|(Account|QOS)NotAllowed"
 )
 _EPITAPHS = {
     r"oom[-_]kill event|Exceeded (job|step) memory limit|exceeded memory limit": "OUT_OF_MEMORY",
