@@ -3,13 +3,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, real_packages, real_work, shipping, site_load
+from benchmarks import building, data_sets, real_packages, real_work, shipping, site_load
 
 SUITES = {
     "building": building.report,
     "shipping": shipping.report,
     "building-growth": building.report_growth,
     "shipping-growth": shipping.report_growth,
+    "data": data_sets.report,
     "site-load": site_load.report,
     "real-packages": real_packages.report,
     "real-work": real_work.report,

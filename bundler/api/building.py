@@ -34,6 +34,7 @@ def build(
     hashes: bool | None = None,
     wheels: bool | None = None,
     scope: Scope | None = None,
+    data: Sequence[str] = (),
     cluster: str | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> Bundle:
@@ -56,6 +57,7 @@ def build(
         "require": require,
         "python": python,
         "scope": scope,
+        "data": data,
     }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")

@@ -52,6 +52,7 @@ class ResourceOptions(TypedDict, total=False):
 class ShipOptions(ResourceOptions, total=False):
     after: Sequence[Job[Any] | str] | Job[Any] | str
     after_any: Sequence[Job[Any] | str] | Job[Any] | str
+    inputs_from: Sequence[Job[Any] | str] | Job[Any] | str
     user: str | None
     password: str | None
 
@@ -68,6 +69,7 @@ class CallOptions(ShipOptions, total=False):
     hashes: bool | None
     wheels: bool | None
     scope: Literal["minimal", "auto", "all"] | None
+    data: Sequence[str]
 
 
 class RemoteOptions(CallOptions, total=False):

@@ -11,7 +11,8 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import (
     CALL,
-    FORMAT,
+    COMMAND_FORMAT,
+    DATA_FORMAT,
     FUNCTION,
     FUNCTION_FORMAT,
     PYTHON_VERSION,
@@ -23,6 +24,7 @@ from bundle_runner.formats.manifest import (
     Global,
     Manifest,
 )
+from bundler.archive import data_sets
 from bundler.archive.arguments import Call, bind, misfit, summarize
 from bundler.archive.entries import entry_of
 from bundler.archive.gzip_stream import GZIP_HEADER
@@ -67,6 +69,7 @@ class BuildRequest:
     # To be run among the bundle's files. With no `target`, the first is the bundle's entry.
     commands: tuple[tuple[str, ...], ...] = ()
     job: Resources = field(default_factory=Resources)  # Where it is built for one job.
+    host_glibc: Callable[[], int | None] = lambda: None  # Asked only if an index has to be.
 
 
 def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
@@ -78,6 +81,7 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
     roots = [target.root] if isinstance(target, Target) and target.root else []
     content = request.content.over(request.project.content)
     workspace = open_workspace(request.project, request.environment, content, roots)
+    workspace = replace(workspace, host_glibc=request.host_glibc)
     packer, function = request.packer or Packer(workspace), None
     try:
         if isinstance(target, Target):
@@ -179,6 +183,7 @@ def _describe(
     findings: Findings,
 ) -> Manifest:
     layout = found.layout
+    data = data_sets.describe(workspace, layout.base, findings)
     reasons = Reasons(findings, layout)
     return Manifest(
         entry=entry,
@@ -206,7 +211,9 @@ def _describe(
         left_out=reasons.left_out(),
         warnings=reasons.notices("warning"),
         notes=reasons.notices("note") + reasons.notices("minor"),
-        format=FORMAT if entry.command else FUNCTION_FORMAT,
+        data=data,
+        project=workspace.project.root.relative_to(layout.base).as_posix(),
+        format=DATA_FORMAT if data else COMMAND_FORMAT if entry.command else FUNCTION_FORMAT,
     )
 
 

@@ -41,14 +41,20 @@ def validate(manifest: Manifest, raw: bytes) -> None:
         raise ShapeError("its list of sources differs from its list of files")
     places = [source.place for source in manifest.sources]
     places += [*manifest.import_roots, *manifest.site_roots, *manifest.venv_links]
-    for place in (*places, *manifest.folders, manifest.cwd):
+    for place in (*places, *manifest.folders, manifest.cwd, manifest.project):
         if place != "." and not is_inside(place):
             raise ShapeError(f"the place {place!r} is outside the working folder")
+    for data in manifest.data:
+        is_named = is_inside(data.path) and is_inside(data.place)
+        if not (is_named and re.fullmatch(r"[0-9a-f]{32}", data.digest)):
+            raise ShapeError(f"its data set {data.path!r} has no valid place and digest")
     if (manifest.entry.kind == "command") != bool(manifest.entry.command):
         raise ShapeError("its entry is neither a function nor a command")
     for pin in manifest.pins(with_ray=True):
         if not _PIN_LINE.fullmatch(pin.line):
             raise ShapeError(f"{pin.line!r:.100} is not a pin")
+        if pin.index and not re.fullmatch(r"https?://[!-~]+", pin.index):
+            raise ShapeError(f"{pin.index!r:.100} is not the address of an index")
     pins_hash = hashlib.sha256(requirements_text(manifest.requirements)).hexdigest()
     if not any(m.path == REQUIREMENTS and m.sha256 == pins_hash for m in manifest.files):
         raise ShapeError(f"{REQUIREMENTS} differs from the manifest's pins")

@@ -76,6 +76,7 @@ class Task:
     is_whole_run: bool = True
     gpu_request: GpuRequest = "gres"
     mem_request: MemRequest = "node"
+    pulled_image: str | None = None  # For an --image in a registry: PROCESSOR/NAME.sif, in full.
 
     @property
     def script(self) -> str:

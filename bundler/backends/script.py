@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import shlex
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ def job_script(
     """
     array = [] if task.array == rundir.FIRST_ARRAY else [task.array]
     command = shlex.join([*launcher, *task.runner, "run", task.folder, *array])
-    lines = [*_exports(task), *before]
+    lines = [*_exports(task), *_pull(task, again=False), *before]
     if task.resources.time:
         lines.append(f"export {rundir.ELAPSED_VARIABLE}=$SECONDS")
     ending = list(task.teardown)
@@ -49,7 +50,25 @@ def job_script(
 def prepare_script(task: Task) -> str:
     """With the job's setup, modules and variables, so that the venv is tried as it will be used."""
     command = shlex.join([*task.runner, "prepare", task.folder])
-    return _script(task, (), [*_exports(task), f"exec {command}"])
+    pull = _pull(task, again=bool(task.resources.rebuild_env))
+    return _script(task, (), [*_exports(task), *pull, f"exec {command}"])
+
+
+def pull_script(task: Task) -> str:
+    return _script(task, (), [*_exports(task), *_pull(task, bool(task.resources.rebuild_env))])
+
+
+def _pull(task: Task, again: bool) -> list[str]:
+    if not task.pulled_image:
+        return []
+    file, folder = (
+        shlex.quote(path) for path in (task.pulled_image, posixpath.dirname(task.pulled_image))
+    )
+    processor = posixpath.basename(posixpath.dirname(task.pulled_image))
+    image = shlex.quote(task.resources.image or "")
+    pull = f"apptainer --silent pull --arch {processor} {file}.$$ {image}"
+    fetch = f"{{ mkdir -p {folder} && {pull} && mv -f {file}.$$ {file}; }}"
+    return [f"{'' if again else f'[ -e {file} ] || '}{fetch} || {{ rm -f {file}.$$; exit 3; }}"]
 
 
 def _exports(task: Task) -> list[str]:

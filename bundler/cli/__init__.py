@@ -34,7 +34,7 @@ COMMANDS = {
     "exec": "Run a shell command as a job.",
     "shell": "Open a shell in a job, with a bundle's files and venv.",
     "cluster": "Add, show and test clusters.",
-    "gc": "Remove unused code, uploads and venvs.",
+    "gc": "Remove unused code, uploads, data sets and venvs.",
 }
 
 

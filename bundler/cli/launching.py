@@ -60,7 +60,11 @@ def launch(
     project, printer = Project.around(), StepPrinter()
     if typed.instead:
         cluster = cluster or default_cluster(project) or LOCAL
-    after = (*prerequisites(how.after), *prerequisites(how.after_any, must_succeed=False))
+    after = (
+        *prerequisites(how.after),
+        *prerequisites(how.after_any, must_succeed=False),
+        *prerequisites(how.inputs_from, gives_files=True),
+    )
     request = Request(
         project, find_cluster(cluster, project), resources, typed.instead or OneCall(), after=after
     )
@@ -107,7 +111,8 @@ def _from_source(
 
     def build(to: Destination) -> BundleFile:
         started, resources = time.monotonic(), request.cluster.complete(request.resources)
-        bundle = build_from(recipe, environment, None, to.content, is_called, resources)
+        glibc = (lambda: None) if how.dry_run else to.host_glibc
+        bundle = build_from(recipe, environment, None, to.content, is_called, resources, glibc)
         announce(bundle, time.monotonic() - started)
         if is_called and not how.dry_run:
             remember(recipe)

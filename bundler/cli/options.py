@@ -59,6 +59,7 @@ class ArgumentFlags:
 class LaunchFlags:
     after: tuple[str, ...] = ()
     after_any: tuple[str, ...] = ()
+    inputs_from: tuple[str, ...] = ()
     detach: bool = False
     dry_run: bool = False
     as_json: bool = False
@@ -122,6 +123,7 @@ launch_options = _group(
     LaunchFlags,
     _many("--after", "JOB", "Start only once this job has succeeded."),
     _many("--after-any", "JOB", "Start only once this job has ended, in any way."),
+    _many("--inputs-from", "JOB", "Start once this job has succeeded, with the files it wrote."),
     detach_flag,
     option("--dry-run", is_flag=True, help="Print the job script, and connect to nothing."),
     json_flag,

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -104,6 +105,7 @@ def build_from(
     extra: Content,
     is_called: bool = True,
     job: Resources | None = None,
+    host_glibc: Callable[[], int | None] = lambda: None,
 ) -> BundleFile:
     """`extra` is what this command adds, and is not to be repeated by the next."""
     project = recipe.project
@@ -120,6 +122,7 @@ def build_from(
         is_whole_call=is_called,
         commands=(recipe.command,) if recipe.command else (),
         job=job or Resources(),
+        host_glibc=host_glibc,
     )
     return build_bundle(request, output)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bundle_runner.errors import BundleError
 
@@ -16,6 +16,7 @@ _PROCESSORS = {
     "aarch64": "aarch64",
     "arm64": "aarch64",
 }
+NEWEST_GLIBC = 40
 OLDEST_PYTHON = (3, 9)
 PLATFORMS = ("linux-x86_64", "linux-aarch64", "macos-aarch64", "macos-x86_64")
 
@@ -26,6 +27,8 @@ class Machine:
 
     python: str  # X.Y
     platform: str  # SYSTEM-PROCESSOR
+    # The minor version. By default that of RHEL 8, the oldest system that most clusters still run.
+    glibc: int = field(default=28, compare=False)
 
     @property
     def version(self) -> tuple[int, int]:

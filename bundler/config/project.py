@@ -54,6 +54,9 @@ class Content:
             "Only what the scan finds, more where it is in doubt, or everything. [default: auto]",
         ),
     ] = None
+    data: Annotated[
+        tuple[str, ...], Option("PATH", "Keep this on the host, and link it in read-only.")
+    ] = ()
 
     def over(self, base: Content) -> Content:
         return layered(self, base)

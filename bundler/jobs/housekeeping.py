@@ -23,7 +23,7 @@ _SUBMISSION_SECONDS = 6 * 3600  # No upload and install takes longer.
 _LEASE_SECONDS = 60
 
 # `root` may be a folder that the user also works in, so only names that we could have made count.
-_OUR_FILES = re.compile(r"code/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
+_OUR_FILES = re.compile(r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
 _OUR_VENVS = re.compile(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
 
 
@@ -62,7 +62,7 @@ def find_garbage(
 
     garbage = [
         f"{places.root}/{file.path}"
-        for pattern in ("code/*", "blobs/*")
+        for pattern in ("code/*", "blobs/*", f"{rundir.DATA}/*")
         for file in store.matching(places.root, pattern)
         if _OUR_FILES.fullmatch(file.path) and file.modified / 1e9 < now - seconds
     ]
@@ -128,7 +128,13 @@ def _paths_used_by(folders: Collection[str], store: Store) -> Iterator[str]:
         except records.ShapeError:  # No runner can read it either, so it uses nothing.
             continue
         sent = (spec.packages.uploaded, spec.packages.pip and posixpath.dirname(spec.packages.pip))
-        yield from filter(None, (spec.code, spec.function, *spec.arguments, *sent))
+        yield from filter(
+            None, (spec.code, spec.function, *spec.arguments, *sent, spec.packages.private)
+        )
+        versions = f"{spec.root}/{rundir.DATA}/"
+        yield from (
+            versions + p.removeprefix(versions).partition("/")[0] for p in spec.data.values()
+        )
         yield from (awaited.folder for awaited in spec.after)
 
 

@@ -18,7 +18,7 @@ from bundler.config.resources import Resources, read_resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of, public_job
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import Prerequisite, Request, host_of
+from bundler.jobs.request import Prerequisite, Request, host_glibc, host_of
 from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.jobs.submitting.submit import submit
 from bundler.jobs.work import calls_of
@@ -58,6 +58,7 @@ class Destination:
         after = (
             *prerequisites(options.get("after", ())),
             *prerequisites(options.get("after_any", ()), False),
+            *prerequisites(options.get("inputs_from", ()), gives_files=True),
         )
         request = Request(
             project,
@@ -98,11 +99,15 @@ class Destination:
             not packer,
             commands=commands,
             job=self.request.cluster.complete(self.request.resources),
+            host_glibc=self.host_glibc,
         )
         bundle = build_bundle(request, None)
         for notice in bundle.manifest.warnings:
             warn(describe_notice(notice))
         return bundle
+
+    def host_glibc(self) -> int | None:
+        return host_glibc(host_of(self.request), self.request)
 
     def with_resources(self, resources: Resources) -> Destination:
         own = Content(platform=self.request.project.content.platform)
@@ -141,7 +146,9 @@ class Destination:
 
 
 def prerequisites(
-    jobs: Iterable[Job[Any] | str] | Job[Any] | str, must_succeed: bool = True
+    jobs: Iterable[Job[Any] | str] | Job[Any] | str,
+    must_succeed: bool = True,
+    gives_files: bool = False,
 ) -> list[Prerequisite]:
     found = {}
     for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, (Job, str)) else [jobs]:
@@ -152,7 +159,9 @@ def prerequisites(
             # The scheduler waits for whole runs, so single calls matter only for their outcomes.
             handle = handle_of(job)
             call = handle.call if must_succeed else None
-            found[handle.record.id, call] = Prerequisite(handle.record, call, must_succeed)
+            found[handle.record.id, call] = Prerequisite(
+                handle.record, call, must_succeed, gives_files
+            )
     return list(found.values())
 
 

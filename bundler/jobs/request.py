@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, HostError, suggest
+from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import DataSet
 from bundler.backends.base import Credentials
-from bundler.backends.registry import connect
+from bundler.backends.registry import ASSUMED, backend_type, connect
 from bundler.config.clusters import Address, Cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
@@ -24,6 +26,7 @@ class Prerequisite(NamedTuple):
     record: Record
     call: int | None = None
     must_succeed: bool = True
+    gives_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,21 @@ class Places:
     def blob(self, sha256: str) -> str:
         return f"{self.root}/blobs/{sha256}"
 
+    def data(self, data: DataSet) -> str:
+        return f"{self.root}/{rundir.DATA}/{data.digest}"
+
 
 def host_of(request: Request) -> Host:
     return connect(request.address, request.credentials)
+
+
+def host_glibc(host: Host, request: Request) -> int | None:
+    """None where the job may run on another system than the one that we can ask."""
+    cluster = request.cluster
+    can = backend_type(cluster.scheduler or ASSUMED).scheduler_type.capabilities
+    is_elsewhere = can.is_rented or can.applies_image or not can.prepares
+    is_elsewhere |= cluster.install == "job" or bool(cluster.complete(request.resources).image)
+    return None if is_elsewhere else host.facts().glibc
 
 
 def find_places(host: Host, request: Request, has_image_file: bool = True) -> Places:

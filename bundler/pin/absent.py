@@ -95,7 +95,15 @@ class _Wheels:
         """What installing them would bring as well."""
         lines = tuple(sorted(map(self._line, declarations.values())))
         locked = tuple(f"{key}=={version}" for key, version in sorted(self.declared.locked.items()))
-        query = Query(lines, locked, self.workspace.target, Indexes.of_this_machine(), False, True)
+        query = Query(
+            lines,
+            locked,
+            self.workspace.target,
+            Indexes.of_this_machine(),
+            False,
+            True,
+            self.declared.sources.for_asking(declarations),
+        )
         try:
             pins = resolve(query) if lines and self._has_index else []
         except BundleError:
@@ -107,7 +115,8 @@ class _Wheels:
         try:
             if self._has_index and declaration.key not in self.unopened:
                 target, indexes = self.workspace.target, Indexes.of_this_machine()
-                wheel = fetch_wheel(self._line(declaration), target, indexes, may_build=False)
+                own = self.declared.sources.for_asking([declaration.key]).get(declaration.key)
+                wheel = fetch_wheel(self._line(declaration), target, indexes, False, own)
                 with zipfile.ZipFile(wheel) as archive:
                     return [re.sub(r"^[^/]+\.data/\w+lib/", "", n) for n in archive.namelist()]
         except BundleError as error:

@@ -14,6 +14,7 @@ from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode
+from bundler.scan.package_sources import PackageSources
 
 
 def optional_pins(
@@ -22,6 +23,7 @@ def optional_pins(
     indexes: Indexes,
     findings: Findings,
     must_resolve: bool,
+    sources: PackageSources,
 ) -> list[Pin]:
     """The pins of `closure` beyond `required`, at versions that are compatible with those."""
     taken = {canonicalize_name(pin.name) for pin in required}
@@ -30,7 +32,7 @@ def optional_pins(
     is_foreign = workspace.target != workspace.environment.machine
     if pins and (must_resolve or is_foreign or workspace.content.hashes):
         try:
-            pins = _resolved(closure, pins, required, indexes, findings)
+            pins = _resolved(closure, pins, required, indexes, findings, sources)
         except NoIndex:
             pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
     kept = (pin for pin in pins if canonicalize_name(pin.name) not in taken)
@@ -45,9 +47,14 @@ def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
 
 
 def _resolved(
-    closure: Closure, pins: list[Pin], required: Sequence[Pin], indexes: Indexes, findings: Findings
+    closure: Closure,
+    pins: list[Pin],
+    required: Sequence[Pin],
+    indexes: Indexes,
+    findings: Findings,
+    sources: PackageSources,
 ) -> list[Pin]:
-    target, content = closure.workspace.target, closure.workspace.content
+    target, content = closure.workspace.target_on_host, closure.workspace.content
     hashes = bool(content.hashes and not content.wheels)
     versions = tuple(pin.spec for pin in pins if not pin.url)
     kept: list[Pin] = []
@@ -56,8 +63,10 @@ def _resolved(
     def add(group: list[Pin]) -> None:
         """All at once if they resolve, else each half by itself."""
         specs = tuple(pin.spec for pin in (*required, *kept, *group))
+        asked = (*required, *kept, *group, *(pin for pin in pins if not pin.direct))
+        own = sources.for_asking(pin.name for pin in asked if not pin.url)
         try:
-            answer[:] = resolve(Query(specs, versions, target, indexes, hashes, with_uv=True))
+            answer[:] = resolve(Query(specs, versions, target, indexes, hashes, True, own))
             kept.extend(group)
         except NoIndex:
             raise

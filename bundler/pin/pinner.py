@@ -60,16 +60,29 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
     indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in closure.pins and key not in asked}
-    required, complete = choose_pins(PinRequest(closure, asked, added, declared.locked, indexes))
+    required, complete = choose_pins(
+        PinRequest(closure, asked, added, declared.locked, indexes, declared.sources)
+    )
     ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in required})
     indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
-    pins = _sorted([*required, *optional_pins(wider, required, indexes, findings, bool(asked))])
+    pins = _sorted(
+        [
+            *required,
+            *optional_pins(wider, required, indexes, findings, bool(asked), declared.sources),
+        ]
+    )
+    pins = [p if p.url else replace(p, index=declared.sources.index_of(p.name)) for p in pins]
 
     wheels = {
         p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
     }
     if content.wheels:
-        wheels |= fetch_wheels([p for p in pins if p not in wheels], workspace.target, indexes)
+        wheels |= fetch_wheels(
+            [p for p in pins if p not in wheels],
+            workspace.target_on_host,
+            indexes,
+            workspace.project,
+        )
         for dropped in (p for p in pins if p not in wheels):
             note_dropped(dropped, findings, "it has no wheel for the target")
         pins = [p for p in pins if p in wheels]
@@ -134,6 +147,8 @@ def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, R
                 declaration,
             )
     asked = {}
+    for key in merged.keys() & workspace.uninstalled_packages.keys():
+        del merged[key]  # Its imports travel as source, and its name must reach no index.
     for key, requirement in merged.items():
         installed = workspace.finder.installed.get(key)
         fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
@@ -179,7 +194,9 @@ def _own_version(workspace: Workspace, name: str) -> str | None:
 
 def _as_embedded(pin: Pin, wheel: Path, hashed: bool) -> Pin:
     hashes = (f"sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}",) if hashed else ()
-    return replace(pin, version=str(parse_wheel_filename(wheel.name)[1]), url=None, hashes=hashes)
+    return replace(
+        pin, version=str(parse_wheel_filename(wheel.name)[1]), url=None, hashes=hashes, index=None
+    )
 
 
 def _sorted(pins: Iterable[Pin]) -> list[Pin]:

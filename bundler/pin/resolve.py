@@ -11,11 +11,12 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
-from bundler.config.machine import this_machine
+from bundler.config.machine import NEWEST_GLIBC, this_machine
 from bundler.pin.closure import Closure
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.declared import exact_version
 from bundler.scan.graph import GraphNode
+from bundler.scan.package_sources import PackageSources
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class PinRequest:
     runtime: dict[str, Pin]
     locked: dict[str, str]
     indexes: Indexes
+    sources: PackageSources
 
     @property
     def known(self) -> dict[str, Pin]:
@@ -51,7 +53,7 @@ def choose_pins(request: PinRequest) -> tuple[list[Pin], bool]:
             findings.report("warning", "incomplete-environment", findings.root, message, hint)
         return list(request.known.values()), True
     try:
-        return list(_explained(resolve(_query(request)), request)), True
+        return list(_explained(_resolve(request), request)), True
     except NoIndex:
         if content.hashes or content.wheels:
             raise
@@ -63,6 +65,22 @@ def choose_pins(request: PinRequest) -> tuple[list[Pin], bool]:
     findings.report("warning", "unresolved-pins", findings.root, message, "connect, and rebuild")
     unresolved = (_as_declared(r, request.locked.get(key)) for key, r in request.asked.items())
     return [*request.known.values(), *unresolved], False
+
+
+def _resolve(request: PinRequest) -> list[Pin]:
+    query, closure = _query(request), request.closure
+    try:
+        return resolve(query)
+    except BundleError as error:
+        if isinstance(error, NoIndex) or query.target.is_mac or closure.workspace.host_glibc():
+            raise
+        try:  # There is no host to ask, and it may have a newer one.
+            pins = resolve(replace(query, target=replace(query.target, glibc=NEWEST_GLIBC)))
+        except BundleError:
+            raise error from None
+    message = f"some pins need a glibc above 2.{query.target.glibc}, which the host must have"
+    closure.findings.report("note", "newer-glibc", closure.findings.root, message)
+    return pins
 
 
 def _query(request: PinRequest) -> Query:
@@ -80,10 +98,14 @@ def _query(request: PinRequest) -> Query:
     if hashes and from_git:
         raise BundleError(f"{from_git} comes from a repository, which has no hash", "add --wheels")
     versions = request.locked | {key: pin.version for key, pin in known.items() if not pin.url}
+    named = [key for key, pin in known.items() if not pin.url and key not in closure.wheels]
     return Query(
         requirements=tuple(sorted(requirements)),
         preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
-        target=target,
+        target=closure.workspace.target_on_host,
+        sources=request.sources.for_asking(
+            [*named, *request.asked, *(r.name for r in closure.for_sources)]
+        ),
         indexes=request.indexes,
         hashes=hashes,
         # pip-tools can resolve only for the interpreter that runs it.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 
@@ -16,8 +17,10 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.folders import cache_folder
-from bundler.config.machine import Machine
+from bundler.config.machine import NEWEST_GLIBC, Machine
 from bundler.scan.declared import exact_version
+
+_KNOWN_GLIBCS = (17, 28, *range(31, NEWEST_GLIBC + 1))  # Those that uv has a name for.
 
 
 class NoIndex(BundleError):
@@ -34,6 +37,8 @@ class Query:
     indexes: Indexes
     hashes: bool
     with_uv: bool
+    # For each package that has an index of its own, that one's address with its credentials.
+    sources: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 def resolve(query: Query) -> list[Pin]:
@@ -44,8 +49,15 @@ def resolve(query: Query) -> list[Pin]:
     return _parse(cached.read_text("utf-8"))
 
 
-def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, hint: str) -> None:
-    if complaint := indexes.run(command, cwd):
+def run_tool(
+    command: Sequence[str],
+    indexes: Indexes,
+    cwd: Path,
+    failure: str,
+    hint: str,
+    variables: Mapping[str, str] | None = None,
+) -> None:
+    if complaint := indexes.run(command, cwd, variables):
         if complaint.is_of_no_network:
             raise NoIndex(f"{failure}: no package index answers", "connect, and build again")
         output = complaint.text
@@ -54,13 +66,48 @@ def run_tool(command: Sequence[str], indexes: Indexes, cwd: Path, failure: str, 
         raise BundleError(failure + quoted(reason, 10), hint)
 
 
+def write_input(
+    folder: Path, requirements: Sequence[str], sources: Mapping[str, str]
+) -> tuple[str, dict[str, str]]:
+    """Gives the file's name, and the variables that hold credentials.
+
+    uv ties a package to an index only in a project, and only for its direct requirements.
+    """
+    if not sources:
+        (folder / "in.txt").write_text("\n".join(requirements), "utf-8")
+        return "in.txt", {}
+    import tomlkit
+
+    labels = {url: f"OWN{number}" for number, url in enumerate(dict.fromkeys(sources.values()))}
+    indexes = [
+        {"name": n, "url": without_credentials(url), "explicit": True} for url, n in labels.items()
+    ]
+    settings = {
+        "index": indexes,
+        "sources": {name: {"index": labels[url]} for name, url in sources.items()},
+    }
+    project = {"name": "bundle-query", "version": "0", "dependencies": [*requirements, *sources]}
+    (folder / "pyproject.toml").write_text(
+        tomlkit.dumps({"project": project, "tool": {"uv": settings}}), "utf-8"
+    )
+    variables: dict[str, str] = {}
+    for url, label in labels.items():
+        login = {"USERNAME": urlsplit(url).username, "PASSWORD": urlsplit(url).password}
+        variables |= {
+            f"UV_INDEX_{label}_{part}": unquote(text) for part, text in login.items() if text
+        }
+    return "pyproject.toml", variables
+
+
 def _ask(query: Query) -> str:
     target = query.target
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.txt").write_text("\n".join(query.requirements), "utf-8")
+        # Where pip is set to use no index, no package's own is asked either.
+        sources = {} if query.indexes.offline else query.sources
+        name, variables = write_input(Path(folder), query.requirements, sources)
         # Both tools keep the versions that they find in the output file.
         Path(folder, "out.txt").write_text("\n".join(query.preferences), "utf-8")
-        command = [*_tool(query), "in.txt", "--output-file=out.txt", "--quiet"]
+        command = [*_tool(query), name, "--output-file=out.txt", "--quiet"]
         command += ["--no-header", "--no-annotate", "--strip-extras"]
         if query.hashes:
             command.append("--generate-hashes")
@@ -70,13 +117,14 @@ def _ask(query: Query) -> str:
             Path(folder),
             f"the requirements cannot be met on {target.platform} with Python {target.python}",
             "choose a version that exists there with --require NAME==VERSION, or another --python",
+            variables,
         )
         return Path(folder, "out.txt").read_text("utf-8")
 
 
 def _tool(query: Query) -> list[str]:
     flags = query.indexes.flags()
-    if not query.with_uv:
+    if not query.with_uv and not query.sources:
         silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
         links = [flag for flag in flags if flag != "--no-index"]
         offline = ["--no-index"] if query.indexes.offline else []
@@ -96,7 +144,8 @@ def _tool(query: Query) -> list[str]:
 def uv_compile(target: Machine, indexes: Indexes) -> list[str]:
     import uv
 
-    system = "apple-darwin" if target.is_mac else "manylinux_2_28"
+    glibc = max((minor for minor in _KNOWN_GLIBCS if minor <= target.glibc), default=17)
+    system = "apple-darwin" if target.is_mac else f"manylinux_2_{glibc}"
     platform = f"{target.processor}-{system}"
     where = [f"--python-platform={platform}", f"--python-version={target.python}"]
     return [

@@ -15,23 +15,27 @@ from packaging.utils import parse_wheel_filename
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
-from bundle_runner.venvs.indexes import Indexes
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
+from bundler.config.project import Project
 from bundler.pin.resolvers import NoIndex, run_tool
+from bundler.scan.package_sources import with_credentials
 
 _AT_ONCE = 4
-_NEWEST_GLIBC = 28  # That of RHEL 8, the oldest system that most clusters still run.
 
 
-def fetch_wheels(pins: Sequence[Pin], target: Machine, indexes: Indexes) -> dict[Pin, Path]:
+def fetch_wheels(
+    pins: Sequence[Pin], target: Machine, indexes: Indexes, project: Project
+) -> dict[Pin, Path]:
     """An optional pin that has no wheel is left out."""
 
     def fetch(pin: Pin) -> Path | None:
         try:
-            return fetch_wheel(pin.line, target, indexes)
+            url = pin.index and with_credentials(pin.index, project)
+            return fetch_wheel(pin.line, target, indexes, own_index=url)
         except BundleError as error:
-            if isinstance(error, NoIndex) or not pin.optional:
+            if (isinstance(error, NoIndex) and not pin.index) or not pin.optional:
                 raise
             return None
 
@@ -52,7 +56,14 @@ def fits(wheel: Path, target: Machine) -> bool:
     return not usable.isdisjoint(own)
 
 
-def fetch_wheel(line: str, target: Machine, indexes: Indexes, may_build: bool = True) -> Path:
+def fetch_wheel(
+    line: str,
+    target: Machine,
+    indexes: Indexes,
+    may_build: bool = True,
+    own_index: str | None = None,
+) -> Path:
+    indexes = indexes.only(own_index) if own_index and not indexes.offline else indexes
     folder = cache_folder("wheels") / records.identify([line, target, indexes])
     if not any(folder.glob("*.whl")):
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -65,9 +76,14 @@ def fetch_wheel(line: str, target: Machine, indexes: Indexes, may_build: bool = 
 def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_build: bool) -> Path:
     failure = f"{line.split()[0]} has no wheel for {target.platform} and Python {target.python}"
     hint = "pin a version that has one, or let the host install from an index"
+    if indexes.is_exclusive:
+        failure = (
+            f"{without_credentials(indexes.url or '')} offers no usable wheel of {line.split()[0]}"
+        )
+        hint = "check its credentials: UV_INDEX_NAME_PASSWORD and its kin, or ~/.netrc"
     (scratch / "pin.txt").write_text(line, "utf-8")
     pip = [sys.executable, "-m", "pip"]
-    common = ["--no-deps", "-q", "-r", "pin.txt", *indexes.flags()]
+    common = ["--no-deps", "-q", "--no-input", "-r", "pin.txt", *indexes.flags()]
     wanted = [f"--python-version={target.python}", *(f"--platform={tag}" for tag in _tags(target))]
     try:
         download = [*pip, "download", "--only-binary=:all:", *wanted, *common]
@@ -87,5 +103,5 @@ def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_buil
 def _tags(target: Machine) -> list[str]:
     if target.is_mac:
         return [f"macosx_14_0_{target.markers['platform_machine']}"]
-    names = [f"manylinux_2_{minor}" for minor in range(_NEWEST_GLIBC, 4, -1)]
+    names = [f"manylinux_2_{minor}" for minor in range(target.glibc, 4, -1)]
     return [f"{name}_{target.processor}" for name in (*names, "manylinux2014", "linux")]

@@ -155,7 +155,7 @@ def _by_name(pins: Sequence[Pin]) -> dict[str, Pin]:
 def _show_pin(pin: Pin) -> str:
     extras = f" [{','.join(pin.extras)}]" if pin.extras else ""
     hashed = " (hashed)" if pin.hashes else ""
-    return (pin.url or pin.version) + extras + hashed
+    return (pin.url or pin.version) + extras + hashed + (f" from {pin.index}" if pin.index else "")
 
 
 def _also(difference: Difference) -> list[str]:

@@ -9,6 +9,7 @@ from bundle_runner.formats.manifest import (
     RUNNER,
     SOURCES,
     Argument,
+    DataSet,
     Edge,
     Global,
     Manifest,
@@ -61,6 +62,7 @@ class InspectDocument:
     command: tuple[str, ...] = ()
     host_programs: tuple[str, ...] = ()
     global_values: tuple[Global, ...] = ()
+    data: tuple[DataSet, ...] = ()
 
 
 def document_of(manifest: Manifest) -> InspectDocument:
@@ -98,4 +100,5 @@ def document_of(manifest: Manifest) -> InspectDocument:
         command=manifest.entry.command,
         host_programs=tuple(program.name for program in manifest.host_programs),
         global_values=manifest.globals,
+        data=manifest.data,
     )

@@ -54,8 +54,16 @@ def overview(document: InspectDocument) -> str:
             *_wrapped("transitive", (pin.spec for pin in needed if not pin.direct)),
             *_wrapped("widened", (pin.spec for pin in document.requirements if pin.optional)),
             *_wrapped("indexes", document.indexes),
+            *_wrapped(
+                "own index", (f"{p.name}:{p.index}" for p in document.requirements if p.index)
+            ),
         ],
     }
+    if document.data:
+        sections["Data that the host keeps"] = [
+            f"{d.path}  {counted(d.files, 'file')}, {show_size(d.size)}, {d.digest[:12]}"
+            for d in document.data
+        ]
     if document.global_values:
         sections["Globals"] = [*_globals(document, "sent"), *_globals(document, "imported")]
     if document.host_programs:

@@ -25,7 +25,15 @@ WARNING_CODES = (
 )
 
 # Those that are only ever notes.
-NOTE_CODES = ("dropped-pin", "earlier-output", "unusable-wheel", "host-path", "narrowed", "widened")
+NOTE_CODES = (
+    "dropped-pin",
+    "earlier-output",
+    "unusable-wheel",
+    "host-path",
+    "narrowed",
+    "newer-glibc",
+    "widened",
+)
 
 # Outside `--scope minimal`, these do not make the job differ from a local run: widening covers
 # what is computed, and broken code that may never run is broken locally too.

@@ -18,11 +18,18 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
+from bundler.config.monorepo import Table, workspace_root
+from bundler.scan.package_sources import PackageSources, read_sources
 from bundler.scan.workspace import Workspace
 
 _SCRIPT_BLOCK = re.compile(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
 # With the table that lists the packages. A later file wins.
-_LOCK_FILES = {"poetry.lock": "package", "pylock.toml": "packages", "uv.lock": "package"}
+_LOCK_FILES = {
+    "pdm.lock": "package",
+    "poetry.lock": "package",
+    "pylock.toml": "packages",
+    "uv.lock": "package",
+}
 _OPTION_AT_END = re.compile(r"\s+--(hash|config-settings)\b.*")
 
 
@@ -46,6 +53,7 @@ class Declared:
     optional: tuple[Declaration, ...]  # Its extras: pinned if they are shown to supply one.
     locked: dict[str, str]  # Versions.
     indexes: dict[str, str]  # For the locked packages that name one.
+    sources: PackageSources
 
 
 def read_declared(workspace: Workspace) -> Declared:
@@ -81,21 +89,41 @@ def _read(workspace: Workspace) -> Declared:
     applying = functools.partial(_applying, workspace=workspace)
     required = [_parse(text, "--require") for text in workspace.content.require]
     listed = applying(requirements_in(project.root / "requirements.txt"))
-    own = project.pyproject.get("project", {}).get("dependencies", [])
-    poetry = project.pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
-    names = [*own, *(name for name in poetry if name != "python")]
-    offered = applying([_parse(text, "pyproject.toml") for text in names]) or listed
+    offered = applying(_dependencies(project.pyproject)) or listed
     extras = project.pyproject.get("project", {}).get("optional-dependencies", {}).values()
     optional = applying([_parse(text, "pyproject.toml") for texts in extras for text in texts])
     locked = {d.key: version for d in listed if (version := exact_version(d.requirement))}
     indexes: dict[str, str] = {}
-    for package in _locked_packages(project.root, markers):
+    packages = list(_locked_packages(workspace_root(project.root), markers))
+    for package in packages:
         key = canonicalize_name(package["name"])
         locked[key] = package["version"]
         source = package.get("source", {})
         if index := package.get("index") or source.get("registry") or source.get("url"):
             indexes[key] = without_credentials(index)
-    return Declared(applying(required), offered, optional, locked, indexes)
+    offered, optional = (_through_local(each, workspace) for each in (offered, optional))
+    sources = read_sources(workspace, packages)
+    return Declared(applying(required), offered, optional, locked, indexes, sources)
+
+
+def _dependencies(pyproject: Table) -> list[Declaration]:
+    own = pyproject.get("project", {}).get("dependencies", [])
+    poetry = pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
+    names = [*own, *(name for name in poetry if name != "python")]
+    return [_parse(text, "pyproject.toml") for text in names]
+
+
+def _through_local(
+    declarations: Iterable[Declaration], workspace: Workspace
+) -> tuple[Declaration, ...]:
+    """A local package that is not installed travels as source, and its own list stands for it."""
+    found, followed = list(declarations), set()
+    for key in (each.key for each in found):
+        if key in workspace.uninstalled_packages and key not in followed:
+            followed.add(key)
+            pyproject = read_toml(workspace.uninstalled_packages[key] / "pyproject.toml")
+            found += _applying(_dependencies(pyproject), workspace)
+    return tuple(each for each in found if each.key not in followed)
 
 
 def exact_version(requirement: Requirement) -> str | None:

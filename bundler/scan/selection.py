@@ -6,6 +6,7 @@ import fnmatch
 import glob
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -32,8 +33,15 @@ _LARGEST_KEY = 64 * 1024
 
 
 class Selection:
-    def __init__(self, project: Project, include: Sequence[str], exclude: Sequence[str]) -> None:
+    def __init__(
+        self,
+        project: Project,
+        include: Sequence[str],
+        exclude: Sequence[str],
+        data: Sequence[str] = (),
+    ) -> None:
         self._project, self._include, self._exclude = project, include, exclude
+        self.data = _data_paths(project, data)
         patterns = [
             f"/{os.path.relpath(p, project.root)}" if os.path.isabs(p) and glob.glob(p) else p
             for p in exclude
@@ -58,9 +66,27 @@ class Selection:
         return {file: pattern for file, pattern in files.items() if not self.excludes(file)}
 
     def names_exactly(self, file: Path) -> bool:
+        if self._is_data(file):
+            return any(
+                file in self._expand(text) for text in self._include if Path(text).name == file.name
+            )
         return Path(self.included.get(file, "")).name == file.name
 
+    @property
+    def has_patterns(self) -> bool:
+        return self._excluded is not None
+
     def excludes(self, file: Path) -> bool:
+        # A module among the data must still be scanned for its imports.
+        return (self._is_data(file) and file.suffix != ".py") or self.matches_exclude(file)
+
+    def why_excluded(self, file: Path) -> str:
+        return "--data brings it" if self._is_data(file) else "--exclude names it"
+
+    def _is_data(self, file: Path) -> bool:
+        return any(file.parts[: len(path.parts)] == path.parts for path in self.data)
+
+    def matches_exclude(self, file: Path) -> bool:
         if self._excluded is None:
             return False
         folders = {self._project.cwd, self._project.root}
@@ -91,7 +117,7 @@ class Selection:
 
     def _looks_secret(self, file: Path) -> bool:
         names = os.path.relpath(file, self._project.root).split("/")
-        if any(_SECRET.match(name) and name != ".env.example" for name in names):
+        if any(map(has_secret_name, names)):
             return True
         is_small = file.is_file() and file.stat().st_size < _LARGEST_KEY
         may_be_key = is_small and file.suffix != ".py" and os.access(file, os.R_OK)
@@ -125,6 +151,33 @@ class Selection:
                     Path(os.path.normpath(os.path.join(folder, name))) for name in sorted(names)
                 ]
         return []
+
+
+def has_secret_name(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return name != ".env.example" and bool(_SECRET.match(name))
+
+
+def _data_paths(project: Project, given: Sequence[str]) -> list[Path]:
+    """One that lies inside another is part of it."""
+    paths = set()
+    for text in given:
+        options = (folder / os.path.expanduser(text) for folder in (project.cwd, project.root))
+        path = next((Path(os.path.normpath(p)) for p in options if p.exists()), None)
+        if path is None:
+            raise BundleError(f"--data {text} is not in {project.cwd}", "give a file or a folder")
+        if not path.is_relative_to(project.root):
+            hint = (
+                f"link it into the project, and name the link: ln -s {shlex.quote(str(path))} data"
+            )
+            raise BundleError(
+                f"--data {text} is outside the project, so it has no place in the job", hint
+            )
+        if project.cwd.is_relative_to(path):
+            hint = "name only the folders that hold data"
+            raise BundleError(f"--data {text} would make the job's own folder read-only", hint)
+        paths.add(path)
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
 
 
 def _spec_of(patterns: Sequence[str]) -> GitIgnoreSpec | None:

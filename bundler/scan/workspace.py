@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
+from bundler.config.monorepo import local_packages
 from bundler.config.project import Content, Project, Scope
 from bundler.scan.modules.environment import Environment
 from bundler.scan.modules.finder import Finder
+from bundler.scan.modules.installed import Installed
 from bundler.scan.modules.stdlib import standard_library
 from bundler.scan.project_files import ProjectFiles
 from bundler.scan.selection import Selection
@@ -30,10 +32,17 @@ class Workspace:
     selection: Selection
     files: ProjectFiles
     python_origin: str  # What chose the target's Python.
+    uninstalled_packages: Mapping[str, Path]  # Members and path dependencies, by name.
+    host_glibc: Callable[[], int | None] = lambda: None  # Its minor version. Asking may log in.
 
     @property
     def scope(self) -> Scope:
         return self.content.scope or "auto"
+
+    @property
+    def target_on_host(self) -> Machine:
+        """With the host's own glibc, where there is one to ask."""
+        return replace(self.target, glibc=self.host_glibc() or self.target.glibc)
 
     def for_process(self, cwd: Path, first: Sequence[Path]) -> Workspace:
         """As a new Python would see it, started in `cwd` with `first` ahead in its `sys.path`."""
@@ -48,11 +57,18 @@ def open_workspace(
     platform = parse_platform(content.platform) if content.platform else None
     python, origin = _chosen_python(project, content) or (environment.machine.python, "your venv")
     target = Machine(parse_python(python, origin), platform or environment.machine.platform)
+    local = local_packages(project.root)
+    installed = Installed(environment.path if local else ())
+    local = {name: folder for name, folder in local.items() if not installed.get(name)}
+    # As if each had been installed as editable.
+    sources = (folder / "src" if (folder / "src").is_dir() else folder for folder in local.values())
+    own = filter(Path.is_dir, [project.root / "src"] if local else [])
+    environment = replace(environment, path=(*environment.path, *own, *sources))
     first = [*roots, *environment.first, project.cwd, project.root]
     # `src/` comes last: a package that is installed from there is found by its own rules.
     path = [*environment.path, *filter(Path.is_dir, [project.cwd / "src", project.root / "src"])]
     stdlib = standard_library(environment.stdlib, target.version)
-    selection = Selection(project, content.include, content.exclude)
+    selection = Selection(project, content.include, content.exclude, content.data)
     return Workspace(
         project,
         environment,
@@ -63,6 +79,7 @@ def open_workspace(
         selection,
         ProjectFiles(project.root, selection),
         origin,
+        local,
     )
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import errno
 import itertools
 import json
+import re
 import shlex
+import sys
 import threading
 import weakref
 from collections import deque
@@ -75,7 +77,8 @@ class Agent:
         with self._talking():
             hello = self._hello
         platform = platform_name(hello["system"], hello["machine"])
-        return HostFacts(platform, hello["python"])
+        glibc = re.match(r"glibc 2\.(\d+)", hello["libc"])
+        return HostFacts(platform, hello["python"], glibc=int(glibc[1]) if glibc else None)
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         lines = []
@@ -140,6 +143,24 @@ class Agent:
 
     def remove(self, paths: Sequence[str]) -> None:
         self._ask_all([({"do": "remove", "path": path}, ()) for path in paths])
+
+    def call(
+        self,
+        function: Callable[..., Message],
+        folder: str,
+        payload: bytes = b"",
+        **arguments: object,
+    ) -> Message:
+        """Calls a function of one of the runner's scripts there, on a folder."""
+        script = Path(str(sys.modules[function.__module__].__file__)).read_text("utf-8")
+        request: Message = {
+            "do": "call",
+            "script": script,
+            "function": function.__name__,
+            "folder": folder,
+        }
+        request |= {"arguments": arguments, "size": len(payload)}
+        return dict(self._ask_all([(request, [payload])])[0]["answer"])
 
     @contextmanager
     def together(self) -> Iterator[None]:

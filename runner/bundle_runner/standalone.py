@@ -50,7 +50,14 @@ def _new_run(folder: Path) -> Run:
         function=str(folder / FUNCTION) if (folder / FUNCTION).exists() else None,
         command=manifest.entry.command,
         ray=manifest.uses_ray,
+        data={each.place: _data_beside(folder, each.path) for each in manifest.data},
     )
     records.publish(run_folder / MANIFEST, manifest_bytes)
     records.publish(run_folder / rundir.SPEC, records.encode(spec))
     return Run.open(run_folder)
+
+
+def _data_beside(folder: Path, path: str) -> str:
+    if not (folder / path).exists():
+        raise BundleError(f"the bundle's --data {path} is not in it", f"put it at {folder / path}")
+    return str(folder / path)

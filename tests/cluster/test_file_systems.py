@@ -117,3 +117,24 @@ def test_a_full_disk_on_the_laptop_keeps_no_result_from_it(lab, laptop, tmp_path
         assert "this machine's disk is full" in laptop.refused("ship", "work:echo", env=home)
     finally:
         lab.as_root("laptop", "umount", small)
+
+
+def test_data_outlasts_a_full_quota(lab, laptop):
+    """Here `root` lies behind the caches and the quota too."""
+    lab.configure(laptop, root="'~/.bundle/runs/root'", runs_root="'~/.bundle/runs'")
+    laptop.write({"data/big": bytes(range(256)) * 160_000}).bundle("ship", "work:echo")
+    with lab.quota_left(36_000):
+        assert "quota is full" in laptop.refused("ship", "work:echo", "--data", "data", expect=3)
+    assert (
+        "of which 7.4 MB had to be sent"
+        in laptop.bundle("ship", "work:echo", "--data", "data").stderr
+    )
+
+
+def test_data_is_read_only_and_can_still_be_cleaned(lab, laptop):
+    lab.configure(laptop, root="'~/with-data'")
+    code = "import os\ndef run(): return open('data/a').read(), [os.access(p, os.W_OK) for p in ('data', 'data/a')]"
+    laptop.write({"main.py": code, "data/a": "text"})
+    assert laptop.json("ship", "main:run", "--data", "data")["result"] == ["text", [False, False]]
+    laptop.bundle("gc", "--older-than", 0)
+    assert lab.shell("login", "ls with-data/data") == []

@@ -101,7 +101,7 @@ class TestKubernetes(Conformance):
     def test_a_pod_that_is_deleted_before_it_starts_is_lost(self, kube, site):
         job = site.json("ship", "work:echo", "--gpus", 3, "--detach")["job"]
         [pod] = eventually(lambda: kube.of_job(job, "pods"), pause=0.5)
-        kube.kubectl("delete", "pod", pod["metadata"]["name"])
+        kube.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
         assert site.json("result", job, expect=3)["state"] == "lost"
 
     def test_a_deadline_that_the_cluster_sets_is_named_also_later(self, kube, site):

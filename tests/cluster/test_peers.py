@@ -1,7 +1,6 @@
 """Programs that were written for other launchers, with only their import changed."""
 
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ IMPORTS = {
 def both(lab, login_python, request):
     """What a program prints through the peer, and through us."""
 
-    def run(name, before="", arguments="", for_peer=""):
+    def run(name, before="", arguments=""):
         text, outputs = (CHECKOUT / "fixtures/peers" / name).read_text(), []
         ours = next(text.replace(old, new) for old, new in IMPORTS.items() if old in text)
         for side, program in (("peer", text), ("ours", ours)):
@@ -30,7 +29,7 @@ def both(lab, login_python, request):
             links = f"printf '[tool.bundle.clusters.%s]\\nfind_links = [\"{lab.wheels}\"]\\n' local slurm-rest >pyproject.toml"
             lines = lab.shell(
                 "login",
-                f"{write} && {links} && {before} timeout 120 {for_peer * (side == 'peer')} {login_python} main.py {arguments}",
+                f"{write} && {links} && {before} timeout 120 {login_python} main.py {arguments}",
             )
             outputs.append([line for line in lines if line.startswith("RESULT")])
         return outputs
@@ -50,15 +49,10 @@ def test_slurminade(both):
 
 
 @pytest.mark.parametrize("way", ["files", "connection"])
-def test_pyslurmutils(lab, login_python, both, way):
-    translator = shutil.copy(
-        CHECKOUT / "fixtures/peers/older_slurmrestd.py", lab.folder / "home/alice"
-    )
+def test_pyslurmutils(both, way):
+    service = "SLURM_URL=http://login:6820 SLURM_API_VERSION=v0.0.42"
     peer, ours = both(
-        "with_pyslurmutils.py",
-        "SLURM_URL=http://login:6820 TOKEN=$(scontrol token | cut -d= -f2)",
-        way,
-        f"{login_python} {translator}",
+        "with_pyslurmutils.py", f"{service} TOKEN=$(scontrol token | cut -d= -f2)", way
     )
     # What the two log differs, since the peer also logs of itself.
     assert [line for line in ours if "RESULT log " not in line] == [

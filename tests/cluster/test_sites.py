@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +91,23 @@ def test_an_apptainer_image_with_a_bind_under_ray_on_two_nodes(lab, laptop):
     )
     assert job["result"] == [["node1", True, True], ["node2", True, True]]
     lab.becomes_clean()
+
+
+def test_an_image_is_pulled_once_on_the_login_node(lab, laptop):
+    """The registry listens on the login node's loopback, which no compute node can reach."""
+    if not (SOFTWARE / "image/IN_THE_IMAGE").exists():
+        unavailable("the image is made only where there is micromamba")
+    source = Path(__file__).with_name("registry.py").read_text()
+    command = lab.command("on", "login", "/usr/bin/python3", "-c", source, SOFTWARE / "image", 5000)
+    laptop.write({"main.py": "import os\ndef run(): return os.path.exists('/IN_THE_IMAGE')"})
+    flags = ("--image", "docker://localhost:5000/lab:1", "--module", "apptainer")
+    flags += ("--setenv", "APPTAINER_NOHTTPS=1")
+    with subprocess.Popen(
+        command, cwd="/", stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as registry:
+        assert registry.stdout.readline() == b"ready\n"
+        assert laptop.json("ship", "main:run", *flags)["result"] is True
+    assert laptop.json("ship", "main:run", *flags)["result"] is True
 
 
 def test_after_on_slurm_and_a_waiting_jobs_secret_goes_with_it(lab, laptop):

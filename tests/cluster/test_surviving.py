@@ -74,6 +74,16 @@ def test_a_dead_node_and_the_job_that_depended_on_it(lab, laptop, wrapping):
         )
 
 
+def test_a_job_that_is_killed_just_after_it_succeeded_is_named_to_its_follower(lab, laptop):
+    gate = lab.folder / "home/alice/gate-killed"
+    lab.configure(laptop, teardown="['kill -KILL $$']")
+    job = laptop.json("ship", "work:wait_for", "--arg", f"gate={gate}", "--detach")["job"]
+    lab.configure(laptop).bundle("ship", "work:echo", "--after", job, "--detach")
+    gate.touch()
+    assert "succeeded and then was killed" in laptop.json("result", expect=3)["error"]["message"]
+    assert laptop.json("retry")["state"] == "succeeded"
+
+
 @pytest.mark.parametrize("squeue_sees_it", [True, False])
 def test_sbatch_queues_the_job_and_says_that_it_timed_out(lab, laptop, wrapping, squeue_sees_it):
     """The partition is a hidden one."""

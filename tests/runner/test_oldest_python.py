@@ -43,7 +43,8 @@ def test_every_module_loads_and_calls_are_made(user):
 
 
 @pytest.mark.parametrize(
-    "name", ["bootstrap", "scripts/agent", "scripts/callback", "scripts/relay"]
+    "name",
+    ["bootstrap", "scripts/agent", "scripts/callback", "scripts/data_store", "scripts/relay"],
 )
 def test_the_first_to_start_are_valid_in_3_6(name):
     assert ast.parse(

@@ -8,7 +8,7 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import Failure, Outcome, Started
 from bundler.backends.batch.slurm.scheduler import Slurm
 from bundler.backends.capacity import doubt_default
-from bundler.backends.scheduler import NodeGroup, Report, SchedulerJobId
+from bundler.backends.scheduler import NodeGroup, Report, SchedulerJobId, Unanswered
 from bundler.config.resources import Resources
 from bundler.jobs.tracking.status import Traces, judge
 from bundler.transport.base import Reply
@@ -213,3 +213,16 @@ def test_which_reasons_no_waiting_will_change(reason, is_for_ever):
     row = f"7|PENDING|{reason}|N/A||cpu|cpu=1|1:00|/runs/ours\n"
     report = Slurm().ask_queue(TICKETS).parse(Reply(0, row))["7"]
     assert (report.never_starts, "never start" in report.detail) == (is_for_ever, is_for_ever)
+
+
+@pytest.mark.parametrize(
+    "why",
+    [
+        "Connection reset by peer",
+        "Communication receive failure",
+        "Zero Bytes were transmitted or received",
+    ],
+)
+def test_a_controller_that_goes_away_has_not_rejected_the_job(why):
+    with pytest.raises(Unanswered):
+        Slurm().submitted(Reply(1, f"sbatch: error: Batch job submission failed: {why}"))

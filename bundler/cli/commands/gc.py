@@ -26,7 +26,7 @@ from bundler.jobs.tracking.poller import observe
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 @console.json_flag
 def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_json: bool) -> None:
-    """Remove unused code, uploads and venvs. What a queued or running job uses always stays.
+    """Remove unused code, uploads, data sets and venvs. What a queued or running job uses stays.
 
     \b
     Example:

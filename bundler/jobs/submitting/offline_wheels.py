@@ -5,8 +5,9 @@ from __future__ import annotations
 import importlib.metadata
 import io
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
@@ -15,11 +16,13 @@ from bundle_runner.formats.manifest import Manifest, Pin, canonical_name
 from bundle_runner.venvs.indexes import Indexes
 from bundler.archive.writer import Payload
 from bundler.config.machine import Machine
+from bundler.config.project import Project
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
 from bundler.jobs.submitting.upload import send_payloads
-from bundler.pin.resolvers import Query, resolve
+from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheels
+from bundler.scan.package_sources import with_credentials
 from bundler.transport.base import Store
 
 _PIP_MAIN = "import sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"
@@ -28,32 +31,60 @@ _PIP_MAIN = "import sys\nfrom pip._internal.cli.main import main\nsys.exit(main(
 def send_wheels(
     manifest: Manifest,
     has_ray: bool,
-    platform: str,
+    target: Machine,
+    project: Project,
     store: Store,
     places: Places,
     progress: Progress,
 ) -> str:
     """Gives their folder on the host. Each wheel is sent once, whichever jobs need it."""
-    target = Machine(manifest.python, platform)
     indexes = Indexes.of_this_machine().adding(manifest.indexes)
     embedded = manifest.wheels
     pins = [pin for pin in manifest.pins(has_ray) if canonical_name(pin.name) not in embedded]
     optional = [pin for pin in pins if pin.optional and not pin.url]
     pins = [pin for pin in pins if not pin.optional]
     if not manifest.is_complete(has_ray):
-        pins = resolve(Query(tuple(pin.spec for pin in pins), (), target, indexes, False, True))
+        own = {canonical_name(pin.name): pin.index for pin in pins if pin.index}
+        sources = {name: with_credentials(url, project) for name, url in own.items()}
+        pins = resolve(
+            Query(tuple(p.spec for p in pins), (), target, indexes, False, True, sources)
+        )
+        pins = [replace(pin, index=own.get(canonical_name(pin.name))) for pin in pins]
         pins = [pin for pin in pins if canonical_name(pin.name) not in embedded]
     for pin in pins:
         if pin.url:
             message = f"{pin.name} is pinned to a URL, which the host cannot reach"
             raise BundleError(message, "build with --wheels")
-    progress.doing(f"fetching wheels for {platform} here")
-    wheels = fetch_wheels([*pins, *optional], target, indexes)
+    progress.doing(f"fetching wheels for {target.platform} here")
+    try:  # The compute nodes may be older than the login node, so the usual glibc is tried first.
+        usual = replace(target, glibc=min(target.glibc, Machine.glibc))
+        wheels = fetch_wheels([*pins, *optional], usual, indexes, project)
+    except BundleError as error:
+        if isinstance(error, NoIndex) or usual.glibc == target.glibc:
+            raise
+        wheels = fetch_wheels([*pins, *optional], target, indexes, project)
     with suppress(BundleError):  # pip will do without it, only more slowly.
         wheels |= fetch_wheels(
-            [Pin("uv", importlib.metadata.version("uv"), False)], target, indexes
+            [Pin("uv", importlib.metadata.version("uv"), False)], target, indexes, project
         )
-    by_name = {wheel.name: wheel for wheel in wheels.values()}
+    return _send(wheels.values(), store, places, progress)
+
+
+def send_private_wheels(
+    pins: Sequence[Pin],
+    target: Machine,
+    project: Project,
+    store: Store,
+    places: Places,
+    progress: Progress,
+) -> str:
+    """Of pins that have an index of their own. Its credentials stay on this machine."""
+    wheels = fetch_wheels(pins, target, Indexes.of_this_machine(), project)
+    return _send(wheels.values(), store, places, progress)
+
+
+def _send(wheels: Iterable[Path], store: Store, places: Places, progress: Progress) -> str:
+    by_name = {wheel.name: wheel for wheel in wheels}
     payloads = [Payload.of(name, wheel) for name, wheel in by_name.items()]
     folder = f"{places.root}/code/{records.identify([payload.member for payload in payloads])}"
     progress.done("wheels", send_payloads(payloads, store, places, folder, progress))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 import shlex
 import sys
@@ -11,10 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats import rundir
-from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, Manifest
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, DataSet, Manifest
+from bundle_runner.scripts.data_store import FILES
 from bundler.backends.scheduler import Dependency, Plan, Scheduler, Task
-from bundler.backends.script import prepare_script, shell_for
+from bundler.backends.script import prepare_script, pull_script, shell_for
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
 from bundler.config.slurm_spellings import with_signal_read
@@ -52,6 +54,7 @@ class Shipment:
     plan: Plan  # Of the first.
     prepare_script: str
     prepare: Command
+    pull: Command | None  # Fetches the image alone, where the job makes its own venv.
 
 
 def plan_shipment(
@@ -62,6 +65,9 @@ def plan_shipment(
     resources = cluster.complete(request.resources)
     resources = resources if request.has_old_runner else with_signal_read(resources)
     refuse_unsupported(request, resources, capabilities)
+    if capabilities.is_rented and manifest.data:
+        message = f"{cluster.name} is {capabilities.title}, which keeps no --data between jobs"
+        raise BundleError(message, "send it with --include instead")
     # A machine is not rented just to learn that the bundle must be built again.
     usual = _RENTED_PLATFORM if capabilities.is_rented else manifest.platform
     platform = cluster.platform_for(resources) or places.platform or usual
@@ -113,16 +119,18 @@ def plan_shipment(
         install_in_job=cluster.install == "job" or differs or not capabilities.prepares,
         import_only=work.import_only,
         preflight=_has_preflight(manifest, request, resources),
-        hidden_path=_environment_programs()
-        if cluster.name == LOCAL and capabilities.has_runner_queue
-        else (),
+        hidden_path=_hidden_path(capabilities.has_runner_queue) if cluster.name == LOCAL else (),
         ranks_per_node=resources.tasks or 1,
         task_launcher=capabilities.task_launcher,
         signal=signal,
         signal_seconds=lead,
+        data={
+            each.place: _path_on_host(each, places) for each in data_to_link(manifest, resources)
+        },
         preemption_watch=capabilities.preemption_watch if is_watched else (),
     )
-    python = _python(cluster, resources, places, capabilities.applies_image)
+    python = _python(cluster, resources, places, capabilities.applies_image, platform)
+    pulled = None if capabilities.applies_image else _pulled_image(resources, places, platform)
     common = Task(
         id=spec.id,
         entry=_title(manifest, work.command),
@@ -137,11 +145,31 @@ def plan_shipment(
         is_whole_run=spec.tasks == 1 and not resources.workers,
         gpu_request=cluster.gpu_request,
         mem_request=cluster.mem_request,
+        pulled_image=pulled,
     )
     tasks = tuple(_task(common, name, array) for name, array in spec.arrays.items())
     prepare = Command((*shell_for(common), rundir.PREPARE_SCRIPT), folder)
+    is_pulled_first = pulled and capabilities.prepares
+    pull = Command((*shell_for(common), "-c", pull_script(common))) if is_pulled_first else None
     plan = scheduler.plan(tasks[0])
-    return Shipment(places, folder, platform, spec, tasks, plan, prepare_script(common), prepare)
+    return Shipment(
+        places, folder, platform, spec, tasks, plan, prepare_script(common), prepare, pull
+    )
+
+
+def data_to_link(manifest: Manifest, resources: Resources) -> list[DataSet]:
+    """A `--mount` in a data set's place stands for it."""
+    mounted = {posixpath.normpath(f"{manifest.cwd}/{name}") for name in resources.mounts}
+    for data in manifest.data:
+        if inner := next((m for m in mounted if m.startswith(f"{data.place}/")), None):
+            message = f"--mount {inner} lies inside --data {data.path}, which is read-only"
+            raise BundleError(message, "mount it elsewhere, or give --data the folders beside it")
+    return [d for d in manifest.data if not any(f"{d.place}/".startswith(f"{m}/") for m in mounted)]
+
+
+def _path_on_host(data: DataSet, places: Places) -> str:
+    tree = f"{places.data(data)}/{FILES}"
+    return tree if data.is_folder else f"{tree}/{posixpath.basename(data.path)}"
 
 
 def _title(manifest: Manifest, command: tuple[str, ...]) -> str:
@@ -157,10 +185,14 @@ def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -
     return is_wanted and not is_redundant and not isinstance(request.work, Shell)
 
 
-def _environment_programs() -> tuple[str, ...]:
-    """The folders of venvs and conda environments on this machine's PATH."""
-    folders = map(os.path.normpath, os.get_exec_path())
-    return tuple(folder for folder in folders if is_environment(Path(folder).parent))
+def _hidden_path(with_programs: bool) -> tuple[str, ...]:
+    """This machine's PYTHONPATH, and the folders of venvs and conda environments on its PATH."""
+    folders = map(os.path.normpath, os.get_exec_path() if with_programs else ())
+    imports = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return (
+        *(f for f in folders if is_environment(Path(f).parent)),
+        *map(os.path.normpath, imports),
+    )
 
 
 def _arrays(request: Request, resources: Resources, round: Round) -> dict[str, rundir.Array]:
@@ -187,17 +219,19 @@ def _task(common: Task, name: str, array: rundir.Array) -> Task:
 
 
 def _awaited(prerequisite: Prerequisite) -> rundir.Awaited:
-    record, call, must_succeed = prerequisite
+    record, call, must_succeed, gives_files = prerequisite
     calls = record.work.calls
     tasks = range(record.tasks) if call is None or not calls else [calls.task_of(call)]
     name = record.id if call is None else f"{record.id}.{call}"
     tickets = () if record.ended else tuple(record.tickets)
-    return rundir.Awaited(name, record.folder, tuple(tasks), call, tickets, must_succeed)
+    return rundir.Awaited(
+        name, record.folder, tuple(tasks), call, tickets, must_succeed, gives_files
+    )
 
 
 def _dependencies(prerequisite: Prerequisite) -> list[Dependency]:
     """Only the runner, which looks at the outcomes too, can tell one call from the job's others."""
-    record, call, must_succeed = prerequisite
+    record, call, must_succeed, _ = prerequisite
     return [
         Dependency(each.ticket, "succeeded" if must_succeed and call is None else "ended")
         for each in record.submissions
@@ -233,7 +267,9 @@ def _queue(cluster: Cluster) -> rundir.HostQueue:
     return rundir.HostQueue(cluster.queue, cluster.total_cpus, mem_mib, cluster.slurmray_ledger)
 
 
-def _python(cluster: Cluster, resources: Resources, places: Places, is_in_image: bool) -> list[str]:
+def _python(
+    cluster: Cluster, resources: Resources, places: Places, is_in_image: bool, platform: str
+) -> list[str]:
     """The command that starts the runner's Python."""
     if not resources.image or is_in_image:
         return [
@@ -244,8 +280,18 @@ def _python(cluster: Cluster, resources: Resources, places: Places, is_in_image:
     binds = dict.fromkeys([places.root, places.runs, *links, *given, *cluster.binds])
     is_amd = re.match(r"(amd|mi\d)", resources.gpu_type or "", re.IGNORECASE)
     gpus = ["--rocm" if is_amd else "--nv"] if resources.gpus else []
-    image = places.paths.get(resources.image, resources.image)
+    image = _pulled_image(resources, places, platform) or places.paths.get(
+        resources.image, resources.image
+    )
     return ["apptainer", "exec", *gpus, *(f"--bind={path}" for path in binds), image, "python3"]
+
+
+def _pulled_image(resources: Resources, places: Places, platform: str) -> str | None:
+    """Apptainer asks the registry even for an image that it has cached, so a file is kept."""
+    if "://" not in (resources.image or ""):
+        return None
+    processor = "arm64" if platform.endswith("aarch64") else "amd64"
+    return f"{places.root}/{rundir.IMAGES}/{processor}/{records.identify(resources.image)}.sif"
 
 
 def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = False) -> bool:

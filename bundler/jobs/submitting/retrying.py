@@ -49,7 +49,7 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
             next(_ for _ in poll(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
     record, tasks = tracker.record, _unfinished_tasks(tracker)
     old, manifest = read_run(host, record)
-    needed = [old.code, *old.arguments, *filter(None, [old.function])]
+    needed = [old.code, *old.arguments, *filter(None, [old.function]), *old.data.values()]
     if None in host.touch(needed):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
@@ -59,7 +59,12 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     secrets_of(request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
     request, shipment, again = arrange(host, manifest, request, round, progress)
-    packages = replace(shipment.spec.packages, pip=old.packages.pip, uploaded=old.packages.uploaded)
+    packages = replace(
+        shipment.spec.packages,
+        pip=old.packages.pip,
+        uploaded=old.packages.uploaded,
+        private=old.packages.private,
+    )
     shipment = replace(shipment, spec=replace(shipment.spec, packages=packages))
     files = {
         rundir.SPEC: records.encode(shipment.spec),
@@ -112,7 +117,11 @@ def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Reque
         cluster,
         resources.over(replace(record.resources, rebuild_env=None)),
         record.work.typed(),
-        after=tuple(Prerequisite(other, a.call, a.must_succeed) for other, a in awaited if other),
+        after=tuple(
+            Prerequisite(other, a.call, a.must_succeed, a.gives_files)
+            for other, a in awaited
+            if other
+        ),
         pythons=old.packages.pythons,
         log_copy=record.work.log_copy,
         rented=record.address,

@@ -17,6 +17,7 @@ from bundler.jobs.submitting.planning import Round
 from bundler.jobs.survey import with_python_module
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.tracking.unexplained import is_deleted
 from bundler.jobs.work import ManyCalls
 from bundler.transport.base import Host
 
@@ -130,6 +131,9 @@ def _as_they_stand(after: tuple[Prerequisite, ...]) -> tuple[Prerequisite, ...]:
             reason = job_error(each.record.id, status).message
             hint = "retry that job first, or leave it out"
             raise BundleError(f"this job could never start: {reason}", hint)
+        if each.gives_files and is_deleted(poller.host, each.record):
+            message = f"job {each.record.id} has been cleaned from the host, with its files"
+            raise BundleError(message, "ship that job again")
         ended = status.state if status.has_ended else None
         fitted.append(each._replace(record=replace(tracker.record, ended=ended)))
     return tuple(fitted)

@@ -16,16 +16,23 @@ from bundle_runner.venvs.installer import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 from bundler.archive.reader import BundleFile
+from bundler.config.machine import Machine
 from bundler.jobs.housekeeping import runs_root_marker
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import Request
-from bundler.jobs.submitting.offline_wheels import send_pip, send_wheels
+from bundler.jobs.request import Request, host_glibc
+from bundler.jobs.submitting.offline_wheels import send_pip, send_private_wheels, send_wheels
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.tracking.not_sent import fix_for_module
 from bundler.jobs.work import ServeCalls, calls_of
-from bundler.transport.base import DiskFull, Host, Upload
+from bundler.scan.package_sources import build_of
+from bundler.transport.base import Command, DiskFull, Host, Upload
 
 _FRESH_SECONDS = 60
+_LACKS = {
+    "wheels": "reaches no package index",
+    "private": "cannot use a package's own index",
+    "pip": "has no pip",
+}
 _KILLED = 128  # A shell adds the signal's number to it.
 # For each connection and environment: until when its venv counts as checked, and its name.
 _FRESH_VENVS: WeakKeyDictionary[Host, dict[object, tuple[float, str]]] = WeakKeyDictionary()
@@ -61,20 +68,34 @@ def provide_venv(
     """Gives the spec, with whatever had to be sent for it."""
     spec, install, places = shipment.spec, request.cluster.install, shipment.places
     supplied: set[str] = set()
+    target, project = Machine(manifest.python, shipment.platform), request.project
+    target = replace(target, glibc=host_glibc(host, request) or target.glibc)
+
+    private = [pin for pin in manifest.pins(with_ray=False) if pin.index]
+    if spec.install_in_job:
+        # It could not ask for them later. PyTorch's are public, and it may build what has no wheel.
+        private = [replace(pin, optional=True) for pin in private if not build_of(pin.index or "")]
 
     def supply(what: str) -> None:
         nonlocal spec
         supplied.add(what)
         if what == "pip":
             packages = replace(spec.packages, pip=send_pip(host, places, progress))
+        elif what == "private":
+            folder = send_private_wheels(private, target, project, host, places, progress)
+            packages = replace(spec.packages, private=folder)
         else:
-            folder = send_wheels(manifest, spec.ray, shipment.platform, host, places, progress)
+            folder = send_wheels(manifest, spec.ray, target, project, host, places, progress)
             packages = replace(spec.packages, uploaded=folder)
         spec = replace(spec, packages=packages)
         host.put([Upload.of(f"{shipment.folder}/{rundir.SPEC}", records.encode(spec))])
 
     if install == "upload" and not spec.venv:
         supply("wheels")
+    elif spec.install_in_job and not spec.venv and private:
+        supply("private")
+    if spec.install_in_job and shipment.pull:
+        _pull_image(host, shipment.pull)
     while not spec.install_in_job:
         try:
             progress.done("venv", _prepare_unless_fresh(host, manifest, shipment, progress))
@@ -86,8 +107,9 @@ def provide_venv(
             may_upload = install == "auto" and not request.cluster.is_here
             if error.what in supplied or (error.what == "wheels" and not may_upload):
                 raise
-            has = "reaches no package index" if error.what == "wheels" else "has no pip"
-            progress.doing(f"{request.cluster.name} {has}, so it is supplied from here")
+            progress.doing(
+                f"{request.cluster.name} {_LACKS[error.what]}, so it is supplied from here"
+            )
             supply(error.what)
     return spec
 
@@ -109,6 +131,12 @@ def _inboxes(request: Request, shipment: Shipment) -> Iterator[Upload]:
             chunks = [*(request.orders[call] for call in calls.of_task(task)), journal.CLOSING]
             path = f"{shipment.folder}/{rundir.INBOXES}/{task}"
             yield Upload(path, sum(map(len, chunks)), chunks)
+
+
+def _pull_image(host: Host, pull: Command) -> None:
+    reply = host.run(pull)
+    if reply.status:
+        raise HostError(f"the image could not be pulled{quoted(reply.output)}", "check --image")
 
 
 def _made_ahead(request: Request, shipment: Shipment) -> list[Upload]:

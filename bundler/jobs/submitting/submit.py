@@ -23,6 +23,7 @@ from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.submitting.data_upload import send_data
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.site_limits import MOST_JOBS, fit, pack
@@ -36,6 +37,7 @@ from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.submitting.validate import cautions, dropped_options, with_runner_checked
 from bundler.jobs.survey import node_groups, scheduler_of
 from bundler.jobs.work import ManyCalls, OneCall, RunCommand, Shell, StoredWork
+from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
 
@@ -158,7 +160,14 @@ def _stage(
             progress.done("upload", send_bundle(bundle, host, places, code, progress))
             return provide_venv(host, manifest, request, shipment, progress)
 
-    return with_reconnect(stage, progress.doing)
+    spec = with_reconnect(stage, progress.doing)
+    # After the venv, so that a bad pin is found before a long upload.
+    for data in (each for each in manifest.data if each.place in spec.data):
+        if not isinstance(host, Agent):
+            raise BundleError(f"{request.cluster.name} keeps no --data", "use --include instead")
+        send = functools.partial(send_data, data, request.project.root, host, places, progress)
+        progress.done("data", with_reconnect(send, progress.doing))
+    return spec
 
 
 def _without_options(request: Request) -> Request:

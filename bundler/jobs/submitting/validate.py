@@ -75,6 +75,13 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
         if record.address.name != cluster.name or not (record.ticket or record.ended):
             message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
             raise BundleError(message, f"ship to {record.address.name}, or leave it out")
+    for record, call, _, gives_files in request.after:
+        if gives_files and call is None and record.tasks > 1:
+            message = f"--inputs-from {record.id} has {record.tasks} working folders"
+            raise BundleError(message, f"name one call, as {record.id}.0")
+        if gives_files and (resources.workdir or record.resources.workdir):
+            hint = "the files are there already: use --after"
+            raise BundleError("--inputs-from does not apply with --workdir", hint)
     _refuse_contradictions(resources, bool(calls_of(work)))
     _refuse_wrong_tasks(resources, StoredWork.of(work).command)
 
@@ -96,13 +103,17 @@ def _refuse_wrong_tasks(asked: Resources, command: tuple[str, ...]) -> None:
 def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> Request:
     """A bundle has its own runner, which would ignore what it has never heard of."""
     asked = request.cluster.complete(request.resources)
-    is_needed = asked.signal or asked.per == "task"
-    if not (is_needed or "signal" in asked.options):
+    flags = {
+        "--signal": asked.signal,
+        "--per task": asked.per == "task",
+        "--inputs-from": any(each.gives_files for each in request.after),
+    }
+    flag = next(filter(flags.get, flags), None)
+    if not (flag or "signal" in asked.options):
         return request
     if _SIGNALLING_MODULE in zipfile.ZipFile(io.BytesIO(read_runner())).namelist():
         return request
-    if is_needed:
-        flag = "--signal" if asked.signal else "--per task"
+    if flag:
         raise BundleError(f"the bundle was built before {flag} existed", "build it again")
     return replace(request, has_old_runner=True)
 

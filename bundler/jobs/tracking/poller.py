@@ -274,7 +274,22 @@ class Poller:
                     return Status(
                         "cancelled", failure=dependencies.failure_of(awaited, status.state)
                     )
+                if waiting.reports.get(task, GONE).state == "cancelled" and self._was_killed(
+                    tracker
+                ):
+                    message = (
+                        f"it waited for job {awaited.job}, which succeeded and then was killed"
+                    )
+                    hint = f"the scheduler took that for a failure: `bundle retry {record.id}`"
+                    return Status("cancelled", failure=Failure("dependency", message, hint=hint))
         return None
+
+    def _was_killed(self, tracker: Tracker) -> bool:
+        """Whether the scheduler saw a job fail, whose outcome says that it succeeded."""
+        if tracker.status.state != "succeeded":
+            return False
+        answers = self._ask([(tracker, n, *place) for n, place in tracker.places().items()]) or {}
+        return any(each.state not in ("succeeded", *rundir.UNFINISHED) for each in answers.values())
 
     def _clean_up(self, tracker: Tracker) -> None:
         record, state = tracker.record, tracker.status.state

@@ -16,7 +16,10 @@ from bundler.scan.workspace import Workspace
 MOST_INFERRED_BYTES = 100_000_000
 MOST_UNCERTAIN_BYTES = 10_000_000
 MOST_INFERRED_FILES = 50_000
-DATA_HINT = "send it with --include, leave it with --exclude, or link the host's copy with --mount"
+DATA_HINT = (
+    "keep it on the host with --data, send it with --include, leave it with --exclude, "
+    "or link the host's copy with --mount"
+)
 _LARGEST_SETTINGS = 64 * 1024
 
 
@@ -86,7 +89,7 @@ class DataFiles:
         """Why an optional file must be left out, if it must."""
         selection = self.workspace.selection
         if selection.excludes(file):
-            return "--exclude names it"
+            return selection.why_excluded(file)
         if not os.access(file, os.R_OK):
             return "it cannot be read"
         return "it may hold secrets" if selection.may_hold_secret(file, content) else None
@@ -123,7 +126,7 @@ class DataFiles:
         selection = self.workspace.selection
         for file in files:
             if selection.excludes(file):
-                self.findings.leave_out(site, GraphNode.file(file), "--exclude names it")
+                self.findings.leave_out(site, GraphNode.file(file), selection.why_excluded(file))
             elif selection.is_secret(file) and not selection.names_exactly(file):
                 self.findings.leave_out(site, GraphNode.file(file), "it may hold secrets")
                 message = (

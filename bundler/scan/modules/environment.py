@@ -13,6 +13,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, quoted
 from bundler.config.machine import Machine, platform_name
+from bundler.config.monorepo import workspace_root
 from bundler.config.project import Project
 
 # Importing `json` would double its time.
@@ -69,7 +70,14 @@ def _choose_python(project: Project) -> str:
     conda = os.environ.get("CONDA_PREFIX")
     # Conda activates `base` in every shell, which says nothing about this project.
     is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
-    local = next((f / ".venv" for f in (project.cwd, project.root) if (f / ".venv").is_dir()), None)
+    local = next(
+        (
+            f / ".venv"
+            for f in (project.cwd, project.root, workspace_root(project.root))
+            if (f / ".venv").is_dir()
+        ),
+        None,
+    )
     choices = {
         "VIRTUAL_ENV": os.environ.get("VIRTUAL_ENV"),
         "CONDA_PREFIX": None if is_base and local else conda,

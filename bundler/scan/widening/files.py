@@ -101,7 +101,7 @@ def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
     if len(files) >= MOST_LISTED or sum(sizes.values()) > MOST_BYTES_OF_ALL:
         raise BundleError(
             f"--scope all sends at most 2 GB and {MOST_LISTED:,} files, and the project has more",
-            "leave the largest folders out with --exclude, or link the host's copy with --mount",
+            "keep the largest folders on the host with --data, or leave them out with --exclude",
         )
     return data.add_quietly(sizes, findings.root, "--scope all sends every file of the project")
 

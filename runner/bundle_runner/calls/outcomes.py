@@ -53,6 +53,8 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
         message = str(error)
     hint = "ask for more with --mem" if isinstance(error, MemoryError) else None
     hint = NO_SPACE if is_disk_full(error) else hint
+    if isinstance(error, PermissionError) and run.spec.data:
+        hint = "what --data links in is read-only: write elsewhere, or send it with --include"
     failure = Failure("exception", message, prefix + kind.__qualname__, text, hint)
     return error, Outcome("failed", failure)
 

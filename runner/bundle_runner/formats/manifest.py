@@ -8,9 +8,9 @@ from typing import Literal, Optional
 
 from bundle_runner.formats import records
 
-FORMAT = 2
-# A function's bundle keeps the first format, since every release can ship it.
-FUNCTION_FORMAT = 1
+# A bundle has the first format that can hold it, so that earlier releases can ship it.
+FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
+FORMAT = DATA_FORMAT
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -91,6 +91,7 @@ class Pin:
     url: Optional[str] = None
     hashes: tuple[str, ...] = ()
     optional: bool = False  # Only widening added it, so a host that lacks it goes without.
+    index: Optional[str] = None  # The only one that may be asked for it.
 
     @property
     def spec(self) -> str:
@@ -172,6 +173,18 @@ class HostProgram:
 
 
 @dataclass(frozen=True)
+class DataSet:
+    """A file or folder that the host keeps by its content, and that the bundle only names."""
+
+    path: str  # Inside the project.
+    place: str  # Inside the working folder.
+    digest: str
+    files: int
+    size: int
+    is_folder: bool
+
+
+@dataclass(frozen=True)
 class Manifest:
     """All that is known of a bundle without reading its other files."""
 
@@ -200,6 +213,8 @@ class Manifest:
     sure_imports: tuple[SureImport, ...] = ()
     host_programs: tuple[HostProgram, ...] = ()
     globals: tuple[Global, ...] = ()
+    data: tuple[DataSet, ...] = ()
+    project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""
     format: int = FUNCTION_FORMAT
 
@@ -215,7 +230,8 @@ class Manifest:
     def environment_id(self) -> str:
         wheels = [file for file in self.files if file.path.startswith(WHEELS)]
         pins = [[pin.line for pin in self.pins(ray)] for ray in (False, True)]
-        return records.identify([self.python, pins, self.indexes, wheels])
+        own = [[pin.name, pin.index] for pin in self.requirements if pin.index]
+        return records.identify([self.python, pins, self.indexes, wheels, *own])
 
     @property
     def wheels(self) -> dict[str, str]:

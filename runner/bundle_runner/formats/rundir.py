@@ -18,6 +18,8 @@ FORMAT = 1
 
 # Inside ROOT.
 UV_CACHE = "bundle-uv-cache"
+DATA = "data"  # Has a folder for each version of a data set.
+IMAGES = "images"
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
 # Writing this makes a host forget what it has cached about a folder, and shows a full disk.
@@ -131,6 +133,7 @@ class Packages:
     pip: Optional[str] = None  # A zip of pip that the laptop has sent.
     uploaded: Optional[str] = None  # A folder of wheels that the laptop has sent.
     image: Optional[str] = None
+    private: Optional[str] = None  # As `uploaded`, for the pins that have their own index.
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,7 @@ class Awaited:
     call: Optional[int] = None
     tickets: tuple[str, ...] = ()
     must_succeed: bool = True
+    gives_files: bool = False  # Its outputs are laid out for the job that waits.
 
 
 @dataclass(frozen=True)
@@ -232,12 +236,13 @@ class RunSpec:
     install_in_job: bool = False
     import_only: bool = False  # Load the function and its arguments, and do not call it.
     preflight: bool = False  # Try the sure imports and programs while preparing.
-    hidden_path: tuple[str, ...] = ()  # Folders of the laptop's PATH that a cluster would not have.
+    hidden_path: tuple[str, ...] = ()  # Of the laptop's PATH and PYTHONPATH, what a cluster lacks.
     ranks_per_node: int = 1  # With `per` "task".
     task_launcher: tuple[str, ...] = ()  # Starts those if there is no mpiexec. It may name {cpus}.
     signal: Optional[str] = None  # The name of the one that warns the job's code.
     signal_seconds: Optional[int] = None  # How long before it is stopped.
     preemption_watch: tuple[str, ...] = ()
+    data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
     format: int = FORMAT
 
     @property
@@ -310,6 +315,9 @@ class Inputs:
     """The size and time of each file as it was laid out. Whatever differs later is an output."""
 
     files: dict[str, tuple[int, ...]]
+    inherited: tuple[str, ...] = ()  # Those that are earlier jobs' outputs, and are passed on.
+    links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
+    project: str = "."  # As in the manifest.
     format: int = FORMAT
 
 

@@ -194,10 +194,20 @@ class Server:
 
     def do_remove(self, path: str) -> Reply:
         if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
+            try:
+                shutil.rmtree(path)
+            except PermissionError:  # A data set's folders are read-only.
+                for folder, _, _ in os.walk(path):
+                    os.chmod(folder, 0o700)
+                shutil.rmtree(path)
         elif os.path.lexists(path):
             os.unlink(path)
         return {}
+
+    def do_call(self, script: str, function: str, folder: str, arguments: Reply) -> Reply:
+        names: Dict[str, Any] = {"__name__": "script"}
+        exec(script, names)
+        return {"answer": names[function](folder, b"".join(self.payload()), **arguments)}
 
     def do_run(
         self,
@@ -320,11 +330,19 @@ def make_private_folder(path: str) -> None:
         os.makedirs(path, 0o700, exist_ok=True)
 
 
+def libc() -> str:
+    """As "glibc 2.36". It is empty for any other."""
+    with suppress(ValueError, OSError):
+        return os.confstr("CS_GNU_LIBC_VERSION") or ""
+    return ""
+
+
 def describe_host() -> Reply:
     return {
         "system": sys.platform,
         "machine": os.uname().machine,
         "python": sys.executable,
+        "libc": libc(),
     }
 
 

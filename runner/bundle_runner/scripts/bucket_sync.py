@@ -46,7 +46,7 @@ class BucketSync:
     def fetch_job(self) -> None:
         spec = json.loads(self.there(self.run / "run.json").read_bytes())
         self.homes = {self.run / f"calls/{n}": Path(home) for n, home in enumerate(spec["homes"])}
-        sent = (spec["packages"].get(key) for key in ("uploaded", "pip"))
+        sent = (spec["packages"].get(key) for key in ("uploaded", "pip", "private"))
         names = (spec["code"], spec.get("function"), *spec["arguments"], *sent, *spec["homes"])
         for path in (self.run, *map(Path, filter(None, names))):
             self.fetch(path)
@@ -76,7 +76,7 @@ class BucketSync:
             sys.stdout.buffer.flush()
 
     def save(self, everything: bool) -> None:
-        tasks = sorted(self.run.glob("calls/*"))
+        tasks = sorted(self.run.glob("calls/[0-9]*"))
         marks = {}
         for mark in (task / name for task in tasks for name in reversed(MARKS)):
             with suppress(FileNotFoundError):

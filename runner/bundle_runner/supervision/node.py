@@ -43,8 +43,10 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     if run.spec.workdir and run.manifest.entry.command:  # `python -m` would look only there.
         back.append(run.work / run.manifest.cwd)
     # The host's own environment does not read the second, and may hold an old copy of the project.
-    environment["PYTHONPATH"] = os.pathsep.join(map(str, front + back if run.spec.venv else front))
-    environment[SITE_PATH_VARIABLE] = os.pathsep.join(map(str, back))
+    environment["PYTHONPATH"] = os.pathsep.join(
+        map(str, [*front, *back] if run.spec.venv else front)
+    )
+    environment[SITE_PATH_VARIABLE] = os.pathsep.join([*map(str, back), *hosts_import_path(run)])
     has_programs = any(s.place.startswith(f"{PROGRAMS}/") for s in run.manifest.sources)
     launchers = [str(run.work / PROGRAMS)] if has_programs else []
     inherited_path = [
@@ -63,6 +65,17 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
         environment.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, numbers)))
     environment.update(json.loads(read_if_listed(run.folder / rundir.SECRETS) or "{}"))
     return environment
+
+
+def hosts_import_path(run: Run) -> list[str]:
+    """What modules and setup lines have put on PYTHONPATH. It is searched after the pins."""
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    is_hosts = "PYTHONPATH" not in run.spec.env
+    return [
+        f
+        for f in folders
+        if is_hosts and os.path.isabs(f) and os.path.normpath(f) not in run.spec.hidden_path
+    ]
 
 
 def say(text: str) -> None:

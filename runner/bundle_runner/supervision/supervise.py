@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from bundle_runner import dependencies, full_disk
@@ -21,7 +21,12 @@ from bundle_runner.supervision.node import Node, job_environment, say
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
-from bundle_runner.supervision.workspace import copying_log, lay_out, open_home
+from bundle_runner.supervision.workspace import (
+    copying_log,
+    lay_out,
+    open_home,
+    remove_unchanged_copies,
+)
 from bundle_runner.system.processes import adopting_orphans
 from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
@@ -162,6 +167,9 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     if not will_restart and _is_last_to_need_secrets(run):
         (run.folder / rundir.SECRETS).unlink(missing_ok=True)
     name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
+    if outcome.state == "succeeded":
+        with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
+            remove_unchanged_copies(run)
     full_disk.publish(run, run.task / name, outcome)
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
     full_disk.release_space(run)

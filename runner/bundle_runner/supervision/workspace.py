@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.inheritance import inheritance_of
 
 
 def open_home(run: Run) -> None:
@@ -51,33 +53,70 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
 def lay_out(run: Run, venv: Path) -> None:
     """On a later attempt, what the function has written stays."""
     before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
-    for folder in (run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots):
+    folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
+    data = {run.work / place for place in run.spec.data}
+    for folder in (each for each in folders if data.isdisjoint((each, *each.parents))):
         folder.mkdir(parents=True, exist_ok=True)
-    executable = {file.path for file in run.manifest.files if file.executable}
+    executable = {run.code / file.path for file in run.manifest.files if file.executable}
     mounts = {run.work / run.manifest.cwd / name: path for name, path in run.spec.mounts.items()}
+    mounts |= {run.work / place: path for place, path in run.spec.data.items()}
     hidden = {Path(os.path.normpath(link)) for link in mounts}
+    inherited, inherited_links = inheritance_of(run)
+    for place in (*inherited, *inherited_links):
+        if hidden.intersection((run.work / place, *(run.work / place).parents)):
+            message = f"--inputs-from brings {place}, which --data or --mount would hide"
+            raise HostError(message, "leave that folder out of them, or have it written elsewhere")
+    originals = {source.place: run.code / SOURCES / source.path for source in run.manifest.sources}
+    linked = hidden | {run.work / place for place in inherited_links}
     inputs: dict[str, tuple[int, ...]] = {}
-    for source in run.manifest.sources:
-        copy = run.work / source.place
-        if hidden.intersection((copy, *copy.parents)):
+    for place, original in (originals | inherited).items():
+        copy = run.work / place
+        if linked.intersection((copy, *copy.parents)):
             continue
-        laid = before.files.get(source.place) if before else None
+        laid = before.files.get(place) if before else None
         if laid and copy.exists() and laid != rundir.stamp(copy):
-            inputs[source.place] = laid
+            inputs[place] = laid
             continue
         copy.parent.mkdir(parents=True, exist_ok=True)
         # Copied, never linked: the function may write to it, and the code is shared between jobs.
-        shutil.copyfile(run.code / SOURCES / source.path, copy)
-        if SOURCES + source.path in executable:
+        shutil.copyfile(original, copy)
+        if original in executable or (place in inherited and os.access(original, os.X_OK)):
             copy.chmod(0o755)
-        inputs[source.place] = rundir.stamp(copy)
+        inputs[place] = rundir.stamp(copy)
     links = {run.work / place: str(venv) for place in run.manifest.venv_links}
+    for place, target in inherited_links.items():
+        (run.work / place).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (run.work / place).symlink_to(target)
     for link, host_path in (links | mounts).items():
         link.parent.mkdir(parents=True, exist_ok=True)
         if link.is_symlink():
             link.unlink()
         link.symlink_to(os.path.expanduser(host_path))
     for name in run.manifest.folders:
-        (run.work / name).mkdir(parents=True, exist_ok=True)
+        if not any(f"{name}/".startswith(f"{place}/") for place in run.spec.data):
+            (run.work / name).mkdir(parents=True, exist_ok=True)
+    ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)
+    record = rundir.Inputs(inputs, tuple(sorted(inherited)), ours, run.manifest.project)
     for folder in {run.task, run.home}:  # A point's home outlasts the run directory.
-        records.publish(folder / rundir.INPUTS, records.encode(rundir.Inputs(inputs)))
+        records.publish(folder / rundir.INPUTS, records.encode(record))
+
+
+def remove_unchanged_copies(run: Run) -> None:
+    """Of the bundle's files, once the task has succeeded. The host has their originals."""
+    inputs = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
+    if inputs is None:
+        return
+    # An output may be a link to one of them.
+    linked = {
+        os.path.realpath(path)
+        for folder, subfolders, names in os.walk(run.work)
+        for path in (os.path.join(folder, name) for name in (*subfolders, *names))
+        if os.path.islink(path)
+    }
+    for place in inputs.files.keys() - set(inputs.inherited):
+        with suppress(OSError):
+            copy = (run.work / place).resolve()
+            is_linked = not linked.isdisjoint(map(str, (copy, *copy.parents)))
+            if not is_linked and rundir.stamp(copy) == inputs.files[place]:
+                (run.work / place).unlink()

@@ -64,8 +64,11 @@ def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> ReadyVenv:
 def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
     tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
+    tools = replace(tools, has_private_wheels=bool(packages.private or packages.uploaded))
     pins = tuple(manifest.pins(ray))
     wheels = {name: run.code / path for name, path in manifest.wheels.items()}
+    for wheel in Path(packages.private).glob("*.whl") if packages.private else ():
+        wheels[canonical_name(wheel.name.partition("-")[0])] = wheel
     recipe = VenvContents(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
     noun = "pin" if len(pins) == 1 else "pins"
     contents = f"Python {recipe.interpreter.version}, {len(pins)} {noun}"
@@ -159,6 +162,6 @@ def _key(run: Run, recipe: VenvContents) -> str:
     packages = run.spec.packages
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
-    lines = [[pin.line, pin.optional] for pin in recipe.pins]
+    lines = [[pin.line, pin.optional, pin.index] for pin in recipe.pins]
     parts = [_LAYOUT, lines, recipe.complete, recipe.interpreter, machine, origin]
     return records.identify(parts)[:16]

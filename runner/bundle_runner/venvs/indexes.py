@@ -22,7 +22,11 @@ _NO_NETWORK = (
     "NameResolutionError",
     "ProxyError",
 )
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_ADD_INDEXES = (
+    *("PIP_EXTRA_INDEX_URL", "PIP_NO_INDEX", "UV_CONFIG_FILE", "UV_EXTRA_INDEX_URL"),
+    *("UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_URL"),
+)
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Indexes:
     trusted_hosts: tuple[str, ...] = ()
     only_binary: tuple[str, ...] = ()
     no_binary: tuple[str, ...] = ()
+    is_exclusive: bool = False  # No setting of pip's or uv's own may add another.
 
     @classmethod
     def of_this_machine(cls) -> Indexes:
@@ -69,6 +74,14 @@ class Indexes:
 
     def adding(self, urls: Sequence[str]) -> Indexes:
         return replace(self, extra_urls=(*self.extra_urls, *urls))
+
+    def only(self, url: str) -> Indexes:
+        """If it is among the present ones, it keeps the credentials that it has there."""
+        known = filter(None, (self.url, *self.extra_urls))
+        url = next((each for each in known if without_credentials(each).rstrip("/") == url), url)
+        return replace(
+            self, url=url, extra_urls=(), find_links=(), offline=False, is_exclusive=True
+        )
 
     def flags(self) -> list[str]:
         links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
@@ -100,6 +113,12 @@ class Indexes:
     def environment(self) -> dict[str, str]:
         """Index addresses may hold passwords, so they never go on a command line."""
         variables = {k: v for k, v in os.environ.items() if k != "PIP_FIND_LINKS"}
+        if self.is_exclusive:
+            variables = {k: v for k, v in variables.items() if k not in _ADD_INDEXES}
+            variables.update(PIP_CONFIG_FILE=os.devnull, UV_NO_CONFIG="1")
+            of_pip = (self.certificate, self.client_certificate, " ".join(self.trusted_hosts))
+            names = ("PIP_CERT", "PIP_CLIENT_CERT", "PIP_TRUSTED_HOST")
+            variables.update((name, value) for name, value in zip(names, of_pip) if value)
         if self.url:
             variables.update(PIP_INDEX_URL=self.url, UV_DEFAULT_INDEX=self.url)
         if self.extra_urls and not self.offline:

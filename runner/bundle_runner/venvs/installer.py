@@ -38,7 +38,7 @@ _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or bu
 
 
 class Lacking(HostError):
-    """The host lacks something that the laptop can send: "pip", or "wheels"."""
+    """The host lacks something that the laptop can send: "pip", "wheels" or "private"."""
 
     def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
         super().__init__(message, hint)
@@ -64,6 +64,7 @@ class Tools:
     pip: str | None  # A zip of pip, for a Python that has none.
     indexes: Indexes
     uses_cache: bool = True
+    has_private_wheels: bool = False  # The laptop has sent what it could of those.
 
 
 class _BadPin(HostError):
@@ -90,6 +91,8 @@ def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
         (site_packages / "_bundle_bytecode.py").write_bytes(
             pkgutil.get_data("bundle_runner.system", "bytecode.py") or b""
         )
+        if rules := _wheel_rules():
+            shutil.copyfile(rules, site_packages / rules.name)
         (site_packages / "_bundle.pth").write_text(_AT_START)
 
     def install_pins(pins: Sequence[Pin]) -> None:
@@ -108,6 +111,15 @@ def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
     return _failing(
         optional, lambda pins: install_pins([*([] if recipe.complete else needed), *pins])
     )
+
+
+def _wheel_rules() -> Path | None:
+    """A site bans wheels that its system cannot run by this module (PEP 600), on PYTHONPATH.
+
+    uv looks for it only inside the venv, and pip is run with no PYTHONPATH.
+    """
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return next(filter(Path.is_file, (Path(f, "_manylinux.py") for f in folders)), None)
 
 
 def _failing(pins: list[Pin], install_pins: Callable[[Sequence[Pin]], None]) -> list[Pin]:
@@ -130,6 +142,9 @@ def _install_pins(
     # By its path, or an index's wheel of the same version might be taken for the bundle's own.
     own = ((pin, recipe.wheels.get(canonical_name(pin.name))) for pin in pins)
     pins = [replace(pin, url=wheel.as_uri()) if wheel else pin for pin, wheel in own]
+    for url in dict.fromkeys(pin.index for pin in pins if pin.index and not pin.url):
+        _install_from(url, [p for p in pins if p.index == url and not p.url], command, venv, tools)
+    pins = [pin for pin in pins if pin.url or not pin.index]
     # The laptop's versions work together, whatever their metadata says.
     closed = ["--no-deps"] if recipe.complete else []
     hashed = [pin.line for pin in pins if pin.hashes]
@@ -141,6 +156,20 @@ def _install_pins(
         (venv / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
         # By a relative name, because uv splits this argument at spaces.
         _run([*command, *flags, *tools.indexes.flags(), "-r", name], tools, venv)
+
+
+def _install_from(url: str, pins: list[Pin], command: list[str], venv: Path, tools: Tools) -> None:
+    """No other index hears of these. A host that uses none may have them in its own folders."""
+    indexes = tools.indexes if tools.indexes.offline else tools.indexes.only(url)
+    (venv / "private.txt").write_text("".join(f"{pin.line}\n" for pin in pins), "utf-8")
+    try:
+        words = [*command, "--no-deps", *indexes.flags(), "-r", "private.txt"]
+        _run(words, replace(tools, indexes=indexes), venv)
+    except (_BadPin, Lacking, UvUnusable) as error:
+        hint = f"the host cannot install from {url}: build with --wheels"
+        if tools.has_private_wheels:
+            raise _BadPin(error.message, hint) from None
+        raise Lacking(error.message, hint, "private") from None
 
 
 def find_uv(tools: Tools, python: str = sys.executable) -> str | None:

@@ -21,7 +21,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import PROGRAMS, HostProgram, SureImport
 from bundle_runner.run import Run
-from bundle_runner.supervision.node import job_environment
+from bundle_runner.supervision.node import hosts_import_path, job_environment
 
 SECONDS = 60
 _HOST = os.uname().nodename
@@ -110,7 +110,14 @@ def _failing_imports(
         return
     asked = {"PYTHONPATH": os.environ["PYTHONPATH"] if "PYTHONPATH" in run.spec.env else ""}
     answers = _try(
-        untried, venv, {**environment, **_ON_A_LOGIN_NODE, **asked, SITE_PATH_VARIABLE: ""}
+        untried,
+        venv,
+        {
+            **environment,
+            **_ON_A_LOGIN_NODE,
+            **asked,
+            SITE_PATH_VARIABLE: os.pathsep.join(hosts_import_path(run)),
+        },
     )
     if len(answers) < len(untried):
         say(f"the import check stopped at {untried[len(answers)].module}; the job may still run")

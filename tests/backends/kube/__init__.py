@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 SOFTWARE = Path("/var/lib/bundle-lab-software/kubernetes")
 NODES = {"node1": "10.213.0.11", "node2": "10.213.0.12"}
 SERVER = "10.213.0.10"
-CONTROLLERS = "job,garbagecollector,ttl-after-finished,persistentvolume-binder,resourcequota"
+CONTROLLERS = "job,garbagecollector,podgc,ttl-after-finished,persistentvolume-binder,resourcequota"
 
 
 def install():

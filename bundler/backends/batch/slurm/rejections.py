@@ -10,7 +10,10 @@ import re
 from bundle_runner.errors import HostError, quoted
 from bundler.backends.scheduler import QueueFull, Unanswered
 
-_SILENCE = "socket timed out|zero bytes were|contact slurm controller|temporarily unable"
+_SILENCE = (
+    "socket timed out|zero bytes were|contact slurm controller|temporarily unable|standby mode"
+    r"|connection (reset|refused|timed out)|broken pipe|communication \w+ failure|missing socket"
+)
 _SUBMIT_LIMIT = r"(max|grp)submit"
 _LIMITS = "`sacctmgr show qos` and `sacctmgr show assoc user=$USER` list the limits"
 _HINTS = {

@@ -1,0 +1,166 @@
+"""Lists and hashes what `--data` names. Only files that have changed are read again."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import DataSet
+from bundle_runner.scripts.data_store import CHUNK_BYTES, hash_of
+from bundler.config.folders import cache_folder
+from bundler.scan.findings import Findings
+from bundler.scan.selection import CLUTTER, has_secret_name
+from bundler.scan.workspace import Workspace
+
+MOST_FILES = 2_000_000
+_FORMAT = 1
+_REMEMBERED_VERSIONS = 8
+# A file that changed this recently could change again within the same tick of its clock.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+
+class Item(NamedTuple):
+    """A file, a link or an empty folder in a data set."""
+
+    name: str
+    kind: Literal["file", "program", "link", "folder"]
+    size: int
+    content: str  # The hashes of a file's chunks, joined; or where a link leads.
+
+
+def describe(workspace: Workspace, base: Path, findings: Findings) -> tuple[DataSet, ...]:
+    """`base` is the folder that the job's working folder stands for."""
+    project, selection, found = workspace.project, workspace.selection, []
+    for path in selection.data:
+
+        def is_left_out(name: str, path: Path = path) -> bool:
+            if selection.has_patterns and selection.matches_exclude(path / name):
+                return True
+            if has_secret_name(name) and not selection.names_exactly(path / name):
+                message = f"{project.show(path / name)} may hold secrets, and does not travel"
+                hint = "say so with --exclude, or send it with --include"
+                findings.report("warning", "secret-file", findings.root, message, hint)
+                return True
+            return False
+
+        digest, items = index(path, is_left_out)
+        names = (path.relative_to(folder).as_posix() for folder in (project.root, base))
+        amounts = (sum(item.kind != "folder" for item in items), sum(item.size for item in items))
+        found.append(DataSet(next(names), next(names), digest, *amounts, path.is_dir()))
+    return tuple(found)
+
+
+def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Item]]:
+    memo = _read(_memo_file(path)) or {"files": {}, "versions": []}
+    items, hashes, settled = [], {}, time.time_ns() - _SETTLED_NANOSECONDS
+    for name, file, status in _walk(path, is_left_out):
+        if stat.S_ISDIR(status.st_mode):
+            items.append(Item(name, "folder", 0, ""))
+        elif stat.S_ISLNK(status.st_mode):
+            items.append(Item(name, "link", 0, _target_inside(path, name)))
+        elif stat.S_ISREG(status.st_mode):
+            stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+            known = memo["files"].get(name)
+            size, content = (
+                (status.st_size, known[1]) if known and known[0] == stamp else _hash(file)
+            )
+            if status.st_ctime_ns < settled and size == status.st_size:
+                hashes[name] = [stamp, content]
+            items.append(Item(name, "program" if status.st_mode & 0o100 else "file", size, content))
+        else:
+            hint = "leave it out with --exclude"
+            raise BundleError(f"--data: {file} is neither a file, a folder nor a link", hint)
+    items.sort()
+    listing = json.dumps({"format": _FORMAT, "items": items}, separators=(",", ":")).encode()
+    digest = records.digest(listing)
+    if not _listing_file(digest).exists():
+        records.publish(_listing_file(digest), listing)
+    versions = list(dict.fromkeys([digest, *memo["versions"]]))[:_REMEMBERED_VERSIONS]
+    if (hashes, versions) != (memo["files"], memo["versions"]):
+        memo = {"format": _FORMAT, "files": hashes, "versions": versions}
+        records.publish(_memo_file(path), json.dumps(memo).encode())
+    return digest, items
+
+
+def listing_of(digest: str) -> list[Item] | None:
+    """Of a version that this machine has seen."""
+    stored = _read(_listing_file(digest))
+    return None if stored is None else list(map(Item._make, stored["items"]))
+
+
+def versions_of(path: Path) -> list[str]:
+    """The digests that it has had here, the latest first."""
+    return list((_read(_memo_file(path)) or {}).get("versions", []))
+
+
+def _walk(
+    path: Path, is_left_out: Callable[[str], bool]
+) -> Iterator[tuple[str, str, os.stat_result]]:
+    """Each name, with its path and status. Of folders, only the empty ones."""
+    if not path.is_dir():
+        yield path.name, str(path), path.stat()
+        return
+    folders, count = [""], 0
+    for prefix in folders:
+        is_empty = True
+        with os.scandir(f"{path}/{prefix}") as entries:
+            for entry in entries:
+                name, count = prefix + entry.name, count + 1
+                if count > MOST_FILES:
+                    hint = "pack it into a few archives, or link the host's copy with --mount"
+                    raise BundleError(
+                        f"--data: {path} has over {MOST_FILES:,} files, the limit", hint
+                    )
+                if entry.name in CLUTTER or is_left_out(name):
+                    continue
+                is_empty = False
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(f"{name}/")
+                else:
+                    yield name, entry.path, entry.stat(follow_symlinks=False)
+        if is_empty and prefix:
+            yield prefix[:-1], f"{path}/{prefix}", os.stat(f"{path}/{prefix}")
+
+
+def _target_inside(folder: Path, name: str) -> str:
+    link, top = folder / name, os.path.realpath(folder)
+    target = os.path.realpath(link)
+    if not Path(target).is_relative_to(top):
+        raise BundleError(
+            f"--data: {link} is a link to {target}, which is outside {folder}",
+            "put the file itself there, or leave the link out with --exclude",
+        )
+    return os.path.relpath(target, posixpath.dirname(f"{top}/{name}"))
+
+
+def _hash(file: str) -> tuple[int, str]:
+    size, hashes = 0, []
+    with open(file, "rb") as content:
+        while chunk := content.read(CHUNK_BYTES):
+            size += len(chunk)
+            hashes.append(hash_of(chunk))
+    return size, "".join(hashes) or hash_of(b"")
+
+
+def _memo_file(path: Path) -> Path:
+    return cache_folder("data") / f"of-{records.identify(str(path))}.json"
+
+
+def _listing_file(digest: str) -> Path:
+    return cache_folder("data") / f"{digest}.json"
+
+
+def _read(file: Path) -> Any:
+    with suppress(FileNotFoundError, ValueError):  # It is only a cache.
+        stored = json.loads(file.read_bytes())
+        return stored if stored["format"] == _FORMAT else None
+    return None

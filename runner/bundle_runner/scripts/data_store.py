@@ -1,0 +1,151 @@
+"""The host's side of `--data`. The agent is sent this text, so it keeps to Python 3.6.
+
+ROOT/data/DIGEST/files/ is one version of a data set, which is whole once READY is beside it. It is
+written in numbered batches, and each leaves a mark in sent/. Every writer writes the same bytes
+to the same places, so a batch may be repeated, and two laptops may send it at once.
+"""
+
+import hashlib
+import os
+import shutil
+from contextlib import suppress
+from typing import Any, Dict, List, Optional
+
+FILES = "files"
+CHUNK_BYTES = 4 << 20
+HASH_DIGITS = 32
+_READY, _SENT = "READY", "sent"
+_MODES = {"file": 0o400, "program": 0o500}
+
+Reply = Dict[str, Any]
+
+
+def hash_of(chunk: Any) -> str:
+    return hashlib.sha256(chunk).hexdigest()[:HASH_DIGITS]
+
+
+def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
+    """Whether the version is whole. If not, the batches that it has, and a version to copy from."""
+    ready, sent = os.path.join(folder, _READY), os.path.join(folder, _SENT)
+    os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    if os.path.exists(ready):
+        if _count_files(os.path.join(folder, FILES)) == files:
+            os.utime(folder)
+            return {"is_whole": True}
+        os.unlink(ready)  # A scratch purge has been at it.
+        shutil.rmtree(sent, ignore_errors=True)
+        _set_folder_modes(folder, 0o700)
+    os.makedirs(sent, 0o700, exist_ok=True)
+    os.utime(folder)
+    whole = (name for name in earlier if os.path.exists(os.path.join(folder, "..", name, _READY)))
+    return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
+
+
+def write(folder: str, payload: bytes, batch: str, base: Optional[str], pieces: List[Any]) -> Reply:
+    """A piece with a source comes from the version `base`, and any other from the payload."""
+    tree, rest, made = _bytes(os.path.join(folder, FILES)), memoryview(payload), set()
+    old_tree = _bytes(os.path.join(os.path.dirname(folder), base or "", FILES))
+    for name, kind, size, offset, length, digest, source in pieces:
+        path = os.path.join(tree, _bytes(name))
+        parent = path if kind == "folder" else os.path.dirname(path)
+        if parent not in made:
+            os.makedirs(parent, 0o700, exist_ok=True)
+            made.add(parent)
+        if kind == "link":
+            with suppress(FileExistsError):
+                os.symlink(_bytes(digest), path)
+        elif source and source[1] is None:  # The whole file is the same.
+            old = os.path.join(old_tree, _bytes(source[0]))
+            if not _share(old, size, path, kind, _bytes(folder)):
+                return {"is_base_damaged": True}
+        elif kind != "folder":
+            chunk: Any = rest[:length]
+            if source:
+                chunk = _read(os.path.join(old_tree, _bytes(source[0])), source[1], length)
+            else:
+                rest = rest[length:]
+            if hash_of(chunk) != digest:
+                return {"is_base_damaged": True} if source else {"differs": name}
+            _write_chunk(path, kind, size, offset, chunk)
+    open(os.path.join(folder, _SENT, batch), "w").close()
+    return {}
+
+
+def seal(folder: str, payload: bytes, files: int, large: Dict[str, str]) -> Reply:
+    """`large` gives the kind of each file that came in several chunks."""
+    tree = os.path.join(folder, FILES)
+    os.makedirs(tree, 0o700, exist_ok=True)
+    if _count_files(tree) != files:  # Some were purged between two tries.
+        shutil.rmtree(os.path.join(folder, _SENT))
+        return {"is_whole": False}
+    for name, kind in large.items():
+        os.chmod(os.path.join(_bytes(tree), _bytes(name)), _MODES[kind])
+    _set_folder_modes(folder, 0o500)
+    open(os.path.join(folder, _READY), "w").close()
+    return {"is_whole": True}
+
+
+def _read(path: bytes, offset: int, length: int) -> bytes:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(length)
+    return b""
+
+
+def _share(old: bytes, size: int, path: bytes, kind: str, spare: bytes) -> bool:
+    """`spare` is a folder for a copy that is not whole yet."""
+    if not os.path.exists(old) or os.path.getsize(old) != size:
+        return False
+    with suppress(OSError):  # It is there already, or this file system has no such links.
+        os.link(old, path)
+        return True
+    if not (os.path.exists(path) and os.path.samefile(old, path)):
+        partial = os.path.join(spare, os.urandom(6).hex().encode() + b".partial")
+        try:
+            shutil.copyfile(old, partial)
+            os.chmod(partial, _MODES[kind])
+            os.replace(partial, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+    return True
+
+
+def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> None:
+    mode = 0o600 if size > CHUNK_BYTES else _MODES[kind]
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
+    except PermissionError:  # An earlier try has made it read-only.
+        os.chmod(path, 0o600)
+        descriptor = os.open(path, os.O_WRONLY)
+        os.chmod(path, mode)
+    try:
+        chunk = memoryview(chunk)
+        while chunk:
+            written = os.pwrite(descriptor, chunk, offset)
+            chunk, offset = chunk[written:], offset + written
+    finally:
+        os.close(descriptor)
+
+
+def _count_files(tree: str) -> int:
+    """Links count too. Listing costs a shared file system far less than a stat of each."""
+    count, folders = 0, [_bytes(tree)]
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            for entry in os.scandir(folder):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                else:
+                    count += 1
+    return count
+
+
+def _set_folder_modes(version: str, mode: int) -> None:
+    for folder, _, _ in os.walk(_bytes(os.path.join(version, FILES))):
+        os.chmod(folder, mode)
+
+
+def _bytes(name: str) -> bytes:
+    """Whatever the host's locale is."""
+    return name.encode("utf-8", "surrogateescape")

@@ -1,0 +1,62 @@
+"""A stand-in container registry with one image, after the OCI distribution specification.
+
+python3 registry.py FOLDER PORT     serves that folder as the image, until its input ends
+"""
+
+import hashlib
+import json
+import platform
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+OCI = "application/vnd.oci.image"
+BLOBS = {}
+
+
+def blob(kind, data):
+    digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+    BLOBS[digest] = data
+    return {"mediaType": f"{OCI}.{kind}", "digest": digest, "size": len(data)}
+
+
+def manifest_of(folder):
+    layer = blob(
+        "layer.v1.tar",
+        subprocess.check_output(["tar", "-C", folder, "--exclude=./dev/*", "-c", "."]),
+    )
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "os": "linux",
+        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+    }
+    parts = {"config": blob("config.v1+json", json.dumps(config).encode()), "layers": [layer]}
+    return json.dumps(
+        {"schemaVersion": 2, "mediaType": f"{OCI}.manifest.v1+json", **parts}
+    ).encode()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        is_manifest = "/manifests/" in self.path
+        body = (
+            self.server.manifest if is_manifest else BLOBS.get(self.path.rpartition("/")[2], b"{}")
+        )
+        self.send_response(200)
+        self.send_header("Content-Type", f"{OCI}.manifest.v1+json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Docker-Content-Digest", f"sha256:{hashlib.sha256(body).hexdigest()}")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+if __name__ == "__main__":
+    server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[2])), Handler)
+    server.manifest = manifest_of(sys.argv[1])
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print("ready", flush=True)
+    sys.stdin.read()

@@ -1,0 +1,255 @@
+"""`--data` and `--inputs-from`, on this machine."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from bundle_runner.errors import BundleError
+from bundle_runner.scripts import data_store
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Places
+from bundler.jobs.submitting import data_upload
+from bundler.transport.agent import Agent
+from bundler.transport.base import ConnectionLost
+from bundler.transport.processes import LocalLink
+from tests.support import CHECKOUT
+
+READER = """
+    from pathlib import Path
+
+    def run():
+        return {str(f): f.read_text() for f in sorted(Path("data").rglob("*")) if f.is_file()}
+"""
+CHUNK = data_store.CHUNK_BYTES
+
+
+def tree_of(folder):
+    return {
+        str(path.relative_to(folder)): (
+            path.is_symlink(),
+            path.is_file() and (path.read_bytes(), path.stat().st_mode & 0o100),
+        )
+        for path in folder.rglob("*")
+    }
+
+
+class Store:
+    """Sends the project's `data` to a host of its own."""
+
+    def __init__(self, user, root):
+        self.user, self.places = user, Places(str(root), "")
+        self.host = Agent("here", LocalLink(), None, is_local=True)
+        user.write({"main.py": "def run(): pass"})
+
+    def describe(self):
+        return self.user.manifest(data=("data",)).data[0]
+
+    def send(self, data=None, progress=None):
+        data = data or self.describe()
+        said = data_upload.send_data(
+            data, self.user.folder, self.host, self.places, progress or Progress()
+        )
+        self.tree = Path(self.places.data(data), "files")
+        assert tree_of(self.tree) == tree_of(self.user.folder / "data")
+        return said
+
+
+@pytest.fixture
+def store(user, tmp_path):
+    return Store(user, tmp_path / "root")
+
+
+def test_a_job_reads_its_data_where_it_lies_at_home_and_keeps_its_version(user):
+    user.write({"main.py": READER, "data/a.txt": "one", "data/é b/c.txt": "", "data/.env": "K=v"})
+    (user.folder / "data/link.txt").symlink_to(user.folder / "data/a.txt")
+    first = user.bundle("build", "main:run", "--data", "data", "-o", "first.tar.gz")
+    assert "data/.env may hold secrets" in first.stderr
+    expected = {"data/a.txt": "one", "data/link.txt": "one", "data/é b/c.txt": ""}
+    assert user.result("first.tar.gz") == expected
+    user.write({"data/a.txt": "two", "pyproject.toml": "[tool.bundle]\ndata = ['data']"})
+    assert user.result("main:run")["data/link.txt"] == "two"
+    assert "data: nothing new" in user.bundle("run", "main:run").stderr
+    assert user.result("first.tar.gz") == expected
+    document = user.json("inspect", "first.tar.gz")
+    assert ([s["path"] for s in document["sources"]], document["format"]) == (["main.py"], 3)
+    assert "data  3 files, 3 B" in user.bundle("inspect", "first.tar.gz").stdout
+    user.bundle("build", "main:run", "-o", "second.tar.gz")
+    assert "data" in user.bundle("diff", "first.tar.gz", "second.tar.gz", expect=1).stdout
+
+
+def test_one_file_from_python_and_a_mount_in_its_place(user, tmp_path):
+    user.write({"main.py": READER, "data/x.csv": "ours", "../theirs/x.csv": "theirs"})
+    code = "import bundler, main\nprint(bundler.remote(main.run, data=['data/x.csv'])())"
+    assert user.script(code).stdout == "{'data/x.csv': 'ours'}\n"
+    flags = ("--data", "data", "--mount", f"data={tmp_path / 'theirs'}")
+    assert user.result("main:run", *flags) == {"data/x.csv": "theirs"}
+
+
+def test_a_change_sends_only_its_chunk_and_shares_the_other_files(user, store):
+    large = bytearray(random.Random(0).randbytes(3 * CHUNK))
+    user.write({"data/large": bytes(large), "data/same": b"s" * 1000, "data/run": "#!/bin/sh"})
+    (user.folder / "data/run").chmod(0o755)
+    (user.folder / "data/empty").mkdir()
+    assert "of which 13 MB had to be sent" in store.send()
+    before = store.tree
+    large[CHUNK + 5] ^= 1
+    user.write({"data/large": bytes(large)})
+    (user.folder / "data/same").rename(user.folder / "data/moved")
+    assert "of which 4.2 MB had to be sent" in store.send()
+    assert (before / "same").samefile(store.tree / "moved")
+    assert (before / "large").read_bytes() != large
+    assert {path.stat().st_mode & 0o222 for path in (store.tree, *store.tree.iterdir())} == {0}
+
+
+def test_a_cut_transfer_resumes(user, store, monkeypatch):
+    class Cutting(Progress):
+        def sending(self, sent, total):
+            if sent > CHUNK:
+                raise ConnectionLost("cut")
+
+    monkeypatch.setattr(data_upload, "_BATCH_BYTES", CHUNK)
+    user.write({"data/large": random.Random(0).randbytes(3 * CHUNK)})
+    with pytest.raises(ConnectionLost):
+        store.send(progress=Cutting())
+    assert "of which 4.2 MB had to be sent" in store.send()
+
+
+def test_what_a_purge_has_taken_is_sent_again_also_to_the_next_version(user, store):
+    user.write({"data/a": "a", "data/sub/b": "b"})
+    for change in ({}, {"data/a": "changed"}):
+        store.send()
+        (store.tree / "sub").chmod(0o700)
+        (store.tree / "sub/b").unlink()
+        user.write(change)
+        assert "had to be sent" in store.send()
+
+
+def test_any_changes_arrive_exactly(user, store, tmp_path):
+    chance, folder = random.Random(1), user.folder / "data"
+    contents = [b"", b"x", b"y" * 100, bytes(CHUNK), bytes(CHUNK + 1), bytes(CHUNK) + b"z" * CHUNK]
+    user.write({"data/kept": "kept"})
+    for _ in range(15):
+        for name in chance.sample(["a", "b", "c/a", "c/d/e", "f g\n", "-h"], 3):
+            (folder / name).unlink(missing_ok=True)
+            if chance.random() < 0.8:
+                user.write({f"data/{name}": chance.choice(contents)})
+                (folder / name).chmod(chance.choice([0o644, 0o755]))
+        if chance.random() < 0.2:
+            shutil.rmtree(tmp_path / "home/cache/data", ignore_errors=True)
+        store.send()
+
+
+@pytest.mark.parametrize("content", ["other", "o", None])
+def test_data_that_changes_before_it_has_arrived_is_refused(user, store, content):
+    user.write({"data/a": "first"})
+    data = store.describe()
+    user.write({"data/a": content}) if content else (user.folder / "data/a").unlink()
+    with pytest.raises(BundleError, match="data/a has changed since the bundle was built"):
+        store.send(data)
+    assert not list(Path(store.places.root).rglob("READY"))
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("nowhere", "is not in"),
+        ("..", "outside the project"),
+        (".", "own folder read-only"),
+        ("linked", "which is outside"),
+        ("piped", "neither a file"),
+    ],
+)
+def test_what_cannot_be_data_is_refused(user, path, expected):
+    user.write({"main.py": "def run(): pass", "linked/a": "", "piped/a": ""})
+    (user.folder / "linked/out").symlink_to("../main.py")
+    os.mkfifo(user.folder / "piped/pipe")
+    assert expected in user.refused("build", "main:run", "--data", path)
+
+
+def test_gc_spares_the_data_of_a_running_job(user, tmp_path):
+    user.copy("jobs").write({"data/a": "old"})
+    user.bundle("run", "work:echo", "--data", "data")
+    user.write({"data/a": "new"})
+    flags = ("--arg", f"gate={tmp_path / 'gate'}", "--data", "data", "--detach")
+    job = user.json("run", "work:wait_for", *flags)["job"]
+    user.bundle("gc", "--older-than", 0)
+    assert [f.read_text() for f in tmp_path.glob("home/host/data/*/files/a")] == ["new"]
+    user.bundle("cancel", job)
+
+
+def test_a_job_that_has_succeeded_keeps_only_what_it_wrote(user):
+    code = """
+        import os
+        def run():
+            open("changed.txt", "a").write("more")
+            os.symlink("linked.txt", "link")
+            return open("same.txt").read() + open("linked.txt").read()
+    """
+    user.write({"main.py": code, **dict.fromkeys(["changed.txt", "same.txt", "linked.txt"], "x")})
+    work = Path(user.json("run", "main:run", "--include", "*.txt")["folder"], "calls/0/work")
+    assert not (work / "same.txt").exists()
+    assert ((work / "changed.txt").read_text(), (work / "link").read_text()) == ("xmore", "x")
+
+
+def test_three_commands_chain_through_their_files(user):
+    user.write(
+        {
+            "prepare.py": "import time; time.sleep(1); open('words.txt', 'w').write('fresh')",
+            "train.py": "import os; os.mkdir('out'); open('out/model', 'w').write(open('words.txt').read().upper())",
+            "sample.py": "import sys; print(open('words.txt').read(), open(sys.argv[1]).read())",
+        }
+    )
+    first = user.json("run", "prepare.py", "--detach")["job"]
+    second = user.json("run", "train.py", "--inputs-from", first, "--detach")["job"]
+    user.write({"words.txt": "stale"})
+    said = user.bundle("run", "sample.py", "--inputs-from", second, "--", "out/model").stderr
+    assert ("fresh FRESH" in said, "warning" in said) == (True, False), said
+    assert user.json("pull", second)["fetched"] == ["out/model"]
+
+
+def test_links_are_passed_on_between_jobs_whose_folders_begin_at_other_heights(user):
+    first = """
+        import os
+        os.mkdir("run3"), os.symlink("run3", "latest"), os.symlink("raw/a", "split")
+        open("run3/model", "w").write(open("../shared.txt").read())
+    """
+    second = "print(*(open(name).read() for name in __import__('sys').argv[1].split(',')))"
+    user.write({"first.py": first, "second.py": second, "../shared.txt": "shared", "raw/a": "raw"})
+    job = user.json("run", "first.py", "--data", "raw")["job"]
+    flags = ("--inputs-from", job, "--scope", "minimal")
+    assert (
+        "shared raw" in user.bundle("run", "second.py", *flags, "--", "latest/model,split").stderr
+    )
+    user.write({"run3/model": "stale"})
+    assert "would hide" in user.refused("run", "second.py", *flags, "--data", "run3", expect=3)
+
+
+def test_a_module_among_the_data_has_its_imports_pinned(user):
+    user.write({"data/loader.py": "import yaml\nVALUE = yaml.safe_load('7')"})
+    user.write({"main.py": "from data import loader\ndef run(): return loader.VALUE"})
+    assert user.result("main:run", "--data", "data") == 7
+
+
+def test_inputs_from_python_and_from_a_job_that_cannot_give_them(user):
+    done = user.script("""
+        import bundler
+        write = bundler.remote(lambda n: open("n", "w").write(str(n)))
+        read = bundler.remote(lambda name: open(name).read())
+        many = write.map([1, 2])
+        print(read.options(inputs_from=many.jobs[1])("n"))
+        try:
+            read.options(inputs_from=many)("n")
+        except bundler.BundleError as error:
+            print("name one call" in str(error))
+    """)
+    assert done.stdout == "2\nTrue\n"
+
+
+def test_a_stored_bundle_with_data(user):
+    stored = CHECKOUT / "fixtures/stored/3"
+    assert "ship it from the project" in user.refused("run", stored / "bundle.tar.gz")
+    shutil.copytree(stored / "data", user.folder / "data")
+    assert user.result(stored / "bundle.tar.gz") == {"data/a.txt": "one\n"}
