@@ -3,7 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, data_sets, real_packages, real_work, shipping, site_load
+from benchmarks import building, conda, data_sets, real_packages, real_work, shipping, site_load
 
 SUITES = {
     "building": building.report,
@@ -11,6 +11,7 @@ SUITES = {
     "building-growth": building.report_growth,
     "shipping-growth": shipping.report_growth,
     "data": data_sets.report,
+    "conda": conda.report,
     "site-load": site_load.report,
     "real-packages": real_packages.report,
     "real-work": real_work.report,

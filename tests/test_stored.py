@@ -8,6 +8,7 @@ import pytest
 
 import bundler
 from tests.support import CHECKOUT
+from tests.support.pythons import find_python
 
 
 @pytest.fixture(params=[home.parent.name for home in CHECKOUT.glob("fixtures/stored/*/home")])
@@ -37,6 +38,14 @@ def test_a_commands_bundle(user):
     document = user.json("inspect", file)
     assert (document["format"], document["entry"]) == (2, "train.py --config configs/line.json")
     assert "loss 0.0214 after 200 epochs" in user.bundle("run", file, "--", "--epochs", 200).stderr
+
+
+def test_bundles_with_conda_packages_or_code_to_compile(user):
+    stored = CHECKOUT / "fixtures/stored/4"
+    document = user.json("inspect", stored / "conda.tar.gz")
+    assert [pin["name"] for pin in document["conda"] if pin["direct"]] == ["jq"]
+    find_python("3.12")
+    assert user.result(stored / "compiled.tar.gz") == 12
 
 
 def test_job_records_and_run_directories(user, stored, tmp_path):

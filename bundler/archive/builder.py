@@ -12,6 +12,7 @@ from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import (
     CALL,
     COMMAND_FORMAT,
+    CONDA_FORMAT,
     DATA_FORMAT,
     FUNCTION,
     FUNCTION_FORMAT,
@@ -37,6 +38,7 @@ from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
+from bundler.pin.conda.declared import OtherPython
 from bundler.pin.pinner import Pins, pin
 from bundler.scan.codes import MINOR_CODES
 from bundler.scan.entries.command_line import command_entry
@@ -46,7 +48,7 @@ from bundler.scan.layout import BundledFile
 from bundler.scan.modules.environment import Environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
-from bundler.scan.workspace import Workspace, open_workspace
+from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
 from bundler.serialize import Arguments
 from bundler.serialize.job_results import Origin
 from bundler.serialize.packing import Packer
@@ -103,6 +105,11 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         if output is None:
             weakref.finalize(bundle, _remove, bundle.path, os.getpid())
         return bundle
+    except OtherPython as error:
+        if workspace.python_origin != OWN_PYTHON or function or request.packer:
+            raise
+        content = replace(request.content, python=error.version)
+        return build_bundle(replace(request, content=content), output)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         is_full = is_disk_full(error)
@@ -185,11 +192,11 @@ def _describe(
     layout = found.layout
     data = data_sets.describe(workspace, layout.base, findings)
     reasons = Reasons(findings, layout)
-    return Manifest(
+    manifest = Manifest(
         entry=entry,
         python=workspace.target.python,
         platform=workspace.target.platform,
-        portable=found.is_portable and not pins.requirements,
+        portable=found.is_portable and not (pins.requirements or pins.conda),
         files=tuple(
             sorted((payload.member for payload in payloads), key=lambda member: member.path)
         ),
@@ -213,8 +220,18 @@ def _describe(
         notes=reasons.notices("note") + reasons.notices("minor"),
         data=data,
         project=workspace.project.root.relative_to(layout.base).as_posix(),
-        format=DATA_FORMAT if data else COMMAND_FORMAT if entry.command else FUNCTION_FORMAT,
+        conda=pins.conda,
+        extensions=found.extensions,
     )
+    return replace(manifest, format=_first_format_for(manifest))
+
+
+def _first_format_for(manifest: Manifest) -> int:
+    if manifest.conda or manifest.extensions:
+        return CONDA_FORMAT
+    if manifest.data:
+        return DATA_FORMAT
+    return COMMAND_FORMAT if manifest.entry.command else FUNCTION_FORMAT
 
 
 def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None) -> Path:

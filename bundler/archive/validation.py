@@ -18,6 +18,7 @@ from bundle_runner.formats.manifest import (
     Pin,
 )
 from bundle_runner.formats.records import ShapeError
+from bundler.config.machine import PLATFORMS
 
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000
@@ -27,10 +28,13 @@ _ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
 _PIN_LINE = re.compile(
     r"[A-Za-z0-9][\w.-]*(\[[\w.,-]+\])?(==[\w.!+-]+| @ [\w+]+://\S+)( \\\n    --hash=\w+:\w+)*"
 )
+_CONDA_FILE = re.compile(
+    r"(https?|file)://[^\s#]+/(?:[\w.+!=-]|%2[1Bb]|%3[Dd])+\.(conda|tar\.bz2)#([0-9a-f]{64})?"
+)
 
 
 def requirements_text(pins: Iterable[Pin]) -> bytes:
-    return "".join(f"{pin.line}\n" for pin in pins).encode()
+    return "".join(f"{pin.line}\n" for pin in pins if not pin.from_conda).encode()
 
 
 def validate(manifest: Manifest, raw: bytes) -> None:
@@ -41,6 +45,8 @@ def validate(manifest: Manifest, raw: bytes) -> None:
         raise ShapeError("its list of sources differs from its list of files")
     places = [source.place for source in manifest.sources]
     places += [*manifest.import_roots, *manifest.site_roots, *manifest.venv_links]
+    for each in manifest.extensions:
+        places += [each.folder, each.import_root, *each.inputs]
     for place in (*places, *manifest.folders, manifest.cwd, manifest.project):
         if place != "." and not is_inside(place):
             raise ShapeError(f"the place {place!r} is outside the working folder")
@@ -55,6 +61,7 @@ def validate(manifest: Manifest, raw: bytes) -> None:
             raise ShapeError(f"{pin.line!r:.100} is not a pin")
         if pin.index and not re.fullmatch(r"https?://[!-~]+", pin.index):
             raise ShapeError(f"{pin.index!r:.100} is not the address of an index")
+    _check_conda(manifest)
     pins_hash = hashlib.sha256(requirements_text(manifest.requirements)).hexdigest()
     if not any(m.path == REQUIREMENTS and m.sha256 == pins_hash for m in manifest.files):
         raise ShapeError(f"{REQUIREMENTS} differs from the manifest's pins")
@@ -66,6 +73,16 @@ def validate(manifest: Manifest, raw: bytes) -> None:
 
 def is_inside(path: str) -> bool:
     return "\0" not in path and not {"", ".", ".."}.intersection(path.split("/"))
+
+
+def _check_conda(manifest: Manifest) -> None:
+    for pin in manifest.conda:
+        if not _CONDA_FILE.fullmatch(f"{pin.url}#{pin.sha256 or ''}"):
+            raise ShapeError(f"{pin.url!r:.100} is not a conda package")
+    needs_conda = manifest.conda or any(pin.from_conda for pin in manifest.requirements)
+    has_python = any(pin.name == "python" for pin in manifest.conda)
+    if needs_conda and not (has_python and manifest.platform in PLATFORMS):
+        raise ShapeError("its conda packages have no Python for a known platform")
 
 
 def _check_members(manifest: Manifest) -> None:

@@ -48,6 +48,8 @@ class Capabilities:
     task_launcher: tuple[str, ...] = ()  # Starts MPI ranks, in a job that has no `mpiexec`.
     # Runs in a job, and exits with `rundir.PREEMPTED_STATUS` once that is to be preempted.
     preemption_watch: tuple[str, ...] = ()
+    # Runs a command on each of a job's {nodes}, with its input.
+    node_launcher: tuple[str, ...] = ()
 
 
 class Dependency(NamedTuple):

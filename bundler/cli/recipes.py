@@ -150,7 +150,10 @@ def announce(bundle: BundleFile, seconds: float) -> None:
     for label, notices in (("note", manifest.notes), ("warning", manifest.warnings)):
         for notice in (each for each in notices if not each.minor):
             console.labelled(label, describe_notice(notice))
-    parts = [counted(len(manifest.sources), "file"), counted(len(manifest.requirements), "pin")]
+    pins = sum(not pin.from_conda for pin in manifest.requirements)
+    parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
+    if manifest.conda:
+        parts.append(counted(len(manifest.conda), "conda package"))
     parts += [f"Python {manifest.python}", show_size(bundle.path.stat().st_size)]
     console.step(
         "build",

@@ -96,6 +96,7 @@ class Cluster:
     resources: Resources = field(default_factory=Resources)
     gpu_request: GpuRequest = "gres"
     mem_request: MemRequest = "node"
+    stage_env: str | None = None  # A folder on each node's own disk. `true` is read as /tmp.
     is_host_written: bool = False  # Not a setting: some layer has given `host`.
 
     def __post_init__(self) -> None:
@@ -111,6 +112,9 @@ class Cluster:
             raise BundleError("total_cpus is below 1", "leave it out to offer them all")
         if self.max_jobs is not None and self.max_jobs < 1:
             raise BundleError("max_jobs is below 1", "leave it out to ask the scheduler")
+        if self.stage_env is not None and not re.fullmatch(r"(/[\w.+-]+)+/?", self.stage_env):
+            hint = "write true for /tmp, or a path that is the same on every node and in every job"
+            raise BundleError(f"stage_env is {self.stage_env!r}, which is no plain path", hint)
         if self.total_mem:
             parse_mem(self.total_mem)
         for platform in filter(None, (self.platform, *self.partition_platforms.values())):
@@ -189,6 +193,8 @@ def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:
     if not isinstance(given.setdefault("backend", {}), dict):
         raise BundleError(f"{origin}: {where}.backend must be a table", f"write [{where}.backend]")
     given["backend"] = overlaid(cluster.backend, given["backend"])
+    if isinstance(given.get("stage_env"), bool):
+        given["stage_env"] = "/tmp" if given["stage_env"] else None
     given["is_host_written"] = cluster.is_host_written or "host" in table
     merged = read_table(Cluster, {**vars(cluster), "resources": {}, **given}, origin, where)
     return replace(merged, resources=resources.over(cluster.resources))

@@ -128,9 +128,8 @@ def _paths_used_by(folders: Collection[str], store: Store) -> Iterator[str]:
         except records.ShapeError:  # No runner can read it either, so it uses nothing.
             continue
         sent = (spec.packages.uploaded, spec.packages.pip and posixpath.dirname(spec.packages.pip))
-        yield from filter(
-            None, (spec.code, spec.function, *spec.arguments, *sent, spec.packages.private)
-        )
+        yield from filter(None, (spec.code, spec.function, *spec.arguments, *sent))
+        yield from filter(None, (spec.packages.private, spec.packages.conda))
         versions = f"{spec.root}/{rundir.DATA}/"
         yield from (
             versions + p.removeprefix(versions).partition("/")[0] for p in spec.data.values()
@@ -153,8 +152,9 @@ def _unused_venvs(
         ]
         if key not in building:
             garbage += [f"{root}/envs/{name}" for name in ([key] if len(old) == len(ages) else old)]
-    # A venv's files are links to those in uv's cache, so only removing both frees the space.
-    cache = f"{root}/{rundir.UV_CACHE}"
-    if garbage and not building and store.sizes([cache]) != [None]:
-        garbage.append(cache)
+    # A venv's files are links to those in the caches, so only removing both frees the space.
+    if garbage and not building:
+        caches = [f"{root}/{name}" for name in (rundir.UV_CACHE, rundir.CONDA_CACHE)]
+        sizes = zip(caches, store.sizes(caches), strict=True)
+        garbage += [cache for cache, size in sizes if size is not None]
     return garbage

@@ -46,6 +46,7 @@ class Request:
     log_copy: str | None = None  # A further file on the host that gets the log.
     rented: Address | None = None  # What the back end has made for this job.
     has_old_runner: bool = False  # The bundle's own is from before --signal and --per task.
+    lacks_staging: bool = False  # Likewise from before `stage_env`.
 
     @property
     def address(self) -> Address:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 import shlex
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from bundler.config.units import parse_mem
 from bundler.transport.base import Command, Host, Transport
 from bundler.transport.connect import with_reconnect
 
+# By the names that coreutils' `stat` has for them.
+_PARALLEL_FILE_SYSTEMS = {"lustre": "Lustre", "gpfs": "GPFS", "fhgfs": "BeeGFS", "panfs": "PanFS"}
 _MARK = "@survey "
 _GPU_FORMS: tuple[GpuRequest, ...] = get_args(GpuRequest)
 _MEM_FORMS: tuple[MemRequest, ...] = get_args(MemRequest)
@@ -46,6 +49,7 @@ class Survey:
     gpu_request: GpuRequest
     gpu_type: str | None  # Where the site takes no request without one.
     mem_request: MemRequest
+    parallel_file_system: str | None  # Where venvs are kept, if that is slow with small files.
 
 
 def survey(host: Host, cluster: Cluster) -> Survey:
@@ -71,7 +75,14 @@ def survey(host: Host, cluster: Cluster) -> Survey:
         gpu_request=gpu_request,
         gpu_type=gpu_type,
         mem_request=_mem_form(queue, plain),
+        parallel_file_system=_parallel_file_system(host, cluster),
     )
+
+
+def _parallel_file_system(host: Host, cluster: Cluster) -> str | None:
+    (root,) = host.resolve([cluster.root])
+    script = f"stat -f -c %T {shlex.quote(root)} {shlex.quote(posixpath.dirname(root))}"
+    return _PARALLEL_FILE_SYSTEMS.get(next(iter(_lines(host, cluster, script)), ""))
 
 
 def _gpu_form(queue: JobQueue, plain: Resources, group: NodeGroup) -> tuple[GpuRequest, str | None]:

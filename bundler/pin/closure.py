@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
@@ -34,6 +34,7 @@ class Closure:
     for_sources: list[Requirement] = field(default_factory=list)  # Of libraries that travel.
     indexes: set[str] = field(default_factory=set)
     wheels: dict[str, Path] = field(default_factory=dict)  # Of those installed from a wheel's path.
+    provided: tuple[str, ...] = ()  # What conda supplies in place of pins.
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
     def add(self, requirement: Requirement, site: UseSite, why: str, direct: bool) -> None:
@@ -64,8 +65,17 @@ class Closure:
                     if distribution.local_source and key_needed in self.pins | self.lacking:
                         self.for_sources.append(without_marker(needed))
 
+    def leave_to_conda(self, keys: Collection[str]) -> dict[str, Pin]:
+        """Gives the pins that are taken out."""
+        self.provided = tuple(sorted(keys))
+        self.for_sources = [r for r in self.for_sources if canonicalize_name(r.name) not in keys]
+        self.lacking = {key: each for key, each in self.lacking.items() if key not in keys}
+        return {key: self.pins.pop(key) for key in self.provided if key in self.pins}
+
     def _pin(self, distribution: Distribution, site: UseSite) -> Pin:
         name, version = distribution.name, distribution.version
+        if self.workspace.finder.installed.conda_package_of(distribution):
+            return Pin(name, version, False)
         if wheel := distribution.local_wheel:
             if fits(wheel, self.workspace.target):
                 self.wheels[distribution.key] = wheel

@@ -66,7 +66,8 @@ def _resolved(
         asked = (*required, *kept, *group, *(pin for pin in pins if not pin.direct))
         own = sources.for_asking(pin.name for pin in asked if not pin.url)
         try:
-            answer[:] = resolve(Query(specs, versions, target, indexes, hashes, True, own))
+            query = Query(specs, versions, target, indexes, hashes, True, own, closure.provided)
+            answer[:] = resolve(query)
             kept.extend(group)
         except NoIndex:
             raise

@@ -12,10 +12,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import Pin, Runtime
+from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports
 from bundler.pin.closure import Closure, public_url
+from bundler.pin.conda.choice import CondaChoice
+from bundler.pin.conda.declared import from_project_file
+from bundler.pin.conda.installed import from_environment
 from bundler.pin.hidden import hidden_requirements
 from bundler.pin.optional import note_dropped, optional_pins
 from bundler.pin.resolve import PinRequest, choose_pins
@@ -42,9 +45,11 @@ class Pins:
     runtime: Runtime
     indexes: tuple[str, ...]
     wheels: tuple[Path, ...]
+    conda: tuple[CondaPin, ...]
 
 
 def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) -> Pins:
+    conda, scan = from_project_file(workspace, scan, findings)
     declared, content = scan.declared, workspace.content
     closure = Closure(workspace, findings, declared.indexes)
     _add_found(closure, scan.needed, declared)
@@ -54,16 +59,22 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
 
     wider = Closure(workspace, findings.quiet(), declared.indexes)
     _add_found(wider, scan.optional, declared, also=closure.pins)
+    if not conda.pins:
+        found = {key: replace(pin, optional=True) for key, pin in wider.pins.items()} | closure.pins
+        conda = from_environment(workspace, found, declared.sources, findings)
+    of_conda = _leave_to_conda(conda, closure, wider, asked)
     local = wider.wheels | closure.wheels
     indexes = Indexes.of_this_machine().adding(sorted(closure.indexes))
     folders = dict.fromkeys(str(wheel.parent) for wheel in local.values())
     indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
-    added = {key: pin for key, pin in dill.items() if key not in closure.pins and key not in asked}
+    added = {key: pin for key, pin in dill.items() if key not in {*closure.pins, *asked, *of_conda}}
     required, complete = choose_pins(
         PinRequest(closure, asked, added, declared.locked, indexes, declared.sources)
     )
-    ray, ray_complete = _ray_pins(workspace, {canonicalize_name(p.name) for p in required})
+    ray, ray_complete = _ray_pins(
+        workspace, {*of_conda, *(canonicalize_name(p.name) for p in required)}
+    )
     indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
     pins = _sorted(
         [
@@ -88,10 +99,36 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
         pins = [p for p in pins if p in wheels]
     pins = [_as_embedded(p, wheels[p], bool(content.hashes)) if p in wheels else p for p in pins]
     always = tuple(p for p in pins if p.name in added)
-    requirements = tuple(p for p in pins if p not in always)
+    requirements = tuple(_sorted(p for p in (*pins, *of_conda.values()) if p not in always))
     runtime = Runtime(always, ray, complete, ray_complete)
     all_indexes = tuple(sorted(closure.indexes | wider.indexes))
-    return Pins(requirements, runtime, all_indexes, tuple(wheels.values()))
+    return Pins(requirements, runtime, all_indexes, tuple(wheels.values()), conda.pins)
+
+
+def _leave_to_conda(
+    conda: CondaChoice, closure: Closure, wider: Closure, asked: dict[str, Requirement]
+) -> dict[str, Pin]:
+    """Takes what conda supplies out of pip's part, and gives pins that only record it."""
+    provided = dict(conda.provided)
+    for key in provided.keys() & asked.keys():
+        wanted = asked[key]
+        if wanted.url or wanted.extras or not wanted.specifier.contains(provided[key], True):
+            del provided[key]  # pip's goes on top of conda's.
+        else:
+            del asked[key]
+    wider.leave_to_conda(provided)
+    found = closure.leave_to_conda(provided)
+    direct = {key for key, pin in found.items() if pin.direct} | conda.imported
+    if conda.pins:  # Whatever conda installed and the target lacks must not be sought on PyPI.
+        installed = closure.workspace.finder.installed
+        for key, pin in list(wider.pins.items()):
+            if (own := installed.get(key)) and installed.conda_package_of(own):
+                del wider.pins[key]
+                if key not in closure.pins:
+                    note_dropped(pin, closure.findings, "conda does not have it for the target")
+    return {
+        key: Pin(key, version, key in direct, from_conda=True) for key, version in provided.items()
+    }
 
 
 def _add_found(

@@ -110,6 +110,7 @@ def _query(request: PinRequest) -> Query:
         hashes=hashes,
         # pip-tools can resolve only for the interpreter that runs it.
         with_uv=content.resolver == "uv" or not hashes or target != this_machine(),
+        provided=closure.provided,
     )
 
 

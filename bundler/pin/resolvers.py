@@ -39,6 +39,8 @@ class Query:
     with_uv: bool
     # For each package that has an index of its own, that one's address with its credentials.
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
+    provided: tuple[str, ...] = ()  # Conda supplies these, so no index is asked for them.
+    wheels_only: bool = False
 
 
 def resolve(query: Query) -> list[Pin]:
@@ -109,6 +111,11 @@ def _ask(query: Query) -> str:
         Path(folder, "out.txt").write_text("\n".join(query.preferences), "utf-8")
         command = [*_tool(query), name, "--output-file=out.txt", "--quiet"]
         command += ["--no-header", "--no-annotate", "--strip-extras"]
+        if query.provided:
+            Path(folder, "provided.txt").write_text("\n".join(query.provided), "utf-8")
+            command.append("--excludes=provided.txt")
+        if query.wheels_only:
+            command.append("--only-binary=:all:")
         if query.hashes:
             command.append("--generate-hashes")
         run_tool(
@@ -124,7 +131,7 @@ def _ask(query: Query) -> str:
 
 def _tool(query: Query) -> list[str]:
     flags = query.indexes.flags()
-    if not query.with_uv and not query.sources:
+    if not (query.with_uv or query.sources or query.provided):
         silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
         links = [flag for flag in flags if flag != "--no-index"]
         offline = ["--no-index"] if query.indexes.offline else []

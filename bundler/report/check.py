@@ -120,6 +120,7 @@ def _check_manifest(manifest: Manifest, policy: CheckPolicy) -> Iterator[Notice]
         message = f"Python {manifest.python} is not among {', '.join(policy.python)}"
         yield Notice("python-version", message, f"build with --python {policy.python[0]}")
     pinned = {canonicalize_name(pin.name) for pin in manifest.requirements}
+    pinned |= {canonicalize_name(pin.name) for pin in manifest.conda}
     # Local installs travel as source, and count too.
     named = {target.name for _, target in read_edges(manifest.graph) if target.kind == "dist"}
     for name in sorted(pinned | named):
@@ -128,7 +129,8 @@ def _check_manifest(manifest: Manifest, policy: CheckPolicy) -> Iterator[Notice]
             yield Notice("denied", f"{name} is denied", hint)
         elif policy.allow is not None and not _matches(name, map(canonicalize_name, policy.allow)):
             yield Notice("not-allowed", f"{name} is not among the allowed distributions", hint)
-    unhashed = [pin.name for pin in manifest.pins(with_ray=False) if not pin.hashes]
+    unhashed = [pin.name for pin in manifest.pip_pins(with_ray=False) if not pin.hashes]
+    unhashed += [pin.name for pin in manifest.conda if not pin.sha256]
     if policy.require_hashes and unhashed:
         yield Notice(
             "no-hashes", f"these pins have no hashes: {', '.join(unhashed)}", "build with --hashes"

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from bundle_runner.formats.manifest import SOURCES, Pin
+from bundle_runner.formats.manifest import SOURCES, CondaPin, Pin
+from bundle_runner.venvs.conda import CONDA_FORGE
 from bundler.archive.reader import BundleFile, members
 from bundler.config.units import show_size
 from bundler.report.document import InspectDocument
@@ -61,6 +62,7 @@ def compare(old: InspectDocument, new: InspectDocument) -> Difference:
         *both("bundle", _settings, str),
         *both("files", lambda d: {s.path: s for s in d.sources}, lambda s: show_size(s.size)),
         *_pins(old, new),
+        *both("pins", _conda_pins, _show_conda_pin),
         *both("arguments", lambda d: {a.name: a.summary for a in d.arguments}, str),
     ]
     if old.ids.call != new.ids.call and all(change.section != "arguments" for change in changes):
@@ -149,7 +151,17 @@ def _pins(old: InspectDocument, new: InspectDocument) -> list[Change]:
 
 
 def _by_name(pins: Sequence[Pin]) -> dict[str, Pin]:
-    return {pin.name: replace(pin, direct=False, optional=False) for pin in pins}
+    of_pip = (pin for pin in pins if not pin.from_conda)
+    return {pin.name: replace(pin, direct=False, optional=False) for pin in of_pip}
+
+
+def _conda_pins(document: InspectDocument) -> dict[str, CondaPin]:
+    return {f"{pin.name} (conda)": replace(pin, direct=False) for pin in document.conda}
+
+
+def _show_conda_pin(pin: CondaPin) -> str:
+    channel = "" if pin.channel == CONDA_FORGE else f" from {pin.channel}"
+    return f"{pin.version}={pin.build}{channel}"
 
 
 def _show_pin(pin: Pin) -> str:

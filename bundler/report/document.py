@@ -9,8 +9,10 @@ from bundle_runner.formats.manifest import (
     RUNNER,
     SOURCES,
     Argument,
+    CondaPin,
     DataSet,
     Edge,
+    Extension,
     Global,
     Manifest,
     Notice,
@@ -63,6 +65,8 @@ class InspectDocument:
     host_programs: tuple[str, ...] = ()
     global_values: tuple[Global, ...] = ()
     data: tuple[DataSet, ...] = ()
+    conda: tuple[CondaPin, ...] = ()
+    extensions: tuple[Extension, ...] = ()
 
 
 def document_of(manifest: Manifest) -> InspectDocument:
@@ -101,4 +105,6 @@ def document_of(manifest: Manifest) -> InspectDocument:
         host_programs=tuple(program.name for program in manifest.host_programs),
         global_values=manifest.globals,
         data=manifest.data,
+        conda=manifest.conda,
+        extensions=manifest.extensions,
     )

@@ -38,6 +38,7 @@ _COVERED = {
 _DERIVED = {
     *("entry.parameters", "entry.reads", "sources", "runtime.always", "runtime.ray"),
     *("portable", "pickled_names", "sure_imports", "graph", "left_out", "warnings", "notes"),
+    "conda",
 }
 
 
@@ -91,6 +92,7 @@ def _pin_roles(old: Manifest, new: Manifest) -> Iterator[Change]:
             pin.name: ("direct" if pin.direct else "indirect")
             + (", optional" if pin.optional else "")
             for pin in side.requirements
+            if not pin.from_conda
         }
         for side in (old, new)
     )

@@ -21,7 +21,7 @@ def pylock_of(manifest: Manifest) -> str:
     if manifest.runtime.complete:
         command.append("--no-deps")
     with tempfile.TemporaryDirectory() as folder:
-        pins, project = manifest.requirements, Project.around()
+        pins, project = [p for p in manifest.requirements if not p.from_conda], Project.around()
         own = {
             p.name: with_credentials(p.index, project)
             for p in pins

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import uuid
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from packaging.utils import canonicalize_name
 
-from bundle_runner.formats.manifest import Manifest, Pin
+from bundle_runner.formats.manifest import CondaPin, Manifest, Pin
 from bundler.report.document import document_of
 from bundler.scan.graph import GraphNode, read_edges
 
@@ -17,7 +17,8 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
     """It has no time stamp, so that one bundle always gives one document."""
     document = document_of(manifest)
     pins = {
-        GraphNode.dist(canonicalize_name(pin.name)): pin for pin in manifest.pins(with_ray=False)
+        GraphNode.dist(canonicalize_name(pin.name)): pin
+        for pin in manifest.pip_pins(with_ray=False)
     }
     root = GraphNode("entry", document.entry)
     needs: dict[GraphNode, set[GraphNode]] = {
@@ -27,6 +28,8 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
     for source, target in read_edges(document.graph):
         if target in pins and source.kind in ("dist", "entry"):
             needs[source if source in pins else root].add(target)
+    conda = {GraphNode.dist(f"conda/{pin.name}"): pin for pin in manifest.conda}
+    needs[root] |= {node for node, pin in conda.items() if pin.direct}
     files = [
         {
             "type": "file",
@@ -50,7 +53,12 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
                 "version": document.id,
             },
         },
-        "components": [python, *(_library(node, pin) for node, pin in pins.items()), *files],
+        "components": [
+            python,
+            *(_library(node, pin) for node, pin in pins.items()),
+            *(_conda_package(node, pin) for node, pin in conda.items()),
+            *files,
+        ],
         "dependencies": [
             {"ref": node.stored, "dependsOn": sorted(other.stored for other in others)}
             for node, others in needs.items()
@@ -77,3 +85,21 @@ def _library(node: GraphNode, pin: Pin) -> dict[str, Any]:
     if len(pin.hashes) == 1 and pin.hashes[0].startswith("sha256:"):
         component["hashes"] = [{"alg": "SHA-256", "content": pin.hashes[0].removeprefix("sha256:")}]
     return component
+
+
+def _conda_package(node: GraphNode, pin: CondaPin) -> dict[str, Any]:
+    qualifiers = {
+        "build": pin.build,
+        "channel": pin.channel.rpartition("/")[2],
+        "subdir": pin.url.split("/")[-2],
+        "type": "conda" if pin.url.endswith(".conda") else "tar.bz2",
+    }
+    return {
+        "type": "library",
+        "bom-ref": node.stored,
+        "name": pin.name,
+        "version": pin.version,
+        "purl": f"pkg:conda/{pin.name}@{quote(pin.version, safe='')}?{urlencode(qualifiers)}",
+        "hashes": [{"alg": "SHA-256", "content": pin.sha256}] if pin.sha256 else [],
+        "externalReferences": [{"type": "distribution", "url": pin.url}],
+    }

@@ -44,21 +44,31 @@ def overview(document: InspectDocument) -> str:
     ]
     size = show_size(sum(source.size for source in document.sources))
     arguments = [f"{argument.name} = {argument.summary}" for argument in document.arguments]
-    needed = [pin for pin in document.requirements if not pin.optional]
+    pins = [pin for pin in document.requirements if not pin.from_conda]
+    needed = [pin for pin in pins if not pin.optional]
     call = {"Arguments": arguments + list(_wrapped("pickled", document.pickled_names))}
     sections = {
         **({} if document.command else call),
         f"Sources ({counted(len(document.sources), 'file')}, {size})": _tree(document.sources),
-        f"Requirements ({len(document.requirements)})": [
-            *_wrapped("direct", (pin.spec for pin in document.requirements if pin.direct)),
+        f"Requirements ({len(pins)})": [
+            *_wrapped("direct", (pin.spec for pin in pins if pin.direct)),
             *_wrapped("transitive", (pin.spec for pin in needed if not pin.direct)),
-            *_wrapped("widened", (pin.spec for pin in document.requirements if pin.optional)),
+            *_wrapped("widened", (pin.spec for pin in pins if pin.optional)),
             *_wrapped("indexes", document.indexes),
-            *_wrapped(
-                "own index", (f"{p.name}:{p.index}" for p in document.requirements if p.index)
-            ),
+            *_wrapped("own index", (f"{p.name}:{p.index}" for p in pins if p.index)),
         ],
     }
+    if document.conda:
+        sections[f"Conda packages ({len(document.conda)})"] = [
+            *_wrapped("direct", (pin.spec for pin in document.conda if pin.direct)),
+            *_wrapped("others", sorted(p.name for p in document.conda if not p.direct)),
+            *_wrapped("channels", sorted({pin.channel for pin in document.conda})),
+        ]
+    if document.extensions:
+        sections["Compiled on the host"] = [
+            f"{', '.join(each.modules) or each.folder}  by {each.backend}"
+            for each in document.extensions
+        ]
     if document.data:
         sections["Data that the host keeps"] = [
             f"{d.path}  {counted(d.files, 'file')}, {show_size(d.size)}, {d.digest[:12]}"

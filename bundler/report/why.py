@@ -37,6 +37,11 @@ def explain(document: InspectDocument, name: str) -> Explanation:
             source, target = GraphNode("entry", document.entry), GraphNode.dist(pin.name)
             edge = Edge(source.stored, target.stored, "the runner installs it when needed")
             return Explanation(pin.name, True, (edge,))
+    for package in document.conda:
+        if canonical_name(package.name) == canonical_name(name):
+            source, target = GraphNode("entry", document.entry), GraphNode.dist(package.name)
+            edge = Edge(source.stored, target.stored, "its conda environment holds it")
+            return Explanation(package.name, True, (edge,))
     hint = suggest(name, [*inside, *outside], "to add it, build with --include or --require")
     raise BundleError(
         f"{name!r} is not in the bundle: nothing that {document.entry} needs names it", hint

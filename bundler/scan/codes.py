@@ -4,6 +4,7 @@ WARNING_CODES = (
     "absolute-path",
     "argument-file",
     "assumed-import",
+    "conda-variables",
     "dynamic-import",
     "dynamic-path",
     "dynamic-sys-path",
@@ -26,6 +27,8 @@ WARNING_CODES = (
 
 # Those that are only ever notes.
 NOTE_CODES = (
+    "compiled-on-host",
+    "conda",
     "dropped-pin",
     "earlier-output",
     "unusable-wheel",

@@ -72,6 +72,10 @@ def with_required(
     """Adds what the scripts that run declare for themselves, and what the command needs."""
     more = [d for file in scripts for d in _script_block(file, workspace.project.show(file))]
     more += [_parse(text, "the command") for text in texts]
+    return requiring(declared, more, workspace)
+
+
+def requiring(declared: Declared, more: Iterable[Declaration], workspace: Workspace) -> Declared:
     return replace(declared, required=declared.required + _applying(more, workspace))
 
 
@@ -159,9 +163,13 @@ def _script_block(file: Path, shown: str) -> list[Declaration]:
 
 
 def requirements_in(file: Path, depth: int = 0) -> Iterator[Declaration]:
-    if not file.is_file() or depth > 8:
-        return
-    for line in read_text(file).replace("\\\n", " ").splitlines():
+    if file.is_file() and depth <= 8:
+        lines = read_text(file).replace("\\\n", " ").splitlines()
+        yield from requirements_among(lines, file, depth)
+
+
+def requirements_among(lines: Iterable[str], file: Path, depth: int = 0) -> Iterator[Declaration]:
+    for line in lines:
         line = _OPTION_AT_END.sub("", re.sub(r"(^|\s)#.*", "", line)).strip()
         if nested := re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line):
             yield from requirements_in(file.parent / nested[1], depth + 1)

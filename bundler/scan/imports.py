@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from bundler.scan.extension_imports import imports_of
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
@@ -199,6 +200,8 @@ class Walk:
                 unit.facts = self.workspace.parser.module_facts(
                     source, bool(module.folders), folder
                 )
+            else:
+                unit.facts.imports += imports_of(module, source, self.workspace.project.root)
         except SyntaxError as error:
             unit.error = error
         return unit

@@ -129,6 +129,13 @@ def place_of(item: BundledFile, base: Path) -> str:
     return "/".join(filter(None, (prefix, *item.file.parts[len(folder.parts) :])))
 
 
+def import_root_of(item: BundledFile, base: Path) -> str:
+    """The place of the folder that it is imported from."""
+    if not item.module:
+        return item.home.prefix if item.home else "."
+    return "/".join(place_of(item, base).split("/")[: -_import_depth(item)]) or "."
+
+
 def is_below(path: Path, folder: Path) -> bool:
     """As `is_relative_to`, which is slow enough to matter for a thousand files."""
     return path.parts[: len(folder.parts)] == folder.parts

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.formats.manifest import Entry, HostProgram, SureImport
+from bundle_runner.formats.manifest import Entry, Extension, HostProgram, SureImport
 from bundler.scan import preflight
 from bundler.scan.data.collect import Collector
-from bundler.scan.declared import Declared, read_declared, with_required
+from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
 from bundler.scan.entries.programs import Script
+from bundler.scan.extensions import host_builds, is_compiled
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_hazards
@@ -29,8 +30,6 @@ from bundler.scan.source.facts import Necessity
 from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
-
-_COMPILED = (".so", ".pyd", ".dylib")
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,8 @@ class Scan:
     sure_imports: tuple[SureImport, ...]
     host_programs: tuple[HostProgram, ...]
     venv_links: tuple[str, ...]
+    other_programs: tuple[str, ...]  # All that it may start, and that nothing installed supplies.
+    extensions: tuple[Extension, ...]
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -96,25 +97,30 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
 
     optional = [collector.optional, *([widened.walk] if widened else [])]
     files = [file for walk in processes.walks for file in _code_files(walk)]
-    compiled = [f for f in (*files, *collector.data.files.values()) if _is_compiled(f)]
-    _check_compiled(compiled, workspace, findings)
+    compiled = [f for f in (*files, *collector.data.files.values()) if is_compiled(f)]
+    needed = _needs(processes.walks, {})
+    builds = host_builds(compiled, needed.distributions, workspace, findings)
+    declared = requiring(declared, (r for each in builds for r in each.requirements), workspace)
     files += list(_optional_code_files(optional, files, collector))
     files += collector.data.files.values()
+    files += [file for each in builds for file in (*each.inputs, *each.metadata)]
     files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
     files += [launcher_file(name, source) for name, source in commands.launchers.items()]
     search = _search_path(workspace, processes, function, is_widened=bool(widened))
     links = commands.venv_links
     layout = lay_out(workspace, files, collector.data.folders | {f.parent for f in links}, search)
+    replaced = {item.file for each in builds for item in each.replaced}
+    kept = {source: item for source, item in layout.sources.items() if item.file not in replaced}
     is_hinted = not workspace.content.slim and not widened
     return Scan(
-        layout=layout,
+        layout=replace(layout, sources=kept),
         declared=with_required(
             declared,
             workspace,
             _scripts(processes, module.file if module else None, extras),
             commands.requirements,
         ),
-        needed=_needs(processes.walks, {}),
+        needed=needed,
         optional=_needs(optional, widened.signs if widened else {}),
         absent=absent,
         unneeded=unneeded_distributions(function, module, entry, extras)
@@ -126,6 +132,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         sure_imports=preflight.sure_imports(processes, findings),
         host_programs=preflight.host_programs(processes, findings),
         venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
+        other_programs=tuple(commands.other_programs),
+        extensions=tuple(each.as_stored(layout.base) for each in builds),
     )
 
 
@@ -213,10 +221,6 @@ def _optional_code_files(
             yield item
 
 
-def _is_compiled(item: BundledFile) -> bool:
-    return item.file.suffix in _COMPILED and bool(item.module or item.home)
-
-
 def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> UsedDistributions:
     distributions = {key: each for walk in walks for key, each in walk.distributions.items()}
     signs = [sign for walk in walks for sign in _signs(walk)]
@@ -230,23 +234,3 @@ def _signs(walk: Walk) -> Iterator[tuple[str, UseSite]]:
         if target.kind == "dist":
             for name in ("", *statement.names):
                 yield f"import {statement.module}.{name}".rstrip("."), site
-
-
-def _check_compiled(compiled: list[BundledFile], workspace: Workspace, findings: Findings) -> None:
-    here, target = workspace.environment.machine, workspace.target
-    for item in compiled:
-        fits_python = here.python == target.python or ".cpython-" not in item.file.name
-        if here.platform != target.platform or not fits_python:
-            message = (
-                f"is compiled for {here.platform} and Python {here.python}, "
-                f"and the bundle is for {target.platform} and Python {target.python}"
-            )
-            hint = "publish the package to an index or a git URL, and install it from there"
-            if here.platform == target.platform:
-                asker = workspace.python_origin
-                hint = f"{asker} asks for Python {target.python}; build with --python {here.python}"
-            site = UseSite(
-                GraphNode.module(item.module) if item.module else GraphNode.file(item.file),
-                item.file,
-            )
-            findings.report("error", "foreign-extension", site, message, hint)

@@ -28,6 +28,8 @@ _SECRET_NAMES = """
     kaggle.json secrets.json secrets.toml secrets.yaml secrets.yml
 """
 _SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES.split())))
+_CONDA_FILE = re.compile(r".*\.ya?ml|pixi\.(toml|lock)|pyproject\.toml|\.(conda|mamba)rc")
+_CHANNEL_TOKEN = re.compile(rb"://[^/\s]+/t/[\w-]+/[a-zA-Z]")
 CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
 _LARGEST_KEY = 64 * 1024
 
@@ -109,6 +111,8 @@ class Selection:
         """By its name, or by what a file of up to 4 MiB holds."""
         if content is None and file.stat().st_size <= LARGEST_SEARCHED_TEXT:
             content = file.read_bytes()
+        if _CONDA_FILE.fullmatch(file.name) and _CHANNEL_TOKEN.search(content or b""):
+            return True
         return self.is_secret(file) or may_hold_secret(content or b"", self._secret_values)
 
     @cached_property

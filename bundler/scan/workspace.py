@@ -18,6 +18,8 @@ from bundler.scan.project_files import ProjectFiles
 from bundler.scan.selection import Selection
 from bundler.scan.source.parser import Parser
 
+OWN_PYTHON = "your venv"  # As `python_origin`, where nothing names a version.
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -55,7 +57,7 @@ def open_workspace(
 ) -> Workspace:
     """`roots` are searched first, as a script's own folder is."""
     platform = parse_platform(content.platform) if content.platform else None
-    python, origin = _chosen_python(project, content) or (environment.machine.python, "your venv")
+    python, origin = _chosen_python(project, content) or (environment.machine.python, OWN_PYTHON)
     target = Machine(parse_python(python, origin), platform or environment.machine.platform)
     local = local_packages(project.root)
     installed = Installed(environment.path if local else ())
@@ -74,7 +76,8 @@ def open_workspace(
         environment,
         content,
         target,
-        Finder(first, path, stdlib, project.root),
+        # Wheels come only from an index, so conda's packages are then pinned as PyPI's.
+        Finder(first, path, stdlib, project.root, with_conda=not content.wheels),
         Parser(project.root, target, environment.python),
         selection,
         ProjectFiles(project.root, selection),

@@ -3,6 +3,7 @@
 python3 runner.pyz                        run the unpacked bundle that it lies in
 python3 runner.pyz prepare RUN            make the venv, and report to the laptop
 python3 runner.pyz run RUN [ARRAY]        serve one node of one task
+python3 runner.pyz unpack RUN VENV        keep a copy of the venv on this node
 python  runner.pyz call RUN TASK FOLDER   inside the venv: call the function
 """
 
@@ -37,7 +38,7 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.standalone import run_unpacked
 
         return run_unpacked(Path(sys.argv[0]).resolve().parent)
-    if len(arguments) < 2 or arguments[0] not in ("prepare", "run", "call"):
+    if len(arguments) < 2 or arguments[0] not in ("prepare", "run", "unpack", "call"):
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] == "prepare":
@@ -48,6 +49,10 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.supervision.supervise import supervise
 
         return supervise(run, *arguments[2:3])
+    if arguments[0] == "unpack":
+        from bundle_runner.venvs.node_copies import hold_until_input_ends
+
+        return hold_until_input_ends(run, Path(arguments[2]))
     from bundle_runner.calls.call import call
 
     return call(replace(run, index=int(arguments[2])), Path(arguments[3]))

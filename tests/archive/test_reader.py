@@ -86,7 +86,7 @@ DAMAGES = {
     "absolute": (lambda path: packed([*contents(path), entry("/tmp/x")]), "outside"),
     "climbing": (lambda path: packed([*contents(path), entry("src/../../x")]), "outside"),
     "appended": (lambda path: path.read_bytes() + packed([entry("late")]), "follows"),
-    "newer": (with_manifest(lambda m: m.update(format=3)), "upgrade function-bundler"),
+    "newer": (with_manifest(lambda m: m.update(format=99)), "upgrade function-bundler"),
     "edited manifest": (
         with_manifest(lambda m: m.update(python="3.9"), records.encode),
         "id does not match",

@@ -3,7 +3,7 @@
 import pytest
 
 from bundle_runner.errors import HostError
-from bundle_runner.venvs.installer import Lacking
+from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 

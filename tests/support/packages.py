@@ -20,6 +20,9 @@ def fetch_wheels():
         old.unlink()
     download = [sys.executable, "-m", "pip", "wheel", "-q", "--prefer-binary", "-w", WHEELS]
     subprocess.run([*download, "-r", lists[0], "-c", lists[1]], check=True)
+    # For the host that compiles with another Python.
+    other = ["--python-version=3.12", "--only-binary=:all:", "--no-deps", "-d", WHEELS, "cython"]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", *other], check=True)
     stamp.write_text(wanted)
 
 

@@ -141,13 +141,19 @@ def _as_written(profile: Cluster) -> dict[str, object]:
 
 def _describe(found: Survey) -> list[str]:
     network = {True: "reachable", False: "not reachable", None: "unknown, as there is no pip"}
-    return [
+    facts = [
         f"scheduler: {found.scheduler}, on {found.platform}",
         *map(describe_group, found.groups),
         f"accounts: {', '.join(found.accounts) or 'none listed'}",
         f"Pythons: {', '.join(found.pythons + found.python_modules)}",
         f"package index: {network[found.reaches_index]}",
     ]
+    if found.parallel_file_system:
+        facts.append(
+            f"file system: {found.parallel_file_system}, which is slow with a venv's many files; "
+            "stage_env = true in the profile keeps each as one archive"
+        )
+    return facts
 
 
 def _settings(new: Cluster, found: Survey) -> dict[str, object]:

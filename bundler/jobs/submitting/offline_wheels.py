@@ -1,4 +1,4 @@
-"""What the laptop sends to a host that cannot fetch it: wheels, and pip itself."""
+"""What the laptop sends to a host that cannot fetch it: wheels, conda packages, and pip."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Manifest, Pin, canonical_name
+from bundle_runner.venvs.conda import micromamba_for
 from bundle_runner.venvs.indexes import Indexes
 from bundler.archive.writer import Payload
 from bundler.config.machine import Machine
@@ -40,15 +41,15 @@ def send_wheels(
     """Gives their folder on the host. Each wheel is sent once, whichever jobs need it."""
     indexes = Indexes.of_this_machine().adding(manifest.indexes)
     embedded = manifest.wheels
-    pins = [pin for pin in manifest.pins(has_ray) if canonical_name(pin.name) not in embedded]
+    pins = [pin for pin in manifest.pip_pins(has_ray) if canonical_name(pin.name) not in embedded]
     optional = [pin for pin in pins if pin.optional and not pin.url]
     pins = [pin for pin in pins if not pin.optional]
     if not manifest.is_complete(has_ray):
         own = {canonical_name(pin.name): pin.index for pin in pins if pin.index}
         sources = {name: with_credentials(url, project) for name, url in own.items()}
-        pins = resolve(
-            Query(tuple(p.spec for p in pins), (), target, indexes, False, True, sources)
-        )
+        specs = tuple(pin.spec for pin in pins)
+        provided = tuple(pin.name for pin in manifest.requirements if pin.from_conda)
+        pins = resolve(Query(specs, (), target, indexes, False, True, sources, provided))
         pins = [replace(pin, index=own.get(canonical_name(pin.name))) for pin in pins]
         pins = [pin for pin in pins if canonical_name(pin.name) not in embedded]
     for pin in pins:
@@ -83,11 +84,23 @@ def send_private_wheels(
     return _send(wheels.values(), store, places, progress)
 
 
-def _send(wheels: Iterable[Path], store: Store, places: Places, progress: Progress) -> str:
-    by_name = {wheel.name: wheel for wheel in wheels}
-    payloads = [Payload.of(name, wheel) for name, wheel in by_name.items()]
+def send_conda_packages(
+    manifest: Manifest, store: Store, places: Places, progress: Progress
+) -> str:
+    from bundler.pin.conda.channels import download
+
+    progress.doing("fetching the conda packages here")
+    files = download([*manifest.conda, micromamba_for(manifest.conda, manifest.platform)])
+    return _send(files, store, places, progress, "conda")
+
+
+def _send(
+    files: Iterable[Path], store: Store, places: Places, progress: Progress, step: str = "wheels"
+) -> str:
+    by_name = {file.name: file for file in files}
+    payloads = [Payload.of(name, file) for name, file in by_name.items()]
     folder = f"{places.root}/code/{records.identify([payload.member for payload in payloads])}"
-    progress.done("wheels", send_payloads(payloads, store, places, folder, progress))
+    progress.done(step, send_payloads(payloads, store, places, folder, progress))
     return folder
 
 

@@ -15,7 +15,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, DataSet, Manifest
 from bundle_runner.scripts.data_store import FILES
-from bundler.backends.scheduler import Dependency, Plan, Scheduler, Task
+from bundler.backends.scheduler import Capabilities, Dependency, Plan, Scheduler, Task
 from bundler.backends.script import prepare_script, pull_script, shell_for
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
@@ -84,6 +84,8 @@ def plan_shipment(
     is_on_every_node = (resources.nodes or 1) > 1 and (has_ray or resources.per in ("node", "gpu"))
     # On several nodes the runner is in a step, and so is told of a preemption itself.
     is_watched = (resources.retries or signal) and not is_on_every_node
+    stage_env = None if resources.venv or request.lacks_staging else cluster.stage_env
+    launched_nodes = 0 if is_on_every_node or not stage_env else resources.nodes or 1
     spec = rundir.RunSpec(
         id=round.job_id,
         root=places.root,
@@ -128,6 +130,9 @@ def plan_shipment(
             each.place: _path_on_host(each, places) for each in data_to_link(manifest, resources)
         },
         preemption_watch=capabilities.preemption_watch if is_watched else (),
+        stage_env=stage_env,
+        node_launcher=_node_launcher(launched_nodes, resources, capabilities),
+        launched_nodes=launched_nodes,
     )
     python = _python(cluster, resources, places, capabilities.applies_image, platform)
     pulled = None if capabilities.applies_image else _pulled_image(resources, places, platform)
@@ -165,6 +170,16 @@ def data_to_link(manifest: Manifest, resources: Resources) -> list[DataSet]:
             message = f"--mount {inner} lies inside --data {data.path}, which is read-only"
             raise BundleError(message, "mount it elsewhere, or give --data the folders beside it")
     return [d for d in manifest.data if not any(f"{d.place}/".startswith(f"{m}/") for m in mounted)]
+
+
+def _node_launcher(nodes: int, resources: Resources, capabilities: Capabilities) -> tuple[str, ...]:
+    if nodes < 2:
+        return ()
+    if resources.image or not capabilities.node_launcher:
+        where = "inside an --image" if resources.image else f"on {capabilities.title}"
+        message = f"stage_env would not reach the job's other nodes {where}"
+        raise BundleError(message, "add --per node, or set stage_env = false in the profile")
+    return tuple(word.format(nodes=nodes) for word in capabilities.node_launcher)
 
 
 def _path_on_host(data: DataSet, places: Places) -> str:
@@ -277,6 +292,7 @@ def _python(
         ]
     links = [link for link in cluster.find_links if link.startswith("/")]
     given = [path for name, path in places.paths.items() if name != resources.image]
+    given += filter(None, [cluster.stage_env])
     binds = dict.fromkeys([places.root, places.runs, *links, *given, *cluster.binds])
     is_amd = re.match(r"(amd|mi\d)", resources.gpu_type or "", re.IGNORECASE)
     gpus = ["--rocm" if is_amd else "--nv"] if resources.gpus else []

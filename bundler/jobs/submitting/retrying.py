@@ -64,6 +64,7 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
         pip=old.packages.pip,
         uploaded=old.packages.uploaded,
         private=old.packages.private,
+        conda=old.packages.conda,
     )
     shipment = replace(shipment, spec=replace(shipment.spec, packages=packages))
     files = {

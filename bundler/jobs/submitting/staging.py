@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from bundle_runner.errors import NO_SPACE, BundleError, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest
-from bundle_runner.venvs.installer import Lacking
+from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 from bundler.archive.reader import BundleFile
@@ -20,7 +20,12 @@ from bundler.config.machine import Machine
 from bundler.jobs.housekeeping import runs_root_marker
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, host_glibc
-from bundler.jobs.submitting.offline_wheels import send_pip, send_private_wheels, send_wheels
+from bundler.jobs.submitting.offline_wheels import (
+    send_conda_packages,
+    send_pip,
+    send_private_wheels,
+    send_wheels,
+)
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.tracking.not_sent import fix_for_module
 from bundler.jobs.work import ServeCalls, calls_of
@@ -32,6 +37,7 @@ _LACKS = {
     "wheels": "reaches no package index",
     "private": "cannot use a package's own index",
     "pip": "has no pip",
+    "conda": "cannot fetch the conda packages",
 }
 _KILLED = 128  # A shell adds the signal's number to it.
 # For each connection and environment: until when its venv counts as checked, and its name.
@@ -81,6 +87,9 @@ def provide_venv(
         supplied.add(what)
         if what == "pip":
             packages = replace(spec.packages, pip=send_pip(host, places, progress))
+        elif what == "conda":
+            folder = send_conda_packages(manifest, host, places, progress)
+            packages = replace(spec.packages, conda=folder)
         elif what == "private":
             folder = send_private_wheels(private, target, project, host, places, progress)
             packages = replace(spec.packages, private=folder)
@@ -94,6 +103,9 @@ def provide_venv(
         supply("wheels")
     elif spec.install_in_job and not spec.venv and private:
         supply("private")
+    has_local_channel = any(pin.url.startswith("file:") for pin in manifest.conda)
+    if manifest.conda and not spec.venv and (install == "upload" or has_local_channel):
+        supply("conda")
     if spec.install_in_job and shipment.pull:
         _pull_image(host, shipment.pull)
     while not spec.install_in_job:
@@ -105,7 +117,7 @@ def provide_venv(
             raise CannotRun(error.message, fix or error.hint) from None
         except Lacking as error:
             may_upload = install == "auto" and not request.cluster.is_here
-            if error.what in supplied or (error.what == "wheels" and not may_upload):
+            if error.what in supplied or (error.what in ("wheels", "conda") and not may_upload):
                 raise
             progress.doing(
                 f"{request.cluster.name} {_LACKS[error.what]}, so it is supplied from here"
@@ -158,6 +170,8 @@ def _prepare_unless_fresh(
         spec.ray,
         spec.root,
         spec.packages,
+        spec.stage_env,
+        records.identify(list(map(manifest.inputs_of, manifest.extensions))),
         task.setup,
         task.runner[:-1],
         spec.preflight and (manifest.sure_imports, manifest.host_programs, spec.command[:1]),

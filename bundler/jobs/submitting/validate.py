@@ -32,6 +32,7 @@ _FEATURES = {
 }
 _LIGHTNING = {"lightning", "pytorch-lightning"}
 _SIGNALLING_MODULE = "bundle_runner/supervision/signalling.py"
+_STAGING_MODULE = "bundle_runner/venvs/node_copies.py"
 
 
 def spelled(name: str) -> str:
@@ -109,9 +110,12 @@ def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> R
         "--inputs-from": any(each.gives_files for each in request.after),
     }
     flag = next(filter(flags.get, flags), None)
-    if not (flag or "signal" in asked.options):
+    if not (flag or "signal" in asked.options or request.cluster.stage_env):
         return request
-    if _SIGNALLING_MODULE in zipfile.ZipFile(io.BytesIO(read_runner())).namelist():
+    modules = zipfile.ZipFile(io.BytesIO(read_runner())).namelist()
+    if request.cluster.stage_env and _STAGING_MODULE not in modules:
+        request = replace(request, lacks_staging=True)
+    if _SIGNALLING_MODULE in modules:
         return request
     if flag:
         raise BundleError(f"the bundle was built before {flag} existed", "build it again")
@@ -142,6 +146,8 @@ def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
 
 def dropped_options(manifest: Manifest, request: Request) -> Iterator[str]:
     """A cluster's default does not count, since the decorator would have overridden it."""
+    if request.lacks_staging:
+        yield "the bundle was built before stage_env existed, so its venv is on the shared disk"
     work, given = request.work, vars(Content()) | vars(request.resources)
     names = [name for name in manifest.entry.unapplied if given.get(name, True) in (None, (), {})]
     if names and isinstance(work, (OneCall, ManyCalls, ServeCalls)):

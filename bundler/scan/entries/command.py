@@ -59,6 +59,7 @@ class CommandResolver:
     requirements: dict[str, UseSite] = field(default_factory=dict)  # Whether installed or not.
     launchers: dict[str, bytes] = field(default_factory=dict)
     host_programs: dict[str, UseSite] = field(default_factory=dict)  # Those that are sure to run.
+    other_programs: dict[str, UseSite] = field(default_factory=dict)  # Also those that may run.
     venv_links: set[Path] = field(default_factory=set)
     computed: list[UseSite] = field(default_factory=list)  # Where the program itself is computed.
     has_binary: bool = False  # It runs only on this machine's platform.
@@ -279,6 +280,7 @@ class CommandResolver:
 
     def _add_host_program(self, start: Invocation) -> None:
         word = start.words[0]
+        self.other_programs.setdefault(word, start.site)
         # A script may go on past a program that is missing, as it does in a local run.
         if start.need is Necessity.CERTAIN and (start.is_fatal or shutil.which(word)):
             self.host_programs.setdefault(word, start.site)

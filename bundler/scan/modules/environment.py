@@ -70,18 +70,14 @@ def _choose_python(project: Project) -> str:
     conda = os.environ.get("CONDA_PREFIX")
     # Conda activates `base` in every shell, which says nothing about this project.
     is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
-    local = next(
-        (
-            f / ".venv"
-            for f in (project.cwd, project.root, workspace_root(project.root))
-            if (f / ".venv").is_dir()
-        ),
-        None,
-    )
+    folders = (project.cwd, project.root, workspace_root(project.root))
+    places = (folder / name for name in (".venv", ".pixi/envs/default") for folder in folders)
+    local = next(filter(Path.is_dir, places), None)
+    kind = "pixi environment" if local and local.name == "default" else ".venv"
     choices = {
         "VIRTUAL_ENV": os.environ.get("VIRTUAL_ENV"),
         "CONDA_PREFIX": None if is_base and local else conda,
-        "the project's .venv": local,
+        f"the project's {kind}": local,
     }
     for origin, prefix in choices.items():
         if prefix:

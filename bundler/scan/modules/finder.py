@@ -43,13 +43,18 @@ class Module:
 
 class Finder:
     def __init__(
-        self, first: Iterable[Path], path: Iterable[Path], stdlib: frozenset[str], project: Path
+        self,
+        first: Iterable[Path],
+        path: Iterable[Path],
+        stdlib: frozenset[str],
+        project: Path,
+        with_conda: bool = False,
     ) -> None:
         self.set_roots(first, path)
         self._project = project
         self.stdlib = stdlib
         sites = [folder for folder in self._first if any(folder.glob("*.dist-info"))]
-        self.installed = Installed([*sites, *path])
+        self.installed = Installed([*sites, *path], with_conda)
         self.hooked = {
             name: (place, distribution)
             for distribution in self.installed.editables

@@ -6,9 +6,9 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,8 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+
+from bundler.scan.modules.conda import CondaPackage, conda_prefix_of
 
 if TYPE_CHECKING:
     from importlib.metadata import PackageMetadata, PathDistribution
@@ -158,6 +160,25 @@ class Distribution:
         return self._metadata.metadata
 
 
+@dataclass(frozen=True)
+class BareCondaPackage(Distribution):
+    """A conda package with no Python metadata: a program, or modules that were simply copied."""
+
+    package: CondaPackage = field(compare=False)
+
+    @cached_property
+    def key(self) -> str:
+        return self.info.name
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+    @property
+    def version(self) -> str:
+        return self.package.pin.version
+
+
 @lru_cache(4096)
 def _parsed(line: str) -> Requirement | None:
     with suppress(InvalidRequirement):  # An installer could not have used it either.
@@ -166,7 +187,9 @@ def _parsed(line: str) -> Requirement | None:
 
 
 class Installed:
-    def __init__(self, path: Iterable[Path]) -> None:
+    def __init__(self, path: Sequence[Path], with_conda: bool = False) -> None:
+        self.conda = conda_prefix_of(path) if with_conda else None
+        self._bare: dict[str, Distribution] = {}
         self._by_key: dict[str, Distribution] = {}
         self._by_site: dict[Path, list[Distribution]] = {}
         for folder in path:
@@ -180,7 +203,25 @@ class Installed:
         return iter(self._by_key.values())
 
     def get(self, name: str) -> Distribution | None:
-        return self._by_key.get(canonicalize_name(name))
+        key = canonicalize_name(name)
+        return self._by_key.get(key) or self._bare.get(key)
+
+    def standing_for(self, package: CondaPackage) -> Distribution:
+        """A distribution whose pin brings that package."""
+        for own in filter(None, map(self._by_key.get, sorted(package.distributions))):
+            if self.conda_package_of(own) == package:
+                return own
+        assert self.conda
+        key: str = canonicalize_name(package.pin.name).strip("-")
+        key = f"conda-{key}" if key in self._by_key else key  # PyPI's jq is not conda's.
+        return self._bare.setdefault(key, BareCondaPackage(self.conda.folder / key, package))
+
+    def conda_package_of(self, distribution: Distribution) -> CondaPackage | None:
+        if isinstance(distribution, BareCondaPackage):
+            return distribution.package
+        if not self.conda or distribution.read("INSTALLER").strip() in ("pip", "uv", "uv-pixi"):
+            return None
+        return self.conda.owner_of(distribution.info)
 
     def with_dependencies(
         self, roots: Iterable[Distribution], markers: Mapping[str, str]
@@ -212,4 +253,6 @@ class Installed:
         # Trying the likeliest first saves reading the others' records; the record still decides.
         top = canonicalize_name(relative.partition("/")[0].partition(".")[0])
         candidates = sorted(self._by_site[site], key=lambda d: d.key != top)
-        return next((d for d in candidates if d.lists(relative)), None)
+        owner = next((d for d in candidates if d.lists(relative)), None)
+        package = self.conda.owner_of(file) if self.conda and not owner else None
+        return self.standing_for(package) if package else owner

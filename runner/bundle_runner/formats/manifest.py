@@ -10,7 +10,8 @@ from bundle_runner.formats import records
 
 # A bundle has the first format that can hold it, so that earlier releases can ship it.
 FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
-FORMAT = DATA_FORMAT
+CONDA_FORMAT = 4  # Also for code that the host compiles.
+FORMAT = CONDA_FORMAT
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -92,6 +93,7 @@ class Pin:
     hashes: tuple[str, ...] = ()
     optional: bool = False  # Only widening added it, so a host that lacks it goes without.
     index: Optional[str] = None  # The only one that may be asked for it.
+    from_conda: bool = False  # One of the conda packages holds it, so no index is asked.
 
     @property
     def spec(self) -> str:
@@ -101,6 +103,43 @@ class Pin:
     @property
     def line(self) -> str:
         return self.spec + "".join(f" \\\n    --hash={digest}" for digest in self.hashes)
+
+
+@dataclass(frozen=True)
+class CondaPin:
+    """One file of a conda channel."""
+
+    name: str
+    version: str
+    build: str
+    url: str  # CHANNEL/PLATFORM/FILE
+    sha256: Optional[str]  # Some installers record none.
+    direct: bool = False
+    glibc: int = 0  # The minor version that it needs.
+
+    @property
+    def spec(self) -> str:
+        return f"{self.name}={self.version}={self.build}"
+
+    @property
+    def channel(self) -> str:
+        return self.url.rsplit("/", 2)[0]
+
+    @property
+    def file_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class Extension:
+    """A package's compiled modules, which the host builds from the bundle's sources."""
+
+    folder: str  # The place of its pyproject.toml or setup.py.
+    backend: str  # As in PEP 517.
+    backend_path: tuple[str, ...]
+    inputs: tuple[str, ...]  # The places of the files whose change calls for another build.
+    import_root: str  # The place that the built files go below.
+    modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -214,6 +253,8 @@ class Manifest:
     host_programs: tuple[HostProgram, ...] = ()
     globals: tuple[Global, ...] = ()
     data: tuple[DataSet, ...] = ()
+    conda: tuple[CondaPin, ...] = ()  # With Python itself. Each comes after those that it needs.
+    extensions: tuple[Extension, ...] = ()
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""
     format: int = FUNCTION_FORMAT
@@ -231,7 +272,8 @@ class Manifest:
         wheels = [file for file in self.files if file.path.startswith(WHEELS)]
         pins = [[pin.line for pin in self.pins(ray)] for ray in (False, True)]
         own = [[pin.name, pin.index] for pin in self.requirements if pin.index]
-        return records.identify([self.python, pins, self.indexes, wheels, *own])
+        conda = [[pin.url, pin.sha256] for pin in self.conda]
+        return records.identify([self.python, pins, self.indexes, wheels, *own, *conda])
 
     @property
     def wheels(self) -> dict[str, str]:
@@ -244,6 +286,15 @@ class Manifest:
         # Widening may have added one that Ray needs, and then it is no longer optional.
         by_name = {canonical_name(pin.name): pin for pin in self.requirements + extra}
         return sorted(by_name.values(), key=lambda pin: pin.name.lower())
+
+    def pip_pins(self, with_ray: bool) -> list[Pin]:
+        return [pin for pin in self.pins(with_ray) if not pin.from_conda]
+
+    def inputs_of(self, extension: Extension) -> list[tuple[str, str]]:
+        """Each one's place and hash."""
+        hashes = {file.path: file.sha256 for file in self.files}
+        inputs = set(extension.inputs)
+        return [(s.place, hashes[SOURCES + s.path]) for s in self.sources if s.place in inputs]
 
     def is_complete(self, with_ray: bool) -> bool:
         return self.runtime.complete and (self.runtime.ray_complete or not with_ray)

@@ -18,6 +18,7 @@ FORMAT = 1
 
 # Inside ROOT.
 UV_CACHE = "bundle-uv-cache"
+CONDA_CACHE = "bundle-conda-cache"
 DATA = "data"  # Has a folder for each version of a data set.
 IMAGES = "images"
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
@@ -134,6 +135,7 @@ class Packages:
     uploaded: Optional[str] = None  # A folder of wheels that the laptop has sent.
     image: Optional[str] = None
     private: Optional[str] = None  # As `uploaded`, for the pins that have their own index.
+    conda: Optional[str] = None  # As `uploaded`, for conda packages and micromamba.
 
 
 @dataclass(frozen=True)
@@ -243,6 +245,10 @@ class RunSpec:
     signal_seconds: Optional[int] = None  # How long before it is stopped.
     preemption_watch: tuple[str, ...] = ()
     data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
+    stage_env: Optional[str] = None  # A folder on each node's own disk, for a copy of the venv.
+    # Runs a command once on each of the job's nodes, where the runner is only on the first.
+    node_launcher: tuple[str, ...] = ()
+    launched_nodes: int = 0
     format: int = FORMAT
 
     @property

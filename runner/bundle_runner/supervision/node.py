@@ -17,6 +17,7 @@ from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.system.shared_files import read_if_listed
+from bundle_runner.venvs import conda
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,21 @@ class Node:
         return replace(self, environment={**self.environment, **variables})
 
 
-def job_environment(run: Run, venv: Path) -> dict[str, str]:
+def activated_environment(run: Run, venv: Path) -> dict[str, str]:
     inherited = ("PYTHONHOME", "RAY_ADDRESS", "RAY_AUTH_TOKEN")
     environment = {k: v for k, v in os.environ.items() if k not in inherited}
+    path = (p for p in os.get_exec_path() if os.path.normpath(p) not in run.spec.hidden_path)
+    environment.update(PATH=os.pathsep.join([str(venv / "bin"), *path]), VIRTUAL_ENV=str(venv))
+    if not conda.is_conda(venv):
+        return environment
+    if not run.spec.venv:  # Unlike a venv, it would let ~/.local come before the pins.
+        environment["PYTHONNOUSERSITE"] = "1"
+    asked = {name: environment[name] for name in {*run.spec.env} & environment.keys() - {"PATH"}}
+    return conda.activated(venv, environment) | asked
+
+
+def job_environment(run: Run, venv: Path) -> dict[str, str]:
+    environment = activated_environment(run, venv)
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
     asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
     front, back = [run.runner, *run.import_roots, *asked], [*run.site_roots, run.runner]
@@ -48,12 +61,9 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     )
     environment[SITE_PATH_VARIABLE] = os.pathsep.join([*map(str, back), *hosts_import_path(run)])
     has_programs = any(s.place.startswith(f"{PROGRAMS}/") for s in run.manifest.sources)
-    launchers = [str(run.work / PROGRAMS)] if has_programs else []
-    inherited_path = [
-        p for p in os.get_exec_path() if os.path.normpath(p) not in run.spec.hidden_path
-    ]
-    environment["PATH"] = os.pathsep.join([*launchers, str(venv / "bin"), *inherited_path])
-    environment.update(VIRTUAL_ENV=str(venv), PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
+    if has_programs:
+        environment["PATH"] = os.pathsep.join([str(run.work / PROGRAMS), environment["PATH"]])
+    environment.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
     environment.setdefault("PYTHONUTF8", "1")  # As on the laptop, whatever the node's locale.
     if run.has_pin("hydra-core") and not run.manifest.entry.command:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from bundle_runner import dependencies, full_disk
 from bundle_runner.context import Context, context_variable
@@ -30,6 +31,7 @@ from bundle_runner.supervision.workspace import (
 from bundle_runner.system.processes import adopting_orphans
 from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
+from bundle_runner.venvs.node_copies import on_other_nodes, usable
 
 # The modules that few jobs need are imported late, so that the others start faster.
 
@@ -123,8 +125,10 @@ def _serve(
         monitor.check()
         with _timed(seconds, "setup"):
             rebuild = spec.rebuild_env and spec.install_in_job and not attempt.number
-            venv = ensure_environment(run, say, rebuild).venv
-            lay_out(run, venv)
+            stored = ensure_environment(run, say, rebuild).venv
+            venv = stack.enter_context(usable(run, stored))
+            stack.enter_context(on_other_nodes(run, stored))
+            lay_out(run, venv, _compiled_files(run, venv))
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
@@ -145,6 +149,14 @@ def _serve(
         if spec.ray or spec.per:
             rendezvous.close(outcome.state)
         return outcome
+
+
+def _compiled_files(run: Run, venv: Path) -> Iterable[tuple[str, bytes]]:
+    if not run.manifest.extensions:
+        return ()
+    from bundle_runner.venvs.extensions import built_wheels, compiled_files
+
+    return compiled_files(built_wheels(run, venv, say))
 
 
 def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: Outcome) -> int:
@@ -193,8 +205,7 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
 
     rendezvous = Rendezvous(run, allocation)
     try:
-        with adopting_orphans():
-            venv = ensure_environment(run, say).venv
+        with adopting_orphans(), usable(run, ensure_environment(run, say).venv) as venv:
             node = Node(
                 run, allocation, monitor, UsageMeter(allocation), venv, job_environment(run, venv)
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
                 shutil.copyfileobj(original, file)
 
 
-def lay_out(run: Run, venv: Path) -> None:
+def lay_out(run: Run, venv: Path, compiled: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
     before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
@@ -83,6 +83,10 @@ def lay_out(run: Run, venv: Path) -> None:
         if original in executable or (place in inherited and os.access(original, os.X_OK)):
             copy.chmod(0o755)
         inputs[place] = rundir.stamp(copy)
+    for place, content in compiled:
+        (run.work / place).parent.mkdir(parents=True, exist_ok=True)
+        records.publish(run.work / place, content)
+        inputs[place] = rundir.stamp(run.work / place)
     links = {run.work / place: str(venv) for place in run.manifest.venv_links}
     for place, target in inherited_links.items():
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 import platform
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from bundle_runner.formats.manifest import WHEELS, canonical_name
 from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
 from bundle_runner.system.shared_files import read_if_listed
+from bundle_runner.venvs import node_copies
+from bundle_runner.venvs.conda import CondaContents
 from bundle_runner.venvs.existing_env import checked_environment
 from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.installer import Tools, UvUnusable, VenvContents, find_uv, install
@@ -65,13 +68,12 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
     tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
     tools = replace(tools, has_private_wheels=bool(packages.private or packages.uploaded))
-    pins = tuple(manifest.pins(ray))
+    pins = tuple(manifest.pip_pins(ray))
     wheels = {name: run.code / path for name, path in manifest.wheels.items()}
     for wheel in Path(packages.private).glob("*.whl") if packages.private else ():
         wheels[canonical_name(wheel.name.partition("-")[0])] = wheel
-    recipe = VenvContents(_interpreter(run, tools, say), pins, manifest.is_complete(ray), wheels)
-    noun = "pin" if len(pins) == 1 else "pins"
-    contents = f"Python {recipe.interpreter.version}, {len(pins)} {noun}"
+    recipe = VenvContents(_base(run, tools, say), pins, manifest.is_complete(ray), wheels)
+    contents, stage_env = _summary(recipe), run.spec.stage_env
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
     if before and not rebuild and _is_intact(before):
@@ -84,17 +86,31 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
         why = ", as files have vanished from it" if before and not rebuild else ""
         again = " again" if before else ""
         say(f"making the venv{again}{why} ({contents})")
-        uv = find_uv(tools, recipe.interpreter.path)
-        # A purge that took a venv's files may have taken the cache's copies too.
+        base = recipe.base
+        uv = find_uv(tools, base.path if isinstance(base, Interpreter) else sys.executable)
+        # A purge that took a venv's files may have taken the cache's copies too. And a cache has
+        # as many files as the venv that `stage_env` keeps off the shared disk.
+        tools = replace(tools, uses_cache=before is None and not stage_env)
         try:
-            venv = _build(recipe, folder, replace(tools, uv=uv, uses_cache=before is None))
+            venv = _build(recipe, folder, replace(tools, uv=uv), stage_env, say)
         except UvUnusable as error:
             say(f"note: uv failed here, so pip is used{quoted(error.message, 3)}")
-            venv, uv = _build(recipe, folder, replace(tools, uv=None)), None
-    return ReadyVenv(venv, f"made with {'uv' if uv else 'pip'} ({contents})")
+            venv, uv = _build(recipe, folder, replace(tools, uv=None), stage_env, say), None
+    makers = ("micromamba and " if manifest.conda else "") + ("uv" if uv else "pip")
+    return ReadyVenv(venv, f"made with {makers} ({contents})")
 
 
-def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
+def _summary(recipe: VenvContents) -> str:
+    pins = f"{len(recipe.pins)} {'pin' if len(recipe.pins) == 1 else 'pins'}"
+    if isinstance(recipe.base, Interpreter):
+        return f"Python {recipe.base.version}, {pins}"
+    python = next(pin.version for pin in recipe.base.pins if pin.name == "python")
+    return f"Python {python}, {len(recipe.base.pins)} conda packages, {pins}"
+
+
+def _base(run: Run, tools: Tools, say: Say) -> Interpreter | CondaContents:
+    if run.manifest.conda:
+        return CondaContents(run.manifest.conda, run.manifest.platform, run.spec.packages.conda)
     version, preferred = run.manifest.python, run.spec.packages.pythons
     try:
         return find_interpreter(version, [*preferred, *installed_pythons(tools.root, version)])
@@ -105,10 +121,18 @@ def _interpreter(run: Run, tools: Tools, say: Say) -> Interpreter:
     return find_interpreter(version, installed_pythons(tools.root, version))
 
 
-def _build(recipe: VenvContents, folder: Path, tools: Tools) -> Path:
+def _build(
+    recipe: VenvContents, folder: Path, tools: Tools, stage_env: str | None, say: Say
+) -> Path:
     venv = folder / os.urandom(4).hex()
     try:
-        if dropped := install(recipe, venv, tools):
+        with (
+            node_copies.reserved(stage_env, venv.name) if stage_env else nullcontext(venv) as place
+        ):
+            dropped = install(recipe, place, tools, say)
+            if stage_env:
+                node_copies.pack(place, venv)
+        if dropped:
             (venv / _DROPPED).write_text(", ".join(pin.spec for pin in dropped), "utf-8")
         (venv / _INVENTORY).write_bytes(b"\0".join(_files_in(venv)))
     except BaseException:
@@ -127,7 +151,8 @@ def _is_intact(venv: Path) -> bool:
     """Listing folders costs a shared file system far less than a stat of each file."""
     with suppress(FileNotFoundError):
         expected = set((venv / _INVENTORY).read_bytes().split(b"\0"))
-        return (venv / "bin/python").exists() and expected.issubset(_files_in(venv))
+        has_python = (venv / "bin/python").exists() or (venv / node_copies.ARCHIVE).exists()
+        return has_python and expected.issubset(_files_in(venv))
     return False
 
 
@@ -144,7 +169,7 @@ def _indexes(run: Run) -> Indexes:
     if packages.uploaded:
         return Indexes(find_links=(packages.uploaded, *embedded), offline=True)
     if embedded and all(
-        canonical_name(p.name) in manifest.wheels for p in manifest.pins(run.spec.ray)
+        canonical_name(p.name) in manifest.wheels for p in manifest.pip_pins(run.spec.ray)
     ):
         return Indexes(find_links=embedded, offline=True)
     indexes = Indexes.of_this_machine()
@@ -163,5 +188,9 @@ def _key(run: Run, recipe: VenvContents) -> str:
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
     lines = [[pin.line, pin.optional, pin.index] for pin in recipe.pins]
-    parts = [_LAYOUT, lines, recipe.complete, recipe.interpreter, machine, origin]
+    base = recipe.base
+    files = [[p.url, p.sha256] for p in base.pins] if isinstance(base, CondaContents) else base
+    parts = [_LAYOUT, lines, recipe.complete, files, machine, origin]
+    if run.spec.stage_env:
+        parts.append(str(node_copies.folder_for_copies(run.spec.stage_env)))
     return records.identify(parts)[:16]

@@ -39,6 +39,9 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
         version = versions.get(canonical_name(pin.name))
         differs = version is not None and pin.version not in (version, version.partition("+")[0])
         differing += differs
+        # Those may be programs, and the host's environment may have been solved otherwise.
+        if pin.from_conda and version is None and (not pin.direct or _has_package(venv, pin.name)):
+            continue
         if version is None or (differs and pin.direct):
             faults.append(f"it has {version or 'no'} {pin.name}, and the pin is {pin.version}")
     if faults:
@@ -48,6 +51,11 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
         )
     caveat = f", though {differing} transitive pins differ" if differing else ""
     return venv, f"{venv} fits{caveat}"
+
+
+def _has_package(venv: Path, name: str) -> bool:
+    names = (file.name.rsplit("-", 2)[0] for file in venv.glob("conda-meta/*.json"))
+    return name in map(canonical_name, names) or (venv / "bin" / name).exists()
 
 
 def _locate(name: str) -> Path:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from bundle_runner.errors import HostError
+
 _NO_NETWORK = (
     "Failed to fetch",
     "Failed to establish",
@@ -27,6 +29,14 @@ _ADD_INDEXES = (
     *("UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_URL"),
 )
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+
+
+class Lacking(HostError):
+    """The host lacks something that the laptop can send: "pip", "wheels", "private" or "conda"."""
+
+    def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
+        super().__init__(message, hint)
+        self.what = what
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats.manifest import Pin, canonical_name
 from bundle_runner.formats.rundir import UV_CACHE
-from bundle_runner.venvs.indexes import Indexes
+from bundle_runner.venvs import conda
+from bundle_runner.venvs.indexes import Indexes, Lacking
 from bundle_runner.venvs.interpreters import Interpreter
 
 # A .pth file, since a script may well replace PYTHONPATH.
@@ -37,19 +38,11 @@ _NO_NETWORK = "the host reaches no package index: set find_links or index_url, o
 _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
 
 
-class Lacking(HostError):
-    """The host lacks something that the laptop can send: "pip", "wheels" or "private"."""
-
-    def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
-        super().__init__(message, hint)
-        self.what = what
-
-
 @dataclass(frozen=True)
 class VenvContents:
     """What goes into a venv."""
 
-    interpreter: Interpreter
+    base: Interpreter | conda.CondaContents  # A conda environment brings its own Python.
     pins: tuple[Pin, ...]
     complete: bool
     wheels: Mapping[str, Path]  # The bundle's own, by canonical name.
@@ -75,18 +68,16 @@ class UvUnusable(HostError):
     """uv failed for a reason of the site's, such as a file system with no locks. pip may not."""
 
 
-def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
+def install(
+    recipe: VenvContents, venv: Path, tools: Tools, say: Callable[[str], None]
+) -> list[Pin]:
     """Gives the optional pins that could not be installed."""
-    base, python = recipe.interpreter.path, str(venv / "bin/python")
+    python = str(venv / "bin/python")
+    _create(recipe.base, venv, tools, say)
     if tools.uv:
-        _run([tools.uv, "venv", "--no-project", "--python", base, str(venv)], tools, venv.parent)
         command = [tools.uv, "pip", "install", "--python", python, *tools.indexes.uv_flags()]
-    elif tools.pip:
-        _run([base, "-m", "venv", "--without-pip", str(venv)], tools, venv.parent)
-        command = [python, tools.pip, "install", "--no-input"]
     else:
-        _run([base, "-m", "venv", str(venv)], tools, venv.parent)
-        command = [python, "-m", "pip", "install", "--no-input"]
+        command = [python, *([tools.pip] if tools.pip else ["-m", "pip"]), "install", "--no-input"]
     for site_packages in venv.glob("lib/*/site-packages"):
         (site_packages / "_bundle_bytecode.py").write_bytes(
             pkgutil.get_data("bundle_runner.system", "bytecode.py") or b""
@@ -111,6 +102,21 @@ def install(recipe: VenvContents, venv: Path, tools: Tools) -> list[Pin]:
     return _failing(
         optional, lambda pins: install_pins([*([] if recipe.complete else needed), *pins])
     )
+
+
+def _create(
+    base: Interpreter | conda.CondaContents, venv: Path, tools: Tools, say: Callable[[str], None]
+) -> None:
+    if isinstance(base, conda.CondaContents):
+        conda.create(base, venv, tools.root, tools.uses_cache, say)
+        if not (tools.uv or tools.pip or (venv / "bin/pip").exists()):
+            _run([str(venv / "bin/python"), "-I", "-m", "ensurepip"], tools, venv.parent)
+    elif tools.uv:
+        words = [tools.uv, "venv", "--no-project", "--python", base.path, str(venv)]
+        _run(words, tools, venv.parent)
+    else:
+        flags = ["--without-pip"] if tools.pip else []
+        _run([base.path, "-m", "venv", *flags, str(venv)], tools, venv.parent)
 
 
 def _wheel_rules() -> Path | None:
@@ -199,6 +205,7 @@ def _version_of(uv: str) -> tuple[int, ...]:
 def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
     variables = {
         "PYTHONPATH": "",  # Or pip would take a module's packages for installed.
+        "PYTHONNOUSERSITE": "1" if conda.is_conda(cwd) else "",
         # Venvs share files with uv's cache by hard links, which cannot cross file systems.
         "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", str(tools.root / UV_CACHE)),
         **({} if tools.uses_cache else {"UV_NO_CACHE": "1"}),

@@ -164,9 +164,10 @@ def _is_sure_to_fail(run: Run, each: SureImport, kind: str, text: str, name: str
     ):
         return False
     top = (name or "").partition(".")[0]
+    compiled = (module for each in run.manifest.extensions for module in each.modules)
     # The project's code is not on the path here, and a library may import it.
     if top and (
-        top == "bundler"
+        top in ("bundler", *compiled)
         or any(
             top in re.split(r"[/.]", s.place)
             for s in run.manifest.sources

@@ -9,7 +9,7 @@ from typing import Optional
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records
 from bundle_runner.formats.rundir import REPORT_PREFIX
-from bundle_runner.venvs.installer import Lacking
+from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 
 

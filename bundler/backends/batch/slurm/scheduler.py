@@ -49,6 +49,10 @@ _TASK_LAUNCHER = (
     *("srun", "--overlap", "--export=ALL", "--unbuffered", "--kill-on-bad-exit"),
     "--cpus-per-task={cpus}",
 )
+_NODE_LAUNCHER = (
+    *("srun", "--quiet", "--overlap", "--export=ALL", "--kill-on-bad-exit", "--mpi=none"),
+    *("--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--mem=0", "--gres=none"),
+)
 # When a grace time starts, Slurm signals a job's steps and not its script. This is such a step.
 _PREEMPTION_WATCH = (
     *("srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none"),
@@ -93,6 +97,7 @@ class Slurm(Scheduler):
         supports=frozenset({"gpu_type", "all_memory", "tasks"}),
         task_launcher=_TASK_LAUNCHER,
         preemption_watch=_PREEMPTION_WATCH,
+        node_launcher=_NODE_LAUNCHER,
     )
     clusters: str | None = None  # From --option clusters=, for the queries that have no job's id.
 

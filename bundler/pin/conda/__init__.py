@@ -1,0 +1,1 @@
+"""Chooses conda packages, where the project needs what only a conda channel has."""
