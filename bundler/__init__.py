@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bundler.api.building import build
     from bundler.api.bundle import Bundle
     from bundler.api.executor import Executor
+    from bundler.api.holding import hold
     from bundler.api.remote import Remote, remote
     from bundler.api.shipping import ship
     from bundler.api.sweep import Sweep, sweep
@@ -34,6 +35,7 @@ __all__ = [
     "batch",
     "build",
     "context",
+    "hold",
     "remote",
     "ship",
     "sweep",
@@ -53,6 +55,7 @@ _HOMES = {
     "batch": "bundler.api.batches",
     "build": "bundler.api.building",
     "context": "bundle_runner.context",
+    "hold": "bundler.api.holding",
     "remote": "bundler.api.remote",
     "ship": "bundler.api.shipping",
     "sweep": "bundler.api.sweep",

@@ -65,6 +65,16 @@ def test_the_guide_to_scripts_runs(user):
     assert len(user.json("sweep", "sweep.yaml", "--cluster", "local")["points"]) == 3
 
 
+@pytest.mark.parametrize("name", ["edit-to-result"])
+def test_a_guides_commands_run(user, name):
+    """This machine stands in for the cluster."""
+    guide = (CHECKOUT / f"docs/guides/{name}.md").read_text()
+    script = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", guide)).replace("curnagl", "local")
+    done = user.copy("examples/script").execute(["bash", "-ec", script])
+    assert "loss 0.02" in done.stderr
+    assert not re.search("warning:|error:", done.stderr)
+
+
 def test_command_lines_parse():
     texts = [block.values[0] for block in blocks("sh", "console")]
     texts += [

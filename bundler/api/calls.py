@@ -13,6 +13,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.archive.arguments import Call
 from bundler.archive.reader import BundleFile
+from bundler.jobs.debugging import Debugger
 from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.launch import Destination, Options
@@ -21,6 +22,7 @@ from bundler.jobs.maps import EmptyMap
 from bundler.serialize import Arguments
 
 Function = Callable[..., Any]
+ATTACHED = "is attached"  # Among the options of a call whose caller stays with it.
 
 
 def submit_call(
@@ -28,6 +30,7 @@ def submit_call(
 ) -> Job[Any]:
     check_fit(function, args, kwargs)
     destination = Destination.of(options, _name(function))
+    destination = destination.asking(is_attached=bool(options.get(ATTACHED)))
     return HISTORY.submit(
         destination, lambda to: to.build_and_send(lambda to: to.build(function, Call(args, kwargs)))
     )
@@ -90,15 +93,23 @@ def submit_command(destination: Destination, command: tuple[str, ...]) -> Job[An
 
 def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
     """Shows the job's output, and gives its result. It is attached, so Ctrl-C cancels it."""
+    handle = handle_of(job)
+    debugger, decoder = Debugger(handle), codecs.getincrementaldecoder("utf-8")("replace")
     try:
-        for text in codecs.iterdecode(handle_of(job).log(follow=True), "utf-8", "replace"):
-            print(text, end="", file=sys.stderr, flush=True)
-            also(text)
+        for news in handle.watch(with_log=True):
+            if isinstance(news, bytes):
+                print(text := decoder.decode(news), end="", file=sys.stderr, flush=True)
+                also(text)
+            elif news.breakpoint:
+                debugger.serve(news.breakpoint)
         return job.result()
     except KeyboardInterrupt:
         with suppress(BundleError):
-            job.cancel()
+            if not handle.is_from_cache:
+                job.cancel()
         raise
+    finally:
+        debugger.close()
 
 
 def check_fit(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:

@@ -47,6 +47,9 @@ class ResourceOptions(TypedDict, total=False):
     object_store: str | None
     join_within: str | None
     options: Mapping[str, object] | None
+    on: Job[Any] | str | None
+    cache: bool | None
+    escalate: bool | None
 
 
 class ShipOptions(ResourceOptions, total=False):

@@ -30,10 +30,11 @@ class Remote(Decorated, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs it as a job, shows its output, and returns its value. Ctrl-C cancels the job."""
-        from bundler.api.calls import attend
+        from bundler.api.calls import ATTACHED, attend
         from bundler.api.routing import route_call
 
-        value: R = attend(route_call(self._named, args, kwargs, self._options, may_defer=False))
+        options = {**self._options, ATTACHED: True}
+        value: R = attend(route_call(self._named, args, kwargs, options, may_defer=False))
         return value
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> Job[R]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError
@@ -11,32 +12,43 @@ from bundler.api.options import ShipOptions, check_names
 from bundler.archive.reader import BundleFile, verify
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.history import HISTORY
-from bundler.jobs.job import Job
+from bundler.jobs.job import Job, handle_of
 from bundler.jobs.launch import Destination
+from bundler.jobs.stored_bundle import fetched_bundle, repeating
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 def ship(
-    bundle: Bundle | str | os.PathLike[str],
+    bundle: Bundle | Job[Any] | str | os.PathLike[str],
     cluster: str | None = None,
     **options: Unpack[ShipOptions],
 ) -> Job[Any]:
-    """Submits a bundle, or a bundle's file, and returns once the job is queued.
+    """Submits a bundle, its file or an earlier Job's, and returns once the job is queued.
 
     The keyword options are the RESOURCES flags of `bundle ship`. `cluster="local"` runs it here.
     `user` and `password` come before those in the environment, and the password is never stored.
     """
     check_names(options, ShipOptions, "bundler.ship")
+    if isinstance(bundle, Job):
+        return _ship_again(handle_of(bundle), cluster, options)
     if not isinstance(bundle, (str, os.PathLike)):
         raise BundleError(
             f"{bundle!r:.60} is not a bundle", "make one with bundler.build(function)"
         )
-    profile = find_cluster(cluster, Project.around())
+    profile = find_cluster(cluster, Project.around()) if cluster or not options.get("on") else None
     destination = Destination.of({**options, "cluster": profile}, "bundler.ship")
     opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
     if not isinstance(bundle, Bundle):
         verify(opened)
     return HISTORY.submit(destination, lambda to: to.send(opened))
+
+
+def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Job[Any]:
+    where = cluster or (None if options.get("on") else job.record.address.name)
+    destination = Destination.of({**options, "cluster": where}, "bundler.ship")
+    destination = replace(destination, request=repeating(job, destination.request))
+    return HISTORY.submit(destination, lambda to: to.send(fetched_bundle(job)))

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from bundle_runner import revive
@@ -21,6 +22,7 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
+_MOST_SPELLED_ITEMS, _LONGEST_SPELLED_TEXT = 1000, 4096
 _WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "Path": "a path"}
 
 
@@ -160,6 +162,11 @@ def summarize(arguments: Arguments) -> tuple[Argument, ...]:
     return tuple(Argument(str(key), _Summary().repr(value)) for key, value in arguments.items())
 
 
+def spelled_out(arguments: Arguments) -> dict[str, str]:
+    """As Python would write them. Plain values are whole, up to the limits above."""
+    return {str(key): _Spelling().repr(value) for key, value in arguments.items()}
+
+
 class _Summary(reprlib.Repr):
     """Calls no object's own `repr`, which may be slow or hold an address."""
 
@@ -184,3 +191,18 @@ class _Summary(reprlib.Repr):
         return (
             f"<{getattr(x, '__name__', kind.__name__) if callable(x) else kind.__name__}{detail}>"
         )
+
+
+class _Spelling(_Summary):
+    def __init__(self) -> None:
+        super().__init__()
+        self._items_left = _MOST_SPELLED_ITEMS
+        self.maxlist = self.maxtuple = self.maxdict = _MOST_SPELLED_ITEMS
+        self.maxset = self.maxfrozenset = _MOST_SPELLED_ITEMS
+        self.maxlevel, self.maxstring, self.maxlong = 20, _LONGEST_SPELLED_TEXT, 1000
+
+    def repr1(self, x: Any, level: int) -> str:
+        self._items_left -= 1
+        if isinstance(x, PurePath):
+            return f"Path({super().repr1(str(x), level)})"
+        return super().repr1(x, level) if self._items_left >= -1 else "..."

@@ -26,8 +26,9 @@ from bundle_runner.formats.manifest import (
     Manifest,
 )
 from bundler.archive import data_sets
-from bundler.archive.arguments import Call, bind, misfit, summarize
+from bundler.archive.arguments import Call, bind, misfit, spelled_out, summarize
 from bundler.archive.entries import entry_of
+from bundler.archive.git_state import git_state
 from bundler.archive.gzip_stream import GZIP_HEADER
 from bundler.archive.reader import BundleFile
 from bundler.archive.reasons import Reasons
@@ -103,7 +104,8 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         path = _write(raw_manifest, payloads, output)
         bundle = BundleFile(path, manifest, raw_manifest, origin, tuple(packer.jobs.values()))
         if output is None:
-            weakref.finalize(bundle, _remove, bundle.path, os.getpid())
+            git, arguments = git_state(request.project.root, manifest), bind(entry, request.call)
+            bundle = temporary(replace(bundle, git=git, arguments=spelled_out(arguments)))
         return bundle
     except OtherPython as error:
         if workspace.python_origin != OWN_PYTHON or function or request.packer:
@@ -119,6 +121,16 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
     finally:
         workspace.parser.save()
+
+
+def temporary(bundle: BundleFile) -> BundleFile:
+    """Its file is removed along with it."""
+    weakref.finalize(bundle, _remove, bundle.path, os.getpid())
+    return bundle
+
+
+def temporary_path() -> Path:
+    return cache_folder("building") / f"{os.urandom(8).hex()}.bundle.tar.gz"
 
 
 def _command_entry(workspace: Workspace, request: BuildRequest) -> Entry:
@@ -235,7 +247,7 @@ def _first_format_for(manifest: Manifest) -> int:
 
 
 def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None) -> Path:
-    path = output or cache_folder("building") / f"{os.urandom(8).hex()}.bundle.tar.gz"
+    path = output or temporary_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bundle(path, manifest, payloads)
     return path.absolute()

@@ -9,9 +9,9 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_manifest
@@ -19,6 +19,9 @@ from bundle_runner.formats.records import ShapeError
 from bundler.archive.gunzip import Gunzip
 from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
 from bundler.serialize.job_results import Origin
+
+if TYPE_CHECKING:
+    from bundler.archive.git_state import GitState
 
 _DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
 
@@ -33,6 +36,9 @@ class BundleFile:
     # Only for one that was just built: what it was built from, and the Jobs among its arguments.
     origin: Origin | None = None
     input_jobs: tuple[object, ...] = ()
+    # For a job's record: the commit, and the arguments as text, which the manifest may cut short.
+    git: GitState | None = None
+    arguments: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> BundleFile:

@@ -50,6 +50,8 @@ class Capabilities:
     preemption_watch: tuple[str, ...] = ()
     # Runs a command on each of a job's {nodes}, with its input.
     node_launcher: tuple[str, ...] = ()
+    # Starts a runner on each of the {nodes} of an allocation, with all that the node was granted.
+    step_launcher: tuple[str, ...] = ()
 
 
 class Dependency(NamedTuple):
@@ -79,6 +81,10 @@ class Task:
     gpu_request: GpuRequest = "gres"
     mem_request: MemRequest = "node"
     pulled_image: str | None = None  # For an --image in a registry: PROCESSOR/NAME.sif, in full.
+    is_hold: bool = False
+    # For a queue that has no scheduler to keep these: its elements' tasks, and what it waits for.
+    tasks: tuple[int, ...] = (0,)
+    awaited: tuple[rundir.Awaited, ...] = ()
 
     @property
     def script(self) -> str:

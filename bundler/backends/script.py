@@ -47,6 +47,12 @@ def job_script(
     return _script(task, header, lines)
 
 
+def self_restarting_script(task: Task, launcher: Sequence[str]) -> str:
+    """For a job that no scheduler would requeue."""
+    again = shlex.join([*shell_for(task), task.script])
+    return job_script(task, (), launcher, requeue=f"{RESTARTS}=$(({RESTARTS} + 1)) exec {again}")
+
+
 def prepare_script(task: Task) -> str:
     """With the job's setup, modules and variables, so that the venv is tried as it will be used."""
     command = shlex.join([*task.runner, "prepare", task.folder])

@@ -6,14 +6,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
 
-from bundle_runner.errors import HostError
-from bundle_runner.formats.rundir import EXECUTED_SUFFIX
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX
 from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
@@ -24,7 +24,9 @@ from bundler.cli.job_views import (
     report_job,
 )
 from bundler.config.units import counted, show_size
+from bundler.jobs.debugging import Debugger
 from bundler.jobs.finding import find_job
+from bundler.jobs.forwarding import await_running
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
@@ -32,8 +34,8 @@ from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.not_sent import with_fix
 from bundler.jobs.tracking.outputs import Output, default_destination, list_outputs, pull
 from bundler.jobs.tracking.status import Status
-from bundler.jobs.tunnel import endpoint_of
 from bundler.scan.entries.command_line import NOTEBOOK_RUNNER
+from bundler.sweeps.handle import find_sweep
 from bundler.transport.base import ConnectionLost
 
 _NOTICEABLE_BYTES = 4 << 20
@@ -65,10 +67,14 @@ class StepPrinter(Progress):
     def warn(self, text: str) -> None:
         console.labelled("warning", text)
 
+    def cached(self, text: str) -> None:
+        self.done("cached", text)
+
     def queued(self, record: Record) -> None:
         self.record = record
         label = backend_named(record.scheduler, record.address).scheduler.capabilities.id_label
         known_as = f" ({label} job {', '.join(record.tickets)})" if label else ""
+        known_as = f" (in the hold {record.resources.on})" if record.resources.on else known_as
         self.done("submit", f"job {record.id}{known_as}")
 
 
@@ -97,6 +103,17 @@ def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
     return JobHandle(*find_job(job_id, cluster))
 
 
+def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
+    """All are found before any is acted on. With no id, the last one."""
+    if job_ids[1:] and (sweep := next(filter(find_sweep, job_ids), None)):
+        raise BundleError(f"{sweep} is a sweep, which goes by itself", "name it alone")
+    found = [job_from(job_id, cluster) for job_id in job_ids] or [job_from(None, cluster)]
+    jobs = list({job.id: job for job in found}.values())
+    for job in jobs:
+        job.follow()  # So that they share a login.
+    return jobs
+
+
 def stay_with(
     send: Callable[[], JobHandle],
     printer: StepPrinter,
@@ -109,7 +126,8 @@ def stay_with(
         try:
             job = send()
             if detach:
-                report_job(job, Status("pending"), as_json, text=job.id)
+                status = job.known() if job.is_from_cache else Status("pending")
+                report_job(job, status, as_json, text=job.id)
                 return 0
             return then(job) if then else attend(job, as_json, with_log=True)
         except KeyboardInterrupt as interrupt:
@@ -132,6 +150,8 @@ def on_interrupt(job: JobHandle, interrupt: KeyboardInterrupt, as_json: bool) ->
             )
     if cancels:
         job.cancel()
+    else:
+        job.detach()
     with suppress(OSError):  # After a hang-up there may be nowhere to write.
         state = job.look().state if cancels or as_json else "running"
         if cancels:
@@ -165,11 +185,11 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         console.step("done", f"job {job.id} ({phases})" if phases else f"job {job.id}")
     if usage := describe_usage(status):
         console.step("used", usage)
-    _list_outputs(job)
+    show_outputs(job)
     if job.call is None and not job.record.work.calls:
         status = with_fix(job.host, job.record, 0, status)
     if status.state == "succeeded":
-        has_text = not as_json and not job.record.work.command
+        has_text = not (as_json or job.record.work.command or job.record.work.hold_seconds)
         report_job(job, status, as_json, text=job.view().text if has_text else None)
         return 0
     if status.failure and status.failure.traceback:
@@ -182,24 +202,20 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     return failure.exit_code
 
 
-def await_endpoint(job: JobHandle) -> str:
-    """Waits until the job's dashboard or shell is there, and gives its address on the node."""
+def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
+    """As `await_running`, and says why the job waits."""
     shown = None
-    while pause := job.pause_unless_ended():
-        status = job.known()
-        if status.state == "running" and (endpoint := endpoint_of(job)):
-            return endpoint
+
+    def show(status: Status) -> None:
+        nonlocal shown
         if status.state == "pending" and shown != (shown := status.detail):
             console.step(status.state, status.detail or f"job {job.id}")
-        time.sleep(pause)
-    status = job.known()
-    if status.state == "succeeded":
-        raise HostError(f"job {job.id} has ended", "it can be reached only while it runs")
-    raise job_error(job.id, status)
+
+    return await_running(job, name, show)
 
 
 def _follow(job: JobHandle, with_log: bool) -> Status:
-    granted, shown, is_mid_line = "", ("", ""), False
+    granted, shown, is_mid_line, debugger = "", ("", ""), False, Debugger(job)
     for news in job.watch(with_log, on_loss=lambda text: console.step("…", text)):
         if isinstance(news, bytes):
             sys.stderr.buffer.write(news)
@@ -210,6 +226,7 @@ def _follow(job: JobHandle, with_log: bool) -> Status:
             console.say("")
             is_mid_line = False
         if news.has_ended:
+            debugger.close()
             return news
         if news.state == "running" and shown[0] != "running" and with_log:
             job.poller.hurry()  # To say what was granted.
@@ -218,10 +235,12 @@ def _follow(job: JobHandle, with_log: bool) -> Status:
         if shown != (news.state, news.detail):
             shown = (news.state, news.detail)
             console.step(news.state, news.detail or f"job {job.id}")
+        if news.breakpoint and with_log and not job.is_from_cache:
+            debugger.serve(news.breakpoint)
     raise AssertionError("watch ends with the final status")
 
 
-def _list_outputs(job: JobHandle) -> None:
+def show_outputs(job: JobHandle) -> None:
     tasks = job.begun()  # Of many, listing each would take long.
     outputs = list(list_outputs(job.host, job.record, tasks if len(tasks) == 1 else []))
     files = [file for _, file in outputs]

@@ -22,13 +22,19 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 
 
 def job_argument(command: F) -> F:
+    job = click.argument("job_id", metavar="[JOB]", required=False, shell_complete=complete_job)
+    return job(where_to_look(command))
+
+
+def jobs_argument(command: F) -> F:
+    jobs = click.argument("job_ids", metavar="[JOB]...", nargs=-1, shell_complete=complete_job)
+    return jobs(where_to_look(command))
+
+
+def where_to_look(command: F) -> F:
     text = "Also look there, for a job that another machine submitted."
-    command = click.option("--cluster", metavar="NAME", help=text, shell_complete=complete_cluster)(
-        command
-    )
-    return click.argument("job_id", metavar="[JOB]", required=False, shell_complete=_complete_job)(
-        command
-    )
+    flag = click.option("--cluster", metavar="NAME", help=text, shell_complete=complete_cluster)
+    return flag(command)
 
 
 def complete_cluster(context: object, parameter: object, start: str) -> list[str]:
@@ -38,7 +44,7 @@ def complete_cluster(context: object, parameter: object, start: str) -> list[str
     return [name for name in known_clusters(Project.around()) if name.startswith(start)]
 
 
-def _complete_job(context: object, parameter: object, start: str) -> list[str]:
+def complete_job(context: object, parameter: object, start: str) -> list[str]:
     from bundler.jobs.job_records import all_records
 
     return [record.id for record in all_records() if record.id.startswith(start)]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import time
 
 from bundler.cli import console
 from bundler.config.units import counted, show_mem
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
+from bundler.jobs.listing import origin_of
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.status import Status
 from bundler.report.text import printable
@@ -43,10 +45,13 @@ def describe_failed_calls(job: JobHandle) -> list[str]:
 
 
 def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) -> None:
-    if not as_json:
-        if text is not None:
-            console.answer(text)
-        return
+    if as_json:
+        console.answer_json(job_document(job, status))
+    elif text is not None:
+        console.answer(text)
+
+
+def job_document(job: JobHandle, status: Status) -> dict[str, object]:
     document = job_fields(job.record, status) | {"job": job.id}
     if status.state == "succeeded":
         view = job.view()
@@ -60,7 +65,16 @@ def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) 
                 "traceback": failure.traceback,
             }
         document["error"] = error
-    console.answer_json(document)
+    elif (left := seconds_left(job, status)) is not None:
+        document["seconds_left"] = left
+    return document
+
+
+def seconds_left(job: JobHandle, status: Status) -> int | None:
+    started = job.tracker.traces_of(job.task or 0).started
+    if status.state != "running" or not (started and started.stops_at):
+        return None
+    return max(int(started.stops_at - time.time()), 0)
 
 
 def job_fields(record: Record, status: Status) -> dict[str, object]:
@@ -68,11 +82,9 @@ def job_fields(record: Record, status: Status) -> dict[str, object]:
         "job": record.id,
         "state": status.state,
         "detail": status.detail,
-        "entry": record.entry,
-        "cluster": record.address.name,
+        **origin_of(record),
         "scheduler_id": record.ticket,
         "folder": record.folder,
-        "submitted": record.submitted,
         "seconds": status.seconds,
         "usage": status.usage,
     }

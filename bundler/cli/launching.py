@@ -14,6 +14,7 @@ from bundler.archive.arguments import bind, keys_of, misfit
 from bundler.archive.reader import BundleFile, verify
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, stay_with
+from bundler.cli.bundle_names import job_named
 from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
     Recipe,
@@ -26,17 +27,19 @@ from bundler.cli.recipes import (
 )
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
-from bundler.config.resources import Resources
+from bundler.config.resources import Resources, as_flags
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import handle_of
 from bundler.jobs.launch import Destination, prerequisites
 from bundler.jobs.request import Request
+from bundler.jobs.submitting.holds import cluster_of_hold, in_hold
 from bundler.jobs.submitting.submit import backend_of, dry_run
-from bundler.jobs.work import OneCall, RunCommand, Shell
+from bundler.jobs.work import Hold, OneCall, RunCommand, Shell
 from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import project_environment
 
 Build = Callable[[Destination], BundleFile]
+Flags = dict[str, tuple[str, ...]]  # By name, the words of each.
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class CommandLineTarget:
     content: Content
     words: tuple[str, ...] = ()
     arguments: ArgumentFlags = field(default_factory=ArgumentFlags)
-    instead: RunCommand | Shell | None = None  # Done in place of the bundle's entry.
+    instead: RunCommand | Shell | Hold | None = None  # Done in place of the bundle's entry.
 
 
 def launch(
@@ -58,6 +61,13 @@ def launch(
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     project, printer = Project.around(), StepPrinter()
+    what, words = target_and_words(typed.what, typed.words)
+    typed, earlier = replace(typed, what=what, words=words), job_named(what) if what else None
+    flags = _flags_of(None if cluster == LOCAL else cluster, resources)
+    flags |= {"inputs_from": ()} if how.inputs_from else {}
+    cluster = (
+        cluster or cluster_of_hold(resources) or (earlier.record.address.name if earlier else None)
+    )
     if typed.instead:
         cluster = cluster or default_cluster(project) or LOCAL
     after = (
@@ -68,12 +78,21 @@ def launch(
     request = Request(
         project, find_cluster(cluster, project), resources, typed.instead or OneCall(), after=after
     )
-    what, words = target_and_words(typed.what, typed.words)
-    typed = replace(typed, what=what, words=words)
-    if recipe := _recipe(typed, project):
-        to, build = _from_source(recipe, request, printer, how)
+    request = replace(in_hold(request), is_attached=not (how.detach or typed.instead == Shell()))
+    is_shipped = cluster != LOCAL and not typed.instead
+    if earlier:
+        from bundler.jobs.stored_bundle import fetched_bundle, repeating
+
+        if not typed.instead:
+            _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
+        to, build = _from_file(fetched_bundle(earlier), typed, repeating(earlier, request), printer)
+    elif recipe := _recipe(typed, project):
+        if is_shipped and not (what or words):
+            _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
+        to, build = _from_source(recipe, request, printer, how, flags if is_shipped else None)
     else:
-        to, build = _from_file(typed, request, printer)
+        verify(bundle := BundleFile.open(Path(str(what))))
+        to, build = _from_file(bundle, typed, request, printer)
     if how.dry_run:
         _show_plan(build(to), to.request, how.as_json)
         return 0
@@ -82,10 +101,36 @@ def launch(
     )
 
 
+def _flags_of(cluster: str | None, resources: Resources) -> Flags:
+    own = {name: tuple(words) for name, words in as_flags(resources).items()}
+    return {"cluster": ("--cluster", cluster), **own} if cluster else own
+
+
+def _flags_of_job(job: JobHandle) -> Flags:
+    flags = _flags_of(None, replace(job.record.resources, on=None))
+    inputs = [
+        w for each in job.record.after if each.gives_files for w in ("--inputs-from", each.job)
+    ]
+    return flags | ({"inputs_from": tuple(inputs)} if inputs else {})
+
+
+def _mention_dropped(source: str, before: Flags, now: Flags, typed: CommandLineTarget) -> None:
+    dropped = [
+        w for name, words in before.items() if name not in (*now, "rebuild_env") for w in words
+    ]
+    if dropped and "on" not in now:  # A hold has resources of its own.
+        given = [word for words in now.values() for word in words]
+        given += (word for text in typed.arguments.arg for word in ("--arg", text))
+        line = shlex.join(["bundle", "ship", *filter(None, [typed.what]), *given, *dropped])
+        message = f"{source} had {shlex.join(dropped)}, which this one does not get"
+        console.labelled("note", f"{message}\n  to keep them: {line}")
+
+
 def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
     """None for a bundle's file."""
     what, command = typed.what, typed.instead.words if isinstance(typed.instead, RunCommand) else ()
-    if what is None and typed.instead and (command or not has_recipe(project)):
+    is_hold = isinstance(typed.instead, Hold)
+    if what is None and typed.instead and (command or is_hold or not has_recipe(project)):
         return Recipe.of("", typed.arguments, typed.content, command)
     if what is None and not typed.words:
         recipe = last_recipe(project).amended(typed.arguments, typed.content)
@@ -97,14 +142,14 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
         if ":" not in what:
             raise BundleError(
                 f"{what} is neither a bundle's file, a script nor a function",
-                "give mod:func, train.py, a file that `bundle build` wrote, or a command after --",
+                "give mod:func, train.py, a built bundle, a job's id, or a command after --",
             )
     recipe = Recipe.typed(what, typed.words, typed.arguments, typed.content)
     return replace(recipe, command=recipe.command or command)
 
 
 def _from_source(
-    recipe: Recipe, request: Request, printer: StepPrinter, how: LaunchFlags
+    recipe: Recipe, request: Request, printer: StepPrinter, how: LaunchFlags, flags: Flags | None
 ) -> tuple[Destination, Build]:
     environment, is_called = project_environment(recipe.project), request.work == OneCall()
     request = replace(request, pythons=(environment.base_python,))
@@ -113,9 +158,10 @@ def _from_source(
         started, resources = time.monotonic(), request.cluster.complete(request.resources)
         glibc = (lambda: None) if how.dry_run else to.host_glibc
         bundle = build_from(recipe, environment, None, to.content, is_called, resources, glibc)
-        announce(bundle, time.monotonic() - started)
+        if not isinstance(request.work, Hold):
+            announce(bundle, time.monotonic() - started)
         if is_called and not how.dry_run:
-            remember(recipe)
+            remember(recipe, flags)
         printer.restarted()
         return bundle
 
@@ -126,14 +172,12 @@ def _from_source(
 
 
 def _from_file(
-    typed: CommandLineTarget, request: Request, printer: StepPrinter
+    bundle: BundleFile, typed: CommandLineTarget, request: Request, printer: StepPrinter
 ) -> tuple[Destination, Build]:
     file, call = str(typed.what), typed.arguments.call()
     if given := [name for name, value in vars(typed.content).items() if value]:
         message = f"--{given[0]} cannot change {file}: a built bundle never changes"
         raise BundleError(message, "build it again with that flag, or ship the function by name")
-    bundle = BundleFile.open(Path(file))
-    verify(bundle)
     entry, stored = bundle.manifest.entry, keys_of(bundle.manifest.arguments)
     if entry.command and call:
         raise BundleError(f"{file} runs a command, which takes no --arg", "add arguments after --")

@@ -21,8 +21,38 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.scan.entries.command_line import is_script_name
 
+# The headings of `--help`. An option that none lists comes under the first.
+_HELP_GROUPS = {
+    "Options": "",
+    "Resources": "--gpus --cpus --mem --time --nodes --partition --account --qos --constraint "
+    "--name --option",
+    "When it starts": "--on --cache --after --after-any --inputs-from",
+    "What travels": "--data --include --exclude --require --scope --slim --python --platform "
+    "--hashes --wheels",
+    "On the host": "--setenv --secret --module --mount --workdir --image --venv --rebuild-env "
+    "--preflight",
+    "Time limits and preemption": "--retries --escalate --signal",
+    "Several processes": "--per --tasks --ray --workers --head-cpus --head-gpus --head-mem "
+    "--object-store --join-within",
+}
 
-class TakesCommand(click.Command):
+
+class GroupedHelp(click.Command):
+    """Lists its options under headings, the common ones first."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {p.opts[-1]: row for p in self.get_params(ctx) if (row := p.get_help_record(ctx))}
+        groups = {
+            title: [rows.pop(flag) for flag in flags.split() if flag in rows]
+            for title, flags in _HELP_GROUPS.items()
+        }
+        groups["Options"] = list(rows.values())
+        for title in filter(groups.get, groups):
+            with formatter.section(title):
+                formatter.write_dl(groups[title])
+
+
+class TakesCommand(GroupedHelp):
     """Gives its function the words after `--` as `words`, apart from the target before it."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -108,7 +138,7 @@ cluster_option = option(
 )
 detach_flag = option("--detach", is_flag=True, help="Print the job's id, and do not wait.")
 target_argument = click.argument(
-    "what", metavar="[TARGET|SCRIPT|FILE] [-- ARGUMENTS|COMMAND]", required=False
+    "what", metavar="[TARGET|SCRIPT|FILE|JOB] [-- ARGUMENTS|COMMAND]", required=False
 )
 call_options = _group(
     "arguments",

@@ -7,7 +7,8 @@ import re
 import shlex
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
@@ -35,6 +36,8 @@ class Recipe:
     args: str | None
     content: Content
     command: tuple[str, ...] = ()  # The entry, where there is no target; else run among its files.
+    # The flags that it was last shipped with, by name. They are only mentioned, never repeated.
+    shipped_with: dict[str, tuple[str, ...]] = field(default_factory=dict)
     format: int = FORMAT
 
     @classmethod
@@ -127,7 +130,14 @@ def build_from(
     return build_bundle(request, output)
 
 
-def remember(recipe: Recipe) -> None:
+def remember(recipe: Recipe, shipped_with: dict[str, tuple[str, ...]] | None = None) -> None:
+    """With None, as after `build` or `run`, the same entry keeps the flags of its last `ship`."""
+    if shipped_with is None and has_recipe(recipe.project):
+        with suppress(BundleError):
+            last = last_recipe(recipe.project)
+            is_same = (last.target, last.command[:1]) == (recipe.target, recipe.command[:1])
+            shipped_with = last.shipped_with if is_same else None
+    recipe = replace(recipe, shipped_with=shipped_with or {})
     records.publish(_file(recipe.project), records.encode(recipe))
 
 

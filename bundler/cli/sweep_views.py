@@ -1,18 +1,23 @@
-"""What `status` and `result` show of a sweep."""
+"""What `status` and `result` show of a sweep, and `result` of several jobs."""
 
 from __future__ import annotations
 
 import math
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.cli import console
+from bundler.cli.job_lists import result_rows
+from bundler.cli.job_views import job_document
+from bundler.jobs.handle import JobHandle
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.tables import Row, as_csv, as_page, cells
+from bundler.sweeps.tables import Row, as_csv, as_page, cells, in_order
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,7 @@ def show_status(sweep: SweepHandle, as_json: bool) -> None:
 
 def show_result(sweep: SweepHandle, shown_as: ResultFormat) -> int:
     rows = sweep.sort(_follow(sweep), shown_as.sort)
-    if shown_as.page:
-        records.publish(
-            shown_as.page,
-            as_page(sweep.record.name, rows, sweep.parameters).encode(errors="replace"),
-        )
-        console.step("wrote", str(shown_as.page))
-    if shown_as.as_json:
-        console.answer_json(_document(sweep, rows))
-    else:
-        console.answer(
-            as_csv(rows).removesuffix("\n") if shown_as.as_csv else console.table(cells(rows))
-        )
+    _show_rows(sweep.record.name, rows, sweep.parameters, _document(sweep, rows), shown_as)
     if failed := sum(row["state"] != "succeeded" for row in rows):
         again = (
             "`bundle logs JOB` shows one's output, and the same `bundle sweep` submits them again"
@@ -57,6 +51,34 @@ def show_result(sweep: SweepHandle, shown_as: ResultFormat) -> int:
             "error", f"{failed} of {len(rows)} points did not succeed\n  hint: {again}"
         )
     return int(bool(failed))
+
+
+def show_results(jobs: Sequence[JobHandle], shown_as: ResultFormat) -> int:
+    statuses = [job.wait(None) for job in jobs]
+    rows, parameters = result_rows(jobs, statuses)
+    if by := shown_as.sort:
+        rows = in_order(rows, by.removeprefix("-"), "max" if by.startswith("-") else "min")
+    ended = {job.id: (job, status) for job, status in zip(jobs, statuses, strict=True)}
+    documents = [job_document(*ended[row["job"]]) for row in rows if shown_as.as_json]
+    _show_rows("Jobs", rows, parameters, {"jobs": documents}, shown_as)
+    if failed := [row["job"] for row in rows if row["state"] != "succeeded"]:
+        message = f"{len(failed)} of {len(rows)} jobs did not succeed"
+        console.error(BundleError(message, f"`bundle result {failed[0]}` says why"))
+    return int(bool(failed))
+
+
+def _show_rows(
+    title: str, rows: list[Row], parameters: list[str], document: object, shown_as: ResultFormat
+) -> None:
+    if shown_as.page:
+        records.publish(shown_as.page, as_page(title, rows, parameters).encode(errors="replace"))
+        console.step("wrote", str(shown_as.page))
+    if shown_as.as_json:
+        console.answer_json(document)
+    elif shown_as.as_csv:
+        console.answer(as_csv(rows).removesuffix("\n"))
+    else:
+        console.answer(console.table(cells(rows)))
 
 
 def _follow(sweep: SweepHandle) -> list[Row]:

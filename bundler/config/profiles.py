@@ -40,3 +40,19 @@ def append_profile(name: str, settings: Mapping[str, object], comments: Sequence
     file.parent.mkdir(parents=True, exist_ok=True)
     records.publish(file, text.encode())
     return file
+
+
+def remove_profile(name: str) -> Path | None:
+    """Gives the file, if that had the profile. A default that names it goes too."""
+    import tomlkit
+
+    file = config_file().resolve()
+    key = next((k for k in read_toml(file).get("clusters", {}) if k.lower() == name.lower()), None)
+    if key is None:
+        return None
+    document = tomlkit.parse(read_text(file))
+    del document["clusters"][key]
+    if str(document.get("cluster")).lower() == name.lower():
+        del document["cluster"]
+    records.publish(file, tomlkit.dumps(document).encode())
+    return file

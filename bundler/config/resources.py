@@ -109,6 +109,13 @@ class Resources:
             "NAME[@TIME]", "Send it this ahead of its time limit or preemption.", parse=parse_signal
         ),
     ] = None
+    on: Annotated[str | None, Option("JOB", "Start at once, inside this `bundle hold`.")] = None
+    cache: Annotated[
+        bool | None, Option(None, "Give the result of an earlier job, if nothing has changed.")
+    ] = None
+    escalate: Annotated[
+        bool | None, Option(None, "With --retries, double the memory or time that ran out.")
+    ] = None
     gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
 
     @property
@@ -171,6 +178,8 @@ def read_resources(table: Mapping[str, object], origin: str, where: str = "") ->
     """From a config file or from keyword arguments, where values need not be text."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in table.items()}
     plain = {key: value for key, value in plain.items() if value is not None}
+    if "on" in plain:  # It may be a Job.
+        plain["on"] = getattr(plain["on"], "id", plain["on"])
     plain = with_texts_split(Resources, plain)
     for option in options_of(Resources):
         value = plain.get(option.name)
@@ -185,6 +194,27 @@ def flag_of(name: str) -> str:
     """How the command line spells a resource, or any other keyword."""
     flags = {option.name: option.flag for option in options_of(Resources)}
     return flags.get(name, f"--{name.replace('_', '-')}")
+
+
+def as_flags(resources: Resources) -> dict[str, list[str]]:
+    """By name, the words that ask for each resource that is set."""
+    flags = {}
+    for option in options_of(Resources):
+        flag, value = option.flag, getattr(resources, option.name)
+        if option.name == "gpus" and value and resources.gpu_type:
+            value = f"{resources.gpu_type}:{value}"
+        if isinstance(value, dict):
+            value = tuple(
+                k if option.has_bare_keys and not v else f"{k}={v}" for k, v in value.items()
+            )
+        if isinstance(value, bool):
+            words = [flag] if value else [f"--no-{flag[2:]}"] if option.is_negatable else []
+        else:
+            values = value if isinstance(value, tuple) else () if value is None else (value,)
+            words = [word for each in values for word in (flag, str(each))]
+        if words:
+            flags[option.name] = words
+    return flags
 
 
 def _as_text(table: Mapping[str, object], has_bare_keys: bool) -> dict[str, str]:

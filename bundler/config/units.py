@@ -100,3 +100,11 @@ def show_time(seconds: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def show_duration(seconds: float) -> str:
+    """In its two largest units, rounded down."""
+    days, hours, minutes, rest = (int(seconds) // n for n in _SECONDS_PER.values())
+    parts = [f"{days}d", f"{hours % 24}h", f"{minutes % 60}m", f"{rest % 60}s"]
+    first = next((i for i, count in enumerate((days, hours, minutes)) if count), 3)
+    return "".join(parts[first : first + 2])

@@ -36,6 +36,7 @@ class JobHandle:
     ) -> None:
         self._given, self.call, self.origin, self._followed = record, call, origin, followed
         self.helpers: tuple[JobHandle, ...] = ()  # Jobs that were submitted only to feed this one.
+        self.is_from_cache = False  # Then it was not this process that submitted it.
 
     @property
     def id(self) -> str:
@@ -95,12 +96,28 @@ class JobHandle:
         tail, before = LogTail(self.host, self.tracker, self.task), None
         for _ in poll(self.poller, [self.tracker], timeout, on_loss):
             status = self.known()
-            if status != before and not status.has_ended:
+            is_news = status != before and not status.has_ended
+            if is_news and not status.breakpoint:
                 yield (before := status)
             yield from tail.read(on_loss) if with_log else ()
-            if status.has_ended:
+            if is_news and status.breakpoint:  # After what the job has printed up to there.
+                yield (before := status)
+            if status.has_ended and (detail := self._escalate(status)):
+                tail.reopen()
+                yield Status("pending", detail)
+            elif status.has_ended:
                 yield status
                 return
+
+    def _escalate(self, status: Status) -> str | None:
+        if not self.record.resources.escalate:
+            return None
+        from bundler.jobs.submitting.escalation import escalate
+
+        again = escalate(self.host, self.record, status)
+        if again:
+            self.poller.track(again[0], is_fresh=True)
+        return again[1] if again else None
 
     def wait(self, timeout: float | None) -> Status:
         if self.call in self.tracker.entries:
@@ -133,6 +150,11 @@ class JobHandle:
         """The result of a job that has ended. Raises what the call raised."""
         return results.value_of(self.host, self.tracker, self.call)
 
+    def detach(self) -> None:
+        """Tells the job that nobody would answer a breakpoint."""
+        with suppress(HostError):
+            self.host.put([Upload.of(f"{self.record.folder}/{rundir.DETACHED}", b"")])
+
     def cancel(self) -> bool:
         """False if it had ended already."""
         if self.look().has_ended:
@@ -158,7 +180,7 @@ class JobHandle:
         # The mark outlasts the scheduler's memory, and stops a runner that has yet to start.
         with suppress(DiskFull):
             self.host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
-        for ticket in record.tickets:
+        for ticket in () if record.resources.on else record.tickets:
             refusal = self.poller.queue.cancel(SchedulerJobId(ticket, record.id))
             self.poller.hurry()
             if refusal is not None and not self.look().has_ended:

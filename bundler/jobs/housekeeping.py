@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import MANIFEST
+from bundler.archive.validation import MOST_MANIFEST_BYTES
 from bundler.jobs.request import Places
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 
@@ -21,6 +24,8 @@ _CLOCK = ".bundle-clock"
 _RUNS_ELSEWHERE = "elsewhere"
 _SUBMISSION_SECONDS = 6 * 3600  # No upload and install takes longer.
 _LEASE_SECONDS = 60
+_LARGEST_KEPT = 10_000_000
+_MANIFESTS_AT_ONCE = 50
 
 # `root` may be a folder that the user also works in, so only names that we could have made count.
 _OUR_FILES = re.compile(r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
@@ -76,6 +81,9 @@ def find_garbage(
     spares = store.matching(places.root, f"{rundir.SPARE}/{'[0-9a-f]' * 8}")
     garbage += [f"{places.root}/{s.path}" for s in spares if posixpath.basename(s.path) not in kept]
     in_use = set(_paths_used_by(active, store))
+    if any(path.startswith(places.blob("")) for path in garbage):
+        staying = [run.folder for run in runs if run.folder not in garbage]
+        in_use.update(map(places.blob, _sources_of(staying, store)))
     return [path for path in dict.fromkeys(garbage) if path not in in_use]
 
 
@@ -135,6 +143,19 @@ def _paths_used_by(folders: Collection[str], store: Store) -> Iterator[str]:
             versions + p.removeprefix(versions).partition("/")[0] for p in spec.data.values()
         )
         yield from (awaited.folder for awaited in spec.after)
+
+
+def _sources_of(folders: Sequence[str], store: Store) -> Iterator[str]:
+    """The hashes of what lasts as long as a run does: all of its bundle but large data."""
+    for start in range(0, len(folders), _MANIFESTS_AT_ONCE):
+        some = folders[start : start + _MANIFESTS_AT_ONCE]
+        spans = [Span(f"{folder}/{MANIFEST}", limit=MOST_MANIFEST_BYTES) for folder in some]
+        for data in set(filter(None, store.read(spans))):
+            with suppress(ValueError, KeyError, TypeError):  # A damaged one keeps nothing.
+                for file in json.loads(data)["files"]:
+                    path, is_small = file["path"], file["size"] <= _LARGEST_KEPT
+                    if is_small or path.startswith("calls/") or path.endswith(".py"):
+                        yield file["sha256"]
 
 
 def _unused_venvs(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import codecs
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast, overload
@@ -14,7 +15,8 @@ from bundle_runner.formats import records, rundir
 from bundler.config.resources import read_resources
 from bundler.jobs.finding import find_job
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import parse_record
+from bundler.jobs.job_records import all_records, parse_record
+from bundler.jobs.listing import JobFilter, origin_of
 from bundler.jobs.progress import Progress
 from bundler.jobs.tracking import outputs
 from bundler.jobs.tracking.watching import ended_calls
@@ -39,9 +41,26 @@ class Job(Generic[T]):
         """Finds a job by any unique start of its id. With `cluster`, also another machine's."""
         return public_job(JobHandle(*find_job(job_id, cluster)))
 
+    @classmethod
+    def find(
+        cls,
+        name: str | None = None,
+        state: str | None = None,
+        here: bool = False,
+        since: str | None = None,
+    ) -> list[Job[Any]]:
+        """This machine's jobs, the latest first, with the filters of `bundle jobs`."""
+        wanted = JobFilter(name, (state,) if state else (), here, since)
+        return [public_job(JobHandle(record)) for record, _ in wanted.apply(all_records())]
+
     @property
     def id(self) -> str:
         return self._handle.id
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Its command or arguments, name, resources, bundle and commit, as in `status --json`."""
+        return origin_of(self._handle.record)
 
     def status(self) -> rundir.State:
         return self._handle.look().state
@@ -70,12 +89,28 @@ class Job(Generic[T]):
             self._result = (cast(T, self._handle.value()),)
         return self._result[0]
 
-    def pull(self, to: str | Path | None = None, force: bool = False) -> list[Path]:
+    @contextmanager
+    def forward(self, port: int, local: int = 0) -> Iterator[int]:
+        """Waits until the job runs, and gives a port on 127.0.0.1 that leads to `port` there."""
+        from bundler.jobs import forwarding
+
+        forwarding.check_port(port, 1)
+        forwarding.check_port(local, 0)
+        forwarding.refuse_unreachable(self._handle, "forward")
+        with forwarding.listening(local) as server:
+            forwarding.await_running(self._handle)
+            with forwarding.forwarding(self._handle, str(port), server):
+                yield server.getsockname()[1]
+
+    def pull(
+        self, to: str | Path | None = None, force: bool = False, only: str | Sequence[str] = ()
+    ) -> list[Path]:
         """Fetches the files that it has written so far, as `bundle pull` does, and lists them.
 
         A local file that differs is left alone and raises `BundleError`, unless `force` is set.
         """
-        found, record = self._handle.outputs(checkpoints=False), self._handle.record
+        patterns, record = [only] if isinstance(only, str) else only, self._handle.record
+        found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
         verdicts = dict(outputs.pull(self._handle.host, record.id, found, folder, force))
         if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:

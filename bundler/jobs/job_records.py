@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
+from bundler.archive.git_state import GitState
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
 from bundler.config.resources import Resources
@@ -46,7 +47,15 @@ class Record:
     ended: rundir.State | None = None  # Once known for sure, so that listing needs no login.
     # By task: when it was first found to have left the queue, with its ending unknown.
     doubted: dict[str, float] = field(default_factory=dict)
+    arguments: dict[str, str] = field(default_factory=dict)  # As text, by name or position.
+    git: GitState | None = None
+    code: str | None = None  # The id of the bundle without its arguments.
     format: int = FORMAT
+
+    @property
+    def ticket_owner(self) -> str:
+        """The job that the scheduler knows under this one's tickets: itself, or its hold."""
+        return self.resources.on or self.id
 
     @property
     def tasks(self) -> int:

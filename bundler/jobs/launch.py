@@ -19,10 +19,12 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of, public_job
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Prerequisite, Request, host_glibc, host_of
+from bundler.jobs.submitting.holds import cluster_of_hold, in_hold
 from bundler.jobs.submitting.planning import WrongPlatform
-from bundler.jobs.submitting.submit import submit
-from bundler.jobs.work import calls_of
+from bundler.jobs.submitting.submit import checked, submit
+from bundler.jobs.work import ManyCalls, OneCall, RunCommand, StoredWork, calls_of
 from bundler.report.text import describe_notice
+from bundler.scan.entries.command_line import JUPYTER_RUNNER
 from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.workspace import open_workspace
 from bundler.serialize.packing import Packer
@@ -50,10 +52,10 @@ class Destination:
 
     @classmethod
     def of(cls, options: Options, origin: str) -> Destination:
-        site = _site(options.get("cluster"), project := Project.around())
-        project = replace(project, given_variables=site.variables)
         asked = {key: value for key, value in options.items() if key in vars(Resources())}
-        resources, cluster = read_resources(asked, origin), site.cluster
+        resources, project = read_resources(asked, origin), Project.around()
+        site = _site(options.get("cluster") or cluster_of_hold(resources), project)
+        project, cluster = replace(project, given_variables=site.variables), site.cluster
         given = {key: value for key, value in options.items() if key in vars(Content())}
         after = (
             *prerequisites(options.get("after", ())),
@@ -69,7 +71,8 @@ class Destination:
             password=options.get("password"),
             log_copy=site.log_copy,
         )
-        return cls(request, read_table(Content, given, origin)).with_resources(resources)
+        request = in_hold(request)
+        return cls(request, read_table(Content, given, origin)).with_resources(request.resources)
 
     def packer(self) -> Packer:
         project = self.request.project
@@ -129,10 +132,36 @@ class Destination:
         results = prerequisites(inputs, must_succeed=not calls_of(self.request.work))
         request = replace(self.request, after=(*self.request.after, *results))
         host = host_of(request)
-        handle = JobHandle(submit(bundle, request, self.progress), origin=bundle.origin)
-        handle.follow(is_fresh=True)
+        is_cached = request.cluster.complete(request.resources).cache and _gives_result(request)
+        handle = (self._send_cached if is_cached else self._send)(bundle, request)
+        handle.origin = bundle.origin
         del host  # It was held so that the job goes on with the same connection.
         return public_job(handle)
+
+    def _send(self, bundle: BundleFile, request: Request) -> JobHandle:
+        handle = JobHandle(submit(bundle, request, self.progress))
+        handle.follow(is_fresh=True)
+        return handle
+
+    def _send_cached(self, bundle: BundleFile, request: Request) -> JobHandle:
+        from bundler.jobs.cache import key_of, look_up
+
+        key = key_of(bundle, request := checked(bundle, request))
+        for notice in (each for each in bundle.manifest.notes if each.code == "host-path"):
+            self.progress.warn(f"--cache cannot see a change there: {describe_notice(notice)}")
+        job, known = (None, {}) if request.resources.rebuild_env else look_up(key)
+        if job:
+            how = "gives its result" if job.known().has_ended else "is still going"
+            self.progress.cached(f"nothing has changed since job {job.id}, which {how}")
+            job.is_from_cache = True
+            return job
+        if known:
+            self.progress.cached(
+                f"{len(known):,} of {len(key.calls):,} calls have been made before"
+            )
+        job = self._send(bundle, replace(request, known=known))
+        key.remember(job.record)
+        return job
 
     def build_and_send(self, build: Callable[[Destination], BundleFile]) -> Job[Any]:
         host = host_of(self.request)
@@ -163,6 +192,13 @@ def prerequisites(
                 handle.record, call, must_succeed, gives_files
             )
     return list(found.values())
+
+
+def _gives_result(request: Request) -> bool:
+    """A profile may turn the cache on for all, and other work then goes without."""
+    work = StoredWork.of(request.work)
+    is_call = isinstance(request.work, (OneCall, RunCommand, ManyCalls))
+    return is_call and not work.homes and JUPYTER_RUNNER not in work.command
 
 
 def _site(given: str | Cluster | PeerCluster | None, project: Project) -> PeerCluster:

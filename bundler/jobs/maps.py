@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +25,9 @@ class EmptyMap(Map[T]):
     def cancel(self) -> bool:
         return False
 
-    def pull(self, to: str | Path | None = None, force: bool = False) -> list[Path]:
+    def pull(
+        self, to: str | Path | None = None, force: bool = False, only: str | Sequence[str] = ()
+    ) -> list[Path]:
         return []
 
     def retry(self, **resources: Any) -> None:

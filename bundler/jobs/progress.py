@@ -25,6 +25,10 @@ class Progress:
     def warn(self, text: str) -> None:
         warn(text)
 
+    def cached(self, text: str) -> None:
+        """An earlier result stands in for a new one, which is never left unsaid."""
+        print(f"note: from the cache: {text}", file=sys.stderr)
+
     def confirm(self, question: str) -> bool:
         """Asks the user to agree to a step that costs money."""
         if os.environ.get(AGREEMENT_VARIABLE) == "1":

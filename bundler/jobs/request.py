@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, HostError, suggest
 from bundle_runner.formats import rundir
+from bundle_runner.formats.journal import JournalEntry
 from bundle_runner.formats.manifest import DataSet
-from bundler.backends.base import Credentials
-from bundler.backends.registry import ASSUMED, backend_type, connect
+from bundler.backends.base import Backend, Credentials
+from bundler.backends.held import Allocation, HeldBackend
+from bundler.backends.registry import ASSUMED, backend_named, backend_type, connect
 from bundler.config.clusters import Address, Cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
@@ -27,6 +29,20 @@ class Prerequisite(NamedTuple):
     call: int | None = None
     must_succeed: bool = True
     gives_files: bool = False
+
+
+class Overrides(NamedTuple):
+    """Arguments that replace a bundle's own."""
+
+    pickled: bytes
+    texts: Mapping[str, str]
+
+
+class KnownCall(NamedTuple):
+    """An earlier call's success, and the folder of the task that made it."""
+
+    entry: JournalEntry
+    folder: str
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,10 @@ class Request:
     rented: Address | None = None  # What the back end has made for this job.
     has_old_runner: bool = False  # The bundle's own is from before --signal and --per task.
     lacks_staging: bool = False  # Likewise from before `stage_env`.
+    earlier_overrides: Overrides | None = None  # Those of the job that is being shipped again.
+    hold: Record | None = None  # That which `resources.on` names.
+    is_attached: bool = False  # A user will be there to answer a breakpoint.
+    known: Mapping[int, KnownCall] = field(default_factory=dict)  # Calls that the cache answers.
 
     @property
     def address(self) -> Address:
@@ -78,6 +98,15 @@ class Places:
 
 def host_of(request: Request) -> Host:
     return connect(request.address, request.credentials)
+
+
+def backend_for(request: Request, scheduler: str) -> Backend:
+    """The one to submit to."""
+    backend, hold = backend_named(scheduler, request.address), request.hold
+    if hold is None:
+        return backend
+    has = request.cluster.complete(hold.resources)
+    return HeldBackend(backend, Allocation(hold.folder, hold.ticket or "", has))
 
 
 def host_glibc(host: Host, request: Request) -> int | None:

@@ -18,9 +18,9 @@ from bundler.jobs.tracking.watching import read_file
 from bundler.transport.base import Span
 
 
-def endpoint_of(job: JobHandle) -> str:
+def endpoint_of(job: JobHandle, name: str = rundir.ENDPOINT) -> str:
     """Empty while there is none."""
-    span = Span(job.record.task_file(rundir.ENDPOINT, job.task or 0), is_awaited=True)
+    span = Span(job.record.task_file(name, job.task or 0), is_awaited=True)
     return b"".join(read_file(job.host, span)).decode()
 
 
@@ -31,7 +31,8 @@ class Tunnel:
         task = job.task or 0
         started, record = job.tracker.traces_of(task).started, job.record
         ticket, element = job.tracker.places()[task]
-        where = SchedulerJobId(element if record.tasks > 1 else ticket, record.id)
+        is_element = record.tasks > 1 and not record.resources.on
+        where = SchedulerJobId(element if is_element else ticket, record.ticket_owner)
         enter = job.poller.scheduler.enter(where, (started.node or started.host) if started else "")
         python = record.host_python or "python3"
         source = Path(relay.__file__).read_text()
@@ -56,12 +57,18 @@ class Tunnel:
             self._pipe.write(relay.HEADER.pack(number, 0))
         in_background(lambda: self._forward(number, end))
 
-    def pump(self) -> None:
-        """Delivers what comes from the node, until the job or the connection ends."""
+    def pump(self, on_silence: Callable[[], object] = lambda: None) -> None:
+        """Delivers what comes from the node, until the job or the connection ends.
+
+        `on_silence` is called if a connection is closed there before any has been answered.
+        """
+        was_answered = False
         with suppress(EOFError, OSError):
             while True:
                 number, size = relay.HEADER.unpack(self._take(relay.HEADER.size))
                 data = self._take(size)
+                if not (was_answered := was_answered or bool(data)):
+                    on_silence()
                 with suppress(OSError, KeyError):
                     if data:
                         self._ends[number].sendall(data)

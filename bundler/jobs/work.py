@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from bundle_runner.formats import rundir
 
+USUAL_IDLE_TIME = "15m"
+
 
 @dataclass(frozen=True)
 class OneCall:
@@ -47,7 +49,14 @@ class ServeCalls:
     calls: rundir.Calls
 
 
-Work = OneCall | RunCommand | Shell | ImportOnly | ManyCalls | ServeCalls
+@dataclass(frozen=True)
+class Hold:
+    """Keeps an allocation for other jobs to start in."""
+
+    idle_seconds: int
+
+
+Work = OneCall | RunCommand | Shell | ImportOnly | ManyCalls | ServeCalls | Hold
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class StoredWork:
     import_only: bool = False
     has_overrides: bool = False
     log_copy: str | None = None
+    hold_seconds: int | None = None
 
     @classmethod
     def of(cls, work: Work, log_copy: str | None = None) -> StoredWork:
@@ -78,12 +88,16 @@ class StoredWork:
                 return cls(calls, throttle, homes, log_copy=log_copy)
             case ServeCalls(calls):
                 return cls(calls, log_copy=log_copy)
+            case Hold(idle_seconds):
+                return cls(hold_seconds=idle_seconds)
 
     def typed(self) -> Work:
         if self.calls and self.calls.count:
             return ManyCalls(self.calls, self.throttle, self.homes)
         if self.calls:
             return ServeCalls(self.calls)
+        if self.hold_seconds:
+            return Hold(self.hold_seconds)
         if self.terminal:
             return Shell()
         if self.import_only:

@@ -71,7 +71,9 @@ def compare(old: InspectDocument, new: InspectDocument) -> Difference:
         )
     if old.id != new.id and not changes:
         changes.append(Change("bundle", "changed", UNEXPLAINED[1], old.id[:8], new.id[:8]))
-    return Difference(old.id == new.id, old.ids.environment != new.ids.environment, tuple(changes))
+    # Two jobs may have had one bundle, and other arguments.
+    is_same = (old.id, old.entry, old.arguments) == (new.id, new.entry, new.arguments)
+    return Difference(is_same, old.ids.environment != new.ids.environment, tuple(changes))
 
 
 def differing(

@@ -27,14 +27,15 @@ def is_number(value: object) -> bool:
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
-    return sorted({key: None for row in rows for key in row}, key=("job", "error").__contains__)
+    last = ("job", "error") if any("point" in row for row in rows) else ("error",)
+    return sorted({key: None for row in rows for key in row}, key=last.__contains__)
 
 
 def in_order(rows: Sequence[Row], key: str, mode: str) -> list[Row]:
     """The best first, and last those that have no such value."""
     if key not in columns_of(rows) and any(row["state"] == "succeeded" for row in rows):
         hint = suggest(key, columns_of(rows), f"the columns are: {', '.join(columns_of(rows))}")
-        raise BundleError(f"no point has {key!r} to sort by", hint)
+        raise BundleError(f"no row has {key!r} to sort by", hint)
     ranked = sorted(
         (r for r in rows if is_number(r.get(key))), key=lambda r: r[key], reverse=mode == "max"
     )
@@ -111,7 +112,7 @@ def _plot(rows: Sequence[Row], metric: str, key: str) -> str:
     ]
     marks += [
         f'<circle r="4" cx="{across(_brief(row[key]))}" cy="{down(row[metric])}">'
-        f"<title>{html.escape(row['point'])}</title></circle>"
+        f"<title>{html.escape(row.get('point') or row['job'])}</title></circle>"
         for row in rows
     ]
     caption = html.escape(f"{metric} by {key}")

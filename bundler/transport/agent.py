@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import itertools
 import json
 import re
@@ -132,7 +133,16 @@ class Agent:
         self._tell([({"do": "link", "folder": folder, "files": files}, ())])
 
     def files_in(self, folder: str) -> list[FileInfo]:
+        return [file for file in self.files_and_links_in(folder) if not file.link]
+
+    def files_and_links_in(self, folder: str) -> list[FileInfo]:
         return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
+
+    def read_whole(self, paths: Sequence[str], limit: int) -> list[bytes | None]:
+        """Many small files in one reply. None for one that must be read by itself."""
+        reply = self._ask(do="read_whole", paths=paths, limit=limit)
+        data = io.BytesIO(reply["data"])
+        return [None if size < 0 else data.read(size) for size in reply["sizes"]]
 
     def matching(self, folder: str, pattern: str) -> list[FileInfo]:
         reply = self._ask(do="match", folder=folder, pattern=pattern)

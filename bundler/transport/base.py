@@ -81,6 +81,7 @@ class FileInfo(NamedTuple):
     size: int
     modified: int
     is_executable: bool = False
+    link: str | None = None  # Its target, if it is a symbolic link.
 
     def below(self, folder: Path) -> Path:
         """Where its copy goes. The host chose the name, so it is not trusted."""

@@ -91,8 +91,12 @@ def was_signalled(only_a_child: bool = False) -> bool:
         SIGNALLED,
     )
 
-    warning = Path(json.loads(os.environ[VARIABLE])["_warning"])
-    return (CHILD_SIGNALLED if only_a_child else SIGNALLED) in os.listdir(warning.parent)
+    return (CHILD_SIGNALLED if only_a_child else SIGNALLED) in os.listdir(task_folder())
+
+
+def task_folder() -> Path:
+    """That of the running job, in its run directory."""
+    return Path(json.loads(os.environ[VARIABLE])["_warning"]).parent
 
 
 def outlive_sigterm_for(name: str) -> None:

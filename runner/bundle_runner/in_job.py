@@ -22,12 +22,13 @@ __all__ = [
     "batch",
     "build",
     "context",
+    "hold",
     "remote",
     "ship",
     "sweep",
 ]
 
-barrier = batch = build = ship = sweep = refuse_nesting
+barrier = batch = build = hold = ship = sweep = refuse_nesting
 
 
 def remote(function: Any = None, /, **options: object) -> Any:
@@ -35,7 +36,7 @@ def remote(function: Any = None, /, **options: object) -> Any:
 
 
 class _AtHomeOnly:
-    __init__ = attach = refuse_nesting
+    __init__ = attach = find = refuse_nesting
 
     def __class_getitem__(cls, item: object) -> type:
         return cls  # For annotations.

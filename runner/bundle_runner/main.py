@@ -5,6 +5,7 @@ python3 runner.pyz prepare RUN            make the venv, and report to the lapto
 python3 runner.pyz run RUN [ARRAY]        serve one node of one task
 python3 runner.pyz unpack RUN VENV        keep a copy of the venv on this node
 python  runner.pyz call RUN TASK FOLDER   inside the venv: call the function
+python  runner.pyz shell RUN TASK NAME    inside the venv: open a shell beside that call
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.standalone import run_unpacked
 
         return run_unpacked(Path(sys.argv[0]).resolve().parent)
-    if len(arguments) < 2 or arguments[0] not in ("prepare", "run", "unpack", "call"):
+    if len(arguments) < 2 or arguments[0] not in ("prepare", "run", "unpack", "call", "shell"):
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] == "prepare":
@@ -53,6 +54,10 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.venvs.node_copies import hold_until_input_ends
 
         return hold_until_input_ends(run, Path(arguments[2]))
+    if arguments[0] == "shell":
+        from bundle_runner.calls.commands import open_terminal_beside
+
+        return open_terminal_beside(replace(run, index=int(arguments[2])), arguments[3])
     from bundle_runner.calls.call import call
 
     return call(replace(run, index=int(arguments[2])), Path(arguments[3]))

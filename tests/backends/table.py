@@ -11,9 +11,9 @@ COLUMNS = {
     "nodes": "Several nodes",
     "after": "Dependencies",
     "map": "Maps",
-    "executor": "Executor",
+    "executor": "Executor, hold",
     "retries": "Retries",
-    "shell": "Shell",
+    "shell": "Shell, forward, notebook, pdb",
 }
 
 

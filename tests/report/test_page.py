@@ -1,26 +1,14 @@
 """The page, in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import HOSTILE
-from tests.support.pythons import unavailable
-
-# Otherwise Chromium calls its makers. No name resolves, so the page cannot call anyone either.
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
+from tests.support.browser import browser_page
 
 
 @pytest.fixture
 def page(user):
-    browser_path = shutil.which("chromium") or shutil.which("google-chrome")
-    if not browser_path:
-        unavailable("needs chromium on PATH")
     files = {f"pkg/part{i}/leaf{j}.py": "import pkg.shared" for i in range(25) for j in range(20)}
     files |= {
         f"pkg/part{i}/__init__.py": f"from . import {', '.join(f'leaf{j}' for j in range(20))}"
@@ -38,8 +26,7 @@ def page(user):
         include=("odd",), output="b.tar.gz"
     )
     user.bundle("inspect", "b.tar.gz", "--html", "page.html")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser_path, args=QUIET).new_page()
+    with browser_page() as page:
         trouble = []
         for event in ("pageerror", "dialog"):
             page.on(event, lambda happening: trouble.append(happening))

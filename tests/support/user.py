@@ -11,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pexpect
+
 from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.project import Content, Project
@@ -79,6 +81,10 @@ class User:
         return subprocess.Popen(
             self.argv(*arguments), cwd=self.folder, text=True, preexec_fn=heed, **pipes
         )
+
+    def at_terminal(self, *arguments):
+        program, *words = self.argv(*arguments)
+        return pexpect.spawn(program, words, cwd=self.folder, encoding="utf-8", timeout=120)
 
     def script(self, text, expect=0, env=None):
         """Runs a Python script of the user's, and gives what it printed."""

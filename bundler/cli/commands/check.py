@@ -5,8 +5,8 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from bundler.archive.reader import BundleFile
 from bundler.cli import console
+from bundler.cli.bundle_names import open_bundle
 from bundler.config.project import Project
 from bundler.config.units import counted
 from bundler.report.annotations import annotation
@@ -15,7 +15,7 @@ from bundler.report.text import describe_notice
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", metavar="FILE|JOB", type=click.Path(path_type=Path))
 @click.option("--strict", is_flag=True, help="Fail on any of the build's warnings.")
 @click.option("--imports", is_flag=True, help="Make the venv and import the entry. Runs its code.")
 @click.option(
@@ -36,7 +36,7 @@ def check(
       bundle check train-fit.bundle.tar.gz --strict --imports
     """
     project = Project.around()
-    policy, bundle = read_policy(project), BundleFile.open(file)
+    policy, bundle = read_policy(project), open_bundle(file)
     findings = check_bundle(bundle, policy, strict)
     if snapshot:
         findings += check_snapshot(bundle.manifest, snapshot)

@@ -9,7 +9,7 @@ from bundler.backends.capacity import describe_group
 from bundler.cli import console
 from bundler.config.clusters import Cluster, find_cluster, known_clusters
 from bundler.config.presets import PRESETS
-from bundler.config.profiles import append_profile, new_cluster
+from bundler.config.profiles import append_profile, new_cluster, remove_profile
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import parse_time
@@ -20,7 +20,7 @@ from bundler.report.text import printable
 
 @click.group()
 def cluster() -> None:
-    """Add, show and test clusters.
+    """Add, show, test and remove clusters.
 
     \b
     Example:
@@ -132,6 +132,28 @@ def doctor(name: str | None, wait: str, as_json: bool) -> int:
     if as_json:
         console.answer_json({"ok": is_well, "checks": checks})
     return int(not is_well)
+
+
+@cluster.command()
+@click.argument("name", shell_complete=console.complete_cluster)
+@console.json_flag
+def remove(name: str, as_json: bool) -> None:
+    """Take a profile out of your config file. Its jobs, and the host's files, stay.
+
+    \b
+    Example:
+      bundle cluster remove alps
+    """
+    file, known = remove_profile(name), known_clusters(Project.around())
+    if file is None and name.lower() in map(str.lower, known):
+        hint = "a preset always stays, and a project's profile is in its pyproject.toml"
+        raise BundleError(f"your config file has no profile {name}", hint)
+    if file is None:
+        hint = suggest(name, known, "`bundle cluster list` shows them")
+        raise BundleError(f"there is no cluster {name!r}", hint)
+    if as_json:
+        console.answer_json({"name": name, "file": str(file)})
+    console.step("removed", f"{name} from {file}")
 
 
 def _as_written(profile: Cluster) -> dict[str, object]:

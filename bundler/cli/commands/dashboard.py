@@ -1,8 +1,5 @@
 from __future__ import annotations
 
-import socket
-from contextlib import suppress
-
 import click
 
 from bundle_runner.errors import BundleError
@@ -10,10 +7,10 @@ from bundle_runner.formats import records, rundir
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint, job_from
 from bundler.config.folders import state_folder
+from bundler.jobs.forwarding import forwarding, listening
 from bundler.jobs.submitting.retrying import read_run
 from bundler.jobs.submitting.validate import refuse
 from bundler.jobs.tracking.watching import read_file
-from bundler.jobs.tunnel import Tunnel, in_background
 from bundler.transport.base import Span
 
 _DASHBOARD_PACKAGES = {"aiohttp-cors", "aiohttp_cors"}
@@ -40,8 +37,7 @@ def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool)
     if not spec.ray or not (spec.venv or pins & _DASHBOARD_PACKAGES):
         message = f"job {job.id} has no {'dashboard' if spec.ray else 'Ray'}"
         raise BundleError(message, "ship it with --ray --require 'ray[default]'")
-    with socket.create_server(("127.0.0.1", port)) as server:
-        tunnel = Tunnel(job, await_endpoint(job))
+    with listening(port) as server, forwarding(job, await_endpoint(job), server):
         token = state_folder("tokens") / job.id
         remote = Span(record.task_file(rundir.TOKEN, job.task or 0))
         records.publish(token, b"".join(read_file(job.host, remote)))
@@ -52,15 +48,7 @@ def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool)
             else:
                 console.answer(url)
             console.step("tunnel", f"is open; the page asks for the token in {token}")
-            in_background(lambda: _accept(server, tunnel))
-            tunnel.pump()
-            console.step("tunnel", "has closed, with the job or the connection")
+            job.wait(None)
+            console.step("tunnel", "has closed, with the job")
         finally:
             token.unlink()
-            tunnel.close()
-
-
-def _accept(server: socket.socket, tunnel: Tunnel) -> None:
-    with suppress(OSError, EOFError):
-        while True:
-            tunnel.join(server.accept()[0])

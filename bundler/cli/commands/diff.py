@@ -5,20 +5,21 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.archive.reader import BundleFile, verify
+from bundler.archive.reader import verify
 from bundler.cli import console
+from bundler.cli.bundle_names import open_bundle
 from bundler.report.diff import as_markdown, as_text, with_patches
 from bundler.report.manifest_diff import compare_bundles
 
 
 @click.command()
-@click.argument("a", type=click.Path(path_type=Path))
-@click.argument("b", type=click.Path(path_type=Path))
+@click.argument("a", metavar="FILE|JOB", type=click.Path(path_type=Path))
+@click.argument("b", metavar="FILE|JOB", type=click.Path(path_type=Path))
 @click.option("-u", "--unified", is_flag=True, help="Also show the lines that changed.")
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 @console.json_flag
 def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
-    """Show what differs between two bundles. Exits with 1 if anything does.
+    """Show what differs between two bundles or jobs. Exits with 1 if anything does.
 
     \b
     Example:
@@ -26,13 +27,13 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     """
     if markdown and as_json:
         raise BundleError("--markdown and --json are two formats", "give one")
-    old, new = BundleFile.open(a), BundleFile.open(b)
+    old, new = open_bundle(a, unified), open_bundle(b, unified)
     difference = compare_bundles(old, new)
     if unified:
         difference = with_patches(difference, old, new)
-    else:
-        verify(old)
-        verify(new)
+    for bundle in (old, new):
+        if not unified and bundle.path.exists():
+            verify(bundle)
     if as_json:
         console.answer_json(difference)
     else:

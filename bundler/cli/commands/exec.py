@@ -4,6 +4,7 @@ import click
 
 from bundler.cli.launching import CommandLineTarget, launch
 from bundler.cli.options import (
+    GroupedHelp,
     LaunchFlags,
     cluster_option,
     content_options,
@@ -15,9 +16,9 @@ from bundler.config.resources import Resources
 from bundler.jobs.work import RunCommand
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=GroupedHelp, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--bundle", "what", metavar="TARGET|FILE", help="Run it among this one's files.")
+@click.option("--bundle", "what", metavar="TARGET|FILE|JOB", help="Run it among this one's files.")
 @cluster_option
 @content_options
 @resource_options

@@ -4,18 +4,22 @@ import posixpath
 
 import click
 
+from bundle_runner.errors import BundleError
 from bundler.cli import console
+from bundler.cli.attach import jobs_from
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 from bundler.jobs import job_records
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.housekeeping import DAY, find_garbage
 from bundler.jobs.request import Request, find_places, host_of
 from bundler.jobs.tracking.poller import observe
 
 
 @click.command()
+@click.argument("job_ids", metavar="[JOB]...", nargs=-1, shell_complete=console.complete_job)
 @click.option("--cluster", "name", metavar="NAME", help="Where. [default: as for ship, else local]")
 @click.option(
     "--older-than",
@@ -25,13 +29,27 @@ from bundler.jobs.tracking.poller import observe
 @click.option("--runs", is_flag=True, help="Also ended jobs, with their results and outputs.")
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
 @console.json_flag
-def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_json: bool) -> None:
+def gc(
+    job_ids: tuple[str, ...],
+    name: str | None,
+    older_than: str | None,
+    runs: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
     """Remove unused code, uploads, data sets and venvs. What a queued or running job uses stays.
+
+    With JOB, it removes just those ended jobs, with their results and outputs.
 
     \b
     Example:
       bundle gc --cluster curnagl --older-than 30d --runs --dry-run
     """
+    if job_ids and older_than is not None:
+        raise BundleError("--older-than does not apply to jobs that are named", "leave it out")
+    if job_ids:
+        _remove_jobs(jobs_from(job_ids, name), dry_run, as_json)
+        return
     project = Project.around()
     cluster = find_cluster(name or default_cluster(project) or LOCAL, project)
     request = Request(project, cluster, Resources())
@@ -60,3 +78,27 @@ def gc(name: str | None, older_than: str | None, runs: bool, dry_run: bool, as_j
     summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')}"
     verb = "would remove" if dry_run else "removed"
     console.answer("\n".join([*listed, f"{verb} {summary} on {cluster.name}"]))
+
+
+def _remove_jobs(jobs: list[JobHandle], dry_run: bool, as_json: bool) -> None:
+    waiting = (record for record in job_records.all_records() if not record.ended)
+    needed = {each.folder: record for record in waiting for each in record.after}
+    for job in jobs:
+        if job.call is not None:
+            raise BundleError(f"{job.id} is one call of many", f"name all of {job.record.id}")
+        if not job.look().has_ended:
+            message = f"job {job.id} is still {job.known().state}, so nothing was removed"
+            raise BundleError(message, f"end it first, with `bundle cancel {job.id}`")
+        later = needed.get(job.record.folder)
+        if later and not JobHandle(later).look().has_ended:
+            message = f"job {later.id} still needs job {job.id}, so nothing was removed"
+            raise BundleError(message, "wait for it, or cancel it first")
+    for job in () if dry_run else jobs:
+        job.host.remove([job.record.folder])
+        job_records.forget(job.record)
+    folders = [job.record.folder for job in jobs]
+    if as_json:
+        console.answer_json({"dry_run": dry_run, "removed": folders})
+    else:
+        verb = "would remove" if dry_run else "removed"
+        console.answer("\n".join([*folders, f"{verb} {counted(len(jobs), 'job')}"]))

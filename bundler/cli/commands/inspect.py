@@ -6,8 +6,9 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.archive.reader import BundleFile, verify
+from bundler.archive.reader import verify
 from bundler.cli import console
+from bundler.cli.bundle_names import open_bundle
 from bundler.report.document import document_of
 from bundler.report.text import overview
 
@@ -16,7 +17,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", metavar="FILE|JOB", type=click.Path(path_type=Path))
 @click.option("--why", metavar="NAME", help="Explain a file, a module or a distribution.")
 @click.option("--html", type=_FILE, metavar="OUT", help="Write a page with the graph.")
 @click.option("--sbom", is_flag=True, help="Print a CycloneDX bill of materials.")
@@ -33,11 +34,11 @@ def inspect(
     """
     if why is not None and sbom:
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
-    bundle = BundleFile.open(file)
+    bundle = open_bundle(file, needs_files=False)
     manifest, document = bundle.manifest, document_of(bundle.manifest)
-    if document.size <= _LARGEST_VERIFIED:
+    if file.exists() and document.size <= _LARGEST_VERIFIED:
         verify(bundle)
-    else:
+    elif file.exists():
         console.labelled("note", "only the manifest was read; `bundle check` verifies the rest")
     # Each view is imported when asked for, which keeps the plain one quick.
     if html:
@@ -67,7 +68,7 @@ def inspect(
 
 
 def _write(path: Path, text: str, bundle_file: Path) -> None:
-    if path.exists() and path.samefile(bundle_file):
+    if path.exists() and bundle_file.exists() and path.samefile(bundle_file):
         raise BundleError(f"{path} is the bundle itself", "write to another file")
     path.parent.mkdir(parents=True, exist_ok=True)
     records.publish(path, text.encode())

@@ -1,33 +1,41 @@
 from __future__ import annotations
 
+import functools
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from bundler.cli import console
-from bundler.cli.attach import job_from
+from bundler.cli.attach import jobs_from
 from bundler.config.units import counted
 from bundler.jobs.tracking import outputs
 from bundler.report.text import printable
 from bundler.sweeps.handle import find_sweep
+from bundler.transport.base import Host
 
 
 @click.command()
-@console.job_argument
+@console.jobs_argument
 @click.option(
     "--to",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
     help="Where to put them. [default: here]",
 )
+@click.option(
+    "--only", metavar="GLOB", multiple=True, help="Only these files, as '*.csv' or plots/."
+)
 @click.option("--force", is_flag=True, help="Also replace local files that differ.")
 @click.option("--checkpoints", is_flag=True, help="Its checkpoints instead, to checkpoints/JOB.")
 @console.json_flag
 def pull(
-    job_id: str | None,
+    job_ids: tuple[str, ...],
     cluster: str | None,
     to: Path | None,
+    only: tuple[str, ...],
     force: bool,
     checkpoints: bool,
     as_json: bool,
@@ -35,33 +43,60 @@ def pull(
     """Fetch the files that a job wrote, to where it would have written them here.
 
     Only what has changed since the last pull is fetched, and the job may still be running.
-    Given a sweep's file, it fetches into a folder for each point.
+    Several jobs each get a folder, named by the id. So do the points of a sweep's file.
 
     \b
     Example:
       bundle pull 3fa8 --to runs/first
     """
-    sweep, here = find_sweep(job_id, cluster), Path.cwd()
-    if sweep:
-        owner_id, host, found, folder = sweep.id, sweep.host, sweep.outputs(checkpoints), here
-    else:
-        job = job_from(job_id, cluster)
-        owner_id, host, found = job.record.id, job.host, job.outputs(checkpoints)
-        folder = outputs.default_destination(job.record, here)
-    folder = (to or (Path("checkpoints", owner_id) if checkpoints else folder)).absolute()
-    files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
-    for path, verdict in outputs.pull(host, owner_id, found, folder, force):
-        files[verdict].append(os.path.relpath(path))
-        if verdict == "fetched" and not as_json:
-            console.answer(printable(files[verdict][-1]))
-    if as_json:
-        console.answer_json({"sweep" if sweep else "job": owner_id, **files})
-    console.step(
-        "pull",
-        f"{counted(len(files['fetched']), 'file')} fetched, {len(files['current'])} already here",
+    sweep, here = (
+        None if job_ids[1:] else find_sweep(next(iter(job_ids), None), cluster),
+        Path.cwd(),
     )
-    if files["kept"]:
+    if sweep:
+        sources = [_Source("sweep", sweep.id, sweep.host, sweep.outputs(checkpoints), here)]
+    else:
+        sources = [
+            _Source("job", job.record.id, job.host, job.outputs(checkpoints), home)
+            for job in jobs_from(job_ids, cluster)
+            for home in [outputs.default_destination(job.record, here)]
+        ]
+    documents, kept = [], []
+    for kind, owner_id, host, found, home in sources:
+        if checkpoints and not to:
+            folder = Path("checkpoints", owner_id)
+        else:
+            folder = (to or here) / owner_id if job_ids[1:] else to or home
+        wanted = outputs.matching(found, only)
+        if only and not wanted:
+            console.labelled("warning", f"{kind} {owner_id} has written no {' or '.join(only)}")
+        files = _by_verdict(outputs.pull(host, owner_id, wanted, folder.absolute(), force))
+        if files["fetched"] and not as_json:
+            console.answer("\n".join(map(printable, files["fetched"])))
+        fetched = counted(len(files["fetched"]), "file")
+        console.step("pull", f"{fetched} fetched, {len(files['current'])} already here")
+        documents.append({kind: owner_id, **files})
+        kept += files["kept"]
+    if as_json:
+        console.answer_json({"jobs": documents} if job_ids[1:] else documents[0])
+    if kept:
         hint = "replace them with --force, or fetch elsewhere with --to DIR"
-        console.error(outputs.left_alone(files["kept"], hint))
-        return 2
-    return 0
+        console.error(outputs.left_alone(kept, hint))
+    return 2 if kept else 0
+
+
+class _Source(NamedTuple):
+    kind: str
+    owner_id: str
+    host: Host
+    found: Iterable[outputs.Output]
+    home: Path
+
+
+def _by_verdict(pulled: Iterable[tuple[Path, outputs.Verdict]]) -> dict[str, list[str]]:
+    files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
+    relative = functools.cache(os.path.relpath)  # It is slow, and files share their folders.
+    for path, verdict in pulled:
+        folder, name = os.path.split(path)
+        files[verdict].append(f"{relative(folder)}/{name}".removeprefix("./"))
+    return files

@@ -12,33 +12,54 @@ from contextlib import contextmanager, suppress
 import click
 
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
+from bundle_runner.formats.manifest import RUNNER
+from bundle_runner.formats.rundir import SHELL_REQUEST
 from bundler.cli import console
-from bundler.cli.attach import await_endpoint
+from bundler.cli.attach import await_endpoint, job_from
 from bundler.cli.launching import CommandLineTarget, launch
-from bundler.cli.options import LaunchFlags, cluster_option, content_options, resource_options
+from bundler.cli.options import (
+    GroupedHelp,
+    LaunchFlags,
+    cluster_option,
+    content_options,
+    resource_options,
+)
 from bundler.config.project import Content
 from bundler.config.resources import Resources
+from bundler.jobs.forwarding import refuse_unreachable
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.submitting.retrying import read_run
+from bundler.jobs.submitting.validate import SHELLS_MODULE, runner_modules
+from bundler.jobs.tracking.watching import read_file
 from bundler.jobs.tunnel import Tunnel, in_background
 from bundler.jobs.work import Shell
+from bundler.transport.base import Span, Upload
 
 
-@click.command()
-@click.argument("what", metavar="[TARGET|FILE]", required=False)
+@click.command(cls=GroupedHelp)
+@click.argument("what", metavar="[TARGET|FILE|JOB]", required=False)
 @cluster_option
 @content_options
 @resource_options
 def shell(what: str | None, cluster: str | None, content: Content, resources: Resources) -> int:
     """Open a shell in a job, among a bundle's files and with its venv. Leaving it ends the job.
 
-    With no TARGET or FILE, the bundle is the project's last build, if there is one.
+    With no TARGET or FILE, the bundle is the project's last build, if there is one. With
+    --on, the shell opens beside that running job, in its folder and venv, and leaves it running.
 
     \b
     Example:
       bundle shell train:fit --cluster curnagl --gpus 1 --time 1h
+      bundle shell --on 3fa8
     """
     if not console.is_interactive():
         raise BundleError("a shell needs a terminal", "run a command with `bundle exec`")
+    if resources.on and not (job := job_from(resources.on, cluster)).record.work.hold_seconds:
+        if what or content != Content() or resources != Resources(on=resources.on):
+            message = f"a shell beside job {job.id} has that job's files and resources"
+            raise BundleError(message, "give --on alone")
+        _connect_terminal(job, _request_shell(job))
+        return 0
     return launch(
         CommandLineTarget(what, content, instead=Shell()),
         cluster,
@@ -50,19 +71,36 @@ def shell(what: str | None, cluster: str | None, content: Content, resources: Re
 
 def _interact(job: JobHandle) -> int:
     try:
-        tunnel = Tunnel(job, await_endpoint(job))
-        in_background(tunnel.pump)
-        with _raw_terminal():
-            signal.signal(
-                signal.SIGWINCH, lambda *_: in_background(lambda: _connect(tunnel).close())
-            )
-            _relay(_connect(tunnel))
-        tunnel.close()
+        _connect_terminal(job, await_endpoint(job))
         with suppress(TimeoutError):
             job.wait(15)
     finally:
         job.cancel()
     return int(job.view().text) % 256 if job.known().state == "succeeded" else EXIT_INFRASTRUCTURE
+
+
+def _request_shell(job: JobHandle) -> str:
+    """Gives its endpoint."""
+    refuse_unreachable(job, "shell")
+    await_endpoint(job, None)
+    spec, _ = read_run(job.host, job.record)
+    if SHELLS_MODULE not in runner_modules(
+        b"".join(read_file(job.host, Span(f"{spec.code}/{RUNNER}")))
+    ):
+        message = f"job {job.id} has a bundle from before `shell --on` existed"
+        raise BundleError(message, f"open its files in a job of their own: bundle shell {job.id}")
+    name = f"{SHELL_REQUEST}{job.task or 0}-{os.urandom(4).hex()}"
+    job.host.put([Upload.of(f"{job.record.folder}/{name}", b"")])
+    return await_endpoint(job, name)
+
+
+def _connect_terminal(job: JobHandle, endpoint: str) -> None:
+    tunnel = Tunnel(job, endpoint)
+    in_background(tunnel.pump)
+    with _raw_terminal():
+        signal.signal(signal.SIGWINCH, lambda *_: in_background(lambda: _connect(tunnel).close()))
+        _relay(_connect(tunnel))
+    tunnel.close()
 
 
 def _connect(tunnel: Tunnel) -> socket.socket:

@@ -1,10 +1,21 @@
 from __future__ import annotations
 
+import shlex
+
 import click
 
 from bundler.cli import console
 from bundler.cli.attach import job_from
-from bundler.cli.job_views import describe_failed_calls, describe_phases, describe_usage, report_job
+from bundler.cli.job_lists import describe_commit
+from bundler.cli.job_views import (
+    describe_failed_calls,
+    describe_phases,
+    describe_usage,
+    report_job,
+    seconds_left,
+)
+from bundler.config.resources import as_flags
+from bundler.config.units import show_duration
 from bundler.jobs.tracking.endings import job_error
 from bundler.sweeps.handle import find_sweep
 
@@ -28,13 +39,22 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
     record = job.record
     found = job.look()
     has_failed = found.has_ended and found.state != "succeeded"
+    flags, left = as_flags(record.resources), seconds_left(job, found)
     rows = {
         "job": f"{job.id} ({record.entry} on {record.address.name})",
         "state": found.state,
         "detail": job_error(job.id, found).message.partition("\n")[0]
         if has_failed
         else found.detail,
+        "name": record.resources.name or "",
+        "arguments": ", ".join(f"{name}={text}" for name, text in record.arguments.items()),
+        "asked for": shlex.join(
+            w for name, words in flags.items() if name != "name" for w in words
+        ),
+        "bundle": record.bundle,
+        "commit": describe_commit(record),
         "granted": found.granted,
+        "time left": "" if left is None else show_duration(left),
         "took": describe_phases(found),
         "used": describe_usage(found),
         "folder": record.folder,

@@ -23,7 +23,7 @@ from bundler.config.slurm_spellings import with_signal_read
 from bundler.config.units import parse_mem, parse_signal, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.validate import refuse_unsupported
-from bundler.jobs.work import ImportOnly, Shell, StoredWork, calls_of
+from bundler.jobs.work import Hold, ImportOnly, RunCommand, Shell, StoredWork, Work, calls_of
 from bundler.scan.selection import is_environment
 from bundler.transport.base import Command
 
@@ -74,7 +74,8 @@ def plan_shipment(
     _check_platform(manifest, cluster.name, platform)
     folder, code = f"{places.runs}/{round.job_id}", f"{places.root}/code/{manifest.code_id}"
     blobs = {member.path: places.blob(member.sha256) for member in manifest.files}
-    has_ray = starts_ray(
+    is_hold = bool(work.hold_seconds)
+    has_ray = not is_hold and starts_ray(
         manifest, resources, is_command=bool(work.command or manifest.entry.command)
     )
     # A venv from the login node would not run on a compute node of another kind.
@@ -84,7 +85,7 @@ def plan_shipment(
     is_on_every_node = (resources.nodes or 1) > 1 and (has_ray or resources.per in ("node", "gpu"))
     # On several nodes the runner is in a step, and so is told of a preemption itself.
     is_watched = (resources.retries or signal) and not is_on_every_node
-    stage_env = None if resources.venv or request.lacks_staging else cluster.stage_env
+    stage_env = None if resources.venv or request.lacks_staging or is_hold else cluster.stage_env
     launched_nodes = 0 if is_on_every_node or not stage_env else resources.nodes or 1
     spec = rundir.RunSpec(
         id=round.job_id,
@@ -115,10 +116,10 @@ def plan_shipment(
         mounts={name: places.paths.get(path, path) for name, path in resources.mounts.items()},
         workdir=places.paths.get(resources.workdir or "", resources.workdir),
         venv=resources.venv,
-        queue=_queue(cluster) if capabilities.has_runner_queue else None,
+        queue=_queue(cluster) if capabilities.has_runner_queue and not request.hold else None,
         after=tuple(map(_awaited, request.after)),
         rebuild_env=bool(resources.rebuild_env),
-        install_in_job=cluster.install == "job" or differs or not capabilities.prepares,
+        install_in_job=cluster.install == "job" or differs or is_hold or not capabilities.prepares,
         import_only=work.import_only,
         preflight=_has_preflight(manifest, request, resources),
         hidden_path=_hidden_path(capabilities.has_runner_queue) if cluster.name == LOCAL else (),
@@ -133,12 +134,15 @@ def plan_shipment(
         stage_env=stage_env,
         node_launcher=_node_launcher(launched_nodes, resources, capabilities),
         launched_nodes=launched_nodes,
+        hold_seconds=work.hold_seconds,
+        is_attached=request.is_attached and not work.calls and "shell" not in capabilities.refuses,
+        escalates=bool(resources.escalate),
     )
     python = _python(cluster, resources, places, capabilities.applies_image, platform)
     pulled = None if capabilities.applies_image else _pulled_image(resources, places, platform)
     common = Task(
         id=spec.id,
-        entry=_title(manifest, work.command),
+        entry=_job_name(manifest, request.work),
         folder=folder,
         runner=(*python, f"{code}/{RUNNER}"),
         resources=resources,
@@ -151,6 +155,8 @@ def plan_shipment(
         gpu_request=cluster.gpu_request,
         mem_request=cluster.mem_request,
         pulled_image=pulled,
+        is_hold=is_hold,
+        awaited=spec.after,
     )
     tasks = tuple(_task(common, name, array) for name, array in spec.arrays.items())
     prepare = Command((*shell_for(common), rundir.PREPARE_SCRIPT), folder)
@@ -187,10 +193,18 @@ def _path_on_host(data: DataSet, places: Places) -> str:
     return tree if data.is_folder else f"{tree}/{posixpath.basename(data.path)}"
 
 
-def _title(manifest: Manifest, command: tuple[str, ...]) -> str:
-    if not command or command == manifest.entry.command:
-        return manifest.entry.name[: _LONGEST_TITLE if manifest.entry.command else None]
-    return shlex.join(command)[:_LONGEST_TITLE]
+def title_of(manifest: Manifest, work: Work) -> str:
+    if isinstance(work, (Shell, Hold)):
+        return "a shell" if isinstance(work, Shell) else "a hold"
+    is_own = not isinstance(work, RunCommand) or work.words == manifest.entry.command
+    return manifest.entry.name if is_own else shlex.join(StoredWork.of(work).command)
+
+
+def _job_name(manifest: Manifest, work: Work) -> str:
+    if isinstance(work, (Shell, Hold)):
+        return type(work).__name__.lower()
+    is_command = isinstance(work, RunCommand) or manifest.entry.command
+    return title_of(manifest, work)[: _LONGEST_TITLE if is_command else None]
 
 
 def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -> bool:
@@ -224,7 +238,8 @@ def _arrays(request: Request, resources: Resources, round: Round) -> dict[str, r
 
 
 def _task(common: Task, name: str, array: rundir.Array) -> Task:
-    task, asked = replace(common, array=name, elements=len(array.members)), common.resources
+    task = replace(common, array=name, elements=len(array.members), tasks=array.members)
+    asked = common.resources
     if array.of_ray_workers or not asked.workers:
         return task
     head = Resources(cpus=asked.head_cpus or None, gpus=asked.head_gpus, mem=asked.head_mem)

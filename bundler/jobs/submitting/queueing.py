@@ -17,12 +17,12 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records, rundir
 from bundle_runner.system.lease import this_process
 from bundler.backends.queue import JobQueue
-from bundler.backends.registry import backend_named
 from bundler.backends.scheduler import Dependency, QueueFull, SchedulerJobId, Task, Unanswered
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Submission
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import Request
+from bundler.jobs.request import Request, backend_for
+from bundler.jobs.submitting.known_calls import tasks_to_run
 from bundler.jobs.submitting.planning import Shipment
 from bundler.jobs.submitting.site_limits import never_room, pauses_for_room
 from bundler.jobs.submitting.staging import secrets_of, uploads_to
@@ -35,20 +35,25 @@ _TRIES = 4
 def enqueue(
     host: Host, request: Request, shipment: Shipment, record: Record, progress: Progress
 ) -> Record:
-    backend = backend_named(record.scheduler, record.address)
+    backend = backend_for(request, record.scheduler)
     queue = backend.queue(host).for_job(shipment.tasks[0].resources)
-    submissions = [Submission(name, array) for name, array in shipment.spec.arrays.items()]
+    is_done = not tasks_to_run(request)
+    arrays = {} if is_done else shipment.spec.arrays
+    submissions = [Submission(name, array) for name, array in arrays.items()]
     earlier = job_records.recorded(record.id)
     record = replace(record, submissions=tuple(submissions), submitter=this_process())
     # The secrets go last of all, so that a job which is not queued leaves none behind.
     files = {rundir.RECORD: records.encode(record)}
-    if secrets := secrets_of(request):
+    if not is_done and (secrets := secrets_of(request)):
         files[rundir.SECRETS] = json.dumps(secrets).encode()
     uploads = uploads_to(record.folder, files)
     with _signals_held() as held:
         job_records.save(record)  # First, so that a job that was queued can always be found.
         try:
-            for number, task in enumerate(shipment.tasks):
+            if is_done:  # The script marks it as a run that was not abandoned.
+                uploads += uploads_to(record.folder, {rundir.JOB_SCRIPT: b""})
+                with_reconnect(functools.partial(host.put, uploads), progress.doing)
+            for number, task in enumerate(shipment.tasks[: len(submissions)]):
                 task = _with_dependencies(task, submissions[number], submissions[:number])
                 plan = backend.scheduler.plan(task)
                 uploads.append(Upload.of(task.script, os.fsencode(plan.script)))

@@ -17,27 +17,36 @@ from bundler.config.resources import Resources
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import Prerequisite, Request
+from bundler.jobs.request import Places, Prerequisite, Request
+from bundler.jobs.submitting.holds import in_hold
 from bundler.jobs.submitting.planning import Round
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
+from bundler.jobs.submitting.upload import gather
 from bundler.jobs.submitting.validate import with_runner_checked
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import poll, read_file
-from bundler.jobs.work import ServeCalls, Shell
+from bundler.jobs.work import Hold, ServeCalls, Shell
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
 
 _LEAVING_SECONDS = 60
+_MARKS = (rundir.CANCELLED, rundir.DETACHED)
 _OF_THE_LAST_ROUND = (
     *(rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.EXCEPTION),
     rundir.CANCELLED_CALLS,
 )
 
 
-def retry(record: Record, call: int | None, resources: Resources, progress: Progress) -> Record:
+def retry(
+    record: Record,
+    call: int | None,
+    resources: Resources,
+    progress: Progress,
+    is_attached: bool = False,
+) -> Record:
     if call is not None:
         hint = f"retry {record.id}, which makes only the calls that have not succeeded"
         raise BundleError(f"{record.id}.{call} is one call of many", hint)
@@ -50,11 +59,15 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     record, tasks = tracker.record, _unfinished_tasks(tracker)
     old, manifest = read_run(host, record)
     needed = [old.code, *old.arguments, *filter(None, [old.function]), *old.data.values()]
+    places = Places(old.root, posixpath.dirname(record.folder))
+    with suppress(HostError):  # Retention takes the folder, and leaves its files among the blobs.
+        gather(manifest.code_files, host, places, old.code)
+    needed += (f"{old.code}/{file.path}" for file in manifest.code_files)
     if None in host.touch(needed):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
     runner = Span(f"{old.code}/{RUNNER}")
-    request = _request(record, old, resources)
+    request = replace(in_hold(request_to_repeat(record, old, resources)), is_attached=is_attached)
     request = with_runner_checked(request, lambda: b"".join(read_file(host, runner)))
     secrets_of(request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
@@ -76,23 +89,31 @@ def retry(record: Record, call: int | None, resources: Resources, progress: Prog
     with_reconnect(
         lambda: provide_venv(host, manifest, request, shipment, progress), progress.doing
     )
-    with_reconnect(lambda: host.remove([*stale, f"{record.folder}/{rundir.CANCELLED}"]))
-    return enqueue(host, request, shipment, replace(again, project=record.project), progress)
+    with_reconnect(lambda: host.remove([*stale, *(f"{record.folder}/{mark}" for mark in _MARKS)]))
+    again = replace(again, project=record.project, arguments=record.arguments, git=record.git)
+    return enqueue(host, request, shipment, again, progress)
 
 
 def read_run(host: Host, record: Record) -> tuple[rundir.RunSpec, Manifest]:
+    spec, raw_manifest = read_raw_run(host, record)
+    return spec, parse_manifest(raw_manifest)
+
+
+def read_raw_run(host: Host, record: Record) -> tuple[rundir.RunSpec, bytes]:
     data = b"".join(read_file(host, Span(f"{record.folder}/{rundir.SPEC}")))
     if not data:
         message = f"{record.folder} is no longer on {record.address.name}"
         raise HostError(message, "it may have been purged: ship the job again")
     spec = rundir.parse(rundir.RunSpec, data)
-    return spec, parse_manifest(b"".join(read_file(host, Span(f"{record.folder}/{spec.manifest}"))))
+    return spec, b"".join(read_file(host, Span(f"{record.folder}/{spec.manifest}")))
 
 
 def _unfinished_tasks(tracker: Tracker) -> list[int]:
     record, state = tracker.record, tracker.status.state
-    if isinstance(record.work.typed(), (Shell, ServeCalls)):
-        message = f"job {record.id} served a shell or an Executor, and has nothing to repeat"
+    if isinstance(record.work.typed(), (Shell, ServeCalls, Hold)):
+        message = (
+            f"job {record.id} served a shell, an Executor or a hold, and has nothing to repeat"
+        )
         raise BundleError(message, "start a new one")
     if state in rundir.UNFINISHED:
         raise BundleError(f"job {record.id} is still {state}", "wait for it, or cancel it first")
@@ -103,7 +124,7 @@ def _unfinished_tasks(tracker: Tracker) -> list[int]:
     ]
 
 
-def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Request:
+def request_to_repeat(record: Record, old: rundir.RunSpec, resources: Resources) -> Request:
     folder = Path(record.project)
     project = Project.around(folder if folder.is_dir() else None)
     cluster = replace(
@@ -116,7 +137,7 @@ def _request(record: Record, old: rundir.RunSpec, resources: Resources) -> Reque
     return Request(
         project,
         cluster,
-        resources.over(replace(record.resources, rebuild_env=None)),
+        resources.over(replace(record.resources, rebuild_env=None, on=None)),
         record.work.typed(),
         after=tuple(
             Prerequisite(other, a.call, a.must_succeed, a.gives_files)

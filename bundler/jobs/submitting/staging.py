@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import pickle
 import time
@@ -52,8 +53,8 @@ def write_run_directory(
         rundir.SPEC: records.encode(shipment.spec),
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }
-    if request.overrides:
-        files[rundir.OVERRIDES] = pickle.dumps(request.overrides, 5)
+    if request.overrides or request.earlier_overrides:
+        files[rundir.OVERRIDES] = pickled_overrides(request)
     host.put(
         [
             *runs_root_marker(shipment.places),
@@ -62,6 +63,26 @@ def write_run_directory(
             *_made_ahead(request, shipment),
         ]
     )
+
+
+def pickled_overrides(request: Request) -> bytes:
+    """An earlier job's are not unpickled here, so the job itself merges the two."""
+    earlier = request.earlier_overrides
+    if earlier and not request.overrides:
+        return earlier.pickled
+    if earlier:
+        return pickle.dumps(
+            _Call(operator.or_, _Call(pickle.loads, earlier.pickled), request.overrides), 5
+        )
+    return pickle.dumps(request.overrides, 5)
+
+
+class _Call:
+    def __init__(self, function: object, *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._reduced
 
 
 def uploads_to(folder: str, files: Mapping[str, bytes]) -> list[Upload]:

@@ -12,19 +12,22 @@ from dataclasses import replace
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import RUNNER, Manifest
+from bundler.archive.arguments import spelled_out
 from bundler.archive.reader import BundleFile, members
 from bundler.backends.base import Backend, Rental
 from bundler.backends.capacity import doubt_default, is_worth_checking, refuse_impossible
-from bundler.backends.registry import ASSUMED, backend_named
+from bundler.backends.registry import ASSUMED
 from bundler.backends.scheduler import QueueFull
 from bundler.config.resources import Resources
 from bundler.jobs import job_records
 from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
-from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.request import Request, backend_for, find_places, host_of
 from bundler.jobs.submitting.data_upload import send_data
-from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment
+from bundler.jobs.submitting.holds import announce_arrival, in_hold
+from bundler.jobs.submitting.known_calls import tasks_to_run, write_known_calls
+from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment, title_of
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.site_limits import MOST_JOBS, fit, pack
 from bundler.jobs.submitting.staging import (
@@ -36,7 +39,7 @@ from bundler.jobs.submitting.staging import (
 from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.submitting.validate import cautions, dropped_options, with_runner_checked
 from bundler.jobs.survey import node_groups, scheduler_of
-from bundler.jobs.work import ManyCalls, OneCall, RunCommand, Shell, StoredWork
+from bundler.jobs.work import Hold, ManyCalls, OneCall, RunCommand, StoredWork
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
@@ -44,19 +47,23 @@ from bundler.transport.connect import with_reconnect
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
     """A scheduler that is still to be detected is shown as the usual one."""
-    request = _with_entry_command(manifest, request)
+    request = _with_entry_command(manifest, in_hold(request))
     secrets_of(request)
     backend = backend_of(request)
     backend.check()
     return plan_shipment(manifest, request, backend.scheduler, PLACEHOLDERS, Round("<JOB>"))
 
 
-def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
-    request = _with_entry_command(bundle.manifest, request)
-    # Whatever can fail without a login fails before it.
+def checked(bundle: BundleFile, request: Request) -> Request:
+    """Whatever can fail without a login fails here."""
+    request = _with_entry_command(bundle.manifest, in_hold(request))
     dry_run(bundle.manifest, request if request.cluster.scheduler else _without_options(request))
     runners = (b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
-    request = with_runner_checked(request, lambda: next(runners))
+    return with_runner_checked(request, lambda: next(runners))
+
+
+def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
+    request = checked(bundle, request)
     work = request.work
     most = work.calls.tasks if isinstance(work, ManyCalls) and not work.homes else 1
     while True:
@@ -75,6 +82,7 @@ def _submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
     with _rented(request, job_id, progress) as request:
         host = host_of(request)
         request, shipment, record = arrange(host, manifest, request, Round(job_id), progress)
+        record = replace(record, arguments=_arguments(bundle, request), git=bundle.git)
         with _discarding_on_failure(host, record):
             _stage(host, bundle, request, shipment, progress)
             record = enqueue(host, request, shipment, record, progress)
@@ -83,31 +91,39 @@ def _submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
     return record
 
 
+def _arguments(bundle: BundleFile, request: Request) -> dict[str, str]:
+    stored = {each.name: each.summary for each in bundle.manifest.arguments} | bundle.arguments
+    earlier = request.earlier_overrides.texts if request.earlier_overrides else {}
+    return {**stored, **earlier, **spelled_out(request.overrides)}
+
+
 def arrange(
     host: Host, manifest: Manifest, request: Request, round: Round, progress: Progress
 ) -> tuple[Request, Shipment, Record]:
-    """Asks the host all that planning needs, and changes nothing there."""
+    """Asks the host all that planning needs. It changes nothing there, but tells a hold."""
     has_image_file = not backend_of(request).scheduler.capabilities.applies_image
     places = with_reconnect(lambda: find_places(host, request, has_image_file), progress.doing)
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
-    backend, resources = (
-        backend_named(scheduler_name, request.address),
-        cluster.complete(request.resources),
-    )
+    backend, resources = backend_for(request, scheduler_name), cluster.complete(request.resources)
     scheduler, queue = backend.scheduler, backend.queue(host).for_job(resources)
     fitted = with_reconnect(lambda: fit(host, request, manifest.python), progress.doing)
     first = plan_shipment(manifest, fitted, scheduler, places, round).tasks[0]
     packing = functools.partial(pack, queue, fitted, round, first, progress)
     fitted, round = with_reconnect(packing, progress.doing)
+    if unknown := request.known and tasks_to_run(fitted):
+        round = replace(round, tasks=unknown)
     shipment = plan_shipment(manifest, fitted, scheduler, places, round)
     progress.done("connect", cluster.name)
+    if request.hold:
+        announce_arrival(request.hold, round.job_id, progress)
     for caution in cautions(manifest, resources, scheduler.capabilities, shipment.spec.ray):
-        progress.warn(caution)
+        if not isinstance(request.work, Hold):
+            progress.warn(caution)
     for caution in dropped_options(manifest, request):
         progress.warn(caution)
     if shipment.tasks[0].after and scheduler.capabilities.after_caveat:
         progress.warn(scheduler.capabilities.after_caveat)
-    if is_worth_checking(resources):
+    if is_worth_checking(resources) and not request.hold:
         groups = with_reconnect(lambda: node_groups(host, cluster, resources), progress.doing)
         for task in shipment.tasks if groups else ():
             refuse_impossible(task.resources, groups, cluster.name)
@@ -115,8 +131,9 @@ def arrange(
             progress.warn(doubt)
     record = Record(
         id=round.job_id,
-        entry="a shell" if isinstance(request.work, Shell) else shipment.tasks[0].entry,
+        entry=title_of(manifest, request.work),
         bundle=manifest.id,
+        code=manifest.code_id,
         submitted=time.time(),
         address=request.address,
         host_python=cluster.python,
@@ -124,7 +141,11 @@ def arrange(
         folder=shipment.folder,
         project=str(request.project.cwd),
         cwd=manifest.cwd,
-        resources=fitted.resources,
+        resources=replace(
+            fitted.resources,
+            on=request.hold.id if request.hold else None,
+            escalate=resources.escalate,
+        ),
         work=StoredWork.of(fitted.work, request.log_copy),
         after=shipment.spec.after,
         retries=shipment.spec.retries,
@@ -157,6 +178,7 @@ def _stage(
         with host.together():
             # The run comes first, so that no clean-up takes what is then sent for it.
             write_run_directory(host, bundle, request, shipment)
+            write_known_calls(host, request, shipment.folder)
             progress.done("upload", send_bundle(bundle, host, places, code, progress))
             return provide_venv(host, manifest, request, shipment, progress)
 
@@ -184,7 +206,7 @@ def _with_entry_command(manifest: Manifest, request: Request) -> Request:
 
 
 def backend_of(request: Request) -> Backend:
-    return backend_named(request.cluster.scheduler or ASSUMED, request.address)
+    return backend_for(request, request.cluster.scheduler or ASSUMED)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def send_bundle(
     manifest = bundle.manifest
     # The store checks each hash as the file arrives.
     summary = _send(manifest.files, members(bundle, checked=False), store, places, progress)
-    _gather(manifest.code_files, store, places, code)
+    gather(manifest.code_files, store, places, code)
     return summary
 
 
@@ -34,11 +34,11 @@ def send_payloads(
     files = [payload.member for payload in payloads]
     contents = ((payload.member, chunks_of(payload.content)) for payload in payloads)
     summary = _send(files, contents, store, places, progress)
-    _gather(files, store, places, folder)
+    gather(files, store, places, folder)
     return summary
 
 
-def _gather(files: Sequence[Member], store: Store, places: Places, folder: str) -> None:
+def gather(files: Sequence[Member], store: Store, places: Places, folder: str) -> None:
     store.link(folder, {member.path: places.blob(member.sha256) for member in files})
 
 

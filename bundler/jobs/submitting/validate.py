@@ -16,7 +16,8 @@ from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, flag_of
 from bundler.jobs.request import Request
-from bundler.jobs.work import ManyCalls, OneCall, ServeCalls, Shell, StoredWork, calls_of
+from bundler.jobs.work import Hold, ManyCalls, OneCall, ServeCalls, Shell, StoredWork, calls_of
+from bundler.scan.entries.command_line import JUPYTER_RUNNER
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")
@@ -27,11 +28,17 @@ _FEATURES = {
     "executor": "Executor",
     "shell": "shell",
     "dashboard": "dashboard",
+    "hold": "hold",
+    "forward": "forwarding",
+    "notebook": "notebook",
     "gpu_type": "--gpus TYPE:N",
     "all_memory": "--mem all",
 }
+# Each needs what the other does: a way into a node, or files that both sides see as they grow.
+_NEEDS = {"forward": "shell", "notebook": "shell", "hold": "executor"}
 _LIGHTNING = {"lightning", "pytorch-lightning"}
 _SIGNALLING_MODULE = "bundle_runner/supervision/signalling.py"
+SHELLS_MODULE = "bundle_runner/supervision/shells.py"
 _STAGING_MODULE = "bundle_runner/venvs/node_copies.py"
 
 
@@ -40,7 +47,7 @@ def spelled(name: str) -> str:
 
 
 def refuse(name: str, cluster: str, capabilities: Capabilities) -> None:
-    if name in capabilities.refuses:
+    if _NEEDS.get(name, name) in capabilities.refuses:
         raise BundleError(
             f"{cluster} is {capabilities.title}, which has no {spelled(name)}",
             "leave it out, or name another cluster with --cluster",
@@ -57,8 +64,10 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
         "sweep": isinstance(work, ManyCalls) and work.homes,
         "executor": isinstance(work, ServeCalls),
         "shell": isinstance(work, Shell),
+        "hold": isinstance(work, Hold),
+        "notebook": JUPYTER_RUNNER in StoredWork.of(work).command,
     }
-    for name in sorted(name for name in capabilities.refuses if asked.get(name)):
+    for name in sorted(filter(asked.get, asked)):
         refuse(name, cluster.name, capabilities)
     optional = {
         "gpu_type": resources.gpus and resources.gpu_type,
@@ -84,7 +93,43 @@ def refuse_unsupported(request: Request, resources: Resources, capabilities: Cap
             hint = "the files are there already: use --after"
             raise BundleError("--inputs-from does not apply with --workdir", hint)
     _refuse_contradictions(resources, bool(calls_of(work)))
+    _refuse_for_holds(request, resources, capabilities)
+    _refuse_for_reruns(request, resources)
     _refuse_wrong_tasks(resources, StoredWork.of(work).command)
+
+
+def _refuse_for_holds(request: Request, asked: Resources, capabilities: Capabilities) -> None:
+    hold = request.hold
+    if asked.on and not hold:
+        raise BundleError("`on` cannot be a profile's default", "give --on to each job")
+    if hold and capabilities.applies_image and asked.image != hold.resources.image:
+        message = f"a job in the hold {hold.id} cannot have another --image"
+        raise BundleError(message, "give it to `bundle hold`")
+    for_jobs = ["retries", "signal", "per", "ray", "workers", "secrets", "on", "cache", "escalate"]
+    for_jobs += [] if capabilities.applies_image else ["image"]
+    for name in for_jobs if isinstance(request.work, Hold) else ():
+        if getattr(request.resources, name):
+            raise BundleError(f"a hold takes no {spelled(name)}", "give it to each job in the hold")
+    for record, *_ in request.after:
+        if not record.ended and (record.resources.escalate or (record.resources.on and not hold)):
+            why = (
+                "may be queued anew by --escalate" if record.resources.escalate else "is in a hold"
+            )
+            message = f"the scheduler cannot wait for job {record.id}, which {why}"
+            raise BundleError(message, f"wait for it first, with `bundle result {record.id}`")
+
+
+def _refuse_for_reruns(request: Request, asked: Resources) -> None:
+    work = request.work
+    if asked.escalate and calls_of(work):
+        raise BundleError("--escalate is for one call, and this job has many", "leave it out")
+    if asked.escalate and not (asked.retries is not None and (asked.mem or asked.time)):
+        hint = "give --retries N, and the --mem or --time to start from"
+        raise BundleError("--escalate has nothing to double, or no retry to do it in", hint)
+    is_sweep = isinstance(work, ManyCalls) and work.homes
+    if request.resources.cache and (is_sweep or isinstance(work, (ServeCalls, Shell))):
+        hint = "a sweep skips its finished points anyway; for many calls, use .map"
+        raise BundleError("--cache is for calls, commands, maps and batches", hint)
 
 
 def _refuse_wrong_tasks(asked: Resources, command: tuple[str, ...]) -> None:
@@ -110,9 +155,11 @@ def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> R
         "--inputs-from": any(each.gives_files for each in request.after),
     }
     flag = next(filter(flags.get, flags), None)
-    if not (flag or "signal" in asked.options or request.cluster.stage_env):
+    if not (flag or "signal" in asked.options or request.cluster.stage_env or asked.escalate):
         return request
-    modules = zipfile.ZipFile(io.BytesIO(read_runner())).namelist()
+    modules = runner_modules(read_runner())
+    if asked.escalate and SHELLS_MODULE not in modules:
+        raise BundleError("the bundle was built before --escalate existed", "build it again")
     if request.cluster.stage_env and _STAGING_MODULE not in modules:
         request = replace(request, lacks_staging=True)
     if _SIGNALLING_MODULE in modules:
@@ -120,6 +167,10 @@ def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> R
     if flag:
         raise BundleError(f"the bundle was built before {flag} existed", "build it again")
     return replace(request, has_old_runner=True)
+
+
+def runner_modules(runner: bytes) -> list[str]:
+    return zipfile.ZipFile(io.BytesIO(runner)).namelist()
 
 
 def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:

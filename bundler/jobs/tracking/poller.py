@@ -211,7 +211,8 @@ class Poller:
 
     def _ask(self, places: Sequence[tuple[Tracker, int, str, str]]) -> dict[str, Report] | None:
         tickets = {
-            SchedulerJobId(ticket, tracker.record.id): None for tracker, _, ticket, _ in places
+            SchedulerJobId(ticket, tracker.record.ticket_owner): None
+            for tracker, _, ticket, _ in places
         }
         if not tickets:
             return {}
@@ -219,7 +220,7 @@ class Poller:
         if answers is None:
             return None
         forgotten = {
-            SchedulerJobId(ticket, tracker.record.id): None
+            SchedulerJobId(ticket, tracker.record.ticket_owner): None
             for tracker, _, ticket, key in places
             if key not in answers and ticket not in answers
         }

@@ -23,6 +23,7 @@ class Status:
     failure: Failure | None = None
     seconds: dict[str, float] = field(default_factory=dict)
     usage: Usage | None = None
+    breakpoint: str = ""  # Where it waits at one: the stop's number, and the debugger's socket.
 
     @property
     def has_ended(self) -> bool:
@@ -43,6 +44,7 @@ class Traces:
     waiting: str = ""  # Why, on a host with no scheduler.
     was_cancelled: bool = False
     has_hidden_outcome: bool = False  # It is listed, and cannot be read yet.
+    breakpoint: str = ""
 
     @property
     def is_conclusive(self) -> bool:
@@ -84,7 +86,7 @@ def _unfinished(traces: Traces, report: Report | None) -> Status:
         return Status("pending", f"it is requeued after {why}")
     if said.state == "running" and not traces.started:
         return Status("pending", traces.waiting, said.granted)
-    return Status(said.state, said.detail, said.granted)
+    return Status(said.state, said.detail, said.granted, breakpoint=traces.breakpoint)
 
 
 def summarize(tasks: Sequence[Status]) -> Status:

@@ -14,7 +14,7 @@ from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.status import Status, Traces, judge, summarize
 from bundler.transport.base import Span
 
-_MARKS = (rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING)
+_MARKS = (rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.BREAKPOINT)
 
 
 class Tracker:
@@ -142,13 +142,14 @@ class Tracker:
         tasks, self.has_more = self._to_read(), False
         self.was_cancelled = next(data) is not None
         for task in tasks:
-            outcome, started, interruption, waiting = (next(data) for _ in _MARKS)
+            outcome, started, interruption, waiting, stop = (next(data) for _ in _MARKS)
             traces = Traces(
                 _parsed(Outcome, outcome),
                 _parsed(Started, started),
                 _parsed(Outcome, interruption),
                 (waiting or b"").decode(errors="replace"),
                 has_hidden_outcome=outcome == b"",
+                breakpoint=(stop or b"").decode(errors="replace"),
             )
             before = self.traces_of(task)
             self.news += traces != replace(before, was_cancelled=False)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 from bundle_runner.errors import JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.tracking.poller import Poller
 from bundler.jobs.tracking.tracker import Tracker
+from bundler.transport.agent import Agent
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
 from bundler.transport.deadlines import until
 
 _LONGEST_PAUSE = 2.0
+_LARGEST_SMALL = 4 << 20
+_BATCH_BYTES = 16 << 20
 
 OnLoss = Callable[[str], None] | None
 
@@ -68,6 +72,10 @@ class LogTail:
         self._offsets: dict[str, int] = {}
         self._drained: set[int] = set()
 
+    def reopen(self) -> None:
+        """For a job that has been queued again."""
+        self._drained.clear()
+
     def read(self, on_loss: OnLoss = None) -> Iterator[bytes]:
         tracker, record = self._tracker, self._tracker.record
         wanted = (
@@ -95,6 +103,22 @@ class LogTail:
 def read_file(store: Store, span: Span) -> Iterator[bytes]:
     """From the span's offset to the end. A file that is not there reads as empty."""
     return _rest(store, span, _read(store, span))
+
+
+def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[bytes]]:
+    """The content of each path, whose size is about as given. Small ones share a round trip."""
+    start = 0
+    while start < len(files):
+        end, total = start, 0
+        while end < len(files) and files[end][1] <= _LARGEST_SMALL and total < _BATCH_BYTES:
+            end, total = end + 1, total + files[end][1] + len(files[end][0])
+        paths = [path for path, _ in files[start : max(end, start + 1)]]
+        contents: Sequence[bytes | None] = [None] * len(paths)
+        if end > start and isinstance(store, Agent):
+            contents = with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
+        for path, content in zip(paths, contents, strict=True):
+            yield read_file(store, Span(path)) if content is None else [content]
+        start += len(paths)
 
 
 def _rest(store: Store, span: Span, data: bytes | None) -> Iterator[bytes]:

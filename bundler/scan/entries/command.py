@@ -13,7 +13,12 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 
 from bundle_runner.calls import env_runners
-from bundler.scan.entries.command_line import NOTEBOOK_RUNNER, SCRIPT_SUFFIXES, missing_script
+from bundler.scan.entries.command_line import (
+    JUPYTER_RUNNER,
+    NOTEBOOK_RUNNER,
+    SCRIPT_SUFFIXES,
+    missing_script,
+)
 from bundler.scan.entries.console_scripts import find_console_script, launcher_for
 from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
@@ -146,6 +151,8 @@ class CommandResolver:
             self.requirements |= dict.fromkeys(_NOTEBOOK_TOOLS, start.site)
             self._add_script(start, arguments[0])
             arguments = arguments[1:]
+        elif mode == "m" and value == JUPYTER_RUNNER:
+            return
         elif mode == "m":
             self._run(MainModule(value), start, start.cwd)
             self._add_launched(start, (value, *arguments))

@@ -16,6 +16,7 @@ from bundler.scan.workspace import Workspace
 
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
 NOTEBOOK_RUNNER = "bundle_runner.calls.notebook"
+JUPYTER_RUNNER = "bundle_runner.calls.jupyter"
 
 
 def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:

@@ -73,14 +73,26 @@ def _with_machine_flags(run: Run, words: list[str]) -> list[str]:
     return [*words[:2], *flags, *words[2:]]
 
 
-def open_terminal(run: Run) -> int:
+def open_terminal_beside(run: Run, request: str) -> int:
+    """Its endpoint has the name of the request, in the task's folder."""
+    os.environ["PYTHONPATH"] = os.environ.pop("BUNDLE_PYTHONPATH")
+    try:
+        return open_terminal(run, request)
+    except CommandFailed:
+        return 1
+    finally:
+        (run.task / request).unlink(missing_ok=True)
+
+
+def open_terminal(run: Run, endpoint: str = rundir.ENDPOINT) -> int:
     """The first connection is the terminal, and each later one only tells its new size."""
+    os.environ.pop("PYTHONBREAKPOINT", None)  # Here pdb has a terminal.
     folder = new_scratch()
     with claimed(folder), socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / "shell"))
         listener.listen()
         listener.settimeout(_CONNECT_SECONDS)
-        records.publish(run.task / rundir.ENDPOINT, bytes(folder / "shell"))
+        records.publish(run.task / endpoint, bytes(folder / "shell"))
         try:
             user, _ = listener.accept()
         except socket.timeout:

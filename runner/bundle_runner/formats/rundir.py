@@ -42,6 +42,11 @@ VENVS = "venvs"  # An empty file, named for each venv that the job uses.
 INBOXES = "inbox"
 RECEIPTS = "receipts"  # What the scheduler answered to each submission.
 TASKS = "calls"
+SHELL_REQUEST = "shell-"  # With a task's number and a random name: asks for a shell beside it.
+DETACHED = "DETACHED"  # Nobody is there any more to answer a breakpoint.
+GUESTS = "guests"  # Of a hold: a file for each submission that is to start in it.
+EXPECTED = ".expected"  # Ends the name of an empty file there, for one that is being prepared.
+CLOSED = "CLOSED"  # The hold takes no more of them.
 
 # Inside the folder of a task, ROOT/runs/RUN/calls/N/.
 WAITING = "WAITING"  # Says why, where the runner itself does the queueing.
@@ -61,6 +66,7 @@ RESULT_VIEW = "result.json"
 EXCEPTION = "exception.pkl"
 CRASH = "crash.txt"
 ENDPOINT = "door"  # The port or socket, on the task's first node, of its dashboard or shell.
+BREAKPOINT = "BREAKPOINT"  # The number of the stop, and the socket of the debugger that waits.
 TOKEN = "token"
 INPUTS = "inputs.json"
 WORK = "work"
@@ -73,6 +79,8 @@ EXECUTED_SUFFIX = ".executed.ipynb"
 
 # Marks the lines of `runner.pyz prepare` that are meant for the laptop, among other output.
 REPORT_PREFIX = "@bundle "
+
+WANTS_INPUT = "\0"  # Follows each of the debugger's prompts.
 
 # Between the job's script and the runner.
 REQUEUE_STATUS = 75
@@ -249,6 +257,9 @@ class RunSpec:
     # Runs a command once on each of the job's nodes, where the runner is only on the first.
     node_launcher: tuple[str, ...] = ()
     launched_nodes: int = 0
+    hold_seconds: Optional[int] = None  # It only holds an allocation, until it is idle this long.
+    is_attached: bool = False  # A user is there to answer a breakpoint.
+    escalates: bool = False  # The laptop queues it again after a time limit, with more time.
     format: int = FORMAT
 
     @property
@@ -264,6 +275,20 @@ class Started:
     attempt: int = 0
     ticket: Optional[str] = None
     node: Optional[str] = None  # The scheduler's name for `host`.
+    stops_at: Optional[float] = None  # Its time limit, by the node's clock.
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Guest:
+    """A submission to a hold. Its command is run once for each of its tasks."""
+
+    folder: str
+    command: tuple[str, ...]
+    tasks: tuple[int, ...]
+    element_variable: str
+    at_once: int = 1
+    after: tuple[Awaited, ...] = ()
     format: int = FORMAT
 
 

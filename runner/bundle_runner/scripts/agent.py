@@ -173,24 +173,31 @@ class Server:
         return {}
 
     def do_list(self, folder: str) -> Reply:
-        files = []
-        for parent, _, names in os.walk(folder):
-            for name in names:
+        """Plain files, and links with their targets."""
+        files, start = [], len(os.path.join(folder, ""))
+        for parent, subfolders, names in os.walk(folder):
+            for name in names + subfolders:
                 path = os.path.join(parent, name)
-                try:
+                with suppress(FileNotFoundError):
                     status = os.lstat(path)
-                except FileNotFoundError:
-                    continue
-                if stat.S_ISREG(status.st_mode):
-                    files.append(
-                        [
-                            os.path.relpath(path, folder),
-                            status.st_size,
-                            status.st_mtime_ns,
-                            bool(status.st_mode & stat.S_IXUSR),
-                        ]
-                    )
+                    link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
+                    if link or stat.S_ISREG(status.st_mode):
+                        size, is_program = status.st_size, bool(status.st_mode & stat.S_IXUSR)
+                        files.append((path[start:], size, status.st_mtime_ns, is_program, link))
         return {"files": sorted(files)}
+
+    def do_read_whole(self, paths: List[str], limit: int) -> Reply:
+        """A file that has gone, or has grown past the limit, gets the size -1."""
+        contents: List[Optional[bytes]] = []
+        for path in paths:
+            try:
+                with open(path, "rb", 0) as file:
+                    is_small = os.fstat(file.fileno()).st_size <= limit
+                    contents.append(file.readall() if is_small else None)
+            except OSError:
+                contents.append(None)
+        sizes = [-1 if content is None else len(content) for content in contents]
+        return {"sizes": sizes, "data": b"".join(filter(None, contents))}
 
     def do_remove(self, path: str) -> Reply:
         if os.path.isdir(path) and not os.path.islink(path):

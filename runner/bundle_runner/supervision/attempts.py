@@ -34,6 +34,7 @@ def claim_attempt(run: Run, allocation: Allocation) -> Attempt | None:
         rundir.WARNED,
         rundir.SIGNALLED,
         rundir.ENDPOINT,
+        rundir.BREAKPOINT,
     ):
         (run.task / name).unlink(missing_ok=True)
     return Attempt(len(earlier), run.spec.retries - in_this_round)

@@ -66,6 +66,7 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     environment.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
     environment.setdefault("PYTHONUTF8", "1")  # As on the laptop, whatever the node's locale.
+    environment.setdefault("PYTHONBREAKPOINT", "bundle_runner.calls.debugger.set_trace")
     if run.has_pin("hydra-core") and not run.manifest.entry.command:
         # An app that is imported must still find its configs beside its file, as a script does.
         environment.setdefault("HYDRA_MAIN_MODULE", "__main__")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from bundle_runner.formats import rundir
 from bundle_runner.run import Run
-from bundle_runner.system.shared_files import is_listed
+from bundle_runner.system.shared_files import is_listed, names_in
 
 # A scheduler's clock starts before ours, by as long as a node takes to start the script.
 _LIMIT_SLACK_SECONDS = 20
@@ -50,6 +50,7 @@ class StopMonitor:
         self.stop_at: float | None = None
         self.is_preempted = False  # Its grace time has begun.
         self.passed_on: list[int] = []  # Signals that are meant for the job's own code.
+        self.listing: list[str] = []  # Of the run directory, at the last poll.
         self.checks: list[Callable[[], None]] = []  # Each is called at every poll, and may raise.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2):
             signal.signal(number, lambda number, _: setattr(self, "signal", number))
@@ -114,7 +115,8 @@ class StopMonitor:
             raise Stopped(self.killed_by(self.signal))
         if time.monotonic() > self._next_poll:
             self._next_poll = time.monotonic() + _POLL_SECONDS
-            if is_listed(self._run.folder / rundir.CANCELLED):
+            self.listing = names_in(self._run.folder)
+            if rundir.CANCELLED in self.listing:
                 raise Stopped(rundir.Outcome("cancelled"))
             for check in self.checks:
                 check()

@@ -19,6 +19,7 @@ from bundle_runner.supervision.allocation import Allocation, this_allocation
 from bundle_runner.supervision.attempts import Attempt, claim_attempt
 from bundle_runner.supervision.call_process import call_each, call_once
 from bundle_runner.supervision.node import Node, job_environment, say
+from bundle_runner.supervision.shells import shell_opener
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
@@ -69,9 +70,10 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             full_disk.reserve_space(run)
             ticket = None if run.spec.tasks > 1 else allocation.ticket
             node_name = os.environ.get(run.spec.variables.node or "")
-            started = rundir.Started(os.uname().nodename, attempt.number, ticket, node_name)
-            records.publish(run.task / rundir.STARTED, records.encode(started))
             monitor.start_clock(may_requeue=attempt.retries_left > 0)
+            where = (os.uname().nodename, attempt.number, ticket, node_name)
+            started = rundir.Started(*where, monitor.stop_at)
+            records.publish(run.task / rundir.STARTED, records.encode(started))
             with copying_log(run, allocation.ticket), adopting_orphans():
                 outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
                 # An Executor's worker stops for newer code, and starts again on that.
@@ -114,6 +116,10 @@ def _serve(
     seconds: dict[str, float],
 ) -> Outcome:
     spec = run.spec
+    if spec.hold_seconds:
+        from bundle_runner.supervision.hold import hold
+
+        return hold(run, monitor, spec.hold_seconds)
     monitor.checks[:] = [meter.sample]
     with ExitStack() as stack:
         if spec.ray or spec.per:
@@ -139,6 +145,7 @@ def _serve(
 
             with _timed(seconds, "ray"):
                 node = stack.enter_context(ray_cluster.lead(node, rendezvous))
+        monitor.checks.append(shell_opener(node))
         with _timed(seconds, "call"):
             if spec.per:
                 from bundle_runner.supervision import ranks
@@ -173,6 +180,7 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     # After a signal it is the scheduler that knows whether to start it again.
     is_interrupted = bool(monitor.signal or monitor.is_preempted)
     requeues = not is_interrupted and (asked_to_requeue or outcome.state == "timeout")
+    requeues &= not (run.spec.escalates and outcome.state == "timeout")
     will_restart = attempt.retries_left > 0 and (
         requeues or (is_interrupted and outcome.state == "lost")
     )

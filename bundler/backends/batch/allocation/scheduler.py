@@ -27,10 +27,8 @@ class AllocationScheduler(HostScheduler):
 
     def plan(self, task: Task) -> Plan:
         nodes = (task.resources.nodes or 1) if task.on_every_node else 1
-        # With --overlap it can start from a shell that is itself a step, whose binding is not ours.
-        launcher = ["srun", "--overlap", "--cpu-bind=none", "--export=ALL", "--unbuffered"]
-        shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--wait=60"]
-        return self._plan(task, launcher + shape)
+        launcher = Slurm.capabilities.step_launcher
+        return self._plan(task, [word.format(nodes=nodes) for word in launcher])
 
     def ask_capacity(self) -> None:
         return None

@@ -19,7 +19,7 @@ from bundler.backends.scheduler import (
     SchedulerJobId,
     Task,
 )
-from bundler.backends.script import ELEMENT, RESTARTS, job_script, shell_for
+from bundler.backends.script import ELEMENT, RESTARTS, self_restarting_script, shell_for
 from bundler.transport.base import Command, Reply
 
 # A process id is used again sooner or later, so the process must also name our job. Its folder
@@ -54,9 +54,7 @@ class HostScheduler(Scheduler):
 
     def _plan(self, task: Task, launcher: Sequence[str]) -> Plan:
         job = shlex.join([*shell_for(task), task.script])
-        script = job_script(
-            task, (), launcher, requeue=f"{RESTARTS}=$(({RESTARTS} + 1)) exec {job}"
-        )
+        script = self_restarting_script(task, launcher)
         if task.elements > 1:
             # xargs would give up on the rest once one job was killed.
             each = shlex.quote(f"{ELEMENT}=$1 {job}; true")

@@ -74,7 +74,7 @@ def slurm_script(task: Task, header: Sequence[str]) -> str:
     # An array's last element has the id of the whole, so an element is named by its place.
     job = '"${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"' if task.elements > 1 else '"$SLURM_JOB_ID"'
     squeue, before = f"squeue --noheader --jobs={job}", []
-    if (asked.retries or asked.signal) and not asked.time:
+    if (asked.retries or asked.signal or task.is_hold) and not asked.time:
         before.append(f"export {rundir.TIME_LEFT_VARIABLE}=$({squeue} --format=%L)")
     if asked.gpus and not asked.mem:  # Under DefMemPerGPU, no variable tells the job its memory.
         before.append(f"export {GRANTED_VARIABLE}=$({squeue} --Format=tres-alloc:500)")

@@ -53,6 +53,11 @@ _NODE_LAUNCHER = (
     *("srun", "--quiet", "--overlap", "--export=ALL", "--kill-on-bad-exit", "--mpi=none"),
     *("--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--mem=0", "--gres=none"),
 )
+# With --overlap it can start from a shell that is itself a step, whose binding is not ours.
+_STEP_LAUNCHER = (
+    *("srun", "--overlap", "--cpu-bind=none", "--export=ALL", "--unbuffered"),
+    *("--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--wait=60"),
+)
 # When a grace time starts, Slurm signals a job's steps and not its script. This is such a step.
 _PREEMPTION_WATCH = (
     *("srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none"),
@@ -98,6 +103,7 @@ class Slurm(Scheduler):
         task_launcher=_TASK_LAUNCHER,
         preemption_watch=_PREEMPTION_WATCH,
         node_launcher=_NODE_LAUNCHER,
+        step_launcher=_STEP_LAUNCHER,
     )
     clusters: str | None = None  # From --option clusters=, for the queries that have no job's id.
 

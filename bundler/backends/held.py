@@ -1,0 +1,104 @@
+"""A held allocation as a back end: a submission is a file, which the hold's runner watches for."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import records, rundir
+from bundler.backends.base import Backend
+from bundler.backends.queue import JobQueue
+from bundler.backends.scheduler import Capabilities, Plan, Reports, Scheduler, SchedulerJobId, Task
+from bundler.backends.script import ELEMENT, RESTARTS, self_restarting_script, shell_for
+from bundler.config.resources import Resources
+from bundler.transport.base import Command, Host, Span, Upload
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What a hold has, and where it is found."""
+
+    folder: str
+    ticket: str
+    resources: Resources
+
+
+class HeldBackend(Backend):
+    """For submitting only. Its jobs are followed under the hold's own ticket."""
+
+    def __init__(self, holder: Backend, allocation: Allocation) -> None:
+        super().__init__(holder.address)
+        self._holder, self._allocation = holder, allocation
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return _HeldScheduler(self._holder.scheduler.capabilities)
+
+    def check(self) -> None:
+        self._holder.check()
+
+    def queue(self, host: Host) -> JobQueue:
+        return _HeldQueue(host, self._allocation)
+
+
+class _HeldScheduler(Scheduler):
+    def __init__(self, holder: Capabilities) -> None:
+        self.capabilities = replace(
+            holder,
+            title="a held allocation",
+            id_label=None,
+            refuses=holder.refuses - {"after"} | {"workers", "escalate"},
+            advisory=frozenset(),
+            enforces_time=False,
+            variables=replace(holder.variables, ticket=None, element=ELEMENT, restarts=RESTARTS),
+            preemption_watch=(),
+            after_caveat=None,
+        )
+
+    def plan(self, task: Task) -> Plan:
+        words = self.capabilities.step_launcher if task.on_every_node else ()
+        if task.on_every_node and not words:
+            message = "on this scheduler, a job in a hold runs on the first node alone"
+            raise BundleError(message, "add --nodes 1, or queue it without --on")
+        launcher = [word.format(nodes=task.resources.nodes) for word in words]
+        return Plan(self_restarting_script(task, launcher), Command(_command(task)))
+
+
+class _HeldQueue(JobQueue):
+    def __init__(self, host: Host, allocation: Allocation) -> None:
+        self._host, self._allocation = host, allocation
+
+    def submit(self, task: Task, receipt: str) -> str:
+        folder, at_once = self._allocation.folder, self._at_once(task)
+        guest = rundir.Guest(
+            task.folder, _command(task), task.tasks, ELEMENT, at_once, task.awaited
+        )
+        file = Upload.of(f"{folder}/{rundir.GUESTS}/{task.marker}", records.encode(guest))
+        with self._host.together():
+            self._host.put([file])
+            [closed] = self._host.read([Span(f"{folder}/{rundir.CLOSED}", is_awaited=True)])
+        if closed is not None:
+            message = f"the hold {posixpath.basename(folder)} has just ended"
+            raise HostError(message, "take another with `bundle hold`, or leave out --on")
+        return self._allocation.ticket
+
+    def reports(self, ids: Sequence[SchedulerJobId]) -> Reports:
+        return None
+
+    def cancel(self, job: SchedulerJobId) -> str | None:
+        """The job's mark stops it, and the hold stays."""
+        return None
+
+    def find(self, marker: str) -> str | None:
+        return None
+
+    def _at_once(self, task: Task) -> int:
+        has, asked = self._allocation.resources, task.resources
+        fitting = 1 if asked.gpus else max((has.cpus or 1) // (asked.cpus or 1), 1)
+        return min(fitting, task.throttle or fitting)
+
+
+def _command(task: Task) -> tuple[str, ...]:
+    return (*shell_for(task), task.script)

@@ -1,0 +1,65 @@
+"""`--escalate`: whoever waits for a job queues it again, with twice of what it ran out of.
+
+Slurm lets no user raise a job's time limit, so the node cannot do this by a requeue.
+"""
+
+from __future__ import annotations
+
+import fcntl
+from dataclasses import replace
+
+from bundler.config.folders import state_folder
+from bundler.config.resources import Resources, as_flags
+from bundler.config.units import show_time
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record
+from bundler.jobs.progress import Progress
+from bundler.jobs.request import Request, backend_for
+from bundler.jobs.submitting.retrying import read_run, request_to_repeat, retry
+from bundler.jobs.survey import node_groups
+from bundler.jobs.tracking.status import Status
+from bundler.transport.base import Host
+
+
+def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] | None:
+    """The new record, and what was done. None if the ending stands."""
+    if status.state not in ("timeout", "out_of_memory") or not record.retries:
+        return None
+    with open(state_folder("locks") / "escalation", "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        latest = job_records.recorded(record.id) or record
+        if latest.round > record.round:
+            return latest, "another command has queued it again"
+        spec, _ = read_run(host, record)
+        request = request_to_repeat(record, spec, Resources())
+        more = _doubled(host, request, status)
+        if more is None:
+            return None
+        asked = replace(more, retries=record.retries - 1)
+        again = retry(record, None, asked, _Quiet(), spec.is_attached)
+    what = "time" if status.state == "timeout" else "memory"
+    flags = " ".join(word for words in as_flags(more).values() for word in words)
+    return again, f"it ran out of {what}, and is queued again with {flags or 'the same'}"
+
+
+def _doubled(host: Host, request: Request, status: Status) -> Resources | None:
+    """With no more time to be had, a checkpoint still helps. With no more memory, nothing does."""
+    had = request.cluster.complete(request.resources)
+    named, offered = (had.partition or "").split(","), node_groups(host, request.cluster, had)
+    groups = [g for g in offered if g.partition in named or (g.is_default and not had.partition)]
+    if status.state == "out_of_memory":
+        used = had.mem_mib or (status.usage and status.usage.mem_mib) or 0
+        mib = min(2 * used, max((g.mem_mib for g in groups), default=2 * used))
+        return Resources(mem=f"{mib}M") if mib > used else None
+    if not had.seconds:
+        return Resources()
+    queue = backend_for(request, str(request.cluster.scheduler)).queue(host).for_job(had)
+    wanted = 2 * had.seconds
+    longest = max((g.seconds or wanted for g in groups), default=wanted)
+    seconds = int(min(wanted, longest, queue.longest_time(had) or wanted))
+    return Resources(time=show_time(max(seconds, had.seconds)))
+
+
+class _Quiet(Progress):
+    def warn(self, text: str) -> None:
+        """It was said when the job was first shipped."""

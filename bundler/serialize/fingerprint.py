@@ -1,0 +1,125 @@
+"""A digest of what a pickle would build, which is the same in every process.
+
+Its bytes are not: they depend on the order of sets, and on which equal strings are one object.
+The pickle is loaded with a stand-in for all that it names, so nothing is imported or run.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from typing import IO, Any
+
+_PLAIN = (int, float, complex, bool, type(None))
+_CONTAINERS = (tuple, list, dict, set, frozenset)
+
+
+def fingerprint(file: IO[bytes]) -> str:
+    loader, walk = _Loader(file), _Walk()
+    walk.add(value := loader.load())
+    # A call's result may be dropped, as that of one which sets a state.
+    walk.add([made for made in loader.made if not walk.has_met(made)])
+    del value  # It was held so that no other object would get the id of one of its parts.
+    return walk.digest.hexdigest()
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.made: list[_Made] = []
+        self._classes: dict[str, type] = {}
+
+    def find_class(self, module: str, name: str) -> type:
+        label = f"{module}:{name}"
+        if label not in self._classes:
+            self._classes[label] = type("Named", (_Made,), {"label": label, "log": self.made})
+        return self._classes[label]
+
+
+class _Made:
+    """Stands for any object, and records all that the pickle does to it."""
+
+    label: str
+    log: list[_Made]
+    steps: list[object]
+
+    def __new__(cls, /, *args: object, **kwargs: object) -> _Made:
+        made = super().__new__(cls)
+        made.steps = [args, kwargs]
+        cls.log.append(made)
+        return made
+
+    def __init__(self, /, *args: object, **kwargs: object) -> None:
+        self.steps.append("called")
+
+    def __call__(self, /, *args: object) -> _Made:
+        return type(self)("result of", self, args)
+
+    def __setstate__(self, state: object) -> None:
+        self.steps.append(("state", state))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.steps.append(("item", key, value))
+
+    def extend(self, items: list[object]) -> None:
+        self.steps += (("element", item) for item in items)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+        self._numbers: dict[int, int] = {}  # Which mutable objects are one and the same counts.
+
+    def add(self, top: object) -> None:
+        stack = [top]
+        while stack:
+            value: Any = stack.pop()
+            kind = type(value)
+            if kind in _PLAIN:
+                self._write(kind, pickle.dumps(value, 2))
+            elif kind is str:
+                self._write(kind, value.encode(errors="surrogatepass"))
+            elif kind in (bytes, bytearray, memoryview):
+                if kind is not bytearray or self._is_new(value):
+                    self._write(kind, value)
+            elif isinstance(value, type):
+                self._write(type, vars(value)["label"].encode())
+            elif kind in (tuple, frozenset) or self._is_new(value):
+                parts = self._parts(value)
+                name = kind.__name__ if kind in _CONTAINERS else value.label
+                self._write(object, f"{name} {len(parts)}".encode())
+                stack += reversed(parts)
+
+    def has_met(self, value: object) -> bool:
+        return id(value) in self._numbers
+
+    def _parts(self, value: Any) -> list[object]:
+        if isinstance(value, _Made):
+            return value.steps
+        if isinstance(value, dict):
+            return [part for pair in value.items() for part in pair]
+        return sorted(value, key=_rank) if isinstance(value, (set, frozenset)) else list(value)
+
+    def _is_new(self, value: object) -> bool:
+        if (number := self._numbers.get(id(value))) is not None:
+            self._write(slice, str(number).encode())
+            return False
+        self._numbers[id(value)] = len(self._numbers)
+        return True
+
+    def _write(self, kind: type, data: bytes | memoryview) -> None:
+        self.digest.update(f"{kind.__name__} {len(data)} ".encode())
+        self.digest.update(data)
+
+
+def _rank(element: object, depth: int = 6) -> str:
+    """Orders a set's elements. Two that rank alike can cost a hit, and never cause a wrong one."""
+    if isinstance(element, type):
+        return str(vars(element)["label"])
+    if not isinstance(element, (_Made, *_CONTAINERS)):
+        return repr(element)
+    parts: Any = element.steps if isinstance(element, _Made) else element
+    parts = parts.items() if isinstance(parts, dict) else parts
+    ranks = [_rank(part, depth - 1) for part in parts] if depth else []
+    ranks = sorted(ranks) if isinstance(element, (set, frozenset)) else ranks
+    return f"{getattr(element, 'label', '')}({','.join(ranks)})"
