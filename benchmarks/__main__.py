@@ -3,13 +3,24 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, conda, data_sets, real_packages, real_work, shipping, site_load
+from benchmarks import (
+    building,
+    conda,
+    daily_loop,
+    data_sets,
+    real_packages,
+    real_work,
+    shipping,
+    site_load,
+)
 
 SUITES = {
     "building": building.report,
     "shipping": shipping.report,
     "building-growth": building.report_growth,
     "shipping-growth": shipping.report_growth,
+    "daily-loop": daily_loop.report,
+    "daily-loop-growth": daily_loop.report_growth,
     "data": data_sets.report,
     "conda": conda.report,
     "site-load": site_load.report,

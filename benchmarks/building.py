@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.bench import BUNDLE, Bench, medians, row
+from tests.cluster.conftest import Lab
+from tests.support import CHECKOUT
 
 PARSE_AND_WALK = """
 import ast, pathlib
@@ -51,6 +53,7 @@ def report(folder: Path) -> None:
     _scanning(Bench(folder / "django"))
     _pinning(Bench(folder / "pins", "ray==2.61.0", "scikit-learn"))
     _pickling(Bench(folder / "pickles"))
+    _command(Bench(folder / "command"))
 
 
 def report_growth(folder: Path) -> None:
@@ -130,6 +133,17 @@ def _pinning(bench: Bench) -> None:
     _compare("`inspect` of that bundle", inspect, "`import click`", floor)
     _compare("`bundle --help`", helped, "the same", floor)
     _compare("`import bundler`, and one decorated function", imported, "the same", floor)
+
+
+def _command(bench: Bench) -> None:
+    """With the test cluster's CPU torch, installed from a wheel's path."""
+    [wheel] = Lab.wheels.glob("torch-*cp311*")
+    bench.uv("pip", "install", str(wheel), "numpy")
+    shutil.copytree(CHECKOUT / "examples/script", bench.folder, dirs_exist_ok=True)
+    (bench.folder / "main.py").write_text("import torch, train\ndef run(): pass\n")
+    build = [BUNDLE, "build", "-o", "out"]
+    command, function = bench.seconds([*build, "main.py"], [*build, "main:run"])
+    _compare("A command in a project with torch", command, "a function there", function)
 
 
 def _pickling(bench: Bench) -> None:

@@ -20,6 +20,7 @@ from tests.support.user import User
 
 PROGRAMS = Path(__file__).with_name("programs")
 DELAYED_PORT = 2250
+DELAY = 0.025  # Each way.
 FUNCTIONS = {
     "main.py": "def run(data=None): return 1",
     "heavy.py": "import numpy, ray\ndef run(): return 1",
@@ -74,17 +75,27 @@ def _median(action: Callable[[], object], repeats: int = REPEATS) -> float:
     for number in range(repeats):
         # Slurm looks at its queue once a second, and a steady rhythm would always meet it alike.
         time.sleep(0.2 + number / repeats)
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
+        times.append(_seconds(action))
     return statistics.median(times)
 
 
-def _compare(
+def in_turns(*actions: Callable[[], object]) -> list[float]:
+    """The median time of each. They take turns, so that a slow minute hits all."""
+    rounds = [[_seconds(action) for action in actions] for _ in range(REPEATS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def compare(
     work: str, ours: float, peer: str, theirs: float, counts: dict[str, float] | None = None
 ) -> None:
-    tally = [counts[key] for key in ("trips", "scheduler")] if counts else ["", ""]
-    row(work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{ours / theirs:.2g}", *tally)
+    tally = [counts[key] for key in ("trips", "scheduler")] if counts else []
+    row(work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{ours / theirs:.3g}", *tally)
 
 
 class Site:
@@ -106,14 +117,13 @@ class Site:
         plain = {"modules": "[]", "python": f"'{self.lab.python}'", "port": str(self.port)}
         self.lab.configure(self.user, **plain | settings)
 
+    @property
+    def ssh_options(self) -> list[str]:
+        config = f"{self.lab.folder}/etc/ssh_config"
+        return ["-F", config, f"-oPort={self.port}", "-oHostKeyAlias=login"]
+
     def ssh(self, program: str, *arguments: str) -> None:
-        options = [
-            "-F",
-            f"{self.lab.folder}/etc/ssh_config",
-            f"-oPort={self.port}",
-            "-oHostKeyAlias=login",
-        ]
-        self.user.execute([*self.user.prefix, program, *options, *arguments])
+        self.user.execute([*self.user.prefix, program, *self.ssh_options, *arguments])
 
     def measure(self, *arguments: object) -> dict[str, float]:
         command = [
@@ -140,7 +150,7 @@ class Site:
                 f"{self.lab.python} -m venv {venv} && {venv}/bin/pip install -q {wheels} ray numpy && srun {venv}/bin/python -c 'import numpy, ray'",
             )
 
-        _compare(
+        compare(
             "Cold venv with Ray and NumPy, to the end of the first call",
             _median(ours, 3),
             "`venv`, `pip install`, `srun`",
@@ -156,7 +166,7 @@ class Site:
             f"cd project && printf %s {program} >on_login.py && {python} on_login.py | tail -n 1",
         )
         times = json.loads(line)
-        _compare(
+        compare(
             "Warm submit to result, on the login node", times["ours"], "submitit", times["submitit"]
         )
         return times
@@ -164,11 +174,12 @@ class Site:
     def compare_over_ssh(self, where: str, peer: dict[str, float]) -> None:
         self.user.bundle("ship", "main:run")
         ours = _median(lambda: self.user.bundle("ship", "main:run"))
-        theirs = _median(lambda: self.ssh("ssh", "login", "sbatch --wait --wrap true"))
-        _compare(
+        watch = "sbatch --wrap 'touch done' && until rm done 2>/dev/null; do sleep 0.02; done"
+        theirs = _median(lambda: self.ssh("ssh", "login", watch))
+        compare(
             f"Warm `bundle ship`, to the result{where}",
             ours,
-            "`ssh sbatch --wait`",
+            "`ssh`, `sbatch`, and a watch for a file",
             theirs,
             self.measure("ship", "main:run"),
         )
@@ -177,10 +188,10 @@ class Site:
         (self.user.folder / "large").write_bytes(os.urandom(400_000_000))
         theirs = _median(lambda: self.ssh("scp", "-O", "large", "login:large"), 3)
         work = f"Upload 400 MB{where} (a second ship sends {upload['again']:.0f} kB)"
-        _compare(work, upload["seconds"], "`scp`", theirs, upload)
+        compare(work, upload["seconds"], "`scp`", theirs, upload)
 
         calls = self.measure("map", 1000)
-        _compare(
+        compare(
             f"1,000 short calls by `.map`, 250 to a job{where}",
             calls["seconds"],
             "submitit's `map_array`, ten times its 100",
@@ -188,11 +199,11 @@ class Site:
             calls,
         )
         call = self.measure("executor", 50)
-        _compare(
+        compare(
             f"One call on a warm Executor worker{where}",
             call["seconds"],
-            "submitit",
-            peer["submitit"],
+            "a round trip" if where else "submitit",
+            2 * DELAY if where else peer["submitit"],
             call,
         )
 
@@ -206,7 +217,7 @@ class Site:
         # Not `sbatch --wait`, which looks only after 2, 10 and 42 seconds.
         script = "sbatch ray.sbatch tool/bin && until rm ready 2>/dev/null; do sleep 0.05; done"
         theirs = _median(lambda: self.ssh("ssh", "login", script), 3)
-        _compare(
+        compare(
             "Two-node Ray, from submitting to the end of a call",
             ours,
             "a hand-written `srun` script",
@@ -216,7 +227,7 @@ class Site:
     @contextmanager
     def delayed(self) -> Iterator[None]:
         command = self.lab.command(
-            "on", "login", sys.executable, PROGRAMS / "delay.py", DELAYED_PORT, 0.025
+            "on", "login", sys.executable, PROGRAMS / "delay.py", DELAYED_PORT, DELAY
         )
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
             relay.stdout.readline()

@@ -78,7 +78,7 @@ def test_every_warning_code_is_listed_and_documented():
         r'report\(\s*(?:"warning"|severity|_severity\(need\)),\s*"([a-z-]+)"', source
     )
     assert set(raised) == set(WARNING_CODES)
-    manual = (CHECKOUT / "docs/bundling.md").read_text()
+    manual = (CHECKOUT / "docs/reference/bundling.md").read_text()
     assert [code for code in WARNING_CODES if f"`{code}`" not in manual] == []
 
 

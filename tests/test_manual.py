@@ -10,7 +10,9 @@ from bundler import cli
 from bundler.config.project import Project
 from bundler.sweeps.points import points_of
 from bundler.sweeps.study import read_study
+from tests.cli import reference
 from tests.support import CHECKOUT
+from tests.support.user import follow_guide
 
 PAGES = [
     CHECKOUT / "README.md",
@@ -46,7 +48,9 @@ def test_profiles_load(user, text):
 
 
 def test_the_sweep_expands(user):
-    [text] = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/sweeps.md").read_text(), re.DOTALL)
+    [text] = re.findall(
+        r"```yaml\n(.*?)```", (CHECKOUT / "docs/reference/sweeps.md").read_text(), re.DOTALL
+    )
     project = Project.around(user.copy("examples/sweep").write({"sweep.yaml": text}).folder)
     assert len(points_of(read_study(user.folder / "sweep.yaml", (), project), project)) == 7
 
@@ -65,14 +69,24 @@ def test_the_guide_to_scripts_runs(user):
     assert len(user.json("sweep", "sweep.yaml", "--cluster", "local")["points"]) == 3
 
 
-@pytest.mark.parametrize("name", ["edit-to-result"])
-def test_a_guides_commands_run(user, name):
-    """This machine stands in for the cluster."""
-    guide = (CHECKOUT / f"docs/guides/{name}.md").read_text()
-    script = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", guide)).replace("curnagl", "local")
-    done = user.copy("examples/script").execute(["bash", "-ec", script])
-    assert "loss 0.02" in done.stderr
-    assert not re.search("warning:|error:", done.stderr)
+def test_the_guide_from_edit_to_result_runs(user):
+    said = follow_guide(user.copy("examples/script"), "edit-to-result", curnagl="local")
+    assert "nothing has changed since job" in said
+
+
+def test_the_guide_to_data_sets_runs(user):
+    scripts = {
+        "prepare.py": "open('prepared', 'w').write(open('raw/a').read())",
+        "train.py": "import os; print(sorted(os.listdir('.')))",
+        "sample.py": "print('sampled', open('prepared').read())",
+    }
+    user.write({**scripts, "raw/a": "this", "data/images/a": ""})
+    follow_guide(user, "data-sets", **{"curnagl": "local", " --gpus 1": ""})
+    assert user.bundle("logs", "-f").stdout == "sampled this\n"
+
+
+def test_the_page_of_commands_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run python -m tests.cli.reference"
 
 
 def test_command_lines_parse():

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import bundler
+from bundler.api.bundle import file_of
 from bundler.cli import main
 from bundler.jobs import launch
 from bundler.jobs.progress import Progress
@@ -61,7 +62,7 @@ def upload(megabytes):
     with open("data", "wb") as file:
         for _ in range(int(megabytes)):
             file.write(os.urandom(1_000_000))
-    bundle = bundler.build("main:run", include=["data"], python="3.12")
+    bundle = file_of(bundler.build("main:run", include=["data"], python="3.12"))
     to = launch.replace(launch.Destination.of({}, ""), progress=Marks())
     start = time.perf_counter()
     to.send(bundle).result()

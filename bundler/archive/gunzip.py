@@ -32,7 +32,7 @@ class Gunzip:
     def read(self, size: int) -> bytes:
         # `tarfile` reads a long-name header whole, whatever size it claims to have.
         if not 0 <= size <= MOST_AT_ONCE:
-            raise ShapeError("a member's header is of an absurd size")
+            raise ShapeError("a member's header is far too large")
         data = self.read_some(size)
         while len(data) < size and (more := self.read_some(size - len(data))):
             data += more

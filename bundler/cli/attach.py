@@ -106,7 +106,9 @@ def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
 def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
     """All are found before any is acted on. With no id, the last one."""
     if job_ids[1:] and (sweep := next(filter(find_sweep, job_ids), None)):
-        raise BundleError(f"{sweep} is a sweep, which goes by itself", "name it alone")
+        raise BundleError(
+            f"{sweep} is a sweep, which cannot be named with other jobs", "name it alone"
+        )
     found = [job_from(job_id, cluster) for job_id in job_ids] or [job_from(None, cluster)]
     jobs = list({job.id: job for job in found}.values())
     for job in jobs:

@@ -22,7 +22,7 @@ from bundler.config.resources import Resources
 from bundler.scan.entries.command_line import is_script_name
 
 # The headings of `--help`. An option that none lists comes under the first.
-_HELP_GROUPS = {
+HELP_GROUPS = {
     "Options": "",
     "Resources": "--gpus --cpus --mem --time --nodes --partition --account --qos --constraint "
     "--name --option",
@@ -41,10 +41,11 @@ class GroupedHelp(click.Command):
     """Lists its options under headings, the common ones first."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = {p.opts[-1]: row for p in self.get_params(ctx) if (row := p.get_help_record(ctx))}
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        rows = {each.opts[-1]: row for each in options if (row := each.get_help_record(ctx))}
         groups = {
             title: [rows.pop(flag) for flag in flags.split() if flag in rows]
-            for title, flags in _HELP_GROUPS.items()
+            for title, flags in HELP_GROUPS.items()
         }
         groups["Options"] = list(rows.values())
         for title in filter(groups.get, groups):

@@ -51,11 +51,11 @@ class Content:
         Scope | None,
         Option(
             None,
-            "Only what the scan finds, more where it is in doubt, or everything. [default: auto]",
+            "Send what the scan finds, more where in doubt, or everything. [default: auto]",
         ),
     ] = None
     data: Annotated[
-        tuple[str, ...], Option("PATH", "Keep this on the host, and link it in read-only.")
+        tuple[str, ...], Option("PATH", "Upload this once, and link it into each job read-only.")
     ] = ()
 
     def over(self, base: Content) -> Content:

@@ -19,7 +19,9 @@ from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_
 class Resources:
     """None leaves a choice to the site. CPUs, GPUs and memory count per node."""
 
-    nodes: Annotated[int | None, Option("N", "Nodes. Ray spans them.", least=1)] = None
+    nodes: Annotated[
+        int | None, Option("N", "Number of nodes. A function gets Ray across them.", least=1)
+    ] = None
     cpus: Annotated[int | None, Option("N", "CPUs per node.", least=1)] = None
     gpus: Annotated[
         int | None, Option("[TYPE:]N", "GPUs per node, as 2 or a100:2.", least=0, split=parse_gpus)
@@ -39,7 +41,7 @@ class Resources:
     name: Annotated[str | None, Option("NAME", "The job's name in the queue.")] = None
     modules: Annotated[
         tuple[str, ...],
-        Option("NAME", "Load this module, in place of the profile's of its name.", "--module"),
+        Option("NAME", "Load this module, or this version of the profile's.", "--module"),
     ] = ()
     env: Annotated[
         dict[str, str], Option("NAME=VALUE", "Set a variable in the job.", "--setenv")
@@ -65,7 +67,7 @@ class Resources:
         bool | None,
         Option(
             None,
-            "Try the sure imports and programs on the host, before queueing. [default: on]",
+            "Check imports and programs on the host, before queueing. [default: on]",
             is_negatable=True,
         ),
     ] = None
@@ -78,7 +80,7 @@ class Resources:
     ] = None
     per: Annotated[
         Literal["node", "gpu", "task"] | None,
-        Option(None, "Call it on each, as torchrun or mpiexec does."),
+        Option(None, "Start the code once per node, GPU or MPI rank."),
     ] = None
     workers: Annotated[
         int | None, Option("N", "Ray workers, each a job that joins as it starts.", least=1)
@@ -93,25 +95,35 @@ class Resources:
         str | None, Option("SIZE", "For Ray's head, in place of --mem.", parse=parse_mem)
     ] = None
     object_store: Annotated[
-        str | None, Option("SIZE", "Ray's, per node. [default: 30% of --mem]", parse=parse_mem)
+        str | None,
+        Option("SIZE", "Ray's object store, per node. [default: 30% of --mem]", parse=parse_mem),
     ] = None
     join_within: Annotated[
         str | None, Option("TIME", "Fail unless every worker has joined by then.", parse=parse_time)
     ] = None
     options: Annotated[
         dict[str, str],
-        Option("KEY[=VALUE]", "Pass an option to the scheduler.", "--option", has_bare_keys=True),
+        Option(
+            "KEY[=VALUE]",
+            "Pass on any other option, as one of sbatch's.",
+            "--option",
+            has_bare_keys=True,
+        ),
     ] = field(default_factory=dict)
     tasks: Annotated[int | None, Option("N", "MPI ranks per node, for --per task.", least=1)] = None
     signal: Annotated[
         str | None,
         Option(
-            "NAME[@TIME]", "Send it this ahead of its time limit or preemption.", parse=parse_signal
+            "NAME[@TIME]",
+            "Send the code this signal before a time limit or preemption.",
+            parse=parse_signal,
         ),
     ] = None
-    on: Annotated[str | None, Option("JOB", "Start at once, inside this `bundle hold`.")] = None
+    on: Annotated[
+        str | None, Option("JOB", "Start at once, in this allocation from `bundle hold`.")
+    ] = None
     cache: Annotated[
-        bool | None, Option(None, "Give the result of an earlier job, if nothing has changed.")
+        bool | None, Option(None, "Reuse an earlier job's result, if nothing has changed.")
     ] = None
     escalate: Annotated[
         bool | None, Option(None, "With --retries, double the memory or time that ran out.")

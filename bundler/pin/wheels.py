@@ -80,7 +80,7 @@ def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_buil
         failure = (
             f"{without_credentials(indexes.url or '')} offers no usable wheel of {line.split()[0]}"
         )
-        hint = "check its credentials: UV_INDEX_NAME_PASSWORD and its kin, or ~/.netrc"
+        hint = "check its credentials: UV_INDEX_NAME_USERNAME and _PASSWORD, or ~/.netrc"
     (scratch / "pin.txt").write_text(line, "utf-8")
     pip = [sys.executable, "-m", "pip"]
     common = ["--no-deps", "-q", "--no-input", "-r", "pin.txt", *indexes.flags()]

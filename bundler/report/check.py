@@ -142,7 +142,7 @@ def _check_secrets(
 ) -> Iterator[Notice]:
     if policy.secrets and not _matches(place, policy.secrets_ignore):
         is_source = member.path.startswith(SOURCES)
-        hint = "pass it with --secret NAME; if it is none, list the file in secrets_ignore"
+        hint = "pass it with --secret NAME; if it is no secret, list the file in secrets_ignore"
         for line, what in find_secrets(chunks, thorough=member.size <= LARGEST_SEARCHED_TEXT):
             subject = "seems" if is_source else f"an argument or a global ({place}) seems"
             where = (place, line) if is_source else (None, None)

@@ -1,4 +1,4 @@
-"""Writes the table in docs/backends.md from what each back end says that it can do."""
+"""Writes the table in docs/reference/backends.md from what each back end says that it can do."""
 
 import re
 
@@ -6,7 +6,7 @@ from bundler.backends.registry import BUILT_IN, backend_type
 from bundler.jobs.submitting.validate import spelled
 from tests.support import CHECKOUT
 
-PAGE = CHECKOUT / "docs/backends.md"
+PAGE = CHECKOUT / "docs/reference/backends.md"
 COLUMNS = {
     "nodes": "Several nodes",
     "after": "Dependencies",

@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.conftest import SOFTWARE
 from tests.support import WHEELS
 from tests.support.pythons import unavailable
-from tests.support.user import eventually
+from tests.support.user import eventually, follow_guide
 
 VERSION = {"main.py": "import sys\ndef run(): return sys.version[:4]"}
 
@@ -165,6 +165,14 @@ def test_a_site_is_added_and_examined(lab, laptop, tmp_path):
     )
     assert "ran on node" in laptop.bundle("cluster", "doctor", "alps").stdout
     assert "already" in laptop.refused("cluster", "add", "alps", "login")
+
+
+def test_the_guide_to_a_first_job_runs(lab, laptop):
+    address = f"alice@login --ssh-config {lab.folder}/etc/ssh_config"
+    said = follow_guide(
+        laptop.copy("examples/script"), "first-job", **{"me@login.alps.example": address}
+    )
+    assert all(text in said for text in ("Slurm job", "loss 0.0215", "after 500 epochs"))
 
 
 def test_the_doctor_gives_a_fix_beside_each_failure(lab, laptop):

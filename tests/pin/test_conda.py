@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError
 from tests.support import WHEELS
 from tests.support.conda import ESMF, SMALL, activate, make_conda_environment, mirror_of, serving
 from tests.support.packages import make_wheel, run_uv
-from tests.support.user import note_codes, paths, pins
+from tests.support.user import follow_guide, note_codes, paths, pins
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs linux-64"
@@ -82,6 +82,12 @@ def test_conda_packages_and_programs_run_with_pips_on_top(active, tmp_path):
     again = active.bundle("run", "--json")
     assert "files have vanished" in again.stderr
     assert json.loads(again.stdout)["result"] == ANSWER
+
+
+def test_the_guide_runs(active):
+    active.write({"regrid.py": "import pycosat\nprint(pycosat.solve([[-1]]))"})
+    said = follow_guide(active, "conda", **{"conda activate climate": "", "curnagl": "local"})
+    assert "\n[-1]\n" in said
 
 
 def test_only_what_is_needed_is_pinned(active):

@@ -26,7 +26,7 @@ def test_the_default_command_has_only_what_is_asked_for():
 
 
 def test_the_documented_template_for_version_1():
-    page = (CHECKOUT / "docs/backends/runai.md").read_text()
+    page = (CHECKOUT / "docs/reference/backends/runai.md").read_text()
     [template] = re.findall(r'submit = """(.*?)"""', page, re.DOTALL)
     assert " ".join(words({"submit": template}, mem="1G", options={"gpu-fraction": ".5"})) == (
         "runai submit bundle-j-0-0-p0 -p p -i python:3.12-slim --gpu 0.5 --memory 1024Mi"

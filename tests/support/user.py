@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -169,3 +170,14 @@ def eventually(condition, seconds=120, pause=0.1):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause)
     return value
+
+
+def follow_guide(user, name, **replacements):
+    """Runs a guide's shell lines in order, and gives all that they printed."""
+    guide = (CHECKOUT / f"docs/guides/{name}.md").read_text()
+    script = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", guide))
+    for old, new in replacements.items():
+        script = script.replace(old, new)
+    done = user.execute([*user.prefix, "bash", "-ec", script])
+    assert not re.search("warning:|error:", done.stderr), done.stderr
+    return done.stderr + done.stdout

@@ -96,7 +96,7 @@ class SlurmDispatcher(Dispatcher):
 
         if more:
             hint = "give Slurm's options in conf, and shell lines as the profile's `setup`"
-            raise BundleError("simple_slurm_kwargs cannot be used: simple_slurm is not", hint)
+            raise BundleError("simple_slurm_kwargs cannot be used: bundle does not use it", hint)
         return self._submit({}, conf or {}, block, lambda to: submit_command(to, (command,)))
 
     def _submit(

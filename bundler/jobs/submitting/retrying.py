@@ -118,7 +118,9 @@ def _unfinished_tasks(tracker: Tracker) -> list[int]:
     if state in rundir.UNFINISHED:
         raise BundleError(f"job {record.id} is still {state}", "wait for it, or cancel it first")
     if state == "succeeded":
-        raise BundleError(f"job {record.id} has succeeded", "ship it again to run it afresh")
+        raise BundleError(
+            f"job {record.id} has succeeded", f"`bundle ship {record.id}` runs it anew"
+        )
     return [
         task for task, status in sorted(tracker.verdicts.items()) if status.state != "succeeded"
     ]

@@ -88,7 +88,9 @@ class Tracker:
         if status.state == "running" and call not in self.running:
             return Status("pending", "it waits for the calls before it")
         if status.state == "succeeded":
-            return Status("lost", failure=Failure("killed", "its job ended without making it"))
+            return Status(
+                "lost", failure=Failure("killed", "its job ended without making this call")
+            )
         if (
             status.has_ended
             and call not in self.running

@@ -182,9 +182,7 @@ class Collector:
             caution = f"{workspace.project.show(file)} may hold secrets" if is_secret else ""
             if is_secret and not selection.names_exactly(file):
                 findings.leave_out(root, GraphNode.file(file), "it may hold secrets")
-                findings.report(
-                    "note", "secret-file", root, f"{caution}, so {pattern} passes it by"
-                )
+                findings.report("note", "secret-file", root, f"{caution}, so {pattern} skips it")
                 continue
             self.data.add(file, None, root, f"--include {pattern}")
             if is_secret:

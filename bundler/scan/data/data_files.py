@@ -152,7 +152,7 @@ class DataFiles:
         if file.stat().st_size > _LARGEST_SETTINGS or file in self.workspace.selection.included:
             return
         selection, names = self.workspace.selection, f"{_names(site)} {self._show(file)}"
-        hint = "pass it with --secret NAME; if it is none, say so with --include"
+        hint = "pass it with --secret NAME; if it is no secret, say so with --include"
         if token := next(find_secrets([file.read_bytes()], thorough=False), None):
             message = f"{names}, whose line {token[0]} seems to hold {token[1]}"
             self.findings.report("warning", "secret-file", site, message, hint)
