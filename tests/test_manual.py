@@ -78,11 +78,11 @@ def test_the_guide_to_data_sets_runs(user):
     scripts = {
         "prepare.py": "open('prepared', 'w').write(open('raw/a').read())",
         "train.py": "import os; print(sorted(os.listdir('.')))",
-        "sample.py": "print('sampled', open('prepared').read())",
+        "sample.py": "import os; print('sampled', os.path.getsize('prepared'))",
     }
     user.write({**scripts, "raw/a": "this", "data/images/a": ""})
     follow_guide(user, "data-sets", **{"curnagl": "local", " --gpus 1": ""})
-    assert user.bundle("logs", "-f").stdout == "sampled this\n"
+    assert user.bundle("logs", "-f").stdout == "sampled 4\n"
 
 
 def test_the_page_of_commands_is_current():

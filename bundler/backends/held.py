@@ -49,7 +49,7 @@ class _HeldScheduler(Scheduler):
             holder,
             title="a held allocation",
             id_label=None,
-            refuses=holder.refuses - {"after"} | {"workers", "escalate"},
+            refuses=holder.refuses - {"after"} | {"workers"},
             advisory=frozenset(),
             enforces_time=False,
             variables=replace(holder.variables, ticket=None, element=ELEMENT, restarts=RESTARTS),

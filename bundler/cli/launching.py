@@ -83,9 +83,10 @@ def launch(
     if earlier:
         from bundler.jobs.stored_bundle import fetched_bundle, repeating
 
+        request = repeating(earlier, request)
         if not typed.instead:
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
-        to, build = _from_file(fetched_bundle(earlier), typed, repeating(earlier, request), printer)
+        to, build = _from_file(fetched_bundle(earlier), typed, request, printer)
     elif recipe := _recipe(typed, project):
         if is_shipped and not (what or words):
             _mention_dropped("the last ship", recipe.shipped_with, flags, typed)

@@ -144,7 +144,8 @@ class Destination:
         return handle
 
     def _send_cached(self, bundle: BundleFile, request: Request) -> JobHandle:
-        from bundler.jobs.cache import key_of, look_up
+        from bundler.jobs.cache import look_up
+        from bundler.jobs.submitting.cache_keys import key_of
 
         key = key_of(bundle, request := checked(bundle, request))
         for notice in (each for each in bundle.manifest.notes if each.code == "host-path"):
@@ -160,7 +161,7 @@ class Destination:
                 f"{len(known):,} of {len(key.calls):,} calls have been made before"
             )
         job = self._send(bundle, replace(request, known=known))
-        key.remember(job.record)
+        key.remember(job.record.id)
         return job
 
     def build_and_send(self, build: Callable[[Destination], BundleFile]) -> Job[Any]:

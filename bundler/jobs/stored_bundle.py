@@ -54,7 +54,7 @@ def repeating(job: JobHandle, request: Request) -> Request:
     if request.work != OneCall():  # A shell or another command, among its files.
         return request
     if not isinstance(work, (OneCall, RunCommand)):
-        hint = f"`bundle retry {record.id}` repeats what failed; or run its script again"
+        hint = "start it as you did the first time; for a map, `bundle retry` repeats what failed"
         raise BundleError(f"job {record.id} is not one call or command", hint)
     if not record.work.has_overrides:
         return replace(request, work=work)

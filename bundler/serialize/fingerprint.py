@@ -6,6 +6,7 @@ The pickle is loaded with a stand-in for all that it names, so nothing is import
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import pickle
 from typing import IO, Any
@@ -23,37 +24,16 @@ def fingerprint(file: IO[bytes]) -> str:
     return walk.digest.hexdigest()
 
 
-class _Loader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.made: list[_Made] = []
-        self._classes: dict[str, type] = {}
-
-    def find_class(self, module: str, name: str) -> type:
-        label = f"{module}:{name}"
-        if label not in self._classes:
-            self._classes[label] = type("Named", (_Made,), {"label": label, "log": self.made})
-        return self._classes[label]
-
-
 class _Made:
     """Stands for any object, and records all that the pickle does to it."""
 
-    label: str
-    log: list[_Made]
-    steps: list[object]
+    def __init__(self, log: list[_Made], *origin: object) -> None:
+        self.steps: list[object] = [origin]
+        self._log = log
+        log.append(self)
 
-    def __new__(cls, /, *args: object, **kwargs: object) -> _Made:
-        made = super().__new__(cls)
-        made.steps = [args, kwargs]
-        cls.log.append(made)
-        return made
-
-    def __init__(self, /, *args: object, **kwargs: object) -> None:
-        self.steps.append("called")
-
-    def __call__(self, /, *args: object) -> _Made:
-        return type(self)("result of", self, args)
+    def __call__(self, *args: object) -> _Made:
+        return _Made(self._log, "call", self, args)
 
     def __setstate__(self, state: object) -> None:
         self.steps.append(("state", state))
@@ -63,6 +43,28 @@ class _Made:
 
     def extend(self, items: list[object]) -> None:
         self.steps += (("element", item) for item in items)
+
+
+class _Loader(pickle._Unpickler):  # noqa: SLF001 (the one in C takes only a real class for NEWOBJ)
+    stack: list[object]
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self.made: list[_Made] = []
+        self._names: dict[tuple[str, str], _Made] = {}
+
+    def find_class(self, module: str, name: str) -> _Made:
+        if (module, name) not in self._names:
+            self._names[module, name] = _Made(self.made, "name", module, name)
+        return self._names[module, name]
+
+    def make_instance(self, parts: int) -> None:
+        self.stack[-parts:] = [_Made(self.made, "new", *self.stack[-parts:])]
+
+    dispatch = pickle._Unpickler.dispatch | {  # noqa: SLF001
+        pickle.NEWOBJ[0]: functools.partial(make_instance, parts=2),
+        pickle.NEWOBJ_EX[0]: functools.partial(make_instance, parts=3),
+    }
 
 
 class _Walk:
@@ -82,12 +84,9 @@ class _Walk:
             elif kind in (bytes, bytearray, memoryview):
                 if kind is not bytearray or self._is_new(value):
                     self._write(kind, value)
-            elif isinstance(value, type):
-                self._write(type, vars(value)["label"].encode())
             elif kind in (tuple, frozenset) or self._is_new(value):
                 parts = self._parts(value)
-                name = kind.__name__ if kind in _CONTAINERS else value.label
-                self._write(object, f"{name} {len(parts)}".encode())
+                self._write(kind, str(len(parts)).encode())
                 stack += reversed(parts)
 
     def has_met(self, value: object) -> bool:
@@ -112,14 +111,12 @@ class _Walk:
         self.digest.update(data)
 
 
-def _rank(element: object, depth: int = 6) -> str:
+def _rank(element: object, depth: int = 8) -> str:
     """Orders a set's elements. Two that rank alike can cost a hit, and never cause a wrong one."""
-    if isinstance(element, type):
-        return str(vars(element)["label"])
     if not isinstance(element, (_Made, *_CONTAINERS)):
         return repr(element)
     parts: Any = element.steps if isinstance(element, _Made) else element
     parts = parts.items() if isinstance(parts, dict) else parts
     ranks = [_rank(part, depth - 1) for part in parts] if depth else []
     ranks = sorted(ranks) if isinstance(element, (set, frozenset)) else ranks
-    return f"{getattr(element, 'label', '')}({','.join(ranks)})"
+    return f"({','.join(ranks)})"

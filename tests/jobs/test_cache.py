@@ -13,11 +13,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs.cache import key_of
+from bundler.jobs.many_calls import order_of
 from bundler.jobs.request import Request
+from bundler.jobs.submitting.cache_keys import key_of
 from bundler.serialize.fingerprint import fingerprint
 
 COUNTING = """
@@ -156,6 +158,26 @@ def test_a_success_is_given_again_and_a_failure_or_a_purged_result_is_not(user, 
     assert "--mount" in user.refused("run", "main:run", "--cache", "--mount", "a=/tmp")
 
 
+def test_a_retry_with_another_secret_is_no_answer_for_the_first(user):
+    user.write({"main.py": "import os\ndef run(): return 1 / int(os.environ['KEY'])"})
+    flags = ("run", "main:run", "--cache", "--secret", "KEY")
+    job = user.json(*flags, env={"KEY": "0"}, expect=1)["job"]
+    assert user.json("retry", job, env={"KEY": "2"})["result"] == 0.5
+    user.bundle(*flags, env={"KEY": "0"}, expect=1)
+
+
+def test_an_initializer_counts_for_every_call(user):
+    def key_after(setting):
+        first = order_of(Order(INITIALIZER), None, [pickle.dumps(setting)])
+        orders = [order_of(Order(call), None, [pickle.dumps(call)]) for call in range(2)]
+        request = Request(project, find_cluster(LOCAL, project), Resources())
+        return key_of(bundle, replace(request, orders=[first + orders[0], orders[1]]))
+
+    bundle = user.write({"main.py": "def run(): pass"}).build()
+    project = Project.around(user.folder)
+    assert key_after("a").shared != key_after("b").shared
+
+
 def test_a_job_that_is_still_going_is_attached_to(user, calls, tmp_path):
     flags = ("run", "main:run", "--arg", f"gate={tmp_path}/gate", "--cache", "--detach")
     [job] = {user.json(*flags)["job"] for _ in range(2)}
@@ -172,9 +194,10 @@ def test_each_call_of_a_map_is_cached_across_processes(user, calls):
             value: float
             padding: bytes = dataclasses.field(repr=False)
         @bundler.remote(cache=True, cluster="local")
-        def inverse(x):
+        def inverse(x, unused=Answer(0, b"")):
             return Answer(main.run(x) * len(WORDS), bytes(100_000 * (x == 2)))
         answers = inverse.map(eval(os.environ["POINTS"]), calls_per_job=int(os.environ["PACKED"]))
+        assert bundler.remote(len, cluster="local")(answers) == len(answers)
         print([each.value for each in answers if isinstance(each, Answer)], answers.status())
     """
 

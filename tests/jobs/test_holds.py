@@ -1,7 +1,12 @@
 """Jobs that start inside a hold."""
 
+import os
+import re
+import signal
+
 import pytest
 
+from bundle_runner.system.processes import is_alive
 from tests.support.user import eventually
 
 
@@ -45,6 +50,14 @@ def test_maps_pipelines_and_executors_in_a_hold_that_ends_when_idle(user):
         print(hold.result(), hold.status())
     """
     assert user.script(script).stdout == "4 [2, 4, 6]\n10\nNone succeeded\n"
+
+
+def test_a_hold_that_is_killed_takes_its_jobs_along_and_no_more(user, hold):
+    job = user.json("ship", "work:wait_for", "--arg", "gate=never", "--on", hold, "--detach")["job"]
+    said = eventually(lambda: re.search(r"waiting as (\d+)", user.bundle("logs", job).stdout))
+    os.kill(int(user.json("status", hold)["scheduler_id"]), signal.SIGKILL)
+    eventually(lambda: not is_alive(int(said[1])))
+    assert "has ended" in user.refused("ship", "work:echo", "--on", hold)
 
 
 def test_what_a_hold_cannot_give_is_refused(user, hold):

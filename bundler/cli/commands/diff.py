@@ -32,7 +32,7 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     if unified:
         difference = with_patches(difference, old, new)
     for bundle in (old, new):
-        if not unified and bundle.path.exists():
+        if not unified and bundle.path.is_file():
             verify(bundle)
     if as_json:
         console.answer_json(difference)

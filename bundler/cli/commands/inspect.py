@@ -36,9 +36,9 @@ def inspect(
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
     bundle = open_bundle(file, needs_files=False)
     manifest, document = bundle.manifest, document_of(bundle.manifest)
-    if file.exists() and document.size <= _LARGEST_VERIFIED:
+    if file.is_file() and document.size <= _LARGEST_VERIFIED:
         verify(bundle)
-    elif file.exists():
+    elif file.is_file():
         console.labelled("note", "only the manifest was read; `bundle check` verifies the rest")
     # Each view is imported when asked for, which keeps the plain one quick.
     if html:

@@ -43,8 +43,7 @@ def in_hold(request: Request) -> Request:
 def announce_arrival(hold: Record, job_id: str, progress: Progress) -> None:
     """So that the hold is not taken for idle while the job's files and venv are made ready."""
     poller = poller_for(hold)
-    # Whether it is alive shows soon enough, so the scheduler is not asked for that.
-    tracker = poller.track(hold, is_fresh=True)
+    tracker = poller.track(hold)
     with_reconnect(lambda: poller.look([tracker]), progress.doing)
     status, started = tracker.status, tracker.traces_of(0).started
     if status.has_ended or tracker.was_cancelled:
@@ -78,4 +77,4 @@ def _refuse_more(asked: Resources, has: Resources, hold_id: str) -> None:
     more += [name for name in _FOR_THE_QUEUE if name in flags and flags[name] != held.get(name)]
     if more:
         message = f"the hold {hold_id} cannot give {' '.join(flags[more[0]])}"
-        raise BundleError(message, "ask for that with `bundle hold`, or leave out --on")
+        raise BundleError(message, "leave out --on, or take a hold that has what the job needs")

@@ -76,7 +76,8 @@ def enqueue(
         except BundleError:
             _withdraw(host, queue, record, earlier)
             raise
-        job_records.save_if_possible(record := replace(record, submitter=None))
+        record = replace(record, submitter=None, ended="succeeded" if is_done else None)
+        job_records.save_if_possible(record)
         progress.queued(record)
     return record
 

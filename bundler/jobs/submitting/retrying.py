@@ -18,6 +18,7 @@ from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places, Prerequisite, Request
+from bundler.jobs.submitting.cache_keys import forget_if_changed
 from bundler.jobs.submitting.holds import in_hold
 from bundler.jobs.submitting.planning import Round
 from bundler.jobs.submitting.queueing import enqueue
@@ -70,6 +71,7 @@ def retry(
     request = replace(in_hold(request_to_repeat(record, old, resources)), is_attached=is_attached)
     request = with_runner_checked(request, lambda: b"".join(read_file(host, runner)))
     secrets_of(request)
+    forget_if_changed(record.id, request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
     request, shipment, again = arrange(host, manifest, request, round, progress)
     packages = replace(

@@ -121,8 +121,8 @@ def _refuse_for_holds(request: Request, asked: Resources, capabilities: Capabili
 
 def _refuse_for_reruns(request: Request, asked: Resources) -> None:
     work = request.work
-    if asked.escalate and calls_of(work):
-        raise BundleError("--escalate is for one call, and this job has many", "leave it out")
+    if asked.escalate and (calls_of(work) or request.hold):
+        raise BundleError("--escalate is for one call, in a job of its own", "leave it out")
     if asked.escalate and not (asked.retries is not None and (asked.mem or asked.time)):
         hint = "give --retries N, and the --mem or --time to start from"
         raise BundleError("--escalate has nothing to double, or no retry to do it in", hint)

@@ -90,7 +90,10 @@ def matching(outputs: Iterable[Output], patterns: Sequence[str]) -> list[Output]
         return list(outputs)
     from pathspec import GitIgnoreSpec
 
-    wanted = GitIgnoreSpec.from_lines(pattern.removeprefix("./") for pattern in patterns)
+    try:
+        wanted = GitIgnoreSpec.from_lines(pattern.removeprefix("./") for pattern in patterns)
+    except ValueError as error:
+        raise BundleError(f"--only has a bad pattern: {error}", "write it as '*.csv'") from None
     return [output for output in outputs if wanted.match_file(output.file.path)]
 
 

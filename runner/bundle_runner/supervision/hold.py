@@ -18,6 +18,7 @@ from bundle_runner.formats.rundir import Failure, Guest, Outcome
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
+from bundle_runner.system.processes import watchdog_for
 from bundle_runner.system.shared_files import names_in
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
@@ -96,18 +97,21 @@ class _Visit:
         self._next_look = 0.0
         self.waiting = deque(enumerate(guest.tasks))
         self.running: dict[int, subprocess.Popen[bytes]] = {}
+        self._watchdogs: dict[int, subprocess.Popen[bytes]] = {}  # For a hold that is killed.
 
     def advance(self) -> bool:
         """False once nothing is left of it."""
         for task, process in list(self.running.items()):
             if process.poll() is not None:
                 del self.running[task]
+                self._watchdogs.pop(task).communicate()
                 message = f"its script ended with status {process.returncode}, and no outcome"
                 self.conclude(task, Outcome("failed", Failure("environment", message)), True)
         while self.waiting and len(self.running) < self._guest.at_once and self._may_start():
             element, task = self.waiting.popleft()
             try:
                 self.running[task] = self._start(element)
+                self._watchdogs[task] = watchdog_for(self.running[task].pid, "TERM")
             except OSError as error:
                 self.conclude(task, Outcome("failed", Failure("environment", str(error))))
         return bool(self.waiting or self.running)

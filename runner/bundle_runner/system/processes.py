@@ -17,7 +17,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
 # Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
-_WATCHDOG = 'trap "" TERM INT HUP; read _; kill -KILL "-$1"; [ -z "$2" ] || rm -rf "$2"'
+_WATCHDOG = 'trap "" TERM INT HUP; read _; kill "-$3" "-$1"; [ -z "$2" ] || rm -rf "$2"'
 
 
 @contextmanager
@@ -52,19 +52,24 @@ def process_group(
         stderr=output,
         start_new_session=True,
     )
-    watchdog = subprocess.Popen(
-        ["sh", "-c", _WATCHDOG, "bundle-watchdog", str(leader.pid), str(scratch or "")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    watchdog = watchdog_for(leader.pid, "KILL", scratch)
     try:
         yield leader
     finally:
         watchdog.communicate()
         leader.kill()
         leader.wait()
+
+
+def watchdog_for(group: int, name: str, scratch: Path | None = None) -> subprocess.Popen[bytes]:
+    """Sends the group that signal when we die, or when its input is closed."""
+    return subprocess.Popen(
+        ["sh", "-c", _WATCHDOG, "bundle-watchdog", str(group), str(scratch or ""), name],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def is_alive(pid: int) -> bool:

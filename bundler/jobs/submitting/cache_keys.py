@@ -1,0 +1,124 @@
+"""`--cache`: a digest of all that a job is given and that could change its result."""
+
+from __future__ import annotations
+
+import hmac
+import io
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import journal, records, rundir
+from bundle_runner.formats.manifest import CALL, FUNCTION
+from bundler.archive.reader import BundleFile, members
+from bundler.config.folders import state_folder
+from bundler.config.resources import flag_of
+from bundler.jobs.request import Request
+from bundler.jobs.submitting.staging import pickled_overrides, secrets_of
+from bundler.jobs.work import StoredWork
+from bundler.serialize.fingerprint import fingerprint
+
+FORMAT = 1
+# Whatever is not listed is part of the key, so a new option can cost a hit, but not spoil one.
+_HARMLESS = ("time", "mem", "name", "account", "qos", "retries", "escalate", "signal", "on")
+_HARMLESS_SWITCHES = ("cache", "preflight", "rebuild_env")
+_OF_THE_HOST = ("mounts", "workdir", "venv")
+_ONLY_DESCRIBE = ("id", "files", "arguments", "graph", "left_out", "warnings", "notes", "globals")
+_PLACE_IN_MAP = b"task_index"
+
+
+@dataclass(frozen=True)
+class CacheKey:
+    """What a job was given: all that its calls share, and then what each has by itself."""
+
+    shared: str
+    calls: tuple[str, ...] = ()
+    conditions: str = ""  # The part of `shared` that a retry could change.
+    format: int = FORMAT
+
+    def remember(self, job_id: str) -> None:
+        folder = state_folder("cached") / self.shared
+        folder.mkdir(exist_ok=True)
+        records.publish(folder / f"{job_id}.json", records.encode(self))
+
+
+def stored_keys(pattern: str) -> Iterator[tuple[Path, CacheKey]]:
+    """The latest first. `pattern` is a glob for SHARED/JOB."""
+    files = state_folder("cached").glob(f"{pattern}.json")
+    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+        with suppress(records.ShapeError):
+            yield file, records.decode(CacheKey, file.read_bytes(), str(file), FORMAT)
+
+
+def forget_if_changed(job_id: str, request: Request) -> None:
+    """For a job that is about to be retried, perhaps with other variables or another shape."""
+    for file, key in stored_keys(f"*/{job_id}"):
+        if key.conditions != _conditions(request):
+            file.unlink()
+
+
+def key_of(bundle: BundleFile, request: Request) -> CacheKey:
+    cluster, manifest = request.cluster, bundle.manifest
+    resources = cluster.complete(request.resources)
+    unseen = [name for name in _OF_THE_HOST if getattr(resources, name)]
+    for name in unseen + ["image"] * ("://" not in (resources.image or "://")):
+        message = f"--cache cannot tell whether what {flag_of(name)} names has changed"
+        raise BundleError(message, "leave one of the two out; --data is tracked by its content")
+    files, knows_its_place = [], False
+    for member, chunks in members(bundle, checked=False):
+        digest = member.sha256
+        if member.path in (CALL, FUNCTION):
+            digest = fingerprint(io.BytesIO(b"".join(chunks)))
+        elif request.orders and member.path.endswith(".py"):
+            knows_its_place |= _PLACE_IN_MAP in b"".join(chunks)
+        files.append([member.path, digest, member.executable])
+    work, calls = StoredWork.of(request.work), [list(_fingerprints(o)) for o in request.orders]
+    parts = [
+        {name: value for name, value in vars(manifest).items() if name not in _ONLY_DESCRIBE},
+        files,
+        [work.command, bool(work.calls), fingerprint(io.BytesIO(pickled_overrides(request)))],
+        conditions := _conditions(request),
+        [request.address, cluster.root, cluster.runs_root],
+        [prints for orders in calls for call, prints in orders if call == journal.INITIALIZER],
+        [[each.record.id, each.call, each.gives_files] for each in request.after],
+    ]
+    own = (
+        records.identify([prints, call if knows_its_place else None])
+        for orders in calls
+        for call, prints in orders
+        if call != journal.INITIALIZER
+    )
+    return CacheKey(records.identify(parts), tuple(own), conditions)
+
+
+def _conditions(request: Request) -> str:
+    cluster, harmless = request.cluster, (*_HARMLESS, *_HARMLESS_SWITCHES)
+    resources = vars(cluster.complete(request.resources))
+    deciding = {name: value for name, value in resources.items() if name not in harmless}
+    profile = [cluster.setup, cluster.python, cluster.index_url, cluster.find_links]
+    return records.identify([deciding, profile, _sealed(secrets_of(request))])
+
+
+def _fingerprints(orders: bytes) -> Iterator[tuple[int | None, list[str]]]:
+    """Each call's number, with those of its function and its arguments."""
+    stream = io.BytesIO(orders)
+    while line := stream.readline():
+        order = rundir.parse(journal.Order, line)
+        pickles = (stream.read(size) for size in (order.function_size, order.size))
+        yield order.call, [fingerprint(io.BytesIO(data)) if data else "" for data in pickles]
+
+
+def _sealed(secrets: dict[str, str]) -> str:
+    """With a random key, so that a short secret cannot be guessed from a folder's name."""
+    if not secrets:
+        return ""
+    file = state_folder("cached") / "key"
+    if not file.exists():
+        records.publish(file, os.urandom(32))
+    return hmac.new(
+        file.read_bytes(), json.dumps(secrets, sort_keys=True).encode(), "sha256"
+    ).hexdigest()
