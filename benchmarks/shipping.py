@@ -226,8 +226,9 @@ class Site:
 
     @contextmanager
     def delayed(self) -> Iterator[None]:
+        source = (PROGRAMS / "delay.py").read_text()
         command = self.lab.command(
-            "on", "login", sys.executable, PROGRAMS / "delay.py", DELAYED_PORT, DELAY
+            "on", "login", "/usr/bin/python3", "-c", source, DELAYED_PORT, DELAY
         )
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
             relay.stdout.readline()

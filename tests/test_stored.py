@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import bundler
+from bundler.jobs.submitting.cache_keys import stored_keys
 from tests.support import CHECKOUT
 from tests.support.pythons import find_python
 
@@ -14,10 +15,14 @@ from tests.support.pythons import find_python
 @pytest.fixture(params=[home.parent.name for home in CHECKOUT.glob("fixtures/stored/*/home")])
 def stored(request, user, tmp_path):
     folder = CHECKOUT / "fixtures/stored" / request.param
-    shutil.copytree(folder / "home", tmp_path / "home")
+    restore(folder / "home", tmp_path)
+    return folder
+
+
+def restore(home, tmp_path):
+    shutil.copytree(home, tmp_path / "home")
     for file in filter(lambda file: file.is_file(), (tmp_path / "home").rglob("*")):
         file.write_bytes(file.read_bytes().replace(b"@HERE@", bytes(tmp_path)))
-    return folder
 
 
 def test_a_bundle(user, stored):
@@ -61,6 +66,15 @@ def test_job_records_and_run_directories(user, stored, tmp_path):
     found = user.json("jobs", "--cluster", "local")["jobs"]
     for key in ("job", "state", "scheduler_id"):
         assert [job[key] for job in found] == [job[key] for job in jobs]
+
+
+def test_a_hold_a_job_with_its_origin_and_a_key_of_the_cache(user, tmp_path):
+    restore(CHECKOUT / "fixtures/stored/4/records", tmp_path)
+    job, hold = user.json("jobs")["jobs"]
+    assert (hold["entry"], job["resources"]["on"]) == ("a hold", hold["job"])
+    assert (job["arguments"], job["dirty"]) == ({"x": "4"}, False)
+    assert user.json("result", job["job"])["result"] == user.result(job["job"]) == 0.25
+    assert [file.stem for file, _ in stored_keys("*/*")] == [job["job"]]
 
 
 def test_a_sweep(user, stored):

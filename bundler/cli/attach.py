@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError, HostError
-from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX
+from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUNNER
 from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
@@ -34,7 +34,6 @@ from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.not_sent import with_fix
 from bundler.jobs.tracking.outputs import Output, default_destination, list_outputs, pull
 from bundler.jobs.tracking.status import Status
-from bundler.scan.entries.command_line import NOTEBOOK_RUNNER
 from bundler.sweeps.handle import find_sweep
 from bundler.transport.base import ConnectionLost
 

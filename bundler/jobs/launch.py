@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bundle_runner.errors import BundleError, warn
+from bundle_runner.formats.rundir import JUPYTER_RUNNER
 from bundler.archive.arguments import Call
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import BundleFile
@@ -24,7 +25,6 @@ from bundler.jobs.submitting.planning import WrongPlatform
 from bundler.jobs.submitting.submit import checked, submit
 from bundler.jobs.work import ManyCalls, OneCall, RunCommand, StoredWork, calls_of
 from bundler.report.text import describe_notice
-from bundler.scan.entries.command_line import JUPYTER_RUNNER
 from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.workspace import open_workspace
 from bundler.serialize.packing import Packer

@@ -26,6 +26,8 @@ class ProjectFiles:
     def __init__(self, root: Path, selection: Selection) -> None:
         self._root, self._selection = root, selection
         self._own: dict[Path, bool] = {root: True}
+        jobs = local_root()
+        self._ours = {jobs, jobs.parent} if jobs.name == "host" else {jobs}
 
     @cached_property
     def is_shared_folder(self) -> bool:
@@ -57,7 +59,7 @@ class ProjectFiles:
     def named(self, text: str) -> list[Path]:
         """The files and folders whose paths end in `text`, with or without a suffix."""
         parts = tuple(filter(None, text.split("/")))
-        found = self._by_name.get(parts[-1], ()) if parts else ()
+        found = map(Path, self._by_name.get(parts[-1], ()) if parts else ())
         return [path for path in found if path.parts[-len(parts) : -1] == parts[:-1]]
 
     @property
@@ -65,16 +67,17 @@ class ProjectFiles:
         return [folder for folder, entries in self._listings.items() if not entries]
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        paths: dict[str, list[Path]] = {}
-        for folder, entries in self._listings.items():
+    def _by_name(self) -> dict[str, list[str]]:
+        """As text, since making a Path of each would take most of the time."""
+        paths: dict[str, list[str]] = {}
+        for entries in self._listings.values():
             for entry in entries:
                 for name in {
                     entry.name,
                     entry.name.partition(".")[0],
                     os.path.splitext(entry.name)[0],
                 }:
-                    paths.setdefault(name, []).append(folder / entry.name)
+                    paths.setdefault(name, []).append(entry.path)
         return paths
 
     @cached_property
@@ -111,8 +114,7 @@ class ProjectFiles:
     def _is_own(self, folder: Path) -> bool:
         """Not a venv, a cache, or the place where we keep jobs."""
         if folder not in self._own:
-            is_ours = local_root() in (folder, folder / "host")
-            is_foreign = folder.name in CLUTTER or is_ours or is_environment(folder)
+            is_foreign = folder.name in CLUTTER or folder in self._ours or is_environment(folder)
             self._own[folder] = not is_foreign and self._is_own(folder.parent)
         return self._own[folder]
 

@@ -22,6 +22,7 @@ from bundler.sweeps.composing import ConfigComposer, require_hydra, unresolvable
 from bundler.sweeps.documents import ConfigDocument
 from bundler.sweeps.search import read_search
 from bundler.sweeps.study import Setting, Study, StudyRun, normalized, subject
+from bundler.sweeps.tables import shown
 
 _MOST_POINTS = 100_000
 _LONGEST_NAME = 150  # In bytes, of the 255 that a file system allows.
@@ -199,10 +200,6 @@ def _resources(asked: list[Setting], document: ConfigDocument) -> Resources:
         given = read_resources({name: {inner: value} if inner else value}, document.where(place))
         resources = given.over(resources)
     return resources
-
-
-def shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _name(run: str, chosen: list[Setting]) -> str:

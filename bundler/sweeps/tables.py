@@ -5,12 +5,12 @@ from __future__ import annotations
 import csv
 import html
 import io
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
-from bundler.sweeps.points import shown
 
 Row = dict[str, Any]
 
@@ -20,6 +20,10 @@ _STYLE = """body{font:14px system-ui,sans-serif;margin:2em;color:#222}
 table{border-collapse:collapse}td,th{padding:.3em .8em;border-bottom:1px solid #ddd;text-align:left}
 figure{display:inline-block;margin:1em 1em 1em 0}svg text{font-size:11px;fill:#555}
 circle{fill:#2a6fdb;opacity:.7}path{fill:none;stroke:#999}"""
+
+
+def shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def is_number(value: object) -> bool:

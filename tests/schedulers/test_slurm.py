@@ -5,7 +5,9 @@ import re
 import pytest
 
 from bundle_runner.errors import HostError
+from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure, Outcome, Started
+from bundle_runner.supervision.allocation import this_allocation
 from bundler.backends.batch.slurm.scheduler import Slurm
 from bundler.backends.capacity import doubt_default
 from bundler.backends.scheduler import NodeGroup, Report, SchedulerJobId, Unanswered
@@ -226,3 +228,11 @@ def test_which_reasons_no_waiting_will_change(reason, is_for_ever):
 def test_a_controller_that_goes_away_has_not_rejected_the_job(why):
     with pytest.raises(Unanswered):
         Slurm().submitted(Reply(1, f"sbatch: error: Batch job submission failed: {why}"))
+
+
+def test_memory_that_no_variable_names_is_read_from_what_was_granted(monkeypatch):
+    """As under DefMemPerGPU."""
+    variables = Slurm.capabilities.variables
+    monkeypatch.setenv(variables.granted, "cpu=8,mem=64G,node=2,gres/gpu=2")
+    spec = rundir.RunSpec("id", "root", "code", (), variables=variables)
+    assert this_allocation(spec, rundir.Array((0,))).mem_mib == 32 * 1024

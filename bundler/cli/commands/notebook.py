@@ -8,6 +8,7 @@ from dataclasses import replace
 import click
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.rundir import JUPYTER_RUNNER
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint, show_outputs
 from bundler.cli.launching import CommandLineTarget, launch
@@ -24,7 +25,7 @@ from bundler.jobs.forwarding import forwarding, listening
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.work import RunCommand
-from bundler.scan.entries.command_line import JUPYTER_RUNNER, is_script_name
+from bundler.scan.entries.command_line import is_script_name
 
 _TOKEN = "JUPYTER_TOKEN"
 

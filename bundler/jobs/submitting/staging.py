@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import pickle
@@ -17,8 +18,10 @@ from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 from bundler.archive.reader import BundleFile
+from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine
 from bundler.jobs.housekeeping import runs_root_marker
+from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, host_glibc
 from bundler.jobs.submitting.offline_wheels import (
@@ -131,7 +134,8 @@ def provide_venv(
         _pull_image(host, shipment.pull)
     while not spec.install_in_job:
         try:
-            progress.done("venv", _prepare_unless_fresh(host, manifest, shipment, progress))
+            summary = _prepare_unless_fresh(host, manifest, shipment, request.hold, progress)
+            progress.done("venv", summary)
             break
         except CannotRun as error:
             fix = error.module and fix_for_module(error.module, request.project)
@@ -182,9 +186,12 @@ def _made_ahead(request: Request, shipment: Shipment) -> list[Upload]:
 
 
 def _prepare_unless_fresh(
-    host: Host, manifest: Manifest, shipment: Shipment, progress: Progress
+    host: Host, manifest: Manifest, shipment: Shipment, hold: Record | None, progress: Progress
 ) -> str:
-    """Asking takes most of a submission's time, and the job will check its venv anyway."""
+    """Asking takes most of a submission's time, and the job will check its venv anyway.
+
+    In a hold no queue stands before that check, so one answer serves for as long as the hold.
+    """
     spec, task, fresh = shipment.spec, shipment.tasks[0], _FRESH_VENVS.setdefault(host, {})
     key = (
         manifest.environment_id,
@@ -198,12 +205,17 @@ def _prepare_unless_fresh(
         spec.preflight and (manifest.sure_imports, manifest.host_programs, spec.command[:1]),
     )
     until, name = fresh.get(key, (0.0, ""))
+    memo = cache_folder("holds") / records.identify([hold.id, key]) if hold else None
+    if memo and memo.exists():
+        until, name = math.inf, memo.read_text()
     if time.time() < until and not spec.rebuild_env and not spec.venv:
         host.put([Upload.of(f"{shipment.folder}/{rundir.VENVS}/{name}", b"")])
         return "reused"
     report = _prepare(host, shipment, progress)
     if report.venv:
         fresh[key] = (time.time() + _FRESH_SECONDS, report.venv)
+    if report.venv and memo:
+        records.publish(memo, report.venv.encode())
     return str(report.ready)
 
 

@@ -11,13 +11,13 @@ from packaging.version import Version
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest
+from bundle_runner.formats.rundir import JUPYTER_RUNNER
 from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, flag_of
 from bundler.jobs.request import Request
 from bundler.jobs.work import Hold, ManyCalls, OneCall, ServeCalls, Shell, StoredWork, calls_of
-from bundler.scan.entries.command_line import JUPYTER_RUNNER
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")

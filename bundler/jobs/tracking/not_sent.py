@@ -10,16 +10,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.config.project import Project
 from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.status import Status
-from bundler.scan.entries.console_scripts import find_console_script
-from bundler.scan.modules.environment import project_environment
-from bundler.scan.workspace import Workspace, open_workspace
 from bundler.transport.base import Span, Store
+
+# The scanner is imported only after a failure, so that `status`, `result` and `pull` start faster.
+if TYPE_CHECKING:
+    from bundler.scan.workspace import Workspace
 
 _LOG_BYTES = 8192
 _MODULE = re.compile(r"(?:No module named|Error locating target) '?([\w.]+)")
@@ -58,6 +60,9 @@ def _fix_for_library(name: str, workspace: Workspace) -> str | None:
 
 
 def _workspace(project: Project) -> Workspace:
+    from bundler.scan.modules.environment import project_environment
+    from bundler.scan.workspace import open_workspace
+
     return open_workspace(project, project_environment(project), project.content)
 
 
@@ -82,6 +87,8 @@ class _Sides:
 
 
 def _fixes(text: str, sides: _Sides) -> Iterator[str]:
+    from bundler.scan.entries.console_scripts import find_console_script
+
     workspace = sides.workspace
     for line in reversed(text.splitlines()[-40:]):
         for name in _MODULE.findall(line):

@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import posixpath
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,7 +112,7 @@ def pull(
             if is_ours and before[:2] == file[1:3]:
                 yield local, "current"
             else:
-                fetch = _Fetch(remote, file, local, not here or is_ours or force)
+                fetch = _Fetch(remote, file, local, not here or is_ours or force, bool(here))
                 (links if file.link else wanted).append(fetch)
         for parent in {os.path.dirname(each.local) for each in wanted}:
             os.makedirs(parent, exist_ok=True)
@@ -141,6 +140,7 @@ class _Fetch(NamedTuple):
     file: FileInfo
     local: Path
     may_replace: bool
+    exists: bool
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
@@ -154,10 +154,15 @@ def _stamp(file: Path) -> tuple[int, ...]:
 
 def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
     local, mode = fetch.local, 0o777 if fetch.file.is_executable else 0o666
-    arriving = f"{os.path.dirname(local)}/.{os.getpid()}-{threading.get_ident()}.partial"
+    # A new file that has arrived whole needs no rename, which costs as much as writing it.
+    is_direct = isinstance(content, list) and not fetch.exists
+    arriving = str(local) if is_direct else f"{local.parent}/.{os.urandom(6).hex()}.partial"
+    descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with open(os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as output:
+        with open(descriptor, "wb") as output:
             output.writelines(content)
+        if is_direct:
+            return "fetched"
         if fetch.may_replace:
             os.replace(arriving, local)
             return "fetched"

@@ -13,9 +13,8 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 
 from bundle_runner.calls import env_runners
+from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
 from bundler.scan.entries.command_line import (
-    JUPYTER_RUNNER,
-    NOTEBOOK_RUNNER,
     SCRIPT_SUFFIXES,
     missing_script,
 )

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
+from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
 from bundler.scan.entries.launchers import PYTHON
 from bundler.scan.secrets import find_secrets, secret_values
 from bundler.scan.workspace import Workspace
 
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
-NOTEBOOK_RUNNER = "bundle_runner.calls.notebook"
-JUPYTER_RUNNER = "bundle_runner.calls.jupyter"
 
 
 def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:

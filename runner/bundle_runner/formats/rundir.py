@@ -77,6 +77,9 @@ SIGNAL = "signal-"  # Beside those, with its turn, purpose and number. Each MPI 
 # Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
 EXECUTED_SUFFIX = ".executed.ipynb"
 
+NOTEBOOK_RUNNER = "bundle_runner.calls.notebook"
+JUPYTER_RUNNER = "bundle_runner.calls.jupyter"  # The module that `bundle notebook` runs.
+
 # Marks the lines of `runner.pyz prepare` that are meant for the laptop, among other output.
 REPORT_PREFIX = "@bundle "
 
