@@ -104,7 +104,7 @@ DAMAGES = {
     "huge": (with_manifest(lambda m: m["files"][-1].update(size=1 << 50)), "the limit"),
     "many": (with_manifest(lambda m: m.update(files=m["files"][:1] * 200_001)), "the limit"),
     "huge manifest": (claiming(1 << 32, tarfile.REGTYPE), "the limit"),
-    "huge header": (claiming(1 << 32, tarfile.GNUTYPE_LONGNAME), "absurd"),
+    "huge header": (claiming(1 << 32, tarfile.GNUTYPE_LONGNAME), "far too large"),
 }
 
 
