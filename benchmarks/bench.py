@@ -9,7 +9,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import uv
 
@@ -17,6 +19,7 @@ BUNDLE = str(Path(sys.executable).with_name("bundle"))
 REPEATS = 5
 
 Command = Sequence[str | Path]
+T = TypeVar("T")
 
 
 class Bench:
@@ -57,18 +60,26 @@ class Bench:
         self, *commands: Command, before: Callable[[], object] = lambda: None
     ) -> list[float]:
         """The median time of each, as a whole process."""
+        return in_turns(*(partial(self.run, command) for command in commands), before=before)
 
-        def timed(command: Command) -> list[float]:
-            start = time.perf_counter()
-            self.run(command)
-            return [time.perf_counter() - start]
 
-        return [seconds for (seconds,) in medians(timed, *commands, before=before)]
+def seconds_of(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def in_turns(
+    *actions: Callable[[], object], before: Callable[[], object] = lambda: None
+) -> list[float]:
+    """The median time of each."""
+    figures = medians(lambda action: [seconds_of(action)], *actions, before=before)
+    return [seconds for (seconds,) in figures]
 
 
 def medians(
-    measure: Callable[[Command], list[float]],
-    *commands: Command,
+    measure: Callable[[T], list[float]],
+    *commands: T,
     before: Callable[[], object] = lambda: None,
 ) -> list[list[float]]:
     """Each command's median figures. They take turns, so that a slow minute hits all."""

@@ -7,8 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
-from benchmarks.bench import row
-from benchmarks.shipping import Site, cluster, compare, in_turns
+from benchmarks.bench import in_turns, row
+from benchmarks.shipping import Site, cluster, compare
 
 FUNCTIONS = {
     "many.py": """

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.bench import row
+from benchmarks.bench import row, seconds_of
 from benchmarks.shipping import Site, cluster
 
 
@@ -58,6 +58,4 @@ def _compare(site: Site, name: str) -> None:
 
 def _seconds(action: Callable[[], object]) -> float:
     subprocess.run(["sync"], check=True)
-    started = time.monotonic()
-    action()
-    return time.monotonic() - started
+    return seconds_of(action)

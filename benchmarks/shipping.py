@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.bench import REPEATS, row
+from benchmarks.bench import REPEATS, row, seconds_of
 from tests.cluster.conftest import Lab
 from tests.support.packages import make_venv
 from tests.support.user import User
@@ -75,20 +75,8 @@ def _median(action: Callable[[], object], repeats: int = REPEATS) -> float:
     for number in range(repeats):
         # Slurm looks at its queue once a second, and a steady rhythm would always meet it alike.
         time.sleep(0.2 + number / repeats)
-        times.append(_seconds(action))
+        times.append(seconds_of(action))
     return statistics.median(times)
-
-
-def in_turns(*actions: Callable[[], object]) -> list[float]:
-    """The median time of each. They take turns, so that a slow minute hits all."""
-    rounds = [[_seconds(action) for action in actions] for _ in range(REPEATS)]
-    return list(map(statistics.median, zip(*rounds, strict=True)))
-
-
-def _seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 def compare(

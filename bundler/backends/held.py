@@ -11,7 +11,7 @@ from bundle_runner.formats import records, rundir
 from bundler.backends.base import Backend
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Capabilities, Plan, Reports, Scheduler, SchedulerJobId, Task
-from bundler.backends.script import ELEMENT, RESTARTS, self_restarting_script, shell_for
+from bundler.backends.script import ELEMENT, RESTARTS, script_command, self_restarting_script
 from bundler.config.resources import Resources
 from bundler.transport.base import Command, Host, Span, Upload
 
@@ -63,7 +63,7 @@ class _HeldScheduler(Scheduler):
             message = "on this scheduler, a job in a hold runs on the first node alone"
             raise BundleError(message, "add --nodes 1, or queue it without --on")
         launcher = [word.format(nodes=task.resources.nodes) for word in words]
-        return Plan(self_restarting_script(task, launcher), Command(_command(task)))
+        return Plan(self_restarting_script(task, launcher), Command(script_command(task)))
 
 
 class _HeldQueue(JobQueue):
@@ -73,7 +73,7 @@ class _HeldQueue(JobQueue):
     def submit(self, task: Task, receipt: str) -> str:
         folder, at_once = self._allocation.folder, self._at_once(task)
         guest = rundir.Guest(
-            task.folder, _command(task), task.tasks, ELEMENT, at_once, task.awaited
+            task.folder, script_command(task), task.tasks, ELEMENT, at_once, task.awaited
         )
         file = Upload.of(f"{folder}/{rundir.GUESTS}/{task.marker}", records.encode(guest))
         with self._host.together():
@@ -98,7 +98,3 @@ class _HeldQueue(JobQueue):
         has, asked = self._allocation.resources, task.resources
         fitting = 1 if asked.gpus else max((has.cpus or 1) // (asked.cpus or 1), 1)
         return min(fitting, task.throttle or fitting)
-
-
-def _command(task: Task) -> tuple[str, ...]:
-    return (*shell_for(task), task.script)

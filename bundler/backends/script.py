@@ -49,7 +49,7 @@ def job_script(
 
 def self_restarting_script(task: Task, launcher: Sequence[str]) -> str:
     """For a job that no scheduler would requeue."""
-    again = shlex.join([*shell_for(task), task.script])
+    again = shlex.join(script_command(task))
     return job_script(task, (), launcher, requeue=f"{RESTARTS}=$(({RESTARTS} + 1)) exec {again}")
 
 
@@ -79,6 +79,10 @@ def _pull(task: Task, again: bool) -> list[str]:
 
 def _exports(task: Task) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in task.resources.env.items()]
+
+
+def script_command(task: Task) -> tuple[str, ...]:
+    return (*shell_for(task), task.script)
 
 
 def shell_for(task: Task) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 import shlex
@@ -35,8 +34,9 @@ def describe_calls(records: Sequence[Record]) -> list[str]:
             words[0]: shlex.join(words[1:]) for name, words in flags.items() if name != "name"
         }
         groups.setdefault(head, []).append(given)
+    varied = {head: _varied(group) for head, group in groups.items()}
     return [
-        " ".join([head, *(_word(k, given[k]) for k in _varied(groups[head]) if k in given)])
+        " ".join([head, *(_word(k, given[k]) for k in varied[head] if k in given)])
         for head, given in parts
     ]
 
@@ -53,8 +53,7 @@ def result_rows(
         if status.state != "succeeded":
             row["error"] = describe_ending(status).partition("\n")[0]
         elif not job.record.work.command:
-            view, taken = job.view(), {*row, *columns, "error"}
-            metrics = metrics_of(view.text if view.json is None else json.loads(view.json))
+            metrics, taken = metrics_of(job.view().value_or_text), {*row, *columns, "error"}
             row |= {f"result.{k}" if k in taken else k: v for k, v in metrics.items()}
         rows.append(row)
     return rows, columns

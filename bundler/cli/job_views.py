@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 
 from bundler.cli import console
@@ -54,8 +53,7 @@ def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) 
 def job_document(job: JobHandle, status: Status) -> dict[str, object]:
     document = job_fields(job.record, status) | {"job": job.id}
     if status.state == "succeeded":
-        view = job.view()
-        document["result"] = view.text if view.json is None else json.loads(view.json)
+        document["result"] = job.view().value_or_text
     elif status.has_ended:
         error, failure = console.error_fields(job_error(job.id, status)), status.failure
         if failure and failure.kind == "exception":

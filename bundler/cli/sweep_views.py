@@ -17,7 +17,7 @@ from bundler.cli.job_lists import result_rows
 from bundler.cli.job_views import job_document
 from bundler.jobs.handle import JobHandle
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.tables import Row, as_csv, as_page, cells, in_order
+from bundler.sweeps.tables import Row, as_csv, as_page, cells, sorted_by
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def show_result(sweep: SweepHandle, shown_as: ResultFormat) -> int:
 def show_results(jobs: Sequence[JobHandle], shown_as: ResultFormat) -> int:
     statuses = [job.wait(None) for job in jobs]
     rows, parameters = result_rows(jobs, statuses)
-    if by := shown_as.sort:
-        rows = in_order(rows, by.removeprefix("-"), "max" if by.startswith("-") else "min")
+    if shown_as.sort:
+        rows = sorted_by(rows, shown_as.sort)
     ended = {job.id: (job, status) for job, status in zip(jobs, statuses, strict=True)}
     documents = [job_document(*ended[row["job"]]) for row in rows if shown_as.as_json]
     _show_rows("Jobs", rows, parameters, {"jobs": documents}, shown_as)

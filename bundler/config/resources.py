@@ -219,13 +219,14 @@ def as_flags(resources: Resources) -> dict[str, list[str]]:
             value = tuple(
                 k if option.has_bare_keys and not v else f"{k}={v}" for k, v in value.items()
             )
-        if isinstance(value, bool):
-            words = [flag] if value else [f"--no-{flag[2:]}"] if option.is_negatable else []
-        else:
-            values = value if isinstance(value, tuple) else () if value is None else (value,)
-            words = [word for each in values for word in (flag, str(each))]
-        if words:
-            flags[option.name] = words
+        if value is True:
+            flags[option.name] = [flag]
+        elif value is False:
+            if option.is_negatable:
+                flags[option.name] = [f"--no-{flag[2:]}"]
+        elif value not in (None, ()):
+            values = value if isinstance(value, tuple) else (value,)
+            flags[option.name] = [word for each in values for word in (flag, str(each))]
     return flags
 
 

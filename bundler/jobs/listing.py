@@ -29,9 +29,10 @@ class JobFilter:
 
     def apply(self, records: Sequence[Record]) -> list[tuple[Record, Status]]:
         known = get_args(rundir.State)
-        for state in set(self.states).difference(known):
-            hint = suggest(state, known, f"the states are: {', '.join(known)}")
-            raise BundleError(f"there is no state {state!r}", hint)
+        for state in self.states:
+            if state not in known:
+                hint = suggest(state, known, f"the states are: {', '.join(known)}")
+                raise BundleError(f"there is no state {state!r}", hint)
         root, earliest = Project.around().root if self.here else "/", self._earliest()
         chosen = [
             record

@@ -22,7 +22,7 @@ from bundler.jobs.tracking.endings import describe_ending
 from bundler.jobs.tracking.outputs import Output, outputs_in
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.watching import raise_if_never_starts
-from bundler.sweeps.tables import Row, in_order
+from bundler.sweeps.tables import Row, in_order, sorted_by
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
 from bundler.transport.deadlines import until
@@ -160,7 +160,7 @@ class SweepHandle:
         """`by` is a column, with a - before it for the largest first."""
         metric = self.record.metric
         if by and by != metric:
-            return in_order(rows, by.removeprefix("-"), "max" if by.startswith("-") else "min")
+            return sorted_by(rows, by)
         is_there = any(metric in row for row in rows)
         if metric and not is_there and not by and any(r["state"] == "succeeded" for r in rows):
             warn(f"no point returned the metric {metric}, so the rows are in the file's order")

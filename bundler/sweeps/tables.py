@@ -35,6 +35,11 @@ def columns_of(rows: Sequence[Row]) -> list[str]:
     return sorted({key: None for row in rows for key in row}, key=last.__contains__)
 
 
+def sorted_by(rows: Sequence[Row], column: str) -> list[Row]:
+    """As `--sort` takes it: a - before the column puts the largest first."""
+    return in_order(rows, column.removeprefix("-"), "max" if column.startswith("-") else "min")
+
+
 def in_order(rows: Sequence[Row], key: str, mode: str) -> list[Row]:
     """The best first, and last those that have no such value."""
     if key not in columns_of(rows) and any(row["state"] == "succeeded" for row in rows):

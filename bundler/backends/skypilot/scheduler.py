@@ -9,7 +9,7 @@ from dataclasses import replace
 from bundle_runner.formats import rundir
 from bundler.backends.batch.host.scheduler import HostScheduler
 from bundler.backends.scheduler import Plan, Question, Report, Reports, SchedulerJobId, Task
-from bundler.backends.script import ELEMENT, RESTARTS, shell_for
+from bundler.backends.script import ELEMENT, RESTARTS, script_command
 from bundler.backends.sharing import in_turns
 from bundler.transport.base import Reply
 
@@ -46,7 +46,7 @@ class SkyPilot(HostScheduler):
         self._has_gpus = has_gpus
 
     def plan(self, task: Task) -> Plan:
-        job = shlex.join([*shell_for(task), task.script])
+        job = shlex.join(script_command(task))
         order = f"cd {shlex.quote(task.folder)} && exec {job} >>{rundir.LOG} 2>&1"
         launcher = ("bash", "-c", _CALL_THE_OTHERS, "bundle", order) if task.on_every_node else ()
         plan = self._plan(in_turns(task, self._has_gpus), launcher)

@@ -77,8 +77,9 @@ def jobs(
 def _watch(look: Callable[[], Listing]) -> None:
     started, shown = time.monotonic(), None
     # While these are held, each look shares their logins and their pace of asking the scheduler.
-    pollers = {r.id: poller_for(r) for r in all_records() if not r.ended}
-    trackers = [pollers[r.id].track(r) for r in all_records() if r.id in pollers]
+    unfinished = [record for record in all_records() if not record.ended]
+    pollers = {record.id: poller_for(record) for record in unfinished}
+    trackers = [pollers[record.id].track(record) for record in unfinished]
     while True:
         listing = look()
         if shown != (shown := _table(listing)):

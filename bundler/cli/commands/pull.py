@@ -49,24 +49,20 @@ def pull(
     Example:
       bundle pull 3fa8 --to runs/first
     """
-    sweep, here = (
-        None if job_ids[1:] else find_sweep(next(iter(job_ids), None), cluster),
-        Path.cwd(),
-    )
-    if sweep:
+    here, has_several = Path.cwd(), len(job_ids) > 1
+    if not has_several and (sweep := find_sweep(next(iter(job_ids), None), cluster)):
         sources = [_Source("sweep", sweep.id, sweep.host, sweep.outputs(checkpoints), here)]
     else:
-        sources = [
-            _Source("job", job.record.id, job.host, job.outputs(checkpoints), home)
-            for job in jobs_from(job_ids, cluster)
-            for home in [outputs.default_destination(job.record, here)]
-        ]
+        sources = []
+        for job in jobs_from(job_ids, cluster):
+            home = outputs.default_destination(job.record, here)
+            sources.append(_Source("job", job.record.id, job.host, job.outputs(checkpoints), home))
     documents, kept = [], []
     for kind, owner_id, host, found, home in sources:
         if checkpoints and not to:
             folder = Path("checkpoints", owner_id)
         else:
-            folder = (to or here) / owner_id if job_ids[1:] else to or home
+            folder = (to or here) / owner_id if has_several else to or home
         wanted = outputs.matching(found, only)
         if only and not wanted:
             console.labelled("warning", f"{kind} {owner_id} has written no {' or '.join(only)}")
@@ -78,7 +74,7 @@ def pull(
         documents.append({kind: owner_id, **files})
         kept += files["kept"]
     if as_json:
-        console.answer_json({"jobs": documents} if job_ids[1:] else documents[0])
+        console.answer_json({"jobs": documents} if has_several else documents[0])
     if kept:
         hint = "replace them with --force, or fetch elsewhere with --to DIR"
         console.error(outputs.left_alone(kept, hint))

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 import click
 
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
-from bundle_runner.formats.manifest import RUNNER
 from bundle_runner.formats.rundir import SHELL_REQUEST
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint, job_from
@@ -28,12 +27,11 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.jobs.forwarding import refuse_unreachable
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.submitting.retrying import read_run
+from bundler.jobs.submitting.retrying import read_run, read_runner
 from bundler.jobs.submitting.validate import SHELLS_MODULE, runner_modules
-from bundler.jobs.tracking.watching import read_file
 from bundler.jobs.tunnel import Tunnel, in_background
 from bundler.jobs.work import Shell
-from bundler.transport.base import Span, Upload
+from bundler.transport.base import Upload
 
 
 @click.command(cls=GroupedHelp)
@@ -84,9 +82,7 @@ def _request_shell(job: JobHandle) -> str:
     refuse_unreachable(job, "shell")
     await_endpoint(job, None)
     spec, _ = read_run(job.host, job.record)
-    if SHELLS_MODULE not in runner_modules(
-        b"".join(read_file(job.host, Span(f"{spec.code}/{RUNNER}")))
-    ):
+    if SHELLS_MODULE not in runner_modules(read_runner(job.host, spec)):
         message = f"job {job.id} has a bundle from before `shell --on` existed"
         raise BundleError(message, f"open its files in a job of their own: bundle shell {job.id}")
     name = f"{SHELL_REQUEST}{job.task or 0}-{os.urandom(4).hex()}"

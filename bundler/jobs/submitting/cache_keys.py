@@ -64,9 +64,11 @@ def forget_if_changed(job_id: str, request: Request) -> None:
 def key_of(bundle: BundleFile, request: Request) -> CacheKey:
     cluster, manifest = request.cluster, bundle.manifest
     resources = cluster.complete(request.resources)
-    unseen = [name for name in _OF_THE_HOST if getattr(resources, name)]
-    for name in unseen + ["image"] * ("://" not in (resources.image or "://")):
-        message = f"--cache cannot tell whether what {flag_of(name)} names has changed"
+    untracked = [name for name in _OF_THE_HOST if getattr(resources, name)]
+    if resources.image and "://" not in resources.image:  # A file on the host.
+        untracked.append("image")
+    if untracked:
+        message = f"--cache cannot tell whether what {flag_of(untracked[0])} names has changed"
         raise BundleError(message, "leave one of the two out; --data is tracked by its content")
     files, knows_its_place = [], False
     for member, chunks in members(bundle, checked=False):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 from dataclasses import replace
 
+from bundler.backends.capacity import in_requested_partitions
 from bundler.config.folders import state_folder
 from bundler.config.resources import Resources, as_flags
 from bundler.config.units import show_time
@@ -45,8 +46,7 @@ def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] |
 def _doubled(host: Host, request: Request, status: Status) -> Resources | None:
     """With no more time to be had, a checkpoint still helps. With no more memory, nothing does."""
     had = request.cluster.complete(request.resources)
-    named, offered = (had.partition or "").split(","), node_groups(host, request.cluster, had)
-    groups = [g for g in offered if g.partition in named or (g.is_default and not had.partition)]
+    groups = in_requested_partitions(had, node_groups(host, request.cluster, had))
     if status.state == "out_of_memory":
         used = had.mem_mib or (status.usage and status.usage.mem_mib) or 0
         mib = min(2 * used, max((g.mem_mib for g in groups), default=2 * used))

@@ -67,9 +67,8 @@ def retry(
     if None in host.touch(needed):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
-    runner = Span(f"{old.code}/{RUNNER}")
     request = replace(in_hold(request_to_repeat(record, old, resources)), is_attached=is_attached)
-    request = with_runner_checked(request, lambda: b"".join(read_file(host, runner)))
+    request = with_runner_checked(request, lambda: read_runner(host, old))
     secrets_of(request)
     forget_if_changed(record.id, request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
@@ -108,6 +107,10 @@ def read_raw_run(host: Host, record: Record) -> tuple[rundir.RunSpec, bytes]:
         raise HostError(message, "it may have been purged: ship the job again")
     spec = rundir.parse(rundir.RunSpec, data)
     return spec, b"".join(read_file(host, Span(f"{record.folder}/{spec.manifest}")))
+
+
+def read_runner(host: Host, spec: rundir.RunSpec) -> bytes:
+    return b"".join(read_file(host, Span(f"{spec.code}/{RUNNER}")))
 
 
 def _unfinished_tasks(tracker: Tracker) -> list[int]:

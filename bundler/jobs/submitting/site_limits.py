@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
+from bundler.backends.capacity import in_requested_partitions
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import QueueFull, Task
 from bundler.config.units import counted, show_time
@@ -105,12 +106,7 @@ def never_room(full: QueueFull) -> HostError:
 def _longest_allowed(queue: JobQueue, task: Task, wanted: int) -> int:
     """Never less than the task has."""
     asked, given = task.resources, task.resources.seconds or 0
-    named = (asked.partition or "").split(",")
-    groups = (
-        g
-        for g in queue.capacity()
-        if g.partition in named or (g.is_default and not asked.partition)
-    )
+    groups = in_requested_partitions(asked, queue.capacity())
     limits = (wanted, queue.longest_time(asked) or given, *(g.seconds or wanted for g in groups))
     seconds = max(int(min(limits)), given)
     longer = replace(task, resources=replace(asked, time=show_time(seconds)), elements=1)

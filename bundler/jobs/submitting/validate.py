@@ -107,8 +107,8 @@ def _refuse_for_holds(request: Request, asked: Resources, capabilities: Capabili
         raise BundleError(message, "give it to `bundle hold`")
     for_jobs = ["retries", "signal", "per", "ray", "workers", "secrets", "on", "cache", "escalate"]
     for_jobs += [] if capabilities.applies_image else ["image"]
-    for name in for_jobs if isinstance(request.work, Hold) else ():
-        if getattr(request.resources, name):
+    for name in for_jobs:
+        if isinstance(request.work, Hold) and getattr(request.resources, name):
             raise BundleError(f"a hold takes no {spelled(name)}", "give it to each job in the hold")
     for record, *_ in request.after:
         if not record.ended and (record.resources.escalate or (record.resources.on and not hold)):

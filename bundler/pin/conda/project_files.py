@@ -14,7 +14,7 @@ from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
 from bundler.config.project import Project
 from bundler.scan.declared import Declaration, requirements_among
-from bundler.scan.modules.conda import CondaPackage
+from bundler.scan.modules.conda import CondaPackage, name_in_spec
 
 PIXI_LOCK = "pixi.lock"
 _NAMES = (PIXI_LOCK, "environment.yml", "environment.yaml")
@@ -36,8 +36,7 @@ class CondaFile:
 
     @property
     def package_names(self) -> set[str]:
-        names = (re.split(r"[ \[<>=!~]", spec.rpartition("::")[2])[0] for spec in self.specs)
-        return {*names, *self.locked}
+        return {*map(name_in_spec, self.specs), *self.locked}
 
 
 def find_conda_file(project: Project) -> Path | None:

@@ -14,10 +14,7 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.calls import env_runners
 from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
-from bundler.scan.entries.command_line import (
-    SCRIPT_SUFFIXES,
-    missing_script,
-)
+from bundler.scan.entries.command_line import SCRIPT_SUFFIXES, missing_script
 from bundler.scan.entries.console_scripts import find_console_script, launcher_for
 from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command

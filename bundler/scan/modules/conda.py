@@ -36,7 +36,7 @@ class CondaPackage:
         pin = replace(
             pin, sha256=record.get("sha256") or None, glibc=max(map(int, glibcs), default=0)
         )
-        names = sorted({re.split(r"[ \[<>=!~]", spec)[0] for spec in depends})
+        names = sorted(set(map(name_in_spec, depends)))
         return cls(pin, tuple(names), tuple(record.get("files", ())))
 
     @property
@@ -50,6 +50,11 @@ class CondaPackage:
         infos = (e for e in self.site_entries if e.endswith((".dist-info", ".egg-info")))
         names = (info.rpartition(".")[0].split("-") for info in infos)
         return {canonicalize_name(n[0]): (n[1:] or [self.pin.version])[0] for n in names}
+
+
+def name_in_spec(spec: str) -> str:
+    """The package that a spec such as `conda-forge::numpy >=2` asks for."""
+    return re.split(r"[ \[<>=!~]", spec.rpartition("::")[2])[0]
 
 
 def with_dependencies(

@@ -6,6 +6,7 @@ with one call. Where calls are many, a task reads them from an inbox and answers
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Optional
@@ -342,6 +343,11 @@ class ResultView:
     text: str
     json: Optional[str]
     format: int = FORMAT
+
+    @property
+    def value_or_text(self) -> object:
+        """The value, if JSON can hold it."""
+        return self.text if self.json is None else json.loads(self.json)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from bundler.backends.scheduler import (
     SchedulerJobId,
     Task,
 )
-from bundler.backends.script import ELEMENT, RESTARTS, self_restarting_script, shell_for
+from bundler.backends.script import ELEMENT, RESTARTS, script_command, self_restarting_script
 from bundler.transport.base import Command, Reply
 
 # A process id is used again sooner or later, so the process must also name our job. Its folder
@@ -53,7 +53,7 @@ class HostScheduler(Scheduler):
         return self._plan(task, ())
 
     def _plan(self, task: Task, launcher: Sequence[str]) -> Plan:
-        job = shlex.join([*shell_for(task), task.script])
+        job = shlex.join(script_command(task))
         script = self_restarting_script(task, launcher)
         if task.elements > 1:
             # xargs would give up on the rest once one job was killed.

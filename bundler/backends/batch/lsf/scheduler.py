@@ -22,7 +22,7 @@ from bundler.backends.scheduler import (
     Unanswered,
     marker_of,
 )
-from bundler.backends.script import ELEMENT, RANK, RESTARTS, job_script, shell_for
+from bundler.backends.script import ELEMENT, RANK, RESTARTS, job_script, script_command
 from bundler.transport.base import Command, Reply
 
 _CPUS, _GPUS = "BUNDLE_CPUS", "BUNDLE_GPUS"
@@ -90,7 +90,7 @@ class Lsf(Scheduler):
         # The script is named and not sent, since bsub would obey a `#BSUB` in a user's text.
         # LSF keeps a job's output back until the end, so the job writes the log itself.
         log = shlex.quote(f"{task.folder}/{rundir.LOG}")
-        command = f"exec {shlex.join([*shell_for(task), task.script])} >>{log} 2>&1"
+        command = f"exec {shlex.join(script_command(task))} >>{log} 2>&1"
         argv = (*_BRIEFLY, "bsub", *bsub_options(task, self._memory_per), command)
         return Plan(script, Command(argv, task.folder, _INHERITED))
 
