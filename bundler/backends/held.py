@@ -17,7 +17,7 @@ from bundler.transport.base import Command, Host, Span, Upload
 
 
 @dataclass(frozen=True)
-class Allocation:
+class HeldAllocation:
     """What a hold has, and where it is found."""
 
     folder: str
@@ -28,7 +28,7 @@ class Allocation:
 class HeldBackend(Backend):
     """For submitting only. Its jobs are followed under the hold's own ticket."""
 
-    def __init__(self, holder: Backend, allocation: Allocation) -> None:
+    def __init__(self, holder: Backend, allocation: HeldAllocation) -> None:
         super().__init__(holder.address)
         self._holder, self._allocation = holder, allocation
 
@@ -67,15 +67,15 @@ class _HeldScheduler(Scheduler):
 
 
 class _HeldQueue(JobQueue):
-    def __init__(self, host: Host, allocation: Allocation) -> None:
+    def __init__(self, host: Host, allocation: HeldAllocation) -> None:
         self._host, self._allocation = host, allocation
 
     def submit(self, task: Task, receipt: str) -> str:
         folder, at_once = self._allocation.folder, self._at_once(task)
-        guest = rundir.Guest(
+        submission = rundir.HoldSubmission(
             task.folder, script_command(task), task.tasks, ELEMENT, at_once, task.awaited
         )
-        file = Upload.of(f"{folder}/{rundir.GUESTS}/{task.marker}", records.encode(guest))
+        file = Upload.of(f"{folder}/{rundir.HOLD_QUEUE}/{task.marker}", records.encode(submission))
         with self._host.together():
             self._host.put([file])
             [closed] = self._host.read([Span(f"{folder}/{rundir.CLOSED}", is_awaited=True)])

@@ -23,15 +23,15 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 
 def job_argument(command: F) -> F:
     job = click.argument("job_id", metavar="[JOB]", required=False, shell_complete=complete_job)
-    return job(where_to_look(command))
+    return job(cluster_to_search_option(command))
 
 
 def jobs_argument(command: F) -> F:
     jobs = click.argument("job_ids", metavar="[JOB]...", nargs=-1, shell_complete=complete_job)
-    return jobs(where_to_look(command))
+    return jobs(cluster_to_search_option(command))
 
 
-def where_to_look(command: F) -> F:
+def cluster_to_search_option(command: F) -> F:
     text = "Also look there, for a job that another machine submitted."
     flag = click.option("--cluster", metavar="NAME", help=text, shell_complete=complete_cluster)
     return flag(command)

@@ -12,7 +12,7 @@ from bundler.jobs.submitting.cache_keys import CacheKey, stored_keys
 
 
 def look_up(key: CacheKey) -> tuple[JobHandle | None, dict[int, KnownCall]]:
-    """A job that answers it whole, now or when it ends. Or else the calls that are answered."""
+    """An earlier job with the same key, even if unfinished. Or else the calls with a result."""
     known: dict[int, KnownCall] = {}
     for job, calls in _earlier_jobs(key):
         missing = {call for number, call in enumerate(key.calls) if number not in known}
@@ -21,7 +21,7 @@ def look_up(key: CacheKey) -> tuple[JobHandle | None, dict[int, KnownCall]]:
         status = job.look()
         has_failed_call = any(e.state != "succeeded" for e in job.tracker.entries.values())
         is_going = not (status.has_ended or job.tracker.was_cancelled or has_failed_call)
-        if calls == key.calls and (is_going or status.state == "succeeded") and _is_whole(job):
+        if calls == key.calls and (is_going or status.state == "succeeded") and _has_all_files(job):
             return job, {}
         successes = _successes(job, calls)
         known |= {n: successes[c] for n, c in enumerate(key.calls) if c in successes}
@@ -36,7 +36,7 @@ def _earlier_jobs(key: CacheKey) -> Iterator[tuple[JobHandle, tuple[str, ...]]]:
             file.unlink(missing_ok=True)
 
 
-def _is_whole(job: JobHandle) -> bool:
+def _has_all_files(job: JobHandle) -> bool:
     """A scratch purge may have taken a result, and left the outcome."""
     record, tracker = job.record, job.tracker
     paths = [
@@ -54,6 +54,6 @@ def _is_whole(job: JobHandle) -> bool:
 def _successes(job: JobHandle, calls: tuple[str, ...]) -> dict[str, KnownCall]:
     return {
         calls[call]: KnownCall(entry, job.record.task_file("", job.tracker.task_of(call))[:-1])
-        for call, entry in (job.tracker.entries.items() if calls and _is_whole(job) else ())
+        for call, entry in (job.tracker.entries.items() if calls and _has_all_files(job) else ())
         if entry.state == "succeeded"
     }

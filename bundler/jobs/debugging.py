@@ -13,7 +13,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.tunnel import Tunnel, in_background
 
 _QUIET_SECONDS = 0.5  # After that long the job is taken to run on, and its log is followed again.
-_FIRST_WORD_SECONDS = 10
+_FIRST_OUTPUT_SECONDS = 10
 
 
 class Debugger:
@@ -26,20 +26,20 @@ class Debugger:
 
     def serve(self, stop: str) -> None:
         """Returns when the job runs on. `stop` is a status's `breakpoint`."""
-        endpoint, patience = stop.partition(" ")[2], _QUIET_SECONDS
+        endpoint, timeout = stop.partition(" ")[2], _QUIET_SECONDS
         if endpoint != self._endpoint:
             self.close()
             self._tunnel, self._endpoint = Tunnel(self._job, endpoint), endpoint
             self._socket, theirs = socket.socketpair()
             self._tunnel.join(theirs)
             in_background(self._tunnel.pump)
-            patience = _FIRST_WORD_SECONDS
+            timeout = _FIRST_OUTPUT_SECONDS
         text = ""
         with suppress(OSError):
-            while select.select([self._socket], [], [], patience)[0]:
+            while select.select([self._socket], [], [], timeout)[0]:
                 if not (data := self._socket.recv(1 << 16)):
                     break
-                text, patience = text + self._decoder.decode(data), _QUIET_SECONDS
+                text, timeout = text + self._decoder.decode(data), _QUIET_SECONDS
                 if text.endswith(rundir.WANTS_INPUT):
                     self._answer(text[:-1])
                     text = ""

@@ -18,7 +18,9 @@ from bundler.jobs.tunnel import Tunnel, endpoint_of, in_background
 
 
 def await_running(
-    job: JobHandle, endpoint: str | None = None, on_wait: Callable[[Status], object] = id
+    job: JobHandle,
+    endpoint: str | None = None,
+    on_wait: Callable[[Status], object] = lambda _: None,
 ) -> str:
     """With `endpoint`, also waits for that file of the job's, and gives the address in it."""
     while pause := job.pause_unless_ended():
@@ -37,7 +39,7 @@ def refuse_unreachable(job: JobHandle, feature: str) -> None:
     record = job.record
     refuse(feature, record.address.name, job.poller.scheduler.capabilities)
     if job.call is None and record.tasks > 1:
-        message = f"job {record.id} runs in {record.tasks} places"
+        message = f"job {record.id} runs as {record.tasks} separate tasks"
         raise BundleError(message, f"name one call, as {record.id}.0")
 
 
@@ -57,30 +59,30 @@ def listening(port: int) -> socket.socket:
 
 @contextmanager
 def forwarding(job: JobHandle, endpoint: str, server: socket.socket) -> Iterator[None]:
-    """After a lost connection, as when a laptop has slept, the next visitor gets a new tunnel."""
+    """After a lost connection, as when a laptop has slept, the next client gets a new tunnel."""
     tunnels, is_open = [Tunnel(job, endpoint)], threading.Event()
     is_open.set()
 
     @functools.cache
-    def mention_silence() -> None:
+    def warn_of_no_answer() -> None:
         warn(f"nothing answers at {endpoint} on the job's node; it may not have started yet")
 
     def pump() -> None:
-        tunnels[-1].pump(mention_silence)
+        tunnels[-1].pump(warn_of_no_answer)
         is_open.clear()
 
     def accept() -> None:
         with suppress(OSError):
             while True:
-                visitor = server.accept()[0]
+                connection = server.accept()[0]
                 try:
                     if not is_open.is_set():
                         tunnels.append(Tunnel(job, endpoint))
                         is_open.set()
                         in_background(pump)
-                    tunnels[-1].join(visitor)
+                    tunnels[-1].join(connection)
                 except (BundleError, EOFError, OSError):
-                    visitor.close()
+                    connection.close()
 
     in_background(pump)
     in_background(accept)

@@ -151,7 +151,7 @@ class JobHandle:
         return results.value_of(self.host, self.tracker, self.call)
 
     def detach(self) -> None:
-        """Tells the job that nobody would answer a breakpoint."""
+        """Tells the job that no terminal is attached, so that it skips breakpoints."""
         with suppress(HostError):
             self.host.put([Upload.of(f"{self.record.folder}/{rundir.DETACHED}", b"")])
 

@@ -132,7 +132,7 @@ class Destination:
         results = prerequisites(inputs, must_succeed=not calls_of(self.request.work))
         request = replace(self.request, after=(*self.request.after, *results))
         host = host_of(request)
-        is_cached = request.cluster.complete(request.resources).cache and _gives_result(request)
+        is_cached = request.cluster.complete(request.resources).cache and _is_cacheable(request)
         handle = (self._send_cached if is_cached else self._send)(bundle, request)
         handle.origin = bundle.origin
         del host  # It was held so that the job goes on with the same connection.
@@ -195,8 +195,8 @@ def prerequisites(
     return list(found.values())
 
 
-def _gives_result(request: Request) -> bool:
-    """A profile may turn the cache on for all, and other work then goes without."""
+def _is_cacheable(request: Request) -> bool:
+    """A profile may turn the cache on for every job. Work that cannot be cached ignores that."""
     work = StoredWork.of(request.work)
     is_call = isinstance(request.work, (OneCall, RunCommand, ManyCalls))
     return is_call and not work.homes and JUPYTER_RUNNER not in work.command

@@ -26,7 +26,7 @@ class Progress:
         warn(text)
 
     def cached(self, text: str) -> None:
-        """An earlier result stands in for a new one, which is never left unsaid."""
+        """Printed by default, since the user must know that a result is reused."""
         print(f"note: from the cache: {text}", file=sys.stderr)
 
     def confirm(self, question: str) -> bool:

@@ -12,7 +12,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import JournalEntry
 from bundle_runner.formats.manifest import DataSet
 from bundler.backends.base import Backend, Credentials
-from bundler.backends.held import Allocation, HeldBackend
+from bundler.backends.held import HeldAllocation, HeldBackend
 from bundler.backends.registry import ASSUMED, backend_named, backend_type, connect
 from bundler.config.clusters import Address, Cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
@@ -65,7 +65,7 @@ class Request:
     lacks_staging: bool = False  # Likewise from before `stage_env`.
     earlier_overrides: Overrides | None = None  # Those of the job that is being shipped again.
     hold: Record | None = None  # That which `resources.on` names.
-    is_attached: bool = False  # A user will be there to answer a breakpoint.
+    is_attached: bool = False  # A terminal stays attached, so breakpoints stop in pdb.
     known: Mapping[int, KnownCall] = field(default_factory=dict)  # Calls that the cache answers.
 
     @property
@@ -106,7 +106,7 @@ def backend_for(request: Request, scheduler: str) -> Backend:
     if hold is None:
         return backend
     has = request.cluster.complete(hold.resources)
-    return HeldBackend(backend, Allocation(hold.folder, hold.ticket or "", has))
+    return HeldBackend(backend, HeldAllocation(hold.folder, hold.ticket or "", has))
 
 
 def host_glibc(host: Host, request: Request) -> int | None:

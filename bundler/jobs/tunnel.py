@@ -57,10 +57,10 @@ class Tunnel:
             self._pipe.write(relay.HEADER.pack(number, 0))
         in_background(lambda: self._forward(number, end))
 
-    def pump(self, on_silence: Callable[[], object] = lambda: None) -> None:
+    def pump(self, on_no_answer: Callable[[], object] = lambda: None) -> None:
         """Delivers what comes from the node, until the job or the connection ends.
 
-        `on_silence` is called if a connection is closed there before any has been answered.
+        `on_no_answer` is called if a connection is closed there before any has been answered.
         """
         was_answered = False
         with suppress(EOFError, OSError):
@@ -68,7 +68,7 @@ class Tunnel:
                 number, size = relay.HEADER.unpack(self._take(relay.HEADER.size))
                 data = self._take(size)
                 if not (was_answered := was_answered or bool(data)):
-                    on_silence()
+                    on_no_answer()
                 with suppress(OSError, KeyError):
                     if data:
                         self._ends[number].sendall(data)

@@ -19,21 +19,21 @@ def fingerprint(file: IO[bytes]) -> str:
     loader, walk = _Loader(file), _Walk()
     walk.add(value := loader.load())
     # A call's result may be dropped, as that of one which sets a state.
-    walk.add([made for made in loader.made if not walk.has_met(made)])
+    walk.add([made for made in loader.made if not walk.has_seen(made)])
     del value  # It was held so that no other object would get the id of one of its parts.
     return walk.digest.hexdigest()
 
 
-class _Made:
+class _Placeholder:
     """Stands for any object, and records all that the pickle does to it."""
 
-    def __init__(self, log: list[_Made], *origin: object) -> None:
+    def __init__(self, log: list[_Placeholder], *origin: object) -> None:
         self.steps: list[object] = [origin]
         self._log = log
         log.append(self)
 
-    def __call__(self, *args: object) -> _Made:
-        return _Made(self._log, "call", self, args)
+    def __call__(self, *args: object) -> _Placeholder:
+        return _Placeholder(self._log, "call", self, args)
 
     def __setstate__(self, state: object) -> None:
         self.steps.append(("state", state))
@@ -50,16 +50,16 @@ class _Loader(pickle._Unpickler):  # noqa: SLF001 (the one in C takes only a rea
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self.made: list[_Made] = []
-        self._names: dict[tuple[str, str], _Made] = {}
+        self.made: list[_Placeholder] = []
+        self._names: dict[tuple[str, str], _Placeholder] = {}
 
-    def find_class(self, module: str, name: str) -> _Made:
+    def find_class(self, module: str, name: str) -> _Placeholder:
         if (module, name) not in self._names:
-            self._names[module, name] = _Made(self.made, "name", module, name)
+            self._names[module, name] = _Placeholder(self.made, "name", module, name)
         return self._names[module, name]
 
     def make_instance(self, parts: int) -> None:
-        self.stack[-parts:] = [_Made(self.made, "new", *self.stack[-parts:])]
+        self.stack[-parts:] = [_Placeholder(self.made, "new", *self.stack[-parts:])]
 
     dispatch = pickle._Unpickler.dispatch | {  # noqa: SLF001
         pickle.NEWOBJ[0]: functools.partial(make_instance, parts=2),
@@ -70,7 +70,7 @@ class _Loader(pickle._Unpickler):  # noqa: SLF001 (the one in C takes only a rea
 class _Walk:
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
-        self._numbers: dict[int, int] = {}  # Which mutable objects are one and the same counts.
+        self._numbers: dict[int, int] = {}  # So that shared mutable objects differ from copies.
 
     def add(self, top: object) -> None:
         stack = [top]
@@ -89,11 +89,11 @@ class _Walk:
                 self._write(kind, str(len(parts)).encode())
                 stack += reversed(parts)
 
-    def has_met(self, value: object) -> bool:
+    def has_seen(self, value: object) -> bool:
         return id(value) in self._numbers
 
     def _parts(self, value: Any) -> list[object]:
-        if isinstance(value, _Made):
+        if isinstance(value, _Placeholder):
             return value.steps
         if isinstance(value, dict):
             return [part for pair in value.items() for part in pair]
@@ -112,10 +112,10 @@ class _Walk:
 
 
 def _rank(element: object, depth: int = 8) -> str:
-    """Orders a set's elements. Two that rank alike can cost a hit, and never cause a wrong one."""
-    if not isinstance(element, (_Made, *_CONTAINERS)):
+    """Orders a set's elements. A tie can cause a cache miss, but never a wrong result."""
+    if not isinstance(element, (_Placeholder, *_CONTAINERS)):
         return repr(element)
-    parts: Any = element.steps if isinstance(element, _Made) else element
+    parts: Any = element.steps if isinstance(element, _Placeholder) else element
     parts = parts.items() if isinstance(parts, dict) else parts
     ranks = [_rank(part, depth - 1) for part in parts] if depth else []
     ranks = sorted(ranks) if isinstance(element, (set, frozenset)) else ranks

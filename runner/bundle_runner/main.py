@@ -51,9 +51,9 @@ def _dispatch(arguments: list[str]) -> int:
 
         return supervise(run, *arguments[2:3])
     if arguments[0] == "unpack":
-        from bundle_runner.venvs.node_copies import hold_until_input_ends
+        from bundle_runner.venvs.node_copies import keep_until_input_ends
 
-        return hold_until_input_ends(run, Path(arguments[2]))
+        return keep_until_input_ends(run, Path(arguments[2]))
     if arguments[0] == "shell":
         from bundle_runner.calls.commands import open_terminal_beside
 

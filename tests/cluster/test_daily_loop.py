@@ -34,10 +34,10 @@ def test_jobs_start_in_a_hold_while_the_cluster_is_full(lab, laptop):
     terminal.sendline("c")
     terminal.expect_exact("43")
     gate = ("work:wait_for", "--arg", "gate=never", "--nodes", 1, "--detach")
-    guest = laptop.json("ship", *gate, *on)["job"]
-    eventually(lambda: laptop.json("status", guest)["state"] == "running")
+    held_job = laptop.json("ship", *gate, *on)["job"]
+    eventually(lambda: laptop.json("status", held_job)["state"] == "running")
     lab.shell("login", f"scancel {hold['scheduler_id']}")
-    assert laptop.json("result", guest, expect=3)["state"] == "cancelled"
+    assert laptop.json("result", held_job, expect=3)["state"] == "cancelled"
     lab.becomes_clean()
 
 

@@ -13,7 +13,7 @@ from bundler.jobs.forwarding import check_port, forwarding, listening, refuse_un
 @click.command()
 @click.argument("job_id", metavar="JOB", shell_complete=console.complete_job)
 @click.argument("ports", metavar="PORT[:LOCAL]")
-@console.where_to_look
+@console.cluster_to_search_option
 @console.json_flag
 def forward(job_id: str, ports: str, cluster: str | None, as_json: bool) -> None:
     """Serve a port of a running job's node on this machine, until the job ends or Ctrl-C.

@@ -51,7 +51,7 @@ def notebook(
       bundle notebook --cluster curnagl --gpus 1 --time 2h
     """
     if what and not (is_script_name(what) or ":" in what):
-        raise BundleError(f"{what} is no function, script or notebook", "leave it out")
+        raise BundleError(f"{what} is not a function, script or notebook", "leave it out")
     token = os.environ[_TOKEN] = secrets.token_hex(24)
     resources = replace(resources, secrets=(*resources.secrets, _TOKEN))
     content = replace(content, require=(*content.require, "jupyterlab"))

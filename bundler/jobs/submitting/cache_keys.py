@@ -23,12 +23,31 @@ from bundler.jobs.work import StoredWork
 from bundler.serialize.fingerprint import fingerprint
 
 FORMAT = 1
-# Whatever is not listed is part of the key, so a new option can cost a hit, but not spoil one.
-_HARMLESS = ("time", "mem", "name", "account", "qos", "retries", "escalate", "signal", "on")
-_HARMLESS_SWITCHES = ("cache", "preflight", "rebuild_env")
-_OF_THE_HOST = ("mounts", "workdir", "venv")
-_ONLY_DESCRIBE = ("id", "files", "arguments", "graph", "left_out", "warnings", "notes", "globals")
-_PLACE_IN_MAP = b"task_index"
+# Whatever is not listed is part of the key, so a new option never gives a stale result.
+_IGNORED_OPTIONS = (
+    "time",
+    "mem",
+    "name",
+    "account",
+    "qos",
+    "retries",
+    "escalate",
+    "signal",
+    "on",
+)
+_IGNORED_SWITCHES = ("cache", "preflight", "rebuild_env")
+_HOST_PATHS = ("mounts", "workdir", "venv")
+_IGNORED_FIELDS = (
+    "id",
+    "files",
+    "arguments",
+    "graph",
+    "left_out",
+    "warnings",
+    "notes",
+    "globals",
+)
+_TASK_INDEX = b"task_index"
 
 
 @dataclass(frozen=True)
@@ -55,7 +74,7 @@ def stored_keys(pattern: str) -> Iterator[tuple[Path, CacheKey]]:
 
 
 def forget_if_changed(job_id: str, request: Request) -> None:
-    """For a job that is about to be retried, perhaps with other variables or another shape."""
+    """For a job that is about to be retried, perhaps with other variables or resources."""
     for file, key in stored_keys(f"*/{job_id}"):
         if key.conditions != _conditions(request):
             file.unlink()
@@ -64,49 +83,49 @@ def forget_if_changed(job_id: str, request: Request) -> None:
 def key_of(bundle: BundleFile, request: Request) -> CacheKey:
     cluster, manifest = request.cluster, bundle.manifest
     resources = cluster.complete(request.resources)
-    untracked = [name for name in _OF_THE_HOST if getattr(resources, name)]
+    untracked = [name for name in _HOST_PATHS if getattr(resources, name)]
     if resources.image and "://" not in resources.image:  # A file on the host.
         untracked.append("image")
     if untracked:
         message = f"--cache cannot tell whether what {flag_of(untracked[0])} names has changed"
         raise BundleError(message, "leave one of the two out; --data is tracked by its content")
-    files, knows_its_place = [], False
+    files, reads_task_index = [], False
     for member, chunks in members(bundle, checked=False):
         digest = member.sha256
         if member.path in (CALL, FUNCTION):
             digest = fingerprint(io.BytesIO(b"".join(chunks)))
         elif request.orders and member.path.endswith(".py"):
-            knows_its_place |= _PLACE_IN_MAP in b"".join(chunks)
+            reads_task_index |= _TASK_INDEX in b"".join(chunks)
         files.append([member.path, digest, member.executable])
     work, calls = StoredWork.of(request.work), [list(_fingerprints(o)) for o in request.orders]
     parts = [
-        {name: value for name, value in vars(manifest).items() if name not in _ONLY_DESCRIBE},
+        {name: value for name, value in vars(manifest).items() if name not in _IGNORED_FIELDS},
         files,
         [work.command, bool(work.calls), fingerprint(io.BytesIO(pickled_overrides(request)))],
         conditions := _conditions(request),
         [request.address, cluster.root, cluster.runs_root],
-        [prints for orders in calls for call, prints in orders if call == journal.INITIALIZER],
+        [digests for orders in calls for call, digests in orders if call == journal.INITIALIZER],
         [[each.record.id, each.call, each.gives_files] for each in request.after],
     ]
     own = (
-        records.identify([prints, call if knows_its_place else None])
+        records.identify([digests, call if reads_task_index else None])
         for orders in calls
-        for call, prints in orders
+        for call, digests in orders
         if call != journal.INITIALIZER
     )
     return CacheKey(records.identify(parts), tuple(own), conditions)
 
 
 def _conditions(request: Request) -> str:
-    cluster, harmless = request.cluster, (*_HARMLESS, *_HARMLESS_SWITCHES)
+    cluster, ignored = request.cluster, (*_IGNORED_OPTIONS, *_IGNORED_SWITCHES)
     resources = vars(cluster.complete(request.resources))
-    deciding = {name: value for name, value in resources.items() if name not in harmless}
+    deciding = {name: value for name, value in resources.items() if name not in ignored}
     profile = [cluster.setup, cluster.python, cluster.index_url, cluster.find_links]
-    return records.identify([deciding, profile, _sealed(secrets_of(request))])
+    return records.identify([deciding, profile, _digest_of_secrets(secrets_of(request))])
 
 
 def _fingerprints(orders: bytes) -> Iterator[tuple[int | None, list[str]]]:
-    """Each call's number, with those of its function and its arguments."""
+    """Each call's number, with the fingerprints of its function and its arguments."""
     stream = io.BytesIO(orders)
     while line := stream.readline():
         order = rundir.parse(journal.Order, line)
@@ -114,7 +133,7 @@ def _fingerprints(orders: bytes) -> Iterator[tuple[int | None, list[str]]]:
         yield order.call, [fingerprint(io.BytesIO(data)) if data else "" for data in pickles]
 
 
-def _sealed(secrets: dict[str, str]) -> str:
+def _digest_of_secrets(secrets: dict[str, str]) -> str:
     """With a random key, so that a short secret cannot be guessed from a folder's name."""
     if not secrets:
         return ""

@@ -44,7 +44,7 @@ def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] |
 
 
 def _doubled(host: Host, request: Request, status: Status) -> Resources | None:
-    """With no more time to be had, a checkpoint still helps. With no more memory, nothing does."""
+    """At the most time, a job can still resume from a checkpoint. At the most memory, None."""
     had = request.cluster.complete(request.resources)
     groups = in_requested_partitions(had, node_groups(host, request.cluster, had))
     if status.state == "out_of_memory":

@@ -40,7 +40,7 @@ def in_hold(request: Request) -> Request:
     return replace(request, resources=merged, hold=hold)
 
 
-def announce_arrival(hold: Record, job_id: str, progress: Progress) -> None:
+def keep_hold_open(hold: Record, job_id: str, progress: Progress) -> None:
     """So that the hold is not taken for idle while the job's files and venv are made ready."""
     poller = poller_for(hold)
     tracker = poller.track(hold)
@@ -50,7 +50,9 @@ def announce_arrival(hold: Record, job_id: str, progress: Progress) -> None:
         how = "was idle" if status.state == "succeeded" else describe_ending(status)
         message = f"the hold {hold.id} has ended" + (f": it {how}" if status.has_ended else "")
         raise BundleError(message, "take another with `bundle hold`, or leave out --on")
-    poller.host.put([Upload.of(f"{hold.folder}/{rundir.GUESTS}/{job_id}{rundir.EXPECTED}", b"")])
+    poller.host.put(
+        [Upload.of(f"{hold.folder}/{rundir.HOLD_QUEUE}/{job_id}{rundir.EXPECTED}", b"")]
+    )
     if started is None:
         progress.doing(f"the hold {hold.id} is still in the queue, and this starts when it does")
     elif started.stops_at:

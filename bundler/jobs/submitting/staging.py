@@ -190,7 +190,7 @@ def _prepare_unless_fresh(
 ) -> str:
     """Asking takes most of a submission's time, and the job will check its venv anyway.
 
-    In a hold no queue stands before that check, so one answer serves for as long as the hold.
+    A job in a hold starts at once and so fails at once. The host is asked only once per hold.
     """
     spec, task, fresh = shipment.spec, shipment.tasks[0], _FRESH_VENVS.setdefault(host, {})
     key = (

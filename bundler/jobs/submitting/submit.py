@@ -25,7 +25,7 @@ from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, backend_for, find_places, host_of
 from bundler.jobs.submitting.data_upload import send_data
-from bundler.jobs.submitting.holds import announce_arrival, in_hold
+from bundler.jobs.submitting.holds import in_hold, keep_hold_open
 from bundler.jobs.submitting.known_calls import tasks_to_run, write_known_calls
 from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan_shipment, title_of
 from bundler.jobs.submitting.queueing import enqueue
@@ -100,7 +100,7 @@ def _arguments(bundle: BundleFile, request: Request) -> dict[str, str]:
 def arrange(
     host: Host, manifest: Manifest, request: Request, round: Round, progress: Progress
 ) -> tuple[Request, Shipment, Record]:
-    """Asks the host all that planning needs. It changes nothing there, but tells a hold."""
+    """Asks the host all that planning needs. It writes nothing there, except to a hold."""
     has_image_file = not backend_of(request).scheduler.capabilities.applies_image
     places = with_reconnect(lambda: find_places(host, request, has_image_file), progress.doing)
     cluster, scheduler_name = request.cluster, scheduler_of(host, request.cluster)
@@ -115,7 +115,7 @@ def arrange(
     shipment = plan_shipment(manifest, fitted, scheduler, places, round)
     progress.done("connect", cluster.name)
     if request.hold:
-        announce_arrival(request.hold, round.job_id, progress)
+        keep_hold_open(request.hold, round.job_id, progress)
     for caution in cautions(manifest, resources, scheduler.capabilities, shipment.spec.ray):
         if not isinstance(request.work, Hold):
             progress.warn(caution)

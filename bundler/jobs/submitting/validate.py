@@ -34,7 +34,7 @@ _FEATURES = {
     "gpu_type": "--gpus TYPE:N",
     "all_memory": "--mem all",
 }
-# Each needs what the other does: a way into a node, or files that both sides see as they grow.
+# A back end that refuses the second feature cannot offer the first, which works the same way.
 _NEEDS = {"forward": "shell", "notebook": "shell", "hold": "executor"}
 _LIGHTNING = {"lightning", "pytorch-lightning"}
 _SIGNALLING_MODULE = "bundle_runner/supervision/signalling.py"
@@ -158,7 +158,7 @@ def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> R
     if not (flag or "signal" in asked.options or request.cluster.stage_env or asked.escalate):
         return request
     modules = runner_modules(read_runner())
-    if asked.escalate and SHELLS_MODULE not in modules:
+    if asked.escalate and SHELLS_MODULE not in modules:  # Runners got both at the same time.
         raise BundleError("the bundle was built before --escalate existed", "build it again")
     if request.cluster.stage_env and _STAGING_MODULE not in modules:
         request = replace(request, lacks_staging=True)

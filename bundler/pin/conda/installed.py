@@ -72,7 +72,7 @@ def _reason_for_conda(
 ) -> str | None:
     for key, package in sorted(owners.items()):
         if isinstance(workspace.finder.installed.get(key), BareCondaPackage):
-            return f"{package.pin.name} is no Python distribution"
+            return f"{package.pin.name} is not a Python distribution"
         if not package.pin.channel.endswith(_PUBLIC_CHANNELS):
             return (
                 f"{package.pin.name} is from the channel {package.pin.channel.rpartition('/')[2]}"

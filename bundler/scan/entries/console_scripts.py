@@ -40,7 +40,7 @@ def find_console_script(workspace: Workspace, name: str) -> ConsoleScript | None
                     )
     conda = workspace.finder.installed.conda
     if package := conda and conda.supplier_of(name):
-        return ConsoleScript(workspace.finder.installed.standing_for(package), None)
+        return ConsoleScript(workspace.finder.installed.distribution_for(package), None)
     target = _declared_scripts(workspace).get(name)
     return ConsoleScript(None, launcher_for(target)) if isinstance(target, str) else None
 

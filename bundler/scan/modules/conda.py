@@ -60,7 +60,7 @@ def name_in_spec(spec: str) -> str:
 def with_dependencies(
     names: Iterable[str], packages: Mapping[str, CondaPackage]
 ) -> list[CondaPackage]:
-    """Each after those that it needs. Virtual packages, and removed ones, are passed over."""
+    """Each after those that it needs. Virtual packages, and removed ones, are skipped."""
     seen: set[str] = set()
 
     def visit(name: str) -> Iterator[CondaPackage]:

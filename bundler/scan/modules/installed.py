@@ -206,7 +206,7 @@ class Installed:
         key = canonicalize_name(name)
         return self._by_key.get(key) or self._bare.get(key)
 
-    def standing_for(self, package: CondaPackage) -> Distribution:
+    def distribution_for(self, package: CondaPackage) -> Distribution:
         """A distribution whose pin brings that package."""
         for own in filter(None, map(self._by_key.get, sorted(package.distributions))):
             if self.conda_package_of(own) == package:
@@ -255,4 +255,4 @@ class Installed:
         candidates = sorted(self._by_site[site], key=lambda d: d.key != top)
         owner = next((d for d in candidates if d.lists(relative)), None)
         package = self.conda.owner_of(file) if self.conda and not owner else None
-        return self.standing_for(package) if package else owner
+        return self.distribution_for(package) if package else owner

@@ -23,12 +23,12 @@ from bundle_runner.system.processes import is_alive
 from bundle_runner.system.scratch import claimed, new_scratch
 from bundle_runner.system.shared_files import is_listed
 
-_CONNECT_SECONDS = 120  # The laptop may look only every 30 s, and NFS may hide news for 60.
+_CONNECT_SECONDS = 120  # The laptop may poll only every 30 s, and NFS caches for up to 60.
 _CLAIM = "debugger"
 
 
 class _NoDebugger(Exception):
-    """Says why."""
+    """Its message says why a breakpoint is skipped."""
 
 
 def set_trace(*_: object, **__: object) -> None:

@@ -44,8 +44,8 @@ INBOXES = "inbox"
 RECEIPTS = "receipts"  # What the scheduler answered to each submission.
 TASKS = "calls"
 SHELL_REQUEST = "shell-"  # With a task's number and a random name: asks for a shell beside it.
-DETACHED = "DETACHED"  # Nobody is there any more to answer a breakpoint.
-GUESTS = "guests"  # Of a hold: a file for each submission that is to start in it.
+DETACHED = "DETACHED"  # No terminal is attached any more, so breakpoints are skipped.
+HOLD_QUEUE = "guests"  # Of a hold: a file for each submission that is to start in it.
 EXPECTED = ".expected"  # Ends the name of an empty file there, for one that is being prepared.
 CLOSED = "CLOSED"  # The hold takes no more of them.
 
@@ -262,7 +262,7 @@ class RunSpec:
     node_launcher: tuple[str, ...] = ()
     launched_nodes: int = 0
     hold_seconds: Optional[int] = None  # It only holds an allocation, until it is idle this long.
-    is_attached: bool = False  # A user is there to answer a breakpoint.
+    is_attached: bool = False  # A terminal is attached, so breakpoints stop in pdb.
     escalates: bool = False  # The laptop queues it again after a time limit, with more time.
     format: int = FORMAT
 
@@ -284,7 +284,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class Guest:
+class HoldSubmission:
     """A submission to a hold. Its command is run once for each of its tasks."""
 
     folder: str

@@ -14,7 +14,7 @@ from pathlib import Path
 from bundle_runner import dependencies
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.rundir import Failure, Guest, Outcome
+from bundle_runner.formats.rundir import Failure, HoldSubmission, Outcome
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
@@ -22,48 +22,51 @@ from bundle_runner.system.processes import watchdog_for
 from bundle_runner.system.shared_files import names_in
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
-_LEAVING_SECONDS = 22  # A guest gives its code 20 s to save.
+_STOP_SECONDS = 22  # A job gives its code 20 s to save.
 
 
 def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
+    queue = run.folder / rundir.HOLD_QUEUE
     seen: set[str] = set()
-    guests: list[_Visit] = []
+    jobs: list[_HeldJob] = []
     active_at, is_closed = time.monotonic(), False
     try:
         while True:
             monitor.check()
-            names = {n for n in names_in(run.folder / rundir.GUESTS) if not n.endswith(".partial")}
+            names = {name for name in names_in(queue) if not name.endswith(".partial")}
             for name in sorted(names - seen):
                 active_at = time.monotonic()
-                guests += _arrival(run.folder / rundir.GUESTS / name)
+                if not name.endswith(rundir.EXPECTED):
+                    jobs += _read_submission(queue / name)
             seen |= names
-            guests = [visit for visit in guests if visit.advance()]
-            if any(visit.running for visit in guests):
+            jobs = [job for job in jobs if job.advance()]
+            if any(job.running for job in jobs):
                 active_at = time.monotonic()
             elif is_closed:
                 say(f"the hold has been idle for {idle_seconds} s, and is given back")
-                _send_away(guests, "cancelled", run.spec.id)
+                _stop_jobs(jobs, "cancelled", run.spec.id)
                 return _ended_idle(run)
             idle = time.monotonic() - active_at
             if idle > idle_seconds:
-                # The laptop writes and then looks for this, so one more look here misses nothing.
+                # The laptop submits and then checks for this file, so one more pass misses no job.
                 records.publish(run.folder / rundir.CLOSED, b"")
                 is_closed = True
             time.sleep(min(_SHORTEST_PAUSE + idle / 1000, _LONGEST_PAUSE))
     except Stopped as stop:
         with suppress(OSError):
             records.publish(run.folder / rundir.CLOSED, b"")
-        _send_away(guests, stop.outcome.state, run.spec.id)
+        _stop_jobs(jobs, stop.outcome.state, run.spec.id)
         raise
 
 
-def _arrival(file: Path) -> list[_Visit]:
+def _read_submission(file: Path) -> list[_HeldJob]:
+    """Empty if the file has gone or is damaged."""
     try:
-        guest = None if file.suffix == rundir.EXPECTED else read_if_there(Guest, file)
+        submission = read_if_there(HoldSubmission, file)
     except BundleError as error:
-        say(f"{file.name} is passed over: {error.message}")
+        say(f"{file.name} is skipped: {error.message}")
         return []
-    return [_Visit(guest)] if guest else []
+    return [_HeldJob(submission)] if submission else []
 
 
 def _ended_idle(run: Run) -> Outcome:
@@ -74,51 +77,51 @@ def _ended_idle(run: Run) -> Outcome:
     return Outcome("succeeded")
 
 
-def _send_away(guests: list[_Visit], state: rundir.State, hold_id: str) -> None:
-    processes = [process for visit in guests for process in visit.running.values()]
+def _stop_jobs(jobs: list[_HeldJob], state: rundir.State, hold_id: str) -> None:
+    processes = [process for job in jobs for process in job.running.values()]
     for process in processes:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
-    deadline = time.monotonic() + _LEAVING_SECONDS
+    deadline = time.monotonic() + _STOP_SECONDS
     while time.monotonic() < deadline and any(each.poll() is None for each in processes):
         time.sleep(_SHORTEST_PAUSE)
     hint = "`bundle retry` queues it, with its checkpoints"
     ending = Outcome(state, Failure("killed", f"its hold, {hold_id}, has ended", hint=hint))
-    for visit in guests:
-        for task in (*visit.running, *(task for _, task in visit.waiting)):
-            visit.conclude(task, ending)
+    for job in jobs:
+        for task in (*job.running, *(task for _, task in job.waiting)):
+            job.record_ending(task, ending)
 
 
-class _Visit:
+class _HeldJob:
     """One submission's tasks, from waiting to ended."""
 
-    def __init__(self, guest: Guest) -> None:
-        self._guest, self._awaited = guest, list(guest.after)
+    def __init__(self, submission: HoldSubmission) -> None:
+        self._submission, self._awaited = submission, list(submission.after)
         self._next_look = 0.0
-        self.waiting = deque(enumerate(guest.tasks))
+        self.waiting = deque(enumerate(submission.tasks))
         self.running: dict[int, subprocess.Popen[bytes]] = {}
         self._watchdogs: dict[int, subprocess.Popen[bytes]] = {}  # For a hold that is killed.
 
     def advance(self) -> bool:
-        """False once nothing is left of it."""
+        """Starts the tasks that may start. False once all have ended."""
         for task, process in list(self.running.items()):
             if process.poll() is not None:
                 del self.running[task]
                 self._watchdogs.pop(task).communicate()
                 message = f"its script ended with status {process.returncode}, and no outcome"
-                self.conclude(task, Outcome("failed", Failure("environment", message)), True)
-        while self.waiting and len(self.running) < self._guest.at_once and self._may_start():
+                self.record_ending(task, Outcome("failed", Failure("environment", message)), True)
+        while self.waiting and len(self.running) < self._submission.at_once and self._may_start():
             element, task = self.waiting.popleft()
             try:
                 self.running[task] = self._start(element)
                 self._watchdogs[task] = watchdog_for(self.running[task].pid, "TERM")
             except OSError as error:
-                self.conclude(task, Outcome("failed", Failure("environment", str(error))))
+                self.record_ending(task, Outcome("failed", Failure("environment", str(error))))
         return bool(self.waiting or self.running)
 
-    def conclude(self, task: int, ending: Outcome, keeps_failure: bool = False) -> None:
+    def record_ending(self, task: int, ending: Outcome, keeps_failure: bool = False) -> None:
         """The scheduler knows only of the hold, so it could never explain a task's end."""
-        file = Path(self._guest.folder, rundir.task_folder(task), rundir.OUTCOME)
+        file = Path(self._submission.folder, rundir.task_folder(task), rundir.OUTCOME)
         with suppress(OSError, BundleError):  # Its run directory may be gone, or its disk full.
             own = read_if_there(Outcome, file)
             if own is None or own.state == "lost":
@@ -129,18 +132,18 @@ class _Visit:
     def _may_start(self) -> bool:
         if self._awaited and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + 1
-            is_cancelled = rundir.CANCELLED in names_in(Path(self._guest.folder))
+            is_cancelled = rundir.CANCELLED in names_in(Path(self._submission.folder))
             going = (each for each in self._awaited if dependencies.state_of(each) is None)
             self._awaited = [] if is_cancelled else list(going)
         return not self._awaited
 
     def _start(self, element: int) -> subprocess.Popen[bytes]:
-        guest = self._guest
-        with open(Path(guest.folder, rundir.LOG), "ab") as log:
+        submission = self._submission
+        with open(Path(submission.folder, rundir.LOG), "ab") as log:
             return subprocess.Popen(
-                guest.command,
-                cwd=guest.folder,
-                env={**os.environ, guest.element_variable: str(element)},
+                submission.command,
+                cwd=submission.folder,
+                env={**os.environ, submission.element_variable: str(element)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

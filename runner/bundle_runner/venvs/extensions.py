@@ -71,10 +71,10 @@ def _build(run: Run, extension: Extension, venv: Path) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         tree, output = Path(scratch, "tree"), Path(scratch, "wheel")
         output.mkdir()
-        # Any other file stays out of sight, since its change would go unnoticed.
-        inputs, harmless = set(extension.inputs), re.compile(rf".*\.py|(.*/)?{DESCRIPTIONS}")
+        # No other file is copied, since a change to it would not cause a new build.
+        inputs, also_copied = set(extension.inputs), re.compile(rf".*\.py|(.*/)?{DESCRIPTIONS}")
         for source in run.manifest.sources:
-            if source.place in inputs or harmless.fullmatch(source.place):
+            if source.place in inputs or also_copied.fullmatch(source.place):
                 (tree / source.place).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(run.code / SOURCES / source.path, tree / source.place)
         arguments = [extension.backend, str(output), *extension.backend_path]

@@ -32,7 +32,7 @@ def folder_for_copies(stage_env: str) -> Path:
 def reserved(stage_env: str, name: str) -> Iterator[Path]:
     """The path for a copy, which no other job removes meanwhile."""
     folder = folder_for_copies(stage_env)
-    with _guard(folder):
+    with _locked(folder):
         users = open(folder / f"{name}.users", "wb")  # noqa: SIM115
         fcntl.flock(users, fcntl.LOCK_SH)
         _remove_unused(folder)  # A job that was killed has left its copy.
@@ -40,7 +40,7 @@ def reserved(stage_env: str, name: str) -> Iterator[Path]:
         yield folder / name
     finally:
         users.close()
-        with suppress(OSError, HostError), _guard(folder):
+        with suppress(OSError, HostError), _locked(folder):
             _remove_unused(folder)
             folder.rmdir()
 
@@ -60,7 +60,7 @@ def usable(run: Run, venv: Path) -> Iterator[Path]:
         yield venv
         return
     with reserved(run.spec.stage_env, venv.name) as copy:
-        with _guard(copy.parent):
+        with _locked(copy.parent):
             if not (copy / "UNPACKED").exists():
                 shutil.rmtree(copy, ignore_errors=True)
                 copy.mkdir()
@@ -71,7 +71,7 @@ def usable(run: Run, venv: Path) -> Iterator[Path]:
 
 @contextmanager
 def on_other_nodes(run: Run, venv: Path) -> Iterator[None]:
-    """For a job whose own launcher, such as srun or mpiexec, starts Python on nodes without us."""
+    """For a job whose own launcher, such as srun or mpiexec, starts Python on the other nodes."""
     if not run.spec.node_launcher:
         yield
         return
@@ -86,7 +86,7 @@ def on_other_nodes(run: Run, venv: Path) -> Iterator[None]:
         yield
 
 
-def hold_until_input_ends(run: Run, venv: Path) -> int:
+def keep_until_input_ends(run: Run, venv: Path) -> int:
     with usable(run, venv):
         print(_UNPACKED, flush=True)
         sys.stdin.read()
@@ -94,7 +94,7 @@ def hold_until_input_ends(run: Run, venv: Path) -> int:
 
 
 @contextmanager
-def _guard(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     """Makes the folder, and locks it. The last job to leave may remove it meanwhile."""
     while True:
         try:
