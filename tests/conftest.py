@@ -49,6 +49,7 @@ def user(tmp_path, monkeypatch, research_venv):
     variables = {
         "VIRTUAL_ENV": research_venv,
         "BUNDLE_HOME": tmp_path / "home",
+        "BUNDLE_KEEP_LOGIN": "20s",  # Or each test would leave a process for ten minutes.
         "XDG_CONFIG_HOME": tmp_path / "config",
         "UV_CACHE_DIR": CHECKOUT / ".cache/uv",
         "PIP_CACHE_DIR": tmp_path / "pip",

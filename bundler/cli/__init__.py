@@ -6,7 +6,6 @@ import gc
 import importlib
 import itertools
 import os
-import shutil
 import sys
 import warnings
 
@@ -79,9 +78,6 @@ def _bundle() -> None:
 def main() -> None:
     # A scan makes millions of objects and few cycles, so the default pace only wastes time.
     gc.set_threshold(50_000, 20)
-    # paramiko would spend 60 ms importing this, for a `Match exec` that `ssh -G` reads for us.
-    if shutil.which("ssh"):
-        sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     warnings.showwarning = _show_warning
     try:
         status = _bundle.main(prog_name="bundle", standalone_mode=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -16,17 +17,30 @@ from bundler.transport.processes import LocalLink, OpenSshLink
 T = TypeVar("T")
 
 PATIENCE_VARIABLE = "BUNDLE_RECONNECT"
+_KEEP_LOGIN_VARIABLE = "BUNDLE_KEEP_LOGIN"
 _LONGEST_PAUSE = 30.0
 
 
 def link_to(address: Address, variables: Mapping[str, str], password: str | None) -> Link:
     if address.host == LOCAL:
         return LocalLink()
+    idle_seconds = _seconds_in(_KEEP_LOGIN_VARIABLE)
     if address.ssh == "openssh":
-        return OpenSshLink(address)
+        return OpenSshLink(address, idle_seconds)
+    password = password or variables.get(f"{variable_prefix(address.name)}_PASSWORD")
+    # A notebook shows only its kernel's prompts, and that kernel keeps its own login.
+    if idle_seconds and "ipykernel" not in sys.modules:
+        from bundler.transport.ssh.shared_link import SharedSshLink
+
+        return SharedSshLink(address, password, idle_seconds)
     from bundler.transport.ssh.link import SshLink
 
-    return SshLink(address, password or variables.get(f"{variable_prefix(address.name)}_PASSWORD"))
+    return SshLink(address, password)
+
+
+def _seconds_in(variable: str) -> int:
+    text = os.environ.get(variable, "10m")
+    return 0 if text == "0" else parse_time(text, variable)
 
 
 def with_reconnect(
@@ -44,8 +58,7 @@ def with_reconnect(
             with until(deadline):
                 return action()
         except ConnectionLost as lost:
-            patience = os.environ.get(PATIENCE_VARIABLE, "10m")
-            if patience == "0" or waited >= parse_time(patience, PATIENCE_VARIABLE):
+            if waited >= _seconds_in(PATIENCE_VARIABLE):
                 raise
             pause = min(0.1 + waited / 3, _LONGEST_PAUSE)
             if deadline is not None and time.monotonic() + pause > deadline:

@@ -76,17 +76,16 @@ class LocalLink:
 class OpenSshLink(LocalLink):
     """Shares one login between commands, which a second factor or Kerberos makes dear."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, idle_seconds: int) -> None:
         super().__init__()
         self._address = address
+        self._idle_seconds = max(idle_seconds, 1)  # To ssh, 0 means for ever.
 
     def _argv(self, command: str) -> list[str]:
-        sockets = state_folder("ssh")
-        folder = sockets if len(bytes(sockets)) <= _LONGEST_SOCKET_FOLDER else _short_folder()
-        path = str(folder).replace("%", "%%")
+        path = socket_folder().replace("%", "%%")
         ssh = ["ssh", *ssh_flags(self._address), "-T", f'-oControlPath="{path}/%C"']
-        ssh += ["-oControlMaster=auto", "-oControlPersist=10m", "-oServerAliveInterval=15"]
-        ssh += ["-oConnectTimeout=20", "-oRemoteCommand=none"]
+        ssh += ["-oControlMaster=auto", f"-oControlPersist={self._idle_seconds}"]
+        ssh += ["-oServerAliveInterval=15", "-oConnectTimeout=20", "-oRemoteCommand=none"]
         # The login is a step of its own, which keeps the terminal so that it can ask questions.
         batch = [] if sys.stdin and sys.stdin.isatty() else ["-oBatchMode=yes"]
         with tempfile.TemporaryFile() as errors:
@@ -120,7 +119,10 @@ def ssh_flags(address: Address) -> list[str]:
     return [part for flag, value in given.items() if value for part in (flag, str(value))]
 
 
-def _short_folder() -> str:
+def socket_folder() -> str:
+    """A private folder for the sockets of kept logins."""
+    if len(bytes(sockets := state_folder("ssh"))) <= _LONGEST_SOCKET_FOLDER:
+        return str(sockets)
     folder = f"/tmp/bundle-ssh-{os.getuid()}"
     os.makedirs(folder, 0o700, exist_ok=True)
     if os.lstat(folder).st_uid != os.getuid():

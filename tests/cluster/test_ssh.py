@@ -52,11 +52,75 @@ def on_a_terminal(laptop, dialogue):
     return shown
 
 
-def test_a_whole_ship_is_one_login(lab, laptop):
+@pytest.fixture
+def logins(lab):
+    """Counts those of this test."""
     log = lab.folder / "log/sshd.log"
     before = log.read_text().count("Accepted ")
+    return lambda: log.read_text().count("Accepted ") - before
+
+
+def servers(laptop):
+    """The ids of the processes that keep this test's logins."""
+    find = "for p in $(ps -eo pid=,args= | awk '/ssh[.]server/ {print $1}'); do grep -qaF \"$BUNDLE_HOME\" /proc/$p/environ && echo $p; done; true"
+    return laptop.execute([*laptop.prefix, "sh", "-c", find]).stdout.split()
+
+
+@pytest.mark.parametrize("client", ["paramiko", "openssh"])
+def test_one_login_serves_many_commands(lab, laptop, logins, client):
+    assert ships(lab.configure(laptop, ssh=f"'{client}'"))
+    assert laptop.json("jobs")
+    assert "work.py is being imported" in laptop.bundle("logs").stdout
+    assert logins() == 1
+
+
+def test_with_no_kept_login_each_command_logs_in_once(laptop, logins, monkeypatch):
+    monkeypatch.setenv("BUNDLE_KEEP_LOGIN", "0")
     assert ships(laptop)
-    assert log.read_text().count("Accepted ") == before + 1
+    laptop.bundle("logs")
+    assert (logins(), servers(laptop)) == (2, [])
+    assert "BUNDLE_KEEP_LOGIN" in laptop.refused("logs", env={"BUNDLE_KEEP_LOGIN": "long"})
+
+
+def test_an_idle_login_ends(laptop):
+    assert ships(laptop, env={"BUNDLE_KEEP_LOGIN": "1s"})
+    eventually(lambda: not servers(laptop), 15)
+
+
+def test_a_kept_login_that_is_cut_or_silent_is_replaced(lab, laptop, logins):
+    assert ships(laptop)
+    cut_connections(lab)
+    laptop.bundle("logs")
+    [silent] = eventually(lambda: (found := servers(laptop))[:1] == found and found)
+    lab.as_root("laptop", "kill", "-STOP", silent)
+    laptop.bundle("logs")
+    lab.as_root("laptop", "kill", "-CONT", silent)
+    eventually(lambda: silent not in servers(laptop), 15)
+    laptop.bundle("logs")
+    assert logins() == 3
+
+
+def test_more_sessions_than_sshd_allows_on_one_login(laptop, logins):
+    laptop.script("""
+        import bundler.transport.connect as connect
+        from bundler.config.clusters import find_cluster
+        from bundler.config.project import Project
+        link = connect.link_to(find_cluster("curnagl", Project.around()).address, {}, None)
+        pipes = [link.open("cat") for _ in range(12)]
+        for number, pipe in enumerate(pipes):
+            pipe.write(b"<%d>" % number)
+            said = b""
+            while not said.endswith(b"<%d>" % number):
+                said += pipe.read(100) or exit("it was closed")
+    """)
+    assert logins() == 2
+
+
+def test_a_login_is_not_reused_for_another_account(laptop, ssh_config, key):
+    laptop.write({"main.py": "import getpass\ndef run(): return getpass.getuser()"})
+    for name in ("alice", "zoe"):
+        ssh_config(f"User {name}\nIdentityFile {key}")
+        assert laptop.json("ship", "main:run")["result"] == name
 
 
 def test_a_password_from_dot_env_and_a_wrong_one(lab, laptop, ssh_config):
@@ -66,7 +130,7 @@ def test_a_password_from_dot_env_and_a_wrong_one(lab, laptop, ssh_config):
     )
     assert ships(laptop)
     assert laptop.json("status")["state"] == "succeeded"
-    message = refusal(laptop, env={"CURNAGL_PASSWORD": "wrong guess"})
+    message = refusal(laptop, env={"CURNAGL_PASSWORD": "wrong guess", "BUNDLE_HOME": "other"})
     assert "refused the login of alice; tried the password" in message
     assert "wrong guess" not in message
 
@@ -96,6 +160,7 @@ def test_a_key_and_then_a_question(lab, laptop, ssh_config, key):
     ssh_config(f"IdentityFile {key}\nPort 2202\nHostKeyAlias login")
     assert "no terminal" in refusal(laptop)
     assert "horse" not in on_a_terminal(laptop, [("Password:", lab.password)])
+    assert ships(laptop)  # Nobody is asked again.
 
 
 def test_an_unknown_host_key_is_refused_or_asked_about(laptop, ssh_config, key, tmp_path):
@@ -103,7 +168,7 @@ def test_an_unknown_host_key_is_refused_or_asked_about(laptop, ssh_config, key, 
     (tmp_path / "known hosts").write_text("@cert-authority *.example ssh-ed25519 AAAA\nnonsense")
     assert "not in known_hosts" in refusal(laptop)
     on_a_terminal(laptop, [("Trust it", "y")])
-    assert ships(laptop)
+    assert ships(laptop, env={"BUNDLE_KEEP_LOGIN": "0"})
 
 
 def test_a_changed_host_key_is_always_refused(lab, laptop, ssh_config, key, tmp_path):
@@ -133,14 +198,6 @@ def test_tcsh_and_zsh(lab, laptop, name):
     assert ships(lab.configure(laptop, user=f"'{name}'"))
 
 
-def test_the_systems_ssh_logs_in_once_for_many_commands(lab, laptop):
-    log = lab.folder / "log/sshd.log"
-    before = log.read_text().count("Accepted ")
-    assert ships(lab.configure(laptop, ssh="'openssh'"))
-    assert laptop.json("status")["state"] == "succeeded"
-    assert log.read_text().count("Accepted ") == before + 1
-
-
 def test_a_host_with_no_scheduler_set_is_found_to_run_slurm(lab, laptop):
     profile = f"host = 'alice@login:22'\nssh_config = '{lab.folder}/etc/ssh_config'\nfind_links = ['{lab.wheels}']"
     laptop.write(
@@ -159,20 +216,19 @@ def cut_connections(lab):
     subprocess.run(lab.command("on", "login", "sh", "-c", script), check=True)
 
 
-def test_a_download_that_is_cut_resumes_and_shows_no_partial_file(lab, laptop):
+def test_a_download_that_is_cut_resumes_and_shows_no_partial_file(lab, laptop, logins):
     main = (
         "import random\ndef run(): open('big', 'wb').write(random.Random(0).randbytes(200 << 20))"
     )
     laptop.write({"main.py": main}).bundle("ship", "main:run")
-    log = lab.folder / "log/sshd.log"
-    before, pulling = log.read_text().count("Accepted "), laptop.start("pull")
+    pulling = laptop.start("pull")
     eventually(lambda: any(f.stat().st_size for f in laptop.folder.glob(".*.partial")), pause=0.005)
     pulling.send_signal(signal.SIGSTOP)
     cut_connections(lab)
     assert not (laptop.folder / "big").exists()
     pulling.send_signal(signal.SIGCONT)
     assert pulling.communicate()[0] == "big\n"
-    assert log.read_text().count("Accepted ") == before + 2
+    assert logins() == 2
     is_whole = (laptop.folder / "big").read_bytes() == random.Random(0).randbytes(200 << 20)
     assert is_whole
 

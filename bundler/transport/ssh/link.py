@@ -6,8 +6,12 @@ import logging
 import re
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from typing import IO
 
 import paramiko
 
@@ -34,19 +38,31 @@ class SshLink:
         self._transport: paramiko.Transport | None = None
         self._opened = ExitStack()
 
+    @property
+    def is_logged_in(self) -> bool:
+        return bool(self._transport and self._transport.is_active())
+
     def open(self, command: str) -> Pipe:
         try:
-            if self._transport is None or not self._transport.is_active():
-                self.close()
-                settings = read_settings(self._address)
-                self._transport = self._log_in(settings, self._password, _MOST_JUMPS)
+            if not self.is_logged_in:
+                self.log_in()
+            return self.run(command)
+        except BaseException:
+            self.close()
+            raise
+
+    def log_in(self) -> None:
+        self.close()
+        settings = read_settings(self._address)
+        with self._naming_failures():
+            self._transport = self._log_in(settings, self._password, _MOST_JUMPS)
+
+    def run(self, command: str) -> Pipe:
+        """On the login that is there. A failure leaves its other commands running."""
+        assert self._transport
+        with self._naming_failures():
             channel = self._transport.open_session(timeout=_SILENCE_SECONDS)
             channel.exec_command(command)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, (paramiko.SSHException, OSError, EOFError, UnicodeError)):
-                raise self._unreachable(error) from None
-            raise
         return _ChannelPipe(channel)
 
     def close(self) -> None:
@@ -102,7 +118,9 @@ class SshLink:
                     shell=True,
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
+                    stderr=subprocess.PIPE,
                 )
+            threading.Thread(target=_show, args=[proxy.stderr], daemon=True).start()
             self._opened.callback(proxy.wait)
             self._opened.callback(proxy.kill)
             return ours
@@ -114,16 +132,25 @@ class SshLink:
             )
         return connection
 
-    def _unreachable(self, error: BaseException) -> HostError:
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
         host = self._address.host
-        if isinstance(error, (socket.gaierror, UnicodeError)):
-            return UnknownHost(
-                f"cannot find the host {host}", "check its name, and that the VPN is on"
-            )
-        reason = getattr(error, "strerror", None) or str(error) or "the connection was closed"
-        return Unreachable(
-            f"cannot reach {host}: {reason}", f"check the VPN, and that `ssh {host}` works"
-        )
+        try:
+            yield
+        except (socket.gaierror, UnicodeError):
+            hint = "check its name, and that the VPN is on"
+            raise UnknownHost(f"cannot find the host {host}", hint) from None
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            reason = getattr(error, "strerror", None) or str(error) or "the connection was closed"
+            hint = f"check the VPN, and that `ssh {host}` works"
+            raise Unreachable(f"cannot reach {host}: {reason}", hint) from None
+
+
+def _show(messages: IO[bytes]) -> None:
+    """A proxy that had our standard error itself would hold it open for as long as the login."""
+    with messages:
+        for line in messages:
+            print(line.decode(errors="replace"), end="", file=sys.stderr)
 
 
 class _ChannelPipe:

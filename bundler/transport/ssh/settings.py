@@ -9,8 +9,6 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-import paramiko
-
 from bundle_runner.errors import BundleError, quoted
 from bundler.config.clusters import Address
 from bundler.transport.processes import ssh_flags
@@ -89,6 +87,8 @@ def _ask_ssh(address: Address) -> dict[str, list[str]]:
 
 
 def _ask_paramiko(address: Address) -> dict[str, list[str]]:
+    import paramiko
+
     path = address.ssh_config or os.path.expanduser("~/.ssh/config")
     config = paramiko.SSHConfig.from_path(path) if os.path.exists(path) else paramiko.SSHConfig()
     found: dict[str, object] = dict(config.lookup(address.host))

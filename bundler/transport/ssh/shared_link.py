@@ -1,0 +1,124 @@
+"""One SSH login for many commands, as OpenSSH's ControlPersist gives. `server` holds the login."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from bundle_runner.errors import BundleError
+from bundler.config.clusters import Address
+from bundler.config.folders import state_folder
+from bundler.transport.base import Pipe, Unreachable
+from bundler.transport.processes import socket_folder
+from bundler.transport.ssh.settings import read_settings
+
+_PROTOCOL = 1  # A server may have been started by another release.
+# A login that has outlived its network, as after a laptop's sleep, does not answer at all.
+_ANSWER_SECONDS = 5
+_START_SERVER = "import sys; sys.path[:] = {!r}; from {}.server import main; main({})"
+
+
+class LoginRequest(NamedTuple):
+    """The first message to a new server. A password must not be on its command line."""
+
+    address: Address
+    password: str | None
+    socket_path: str
+    idle_seconds: int
+
+
+class SharedSshLink:
+    def __init__(self, address: Address, password: str | None, idle_seconds: int) -> None:
+        self._address, self._password, self._idle_seconds = address, password, idle_seconds
+        self._pipes: list[Pipe] = []
+
+    def open(self, command: str) -> Pipe:
+        path = _socket_path(self._address)
+        pipe = _open_on_kept_login(path, command) or self._open_on_new_login(path, command)
+        self._pipes.append(pipe)
+        return pipe
+
+    def close(self) -> None:
+        while self._pipes:
+            self._pipes.pop().close()
+
+    def _open_on_new_login(self, path: str, command: str) -> Pipe:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            code = _START_SERVER.format(list(map(str, sys.path)), __package__, theirs.fileno())
+            # It keeps the terminal until it has logged in, so that it can ask questions.
+            subprocess.run(
+                [sys.executable, "-c", code], stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+            )
+        login = LoginRequest(self._address, self._password, path, self._idle_seconds)
+        try:
+            return _SocketPipe(ours, command, login)
+        except (EOFError, ConnectionError):
+            message = f"the process that was logging in to {self._address.host} has ended"
+            raise Unreachable(message, "try again, or set BUNDLE_KEEP_LOGIN=0") from None
+
+
+def _open_on_kept_login(path: str, command: str) -> Pipe | None:
+    """None if there is none, it is dead, or it has as many sessions as sshd allows."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(_ANSWER_SECONDS)
+    try:
+        connection.connect(path)
+        return _SocketPipe(connection, command)
+    except (OSError, EOFError, BundleError):
+        connection.close()
+        return None
+
+
+def _socket_path(address: Address) -> str:
+    """It changes with any setting that could lead to another host or account."""
+    settings = replace(read_settings(address), agent_socket=None)
+    home = (socket.gethostname(), state_folder("ssh"))  # Several machines may mount one folder.
+    identity = repr((_PROTOCOL, home, address.ssh_config, settings))
+    return os.path.join(socket_folder(), hashlib.sha256(identity.encode()).hexdigest()[:32])
+
+
+class _SocketPipe:
+    """A command that the server runs. After the request and its reply, all bytes are its own."""
+
+    def __init__(
+        self, connection: socket.socket, command: str, login: LoginRequest | None = None
+    ) -> None:
+        self._connection, self._output = connection, connection.makefile("rb")
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            socket.send_fds(connection, [b"\0"], [self._errors.fileno()])
+            connection.sendall(pickle.dumps((command, login)))
+            if error := pickle.load(self._output):
+                raise error
+        except BaseException:
+            self.close()
+            raise
+        connection.settimeout(None)
+
+    def write(self, data: bytes) -> None:
+        self._connection.sendall(data)
+
+    def read(self, most: int) -> bytes:
+        try:
+            return self._output.read1(most)
+        except (ValueError, ConnectionError):  # Closed at this end, or with our input unread.
+            return b""
+
+    def complaints(self) -> str:
+        self._errors.seek(0)
+        return self._errors.read().decode(errors="replace")
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)  # Wakes any thread that is reading.
+        for each in (self._output, self._connection, self._errors):
+            each.close()
