@@ -52,6 +52,7 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
     conda, scan = from_project_file(workspace, scan, findings)
     declared, content = scan.declared, workspace.content
     closure = Closure(workspace, findings, declared.indexes)
+    closure.indexes.update(declared.extra_indexes)
     _add_found(closure, scan.needed, declared)
     _note_slim_savings(closure, scan)
     asked = _add_declared(closure, scan, is_command)

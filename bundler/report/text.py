@@ -76,8 +76,9 @@ def overview(document: InspectDocument) -> str:
         ]
     if document.global_values:
         sections["Globals"] = [*_globals(document, "sent"), *_globals(document, "imported")]
-    if document.host_programs:
-        sections["Programs that the host must have"] = ["  ".join(document.host_programs)]
+    from_conda = {pin.name for pin in document.conda}
+    if programs := [name for name in document.host_programs if name not in from_conda]:
+        sections["Programs that the host must have"] = ["  ".join(programs)]
     for title, rows in sections.items():
         lines += ["", title, *(f"  {row}" for row in rows or ["none"])]
     text = "\n".join(map(printable, lines))

@@ -54,6 +54,7 @@ class Declared:
     locked: dict[str, str]  # Versions.
     indexes: dict[str, str]  # For the locked packages that name one.
     sources: PackageSources
+    extra_indexes: tuple[str, ...] = ()  # Asked for any package, beside the default one.
 
 
 def read_declared(workspace: Workspace) -> Declared:

@@ -138,6 +138,19 @@ def test_the_reports_cover_conda_packages(active):
 
 def test_an_environment_yml_stands_in_for_an_installation(bare):
     assert bare.write({"environment.yml": ENVIRONMENT_YML}).result("main:run") == ANSWER
+    assert "the host must have" not in bare.bundle("inspect", bare.json("status")["job"]).stdout
+
+
+def test_an_extra_index_in_the_pip_section_is_asked(bare, tmp_path, monkeypatch):
+    make_wheel(tmp_path / "extra/lab", "lab", files={"lab.py": "WHOSE = 'ours'"})
+    (tmp_path / "empty").mkdir()
+    monkeypatch.delenv("PIP_NO_INDEX")
+    monkeypatch.setenv("no_proxy", "*")
+    with serving(tmp_path / "extra") as extra, serving(tmp_path / "empty") as default:
+        monkeypatch.setenv("PIP_INDEX_URL", default)
+        yml = f"dependencies: [python=3.13, pycosat, pip: [--extra-index-url {extra}, lab]]"
+        main = "import lab, pycosat\ndef run(): return lab.WHOSE"
+        assert bare.write({"environment.yml": yml, "main.py": main}).result("main:run") == "ours"
 
 
 def test_an_environment_yml_that_nothing_needs_is_not_read(bare):
@@ -153,6 +166,7 @@ def test_an_environment_yml_that_nothing_needs_is_not_read(bare):
         ("dependencies: [pycosat, no-such-thing]", "no-such-thing"),
         ("dependencies: ['pycosat >>> 1']", ">>> 1"),
         ("dependencies: [pycosat, pip: [--index-url http://127.0.0.1:1]]", "cannot be followed"),
+        ("dependencies: [pycosat, pip: [--extra-index-url http://a:b@127.0.0.1]]", "//127.0.0.1"),
         ("channels: [absent]\ndependencies: [pycosat]", "absent"),
     ],
 )

@@ -60,7 +60,10 @@ def from_project_file(
     findings.report("note", "conda", findings.root, message)
     warn_of_variables(file.variables, file.name, findings)
     ordered = with_dependencies(["python", *sorted(packages)], packages)
-    scan = replace(scan, absent=absent, declared=requiring(scan.declared, file.pip, workspace))
+    declared = replace(
+        requiring(scan.declared, file.pip, workspace), extra_indexes=file.extra_indexes
+    )
+    scan = replace(scan, absent=absent, declared=declared)
     return CondaChoice(pins_of(ordered, direct), provided, frozenset(imported)), scan
 
 

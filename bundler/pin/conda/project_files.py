@@ -19,6 +19,7 @@ from bundler.scan.modules.conda import CondaPackage, name_in_spec
 PIXI_LOCK = "pixi.lock"
 _NAMES = (PIXI_LOCK, "environment.yml", "environment.yaml")
 _PYPI = "https://files.pythonhosted.org/"
+_EXTRA_INDEX = re.compile(r"--extra-index-url[ =]+(https?://[^\s@$?]+)")  # With no credentials.
 _OTHER_SOURCE = re.compile(r"(-[if]|--(extra-)?index-url|--find-links|(-e +)?[\w+]+://)")
 _DEFAULTS = ("https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r")
 
@@ -33,6 +34,7 @@ class CondaFile:
     channels: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
     locked: dict[str, CondaPackage] = field(default_factory=dict)
+    extra_indexes: tuple[str, ...] = ()  # pip's.
 
     @property
     def package_names(self) -> set[str]:
@@ -80,7 +82,7 @@ def _read_environment(file: Path) -> CondaFile:
     specs, pip = [], []
     for entry in _listed(document, "dependencies", file):
         if isinstance(entry, dict) and "pip" in entry:
-            pip += [_pip_line(str(line), file) for line in _listed(entry, "pip", file)]
+            pip += [str(line) for line in _listed(entry, "pip", file)]
         elif isinstance(entry, str):
             specs.append(entry)
         else:
@@ -93,12 +95,15 @@ def _read_environment(file: Path) -> CondaFile:
     names += [spec.partition("::")[0] for spec in specs if "::" in spec]
     channels = (url for name in names or ["conda-forge"] for url in _addresses(str(name), alias))
     specs = [_with_address(spec, alias) for spec in specs]
+    indexes = {line: named[1] for line in pip if (named := _EXTRA_INDEX.fullmatch(line))}
+    pip = [_pip_line(line, file) for line in pip if line not in indexes]
     return CondaFile(
         file.name,
         tuple(requirements_among(pip, file)),
         tuple(specs),
         tuple(dict.fromkeys(channels)),
         tuple(document.get("variables") or ()),
+        extra_indexes=tuple(indexes.values()),
     )
 
 
