@@ -45,6 +45,16 @@ def test_a_breakpoint_gives_pdb_on_the_laptop(user):
     terminal.expect_exact("121")
 
 
+def test_pdbs_interact_can_be_left_again(user):
+    terminal = user.write({"main.py": DEBUGGED}).at_terminal("run", "main:run")
+    for prompt, typed in (("(Pdb) ", "interact"), (">>> ", "number * 111"), ("2220", "exit()")):
+        terminal.expect_exact(prompt)
+        terminal.sendline(typed)
+    terminal.expect_exact("(Pdb) ")
+    terminal.sendeof()
+    terminal.expect(r"(?m)^21\r$")
+
+
 def test_a_breakpoint_in_a_decorated_call(user):
     script = "import bundler, io, sys\n@bundler.remote\ndef run():\n    x = 1\n    breakpoint()\n    return x\nsys.stdin = io.StringIO('x = 7\\nc\\n')\nprint(run())"
     assert user.script(script).stdout == "7\n"

@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FrameType
-from typing import IO, Any, cast
+from typing import IO, Any, TextIO, cast
 
 from bundle_runner import context
 from bundle_runner.formats import records, rundir
@@ -115,6 +115,9 @@ class _Channel(io.TextIOBase):
     def withdraw(self) -> None:
         self._mark.unlink(missing_ok=True)
 
+    def close(self) -> None:
+        """`exit()` closes the standard input, which pdb still needs."""
+
     def write(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
         with suppress(OSError):
@@ -138,6 +141,16 @@ class _Debugger(pdb.Pdb):
 
     def postloop(self) -> None:
         self.channel.withdraw()
+
+    def do_interact(self, arg: str) -> None:
+        """It uses the process's own streams, and before Python 3.13 `exit()` would end the job."""
+        streams = sys.stdin, sys.stdout, sys.stderr
+        sys.stdin = sys.stdout = sys.stderr = cast(TextIO, self.channel)
+        try:
+            with suppress(SystemExit):
+                super().do_interact(arg)
+        finally:
+            sys.stdin, sys.stdout, sys.stderr = streams
 
     def do_EOF(self, arg: str) -> bool | None:
         """Where pdb would end the program, a job goes on."""
