@@ -72,6 +72,7 @@ class BuildRequest:
     # To be run among the bundle's files. With no `target`, the first is the bundle's entry.
     commands: tuple[tuple[str, ...], ...] = ()
     job: Resources = field(default_factory=Resources)  # Where it is built for one job.
+    has_inputs: bool = False  # That job gets an earlier one's files.
     host_glibc: Callable[[], int | None] = lambda: None  # Asked only if an index has to be.
 
 
@@ -149,6 +150,8 @@ def _gather(
     packer: Packer,
 ) -> tuple[Manifest, list[Payload]]:
     minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
+    if request.has_inputs:
+        minor_codes |= {"missing-file"}
     findings = Findings(entry.name, workspace.project, minor_codes=minor_codes)
     arguments = bind(entry, request.call)
     if problem := request.is_whole_call and misfit(entry, arguments):

@@ -158,7 +158,9 @@ def _from_source(
     def build(to: Destination) -> BundleFile:
         started, resources = time.monotonic(), request.cluster.complete(request.resources)
         glibc = (lambda: None) if how.dry_run else to.host_glibc
-        bundle = build_from(recipe, environment, None, to.content, is_called, resources, glibc)
+        bundle = build_from(
+            recipe, environment, None, to.content, is_called, resources, request.has_inputs, glibc
+        )
         if not isinstance(request.work, Hold):
             announce(bundle, time.monotonic() - started)
         if is_called and not how.dry_run:

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import textwrap
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
+from bundle_runner.formats.manifest import Notice
 from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.archive.reader import BundleFile
 from bundler.cli import console
@@ -25,6 +27,7 @@ from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name, missing_script
 from bundler.scan.modules.environment import Environment
 
+_MOST_NOTES_OF_A_CODE = 3
 FORMAT = 1
 
 
@@ -108,6 +111,7 @@ def build_from(
     extra: Content,
     is_called: bool = True,
     job: Resources | None = None,
+    has_inputs: bool = False,
     host_glibc: Callable[[], int | None] = lambda: None,
 ) -> BundleFile:
     """`extra` is what this command adds, and is not to be repeated by the next."""
@@ -125,6 +129,7 @@ def build_from(
         is_whole_call=is_called,
         commands=(recipe.command,) if recipe.command else (),
         job=job or Resources(),
+        has_inputs=has_inputs,
         host_glibc=host_glibc,
     )
     return build_bundle(request, output)
@@ -157,9 +162,9 @@ def last_recipe(project: Project) -> Recipe:
 
 def announce(bundle: BundleFile, seconds: float) -> None:
     manifest = bundle.manifest
-    for label, notices in (("note", manifest.notes), ("warning", manifest.warnings)):
-        for notice in (each for each in notices if not each.minor):
-            console.labelled(label, describe_notice(notice))
+    _show_notes([each for each in manifest.notes if not each.minor])
+    for warning in manifest.warnings:
+        console.labelled("warning", describe_notice(warning))
     pins = sum(not pin.from_conda for pin in manifest.requirements)
     parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
     if manifest.conda:
@@ -170,6 +175,17 @@ def announce(bundle: BundleFile, seconds: float) -> None:
         f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",
         seconds,
     )
+
+
+def _show_notes(notes: list[Notice]) -> None:
+    counts: Counter[str] = Counter()
+    for note in notes:
+        counts[note.code] += 1
+        if counts[note.code] <= _MOST_NOTES_OF_A_CODE:
+            console.labelled("note", describe_notice(note))
+    for code, count in counts.items():
+        if (more := count - _MOST_NOTES_OF_A_CODE) > 0:
+            console.labelled("note", f"`bundle inspect` lists {more} more of this kind [{code}]")
 
 
 def _anchored(args: str | None, folder: Path) -> str | None:

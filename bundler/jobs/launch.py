@@ -102,6 +102,7 @@ class Destination:
             not packer,
             commands=commands,
             job=self.request.cluster.complete(self.request.resources),
+            has_inputs=self.request.has_inputs,
             host_glibc=self.host_glibc,
         )
         bundle = build_bundle(request, None)

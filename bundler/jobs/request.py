@@ -76,6 +76,10 @@ class Request:
         return self.rented or replace(address, user=address.user or named)
 
     @property
+    def has_inputs(self) -> bool:
+        return any(each.gives_files for each in self.after)
+
+    @property
     def credentials(self) -> Credentials:
         return Credentials(self.project.variables, self.cluster.python, self.password)
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bundler.config.folders import local_root
-from bundler.scan.selection import CLUTTER, Selection, is_environment
+from bundler.scan.selection import CLUTTER, ENVIRONMENT_MARKS, Selection, is_environment
 
 MOST_LISTED = 50_000
 # A folder with more entries is a data set, whose files are not looked up by name.
@@ -89,10 +89,11 @@ class ProjectFiles:
             folder = pending.popleft()
             entries = _entries(folder, _MOST_IN_A_FOLDER + 1)
             count += len(entries)
-            if len(entries) <= _MOST_IN_A_FOLDER:
+            is_venv = folder != self._root and any(e.name in ENVIRONMENT_MARKS for e in entries)
+            if len(entries) <= _MOST_IN_A_FOLDER and not is_venv:
                 listings[folder] = entries
-                inside = (Path(e.path) for e in entries if _leads_down(e) and e.name[0] != ".")
-                pending += filter(self._is_own, inside)
+                inside = (folder / e.name for e in entries if _leads_down(e) and e.name[0] != ".")
+                pending += (f for f in inside if f.name not in CLUTTER and f not in self._ours)
         return listings
 
     def _walk(self, top: Path, with_ignored: bool) -> Iterator[Path]:

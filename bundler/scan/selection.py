@@ -31,6 +31,7 @@ _SECRET = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES.split())))
 _CONDA_FILE = re.compile(r".*\.ya?ml|pixi\.(toml|lock)|pyproject\.toml|\.(conda|mamba)rc")
 _CHANNEL_TOKEN = re.compile(rb"://[^/\s]+/t/[\w-]+/[a-zA-Z]")
 CLUTTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", "node_modules"}
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _LARGEST_KEY = 64 * 1024
 
 
@@ -211,7 +212,7 @@ def _glob(pattern: str, folder: Path) -> list[str]:
 
 
 def is_environment(folder: Path) -> bool:
-    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
+    return any(os.path.exists(f"{folder}/{mark}") for mark in ENVIRONMENT_MARKS)
 
 
 def files_below(path: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:

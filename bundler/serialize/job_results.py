@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from bundle_runner.formats import rundir
+if TYPE_CHECKING:
+    from bundle_runner.formats import rundir
 
 
 class Origin(NamedTuple):

@@ -203,7 +203,9 @@ def test_three_commands_chain_through_their_files(user):
         }
     )
     first = user.json("run", "prepare.py", "--detach")["job"]
-    second = user.json("run", "train.py", "--inputs-from", first, "--detach")["job"]
+    queued = user.bundle("run", "train.py", "--inputs-from", first, "--detach")
+    assert "warning" not in queued.stderr
+    second = queued.stdout.strip()
     user.write({"words.txt": "stale"})
     said = user.bundle("run", "sample.py", "--inputs-from", second, "--", "out/model").stderr
     assert ("fresh FRESH" in said, "warning" in said) == (True, False), said

@@ -162,3 +162,11 @@ def test_a_script_that_is_started_brings_its_imports_and_one_that_is_copied_none
     user.write({f"{folder}/step.py": step, f"{folder}/shapes.py": "N = 3"})
     assert not user.manifest().requirements
     assert user.result("main:run") == "3\n"
+
+
+def test_a_build_prints_three_notes_of_a_kind_and_inspect_all(user):
+    reads = "".join(f"    open('/scratch/me/{number}.csv')\n" for number in range(10))
+    said = user.write({"main.py": f"def run():\n{reads}"}).bundle("build", "main:run", "-o", "out")
+    assert said.stderr.count("is expected on the host") == 3
+    assert "lists 7 more" in said.stderr
+    assert user.bundle("inspect", "out").stdout.count("is expected on the host") == 10

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import io
 import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
@@ -25,6 +25,9 @@ from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.package_sources import with_credentials
 from bundler.transport.base import Store
+
+if TYPE_CHECKING:
+    from importlib.metadata import Distribution
 
 _PIP_MAIN = "import sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"
 
@@ -66,7 +69,7 @@ def send_wheels(
         wheels = fetch_wheels([*pins, *optional], target, indexes, project)
     with suppress(BundleError):  # pip will do without it, only more slowly.
         wheels |= fetch_wheels(
-            [Pin("uv", importlib.metadata.version("uv"), False)], target, indexes, project
+            [Pin("uv", _own_distribution("uv").version, False)], target, indexes, project
         )
     return _send(wheels.values(), store, places, progress)
 
@@ -106,7 +109,7 @@ def _send(
 
 def send_pip(store: Store, places: Places, progress: Progress) -> str:
     """Gives the path of a zip that `python` can run as pip."""
-    package = Path(str(importlib.metadata.distribution("pip").locate_file("pip")))
+    package = Path(str(_own_distribution("pip").locate_file("pip")))
     files = (
         f for f in sorted(package.rglob("*")) if f.is_file() and f.suffix not in (".pyc", ".exe")
     )
@@ -123,3 +126,9 @@ def _zipped(contents: Iterable[tuple[str, bytes]]) -> bytes:
         for name, data in contents:
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+def _own_distribution(name: str) -> Distribution:
+    from importlib.metadata import distribution  # Slow to load, and most hosts need no upload.
+
+    return distribution(name)

@@ -152,7 +152,7 @@ def with_runner_checked(request: Request, read_runner: Callable[[], bytes]) -> R
     flags = {
         "--signal": asked.signal,
         "--per task": asked.per == "task",
-        "--inputs-from": any(each.gives_files for each in request.after),
+        "--inputs-from": request.has_inputs,
     }
     flag = next(filter(flags.get, flags), None)
     if not (flag or "signal" in asked.options or request.cluster.stage_env or asked.escalate):

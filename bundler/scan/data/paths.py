@@ -101,7 +101,7 @@ class DataFinder:
             and not self._is_made_or_excluded(place)
         ):
             message = f"reads {self._project.show(place)}, which does not exist here"
-            hint = "if the job, --mount or --inputs-from supplies it, say so with --exclude"
+            hint = "if the job, --mount or an earlier job supplies it, say so with --exclude"
             self._findings.report("warning", "missing-file", site, message, hint)
         # A module travels by being imported, and not by a word or a pattern that happens to fit.
         takes_code = not is_uncertain and not GAPS.search(str(place))
