@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -33,6 +34,18 @@ _THE_DEVELOPERS = (
 def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         fetch_wheels()
+
+
+def pytest_collection_modifyitems(items):
+    """Cluster tests are long and mostly wait, so they start early, in turn with the others."""
+    modules = {}
+    for item in items:
+        modules.setdefault(item.path, []).append(item)
+    largest_first = sorted(modules.values(), key=len, reverse=True)
+    of_cluster = [tests for tests in largest_first if tests[0].path.parent.name == "cluster"]
+    others = [tests for tests in largest_first if tests not in of_cluster]
+    pairs = itertools.zip_longest(of_cluster, others, fillvalue=[])
+    items[:] = [item for first, second in pairs for item in first + second]
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,9 @@ def lsf(lab):
             daemons.enter_context(subprocess.Popen(command, cwd="/", stdin=subprocess.PIPE))
         eventually(lambda: (state / "node1").exists() and (state / "node2").exists())
         yield state
+        # A job's state is written once more after its result has been fetched.
+        jobs = [*state.glob("*.job")]
+        eventually(lambda: all(json.loads(job.read_text())["stat"] != "RUN" for job in jobs))
     profile.unlink()
     for folder in (programs, state):
         shutil.rmtree(folder)
