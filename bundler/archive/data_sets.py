@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import posixpath
@@ -52,24 +53,42 @@ def describe(workspace: Workspace, base: Path, findings: Findings) -> tuple[Data
                 return True
             return False
 
-        digest, items = index(path, is_left_out)
         names = (path.relative_to(folder).as_posix() for folder in (project.root, base))
-        amounts = (sum(item.kind != "folder" for item in items), sum(item.size for item in items))
-        found.append(DataSet(next(names), next(names), digest, *amounts, path.is_dir()))
+        found.append(DataSet(next(names), next(names), *_totals(path, is_left_out), path.is_dir()))
     return tuple(found)
 
 
-def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Item]]:
+def _totals(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, int, int]:
+    """The digest, the number of files and their size. With no change, no listing is read."""
+    file = _memo_file(path).with_suffix(".totals")
+    last = _read(file)
+    if last and _listing_file(last["digest"]).exists():
+        stamps = hashlib.sha256()
+        for name, _, status in _walk(path, is_left_out):
+            stamps.update(_line_of(path, name, status))
+        if stamps.hexdigest() == last["stamps"]:
+            return last["digest"], last["files"], last["size"]
+    digest, items, seen = index(path, is_left_out)
+    files, size = sum(item.kind != "folder" for item in items), sum(item.size for item in items)
+    totals = {"format": _FORMAT, "stamps": seen, "digest": digest, "files": files, "size": size}
+    records.publish(file, json.dumps(totals).encode())
+    return digest, files, size
+
+
+def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Item], str | None]:
+    """The digest, the listing, and a hash of all the stamps, unless one is too recent to trust."""
     memo = _read(_memo_file(path)) or {"files": {}, "versions": []}
     items, hashes, settled = [], {}, time.time_ns() - _SETTLED_NANOSECONDS
+    stamps, is_settled = hashlib.sha256(), True
     for name, file, status in _walk(path, is_left_out):
+        stamps.update(_line_of(path, name, status))
+        is_settled &= status.st_ctime_ns < settled
         if stat.S_ISDIR(status.st_mode):
             items.append(Item(name, "folder", 0, ""))
         elif stat.S_ISLNK(status.st_mode):
             items.append(Item(name, "link", 0, _target_inside(path, name)))
         elif stat.S_ISREG(status.st_mode):
-            stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-            known = memo["files"].get(name)
+            stamp, known = _stamp(status), memo["files"].get(name)
             size, content = (
                 (status.st_size, known[1]) if known and known[0] == stamp else _hash(file)
             )
@@ -88,7 +107,16 @@ def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Ite
     if (hashes, versions) != (memo["files"], memo["versions"]):
         memo = {"format": _FORMAT, "files": hashes, "versions": versions}
         records.publish(_memo_file(path), json.dumps(memo).encode())
-    return digest, items
+    return digest, items, stamps.hexdigest() if is_settled else None
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+
+def _line_of(folder: Path, name: str, status: os.stat_result) -> bytes:
+    target = _target_inside(folder, name) if stat.S_ISLNK(status.st_mode) else ""
+    return f"{name}\0{target}\0{_stamp(status)}\0".encode(errors="surrogateescape")
 
 
 def listing_of(digest: str) -> list[Item] | None:

@@ -9,6 +9,7 @@ import pytest
 
 from bundle_runner.errors import BundleError
 from bundle_runner.scripts import data_store
+from bundler.archive import data_sets
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
 from bundler.jobs.submitting import data_upload
@@ -227,6 +228,35 @@ def test_links_are_passed_on_between_jobs_whose_folders_begin_at_other_heights(u
     )
     user.write({"run3/model": "stale"})
     assert "would hide" in user.refused("run", "second.py", *flags, "--data", "run3", expect=3)
+
+
+def test_no_change_escapes_the_quick_look_at_unchanged_data(user, store, monkeypatch):
+    monkeypatch.setattr(data_sets, "_SETTLED_NANOSECONDS", 0)
+    data = user.write({"data/a": "one", "data/b": "two"}).folder / "data"
+
+    def rewrite_with_the_old_time():
+        status = (data / "a").stat()
+        (data / "a").write_text("new")
+        os.utime(data / "a", ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    digests = []
+    for change in (
+        lambda: None,
+        rewrite_with_the_old_time,
+        lambda: (data / "a").chmod(0o755),
+        lambda: (data / "a").rename(data / "c"),
+        lambda: (data / "empty").mkdir(),
+        lambda: (data / "link").symlink_to("b"),
+        lambda: (data / "c").unlink(),
+    ):
+        change()
+        first = store.describe()
+        with monkeypatch.context() as patch:
+            patch.delattr(data_sets, "index")
+            assert store.describe() == first
+        digests.append(first.digest)
+    assert len(set(digests)) == len(digests)
+    assert user.manifest(data=("data",), exclude=("data/link",)).data[0].digest not in digests
 
 
 def test_a_module_among_the_data_has_its_imports_pinned(user):

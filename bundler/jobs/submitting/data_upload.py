@@ -61,7 +61,7 @@ def _items(data: DataSet, path: Path) -> list[Item]:
         raise BundleError(f"the host lacks the bundle's --data, and {path} is not here", hint)
     if (items := listing_of(data.digest)) is not None:
         return items
-    digest, items = index(path, has_secret_name)
+    digest, items, _ = index(path, has_secret_name)
     if digest != data.digest:
         raise _changed(path)
     return items
