@@ -62,7 +62,7 @@ def logins(lab):
 
 def servers(laptop):
     """The ids of the processes that keep this test's logins."""
-    find = "for p in $(ps -eo pid=,args= | awk '/ssh[.]server/ {print $1}'); do grep -qaF \"$BUNDLE_HOME\" /proc/$p/environ && echo $p; done; true"
+    find = 'cd /proc; for p in [0-9]*; do grep -qa "ssh[.]server" $p/cmdline && grep -qaF "$BUNDLE_HOME" $p/environ && echo $p; done; true'
     return laptop.execute([*laptop.prefix, "sh", "-c", find]).stdout.split()
 
 
@@ -83,15 +83,17 @@ def test_with_no_kept_login_each_command_logs_in_once(laptop, logins, monkeypatc
 
 
 def test_an_idle_login_ends(laptop):
-    assert ships(laptop, env={"BUNDLE_KEEP_LOGIN": "1s"})
-    eventually(lambda: not servers(laptop), 15)
+    assert ships(laptop, env={"BUNDLE_KEEP_LOGIN": "5s"})
+    assert servers(laptop)
+    eventually(lambda: not servers(laptop), 30)
 
 
-def test_a_kept_login_that_is_cut_or_silent_is_replaced(lab, laptop, logins):
+def test_a_kept_login_that_is_cut_or_silent_is_replaced(lab, laptop, logins, monkeypatch):
+    monkeypatch.setenv("BUNDLE_KEEP_LOGIN", "2m")
     assert ships(laptop)
     cut_connections(lab)
     laptop.bundle("logs")
-    [silent] = eventually(lambda: (found := servers(laptop))[:1] == found and found)
+    [silent] = eventually(lambda: len(found := servers(laptop)) == 1 and found)
     lab.as_root("laptop", "kill", "-STOP", silent)
     laptop.bundle("logs")
     lab.as_root("laptop", "kill", "-CONT", silent)
