@@ -12,6 +12,7 @@ from bundler.scan.data.collect import Collector
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
+from bundler.scan.entries.path_programs import launcher_of
 from bundler.scan.entries.programs import Script
 from bundler.scan.extensions import host_builds, is_compiled
 from bundler.scan.findings import Findings
@@ -108,7 +109,10 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     files += [launcher_file(name, source) for name, source in commands.launchers.items()]
     search = _search_path(workspace, processes, function, is_widened=bool(widened))
     links = commands.venv_links
-    layout = lay_out(workspace, files, collector.data.folders | {f.parent for f in links}, search)
+    folders = collector.data.folders | {f.parent for f in links}
+    layout = lay_out(workspace, files, folders, search)
+    if on_path := _launchers_for_path(layout, commands):
+        layout = lay_out(workspace, files + on_path, folders, search)
     replaced = {item.file for each in builds for item in each.replaced}
     kept = {source: item for source, item in layout.sources.items() if item.file not in replaced}
     is_hinted = not workspace.content.slim and not widened
@@ -166,6 +170,15 @@ def _walk_processes(
         walk_from_roots(processes.main_walk(), entry, extras)
         processes.run()
     return processes
+
+
+def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[BundledFile]:
+    programs = set(commands.on_path.values())
+    return [
+        launcher_file(item.file.name, launcher_of(source.place))
+        for source, item in (layout.sources.items() if programs else ())
+        if item.file in programs
+    ]
 
 
 def _scripts(processes: Processes, module_file: Path | None, extras: Extras) -> list[Path]:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from bundler import BundleError
-from tests.support.packages import make_wheel
+from tests.support.packages import make_wheel, site_packages
 from tests.support.user import codes, direct_pins, note_codes, paths
 
 # The script imports its sibling, which imports a library. With --scope minimal, only following
@@ -173,6 +173,82 @@ def test_a_program_that_the_code_starts_is_pinned(user, tool, call):
     )
     assert direct_pins(user.manifest()) == {"tool"}
     assert user.result("main:run") == "ok\n"
+
+
+MAKEFILE = """
+    .PHONY: all
+    DIR ?= tools
+    RUN := python -u
+    RUN += $(DIR)/go.py
+    all: first  # The default.
+    first: words.txt
+    \t@for n in 1; do \\
+    \t  test $$n = 1 && ${RUN} $< $(shell echo x); \\
+    \tdone
+    tool: ; @the-tool
+    both:
+    \t@$(MAKE) -s tool
+    clean:
+    \tpython unused.py
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["make -s", "make -j 2 -s -f Makefile first DIR=./tools", "cd tools && make -s -C .. all"],
+)
+def test_make_is_followed_to_its_goals_recipes(user, words):
+    user.write(TOOL | {"Makefile": MAKEFILE, "words.txt": ""})
+    manifest = user.command_manifest(words, scope="minimal")
+    assert paths(manifest) == {"Makefile", "words.txt", "tools/go.py", "tools/greet.py"}
+    assert (direct_pins(manifest), codes(manifest)) == ({"PyYAML"}, [])
+    assert user.output_of(words, flags=["--scope", "minimal"]) == "ok\n"
+
+
+@pytest.mark.parametrize("goal", ["run", "answer && ./answer"])
+def test_what_make_has_made_at_home_is_made_again(user, goal):
+    makefile = "run: answer\n\t./answer\nanswer: main.o\n\tcc -o $@ $^"
+    source = '#include <stdio.h>\nint main() {{ puts("{}"); }}'.format
+    user.write({"Makefile": makefile, "main.c": source("stale"), ".gitignore": "answer\n*.o"})
+    user.commit().execute(["make"])
+    user.write({"main.c": source("fresh")})
+    assert paths(user.command_manifest(f"make -s {goal}")) == {".gitignore", "Makefile", "main.c"}
+    assert user.output_of(f"make -s {goal}") == "fresh\n"
+
+
+def test_a_program_in_a_recipe_is_pinned(user, tool):
+    assert user.write({"Makefile": MAKEFILE}).output_of("make", "-s", "both", env=tool) == "ok\n"
+
+
+def test_a_makefile_that_never_ends_is_read_quickly_and_refuses_nothing(user):
+    makefile = (
+        "A = $(A)$(A)$(A)$(A)$(A)$(A)$(A)$(A)\nall: all\n\t$(MAKE) all\n\tpython gone.py $(A)"
+    )
+    assert codes(user.write({"Makefile": makefile}).command_manifest("make")) == []
+
+
+@pytest.mark.parametrize("line", ["our-tool", "name=our; $(echo $name)-tool"])
+def test_a_program_of_the_project_that_is_on_the_path(user, tmp_path, line):
+    program = "#!/usr/bin/env python\nimport pathlib, yaml\nprint((pathlib.Path(__file__).parent / '../word').read_text())"
+    user.write({"my bin/our-tool": program, "word": "ok"})
+    (user.folder / "my bin/our-tool").chmod(0o755)
+    on_path = {"PATH": f"{user.folder}/my bin:{os.environ['PATH']}"}
+    user.bundle("build", "-o", tmp_path / "out", "--require", "pyyaml", "--", line, env=on_path)
+    shutil.rmtree(user.folder / "my bin")
+    assert "\nok\n" in user.bundle("run", tmp_path / "out").stderr
+
+
+def test_a_project_that_setup_py_has_installed_is_not_pinned(user, install):
+    site = site_packages(install("pyyaml"))
+    metadata = "Metadata-Version: 2.1\nName: lab\nVersion: 1.0\n"
+    egg = {"PKG-INFO": metadata, "top_level.txt": "lab\n", "requires.txt": "pyyaml\n"}
+    for folder in ("src/lab.egg-info", site / "lab-1.0-py3.11.egg-info"):
+        user.write({f"{folder}/{name}": text for name, text in egg.items()})
+    package = "import pkgutil, yaml\nWORD = yaml.safe_load(pkgutil.get_data('lab', 'word'))"
+    user.write({f"{site}/lab/__init__.py": package, f"{site}/lab/word": "ok"})
+    user.write({"setup.py": "", "tools/go.py": "import lab; print(lab.WORD)"})
+    assert direct_pins(user.command_manifest("tools/go.py")) == {"PyYAML"}
+    assert user.output_of("tools/go.py") == "ok\n"
 
 
 def test_run_does_not_find_the_laptops_programs(user, tool):

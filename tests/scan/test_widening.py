@@ -96,6 +96,24 @@ def test_a_configs_strings_bring_modules_and_ignored_data(user, name):
     assert (set(pins(manifest)), codes(manifest)) == ({"attrs"}, [])
 
 
+@pytest.mark.parametrize(
+    ("words", "config"),
+    [
+        (["--config=c.yaml"], "resume: store/epoch=3-step=9.ckpt  # Not store/other=1.ckpt"),
+        (["--config=c.yaml"], "load: [store/epoch=3-step=9.ckpt, last]"),
+        (["--config=c.yaml"], "extra: --resume=store/epoch=3-step=9.ckpt"),
+        (["store/epoch=3-step=9.ckpt"], ""),
+        (["ckpt_path='store/epoch=3-step=9.ckpt'"], ""),
+        ([r"ckpt_path=store/epoch\=3-step\=9.ckpt"], ""),
+    ],
+)
+def test_a_path_with_an_equals_sign(user, words, config):
+    files = {"store/epoch=3-step=9.ckpt": "", "store/other=1.ckpt": "", ".gitignore": "*.ckpt"}
+    user.write(files | {"go.py": "", "c.yaml": config}).commit()
+    sent = paths(user.command_manifest("python", "go.py", *words))
+    assert {path for path in sent if path.endswith(".ckpt")} == {"store/epoch=3-step=9.ckpt"}
+
+
 def test_a_setting_picks_one_data_set_of_several(user):
     script = "import os, sys\ncorpus = 'large'\nexec(open(sys.argv[1]).read())\nprint(open(os.path.join('corpora', corpus, 'text.dat')).read())"
     user.write(

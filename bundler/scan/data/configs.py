@@ -25,6 +25,9 @@ _STRING = re.compile(
         (?P<is_key>\s*(?:=|:(?=[\s"'\[{]|$)))?""",
     re.VERBOSE,
 )
+_COMMENT = re.compile(r"(?:^|\s)[#;].*")
+# A word that may be a path with `=` in it, as Lightning's `checkpoints/epoch=3.ckpt` is.
+_WITH_EQUALS = re.compile(r"""(?<![^\s"'])(?=[^\s"']*=)[^\s"']*[./][^\s"']*""")
 
 
 def is_config(file: Path) -> bool:
@@ -45,6 +48,8 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
             if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
                 yield key, text, number
+        for word in _WITH_EQUALS.findall(_COMMENT.sub("", line)) if file.suffix != ".py" else ():
+            yield key, word, number
         value = re.split(r"[:=]\s*|^\s*- ", line.partition(" #")[0], maxsplit=1)[-1].strip()
         if (
             " " in value and value[0] not in "#;" and file.suffix != ".py"

@@ -24,9 +24,10 @@ from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.selection import files_below, is_environment
 from bundler.scan.source.facts import Necessity
-from bundler.scan.source.patterns import GAP
+from bundler.scan.source.patterns import GAP, show_pattern
 
 _SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
+_WORD = re.compile(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
 _INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _NUMBERS = re.compile(r"[-+\d.e,\s\[\]()]*")
@@ -78,6 +79,8 @@ class Strings:
                 self._follow_name(argument._replace(text=piece), source)
             if found and piece == plain:
                 return
+        for piece in _paths_with_equals(plain):
+            self._follow_path(argument._replace(text=piece), source)
 
     def has_read(self, config: Path) -> bool:
         return config in self._opened
@@ -168,7 +171,7 @@ class Strings:
             added = [] if (None, place) in self._data.files else [place]
             self._data.add_named(place, site)
         else:
-            why = f"may mean it by {argument.text!r:.60}" if is_guess else "names it"
+            why = f"may mean it by {show_pattern(argument.text)!r:.60}" if is_guess else "names it"
             added = self._data.add_quietly(found, site, why)
         self.first_find = self.first_find or (site if added else None)
         # A guess from a config is too weak to make more guesses from.
@@ -199,6 +202,14 @@ class Strings:
             message = f"{subject}{verb} {shown}, which has over 100 MB and does not travel"
             severity: Severity = "warning" if source is FoundIn.COMMAND and not is_guess else "note"
             findings.report(severity, "argument-file", site, message, DATA_HINT)
+
+
+def _paths_with_equals(text: str) -> Iterator[str]:
+    """Any `=` may end a key or belong to a name, as in `--from=seed=0/last.ckpt`."""
+    for word in _WORD.findall(text.replace("\\=", "=")):  # Hydra's escape.
+        while "=" in word:
+            yield word
+            word = word.partition("=")[2]
 
 
 def _matches(place: Path, text: str) -> list[Path]:

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from bundler.scan.entries.console_scripts import find_console_script, launcher_f
 from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
 from bundler.scan.entries.notebook import notebook_source
+from bundler.scan.entries.path_programs import programs_on_path
 from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -67,7 +69,13 @@ class CommandResolver:
     starts_git: bool = False
     sets_variables: bool = False
     _written: set[Path | None] = field(default_factory=set)
+    # These stay home: a job's files have no true times, so make could take a stale one for fresh.
+    _made: set[Path] = field(default_factory=set)
     _seen: set[Invocation] = field(default_factory=set)
+
+    @cached_property
+    def on_path(self) -> dict[str, Path]:
+        return programs_on_path(self.workspace)
 
     def add(self, start: Invocation) -> None:
         """One word is a line for the shell, and several are a program and its arguments."""
@@ -99,7 +107,7 @@ class CommandResolver:
                 self._written.add(start.place_of(text))
             if key == "PYTHONPATH":  # Its folders are searched, and are no data.
                 continue
-            if not self._links_venv(text, start):
+            if not self._links_venv(text, start) and start.place_of(text) not in self._made:
                 self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
         if start.words:
             self._add_program(start)
@@ -121,10 +129,25 @@ class CommandResolver:
             self._add_env_runner(start)
         elif not is_by_name and start.place_of(word):
             self._add_executable(start)
+        elif is_by_name and (file := self.on_path.get(name)):
+            self._add_executable(replace(start, words=(ANCHOR + str(file), *start.words[1:])))
         else:
             if not (is_by_name and self._add_console_script(start, name)):
                 self._add_host_program(start)
+            if name in ("make", "gmake"):
+                self._add_make(start)
             self._add_launched(start, start.words)
+
+    def _add_make(self, start: Invocation) -> None:
+        from bundler.scan.entries.makefile import Makefile
+
+        makefile = Makefile.of(start) if start.depth < _DEEPEST else None
+        if makefile and not self.workspace.selection.excludes(makefile.file):
+            self.files.setdefault(makefile.file, start.site)
+            self._made.update(set(makefile.made_files()) - self.workspace.files.tracked)
+            for line, inner in makefile.steps():
+                self._add_words(replace(inner, words=()))
+                self._add_shell(line, replace(inner, words=("sh",)))
 
     def _add_launched(self, start: Invocation, words: tuple[str, ...]) -> None:
         inner = inner_command(words, lambda word: self._is_program(word, start))
@@ -290,6 +313,8 @@ class CommandResolver:
 
     def _add_arguments(self, start: Invocation, words: Sequence[str]) -> None:
         for key, text in _keyed(words):
+            if start.place_of(text) in self._made:
+                continue
             self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
             file = start.place_of(text.partition("::")[0])
             if file and file.suffix in SCRIPT_SUFFIXES and os.path.isfile(file):
@@ -323,6 +348,8 @@ class CommandResolver:
     def _existing(self, name: str, start: Invocation) -> Path | None:
         """The project's file of that name. None for one of the host's, or one that is missing."""
         file = start.place_of(name)
+        if file in self._made:
+            return None
         if file and os.path.isfile(file):
             return None if self.workspace.selection.excludes(file) else file
         if re.search(f"[*?{GAP}]", name):
@@ -374,6 +401,8 @@ def _keyed(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         key, equals, value = word.partition("=")
         if equals and re.fullmatch(r"[-+~]*[\w.@/-]+", key):
             yield key.lstrip("-+~").replace("-", "_"), value
+            if "/" in key:  # It may be one path, as `store/epoch=3.ckpt`.
+                yield option, word
             option = ""
         elif re.match(r"--?[a-zA-Z]", word):
             option = word.lstrip("-").replace("-", "_")

@@ -54,7 +54,7 @@ class Finder:
         self._project = project
         self.stdlib = stdlib
         sites = [folder for folder in self._first if any(folder.glob("*.dist-info"))]
-        self.installed = Installed([*sites, *path], with_conda)
+        self.installed = Installed([*sites, *path], with_conda, project)
         self.hooked = {
             name: (place, distribution)
             for distribution in self.installed.editables

@@ -32,6 +32,8 @@ class Distribution:
     """One that is installed in the project's environment."""
 
     info: Path  # Its .dist-info or .egg-info.
+    # Where `setup.py install` was run, which writes no `direct_url.json` to say so.
+    built_in: Path | None = field(default=None, kw_only=True, compare=False)
 
     @cached_property
     def key(self) -> str:
@@ -74,7 +76,7 @@ class Distribution:
         """The folder or sdist that it was installed from, if no index can supply it."""
         if self.info.suffix == ".egg-info" and self.info.parent.name not in _SITE_NAMES:
             return self.info.parent  # From `setup.py develop`.
-        return None if self.local_wheel else self._origin_path
+        return None if self.local_wheel else self._origin_path or self.built_in
 
     @property
     def local_wheel(self) -> Path | None:
@@ -121,15 +123,20 @@ class Distribution:
     @property
     def is_editable(self) -> bool:
         is_marked = self.origin.get("dir_info", {}).get("editable")
-        return bool(self.local_source and (is_marked or self.info.suffix == ".egg-info"))
+        is_developed = self.info.suffix == ".egg-info" and not self.built_in
+        return bool(self.local_source and (is_marked or is_developed))
 
     @property
     def files(self) -> list[Path]:
         """What it installed beside its metadata, without scripts and bytecode."""
         names = [row[0] for row in csv.reader(self._record.splitlines()) if row]
+        site = self.info.parent
+        for top in () if names else self.read("top_level.txt").split():  # An egg has no RECORD.
+            found = (*site.glob(f"{top}.*"), *site.glob(f"{top}/**/*"))
+            names += sorted(file.relative_to(site).as_posix() for file in found)
         skipped = ("../", "/", f"{self.info.name}/")
         kept = (n for n in names if not n.startswith(skipped) and not n.endswith(".pyc"))
-        return [self.info.parent / name for name in kept]
+        return [site / name for name in kept]
 
     def lists(self, relative: str) -> bool:
         # A search of the text takes a ninth of the time of `importlib.metadata`'s `files`.
@@ -187,14 +194,26 @@ def _parsed(line: str) -> Requirement | None:
 
 
 class Installed:
-    def __init__(self, path: Sequence[Path], with_conda: bool = False) -> None:
+    def __init__(
+        self, path: Sequence[Path], with_conda: bool = False, project: Path | None = None
+    ) -> None:
         self.conda = conda_prefix_of(path) if with_conda else None
         self._bare: dict[str, Distribution] = {}
         self._by_key: dict[str, Distribution] = {}
         self._by_site: dict[Path, list[Distribution]] = {}
+        left_by_setup = (
+            (*project.glob("*.egg-info"), *project.glob("src/*.egg-info")) if project else ()
+        )
+        own = {Distribution(info).key for info in left_by_setup}
         for folder in path:
             for info in sorted([*folder.glob("*.dist-info"), *folder.glob("*.egg-info")]):
                 distribution = Distribution(info)
+                if (
+                    info.suffix == ".egg-info"
+                    and folder.name in _SITE_NAMES
+                    and distribution.key in own
+                ):
+                    distribution = Distribution(info, built_in=project)
                 self._by_key.setdefault(distribution.key, distribution)
                 if info.suffix == ".dist-info" or folder.name in _SITE_NAMES:
                     self._by_site.setdefault(folder, []).append(distribution)

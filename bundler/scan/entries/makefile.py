@@ -1,0 +1,153 @@
+"""The shell lines that `make` may run. The text is read, since even `make -n` runs programs."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from bundler.scan.entries.invocation import ANCHOR, Invocation
+from bundler.scan.graph import GraphNode, UseSite
+from bundler.scan.source.facts import Necessity
+from bundler.scan.source.patterns import GAP
+
+_NAMES = ("GNUmakefile", "makefile", "Makefile")
+_FOLDER_OPTIONS, _FILE_OPTIONS = ("-C", "--directory"), ("-f", "--file", "--makefile")
+_ASSIGNMENT = re.compile(r"(?:export\s+)?([\w.-]+)\s*([:?+]*)=\s*(.*)")
+_RULE = re.compile(r"([^:=]+)::?([^=;]*)(?:;(.*))?")
+_REFERENCE = re.compile(r"\$(?:\(([^()]*)\)|\{([^{}]*)\}|([^({]))")
+_UNKNOWN = "${UNKNOWN}"  # The shell's reader takes it for a computed part.
+_DOLLAR = "\4"  # Stands for `$$` until all else is expanded.
+_DEEPEST = 8
+_LONGEST_LINE = 1 << 16
+
+
+@dataclass
+class _Rule:
+    prerequisites: list[str]
+    recipe: list[tuple[int, str]] = field(default_factory=list)  # With each line's number.
+
+
+@dataclass
+class Makefile:
+    """Functions, includes and pattern recipes are not followed. Both branches of `if` are read."""
+
+    file: Path
+    start: Invocation  # In the folder that make works in.
+    goals: list[str]
+    variables: dict[str, str]
+    rules: dict[str, list[_Rule]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, start: Invocation) -> Makefile | None:
+        """The one that this call of `make` reads, if the project has it."""
+        options, goals, given = _arguments(start.words[1:])
+        folder = start.place_of(next(filter(None, map(options.get, _FOLDER_OPTIONS)), "."))
+        if folder is None:
+            return None
+        start = replace(start, cwd=folder, need=min(start.need, Necessity.MAYBE), settings=())
+        names = [options[option] for option in _FILE_OPTIONS if option in options] or _NAMES
+        files = filter(None, map(start.place_of, names))
+        file = next(filter(os.path.isfile, files), None)
+        if file is None:
+            return None
+        makefile = cls(
+            file, start, goals, {"MAKE": "make", "CURDIR": ANCHOR + str(folder), **given}
+        )
+        makefile._read(frozenset(given))
+        return makefile
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """The goals, and all that they depend on."""
+        default = self.variables.get(".DEFAULT_GOAL", "").split()
+        default = default or [name for name in self.rules if name[0] != "." and "%" not in name][:1]
+        targets = list(self.goals or default)
+        seen = set(targets)
+        for target in targets:
+            targets += [name for name in self._prerequisites(target) if name not in seen]
+            seen.update(self._prerequisites(target))
+        return targets
+
+    def made_files(self) -> Iterator[Path]:
+        patterns = ["*.o", *(name.replace("%", "*") for name in self.rules if "%" in name)]
+        for target in self.targets:
+            has_recipe = any(line for rule in self.rules.get(target, ()) for _, line in rule.recipe)
+            is_made = has_recipe or any(fnmatch.fnmatchcase(target, each) for each in patterns)
+            if is_made and (file := self.start.place_of(target)):
+                yield file
+
+    def steps(self) -> Iterator[tuple[str, Invocation]]:
+        """Each line of the targets' recipes. None is sure to run."""
+        node = GraphNode.file(self.file)
+        sources = tuple(("input", target) for target in self.targets if target not in self.rules)
+        yield "", replace(self.start, site=UseSite(node, self.file), settings=sources)
+        for target in self.targets:
+            needed = self._prerequisites(target)
+            automatic = {"@": target, "<": "".join(needed[:1]), "^": " ".join(needed)}
+            for number, line in (
+                each for rule in self.rules.get(target, ()) for each in rule.recipe
+            ):
+                text = self._expanded(line, automatic).lstrip("@-+ \t").replace(GAP, _UNKNOWN)
+                yield text, replace(self.start, site=UseSite(node, self.file, number))
+
+    def _prerequisites(self, target: str) -> list[str]:
+        rules = self.rules.get(target, ())
+        return list(dict.fromkeys(name for rule in rules for name in rule.prerequisites))
+
+    def _read(self, overridden: frozenset[str]) -> None:
+        rule = _Rule([])
+        for number, line in _joined_lines(self.file.read_text("utf-8-sig", "replace")):
+            text = line.partition("#")[0].strip()
+            if line.startswith("\t"):
+                rule.recipe.append((number, line))
+            elif assignment := _ASSIGNMENT.fullmatch(text):
+                name, operator, value = assignment.groups()
+                before = self.variables.get(name)
+                if name not in overridden and not (operator == "?" and before is not None):
+                    value = self._expanded(value, {}) if ":" in operator else value
+                    self.variables[name] = (
+                        f"{before} {value}" if operator == "+" and before else value
+                    )
+            elif header := _RULE.fullmatch(self._expanded(text, {})):
+                rule = _Rule(header[2].replace("|", " ").split(), [(number, header[3] or "")])
+                for target in header[1].split():
+                    self.rules.setdefault(target, []).append(rule)
+
+    def _expanded(self, text: str, automatic: dict[str, str]) -> str:
+        known = {**self.variables, **automatic, "$": _DOLLAR}
+
+        def value_of(reference: re.Match[str]) -> str:
+            return known.get("".join(reference.groups("")), GAP)
+
+        for _ in range(_DEEPEST):
+            text = _REFERENCE.sub(value_of, text)[:_LONGEST_LINE]
+        return text.replace(_DOLLAR, "$")
+
+
+def _arguments(words: Sequence[str]) -> tuple[dict[str, str], list[str], dict[str, str]]:
+    """The options that say where the file is, the goals, and the variables."""
+    options, goals, variables = {}, [], {}
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        if name in (*_FOLDER_OPTIONS, *_FILE_OPTIONS):
+            options[name] = value if equals else next(rest, "")
+        elif word.startswith(("-C", "-f")):
+            options[word[:2]] = word[2:]
+        elif equals and not word.startswith("-"):
+            variables[name] = value
+        elif not (word.startswith("-") or word.isdecimal()):  # The second: as in `-j 4`.
+            goals.append(word)
+    return options, goals, variables
+
+
+def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
+    number = 1
+    for line in re.split(r"(?<!\\)\n", text):
+        yield number, line.replace("\\\n", " ")
+        number += line.count("\n") + 1
