@@ -35,11 +35,14 @@ _SECRET_WORDS = (
 
 # For a file that nobody asked for, where a false alarm costs little: any long value of letters and
 # digits that is given to such a name, or that is all the file holds.
-_LOOSELY_ASSIGNED = re.compile(
-    rb"(?:(?:key|token)s?[\"']?[ \t]*[:=][ \t]*[\"']?(?=(?:[a-z_-]*\d){4})(?=\d*[a-z])[\w-]{24,}"
-    rb"|(?:password|passwd|secret)[ \t]+=[ \t]+(?=[a-z_-]*\d)[\w!@#%^&*+/=-]{8,}[ \t]*$)",
-    re.MULTILINE,
-)
+_KEY_VALUE = rb"s?[\"']?[ \t]*[:=][ \t]*[\"']?(?=(?:[a-z_-]*\d){4})(?=\d*[a-z])[\w-]{24,}"
+_PASSWORD_VALUE = rb"[ \t]+=[ \t]+(?=[a-z_-]*\d)[\w!@#%^&*+/=-]{8,}[ \t]*(?m:$)"
+_LOOSELY_ASSIGNED = {  # By their first word, which is many times quicker to look for.
+    b"key": _KEY_VALUE,
+    b"token": _KEY_VALUE,
+    b"passw": rb"(?:or)?d" + _PASSWORD_VALUE,
+    b"secret": _PASSWORD_VALUE,
+}
 _LONE_TOKEN = re.compile(rb"\s*(?=[a-zA-Z_-]*\d)(?=\d*[a-zA-Z])[\w+/=.-]{32,400}\s*")
 
 
@@ -47,9 +50,11 @@ def may_hold_secret(content: bytes, known: Iterable[str]) -> bool:
     """A looser test than `find_secrets`. `known` are the values of this machine's secrets."""
     if b"\0" in content[:1024]:
         return False
+    lower = content.lower()
     return (
         any(value.encode(errors="replace") in content for value in known)
-        or bool(_LONE_TOKEN.fullmatch(content[:512]) or _LOOSELY_ASSIGNED.search(content.lower()))
+        or bool(_LONE_TOKEN.fullmatch(content[:512]))
+        or any(w in lower and re.search(w + rest, lower) for w, rest in _LOOSELY_ASSIGNED.items())
         or any(find_secrets([content], thorough=True))
     )
 
