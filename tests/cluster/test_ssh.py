@@ -118,6 +118,23 @@ def test_more_sessions_than_sshd_allows_on_one_login(laptop, logins):
     assert logins() == 2
 
 
+def test_a_program_that_forks_and_has_a_default_timeout(laptop):
+    said = laptop.script(
+        """
+        import os, socket, sys
+        import bundler
+        socket.setdefaulttimeout(0.001)
+        job = bundler.ship(bundler.build("os:getuid", python="3.12"))
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        print(job.result())
+    """,
+        env={"BUNDLE_RECONNECT": "0"},
+    )
+    assert said.stdout == "4201\n"
+
+
 def test_a_login_is_not_reused_for_another_account(laptop, ssh_config, key):
     laptop.write({"main.py": "import getpass\ndef run(): return getpass.getuser()"})
     for name in ("alice", "zoe"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import socket
 import subprocess
@@ -114,7 +115,8 @@ class SshLink:
             ours, theirs = socket.socketpair()
             with theirs:
                 proxy = subprocess.Popen(
-                    f"exec {settings.proxy_command}",
+                    # Ctrl-C and Ctrl-Z are for one command, and the login may serve others.
+                    f"trap '' INT TSTP; exec {settings.proxy_command}",
                     shell=True,
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
@@ -149,8 +151,8 @@ class SshLink:
 def _show(messages: IO[bytes]) -> None:
     """A proxy that had our standard error itself would hold it open for as long as the login."""
     with messages:
-        for line in messages:
-            print(line.decode(errors="replace"), end="", file=sys.stderr)
+        while data := os.read(messages.fileno(), 4096):  # A prompt has no line end.
+            print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 
 
 class _ChannelPipe:

@@ -136,9 +136,11 @@ class _Client:
                 self.reply(error)
                 return
             output = _in_thread(lambda: self._send_output(pipe))
-            with closing(pipe), suppress(OSError, EOFError):
+            with closing(pipe), suppress(OSError):
                 while data := self._input.read1(_CHUNK):
-                    pipe.write(data)
+                    # After a cut it goes on reading, since a client that is writing reads nothing.
+                    with suppress(EOFError):
+                        pipe.write(data)
             output.join()
 
     def _send_output(self, pipe: Pipe) -> None:

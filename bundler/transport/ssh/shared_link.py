@@ -52,6 +52,8 @@ class SharedSshLink:
 
     def _open_on_new_login(self, path: str, command: str) -> Pipe:
         ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.settimeout(None)  # The program may have set a default.
         with theirs:
             code = _START_SERVER.format(list(map(str, sys.path)), __package__, theirs.fileno())
             # It keeps the terminal until it has logged in, so that it can ask questions.
@@ -93,6 +95,7 @@ class _SocketPipe:
         self, connection: socket.socket, command: str, login: LoginRequest | None = None
     ) -> None:
         self._connection, self._output = connection, connection.makefile("rb")
+        self._owner = os.getpid()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             socket.send_fds(connection, [b"\0"], [self._errors.fileno()])
@@ -118,6 +121,8 @@ class _SocketPipe:
         return self._errors.read().decode(errors="replace")
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # A forked child is exiting.
+            return
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)  # Wakes any thread that is reading.
         for each in (self._output, self._connection, self._errors):
