@@ -216,6 +216,23 @@ def test_what_make_has_made_at_home_is_made_again(user, goal):
     assert user.output_of(f"make -s {goal}") == "fresh\n"
 
 
+@pytest.mark.parametrize(
+    ("makefile", "sent"),
+    [
+        (".PHONY: data\nall: data\ndata: Makefile\n\ttrue", True),
+        ("all: data/e=3.csv\n%:\n\t@:", True),
+        ("all: data/e=3.csv\n%.csv: %.xlsx\n\tconvert $<", True),
+        ("all: data/e=3.csv\n%.csv: Makefile\n\ttouch $@", False),
+        ("all: SEED = 1\nall: ; cat data/e=3.csv", True),
+        ("all:\n\t$(RM) -r data", False),
+    ],
+)
+def test_makes_inputs_travel_and_its_products_do_not(user, makefile, sent):
+    user.write({"Makefile": makefile, "data/e=3.csv": "", ".gitignore": "data"}).commit()
+    line = "make && ls data" if "PHONY" in makefile else "make"
+    assert ("data/e=3.csv" in paths(user.command_manifest(line))) == sent
+
+
 def test_a_program_in_a_recipe_is_pinned(user, tool):
     assert user.write({"Makefile": MAKEFILE}).output_of("make", "-s", "both", env=tool) == "ok\n"
 
@@ -231,7 +248,9 @@ def test_a_makefile_that_never_ends_is_read_quickly_and_refuses_nothing(user):
 def test_a_program_of_the_project_that_is_on_the_path(user, tmp_path, line):
     program = "#!/usr/bin/env python\nimport pathlib, yaml\nprint((pathlib.Path(__file__).parent / '../word').read_text())"
     user.write({"my bin/our-tool": program, "word": "ok"})
-    (user.folder / "my bin/our-tool").chmod(0o755)
+    user.write({"my bin/python": "#!/bin/sh\nexit 1"})  # A wrapper, which is for home alone.
+    for file in (user.folder / "my bin").iterdir():
+        file.chmod(0o755)
     on_path = {"PATH": f"{user.folder}/my bin:{os.environ['PATH']}"}
     user.bundle("build", "-o", tmp_path / "out", "--require", "pyyaml", "--", line, env=on_path)
     shutil.rmtree(user.folder / "my bin")

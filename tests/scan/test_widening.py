@@ -102,6 +102,7 @@ def test_a_configs_strings_bring_modules_and_ignored_data(user, name):
         (["--config=c.yaml"], "resume: store/epoch=3-step=9.ckpt  # Not store/other=1.ckpt"),
         (["--config=c.yaml"], "load: [store/epoch=3-step=9.ckpt, last]"),
         (["--config=c.yaml"], "extra: --resume=store/epoch=3-step=9.ckpt"),
+        (["--config=c.yaml"], "store=store/epoch=3-step=9.ckpt"),
         (["store/epoch=3-step=9.ckpt"], ""),
         (["ckpt_path='store/epoch=3-step=9.ckpt'"], ""),
         ([r"ckpt_path=store/epoch\=3-step\=9.ckpt"], ""),

@@ -25,7 +25,7 @@ _STRING = re.compile(
         (?P<is_key>\s*(?:=|:(?=[\s"'\[{]|$)))?""",
     re.VERBOSE,
 )
-_COMMENT = re.compile(r"(?:^|\s)[#;].*")
+_KEY_OR_COMMENT = re.compile(r"^\s*[\w.-]+=|(?:^|\s)[#;].*")
 # A word that may be a path with `=` in it, as Lightning's `checkpoints/epoch=3.ckpt` is.
 _WITH_EQUALS = re.compile(r"""(?<![^\s"'])(?=[^\s"']*=)[^\s"']*[./][^\s"']*""")
 
@@ -48,7 +48,9 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
             if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
                 yield key, text, number
-        for word in _WITH_EQUALS.findall(_COMMENT.sub("", line)) if file.suffix != ".py" else ():
+        for word in (
+            _WITH_EQUALS.findall(_KEY_OR_COMMENT.sub("", line)) if file.suffix != ".py" else ()
+        ):
             yield key, word, number
         value = re.split(r"[:=]\s*|^\s*- ", line.partition(" #")[0], maxsplit=1)[-1].strip()
         if (

@@ -136,7 +136,8 @@ class CommandResolver:
                 self._add_host_program(start)
             if name in ("make", "gmake"):
                 self._add_make(start)
-            self._add_launched(start, start.words)
+            if not (name == "rm" and _is_forced(start.words)):  # Then nothing need be there.
+                self._add_launched(start, start.words)
 
     def _add_make(self, start: Invocation) -> None:
         from bundler.scan.entries.makefile import Makefile
@@ -375,6 +376,10 @@ class CommandResolver:
             return False
         self.venv_links.add(file.parent.parent)
         return True
+
+
+def _is_forced(words: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-[a-zA-Z]*f[a-zA-Z]*|--force", word) for word in words)
 
 
 def _started_by(start: Invocation, launcher: Sequence[str], inner: tuple[str, ...]) -> Invocation:

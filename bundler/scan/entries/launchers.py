@@ -43,5 +43,9 @@ def inner_command(words: Sequence[str], is_program: Callable[[str], bool]) -> tu
     return ()
 
 
+def is_launcher(name: str) -> bool:
+    return name in _PREFIXES or name in _PYTHON_LAUNCHERS
+
+
 def _is_module_name(word: str) -> bool:
     return all(map(str.isidentifier, word.split(".")))

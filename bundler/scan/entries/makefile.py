@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +17,13 @@ from bundler.scan.source.patterns import GAP
 _NAMES = ("GNUmakefile", "makefile", "Makefile")
 _FOLDER_OPTIONS, _FILE_OPTIONS = ("-C", "--directory"), ("-f", "--file", "--makefile")
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([\w.-]+)\s*([:?+]*)=\s*(.*)")
-_RULE = re.compile(r"([^:=]+)::?([^=;]*)(?:;(.*))?")
+_RULE = re.compile(
+    r"([^:]+)::?(?!:|\s*[\w.-]+\s*[:?+]*=)([^;]*)(?:;(.*))?"
+)  # Not `goal: NAME = 1`.
 _REFERENCE = re.compile(r"\$(?:\(([^()]*)\)|\{([^{}]*)\}|([^({]))")
 _UNKNOWN = "${UNKNOWN}"  # The shell's reader takes it for a computed part.
 _DOLLAR = "\4"  # Stands for `$$` until all else is expanded.
+_COMPILED = ("c", "cc", "cpp", "cu", "f", "F", "f90", "F90")
 _DEEPEST = 8
 _LONGEST_LINE = 1 << 16
 
@@ -56,7 +58,10 @@ class Makefile:
         if file is None:
             return None
         makefile = cls(
-            file, start, goals, {"MAKE": "make", "CURDIR": ANCHOR + str(folder), **given}
+            file,
+            start,
+            goals,
+            {"MAKE": "make", "RM": "rm -f", "CURDIR": ANCHOR + str(folder), **given},
         )
         makefile._read(frozenset(given))
         return makefile
@@ -74,12 +79,27 @@ class Makefile:
         return targets
 
     def made_files(self) -> Iterator[Path]:
-        patterns = ["*.o", *(name.replace("%", "*") for name in self.rules if "%" in name)]
+        """Those that it makes from others, so that a copy of them could be stale."""
         for target in self.targets:
-            has_recipe = any(line for rule in self.rules.get(target, ()) for _, line in rule.recipe)
-            is_made = has_recipe or any(fnmatch.fnmatchcase(target, each) for each in patterns)
-            if is_made and (file := self.start.place_of(target)):
+            file = self.start.place_of(target)
+            if file and not os.path.isdir(file) and self._is_made(target):
                 yield file
+
+    def _is_made(self, target: str) -> bool:
+        if _has_recipe(self.rules.get(target, ())):
+            return bool(self._prerequisites(target))
+        for pattern, source in self._patterns:
+            stem = re.fullmatch("(.+)".join(map(re.escape, pattern.split("%", 1))), target)
+            if stem and os.path.isfile(self.start.cwd / source.replace("%", stem[1])):
+                return True
+        return False
+
+    @cached_property
+    def _patterns(self) -> list[tuple[str, str]]:
+        """Of each pattern rule, its target and its first prerequisite."""
+        own = (name for name, rules in self.rules.items() if "%" in name and _has_recipe(rules))
+        pairs = [(name, source) for name in own for source in self._prerequisites(name)[:1]]
+        return pairs + [("%.o", f"%.{suffix}") for suffix in _COMPILED]
 
     def steps(self) -> Iterator[tuple[str, Invocation]]:
         """Each line of the targets' recipes. None is sure to run."""
@@ -127,6 +147,10 @@ class Makefile:
         for _ in range(_DEEPEST):
             text = _REFERENCE.sub(value_of, text)[:_LONGEST_LINE]
         return text.replace(_DOLLAR, "$")
+
+
+def _has_recipe(rules: Iterable[_Rule]) -> bool:
+    return any(line for rule in rules for _, line in rule.recipe)
 
 
 def _arguments(words: Sequence[str]) -> tuple[dict[str, str], list[str], dict[str, str]]:

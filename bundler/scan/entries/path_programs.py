@@ -7,7 +7,9 @@ import shlex
 import shutil
 from pathlib import Path
 
+from bundle_runner.calls import env_runners
 from bundle_runner.formats.manifest import PROGRAMS
+from bundler.scan.entries.launchers import PYTHON, SHELLS, is_launcher
 from bundler.scan.selection import CLUTTER, is_environment
 from bundler.scan.workspace import Workspace
 
@@ -16,7 +18,7 @@ def programs_on_path(workspace: Workspace) -> dict[str, Path]:
     root, programs = workspace.project.root, {}
     for folder in (Path(os.path.abspath(each)) for each in os.get_exec_path() if each):
         if folder.is_relative_to(root) and folder.is_dir() and _is_own(folder, workspace):
-            for file in folder.iterdir():
+            for file in (each for each in folder.iterdir() if not _is_the_jobs(each.name)):
                 if os.path.abspath(shutil.which(file.name) or "") == str(file):
                     programs[file.name] = file
     return programs
@@ -26,6 +28,13 @@ def launcher_of(place: str) -> bytes:
     """For the job's PATH. The program stays in its place, which it may use to find its files."""
     path = shlex.quote(os.path.relpath(place, PROGRAMS))
     return os.fsencode(f'#!/bin/sh\nexec "${{0%/*}}"/{path} "$@"\n')
+
+
+def _is_the_jobs(name: str) -> bool:
+    """A wrapper of such a program is for this machine, and would hide the job's own."""
+    return bool(
+        PYTHON.fullmatch(name) or name in (*SHELLS, *env_runners.TOOLS) or is_launcher(name)
+    )
 
 
 def _is_own(folder: Path, workspace: Workspace) -> bool:
