@@ -1,4 +1,4 @@
-"""`--data` beside rsync, on the test cluster. It needs root and rsync."""
+"""`--data` beside rsync, on the test cluster. It needs root, rsync and 30 GB of disk."""
 
 from __future__ import annotations
 
