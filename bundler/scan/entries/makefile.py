@@ -17,9 +17,8 @@ from bundler.scan.source.patterns import GAP
 _NAMES = ("GNUmakefile", "makefile", "Makefile")
 _FOLDER_OPTIONS, _FILE_OPTIONS = ("-C", "--directory"), ("-f", "--file", "--makefile")
 _ASSIGNMENT = re.compile(r"(?:export\s+)?([\w.-]+)\s*([:?+]*)=\s*(.*)")
-_RULE = re.compile(
-    r"([^:]+)::?(?!:|\s*[\w.-]+\s*[:?+]*=)([^;]*)(?:;(.*))?"
-)  # Not `goal: NAME = 1`.
+# It does not match `goal: NAME = 1`, which sets a variable.
+_RULE = re.compile(r"([^:]+)::?(?!:|\s*[\w.-]+\s*[:?+]*=)([^;]*)(?:;(.*))?")
 _REFERENCE = re.compile(r"\$(?:\(([^()]*)\)|\{([^{}]*)\}|([^({]))")
 _UNKNOWN = "${UNKNOWN}"  # The shell's reader takes it for a computed part.
 _DOLLAR = "\4"  # Stands for `$$` until all else is expanded.
