@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from bundle_runner.formats import rundir
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tunnel import Tunnel, in_background
+from bundler.jobs.tunnel import Tunnel
+from bundler.transport.threads import in_background
 
 _QUIET_SECONDS = 0.5  # After that long the job is taken to run on, and its log is followed again.
 _FIRST_OUTPUT_SECONDS = 10

@@ -14,7 +14,8 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.submitting.validate import refuse
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.status import Status
-from bundler.jobs.tunnel import Tunnel, endpoint_of, in_background
+from bundler.jobs.tunnel import Tunnel, endpoint_of
+from bundler.transport.threads import in_background
 
 
 def await_running(

@@ -16,6 +16,7 @@ from bundler.backends.scheduler import SchedulerJobId
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.tracking.watching import read_file
 from bundler.transport.base import Span
+from bundler.transport.threads import in_background
 
 
 def endpoint_of(job: JobHandle, name: str = rundir.ENDPOINT) -> str:
@@ -103,7 +104,3 @@ class Tunnel:
         self._receive(count)
         data, self._buffer = bytes(self._buffer), bytearray()
         return data
-
-
-def in_background(action: Callable[[], object]) -> None:
-    threading.Thread(target=action, daemon=True).start()

@@ -29,9 +29,10 @@ from bundler.jobs.forwarding import refuse_unreachable
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.submitting.retrying import read_run, read_runner
 from bundler.jobs.submitting.validate import SHELLS_MODULE, runner_modules
-from bundler.jobs.tunnel import Tunnel, in_background
+from bundler.jobs.tunnel import Tunnel
 from bundler.jobs.work import Shell
 from bundler.transport.base import Upload
+from bundler.transport.threads import in_background
 
 
 @click.command(cls=GroupedHelp)

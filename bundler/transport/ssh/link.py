@@ -8,7 +8,6 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -22,6 +21,7 @@ from bundler.transport.base import Pipe, UnknownHost, Unreachable
 from bundler.transport.ssh.host_keys import check_host_key, known_keys
 from bundler.transport.ssh.login import Login
 from bundler.transport.ssh.settings import Settings, read_settings
+from bundler.transport.threads import in_background
 
 _WINDOW = 64 << 20  # paramiko's 2 MiB starves a link with any delay.
 _KEEPALIVE_SECONDS = 15
@@ -122,7 +122,9 @@ class SshLink:
                     stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
                 )
-            threading.Thread(target=_show, args=[proxy.stderr], daemon=True).start()
+            messages = proxy.stderr
+            assert messages
+            in_background(lambda: _show(messages))
             self._opened.callback(proxy.wait)
             self._opened.callback(proxy.kill)
             return ours

@@ -10,12 +10,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from bundler.transport.base import Pipe
 from bundler.transport.ssh.shared_link import LoginRequest
+from bundler.transport.threads import in_background
 
 if TYPE_CHECKING:
     from bundler.transport.ssh.link import SshLink
@@ -46,7 +46,7 @@ def _log_in_and_serve(first: _Client) -> None:
         listener = _listen(first.login.socket_path)
         _leave_terminal()
         if listener:
-            _serve(link, listener, first.login, _in_thread(lambda: first.run(link)))
+            _serve(link, listener, first.login, in_background(lambda: first.run(link)))
         else:
             first.run(link)
 
@@ -89,7 +89,7 @@ def _serve(
 
     while running or is_wanted():
         with suppress(TimeoutError):
-            running.append(_in_thread(functools.partial(_answer, listener.accept()[0], link)))
+            running.append(in_background(functools.partial(_answer, listener.accept()[0], link)))
         if running:
             last_used = time.monotonic()
         running = [thread for thread in running if thread.is_alive()]
@@ -106,12 +106,6 @@ def _inode(path: str) -> int | None:
     with suppress(FileNotFoundError):
         return os.stat(path).st_ino
     return None
-
-
-def _in_thread(action: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=action, daemon=True)
-    thread.start()
-    return thread
 
 
 class _Client:
@@ -135,7 +129,7 @@ class _Client:
             except Exception as error:
                 self.reply(error)
                 return
-            output = _in_thread(lambda: self._send_output(pipe))
+            output = in_background(lambda: self._send_output(pipe))
             with closing(pipe), suppress(OSError):
                 while data := self._input.read1(_CHUNK):
                     # After a cut it goes on reading, since a client that is writing reads nothing.
