@@ -65,12 +65,18 @@ def _totals(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, int, i
     if last and _listing_file(last["digest"]).exists():
         stamps = hashlib.sha256()
         for name, _, status in _walk(path, is_left_out):
-            stamps.update(_line_of(path, name, status))
+            stamps.update(_stamp_with_name(path, name, status))
         if stamps.hexdigest() == last["stamps"]:
             return last["digest"], last["files"], last["size"]
-    digest, items, seen = index(path, is_left_out)
+    digest, items, stamps_hash = index(path, is_left_out)
     files, size = sum(item.kind != "folder" for item in items), sum(item.size for item in items)
-    totals = {"format": _FORMAT, "stamps": seen, "digest": digest, "files": files, "size": size}
+    totals = {
+        "format": _FORMAT,
+        "stamps": stamps_hash,
+        "digest": digest,
+        "files": files,
+        "size": size,
+    }
     records.publish(file, json.dumps(totals).encode())
     return digest, files, size
 
@@ -81,7 +87,7 @@ def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Ite
     items, hashes, settled = [], {}, time.time_ns() - _SETTLED_NANOSECONDS
     stamps, is_settled = hashlib.sha256(), True
     for name, file, status in _walk(path, is_left_out):
-        stamps.update(_line_of(path, name, status))
+        stamps.update(_stamp_with_name(path, name, status))
         is_settled &= status.st_ctime_ns < settled
         if stat.S_ISDIR(status.st_mode):
             items.append(Item(name, "folder", 0, ""))
@@ -114,7 +120,7 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def _line_of(folder: Path, name: str, status: os.stat_result) -> bytes:
+def _stamp_with_name(folder: Path, name: str, status: os.stat_result) -> bytes:
     target = _target_inside(folder, name) if stat.S_ISLNK(status.st_mode) else ""
     return f"{name}\0{target}\0{_stamp(status)}\0".encode(errors="surrogateescape")
 

@@ -69,7 +69,7 @@ class CommandResolver:
     starts_git: bool = False
     sets_variables: bool = False
     _written: set[Path | None] = field(default_factory=set)
-    # These stay home: a job's files have no true times, so make could take a stale one for fresh.
+    # make's products. Bundles keep no file times, so make could take a stale copy for current.
     _made: set[Path] = field(default_factory=set)
     _seen: set[Invocation] = field(default_factory=set)
 
@@ -136,7 +136,7 @@ class CommandResolver:
                 self._add_host_program(start)
             if name in ("make", "gmake"):
                 self._add_make(start)
-            if not (name == "rm" and _is_forced(start.words)):  # Then nothing need be there.
+            if not (name == "rm" and _is_forced(start.words)):  # `rm -f` needs none of its files.
                 self._add_launched(start, start.words)
 
     def _add_make(self, start: Invocation) -> None:

@@ -18,7 +18,7 @@ def programs_on_path(workspace: Workspace) -> dict[str, Path]:
     root, programs = workspace.project.root, {}
     for folder in (Path(os.path.abspath(each)) for each in os.get_exec_path() if each):
         if folder.is_relative_to(root) and folder.is_dir() and _is_own(folder, workspace):
-            for file in (each for each in folder.iterdir() if not _is_the_jobs(each.name)):
+            for file in (each for each in folder.iterdir() if not _is_supplied_by_job(each.name)):
                 if os.path.abspath(shutil.which(file.name) or "") == str(file):
                     programs[file.name] = file
     return programs
@@ -30,7 +30,7 @@ def launcher_of(place: str) -> bytes:
     return os.fsencode(f'#!/bin/sh\nexec "${{0%/*}}"/{path} "$@"\n')
 
 
-def _is_the_jobs(name: str) -> bool:
+def _is_supplied_by_job(name: str) -> bool:
     """A wrapper of such a program is for this machine, and would hide the job's own."""
     return bool(
         PYTHON.fullmatch(name) or name in (*SHELLS, *env_runners.TOOLS) or is_launcher(name)

@@ -55,13 +55,13 @@ class SshLink:
     def log_in(self) -> None:
         self.close()
         settings = read_settings(self._address)
-        with self._naming_failures():
+        with self._as_host_errors():
             self._transport = self._log_in(settings, self._password, _MOST_JUMPS)
 
     def run(self, command: str) -> Pipe:
-        """On the login that is there. A failure leaves its other commands running."""
+        """Uses the current login. A failure leaves its other commands running."""
         assert self._transport
-        with self._naming_failures():
+        with self._as_host_errors():
             channel = self._transport.open_session(timeout=_SILENCE_SECONDS)
             channel.exec_command(command)
         return _ChannelPipe(channel)
@@ -124,7 +124,7 @@ class SshLink:
                 )
             messages = proxy.stderr
             assert messages
-            in_background(lambda: _show(messages))
+            in_background(lambda: _copy_to_stderr(messages))
             self._opened.callback(proxy.wait)
             self._opened.callback(proxy.kill)
             return ours
@@ -137,7 +137,7 @@ class SshLink:
         return connection
 
     @contextmanager
-    def _naming_failures(self) -> Iterator[None]:
+    def _as_host_errors(self) -> Iterator[None]:
         host = self._address.host
         try:
             yield
@@ -150,8 +150,8 @@ class SshLink:
             raise Unreachable(f"cannot reach {host}: {reason}", hint) from None
 
 
-def _show(messages: IO[bytes]) -> None:
-    """A proxy that had our standard error itself would hold it open for as long as the login."""
+def _copy_to_stderr(messages: IO[bytes]) -> None:
+    """If the proxy inherited our standard error, it would keep that open until the login ends."""
     with messages:
         while data := os.read(messages.fileno(), 4096):  # A prompt has no line end.
             print(data.decode(errors="replace"), end="", file=sys.stderr, flush=True)

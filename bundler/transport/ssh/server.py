@@ -57,7 +57,7 @@ def _listen(path: str) -> socket.socket | None:
     try:
         listener.bind(private)
     except OSError as error:  # AFS, for one, has no sockets.
-        reason = f"{os.path.dirname(path)} takes no socket ({error.strerror})"
+        reason = f"{os.path.dirname(path)} cannot hold a socket ({error.strerror})"
         print(f"note: the login is not kept, since {reason}", file=sys.stderr, flush=True)
         return None
     os.chmod(private, 0o600)
@@ -79,7 +79,7 @@ def _leave_terminal() -> None:
 def _serve(
     link: SshLink, listener: socket.socket, login: LoginRequest, first: threading.Thread
 ) -> None:
-    """Until no command runs, and the login is idle, lost, or no longer behind its socket."""
+    """Until no command runs, and the login is idle, lost, or replaced by a newer server's."""
     path, running, last_used = login.socket_path, [first], time.monotonic()
     ours = _inode(path)
 
@@ -132,7 +132,7 @@ class _Client:
             output = in_background(lambda: self._send_output(pipe))
             with closing(pipe), suppress(OSError):
                 while data := self._input.read1(_CHUNK):
-                    # After a cut it goes on reading, since a client that is writing reads nothing.
+                    # Discard input after a disconnect, or a client would block on its write.
                     with suppress(EOFError):
                         pipe.write(data)
             output.join()

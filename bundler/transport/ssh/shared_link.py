@@ -21,7 +21,7 @@ from bundler.transport.processes import socket_folder
 from bundler.transport.ssh.settings import read_settings
 
 _PROTOCOL = 1  # A server may have been started by another release.
-# A login that has outlived its network, as after a laptop's sleep, does not answer at all.
+# After a network change or a laptop's sleep, a kept login may never answer.
 _ANSWER_SECONDS = 5
 _START_SERVER = "import sys; sys.path[:] = {!r}; from {}.server import main; main({})"
 
@@ -89,7 +89,7 @@ def _socket_path(address: Address) -> str:
 
 
 class _SocketPipe:
-    """A command that the server runs. After the request and its reply, all bytes are its own."""
+    """A command that the server runs. After one request and reply, the socket is its I/O."""
 
     def __init__(
         self, connection: socket.socket, command: str, login: LoginRequest | None = None
