@@ -15,6 +15,7 @@ from tests.support import CHECKOUT
 
 LAYERS = [
     "config",
+    "project",
     "scan",
     "pin",
     "serialize",

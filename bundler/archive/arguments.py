@@ -15,7 +15,7 @@ from typing import Any
 from bundle_runner import revive
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Argument, Entry, Parameter
-from bundler.scan.secrets import find_secrets
+from bundler.project.secrets import find_secrets
 from bundler.serialize import Arguments
 
 _BOOLEANS = {

@@ -237,6 +237,8 @@ def _describe(
         project=workspace.project.root.relative_to(layout.base).as_posix(),
         conda=pins.conda,
         extensions=found.extensions,
+        variables=found.variables,
+        excluded=workspace.selection.exclude_patterns,
     )
     return replace(manifest, format=_first_format_for(manifest))
 

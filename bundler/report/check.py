@@ -18,12 +18,12 @@ from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
 from bundler.config.units import parse_size, show_size
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
 from bundler.report.pickle_names import names_in_pickle
 from bundler.scan.codes import NOTE_CODES, WARNING_CODES
 from bundler.scan.graph import read_edges
-from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
 _OUR_LOADERS = ("bundle_runner.revive.*", "bundle_runner.revive_classes.*")

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection
-
 from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
-from bundler.config.files import read_dotenv
 from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings, Problem, Severity
 from bundler.scan.graph import GraphNode, UseSite
@@ -16,8 +12,6 @@ from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
 from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
-
-_LOGIN_VARIABLE = re.compile(r"^BUNDLE_|_(USERNAME|PASSWORD)$")
 
 
 def report_hazards(walk: Walk, entry: Entry) -> None:
@@ -51,24 +45,6 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
         home := walk.units.get(GraphNode.module(entry.module))
     ):
         _report_undefined_names(walk, home, entry.qualname)
-
-
-def report_dotenv(walk: Walk, passed: Collection[str]) -> None:
-    """`load_dotenv()` finds no file in the job, and says nothing. `passed` are set there anyway."""
-    project, selection = walk.workspace.project, walk.workspace.selection
-    files = (folder / ".env" for folder in (project.cwd, project.root))
-    file = next((file for file in files if file.is_file()), None)
-    if file is None or file in selection.included or selection.excludes(file):
-        return
-    # A cluster's login is kept there too, and is of no use to the job.
-    names = [n for n in read_dotenv(file) if n not in passed and not _LOGIN_VARIABLE.search(n)]
-    for unit in walk.units.values() if names else ():
-        for line in [i.line for i in unit.facts.imports if i.module == "dotenv" and i.need][:1]:
-            message = (
-                f"reads {project.show(file)}, which stays home, so the job lacks {', '.join(names)}"
-            )
-            hint = "pass each with --secret NAME, or say with --exclude .env that it needs none"
-            walk.findings.report("warning", "secret-file", unit.site(line), message, hint)
 
 
 def lower_unlikely_warnings(findings: Findings, processes: Processes, reach: Reach) -> None:

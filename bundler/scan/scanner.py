@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.formats.manifest import Entry, Extension, HostProgram, SureImport
+from bundle_runner.formats.manifest import Entry, Extension, HostProgram, SureImport, Variable
 from bundler.scan import preflight
 from bundler.scan.data.collect import Collector
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
@@ -17,7 +17,7 @@ from bundler.scan.entries.programs import Script
 from bundler.scan.extensions import host_builds, is_compiled
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
-from bundler.scan.hazards import lower_unlikely_warnings, report_dotenv, report_hazards
+from bundler.scan.hazards import lower_unlikely_warnings, report_hazards
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
 from bundler.scan.local_installs import files_of
@@ -28,6 +28,7 @@ from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
+from bundler.scan.variables import variables_read
 from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
@@ -64,6 +65,7 @@ class Scan:
     venv_links: tuple[str, ...]
     other_programs: tuple[str, ...]  # All that it may start, and that nothing installed supplies.
     extensions: tuple[Extension, ...]
+    variables: tuple[Variable, ...]
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -91,8 +93,6 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     ]
     for walk in processes.walks:
         report_hazards(walk, entry)
-        if workspace.scope != "minimal":
-            report_dotenv(walk, [*extras.job.env, *extras.job.secrets])
     if workspace.scope != "minimal":
         lower_unlikely_warnings(findings, processes, reach)
 
@@ -138,6 +138,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
         other_programs=tuple(commands.other_programs),
         extensions=tuple(each.as_stored(layout.base) for each in builds),
+        variables=variables_read(workspace, processes, collector.data.files),
     )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
 from bundler.config.project import Project
-from bundler.scan.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -49,7 +49,8 @@ class Selection:
             f"/{os.path.relpath(p, project.root)}" if os.path.isabs(p) and glob.glob(p) else p
             for p in exclude
         ]
-        self._excluded = _spec_of([p.replace("./", "/", p.startswith("./")) for p in patterns])
+        self.exclude_patterns = tuple(p.replace("./", "/", p.startswith("./")) for p in patterns)
+        self._excluded = _spec_of(self.exclude_patterns)
         self._secrets: dict[Path, bool] = {}
         self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 

@@ -15,8 +15,8 @@ from bundle_runner.errors import BundleError
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
+from bundler.project.secrets import secret_values
 from bundler.scan.roots import Extras
-from bundler.scan.secrets import secret_values
 from bundler.scan.workspace import Workspace
 from bundler.serialize import Arguments, Pieces
 from bundler.serialize.bindings import Binding

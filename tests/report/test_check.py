@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from bundler.scan.secrets import find_secrets
+from bundler.project.secrets import find_secrets
 
 TOKEN = "gh" + "p_" + "a1B2" * 9
 

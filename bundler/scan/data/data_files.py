@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from bundler.project.secrets import find_secrets
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home
-from bundler.scan.secrets import find_secrets
 from bundler.scan.workspace import Workspace
 
 MOST_INFERRED_BYTES = 100_000_000

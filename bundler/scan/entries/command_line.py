@@ -11,8 +11,8 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
+from bundler.project.secrets import find_secrets, secret_values
 from bundler.scan.entries.launchers import PYTHON
-from bundler.scan.secrets import find_secrets, secret_values
 from bundler.scan.workspace import Workspace
 
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")

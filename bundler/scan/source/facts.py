@@ -68,6 +68,8 @@ class Facts:
     dynamic_sys_paths: list[Mention] = field(default_factory=list)
     dynamic_code: list[Mention] = field(default_factory=list)  # Calls of `exec`.
     program_starts: list[ProgramStart] = field(default_factory=list)
+    variables: list[Mention] = field(default_factory=list)  # Of the environment, which it reads.
+    dotenv_loads: list[Mention] = field(default_factory=list)  # With the file's name, if given.
     metadata_lookups: list[Mention] = field(default_factory=list)
     plugin_groups: list[Mention] = field(default_factory=list)
     # Methods called, engines named and URL schemes: signs of dependencies that no import shows.

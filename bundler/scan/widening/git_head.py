@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT
 from bundler.scan.data.data_files import DataFiles
-from bundler.scan.secrets import LARGEST_SEARCHED_TEXT
 
 
 def add_git_head(data: DataFiles, sent: Collection[Path]) -> None:

@@ -212,6 +212,15 @@ class HostProgram:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """An environment variable that the bundle reads. Its value belongs to each job."""
+
+    name: str
+    where: str  # file:line
+    dotenv: Optional[str] = None  # The place of the file that the code loads it from.
+
+
+@dataclass(frozen=True)
 class DataSet:
     """A file or folder that the host keeps by its content, and that the bundle only names."""
 
@@ -255,6 +264,8 @@ class Manifest:
     data: tuple[DataSet, ...] = ()
     conda: tuple[CondaPin, ...] = ()  # With Python itself. Each comes after those that it needs.
     extensions: tuple[Extension, ...] = ()
+    variables: tuple[Variable, ...] = ()
+    excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""
     format: int = FUNCTION_FORMAT
