@@ -7,6 +7,7 @@ import json
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
@@ -14,6 +15,8 @@ from bundler.config.files import read_text
 _MAGIC = re.compile(r"(\s*)(?:[\w, ]+=\s*)?(!(?!=)|%(?=[a-z]))(.*)")
 _RUNS_ITS_BODY = ("%%time", "%%timeit", "%%capture", "%%prun")
 _SHELL_CELLS = ("%%bash", "%%sh")
+# In a cell's metadata: when it ran, and in Colab who ran it.
+_OF_THE_LAST_RUN = ("execution", "ExecuteTime", "executionInfo", "outputId")
 _MAKES_MODULES = re.compile(
     r"^\s*(%%(writefile|file|cython)|%cd|[%!].*\b(install|clone)\b)", re.MULTILINE
 )
@@ -36,6 +39,33 @@ def notebook_source(file: Path, shown: str) -> tuple[bytes, bool]:
         )
     source = "\n".join([*map(_as_python, cells), "import subprocess"])
     return source.encode(errors="replace"), not any(map(_MAKES_MODULES.search, cells))
+
+
+def without_outputs(content: bytes) -> bytes:
+    """The notebook as Jupyter saves it after "Clear All Outputs", in UTF-8.
+
+    Outputs may hold tokens or private data. Content that is no notebook is returned as it is.
+    """
+    try:
+        notebook = json.loads(content)
+        for sheet in notebook.get("worksheets", [notebook]):  # Format 3 has worksheets.
+            for cell in sheet["cells"]:
+                _clear(cell)
+        notebook.get("metadata", {}).pop("widgets", None)  # What each widget last showed.
+    except (ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        return content
+    text = json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")  # A lone surrogate becomes JSON's own escape.
+
+
+def _clear(cell: dict[str, Any]) -> None:
+    if "outputs" in cell:
+        cell["outputs"] = []
+    if "execution_count" in cell:
+        cell["execution_count"] = None
+    cell.pop("prompt_number", None)
+    for name in _OF_THE_LAST_RUN:
+        cell.get("metadata", {}).pop(name, None)
 
 
 def _as_python(cell: str) -> str:
