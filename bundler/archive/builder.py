@@ -16,6 +16,7 @@ from bundle_runner.formats.manifest import (
     DATA_FORMAT,
     FUNCTION,
     FUNCTION_FORMAT,
+    OUTSIDE_DATA_FORMAT,
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
@@ -33,7 +34,7 @@ from bundler.archive.gzip_stream import GZIP_HEADER
 from bundler.archive.reader import BundleFile
 from bundler.archive.reasons import Reasons
 from bundler.archive.runner_zip import runner_zip
-from bundler.archive.validation import requirements_text
+from bundler.archive.validation import is_inside, requirements_text
 from bundler.archive.writer import Payload, write_bundle
 from bundler.config.folders import cache_folder
 from bundler.config.project import Content, Project
@@ -47,6 +48,7 @@ from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.findings import Findings, Severity
 from bundler.scan.layout import BundledFile
 from bundler.scan.modules.environment import Environment
+from bundler.scan.relocations import relocations
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
@@ -97,7 +99,7 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         named = entry.unapplied if isinstance(target, Target) else request.unapplied
         unset = (name for name in named if getattr(content, name, None) in (None, ()))
         entry = replace(entry, unapplied=tuple(unset))
-        manifest, payloads = _gather(workspace, entry, function, request, packer)
+        manifest, payloads = _gather(workspace, entry, function, request, packer, output is None)
         manifest, raw_manifest = manifest.sealed()
         # By its module alone, a script's function could not be loaded again.
         by_value = function if entry.kind == "pickled" else None
@@ -148,6 +150,7 @@ def _gather(
     function: Callable[..., object] | None,
     request: BuildRequest,
     packer: Packer,
+    is_for_job: bool,
 ) -> tuple[Manifest, list[Payload]]:
     minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
     if request.has_inputs:
@@ -164,7 +167,7 @@ def _gather(
         pickled = packer.function(function, entry.kind != "pickled") if function else None
     payloads = [Payload.of(CALL, call), *([Payload.of(FUNCTION, pickled)] if pickled else [])]
     commands = tuple(command_entry(workspace, words).command for words in request.commands)
-    extras = replace(packer.extras(), commands=commands, job=request.job)
+    extras = replace(packer.extras(), commands=commands, job=request.job, is_for_job=is_for_job)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)
@@ -205,8 +208,10 @@ def _describe(
     findings: Findings,
 ) -> Manifest:
     layout = found.layout
-    data = data_sets.describe(workspace, layout.base, findings)
+    data = data_sets.describe(workspace, layout.base, findings, found.reads_times)
+    findings.raise_errors()
     reasons = Reasons(findings, layout)
+    relocated_paths, relocated_files = relocations(workspace, layout)
     manifest = Manifest(
         entry=entry,
         python=workspace.target.python,
@@ -238,12 +243,25 @@ def _describe(
         conda=pins.conda,
         extensions=found.extensions,
         variables=found.variables,
+        host_inputs=found.host_inputs,
+        relocations=relocated_paths,
+        relocated=relocated_files,
+        time_order=_time_order(found) if found.reads_times or extras.is_for_job else (),
         excluded=workspace.selection.exclude_patterns,
     )
     return replace(manifest, format=_first_format_for(manifest))
 
 
+def _time_order(found: Scan) -> tuple[str, ...]:
+    """It differs between two clones, so a bundle's file has it only if the code asks for times."""
+    used = {s.place: i.file for s, i in found.layout.sources.items() if i.file in found.used_data}
+    order = sorted(used, key=lambda place: (used[place].stat().st_mtime_ns, place))
+    return tuple(order) if order[1:] else ()
+
+
 def _first_format_for(manifest: Manifest) -> int:
+    if not all(is_inside(each.path) for each in manifest.data):
+        return OUTSIDE_DATA_FORMAT
     if manifest.conda or manifest.extensions:
         return CONDA_FORMAT
     if manifest.data:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import posixpath
+import shlex
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -18,8 +19,10 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import DataSet
 from bundle_runner.scripts.data_store import CHUNK_BYTES, hash_of
 from bundler.config.folders import cache_folder
+from bundler.project.inventory import TOOLS_OWN
+from bundler.project.private_files import has_credential_name
 from bundler.scan.findings import Findings
-from bundler.scan.selection import CLUTTER, has_secret_name
+from bundler.scan.layout import data_place
 from bundler.scan.workspace import Workspace
 
 MOST_FILES = 2_000_000
@@ -36,31 +39,44 @@ class Item(NamedTuple):
     kind: Literal["file", "program", "link", "folder"]
     size: int
     content: str  # The hashes of a file's chunks, joined; or where a link leads.
+    modified: int = 0  # In nanoseconds, where the job is to see it.
 
 
-def describe(workspace: Workspace, base: Path, findings: Findings) -> tuple[DataSet, ...]:
+def describe(
+    workspace: Workspace, base: Path, findings: Findings, with_times: bool
+) -> tuple[DataSet, ...]:
     """`base` is the folder that the job's working folder stands for."""
     project, selection, found = workspace.project, workspace.selection, []
-    for path in selection.data:
+    for path, is_relative in selection.data.items():
 
         def is_left_out(name: str, path: Path = path) -> bool:
             if selection.has_patterns and selection.matches_exclude(path / name):
                 return True
-            if has_secret_name(name) and not selection.names_exactly(path / name):
-                message = f"{project.show(path / name)} may hold secrets, and does not travel"
-                hint = "say so with --exclude, or send it with --include"
-                findings.report("warning", "secret-file", findings.root, message, hint)
+            if has_credential_name(name) and not selection.names_exactly(path / name):
+                shown = project.show(path / name)
+                message = f"--data holds {shown}, which has the name of a file of credentials"
+                flag = shlex.quote(shown)
+                hint = f"leave it out with --exclude {flag}, or send it with --include {flag}"
+                findings.report("error", "secret-file", findings.root, message, hint)
                 return True
             return False
 
-        names = (path.relative_to(folder).as_posix() for folder in (project.root, base))
-        found.append(DataSet(next(names), next(names), *_totals(path, is_left_out), path.is_dir()))
+        name = os.path.relpath(path, project.root) if is_relative else _from_home(path)
+        totals = _totals(path, is_left_out, with_times)
+        place = data_place(workspace, path, base)
+        found.append(DataSet(name, place, *totals, path.is_dir(), with_times))
     return tuple(found)
 
 
-def _totals(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, int, int]:
+def _from_home(path: Path) -> str:
+    return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else str(path)
+
+
+def _totals(
+    path: Path, is_left_out: Callable[[str], bool], with_times: bool
+) -> tuple[str, int, int]:
     """The digest, the number of files and their size. With no change, no listing is read."""
-    file = _memo_file(path).with_suffix(".totals")
+    file = _memo_file(path).with_suffix(".timed" if with_times else ".totals")
     last = _read(file)
     if last and _listing_file(last["digest"]).exists():
         stamps = hashlib.sha256()
@@ -68,7 +84,7 @@ def _totals(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, int, i
             stamps.update(_stamp_with_name(path, name, status))
         if stamps.hexdigest() == last["stamps"]:
             return last["digest"], last["files"], last["size"]
-    digest, items, stamps_hash = index(path, is_left_out)
+    digest, items, stamps_hash = index(path, is_left_out, with_times)
     files, size = sum(item.kind != "folder" for item in items), sum(item.size for item in items)
     totals = {
         "format": _FORMAT,
@@ -81,7 +97,9 @@ def _totals(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, int, i
     return digest, files, size
 
 
-def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Item], str | None]:
+def index(
+    path: Path, is_left_out: Callable[[str], bool], with_times: bool
+) -> tuple[str, list[Item], str | None]:
     """The digest, the listing, and a hash of all the stamps, unless one is too recent to trust."""
     memo = _read(_memo_file(path)) or {"files": {}, "versions": []}
     items, hashes, settled = [], {}, time.time_ns() - _SETTLED_NANOSECONDS
@@ -100,12 +118,14 @@ def index(path: Path, is_left_out: Callable[[str], bool]) -> tuple[str, list[Ite
             )
             if status.st_ctime_ns < settled and size == status.st_size:
                 hashes[name] = [stamp, content]
-            items.append(Item(name, "program" if status.st_mode & 0o100 else "file", size, content))
+            item = Item(name, "program" if status.st_mode & 0o100 else "file", size, content)
+            items.append(item._replace(modified=status.st_mtime_ns) if with_times else item)
         else:
             hint = "leave it out with --exclude"
             raise BundleError(f"--data: {file} is neither a file, a folder nor a link", hint)
     items.sort()
-    listing = json.dumps({"format": _FORMAT, "items": items}, separators=(",", ":")).encode()
+    rows = items if with_times else [item[:-1] for item in items]
+    listing = json.dumps({"format": _FORMAT, "items": rows}, separators=(",", ":")).encode()
     digest = records.digest(listing)
     if not _listing_file(digest).exists():
         records.publish(_listing_file(digest), listing)
@@ -128,7 +148,7 @@ def _stamp_with_name(folder: Path, name: str, status: os.stat_result) -> bytes:
 def listing_of(digest: str) -> list[Item] | None:
     """Of a version that this machine has seen."""
     stored = _read(_listing_file(digest))
-    return None if stored is None else list(map(Item._make, stored["items"]))
+    return None if stored is None else [Item(*row) for row in stored["items"]]
 
 
 def versions_of(path: Path) -> list[str]:
@@ -154,7 +174,7 @@ def _walk(
                     raise BundleError(
                         f"--data: {path} has over {MOST_FILES:,} files, the limit", hint
                     )
-                if entry.name in CLUTTER or is_left_out(name):
+                if entry.name in TOOLS_OWN or is_left_out(name):
                     continue
                 is_empty = False
                 if entry.is_dir(follow_symlinks=False):

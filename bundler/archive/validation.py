@@ -45,14 +45,15 @@ def validate(manifest: Manifest, raw: bytes) -> None:
         raise ShapeError("its list of sources differs from its list of files")
     places = [source.place for source in manifest.sources]
     places += [*manifest.import_roots, *manifest.site_roots, *manifest.venv_links]
+    places += [*manifest.relocations.values(), *manifest.relocated, *manifest.time_order]
+    places += (each.dotenv for each in manifest.variables if each.dotenv is not None)
     for each in manifest.extensions:
         places += [each.folder, each.import_root, *each.inputs]
     for place in (*places, *manifest.folders, manifest.cwd, manifest.project):
         if place != "." and not is_inside(place):
             raise ShapeError(f"the place {place!r} is outside the working folder")
     for data in manifest.data:
-        is_named = is_inside(data.path) and is_inside(data.place)
-        if not (is_named and re.fullmatch(r"[0-9a-f]{32}", data.digest)):
+        if not (is_inside(data.place) and re.fullmatch(r"[0-9a-f]{32}", data.digest)):
             raise ShapeError(f"its data set {data.path!r} has no valid place and digest")
     if (manifest.entry.kind == "command") != bool(manifest.entry.command):
         raise ShapeError("its entry is neither a function nor a command")

@@ -17,7 +17,7 @@ else:
     import tomli as tomllib
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
     # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_wide else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BundleError(f"{path}:{line} is not UTF-8", "save the file as UTF-8") from None
@@ -57,8 +57,11 @@ def read_variables(*folders: Path) -> dict[str, str]:
 
 
 def read_dotenv(file: Path) -> dict[str, str]:
-    from dotenv import dotenv_values
+    """As python-dotenv reads it. Lines that it cannot parse, such as a shell's, are skipped."""
+    from dotenv.main import resolve_variables
+    from dotenv.parser import parse_stream
 
-    # No interpolation: a password may hold a `$`.
-    values = dotenv_values(stream=io.StringIO(read_text(file)), interpolate=False)
+    lines = parse_stream(io.StringIO(read_text(file, "surrogateescape")))
+    pairs = [(line.key, line.value) for line in lines if line.key]
+    values = resolve_variables(pairs, override=False)
     return {name: value for name, value in values.items() if value is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
 
 import platformdirs
@@ -40,3 +41,9 @@ def _made(parent: Path, name: str) -> Path:
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     (parent / name).mkdir(exist_ok=True)
     return parent / name
+
+
+def is_shared_folder(folder: Path) -> bool:
+    """Such as the home folder, where a script lies among unrelated files."""
+    personal = [Path.home() / name for name in ("Desktop", "Documents", "Downloads")]
+    return folder in (Path.home(), *Path.home().parents, Path(tempfile.gettempdir()), *personal)

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundler.config.files import read_toml, read_variables
+from bundler.config.folders import is_shared_folder
 from bundler.config.options import Option, layered
 
 T = TypeVar("T")
@@ -99,6 +100,20 @@ class Project:
     @cached_property
     def variables(self) -> dict[str, str]:
         return read_variables(self.cwd, self.root) | dict(self.given_variables)
+
+    @cached_property
+    def spellings(self) -> tuple[str, ...]:
+        """The absolute paths that mean the root, as the shell's `$PWD` may go through a link."""
+        if is_shared_folder(self.root):  # The host may have a folder of its own at that path.
+            return ()
+        typed = Path(os.environ.get("PWD", "/"))
+        others = (f for f in (typed, *typed.parents) if f.resolve() == self.root.resolve())
+        return tuple(dict.fromkeys(map(str, (self.root, self.root.resolve(), *others))))
+
+    def inner_path(self, path: Path) -> Path | None:
+        """An absolute path as it lies below the root. Returns None if it is outside."""
+        starts = (start for start in self.spellings if path.is_relative_to(start))
+        return next((self.root / path.relative_to(start) for start in starts), None)
 
     def show(self, path: Path) -> str:
         """A path as the user would type it here."""

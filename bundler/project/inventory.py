@@ -2,41 +2,232 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import subprocess
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from bundler.config.folders import local_root
+from bundler.config.files import read_text
+from bundler.config.folders import is_shared_folder, local_root
 
-_TOOLS_OWN = {
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+Entry = os.DirEntry[str]
+
+MOST_FILES = 50_000
+TOOLS_OWN = {
     *(".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", "node_modules", ".DS_Store"),
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", ".pixi"),
     *(".idea", ".vscode"),
 }
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# A folder with more entries is a data set, whose files are not looked up by name.
+_MOST_IN_A_SEARCHED_FOLDER = 2_000
 
 
 class Inventory:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    """What belongs to version control, environments and tools is never listed."""
+
+    def __init__(self, root: Path, unsearched: Sequence[Path] = ()) -> None:
+        """Searches of the whole project do not enter the `unsearched` folders."""
+        self.root, self._unsearched = root, set(unsearched)
         jobs = local_root()
-        self._ours = {str(jobs), str(jobs.parent)} if jobs.name == "host" else {str(jobs)}
-        self._listings: dict[Path, list[os.DirEntry[str]]] = {}
+        self._ours = {jobs, jobs.parent} if jobs.name == "host" else {jobs}
+        self._listings: dict[Path, list[Entry]] = {}
+        self._own_folders: dict[Path, bool] = dict.fromkeys((root, *root.parents), True)
+        self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 
-    def entries(self, folder: Path) -> list[os.DirEntry[str]]:
-        """By name, without what belongs to version control, environments and tools."""
+    def entries(self, folder: Path, most: int = MOST_FILES) -> list[Entry] | None:
+        """Sorted by name. Returns None for a folder that has more than `most`."""
         if folder not in self._listings:
-            self._listings[folder] = []
-            with suppress(OSError), os.scandir(folder) as found:
-                own = (entry for entry in found if not self._belongs_to_tool(entry))
-                self._listings[folder] = sorted(own, key=lambda entry: entry.name)
-        return self._listings[folder]
+            found: list[Entry] = []
+            with suppress(OSError), os.scandir(folder) as entries:
+                found = list(itertools.islice(entries, most + 1))
+            if len(found) > most:
+                return None
+            self._listings[folder] = sorted(filter(self._is_own, found), key=lambda e: e.name)
+        return self._listings[folder] if len(self._listings[folder]) <= most else None
 
-    def _belongs_to_tool(self, entry: os.DirEntry[str]) -> bool:
-        if entry.name in _TOOLS_OWN or entry.name.endswith(".bundle.tar.gz"):
-            return True
-        return os.path.isdir(entry) and (entry.path in self._ours or is_environment(entry.path))
+    def below(self, path: Path, skipped: Container[Path] = ()) -> Iterator[Path]:
+        """The file itself, or a folder's files and empty folders. Links are followed."""
+        if path in skipped:
+            return
+        if not os.path.isdir(path):
+            yield from filter(os.path.isfile, [path])
+            return
+        entries = self.entries(path)
+        if entries is None:
+            raise TooManyFiles(path)
+        if not entries:
+            yield path
+        for entry in entries:
+            if _leads_down(entry):
+                yield from self.below(path / entry.name, skipped)
+            elif _is_file(entry):
+                yield path / entry.name
+
+    def owns(self, path: Path) -> bool:
+        """Whether a listing of its folder would show it."""
+        if os.path.isdir(path):
+            return self._is_own_folder(path)
+        return _has_own_name(path.name) and self._is_own_folder(path.parent)
+
+    @cached_property
+    def is_shared_folder(self) -> bool:
+        return is_shared_folder(self.root)
+
+    @cached_property
+    def tracked(self) -> set[Path]:
+        """Empty for a project with no git."""
+        return set(self._ask_git("--cached", "--recurse-submodules"))
+
+    def tracked_below(self, path: Path) -> Iterator[Path]:
+        """The file itself or a folder's files, as far as git tracks them and they exist."""
+        if not os.path.isdir(path):
+            return filter(os.path.isfile, {path} & self.tracked)
+        inside = (file for file in self.tracked if file.parts[: len(path.parts)] == path.parts)
+        return filter(os.path.isfile, sorted(inside))
+
+    def unignored(self) -> list[Path]:
+        """The files that git tracks, or would offer to."""
+        if self.is_shared_folder:
+            return sorted(self.root.glob("*.py"))
+        if not self.tracked:
+            return sorted(self._search(self.root, with_ignored=False))
+        files = list(self.tracked)
+        for path in self._ask_git("--others", "--exclude-standard"):
+            # Git lists a repository inside this one as a single folder.
+            files += self._search(path, with_ignored=False) if os.path.isdir(path) else [path]
+        return sorted(file for file in files if self._is_own_folder(file.parent))
+
+    def everything(self) -> list[Path]:
+        """It stops after a little more than `MOST_FILES`."""
+        return sorted(self._search(self.root, with_ignored=True))
+
+    def named(self, text: str) -> list[Path]:
+        """The files and folders whose paths end in `text`, with or without a suffix."""
+        parts = tuple(filter(None, text.split("/")))
+        found = map(Path, self._by_name.get(parts[-1], ()) if parts else ())
+        return [path for path in found if path.parts[-len(parts) : -1] == parts[:-1]]
+
+    @property
+    def empty_folders(self) -> list[Path]:
+        """Of those that git does not ignore."""
+        empty = (folder for folder, entries in self._searched.items() if not entries)
+        return [folder for folder in empty if not self.is_ignored(folder, is_folder=True)]
+
+    def is_ignored(self, path: Path, is_folder: bool = False) -> bool:
+        """By the project's `.gitignore` files, which apply with no git too."""
+        for folder, spec in self._ignore_rules(path.parent):
+            name = f"{path.relative_to(folder)}/" if is_folder else path.relative_to(folder)
+            if (is_ignored := spec.check_file(name).include) is not None:
+                return is_ignored
+        return False
+
+    @cached_property
+    def _searched(self) -> dict[Path, list[Entry]]:
+        """The shallowest folders first, git-ignored ones too, up to the limit."""
+        listings = {}
+        pending, count = deque([] if self.is_shared_folder else [self.root]), 0
+        while pending and count < MOST_FILES:
+            folder = pending.popleft()
+            if (entries := self.entries(folder, _MOST_IN_A_SEARCHED_FOLDER)) is not None:
+                listings[folder], count = entries, count + len(entries)
+                inside = (folder / e.name for e in entries if _leads_down(e) and e.name[0] != ".")
+                pending += (each for each in inside if each not in self._unsearched)
+        return listings
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        """As text, since making a Path of each would take most of the time."""
+        paths: dict[str, list[str]] = {}
+        for entry in itertools.chain.from_iterable(self._searched.values()):
+            name = entry.name
+            for each in {name, name.partition(".")[0], os.path.splitext(name)[0]}:
+                paths.setdefault(each, []).append(entry.path)
+        return paths
+
+    def _search(self, top: Path, with_ignored: bool) -> Iterator[Path]:
+        pending, count = deque([top]), 0
+        while pending and count <= MOST_FILES:
+            for entry in self.entries(pending.popleft(), 2 * MOST_FILES) or ():
+                path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+                # With no git to say so, a hidden folder is taken for a tool's cache.
+                is_cache = is_folder and entry.name.startswith(".")
+                if with_ignored or not (is_cache or self.is_ignored(path, is_folder)):
+                    count += 1
+                    if is_folder:
+                        pending += {path} - self._unsearched
+                    else:
+                        yield path
+
+    def _is_own(self, entry: Entry) -> bool:
+        is_folder = not _is_file(entry) and os.path.isdir(entry)
+        return self._is_own_folder(Path(entry.path)) if is_folder else _has_own_name(entry.name)
+
+    def _is_own_folder(self, folder: Path) -> bool:
+        if folder not in self._own_folders:
+            is_foreign = folder.name in TOOLS_OWN or folder in self._ours or is_environment(folder)
+            self._own_folders[folder] = not is_foreign and self._is_own_folder(folder.parent)
+        return self._own_folders[folder]
+
+    def _ignore_rules(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
+        """Those that apply there, the nearest first."""
+        if folder not in self._ignores:
+            rules = []
+            if folder.is_relative_to(self.root):
+                if os.path.isfile(file := folder / ".gitignore"):
+                    lines = read_text(file, "surrogateescape").splitlines()
+                    rules.append((folder, ignore_spec(lines)))
+                rules += self._ignore_rules(folder.parent) if folder != self.root else []
+            self._ignores[folder] = rules
+        return self._ignores[folder]
+
+    def _ask_git(self, *options: str) -> list[Path]:
+        inside = (path for path in self._unsearched if path.is_relative_to(self.root))
+        skipped = [f":(exclude,literal){path.relative_to(self.root)}" for path in inside]
+        # A repository's file-system monitor is a program of its choosing, and a build runs none.
+        command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", *options, "--", *skipped]
+        with suppress(OSError):
+            reply = subprocess.run(command, cwd=self.root, capture_output=True)
+            names = reply.stdout.split(b"\0")[:-1][: 4 * MOST_FILES]
+            return [self.root / os.fsdecode(name) for name in names]
+        return []
+
+
+class TooManyFiles(Exception):
+    """A folder has more than `MOST_FILES` entries."""
 
 
 def is_environment(folder: str | Path) -> bool:
     return any(os.path.exists(f"{folder}/{mark}") for mark in _ENVIRONMENT_MARKS)
+
+
+def ignore_spec(lines: Sequence[str]) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    return GitIgnoreSpec.from_lines(lines)
+
+
+def _has_own_name(name: str) -> bool:
+    return name not in TOOLS_OWN and not name.endswith(".bundle.tar.gz")
+
+
+def _is_file(entry: Entry) -> bool:
+    """`entry.is_file()` raises for a link that leads to itself."""
+    return os.path.isfile(entry) if entry.is_symlink() else entry.is_file()
+
+
+def _leads_down(entry: Entry) -> bool:
+    """A folder, or a link to one that the way here has not already passed through."""
+    if not entry.is_symlink():
+        return entry.is_dir()
+    target = os.path.realpath(entry)
+    passed = (Path(os.path.realpath(folder)) for folder in Path(entry.path).parents)
+    return os.path.isdir(target) and not any(each.is_relative_to(target) for each in passed)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import re
+
+from bundler.project.secrets import looks_secret
 
 # A prefix is listed only where it is a tool's own: `TERM*` would hide a program's TERMINAL_COST.
 _MACHINE_NAMES = {
@@ -73,3 +76,9 @@ _MACHINE = re.compile("|".join(map(fnmatch.translate, " ".join(_MACHINE_NAMES.va
 def describes_machine(name: str) -> bool:
     """Such a variable never travels, and a job that lacks it is not stopped."""
     return bool(_MACHINE.match(name))
+
+
+def settings_here() -> dict[str, str]:
+    """This process's variables that a job gets if it reads them."""
+    own = ((name, value) for name, value in os.environ.items() if not describes_machine(name))
+    return {name: value for name, value in own if not looks_secret(name, value)}

@@ -1,8 +1,6 @@
 """The codes of a build's warnings. Policies name them, so none is ever renamed."""
 
 WARNING_CODES = (
-    "absolute-path",
-    "argument-file",
     "assumed-import",
     "conda-variables",
     "dynamic-import",
@@ -27,6 +25,8 @@ WARNING_CODES = (
 
 # Those that are only ever notes.
 NOTE_CODES = (
+    "absolute-path",
+    "argument-file",
     "compiled-on-host",
     "conda",
     "dropped-pin",

@@ -14,11 +14,12 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import LIBRARIES, Extension
 from bundle_runner.venvs.extensions import DESCRIPTIONS
 from bundler.config.files import read_toml
+from bundler.project.inventory import TOOLS_OWN, is_environment
+from bundler.project.private_files import token_in_file
 from bundler.scan.declared import Declaration
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home, home_of, import_root_of, place_of
-from bundler.scan.selection import CLUTTER, is_environment
 from bundler.scan.workspace import Workspace
 
 _COMPILED = (".so", ".pyd", ".dylib")
@@ -160,9 +161,11 @@ def _build_of(
     sources += [file for name in backend_path for file in files if file.parent == root / name]
     sources += [file for file in files if _VERSION.fullmatch(file.name)]
     cargo = filter(Path.is_file, (root / name for name in _CARGO_SETTINGS))
-    sources += [file for file in cargo if not workspace.selection.may_hold_secret(file)]
+    sources += [file for file in cargo if not token_in_file(file)]
     inputs = [BundledFile(file, home) for file in sources]
-    included = (file for file in workspace.selection.included if file.suffix != ".py")
+    included = (
+        file for file in workspace.selection.included if file.suffix != ".py" and file.is_file()
+    )
     inputs += [BundledFile(file, home if file.is_relative_to(root) else None) for file in included]
     texts = [*system["requires"], *_distributions_of(helpers, sources, workspace)]
     return HostBuild(
@@ -178,7 +181,7 @@ def _build_of(
 
 def _files_below(root: Path, workspace: Workspace) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(root):
-        skipped = (*CLUTTER, *(_BUILD_OUTPUTS if folder == str(root) else ()))
+        skipped = (*TOOLS_OWN, *(_BUILD_OUTPUTS if folder == str(root) else ()))
         inside = (
             Path(folder, name) for name in subfolders if name not in skipped and name[0] != "."
         )

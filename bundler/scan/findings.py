@@ -39,6 +39,14 @@ class Problem(NamedTuple):
     hint: str | None
 
 
+class TooMuchData(BundleError):
+    """The inputs are over the limit, and `--data` with each of `paths` would settle that."""
+
+    def __init__(self, message: str, hint: str | None = None, paths: tuple[str, ...] = ()) -> None:
+        super().__init__(message, hint)
+        self.paths = paths
+
+
 @dataclass
 class Findings:
     """Why each thing is in a bundle or left out of it, and the problems found on the way."""
@@ -49,6 +57,7 @@ class Findings:
     left_out: dict[GraphNode, Reason] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
     minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
+    large_data: list[str] = field(default_factory=list)  # What `--data` would settle.
 
     def quiet(self) -> Findings:
         """For what widening adds: its reasons are kept, and its problems are not reported."""
@@ -84,7 +93,10 @@ class Findings:
         if errors:
             *others, last = errors
             blocks = [str(BundleError(self._describe(error), error.hint)) for error in others]
-            raise BundleError("\nerror: ".join([*blocks, self._describe(last)]), last.hint)
+            message = "\nerror: ".join([*blocks, self._describe(last)])
+            if self.large_data and all(error.code == "large-data" for error in errors):
+                raise TooMuchData(message, last.hint, tuple(dict.fromkeys(self.large_data)))
+            raise BundleError(message, last.hint)
 
     def _describe(self, problem: Problem) -> str:
         text = f"{self.locate(problem.site)} {problem.message}".strip()

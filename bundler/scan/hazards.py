@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
+from bundler.project.secrets import may_hold_secret
 from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings, Problem, Severity
 from bundler.scan.graph import GraphNode, UseSite
@@ -33,7 +34,7 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             findings.report(
                 "warning", "git-ignored", unit.site(None), "travels, though git ignores it", hint
             )
-            if workspace.scope != "minimal" and workspace.selection.may_hold_secret(unit.file):
+            if workspace.scope != "minimal" and may_hold_secret(unit.source, ()):
                 message = "travels, though git ignores it and it may hold a secret"
                 findings.report("warning", "secret-file", unit.site(None), message, hint)
         # A command's job has the very path that it has locally.
@@ -81,7 +82,7 @@ def _is_kept_from_git(walk: Walk, unit: Unit) -> bool:
     is_handwritten = module and module.kind == "source" and unit.file.name != "_version.py"
     if not is_handwritten or walk.workspace.finder.installed.site_of(unit.file):
         return False
-    return unit.file not in selection.included and selection.is_git_ignored(unit.file)
+    return unit.file not in selection.included and walk.workspace.files.is_ignored(unit.file)
 
 
 def _report_undefined_names(walk: Walk, unit: Unit, qualname: str) -> None:

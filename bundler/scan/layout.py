@@ -112,6 +112,7 @@ def lay_out(
     for folder in (*search.front, *search.back):
         if folder.is_relative_to(base) and any(is_below(Path(f), folder) for f in in_project):
             roots.setdefault(folder.relative_to(base).as_posix(), folder)
+    cwd = workspace.project.cwd
     ranks = {root: rank for rank, root in enumerate(workspace.finder.roots)}
     ranked = sorted(roots, key=lambda root: (ranks.get(roots[root], len(ranks)), root))
     return Layout(
@@ -119,14 +120,21 @@ def lay_out(
         dict(sorted(sources.items(), key=lambda item: item[0].path)),
         tuple(root for root in ranked if roots[root] in front),
         tuple(root for root in ranked if roots[root] not in front),
-        tuple(sorted(folder.relative_to(base).as_posix() for folder in folders)),
-        workspace.project.cwd.relative_to(base).as_posix(),
+        tuple(sorted(f.relative_to(base).as_posix() for f in folders if not cwd.is_relative_to(f))),
+        cwd.relative_to(base).as_posix(),
     )
 
 
 def place_of(item: BundledFile, base: Path) -> str:
     folder, prefix = item.home or (base, "")
     return "/".join(filter(None, (prefix, *item.file.parts[len(folder.parts) :])))
+
+
+def data_place(workspace: Workspace, path: Path, base: Path) -> str:
+    """Of what `--data` names."""
+    if workspace.selection.data[path]:
+        return path.relative_to(base).as_posix()
+    return f"{LIBRARIES}/data/{list(workspace.selection.data).index(path)}/{path.name}"
 
 
 def import_root_of(item: BundledFile, base: Path) -> str:

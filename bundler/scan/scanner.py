@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.formats.manifest import Entry, Extension, HostProgram, SureImport, Variable
+from bundle_runner.formats.manifest import (
+    Entry,
+    Extension,
+    HostInput,
+    HostProgram,
+    SureImport,
+    Variable,
+)
 from bundler.scan import preflight
 from bundler.scan.data.collect import Collector
+from bundler.scan.data.policy import Evidence
+from bundler.scan.data.reporting import host_inputs, report_data
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
@@ -28,10 +39,12 @@ from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
-from bundler.scan.variables import variables_read
 from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
+
+_FILE_TIMES = re.compile(rb"t_?[mc]time|ls -\w*t|-[no]t |-newer|-mtime")
+_LARGEST_SCRIPT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,9 @@ class Scan:
     other_programs: tuple[str, ...]  # All that it may start, and that nothing installed supplies.
     extensions: tuple[Extension, ...]
     variables: tuple[Variable, ...]
+    host_inputs: tuple[HostInput, ...]
+    used_data: frozenset[Path]  # The files that the code may list or compare.
+    reads_times: bool  # Its own code or scripts ask when a file was changed.
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -85,7 +101,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     triggers = widening_triggers(workspace, processes, collector)
     reason = reason_to_widen(workspace, findings, extras, triggers, reach)
     widened = widen(processes, collector, declared) if reason else None
-    collector.report()
+    report_data(collector, reach)
     absent = [
         each
         for walk in processes.walks
@@ -98,6 +114,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
 
     optional = [collector.optional, *([widened.walk] if widened else [])]
     files = [file for walk in processes.walks for file in _code_files(walk)]
+    _refuse_tokens(processes, collector)
     compiled = [f for f in (*files, *collector.data.files.values()) if is_compiled(f)]
     needed = _needs(processes.walks, {})
     builds = host_builds(compiled, needed.distributions, workspace, findings)
@@ -109,7 +126,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     files += [launcher_file(name, source) for name, source in commands.launchers.items()]
     search = _search_path(workspace, processes, function, is_widened=bool(widened))
     links = commands.venv_links
-    folders = collector.data.folders | {f.parent for f in links}
+    relative_data = (path for path, is_relative in workspace.selection.data.items() if is_relative)
+    folders = collector.data.folders | {path.parent for path in (*links, *relative_data)}
     layout = lay_out(workspace, files, folders, search)
     if on_path := _launchers_for_path(layout, commands):
         layout = lay_out(workspace, files + on_path, folders, search)
@@ -138,7 +156,10 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
         other_programs=tuple(commands.other_programs),
         extensions=tuple(each.as_stored(layout.base) for each in builds),
-        variables=variables_read(workspace, processes, collector.data.files),
+        variables=collector.variables.listed(layout.base),
+        host_inputs=host_inputs(collector, reach),
+        used_data=frozenset(collector.data.used),
+        reads_times=_reads_times(processes, extras),
     )
 
 
@@ -150,9 +171,8 @@ def _walk_processes(
     function: Walk | None,
     declared: Declared,
 ) -> Processes:
-    commands = CommandResolver(
-        workspace, findings, frozenset(each.key for each in declared.offered)
-    )
+    offered = frozenset(each.key for each in declared.offered)
+    commands = CommandResolver(workspace, findings, offered, extras.job.env, not extras.job.workdir)
     processes = Processes(workspace, findings, commands)
     if function:
         walk_from_roots(function, entry, extras)
@@ -171,6 +191,22 @@ def _walk_processes(
         walk_from_roots(processes.main_walk(), entry, extras)
         processes.run()
     return processes
+
+
+def _refuse_tokens(processes: Processes, collector: Collector) -> None:
+    installed, root = collector.data.workspace.finder.installed, collector.data.findings.root
+    for unit in {unit.file: unit for unit in processes.units}.values():
+        is_own = not installed.site_of(unit.file) and not is_compiled(BundledFile(unit.file))
+        if is_own and unit.kind != "inline":
+            collector.data.may_travel(unit.file, Evidence.INPUT, root, unit.source)
+
+
+def _reads_times(processes: Processes, extras: Extras) -> bool:
+    scripts = (file for file in processes.commands.files if file.suffix in (".sh", ""))
+    texts = [unit.source for unit in processes.units]
+    texts += (file.read_bytes() for file in scripts if file.stat().st_size < _LARGEST_SCRIPT)
+    texts += (os.fsencode(" ".join(words)) for words in extras.commands)
+    return any(map(_FILE_TIMES.search, texts))
 
 
 def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[BundledFile]:
@@ -231,7 +267,11 @@ def _optional_code_files(
     taken = {item.file for item in needed}
     for item in [item for walk in walks for item in _code_files(walk) if item.file not in taken]:
         is_metadata = item.file.parent.suffix == ".dist-info"
-        if is_metadata or not collector.data.reason_to_omit(item.file, item.content):
+        data, is_excluded = collector.data, collector.data.workspace.selection.excludes(item.file)
+        root = data.findings.root
+        if is_metadata or (
+            not is_excluded and data.may_travel(item.file, Evidence.PATH, root, item.content)
+        ):
             yield item
 
 

@@ -56,7 +56,7 @@ def locate(
         text = path.text
     if SYMBOL in text or text.startswith(f"{GAP}/"):
         return None
-    return Path(os.path.normpath(os.path.join(workspace.project.cwd, text)))
+    return Path(os.path.normpath(os.path.join(workspace.project.cwd, os.path.expanduser(text))))
 
 
 def _resolve_constant(

@@ -2,26 +2,104 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bundle_runner.formats.manifest import Variable
-from bundler.scan.processes import Processes
+from bundler.config.files import read_dotenv
+from bundler.project.secrets import looks_secret
+from bundler.project.variables import describes_machine
+from bundler.scan.entries.command import CommandResolver
+from bundler.scan.imports import Walk
+from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern
+from bundler.scan.source.variables import variables_in_text
+from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
-
-def variables_read(
-    workspace: Workspace, processes: Processes, data_files: Iterable[Path]
-) -> tuple[Variable, ...]:
-    """Sorted by name, each with the first place that reads it."""
-    found: dict[str, Variable] = {}
-    for unit in processes.units:
-        for name, line in unit.facts.variables:
-            found.setdefault(name, Variable(name, f"{workspace.project.show(unit.file)}:{line}"))
-    return tuple(found[name] for name in sorted(found))
+_NAME = re.compile(r"[A-Za-z_][\w*]*", re.ASCII)
+# Where a helper reads a variable by a computed name, any of these may be that name.
+_NAME_IN_CALL = re.compile(rb"""\(\s*["']([A-Z][A-Z0-9_]+)["']""")
+_LARGEST_TEXT = 1 << 20
 
 
-def values_here(workspace: Workspace, variables: Iterable[Variable]) -> dict[str, str]:
-    """The values that a job would be given. Any of them may name a file."""
-    here = workspace.project.variables
-    return {each.name: here[each.name] for each in variables if each.name in here}
+class VariableUses:
+    def __init__(self, workspace: Workspace, given: Mapping[str, str]) -> None:
+        """`given` are the job's own `--setenv` values."""
+        self._workspace, self._given = workspace, given
+        self._places: dict[str, str] = {}  # The first that reads each. A name may hold a `*`.
+        self._units: list[Unit] = []
+        self._texts: set[Path] = set()
+        self.dotenv_files: dict[Path, str] = {}  # With the place that loads each.
+
+    def read_code(self, walk: Walk, units: Sequence[Unit]) -> None:
+        self._units += units
+        for unit in units:
+            facts = unit.facts
+            for name, line in facts.variables:
+                self._add(name, unit.file, line)
+            for start in facts.program_starts:
+                for name, _ in variables_in_text(" ".join(start.words)):
+                    self._add(name, unit.file, start.line)
+            # The rest of the script runs here, and the job must see what it has set.
+            for name in sorted(facts.variables_set) if unit.kind == "fragment" else ():
+                self._add(name, unit.file, None)
+            for text, line in facts.dotenv_loads:
+                self._add_dotenv(_dotenv_file(text, unit, walk), unit.file, line)
+        if any(name == GAP for unit in self._units for name, _ in unit.facts.variables):
+            for unit in self._units:
+                for name in _NAME_IN_CALL.findall(unit.source):
+                    self._add(name.decode(), unit.file, None)
+
+    def read_commands(self, resolved: CommandResolver, commands: Iterable[Sequence[str]]) -> None:
+        for name, _ in variables_in_text(" ".join(word for words in commands for word in words)):
+            self._add(name, None, None)
+        for file in resolved.files:
+            self.read_text(file)
+        for file, site in resolved.dotenv_files.items():
+            self._add_dotenv(file, site.file, site.line)
+
+    def read_text(self, file: Path) -> None:
+        """Of a shell script, a Makefile or a config."""
+        if file not in self._texts and file.stat().st_size <= _LARGEST_TEXT:
+            self._texts.add(file)
+            text = os.fsdecode(file.read_bytes())
+            for name, offset in variables_in_text(text) if "\0" not in text else ():
+                self._add(name, file, text.count("\n", 0, offset) + 1)
+
+    def values(self) -> dict[str, str]:
+        """Those that a job would get from here. Any of them may name a file."""
+        found = {k: v for file in self.dotenv_files for k, v in read_dotenv(file).items()}
+        found |= {name: os.environ[name] for name in self._places if name in os.environ}
+        return {k: v for k, v in found.items() if not looks_secret(k, v)} | dict(self._given)
+
+    def listed(self, base: Path) -> tuple[Variable, ...]:
+        """`base` is the folder that the job's working folder stands for."""
+        found = [Variable(name, where) for name, where in sorted(self._places.items())]
+        for file, where in sorted(self.dotenv_files.items()):
+            found.append(Variable("*", where, file.relative_to(base).as_posix()))
+        return tuple(found)
+
+    def _add(self, name: str, file: Path | None, line: int | None) -> None:
+        name = name.replace(GAP, "*")
+        if name not in self._places and _NAME.fullmatch(name) and not describes_machine(name):
+            self._places[name] = self._where(file, line)
+
+    def _add_dotenv(self, dotenv: Path | None, file: Path | None, line: int | None) -> None:
+        selection, root = self._workspace.selection, self._workspace.project.root
+        if dotenv is None or not (os.path.isfile(dotenv) and dotenv.is_relative_to(root)):
+            return
+        if not (selection.names_exactly(dotenv) or selection.matches_exclude(dotenv)):
+            self.dotenv_files.setdefault(dotenv, self._where(file, line))
+
+    def _where(self, file: Path | None, line: int | None) -> str:
+        name = self._workspace.project.show(file) if file else "the command"
+        return f"{name}:{line}" if file and line else name
+
+
+def _dotenv_file(text: str, unit: Unit, walk: Walk) -> Path | None:
+    if text and (SYMBOL not in text or text.startswith(SYMBOL)):
+        return locate(PathPattern.parse(text), unit, walk.units, walk.workspace)
+    folders = (*unit.file.parents, walk.workspace.project.cwd)
+    return next(filter(os.path.isfile, (folder / ".env" for folder in folders)), None)

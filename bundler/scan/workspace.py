@@ -10,11 +10,11 @@ from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
 from bundler.config.monorepo import local_packages
 from bundler.config.project import Content, Project, Scope
+from bundler.project.inventory import Inventory
 from bundler.scan.modules.environment import Environment
 from bundler.scan.modules.finder import Finder
 from bundler.scan.modules.installed import Installed
 from bundler.scan.modules.stdlib import standard_library
-from bundler.scan.project_files import ProjectFiles
 from bundler.scan.selection import Selection
 from bundler.scan.source.parser import Parser
 
@@ -32,10 +32,13 @@ class Workspace:
     finder: Finder
     parser: Parser
     selection: Selection
-    files: ProjectFiles
     python_origin: str  # What chose the target's Python.
     uninstalled_packages: Mapping[str, Path]  # Members and path dependencies, by name.
     host_glibc: Callable[[], int | None] = lambda: None  # Its minor version. Asking may log in.
+
+    @property
+    def files(self) -> Inventory:
+        return self.selection.inventory
 
     @property
     def scope(self) -> Scope:
@@ -70,7 +73,6 @@ def open_workspace(
     # `src/` comes last: a package that is installed from there is found by its own rules.
     path = [*environment.path, *filter(Path.is_dir, [project.cwd / "src", project.root / "src"])]
     stdlib = standard_library(environment.stdlib, target.version)
-    selection = Selection(project, content.include, content.exclude, content.data)
     return Workspace(
         project,
         environment,
@@ -79,8 +81,7 @@ def open_workspace(
         # Wheels come only from an index, so conda's packages are then pinned as PyPI's.
         Finder(first, path, stdlib, project.root, with_conda=not content.wheels),
         Parser(project.root, target, environment.python),
-        selection,
-        ProjectFiles(project.root, selection),
+        Selection(project, content),
         origin,
         local,
     )

@@ -42,7 +42,7 @@ class Gathered:
     lines: dict[Path, set[int]] = field(default_factory=dict)
     cautions: dict[Caution, None] = field(default_factory=dict)
     is_sent: dict[str, bool] = field(default_factory=dict)  # For each global.
-    global_texts: set[str] = field(default_factory=set)
+    global_texts: dict[str, str] = field(default_factory=dict)  # With the name of each.
     argument_texts: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -114,8 +114,7 @@ class Packer:
         self.reached |= own_code(needs)
         for label, value in labelled:
             for text in _texts(value):
-                # A Path into the project is moved to the job's copy; a string stays as it is.
-                name = self._relative(text) if isinstance(text, Path) else text
+                name = self._relative(text)
                 if not is_one_of_many or next(glob.iglob(name), None):
                     self.gathered.argument_texts[name] = label
         return pieces, pickler
@@ -179,7 +178,7 @@ class Packer:
             if key.rpartition(".")[2] == "_target_":
                 self.gathered.targets.setdefault(value, f"the config's {key} names it")
             else:
-                self.gathered.global_texts.update(map(self._relative, _texts(value)))
+                self.gathered.global_texts |= dict.fromkeys(map(self._relative, _texts(value)), key)
 
     def extras(self) -> Extras:
         found = self.gathered
@@ -190,7 +189,7 @@ class Packer:
             globals=frozenset(found.globals),
             fragments=tuple(self._files[file].fragment() for file in found.lines),
             cautions=tuple(found.cautions),
-            global_texts=tuple(sorted(found.global_texts)),
+            global_texts=dict(sorted(found.global_texts.items())),
             argument_texts=dict(found.argument_texts),
         )
 
@@ -209,7 +208,9 @@ class Packer:
         found.cautions |= dict.fromkeys((*needs.cautions, *lost_script_state(needs)))
         found.is_sent |= needs.is_sent
         values = needs.values[first_global:]
-        found.global_texts.update(self._relative(text) for _, v in values for text in _texts(v))
+        for label, value in values:
+            name = label.split()[-1].strip("'")
+            found.global_texts |= dict.fromkeys(map(self._relative, _texts(value)), name)
         self._files |= needs.files
         self.bindings |= needs.bindings
         self.class_ids |= dict.fromkeys(needs.class_ids)
@@ -228,7 +229,10 @@ class Packer:
 
     def _relative(self, text: str | Path) -> str:
         project = self._workspace.project
-        return project.show(Path(text)) if Path(text).is_relative_to(project.root) else str(text)
+        inside = project.inner_path(Path(text))
+        # The dot marks it as a path, where a bare word may be anything.
+        is_path = inside or (isinstance(text, Path) and not text.is_absolute())
+        return f"./{project.show(inside) if inside else text}" if is_path else str(text)
 
 
 def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:

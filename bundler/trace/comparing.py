@@ -14,9 +14,10 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Manifest, canonical_name
 from bundler.config.files import read_text
 from bundler.config.project import Project
+from bundler.project.inventory import TOOLS_OWN, is_environment
+from bundler.project.private_files import has_credential_name, token_in_file
 from bundler.scan.entries.console_scripts import find_console_script
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.selection import CLUTTER, is_environment
 from bundler.scan.workspace import Workspace
 from bundler.trace.running import TracedUsage
 
@@ -61,7 +62,7 @@ def missed_by(manifest: Manifest, usage: TracedUsage, workspace: Workspace) -> M
         and not selection.excludes(file)
         and not installed.site_of(file)
     ]
-    secrets = sorted(filter(selection.may_hold_secret, files))
+    secrets = sorted(f for f in files if has_credential_name(project.show(f)) or token_in_file(f))
     others = (name for name, script in programs.items() if not script and "/" not in name)
     return Missed(
         [
@@ -101,7 +102,7 @@ def _is_of_the_project(file: Path, project: Project) -> bool:
         return False
     folders = [folder for folder in file.parents if folder.is_relative_to(project.root)]
     return not any(
-        f.name in CLUTTER or f.suffix == ".egg-info" or is_environment(f) for f in folders
+        f.name in TOOLS_OWN or f.suffix == ".egg-info" or is_environment(f) for f in folders
     )
 
 

@@ -15,7 +15,7 @@ from bundler.archive.data_sets import Item, index, listing_of, versions_of
 from bundler.config.units import counted, show_size
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Places
-from bundler.scan.selection import has_secret_name
+from bundler.project.private_files import has_credential_name
 from bundler.transport.agent import Agent
 
 _BATCH_BYTES = 32 << 20
@@ -36,7 +36,8 @@ class _Piece(NamedTuple):
 
 def send_data(data: DataSet, root: Path, host: Agent, places: Places, progress: Progress) -> str:
     """`root` is the project's. Says what was sent."""
-    path, folder, sent = root / data.path, places.data(data), 0
+    path = Path(os.path.normpath(root / os.path.expanduser(data.path)))
+    folder, sent = places.data(data), 0
     for _ in range(2):
         state = host.call(data_store.look, folder, files=data.files, earlier=[])
         if state["is_whole"]:
@@ -48,7 +49,10 @@ def send_data(data: DataSet, root: Path, host: Agent, places: Places, progress: 
             items, state.get("sent", ()), progress
         )
         large = {item.name: item.kind for item in items if item.size > CHUNK_BYTES}
-        if host.call(data_store.seal, folder, files=data.files, large=large)["is_whole"]:
+        times = {item.name: item.modified for item in items if item.modified}
+        if host.call(data_store.seal, folder, files=data.files, large=large, times=times)[
+            "is_whole"
+        ]:
             whole = f"{counted(data.files, 'file')}, {show_size(data.size)}"
             return f"{data.path}: {whole}, of which {show_size(sent)} had to be sent"
     hint = "if its file system ignores case, no two names may differ only by that"
@@ -61,7 +65,7 @@ def _items(data: DataSet, path: Path) -> list[Item]:
         raise BundleError(f"the host lacks the bundle's --data, and {path} is not here", hint)
     if (items := listing_of(data.digest)) is not None:
         return items
-    digest, items, _ = index(path, has_secret_name)
+    digest, items, _ = index(path, has_credential_name, data.has_times)
     if digest != data.digest:
         raise _changed(path)
     return items
@@ -79,7 +83,9 @@ class _Sender:
         self._host, self._folder, self._base, self._size = host, folder, base, data.size
         self._parent = path if data.is_folder else path.parent
         old = [item for item in (base and listing_of(base)) or () if item.size]
-        self._old_files = {(item.kind, item.content): item.name for item in old}
+        # A file that two versions share has one time.
+        shared = () if data.has_times else old
+        self._old_files = {(item.kind, item.content): item.name for item in shared}
         self._old_chunks = {p.digest: (p.name, p.offset) for item in old for p in _pieces(item)}
 
     def send(self, items: Sequence[Item], done: Sequence[str], progress: Progress) -> int:

@@ -24,7 +24,7 @@ from bundler.config.units import parse_mem, parse_signal, parse_time
 from bundler.jobs.request import Places, Prerequisite, Request
 from bundler.jobs.submitting.validate import refuse_unsupported
 from bundler.jobs.work import Hold, ImportOnly, RunCommand, Shell, StoredWork, Work, calls_of
-from bundler.scan.selection import is_environment
+from bundler.project.inventory import is_environment
 from bundler.transport.base import Command
 
 PLACEHOLDERS = Places("<ROOT>", "<RUNS>")

@@ -96,7 +96,7 @@ def _fixes(text: str, sides: _Sides) -> Iterator[str]:
             if fix := _fix_for_library(name, workspace):
                 yield fix
             elif module and module.travels and (shown := sides.only_here(str(module.file))):
-                yield _include(os.path.dirname(shown) if module.folders else shown, workspace)
+                yield _include(os.path.dirname(shown) if module.folders else shown)
         for name in _DISTRIBUTION.findall(line):
             if distribution := workspace.finder.installed.get(name):
                 yield _require(distribution.name)
@@ -105,7 +105,7 @@ def _fixes(text: str, sides: _Sides) -> Iterator[str]:
         )
         for word in sorted(words, key=len, reverse=True):
             if shown := sides.only_here(word):
-                yield _include(shown, workspace)
+                yield _include(shown)
         for word in re.findall(r"([\w.+-]+): (?:command )?not found|directory: '([\w.+-]+)'", line):
             if (script := find_console_script(workspace, "".join(word))) and script.distribution:
                 yield _require(script.distribution.name)
@@ -115,7 +115,9 @@ def _require(name: str) -> str:
     return f"{name} is installed here, and the job lacked it: add --require {name}"
 
 
-def _include(shown: str, workspace: Workspace) -> str:
-    if workspace.selection.is_secret(workspace.project.cwd / shown):
+def _include(shown: str) -> str:
+    from bundler.project.private_files import has_credential_name
+
+    if has_credential_name(shown):
         return f"{shown} may hold secrets, so it stayed home: pass each value with --secret NAME"
     return f"{shown} is here, and did not travel: add --include {shlex.quote(shown)}"

@@ -34,6 +34,11 @@ def is_config(file: Path) -> bool:
     return file.suffix.lower() in (*_CONFIGS, *_OTHER_CONFIGS)
 
 
+def may_be_settings(file: Path) -> bool:
+    """Of a file that the command chooses."""
+    return is_config(file) or file.suffix in (".py", ".txt", ".args", ".in", ".inp", ".lst", "")
+
+
 def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
     """Each with the key before it, and its line."""
     if file.stat().st_size > _LARGEST_SETTINGS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,13 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.calls import env_runners
 from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
+from bundle_runner.relocation import relocate
+from bundler.project.inventory import is_environment
+from bundler.project.private_files import has_credential_name
+from bundler.project.variables import settings_here
 from bundler.scan.entries.command_line import SCRIPT_SUFFIXES, missing_script
 from bundler.scan.entries.console_scripts import find_console_script, launcher_for
-from bundler.scan.entries.invocation import ANCHOR, REDIRECTED_TO, Invocation
+from bundler.scan.entries.invocation import ANCHOR, READ, SOURCED, WRITTEN, Invocation
 from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
 from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.path_programs import programs_on_path
@@ -25,14 +29,15 @@ from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram,
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution
-from bundler.scan.selection import is_environment
-from bundler.scan.source.facts import Necessity
+from bundler.scan.source.facts import Necessity, Use
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
 
 _DEEPEST = 8
 _LARGEST_SHELL_SCRIPT = 1 << 20
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
+_USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
+_ONLY_WRITE = ("mkdir", "touch", "tee")
 
 
 class ProgramArgument(NamedTuple):
@@ -42,6 +47,7 @@ class ProgramArgument(NamedTuple):
     text: str
     site: UseSite
     cwd: Path
+    use: Use = "text"
 
 
 @dataclass
@@ -51,11 +57,14 @@ class CommandResolver:
     workspace: Workspace
     findings: Findings
     declared: frozenset[str]  # The project's dependencies, installed or not.
+    given_variables: Mapping[str, str]
+    is_in_copy: bool  # The job works in its own copy of the project, and not in `--workdir`.
     programs: list[PythonProgram] = field(default_factory=list)
     arguments: list[ProgramArgument] = field(default_factory=list)
     files: dict[Path, UseSite] = field(
         default_factory=dict
     )  # Shell scripts, notebooks and binaries.
+    dotenv_files: dict[Path, UseSite] = field(default_factory=dict)  # Which a shell sources.
     executables: set[Path] = field(default_factory=set)  # Started by their own paths.
     folders: set[Path] = field(default_factory=set)
     distributions: dict[Distribution, UseSite] = field(default_factory=dict)
@@ -69,7 +78,7 @@ class CommandResolver:
     starts_git: bool = False
     sets_variables: bool = False
     _written: set[Path | None] = field(default_factory=set)
-    # make's products. Bundles keep no file times, so make could take a stale copy for current.
+    # make's products. Code keeps no file times, so make could take a stale copy for current.
     _made: set[Path] = field(default_factory=set)
     _seen: set[Invocation] = field(default_factory=set)
 
@@ -79,6 +88,7 @@ class CommandResolver:
 
     def add(self, start: Invocation) -> None:
         """One word is a line for the shell, and several are a program and its arguments."""
+        start = replace(start, words=tuple(map(self._anchored, start.words)))
         if len(start.words) == 1 and not re.fullmatch(r"[\w.+-]+", start.words[0]):
             self._add_words(replace(start, words=()))
             self._add_shell(start.words[0], replace(start, words=("bash",)))
@@ -88,8 +98,21 @@ class CommandResolver:
     def _add_shell(self, source: str, start: Invocation, file: Path | None = None) -> None:
         from bundler.scan.entries.shell import read_shell
 
-        for inner in read_shell(source, start, file) if start.depth < _DEEPEST else ():
-            self._add_words(inner)
+        if start.depth < _DEEPEST:
+            variables = {
+                "HOME": "~",
+                **settings_here(),
+                **self.given_variables,
+                **dict(start.settings),
+            }
+            for inner in read_shell(self._anchored(source), start, file, variables):
+                self._add_words(inner)
+
+    def _anchored(self, text: str) -> str:
+        """An absolute path into the project means the job's copy."""
+        project = self.workspace.project
+        roots = dict.fromkeys(project.spellings, ANCHOR + str(project.root))
+        return relocate(text, roots) if ANCHOR not in text and self.is_in_copy else text
 
     def _add_words(self, start: Invocation) -> None:
         if start in self._seen:
@@ -103,12 +126,16 @@ class CommandResolver:
         self.starts_git |= start.words[:1] == ("git",)
         for key, text in start.settings:
             self.sets_variables |= key.isupper()
-            if key == REDIRECTED_TO:
+            if key == WRITTEN:
                 self._written.add(start.place_of(text))
             if key == "PYTHONPATH":  # Its folders are searched, and are no data.
                 continue
-            if not self._links_venv(text, start) and start.place_of(text) not in self._made:
-                self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
+            file = start.place_of(text)
+            if key == SOURCED and file and has_credential_name(file.name):
+                self.dotenv_files.setdefault(file, start.site)
+            elif not self._links_venv(text, start) and file not in self._made:
+                use = _USES.get(key, "text")
+                self.arguments.append(ProgramArgument(key, text, start.site, start.cwd, use))
         if start.words:
             self._add_program(start)
 
@@ -117,7 +144,7 @@ class CommandResolver:
         is_by_name = word == name or self._links_venv(word, start)
         if GAP in word:
             self.computed.append(start.site)
-            self._add_arguments(start, start.words)
+            self._add_arguments(start, start.words, "path")
         elif PYTHON.fullmatch(name):
             if not is_by_name:  # The host's own Python, whose packages are unknown here.
                 self._add_host_program(start)
@@ -136,7 +163,9 @@ class CommandResolver:
                 self._add_host_program(start)
             if name in ("make", "gmake"):
                 self._add_make(start)
-            if not (name == "rm" and _is_forced(start.words)):  # `rm -f` needs none of its files.
+            if name in _ONLY_WRITE and "-a" not in start.words:
+                self._add_arguments(start, [w for w in start.words[1:] if w[:1] != "-"], "write")
+            elif not (name == "rm" and _is_forced(start.words)):  # That needs none of its files.
                 self._add_launched(start, start.words)
 
     def _add_make(self, start: Invocation) -> None:
@@ -152,7 +181,13 @@ class CommandResolver:
 
     def _add_launched(self, start: Invocation, words: tuple[str, ...]) -> None:
         inner = inner_command(words, lambda word: self._is_program(word, start))
-        self._add_arguments(start, words[1 : len(words) - len(inner) + inner[:1].count("python")])
+        own = words[1 : len(words) - len(inner) + inner[:1].count("python")]
+        if words[0] in ("cp", "mv") and own[1:]:
+            self._add_arguments(start, own[-1:], "write")
+            own = own[:-1]
+        module = self.workspace.finder.find(words[0]) if start.words[0] != words[0] else None
+        is_readable = (module and module.travels) or words[0] in self.launchers
+        self._add_arguments(start, own, "text" if is_readable else "path")
         if inner:
             self._add_words(_started_by(start, words[: len(words) - len(inner) + 1], inner))
 
@@ -254,7 +289,7 @@ class CommandResolver:
             self._add_shell_script(file, start)
         else:
             self.files.setdefault(file, start.site)
-            self._add_arguments(start, start.words[1:])
+            self._add_arguments(start, start.words[1:], "path")
             if b"\0" in first and start.need is Necessity.CERTAIN:
                 self._add_binary(file)
 
@@ -312,11 +347,12 @@ class CommandResolver:
         if start.need is Necessity.CERTAIN and (start.is_fatal or shutil.which(word)):
             self.host_programs.setdefault(word, start.site)
 
-    def _add_arguments(self, start: Invocation, words: Sequence[str]) -> None:
+    def _add_arguments(self, start: Invocation, words: Sequence[str], use: Use = "text") -> None:
+        """The `use` is "path" for a program whose code cannot be read: it may open any word."""
         for key, text in _keyed(words):
             if start.place_of(text) in self._made:
                 continue
-            self.arguments.append(ProgramArgument(key, text, start.site, start.cwd))
+            self.arguments.append(ProgramArgument(key, text, start.site, start.cwd, use))
             file = start.place_of(text.partition("::")[0])
             if file and file.suffix in SCRIPT_SUFFIXES and os.path.isfile(file):
                 self._add_named_script(start, file)

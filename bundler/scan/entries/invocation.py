@@ -13,8 +13,8 @@ from bundler.scan.source.patterns import GAP
 # Stands before an absolute path that the job works out for itself, as from `$PWD` or `__file__`.
 # Any other absolute path names a place on the host.
 ANCHOR = "\3"
-# Keys for the files after a shell's `>` and `<`.
-REDIRECTED_TO, REDIRECTED_FROM = "redirected_output", "redirected_input"
+# Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
+WRITTEN, READ, SOURCED = ">", "<", "source"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from bundler.scan.entries.invocation import ANCHOR, Invocation
+from bundler.scan.entries.invocation import ANCHOR, READ, Invocation
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
@@ -103,7 +103,7 @@ class Makefile:
     def steps(self) -> Iterator[tuple[str, Invocation]]:
         """Each line of the targets' recipes. None is sure to run."""
         node = GraphNode.file(self.file)
-        sources = tuple(("input", target) for target in self.targets if target not in self.rules)
+        sources = tuple((READ, target) for target in self.targets if target not in self.rules)
         yield "", replace(self.start, site=UseSite(node, self.file), settings=sources)
         for target in self.targets:
             needed = self._prerequisites(target)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bundle_runner.calls import env_runners
 from bundle_runner.formats.manifest import PROGRAMS
+from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.scan.entries.launchers import PYTHON, SHELLS, is_launcher
-from bundler.scan.selection import CLUTTER, is_environment
 from bundler.scan.workspace import Workspace
 
 
@@ -40,5 +40,5 @@ def _is_supplied_by_job(name: str) -> bool:
 def _is_own(folder: Path, workspace: Workspace) -> bool:
     root = workspace.project.root
     inside = (each for each in (folder, *folder.parents) if each.is_relative_to(root))
-    is_installed = any(each.name in CLUTTER or is_environment(each) for each in inside)
+    is_installed = any(each.name in TOOLS_OWN or is_environment(each) for each in inside)
     return not (is_installed or workspace.files.is_shared_folder)

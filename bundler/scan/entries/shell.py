@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
@@ -12,13 +13,7 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from bundler.scan.entries.invocation import (
-    ANCHOR,
-    REDIRECTED_FROM,
-    REDIRECTED_TO,
-    Invocation,
-    place_of,
-)
+from bundler.scan.entries.invocation import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
 from bundler.scan.entries.shell_words import Words, text_of
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
@@ -42,6 +37,7 @@ _BUILTINS = {
     *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
     *("unset", "wait", "which"),
 }
+_FILE_TEST = re.compile(r"-([efrsxL]|nt|ot)")
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
 # After these, the job may have programs and modules that are not to be seen here.
 _CHANGES_ENVIRONMENT = re.compile(
@@ -50,9 +46,11 @@ _CHANGES_ENVIRONMENT = re.compile(
 )
 
 
-def read_shell(source: str, start: Invocation, file: Path | None = None) -> list[Invocation]:
+def read_shell(
+    source: str, start: Invocation, file: Path | None, variables: Mapping[str, str]
+) -> list[Invocation]:
     """`start.words` are `$0` and the arguments. A script has a `file`, and a line has none."""
-    shell = _Shell(start)
+    shell = _Shell(start, variables)
     shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
     return shell.started
 
@@ -66,10 +64,10 @@ class _Ending(IntEnum):
 
 
 class _Shell:
-    def __init__(self, start: Invocation) -> None:
+    def __init__(self, start: Invocation, variables: Mapping[str, str]) -> None:
         self.started: list[Invocation] = []
         self._at = replace(start, stdin=None, settings=(), depth=start.depth + 1)
-        self._words = Words(start.words, start.cwd, {"PYTHONPATH": start.python_path})
+        self._words = Words(start.words, start.cwd, {**variables, "PYTHONPATH": start.python_path})
         self._functions: dict[str, Node] = {}
         self._folders: list[Path] = []  # Those that `pushd` has left.
         self._file: Path | None = None
@@ -115,6 +113,9 @@ class _Shell:
             self._functions[text_of(children[0])] = children[-1]
         elif node.type == "for_statement":
             self._run_loop(node, need)
+        elif node.type == "test_command":
+            self._run_all(_substitutions([node]), need, _Ending.IGNORED)
+            self._read_files(self._words.of_all(_tested_files(node)), node, need)
         elif node.type == "subshell":
             before = self._words.cwd
             self._run_all(children, need, ending)
@@ -147,7 +148,7 @@ class _Shell:
         given = node.children_by_field_name("value")
         self._run_all(_substitutions(given), need, _Ending.IGNORED)
         values = self._words.of_all(given)
-        self._emit(node, need, words=(), settings=tuple(("", value) for value in values))
+        self._emit(node, need, words=(), settings=tuple((READ * ("*" in v), v) for v in values))
         is_known = bool(values) and not any(GAP in value for value in values)
         for value in values[:_MOST_LOOP_VALUES] or [GAP]:
             self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
@@ -163,7 +164,7 @@ class _Shell:
             if redirect.type == "heredoc_redirect":
                 stdin = "".join(text_of(n) for n in redirect.children if n.type == "heredoc_body")
             for target in self._words.of_all(redirect.children_by_field_name("destination")):
-                key = REDIRECTED_TO if ">" in text_of(redirect) else REDIRECTED_FROM
+                key = WRITTEN if re.match(r"[\d&]*>(?!>)", text_of(redirect)) else READ
                 self._emit(node, need, words=(), settings=((key, target),))
         body = node.child_by_field_name("body")
         if body and body.type == "command":
@@ -214,9 +215,17 @@ class _Shell:
             # Most are `|| exit 1`, or follow a test of the arguments. Others end the script early.
             if arguments in ([], ["0"]):
                 self._lower_need()
+        elif name in ("test", "echo", "printf"):
+            tested = (b for a, b in itertools.pairwise(words) if _FILE_TEST.fullmatch(a))
+            patterns = (word for word in arguments if "*" in word and re.search(r"[./]", word))
+            self._read_files(tested if name == "test" else patterns, node, need)
         else:
             return name in _BUILTINS
         return True
+
+    def _read_files(self, names: Iterable[str], node: Node, need: Necessity) -> None:
+        if settings := tuple((READ, name) for name in names):
+            self._emit(node, need, words=(), settings=settings)
 
     def _call(self, function: Node, arguments: list[str], need: Necessity, ending: _Ending) -> None:
         words = self._words
@@ -228,7 +237,7 @@ class _Shell:
 
     def _run_sourced(self, name: str, node: Node, need: Necessity) -> None:
         file = place_of(name, self._words.cwd)
-        self._emit(node, need, words=(), settings=(("source", name),))
+        self._emit(node, need, words=(), settings=((SOURCED, name),))
         if file is None or not file.is_file():
             self._lower_need()
         elif not name.endswith("bin/activate"):
@@ -259,6 +268,16 @@ class _Shell:
             python_path=" ".join(self._words.variables["PYTHONPATH"]),
         )
         self.started.append(replace(known, **fields))  # type: ignore[arg-type]
+
+
+def _tested_files(node: Node) -> Iterator[Node]:
+    """The operands of `-f` and the like, in a `[ ... ]`."""
+    children = node.named_children
+    if any(n.type == "test_operator" and _FILE_TEST.fullmatch(text_of(n)) for n in children):
+        yield from (child for child in children if child.type != "test_operator")
+    else:
+        for child in children:
+            yield from _tested_files(child)
 
 
 def _substitutions(nodes: Iterable[Node]) -> list[Node]:

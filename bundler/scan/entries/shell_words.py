@@ -21,7 +21,7 @@ def text_of(node: Node | None) -> str:
 
 
 class Words:
-    """The state that expansion reads. The laptop's own variables do not reach a job."""
+    """The state that expansion reads."""
 
     def __init__(self, argv: Sequence[str], cwd: Path, variables: Mapping[str, str]) -> None:
         self.script, self.arguments, self.cwd = argv[0], list(argv[1:]), cwd

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import NamedTuple
 
 from bundler.scan.source.facts import Use
 from bundler.scan.source.names import argument
@@ -33,12 +34,23 @@ _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "importlib.util.spec_from_file_location": ("script", 1),
     "os.makedirs": ("mkdir", 0),
     "os.mkdir": ("mkdir", 0),
-    "os.listdir": ("path", 0),
-    "os.scandir": ("path", 0),
-    "os.walk": ("path", 0),
-    "os.chdir": ("path", 0),
-    "glob.glob": ("path", 0),
-    "glob.iglob": ("path", 0),
+    "os.path.isdir": ("mkdir", 0),  # These need the folder, and nothing in it.
+    "shutil.rmtree": ("mkdir", 0),
+    "os.chdir": ("mkdir", 0),
+    "os.listdir": ("list", 0),
+    "os.scandir": ("list", 0),
+    "os.walk": ("list", 0),
+    "glob.glob": ("list", 0),
+    "glob.iglob": ("list", 0),
+    "os.path.exists": ("test", 0),
+    "os.path.isfile": ("test", 0),
+    "os.path.getmtime": ("test", 0),
+    "os.path.getsize": ("test", 0),
+    "os.stat": ("test", 0),
+    "os.remove": ("test", 0),
+    "sqlite3.connect": ("may read", 0),
+    "logging.FileHandler": ("may read", 0),
+    "numpy.fromfile": ("read", 0),
     "numpy.load": ("read", 0),
     "numpy.loadtxt": ("read", 0),
     "numpy.genfromtxt": ("read", 0),
@@ -47,41 +59,80 @@ _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "torch.save": ("write", 1),
     "joblib.dump": ("write", 1),
 }
+_COPIERS = {"os.rename", "os.replace", *(f"shutil.{n}" for n in ("copy", "copy2", "copyfile"))}
+_COPIERS |= {"shutil.copytree", "shutil.move"}
 _OPENERS = {"open", "io.open", "codecs.open", "gzip.open", "bz2.open", "lzma.open", "h5py.File"}
+_OPENERS |= {"tarfile.open", "zipfile.ZipFile", "shelve.open"}
 _PATH_METHODS: dict[str, Use] = {
-    "read_text": "read",
-    "read_bytes": "read",
-    "write_text": "write",
-    "write_bytes": "write",
-    "touch": "write",
-    "mkdir": "mkdir",
+    **dict.fromkeys(("read_text", "read_bytes"), "read"),
+    **dict.fromkeys(("write_text", "write_bytes", "touch"), "write"),
+    **dict.fromkeys(("mkdir", "is_dir"), "mkdir"),
+    **dict.fromkeys(("exists", "is_file", "stat"), "test"),
 }
-_LOADER = re.compile(r"(load|restore)\w*|from_pretrained|listdir|scandir|walk|i?glob")
+_MODE = re.compile(r"[rwxabt+]{1,3}")
+_LISTING_METHODS = ("glob", "rglob", "iterdir")
+_LOADER = re.compile(
+    r".*\.datasets\.\w+|(.*\.)?((load|restore|read|open)(_\w+|txt|mat)?|from_\w+|\w+(Dataset|Folder))"
+)
 _READER = re.compile(r"read_(csv|table|parquet|excel|feather|pickle|hdf)")
 _WRITER = re.compile(r"save\w*|to_(csv|json|parquet|excel|feather|pickle|hdf|netcdf|html)|imwrite")
+# The first argument of these names an option, and the others may give its default.
+_DEFINES_OPTION = (".add_argument", ".add_option", ".option", ".argument", ".DEFINE_string")
 
 
-def path_argument(call: ast.Call, name: str, texts: Texts) -> tuple[Use, ast.expr] | None:
+class Option(NamedTuple):
+    name: str
+    is_positional: bool
+
+
+def path_arguments(call: ast.Call, name: str, texts: Texts) -> list[tuple[Use, ast.expr]]:
+    """The paths that a known call is given, each with what it does to it."""
+    pairs = _path_arguments(call, name, texts)
+    return [(use, node) for use, node in pairs if node is not None]
+
+
+def _path_arguments(call: ast.Call, name: str, texts: Texts) -> list[tuple[Use, ast.expr | None]]:
+    first = argument(call, 0)
     if name in _FUNCTIONS:
         use, position = _FUNCTIONS[name]
-        return _paired(use, argument(call, position, "path"))
+        return [(use, argument(call, position, "path"))]
+    if name in _COPIERS:
+        return [("may read", first), ("write", argument(call, 1, "dst"))]
     if name in _OPENERS:
-        return _paired(_use_by_mode(argument(call, 1, "mode"), texts), argument(call, 0, "file"))
+        return [(_use_by_mode(argument(call, 1, "mode"), texts), argument(call, 0, "file"))]
+    if name.endswith("SummaryWriter"):
+        return [("mkdir", argument(call, 0, "log_dir"))]
     if not isinstance(call.func, ast.Attribute) or "resources." in name:
-        return None
+        return []
     method, owner = call.func.attr, call.func.value
     if method in _PATH_METHODS:
-        return _PATH_METHODS[method], owner
-    if method == "open" and texts.of(owner):
-        return _use_by_mode(argument(call, 0, "mode"), texts), owner
+        return [(_PATH_METHODS[method], first if first and method == "exists" else owner)]
+    if method in _LISTING_METHODS:
+        return [("list", call)]
+    mode = argument(call, 0, "mode")
+    if method == "open" and (mode is None or _MODE.fullmatch(texts.of(mode) or "")):
+        return [(_use_by_mode(mode, texts), owner)]
     if _READER.fullmatch(method):
-        return _paired("read", argument(call, 0))
-    return _paired("write", argument(call, 0)) if _WRITER.fullmatch(method) else None
+        return [("read", first)]
+    if _WRITER.fullmatch(method):
+        return [(_use_by_mode(argument(call, 9, "mode"), texts, "w"), first)]
+    return []
 
 
 def is_loader(name: str) -> bool:
-    """Whether a function of this name is likely to read the path that it is given first."""
-    return bool(_LOADER.fullmatch(name.rpartition(".")[2]))
+    """Whether a library's function of this name is likely to read the path that it gets first."""
+    return bool(_LOADER.fullmatch(name))
+
+
+def option_of(call: ast.Call, name: str) -> Option | None:
+    """`add_argument("-o", "--out-dir")` defines `out_dir`."""
+    if not name.endswith(_DEFINES_OPTION):
+        return None
+    names = [str(given.value) for given in call.args if isinstance(given, ast.Constant)]
+    flag = next((each for each in names if each.startswith("--")), names[0] if names else "")
+    destination = getattr(argument(call, 9, "dest"), "value", flag)
+    is_positional = name.endswith("argument") and not flag.startswith("-")
+    return Option(str(destination).lstrip("-").replace("-", "_"), is_positional)
 
 
 def imported_name(call: ast.Call, texts: Texts, is_package: bool) -> str:
@@ -98,12 +149,8 @@ def imported_name(call: ast.Call, texts: Texts, is_package: bool) -> str:
     return GAP if SYMBOL in name else name
 
 
-def _use_by_mode(mode: ast.expr | None, texts: Texts) -> Use:
-    text = "r" if mode is None else texts.of(mode)
-    if text is None or "a" in text:
-        return "path"
-    return "read" if "r" in text else "write"
-
-
-def _paired(use: Use, node: ast.expr | None) -> tuple[Use, ast.expr] | None:
-    return None if node is None else (use, node)
+def _use_by_mode(mode: ast.expr | None, texts: Texts, default: str = "r") -> Use:
+    text = default if mode is None else texts.of(mode)
+    if text is None or text.startswith(("a", "x")):
+        return "may read"
+    return "read" if text.startswith("r") else "write"

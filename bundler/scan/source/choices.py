@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 _MODULE_NAME = re.compile(r"\.*[A-Za-z_][\w.]*")
@@ -35,17 +34,6 @@ class Choices:
     def value_of(self, node: ast.expr | None) -> ast.expr | None:
         """For a variable, what was last assigned to it."""
         return self._values.get(node.id, node) if isinstance(node, ast.Name) else node
-
-    def keys_in(self, node: ast.expr, depth: int = 3) -> Iterator[str]:
-        """The variables, attributes and string keys that an expression is made from."""
-        for part in ast.walk(node):
-            match part:
-                case ast.Name(name):
-                    yield name
-                    if depth and name in self._values:
-                        yield from self.keys_in(self._values[name], depth - 1)
-                case ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
-                    yield name
 
     def of(self, node: ast.expr | None) -> Choice | None:
         for _ in range(8):  # `x = x[0]` would go round for ever.

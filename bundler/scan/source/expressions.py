@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterable
 
-from bundler.scan.source import calls, subprocesses
+from bundler.scan.source import calls, subprocesses, variables
 from bundler.scan.source.choices import Choices
 from bundler.scan.source.facts import Facts, Import, Mention, Necessity, PathUse, ProgramStart, Use
-from bundler.scan.source.names import argument, dotted
+from bundler.scan.source.names import argument, dotted, position_of
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern, from_glob
 from bundler.scan.source.texts import Texts
 from bundler.scan.source.visitor import Visitor
 
 _MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
-_PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
+PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
 _FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
 _DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
 # The first argument of these is a key or a message, and no folder.
 _TAKE_A_KEY = (".get", ".pop", "print", "getattr", "hasattr", ".add_argument")
-# The first argument of these names an option, and the others may give its default.
-_DEFINES_OPTION = (".add_argument", ".option", ".DEFINE_string")
 _SETS_VARIABLES = {"os.putenv", "os.environ.setdefault", "os.environ.update", "dotenv.load_dotenv"}
 _SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
 
@@ -50,7 +49,7 @@ class ExpressionReader(Visitor):
         elif node.id in self.texts.variables and not self.inside_path:
             text = self.texts.variables[node.id]
             use: Use = "path" if SYMBOL in text or "/" in text else "text"
-            self._add_path(text, node.lineno, use, key=node.id)
+            self._add_path(text, node, use, key=node.id)
 
     def on_Attribute(self, node: ast.Attribute) -> None:
         if node.attr.startswith(_SIGN_PREFIXES):
@@ -61,12 +60,12 @@ class ExpressionReader(Visitor):
     def on_Constant(self, node: ast.Constant) -> None:
         if type(node.value) is str:
             if "://" in node.value and (url := _URL.match(node.value)):
-                self._add_url(url, node.lineno)
+                self._add_url(url, node)
             elif "." in node.value or "/" in node.value:
                 if self.at.need and (name := _DOTTED_NAME.fullmatch(node.value)):
                     self.facts.dotted_texts.append(Mention(name[1], node.lineno))
                 if not self.inside_path:
-                    self._add_path(node.value, node.lineno, "text")
+                    self._add_path(node.value, node, "text")
 
     def on_BinOp(self, node: ast.BinOp | ast.JoinedStr) -> None:
         is_join = isinstance(node, ast.BinOp) and type(node.op) is ast.Div
@@ -83,6 +82,32 @@ class ExpressionReader(Visitor):
             self._read_arguments([value])
         self.key = outer
 
+    def on_List(self, node: ast.List | ast.Tuple) -> None:
+        self._read_arguments(node.elts)
+
+    on_Tuple = on_List
+
+    def on_BoolOp(self, node: ast.BoolOp) -> None:
+        self._read_arguments(node.values)
+
+    def on_Return(self, node: ast.Return) -> None:
+        self._read_arguments([node.value] if node.value else [])
+
+    def on_Subscript(self, node: ast.Subscript) -> None:
+        if dotted(node.value, self.facts.aliases) == variables.ENVIRON:
+            name = self.texts.of(node.slice) or GAP
+            if type(node.ctx) is ast.Load:
+                self.add_variables([name], node.lineno)
+            else:
+                self.facts.variables_set.add(name)
+        if not self.read_path(node, "path"):
+            self.visit_all([node.value, node.slice])
+
+    def on_Compare(self, node: ast.Compare) -> None:
+        if dotted(node.comparators[0], self.facts.aliases) == variables.ENVIRON:
+            self.add_variables([self.texts.of(node.left) or GAP], node.lineno)
+        self.visit_all([node.left, *node.comparators])
+
     def on_keyword(self, node: ast.keyword) -> None:
         if node.arg in ("engine", "method") and (choice := self.texts.of(node.value)):
             self._add_sign(f"{node.arg}={choice}", node.value.lineno)
@@ -94,15 +119,18 @@ class ExpressionReader(Visitor):
             own = name.replace("self.", f"{self.at.enclosing_class}.", 1)
             self.facts.calls.setdefault(self.at.owner, set()).add(own)
         self._read_special_call(node, name)
-        used = calls.path_argument(node, name, self.texts)
-        self._note_keys(node, name, used)
-        outer = self.key
-        if name.endswith(_DEFINES_OPTION):
-            self.key = _option_name(node)
-        if used and self.read_path(used[1], used[0], is_pattern=name.startswith("glob.")):
-            self.visit_all(part for part in (*node.args, *node.keywords) if part is not used[1])
+        self._read_variables(node, name)
+        outer, option = self.key, calls.option_of(node, name)
+        self.key = option.name if option else outer
+        used = calls.path_arguments(node, name, self.texts)
+        known = [path for use, path in used if self.read_path(path, use, name.startswith("glob."))]
+        if known:
+            rest = (part for part in (*node.args, *node.keywords) if part not in known)
+            self.visit_all(() if node in known else rest)
             if isinstance(node.func, ast.Attribute) and node.func.attr.startswith(_SIGN_PREFIXES):
                 self._add_sign(node.func.attr, node.lineno)
+        elif name in ("os.listdir", "os.scandir") and not (node.args or node.keywords):
+            self._add_path(".", node, "list")
         elif not self.read_path(node, "text" if name.endswith(("str", "format")) else "path"):
             self.visit_all([node.func, *node.keywords])
             keys = int(name.endswith(_TAKE_A_KEY))
@@ -110,23 +138,25 @@ class ExpressionReader(Visitor):
             self._read_arguments(node.args[keys:])
         self.key = outer
 
+    def add_variables(self, names: Iterable[str], line: int) -> None:
+        if self.at.need:
+            self.facts.variables += (Mention(name, line) for name in names)
+
+    def _read_variables(self, call: ast.Call, name: str) -> None:
+        self.add_variables(variables.variables_of_call(call, name, self.texts), call.lineno)
+        file = variables.dotenv_of_call(call, name, self.texts)
+        if file is not None and self.at.need:
+            self.facts.dotenv_loads.append(Mention(file, call.lineno))
+
     def note_patch(self, changed: ast.expr) -> None:
         if dotted(changed, {}).partition(".")[0] in self.facts.aliases:
             self.facts.patched.add(dotted(changed, self.facts.aliases))
-
-    def _note_keys(self, call: ast.Call, name: str, used: tuple[Use, ast.expr] | None) -> None:
-        if used and used[0] in ("write", "mkdir"):
-            self.facts.written_keys.update(self.choices.keys_in(used[1]))
-        elif used and used[0] == "read":
-            self.facts.read_keys.update(self.choices.keys_in(used[1]))
-        elif call.args and calls.is_loader(name):
-            self.facts.read_keys.update(self.choices.keys_in(call.args[0]))
 
     def _read_arguments(self, nodes: list[ast.expr]) -> None:
         """A bare word that is handed to something, as in `load("data")`, may name a folder."""
         for node in nodes:
             if type(node) is ast.Constant and not self.inside_path and _is_word(node.value):
-                self._add_path(str(node.value), node.lineno, "text")
+                self._add_path(str(node.value), node, "text")
         self.visit_all(nodes)
 
     def _read_special_call(self, node: ast.Call, name: str) -> None:
@@ -137,6 +167,7 @@ class ExpressionReader(Visitor):
             self._add_program_start(node, name)
         elif name in _SETS_VARIABLES:
             self.facts.patched.add("os.environ")
+            self.facts.variables_set.update(strings_in(node), (k.arg or "" for k in node.keywords))
         elif name == "os.chdir":
             self.facts.changes_folder = True
         elif name == "importlib.util.find_spec":
@@ -152,7 +183,7 @@ class ExpressionReader(Visitor):
                 beside = "" if folder.startswith((SYMBOL, "/")) else f"{FILE}/../"
                 # "." is the module's own folder, where only the configs are meant.
                 pattern = f"/{GAP}.yaml" if not folder.strip("./") else ""
-                self._add_path(beside + folder + pattern, node.lineno, "read")
+                self._add_path(beside + folder + pattern, node, "read")
         elif name in calls.METADATA_LOOKUPS and self.at.need:
             if distribution := self.texts.of(argument(node, 0, "distribution_name")):
                 self.facts.metadata_lookups.append(Mention(distribution, node.lineno))
@@ -170,14 +201,14 @@ class ExpressionReader(Visitor):
         elif name.startswith("lazy_loader.attach"):
             self.facts.makes_names = True
             self.add_import(".", (), node.lineno, is_prefix=True)
-            self._add_path(f"{FILE}i", node.lineno, "path")  # It may read `__init__.pyi`.
+            self._add_path(f"{FILE}i", node, "may read")  # It may read `__init__.pyi`.
         elif last.startswith(_SIGN_PREFIXES):
             self._add_sign(last, node.lineno)
 
     def read_value(self, value: ast.expr, name: str, is_assigned: bool) -> str | None:
         """A value that is given a name. `data_dir="data"` is a path where `"data"` alone is not."""
         is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
-        is_path = not is_plain or bool(_PATH_LIKE_NAME.search(name))
+        is_path = not is_plain or bool(PATH_LIKE_NAME.search(name))
         outer, self.key = self.key, self.key if name == "default" else name.rpartition(".")[2]
         text = self.read_path(value, "path" if is_path else "text", is_assigned=is_assigned)
         if text is None:
@@ -195,9 +226,9 @@ class ExpressionReader(Visitor):
         if text is None or (self.inside_path and use in ("text", "path")):
             return None
         if url := _URL.match(text):
-            self._add_url(url, node.lineno)
+            self._add_url(url, node)
         else:
-            self._add_path(from_glob(text) if is_pattern else text, node.lineno, use, is_assigned)
+            self._add_path(from_glob(text) if is_pattern else text, node, use, is_assigned)
         was_inside, self.inside_path = self.inside_path, True
         if isinstance(node, ast.Constant):
             self.on_Constant(node)
@@ -207,15 +238,23 @@ class ExpressionReader(Visitor):
         return text
 
     def _add_path(
-        self, text: str, line: int, use: Use, is_assigned: bool = False, key: str = ""
+        self, text: str, node: ast.expr, use: Use, is_assigned: bool = False, key: str = ""
     ) -> None:
         is_plausible = use != "text" or _is_word(text) or _FILE_LIKE.fullmatch(text)
         if self.at.need and text and is_plausible:
             if use == "read" and (self.at.need < Necessity.CERTAIN or self.at.is_guarded):
-                use = "path"
-            pattern = PathPattern.parse(text)
-            path = PathUse(pattern, line, use, is_assigned, False, key or self.key, self.at.owner)
-            self.facts.paths.append(path)
+                use = "may read"
+            self.facts.paths.append(
+                PathUse(
+                    PathPattern.parse(text),
+                    node.lineno,
+                    use,
+                    is_assigned,
+                    key=key or self.key,
+                    owner=self.at.owner,
+                    node=position_of(node),
+                )
+            )
 
     def _add_program_start(self, call: ast.Call, name: str) -> None:
         need = min(self.at.need, Necessity.MAYBE) if self.at.is_guarded else self.at.need
@@ -232,10 +271,10 @@ class ExpressionReader(Visitor):
             start = ProgramStart(words, call.lineno, self.at.owner, need, cwd, is_checked)
             self.facts.program_starts.append(start)
 
-    def _add_url(self, url: re.Match[str], line: int) -> None:
-        self._add_sign(url[0], line)
+    def _add_url(self, url: re.Match[str], node: ast.expr) -> None:
+        self._add_sign(url[0], node.lineno)
         if url[1].startswith(("sqlite", "duckdb")):
-            self._add_path(url.string[url.end() + 1 :], line, "text")
+            self._add_path(url.string[url.end() + 1 :], node, "may read")
 
     def _add_sign(self, sign: str, line: int) -> None:
         if self.at.need:
@@ -263,13 +302,6 @@ class ExpressionReader(Visitor):
                     self.add_import(choice, (), call.lineno)
         elif self.at.need:
             self.facts.dynamic_imports.append(Mention(ast.unparse(call), call.lineno))
-
-
-def _option_name(call: ast.Call) -> str:
-    """`add_argument("-o", "--out-dir")` gives `out_dir`."""
-    names = [str(given.value) for given in call.args if isinstance(given, ast.Constant)]
-    name = next((name for name in names if name.startswith("--")), names[0] if names else "")
-    return name.lstrip("-").replace("-", "_")
 
 
 def _is_word(value: object) -> bool:

@@ -29,8 +29,20 @@ class Import(NamedTuple):
     is_prefix: bool = False  # `module` is only how the name starts.
 
 
-# text: any string. path: made by path operations. script: a Python file that is run by its path.
-Use = Literal["text", "path", "read", "write", "mkdir", "prepend", "append", "modules", "script"]
+Use = Literal[
+    "text",  # Any string.
+    "path",  # Made by path operations.
+    "read",  # Under no `if` or `try`.
+    "may read",  # Or appended to.
+    "list",
+    "test",  # Only its existence matters.
+    "write",
+    "mkdir",
+    "prepend",  # To `sys.path`.
+    "append",  # Likewise.
+    "modules",  # A folder whose modules are listed.
+    "script",  # A Python file that is run by its path.
+]
 
 
 class PathUse(NamedTuple):
@@ -41,6 +53,7 @@ class PathUse(NamedTuple):
     is_base: bool = False  # Assigned, and then made longer.
     key: str = ""  # The variable, parameter or option that it is the value of.
     owner: str = ""  # The function that holds it.
+    node: str = ""  # Where its value starts, in the file's `Flows`.
 
 
 class ProgramStart(NamedTuple):
@@ -69,6 +82,7 @@ class Facts:
     dynamic_code: list[Mention] = field(default_factory=list)  # Calls of `exec`.
     program_starts: list[ProgramStart] = field(default_factory=list)
     variables: list[Mention] = field(default_factory=list)  # Of the environment, which it reads.
+    variables_set: set[str] = field(default_factory=set)
     dotenv_loads: list[Mention] = field(default_factory=list)  # With the file's name, if given.
     metadata_lookups: list[Mention] = field(default_factory=list)
     plugin_groups: list[Mention] = field(default_factory=list)
@@ -78,9 +92,6 @@ class Facts:
     aliases: dict[str, str] = field(default_factory=dict)  # What each imported name stands for.
     constants: dict[str, str] = field(default_factory=dict)  # Top-level names that hold a path.
     bound: set[str] = field(default_factory=set)
-    # The variables, attributes and keys that go into paths which are read, and which are written.
-    read_keys: set[str] = field(default_factory=set)
-    written_keys: set[str] = field(default_factory=set)
     patched: set[str] = field(default_factory=set)  # Imported things that it changes: `os.environ`.
     exported: tuple[str, ...] = ()
     imports_by_name: bool = False  # Through a library, as `logging.config` does.

@@ -15,6 +15,11 @@ def dotted(node: ast.expr, aliases: Mapping[str, str]) -> str:
     return aliases.get(node.id, node.id) + tail if type(node) is ast.Name else ""
 
 
+def position_of(node: ast.expr) -> str:
+    """Names an expression within its file."""
+    return f"@{node.lineno}:{node.col_offset}:{node.end_col_offset}"
+
+
 def argument(call: ast.Call, position: int, keyword: str = "") -> ast.expr | None:
     if position < len(call.args):
         return call.args[position]

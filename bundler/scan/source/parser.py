@@ -12,7 +12,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -21,6 +21,7 @@ from bundle_runner.formats import records
 from bundler.config.folders import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.scan.source.facts import Facts
+from bundler.scan.source.flows import Flows, read_flows
 from bundler.scan.source.read_ahead import ClaimedFiles, ReadAhead
 from bundler.scan.source.reader import read_facts
 from bundler.scan.source.statements import Outline
@@ -67,6 +68,10 @@ class Parser:
             self._ahead.start(top)
         self._ahead.claim(key[0])
         return self.facts(source, is_package)
+
+    def flows(self, source: bytes, aliases: Mapping[str, str]) -> Flows:
+        """Raises SyntaxError."""
+        return self._cached(source, "flows", lambda: read_flows(self._parse(source), aliases))
 
     def outline(self, source: bytes) -> Outline:
         def read() -> Outline:

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from bundler.config.machine import PLATFORMS, Machine
 from bundler.scan.source.branches import BranchEvaluator
 from bundler.scan.source.expressions import ExpressionReader, strings_in
-from bundler.scan.source.facts import Facts, Necessity
+from bundler.scan.source.facts import Facts, Mention, Necessity
 from bundler.scan.source.names import dotted
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern
+from bundler.scan.source.variables import variables_of_settings
 from bundler.scan.source.visitor import Place
 
 _CATCHES_IMPORT_ERROR = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
@@ -141,12 +142,18 @@ class _Reader(ExpressionReader):
         with self.within(Necessity.MAYBE):
             self.visit_children(node)
 
-    on_IfExp = on_Lambda = on_match_case
+    on_Lambda = on_match_case
+
+    def on_IfExp(self, node: ast.IfExp) -> None:
+        with self.within(Necessity.MAYBE):
+            self.visit_all([node.test])
+            self._read_arguments([node.body, node.orelse])
 
     # Definitions
 
     def on_ClassDef(self, node: ast.ClassDef) -> None:
         self.facts.bound.add(node.name)
+        self.add_variables(variables_of_settings(node, self.facts.aliases), node.lineno)
         self.visit_all([*node.decorator_list, *node.bases, *node.keywords])
         with self.within(enclosing_class=node.name):
             self.visit_all(node.body)
@@ -204,6 +211,8 @@ class _Reader(ExpressionReader):
         elif isinstance(targets[0], ast.Subscript) and not self.at.owner:
             self.facts.makes_names |= dotted(targets[0].value, self.facts.aliases) == "sys.modules"
         text = self.read_value(node.value, name, is_assigned=True)
+        if text and name == "env_file":  # In the `Config` of pydantic's settings.
+            self.facts.dotenv_loads.append(Mention(text, node.lineno))
         if name and self.at.need:
             before = self.texts.variables.pop(name, text)
             # After `if gpu: name = "b"`, either value may hold.

@@ -25,6 +25,8 @@ _JOINS = {"os.path.join", "pathlib.Path", "pathlib.PurePath", "pathlib.PosixPath
 _SAME = {"os.fspath", *(f"os.path.{n}" for n in ("abspath", "realpath", "normpath", "expanduser"))}
 _SAME_METHODS = {"resolve", "absolute", "expanduser", "as_posix"}
 _CWD = {"os.getcwd", "pathlib.Path.cwd"}
+_GETENV = {"os.getenv", "os.environ.get"}
+_CONSTANTS = {"os.curdir": ".", "os.pardir": "..", "os.path.pardir": "..", "os.sep": "/"}
 _RESOURCE_CALLS = ("files", "path", "read_text", "read_binary", "open_text", "open_binary")
 _RESOURCES = {
     *(f"importlib{dot}resources.{name}" for dot in "._" for name in _RESOURCE_CALLS),
@@ -66,6 +68,8 @@ class Texts:
                 )
             case ast.Subscript(ast.Attribute(path, "parents"), ast.Constant(int(index))):
                 return self._below(self.of(path), "/".join([".."] * (min(index, 20) + 1)))
+            case ast.Subscript(table, key) if _is_home(key):
+                return "~" if dotted(table, self._aliases) == "os.environ" else None
             case ast.Subscript(ast.Name("__path__") as path) | ast.List([path]):
                 return self.of(path)
         return None
@@ -87,6 +91,8 @@ class Texts:
             return self.variables.get(name) or _OWN.get(name)
         if isinstance(node, ast.Attribute) and name.partition(".")[0] in self._aliases:
             module = dotted(node.value, self._aliases)
+            if constant := _CONSTANTS.get(f"{module}.{node.attr}"):
+                return constant
             own = {"__path__": "", "__file__": "/__init__.py"}
             if node.attr in own:
                 return f"{PACKAGE}{module}{own[node.attr]}"
@@ -110,6 +116,8 @@ class Texts:
             return self._join(call.args) if call.args else "."
         if name in _CWD:
             return "."
+        if name == "pathlib.Path.home" or (name in _GETENV and _is_home(argument(call, 0))):
+            return "~"
         if name in _RESOURCES:
             return self._of_resource(call, name.endswith(".files"))
         if call.args and (name in _SAME or name == "str"):
@@ -182,3 +190,7 @@ class Texts:
     def _fill(self, template: str, values: Sequence[ast.expr]) -> str:
         texts = iter([self.of(value) for value in values])
         return _PLACEHOLDER.sub(lambda _: next(texts, None) or GAP, template)
+
+
+def _is_home(node: ast.expr | None) -> bool:
+    return isinstance(node, ast.Constant) and node.value == "HOME"

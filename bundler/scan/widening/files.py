@@ -1,164 +1,128 @@
-"""The project's small files that git does not ignore, or with `--scope all`, every file."""
+"""What git tracks, and untracked code; or with `--scope all`, every file."""
 
 from __future__ import annotations
 
 import os
 import re
-import stat
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundler.config.units import counted
+from bundler.project.inventory import MOST_FILES
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
 from bundler.scan.data.configs import is_config
-from bundler.scan.data.data_files import DataFiles
-from bundler.scan.data.outputs import Outputs
+from bundler.scan.data.policy import DataFiles, Evidence
 from bundler.scan.graph import GraphNode
-from bundler.scan.project_files import MOST_LISTED
-from bundler.scan.selection import files_below
 
-LARGEST_FILE = 4_000_000
-MOST_BYTES = 25_000_000
-MOST_FILES = 5_000
 MOST_BYTES_OF_ALL = 2_000_000_000
 
-_CODE = (".py", ".pyi", ".sh")
-_DOCUMENTS = (
-    ".md",
-    ".rst",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".gif",
-    ".svg",
-    ".pdf",
-    ".mp4",
-    ".html",
-    ".ipynb",
+_CODE = re.compile(
+    r"[^.].*\.(pyi?|pyx|pxd|sh|bash|ipynb|c|cc|cpp|cu|cuh|h|hpp|f|f90|rs|jl|R|m|smk|mk)"
+    r"|(GNUm|M|m)akefile|Snakefile|pyproject\.toml|setup\.cfg|(pytest|tox)\.ini|py\.typed"
 )
 # A bundle that held the snapshot of itself could never match it.
 _SNAPSHOT = re.compile(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
-
-# Bundles and what jobs send back. Not listed as left out, or each build would change the next.
-_OUR_OUTPUTS = re.compile(r".*\.(tar\.gz|executed\.ipynb|pyc)")
-
-Sizes = dict[Path, int]
+_WHY = "is tracked by git or is code, which widening sends"
 
 
-def add_small_files(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> list[Path]:
+def add_project_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
     """Gives those that it added."""
-    findings, skipped = data.findings, 0
-    added: list[Path] = []
-    why = "is a small file of the project, which widening sends"
-    groups = _groups(_candidates(data, outputs, code))
-    room = MOST_BYTES
-    for group in sorted(groups, key=_priority):
-        size = sum(group.values())
-        if (
-            max(group.values()) > LARGEST_FILE
-            or size > room
-            or len(added) + len(group) > MOST_FILES
-        ):
-            skipped += len(group)
-            place = next(iter(group))
-            reason = (
-                "widening sends only small files"
-                if len(group) == 1
-                else f"its *{place.suffix} files are too many or too large for widening"
-            )
-            findings.leave_out(
-                findings.root, GraphNode.file(place if len(group) == 1 else place.parent), reason
-            )
-            continue
-        room -= size
-        for file in group:
-            with suppress(OSError):
-                # Read once, so that a log which is being written cannot fail the build.
-                content = file.read_bytes()
-                if why_not := data.reason_to_omit(file, content):
-                    findings.leave_out(findings.root, GraphNode.file(file), why_not)
-                elif not _SNAPSHOT.match(content):
-                    data.add(file, None, findings.root, why, content)
-                    added.append(file)
+    findings, added, skipped = data.findings, [], 0
+    for place, files in _groups(data, list(_candidates(data, code)), code):
+        sent = data.offer(files, Evidence.PATH, findings.root, _WHY)
+        added += sent or []
+        if sent is None:
+            skipped += len(files)
+            findings.leave_out(findings.root, GraphNode.file(place), "it is too large for widening")
     if skipped:
-        message = (
-            f"widening left out {counted(skipped, 'file')}: it sends files of up to 4 MB, "
-            f"and at most 25 MB and {MOST_FILES:,} files"
-        )
-        findings.report(
-            "minor", "narrowed", findings.root, message, "--include any that the job reads"
-        )
+        message = f"widening left out {counted(skipped, 'file')}, to stay within 100 MB"
+        findings.report("minor", "narrowed", findings.root, message)
     return added
 
 
 def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
-    workspace, findings = data.workspace, data.findings
-    files = workspace.files.everything()
-    sizes = dict(
-        _sized(data, [file for file in files if not workspace.selection.excludes(file)], code)
-    )
-    if len(files) >= MOST_LISTED or sum(sizes.values()) > MOST_BYTES_OF_ALL:
+    workspace, root = data.workspace, data.findings.root
+    listed = workspace.files.everything()
+    files = [f for f in _unsent(data, listed, code) if not workspace.selection.excludes(f)]
+    if len(listed) >= MOST_FILES or sum(map(os.path.getsize, files)) > MOST_BYTES_OF_ALL:
         raise BundleError(
-            f"--scope all sends at most 2 GB and {MOST_LISTED:,} files, and the project has more",
+            f"--scope all sends at most 2 GB and {MOST_FILES:,} files, and the project has more",
             "keep the largest folders on the host with --data, or leave them out with --exclude",
         )
-    return data.add_quietly(sizes, findings.root, "--scope all sends every file of the project")
+    why = "--scope all sends every file of the project"
+    return [file for file in files if data.add_checked(file, Evidence.PATH, root, why)]
 
 
-def _candidates(data: DataFiles, outputs: Outputs, code: Collection[Path]) -> Sizes:
-    workspace, findings = data.workspace, data.findings
-    files = []
-    for file in workspace.files.unignored:
-        if (None, file) in data.files or file in code or outputs.holds(file):
+def _candidates(data: DataFiles, code: Collection[Path]) -> Iterator[Path]:
+    inventory, findings = data.workspace.files, data.findings
+    secrets = list(secret_values(data.workspace.project.variables))
+    listed = (f for f in inventory.unignored() if f in inventory.tracked or _is_code(f))
+    for file in _unsent(data, listed, code):
+        if file.suffix == ".json" and _SNAPSHOT.match(_start_of(file, 200)):
             continue
-        if _OUR_OUTPUTS.fullmatch(file.name) and file not in workspace.files.tracked:
-            continue
-        if workspace.selection.excludes(file):
-            findings.leave_out(findings.root, GraphNode.file(file), "--exclude names it")
-        elif name := outputs.usual_name(file):
-            outputs.omitted_names.add(name)
+        is_guess = file not in inventory.tracked and _is_code(file) and file.suffix != ".ipynb"
+        if is_guess and may_hold_secret(_start_of(file, LARGEST_SEARCHED_TEXT), secrets):
+            shown = data.workspace.project.show(file)
+            message = f"{shown} stays: git does not track it, and it may hold a secret"
+            findings.report("note", "secret-file", findings.root, message)
+            findings.leave_out(findings.root, GraphNode.file(file), "it may hold a secret")
         else:
-            files.append(file)
-    return dict(_sized(data, files, code))
+            yield file
 
 
-def _sized(
-    data: DataFiles, files: list[Path], code: Collection[Path]
-) -> Iterator[tuple[Path, int]]:
-    """Plain files that do not travel yet. A link counts if it leads elsewhere in the project."""
-    root = data.workspace.project.root.resolve()
-    for listed in files:
-        with suppress(OSError):
-            is_link = os.path.islink(listed)
-            target = Path(os.path.realpath(listed)) if is_link else listed
-            if is_link and (
-                not target.is_relative_to(root) or listed.parent.resolve().is_relative_to(target)
-            ):
+def _is_code(file: Path) -> bool:
+    if _CODE.fullmatch(file.name):
+        return not file.name.endswith(".executed.ipynb")  # A job has sent that back.
+    is_program = not file.suffix and os.path.isfile(file) and os.access(file, os.X_OK)
+    return is_program and _start_of(file, 2) == b"#!"
+
+
+def _start_of(file: Path, size: int) -> bytes:
+    if not os.access(file, os.R_OK):
+        return b""
+    with open(file, "rb") as stream:
+        return stream.read(size)
+
+
+def _unsent(data: DataFiles, listed: Iterable[Path], code: Collection[Path]) -> Iterator[Path]:
+    """A link counts if it leads to a tracked file elsewhere in the project."""
+    inventory = data.workspace.files
+    root = inventory.root.resolve()
+    for path in listed:
+        files = [path]
+        if os.path.islink(path):
+            target = Path(os.path.realpath(path))
+            if not target.is_relative_to(root) or path.parent.resolve().is_relative_to(target):
                 continue
-            for file in files_below(listed) if is_link else [listed]:
-                status = file.stat()
-                is_new = file not in code and (None, file) not in data.files
-                if (
-                    is_new
-                    and stat.S_ISREG(status.st_mode)
-                    and not file.name.endswith(".bundle.tar.gz")
-                ):
-                    yield file, status.st_size
+            original = inventory.root / target.relative_to(root)
+            files = [path / f.relative_to(original) for f in inventory.tracked_below(original)]
+            files = files or [path] * _is_code(target)
+        for file in files:
+            is_new = file not in code and (None, file) not in data.files
+            if is_new and os.path.isfile(file) and not file.name.endswith(".bundle.tar.gz"):
+                yield file
 
 
-def _groups(sizes: Sizes) -> list[Sizes]:
-    """A folder's data files of one type go together or not at all, since code may list them."""
-    groups: dict[tuple[Path, str], Sizes] = {}
-    for file, size in sizes.items():
-        key = (file, "") if file.suffix in _CODE else (file.parent, file.suffix)
-        groups.setdefault(key, {})[file] = size
-    return list(groups.values())
+def _groups(
+    data: DataFiles, files: list[Path], code: Collection[Path]
+) -> list[tuple[Path, list[Path]]]:
+    """What travels together or not at all: code and settings first, and then by size.
 
-
-def _priority(group: Sizes) -> tuple[int, int, Path]:
-    file, size = next(iter(group)), sum(group.values())
-    is_settings = is_config(file) and size < LARGEST_FILE // 4
-    if file.suffix in _CODE or is_settings or not size:
-        return 0, size, file
-    return 2 if file.suffix in _DOCUMENTS else 1, size, file
+    A folder with no code in it is one group, and so are the files of one type beside code.
+    """
+    sizes = {file: os.path.getsize(file) for file in files}
+    folders = {file.parent for file in (*code, *filter(_is_code, files))}
+    folders.add(data.workspace.project.root)
+    with_code = {each for folder in folders for each in (folder, *folder.parents)}
+    groups: dict[tuple[bool, Path, str], list[Path]] = {}
+    for file in files:
+        if folder := next((f for f in reversed(file.parents) if f not in with_code), None):
+            key = (True, folder, "")
+        elif _is_code(file) or is_config(file):
+            key = (False, file, "")
+        else:
+            key = (True, file.parent, file.suffix)
+        groups.setdefault(key, []).append(file)
+    order = sorted(groups, key=lambda key: (key[0], sum(sizes[f] for f in groups[key]), key))
+    return [(key[1], groups[key]) for key in order]

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from bundler.project.secrets import LARGEST_SEARCHED_TEXT
-from bundler.scan.data.data_files import DataFiles
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
+from bundler.scan.data.policy import DataFiles
+
+# A password that was taken out of the working copy must not come back with the commit.
+_NAMES_A_SECRET = re.compile(
+    rb"(?i)(passw|passphrase|secret|credential|token|(?<![a-z])(pass|pwd?|auth)(?![a-z])|key)"
+    rb"""s?\w*["']?\s*[:=]\s*["']?[^\s"'(\[]{4}|://[^/\s:]+:[^/\s]+@"""
+)
 
 
 def add_git_head(data: DataFiles, sent: Collection[Path]) -> None:
@@ -70,13 +77,16 @@ class _Repository:
 
     def _needs_old_version(self, file: Path, digest: bytes) -> bool:
         """`git diff` needs it for a file that has been edited."""
-        if file.stat().st_size > LARGEST_SEARCHED_TEXT:
+        # An old version of a notebook holds its outputs.
+        if file.suffix == ".ipynb" or file.stat().st_size > LARGEST_SEARCHED_TEXT:
             return False
         content = file.read_bytes()
         if hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest().encode() == digest:
             return False
         old = self._git("cat-file", "blob", digest.decode())
-        return not self._workspace.selection.may_hold_secret(file, old)
+        deleted = b"\n".join(set(old.splitlines()) - set(content.splitlines()))
+        known = secret_values(self._workspace.project.variables)
+        return not (_NAMES_A_SECRET.search(deleted) or may_hold_secret(old, known))
 
     def _git(self, *arguments: str, given: bytes = b"") -> bytes:
         settings = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "core.splitIndex=false")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.configs import is_config
-from bundler.scan.data.strings import FoundIn
+from bundler.scan.data.mentions import Origin
 from bundler.scan.declared import Declared
 from bundler.scan.entries.console_scripts import launcher_for
 from bundler.scan.graph import UseSite
@@ -15,7 +15,7 @@ from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
 from bundler.scan.roots import complete_walk
 from bundler.scan.widening import distributions
-from bundler.scan.widening.files import add_all_files, add_small_files
+from bundler.scan.widening.files import add_all_files, add_project_files
 from bundler.scan.widening.git_head import add_git_head
 
 _TOOL_CONFIGS = ("pyproject.toml", "setup.cfg", "tox.ini", "mkdocs.yml", "package.json")
@@ -29,22 +29,22 @@ class Widened(NamedTuple):
 
 
 def widen(processes: Processes, collector: Collector, declared: Declared) -> Widened:
-    data, strings = collector.data, collector.strings
+    data = collector.data
     workspace, project = data.workspace, data.workspace.project
     before = _files(processes, collector)
-    collector.match_loosely()
+    collector.match_names()
 
     code = {unit.file for unit in (*processes.units, *collector.optional.units.values())}
     is_all = workspace.scope == "all"
-    added = add_all_files(data, code) if is_all else add_small_files(data, collector.outputs, code)
+    added = add_all_files(data, code) if is_all else add_project_files(data, code)
     collector.skip_opening(added)
     for file in filter(is_config, added):
         is_hidden = any(part.startswith(".") for part in file.relative_to(project.root).parts)
         if not is_hidden and file.name not in _TOOL_CONFIGS:
-            strings.follow_config(file, project.cwd, FoundIn.OTHER_CONFIG)
+            collector.follow_config(file, project.cwd, Origin.WIDENED_CONFIG)
     collector.run()
     for folder in workspace.files.empty_folders:
-        if not collector.outputs.may_hold(folder) and not workspace.selection.excludes(folder):
+        if not workspace.selection.matches_exclude(folder, is_folder=True):
             data.keep_folder(folder)
     if (project.root / ".git").exists() and _looks_at_git(processes):
         add_git_head(data, _files(processes, collector))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Optional
 
 from bundle_runner.formats import records
@@ -11,7 +11,8 @@ from bundle_runner.formats import records
 # A bundle has the first format that can hold it, so that earlier releases can ship it.
 FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
 CONDA_FORMAT = 4  # Also for code that the host compiles.
-FORMAT = CONDA_FORMAT
+OUTSIDE_DATA_FORMAT = 5
+FORMAT = OUTSIDE_DATA_FORMAT
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -212,10 +213,19 @@ class HostProgram:
 
 
 @dataclass(frozen=True)
+class HostInput:
+    """A path outside the project that the job reads, and that existed where it was built."""
+
+    pattern: str  # A glob, which may start with `~`.
+    path: str  # The file, or the folder that holds what the pattern matches.
+    where: str
+
+
+@dataclass(frozen=True)
 class Variable:
     """An environment variable that the bundle reads. Its value belongs to each job."""
 
-    name: str
+    name: str  # It may hold a `*`.
     where: str  # file:line
     dotenv: Optional[str] = None  # The place of the file that the code loads it from.
 
@@ -224,12 +234,13 @@ class Variable:
 class DataSet:
     """A file or folder that the host keeps by its content, and that the bundle only names."""
 
-    path: str  # Inside the project.
+    path: str  # From the project's root. One outside it may be absolute, or start with `~`.
     place: str  # Inside the working folder.
     digest: str
     files: int
     size: int
     is_folder: bool
+    has_times: bool = False  # Its files keep the times that they had, which its digest covers.
 
 
 @dataclass(frozen=True)
@@ -265,6 +276,10 @@ class Manifest:
     conda: tuple[CondaPin, ...] = ()  # With Python itself. Each comes after those that it needs.
     extensions: tuple[Extension, ...] = ()
     variables: tuple[Variable, ...] = ()
+    host_inputs: tuple[HostInput, ...] = ()
+    relocations: dict[str, str] = field(default_factory=dict)  # Absolute paths, with their places.
+    relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
+    time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""

@@ -71,7 +71,9 @@ def write(folder: str, payload: bytes, batch: str, base: Optional[str], pieces: 
     return {}
 
 
-def seal(folder: str, payload: bytes, files: int, large: Dict[str, str]) -> Reply:
+def seal(
+    folder: str, payload: bytes, files: int, large: Dict[str, str], times: Dict[str, int]
+) -> Reply:
     """`large` gives the kind of each file that came in several chunks."""
     tree = os.path.join(folder, FILES)
     os.makedirs(tree, 0o700, exist_ok=True)
@@ -80,6 +82,8 @@ def seal(folder: str, payload: bytes, files: int, large: Dict[str, str]) -> Repl
         return {"is_whole": False}
     for name, kind in large.items():
         os.chmod(os.path.join(_bytes(tree), _bytes(name)), _MODES[kind])
+    for name, modified in times.items():
+        os.utime(os.path.join(_bytes(tree), _bytes(name)), ns=(modified, modified))
     _set_folder_modes(folder, 0o500)
     open(os.path.join(folder, _READY), "w").close()
     return {"is_whole": True}

@@ -1,0 +1,105 @@
+"""Strings that may name files, in code, commands and configs, and the places that they mean."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from bundler.project.inventory import Inventory
+from bundler.scan.entries.command import ProgramArgument
+from bundler.scan.entries.invocation import ANCHOR
+from bundler.scan.graph import UseSite
+from bundler.scan.layout import Home
+from bundler.scan.source.expressions import PATH_LIKE_NAME
+from bundler.scan.source.facts import Use
+from bundler.scan.source.patterns import GAP, GAPS, before_gaps, from_glob, to_glob
+
+_SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
+_WORD = re.compile(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
+_INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
+_LONGEST = 1000
+
+
+class Origin(IntEnum):
+    """Where a string was found. The higher the value, the more it says about this very job."""
+
+    WIDENED_CONFIG = 0  # Only widening sends it.
+    OTHER_CONFIG = 1  # It lies in a folder that is used, among others that may be chosen.
+    CODE = 2
+    CONFIG = 3  # The command chooses it.
+    COMMAND = 4  # Also a function's arguments, and the values of variables.
+
+
+class PathMention(NamedTuple):
+    text: str  # With a GAP for each part that is computed.
+    origin: Origin
+    site: UseSite
+    cwd: Path
+    key: str = ""  # The variable, option or setting that it is the value of.
+    use: Use = "text"
+    node: str = ""  # In code, where its value starts in the file's flows.
+    home: Home | None = None
+
+    @property
+    def is_path(self) -> bool:
+        """Whether it is written as a path, where a bare word may be anything."""
+        has_shape = "/" in self.text or "." in self.text.strip(".")
+        return has_shape or self.use != "text" or bool(PATH_LIKE_NAME.search(self.key))
+
+
+def mentions_in(argument: ProgramArgument, origin: Origin) -> Iterator[PathMention]:
+    """The whole string first, and then each part of it that could be a path by itself."""
+    key, text, site, cwd, use = argument
+    if len(text) > _LONGEST or "\0" in text or "${now:" in text:  # The last is new at each run.
+        return
+    plain = _INTERPOLATION.sub(GAP, text)
+    for piece in dict.fromkeys([plain, *_SEPARATORS.split(plain), *_paths_with_equals(plain)]):
+        if piece:
+            yield PathMention(piece, origin, site, cwd, key, use if piece == plain else "text")
+
+
+def patterns_of(mention: PathMention, root: Path) -> Iterator[Path]:
+    """What a string of a command or a config may mean, the likeliest first."""
+    text = mention.text.removeprefix(ANCHOR)
+    if text.startswith(f"{GAP}/"):  # As `${paths.root}/data`.
+        text = text[2:]
+    bases = [mention.cwd]
+    if mention.site.file and mention.origin is not Origin.COMMAND:
+        bases += [mention.site.file.parent, root]
+    for base in dict.fromkeys(bases):
+        yield Path(os.path.normpath(base / os.path.expanduser(text)))
+        if glob.has_magic(text):
+            yield Path(os.path.normpath(base / os.path.expanduser(from_glob(text))))
+
+
+def places_of(pattern: Path, inventory: Inventory, with_stems: bool = False) -> list[Path]:
+    """The place itself, what it matches, or the files that it is the stem of."""
+    if os.path.exists(pattern):
+        return [pattern] if inventory.owns(pattern) else []
+    if not GAPS.search(str(pattern)):
+        if not with_stems:
+            return []
+        pattern = Path(f"{pattern}.{GAP}")
+    fixed = before_gaps(pattern)
+    names = glob.glob(to_glob(str(pattern.relative_to(fixed))), root_dir=fixed, recursive=True)
+    return [place for name in sorted(names) if inventory.owns(place := fixed / name)]
+
+
+def names_anything(pattern: Path, cwd: Path) -> bool:
+    """Whether it could be any file of the project, as `f"{folder}/{name}"` could."""
+    fixed = before_gaps(pattern)
+    rest = str(pattern.relative_to(fixed))
+    return cwd.is_relative_to(fixed) and not GAPS.sub("", rest).strip("/.")
+
+
+def _paths_with_equals(text: str) -> Iterator[str]:
+    """Any `=` may end a key or belong to a name, as in `--from=seed=0/last.ckpt`."""
+    for word in _WORD.findall(text.replace("\\=", "=")):  # Hydra's escape.
+        while "=" in word:
+            yield word
+            word = word.partition("=")[2]

@@ -1,0 +1,198 @@
+"""The one rule for which files travel beside the code.
+
+Each place is offered with its `Evidence`, and travels whole or not at all.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from bundler.project.inventory import MOST_FILES, TooManyFiles
+from bundler.project.private_files import has_credential_name, token_in_file
+from bundler.scan.entries.notebook import without_outputs
+from bundler.scan.findings import Findings
+from bundler.scan.graph import GraphNode, UseSite
+from bundler.scan.layout import BundledFile, Home
+from bundler.scan.source.flows import Role
+from bundler.scan.workspace import Workspace
+
+MOST_BYTES = 100_000_000
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LARGEST_POINTER = 1024
+
+
+class Evidence(IntEnum):
+    """How much says that the job needs a place."""
+
+    OUTPUT = 0  # It is only written. It stays, and the job gets an empty folder.
+    WORD = 1  # A word happens to match. What git tracks of it travels, if that fits.
+    PATH = 2  # It is used as a path, perhaps not by this job. It travels if it fits.
+    INPUT = 3  # It travels, or the build is refused.
+
+
+def evidence_of(roles: Set[Role], is_path: bool, is_given: bool) -> Evidence:
+    """`is_given` is true of what the user has given to this very job."""
+    if "read" in roles:
+        return Evidence.INPUT
+    if "write" in roles:  # A library that gets it may resume from there.
+        return Evidence.PATH if "pass" in roles else Evidence.OUTPUT
+    if not is_path or roles == {"show"}:
+        return Evidence.WORD
+    return Evidence.INPUT if is_given or "pass" in roles else Evidence.PATH
+
+
+@dataclass
+class DataFiles:
+    """The files that travel, and the folders that the job gets even if they are empty."""
+
+    workspace: Workspace
+    findings: Findings
+    files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
+    folders: set[Path] = field(default_factory=set)
+    used: set[Path] = field(default_factory=set)  # Those that a mention brings, not widening.
+    _inputs: dict[Path, int] = field(default_factory=dict)  # Sizes, here and below.
+    _counted: dict[Path, int] = field(default_factory=dict)
+    _input_bytes: int = 0
+    _counted_bytes: int = 0
+
+    def add(
+        self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
+    ) -> None:
+        """With no check."""
+        if (home, file) not in self.files and file.suffix == ".ipynb":
+            content = without_outputs(file.read_bytes())
+        self.files.setdefault((home, file), BundledFile(file, home, content))
+        self.findings.link(site, GraphNode.file(file), why)
+
+    def keep_folder(self, folder: Path) -> None:
+        """One outside the project gives the job's working folder the levels that lead to it."""
+        if self.workspace.files.owns(folder) and not self.workspace.selection.is_data(folder):
+            self.folders.add(folder)
+
+    def offer(
+        self,
+        places: Iterable[Path],
+        evidence: Evidence,
+        site: UseSite,
+        why: str,
+        home: Home | None = None,
+    ) -> list[Path] | None:
+        """Gives the files that travel. Returns None if they would pass the limit."""
+        try:
+            sizes = self._sizes(self._contents(places, evidence, site), evidence)
+        except TooManyFiles:
+            return None
+        if sizes is None:
+            return None
+        sent = [file for file in sizes if self.add_checked(file, evidence, site, why, home)]
+        for file in sent:
+            self._count(file, sizes[file], evidence)
+        return sent
+
+    def add_checked(
+        self, file: Path, evidence: Evidence, site: UseSite, why: str, home: Home | None = None
+    ) -> bool:
+        """Whatever its size. Says whether it travels."""
+        if os.path.isdir(file):
+            if home is None:
+                self.keep_folder(file)
+            return False
+        is_checked = (home, file) in self.files and evidence < Evidence.INPUT
+        if not (is_checked or file in self._inputs or self.may_travel(file, evidence, site)):
+            return False
+        self.add(file, home, site, why)
+        return True
+
+    def may_travel(
+        self, file: Path, evidence: Evidence, site: UseSite, content: bytes | None = None
+    ) -> bool:
+        """A file that must not travel is refused if the job needs it, and otherwise noted."""
+        fault = self._fault_of(file, evidence, content)
+        if fault is None:
+            return True
+        code, what, fix = fault
+        shown = self.workspace.project.show(file)
+        self.findings.leave_out(site, GraphNode.file(file), f"it {what}")
+        if evidence is Evidence.INPUT:
+            hint = f"{fix}; if the job can do without the file, add --exclude {shlex.quote(shown)}"
+            message = f"{subject_of(site)}needs {shown}, which {what}"
+            self.findings.report("error", code, site, message, hint)
+        elif code == "secret-file":
+            self.findings.report("note", code, self.findings.root, f"{shown} stays: it {what}")
+        return False
+
+    def _fault_of(
+        self, file: Path, evidence: Evidence, content: bytes | None
+    ) -> tuple[str, str, str] | None:
+        """A code, what is wrong, and the fix."""
+        project = self.workspace.project
+        if content is None and not os.access(file, os.R_OK):
+            return "unreadable-file", "cannot be read", "check its permissions"
+        if evidence is Evidence.INPUT and content is None and _is_lfs_pointer(file):
+            return "lfs-pointer", "is only a Git LFS pointer", "fetch it with `git lfs pull`"
+        if self.workspace.selection.names_exactly(file):
+            return None
+        flag = f"--include {shlex.quote(project.show(file))}"
+        fix = f"pass each value with --secret NAME, or send it all the same with {flag}"
+        if has_credential_name(os.path.relpath(file, project.root)):
+            return "secret-file", "has the name of a file of credentials", fix
+        if file.suffix == ".ipynb":
+            content = without_outputs(file.read_bytes())
+        if token := token_in_file(file, content):
+            return "secret-file", f"holds {token[1]} in line {token[0]}", fix
+        return None
+
+    def _contents(
+        self, places: Iterable[Path], evidence: Evidence, site: UseSite
+    ) -> Iterator[Path]:
+        selection, inventory = self.workspace.selection, self.workspace.files
+        for place in places:
+            if evidence is Evidence.WORD:
+                found = inventory.tracked_below(place)
+            elif selection.matches_exclude(place, os.path.isdir(place)):
+                found = iter([place])
+            else:
+                found = inventory.below(place, selection.data)
+            for file in found:
+                if selection.excludes(file) or selection.matches_exclude(file, file == place):
+                    why = selection.why_excluded(file)
+                    self.findings.leave_out(site, GraphNode.file(file), why)
+                else:
+                    yield file
+
+    def _sizes(self, files: Iterable[Path], evidence: Evidence) -> dict[Path, int] | None:
+        """Inputs count only against each other, so that no guess can crowd one out."""
+        is_input = evidence is Evidence.INPUT
+        counted = self._inputs if is_input else self._counted
+        room = MOST_BYTES - (self._input_bytes if is_input else self._counted_bytes)
+        count, sizes = len(counted), {}
+        for file in files:
+            is_free = file in self.workspace.selection.included or os.path.isdir(file)
+            sizes[file] = 0 if is_free else os.path.getsize(file)
+            if file not in counted and not is_free:
+                room, count = room - sizes[file], count + 1
+                if room < 0 or count > MOST_FILES:
+                    return None
+        return sizes
+
+    def _count(self, file: Path, size: int, evidence: Evidence) -> None:
+        if file not in self._counted:
+            self._counted[file] = size
+            self._counted_bytes += size
+        if evidence is Evidence.INPUT and file not in self._inputs:
+            self._inputs[file] = size
+            self._input_bytes += size
+
+
+def subject_of(site: UseSite) -> str:
+    """A message follows its file and line, which are then its subject."""
+    return "" if site.file else "the job "
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    return file.stat().st_size < _LARGEST_POINTER and file.read_bytes().startswith(_LFS_POINTER)

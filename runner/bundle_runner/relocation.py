@@ -1,0 +1,43 @@
+"""Makes an absolute path into the laptop's project mean the job's copy of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_DEEPEST = 6
+
+
+def relocate(text: str, paths: Mapping[str, str]) -> str:
+    """Replaces each key of `paths`, where it is a whole path or the start of one."""
+    if not any(path in text for path in paths):
+        return text
+    return _pattern(tuple(paths)).sub(lambda match: paths[match[0]], text)
+
+
+def relocate_value(value: Any, paths: Mapping[str, str], depth: int = _DEEPEST) -> Any:
+    """The strings in plain containers. Those change in place, so that shared ones stay shared."""
+    kind = type(value)
+    if kind is str:
+        return relocate(value, paths)
+    if not depth or kind in (int, float):
+        return value
+    if kind is tuple:
+        items = tuple(relocate_value(item, paths, depth - 1) for item in value)
+        return value if all(a is b for a, b in zip(items, value)) else items
+    if kind is list:
+        value[:] = [relocate_value(item, paths, depth - 1) for item in value]
+    elif kind is dict:
+        value.update({key: relocate_value(item, paths, depth - 1) for key, item in value.items()})
+    elif dataclasses.is_dataclass(kind) or kind.__name__ in ("Namespace", "SimpleNamespace"):
+        relocate_value(getattr(value, "__dict__", None), paths, depth)
+    return value
+
+
+@functools.cache
+def _pattern(paths: tuple[str, ...]) -> re.Pattern[str]:
+    longest_first = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
+    return re.compile(rf"(?<![\w.~+])(?<!\w-)(?:{longest_first})(?![\w.+-])")
