@@ -50,6 +50,7 @@ class ResourceOptions(TypedDict, total=False):
     on: Job[Any] | str | None
     cache: bool | None
     escalate: bool | None
+    guard: bool | None
 
 
 class ShipOptions(ResourceOptions, total=False):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from bundle_runner.formats.manifest import (
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
+    RUNNER_VERSION,
     SOURCES,
     WHEELS,
     Entry,
@@ -99,13 +101,16 @@ def build_bundle(request: BuildRequest, output: Path | None) -> BundleFile:
         named = entry.unapplied if isinstance(target, Target) else request.unapplied
         unset = (name for name in named if getattr(content, name, None) in (None, ()))
         entry = replace(entry, unapplied=tuple(unset))
-        manifest, payloads = _gather(workspace, entry, function, request, packer, output is None)
+        manifest, payloads, mode = _gather(
+            workspace, entry, function, request, packer, output is None
+        )
         manifest, raw_manifest = manifest.sealed()
         # By its module alone, a script's function could not be loaded again.
         by_value = function if entry.kind == "pickled" else None
         origin = Origin(by_value, (entry.module, *packer.gathered.modules), tuple(packer.class_ids))
-        path = _write(raw_manifest, payloads, output)
-        bundle = BundleFile(path, manifest, raw_manifest, origin, tuple(packer.jobs.values()))
+        path = _write(raw_manifest, payloads, output, mode)
+        jobs, import_path = tuple(packer.jobs.values()), tuple(request.environment.path)
+        bundle = BundleFile(path, manifest, raw_manifest, origin, jobs, import_path)
         if output is None:
             git, arguments = git_state(request.project.root, manifest), bind(entry, request.call)
             bundle = temporary(replace(bundle, git=git, arguments=spelled_out(arguments)))
@@ -151,7 +156,8 @@ def _gather(
     request: BuildRequest,
     packer: Packer,
     is_for_job: bool,
-) -> tuple[Manifest, list[Payload]]:
+) -> tuple[Manifest, list[Payload], int]:
+    """With the most permissions that the bundle's file may have."""
     minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
     if request.has_inputs:
         minor_codes |= {"missing-file"}
@@ -186,7 +192,7 @@ def _gather(
     listed = (
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
     )
-    return replace(manifest, globals=tuple(listed)), payloads
+    return replace(manifest, globals=tuple(listed)), payloads, _mode_for(found)
 
 
 def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
@@ -243,6 +249,8 @@ def _describe(
         conda=pins.conda,
         extensions=found.extensions,
         variables=found.variables,
+        reads_stdin=found.reads_stdin,
+        runner=RUNNER_VERSION,
         host_inputs=found.host_inputs,
         relocations=relocated_paths,
         relocated=relocated_files,
@@ -269,10 +277,22 @@ def _first_format_for(manifest: Manifest) -> int:
     return COMMAND_FORMAT if manifest.entry.command else FUNCTION_FORMAT
 
 
-def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None) -> Path:
+def _mode_for(found: Scan) -> int:
+    """No more readable than the files that it holds, or the folders that they lie in."""
+    base, mode = found.layout.base, 0o666
+    files = {item.file for item in found.layout.sources.values()}
+    folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
+    for path in (*files, *(folder for folder in folders if base in folder.parents)):
+        with suppress(FileNotFoundError):  # Some are generated.
+            readers = path.stat().st_mode & 0o044
+            mode &= 0o600 | readers | readers >> 1
+    return mode
+
+
+def _write(manifest: bytes, payloads: Sequence[Payload], output: Path | None, mode: int) -> Path:
     path = output or temporary_path()
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_bundle(path, manifest, payloads)
+    write_bundle(path, manifest, payloads, mode if output else 0o600)
     return path.absolute()
 
 

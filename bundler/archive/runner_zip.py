@@ -9,7 +9,11 @@ from pathlib import Path
 
 import bundle_runner
 
-_PLACES = {"bootstrap.py": "__main__.py", "in_job.py": "bundler/__init__.py"}
+_PLACES = {
+    "bootstrap.py": "__main__.py",
+    "in_job.py": "bundler/__init__.py",
+    "at_start.py": "sitecustomize.py",
+}
 
 
 @functools.cache

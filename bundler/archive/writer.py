@@ -40,9 +40,12 @@ class Payload:
         return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
 
 
-def write_bundle(path: Path, manifest: bytes, payloads: Iterable[Payload]) -> None:
+def write_bundle(
+    path: Path, manifest: bytes, payloads: Iterable[Payload], most_mode: int = 0o666
+) -> None:
     ordered = sorted(payloads, key=lambda payload: payload.member.path)
     with records.replacing(path) as file:
+        os.fchmod(file.fileno(), os.fstat(file.fileno()).st_mode & most_mode)
         stream = GzipStream(file)
         for payload in (Payload.of(MANIFEST, manifest), *ordered):
             _write_member(stream, payload)

@@ -34,6 +34,7 @@ from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.not_sent import with_fix
 from bundler.jobs.tracking.outputs import Output, default_destination, list_outputs, pull
 from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.watching import Stdout
 from bundler.sweeps.handle import find_sweep
 from bundler.transport.base import ConnectionLost
 
@@ -170,7 +171,7 @@ def on_interrupt(job: JobHandle, interrupt: KeyboardInterrupt, as_json: bool) ->
 def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     """Waits for the job, prints what came of it, and gives the exit code."""
     try:
-        status = _follow(job, with_log)
+        status = _follow(job, with_log, as_json)
     except ConnectionLost as lost:
         error = HostError(
             lost.message, f"job {job.id} goes on: `bundle result {job.id}` waits for it"
@@ -215,9 +216,13 @@ def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
     return await_running(job, name, show)
 
 
-def _follow(job: JobHandle, with_log: bool) -> Status:
+def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
     granted, shown, is_mid_line, debugger = "", ("", ""), False, Debugger(job)
     for news in job.watch(with_log, on_loss=lambda text: console.step("…", text)):
+        if isinstance(news, Stdout) and not as_json:
+            sys.stdout.buffer.write(news)
+            sys.stdout.buffer.flush()
+            continue
         if isinstance(news, bytes):
             sys.stderr.buffer.write(news)
             sys.stderr.buffer.flush()

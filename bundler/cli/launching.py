@@ -24,7 +24,9 @@ from bundler.cli.recipes import (
     last_recipe,
     remember,
     target_and_words,
+    with_data_offered,
 )
+from bundler.cli.streams import Streams
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources, as_flags
@@ -35,6 +37,7 @@ from bundler.jobs.request import Request
 from bundler.jobs.submitting.holds import cluster_of_hold, in_hold
 from bundler.jobs.submitting.submit import backend_of, dry_run
 from bundler.jobs.work import Hold, OneCall, RunCommand, Shell
+from bundler.project.inventory import ignore_spec
 from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import project_environment
 
@@ -76,7 +79,12 @@ def launch(
         *prerequisites(how.inputs_from, gives_files=True),
     )
     request = Request(
-        project, find_cluster(cluster, project), resources, typed.instead or OneCall(), after=after
+        project,
+        find_cluster(cluster, project),
+        resources,
+        typed.instead or OneCall(),
+        after=after,
+        excluded=typed.content.exclude,
     )
     request = replace(in_hold(request), is_attached=not (how.detach or typed.instead == Shell()))
     is_shipped = cluster != LOCAL and not typed.instead
@@ -88,6 +96,9 @@ def launch(
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
         to, build = _from_file(fetched_bundle(earlier), typed, request, printer)
     elif recipe := _recipe(typed, project):
+        resources = request.resources.over(Resources(env=recipe.env))
+        secrets = tuple(dict.fromkeys((*recipe.secrets, *resources.secrets)))
+        request = replace(request, resources=replace(resources, secrets=secrets))
         if is_shipped and not (what or words):
             _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
         to, build = _from_source(recipe, request, printer, how, flags if is_shipped else None)
@@ -97,8 +108,11 @@ def launch(
     if how.dry_run:
         _show_plan(build(to), to.request, how.as_json)
         return 0
+    adapt = (
+        (lambda to, _: to) if then else Streams(is_shown=not (how.detach or how.as_json)).given_to
+    )
     return stay_with(
-        lambda: handle_of(to.build_and_send(build)), printer, how.detach, how.as_json, then
+        lambda: handle_of(to.build_and_send(build, adapt)), printer, how.detach, how.as_json, then
     )
 
 
@@ -108,7 +122,7 @@ def _flags_of(cluster: str | None, resources: Resources) -> Flags:
 
 
 def _flags_of_job(job: JobHandle) -> Flags:
-    flags = _flags_of(None, replace(job.record.resources, on=None))
+    flags = _flags_of(None, replace(job.record.resources, on=None, guard=None))
     inputs = [
         w for each in job.record.after if each.gives_files for w in ("--inputs-from", each.job)
     ]
@@ -116,9 +130,8 @@ def _flags_of_job(job: JobHandle) -> Flags:
 
 
 def _mention_dropped(source: str, before: Flags, now: Flags, typed: CommandLineTarget) -> None:
-    dropped = [
-        w for name, words in before.items() if name not in (*now, "rebuild_env") for w in words
-    ]
+    kept = (*now, "rebuild_env", "env", "secrets")
+    dropped = [word for name, words in before.items() if name not in kept for word in words]
     if dropped and "on" not in now:  # A hold has resources of its own.
         given = [word for words in now.values() for word in words]
         given += (word for text in typed.arguments.arg for word in ("--arg", text))
@@ -158,13 +171,13 @@ def _from_source(
     def build(to: Destination) -> BundleFile:
         started, resources = time.monotonic(), request.cluster.complete(request.resources)
         glibc = (lambda: None) if how.dry_run else to.host_glibc
-        bundle = build_from(
-            recipe, environment, None, to.content, is_called, resources, request.has_inputs, glibc
-        )
+        given = (environment, None, to.content, is_called, resources, request.has_inputs, glibc)
+        built, bundle = with_data_offered(recipe, lambda each: build_from(each, *given))
         if not isinstance(request.work, Hold):
             announce(bundle, time.monotonic() - started)
         if is_called and not how.dry_run:
-            remember(recipe, flags)
+            asked = request.resources
+            remember(replace(built, env=asked.env, secrets=asked.secrets), flags)
         printer.restarted()
         return bundle
 
@@ -178,7 +191,12 @@ def _from_file(
     bundle: BundleFile, typed: CommandLineTarget, request: Request, printer: StepPrinter
 ) -> tuple[Destination, Build]:
     file, call = str(typed.what), typed.arguments.call()
-    if given := [name for name, value in vars(typed.content).items() if value]:
+    # `--exclude` only tells the guard what the job may lack.
+    given = [name for name, value in vars(typed.content).items() if value and name != "exclude"]
+    places = (source.place for source in bundle.manifest.sources)
+    if typed.content.exclude and any(ignore_spec(typed.content.exclude).match_files(places)):
+        given.append("exclude")
+    if given:
         message = f"--{given[0]} cannot change {file}: a built bundle never changes"
         raise BundleError(message, "build it again with that flag, or ship the function by name")
     entry, stored = bundle.manifest.entry, keys_of(bundle.manifest.arguments)

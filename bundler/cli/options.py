@@ -30,7 +30,7 @@ HELP_GROUPS = {
     "What travels": "--data --include --exclude --require --scope --slim --python --platform "
     "--hashes --wheels",
     "On the host": "--setenv --secret --module --mount --workdir --image --venv --rebuild-env "
-    "--preflight",
+    "--preflight --guard",
     "Time limits and preemption": "--retries --escalate --signal",
     "Several processes": "--per --tasks --ray --workers --head-cpus --head-gpus --head-mem "
     "--object-store --join-within",

@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import click
+
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Notice
@@ -25,6 +27,7 @@ from bundler.config.resources import Resources
 from bundler.config.units import counted, show_size
 from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name, missing_script
+from bundler.scan.findings import TooMuchData
 from bundler.scan.modules.environment import Environment
 
 _MOST_NOTES_OF_A_CODE = 3
@@ -41,6 +44,8 @@ class Recipe:
     command: tuple[str, ...] = ()  # The entry, where there is no target; else run among its files.
     # The flags that it was last shipped with, by name. They are only mentioned, never repeated.
     shipped_with: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)  # These two are repeated.
+    secrets: tuple[str, ...] = ()
     format: int = FORMAT
 
     @classmethod
@@ -133,6 +138,23 @@ def build_from(
         host_glibc=host_glibc,
     )
     return build_bundle(request, output)
+
+
+def with_data_offered(
+    recipe: Recipe, build: Callable[[Recipe], BundleFile]
+) -> tuple[Recipe, BundleFile]:
+    """On a terminal, inputs that are over the limit may become `--data`."""
+    try:
+        return recipe, build(recipe)
+    except TooMuchData as error:
+        if not console.is_interactive():
+            raise
+        console.say(error.message)
+        flags = shlex.join(word for path in error.paths for word in ("--data", path))
+        if not click.confirm(f"Upload it once and keep it on the host, as {flags}?", err=True):
+            raise
+        amended = replace(recipe, content=Content(data=error.paths).over(recipe.content))
+        return with_data_offered(amended, build)
 
 
 def remember(recipe: Recipe, shipped_with: dict[str, tuple[str, ...]] | None = None) -> None:

@@ -24,6 +24,8 @@ LOCAL = "local"
 # How a Slurm site wants GPUs and memory to be asked for.
 GpuRequest = Literal["gres", "gpus-per-node", "none"]
 MemRequest = Literal["node", "cpu", "none"]
+# Whether a project's settings give the way to a new host, or change that of a known profile.
+ProjectRoute = Literal["new", "changed"]
 _NO_HOST = "unset"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
 
@@ -42,6 +44,7 @@ class Address:
     key_file: str | None = None
     backend: str = "{}"  # The profile's table of that name, as JSON.
     is_host_written: bool = field(default=False, compare=False)  # Even if it equals the name.
+    project_route: ProjectRoute | None = field(default=None, compare=False)
 
     @property
     def names_host(self) -> bool:
@@ -98,6 +101,7 @@ class Cluster:
     mem_request: MemRequest = "node"
     stage_env: str | None = None  # A folder on each node's own disk. `true` is read as /tmp.
     is_host_written: bool = False  # Not a setting: some layer has given `host`.
+    project_route: ProjectRoute | None = None  # Not a setting either.
 
     def __post_init__(self) -> None:
         if not _DESTINATION.fullmatch(self.host):
@@ -131,7 +135,9 @@ class Cluster:
         config, key = (file and os.path.abspath(os.path.expanduser(file)) for file in files)
         port = int(port) if port else self.port
         way = (config, self.ssh, self.scheduler, key, self.backend, self.is_host_written)
-        return Address(self.name, host.strip("[]"), user or self.user, port, *way)
+        return Address(
+            self.name, host.strip("[]"), user or self.user, port, *way, self.project_route
+        )
 
     def platform_for(self, asked: Resources) -> str | None:
         """That of the compute nodes, if the profile says."""
@@ -170,10 +176,19 @@ def find_cluster(name: str | None, project: Project) -> Cluster:
             raise BundleError(f"{name!r} is neither a cluster nor a host", hint)
         return Cluster(name, name)
     cluster = Cluster(name, name if _DESTINATION.fullmatch(name) else _NO_HOST)
-    for origin, tables in _layers(project):
-        if name in tables:
-            cluster = _overlay(cluster, tables[name], origin)
-    return cluster
+    *own, (origin, tables) = _layers(project)
+    for own_origin, own_tables in own:
+        if name in own_tables:
+            cluster = _overlay(cluster, own_tables[name], own_origin)
+    if name not in tables:
+        return cluster
+    changed = _overlay(cluster, tables[name], origin)
+    routes = {
+        (each.address.host, each.address.port, each.ssh_config) for each in (cluster, changed)
+    }
+    is_known = any(name in own_tables for _, own_tables in own)
+    route: ProjectRoute = "changed" if is_known else "new"
+    return replace(changed, project_route=route if len(routes) > 1 or not is_known else None)
 
 
 def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:

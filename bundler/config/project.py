@@ -31,7 +31,7 @@ class Content:
 
     include: Annotated[tuple[str, ...], Option("GLOB", "Also send these files.")] = ()
     exclude: Annotated[
-        tuple[str, ...], Option("GLOB", "Leave out these files, or this import.")
+        tuple[str, ...], Option("GLOB", "Go without these files, this import or this variable.")
     ] = ()
     require: Annotated[tuple[str, ...], Option("SPEC", "Also install this requirement.")] = ()
     python: Annotated[str | None, Option("X.Y", "The job's Python. [default: the project's]")] = (

@@ -128,6 +128,14 @@ class Resources:
     escalate: Annotated[
         bool | None, Option(None, "With --retries, double the memory or time that ran out.")
     ] = None
+    guard: Annotated[
+        bool | None,
+        Option(
+            None,
+            "Stop the job if it looks for what only this machine has. [default: on]",
+            is_negatable=True,
+        ),
+    ] = None
     gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
 
     @property

@@ -50,6 +50,7 @@ class Record:
     arguments: dict[str, str] = field(default_factory=dict)  # As text, by name or position.
     git: GitState | None = None
     code: str | None = None  # The id of the bundle without its arguments.
+    stdout_files: int = 0  # One for each node, where a command's output is apart from the log.
     format: int = FORMAT
 
     @property
@@ -75,6 +76,10 @@ class Record:
     def log_of(self, task: int) -> str:
         has_own = self.work.calls and self.work.calls.count
         return self.task_file(rundir.LOG, task) if has_own else f"{self.folder}/{rundir.LOG}"
+
+    @property
+    def stdout_paths(self) -> list[str]:
+        return [self.task_file(f"{rundir.STDOUT}{node}") for node in range(self.stdout_files)]
 
     def receipt(self, submission: Submission) -> str:
         return f"{self.folder}/{rundir.RECEIPTS}/{submission.name}.json"

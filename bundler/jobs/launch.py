@@ -165,13 +165,18 @@ class Destination:
         key.remember(job.record.id)
         return job
 
-    def build_and_send(self, build: Callable[[Destination], BundleFile]) -> Job[Any]:
+    def build_and_send(
+        self,
+        build: Callable[[Destination], BundleFile],
+        adapt: Callable[[Destination, BundleFile], Destination] = lambda to, _: to,
+    ) -> Job[Any]:
+        """`adapt` adds to the request what depends on the bundle."""
         host = host_of(self.request)
         try:
-            return self.send(build(self))
+            return adapt(self, bundle := build(self)).send(bundle)
         except WrongPlatform as error:
             there = self.for_platform(error)
-            return there.send(build(there))
+            return adapt(there, bundle := build(there)).send(bundle)
         finally:
             del host  # It was held so that a second try needs no second login.
 

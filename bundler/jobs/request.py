@@ -38,6 +38,13 @@ class Overrides(NamedTuple):
     texts: Mapping[str, str]
 
 
+class Input(NamedTuple):
+    """What was piped or redirected into a command."""
+
+    data: bytes | None = None
+    is_withheld: bool = False  # There is one, and the job does not get it.
+
+
 class KnownCall(NamedTuple):
     """An earlier call's success, and the folder of the task that made it."""
 
@@ -67,6 +74,11 @@ class Request:
     hold: Record | None = None  # That which `resources.on` names.
     is_attached: bool = False  # A terminal stays attached, so breakpoints stop in pdb.
     known: Mapping[int, KnownCall] = field(default_factory=dict)  # Calls that the cache answers.
+    excluded: tuple[str, ...] = ()  # What the job may lack, beside what its bundle says.
+    has_its_variables: bool = False  # `resources.env` has all that the job is to get.
+    left_out: bytes | None = None  # The guard's table, from the job that is being shipped again.
+    input: Input = field(default_factory=Input, repr=False)
+    splits_output: bool = False  # The command's output is wanted apart from its errors.
 
     @property
     def address(self) -> Address:

@@ -13,8 +13,9 @@ from bundle_runner.formats.manifest import Argument, Manifest, Member
 from bundler.archive.builder import temporary, temporary_path
 from bundler.archive.reader import BundleFile, parse_and_validate
 from bundler.archive.writer import Payload, write_bundle
+from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.request import Overrides, Places, Request
+from bundler.jobs.request import Input, Overrides, Places, Request
 from bundler.jobs.submitting.retrying import read_raw_run
 from bundler.jobs.tracking.watching import read_file, read_files
 from bundler.jobs.work import OneCall, RunCommand
@@ -49,13 +50,25 @@ def fetched_bundle(job: JobHandle) -> BundleFile:
 
 
 def repeating(job: JobHandle, request: Request) -> Request:
-    """With the arguments or the command that the job was given, beside its bundle."""
+    """With the variables, and the arguments or the command, that the job was given."""
     record, work = job.record, job.record.work.typed()
+    table = Span(f"{record.folder}/{rundir.left_out_file(record.bundle)}")
+    before = Resources(env=record.resources.env, guard=record.resources.guard)
+    secrets = tuple(dict.fromkeys((*record.resources.secrets, *request.resources.secrets)))
+    request = replace(
+        request,
+        resources=replace(request.resources.over(before), secrets=secrets),
+        has_its_variables=True,
+        # What this machine has gained since is no part of that job.
+        left_out=None if request.excluded else b"".join(read_file(job.host, table)),
+    )
     if request.work != OneCall():  # A shell or another command, among its files.
         return request
     if not isinstance(work, (OneCall, RunCommand)):
         hint = "start it as you did the first time; for a map, `bundle retry` repeats what failed"
         raise BundleError(f"job {record.id} is not one call or command", hint)
+    if stdin := b"".join(read_file(job.host, Span(f"{record.folder}/{rundir.STDIN}"))):
+        request = replace(request, input=Input(stdin))
     if not record.work.has_overrides:
         return replace(request, work=work)
     pickled = b"".join(read_file(job.host, Span(f"{record.folder}/{rundir.OVERRIDES}")))

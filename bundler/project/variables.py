@@ -5,7 +5,10 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+import shlex
+from collections.abc import Mapping
 
+from bundle_runner.formats.rundir import DOTENV_PREFIX
 from bundler.project.secrets import looks_secret
 
 # A prefix is listed only where it is a tool's own: `TERM*` would hide a program's TERMINAL_COST.
@@ -82,3 +85,12 @@ def settings_here() -> dict[str, str]:
     """This process's variables that a job gets if it reads them."""
     own = ((name, value) for name, value in os.environ.items() if not describes_machine(name))
     return {name: value for name, value in own if not looks_secret(name, value)}
+
+
+def plain_name(name: str) -> str:
+    """Without what marks a job's variable as a line of a `.env` file."""
+    return re.sub(rf"^{DOTENV_PREFIX}\d+_", "", name)
+
+
+def describe_variables(variables: Mapping[str, str]) -> str:
+    return " ".join(f"{plain_name(k)}={shlex.quote(v)}" for k, v in sorted(variables.items()))

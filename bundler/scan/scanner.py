@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +14,7 @@ from bundle_runner.formats.manifest import (
     SureImport,
     Variable,
 )
-from bundler.scan import preflight
+from bundler.scan import preflight, text_signs
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
 from bundler.scan.data.reporting import host_inputs, report_data
@@ -42,9 +40,6 @@ from bundler.scan.source.facts import Necessity
 from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
-
-_FILE_TIMES = re.compile(rb"t_?[mc]time|ls -\w*t|-[no]t |-newer|-mtime")
-_LARGEST_SCRIPT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +76,7 @@ class Scan:
     variables: tuple[Variable, ...]
     host_inputs: tuple[HostInput, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
+    reads_stdin: bool
     reads_times: bool  # Its own code or scripts ask when a file was changed.
 
 
@@ -159,7 +155,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         variables=collector.variables.listed(layout.base),
         host_inputs=host_inputs(collector, reach),
         used_data=frozenset(collector.data.used),
-        reads_times=_reads_times(processes, extras),
+        reads_times=text_signs.reads_times(processes, extras.commands),
+        reads_stdin=text_signs.reads_stdin(processes, extras.commands),
     )
 
 
@@ -199,14 +196,6 @@ def _refuse_tokens(processes: Processes, collector: Collector) -> None:
         is_own = not installed.site_of(unit.file) and not is_compiled(BundledFile(unit.file))
         if is_own and unit.kind != "inline":
             collector.data.may_travel(unit.file, Evidence.INPUT, root, unit.source)
-
-
-def _reads_times(processes: Processes, extras: Extras) -> bool:
-    scripts = (file for file in processes.commands.files if file.suffix in (".sh", ""))
-    texts = [unit.source for unit in processes.units]
-    texts += (file.read_bytes() for file in scripts if file.stat().st_size < _LARGEST_SCRIPT)
-    texts += (os.fsencode(" ".join(words)) for words in extras.commands)
-    return any(map(_FILE_TIMES.search, texts))
 
 
 def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[BundledFile]:

@@ -19,8 +19,9 @@ from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
 _NAME = re.compile(r"[A-Za-z_][\w*]*", re.ASCII)
-# Where a helper reads a variable by a computed name, any of these may be that name.
-_NAME_IN_CALL = re.compile(rb"""\(\s*["']([A-Z][A-Z0-9_]+)["']""")
+# Where code reads a variable by a computed name or from a copy, any of these may be that name.
+_NAME_IN_CALL = re.compile(rb"""[(\[]\s*["']([A-Z][A-Z0-9_]+)["']""")
+_READS_ALL = re.compile(rb"environ(\.copy|\.items|\)|\s*if\b|:)|\*\*os\.environ")
 _LARGEST_TEXT = 1 << 20
 
 
@@ -29,12 +30,13 @@ class VariableUses:
         """`given` are the job's own `--setenv` values."""
         self._workspace, self._given = workspace, given
         self._places: dict[str, str] = {}  # The first that reads each. A name may hold a `*`.
-        self._units: list[Unit] = []
+        self._unsearched: list[Unit] = []
+        self._has_computed_name = False
         self._texts: set[Path] = set()
         self.dotenv_files: dict[Path, str] = {}  # With the place that loads each.
 
     def read_code(self, walk: Walk, units: Sequence[Unit]) -> None:
-        self._units += units
+        self._unsearched += units
         for unit in units:
             facts = unit.facts
             for name, line in facts.variables:
@@ -47,10 +49,12 @@ class VariableUses:
                 self._add(name, unit.file, None)
             for text, line in facts.dotenv_loads:
                 self._add_dotenv(_dotenv_file(text, unit, walk), unit.file, line)
-        if any(name == GAP for unit in self._units for name, _ in unit.facts.variables):
-            for unit in self._units:
-                for name in _NAME_IN_CALL.findall(unit.source):
-                    self._add(name.decode(), unit.file, None)
+            is_computed = any(name == GAP for name, _ in facts.variables)
+            self._has_computed_name |= is_computed or bool(_READS_ALL.search(unit.source))
+        while self._has_computed_name and self._unsearched:
+            unit = self._unsearched.pop(0)
+            for name in map(bytes.decode, _NAME_IN_CALL.findall(unit.source)):
+                self._add(name + GAP * name.endswith("_"), unit.file, None)
 
     def read_commands(self, resolved: CommandResolver, commands: Iterable[Sequence[str]]) -> None:
         for name, _ in variables_in_text(" ".join(word for words in commands for word in words)):

@@ -15,7 +15,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
-from bundler.project.secrets import secret_values
+from bundler.project.secrets import secret_values, token_in
 from bundler.scan.roots import Extras
 from bundler.scan.workspace import Workspace
 from bundler.serialize import Arguments, Pieces
@@ -217,15 +217,15 @@ class Packer:
         self.jobs |= {id(job): job for job in needs.jobs}
 
     def _refuse_secrets(self, needs: Needs) -> None:
-        for label, value in needs.values if self._secrets else ():
-            texts = [str(text) for text in _texts(value)]
-            for secret, name in self._secrets.items():
-                if any(secret in text for text in texts):
-                    raise BundleError(
-                        f"{label} holds the value of {name}, and a bundle must hold no secret",
-                        f"read os.environ[{name!r}] inside the function, "
-                        f"and ship with --secret {name}",
-                    )
+        for label, value in needs.values:
+            text = "\n".join(map(str, _texts(value)))
+            name = next((self._secrets[each] for each in self._secrets if each in text), None)
+            if what := f"the value of {name}" if name else token_in(text):
+                name = name or "NAME"
+                raise BundleError(
+                    f"{label} holds {what}, and a bundle must hold no secret",
+                    f"read os.environ[{name!r}] inside the function, and ship with --secret {name}",
+                )
 
     def _relative(self, text: str | Path) -> str:
         project = self._workspace.project

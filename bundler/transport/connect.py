@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from bundler.config.clusters import LOCAL, Address, variable_prefix
+from bundler.config.clusters import LOCAL, Address
+from bundler.config.passwords import stored_password
 from bundler.config.units import parse_time
 from bundler.transport.base import ConnectionLost, Link
 from bundler.transport.deadlines import until
@@ -27,7 +28,7 @@ def link_to(address: Address, variables: Mapping[str, str], password: str | None
     idle_seconds = _seconds_in(_KEEP_LOGIN_VARIABLE)
     if address.ssh == "openssh":
         return OpenSshLink(address, idle_seconds)
-    password = password or variables.get(f"{variable_prefix(address.name)}_PASSWORD")
+    password = password or stored_password(address, variables)
     # A notebook shows only its kernel's prompts, and that kernel keeps its own login.
     if idle_seconds and "ipykernel" not in sys.modules:
         from bundler.transport.ssh.shared_link import SharedSshLink

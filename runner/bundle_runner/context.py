@@ -20,6 +20,7 @@ VARIABLE = "BUNDLE_CONTEXT"
 PROJECT_VARIABLE = "BUNDLE_PROJECT_DIR"  # The job's copy of the laptop's current folder.
 # Names folders that a job's Python searches after site-packages, as it would an editable install.
 SITE_PATH_VARIABLE = "BUNDLE_SITE_PATH"
+RELOCATIONS_VARIABLE = "BUNDLE_RELOCATIONS"  # As JSON, for the arguments of each call.
 # Set for a command, whose own `ray.init()` is to join the job's Ray.
 JOIN_RAY_VARIABLE = "BUNDLE_JOIN_RAY"
 RAY_POOL_VARIABLE = "BUNDLE_RAY_POOL"  # Makes the function's `multiprocessing.Pool` Ray's.

@@ -64,6 +64,14 @@ class Run:
     def is_command(self) -> bool:
         return bool(self.spec.command or self.manifest.entry.command)
 
+    @property
+    def relocations(self) -> dict[str, str]:
+        """The laptop's absolute paths, each with the job's own."""
+        places = {} if self.spec.workdir else self.manifest.relocations | self.spec.relocations
+        paths = {path: str(self.work / place) for path, place in places.items()}
+        # The job may lie inside the project, and then its own paths must stay as they are.
+        return paths | {str(self.work): str(self.work)} if paths else {}
+
     def has_pin(self, *names: str) -> bool:
         return any(canonical_name(pin.name) in names for pin in self.manifest.requirements)
 

@@ -9,7 +9,14 @@ import click
 
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
-from bundler.cli.recipes import Recipe, announce, build_from, remember, target_and_words
+from bundler.cli.recipes import (
+    Recipe,
+    announce,
+    build_from,
+    remember,
+    target_and_words,
+    with_data_offered,
+)
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
@@ -54,9 +61,8 @@ def build(
     )
     if output is None or output.is_dir():
         output = (output or Path()) / f"{_stem(recipe)}.bundle.tar.gz"
-    bundle = build_from(
-        recipe, project_environment(recipe.project), output, Content(platform=platform)
-    )
+    environment, extra = project_environment(recipe.project), Content(platform=platform)
+    recipe, bundle = with_data_offered(recipe, lambda r: build_from(r, environment, output, extra))
     remember(recipe)
     announce(bundle, time.monotonic() - started)
     if as_json:

@@ -17,6 +17,7 @@ from bundler.cli.job_views import (
 from bundler.config.resources import as_flags
 from bundler.config.units import show_duration
 from bundler.jobs.tracking.endings import job_error
+from bundler.project.variables import describe_variables
 from bundler.sweeps.handle import find_sweep
 
 
@@ -49,8 +50,9 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
         "name": record.resources.name or "",
         "arguments": ", ".join(f"{name}={text}" for name, text in record.arguments.items()),
         "asked for": shlex.join(
-            w for name, words in flags.items() if name != "name" for w in words
+            w for name, words in flags.items() if name not in ("name", "env") for w in words
         ),
+        "variables": describe_variables(record.resources.env),
         "bundle": record.bundle,
         "commit": describe_commit(record),
         "granted": found.granted,

@@ -102,6 +102,7 @@ def key_of(bundle: BundleFile, request: Request) -> CacheKey:
         {name: value for name, value in vars(manifest).items() if name not in _IGNORED_FIELDS},
         files,
         [work.command, bool(work.calls), fingerprint(io.BytesIO(pickled_overrides(request)))],
+        [records.digest(request.input.data or b""), request.splits_output],
         conditions := _conditions(request),
         [request.address, cluster.root, cluster.runs_root],
         [digests for orders in calls for call, digests in orders if call == journal.INITIALIZER],

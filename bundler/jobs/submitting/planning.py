@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
@@ -21,10 +22,11 @@ from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.resources import Resources
 from bundler.config.slurm_spellings import with_signal_read
 from bundler.config.units import parse_mem, parse_signal, parse_time
-from bundler.jobs.request import Places, Prerequisite, Request
-from bundler.jobs.submitting.validate import refuse_unsupported
+from bundler.jobs.request import Input, Places, Prerequisite, Request
+from bundler.jobs.submitting.validate import refuse_open_ray, refuse_unsupported
 from bundler.jobs.work import Hold, ImportOnly, RunCommand, Shell, StoredWork, Work, calls_of
 from bundler.project.inventory import is_environment
+from bundler.project.variables import describes_machine
 from bundler.transport.base import Command
 
 PLACEHOLDERS = Places("<ROOT>", "<RUNS>")
@@ -78,6 +80,8 @@ def plan_shipment(
     has_ray = not is_hold and starts_ray(
         manifest, resources, is_command=bool(work.command or manifest.entry.command)
     )
+    if has_ray:
+        refuse_open_ray(manifest, request, resources, capabilities)
     # A venv from the login node would not run on a compute node of another kind.
     differs = cluster.install != "login" and places.platform not in (None, platform)
     overrides = [f"{folder}/{rundir.OVERRIDES}"] if work.has_overrides else []
@@ -137,6 +141,14 @@ def plan_shipment(
         hold_seconds=work.hold_seconds,
         is_attached=request.is_attached and not work.calls and "shell" not in capabilities.refuses,
         escalates=bool(resources.escalate),
+        is_guarded=_is_guarded(resources, work),
+        is_on_laptop=cluster.name == LOCAL,
+        laptop_root="" if resources.workdir else "".join(request.project.spellings[:1]),
+        relocations=_relocations(manifest, request),
+        hidden_variables=_hidden_variables(resources) if cluster.name == LOCAL else (),
+        secrets=resources.secrets,
+        stdin=_stdin(request.input),
+        splits_output=request.splits_output,
     )
     python = _python(cluster, resources, places, capabilities.applies_image, platform)
     pulled = None if capabilities.applies_image else _pulled_image(resources, places, platform)
@@ -212,6 +224,29 @@ def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -
     # Loading a function for `check --imports` makes those imports anyway.
     is_redundant = isinstance(request.work, ImportOnly) and not manifest.entry.command
     return is_wanted and not is_redundant and not isinstance(request.work, Shell)
+
+
+def _is_guarded(resources: Resources, work: StoredWork) -> bool:
+    """A person at a shell or a notebook sees what is missing."""
+    is_interactive = work.terminal or rundir.JUPYTER_RUNNER in work.command
+    return resources.guard is not False and not (is_interactive or work.import_only)
+
+
+def _relocations(manifest: Manifest, request: Request) -> dict[str, str]:
+    outside = (each for each in manifest.data if each.path.startswith(("/", "~/")))
+    places = dict.fromkeys(request.project.spellings, manifest.project)
+    return places | {os.path.expanduser(each.path): each.place for each in outside}
+
+
+def _stdin(given: Input) -> Literal["sent", "withheld"] | None:
+    if given.data is not None:
+        return "sent"
+    return "withheld" if given.is_withheld else None
+
+
+def _hidden_variables(resources: Resources) -> tuple[str, ...]:
+    inherited = os.environ.keys() - {*resources.env, *resources.secrets}
+    return tuple(sorted(name for name in inherited if not describes_machine(name)))
 
 
 def _hidden_path(with_programs: bool) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
 from bundler.jobs.submitting.upload import gather
 from bundler.jobs.submitting.validate import with_runner_checked
+from bundler.jobs.submitting.variables import with_variables
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import poll, read_file
@@ -69,7 +70,7 @@ def retry(
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
     request = replace(in_hold(request_to_repeat(record, old, resources)), is_attached=is_attached)
     request = with_runner_checked(request, lambda: read_runner(host, old))
-    secrets_of(request)
+    secrets_of(with_variables(manifest, request))
     forget_if_changed(record.id, request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
     request, shipment, again = arrange(host, manifest, request, round, progress)
@@ -80,7 +81,9 @@ def retry(
         private=old.packages.private,
         conda=old.packages.conda,
     )
-    shipment = replace(shipment, spec=replace(shipment.spec, packages=packages))
+    spec = replace(shipment.spec, packages=packages, stdin=old.stdin)
+    spec = replace(spec, laptop_root=old.laptop_root, relocations=old.relocations)
+    shipment = replace(shipment, spec=spec)
     files = {
         rundir.SPEC: records.encode(shipment.spec),
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
@@ -154,4 +157,6 @@ def request_to_repeat(record: Record, old: rundir.RunSpec, resources: Resources)
         pythons=old.packages.pythons,
         log_copy=record.work.log_copy,
         rented=record.address,
+        has_its_variables=True,
+        splits_output=old.splits_output,
     )

@@ -24,6 +24,7 @@ from bundler.jobs.housekeeping import runs_root_marker
 from bundler.jobs.job_records import Record
 from bundler.jobs.progress import Progress
 from bundler.jobs.request import Request, host_glibc
+from bundler.jobs.submitting.left_out import list_left_out
 from bundler.jobs.submitting.offline_wheels import (
     send_conda_packages,
     send_pip,
@@ -56,6 +57,9 @@ def write_run_directory(
         rundir.SPEC: records.encode(shipment.spec),
         rundir.PREPARE_SCRIPT: os.fsencode(shipment.prepare_script),
     }
+    files |= guard_table(bundle, request, shipment.spec)
+    if request.input.data is not None:
+        files[rundir.STDIN] = request.input.data
     if request.overrides or request.earlier_overrides:
         files[rundir.OVERRIDES] = pickled_overrides(request)
     host.put(
@@ -66,6 +70,15 @@ def write_run_directory(
             *_made_ahead(request, shipment),
         ]
     )
+
+
+def guard_table(bundle: BundleFile, request: Request, spec: rundir.RunSpec) -> dict[str, bytes]:
+    """By its name in the run directory."""
+    if not (spec.is_guarded and bundle.manifest.runner) or spec.hold_seconds:
+        return {}
+    is_repeated = request.left_out is not None
+    content = request.left_out if is_repeated else list_left_out(bundle, request)
+    return {rundir.left_out_file(bundle.manifest.id): content} if content else {}
 
 
 def pickled_overrides(request: Request) -> bytes:
@@ -203,6 +216,7 @@ def _prepare_unless_fresh(
         task.setup,
         task.runner[:-1],
         spec.preflight and (manifest.sure_imports, manifest.host_programs, spec.command[:1]),
+        manifest.host_inputs,
     )
     until, name = fresh.get(key, (0.0, ""))
     memo = cache_folder("holds") / records.identify([hold.id, key]) if hold else None

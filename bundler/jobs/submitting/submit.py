@@ -31,6 +31,7 @@ from bundler.jobs.submitting.planning import PLACEHOLDERS, Round, Shipment, plan
 from bundler.jobs.submitting.queueing import enqueue
 from bundler.jobs.submitting.site_limits import MOST_JOBS, fit, pack
 from bundler.jobs.submitting.staging import (
+    guard_table,
     provide_venv,
     secrets_of,
     uploads_to,
@@ -38,8 +39,10 @@ from bundler.jobs.submitting.staging import (
 )
 from bundler.jobs.submitting.upload import send_bundle
 from bundler.jobs.submitting.validate import cautions, dropped_options, with_runner_checked
+from bundler.jobs.submitting.variables import with_variables
 from bundler.jobs.survey import node_groups, scheduler_of
 from bundler.jobs.work import Hold, ManyCalls, OneCall, RunCommand, StoredWork
+from bundler.project.variables import describe_variables
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
@@ -47,7 +50,7 @@ from bundler.transport.connect import with_reconnect
 
 def dry_run(manifest: Manifest, request: Request) -> Shipment:
     """A scheduler that is still to be detected is shown as the usual one."""
-    request = _with_entry_command(manifest, in_hold(request))
+    request = with_variables(manifest, _with_entry_command(manifest, in_hold(request)))
     secrets_of(request)
     backend = backend_of(request)
     backend.check()
@@ -57,6 +60,7 @@ def dry_run(manifest: Manifest, request: Request) -> Shipment:
 def checked(bundle: BundleFile, request: Request) -> Request:
     """Whatever can fail without a login fails here."""
     request = _with_entry_command(bundle.manifest, in_hold(request))
+    request = with_variables(bundle.manifest, request)
     dry_run(bundle.manifest, request if request.cluster.scheduler else _without_options(request))
     runners = (b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
     return with_runner_checked(request, lambda: next(runners))
@@ -64,6 +68,8 @@ def checked(bundle: BundleFile, request: Request) -> Request:
 
 def submit(bundle: BundleFile, request: Request, progress: Progress) -> Record:
     request = checked(bundle, request)
+    if request.resources.env:
+        progress.done("variables", describe_variables(request.resources.env))
     work = request.work
     most = work.calls.tasks if isinstance(work, ManyCalls) and not work.homes else 1
     while True:
@@ -150,21 +156,23 @@ def arrange(
         after=shipment.spec.after,
         retries=shipment.spec.retries,
         round=round.number,
+        stdout_files=shipment.spec.nodes if request.splits_output else 0,
     )
     return fitted, shipment, record
 
 
 def renew(record: Record, bundle: BundleFile, request: Request, progress: Progress) -> None:
     """Gives a worker that is already queued another bundle, for the orders that name it."""
-    request = replace(request, rented=record.address)
+    request = with_variables(bundle.manifest, replace(request, rented=record.address))
     host, manifest = host_of(request), bundle.manifest
     # The venv is made in a run of its own, so that the worker never sees half a change.
     request, trial, spare = arrange(host, manifest, request, Round(os.urandom(4).hex()), progress)
     with _discarding_on_failure(host, spare):
         spec = _stage(host, bundle, request, trial, progress)
     name = f"manifest-{manifest.id}.json"
-    spec = replace(spec, id=record.id, manifest=name)
-    files = {name: bundle.raw_manifest, rundir.SPEC: records.encode(spec)}
+    spec = replace(spec, id=record.id, manifest=name, later_variables=request.resources.env)
+    files = guard_table(bundle, request, spec)
+    files |= {name: bundle.raw_manifest, rundir.SPEC: records.encode(spec)}
     with_reconnect(lambda: host.put(uploads_to(record.folder, files)))
     with_reconnect(lambda: host.remove([spare.folder]))
 

@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest
 from bundle_runner.formats.rundir import JUPYTER_RUNNER
 from bundler.backends.scheduler import Capabilities
-from bundler.config.clusters import Cluster
+from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, flag_of
 from bundler.jobs.request import Request
@@ -232,5 +232,23 @@ def cautions(
         yield "Lightning wants one process for each GPU: use --per gpu in place of --per node"
     if resources.gpus and versions.get("torch", "").endswith("+cpu"):
         yield f"torch {versions['torch']} cannot use GPUs; install a CUDA build, and build again"
-    if has_ray and versions.get("ray") and Version(versions["ray"]) < _FIRST_RAY_WITH_TOKENS:
-        yield f"Ray {versions['ray']} has no tokens, so others on its nodes could run code as you"
+    if has_ray and (version := _ray_without_tokens(manifest)):
+        yield f"Ray {version} has no tokens, so whoever reaches its ports could run code as you"
+
+
+def refuse_open_ray(
+    manifest: Manifest, request: Request, resources: Resources, capabilities: Capabilities
+) -> None:
+    held = request.hold.resources.options if request.hold else {}
+    has_own_nodes = capabilities.is_rented or request.cluster.name == LOCAL
+    has_own_nodes |= "exclusive" in (*resources.options, *held)
+    if (version := _ray_without_tokens(manifest)) and not has_own_nodes:
+        raise BundleError(
+            f"Ray {version} has no tokens, so others on a shared node could run code as you",
+            f"install Ray {_FIRST_RAY_WITH_TOKENS} or later, or on Slurm add --option exclusive",
+        )
+
+
+def _ray_without_tokens(manifest: Manifest) -> str | None:
+    version = next((pin.version for pin in manifest.pins(True) if pin.name == "ray"), None)
+    return version if version and Version(version) < _FIRST_RAY_WITH_TOKENS else None

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure
 from bundler.config.project import Project
 from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.status import Status
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _LOG_BYTES = 8192
 _MODULE = re.compile(r"(?:No module named|Error locating target) '?([\w.]+)")
+_STOPPED_FOR_MODULE = re.compile(r"looks for the module (\w+),")
 _DISTRIBUTION = re.compile(r"No package metadata was found for ([\w.-]+)")
 _OF_A_PATH = re.compile(
     r"(?i)no such file|not ?found|does ?n.t exist|(cannot|could not|unable to) (find|open)"
@@ -35,6 +37,8 @@ _WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([\w./-]*\w)""")
 def with_fix(store: Store, record: Record, task: int, status: Status) -> Status:
     """The same status, with a hint in its failure if there is a flag to name."""
     failure = status.failure
+    if failure and (module := _STOPPED_FOR_MODULE.search(failure.message)):
+        return replace(status, failure=_with_distribution(failure, module[1], record))
     if failure is None or failure.hint or failure.kind not in ("exception", "exit"):
         return status
     with suppress(BundleError, OSError):  # The job's own error matters more than our hint.
@@ -47,6 +51,16 @@ def with_fix(store: Store, record: Record, task: int, status: Status) -> Status:
             hint = next(_fixes(text, _Sides(store, record, task)), None)
             return replace(status, failure=replace(failure, hint=hint))
     return status
+
+
+def _with_distribution(failure: Failure, module: str, record: Record) -> Failure:
+    """The guard knows only the module's name, and `--require` takes its distribution's."""
+    with suppress(BundleError, OSError):
+        found = _workspace(Project.around(Path(record.project))).finder.find(module)
+        if found and found.distribution and failure.hint:
+            flag = f"--require {found.distribution.name}"
+            return replace(failure, hint=failure.hint.replace(f"--require {module}", flag))
+    return failure
 
 
 def fix_for_module(name: str, project: Project) -> str | None:

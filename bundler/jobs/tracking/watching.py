@@ -64,6 +64,10 @@ def never_starts_error(tracker: Tracker) -> JobError | None:
     return JobError(f"job {job} cannot start: {reason}", hint, "pending")
 
 
+class Stdout(bytes):
+    """A piece of a command's own output, where that is kept apart from the log."""
+
+
 class LogTail:
     """The output of a run, or of one of its tasks, from where the last reading stopped."""
 
@@ -84,7 +88,7 @@ class LogTail:
         tasks = sorted(wanted)
         ended = [task for task in tasks if task in tracker.verdicts]
         paths = [f"{record.folder}/{rundir.LOG}"] if self._task is None else []
-        paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks)]))
+        paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks), *record.stdout_paths]))
         closed = {f"{record.folder}/{rundir.LOG}", *map(record.log_of, ended)}
         spans = [Span(path, self._offsets.get(path, 0), is_awaited=True) for path in paths]
         pieces = with_reconnect(lambda: self._store.read(spans), on_loss)
@@ -96,7 +100,7 @@ class LogTail:
             for data in _rest(self._store, span, piece):
                 self._offsets[span.path] = self._offsets.get(span.path, 0) + len(data)
                 tracker.news += 1
-                yield data
+                yield Stdout(data) if span.path in record.stdout_paths else data
         self._drained.update(ended)
 
 

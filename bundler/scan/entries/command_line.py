@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -11,11 +12,13 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
-from bundler.project.secrets import find_secrets, secret_values
+from bundler.project.secrets import looks_secret, secret_values, token_in
 from bundler.scan.entries.launchers import PYTHON
 from bundler.scan.workspace import Workspace
 
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
+# `--key value` or `key=value`. The value is no option, and no variable for the shell to fill in.
+_OPTION_WITH_VALUE = re.compile(r"""(--[\w.-]+(?= )|[\w.-]+(?==))[ =]["']?([^\s"'$-][^\s"']*)""")
 
 
 def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:
@@ -39,7 +42,9 @@ def _refuse_secrets(workspace: Workspace, words: Sequence[str]) -> None:
     known = [
         name for value, name in secret_values(workspace.project.variables).items() if value in line
     ]
-    found = [what for _, what in find_secrets([os.fsencode(line)], thorough=False)]
+    found = [*filter(None, [token_in(line)])]
+    for key, value in _OPTION_WITH_VALUE.findall(shlex.join(words) if words[1:] else line):
+        found += [f"a value for {key}"] * looks_secret(key, value)
     if known or found:
         what, name = (f"the value of {known[0]}", known[0]) if known else (found[0], "NAME")
         raise BundleError(

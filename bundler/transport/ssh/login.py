@@ -150,7 +150,8 @@ class Login:
         return HostError(
             message,
             f"load a key with ssh-add, or set {self._prefix}_USERNAME and {self._prefix}_PASSWORD "
-            'in the environment or .env. For Kerberos or a hardware key, set ssh = "openssh"',
+            f"in the environment or .env; if a project names the host, also {self._prefix}_HOST. "
+            'For Kerberos or a hardware key, set ssh = "openssh"',
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import importlib
 import os
 import sys
 import types
@@ -10,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from bundle_runner import context
+from bundle_runner import context, guard
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.child_processes import share_with_children
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
@@ -23,6 +24,8 @@ from bundle_runner.run import Run
 
 
 def call(run: Run, folder: Path) -> int:
+    if guard.VARIABLE in os.environ:  # A venv of ours has loaded it already.
+        importlib.import_module("bundle_runner.guard.hooks")
     _enter_project(run)
     if os.environ.pop(MPI_VARIABLE, None):
         from bundle_runner.calls.mpi_rank import join_as_rank

@@ -20,7 +20,9 @@ from contextlib import suppress
 from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.context import Requeue, mark, was_signalled
 from bundle_runner.formats import records, rundir
+from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
+from bundle_runner.supervision.laptop_paths import relocated_text
 from bundle_runner.system.scratch import claimed, new_scratch
 
 _CONNECT_SECONDS = 300
@@ -62,7 +64,10 @@ def _located(run: Run) -> list[str]:
         is_script = word.endswith((".py", ".sh", ".ipynb")) and os.path.isfile(ours)
         return str(ours) if is_script and not os.path.exists(word) else word
 
-    return [run.spec.command[0], *map(located, run.spec.command[1:])]
+    if not run.spec.command[1:]:
+        return [relocated_text(run.spec.command[0], run)]
+    first, *rest = (relocate(word, run.relocations) for word in run.spec.command)
+    return [first, *map(located, rest)]
 
 
 def _with_machine_flags(run: Run, words: list[str]) -> list[str]:

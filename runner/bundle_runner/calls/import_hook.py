@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+
+TYPE_CHECKING = False  # Every Python of a job loads this as it starts, and `typing` is slow.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
@@ -23,6 +25,8 @@ class _Finder:
     def find_spec(self, name: str, *where: object) -> Any:
         if name != self._name or self._is_searching:
             return None
+        import importlib.util
+
         self._is_searching = True
         try:
             spec: Any = importlib.util.find_spec(name)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import json
+import os
 from typing import Any
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.calls.child_processes import Place, load
+from bundle_runner.context import RELOCATIONS_VARIABLE
+from bundle_runner.relocation import relocate_value
 from bundle_runner.run import Run
 
 Arguments = dict[Any, object]  # By position or by keyword.
@@ -42,6 +46,7 @@ def entry_pickles(run: Run) -> tuple[list[Place], list[Place]]:
 
 
 def invoke(function: Any, arguments: Arguments) -> object:
+    arguments = relocate_value(arguments, _relocations())
     positional = [arguments[index] for index in range(len(arguments)) if index in arguments]
     named = {name: value for name, value in arguments.items() if isinstance(name, str)}
     value = ray_driver.callable_form(function)(*positional, **named)
@@ -50,6 +55,11 @@ def invoke(function: Any, arguments: Arguments) -> object:
 
         return asyncio.run(value)
     return list(value) if inspect.isgenerator(value) else value
+
+
+@functools.cache
+def _relocations() -> dict[str, str]:
+    return dict(json.loads(os.environ.get(RELOCATIONS_VARIABLE, "{}")))
 
 
 def call_on_each(function: Any, rows: list[tuple[object, ...]]) -> list[Any]:

@@ -25,7 +25,7 @@ def execute(file: Path, arguments: list[str]) -> int:
             return super().output(outs, msg, display_id, cell_index)
 
     library: Any = nbformat
-    notebook, scratch = library.read(file, as_version=4), new_scratch()
+    notebook, scratch = library.reads(file.read_bytes().decode("utf-8-sig"), 4), new_scratch()
     # With no folders to search, the only kernel is this venv's, whichever the notebook names.
     kernels = KernelSpecManager(kernel_dirs=[])
     # Sockets in a private folder, since other users of the node could reach a port.

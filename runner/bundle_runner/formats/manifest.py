@@ -13,6 +13,7 @@ FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
 CONDA_FORMAT = 4  # Also for code that the host compiles.
 OUTSIDE_DATA_FORMAT = 5
 FORMAT = OUTSIDE_DATA_FORMAT
+RUNNER_VERSION = 1
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -280,6 +281,8 @@ class Manifest:
     relocations: dict[str, str] = field(default_factory=dict)  # Absolute paths, with their places.
     relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
     time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
+    reads_stdin: bool = False  # The command may.
+    runner: int = 0  # The version of the runner inside. From 1, it has the guard and STDOUT.
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""

@@ -34,6 +34,7 @@ SPEC = "run.json"
 RECORD = "record.json"  # The laptop's own record, for another laptop to find.
 OVERRIDES = "overrides.pkl"
 SECRETS = "secrets.json"
+STDIN = "stdin"
 PREPARE_SCRIPT = "prepare.sh"
 JOB_SCRIPT = "job.sh"  # Sent last, so a run without it was never queued.
 LOG = "job.log"  # Each of several tasks also has one of its own.
@@ -70,6 +71,9 @@ ENDPOINT = "door"  # The port or socket, on the task's first node, of its dashbo
 BREAKPOINT = "BREAKPOINT"  # The number of the stop, and the socket of the debugger that waits.
 TOKEN = "token"
 INPUTS = "inputs.json"
+GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
+STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
+HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
 RANK = "rank-"  # With a number: the folder of one rank, inside that of its attempt.
@@ -95,6 +99,9 @@ TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the schedu
 
 FIRST_ARRAY = "0-0"
 
+# With a number and `_`, it starts the variables that hold the lines of a `.env` file.
+DOTENV_PREFIX = "BUNDLE_DOTENV"
+
 State = Literal[
     "pending",
     "running",
@@ -111,6 +118,11 @@ UNFINISHED = ("pending", "running", "unknown")
 
 def task_folder(task: int) -> str:
     return f"{TASKS}/{task}"
+
+
+def left_out_file(bundle_id: str) -> str:
+    """The guard's table. An Executor's worker has one for each bundle that it is given."""
+    return f"left-out-{bundle_id}"
 
 
 @dataclass(frozen=True)
@@ -264,6 +276,16 @@ class RunSpec:
     hold_seconds: Optional[int] = None  # It only holds an allocation, until it is idle this long.
     is_attached: bool = False  # A terminal is attached, so breakpoints stop in pdb.
     escalates: bool = False  # The laptop queues it again after a time limit, with more time.
+    is_guarded: bool = False
+    is_on_laptop: bool = False  # It stands in for a cluster's job, as under `bundle run`.
+    laptop_root: str = ""  # The project's folder there.
+    relocations: dict[str, str] = field(default_factory=dict)  # Beside the manifest's.
+    hidden_variables: tuple[str, ...] = ()  # Of the laptop's, what a cluster lacks.
+    later_variables: dict[str, str] = field(default_factory=dict)  # For a worker's newer bundle.
+    secrets: tuple[str, ...] = ()  # Their names.
+    # sent: it is in STDIN. withheld: the laptop's command had one, so reading must fail.
+    stdin: Optional[Literal["sent", "withheld"]] = None
+    splits_output: bool = False  # The command's output goes to STDOUT, and not to the log.
     format: int = FORMAT
 
     @property

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from bundle_runner.formats.journal import JournalEntry, cancelled_calls
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.full_disk import journal_of
 from bundle_runner.run import read_if_there
+from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.launchers import call_variables
 from bundle_runner.supervision.node import Node, say
 from bundle_runner.supervision.signalling import Signaller
@@ -42,7 +43,7 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
             if process.poll() is not None or time.monotonic() < next_poll:
                 return process.returncode is not None
             next_poll = time.monotonic() + _POLL_SECONDS
-            return bool(reported_outcome(folder)) or is_cancelled()
+            return bool(reported_outcome(folder) or guard_outcome(node.run)) or is_cancelled()
 
         try:
             node.monitor.wait_until(is_over)
@@ -53,7 +54,7 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
         if reported := reported_outcome(folder):
             _wait_for_exit(process, reported, node)
         elif process.returncode is None:
-            return Outcome("cancelled")
+            return guard_outcome(node.run) or Outcome("cancelled")
     return outcome_of(process, folder, node)
 
 
@@ -75,6 +76,7 @@ def call_each(node: Node) -> Outcome:
         unfinished = journal.take_over()
         if not unfinished or reported_outcome(run.task):
             break
+        forget_stop(run)
         node.monitor.check()  # If the whole job is ending, this call has not failed.
         for call in sorted(unfinished):
             # The cancellation may have been for the previous call, which has since ended.
@@ -117,8 +119,24 @@ def call_process(
     environment["BUNDLE_PYTHONPATH"] = environment.pop("PYTHONPATH")
     environment["BUNDLE_LAID_OUT"] = run.manifest.id
     command += [str(run.index), str(folder)]
-    with process_group(command, run.cwd, environment, sys.stderr.fileno()) as process:
-        yield process
+    with ExitStack() as stack:
+        stdin = _stdin_of(run.folder, run.spec)
+        stack.callback(os.close, stdin)
+        log = stdout = sys.stderr.fileno()
+        if run.spec.splits_output:
+            file = run.task / f"{rundir.STDOUT}{node.allocation.rank}"
+            stdout = stack.enter_context(open(file, "ab")).fileno()
+        streams = {"stdin": stdin, "stdout": stdout}
+        yield stack.enter_context(
+            process_group(command, run.cwd, environment, log, None, **streams)
+        )
+
+
+def _stdin_of(folder: Path, spec: rundir.RunSpec) -> int:
+    if spec.stdin == "sent":
+        return os.open(folder / rundir.STDIN, os.O_RDONLY)
+    # As under nohup, reading then fails, where an empty input would give another answer.
+    return os.open(os.devnull, os.O_WRONLY if spec.stdin == "withheld" else os.O_RDWR)
 
 
 def reported_outcome(folder: Path) -> Outcome | None:
@@ -129,6 +147,8 @@ def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Ou
     reported, crash = reported_outcome(folder), folder / rundir.CRASH
     stack = (read_if_listed(crash) or b"").decode(errors="replace")
     crash.unlink(missing_ok=True)
+    if stopped := guard_outcome(node.run):
+        return stopped
     if reported:
         return Outcome("succeeded") if reported.state == "succeeded" else reported
     status = process.returncode

@@ -9,11 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bundle_runner.context import PROJECT_VARIABLE, SITE_PATH_VARIABLE
+from bundle_runner import guard
+from bundle_runner.context import PROJECT_VARIABLE, RELOCATIONS_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import PROGRAMS
+from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
+from bundle_runner.supervision.guarding import guard_variable
+from bundle_runner.supervision.laptop_paths import home_variable
 from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.system.shared_files import read_if_listed
@@ -50,6 +54,13 @@ def activated_environment(run: Run, venv: Path) -> dict[str, str]:
 
 def job_environment(run: Run, venv: Path) -> dict[str, str]:
     environment = activated_environment(run, venv)
+    for name in run.spec.hidden_variables:
+        environment.pop(name, None)
+    environment |= run.spec.later_variables
+    for name in environment.keys() & run.spec.env:
+        environment[name] = relocate(environment[name], run.relocations)
+    environment[RELOCATIONS_VARIABLE] = json.dumps(run.relocations)
+    environment.pop(guard.VARIABLE, None)  # A job may have started this one.
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
     asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
     front, back = [run.runner, *run.import_roots, *asked], [*run.site_roots, run.runner]
@@ -76,6 +87,11 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
         environment.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, numbers)))
     environment.update(json.loads(read_if_listed(run.folder / rundir.SECRETS) or "{}"))
     return environment
+
+
+def task_environment(run: Run, venv: Path) -> dict[str, str]:
+    """With what has a meaning only once the task's folders are laid out."""
+    return job_environment(run, venv) | guard_variable(run) | home_variable(run)
 
 
 def hosts_import_path(run: Run) -> list[str]:

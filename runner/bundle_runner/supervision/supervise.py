@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,9 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.allocation import Allocation, this_allocation
 from bundle_runner.supervision.attempts import Attempt, claim_attempt
 from bundle_runner.supervision.call_process import call_each, call_once
-from bundle_runner.supervision.node import Node, job_environment, say
+from bundle_runner.supervision.guarding import forget_stop, guard_outcome
+from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
+from bundle_runner.supervision.node import Node, say, task_environment
 from bundle_runner.supervision.shells import shell_opener
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
@@ -32,6 +35,7 @@ from bundle_runner.supervision.workspace import (
 from bundle_runner.system.processes import adopting_orphans
 from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
+from bundle_runner.venvs.host_inputs import missing_inputs
 from bundle_runner.venvs.node_copies import on_other_nodes, usable
 
 # The modules that few jobs need are imported late, so that the others start faster.
@@ -134,11 +138,15 @@ def _serve(
             stored = ensure_environment(run, say, rebuild).venv
             venv = stack.enter_context(usable(run, stored))
             stack.enter_context(on_other_nodes(run, stored))
-            lay_out(run, venv, _compiled_files(run, venv))
+            lay_out(run, venv, itertools.chain(_compiled_files(run, venv), dotenv_files(run)))
+            stack.enter_context(home_with_data(run))
+            for error in missing_inputs(run) if spec.is_guarded else ():
+                raise error
+        forget_stop(run)
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
-        environment = job_environment(run, venv) | context_variable(context)
+        environment = task_environment(run, venv) | context_variable(context)
         node = Node(run, allocation, monitor, meter, venv, environment)
         if spec.ray:
             from bundle_runner.supervision import ray_cluster
@@ -153,6 +161,7 @@ def _serve(
                 outcome = ranks.lead(node, rendezvous)
             else:
                 outcome = call_each(node) if spec.calls else call_once(node)
+        outcome = guard_outcome(run) or outcome
         if spec.ray or spec.per:
             rendezvous.close(outcome.state)
         return outcome
@@ -215,7 +224,7 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
     try:
         with adopting_orphans(), usable(run, ensure_environment(run, say).venv) as venv:
             node = Node(
-                run, allocation, monitor, UsageMeter(allocation), venv, job_environment(run, venv)
+                run, allocation, monitor, UsageMeter(allocation), venv, task_environment(run, venv)
             )
             (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
     except Stopped:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.inheritance import inheritance_of
+from bundle_runner.supervision.laptop_paths import relocated_text
 
 
 def open_home(run: Run) -> None:
@@ -50,7 +52,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
                 shutil.copyfileobj(original, file)
 
 
-def lay_out(run: Run, venv: Path, compiled: Iterable[tuple[str, bytes]]) -> None:
+def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
     before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
@@ -69,7 +71,11 @@ def lay_out(run: Run, venv: Path, compiled: Iterable[tuple[str, bytes]]) -> None
     originals = {source.place: run.code / SOURCES / source.path for source in run.manifest.sources}
     linked = hidden | {run.work / place for place in inherited_links}
     inputs: dict[str, tuple[int, ...]] = {}
-    for place, original in (originals | inherited).items():
+    # A second apart, since some file systems keep no finer times.
+    ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
+    now, files = time.time(), originals | inherited
+    for place in sorted(files, key=lambda place: -ages.get(place, 0)):
+        original = files[place]
         copy = run.work / place
         if linked.intersection((copy, *copy.parents)):
             continue
@@ -80,10 +86,14 @@ def lay_out(run: Run, venv: Path, compiled: Iterable[tuple[str, bytes]]) -> None
         copy.parent.mkdir(parents=True, exist_ok=True)
         # Copied, never linked: the function may write to it, and the code is shared between jobs.
         shutil.copyfile(original, copy)
+        if place in run.manifest.relocated and place not in inherited:
+            copy.write_bytes(os.fsencode(relocated_text(os.fsdecode(copy.read_bytes()), run)))
+        if place in ages and place not in inherited:
+            os.utime(copy, (now, now - ages[place]))
         if original in executable or (place in inherited and os.access(original, os.X_OK)):
             copy.chmod(0o755)
         inputs[place] = rundir.stamp(copy)
-    for place, content in compiled:
+    for place, content in generated:
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)
         records.publish(run.work / place, content)
         inputs[place] = rundir.stamp(run.work / place)

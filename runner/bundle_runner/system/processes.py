@@ -41,14 +41,16 @@ def process_group(
     environment: Mapping[str, str],
     output: IO[bytes] | int,
     scratch: Path | None = None,
+    stdin: int = subprocess.DEVNULL,
+    stdout: int | None = None,  # By default `output`, which always gets the errors.
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a command in a group that ends with the block, or with us. `scratch` goes with it."""
     leader = subprocess.Popen(
         command,
         cwd=cwd,
         env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
+        stdin=stdin,
+        stdout=output if stdout is None else stdout,
         stderr=output,
         start_new_session=True,
     )

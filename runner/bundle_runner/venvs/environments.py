@@ -31,7 +31,7 @@ from bundle_runner.venvs.provisioning import install_python, installed_pythons
 
 _INVENTORY = "FILES"
 _DROPPED = "DROPPED"  # The optional pins that the host could not get.
-_LAYOUT = 3  # Of what we ourselves put into a venv.
+_LAYOUT = 4  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
 

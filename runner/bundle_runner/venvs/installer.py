@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bundle_runner import guard
 from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats.manifest import Pin, canonical_name
@@ -26,6 +27,7 @@ from bundle_runner.venvs.interpreters import Interpreter
 _AT_START = f"""\
 import os, sys; sys.path += filter(None, os.environ.get({SITE_PATH_VARIABLE!r}, "").split(":"))
 import os; {JOIN_RAY_VARIABLE!r} in os.environ and __import__("bundle_runner.calls.ray_on_import")
+import os; {guard.VARIABLE!r} in os.environ and __import__("bundle_runner.guard.hooks")
 import _bundle_bytecode
 """
 _OLDEST_UV = (0, 5)  # Earlier ones lack --no-project, or ignore UV_DEFAULT_INDEX.

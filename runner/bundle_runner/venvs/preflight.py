@@ -22,6 +22,7 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import PROGRAMS, HostProgram, SureImport
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import hosts_import_path, job_environment
+from bundle_runner.venvs.host_inputs import missing_inputs
 
 SECONDS = 60
 _HOST = os.uname().nodename
@@ -59,6 +60,7 @@ class CannotRun(BundleError):
 def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
     environment = job_environment(run, venv)
     faults = [*_missing_programs(run, environment)]
+    faults += (CannotRun(each.message, each.hint) for each in missing_inputs(run))
     is_entry = (
         run.spec.command[: len(run.manifest.entry.command) or None] == run.manifest.entry.command
     )

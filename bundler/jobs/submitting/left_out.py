@@ -1,0 +1,157 @@
+"""Lists what this machine has and a job lacks, for the job's guard."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from bundle_runner.formats.manifest import Manifest
+from bundle_runner.guard import table
+from bundler.archive.reader import BundleFile
+from bundler.config.project import Content
+from bundler.jobs.request import Request
+from bundler.jobs.submitting.variables import lacking_variables
+from bundler.project.inventory import MOST_FILES, Entry
+from bundler.scan.modules.installed import Installed
+from bundler.scan.selection import Selection
+
+# Of the folders that the job wholly lacks. Past this, each is one entry that stands for anything.
+_MOST_LISTED_BELOW = 5_000
+_MOST_IN_A_LACKING_FOLDER = 500
+
+_MODULE = re.compile(r"\w+(\.py|(\.[\w-]+)?\.so)?")
+
+Entries = dict[tuple[str, str], str]
+
+
+def list_left_out(bundle: BundleFile, request: Request) -> bytes:
+    manifest = bundle.manifest
+    excluded = (*manifest.excluded, *request.excluded)
+    selection = Selection(request.project, Content(exclude=excluded))
+    entries = {
+        (table.VARIABLE, name): flag for name, flag in lacking_variables(manifest, request).items()
+    }
+    entries |= _modules(bundle.import_path, excluded, selection)
+    if not request.cluster.is_here:
+        entries |= _names_in_home(selection)
+    base = request.project.cwd.joinpath(*[".."] * len(Path(manifest.cwd).parts))
+    base = Path(os.path.normpath(base))
+    # A bundle's file may be shipped from a folder that has nothing to do with it.
+    code = [source for source in manifest.sources if source.place.endswith((".py", ".sh"))]
+    if not code or any((base / source.place).exists() for source in code):
+        entries |= _LeftOutFiles(manifest, request, selection, base).entries()
+    return table.encode(entries)
+
+
+def _modules(path: Sequence[Path], excluded: Sequence[str], selection: Selection) -> Entries:
+    """All that are installed here. The guard asks only for those that the job does not find."""
+    sites = [folder for folder in path if folder.name.endswith("-packages") and folder.is_dir()]
+    files = (name for site in sites for name in os.listdir(site) if _MODULE.fullmatch(name))
+    names = {name.partition(".")[0] for name in files}
+    for distribution in filter(None, map(Installed(sites).get, excluded)) if excluded else ():
+        tops = (file.relative_to(distribution.info.parent) for file in distribution.files)
+        names -= {top.parts[0].partition(".")[0] for top in tops}
+    lacking = (name for name in names if not selection.excludes_name(name))
+    return {(table.MODULE, name): f"--require {name}" for name in lacking}
+
+
+def _names_in_home(selection: Selection) -> Entries:
+    home = Path.home()
+    names = (entry.name for entry in selection.inventory.entries(home) or ())
+    visible = (n for n in names if n[0] != "." and not selection.matches_exclude(home / n))
+    return {(table.IN_HOME, name): "" for name in visible}
+
+
+class _LeftOutFiles:
+    def __init__(
+        self, manifest: Manifest, request: Request, selection: Selection, base: Path
+    ) -> None:
+        self._selection, self._base, self._project = selection, base, manifest.project
+        mounts = request.cluster.complete(request.resources).mounts
+        self._whole = {  # Whatever the job has there stands for what is here.
+            *(source.place for source in manifest.sources),
+            *(data.place for data in manifest.data),
+            *(variable.dotenv for variable in manifest.variables if variable.dotenv),
+            *(posixpath.normpath(f"{manifest.cwd}/{name}") for name in mounts),
+        }
+        self._kept = {*manifest.folders, manifest.cwd}
+        self._folders = {"."} | {
+            folder for place in (*self._whole, *self._kept) for folder in _folders_above(place)
+        }
+        self._folders |= self._kept
+        self._entries: Entries = {}
+        self._room = _MOST_LISTED_BELOW
+
+    def entries(self) -> Entries:
+        pending = deque(["."])
+        while pending:
+            place = pending.popleft()
+            is_in_job = place in self._folders
+            most = MOST_FILES if is_in_job else min(self._room, _MOST_IN_A_LACKING_FOLDER)
+            listed = self._selection.inventory.entries(self._base / place, most)
+            if listed is None:
+                self._entries[table.PLACE, place] = table.UNLISTED_FOLDER
+                for folder in _folders_above(place):
+                    self._entries[table.DEEP_PATTERN, f"{folder}/{table.ANYTHING}"] = ""
+            else:
+                self._room -= 0 if is_in_job else len(listed)
+                pending += self._add_folder(place, listed)
+        return self._entries
+
+    def _add_folder(self, place: str, listed: Iterable[Entry]) -> list[str]:
+        """Gives the places of the subfolders to look into."""
+        # Of the folders above the project, the job has only the way down to it.
+        is_own = any(
+            top in (".", place, *_folders_above(place)) for top in (self._project, *self._kept)
+        )
+        subfolders, lacking = [], {}
+        for entry in listed:
+            inner = entry.name if place == "." else f"{place}/{entry.name}"
+            if inner in self._whole:
+                continue
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if inner in self._folders:
+                subfolders.append(inner)
+            elif is_own and self._counts(entry, is_folder):
+                self._entries[table.PLACE, inner] = table.FOLDER if is_folder else table.FILE
+                lacking[entry.name] = is_folder
+                subfolders += [inner] * is_folder
+        self._add_listing(place, lacking)
+        return subfolders
+
+    def _counts(self, entry: Entry, is_folder: bool) -> bool:
+        if entry.is_symlink() and not os.path.exists(entry):
+            return False
+        is_built = entry.name.endswith((".egg-info", ".pyc"))
+        return not (is_built or self._selection.matches_exclude(Path(entry.path), is_folder))
+
+    def _add_listing(self, place: str, lacking: dict[str, bool]) -> None:
+        is_root = place == self._project
+        # What is hidden in the root is the tools' own, as `.gitignore` and `.github` are.
+        names = [name for name in lacking if not (is_root and name[0] == ".")]
+        if names:
+            # Anyone can look up the root's entry, so that one holds no name.
+            can_be_made = all(map(lacking.get, names)) and place not in (".", self._project)
+            self._entries[table.LISTING, place] = "/".join([str(len(names)), *names * can_be_made])
+        shapes = {(name[: table.HEAD_LENGTH], table.suffix_of(name)) for name in lacking}
+        patterns = {
+            (head[:length], ending)
+            for head, suffix in shapes
+            for length in range(head[0] == ".", len(head) + 1)
+            for ending in ("", suffix)
+        }
+        above = list(_folders_above(place))
+        for pattern in patterns:
+            self._entries[table.PATTERN, table.pattern_key(place, *pattern)] = ""
+            for folder in above:
+                self._entries[table.DEEP_PATTERN, table.pattern_key(folder, *pattern)] = ""
+
+
+def _folders_above(place: str) -> Iterator[str]:
+    while place != ".":
+        place = posixpath.dirname(place) or "."
+        yield place

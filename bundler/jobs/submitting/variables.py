@@ -1,0 +1,131 @@
+"""Gives a job the values of the variables that its bundle reads."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Manifest, Variable, canonical_name
+from bundle_runner.formats.rundir import DOTENV_PREFIX
+from bundler.config.clusters import known_clusters, variable_prefix
+from bundler.config.files import read_dotenv
+from bundler.jobs.request import Request
+from bundler.project.secrets import looks_secret, secret_values, token_in
+from bundler.project.variables import describes_machine, plain_name
+
+LARGEST_VALUE = 32 << 10
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_OF_PYTHON = "PYTHONHASHSEED PYTHONOPTIMIZE PYTHONWARNINGS PYTHONINTMAXSTRDIGITS PYTHON_GIL TZ"
+# A library reads the variables that start with its name. These read others too.
+_OF_LIBRARIES = {
+    "torch": "PYTORCH_* CUBLAS_* CUDNN_* CUDA_* NCCL_* TORCHDYNAMO_* TORCHINDUCTOR_*",
+    "jax": "XLA_* TF_CPP_*",
+    "tensorflow": "TF_* XLA_* KERAS_*",
+    "numpy": "NPY_* MKL_* OPENBLAS_*",
+    "matplotlib": "MPLBACKEND",
+    "huggingface-hub": "HF_* HUGGINGFACE_* HUGGING_FACE_*",
+    "hydra-core": "HYDRA_* OC_*",
+    "lightning": "PL_*",
+    "pytorch-lightning": "PL_* LIGHTNING_*",
+    "botocore": "AWS_*",
+    "scikit-learn": "SKLEARN_*",
+    "comet-ml": "COMET_*",
+}
+
+
+def with_variables(manifest: Manifest, request: Request) -> Request:
+    """They join those of `--setenv`, so records, retries and the cache cover them."""
+    asked = request.cluster.complete(request.resources)
+    _refuse_secret_settings(asked.env, request)
+    if request.has_its_variables:
+        return request
+    settled = {*asked.env, *asked.secrets}
+    found = {}
+    for name, value, where, stored_as in _wanted(manifest, request):
+        is_dotenv = stored_as != name
+        if (name in asked.secrets if is_dotenv else name in settled) or _is_excluded(
+            name, manifest, request
+        ):
+            continue
+        if looks_secret(name, value):
+            message = f"{where} reads {name}, which is set here and looks like a secret"
+            hint = f"send it in a private file with --secret {name}, or add --exclude {name}"
+            raise BundleError(message, hint)
+        if len(value) > LARGEST_VALUE:
+            message = f"{where} reads {name}, which is over the limit of 32 kB"
+            raise BundleError(message, f"put it in a file, or add --exclude {name}")
+        found[stored_as] = value
+    resources = replace(request.resources, env=found | request.resources.env)
+    return replace(request, resources=resources, has_its_variables=True)
+
+
+def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
+    """Those that the program would see here and the job lacks, each with the flag that sends it."""
+    asked = request.cluster.complete(request.resources)
+    here = {k: v for _, values in _dotenv_files(manifest, request) for k, v in values.items()}
+    sent = {*map(plain_name, asked.env), *asked.secrets}
+    return {
+        name: f"--secret {name}" if looks_secret(name, value) else f'--setenv {name}="${name}"'
+        for name, value in (here | dict(os.environ)).items()
+        if name not in sent
+        and not describes_machine(name)
+        and not _is_excluded(name, manifest, request)
+    }
+
+
+def _wanted(manifest: Manifest, request: Request) -> Iterator[tuple[str, str, str, str]]:
+    """Each one's name and value, who reads it, and the name that the job stores it under."""
+    readers = [*(each for each in manifest.variables if not each.dotenv), *_of_libraries(manifest)]
+
+    def reader_of(name: str) -> str | None:
+        return next((each.where for each in readers if fnmatch.fnmatchcase(name, each.name)), None)
+
+    for name, value in sorted(os.environ.items()):
+        if _NAME.fullmatch(name) and not describes_machine(name) and (where := reader_of(name)):
+            yield name, value, where, name
+    logins = tuple(f"{variable_prefix(name)}_" for name in known_clusters(request.project))
+    for number, (variable, values) in enumerate(_dotenv_files(manifest, request)):
+        for name, value in values.items():
+            # A secret that nothing is seen to read stays here, and the guard watches for it.
+            is_unread = looks_secret(name, value) or name.startswith(logins)
+            is_wanted = reader_of(name) or not is_unread
+            if is_wanted and _NAME.fullmatch(name) and not name.startswith("BUNDLE_"):
+                where = reader_of(name) or variable.where
+                yield name, value, where, f"{DOTENV_PREFIX}{number}_{name}"
+
+
+def _of_libraries(manifest: Manifest) -> Iterator[Variable]:
+    yield from (Variable(name, "Python") for name in _OF_PYTHON.split())
+    for pin in (pin for pin in manifest.requirements if not pin.optional):
+        own = f"{canonical_name(pin.name).upper().replace('-', '_')}_*"
+        others = _OF_LIBRARIES.get(canonical_name(pin.name), "").split()
+        yield from (Variable(name, pin.name) for name in (own, *others))
+
+
+def _dotenv_files(
+    manifest: Manifest, request: Request
+) -> Iterator[tuple[Variable, dict[str, str]]]:
+    for variable in (each for each in manifest.variables if each.dotenv):
+        file = request.project.cwd / os.path.relpath(str(variable.dotenv), manifest.cwd)
+        yield variable, read_dotenv(Path(file)) if file.is_file() else {}
+
+
+def _is_excluded(name: str, manifest: Manifest, request: Request) -> bool:
+    return any(fnmatch.fnmatchcase(name, each) for each in (*manifest.excluded, *request.excluded))
+
+
+def _refuse_secret_settings(variables: Mapping[str, str], request: Request) -> None:
+    known = secret_values(request.project.variables)
+    for name, value in variables.items():
+        holder = next((f"the value of {known[each]}" for each in known if each in value), None)
+        what = token_in(value) or holder or ("a secret" if looks_secret(name, value) else None)
+        if what:
+            raise BundleError(
+                f"--setenv {name} seems to hold {what}, which a job's script must not",
+                f"set {name} in the environment or in .env, and give --secret {name}",
+            )

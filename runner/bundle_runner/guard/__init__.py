@@ -1,0 +1,7 @@
+"""Stops a job when it looks for something that the laptop has and the job lacks.
+
+Every Python of the job loads `hooks` as it starts, so these modules import next to nothing.
+"""
+
+# Holds the lines of a `hooks.Settings`. Without it there is no guard.
+VARIABLE = "BUNDLE_GUARD"

@@ -1,0 +1,280 @@
+"""Decides whether a look at the job's files, variables or modules would differ on the laptop."""
+
+from __future__ import annotations
+
+import _io
+import os
+import posix  # Its functions are the ones that `hooks` has not wrapped.
+import sys
+
+from bundle_runner.guard import table
+from bundle_runner.guard.callers import Caller
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any, NoReturn
+
+    from bundle_runner.guard.hooks import Settings
+
+_SIGKILL = 9
+_STOPPED = 3
+_WILDCARDS = "*?["
+
+
+class Checks:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._work = settings, settings.work
+        self._table = table.Table(_read(settings.table) or table.encode({}))
+        self._removed_file = f"{settings.stop_file}.removed"  # Shared by the job's processes.
+        self._home = os.path.expanduser("~")
+
+    def after_missing(self, path: Any, is_written: bool = False) -> bool:
+        """Says whether to try again, since an empty folder now stands where the laptop has one."""
+        full = _absolute(path)
+        place = self._place_of(full)
+        if place is None:
+            if full and not is_written:
+                self._check_outside(full)
+            return False
+        kind = self._lacking(place)
+        if kind == table.FILE and not is_written and not _exists(full):
+            self._stop_for_file("looks for", place)
+        if kind in (table.FOLDER, table.UNLISTED_FOLDER):
+            return self._make_folder(place)
+        return self._make_folder(os.path.dirname(place))
+
+    def before_write(self, path: str, keeps_content: bool) -> None:
+        full = _absolute(path)
+        place = self._place_of(full)
+        if place is None:
+            self._check_write_outside(path, full)
+        elif keeps_content and (kind := self._table.get(table.PLACE, place)) and not _exists(full):
+            if kind != table.FILE:
+                self._make_folder(place)
+            elif not self._was_removed(place):
+                self._stop_for_file("adds to", place)
+
+    def before_listing(self, path: Any) -> None:
+        if type(path) is int:
+            self._note_rmtree(Caller(self._work))
+            return
+        place = self._place_of(_absolute(path))
+        if place is None or not self._may_differ(place):
+            return
+        caller = Caller(self._work)
+        is_exempt = caller.is_glob or caller.is_tool or self._note_rmtree(caller)
+        if not (is_exempt or self._agrees(place)):
+            self._stop_for_file("lists", place, "has more files on the laptop")
+
+    def before_glob(self, folder: Any, pattern: Any) -> None:
+        parts = os.path.join(_absolute(folder or "."), os.fsdecode(pattern)).rstrip("/").split("/")
+        known = next((i for i, part in enumerate(parts) if _has_wildcard(part)), None)
+        place = None if known is None else self._place_of(_absolute("/".join(parts[:known])))
+        if place is None or known is None:
+            return
+        head = parts[-1][: min((parts[-1] + each).index(each) for each in _WILDCARDS)]
+        suffix = table.suffix_of(parts[-1])
+        key = table.pattern_key(place, head, "" if _has_wildcard(suffix) else suffix)
+        is_deep = len(parts) > known + 1 or parts[known] == "**"
+        differs = self._is_unlisted(place)
+        if not is_deep or parts[known] == "**":
+            differs |= self._has(table.PATTERN, key) and not self._agrees(place)
+        if is_deep:
+            differs |= self._has(table.DEEP_PATTERN, key)
+            differs |= self._has(table.DEEP_PATTERN, f"{place}/{table.ANYTHING}")
+        if differs and not self._was_removed(place):
+            wanted = os.path.normpath("/".join([place, *parts[known:]]))
+            self._stop_for_file("lists", wanted, "may match more files on the laptop")
+
+    def after_removal(self, path: Any) -> None:
+        place = self._place_of(_absolute(path))
+        if place and (self._has(table.PLACE, place) or self._has(table.LISTING, place)):
+            _append(self._removed_file, f"{place}\0")
+
+    def before_laptop_path(self, path: str) -> None:
+        root = self._settings.laptop_root
+        if not root or not f"{path}/".startswith(f"{root}/") or self._place_of(path) is not None:
+            return
+        place = os.path.normpath(f"{self._settings.project}/{os.path.relpath(path, root)}")
+        caller = Caller(self._work)
+        is_own = self._has(table.PLACE, place) or _exists(f"{self._work}/{place}")
+        # To resolve a path, each folder above it is looked at, and the job may lie in the project.
+        if is_own and not (caller.is_tool or self._work.startswith(f"{path}/")):
+            what = f"{caller.line} uses {path}, the laptop's own path, which it has put together"
+            self._stop(what, "write it relative to the project or to __file__")
+
+    def after_missing_variable(self, name: Any) -> None:
+        if flag := self._table.get(table.VARIABLE, str(name)):
+            caller = Caller(self._work)
+            is_removed = caller.within("pop") and not caller.is_project
+            if not is_removed and not caller.is_runner:
+                what = f"{caller.line} reads {name}, which is set on the laptop and not in the job"
+                self._stop(what, f"send it with {flag}, or go without it with --exclude {name}")
+
+    def after_missing_module(self, name: str, folders: Iterable[str]) -> None:
+        stem, flag = name.rpartition(".")[2], self._table.get(table.MODULE, name)
+        for folder in folders:
+            place = self._place_of(_absolute(f"{folder or '.'}/{stem}"))
+            for file in (f"{place}.py", f"{place}/__init__.py") if place else ():
+                if self._has(table.PLACE, file):
+                    flag = f"--include {self._as_typed(file.removesuffix('/__init__.py'))}"
+        if flag and (caller := Caller(self._work)).is_project:
+            what = f"{caller.line} looks for the module {name}, which only the laptop has"
+            self._stop(what, f"send it with {flag}, or go without it with --exclude {name}")
+
+    def _place_of(self, full: str) -> str | None:
+        """Returns None for a path outside the working folder, and "." for that folder."""
+        if full == self._work:
+            return "."
+        return full[len(self._work) + 1 :] if full.startswith(f"{self._work}/") else None
+
+    def _has(self, kind: str, name: str) -> bool:
+        return self._table.get(kind, name) is not None
+
+    def _lacking(self, place: str) -> str | None:
+        """What the laptop has there. Anything below an unlisted folder counts as a file."""
+        kind = self._table.get(table.PLACE, place)
+        if kind is None and self._is_unlisted(os.path.dirname(place)):
+            kind = table.FILE
+        return None if kind and self._was_removed(place) else kind
+
+    def _is_unlisted(self, place: str) -> bool:
+        while place:
+            if self._table.get(table.PLACE, place) == table.UNLISTED_FOLDER:
+                return True
+            place = os.path.dirname(place)
+        return False
+
+    def _may_differ(self, place: str) -> bool:
+        return self._has(table.LISTING, place) or self._is_unlisted(place)
+
+    def _agrees(self, place: str) -> bool:
+        """Whether the folder lists as on the laptop, once it has the empty folders that it can."""
+        if self._was_removed(place):
+            return True
+        note = self._table.get(table.LISTING, place)
+        if note is None:
+            return not self._is_unlisted(place)
+        self._make_folder(place)
+        count, *folders = note.split("/")
+        for name in folders:
+            self._make_folder(os.path.normpath(f"{place}/{name}"))
+        if not _exists(f"{self._work}/{place}"):
+            return True
+        here = {os.path.normpath(f"{place}/{n}") for n in posix.listdir(f"{self._work}/{place}")}
+        here |= {each for each in self._removed() if (os.path.dirname(each) or ".") == place}
+        return sum(self._has(table.PLACE, each) for each in here) >= int(count)
+
+    def _make_folder(self, place: str) -> bool:
+        """Says whether it has made one. Only a folder that the laptop has is made."""
+        kind = self._table.get(table.PLACE, place)
+        if kind in (None, table.FILE) or _exists(f"{self._work}/{place}"):
+            return False
+        if self._was_removed(place):
+            return False
+        self._make_folder(os.path.dirname(place))
+        try:  # Importing contextlib would slow every process.
+            posix.mkdir(f"{self._work}/{place}")
+        except OSError as error:
+            return isinstance(error, FileExistsError)
+        return True
+
+    def _note_rmtree(self, caller: Caller) -> bool:
+        """What a job removes unread makes no difference."""
+        frame = caller.within("rmtree")
+        if frame:
+            self.after_removal(frame.f_locals["path"])
+        return frame is not None
+
+    def _removed(self) -> list[str]:
+        return os.fsdecode(_read(self._removed_file)).split("\0")[:-1]
+
+    def _was_removed(self, place: str) -> bool:
+        return any(f"{place}/".startswith(f"{each}/") for each in self._removed())
+
+    def _check_outside(self, full: str) -> None:
+        self.before_laptop_path(full)
+        name, _, rest = full.removeprefix(f"{self._home}/").partition("/")
+        if name and self._has(table.IN_HOME, name) and not _exists(f"{self._home}/{name}"):
+            caller = Caller(self._work)
+            if caller.is_project and not caller.within("makedirs", "mkdir", "realpath", "resolve"):
+                shown = f"~/{name}/{rest}".rstrip("/")
+                what = f"{caller.line} looks for {shown}, and only the laptop has ~/{name}"
+                hint = f"send it with --data {shown}, or go without it with --exclude ~/{name}"
+                self._stop(what, hint)
+
+    def _check_write_outside(self, path: str, full: str) -> None:
+        task = os.path.dirname(self._work)
+        is_beside = full.startswith(f"{task}/") or (path.startswith(("..", task)) and ".." in path)
+        if (
+            is_beside
+            and not full.startswith((f"{task}/checkpoint", f"{task}/home"))
+            and not _exists(full)
+        ):
+            caller = Caller(self._work)
+            if not (caller.is_tool or self._work.startswith(full)):
+                shown = self._as_typed(os.path.relpath(full, self._work))
+                folder = "/".join(shown.split("/")[: shown.count("../") + 1])
+                what = f"{caller.line} writes {shown}, outside the project, where no pull finds it"
+                self._stop(what, f"make sure that {folder} exists, and add --include {folder}")
+
+    def _stop_for_file(self, verb: str, place: str, fault: str = "only the laptop has") -> None:
+        caller = Caller(self._work)
+        if caller.is_tool:
+            return
+        shown = self._as_typed(place)
+        word = _quoted(shown)
+        send = "--scope all" if shown.strip("./") == "" else f"--include {word}"
+        skip = "--no-guard" if shown.strip("./") == "" else f"--exclude {word}"
+        hint = f"send it with {send}, or go without it with {skip}"
+        self._stop(f"{caller.line} {verb} {shown}, which {fault}", hint)
+
+    def _as_typed(self, place: str) -> str:
+        """From the folder that the job was shipped from."""
+        return os.path.relpath(f"{self._work}/{place}", self._settings.cwd)
+
+    def _stop(self, what: str, hint: str) -> NoReturn:
+        """No exception is raised, since the program could catch it."""
+        try:
+            if not _exists(self._settings.stop_file):
+                _append(self._settings.stop_file, f"{what}\0{hint}\0")
+            sys.stdout.flush()
+            # The call must not go on after one of its children has stopped.
+            if os.getpgid(int(os.environ["BUNDLE_CALLER"])) == os.getpgrp():
+                os.killpg(0, _SIGKILL)
+        finally:
+            os._exit(_STOPPED)
+
+
+def _absolute(path: Any) -> str:
+    """Empty for a descriptor, and where the current folder has been removed."""
+    try:
+        return os.path.abspath(os.fsdecode(path))
+    except (TypeError, OSError):
+        return ""
+
+
+def _exists(path: str) -> bool:
+    return posix.access(path, os.F_OK)
+
+
+def _has_wildcard(text: str) -> bool:
+    return any(each in text for each in _WILDCARDS)
+
+
+def _quoted(text: str) -> str:
+    is_plain = all(each.isalnum() or each in "._-/=+" for each in text)
+    return text if is_plain else "'" + text.replace("'", "'\\''") + "'"
+
+
+def _read(path: str) -> bytes:
+    if not _exists(path):
+        return b""
+    with _io.FileIO(path) as file:
+        return file.readall()
+
+
+def _append(path: str, text: str) -> None:
+    with _io.FileIO(path, "a") as file:
+        file.write(os.fsencode(text))

@@ -1,0 +1,221 @@
+"""Importing this wraps the few functions through which Python finds files and variables.
+
+An audit hook would see more, and makes `id()` and `deepcopy` several times slower. What is lacking
+is absent, so most calls need a second look only when they fail.
+"""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import sys
+
+from bundle_runner.calls.import_hook import after_import
+from bundle_runner.guard import VARIABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from bundle_runner.guard.checks import Checks
+
+
+class Settings:
+    def __init__(self, text: str) -> None:
+        self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
+        self.project, self.laptop_root, is_visible = rest
+        # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
+        self.hidden_root = self.laptop_root if is_visible else ""
+
+
+_settings = Settings(os.environ[VARIABLE])
+_hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
+_task = os.path.dirname(_settings.work)
+_loaded: list[Checks] = []
+
+
+def _checks() -> Checks:
+    if not _loaded:
+        from bundle_runner.guard.checks import Checks
+
+        _loaded.append(Checks(_settings))
+    return _loaded[0]
+
+
+class _Wrapper:
+    """An object, since a function would bind `self` where a class keeps it as an attribute."""
+
+    def __init__(self, function: Any, module: str) -> None:
+        self.__wrapped__, self.__module__, self.__doc__ = function, module, function.__doc__
+        self.__name__ = self.__qualname__ = function.__name__
+
+    def __reduce__(self) -> str:
+        return str(self.__name__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+class _LookUp(_Wrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _hidden_root and args and str(args[0]).startswith(_hidden_root):
+            _checks().before_laptop_path(str(args[0]))
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        except FileNotFoundError as error:
+            is_by_path = kwargs.get("dir_fd") is None
+            if not (is_by_path and _checks().after_missing(error.filename)):
+                error.__traceback__ = None  # This frame is no part of the program's traceback.
+                raise
+        return self.__wrapped__(*args, **kwargs)
+
+
+class _Open(_Wrapper):
+    def __call__(self, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+        if mode != "r" and mode != "rb" and type(mode) is str and "r" not in mode:
+            _before_write(file, keeps_content="w" not in mode)
+        elif _hidden_root and str(file).startswith(_hidden_root):
+            _checks().before_laptop_path(str(file))
+        try:
+            return self.__wrapped__(file, mode, *args, **kwargs)
+        except FileNotFoundError as error:
+            if not _checks().after_missing(file, is_written="w" in mode):
+                error.__traceback__ = None
+                raise
+        return self.__wrapped__(file, mode, *args, **kwargs)
+
+
+class _OsOpen(_LookUp):
+    def __call__(self, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        if flags & os.O_CREAT and kwargs.get("dir_fd") is None:
+            _before_write(path, keeps_content=not flags & os.O_TRUNC)
+        return super().__call__(path, flags, *args, **kwargs)
+
+
+class _Access(_Wrapper):
+    def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = self.__wrapped__(path, *args, **kwargs)
+        if answer or kwargs.get("dir_fd") is not None or not _checks().after_missing(path):
+            return answer
+        return self.__wrapped__(path, *args, **kwargs)
+
+
+class _List(_LookUp):
+    def __call__(self, path: Any = None) -> Any:
+        _checks().before_listing("." if path is None else path)
+        return super().__call__(path)
+
+
+class _MakeFolder(_LookUp):
+    def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dir_fd") is None:
+            _before_write(path, keeps_content=True)
+        return super().__call__(path, *args, **kwargs)
+
+
+class _Remove(_LookUp):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        answer = super().__call__(*args, **kwargs)
+        if args and not any(kwargs.values()):
+            _checks().after_removal(args[0])
+        return answer
+
+
+def _before_write(path: Any, keeps_content: bool) -> None:
+    if type(path) is not int:
+        text = os.fsdecode(path)
+        may_leave = ".." in text or (text.startswith(_task) and not text.startswith(_work))
+        if keeps_content or may_leave:
+            _checks().before_write(text, keeps_content)
+
+
+class _Environ(os._Environ):  # type: ignore[type-arg]  # noqa: SLF001
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            return super().__getitem__(key)
+        except KeyError as error:
+            _checks().after_missing_variable(key)
+            error.__traceback__ = None
+            raise
+
+
+class _LastFinder:
+    """It is asked only for modules that no other finder has."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if sys.meta_path[-1] is not self:  # A library has added a finder, which goes first.
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if any(getattr(f, "find_spec", _nothing)(name, path, target) for f in later):
+                return
+        _checks().after_missing_module(name, sys.path if path is None else path)
+
+
+def _nothing(*arguments: object) -> None:
+    return None
+
+
+def _watch_patterns(owner: Any, name: str, folder_and_pattern: Any) -> None:
+    """A listing alone does not show that only some names are wanted."""
+    original = getattr(owner, name, None)
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        _checks().before_glob(*folder_and_pattern(*args, **kwargs))
+        return original(*args, **kwargs)  # type: ignore[misc]
+
+    if original:  # The project may have a module of that name.
+        watched.__name__, watched.__qualname__ = name, original.__qualname__
+        watched.__module__, watched.__doc__ = original.__module__, original.__doc__
+        setattr(owner, name, watched)
+
+
+def _watch_glob() -> None:
+    _watch_patterns(
+        sys.modules["glob"], "iglob", lambda pathname, root_dir=None, **_: (root_dir, pathname)
+    )
+
+
+def _watch_pathlib() -> None:
+    path = getattr(sys.modules["pathlib"], "Path", None)
+    _watch_patterns(path, "glob", lambda self, pattern, **_: (self, pattern))
+    _watch_patterns(path, "rglob", lambda self, pattern, **_: (self, f"**/{pattern}"))
+
+
+def _watch_sqlite() -> None:
+    module: Any = sys.modules["sqlite3"]
+    module.connect = _Connect(module.connect, "sqlite3")
+
+
+class _Connect(_Wrapper):
+    """SQLite makes an empty database in place of one that is missing."""
+
+    def __call__(self, database: Any, *args: Any, **kwargs: Any) -> Any:
+        _before_write(database, keeps_content=True)
+        return self.__wrapped__(database, *args, **kwargs)
+
+
+def _install() -> None:
+    kinds = {
+        **dict.fromkeys(("stat", "lstat", "chdir"), _LookUp),
+        **dict.fromkeys(("listdir", "scandir"), _List),
+        **dict.fromkeys(("remove", "unlink", "rmdir", "rename", "replace"), _Remove),
+        "open": _OsOpen,
+        "access": _Access,
+        "mkdir": _MakeFolder,
+    }
+    abilities: list[Any] = [os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks]
+    for name, kind in kinds.items():
+        original = getattr(os, name)
+        setattr(os, name, kind(original, "os"))
+        for functions in (*abilities, os.supports_effective_ids):
+            if original in functions:
+                functions.add(getattr(os, name))
+    builtins.open = io.open = _Open(io.open, "io")
+    os.environ.__class__ = _Environ
+    sys.meta_path.append(_LastFinder())
+    after_import("glob", _watch_glob)
+    after_import("pathlib", _watch_pathlib)
+    after_import("sqlite3", _watch_sqlite)
+
+
+_install()

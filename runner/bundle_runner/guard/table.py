@@ -1,0 +1,71 @@
+"""What a job lacks, stored so that only one who knows a name can find its entry.
+
+The first line has the format and a salt. Each other line has the digest of a kind and a name, and
+a note that is encrypted with them.
+"""
+
+from __future__ import annotations
+
+import os
+from _blake2 import blake2b  # `hashlib` would load OpenSSL in every process.
+
+FORMAT = 1
+
+# The kinds of entries. A place is a path inside the job's working folder.
+PLACE = "place"  # Its note is one of the next three.
+FILE, FOLDER, UNLISTED_FOLDER = "f", "d", "u"
+# Of a folder: how many of its entries are lacking; and their names, if all of them are folders.
+LISTING = "listing"
+PATTERN = "pattern"  # FOLDER/HEAD*.SUFFIX, which something that is lacking would match.
+DEEP_PATTERN = "deep"  # The same, for something in a subfolder at any depth.
+IN_HOME = "home"  # A name in the laptop's home folder.
+VARIABLE = "variable"  # For these two, the note is the flag that sends it.
+MODULE = "module"
+
+ANYTHING = "?"  # In place of a pattern, where a folder was too large to list.
+HEAD_LENGTH = 3
+
+
+def encode(entries: dict[tuple[str, str], str]) -> bytes:
+    salt = os.urandom(16)
+    lines = (
+        f"{_digest(salt, *key)} {_cipher(salt, *key, _bytes(note)).hex()}"
+        for key, note in entries.items()
+    )
+    return "\n".join([f"{FORMAT} {salt.hex()}", *sorted(lines), ""]).encode()
+
+
+class Table:
+    def __init__(self, data: bytes) -> None:
+        (_, salt), *rows = (line.split(" ") for line in data.decode().splitlines())
+        self._salt = bytes.fromhex(salt)
+        self._notes = {row[0]: row[1] for row in rows}
+
+    def get(self, kind: str, name: str) -> str | None:
+        note = self._notes.get(_digest(self._salt, kind, name))
+        if note is None:
+            return None
+        return _cipher(self._salt, kind, name, bytes.fromhex(note)).decode(errors="surrogateescape")
+
+
+def pattern_key(folder: str, head: str, suffix: str) -> str:
+    return f"{folder}/{head[:HEAD_LENGTH]}*{suffix}"
+
+
+def suffix_of(name: str) -> str:
+    return name[name.rindex(".") :] if "." in name else ""
+
+
+def _digest(salt: bytes, kind: str, name: str) -> str:
+    return blake2b(_bytes(f"{kind}\0{name}"), digest_size=8, key=salt).hexdigest()
+
+
+def _cipher(salt: bytes, kind: str, name: str, data: bytes) -> bytes:
+    """It both encrypts and decrypts."""
+    blocks = (_bytes(f"{kind}\0{name}\0{start}") for start in range(0, len(data), 64))
+    stream = b"".join(blake2b(block, key=salt).digest() for block in blocks)
+    return bytes(a ^ b for a, b in zip(data, stream))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,47 @@
+"""The supervisor's side of the guard: turning it on, and the outcome of a job that it stopped."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from bundle_runner import guard
+from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure, Outcome
+from bundle_runner.run import Run
+from bundle_runner.system.shared_files import read_if_listed
+
+
+def guard_variable(run: Run) -> dict[str, str]:
+    spec = run.spec
+    if not spec.is_guarded:
+        return {}
+    work = os.path.realpath(run.work)
+    lines = (
+        str(run.folder / rundir.left_out_file(run.manifest.id)),
+        str(_stop_file(run)),
+        work,
+        os.path.normpath(f"{work}/{run.manifest.cwd}"),
+        run.manifest.project,
+        spec.laptop_root,
+        "visible" if spec.is_on_laptop else "",
+    )
+    return {guard.VARIABLE: "\n".join(lines)}
+
+
+def guard_outcome(run: Run) -> Outcome | None:
+    """Returns None unless a process of the task has been stopped."""
+    written = read_if_listed(_stop_file(run)) if run.spec.is_guarded else None
+    if not written:
+        return None
+    what, hint, *_ = os.fsdecode(written).split("\0")
+    return Outcome("failed", Failure("environment", what, hint=hint))
+
+
+def forget_stop(run: Run) -> None:
+    """Before the task's next call or attempt."""
+    _stop_file(run).unlink(missing_ok=True)
+
+
+def _stop_file(run: Run) -> Path:
+    return run.task / rundir.GUARD_STOP
