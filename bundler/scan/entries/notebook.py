@@ -102,6 +102,7 @@ def _line_as_python(line: str) -> str:
         "cd": f"import os; os.chdir({rest!r})",
         "load_ext": f"import importlib.util; importlib.util.find_spec({rest!r})",
         "matplotlib": "import matplotlib",
+        "pylab": "import matplotlib, numpy",
     }
     return indent + (python.get(name) or "pass")
 

@@ -103,7 +103,9 @@ class Texts:
     def _of_base(self, node: ast.expr) -> str | None:
         """The start of a path, which may be another module's constant."""
         text = self.of(node)
-        named, suffix = (node.func, "()") if isinstance(node, ast.Call) else (node, "")
+        named, suffix = node, ""
+        if isinstance(node, ast.Call) and not node.args:
+            named, suffix = node.func, "()"
         if text is None and dotted(named, {}).partition(".")[0] in self._aliases:
             return IMPORTED + dotted(named, self._aliases) + suffix
         return text
