@@ -251,6 +251,7 @@ def _describe(
         variables=found.variables,
         reads_stdin=found.reads_stdin,
         runner=RUNNER_VERSION,
+        globs=found.globs,
         host_inputs=found.host_inputs,
         relocations=relocated_paths,
         relocated=relocated_files,

@@ -46,6 +46,7 @@ def validate(manifest: Manifest, raw: bytes) -> None:
     places = [source.place for source in manifest.sources]
     places += [*manifest.import_roots, *manifest.site_roots, *manifest.venv_links]
     places += [*manifest.relocations.values(), *manifest.relocated, *manifest.time_order]
+    places += manifest.globs
     places += (each.dotenv for each in manifest.variables if each.dotenv is not None)
     for each in manifest.extensions:
         places += [each.folder, each.import_root, *each.inputs]

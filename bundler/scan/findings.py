@@ -81,9 +81,9 @@ class Findings:
             severity = "minor"
         self.problems[Problem(severity, code, site, message, hint)] = None
 
-    def lower_warnings(self, is_minor: Callable[[Problem], bool]) -> None:
+    def lower(self, severity: Severity, is_minor: Callable[[Problem], bool]) -> None:
         self.problems = {
-            p._replace(severity="minor") if p.severity == "warning" and is_minor(p) else p: None
+            p._replace(severity="minor") if p.severity == severity and is_minor(p) else p: None
             for p in self.problems
         }
 

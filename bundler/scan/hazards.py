@@ -73,7 +73,7 @@ def lower_unlikely_warnings(findings: Findings, processes: Processes, reach: Rea
             return not is_sure_read(problem.site)
         return is_in_code and not reach.covers(problem.site)
 
-    findings.lower_warnings(is_minor)
+    findings.lower("warning", is_minor)
 
 
 def _is_kept_from_git(walk: Walk, unit: Unit) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -37,6 +37,7 @@ from bundler.scan.reach import Reach
 from bundler.scan.roots import Extras, walk_from_roots
 from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
+from bundler.scan.source.patterns import to_glob
 from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
 from bundler.scan.widening.widen import widen
 from bundler.scan.workspace import Workspace
@@ -75,6 +76,7 @@ class Scan:
     extensions: tuple[Extension, ...]
     variables: tuple[Variable, ...]
     host_inputs: tuple[HostInput, ...]
+    globs: tuple[str, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
     reads_stdin: bool
     reads_times: bool  # Its own code or scripts ask when a file was changed.
@@ -154,6 +156,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         extensions=tuple(each.as_stored(layout.base) for each in builds),
         variables=collector.variables.listed(layout.base),
         host_inputs=host_inputs(collector, reach),
+        globs=_as_places(collector.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
         reads_times=text_signs.reads_times(processes, extras.commands),
         reads_stdin=text_signs.reads_stdin(processes, extras.commands),
@@ -196,6 +199,11 @@ def _refuse_tokens(processes: Processes, collector: Collector) -> None:
         is_own = not installed.site_of(unit.file) and not is_compiled(BundledFile(unit.file))
         if is_own and unit.kind != "inline":
             collector.data.may_travel(unit.file, Evidence.INPUT, root, unit.source)
+
+
+def _as_places(patterns: Iterable[Path], base: Path, workspace: Workspace) -> tuple[str, ...]:
+    inside = (p for p in patterns if p.is_relative_to(base) and not workspace.selection.is_data(p))
+    return tuple(sorted(to_glob(pattern.relative_to(base).as_posix()) for pattern in inside))
 
 
 def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[BundledFile]:

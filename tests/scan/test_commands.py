@@ -251,6 +251,7 @@ def test_a_program_of_the_project_that_is_on_the_path(user, tmp_path, line):
     user.write({"my bin/python": "#!/bin/sh\nexit 1"})  # A wrapper, which is for home alone.
     for file in (user.folder / "my bin").iterdir():
         file.chmod(0o755)
+    user.commit()
     on_path = {"PATH": f"{user.folder}/my bin:{os.environ['PATH']}"}
     user.bundle("build", "-o", tmp_path / "out", "--require", "pyyaml", "--", line, env=on_path)
     shutil.rmtree(user.folder / "my bin")

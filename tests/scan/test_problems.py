@@ -76,8 +76,7 @@ WARNINGS = {
     ),
     "missing-import": ("name and __import__('absent') if name else 0", {"exclude": ("absent",)}),
     "missing-file": ("open('absent.csv')", {"exclude": ("absent.csv",)}),
-    "git-ignored": ("open('ignored.csv')", {"include": ("ignored.csv",)}),
-    "secret-file": ("open('.env')", {"exclude": (".env",)}),
+    "secret-file": ("open('local.yaml')", {"include": ("local.yaml",)}),
     "undefined-name": ("return nmae", None),
 }
 
@@ -85,7 +84,7 @@ WARNINGS = {
 @pytest.mark.parametrize("code", WARNINGS)
 def test_a_warning_has_its_line_and_an_option_settles_it(user, code):
     line, option = WARNINGS[code]
-    user.write({"extra.py": "", ".env": "A=1", "ignored.csv": "", ".gitignore": "*.csv"})
+    user.write({"extra.py": "", "local.yaml": "api_key: a1b2c3d4e5\n", ".gitignore": "local.*"})
     user.write({"main.py": f"def run(name=None):\n    {line}\n"})
     [warning] = user.manifest(scope="minimal").warnings
     assert (warning.code, warning.file, warning.line) == (code, "main.py", 2)

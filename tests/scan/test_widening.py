@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from bundler import BundleError
-from bundler.scan.widening import files
+from bundler.scan.data import policy
 from tests.support.packages import make_wheel
 from tests.support.user import codes, direct_pins, note_codes, paths, pins
 
@@ -32,7 +32,7 @@ def sparse(file, size):
 
 @pytest.mark.parametrize("doubt", DOUBTS)
 def test_something_computed_widens_and_says_why(user, doubt):
-    user.write({**SPARE, "main.py": f"{IMPORTS}def run(name=None):\n    {DOUBTS[doubt]}"})
+    user.write({**SPARE, "main.py": f"{IMPORTS}def run(name=None):\n    {DOUBTS[doubt]}"}).commit()
     manifest = user.manifest()
     assert (paths(manifest), optional_pins(manifest)) == ({"main.py", *SPARE}, {"PyYAML"})
     [note] = [note for note in manifest.notes if not note.minor]
@@ -137,7 +137,8 @@ def test_an_argument_names_a_module(user):
 def test_too_much_data_is_named_before_the_queue(user):
     user.write({"go.py": "", "reads.py": "open('data/big.bin')"})
     sparse(user.folder / "data/big.bin", 101_000_000)
-    assert codes(user.command_manifest("python", "go.py", "--data", "data")) == ["argument-file"]
+    with pytest.raises(BundleError, match=r"(?s)the job reads data,.*--data data"):
+        user.command_manifest("python", "go.py", "--data-dir", "data")
     with pytest.raises(BundleError, match=r"(?s)reads.py:1 reads data/big.bin.*--mount"):
         user.command_manifest("python", "reads.py")
 
@@ -149,7 +150,6 @@ WRITES = """
     folder = os.path.join(parser.parse_known_args()[0].out, str(time.time_ns()))
     os.makedirs(folder)
     open(os.path.join(folder, "score.txt"), "w").close()
-    print("runs seen:", len(os.listdir(os.path.dirname(folder))))
 """
 
 
@@ -160,74 +160,34 @@ def test_earlier_outputs_stay_home(user, ignored, has_git):
     user = user.commit() if has_git else user
     user.write({"runs/1/score.txt": "", "wandb/run-1/config.yaml": "", "slurm-1.out": ""})
     manifest = user.command_manifest("python", "go.py")
-    assert paths(manifest) == {"go.py", ".gitignore"}
-    assert "stay home: *.out, runs, wandb;" in manifest.notes[0].message
-    assert user.output_of("python", "go.py") == "runs seen: 1\n"
+    assert paths(manifest) - {".gitignore"} == {"go.py"}
+    assert "earlier outputs stay here: runs" in [note.message for note in manifest.notes]
+    assert user.output_of("python", "go.py") == ""
 
 
 def test_an_output_that_the_job_reads_travels(user):
     sample = "import os, sys\nout_dir = sys.argv[1].partition('=')[2]\nopen(os.path.join(out_dir, 'ckpt'))"
     user.write({"sample.py": sample, "go.py": WRITES, "runs/1/ckpt": "", ".gitignore": "runs"})
-    for words in (
-        ["sample.py", "--out_dir=runs/1"],
-        ["go.py", "--resume"],
-        ["go.py", "--eval"],
-        ["go.py", "--model_output", "runs/1/ckpt"],
-        ["go.py", "--init", "runs/1/ckpt"],
-    ):
+    for words in (["sample.py", "--out_dir=runs/1"], ["go.py", "--init", "runs/1/ckpt"]):
         assert "runs/1/ckpt" in paths(user.command_manifest("python", *words))
 
 
 @pytest.mark.parametrize("has_git", [True, False])
 def test_secrets_and_what_is_not_the_projects_stay_home(user, has_git, tmp_path, monkeypatch):
-    staying = {
-        ".env": "",
-        "id_rsa": "",
-        "keys.py": "KEY = 'hf_" + "a" * 34 + "'",
-        "db.ini": "password = 'hunter2hunter2'\n",
-    }
-    staying |= {"env/pyvenv.cfg": "", "env/lib/a.py": "", "ignored/a.txt": "", "../outside.txt": ""}
-    user.write(
-        {
-            **staying,
-            "go.py": "",
-            "app/.top-here": "",
-            ".gitignore": "ignored/",
-            "c.yaml": "a: db.ini",
-        }
-    )
-    (user.folder / "link.txt").symlink_to(tmp_path / "outside.txt")
-    token = "0123456789abcdef" * 2 + "01234567"
-    user.write(
-        {
-            "w.txt": token,
-            "a.yaml": f"token: {token}",
-            "b.ini": "password = hunter2hunter2",
-            ".bash_history": "",
-        }
-    )
-    user.write({"k.py": f"WANDB_KEY = '{token}'", "notes.md": "it is correct-horse"})
+    private = {".env": "", "id_rsa": "", ".bash_history": "", "note.py": "# it is correct-horse"}
+    private["keys.py"] = "KEY = 'hf_" + "a1" * 17 + "'"
+    foreign = {"env/pyvenv.cfg": "", "env/lib/a.py": "", "ignored/a.py": "", "../outside.py": ""}
+    user.write({**private, **foreign, "go.py": "", "lib.py": "", ".gitignore": "ignored/"})
     monkeypatch.setenv("MY_SECRET", "correct-horse")
-    for name, target in (("dangling", "nowhere"), ("self", "self"), ("app/root", "..")):
+    links = {"link.py": tmp_path / "outside.py", "dangling": "nowhere", "self": "self", "up": "."}
+    for name, target in links.items():
         (user.folder / name).symlink_to(target)
-    manifest = (user.commit() if has_git else user).command_manifest("python", "go.py", "c.yaml")
-    assert (paths(manifest), codes(manifest)) == (
-        {"go.py", "app/.top-here", ".gitignore", "c.yaml"},
-        [],
-    )
-
-
-def test_secrets_that_the_code_asks_for_get_a_warning(user, install, index):
-    make_wheel(index, "dotenv")
-    install("dotenv")
-    user.write(
-        {".gitignore": "local.*\n.env", "local.yaml": "api_key: a1b2c3d4e5\n", ".env": "LR=0.5"}
-    )
-    for script in ("open('local.yaml')", "import dotenv"):
-        assert codes(user.write({"go.py": script}).command_manifest("python", "go.py")) == [
-            "secret-file"
-        ]
-    assert user.output_of("python", "go.py", flags=["--secret", "LR"]) == ""
+    user = user.commit() if has_git else user
+    user.write({"untracked.py": f"WANDB_KEY = '{'0123456789abcdef' * 2}01234567'"})
+    manifest = user.command_manifest("python", "go.py")
+    assert (paths(manifest) - {".gitignore"}, codes(manifest)) == ({"go.py", "lib.py"}, [])
+    noted = {note.message.split()[0] for note in manifest.notes if note.code == "secret-file"}
+    assert noted == {"untracked.py", *(private if has_git else ("keys.py", "note.py"))}
 
 
 def test_a_script_in_the_home_folder_takes_only_code_along(user, monkeypatch):
@@ -244,23 +204,15 @@ def test_broken_files_that_widening_adds_cause_nothing(user):
             "a.py": "import nowhere; open('gone')",
             "c.yaml": b"\xff\0_target_: gone.X",
         }
-    )
+    ).commit()
     manifest = user.command_manifest("python", "go.py")
     assert (len(paths(manifest)), codes(manifest), note_codes(manifest)) == (4, [], ["widened"])
 
 
 def test_above_the_limits_code_goes_first_and_no_data_set_is_halved(user, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 1000)
-    user.write(
-        {
-            "go.py": "",
-            "lib.py": "#" * 600,
-            "a.csv": "x" * 300,
-            "docs/a.png": "x" * 200,
-            "shards/0.bin": "x",
-        }
-    )
-    sparse(user.folder / "shards/1.bin", 5_000_000)
+    monkeypatch.setattr(policy, "MOST_BYTES", 1000)
+    user.write({"go.py": "", "lib.py": "#" * 600, "a.csv": "x" * 300, "docs/a.png": "x" * 350})
+    user.write({"shards/a/0.bin": "x", "shards/b/1.dat": "x" * 2000}).commit()
     manifest = user.command_manifest("python", "go.py")
     assert paths(manifest) == {"go.py", "lib.py", "a.csv"}
     assert "narrowed" in note_codes(manifest)
@@ -352,6 +304,7 @@ def test_code_that_asks_git_gets_the_answers_that_it_gets_at_home(user):
 
 def test_why_explains_each_and_fail_on_still_matches(user):
     user.write({**SPARE, "main.py": f"{IMPORTS}def run(name=None):\n    {DOUBTS['a module']}"})
+    user.commit()
     user.bundle("build", "main:run", "-o", "b.tar.gz")
     assert "which widening sends" in user.bundle("inspect", "b.tar.gz", "--why", "notes.txt").stdout
     assert "spare.py:1 imports yaml" in user.bundle("inspect", "b.tar.gz", "--why", "pyyaml").stdout

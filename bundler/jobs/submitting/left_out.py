@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import posixpath
 import re
@@ -83,6 +84,7 @@ class _LeftOutFiles:
             folder for place in (*self._whole, *self._kept) for folder in _folders_above(place)
         }
         self._folders |= self._kept
+        self._globs = manifest.globs
         self._entries: Entries = {}
         self._room = _MOST_LISTED_BELOW
 
@@ -100,7 +102,16 @@ class _LeftOutFiles:
             else:
                 self._room -= 0 if is_in_job else len(listed)
                 pending += self._add_folder(place, listed)
+        for pattern in self._globs:
+            matches = glob.iglob(pattern, root_dir=self._base, recursive=True)
+            if not any(map(self._is_lacking, matches)):
+                self._entries[table.WHOLE_PATTERN, pattern] = ""
         return self._entries
+
+    def _is_lacking(self, place: str) -> bool:
+        place = place.rstrip("/")
+        above = (self._entries.get((table.PLACE, each)) for each in _folders_above(place))
+        return (table.PLACE, place) in self._entries or table.UNLISTED_FOLDER in above
 
     def _add_folder(self, place: str, listed: Iterable[Entry]) -> list[str]:
         """Gives the places of the subfolders to look into."""

@@ -43,6 +43,7 @@ from bundler.jobs.submitting.variables import with_variables
 from bundler.jobs.survey import node_groups, scheduler_of
 from bundler.jobs.work import Hold, ManyCalls, OneCall, RunCommand, StoredWork
 from bundler.project.variables import describe_variables
+from bundler.scan.entries.command_line import refuse_secrets
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Host
 from bundler.transport.connect import with_reconnect
@@ -61,6 +62,10 @@ def checked(bundle: BundleFile, request: Request) -> Request:
     """Whatever can fail without a login fails here."""
     request = _with_entry_command(bundle.manifest, in_hold(request))
     request = with_variables(bundle.manifest, request)
+    # These may have been added since the build.
+    refuse_secrets(StoredWork.of(request.work).command or [""], request.project.variables)
+    for name, value in request.overrides.items():
+        refuse_secrets([repr(value)], request.project.variables, f"the argument {name!r}")
     dry_run(bundle.manifest, request if request.cluster.scheduler else _without_options(request))
     runners = (b"".join(data) for each, data in members(bundle, False) if each.path == RUNNER)
     return with_runner_checked(request, lambda: next(runners))

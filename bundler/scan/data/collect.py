@@ -62,6 +62,7 @@ class Collector:
         self.matches: list[Match] = []
         self.absent: list[tuple[PathMention, Path]] = []  # Files that the code is sure to read.
         self.written: set[Path] = set()
+        self.globs: set[Path] = set()
         self.on_host: list[tuple[PathMention, Path]] = []  # Absolute, and outside the project.
         self.computed: list[UseSite] = []  # Where a path could be any file of the project.
         self.first_given: UseSite | None = None  # Of a file that the code does not name.
@@ -172,9 +173,11 @@ class Collector:
         """Says whether it is a path whose place is now known."""
         patterns = list(patterns_of(mention, self._project.root))
         if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
-            is_listed = mention.origin is Origin.COMMAND and os.path.isdir(patterns[0])
-            self.computed += [mention.site] * (is_listed and mention.text != "/")
+            # A function that is given the project's own folder may read any of it.
+            is_given = mention.origin is Origin.COMMAND and not self._extras.commands
+            self.computed += [mention.site] * (is_given and patterns[0] == mention.cwd)
             return True
+        patterns = [each for each in patterns if not names_anything(each, mention.cwd)]
         most = _MOST_EVIDENCE.get(mention.origin, Evidence.INPUT)
         is_absolute = mention.text.startswith(("/", "~"))
         if any(self._match(mention, pattern, most, is_absolute) for pattern in patterns):
@@ -207,6 +210,8 @@ class Collector:
         if inside and mention.home is None and (is_output or path.is_base):
             is_folder = path.use != "write" and not os.path.isfile(inside)
             self._keep_folder_for(inside / "_" if is_folder else inside)
+        if inside and mention.home is None and path.use == "list" and GAPS.search(str(inside)):
+            self.globs.add(inside)
         self.written.update([pattern] * is_output)
         most = Evidence.PATH if is_doubtful else Evidence.INPUT
         if path.is_base or self._match(mention, pattern, most, is_absolute):

@@ -22,6 +22,7 @@ from bundler.scan.source.flows import Role
 from bundler.scan.workspace import Workspace
 
 MOST_BYTES = 100_000_000
+FAULT_CODES = ("secret-file", "lfs-pointer", "unreadable-file")  # Of files that must not travel.
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LARGEST_POINTER = 1024
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import HostInput
 from bundler.project.inventory import MOST_FILES
+from bundler.project.secrets import may_hold_secret
 from bundler.scan.data.collect import Collector
+from bundler.scan.data.configs import is_config
 from bundler.scan.data.matches import Match, roles_of
 from bundler.scan.data.mentions import Origin, PathMention, places_of
-from bundler.scan.data.policy import Evidence, evidence_of, subject_of
+from bundler.scan.data.policy import FAULT_CODES, Evidence, evidence_of, subject_of
 from bundler.scan.findings import Severity
 from bundler.scan.graph import GraphNode
 from bundler.scan.reach import Reach
@@ -31,6 +33,11 @@ def report_data(collector: Collector, reach: Reach) -> None:
     for match in collector.matches:
         if match.is_too_large:
             _report_too_large(collector, match, reach)
+        elif match.evidence and match.evidence >= Evidence.PATH and not match.mention.home:
+            _report_ignored(collector, match)
+    collector.data.findings.lower(
+        "error", lambda problem: problem.code in FAULT_CODES and not reach.covers(problem.site)
+    )
     _report_absent(collector)
     _report_computed(collector)
     _note_outputs(collector)
@@ -103,6 +110,21 @@ def _report_too_large(collector: Collector, match: Match, reach: Reach) -> None:
     )
     hint = f"{', '.join(fixes)}, or link the host's copy with --mount"
     findings.report("error", "large-data", site, message, hint)
+
+
+def _report_ignored(collector: Collector, match: Match) -> None:
+    data, site, place = collector.data, match.mention.site, match.places[0]
+    workspace, is_folder = data.workspace, os.path.isdir(place)
+    is_sent = is_folder or (None, place) in data.files
+    if not is_sent or place in workspace.selection.included or place in workspace.files.tracked:
+        return
+    if workspace.files.is_ignored(place, is_folder):
+        message = f"{subject_of(site)}names {workspace.project.show(place)}, which git ignores"
+        data.findings.report("minor", "git-ignored", site, f"{message}; it travels")
+        if is_config(place) and not is_folder and may_hold_secret(place.read_bytes(), ()):
+            hint = "pass it with --secret NAME; if it is no secret, say so with --include"
+            message = f"{message} and which may hold a secret; it travels"
+            data.findings.report("warning", "secret-file", site, message, hint)
 
 
 def _matches_below(collector: Collector, folder: Path) -> Iterator[Match]:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, suggest
@@ -24,7 +24,7 @@ _OPTION_WITH_VALUE = re.compile(r"""(--[\w.-]+(?= )|[\w.-]+(?==))[ =]["']?([^\s"
 def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:
     if not words or not words[0].strip() or any("\0" in word for word in words):
         raise BundleError("the command is empty, or holds a NUL", "write it as: python train.py")
-    _refuse_secrets(workspace, words)
+    refuse_secrets(words, workspace.project.variables)
     is_script = _is_script(workspace, words)
     typed = [_script_path(workspace, words[0]) if is_script else words[0], *words[1:]]
     typed = _without_local_paths(workspace, typed)
@@ -37,18 +37,18 @@ def is_script_name(text: str) -> bool:
     return text.endswith(SCRIPT_SUFFIXES) and (":" not in text or os.path.isfile(text))
 
 
-def _refuse_secrets(workspace: Workspace, words: Sequence[str]) -> None:
+def refuse_secrets(
+    words: Sequence[str], variables: Mapping[str, str], holder: str = "the command"
+) -> None:
     line = " ".join(words)
-    known = [
-        name for value, name in secret_values(workspace.project.variables).items() if value in line
-    ]
+    known = [name for value, name in secret_values(variables).items() if value in line]
     found = [*filter(None, [token_in(line)])]
     for key, value in _OPTION_WITH_VALUE.findall(shlex.join(words) if words[1:] else line):
         found += [f"a value for {key}"] * looks_secret(key, value)
     if known or found:
         what, name = (f"the value of {known[0]}", known[0]) if known else (found[0], "NAME")
         raise BundleError(
-            f"the command holds {what}, and a bundle must hold no secret",
+            f"{holder} holds {what}, and neither a bundle nor a job's record may hold a secret",
             f"ship with --secret {name}, and have the program read that variable",
         )
 

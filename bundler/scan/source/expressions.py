@@ -17,6 +17,7 @@ from bundler.scan.source.visitor import Visitor
 _MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
 PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
 _FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
+_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
 _DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
 _URL = re.compile(r"([a-z][a-z0-9+_]*)://")
 # The first argument of these is a key or a message, and no folder.
@@ -305,7 +306,7 @@ class ExpressionReader(Visitor):
 
 
 def _is_word(value: object) -> bool:
-    return type(value) is str and 1 < len(value) < 40 and value.replace("-", "_").isidentifier()
+    return type(value) is str and 1 < len(value) < 40 and bool(_NAME.fullmatch(value))
 
 
 def strings_in(node: ast.expr | None) -> tuple[str, ...]:

@@ -56,15 +56,15 @@ def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
 
 def _candidates(data: DataFiles, code: Collection[Path]) -> Iterator[Path]:
     inventory, findings = data.workspace.files, data.findings
-    secrets = list(secret_values(data.workspace.project.variables))
+    secrets = list(map(os.fsencode, secret_values(data.workspace.project.variables)))
     listed = (f for f in inventory.unignored() if f in inventory.tracked or _is_code(f))
     for file in _unsent(data, listed, code):
         if file.suffix == ".json" and _SNAPSHOT.match(_start_of(file, 200)):
             continue
-        is_guess = file not in inventory.tracked and _is_code(file) and file.suffix != ".ipynb"
-        if is_guess and may_hold_secret(_start_of(file, LARGEST_SEARCHED_TEXT), secrets):
-            shown = data.workspace.project.show(file)
-            message = f"{shown} stays: git does not track it, and it may hold a secret"
+        content = _start_of(file, LARGEST_SEARCHED_TEXT) if file.suffix != ".ipynb" else b""
+        is_suspect = file not in inventory.tracked and may_hold_secret(content, ())
+        if is_suspect or any(secret in content for secret in secrets):
+            message = f"{data.workspace.project.show(file)} stays: it may hold a secret"
             findings.report("note", "secret-file", findings.root, message)
             findings.leave_out(findings.root, GraphNode.file(file), "it may hold a secret")
         else:

@@ -19,6 +19,7 @@ _TOOLS = {
 }
 # A tool that is asked for what earlier runs have stored does change the result.
 _ASKS_FOR_RUNS = ("search_", "load_", "download_")
+_SAVES = ("save", "write", "imwrite", "imsave", "dump", "to_", "export", "copy", "move")
 
 
 class Caller:
@@ -50,6 +51,16 @@ class Caller:
     @property
     def is_runner(self) -> bool:
         return any(_module_of(frame).startswith("bundle_runner.") for frame in self._first)
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether a library is writing a file, before which many test for it."""
+        library = []
+        for frame in self._frames:
+            if self._is_in_project(frame):
+                break
+            library.append(frame.f_code.co_name.lstrip("_"))
+        return any(name.startswith(_SAVES) for name in library)
 
     def within(self, *functions: str) -> FrameType | None:
         """The outermost frame of these functions of the standard library, if the call is theirs."""

@@ -13,9 +13,11 @@ from bundle_runner.guard.callers import Caller
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Any, NoReturn
+    from typing import Any, Literal, NoReturn
 
     from bundle_runner.guard.hooks import Settings
+
+    Action = Literal["test", "read", "write"]
 
 _SIGKILL = 9
 _STOPPED = 3
@@ -29,16 +31,17 @@ class Checks:
         self._removed_file = f"{settings.stop_file}.removed"  # Shared by the job's processes.
         self._home = os.path.expanduser("~")
 
-    def after_missing(self, path: Any, is_written: bool = False) -> bool:
+    def after_missing(self, path: Any, action: Action) -> bool:
         """Says whether to try again, since an empty folder now stands where the laptop has one."""
         full = _absolute(path)
         place = self._place_of(full)
         if place is None:
-            if full and not is_written:
+            if full and action != "write":
                 self._check_outside(full)
             return False
         kind = self._lacking(place)
-        if kind == table.FILE and not is_written and not _exists(full):
+        is_needed = kind == table.FILE and action != "write" and not _exists(full)
+        if is_needed and not (action == "test" and Caller(self._work).is_saving):
             self._stop_for_file("looks for", place)
         if kind in (table.FOLDER, table.UNLISTED_FOLDER):
             return self._make_folder(place)
@@ -85,7 +88,8 @@ class Checks:
             differs |= self._has(table.DEEP_PATTERN, f"{place}/{table.ANYTHING}")
         if differs and not self._was_removed(place):
             wanted = os.path.normpath("/".join([place, *parts[known:]]))
-            self._stop_for_file("lists", wanted, "may match more files on the laptop")
+            if not self._has(table.WHOLE_PATTERN, _with_stars_only(wanted)):
+                self._stop_for_file("lists", wanted, "may match more files on the laptop")
 
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))
@@ -261,6 +265,13 @@ def _exists(path: str) -> bool:
 
 def _has_wildcard(text: str) -> bool:
     return any(each in text for each in _WILDCARDS)
+
+
+def _with_stars_only(pattern: str) -> str:
+    """As the scan reads a pattern."""
+    import re
+
+    return re.sub(r"(\?|\[[^\]]+\])+\*?|\*(\?|\[[^\]]+\])+", "*", pattern)
 
 
 def _quoted(text: str) -> str:

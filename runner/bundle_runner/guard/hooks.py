@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from bundle_runner.guard.checks import Checks
+    from bundle_runner.guard.checks import Action, Checks
 
 
 class Settings:
@@ -58,6 +58,8 @@ class _Wrapper:
 
 
 class _LookUp(_Wrapper):
+    _action: Action = "test"
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _hidden_root and args and str(args[0]).startswith(_hidden_root):
             _checks().before_laptop_path(str(args[0]))
@@ -65,7 +67,7 @@ class _LookUp(_Wrapper):
             return self.__wrapped__(*args, **kwargs)
         except FileNotFoundError as error:
             is_by_path = kwargs.get("dir_fd") is None
-            if not (is_by_path and _checks().after_missing(error.filename)):
+            if not (is_by_path and _checks().after_missing(error.filename, self._action)):
                 error.__traceback__ = None  # This frame is no part of the program's traceback.
                 raise
         return self.__wrapped__(*args, **kwargs)
@@ -80,13 +82,15 @@ class _Open(_Wrapper):
         try:
             return self.__wrapped__(file, mode, *args, **kwargs)
         except FileNotFoundError as error:
-            if not _checks().after_missing(file, is_written="w" in mode):
+            if not _checks().after_missing(file, "write" if "w" in mode else "read"):
                 error.__traceback__ = None
                 raise
         return self.__wrapped__(file, mode, *args, **kwargs)
 
 
 class _OsOpen(_LookUp):
+    _action = "read"
+
     def __call__(self, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if flags & os.O_CREAT and kwargs.get("dir_fd") is None:
             _before_write(path, keeps_content=not flags & os.O_TRUNC)
@@ -96,7 +100,7 @@ class _OsOpen(_LookUp):
 class _Access(_Wrapper):
     def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         answer = self.__wrapped__(path, *args, **kwargs)
-        if answer or kwargs.get("dir_fd") is not None or not _checks().after_missing(path):
+        if answer or kwargs.get("dir_fd") is not None or not _checks().after_missing(path, "test"):
             return answer
         return self.__wrapped__(path, *args, **kwargs)
 

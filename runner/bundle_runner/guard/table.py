@@ -18,6 +18,7 @@ FILE, FOLDER, UNLISTED_FOLDER = "f", "d", "u"
 LISTING = "listing"
 PATTERN = "pattern"  # FOLDER/HEAD*.SUFFIX, which something that is lacking would match.
 DEEP_PATTERN = "deep"  # The same, for something in a subfolder at any depth.
+WHOLE_PATTERN = "whole"  # A glob of the code's, of which the job has every match.
 IN_HOME = "home"  # A name in the laptop's home folder.
 VARIABLE = "variable"  # For these two, the note is the flag that sends it.
 MODULE = "module"

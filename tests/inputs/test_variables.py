@@ -1,0 +1,94 @@
+"""Which variables a job gets, and which passwords a host does."""
+
+import pytest
+
+from bundler.config.clusters import find_cluster
+from bundler.config.passwords import stored_password
+from bundler.config.project import Project
+from tests.inputs.cases import write
+
+LOADS = """
+    import os, dotenv
+    early = os.getenv("LR")
+    dotenv.load_dotenv()
+    print(early, os.getenv("LR"), os.getenv("OUT"), dotenv.dotenv_values()["LR"], os.getenv("MY_TOKEN"))
+"""
+
+
+def test_a_dotenv_file_is_read_as_at_home(user, install):
+    python = install("python-dotenv") / "bin/python"
+    dotenv = (
+        "LR=0.5\nROOT='a \"b'\nOUT=${ROOT}/v2\nMY_TOKEN=${ROOT}x9\nOTHER_PASSWORD=unread-secret\n"
+    )
+    write(user, {"t.py": LOADS, ".env": dotenv, ".gitignore": ".env"})
+    assert "--secret MY_TOKEN" in user.refused("run", "t.py")
+    for env in ({}, {"LR": "0.7"}):
+        job = user.bundle("run", "t.py", "--secret", "MY_TOKEN", env=env)
+        assert job.stdout == user.execute([python, "t.py"], env=env).stdout
+    assert user.json("pull")["fetched"] == []
+    stored = (file for file in (user.folder.parent / "home").rglob("runs/*/*") if file.is_file())
+    assert not [file for file in stored if b"unread-secret" in file.read_bytes()]
+
+
+def test_one_that_looks_secret_waits_for_the_users_word(user):
+    user.write({"t.py": "import os; print(os.getenv('WANDB_KEY') is None)"})
+    env = {"WANDB_KEY": "0123456789abcdef" * 2}
+    assert "t.py:1 reads WANDB_KEY" in user.refused("run", "t.py", env=env)
+    assert user.bundle("run", "t.py", "--secret", "WANDB_KEY", env=env).stdout == "False\n"
+    assert user.bundle("run", "t.py", "--exclude", "WANDB_KEY", env=env).stdout == "True\n"
+
+
+def test_configs_libraries_and_python_get_theirs_and_the_machines_stay(user):
+    script = (
+        "import numpy, os; open('c.yaml'); os.getenv('CUDA_VISIBLE_DEVICES'), os.getenv('HOME')"
+    )
+    user.write({"t.py": script, "c.yaml": "a: ${oc.env:SIZE,1}"})
+    sent = {"SIZE": "2", "NPY_PROMOTION_STATE": "weak", "PYTHONHASHSEED": "1"}
+    env = {**sent, "UNREAD": "1", "CUDA_VISIBLE_DEVICES": "0"}
+    assert user.json("run", "t.py", env=env)["resources"]["env"] == sent
+
+
+def test_run_hides_what_a_cluster_would_lack(user):
+    assert (
+        user.bundle("run", "--", "printenv", "UNREAD", env={"UNREAD": "1"}, expect=1).stdout == ""
+    )
+
+
+def test_an_executors_later_function_gets_its_variable(user):
+    script = """
+        import os, bundler, lib
+        with bundler.Executor("local", 1) as pool:
+            print(pool.submit(abs, 1).result(), pool.submit(lib.seed).result())
+    """
+    user.write({"lib.py": "import os\ndef seed(): return os.getenv('SEED')"})
+    assert user.script(script, env={"SEED": "3"}).stdout == "1 3\n"
+
+
+PASSWORDS = {
+    "the user's profile": ("site", "", "export", True),
+    "a service's name": ("db", "", "export", False),
+    "a changed host": ("site", "host = 'other'", "dotenv", False),
+    "other settings": ("site", "root = '~/jobs'", "export", True),
+    "the project's profile": ("new", "host = 'other'", "dotenv", True),
+    "the same, and a password from outside": ("new", "host = 'other'", "export", False),
+}
+
+
+@pytest.mark.parametrize("case", PASSWORDS)
+def test_a_stored_password_goes_only_to_its_host(user, monkeypatch, case):
+    name, setting, source, is_given = PASSWORDS[case]
+    profiles = "[clusters.site]\nhost = 'login'\n[clusters.db]\nhost = 'login'"
+    table = f"[tool.bundle.clusters.{name}]\n{setting}" * bool(setting)
+    user.write({"../config/bundle/config.toml": profiles, "pyproject.toml": table})
+    if source == "export":
+        monkeypatch.setenv(f"{name.upper()}_PASSWORD", "hunter2")
+    else:
+        user.write({".env": f"{name.upper()}_PASSWORD=hunter2"})
+
+    def password():
+        project = Project.around(user.folder)
+        return stored_password(find_cluster(name, project).address, project.variables)
+
+    assert password() == ("hunter2" if is_given else None)
+    monkeypatch.setenv(f"{name.upper()}_HOST", "other" if "host" in setting else "login")
+    assert password() == "hunter2"
