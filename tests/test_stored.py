@@ -91,3 +91,9 @@ def test_a_config(user, stored):
         line in script for line in ("--account=lab", "--time=02:00:00", "--requeue", "umask 027")
     )
     assert user.bundle(*flags, "--cluster", "rest", env=config).stdout
+
+
+def test_a_bundle_with_data_from_outside_the_project(user):
+    file = CHECKOUT / "fixtures/stored/5/bundle.tar.gz"
+    assert user.json("inspect", file)["format"] == 5
+    assert user.write({"../sets/a.txt": "one"}).bundle("run", file).stdout == "one\n"

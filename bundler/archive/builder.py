@@ -216,8 +216,11 @@ def _describe(
     layout = found.layout
     data = data_sets.describe(workspace, layout.base, findings, found.reads_times)
     findings.raise_errors()
-    reasons = Reasons(findings, layout)
     relocated_paths, relocated_files = relocations(workspace, layout)
+    for place in relocated_files:
+        message = f"{place} holds an absolute path of this machine, which means the job's copy"
+        findings.report("note", "absolute-path", findings.root, message)
+    reasons = Reasons(findings, layout)
     manifest = Manifest(
         entry=entry,
         python=workspace.target.python,

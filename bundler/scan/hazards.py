@@ -37,10 +37,9 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             if workspace.scope != "minimal" and may_hold_secret(unit.source, ()):
                 message = "travels, though git ignores it and it may hold a secret"
                 findings.report("warning", "secret-file", unit.site(None), message, hint)
-        # A command's job has the very path that it has locally.
         if unit.module and unit.module.name in workspace.finder.stdlib and not entry.command:
-            message = f"has the name of the standard library's {unit.module.name}"
-            hint = "rename it: which of the two is imported may differ in the job"
+            message = f"hides the standard library's {unit.module.name}"
+            hint = "rename it, since a library that imports that name gets this file"
             findings.report("warning", "shadows-stdlib", unit.site(None), message, hint)
     if entry.kind in ("function", "method") and (
         home := walk.units.get(GraphNode.module(entry.module))

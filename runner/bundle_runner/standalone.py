@@ -58,6 +58,7 @@ def _new_run(folder: Path) -> Run:
 
 
 def _data_beside(folder: Path, path: str) -> str:
+    path = os.path.expanduser(path)
     if not (folder / path).exists():
         raise BundleError(f"the bundle's --data {path} is not in it", f"put it at {folder / path}")
     return str(folder / path)

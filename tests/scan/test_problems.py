@@ -228,3 +228,8 @@ def test_a_platform_flag_makes_the_bundle_that_platforms(user):
     )
     assert "is pinned for macos-aarch64" in user.refused("run", "b.tar.gz")
     assert user.write({"main.py": main.replace("== 'linux'", "!= 'win32'")}).manifest().portable
+
+
+def test_a_module_that_hides_a_standard_one_is_the_one_that_runs(user):
+    user.write({"main.py": "import signal\ndef run(): return signal.RATE", "signal.py": "RATE = 8"})
+    assert user.result("main:run") == user.directly() == 8

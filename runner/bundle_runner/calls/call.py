@@ -22,6 +22,8 @@ from bundle_runner.formats import rundir
 from bundle_runner.full_disk import publish, write_somewhere
 from bundle_runner.run import Run
 
+_LOADED_AT_START = ("os", "io", "abc", "stat", "codecs", "site", "encodings")
+
 
 def call(run: Run, folder: Path) -> int:
     if guard.VARIABLE in os.environ:  # A venv of ours has loaded it already.
@@ -61,6 +63,10 @@ def _enter_project(run: Run) -> None:
     os.environ["PYTHONPATH"] = os.environ.pop("BUNDLE_PYTHONPATH")
     os.environ[context.CALLER_VARIABLE] = str(os.getpid())
     sys.path[:1] = os.environ["PYTHONPATH"].split(os.pathsep)
+    # The project's `random.py` hides the standard one at home, and we may have imported that.
+    for name in {s.module for s in run.manifest.sources if s.module} & sys.modules.keys():
+        if getattr(sys.modules[name], "__file__", None) and name not in _LOADED_AT_START:
+            del sys.modules[name]
     sys.argv = [run.manifest.entry.name]
     # The functions of the user's script live here, and multiprocessing must not rerun ours.
     sys.modules["__bundle_main__"] = sys.modules["__main__"]
