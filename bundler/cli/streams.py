@@ -30,7 +30,9 @@ class Streams:
         if not (is_command and manifest.runner):
             return to
         if self._input is None:
-            self._input = _take_input(manifest.reads_stdin or not manifest.entry.command)
+            own = manifest.entry.command
+            is_entry = not isinstance(work, RunCommand) or (own and work.words[: len(own)] == own)
+            self._input = _take_input(manifest.reads_stdin or not is_entry)
         repeated = to.request.input  # Of the job that is being shipped again.
         given = repeated if repeated.data and not self._input.data else self._input
         # Where both go to one terminal or file, the log keeps their order.

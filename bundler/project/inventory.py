@@ -73,7 +73,7 @@ class Inventory:
                 yield path / entry.name
 
     def owns(self, path: Path) -> bool:
-        """Whether a listing of its folder would show it."""
+        """Whether neither it nor a folder above it is a tool's."""
         if os.path.isdir(path):
             return self._is_own_folder(path)
         return _has_own_name(path.name) and self._is_own_folder(path.parent)
@@ -169,12 +169,15 @@ class Inventory:
 
     def _is_own(self, entry: Entry) -> bool:
         is_folder = not _is_file(entry) and os.path.isdir(entry)
-        return self._is_own_folder(Path(entry.path)) if is_folder else _has_own_name(entry.name)
+        return not self._is_foreign(Path(entry)) if is_folder else _has_own_name(entry.name)
+
+    def _is_foreign(self, folder: Path) -> bool:
+        return folder.name in TOOLS_OWN or folder in self._ours or is_environment(folder)
 
     def _is_own_folder(self, folder: Path) -> bool:
         if folder not in self._own_folders:
-            is_foreign = folder.name in TOOLS_OWN or folder in self._ours or is_environment(folder)
-            self._own_folders[folder] = not is_foreign and self._is_own_folder(folder.parent)
+            is_in_own = self._is_own_folder(folder.parent)
+            self._own_folders[folder] = is_in_own and not self._is_foreign(folder)
         return self._own_folders[folder]
 
     def _ignore_rules(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:

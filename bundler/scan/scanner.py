@@ -156,7 +156,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         extensions=tuple(each.as_stored(layout.base) for each in builds),
         variables=collector.variables.listed(layout.base),
         host_inputs=host_inputs(collector, reach),
-        globs=_as_places(collector.globs, layout.base, workspace),
+        globs=_as_places(collector.leftovers.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
         reads_times=text_signs.reads_times(processes, extras.commands),
         reads_stdin=text_signs.reads_stdin(processes, extras.commands),

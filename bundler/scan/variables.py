@@ -54,7 +54,7 @@ class VariableUses:
         while self._has_computed_name and self._unsearched:
             unit = self._unsearched.pop(0)
             for name in map(bytes.decode, _NAME_IN_CALL.findall(unit.source)):
-                self._add(name + GAP * name.endswith("_"), unit.file, None)
+                self._add(f"{name}*" if name.endswith("_") else name, unit.file, None)
 
     def read_commands(self, resolved: CommandResolver, commands: Iterable[Sequence[str]]) -> None:
         for name, _ in variables_in_text(" ".join(word for words in commands for word in words)):
@@ -76,7 +76,9 @@ class VariableUses:
         """Those that a job would get from here. Any of them may name a file."""
         found = {k: v for file in self.dotenv_files for k, v in read_dotenv(file).items()}
         found |= {name: os.environ[name] for name in self._places if name in os.environ}
-        return {k: v for k, v in found.items() if not looks_secret(k, v)} | dict(self._given)
+        excluded = self._workspace.content.exclude
+        sent = {k: v for k, v in found.items() if k not in excluded and not looks_secret(k, v)}
+        return sent | dict(self._given)
 
     def listed(self, base: Path) -> tuple[Variable, ...]:
         """`base` is the folder that the job's working folder stands for."""

@@ -44,7 +44,7 @@ class Run:
 
     @property
     def home(self) -> Path:
-        return Path(self.spec.homes[self.index]) if self.spec.homes else self.task
+        return Path(self.spec.homes[self.index]).resolve() if self.spec.homes else self.task
 
     @property
     def work(self) -> Path:

@@ -89,8 +89,12 @@ SAME = {
     ),
     "an absolute path in code": Case({"t.py": LISTS.replace("data", "@/data"), **THREE}),
     "a shell's test and glob": Case(
-        {"t.sh": "[ -f done ] && echo done; for f in data/*; do echo $f; done", "done": "", **THREE}
-        | {".gitignore": "done\ndata"},
+        {
+            "t.sh": "[ -f done ] && [[ -d out && ! -e no ]] && echo done; for f in data/*; do echo $f; done",
+            "done": "",
+            **THREE,
+        }
+        | {"out/a": "", ".gitignore": "done\ndata\nout"},
         ("bash", "t.sh"),
     ),
     "Latin-1 comments": Case(

@@ -34,6 +34,7 @@ shutil.copy(__file__, FOLDER + "/runs/0/b.txt")
 assert os.path.isdir(FOLDER) and not os.path.exists(FOLDER + "/never")
 assert os.listdir(FOLDER + "/runs") == ["0"] and glob.glob(FOLDER + "/*.csv") == []
 shutil.rmtree("eromdlo"[::-1]); assert not os.path.exists("c/eromdlo"[::-1])
+os.remove("d/dlo"[::-1]); assert not os.path.exists("d/dlo"[::-1])
 import importlib.metadata, pickle, pkgutil
 list(importlib.metadata.distributions()), list(pkgutil.iter_modules())
 assert pickle.loads(pickle.dumps(os.listdir)) is os.listdir and os.stat in os.supports_fd
@@ -65,7 +66,7 @@ def test_the_user_may_allow_the_difference(user, flags):
 
 
 def test_what_makes_no_difference_is_no_reason_to_stop(user):
-    write(user, {"t.py": HEAD + GOES_ON, **EARLIER}).write({"oldmore/c": ""})
+    write(user, {"t.py": HEAD + GOES_ON, **EARLIER}).write({"oldmore/c": "", "old/d": ""})
     assert user.bundle("run", "t.py", env={"DISPLAY": ":0"}).stdout == "done\n"
 
 

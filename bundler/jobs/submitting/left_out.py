@@ -15,7 +15,7 @@ from bundle_runner.guard import table
 from bundler.archive.reader import BundleFile
 from bundler.config.project import Content
 from bundler.jobs.request import Request
-from bundler.jobs.submitting.variables import lacking_variables
+from bundler.jobs.submitting.variables import holds_only_logins, lacking_variables
 from bundler.project.inventory import MOST_FILES, Entry
 from bundler.scan.modules.installed import Installed
 from bundler.scan.selection import Selection
@@ -71,7 +71,7 @@ class _LeftOutFiles:
     def __init__(
         self, manifest: Manifest, request: Request, selection: Selection, base: Path
     ) -> None:
-        self._selection, self._base, self._project = selection, base, manifest.project
+        self._selection, self._base, self._root_place = selection, base, manifest.project
         mounts = request.cluster.complete(request.resources).mounts
         self._whole = {  # Whatever the job has there stands for what is here.
             *(source.place for source in manifest.sources),
@@ -84,7 +84,7 @@ class _LeftOutFiles:
             folder for place in (*self._whole, *self._kept) for folder in _folders_above(place)
         }
         self._folders |= self._kept
-        self._globs = manifest.globs
+        self._globs, self._project = manifest.globs, request.project
         self._entries: Entries = {}
         self._room = _MOST_LISTED_BELOW
 
@@ -117,7 +117,7 @@ class _LeftOutFiles:
         """Gives the places of the subfolders to look into."""
         # Of the folders above the project, the job has only the way down to it.
         is_own = any(
-            top in (".", place, *_folders_above(place)) for top in (self._project, *self._kept)
+            top in (".", place, *_folders_above(place)) for top in (self._root_place, *self._kept)
         )
         subfolders, lacking = [], {}
         for entry in listed:
@@ -130,29 +130,34 @@ class _LeftOutFiles:
             elif is_own and self._counts(entry, is_folder):
                 self._entries[table.PLACE, inner] = table.FOLDER if is_folder else table.FILE
                 lacking[entry.name] = is_folder
-                subfolders += [inner] * is_folder
+                if is_folder:
+                    subfolders.append(inner)
         self._add_listing(place, lacking)
         return subfolders
 
     def _counts(self, entry: Entry, is_folder: bool) -> bool:
         if entry.is_symlink() and not os.path.exists(entry):
             return False
+        if entry.name == ".env" and not is_folder and holds_only_logins(Path(entry), self._project):
+            return False
         is_built = entry.name.endswith((".egg-info", ".pyc"))
         return not (is_built or self._selection.matches_exclude(Path(entry.path), is_folder))
 
     def _add_listing(self, place: str, lacking: dict[str, bool]) -> None:
-        is_root = place == self._project
+        is_root = place == self._root_place
         # What is hidden in the root is the tools' own, as `.gitignore` and `.github` are.
         names = [name for name in lacking if not (is_root and name[0] == ".")]
         if names:
             # Anyone can look up the root's entry, so that one holds no name.
-            can_be_made = all(map(lacking.get, names)) and place not in (".", self._project)
-            self._entries[table.LISTING, place] = "/".join([str(len(names)), *names * can_be_made])
+            can_be_made = all(map(lacking.get, names)) and place not in (".", self._root_place)
+            folders = names if can_be_made else []
+            self._entries[table.LISTING, place] = "/".join([str(len(names)), *folders])
+        # A pattern with no head does not match a hidden name.
         shapes = {(name[: table.HEAD_LENGTH], table.suffix_of(name)) for name in lacking}
         patterns = {
             (head[:length], ending)
             for head, suffix in shapes
-            for length in range(head[0] == ".", len(head) + 1)
+            for length in range(1 if head[0] == "." else 0, len(head) + 1)
             for ending in ("", suffix)
         }
         above = list(_folders_above(place))

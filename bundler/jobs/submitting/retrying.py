@@ -26,7 +26,7 @@ from bundler.jobs.submitting.staging import provide_venv, secrets_of, uploads_to
 from bundler.jobs.submitting.submit import arrange
 from bundler.jobs.submitting.upload import gather
 from bundler.jobs.submitting.validate import with_runner_checked
-from bundler.jobs.submitting.variables import with_variables
+from bundler.jobs.submitting.variables import refuse_secret_settings
 from bundler.jobs.tracking.poller import poller_for
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import poll, read_file
@@ -70,7 +70,8 @@ def retry(
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
     request = replace(in_hold(request_to_repeat(record, old, resources)), is_attached=is_attached)
     request = with_runner_checked(request, lambda: read_runner(host, old))
-    secrets_of(with_variables(manifest, request))
+    refuse_secret_settings(resources.env, request.project)
+    secrets_of(request)
     forget_if_changed(record.id, request)
     round = Round(record.id, max(old.round, record.round) + 1, tasks)
     request, shipment, again = arrange(host, manifest, request, round, progress)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from bundle_runner.formats.manifest import Manifest, Variable, canonical_name
 from bundle_runner.formats.rundir import DOTENV_PREFIX
 from bundler.config.clusters import known_clusters, variable_prefix
 from bundler.config.files import read_dotenv
+from bundler.config.project import Project
 from bundler.jobs.request import Request
 from bundler.project.secrets import looks_secret, secret_values, token_in
 from bundler.project.variables import describes_machine, plain_name
@@ -40,19 +41,15 @@ _OF_LIBRARIES = {
 
 def with_variables(manifest: Manifest, request: Request) -> Request:
     """They join those of `--setenv`, so records, retries and the cache cover them."""
-    asked = request.cluster.complete(request.resources)
-    _refuse_secret_settings(asked.env, request)
     if request.has_its_variables:
         return request
-    settled = {*asked.env, *asked.secrets}
-    found = {}
+    asked, found = request.cluster.complete(request.resources), {}
+    refuse_secret_settings(asked.env, request.project)
     for name, value, where, stored_as in _wanted(manifest, request):
-        is_dotenv = stored_as != name
-        if (name in asked.secrets if is_dotenv else name in settled) or _is_excluded(
-            name, manifest, request
-        ):
+        is_given = name in asked.secrets or stored_as in asked.env
+        if is_given or _is_excluded(name, manifest, request):
             continue
-        if looks_secret(name, value):
+        if _secret_in(name, value, request.project):
             message = f"{where} reads {name}, which is set here and looks like a secret"
             hint = f"send it in a private file with --secret {name}, or add --exclude {name}"
             raise BundleError(message, hint)
@@ -64,15 +61,33 @@ def with_variables(manifest: Manifest, request: Request) -> Request:
     return replace(request, resources=resources, has_its_variables=True)
 
 
+def refuse_secret_settings(variables: Mapping[str, str], project: Project) -> None:
+    for name, value in variables.items():
+        if what := _secret_in(name, value, project):
+            raise BundleError(
+                f"--setenv {name} seems to hold {what}, which a job's script must not",
+                f"set {name} in the environment or in .env, and give --secret {name}",
+            )
+
+
+def holds_only_logins(dotenv: Path, project: Project) -> bool:
+    """Whether the file is for `bundle` alone, so that a job does not miss it."""
+    return all(name.startswith(_login_prefixes(project)) for name in read_dotenv(dotenv))
+
+
 def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
     """Those that the program would see here and the job lacks, each with the flag that sends it."""
     asked = request.cluster.complete(request.resources)
     here = {k: v for _, values in _dotenv_files(manifest, request) for k, v in values.items()}
-    sent = {*map(plain_name, asked.env), *asked.secrets}
+    settled = {*map(plain_name, asked.env), *asked.secrets}
+    libraries = [each.name for each in _of_libraries(manifest)]
+    for name, value in os.environ.items():
+        if _is_machine_path(value, request.project) and _matches(name, libraries):
+            settled.add(name)
     return {
         name: f"--secret {name}" if looks_secret(name, value) else f'--setenv {name}="${name}"'
         for name, value in (here | dict(os.environ)).items()
-        if name not in sent
+        if name not in settled
         and not describes_machine(name)
         and not _is_excluded(name, manifest, request)
     }
@@ -80,22 +95,25 @@ def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
 
 def _wanted(manifest: Manifest, request: Request) -> Iterator[tuple[str, str, str, str]]:
     """Each one's name and value, who reads it, and the name that the job stores it under."""
-    readers = [*(each for each in manifest.variables if not each.dotenv), *_of_libraries(manifest)]
+    project, own = request.project, [each for each in manifest.variables if not each.dotenv]
+    libraries = list(_of_libraries(manifest))
 
-    def reader_of(name: str) -> str | None:
+    def reader_of(name: str, value: str) -> str | None:
+        readers = own if _is_machine_path(value, project) else own + libraries
         return next((each.where for each in readers if fnmatch.fnmatchcase(name, each.name)), None)
 
     for name, value in sorted(os.environ.items()):
-        if _NAME.fullmatch(name) and not describes_machine(name) and (where := reader_of(name)):
+        is_setting = _NAME.fullmatch(name) and not describes_machine(name)
+        if is_setting and (where := reader_of(name, value)):
             yield name, value, where, name
-    logins = tuple(f"{variable_prefix(name)}_" for name in known_clusters(request.project))
     for number, (variable, values) in enumerate(_dotenv_files(manifest, request)):
         for name, value in values.items():
             # A secret that nothing is seen to read stays here, and the guard watches for it.
-            is_unread = looks_secret(name, value) or name.startswith(logins)
-            is_wanted = reader_of(name) or not is_unread
-            if is_wanted and _NAME.fullmatch(name) and not name.startswith("BUNDLE_"):
-                where = reader_of(name) or variable.where
+            is_private = _secret_in(name, value, project) or name.startswith(
+                _login_prefixes(project)
+            )
+            where = reader_of(name, value) or (None if is_private else variable.where)
+            if where and _NAME.fullmatch(name):
                 yield name, value, where, f"{DOTENV_PREFIX}{number}_{name}"
 
 
@@ -116,16 +134,23 @@ def _dotenv_files(
 
 
 def _is_excluded(name: str, manifest: Manifest, request: Request) -> bool:
-    return any(fnmatch.fnmatchcase(name, each) for each in (*manifest.excluded, *request.excluded))
+    return _matches(name, (*manifest.excluded, *request.excluded))
 
 
-def _refuse_secret_settings(variables: Mapping[str, str], request: Request) -> None:
-    known = secret_values(request.project.variables)
-    for name, value in variables.items():
-        holder = next((f"the value of {known[each]}" for each in known if each in value), None)
-        what = token_in(value) or holder or ("a secret" if looks_secret(name, value) else None)
-        if what:
-            raise BundleError(
-                f"--setenv {name} seems to hold {what}, which a job's script must not",
-                f"set {name} in the environment or in .env, and give --secret {name}",
-            )
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _secret_in(name: str, value: str, project: Project) -> str | None:
+    known = secret_values(project.variables)
+    holder = next((f"the value of {known[each]}" for each in known if each in value), None)
+    return token_in(value) or holder or ("a secret" if looks_secret(name, value) else None)
+
+
+def _login_prefixes(project: Project) -> tuple[str, ...]:
+    return ("BUNDLE_", *(f"{variable_prefix(name)}_" for name in known_clusters(project)))
+
+
+def _is_machine_path(value: str, project: Project) -> bool:
+    """A library's setting such as WANDB_DIR, which says where things are on this machine."""
+    return value.startswith(("/", "~/")) and not project.inner_path(Path(value))

@@ -10,7 +10,6 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from bundler.project.inventory import Inventory
 from bundler.scan.entries.command import ProgramArgument
 from bundler.scan.entries.invocation import ANCHOR
 from bundler.scan.graph import UseSite
@@ -77,17 +76,17 @@ def patterns_of(mention: PathMention, root: Path) -> Iterator[Path]:
             yield Path(os.path.normpath(base / os.path.expanduser(from_glob(text))))
 
 
-def places_of(pattern: Path, inventory: Inventory, with_stems: bool = False) -> list[Path]:
+def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
     """The place itself, what it matches, or the files that it is the stem of."""
     if os.path.exists(pattern):
-        return [pattern] if inventory.owns(pattern) else []
+        return [pattern]
     if not GAPS.search(str(pattern)):
         if not with_stems:
             return []
         pattern = Path(f"{pattern}.{GAP}")
     fixed = before_gaps(pattern)
     names = glob.glob(to_glob(str(pattern.relative_to(fixed))), root_dir=fixed, recursive=True)
-    return [place for name in sorted(names) if inventory.owns(place := fixed / name)]
+    return [fixed / name for name in sorted(names) if "__pycache__" not in name]
 
 
 def names_anything(pattern: Path, cwd: Path) -> bool:

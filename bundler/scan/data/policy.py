@@ -48,6 +48,18 @@ def evidence_of(roles: Set[Role], is_path: bool, is_given: bool) -> Evidence:
 
 
 @dataclass
+class _Total:
+    """What counts against the limit."""
+
+    files: set[Path] = field(default_factory=set)
+    size: int = 0
+
+    def add(self, file: Path, size: int) -> None:
+        self.size += 0 if file in self.files else size
+        self.files.add(file)
+
+
+@dataclass
 class DataFiles:
     """The files that travel, and the folders that the job gets even if they are empty."""
 
@@ -56,17 +68,14 @@ class DataFiles:
     files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)
     used: set[Path] = field(default_factory=set)  # Those that a mention brings, not widening.
-    _inputs: dict[Path, int] = field(default_factory=dict)  # Sizes, here and below.
-    _counted: dict[Path, int] = field(default_factory=dict)
-    _input_bytes: int = 0
-    _counted_bytes: int = 0
+    # Inputs count only against each other, so that no guess can crowd one out.
+    _inputs: _Total = field(default_factory=_Total)
+    _all: _Total = field(default_factory=_Total)
 
     def add(
         self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
     ) -> None:
         """With no check."""
-        if (home, file) not in self.files and file.suffix == ".ipynb":
-            content = without_outputs(file.read_bytes())
         self.files.setdefault((home, file), BundledFile(file, home, content))
         self.findings.link(site, GraphNode.file(file), why)
 
@@ -82,31 +91,46 @@ class DataFiles:
         site: UseSite,
         why: str,
         home: Home | None = None,
+        has_limit: bool = True,
     ) -> list[Path] | None:
         """Gives the files that travel. Returns None if they would pass the limit."""
+        files = self._contents(places, evidence, site)
         try:
-            sizes = self._sizes(self._contents(places, evidence, site), evidence)
+            sizes = self._sizes(files, evidence) if has_limit else dict.fromkeys(files, 0)
         except TooManyFiles:
             return None
         if sizes is None:
             return None
         sent = [file for file in sizes if self.add_checked(file, evidence, site, why, home)]
         for file in sent:
-            self._count(file, sizes[file], evidence)
+            self._all.add(file, sizes[file])
+            if evidence is Evidence.INPUT:
+                self._inputs.add(file, sizes[file])
         return sent
 
     def add_checked(
-        self, file: Path, evidence: Evidence, site: UseSite, why: str, home: Home | None = None
+        self,
+        file: Path,
+        evidence: Evidence,
+        site: UseSite,
+        why: str,
+        home: Home | None = None,
+        is_run: bool = False,
     ) -> bool:
         """Whatever its size. Says whether it travels."""
         if os.path.isdir(file):
             if home is None:
                 self.keep_folder(file)
             return False
-        is_checked = (home, file) in self.files and evidence < Evidence.INPUT
-        if not (is_checked or file in self._inputs or self.may_travel(file, evidence, site)):
-            return False
-        self.add(file, home, site, why)
+        is_input, known = evidence is Evidence.INPUT, self.files.get((home, file))
+        if not known or (is_input and file not in self._inputs.files):
+            # A notebook's outputs may be private, and matter only if the job reads them.
+            is_stripped = file.suffix == ".ipynb" and (is_run or not is_input)
+            content = without_outputs(file.read_bytes()) if is_stripped else None
+            if not self.may_travel(file, evidence, site, content):
+                return False
+            self.files[home, file] = BundledFile(file, home, content)
+        self.findings.link(site, GraphNode.file(file), why)
         return True
 
     def may_travel(
@@ -142,8 +166,6 @@ class DataFiles:
         fix = f"pass each value with --secret NAME, or send it all the same with {flag}"
         if has_credential_name(os.path.relpath(file, project.root)):
             return "secret-file", "has the name of a file of credentials", fix
-        if file.suffix == ".ipynb":
-            content = without_outputs(file.read_bytes())
         if token := token_in_file(file, content):
             return "secret-file", f"holds {token[1]} in line {token[0]}", fix
         return None
@@ -167,27 +189,16 @@ class DataFiles:
                     yield file
 
     def _sizes(self, files: Iterable[Path], evidence: Evidence) -> dict[Path, int] | None:
-        """Inputs count only against each other, so that no guess can crowd one out."""
-        is_input = evidence is Evidence.INPUT
-        counted = self._inputs if is_input else self._counted
-        room = MOST_BYTES - (self._input_bytes if is_input else self._counted_bytes)
-        count, sizes = len(counted), {}
+        total = self._inputs if evidence is Evidence.INPUT else self._all
+        room, count, sizes = MOST_BYTES - total.size, len(total.files), {}
         for file in files:
             is_free = file in self.workspace.selection.included or os.path.isdir(file)
             sizes[file] = 0 if is_free else os.path.getsize(file)
-            if file not in counted and not is_free:
+            if file not in total.files and not is_free:
                 room, count = room - sizes[file], count + 1
                 if room < 0 or count > MOST_FILES:
                     return None
         return sizes
-
-    def _count(self, file: Path, size: int, evidence: Evidence) -> None:
-        if file not in self._counted:
-            self._counted[file] = size
-            self._counted_bytes += size
-        if evidence is Evidence.INPUT and file not in self._inputs:
-            self._inputs[file] = size
-            self._input_bytes += size
 
 
 def subject_of(site: UseSite) -> str:

@@ -47,14 +47,17 @@ def host_inputs(collector: Collector, reach: Reach) -> tuple[HostInput, ...]:
     """What the job reads outside the project and this machine has, so the host must have it too."""
     workspace, findings = collector.data.workspace, collector.data.findings
     found: dict[str, HostInput] = {}
-    for mention, pattern in collector.on_host:
+    for mention, pattern in collector.leftovers.on_host:
         folder = before_gaps(pattern)
         is_provided = workspace.selection.is_data(pattern) or _OF_THE_SYSTEM.match(str(pattern))
         if is_provided or len(folder.parts) < 2 or workspace.selection.matches_exclude(folder):
             continue
         _note_host_path(collector, mention, pattern)
-        is_there = mention.origin >= Origin.CODE and places_of(pattern, workspace.files)
-        if is_there and _is_input(collector, mention, folder) and reach.covers(mention.site):
+        if (
+            places_of(pattern)
+            and _is_input(collector, mention, folder)
+            and reach.covers(mention.site)
+        ):
             path = to_glob(_as_written(pattern, mention))
             where = findings.locate(mention.site) or "the job"
             found.setdefault(path, HostInput(path, _as_written(folder, mention), where))
@@ -62,7 +65,7 @@ def host_inputs(collector: Collector, reach: Reach) -> tuple[HostInput, ...]:
 
 
 def _is_input(collector: Collector, mention: PathMention, folder: Path) -> bool:
-    is_default = mention.origin is Origin.CODE and mention.key in collector.overridden - {""}
+    is_default = mention.origin is Origin.CODE and mention.key in collector.overridden
     roles = roles_of(mention, collector.roles)
     # Libraries fill their hidden caches by themselves.
     is_cache = any(part.startswith(".") for part in folder.parts) and "read" not in roles
@@ -79,8 +82,7 @@ def _as_written(path: Path, mention: PathMention) -> str:
 def _note_host_path(collector: Collector, mention: PathMention, pattern: Path) -> None:
     text = show_pattern(_as_written(pattern, mention))
     is_path = mention.use != "text" or _LIKE_STORAGE.match(text) or os.path.isfile(text)
-    is_chosen = mention.origin >= Origin.CODE
-    if is_path and is_chosen and not _TEMPORARY.match(text) and len(text.strip("/~*.")) > 1:
+    if is_path and not _TEMPORARY.match(text) and len(text.strip("/~*.")) > 1:
         message = f"{subject_of(mention.site)}names {text}, which is expected on the host"
         collector.data.findings.report("note", "host-path", mention.site, message)
 
@@ -142,8 +144,8 @@ def _chosen_below(collector: Collector, match: Match, folder: Path) -> Iterator[
 
 def _report_absent(collector: Collector) -> None:
     workspace, findings = collector.data.workspace, collector.data.findings
-    for mention, file in collector.absent:
-        is_made = any(file.is_relative_to(each) for each in collector.written)
+    for mention, file in collector.leftovers.absent:
+        is_made = any(file.is_relative_to(each) for each in collector.leftovers.written)
         if not (is_made or workspace.selection.excludes(file)):
             message = f"reads {workspace.project.show(file)}, which does not exist here"
             hint = "if the job, --mount or an earlier job supplies it, say so with --exclude"
@@ -153,8 +155,10 @@ def _report_absent(collector: Collector) -> None:
 def _report_computed(collector: Collector) -> None:
     workspace, findings = collector.data.workspace, collector.data.findings
     severity: Severity = "warning" if workspace.scope == "minimal" else "minor"
-    for site in collector.computed if not workspace.content.include else ():
-        message = f"{subject_of(site)}builds a path whose file name is computed"
+    if workspace.content.include:  # The user has said which files those may be.
+        return
+    for site in (s for s in collector.leftovers.computed if s.file and s.file.suffix == ".py"):
+        message = "builds a path whose file name is computed"
         hint = "send the files that it may mean with --include"
         findings.report(severity, "dynamic-path", site, message, hint)
 

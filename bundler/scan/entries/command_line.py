@@ -44,7 +44,8 @@ def refuse_secrets(
     known = [name for value, name in secret_values(variables).items() if value in line]
     found = [*filter(None, [token_in(line)])]
     for key, value in _OPTION_WITH_VALUE.findall(shlex.join(words) if words[1:] else line):
-        found += [f"a value for {key}"] * looks_secret(key, value)
+        if looks_secret(key, value):
+            found.append(f"a value for {key}")
     if known or found:
         what, name = (f"the value of {known[0]}", known[0]) if known else (found[0], "NAME")
         raise BundleError(

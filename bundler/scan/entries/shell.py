@@ -37,7 +37,7 @@ _BUILTINS = {
     *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
     *("unset", "wait", "which"),
 }
-_FILE_TEST = re.compile(r"-([efrsxL]|nt|ot)")
+_FILE_TESTS = ("-e", "-f", "-r", "-s", "-x", "-L", "-nt", "-ot")
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
 # After these, the job may have programs and modules that are not to be seen here.
 _CHANGES_ENVIRONMENT = re.compile(
@@ -115,7 +115,7 @@ class _Shell:
             self._run_loop(node, need)
         elif node.type == "test_command":
             self._run_all(_substitutions([node]), need, _Ending.IGNORED)
-            self._read_files(self._words.of_all(_tested_files(node)), node, need)
+            self._test_files(list(self._words_of_test(node)), node, need)
         elif node.type == "subshell":
             before = self._words.cwd
             self._run_all(children, need, ending)
@@ -148,7 +148,9 @@ class _Shell:
         given = node.children_by_field_name("value")
         self._run_all(_substitutions(given), need, _Ending.IGNORED)
         values = self._words.of_all(given)
-        self._emit(node, need, words=(), settings=tuple((READ * ("*" in v), v) for v in values))
+        self._emit(
+            node, need, words=(), settings=tuple((READ if "*" in v else "", v) for v in values)
+        )
         is_known = bool(values) and not any(GAP in value for value in values)
         for value in values[:_MOST_LOOP_VALUES] or [GAP]:
             self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
@@ -215,17 +217,32 @@ class _Shell:
             # Most are `|| exit 1`, or follow a test of the arguments. Others end the script early.
             if arguments in ([], ["0"]):
                 self._lower_need()
-        elif name in ("test", "echo", "printf"):
-            tested = (b for a, b in itertools.pairwise(words) if _FILE_TEST.fullmatch(a))
+        elif name == "test":
+            self._test_files(arguments, node, need)
+        elif name in ("echo", "printf"):
             patterns = (word for word in arguments if "*" in word and re.search(r"[./]", word))
-            self._read_files(tested if name == "test" else patterns, node, need)
+            self._emit(node, need, words=(), settings=tuple((READ, word) for word in patterns))
         else:
             return name in _BUILTINS
         return True
 
-    def _read_files(self, names: Iterable[str], node: Node, need: Necessity) -> None:
-        if settings := tuple((READ, name) for name in names):
-            self._emit(node, need, words=(), settings=settings)
+    def _words_of_test(self, node: Node) -> Iterator[str]:
+        for child in node.named_children:
+            if child.type == "test_operator":
+                yield text_of(child)
+            elif child.type.endswith("_expression"):
+                yield from self._words_of_test(child)
+            else:
+                yield from self._words.of_all([child])
+
+    def _test_files(self, words: list[str], node: Node, need: Necessity) -> None:
+        # A test for a folder needs nothing that is in it, and nor does writing there.
+        keys = {**dict.fromkeys(_FILE_TESTS, READ), "-d": WRITTEN}
+        pairs = list(itertools.pairwise(words))
+        pairs += [(after, before) for before, after in pairs if after in ("-nt", "-ot")]
+        self._emit(
+            node, need, words=(), settings=tuple((keys[a], b) for a, b in pairs if a in keys)
+        )
 
     def _call(self, function: Node, arguments: list[str], need: Necessity, ending: _Ending) -> None:
         words = self._words
@@ -268,16 +285,6 @@ class _Shell:
             python_path=" ".join(self._words.variables["PYTHONPATH"]),
         )
         self.started.append(replace(known, **fields))  # type: ignore[arg-type]
-
-
-def _tested_files(node: Node) -> Iterator[Node]:
-    """The operands of `-f` and the like, in a `[ ... ]`."""
-    children = node.named_children
-    if any(n.type == "test_operator" and _FILE_TEST.fullmatch(text_of(n)) for n in children):
-        yield from (child for child in children if child.type != "test_operator")
-    else:
-        for child in children:
-            yield from _tested_files(child)
 
 
 def _substitutions(nodes: Iterable[Node]) -> list[Node]:

@@ -155,7 +155,8 @@ class _Reader:
         if option := calls.option_of(call, full_name):
             defaults = (*call.args[1:], *(k.value for k in call.keywords if k.arg == "default"))
             starts = [node for value in defaults for node in self._sources(value)]
-            self._connect([*starts, *[ARGV] * option.is_positional], option.name, f"#{option.name}")
+            starts += [ARGV] if option.is_positional else []
+            self._connect(starts, option.name, f"#{option.name}")
         if isinstance(call.func, ast.Attribute) and name in _ADDS_TO_RECEIVER and call.args:
             self._assign([call.func.value], call.args[-1])
         slots = {

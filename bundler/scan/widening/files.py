@@ -61,8 +61,10 @@ def _candidates(data: DataFiles, code: Collection[Path]) -> Iterator[Path]:
     for file in _unsent(data, listed, code):
         if file.suffix == ".json" and _SNAPSHOT.match(_start_of(file, 200)):
             continue
-        content = _start_of(file, LARGEST_SEARCHED_TEXT) if file.suffix != ".ipynb" else b""
-        is_suspect = file not in inventory.tracked and may_hold_secret(content, ())
+        is_untracked = file not in inventory.tracked
+        is_searched = (is_untracked or secrets) and file.suffix != ".ipynb"
+        content = _start_of(file, LARGEST_SEARCHED_TEXT) if is_searched else b""
+        is_suspect = is_untracked and may_hold_secret(content, ())
         if is_suspect or any(secret in content for secret in secrets):
             message = f"{data.workspace.project.show(file)} stays: it may hold a secret"
             findings.report("note", "secret-file", findings.root, message)
@@ -97,7 +99,8 @@ def _unsent(data: DataFiles, listed: Iterable[Path], code: Collection[Path]) -> 
                 continue
             original = inventory.root / target.relative_to(root)
             files = [path / f.relative_to(original) for f in inventory.tracked_below(original)]
-            files = files or [path] * _is_code(target)
+            if not files and _is_code(target):
+                files = [path]
         for file in files:
             is_new = file not in code and (None, file) not in data.files
             if is_new and os.path.isfile(file) and not file.name.endswith(".bundle.tar.gz"):

@@ -3,5 +3,5 @@
 Every Python of the job loads `hooks` as it starts, so these modules import next to nothing.
 """
 
-# Holds the lines of a `hooks.Settings`. Without it there is no guard.
+# Holds the lines of a `checks.Settings`. Without it there is no guard.
 VARIABLE = "BUNDLE_GUARD"

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import Any, Literal, NoReturn
 
-    from bundle_runner.guard.hooks import Settings
-
     Action = Literal["test", "read", "write"]
 
 _SIGKILL = 9
@@ -24,10 +22,18 @@ _STOPPED = 3
 _WILDCARDS = "*?["
 
 
+class Settings:
+    def __init__(self, text: str) -> None:
+        self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
+        self.project, self.laptop_root, is_visible = rest
+        # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
+        self.hidden_root = self.laptop_root if is_visible else ""
+
+
 class Checks:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._work = settings, settings.work
-        self._table = table.Table(_read(settings.table) or table.encode({}))
+        self._table = table.Table(_read(settings.table))
         self._removed_file = f"{settings.stop_file}.removed"  # Shared by the job's processes.
         self._home = os.path.expanduser("~")
 
@@ -91,9 +97,14 @@ class Checks:
             if not self._has(table.WHOLE_PATTERN, _with_stars_only(wanted)):
                 self._stop_for_file("lists", wanted, "may match more files on the laptop")
 
+    def lacks_file(self, path: Any) -> bool:
+        full = _absolute(path)
+        place = self._place_of(full)
+        return place is not None and self._lacking(place) == table.FILE and not _exists(full)
+
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))
-        if place and (self._has(table.PLACE, place) or self._has(table.LISTING, place)):
+        if place and (self._has(table.PLACE, place) or self._may_differ(place)):
             _append(self._removed_file, f"{place}\0")
 
     def before_laptop_path(self, path: str) -> None:
@@ -232,6 +243,8 @@ class Checks:
         send = "--scope all" if shown.strip("./") == "" else f"--include {word}"
         skip = "--no-guard" if shown.strip("./") == "" else f"--exclude {word}"
         hint = f"send it with {send}, or go without it with {skip}"
+        if os.path.basename(place).startswith(".env"):
+            hint = f"give its variables with --setenv or --secret, and add {skip}"
         self._stop(f"{caller.line} {verb} {shown}, which {fault}", hint)
 
     def _as_typed(self, place: str) -> str:

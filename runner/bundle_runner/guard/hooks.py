@@ -13,34 +13,18 @@ import sys
 
 from bundle_runner.calls.import_hook import after_import
 from bundle_runner.guard import VARIABLE
+from bundle_runner.guard.checks import Checks, Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from bundle_runner.guard.checks import Action, Checks
-
-
-class Settings:
-    def __init__(self, text: str) -> None:
-        self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
-        self.project, self.laptop_root, is_visible = rest
-        # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
-        self.hidden_root = self.laptop_root if is_visible else ""
-
+    from bundle_runner.guard.checks import Action
 
 _settings = Settings(os.environ[VARIABLE])
+_checks = Checks(_settings)
 _hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
 _task = os.path.dirname(_settings.work)
-_loaded: list[Checks] = []
-
-
-def _checks() -> Checks:
-    if not _loaded:
-        from bundle_runner.guard.checks import Checks
-
-        _loaded.append(Checks(_settings))
-    return _loaded[0]
 
 
 class _Wrapper:
@@ -62,12 +46,12 @@ class _LookUp(_Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _hidden_root and args and str(args[0]).startswith(_hidden_root):
-            _checks().before_laptop_path(str(args[0]))
+            _checks.before_laptop_path(str(args[0]))
         try:
             return self.__wrapped__(*args, **kwargs)
         except FileNotFoundError as error:
             is_by_path = kwargs.get("dir_fd") is None
-            if not (is_by_path and _checks().after_missing(error.filename, self._action)):
+            if not (is_by_path and _checks.after_missing(error.filename, self._action)):
                 error.__traceback__ = None  # This frame is no part of the program's traceback.
                 raise
         return self.__wrapped__(*args, **kwargs)
@@ -78,11 +62,11 @@ class _Open(_Wrapper):
         if mode != "r" and mode != "rb" and type(mode) is str and "r" not in mode:
             _before_write(file, keeps_content="w" not in mode)
         elif _hidden_root and str(file).startswith(_hidden_root):
-            _checks().before_laptop_path(str(file))
+            _checks.before_laptop_path(str(file))
         try:
             return self.__wrapped__(file, mode, *args, **kwargs)
         except FileNotFoundError as error:
-            if not _checks().after_missing(file, "write" if "w" in mode else "read"):
+            if not _checks.after_missing(file, "write" if "w" in mode else "read"):
                 error.__traceback__ = None
                 raise
         return self.__wrapped__(file, mode, *args, **kwargs)
@@ -100,14 +84,14 @@ class _OsOpen(_LookUp):
 class _Access(_Wrapper):
     def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         answer = self.__wrapped__(path, *args, **kwargs)
-        if answer or kwargs.get("dir_fd") is not None or not _checks().after_missing(path, "test"):
+        if answer or kwargs.get("dir_fd") is not None or not _checks.after_missing(path, "test"):
             return answer
         return self.__wrapped__(path, *args, **kwargs)
 
 
 class _List(_LookUp):
     def __call__(self, path: Any = None) -> Any:
-        _checks().before_listing("." if path is None else path)
+        _checks.before_listing("." if path is None else path)
         return super().__call__(path)
 
 
@@ -122,8 +106,16 @@ class _Remove(_LookUp):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         answer = super().__call__(*args, **kwargs)
         if args and not any(kwargs.values()):
-            _checks().after_removal(args[0])
+            _checks.after_removal(args[0])
         return answer
+
+
+class _RemoveFile(_Remove):
+    def __call__(self, path: Any, *, dir_fd: int | None = None) -> None:
+        if dir_fd is None and _checks.lacks_file(path):  # On the laptop this would succeed.
+            _checks.after_removal(path)
+        else:
+            super().__call__(path, dir_fd=dir_fd)
 
 
 def _before_write(path: Any, keeps_content: bool) -> None:
@@ -131,7 +123,7 @@ def _before_write(path: Any, keeps_content: bool) -> None:
         text = os.fsdecode(path)
         may_leave = ".." in text or (text.startswith(_task) and not text.startswith(_work))
         if keeps_content or may_leave:
-            _checks().before_write(text, keeps_content)
+            _checks.before_write(text, keeps_content)
 
 
 class _Environ(os._Environ):  # type: ignore[type-arg]  # noqa: SLF001
@@ -139,7 +131,7 @@ class _Environ(os._Environ):  # type: ignore[type-arg]  # noqa: SLF001
         try:
             return super().__getitem__(key)
         except KeyError as error:
-            _checks().after_missing_variable(key)
+            _checks.after_missing_variable(key)
             error.__traceback__ = None
             raise
 
@@ -152,7 +144,7 @@ class _LastFinder:
             later = sys.meta_path[sys.meta_path.index(self) + 1 :]
             if any(getattr(f, "find_spec", _nothing)(name, path, target) for f in later):
                 return
-        _checks().after_missing_module(name, sys.path if path is None else path)
+        _checks.after_missing_module(name, sys.path if path is None else path)
 
 
 def _nothing(*arguments: object) -> None:
@@ -164,7 +156,7 @@ def _watch_patterns(owner: Any, name: str, folder_and_pattern: Any) -> None:
     original = getattr(owner, name, None)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        _checks().before_glob(*folder_and_pattern(*args, **kwargs))
+        _checks.before_glob(*folder_and_pattern(*args, **kwargs))
         return original(*args, **kwargs)  # type: ignore[misc]
 
     if original:  # The project may have a module of that name.
@@ -202,7 +194,8 @@ def _install() -> None:
     kinds = {
         **dict.fromkeys(("stat", "lstat", "chdir"), _LookUp),
         **dict.fromkeys(("listdir", "scandir"), _List),
-        **dict.fromkeys(("remove", "unlink", "rmdir", "rename", "replace"), _Remove),
+        **dict.fromkeys(("rmdir", "rename", "replace"), _Remove),
+        **dict.fromkeys(("remove", "unlink"), _RemoveFile),
         "open": _OsOpen,
         "access": _Access,
         "mkdir": _MakeFolder,

@@ -25,6 +25,7 @@ MODULE = "module"
 
 ANYTHING = "?"  # In place of a pattern, where a folder was too large to list.
 HEAD_LENGTH = 3
+_DIGEST_BYTES = 8
 
 
 def encode(entries: dict[tuple[str, str], str]) -> bytes:
@@ -38,9 +39,10 @@ def encode(entries: dict[tuple[str, str], str]) -> bytes:
 
 class Table:
     def __init__(self, data: bytes) -> None:
-        (_, salt), *rows = (line.split(" ") for line in data.decode().splitlines())
-        self._salt = bytes.fromhex(salt)
-        self._notes = {row[0]: row[1] for row in rows}
+        """An empty one lacks nothing."""
+        header, *rows = data.decode().splitlines() or [""]
+        self._salt = bytes.fromhex(header.partition(" ")[2])
+        self._notes = {row[: 2 * _DIGEST_BYTES]: row[2 * _DIGEST_BYTES + 1 :] for row in rows}
 
     def get(self, kind: str, name: str) -> str | None:
         note = self._notes.get(_digest(self._salt, kind, name))
@@ -58,7 +60,7 @@ def suffix_of(name: str) -> str:
 
 
 def _digest(salt: bytes, kind: str, name: str) -> str:
-    return blake2b(_bytes(f"{kind}\0{name}"), digest_size=8, key=salt).hexdigest()
+    return blake2b(_bytes(f"{kind}\0{name}"), digest_size=_DIGEST_BYTES, key=salt).hexdigest()
 
 
 def _cipher(salt: bytes, kind: str, name: str, data: bytes) -> bytes:

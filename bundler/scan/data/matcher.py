@@ -1,0 +1,171 @@
+"""Finds the places that each mention of a path means, wherever the mention stands."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bundler.scan.data.matches import Match, roles_of
+from bundler.scan.data.mentions import (
+    Origin,
+    PathMention,
+    mentions_in,
+    names_anything,
+    patterns_of,
+    places_of,
+)
+from bundler.scan.data.policy import Evidence
+from bundler.scan.data.roles import Roles
+from bundler.scan.entries.command import ProgramArgument
+from bundler.scan.graph import UseSite
+from bundler.scan.source.facts import PathUse
+from bundler.scan.source.patterns import GAPS, before_gaps
+from bundler.scan.units import Unit
+from bundler.scan.workspace import Workspace
+
+_MOST_EVIDENCE = {Origin.WIDENED_CONFIG: Evidence.WORD, Origin.OTHER_CONFIG: Evidence.PATH}
+
+
+@dataclass
+class Leftovers:
+    """What mentions say beside their matches."""
+
+    absent: list[tuple[PathMention, Path]] = field(default_factory=list)  # Sure to be read.
+    on_host: list[tuple[PathMention, Path]] = field(default_factory=list)  # Outside the project.
+    computed: list[UseSite] = field(default_factory=list)  # It could be any file of the project.
+    unmatched: list[PathMention] = field(default_factory=list)  # It may still be a bare name.
+    written: set[Path] = field(default_factory=set)
+    globs: set[Path] = field(default_factory=set)
+    folders: set[Path] = field(default_factory=set)  # The job may write into these.
+
+
+class Matcher:
+    def __init__(self, workspace: Workspace, roles: Roles, has_own_copy: bool) -> None:
+        """With `--workdir`, the job does not work in a copy of the project."""
+        self._workspace, self._project = workspace, workspace.project
+        self._roles, self._has_own_copy = roles, has_own_copy
+        self.leftovers = Leftovers()
+        self._code: set[Path] = set()
+        self._code_folders = {workspace.project.cwd, *workspace.project.cwd.parents}
+        self._words: set[str] = set()  # Each part of each path that the job spells out.
+
+    def learn(self, unit: Unit) -> None:
+        self._code.add(unit.file)
+        if unit.file.parent not in self._code_folders:
+            self._code_folders.update(unit.file.parents)
+        self._words.update(word for p in unit.facts.paths for word in p.pattern.rest.split("/"))
+
+    def of_string(self, argument: ProgramArgument, origin: Origin) -> Iterator[Match]:
+        """Of a command, a config or a value. Its parts count only if it is no path as a whole."""
+        for index, mention in enumerate(mentions_in(argument, origin)):
+            if origin >= Origin.OTHER_CONFIG:
+                self._words.update(mention.text.split("/"))
+            if match := self._of_piece(mention):
+                yield match
+                if index == 0:
+                    return
+
+    def of_code(
+        self, mention: PathMention, pattern: Path, path: PathUse, most: Evidence
+    ) -> Match | None:
+        is_output = path.use in ("write", "mkdir")
+        if names_anything(pattern, mention.cwd):
+            is_beside_code = path.pattern.is_relative_to_code and GAPS.search(str(pattern))
+            if path.use == "list" or (is_beside_code and not is_output):
+                self.leftovers.computed.append(mention.site)
+            return None
+        if is_output:
+            self.leftovers.written.add(pattern)
+        place = self._in_job(pattern, mention) if path.pattern.start == "absolute" else pattern
+        if place is None:
+            return None
+        match = None if path.is_base else self._match(mention, place, most)
+        if mention.home is None:
+            self._note_folder(mention, place, path)
+        if path.use == "list" and mention.home is None and GAPS.search(str(place)):
+            self.leftovers.globs.add(place)
+        if path.use == "read" and not (GAPS.search(str(place)) or os.path.exists(place)):
+            self.leftovers.absent.append((mention, place))
+        return match
+
+    def by_name(self, mention: PathMention, name: str) -> Iterator[Match]:
+        """The places whose paths end in the name, other than the one that it means exactly."""
+        inventory, is_chosen = self._workspace.files, mention.origin >= Origin.CONFIG
+        named = (place for place in inventory.named(name) if place != mention.cwd / name)
+        places = [place for place in named if self._is_data(place, place, mention)]
+        for place in places:
+            # The rest of its path must come from somewhere too.
+            above = place.parents[name.count("/") :]
+            if not all(f.name in self._words or f in self._code_folders for f in above):
+                most = Evidence.WORD
+            else:
+                most = Evidence.INPUT if is_chosen and len(places) == 1 else Evidence.PATH
+            # Widening sends what git tracks anyway.
+            if is_chosen or (most > Evidence.WORD and place not in inventory.tracked):
+                yield Match(mention, place, [place], most, is_by_name=True)
+
+    def _of_piece(self, mention: PathMention) -> Match | None:
+        patterns = list(patterns_of(mention, self._project.root))
+        if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
+            if mention.origin is Origin.COMMAND and patterns[0] == mention.cwd:
+                self.leftovers.computed.append(mention.site)
+            return None
+        is_absolute = mention.text.startswith(("/", "~"))
+        places = (
+            self._in_job(each, mention) if is_absolute else each for each in dict.fromkeys(patterns)
+        )
+        inside = [place for place in places if place and not names_anything(place, mention.cwd)]
+        for place in inside:
+            if match := self._match(
+                mention, place, _MOST_EVIDENCE.get(mention.origin, Evidence.INPUT)
+            ):
+                return match
+        if inside and mention.origin >= Origin.CODE and "/" in mention.text:
+            self.leftovers.folders.add(inside[0].parent)  # It may be a file to write.
+        if not is_absolute and not any(map(os.path.exists, inside)):
+            self.leftovers.unmatched.append(mention)
+        return None
+
+    def _in_job(self, absolute: Path, mention: PathMention) -> Path | None:
+        """Returns None for a path that means the host's own."""
+        inside = self._project.inner_path(absolute) if self._has_own_copy else None
+        if inside is None and mention.origin >= Origin.CODE:
+            self.leftovers.on_host.append((mention, absolute))
+        return inside
+
+    def _match(self, mention: PathMention, pattern: Path, most: Evidence) -> Match | None:
+        if self._workspace.selection.is_data(pattern):
+            return None
+        found = places_of(pattern, with_stems="/" in mention.text and not mention.node)
+        places = [place for place in found if self._is_data(place, pattern, mention)]
+        return Match(mention, pattern, places, most) if places else None
+
+    def _is_data(self, place: Path, pattern: Path, mention: PathMention) -> bool:
+        """A module travels by being imported, and so does not bring the folder around it."""
+        is_own = mention.home or self._workspace.files.owns(place)
+        if not is_own or mention.cwd.is_relative_to(place):
+            return False
+        if mention.use == "list" or mention.origin >= Origin.CONFIG:
+            return True
+        is_around = mention.site.file and mention.site.file.is_relative_to(place)
+        is_module = place in self._code or (place.suffix == ".py" and place != pattern)
+        return not (is_around or is_module or place / "__init__.py" in self._code)
+
+    def _note_folder(self, mention: PathMention, place: Path, path: PathUse) -> None:
+        if path.use == "mkdir" or path.is_base:
+            self.leftovers.folders.add(place)
+        elif path.use == "write":
+            self.leftovers.folders.add(place.parent)
+        elif ".." in path.pattern.rest and "write" in roles_of(mention, self._roles):
+            self.leftovers.folders.add(
+                place.parent
+            )  # So that outputs beside the project are pulled.
+
+
+def existing_folder(pattern: Path) -> Path:
+    """The deepest one at or above it."""
+    folder = before_gaps(pattern)
+    return next(filter(os.path.isdir, (folder, *folder.parents)))
