@@ -80,12 +80,12 @@ def test_data_outside_the_project(user, tmp_path, monkeypatch, text):
 @pytest.mark.parametrize("has_git", [True, False])
 def test_untracked_files_travel_only_on_evidence(user, has_git):
     script = f"{DEFAULT.replace('data', 'private')}\np.add_argument('--mode'); print(p.parse_args(), 'salaries.csv')"
-    user.write({"t.py": script, ".gitignore": "private/\nnotes/"})
+    user.write({"t.py": script, "c.yaml": "betas: [0.8, 1.2]", ".gitignore": "private/\nnotes/"})
     user = user.commit() if has_git else user
     private = ["passwords.txt", ".env_prod", ".s3cfg", "kubeconfig.yaml", "salaries.csv"]
     user.write(dict.fromkeys([*private, "private/a.csv", "notes/backup/b.txt", "new.py"], ""))
-    manifest = user.command_manifest("t.py", "--mode", "backup")
-    assert paths(manifest) - {".gitignore"} == {"t.py", "new.py"}
+    manifest = user.command_manifest("t.py", "--mode", "backup", "--config", "c.yaml")
+    assert paths(manifest) - {".gitignore"} == {"t.py", "c.yaml", "new.py"}
 
 
 LEAKS = {

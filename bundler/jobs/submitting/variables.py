@@ -33,6 +33,8 @@ _OF_LIBRARIES = {
     "hydra-core": "HYDRA_* OC_*",
     "lightning": "PL_*",
     "pytorch-lightning": "PL_* LIGHTNING_*",
+    "protobuf": "PROTOCOL_BUFFERS_*",
+    "grpcio": "GRPC_*",
     "botocore": "AWS_*",
     "scikit-learn": "SKLEARN_*",
     "comet-ml": "COMET_*",

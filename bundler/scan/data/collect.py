@@ -144,10 +144,13 @@ class Collector:
         mentions = CodeMentions(walk)
         for unit in units:
             for mention, pattern, path in mentions.of(unit):
+                origin = Origin.UNCHOSEN if walk is self.optional else Origin.CODE
                 # This job may give the setting another value, also in code that it executes.
                 is_replaced = path.key in self.overridden or unit.facts.dynamic_code
                 most = Evidence.PATH if is_replaced or walk is self.optional else Evidence.INPUT
-                if match := self._matcher.of_code(mention, pattern, path, most):
+                if match := self._matcher.of_code(
+                    mention._replace(origin=origin), pattern, path, most
+                ):
                     self._add([match])
 
     def _follow_name(self, mention: PathMention) -> None:
@@ -203,7 +206,7 @@ class Collector:
             if is_chosen and configs.may_be_settings(file) and file in match.places:
                 self.follow_config(file, mention.cwd, Origin.CONFIG)
             elif configs.is_config(file):
-                self.follow_config(file, mention.cwd, min(mention.origin, Origin.OTHER_CONFIG))
+                self.follow_config(file, mention.cwd, min(mention.origin, Origin.UNCHOSEN))
 
     def _open_files(self) -> None:
         root, cwd = self._findings.root.node, self._main.workspace.project.cwd
@@ -217,5 +220,5 @@ class Collector:
             configs.follow_config(walk, file)
             if configs.is_config(file):
                 self.variables.read_text(file)
-                origin = Origin.CONFIG if file in named else Origin.OTHER_CONFIG
+                origin = Origin.CONFIG if file in named else Origin.UNCHOSEN
                 self.follow_config(file, cwd, self._configs.get(file, origin))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from bundler.config.files import read_text
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Necessity
@@ -43,8 +44,10 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
     """Each with the key before it, and its line."""
     if file.stat().st_size > _LARGEST_SETTINGS:
         return
-    key = ""
-    for number, line in enumerate(file.read_text("utf-8-sig", "replace").splitlines(), 1):
+    key, content = "", read_text(file, "replace")
+    if "\0" in content:  # It is binary data.
+        return
+    for number, line in enumerate(content.splitlines(), 1):
         for match in _STRING.finditer(line):
             quoted = match["double"] or match["single"]
             text = quoted or match["bare"] or ""

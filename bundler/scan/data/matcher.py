@@ -26,7 +26,7 @@ from bundler.scan.source.patterns import GAPS, before_gaps
 from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
-_MOST_EVIDENCE = {Origin.WIDENED_CONFIG: Evidence.WORD, Origin.OTHER_CONFIG: Evidence.PATH}
+_MOST_EVIDENCE = {Origin.WIDENED_CONFIG: Evidence.WORD, Origin.UNCHOSEN: Evidence.PATH}
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Matcher:
     def of_string(self, argument: ProgramArgument, origin: Origin) -> Iterator[Match]:
         """Of a command, a config or a value. Its parts count only if it is no path as a whole."""
         for index, mention in enumerate(mentions_in(argument, origin)):
-            if origin >= Origin.OTHER_CONFIG:
+            if origin >= Origin.UNCHOSEN:
                 self._words.update(mention.text.split("/"))
             if match := self._of_piece(mention):
                 yield match
@@ -83,11 +83,12 @@ class Matcher:
         if place is None:
             return None
         match = None if path.is_base else self._match(mention, place, most)
-        if mention.home is None:
+        is_run = mention.origin is Origin.CODE
+        if mention.home is None and (is_run or place.is_relative_to(self._project.root)):
             self._note_folder(mention, place, path)
         if path.use == "list" and mention.home is None and GAPS.search(str(place)):
             self.leftovers.globs.add(place)
-        if path.use == "read" and not (GAPS.search(str(place)) or os.path.exists(place)):
+        if is_run and path.use == "read" and not (GAPS.search(str(place)) or os.path.exists(place)):
             self.leftovers.absent.append((mention, place))
         return match
 

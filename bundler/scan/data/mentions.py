@@ -28,7 +28,7 @@ class Origin(IntEnum):
     """Where a string was found. The higher the value, the more it says about this very job."""
 
     WIDENED_CONFIG = 0  # Only widening sends it.
-    OTHER_CONFIG = 1  # It lies in a folder that is used, among others that may be chosen.
+    UNCHOSEN = 1  # A config among others in a used folder, or a module that only a string names.
     CODE = 2
     CONFIG = 3  # The command chooses it.
     COMMAND = 4  # Also a function's arguments, and the values of variables.
