@@ -57,7 +57,7 @@ def test_the_sweep_expands(user):
 
 def test_the_guide_to_scripts_runs(user):
     guide = (CHECKOUT / "docs/guides/training-script.md").read_text()
-    user.copy("examples/script")
+    user.copy("examples/script").commit()
     for line, shown in re.findall(r"^\$ bundle (.*)\n((?:[^$`].*\n)*)", guide, re.MULTILINE):
         done = user.bundle(*shlex.split(line))
         steady = [
@@ -77,7 +77,7 @@ def test_the_guide_from_edit_to_result_runs(user):
 def test_the_guide_to_data_sets_runs(user):
     scripts = {
         "prepare.py": "open('prepared', 'w').write(open('raw/a').read())",
-        "train.py": "import os; print(sorted(os.listdir('.')))",
+        "train.py": "import os; print(os.path.exists('prepared'))",
         "sample.py": "import os; print('sampled', os.path.getsize('prepared'))",
     }
     user.write({**scripts, "raw/a": "this", "data/images/a": ""})

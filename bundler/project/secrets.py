@@ -170,7 +170,7 @@ def _is_secret_name(name: str, value: str) -> bool:
     if last in ("PASS", "SSHPASS", "PGPASS", "DBPASS") or (last in ("PWD", "PW") and before):
         return True
     if last.endswith("TOKEN"):
-        return not value.isdigit()
+        return not (value.isdigit() and len(value) < 8)
     # These also name columns, methods and patterns, so the value decides.
     return last in ("KEY", "AUTH", "PAT", "JWT", "COOKIE") and bool(_RANDOM.search(value))
 

@@ -70,7 +70,8 @@ class Run:
         places = {} if self.spec.workdir else self.manifest.relocations | self.spec.relocations
         paths = {path: str(self.work / place) for path, place in places.items()}
         # The job may lie inside the project, and then its own paths must stay as they are.
-        return paths | {str(self.work): str(self.work)} if paths else {}
+        own = {str(folder): str(folder) for folder in (self.folder, self.home)}
+        return paths | own if paths else {}
 
     def has_pin(self, *names: str) -> bool:
         return any(canonical_name(pin.name) in names for pin in self.manifest.requirements)

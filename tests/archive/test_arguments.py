@@ -105,8 +105,8 @@ def test_annotations_hold_at_the_build_and_for_overrides(user):
     """
     user.write({"main.py": main, "data/a": "A", "data/b": "B"})
     build = ["build", "main:run", "--arg", "p=data/a", "--arg", "lr=1", "-o", "b.bundle.tar.gz"]
-    said = user.bundle(*build, "--scope", "minimal").stderr
-    assert "names data/a, which exists here and does not travel" in said
+    user.bundle(*build, "--scope", "minimal")
+    assert user.result("b.bundle.tar.gz") == ["A", "1.0", True]
     user.bundle(*build, "--include", "data")
     assert user.result("b.bundle.tar.gz") == ["A", "1.0", True]
     overrides = ["--arg", "p=data/b", "--arg", "debug=no"]

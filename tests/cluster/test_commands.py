@@ -5,7 +5,7 @@ def test_a_script_runs_and_its_output_is_pulled(laptop):
     done = laptop.copy("examples/script").bundle(
         "ship", "train.py", "--", "--config", "configs/line.json"
     )
-    assert "loss 0.0215 after 100 epochs" in done.stderr
+    assert "loss 0.0215 after 100 epochs" in done.stdout
     assert laptop.json("pull")["fetched"] == ["runs/model.json"]
 
 
@@ -22,4 +22,4 @@ def test_a_scripts_own_ray_init_joins_the_jobs_ray(laptop):
             "count.py": "import ray\nray.init(num_cpus=64)\nprint('CPUs:', ray.cluster_resources()['CPU'])"
         }
     )
-    assert "CPUs: 2.0" in laptop.bundle("ship", "count.py", "--cpus", 2).stderr
+    assert "CPUs: 2.0" in laptop.bundle("ship", "count.py", "--cpus", 2).stdout

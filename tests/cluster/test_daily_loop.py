@@ -26,7 +26,7 @@ def test_jobs_start_in_a_hold_while_the_cluster_is_full(lab, laptop):
     assert 0 < hold["seconds_left"] <= 1200
     alone = laptop.json("ship", "main:where", *on, "--nodes", 1)["result"]
     assert alone == ["node1", hold["scheduler_id"], "0"]
-    spread = laptop.bundle("ship", *on, "--per", "node", "--", "hostname").stderr
+    spread = laptop.bundle("ship", *on, "--per", "node", "--", "hostname").stdout
     assert {"node1", "node2"} <= set(spread.split())
     terminal = laptop.at_terminal("ship", "main:stop", *on, "--nodes", 1)
     terminal.expect_exact("(Pdb) ")

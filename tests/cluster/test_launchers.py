@@ -45,13 +45,13 @@ def test_lightnings_own_requeue_does_not_double_the_job(lab, trainer):
 def test_torchrun(trainer, flags, each):
     trainer.write({"start.dat": "1.5", ".gitignore": "*.dat"})
     command = ["torchrun", "--nproc-per-node", each, "reduce.py", "start.dat"]
-    said = trainer.bundle("ship", "--cpus", 2, *flags, "--", *command).stderr
+    said = trainer.bundle("ship", "--cpus", 2, *flags, "--", *command).stdout
     assert sorted(re.findall(r"rank \d has .*", said)) == ["rank 0 has 3.0", "rank 1 has 3.0"]
 
 
 def test_accelerate_on_two_nodes(trainer):
     command = ["accelerate", "launch", "--cpu", "--num_processes", 2, "accelerated.py"]
-    said = trainer.bundle("ship", *TWO_NODES, "--", *command).stderr
+    said = trainer.bundle("ship", *TWO_NODES, "--", *command).stdout
     assert sorted(re.findall(r"process \d has .*", said)) == [
         "process 0 has 2.0",
         "process 1 has 2.0",
@@ -81,7 +81,7 @@ def test_one_mpi_ranks_failure_ends_all(lab, trainer, fault, status, expected):
     ids=["ours", "its own"],
 )
 def test_mpi_for_a_command(trainer, words):
-    said = trainer.bundle("ship", "--tasks", 2, *words.split()).stderr
+    said = trainer.bundle("ship", "--tasks", 2, *words.split()).stdout
     assert sorted(re.findall(r"rank \d of \d", said)) == ["rank 0 of 2", "rank 1 of 2"]
 
 
@@ -101,4 +101,4 @@ def test_mpi_ranks_can_save_their_work(trainer, flags, name):
     script = (CHECKOUT / "fixtures/jobs/saving.py").read_text()
     trainer.write({"saving.py": script if name == "SIGTERM" else f"import mpi4py\n{script}"})
     words = f"saving.py --scope minimal --tasks 2 --per task --retries 2 {flags} -- {name}"
-    assert trainer.bundle("ship", *words.split()).stderr.count(f"resumed after {name}") == 2
+    assert trainer.bundle("ship", *words.split()).stdout.count(f"resumed after {name}") == 2

@@ -18,9 +18,9 @@ def test_a_preempted_job_saves_and_comes_back(lab, laptop, words, name):
     flags = ("--partition", "gpu", "--retries", 1, "--time", "20m", "--option", "nodelist=node1")
     shipping = laptop.start("ship", *flags, *words.split())
     for _ in range(2 if "--nodes" in words else 1):
-        read_until(shipping.stderr, "handler set")
+        read_until(shipping.stdout if ".py" in words else shipping.stderr, "handler set")
     lab.shell("login", "srun -p urgent -w node1 -c 4 true")
-    _, log = shipping.communicate()
+    log = "".join(shipping.communicate())
     assert shipping.returncode == 0, log
     assert f"resumed after {name}" in log
     lab.becomes_clean()

@@ -112,14 +112,14 @@ def test_the_dashboard_is_on_loopback_and_needs_the_token_beside_the_users_own_r
     lab.becomes_clean()
 
 
-def test_a_ray_from_before_tokens_runs_with_a_warning(lab, laptop, tmp_path, monkeypatch):
+def test_a_ray_from_before_tokens_needs_its_own_nodes(lab, laptop, tmp_path, monkeypatch):
     venv = make_venv(
         tmp_path / "old", "ray==2.44.1", "click<8.3", python=lab.python, links=[lab.wheels]
     )
     monkeypatch.setenv("VIRTUAL_ENV", str(venv))
-    done = laptop.bundle(
-        "ship", "with_ray:spread", "--arg", "count=2", "--nodes", 2, "--gpus", 1, "--json"
-    )
+    flags = ("with_ray:spread", "--arg", "count=2", "--nodes", 2, "--gpus", 1)
+    assert "--option exclusive" in laptop.refused("ship", *flags)
+    done = laptop.bundle("ship", *flags, "--option", "exclusive", "--json")
     assert [witness[0] for witness in json.loads(done.stdout)["result"]] == ["node1", "node2"]
     assert "Ray 2.44.1 has no tokens" in done.stderr
     lab.becomes_clean()

@@ -161,7 +161,7 @@ def test_exec_and_shell_have_the_bundles_environment(laptop):
     )
     assert (
         "ran ['a b', '$HOME'] 1.9.1"
-        in laptop.bundle("exec", "--", "python", "tool.py", "a b", "$HOME").stderr
+        in laptop.bundle("exec", "--", "python", "tool.py", "a b", "$HOME").stdout
     )
     assert "status 7" in laptop.refused("exec", "hostname | grep node && exit 7", expect=1)
     command, *arguments = laptop.argv("shell", "work:echo", "--gpus", 1)

@@ -66,8 +66,10 @@ def store(user, tmp_path):
 def test_a_job_reads_its_data_where_it_lies_at_home_and_keeps_its_version(user):
     user.write({"main.py": READER, "data/a.txt": "one", "data/é b/c.txt": "", "data/.env": "K=v"})
     (user.folder / "data/link.txt").symlink_to(user.folder / "data/a.txt")
-    first = user.bundle("build", "main:run", "--data", "data", "-o", "first.tar.gz")
-    assert "data/.env may hold secrets" in first.stderr
+    build = ("build", "main:run", "--data", "data", "-o", "first.tar.gz")
+    assert "--exclude data/.env" in user.refused(*build)
+    user.bundle(*build, "--exclude", "data/.env")
+    (user.folder / "data/.env").unlink()
     expected = {"data/a.txt": "one", "data/link.txt": "one", "data/é b/c.txt": ""}
     assert user.result("first.tar.gz") == expected
     user.write({"data/a.txt": "two", "pyproject.toml": "[tool.bundle]\ndata = ['data']"})
@@ -157,7 +159,7 @@ def test_data_that_changes_before_it_has_arrived_is_refused(user, store, content
     ("path", "expected"),
     [
         ("nowhere", "is not in"),
-        ("..", "outside the project"),
+        ("..", "own folder read-only"),
         (".", "own folder read-only"),
         ("linked", "which is outside"),
         ("piped", "neither a file"),
@@ -208,8 +210,8 @@ def test_three_commands_chain_through_their_files(user):
     assert "warning" not in queued.stderr
     second = queued.stdout.strip()
     user.write({"words.txt": "stale"})
-    said = user.bundle("run", "sample.py", "--inputs-from", second, "--", "out/model").stderr
-    assert ("fresh FRESH" in said, "warning" in said) == (True, False), said
+    said = user.bundle("run", "sample.py", "--inputs-from", second, "--", "out/model")
+    assert (said.stdout, "warning" in said.stderr) == ("fresh FRESH\n", False)
     assert user.json("pull", second)["fetched"] == ["out/model"]
 
 
@@ -224,7 +226,7 @@ def test_links_are_passed_on_between_jobs_whose_folders_begin_at_other_heights(u
     job = user.json("run", "first.py", "--data", "raw")["job"]
     flags = ("--inputs-from", job, "--scope", "minimal")
     assert (
-        "shared raw" in user.bundle("run", "second.py", *flags, "--", "latest/model,split").stderr
+        "shared raw" in user.bundle("run", "second.py", *flags, "--", "latest/model,split").stdout
     )
     user.write({"run3/model": "stale"})
     assert "would hide" in user.refused("run", "second.py", *flags, "--data", "run3", expect=3)

@@ -128,9 +128,10 @@ def test_a_bare_ship_says_which_resources_it_drops(project):
     profile = "cluster = 'box'\n# Mine.\n[clusters.box]\nhost = 'local'\nscheduler = 'host'\nroot = '%s'\n[clusters.other]"
     config = "../config/bundle/config.toml"
     project.write({config: profile % (project.folder.parent / "box")})
-    project.bundle("ship", "main:run", "--time", "5m", "--setenv", "A=b c")
+    project.bundle("ship", "main:run", "--time", "5m", "--name", "b c", "--setenv", "A=1")
     said = project.bundle("ship", "--time", "9m").stderr
-    assert "to keep them: bundle ship --time 9m --setenv 'A=b c'" in said
+    assert "to keep them: bundle ship --time 9m --name 'b c'\n" in said
+    assert "variables  A=1" in said
     project.bundle("cluster", "remove", "box")
     assert (project.folder / config).read_text().split() == ["#", "Mine.", "[clusters.other]"]
     assert "preset" in project.refused("cluster", "remove", "curnagl")

@@ -69,7 +69,7 @@ def test_it_is_remembered_for_the_venv_and_the_names(user, install, index, tmp_p
     install("lib")
     counter = tmp_path / "counter"
     for script, imports in (("import lib", 2), ("import lib, json", 3), ("from lib import os", 5)):
-        user.write({"go.py": script}).bundle("run", "go.py", env={"COUNTER": str(counter)})
+        user.write({"go.py": script}).bundle("run", "go.py", "--setenv", f"COUNTER={counter}")
         assert len(counter.read_text()) == imports
 
 
@@ -105,5 +105,5 @@ def test_a_job_that_lacks_something_names_the_flag_that_brings_it(user, line):
     user.write({"main.py": f"def run():\n    {line}\nif __name__ == '__main__': run()"})
     user.write({"suproc.tad": "", "private.py": "", ".gitignore": "*.tad\nprivate.py"})
     for entry in ("main.py", "main:run"):
-        assert f"add {LACKS[line]}\n" in user.bundle("run", entry, expect=1).stderr
+        assert f"add {LACKS[line]}\n" in user.bundle("run", entry, "--no-guard", expect=1).stderr
         user.bundle("run", entry, *LACKS[line].split())

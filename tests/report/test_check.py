@@ -72,7 +72,7 @@ def test_secrets_are_found_in_sources_data_and_arguments_and_never_shown(user):
             "a.yaml": "a: 1\npassword: hunter2hunter2\n",
         }
     )
-    user.build(output="b.tar.gz", kwargs={"api_key": "abcd1234efgh"})
+    user.build(output="b.tar.gz", kwargs={"api_key": "abcd1234efgh"}, include=("main.py",))
     assert findings(user) == [
         ("secret", None, None),
         ("secret", "a.yaml", 2),

@@ -36,7 +36,7 @@ def server(user, tmp_path, monkeypatch):
 
 def start(server, gate, *flags):
     return server.json(
-        "run", "work:wait_for", "--arg", f"gate={server.folder / gate}", "--detach", *flags
+        "run", "work:wait_for", "--arg", f"gate={server.folder.parent / gate}", "--detach", *flags
     )["job"]
 
 
@@ -54,10 +54,10 @@ def test_small_jobs_share_and_a_large_one_is_not_starved(server):
     settles(server, large, "pending", "number 1 in the queue")
     late = start(server, "d")
     settles(server, late, "pending", "number 2 in the queue")
-    server.write({"a": "", "b": ""})
+    server.write({"../a": "", "../b": ""})
     settles(server, large, "running")
     settles(server, late, "pending", "number 1 in the queue")
-    server.write({"c": "", "d": ""})
+    server.write({"../c": "", "../d": ""})
     assert server.json("result", late)["result"] == "through"
 
 
@@ -91,7 +91,7 @@ def test_after_waits_for_success_and_only_for_that(server):
         server.json("run", "work:echo", "--after", job, "--detach")["job"] for job in (good, bad)
     ]
     settles(server, followers[0], "pending", f"waits for job {good}")
-    server.write({"a": ""}).bundle("cancel", bad)
+    server.write({"../a": ""}).bundle("cancel", bad)
     assert server.json("result", followers[0])["state"] == "succeeded"
     assert (
         f"job {bad}, which did not succeed"
@@ -128,7 +128,7 @@ def test_slurmrays_ledger_is_honoured_and_written(server, tmp_path):
             "func_name": "work:wait_for",
         }.items()
     )
-    server.write({"a": ""}).bundle("result", job)
+    server.write({"../a": ""}).bundle("result", job)
     eventually(lambda: ledger.read_text() == json.dumps({"jobs": [theirs]}), 10)
 
 

@@ -12,7 +12,8 @@ IMPORT_ALL = """
 import importlib, sys, zipfile
 sys.path.insert(0, "runner.pyz")
 for name in zipfile.ZipFile("runner.pyz").namelist():
-    if name not in ("__main__.py", "bundler/compat/_sites.py"):  # That one is the laptop's alone.
+    # The second is the laptop's alone, and the third loads only in the job below.
+    if name not in ("__main__.py", "bundler/compat/_sites.py", "bundle_runner/guard/hooks.py"):
         importlib.import_module(name[:-3].replace("/__init__", "").replace("/", "."))
 """
 

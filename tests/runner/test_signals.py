@@ -24,12 +24,12 @@ def test_a_function_gets_the_signal_and_its_value_counts(work):
 def test_a_script_behind_a_shell_gets_the_signal_and_is_requeued(work):
     line = "trap true EXIT; python saving.py SIGUSR1; true"
     done = work.bundle("run", "--time", "10m", "--signal", "USR1@599", "--retries", 1, "--", line)
-    assert "resumed after SIGUSR1" in done.stderr
+    assert "resumed after SIGUSR1" in done.stdout
 
 
 def test_retries_give_a_script_sigterm_and_time_to_save(work):
     done = work.bundle("run", "saving.py", "--time", "6s", "--retries", 3, "--", "SIGTERM")
-    assert "resumed after SIGTERM" in done.stderr
+    assert "resumed after SIGTERM" in done.stdout
 
 
 def test_a_script_that_exits_quietly_at_its_limit_has_not_succeeded(work):

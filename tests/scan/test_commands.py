@@ -255,7 +255,7 @@ def test_a_program_of_the_project_that_is_on_the_path(user, tmp_path, line):
     on_path = {"PATH": f"{user.folder}/my bin:{os.environ['PATH']}"}
     user.bundle("build", "-o", tmp_path / "out", "--require", "pyyaml", "--", line, env=on_path)
     shutil.rmtree(user.folder / "my bin")
-    assert "\nok\n" in user.bundle("run", tmp_path / "out").stderr
+    assert user.bundle("run", tmp_path / "out").stdout == "ok\n"
 
 
 def test_a_project_that_setup_py_has_installed_is_not_pinned(user, install):
@@ -456,7 +456,7 @@ def test_a_command_is_built_inspected_checked_compared_and_repeated(user, tmp_pa
     document = user.json("inspect", file)
     assert (document["format"], document["command"]) == (2, ["python", "train.py", "--lr", "a b"])
     assert "ok: " in user.bundle("check", file, "--strict", "--imports").stdout
-    assert "got ['--lr', 'a b']" in user.bundle("run").stderr
+    assert "got ['--lr', 'a b']" in user.bundle("run").stdout
     assert "got ['--lr', 'a b', '$HOME']" in user.bundle("run", file, "--", "$HOME").stderr
 
     before = (user.folder / file).read_bytes()
@@ -473,7 +473,7 @@ def test_a_command_is_built_inspected_checked_compared_and_repeated(user, tmp_pa
 
 def test_exec_is_on_the_same_path(user):
     user.write({**TOOL, "main.py": "import attrs\ndef run(): pass"})
-    assert "ok\n" in user.bundle("exec", "--", "python", "tools/go.py").stderr
+    assert "ok\n" in user.bundle("exec", "--", "python", "tools/go.py").stdout
     both = "python tools/go.py && python -c 'import attrs, main'"
     assert "ok\n" in user.bundle("exec", "--bundle", "main:run", "--scope", "minimal", both).stderr
 

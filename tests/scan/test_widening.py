@@ -274,9 +274,9 @@ def test_a_pin_that_the_host_cannot_get_is_dropped(user, install, index):
             "spare.py": "import private, attrs",
         }
     )
-    said = user.bundle("run", "go.py").stderr
-    assert "left out: private==1.0" in said
-    assert "NOTHING\n" in said
+    said = user.bundle("run", "go.py")
+    assert "left out: private==1.0" in said.stderr
+    assert "NOTHING\n" in said.stdout
 
 
 def test_a_wheel_from_a_path_travels_as_that_wheel(user, install, index, tmp_path):

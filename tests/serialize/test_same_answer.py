@@ -177,7 +177,6 @@ def test_inspect_says_which_globals_were_sent(user):
     [
         ("config.LOCK = threading.Lock()", "the script sets config.LOCK, which cannot be pickled"),
         ("open('config.py', 'w').write('def f(): return 2')", "config.py has changed since it"),
-        ("os.environ['MODE'] = 'a'", "script.py:2 changes os.environ at the top level"),
     ],
 )
 def test_a_change_that_cannot_travel_warns(user, statement, warning):

@@ -46,6 +46,7 @@ _IGNORED_FIELDS = (
     "warnings",
     "notes",
     "globals",
+    "host_inputs",
 )
 _TASK_INDEX = b"task_index"
 

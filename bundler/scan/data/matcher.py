@@ -125,7 +125,7 @@ class Matcher:
             ):
                 return match
         if inside and mention.origin >= Origin.CODE and "/" in mention.text:
-            self.leftovers.folders.add(inside[0].parent)  # It may be a file to write.
+            self._note_output(mention, inside[0])
         if not is_absolute and not any(map(os.path.exists, inside)):
             self.leftovers.unmatched.append(mention)
         return None
@@ -160,10 +160,14 @@ class Matcher:
             self.leftovers.folders.add(place)
         elif path.use == "write":
             self.leftovers.folders.add(place.parent)
-        elif ".." in path.pattern.rest and "write" in roles_of(mention, self._roles):
-            self.leftovers.folders.add(
-                place.parent
-            )  # So that outputs beside the project are pulled.
+        elif ".." in path.pattern.rest:
+            self._note_output(mention, place)
+
+    def _note_output(self, mention: PathMention, place: Path) -> None:
+        """It may be a file to write. One beside the project changes the job's layout."""
+        is_inside = place.is_relative_to(self._project.root)
+        if is_inside or {"write", "pass"} & roles_of(mention, self._roles):
+            self.leftovers.folders.add(place.parent)
 
 
 def existing_folder(pattern: Path) -> Path:

@@ -25,7 +25,7 @@ _WILDCARDS = "*?["
 class Settings:
     def __init__(self, text: str) -> None:
         self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
-        self.project, self.laptop_root, is_visible = rest
+        self.task, self.project, self.laptop_root, is_visible = rest
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
         self.hidden_root = self.laptop_root if is_visible else ""
 
@@ -220,7 +220,9 @@ class Checks:
                 self._stop(what, hint)
 
     def _check_write_outside(self, path: str, full: str) -> None:
-        task = os.path.dirname(self._work)
+        task = self._settings.task
+        if not task:
+            return
         is_beside = full.startswith(f"{task}/") or (path.startswith(("..", task)) and ".." in path)
         if (
             is_beside

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _settings = Settings(os.environ[VARIABLE])
 _checks = Checks(_settings)
 _hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
-_task = os.path.dirname(_settings.work)
+_task = _settings.task or "\0"
 
 
 class _Wrapper:

@@ -16,12 +16,13 @@ def guard_variable(run: Run) -> dict[str, str]:
     spec = run.spec
     if not spec.is_guarded:
         return {}
-    work = os.path.realpath(run.work)
+    work = str(run.work)
     lines = (
         str(run.folder / rundir.left_out_file(run.manifest.id)),
         str(_stop_file(run)),
         work,
         os.path.normpath(f"{work}/{run.manifest.cwd}"),
+        "" if spec.homes else str(run.task),  # All that is in a point's folder is its output.
         run.manifest.project,
         spec.laptop_root,
         "visible" if spec.is_on_laptop else "",

@@ -61,6 +61,7 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
         environment[name] = relocate(environment[name], run.relocations)
     environment[RELOCATIONS_VARIABLE] = json.dumps(run.relocations)
     environment.pop(guard.VARIABLE, None)  # A job may have started this one.
+    environment.pop("SSH_CLIENT", None)  # With it, `bash -c` runs ~/.bashrc, which may print.
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
     asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
     front, back = [run.runner, *run.import_roots, *asked], [*run.site_roots, run.runner]
