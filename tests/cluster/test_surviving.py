@@ -163,7 +163,7 @@ def test_exec_and_shell_have_the_bundles_environment(laptop):
         "ran ['a b', '$HOME'] 1.9.1"
         in laptop.bundle("exec", "--", "python", "tool.py", "a b", "$HOME").stdout
     )
-    assert "status 7" in laptop.refused("exec", "hostname | grep node && exit 7", expect=1)
+    assert "status 7" in laptop.refused("exec", "hostname | grep -q node && exit 7", expect=1)
     command, *arguments = laptop.argv("shell", "work:echo", "--gpus", 1)
     shell = pexpect.spawn(
         command, arguments, cwd=laptop.folder, encoding="utf-8", timeout=120, dimensions=(31, 97)

@@ -457,7 +457,7 @@ def test_a_command_is_built_inspected_checked_compared_and_repeated(user, tmp_pa
     assert (document["format"], document["command"]) == (2, ["python", "train.py", "--lr", "a b"])
     assert "ok: " in user.bundle("check", file, "--strict", "--imports").stdout
     assert "got ['--lr', 'a b']" in user.bundle("run").stdout
-    assert "got ['--lr', 'a b', '$HOME']" in user.bundle("run", file, "--", "$HOME").stderr
+    assert "got ['--lr', 'a b', '$HOME']" in user.bundle("run", file, "--", "$HOME").stdout
 
     before = (user.folder / file).read_bytes()
     user.bundle("build", "train.py", "--", "--lr", "a b")
@@ -475,7 +475,7 @@ def test_exec_is_on_the_same_path(user):
     user.write({**TOOL, "main.py": "import attrs\ndef run(): pass"})
     assert "ok\n" in user.bundle("exec", "--", "python", "tools/go.py").stdout
     both = "python tools/go.py && python -c 'import attrs, main'"
-    assert "ok\n" in user.bundle("exec", "--bundle", "main:run", "--scope", "minimal", both).stderr
+    assert "ok\n" in user.bundle("exec", "--bundle", "main:run", "--scope", "minimal", both).stdout
 
 
 def test_a_list_of_words_is_a_command_in_python(user):

@@ -19,6 +19,8 @@ _TOOLS = {
 }
 # A tool that is asked for what earlier runs have stored does change the result.
 _ASKS_FOR_RUNS = ("search_", "load_", "download_")
+# Under Slurm, Lightning lists its folder for what it saved before this very job was requeued.
+_OWN_SEARCHES = ("_hpc_resume_path", "hpc_save_path")
 _SAVES = ("save", "write", "imwrite", "imsave", "dump", "to_", "export", "copy", "move")
 
 
@@ -44,7 +46,10 @@ class Caller:
     def is_tool(self) -> bool:
         if self.is_project:
             return any(map(_is_tool, self._standard))
-        asked = (f.f_code.co_name for f in self._frames if _module_of(f).startswith("mlflow"))
+        library = self._library_frames()
+        if any(frame.f_code.co_name in _OWN_SEARCHES for frame in library):
+            return True
+        asked = (f.f_code.co_name for f in library if _module_of(f).startswith("mlflow"))
         is_asked = any(name.startswith(_ASKS_FOR_RUNS) for name in asked)
         return not is_asked and any(map(_is_tool, (*self._standard, *self._first)))
 
@@ -55,12 +60,8 @@ class Caller:
     @property
     def is_saving(self) -> bool:
         """Whether a library is writing a file, before which many test for it."""
-        library = []
-        for frame in self._frames:
-            if self._is_in_project(frame):
-                break
-            library.append(frame.f_code.co_name.lstrip("_"))
-        return any(name.startswith(_SAVES) for name in library)
+        names = (frame.f_code.co_name.lstrip("_") for frame in self._library_frames())
+        return any(name.startswith(_SAVES) for name in names)
 
     def within(self, *functions: str) -> FrameType | None:
         """The outermost frame of these functions of the standard library, if the call is theirs."""
@@ -80,6 +81,11 @@ class Caller:
             return library or "Python"
         line = f"{own.f_code.co_filename.removeprefix(self._work)}:{own.f_lineno}"
         return f"{line}, through {library}," if library else line
+
+    def _library_frames(self) -> list[FrameType]:
+        """Those between the call and the project's own code."""
+        own = (index for index, frame in enumerate(self._frames) if self._is_in_project(frame))
+        return self._frames[: next(own, None)]
 
     def _is_in_project(self, frame: FrameType) -> bool:
         name = frame.f_code.co_filename
