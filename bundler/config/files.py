@@ -64,4 +64,6 @@ def read_dotenv(file: Path) -> dict[str, str]:
     lines = parse_stream(io.StringIO(read_text(file, "surrogateescape")))
     pairs = [(line.key, line.value) for line in lines if line.key]
     values = resolve_variables(pairs, override=False)
-    return {name: value for name, value in values.items() if value is not None}
+    # As `os.environ` would hold them, whatever the locale.
+    raw = {k: v.encode(errors="surrogateescape") for k, v in values.items() if v is not None}
+    return {name: os.fsdecode(value) for name, value in raw.items()}

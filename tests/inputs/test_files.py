@@ -148,3 +148,9 @@ def test_a_bundle_is_no_more_readable_than_what_it_holds(user):
         (user.folder / "a.csv").chmod(mode)
         user.bundle("build", "t.py", "-o", "../b.tar.gz")
         assert stat.S_IMODE((user.folder.parent / "b.tar.gz").stat().st_mode) == mode
+
+
+def test_a_shell_fails_on_a_folder_that_would_travel_in_part(user):
+    files = {"t.sh": "ls $(cat where)", "where": "data", "data/README": "", "data/x.bin": ""}
+    write(user, {**files, ".gitignore": "*.bin"})
+    assert "--include data" in user.refused("run", "t.sh", expect=1)

@@ -92,3 +92,11 @@ def test_a_stored_password_goes_only_to_its_host(user, monkeypatch, case):
     assert password() == ("hunter2" if is_given else None)
     monkeypatch.setenv(f"{name.upper()}_HOST", "other" if "host" in setting else "login")
     assert password() == "hunter2"
+
+
+def test_a_secret_that_is_read_from_dotenvs_dictionary_is_refused(user, install):
+    install("python-dotenv")
+    script = "import dotenv; print(dotenv.dotenv_values().get('MY_TOKEN'))"
+    assert "--secret MY_TOKEN" in user.write({"t.py": script, ".env": "MY_TOKEN=x9"}).refused(
+        "run", "t.py"
+    )

@@ -125,6 +125,7 @@ class Collector:
         for file, site in commands.files.items():
             if (None, file) not in self.data.files:
                 self.data.add_checked(file, Evidence.INPUT, site, "names it", is_run=True)
+        self.data.has_unguarded_path = commands.has_unguarded_path
         self.variables.read_commands(commands, extras.commands)
         named = [(label.split()[-1].strip("'"), v) for v, label in extras.argument_texts.items()]
         named += self.variables.values().items()

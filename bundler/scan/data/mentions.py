@@ -85,6 +85,8 @@ def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
             return []
         pattern = Path(f"{pattern}.{GAP}")
     fixed = before_gaps(pattern)
+    if not os.path.isdir(fixed):
+        return []
     names = glob.glob(to_glob(str(pattern.relative_to(fixed))), root_dir=fixed, recursive=True)
     return [fixed / name for name in sorted(names) if "__pycache__" not in name]
 

@@ -68,6 +68,7 @@ class DataFiles:
     files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)
     used: set[Path] = field(default_factory=set)  # Those that a mention brings, not widening.
+    has_unguarded_path: bool = False  # As in `CommandResolver`.
     # Inputs count only against each other, so that no guess can crowd one out.
     _inputs: _Total = field(default_factory=_Total)
     _all: _Total = field(default_factory=_Total)
@@ -83,6 +84,21 @@ class DataFiles:
         """One outside the project gives the job's working folder the levels that lead to it."""
         if self.workspace.files.owns(folder) and not self.workspace.selection.is_data(folder):
             self.folders.add(folder)
+
+    def would_split(self, place: Path, code: Iterable[Path] = ()) -> bool:
+        """Whether sending what git tracks of a folder could let a shell go on with part of it.
+
+        With none of it, the shell fails.
+        """
+        if not (self.has_unguarded_path and os.path.isdir(place)):
+            return False
+        inventory, sent = self.workspace.files, (*code, *(file for _, file in self.files))
+        if place == inventory.root or any(file.is_relative_to(place) for file in sent):
+            return False
+        try:
+            return any(f not in inventory.tracked and f.is_file() for f in inventory.below(place))
+        except TooManyFiles:
+            return True
 
     def offer(
         self,
@@ -176,7 +192,7 @@ class DataFiles:
         selection, inventory = self.workspace.selection, self.workspace.files
         for place in places:
             if evidence is Evidence.WORD:
-                found = inventory.tracked_below(place)
+                found = iter(()) if self.would_split(place) else inventory.tracked_below(place)
             elif selection.matches_exclude(place, os.path.isdir(place)):
                 found = iter([place])
             else:

@@ -37,6 +37,7 @@ _DEEPEST = 8
 _LARGEST_SHELL_SCRIPT = 1 << 20
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
 _USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
+_TAKES_NO_PATH = re.compile(r"module|ml|conda|sleep|date|seq|srun|mpirun|mpiexec|torchrun|python.*")
 _ONLY_WRITE = ("mkdir", "touch", "tee")
 
 
@@ -76,6 +77,7 @@ class CommandResolver:
     computed: list[UseSite] = field(default_factory=list)  # Where the program itself is computed.
     has_binary: bool = False  # It runs only on this machine's platform.
     starts_git: bool = False
+    has_unguarded_path: bool = False  # A program that is no Python gets a wholly computed word.
     sets_variables: bool = False
     _written: set[Path | None] = field(default_factory=set)
     # make's products. Code keeps no file times, so make could take a stale copy for current.
@@ -349,6 +351,8 @@ class CommandResolver:
 
     def _add_arguments(self, start: Invocation, words: Sequence[str], use: Use = "text") -> None:
         """The `use` is "path" for a program whose code cannot be read: it may open any word."""
+        if use == "path" and not _TAKES_NO_PATH.fullmatch(start.words[0]):
+            self.has_unguarded_path |= any(text.startswith(GAP) for _, text in _keyed(words))
         for key, text in _keyed(words):
             if start.place_of(text) in self._made:
                 continue

@@ -30,6 +30,9 @@ def add_project_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
     """Gives those that it added."""
     findings, added, skipped = data.findings, [], 0
     for place, files in _groups(data, list(_candidates(data, code)), code):
+        if data.would_split(place, code):
+            findings.leave_out(findings.root, GraphNode.file(place), "git tracks only part of it")
+            continue
         sent = data.offer(files, Evidence.PATH, findings.root, _WHY)
         added += sent or []
         if sent is None:
