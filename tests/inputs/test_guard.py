@@ -117,3 +117,9 @@ def test_a_traceback_has_no_frame_of_the_guard(user):
         True,
         False,
     )
+
+
+def test_a_large_data_set_leaves_earlier_runs_listed_and_is_guarded_itself(user):
+    line = "pathlib.Path('wen/0/snur/dlo'[::-1]).mkdir(parents=True); assert not os.path.exists('x/0/snur/dlo'[::-1]); open('9/9/a'[::-1], 'a')"
+    project(user, line).write({f"a/{kind}/{n}": "" for kind in range(10) for n in range(400)})
+    assert "adds to a/9/9," in user.refused("run", "t.py", expect=3)

@@ -6,7 +6,7 @@ import glob
 import os
 import posixpath
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,14 +16,18 @@ from bundler.archive.reader import BundleFile
 from bundler.config.project import Content
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.variables import holds_only_logins, lacking_variables
-from bundler.project.inventory import MOST_FILES, Entry
+from bundler.project.inventory import Entry
 from bundler.scan.modules.installed import Installed
 from bundler.scan.selection import Selection
 
-# Of the folders that the job wholly lacks. Past this, each is one entry that stands for anything.
-_MOST_LISTED_BELOW = 5_000
-_MOST_IN_A_LACKING_FOLDER = 500
+# How much is listed of the folders that the job wholly lacks. Past that, a folder is one entry,
+# which stands for anything in it.
+_MOST_IN_ONE_FOLDER = 500
+_MOST_IN_ONE_TREE = 1_500
+_MOST_IN_ALL = 15_000
 
+# Such names, which tools count up, say nothing private.
+_NUMBERED_RUN = re.compile(r"(version_|exp|train|run_?)?\d{0,4}")
 _MODULE = re.compile(r"\w+(\.py|(\.[\w-]+)?\.so)?")
 
 Entries = dict[tuple[str, str], str]
@@ -86,27 +90,34 @@ class _LeftOutFiles:
         self._folders |= self._kept
         self._globs, self._project = manifest.globs, request.project
         self._entries: Entries = {}
-        self._room = _MOST_LISTED_BELOW
+        self._listed: Counter[str] = Counter()  # By the topmost folder that the job lacks.
 
     def entries(self) -> Entries:
         pending = deque(["."])
         while pending:
             place = pending.popleft()
-            is_in_job = place in self._folders
-            most = MOST_FILES if is_in_job else min(self._room, _MOST_IN_A_LACKING_FOLDER)
-            listed = self._selection.inventory.entries(self._base / place, most)
+            listed = self._list(place)
             if listed is None:
                 self._entries[table.PLACE, place] = table.UNLISTED_FOLDER
                 for folder in _folders_above(place):
                     self._entries[table.DEEP_PATTERN, f"{folder}/{table.ANYTHING}"] = ""
             else:
-                self._room -= 0 if is_in_job else len(listed)
                 pending += self._add_folder(place, listed)
         for pattern in self._globs:
             matches = glob.iglob(pattern, root_dir=self._base, recursive=True)
             if not any(map(self._is_lacking, matches)):
                 self._entries[table.WHOLE_PATTERN, pattern] = ""
         return self._entries
+
+    def _list(self, place: str) -> list[Entry] | None:
+        inventory = self._selection.inventory
+        if place in self._folders:
+            return inventory.entries(self._base / place)
+        *_, top = (each for each in (place, *_folders_above(place)) if each not in self._folders)
+        room = min(_MOST_IN_ONE_TREE - self._listed[top], _MOST_IN_ALL - self._listed.total())
+        listed = inventory.entries(self._base / place, min(room, _MOST_IN_ONE_FOLDER))
+        self._listed[top] += len(listed or ())
+        return listed
 
     def _is_lacking(self, place: str) -> bool:
         place = place.rstrip("/")
@@ -148,8 +159,10 @@ class _LeftOutFiles:
         # What is hidden in the root is the tools' own, as `.gitignore` and `.github` are.
         names = [name for name in lacking if not (is_root and name[0] == ".")]
         if names:
-            # Anyone can look up the root's entry, so that one holds no name.
-            can_be_made = all(map(lacking.get, names)) and place not in (".", self._root_place)
+            # Whoever guesses a folder's name can read its entry, so only these give names away.
+            is_used = place in self._kept and place not in (".", self._root_place)
+            may_name = is_used or all(map(_NUMBERED_RUN.fullmatch, names))
+            can_be_made = may_name and all(map(lacking.get, names))
             folders = names if can_be_made else []
             self._entries[table.LISTING, place] = "/".join([str(len(names)), *folders])
         # A pattern with no head does not match a hidden name.

@@ -53,16 +53,15 @@ class Checks:
             return self._make_folder(place)
         return self._make_folder(os.path.dirname(place))
 
-    def before_write(self, path: str, keeps_content: bool) -> None:
+    def before_write(self, path: str, keeps_content: bool, is_folder: bool = False) -> None:
         full = _absolute(path)
         place = self._place_of(full)
         if place is None:
             self._check_write_outside(path, full)
-        elif keeps_content and (kind := self._table.get(table.PLACE, place)) and not _exists(full):
-            if kind != table.FILE:
-                self._make_folder(place)
-            elif not self._was_removed(place):
-                self._stop_for_file("adds to", place)
+        elif is_folder:  # If the laptop has it, making it must fail as it does there.
+            self._make_folder(place)
+        elif keeps_content and self.lacks_file(path):
+            self._stop_for_file("adds to", place)
 
     def before_listing(self, path: Any) -> None:
         if type(path) is int:

@@ -96,9 +96,11 @@ class _List(_LookUp):
 
 
 class _MakeFolder(_LookUp):
+    _action = "write"
+
     def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None:
-            _before_write(path, keeps_content=True)
+            _checks.before_write(os.fsdecode(path), keeps_content=True, is_folder=True)
         return super().__call__(path, *args, **kwargs)
 
 
