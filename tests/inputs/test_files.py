@@ -154,3 +154,8 @@ def test_a_shell_fails_on_a_folder_that_would_travel_in_part(user):
     files = {"t.sh": "ls $(cat where)", "where": "data", "data/README": "", "data/x.bin": ""}
     write(user, {**files, ".gitignore": "*.bin"})
     assert "--include data" in user.refused("run", "t.sh", expect=1)
+
+
+def test_a_path_above_the_project_that_is_not_written_leaves_the_layout_alone(user):
+    script = "import os, numpy; numpy.DataSource(destpath='../configs'); BASE = '../sets'; os.path.exists(os.path.join(BASE, 'a'))"
+    assert user.write({"t.py": script}).command_manifest("t.py").cwd == "."

@@ -15,6 +15,9 @@ EARLIER = {"old/a.txt": "1", "old/runs/0/b.txt": "2", ".gitignore": "old\nlocal_
 STOPS = {
     "pathlib.Path(FILE).is_file()": "--include old/a.txt",
     "open(FILE, 'a')": "--include old/a.txt",
+    "subprocess.run(['cat', FILE], capture_output=True)": "--include old/a.txt",
+    "import linecache; linecache.getline(FILE, 1)": "--include old/a.txt",
+    "os.system(f'cat {FILE}')": "--include old/a.txt",
     "sqlite3.connect(FILE)": "--include old/a.txt",
     "import numpy; numpy.loadtxt(FILE)": "--include old/a.txt",
     "list(os.walk(FOLDER))": "--include old,",
@@ -56,7 +59,7 @@ def test_a_look_at_what_is_lacking_stops_the_job(user, line):
         "run", "t.py", expect=3, env=env
     )
     assert STOPS[line] in said
-    assert "t.py:5" in said or "subprocess" in line
+    assert "t.py:5" in said or "sys.executable" in line
 
 
 @pytest.mark.parametrize("flags", [("--no-guard",), ("--exclude", "old", "--exclude", "SEED")])

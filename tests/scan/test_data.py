@@ -74,6 +74,7 @@ NAMINGS = {
     "an argument": "def load(d): return glob.glob(d + '/*')\ndef run(): return load('data')",
     "a setting": "C = {'root': 'data'}\ndef run(): return os.listdir(C['root'])",
     "a fallback": "def run(): return os.listdir(os.environ.get('UNSET', 'data'))",
+    "a fallback that is made longer": "def run(): return glob.glob(os.getenv('UNSET', 'data') + '/*')",
     "also made": "D = 'data'\nos.makedirs(D, exist_ok=True)\ndef ls(d): return os.listdir(d)\ndef run(): return ls(D)",
     "also written": "P = 'data/a.txt'\ndef prep(): open(P, 'w')\ndef read(p): return open(p).read()\ndef run(): return read(P)",
     "resumed": "def run():\n    old = open('data/a.txt').read() if os.path.exists('data/a.txt') else ''\n    open('data/a.txt', 'w').write(old)\n    return old",

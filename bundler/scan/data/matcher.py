@@ -156,7 +156,7 @@ class Matcher:
         return not (is_around or is_module or place / "__init__.py" in self._code)
 
     def _note_folder(self, mention: PathMention, place: Path, path: PathUse) -> None:
-        if path.use == "mkdir" or path.is_base:
+        if path.use == "mkdir" or (path.is_base and os.path.isdir(place)):
             self.leftovers.folders.add(place)
         elif path.use == "write":
             self.leftovers.folders.add(place.parent)
@@ -166,7 +166,8 @@ class Matcher:
     def _note_output(self, mention: PathMention, place: Path) -> None:
         """It may be a file to write. One beside the project changes the job's layout."""
         is_inside = place.is_relative_to(self._project.root)
-        if is_inside or {"write", "pass"} & roles_of(mention, self._roles):
+        writing = {"write", "pass"} if mention.origin is Origin.COMMAND else {"write"}
+        if is_inside or writing & roles_of(mention, self._roles):
             self.leftovers.folders.add(place.parent)
 
 

@@ -47,6 +47,7 @@ _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "os.path.getmtime": ("test", 0),
     "os.path.getsize": ("test", 0),
     "os.stat": ("test", 0),
+    "os.access": ("test", 0),
     "os.remove": ("test", 0),
     "sqlite3.connect": ("may read", 0),
     "logging.FileHandler": ("may read", 0),

@@ -34,6 +34,7 @@ class ExpressionReader(Visitor):
         self.choices = Choices()
         self.is_package = is_package
         self.inside_path = False
+        self._lacks_start = False  # That path starts with a computed part.
         self.key = ""  # The name of the value that is being read.
         self.probes = 0  # Calls of `find_spec`, which make the imports under them optional.
 
@@ -115,6 +116,14 @@ class ExpressionReader(Visitor):
         self.read_value(node.value, node.arg or "", is_assigned=False)
 
     def on_Call(self, node: ast.Call) -> None:
+        was_inside = self.inside_path
+        # In `getenv("DATA", "data") + "/a"`, the call holds all that is known of the start.
+        if was_inside and self._lacks_start and self.texts.of(node) is None:
+            self.inside_path = False
+        self._read_call(node)
+        self.inside_path = was_inside
+
+    def _read_call(self, node: ast.Call) -> None:
         name = dotted(node.func, self.facts.aliases)
         if name and self.at.need is Necessity.CERTAIN:
             own = name.replace("self.", f"{self.at.enclosing_class}.", 1)
@@ -230,12 +239,13 @@ class ExpressionReader(Visitor):
             self._add_url(url, node)
         else:
             self._add_path(from_glob(text) if is_pattern else text, node, use, is_assigned)
-        was_inside, self.inside_path = self.inside_path, True
+        before = self.inside_path, self._lacks_start
+        self.inside_path, self._lacks_start = True, text.startswith(GAP)
         if isinstance(node, ast.Constant):
             self.on_Constant(node)
         else:
             self.visit_children(node)
-        self.inside_path = was_inside
+        self.inside_path, self._lacks_start = before
         return text
 
     def _add_path(

@@ -96,6 +96,15 @@ class Checks:
             if not self._has(table.WHOLE_PATTERN, _with_stars_only(wanted)):
                 self._stop_for_file("lists", wanted, "may match more files on the laptop")
 
+    def after_failed_program(self, command: Any) -> None:
+        """Other programs cannot be watched, but one may have failed for a file in its words."""
+        is_line = isinstance(command, (str, bytes, os.PathLike))
+        for word in os.fsdecode(command).split() if is_line else map(os.fsdecode, command):
+            for path in (word.strip("'\""), word.partition("=")[2]):
+                if path and self.lacks_file(path):
+                    place = str(self._place_of(_absolute(path)))
+                    self._stop_for_file("starts a program that fails on", place)
+
     def lacks_file(self, path: Any) -> bool:
         full = _absolute(path)
         place = self._place_of(full)

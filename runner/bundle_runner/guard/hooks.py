@@ -179,6 +179,28 @@ def _watch_pathlib() -> None:
     _watch_patterns(path, "rglob", lambda self, pattern, **_: (self, f"**/{pattern}"))
 
 
+def _watch_subprocess() -> None:
+    popen: Any = getattr(sys.modules["subprocess"], "Popen", None)
+    original = getattr(popen, "wait", None)
+
+    def wait(self: Any, timeout: float | None = None) -> Any:
+        status = original(self, timeout)  # type: ignore[misc]
+        if status > 0:
+            _checks.after_failed_program(self.args)
+        return status
+
+    if original:
+        popen.wait = wait
+
+
+class _System(_Wrapper):
+    def __call__(self, command: Any) -> Any:
+        status = self.__wrapped__(command)
+        if status:
+            _checks.after_failed_program(command)
+        return status
+
+
 def _watch_sqlite() -> None:
     module: Any = sys.modules["sqlite3"]
     module.connect = _Connect(module.connect, "sqlite3")
@@ -201,6 +223,7 @@ def _install() -> None:
         "open": _OsOpen,
         "access": _Access,
         "mkdir": _MakeFolder,
+        "system": _System,
     }
     abilities: list[Any] = [os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks]
     for name, kind in kinds.items():
@@ -214,6 +237,7 @@ def _install() -> None:
     sys.meta_path.append(_LastFinder())
     after_import("glob", _watch_glob)
     after_import("pathlib", _watch_pathlib)
+    after_import("subprocess", _watch_subprocess)
     after_import("sqlite3", _watch_sqlite)
 
 
