@@ -81,10 +81,11 @@ def medians(
     measure: Callable[[T], list[float]],
     *commands: T,
     before: Callable[[], object] = lambda: None,
+    repeats: int = REPEATS,
 ) -> list[list[float]]:
     """Each command's median figures. They take turns, so that a slow minute hits all."""
     samples: list[list[list[float]]] = [[] for _ in commands]
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         before()
         for command, taken in zip(commands, samples, strict=True):
             taken.append(measure(command))

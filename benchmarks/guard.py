@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.bench import BUNDLE, Bench, medians, row
 
 _FILES = 200_000
+_REPEATS = 15  # The differences are smaller than the noise of five.
 _WORK = {
     "`deepcopy`": (
         "import copy; rows = [{'a': [n]} for n in range(100_000)]",
@@ -34,7 +35,7 @@ def report(folder: Path) -> None:
         )
         run = [BUNDLE, "run", "job.py", "--scope", "minimal", "--mount", f"files={folder}/files"]
         bench.run(run)
-        [guarded], [plain] = medians(bench.figures, run, [*run, "--no-guard"])
+        [guarded], [plain] = medians(bench.figures, run, [*run, "--no-guard"], repeats=_REPEATS)
         row(name, f"{guarded:.2f} s", f"{plain:.2f} s", f"{guarded / plain:.2f}")
     _report_data(Bench(folder / "data-project"))
 

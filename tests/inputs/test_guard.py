@@ -40,7 +40,9 @@ shutil.rmtree("eromdlo"[::-1]); assert not os.path.exists("c/eromdlo"[::-1])
 os.remove("d/dlo"[::-1]); assert not os.path.exists("d/dlo"[::-1])
 import importlib.metadata, pickle, pkgutil
 list(importlib.metadata.distributions()), list(pkgutil.iter_modules())
-assert pickle.loads(pickle.dumps(os.listdir)) is os.listdir and os.stat in os.supports_fd
+class Holder: opener, look = open, os.stat
+Holder().opener(__file__).close(), Holder().look(__file__)
+assert pickle.loads(pickle.dumps([open, os.listdir])) == [open, os.listdir] and os.stat in os.supports_fd
 dict(os.environ), os.environ.get("YALPSID"[::-1]), os.environ.get("REVEN"[::-1])
 with contextlib.suppress(ImportError): importlib.import_module("erehwon"[::-1])
 print("done")

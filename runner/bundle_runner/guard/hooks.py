@@ -6,10 +6,12 @@ is absent, so most calls need a second look only when they fail.
 
 from __future__ import annotations
 
+import _io
 import builtins
 import io
 import os
 import sys
+from _functools import partial  # type: ignore[import-not-found]
 
 from bundle_runner.calls.import_hook import after_import
 from bundle_runner.guard import VARIABLE
@@ -57,19 +59,37 @@ class _LookUp(_Wrapper):
         return self.__wrapped__(*args, **kwargs)
 
 
-class _Open(_Wrapper):
-    def __call__(self, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-        if mode != "r" and mode != "rb" and type(mode) is str and "r" not in mode:
-            _before_write(file, keeps_content="w" not in mode)
-        elif _hidden_root and str(file).startswith(_hidden_root):
-            _checks.before_laptop_path(str(file))
-        try:
-            return self.__wrapped__(file, mode, *args, **kwargs)
-        except FileNotFoundError as error:
-            if not _checks.after_missing(file, "write" if "w" in mode else "read"):
-                error.__traceback__ = None
-                raise
-        return self.__wrapped__(file, mode, *args, **kwargs)
+class _QuickWrapper(partial):  # type: ignore[misc]
+    """For `open`, which some jobs call millions of times. `__call__` in Python is much slower."""
+
+    def __get__(self, instance: object, owner: object = None) -> _QuickWrapper:
+        return self
+
+    def __reduce__(self) -> str:
+        return "open"
+
+
+def _open(
+    file: Any,
+    mode: Any = "r",
+    buffering: int = -1,
+    encoding: Any = None,
+    errors: Any = None,
+    newline: Any = None,
+    closefd: bool = True,
+    opener: Any = None,
+) -> Any:
+    if mode != "rb" and mode != "r" and type(mode) is str and "r" not in mode:
+        _before_write(file, keeps_content="w" not in mode)
+    elif _hidden_root and _hidden_root in f"{file}":
+        _checks.before_laptop_path(f"{file}")
+    try:
+        return _io.open(file, mode, buffering, encoding, errors, newline, closefd, opener)
+    except FileNotFoundError as error:
+        if not _checks.after_missing(file, "write" if "w" in mode else "read"):
+            error.__traceback__ = None
+            raise
+    return _io.open(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
 
 class _OsOpen(_LookUp):
@@ -232,7 +252,9 @@ def _install() -> None:
         for functions in (*abilities, os.supports_effective_ids):
             if original in functions:
                 functions.add(getattr(os, name))
-    builtins.open = io.open = _Open(io.open, "io")
+    quick: Any = _QuickWrapper(_open)
+    vars(quick).update(vars(_Wrapper(io.open, "io")))
+    builtins.open = io.open = quick
     os.environ.__class__ = _Environ
     sys.meta_path.append(_LastFinder())
     after_import("glob", _watch_glob)
