@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,10 @@ from pathlib import Path
 from bundler.scan.source.flows import ARGV, Flows, Role
 from bundler.scan.source.parser import Parser
 from bundler.scan.units import Unit
+
+# Names such as `path` and `value` connect all of a large project, and then say nothing.
+_MOST_STEPS = 60
+_MOST_FILES = 30
 
 Start = tuple[Path | None, str]  # A node of `Flows`, with its file if it is local to that.
 
@@ -39,29 +44,39 @@ class Roles:
         """Of an option, a variable or a config's key. A word with no key is in `sys.argv`."""
         name = key.rpartition(".")[2]
         roles = self._reached((None, name), (None, f"#{name}")) if name else frozenset()
-        if is_argument and not (name and self._users_of(name)):
+        is_named = name and (self._users_of(name) or self._users_of(name.replace("_", "-")))
+        if is_argument and not is_named:
             return self._reached((None, ARGV))
         return roles
 
     def _reached(self, *starts: Start) -> frozenset[Role]:
         if starts not in self._known:
             roles: set[Role] = set()
-            seen, pending = set(starts), list(starts)
-            while pending:
-                own_roles, following = self._step(*pending.pop())
+            seen, pending = set(starts), deque(starts)
+            files = {file for file, _ in starts if file}
+            while pending and "read" not in roles and len(seen) - len(pending) < _MOST_STEPS:
+                own_roles, following = self._step(*pending.popleft(), files)
                 roles |= own_roles
-                pending += following - seen
+                pending += sorted(following - seen, key=str)
                 seen |= following
+            if pending:  # Where it goes from there is not known.
+                roles.add("pass")
             self._known[starts] = frozenset(roles)
         return self._known[starts]
 
-    def _step(self, home: Path | None, node: str) -> tuple[set[Role], set[Start]]:
+    def _step(self, home: Path | None, node: str, files: set[Path]) -> tuple[set[Role], set[Start]]:
+        """`files` are those that the value has been in. It gains those that it may enter."""
         roles: set[Role] = set()
         following: set[Start] = set()
         library_roles: set[Role] = set()
         function, _, slot = node.removesuffix("()").partition("#")
         is_defined = False
-        for file in [home] if home else self._users_of(function or slot):
+        users = [home] if home else self._users_of(function or slot)
+        if len(files.union(users)) > _MOST_FILES:
+            users = [file for file in users if file in files or self._defines(file, function, node)]
+            users = users[:_MOST_FILES]
+        files.update(users)
+        for file in users:
             for flows in self._flows_of(file):
                 roles |= flows.roles.get(node, set())
                 targets = flows.edges.get(node, ())
@@ -74,15 +89,22 @@ class Roles:
                 following.add((None, slot))
         return roles, following
 
+    def _defines(self, file: Path, function: str, node: str) -> bool:
+        """Whether it has the function that the node is an argument of."""
+        headers = [f"{kind} {function}(".encode(errors="replace") for kind in ("def", "class")]
+        sources = (unit.source for unit in self._units.get(file, ()))
+        return "#" in node and any(header in source for source in sources for header in headers)
+
     def _users_of(self, name: str) -> list[Path]:
         """The files whose text holds the name."""
         if name not in self._users:
             word = name.encode(errors="replace")
-            pattern = re.compile(re.escape(word).replace(b"_", b"[-_]") + rb"\b")
+            whole = re.compile(re.escape(word) + rb"\b")
             self._users[name] = [
                 file
                 for file, units in self._units.items()
-                if any(pattern.search(unit.source) for unit in units)
+                for unit in units
+                if word in unit.source and whole.search(unit.source)
             ]
         return self._users[name]
 
