@@ -17,7 +17,7 @@ from bundle_runner.formats.manifest import (
 from bundler.scan import preflight, text_signs
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
-from bundler.scan.data.reporting import host_inputs, report_data
+from bundler.scan.data.reporting import host_inputs, note_outputs, report_data
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.invocation import Invocation
@@ -100,6 +100,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     reason = reason_to_widen(workspace, findings, extras, triggers, reach)
     widened = widen(processes, collector, declared) if reason else None
     report_data(collector, reach)
+    if widened:
+        note_outputs(collector)
     absent = [
         each
         for walk in processes.walks

@@ -69,8 +69,12 @@ class Selection:
         if self._excluded is None:
             return False
         names = {os.path.relpath(path, f) for f in (self._project.cwd, self._project.root)}
-        return any(self._excluded.match_file(name + "/" * is_folder) for name in names) or any(
-            path.is_relative_to(os.path.expanduser(pattern)) for pattern in self._exclude
+        if any(self._excluded.match_file(f"{name}/" if is_folder else name) for name in names):
+            return True
+        # Inside the project, `/data` means the project's own folder of that name.
+        absolute = map(os.path.expanduser, self._exclude)
+        return not path.is_relative_to(self._project.root) and any(
+            map(path.is_relative_to, absolute)
         )
 
     def excludes_name(self, name: str) -> bool:

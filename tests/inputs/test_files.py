@@ -159,3 +159,14 @@ def test_a_shell_fails_on_a_folder_that_would_travel_in_part(user):
 def test_a_path_above_the_project_that_is_not_written_leaves_the_layout_alone(user):
     script = "import os, numpy; numpy.DataSource(destpath='../configs'); BASE = '../sets'; os.path.exists(os.path.join(BASE, 'a'))"
     assert user.write({"t.py": script}).command_manifest("t.py").cwd == "."
+
+
+def test_an_exclude_from_the_root_is_no_absolute_path(user):
+    top = f"/{user.folder.parts[1]}"
+    user.write({"t.py": "open('a.csv')", "a.csv": ""})
+    assert paths(user.command_manifest("t.py", exclude=(top,))) == {"t.py", "a.csv"}
+
+
+def test_what_a_function_only_writes_does_not_change_its_bundle(user):
+    before = user.write({"main.py": "def run(): open('out.txt', 'w')"}).manifest().id
+    assert user.write({"out.txt": "earlier"}).manifest().id == before

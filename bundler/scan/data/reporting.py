@@ -40,7 +40,6 @@ def report_data(collector: Collector, reach: Reach) -> None:
     )
     _report_absent(collector)
     _report_computed(collector)
-    _note_outputs(collector)
 
 
 def host_inputs(collector: Collector, reach: Reach) -> tuple[HostInput, ...]:
@@ -163,7 +162,8 @@ def _report_computed(collector: Collector) -> None:
         findings.report(severity, "dynamic-path", site, message, hint)
 
 
-def _note_outputs(collector: Collector) -> None:
+def note_outputs(collector: Collector) -> None:
+    """Not for a function's plain bundle, whose bytes must not depend on earlier runs."""
     data, names = collector.data, set()
     for match in collector.matches:
         place = match.places[0]
