@@ -36,6 +36,7 @@ from bundler.jobs.launch import Destination, prerequisites
 from bundler.jobs.request import Request
 from bundler.jobs.submitting.holds import cluster_of_hold, in_hold
 from bundler.jobs.submitting.submit import backend_of, dry_run
+from bundler.jobs.submitting.variables import refuse_secret_settings
 from bundler.jobs.work import Hold, OneCall, RunCommand, Shell
 from bundler.project.inventory import ignore_spec
 from bundler.scan.entries.command_line import is_script_name
@@ -64,6 +65,7 @@ def launch(
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     project, printer = Project.around(), StepPrinter()
+    refuse_secret_settings(resources.env, project)  # Before the last build's record gets it.
     what, words = target_and_words(typed.what, typed.words)
     typed, earlier = replace(typed, what=what, words=words), job_named(what) if what else None
     flags = _flags_of(None if cluster == LOCAL else cluster, resources)

@@ -17,7 +17,6 @@ from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.request import Input, Overrides, Places, Request
 from bundler.jobs.submitting.retrying import read_raw_run
-from bundler.jobs.submitting.variables import refuse_secret_settings
 from bundler.jobs.tracking.watching import read_file, read_files
 from bundler.jobs.work import OneCall, RunCommand
 from bundler.transport.base import Span
@@ -53,7 +52,6 @@ def fetched_bundle(job: JobHandle) -> BundleFile:
 def repeating(job: JobHandle, request: Request) -> Request:
     """With the variables, and the arguments or the command, that the job was given."""
     record, work = job.record, job.record.work.typed()
-    refuse_secret_settings(request.resources.env, request.project)
     table = Span(f"{record.folder}/{rundir.left_out_file(record.bundle)}")
     before = Resources(env=record.resources.env, guard=record.resources.guard)
     secrets = tuple(dict.fromkeys((*record.resources.secrets, *request.resources.secrets)))

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from bundle_runner.formats.rundir import DOTENV_PREFIX
+from bundle_runner.formats.rundir import DOTENV_VARIABLE
 from bundler.project.secrets import looks_secret
 
 # A prefix is listed only where it is a tool's own: `TERM*` would hide a program's TERMINAL_COST.
@@ -89,7 +89,7 @@ def settings_here() -> dict[str, str]:
 
 def plain_name(name: str) -> str:
     """Without what marks a job's variable as a line of a `.env` file."""
-    return re.sub(rf"^{DOTENV_PREFIX}\d+_", "", name)
+    return re.sub(f"^{DOTENV_VARIABLE}", r"\3", name)
 
 
 def describe_variables(variables: Mapping[str, str]) -> str:

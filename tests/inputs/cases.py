@@ -58,7 +58,11 @@ SAME = {
     "a variable": Case({"t.py": "import os; print(os.getenv('SEED', 0))"}, env={"SEED": "3"}),
     "a shell's variable": Case({"t.sh": "echo ${SEED:-0}"}, ("bash", "t.sh"), {"SEED": "3 $(x)"}),
     "a sourced .env": Case(
-        {"t.sh": ". ./.env; echo $LR $B", ".env": "LR=0.5\nB=${LR}/v2", ".gitignore": ".env"},
+        {
+            "t.sh": ". ./.env; echo $LR $B; env | grep -E '^(LR|B)='",
+            ".env": "LR=0.5\nexport B=${LR}/v2",
+            ".gitignore": ".env",
+        },
         ("bash", "t.sh"),
     ),
     "data that looks secret": Case({"t.py": LISTS, **ODD_DATA}),

@@ -100,3 +100,9 @@ def test_a_secret_that_is_read_from_dotenvs_dictionary_is_refused(user, install)
     assert "--secret MY_TOKEN" in user.write({"t.py": script, ".env": "MY_TOKEN=x9"}).refused(
         "run", "t.py"
     )
+
+
+def test_a_sourced_dotenv_with_shell_code_is_refused(user):
+    user.write({"t.sh": ". ./.env; echo $B", ".env": "A=1\nB=$A/$(echo 2)"})
+    assert "--include .env" in user.refused("run", "t.sh")
+    assert user.bundle("run", "t.sh", "--include", ".env").stdout == "1/2\n"

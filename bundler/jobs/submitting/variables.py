@@ -11,9 +11,9 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest, Variable, canonical_name
-from bundle_runner.formats.rundir import DOTENV_PREFIX
+from bundle_runner.formats.rundir import dotenv_variable
 from bundler.config.clusters import known_clusters, variable_prefix
-from bundler.config.files import read_dotenv
+from bundler.config.files import read_dotenv, read_text
 from bundler.config.project import Project
 from bundler.jobs.request import Request
 from bundler.project.secrets import looks_secret, secret_values, token_in
@@ -80,7 +80,8 @@ def holds_only_logins(dotenv: Path, project: Project) -> bool:
 def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
     """Those that the program would see here and the job lacks, each with the flag that sends it."""
     asked = request.cluster.complete(request.resources)
-    here = {k: v for _, values in _dotenv_files(manifest, request) for k, v in values.items()}
+    files = (file for _, file in _dotenv_files(manifest, request) if file.is_file())
+    here = {name: value for file in files for name, value in read_dotenv(file).items()}
     settled = {*map(plain_name, asked.env), *asked.secrets}
     libraries = [each.name for each in _of_libraries(manifest)]
     for name, value in os.environ.items():
@@ -108,15 +109,18 @@ def _wanted(manifest: Manifest, request: Request) -> Iterator[tuple[str, str, st
         is_setting = _NAME.fullmatch(name) and not describes_machine(name)
         if is_setting and (where := reader_of(name, value)):
             yield name, value, where, name
-    for number, (variable, values) in enumerate(_dotenv_files(manifest, request)):
-        for name, value in values.items():
+    for number, (variable, file) in enumerate(_dotenv_files(manifest, request)):
+        if not file.is_file():
+            continue
+        exported = re.findall(r"(?m)^\s*export\s+(\w+)", read_text(file, "replace"))
+        for name, value in read_dotenv(file).items():
             # A secret that nothing is seen to read stays here, and the guard watches for it.
             is_private = _secret_in(name, value, project) or name.startswith(
                 _login_prefixes(project)
             )
             where = reader_of(name, value) or (None if is_private else variable.where)
             if where and _NAME.fullmatch(name):
-                yield name, value, where, f"{DOTENV_PREFIX}{number}_{name}"
+                yield name, value, where, dotenv_variable(number, name in exported, name)
 
 
 def _of_libraries(manifest: Manifest) -> Iterator[Variable]:
@@ -127,12 +131,10 @@ def _of_libraries(manifest: Manifest) -> Iterator[Variable]:
         yield from (Variable(name, pin.name) for name in (own, *others))
 
 
-def _dotenv_files(
-    manifest: Manifest, request: Request
-) -> Iterator[tuple[Variable, dict[str, str]]]:
-    for variable in (each for each in manifest.variables if each.dotenv):
-        file = request.project.cwd / os.path.relpath(str(variable.dotenv), manifest.cwd)
-        yield variable, read_dotenv(Path(file)) if file.is_file() else {}
+def _dotenv_files(manifest: Manifest, request: Request) -> Iterator[tuple[Variable, Path]]:
+    for variable in manifest.variables:
+        if variable.dotenv:
+            yield variable, request.project.cwd / os.path.relpath(variable.dotenv, manifest.cwd)
 
 
 def _is_excluded(name: str, manifest: Manifest, request: Request) -> bool:

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.calls import env_runners
 from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
 from bundle_runner.relocation import relocate
+from bundler.config.files import read_text
 from bundler.project.inventory import is_environment
 from bundler.project.private_files import has_credential_name
 from bundler.project.variables import settings_here
@@ -38,6 +39,12 @@ _LARGEST_SHELL_SCRIPT = 1 << 20
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
 _USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
 _TAKES_NO_PATH = re.compile(r"module|ml|conda|sleep|date|seq|srun|mpirun|mpiexec|torchrun|python.*")
+_DOTENV_LINE = re.compile(
+    r"""\s* ( (export\s+)? \w+=
+        ( '[^'$]*' | "([^"$`\\] | \$\{\w+\})*" | ([^\s"'$`\\~;] | \$\{\w+\})* )
+    )? \s* (\#.*)?""",
+    re.VERBOSE,
+)
 _ONLY_WRITE = ("mkdir", "touch", "tee")
 
 
@@ -133,7 +140,7 @@ class CommandResolver:
             if key == "PYTHONPATH":  # Its folders are searched, and are no data.
                 continue
             file = start.place_of(text)
-            if key == SOURCED and file and has_credential_name(file.name):
+            if key == SOURCED and file and _is_plain_dotenv(file):
                 self.dotenv_files.setdefault(file, start.site)
             elif not self._links_venv(text, start) and file not in self._made:
                 use = _USES.get(key, "text")
@@ -416,6 +423,13 @@ class CommandResolver:
             return False
         self.venv_links.add(file.parent.parent)
         return True
+
+
+def _is_plain_dotenv(file: Path) -> bool:
+    """Whether a shell reads it as python-dotenv does, so that its values can stand for it."""
+    if not (has_credential_name(file.name) and file.is_file()):
+        return False
+    return all(map(_DOTENV_LINE.fullmatch, read_text(file, "replace").splitlines()))
 
 
 def _is_forced(words: Sequence[str]) -> bool:

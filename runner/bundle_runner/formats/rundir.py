@@ -99,8 +99,9 @@ TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the schedu
 
 FIRST_ARRAY = "0-0"
 
-# With a number and `_`, it starts the variables that hold the lines of a `.env` file.
-DOTENV_PREFIX = "BUNDLE_DOTENV"
+# The name of a variable that holds a line of a `.env` file: the file's number, `E` if the line
+# starts with `export`, and the line's own name.
+DOTENV_VARIABLE = r"BUNDLE_DOTENV(\d+)(E?)_(\w+)"
 
 State = Literal[
     "pending",
@@ -118,6 +119,10 @@ UNFINISHED = ("pending", "running", "unknown")
 
 def task_folder(task: int) -> str:
     return f"{TASKS}/{task}"
+
+
+def dotenv_variable(number: int, is_exported: bool, name: str) -> str:
+    return f"BUNDLE_DOTENV{number}{'E' if is_exported else ''}_{name}"
 
 
 def left_out_file(bundle_id: str) -> str:

@@ -27,11 +27,14 @@ def relocated_text(text: str, run: Run) -> str:
 def dotenv_files(run: Run) -> Iterator[tuple[str, bytes]]:
     """Each place with its content. It holds no value: each line refers to a variable."""
     places = [each.dotenv for each in run.manifest.variables if each.dotenv]
+    stored = [
+        match for name in run.spec.env if (match := re.fullmatch(rundir.DOTENV_VARIABLE, name))
+    ]
     for number, place in enumerate(places):
-        prefix = f"{rundir.DOTENV_PREFIX}{number}_"
-        stored = {n.removeprefix(prefix): n for n in run.spec.env if n.startswith(prefix)}
-        stored |= {name: name for name in run.spec.secrets}
-        yield place, "".join(f'{name}="${{{stored[name]}}}"\n' for name in stored).encode()
+        own = (match for match in stored if int(match[1]) == number)
+        lines = [f'{"export " if m[2] else ""}{m[3]}="${{{m[0]}}}"' for m in own]
+        lines += (f'{name}="${{{name}}}"' for name in run.spec.secrets)
+        yield place, "".join(f"{line}\n" for line in lines).encode()
 
 
 def home_variable(run: Run) -> dict[str, str]:
