@@ -266,7 +266,12 @@ def _describe(
 
 def _time_order(found: Scan) -> tuple[str, ...]:
     """It differs between two clones, so a bundle's file has it only if the code asks for times."""
-    used = {s.place: i.file for s, i in found.layout.sources.items() if i.file in found.used_data}
+    used = {
+        source.place: item.file
+        for source, item in found.layout.sources.items()
+        # Code that asks for times may do so in a folder that only widening sends.
+        if item.file in found.used_data or (found.reads_times and item.content is None)
+    }
     order = sorted(used, key=lambda place: (used[place].stat().st_mtime_ns, place))
     return tuple(order) if order[1:] else ()
 

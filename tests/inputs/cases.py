@@ -86,6 +86,9 @@ SAME = {
         ("python", "t.py", "rundir=logs/one"),
     ),
     "the newest file": Case({"t.py": NEWEST, **THREE}),
+    "the newest in a computed folder": Case(
+        {"t.py": NEWEST.replace("'data/*'", "'*/atad'[::-1]"), **THREE}
+    ),
     "the newest of --data": Case({"t.py": NEWEST, **THREE}, flags=("--data", "data")),
     "an absolute argument": Case(
         {"t.py": "import glob, sys; print(len(glob.glob(sys.argv[1] + '/*')))", **THREE},
