@@ -46,7 +46,8 @@ def entry_pickles(run: Run) -> tuple[list[Place], list[Place]]:
 
 
 def invoke(function: Any, arguments: Arguments) -> object:
-    arguments = relocate_value(arguments, _relocations())
+    if paths := _relocations():
+        arguments = relocate_value(arguments, paths)
     positional = [arguments[index] for index in range(len(arguments)) if index in arguments]
     named = {name: value for name, value in arguments.items() if isinstance(name, str)}
     value = ray_driver.callable_form(function)(*positional, **named)

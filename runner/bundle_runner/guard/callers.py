@@ -13,20 +13,10 @@ _STANDARD_LIBRARY = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
 _OURS = ("bundle_runner.guard", "bundle_runner.calls.import_hook")
 # These search for code, settings and earlier runs by themselves, and the result does not change.
 _TOOLS = {
-    *("importlib.metadata", "importlib_metadata", "pkg_resources", "setuptools", "pkgutil"),
-    *(
-        "traceback",
-        "warnings",
-        "_py_warnings",
-        "inspect",
-        "site",
-        "zipimport",
-        "pdb",
-        "_pytest",
-        "coverage",
-        "IPython",
-    ),
-    *("ipykernel", "jedi", "traitlets", "jupyter_core", "git", "wandb", "mlflow", "bundle_runner"),
+    *("importlib.metadata", "importlib_metadata", "pkg_resources", "setuptools", "pkgutil", "site"),
+    *("zipimport", "traceback", "warnings", "_py_warnings", "inspect", "pdb"),
+    *("_pytest", "coverage", "IPython", "ipykernel", "jedi", "traitlets", "jupyter_core"),
+    *("git", "wandb", "mlflow", "bundle_runner"),
 }
 # A tool that is asked for what earlier runs have stored does change the result.
 _ASKS_FOR_RUNS = ("search_", "load_", "download_")

@@ -53,15 +53,22 @@ class Checks:
             return self._make_folder(place)
         return self._make_folder(os.path.dirname(place))
 
-    def before_write(self, path: str, keeps_content: bool, is_folder: bool = False) -> None:
+    def before_write(self, path: str, keeps_content: bool) -> None:
         full = _absolute(path)
         place = self._place_of(full)
         if place is None:
             self._check_write_outside(path, full)
-        elif is_folder:  # If the laptop has it, making it must fail as it does there.
-            self._make_folder(place)
-        elif keeps_content and self.lacks_file(path):
+        elif keeps_content and self._lacking(place) == table.FILE and not _exists(full):
             self._stop_for_file("adds to", place)
+
+    def before_mkdir(self, path: str) -> None:
+        """If the laptop has the folder, making it must fail in the job as it does there."""
+        full = _absolute(path)
+        place = self._place_of(full)
+        if place is None:
+            self._check_write_outside(path, full)
+        else:
+            self._make_folder(place)
 
     def before_listing(self, path: Any) -> None:
         if type(path) is int:
@@ -137,9 +144,9 @@ class Checks:
 
     def after_missing_module(self, name: str, folders: Iterable[str]) -> None:
         stem, flag = name.rpartition(".")[2], self._table.get(table.MODULE, name)
-        for folder in folders:
-            place = self._place_of(_absolute(f"{folder or '.'}/{stem}"))
-            for file in (f"{place}.py", f"{place}/__init__.py") if place else ():
+        places = (self._place_of(_absolute(f"{folder or '.'}/{stem}")) for folder in folders)
+        for place in filter(None, places):
+            for file in (f"{place}.py", f"{place}/__init__.py"):
                 if self._has(table.PLACE, file):
                     flag = f"--include {self._as_typed(file.removesuffix('/__init__.py'))}"
         if flag and (caller := Caller(self._work)).is_project:
@@ -249,9 +256,9 @@ class Checks:
         if caller.is_tool:
             return
         shown = self._as_typed(place)
-        word = _quoted(shown)
-        send = "--scope all" if shown.strip("./") == "" else f"--include {word}"
-        skip = "--no-guard" if shown.strip("./") == "" else f"--exclude {word}"
+        send, skip = f"--include {_quoted(shown)}", f"--exclude {_quoted(shown)}"
+        if not shown.strip("./"):  # The folder is the current one, or one above it.
+            send, skip = "--scope all", "--no-guard"
         hint = f"send it with {send}, or go without it with {skip}"
         if os.path.basename(place).startswith(".env"):
             hint = f"give its variables with --setenv or --secret, and add {skip}"
@@ -298,6 +305,7 @@ def _with_stars_only(pattern: str) -> str:
 
 
 def _quoted(text: str) -> str:
+    """`shlex` is not imported here, since the project may have a module of that name."""
     is_plain = all(each.isalnum() or each in "._-/=+" for each in text)
     return text if is_plain else "'" + text.replace("'", "'\\''") + "'"
 

@@ -120,7 +120,7 @@ class _MakeFolder(_LookUp):
 
     def __call__(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None:
-            _checks.before_write(os.fsdecode(path), keeps_content=True, is_folder=True)
+            _checks.before_mkdir(os.fsdecode(path))
         return super().__call__(path, *args, **kwargs)
 
 

@@ -126,10 +126,8 @@ def call_process(
         if run.spec.splits_output:
             file = run.task / f"{rundir.STDOUT}{node.allocation.rank}"
             stdout = stack.enter_context(open(file, "ab")).fileno()
-        streams = {"stdin": stdin, "stdout": stdout}
-        yield stack.enter_context(
-            process_group(command, run.cwd, environment, log, None, **streams)
-        )
+        group = process_group(command, run.cwd, environment, log, stdin=stdin, stdout=stdout)
+        yield stack.enter_context(group)
 
 
 def _stdin_of(folder: Path, spec: rundir.RunSpec) -> int:

@@ -57,9 +57,10 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     for name in run.spec.hidden_variables:
         environment.pop(name, None)
     environment |= run.spec.later_variables
+    relocations = run.relocations
     for name in environment.keys() & run.spec.env:
-        environment[name] = relocate(environment[name], run.relocations)
-    environment[RELOCATIONS_VARIABLE] = json.dumps(run.relocations)
+        environment[name] = relocate(environment[name], relocations)
+    environment[RELOCATIONS_VARIABLE] = json.dumps(relocations)
     environment.pop(guard.VARIABLE, None)  # A job may have started this one.
     environment.pop("SSH_CLIENT", None)  # With it, `bash -c` runs ~/.bashrc, which may print.
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.

@@ -140,7 +140,7 @@ def _serve(
             stack.enter_context(on_other_nodes(run, stored))
             lay_out(run, venv, itertools.chain(_compiled_files(run, venv), dotenv_files(run)))
             stack.enter_context(home_with_data(run))
-            for error in missing_inputs(run) if spec.is_guarded else ():
+            if spec.is_guarded and (error := next(missing_inputs(run), None)):
                 raise error
         forget_stop(run)
         folders = (run.cwd, run.home / rundir.CHECKPOINT)

@@ -73,7 +73,7 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     inputs: dict[str, tuple[int, ...]] = {}
     # A second apart, since some file systems keep no finer times.
     ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
-    now, files = time.time(), originals | inherited
+    now, files, relocated = time.time(), originals | inherited, set(run.manifest.relocated)
     for place in sorted(files, key=lambda place: -ages.get(place, 0)):
         original = files[place]
         copy = run.work / place
@@ -86,7 +86,7 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         copy.parent.mkdir(parents=True, exist_ok=True)
         # Copied, never linked: the function may write to it, and the code is shared between jobs.
         shutil.copyfile(original, copy)
-        if place in run.manifest.relocated and place not in inherited:
+        if place in relocated and place not in inherited:
             copy.write_bytes(os.fsencode(relocated_text(os.fsdecode(copy.read_bytes()), run)))
         if place in ages and place not in inherited:
             os.utime(copy, (now, now - ages[place]))
