@@ -98,9 +98,8 @@ def launch(
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
         to, build = _from_file(fetched_bundle(earlier), typed, request, printer)
     elif recipe := _recipe(typed, project):
-        resources = request.resources.over(Resources(env=recipe.env))
-        secrets = tuple(dict.fromkeys((*recipe.secrets, *resources.secrets)))
-        request = replace(request, resources=replace(resources, secrets=secrets))
+        remembered = Resources(env=recipe.env, secrets=recipe.secrets)
+        request = replace(request, resources=request.resources.over_earlier(remembered))
         if is_shipped and not (what or words):
             _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
         to, build = _from_source(recipe, request, printer, how, flags if is_shipped else None)

@@ -110,6 +110,10 @@ class Project:
         others = (f for f in (typed, *typed.parents) if f.resolve() == self.root.resolve())
         return tuple(dict.fromkeys(map(str, (self.root, self.root.resolve(), *others))))
 
+    def folder_above(self, cwd_place: str) -> Path:
+        """The folder that a job's working folder stands for, given the place of `cwd` in it."""
+        return Path(os.path.normpath(self.cwd.joinpath(*[".."] * len(Path(cwd_place).parts))))
+
     def inner_path(self, path: Path) -> Path | None:
         """An absolute path as it lies below the root. Returns None if it is outside."""
         starts = (start for start in self.spellings if path.is_relative_to(start))

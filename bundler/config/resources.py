@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
@@ -192,6 +192,11 @@ class Resources:
 
     def over(self, base: Resources) -> Resources:
         return layered(self, base)
+
+    def over_earlier(self, earlier: Resources) -> Resources:
+        """As `over`, with each secret named once, however often a job is shipped again."""
+        merged = self.over(earlier)
+        return replace(merged, secrets=tuple(dict.fromkeys(merged.secrets)))
 
 
 def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:

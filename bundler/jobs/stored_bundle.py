@@ -53,11 +53,11 @@ def repeating(job: JobHandle, request: Request) -> Request:
     """With the variables, and the arguments or the command, that the job was given."""
     record, work = job.record, job.record.work.typed()
     table = Span(f"{record.folder}/{rundir.left_out_file(record.bundle)}")
-    before = Resources(env=record.resources.env, guard=record.resources.guard)
-    secrets = tuple(dict.fromkeys((*record.resources.secrets, *request.resources.secrets)))
+    asked = record.resources
+    repeated = Resources(env=asked.env, secrets=asked.secrets, guard=asked.guard)
     request = replace(
         request,
-        resources=replace(request.resources.over(before), secrets=secrets),
+        resources=request.resources.over_earlier(repeated),
         has_its_variables=True,
         # What this machine has gained since is no part of that job.
         left_out=None if request.excluded else b"".join(read_file(job.host, table)),

@@ -183,6 +183,11 @@ def secret_values(variables: Mapping[str, str]) -> dict[str, str]:
     return {v: name for name, v in variables.items() if len(v) >= 8 and looks_secret(name, v)}
 
 
+def secret_named_in(text: str, secrets: Mapping[str, str]) -> str | None:
+    """The name of the first of `secrets`, as `secret_values` gives them, that the text holds."""
+    return next((name for value, name in secrets.items() if value in text), None)
+
+
 def token_in(text: str) -> str | None:
     """What kind of recognised token the text holds, if any."""
     return next((what for _, what in find_tokens([text.encode(errors="replace")])), None)

@@ -15,7 +15,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
-from bundler.project.secrets import secret_values, token_in
+from bundler.project.secrets import secret_named_in, secret_values, token_in
 from bundler.scan.roots import Extras
 from bundler.scan.workspace import Workspace
 from bundler.serialize import Arguments, Pieces
@@ -219,7 +219,7 @@ class Packer:
     def _refuse_secrets(self, needs: Needs) -> None:
         for label, value in needs.values:
             text = "\n".join(map(str, _texts(value)))
-            name = next((self._secrets[each] for each in self._secrets if each in text), None)
+            name = secret_named_in(text, self._secrets)
             if what := f"the value of {name}" if name else token_in(text):
                 name = name or "NAME"
                 raise BundleError(

@@ -41,7 +41,7 @@ def missed_by(manifest: Manifest, usage: TracedUsage, workspace: Workspace) -> M
         workspace.finder.installed,
         workspace.selection,
     )
-    base = project.cwd.joinpath(*[".."] * len(Path(manifest.cwd).parts))
+    base = project.folder_above(manifest.cwd)
     sent = {Path(os.path.normpath(base / source.place)) for source in manifest.sources}
     programs = {
         name: find_console_script(workspace, os.path.basename(name)) for name in usage.programs

@@ -43,8 +43,7 @@ def list_left_out(bundle: BundleFile, request: Request) -> bytes:
     entries |= _modules(bundle.import_path, excluded, selection)
     if not request.cluster.is_here:
         entries |= _names_in_home(selection)
-    base = request.project.cwd.joinpath(*[".."] * len(Path(manifest.cwd).parts))
-    base = Path(os.path.normpath(base))
+    base = request.project.folder_above(manifest.cwd)
     # A bundle's file may be shipped from a folder that has nothing to do with it.
     code = [source for source in manifest.sources if source.place.endswith((".py", ".sh"))]
     if not code or any((base / source.place).exists() for source in code):
@@ -57,9 +56,10 @@ def _modules(path: Sequence[Path], excluded: Sequence[str], selection: Selection
     sites = [folder for folder in path if folder.name.endswith("-packages") and folder.is_dir()]
     files = (name for site in sites for name in os.listdir(site) if _MODULE.fullmatch(name))
     names = {name.partition(".")[0] for name in files}
-    for distribution in filter(None, map(Installed(sites).get, excluded)) if excluded else ():
-        tops = (file.relative_to(distribution.info.parent) for file in distribution.files)
-        names -= {top.parts[0].partition(".")[0] for top in tops}
+    if excluded:
+        for distribution in filter(None, map(Installed(sites).get, excluded)):
+            tops = (file.relative_to(distribution.info.parent) for file in distribution.files)
+            names -= {top.parts[0].partition(".")[0] for top in tops}
     lacking = (name for name in names if not selection.excludes_name(name))
     return {(table.MODULE, name): f"--require {name}" for name in lacking}
 

@@ -16,7 +16,7 @@ from bundler.config.clusters import known_clusters, variable_prefix
 from bundler.config.files import read_dotenv, read_text
 from bundler.config.project import Project
 from bundler.jobs.request import Request
-from bundler.project.secrets import looks_secret, secret_values, token_in
+from bundler.project.secrets import looks_secret, secret_named_in, secret_values, token_in
 from bundler.project.variables import describes_machine, plain_name
 
 LARGEST_VALUE = 32 << 10
@@ -47,11 +47,12 @@ def with_variables(manifest: Manifest, request: Request) -> Request:
         return request
     asked, found = request.cluster.complete(request.resources), {}
     refuse_secret_settings(asked.env, request.project)
-    for name, value, where, stored_as in _wanted(manifest, request):
+    secrets = secret_values(request.project.variables)
+    for name, value, where, stored_as in _wanted(manifest, request, secrets):
         is_given = name in asked.secrets or stored_as in asked.env
         if is_given or _is_excluded(name, manifest, request):
             continue
-        if _secret_in(name, value, request.project):
+        if _secret_in(name, value, secrets):
             message = f"{where} reads {name}, which is set here and looks like a secret"
             hint = f"send it in a private file with --secret {name}, or add --exclude {name}"
             raise BundleError(message, hint)
@@ -64,8 +65,9 @@ def with_variables(manifest: Manifest, request: Request) -> Request:
 
 
 def refuse_secret_settings(variables: Mapping[str, str], project: Project) -> None:
+    secrets = secret_values(project.variables) if variables else {}
     for name, value in variables.items():
-        if what := _secret_in(name, value, project):
+        if what := _secret_in(name, value, secrets):
             raise BundleError(
                 f"--setenv {name} seems to hold {what}, which a job's script must not",
                 f"set {name} in the environment or in .env, and give --secret {name}",
@@ -74,7 +76,8 @@ def refuse_secret_settings(variables: Mapping[str, str], project: Project) -> No
 
 def holds_only_logins(dotenv: Path, project: Project) -> bool:
     """Whether the file is for `bundle` alone, so that a job does not miss it."""
-    return all(name.startswith(_login_prefixes(project)) for name in read_dotenv(dotenv))
+    prefixes = _login_prefixes(project)
+    return all(name.startswith(prefixes) for name in read_dotenv(dotenv))
 
 
 def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
@@ -96,7 +99,9 @@ def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
     }
 
 
-def _wanted(manifest: Manifest, request: Request) -> Iterator[tuple[str, str, str, str]]:
+def _wanted(
+    manifest: Manifest, request: Request, secrets: Mapping[str, str]
+) -> Iterator[tuple[str, str, str, str]]:
     """Each one's name and value, who reads it, and the name that the job stores it under."""
     project, own = request.project, [each for each in manifest.variables if not each.dotenv]
     libraries = list(_of_libraries(manifest))
@@ -113,11 +118,10 @@ def _wanted(manifest: Manifest, request: Request) -> Iterator[tuple[str, str, st
         if not file.is_file():
             continue
         exported = re.findall(r"(?m)^\s*export\s+(\w+)", read_text(file, "replace"))
+        login_prefixes = _login_prefixes(project)
         for name, value in read_dotenv(file).items():
             # A secret that nothing is seen to read stays here, and the guard watches for it.
-            is_private = _secret_in(name, value, project) or name.startswith(
-                _login_prefixes(project)
-            )
+            is_private = _secret_in(name, value, secrets) or name.startswith(login_prefixes)
             where = reader_of(name, value) or (None if is_private else variable.where)
             if where and _NAME.fullmatch(name):
                 yield name, value, where, dotenv_variable(number, name in exported, name)
@@ -145,10 +149,12 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _secret_in(name: str, value: str, project: Project) -> str | None:
-    known = secret_values(project.variables)
-    holder = next((f"the value of {known[each]}" for each in known if each in value), None)
-    return token_in(value) or holder or ("a secret" if looks_secret(name, value) else None)
+def _secret_in(name: str, value: str, secrets: Mapping[str, str]) -> str | None:
+    if token := token_in(value):
+        return token
+    if known := secret_named_in(value, secrets):
+        return f"the value of {known}"
+    return "a secret" if looks_secret(name, value) else None
 
 
 def _login_prefixes(project: Project) -> tuple[str, ...]:

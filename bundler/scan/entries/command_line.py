@@ -12,7 +12,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
-from bundler.project.secrets import looks_secret, secret_values, token_in
+from bundler.project.secrets import looks_secret, secret_named_in, secret_values, token_in
 from bundler.scan.entries.launchers import PYTHON
 from bundler.scan.workspace import Workspace
 
@@ -41,13 +41,13 @@ def refuse_secrets(
     words: Sequence[str], variables: Mapping[str, str], holder: str = "the command"
 ) -> None:
     line = " ".join(words)
-    known = [name for value, name in secret_values(variables).items() if value in line]
+    known = secret_named_in(line, secret_values(variables))
     found = [*filter(None, [token_in(line)])]
     for key, value in _OPTION_WITH_VALUE.findall(shlex.join(words) if words[1:] else line):
         if looks_secret(key, value):
             found.append(f"a value for {key}")
     if known or found:
-        what, name = (f"the value of {known[0]}", known[0]) if known else (found[0], "NAME")
+        what, name = (f"the value of {known}", known) if known else (found[0], "NAME")
         raise BundleError(
             f"{holder} holds {what}, and neither a bundle nor a job's record may hold a secret",
             f"ship with --secret {name}, and have the program read that variable",
