@@ -176,19 +176,21 @@ def find_cluster(name: str | None, project: Project) -> Cluster:
             raise BundleError(f"{name!r} is neither a cluster nor a host", hint)
         return Cluster(name, name)
     cluster = Cluster(name, name if _DESTINATION.fullmatch(name) else _NO_HOST)
-    *own, (origin, tables) = _layers(project)
-    for own_origin, own_tables in own:
-        if name in own_tables:
-            cluster = _overlay(cluster, own_tables[name], own_origin)
-    if name not in tables:
+    *user_layers, (project_file, project_tables) = _layers(project)
+    user_tables = [(origin, tables[name]) for origin, tables in user_layers if name in tables]
+    for origin, table in user_tables:
+        cluster = _overlay(cluster, table, origin)
+    if name not in project_tables:
         return cluster
-    changed = _overlay(cluster, tables[name], origin)
-    routes = {
-        (each.address.host, each.address.port, each.ssh_config) for each in (cluster, changed)
-    }
-    is_known = any(name in own_tables for _, own_tables in own)
-    route: ProjectRoute = "changed" if is_known else "new"
-    return replace(changed, project_route=route if len(routes) > 1 or not is_known else None)
+    in_project = _overlay(cluster, project_tables[name], project_file)
+    if not user_tables:
+        return replace(in_project, project_route="new")
+    is_changed = _route_of(in_project) != _route_of(cluster)
+    return replace(in_project, project_route="changed" if is_changed else None)
+
+
+def _route_of(cluster: Cluster) -> tuple[object, ...]:
+    return cluster.address.host, cluster.address.port, cluster.ssh_config
 
 
 def _overlay(cluster: Cluster, table: object, origin: str) -> Cluster:

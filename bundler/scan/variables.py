@@ -44,9 +44,9 @@ class VariableUses:
             for start in facts.program_starts:
                 for name, _ in variables_in_text(" ".join(start.words)):
                     self._add(name, unit.file, start.line)
-            # The rest of the script runs here, and the job must see what it has set.
-            for name in sorted(facts.variables_set) if unit.kind == "fragment" else ():
-                self._add(name, unit.file, None)
+            if unit.kind == "fragment":  # The job must see what the rest of the script sets here.
+                for name in sorted(facts.variables_set):
+                    self._add(name, unit.file, None)
             for text, line in facts.dotenv_loads:
                 self._add_dotenv(_dotenv_file(text, unit, walk), unit.file, line)
             is_computed = any(name == GAP for name, _ in facts.variables)
@@ -69,8 +69,9 @@ class VariableUses:
         if file not in self._texts and file.stat().st_size <= _LARGEST_TEXT:
             self._texts.add(file)
             text = os.fsdecode(file.read_bytes())
-            for name, offset in variables_in_text(text) if "\0" not in text else ():
-                self._add(name, file, text.count("\n", 0, offset) + 1)
+            if "\0" not in text:
+                for name, offset in variables_in_text(text):
+                    self._add(name, file, text.count("\n", 0, offset) + 1)
 
     def values(self) -> dict[str, str]:
         """Those that a job would get from here. Any of them may name a file."""

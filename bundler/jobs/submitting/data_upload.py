@@ -50,9 +50,8 @@ def send_data(data: DataSet, root: Path, host: Agent, places: Places, progress: 
         )
         large = {item.name: item.kind for item in items if item.size > CHUNK_BYTES}
         times = {item.name: item.modified for item in items if item.modified}
-        if host.call(data_store.seal, folder, files=data.files, large=large, times=times)[
-            "is_whole"
-        ]:
+        sealed = host.call(data_store.seal, folder, files=data.files, large=large, times=times)
+        if sealed["is_whole"]:
             whole = f"{counted(data.files, 'file')}, {show_size(data.size)}"
             return f"{data.path}: {whole}, of which {show_size(sent)} had to be sent"
     hint = "if its file system ignores case, no two names may differ only by that"

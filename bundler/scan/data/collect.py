@@ -143,9 +143,9 @@ class Collector:
 
     def _follow_code(self, walk: Walk, units: Iterable[Unit]) -> None:
         mentions = CodeMentions(walk)
+        origin = Origin.UNCHOSEN if walk is self.optional else Origin.CODE
         for unit in units:
             for mention, pattern, path in mentions.of(unit):
-                origin = Origin.UNCHOSEN if walk is self.optional else Origin.CODE
                 # This job may give the setting another value, also in code that it executes.
                 is_replaced = path.key in self.overridden or unit.facts.dynamic_code
                 most = Evidence.PATH if is_replaced or walk is self.optional else Evidence.INPUT

@@ -43,11 +43,10 @@ class Roles:
     def of_setting(self, key: str, is_argument: bool) -> frozenset[Role]:
         """Of an option, a variable or a config's key. A word with no key is in `sys.argv`."""
         name = key.rpartition(".")[2]
-        roles = self._reached((None, name), (None, f"#{name}")) if name else frozenset()
         is_named = name and (self._users_of(name) or self._users_of(name.replace("_", "-")))
         if is_argument and not is_named:
             return self._reached((None, ARGV))
-        return roles
+        return self._reached((None, name), (None, f"#{name}")) if name else frozenset()
 
     def _reached(self, *starts: Start) -> frozenset[Role]:
         if starts not in self._known:

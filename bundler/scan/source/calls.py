@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from bundler.scan.source.facts import Use
-from bundler.scan.source.names import argument
+from bundler.scan.source.names import argument, keyword_argument
 from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.source.texts import OWN_NAME, OWN_PACKAGE, Texts
 
@@ -116,7 +116,7 @@ def _path_arguments(call: ast.Call, name: str, texts: Texts) -> list[tuple[Use, 
     if _READER.fullmatch(method):
         return [("read", first)]
     if _WRITER.fullmatch(method):
-        return [(_use_by_mode(argument(call, 9, "mode"), texts, "w"), first)]
+        return [(_use_by_mode(keyword_argument(call, "mode"), texts, "w"), first)]
     return []
 
 
@@ -131,7 +131,7 @@ def option_of(call: ast.Call, name: str) -> Option | None:
         return None
     names = [str(given.value) for given in call.args if isinstance(given, ast.Constant)]
     flag = next((each for each in names if each.startswith("--")), names[0] if names else "")
-    destination = getattr(argument(call, 9, "dest"), "value", flag)
+    destination = getattr(keyword_argument(call, "dest"), "value", flag)
     is_positional = name.endswith("argument") and not flag.startswith("-")
     return Option(str(destination).lstrip("-").replace("-", "_"), is_positional)
 

@@ -218,9 +218,9 @@ class _Reader:
         return dotted(call.func, self._aliases).rpartition(".")[2]
 
     def _connect(self, sources: Iterable[str], *targets: str) -> None:
-        named = [target for target in targets if not re.match(r"@\d", target)]
-        for source in sources if named else ():
-            self._flows.edges[source].update(named)
+        if named := [target for target in targets if not re.match(r"@\d", target)]:
+            for source in sources:
+                self._flows.edges[source].update(named)
 
     def _give_role(self, nodes: Iterable[str], role: Role) -> None:
         for node in nodes:

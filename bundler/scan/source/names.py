@@ -23,6 +23,10 @@ def position_of(node: ast.expr) -> str:
 def argument(call: ast.Call, position: int, keyword: str = "") -> ast.expr | None:
     if position < len(call.args):
         return call.args[position]
+    return keyword_argument(call, keyword)
+
+
+def keyword_argument(call: ast.Call, keyword: str) -> ast.expr | None:
     return next((given.value for given in call.keywords if given.arg == keyword), None)
 
 
