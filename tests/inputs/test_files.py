@@ -77,6 +77,21 @@ def test_data_outside_the_project(user, tmp_path, monkeypatch, text):
     assert (tmp_path / "made").exists()
 
 
+def test_what_a_job_writes_beside_data_in_the_home_folder_is_kept(user, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script = """
+        import os
+        os.chdir(os.environ["HOME"])
+        os.mkdir("a/empty")
+        for name in ("a/beside", "draft"): open(name, "w").write("new")
+        os.replace("draft", "replaced")
+    """
+    user.write({"t.py": script, "../a/sets/x.csv": "x", "../replaced": "old"})
+    user.bundle("run", "t.py", "--data", "~/a/sets")
+    texts = [(tmp_path / name).read_text() for name in ("a/beside", "replaced", "a/sets/x.csv")]
+    assert (texts, (tmp_path / "a/empty").is_dir()) == (["new", "new", "x"], True)
+
+
 @pytest.mark.parametrize("has_git", [True, False])
 def test_untracked_files_travel_only_on_evidence(user, has_git):
     script = f"{DEFAULT.replace('data', 'private')}\np.add_argument('--mode'); print(p.parse_args(), 'salaries.csv')"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -45,15 +44,14 @@ def home_variable(run: Run) -> dict[str, str]:
 def home_with_data(run: Run) -> Iterator[None]:
     """For `--data ~/x`: a home folder of links to the real one's entries, and to the data."""
     data, ours = _data_in_home(run), run.home / rundir.HOME
-    if data:
-        _link_folder(ours, Path.home(), data)
+    if not data:
+        yield
+        return
+    _link_folder(ours, Path.home(), data)
     try:
         yield
     finally:
-        for made in ours.iterdir() if data else ():
-            is_new = not (made.is_symlink() or any(p.parts[0] == made.name for p in data))
-            if is_new and not os.path.lexists(Path.home() / made.name):
-                shutil.move(made, Path.home() / made.name)
+        _move_to_real_folder(ours, Path.home(), data)
 
 
 def _data_in_home(run: Run) -> dict[Path, Path]:
@@ -66,8 +64,25 @@ def _link_folder(ours: Path, real: Path, data: Mapping[Path, Path]) -> None:
     targets = {entry.name: entry for entry in real.iterdir()} if real.is_dir() else {}
     targets |= {path.name: place for path, place in data.items() if len(path.parts) == 1}
     for name in {path.parts[0] for path in data if len(path.parts) > 1}:
-        below = {Path(*p.parts[1:]): place for p, place in data.items() if p.parts[0] == name}
-        _link_folder(ours / name, real / name, below)
+        _link_folder(ours / name, real / name, _data_below(name, data))
     for name, target in targets.items():
         with suppress(FileExistsError):
             (ours / name).symlink_to(target)
+
+
+def _move_to_real_folder(ours: Path, real: Path, data: Mapping[Path, Path]) -> None:
+    """Moves what the job has written among the links to where it meant to write it."""
+    for entry in list(ours.iterdir()):
+        target, below = real / entry.name, _data_below(entry.name, data)
+        if entry.is_symlink() and entry.readlink() in (target, *data.values()):
+            continue
+        if entry.is_dir() and not entry.is_symlink() and (below or target.is_dir()):
+            _move_to_real_folder(entry, target, below)
+        else:
+            real.mkdir(parents=True, exist_ok=True)
+            shutil.move(entry, target)
+
+
+def _data_below(name: str, data: Mapping[Path, Path]) -> dict[Path, Path]:
+    inside = (path for path in data if path.parts[0] == name and path.parts[1:])
+    return {path.relative_to(name): data[path] for path in inside}
