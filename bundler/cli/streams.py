@@ -47,7 +47,7 @@ def _take_input(may_be_read: bool) -> Input:
     except OSError:  # It is closed.
         return Input()
     if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-        return Input()
+        return Input(is_withheld=os.isatty(0))  # Nobody can type into the job.
     if not may_be_read:
         return Input(is_withheld=True)
     is_file = stat.S_ISREG(mode)

@@ -41,6 +41,17 @@ def test_an_input_that_nobody_writes_to_neither_hangs_nor_reads_as_empty(user):
     assert (reader.returncode, b"nothing was piped in" in reader.stderr) == (1, True)
 
 
+def test_a_terminal_does_not_read_as_empty(user):
+    user.write(CAT)
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal) as stdin:
+        quiet, reader = (
+            subprocess.run(user.argv("run", name), cwd=user.folder, stdin=stdin, timeout=120)
+            for name in ("quiet.py", "t.py")
+        )
+    assert (quiet.returncode, reader.returncode) == (0, 1)
+
+
 def test_output_and_errors_keep_their_order_in_one_file(user):
     said = shell(user, "bundle run -- 'echo 1; echo 2 >&2; echo 3' 2>&1").stdout
     assert "1\n2\n3\n" in said
