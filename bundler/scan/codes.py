@@ -15,7 +15,6 @@ WARNING_CODES = (
     "missing-name",
     "relative-import",
     "script-state",
-    "secret-file",
     "shadows-stdlib",
     "signature",
     "syntax-error",
@@ -35,6 +34,7 @@ NOTE_CODES = (
     "host-path",
     "narrowed",
     "newer-glibc",
+    "secret-file",
     "widened",
 )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bundle_runner.errors import suggest
 from bundle_runner.formats.manifest import Entry
-from bundler.project.secrets import may_hold_secret
 from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings, Problem, Severity
 from bundler.scan.graph import GraphNode, UseSite
@@ -34,9 +33,6 @@ def report_hazards(walk: Walk, entry: Entry) -> None:
             findings.report(
                 "warning", "git-ignored", unit.site(None), "travels, though git ignores it", hint
             )
-            if workspace.scope != "minimal" and may_hold_secret(unit.source, ()):
-                message = "travels, though git ignores it and it may hold a secret"
-                findings.report("warning", "secret-file", unit.site(None), message, hint)
         if unit.module and unit.module.name in workspace.finder.stdlib and not entry.command:
             message = f"hides the standard library's {unit.module.name}"
             hint = "rename it, since a library that imports that name gets this file"

@@ -76,7 +76,6 @@ WARNINGS = {
     ),
     "missing-import": ("name and __import__('absent') if name else 0", {"exclude": ("absent",)}),
     "missing-file": ("open('absent.csv')", {"exclude": ("absent.csv",)}),
-    "secret-file": ("open('local.yaml')", {"include": ("local.yaml",)}),
     "undefined-name": ("return nmae", None),
 }
 
@@ -84,16 +83,34 @@ WARNINGS = {
 @pytest.mark.parametrize("code", WARNINGS)
 def test_a_warning_has_its_line_and_an_option_settles_it(user, code):
     line, option = WARNINGS[code]
-    user.write({"extra.py": "", "local.yaml": "api_key: a1b2c3d4e5\n", ".gitignore": "local.*"})
+    user.write({"extra.py": ""})
     user.write({"main.py": f"def run(name=None):\n    {line}\n"})
     [warning] = user.manifest(scope="minimal").warnings
     assert (warning.code, warning.file, warning.line) == (code, "main.py", 2)
     if option:
         assert codes(user.manifest(scope="minimal", **option)) == []
     # With the default scope, only those stay warnings that make the job differ from home.
-    is_likely = code in ("missing-file", "secret-file", "undefined-name")
+    is_likely = code in ("missing-file", "undefined-name")
     manifest = user.manifest()
     assert (code in codes(manifest), code in note_codes(manifest)) == (is_likely, not is_likely)
+
+
+@pytest.mark.parametrize("scope", ["minimal", "auto"])
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("open('local.yaml')", "local.yaml"),
+        ("import os; os.listdir('local')", "local/a.yaml"),
+        ("import local_keys", "local_keys.py"),
+    ],
+)
+def test_an_ignored_file_that_may_hold_a_secret_travels_only_if_included(user, line, file, scope):
+    files = {file: "api_key = 'a1b2c3d4e5'\n", ".gitignore": "local*"}
+    user.write({"main.py": f"def run():\n    {line}\n", **files})
+    with pytest.raises(BundleError, match=f"{file}, which is ignored by git and may hold a secret"):
+        user.manifest(scope=scope)
+    manifest = user.manifest(scope=scope, include=(file,))
+    assert (file in paths(manifest), codes(manifest)) == (True, [])
 
 
 def test_a_missing_import_that_the_call_may_never_meet_is_no_error(user):

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from bundler.project.inventory import MOST_FILES, TooManyFiles
 from bundler.project.private_files import has_credential_name, token_in_file
+from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret
+from bundler.scan.data.configs import is_config
 from bundler.scan.entries.notebook import without_outputs
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -184,7 +186,21 @@ class DataFiles:
             return "secret-file", "has the name of a file of credentials", fix
         if token := token_in_file(file, content):
             return "secret-file", f"holds {token[1]} in line {token[0]}", fix
+        if self._is_ignored_settings(file) and may_hold_secret(content or file.read_bytes(), ()):
+            return "secret-file", "is ignored by git and may hold a secret", fix
         return None
+
+    def _is_ignored_settings(self, file: Path) -> bool:
+        """Whether it is a module or a config that the user keeps from git, and has not included."""
+        workspace = self.workspace
+        return (
+            (file.suffix == ".py" or is_config(file))
+            and workspace.files.is_ignored(file)
+            and file not in workspace.files.tracked
+            and file not in workspace.selection.included
+            and not workspace.finder.installed.site_of(file)
+            and file.stat().st_size <= LARGEST_SEARCHED_TEXT
+        )
 
     def _contents(
         self, places: Iterable[Path], evidence: Evidence, site: UseSite

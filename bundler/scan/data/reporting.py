@@ -10,9 +10,7 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import HostInput
 from bundler.project.inventory import MOST_FILES
-from bundler.project.secrets import may_hold_secret
 from bundler.scan.data.collect import Collector
-from bundler.scan.data.configs import is_config
 from bundler.scan.data.matches import Match, roles_of
 from bundler.scan.data.mentions import Origin, PathMention, places_of
 from bundler.scan.data.policy import FAULT_CODES, Evidence, evidence_of, subject_of
@@ -122,10 +120,6 @@ def _report_ignored(collector: Collector, match: Match) -> None:
     if workspace.files.is_ignored(place, is_folder):
         message = f"{subject_of(site)}names {workspace.project.show(place)}, which git ignores"
         data.findings.report("minor", "git-ignored", site, f"{message}; it travels")
-        if is_config(place) and not is_folder and may_hold_secret(place.read_bytes(), ()):
-            hint = "pass it with --secret NAME; if it is no secret, say so with --include"
-            message = f"{message} and which may hold a secret; it travels"
-            data.findings.report("warning", "secret-file", site, message, hint)
 
 
 def _matches_below(collector: Collector, folder: Path) -> Iterator[Match]:
