@@ -44,7 +44,7 @@ def fetched_bundle(job: JobHandle) -> BundleFile:
             if digest.hexdigest() != member.sha256:
                 raise _gone(member, job)
             payloads.append(Payload(member, copy))
-        write_bundle(path, raw, payloads)
+        write_bundle(path, raw, payloads, 0o600)
     given = _as_given(manifest, job)
     return temporary(BundleFile(path, given, raw, git=record.git, arguments=record.arguments))
 
