@@ -6,7 +6,7 @@ import itertools
 import os
 import subprocess
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -99,16 +99,27 @@ class Inventory:
         if self.is_shared_folder:
             return sorted(self.root.glob("*.py"))
         if not self.tracked:
-            return sorted(self._search(self.root, with_ignored=False))
+            return sorted(self._unignored_below(self.root))
         files = list(self.tracked)
         for path in self._ask_git("--others", "--exclude-standard"):
             # Git lists a repository inside this one as a single folder.
-            files += self._search(path, with_ignored=False) if os.path.isdir(path) else [path]
+            files += self._unignored_below(path) if os.path.isdir(path) else [path]
         return sorted(file for file in files if self._is_own_folder(file.parent))
 
-    def everything(self) -> list[Path]:
-        """It stops after a little more than `MOST_FILES`."""
-        return sorted(self._search(self.root, with_ignored=True))
+    def everything(self, skips_folder: Callable[[Path], bool]) -> list[Path]:
+        """Every file, git-ignored ones too. Raises TooManyFiles past `MOST_FILES` entries."""
+        files, pending, count = [], deque([self.root]), 0
+        while pending:
+            entries = self.entries(pending.popleft())
+            if entries is None or (count := count + len(entries)) > MOST_FILES:
+                raise TooManyFiles(self.root)
+            for entry in entries:
+                path = Path(entry.path)
+                if not entry.is_dir(follow_symlinks=False):
+                    files.append(path)
+                elif not (path in self._unsearched or skips_folder(path)):
+                    pending.append(path)
+        return sorted(files)
 
     def named(self, text: str) -> list[Path]:
         """The files and folders whose paths end in `text`, with or without a suffix."""
@@ -153,14 +164,14 @@ class Inventory:
                 paths.setdefault(each, []).append(entry.path)
         return paths
 
-    def _search(self, top: Path, with_ignored: bool) -> Iterator[Path]:
+    def _unignored_below(self, top: Path) -> Iterator[Path]:
         pending, count = deque([top]), 0
         while pending and count <= MOST_FILES:
             for entry in self.entries(pending.popleft(), 2 * MOST_FILES) or ():
                 path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
                 # With no git to say so, a hidden folder is taken for a tool's cache.
                 is_cache = is_folder and entry.name.startswith(".")
-                if with_ignored or not (is_cache or self.is_ignored(path, is_folder)):
+                if not (is_cache or self.is_ignored(path, is_folder)):
                     count += 1
                     if is_folder:
                         pending += {path} - self._unsearched
@@ -205,7 +216,7 @@ class Inventory:
 
 
 class TooManyFiles(Exception):
-    """A folder has more than `MOST_FILES` entries."""
+    """A folder or the project has more than `MOST_FILES` entries."""
 
 
 def is_environment(folder: str | Path) -> bool:

@@ -325,3 +325,12 @@ def test_an_executors_later_call_brings_the_file_that_it_names(user):
     """
     user.write({"a.dat": "1", "b.dat": "2", ".gitignore": "*.dat"})
     assert user.script(script).stdout == "['1', '2']\n"
+
+
+@pytest.mark.parametrize("names", ["data/{}", "data/{}/a"])
+def test_scope_all_refuses_what_it_cannot_list_whole(user, monkeypatch, names):
+    monkeypatch.setattr("bundler.project.inventory.MOST_FILES", 10)
+    user.write({"main.py": "def run(): pass", **{names.format(n): "" for n in range(21)}})
+    with pytest.raises(BundleError, match="--scope all sends at most"):
+        user.manifest(scope="all")
+    assert paths(user.manifest(scope="all", exclude=("data",))) == {"main.py"}

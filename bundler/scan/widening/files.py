@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundler.config.units import counted
-from bundler.project.inventory import MOST_FILES
+from bundler.project.inventory import MOST_FILES, TooManyFiles
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
 from bundler.scan.data.configs import is_config
 from bundler.scan.data.policy import DataFiles, Evidence
@@ -46,13 +46,17 @@ def add_project_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
 
 def add_all_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
     workspace, root = data.workspace, data.findings.root
-    listed = workspace.files.everything()
+    too_large = BundleError(
+        f"--scope all sends at most 2 GB and {MOST_FILES:,} files, and the project has more",
+        "keep the largest folders on the host with --data, or leave them out with --exclude",
+    )
+    try:
+        listed = workspace.files.everything(lambda f: workspace.selection.matches_exclude(f, True))
+    except TooManyFiles:
+        raise too_large from None
     files = [f for f in _unsent(data, listed, code) if not workspace.selection.excludes(f)]
-    if len(listed) >= MOST_FILES or sum(map(os.path.getsize, files)) > MOST_BYTES_OF_ALL:
-        raise BundleError(
-            f"--scope all sends at most 2 GB and {MOST_FILES:,} files, and the project has more",
-            "keep the largest folders on the host with --data, or leave them out with --exclude",
-        )
+    if sum(map(os.path.getsize, files)) > MOST_BYTES_OF_ALL:
+        raise too_large
     why = "--scope all sends every file of the project"
     return [file for file in files if data.add_checked(file, Evidence.PATH, root, why)]
 
