@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from bundler.project.inventory import MOST_FILES
 from tests.inputs.cases import write
 
 # No scan can read these names.
@@ -128,3 +129,10 @@ def test_a_large_data_set_leaves_earlier_runs_listed_and_is_guarded_itself(user)
     line = "pathlib.Path('wen/0/snur/dlo'[::-1]).mkdir(parents=True); assert not os.path.exists('x/0/snur/dlo'[::-1]); open('9/9/a'[::-1], 'a')"
     project(user, line).write({f"a/{kind}/{n}": "" for kind in range(10) for n in range(400)})
     assert "adds to a/9/9," in user.refused("run", "t.py", expect=3)
+
+
+def test_a_root_that_is_too_large_to_list_is_guarded(user):
+    project(user, "os.path.exists('7_lacol'[::-1])")
+    for number in range(MOST_FILES):
+        (user.folder / f"local_{number}").touch()
+    assert "looks for local_7," in user.refused("run", "t.py", expect=3)

@@ -170,11 +170,11 @@ class Checks:
         return None if kind and self._was_removed(place) else kind
 
     def _is_unlisted(self, place: str) -> bool:
-        while place:
-            if self._table.get(table.PLACE, place) == table.UNLISTED_FOLDER:
-                return True
+        while self._table.get(table.PLACE, place or ".") != table.UNLISTED_FOLDER:
+            if place in ("", "."):
+                return False
             place = os.path.dirname(place)
-        return False
+        return True
 
     def _may_differ(self, place: str) -> bool:
         return self._has(table.LISTING, place) or self._is_unlisted(place)
