@@ -106,3 +106,9 @@ def test_a_sourced_dotenv_with_shell_code_is_refused(user):
     user.write({"t.sh": ". ./.env; echo $B", ".env": "A=1\nB=$A/$(echo 2)"})
     assert "--include .env" in user.refused("run", "t.sh")
     assert user.bundle("run", "t.sh", "--include", ".env").stdout == "1/2\n"
+
+
+def test_the_guard_names_secret_for_a_value_that_setenv_would_refuse(user):
+    user.write({"t.py": "import os; os.getenv('NNOC'[::-1])"})
+    env = {"DB_PASSWORD": "a1b2c3d4e5", "CONN": "user/a1b2c3d4e5"}
+    assert "--secret CONN" in user.refused("run", "t.py", expect=3, env=env)

@@ -90,8 +90,11 @@ def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
     for name, value in os.environ.items():
         if _is_machine_path(value, request.project) and _matches(name, libraries):
             settled.add(name)
+    secrets = secret_values(request.project.variables)
     return {
-        name: f"--secret {name}" if looks_secret(name, value) else f'--setenv {name}="${name}"'
+        name: f"--secret {name}"
+        if _secret_in(name, value, secrets)
+        else f'--setenv {name}="${name}"'
         for name, value in (here | dict(os.environ)).items()
         if name not in settled
         and not describes_machine(name)
