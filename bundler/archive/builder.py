@@ -157,7 +157,7 @@ def _gather(
     packer: Packer,
     is_for_job: bool,
 ) -> tuple[Manifest, list[Payload], int]:
-    """With the most permissions that the bundle's file may have."""
+    """Returns the manifest, the files' contents, and the widest mode for the bundle's file."""
     minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
     if request.has_inputs:
         minor_codes |= {"missing-file"}
@@ -258,6 +258,7 @@ def _describe(
         host_inputs=found.host_inputs,
         relocations=relocated_paths,
         relocated=relocated_files,
+        # Two clones differ in this order, so a bundle's file has it only if the code needs it.
         time_order=_time_order(found) if found.reads_times or extras.is_for_job else (),
         excluded=workspace.selection.exclude_patterns,
     )
@@ -265,7 +266,7 @@ def _describe(
 
 
 def _time_order(found: Scan) -> tuple[str, ...]:
-    """It differs between two clones, so a bundle's file has it only if the code asks for times."""
+    """The places of the data, from the oldest file to the newest."""
     used = {
         source.place: item.file
         for source, item in found.layout.sources.items()
@@ -287,12 +288,12 @@ def _first_format_for(manifest: Manifest) -> int:
 
 
 def _mode_for(found: Scan) -> int:
-    """No more readable than the files that it holds, or the folders that they lie in."""
+    """A mode that lets only those read the bundle who can read all its files and their folders."""
     base, mode = found.layout.base, 0o666
     files = {item.file for item in found.layout.sources.values()}
     folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
     for path in (*files, *(folder for folder in folders if base in folder.parents)):
-        with suppress(FileNotFoundError):  # Some are generated.
+        with suppress(FileNotFoundError):  # A generated file is not on disk.
             readers = path.stat().st_mode & 0o044
             mode &= 0o600 | readers | readers >> 1
     return mode

@@ -39,7 +39,7 @@ class Item(NamedTuple):
     kind: Literal["file", "program", "link", "folder"]
     size: int
     content: str  # The hashes of a file's chunks, joined; or where a link leads.
-    modified: int = 0  # In nanoseconds, where the job is to see it.
+    modified: int = 0  # The time in nanoseconds, or 0 if the job does not need it.
 
 
 def describe(

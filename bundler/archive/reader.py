@@ -36,7 +36,7 @@ class BundleFile:
     # Only for one that was just built: what it was built from, and the Jobs among its arguments.
     origin: Origin | None = None
     input_jobs: tuple[object, ...] = ()
-    import_path: tuple[Path, ...] = ()  # Of the project's environment.
+    import_path: tuple[Path, ...] = ()  # The `sys.path` of the project's environment.
     # For a job's record: the commit, and the arguments as text, which the manifest may cut short.
     git: GitState | None = None
     arguments: dict[str, str] = field(default_factory=dict)

@@ -65,7 +65,7 @@ def launch(
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
     project, printer = Project.around(), StepPrinter()
-    refuse_secret_settings(resources.env, project)  # Before the last build's record gets it.
+    refuse_secret_settings(resources.env, project)  # `remember` would write a secret to disk.
     what, words = target_and_words(typed.what, typed.words)
     typed, earlier = replace(typed, what=what, words=words), job_named(what) if what else None
     flags = _flags_of(None if cluster == LOCAL else cluster, resources)

@@ -44,7 +44,7 @@ class Recipe:
     command: tuple[str, ...] = ()  # The entry, where there is no target; else run among its files.
     # The flags that it was last shipped with, by name. They are only mentioned, never repeated.
     shipped_with: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)  # These two are repeated.
+    env: dict[str, str] = field(default_factory=dict)  # A bare `ship` repeats `env` and `secrets`.
     secrets: tuple[str, ...] = ()
     format: int = FORMAT
 

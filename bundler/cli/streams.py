@@ -33,9 +33,9 @@ class Streams:
             own = manifest.entry.command
             is_entry = not isinstance(work, RunCommand) or (own and work.words[: len(own)] == own)
             self._input = _take_input(manifest.reads_stdin or not is_entry)
-        repeated = to.request.input  # Of the job that is being shipped again.
+        repeated = to.request.input  # The input of the job that is being shipped again.
         given = repeated if repeated.data and not self._input.data else self._input
-        # Where both go to one terminal or file, the log keeps their order.
+        # If stdout and stderr go to one terminal or file, the log keeps their order.
         is_apart = self.is_shown and not os.path.sameopenfile(1, 2)
         return to.asking(input=given, splits_output=is_apart)
 
@@ -44,7 +44,7 @@ def _take_input(may_be_read: bool) -> Input:
     """A pipe that the job is not seen to read is left alone, as a `while read` loop needs."""
     try:
         mode = os.fstat(0).st_mode
-    except OSError:  # It is closed.
+    except OSError:  # Stdin is closed.
         return Input()
     if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return Input(is_withheld=os.isatty(0))  # Nobody can type into the job.
@@ -64,13 +64,13 @@ def _take_input(may_be_read: bool) -> Input:
 
 
 def _read_pipe() -> bytes | None:
-    """Returns None if nobody writes to it."""
+    """Returns None if nobody writes to the pipe."""
     data = bytearray()
     while len(data) <= MOST_BYTES:
         if not select.select([0], [], [], SILENT_SECONDS)[0]:
             if not data:
                 return None
-            message = f"the input has neither gone on nor ended for {SILENT_SECONDS} s"
+            message = f"the piped input stopped for {SILENT_SECONDS} s, and the pipe is still open"
             raise BundleError(message, _AS_A_FILE)
         if not (chunk := os.read(0, 1 << 20)):
             break

@@ -24,7 +24,8 @@ LOCAL = "local"
 # How a Slurm site wants GPUs and memory to be asked for.
 GpuRequest = Literal["gres", "gpus-per-node", "none"]
 MemRequest = Literal["node", "cpu", "none"]
-# Whether a project's settings give the way to a new host, or change that of a known profile.
+# "new": only the project defines the profile. "changed": it overrides the user's host, port or
+# SSH config.
 ProjectRoute = Literal["new", "changed"]
 _NO_HOST = "unset"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
@@ -101,7 +102,7 @@ class Cluster:
     mem_request: MemRequest = "node"
     stage_env: str | None = None  # A folder on each node's own disk. `true` is read as /tmp.
     is_host_written: bool = False  # Not a setting: some layer has given `host`.
-    project_route: ProjectRoute | None = None  # Not a setting either.
+    project_route: ProjectRoute | None = None  # `find_cluster` sets this. It is not a setting.
 
     def __post_init__(self) -> None:
         if not _DESTINATION.fullmatch(self.host):

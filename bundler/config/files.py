@@ -64,6 +64,6 @@ def read_dotenv(file: Path) -> dict[str, str]:
     lines = parse_stream(io.StringIO(read_text(file, "surrogateescape")))
     pairs = [(line.key, line.value) for line in lines if line.key]
     values = resolve_variables(pairs, override=False)
-    # As `os.environ` would hold them, whatever the locale.
+    # The values are decoded as `os.environ` would hold them, whatever the locale.
     raw = {k: v.encode(errors="surrogateescape") for k, v in values.items() if v is not None}
     return {name: os.fsdecode(value) for name, value in raw.items()}

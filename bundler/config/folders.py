@@ -44,6 +44,6 @@ def _made(parent: Path, name: str) -> Path:
 
 
 def is_shared_folder(folder: Path) -> bool:
-    """Such as the home folder, where a script lies among unrelated files."""
+    """Whether a script there lies among unrelated files, as it does in the home folder."""
     personal = [Path.home() / name for name in ("Desktop", "Documents", "Downloads")]
     return folder in (Path.home(), *Path.home().parents, Path(tempfile.gettempdir()), *personal)

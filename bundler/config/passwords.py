@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from bundler.config.clusters import Address, variable_prefix
 
-# A password with one of these prefixes is most likely that service's, and no login's.
+# A password with one of these prefixes most likely belongs to that service, not to a login.
 _SERVICES = re.compile(
     r"DB|DATABASE|SQL|MYSQL|MARIADB|POSTGRES(QL)?|PG|MONGO(DB)?|REDIS|NEO4J|ELASTIC|RABBITMQ|MINIO"
     r"|SMTP|E?MAIL|LDAP|PROXY|DOCKER|REGISTRY|GIT|PYPI|TWINE|JUPYTER|GRAFANA|API|APP|ADMIN|ROOT|USER"
@@ -16,10 +16,10 @@ _SERVICES = re.compile(
 
 
 def stored_password(address: Address, variables: Mapping[str, str]) -> str | None:
-    """`NAME_HOST` says which host that is. It is needed where the profile alone does not tell."""
+    """Returns None if the password may be for another host, unless `NAME_HOST` names this one."""
     prefix = variable_prefix(address.name)
     is_exported = f"{prefix}_PASSWORD" in os.environ
-    # A project's `.env` cannot vouch for a password from outside the project.
+    # For a password from the shell, `NAME_HOST` must come from the shell too, not from `.env`.
     meant_for = (os.environ if is_exported else variables).get(f"{prefix}_HOST")
     is_projects = address.project_route == "changed" or (address.project_route and is_exported)
     if (is_projects or _SERVICES.fullmatch(prefix)) and meant_for != address.host:

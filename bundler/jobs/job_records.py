@@ -50,7 +50,7 @@ class Record:
     arguments: dict[str, str] = field(default_factory=dict)  # As text, by name or position.
     git: GitState | None = None
     code: str | None = None  # The id of the bundle without its arguments.
-    stdout_files: int = 0  # One for each node, where a command's output is apart from the log.
+    stdout_files: int = 0  # One for each node, if a command's stdout is kept out of the log.
     format: int = FORMAT
 
     @property

@@ -42,7 +42,7 @@ class Input(NamedTuple):
     """What was piped or redirected into a command."""
 
     data: bytes | None = None
-    is_withheld: bool = False  # There is one, and the job does not get it.
+    is_withheld: bool = False  # `bundle` has an input that the job does not get.
 
 
 class KnownCall(NamedTuple):

@@ -50,7 +50,7 @@ def fetched_bundle(job: JobHandle) -> BundleFile:
 
 
 def repeating(job: JobHandle, request: Request) -> Request:
-    """With the variables, and the arguments or the command, that the job was given."""
+    """Adds to the request the job's variables and input, and its arguments or its command."""
     record, work = job.record, job.record.work.typed()
     table = Span(f"{record.folder}/{rundir.left_out_file(record.bundle)}")
     asked = record.resources
@@ -59,7 +59,7 @@ def repeating(job: JobHandle, request: Request) -> Request:
         request,
         resources=request.resources.over_earlier(repeated),
         has_its_variables=True,
-        # What this machine has gained since is no part of that job.
+        # The job's own table is reused, so that files made here since do not stop it.
         left_out=None if request.excluded else b"".join(read_file(job.host, table)),
     )
     if request.work != OneCall():  # A shell or another command, among its files.

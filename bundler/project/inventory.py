@@ -44,7 +44,7 @@ class Inventory:
         self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 
     def entries(self, folder: Path, most: int = MOST_FILES) -> list[Entry] | None:
-        """Sorted by name. Returns None for a folder that has more than `most`."""
+        """The folder's entries, sorted by name. Returns None if it has more than `most`."""
         if folder not in self._listings:
             found: list[Entry] = []
             with suppress(OSError), os.scandir(folder) as entries:
@@ -73,7 +73,7 @@ class Inventory:
                 yield path / entry.name
 
     def owns(self, path: Path) -> bool:
-        """Whether neither it nor a folder above it is a tool's."""
+        """Whether the path is the project's own, and not in a folder such as `.git` or a venv."""
         if os.path.isdir(path):
             return self._is_own_folder(path)
         return _has_own_name(path.name) and self._is_own_folder(path.parent)
@@ -84,7 +84,7 @@ class Inventory:
 
     @cached_property
     def tracked(self) -> set[Path]:
-        """Empty for a project with no git."""
+        """The files that git tracks. A project with no git has none."""
         return set(self._ask_git("--cached", "--recurse-submodules"))
 
     def tracked_below(self, path: Path) -> Iterator[Path]:
@@ -95,7 +95,7 @@ class Inventory:
         return filter(os.path.isfile, sorted(inside))
 
     def unignored(self) -> list[Path]:
-        """The files that git tracks, or would offer to."""
+        """The files that git tracks, and the untracked ones that it does not ignore."""
         if self.is_shared_folder:
             return sorted(self.root.glob("*.py"))
         if not self.tracked:
@@ -129,12 +129,12 @@ class Inventory:
 
     @property
     def empty_folders(self) -> list[Path]:
-        """Of those that git does not ignore."""
+        """The empty folders that git does not ignore."""
         empty = (folder for folder, entries in self._searched.items() if not entries)
         return [folder for folder in empty if not self.is_ignored(folder, is_folder=True)]
 
     def is_ignored(self, path: Path, is_folder: bool = False) -> bool:
-        """By the project's `.gitignore` files, which apply with no git too."""
+        """Whether the project's `.gitignore` files match the path. They apply with no git too."""
         for folder, spec in self._ignore_rules(path.parent):
             name = f"{path.relative_to(folder)}/" if is_folder else path.relative_to(folder)
             if (is_ignored := spec.check_file(name).include) is not None:
@@ -143,7 +143,7 @@ class Inventory:
 
     @cached_property
     def _searched(self) -> dict[Path, list[Entry]]:
-        """The shallowest folders first, git-ignored ones too, up to the limit."""
+        """Lists the shallowest folders first, git-ignored ones too, up to the limit."""
         listings = {}
         pending, count = deque([] if self.is_shared_folder else [self.root]), 0
         while pending and count < MOST_FILES:
@@ -156,7 +156,7 @@ class Inventory:
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        """As text, since making a Path of each would take most of the time."""
+        """The paths by name. They stay text, since making each a Path would take the most time."""
         paths: dict[str, list[str]] = {}
         for entry in itertools.chain.from_iterable(self._searched.values()):
             name = entry.name
@@ -192,7 +192,7 @@ class Inventory:
         return self._own_folders[folder]
 
     def _ignore_rules(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
-        """Those that apply there, the nearest first."""
+        """The `.gitignore` rules that apply in the folder, the nearest first."""
         if folder not in self._ignores:
             rules = []
             if folder.is_relative_to(self.root):
@@ -206,7 +206,7 @@ class Inventory:
     def _ask_git(self, *options: str) -> list[Path]:
         inside = (path for path in self._unsearched if path.is_relative_to(self.root))
         skipped = [f":(exclude,literal){path.relative_to(self.root)}" for path in inside]
-        # A repository's file-system monitor is a program of its choosing, and a build runs none.
+        # A repository can name any program as its file-system monitor, so that is turned off.
         command = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", *options, "--", *skipped]
         with suppress(OSError):
             reply = subprocess.run(command, cwd=self.root, capture_output=True)
@@ -239,7 +239,7 @@ def _is_file(entry: Entry) -> bool:
 
 
 def _leads_down(entry: Entry) -> bool:
-    """A folder, or a link to one that the way here has not already passed through."""
+    """Whether the entry is a folder, or a link to a folder that makes no loop."""
     if not entry.is_symlink():
         return entry.is_dir()
     target = os.path.realpath(entry)

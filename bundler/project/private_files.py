@@ -1,4 +1,4 @@
-"""Tells which files hold credentials: surely, by name or by a token, or only perhaps."""
+"""Tells which files hold credentials, by their names or by a recognised token."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_tokens
 
-# Only names that mean nothing else: `answers.key` and `sim.env` are somebody's data.
+# These names are used only for credentials. `*.key` and `*.env` are left out, as they may be data.
 _CREDENTIAL_NAMES = """
     .env .env.* .env_* .env-* .envrc .ssh .aws .gnupg .kube .docker .netrc .pypirc .pgpass .s3cfg
     .my.cnf .boto .npmrc .git-credentials .*_history *.p12 *.pfx *.keytab id_rsa id_dsa id_ecdsa

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 LARGEST_SEARCHED_TEXT = 4 << 20  # For a search that is `thorough`.
 _OVERLAP = 512
-_LONGEST_MATCH = 400  # With what is looked at beside it. Less than the overlap.
+_LONGEST_MATCH = 400  # A match and its context must fit in the overlap.
 
 _PLACEHOLDER = re.compile(
     rb"(?i:example|placeholder|redacted|dummy|x{6}|your[_-]?(?:api|key|token))|0{10}|A{10}"
@@ -52,7 +52,7 @@ def _is_aws_key(match: re.Match[bytes]) -> bool:
 
 
 def _is_real_password(match: re.Match[bytes]) -> bool:
-    """Documentation is full of URLs with passwords, but of plain ones, for hosts that are none."""
+    """Rules out the URLs of documentation, which have simple passwords and made-up hosts."""
     user, password, host = match.groups()
     if password == user or _SAMPLE_PASSWORD.fullmatch(password):
         return False
@@ -73,7 +73,7 @@ _TOKENS = (
     _Kind(
         "a private key",
         rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,40}[A-Za-z0-9+/]{16}"
-        rb"(?![A-Za-z0-9+/]{0,64}\.\.)",  # Documentation cuts one short with dots.
+        rb"(?![A-Za-z0-9+/]{0,64}\.\.)",  # Documentation shortens a key with dots.
         bool,
     ),
     _Kind("an AWS access key", rb"AKIA[0-9A-Z]{16}(?![\w+])", _is_aws_key),
@@ -113,7 +113,7 @@ _SECRET_WORDS = (
 # digits that is given to such a name, or that is all the file holds.
 _KEY_VALUE = rb"s?[\"']?[ \t]*[:=][ \t]*[\"']?(?=(?:[a-z_-]*\d){4})(?=\d*[a-z])[\w-]{24,}"
 _PASSWORD_VALUE = rb"[ \t]+=[ \t]+(?=[a-z_-]*\d)[\w!@#%^&*+/=-]{8,}[ \t]*(?m:$)"
-_LOOSELY_ASSIGNED = {  # By their first word, which is many times quicker to look for.
+_LOOSELY_ASSIGNED = {  # The patterns are keyed by their first word, which is quick to find.
     b"key": _KEY_VALUE,
     b"token": _KEY_VALUE,
     b"passw": rb"(?:or)?d" + _PASSWORD_VALUE,
@@ -171,7 +171,7 @@ def _is_secret_name(name: str, value: str) -> bool:
         return True
     if last.endswith("TOKEN"):
         return not (value.isdigit() and len(value) < 8)
-    # These also name columns, methods and patterns, so the value decides.
+    # These words also name columns, methods and patterns, so the value decides.
     return last in ("KEY", "AUTH", "PAT", "JWT", "COOKIE") and bool(_RANDOM.search(value))
 
 
@@ -194,7 +194,7 @@ def token_in(text: str) -> str | None:
 
 
 def find_tokens(chunks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """Lines with a recognised token, and its kind. Sure enough to refuse a build on."""
+    """Yields each line with a recognised token, and its kind. A build is refused for these."""
     return find_secrets(chunks, thorough=False)
 
 

@@ -88,7 +88,7 @@ def settings_here() -> dict[str, str]:
 
 
 def plain_name(name: str) -> str:
-    """Without what marks a job's variable as a line of a `.env` file."""
+    """Removes the prefix that marks a job's variable as a line of a `.env` file."""
     return re.sub(f"^{DOTENV_VARIABLE}", r"\3", name)
 
 

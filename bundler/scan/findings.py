@@ -57,7 +57,7 @@ class Findings:
     left_out: dict[GraphNode, Reason] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
     minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
-    large_data: list[str] = field(default_factory=list)  # What `--data` would settle.
+    large_data: list[str] = field(default_factory=list)  # The paths to offer as `--data`.
 
     def quiet(self) -> Findings:
         """For what widening adds: its reasons are kept, and its problems are not reported."""

@@ -131,7 +131,7 @@ def place_of(item: BundledFile, base: Path) -> str:
 
 
 def data_place(workspace: Workspace, path: Path, base: Path) -> str:
-    """Of what `--data` names."""
+    """The place in the job's working folder of a path that `--data` names."""
     if workspace.selection.data[path]:
         return path.relative_to(base).as_posix()
     return f"{LIBRARIES}/data/{list(workspace.selection.data).index(path)}/{path.name}"

@@ -14,7 +14,7 @@ _LARGEST_TEXT = 1 << 20
 
 
 def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], tuple[str, ...]]:
-    """Each path with its place, and the places of the files.
+    """Returns each absolute path with its place, and the places of the files that hold one.
 
     A path that no file holds is left out, so that a bundle says nothing of where it was built.
     """
@@ -35,6 +35,6 @@ def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], t
 
 
 def _text_of(file: Path) -> bytes:
-    """Data is never changed, so it is empty for all but code and settings."""
+    """The content of a small file whose suffix is that of code or settings, and otherwise b""."""
     is_text = is_config(file) or file.suffix in _TEXT_SUFFIXES
     return file.read_bytes() if is_text and file.stat().st_size <= _LARGEST_TEXT else b""

@@ -39,11 +39,13 @@ class Extras:
     globals: frozenset[str] = frozenset()  # Likewise.
     fragments: tuple[Fragment, ...] = ()
     cautions: tuple[tuple[Site, str, str], ...] = ()  # Of script state: where, what, and a hint.
-    global_texts: Mapping[str, str] = field(default_factory=dict)  # With the name of each.
+    global_texts: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Each text with its global's name.
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
     commands: tuple[tuple[str, ...], ...] = ()  # To be run among the bundle's files.
     job: Resources = field(default_factory=Resources)  # For its variables, folder and environment.
-    is_for_job: bool = False  # It is shipped at once, and no file of it is kept.
+    is_for_job: bool = False  # The bundle is shipped at once, and its file is not kept.
 
 
 def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:

@@ -79,7 +79,7 @@ class Scan:
     globs: tuple[str, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
     reads_stdin: bool
-    reads_times: bool  # Its own code or scripts ask when a file was changed.
+    reads_times: bool  # The project's code or scripts ask when a file was changed.
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -158,7 +158,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         extensions=tuple(each.as_stored(layout.base) for each in builds),
         variables=collector.variables.listed(layout.base),
         host_inputs=host_inputs(collector, reach),
-        globs=_as_places(collector.leftovers.globs, layout.base, workspace),
+        globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
         reads_times=text_signs.reads_times(processes, extras.commands),
         reads_stdin=text_signs.reads_stdin(processes, extras.commands),

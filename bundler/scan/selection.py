@@ -101,7 +101,7 @@ def _is_in_project(pattern: str, project: Project) -> bool:
 
 
 def _data_paths(project: Project, given: Sequence[str]) -> dict[Path, bool]:
-    """Each, with whether a relative path reaches it. One inside another is part of it."""
+    """Maps each `--data` path to whether it is relative. Nested paths count as the outer one."""
     paths = {}
     for text in given:
         options = (folder / os.path.expanduser(text) for folder in (project.cwd, project.root))

@@ -23,7 +23,7 @@ _READ_NO_INPUT = re.compile(
 
 
 def reads_times(processes: Processes, commands: Commands) -> bool:
-    """Whether it asks when a file was changed."""
+    """Whether the job seems to ask when a file was changed."""
     in_python = any(_TIMES_IN_PYTHON.search(unit.source) for unit in processes.units)
     return in_python or any(map(_TIMES_IN_SHELL.search, _shell_texts(processes, commands)))
 
@@ -40,7 +40,7 @@ def reads_stdin(processes: Processes, commands: Commands) -> bool:
 
 
 def _is_installed_module(program: PythonProgram, processes: Processes) -> bool:
-    """As in `python -m json.tool`, whose code is not read."""
+    """Whether the program is a library's module, as in `python -m json.tool`, and so not read."""
     if not isinstance(program.code, MainModule):
         return False
     module = processes.main_walk().workspace.finder.find(program.code.name)

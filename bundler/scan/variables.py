@@ -29,11 +29,11 @@ class VariableUses:
     def __init__(self, workspace: Workspace, given: Mapping[str, str]) -> None:
         """`given` are the job's own `--setenv` values."""
         self._workspace, self._given = workspace, given
-        self._places: dict[str, str] = {}  # The first that reads each. A name may hold a `*`.
+        self._places: dict[str, str] = {}  # Where each name is first read. It may hold a `*`.
         self._unsearched: list[Unit] = []
         self._has_computed_name = False
         self._texts: set[Path] = set()
-        self.dotenv_files: dict[Path, str] = {}  # With the place that loads each.
+        self.dotenv_files: dict[Path, str] = {}  # Each file with the line that loads it.
 
     def read_code(self, walk: Walk, units: Sequence[Unit]) -> None:
         self._unsearched += units
@@ -65,7 +65,7 @@ class VariableUses:
             self._add_dotenv(file, site.file, site.line)
 
     def read_text(self, file: Path) -> None:
-        """Of a shell script, a Makefile or a config."""
+        """Adds the variables that a shell script, a Makefile or a config expands."""
         if file not in self._texts and file.stat().st_size <= _LARGEST_TEXT:
             self._texts.add(file)
             text = os.fsdecode(file.read_bytes())
@@ -74,7 +74,7 @@ class VariableUses:
                     self._add(name, file, text.count("\n", 0, offset) + 1)
 
     def values(self) -> dict[str, str]:
-        """Those that a job would get from here. Any of them may name a file."""
+        """The variables that a job would get from here. Any of their values may name a file."""
         found = {k: v for file in self.dotenv_files for k, v in read_dotenv(file).items()}
         found |= {name: os.environ[name] for name in self._places if name in os.environ}
         excluded = self._workspace.content.exclude

@@ -42,7 +42,7 @@ class Gathered:
     lines: dict[Path, set[int]] = field(default_factory=dict)
     cautions: dict[Caution, None] = field(default_factory=dict)
     is_sent: dict[str, bool] = field(default_factory=dict)  # For each global.
-    global_texts: dict[str, str] = field(default_factory=dict)  # With the name of each.
+    global_texts: dict[str, str] = field(default_factory=dict)  # Each text with its global's name.
     argument_texts: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -70,7 +70,7 @@ def _lost(needs: Needs, source: SourceFile, statement: ast.stmt) -> tuple[str, s
             path = (*write.path, write.attribute) if write.attribute else write.path
             # Nearly every function uses `os` or `sys` for something else.
             used = path[: 2 if module.__name__ in ("os", "sys") else 1]
-            is_variable = path[1:2] == ("environ",)  # Those travel with the job.
+            is_variable = path[1:2] == ("environ",)  # Variables travel with the job.
             if needs.script_names.issuperset(used) and not is_variable:
                 return f"changes {'.'.join(path)}", "change it in the function"
     return None

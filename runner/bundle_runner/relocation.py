@@ -19,7 +19,7 @@ def relocate(text: str, paths: Mapping[str, str]) -> str:
 
 
 def relocate_value(value: Any, paths: Mapping[str, str], depth: int = _DEEPEST) -> Any:
-    """The strings in plain containers. Those change in place, so that shared ones stay shared."""
+    """Relocates strings in plain containers, in place, so that shared containers stay shared."""
     kind = type(value)
     if kind is str:
         return relocate(value, paths)

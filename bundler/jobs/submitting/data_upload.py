@@ -82,7 +82,7 @@ class _Sender:
         self._host, self._folder, self._base, self._size = host, folder, base, data.size
         self._parent = path if data.is_folder else path.parent
         old = [item for item in (base and listing_of(base)) or () if item.size]
-        # A file that two versions share has one time.
+        # Two versions cannot share a file if each must keep its own time for it.
         shared = () if data.has_times else old
         self._old_files = {(item.kind, item.content): item.name for item in shared}
         self._old_chunks = {p.digest: (p.name, p.offset) for item in old for p in _pieces(item)}

@@ -26,7 +26,7 @@ _MOST_IN_ONE_FOLDER = 500
 _MOST_IN_ONE_TREE = 1_500
 _MOST_IN_ALL = 15_000
 
-# Such names, which tools count up, say nothing private.
+# The names that tools give to numbered runs are not private.
 _NUMBERED_RUN = re.compile(r"(version_|exp|train|run_?)?\d{0,4}")
 _MODULE = re.compile(r"\w+(\.py|(\.[\w-]+)?\.so)?")
 
@@ -52,7 +52,7 @@ def list_left_out(bundle: BundleFile, request: Request) -> bytes:
 
 
 def _modules(path: Sequence[Path], excluded: Sequence[str], selection: Selection) -> Entries:
-    """All that are installed here. The guard asks only for those that the job does not find."""
+    """Lists every module installed here. The guard asks only for those that the job lacks."""
     sites = [folder for folder in path if folder.name.endswith("-packages") and folder.is_dir()]
     files = (name for site in sites for name in os.listdir(site) if _MODULE.fullmatch(name))
     names = {name.partition(".")[0] for name in files}
@@ -77,7 +77,7 @@ class _LeftOutFiles:
     ) -> None:
         self._selection, self._base, self._root_place = selection, base, manifest.project
         mounts = request.cluster.complete(request.resources).mounts
-        self._whole = {  # Whatever the job has there stands for what is here.
+        self._whole = {  # The job has its own content at these places, so none is lacking.
             *(source.place for source in manifest.sources),
             *(data.place for data in manifest.data),
             *(variable.dotenv for variable in manifest.variables if variable.dotenv),
@@ -90,7 +90,7 @@ class _LeftOutFiles:
         self._folders |= self._kept
         self._globs, self._project = manifest.globs, request.project
         self._entries: Entries = {}
-        self._listed: Counter[str] = Counter()  # By the topmost folder that the job lacks.
+        self._listed: Counter[str] = Counter()  # Entries, by the topmost folder the job lacks.
 
     def entries(self) -> Entries:
         pending = deque(["."])
@@ -126,7 +126,7 @@ class _LeftOutFiles:
 
     def _add_folder(self, place: str, listed: Iterable[Entry]) -> list[str]:
         """Gives the places of the subfolders to look into."""
-        # Of the folders above the project, the job has only the way down to it.
+        # Files beside the project, in the folders above it, do not count as lacking.
         is_own = any(
             top in (".", place, *_folders_above(place)) for top in (self._root_place, *self._kept)
         )
@@ -156,16 +156,16 @@ class _LeftOutFiles:
 
     def _add_listing(self, place: str, lacking: dict[str, bool]) -> None:
         is_root = place == self._root_place
-        # What is hidden in the root is the tools' own, as `.gitignore` and `.github` are.
+        # Hidden names in the root, such as `.github`, belong to tools and are not counted.
         names = [name for name in lacking if not (is_root and name[0] == ".")]
         if names:
-            # Whoever guesses a folder's name can read its entry, so only these give names away.
+            # Whoever guesses a folder's name can read its entry, so few entries list subfolders.
             is_used = place in self._kept and place not in (".", self._root_place)
             may_name = is_used or all(map(_NUMBERED_RUN.fullmatch, names))
             can_be_made = may_name and all(map(lacking.get, names))
             folders = names if can_be_made else []
             self._entries[table.LISTING, place] = "/".join([str(len(names)), *folders])
-        # A pattern with no head does not match a hidden name.
+        # A pattern that starts with `*` does not match a hidden name.
         shapes = {(name[: table.HEAD_LENGTH], table.suffix_of(name)) for name in lacking}
         patterns = {
             (head[:length], ending)

@@ -227,7 +227,7 @@ def _has_preflight(manifest: Manifest, request: Request, resources: Resources) -
 
 
 def _is_guarded(resources: Resources, work: StoredWork) -> bool:
-    """A person at a shell or a notebook sees what is missing."""
+    """Shells and notebooks are not guarded, since their user sees what is missing."""
     is_interactive = work.terminal or rundir.JUPYTER_RUNNER in work.command
     return resources.guard is not False and not (is_interactive or work.import_only)
 

@@ -73,7 +73,7 @@ def write_run_directory(
 
 
 def guard_table(bundle: BundleFile, request: Request, spec: rundir.RunSpec) -> dict[str, bytes]:
-    """By its name in the run directory."""
+    """The guard's table, keyed by its file's name in the run directory."""
     if not (spec.is_guarded and bundle.manifest.runner) or spec.hold_seconds:
         return {}
     is_repeated = request.left_out is not None

@@ -62,7 +62,7 @@ def checked(bundle: BundleFile, request: Request) -> Request:
     """Whatever can fail without a login fails here."""
     request = _with_entry_command(bundle.manifest, in_hold(request))
     request = with_variables(bundle.manifest, request)
-    # These may have been added since the build.
+    # The command and the arguments may have been given after the build, which checks its own.
     refuse_secrets(StoredWork.of(request.work).command or [""], request.project.variables)
     for name, value in request.overrides.items():
         refuse_secrets([repr(value)], request.project.variables, f"the argument {name!r}")

@@ -22,7 +22,7 @@ from bundler.project.variables import describes_machine, plain_name
 LARGEST_VALUE = 32 << 10
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OF_PYTHON = "PYTHONHASHSEED PYTHONOPTIMIZE PYTHONWARNINGS PYTHONINTMAXSTRDIGITS PYTHON_GIL TZ"
-# A library reads the variables that start with its name. These read others too.
+# A library reads the variables that start with its name. These libraries read others too.
 _OF_LIBRARIES = {
     "torch": "PYTORCH_* CUBLAS_* CUDNN_* CUDA_* NCCL_* TORCHDYNAMO_* TORCHINDUCTOR_*",
     "jax": "XLA_* TF_CPP_*",
@@ -42,7 +42,7 @@ _OF_LIBRARIES = {
 
 
 def with_variables(manifest: Manifest, request: Request) -> Request:
-    """They join those of `--setenv`, so records, retries and the cache cover them."""
+    """Adds the variables to those of `--setenv`, so records, retries and the cache cover them."""
     if request.has_its_variables:
         return request
     asked, found = request.cluster.complete(request.resources), {}
@@ -81,7 +81,7 @@ def holds_only_logins(dotenv: Path, project: Project) -> bool:
 
 
 def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
-    """Those that the program would see here and the job lacks, each with the flag that sends it."""
+    """The variables that are set here and not in the job, each with the flag that sends it."""
     asked = request.cluster.complete(request.resources)
     files = (file for _, file in _dotenv_files(manifest, request) if file.is_file())
     here = {name: value for file in files for name, value in read_dotenv(file).items()}
@@ -105,7 +105,7 @@ def lacking_variables(manifest: Manifest, request: Request) -> dict[str, str]:
 def _wanted(
     manifest: Manifest, request: Request, secrets: Mapping[str, str]
 ) -> Iterator[tuple[str, str, str, str]]:
-    """Each one's name and value, who reads it, and the name that the job stores it under."""
+    """Yields each variable's name and value, its reader, and the name that the job stores."""
     project, own = request.project, [each for each in manifest.variables if not each.dotenv]
     libraries = list(_of_libraries(manifest))
 
@@ -165,5 +165,5 @@ def _login_prefixes(project: Project) -> tuple[str, ...]:
 
 
 def _is_machine_path(value: str, project: Project) -> bool:
-    """A library's setting such as WANDB_DIR, which says where things are on this machine."""
+    """Whether the value is a path on this machine outside the project, as WANDB_DIR may be."""
     return value.startswith(("/", "~/")) and not project.inner_path(Path(value))

@@ -21,7 +21,7 @@ class CodeMentions:
         self._here = set(os.listdir(self._cwd))
 
     def of(self, unit: Unit) -> Iterator[tuple[PathMention, Path, PathUse]]:
-        """Each with the pattern that it stands for."""
+        """Yields each mention in the unit, with the pattern that it stands for."""
         for path in (*unit.facts.paths, *self._imported_paths(unit)):
             is_plausible = path.use not in ("text", "path") or self._may_exist(path.pattern)
             if path.use in ("prepend", "append", "modules") or not is_plausible:

@@ -42,13 +42,13 @@ class Collector:
         self.data, self.roles = DataFiles(workspace, findings), Roles(workspace.parser)
         self.variables = VariableUses(workspace, extras.job.env)
         self._matcher = Matcher(workspace, self.roles, not extras.job.workdir)
-        self.leftovers = self._matcher.leftovers
+        self.path_notes = self._matcher.path_notes
         self._main = processes.main_walk()
         # Modules that only a string names get their own walk, since the job may not need them.
         self.optional = Walk(self._main.workspace, findings.quiet(), units=dict(self._main.units))
         self.optional.relative_roots = self._main.relative_roots
         self.matches: list[Match] = []
-        self.first_given: UseSite | None = None  # Of a file that the code does not name.
+        self.first_given: UseSite | None = None  # Where a command or config first adds a file.
         self.overridden: set[str] = set()  # The keys of the command and of its configs.
         self._matches_names = bool(extras.commands) and workspace.scope != "minimal"
         self._followed_units: set[tuple[Path, GraphNode]] = set()
@@ -73,14 +73,14 @@ class Collector:
             self._follow_given()
             for walk, units in new:
                 self._follow_code(walk, units)
-            while self._matches_names and self.leftovers.unmatched:
-                self._follow_name(self.leftovers.unmatched.pop(0))
+            while self._matches_names and self.path_notes.unmatched:
+                self._follow_name(self.path_notes.unmatched.pop(0))
             for match in self.matches:  # The new code may read what seemed only to be written.
                 self._offer(match)
             self._open_files()
             self._processes.run()
             complete_walk(self.optional)
-        for folder in (*self.leftovers.folders, *self._processes.commands.folders):
+        for folder in (*self.path_notes.folders, *self._processes.commands.folders):
             self.data.keep_folder(existing_folder(folder))
 
     def match_names(self) -> None:
@@ -92,7 +92,7 @@ class Collector:
                 for path in unit.facts.paths:
                     is_name = path.key or "." in path.pattern.rest or "/" in path.pattern.rest
                     if is_name and path.pattern.start == "cwd" and path.key not in self.overridden:
-                        self.leftovers.unmatched.append(mentions.mention(unit, path))
+                        self.path_notes.unmatched.append(mentions.mention(unit, path))
         self.run()
 
     def skip_opening(self, files: list[Path]) -> None:
@@ -175,7 +175,7 @@ class Collector:
             return
         match.evidence = evidence
         if evidence is not Evidence.WORD and mention.home is None:
-            self.leftovers.folders.add(match.pattern)
+            self.path_notes.folders.add(match.pattern)
         if evidence is Evidence.OUTPUT:
             return
         count, sent = len(self.data.files), self._send(match, evidence)
@@ -198,7 +198,7 @@ class Collector:
 
     def _look_into(self, match: Match, files: list[Path]) -> None:
         mention = match.mention
-        # A guess from a config is too weak to make more guesses from.
+        # A file that only matches a name in a config is not read for more paths.
         is_exact = mention.origin is Origin.CONFIG and not match.is_by_name
         is_chosen = mention.origin is Origin.COMMAND or is_exact
         for file in files:

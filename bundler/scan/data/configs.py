@@ -36,7 +36,7 @@ def is_config(file: Path) -> bool:
 
 
 def may_be_settings(file: Path) -> bool:
-    """Of a file that the command chooses."""
+    """Whether a file that the command names may hold settings."""
     return is_config(file) or file.suffix in (".py", ".txt", ".args", ".in", ".inp", ".lst", "")
 
 
@@ -45,7 +45,7 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
     if file.stat().st_size > _LARGEST_SETTINGS:
         return
     key, content = "", read_text(file, "replace")
-    if "\0" in content:  # It is binary data.
+    if "\0" in content:  # The file is binary.
         return
     for number, line in enumerate(content.splitlines(), 1):
         for match in _STRING.finditer(line):

@@ -30,16 +30,16 @@ _MOST_EVIDENCE = {Origin.WIDENED_CONFIG: Evidence.WORD, Origin.UNCHOSEN: Evidenc
 
 
 @dataclass
-class Leftovers:
-    """What mentions say beside their matches."""
+class PathNotes:
+    """What the matcher learns from mentions, apart from the files that they match."""
 
-    absent: list[tuple[PathMention, Path]] = field(default_factory=list)  # Sure to be read.
-    on_host: list[tuple[PathMention, Path]] = field(default_factory=list)  # Outside the project.
-    computed: list[UseSite] = field(default_factory=list)  # It could be any file of the project.
-    unmatched: list[PathMention] = field(default_factory=list)  # It may still be a bare name.
+    absent: list[tuple[PathMention, Path]] = field(default_factory=list)  # Missing inputs.
+    on_host: list[tuple[PathMention, Path]] = field(default_factory=list)  # Outside paths.
+    computed: list[UseSite] = field(default_factory=list)  # Paths whose whole name is computed.
+    unmatched: list[PathMention] = field(default_factory=list)  # Each may still be a bare name.
     written: set[Path] = field(default_factory=set)
     globs: set[Path] = field(default_factory=set)
-    folders: set[Path] = field(default_factory=set)  # The job may write into these.
+    folders: set[Path] = field(default_factory=set)  # Folders that the job may write into.
 
 
 class Matcher:
@@ -47,7 +47,7 @@ class Matcher:
         """With `--workdir`, the job does not work in a copy of the project."""
         self._workspace, self._project = workspace, workspace.project
         self._roles, self._has_own_copy = roles, has_own_copy
-        self.leftovers = Leftovers()
+        self.path_notes = PathNotes()
         self._code: set[Path] = set()
         self._code_folders = {workspace.project.cwd, *workspace.project.cwd.parents}
         self._words: set[str] = set()  # Each part of each path that the job spells out.
@@ -59,7 +59,7 @@ class Matcher:
         self._words.update(word for p in unit.facts.paths for word in p.pattern.rest.split("/"))
 
     def of_string(self, argument: ProgramArgument, origin: Origin) -> Iterator[Match]:
-        """Of a command, a config or a value. Its parts count only if it is no path as a whole."""
+        """Matches a string of a command or a config. Its parts count only if it is no path."""
         for index, mention in enumerate(mentions_in(argument, origin)):
             if origin >= Origin.UNCHOSEN:
                 self._words.update(mention.text.split("/"))
@@ -75,10 +75,10 @@ class Matcher:
         if names_anything(pattern, mention.cwd):
             is_beside_code = path.pattern.is_relative_to_code and GAPS.search(str(pattern))
             if path.use == "list" or (is_beside_code and not is_output):
-                self.leftovers.computed.append(mention.site)
+                self.path_notes.computed.append(mention.site)
             return None
         if is_output:
-            self.leftovers.written.add(pattern)
+            self.path_notes.written.add(pattern)
         place = self._in_job(pattern, mention) if path.pattern.start == "absolute" else pattern
         if place is None:
             return None
@@ -87,9 +87,9 @@ class Matcher:
         if mention.home is None and (is_run or place.is_relative_to(self._project.root)):
             self._note_folder(mention, place, path)
         if path.use == "list" and mention.home is None and GAPS.search(str(place)):
-            self.leftovers.globs.add(place)
+            self.path_notes.globs.add(place)
         if is_run and path.use == "read" and not (GAPS.search(str(place)) or os.path.exists(place)):
-            self.leftovers.absent.append((mention, place))
+            self.path_notes.absent.append((mention, place))
         return match
 
     def by_name(self, mention: PathMention, name: str) -> Iterator[Match]:
@@ -98,7 +98,7 @@ class Matcher:
         named = (place for place in inventory.named(name) if place != mention.cwd / name)
         places = [place for place in named if self._is_data(place, place, mention)]
         for place in places:
-            # The rest of its path must come from somewhere too.
+            # The job must also spell out the rest of the path.
             above = place.parents[name.count("/") :]
             if not all(f.name in self._words or f in self._code_folders for f in above):
                 most = Evidence.WORD
@@ -112,7 +112,7 @@ class Matcher:
         patterns = list(patterns_of(mention, self._project.root))
         if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
             if mention.origin is Origin.COMMAND and patterns[0] == mention.cwd:
-                self.leftovers.computed.append(mention.site)
+                self.path_notes.computed.append(mention.site)
             return None
         is_absolute = mention.text.startswith(("/", "~"))
         places = (
@@ -127,14 +127,14 @@ class Matcher:
         if inside and mention.origin >= Origin.CODE and "/" in mention.text:
             self._note_output(mention, inside[0])
         if not is_absolute and not any(map(os.path.exists, inside)):
-            self.leftovers.unmatched.append(mention)
+            self.path_notes.unmatched.append(mention)
         return None
 
     def _in_job(self, absolute: Path, mention: PathMention) -> Path | None:
         """Returns None for a path that means the host's own."""
         inside = self._project.inner_path(absolute) if self._has_own_copy else None
         if inside is None and mention.origin >= Origin.CODE:
-            self.leftovers.on_host.append((mention, absolute))
+            self.path_notes.on_host.append((mention, absolute))
         return inside
 
     def _match(self, mention: PathMention, pattern: Path, most: Evidence) -> Match | None:
@@ -157,21 +157,21 @@ class Matcher:
 
     def _note_folder(self, mention: PathMention, place: Path, path: PathUse) -> None:
         if path.use == "mkdir" or (path.is_base and os.path.isdir(place)):
-            self.leftovers.folders.add(place)
+            self.path_notes.folders.add(place)
         elif path.use == "write":
-            self.leftovers.folders.add(place.parent)
+            self.path_notes.folders.add(place.parent)
         elif ".." in path.pattern.rest:
             self._note_output(mention, place)
 
     def _note_output(self, mention: PathMention, place: Path) -> None:
-        """It may be a file to write. One beside the project changes the job's layout."""
+        """Notes a path that the job may write. One beside the project changes the job's layout."""
         is_inside = place.is_relative_to(self._project.root)
         writing = {"write", "pass"} if mention.origin is Origin.COMMAND else {"write"}
         if is_inside or writing & roles_of(mention, self._roles):
-            self.leftovers.folders.add(place.parent)
+            self.path_notes.folders.add(place.parent)
 
 
 def existing_folder(pattern: Path) -> Path:
-    """The deepest one at or above it."""
+    """The deepest folder that exists at or above the path."""
     folder = before_gaps(pattern)
     return next(filter(os.path.isdir, (folder, *folder.parents)))

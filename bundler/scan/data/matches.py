@@ -18,9 +18,9 @@ class Match:
     mention: PathMention
     pattern: Path
     places: list[Path]
-    most: Evidence = Evidence.INPUT  # Less, where this job may well not come to use the mention.
+    most: Evidence = Evidence.INPUT  # It is lower if this job may never use the mention.
     is_by_name: bool = False  # Only the end of each place's path was given.
-    # As last judged. More code may be found later, and with it more uses.
+    # The evidence so far. More code may be found later, and with it more uses.
     evidence: Evidence | None = None
     roles: frozenset[Role] = frozenset()
     is_too_large: bool = False

@@ -54,7 +54,7 @@ class PathMention(NamedTuple):
 def mentions_in(argument: ProgramArgument, origin: Origin) -> Iterator[PathMention]:
     """The whole string first, and then each part of it that could be a path by itself."""
     key, text, site, cwd, use = argument
-    if len(text) > _LONGEST or "\0" in text or "${now:" in text:  # The last is new at each run.
+    if len(text) > _LONGEST or "\0" in text or "${now:" in text:  # Hydra's `now` is new each run.
         return
     plain = _INTERPOLATION.sub(GAP, text)
     for piece in dict.fromkeys([plain, *_SEPARATORS.split(plain), *_paths_with_equals(plain)]):
@@ -65,7 +65,7 @@ def mentions_in(argument: ProgramArgument, origin: Origin) -> Iterator[PathMenti
 def patterns_of(mention: PathMention, root: Path) -> Iterator[Path]:
     """What a string of a command or a config may mean, the likeliest first."""
     text = mention.text.removeprefix(ANCHOR)
-    if text.startswith(f"{GAP}/"):  # As `${paths.root}/data`.
+    if text.startswith(f"{GAP}/"):  # An example is `${paths.root}/data`.
         text = text[2:]
     bases = [mention.cwd]
     if mention.site.file and mention.origin is not Origin.COMMAND:
@@ -92,7 +92,7 @@ def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
 
 
 def names_anything(pattern: Path, cwd: Path) -> bool:
-    """Whether it could be any file of the project, as `f"{folder}/{name}"` could."""
+    """Whether the path could be any file of the project, as `f"{folder}/{name}"` could."""
     fixed = before_gaps(pattern)
     rest = str(pattern.relative_to(fixed))
     return cwd.is_relative_to(fixed) and not GAPS.sub("", rest).strip("/.")

@@ -24,13 +24,13 @@ from bundler.scan.source.flows import Role
 from bundler.scan.workspace import Workspace
 
 MOST_BYTES = 100_000_000
-FAULT_CODES = ("secret-file", "lfs-pointer", "unreadable-file")  # Of files that must not travel.
+FAULT_CODES = ("secret-file", "lfs-pointer", "unreadable-file")  # Why a file must not travel.
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _LARGEST_POINTER = 1024
 
 
 class Evidence(IntEnum):
-    """How much says that the job needs a place."""
+    """How sure it is that the job needs a file or a folder."""
 
     OUTPUT = 0  # It is only written. It stays, and the job gets an empty folder.
     WORD = 1  # A word happens to match. What git tracks of it travels, if that fits.
@@ -69,8 +69,8 @@ class DataFiles:
     findings: Findings
     files: dict[tuple[Home | None, Path], BundledFile] = field(default_factory=dict)
     folders: set[Path] = field(default_factory=set)
-    used: set[Path] = field(default_factory=set)  # Those that a mention brings, not widening.
-    has_unguarded_path: bool = False  # As in `CommandResolver`.
+    used: set[Path] = field(default_factory=set)  # The files that the job names.
+    has_unguarded_path: bool = False  # A program that is no Python gets a computed path.
     # Inputs count only against each other, so that no guess can crowd one out.
     _inputs: _Total = field(default_factory=_Total)
     _all: _Total = field(default_factory=_Total)
@@ -78,12 +78,12 @@ class DataFiles:
     def add(
         self, file: Path, home: Home | None, site: UseSite, why: str, content: bytes | None = None
     ) -> None:
-        """With no check."""
+        """Adds the file without checking its size or its content."""
         self.files.setdefault((home, file), BundledFile(file, home, content))
         self.findings.link(site, GraphNode.file(file), why)
 
     def keep_folder(self, folder: Path) -> None:
-        """One outside the project gives the job's working folder the levels that lead to it."""
+        """Has the job make the folder. For one outside the project, its parents are made too."""
         if self.workspace.files.owns(folder) and not self.workspace.selection.is_data(folder):
             self.folders.add(folder)
 
@@ -135,7 +135,7 @@ class DataFiles:
         home: Home | None = None,
         is_run: bool = False,
     ) -> bool:
-        """Whatever its size. Says whether it travels."""
+        """Adds a file of any size, unless it must not travel. Says whether it was added."""
         if os.path.isdir(file):
             if home is None:
                 self.keep_folder(file)
@@ -172,7 +172,7 @@ class DataFiles:
     def _fault_of(
         self, file: Path, evidence: Evidence, content: bytes | None
     ) -> tuple[str, str, str] | None:
-        """A code, what is wrong, and the fix."""
+        """Returns the code, the reason and the fix, if the file must not travel."""
         project = self.workspace.project
         if content is None and not os.access(file, os.R_OK):
             return "unreadable-file", "cannot be read", "check its permissions"
@@ -234,7 +234,7 @@ class DataFiles:
 
 
 def subject_of(site: UseSite) -> str:
-    """A message follows its file and line, which are then its subject."""
+    """The subject of a message. If the site has a file, its name and line come first instead."""
     return "" if site.file else "the job "
 
 

@@ -44,7 +44,7 @@ def host_inputs(collector: Collector, reach: Reach) -> tuple[HostInput, ...]:
     """What the job reads outside the project and this machine has, so the host must have it too."""
     workspace, findings = collector.data.workspace, collector.data.findings
     found: dict[str, HostInput] = {}
-    for mention, pattern in collector.leftovers.on_host:
+    for mention, pattern in collector.path_notes.on_host:
         folder = before_gaps(pattern)
         is_provided = workspace.selection.is_data(pattern) or _OF_THE_SYSTEM.match(str(pattern))
         if is_provided or len(folder.parts) < 2 or workspace.selection.matches_exclude(folder):
@@ -137,8 +137,8 @@ def _chosen_below(collector: Collector, match: Match, folder: Path) -> Iterator[
 
 def _report_absent(collector: Collector) -> None:
     workspace, findings = collector.data.workspace, collector.data.findings
-    for mention, file in collector.leftovers.absent:
-        is_made = any(file.is_relative_to(each) for each in collector.leftovers.written)
+    for mention, file in collector.path_notes.absent:
+        is_made = any(file.is_relative_to(each) for each in collector.path_notes.written)
         if not (is_made or workspace.selection.excludes(file)):
             message = f"reads {workspace.project.show(file)}, which does not exist here"
             hint = "if the job, --mount or an earlier job supplies it, say so with --exclude"
@@ -150,14 +150,14 @@ def _report_computed(collector: Collector) -> None:
     severity: Severity = "warning" if workspace.scope == "minimal" else "minor"
     if workspace.content.include:  # The user has said which files those may be.
         return
-    for site in (s for s in collector.leftovers.computed if s.file and s.file.suffix == ".py"):
+    for site in (s for s in collector.path_notes.computed if s.file and s.file.suffix == ".py"):
         message = "builds a path whose file name is computed"
         hint = "send the files that it may mean with --include"
         findings.report(severity, "dynamic-path", site, message, hint)
 
 
 def note_outputs(collector: Collector) -> None:
-    """Not for a function's plain bundle, whose bytes must not depend on earlier runs."""
+    """Notes the earlier outputs that stay. Only a widened bundle may depend on those."""
     data, names = collector.data, set()
     for match in collector.matches:
         place = match.places[0]

@@ -41,7 +41,7 @@ class Roles:
         return self._reached((file if node.startswith("@") else None, node))
 
     def of_setting(self, key: str, is_argument: bool) -> frozenset[Role]:
-        """Of an option, a variable or a config's key. A word with no key is in `sys.argv`."""
+        """The roles of an option, a variable or a config's key. A bare word is in `sys.argv`."""
         name = key.rpartition(".")[2]
         is_named = name and (self._users_of(name) or self._users_of(name.replace("_", "-")))
         if is_argument and not is_named:
@@ -58,13 +58,13 @@ class Roles:
                 roles |= own_roles
                 pending += sorted(following - seen, key=str)
                 seen |= following
-            if pending:  # Where it goes from there is not known.
+            if pending:  # The search was cut short, so the value may go anywhere.
                 roles.add("pass")
             self._known[starts] = frozenset(roles)
         return self._known[starts]
 
     def _step(self, home: Path | None, node: str, files: set[Path]) -> tuple[set[Role], set[Start]]:
-        """`files` are those that the value has been in. It gains those that it may enter."""
+        """Follows the value one step, and adds to `files` those that it may enter."""
         roles: set[Role] = set()
         following: set[Start] = set()
         library_roles: set[Role] = set()
@@ -84,12 +84,12 @@ class Roles:
                 is_defined |= function in flows.defined and bool(targets)
         if library_roles and not is_defined:
             roles |= library_roles
-            if not slot.isdigit():  # It may become an attribute, as of a dataclass.
+            if not slot.isdigit():  # A keyword may become an attribute, as in a dataclass.
                 following.add((None, slot))
         return roles, following
 
     def _defines(self, file: Path, function: str, node: str) -> bool:
-        """Whether it has the function that the node is an argument of."""
+        """Whether the file defines the function that the node is an argument of."""
         headers = [f"{kind} {function}(".encode(errors="replace") for kind in ("def", "class")]
         sources = (unit.source for unit in self._units.get(file, ()))
         return "#" in node and any(header in source for source in sources for header in headers)
@@ -114,5 +114,5 @@ class Roles:
 
     def _read(self, units: Iterable[Unit]) -> Iterator[Flows]:
         for unit in units:
-            with suppress(SyntaxError):  # The walk reports it.
+            with suppress(SyntaxError):  # The walk reports a syntax error.
                 yield self._parser.flows(unit.source, unit.facts.aliases)

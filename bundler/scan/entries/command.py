@@ -72,7 +72,7 @@ class CommandResolver:
     files: dict[Path, UseSite] = field(
         default_factory=dict
     )  # Shell scripts, notebooks and binaries.
-    dotenv_files: dict[Path, UseSite] = field(default_factory=dict)  # Which a shell sources.
+    dotenv_files: dict[Path, UseSite] = field(default_factory=dict)  # A shell sources these.
     executables: set[Path] = field(default_factory=set)  # Started by their own paths.
     folders: set[Path] = field(default_factory=set)
     distributions: dict[Distribution, UseSite] = field(default_factory=dict)
@@ -174,7 +174,7 @@ class CommandResolver:
                 self._add_make(start)
             if name in _ONLY_WRITE and "-a" not in start.words:
                 self._add_arguments(start, [w for w in start.words[1:] if w[:1] != "-"], "write")
-            elif not (name == "rm" and _is_forced(start.words)):  # That needs none of its files.
+            elif not (name == "rm" and _is_forced(start.words)):  # `rm -f` needs none of its files.
                 self._add_launched(start, start.words)
 
     def _add_make(self, start: Invocation) -> None:

@@ -33,7 +33,7 @@ Use = Literal[
     "text",  # Any string.
     "path",  # Made by path operations.
     "read",  # Under no `if` or `try`.
-    "may read",  # Or appended to.
+    "may read",  # The file may be read or appended to.
     "list",
     "test",  # Only its existence matters.
     "write",
@@ -81,7 +81,7 @@ class Facts:
     dynamic_sys_paths: list[Mention] = field(default_factory=list)
     dynamic_code: list[Mention] = field(default_factory=list)  # Calls of `exec`.
     program_starts: list[ProgramStart] = field(default_factory=list)
-    variables: list[Mention] = field(default_factory=list)  # Of the environment, which it reads.
+    variables: list[Mention] = field(default_factory=list)  # Environment variables it reads.
     variables_set: set[str] = field(default_factory=set)
     dotenv_loads: list[Mention] = field(default_factory=list)  # With the file's name, if given.
     metadata_lookups: list[Mention] = field(default_factory=list)

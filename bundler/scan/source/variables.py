@@ -25,12 +25,12 @@ def variables_of_call(call: ast.Call, name: str, texts: Texts) -> Iterator[str]:
     """A name has a GAP for each part that is computed."""
     if name in _READERS:
         yield texts.of(argument(call, 0, "key")) or GAP
-    elif name.endswith("dotenv_values"):  # It gives a dictionary, which the guard cannot watch.
+    elif name.endswith("dotenv_values"):  # The guard cannot watch its dictionary.
         yield GAP
     elif name == "os.path.expandvars":
         yield from (each for each, _ in variables_in_text(texts.of(argument(call, 0)) or ""))
     for given in call.keywords:
-        if given.arg == "envvar":  # Of click and typer.
+        if given.arg == "envvar":  # click and typer take this keyword.
             yield texts.of(given.value) or GAP
 
 

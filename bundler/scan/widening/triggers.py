@@ -47,7 +47,7 @@ def widening_triggers(
             yield from ((unit.site(mention.line), what) for mention in mentions)
         if unit.facts.changes_folder:
             yield unit.site(None), "changes the working folder"
-    yield from ((site, "builds a path that is computed") for site in collector.leftovers.computed)
+    yield from ((site, "builds a path that is computed") for site in collector.path_notes.computed)
     yield from ((site, "starts a program that is computed") for site in processes.commands.computed)
     if site := collector.first_given:
         yield site, "names a file that the code does not"

@@ -26,7 +26,7 @@ _LOADED_AT_START = ("os", "io", "abc", "stat", "codecs", "site", "encodings")
 
 
 def call(run: Run, folder: Path) -> int:
-    if guard.VARIABLE in os.environ:  # A venv of ours has loaded it already.
+    if guard.VARIABLE in os.environ:  # In a venv of ours, the guard is loaded already.
         importlib.import_module("bundle_runner.guard.hooks")
     _enter_project(run)
     if os.environ.pop(MPI_VARIABLE, None):
@@ -63,7 +63,7 @@ def _enter_project(run: Run) -> None:
     os.environ["PYTHONPATH"] = os.environ.pop("BUNDLE_PYTHONPATH")
     os.environ[context.CALLER_VARIABLE] = str(os.getpid())
     sys.path[:1] = os.environ["PYTHONPATH"].split(os.pathsep)
-    # The project's `random.py` hides the standard one at home, and we may have imported that.
+    # On the laptop a project's `random.py` hides the standard one, which the runner has imported.
     for name in {s.module for s in run.manifest.sources if s.module} & sys.modules.keys():
         if getattr(sys.modules[name], "__file__", None) and name not in _LOADED_AT_START:
             del sys.modules[name]

@@ -281,9 +281,9 @@ class Manifest:
     relocations: dict[str, str] = field(default_factory=dict)  # Absolute paths, with their places.
     relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
     time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
-    reads_stdin: bool = False  # The command may.
+    reads_stdin: bool = False  # The command may read its input.
     runner: int = 0  # The version of the runner inside. From 1, it has the guard and STDOUT.
-    globs: tuple[str, ...] = ()  # That the code lists, as places.
+    globs: tuple[str, ...] = ()  # The patterns that the code lists, as places.
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     id: str = ""

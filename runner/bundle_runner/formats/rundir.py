@@ -282,13 +282,13 @@ class RunSpec:
     is_attached: bool = False  # A terminal is attached, so breakpoints stop in pdb.
     escalates: bool = False  # The laptop queues it again after a time limit, with more time.
     is_guarded: bool = False
-    is_on_laptop: bool = False  # It stands in for a cluster's job, as under `bundle run`.
-    laptop_root: str = ""  # The project's folder there.
-    relocations: dict[str, str] = field(default_factory=dict)  # Beside the manifest's.
-    hidden_variables: tuple[str, ...] = ()  # Of the laptop's, what a cluster lacks.
-    later_variables: dict[str, str] = field(default_factory=dict)  # For a worker's newer bundle.
-    secrets: tuple[str, ...] = ()  # Their names.
-    # sent: it is in STDIN. withheld: the laptop's command had one, so reading must fail.
+    is_on_laptop: bool = False  # The job runs on the laptop, as under `bundle run`.
+    laptop_root: str = ""  # The project's folder on the laptop.
+    relocations: dict[str, str] = field(default_factory=dict)  # These add to the manifest's.
+    hidden_variables: tuple[str, ...] = ()  # The laptop's variables that a cluster would lack.
+    later_variables: dict[str, str] = field(default_factory=dict)  # A newer bundle's variables.
+    secrets: tuple[str, ...] = ()  # The names of the secrets, without their values.
+    # "sent": the input is in STDIN. "withheld": it stayed on the laptop, so reading must fail.
     stdin: Optional[Literal["sent", "withheld"]] = None
     splits_output: bool = False  # The command's output goes to STDOUT, and not to the log.
     format: int = FORMAT

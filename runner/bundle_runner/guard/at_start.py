@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 if "BUNDLE_GUARD" in os.environ and sys.hexversion >= 0x03090000:
     __import__("bundle_runner.guard.hooks")
 
-# It hides any other of its name, which must still run.
+# This module hides any other `sitecustomize`, which must still run.
 _others = [folder for folder in sys.path if not folder.endswith("runner.pyz")]
 _spec = PathFinder.find_spec("sitecustomize", _others)
 if _spec and _spec.loader:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 _STANDARD_LIBRARY = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
 _OURS = ("bundle_runner.guard", "bundle_runner.calls.import_hook")
-# These search for code, settings and earlier runs by themselves, and the result does not change.
+# These tools search for code, settings and earlier runs, which does not change the job's result.
 _TOOLS = {
     *("importlib.metadata", "importlib_metadata", "pkg_resources", "setuptools", "pkgutil", "site"),
     *("zipimport", "traceback", "warnings", "_py_warnings", "inspect", "pdb"),
@@ -60,7 +60,7 @@ class Caller:
 
     @property
     def is_saving(self) -> bool:
-        """Whether a library is writing a file, before which many test for it."""
+        """Whether a library is saving a file. Many libraries test for the file first."""
         names = (frame.f_code.co_name.lstrip("_") for frame in self._library_frames())
         return any(name.startswith(_SAVES) for name in names)
 
@@ -84,7 +84,7 @@ class Caller:
         return f"{line}, through {library}," if library else line
 
     def _library_frames(self) -> list[FrameType]:
-        """Those between the call and the project's own code."""
+        """The frames between the call and the project's own code."""
         own = (index for index, frame in enumerate(self._frames) if self._is_in_project(frame))
         return self._frames[: next(own, None)]
 

@@ -163,7 +163,7 @@ class Checks:
         return self._table.get(kind, name) is not None
 
     def _lacking(self, place: str) -> str | None:
-        """What the laptop has there. Anything below an unlisted folder counts as a file."""
+        """The kind of entry that only the laptop has. Below an unlisted folder, all are files."""
         kind = self._table.get(table.PLACE, place)
         if kind is None and self._is_unlisted(os.path.dirname(place)):
             kind = table.FILE
@@ -211,7 +211,7 @@ class Checks:
         return True
 
     def _note_rmtree(self, caller: Caller) -> bool:
-        """What a job removes unread makes no difference."""
+        """Notes a folder that `rmtree` is removing, whose content then makes no difference."""
         frame = caller.within("rmtree")
         if frame:
             self.after_removal(frame.f_locals["path"])
@@ -265,11 +265,11 @@ class Checks:
         self._stop(f"{caller.line} {verb} {shown}, which {fault}", hint)
 
     def _as_typed(self, place: str) -> str:
-        """From the folder that the job was shipped from."""
+        """The place as a path from the folder that the job was shipped from."""
         return os.path.relpath(f"{self._work}/{place}", self._settings.cwd)
 
     def _stop(self, what: str, hint: str) -> NoReturn:
-        """No exception is raised, since the program could catch it."""
+        """Ends the job. No exception is raised, since the program could catch it."""
         try:
             if not _exists(self._settings.stop_file):
                 _append(self._settings.stop_file, f"{what}\0{hint}\0")
@@ -282,7 +282,7 @@ class Checks:
 
 
 def _absolute(path: Any) -> str:
-    """Empty for a descriptor, and where the current folder has been removed."""
+    """Returns "" for a file descriptor, or if the current folder has been removed."""
     try:
         return os.path.abspath(os.fsdecode(path))
     except (TypeError, OSError):
@@ -298,7 +298,7 @@ def _has_wildcard(text: str) -> bool:
 
 
 def _with_stars_only(pattern: str) -> str:
-    """As the scan reads a pattern."""
+    """Replaces `?` and `[...]` with `*`, as the scan does when it reads a pattern."""
     import re
 
     return re.sub(r"(\?|\[[^\]]+\])+\*?|\*(\?|\[[^\]]+\])+", "*", pattern)

@@ -1,7 +1,7 @@
 """Importing this wraps the few functions through which Python finds files and variables.
 
-An audit hook would see more, and makes `id()` and `deepcopy` several times slower. What is lacking
-is absent, so most calls need a second look only when they fail.
+An audit hook would see more, and makes `id()` and `deepcopy` several times slower. A call for a
+left-out file fails, so most calls are checked only after they have failed.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _task = _settings.task or "\0"
 
 
 class _Wrapper:
-    """An object, since a function would bind `self` where a class keeps it as an attribute."""
+    """Wraps a built-in function. A plain function would bind `self` as a class's attribute."""
 
     def __init__(self, function: Any, module: str) -> None:
         self.__wrapped__, self.__module__, self.__doc__ = function, module, function.__doc__
@@ -60,7 +60,7 @@ class _LookUp(_Wrapper):
 
 
 class _QuickWrapper(partial):  # type: ignore[misc]
-    """For `open`, which some jobs call millions of times. `__call__` in Python is much slower."""
+    """Wraps `open`, which jobs call millions of times. A `__call__` in Python is much slower."""
 
     def __get__(self, instance: object, owner: object = None) -> _QuickWrapper:
         return self
@@ -159,7 +159,7 @@ class _Environ(os._Environ):  # type: ignore[type-arg]  # noqa: SLF001
 
 
 class _LastFinder:
-    """It is asked only for modules that no other finder has."""
+    """This finder is asked only for modules that no other finder has."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if sys.meta_path[-1] is not self:  # A library has added a finder, which goes first.
@@ -174,7 +174,7 @@ def _nothing(*arguments: object) -> None:
 
 
 def _watch_patterns(owner: Any, name: str, folder_and_pattern: Any) -> None:
-    """A listing alone does not show that only some names are wanted."""
+    """Wraps a glob function, since the listings that it makes do not show its pattern."""
     original = getattr(owner, name, None)
 
     def watched(*args: Any, **kwargs: Any) -> Any:

@@ -12,18 +12,18 @@ from _blake2 import blake2b  # `hashlib` would load OpenSSL in every process.
 FORMAT = 1
 
 # The kinds of entries. A place is a path inside the job's working folder.
-PLACE = "place"  # Its note is one of the next three.
+PLACE = "place"  # A place's note is FILE, FOLDER or UNLISTED_FOLDER.
 FILE, FOLDER, UNLISTED_FOLDER = "f", "d", "u"
-# Of a folder: how many of its entries are lacking; and their names, if all of them are folders.
+# A listing's note counts the folder's lacking entries, and may name them if all are folders.
 LISTING = "listing"
-PATTERN = "pattern"  # FOLDER/HEAD*.SUFFIX, which something that is lacking would match.
+PATTERN = "pattern"  # A pattern FOLDER/HEAD*.SUFFIX that a left-out name would match.
 DEEP_PATTERN = "deep"  # The same, for something in a subfolder at any depth.
-WHOLE_PATTERN = "whole"  # A glob of the code's, of which the job has every match.
+WHOLE_PATTERN = "whole"  # A glob in the code, for which the job has every match.
 IN_HOME = "home"  # A name in the laptop's home folder.
-VARIABLE = "variable"  # For these two, the note is the flag that sends it.
+VARIABLE = "variable"  # The note of a variable or a module is the flag that sends it.
 MODULE = "module"
 
-ANYTHING = "?"  # In place of a pattern, where a folder was too large to list.
+ANYTHING = "?"  # This replaces the pattern if a folder was too large to list.
 HEAD_LENGTH = 3
 _DIGEST_BYTES = 8
 
@@ -39,7 +39,7 @@ def encode(entries: dict[tuple[str, str], str]) -> bytes:
 
 class Table:
     def __init__(self, data: bytes) -> None:
-        """An empty one lacks nothing."""
+        """Empty `data` gives a table with no entries."""
         header, *rows = data.decode().splitlines() or [""]
         self._salt = bytes.fromhex(header.partition(" ")[2])
         self._notes = {row[: 2 * _DIGEST_BYTES]: row[2 * _DIGEST_BYTES + 1 :] for row in rows}
@@ -64,7 +64,7 @@ def _digest(salt: bytes, kind: str, name: str) -> str:
 
 
 def _cipher(salt: bytes, kind: str, name: str, data: bytes) -> bytes:
-    """It both encrypts and decrypts."""
+    """XORs the data with a key stream, and so both encrypts and decrypts."""
     blocks = (_bytes(f"{kind}\0{name}\0{start}") for start in range(0, len(data), 64))
     stream = b"".join(blake2b(block, key=salt).digest() for block in blocks)
     return bytes(a ^ b for a, b in zip(data, stream))

@@ -40,7 +40,7 @@ def guard_outcome(run: Run) -> Outcome | None:
 
 
 def forget_stop(run: Run) -> None:
-    """Before the task's next call or attempt."""
+    """Clears the record of a stop, before the task's next call or attempt."""
     _stop_file(run).unlink(missing_ok=True)
 
 

@@ -15,16 +15,19 @@ from bundle_runner.run import Run
 
 
 def relocated_text(text: str, run: Run) -> str:
-    """Of source code or a shell line, where a path stands with no quotes of ours."""
+    """Relocates the paths in source code or a shell line, where we cannot quote them."""
     changed = relocate(text, run.relocations)
     if changed != text and not re.fullmatch(r"[\w@%+=,./-]+", str(run.work)):
-        message = f"{run.work} cannot stand in code for the project's path, for its characters"
-        raise HostError(message, "write that path relative to the project, or set another `root`")
+        message = f"the job's folder {run.work} has characters that would need quotes in your code"
+        raise HostError(
+            message,
+            "replace the project's absolute path with a relative one, or set another `root`",
+        )
     return changed
 
 
 def dotenv_files(run: Run) -> Iterator[tuple[str, bytes]]:
-    """Each place with its content. It holds no value: each line refers to a variable."""
+    """Yields each `.env` file's place and content. Its lines refer to the job's variables."""
     places = [each.dotenv for each in run.manifest.variables if each.dotenv]
     stored = [
         match for name in run.spec.env if (match := re.fullmatch(rundir.DOTENV_VARIABLE, name))
@@ -42,7 +45,7 @@ def home_variable(run: Run) -> dict[str, str]:
 
 @contextmanager
 def home_with_data(run: Run) -> Iterator[None]:
-    """For `--data ~/x`: a home folder of links to the real one's entries, and to the data."""
+    """For `--data ~/x`, makes a home folder of links to the real one's entries and to the data."""
     data, ours = _data_in_home(run), run.home / rundir.HOME
     if not data:
         yield

@@ -92,7 +92,7 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
 
 
 def task_environment(run: Run, venv: Path) -> dict[str, str]:
-    """With what has a meaning only once the task's folders are laid out."""
+    """Adds the guard and `HOME` to `job_environment`. Both need the task's folders to exist."""
     return job_environment(run, venv) | guard_variable(run) | home_variable(run)
 
 

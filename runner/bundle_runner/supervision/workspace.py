@@ -71,7 +71,7 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     originals = {source.place: run.code / SOURCES / source.path for source in run.manifest.sources}
     linked = hidden | {run.work / place for place in inherited_links}
     inputs: dict[str, tuple[int, ...]] = {}
-    # A second apart, since some file systems keep no finer times.
+    # The files' times are set a second apart, since some file systems keep no finer times.
     ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
     now, files, relocated = time.time(), originals | inherited, set(run.manifest.relocated)
     for place in sorted(files, key=lambda place: -ages.get(place, 0)):
