@@ -13,8 +13,9 @@ from pathlib import Path
 import bundler
 from bundler.api.bundle import file_of
 from bundler.cli import main
-from bundler.jobs import launch
-from bundler.jobs.progress import Progress
+from bundler.launch.history import HISTORY
+from bundler.launch.options import read_request
+from bundler.launch.progress import Progress
 from bundler.transport import agent
 
 counts = Counter(trips=0, scheduler=0)
@@ -63,11 +64,11 @@ def upload(megabytes):
         for _ in range(int(megabytes)):
             file.write(os.urandom(1_000_000))
     bundle = file_of(bundler.build("main:run", include=["data"], python="3.12"))
-    to = launch.replace(launch.Destination.of({}, ""), progress=Marks())
+    request = read_request({}, "").with_bundle(bundle)
     start = time.perf_counter()
-    to.send(bundle).result()
+    HISTORY.launch(request, Marks()).result()
     (end, tally), before = marks["upload"], sent_kb()
-    to.send(bundle).result()
+    HISTORY.launch(request, Marks()).result()
     return {"seconds": end - start, **tally, "again": sent_kb() - before}
 
 

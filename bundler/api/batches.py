@@ -11,13 +11,13 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundler.api.calls import Function
-from bundler.archive.arguments import Call
 from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.launch import Destination, Options
-from bundler.jobs.many_calls import order_of, submit_orders
+from bundler.launch.history import HISTORY
+from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.options import Options, read_request
+from bundler.launch.request import Request
 from bundler.serialize import Arguments
 from bundler.serialize.job_results import Origin
 from bundler.serialize.packing import Packer
@@ -77,9 +77,8 @@ class _HeldBack(Job[Any]):
 @dataclass(eq=False)
 class _Group:
     options: Options
-    destination: Destination
+    request: Request
     packer: Packer
-    first: Function
     orders: list[bytes] = field(default_factory=list)
     jobs: list[_HeldBack] = field(default_factory=list)
 
@@ -109,19 +108,15 @@ class Batch:
         for group in self.groups:
             if group.options == options:
                 return group
-        destination = Destination.of(options, "bundler.batch")
-        packer = destination.packer()
-        self.groups.append(_Group(options, destination, packer, function))
+        request = read_request(options, "bundler.batch")
+        packer = request.code_for_site.new_packer()
+        request = request.with_code(target=function, packer=packer)
+        self.groups.append(_Group(options, request, packer))
         return self.groups[-1]
 
     def _submit(self, group: _Group) -> None:
         if not group.orders:
             return
-        whole = submit_orders(
-            group.destination,
-            group.options,
-            group.orders,
-            lambda to: to.build(group.first, Call(), group.packer),
-        )
+        whole = submit_orders(group.request, group.options, group.orders)
         for call, job in enumerate(group.jobs):
             job.attach_to(handle_of(whole).part(call))

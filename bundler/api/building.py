@@ -10,14 +10,13 @@ from typing import cast
 from bundle_runner.errors import BundleError, warn
 from bundler.api.bundle import Bundle
 from bundler.api.remote import Remote, decorator_options
-from bundler.archive.arguments import Call
-from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, Scope, read_table
 from bundler.config.resources import Resources
+from bundler.contents.arguments import Call
+from bundler.contents.builder import Code, build_bundle
 from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name
-from bundler.scan.modules.environment import running_environment
 
 
 def build(
@@ -65,16 +64,8 @@ def build(
     unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})
     function, commands = _function_or_command(target)
-    request = BuildRequest(
-        project,
-        running_environment(),
-        function,
-        call,
-        content,
-        unapplied=unapplied,
-        commands=commands,
-    )
-    bundle = build_bundle(request, None if output is None else Path(output))
+    code = Code(project, content, function, call, commands, unapplied=unapplied)
+    bundle = build_bundle(code, None if output is None else Path(output))
     for notice in bundle.manifest.warnings:
         warn(describe_notice(notice))
     return Bundle(bundle)

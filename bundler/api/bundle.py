@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from bundler.archive.reader import BundleFile
+from bundler.contents.reader import BundleFile
 
 
 class Bundle:

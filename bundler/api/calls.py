@@ -7,18 +7,19 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import INITIALIZER, Order
-from bundler.archive.arguments import Call
-from bundler.archive.reader import BundleFile
+from bundler.contents.arguments import Call
 from bundler.jobs.debugging import Debugger
-from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, Map, handle_of
-from bundler.jobs.launch import Destination, Options
-from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.maps import EmptyMap
+from bundler.launch.history import HISTORY
+from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.options import Options, read_request
+from bundler.launch.request import Request, Terminal
 from bundler.serialize import Arguments
 
 Function = Callable[..., Any]
@@ -29,11 +30,10 @@ def submit_call(
     function: Function, args: Sequence[object], kwargs: Mapping[str, object], options: Options
 ) -> Job[Any]:
     check_fit(function, args, kwargs)
-    destination = Destination.of(options, _name(function))
-    destination = destination.asking(is_attached=bool(options.get(ATTACHED)))
-    return HISTORY.submit(
-        destination, lambda to: to.build_and_send(lambda to: to.build(function, Call(args, kwargs)))
+    request = read_request(options, _name(function)).with_code(
+        target=function, call=Call(args, kwargs)
     )
+    return HISTORY.launch(replace(request, terminal=Terminal(bool(options.get(ATTACHED)))))
 
 
 def submit_map(
@@ -57,21 +57,23 @@ def submit_map(
         for place, value in enumerate(rows[0])
         if rows[1:] and all(row[place] is value for row in rows)
     }
-    destination = Destination.of(options, _name(function))
-    packer = destination.packer()
+    request = read_request(options, _name(function))
+    packer = request.code_for_site.new_packer()
     own = ({place: value for place, value in enumerate(row) if place not in shared} for row in rows)
     orders = [order_of(Order(call), None, packer.arguments(a, True)) for call, a in enumerate(own)]
     call = Call((), {**shared, **kwargs})
-    return submit_orders(destination, options, orders, lambda to: to.build(function, call, packer))
+    return submit_orders(
+        request.with_code(target=function, call=call, packer=packer), options, orders
+    )
 
 
 def submit_together(
-    destination: Destination,
+    request: Request,
     calls: Sequence[tuple[Function, Arguments]],
     first: tuple[Function, Arguments] | None = None,
 ) -> Map[Any]:
     """One job that makes these calls in turn. Each new process of it calls `first` before them."""
-    packer = destination.packer()
+    packer = request.code_for_site.new_packer()
 
     def pack(number: int, function: Function, arguments: Arguments) -> bytes:
         return order_of(Order(number), *packer.call(function, arguments))
@@ -79,16 +81,7 @@ def submit_together(
     orders = [pack(number, *call) for number, call in enumerate(calls)]
     orders[0] = (pack(INITIALIZER, *first) if first else b"") + orders[0]
     options = {"calls_per_job": len(calls)}
-    return submit_orders(
-        destination, options, orders, lambda to: to.build(calls[0][0], Call(), packer)
-    )
-
-
-def submit_command(destination: Destination, command: tuple[str, ...]) -> Job[Any]:
-    def build(to: Destination) -> BundleFile:
-        return to.build(None, Call(), commands=(command,))
-
-    return HISTORY.submit(destination, lambda to: to.build_and_send(build))
+    return submit_orders(request.with_code(target=calls[0][0], packer=packer), options, orders)
 
 
 def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from bundler.api.options import ShipOptions, check_names
-from bundler.archive.arguments import Call
+from bundler.config.resources import USUAL_IDLE_TIME
 from bundler.config.units import parse_time
-from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job
-from bundler.jobs.launch import Destination
-from bundler.jobs.work import USUAL_IDLE_TIME, Hold
+from bundler.jobs.job_records import Work
+from bundler.launch.history import HISTORY
+from bundler.launch.options import read_request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,8 +25,5 @@ def hold(
     It ends when it is cancelled, at its time limit, or once it has had no work for `idle`.
     """
     check_names(options, ShipOptions, "bundler.hold")
-    destination = Destination.of({**options, "cluster": cluster}, "bundler.hold")
-    return HISTORY.submit(
-        destination.asking(work=Hold(parse_time(str(idle), "idle"))),
-        lambda to: to.build_and_send(lambda to: to.build(None, Call())),
-    )
+    request = read_request({**options, "cluster": cluster}, "bundler.hold")
+    return HISTORY.launch(replace(request, work=Work(hold_seconds=parse_time(str(idle), "idle"))))

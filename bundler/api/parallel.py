@@ -11,7 +11,7 @@ from bundler.api.calls import Function, submit_call, submit_map
 from bundler.api.options import merged
 from bundler.config.options import check_count
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.launch import Destination, Options
+from bundler.launch.options import Options, read_request
 from bundler.parallel import loop_to_split
 
 
@@ -21,10 +21,10 @@ def submit_split(
     how, options = options["parallel"], {**options, "parallel": False}
     if how is not True and how != "gpu":
         check_count('parallel, if it is not True or "gpu",', how)
-    request = Destination.of(options, "parallel").request
-    if how == "gpu" and not request.cluster.complete(request.resources).gpus:
+    request = read_request(options, "parallel")
+    if how == "gpu" and not request.resources.gpus:
         raise BundleError('parallel="gpu" needs GPUs', "add gpus=N")
-    loop = loop_to_split(function, args, kwargs, request.project)
+    loop = loop_to_split(function, args, kwargs, request.site.project)
     if loop is None:
         return submit_call(function, args, kwargs, options)
     given = (tuple(args), dict(kwargs))

@@ -8,7 +8,7 @@ from typing import Any
 from bundler.api.batches import OPEN_BATCH
 from bundler.api.calls import Function, check_fit, submit_call
 from bundler.jobs.job import Job
-from bundler.jobs.launch import Options
+from bundler.launch.options import Options
 
 
 def route_call(

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from bundle_runner.errors import BundleError
 from bundler.api.bundle import Bundle, file_of
 from bundler.api.options import ShipOptions, check_names
-from bundler.archive.reader import BundleFile, verify
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
+from bundler.contents.builder import write_temporary
+from bundler.contents.reader import BundleFile, verify
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.history import HISTORY
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.launch import Destination
-from bundler.jobs.stored_bundle import fetched_bundle, repeating
+from bundler.jobs.stored_bundle import StoredContents
+from bundler.launch.history import HISTORY
+from bundler.launch.options import read_request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,15 +41,15 @@ def ship(
             f"{bundle!r:.60} is not a bundle", "make one with bundler.build(function)"
         )
     profile = find_cluster(cluster, Project.around()) if cluster or not options.get("on") else None
-    destination = Destination.of({**options, "cluster": profile}, "bundler.ship")
+    request = read_request({**options, "cluster": profile}, "bundler.ship")
     opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
     if not isinstance(bundle, Bundle):
         verify(opened)
-    return HISTORY.submit(destination, lambda to: to.send(opened))
+    return HISTORY.launch(request.with_bundle(opened))
 
 
 def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Job[Any]:
     where = cluster or (None if options.get("on") else job.record.address.name)
-    destination = Destination.of({**options, "cluster": where}, "bundler.ship")
-    destination = replace(destination, request=repeating(job, destination.request))
-    return HISTORY.submit(destination, lambda to: to.send(fetched_bundle(job)))
+    request = read_request({**options, "cluster": where}, "bundler.ship")
+    bundle = write_temporary(StoredContents.of(job.host, job.record).as_given())
+    return HISTORY.launch(replace(request.with_bundle(bundle), earlier=job.record))

@@ -1,1 +1,1 @@
-"""The bundle: how it is built, its one writer and its one reader."""
+"""Opens what earlier releases stored, where today's code alone would not."""

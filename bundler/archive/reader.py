@@ -1,56 +1,21 @@
-"""Reads a bundle as a stream, and trusts nothing in it."""
+"""Bundles from earlier releases. Stored pickles name this module."""
 
 from __future__ import annotations
 
-import hashlib
-import os
+import io
 import pkgutil
-import tarfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterable
+from typing import Any
 
-from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_manifest
-from bundle_runner.formats.records import ShapeError
-from bundler.archive.gunzip import Gunzip
-from bundler.archive.validation import MOST_MANIFEST_BYTES, is_inside, validate
-from bundler.serialize.job_results import Origin
+from bundle_runner.formats.manifest import Manifest
 
-if TYPE_CHECKING:
-    from bundler.archive.git_state import GitState
-
-_DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
-
-
-@dataclass(frozen=True, eq=False)
-class BundleFile:
-    """A bundle on disk, with its manifest read."""
-
-    path: Path
-    manifest: Manifest
-    raw_manifest: bytes
-    # Only for one that was just built: what it was built from, and the Jobs among its arguments.
-    origin: Origin | None = None
-    input_jobs: tuple[object, ...] = ()
-    import_path: tuple[Path, ...] = ()  # The `sys.path` of the project's environment.
-    # For a job's record: the commit, and the arguments as text, which the manifest may cut short.
-    git: GitState | None = None
-    arguments: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> BundleFile:
-        """Reads the manifest alone."""
-        with _opened(Path(path)) as archive:
-            raw_manifest = _manifest_bytes(archive)
-            return cls(Path(path).absolute(), parse_and_validate(raw_manifest), raw_manifest)
-
-    @property
-    def id(self) -> str:
-        return self.manifest.id
+# A runner with no version has a feature if it has the module that came with that feature.
+_MODULE_OF_FEATURE = {
+    "signals": "bundle_runner/supervision/signalling.py",
+    "stage_env": "bundle_runner/venvs/node_copies.py",
+    "shells": "bundle_runner/supervision/shells.py",
+    "escalate": "bundle_runner/supervision/shells.py",
+}
 
 
 class Bundle:
@@ -61,110 +26,11 @@ class Bundle:
         type(self).__init__(self, state["path"])  # type: ignore[call-arg]
 
 
-def parse_and_validate(raw: bytes) -> Manifest:
-    manifest = parse_manifest(raw)
-    validate(manifest, raw)
-    return manifest
+def lacking_features(manifest: Manifest, runner: Iterable[bytes]) -> frozenset[str]:
+    """What a bundle's runner would ignore. Its zip is read only if the manifest has no version."""
+    if manifest.runner:
+        return frozenset()
+    import zipfile
 
-
-def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
-    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
-    expected = {member.path: member for member in bundle.manifest.files}
-    seen = {MANIFEST}
-    with _opened(bundle.path) as archive:
-        if _manifest_bytes(archive) != bundle.raw_manifest:
-            raise ShapeError("it was replaced while in use")
-        while header := archive.next():
-            _check_header(header)
-            if header.name in seen:
-                raise ShapeError(f"it holds {header.name!r} twice")
-            if header.name not in expected:
-                raise ShapeError(f"it holds {header.name!r}, which its manifest does not list")
-            seen.add(header.name)
-            member = expected[header.name]
-            content = _content_of(member, archive, header, checked)
-            yield member, _with_damage_reported(bundle.path, content)
-            for _ in content:
-                pass
-        if missing := expected.keys() - seen:
-            raise ShapeError(f"{min(missing)!r} is missing from it")
-        if not _stream(archive).is_at_end():
-            raise ShapeError("something follows its last member")
-
-
-def verify(bundle: BundleFile) -> None:
-    for _ in members(bundle):
-        pass
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tarfile.TarFile]:
-    with _reporting_damage(path):
-        if not path.stat().st_size and path.is_file():
-            raise ShapeError("it is empty")
-        with open(path, "rb") as file:
-            yield tarfile.TarFile(fileobj=cast(Any, Gunzip(file)))
-
-
-@contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
-    hint = "build it again with `bundle build`, or get a fresh copy"
-    try:
-        yield
-    except ShapeError as error:
-        raise BundleError(f"{path} is not a sound bundle: {error.message}", hint) from None
-    except _DAMAGE_ERRORS as error:
-        is_cut = isinstance(error, EOFError) or "unexpected end" in str(error)
-        reason = "it is cut short" if is_cut else f"it is damaged, or no gzipped tar ({error})"
-        raise BundleError(f"{path} is not a sound bundle: {reason}", hint) from None
-    except OSError as error:
-        raise BundleError(f"cannot read {path}: {error.strerror}", "give a bundle's file") from None
-
-
-def _manifest_bytes(archive: tarfile.TarFile) -> bytes:
-    header = archive.next()
-    if header is None or header.name != MANIFEST:
-        raise ShapeError(f"its first member is not {MANIFEST}")
-    _check_header(header)
-    if header.size > MOST_MANIFEST_BYTES:
-        raise ShapeError(f"its manifest is over the limit of {MOST_MANIFEST_BYTES >> 20} MiB")
-    return b"".join(_content(archive, header))
-
-
-def _check_header(header: tarfile.TarInfo) -> None:
-    if not is_inside(header.name):
-        raise ShapeError(f"its member {header.name!r} lies outside the tree")
-    if header.type not in (tarfile.REGTYPE, tarfile.AREGTYPE) or header.sparse is not None:
-        kind = "a link" if header.issym() or header.islnk() else "not a plain file"
-        raise ShapeError(f"its member {header.name!r} is {kind}")
-
-
-def _content_of(
-    member: Member, archive: tarfile.TarFile, header: tarfile.TarInfo, checked: bool
-) -> Iterator[bytes]:
-    digest = hashlib.sha256()
-    for chunk in _content(archive, header) if header.size == member.size else ():
-        digest.update(chunk if checked else b"")
-        yield chunk
-    if header.size != member.size or (checked and digest.hexdigest() != member.sha256):
-        raise ShapeError(f"{member.path!r} was altered: its hash does not match")
-
-
-def _with_damage_reported(path: Path, content: Iterator[bytes]) -> Iterator[bytes]:
-    with _reporting_damage(path):
-        for chunk in content:  # noqa: UP028  `yield from` would close it with this one.
-            yield chunk
-
-
-def _stream(archive: tarfile.TarFile) -> Gunzip:
-    return cast(Gunzip, archive.fileobj)
-
-
-def _content(archive: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
-    left = header.size
-    while left > 0:
-        chunk = _stream(archive).read_some(left)
-        if not chunk:
-            raise EOFError
-        left -= len(chunk)
-        yield chunk
+    modules = zipfile.ZipFile(io.BytesIO(b"".join(runner))).namelist()
+    return frozenset(name for name, module in _MODULE_OF_FEATURE.items() if module not in modules)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,6 @@ import click
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUNNER
-from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
     MOST_LISTED,
@@ -23,59 +21,20 @@ from bundler.cli.job_views import (
     describe_usage,
     report_job,
 )
+from bundler.cli.steps import StepPrinter
 from bundler.config.units import counted, show_size
 from bundler.jobs.debugging import Debugger
 from bundler.jobs.finding import find_job
 from bundler.jobs.forwarding import await_running
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Record
-from bundler.jobs.progress import Progress
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.not_sent import with_fix
-from bundler.jobs.tracking.outputs import Output, default_destination, list_outputs, pull
+from bundler.jobs.tracking.outputs import default_destination, list_outputs
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.watching import Stdout
 from bundler.sweeps.handle import find_sweep
+from bundler.transfer.fetch import Output, pull
 from bundler.transport.base import ConnectionLost
-
-_NOTICEABLE_BYTES = 4 << 20
-
-
-class StepPrinter(Progress):
-    """Prints each step of a submission, and keeps the job's record once it is queued."""
-
-    def __init__(self) -> None:
-        self.record: Record | None = None
-        self._since = time.monotonic()
-
-    def restarted(self) -> StepPrinter:
-        self._since = time.monotonic()
-        return self
-
-    def done(self, phase: str, text: str) -> None:
-        console.step(phase, text, time.monotonic() - self._since)
-        self.restarted()
-
-    def doing(self, text: str) -> None:
-        console.step("…", text)
-
-    def sending(self, sent: int, total: int) -> None:
-        if sys.stderr.isatty() and total > _NOTICEABLE_BYTES:
-            line = f"{'upload':>9}  {show_size(sent)} of {show_size(total)}" if sent < total else ""
-            click.echo(f"\r\033[K{line}", nl=False, err=True)
-
-    def warn(self, text: str) -> None:
-        console.labelled("warning", text)
-
-    def cached(self, text: str) -> None:
-        self.done("cached", text)
-
-    def queued(self, record: Record) -> None:
-        self.record = record
-        label = backend_named(record.scheduler, record.address).scheduler.capabilities.id_label
-        known_as = f" ({label} job {', '.join(record.tickets)})" if label else ""
-        known_as = f" (in the hold {record.resources.on})" if record.resources.on else known_as
-        self.done("submit", f"job {record.id}{known_as}")
 
 
 class Interrupt(KeyboardInterrupt):

@@ -6,7 +6,8 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from bundler.archive.reader import BundleFile
+from bundler.contents.listing import Contents
+from bundler.contents.reader import BundleFile
 
 if TYPE_CHECKING:
     from bundler.jobs.handle import JobHandle
@@ -22,11 +23,21 @@ def job_named(name: str | os.PathLike[str]) -> JobHandle | None:
     return JobHandle(*find_job(os.fspath(name)))
 
 
-def open_bundle(name: os.PathLike[str], needs_files: bool = True) -> BundleFile:
-    """Without `needs_files`, only a job's manifest is fetched."""
+def open_bundle(name: os.PathLike[str]) -> BundleFile:
+    """A job's bundle is fetched into a temporary file."""
+    contents = open_contents(name)
+    if isinstance(contents, BundleFile):
+        return contents
+    from bundler.contents.writer import write_bundle
+
+    return write_bundle(contents, None)
+
+
+def open_contents(name: os.PathLike[str]) -> Contents:
+    """Of a job, this fetches only the manifest."""
     job = job_named(name)
     if job is None:
         return BundleFile.open(name)
-    from bundler.jobs.stored_bundle import described_bundle, fetched_bundle
+    from bundler.jobs.stored_bundle import StoredContents
 
-    return fetched_bundle(job) if needs_files else described_bundle(job)
+    return StoredContents.of(job.host, job.record).as_given()

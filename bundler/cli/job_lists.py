@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Sequence
 
 from bundle_runner.wrappers.metrics import metrics_of
-from bundler.archive.arguments import read_value
 from bundler.config.resources import as_flags
+from bundler.contents.arguments import read_value
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.tracking.endings import describe_ending

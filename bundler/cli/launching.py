@@ -1,48 +1,46 @@
-"""What the commands that start a job do: find or build the bundle, and submit it."""
+"""Reads a command line into a request, launches that, and stays with the job."""
 
 from __future__ import annotations
 
 import os
 import shlex
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
-from bundler.archive.arguments import bind, keys_of, misfit
-from bundler.archive.reader import BundleFile, verify
+from bundler.backends.scheduler import Plan
 from bundler.cli import console
-from bundler.cli.attach import StepPrinter, stay_with
+from bundler.cli.attach import stay_with
 from bundler.cli.bundle_names import job_named
 from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
     Recipe,
-    announce,
-    build_from,
     has_recipe,
     last_recipe,
     remember,
     target_and_words,
     with_data_offered,
 )
-from bundler.cli.streams import Streams
+from bundler.cli.steps import StepPrinter
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources, as_flags
+from bundler.contents.arguments import bind, keys_of, misfit
+from bundler.contents.builder import Code, write_temporary
+from bundler.contents.listing import Contents
+from bundler.contents.reader import BundleFile, verify
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job import handle_of
-from bundler.jobs.launch import Destination, prerequisites
-from bundler.jobs.request import Request
-from bundler.jobs.submitting.holds import cluster_of_hold, in_hold
-from bundler.jobs.submitting.submit import backend_of, dry_run
-from bundler.jobs.submitting.variables import refuse_secret_settings
-from bundler.jobs.work import Hold, OneCall, RunCommand, Shell
+from bundler.jobs.job_records import Work
+from bundler.jobs.site import Site
+from bundler.launch.options import read_prerequisites
+from bundler.launch.request import Request, Terminal, cluster_of_hold
+from bundler.launch.steps import dry_run, launch
+from bundler.launch.variables import refuse_secret_settings
 from bundler.project.inventory import ignore_spec
 from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import project_environment
 
-Build = Callable[[Destination], BundleFile]
 Flags = dict[str, tuple[str, ...]]  # By name, the words of each.
 
 
@@ -54,17 +52,18 @@ class CommandLineTarget:
     content: Content
     words: tuple[str, ...] = ()
     arguments: ArgumentFlags = field(default_factory=ArgumentFlags)
-    instead: RunCommand | Shell | Hold | None = None  # Done in place of the bundle's entry.
+    instead: Work | None = None  # It is done in place of the bundle's entry.
 
 
-def launch(
+def launch_typed(
     typed: CommandLineTarget,
     cluster: str | None,
     resources: Resources,
     how: LaunchFlags,
     then: Callable[[JobHandle], int] | None = None,
 ) -> int:
-    project, printer = Project.around(), StepPrinter()
+    """`then` is done with the queued job, in place of showing its output and result."""
+    project = Project.around()
     refuse_secret_settings(resources.env, project)  # `remember` would write a secret to disk.
     what, words = target_and_words(typed.what, typed.words)
     typed, earlier = replace(typed, what=what, words=words), job_named(what) if what else None
@@ -75,46 +74,74 @@ def launch(
     )
     if typed.instead:
         cluster = cluster or default_cluster(project) or LOCAL
-    after = (
-        *prerequisites(how.after),
-        *prerequisites(how.after_any, must_succeed=False),
-        *prerequisites(how.inputs_from, gives_files=True),
-    )
+    work, has_streams = typed.instead or Work(), not (then or how.dry_run)
     request = Request(
-        project,
-        find_cluster(cluster, project),
+        Site(project, find_cluster(cluster, project)),
+        Code(project, typed.content),
         resources,
-        typed.instead or OneCall(),
-        after=after,
-        excluded=typed.content.exclude,
+        work,
+        read_prerequisites(vars(how)),
+        terminal=Terminal(
+            is_attached=not (how.detach or work.terminal),
+            passes_input=has_streams,
+            shows_output=has_streams and not (how.detach or how.as_json),
+        ),
     )
-    request = replace(in_hold(request), is_attached=not (how.detach or typed.instead == Shell()))
-    is_shipped = cluster != LOCAL and not typed.instead
     if earlier:
-        from bundler.jobs.stored_bundle import fetched_bundle, repeating
+        from bundler.jobs.stored_bundle import StoredContents
 
-        request = repeating(earlier, request)
         if not typed.instead:
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
-        to, build = _from_file(fetched_bundle(earlier), typed, request, printer)
-    elif recipe := _recipe(typed, project):
-        remembered = Resources(env=recipe.env, secrets=recipe.secrets)
-        request = replace(request, resources=request.resources.over_earlier(remembered))
-        if is_shipped and not (what or words):
-            _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
-        to, build = _from_source(recipe, request, printer, how, flags if is_shipped else None)
-    else:
+        bundle = write_temporary(StoredContents.of(earlier.host, earlier.record).as_given())
+        request = _with_bundle(replace(request, earlier=earlier.record), bundle, typed)
+        return _start(request, StepPrinter(), how, then)
+    recipe = _recipe(typed, project)
+    if recipe is None:
         verify(bundle := BundleFile.open(Path(str(what))))
-        to, build = _from_file(bundle, typed, request, printer)
+        return _start(_with_bundle(request, bundle, typed), StepPrinter(), how, then)
+    is_shipped = cluster != LOCAL and not typed.instead
+    if is_shipped and not (what or words):
+        _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
+    given = resources.over_earlier(Resources(env=recipe.env, secrets=recipe.secrets))
+    environment = project_environment(recipe.project)
+
+    def start(recipe: Recipe) -> int:
+        code = replace(recipe.code(environment), is_called=not typed.instead)
+        is_remembered = not (typed.instead or how.dry_run)
+        kept = replace(recipe, env=given.env, secrets=given.secrets) if is_remembered else None
+        printer = _RecipePrinter(kept, flags if is_shipped else None, not work.hold_seconds)
+        # A command with no target is the bundle's entry, which the job then runs.
+        is_entry = work.command == recipe.command and work.command and not recipe.target
+        own = replace(request, code=code, given=given, work=Work() if is_entry else work)
+        return _start(own, printer, how, then)
+
+    return with_data_offered(recipe, start)[1]
+
+
+def _start(
+    request: Request,
+    printer: StepPrinter,
+    how: LaunchFlags,
+    then: Callable[[JobHandle], int] | None,
+) -> int:
     if how.dry_run:
-        _show_plan(build(to), to.request, how.as_json)
+        _show_plan(request, dry_run(request, printer), how.as_json)
         return 0
-    adapt = (
-        (lambda to, _: to) if then else Streams(is_shown=not (how.detach or how.as_json)).given_to
-    )
-    return stay_with(
-        lambda: handle_of(to.build_and_send(build, adapt)), printer, how.detach, how.as_json, then
-    )
+    return stay_with(lambda: launch(request, printer), printer, how.detach, how.as_json, then)
+
+
+class _RecipePrinter(StepPrinter):
+    """Also remembers a recipe once it has built, so that a bare `ship` repeats it."""
+
+    def __init__(self, recipe: Recipe | None, flags: Flags | None, shows_build: bool) -> None:
+        super().__init__()
+        self._recipe, self._flags, self._shows_build = recipe, flags, shows_build
+
+    def built(self, contents: Contents) -> None:
+        if self._shows_build:
+            super().built(contents)
+        if self._recipe:
+            remember(self._recipe, self._flags)
 
 
 def _flags_of(cluster: str | None, resources: Resources) -> Flags:
@@ -142,9 +169,9 @@ def _mention_dropped(source: str, before: Flags, now: Flags, typed: CommandLineT
 
 
 def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
-    """None for a bundle's file."""
-    what, command = typed.what, typed.instead.words if isinstance(typed.instead, RunCommand) else ()
-    is_hold = isinstance(typed.instead, Hold)
+    """Returns None if the command line names a bundle's file."""
+    what, command = typed.what, typed.instead.command if typed.instead else ()
+    is_hold = typed.instead and typed.instead.hold_seconds
     if what is None and typed.instead and (command or is_hold or not has_recipe(project)):
         return Recipe.of("", typed.arguments, typed.content, command)
     if what is None and not typed.words:
@@ -163,34 +190,7 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
     return replace(recipe, command=recipe.command or command)
 
 
-def _from_source(
-    recipe: Recipe, request: Request, printer: StepPrinter, how: LaunchFlags, flags: Flags | None
-) -> tuple[Destination, Build]:
-    environment, is_called = project_environment(recipe.project), request.work == OneCall()
-    request = replace(request, pythons=(environment.base_python,))
-
-    def build(to: Destination) -> BundleFile:
-        started, resources = time.monotonic(), request.cluster.complete(request.resources)
-        glibc = (lambda: None) if how.dry_run else to.host_glibc
-        given = (environment, None, to.content, is_called, resources, request.has_inputs, glibc)
-        built, bundle = with_data_offered(recipe, lambda each: build_from(each, *given))
-        if not isinstance(request.work, Hold):
-            announce(bundle, time.monotonic() - started)
-        if is_called and not how.dry_run:
-            asked = request.resources
-            remember(replace(built, env=asked.env, secrets=asked.secrets), flags)
-        printer.restarted()
-        return bundle
-
-    if request.work == RunCommand(recipe.command) and not recipe.target:
-        request = replace(request, work=OneCall())  # The command is the bundle's entry.
-    to = Destination(request, Content(platform=recipe.content.platform), environment, printer)
-    return to.with_resources(request.resources), build
-
-
-def _from_file(
-    bundle: BundleFile, typed: CommandLineTarget, request: Request, printer: StepPrinter
-) -> tuple[Destination, Build]:
+def _with_bundle(request: Request, bundle: BundleFile, typed: CommandLineTarget) -> Request:
     file, call = str(typed.what), typed.arguments.call()
     # `--exclude` only tells the guard what the job may lack.
     given = [name for name, value in vars(typed.content).items() if value and name != "exclude"]
@@ -207,28 +207,22 @@ def _from_file(
         if not entry.command[1:]:
             hint = "give a function its arguments with --arg, or use `bundle exec --bundle FILE`"
             raise BundleError(f"{file} runs no program that arguments can be added to", hint)
-        request = replace(request, work=RunCommand((*entry.command, *typed.words)))
+        request = replace(request, work=Work(command=(*entry.command, *typed.words)))
     if overrides := bind(entry, call, stored):
         if not entry.decorated and (problem := misfit(entry, {*stored, *overrides})):
             raise problem
-        request = replace(request, overrides=overrides, work=OneCall(has_overrides=True))
-    printer.restarted()
-    # With its platform named, it is not built again for another.
-    content = Content(platform=bundle.manifest.platform)
-    return Destination(request, content, progress=printer), lambda _: bundle
+        request = replace(request, overrides=overrides)
+    return request.with_bundle(bundle)
 
 
-def _show_plan(bundle: BundleFile, request: Request, as_json: bool) -> None:
-    plan = dry_run(bundle.manifest, request).plan
-    if not request.cluster.scheduler:
-        assumed = backend_of(request).scheduler.capabilities
-        console.labelled(
-            "note", f"{request.cluster.name} is taken to run {assumed.title}; connecting would tell"
-        )
+def _show_plan(request: Request, plan: Plan, as_json: bool) -> None:
+    cluster = request.site.cluster
+    if not cluster.scheduler:
+        title = request.site.backend.scheduler.capabilities.title
+        console.labelled("note", f"{cluster.name} is taken to run {title}; connecting would tell")
     if as_json:
         console.answer_json({"script": plan.script, "submit": plan.submit.argv})
     else:
-        console.step(
-            "dry run", f"this script would be submitted with: {shlex.join(plan.submit.argv)}"
-        )
+        command = shlex.join(plan.submit.argv)
+        console.step("dry run", f"this script would be submitted with: {command}")
         console.answer(plan.script.rstrip("\n"))

@@ -13,12 +13,12 @@ import click
 from click import option
 
 from bundle_runner.errors import BundleError
-from bundler.archive.arguments import Call
 from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
 from bundler.config.options import Option, options_of, with_texts_split
 from bundler.config.project import Content
 from bundler.config.resources import Resources
+from bundler.contents.arguments import Call
 from bundler.scan.entries.command_line import is_script_name
 
 # The headings of `--help`. An option that none lists comes under the first.

@@ -5,32 +5,27 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import textwrap
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import Notice
-from bundler.archive.builder import BuildRequest, build_bundle
-from bundler.archive.reader import BundleFile
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags
 from bundler.config.folders import state_folder
 from bundler.config.project import Content, Project
-from bundler.config.resources import Resources
-from bundler.config.units import counted, show_size
-from bundler.report.text import describe_notice
+from bundler.contents.builder import Code
 from bundler.scan.entries.command_line import is_script_name, missing_script
 from bundler.scan.findings import TooMuchData
 from bundler.scan.modules.environment import Environment
 
-_MOST_NOTES_OF_A_CODE = 3
+T = TypeVar("T")
+
 FORMAT = 1
 
 
@@ -82,6 +77,12 @@ class Recipe:
     def project(self) -> Project:
         return Project.around(Path(self.cwd))
 
+    def code(self, environment: Environment) -> Code:
+        project = self.project
+        call = ArgumentFlags(self.arg, _anchored(self.args, project.cwd)).call()
+        commands = (self.command,) if self.command else ()
+        return Code(project, self.content, self.target or None, call, commands, environment)
+
     def amended(self, given: ArgumentFlags, content: Content) -> Recipe:
         given.call()  # A repeated --arg is refused before the merge hides it.
         content = content.over(self.content)
@@ -109,40 +110,7 @@ def target_and_words(
     return what, words
 
 
-def build_from(
-    recipe: Recipe,
-    environment: Environment,
-    output: Path | None,
-    extra: Content,
-    is_called: bool = True,
-    job: Resources | None = None,
-    has_inputs: bool = False,
-    host_glibc: Callable[[], int | None] = lambda: None,
-) -> BundleFile:
-    """`extra` is what this command adds, and is not to be repeated by the next."""
-    project = recipe.project
-    call = ArgumentFlags(recipe.arg, _anchored(recipe.args, project.cwd)).call()
-    content = recipe.content.over(
-        replace(extra, platform=project.content.platform or extra.platform)
-    )
-    request = BuildRequest(
-        project,
-        environment,
-        recipe.target or None,
-        call,
-        content,
-        is_whole_call=is_called,
-        commands=(recipe.command,) if recipe.command else (),
-        job=job or Resources(),
-        has_inputs=has_inputs,
-        host_glibc=host_glibc,
-    )
-    return build_bundle(request, output)
-
-
-def with_data_offered(
-    recipe: Recipe, build: Callable[[Recipe], BundleFile]
-) -> tuple[Recipe, BundleFile]:
+def with_data_offered(recipe: Recipe, build: Callable[[Recipe], T]) -> tuple[Recipe, T]:
     """On a terminal, inputs that are over the limit may become `--data`."""
     try:
         return recipe, build(recipe)
@@ -180,34 +148,6 @@ def last_recipe(project: Project) -> Recipe:
             "name a function or a bundle: bundle ship mod:func",
         )
     return records.decode(Recipe, file.read_bytes(), str(file), FORMAT)
-
-
-def announce(bundle: BundleFile, seconds: float) -> None:
-    manifest = bundle.manifest
-    _show_notes([each for each in manifest.notes if not each.minor])
-    for warning in manifest.warnings:
-        console.labelled("warning", describe_notice(warning))
-    pins = sum(not pin.from_conda for pin in manifest.requirements)
-    parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
-    if manifest.conda:
-        parts.append(counted(len(manifest.conda), "conda package"))
-    parts += [f"Python {manifest.python}", show_size(bundle.path.stat().st_size)]
-    console.step(
-        "build",
-        f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",
-        seconds,
-    )
-
-
-def _show_notes(notes: list[Notice]) -> None:
-    counts: Counter[str] = Counter()
-    for note in notes:
-        counts[note.code] += 1
-        if counts[note.code] <= _MOST_NOTES_OF_A_CODE:
-            console.labelled("note", describe_notice(note))
-    for code, count in counts.items():
-        if (more := count - _MOST_NOTES_OF_A_CODE) > 0:
-            console.labelled("note", f"`bundle inspect` lists {more} more of this kind [{code}]")
 
 
 def _anchored(args: str | None, folder: Path) -> str | None:

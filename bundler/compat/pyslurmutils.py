@@ -56,7 +56,7 @@ class SlurmRestExecutor(concurrent.futures.Executor):
 
         from bundler.api.executor import Executor, dispatcher_of
         from bundler.compat import _sites
-        from bundler.jobs.launch import PeerCluster
+        from bundler.launch.options import PeerCluster
 
         if renewal_url:
             hint = "let your own tool renew it in a file, and name that as the profile's token_file"

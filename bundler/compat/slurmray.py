@@ -226,14 +226,13 @@ class RayLauncher:
     def _jobs_of_project(self, options: dict[str, Any]) -> list[Job[Any]]:
         from bundler.jobs.finding import jobs_at
         from bundler.jobs.handle import JobHandle
-        from bundler.jobs.history import HISTORY
         from bundler.jobs.job import Job
-        from bundler.jobs.launch import Destination
-        from bundler.jobs.request import host_of
+        from bundler.launch.history import HISTORY
+        from bundler.launch.options import read_request
 
-        request = Destination.of(options, "RayLauncher").request
-        HISTORY.logins.add(host_of(request))
-        own = [each for each in jobs_at(request) if each.resources.name == self.project_name]
+        site = read_request(options, "RayLauncher").site
+        HISTORY.logins.add(site.host)
+        own = [each for each in jobs_at(site) if each.resources.name == self.project_name]
         return [Job(JobHandle(record)) for record in own]
 
     @contextmanager

@@ -15,7 +15,7 @@ from bundler.config import folders
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
 from bundler.config.presets import PRESETS, local_preset
-from bundler.config.project import Content, Project, check_keys, checked_format, read_table
+from bundler.config.project import Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources
 from bundler.config.slurm_spellings import with_gpus_read
 from bundler.config.units import parse_mem
@@ -144,11 +144,6 @@ class Cluster:
         """That of the compute nodes, if the profile says."""
         platform = self.partition_platforms.get(self.complete(asked).partition or "", self.platform)
         return parse_platform(platform) if platform else None
-
-    def implied_content(self, asked: Resources) -> Content:
-        """A bundle is pinned for the compute nodes, and what the host supplies need not travel."""
-        mounted = tuple(f"/{name}" for name in self.complete(asked).mounts)
-        return Content(exclude=mounted, platform=self.platform_for(asked))
 
     def complete(self, asked: Resources) -> Resources:
         """`asked`, with this cluster's defaults and modules."""

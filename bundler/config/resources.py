@@ -14,6 +14,8 @@ from bundler.config.options import Option, layered, options_of, with_texts_split
 from bundler.config.project import read_table
 from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_signal, parse_time
 
+USUAL_IDLE_TIME = "15m"  # After which a hold with no work ends.
+
 
 @dataclass(frozen=True)
 class Resources:

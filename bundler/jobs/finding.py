@@ -11,12 +11,9 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.backends.base import Backend
 from bundler.backends.registry import backend_named, backend_type
-from bundler.config.clusters import find_cluster
-from bundler.config.project import Project
-from bundler.config.resources import Resources
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
-from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.site import Site
 from bundler.transport.base import Reply, Span
 
 
@@ -39,14 +36,12 @@ def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, in
 
 
 def adopt_jobs(cluster: str) -> list[Record]:
-    project = Project.around()
-    return jobs_at(Request(project, find_cluster(cluster, project), Resources()))
+    return jobs_at(Site.named(cluster))
 
 
-def jobs_at(request: Request) -> list[Record]:
+def jobs_at(site: Site) -> list[Record]:
     """All of the cluster's jobs, with those that this machine had no record of, or an older one."""
-    host = host_of(request)
-    runs = find_places(host, request).runs
+    host, runs = site.host, site.find_places().runs
     paths = [f"{runs}/{file.path}" for file in host.matching(runs, f"*/{rundir.RECORD}")]
     news = []
     for path, data in zip(paths, host.read(list(map(Span, paths))), strict=True):
@@ -55,25 +50,23 @@ def jobs_at(request: Request) -> list[Record]:
             is_sound = found.id.isalnum() and path == f"{runs}/{found.id}/{rundir.RECORD}"
             known = job_records.recorded(found.id) if is_sound else None
             is_new = known is None or known.round < found.round
-            if is_sound and is_new and _can_be_followed(found, request):
-                found = replace(found, address=request.address, host_python=request.cluster.python)
+            if is_sound and is_new and _can_be_followed(found, site):
+                found = replace(found, address=site.address, host_python=site.cluster.python)
                 news.append(
-                    replace(found, folder=f"{runs}/{found.id}", project=str(request.project.cwd))
+                    replace(found, folder=f"{runs}/{found.id}", project=str(site.project.cwd))
                 )
     receipts = iter(host.read([Span(r.receipt(each)) for r in news for each in r.submissions]))
     for record in news:
         job_records.save(_with_tickets(record, receipts))
     return [
-        record
-        for record in job_records.all_records()
-        if record.address.name == request.cluster.name
+        record for record in job_records.all_records() if record.address.name == site.cluster.name
     ]
 
 
-def _can_be_followed(record: Record, request: Request) -> bool:
+def _can_be_followed(record: Record, site: Site) -> bool:
     """Two profiles may share a folder, while one needs a connection of its own to its service."""
     is_behind_a_shell = backend_type(record.scheduler).connect is Backend.connect
-    return is_behind_a_shell or record.scheduler == request.address.scheduler
+    return is_behind_a_shell or record.scheduler == site.address.scheduler
 
 
 def _with_tickets(record: Record, receipts: Iterator[bytes | None]) -> Record:

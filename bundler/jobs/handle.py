@@ -17,6 +17,7 @@ from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import LogTail, OnLoss, poll, raise_if_never_starts
 from bundler.serialize.job_results import Origin
+from bundler.transfer import fetch
 from bundler.transport.base import DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect
 from bundler.transport.deadlines import until
@@ -112,7 +113,7 @@ class JobHandle:
     def _escalate(self, status: Status) -> str | None:
         if not self.record.resources.escalate:
             return None
-        from bundler.jobs.submitting.escalation import escalate
+        from bundler.launch.escalation import escalate
 
         again = escalate(self.host, self.record, status)
         if again:
@@ -139,7 +140,7 @@ class JobHandle:
             self.look()
         return sorted(self.tracker.begun) if self.task is None else [self.task]
 
-    def outputs(self, checkpoints: bool) -> Iterator[outputs.Output]:
+    def outputs(self, checkpoints: bool) -> Iterator[fetch.Output]:
         results.require(self.host, self.record, self.record.folder)
         return outputs.list_outputs(self.host, self.record, self.begun(), checkpoints)
 

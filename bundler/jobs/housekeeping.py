@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MANIFEST
-from bundler.archive.validation import MOST_MANIFEST_BYTES
-from bundler.jobs.request import Places
+from bundler.contents.validation import MOST_MANIFEST_BYTES
+from bundler.transfer.send import Places
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 
 DAY = 86400

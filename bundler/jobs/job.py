@@ -17,10 +17,10 @@ from bundler.jobs.finding import find_job
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import all_records, parse_record
 from bundler.jobs.listing import JobFilter, origin_of
-from bundler.jobs.progress import Progress
 from bundler.jobs.tracking import outputs
 from bundler.jobs.tracking.watching import ended_calls
 from bundler.serialize.job_results import Origin, ResultReference
+from bundler.transfer import fetch
 
 T = TypeVar("T")
 
@@ -112,10 +112,10 @@ class Job(Generic[T]):
         patterns, record = [only] if isinstance(only, str) else only, self._handle.record
         found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
-        verdicts = dict(outputs.pull(self._handle.host, record.id, found, folder, force))
+        verdicts = dict(fetch.pull(self._handle.host, record.id, found, folder, force))
         if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:
             hint = "replace them with force=True, or fetch elsewhere with to="
-            raise outputs.left_alone(kept, hint)
+            raise fetch.left_alone(kept, hint)
         return list(verdicts)
 
     def cancel(self) -> bool:
@@ -127,7 +127,8 @@ class Job(Generic[T]):
 
         The keywords are resources, as for `ship`, and replace those that it had.
         """
-        from bundler.jobs.submitting.retrying import retry
+        from bundler.launch.progress import Progress
+        from bundler.launch.retrying import retry
 
         asked = read_resources(resources, "Job.retry")
         failed = [each for each in self._handle.helpers if each.look().state != "succeeded"]

@@ -7,13 +7,46 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
-from bundler.archive.git_state import GitState
 from bundler.config.clusters import Address
 from bundler.config.folders import state_folder
 from bundler.config.resources import Resources
-from bundler.jobs.work import StoredWork
+from bundler.contents.listing import GitState
 
 FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a job does with its bundle. With nothing set, it runs the bundle's entry once."""
+
+    calls: rundir.Calls | None = None  # Those of a map, a batch, a sweep or an Executor's worker.
+    throttle: int | None = None
+    homes: tuple[str, ...] = ()  # A sweep's folder for each call.
+    command: tuple[str, ...] = ()  # It is run among the bundle's files.
+    terminal: bool = False  # A shell is opened among the bundle's files.
+    import_only: bool = False  # The entry is loaded, and not run.
+    has_overrides: bool = False  # Some of the bundle's arguments are replaced.
+    log_copy: str | None = None  # A further file on the host that gets the log.
+    hold_seconds: int | None = None  # The job is a hold, which ends when it is idle this long.
+
+    @property
+    def is_map(self) -> bool:
+        """Whether it has many calls that are all known beforehand."""
+        return bool(self.calls and self.calls.count)
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether it makes an Executor's calls as they arrive."""
+        return bool(self.calls and not self.calls.count)
+
+    @property
+    def is_single(self) -> bool:
+        """Whether it is one call or one command."""
+        return not (self.calls or self.terminal or self.import_only or self.hold_seconds)
+
+    @property
+    def is_notebook(self) -> bool:
+        return rundir.JUPYTER_RUNNER in self.command
 
 
 @dataclass(frozen=True)
@@ -38,7 +71,7 @@ class Record:
     project: str  # The folder that it was shipped from, here.
     cwd: str  # That folder's place inside the working folder.
     resources: Resources = field(default_factory=Resources)  # As asked, without the defaults.
-    work: StoredWork = field(default_factory=StoredWork)
+    work: Work = field(default_factory=Work)
     after: tuple[rundir.Awaited, ...] = ()
     retries: int = 0
     round: int = 0
@@ -74,8 +107,9 @@ class Record:
         return f"{self.folder}/{rundir.task_folder(task)}/{name}"
 
     def log_of(self, task: int) -> str:
-        has_own = self.work.calls and self.work.calls.count
-        return self.task_file(rundir.LOG, task) if has_own else f"{self.folder}/{rundir.LOG}"
+        return (
+            self.task_file(rundir.LOG, task) if self.work.is_map else f"{self.folder}/{rundir.LOG}"
+        )
 
     @property
     def stdout_paths(self) -> list[str]:

@@ -14,7 +14,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.scripts import relay
 from bundler.backends.scheduler import SchedulerJobId
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.watching import read_file
+from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span
 from bundler.transport.threads import in_background
 

@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import FORMAT, SOURCES, Manifest, Member, Notice
-from bundler.archive.reader import BundleFile, members
 from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
 from bundler.config.units import parse_size, show_size
+from bundler.contents.reader import BundleFile, members
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of

@@ -12,8 +12,8 @@ from typing import Any, get_args
 from bundle_runner.formats import manifest as layout
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import SOURCES, Manifest, Member
-from bundler.archive.reader import BundleFile
 from bundler.config.units import show_size
+from bundler.contents.listing import Contents
 from bundler.report.diff import (
     PICKLED_VALUES,
     UNEXPLAINED,
@@ -42,7 +42,7 @@ _DERIVED = {
 }
 
 
-def compare_bundles(first: BundleFile, second: BundleFile) -> Difference:
+def compare_bundles(first: Contents, second: Contents) -> Difference:
     old, new = first.manifest, second.manifest
     difference = compare(document_of(old), document_of(new))
     changes = [
@@ -138,7 +138,7 @@ def _fields(old: Any, new: Any, prefix: str = "") -> Iterator[Change]:
             yield Change("bundle", "changed", name, _show(before), _show(after))
 
 
-def _unknown_fields(old: BundleFile, new: BundleFile) -> Iterator[Change]:
+def _unknown_fields(old: Contents, new: Contents) -> Iterator[Change]:
     """Those that a later version wrote."""
     known = {field.name for field in dataclasses.fields(old.manifest)}
     before, after = (

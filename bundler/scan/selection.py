@@ -17,10 +17,12 @@ from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, ignor
 
 
 class Selection:
-    def __init__(self, project: Project, content: Content) -> None:
+    def __init__(
+        self, project: Project, content: Content, inventory: Inventory | None = None
+    ) -> None:
         self._project, self._include, self._exclude = project, content.include, content.exclude
-        self.data = _data_paths(project, content.data)
-        self.inventory = Inventory(project.root, list(self.data))
+        self.data = data_paths(project, content.data)
+        self.inventory = inventory or Inventory(project.root, list(self.data))
         patterns = [
             f"/{os.path.relpath(p, project.root)}" if _is_in_project(p, project) else p
             for p in content.exclude
@@ -100,7 +102,7 @@ def _is_in_project(pattern: str, project: Project) -> bool:
     return Path(pattern).is_relative_to(project.root) and bool(glob.glob(pattern))
 
 
-def _data_paths(project: Project, given: Sequence[str]) -> dict[Path, bool]:
+def data_paths(project: Project, given: Sequence[str]) -> dict[Path, bool]:
     """Maps each `--data` path to whether it is relative. Nested paths count as the outer one."""
     paths = {}
     for text in given:

@@ -56,7 +56,11 @@ class Workspace:
 
 
 def open_workspace(
-    project: Project, environment: Environment, content: Content, roots: Sequence[Path] = ()
+    project: Project,
+    environment: Environment,
+    content: Content,
+    roots: Sequence[Path] = (),
+    inventory: Inventory | None = None,
 ) -> Workspace:
     """`roots` are searched first, as a script's own folder is."""
     platform = parse_platform(content.platform) if content.platform else None
@@ -81,7 +85,7 @@ def open_workspace(
         # Wheels come only from an index, so conda's packages are then pinned as PyPI's.
         Finder(first, path, stdlib, project.root, with_conda=not content.wheels),
         Parser(project.root, target, environment.python),
-        Selection(project, content),
+        Selection(project, content, inventory),
         origin,
         local,
     )

@@ -14,7 +14,7 @@ from bundle_runner.formats.manifest import SOURCES, Manifest
 from bundle_runner.wrappers import points
 from bundler.config.project import Project
 from bundler.jobs.finding import adopt_jobs
-from bundler.jobs.request import Request, find_places
+from bundler.jobs.site import Site
 from bundler.sweeps.handle import latest_jobs, look_at
 from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Study
@@ -57,13 +57,13 @@ def labels_under(store: Store, root: str) -> dict[str, PointLabel]:
     }
 
 
-def find_root(study: Study, host: Host, request: Request) -> str:
+def find_root(study: Study, site: Site) -> str:
     """The folder that holds the points' folders."""
-    if study.root and request.cluster.is_here and not study.root.startswith(("~", "$")):
+    if study.root and site.cluster.is_here and not study.root.startswith(("~", "$")):
         return os.path.normpath(study.file.parent / study.root)
-    ours = find_places(host, request).root
-    usual = f"{ours}/sweeps/{_folder_name(request.project)}/{study.name}"
-    [root] = host.resolve([study.root or usual])
+    ours = site.find_places().root
+    usual = f"{ours}/sweeps/{_folder_name(site.project)}/{study.name}"
+    [root] = site.host.resolve([study.root or usual])
     if ":" in root:  # PYTHONPATH cannot carry it.
         raise study.document.error(("root",), f"{root} holds a colon", "choose another root")
     return root

@@ -18,11 +18,13 @@ from bundle_runner.wrappers import points
 from bundler.config.folders import state_folder
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.site import Site
 from bundler.jobs.tracking.endings import describe_ending
-from bundler.jobs.tracking.outputs import Output, outputs_in
+from bundler.jobs.tracking.outputs import outputs_in
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.watching import raise_if_never_starts
 from bundler.sweeps.tables import Row, in_order, sorted_by
+from bundler.transfer.fetch import Output
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
 from bundler.transport.deadlines import until
@@ -177,14 +179,9 @@ class SweepHandle:
 
     @cached_property
     def host(self) -> Host:
-        from bundler.jobs.launch import Destination
-        from bundler.jobs.request import host_of
-
         if self.jobs:
             return next(iter(self.jobs.values())).host
-        return self._given_host or host_of(
-            Destination.of({"cluster": self.record.cluster}, "sweep").request
-        )
+        return self._given_host or Site.named(self.record.cluster).host
 
     def _row(self, member: PointRecord, status: Status | None) -> Row:
         metrics, job = self._metrics.get(member.folder), self.jobs.get(member.folder)

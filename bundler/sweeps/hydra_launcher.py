@@ -16,12 +16,12 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
-from bundler.archive.arguments import Call
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.launch import Destination, Options
-from bundler.jobs.many_calls import order_of, submit_orders
 from bundler.jobs.tracking import outputs
+from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.options import Options, read_request
+from bundler.transfer import fetch
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -42,8 +42,8 @@ def launch(
         hint = "give a folder below this one, or a full path on the host"
         raise BundleError(f"hydra.sweep.dir is {folder}, which would not come back", hint)
     folder.mkdir(parents=True, exist_ok=True)
-    to = Destination.of(options, "hydra.launcher")
-    packer, packed, configs = to.packer(), [], []
+    request = read_request(options, "hydra.launcher")
+    packer, packed, configs = request.code_for_site.new_packer(), [], []
     for call, words in enumerate(overrides):
         configs.append(own := context.config_loader.load_sweep_config(config, list(words)))
         with open_dict(own):
@@ -66,15 +66,15 @@ def launch(
     }
     task = HydraTask(function, resolvers, version.getbase())
     orders = [order_of(Order(number), *call) for number, call in enumerate(packed)]
-    calls = submit_orders(to, options, orders, lambda to: to.build(task, Call(), packer))
-    _LOG.info("Submitted %d jobs as %s to %s", len(calls), calls.id, to.request.cluster.name)
+    calls = submit_orders(request.with_code(target=task, packer=packer), options, orders)
+    _LOG.info("Submitted %d jobs as %s to %s", len(calls), calls.id, request.site.cluster.name)
     try:
         for job in calls.as_completed():
             _LOG.info("%s has ended", job.id)
     except KeyboardInterrupt:
         calls.cancel()
         raise
-    _pull_outputs(handle_of(calls), to.request.project.cwd)
+    _pull_outputs(handle_of(calls), request.site.project.cwd)
     return [
         _job_return(job, own, words)
         for job, own, words in zip(calls.jobs, configs, overrides, strict=True)
@@ -85,7 +85,7 @@ def _pull_outputs(job: JobHandle, cwd: Path) -> None:
     record = job.record
     found = outputs.list_outputs(job.host, record, job.begun(), apart=False)
     folder = outputs.default_destination(record, cwd)
-    for path, verdict in outputs.pull(job.host, record.id, found, folder, False):
+    for path, verdict in fetch.pull(job.host, record.id, found, folder, False):
         if verdict == "kept":
             _LOG.warning(
                 "%s differs here, and is left as it is: see `bundle pull %s`", path, record.id

@@ -19,17 +19,18 @@ from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import Calls
 from bundle_runner.wrappers import points
-from bundler.archive.arguments import Call, misfit
-from bundler.archive.reader import BundleFile
 from bundler.config.folders import state_folder
+from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.config.units import counted
-from bundler.jobs.launch import Destination
-from bundler.jobs.many_calls import order_of, submit_orders
-from bundler.jobs.progress import Progress
-from bundler.jobs.request import host_of
-from bundler.jobs.submitting.submit import dry_run
-from bundler.jobs.work import ManyCalls
+from bundler.contents.arguments import misfit
+from bundler.contents.listing import Contents
+from bundler.jobs.job_records import Work
+from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.options import read_request
+from bundler.launch.progress import Progress
+from bundler.launch.request import Request
+from bundler.launch.steps import build_ahead, dry_run
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.modules.environment import Environment
@@ -64,10 +65,10 @@ class SweepLaunch:
     ) -> None:
         if isinstance(overrides, str):
             raise BundleError("overrides is one text", f"write [{overrides!r}]")
-        to = Destination.of({"cluster": cluster}, "sweep").asking(
-            pythons=(environment.base_python,)
+        self._request = read_request({"cluster": cluster}, "sweep").with_code(
+            environment=environment
         )
-        self._to, self._project = replace(to, environment=environment), to.request.project
+        self._site, self._project = self._request.site, self._request.site.project
         self.study = read_study(file.absolute(), overrides, self._project)
         self._target = (
             None if self.study.command else parse_target(self.study.target, self._project.cwd)
@@ -80,12 +81,12 @@ class SweepLaunch:
             self.points = [self._bind_target(each, self._target, entry) for each in self.points]
         else:
             self.points = [_resolve_command(each, workspace) for each in self.points]
-        self._bundles: dict[tuple[bool, str | None], BundleFile] = {}
-        self._packer = self._to.packer()
+        self._bundles: dict[str, Contents] = {}
+        self._packer = self._request.code_for_site.new_packer()
 
     def hours(self, chosen: Sequence[PlannedPoint]) -> str:
         """Describes the CPU and GPU hours that are used if every point runs to its time limit."""
-        asked = [self._to.request.cluster.complete(each.resources) for each in chosen]
+        asked = [self._site.cluster.complete(each.resources) for each in chosen]
         if not all(each.seconds for each in asked):
             return "no time limit is set, so there is no bound on their hours"
         spans = [
@@ -102,34 +103,32 @@ class SweepLaunch:
             for each in self.points:
                 self._gather_needs(each)
         for group in _groups(self.points):
-            to = self._destination(group[0])
-            request = replace(to.request, work=ManyCalls(Calls(1, 1), homes=("<POINT>",)))
-            dry_run(self._bundle(to, group[0]).manifest, request)
+            request = self._request_for(group[0])
+            dry_run(replace(request, work=Work(Calls(1, 1), homes=("<POINT>",))), Progress())
 
     def submit(self, progress: Progress, is_agreed: bool) -> SweepHandle:
         self.check()
-        request = self._to.request
-        host = host_of(request)
-        root = find_root(self.study, host, request)
+        host, cluster = self._site.host, self._site.cluster.name
+        root = find_root(self.study, self._site)
         labels = labels_under(host, root)
         folders = assign_folders(self.points, root, labels)
-        to_run = folders_to_run(host, request.cluster.name, folders)
+        to_run = folders_to_run(host, cluster, folders)
         due = [(f, each) for f, each in zip(folders, self.points, strict=True) if f in to_run]
         self._warn_of_edits([labels[f] for f in set(folders) - to_run if f in labels], progress)
         hours = self.hours([each for _, each in due])
-        question = f"Submit {counted(len(due), 'point')} to {request.cluster.name} ({hours})?"
+        question = f"Submit {counted(len(due), 'point')} to {cluster} ({hours})?"
         if len(due) > self.study.ask_above and not is_agreed and not progress.confirm(question):
             raise BundleError("nothing was submitted", "--dry-run shows the points")
         members = (
             PointRecord(f, json.dumps(p.parameters))
             for f, p in zip(folders, self.points, strict=True)
         )
-        identity = records.identify([request.cluster.name, root, str(self.study.file)])[:8]
+        identity = records.identify([cluster, root, str(self.study.file)])[:8]
         record = SweepRecord(
             f"sweep-{identity}",
             self.study.name,
             str(self.study.file),
-            request.cluster.name,
+            cluster,
             time.time(),
             tuple(members),
             self.study.metric,
@@ -189,21 +188,25 @@ class SweepLaunch:
             reader = "omegaconf" if point.hydra is None else "hydra"
             self._packer.gathered.modules.setdefault(reader, "reads the config")
 
-    def _destination(self, planned: PlannedPoint) -> Destination:
-        resources = planned.resources.over(_FOR_TUNE) if planned.point.search else planned.resources
-        to = self._to.with_resources(resources)
-        needs = ("ray[tune]",) if planned.point.search else ()
-        return replace(to, content=replace(to.content, require=needs))
-
-    def _bundle(self, to: Destination, planned: PlannedPoint) -> BundleFile:
-        key = (bool(planned.point.search), repr(to.content))
+    def _request_for(self, planned: PlannedPoint) -> Request:
+        """Points that need the same code share one build."""
+        is_search = bool(planned.point.search)
+        request = replace(
+            self._request,
+            given=planned.resources.over(_FOR_TUNE) if is_search else planned.resources,
+        ).with_code(
+            content=Content(require=("ray[tune]",) if is_search else ()),
+            target=self.study.target if self._target else None,
+            commands=_commands(self.points),
+            packer=self._packer,
+        )
+        key = repr(request.code_for_site.content)
         if key not in self._bundles:
             with warnings.catch_warnings():
                 if self._bundles:  # The first build has given the same warnings.
                     warnings.simplefilter("ignore")
-                target = self.study.target if self._target else None
-                self._bundles[key] = to.build(target, Call(), self._packer, _commands(self.points))
-        return self._bundles[key]
+                self._bundles[key] = build_ahead(request)
+        return replace(request, bundle=self._bundles[key])
 
     def _warn_of_edits(self, kept: list[PointLabel], progress: Progress) -> None:
         code = {k: v for each in self._bundles.values() for k, v in code_of(each.manifest).items()}
@@ -223,13 +226,14 @@ class SweepLaunch:
         homes: tuple[str, ...],
         progress: Progress,
     ) -> None:
-        to = replace(self._destination(group[0]), progress=progress)
-        code = code_of(self._bundle(to, group[0]).manifest)
+        request = replace(self._request_for(group[0]), work=Work(homes=homes))
+        assert request.bundle
+        code = code_of(request.bundle.manifest)
         host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
         calls = [([memoryview(pickle.dumps(each.point, 5))], no_arguments) for each in group]
         orders = [order_of(Order(number), *call) for number, call in enumerate(calls)]
-        submit_orders(to, {}, orders, lambda to: self._bundle(to, group[0]), homes)
+        submit_orders(request, {}, orders, progress)
 
 
 def _resolve_command(planned: PlannedPoint, workspace: Workspace) -> PlannedPoint:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bundle_runner.formats.manifest import CALL, RUNNER
 from bundle_runner.system.processes import process_group
-from bundler.archive.reader import BundleFile, members
+from bundler.contents.listing import Contents
 from bundler.scan.workspace import Workspace
 from bundler.trace import recorder
 
@@ -39,13 +39,13 @@ class TracedUsage:
     exit_status: int | None  # None if it was still running.
 
 
-def run_traced(bundle: BundleFile, workspace: Workspace, seconds: float) -> TracedUsage:
+def run_traced(bundle: Contents, workspace: Workspace, seconds: float) -> TracedUsage:
     entry, environment = bundle.manifest.entry, workspace.environment
     with tempfile.TemporaryDirectory() as name:
         folder, log = Path(name), Path(name, "log")
         log.touch()
         shutil.copyfile(recorder.__file__, folder / "sitecustomize.py")
-        for member, chunks in members(bundle):
+        for member, chunks in bundle.files():
             if member.path in (CALL, RUNNER):
                 (folder / os.path.basename(member.path)).write_bytes(b"".join(chunks))
         own = [

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from bundle_runner.errors import HostError
-from bundler.archive.validation import is_inside
+from bundler.contents.validation import is_inside
 
 
 class ConnectionLost(HostError):

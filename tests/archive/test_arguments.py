@@ -5,7 +5,7 @@ import pytest
 
 from bundle_runner.formats.manifest import Entry, Parameter
 from bundler import BundleError
-from bundler.archive.arguments import Call, bind, misfit, read_value
+from bundler.contents.arguments import Call, bind, misfit, read_value
 from bundler.scan.source.outline import read_outline
 from tests.support.user import codes
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bundle_runner.formats import records
 from bundler import BundleError
-from bundler.archive.reader import BundleFile, parse_and_validate, verify
+from bundler.contents.reader import BundleFile, parse_and_validate, verify
 from bundler.report.diff import compare
 from bundler.report.document import document_of
 from bundler.report.page import page_of

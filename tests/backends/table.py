@@ -3,7 +3,7 @@
 import re
 
 from bundler.backends.registry import BUILT_IN, backend_type
-from bundler.jobs.submitting.validate import spelled
+from bundler.launch.validate import spelled
 from tests.support import CHECKOUT
 
 PAGE = CHECKOUT / "docs/reference/backends.md"

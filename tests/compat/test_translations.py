@@ -17,7 +17,7 @@ from bundler.compat.clustrix._settings import options_for
 from bundler.compat.pyslurmutils import RemoteExit, SlurmRestExecutor, _future_type
 from bundler.compat.slurmray import Cluster, RayLauncher
 from bundler.config.units import parse_time
-from bundler.jobs.launch import Destination
+from bundler.launch.options import read_request
 
 
 @pytest.fixture(autouse=True)
@@ -66,9 +66,9 @@ def test_other_options_reach_slurm():
 
 
 def test_slurmray_names_no_user_and_keeps_the_users_modules(monkeypatch):
-    request = Destination.of(RayLauncher("p", modules=["gcc/9"], node_nbr=2)._options(), "").request
-    resources = request.cluster.complete(request.resources)
-    assert (request.address.user, resources.modules, resources.mem, resources.time) == (
+    request = read_request(RayLauncher("p", modules=["gcc/9"], node_nbr=2)._options(), "")
+    resources = request.resources
+    assert (request.site.address.user, resources.modules, resources.mem, resources.time) == (
         None,
         ("gcc/9", "python/3.12.1"),
         "64G",
@@ -76,8 +76,8 @@ def test_slurmray_names_no_user_and_keeps_the_users_modules(monkeypatch):
     )
     assert (resources.options, resources.ray) == ({"exclusive": ""}, True)
     monkeypatch.setenv("CURNAGL_USERNAME", "me")
-    custom = Destination.of(RayLauncher("p", cluster="hpc.example")._options(), "").request
-    assert (custom.address.host, custom.address.user, custom.cluster.scheduler) == (
+    custom = read_request(RayLauncher("p", cluster="hpc.example")._options(), "")
+    assert (custom.site.address.host, custom.site.address.user, custom.site.cluster.scheduler) == (
         "hpc.example",
         "me",
         "slurm",
@@ -140,23 +140,26 @@ def test_slurmray_names_no_user_and_keeps_the_users_modules(monkeypatch):
     ],
 )
 def test_clustrix_on_clouds(given, scheduler, settings):
-    request = Destination.of(options_for(given, None), "").request
-    assert (request.cluster.scheduler, json.loads(request.cluster.backend)) == (scheduler, settings)
-    assert ("hush" in request.project.variables.values()) == ("hush" in given.values())
-    backend_named(scheduler, request.address).check()
+    request = read_request(options_for(given, None), "")
+    assert (request.site.cluster.scheduler, json.loads(request.site.cluster.backend)) == (
+        scheduler,
+        settings,
+    )
+    assert ("hush" in request.site.project.variables.values()) == ("hush" in given.values())
+    backend_named(scheduler, request.site.address).check()
 
 
 def test_clustrix_on_grid_engine(user):
     profile = "[tool.bundle.clusters.site]\nhost = 'h'\nbackend = { single_node_pe = 'threads' }"
     user.write({"pyproject.toml": profile})
     options = options_for({"cluster_type": "sge", "cluster_host": "site", "queue": "long.q"}, None)
-    request = Destination.of(options, "").request
-    assert (request.cluster.scheduler, options["cpus"], options["partition"]) == (
+    request = read_request(options, "")
+    assert (request.site.cluster.scheduler, options["cpus"], options["partition"]) == (
         "sge",
         4,
         "long.q",
     )
-    assert json.loads(request.cluster.backend) == {"single_node_pe": "threads"}
+    assert json.loads(request.site.cluster.backend) == {"single_node_pe": "threads"}
 
 
 @pytest.mark.parametrize(
@@ -237,8 +240,8 @@ def test_slurmray_with_no_gpus_asks_for_none():
 
 
 def asked_by(launcher):
-    request = Destination.of(launcher._options(), "").request
-    asked = request.resources
+    request = read_request(launcher._options(), "")
+    asked = request.asked
     return asked.name, asked.gpus, asked.mem, asked.cpus, asked.time, "exclusive" in asked.options
 
 

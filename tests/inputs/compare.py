@@ -17,20 +17,20 @@ from pathlib import Path
 from unittest import mock
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.rundir import left_out_file
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 from bundle_runner.supervision.guarding import guard_outcome
 from bundle_runner.supervision.node import task_environment
 from bundle_runner.supervision.workspace import lay_out, open_home
-from bundler.archive.arguments import Call
-from bundler.archive.builder import BuildRequest, build_bundle
 from bundler.config.clusters import Cluster
-from bundler.config.project import Content, Project
-from bundler.config.resources import Resources
-from bundler.jobs.request import Request
-from bundler.jobs.submitting.staging import guard_table
-from bundler.jobs.submitting.submit import dry_run
-from bundler.jobs.submitting.variables import with_variables
+from bundler.config.project import Project
+from bundler.contents.builder import Code, build_bundle
+from bundler.jobs.site import Site
+from bundler.launch.describing import describe_job
+from bundler.launch.planning import PLACEHOLDERS, Round, plan_shipment
+from bundler.launch.request import Request
+from bundler.launch.steps import take_inventory
 from bundler.scan.data import policy
 from bundler.scan.modules.environment import project_environment
 from tests.inputs import grammar
@@ -71,19 +71,18 @@ def observe(words, folder, variables):
 def prepare_job(made, root, words, folder, python):
     project = Project.around(root)
     target, commands = ("main:run", ()) if made.is_function else (None, (words,))
-    asked = BuildRequest(project, project_environment(project), target, Call(), Content())
-    bundle = build_bundle(replace(asked, commands=commands), None)
-    cluster = Cluster("site", "site", scheduler="slurm")
-    request = with_variables(bundle.manifest, Request(project, cluster, Resources()))
+    code = Code(project, target=target, commands=commands, environment=project_environment(project))
+    bundle = build_bundle(code, None)
+    request = Request(Site(project, Cluster("site", "site", scheduler="slurm")), code)
+    job = describe_job(request, bundle, take_inventory(request))
     with tarfile.open(bundle.path) as archive:
         archive.extractall(folder / "code", filter="data")
-    spec = dry_run(bundle.manifest, request).spec
+    spec = plan_shipment(job, job.backend().scheduler, PLACEHOLDERS, Round("job")).spec
     run = Run(folder, replace(spec, code=str(folder / "code"), venv=str(python)), bundle.manifest)
-    for name, content in guard_table(bundle, request, spec).items():
-        (folder / name).write_bytes(content)
+    (folder / left_out_file(bundle.id)).write_bytes(job.inputs.guard_table)
     open_home(run)
     lay_out(run, python, ())
-    with mock.patch.dict(os.environ, HOST | request.resources.env, clear=True):
+    with mock.patch.dict(os.environ, HOST | job.asked.env, clear=True):
         return run, task_environment(run, python)
 
 

@@ -14,12 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from bundle_runner.formats.journal import INITIALIZER, Order
-from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.jobs.many_calls import order_of
-from bundler.jobs.request import Request
-from bundler.jobs.submitting.cache_keys import key_of
+from bundler.launch.cache_keys import key_of
+from bundler.launch.many_calls import order_of
+from bundler.launch.request import Orders
 from bundler.serialize.fingerprint import fingerprint
 
 COUNTING = """
@@ -120,10 +119,9 @@ def key_for(user, choice):
     )
     project = replace(Project.around(user.folder), given_variables={"KEY": chosen["secret"]})
     resources = Resources(secrets=("KEY",), **chosen["resources"])
-    request = Request(
-        project, find_cluster(LOCAL, project), resources, overrides=chosen["override"]
+    return key_of(
+        user.described(bundle, None, project, given=resources, overrides=chosen["override"])
     )
-    return key_of(bundle, request)
 
 
 @pytest.mark.parametrize("changed", INPUTS)
@@ -170,11 +168,9 @@ def test_an_initializer_counts_for_every_call(user):
     def key_after(setting):
         first = order_of(Order(INITIALIZER), None, [pickle.dumps(setting)])
         orders = [order_of(Order(call), None, [pickle.dumps(call)]) for call in range(2)]
-        request = Request(project, find_cluster(LOCAL, project), Resources())
-        return key_of(bundle, replace(request, orders=[first + orders[0], orders[1]]))
+        return key_of(user.described(bundle, orders=Orders([first + orders[0], orders[1]])))
 
     bundle = user.write({"main.py": "def run(): pass"}).build()
-    project = Project.around(user.folder)
     assert key_after("a").shared != key_after("b").shared
 
 

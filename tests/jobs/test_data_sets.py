@@ -9,10 +9,10 @@ import pytest
 
 from bundle_runner.errors import BundleError
 from bundle_runner.scripts import data_store
-from bundler.archive import data_sets
-from bundler.jobs.progress import Progress
-from bundler.jobs.request import Places
-from bundler.jobs.submitting import data_upload
+from bundler.contents import data_sets
+from bundler.launch.progress import Progress
+from bundler.transfer.data import send_data
+from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost
 from bundler.transport.processes import LocalLink
@@ -50,8 +50,8 @@ class Store:
 
     def send(self, data=None, progress=None):
         data = data or self.describe()
-        said = data_upload.send_data(
-            data, self.user.folder, self.host, self.places, progress or Progress()
+        said = send_data(
+            data, self.user.folder, self.host, self.places, (progress or Progress()).sending
         )
         self.tree = Path(self.places.data(data), "files")
         assert tree_of(self.tree) == tree_of(self.user.folder / "data")
@@ -113,7 +113,7 @@ def test_a_cut_transfer_resumes(user, store, monkeypatch):
             if sent > CHUNK:
                 raise ConnectionLost("cut")
 
-    monkeypatch.setattr(data_upload, "_BATCH_BYTES", CHUNK)
+    monkeypatch.setattr("bundler.transfer.data._BATCH_BYTES", CHUNK)
     user.write({"data/large": random.Random(0).randbytes(3 * CHUNK)})
     with pytest.raises(ConnectionLost):
         store.send(progress=Cutting())

@@ -6,7 +6,7 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundler.backends.copying import copy_folder
-from bundler.jobs.tracking.outputs import pull
+from bundler.transfer.fetch import pull
 from bundler.transport.base import FileInfo
 
 

@@ -7,9 +7,8 @@ from bundler import BundleError
 from bundler.backends.base import Credentials
 from bundler.backends.registry import connect
 from bundler.config.clusters import Address
-from bundler.jobs.progress import Progress
-from bundler.jobs.request import Places
-from bundler.jobs.submitting.upload import send_bundle
+from bundler.launch.progress import Progress
+from bundler.transfer.send import Places, send_listing
 from bundler.transport.base import Upload
 from tests.support.user import eventually
 
@@ -31,7 +30,8 @@ def send(user, tmp_path):
     )
 
     def send(progress=None):
-        return send_bundle(bundle, host, places, f"{places.root}/code/x", progress or Progress())
+        report = (progress or Progress()).sending
+        return send_listing(bundle.manifest.files, bundle.files(), host, places, report)
 
     with pytest.raises(BundleError, match="was lost"):
         send(CutHalfway())

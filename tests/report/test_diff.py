@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from bundle_runner.formats.manifest import Manifest, Notice, Pin, Runtime
-from bundler.archive.reader import BundleFile
+from bundler.contents.reader import BundleFile
 from bundler.report.diff import as_markdown, as_text
 from bundler.report.manifest_diff import compare_bundles
 from tests.support import HOSTILE
@@ -68,7 +68,7 @@ def listed(old, new):
 
 def altered(bundle, **changes):
     manifest, raw = replace(bundle.manifest, **changes).sealed()
-    return BundleFile(bundle.path, manifest, raw)
+    return replace(bundle, manifest=manifest, raw_manifest=raw)
 
 
 def test_rays_pins_hide_none_of_the_codes(user):

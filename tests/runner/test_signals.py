@@ -1,13 +1,10 @@
 """The signals that let a job save its work, on this machine."""
 
-import tarfile
-
 import pytest
 
 from bundler.config.clusters import Cluster
 from bundler.config.resources import Resources
-from bundler.jobs.request import Request
-from bundler.jobs.submitting.validate import with_runner_checked
+from bundler.contents.reader import BundleFile
 from tests.support import CHECKOUT
 
 
@@ -77,8 +74,9 @@ def test_a_function_does_not_take_its_childs_early_exit_for_success(work, flags)
     assert done == f"resumed after {name}\n"
 
 
-def test_an_old_bundle_keeps_sbatchs_own_signal():
-    cluster = Cluster("site", "site")
-    request = Request(None, cluster, Resources(options={"signal": "USR1@60"}))
-    with tarfile.open(min((CHECKOUT / "fixtures/stored").rglob("*.tar.gz"))) as archive:
-        assert with_runner_checked(request, archive.extractfile("runner.pyz").read).has_old_runner
+def test_an_old_bundle_keeps_sbatchs_own_signal(user):
+    given = Resources(options={"signal": "USR1@60"})
+    old = BundleFile.open(CHECKOUT / "fixtures/stored/1/bundle.tar.gz")
+    new = user.write({"main.py": "def run(): pass"}).build()
+    jobs = [user.described(bundle, Cluster("site", "site"), given=given) for bundle in (old, new)]
+    assert [job.resources.options for job in jobs] == [given.options, {}]

@@ -14,9 +14,14 @@ from pathlib import Path
 
 import pexpect
 
-from bundler.archive.arguments import Call
-from bundler.archive.builder import BuildRequest, build_bundle
+from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Content, Project
+from bundler.contents.arguments import Call
+from bundler.contents.builder import Code, ForJob, build_bundle, gather_contents
+from bundler.jobs.site import Site
+from bundler.launch.describing import describe_job
+from bundler.launch.request import Request
+from bundler.launch.steps import take_inventory
 from bundler.scan.modules.environment import project_environment
 from tests.support import CHECKOUT
 
@@ -99,18 +104,21 @@ class User:
         """As `bundle build`, in this process, which is quicker."""
         project = Project.around(self.folder)
         call = Call((), kwargs or {})
-        request = BuildRequest(
-            project, project_environment(project), target, call, Content(**content)
-        )
-        return build_bundle(request, output and self.folder / output)
+        code = Code(project, Content(**content), target, call, (), project_environment(project))
+        return build_bundle(code, output and self.folder / output)
+
+    def described(self, bundle, cluster=None, project=None, **fields):
+        """The job that shipping a bundle would come to."""
+        project = project or Project.around(self.folder)
+        site = Site(project, cluster or find_cluster(LOCAL, project))
+        request = Request(site, Code(project), **fields).with_bundle(bundle)
+        return describe_job(request, bundle, take_inventory(request))
 
     def command_manifest(self, *words, **content):
         project = Project.around(self.folder)
         environment = project_environment(project)
-        request = BuildRequest(
-            project, environment, None, Call(), Content(**content), commands=(words,)
-        )
-        return build_bundle(request, None).manifest
+        code = Code(project, Content(**content), commands=(words,), environment=environment)
+        return gather_contents(code, ForJob()).manifest
 
     def output_of(self, *words, flags=(), expect=0, env=None):
         """What a command prints as a job, which must be built with no warning."""

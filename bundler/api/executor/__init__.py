@@ -21,7 +21,8 @@ from bundler.api.remote import Remote, decorator_options
 from bundler.config.options import check_count
 from bundler.config.resources import read_resources
 from bundler.config.units import parse_time
-from bundler.jobs.launch import Destination
+from bundler.launch.options import read_request
+from bundler.launch.request import Request
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,9 +75,9 @@ class Executor(concurrent.futures.Executor):
             raise BundleError(
                 f"idle_timeout cannot be {idle}", "give seconds, or a time such as 5m"
             )
-        destination = Destination.of({**options, "cluster": cluster}, "bundler.Executor")
+        request = read_request({**options, "cluster": cluster}, "bundler.Executor")
         policy = Policy(
-            max_workers or max(_default_workers(destination), min_workers),
+            max_workers or max(_default_workers(request), min_workers),
             min_workers,
             calls_per_worker,
             idle,
@@ -85,9 +86,9 @@ class Executor(concurrent.futures.Executor):
         )
         if policy.min_workers > policy.max_workers:
             raise ValueError("min_workers must not be greater than max_workers")
-        self._dispatcher = Dispatcher(destination, policy)
+        self._dispatcher = Dispatcher(request, policy)
         self._options: dict[str, Any] = {}
-        self._resources = destination.request.resources
+        self._resources = request.given
         self._given = {**options, "cluster": cluster, "retries": retries}
         self._warned_of: set[object] = set()
         weakref.finalize(self, self._dispatcher.close)
@@ -104,7 +105,7 @@ class Executor(concurrent.futures.Executor):
             raise BundleError("retries cannot differ between calls", "give it to the Executor")
         view = object.__new__(type(self))
         vars(view).update(vars(self), _options=merged(self._options, options), _owner=self)
-        base = self._dispatcher.destination.request.resources
+        base = self._dispatcher.request.given
         view._resources = read_resources(view._options, "Executor.options").over(base)
         return view
 
@@ -174,9 +175,8 @@ def _check_keywords(options: Mapping[str, object]) -> None:
         raise BundleError(f"bundler.Executor has no option {key!r}", hint)
 
 
-def _default_workers(destination: Destination) -> int:
-    request = destination.request
-    if (request.cluster.complete(request.resources).nodes or 1) > 1:
+def _default_workers(request: Request) -> int:
+    if (request.resources.nodes or 1) > 1:
         return _CALLS_ON_RAY
-    is_this_machine = request.cluster.is_here and request.cluster.scheduler == "host"
+    is_this_machine = request.site.cluster.is_here and request.site.cluster.scheduler == "host"
     return (os.cpu_count() or 1) if is_this_machine else _WORKERS

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from bundler.api.executor.futures import Future, Need, PendingCall
-from bundler.archive.arguments import Call
-from bundler.archive.reader import BundleFile
 from bundler.config.resources import Resources
+from bundler.contents.builder import write_temporary
+from bundler.contents.reader import BundleFile
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.launch import Destination
-from bundler.jobs.submitting.planning import WrongPlatform
+from bundler.launch.request import Request, WrongPlatform
+from bundler.launch.steps import build_ahead
 from bundler.serialize import Arguments, Pieces
 from bundler.serialize.bindings import Binding
 from bundler.serialize.changed_globals import Reached
@@ -44,9 +44,9 @@ class _CachedFunction:
 
 class BundleCache:
     def __init__(
-        self, destination: Destination, initializer: tuple[Function, tuple[object, ...]] | None
+        self, request: Request, initializer: tuple[Function, tuple[object, ...]] | None
     ) -> None:
-        self._destination, self._packer = destination, destination.packer()
+        self._request, self._packer = request, request.code_for_site.new_packer()
         self._lock = threading.Lock()
         self._functions: dict[Function, _CachedFunction] = {}
         self._bindings: dict[str, Binding] = {}
@@ -92,7 +92,7 @@ class BundleCache:
         }
 
     def build_for(self, error: WrongPlatform) -> None:
-        self._destination, self._cached = self._destination.for_platform(error), None
+        self._request, self._cached = self._request.for_platform(error), None
 
     def _add(self, needs: Iterable[Need]) -> Exception | None:
         wanted = self._proven
@@ -103,7 +103,8 @@ class BundleCache:
         with self._lock:
             self._packer.start_from(wanted.gathered)
             try:
-                bundle = self._destination.build(None, Call(), self._packer)
+                # Later workers get the files as they are now, so the contents are copied.
+                bundle = write_temporary(build_ahead(self._request.with_code(packer=self._packer)))
             except Exception as error:
                 return error
         self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)

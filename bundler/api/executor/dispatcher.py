@@ -17,13 +17,12 @@ from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
 from bundler.api.executor.queues import Queues
 from bundler.api.executor.worker import Worker
 from bundler.config.resources import Resources
-from bundler.jobs.history import HISTORY
-from bundler.jobs.launch import Destination
-from bundler.jobs.request import host_of
 from bundler.jobs.tracking import results
 from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import Poller
 from bundler.jobs.tracking.watching import never_starts_error
+from bundler.launch.history import HISTORY
+from bundler.launch.request import Request
 from bundler.serialize import Arguments
 from bundler.transport.connect import with_reconnect
 
@@ -38,11 +37,11 @@ class Dispatcher:
 
     future_type: type[Future[Any]] = Future
 
-    def __init__(self, destination: Destination, policy: Policy) -> None:
-        self.destination, self._policy = destination, policy
-        self._login = host_of(destination.request)  # Kept while no worker holds it.
-        self._queues = Queues(destination.request.resources)
-        self.pool = Pool(destination, policy, self._queues)
+    def __init__(self, request: Request, policy: Policy) -> None:
+        self.request, self._policy = request, policy
+        self._login = request.site.host  # The login is kept while no worker is running.
+        self._queues = Queues(request.given)
+        self.pool = Pool(request, policy, self._queues)
         self._lock, self._wake_up, self._has_ended = (
             threading.Lock(),
             threading.Event(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
@@ -13,13 +13,13 @@ from bundler.api.executor.bundle_cache import BundleCache, CachedBundle
 from bundler.api.executor.queues import CallQueue, Queues
 from bundler.api.executor.worker import Worker
 from bundler.backends.scheduler import QueueFull
-from bundler.jobs.job import handle_of
-from bundler.jobs.launch import Destination
-from bundler.jobs.progress import Progress
-from bundler.jobs.submitting.planning import WrongPlatform, starts_ray
-from bundler.jobs.submitting.site_limits import pauses_for_room
-from bundler.jobs.submitting.submit import renew
-from bundler.jobs.work import ServeCalls
+from bundler.config.resources import Resources
+from bundler.launch.describing import describe_job
+from bundler.launch.fitting import pauses_for_room
+from bundler.launch.progress import Progress
+from bundler.launch.request import Request, WrongPlatform, starts_ray
+from bundler.launch.steps import launch, take_inventory
+from bundler.launch.submit import renew
 from bundler.transport.connect import with_reconnect
 
 MOST_FAILED_STARTS = 3
@@ -38,11 +38,12 @@ class Policy:
 class Pool:
     is_conservative = False  # It starts no worker for calls that its present workers will reach.
 
-    def __init__(self, destination: Destination, policy: Policy, queues: Queues) -> None:
+    def __init__(self, request: Request, policy: Policy, queues: Queues) -> None:
         self.workers: list[Worker] = []
-        self.bundles = BundleCache(destination, policy.initializer)
-        self._destination, self._policy, self._queues = destination, policy, queues
+        self.bundles = BundleCache(request, policy.initializer)
+        self._request, self._policy, self._queues = request, policy, queues
         self._most = policy.max_workers
+        self._resources: dict[int, Resources] = {}  # By queue, with the hold's and the cluster's.
         self._pauses: Iterator[float] | None = None  # While the site's queue has no room.
         self._no_room_until = 0.0
 
@@ -101,7 +102,7 @@ class Pool:
             queue.failed_starts += cached is None
             return False
         try:
-            job = self._to(queue).send(cached.bundle)
+            job = launch(self._request_for(queue).with_bundle(cached.bundle), Progress())
         except WrongPlatform as error:
             self.bundles.build_for(error)
             return True
@@ -120,7 +121,7 @@ class Pool:
         slots = self._most if self._is_spread(queue) else 1
         calls = None if self._is_spread(queue) else self._policy.calls_per_worker
         self.workers.append(
-            Worker(handle_of(job), queue.resources, slots, calls, self._has_ray(cached, queue))
+            Worker(job, queue.resources, slots, calls, self._has_ray(cached, queue))
         )
         self.workers[-1].adopt(cached, self.bundles.initializer)
         return True
@@ -134,7 +135,10 @@ class Pool:
                 worker.close()  # Ray's workers would keep the old code.
                 return
             try:
-                renew(worker.job.record, cached.bundle, self._to(queue).request, Progress())
+                request = self._request_for(queue).with_bundle(cached.bundle)
+                renew(
+                    worker.job.record, describe_job(request, cached.bundle, take_inventory(request))
+                )
             except BundleError as error:
                 refusal = error
                 queue.drop(lambda item: None if worker.can_make(item) else refusal)
@@ -147,14 +151,19 @@ class Pool:
             queue.drop(failures.get)
         return cached
 
-    def _to(self, queue: CallQueue) -> Destination:
+    def _request_for(self, queue: CallQueue) -> Request:
         calls = rundir.Calls(None, 1, self._policy.idle_seconds, self._is_spread(queue))
-        return self._destination.asking(resources=queue.resources, work=ServeCalls(calls))
+        return replace(
+            self._request, given=queue.resources, work=replace(self._request.work, calls=calls)
+        )
 
     def _is_spread(self, queue: CallQueue) -> bool:
-        return (self._destination.request.cluster.complete(queue.resources).nodes or 1) > 1
+        return (self._resources_of(queue).nodes or 1) > 1
 
     def _has_ray(self, cached: CachedBundle, queue: CallQueue) -> bool:
-        return starts_ray(
-            cached.bundle.manifest, self._destination.request.cluster.complete(queue.resources)
-        )
+        return starts_ray(cached.bundle.manifest, self._resources_of(queue))
+
+    def _resources_of(self, queue: CallQueue) -> Resources:
+        if id(queue) not in self._resources:
+            self._resources[id(queue)] = replace(self._request, given=queue.resources).resources
+        return self._resources[id(queue)]

@@ -15,8 +15,8 @@ from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
-from bundler.jobs.many_calls import order_of
 from bundler.jobs.tracking.watching import LogTail
+from bundler.launch.many_calls import order_of
 from bundler.serialize import Pieces
 from bundler.transport.base import Upload
 from bundler.transport.connect import with_reconnect

@@ -3,23 +3,20 @@ from __future__ import annotations
 import itertools
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
-from bundler.cli.recipes import (
-    Recipe,
-    announce,
-    build_from,
-    remember,
-    target_and_words,
-    with_data_offered,
-)
+from bundler.cli.recipes import Recipe, remember, target_and_words, with_data_offered
+from bundler.cli.steps import announce
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
+from bundler.contents.builder import build_bundle
+from bundler.contents.reader import BundleFile
 from bundler.report.document import document_of
 from bundler.scan.entries.command_line import SCRIPT_SUFFIXES
 from bundler.scan.modules.environment import project_environment
@@ -61,10 +58,16 @@ def build(
     )
     if output is None or output.is_dir():
         output = (output or Path()) / f"{_stem(recipe)}.bundle.tar.gz"
-    environment, extra = project_environment(recipe.project), Content(platform=platform)
-    recipe, bundle = with_data_offered(recipe, lambda r: build_from(r, environment, output, extra))
+    environment = project_environment(recipe.project)
+    site = Content(platform=recipe.project.content.platform or platform)
+
+    def build_from(recipe: Recipe) -> BundleFile:
+        code = recipe.code(environment)
+        return build_bundle(replace(code, content=code.content.over(site)), output)
+
+    recipe, bundle = with_data_offered(recipe, build_from)
     remember(recipe)
-    announce(bundle, time.monotonic() - started)
+    announce(bundle.manifest, bundle.path.stat().st_size, time.monotonic() - started)
     if as_json:
         console.answer_json({**vars(document_of(bundle.manifest)), "path": str(bundle.path)})
     else:

@@ -43,7 +43,7 @@ def check(
     if imports and findings:
         console.labelled("note", "--imports was not tried, since a bundle that fails may not run")
     elif imports:
-        from bundler.jobs.trial import try_imports
+        from bundler.launch.trial import try_imports
 
         findings += try_imports(bundle, project)
     warnings = [warning for warning in bundle.manifest.warnings if warning not in findings]

@@ -11,9 +11,8 @@ from bundler.config.clusters import Cluster, find_cluster, known_clusters
 from bundler.config.presets import PRESETS
 from bundler.config.profiles import append_profile, new_cluster, remove_profile
 from bundler.config.project import Project
-from bundler.config.resources import Resources
 from bundler.config.units import parse_time
-from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.site import Site
 from bundler.jobs.survey import Survey, survey
 from bundler.report.text import printable
 
@@ -91,10 +90,9 @@ def add(name: str, host: str, ssh_config: str | None, as_json: bool) -> None:
     """
     project = Project.around()
     new = new_cluster(name, host, ssh_config)
-    request = Request(project, new, Resources())
-    agent = host_of(request)
-    find_places(agent, request)
-    found = survey(agent, new)
+    site = Site(project, new)
+    site.find_places()
+    found = survey(site.host, new)
     facts = _describe(found)
     file = append_profile(new.name, _settings(new, found), facts)
     if as_json:
@@ -117,11 +115,10 @@ def doctor(name: str | None, wait: str, as_json: bool) -> int:
     Example:
       bundle cluster doctor curnagl
     """
-    from bundler.jobs.doctor import examine  # It brings in the whole scanner.
+    from bundler.launch.doctor import examine
 
-    project, checks = Project.around(), []
-    request = Request(project, find_cluster(name, project), Resources())
-    for check in examine(request, parse_time(wait, "--wait")):
+    checks = []
+    for check in examine(Site.named(name), parse_time(wait, "--wait")):
         checks.append(check)
         fix = f"\n  fix: {check.hint}" if check.hint else ""
         if not as_json:

@@ -8,9 +8,9 @@ from bundler.cli import console
 from bundler.cli.attach import await_endpoint, job_from
 from bundler.config.folders import state_folder
 from bundler.jobs.forwarding import forwarding, listening
-from bundler.jobs.submitting.retrying import read_run
-from bundler.jobs.submitting.validate import refuse
-from bundler.jobs.tracking.watching import read_file
+from bundler.jobs.stored_bundle import StoredContents
+from bundler.launch.validate import refuse
+from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span
 
 _DASHBOARD_PACKAGES = {"aiohttp-cors", "aiohttp_cors"}
@@ -32,7 +32,8 @@ def dashboard(job_id: str | None, cluster: str | None, port: int, as_json: bool)
     job = job_from(job_id, cluster)
     record = job.record
     refuse("dashboard", record.address.name, job.poller.scheduler.capabilities)
-    spec, manifest = read_run(job.host, record)
+    stored = StoredContents.of(job.host, record)
+    spec, manifest = stored.spec, stored.manifest
     pins = {pin.name.lower() for pin in manifest.pins(spec.ray)}
     if not spec.ray or not (spec.venv or pins & _DASHBOARD_PACKAGES):
         message = f"job {job.id} has no {'dashboard' if spec.ray else 'Ray'}"

@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import BundleError
-from bundler.archive.reader import verify
 from bundler.cli import console
-from bundler.cli.bundle_names import open_bundle
+from bundler.cli.bundle_names import open_bundle, open_contents
+from bundler.contents.reader import BundleFile, verify
 from bundler.report.diff import as_markdown, as_text, with_patches
 from bundler.report.manifest_diff import compare_bundles
 
@@ -27,13 +27,15 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
     """
     if markdown and as_json:
         raise BundleError("--markdown and --json are two formats", "give one")
-    old, new = open_bundle(a, unified), open_bundle(b, unified)
-    difference = compare_bundles(old, new)
     if unified:
-        difference = with_patches(difference, old, new)
-    for bundle in (old, new):
-        if not unified and bundle.path.is_file():
-            verify(bundle)
+        old, new = open_bundle(a), open_bundle(b)
+        difference = with_patches(compare_bundles(old, new), old, new)
+    else:
+        both = (open_contents(a), open_contents(b))
+        difference = compare_bundles(*both)
+        for bundle in both:
+            if isinstance(bundle, BundleFile):
+                verify(bundle)
     if as_json:
         console.answer_json(difference)
     else:

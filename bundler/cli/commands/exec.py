@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
     LaunchFlags,
@@ -13,7 +13,7 @@ from bundler.cli.options import (
 )
 from bundler.config.project import Content
 from bundler.config.resources import Resources
-from bundler.jobs.work import RunCommand
+from bundler.jobs.job_records import Work
 
 
 @click.command(cls=GroupedHelp, context_settings={"allow_interspersed_args": False})
@@ -39,6 +39,6 @@ def exec(
     Example:
       bundle exec --cluster curnagl --gpus 1 -- python train.py --epochs 3
     """
-    return launch(
-        CommandLineTarget(what, content, instead=RunCommand(command)), cluster, resources, how
+    return launch_typed(
+        CommandLineTarget(what, content, instead=Work(command=command)), cluster, resources, how
     )

@@ -9,12 +9,11 @@ from bundler.cli import console
 from bundler.cli.attach import jobs_from
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Project
-from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.housekeeping import DAY, find_garbage
-from bundler.jobs.request import Request, find_places, host_of
+from bundler.jobs.site import Site
 from bundler.jobs.tracking.poller import observe
 
 
@@ -52,13 +51,12 @@ def gc(
         return
     project = Project.around()
     cluster = find_cluster(name or default_cluster(project) or LOCAL, project)
-    request = Request(project, cluster, Resources())
-    seconds = (request.cluster.retention_days or 7) * DAY
+    site = Site(project, cluster)
+    seconds = (cluster.retention_days or 7) * DAY
     if older_than is not None:
         seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
-    host = host_of(request)
-    places = find_places(host, request)
-    here = {r.folder: r for r in job_records.all_records() if r.address == request.address}
+    host, places = site.host, site.find_places()
+    here = {r.folder: r for r in job_records.all_records() if r.address == site.address}
     ended = [record.folder for record in here.values() if record.ended]
     unsure = [record for record in here.values() if not record.ended]
     for scheduler in {record.scheduler for record in unsure}:

@@ -5,7 +5,7 @@ import click
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
 from bundler.cli.job_views import report_job, seconds_left
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
     LaunchFlags,
@@ -14,10 +14,10 @@ from bundler.cli.options import (
     resource_options,
 )
 from bundler.config.project import Content
-from bundler.config.resources import Resources
+from bundler.config.resources import USUAL_IDLE_TIME, Resources
 from bundler.config.units import parse_time, show_duration
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.work import USUAL_IDLE_TIME, Hold
+from bundler.jobs.job_records import Work
 
 
 @click.command(cls=GroupedHelp)
@@ -51,5 +51,9 @@ def hold(cluster: str | None, idle: str, resources: Resources, detach: bool, as_
         report_job(job, status, as_json, text=job.id)
         return 0
 
-    typed = CommandLineTarget(None, Content(), instead=Hold(parse_time(idle, "--idle")))
-    return launch(typed, cluster, resources, LaunchFlags(detach=detach, as_json=as_json), report)
+    typed = CommandLineTarget(
+        None, Content(), instead=Work(hold_seconds=parse_time(idle, "--idle"))
+    )
+    return launch_typed(
+        typed, cluster, resources, LaunchFlags(detach=detach, as_json=as_json), report
+    )

@@ -6,9 +6,9 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundler.archive.reader import verify
 from bundler.cli import console
-from bundler.cli.bundle_names import open_bundle
+from bundler.cli.bundle_names import open_contents
+from bundler.contents.reader import BundleFile, verify
 from bundler.report.document import document_of
 from bundler.report.text import overview
 
@@ -34,9 +34,9 @@ def inspect(
     """
     if why is not None and sbom:
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
-    bundle = open_bundle(file, needs_files=False)
+    bundle = open_contents(file)
     manifest, document = bundle.manifest, document_of(bundle.manifest)
-    if file.is_file() and document.size <= _LARGEST_VERIFIED:
+    if isinstance(bundle, BundleFile) and document.size <= _LARGEST_VERIFIED:
         verify(bundle)
     elif file.is_file():
         console.labelled("note", "only the manifest was read; `bundle check` verifies the rest")

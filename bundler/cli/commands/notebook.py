@@ -11,7 +11,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.rundir import JUPYTER_RUNNER
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint, show_outputs
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
     LaunchFlags,
@@ -23,8 +23,8 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.jobs.forwarding import forwarding, listening
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Work
 from bundler.jobs.tracking.endings import job_error
-from bundler.jobs.work import RunCommand
 from bundler.scan.entries.command_line import is_script_name
 
 _TOKEN = "JUPYTER_TOKEN"
@@ -55,7 +55,7 @@ def notebook(
     token = os.environ[_TOKEN] = secrets.token_hex(24)
     resources = replace(resources, secrets=(*resources.secrets, _TOKEN))
     content = replace(content, require=(*content.require, "jupyterlab"))
-    typed = CommandLineTarget(what, content, instead=RunCommand(("python", "-m", JUPYTER_RUNNER)))
+    typed = CommandLineTarget(what, content, instead=Work(command=("python", "-m", JUPYTER_RUNNER)))
     with listening(port) as server:
 
         def serve(job: JobHandle) -> int:
@@ -70,4 +70,4 @@ def notebook(
                 raise job_error(job.id, job.known())
             return 0
 
-        return launch(typed, cluster, resources, LaunchFlags(), serve)
+        return launch_typed(typed, cluster, resources, LaunchFlags(), serve)

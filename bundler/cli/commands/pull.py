@@ -14,6 +14,7 @@ from bundler.config.units import counted
 from bundler.jobs.tracking import outputs
 from bundler.report.text import printable
 from bundler.sweeps.handle import find_sweep
+from bundler.transfer import fetch
 from bundler.transport.base import Host
 
 
@@ -66,7 +67,7 @@ def pull(
         wanted = outputs.matching(found, only)
         if only and not wanted:
             console.labelled("warning", f"{kind} {owner_id} has written no {' or '.join(only)}")
-        files = _by_verdict(outputs.pull(host, owner_id, wanted, folder.absolute(), force))
+        files = _by_verdict(fetch.pull(host, owner_id, wanted, folder.absolute(), force))
         if files["fetched"] and not as_json:
             console.answer("\n".join(map(printable, files["fetched"])))
         fetched = counted(len(files["fetched"]), "file")
@@ -77,7 +78,7 @@ def pull(
         console.answer_json({"jobs": documents} if has_several else documents[0])
     if kept:
         hint = "replace them with --force, or fetch elsewhere with --to DIR"
-        console.error(outputs.left_alone(kept, hint))
+        console.error(fetch.left_alone(kept, hint))
     return 2 if kept else 0
 
 
@@ -85,11 +86,11 @@ class _Source(NamedTuple):
     kind: str
     owner_id: str
     host: Host
-    found: Iterable[outputs.Output]
+    found: Iterable[fetch.Output]
     home: Path
 
 
-def _by_verdict(pulled: Iterable[tuple[Path, outputs.Verdict]]) -> dict[str, list[str]]:
+def _by_verdict(pulled: Iterable[tuple[Path, fetch.Verdict]]) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
     relative = functools.cache(os.path.relpath)  # It is slow, and files share their folders.
     for path, verdict in pulled:

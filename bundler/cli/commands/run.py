@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     ArgumentFlags,
     LaunchFlags,
@@ -39,4 +39,4 @@ def run(
       bundle run train:fit --arg trials=2
       bundle run train.py -- --epochs 1
     """
-    return launch(CommandLineTarget(what, content, words, arguments), LOCAL, resources, how)
+    return launch_typed(CommandLineTarget(what, content, words, arguments), LOCAL, resources, how)

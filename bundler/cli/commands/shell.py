@@ -15,7 +15,7 @@ from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
 from bundle_runner.formats.rundir import SHELL_REQUEST
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint, job_from
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
     LaunchFlags,
@@ -27,10 +27,9 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.jobs.forwarding import refuse_unreachable
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.submitting.retrying import read_run, read_runner
-from bundler.jobs.submitting.validate import SHELLS_MODULE, runner_modules
+from bundler.jobs.job_records import Work
+from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.tunnel import Tunnel
-from bundler.jobs.work import Shell
 from bundler.transport.base import Upload
 from bundler.transport.threads import in_background
 
@@ -59,8 +58,8 @@ def shell(what: str | None, cluster: str | None, content: Content, resources: Re
             raise BundleError(message, "give --on alone")
         _connect_terminal(job, _request_shell(job))
         return 0
-    return launch(
-        CommandLineTarget(what, content, instead=Shell()),
+    return launch_typed(
+        CommandLineTarget(what, content, instead=Work(terminal=True)),
         cluster,
         resources,
         LaunchFlags(),
@@ -82,8 +81,7 @@ def _request_shell(job: JobHandle) -> str:
     """Gives its endpoint."""
     refuse_unreachable(job, "shell")
     await_endpoint(job, None)
-    spec, _ = read_run(job.host, job.record)
-    if SHELLS_MODULE not in runner_modules(read_runner(job.host, spec)):
+    if "shells" in StoredContents.of(job.host, job.record).lacking_features:
         message = f"job {job.id} has a bundle from before `shell --on` existed"
         raise BundleError(message, f"open its files in a job of their own: bundle shell {job.id}")
     name = f"{SHELL_REQUEST}{job.task or 0}-{os.urandom(4).hex()}"

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from bundler.cli.launching import CommandLineTarget, launch
+from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     ArgumentFlags,
     LaunchFlags,
@@ -44,4 +44,4 @@ def ship(
       bundle ship train.py --cluster curnagl --gpus 1 -- --config big.yaml
       bundle ship --cluster curnagl --gpus 2 -- torchrun --nproc-per-node 2 train.py
     """
-    return launch(CommandLineTarget(what, content, words, arguments), cluster, resources, how)
+    return launch_typed(CommandLineTarget(what, content, words, arguments), cluster, resources, how)

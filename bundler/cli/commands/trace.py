@@ -7,14 +7,13 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
-from bundler.cli.recipes import Recipe, build_from, target_and_words
+from bundler.cli.recipes import Recipe, target_and_words
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
+from bundler.contents.builder import ForJob, gather_contents
 from bundler.report.text import printable
-from bundler.scan.entries.function import parse_target
 from bundler.scan.modules.environment import project_environment
-from bundler.scan.workspace import open_workspace
 from bundler.trace.comparing import Missed, missed_by, write_settings
 from bundler.trace.running import run_traced
 
@@ -49,14 +48,9 @@ def trace(
     what, words = target_and_words(what, words)
     recipe = Recipe.typed(what, words, arguments, content)
     # Built first, since what the run writes is no input.
-    environment = project_environment(project)
-    bundle = build_from(
-        recipe, environment, None, Content(), job=Resources(workdir=str(project.cwd))
-    )
-    root = parse_target(recipe.target, project.cwd).root if recipe.target else None
-    workspace = open_workspace(
-        project, environment, recipe.content.over(project.content), [root] if root else []
-    )
+    code = recipe.code(project_environment(project))
+    bundle = gather_contents(code, ForJob(Resources(workdir=str(project.cwd))))
+    workspace = code.open_workspace()
     usage = run_traced(bundle, workspace, seconds)
     missed = missed_by(bundle.manifest, usage, workspace)
     ending = (

@@ -8,6 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ from bundler.compat.slurminade._dispatchers import (
 
 if TYPE_CHECKING:
     from bundler.jobs.job import Job
-    from bundler.jobs.launch import Destination
+    from bundler.launch.request import Request
 
 _DEFAULTS = ".slurminade_default.json"
 _OPTIMIZE = "PYTHONOPTIMIZE"
@@ -66,9 +67,9 @@ class SlurmDispatcher(Dispatcher):
         setups = [_spare_children, *STATE.setups] if is_by_flag else STATE.setups
         setup: Any = (_run_all, {0: setups}) if setups else None
 
-        def send(to: Destination) -> Job[Any]:
-            resources = to.request.resources.over(Resources(env=variables))
-            return submit_together(to.asking(resources=resources), calls, setup)
+        def send(request: Request) -> Job[Any]:
+            given = request.given.over(Resources(env=variables))
+            return submit_together(replace(request, given=given), calls, setup)
 
         return self._submit({"job_name": name}, options, block, send)
 
@@ -92,22 +93,26 @@ class SlurmDispatcher(Dispatcher):
         self, command: str, conf: Options | None, more: Options | None, block: bool
     ) -> JobReference:
         _stay_at_home()
-        from bundler.api.calls import submit_command
+        from bundler.launch.history import HISTORY
 
         if more:
             hint = "give Slurm's options in conf, and shell lines as the profile's `setup`"
             raise BundleError("simple_slurm_kwargs cannot be used: bundle does not use it", hint)
-        return self._submit({}, conf or {}, block, lambda to: submit_command(to, (command,)))
+
+        def send(request: Request) -> Job[Any]:
+            return HISTORY.launch(request.with_code(commands=((command,),)))
+
+        return self._submit({}, conf or {}, block, send)
 
     def _submit(
         self,
         defaults: Options,
         given: Options,
         block: bool,
-        send: Callable[[Destination], Job[Any]],
+        send: Callable[[Request], Job[Any]],
     ) -> JobReference:
         from bundler.api.calls import attend
-        from bundler.jobs.launch import Destination, PeerCluster
+        from bundler.launch.options import PeerCluster, read_request
 
         STATE.count_dispatch()
         options, output = self._translate(
@@ -119,7 +124,7 @@ class SlurmDispatcher(Dispatcher):
         site = PeerCluster(
             self._site, log_copy=output and output.replace("%x", options.get("name", ""))
         )
-        job = send(Destination.of({**options, "cluster": site}, "slurminade"))
+        job = send(read_request({**options, "cluster": site}, "slurminade"))
         if not block:
             return JobReference(
                 int((_handle_of(job).record.ticket or "").partition(";")[0]), None, "sbatch"
@@ -151,7 +156,7 @@ class SubprocessDispatcher(SlurmDispatcher):
         defaults: Options,
         given: Options,
         block: bool,
-        send: Callable[[Destination], Job[Any]],
+        send: Callable[[Request], Job[Any]],
     ) -> JobReference:
         return JobReference(None, super()._submit(defaults, given, True, send).exit_code)
 

@@ -16,7 +16,7 @@ from bundler.jobs.tracking.endings import RemoteTraceback, job_error
 from bundler.jobs.tracking.not_sent import with_fix
 from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import read_file
+from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
 

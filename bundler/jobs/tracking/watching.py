@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 
 from bundle_runner.errors import JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.tracking.poller import Poller
 from bundler.jobs.tracking.tracker import Tracker
-from bundler.transport.agent import Agent
+from bundler.transfer.fetch import read_on
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
 from bundler.transport.deadlines import until
 
 _LONGEST_PAUSE = 2.0
-_LARGEST_SMALL = 4 << 20
-_BATCH_BYTES = 16 << 20
 
 OnLoss = Callable[[str], None] | None
 
@@ -97,43 +94,11 @@ class LogTail:
             if piece and is_open and len(piece) < span.limit:
                 # The rest of its last line waits, or another task's output would split it.
                 piece = piece[: max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1]
-            for data in _rest(self._store, span, piece):
+            for data in read_on(self._store, span, piece):
                 self._offsets[span.path] = self._offsets.get(span.path, 0) + len(data)
                 tracker.news += 1
                 yield Stdout(data) if span.path in record.stdout_paths else data
         self._drained.update(ended)
-
-
-def read_file(store: Store, span: Span) -> Iterator[bytes]:
-    """From the span's offset to the end. A file that is not there reads as empty."""
-    return _rest(store, span, _read(store, span))
-
-
-def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[bytes]]:
-    """The content of each path, whose size is about as given. Small ones share a round trip."""
-    start = 0
-    while start < len(files):
-        end, total = start, 0
-        while end < len(files) and files[end][1] <= _LARGEST_SMALL and total < _BATCH_BYTES:
-            end, total = end + 1, total + files[end][1] + len(files[end][0])
-        paths = [path for path, _ in files[start : max(end, start + 1)]]
-        contents: Sequence[bytes | None] = [None] * len(paths)
-        if end > start and isinstance(store, Agent):
-            contents = with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
-        for path, content in zip(paths, contents, strict=True):
-            yield read_file(store, Span(path)) if content is None else [content]
-        start += len(paths)
-
-
-def _rest(store: Store, span: Span, data: bytes | None) -> Iterator[bytes]:
-    while data:
-        yield data
-        span = span._replace(offset=span.offset + len(data))
-        data = _read(store, span) if len(data) == span.limit else None
-
-
-def _read(store: Store, span: Span) -> bytes | None:
-    return with_reconnect(lambda: store.read([span])[0])
 
 
 def ended_calls(poller: Poller, tracker: Tracker, timeout: float | None) -> Iterator[int]:

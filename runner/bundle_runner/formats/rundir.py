@@ -229,68 +229,92 @@ class Array:
 
 
 @dataclass(frozen=True)
-class RunSpec:
-    """What the runner is to do for one job."""
+class WorkSpec:
+    """What a job runs, and when it is started again."""
 
     id: str
     root: str
     code: str
     arguments: tuple[str, ...]  # Pickles; a later one overrides an earlier one's arguments.
+    manifest: str = MANIFEST
     function: Optional[str] = None
     command: tuple[str, ...] = ()  # Run in place of the function.
     terminal: bool = False  # Likewise, a shell.
-    manifest: str = MANIFEST
+    import_only: bool = False  # Load the function and its arguments, and do not call it.
+    hold_seconds: Optional[int] = None  # It only holds an allocation, until it is idle this long.
     calls: Optional[Calls] = None
     homes: tuple[str, ...] = ()  # For each task, a folder that its work, checkpoints and log go to.
     log_copy: Optional[str] = None  # A file that also gets the log. %j is the scheduler's id.
     round: int = 0  # How often the user has retried it.
     arrays: dict[str, Array] = field(default_factory=lambda: {FIRST_ARRAY: Array((0,))})
+    after: tuple[Awaited, ...] = ()
     retries: int = 0
+    escalates: bool = False  # The laptop queues it again after a time limit, with more time.
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    """A job's venv, its variables, and the host's files that it is given."""
+
     packages: Packages = field(default_factory=Packages)
+    venv: Optional[str] = None
+    rebuild_env: bool = False
+    install_in_job: bool = False
+    preflight: bool = False  # Try the sure imports and programs while preparing.
+    stage_env: Optional[str] = None  # A folder on each node's own disk, for a copy of the venv.
+    # Runs a command once on each of the job's nodes, where the runner is only on the first.
+    node_launcher: tuple[str, ...] = ()
+    launched_nodes: int = 0
+    env: tuple[str, ...] = ()  # The names that the job script sets because the user asked.
+    later_variables: dict[str, str] = field(default_factory=dict)  # A newer bundle's variables.
+    secrets: tuple[str, ...] = ()  # The names of the secrets, without their values.
+    mounts: dict[str, str] = field(default_factory=dict)
+    workdir: Optional[str] = None
+    data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
+
+
+@dataclass(frozen=True)
+class AllocationSpec:
+    """What a job was granted, and how its processes are started and warned there."""
+
     variables: Variables = field(default_factory=Variables)
-    ray: bool = False
-    ray_shape: RayShape = field(default_factory=RayShape)
-    per: Optional[Literal["node", "gpu", "task"]] = None
+    queue: Optional[HostQueue] = None
     nodes: int = 1
     cpus: Optional[int] = None
     gpus: Optional[int] = None
     mem_mib: Optional[int] = None
     seconds: Optional[int] = None
     enforce_seconds: bool = False
-    env: tuple[str, ...] = ()  # The names that the job script sets because the user asked.
-    mounts: dict[str, str] = field(default_factory=dict)
-    workdir: Optional[str] = None
-    venv: Optional[str] = None
-    queue: Optional[HostQueue] = None
-    after: tuple[Awaited, ...] = ()
-    rebuild_env: bool = False
-    install_in_job: bool = False
-    import_only: bool = False  # Load the function and its arguments, and do not call it.
-    preflight: bool = False  # Try the sure imports and programs while preparing.
-    hidden_path: tuple[str, ...] = ()  # Of the laptop's PATH and PYTHONPATH, what a cluster lacks.
+    ray: bool = False
+    ray_shape: RayShape = field(default_factory=RayShape)
+    per: Optional[Literal["node", "gpu", "task"]] = None
     ranks_per_node: int = 1  # With `per` "task".
     task_launcher: tuple[str, ...] = ()  # Starts those if there is no mpiexec. It may name {cpus}.
     signal: Optional[str] = None  # The name of the one that warns the job's code.
     signal_seconds: Optional[int] = None  # How long before it is stopped.
     preemption_watch: tuple[str, ...] = ()
-    data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
-    stage_env: Optional[str] = None  # A folder on each node's own disk, for a copy of the venv.
-    # Runs a command once on each of the job's nodes, where the runner is only on the first.
-    node_launcher: tuple[str, ...] = ()
-    launched_nodes: int = 0
-    hold_seconds: Optional[int] = None  # It only holds an allocation, until it is idle this long.
+
+
+@dataclass(frozen=True)
+class LaptopSpec:
+    """What a job knows of the laptop that sent it, so that it behaves as it would there."""
+
     is_attached: bool = False  # A terminal is attached, so breakpoints stop in pdb.
-    escalates: bool = False  # The laptop queues it again after a time limit, with more time.
     is_guarded: bool = False
     is_on_laptop: bool = False  # The job runs on the laptop, as under `bundle run`.
     laptop_root: str = ""  # The project's folder on the laptop.
     relocations: dict[str, str] = field(default_factory=dict)  # These add to the manifest's.
+    hidden_path: tuple[str, ...] = ()  # Of the laptop's PATH and PYTHONPATH, what a cluster lacks.
     hidden_variables: tuple[str, ...] = ()  # The laptop's variables that a cluster would lack.
-    later_variables: dict[str, str] = field(default_factory=dict)  # A newer bundle's variables.
-    secrets: tuple[str, ...] = ()  # The names of the secrets, without their values.
     # "sent": the input is in STDIN. "withheld": it stayed on the laptop, so reading must fail.
     stdin: Optional[Literal["sent", "withheld"]] = None
     splits_output: bool = False  # The command's output goes to STDOUT, and not to the log.
+
+
+@dataclass(frozen=True)
+class RunSpec(LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
+    """What the runner is to do for one job. It is stored as one flat table."""
+
     format: int = FORMAT
 
     @property

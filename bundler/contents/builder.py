@@ -1,0 +1,359 @@
+"""Gathers a bundle's contents: it pickles the call, scans the code, and pins the packages."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from bundle_runner.errors import BundleError, is_disk_full
+from bundle_runner.formats.manifest import (
+    CALL,
+    COMMAND_FORMAT,
+    CONDA_FORMAT,
+    DATA_FORMAT,
+    FUNCTION,
+    FUNCTION_FORMAT,
+    OUTSIDE_DATA_FORMAT,
+    PYTHON_VERSION,
+    REQUIREMENTS,
+    RUNNER,
+    RUNNER_VERSION,
+    SOURCES,
+    WHEELS,
+    Entry,
+    Global,
+    Manifest,
+)
+from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
+from bundler.config.units import counted
+from bundler.contents import data_sets
+from bundler.contents.arguments import Call, bind, misfit, spelled_out, summarize
+from bundler.contents.entries import entry_of
+from bundler.contents.git_state import git_state
+from bundler.contents.listing import Contents, Payload, Provenance
+from bundler.contents.reader import BundleFile
+from bundler.contents.reasons import Reasons
+from bundler.contents.runner_zip import runner_zip
+from bundler.contents.validation import is_inside, requirements_text
+from bundler.contents.writer import refuse_to_replace, write_bundle
+from bundler.pin.conda.declared import OtherPython
+from bundler.pin.pinner import Pins, pin
+from bundler.project.inventory import Inventory
+from bundler.scan.codes import MINOR_CODES
+from bundler.scan.entries.command_line import command_entry
+from bundler.scan.entries.function import find_entry, parse_target
+from bundler.scan.findings import Findings, Severity
+from bundler.scan.layout import BundledFile
+from bundler.scan.modules.environment import Environment, running_environment
+from bundler.scan.relocations import relocations
+from bundler.scan.roots import Extras
+from bundler.scan.scanner import Scan, scan
+from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
+from bundler.serialize import Arguments
+from bundler.serialize.job_results import Origin
+
+if TYPE_CHECKING:
+    from bundler.serialize.packing import Packer
+
+_NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
+
+
+@dataclass(frozen=True)
+class Code:
+    """What is to be bundled, and from which project and environment."""
+
+    project: Project
+    content: Content = field(default_factory=Content)
+    target: str | Callable[..., object] | None = None  # None where there is no one function.
+    call: Call = field(default_factory=Call)
+    # These run among the bundle's files. With no `target`, the first is the bundle's entry.
+    commands: tuple[tuple[str, ...], ...] = ()
+    environment: Environment | None = None  # By default, that of this interpreter.
+    packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
+    is_called: bool = True  # False if the job runs something else among the target's files.
+    unapplied: tuple[str, ...] = ()  # Options of the function's decorator that are ignored.
+
+    @property
+    def is_whole_call(self) -> bool:
+        return self.is_called and not self.packer
+
+    def open_workspace(self, inventory: Inventory | None = None) -> Workspace:
+        target = (
+            parse_target(self.target, self.project.cwd) if isinstance(self.target, str) else None
+        )
+        roots = [target.root] if target and target.root else []
+        content = self.content.over(self.project.content)
+        environment = self.environment or running_environment()
+        return open_workspace(self.project, environment, content, roots, inventory)
+
+    def new_packer(self) -> Packer:
+        return _new_packer(self.open_workspace())
+
+
+@dataclass(frozen=True)
+class ForJob:
+    """What a build knows of the job that it is for. A bundle that is kept as a file has none."""
+
+    resources: Resources = field(default_factory=Resources)
+    has_inputs: bool = False  # The job gets an earlier job's files.
+    # The host's glibc takes a login, so it is looked up only when pins must be resolved.
+    host_glibc: Callable[[], int | None] = lambda: None
+
+
+def build_bundle(code: Code, output: Path | None) -> BundleFile:
+    """Gathers the contents, and writes their tarball. With no `output`, that is temporary."""
+    if output is None:
+        return write_temporary(gather_contents(code, ForJob()))
+    refuse_to_replace(output)
+    contents = gather_contents(code, None)
+    with _reporting_disk_errors():
+        return write_bundle(contents, output, _mode_for(contents, code.project))
+
+
+def write_temporary(contents: Contents) -> BundleFile:
+    """A copy of the contents that later edits of the project do not change."""
+    with _reporting_disk_errors():
+        return write_bundle(contents, None)
+
+
+def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None = None) -> Contents:
+    workspace = code.open_workspace(inventory)
+    workspace = replace(workspace, host_glibc=job.host_glibc) if job else workspace
+    try:
+        with _reporting_disk_errors():
+            return _gather(workspace, code, job)
+    except OtherPython as error:
+        if workspace.python_origin != OWN_PYTHON or callable(code.target) or code.packer:
+            raise
+        content = replace(code.content, python=error.version)
+        return gather_contents(replace(code, content=content), job, inventory)
+    finally:
+        workspace.parser.save()
+
+
+@contextmanager
+def _reporting_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        is_full = is_disk_full(error)
+        hint = (
+            "this machine's disk is full: free some space" if is_full else "check its permissions"
+        )
+        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
+
+
+def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
+    entry = _entry(workspace, code)
+    minor_codes = frozenset() if workspace.scope == "minimal" else MINOR_CODES
+    if job and job.has_inputs:
+        minor_codes |= {"missing-file"}
+    findings = Findings(entry.name, workspace.project, minor_codes=minor_codes)
+    arguments = bind(entry, code.call)
+    if problem := code.is_whole_call and misfit(entry, arguments):
+        severity: Severity = "warning" if entry.decorated else "error"
+        findings.report(severity, "signature", findings.root, problem.message, problem.hint)
+
+    packed = _pack(workspace, code, entry, arguments)
+    commands = tuple(command_entry(workspace, words).command for words in code.commands)
+    resources = job.resources if job else Resources()
+    extras = replace(packed.extras, commands=commands, job=resources, is_for_job=bool(job))
+    found = scan(workspace, entry, extras, findings)
+    pins = pin(workspace, found, findings, is_command=bool(entry.command))
+    _note_widening(found, pins, findings)
+
+    payloads = (*packed.payloads, *_payloads(workspace, found, pins))
+    payloads = tuple(sorted(payloads, key=lambda payload: payload.member.path))
+    manifest = _describe(workspace, entry, arguments, extras, found, pins, payloads, findings)
+    is_sent = {f"{entry.module}.{name}": False for name in entry.reads} | packed.is_sent
+    listed = (
+        Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
+    )
+    manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
+    provenance = replace(packed.provenance, import_path=tuple(workspace.environment.path))
+    if job:
+        git = git_state(workspace.files, manifest)
+        provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
+    return Contents(manifest, raw_manifest, provenance, payloads)
+
+
+def _entry(workspace: Workspace, code: Code) -> Entry:
+    unapplied = code.unapplied
+    if isinstance(code.target, str):
+        entry = find_entry(workspace, parse_target(code.target, code.project.cwd))
+        unapplied = entry.unapplied
+    elif code.target is not None:
+        entry = entry_of(workspace, code.target)
+    elif not code.commands:
+        entry = _NO_ENTRY
+    elif code.call:
+        raise BundleError("a command takes no --arg or --args", "put its arguments after --")
+    elif code.content.slim:
+        raise BundleError("--slim is for a function", "for a small bundle, use --scope minimal")
+    else:
+        entry = command_entry(workspace, code.commands[0])
+    unset = (name for name in unapplied if getattr(workspace.content, name, None) in (None, ()))
+    return replace(entry, unapplied=tuple(unset))
+
+
+class _Packed(NamedTuple):
+    """The pickles of a call, and what they need of the bundle."""
+
+    payloads: list[Payload]
+    extras: Extras
+    is_sent: dict[str, bool]  # By the name of each global.
+    provenance: Provenance
+
+
+def _pack(workspace: Workspace, code: Code, entry: Entry, arguments: Arguments) -> _Packed:
+    function = code.target if callable(code.target) else None
+    if not (function or arguments or code.packer):
+        call = Payload.of(CALL, pickle.dumps(arguments, protocol=5))
+        return _Packed([call], Extras(), {}, Provenance(Origin(None, (entry.module,))))
+    packer, is_by_name = code.packer or _new_packer(workspace), entry.kind != "pickled"
+    if function and code.is_whole_call:
+        pickled, pieces = packer.whole_call(function, is_by_name, arguments)
+    else:
+        pieces = packer.arguments(arguments)
+        pickled = packer.function(function, is_by_name) if function else None
+    payloads = [Payload.of(CALL, pieces), *([Payload.of(FUNCTION, pickled)] if pickled else [])]
+    # A script's function cannot be imported again, so a later job gets it by value.
+    modules = (entry.module, *packer.gathered.modules)
+    origin = Origin(None if is_by_name else function, modules, tuple(packer.class_ids))
+    provenance = Provenance(origin, tuple(packer.jobs.values()))
+    return _Packed(payloads, packer.extras(), packer.gathered.is_sent, provenance)
+
+
+def _new_packer(workspace: Workspace) -> Packer:
+    from bundler.serialize.packing import Packer  # A command needs none of the pickler's modules.
+
+    return Packer(workspace)
+
+
+def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload]:
+    yield Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode())
+    yield Payload.of(REQUIREMENTS, requirements_text(pins.requirements))
+    yield Payload.of(RUNNER, runner_zip())
+    yield from (Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels)
+    for source, item in found.layout.sources.items():
+        content = item.file if item.content is None else item.content
+        payload = Payload.of(SOURCES + source.path, content, item.is_program or _is_program(item))
+        yield replace(payload, original=item.file)
+
+
+def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
+    pin_count = sum(pin.optional for pin in pins.requirements)
+    if found.widening and (found.widening.file_count or pin_count):
+        files, optional = counted(found.widening.file_count, "file"), counted(pin_count, "pin")
+        message = f"widened by {files} and {optional}, since {found.widening.reason}"
+        findings.report("note", "widened", findings.root, message)
+
+
+def _describe(
+    workspace: Workspace,
+    entry: Entry,
+    arguments: Arguments,
+    extras: Extras,
+    found: Scan,
+    pins: Pins,
+    payloads: Sequence[Payload],
+    findings: Findings,
+) -> Manifest:
+    layout = found.layout
+    data = data_sets.describe(workspace, layout.base, findings, found.reads_times)
+    findings.raise_errors()
+    relocated_paths, relocated_files = relocations(workspace, layout)
+    for place in relocated_files:
+        message = f"{place} holds an absolute path of this machine, which means the job's copy"
+        findings.report("note", "absolute-path", findings.root, message)
+    reasons = Reasons(findings, layout)
+    manifest = Manifest(
+        entry=entry,
+        python=workspace.target.python,
+        platform=workspace.target.platform,
+        portable=found.is_portable and not (pins.requirements or pins.conda),
+        files=tuple(payload.member for payload in payloads),
+        sources=tuple(layout.sources),
+        import_roots=layout.import_roots,
+        site_roots=layout.site_roots,
+        venv_links=found.venv_links,
+        sure_imports=found.sure_imports,
+        host_programs=found.host_programs,
+        folders=layout.folders,
+        cwd=layout.cwd,
+        requirements=pins.requirements,
+        runtime=pins.runtime,
+        indexes=pins.indexes,
+        uses_ray=any(pin.name.lower() == "ray" and pin.direct for pin in pins.requirements),
+        arguments=summarize(arguments),
+        pickled_names=tuple(sorted(n for n in extras.names if not n.startswith("bundle_runner."))),
+        graph=reasons.graph(),
+        left_out=reasons.left_out(),
+        warnings=reasons.notices("warning"),
+        notes=reasons.notices("note") + reasons.notices("minor"),
+        data=data,
+        project=workspace.project.root.relative_to(layout.base).as_posix(),
+        conda=pins.conda,
+        extensions=found.extensions,
+        variables=found.variables,
+        reads_stdin=found.reads_stdin,
+        runner=RUNNER_VERSION,
+        globs=found.globs,
+        host_inputs=found.host_inputs,
+        relocations=relocated_paths,
+        relocated=relocated_files,
+        # Two clones differ in this order, so a bundle's file has it only if the code needs it.
+        time_order=_time_order(found) if found.reads_times or extras.is_for_job else (),
+        excluded=workspace.selection.exclude_patterns,
+    )
+    return replace(manifest, format=_first_format_for(manifest))
+
+
+def _time_order(found: Scan) -> tuple[str, ...]:
+    """The places of the data, from the oldest file to the newest."""
+    used = {
+        source.place: item.file
+        for source, item in found.layout.sources.items()
+        # Code that asks for times may do so in a folder that only widening sends.
+        if item.file in found.used_data or (found.reads_times and item.content is None)
+    }
+    order = sorted(used, key=lambda place: (used[place].stat().st_mtime_ns, place))
+    return tuple(order) if order[1:] else ()
+
+
+def _first_format_for(manifest: Manifest) -> int:
+    if not all(is_inside(each.path) for each in manifest.data):
+        return OUTSIDE_DATA_FORMAT
+    if manifest.conda or manifest.extensions:
+        return CONDA_FORMAT
+    if manifest.data:
+        return DATA_FORMAT
+    return COMMAND_FORMAT if manifest.entry.command else FUNCTION_FORMAT
+
+
+def _mode_for(contents: Contents, project: Project) -> int:
+    """A mode that lets only those read the bundle who can read all its files and their folders."""
+    base, mode = project.folder_above(contents.manifest.cwd), 0o666
+    files = {payload.original for payload in contents.payloads if payload.original}
+    folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
+    for path in (*files, *(folder for folder in folders if base in folder.parents)):
+        with suppress(FileNotFoundError):  # A generated file is not on disk.
+            readers = path.stat().st_mode & 0o044
+            mode &= 0o600 | readers | readers >> 1
+    return mode
+
+
+def _is_program(item: BundledFile) -> bool:
+    """Some file systems mark every file executable, which would change the bundle's bytes."""
+    starts = (b"#!", b"\x7fELF")
+    if item.content is not None:
+        return item.content.startswith(starts) and os.access(item.file, os.X_OK)
+    with open(item.file, "rb") as content:
+        return os.access(item.file, os.X_OK) and content.read(4).startswith(starts)

@@ -1,0 +1,108 @@
+"""A bundle's contents: its manifest, which lists each file by hash, and where the bytes are."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Manifest, Member
+from bundler.serialize.job_results import Origin
+
+Chunks = Iterable[bytes | memoryview]
+ListedFiles = Iterable[tuple[Member, Chunks]]
+
+CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One file of a listing, in memory or on disk."""
+
+    member: Member
+    content: bytes | Path | list[memoryview]
+    modified: int | None = None  # The file's time when it was hashed, which shows a later edit.
+    original: Path | None = None  # The project's file that it is a copy of.
+
+    @classmethod
+    def of(
+        cls, path: str, content: bytes | Path | list[memoryview], executable: bool = False
+    ) -> Payload:
+        modified = content.stat().st_mtime_ns if isinstance(content, Path) else None
+        digest, size = hashlib.sha256(), 0
+        for chunk in _chunks_of(content):
+            digest.update(chunk)
+            size += len(chunk)
+        return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """Raises if a file on disk has been edited since it was hashed."""
+        for chunk in _chunks_of(self.content):
+            self._refuse_edit()
+            yield chunk
+        self._refuse_edit()
+
+    def _refuse_edit(self) -> None:
+        if isinstance(self.content, Path) and os.stat(self.content).st_mtime_ns != self.modified:
+            raise BundleError(f"{self.content} changed while it was being packed", "build again")
+
+
+@dataclass(frozen=True)
+class GitState:
+    """The commit that a job came from. It stays out of the bundle, which is reproducible."""
+
+    commit: str
+    is_dirty: bool  # A tracked file differs from the commit, or bundled code is not in it.
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a job needs to know of the build, and a bundle's file does not keep."""
+
+    origin: Origin | None = None
+    input_jobs: tuple[object, ...] = ()  # The Jobs among the arguments.
+    import_path: tuple[Path, ...] = ()  # The `sys.path` of the project's environment.
+    git: GitState | None = None
+    arguments: dict[str, str] = field(
+        default_factory=dict
+    )  # As text. The manifest cuts them short.
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """All that a bundle holds, whether or not it has been written as a tarball."""
+
+    manifest: Manifest
+    raw_manifest: bytes
+    provenance: Provenance = field(default_factory=Provenance)
+    payloads: tuple[Payload, ...] = ()  # In the manifest's order.
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    def files(self) -> ListedFiles:
+        """Each file with its bytes, which must be read before the next file is asked for."""
+        return listed_files(self.payloads)
+
+    def read(self, path: str) -> Iterator[bytes]:
+        for member, chunks in self.files():
+            if member.path == path:
+                yield from map(bytes, chunks)
+                return
+
+
+def listed_files(payloads: Iterable[Payload]) -> ListedFiles:
+    return ((payload.member, payload.chunks()) for payload in payloads)
+
+
+def _chunks_of(content: bytes | Path | list[memoryview]) -> Iterator[bytes | memoryview]:
+    if isinstance(content, Path):
+        with open(content, "rb", 0) as file:
+            yield from iter(lambda: file.read(CHUNK), b"")
+        return
+    for piece in [memoryview(content)] if isinstance(content, bytes) else content:
+        yield from (piece[start : start + CHUNK] for start in range(0, len(piece), CHUNK))

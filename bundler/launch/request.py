@@ -1,0 +1,223 @@
+"""What a front end asks for, and the job that this comes to once its contents are known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Manifest
+from bundler.backends.base import Backend
+from bundler.backends.held import HeldAllocation, HeldBackend
+from bundler.backends.registry import backend_named
+from bundler.config.clusters import Cluster
+from bundler.config.project import Content
+from bundler.config.resources import Resources, as_flags
+from bundler.config.slurm_spellings import with_signal_read
+from bundler.contents.builder import Code
+from bundler.contents.listing import Contents
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record, Work
+from bundler.jobs.site import Site
+from bundler.serialize import Arguments
+
+_FOR_THE_QUEUE = ("partition", "account", "qos", "constraint", "options")
+_AMOUNTS = {"nodes": "nodes", "cpus": "cpus", "gpus": "gpus", "mem_mib": "mem"}
+
+
+class Prerequisite(NamedTuple):
+    """A job, or one call of it, that another has to wait for."""
+
+    record: Record
+    call: int | None = None
+    must_succeed: bool = True
+    gives_files: bool = False
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the calls of a map are given."""
+
+    pickled: Sequence[bytes] = ()  # The function and the arguments of each.
+    may_repack: bool = False  # The user has not said how many calls a job is to make.
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """How the process that submits a job stays connected to it."""
+
+    is_attached: bool = False  # Breakpoints stop in pdb.
+    passes_input: bool = False  # A command gets this process's standard input.
+    shows_output: bool = False  # The job's output is printed as it comes.
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a front end says of a job."""
+
+    site: Site
+    code: Code
+    given: Resources = field(default_factory=Resources)
+    work: Work = field(default_factory=Work)
+    after: tuple[Prerequisite, ...] = ()
+    bundle: Contents | None = None  # It is sent as it is, and `code` is not built.
+    earlier: Record | None = None  # The job that is shipped again, with its variables and input.
+    overrides: Arguments = field(default_factory=dict)  # These replace the bundle's arguments.
+    orders: Orders = field(default_factory=Orders)
+    terminal: Terminal = field(default_factory=Terminal)
+
+    @cached_property
+    def hold(self) -> Record | None:
+        if self.given.on is None:
+            return None
+        hold, cluster = _hold_named(self.given.on), self.site.cluster
+        if hold.address.name != cluster.name:
+            message = f"the hold {hold.id} is on {hold.address.name}, and not on {cluster.name}"
+            raise BundleError(message, "leave out --cluster, or use `bundle ship`")
+        _refuse_more(self.given, cluster.complete(hold.resources), hold.id)
+        return hold
+
+    @cached_property
+    def asked(self) -> Resources:
+        """A job in a hold gets the hold's resources, unless it asks for less."""
+        if self.hold is None:
+            return self.given
+        held = replace(self.hold.resources, time=None, name=None)
+        return replace(self.given.over(held), on=self.hold.id)
+
+    @cached_property
+    def resources(self) -> Resources:
+        """What is asked for, with the cluster's defaults."""
+        return self.site.cluster.complete(self.asked)
+
+    @cached_property
+    def code_for_site(self) -> Code:
+        """It is pinned for the compute nodes, and leaves out what the host mounts."""
+        code, mounted = self.code, tuple(f"/{name}" for name in self.resources.mounts)
+        platform = code.project.content.platform or self.site.cluster.platform_for(self.resources)
+        return replace(code, content=code.content.over(Content(exclude=mounted, platform=platform)))
+
+    def with_code(self, **changes: Any) -> Request:
+        return replace(self, code=replace(self.code, **changes))
+
+    def with_bundle(self, bundle: Contents) -> Request:
+        """Its platform is named, so that the code is not built in its place for another one."""
+        content = replace(self.code.content, platform=bundle.manifest.platform)
+        return replace(self.with_code(content=content), bundle=bundle)
+
+    def for_platform(self, error: WrongPlatform) -> Request:
+        """Raises the error if the user or the profile has named the platform."""
+        if self.code_for_site.content.platform:
+            raise error
+        content = replace(self.code.content, platform=error.platform)
+        return replace(self.with_code(content=content), bundle=None)
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    """What a job's run directory gets beside its bundle."""
+
+    orders: Orders = field(default_factory=Orders)
+    overrides: bytes | None = None  # The pickle of the arguments that replace the bundle's.
+    argument_texts: dict[str, str] = field(default_factory=dict)  # All of them, for the record.
+    stdin: bytes | None = field(default=None, repr=False)
+    withholds_stdin: bool = False  # This process has an input that the job does not get.
+    guard_table: bytes = b""
+
+
+@dataclass(frozen=True)
+class JobDescription:
+    """A job with everything resolved that takes no login."""
+
+    site: Site
+    contents: Contents
+    asked: Resources  # With the variables that travel. The job's record keeps these.
+    work: Work
+    after: tuple[Prerequisite, ...]
+    hold: Record | None
+    inputs: RunInputs
+    pythons: tuple[str, ...]  # Interpreters on this machine, for a job that stays here.
+    runner_lacks: frozenset[str]  # The features that an old bundle's runner does not have.
+    is_attached: bool
+    splits_output: bool  # The command's output is kept apart from its errors.
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.contents.manifest
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.site.cluster
+
+    @cached_property
+    def resources(self) -> Resources:
+        """What is asked for, with the cluster's defaults."""
+        resources = self.cluster.complete(self.asked)
+        # An old runner cannot take over sbatch's --signal, so that stays an option of sbatch.
+        return resources if "signals" in self.runner_lacks else with_signal_read(resources)
+
+    @cached_property
+    def has_ray(self) -> bool:
+        is_command = bool(self.work.command or self.manifest.entry.command)
+        return not self.work.hold_seconds and starts_ray(self.manifest, self.resources, is_command)
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        variables = self.site.project.variables
+        for name in self.resources.secrets:
+            if name not in variables:
+                hint = f"set {name} in the environment or in .env"
+                raise BundleError(f"--secret {name} has no value here", hint)
+        return {name: variables[name] for name in self.resources.secrets}
+
+    def backend(self, scheduler: str | None = None) -> Backend:
+        """The one to submit to. Without the scheduler that the host has, the profile's counts."""
+        backend = backend_named(scheduler, self.site.address) if scheduler else self.site.backend
+        if self.hold is None:
+            return backend
+        has = self.cluster.complete(self.hold.resources)
+        return HeldBackend(backend, HeldAllocation(self.hold.folder, self.hold.ticket or "", has))
+
+
+class WrongPlatform(BundleError):
+    """The bundle is pinned for another platform than the cluster's, which is `platform`."""
+
+    def __init__(self, message: str, hint: str | None = None, platform: str = "") -> None:
+        super().__init__(message, hint)
+        self.platform = platform
+
+
+def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = False) -> bool:
+    if resources.ray is not None:
+        return resources.ray
+    # A command that does not import Ray has a launcher of its own, or wants --per.
+    is_spread = ((resources.nodes or 1) > 1 and not is_command) or bool(resources.workers)
+    return not (resources.per or resources.tasks) and (manifest.uses_ray or is_spread)
+
+
+def cluster_of_hold(resources: Resources) -> str | None:
+    return _hold_named(resources.on).address.name if resources.on is not None else None
+
+
+def _hold_named(name: str) -> Record:
+    hold = job_records.find_record(name)
+    if not hold.work.hold_seconds:
+        hint = "take one with `bundle hold`; `bundle shell --on` can enter any running job"
+        raise BundleError(f"job {hold.id} is no hold, so nothing can be started in it", hint)
+    return hold
+
+
+def _refuse_more(asked: Resources, has: Resources, hold_id: str) -> None:
+    flags, held = as_flags(asked), as_flags(has)
+    has = has.over(Resources(nodes=1, gpus=0))
+    more = [
+        name
+        for amount, name in _AMOUNTS.items()
+        if getattr(has, amount) is not None and (getattr(asked, amount) or 0) > getattr(has, amount)
+    ]
+    more += [name for name in _FOR_THE_QUEUE if name in flags and flags[name] != held.get(name)]
+    if more:
+        message = f"the hold {hold_id} cannot give {' '.join(flags[more[0]])}"
+        raise BundleError(message, "leave out --on, or take a hold that has what the job needs")

@@ -1,0 +1,141 @@
+"""Queues an ended run again in its own folder, from what is already on the host."""
+
+from __future__ import annotations
+
+import posixpath
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import rundir
+from bundler.config.clusters import find_cluster
+from bundler.config.project import Project
+from bundler.config.resources import Resources
+from bundler.contents.builder import Code
+from bundler.jobs import job_records
+from bundler.jobs.job_records import Record
+from bundler.jobs.site import Site
+from bundler.jobs.stored_bundle import StoredContents
+from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.tracking.watching import poll
+from bundler.launch.cache_keys import forget_if_changed
+from bundler.launch.fitting import fit_to_site
+from bundler.launch.planning import Round, check_offline
+from bundler.launch.preparing import provide_venv
+from bundler.launch.progress import Progress
+from bundler.launch.queueing import enqueue
+from bundler.launch.request import JobDescription, Prerequisite, Request, RunInputs
+from bundler.launch.staging import spec_files, uploads_to
+from bundler.launch.variables import refuse_secret_settings
+from bundler.transfer.send import Places, link_listing
+from bundler.transport.connect import with_reconnect
+
+_LEAVING_SECONDS = 60
+_MARKS = (rundir.CANCELLED, rundir.DETACHED)
+_OF_THE_LAST_ROUND = (
+    *(rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.EXCEPTION),
+    rundir.CANCELLED_CALLS,
+)
+
+
+def retry(
+    record: Record,
+    call: int | None,
+    resources: Resources,
+    progress: Progress,
+    is_attached: bool = False,
+) -> Record:
+    if call is not None:
+        hint = f"retry {record.id}, which makes only the calls that have not succeeded"
+        raise BundleError(f"{record.id}.{call} is one call of many", hint)
+    poller = poller_for(record)
+    host, tracker = poller.host, poller.track(job_records.recorded(record.id) or record)
+    with_reconnect(lambda: poller.look([tracker]), progress.doing)
+    if record.work.calls and len(tracker.entries) == record.work.calls.count:
+        with suppress(TimeoutError):  # Every call has ended, so the tasks are about to.
+            next(_ for _ in poll(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
+    record, tasks = tracker.record, _unfinished_tasks(tracker)
+    stored = StoredContents.of(host, record)
+    _refuse_if_cleaned(stored)
+    job = replace(job_to_repeat(stored, resources), is_attached=is_attached)
+    refuse_secret_settings(resources.env, job.site.project)
+    check_offline(job)
+    forget_if_changed(record.id, job)
+    round = Round(record.id, max(stored.spec.round, record.round) + 1, tasks)
+    fitted = fit_to_site(job, round, progress)
+    shipment = replace(fitted.shipment, spec=_as_first_sent(fitted.shipment.spec, stored.spec))
+    stale = [record.task_file(name, task) for task in tasks for name in _OF_THE_LAST_ROUND]
+    with_reconnect(
+        lambda: host.put(uploads_to(record.folder, spec_files(shipment))), progress.doing
+    )
+    with_reconnect(lambda: provide_venv(fitted.job, shipment, progress), progress.doing)
+    with_reconnect(lambda: host.remove([*stale, *(f"{record.folder}/{mark}" for mark in _MARKS)]))
+    return enqueue(replace(fitted, record=replace(fitted.record, project=record.project)), progress)
+
+
+def _refuse_if_cleaned(stored: StoredContents) -> None:
+    spec, record, code = stored.spec, stored.record, stored.manifest.code_files
+    with suppress(HostError):  # Retention takes the folder, and leaves its files among the blobs.
+        link_listing(code, stored.host, Places(spec.root, ""))
+    needed = [spec.code, *spec.arguments, *filter(None, [spec.function]), *spec.data.values()]
+    if None in stored.host.touch([*needed, *(f"{spec.code}/{file.path}" for file in code)]):
+        message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
+        raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
+
+
+def _as_first_sent(new: rundir.RunSpec, old: rundir.RunSpec) -> rundir.RunSpec:
+    """The new spec, with what only the first submission knew or sent."""
+    sent = {name: getattr(old.packages, name) for name in ("pip", "uploaded", "private", "conda")}
+    new = replace(new, packages=replace(new.packages, **sent), stdin=old.stdin)
+    return replace(new, laptop_root=old.laptop_root, relocations=old.relocations)
+
+
+def _unfinished_tasks(tracker: Tracker) -> list[int]:
+    record, state = tracker.record, tracker.status.state
+    if record.work.terminal or record.work.is_worker or record.work.hold_seconds:
+        message = (
+            f"job {record.id} served a shell, an Executor or a hold, and has nothing to repeat"
+        )
+        raise BundleError(message, "start a new one")
+    if state in rundir.UNFINISHED:
+        raise BundleError(f"job {record.id} is still {state}", "wait for it, or cancel it first")
+    if state == "succeeded":
+        raise BundleError(
+            f"job {record.id} has succeeded", f"`bundle ship {record.id}` runs it anew"
+        )
+    return [
+        task for task, status in sorted(tracker.verdicts.items()) if status.state != "succeeded"
+    ]
+
+
+def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescription:
+    record, old = stored.record, stored.spec
+    folder = Path(record.project)
+    project = Project.around(folder if folder.is_dir() else None)
+    cluster = replace(
+        find_cluster(record.address.name, project),
+        scheduler=record.scheduler,
+        root=old.root,
+        runs_root=posixpath.dirname(record.folder),
+    )
+    awaited = ((job_records.recorded(each.job.partition(".")[0]), each) for each in record.after)
+    after = tuple(
+        Prerequisite(other, a.call, a.must_succeed, a.gives_files) for other, a in awaited if other
+    )
+    given = resources.over(replace(record.resources, rebuild_env=None, on=None))
+    request = Request(Site(project, cluster, rented=record.address), Code(project), given)
+    return JobDescription(
+        site=request.site,
+        contents=stored,
+        asked=request.asked,
+        work=record.work,
+        after=after,
+        hold=request.hold,
+        inputs=RunInputs(argument_texts=record.arguments),
+        pythons=old.packages.pythons,
+        runner_lacks=stored.lacking_features,
+        is_attached=old.is_attached,
+        splits_output=old.splits_output,
+    )

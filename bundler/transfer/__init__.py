@@ -1,0 +1,1 @@
+"""Sends listings of files to a host, and fetches them from it."""

@@ -1,0 +1,176 @@
+"""Reads files from a host, and writes a listing of them into a folder here."""
+
+from __future__ import annotations
+
+import filecmp
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from bundle_runner.errors import BundleError, warn
+from bundle_runner.formats import records
+from bundler.config.folders import state_folder
+from bundler.transport.agent import Agent
+from bundler.transport.base import FileInfo, Span, Store
+from bundler.transport.connect import with_reconnect
+
+_LARGEST_SMALL = 4 << 20
+_BATCH_BYTES = 16 << 20
+Verdict = Literal["fetched", "current", "kept"]
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """For each file that was fetched: its size and time there, then its size and time here."""
+
+    files: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    format: int = 1
+
+
+class Output(NamedTuple):
+    """A file that a job has written."""
+
+    remote: str
+    file: FileInfo  # With its place among the outputs.
+
+
+def read_file(store: Store, span: Span) -> Iterator[bytes]:
+    """From the span's offset to the end. A file that is not there reads as empty."""
+    yield from read_on(store, span, _read(store, span))
+
+
+def read_on(store: Store, span: Span, data: bytes | None) -> Iterator[bytes]:
+    """As `read_file`, where `data` is what a first reading of the span gave."""
+    while data:
+        yield data
+        span = span._replace(offset=span.offset + len(data))
+        data = _read(store, span) if len(data) == span.limit else None
+
+
+def read_whole(store: Store, path: str) -> bytes:
+    return b"".join(read_file(store, Span(path)))
+
+
+def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[bytes]]:
+    """The content of each path, whose size is about as given. Small ones share a round trip."""
+    start = 0
+    while start < len(files):
+        end, total = start, 0
+        while end < len(files) and files[end][1] <= _LARGEST_SMALL and total < _BATCH_BYTES:
+            end, total = end + 1, total + files[end][1] + len(files[end][0])
+        paths = [path for path, _ in files[start : max(end, start + 1)]]
+        contents: Sequence[bytes | None] = [None] * len(paths)
+        if end > start and isinstance(store, Agent):
+            contents = with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
+        for path, content in zip(paths, contents, strict=True):
+            yield read_file(store, Span(path)) if content is None else [content]
+        start += len(paths)
+
+
+def _read(store: Store, span: Span) -> bytes | None:
+    return with_reconnect(lambda: store.read([span])[0])
+
+
+def pull(
+    store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
+) -> Iterator[tuple[Path, Verdict]]:
+    """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
+    memo = state_folder("pulls") / f"{owner_id}.json"
+    pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
+    wanted: list[_Fetch] = []
+    links: list[_Fetch] = []
+    try:
+        for remote, file in outputs:
+            local = file.below(folder)
+            before, here = pulled.files.get(str(local), ()), _stamp(local)
+            is_ours = bool(here) and before[2:] == here
+            if is_ours and before[:2] == file[1:3]:
+                yield local, "current"
+            else:
+                fetch = _Fetch(remote, file, local, not here or is_ours or force, bool(here))
+                (links if file.link else wanted).append(fetch)
+        for parent in {os.path.dirname(each.local) for each in wanted}:
+            os.makedirs(parent, exist_ok=True)
+        contents = read_files(store, [(each.remote, each.file.size) for each in wanted])
+        written = zip(wanted, map(_write, wanted, contents), strict=True)
+        # Links come last, so that nothing is written through one.
+        linked = ((each, _link(each)) for each in links if _stays_inside(each, folder))
+        for each, verdict in itertools.chain(written, linked):
+            if verdict != "kept":
+                pulled.files[str(each.local)] = (*each.file[1:3], *_stamp(each.local))
+            yield each.local, verdict
+    except OSError as error:
+        message = f"cannot write {error.filename}: {error.strerror}"
+        raise BundleError(message, "pull into another folder with --to") from None
+    finally:
+        records.publish(memo, records.encode(pulled))
+
+
+def left_alone(files: Iterable[str], hint: str) -> BundleError:
+    return BundleError(f"these differ here, and were left as they are: {', '.join(files)}", hint)
+
+
+class _Fetch(NamedTuple):
+    remote: str
+    file: FileInfo
+    local: Path
+    may_replace: bool
+    exists: bool
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    """Empty if nothing is there."""
+    try:
+        status = os.lstat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    return status.st_size, status.st_mtime_ns
+
+
+def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
+    local, mode = fetch.local, 0o777 if fetch.file.is_executable else 0o666
+    # A new file that has arrived whole needs no rename, which costs as much as writing it.
+    is_direct = isinstance(content, list) and not fetch.exists
+    arriving = str(local) if is_direct else f"{local.parent}/.{os.urandom(6).hex()}.partial"
+    descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "wb") as output:
+            output.writelines(content)
+        if is_direct:
+            return "fetched"
+        if fetch.may_replace:
+            os.replace(arriving, local)
+            return "fetched"
+        is_same = local.is_file() and filecmp.cmp(arriving, local, False)
+        os.unlink(arriving)
+        return "current" if is_same else "kept"
+    except BaseException:
+        Path(arriving).unlink(missing_ok=True)
+        raise
+
+
+def _stays_inside(fetch: _Fetch, folder: Path) -> bool:
+    """The host chose the target, and a later pull would write through it."""
+    ends = (fetch.local.parent, fetch.local.parent / str(fetch.file.link))
+    top = os.path.realpath(folder)
+    if not (is_inside := all(Path(os.path.realpath(end)).is_relative_to(top) for end in ends)):
+        warn(
+            f"{fetch.file.path} is not fetched: it links to {fetch.file.link}, outside the outputs"
+        )
+    return is_inside
+
+
+def _link(fetch: _Fetch) -> Verdict:
+    local, target = fetch.local, str(fetch.file.link)
+    if local.is_symlink() and os.readlink(local) == target:
+        return "current"
+    if not fetch.may_replace or (local.is_dir() and not local.is_symlink()):
+        return "kept"
+    local.parent.mkdir(parents=True, exist_ok=True)
+    local.unlink(missing_ok=True)
+    local.symlink_to(target)
+    return "fetched"
