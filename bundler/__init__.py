@@ -12,12 +12,10 @@ if TYPE_CHECKING:
     from bundle_runner.context import Context, context
     from bundle_runner.errors import BundleError, JobError
     from bundler.api.batches import barrier, batch
-    from bundler.api.building import build
-    from bundler.api.bundle import Bundle
+    from bundler.api.building import Bundle, build
     from bundler.api.executor import Executor
-    from bundler.api.holding import hold
     from bundler.api.remote import Remote, remote
-    from bundler.api.shipping import ship
+    from bundler.api.shipping import hold, ship
     from bundler.api.sweep import Sweep, sweep
     from bundler.jobs.job import Job, Map
 
@@ -42,7 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Bundle": "bundler.api.bundle",
+    "Bundle": "bundler.api.building",
     "BundleError": "bundle_runner.errors",
     "Context": "bundle_runner.context",
     "Executor": "bundler.api.executor",
@@ -55,7 +53,7 @@ _HOMES = {
     "batch": "bundler.api.batches",
     "build": "bundler.api.building",
     "context": "bundle_runner.context",
-    "hold": "bundler.api.holding",
+    "hold": "bundler.api.shipping",
     "remote": "bundler.api.remote",
     "ship": "bundler.api.shipping",
     "sweep": "bundler.api.sweep",

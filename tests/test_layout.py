@@ -10,7 +10,7 @@ import pytest
 import bundler
 from bundle_runner import in_job
 from bundler.cli import COMMANDS
-from bundler.scan.codes import WARNING_CODES
+from bundler.scan.findings import WARNING_CODES
 from tests.support import CHECKOUT
 
 LAYERS = [

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import bundler
-from bundler.launch.cache_keys import stored_keys
+from bundler.launch.cache import stored_keys
 from tests.support import CHECKOUT
 from tests.support.pythons import find_python
 

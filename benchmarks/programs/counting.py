@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import bundler
-from bundler.api.bundle import file_of
+from bundler.api.building import file_of
 from bundler.cli import main
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request

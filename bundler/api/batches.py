@@ -14,8 +14,7 @@ from bundler.api.calls import Function
 from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
-from bundler.launch.history import HISTORY
-from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.history import HISTORY, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request
 from bundler.serialize import Arguments

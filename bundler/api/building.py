@@ -1,4 +1,4 @@
-"""`bundler.build`."""
+"""`bundler.Bundle` and `bundler.build`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,41 @@ from pathlib import Path
 from typing import cast
 
 from bundle_runner.errors import BundleError, warn
-from bundler.api.bundle import Bundle
 from bundler.api.remote import Remote, decorator_options
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, Scope, read_table
 from bundler.config.resources import Resources
 from bundler.contents.arguments import Call
 from bundler.contents.builder import Code, build_bundle
+from bundler.contents.reader import BundleFile
 from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name
+
+
+class Bundle:
+    """A bundle's file. Opening one reads its manifest alone."""
+
+    def __init__(self, path: str | os.PathLike[str] | BundleFile) -> None:
+        self._file = path if isinstance(path, BundleFile) else BundleFile.open(path)
+        self.path, self.manifest = self._file.path, self._file.manifest
+
+    @property
+    def id(self) -> str:
+        """It names the content."""
+        return self._file.id
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __reduce__(self) -> tuple[type[Bundle], tuple[str]]:
+        return Bundle, (str(self.path),)
+
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.path)!r})"
+
+
+def file_of(bundle: Bundle) -> BundleFile:
+    return bundle._file  # noqa: SLF001 (the one way from the public class to the inner)
 
 
 def build(

@@ -16,8 +16,7 @@ from bundler.contents.arguments import Call
 from bundler.jobs.debugging import Debugger
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.maps import EmptyMap
-from bundler.launch.history import HISTORY
-from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.history import HISTORY, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request, Terminal
 from bundler.serialize import Arguments

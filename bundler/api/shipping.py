@@ -1,4 +1,4 @@
-"""`bundler.ship`."""
+"""`bundler.ship` and `bundler.hold`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError
-from bundler.api.bundle import Bundle, file_of
+from bundler.api.building import Bundle, file_of
 from bundler.api.options import ShipOptions, check_names
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
+from bundler.config.resources import USUAL_IDLE_TIME
+from bundler.config.units import parse_time
 from bundler.contents.builder import write_temporary
 from bundler.contents.reader import BundleFile, verify
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
+from bundler.jobs.job_records import Work
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request
@@ -53,3 +56,15 @@ def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Jo
     request = read_request({**options, "cluster": where}, "bundler.ship")
     bundle = write_temporary(StoredContents.of(job.host, job.record).as_given())
     return HISTORY.launch(replace(request.with_bundle(bundle), earlier=job.record))
+
+
+def hold(
+    cluster: str | None = None, idle: str = USUAL_IDLE_TIME, **options: Unpack[ShipOptions]
+) -> Job[None]:
+    """Asks for an allocation, in which any job that is given `on=` this one starts at once.
+
+    It ends when it is cancelled, at its time limit, or once it has had no work for `idle`.
+    """
+    check_names(options, ShipOptions, "bundler.hold")
+    request = read_request({**options, "cluster": cluster}, "bundler.hold")
+    return HISTORY.launch(replace(request, work=Work(hold_seconds=parse_time(str(idle), "idle"))))

@@ -23,7 +23,7 @@ from bundler.backends.scheduler import (
 )
 from bundler.config.resources import Resources
 from bundler.transport.base import Command, Reply, Transport
-from bundler.transport.deadlines import seconds_left
+from bundler.transport.threads import seconds_left
 
 T = TypeVar("T")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.backends.base import FACTS, Backend, Rental
+from bundler.backends.scheduler import Task
 from bundler.config.clusters import Address
 
 T = TypeVar("T")
@@ -34,3 +35,10 @@ def ask_consent(rental: Rental, terms: str) -> None:
         rental.say(terms)
     if not rental.confirm(f"{terms} Go ahead?"):
         raise BundleError("nothing was rented", "ship it again and answer yes")
+
+
+def in_turns(task: Task, has_gpus: bool, cpus: int | None = None) -> Task:
+    """A machine that was chosen to fit one task has no room for a second."""
+    asked = task.resources
+    fills_it = has_gpus or asked.cpus or asked.mem or task.on_every_node
+    return replace(task, throttle=task.throttle or (1 if fills_it else cpus))

@@ -222,10 +222,6 @@ class Scheduler(ABC):
         """How a job ended, from what the scheduler wrote at the end of its log."""
         return None
 
-    def read_epitaph(self, log: str) -> Report | None:
-        """The released name of `state_from_log`. Callers use it, so both can be overridden."""
-        return self.state_from_log(log)
-
     def enter(self, ticket: SchedulerJobId, node: str) -> Sequence[str]:
         """The words that run a command on a job's node, with its input and output passed on."""
         return ()

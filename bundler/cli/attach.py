@@ -27,10 +27,9 @@ from bundler.jobs.debugging import Debugger
 from bundler.jobs.finding import find_job
 from bundler.jobs.forwarding import await_running
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.not_sent import with_fix
 from bundler.jobs.tracking.outputs import default_destination, list_outputs
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.status import Status, job_error
 from bundler.jobs.tracking.watching import Stdout
 from bundler.sweeps.handle import find_sweep
 from bundler.transfer.fetch import Output, pull

@@ -12,8 +12,7 @@ from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.endings import describe_ending
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.status import Status, describe_ending
 from bundler.sweeps.tables import Row
 
 _LONGEST_VALUE = 40

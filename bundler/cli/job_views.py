@@ -9,8 +9,7 @@ from bundler.config.units import counted, show_mem
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.listing import origin_of
-from bundler.jobs.tracking.endings import job_error
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.status import Status, job_error
 from bundler.report.text import printable
 
 MOST_LISTED = 10

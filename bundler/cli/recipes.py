@@ -17,7 +17,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.config.project import Content, Project
 from bundler.contents.builder import Code
 from bundler.scan.entries.command_line import is_script_name, missing_script

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import shutil
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
@@ -28,6 +31,11 @@ class ResultFormat:
     as_csv: bool = False
     sort: str | None = None
     page: Path | None = None
+
+
+# The terminal's codes to cut long lines at its edge, and to erase so many lines above the cursor.
+_CROPPED = "\033[?7l{}\033[?7h"
+_ERASE_LINES = "\033[{}F\033[J"
 
 
 def show_status(sweep: SweepHandle, as_json: bool) -> None:
@@ -93,25 +101,19 @@ def _follow(sweep: SweepHandle) -> list[Row]:
 
 
 def _follow_live(sweep: SweepHandle) -> list[Row]:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
-
-    screen = Console(stderr=True)
-    with Live(
-        console=screen,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as live:
+    erase = ""
+    try:
         for rows in sweep.watch():
+            size = shutil.get_terminal_size()
             # If the screen is too short for all the points, those that succeeded are left out.
-            room = screen.height - 3
+            room = size.lines - 3
             going = sorted(rows, key=lambda row: row["state"] == "succeeded")
             *lines, tally = _table(going if len(rows) > room else rows).splitlines()
-            text = Text("\n".join([*lines[:room], tally]), no_wrap=True, overflow="crop")
-            live.update(text, refresh=True)
+            shown = [*lines[:room], tally]
+            click.echo(erase + _CROPPED.format("\n".join(shown)), err=True)
+            erase = _ERASE_LINES.format(len(shown))
+    finally:
+        click.echo(erase, err=True, nl=False)
     return rows
 
 

@@ -153,8 +153,7 @@ def _tls(request_options: Mapping[str, Any]) -> dict[str, object]:
 
 @functools.cache
 def _future_type() -> Any:
-    from bundler.api.executor.broken import as_broken
-    from bundler.api.executor.futures import Future
+    from bundler.api.executor.futures import Future, as_broken
 
     class SlurmRestFuture(Future[Any]):
         @property

@@ -246,18 +246,12 @@ RayLauncher.FunctionReturn = FunctionReturn  # type: ignore[attr-defined]
 
 
 class Cluster(RayLauncher):
-    """Takes version 9's parameters and defaults. Given version 6's, it is a `RayLauncher`."""
+    """Takes version 9's parameters and defaults."""
 
     def __init__(self, *args: Any, **given: Any) -> None:
-        # Version 6 has `use_gpu` in fifth place, and `runtime_env` in eighth.
-        self._is_version_9 = not (
-            "use_gpu" in given
-            or any(isinstance(each, bool) for each in args[4:5])
-            or any(not isinstance(each, (int, float)) for each in args[7:8])
-        )
-        if not self._is_version_9:
-            super().__init__(*args, **given)
-            return
+        # Version 6 has `use_gpu` in fifth place, where version 9 has the number of GPUs.
+        if "use_gpu" in given or any(isinstance(each, bool) for each in args[4:5]):
+            raise TypeError("Cluster() takes num_gpus; RayLauncher() takes version 6's use_gpu")
         placed = dict(zip(_ORDER_IN_9, args, strict=False))
         if len(args) > len(placed) or placed.keys() & given.keys():
             raise TypeError("Cluster() got too many arguments, or one of them twice")
@@ -278,14 +272,12 @@ class Cluster(RayLauncher):
         from bundler.config.project import Project
 
         name = self._cluster.upper()
-        if self.server_ssh or not self._is_version_9 or name not in ("CURNAGL", "DESI"):
+        if self.server_ssh or name not in ("CURNAGL", "DESI"):
             return self.server_ssh
         variables = Project.around().variables
         return variables.get("SERVER_SSH") or variables.get(f"{name}_SSH")
 
     def _sizes(self, site: Profile) -> dict[str, Any]:
-        if not self._is_version_9:
-            return super()._sizes(site)
         if site.scheduler not in _ONE_MACHINE:
             sizes = super()._sizes(site)
             is_whole = site.scheduler == "slurm" and not self.num_gpus
@@ -299,8 +291,7 @@ class Cluster(RayLauncher):
 
     def _options(self) -> dict[str, Any]:
         options = super()._options()
-        if self._is_version_9:
-            options["env"] = {RAY_POOL_VARIABLE: "1", **options["env"]}
+        options["env"] = {RAY_POOL_VARIABLE: "1", **options["env"]}
         return options
 
 

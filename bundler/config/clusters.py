@@ -5,21 +5,43 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.venvs.indexes import without_credentials
-from bundler.config import folders
+from bundler.config import files
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
-from bundler.config.presets import PRESETS, local_preset
 from bundler.config.project import Project, check_keys, checked_format, read_table
-from bundler.config.resources import Resources, read_resources
-from bundler.config.slurm_spellings import with_gpus_read
+from bundler.config.resources import Resources, read_resources, with_gpus_read
 from bundler.config.units import parse_mem
 
+PRESETS: dict[str, dict[str, object]] = {
+    # The University of Lausanne's cluster, behind its VPN.
+    "curnagl": {
+        "host": "curnagl.dcsr.unil.ch",
+        "scheduler": "slurm",
+        "platform": "linux-x86_64",
+        "partition_platforms": {"gpu-gh": "linux-aarch64"},
+        "modules": ["gcc/13.2.0", "python/3.12.1"],
+        "gpu_modules": ["cuda/12.6.2", "cudnn/9.2.0.82-12"],
+        "cpu_partition": "cpu",
+        "gpu_partition": "gpu",
+        "gpu_options": {"gres-flags": "enforce-binding"},
+    },
+    # ISIPOL09, a server with two GPUs at the same university. Some of its users run slurmray.
+    "desi": {
+        "host": "130.223.73.209",
+        "scheduler": "host",
+        "platform": "linux-x86_64",
+        "total_cpus": 24,
+        "total_mem": "120G",
+        "slurmray_ledger": "/tmp/slurmray_desi_resources.json",
+    },
+}
 LOCAL = "local"
 # How a Slurm site wants GPUs and memory to be asked for.
 GpuRequest = Literal["gres", "gpus-per-node", "none"]
@@ -29,6 +51,17 @@ MemRequest = Literal["node", "cpu", "none"]
 ProjectRoute = Literal["new", "changed"]
 _NO_HOST = "unset"
 _DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
+
+
+def local_preset() -> dict[str, object]:
+    """This machine, or the Slurm allocation that this process is inside."""
+    preset: dict[str, object] = {"scheduler": "host", "root": str(files.local_root())}
+    if os.environ.get("BUNDLE_HOME"):
+        preset["queue"] = str(files.local_root() / "queue")
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if os.environ.get("SLURM_JOB_ID") and nodes.isdigit() and shutil.which("srun"):
+        preset |= {"scheduler": "allocation", "resources": {"nodes": int(nodes)}}
+    return preset
 
 
 @dataclass(frozen=True)
@@ -229,7 +262,7 @@ def default_cluster(project: Project) -> str | None:
 def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
     layers = [
         ("the presets", {LOCAL: {"host": LOCAL, **local_preset()}, **PRESETS}),
-        (str(folders.config_file()), _user_settings().get("clusters", {})),
+        (str(files.config_file()), _user_settings().get("clusters", {})),
         (project.settings_origin, project.settings.get("clusters", {})),
     ]
     for origin, tables in layers:
@@ -239,7 +272,7 @@ def _layers(project: Project) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _user_settings() -> dict[str, Any]:
-    file = folders.config_file()
+    file = files.config_file()
     if os.environ.get("BUNDLE_CONFIG") and not file.exists():
         raise BundleError(
             f"BUNDLE_CONFIG names {file}, which does not exist", "make it, or unset that"

@@ -1,4 +1,4 @@
-"""Reads the text files that people write, however their editor saved them."""
+"""Where things are kept on this machine, and how the files that people write are read."""
 
 from __future__ import annotations
 
@@ -6,26 +6,35 @@ import codecs
 import io
 import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from bundle_runner.errors import BundleError
+
+_APP = "bundle"
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
-def read_text(path: Path, errors: str = "strict") -> str:
+
+def read_text(path: Path, is_strict: bool = True) -> str:
+    """Without `is_strict`, bytes that are not text are kept as surrogates, as in a file's name."""
     try:
         data = path.read_bytes()
+        # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
+        text = data.decode(
+            "utf-16" if data[:2] in _WIDE_MARKS else "utf-8-sig",
+            "strict" if is_strict else "surrogateescape",
+        )
     except OSError as error:
         raise BundleError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BundleError(f"{path}:{line} is not UTF-8", "save the file as UTF-8") from None
@@ -61,9 +70,47 @@ def read_dotenv(file: Path) -> dict[str, str]:
     from dotenv.main import resolve_variables
     from dotenv.parser import parse_stream
 
-    lines = parse_stream(io.StringIO(read_text(file, "surrogateescape")))
+    lines = parse_stream(io.StringIO(read_text(file, is_strict=False)))
     pairs = [(line.key, line.value) for line in lines if line.key]
     values = resolve_variables(pairs, override=False)
     # The values are decoded as `os.environ` would hold them, whatever the locale.
     raw = {k: v.encode(errors="surrogateescape") for k, v in values.items() if v is not None}
     return {name: os.fsdecode(value) for name, value in raw.items()}
+
+
+def config_file() -> Path:
+    chosen = os.environ.get("BUNDLE_CONFIG")
+    if chosen:
+        return Path(chosen).expanduser()
+    # ~/.config on macOS too, so that one line of the docs serves everyone.
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", _APP, "config.toml")
+
+
+def state_folder(name: str) -> Path:
+    return _made(_moved("state") or platformdirs.user_state_path(_APP), name)
+
+
+def cache_folder(name: str) -> Path:
+    return _made(_moved("cache") or platformdirs.user_cache_path(_APP), name)
+
+
+def local_root() -> Path:
+    """The `root` of the cluster named `local`."""
+    return _moved("host") or Path.home() / ".bundle"
+
+
+def _moved(name: str) -> Path | None:
+    home = os.environ.get("BUNDLE_HOME")
+    return Path(home, name).expanduser().absolute() if home else None
+
+
+def _made(parent: Path, name: str) -> Path:
+    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (parent / name).mkdir(exist_ok=True)
+    return parent / name
+
+
+def is_shared_folder(folder: Path) -> bool:
+    """Whether a script there lies among unrelated files, as it does in the home folder."""
+    personal = [Path.home() / name for name in ("Desktop", "Documents", "Downloads")]
+    return folder in (Path.home(), *Path.home().parents, Path(tempfile.gettempdir()), *personal)

@@ -9,8 +9,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.config.clusters import LOCAL, Cluster
-from bundler.config.files import parse_toml, read_text, read_toml
-from bundler.config.folders import config_file
+from bundler.config.files import config_file, parse_toml, read_text, read_toml
 
 
 def new_cluster(name: str, host: str, ssh_config: str | None) -> Cluster:

@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
-from bundler.config.files import read_toml, read_variables
-from bundler.config.folders import is_shared_folder
+from bundler.config.files import is_shared_folder, read_toml, read_variables
 from bundler.config.options import Option, layered
 
 T = TypeVar("T")

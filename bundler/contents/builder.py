@@ -45,13 +45,11 @@ from bundler.contents.writer import refuse_to_replace, write_bundle
 from bundler.pin.conda.declared import OtherPython
 from bundler.pin.pinner import Pins, pin
 from bundler.project.inventory import Inventory
-from bundler.scan.codes import MINOR_CODES
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import find_entry, parse_target
-from bundler.scan.findings import Findings, Severity
-from bundler.scan.layout import BundledFile
+from bundler.scan.findings import MINOR_CODES, Findings, Severity
+from bundler.scan.layout import BundledFile, relocations
 from bundler.scan.modules.environment import Environment, running_environment
-from bundler.scan.relocations import relocations
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace

@@ -18,9 +18,9 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import DataSet
 from bundle_runner.scripts.data_store import CHUNK_BYTES, hash_of
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.project.inventory import TOOLS_OWN
-from bundler.project.private_files import has_credential_name
+from bundler.project.secrets import has_credential_name
 from bundler.scan.findings import Findings
 from bundler.scan.layout import data_place
 from bundler.scan.workspace import Workspace

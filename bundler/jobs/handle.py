@@ -20,7 +20,7 @@ from bundler.serialize.job_results import Origin
 from bundler.transfer import fetch
 from bundler.transport.base import DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect
-from bundler.transport.deadlines import until
+from bundler.transport.threads import until
 
 _CANCEL_SECONDS = 15
 
@@ -113,7 +113,7 @@ class JobHandle:
     def _escalate(self, status: Status) -> str | None:
         if not self.record.resources.escalate:
             return None
-        from bundler.launch.escalation import escalate
+        from bundler.launch.retrying import escalate
 
         again = escalate(self.host, self.record, status)
         if again:

@@ -8,7 +8,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
 from bundler.config.clusters import Address
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.config.resources import Resources
 from bundler.contents.listing import GitState
 

@@ -15,7 +15,7 @@ from bundler.contents.builder import Code, build_bundle
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
-from bundler.jobs.tracking.endings import job_error
+from bundler.jobs.tracking.status import job_error
 from bundler.launch.progress import Progress
 from bundler.launch.request import Request
 from bundler.launch.steps import launch

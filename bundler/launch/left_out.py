@@ -19,7 +19,7 @@ from bundler.launch.request import Request
 from bundler.launch.variables import holds_only_logins, lacking_variables
 from bundler.project.inventory import Entry, Inventory
 from bundler.scan.modules.installed import Installed
-from bundler.scan.selection import Selection
+from bundler.scan.workspace import Selection
 
 # How much is listed of the folders that the job wholly lacks. Past that, a folder is one entry,
 # which stands for anything in it.

@@ -16,7 +16,7 @@ from bundle_runner.venvs.preflight import CannotRun
 from bundle_runner.venvs.report import VenvReport
 from bundler.backends.scheduler import Task
 from bundler.backends.script import pull_script, shell_for
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
 from bundler.contents.listing import Payload, listed_files
 from bundler.launch.planning import Shipment

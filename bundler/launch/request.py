@@ -14,8 +14,7 @@ from bundler.backends.held import HeldAllocation, HeldBackend
 from bundler.backends.registry import backend_named
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
-from bundler.config.resources import Resources, as_flags
-from bundler.config.slurm_spellings import with_signal_read
+from bundler.config.resources import Resources, as_flags, with_signal_read
 from bundler.contents.builder import Code
 from bundler.contents.listing import Contents
 from bundler.jobs import job_records

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import posixpath
 from contextlib import suppress
 from dataclasses import replace
@@ -9,18 +10,23 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundler.backends.capacity import in_requested_partitions
 from bundler.config.clusters import find_cluster
+from bundler.config.files import state_folder
 from bundler.config.project import Project
-from bundler.config.resources import Resources
+from bundler.config.resources import Resources, as_flags
+from bundler.config.units import show_time
 from bundler.contents.builder import Code
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
 from bundler.jobs.site import Site
 from bundler.jobs.stored_bundle import StoredContents
+from bundler.jobs.survey import node_groups
 from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.tracking.status import Status
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.watching import poll
-from bundler.launch.cache_keys import forget_if_changed
+from bundler.launch.cache import forget_if_changed
 from bundler.launch.fitting import fit_to_site
 from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv
@@ -30,6 +36,7 @@ from bundler.launch.request import JobDescription, Prerequisite, Request, RunInp
 from bundler.launch.staging import spec_files, uploads_to
 from bundler.launch.variables import refuse_secret_settings
 from bundler.transfer.send import Places, link_listing
+from bundler.transport.base import Host
 from bundler.transport.connect import with_reconnect
 
 _LEAVING_SECONDS = 60
@@ -139,3 +146,45 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         is_attached=old.is_attached,
         splits_output=old.splits_output,
     )
+
+
+def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] | None:
+    """The new record, and what was done. None if the ending stands."""
+    if status.state not in ("timeout", "out_of_memory") or not record.retries:
+        return None
+    with open(state_folder("locks") / "escalation", "wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        latest = job_records.recorded(record.id) or record
+        if latest.round > record.round:
+            return latest, "another command has queued it again"
+        job = job_to_repeat(StoredContents.of(host, record), Resources())
+        more = _doubled(job, status)
+        if more is None:
+            return None
+        asked = replace(more, retries=record.retries - 1)
+        again = retry(record, None, asked, _Quiet(), job.is_attached)
+    what = "time" if status.state == "timeout" else "memory"
+    flags = " ".join(word for words in as_flags(more).values() for word in words)
+    return again, f"it ran out of {what}, and is queued again with {flags or 'the same'}"
+
+
+def _doubled(job: JobDescription, status: Status) -> Resources | None:
+    """Returns None if the job had the most memory. With the most time, it can still resume."""
+    host, had = job.site.host, job.resources
+    groups = in_requested_partitions(had, node_groups(host, job.cluster, had))
+    if status.state == "out_of_memory":
+        used = had.mem_mib or (status.usage and status.usage.mem_mib) or 0
+        mib = min(2 * used, max((g.mem_mib for g in groups), default=2 * used))
+        return Resources(mem=f"{mib}M") if mib > used else None
+    if not had.seconds:
+        return Resources()
+    queue = job.backend().queue(host).for_job(had)
+    wanted = 2 * had.seconds
+    longest = max((g.seconds or wanted for g in groups), default=wanted)
+    seconds = int(min(wanted, longest, queue.longest_time(had) or wanted))
+    return Resources(time=show_time(max(seconds, had.seconds)))
+
+
+class _Quiet(Progress):
+    def warn(self, text: str) -> None:
+        """The warnings were given when the job was first shipped."""

@@ -15,7 +15,7 @@ from bundler.launch.progress import Progress
 from bundler.launch.request import Request, WrongPlatform
 from bundler.launch.submit import submit
 from bundler.project.inventory import Inventory
-from bundler.scan.selection import data_paths
+from bundler.scan.workspace import data_paths
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:

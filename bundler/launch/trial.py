@@ -17,7 +17,7 @@ from bundler.contents.reader import BundleFile
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
-from bundler.jobs.tracking.endings import describe_ending
+from bundler.jobs.tracking.status import describe_ending
 from bundler.launch.progress import Progress
 from bundler.launch.request import Request
 from bundler.launch.steps import launch

@@ -115,7 +115,7 @@ def _wanted(
     for number, (variable, file) in enumerate(_dotenv_files(manifest, request)):
         if not file.is_file():
             continue
-        exported = re.findall(r"(?m)^\s*export\s+(\w+)", read_text(file, "replace"))
+        exported = re.findall(r"(?m)^\s*export\s+(\w+)", read_text(file, is_strict=False))
         login_prefixes = _login_prefixes(project)
         for name, value in read_dotenv(file).items():
             # A secret that nothing is seen to read stays here, and the guard watches for it.

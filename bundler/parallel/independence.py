@@ -10,9 +10,8 @@ import libcst as cst
 import libcst.matchers as m
 
 from bundle_runner.wrappers.loop_rewriting import ADDING
-from bundler.parallel.assignments import accumulator_names, assigned_value
 from bundler.parallel.tree import FunctionTree, root_of, statements_of
-from bundler.parallel.unset_reads import UnsetReads
+from bundler.parallel.unset_reads import UnsetReads, accumulator_names, assigned_value
 
 _MUTATORS = {*ADDING, "pop", "popitem", "popleft", "setdefault", "remove", "discard", "clear"}
 _MUTATORS |= {"insert", "sort", "reverse", "appendleft", "send", "write", "read", "readline"}

@@ -14,13 +14,11 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.absent import cover_absent_imports
-from bundler.pin.closure import Closure, public_url
+from bundler.pin.absent import cover_absent_imports, hidden_requirements
+from bundler.pin.closure import Closure, note_dropped, optional_pins, public_url
 from bundler.pin.conda.choice import CondaChoice
 from bundler.pin.conda.declared import from_project_file
 from bundler.pin.conda.installed import from_environment
-from bundler.pin.hidden import hidden_requirements
-from bundler.pin.optional import note_dropped, optional_pins
 from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared

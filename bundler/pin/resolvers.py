@@ -16,7 +16,7 @@ from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes, without_credentials
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.config.machine import NEWEST_GLIBC, Machine
 from bundler.scan.declared import exact_version
 

@@ -16,7 +16,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes, without_credentials
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.config.project import Project
 from bundler.pin.resolvers import NoIndex, run_tool

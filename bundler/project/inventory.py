@@ -12,8 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bundler.config.files import read_text
-from bundler.config.folders import is_shared_folder, local_root
+from bundler.config.files import is_shared_folder, local_root, read_text
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -197,7 +196,7 @@ class Inventory:
             rules = []
             if folder.is_relative_to(self.root):
                 if os.path.isfile(file := folder / ".gitignore"):
-                    lines = read_text(file, "surrogateescape").splitlines()
+                    lines = read_text(file, is_strict=False).splitlines()
                     rules.append((folder, ignore_spec(lines)))
                 rules += self._ignore_rules(folder.parent) if folder != self.root else []
             self._ignores[folder] = rules

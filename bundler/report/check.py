@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import fnmatch
+import pickletools
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import IO
 
 from packaging.utils import canonicalize_name
 
@@ -21,8 +23,8 @@ from bundler.contents.reader import BundleFile, members
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
-from bundler.report.pickle_names import names_in_pickle
-from bundler.scan.codes import NOTE_CODES, WARNING_CODES
+from bundler.report.text import printable
+from bundler.scan.findings import NOTE_CODES, WARNING_CODES
 from bundler.scan.graph import read_edges
 
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
@@ -36,6 +38,11 @@ _PARTS_OF_CLASSES = (
     *("enum.[A-Z]*", "typing.[A-Z]*", "types.GenericAlias", "_operator.getitem", "_operator.or_"),
     "_functools.reduce",  # For `int | None`.
 )
+COMPUTED = "<a name that is computed>"
+
+_TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "UNICODE"}
+# Our step that imports a module's global. What counts is the global, named by its two arguments.
+_IMPORTER = "bundle_runner.revive.imported"
 
 
 @dataclass(frozen=True)
@@ -178,3 +185,55 @@ def _check_pickle(member: Member, chunks: Iterable[bytes], policy: CheckPolicy) 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def names_in_pickle(file: IO[bytes]) -> set[str]:
+    """Raises ValueError for what is no pickle. A name that cannot be read off is `COMPUTED`."""
+    names: set[str] = set()
+    memo: dict[int, object] = {}
+    stack: list[object] = [None] * 3  # Its top: text, the importer, or None for anything else.
+    importer, unread_imports = object(), 0
+    for opcode, argument, _ in pickletools.genops(file):
+        kind, pushed = opcode.name, None
+        is_name = all(isinstance(part, str) for part in stack[1:])
+        name = f"{stack[1]}.{stack[2]}" if is_name else COMPUTED
+        if kind == "MEMOIZE" or kind.endswith("PUT"):
+            memo[len(memo) if argument is None else int(argument)] = stack[2]
+        elif kind in _TEXTS or kind.endswith("GET"):
+            pushed = str(argument) if kind in _TEXTS else memo.get(int(argument or 0))
+            stack = [*stack[1:], pushed]
+        elif kind != "FRAME":
+            if kind in ("GLOBAL", "INST"):
+                names.add(str(argument).replace(" ", "."))
+                unread_imports += _IMPORTER in names
+            elif kind == "STACK_GLOBAL" and name == _IMPORTER:
+                pushed = importer
+            elif kind == "STACK_GLOBAL" or (kind == "TUPLE2" and stack[0] is importer):
+                names.add(name)
+                unread_imports -= kind == "TUPLE2"
+            elif kind.startswith("EXT"):
+                names.add(COMPUTED)
+            stack = [None, None, pushed]
+        unread_imports += pushed is importer
+    return names | {COMPUTED} if unread_imports else names
+
+
+def annotation(level: str, notice: Notice, folder: PurePosixPath) -> str:
+    """`folder` is where the project lies in the repository."""
+    properties = {
+        "title": notice.code,
+        "file": notice.file and folder / notice.file,
+        "line": notice.line,
+    }
+    given = ",".join(f"{key}={_property(str(value))}" for key, value in properties.items() if value)
+    return (
+        f"::{level} {given}::{'%0A'.join(map(_data, filter(None, (notice.message, notice.hint))))}"
+    )
+
+
+def _data(text: str) -> str:
+    return printable(text).replace("%", "%25")
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")

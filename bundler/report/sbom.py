@@ -1,16 +1,23 @@
-"""A bundle's bill of materials, as CycloneDX 1.6."""
+"""A bundle's pins in the formats of other tools: an SBOM, and pylock.toml."""
 
 from __future__ import annotations
 
+import tempfile
 import uuid
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import CondaPin, Manifest, Pin
+from bundle_runner.venvs.indexes import Indexes, without_credentials
+from bundler.config.machine import Machine
+from bundler.config.project import Project
+from bundler.pin.resolvers import run_tool, uv_compile, write_input
 from bundler.report.document import document_of
 from bundler.scan.graph import GraphNode, read_edges
+from bundler.scan.package_sources import with_credentials
 
 
 def sbom_of(manifest: Manifest) -> dict[str, Any]:
@@ -103,3 +110,23 @@ def _conda_package(node: GraphNode, pin: CondaPin) -> dict[str, Any]:
         "hashes": [{"alg": "SHA-256", "content": pin.sha256}] if pin.sha256 else [],
         "externalReferences": [{"type": "distribution", "url": pin.url}],
     }
+
+
+def pylock_of(manifest: Manifest) -> str:
+    indexes = Indexes.of_this_machine().adding(manifest.indexes)
+    command = uv_compile(Machine(manifest.python, manifest.platform), indexes)
+    # Building a source distribution would run code that the bundle chose.
+    command += ["--output-file=pylock.toml", "--no-header", "--quiet", "--no-build"]
+    if manifest.runtime.complete:
+        command.append("--no-deps")
+    with tempfile.TemporaryDirectory() as folder:
+        pins, project = [p for p in manifest.requirements if not p.from_conda], Project.around()
+        own = {
+            p.name: with_credentials(p.index, project)
+            for p in pins
+            if p.index and not indexes.offline
+        }
+        name, variables = write_input(Path(folder), [pin.spec for pin in pins], own)
+        failure = "the pins' files could not be found"
+        run_tool([*command, name], indexes, Path(folder), failure, "check the index", variables)
+        return without_credentials(Path(folder, "pylock.toml").read_text("utf-8"))

@@ -154,7 +154,7 @@ def _parse(text: str, origin: str) -> Declaration:
 
 def _script_block(file: Path, shown: str) -> list[Declaration]:
     """PEP 723."""
-    block = _SCRIPT_BLOCK.search(file.read_text("utf-8-sig", "replace"))
+    block = _SCRIPT_BLOCK.search(read_text(file, is_strict=False))
     if not block:
         return []
     table = parse_toml(

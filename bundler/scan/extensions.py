@@ -15,7 +15,7 @@ from bundle_runner.formats.manifest import LIBRARIES, Extension
 from bundle_runner.venvs.extensions import DESCRIPTIONS
 from bundler.config.files import read_toml
 from bundler.project.inventory import TOOLS_OWN, is_environment
-from bundler.project.private_files import token_in_file
+from bundler.project.secrets import token_in_file
 from bundler.scan.declared import Declaration
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bundler.scan.extension_imports import imports_of
+from bundler.config.files import read_text
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
@@ -18,6 +19,17 @@ from bundler.scan.source.facts import Facts, Import, Necessity, PathUse
 from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
+
+_CYTHON_IMPORT = re.compile(
+    r"^([ \t]*)(?:from[ \t]+([\w.]+)[ \t]+)?(c?import)[ \t]+(\([^)]*\)|[^#;\n]+)", re.MULTILINE
+)
+# The calls of Python's C API, pybind11, nanobind and PyO3.
+_NATIVE_IMPORT = re.compile(
+    r"(?:PyImport_ImportModule|module_?::import_?|[.:]import(?:_bound)?)"
+    r'\s*\((?:\s*py\s*,)?\s*"([\w.]+)"'
+)
+_HANDWRITTEN = (".c", ".cc", ".cpp", ".cxx", ".rs")
+_MOST_SOURCES = 200
 
 
 class ImportLink(NamedTuple):
@@ -268,3 +280,32 @@ def _surely_lacks(unit: Unit, name: str) -> bool:
 
 def _unsure(statement: Import) -> Import:
     return statement._replace(need=min(statement.need, Necessity.MAYBE))
+
+
+def imports_of(module: Module, binary: bytes, project: Path) -> Iterator[Import]:
+    assert module.file
+    if re.search(rb"numpy\._?core", binary):  # What `import_array()` loads.
+        yield Import("numpy", (), 0, "", Necessity.OPTIONAL)
+    owner = module.distribution and module.distribution.local_source
+    root, stem = owner or project, module.file.name.partition(".")[0]
+    inner = Path(*module.name.split(".")).parent
+    folders = (module.file.parent, root / inner, root / "src" / inner)
+    if cython := next(filter(Path.is_file, (folder / f"{stem}.pyx" for folder in folders)), None):
+        yield from _cython_imports(read_text(cython, is_strict=False))
+        return
+    beside = (file for folder in {*folders, root / "src"} for file in sorted(folder.glob("*.*")))
+    for file in sorted(f for f in beside if f.suffix in _HANDWRITTEN)[:_MOST_SOURCES]:
+        for name in _NATIVE_IMPORT.findall(read_text(file, is_strict=False)):
+            if name.encode() in binary:  # The file may be another module's.
+                yield Import(name, (), 0, "", Necessity.OPTIONAL)
+
+
+def _cython_imports(source: str) -> Iterator[Import]:
+    for indent, module, verb, listed in _CYTHON_IMPORT.findall(source.replace("\\\n", " ")):
+        # A `cimport` may name only declarations, and an indented line may be in a `try`.
+        need = Necessity.OPTIONAL if indent or verb == "cimport" else Necessity.MAYBE
+        names = tuple(re.findall(r"(?:^|[(,])\s*([\w.]+)", listed))
+        if module:
+            yield Import(module, names if verb == "import" else (), 0, "", need)
+        else:
+            yield from (Import(name, (), 0, "", need) for name in names)

@@ -6,13 +6,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from bundler.scan.certainty import Certainty, Function
 from bundler.scan.entries.command import CommandResolver
-from bundler.scan.entries.invocation import ANCHOR, Invocation, place_of
-from bundler.scan.entries.programs import PythonProgram, start_program
+from bundler.scan.entries.programs import ANCHOR, Invocation, PythonProgram, place_of, start_program
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode
 from bundler.scan.imports import Walk
+from bundler.scan.missing_imports import Certainty, Function
 from bundler.scan.roots import complete_walk
 from bundler.scan.source.facts import Necessity, ProgramStart
 from bundler.scan.source.patterns import FILE, GAP, SYMBOL

@@ -14,32 +14,29 @@ from bundle_runner.formats.manifest import (
     SureImport,
     Variable,
 )
-from bundler.scan import preflight, text_signs
+from bundler.scan import host_needs
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
 from bundler.scan.data.reporting import host_inputs, note_outputs, report_data
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
-from bundler.scan.entries.invocation import Invocation
-from bundler.scan.entries.path_programs import launcher_of
-from bundler.scan.entries.programs import Script
+from bundler.scan.entries.console_scripts import launcher_of
+from bundler.scan.entries.programs import Invocation, Script
 from bundler.scan.extensions import host_builds, is_compiled
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.hazards import lower_unlikely_warnings, report_hazards
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
-from bundler.scan.local_installs import files_of
 from bundler.scan.missing_imports import Absent, report_failed_imports
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
-from bundler.scan.roots import Extras, walk_from_roots
-from bundler.scan.slim.slimming import apply_slim, unneeded_distributions
+from bundler.scan.roots import Extras, files_of, walk_from_roots
+from bundler.scan.slim import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
-from bundler.scan.widening.triggers import reason_to_widen, widening_triggers
-from bundler.scan.widening.widen import widen
+from bundler.scan.widening.widen import reason_to_widen, widen, widening_triggers
 from bundler.scan.workspace import Workspace
 
 
@@ -151,8 +148,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         is_portable=not (compiled or commands.has_binary)
         and not any(u.facts.depends_on_platform for u in processes.units),
         widening=Widening(reason, widened.file_count) if reason and widened else None,
-        sure_imports=preflight.sure_imports(processes, findings),
-        host_programs=preflight.host_programs(processes, findings),
+        sure_imports=host_needs.sure_imports(processes, findings),
+        host_programs=host_needs.host_programs(processes, findings),
         venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
         other_programs=tuple(commands.other_programs),
         extensions=tuple(each.as_stored(layout.base) for each in builds),
@@ -160,8 +157,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         host_inputs=host_inputs(collector, reach),
         globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
-        reads_times=text_signs.reads_times(processes, extras.commands),
-        reads_stdin=text_signs.reads_stdin(processes, extras.commands),
+        reads_times=host_needs.reads_times(processes, extras.commands),
+        reads_stdin=host_needs.reads_stdin(processes, extras.commands),
     )
 
 

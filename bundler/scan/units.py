@@ -11,8 +11,7 @@ from typing import Literal
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import Facts
-from bundler.scan.source.names import absolute
-from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern
+from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern, absolute
 from bundler.scan.workspace import Workspace
 
 _MOST_HOPS = 8

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bundle_runner.formats.manifest import Variable
-from bundler.config.files import read_dotenv
+from bundler.config.files import read_dotenv, read_text
 from bundler.project.secrets import looks_secret
 from bundler.project.variables import describes_machine
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.imports import Walk
+from bundler.scan.source.calls import variables_in_text
 from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern
-from bundler.scan.source.variables import variables_in_text
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
@@ -68,7 +68,7 @@ class VariableUses:
         """Adds the variables that a shell script, a Makefile or a config expands."""
         if file not in self._texts and file.stat().st_size <= _LARGEST_TEXT:
             self._texts.add(file)
-            text = os.fsdecode(file.read_bytes())
+            text = read_text(file, is_strict=False)
             if "\0" not in text:
                 for name, offset in variables_in_text(text):
                     self._add(name, file, text.count("\n", 0, offset) + 1)

@@ -1,21 +1,26 @@
-"""All that the steps of one build share."""
+"""All that the steps of one build share, with the user's `--include`, `--exclude` and `--data`."""
 
 from __future__ import annotations
 
+import fnmatch
+import glob
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
+from bundle_runner.errors import BundleError
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
 from bundler.config.monorepo import local_packages
 from bundler.config.project import Content, Project, Scope
-from bundler.project.inventory import Inventory
-from bundler.scan.modules.environment import Environment
+from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, ignore_spec
+from bundler.scan.modules.environment import Environment, standard_library
 from bundler.scan.modules.finder import Finder
 from bundler.scan.modules.installed import Installed
-from bundler.scan.modules.stdlib import standard_library
-from bundler.scan.selection import Selection
 from bundler.scan.source.parser import Parser
 
 OWN_PYTHON = "your venv"  # As `python_origin`, where nothing names a version.
@@ -102,3 +107,122 @@ def _chosen_python(project: Project, content: Content) -> tuple[str, str] | None
             if line.startswith(("2.", "3.", "cpython", "python", "pypy")):
                 return line.split()[0].split("-linux")[0].split("/")[0], project.show(file)
     return None
+
+
+class Selection:
+    def __init__(
+        self, project: Project, content: Content, inventory: Inventory | None = None
+    ) -> None:
+        self._project, self._include, self._exclude = project, content.include, content.exclude
+        self.data = data_paths(project, content.data)
+        self.inventory = inventory or Inventory(project.root, list(self.data))
+        patterns = [
+            f"/{os.path.relpath(p, project.root)}" if _is_in_project(p, project) else p
+            for p in content.exclude
+        ]
+        self.exclude_patterns = tuple(p.replace("./", "/", p.startswith("./")) for p in patterns)
+        self._excluded = ignore_spec(self.exclude_patterns) if patterns else None
+
+    @cached_property
+    def included(self) -> dict[Path, str]:
+        """Each file and empty folder, with the pattern that named it."""
+        files: dict[Path, str] = {}
+        for pattern in self._include:
+            matches = self._expand(pattern)
+            if not matches:
+                raise BundleError(
+                    f"--include {pattern!r} matches nothing in {self._project.cwd}",
+                    "check the spelling; `**/` matches folders at any depth",
+                )
+            is_literal = not glob.has_magic(pattern)
+            try:
+                for match in (m for m in matches if is_literal or self.inventory.owns(m)):
+                    files |= dict.fromkeys(self.inventory.below(match), pattern)
+            except TooManyFiles:
+                message = f"--include {pattern} has a folder of over {MOST_FILES:,} files"
+                raise BundleError(message, "keep it on the host with --data instead") from None
+        return {file: pattern for file, pattern in files.items() if not self.excludes(file)}
+
+    def names_exactly(self, file: Path) -> bool:
+        return any(file in self._expand(p) for p in self._include if Path(p).name == file.name)
+
+    @property
+    def has_patterns(self) -> bool:
+        return self._excluded is not None
+
+    def excludes(self, file: Path) -> bool:
+        # A module among the data must still be scanned for its imports.
+        return (self.is_data(file) and file.suffix != ".py") or self.matches_exclude(file)
+
+    def why_excluded(self, file: Path) -> str:
+        return "--data brings it" if self.is_data(file) else "--exclude names it"
+
+    def is_data(self, file: Path) -> bool:
+        return any(file.parts[: len(path.parts)] == path.parts for path in self.data)
+
+    def matches_exclude(self, path: Path, is_folder: bool = False) -> bool:
+        if self._excluded is None:
+            return False
+        names = {os.path.relpath(path, f) for f in (self._project.cwd, self._project.root)}
+        if any(self._excluded.match_file(f"{name}/" if is_folder else name) for name in names):
+            return True
+        # Inside the project, `/data` means the project's own folder of that name.
+        absolute = map(os.path.expanduser, self._exclude)
+        return not path.is_relative_to(self._project.root) and any(
+            map(path.is_relative_to, absolute)
+        )
+
+    def excludes_name(self, name: str) -> bool:
+        """For an import or a distribution, unless a file of that name is what is meant."""
+        return any(
+            f"{name}.".lower().startswith(f"{word}.".lower())
+            and not (self._project.cwd / word).exists()
+            for word in self._exclude
+        )
+
+    def _expand(self, pattern: str) -> list[Path]:
+        pattern = os.path.expanduser(pattern)
+        for folder in (self._project.cwd, self._project.root):
+            names = [pattern] if (folder / pattern).exists() else _glob(pattern, folder)
+            if names:
+                return [
+                    Path(os.path.normpath(os.path.join(folder, name))) for name in sorted(names)
+                ]
+        return []
+
+
+def _is_in_project(pattern: str, project: Project) -> bool:
+    return Path(pattern).is_relative_to(project.root) and bool(glob.glob(pattern))
+
+
+def data_paths(project: Project, given: Sequence[str]) -> dict[Path, bool]:
+    """Maps each `--data` path to whether it is relative. Nested paths count as the outer one."""
+    paths = {}
+    for text in given:
+        options = (folder / os.path.expanduser(text) for folder in (project.cwd, project.root))
+        path = next((Path(os.path.normpath(p)) for p in options if p.exists()), None)
+        if path is None:
+            raise BundleError(f"--data {text} is not in {project.cwd}", "give a file or a folder")
+        if project.cwd.is_relative_to(path):
+            hint = "name only the folders that hold data"
+            raise BundleError(f"--data {text} would make the job's own folder read-only", hint)
+        paths[path] = path.is_relative_to(project.root) or not text.startswith(("/", "~"))
+    return {path: paths[path] for path in sorted(paths) if paths.keys().isdisjoint(path.parents)}
+
+
+def _glob(pattern: str, folder: Path) -> list[str]:
+    """As `glob` does, which for the usual `pkg/**/*.py` lists each folder twice."""
+    start, stars, name = pattern.partition("**/")
+    if not stars or start[-1:] not in ("", "/") or "/" in name or not name.startswith("*."):
+        return glob.glob(pattern, root_dir=folder, recursive=True)
+    fits, found = re.compile(fnmatch.translate(name)).match, []
+    pending = glob.glob(start, root_dir=folder) if start else [""]
+    while pending:
+        parent = pending.pop()
+        with suppress(OSError), os.scandir(os.path.join(folder, parent)) as entries:
+            for entry in (entry for entry in entries if not entry.name.startswith(".")):
+                if fits(entry.name):
+                    found.append(parent + entry.name)
+                if entry.is_dir():
+                    pending.append(f"{parent}{entry.name}/")
+    return found

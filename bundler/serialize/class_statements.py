@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
-from bundler.scan.source.names import dotted
+from bundler.scan.source.patterns import dotted
 from bundler.serialize import module_globals, statements
 from bundler.serialize.code import SourceFile, globals_read_at_once
 from bundler.serialize.machine_values import MachineReader, Reads

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from types import ModuleType
 
-from bundler.scan.source.names import absolute, dotted
+from bundler.scan.source.patterns import absolute, dotted
 from bundler.serialize.code import SourceFile
 from bundler.serialize.needs import Needs
 from bundler.serialize.statements import FUNCTIONS, IMPORTS, conditions_of

@@ -16,7 +16,7 @@ from typing import Any
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.names import is_found_by_name
-from bundler.scan.source.names import absolute
+from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads

@@ -15,19 +15,18 @@ from typing import Any
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
 from bundle_runner.wrappers import points
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
-from bundler.jobs.tracking.endings import describe_ending
 from bundler.jobs.tracking.outputs import outputs_in
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.status import Status, describe_ending
 from bundler.jobs.tracking.watching import raise_if_never_starts
 from bundler.sweeps.tables import Row, in_order, sorted_by
 from bundler.transfer.fetch import Output
 from bundler.transport.base import Host, Span
 from bundler.transport.connect import with_reconnect
-from bundler.transport.deadlines import until
+from bundler.transport.threads import until
 
 FORMAT = 1
 

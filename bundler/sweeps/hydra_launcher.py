@@ -19,7 +19,7 @@ from bundle_runner.wrappers.points import leaves
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.tracking import outputs
-from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.transfer import fetch
 

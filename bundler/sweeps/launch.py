@@ -19,14 +19,14 @@ from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import Calls
 from bundle_runner.wrappers import points
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.contents.arguments import misfit
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Work
-from bundler.launch.many_calls import order_of, submit_orders
+from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import read_request
 from bundler.launch.progress import Progress
 from bundler.launch.request import Request

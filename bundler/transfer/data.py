@@ -13,7 +13,7 @@ from bundle_runner.scripts import data_store
 from bundle_runner.scripts.data_store import CHUNK_BYTES, HASH_DIGITS
 from bundler.config.units import counted, show_size
 from bundler.contents.data_sets import Item, index, listing_of, versions_of
-from bundler.project.private_files import has_credential_name
+from bundler.project.secrets import has_credential_name
 from bundler.transfer.send import OnSent, Places
 from bundler.transport.agent import Agent
 

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Span, Store
 from bundler.transport.connect import with_reconnect

@@ -33,7 +33,7 @@ from bundler.transport.base import (
     Unreachable,
     Upload,
 )
-from bundler.transport.deadlines import DeadlineLock
+from bundler.transport.threads import DeadlineLock
 
 Message = dict[str, Any]
 Request = tuple[Message, Iterable[bytes]]
@@ -79,7 +79,7 @@ class Agent:
             hello = self._hello
         platform = platform_name(hello["system"], hello["machine"])
         glibc = re.match(r"glibc 2\.(\d+)", hello["libc"])
-        return HostFacts(platform, hello["python"], glibc=int(glibc[1]) if glibc else None)
+        return HostFacts(platform, hello["python"], int(glibc[1]) if glibc else None)
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         lines = []

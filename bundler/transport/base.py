@@ -96,7 +96,6 @@ class HostFacts:
 
     platform: str
     python: str
-    programs: tuple[str, ...] = ()  # Not read. Other packages' back ends may still give it.
     glibc: int | None = None  # Its minor version.
 
 

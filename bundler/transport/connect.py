@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from bundler.config.clusters import LOCAL, Address
-from bundler.config.passwords import stored_password
+from bundler.config.clusters import LOCAL, Address, variable_prefix
 from bundler.config.units import parse_time
 from bundler.transport.base import ConnectionLost, Link
-from bundler.transport.deadlines import until
 from bundler.transport.processes import LocalLink, OpenSshLink
+from bundler.transport.threads import until
 
 T = TypeVar("T")
 
 PATIENCE_VARIABLE = "BUNDLE_RECONNECT"
 _KEEP_LOGIN_VARIABLE = "BUNDLE_KEEP_LOGIN"
 _LONGEST_PAUSE = 30.0
+# A password with one of these prefixes most likely belongs to that service, not to a login.
+_SERVICES = re.compile(
+    r"DB|DATABASE|SQL|MYSQL|MARIADB|POSTGRES(QL)?|PG|MONGO(DB)?|REDIS|NEO4J|ELASTIC|RABBITMQ|MINIO"
+    r"|SMTP|E?MAIL|LDAP|PROXY|DOCKER|REGISTRY|GIT|PYPI|TWINE|JUPYTER|GRAFANA|API|APP|ADMIN|ROOT|USER"
+)
 
 
 def link_to(address: Address, variables: Mapping[str, str], password: str | None) -> Link:
@@ -68,3 +73,15 @@ def with_reconnect(
                 on_loss(f"{lost.message}; reconnecting")
             time.sleep(pause)
             waited += pause
+
+
+def stored_password(address: Address, variables: Mapping[str, str]) -> str | None:
+    """Returns None if the password may be for another host, unless `NAME_HOST` names this one."""
+    prefix = variable_prefix(address.name)
+    is_exported = f"{prefix}_PASSWORD" in os.environ
+    # For a password from the shell, `NAME_HOST` must come from the shell too, not from `.env`.
+    meant_for = (os.environ if is_exported else variables).get(f"{prefix}_HOST")
+    is_projects = address.project_route == "changed" or (address.project_route and is_exported)
+    if (is_projects or _SERVICES.fullmatch(prefix)) and meant_for != address.host:
+        return None
+    return variables.get(f"{prefix}_PASSWORD")

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.config.clusters import Address
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.transport.base import Pipe, Unreachable
 
 _LONGEST_SOCKET_FOLDER = 45  # Of the 103 bytes of a socket's path, ssh takes 58 for its name.

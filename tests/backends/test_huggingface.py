@@ -7,9 +7,8 @@ import pytest
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.scripts.bucket_sync import BucketSync, files_in
-from bundler.backends.huggingface.host import HubHost
 from bundler.backends.huggingface.hub import Hub
-from bundler.backends.huggingface.jobs import HubQueue
+from bundler.backends.huggingface.jobs import HubHost, HubQueue
 from bundler.backends.huggingface.scheduler import (
     ROOT,
     Flavor,

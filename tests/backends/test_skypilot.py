@@ -10,16 +10,16 @@ from bundle_runner.errors import BundleError, HostError
 from bundler.backends.base import Credentials, Rental
 from bundler.backends.registry import backend_named
 from bundler.backends.scheduler import Task
-from bundler.backends.skypilot.local_copy import LocalCopy
+from bundler.backends.skypilot.machine import LocalCopy
 from bundler.backends.skypilot.request import (
     Quote,
+    SkyPilotSettings,
     describe_terms,
     read_quote,
     read_state,
     render_task,
 )
 from bundler.backends.skypilot.scheduler import SkyPilot
-from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
 from bundler.config.clusters import Address
 from bundler.config.resources import Resources

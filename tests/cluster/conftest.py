@@ -23,7 +23,6 @@ CLIENT_NEEDS = (
     "packaging",
     "pathspec",
     "platformdirs",
-    "rich",
     "tomlkit",
     "tqdm",
     "tree-sitter",

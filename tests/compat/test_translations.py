@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bundle_runner.errors import BundleError, JobError
-from bundler.api.executor.broken import as_broken
+from bundler.api.executor.futures import as_broken
 from bundler.backends.registry import backend_named
 from bundler.compat._slurm_options import translate
 from bundler.compat.clustrix._settings import options_for
@@ -258,8 +258,9 @@ def test_slurmray_9_has_its_own_defaults_and_order(user, monkeypatch):
 @pytest.mark.parametrize(
     ("args", "given"), [(("p",), {"use_gpu": True}), (("p", [], [], 1, False, 8, 5), {})]
 )
-def test_a_cluster_that_is_given_version_6s_parameters_is_a_ray_launcher(args, given):
-    assert Cluster(*args, **given)._options() == RayLauncher(*args, **given)._options()
+def test_a_cluster_that_is_given_version_6s_parameters_names_ray_launcher(args, given):
+    with pytest.raises(TypeError, match="RayLauncher"):
+        Cluster(*args, **given)
 
 
 def test_slurmray_9_asks_one_machine_only_for_what_was_given():

@@ -3,8 +3,8 @@
 import pytest
 
 from bundler.config.clusters import find_cluster
-from bundler.config.passwords import stored_password
 from bundler.config.project import Project
+from bundler.transport.connect import stored_password
 from tests.inputs.cases import write
 
 LOADS = """

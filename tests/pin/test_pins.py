@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from bundler import BundleError
 from bundler.config.machine import this_machine
-from bundler.pin.hidden import HIDDEN, hidden_requirements
+from bundler.pin.absent import HIDDEN, hidden_requirements
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.source.parser import Parser
 from tests.support.packages import make_wheel, site_packages

@@ -11,7 +11,7 @@ from cyclonedx.validation.json import JsonStrictValidator
 from packaging.pylock import Pylock
 
 from bundler.config.files import read_toml
-from bundler.report.pickle_names import COMPUTED, names_in_pickle
+from bundler.report.check import COMPUTED, names_in_pickle
 from tests.support import CHECKOUT, HOSTILE
 
 

@@ -8,7 +8,7 @@ import pytest
 from uv import find_uv_bin
 
 from bundle_runner.system import lease
-from bundle_runner.venvs.provisioning import install_python, installed_pythons
+from bundle_runner.venvs.environments import install_python, installed_pythons
 from tests.support.packages import make_venv
 from tests.support.user import eventually
 

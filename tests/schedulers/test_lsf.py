@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError, HostError
-from bundler.backends.batch.lsf.scheduler import Lsf
+from bundler.backends.batch.lsf import Lsf
 from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.config.resources import Resources
 from bundler.transport.base import Reply

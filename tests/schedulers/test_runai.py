@@ -3,8 +3,7 @@ import re
 import pytest
 
 from bundle_runner.errors import BundleError
-from bundler.backends.runai.scheduler import Runai
-from bundler.backends.runai.settings import RunaiSettings
+from bundler.backends.runai.scheduler import Runai, RunaiSettings
 from bundler.backends.scheduler import Task
 from bundler.config.resources import Resources
 from tests.support import CHECKOUT

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from bundle_runner.errors import BundleError, HostError
+from bundler.backends.batch.sge import GridEngine
 from bundler.backends.batch.sge.options import GridEngineSettings
-from bundler.backends.batch.sge.scheduler import GridEngine
 from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.config.resources import Resources
 from bundler.transport.base import Reply

@@ -19,7 +19,7 @@ from bundle_runner.scripts import callback
 from bundler.backends.base import Credentials
 from bundler.backends.scheduler import Dependency, Report, SchedulerJobId, Task, Unanswered
 from bundler.backends.slurm_rest import SlurmRestBackend
-from bundler.backends.slurm_rest.scheduler import SlurmRest
+from bundler.backends.slurm_rest.queue import SlurmRest
 from bundler.backends.slurm_rest.settings import SlurmRestSettings
 from bundler.config.clusters import Address, find_cluster
 from bundler.config.project import Project

@@ -11,15 +11,13 @@ from contextlib import suppress
 from typing import Any
 
 from bundle_runner.errors import BundleError, JobError
-from bundler.api.executor.broken import as_broken
-from bundler.api.executor.futures import Future, PendingCall
-from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool
-from bundler.api.executor.queues import Queues
+from bundler.api.executor.futures import Future, PendingCall, as_broken
+from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool, Queues
 from bundler.api.executor.worker import Worker
 from bundler.config.resources import Resources
 from bundler.jobs.tracking import results
-from bundler.jobs.tracking.endings import job_error
 from bundler.jobs.tracking.poller import Poller
+from bundler.jobs.tracking.status import job_error
 from bundler.jobs.tracking.watching import never_starts_error
 from bundler.launch.history import HISTORY
 from bundler.launch.request import Request

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
+from bundle_runner.errors import BundleError
 from bundle_runner.values.standard_types import Unpicklable
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
@@ -81,3 +84,28 @@ class PendingCall:
     def fail(self, error: BaseException) -> None:
         if self.begin():
             self.future.set_exception(error)
+
+
+def as_broken(error: BundleError) -> BundleError:
+    """A copy that is still of its own class, and a `BrokenExecutor` too."""
+    if isinstance(error, BrokenExecutor):
+        return error
+    broken = _rebuilt(type(error), error.args, vars(error))
+    broken.__cause__ = error.__cause__
+    return broken.with_traceback(error.__traceback__)
+
+
+def _rebuilt(kind: type, args: tuple[Any, ...], state: dict[str, Any]) -> BundleError:
+    error = BundleError.__new__(_broken_class(kind), *args)
+    vars(error).update(state)
+    return error
+
+
+@functools.cache
+def _broken_class(kind: type[BundleError]) -> type[BundleError]:
+    def reduce(error: BundleError) -> tuple[object, ...]:
+        """Pickle cannot find this class by its name, which leads to `kind`."""
+        return _rebuilt, (kind, error.args, vars(error))
+
+    members = {"__module__": kind.__module__, "__reduce__": reduce}
+    return type(kind.__name__, (kind, BrokenExecutor), members)

@@ -16,7 +16,7 @@ from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
 from bundler.jobs.tracking.watching import LogTail
-from bundler.launch.many_calls import order_of
+from bundler.launch.history import order_of
 from bundler.serialize import Pieces
 from bundler.transport.base import Upload
 from bundler.transport.connect import with_reconnect

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -13,18 +14,55 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
 from bundler.backends.huggingface import scheduler
-from bundler.backends.huggingface.host import HubHost
+from bundler.backends.huggingface.bucket import Bucket
 from bundler.backends.huggingface.hub import Hub, Refused
 from bundler.backends.huggingface.scheduler import Flavor, HuggingFace
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Report, Reports, SchedulerJobId, Task
 from bundler.config.units import parse_mem
-from bundler.transport.base import ConnectionLost, Upload
+from bundler.transport.base import Command, ConnectionLost, HostFacts, Pipe, Reply, Upload
 
 if TYPE_CHECKING:
     from huggingface_hub import JobHardwareInfo, JobInfo
 
+
 _UNITS_AN_HOUR = {"second": 3600, "minute": 60, "hour": 1}
+
+
+class HubHost(Bucket):
+    def __init__(self, hub: Hub, bucket: str) -> None:
+        super().__init__(hub, bucket)
+        self.secrets: dict[str, dict[str, str]] = {}  # By run directory, until it is submitted.
+
+    @property
+    def has_started(self) -> bool:
+        return self.hub.has_answered
+
+    def facts(self) -> HostFacts:
+        return HostFacts("linux-x86_64", "python3")
+
+    def put(self, uploads: Iterable[Upload]) -> None:
+        """Secrets never reach the bucket: they go to the service with the submission."""
+
+        def others() -> Iterator[Upload]:
+            for upload in uploads:
+                folder, name = posixpath.split(upload.path)
+                if name == rundir.SECRETS:
+                    self.secrets[folder] = json.loads(b"".join(upload.chunks))
+                else:
+                    yield upload
+
+        super().put(others())
+
+    def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
+        raise _no_shell()
+
+    def open(self, argv: Sequence[str]) -> Pipe:
+        raise _no_shell()
+
+
+def _no_shell() -> HostError:
+    return HostError("Hugging Face Jobs have no host to run a command on", "ship a job instead")
 
 
 class HubQueue(JobQueue):

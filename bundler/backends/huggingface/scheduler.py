@@ -9,14 +9,14 @@ from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import rundir
-from bundler.backends.batch.host.scheduler import HostScheduler
+from bundler.backends.batch.host import HostScheduler
+from bundler.backends.rented import in_turns
 from bundler.backends.scheduler import (
     Plan,
     Report,
     Scheduler,
     Task,
 )
-from bundler.backends.sharing import in_turns
 from bundler.config.resources import Resources
 from bundler.config.units import counted, show_mem, show_time
 from bundler.transport.base import Command

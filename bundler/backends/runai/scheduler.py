@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.errors import BundleError, HostError, quoted, suggest
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import ENTER, LocalCommand
 from bundler.backends.kubernetes.scheduler import SILENCE
-from bundler.backends.runai.settings import RunaiSettings
-from bundler.backends.runai.template import fill, placeholders_in
+from bundler.backends.kubernetes.settings import PodSettings, check_name
 from bundler.backends.scheduler import (
     Capabilities,
     Plan,
@@ -26,6 +26,14 @@ from bundler.backends.scheduler import (
 from bundler.config.resources import Resources
 from bundler.transport.base import Command, Reply
 
+# For version 2 of the command line.
+SUBMIT = (
+    "runai training submit {name} --project {project} --image {image} --backoff-limit 0 --large-shm"
+    " --cpu-core-request {cpus} --cpu-memory-request {mem} --cpu-memory-limit {mem}"
+    " --gpu-devices-request {gpus} --gpu-portion-request {gpu_fraction}"
+    " --node-pools {node_pool} --node-type {node_type} --existing-pvc {pvc}"
+    " --auto-deletion-time-after-completion 168h {options} --command -- {command}"
+)
 FRACTION = "gpu-fraction"
 
 # For each placeholder, those that can stand in for it, and what gives it a value.
@@ -41,6 +49,29 @@ _NEEDS = {
 }
 _PLACEHOLDERS = ("name", "project", "image", "pvc", "pvc_pair", "gpu", "command_line", *_NEEDS)
 _OURS = ("project", "image", "command", "attach", "parallelism", "completions", "runs")
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_STANDING_ALONE = ("{name}", "{options}", "{command}")  # A flag before one of these is not its own.
+
+
+@dataclass(frozen=True)
+class RunaiSettings(PodSettings):
+    project: str = ""
+    node_pools: tuple[str, ...] = ()  # In order of preference.
+    max_pods: int = 16  # For one map.
+    arguments: tuple[str, ...] = ()  # More words for every submission.
+    submit: str = SUBMIT
+    describe: str = "runai training describe {name} --project {project}"
+    delete: str = "runai training delete {name} --project {project}"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.project:
+            raise BundleError(
+                "backend.project is missing", "name one of those that `runai project list` shows"
+            )
+        check_name("project", self.project)
+        if self.max_pods < 1:
+            raise BundleError("backend.max_pods is below 1", "give 1 or more")
 
 
 class Runai(Scheduler):
@@ -168,3 +199,41 @@ def _fraction(text: str | None, gpus: int | None) -> str | None:
 
 def _given(value: object) -> list[str]:
     return [str(value)] if value else []
+
+
+def placeholders_in(key: str, template: str, known: Collection[str]) -> set[str]:
+    try:
+        words = shlex.split(template)
+    except ValueError as error:
+        raise BundleError(f"backend.{key} cannot be read: {error}", "check its quotes") from None
+    names = {name for word in words for name in _PLACEHOLDER.findall(word)}
+    if unknown := names.difference(known):
+        name = min(unknown)
+        hint = suggest(name, known, f"there are {', '.join(f'{{{each}}}' for each in known)}")
+        raise BundleError(f"backend.{key} holds {{{name}}}, which is no placeholder", hint)
+    if "name" not in names:
+        raise BundleError(f"backend.{key} lacks {{name}}", "put it where the workload is named")
+    return names
+
+
+def fill(template: str, values: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
+    """A word comes once for each value of its placeholder, and so does a flag just before it."""
+    groups: list[list[str]] = []
+    for word in shlex.split(template):
+        follows_flag = groups and re.fullmatch(r"--?\w[\w-]*", groups[-1][-1])
+        is_value = _PLACEHOLDER.search(word) and not word.startswith("-")
+        if follows_flag and is_value and word not in _STANDING_ALONE:
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    return tuple(
+        word for *flag, last in groups for value in _spread(last, values) for word in (*flag, value)
+    )
+
+
+def _spread(word: str, values: Mapping[str, Sequence[str]]) -> list[str]:
+    filled = [""]
+    for number, part in enumerate(_PLACEHOLDER.split(word)):
+        choices = values[part] if number % 2 else [part]
+        filled = [start + choice for start in filled for choice in choices]
+    return filled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import time
 from dataclasses import dataclass, replace
@@ -12,14 +13,17 @@ import yaml
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundler.backends.base import Credentials, Rental, tell
 from bundler.backends.rented import RentingBackend, ask_consent
-from bundler.backends.skypilot.login import read_key, write_ssh_config
 from bundler.backends.skypilot.machine import RentedMachine
-from bundler.backends.skypilot.request import describe_terms, read_quote, render_task
+from bundler.backends.skypilot.request import (
+    SkyPilotSettings,
+    describe_terms,
+    read_quote,
+    render_task,
+)
 from bundler.backends.skypilot.scheduler import STATE_FOLDER, SkyPilot
-from bundler.backends.skypilot.settings import SkyPilotSettings
 from bundler.backends.skypilot.sky import Sky
 from bundler.config.clusters import Address
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.config.units import parse_time
 from bundler.transport.agent import Agent
 from bundler.transport.base import Command, Host, Pipe
@@ -154,3 +158,35 @@ def _delete(sky: Sky) -> None:
     except BundleError as error:
         tell(f"warning: {sky.name} may still cost money: {error.message}")
         tell(f"  hint: run `sky down {sky.name}`")
+
+
+def read_key(key_file: str | None) -> tuple[Path | None, str]:
+    """The user's own private key, and its public half as a line of `authorized_keys`."""
+    if key_file is None:
+        return None, ""
+    from paramiko.pkey import PKey, PublicBlob
+
+    file = Path(key_file).expanduser().absolute()
+    beside = file.with_name(f"{file.name}.pub")
+    try:
+        if file.is_file() and beside.is_file():  # The private half may need a passphrase.
+            public = PublicBlob.from_file(str(beside))
+            key = PKey.from_type_string(public.key_type, public.key_blob)
+        else:
+            key = PKey.from_path(file)
+    except Exception:  # paramiko and its parsers have no common error.
+        raise BundleError(
+            f"the profile's key_file, {file}, is not a readable key",
+            f"name a private SSH key; one with a passphrase needs {beside.name} beside it",
+        ) from None
+    return file, f"{key.get_name()} {key.get_base64()}"
+
+
+def write_ssh_config(name: str, folder: Path, key_file: Path | None, home: str | None) -> Path:
+    """SkyPilot's own entry accepts any host key, every time. This keeps to the first one seen."""
+    generated = os.path.join(home or Path.home(), ".sky/generated/ssh", name)
+    paths = {"UserKnownHostsFile": folder / "known_hosts", "IdentityFile": key_file}
+    lines = [f"Host {name}", f"HostKeyAlias {name}", "StrictHostKeyChecking accept-new"]
+    lines += [f'{key} "{path}"'.replace("%", "%%") for key, path in paths.items() if path]
+    (folder / "ssh_config").write_text("\n".join([*lines, f'Include "{generated}"', ""]))
+    return folder / "ssh_config"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -9,11 +10,12 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.system.lease import lease
 from bundler.backends.base import tell
-from bundler.backends.skypilot.local_copy import LocalCopy
+from bundler.backends.copying import copy_folder
 from bundler.backends.skypilot.scheduler import NO_MACHINE, STATE_FOLDER
 from bundler.backends.skypilot.sky import Sky
-from bundler.transport.agent import Agent, Message, Request
-from bundler.transport.base import Command, ConnectionLost, Link, Pipe, Reply
+from bundler.transport.agent import Agent, Message, Request, moved
+from bundler.transport.base import Command, ConnectionLost, Link, Pipe, Reply, Store
+from bundler.transport.processes import LocalLink
 
 _GONE = "its machine is gone: it was preempted, or deleted"
 # The outcome is written before the teardown lines run, and before the log's last words.
@@ -87,3 +89,31 @@ class RentedMachine(Agent):
         elif state != "UP":
             hint = f"see `sky status {self.sky.name}`"
             raise ConnectionLost(f"SkyPilot has {self.sky.name} as {state}", hint)
+
+
+class LocalCopy(Agent):
+    def __init__(self, name: str, folder: Path) -> None:
+        super().__init__(name, LocalLink(), sys.executable, is_local=True)
+        self._files, self._seal = folder / "files", folder / "WHOLE"
+
+    @property
+    def is_whole(self) -> bool:
+        return self._seal.exists()
+
+    def seal(self) -> None:
+        self._seal.touch()
+
+    def fetch(self, store: Store, folder: str) -> None:
+        try:
+            copy_folder(store, folder, Path(self._place(folder)))
+        except OSError as error:
+            raise HostError(
+                f"the job's files cannot be copied to {self._files}: {error.strerror}",
+                "its machine is not deleted until they are: make room, and run `bundle result`",
+            ) from None
+
+    def _place(self, path: str) -> str:
+        return f"{self._files}/{path}"
+
+    def exchange(self, requests: Iterable[Request]) -> list[Message]:
+        return super().exchange(moved(requests, self._place))

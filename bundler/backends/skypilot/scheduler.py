@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bundle_runner.formats import rundir
-from bundler.backends.batch.host.scheduler import HostScheduler
+from bundler.backends.batch.host import HostScheduler
+from bundler.backends.rented import in_turns
 from bundler.backends.scheduler import Plan, Question, Report, Reports, SchedulerJobId, Task
 from bundler.backends.script import ELEMENT, RESTARTS, script_command
-from bundler.backends.sharing import in_turns
 from bundler.transport.base import Reply
 
 RANK = "SKYPILOT_NODE_RANK"

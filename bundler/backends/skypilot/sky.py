@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError, quoted
-from bundler.backends.skypilot.request import read_request_id, read_state
-from bundler.backends.skypilot.settings import SkyPilotSettings
+from bundler.backends.skypilot.request import SkyPilotSettings, read_request_id, read_state
 from bundler.config.units import parse_time
 
 _SECONDS = 600  # For any command but a start.

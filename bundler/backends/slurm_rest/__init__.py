@@ -11,10 +11,8 @@ from bundle_runner.errors import BundleError
 from bundler.backends import registry
 from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.slurm_rest.api import Api
-from bundler.backends.slurm_rest.helper import HelperLink
-from bundler.backends.slurm_rest.hosts import RestHost, SharedFolderHost
-from bundler.backends.slurm_rest.queue import RestQueue
-from bundler.backends.slurm_rest.scheduler import SlurmRest
+from bundler.backends.slurm_rest.hosts import HelperLink, RestHost, SharedFolderHost
+from bundler.backends.slurm_rest.queue import RestQueue, SlurmRest
 from bundler.backends.slurm_rest.settings import SlurmRestSettings, check_url
 from bundler.config.clusters import LOCAL, Address
 from bundler.transport.base import Host, Span

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import logging
+import re
 import ssl
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from http.client import HTTPException
+from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.scripts.agent import UNANSWERED
@@ -17,7 +22,6 @@ from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
 from bundler.backends.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
 from bundler.backends.slurm_rest.replies import Answer, Document, id_of, key_of, report_of
 from bundler.backends.slurm_rest.settings import SlurmRestSettings
-from bundler.backends.slurm_rest.tokens import HOW_TO_GET, Token, find_token
 from bundler.transport.base import Reply, Unreachable
 
 _SECONDS = 60
@@ -25,6 +29,8 @@ _GATEWAY_FAILURES = (502, 504)
 _MOST_SINGLE_QUESTIONS = 20  # Beyond that, one list of everybody's jobs costs less.
 
 log = logging.getLogger(__name__)
+VARIABLES = ("SLURM_TOKEN", "SLURM_JWT")
+HOW_TO_GET = "`scontrol token lifespan=SECONDS` on the cluster makes one"
 
 
 class CutShort(HostError):
@@ -179,3 +185,48 @@ class Api:
 
 def _explained(error: BundleError) -> str:
     return f"{error.message}; {error.hint}" if error.hint else error.message
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str = field(repr=False)
+    origin: str
+
+    @property
+    def user(self) -> str | None:
+        name = self._claim("sun") or self._claim("username")
+        return name if isinstance(name, str) else None
+
+    def check_age(self) -> None:
+        """Asked only once a request has failed, since this machine's clock may be wrong."""
+        expires = self._claim("exp")
+        if isinstance(expires, (int, float)) and 0 <= expires <= time.time():
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(expires))
+            message = f"the token in {self.origin} expired at {when}"
+            raise HostError(message, f"put a new one there; {HOW_TO_GET}")
+
+    def _claim(self, name: str) -> object:
+        try:
+            return json.loads(base64.urlsafe_b64decode(self.text.split(".")[1] + "==")).get(name)
+        except (ValueError, IndexError, AttributeError):  # A proxy's tokens need not be JWTs.
+            return None
+
+
+def find_token(file: str | None, variables: Mapping[str, str]) -> Token:
+    """The file is read each time, so that a long wait can outlast a token."""
+    if file:
+        try:
+            origin, text = file, Path(file).read_text(errors="replace")
+        except OSError as error:
+            message = f"token_file {file} cannot be read: {error.strerror}"
+            raise BundleError(message, f"put a token there; {HOW_TO_GET}") from None
+    else:
+        origin = next((name for name in VARIABLES if variables.get(name)), "")
+        if not origin:
+            hint = f"set SLURM_JWT in the environment or in .env; {HOW_TO_GET}"
+            raise BundleError("there is no token for slurmrestd", hint)
+        text = variables[origin]
+    text = text.strip().removeprefix("SLURM_JWT=")  # As scontrol prints it.
+    if not re.fullmatch(r"[!-~]+", text):  # The HTTP library would quote it in its complaint.
+        raise BundleError(f"{origin} does not hold just a token", HOW_TO_GET)
+    return Token(text, origin)

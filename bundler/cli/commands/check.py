@@ -9,8 +9,7 @@ from bundler.cli import console
 from bundler.cli.bundle_names import open_bundle
 from bundler.config.project import Project
 from bundler.config.units import counted
-from bundler.report.annotations import annotation
-from bundler.report.check import check_bundle, check_snapshot, read_policy
+from bundler.report.check import annotation, check_bundle, check_snapshot, read_policy
 from bundler.report.text import describe_notice
 
 

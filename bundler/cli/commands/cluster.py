@@ -7,8 +7,7 @@ import click
 from bundle_runner.errors import BundleError, suggest
 from bundler.backends.capacity import describe_group
 from bundler.cli import console
-from bundler.config.clusters import Cluster, find_cluster, known_clusters
-from bundler.config.presets import PRESETS
+from bundler.config.clusters import PRESETS, Cluster, find_cluster, known_clusters
 from bundler.config.profiles import append_profile, new_cluster, remove_profile
 from bundler.config.project import Project
 from bundler.config.units import parse_time

@@ -46,7 +46,7 @@ def inspect(
 
         _write(html, page_of(document), file)
     if pylock:
-        from bundler.report.pylock import pylock_of
+        from bundler.report.sbom import pylock_of
 
         _write(pylock, pylock_of(manifest), file)
     if sbom:

@@ -130,7 +130,7 @@ def _require(name: str) -> str:
 
 
 def _include(shown: str) -> str:
-    from bundler.project.private_files import has_credential_name
+    from bundler.project.secrets import has_credential_name
 
     if has_credential_name(shown):
         return f"{shown} may hold secrets, so it stayed home: pass each value with --secret NAME"

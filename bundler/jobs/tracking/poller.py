@@ -30,7 +30,7 @@ from bundler.jobs.tracking.status import GONE, SILENT, Status
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.jobs.tracking.unexplained import explain, is_deleted, refresh_folders
 from bundler.transport.base import DiskFull, Host, Upload
-from bundler.transport.deadlines import DeadlineLock, seconds_left
+from bundler.transport.threads import DeadlineLock, seconds_left
 
 SHORTEST_PAUSE = 2.0
 LONGEST_PAUSE = 60.0

@@ -12,9 +12,8 @@ from bundle_runner.calls.result_view import listed
 from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.endings import RemoteTraceback, job_error
 from bundler.jobs.tracking.not_sent import with_fix
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.tracking.status import RemoteTraceback, Status, job_error
 from bundler.jobs.tracking.tracker import Tracker
 from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span, Store

@@ -68,7 +68,7 @@ def explain(
             [Span(f"{record.folder}/{rundir.LOG}", -_LOG_TAIL_BYTES, is_awaited=True)]
         )
         latest = (tail or b"").decode(errors="replace").rpartition("--- attempt ")[2]
-        logged = scheduler.read_epitaph(latest)
+        logged = scheduler.state_from_log(latest)
         if logged and (report == GONE or logged.state == "out_of_memory"):
             report = logged
     status = judge(traces, report, record.retries)

@@ -13,7 +13,7 @@ from bundler.jobs.tracking.tracker import Tracker
 from bundler.transfer.fetch import read_on
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
-from bundler.transport.deadlines import until
+from bundler.transport.threads import until
 
 _LONGEST_PAUSE = 2.0
 

@@ -25,7 +25,7 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import CondaPin
 from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
 from bundler.scan.modules.conda import CondaPackage
 

@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.pin.conda.choice import CondaChoice, conda_target, pins_of, warn_of_variables
 from bundler.pin.conda.project_files import PIXI_LOCK, find_conda_file, read_conda_file
 from bundler.pin.resolvers import NoIndex, Query, resolve

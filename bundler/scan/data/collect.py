@@ -8,11 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bundler.scan.data import configs
-from bundler.scan.data.code_mentions import CodeMentions
-from bundler.scan.data.matcher import Matcher, existing_folder
-from bundler.scan.data.matches import Match
-from bundler.scan.data.mentions import Origin, PathMention
-from bundler.scan.data.pickles import follow_pickle
+from bundler.scan.data.configs import follow_pickle
+from bundler.scan.data.matcher import Match, Matcher, existing_folder
+from bundler.scan.data.mentions import CodeMentions, Origin, PathMention
 from bundler.scan.data.policy import DataFiles, Evidence
 from bundler.scan.data.roles import Roles
 from bundler.scan.entries.command import ProgramArgument

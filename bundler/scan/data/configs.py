@@ -1,4 +1,4 @@
-"""The strings in a config file, any of which may name a module or a file."""
+"""Reads the paths and imports that config files and pickles name."""
 
 from __future__ import annotations
 
@@ -29,6 +29,15 @@ _STRING = re.compile(
 _KEY_OR_COMMENT = re.compile(r"^\s*[\w.-]+=|(?:^|\s)[#;].*")
 # A word that may be a path with `=` in it, as Lightning's `checkpoints/epoch=3.ckpt` is.
 _WITH_EQUALS = re.compile(r"""(?<![^\s"'])(?=[^\s"']*=)[^\s"']*[./][^\s"']*""")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+_ZIPPED_PICKLES = (".pt", ".pth", ".ckpt")
+_PICKLE_BYTES_READ = 32 << 20
+# A module's name as GLOBAL and STACK_GLOBAL take it. `pickletools` would stop at joblib's raw
+# arrays and at torch's zip; a false match names no module, and is passed over.
+_PICKLED_MODULES = (
+    re.compile(rb"c([A-Za-z_][\w.]{0,200})\n[\w.]+\n"),
+    re.compile(rb"\x8c.([A-Za-z_][\w.]{0,200})\x94(?:\x8c.[\w.]+\x94|h.|j....)\x93", re.DOTALL),
+)
 
 
 def is_config(file: Path) -> bool:
@@ -44,7 +53,7 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
     """Each with the key before it, and its line."""
     if file.stat().st_size > _LARGEST_SETTINGS:
         return
-    key, content = "", read_text(file, "replace")
+    key, content = "", read_text(file, is_strict=False)
     if "\0" in content:  # The file is binary.
         return
     for number, line in enumerate(content.splitlines(), 1):
@@ -81,3 +90,20 @@ def follow_config(walk: Walk, file: Path) -> None:
         for match in _TARGET.finditer(content) if b"_target_" in content else ():
             site = UseSite(GraphNode.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
             follow_target(walk, match[1].decode(), site, "names it as a _target_", Necessity.MAYBE)
+
+
+def follow_pickle(walk: Walk, file: Path) -> None:
+    for name in sorted(set(_pickled_modules(file))):
+        if walk.workspace.finder.find(name):
+            walk.require(
+                name, UseSite(GraphNode.file(file)), "is a pickle that names it", Necessity.MAYBE
+            )
+
+
+def _pickled_modules(file: Path) -> Iterator[str]:
+    with open(file, "rb") as stream:
+        start = stream.read(2)
+        if _PICKLE_START.match(start) or (start == b"PK" and file.suffix in _ZIPPED_PICKLES):
+            content = stream.read(_PICKLE_BYTES_READ)
+            for pattern in _PICKLED_MODULES:
+                yield from (name.decode() for name in pattern.findall(content))

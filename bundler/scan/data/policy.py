@@ -13,8 +13,12 @@ from enum import IntEnum
 from pathlib import Path
 
 from bundler.project.inventory import MOST_FILES, TooManyFiles
-from bundler.project.private_files import has_credential_name, token_in_file
-from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret
+from bundler.project.secrets import (
+    LARGEST_SEARCHED_TEXT,
+    has_credential_name,
+    may_hold_secret,
+    token_in_file,
+)
 from bundler.scan.data.configs import is_config
 from bundler.scan.entries.notebook import without_outputs
 from bundler.scan.findings import Findings

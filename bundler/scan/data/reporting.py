@@ -11,7 +11,7 @@ from pathlib import Path
 from bundle_runner.formats.manifest import HostInput
 from bundler.project.inventory import MOST_FILES
 from bundler.scan.data.collect import Collector
-from bundler.scan.data.matches import Match, roles_of
+from bundler.scan.data.matcher import Match, roles_of
 from bundler.scan.data.mentions import Origin, PathMention, places_of
 from bundler.scan.data.policy import FAULT_CODES, Evidence, evidence_of, subject_of
 from bundler.scan.findings import Severity

@@ -18,15 +18,26 @@ from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
 from bundle_runner.relocation import relocate
 from bundler.config.files import read_text
 from bundler.project.inventory import is_environment
-from bundler.project.private_files import has_credential_name
+from bundler.project.secrets import has_credential_name
 from bundler.project.variables import settings_here
 from bundler.scan.entries.command_line import SCRIPT_SUFFIXES, missing_script
-from bundler.scan.entries.console_scripts import find_console_script, launcher_for
-from bundler.scan.entries.invocation import ANCHOR, READ, SOURCED, WRITTEN, Invocation
-from bundler.scan.entries.launchers import ASSIGNMENT, PYTHON, SHELLS, inner_command
+from bundler.scan.entries.console_scripts import find_console_script, launcher_for, programs_on_path
 from bundler.scan.entries.notebook import notebook_source
-from bundler.scan.entries.path_programs import programs_on_path
-from bundler.scan.entries.programs import InlineCode, MainModule, PythonProgram, Script
+from bundler.scan.entries.programs import (
+    ANCHOR,
+    ASSIGNMENT,
+    PYTHON,
+    READ,
+    SHELLS,
+    SOURCED,
+    WRITTEN,
+    InlineCode,
+    Invocation,
+    MainModule,
+    PythonProgram,
+    Script,
+    inner_command,
+)
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution
@@ -429,7 +440,7 @@ def _is_plain_dotenv(file: Path) -> bool:
     """Whether a shell reads it as python-dotenv does, so that its values can stand for it."""
     if not (has_credential_name(file.name) and file.is_file()):
         return False
-    return all(map(_DOTENV_LINE.fullmatch, read_text(file, "replace").splitlines()))
+    return all(map(_DOTENV_LINE.fullmatch, read_text(file, is_strict=False).splitlines()))
 
 
 def _is_forced(words: Sequence[str]) -> bool:

@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
 from bundler.project.secrets import looks_secret, secret_named_in, secret_values, token_in
-from bundler.scan.entries.launchers import PYTHON
+from bundler.scan.entries.programs import PYTHON
 from bundler.scan.workspace import Workspace
 
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")

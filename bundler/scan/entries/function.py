@@ -10,7 +10,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry, Parameter
 from bundler.scan.modules.finder import Module
-from bundler.scan.source.names import absolute
+from bundler.scan.source.patterns import absolute
 from bundler.scan.source.statements import Definition, Effect, Outline
 from bundler.scan.workspace import Workspace
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from bundler.scan.entries.invocation import ANCHOR, READ, Invocation
+from bundler.config.files import read_text
+from bundler.scan.entries.programs import ANCHOR, READ, Invocation
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
@@ -120,7 +121,7 @@ class Makefile:
 
     def _read(self, overridden: frozenset[str]) -> None:
         rule = _Rule([])
-        for number, line in _joined_lines(self.file.read_text("utf-8-sig", "replace")):
+        for number, line in _joined_lines(read_text(self.file, is_strict=False)):
             text = line.partition("#")[0].strip()
             if line.startswith("\t"):
                 rule.recipe.append((number, line))

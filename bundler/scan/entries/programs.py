@@ -2,13 +2,70 @@
 
 from __future__ import annotations
 
+import os
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Facts, Necessity
+from bundler.scan.source.patterns import GAP
 from bundler.scan.units import Unit
+
+# Stands before an absolute path that the job works out for itself, as from `$PWD` or `__file__`.
+# Any other absolute path names a place on the host.
+ANCHOR = "\3"
+# Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
+WRITTEN, READ, SOURCED = ">", "<", "source"
+PYTHON = re.compile(r"python(3(\.\d+)?)?")
+SHELLS = ("bash", "sh", "dash", "zsh")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+# These take options, and then a command.
+_PREFIXES = {
+    *("command", "env", "exec", "nice", "ionice", "nohup", "setsid", "stdbuf", "taskset"),
+    *("numactl", "time", "timeout"),
+    *("mpiexec", "mpirun", "mpiexec.hydra", "srun", "horovodrun", "xvfb-run", "nsys"),
+}
+# These take options, and then what Python would: a script, or `-m` and a module.
+_PYTHON_LAUNCHERS = {
+    *("torchrun", "accelerate", "deepspeed", "ipython", "streamlit", "fabric"),
+    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+    *("coverage", "kernprof", "scalene", "memory_profiler"),
+    *("cProfile", "profile", "pdb", "mpi4py", "mpi4py.futures", "debugpy"),
+}
+
+
+@dataclass(frozen=True)
+class Invocation:
+    words: tuple[str, ...]  # With a GAP wherever a part is computed.
+    site: UseSite
+    cwd: Path
+    need: Necessity = Necessity.CERTAIN
+    python_path: str = ""
+    stdin: str | None = None
+    # Keys and values that it is given apart from its words: variables, and redirected files.
+    settings: tuple[tuple[str, str], ...] = ()
+    is_fatal: bool = True  # If it fails, so does the job.
+    is_checked: bool = True  # False where Python code starts it and ignores how it ends.
+    is_first: bool = True  # No program has run before it, which might have made its files.
+    depth: int = 0  # How many shell scripts it lies within.
+
+    @property
+    def need_to_succeed(self) -> Necessity:
+        return self.need if self.is_checked else min(self.need, Necessity.MAYBE)
+
+    def place_of(self, text: str) -> Path | None:
+        return place_of(text, self.cwd)
+
+
+def place_of(text: str, cwd: Path) -> Path | None:
+    """None for a path that is computed, or is the host's."""
+    if not text or GAP in text or "\0" in text or text.startswith(("/", "~")):
+        return None
+    return Path(os.path.normpath(cwd / text.removeprefix(ANCHOR)))
 
 
 @dataclass(frozen=True)
@@ -83,3 +140,29 @@ def _add_main(walk: Walk, program: PythonProgram, unit: Unit) -> None:
     except SyntaxError as error:
         unit.error = error
     walk.add_unit(unit)
+
+
+def inner_command(words: Sequence[str], is_program: Callable[[str], bool]) -> tuple[str, ...]:
+    """What a launcher starts: the first word that can be run. So no table of options is needed."""
+    name = os.path.basename(words[0])
+    for index, word in enumerate(words[1:], 1):
+        rest = tuple(words[index:])
+        if name in _PYTHON_LAUNCHERS:
+            if word in ("-m", "--module"):
+                start = next((i for i, w in enumerate(rest) if _is_module_name(w)), len(rest))
+                return ("python", "-m", *rest[start:])
+            if word.endswith(".py") and not word.startswith("-"):
+                return ("python", *rest)
+        elif name in _PREFIXES and not word.startswith("-"):
+            is_value = words[index - 1] in ("-u", "-p", "-J", "-A", "-x", "-v", "-C")
+            if not is_value and ((name == "env" and ASSIGNMENT.match(word)) or is_program(word)):
+                return rest
+    return ()
+
+
+def is_launcher(name: str) -> bool:
+    return name in _PREFIXES or name in _PYTHON_LAUNCHERS
+
+
+def _is_module_name(word: str) -> bool:
+    return all(map(str.isidentifier, word.split(".")))

@@ -13,7 +13,8 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from bundler.scan.entries.invocation import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
+from bundler.config.files import read_text
+from bundler.scan.entries.programs import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
 from bundler.scan.entries.shell_words import Words, text_of
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import GAP
@@ -258,7 +259,7 @@ class _Shell:
         if file is None or not file.is_file():
             self._lower_need()
         elif not name.endswith("bin/activate"):
-            self.run_source(file.read_text("utf-8", "replace"), file, _Ending.BY_OPTION)
+            self.run_source(read_text(file, is_strict=False), file, _Ending.BY_OPTION)
 
     def _assign(self, node: Node, need: Necessity) -> None:
         name, value = self._words.assigned(node)

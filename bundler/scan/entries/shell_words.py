@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from bundler.scan.entries.invocation import ANCHOR, place_of
+from bundler.scan.entries.programs import ANCHOR, place_of
 from bundler.scan.source.patterns import GAP
 
 _EXPANSIONS = ("simple_expansion", "expansion")

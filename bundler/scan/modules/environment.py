@@ -33,6 +33,14 @@ print("\\n" + ascii({
 }))
 """
 _TOOL_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
+_REMOVED_IN = {
+    (3, 10): "formatter parser symbol",
+    (3, 11): "binhex",
+    (3, 12): "asynchat asyncore distutils imp smtpd",
+    (3, 13): "aifc audioop cgi cgitb chunk crypt imghdr lib2to3 mailcap msilib nis nntplib "
+    "ossaudiodev pipes sndhdr spwd sunau telnetlib uu xdrlib",
+}
+_ADDED_IN = {(3, 11): "tomllib", (3, 14): "annotationlib compression", (3, 15): "profiling"}
 
 
 @dataclass(frozen=True)
@@ -116,3 +124,14 @@ def _probe(python: str) -> tuple[Environment, list[Path]]:
         stdlib=frozenset(found["stdlib"]),
     )
     return environment, stdlib_folders
+
+
+def standard_library(known: frozenset[str], version: tuple[int, int]) -> frozenset[str]:
+    names = set(known)
+    for changes, present_since in ((_ADDED_IN, True), (_REMOVED_IN, False)):
+        for since, modules in changes.items():
+            if (version >= since) is present_since:
+                names.update(modules.split())
+            else:
+                names.difference_update(modules.split())
+    return frozenset(names | {"__main__"})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bundler.config.machine import Machine
-from bundler.scan.source.names import dotted
+from bundler.scan.source.patterns import dotted
 
 _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,

@@ -6,13 +6,29 @@ import ast
 import re
 from collections.abc import Iterable
 
-from bundler.scan.source import calls, subprocesses, variables
+from bundler.scan.source import calls, choices
 from bundler.scan.source.choices import Choices
-from bundler.scan.source.facts import Facts, Import, Mention, Necessity, PathUse, ProgramStart, Use
-from bundler.scan.source.names import argument, dotted, position_of
-from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern, from_glob
+from bundler.scan.source.facts import (
+    Facts,
+    Import,
+    Mention,
+    Necessity,
+    PathUse,
+    ProgramStart,
+    Use,
+    Visitor,
+)
+from bundler.scan.source.patterns import (
+    FILE,
+    GAP,
+    SYMBOL,
+    PathPattern,
+    argument,
+    dotted,
+    from_glob,
+    position_of,
+)
 from bundler.scan.source.texts import Texts
-from bundler.scan.source.visitor import Visitor
 
 _MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
 PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
@@ -96,7 +112,7 @@ class ExpressionReader(Visitor):
         self._read_arguments([node.value] if node.value else [])
 
     def on_Subscript(self, node: ast.Subscript) -> None:
-        if dotted(node.value, self.facts.aliases) == variables.ENVIRON:
+        if dotted(node.value, self.facts.aliases) == calls.ENVIRON:
             name = self.texts.of(node.slice) or GAP
             if type(node.ctx) is ast.Load:
                 self.add_variables([name], node.lineno)
@@ -106,7 +122,7 @@ class ExpressionReader(Visitor):
             self.visit_all([node.value, node.slice])
 
     def on_Compare(self, node: ast.Compare) -> None:
-        if dotted(node.comparators[0], self.facts.aliases) == variables.ENVIRON:
+        if dotted(node.comparators[0], self.facts.aliases) == calls.ENVIRON:
             self.add_variables([self.texts.of(node.left) or GAP], node.lineno)
         self.visit_all([node.left, *node.comparators])
 
@@ -153,8 +169,8 @@ class ExpressionReader(Visitor):
             self.facts.variables += (Mention(name, line) for name in names)
 
     def _read_variables(self, call: ast.Call, name: str) -> None:
-        self.add_variables(variables.variables_of_call(call, name, self.texts), call.lineno)
-        file = variables.dotenv_of_call(call, name, self.texts)
+        self.add_variables(calls.variables_of_call(call, name, self.texts), call.lineno)
+        file = calls.dotenv_of_call(call, name, self.texts)
         if file is not None and self.at.need:
             self.facts.dotenv_loads.append(Mention(file, call.lineno))
 
@@ -173,7 +189,7 @@ class ExpressionReader(Visitor):
         last = name.rpartition(".")[2]
         if name in calls.IMPORTERS:
             self._add_dynamic_import(node)
-        elif name in subprocesses.STARTERS:
+        elif name in choices.STARTERS:
             self._add_program_start(node, name)
         elif name in _SETS_VARIABLES:
             self.facts.patched.add("os.environ")
@@ -273,7 +289,7 @@ class ExpressionReader(Visitor):
             self.probes += 1
             need = min(need, Necessity.OPTIONAL)
         if need:
-            words = subprocesses.words_of(call, name, self.texts, self.choices)
+            words = choices.words_of(call, name, self.texts, self.choices)
             options = {given.arg: given.value for given in call.keywords}
             cwd = self.texts.of_word(options["cwd"]) if "cwd" in options else "."
             is_checked = ".check_" in name or getattr(options.get("check"), "value", None) is True

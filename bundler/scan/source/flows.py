@@ -21,7 +21,7 @@ from typing import Literal
 
 from bundler.scan.source import calls
 from bundler.scan.source.facts import Use
-from bundler.scan.source.names import dotted, position_of
+from bundler.scan.source.patterns import dotted, position_of
 from bundler.scan.source.texts import Texts
 
 # pass: given to a library, which may do anything with it. show: printed or logged.

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from bundle_runner.formats import records
-from bundler.config.folders import cache_folder
+from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.scan.source.facts import Facts
 from bundler.scan.source.flows import Flows, read_flows

@@ -7,12 +7,10 @@ from collections.abc import Iterable
 
 from bundler.config.machine import PLATFORMS, Machine
 from bundler.scan.source.branches import BranchEvaluator
+from bundler.scan.source.calls import variables_of_settings
 from bundler.scan.source.expressions import ExpressionReader, strings_in
-from bundler.scan.source.facts import Facts, Mention, Necessity
-from bundler.scan.source.names import dotted
-from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern
-from bundler.scan.source.variables import variables_of_settings
-from bundler.scan.source.visitor import Place
+from bundler.scan.source.facts import Facts, Mention, Necessity, Place
+from bundler.scan.source.patterns import FILE, GAP, SYMBOL, PathPattern, dotted
 
 _CATCHES_IMPORT_ERROR = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
 

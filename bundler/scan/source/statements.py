@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 from bundle_runner.formats.manifest import Parameter
+
+_PLAIN_TYPES = ("str", "bool", "int", "float", "Path")
 
 
 class Effect(IntEnum):
@@ -45,3 +49,16 @@ class Outline:
     statements: tuple[Statement, ...]
     definitions: dict[str, Definition]  # By qualified name.
     undefined: tuple[tuple[int, str], ...]  # Lines and names that nothing binds.
+
+
+def annotated(
+    name: str, kind: Any, required: bool, annotation: str, defaults_to_none: bool
+) -> Parameter:
+    """With the annotation's type, if it is a single plain one, with or without None."""
+    bare = re.sub(r"""['"\s]|\b(typing|t|pathlib(\._local)?)\.""", "", annotation)
+    bare = re.sub(r"^Annotated\[(\w+(?:\[.*?\])?(?:\|\w+)*),.*\]$", r"\1", bare)
+    bare = re.sub(r"^Optional\[(.*)\]$", r"\1|None", bare)
+    members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
+    plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)
+    takes_none = bool(plain) and (defaults_to_none or "None" in members)
+    return Parameter(name, kind, required, plain, takes_none)

@@ -6,8 +6,16 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
-from bundler.scan.source.names import argument, dotted
-from bundler.scan.source.patterns import FILE, GAP, IMPORTED, PACKAGE, SYMBOL, from_glob
+from bundler.scan.source.patterns import (
+    FILE,
+    GAP,
+    IMPORTED,
+    PACKAGE,
+    SYMBOL,
+    argument,
+    dotted,
+    from_glob,
+)
 
 # Stand for this module's name and its package's, which depend on where the file lies.
 OWN_NAME = f"{SYMBOL}__name__"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,16 +11,59 @@ from bundler.scan.data.configs import is_config
 from bundler.scan.data.mentions import Origin
 from bundler.scan.declared import Declared
 from bundler.scan.entries.console_scripts import launcher_for
+from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
-from bundler.scan.roots import complete_walk
+from bundler.scan.reach import Reach
+from bundler.scan.roots import Extras, complete_walk
 from bundler.scan.widening import distributions
 from bundler.scan.widening.files import add_all_files, add_project_files
 from bundler.scan.widening.git_head import add_git_head
+from bundler.scan.workspace import Workspace
 
 _TOOL_CONFIGS = ("pyproject.toml", "setup.cfg", "tox.ini", "mkdocs.yml", "package.json")
 _LOOKS_AT_GIT = {"git", "pygit2", "dulwich", "rootutils", "pyrootutils", "pyprojroot", "autoroot"}
+
+
+def reason_to_widen(
+    workspace: Workspace,
+    findings: Findings,
+    extras: Extras,
+    triggers: Iterator[tuple[UseSite, str]],
+    reach: Reach,
+) -> str | None:
+    if workspace.scope != "auto":
+        return "--scope all asks for it" if workspace.scope == "all" else None
+    if extras.commands:
+        return "the entry is a command"
+    for site, what in triggers:
+        if reach.covers(site):
+            return f"{findings.locate(site) or 'an argument'} {what}"
+    return None
+
+
+def widening_triggers(
+    workspace: Workspace, processes: Processes, collector: Collector
+) -> Iterator[tuple[UseSite, str]]:
+    """Each place where something is computed, in the order of the walk."""
+    # With `--include`, the user has said which modules a computed name may mean.
+    if any(file.suffix == ".py" for file in workspace.selection.included):
+        return
+    for unit in processes.units:
+        kinds = {
+            "imports a module whose name is computed": unit.facts.dynamic_imports,
+            "adds a computed folder to sys.path": unit.facts.dynamic_sys_paths,
+            "runs code that is computed": unit.facts.dynamic_code,
+        }
+        for what, mentions in kinds.items():
+            yield from ((unit.site(mention.line), what) for mention in mentions)
+        if unit.facts.changes_folder:
+            yield unit.site(None), "changes the working folder"
+    yield from ((site, "builds a path that is computed") for site in collector.path_notes.computed)
+    yield from ((site, "starts a program that is computed") for site in processes.commands.computed)
+    if site := collector.first_given:
+        yield site, "names a file that the code does not"
 
 
 class Widened(NamedTuple):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundler.config.clusters import Address
-from bundler.config.folders import state_folder
+from bundler.config.files import state_folder
 from bundler.transport.base import Pipe, Unreachable
 from bundler.transport.processes import socket_folder
 from bundler.transport.ssh.settings import read_settings

@@ -16,13 +16,11 @@ from bundle_runner.errors import EXIT_INFRASTRUCTURE, NO_SPACE, BundleError, is_
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import Run, read_if_there
-from bundle_runner.supervision.allocation import Allocation, this_allocation
-from bundle_runner.supervision.attempts import Attempt, claim_attempt
-from bundle_runner.supervision.call_process import call_each, call_once
+from bundle_runner.supervision.allocation import Allocation, Attempt, claim_attempt, this_allocation
+from bundle_runner.supervision.call_process import call_each, call_once, shell_opener
 from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
-from bundle_runner.supervision.shells import shell_opener
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import platform
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
@@ -27,13 +28,13 @@ from bundle_runner.venvs.existing_env import checked_environment
 from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.installer import Tools, UvUnusable, VenvContents, find_uv, install
 from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
-from bundle_runner.venvs.provisioning import install_python, installed_pythons
 
 _INVENTORY = "FILES"
 _DROPPED = "DROPPED"  # The optional pins that the host could not get.
 _LAYOUT = 4  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
+_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -194,3 +195,41 @@ def _key(run: Run, recipe: VenvContents) -> str:
     if run.spec.stage_env:
         parts.append(str(node_copies.folder_for_copies(run.spec.stage_env)))
     return records.identify(parts)[:16]
+
+
+def installed_pythons(root: Path, version: str) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [_marker(root, version).read_text()]
+    return []
+
+
+def install_python(root: Path, version: str, uv: str | None, say: Callable[[str], None]) -> bool:
+    """As with a venv, it is made at a path of its own and then named by a marker."""
+    marker = _marker(root, version)
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    folder = marker.parent / os.urandom(4).hex()
+    installers = [(uv, ["python", "install", "--no-bin", f"--install-dir={folder}", version])]
+    conda = ["create", "-y", "-q", f"--prefix={folder}", "-c", "conda-forge", f"python={version}"]
+    installers += [(shutil.which(tool), conda) for tool in ("micromamba", "mamba", "conda")]
+    for tool, arguments in installers:
+        if not tool:
+            continue
+        say(f"installing Python {version} with {os.path.basename(tool)}")
+        with suppress(subprocess.SubprocessError):
+            subprocess.run(
+                [tool, *arguments],
+                env={"UV_HTTP_RETRIES": "0", **os.environ},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                check=True,
+                timeout=_SECONDS,
+            )
+            for python in (*folder.glob("bin/python3"), *folder.glob("*/bin/python3")):
+                records.publish(marker, bytes(python))
+                return True
+        shutil.rmtree(folder, ignore_errors=True)
+    return False
+
+
+def _marker(root: Path, version: str) -> Path:
+    return root / "pythons" / f"{version}-{os.uname().machine}"

@@ -15,7 +15,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.supervision.stopping import parse_clock
 from bundler.backends.batch.slurm import parse
 from bundler.backends.batch.slurm.options import GRANTED_VARIABLE, sbatch_options, slurm_script
-from bundler.backends.batch.slurm.rejections import rejection
+from bundler.backends.batch.slurm.parse import rejection
 from bundler.backends.queue import NO_ACCOUNTING
 from bundler.backends.scheduler import (
     Capabilities,

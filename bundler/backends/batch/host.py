@@ -1,4 +1,4 @@
-"""No scheduler: the job is a process that outlives the connection, and queues for itself."""
+"""A server with no scheduler, where the runners queue among themselves."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
+from bundler.backends.base import Backend
 from bundler.backends.scheduler import (
     Capabilities,
     NodeGroup,
@@ -97,3 +98,7 @@ class HostScheduler(Scheduler):
         wait = f'while [ $SECONDS -lt {seconds} ] && is_ours "$1" "$2"; do sleep 0.2; done\n'
         script = _IS_OURS + wait + 'if is_ours "$1" "$2"; then kill -TERM -- "-$1"; fi'
         return Command(("bash", "-c", script, "bundle", *ticket))
+
+
+class HostBackend(Backend):
+    scheduler_type = HostScheduler

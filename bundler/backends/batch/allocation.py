@@ -1,10 +1,11 @@
-"""Inside a Slurm allocation (`salloc`, or a batch script), a job is one step of it."""
+"""The Slurm allocation that this process is already inside."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from bundler.backends.batch.host.scheduler import HostScheduler
+from bundler.backends.base import Backend
+from bundler.backends.batch.host import HostScheduler
 from bundler.backends.batch.slurm.scheduler import Slurm
 from bundler.backends.scheduler import Plan, SchedulerJobId, Task
 from bundler.backends.script import ELEMENT, RESTARTS
@@ -36,3 +37,7 @@ class AllocationScheduler(HostScheduler):
     def cancel(self, ticket: SchedulerJobId) -> Command:
         # A signal makes srun kill its tasks outright, so they first get time to see the mark.
         return self._cancel(ticket, seconds=10)
+
+
+class AllocationBackend(Backend):
+    scheduler_type = AllocationScheduler

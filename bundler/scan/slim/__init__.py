@@ -1,1 +1,0 @@
-"""`--slim`: only what the function can reach of its own file."""

@@ -1,1 +1,0 @@
-"""Released module paths that other packages' back ends import. The code is in `backends`."""
