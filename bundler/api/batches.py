@@ -17,8 +17,7 @@ from bundler.jobs.job import Job, handle_of
 from bundler.launch.history import HISTORY, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request
-from bundler.serialize import Arguments
-from bundler.serialize.job_results import Origin
+from bundler.serialize import Arguments, Origin
 from bundler.serialize.packing import Packer
 
 OPEN_BATCH: ContextVar[Batch | None] = ContextVar("batch", default=None)

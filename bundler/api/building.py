@@ -12,10 +12,11 @@ from bundler.api.remote import Remote, decorator_options
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project, Scope, read_table
 from bundler.config.resources import Resources
+from bundler.config.units import describe_notice
 from bundler.contents.arguments import Call
-from bundler.contents.builder import Code, build_bundle
+from bundler.contents.building import build_bundle
+from bundler.contents.gathering import Code
 from bundler.contents.reader import BundleFile
-from bundler.report.text import describe_notice
 from bundler.scan.entries.command_line import is_script_name
 
 

@@ -12,7 +12,7 @@ from bundler.api.options import merged
 from bundler.config.options import check_count
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.options import Options, read_request
-from bundler.parallel import loop_to_split
+from bundler.parallel.main_loop import loop_to_split
 
 
 def submit_split(

@@ -13,8 +13,8 @@ from bundler.config.clusters import find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import USUAL_IDLE_TIME
 from bundler.config.units import parse_time
-from bundler.contents.builder import write_temporary
-from bundler.contents.reader import BundleFile, verify
+from bundler.contents.reader import BundleFile
+from bundler.contents.writer import write_bundle
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.job_records import Work
@@ -47,14 +47,14 @@ def ship(
     request = read_request({**options, "cluster": profile}, "bundler.ship")
     opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
     if not isinstance(bundle, Bundle):
-        verify(opened)
+        opened.verify()
     return HISTORY.launch(request.with_bundle(opened))
 
 
 def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Job[Any]:
     where = cluster or (None if options.get("on") else job.record.address.name)
     request = read_request({**options, "cluster": where}, "bundler.ship")
-    bundle = write_temporary(StoredContents.of(job.host, job.record).as_given())
+    bundle = write_bundle(StoredContents.of(job.host, job.record).as_given())
     return HISTORY.launch(replace(request.with_bundle(bundle), earlier=job.record))
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import io
 import pkgutil
-from collections.abc import Iterable
+import zipfile
 from typing import Any
-
-from bundle_runner.formats.manifest import Manifest
 
 # A runner with no version has a feature if it has the module that came with that feature.
 _MODULE_OF_FEATURE = {
@@ -26,11 +24,7 @@ class Bundle:
         type(self).__init__(self, state["path"])  # type: ignore[call-arg]
 
 
-def lacking_features(manifest: Manifest, runner: Iterable[bytes]) -> frozenset[str]:
-    """What a bundle's runner would ignore. Its zip is read only if the manifest has no version."""
-    if manifest.runner:
-        return frozenset()
-    import zipfile
-
-    modules = zipfile.ZipFile(io.BytesIO(b"".join(runner))).namelist()
+def lacking_features(runner: bytes) -> frozenset[str]:
+    """What a runner would ignore, for a bundle whose manifest gives no version for it."""
+    modules = zipfile.ZipFile(io.BytesIO(runner)).namelist()
     return frozenset(name for name, module in _MODULE_OF_FEATURE.items() if module not in modules)

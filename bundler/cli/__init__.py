@@ -12,6 +12,7 @@ import warnings
 import click
 
 from bundle_runner.errors import BundleError, is_disk_full, suggest
+from bundler.cli import console
 
 # With the summaries here, `bundle --help` imports none of the commands.
 COMMANDS = {
@@ -107,13 +108,11 @@ def main() -> None:
 
 
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
-    from bundler.cli import console
 
     console.labelled("warning", str(message))
 
 
 def _fail(error: BundleError) -> int:
-    from bundler.cli import console
 
     console.error(error)
     if "--json" in itertools.takewhile("--".__ne__, sys.argv):  # After that, it is the command's.

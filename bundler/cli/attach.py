@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
 
-from bundle_runner.errors import BundleError, HostError
+from bundle_runner.errors import HostError
 from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUNNER
 from bundler.cli import console
 from bundler.cli.job_views import (
@@ -25,13 +25,11 @@ from bundler.cli.steps import StepPrinter
 from bundler.config.units import counted, show_size
 from bundler.jobs.debugging import Debugger
 from bundler.jobs.finding import find_job
-from bundler.jobs.forwarding import await_running
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.not_sent import with_fix
-from bundler.jobs.tracking.outputs import default_destination, list_outputs
-from bundler.jobs.tracking.status import Status, job_error
-from bundler.jobs.tracking.watching import Stdout
-from bundler.sweeps.handle import find_sweep
+from bundler.jobs.not_sent import with_fix
+from bundler.jobs.outputs import default_destination, list_outputs
+from bundler.jobs.status import Status, job_error
+from bundler.jobs.watching import Stdout
 from bundler.transfer.fetch import Output, pull
 from bundler.transport.base import ConnectionLost
 
@@ -59,19 +57,6 @@ def signals_interrupting() -> Iterator[None]:
 
 def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
     return JobHandle(*find_job(job_id, cluster))
-
-
-def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
-    """All are found before any is acted on. With no id, the last one."""
-    if job_ids[1:] and (sweep := next(filter(find_sweep, job_ids), None)):
-        raise BundleError(
-            f"{sweep} is a sweep, which cannot be named with other jobs", "name it alone"
-        )
-    found = [job_from(job_id, cluster) for job_id in job_ids] or [job_from(None, cluster)]
-    jobs = list({job.id: job for job in found}.values())
-    for job in jobs:
-        job.follow()  # So that they share a login.
-    return jobs
 
 
 def stay_with(
@@ -170,6 +155,8 @@ def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
         nonlocal shown
         if status.state == "pending" and shown != (shown := status.detail):
             console.step(status.state, status.detail or f"job {job.id}")
+
+    from bundler.jobs.forwarding import await_running
 
     return await_running(job, name, show)
 

@@ -7,9 +7,9 @@ import re
 from typing import TYPE_CHECKING
 
 from bundler.contents.listing import Contents
-from bundler.contents.reader import BundleFile
 
 if TYPE_CHECKING:
+    from bundler.contents.reader import BundleFile
     from bundler.jobs.handle import JobHandle
 
 
@@ -25,18 +25,19 @@ def job_named(name: str | os.PathLike[str]) -> JobHandle | None:
 
 def open_bundle(name: os.PathLike[str]) -> BundleFile:
     """A job's bundle is fetched into a temporary file."""
-    contents = open_contents(name)
-    if isinstance(contents, BundleFile):
-        return contents
+    from bundler.contents.reader import BundleFile
     from bundler.contents.writer import write_bundle
 
-    return write_bundle(contents, None)
+    contents = open_contents(name)
+    return contents if isinstance(contents, BundleFile) else write_bundle(contents)
 
 
 def open_contents(name: os.PathLike[str]) -> Contents:
     """Of a job, this fetches only the manifest."""
     job = job_named(name)
     if job is None:
+        from bundler.contents.reader import BundleFile
+
         return BundleFile.open(name)
     from bundler.jobs.stored_bundle import StoredContents
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from bundle_runner.errors import BundleError, HostError, JobError
-from bundler.report.text import printable
+from bundler.config.units import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,12 +7,15 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.metrics import metrics_of
+from bundler.cli.attach import job_from
 from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.status import Status, describe_ending
+from bundler.jobs.status import Status, describe_ending
+from bundler.sweeps.handle import find_sweep
 from bundler.sweeps.tables import Row
 
 _LONGEST_VALUE = 40
@@ -102,3 +105,16 @@ def _value(key: str, text: str) -> object:
     value = text if key in ("code", "entry", "name") else read_value(text)
     is_plain = type(value) in (int, str, bool) or (type(value) is float and math.isfinite(value))
     return value if is_plain else text
+
+
+def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
+    """All are found before any is acted on. With no id, the last one."""
+    if job_ids[1:] and (sweep := next(filter(find_sweep, job_ids), None)):
+        raise BundleError(
+            f"{sweep} is a sweep, which cannot be named with other jobs", "name it alone"
+        )
+    found = [job_from(job_id, cluster) for job_id in job_ids] or [job_from(None, cluster)]
+    jobs = list({job.id: job for job in found}.values())
+    for job in jobs:
+        job.follow()  # So that they share a login.
+    return jobs

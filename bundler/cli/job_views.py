@@ -5,12 +5,10 @@ from __future__ import annotations
 import time
 
 from bundler.cli import console
-from bundler.config.units import counted, show_mem
+from bundler.config.units import counted, printable, show_mem
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Record
-from bundler.jobs.listing import origin_of
-from bundler.jobs.tracking.status import Status, job_error
-from bundler.report.text import printable
+from bundler.jobs.job_records import Record, origin_of
+from bundler.jobs.status import Status, job_error
 
 MOST_LISTED = 10
 

@@ -12,7 +12,7 @@ from bundle_runner.errors import BundleError
 from bundler.backends.scheduler import Plan
 from bundler.cli import console
 from bundler.cli.attach import stay_with
-from bundler.cli.bundle_names import job_named
+from bundler.cli.bundle_names import job_named, open_bundle
 from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
     Recipe,
@@ -27,13 +27,12 @@ from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources, as_flags
 from bundler.contents.arguments import bind, keys_of, misfit
-from bundler.contents.builder import Code, write_temporary
+from bundler.contents.gathering import Code
 from bundler.contents.listing import Contents
-from bundler.contents.reader import BundleFile, verify
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
-from bundler.launch.options import read_prerequisites
+from bundler.launch.describing import read_prerequisites
 from bundler.launch.request import Request, Terminal, cluster_of_hold
 from bundler.launch.steps import dry_run, launch
 from bundler.launch.variables import refuse_secret_settings
@@ -88,16 +87,15 @@ def launch_typed(
         ),
     )
     if earlier:
-        from bundler.jobs.stored_bundle import StoredContents
-
         if not typed.instead:
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
-        bundle = write_temporary(StoredContents.of(earlier.host, earlier.record).as_given())
+        bundle = open_bundle(Path(str(what)))
         request = _with_bundle(replace(request, earlier=earlier.record), bundle, typed)
         return _start(request, StepPrinter(), how, then)
     recipe = _recipe(typed, project)
     if recipe is None:
-        verify(bundle := BundleFile.open(Path(str(what))))
+        bundle = open_bundle(Path(str(what)))
+        bundle.verify()
         return _start(_with_bundle(request, bundle, typed), StepPrinter(), how, then)
     is_shipped = cluster != LOCAL and not typed.instead
     if is_shipped and not (what or words):
@@ -190,7 +188,7 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
     return replace(recipe, command=recipe.command or command)
 
 
-def _with_bundle(request: Request, bundle: BundleFile, typed: CommandLineTarget) -> Request:
+def _with_bundle(request: Request, bundle: Contents, typed: CommandLineTarget) -> Request:
     file, call = str(typed.what), typed.arguments.call()
     # `--exclude` only tells the guard what the job may lack.
     given = [name for name, value in vars(typed.content).items() if value and name != "exclude"]

@@ -19,7 +19,7 @@ from bundler.cli import console
 from bundler.cli.options import ArgumentFlags
 from bundler.config.files import state_folder
 from bundler.config.project import Content, Project
-from bundler.contents.builder import Code
+from bundler.contents.gathering import Code
 from bundler.scan.entries.command_line import is_script_name, missing_script
 from bundler.scan.findings import TooMuchData
 from bundler.scan.modules.environment import Environment

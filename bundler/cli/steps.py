@@ -12,11 +12,10 @@ import click
 from bundle_runner.formats.manifest import Manifest, Notice
 from bundler.backends.registry import backend_named
 from bundler.cli import console
-from bundler.config.units import counted, show_size
+from bundler.config.units import counted, describe_notice, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Record
 from bundler.launch.progress import Progress
-from bundler.report.text import describe_notice
 
 _NOTICEABLE_BYTES = 4 << 20
 _MOST_NOTES_OF_A_CODE = 3

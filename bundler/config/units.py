@@ -1,4 +1,4 @@
-"""Amounts of memory and time, as people write them."""
+"""Reads amounts and times from text, and shows them and a build's notices as text."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import signal
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import Notice
 
 _MIB_PER = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 _SECONDS_PER = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -108,3 +109,21 @@ def show_duration(seconds: float) -> str:
     parts = [f"{days}d", f"{hours % 24}h", f"{minutes % 60}m", f"{rest % 60}s"]
     first = next((i for i, count in enumerate((days, hours, minutes)) if count), 3)
     return "".join(parts[first : first + 2])
+
+
+def printable(text: str) -> str:
+    """A name may hold a line break or a terminal's escape codes, which must show and not act."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def located(file: str | None, line: int | None) -> str:
+    return f"{file}:{line}" if file and line else file or ""
+
+
+def describe_notice(notice: Notice) -> str:
+    text = printable(
+        f"{located(notice.file, notice.line)} {notice.message} [{notice.code}]".strip()
+    )
+    return f"{text}\n  hint: {printable(notice.hint)}" if notice.hint else text

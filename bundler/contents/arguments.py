@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from bundle_runner import revive
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Argument, Entry, Parameter
 from bundler.project.secrets import find_secrets
@@ -155,6 +154,8 @@ class _PathText(str):
     """A Path in the job. Not pickled as one, since that class moves between Python versions."""
 
     def __reduce__(self) -> tuple[object, ...]:
+        from bundle_runner import revive
+
         return revive.plain_path, (str(self),)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import Manifest, Member
-from bundler.serialize.job_results import Origin
+from bundle_runner.errors import BundleError, is_disk_full
+from bundle_runner.formats.manifest import RUNNER, Manifest, Member
+from bundler.serialize import Origin
 
 Chunks = Iterable[bytes | memoryview]
 ListedFiles = Iterable[tuple[Member, Chunks]]
@@ -88,11 +89,16 @@ class Contents:
         """Each file with its bytes, which must be read before the next file is asked for."""
         return listed_files(self.payloads)
 
-    def read(self, path: str) -> Iterator[bytes]:
-        for member, chunks in self.files():
-            if member.path == path:
-                yield from map(bytes, chunks)
-                return
+    def runner_lacks(self) -> frozenset[str]:
+        """The features that an old bundle's runner does not have."""
+        if self.manifest.runner:
+            return frozenset()
+        from bundler.archive.reader import lacking_features
+
+        return lacking_features(self._runner())
+
+    def _runner(self) -> bytes:
+        return next(b"".join(chunks) for member, chunks in self.files() if member.path == RUNNER)
 
 
 def listed_files(payloads: Iterable[Payload]) -> ListedFiles:
@@ -106,3 +112,16 @@ def _chunks_of(content: bytes | Path | list[memoryview]) -> Iterator[bytes | mem
         return
     for piece in [memoryview(content)] if isinstance(content, bytes) else content:
         yield from (piece[start : start + CHUNK] for start in range(0, len(piece), CHUNK))
+
+
+@contextmanager
+def reporting_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        is_full = is_disk_full(error)
+        hint = (
+            "this machine's disk is full: free some space" if is_full else "check its permissions"
+        )
+        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import MANIFEST, Manifest, Member, parse_manifest
+from bundle_runner.formats.manifest import MANIFEST, Member
 from bundle_runner.formats.records import ShapeError
 from bundler.contents.listing import Contents, ListedFiles
-from bundler.contents.validation import MOST_MANIFEST_BYTES, is_inside, validate
+from bundler.contents.validation import MOST_MANIFEST_BYTES, is_inside, parse_and_validate
 
 _DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
 MOST_AT_ONCE = 1 << 20
@@ -37,15 +37,13 @@ class BundleFile(Contents):
             raw_manifest = _manifest_bytes(archive)
             return cls(parse_and_validate(raw_manifest), raw_manifest, path=Path(path).absolute())
 
+    def verify(self) -> None:
+        for _ in members(self):
+            pass
+
     def files(self) -> ListedFiles:
         """The hashes are left to `verify`, and to the host that receives the files."""
         return members(self, checked=False)
-
-
-def parse_and_validate(raw: bytes) -> Manifest:
-    manifest = parse_manifest(raw)
-    validate(manifest, raw)
-    return manifest
 
 
 def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
@@ -71,11 +69,6 @@ def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, 
             raise ShapeError(f"{min(missing)!r} is missing from it")
         if not _stream(archive).is_at_end():
             raise ShapeError("something follows its last member")
-
-
-def verify(bundle: BundleFile) -> None:
-    for _ in members(bundle):
-        pass
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from bundle_runner.formats.manifest import (
     WHEELS,
     Manifest,
     Pin,
+    parse_manifest,
 )
 from bundle_runner.formats.records import ShapeError
 from bundler.config.machine import PLATFORMS
@@ -106,3 +107,9 @@ def _check_members(manifest: Manifest) -> None:
         paths.add(member.path)
     if missing := _ALWAYS_THERE - paths:
         raise ShapeError(f"it does not list {min(missing)}")
+
+
+def parse_and_validate(raw: bytes) -> Manifest:
+    manifest = parse_manifest(raw)
+    validate(manifest, raw)
+    return manifest

@@ -13,11 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST, Member
 from bundler.config.files import cache_folder
-from bundler.contents.listing import Chunks, Contents, Payload, listed_files
+from bundler.contents.listing import Chunks, Contents, Payload, listed_files, reporting_disk_errors
 from bundler.contents.reader import BundleFile
 
 SAMPLE = 1 << 15
@@ -32,7 +31,10 @@ _HUGE = 16 << 20
 _THREADS = min(os.cpu_count() or 1, 8)
 
 
-def write_bundle(contents: Contents, output: Path | None, most_mode: int = 0o600) -> BundleFile:
+@reporting_disk_errors()
+def write_bundle(
+    contents: Contents, output: Path | None = None, most_mode: int = 0o600
+) -> BundleFile:
     """With no `output`, the file is temporary, and lasts as long as the BundleFile does."""
     path = output or cache_folder("building") / f"{os.urandom(8).hex()}.bundle.tar.gz"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,14 +52,6 @@ def write_bundle(contents: Contents, output: Path | None, most_mode: int = 0o600
     if output is None:
         weakref.finalize(bundle, _remove, bundle.path, os.getpid())
     return bundle
-
-
-def refuse_to_replace(output: Path) -> None:
-    """Only an empty file or a bundle may be replaced, and not a source file named by mistake."""
-    if output.is_file() and not output.name.endswith(".bundle.tar.gz"):
-        with open(output, "rb") as content:
-            if content.read(len(GZIP_HEADER)) not in (b"", GZIP_HEADER):
-                raise BundleError(f"{output} exists, and is no bundle", "write to another file")
 
 
 def _remove(path: Path, owner: int) -> None:

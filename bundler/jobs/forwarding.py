@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from bundle_runner.errors import BundleError, HostError, warn
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.status import Status, job_error
+from bundler.jobs.status import Status, job_error
 from bundler.jobs.tunnel import Tunnel, endpoint_of
 from bundler.launch.validate import refuse
 from bundler.transport.threads import in_background

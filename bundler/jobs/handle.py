@@ -10,13 +10,13 @@ from typing import cast
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
 from bundler.backends.scheduler import SchedulerJobId
+from bundler.jobs import outputs, results
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking import outputs, results
-from bundler.jobs.tracking.poller import Poller, poller_for
-from bundler.jobs.tracking.status import Status
-from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import LogTail, OnLoss, poll, raise_if_never_starts
-from bundler.serialize.job_results import Origin
+from bundler.jobs.poller import Poller, poller_for
+from bundler.jobs.status import Status
+from bundler.jobs.tracker import Tracker
+from bundler.jobs.watching import LogTail, OnLoss, poll, raise_if_never_starts
+from bundler.serialize import Origin
 from bundler.transfer import fetch
 from bundler.transport.base import DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect

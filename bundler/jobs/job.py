@@ -13,13 +13,13 @@ from typing import Any, Generic, Literal, TypeVar, cast, overload
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.config.resources import read_resources
+from bundler.jobs import outputs
 from bundler.jobs.finding import find_job
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import all_records, parse_record
-from bundler.jobs.listing import JobFilter, origin_of
-from bundler.jobs.tracking import outputs
-from bundler.jobs.tracking.watching import ended_calls
-from bundler.serialize.job_results import Origin, ResultReference
+from bundler.jobs.job_records import all_records, origin_of, parse_record
+from bundler.jobs.listing import JobFilter
+from bundler.jobs.watching import ended_calls
+from bundler.serialize import Origin, ResultReference
 from bundler.transfer import fetch
 
 T = TypeVar("T")

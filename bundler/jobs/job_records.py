@@ -187,3 +187,21 @@ def _load_or_warn(file: Path) -> Record | None:
     except BundleError as error:
         warn(f"job {file.stem} is left out: {error}")
         return None
+
+
+def origin_of(record: Record) -> dict[str, object]:
+    """What a job was given, as JSON can hold it."""
+    asked = vars(record.resources).items()
+    return {
+        "entry": record.entry,
+        "command": list(record.work.command),
+        "arguments": record.arguments,
+        "name": record.resources.name,
+        "resources": {name: value for name, value in asked if value not in (None, (), {})},
+        "bundle": record.bundle,
+        "commit": record.git.commit if record.git else None,
+        "dirty": record.git.is_dirty if record.git else None,
+        "cluster": record.address.name,
+        "project": record.project,
+        "submitted": record.submitted,
+    }

@@ -16,8 +16,8 @@ from bundler.config.clusters import Address
 from bundler.config.project import Project
 from bundler.config.units import parse_time
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.poller import observe
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.poller import observe
+from bundler.jobs.status import Status
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,3 @@ def statuses_of(records: Sequence[Record]) -> dict[str, Status]:
         except BundleError as error:  # An unreachable cluster must not hide the others' jobs.
             warn(str(error))
     return statuses
-
-
-def origin_of(record: Record) -> dict[str, object]:
-    """What a job was given, as JSON can hold it."""
-    asked = vars(record.resources).items()
-    return {
-        "entry": record.entry,
-        "command": list(record.work.command),
-        "arguments": record.arguments,
-        "name": record.resources.name,
-        "resources": {name: value for name, value in asked if value not in (None, (), {})},
-        "bundle": record.bundle,
-        "commit": record.git.commit if record.git else None,
-        "dirty": record.git.is_dirty if record.git else None,
-        "cluster": record.address.name,
-        "project": record.project,
-        "submitted": record.submitted,
-    }

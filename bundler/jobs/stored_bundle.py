@@ -9,13 +9,12 @@ from dataclasses import dataclass, field, replace
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import RUNNER, Argument, Member
-from bundler.archive.reader import lacking_features
 from bundler.contents.listing import Contents, ListedFiles, Provenance
-from bundler.contents.reader import parse_and_validate
+from bundler.contents.validation import parse_and_validate
 from bundler.jobs.job_records import Record
-from bundler.transfer.fetch import read_file, read_files, read_whole
+from bundler.transfer.fetch import read_files, read_whole
 from bundler.transfer.send import Places
-from bundler.transport.base import Host, Span
+from bundler.transport.base import Host
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +36,6 @@ class StoredContents(Contents):
         provenance = Provenance(git=record.git, arguments=record.arguments)
         return cls(parse_and_validate(raw), raw, provenance, host=host, record=record, spec=spec)
 
-    @property
-    def lacking_features(self) -> frozenset[str]:
-        runner = read_file(self.host, Span(f"{self.spec.code}/{RUNNER}"))
-        return lacking_features(self.manifest, runner)
-
     def files(self) -> ListedFiles:
         listing, places = self.manifest.files, Places(self.spec.root, "")
         wanted = [(places.blob(member.sha256), member.size) for member in listing]
@@ -57,6 +51,9 @@ class StoredContents(Contents):
             return self
         given = tuple(Argument(*each) for each in record.arguments.items()) or manifest.arguments
         return replace(self, manifest=replace(manifest, entry=entry, arguments=given))
+
+    def _runner(self) -> bytes:
+        return read_whole(self.host, f"{self.spec.code}/{RUNNER}")
 
     def _checked(self, member: Member, chunks: Iterable[bytes]) -> Iterator[bytes]:
         digest, record = hashlib.sha256(), self.record

@@ -16,12 +16,12 @@ from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION
 from bundler.config.files import state_folder
 from bundler.config.resources import flag_of
+from bundler.config.units import describe_notice
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.launch.progress import Progress
 from bundler.launch.request import JobDescription
 from bundler.launch.staging import KnownCall, KnownCalls
-from bundler.report.text import describe_notice
 from bundler.serialize.fingerprint import fingerprint
 
 FORMAT = 1

@@ -9,20 +9,18 @@ import pickle
 import select
 import stat
 import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
-from bundle_runner.formats.manifest import RUNNER, Manifest
-from bundler.archive.reader import lacking_features
+from bundle_runner.formats.manifest import Manifest
 from bundler.config.resources import Resources
 from bundler.contents.arguments import spelled_out
 from bundler.contents.listing import Contents
-from bundler.jobs.job import Job
 from bundler.jobs.job_records import Record, Work
-from bundler.jobs.tracking.poller import poller_for
+from bundler.jobs.poller import poller_for
 from bundler.launch.left_out import list_left_out
-from bundler.launch.options import prerequisites
 from bundler.launch.planning import is_guarded
 from bundler.launch.request import JobDescription, Prerequisite, Request, RunInputs
 from bundler.launch.variables import variables_to_send
@@ -55,11 +53,12 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
         contents=contents,
         asked=asked,
         work=replace(work, has_overrides=inputs.overrides is not None),
-        after=(*request.after, *_results_needed(contents, work)),
+        # A map starts even if a job among its arguments fails: only the calls that need it fail.
+        after=(*request.after, *prerequisites(contents.provenance.input_jobs, not work.calls)),
         hold=request.hold,
         inputs=inputs,
         pythons=(environment.base_python if environment else sys.executable,),
-        runner_lacks=lacking_features(manifest, contents.read(RUNNER)),
+        runner_lacks=contents.runner_lacks(),
         is_attached=request.terminal.is_attached,
         splits_output=bool(is_shown_apart and work.command and manifest.runner),
     )
@@ -84,12 +83,6 @@ def _asked(request: Request, manifest: Manifest) -> Resources:
             Resources(env=had.env, secrets=had.secrets, guard=had.guard)
         )
     return replace(request.asked, env=variables_to_send(manifest, request) | request.asked.env)
-
-
-def _results_needed(contents: Contents, work: Work) -> list[Prerequisite]:
-    """A map starts even if such a job fails, and then only the calls that need it fail."""
-    jobs = (job for job in contents.provenance.input_jobs if isinstance(job, Job))
-    return prerequisites(jobs, must_succeed=not work.calls)
 
 
 def _guard_table(
@@ -186,3 +179,34 @@ def _read_pipe() -> bytes | None:
             break
         data += chunk
     return bytes(data)
+
+
+def read_prerequisites(options: Mapping[str, object]) -> tuple[Prerequisite, ...]:
+    return (
+        *prerequisites(options.get("after", ())),
+        *prerequisites(options.get("after_any", ()), must_succeed=False),
+        *prerequisites(options.get("inputs_from", ()), gives_files=True),
+    )
+
+
+def prerequisites(
+    jobs: object, must_succeed: bool = True, gives_files: bool = False
+) -> list[Prerequisite]:
+    """`jobs` is one Job or id, or several."""
+    if jobs == ():
+        return []
+    from bundler.jobs.job import Job, handle_of
+
+    found = {}
+    for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, (Job, str)) else [jobs]:
+        if not isinstance(job, (Job, str)):
+            raise BundleError(f"{job!r:.60} cannot be waited for", "give a Job, or its id")
+        job = Job.attach(job) if isinstance(job, str) else job
+        if job.id:
+            # The scheduler waits for whole runs, so single calls matter only for their outcomes.
+            handle = handle_of(job)
+            call = handle.call if must_succeed else None
+            found[handle.record.id, call] = Prerequisite(
+                handle.record, call, must_succeed, gives_files
+            )
+    return list(found.values())

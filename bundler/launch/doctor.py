@@ -11,11 +11,12 @@ from bundle_runner.errors import BundleError, HostError
 from bundler.backends.capacity import refuse_impossible
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.contents.builder import Code, build_bundle
+from bundler.contents.building import build_bundle
+from bundler.contents.gathering import Code
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
+from bundler.jobs.status import job_error
 from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
-from bundler.jobs.tracking.status import job_error
 from bundler.launch.progress import Progress
 from bundler.launch.request import Request
 from bundler.launch.steps import launch

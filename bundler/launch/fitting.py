@@ -20,10 +20,10 @@ from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Capabilities, QueueFull, Task
 from bundler.config.units import counted, show_duration, show_time
 from bundler.jobs.job_records import Record, Work
+from bundler.jobs.poller import poller_for
+from bundler.jobs.status import describe_ending, job_error
 from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
-from bundler.jobs.tracking.poller import poller_for
-from bundler.jobs.tracking.status import describe_ending, job_error
-from bundler.jobs.tracking.unexplained import is_deleted
+from bundler.jobs.unexplained import is_deleted
 from bundler.launch.planning import Round, Shipment, first_task, plan_shipment, title_of
 from bundler.launch.progress import Progress
 from bundler.launch.request import JobDescription, Prerequisite

@@ -12,8 +12,7 @@ from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import Manifest, Pin
 from bundle_runner.venvs.indexes import Lacking
-from bundle_runner.venvs.preflight import CannotRun
-from bundle_runner.venvs.report import VenvReport
+from bundle_runner.venvs.report import CannotRun, VenvReport
 from bundler.backends.scheduler import Task
 from bundler.backends.script import pull_script, shell_for
 from bundler.config.files import cache_folder
@@ -55,7 +54,7 @@ def provide_venv(job: JobDescription, shipment: Shipment, progress: Progress) ->
             progress.done("venv", _prepare_unless_fresh(job, shipment, progress))
             return shipment.spec
         except CannotRun as error:
-            from bundler.jobs.tracking.not_sent import fix_for_module
+            from bundler.jobs.not_sent import fix_for_module
 
             fix = error.module and fix_for_module(error.module, job.site.project)
             raise CannotRun(error.message, fix or error.hint) from None

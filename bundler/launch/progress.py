@@ -6,10 +6,9 @@ import os
 import sys
 
 from bundle_runner.errors import BundleError, warn
-from bundler.backends.rented import AGREEMENT_VARIABLE
+from bundler.config.units import describe_notice
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Record
-from bundler.report.text import describe_notice
 
 
 class Progress:
@@ -37,6 +36,8 @@ class Progress:
 
     def confirm(self, question: str) -> bool:
         """Asks the user to agree to a step that costs money."""
+        from bundler.backends.rented import AGREEMENT_VARIABLE
+
         if os.environ.get(AGREEMENT_VARIABLE) == "1":
             return True
         if not (sys.stdin and sys.stdin.isatty()):

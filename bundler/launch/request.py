@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest
 from bundler.backends.base import Backend
-from bundler.backends.held import HeldAllocation, HeldBackend
 from bundler.backends.registry import backend_named
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, as_flags, with_signal_read
-from bundler.contents.builder import Code
+from bundler.contents.gathering import Code
 from bundler.contents.listing import Contents
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Work
@@ -176,6 +175,8 @@ class JobDescription:
         backend = backend_named(scheduler, self.site.address) if scheduler else self.site.backend
         if self.hold is None:
             return backend
+        from bundler.backends.held import HeldAllocation, HeldBackend
+
         has = self.cluster.complete(self.hold.resources)
         return HeldBackend(backend, HeldAllocation(self.hold.folder, self.hold.ticket or "", has))
 

@@ -16,16 +16,16 @@ from bundler.config.files import state_folder
 from bundler.config.project import Project
 from bundler.config.resources import Resources, as_flags
 from bundler.config.units import show_time
-from bundler.contents.builder import Code
+from bundler.contents.gathering import Code
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
+from bundler.jobs.poller import poller_for
 from bundler.jobs.site import Site
+from bundler.jobs.status import Status
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.survey import node_groups
-from bundler.jobs.tracking.poller import poller_for
-from bundler.jobs.tracking.status import Status
-from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.watching import poll
+from bundler.jobs.tracker import Tracker
+from bundler.jobs.watching import poll
 from bundler.launch.cache import forget_if_changed
 from bundler.launch.fitting import fit_to_site
 from bundler.launch.planning import Round, check_offline
@@ -142,7 +142,7 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         hold=request.hold,
         inputs=RunInputs(argument_texts=record.arguments),
         pythons=old.packages.pythons,
-        runner_lacks=stored.lacking_features,
+        runner_lacks=stored.runner_lacks(),
         is_attached=old.is_attached,
         splits_output=old.splits_output,
     )

@@ -6,7 +6,7 @@ import functools
 from dataclasses import replace
 
 from bundler.backends.scheduler import Plan
-from bundler.contents.builder import ForJob, gather_contents
+from bundler.contents.gathering import ForJob, gather_contents
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.launch.describing import describe_job

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.manifest import Notice
-from bundle_runner.venvs.preflight import CannotRun
+from bundle_runner.venvs.report import CannotRun
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.contents.builder import Code
+from bundler.contents.gathering import Code
 from bundler.contents.reader import BundleFile
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
-from bundler.jobs.tracking.status import describe_ending
+from bundler.jobs.status import describe_ending
 from bundler.launch.progress import Progress
 from bundler.launch.request import Request
 from bundler.launch.steps import launch

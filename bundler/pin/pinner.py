@@ -17,10 +17,7 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports, hidden_requirements
 from bundler.pin.closure import Closure, note_dropped, optional_pins, public_url
 from bundler.pin.conda.choice import CondaChoice
-from bundler.pin.conda.declared import from_project_file
-from bundler.pin.conda.installed import from_environment
 from bundler.pin.resolve import PinRequest, choose_pins
-from bundler.pin.wheels import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -47,7 +44,11 @@ class Pins:
 
 
 def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) -> Pins:
-    conda, scan = from_project_file(workspace, scan, findings)
+    conda = CondaChoice()
+    if scan.absent or scan.other_programs:
+        from bundler.pin.conda.declared import from_project_file
+
+        conda, scan = from_project_file(workspace, scan, findings)
     declared, content = scan.declared, workspace.content
     closure = Closure(workspace, findings, declared.indexes)
     closure.indexes.update(declared.extra_indexes)
@@ -58,7 +59,9 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
 
     wider = Closure(workspace, findings.quiet(), declared.indexes)
     _add_found(wider, scan.optional, declared, also=closure.pins)
-    if not conda.pins:
+    if workspace.finder.installed.conda is not None and not conda.pins:
+        from bundler.pin.conda.installed import from_environment
+
         found = {key: replace(pin, optional=True) for key, pin in wider.pins.items()} | closure.pins
         conda = from_environment(workspace, found, declared.sources, findings)
     of_conda = _leave_to_conda(conda, closure, wider, asked)
@@ -87,6 +90,8 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
         p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
     }
     if content.wheels:
+        from bundler.pin.wheels import fetch_wheels
+
         wheels |= fetch_wheels(
             [p for p in pins if p not in wheels],
             workspace.target_on_host,

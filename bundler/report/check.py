@@ -18,12 +18,11 @@ from bundle_runner.formats.manifest import FORMAT, SOURCES, Manifest, Member, No
 from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
-from bundler.config.units import parse_size, show_size
+from bundler.config.units import parse_size, printable, show_size
 from bundler.contents.reader import BundleFile, members
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
-from bundler.report.text import printable
 from bundler.scan.findings import NOTE_CODES, WARNING_CODES
 from bundler.scan.graph import read_edges
 

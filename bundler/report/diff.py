@@ -10,10 +10,9 @@ from typing import Literal, TypeVar
 
 from bundle_runner.formats.manifest import SOURCES, CondaPin, Pin
 from bundle_runner.venvs.conda import CONDA_FORGE
-from bundler.config.units import show_size
+from bundler.config.units import printable, show_size
 from bundler.contents.reader import BundleFile, members
 from bundler.report.document import InspectDocument
-from bundler.report.text import printable
 
 T = TypeVar("T")
 Section = Literal["bundle", "files", "pins", "arguments"]

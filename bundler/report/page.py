@@ -6,9 +6,9 @@ import json
 from importlib import resources
 
 from bundle_runner.formats.manifest import canonical_name
-from bundler.config.units import show_size
+from bundler.config.units import describe_notice, located, printable, show_size
 from bundler.report.document import InspectDocument
-from bundler.report.text import describe_notice, headline, located, printable
+from bundler.report.text import headline
 from bundler.scan.graph import GraphNode, nearest_parents, read_edges, target_of
 
 

@@ -5,31 +5,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from bundle_runner.formats.manifest import Notice
-from bundler.config.units import counted, show_size
+from bundler.config.units import counted, describe_notice, printable, show_size
 from bundler.report.document import InspectDocument, ListedSource
 
 _WIDTH = 100
 _TREE_ROWS = 24
 _MOST_GLOBALS = 20
-
-
-def printable(text: str) -> str:
-    """A name may hold a line break or a terminal's escape codes, which must show and not act."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def located(file: str | None, line: int | None) -> str:
-    return f"{file}:{line}" if file and line else file or ""
-
-
-def describe_notice(notice: Notice) -> str:
-    text = printable(
-        f"{located(notice.file, notice.line)} {notice.message} [{notice.code}]".strip()
-    )
-    return f"{text}\n  hint: {printable(notice.hint)}" if notice.hint else text
 
 
 def headline(document: InspectDocument) -> str:

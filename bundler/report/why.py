@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Edge, canonical_name
+from bundler.config.units import located, printable
 from bundler.report.document import InspectDocument
-from bundler.report.text import located, printable
 from bundler.scan.graph import GraphNode, chain_to, read_edges, target_of
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import LIBRARIES, Extension
-from bundle_runner.venvs.extensions import DESCRIPTIONS
+from bundle_runner.formats.manifest import DESCRIPTIONS, LIBRARIES, Extension
 from bundler.config.files import read_toml
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.project.secrets import token_in_file

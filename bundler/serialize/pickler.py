@@ -18,10 +18,9 @@ from bundle_runner.values.code import globals_read, marshalled
 from bundle_runner.values.names import is_found_by_name, is_loaded
 from bundle_runner.values.pickler import Namespace, ValuePickler
 from bundle_runner.values.steps import Step
-from bundler.serialize import class_statements, statements
+from bundler.serialize import ResultReference, class_statements, statements
 from bundler.serialize.class_statements import ClassStatement
 from bundler.serialize.code import imports_in
-from bundler.serialize.job_results import ResultReference
 from bundler.serialize.needs import Needs
 from bundler.serialize.script_globals import ScriptGlobals, names_quoted_in
 

@@ -18,10 +18,10 @@ from bundle_runner.wrappers import points
 from bundler.config.files import state_folder
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.outputs import outputs_in
 from bundler.jobs.site import Site
-from bundler.jobs.tracking.outputs import outputs_in
-from bundler.jobs.tracking.status import Status, describe_ending
-from bundler.jobs.tracking.watching import raise_if_never_starts
+from bundler.jobs.status import Status, describe_ending
+from bundler.jobs.watching import raise_if_never_starts
 from bundler.sweeps.tables import Row, in_order, sorted_by
 from bundler.transfer.fetch import Output
 from bundler.transport.base import Host, Span

@@ -16,9 +16,9 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
+from bundler.jobs import outputs
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.tracking import outputs
 from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.transfer import fetch

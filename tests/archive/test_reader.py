@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from bundle_runner.formats import records
 from bundler import BundleError
-from bundler.contents.reader import BundleFile, parse_and_validate, verify
+from bundler.contents.reader import BundleFile
+from bundler.contents.validation import parse_and_validate
 from bundler.report.diff import compare
 from bundler.report.document import document_of
 from bundler.report.page import page_of
@@ -113,7 +114,7 @@ def test_damage_is_refused_by_name(sound, name):
     damage, expected = DAMAGES[name]
     sound.write_bytes(damage(sound))
     with pytest.raises(BundleError) as caught:
-        verify(BundleFile.open(sound))
+        BundleFile.open(sound).verify()
     assert expected in str(caught.value)
 
 
@@ -148,7 +149,7 @@ def test_no_mutation_of_the_archive_gets_past_or_crashes_the_reader(sound, data)
     mutant = sound.with_name("mutant.tar.gz")
     mutant.write_bytes(gzip.compress(tar, 1))
     try:
-        verify(BundleFile.open(mutant))
+        BundleFile.open(mutant).verify()
     except BundleError:
         return
     assert [(m.name, d) for m, d in contents(mutant)] == [(m.name, d) for m, d in contents(sound)]

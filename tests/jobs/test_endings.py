@@ -11,7 +11,7 @@ import pytest
 
 from bundle_runner.formats import journal
 from bundler.backends.batch.slurm.scheduler import Slurm
-from bundler.jobs.tracking.poller import reading_pause
+from bundler.jobs.poller import reading_pause
 from bundler.transfer.fetch import read_file
 from bundler.transport.base import ConnectionLost, Reply, Span
 from tests.support.user import eventually, read_until

@@ -17,7 +17,8 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import rewritten
 from bundle_runner.wrappers.loops import Split
-from bundler.parallel import NotSplittable, find_main_loop
+from bundler.parallel.main_loop import find_main_loop
+from bundler.parallel.tree import NotSplittable
 
 _NUMBERS = itertools.count()
 

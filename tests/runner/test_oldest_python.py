@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from bundler.contents.runner_zip import runner_zip
+from bundler.contents.gathering import runner_zip
 from tests.support import CHECKOUT
 from tests.support.pythons import find_python
 

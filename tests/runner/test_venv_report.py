@@ -4,8 +4,7 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundle_runner.venvs.indexes import Lacking
-from bundle_runner.venvs.preflight import CannotRun
-from bundle_runner.venvs.report import VenvReport
+from bundle_runner.venvs.report import CannotRun, VenvReport
 
 
 @pytest.mark.parametrize(

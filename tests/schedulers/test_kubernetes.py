@@ -18,7 +18,7 @@ from bundler.backends.scheduler import SchedulerJobId, Task, Unanswered
 from bundler.config.clusters import Address
 from bundler.config.files import parse_toml
 from bundler.config.resources import Resources
-from bundler.jobs.tracking.status import Traces, judge
+from bundler.jobs.status import Traces, judge
 from bundler.transport.base import Reply
 
 NAME = "bundle-0000abcd-0-0"

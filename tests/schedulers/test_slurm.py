@@ -12,7 +12,7 @@ from bundler.backends.batch.slurm.scheduler import Slurm
 from bundler.backends.capacity import doubt_default
 from bundler.backends.scheduler import NodeGroup, Report, SchedulerJobId, Unanswered
 from bundler.config.resources import Resources
-from bundler.jobs.tracking.status import Traces, judge
+from bundler.jobs.status import Traces, judge
 from bundler.transport.base import Reply
 
 TICKETS = [SchedulerJobId("7", "ours")]

@@ -17,7 +17,8 @@ import pexpect
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Content, Project
 from bundler.contents.arguments import Call
-from bundler.contents.builder import Code, ForJob, build_bundle, gather_contents
+from bundler.contents.building import build_bundle
+from bundler.contents.gathering import Code, ForJob, gather_contents
 from bundler.jobs.site import Site
 from bundler.launch.describing import describe_job
 from bundler.launch.request import Request

@@ -11,8 +11,8 @@ from typing import Any
 
 from bundler.api.executor.futures import Future, Need, PendingCall
 from bundler.config.resources import Resources
-from bundler.contents.builder import write_temporary
 from bundler.contents.reader import BundleFile
+from bundler.contents.writer import write_bundle
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.request import Request, WrongPlatform
 from bundler.launch.steps import build_ahead
@@ -104,7 +104,7 @@ class BundleCache:
             self._packer.start_from(wanted.gathered)
             try:
                 # Later workers get the files as they are now, so the contents are copied.
-                bundle = write_temporary(build_ahead(self._request.with_code(packer=self._packer)))
+                bundle = write_bundle(build_ahead(self._request.with_code(packer=self._packer)))
             except Exception as error:
                 return error
         self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)

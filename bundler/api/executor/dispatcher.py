@@ -15,10 +15,10 @@ from bundler.api.executor.futures import Future, PendingCall, as_broken
 from bundler.api.executor.pool import MOST_FAILED_STARTS, Policy, Pool, Queues
 from bundler.api.executor.worker import Worker
 from bundler.config.resources import Resources
-from bundler.jobs.tracking import results
-from bundler.jobs.tracking.poller import Poller
-from bundler.jobs.tracking.status import job_error
-from bundler.jobs.tracking.watching import never_starts_error
+from bundler.jobs import results
+from bundler.jobs.poller import Poller
+from bundler.jobs.status import job_error
+from bundler.jobs.watching import never_starts_error
 from bundler.launch.history import HISTORY
 from bundler.launch.request import Request
 from bundler.serialize import Arguments

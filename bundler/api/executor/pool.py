@@ -14,8 +14,8 @@ from bundler.api.executor.futures import PendingCall, as_broken
 from bundler.api.executor.worker import Worker
 from bundler.backends.scheduler import QueueFull
 from bundler.config.resources import Resources
-from bundler.jobs.tracking.status import job_error
-from bundler.jobs.tracking.watching import never_starts_error
+from bundler.jobs.status import job_error
+from bundler.jobs.watching import never_starts_error
 from bundler.launch.describing import describe_job
 from bundler.launch.fitting import pauses_for_room
 from bundler.launch.progress import Progress

@@ -15,7 +15,7 @@ from bundler.api.executor.futures import PendingCall
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job
-from bundler.jobs.tracking.watching import LogTail
+from bundler.jobs.watching import LogTail
 from bundler.launch.history import order_of
 from bundler.serialize import Pieces
 from bundler.transport.base import Upload

@@ -15,7 +15,7 @@ from bundler.cli.steps import announce
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.contents.builder import build_bundle
+from bundler.contents.building import build_bundle
 from bundler.contents.reader import BundleFile
 from bundler.report.document import document_of
 from bundler.scan.entries.command_line import SCRIPT_SUFFIXES

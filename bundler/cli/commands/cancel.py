@@ -4,7 +4,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import jobs_from
+from bundler.cli.job_lists import jobs_from
 from bundler.jobs.job_records import Record
 from bundler.sweeps.handle import find_sweep
 

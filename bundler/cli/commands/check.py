@@ -8,9 +8,8 @@ import click
 from bundler.cli import console
 from bundler.cli.bundle_names import open_bundle
 from bundler.config.project import Project
-from bundler.config.units import counted
+from bundler.config.units import counted, describe_notice
 from bundler.report.check import annotation, check_bundle, check_snapshot, read_policy
-from bundler.report.text import describe_notice
 
 
 @click.command()

@@ -10,10 +10,9 @@ from bundler.cli import console
 from bundler.config.clusters import PRESETS, Cluster, find_cluster, known_clusters
 from bundler.config.profiles import append_profile, new_cluster, remove_profile
 from bundler.config.project import Project
-from bundler.config.units import parse_time
+from bundler.config.units import parse_time, printable
 from bundler.jobs.site import Site
 from bundler.jobs.survey import Survey, survey
-from bundler.report.text import printable
 
 
 @click.group()

@@ -7,7 +7,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.bundle_names import open_bundle, open_contents
-from bundler.contents.reader import BundleFile, verify
+from bundler.contents.reader import BundleFile
 from bundler.report.diff import as_markdown, as_text, with_patches
 from bundler.report.manifest_diff import compare_bundles
 
@@ -35,7 +35,7 @@ def diff(a: Path, b: Path, unified: bool, markdown: bool, as_json: bool) -> int:
         difference = compare_bundles(*both)
         for bundle in both:
             if isinstance(bundle, BundleFile):
-                verify(bundle)
+                bundle.verify()
     if as_json:
         console.answer_json(difference)
     else:

@@ -6,15 +6,15 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import jobs_from
+from bundler.cli.job_lists import jobs_from
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Project
 from bundler.config.units import counted, parse_time
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.housekeeping import DAY, find_garbage
+from bundler.jobs.poller import observe
 from bundler.jobs.site import Site
-from bundler.jobs.tracking.poller import observe
 
 
 @click.command()

@@ -8,7 +8,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.cli import console
 from bundler.cli.bundle_names import open_contents
-from bundler.contents.reader import BundleFile, verify
+from bundler.contents.reader import BundleFile
 from bundler.report.document import document_of
 from bundler.report.text import overview
 
@@ -37,7 +37,7 @@ def inspect(
     bundle = open_contents(file)
     manifest, document = bundle.manifest, document_of(bundle.manifest)
     if isinstance(bundle, BundleFile) and document.size <= _LARGEST_VERIFIED:
-        verify(bundle)
+        bundle.verify()
     elif file.is_file():
         console.labelled("note", "only the manifest was read; `bundle check` verifies the rest")
     # Each view is imported when asked for, which keeps the plain one quick.

@@ -13,8 +13,8 @@ from bundler.cli.job_views import job_fields
 from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.job_records import Record, all_records
 from bundler.jobs.listing import JobFilter
-from bundler.jobs.tracking.poller import poller_for
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.poller import poller_for
+from bundler.jobs.status import Status
 
 _RECENT = 20
 _SHORTEST_PAUSE = 1.0

@@ -24,7 +24,7 @@ from bundler.config.resources import Resources
 from bundler.jobs.forwarding import forwarding, listening
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
-from bundler.jobs.tracking.status import job_error
+from bundler.jobs.status import job_error
 from bundler.scan.entries.command_line import is_script_name
 
 _TOKEN = "JUPYTER_TOKEN"

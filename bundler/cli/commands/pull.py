@@ -9,10 +9,9 @@ from typing import NamedTuple
 import click
 
 from bundler.cli import console
-from bundler.cli.attach import jobs_from
-from bundler.config.units import counted
-from bundler.jobs.tracking import outputs
-from bundler.report.text import printable
+from bundler.cli.job_lists import jobs_from
+from bundler.config.units import counted, printable
+from bundler.jobs import outputs
 from bundler.sweeps.handle import find_sweep
 from bundler.transfer import fetch
 from bundler.transport.base import Host

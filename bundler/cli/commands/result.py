@@ -6,7 +6,8 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import attend, jobs_from
+from bundler.cli.attach import attend
+from bundler.cli.job_lists import jobs_from
 from bundler.cli.sweep_views import ResultFormat, show_result, show_results
 from bundler.sweeps.handle import find_sweep
 

@@ -6,7 +6,8 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import jobs_from, stay_with
+from bundler.cli.attach import stay_with
+from bundler.cli.job_lists import jobs_from
 from bundler.cli.job_views import job_document
 from bundler.cli.options import GroupedHelp, detach_flag, resource_options
 from bundler.cli.steps import StepPrinter
@@ -14,7 +15,7 @@ from bundler.cli.sweep_views import ResultFormat, show_results
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.status import Status
 from bundler.launch import retrying
 from bundler.sweeps.handle import find_sweep
 

@@ -81,7 +81,7 @@ def _request_shell(job: JobHandle) -> str:
     """Gives its endpoint."""
     refuse_unreachable(job, "shell")
     await_endpoint(job, None)
-    if "shells" in StoredContents.of(job.host, job.record).lacking_features:
+    if "shells" in StoredContents.of(job.host, job.record).runner_lacks():
         message = f"job {job.id} has a bundle from before `shell --on` existed"
         raise BundleError(message, f"open its files in a job of their own: bundle shell {job.id}")
     name = f"{SHELL_REQUEST}{job.task or 0}-{os.urandom(4).hex()}"

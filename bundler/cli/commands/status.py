@@ -16,7 +16,7 @@ from bundler.cli.job_views import (
 )
 from bundler.config.resources import as_flags
 from bundler.config.units import show_duration
-from bundler.jobs.tracking.status import job_error
+from bundler.jobs.status import job_error
 from bundler.project.variables import describe_variables
 from bundler.sweeps.handle import find_sweep
 

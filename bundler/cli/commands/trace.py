@@ -10,9 +10,8 @@ from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, conte
 from bundler.cli.recipes import Recipe, target_and_words
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.config.units import counted, parse_time
-from bundler.contents.builder import ForJob, gather_contents
-from bundler.report.text import printable
+from bundler.config.units import counted, parse_time, printable
+from bundler.contents.gathering import ForJob, gather_contents
 from bundler.scan.modules.environment import project_environment
 from bundler.trace.comparing import Missed, missed_by, write_settings
 from bundler.trace.running import run_traced

@@ -44,3 +44,11 @@ def warn_of_variables(names: Collection[str], origin: str, findings: Findings) -
         message = f"{origin} sets {', '.join(names)}, which the job does not get"
         hint = "give each to the job with --setenv or --secret"
         findings.report("warning", "conda-variables", findings.root, message, hint)
+
+
+class OtherPython(BundleError):
+    """The project's file asks for another Python than the one that the scan was made for."""
+
+    def __init__(self, message: str, hint: str | None = None, version: str = "") -> None:
+        super().__init__(message, hint)
+        self.version = version

@@ -12,7 +12,13 @@ from bundle_runner.errors import BundleError
 from bundle_runner.venvs.conda import SUBDIRS
 from bundler.config.machine import parse_python
 from bundler.pin.absent import cover_absent_imports
-from bundler.pin.conda.choice import CondaChoice, conda_target, pins_of, warn_of_variables
+from bundler.pin.conda.choice import (
+    CondaChoice,
+    OtherPython,
+    conda_target,
+    pins_of,
+    warn_of_variables,
+)
 from bundler.pin.conda.project_files import PIXI_LOCK, CondaFile, find_conda_file, read_conda_file
 from bundler.scan.declared import requiring
 from bundler.scan.findings import Findings
@@ -21,14 +27,6 @@ from bundler.scan.modules.conda import CondaPackage, with_dependencies
 from bundler.scan.scanner import Scan
 from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
-
-
-class OtherPython(BundleError):
-    """The project's file asks for another Python than the one that the scan was made for."""
-
-    def __init__(self, message: str, hint: str | None = None, version: str = "") -> None:
-        super().__init__(message, hint)
-        self.version = version
 
 
 def from_project_file(

@@ -34,8 +34,7 @@ def from_environment(
     """`pins` are all that the code needs or may need, whoever installed them."""
     installed = workspace.finder.installed
     prefix, found = installed.conda, filter(None, map(installed.get, pins))
-    if prefix is None:
-        return CondaChoice()
+    assert prefix is not None
     warn_of_variables(prefix.variables, "the conda environment", findings)
     owners = {each.key: owner for each in found if (owner := installed.conda_package_of(each))}
     reason = _reason_for_conda(workspace, pins, owners, sources) if owners else None

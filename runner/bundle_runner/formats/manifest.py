@@ -27,6 +27,9 @@ WHEELS = "wheels/"
 # In the working folder: what travels from outside the project, and programs for the job's PATH.
 LIBRARIES = "_libs"
 PROGRAMS = f"{LIBRARIES}/bin"
+# The files that a package's build may read for its metadata.
+# A build reads these for its metadata, so their change calls for no new one.
+DESCRIPTIONS = r"(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE)[^/]*"
 
 
 @dataclass(frozen=True)

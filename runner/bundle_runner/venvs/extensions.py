@@ -15,14 +15,12 @@ from pathlib import Path
 
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import SOURCES, Extension
+from bundle_runner.formats.manifest import DESCRIPTIONS, SOURCES, Extension
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import activated_environment
 from bundle_runner.system.lease import lease
 from bundle_runner.system.shared_files import is_listed
 
-# A build reads these for its metadata, so their change calls for no new one.
-DESCRIPTIONS = r"(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE)[^/]*"
 _WHEEL = "built.whl"
 _LIBRARY = re.compile(r".*\.(so(\.\d+)*|dylib)")
 # The venv holds what the build requires, so the back end is called as it is (PEP 517).

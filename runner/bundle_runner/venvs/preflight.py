@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner.context import SITE_PATH_VARIABLE
-from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import PROGRAMS, HostProgram, SureImport
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import hosts_import_path, job_environment
 from bundle_runner.venvs.host_inputs import missing_inputs
+from bundle_runner.venvs.report import CannotRun
 
 SECONDS = 60
 _HOST = os.uname().nodename
@@ -47,14 +47,6 @@ with open(sys.argv[1], "w", buffering=1) as answers:
         print(json.dumps(answer), file=answers)
 import os; os._exit(0)
 """
-
-
-class CannotRun(BundleError):
-    """The job is sure to fail, for lack of an import or a program."""
-
-    def __init__(self, message: str, hint: str | None = None, module: str | None = None) -> None:
-        super().__init__(message, hint)
-        self.module = module  # One that a library imports, and that the venv lacks.
 
 
 def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:

@@ -10,7 +10,14 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records
 from bundle_runner.formats.rundir import REPORT_PREFIX
 from bundle_runner.venvs.indexes import Lacking
-from bundle_runner.venvs.preflight import CannotRun
+
+
+class CannotRun(BundleError):
+    """The job is sure to fail, for lack of an import or a program."""
+
+    def __init__(self, message: str, hint: str | None = None, module: str | None = None) -> None:
+        super().__init__(message, hint)
+        self.module = module  # One that a library imports, and that the venv lacks.
 
 
 @dataclass(frozen=True)

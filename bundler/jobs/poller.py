@@ -26,9 +26,9 @@ from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
 from bundler.config.files import read_variables
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.status import GONE, SILENT, Status
-from bundler.jobs.tracking.tracker import Tracker
-from bundler.jobs.tracking.unexplained import explain, is_deleted, refresh_folders
+from bundler.jobs.status import GONE, SILENT, Status
+from bundler.jobs.tracker import Tracker
+from bundler.jobs.unexplained import explain, is_deleted, refresh_folders
 from bundler.transport.base import DiskFull, Host, Upload
 from bundler.transport.threads import DeadlineLock, seconds_left
 

@@ -17,7 +17,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
 from bundler.config.project import Project
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.status import Status
+from bundler.jobs.status import Status
 from bundler.transport.base import Span, Store
 
 # The scanner is imported only after a failure, so that `status`, `result` and `pull` start faster.

@@ -15,8 +15,8 @@ from bundle_runner.formats.rundir import Failure
 from bundler.backends.queue import NO_ACCOUNTING
 from bundler.backends.scheduler import Report, Scheduler
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.status import GONE, Status, judge
-from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.status import GONE, Status, judge
+from bundler.jobs.tracker import Tracker
 from bundler.transport.base import ConnectionLost, DiskFull, Host, Span, Upload
 
 _LOG_TAIL_BYTES = 8192

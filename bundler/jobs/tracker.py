@@ -11,7 +11,7 @@ from bundle_runner.formats.journal import JournalEntry
 from bundle_runner.formats.rundir import Failure, Outcome, Started
 from bundler.backends.scheduler import Report, element_of
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.status import Status, Traces, judge, summarize
+from bundler.jobs.status import Status, Traces, judge, summarize
 from bundler.transport.base import Span
 
 _MARKS = (rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.BREAKPOINT)

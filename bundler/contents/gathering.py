@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import os
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import subprocess
+import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from bundle_runner.errors import BundleError, is_disk_full
+import bundle_runner
+from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
-    COMMAND_FORMAT,
-    CONDA_FORMAT,
-    DATA_FORMAT,
     FUNCTION,
-    FUNCTION_FORMAT,
-    OUTSIDE_DATA_FORMAT,
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
-    RUNNER_VERSION,
     SOURCES,
     WHEELS,
     Entry,
@@ -32,34 +30,33 @@ from bundle_runner.formats.manifest import (
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
-from bundler.contents import data_sets
-from bundler.contents.arguments import Call, bind, misfit, spelled_out, summarize
-from bundler.contents.entries import entry_of
-from bundler.contents.git_state import git_state
-from bundler.contents.listing import Contents, Payload, Provenance
-from bundler.contents.reader import BundleFile
-from bundler.contents.reasons import Reasons
-from bundler.contents.runner_zip import runner_zip
-from bundler.contents.validation import is_inside, requirements_text
-from bundler.contents.writer import refuse_to_replace, write_bundle
-from bundler.pin.conda.declared import OtherPython
+from bundler.contents.arguments import Call, bind, misfit, spelled_out
+from bundler.contents.listing import Contents, GitState, Payload, Provenance, reporting_disk_errors
+from bundler.contents.manifests import manifest_of
+from bundler.contents.validation import requirements_text
+from bundler.pin.conda.choice import OtherPython
 from bundler.pin.pinner import Pins, pin
 from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
-from bundler.scan.layout import BundledFile, relocations
+from bundler.scan.layout import BundledFile
 from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
-from bundler.serialize import Arguments
-from bundler.serialize.job_results import Origin
+from bundler.serialize import Arguments, Origin
 
 if TYPE_CHECKING:
     from bundler.serialize.packing import Packer
 
+
 _NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
+_PLACES = {
+    "bootstrap.py": "__main__.py",
+    "in_job.py": "bundler/__init__.py",
+    "at_start.py": "sitecustomize.py",
+}
 
 
 @dataclass(frozen=True)
@@ -104,27 +101,11 @@ class ForJob:
     host_glibc: Callable[[], int | None] = lambda: None
 
 
-def build_bundle(code: Code, output: Path | None) -> BundleFile:
-    """Gathers the contents, and writes their tarball. With no `output`, that is temporary."""
-    if output is None:
-        return write_temporary(gather_contents(code, ForJob()))
-    refuse_to_replace(output)
-    contents = gather_contents(code, None)
-    with _reporting_disk_errors():
-        return write_bundle(contents, output, _mode_for(contents, code.project))
-
-
-def write_temporary(contents: Contents) -> BundleFile:
-    """A copy of the contents that later edits of the project do not change."""
-    with _reporting_disk_errors():
-        return write_bundle(contents, None)
-
-
 def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None = None) -> Contents:
     workspace = code.open_workspace(inventory)
     workspace = replace(workspace, host_glibc=job.host_glibc) if job else workspace
     try:
-        with _reporting_disk_errors():
+        with reporting_disk_errors():
             return _gather(workspace, code, job)
     except OtherPython as error:
         if workspace.python_origin != OWN_PYTHON or callable(code.target) or code.packer:
@@ -133,19 +114,6 @@ def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None 
         return gather_contents(replace(code, content=content), job, inventory)
     finally:
         workspace.parser.save()
-
-
-@contextmanager
-def _reporting_disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        is_full = is_disk_full(error)
-        hint = (
-            "this machine's disk is full: free some space" if is_full else "check its permissions"
-        )
-        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
 
 
 def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
@@ -169,7 +137,7 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
 
     payloads = (*packed.payloads, *_payloads(workspace, found, pins))
     payloads = tuple(sorted(payloads, key=lambda payload: payload.member.path))
-    manifest = _describe(workspace, entry, arguments, extras, found, pins, payloads, findings)
+    manifest = manifest_of(workspace, entry, arguments, extras, found, pins, payloads, findings)
     is_sent = {f"{entry.module}.{name}": False for name in entry.reads} | packed.is_sent
     listed = (
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
@@ -177,7 +145,7 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
     provenance = replace(packed.provenance, import_path=tuple(workspace.environment.path))
     if job:
-        git = git_state(workspace.files, manifest)
+        git = _git_state(workspace.files, manifest)
         provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
     return Contents(manifest, raw_manifest, provenance, payloads)
 
@@ -188,6 +156,8 @@ def _entry(workspace: Workspace, code: Code) -> Entry:
         entry = find_entry(workspace, parse_target(code.target, code.project.cwd))
         unapplied = entry.unapplied
     elif code.target is not None:
+        from bundler.contents.entries import entry_of
+
         entry = entry_of(workspace, code.target)
     elif not code.commands:
         entry = _NO_ENTRY
@@ -254,100 +224,6 @@ def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
         findings.report("note", "widened", findings.root, message)
 
 
-def _describe(
-    workspace: Workspace,
-    entry: Entry,
-    arguments: Arguments,
-    extras: Extras,
-    found: Scan,
-    pins: Pins,
-    payloads: Sequence[Payload],
-    findings: Findings,
-) -> Manifest:
-    layout = found.layout
-    data = data_sets.describe(workspace, layout.base, findings, found.reads_times)
-    findings.raise_errors()
-    relocated_paths, relocated_files = relocations(workspace, layout)
-    for place in relocated_files:
-        message = f"{place} holds an absolute path of this machine, which means the job's copy"
-        findings.report("note", "absolute-path", findings.root, message)
-    reasons = Reasons(findings, layout)
-    manifest = Manifest(
-        entry=entry,
-        python=workspace.target.python,
-        platform=workspace.target.platform,
-        portable=found.is_portable and not (pins.requirements or pins.conda),
-        files=tuple(payload.member for payload in payloads),
-        sources=tuple(layout.sources),
-        import_roots=layout.import_roots,
-        site_roots=layout.site_roots,
-        venv_links=found.venv_links,
-        sure_imports=found.sure_imports,
-        host_programs=found.host_programs,
-        folders=layout.folders,
-        cwd=layout.cwd,
-        requirements=pins.requirements,
-        runtime=pins.runtime,
-        indexes=pins.indexes,
-        uses_ray=any(pin.name.lower() == "ray" and pin.direct for pin in pins.requirements),
-        arguments=summarize(arguments),
-        pickled_names=tuple(sorted(n for n in extras.names if not n.startswith("bundle_runner."))),
-        graph=reasons.graph(),
-        left_out=reasons.left_out(),
-        warnings=reasons.notices("warning"),
-        notes=reasons.notices("note") + reasons.notices("minor"),
-        data=data,
-        project=workspace.project.root.relative_to(layout.base).as_posix(),
-        conda=pins.conda,
-        extensions=found.extensions,
-        variables=found.variables,
-        reads_stdin=found.reads_stdin,
-        runner=RUNNER_VERSION,
-        globs=found.globs,
-        host_inputs=found.host_inputs,
-        relocations=relocated_paths,
-        relocated=relocated_files,
-        # Two clones differ in this order, so a bundle's file has it only if the code needs it.
-        time_order=_time_order(found) if found.reads_times or extras.is_for_job else (),
-        excluded=workspace.selection.exclude_patterns,
-    )
-    return replace(manifest, format=_first_format_for(manifest))
-
-
-def _time_order(found: Scan) -> tuple[str, ...]:
-    """The places of the data, from the oldest file to the newest."""
-    used = {
-        source.place: item.file
-        for source, item in found.layout.sources.items()
-        # Code that asks for times may do so in a folder that only widening sends.
-        if item.file in found.used_data or (found.reads_times and item.content is None)
-    }
-    order = sorted(used, key=lambda place: (used[place].stat().st_mtime_ns, place))
-    return tuple(order) if order[1:] else ()
-
-
-def _first_format_for(manifest: Manifest) -> int:
-    if not all(is_inside(each.path) for each in manifest.data):
-        return OUTSIDE_DATA_FORMAT
-    if manifest.conda or manifest.extensions:
-        return CONDA_FORMAT
-    if manifest.data:
-        return DATA_FORMAT
-    return COMMAND_FORMAT if manifest.entry.command else FUNCTION_FORMAT
-
-
-def _mode_for(contents: Contents, project: Project) -> int:
-    """A mode that lets only those read the bundle who can read all its files and their folders."""
-    base, mode = project.folder_above(contents.manifest.cwd), 0o666
-    files = {payload.original for payload in contents.payloads if payload.original}
-    folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
-    for path in (*files, *(folder for folder in folders if base in folder.parents)):
-        with suppress(FileNotFoundError):  # A generated file is not on disk.
-            readers = path.stat().st_mode & 0o044
-            mode &= 0o600 | readers | readers >> 1
-    return mode
-
-
 def _is_program(item: BundledFile) -> bool:
     """Some file systems mark every file executable, which would change the bundle's bytes."""
     starts = (b"#!", b"\x7fELF")
@@ -355,3 +231,42 @@ def _is_program(item: BundledFile) -> bool:
         return item.content.startswith(starts) and os.access(item.file, os.X_OK)
     with open(item.file, "rb") as content:
         return os.access(item.file, os.X_OK) and content.read(4).startswith(starts)
+
+
+def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:
+    """Returns None if the project has no commit, or this machine has no git."""
+    root = inventory.root
+    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+        return None
+    command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "status"]
+    command += ["--porcelain=v2", "--branch", "-uno"]
+    try:
+        status = subprocess.run(command, cwd=root, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    lines = os.fsdecode(status).splitlines()
+    commit = lines[0].removeprefix("# branch.oid ")
+    code = (s.place for s in manifest.sources if s.place.endswith((".py", ".sh", ".ipynb")))
+    names = (os.path.relpath(place, manifest.project) for place in code)
+    own = (root / name for name in names if not name.startswith(".."))
+    is_new = any(file not in inventory.tracked and file.exists() for file in own)
+    is_changed = any(not line.startswith("#") for line in lines)
+    return GitState(commit, is_new or is_changed) if commit.isalnum() else None
+
+
+@functools.cache
+def runner_zip() -> bytes:
+    runner = Path(bundle_runner.__file__).parent
+    files = {
+        _PLACES.get(file.name, file.relative_to(runner.parent).as_posix()): file
+        for file in runner.rglob("*.py")
+        if file.parent.name != "scripts"
+    }
+    # A user's module may import these, and so must find them in the job.
+    top = Path(__file__).parents[2]
+    files |= {f.relative_to(top).as_posix(): f for f in top.glob("bundler/compat/**/*.py")}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in sorted(files):
+            archive.writestr(zipfile.ZipInfo(name), files[name].read_bytes())
+    return buffer.getvalue()

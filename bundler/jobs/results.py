@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from bundle_runner.calls.result_view import listed
 from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.job_records import Record
-from bundler.jobs.tracking.not_sent import with_fix
-from bundler.jobs.tracking.status import RemoteTraceback, Status, job_error
-from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.not_sent import with_fix
+from bundler.jobs.status import RemoteTraceback, Status, job_error
+from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
@@ -38,7 +37,11 @@ def view_of(store: Store, tracker: Tracker, call: int | None) -> rundir.ResultVi
         return rundir.parse(rundir.ResultView, b"".join(content))
     wanted = sorted(tracker.entries) if call is None else [call]
     views = [tracker.entries[each].view or rundir.ResultView("None", "null") for each in wanted]
-    return listed(views) if call is None else views[0]
+    if call is not None:
+        return views[0]
+    from bundle_runner.calls.result_view import listed
+
+    return listed(views)
 
 
 def exception_of(store: Store, tracker: Tracker, call: int | None, status: Status) -> BaseException:

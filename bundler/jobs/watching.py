@@ -8,8 +8,8 @@ from itertools import islice
 
 from bundle_runner.errors import JobError
 from bundle_runner.formats import rundir
-from bundler.jobs.tracking.poller import Poller
-from bundler.jobs.tracking.tracker import Tracker
+from bundler.jobs.poller import Poller
+from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import read_on
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect

@@ -1,0 +1,42 @@
+"""Builds a bundle as a file, where one is asked for."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from bundle_runner.errors import BundleError
+from bundler.config.project import Project
+from bundler.contents.gathering import Code, ForJob, gather_contents
+from bundler.contents.listing import Contents
+from bundler.contents.reader import BundleFile
+from bundler.contents.writer import GZIP_HEADER, write_bundle
+
+
+def build_bundle(code: Code, output: Path | None) -> BundleFile:
+    """Gathers the contents, and writes their tarball. With no `output`, that is temporary."""
+    if output is None:
+        return write_bundle(gather_contents(code, ForJob()))
+    _refuse_to_replace(output)
+    contents = gather_contents(code, None)
+    return write_bundle(contents, output, _mode_for(contents, code.project))
+
+
+def _mode_for(contents: Contents, project: Project) -> int:
+    """A mode that lets only those read the bundle who can read all its files and their folders."""
+    base, mode = project.folder_above(contents.manifest.cwd), 0o666
+    files = {payload.original for payload in contents.payloads if payload.original}
+    folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
+    for path in (*files, *(folder for folder in folders if base in folder.parents)):
+        with suppress(FileNotFoundError):  # A generated file is not on disk.
+            readers = path.stat().st_mode & 0o044
+            mode &= 0o600 | readers | readers >> 1
+    return mode
+
+
+def _refuse_to_replace(output: Path) -> None:
+    """Only an empty file or a bundle may be replaced, and not a source file named by mistake."""
+    if output.is_file() and not output.name.endswith(".bundle.tar.gz"):
+        with open(output, "rb") as content:
+            if content.read(len(GZIP_HEADER)) not in (b"", GZIP_HEADER):
+                raise BundleError(f"{output} exists, and is no bundle", "write to another file")
