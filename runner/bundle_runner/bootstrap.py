@@ -3,41 +3,32 @@
 import os
 import shutil
 import sys
-from importlib.machinery import PathFinder
-from typing import Any
+from contextlib import suppress
 
 OLDEST = (3, 9)
 EXIT_INFRASTRUCTURE = 3  # As in errors.py, which an older Python cannot import.
 
 
-def unzipped(archive: str) -> str:
-    """Python compiles a zip's modules at every start, and a folder's only once."""
-    folder = archive + ".d"
+def link_unzipped(archive: str) -> None:
+    """Links ROOT/code/ID/runner.pyz.d to a copy in ROOT/runners, which all bundles share."""
+    import hashlib
+
+    with open(archive, "rb") as file:
+        target = os.path.join("..", "..", "runners", hashlib.sha256(file.read()).hexdigest()[:32])
+    folder = os.path.join(os.path.dirname(archive), target)
+    partial = f"{folder}.{os.urandom(6).hex()}"
     if not os.path.isdir(folder):
         import zipfile
 
-        partial = f"{folder}.{os.urandom(6).hex()}"
         try:
             with zipfile.ZipFile(archive) as content:
                 content.extractall(partial)
             os.rename(partial, folder)
         except OSError:  # Another process was first, or nothing can be written here.
             shutil.rmtree(partial, ignore_errors=True)
-            return archive
-    return folder
+    os.symlink(target, archive + ".d")
 
 
-class ZipFallback:
-    """Finds in the zip what a scratch purge has taken from its copy."""
-
-    def __init__(self, archive: str) -> None:
-        self.archive = archive
-
-    def find_spec(self, name: str, *where: object) -> Any:
-        packages = name.split(".")[:-1]
-        if packages[:1] != ["bundle_runner"]:
-            return None
-        return PathFinder.find_spec(name, [os.path.join(self.archive, *packages)])
 
 
 def start() -> None:
@@ -52,14 +43,9 @@ def start() -> None:
         )
         sys.exit(EXIT_INFRASTRUCTURE)
 
-    if sys.argv[1:]:
-        archive = sys.path[0]
-        sys.path.insert(0, unzipped(archive))
-        sys.meta_path.append(ZipFallback(archive))
-        was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-        __import__("bundle_runner.system.bytecode")
-        sys.dont_write_bytecode = was_off
-        del sys.path[0]
+    if sys.argv[1:] and not os.path.isdir(sys.path[0] + ".d"):
+        with suppress(OSError):  # Without the link, the runner is imported from the zip.
+            link_unzipped(sys.path[0])
 
     from bundle_runner.main import main
 
