@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records, rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Capabilities, Plan, Reports, Scheduler, SchedulerJobId, Task
@@ -16,7 +17,7 @@ from bundler.config.resources import Resources
 from bundler.transport.base import Command, Host, Span, Upload
 
 
-@dataclass(frozen=True)
+@frozen
 class HeldAllocation:
     """What a hold has, and where it is found."""
 

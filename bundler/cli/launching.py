@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Plan
 from bundler.cli import console
 from bundler.cli.attach import stay_with
@@ -43,7 +44,7 @@ from bundler.scan.modules.environment import project_environment
 Flags = dict[str, tuple[str, ...]]  # By name, the words of each.
 
 
-@dataclass(frozen=True)
+@frozen
 class CommandLineTarget:
     """What a command line says of the bundle, and of what is to be done with it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ import click
 from click import option
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
 from bundler.config.options import Option, options_of, with_texts_split
@@ -73,7 +74,7 @@ class TakesCommand(GroupedHelp):
         return rest
 
 
-@dataclass(frozen=True)
+@frozen
 class ArgumentFlags:
     """A function's arguments as they were typed, since a later build reads their file again."""
 
@@ -86,7 +87,7 @@ class ArgumentFlags:
         return Call(given, {}, texts) if isinstance(given, list) else Call((), given, texts)
 
 
-@dataclass(frozen=True)
+@frozen
 class LaunchFlags:
     after: tuple[str, ...] = ()
     after_any: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags
 from bundler.config.files import state_folder
@@ -29,7 +30,7 @@ T = TypeVar("T")
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Recipe:
     target: str
     cwd: str

@@ -7,7 +7,6 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundler.cli import console
 from bundler.cli.job_lists import result_rows
 from bundler.cli.job_views import job_document
@@ -23,7 +23,7 @@ from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.tables import Row, as_csv, as_page, cells, sorted_by
 
 
-@dataclass(frozen=True)
+@frozen
 class ResultFormat:
     """How `bundle result` is to show a sweep's rows."""
 

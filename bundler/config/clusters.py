@@ -7,10 +7,11 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import files
 from bundler.config.files import read_toml
@@ -64,7 +65,7 @@ def local_preset() -> dict[str, object]:
     return preset
 
 
-@dataclass(frozen=True)
+@frozen
 class Address:
     """All that connecting takes. It holds no secret, and is stored with each job."""
 
@@ -93,7 +94,7 @@ class Address:
         return replace(self, backend=overlaid(self.backend, settings))
 
 
-@dataclass(frozen=True)
+@frozen
 class Cluster:
     """A profile, with every layer of settings applied."""
 

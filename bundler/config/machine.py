@@ -5,9 +5,10 @@ from __future__ import annotations
 import platform
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 
 _SYSTEMS = {"linux": "linux", "darwin": "macos", "macos": "macos", "macosx": "macos"}
 _PROCESSORS = {
@@ -21,7 +22,7 @@ OLDEST_PYTHON = (3, 9)
 PLATFORMS = ("linux-x86_64", "linux-aarch64", "macos-aarch64", "macos-x86_64")
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """The Python version and platform that a bundle is pinned for."""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundler.config.files import is_shared_folder, read_toml, read_variables
 from bundler.config.options import Option, layered
 
@@ -24,7 +25,7 @@ _ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _OTHER_TABLES = ("cluster", "clusters", "check", "format")
 
 
-@dataclass(frozen=True)
+@frozen
 class Content:
     """What goes into a bundle beyond what the scan finds: the CONTENT flags."""
 
@@ -62,7 +63,7 @@ class Content:
         return layered(self, base)
 
 
-@dataclass(frozen=True)
+@frozen
 class Project:
     """The user's project, as seen from the folder that they work in."""
 

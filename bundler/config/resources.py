@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.config.options import Option, layered, options_of, with_texts_split
 from bundler.config.project import read_table
 from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_signal, parse_time
@@ -18,7 +19,7 @@ USUAL_IDLE_TIME = "15m"  # After which a hold with no work ends.
 _GPUS = re.compile(r"gpu(?::([\w.+-]*[^\d:][\w.+-]*|\d+(?=:)))?(?::(\d+))?")
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     """None leaves a choice to the site. CPUs, GPUs and memory count per node."""
 

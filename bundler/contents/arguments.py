@@ -8,12 +8,13 @@ import reprlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import PurePath
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Argument, Entry, Parameter
+from bundle_runner.frozen import frozen
 from bundler.project.secrets import find_secrets
 from bundler.serialize import Arguments
 
@@ -25,7 +26,7 @@ _MOST_SPELLED_ITEMS, _LONGEST_SPELLED_TEXT = 1000, 4096
 _WANTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "Path": "a path"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     """The arguments of one call, as they were given."""
 

@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +27,7 @@ from bundle_runner.formats.manifest import (
     Global,
     Manifest,
 )
+from bundle_runner.frozen import frozen
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
@@ -59,7 +60,7 @@ _PLACES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     """What is to be bundled, and from which project and environment."""
 
@@ -91,7 +92,7 @@ class Code:
         return _new_packer(self.open_workspace())
 
 
-@dataclass(frozen=True)
+@frozen
 class ForJob:
     """What a build knows of the job that it is for. A bundle that is kept as a file has none."""
 

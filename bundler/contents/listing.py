@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import RUNNER, Manifest, Member
+from bundle_runner.frozen import frozen
 from bundler.serialize import Origin
 
 Chunks = Iterable[bytes | memoryview]
@@ -19,7 +20,7 @@ ListedFiles = Iterable[tuple[Member, Chunks]]
 CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Payload:
     """One file of a listing, in memory or on disk."""
 
@@ -51,7 +52,7 @@ class Payload:
             raise BundleError(f"{self.content} changed while it was being packed", "build again")
 
 
-@dataclass(frozen=True)
+@frozen
 class GitState:
     """The commit that a job came from. It stays out of the bundle, which is reproducible."""
 
@@ -59,7 +60,7 @@ class GitState:
     is_dirty: bool  # A tracked file differs from the commit, or bundled code is not in it.
 
 
-@dataclass(frozen=True)
+@frozen
 class Provenance:
     """What a job needs to know of the build, and a bundle's file does not keep."""
 

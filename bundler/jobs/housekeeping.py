@@ -9,11 +9,11 @@ import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MANIFEST
+from bundle_runner.frozen import frozen
 from bundler.contents.validation import MOST_MANIFEST_BYTES
 from bundler.transfer.send import Places
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
@@ -95,7 +95,7 @@ def _time_on_host(store: Store, places: Places) -> float:
     return store.matching(places.root, _CLOCK)[0].modified / 1e9
 
 
-@dataclass(frozen=True)
+@frozen
 class _Run:
     folder: str
     changed: float

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
+from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.config.files import state_folder
 from bundler.config.resources import Resources
@@ -15,7 +16,7 @@ from bundler.contents.listing import GitState
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Work:
     """What a job does with its bundle. With nothing set, it runs the bundle's entry once."""
 
@@ -49,14 +50,14 @@ class Work:
         return rundir.JUPYTER_RUNNER in self.command
 
 
-@dataclass(frozen=True)
+@frozen
 class Submission:
     name: str
     array: rundir.Array
     ticket: str | None = None  # The scheduler's id.
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """All that is needed to find a job again."""
 

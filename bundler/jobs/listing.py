@@ -5,13 +5,13 @@ from __future__ import annotations
 import fnmatch
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import get_args
 
 from bundle_runner.errors import BundleError, suggest, warn
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.config.project import Project
 from bundler.config.units import parse_time
@@ -20,7 +20,7 @@ from bundler.jobs.poller import observe
 from bundler.jobs.status import Status
 
 
-@dataclass(frozen=True)
+@frozen
 class JobFilter:
     name: str | None = None  # A glob for a job's name or its entry.
     states: tuple[str, ...] = ()

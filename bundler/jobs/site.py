@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from bundle_runner.errors import BundleError, HostError, suggest
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend, Credentials
 from bundler.backends.registry import ASSUMED, backend_named, connect
 from bundler.config.clusters import Address, Cluster, find_cluster, known_clusters, variable_prefix
@@ -16,7 +17,7 @@ from bundler.transfer.send import Places
 from bundler.transport.base import Host, UnknownHost
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """Making one contacts nothing. Once its host is used, the login lasts as long as it does."""
 

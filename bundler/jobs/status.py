@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, JobError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure, Outcome, Started, Usage
+from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Report
 
 GONE = Report("lost", "the scheduler no longer knows it")
@@ -23,7 +24,7 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Status:
     """The state of a job or a call, with what is known of why."""
 
@@ -44,7 +45,7 @@ class Status:
         return cls(outcome.state, detail, "", outcome.failure, outcome.seconds, outcome.usage)
 
 
-@dataclass(frozen=True)
+@frozen
 class Traces:
     """What a task has left in the run directory."""
 

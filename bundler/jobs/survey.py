@@ -6,11 +6,12 @@ import posixpath
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import get_args
 
 from packaging.version import InvalidVersion, Version
 
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.queue import JobQueue
 from bundler.backends.registry import backend_named, detect
@@ -34,7 +35,7 @@ python3 -m pip download -q --no-deps --retries 0 --timeout 5 -d "$folder" dill \
 rm -r "$folder" """
 
 
-@dataclass(frozen=True)
+@frozen
 class Survey:
     """What `cluster add` finds out about a site."""
 

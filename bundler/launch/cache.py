@@ -8,12 +8,12 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION
+from bundle_runner.frozen import frozen
 from bundler.config.files import state_folder
 from bundler.config.resources import flag_of
 from bundler.config.units import describe_notice
@@ -53,7 +53,7 @@ _IGNORED_FIELDS = (
 _TASK_INDEX = b"task_index"
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheKey:
     """What a job was given: all that its calls share, and then what each has by itself."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.frozen import frozen
 from bundler.backends.capacity import refuse_impossible
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
@@ -30,7 +30,7 @@ def hello():
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class Check:
     """How one step of `cluster doctor` went."""
 

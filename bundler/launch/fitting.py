@@ -5,10 +5,11 @@ from __future__ import annotations
 import bisect
 import time
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.capacity import (
     doubt_default,
@@ -36,7 +37,7 @@ MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
 _LONGEST_PAUSE = 30.0
 
 
-@dataclass(frozen=True)
+@frozen
 class FittedJob:
     """A job as this host will get it."""
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
+from bundle_runner.frozen import frozen
 from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster
 from bundler.config.project import Content, Project, read_table
 from bundler.config.resources import Resources, read_resources
@@ -20,7 +21,7 @@ from bundler.launch.request import Request, cluster_of_hold
 Options = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class PeerCluster:
     """In place of a cluster's name, for the peers' APIs, which describe theirs in code."""
 

@@ -8,13 +8,14 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, DataSet, Manifest
+from bundle_runner.frozen import frozen
 from bundle_runner.scripts.data_store import FILES
 from bundler.backends.scheduler import Capabilities, Dependency, Scheduler, Task
 from bundler.config.clusters import LOCAL, Cluster
@@ -33,7 +34,7 @@ _RENTED_PLATFORM = "linux-x86_64"
 _LONGEST_TITLE = 40
 
 
-@dataclass(frozen=True)
+@frozen
 class Round:
     """The first submission of a run, or a retry of some of its tasks."""
 
@@ -43,7 +44,7 @@ class Round:
     array_size: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Shipment:
     """What one submission sends to the host, and where."""
 

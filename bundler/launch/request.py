@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.registry import backend_named
 from bundler.config.clusters import Cluster
@@ -34,7 +35,7 @@ class Prerequisite(NamedTuple):
     gives_files: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Orders:
     """What the calls of a map are given."""
 
@@ -42,7 +43,7 @@ class Orders:
     may_repack: bool = False  # The user has not said how many calls a job is to make.
 
 
-@dataclass(frozen=True)
+@frozen
 class Terminal:
     """How the process that submits a job stays connected to it."""
 
@@ -51,7 +52,7 @@ class Terminal:
     shows_output: bool = False  # The job's output is printed as it comes.
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """All that a front end says of a job."""
 
@@ -113,7 +114,7 @@ class Request:
         return replace(self.with_code(content=content), bundle=None)
 
 
-@dataclass(frozen=True)
+@frozen
 class RunInputs:
     """What a job's run directory gets beside its bundle."""
 
@@ -125,7 +126,7 @@ class RunInputs:
     guard_table: bytes = b""
 
 
-@dataclass(frozen=True)
+@frozen
 class JobDescription:
     """A job with everything resolved that takes no login."""
 

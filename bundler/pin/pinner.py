@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.absent import cover_absent_imports, hidden_requirements
 from bundler.pin.closure import Closure, note_dropped, optional_pins, public_url
@@ -32,7 +33,7 @@ TESTED_RAY = "2.61.0"
 LAST_RAY_FOR_3_9 = "2.51.2"
 
 
-@dataclass(frozen=True)
+@frozen
 class Pins:
     """A bundle's exact requirements, and the indexes and wheels that supply them."""
 

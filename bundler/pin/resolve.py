@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import NEWEST_GLIBC, this_machine
 from bundler.pin.closure import Closure
@@ -19,7 +20,7 @@ from bundler.scan.graph import GraphNode
 from bundler.scan.package_sources import PackageSources
 
 
-@dataclass(frozen=True)
+@frozen
 class PinRequest:
     """What must be pinned, and where to look for it."""
 

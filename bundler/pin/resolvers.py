@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import cache_folder
 from bundler.config.machine import NEWEST_GLIBC, Machine
@@ -27,7 +28,7 @@ class NoIndex(BundleError):
     """No index answered."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Query:
     """Requirements to resolve for a target machine."""
 

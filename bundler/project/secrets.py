@@ -6,8 +6,9 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+from bundle_runner.frozen import frozen
 
 LARGEST_SEARCHED_TEXT = 4 << 20  # For a search that is `thorough`.
 _OVERLAP = 512
@@ -76,7 +77,7 @@ def _is_real_password(match: re.Match[bytes]) -> bool:
     return len(bare) >= 6 and not (_PASSWORD_WORDS.search(password) or _SAMPLE_HOST.search(host))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Kind:
     what: str
     pattern: bytes  # It starts with a literal, which makes the search fast enough for gigabytes.

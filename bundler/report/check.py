@@ -6,7 +6,6 @@ import fnmatch
 import pickletools
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -15,6 +14,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import FORMAT, SOURCES, Manifest, Member, Notice
+from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
@@ -44,7 +44,7 @@ _TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "UNICODE"}
 _IMPORTER = "bundle_runner.revive.imported"
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckPolicy:
     """`[tool.bundle.check]`. Lists of names take `*` as a wildcard."""
 

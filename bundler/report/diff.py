@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, TypeVar
 
 from bundle_runner.formats.manifest import SOURCES, CondaPin, Pin
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.conda import CONDA_FORGE
 from bundler.config.units import printable, show_size
 from bundler.contents.reader import BundleFile, members
@@ -25,7 +26,7 @@ _LARGEST_PATCHED = 1 << 20
 _SIGNS = {"added": "+", "removed": "-", "changed": "~"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     section: Section
     kind: Literal["added", "removed", "changed"]
@@ -39,7 +40,7 @@ class Change:
         return " → ".join(filter(None, (self.before, self.after)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     same: bool
     rebuilds_venv: bool

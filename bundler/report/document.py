@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import (
     RUNNER,
@@ -18,9 +16,10 @@ from bundle_runner.formats.manifest import (
     Notice,
     Pin,
 )
+from bundle_runner.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class ListedSource:
     path: str
     place: str
@@ -29,7 +28,7 @@ class ListedSource:
     sha256: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Identities:
     code: str
     environment: str
@@ -37,7 +36,7 @@ class Identities:
     runner: str
 
 
-@dataclass(frozen=True)
+@frozen
 class InspectDocument:
     """A bundle's description, as `inspect --json` prints it."""
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Edge, canonical_name
+from bundle_runner.frozen import frozen
 from bundler.config.units import located, printable
 from bundler.report.document import InspectDocument
 from bundler.scan.graph import GraphNode, chain_to, read_edges, target_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Explanation:
     name: str
     included: bool

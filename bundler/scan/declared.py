@@ -7,7 +7,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.config.monorepo import Table, workspace_root
@@ -44,7 +45,7 @@ class Declaration(NamedTuple):
         return canonicalize_name(self.requirement.name)
 
 
-@dataclass(frozen=True)
+@frozen
 class Declared:
     """The requirements and versions that the project and the command line name."""
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import DESCRIPTIONS, LIBRARIES, Extension
+from bundle_runner.frozen import frozen
 from bundler.config.files import read_toml
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.project.secrets import token_in_file
@@ -45,7 +45,7 @@ _USABLE_SETUPTOOLS = "setuptools>=70.1"  # The copy that seeds a venv may not ru
 _KNOWN_HELPERS = ("Cython", "numpy", "pybind11")  # Their modules and distributions are named alike.
 
 
-@dataclass(frozen=True)
+@frozen
 class HostBuild:
     """One package that the host is to compile, in place of the files that were compiled here."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.formats.manifest import LIBRARIES, PROGRAMS, Source
+from bundle_runner.frozen import frozen
 from bundler.scan.data.configs import is_config
 from bundler.scan.workspace import Workspace
 
@@ -23,7 +23,7 @@ class Home(NamedTuple):
     prefix: str
 
 
-@dataclass(frozen=True)
+@frozen
 class BundledFile:
     """One file that travels."""
 
@@ -34,7 +34,7 @@ class BundledFile:
     is_program: bool = False  # For one that has no file to tell.
 
 
-@dataclass(frozen=True)
+@frozen
 class SearchPath:
     """Which folders the job's Python is told to search."""
 
@@ -45,7 +45,7 @@ class SearchPath:
     is_for_command: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """Where each file lies in the bundle and in the job's working folder."""
 

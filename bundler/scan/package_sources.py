@@ -6,7 +6,6 @@ import fnmatch
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from string import Template
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
@@ -14,6 +13,7 @@ from urllib.parse import quote, urlsplit, urlunsplit
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import read_toml
 from bundler.config.monorepo import Table, local_packages, table_at, workspace_root
@@ -32,7 +32,7 @@ class _Source(NamedTuple):
     is_conditional: bool = False  # It holds only for an extra or a group.
 
 
-@dataclass(frozen=True)
+@frozen
 class PackageSources:
     """Addresses have no credentials, except those that `for_asking` gives."""
 

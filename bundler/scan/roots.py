@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 from bundle_runner.formats.manifest import LIBRARIES, Entry
+from bundle_runner.frozen import frozen
 from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
 from bundler.scan.findings import Site
@@ -20,7 +21,7 @@ from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragment:
     """The parts of a script or of a notebook's cell that the function uses."""
 
@@ -30,7 +31,7 @@ class Fragment:
     lines: frozenset[int]  # Those that can run in the job.
 
 
-@dataclass(frozen=True)
+@frozen
 class Extras:
     """What the job needs, beyond what the entry's source shows."""
 

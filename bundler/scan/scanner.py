@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.formats.manifest import (
@@ -14,6 +14,7 @@ from bundle_runner.formats.manifest import (
     SureImport,
     Variable,
 )
+from bundle_runner.frozen import frozen
 from bundler.scan import host_needs
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
@@ -40,7 +41,7 @@ from bundler.scan.widening.widen import reason_to_widen, widen, widening_trigger
 from bundler.scan.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@frozen
 class UsedDistributions:
     """Those that the code imports, and signs of others that they load."""
 
@@ -48,13 +49,13 @@ class UsedDistributions:
     signs: dict[str, UseSite]  # Of dependencies that no import shows.
 
 
-@dataclass(frozen=True)
+@frozen
 class Widening:
     reason: str
     file_count: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Scan:
     """All that a scan found: the files, the distributions, and what the host must have."""
 

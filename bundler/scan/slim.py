@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from bundle_runner.formats.manifest import Entry
+from bundle_runner.frozen import frozen
 from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -77,7 +77,7 @@ def _importer(walk: Walk, module: Module) -> UseSite | None:
     return next((site for site in sites if site.file and site.node != node), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice:
     source: bytes  # With blank lines where statements were, so that tracebacks stay right.
     unused_imports: tuple[Import, ...]  # Left out, and read by nothing: perhaps there for effect.

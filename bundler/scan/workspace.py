@@ -8,11 +8,12 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
 from bundler.config.monorepo import local_packages
@@ -26,7 +27,7 @@ from bundler.scan.source.parser import Parser
 OWN_PYTHON = "your venv"  # As `python_origin`, where nothing names a version.
 
 
-@dataclass(frozen=True)
+@frozen
 class Workspace:
     """A project, its environment and the target, with the means to find and read its files."""
 

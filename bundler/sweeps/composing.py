@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest, warn
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers.points import leaves
 from bundler.config.files import read_text
 from bundler.config.project import Project
@@ -17,7 +17,7 @@ from bundler.sweeps.documents import ConfigDocument, read_document
 from bundler.sweeps.study import Setting, Study
 
 
-@dataclass(frozen=True)
+@frozen
 class ComposedConfig:
     values: dict[str, Any]
     hydra: dict[str, Any] | None = None  # Hydra's own settings, if Hydra composed it.

@@ -7,10 +7,11 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import SOURCES, Manifest
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.project import Project
 from bundler.jobs.finding import adopt_jobs
@@ -21,7 +22,7 @@ from bundler.sweeps.study import Study
 from bundler.transport.base import Host, Span, Store, Upload
 
 
-@dataclass(frozen=True)
+@frozen
 class PointLabel:
     """A folder's `point.json`: which config it belongs to, and which code it was given."""
 

@@ -7,13 +7,13 @@ import math
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.files import state_folder
 from bundler.jobs import job_records
@@ -31,13 +31,13 @@ from bundler.transport.threads import until
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class PointRecord:
     folder: str
     parameters: str  # As JSON.
 
 
-@dataclass(frozen=True)
+@frozen
 class SweepRecord:
     """What this machine stores about a sweep that it submitted."""
 

@@ -8,12 +8,13 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
 from bundle_runner.wrappers.tuning import Search
 from bundler.config.project import Project, read_table
@@ -34,7 +35,7 @@ _DOMAINS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class PlannedPoint:
     """A point, with its columns in the table and the resources that it asks for."""
 

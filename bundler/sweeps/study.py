@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.frozen import frozen
 from bundler.config.project import Project
 from bundler.sweeps.commands import read_command
 from bundler.sweeps.documents import (
@@ -45,7 +46,7 @@ class Setting(NamedTuple):
     place: KeyPath
 
 
-@dataclass(frozen=True)
+@frozen
 class StudyRun:
     """An entry of `runs`, merged with the keys at the top of the file."""
 
@@ -60,7 +61,7 @@ class StudyRun:
     tune: Setting | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Study:
     """The contents of a sweep's file, after the command line's overrides."""
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Manifest, canonical_name
+from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.project import Project
 from bundler.project.inventory import TOOLS_OWN, is_environment
@@ -25,7 +25,7 @@ from bundler.trace.running import TracedUsage
 _FEW = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Missed:
     """What a traced run used, and the bundle lacks."""
 

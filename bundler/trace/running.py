@@ -11,10 +11,10 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.formats.manifest import CALL, RUNNER
+from bundle_runner.frozen import frozen
 from bundle_runner.system.processes import process_group
 from bundler.contents.listing import Contents
 from bundler.scan.workspace import Workspace
@@ -30,7 +30,7 @@ invoke(imported(module, qualname, kind == "method"), load(arguments))
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class TracedUsage:
     """The files and programs that a traced run used."""
 

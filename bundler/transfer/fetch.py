@@ -6,13 +6,14 @@ import filecmp
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundler.config.files import state_folder
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Span, Store
@@ -23,7 +24,7 @@ _BATCH_BYTES = 16 << 20
 Verdict = Literal["fetched", "current", "kept"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Pulled:
     """For each file that was fetched: its size and time there, then its size and time here."""
 

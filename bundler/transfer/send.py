@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import DataSet, Member
+from bundle_runner.frozen import frozen
 from bundler.config.units import counted, show_size
 from bundler.contents.listing import Chunks, ListedFiles
 from bundler.transport.base import FileInfo, Store, Upload
@@ -16,7 +17,7 @@ _WORTH_RESUMING = 4 << 20
 OnSent = Callable[[int, int], None]  # Is told the bytes sent so far, and the total.
 
 
-@dataclass(frozen=True)
+@frozen
 class Places:
     """The folders that a cluster's profile names, as the host has resolved them."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from bundle_runner.errors import HostError
+from bundle_runner.frozen import frozen
 from bundler.contents.validation import is_inside
 
 
@@ -28,7 +28,7 @@ class UnknownHost(Unreachable):
     """The name may be a cluster's, mistyped."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Command:
     """A program to run on a host, with no shell."""
 
@@ -90,7 +90,7 @@ class FileInfo(NamedTuple):
         return folder / self.path
 
 
-@dataclass(frozen=True)
+@frozen
 class HostFacts:
     """What a host says of itself on connecting."""
 

@@ -5,7 +5,6 @@ standard library until it is inside the job's venv. It also defines the stored f
 laptop's side imports from here.
 """
 
-
 import os
 import sys
 

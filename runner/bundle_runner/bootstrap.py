@@ -29,8 +29,6 @@ def link_unzipped(archive: str) -> None:
     os.symlink(target, archive + ".d")
 
 
-
-
 def start() -> None:
     if sys.version_info < OLDEST:
         for minor in range(OLDEST[1], 30):

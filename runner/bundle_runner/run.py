@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import RUNNER, Manifest, canonical_name, parse_manifest
 from bundle_runner.formats.records import T
+from bundle_runner.frozen import frozen
 from bundle_runner.system.shared_files import read_if_listed
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """A run directory with its spec and manifest, and the task that this process serves."""
 

@@ -6,9 +6,9 @@ import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
+from bundle_runner.frozen import frozen
 from bundler.api.executor.futures import Future, Need, PendingCall
 from bundler.config.resources import Resources
 from bundler.contents.reader import BundleFile
@@ -24,13 +24,13 @@ from bundler.serialize.packing import Gathered
 Function = Callable[..., object]
 
 
-@dataclass(frozen=True)
+@frozen
 class CachedBundle:
     bundle: BundleFile
     covers: frozenset[object]
 
 
-@dataclass(frozen=True)
+@frozen
 class _CachedFunction:
     """A plain function's pickle, which serves until a global changes or arguments bring more."""
 

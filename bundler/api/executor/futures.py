@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundle_runner.values.standard_types import Unpicklable
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
@@ -50,7 +51,7 @@ class Future(concurrent.futures.Future[R]):
         return is_cancelled
 
 
-@dataclass(frozen=True)
+@frozen
 class Need:
     """What a bundle must hold, with marks that tell cheaply whether one does."""
 

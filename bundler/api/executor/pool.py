@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.api.executor.bundle_cache import BundleCache, CachedBundle
 from bundler.api.executor.futures import PendingCall, as_broken
 from bundler.api.executor.worker import Worker
@@ -83,7 +84,7 @@ class Queues:
             self.arrivals.popleft()
 
 
-@dataclass(frozen=True)
+@frozen
 class Policy:
     max_workers: int
     min_workers: int

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Credentials, Rental
 from bundler.backends.huggingface.hub import Hub
 from bundler.backends.huggingface.jobs import HubHost, HubQueue, flavors
@@ -19,7 +19,7 @@ from bundler.transport.base import Host
 _NAME = r"\w[\w.-]*"
 
 
-@dataclass(frozen=True)
+@frozen
 class HuggingFaceSettings:
     flavor: str | None = None  # Otherwise the cheapest that has the job's resources.
     namespace: str | None = None  # Who pays: the token's user, or one of their organizations.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.batch.host import HostScheduler
 from bundler.backends.rented import in_turns
 from bundler.backends.scheduler import (
@@ -39,7 +40,7 @@ _STATES: dict[str, rundir.State] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Flavor:
     name: str
     cpus: int

@@ -6,10 +6,10 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from bundle_runner.errors import HostError
+from bundle_runner.frozen import frozen
 from bundler.transport.agent import Agent
 from bundler.transport.base import Pipe, Reply
 from bundler.transport.processes import ProcessPipe
@@ -17,7 +17,7 @@ from bundler.transport.processes import ProcessPipe
 ENTER = "@pod"  # With a pod's host name, it starts a command that is to run in that pod.
 
 
-@dataclass(frozen=True)
+@frozen
 class LocalCommand:
     """Runs on this machine. It has no receipt, since a cluster takes each name only once."""
 

@@ -7,10 +7,11 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Rental, tell
 from bundler.backends.copying import copy_folder
 from bundler.backends.kubernetes.kubectl import LocalCommand, find_program, run_here
@@ -34,7 +35,7 @@ AZURE_CLASS: Object = {
 _ABSENT = re.compile(r"ResourceNotFound|No cluster found|code=404")
 
 
-@dataclass(frozen=True)
+@frozen
 class Commands:
     find: tuple[str, ...]
     create: tuple[str, ...]

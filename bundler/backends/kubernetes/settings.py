@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import posixpath
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.config.units import parse_mem, parse_time
 
 _NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
@@ -22,7 +23,7 @@ def check_name(key: str, name: str | None) -> None:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class PodSettings:
     """What every back end that runs pods is told."""
 
@@ -55,7 +56,7 @@ class PodSettings:
         return {self.volume: self.mount, **self.volumes}
 
 
-@dataclass(frozen=True)
+@frozen
 class NewCluster:
     """A cluster that the provider's own tool makes."""
 
@@ -91,7 +92,7 @@ class NewCluster:
             )
 
 
-@dataclass(frozen=True)
+@frozen
 class KubernetesSettings(PodSettings):
     storage_class: str | None = None  # With it, the claim is made if it is missing.
     volume_size: str = "100G"

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, HostError, quoted, suggest
+from bundle_runner.frozen import frozen
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import ENTER, LocalCommand
 from bundler.backends.kubernetes.scheduler import SILENCE
@@ -53,7 +53,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _STANDING_ALONE = ("{name}", "{options}", "{command}")  # A flag before one of these is not its own.
 
 
-@dataclass(frozen=True)
+@frozen
 class RunaiSettings(PodSettings):
     project: str = ""
     node_pools: tuple[str, ...] = ()  # In order of preference.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Credentials, Rental, tell
 from bundler.backends.rented import RentingBackend, ask_consent
 from bundler.backends.skypilot.machine import RentedMachine
@@ -34,7 +35,7 @@ _AWAIT_NODES = f"""until [ "$(ls {STATE_FOLDER} 2>/dev/null | grep -c ^ready-)" 
 done"""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Rented:
     cluster: str  # As SkyPilot knows it.
     has_gpus: bool

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.frozen import frozen
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 
@@ -19,7 +19,7 @@ _CHOSEN = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class SkyPilotSettings:
     provider: Literal["aws", "gcp", "azure", "lambda"]
     instance_type: str | None = None  # Otherwise the cheapest that has the job's resources.
@@ -69,7 +69,7 @@ class SkyPilotSettings:
         return -(-parse_time(self.idle) // 60)
 
 
-@dataclass(frozen=True)
+@frozen
 class Quote:
     place: str
     instance: str

@@ -11,12 +11,13 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from http.client import HTTPException
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.frozen import frozen
 from bundle_runner.scripts.agent import UNANSWERED
 from bundler.backends.scheduler import Report, SchedulerJobId, marker_of
 from bundler.backends.slurm_rest.payloads import NEWEST, OLDEST, Description, Dialect, payload
@@ -187,7 +188,7 @@ def _explained(error: BundleError) -> str:
     return f"{error.message}; {error.hint}" if error.hint else error.message
 
 
-@dataclass(frozen=True)
+@frozen
 class Token:
     text: str = field(repr=False)
     origin: str

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.frozen import frozen
 from bundle_runner.supervision.stopping import parse_clock
 from bundler.config.units import parse_mem, parse_time
 
@@ -16,13 +17,13 @@ OLDEST, NEWEST = 38, 46  # The N of v0.0.N.
 Fields = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@frozen
 class Dialect:
     version: int = NEWEST
     release: tuple[int, int] = (99, 0)  # Slurm's own, which serves several versions.
 
 
-@dataclass(frozen=True)
+@frozen
 class Description:
     """A job. Over REST, nothing reads a script's #SBATCH lines."""
 

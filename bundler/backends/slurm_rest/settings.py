@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 from urllib.parse import urlsplit
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundler.backends.slurm_rest.payloads import OLDEST, Description, Dialect, payload
 from bundler.config.clusters import Address
 from bundler.config.units import parse_time
@@ -20,7 +21,7 @@ _ONLY_FOR: dict[Files, tuple[str, ...]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class SlurmRestSettings:
     url: str | None = None
     user: str | None = None

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
@@ -23,6 +23,7 @@ from rattler.package_streaming import PackageArchive, download_to_path
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import CondaPin
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import cache_folder
@@ -40,7 +41,7 @@ class Unsolvable(BundleError):
     """The channels answered, and do not have what was asked for."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaQuery:
     """Packages to solve for a target machine."""
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin
+from bundle_runner.frozen import frozen
 from bundler.config.machine import Machine
 from bundler.scan.findings import Findings
 from bundler.scan.modules.conda import CondaPackage
 from bundler.scan.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaChoice:
     """Empty for a bundle that needs no conda."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, quoted
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
@@ -24,7 +25,7 @@ _OTHER_SOURCE = re.compile(r"(-[if]|--(extra-)?index-url|--find-links|(-e +)?[\w
 _DEFAULTS = ("https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r")
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaFile:
     """What a project's file says of its environment on one platform."""
 

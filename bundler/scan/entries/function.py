@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry, Parameter
+from bundle_runner.frozen import frozen
 from bundler.scan.modules.finder import Module
 from bundler.scan.source.patterns import absolute
 from bundler.scan.source.statements import Definition, Effect, Outline
@@ -18,7 +19,7 @@ _FORMS = "name it as mod:func, pkg.mod:Class.method or path/to/file.py:func"
 _MOST_REEXPORTS = 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """A function as the user names it: its module, and its qualified name there."""
 

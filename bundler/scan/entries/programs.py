@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from bundle_runner.frozen import frozen
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Facts, Necessity
@@ -38,7 +38,7 @@ _PYTHON_LAUNCHERS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Invocation:
     words: tuple[str, ...]  # With a GAP wherever a part is computed.
     site: UseSite
@@ -68,19 +68,19 @@ def place_of(text: str, cwd: Path) -> Path | None:
     return Path(os.path.normpath(cwd / text.removeprefix(ANCHOR)))
 
 
-@dataclass(frozen=True)
+@frozen
 class Script:
     file: Path
 
 
-@dataclass(frozen=True)
+@frozen
 class MainModule:
     """After `python -m`."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@frozen
 class InlineCode:
     """After `python -c`, behind a console script, or in a notebook's cells."""
 
@@ -88,7 +88,7 @@ class InlineCode:
     file: Path  # Where its problems are said to be. Only a notebook's exists.
 
 
-@dataclass(frozen=True)
+@frozen
 class PythonProgram:
     code: Script | MainModule | InlineCode
     site: UseSite

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import without_credentials
 
 _IN_SITE_PACKAGES = re.compile(r"(?:lib/python[^/]*/)?site-packages/([^/]+)")
 _TOKEN = re.compile(r"(://[^/]+)/t/[^/]+")
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaPackage:
     """A package as its channel describes it, and what it installs if that is known."""
 

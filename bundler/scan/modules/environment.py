@@ -8,10 +8,11 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, quoted
+from bundle_runner.frozen import frozen
 from bundler.config.machine import Machine, platform_name
 from bundler.config.monorepo import workspace_root
 from bundler.config.project import Project
@@ -43,7 +44,7 @@ _REMOVED_IN = {
 _ADDED_IN = {(3, 11): "tomllib", (3, 14): "annotationlib compression", (3, 15): "profiling"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Environment:
     """A Python interpreter on this machine, and the folders that it imports from."""
 

@@ -8,10 +8,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bundle_runner.frozen import frozen
 from bundler.scan.modules.installed import Distribution, Installed
 
 EXTENSIONS = (".so", ".pyd")
@@ -24,7 +24,7 @@ _Listing = dict[str, dict[str, os.DirEntry[str]]]  # By stem, and then by name.
 Kind = Literal["provided", "source", "extension", "namespace", "installed"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Module:
     name: str
     kind: Kind  # provided: by the standard library or the runner.

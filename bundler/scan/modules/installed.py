@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from bundle_runner.frozen import frozen
 from bundler.scan.modules.conda import CondaPackage, conda_prefix_of
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _SITE_NAMES = ("site-packages", "dist-packages")
 _NEEDS_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 
 
-@dataclass(frozen=True)
+@frozen
 class Distribution:
     """One that is installed in the project's environment."""
 
@@ -167,7 +168,7 @@ class Distribution:
         return self._metadata.metadata
 
 
-@dataclass(frozen=True)
+@frozen
 class BareCondaPackage(Distribution):
     """A conda package with no Python metadata: a program, or modules that were simply copied."""
 

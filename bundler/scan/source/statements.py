@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 from bundle_runner.formats.manifest import Parameter
+from bundle_runner.frozen import frozen
 
 _PLAIN_TYPES = ("str", "bool", "int", "float", "Path")
 
@@ -22,7 +22,7 @@ class Effect(IntEnum):
     ANY = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Statement:
     lines: range
     binds: frozenset[str]
@@ -32,7 +32,7 @@ class Statement:
     is_marked: bool  # For the linter, as people do with an import made for its effect.
 
 
-@dataclass(frozen=True)
+@frozen
 class Definition:
     lines: range
     reads: frozenset[str]
@@ -44,7 +44,7 @@ class Definition:
     options: tuple[tuple[str, str], ...]  # A decorator's dotted name, and one of its keywords.
 
 
-@dataclass(frozen=True)
+@frozen
 class Outline:
     statements: tuple[Statement, ...]
     definitions: dict[str, Definition]  # By qualified name.

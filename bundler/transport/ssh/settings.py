@@ -7,16 +7,16 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
 
 from bundle_runner.errors import BundleError, quoted
+from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.transport.processes import ssh_flags
 
 _DEFAULT_KEYS = ("~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa")
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     host: str
     port: int

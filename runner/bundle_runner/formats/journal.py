@@ -9,12 +9,12 @@ import base64
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
 from bundle_runner.errors import is_disk_full
 from bundle_runner.formats import records, rundir
+from bundle_runner.frozen import frozen
 from bundle_runner.system.shared_files import is_listed, names_in
 
 RESULT_PREFIX = "result-"  # In the task's folder: the pickles that are too large for a line.
@@ -22,7 +22,7 @@ MOST_INLINE_BYTES = 64 << 10
 INITIALIZER = -1  # In place of a call's number: it is made in each new process, before the rest.
 
 
-@dataclass(frozen=True)
+@frozen
 class Order:
     """A line of the inbox. The function's pickle follows it, and then the arguments'."""
 
@@ -41,14 +41,14 @@ class Order:
 CLOSING = Order(None).line()
 
 
-@dataclass(frozen=True)
+@frozen
 class LogRecord:
     logger: str
     level: int
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class JournalEntry:
     """One change in the state of one call."""
 
@@ -128,7 +128,7 @@ class Journal:
                     raise
 
 
-@dataclass(frozen=True)
+@frozen
 class Parcel:
     """An order, with the places in the inbox of its two pickles."""
 

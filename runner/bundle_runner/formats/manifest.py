@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Literal, Optional
 
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 
 # A bundle has the first format that can hold it, so that earlier releases can ship it.
 FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
@@ -32,7 +33,7 @@ PROGRAMS = f"{LIBRARIES}/bin"
 DESCRIPTIONS = r"(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE)[^/]*"
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter:
     """One parameter of the entry function."""
 
@@ -44,7 +45,7 @@ class Parameter:
     takes_none: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """The function or command that a bundle runs."""
 
@@ -67,7 +68,7 @@ class Entry:
         return "" if self.command else self.name.partition(":")[2]
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     """One file in the archive."""
 
@@ -77,7 +78,7 @@ class Member:
     executable: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """A file of the project, and where the job finds it."""
 
@@ -86,7 +87,7 @@ class Source:
     module: Optional[str] = None  # None for data.
 
 
-@dataclass(frozen=True)
+@frozen
 class Pin:
     """One distribution at an exact version."""
 
@@ -110,7 +111,7 @@ class Pin:
         return self.spec + "".join(f" \\\n    --hash={digest}" for digest in self.hashes)
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaPin:
     """One file of a conda channel."""
 
@@ -135,7 +136,7 @@ class CondaPin:
         return self.url.rpartition("/")[2]
 
 
-@dataclass(frozen=True)
+@frozen
 class Extension:
     """A package's compiled modules, which the host builds from the bundle's sources."""
 
@@ -147,7 +148,7 @@ class Extension:
     modules: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Runtime:
     """What the runner adds to the requirements: `always`, and `ray` for a job that starts it."""
 
@@ -158,7 +159,7 @@ class Runtime:
     ray_complete: bool = True
 
 
-@dataclass(frozen=True)
+@frozen
 class Argument:
     """A stored argument, as it is shown to a reader."""
 
@@ -166,7 +167,7 @@ class Argument:
     summary: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Global:
     """One that the function reads, and where the job gets its value."""
 
@@ -174,7 +175,7 @@ class Global:
     value: Literal["sent", "imported"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Edge:
     """One reason. Nodes read `kind:name`; the kinds are entry, module, file, code and dist."""
 
@@ -185,7 +186,7 @@ class Edge:
     line: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Notice:
     """A warning or a note of the build."""
 
@@ -197,7 +198,7 @@ class Notice:
     minor: bool = False  # A note with a warning's code: the job is unlikely to differ for it.
 
 
-@dataclass(frozen=True)
+@frozen
 class SureImport:
     """An import from outside the project, which the entry is sure to make."""
 
@@ -208,7 +209,7 @@ class SureImport:
     after_setup: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class HostProgram:
     """One that the entry is sure to start, and that the bundle does not hold."""
 
@@ -216,7 +217,7 @@ class HostProgram:
     where: str
 
 
-@dataclass(frozen=True)
+@frozen
 class HostInput:
     """A path outside the project that the job reads, and that existed where it was built."""
 
@@ -225,7 +226,7 @@ class HostInput:
     where: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Variable:
     """An environment variable that the bundle reads. Its value belongs to each job."""
 
@@ -234,7 +235,7 @@ class Variable:
     dotenv: Optional[str] = None  # The place of the file that the code loads it from.
 
 
-@dataclass(frozen=True)
+@frozen
 class DataSet:
     """A file or folder that the host keeps by its content, and that the bundle only names."""
 
@@ -247,7 +248,7 @@ class DataSet:
     has_times: bool = False  # Its files keep the times that they had, which its digest covers.
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     """All that is known of a bundle without reading its other files."""
 

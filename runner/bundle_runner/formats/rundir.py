@@ -7,13 +7,14 @@ with one call. Where calls are many, a task reads them from an inbox and answers
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Literal, Optional
 
 from bundle_runner.errors import EXIT_FUNCTION_FAILED, EXIT_INFRASTRUCTURE
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST
+from bundle_runner.frozen import frozen
 
 FORMAT = 1
 
@@ -130,7 +131,7 @@ def left_out_file(bundle_id: str) -> str:
     return f"left-out-{bundle_id}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Variables:
     """The environment variables in which a scheduler says what it granted on a node.
 
@@ -151,7 +152,7 @@ class Variables:
     of_ranks: dict[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Packages:
     """Where a host finds Python and packages."""
 
@@ -167,7 +168,7 @@ class Packages:
     conda: Optional[str] = None  # As `uploaded`, for conda packages and micromamba.
 
 
-@dataclass(frozen=True)
+@frozen
 class HostQueue:
     """On a host with no scheduler. Where an amount is None, the machine's own counts."""
 
@@ -177,7 +178,7 @@ class HostQueue:
     ledger: Optional[str] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Awaited:
     """Another run, or one call of it, that must end first."""
 
@@ -190,7 +191,7 @@ class Awaited:
     gives_files: bool = False  # Its outputs are laid out for the job that waits.
 
 
-@dataclass(frozen=True)
+@frozen
 class Calls:
     """How many calls are spread over a run's tasks."""
 
@@ -210,7 +211,7 @@ class Calls:
         return range(self.count or 0)[task * self.per_task : (task + 1) * self.per_task]
 
 
-@dataclass(frozen=True)
+@frozen
 class RayShape:
     workers: int = 0  # Jobs of their own, beside the head's.
     head_cpus: Optional[int] = None
@@ -220,7 +221,7 @@ class RayShape:
     join_seconds: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Array:
     """One submission. Its elements serve these tasks, or are Ray workers with these ranks."""
 
@@ -228,7 +229,7 @@ class Array:
     of_ray_workers: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class WorkSpec:
     """What a job runs, and when it is started again."""
 
@@ -252,7 +253,7 @@ class WorkSpec:
     escalates: bool = False  # The laptop queues it again after a time limit, with more time.
 
 
-@dataclass(frozen=True)
+@frozen
 class EnvironmentSpec:
     """A job's venv, its variables, and the host's files that it is given."""
 
@@ -273,7 +274,7 @@ class EnvironmentSpec:
     data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
 
 
-@dataclass(frozen=True)
+@frozen
 class AllocationSpec:
     """What a job was granted, and how its processes are started and warned there."""
 
@@ -295,7 +296,7 @@ class AllocationSpec:
     preemption_watch: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class LaptopSpec:
     """What a job knows of the laptop that sent it, so that it behaves as it would there."""
 
@@ -311,7 +312,7 @@ class LaptopSpec:
     splits_output: bool = False  # The command's output goes to STDOUT, and not to the log.
 
 
-@dataclass(frozen=True)
+@frozen
 class RunSpec(LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
     """What the runner is to do for one job. It is stored as one flat table."""
 
@@ -322,7 +323,7 @@ class RunSpec(LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
         return self.calls.tasks if self.calls else 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Started:
     """Written by the runner when an attempt begins."""
 
@@ -334,7 +335,7 @@ class Started:
     format: int = FORMAT
 
 
-@dataclass(frozen=True)
+@frozen
 class HoldSubmission:
     """A submission to a hold. Its command is run once for each of its tasks."""
 
@@ -347,7 +348,7 @@ class HoldSubmission:
     format: int = FORMAT
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     """Why a task or a call did not succeed."""
 
@@ -366,7 +367,7 @@ class Failure:
         return EXIT_FUNCTION_FAILED if is_functions else EXIT_INFRASTRUCTURE
 
 
-@dataclass(frozen=True)
+@frozen
 class Usage:
     """On the first node, beside what that node was granted."""
 
@@ -376,7 +377,7 @@ class Usage:
     mem_mib: Optional[int] = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """Written by the runner when a task ends."""
 
@@ -387,7 +388,7 @@ class Outcome:
     format: int = FORMAT
 
 
-@dataclass(frozen=True)
+@frozen
 class ResultView:
     """A result as text, for a reader that lacks the result's classes or does not trust pickles."""
 
@@ -401,7 +402,7 @@ class ResultView:
         return self.text if self.json is None else json.loads(self.json)
 
 
-@dataclass(frozen=True)
+@frozen
 class Inputs:
     """The size and time of each file as it was laid out. Whatever differs later is an output."""
 

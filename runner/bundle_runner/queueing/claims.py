@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from bundle_runner.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class Claim:
     """The resources that one job holds or waits for."""
 

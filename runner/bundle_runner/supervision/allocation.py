@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
 
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Array, RunSpec
+from bundle_runner.frozen import frozen
 from bundle_runner.run import Run
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocation:
     """This node's task, rank and resources, as the scheduler's variables give them."""
 
@@ -60,7 +60,7 @@ def _number(variable: str | None) -> int | None:
     return int(text) if text.isdigit() else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Attempt:
     number: int  # From 0, through every retry.
     retries_left: int  # Below 0 if the scheduler has started it more often than was asked.

@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner import guard
 from bundle_runner.context import PROJECT_VARIABLE, RELOCATIONS_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import PROGRAMS
+from bundle_runner.frozen import frozen
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 from bundle_runner.supervision.allocation import Allocation
@@ -24,7 +25,7 @@ from bundle_runner.system.shared_files import read_if_listed
 from bundle_runner.venvs import conda
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """A job that is set up on this node, with its venv and its environment variables."""
 

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -20,6 +19,7 @@ from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import CondaPin
 from bundle_runner.formats.rundir import CONDA_CACHE
+from bundle_runner.frozen import frozen
 from bundle_runner.system.lease import lease
 from bundle_runner.venvs.indexes import Lacking, without_credentials
 
@@ -50,7 +50,7 @@ exec "$1" -I -S -c 'import json, os; print(json.dumps(dict(os.environ)))'
 _SET_BY_BASH = ("_", "SHLVL", "PWD", "OLDPWD", "LC_CTYPE")
 
 
-@dataclass(frozen=True)
+@frozen
 class CondaContents:
     """The packages of an environment, and where this host gets them."""
 

@@ -13,12 +13,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import NO_SPACE, HostError, quoted
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import WHEELS, canonical_name
+from bundle_runner.frozen import frozen
 from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
 from bundle_runner.system.shared_files import read_if_listed
@@ -37,7 +38,7 @@ Say = Callable[[str], None]
 _SECONDS = 600
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadyVenv:
     """A venv that is ready, and a summary of it for the user."""
 

@@ -10,11 +10,12 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from bundle_runner.errors import HostError
+from bundle_runner.frozen import frozen
 
 _NO_NETWORK = (
     "Failed to fetch",
@@ -39,7 +40,7 @@ class Lacking(HostError):
         self.what = what
 
 
-@dataclass(frozen=True)
+@frozen
 class InstallerFailure:
     """The output of a pip or uv command that failed."""
 
@@ -50,7 +51,7 @@ class InstallerFailure:
         return any(sign in self.text for sign in _NO_NETWORK)
 
 
-@dataclass(frozen=True)
+@frozen
 class Indexes:
     """The package indexes and wheel folders that pip and uv are given."""
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner import guard
@@ -19,6 +19,7 @@ from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats.manifest import Pin, canonical_name
 from bundle_runner.formats.rundir import UV_CACHE
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs import conda
 from bundle_runner.venvs.indexes import Indexes, Lacking
 from bundle_runner.venvs.interpreters import Interpreter
@@ -40,7 +41,7 @@ _NO_NETWORK = "the host reaches no package index: set find_links or index_url, o
 _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
 
 
-@dataclass(frozen=True)
+@frozen
 class VenvContents:
     """What goes into a venv."""
 
@@ -50,7 +51,7 @@ class VenvContents:
     wheels: Mapping[str, Path]  # The bundle's own, by canonical name.
 
 
-@dataclass(frozen=True)
+@frozen
 class Tools:
     """What a venv is made with on this host."""
 

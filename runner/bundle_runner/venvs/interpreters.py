@@ -8,9 +8,9 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from bundle_runner.errors import HostError
+from bundle_runner.frozen import frozen
 
 _PROBE = """
 import json, os, sys, sysconfig
@@ -37,7 +37,7 @@ _MANAGED = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Interpreter:
     """A Python that is installed on this host."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from typing import Optional
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import records
 from bundle_runner.formats.rundir import REPORT_PREFIX
+from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Lacking
 
 
@@ -20,7 +20,7 @@ class CannotRun(BundleError):
         self.module = module  # One that a library imports, and that the venv lacks.
 
 
-@dataclass(frozen=True)
+@frozen
 class VenvReport:
     """One line: progress, success or a failure. Stored runners print these field names."""
 

@@ -11,8 +11,9 @@ import copy
 import linecache
 import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from bundle_runner.frozen import frozen
 
 ADDING = ("append", "add", "extend", "update")
 EXTREMES = ("max", "min")
@@ -34,7 +35,7 @@ for _bundle_kind, _bundle_values in _bundle_split(_bundle_body, None):
 _EXPRESSION = "_bundle_split(lambda _bundle_item: None, None)"
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop:
     """The loop to split, and what the laptop has found out about it."""
 

@@ -11,13 +11,14 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any, Optional
 
 from bundle_runner.calls.invoking import invoke
 from bundle_runner.context import context
 from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers.metrics import flat, metrics_of
 
 # Stored pickles name `Search` in this module.
@@ -45,7 +46,7 @@ class Config(dict):  # type: ignore[type-arg]
         self[name] = value
 
 
-@dataclass(frozen=True)
+@frozen
 class Point:
     """One config of a sweep; calling it runs the target. Stored pickles name this class."""
 

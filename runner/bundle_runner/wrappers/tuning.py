@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Optional
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundle_runner.wrappers.metrics import metrics_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Search:
     """The settings of a Ray Tune search."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.batch.lsf import parse
 from bundler.backends.batch.lsf.options import MemoryPer, bsub_options, is_exclusive
@@ -171,7 +171,7 @@ def _checked(ticket: SchedulerJobId) -> str:
     return ticket.id
 
 
-@dataclass(frozen=True)
+@frozen
 class LsfSettings:
     memory_per: MemoryPer = "host"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
+from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Task
 from bundler.config.resources import Resources
 
@@ -20,7 +20,7 @@ _SWITCHES = ("h", "V")
 _WITH_VALUES = ("l", "A", "a", "ar", "binding", "js", "m", "M", "masterq", "p", "R", "w")
 
 
-@dataclass(frozen=True)
+@frozen
 class GridEngineSettings:
     """The names that each site chooses for itself."""
 
