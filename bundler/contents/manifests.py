@@ -48,7 +48,7 @@ def manifest_of(
     if workspace.selection.data:
         from bundler.contents import data_sets
 
-        data = data_sets.describe(workspace, layout.base, findings, found.reads_times)
+        data = data_sets.describe(workspace, layout.base, findings, found.host.reads_times)
     findings.raise_errors()
     relocated_paths, relocated_files = relocations(workspace, layout)
     for place in relocated_files:
@@ -59,14 +59,14 @@ def manifest_of(
         entry=entry,
         python=workspace.target.python,
         platform=workspace.target.platform,
-        portable=found.is_portable and not (pins.requirements or pins.conda),
+        portable=found.host.is_portable and not (pins.requirements or pins.conda),
         files=tuple(payload.member for payload in payloads),
         sources=tuple(layout.sources),
         import_roots=layout.import_roots,
         site_roots=layout.site_roots,
-        venv_links=found.venv_links,
-        sure_imports=found.sure_imports,
-        host_programs=found.host_programs,
+        venv_links=found.host.venv_links,
+        sure_imports=found.host.sure_imports,
+        host_programs=found.host.programs,
         folders=layout.folders,
         cwd=layout.cwd,
         requirements=pins.requirements,
@@ -83,15 +83,15 @@ def manifest_of(
         project=workspace.project.root.relative_to(layout.base).as_posix(),
         conda=pins.conda,
         extensions=found.extensions,
-        variables=found.variables,
-        reads_stdin=found.reads_stdin,
+        variables=found.host.variables,
+        reads_stdin=found.host.reads_stdin,
         runner=RUNNER_VERSION,
         globs=found.globs,
-        host_inputs=found.host_inputs,
+        host_inputs=found.host.inputs,
         relocations=relocated_paths,
         relocated=relocated_files,
         # Two clones differ in this order, so a bundle's file has it only if the code needs it.
-        time_order=_time_order(found) if found.reads_times or extras.is_for_job else (),
+        time_order=_time_order(found) if found.host.reads_times or extras.is_for_job else (),
         excluded=workspace.selection.exclude_patterns,
     )
     return replace(manifest, format=_first_format_for(manifest))
@@ -103,7 +103,7 @@ def _time_order(found: Scan) -> tuple[str, ...]:
         source.place: item.file
         for source, item in found.layout.sources.items()
         # Code that asks for times may do so in a folder that only widening sends.
-        if item.file in found.used_data or (found.reads_times and item.content is None)
+        if item.file in found.used_data or (found.host.reads_times and item.content is None)
     }
     order = sorted(used, key=lambda place: (used[place].stat().st_mtime_ns, place))
     return tuple(order) if order[1:] else ()

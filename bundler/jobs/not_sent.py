@@ -101,7 +101,7 @@ class _Sides:
 
 
 def _fixes(text: str, sides: _Sides) -> Iterator[str]:
-    from bundler.scan.entries.console_scripts import find_console_script
+    from bundler.scan.entries.command_needs import find_console_script
 
     workspace = sides.workspace
     for line in reversed(text.splitlines()[-40:]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import field, replace
 from functools import cached_property
+from typing import cast
 
 from bundle_runner.errors import BundleError, HostError, suggest
 from bundle_runner.frozen import frozen
@@ -14,6 +15,7 @@ from bundler.config.clusters import Address, Cluster, find_cluster, known_cluste
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.transfer.send import Places
+from bundler.transport.agent import Agent
 from bundler.transport.base import Host, UnknownHost
 
 
@@ -50,6 +52,11 @@ class Site:
     def backend(self) -> Backend:
         """A scheduler that is still to be detected is taken to be the usual one."""
         return backend_named(self.cluster.scheduler or ASSUMED, self.address)
+
+    def connect_early(self) -> None:
+        """Lets a login that is kept start its session while the code is scanned."""
+        if not self.cluster.is_here and type(self.backend).connect is Backend.connect:
+            cast(Agent, self.host).start_early()
 
     def glibc(self, resources: Resources) -> int | None:
         """Returns None if a job with these resources may run on another system than the host."""

@@ -19,6 +19,7 @@ from bundler.scan.workspace import data_paths
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:
+    request.site.connect_early()
     inventory = take_inventory(request)
     contents = choose_contents(request, inventory, progress)
     try:

@@ -46,7 +46,7 @@ class Pins:
 
 def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) -> Pins:
     conda = CondaChoice()
-    if scan.absent or scan.other_programs:
+    if scan.absent or scan.host.other_programs:
         from bundler.pin.conda.declared import from_project_file
 
         conda, scan = from_project_file(workspace, scan, findings)

@@ -73,12 +73,16 @@ _MACHINE_NAMES = {
         GITHUB_ACTION* GITHUB_WORKSPACE GITHUB_OUTPUT GITHUB_ENV GITHUB_STEP_SUMMARY GITLAB_CI
     """,
 }
-_MACHINE = re.compile("|".join(map(fnmatch.translate, " ".join(_MACHINE_NAMES.values()).split())))
+_NAMES = set(" ".join(_MACHINE_NAMES.values()).split())
+# Compiling one pattern for them all would take 10 ms.
+_PREFIXES = tuple(name[:-1] for name in _NAMES if name.find("*") == len(name) - 1)
+_PATTERNS = [name for name in _NAMES if "*" in name[:-1] or "[" in name]
 
 
 def describes_machine(name: str) -> bool:
     """Such a variable never travels, and a job that lacks it is not stopped."""
-    return bool(_MACHINE.match(name))
+    is_listed = name in _NAMES or name.startswith(_PREFIXES)
+    return is_listed or any(fnmatch.fnmatchcase(name, pattern) for pattern in _PATTERNS)
 
 
 def settings_here() -> dict[str, str]:

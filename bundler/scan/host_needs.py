@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from bundle_runner.formats.manifest import HostProgram, SureImport
+from bundle_runner.formats.manifest import HostInput, HostProgram, SureImport, Variable
+from bundle_runner.frozen import frozen
+from bundler.scan.data.collect import Collector
+from bundler.scan.data.reporting import host_inputs
 from bundler.scan.entries.programs import MainModule, PythonProgram
 from bundler.scan.findings import Findings
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes
+from bundler.scan.reach import Reach
 from bundler.scan.source.facts import Necessity
 
 _OURS = ("bundler", "bundle_runner", "__main__", "__future__")
@@ -27,7 +32,47 @@ _READ_NO_INPUT = re.compile(
 )
 
 
-def sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport, ...]:
+@frozen
+class HostNeeds:
+    """What a job needs of its host and of the laptop's state, beside files and distributions."""
+
+    is_portable: bool  # The files would be the same, and would run, on any platform.
+    sure_imports: tuple[SureImport, ...]
+    programs: tuple[HostProgram, ...]
+    other_programs: tuple[str, ...]  # All that it may start, and that nothing installed supplies.
+    venv_links: tuple[str, ...]
+    variables: tuple[Variable, ...]
+    inputs: tuple[HostInput, ...]
+    reads_stdin: bool
+    reads_times: bool  # The project's code or scripts ask when a file was changed.
+
+
+def host_needs(
+    processes: Processes,
+    collector: Collector,
+    reach: Reach,
+    commands: Commands,
+    base: Path,
+    has_compiled: bool,
+) -> HostNeeds:
+    """`base` is the folder that the job's working folder stands for."""
+    needs, findings = processes.commands, collector.data.findings
+    has_branches = any(unit.facts.depends_on_platform for unit in processes.units)
+    programs = needs.host_programs.items()
+    return HostNeeds(
+        is_portable=not (has_compiled or needs.has_binary or has_branches),
+        sure_imports=_sure_imports(processes, findings),
+        programs=tuple(HostProgram(n, findings.locate(at) or "the command") for n, at in programs),
+        other_programs=tuple(needs.other_programs),
+        venv_links=tuple(sorted(link.relative_to(base).as_posix() for link in needs.venv_links)),
+        variables=collector.variables.listed(base),
+        inputs=host_inputs(collector, reach),
+        reads_stdin=_reads_stdin(processes, commands),
+        reads_times=_reads_times(processes, commands),
+    )
+
+
+def _sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport, ...]:
     found: dict[tuple[str, tuple[str, ...]], SureImport] = {}
     for walk in processes.walks:
         certainty = processes.certainty(walk)
@@ -53,13 +98,6 @@ def sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport, 
     return tuple(found.values())
 
 
-def host_programs(processes: Processes, findings: Findings) -> tuple[HostProgram, ...]:
-    programs = processes.commands.host_programs.items()
-    return tuple(
-        HostProgram(name, findings.locate(site) or "the command") for name, site in programs
-    )
-
-
 def _is_from_outside(name: str, walk: Walk) -> bool:
     top, workspace = name.partition(".")[0], walk.workspace
     if not top or top in _OURS or workspace.selection.excludes_name(name):
@@ -72,13 +110,13 @@ def _is_from_outside(name: str, walk: Walk) -> bool:
     return not lineage or lineage[-1].kind != "namespace"
 
 
-def reads_times(processes: Processes, commands: Commands) -> bool:
+def _reads_times(processes: Processes, commands: Commands) -> bool:
     """Whether the job seems to ask when a file was changed."""
     in_python = any(_TIMES_IN_PYTHON.search(unit.source) for unit in processes.units)
     return in_python or any(map(_TIMES_IN_SHELL.search, _shell_texts(processes, commands)))
 
 
-def reads_stdin(processes: Processes, commands: Commands) -> bool:
+def _reads_stdin(processes: Processes, commands: Commands) -> bool:
     resolved = processes.commands
     return bool(commands) and (
         any(not _READ_NO_INPUT.fullmatch(name) for name in resolved.other_programs)

@@ -9,27 +9,24 @@ from pathlib import Path
 from bundle_runner.formats.manifest import (
     Entry,
     Extension,
-    HostInput,
-    HostProgram,
-    SureImport,
-    Variable,
 )
 from bundle_runner.frozen import frozen
-from bundler.scan import host_needs
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
-from bundler.scan.data.reporting import host_inputs, note_outputs, report_data
+from bundler.scan.data.reporting import note_outputs, report_data
 from bundler.scan.declared import Declared, read_declared, requiring, with_required
 from bundler.scan.entries.command import CommandResolver
-from bundler.scan.entries.console_scripts import launcher_of
+from bundler.scan.entries.command_needs import CommandNeeds, launcher_of
 from bundler.scan.entries.programs import Invocation, Script
-from bundler.scan.extensions import host_builds, is_compiled
+from bundler.scan.extensions import HostBuild, host_builds, is_compiled
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.hazards import lower_unlikely_warnings, report_hazards
+from bundler.scan.host_needs import HostNeeds, host_needs
 from bundler.scan.imports import Walk
 from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launcher_file, lay_out
 from bundler.scan.missing_imports import Absent, report_failed_imports
+from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
 from bundler.scan.processes import Processes
 from bundler.scan.reach import Reach
@@ -37,7 +34,7 @@ from bundler.scan.roots import Extras, files_of, walk_from_roots
 from bundler.scan.slim import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
-from bundler.scan.widening.widen import reason_to_widen, widen, widening_triggers
+from bundler.scan.widening.widen import Widening, reason_to_widen, widen, widening_triggers
 from bundler.scan.workspace import Workspace
 
 
@@ -50,12 +47,6 @@ class UsedDistributions:
 
 
 @frozen
-class Widening:
-    reason: str
-    file_count: int
-
-
-@frozen
 class Scan:
     """All that a scan found: the files, the distributions, and what the host must have."""
 
@@ -65,30 +56,19 @@ class Scan:
     optional: UsedDistributions  # What only strings and widening bring.
     absent: list[Absent]
     unneeded: set[str]  # Distributions whose imports `--slim` would drop.
-    is_portable: bool  # The files would be the same, and would run, on any platform.
     widening: Widening | None
-    sure_imports: tuple[SureImport, ...]
-    host_programs: tuple[HostProgram, ...]
-    venv_links: tuple[str, ...]
-    other_programs: tuple[str, ...]  # All that it may start, and that nothing installed supplies.
     extensions: tuple[Extension, ...]
-    variables: tuple[Variable, ...]
-    host_inputs: tuple[HostInput, ...]
+    host: HostNeeds
     globs: tuple[str, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
-    reads_stdin: bool
-    reads_times: bool  # The project's code or scripts ask when a file was changed.
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
-    declared = read_declared(workspace)
-    found = workspace.finder.find(entry.module) if entry.kind in ("function", "method") else None
-    module = found if found and found.kind == "source" else None
+    declared, module = read_declared(workspace), _entry_module(workspace, entry)
     function = None if entry.command else Walk(workspace, findings)
     if function and module and workspace.content.slim:
         apply_slim(function, module, entry, extras)
     processes = _walk_processes(workspace, findings, entry, extras, function, declared)
-    commands = processes.commands
     collector = Collector(workspace, findings, processes, extras)
     collector.collect()
 
@@ -96,71 +76,39 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     reach = Reach(processes.walks, names)
     triggers = widening_triggers(workspace, processes, collector)
     reason = reason_to_widen(workspace, findings, extras, triggers, reach)
-    widened = widen(processes, collector, declared) if reason else None
-    report_data(collector, reach)
-    if widened:
-        note_outputs(collector)
-    absent = [
-        each
-        for walk in processes.walks
-        for each in report_failed_imports(walk, processes.certainty(walk))
-    ]
-    for walk in processes.walks:
-        report_hazards(walk, entry)
-    if workspace.scope != "minimal":
-        lower_unlikely_warnings(findings, processes, reach)
+    widening = widen(processes, collector, declared, reason) if reason else None
+    absent = _report(entry, processes, collector, reach, bool(widening))
 
-    optional = [collector.optional, *([widened.walk] if widened else [])]
-    files = [file for walk in processes.walks for file in _code_files(walk)]
-    _refuse_tokens(processes, collector)
-    compiled = [f for f in (*files, *collector.data.files.values()) if is_compiled(f)]
+    optional = [collector.optional, *([widening.walk] if widening else [])]
     needed = _needs(processes.walks, {})
-    builds = host_builds(compiled, needed.distributions, workspace, findings)
+    files, builds, has_compiled = _files(processes, collector, optional, needed)
+    search = _search_path(workspace, processes, function, is_widened=bool(widening))
+    layout = _layout(workspace, files, builds, search, processes.commands, collector)
+
     declared = requiring(declared, (r for each in builds for r in each.requirements), workspace)
-    files += list(_optional_code_files(optional, files, collector))
-    files += collector.data.files.values()
-    files += [file for each in builds for file in (*each.inputs, *each.metadata)]
-    files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
-    files += [launcher_file(name, source) for name, source in commands.launchers.items()]
-    search = _search_path(workspace, processes, function, is_widened=bool(widened))
-    links = commands.venv_links
-    relative_data = (path for path, is_relative in workspace.selection.data.items() if is_relative)
-    folders = collector.data.folders | {path.parent for path in (*links, *relative_data)}
-    layout = lay_out(workspace, files, folders, search)
-    if on_path := _launchers_for_path(layout, commands):
-        layout = lay_out(workspace, files + on_path, folders, search)
-    replaced = {item.file for each in builds for item in each.replaced}
-    kept = {source: item for source, item in layout.sources.items() if item.file not in replaced}
-    is_hinted = not workspace.content.slim and not widened
+    scripts = _scripts(processes, module, extras)
+    unneeded: set[str] = set()
+    if function and module and not (workspace.content.slim or widening):
+        unneeded = unneeded_distributions(function, module, entry, extras)
     return Scan(
-        layout=replace(layout, sources=kept),
-        declared=with_required(
-            declared,
-            workspace,
-            _scripts(processes, module.file if module else None, extras),
-            commands.requirements,
-        ),
+        layout=layout,
+        declared=with_required(declared, workspace, scripts, processes.commands.requirements),
         needed=needed,
-        optional=_needs(optional, widened.signs if widened else {}),
+        optional=_needs(optional, widening.signs if widening else {}),
         absent=absent,
-        unneeded=unneeded_distributions(function, module, entry, extras)
-        if function and module and is_hinted
-        else set(),
-        is_portable=not (compiled or commands.has_binary)
-        and not any(u.facts.depends_on_platform for u in processes.units),
-        widening=Widening(reason, widened.file_count) if reason and widened else None,
-        sure_imports=host_needs.sure_imports(processes, findings),
-        host_programs=host_needs.host_programs(processes, findings),
-        venv_links=tuple(sorted(link.relative_to(layout.base).as_posix() for link in links)),
-        other_programs=tuple(commands.other_programs),
+        unneeded=unneeded,
+        widening=widening,
         extensions=tuple(each.as_stored(layout.base) for each in builds),
-        variables=collector.variables.listed(layout.base),
-        host_inputs=host_inputs(collector, reach),
+        host=host_needs(processes, collector, reach, extras.commands, layout.base, has_compiled),
         globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
-        reads_times=host_needs.reads_times(processes, extras.commands),
-        reads_stdin=host_needs.reads_stdin(processes, extras.commands),
     )
+
+
+def _entry_module(workspace: Workspace, entry: Entry) -> Module | None:
+    """Returns None unless the entry is a function in a source file that travels."""
+    found = workspace.finder.find(entry.module) if entry.kind in ("function", "method") else None
+    return found if found and found.kind == "source" else None
 
 
 def _walk_processes(
@@ -171,8 +119,7 @@ def _walk_processes(
     function: Walk | None,
     declared: Declared,
 ) -> Processes:
-    offered = frozenset(each.key for each in declared.offered)
-    commands = CommandResolver(workspace, findings, offered, extras.job.env, not extras.job.workdir)
+    commands = CommandResolver(workspace, findings, declared, extras.job)
     processes = Processes(workspace, findings, commands)
     if function:
         walk_from_roots(function, entry, extras)
@@ -193,6 +140,24 @@ def _walk_processes(
     return processes
 
 
+def _report(
+    entry: Entry, processes: Processes, collector: Collector, reach: Reach, is_widened: bool
+) -> list[Absent]:
+    """Reports all that is wrong, and returns the imports that a requirement may still supply."""
+    report_data(collector, reach)
+    if is_widened:
+        note_outputs(collector)
+    absent = []
+    for walk in processes.walks:
+        absent += report_failed_imports(walk, processes.certainty(walk))
+    for walk in processes.walks:
+        report_hazards(walk, entry)
+    if collector.data.workspace.scope != "minimal":
+        lower_unlikely_warnings(collector.data.findings, processes, reach)
+    _refuse_tokens(processes, collector)
+    return absent
+
+
 def _refuse_tokens(processes: Processes, collector: Collector) -> None:
     installed, root = collector.data.workspace.finder.installed, collector.data.findings.root
     for unit in {unit.file: unit for unit in processes.units}.values():
@@ -201,12 +166,46 @@ def _refuse_tokens(processes: Processes, collector: Collector) -> None:
             collector.data.may_travel(unit.file, Evidence.INPUT, root, unit.source)
 
 
+def _files(
+    processes: Processes, collector: Collector, optional: list[Walk], needed: UsedDistributions
+) -> tuple[list[BundledFile], list[HostBuild], bool]:
+    """The files that travel, what the host is to compile, and whether any file is compiled."""
+    data, commands = collector.data, processes.commands
+    files = [file for walk in processes.walks for file in _code_files(walk)]
+    compiled = [f for f in (*files, *data.files.values()) if is_compiled(f)]
+    builds = host_builds(compiled, needed.distributions, data.workspace, data.findings)
+    files += list(_optional_code_files(optional, files, collector))
+    files += data.files.values()
+    files += [file for each in builds for file in (*each.inputs, *each.metadata)]
+    files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
+    files += [launcher_file(name, source) for name, source in commands.launchers.items()]
+    return files, builds, bool(compiled)
+
+
+def _layout(
+    workspace: Workspace,
+    files: list[BundledFile],
+    builds: list[HostBuild],
+    search: SearchPath,
+    commands: CommandNeeds,
+    collector: Collector,
+) -> Layout:
+    relative_data = (path for path, is_relative in workspace.selection.data.items() if is_relative)
+    folders = collector.data.folders | {p.parent for p in (*commands.venv_links, *relative_data)}
+    layout = lay_out(workspace, files, folders, search)
+    if on_path := _launchers_for_path(layout, commands):
+        layout = lay_out(workspace, files + on_path, folders, search)
+    replaced = {item.file for each in builds for item in each.replaced}
+    kept = {source: item for source, item in layout.sources.items() if item.file not in replaced}
+    return replace(layout, sources=kept)
+
+
 def _as_places(patterns: Iterable[Path], base: Path, workspace: Workspace) -> tuple[str, ...]:
     inside = (p for p in patterns if p.is_relative_to(base) and not workspace.selection.is_data(p))
     return tuple(sorted(to_glob(pattern.relative_to(base).as_posix()) for pattern in inside))
 
 
-def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[BundledFile]:
+def _launchers_for_path(layout: Layout, commands: CommandNeeds) -> list[BundledFile]:
     programs = set(commands.on_path.values())
     return [
         launcher_file(item.file.name, launcher_of(source.place))
@@ -215,10 +214,10 @@ def _launchers_for_path(layout: Layout, commands: CommandResolver) -> list[Bundl
     ]
 
 
-def _scripts(processes: Processes, module_file: Path | None, extras: Extras) -> list[Path]:
+def _scripts(processes: Processes, module: Module | None, extras: Extras) -> list[Path]:
     """The entry's own files, which may declare requirements."""
     fragments = [part.file for part in extras.fragments if part.file.exists()]
-    own = [module_file] if module_file else fragments[:1]
+    own = [module.file] if module and module.file else fragments[:1]
     sure = (p.code for p in processes.commands.programs if p.need is Necessity.CERTAIN)
     return list(dict.fromkeys([*own, *(code.file for code in sure if isinstance(code, Script))]))
 

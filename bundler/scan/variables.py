@@ -11,7 +11,7 @@ from bundle_runner.formats.manifest import Variable
 from bundler.config.files import read_dotenv, read_text
 from bundler.project.secrets import looks_secret
 from bundler.project.variables import describes_machine
-from bundler.scan.entries.command import CommandResolver
+from bundler.scan.entries.command_needs import CommandNeeds
 from bundler.scan.imports import Walk
 from bundler.scan.source.calls import variables_in_text
 from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern
@@ -56,7 +56,7 @@ class VariableUses:
             for name in map(bytes.decode, _NAME_IN_CALL.findall(unit.source)):
                 self._add(f"{name}*" if name.endswith("_") else name, unit.file, None)
 
-    def read_commands(self, resolved: CommandResolver, commands: Iterable[Sequence[str]]) -> None:
+    def read_commands(self, resolved: CommandNeeds, commands: Iterable[Sequence[str]]) -> None:
         for name, _ in variables_in_text(" ".join(word for words in commands for word in words)):
             self._add(name, None, None)
         for file in resolved.files:

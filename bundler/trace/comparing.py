@@ -16,7 +16,7 @@ from bundler.config.files import read_text
 from bundler.config.project import Project
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.project.secrets import has_credential_name, token_in_file
-from bundler.scan.entries.console_scripts import find_console_script
+from bundler.scan.entries.command_needs import find_console_script
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
 from bundler.trace.running import TracedUsage

@@ -13,11 +13,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bundle_runner.errors import NO_SPACE, HostError, quoted
+from bundle_runner.errors import NO_SPACE, BundleError, HostError, quoted
 from bundle_runner.scripts import agent as server
 from bundler.config.machine import platform_name
 from bundler.transport.base import (
@@ -33,7 +33,7 @@ from bundler.transport.base import (
     Unreachable,
     Upload,
 )
-from bundler.transport.threads import DeadlineLock
+from bundler.transport.threads import DeadlineLock, in_background
 
 Message = dict[str, Any]
 Request = tuple[Message, Iterable[bytes]]
@@ -73,6 +73,20 @@ class Agent:
     @property
     def has_started(self) -> bool:
         return self._stream is not None
+
+    def start_early(self) -> None:
+        """Starts the agent in the background, unless that would take a login."""
+        open_pipe = getattr(self._link, "open_without_login", None)
+
+        def start() -> None:
+            # The first request meets any failure again, and reports it.
+            with self._lock, suppress(BundleError, OSError):
+                if not self._stream and (pipe := open_pipe and open_pipe(self._shell)):
+                    with self._talking(pipe):
+                        pass
+
+        if open_pipe and not self._stream:
+            in_background(start)
 
     def facts(self) -> HostFacts:
         with self._talking():
@@ -231,10 +245,10 @@ class Agent:
         raise HostError(message, "check the cluster's `root` setting")
 
     @contextmanager
-    def _talking(self) -> Iterator[_Stream]:
+    def _talking(self, pipe: Pipe | None = None) -> Iterator[_Stream]:
         with self._lock:
             try:
-                yield self._stream or self._start()
+                yield self._stream or self._start(pipe or self._link.open(self._shell))
             except BaseException as error:
                 # Half a message may be in the pipe. The next request starts a new agent, which
                 # needs no new login.
@@ -248,13 +262,13 @@ class Agent:
                     raise ConnectionLost(error.message, error.hint) from None
                 raise
 
-    def _start(self) -> _Stream:
+    def _start(self, pipe: Pipe) -> _Stream:
         source = Path(server.__file__).read_bytes()
         loader = shlex.quote(_LOADER.format(size=len(source)))
         choices = [shlex.quote(self._python)] if self._python else []
         choices += ["python3", "/usr/libexec/platform-python"]
         script = _FIND_PYTHON.format(choices=" ".join(choices), loader=loader)
-        self._stream = stream = _Stream(self._link.open(self._shell))
+        self._stream = stream = _Stream(pipe)
         try:
             stream.pipe.write(script.encode() + source)
             while stream.line() != server.GREETING:  # A banner, or a chatty .bashrc.

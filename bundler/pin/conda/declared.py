@@ -43,7 +43,7 @@ def from_project_file(
     of_python = with_files(each for each in packages.values() if "python" in each.depends)
     provided = {key: version for each in of_python for key, version in each.distributions.items()}
     suppliers = {e.partition(".")[0]: each for each in of_python for e in each.site_entries}
-    direct = {os.path.basename(name) for name in scan.other_programs} & packages.keys()
+    direct = {os.path.basename(name) for name in scan.host.other_programs} & packages.keys()
     absent, imported = [], set()
     for missing in scan.absent:
         if supplier := suppliers.get(missing.name.partition(".")[0]):
@@ -69,7 +69,7 @@ def _file_to_use(workspace: Workspace, scan: Scan) -> CondaFile | None:
     """None if installed packages or pip's declarations suffice, since the file may be stale."""
     path = None if workspace.content.wheels else find_conda_file(workspace.project)
     absent = [each for each in scan.absent if each.need >= Necessity.MAYBE]
-    programs = {name for name in scan.other_programs if not shutil.which(name)}
+    programs = {name for name in scan.host.other_programs if not shutil.which(name)}
     if path is None or not (absent or programs):
         return None
     if path.name != PIXI_LOCK and absent:

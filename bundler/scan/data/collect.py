@@ -13,7 +13,7 @@ from bundler.scan.data.matcher import Match, Matcher, existing_folder
 from bundler.scan.data.mentions import CodeMentions, Origin, PathMention
 from bundler.scan.data.policy import DataFiles, Evidence
 from bundler.scan.data.roles import Roles
-from bundler.scan.entries.command import ProgramArgument
+from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk

@@ -18,7 +18,7 @@ from bundler.scan.data.mentions import (
 )
 from bundler.scan.data.policy import Evidence, evidence_of
 from bundler.scan.data.roles import Roles
-from bundler.scan.entries.command import ProgramArgument
+from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.graph import UseSite
 from bundler.scan.source.facts import PathUse
 from bundler.scan.source.flows import ROLES, Role

@@ -10,7 +10,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from bundler.scan.entries.command import ProgramArgument
+from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.entries.programs import ANCHOR
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk

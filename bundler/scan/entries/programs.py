@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from bundle_runner.calls import env_runners
 from bundle_runner.frozen import frozen
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
@@ -166,3 +168,42 @@ def is_launcher(name: str) -> bool:
 
 def _is_module_name(word: str) -> bool:
     return all(map(str.isidentifier, word.split(".")))
+
+
+def is_forced(words: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-[a-zA-Z]*f[a-zA-Z]*|--force", word) for word in words)
+
+
+def started_by(start: Invocation, launcher: Sequence[str], inner: tuple[str, ...]) -> Invocation:
+    """The launcher may have been told to change the folder first."""
+    folder = start.place_of(env_runners.folder_option(launcher)) or start.cwd
+    return replace(start, words=inner, settings=(), cwd=folder if folder.is_dir() else start.cwd)
+
+
+def python_call(words: tuple[str, ...]) -> tuple[str, str, tuple[str, ...]]:
+    """The mode ("m", "c", or "" for a script), what it runs, and the arguments of that."""
+    rest = list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        option = re.fullmatch(r"-[a-zA-Z]*?([mcWX])(.*)", rest.pop(0), re.DOTALL)
+        value = option[2] or (rest.pop(0) if rest else "") if option else ""
+        if option and option[1] in "mc":
+            return option[1], value, tuple(rest)
+    return "", rest[0] if rest else "", tuple(rest[1:])
+
+
+def keyed(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Values with their options, from `--key value`, `--key=value` and `key=value`."""
+    option = ""
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and re.fullmatch(r"[-+~]*[\w.@/-]+", key):
+            yield key.lstrip("-+~").replace("-", "_"), value
+            if "/" in key:  # It may be one path, as `store/epoch=3.ckpt`.
+                yield option, word
+            option = ""
+        elif re.match(r"--?[a-zA-Z]", word):
+            option = word.lstrip("-").replace("-", "_")
+            yield option, ""
+        else:
+            yield option, word
+            option = ""

@@ -49,10 +49,6 @@ class PathPattern(NamedTuple):
     def is_relative_to_code(self) -> bool:
         return self.start not in ("cwd", "absolute")
 
-    @property
-    def starts_with_gap(self) -> bool:
-        return self.start == "cwd" and self.rest.startswith(GAP)
-
 
 def from_glob(pattern: str) -> str:
     return re.sub(r"\*|\?|\[[^\]]+\]", GAP, pattern.replace("**", ANY_DEPTH))

@@ -10,7 +10,7 @@ from bundler.scan.data.collect import Collector
 from bundler.scan.data.configs import is_config
 from bundler.scan.data.mentions import Origin
 from bundler.scan.declared import Declared
-from bundler.scan.entries.console_scripts import launcher_for
+from bundler.scan.entries.command_needs import launcher_for
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
@@ -66,13 +66,16 @@ def widening_triggers(
         yield site, "names a file that the code does not"
 
 
-class Widened(NamedTuple):
+class Widening(NamedTuple):
+    """Why a bundle was widened, and what that added."""
+
+    reason: str
     walk: Walk  # Through the environment, from the files that were added.
     signs: dict[str, UseSite]
     file_count: int
 
 
-def widen(processes: Processes, collector: Collector, declared: Declared) -> Widened:
+def widen(processes: Processes, collector: Collector, declared: Declared, reason: str) -> Widening:
     data = collector.data
     workspace, project = data.workspace, data.workspace.project
     before = _files(processes, collector)
@@ -111,7 +114,7 @@ def widen(processes: Processes, collector: Collector, declared: Declared) -> Wid
     ):
         for name, target in local.scripts.items():
             processes.commands.launchers.setdefault(name, launcher_for(target))
-    return Widened(walk, signs, len(_files(processes, collector) - before))
+    return Widening(reason, walk, signs, len(_files(processes, collector) - before))
 
 
 def _files(processes: Processes, collector: Collector) -> set[Path]:

@@ -46,6 +46,11 @@ class SharedSshLink:
         self._pipes.append(pipe)
         return pipe
 
+    def open_without_login(self, command: str) -> Pipe | None:
+        pipe = _open_on_kept_login(_socket_path(self._address), command)
+        self._pipes += [pipe] if pipe else []
+        return pipe
+
     def close(self) -> None:
         while self._pipes:
             self._pipes.pop().close()

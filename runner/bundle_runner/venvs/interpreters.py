@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator, Sequence
 
 from bundle_runner.errors import HostError
@@ -83,6 +84,11 @@ def _on_path(name: str) -> Iterator[str]:
 
 
 def _probe(path: str) -> Interpreter | None:
+    own = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    if os.path.realpath(path) == own:  # It is most often so, and then no process need be started.
+        return Interpreter(
+            own, ".".join(map(str, sys.version_info[:3])), sysconfig.get_config_var("SOABI") or ""
+        )
     try:
         reply = subprocess.run(
             [path, "-I", "-S", "-c", _PROBE], capture_output=True, check=True, timeout=60
