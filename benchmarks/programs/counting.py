@@ -15,7 +15,7 @@ from bundler.api.building import file_of
 from bundler.cli import main
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 from bundler.transport import agent
 
 counts = Counter(trips=0, scheduler=0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bundler.jobs.job import Job
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.launch import SweepLaunch

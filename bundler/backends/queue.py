@@ -22,8 +22,7 @@ from bundler.backends.scheduler import (
     Unanswered,
 )
 from bundler.config.resources import Resources
-from bundler.transport.base import Command, Reply, Transport
-from bundler.transport.threads import seconds_left
+from bundler.transport.base import Command, Reply, Transport, seconds_left
 
 T = TypeVar("T")
 

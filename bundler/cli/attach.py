@@ -23,11 +23,9 @@ from bundler.cli.job_views import (
 )
 from bundler.cli.steps import StepPrinter
 from bundler.config.units import counted, show_size
-from bundler.jobs.debugging import Debugger
-from bundler.jobs.finding import find_job
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.not_sent import with_fix
 from bundler.jobs.outputs import default_destination, list_outputs
+from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
 from bundler.transfer.fetch import Output, pull
@@ -53,10 +51,6 @@ def signals_interrupting() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
-    return JobHandle(*find_job(job_id, cluster))
 
 
 def stay_with(
@@ -162,7 +156,7 @@ def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
 
 
 def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
-    granted, shown, is_mid_line, debugger = "", ("", ""), False, Debugger(job)
+    granted, shown, is_mid_line, debugger = "", ("", ""), False, None
     for news in job.watch(with_log, on_loss=lambda text: console.step("…", text)):
         if isinstance(news, Stdout) and not as_json:
             sys.stdout.buffer.write(news)
@@ -177,7 +171,8 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
             console.say("")
             is_mid_line = False
         if news.has_ended:
-            debugger.close()
+            if debugger:
+                debugger.close()
             return news
         if news.state == "running" and shown[0] != "running" and with_log:
             job.poller.hurry()  # To say what was granted.
@@ -187,6 +182,9 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
             shown = (news.state, news.detail)
             console.step(news.state, news.detail or f"job {job.id}")
         if news.breakpoint and with_log and not job.is_from_cache:
+            from bundler.jobs.debugging import Debugger
+
+            debugger = debugger or Debugger(job)
             debugger.serve(news.breakpoint)
     raise AssertionError("watch ends with the final status")
 

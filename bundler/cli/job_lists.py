@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.metrics import metrics_of
-from bundler.cli.attach import job_from
 from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
+from bundler.jobs.finding import find_job
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.status import Status, describe_ending
@@ -118,3 +118,7 @@ def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
     for job in jobs:
         job.follow()  # So that they share a login.
     return jobs
+
+
+def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
+    return JobHandle(*find_job(job_id, cluster))

@@ -15,7 +15,7 @@ from bundler.cli import console
 from bundler.config.units import counted, describe_notice, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Record
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 
 _NOTICEABLE_BYTES = 4 << 20
 _MOST_NOTES_OF_A_CODE = 3

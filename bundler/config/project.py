@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import field
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
+from bundle_runner.formats.manifest import canonical_name
 from bundle_runner.frozen import frozen
 from bundler.config.files import is_shared_folder, read_toml, read_variables
 from bundler.config.options import Option, layered
@@ -23,6 +27,7 @@ FORMAT = 1
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 # Tables that are read by the parts that they configure.
 _OTHER_TABLES = ("cluster", "clusters", "check", "format")
+Table = dict[str, Any]
 
 
 @frozen
@@ -150,3 +155,74 @@ def checked_format(table: object, origin: str) -> dict[str, Any]:
         message = f"{origin}: cluster names the default cluster, and must be text"
         raise BundleError(message, "a profile goes under [clusters.NAME]")
     return table
+
+
+def table_at(document: object, *keys: str) -> Table:
+    """Empty if it is missing, or is no table."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def workspace_root(project_root: Path) -> Path:
+    """Where the lock file and the venv are. For a project that is no member, its own root."""
+    for folder in project_root.parents:
+        if os.path.isfile(folder / "pyproject.toml"):
+            with suppress(BundleError):  # A broken project further up is not this one's fault.
+                return folder if project_root in _members(folder) else project_root
+            break
+    return project_root
+
+
+def local_packages(project_root: Path) -> dict[str, Path]:
+    """The folder of each member and path dependency that the project needs, by canonical name."""
+    top = workspace_root(project_root)
+    members = {_name_of(folder): folder for folder in (top, *_members(top))}
+    shared = dict(_path_dependencies(top))
+    # A workspace's own folder stands for all of its members.
+    found = dict(members) if top == project_root else {}
+    folders = list(dict.fromkeys([project_root, *found.values()]))
+    for folder in folders:
+        places = members | shared | dict(_path_dependencies(folder))
+        for name in filter(places.__contains__, _required_names(folder)):
+            found[name] = places[name]
+            folders += [places[name]] if places[name] not in folders else []
+    return {name: folder for name, folder in found.items() if name and folder != project_root}
+
+
+def _name_of(folder: Path) -> str:
+    name = table_at(read_toml(folder / "pyproject.toml"), "project").get("name")
+    return canonical_name(name) if isinstance(name, str) else ""
+
+
+def _required_names(folder: Path) -> list[str]:
+    pyproject = read_toml(folder / "pyproject.toml")
+    lists = [
+        table_at(pyproject, "project").get("dependencies"),
+        *table_at(pyproject, "project", "optional-dependencies").values(),
+        *table_at(pyproject, "dependency-groups").values(),
+        list(table_at(pyproject, "tool", "poetry", "dependencies")),
+    ]
+    texts = (
+        text for each in lists if isinstance(each, list) for text in each if isinstance(text, str)
+    )
+    return [canonical_name(re.split(r"[^\w.-]", text.strip())[0]) for text in texts]
+
+
+def _members(folder: Path) -> list[Path]:
+    workspace = table_at(read_toml(folder / "pyproject.toml"), "tool", "uv", "workspace")
+
+    def matching(key: str) -> set[Path]:
+        patterns = workspace.get(key) if isinstance(workspace.get(key), list) else None
+        files = (glob.glob(f"{text}/pyproject.toml", root_dir=folder) for text in patterns or ())
+        return {Path(os.path.normpath(folder / name)).parent for names in files for name in names}
+
+    return sorted(matching("members") - matching("exclude"))
+
+
+def _path_dependencies(folder: Path) -> Iterator[tuple[str, Path]]:
+    pyproject = read_toml(folder / "pyproject.toml")
+    sources = table_at(pyproject, "tool", "uv", "sources")
+    for name, source in (table_at(pyproject, "tool", "poetry", "dependencies") | sources).items():
+        if isinstance(path := table_at(source).get("path"), str) and os.path.isdir(folder / path):
+            yield canonical_name(name), Path(os.path.normpath(folder / path))

@@ -12,7 +12,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.values.names import is_found_by_name
 from bundler.scan.entries.function import Target, find_entry
-from bundler.scan.source.statements import annotated
+from bundler.scan.source.facts import annotated
 from bundler.scan.workspace import Workspace
 
 _KINDS: dict[object, Any] = {

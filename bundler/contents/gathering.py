@@ -26,6 +26,7 @@ from bundle_runner.formats.manifest import (
     Entry,
     Global,
     Manifest,
+    requirements_text,
 )
 from bundle_runner.frozen import frozen
 from bundler.config.project import Content, Project
@@ -34,8 +35,7 @@ from bundler.config.units import counted
 from bundler.contents.arguments import Call, bind, misfit, spelled_out
 from bundler.contents.listing import Contents, GitState, Payload, Provenance, reporting_disk_errors
 from bundler.contents.manifests import manifest_of
-from bundler.contents.validation import requirements_text
-from bundler.pin.conda.choice import OtherPython
+from bundler.pin.conda import OtherPython
 from bundler.pin.pinner import Pins, pin
 from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_line import command_entry

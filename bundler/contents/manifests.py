@@ -19,10 +19,10 @@ from bundle_runner.formats.manifest import (
     Entry,
     Manifest,
     Notice,
+    is_inside,
 )
 from bundler.contents.arguments import summarize
 from bundler.contents.listing import Payload
-from bundler.contents.validation import is_inside
 from bundler.pin.pinner import Pins
 from bundler.scan.findings import Findings, Reason, Severity
 from bundler.scan.graph import GraphNode, UseSite

@@ -7,14 +7,11 @@ import select
 import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from bundle_runner.formats import rundir
 from bundler.jobs.handle import JobHandle
-from bundler.transport.threads import in_background
-
-if TYPE_CHECKING:
-    from bundler.jobs.tunnel import Tunnel
+from bundler.jobs.tunnel import Tunnel
+from bundler.transport.base import in_background
 
 _QUIET_SECONDS = 0.5  # After that long the job is taken to run on, and its log is followed again.
 _FIRST_OUTPUT_SECONDS = 10
@@ -33,8 +30,6 @@ class Debugger:
         endpoint, timeout = stop.partition(" ")[2], _QUIET_SECONDS
         if endpoint != self._endpoint:
             self.close()
-            from bundler.jobs.tunnel import Tunnel
-
             self._tunnel, self._endpoint = Tunnel(self._job, endpoint), endpoint
             self._socket, theirs = socket.socketpair()
             self._tunnel.join(theirs)

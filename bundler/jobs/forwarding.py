@@ -14,7 +14,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.tunnel import Tunnel, endpoint_of
 from bundler.launch.validate import refuse
-from bundler.transport.threads import in_background
+from bundler.transport.base import in_background
 
 
 def await_running(

@@ -18,9 +18,8 @@ from bundler.jobs.tracker import Tracker
 from bundler.jobs.watching import LogTail, OnLoss, poll, raise_if_never_starts
 from bundler.serialize import Origin
 from bundler.transfer import fetch
-from bundler.transport.base import DiskFull, Host, Upload
+from bundler.transport.base import DiskFull, Host, Upload, until
 from bundler.transport.connect import with_reconnect
-from bundler.transport.threads import until
 
 _CANCEL_SECONDS = 15
 

@@ -12,9 +12,8 @@ from contextlib import suppress
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import MANIFEST
+from bundle_runner.formats.manifest import MANIFEST, MOST_MANIFEST_BYTES
 from bundle_runner.frozen import frozen
-from bundler.contents.validation import MOST_MANIFEST_BYTES
 from bundler.transfer.send import Places
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 

@@ -127,7 +127,7 @@ class Job(Generic[T]):
 
         The keywords are resources, as for `ship`, and replace those that it had.
         """
-        from bundler.launch.progress import Progress
+        from bundler.launch.request import Progress
         from bundler.launch.retrying import retry
 
         asked = read_resources(resources, "Job.retry")

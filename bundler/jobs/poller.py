@@ -15,7 +15,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from bundle_runner import dependencies
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure
 from bundle_runner.system.lease import is_dead
@@ -29,8 +28,7 @@ from bundler.jobs.job_records import Record
 from bundler.jobs.status import GONE, SILENT, Status
 from bundler.jobs.tracker import Tracker
 from bundler.jobs.unexplained import explain, is_deleted, refresh_folders
-from bundler.transport.base import DiskFull, Host, Upload
-from bundler.transport.threads import DeadlineLock, seconds_left
+from bundler.transport.base import DeadlineLock, DiskFull, Host, Upload, seconds_left
 
 SHORTEST_PAUSE = 2.0
 LONGEST_PAUSE = 60.0
@@ -272,9 +270,7 @@ class Poller:
                     tracker.status if awaited.call is None else tracker.call_status(awaited.call)
                 )
                 if status.has_ended and status.state != "succeeded":
-                    return Status(
-                        "cancelled", failure=dependencies.failure_of(awaited, status.state)
-                    )
+                    return Status("cancelled", failure=rundir.failure_of(awaited, status.state))
                 if waiting.reports.get(task, GONE).state == "cancelled" and self._was_killed(
                     tracker
                 ):

@@ -1,22 +1,42 @@
-"""Fetches what an ended call has left: its value, its exception, or the value as text."""
+"""What came of a call: its value, or its exception with a hint for what was not sent."""
 
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import posixpath
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import Failure
+from bundler.config.project import Project
 from bundler.jobs.job_records import Record
-from bundler.jobs.not_sent import with_fix
 from bundler.jobs.status import RemoteTraceback, Status, job_error
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import read_file
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
+
+# The scanner is imported only after a failure, so that `status`, `result` and `pull` start faster.
+if TYPE_CHECKING:
+    from bundler.scan.workspace import Workspace
+
+_LOG_BYTES = 8192
+_MODULE = re.compile(r"(?:No module named|Error locating target) '?([\w.]+)")
+_STOPPED_FOR_MODULE = re.compile(r"looks for the module (\w+),")
+_DISTRIBUTION = re.compile(r"No package metadata was found for ([\w.-]+)")
+_OF_A_PATH = re.compile(
+    r"(?i)no such file|not ?found|does ?n.t exist|(cannot|could not|unable to) (find|open)"
+)
+_WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([\w./-]*\w)""")
 
 
 def value_of(store: Store, tracker: Tracker, call: int | None) -> object:
@@ -120,3 +140,106 @@ def _read(store: Store, record: Record, path: str) -> Iterator[bytes]:
 
 def _name(tracker: Tracker, call: int | None) -> str:
     return tracker.record.id + ("" if call is None else f".{call}")
+
+
+def with_fix(store: Store, record: Record, task: int, status: Status) -> Status:
+    """The same status, with a hint in its failure if there is a flag to name."""
+    failure = status.failure
+    if failure and (module := _STOPPED_FOR_MODULE.search(failure.message)):
+        return replace(status, failure=_with_distribution(failure, module[1], record))
+    if failure is None or failure.hint or failure.kind not in ("exception", "exit"):
+        return status
+    with suppress(BundleError, OSError):  # The job's own error matters more than our hint.
+        text = f"{failure.type}: {failure.message}"
+        if failure.kind == "exit":
+            [log] = store.read([Span(record.log_of(task), -_LOG_BYTES)])
+            text = (log or b"").decode(errors="replace")
+        is_lacking = any(each.search(text) for each in (_MODULE, _DISTRIBUTION, _OF_A_PATH))
+        if is_lacking and os.path.isdir(record.project):
+            hint = next(_fixes(text, _Sides(store, record, task)), None)
+            return replace(status, failure=replace(failure, hint=hint))
+    return status
+
+
+def _with_distribution(failure: Failure, module: str, record: Record) -> Failure:
+    """The guard knows only the module's name, and `--require` takes its distribution's."""
+    with suppress(BundleError, OSError):
+        found = _workspace(Project.around(Path(record.project))).finder.find(module)
+        if found and found.distribution and failure.hint:
+            flag = f"--require {found.distribution.name}"
+            return replace(failure, hint=failure.hint.replace(f"--require {module}", flag))
+    return failure
+
+
+def fix_for_module(name: str, project: Project) -> str | None:
+    return _fix_for_library(name, _workspace(project))
+
+
+def _fix_for_library(name: str, workspace: Workspace) -> str | None:
+    owners = [m.distribution for m in workspace.finder.lineage(name) if m.kind == "installed"]
+    is_there = owners and workspace.finder.find(name)
+    return _require(owners[-1].name) if is_there and owners[-1] else None
+
+
+def _workspace(project: Project) -> Workspace:
+    from bundler.scan.modules.environment import project_environment
+    from bundler.scan.workspace import open_workspace
+
+    return open_workspace(project, project_environment(project), project.content)
+
+
+class _Sides:
+    """The project here, and its copy in the job."""
+
+    def __init__(self, store: Store, record: Record, task: int) -> None:
+        self.workspace = _workspace(Project.around(Path(record.project)))
+        home = record.work.homes[task] if record.work.homes else record.task_file("", task)
+        self._store, self._cwd = store, posixpath.normpath(f"{home}/{rundir.WORK}/{record.cwd}")
+
+    def only_here(self, text: str) -> str | None:
+        """A path of the job's or of ours, as it is typed here, if only we have that file."""
+        project = self.workspace.project
+        if text.startswith("/") and not Path(text).is_relative_to(project.root):
+            if f"/{rundir.WORK}/" not in text:
+                return None
+            text = posixpath.relpath(text, self._cwd)
+        shown = project.show(project.cwd / text)
+        is_here = os.path.exists(project.cwd / shown) and shown.strip("./")
+        return shown if is_here and self._store.sizes([f"{self._cwd}/{shown}"]) == [None] else None
+
+
+def _fixes(text: str, sides: _Sides) -> Iterator[str]:
+    from bundler.scan.entries.command_needs import find_console_script
+
+    workspace = sides.workspace
+    for line in reversed(text.splitlines()[-40:]):
+        for name in _MODULE.findall(line):
+            module = workspace.finder.find(name) or workspace.finder.find(name.rpartition(".")[0])
+            if fix := _fix_for_library(name, workspace):
+                yield fix
+            elif module and module.travels and (shown := sides.only_here(str(module.file))):
+                yield _include(os.path.dirname(shown) if module.folders else shown)
+        for name in _DISTRIBUTION.findall(line):
+            if distribution := workspace.finder.installed.get(name):
+                yield _require(distribution.name)
+        words = (
+            ["".join(groups) for groups in _WORD.findall(line)] if _OF_A_PATH.search(line) else []
+        )
+        for word in sorted(words, key=len, reverse=True):
+            if shown := sides.only_here(word):
+                yield _include(shown)
+        for word in re.findall(r"([\w.+-]+): (?:command )?not found|directory: '([\w.+-]+)'", line):
+            if (script := find_console_script(workspace, "".join(word))) and script.distribution:
+                yield _require(script.distribution.name)
+
+
+def _require(name: str) -> str:
+    return f"{name} is installed here, and the job lacked it: add --require {name}"
+
+
+def _include(shown: str) -> str:
+    from bundler.project.secrets import has_credential_name
+
+    if has_credential_name(shown):
+        return f"{shown} may hold secrets, so it stayed home: pass each value with --secret NAME"
+    return f"{shown} is here, and did not travel: add --include {shlex.quote(shown)}"

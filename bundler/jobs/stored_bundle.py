@@ -10,7 +10,7 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import RUNNER, Argument, Member
 from bundler.contents.listing import Contents, ListedFiles, Provenance
-from bundler.contents.validation import parse_and_validate
+from bundler.contents.reader import parse_and_validate
 from bundler.jobs.job_records import Record
 from bundler.transfer.fetch import read_files, read_whole
 from bundler.transfer.send import Places

@@ -15,8 +15,7 @@ from bundle_runner.scripts import relay
 from bundler.backends.scheduler import SchedulerJobId
 from bundler.jobs.handle import JobHandle
 from bundler.transfer.fetch import read_file
-from bundler.transport.base import Span
-from bundler.transport.threads import in_background
+from bundler.transport.base import Span, in_background
 
 
 def endpoint_of(job: JobHandle, name: str = rundir.ENDPOINT) -> str:

@@ -11,9 +11,8 @@ from bundle_runner.formats import rundir
 from bundler.jobs.poller import Poller
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import read_on
-from bundler.transport.base import Span, Store
+from bundler.transport.base import Span, Store, until
 from bundler.transport.connect import with_reconnect
-from bundler.transport.threads import until
 
 _LONGEST_PAUSE = 2.0
 

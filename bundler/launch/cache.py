@@ -19,8 +19,7 @@ from bundler.config.resources import flag_of
 from bundler.config.units import describe_notice
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.launch.progress import Progress
-from bundler.launch.request import JobDescription
+from bundler.launch.request import JobDescription, Progress
 from bundler.launch.staging import KnownCall, KnownCalls
 from bundler.serialize.fingerprint import fingerprint
 

@@ -17,8 +17,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.status import job_error
 from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
-from bundler.launch.progress import Progress
-from bundler.launch.request import Request
+from bundler.launch.request import Progress, Request
 from bundler.launch.steps import launch
 from bundler.scan.modules.environment import project_environment
 from bundler.scan.workspace import open_workspace

@@ -26,8 +26,7 @@ from bundler.jobs.status import describe_ending, job_error
 from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
 from bundler.jobs.unexplained import is_deleted
 from bundler.launch.planning import Round, Shipment, first_task, plan_shipment, title_of
-from bundler.launch.progress import Progress
-from bundler.launch.request import JobDescription, Prerequisite
+from bundler.launch.request import JobDescription, Prerequisite, Progress
 from bundler.launch.validate import cautions, check_job, dropped_options
 from bundler.transfer.send import Places
 from bundler.transport.base import Upload

@@ -15,8 +15,7 @@ from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, public_job
 from bundler.launch.options import Options
-from bundler.launch.progress import Progress
-from bundler.launch.request import Orders, Prerequisite, Request
+from bundler.launch.request import Orders, Prerequisite, Progress, Request
 from bundler.launch.steps import launch
 from bundler.serialize import Pieces
 from bundler.transport.base import Host

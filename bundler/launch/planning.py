@@ -16,7 +16,6 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import CALL, FUNCTION, RUNNER, DataSet, Manifest
 from bundle_runner.frozen import frozen
-from bundle_runner.scripts.data_store import FILES
 from bundler.backends.scheduler import Capabilities, Dependency, Scheduler, Task
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.project import Project
@@ -236,7 +235,7 @@ def _node_launcher(nodes: int, resources: Resources, capabilities: Capabilities)
 
 
 def _path_on_host(data: DataSet, places: Places) -> str:
-    tree = f"{places.data(data)}/{FILES}"
+    tree = f"{places.data(data)}/{rundir.DATA_FILES}"
     return tree if data.is_folder else f"{tree}/{posixpath.basename(data.path)}"
 
 

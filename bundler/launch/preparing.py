@@ -19,8 +19,7 @@ from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
 from bundler.contents.listing import Payload, listed_files
 from bundler.launch.planning import Shipment
-from bundler.launch.progress import Progress
-from bundler.launch.request import JobDescription
+from bundler.launch.request import JobDescription, Progress
 from bundler.scan.package_sources import build_of
 from bundler.transfer.send import link_listing, send_listing
 from bundler.transport.base import Command, DiskFull, Host, Upload
@@ -54,7 +53,7 @@ def provide_venv(job: JobDescription, shipment: Shipment, progress: Progress) ->
             progress.done("venv", _prepare_unless_fresh(job, shipment, progress))
             return shipment.spec
         except CannotRun as error:
-            from bundler.jobs.not_sent import fix_for_module
+            from bundler.jobs.results import fix_for_module
 
             fix = error.module and fix_for_module(error.module, job.site.project)
             raise CannotRun(error.message, fix or error.hint) from None

@@ -21,7 +21,7 @@ from bundler.backends.scheduler import Dependency, QueueFull, SchedulerJobId, Ta
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Submission
 from bundler.launch.fitting import FittedJob, never_room, pauses_for_room
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 from bundler.launch.staging import uploads_to
 from bundler.transport.base import ConnectionLost, DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect

@@ -1,13 +1,15 @@
-"""What a front end asks for, and the job that this comes to once its contents are known."""
+"""What a front end asks for, how it hears of the progress, and the job that this comes to."""
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats.manifest import Manifest
 from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
@@ -15,6 +17,7 @@ from bundler.backends.registry import backend_named
 from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, as_flags, with_signal_read
+from bundler.config.units import describe_notice
 from bundler.contents.gathering import Code
 from bundler.contents.listing import Contents
 from bundler.jobs import job_records
@@ -222,3 +225,44 @@ def _refuse_more(asked: Resources, has: Resources, hold_id: str) -> None:
     if more:
         message = f"the hold {hold_id} cannot give {' '.join(flags[more[0]])}"
         raise BundleError(message, "leave out --on, or take a hold that has what the job needs")
+
+
+class Progress:
+    """Is told of each step of a submission."""
+
+    def built(self, contents: Contents) -> None:
+        for notice in contents.manifest.warnings:
+            warn(describe_notice(notice))
+
+    def done(self, phase: str, text: str) -> None:
+        """A phase has ended."""
+
+    def doing(self, text: str) -> None:
+        """Something slow has begun."""
+
+    def sending(self, sent: int, total: int) -> None:
+        """In bytes."""
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+    def cached(self, text: str) -> None:
+        """Printed by default, since the user must know that a result is reused."""
+        print(f"note: from the cache: {text}", file=sys.stderr)
+
+    def confirm(self, question: str) -> bool:
+        """Asks the user to agree to a step that costs money."""
+        from bundler.backends.rented import AGREEMENT_VARIABLE
+
+        if os.environ.get(AGREEMENT_VARIABLE) == "1":
+            return True
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise BundleError(
+                f"{question} There is no terminal to ask on",
+                f"set {AGREEMENT_VARIABLE}=1 to agree beforehand",
+            )
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    def queued(self, record: Record) -> None:
+        """Called before any signal can interrupt, so that no job goes unaccounted for."""

@@ -30,9 +30,8 @@ from bundler.launch.cache import forget_if_changed
 from bundler.launch.fitting import fit_to_site
 from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv
-from bundler.launch.progress import Progress
 from bundler.launch.queueing import enqueue
-from bundler.launch.request import JobDescription, Prerequisite, Request, RunInputs
+from bundler.launch.request import JobDescription, Prerequisite, Progress, Request, RunInputs
 from bundler.launch.staging import spec_files, uploads_to
 from bundler.launch.variables import refuse_secret_settings
 from bundler.transfer.send import Places, link_listing

@@ -18,8 +18,7 @@ from bundler.jobs.job_records import Work
 from bundler.launch.fitting import FittedJob, tasks_to_run
 from bundler.launch.planning import Shipment
 from bundler.launch.preparing import provide_venv
-from bundler.launch.progress import Progress
-from bundler.launch.request import JobDescription
+from bundler.launch.request import JobDescription, Progress
 from bundler.transfer.send import link_listing, send_listing
 from bundler.transport.agent import Agent
 from bundler.transport.base import Host, Upload

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from bundler.backends.scheduler import Plan
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records, rundir
+from bundler.backends.base import Rental
+from bundler.backends.scheduler import Plan, QueueFull
 from bundler.contents.gathering import ForJob, gather_contents
 from bundler.contents.listing import Contents
+from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.housekeeping import tidy_in_passing
+from bundler.jobs.job_records import Record
 from bundler.launch.describing import describe_job
+from bundler.launch.fitting import MOST_JOBS, FittedJob, fit_to_site, tasks_to_run
 from bundler.launch.planning import PLACEHOLDERS, Round, check_offline, plan_shipment
-from bundler.launch.progress import Progress
-from bundler.launch.request import Request, WrongPlatform
-from bundler.launch.submit import submit
+from bundler.launch.queueing import enqueue
+from bundler.launch.request import JobDescription, Progress, Request, WrongPlatform
+from bundler.launch.staging import KnownCalls, stage, uploads_to
 from bundler.project.inventory import Inventory
+from bundler.project.variables import describe_variables
 from bundler.scan.workspace import data_paths
+from bundler.transport.base import ConnectionLost
+from bundler.transport.connect import with_reconnect
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:
@@ -63,3 +76,96 @@ def choose_contents(
 def build_ahead(request: Request) -> Contents:
     """The first two steps alone, for contents that several jobs are to share."""
     return choose_contents(request, take_inventory(request), Progress())
+
+
+def submit(job: JobDescription, progress: Progress) -> JobHandle:
+    check_offline(job)
+    work = job.work
+    # A profile may turn the cache on for every job, and work that cannot be cached ignores that.
+    can_be_cached = (work.is_single or work.is_map) and not (work.homes or work.is_notebook)
+    if not (job.resources.cache and can_be_cached):
+        return _submit_in_room(job, {}, progress)
+    from bundler.launch.cache import key_of, look_up
+
+    key = key_of(job)
+    earlier, known = look_up(job, key, progress)
+    if earlier:
+        return earlier
+    handle = _submit_in_room(job, known, progress)
+    key.remember(handle.record.id)
+    return handle
+
+
+def renew(worker: Record, job: JobDescription) -> None:
+    """Gives an Executor's worker that is already queued the bundle of `job`."""
+    job, progress = replace(job, site=replace(job.site, rented=worker.address)), Progress()
+    # The venv is made in a run of its own, so that the worker never sees half a change.
+    spare = fit_to_site(job, Round(os.urandom(4).hex()), progress)
+    with _discarding_on_failure(spare):
+        spec = stage(spare, {}, progress)
+    name, host = f"manifest-{job.manifest.id}.json", job.site.host
+    spec = replace(spec, id=worker.id, manifest=name, later_variables=job.asked.env)
+    files = {
+        rundir.left_out_file(job.manifest.id): job.inputs.guard_table or None,
+        name: job.contents.raw_manifest,
+        rundir.SPEC: records.encode(spec),
+    }
+    with_reconnect(lambda: host.put(uploads_to(worker.folder, files)))
+    with_reconnect(lambda: host.remove([spare.record.folder]))
+
+
+def _submit_in_room(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHandle:
+    """A map that the queue has no room for is packed into half as many jobs, and tried again."""
+    if job.asked.env:
+        progress.done("variables", describe_variables(job.asked.env))
+    most = job.work.calls.tasks if job.work.calls and not job.work.homes else 1
+    while True:
+        try:
+            return _submit(job, known, progress)
+        except QueueFull:
+            most = min(most, job.cluster.max_jobs or MOST_JOBS) // 2
+            if not most:
+                raise
+            site = replace(job.site, cluster=replace(job.cluster, max_jobs=most))
+            job = replace(job, site=site)
+
+
+def _submit(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHandle:
+    job_id = os.urandom(4).hex()
+    with _provisioned(job, job_id, progress) as job:
+        fitted = fit_to_site(job, Round(job_id), progress, known)
+        with _discarding_on_failure(fitted):
+            stage(fitted, known, progress)
+            record = enqueue(fitted, progress, is_done=not tasks_to_run(fitted.job.work, known))
+    if job.cluster.retention_days:
+        tidy_in_passing(job.site.host, fitted.shipment.places, job.cluster.retention_days)
+    handle = JobHandle(record, origin=job.contents.provenance.origin)
+    handle.follow(is_fresh=True)
+    return handle
+
+
+@contextmanager
+def _provisioned(job: JobDescription, job_id: str, progress: Progress) -> Iterator[JobDescription]:
+    """Rents a machine, if the back end does that, and gives it back if no job gets queued."""
+    rental = Rental(job_id, job.resources, job.site.credentials, progress.doing, progress.confirm)
+    address = job.backend().provision(rental)
+    if address != job.site.address:
+        job = replace(job, site=replace(job.site, rented=address))
+    try:
+        yield job
+    except BaseException:
+        if not job_records.recorded(job_id):
+            job.backend().release(job.site.host, job_id, None)
+        raise
+
+
+@contextmanager
+def _discarding_on_failure(fitted: FittedJob) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # A job that is on record may be queued.
+        if not isinstance(error, ConnectionLost) and not job_records.recorded(fitted.record.id):
+            with suppress(BundleError):
+                fitted.job.site.host.remove([fitted.record.folder])
+        raise

@@ -18,8 +18,7 @@ from bundler.jobs import job_records
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
 from bundler.jobs.status import describe_ending
-from bundler.launch.progress import Progress
-from bundler.launch.request import Request
+from bundler.launch.request import Progress, Request
 from bundler.launch.steps import launch
 from bundler.scan.modules.environment import project_environment
 

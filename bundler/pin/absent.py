@@ -13,8 +13,7 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.pin.wheels import fetch_wheel
+from bundler.pin.resolvers import NoIndex, Query, fetch_wheel, resolve
 from bundler.scan.declared import Declaration, Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite

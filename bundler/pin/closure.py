@@ -14,8 +14,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.pin.wheels import fits
+from bundler.pin.resolvers import NoIndex, Query, fits, resolve
 from bundler.scan.declared import without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite

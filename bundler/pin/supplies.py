@@ -16,8 +16,7 @@ from bundle_runner.venvs.conda import micromamba_for
 from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import Machine
 from bundler.config.project import Project
-from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.pin.wheels import fetch_wheels
+from bundler.pin.resolvers import NoIndex, Query, fetch_wheels, resolve
 from bundler.scan.package_sources import with_credentials
 
 _PIP_MAIN = "import sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"

@@ -19,7 +19,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
-from bundler.config.monorepo import Table, workspace_root
+from bundler.config.project import Table, workspace_root
 from bundler.scan.package_sources import PackageSources, read_sources
 from bundler.scan.workspace import Workspace
 

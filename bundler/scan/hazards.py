@@ -8,8 +8,7 @@ from bundler.scan.entries.function import outline_of
 from bundler.scan.findings import Findings, Problem, Severity
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
-from bundler.scan.processes import Processes
-from bundler.scan.reach import Reach
+from bundler.scan.processes import Processes, Reach
 from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 

@@ -14,8 +14,7 @@ from bundler.scan.data.reporting import host_inputs
 from bundler.scan.entries.programs import MainModule, PythonProgram
 from bundler.scan.findings import Findings
 from bundler.scan.imports import Walk
-from bundler.scan.processes import Processes
-from bundler.scan.reach import Reach
+from bundler.scan.processes import Processes, Reach
 from bundler.scan.source.facts import Necessity
 
 _OURS = ("bundler", "bundle_runner", "__main__", "__future__")

@@ -16,8 +16,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import read_toml
-from bundler.config.monorepo import Table, local_packages, table_at, workspace_root
-from bundler.config.project import Project
+from bundler.config.project import Project, Table, local_packages, table_at, workspace_root
 from bundler.scan.workspace import Workspace
 
 _PUBLIC_HOSTS = ("pypi.org", "pypi.python.org")

@@ -28,13 +28,11 @@ from bundler.scan.layout import BundledFile, Layout, SearchPath, home_of, launch
 from bundler.scan.missing_imports import Absent, report_failed_imports
 from bundler.scan.modules.finder import Module
 from bundler.scan.modules.installed import Distribution
-from bundler.scan.processes import Processes
-from bundler.scan.reach import Reach
+from bundler.scan.processes import Processes, Reach
 from bundler.scan.roots import Extras, files_of, walk_from_roots
-from bundler.scan.slim import apply_slim, unneeded_distributions
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
-from bundler.scan.widening.widen import Widening, reason_to_widen, widen, widening_triggers
+from bundler.scan.widening import Widening, reason_to_widen, widen, widening_triggers
 from bundler.scan.workspace import Workspace
 
 
@@ -67,6 +65,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     declared, module = read_declared(workspace), _entry_module(workspace, entry)
     function = None if entry.command else Walk(workspace, findings)
     if function and module and workspace.content.slim:
+        from bundler.scan.slim import apply_slim
+
         apply_slim(function, module, entry, extras)
     processes = _walk_processes(workspace, findings, entry, extras, function, declared)
     collector = Collector(workspace, findings, processes, extras)
@@ -89,6 +89,8 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     scripts = _scripts(processes, module, extras)
     unneeded: set[str] = set()
     if function and module and not (workspace.content.slim or widening):
+        from bundler.scan.slim import unneeded_distributions
+
         unneeded = unneeded_distributions(function, module, entry, extras)
     return Scan(
         layout=layout,

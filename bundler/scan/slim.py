@@ -12,9 +12,8 @@ from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.finder import Module
 from bundler.scan.roots import Extras, walk_from_roots
-from bundler.scan.source.facts import Import
+from bundler.scan.source.facts import Effect, Import, Statement
 from bundler.scan.source.patterns import absolute
-from bundler.scan.source.statements import Effect, Statement
 from bundler.scan.workspace import Workspace
 
 # With these, code can reach any global by a computed name.

@@ -16,8 +16,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
-from bundler.config.monorepo import local_packages
-from bundler.config.project import Content, Project, Scope
+from bundler.config.project import Content, Project, Scope, local_packages
 from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, ignore_spec
 from bundler.scan.modules.environment import Environment, standard_library
 from bundler.scan.modules.finder import Finder

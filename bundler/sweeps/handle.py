@@ -24,9 +24,8 @@ from bundler.jobs.status import Status, describe_ending
 from bundler.jobs.watching import raise_if_never_starts
 from bundler.sweeps.tables import Row, in_order, sorted_by
 from bundler.transfer.fetch import Output
-from bundler.transport.base import Host, Span
+from bundler.transport.base import Host, Span, until
 from bundler.transport.connect import with_reconnect
-from bundler.transport.threads import until
 
 FORMAT = 1
 

@@ -28,8 +28,7 @@ from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Work
 from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import read_request
-from bundler.launch.progress import Progress
-from bundler.launch.request import Request
+from bundler.launch.request import Progress, Request
 from bundler.launch.steps import build_ahead, dry_run
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target

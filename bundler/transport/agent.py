@@ -23,6 +23,7 @@ from bundler.config.machine import platform_name
 from bundler.transport.base import (
     Command,
     ConnectionLost,
+    DeadlineLock,
     DiskFull,
     FileInfo,
     HostFacts,
@@ -32,8 +33,8 @@ from bundler.transport.base import (
     Span,
     Unreachable,
     Upload,
+    in_background,
 )
-from bundler.transport.threads import DeadlineLock, in_background
 
 Message = dict[str, Any]
 Request = tuple[Message, Iterable[bytes]]

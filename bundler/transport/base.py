@@ -1,15 +1,23 @@
-"""What the rest of the program may ask of a host."""
+"""What the rest of the program may ask of a host, and the deadlines that its threads keep to."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from bundle_runner.errors import HostError
+from bundle_runner.formats.manifest import is_inside
 from bundle_runner.frozen import frozen
-from bundler.contents.validation import is_inside
+
+# With less, a loop over short timeouts would never get an answer from the scheduler.
+_LEAST_SECONDS = 1.0
+_DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class ConnectionLost(HostError):
@@ -174,3 +182,37 @@ class Link(Protocol):
     def open(self, command: str) -> Pipe: ...
 
     def close(self) -> None: ...
+
+
+@contextmanager
+def until(deadline: float | None) -> Iterator[None]:
+    """`deadline` is a time of `time.monotonic`."""
+    token = _DEADLINE.set(min(_DEADLINE.get(), math.inf if deadline is None else deadline))
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
+
+
+def seconds_left() -> float:
+    return max(_DEADLINE.get() - time.monotonic(), _LEAST_SECONDS)
+
+
+class DeadlineLock:
+    """A reentrant lock that raises `TimeoutError` rather than wait past the deadline."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(timeout=min(seconds_left(), threading.TIMEOUT_MAX)):
+            raise TimeoutError("another thread is still waiting for the cluster")
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+def in_background(action: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=action, daemon=True)
+    thread.start()
+    return thread

@@ -11,9 +11,8 @@ from typing import TypeVar
 
 from bundler.config.clusters import LOCAL, Address, variable_prefix
 from bundler.config.units import parse_time
-from bundler.transport.base import ConnectionLost, Link
+from bundler.transport.base import ConnectionLost, Link, until
 from bundler.transport.processes import LocalLink, OpenSshLink
-from bundler.transport.threads import until
 
 T = TypeVar("T")
 

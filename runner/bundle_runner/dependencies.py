@@ -9,14 +9,9 @@ from pathlib import Path
 
 from bundle_runner.errors import JobError
 from bundle_runner.formats import journal, rundir
-from bundle_runner.formats.rundir import Awaited, Failure, Outcome
+from bundle_runner.formats.rundir import Awaited, Outcome
 from bundle_runner.run import read_if_there
 from bundle_runner.system.shared_files import is_listed
-
-
-def failure_of(awaited: Awaited, state: str) -> Failure:
-    message = f"it waited for job {awaited.job}, which did not succeed ({state})"
-    return Failure("dependency", message, hint=_hint(awaited.job))
 
 
 def state_of(awaited: Awaited) -> rundir.State | None:
@@ -37,7 +32,9 @@ def result_of(
     """What a Job among the arguments is unpickled as. Loading `definitions` defines its classes."""
     name = Path(folder).name + ("" if call is None else f".{call}")
     missing = JobError(
-        f"its argument is the result of job {name}, which has none", _hint(name), "cancelled"
+        f"its argument is the result of job {name}, which has none",
+        rundir.hint_for_awaited(name),
+        "cancelled",
     )
     if calls is None:
         outcome = read_if_there(Outcome, Path(folder, rundir.task_folder(0), rundir.OUTCOME))
@@ -51,10 +48,6 @@ def result_of(
             raise missing
         values.append(_load(task / entry.file) if entry.file else pickle.loads(entry.inline))
     return values if call is None else values[0]
-
-
-def _hint(job: str) -> str:
-    return f"`bundle result {job}` says why; retry that job, and then this one"
 
 
 def _successes(task: Path) -> dict[int, journal.JournalEntry]:

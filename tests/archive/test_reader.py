@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from bundle_runner.formats import records
 from bundler import BundleError
-from bundler.contents.reader import BundleFile
-from bundler.contents.validation import parse_and_validate
+from bundler.contents.reader import BundleFile, parse_and_validate
 from bundler.report.diff import compare
 from bundler.report.document import document_of
 from bundler.report.page import page_of

@@ -10,7 +10,7 @@ import pytest
 from bundle_runner.errors import BundleError
 from bundle_runner.scripts import data_store
 from bundler.contents import data_sets
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 from bundler.transfer.data import send_data
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent

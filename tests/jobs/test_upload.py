@@ -7,7 +7,7 @@ from bundler import BundleError
 from bundler.backends.base import Credentials
 from bundler.backends.registry import connect
 from bundler.config.clusters import Address
-from bundler.launch.progress import Progress
+from bundler.launch.request import Progress
 from bundler.transfer.send import Places, send_listing
 from bundler.transport.base import Upload
 from tests.support.user import eventually

@@ -19,10 +19,8 @@ from bundler.jobs.status import job_error
 from bundler.jobs.watching import never_starts_error
 from bundler.launch.describing import describe_job
 from bundler.launch.fitting import pauses_for_room
-from bundler.launch.progress import Progress
-from bundler.launch.request import Request, WrongPlatform, starts_ray
-from bundler.launch.steps import launch, take_inventory
-from bundler.launch.submit import renew
+from bundler.launch.request import Progress, Request, WrongPlatform, starts_ray
+from bundler.launch.steps import launch, renew, take_inventory
 from bundler.transport.connect import with_reconnect
 
 MOST_FAILED_STARTS = 3

@@ -6,7 +6,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import job_from
+from bundler.cli.job_lists import job_from
 from bundler.sweeps.handle import find_sweep
 
 

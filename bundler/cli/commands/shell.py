@@ -14,7 +14,8 @@ import click
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
 from bundle_runner.formats.rundir import SHELL_REQUEST
 from bundler.cli import console
-from bundler.cli.attach import await_endpoint, job_from
+from bundler.cli.attach import await_endpoint
+from bundler.cli.job_lists import job_from
 from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
@@ -30,8 +31,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.tunnel import Tunnel
-from bundler.transport.base import Upload
-from bundler.transport.threads import in_background
+from bundler.transport.base import Upload, in_background
 
 
 @click.command(cls=GroupedHelp)

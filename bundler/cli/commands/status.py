@@ -5,8 +5,7 @@ import shlex
 import click
 
 from bundler.cli import console
-from bundler.cli.attach import job_from
-from bundler.cli.job_lists import describe_commit
+from bundler.cli.job_lists import describe_commit, job_from
 from bundler.cli.job_views import (
     describe_failed_calls,
     describe_phases,

@@ -13,8 +13,7 @@ from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time, printable
 from bundler.contents.gathering import ForJob, gather_contents
 from bundler.scan.modules.environment import project_environment
-from bundler.trace.comparing import Missed, missed_by, write_settings
-from bundler.trace.running import run_traced
+from bundler.trace.comparing import Missed, missed_by, run_traced, write_settings
 
 
 @click.command(cls=TakesCommand)

@@ -12,7 +12,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.venvs.conda import SUBDIRS
 from bundler.config.machine import parse_python
 from bundler.pin.absent import cover_absent_imports
-from bundler.pin.conda.choice import (
+from bundler.pin.conda import (
     CondaChoice,
     OtherPython,
     conda_target,

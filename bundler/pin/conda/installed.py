@@ -14,7 +14,7 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.venvs.indexes import Indexes
 from bundler.config.files import cache_folder
-from bundler.pin.conda.choice import CondaChoice, conda_target, pins_of, warn_of_variables
+from bundler.pin.conda import CondaChoice, conda_target, pins_of, warn_of_variables
 from bundler.pin.conda.project_files import PIXI_LOCK, find_conda_file, read_conda_file
 from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.findings import Findings

@@ -16,7 +16,7 @@ from bundler.scan.data.mentions import Origin, PathMention, places_of
 from bundler.scan.data.policy import FAULT_CODES, Evidence, evidence_of, subject_of
 from bundler.scan.findings import Severity
 from bundler.scan.graph import GraphNode
-from bundler.scan.reach import Reach
+from bundler.scan.processes import Reach
 from bundler.scan.source.patterns import before_gaps, show_pattern, to_glob
 
 _MOST_LISTED = 5

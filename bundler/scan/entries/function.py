@@ -11,8 +11,8 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry, Parameter
 from bundle_runner.frozen import frozen
 from bundler.scan.modules.finder import Module
+from bundler.scan.source.facts import Definition, Effect, Outline
 from bundler.scan.source.patterns import absolute
-from bundler.scan.source.statements import Definition, Effect, Outline
 from bundler.scan.workspace import Workspace
 
 _FORMS = "name it as mod:func, pkg.mod:Class.method or path/to/file.py:func"

@@ -14,8 +14,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.frozen import frozen
 from bundler.config.machine import Machine, platform_name
-from bundler.config.monorepo import workspace_root
-from bundler.config.project import Project
+from bundler.config.project import Project, workspace_root
 
 # Importing `json` would double its time.
 _PROBE = """

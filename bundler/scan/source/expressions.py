@@ -6,8 +6,8 @@ import ast
 import re
 from collections.abc import Iterable
 
-from bundler.scan.source import calls, choices
-from bundler.scan.source.choices import Choices
+from bundler.scan.source import calls
+from bundler.scan.source.calls import Choices
 from bundler.scan.source.facts import (
     Facts,
     Import,
@@ -189,7 +189,7 @@ class ExpressionReader(Visitor):
         last = name.rpartition(".")[2]
         if name in calls.IMPORTERS:
             self._add_dynamic_import(node)
-        elif name in choices.STARTERS:
+        elif name in calls.STARTERS:
             self._add_program_start(node, name)
         elif name in _SETS_VARIABLES:
             self.facts.patched.add("os.environ")
@@ -289,7 +289,7 @@ class ExpressionReader(Visitor):
             self.probes += 1
             need = min(need, Necessity.OPTIONAL)
         if need:
-            words = choices.words_of(call, name, self.texts, self.choices)
+            words = calls.words_of(call, name, self.texts, self.choices)
             options = {given.arg: given.value for given in call.keywords}
             cwd = self.texts.of_word(options["cwd"]) if "cwd" in options else "."
             is_checked = ".check_" in name or getattr(options.get("check"), "value", None) is True

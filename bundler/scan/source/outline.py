@@ -18,7 +18,7 @@ from libcst.metadata import (
 )
 
 from bundle_runner.formats.manifest import Parameter
-from bundler.scan.source.statements import Definition, Effect, Outline, Statement, annotated
+from bundler.scan.source.facts import Definition, Effect, Outline, Statement, annotated
 
 # Decorators that register nothing and leave the parameters as they are.
 _PLAIN_DECORATORS = {

@@ -1,4 +1,4 @@
-"""Parses source once per content: results are kept on disk, one file for each project."""
+"""Parses source once per content. Results are kept on disk, in one file for each project."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import functools
 import gc
 import hashlib
 import io
+import os
 import pickle
 import subprocess
 import sys
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -20,11 +22,9 @@ from typing import IO, Any, TypeVar, cast
 from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
-from bundler.scan.source.facts import Facts
+from bundler.scan.source.facts import Facts, Outline
 from bundler.scan.source.flows import Flows, read_flows
-from bundler.scan.source.read_ahead import ClaimedFiles, ReadAhead
 from bundler.scan.source.reader import read_facts
-from bundler.scan.source.statements import Outline
 
 T = TypeVar("T")
 Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
@@ -35,6 +35,14 @@ _DEEPEST_EXPRESSION = 20_000
 _DUMP_TREE = (
     "import ast, pickle, sys; pickle.dump(ast.parse(sys.stdin.buffer.read()), sys.stdout.buffer, 4)"
 )
+_MOST_HELPERS = 4
+_DIGEST_BYTES = 32
+_PROGRAM = """import pickle, sys
+path, arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
+sys.path[:] = path
+from bundler.scan.source.parser import Parser
+settings, *share = pickle.loads(arguments)
+Parser(*settings).read_share(*share, sys.stdout.buffer)"""
 
 
 class Parser:
@@ -173,3 +181,78 @@ def _own_code() -> str:
     """A change to the readers must invalidate the cache."""
     files = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class ClaimedFiles:
+    """In a helper: the hashes of the files that the scan has come to first."""
+
+    def __init__(self) -> None:
+        self._digests: set[bytes] = set()
+        os.set_blocking(0, False)
+
+    def __contains__(self, digest: bytes) -> bool:
+        with suppress(BlockingIOError):
+            news = os.read(0, 2048 * _DIGEST_BYTES)
+            starts = range(0, len(news), _DIGEST_BYTES)
+            self._digests.update(news[start : start + _DIGEST_BYTES] for start in starts)
+        return digest in self._digests
+
+
+class ReadAhead:
+    """Other processes that read a large package's files before the scan gets to them.
+
+    They go through the files in reverse, and only fill the cache, so they cannot change the result.
+    """
+
+    def __init__(self, settings: object, deliver: Callable[[Any, bytes], None]) -> None:
+        self._settings, self._deliver = settings, deliver
+        self._helpers: list[subprocess.Popen[bytes]] = []
+        self._listeners: list[threading.Thread] = []
+
+    def start(self, package: Path) -> None:
+        self.stop()
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        count = min((cpus or 1) - 1, _MOST_HELPERS)
+        path = [os.path.abspath(folder) for folder in sys.path if folder]
+        with suppress(OSError):
+            for share in range(count):
+                arguments = pickle.dumps((self._settings, package, share, count))
+                pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                command = [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-c",
+                    _PROGRAM,
+                    pickle.dumps((path, arguments)).hex(),
+                ]
+                helper = subprocess.Popen(command, stderr=subprocess.DEVNULL, **pipes)
+                self._helpers.append(helper)
+                os.set_blocking(_input_of(helper).fileno(), False)
+                self._listeners.append(threading.Thread(target=self._listen, args=[helper.stdout]))
+                self._listeners[-1].start()
+
+    def claim(self, digest: bytes) -> None:
+        """Spares the helpers a file that is being read here."""
+        for helper in self._helpers:
+            with suppress(OSError):  # It has finished, or is far behind.
+                os.write(_input_of(helper).fileno(), digest)
+
+    def stop(self) -> None:
+        for helper in self._helpers:
+            helper.kill()
+            helper.wait()
+            _input_of(helper).close()
+        for listener in self._listeners:
+            listener.join()
+        self._helpers, self._listeners = [], []
+
+    def _listen(self, answers: IO[bytes]) -> None:
+        with answers, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._deliver(*pickle.load(answers))
+
+
+def _input_of(helper: subprocess.Popen[bytes]) -> IO[bytes]:
+    assert helper.stdin
+    return helper.stdin

@@ -17,11 +17,10 @@ import paramiko
 
 from bundle_runner.errors import HostError
 from bundler.config.clusters import Address, variable_prefix
-from bundler.transport.base import Pipe, UnknownHost, Unreachable
+from bundler.transport.base import Pipe, UnknownHost, Unreachable, in_background
 from bundler.transport.ssh.host_keys import check_host_key, known_keys
 from bundler.transport.ssh.login import Login
 from bundler.transport.ssh.settings import Settings, read_settings
-from bundler.transport.threads import in_background
 
 _WINDOW = 64 << 20  # paramiko's 2 MiB starves a link with any delay.
 _KEEPALIVE_SECONDS = 15

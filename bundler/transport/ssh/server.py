@@ -13,9 +13,8 @@ import time
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from bundler.transport.base import Pipe
+from bundler.transport.base import Pipe, in_background
 from bundler.transport.ssh.shared_link import LoginRequest
-from bundler.transport.threads import in_background
 
 if TYPE_CHECKING:
     from bundler.transport.ssh.link import SshLink

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import field, replace
 from typing import Literal, Optional
 
@@ -15,6 +16,7 @@ CONDA_FORMAT = 4  # Also for code that the host compiles.
 OUTSIDE_DATA_FORMAT = 5
 FORMAT = OUTSIDE_DATA_FORMAT
 RUNNER_VERSION = 1
+MOST_MANIFEST_BYTES = 64 << 20
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -355,3 +357,11 @@ def canonical_name(name: str) -> str:
 
 def parse_manifest(data: bytes) -> Manifest:
     return records.decode(Manifest, data, MANIFEST, FORMAT)
+
+
+def is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."}.intersection(path.split("/"))
+
+
+def requirements_text(pins: Iterable[Pin]) -> bytes:
+    return "".join(f"{pin.line}\n" for pin in pins if not pin.from_conda).encode()

@@ -22,6 +22,7 @@ FORMAT = 1
 UV_CACHE = "bundle-uv-cache"
 CONDA_CACHE = "bundle-conda-cache"
 DATA = "data"  # Has a folder for each version of a data set.
+DATA_FILES = "files"  # In each version of a data set. `scripts/data_store.py` repeats the name.
 IMAGES = "images"
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
@@ -420,3 +421,12 @@ def stamp(file: Path) -> tuple[int, int]:
 
 def parse(kind: type[records.T], data: bytes) -> records.T:
     return records.decode(kind, data, f"the job's {kind.__name__} record", FORMAT)
+
+
+def failure_of(awaited: Awaited, state: str) -> Failure:
+    message = f"it waited for job {awaited.job}, which did not succeed ({state})"
+    return Failure("dependency", message, hint=hint_for_awaited(awaited.job))
+
+
+def hint_for_awaited(job: str) -> str:
+    return f"`bundle result {job}` says why; retry that job, and then this one"

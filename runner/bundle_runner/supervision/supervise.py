@@ -104,7 +104,7 @@ def _check_may_start(run: Run, attempt: Attempt, monitor: StopMonitor) -> None:
         )
     for awaited in needed:
         if (state := dependencies.state_of(awaited)) != "succeeded":
-            raise Stopped(Outcome("cancelled", dependencies.failure_of(awaited, state or "lost")))
+            raise Stopped(Outcome("cancelled", rundir.failure_of(awaited, state or "lost")))
     if attempt.number:
         say(f"--- attempt {attempt.number + 1} starts on {os.uname().nodename} ---")
 

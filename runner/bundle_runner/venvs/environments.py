@@ -25,10 +25,9 @@ from bundle_runner.system.lease import lease
 from bundle_runner.system.shared_files import read_if_listed
 from bundle_runner.venvs import node_copies
 from bundle_runner.venvs.conda import CondaContents
-from bundle_runner.venvs.existing_env import checked_environment
 from bundle_runner.venvs.indexes import Indexes
 from bundle_runner.venvs.installer import Tools, UvUnusable, VenvContents, find_uv, install
-from bundle_runner.venvs.interpreters import Interpreter, find_interpreter
+from bundle_runner.venvs.interpreters import Interpreter, checked_environment, find_interpreter
 
 _INVENTORY = "FILES"
 _DROPPED = "DROPPED"  # The optional pins that the host could not get.
