@@ -54,8 +54,17 @@ def research_venv(tmp_path_factory):
     return make_venv(tmp_path_factory.mktemp("research"), *packages)
 
 
+@pytest.fixture(scope="session")
+def shared_root(tmp_path_factory):
+    """The venvs and the runner of local jobs, which the tests share so as to compile them once."""
+    root = tmp_path_factory.mktemp("root")
+    for name in ("envs", "runners"):
+        (root / name).mkdir()
+    return root
+
+
 @pytest.fixture
-def user(tmp_path, monkeypatch, research_venv):
+def user(request, tmp_path, monkeypatch, research_venv, shared_root):
     """In an empty project, with a venv active, no configuration and no network."""
     for name in [n for n in os.environ if n.startswith(_THE_DEVELOPERS) and "TESTS" not in n]:
         monkeypatch.delenv(name)
@@ -73,6 +82,11 @@ def user(tmp_path, monkeypatch, research_venv):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
+    # A test that makes wheels of its own could get another test's, which has the same name.
+    if not (request.node.get_closest_marker("own_root") or "index" in request.fixturenames):
+        (tmp_path / "home/host").mkdir(parents=True)
+        for folder in shared_root.iterdir():
+            (tmp_path / "home/host" / folder.name).symlink_to(folder)
     return User(tmp_path / "project")
 
 

@@ -41,7 +41,7 @@ def find_circle(graph):
 
 def test_no_files_import_each_other():
     graph = import_graph(CHECKOUT / "bundler", CHECKOUT / "runner/bundle_runner")
-    assert "bundle_runner.errors" in graph["bundler.archive.builder"]
+    assert "bundle_runner.errors" in graph["bundler.contents.gathering"]
     circle = find_circle(graph)
     assert not circle, " imports ".join(circle)
 

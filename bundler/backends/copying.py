@@ -29,7 +29,7 @@ def copy_folder(store: Store, folder: str, copy: Path) -> None:
 
 def _missing(files: Iterable[FileInfo], copy: Path) -> Iterator[_Piece]:
     for file in files:
-        here = file.below(copy)
+        here = Path(file.below(copy))
         had = here.stat() if here.exists() else None
         is_same = had and had.st_mtime_ns == file.modified and had.st_size <= file.size
         start = had.st_size if had and is_same else 0
@@ -51,7 +51,7 @@ def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
 
 
 def _write(piece: _Piece, data: bytes, copy: Path) -> None:
-    file, here = piece.file, piece.file.below(copy)
+    file, here = piece.file, Path(piece.file.below(copy))
     here.parent.mkdir(parents=True, exist_ok=True)
     with open(here, "ab" if piece.offset else "wb") as output:
         output.write(data)

@@ -26,6 +26,7 @@ from bundle_runner.formats.manifest import (
     Entry,
     Global,
     Manifest,
+    Member,
     requirements_text,
 )
 from bundle_runner.frozen import frozen
@@ -41,7 +42,6 @@ from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
-from bundler.scan.layout import BundledFile
 from bundler.scan.modules.environment import Environment, running_environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
@@ -210,11 +210,26 @@ def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload
     yield Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode())
     yield Payload.of(REQUIREMENTS, requirements_text(pins.requirements))
     yield Payload.of(RUNNER, runner_zip())
-    yield from (Payload.of(WHEELS + wheel.name, wheel) for wheel in pins.wheels)
+    yield from (_on_disk(workspace, WHEELS + wheel.name, wheel) for wheel in pins.wheels)
     for source, item in found.layout.sources.items():
-        content = item.file if item.content is None else item.content
-        payload = Payload.of(SOURCES + source.path, content, item.is_program or _is_program(item))
+        path, content = SOURCES + source.path, item.content
+        if content is None:
+            payload = _on_disk(workspace, path, item.file, item.is_program)
+        else:
+            payload = Payload.of(path, content, item.is_program or _is_program(item.file, content))
         yield replace(payload, original=item.file)
+
+
+def _on_disk(workspace: Workspace, path: str, file: Path, is_program: bool = False) -> Payload:
+    def read() -> tuple[str, int, bytes]:
+        member = Payload.of(path, file).member
+        with open(file, "rb") as content:
+            return member.sha256, member.size, content.read(4)
+
+    modified = file.stat().st_mtime_ns
+    sha256, size, start = workspace.parser.remembered_of_file(file, "hash", read)
+    member = Member(path, sha256, size, is_program or _is_program(file, start))
+    return Payload(member, file, modified)
 
 
 def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
@@ -225,13 +240,9 @@ def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
         findings.report("note", "widened", findings.root, message)
 
 
-def _is_program(item: BundledFile) -> bool:
+def _is_program(file: Path, start: bytes) -> bool:
     """Some file systems mark every file executable, which would change the bundle's bytes."""
-    starts = (b"#!", b"\x7fELF")
-    if item.content is not None:
-        return item.content.startswith(starts) and os.access(item.file, os.X_OK)
-    with open(item.file, "rb") as content:
-        return os.access(item.file, os.X_OK) and content.read(4).startswith(starts)
+    return start.startswith((b"#!", b"\x7fELF")) and os.access(file, os.X_OK)
 
 
 def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:

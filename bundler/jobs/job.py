@@ -113,10 +113,10 @@ class Job(Generic[T]):
         found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
         verdicts = dict(fetch.pull(self._handle.host, record.id, found, folder, force))
-        if kept := [str(path) for path, verdict in verdicts.items() if verdict == "kept"]:
+        if kept := [path for path, verdict in verdicts.items() if verdict == "kept"]:
             hint = "replace them with force=True, or fetch elsewhere with to="
             raise fetch.left_alone(kept, hint)
-        return list(verdicts)
+        return list(map(Path, verdicts))
 
     def cancel(self) -> bool:
         """Ends the job. Returns False if it had ended already."""

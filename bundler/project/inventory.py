@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ TOOLS_OWN = {
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", ".pixi"),
     *(".idea", ".vscode"),
 }
+_SETTLING_NANOSECONDS = 2 * 10**9
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # A folder with more entries is a data set, whose files are not looked up by name.
 _MOST_IN_A_SEARCHED_FOLDER = 2_000
@@ -216,6 +218,16 @@ class Inventory:
 
 class TooManyFiles(Exception):
     """A folder or the project has more than `MOST_FILES` entries."""
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:
+    """While this stays the same, so does a settled file. No program can set back the ctime."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def is_settled(status: os.stat_result) -> bool:
+    """A file that has only just changed could change again within the same tick of its clock."""
+    return status.st_ctime_ns < time.time_ns() - _SETTLING_NANOSECONDS
 
 
 def is_environment(folder: str | Path) -> bool:

@@ -19,6 +19,7 @@ from bundler.transport.agent import Agent
 
 _BATCH_BYTES = 32 << 20
 _BATCH_PIECES = 5000
+_SHARED_AT_ONCE = 20_000
 
 
 class _Piece(NamedTuple):
@@ -30,7 +31,7 @@ class _Piece(NamedTuple):
     offset: int
     length: int
     digest: str
-    source: tuple[str, int | None] | None = None  # In the earlier version. With None, all of it.
+    source: tuple[str, int] | None = None  # Its file and offset in the earlier version.
 
 
 def send_data(data: DataSet, root: Path, host: Agent, places: Places, on_sent: OnSent) -> str:
@@ -63,8 +64,8 @@ def _items(data: DataSet, path: Path) -> list[Item]:
         raise BundleError(f"the host lacks the bundle's --data, and {path} is not here", hint)
     if (items := listing_of(data.digest)) is not None:
         return items
-    digest, items, _ = index(path, has_credential_name, data.has_times)
-    if digest != data.digest:
+    index(path, has_credential_name, data.has_times)
+    if (items := listing_of(data.digest)) is None:
         raise _changed(path)
     return items
 
@@ -78,29 +79,39 @@ class _Sender:
     def __init__(
         self, data: DataSet, path: Path, host: Agent, folder: str, base: str | None
     ) -> None:
-        self._host, self._folder, self._base, self._size = host, folder, base, data.size
+        self._host, self._folder, self._base, self._data = host, folder, base, data
         self._parent = path if data.is_folder else path.parent
-        old = [item for item in (base and listing_of(base)) or () if item.size]
-        # Two versions cannot share a file if each must keep its own time for it.
-        shared = () if data.has_times else old
-        self._old_files = {(item.kind, item.content): item.name for item in shared}
-        self._old_chunks = {p.digest: (p.name, p.offset) for item in old for p in _pieces(item)}
+        self._old_chunks: dict[str, tuple[str, int]] = {}
 
     def send(self, items: Sequence[Item], done: Sequence[str], on_sent: OnSent) -> int:
         """Gives the bytes that had to travel. `done` are batches from an earlier try."""
-        sent = passed = 0
-        same = {item.name: self._old_files.get((item.kind, item.content)) for item in items}
+        items = self._share_with_base(items)
+        sent, passed = 0, self._data.size - sum(item.size for item in items)
+        prefix = f"{self._base}-" if self._base else ""
         for number, batch in enumerate(_batches(items)):
-            if str(number) not in done:
-                sent += self._send_batch(str(number), batch, same)
+            if f"{prefix}{number}" not in done:
+                sent += self._send_batch(f"{prefix}{number}", batch)
             passed += sum(piece.length for piece in batch)
-            on_sent(passed, self._size)
+            on_sent(passed, self._data.size)
         return sent
 
-    def _send_batch(self, name: str, batch: list[_Piece], same: dict[str, str | None]) -> int:
-        pieces = (
-            [self._from_base(piece, same[piece.name]) for piece in batch] if self._base else batch
-        )
+    def _share_with_base(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Has the host link the files that the base has too, and gives the other items."""
+        old = {i[1:]: i for i in (self._base and listing_of(self._base)) or () if i.size}
+        same = [(i.name, old[i[1:]].name, i.size) for i in items if i[1:] in old]
+        for start in range(0, len(same), _SHARED_AT_ONCE):
+            files = same[start : start + _SHARED_AT_ONCE]
+            if self._host.call(data_store.share, self._folder, base=self._base, files=files):
+                self._base = None  # The base has been damaged.
+                return items
+        used = {name for _, name, size in same if size <= CHUNK_BYTES}
+        others = (item for item in old.values() if item.name not in used)
+        self._old_chunks = {p.digest: (p.name, p.offset) for i in others for p in _pieces(i)}
+        return [item for item in items if item[1:] not in old]
+
+    def _send_batch(self, name: str, batch: list[_Piece]) -> int:
+        sources = self._old_chunks if self._base else {}
+        pieces = [p._replace(source=sources[p.digest]) if p.digest in sources else p for p in batch]
         payload = b"".join(self._read(p) for p in pieces if p.length and not p.source)
         arguments = {"batch": name, "base": self._base, "pieces": pieces}
         answer = self._host.call(data_store.write, self._folder, payload, **arguments)
@@ -108,14 +119,8 @@ class _Sender:
             raise _changed(self._parent / answer["differs"])
         if answer.get("is_base_damaged"):
             self._base = None
-            return len(payload) + self._send_batch(name, batch, same)
+            return len(payload) + self._send_batch(name, batch)
         return len(payload)
-
-    def _from_base(self, piece: _Piece, same_file: str | None) -> _Piece:
-        if not piece.length:
-            return piece
-        source = (same_file, None) if same_file else self._old_chunks.get(piece.digest)
-        return piece._replace(source=source)
 
     def _read(self, piece: _Piece) -> bytes:
         file = f"{self._parent}/{piece.name}"
@@ -143,7 +148,7 @@ def _pieces(item: Item) -> Iterator[_Piece]:
 
 
 def _batches(items: Sequence[Item]) -> Iterator[list[_Piece]]:
-    """They depend on the listing alone, so that every try and every laptop numbers them alike."""
+    """They depend on the listings alone, so that every try and every laptop numbers them alike."""
     batch: list[_Piece] = []
     size = 0
     for piece in (piece for item in items for piece in _pieces(item)):

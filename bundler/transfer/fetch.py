@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,11 +16,11 @@ from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
 from bundler.config.files import state_folder
 from bundler.transport.agent import Agent
-from bundler.transport.base import FileInfo, Span, Store
+from bundler.transport.base import FileInfo, Span, Store, begin
 from bundler.transport.connect import with_reconnect
 
 _LARGEST_SMALL = 4 << 20
-_BATCH_BYTES = 16 << 20
+_BATCH_FILES = 2000
 Verdict = Literal["fetched", "current", "kept"]
 
 
@@ -58,18 +58,34 @@ def read_whole(store: Store, path: str) -> bytes:
 
 def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[bytes]]:
     """The content of each path, whose size is about as given. Small ones share a round trip."""
-    start = 0
-    while start < len(files):
-        end, total = start, 0
-        while end < len(files) and files[end][1] <= _LARGEST_SMALL and total < _BATCH_BYTES:
-            end, total = end + 1, total + files[end][1] + len(files[end][0])
-        paths = [path for path, _ in files[start : max(end, start + 1)]]
-        contents: Sequence[bytes | None] = [None] * len(paths)
-        if end > start and isinstance(store, Agent):
-            contents = with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
+
+    def read_small(paths: list[str]) -> Sequence[bytes | None]:
+        if len(paths) > 1 and isinstance(store, Agent):
+            return with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
+        return [None] * len(paths)
+
+    # The host reads each batch while the one before it is written here.
+    started = ((paths, begin(partial(read_small, paths))) for paths in _batches(files))
+    following = next(started, None)
+    while following:
+        paths, contents = following[0], following[1]()
+        following = next(started, None)
         for path, content in zip(paths, contents, strict=True):
             yield read_file(store, Span(path)) if content is None else [content]
-        start += len(paths)
+
+
+def _batches(files: Sequence[tuple[str, int]]) -> Iterator[list[str]]:
+    """A large file is a batch by itself."""
+    batch: list[str] = []
+    total = 0
+    for path, size in files:
+        if batch and (total + size > _LARGEST_SMALL or len(batch) == _BATCH_FILES):
+            yield batch
+            batch, total = [], 0
+        batch.append(path)
+        total += size
+    if batch:
+        yield batch
 
 
 def _read(store: Store, span: Span) -> bytes | None:
@@ -78,23 +94,25 @@ def _read(store: Store, span: Span) -> bytes | None:
 
 def pull(
     store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
-) -> Iterator[tuple[Path, Verdict]]:
+) -> Iterator[tuple[str, Verdict]]:
     """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
     memo = state_folder("pulls") / f"{owner_id}.json"
     pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
     wanted: list[_Fetch] = []
     links: list[_Fetch] = []
+    top, is_folder = str(folder), cache(os.path.isdir)
     try:
         for remote, file in outputs:
-            local = file.below(folder)
-            before, here = pulled.files.get(str(local), ()), _stamp(local)
+            local = file.below(top)
+            here = _stamp(local) if is_folder(local.rpartition("/")[0] or "/") else ()
+            before = pulled.files.get(local, ())
             is_ours = bool(here) and before[2:] == here
             if is_ours and before[:2] == file[1:3]:
                 yield local, "current"
             else:
                 fetch = _Fetch(remote, file, local, not here or is_ours or force, bool(here))
                 (links if file.link else wanted).append(fetch)
-        for parent in {os.path.dirname(each.local) for each in wanted}:
+        for parent in {each.local.rpartition("/")[0] or "/" for each in wanted}:
             os.makedirs(parent, exist_ok=True)
         contents = read_files(store, [(each.remote, each.file.size) for each in wanted])
         written = zip(wanted, map(_write, wanted, contents), strict=True)
@@ -102,7 +120,7 @@ def pull(
         linked = ((each, _link(each)) for each in links if _stays_inside(each, folder))
         for each, verdict in itertools.chain(written, linked):
             if verdict != "kept":
-                pulled.files[str(each.local)] = (*each.file[1:3], *_stamp(each.local))
+                pulled.files[each.local] = (*each.file[1:3], *_stamp(each.local))
             yield each.local, verdict
     except OSError as error:
         message = f"cannot write {error.filename}: {error.strerror}"
@@ -118,12 +136,12 @@ def left_alone(files: Iterable[str], hint: str) -> BundleError:
 class _Fetch(NamedTuple):
     remote: str
     file: FileInfo
-    local: Path
+    local: str  # Making a Path for each would take as long as writing the files.
     may_replace: bool
     exists: bool
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def _stamp(file: str) -> tuple[int, ...]:
     """Empty if nothing is there."""
     try:
         status = os.lstat(file)
@@ -136,17 +154,17 @@ def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
     local, mode = fetch.local, 0o777 if fetch.file.is_executable else 0o666
     # A new file that has arrived whole needs no rename, which costs as much as writing it.
     is_direct = isinstance(content, list) and not fetch.exists
-    arriving = str(local) if is_direct else f"{local.parent}/.{os.urandom(6).hex()}.partial"
+    arriving = local if is_direct else f"{os.path.dirname(local)}/.{os.urandom(6).hex()}.partial"
     descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with open(descriptor, "wb") as output:
+        with open(descriptor, "wb", buffering=1 << 12) as output:
             output.writelines(content)
         if is_direct:
             return "fetched"
         if fetch.may_replace:
             os.replace(arriving, local)
             return "fetched"
-        is_same = local.is_file() and filecmp.cmp(arriving, local, False)
+        is_same = os.path.isfile(local) and filecmp.cmp(arriving, local, False)
         os.unlink(arriving)
         return "current" if is_same else "kept"
     except BaseException:
@@ -156,7 +174,8 @@ def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
 
 def _stays_inside(fetch: _Fetch, folder: Path) -> bool:
     """The host chose the target, and a later pull would write through it."""
-    ends = (fetch.local.parent, fetch.local.parent / str(fetch.file.link))
+    parent = Path(fetch.local).parent
+    ends = (parent, parent / str(fetch.file.link))
     top = os.path.realpath(folder)
     if not (is_inside := all(Path(os.path.realpath(end)).is_relative_to(top) for end in ends)):
         warn(
@@ -166,7 +185,7 @@ def _stays_inside(fetch: _Fetch, folder: Path) -> bool:
 
 
 def _link(fetch: _Fetch) -> Verdict:
-    local, target = fetch.local, str(fetch.file.link)
+    local, target = Path(fetch.local), str(fetch.file.link)
     if local.is_symlink() and os.readlink(local) == target:
         return "current"
     if not fetch.may_replace or (local.is_dir() and not local.is_symlink()):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats.manifest import is_inside
@@ -17,6 +17,7 @@ from bundle_runner.frozen import frozen
 
 # With less, a loop over short timeouts would never get an answer from the scheduler.
 _LEAST_SECONDS = 1.0
+T = TypeVar("T")
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -91,11 +92,11 @@ class FileInfo(NamedTuple):
     is_executable: bool = False
     link: str | None = None  # Its target, if it is a symbolic link.
 
-    def below(self, folder: Path) -> Path:
+    def below(self, folder: str | Path) -> str:
         """Where its copy goes. The host chose the name, so it is not trusted."""
         if not is_inside(self.path):
             raise HostError(f"the host names {self.path!r}, which is outside the job's folder")
-        return folder / self.path
+        return f"{folder}/{self.path}"
 
 
 @frozen
@@ -216,3 +217,19 @@ def in_background(action: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=action, daemon=True)
     thread.start()
     return thread
+
+
+def begin(action: Callable[[], T]) -> Callable[[], T]:
+    """Starts `action` in the background. Calling the result waits, and returns or raises."""
+    from concurrent.futures import Future
+
+    outcome: Future[T] = Future()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    in_background(act)
+    return outcome.result

@@ -131,6 +131,7 @@ def test_a_line_that_a_crash_tore_is_dropped_and_its_call_is_known(tmp_path):
     assert book.settled == {3: "failed"}
 
 
+@pytest.mark.own_root
 def test_a_purged_copy_of_the_runner_does_no_harm(user, tmp_path):
     user.bundle("run", "work:echo")
     [copy] = (tmp_path / "home/host/code").glob("*/runner.pyz.d/bundle_runner")

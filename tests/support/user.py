@@ -25,13 +25,16 @@ from bundler.launch.request import Request
 from bundler.launch.steps import take_inventory
 from bundler.scan.modules.environment import project_environment
 from tests.support import CHECKOUT
+from tests.support.forking import can_fork, run_forked
+
+BUNDLE = str(Path(sys.executable).with_name("bundle"))
 
 
 class User:
     def __init__(self, folder, prefix=()):
         self.folder = folder
         self.prefix = list(prefix)
-        self.command = [str(Path(sys.executable).with_name("bundle"))]
+        self.command = [BUNDLE]
         folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, files):
@@ -58,15 +61,12 @@ class User:
         return done
 
     def execute(self, argv, expect=0, env=None):
-        done = subprocess.run(
-            argv,
-            cwd=self.folder,
-            env=os.environ | (env or {}),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
+        variables = os.environ | (env or {})
+        if argv[0] == BUNDLE and can_fork(variables):
+            done = run_forked(argv, self.folder, variables, timeout=240)
+        else:
+            streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+            done = subprocess.run(argv, cwd=self.folder, env=variables, timeout=240, **streams)
         assert expect in (None, done.returncode), f"{done.stdout}\n{done.stderr}"
         return done
 

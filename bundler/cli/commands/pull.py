@@ -89,10 +89,10 @@ class _Source(NamedTuple):
     home: Path
 
 
-def _by_verdict(pulled: Iterable[tuple[Path, fetch.Verdict]]) -> dict[str, list[str]]:
+def _by_verdict(pulled: Iterable[tuple[str, fetch.Verdict]]) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
     relative = functools.cache(os.path.relpath)  # It is slow, and files share their folders.
     for path, verdict in pulled:
-        folder, name = os.path.split(path)
-        files[verdict].append(f"{relative(folder)}/{name}".removeprefix("./"))
+        folder, _, name = path.rpartition("/")
+        files[verdict].append(f"{relative(folder or '/')}/{name}".removeprefix("./"))
     return files

@@ -5,6 +5,7 @@ Each place is offered with its `Evidence`, and travels whole or not at all.
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Set
@@ -188,11 +189,17 @@ class DataFiles:
         fix = f"pass each value with --secret NAME, or send it all the same with {flag}"
         if has_credential_name(os.path.relpath(file, project.root)):
             return "secret-file", "has the name of a file of credentials", fix
-        if token := token_in_file(file, content):
+        if token := self._token_in(file, content):
             return "secret-file", f"holds {token[1]} in line {token[0]}", fix
         if self._is_ignored_settings(file) and may_hold_secret(content or file.read_bytes(), ()):
             return "secret-file", "is ignored by git and may hold a secret", fix
         return None
+
+    def _token_in(self, file: Path, content: bytes | None) -> tuple[int, str] | None:
+        parser, search = self.workspace.parser, functools.partial(token_in_file, file, content)
+        if content is None:
+            return parser.remembered_of_file(file, "token", search)
+        return parser.remembered(content, ("token", file.name), search)
 
     def _is_ignored_settings(self, file: Path) -> bool:
         """Whether it is a module or a config that the user keeps from git, and has not included."""

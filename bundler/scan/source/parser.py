@@ -22,6 +22,8 @@ from typing import IO, Any, TypeVar, cast
 from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
+from bundler.project import secrets
+from bundler.project.inventory import is_settled, stamp_of
 from bundler.scan.source.facts import Facts, Outline
 from bundler.scan.source.flows import Flows, read_flows
 from bundler.scan.source.reader import read_facts
@@ -31,6 +33,7 @@ Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
 
 _MOST_ENTRIES = 20_000
 _MANY_FILES = 25
+_WORTH_REMEMBERING = 16 << 10  # A smaller file is as quickly read again.
 _DEEPEST_EXPRESSION = 20_000
 _DUMP_TREE = (
     "import ast, pickle, sys; pickle.dump(ast.parse(sys.stdin.buffer.read()), sys.stdout.buffer, 4)"
@@ -60,7 +63,7 @@ class Parser:
 
     def facts(self, source: bytes, is_package: bool = False, is_main: bool = False) -> Facts:
         """Raises SyntaxError."""
-        return self._cached(
+        return self.remembered(
             source,
             (is_package, is_main),
             lambda: read_facts(self._parse(source), self._target, is_package, is_main),
@@ -79,7 +82,7 @@ class Parser:
 
     def flows(self, source: bytes, aliases: Mapping[str, str]) -> Flows:
         """Raises SyntaxError."""
-        return self._cached(source, "flows", lambda: read_flows(self._parse(source), aliases))
+        return self.remembered(source, "flows", lambda: read_flows(self._parse(source), aliases))
 
     def outline(self, source: bytes) -> Outline:
         def read() -> Outline:
@@ -92,7 +95,25 @@ class Parser:
             except ParserSyntaxError as error:
                 raise SyntaxError(error.message, ("", error.editor_line, 0, "")) from None
 
-        return self._cached(source, "outline", read)
+        return self.remembered(source, "outline", read)
+
+    def remembered(self, source: bytes, variant: object, make: Callable[[], T]) -> T:
+        """What `make` gives for these bytes. `variant` tells the questions about them apart."""
+        key = _key(source, variant)
+        if key in self._entries:
+            cached: T = pickle.loads(self._entries[key])
+            return cached
+        with _room_for_trees():
+            value = make()
+        self._entries[key], self._changed = pickle.dumps(value), True
+        return value
+
+    def remembered_of_file(self, file: Path, variant: object, make: Callable[[], T]) -> T:
+        """As `remembered`, by the file's `stat`, so that an unchanged file is not read again."""
+        status = os.stat(file)
+        if status.st_size < _WORTH_REMEMBERING or not is_settled(status):
+            return make()
+        return self.remembered(repr((str(file), stamp_of(status))).encode(), (variant,), make)
 
     def read_share(self, package: Path, share: int, count: int, output: IO[bytes]) -> None:
         """In a read-ahead process: writes cache entries for one of `count` shares of a package."""
@@ -112,16 +133,6 @@ class Parser:
             newest = dict(list(self._entries.items())[-_MOST_ENTRIES:])
             with suppress(OSError):
                 records.publish(self._file, pickle.dumps(newest))
-
-    def _cached(self, source: bytes, variant: object, make: Callable[[], T]) -> T:
-        key = _key(source, variant)
-        if key in self._entries:
-            cached: T = pickle.loads(self._entries[key])
-            return cached
-        with _room_for_trees():
-            value = make()
-        self._entries[key], self._changed = pickle.dumps(value), True
-        return value
 
     def _keep(self, key: Key, value: bytes) -> None:
         self._entries[key] = value
@@ -179,7 +190,7 @@ class _TreeUnpickler(pickle.Unpickler):
 @functools.cache
 def _own_code() -> str:
     """A change to the readers must invalidate the cache."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(secrets.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -76,7 +76,7 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
         if type(value) is kind or (kind is float and type(value) is int):
             return value
         raise _mismatch(where, _KINDS[kind], value)
-    origin, parts = get_origin(kind), get_args(kind)
+    origin, parts = _parts_of(kind)
     if origin is Union or type(None) in parts:
         return None if value is None else _convert(parts[0], value, where, strict)
     if origin is Literal:
@@ -86,6 +86,8 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
     if origin is tuple:
         if not isinstance(value, (list, tuple)):
             raise _mismatch(where, "a list", value)
+        if parts[0] in _KINDS and set(map(type, value)) <= {parts[0]}:
+            return tuple(value)
         return tuple(_convert(parts[0], v, f"{where}[{i}]", strict) for i, v in enumerate(value))
     if not isinstance(value, Mapping):
         raise _mismatch(where, "a table", value)
@@ -109,6 +111,11 @@ def _convert_record(kind: Any, table: Mapping[str, Any], where: str, strict: boo
         if key not in fields:
             raise ShapeError(f"{_inside(where, key)} is missing")
     return kind(**fields)
+
+
+@functools.cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
 
 
 @functools.cache

@@ -177,7 +177,7 @@ class Server:
         files, start = [], len(os.path.join(folder, ""))
         for parent, subfolders, names in os.walk(folder):
             for name in names + subfolders:
-                path = os.path.join(parent, name)
+                path = parent.rstrip("/") + "/" + name
                 with suppress(FileNotFoundError):
                     status = os.lstat(path)
                     link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None

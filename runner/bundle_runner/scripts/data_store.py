@@ -41,6 +41,23 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
 
 
+def share(folder: str, payload: bytes, base: str, files: List[Any]) -> Reply:
+    """Links files of the version `base`, each given by its new name, its old name and its size."""
+    tree = _bytes(os.path.join(folder, FILES, ""))
+    old_tree = _bytes(os.path.join(os.path.dirname(folder), base, FILES, ""))
+    for parent in {name.rpartition("/")[0] for name, _, _ in files}:
+        os.makedirs(tree + _bytes(parent), 0o700, exist_ok=True)
+    try:
+        for name, old_name, size in files:
+            old = old_tree + _bytes(old_name)
+            if os.stat(old).st_size != size:
+                return {"is_base_damaged": True}
+            _link_or_copy(old, tree + _bytes(name), folder)
+    except FileNotFoundError:
+        return {"is_base_damaged": True}
+    return {}
+
+
 def write(folder: str, payload: bytes, batch: str, base: Optional[str], pieces: List[Any]) -> Reply:
     """A piece with a source comes from the version `base`, and any other from the payload."""
     tree, rest, made = _bytes(os.path.join(folder, FILES)), memoryview(payload), set()
@@ -54,10 +71,6 @@ def write(folder: str, payload: bytes, batch: str, base: Optional[str], pieces: 
         if kind == "link":
             with suppress(FileExistsError):
                 os.symlink(_bytes(digest), path)
-        elif source and source[1] is None:  # The whole file is the same.
-            old = os.path.join(old_tree, _bytes(source[0]))
-            if not _share(old, size, path, kind, _bytes(folder)):
-                return {"is_base_damaged": True}
         elif kind != "folder":
             chunk: Any = rest[:length]
             if source:
@@ -96,23 +109,19 @@ def _read(path: bytes, offset: int, length: int) -> bytes:
     return b""
 
 
-def _share(old: bytes, size: int, path: bytes, kind: str, spare: bytes) -> bool:
+def _link_or_copy(old: bytes, path: bytes, spare: str) -> None:
     """`spare` is a folder for a copy that is not whole yet."""
-    if not os.path.exists(old) or os.path.getsize(old) != size:
-        return False
-    with suppress(OSError):  # It is there already, or this file system has no such links.
+    try:
         os.link(old, path)
-        return True
-    if not (os.path.exists(path) and os.path.samefile(old, path)):
-        partial = os.path.join(spare, os.urandom(6).hex().encode() + b".partial")
-        try:
-            shutil.copyfile(old, partial)
-            os.chmod(partial, _MODES[kind])
-            os.replace(partial, path)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(partial)
-    return True
+    except OSError:  # It is there already, or this file system has no such links.
+        if not (os.path.exists(path) and os.path.samefile(old, path)):
+            partial = _bytes(os.path.join(spare, os.urandom(6).hex() + ".partial"))
+            try:
+                shutil.copy(old, partial)
+                os.replace(partial, path)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(partial)
 
 
 def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> None:
