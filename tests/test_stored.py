@@ -7,9 +7,11 @@ import shutil
 import pytest
 
 import bundler
-from bundler.launch.cache import stored_keys
+from bundler.launch.cache_keys import stored_keys
 from tests.support import CHECKOUT
 from tests.support.pythons import find_python
+
+pytestmark = pytest.mark.own_root
 
 
 @pytest.fixture(params=[home.parent.name for home in CHECKOUT.glob("fixtures/stored/*/home")])

@@ -32,7 +32,7 @@ _LACKS = {
     "pip": "has no pip",
     "conda": "cannot fetch the conda packages",
 }
-_KILLED = 128  # A shell adds the signal's number to it.
+_KILLED = range(128 + 1, 128 + 65)  # A shell adds the signal's number to 128.
 # For each connection and environment: until when its venv counts as checked, and its name.
 _FRESH_VENVS: WeakKeyDictionary[Host, dict[object, tuple[float, str]]] = WeakKeyDictionary()
 
@@ -183,7 +183,7 @@ def _prepare(host: Host, shipment: Shipment, progress: Progress) -> VenvReport:
     said = quoted("".join(x for x in reply.output.splitlines(True) if not VenvReport.parse(x)), 30)
     if is_full_disk_text(said):
         raise DiskFull(f"the venv could not be made{said}", NO_SPACE)
-    if has_begun or reply.status < 0 or reply.status > _KILLED:
+    if has_begun or reply.status < 0 or reply.status in _KILLED:
         raise HostError(
             f"the login node ended the process that makes the venv (status {reply.status}){said}",
             'it may limit memory or CPU time: set install = "job" in the profile',

@@ -26,7 +26,7 @@ from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.survey import node_groups
 from bundler.jobs.tracker import Tracker
 from bundler.jobs.watching import poll
-from bundler.launch.cache import forget_if_changed
+from bundler.launch.cache_keys import forget_if_changed
 from bundler.launch.fitting import fit_to_site
 from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv

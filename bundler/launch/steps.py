@@ -85,7 +85,8 @@ def submit(job: JobDescription, progress: Progress) -> JobHandle:
     can_be_cached = (work.is_single or work.is_map) and not (work.homes or work.is_notebook)
     if not (job.resources.cache and can_be_cached):
         return _submit_in_room(job, {}, progress)
-    from bundler.launch.cache import key_of, look_up
+    from bundler.launch.cache import look_up
+    from bundler.launch.cache_keys import key_of
 
     key = key_of(job)
     earlier, known = look_up(job, key, progress)

@@ -83,6 +83,7 @@ def test_outputs_are_pulled_without_losing_an_edit(user, work):
     assert job.pull("other")[0].read_text() == job.pull(force=True)[0].read_text() == "theirs"
 
 
+@pytest.mark.own_root
 def test_a_venv_that_is_removed_after_its_check_is_made_again(work, tmp_path):
     first = ship("work:echo")  # It holds the connection, which remembers the check.
     first.result()

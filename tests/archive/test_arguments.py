@@ -118,7 +118,7 @@ def test_a_function_object_has_its_annotations_too(user):
     done = user.script("""
         import bundler, pathlib, typing
         def f(a: pathlib.Path, b: typing.Optional[int], c: "float | None", d: list[int]): pass
-        from bundler.archive.reader import BundleFile
+        from bundler.contents.reader import BundleFile
         built = bundler.build(f, [1, 2, 3, 4])
         for p in BundleFile.open(built).manifest.entry.parameters:
             print(p.annotation, p.takes_none)

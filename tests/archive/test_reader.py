@@ -117,6 +117,7 @@ def test_damage_is_refused_by_name(sound, name):
     assert expected in str(caught.value)
 
 
+@pytest.mark.own_root
 def test_every_command_refuses_a_damaged_bundle_before_doing_anything(user, sound, tmp_path):
     sound.write_bytes(DAMAGES["altered"][0](sound))
     for command in (["inspect"], ["check"], ["run"], ["diff", sound]):

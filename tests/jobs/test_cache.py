@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.launch.cache import key_of
+from bundler.launch.cache_keys import key_of
 from bundler.launch.history import order_of
 from bundler.launch.request import Orders
 from bundler.serialize.fingerprint import fingerprint

@@ -233,7 +233,7 @@ def test_links_are_passed_on_between_jobs_whose_folders_begin_at_other_heights(u
 
 
 def test_no_change_escapes_the_quick_look_at_unchanged_data(user, store, monkeypatch):
-    monkeypatch.setattr(data_sets, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
     data = user.write({"data/a": "one", "data/b": "two"}).folder / "data"
 
     def rewrite_with_the_old_time():

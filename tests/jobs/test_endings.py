@@ -176,3 +176,19 @@ def test_the_controllers_own_limits():
 )
 def test_looks_grow_rarer_with_the_time_waited_and_the_tasks_to_read(tasks, waited, pause):
     assert reading_pause(tasks, waited) == pytest.approx(pause)
+
+
+@pytest.mark.own_root
+def test_every_python_of_every_job_shares_one_compiled_runner(user, tmp_path):
+    for edit in range(2):
+        user.write({"main.py": f"import bundle_runner.guard as g; print(g.__file__)  # {edit}"})
+        module = Path(user.output_of("python", "main.py").strip()).resolve()
+        [copy] = (tmp_path / "home/host/runners").iterdir()
+        assert module == copy / "bundle_runner/guard/__init__.py"
+    assert list(copy.glob("bundle_runner/guard/__pycache__/hooks.*.pyc"))
+
+
+@pytest.mark.parametrize(("status", "expected"), [(255, "setup lines"), (137, "limit memory")])
+def test_only_a_signal_is_taken_for_a_limit_of_the_login_node(user, status, expected):
+    user.write({"pyproject.toml": f"[tool.bundle.clusters.local]\nsetup = ['exit {status}']"})
+    assert expected in user.refused("run", "work:echo", expect=3)

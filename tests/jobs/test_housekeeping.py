@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.user import eventually
 
+pytestmark = pytest.mark.own_root
+
 
 @pytest.fixture
 def root(user, tmp_path):

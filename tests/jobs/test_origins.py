@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.user import eventually
 
+pytestmark = pytest.mark.own_root
+
 MAIN = """
     import os
     def run(lr=0.1, note="", depth=2):

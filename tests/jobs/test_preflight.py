@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.packages import make_wheel
 
+pytestmark = pytest.mark.own_root
+
 
 def assert_not_queued(user):
     assert user.json("jobs")["jobs"] == []

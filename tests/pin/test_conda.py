@@ -15,9 +15,12 @@ from tests.support.conda import ESMF, SMALL, activate, make_conda_environment, m
 from tests.support.packages import make_wheel, run_uv
 from tests.support.user import follow_guide, note_codes, paths, pins
 
-pytestmark = pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs linux-64"
-)
+pytestmark = [
+    pytest.mark.own_root,
+    pytest.mark.skipif(
+        (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs linux-64"
+    ),
+]
 
 EVERYTHING = """
     import os, subprocess, sys

@@ -15,6 +15,8 @@ from tests.support import WHEELS
 from tests.support.packages import make_wheel
 from tests.support.user import note_codes, pins
 
+pytestmark = pytest.mark.own_root
+
 PASSWORD = "s3cret/p@ss"
 MAIN = {"main.py": "import lab\ndef run(): return lab.WHOSE"}
 DEPENDS = "[project]\nname = 'p'\nversion = '0'\ndependencies = ['lab']\n"

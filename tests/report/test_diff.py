@@ -1,10 +1,11 @@
 import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 
 import pytest
 from markdown_it import MarkdownIt
 
 from bundle_runner.formats.manifest import Manifest, Notice, Pin, Runtime
+from bundle_runner.frozen import frozen
 from bundler.contents.reader import BundleFile
 from bundler.report.diff import as_markdown, as_text
 from bundler.report.manifest_diff import compare_bundles
@@ -103,7 +104,7 @@ def test_no_field_hides_behind_another_change(user):
 
 
 def test_a_new_field_is_listed_whether_or_not_this_version_knows_it(user):
-    @dataclass(frozen=True)
+    @frozen
     class Later(Manifest):
         later: tuple[str, ...] = ()
 

@@ -12,6 +12,8 @@ from bundle_runner.venvs.environments import install_python, installed_pythons
 from tests.support.packages import make_venv
 from tests.support.user import eventually
 
+pytestmark = pytest.mark.own_root
+
 
 @pytest.fixture
 def prepare(user, tmp_path):

@@ -1,0 +1,56 @@
+"""Whatever has changed since the last build, a rebuild gives what a cold build gives."""
+
+import os
+import shutil
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bundle_runner.errors import BundleError
+
+MODULES = ("a.py", "b.py", "a/__init__.py", "a/b.py", "src/b.py")
+DATA = ("data/x.csv", "data/y.csv", "x.csv")
+LINES = (
+    "import a",
+    "try:\n    import b\nexcept ImportError:\n    pass",
+    "def late():\n    from a import b",
+    "import importlib, sys; importlib.import_module(sys.argv[1])",
+    "import glob; glob.glob('data/*.csv')",
+    "import os; os.path.exists('x.csv') and open('x.csv')",
+)
+TOKEN = "ghp_" + "aB3" * 12
+# They are large enough to be remembered by `stat`, and all of one size.
+TABLES = [start.ljust(20_000) for start in ("1", "2", "#!", TOKEN)]
+
+CODE = st.lists(st.sampled_from(LINES), max_size=3).map("\n".join)
+CHANGES = st.one_of(
+    st.tuples(st.just("main.py"), CODE),
+    st.tuples(st.sampled_from(MODULES), st.none() | CODE),
+    st.tuples(st.sampled_from(DATA), st.none() | st.sampled_from(TABLES)),
+)
+
+
+def built(user):
+    try:
+        return user.command_manifest("main.py")
+    except BundleError as error:
+        return error.message
+
+
+@settings(max_examples=15)
+@given(changes=st.lists(CHANGES, min_size=4, max_size=8))
+def test_a_rebuild_equals_a_cold_build(user, tmp_path, monkeypatch, changes):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    shutil.rmtree(user.folder)
+    user.write({"main.py": "\n".join(LINES[-2:]), **dict.fromkeys(DATA, TABLES[0])})
+    for name, content in [("a.py", ""), *changes]:
+        if content is None:
+            (user.folder / name).unlink(missing_ok=True)
+        else:
+            user.write({name: content})
+            os.utime(user.folder / name, (1e9, 1e9))  # As after `cp -p`, so the time shows nothing.
+        monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "warm"))
+        again = built(user)
+        monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "cold"))
+        shutil.rmtree(tmp_path / "cold", ignore_errors=True)
+        assert again == built(user)

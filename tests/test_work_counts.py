@@ -1,0 +1,66 @@
+"""What keeps a ship quick. These count work, since times would vary from run to run."""
+
+import os
+import sys
+from collections import Counter
+
+import pytest
+
+SHIP = """
+    import atexit, sys
+    from bundler.cli import main
+
+    atexit.register(lambda: print(*sys.modules))
+    sys.argv[1:] = ["ship", "train.py", "--cluster", "local"]
+    main()
+"""
+PROJECT = {
+    "train.py": "import model\nprint(len(open('weights.bin', 'rb').read()))",
+    "model.py": "import layers",
+    "layers.py": "import json",
+    "weights.bin": bytes(100_000),
+    "notes.txt": "tracked, and never named " * 1000,
+}
+
+
+def test_a_ship_loads_few_modules(user):
+    loaded = user.write(PROJECT).commit().script(SHIP).stdout.split()
+    ours = [name for name in loaded if name.partition(".")[0] in ("bundler", "bundle_runner")]
+    assert "bundler.launch.steps" in ours
+    assert len(ours) <= 150
+    assert not {"libcst", "paramiko", "dill", "tarfile", "tree_sitter"} & set(loaded)
+
+
+@pytest.fixture(scope="module")
+def events():
+    """The files that are opened and the sources that are parsed, while a test listens."""
+    listeners = []
+
+    def hear(event, arguments):
+        if listeners and event in ("open", "compile"):
+            listeners[0].append((event, arguments[0]))
+
+    sys.addaudithook(hear)  # It cannot be removed.
+    return listeners
+
+
+def test_an_unchanged_rebuild_parses_nothing_and_reads_only_the_code(user, events, monkeypatch):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    user.write(PROJECT).commit()
+    sources = {(user.folder / name).read_bytes() for name in PROJECT}
+
+    def build():
+        events.append(heard := [])
+        try:
+            manifest = user.command_manifest("train.py")
+        finally:
+            events.clear()
+        opened = (str(path) for event, path in heard if event == "open")
+        names = (os.path.relpath(p, user.folder) for p in opened if p.startswith(f"{user.folder}/"))
+        parsed = [text for event, text in heard if event == "compile" and text in sources]
+        return manifest, Counter(name for name in names if name in PROJECT), parsed
+
+    first, read_at_first, parsed_at_first = build()
+    assert (read_at_first.keys(), bool(parsed_at_first)) == (PROJECT.keys(), True)
+    again, read, parsed = build()
+    assert (again, read, parsed) == (first, {"train.py": 1, "model.py": 1, "layers.py": 1}, [])
