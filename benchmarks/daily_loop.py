@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 from benchmarks.bench import in_turns, row
@@ -61,9 +62,9 @@ def _edit_in_hold(site: Site, where: str) -> None:
     def edit() -> None:
         user.write({"edited.py": f"def run(): return {next(edits)}\nprint(run())"})
 
-    def ours() -> None:
+    def ours(target: str) -> None:
         edit()
-        user.bundle("ship", "edited:run", "--on", hold["job"])
+        user.bundle("ship", target, "--on", hold["job"])
 
     def theirs() -> None:
         edit()
@@ -71,8 +72,11 @@ def _edit_in_hold(site: Site, where: str) -> None:
         user.execute([*user.prefix, "rsync", "-a", "-e", shell, "edited.py", "login:synced/"])
         site.ssh("ssh", "login", step)
 
-    times = in_turns(ours, theirs)
-    compare(f"Edit to result in a hold{where}", times[0], "`rsync`, then `ssh srun`", times[1])
+    function, script, peer = in_turns(
+        partial(ours, "edited:run"), partial(ours, "edited.py"), theirs
+    )
+    compare(f"Edit to result in a hold{where}", function, "`rsync`, then `ssh srun`", peer)
+    compare("… as a script", script, "the same", peer)
     user.bundle("cancel", hold["job"])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import shlex
 import statistics
 import subprocess
@@ -77,6 +78,16 @@ def _median(action: Callable[[], object], repeats: int = REPEATS) -> float:
         time.sleep(0.2 + number / repeats)
         times.append(seconds_of(action))
     return statistics.median(times)
+
+
+def _means(*actions: Callable[[], object], repeats: int = 12) -> list[float]:
+    """The actions take turns, and each starts at a random moment of Slurm's second."""
+    times: list[list[float]] = [[] for _ in actions]
+    for _ in range(repeats):
+        for action, taken in zip(actions, times, strict=True):
+            time.sleep(1 + random.random())
+            taken.append(seconds_of(action))
+    return list(map(statistics.mean, times))
 
 
 def compare(
@@ -161,13 +172,15 @@ class Site:
 
     def compare_over_ssh(self, where: str, peer: dict[str, float]) -> None:
         self.user.bundle("ship", "main:run")
-        ours = _median(lambda: self.user.bundle("ship", "main:run"))
-        watch = "sbatch --wrap 'touch done' && until rm done 2>/dev/null; do sleep 0.02; done"
-        theirs = _median(lambda: self.ssh("ssh", "login", watch))
+        job = f"{self.lab.python} -c pass && touch done"
+        watch = f"sbatch --wrap '{job}' && until rm done 2>/dev/null; do sleep 0.02; done"
+        ours, theirs = _means(
+            lambda: self.user.bundle("ship", "main:run"), lambda: self.ssh("ssh", "login", watch)
+        )
         compare(
             f"Warm `bundle ship`, to the result{where}",
             ours,
-            "`ssh`, `sbatch`, and a watch for a file",
+            "`ssh`, `sbatch` of a Python that does nothing, and a watch for a file",
             theirs,
             self.measure("ship", "main:run"),
         )

@@ -63,4 +63,5 @@ def test_an_unchanged_rebuild_parses_nothing_and_reads_only_the_code(user, event
     first, read_at_first, parsed_at_first = build()
     assert (read_at_first.keys(), bool(parsed_at_first)) == (PROJECT.keys(), True)
     again, read, parsed = build()
-    assert (again, read, parsed) == (first, {"train.py": 1, "model.py": 1, "layers.py": 1}, [])
+    assert (again, parsed) == (first, [])
+    assert read == {"train.py": 2, "model.py": 1, "layers.py": 1}

@@ -31,13 +31,13 @@ def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: st
 
 
 def in_requested_partitions(asked: Resources, groups: Sequence[NodeGroup]) -> list[NodeGroup]:
-    """Those of the default partition, for a job that names none."""
+    """A job that names no partition gets the default partition's nodes."""
     named = (asked.partition or "").split(",")
     return [g for g in groups if g.partition in named or (g.is_default and not asked.partition)]
 
 
 def doubt_default(asked: Resources, groups: Sequence[NodeGroup]) -> str | None:
-    """No refusal, since many sites choose a partition for a job that names none."""
+    """Returns a warning and does not refuse, since many sites choose a partition themselves."""
     default = next((group.partition for group in groups if group.is_default), None)
     if asked.partition or default is None or _grants(asked, groups, default):
         return None

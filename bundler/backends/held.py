@@ -27,7 +27,7 @@ class HeldAllocation:
 
 
 class HeldBackend(Backend):
-    """For submitting only. Its jobs are followed under the hold's own ticket."""
+    """This back end only submits. Its jobs are followed under the hold's own ticket."""
 
     def __init__(self, holder: Backend, allocation: HeldAllocation) -> None:
         super().__init__(holder.address)

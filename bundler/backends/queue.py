@@ -44,26 +44,26 @@ class JobQueue(ABC):
 
     @abstractmethod
     def reports(self, ids: Sequence[SchedulerJobId]) -> Reports:
-        """About all of these at once."""
+        """Asks about all of these jobs in one query."""
 
     @abstractmethod
     def cancel(self, job: SchedulerJobId) -> str | None:
-        """None on success, and otherwise what the scheduler said."""
+        """Returns None on success, and otherwise what the scheduler said."""
 
     @abstractmethod
     def find(self, marker: str) -> str | None:
         """The id of the job that was submitted with this `Task.marker`, if there is one."""
 
     def can_find(self, marker: str) -> bool:
-        """If not, a submission that got no answer is not tried again."""
+        """Whether `find` works. If not, a submission that got no answer is not tried again."""
         return True
 
     def history(self, ids: Sequence[SchedulerJobId]) -> Reports:
-        """About jobs that `reports` no longer knows."""
+        """Asks about jobs that `reports` no longer knows."""
         return None
 
     def capacity(self) -> list[NodeGroup]:
-        """Empty where the scheduler does not say."""
+        """The result is empty where the scheduler does not say."""
         return []
 
     def limits(self) -> Limits:

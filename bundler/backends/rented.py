@@ -21,7 +21,7 @@ class RentingBackend(Backend):
     """Keeps what was rented for a job in that job's address."""
 
     def read_facts(self, kind: type[T]) -> T | None:
-        """None for a profile's address, as against a job's."""
+        """Returns None for a profile's address, as against a job's."""
         facts = self.address.settings.get(FACTS)
         return None if facts is None else records.from_plain(kind, facts)
 

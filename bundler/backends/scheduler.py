@@ -193,7 +193,7 @@ class Scheduler(ABC):
         raise NotImplementedError
 
     def ask_history(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports] | None:
-        """About jobs that the queue has forgotten."""
+        """Asks about jobs that the queue has forgotten."""
         return None
 
     def ask_marked(self, marker: str) -> Question[str | None] | None:

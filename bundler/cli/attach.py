@@ -190,7 +190,7 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
 
 
 def show_outputs(job: JobHandle) -> None:
-    tasks = job.begun()  # Of many, listing each would take long.
+    tasks = job.begun()  # With many tasks, listing each one's files would take long.
     outputs = list(list_outputs(job.host, job.record, tasks if len(tasks) == 1 else []))
     files = [file for _, file in outputs]
     if files:
@@ -207,7 +207,7 @@ def show_outputs(job: JobHandle) -> None:
 
 
 def _fetch_notebook(job: JobHandle, executed: list[Output]) -> None:
-    """It replaces the one from an earlier job, unless that has been edited."""
+    """Replaces an earlier job's executed notebook, unless that has been edited."""
     folder = default_destination(job.record, Path(job.record.project))
     for path, verdict in pull(job.host, "notebooks", executed, folder, force=False):
         if verdict == "kept":

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def job_named(name: str | os.PathLike[str]) -> JobHandle | None:
-    """None for what is a file, or cannot be the start of an id."""
+    """Returns None for what is a file, or cannot be the start of an id."""
     if not re.fullmatch(r"[0-9a-fA-F]{1,8}", os.fspath(name)) or os.path.isfile(name):
         return None
     from bundler.jobs.finding import find_job

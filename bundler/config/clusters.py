@@ -108,7 +108,9 @@ class Cluster:
     scheduler: str | None = None  # None is detected.
     backend: str = "{}"
     platform: str | None = None
-    partition_platforms: dict[str, str] = field(default_factory=dict)  # Those that differ.
+    partition_platforms: dict[str, str] = field(
+        default_factory=dict
+    )  # Only those unlike `platform`.
     python: str | None = None
     root: str = "~/.bundle"
     runs_root: str | None = None
@@ -175,7 +177,7 @@ class Cluster:
         )
 
     def platform_for(self, asked: Resources) -> str | None:
-        """That of the compute nodes, if the profile says."""
+        """The compute nodes' platform, if the profile names it."""
         platform = self.partition_platforms.get(self.complete(asked).partition or "", self.platform)
         return parse_platform(platform) if platform else None
 

@@ -42,7 +42,7 @@ def append_profile(name: str, settings: Mapping[str, object], comments: Sequence
 
 
 def remove_profile(name: str) -> Path | None:
-    """Gives the file, if that had the profile. A default that names it goes too."""
+    """Returns the file, if that had the profile. A default that names it goes too."""
     import tomlkit
 
     file = config_file().resolve()

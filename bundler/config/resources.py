@@ -272,7 +272,7 @@ def with_gpus_read(asked: Resources) -> Resources:
 
 
 def with_signal_read(asked: Resources) -> Resources:
-    """Slurm's own signal would never reach the function."""
+    """Takes over sbatch's --signal, since Slurm's own would never reach the function."""
     found = re.fullmatch(r"(?:B:)?(\w+)(?:@(\d+))?", asked.options.get("signal", ""))
     if not found:
         return asked
@@ -280,5 +280,5 @@ def with_signal_read(asked: Resources) -> Resources:
     try:
         signal = asked.signal or f"{found[1]}@{found[2] or 60}"
         return replace(asked, signal=signal, options=options)
-    except BundleError:  # It is no warning that we know, so it is left to Slurm.
+    except BundleError:  # We do not know this form of --signal, so Slurm gets it.
         return asked

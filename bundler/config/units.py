@@ -17,7 +17,7 @@ _SPAN = rf"({_NUMBER})\s*(days?|d|hours?|hrs?|h|minutes?|mins?|m|seconds?|secs?|
 
 
 def parse_mem(text: str, flag: str = "--mem") -> int:
-    """In MiB. As schedulers do, this takes GB to mean GiB."""
+    """Returns MiB. As schedulers do, this takes GB to mean GiB."""
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgt])(?:i?b?)", text.strip().lower())
     if not match or not float(match[1]):
         raise BundleError(
@@ -53,7 +53,7 @@ def parse_signal(text: str, flag: str = "--signal") -> tuple[str, int | None]:
 
 
 def parse_size(text: str) -> int:
-    """In bytes, as file sizes are shown: kB is 1000, and KiB 1024."""
+    """Returns bytes, as file sizes are shown: kB is 1000, and KiB 1024."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(i?)b?|b)", text.strip().lower())
     if not match:
         raise BundleError(f"{text!r} is not a size", "give a number and a unit: 50MB or 2GiB")
@@ -61,7 +61,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_time(text: str, flag: str = "--time") -> int:
-    """In seconds."""
+    """Returns seconds."""
     clean, seconds = text.strip().lower(), 0.0
     if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", clean):
         seconds = sum(
@@ -95,7 +95,7 @@ def show_mem(mib: int) -> str:
 
 
 def show_time(seconds: int) -> str:
-    """In the largest unit that is exact."""
+    """Writes a time in the largest unit that is exact."""
     return next(f"{seconds // n}{unit}" for unit, n in _SECONDS_PER.items() if seconds % n == 0)
 
 
@@ -104,7 +104,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def show_duration(seconds: float) -> str:
-    """In its two largest units, rounded down."""
+    """Writes a time in its two largest units, rounded down."""
     days, hours, minutes, rest = (int(seconds) // n for n in _SECONDS_PER.values())
     parts = [f"{days}d", f"{hours % 24}h", f"{minutes % 60}m", f"{rest % 60}s"]
     first = next((i for i, count in enumerate((days, hours, minutes)) if count), 3)

@@ -165,7 +165,7 @@ def summarize(arguments: Arguments) -> tuple[Argument, ...]:
 
 
 def spelled_out(arguments: Arguments) -> dict[str, str]:
-    """As Python would write them. Plain values are whole, up to the limits above."""
+    """Each argument as Python would write it. Plain values are whole, up to the limits above."""
     return {str(key): _Spelling().repr(value) for key, value in arguments.items()}
 
 

@@ -143,9 +143,10 @@ def _content_of(
     member: Member, archive: tarfile.TarFile, header: tarfile.TarInfo, checked: bool
 ) -> Iterator[bytes]:
     digest = hashlib.sha256()
-    for chunk in _content(archive, header) if header.size == member.size else ():
-        digest.update(chunk if checked else b"")
-        yield chunk
+    if header.size == member.size:
+        for chunk in _content(archive, header):
+            digest.update(chunk if checked else b"")
+            yield chunk
     if header.size != member.size or (checked and digest.hexdigest() != member.sha256):
         raise ShapeError(f"{member.path!r} was altered: its hash does not match")
 
@@ -176,7 +177,7 @@ class Gunzip:
         self._piece, self._used, self._before = b"", 0, 0
 
     def read_some(self, most: int) -> bytes:
-        """Empty only at the end, where gzip's own sum has been checked."""
+        """The result is empty only at the end, where gzip's own sum has been checked."""
         while self._used == len(self._piece) and not self._inflate.eof:
             packed = self._inflate.unconsumed_tail or self._file.read(_PACKED_PIECE)
             self._before += self._used

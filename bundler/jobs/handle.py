@@ -134,7 +134,7 @@ class JobHandle:
         return LogTail(self.host, self.tracker, self.task).read()
 
     def begun(self) -> list[int]:
-        """Its tasks that have a folder."""
+        """The job's tasks that have a folder on the host."""
         if self.record.tasks > 1:
             self.look()
         return sorted(self.tracker.begun) if self.task is None else [self.task]
@@ -156,7 +156,7 @@ class JobHandle:
             self.host.put([Upload.of(f"{self.record.folder}/{rundir.DETACHED}", b"")])
 
     def cancel(self) -> bool:
-        """False if it had ended already."""
+        """Returns False if it had ended already."""
         if self.look().has_ended:
             return False
         self.cancel_soon()

@@ -40,7 +40,7 @@ def runs_root_marker(places: Places) -> list[Upload]:
 
 
 def tidy_in_passing(store: Store, places: Places, days: int) -> None:
-    """At most once a day, and never of results. It must not be what makes a submission fail."""
+    """Cleans up at most once a day. It removes no results, and never fails a submission."""
     with suppress(BundleError):
         stamps = store.matching(places.root, _TIDIED)
         if not stamps or time.time() - stamps[0].modified / 1e9 > DAY:
@@ -73,9 +73,10 @@ def find_garbage(
     venvs_in_use = {name for run in active.values() for name in run.venvs}
     garbage += _unused_venvs(store, places.root, venvs_in_use, now, seconds)
     garbage += [run.folder for run in abandoned]
-    for run in over if runs_too else ():
-        if posixpath.dirname(run.folder) == places.runs and run.changed < now - seconds:
-            garbage.append(run.folder)
+    if runs_too:
+        for run in over:
+            if posixpath.dirname(run.folder) == places.runs and run.changed < now - seconds:
+                garbage.append(run.folder)
     kept = {posixpath.basename(run.folder) for run in runs if run.folder not in garbage}
     spares = store.matching(places.root, f"{rundir.SPARE}/{'[0-9a-f]' * 8}")
     garbage += [f"{places.root}/{s.path}" for s in spares if posixpath.basename(s.path) not in kept]

@@ -208,8 +208,9 @@ class Map(Job[list[T]]):
         return (calls and calls.count) or 0
 
     def result(self, timeout: float | None = None) -> list[T]:
-        for _ in self._endings(timeout) if self._result is None else ():
-            pass
+        if self._result is None:
+            for _ in self._endings(timeout):
+                pass
         return super().result(timeout)
 
     def _endings(self, timeout: float | None) -> Iterator[int]:

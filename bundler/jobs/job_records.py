@@ -125,7 +125,7 @@ def save(record: Record) -> None:
 
 
 def save_if_possible(record: Record) -> None:
-    """For news that the host's run directory has too, which a full disk here must not hold up."""
+    """Ignores a full disk here. It is for changes that the host's run directory shows too."""
     try:
         save(record)
     except OSError as error:
@@ -139,18 +139,18 @@ def forget(record: Record) -> None:
 
 
 def recorded(job_id: str) -> Record | None:
-    """None for a damaged one too, so that the host's copy can replace it."""
+    """Returns None for a damaged record too, so that the host's copy can replace it."""
     return _load_or_warn(_file(job_id)) if _file(job_id).exists() else None
 
 
 def all_records() -> list[Record]:
-    """The latest first."""
+    """Returns every job's record, the latest first."""
     found = filter(None, map(_load_or_warn, state_folder("jobs").glob("*.json")))
     return sorted(found, key=lambda record: -record.submitted)
 
 
 def find_record(prefix: str | None) -> Record:
-    """With no prefix, the latest."""
+    """With no prefix, this finds the latest job."""
     if prefix is None:
         for record in all_records():
             return record

@@ -103,7 +103,7 @@ class Poller:
             return tracker
 
     def _track_awaited(self, tracker: Tracker) -> None:
-        """And those that they wait for in turn, since any one of them may never start."""
+        """Tracks the jobs that this one waits for, and theirs, since any may never start."""
         unlinked = [tracker]
         for waiting in unlinked:
             waiting.awaited = []
@@ -116,12 +116,12 @@ class Poller:
                 waiting.awaited += [other] if other else []
 
     def hurry(self) -> None:
-        """Something has happened that only the scheduler can explain."""
+        """Asks the scheduler sooner, after a change that only it can explain."""
         self._quiet_since = time.monotonic()
         self._next_question = min(self._next_question, self._asked_at + SHORTEST_PAUSE / 2)
 
     def least_pause(self, waited: float) -> float:
-        """Between two looks, given all that this process follows there."""
+        """The shortest pause between two polls, given all the jobs that are followed there."""
         with self.lock:
             going = [tracker for tracker in self._trackers.values() if not tracker.has_ended]
             tasks = sum(max(len(t.begun - t.verdicts.keys()), 1) for t in going)
@@ -185,7 +185,7 @@ class Poller:
         self._settle([(t, n) for t, n, *_ in places if _has_left(t.reports[n])])
 
     def _settle(self, ending: list[tuple[Tracker, int]]) -> None:
-        """For tasks that the scheduler has done with."""
+        """Decides the final state of tasks that have left the scheduler's queue."""
         deadline = time.monotonic() + min(_SETTLE_SECONDS, seconds_left() / 2)
         while ending:  # A job may have ended between the two looks.
             self._read(list({tracker: None for tracker, _ in ending}))
@@ -230,7 +230,7 @@ class Poller:
         record = job_records.recorded(tracker.record.id) if tracker.record.submitter else None
         if record is None or record.round != tracker.record.round:
             record = tracker.record
-        # One on this machine can be asked, and may be waiting for room in the queue.
+        # A submitter on this machine can be checked, and may be waiting for room in the queue.
         is_here = (record.submitter or "").startswith(f"{platform.node()} ")
         is_old = not is_here and time.time() - record.submitted > _SUBMITTING_SECONDS
         has_gone = record.submitter and (is_dead(record.submitter) or is_old)
@@ -241,12 +241,11 @@ class Poller:
                 marker = marker_of(record.id, each.name)
                 each = replace(each, ticket=self.backend.recover(self.host, receipt, marker))
             submissions.append(each)
-            for task in (
-                each.array.members if not (each.ticket or each.array.of_ray_workers) else ()
-            ):
-                if has_gone or not record.submitter:
-                    tracker.verdicts.setdefault(task, _NEVER_QUEUED)
-                tracker.reports[task] = Report("unknown", "it is being submitted")
+            if not (each.ticket or each.array.of_ray_workers):
+                for task in each.array.members:
+                    if has_gone or not record.submitter:
+                        tracker.verdicts.setdefault(task, _NEVER_QUEUED)
+                    tracker.reports[task] = Report("unknown", "it is being submitted")
         is_done = has_gone or all(each.ticket for each in submissions)
         submitter = None if is_done else record.submitter
         tracker.record = replace(record, submissions=tuple(submissions), submitter=submitter)
@@ -254,7 +253,7 @@ class Poller:
             job_records.save_if_possible(tracker.record)
 
     def _unmet(self, waiting: Tracker, task: int) -> Status | None:
-        """For a task that never started because a job that it waited for has failed."""
+        """Returns the status of a task that never started because a prerequisite failed."""
         record, traces = waiting.record, waiting.traces_of(task)
         if traces.started or traces.was_cancelled:
             return None

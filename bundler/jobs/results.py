@@ -69,7 +69,7 @@ def exception_of(store: Store, tracker: Tracker, call: int | None, status: Statu
     status = with_fix(store, tracker.record, tracker.task_of(call or 0), status)
     failure, name = status.failure, _name(tracker, call)
     if failure and failure.kind == "exception":
-        # If its class is not to be had here, the text still tells everything.
+        # If the exception's class cannot be loaded here, its text is still shown.
         with suppress(BundleError):
             error = _unpickle(store, tracker, call, rundir.EXCEPTION)
     if not isinstance(error, Exception):
@@ -197,7 +197,7 @@ class _Sides:
         self._store, self._cwd = store, posixpath.normpath(f"{home}/{rundir.WORK}/{record.cwd}")
 
     def only_here(self, text: str) -> str | None:
-        """A path of the job's or of ours, as it is typed here, if only we have that file."""
+        """Returns the path as it is typed here, if the file is here and not in the job."""
         project = self.workspace.project
         if text.startswith("/") and not Path(text).is_relative_to(project.root):
             if f"/{rundir.WORK}/" not in text:

@@ -43,7 +43,7 @@ class StoredContents(Contents):
             yield member, self._checked(member, chunks)
 
     def as_given(self) -> StoredContents:
-        """With the arguments or the command that the job had in place of the bundle's own."""
+        """Returns the contents with the arguments or the command that the job really had."""
         record, manifest, entry = self.record, self.manifest, self.manifest.entry
         if record.work.command not in ((), entry.command):
             entry = replace(entry, name=record.entry, command=record.work.command)

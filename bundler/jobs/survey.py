@@ -118,7 +118,7 @@ def backend_of(host: Transport, cluster: Cluster) -> Backend:
 
 
 def node_groups(host: Host, cluster: Cluster, asked: Resources | None = None) -> list[NodeGroup]:
-    """Empty where the scheduler does not say."""
+    """The result is empty where the scheduler does not say."""
     backend = backend_of(host, cluster)
     groups = backend.queue(host).for_job(asked or cluster.resources).capacity()
     if backend.scheduler.capabilities.has_runner_queue:

@@ -135,7 +135,7 @@ class Tracker:
         return spans
 
     def journal_span(self, task: int) -> Span:
-        """What has not been read of it."""
+        """The part of the task's journal that has not been read."""
         path = self.record.task_file(rundir.JOURNAL, task)
         return Span(path, self._offsets.get(task, 0), is_awaited=True)
 

@@ -33,7 +33,7 @@ def is_deleted(host: Host, record: Record) -> bool:
 
 
 def refresh_folders(host: Host, tracker: Tracker, tasks: Sequence[int]) -> Failure | None:
-    """A host that changes a folder drops what it has cached about it. Gives any fault it meets."""
+    """Writes in each folder, which makes NFS drop its cache of it. Returns any fault."""
     record = tracker.record
     if is_deleted(host, record):
         return _DELETED
@@ -53,7 +53,7 @@ def refresh_folders(host: Host, tracker: Tracker, tasks: Sequence[int]) -> Failu
 def explain(
     host: Host, scheduler: Scheduler, tracker: Tracker, task: int, fault: Failure | None
 ) -> Status | None:
-    """None while it is too early to say."""
+    """Returns None while it is too early to say."""
     record, traces, said = tracker.record, tracker.traces_of(task), tracker.reports.get(task, GONE)
     waited = time.time() - record.doubted.get(str(task), time.time())
     is_due = traces.has_hidden_outcome or (said.state == "succeeded" and not traces.interruption)
@@ -86,6 +86,6 @@ def explain(
 
 
 def _note_doubt(tracker: Tracker, task: int) -> None:
-    """In the record, or each new command would begin the wait afresh."""
+    """Stores the time in the record, or each new command would begin the wait afresh."""
     doubted = {str(task): time.time(), **tracker.record.doubted}
     tracker.record = replace(tracker.record, doubted=doubted)

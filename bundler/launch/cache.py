@@ -30,7 +30,7 @@ def look_up(
 
 
 def _find(key: CacheKey) -> tuple[JobHandle | None, dict[int, KnownCall]]:
-    """An earlier job with the same key, even if unfinished. Or else the calls with a result."""
+    """Returns an earlier job with this key, even if unfinished, or else the finished calls."""
     known: dict[int, KnownCall] = {}
     for job, calls in _earlier_jobs(key):
         missing = {call for number, call in enumerate(key.calls) if number not in known}

@@ -64,7 +64,7 @@ class CacheKey:
 
 
 def stored_keys(pattern: str) -> Iterator[tuple[Path, CacheKey]]:
-    """The latest first. `pattern` is a glob for SHARED/JOB."""
+    """Yields the latest key first. `pattern` is a glob for SHARED/JOB."""
     files = state_folder("cached").glob(f"{pattern}.json")
     for file in sorted(files, key=lambda file: -file.stat().st_mtime):
         with suppress(records.ShapeError):
@@ -72,7 +72,7 @@ def stored_keys(pattern: str) -> Iterator[tuple[Path, CacheKey]]:
 
 
 def forget_if_changed(job_id: str, job: JobDescription) -> None:
-    """For a job that is about to be retried, perhaps with other variables or resources."""
+    """Removes a job's key if its retry gets other variables or resources."""
     for file, key in stored_keys(f"*/{job_id}"):
         if key.conditions != _conditions(job):
             file.unlink()
@@ -136,7 +136,7 @@ def _fingerprints(orders: bytes) -> Iterator[tuple[int | None, list[str]]]:
 
 
 def _digest_of_secrets(secrets: dict[str, str]) -> str:
-    """With a random key, so that a short secret cannot be guessed from a folder's name."""
+    """A random key keeps a short secret from being guessed from a folder's name."""
     if not secrets:
         return ""
     file = state_folder("cached") / "key"

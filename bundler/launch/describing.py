@@ -130,7 +130,7 @@ def _with_input(inputs: RunInputs, request: Request, manifest: Manifest, work: W
 
 
 def _repeats_call(request: Request) -> bool:
-    """False for a shell or another command among the earlier job's files."""
+    """Returns False for a shell or another command among the earlier job's files."""
     own = request.bundle.manifest.entry.command if request.bundle else ()
     command = request.work.command
     return request.work.is_single and (not command or bool(own and command[: len(own)] == own))

@@ -191,7 +191,7 @@ def _pack(
 
 
 def _await_room(queue: JobQueue, task: Task, wanted: int, progress: Progress) -> int:
-    """How many of that many the scheduler would take now. Only it knows which limits count."""
+    """Returns how many of `wanted` jobs the scheduler would take now, and waits if none."""
 
     def is_too_many(count: int) -> bool:
         return isinstance(queue.rejection_of(replace(task, elements=count)), QueueFull)
@@ -221,7 +221,7 @@ def never_room(full: QueueFull) -> HostError:
 
 
 def _longest_allowed(queue: JobQueue, task: Task, wanted: int) -> int:
-    """Never less than the task has."""
+    """Returns the longest time limit that the site allows, and never less than the task has."""
     asked, given = task.resources, task.resources.seconds or 0
     groups = in_requested_partitions(asked, queue.capacity())
     limits = (wanted, queue.longest_time(asked) or given, *(g.seconds or wanted for g in groups))

@@ -58,7 +58,7 @@ class History:
             self.count += 1
 
     def _still_ahead(self, cluster: str) -> list[JobHandle]:
-        """Waits here for those that the scheduler cannot wait for."""
+        """Waits here for the earlier jobs that the scheduler cannot wait for."""
         for job in self.before_barrier:
             record = job.record
             refuses = backend_named(record.scheduler, record.address).scheduler.capabilities.refuses

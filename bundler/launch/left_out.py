@@ -129,7 +129,7 @@ class _LeftOutFiles:
         return (table.PLACE, place) in self._entries or table.UNLISTED_FOLDER in above
 
     def _add_folder(self, place: str, listed: Iterable[Entry]) -> list[str]:
-        """Gives the places of the subfolders to look into."""
+        """Returns the places of the subfolders to look into."""
         # Files beside the project, in the folders above it, do not count as lacking.
         is_own = any(
             top in (".", place, *_folders_above(place)) for top in (self._root_place, *self._kept)

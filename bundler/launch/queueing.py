@@ -107,7 +107,7 @@ def _submit_when_room(
 
 
 def _sleep(seconds: float, signals: list[int]) -> bool:
-    """False if a signal has cut it short."""
+    """Returns False if a signal has cut it short."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not signals:
         time.sleep(0.1)

@@ -96,7 +96,7 @@ class Request:
 
     @cached_property
     def code_for_site(self) -> Code:
-        """It is pinned for the compute nodes, and leaves out what the host mounts."""
+        """The code, to be pinned for the compute nodes and without what the host mounts."""
         code, mounted = self.code, tuple(f"/{name}" for name in self.resources.mounts)
         platform = code.project.content.platform or self.site.cluster.platform_for(self.resources)
         return replace(code, content=code.content.over(Content(exclude=mounted, platform=platform)))
@@ -105,7 +105,7 @@ class Request:
         return replace(self, code=replace(self.code, **changes))
 
     def with_bundle(self, bundle: Contents) -> Request:
-        """Its platform is named, so that the code is not built in its place for another one."""
+        """Names the bundle's platform, so that a mismatch is refused and starts no new build."""
         content = replace(self.code.content, platform=bundle.manifest.platform)
         return replace(self.with_code(content=content), bundle=bundle)
 
@@ -175,7 +175,7 @@ class JobDescription:
         return {name: variables[name] for name in self.resources.secrets}
 
     def backend(self, scheduler: str | None = None) -> Backend:
-        """The one to submit to. Without the scheduler that the host has, the profile's counts."""
+        """The back end to submit to. `scheduler` is the host's own, once that is detected."""
         backend = backend_named(scheduler, self.site.address) if scheduler else self.site.backend
         if self.hold is None:
             return backend

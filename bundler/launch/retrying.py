@@ -60,7 +60,7 @@ def retry(
     host, tracker = poller.host, poller.track(job_records.recorded(record.id) or record)
     with_reconnect(lambda: poller.look([tracker]), progress.doing)
     if record.work.calls and len(tracker.entries) == record.work.calls.count:
-        with suppress(TimeoutError):  # Every call has ended, so the tasks are about to.
+        with suppress(TimeoutError):  # Every call has ended, so the tasks will end soon.
             next(_ for _ in poll(poller, [tracker], _LEAVING_SECONDS) if tracker.has_ended)
     record, tasks = tracker.record, _unfinished_tasks(tracker)
     stored = StoredContents.of(host, record)
@@ -92,7 +92,7 @@ def _refuse_if_cleaned(stored: StoredContents) -> None:
 
 
 def _as_first_sent(new: rundir.RunSpec, old: rundir.RunSpec) -> rundir.RunSpec:
-    """The new spec, with what only the first submission knew or sent."""
+    """Returns the new spec, with the fields that only the first submission could fill."""
     sent = {name: getattr(old.packages, name) for name in ("pip", "uploaded", "private", "conda")}
     new = replace(new, packages=replace(new.packages, **sent), stdin=old.stdin)
     return replace(new, laptop_root=old.laptop_root, relocations=old.relocations)
@@ -148,7 +148,7 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
 
 
 def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] | None:
-    """The new record, and what was done. None if the ending stands."""
+    """The new record, and what was done. Returns None if the ending stands."""
     if status.state not in ("timeout", "out_of_memory") or not record.retries:
         return None
     with open(state_folder("locks") / "escalation", "wb") as lock:

@@ -191,7 +191,7 @@ def _refuse_contradictions(asked: Resources, has_many_calls: bool) -> None:
 
 
 def dropped_options(job: JobDescription) -> Iterator[str]:
-    """A cluster's default does not count, since the decorator would have overridden it."""
+    """Yields a warning for the decorator's options that no flag gives. Defaults do not count."""
     if job.cluster.stage_env and "stage_env" in job.runner_lacks:
         yield "the bundle was built before stage_env existed, so its venv is on the shared disk"
     work, entry, given = job.work, job.manifest.entry, vars(Content()) | vars(job.asked)

@@ -159,7 +159,7 @@ class _Wheels:
         return None
 
     def may_hide_modules(self, declaration: Declaration) -> bool:
-        """One that the user requires is installed anyway, and a .pth file may bring the module."""
+        """A required distribution is installed anyway, and its .pth file may bring the module."""
         return declaration.key in self.unopened or declaration in self.declared.required
 
     def dependencies_of(self, declarations: dict[str, Declaration]) -> dict[str, Declaration]:

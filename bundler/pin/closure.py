@@ -69,7 +69,7 @@ class Closure:
                         self.for_sources.append(without_marker(needed))
 
     def leave_to_conda(self, keys: Collection[str]) -> dict[str, Pin]:
-        """Gives the pins that are taken out."""
+        """Returns the pins that are taken out."""
         self.provided = tuple(sorted(keys))
         self.for_sources = [r for r in self.for_sources if canonicalize_name(r.name) not in keys]
         self.lacking = {key: each for key, each in self.lacking.items() if key not in keys}
@@ -110,7 +110,7 @@ class Closure:
 
 
 def public_url(url: str) -> str:
-    """Without a password or a token. The `git@` of an SSH address is neither."""
+    """The URL without a password or a token. The `git@` of an SSH address is neither."""
     parts = urlsplit(url)
     user = f"{parts.username}@" if "ssh" in parts.scheme and parts.username else ""
     return urlunsplit(parts._replace(netloc=user + parts.netloc.rpartition("@")[2], query=""))
@@ -171,7 +171,7 @@ def _resolved(
     answer: list[Pin] = []
 
     def add(group: list[Pin]) -> None:
-        """All at once if they resolve, else each half by itself."""
+        """Adds the pins all at once if they resolve, and otherwise each half by itself."""
         specs = tuple(pin.spec for pin in (*required, *kept, *group))
         asked = (*required, *kept, *group, *(pin for pin in pins if not pin.direct))
         own = sources.for_asking(pin.name for pin in asked if not pin.url)

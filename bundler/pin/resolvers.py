@@ -79,7 +79,7 @@ def run_tool(
 def write_input(
     folder: Path, requirements: Sequence[str], sources: Mapping[str, str]
 ) -> tuple[str, dict[str, str]]:
-    """Gives the file's name, and the variables that hold credentials.
+    """Returns the file's name, and the variables that hold credentials.
 
     uv ties a package to an index only in a project, and only for its direct requirements.
     """

@@ -77,7 +77,7 @@ def read_policy(project: Project) -> CheckPolicy:
 
 
 def check_bundle(bundle: BundleFile, policy: CheckPolicy, strict: bool) -> list[Notice]:
-    """Gives what fails. A damaged bundle raises instead."""
+    """Returns what fails. A damaged bundle raises instead."""
     manifest = bundle.manifest
     places = {SOURCES + source.path: source.place for source in manifest.sources}
     findings = list(_check_manifest(manifest, policy))

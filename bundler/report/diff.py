@@ -184,7 +184,7 @@ def _conclusion(difference: Difference) -> str:
 
 
 def _texts(bundle: BundleFile, paths: set[str]) -> dict[str, Sequence[str] | None]:
-    """None for a file that is too large, or no text."""
+    """Returns None for a file that is too large, or no text."""
     texts: dict[str, Sequence[str] | None] = {}
     for member, chunks in members(bundle):
         if member.path in paths:

@@ -154,7 +154,7 @@ def _parse(text: str, origin: str) -> Declaration:
 
 
 def _script_block(file: Path, shown: str) -> list[Declaration]:
-    """PEP 723."""
+    """Reads a script's inline metadata (PEP 723)."""
     block = _SCRIPT_BLOCK.search(read_text(file, is_strict=False))
     if not block:
         return []
@@ -177,7 +177,7 @@ def requirements_among(lines: Iterable[str], file: Path, depth: int = 0) -> Iter
             yield from requirements_in(file.parent / nested[1], depth + 1)
         # pip's options, paths and bare URLs name no version, and the scan reads installs for those.
         elif line and not re.match(r"[-./~]|[\w+]+://|[^@]*/", line):
-            with suppress(BundleError):  # Such as conda's. An import that needed it is reported.
+            with suppress(BundleError):  # The file may be conda's. Missing imports are reported.
                 yield _parse(line, file.name)
 
 

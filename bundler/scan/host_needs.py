@@ -81,19 +81,20 @@ def _sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport,
         )
         is_set_up = bool(patched or may_swap or processes.commands.sets_variables)
         for unit in walk.units.values():
-            for each in (
-                unit.facts.imports if certainty.of(unit.node, "") is Necessity.CERTAIN else ()
-            ):
-                is_sure = certainty.of(unit.node, each.owner, each.need) is Necessity.CERTAIN
-                if is_sure and not each.is_prefix and _is_from_outside(each.module, walk):
-                    # The project may add the very name that is then imported.
-                    is_changed = may_swap or each.module in patched or "*" in each.names
-                    module = each.module.partition(".")[0] if may_swap else each.module
-                    names, where = (
-                        () if is_changed else each.names,
-                        findings.locate(unit.site(each.line)),
-                    )
-                    found.setdefault((module, names), SureImport(module, names, where, is_set_up))
+            if certainty.of(unit.node, "") is Necessity.CERTAIN:
+                for each in unit.facts.imports:
+                    is_sure = certainty.of(unit.node, each.owner, each.need) is Necessity.CERTAIN
+                    if is_sure and not each.is_prefix and _is_from_outside(each.module, walk):
+                        # The project may add the very name that is then imported.
+                        is_changed = may_swap or each.module in patched or "*" in each.names
+                        module = each.module.partition(".")[0] if may_swap else each.module
+                        names, where = (
+                            () if is_changed else each.names,
+                            findings.locate(unit.site(each.line)),
+                        )
+                        found.setdefault(
+                            (module, names), SureImport(module, names, where, is_set_up)
+                        )
     return tuple(found.values())
 
 

@@ -85,7 +85,7 @@ class Walk:
         self._queue.append(unit)
 
     def add_root(self, folder: Path) -> None:
-        """Searches it last from now on."""
+        """Adds a folder to the end of the import path."""
         if self.workspace.finder.add_root(folder, in_front=False):
             self._retry_misses()
 
@@ -129,15 +129,16 @@ class Walk:
             return
         unit = self.units.get(GraphNode.module(name))
         names = unit.facts.exported if unit and statement.names == ("*",) else statement.names
-        for part in names if module.kind != "provided" else ():
-            full = f"{name}.{part}"
-            if module.folders and self.workspace.finder.find(full):
-                self._reach(full, site, statement, f"imports {full}")
-            elif module.kind == "namespace" and part != "*":
-                if not self._reach(full, site, statement, f"imports {full}"):
-                    self.misses.append(Miss(site, statement, full, "module"))
-            elif unit and _surely_lacks(unit, part):
-                self.misses.append(Miss(site, statement, full, "attribute"))
+        if module.kind != "provided":
+            for part in names:
+                full = f"{name}.{part}"
+                if module.folders and self.workspace.finder.find(full):
+                    self._reach(full, site, statement, f"imports {full}")
+                elif module.kind == "namespace" and part != "*":
+                    if not self._reach(full, site, statement, f"imports {full}"):
+                        self.misses.append(Miss(site, statement, full, "module"))
+                elif unit and _surely_lacks(unit, part):
+                    self.misses.append(Miss(site, statement, full, "attribute"))
 
     def _follow_prefix(self, prefix: str, site: UseSite, statement: Import) -> None:
         package, _, start = prefix.rpartition(".")
@@ -171,12 +172,13 @@ class Walk:
         # A library may make up submodules as it runs, as `six.moves` does.
         if last is None and found and self._may_invent_submodules(found[-1]):
             last = found[-1]
-        for module in found if last else ():
-            if module is not last and (node := GraphNode.module(module.name)) in self.units:
-                # A parent needs one reason, and not one for each import of a submodule.
-                self.links.append(ImportLink(site, statement, node))
-            elif module.travels or (module is last and module.kind == "installed"):
-                self._take(module, site, statement, why)
+        if last:
+            for module in found:
+                if module is not last and (node := GraphNode.module(module.name)) in self.units:
+                    # A parent needs one reason, and not one for each import of a submodule.
+                    self.links.append(ImportLink(site, statement, node))
+                elif module.travels or (module is last and module.kind == "installed"):
+                    self._take(module, site, statement, why)
         return last
 
     def _may_invent_submodules(self, module: Module) -> bool:

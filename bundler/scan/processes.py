@@ -40,7 +40,7 @@ class Processes:
         self._entry = entry
 
     def main_walk(self) -> Walk:
-        """That of the function, or of the command's first Python."""
+        """The function's walk, or that of the command's first Python."""
         cwd = self._workspace.project.cwd
         return self.walks[0] if self.walks else self._walk_for(cwd, [])
 
@@ -186,7 +186,7 @@ class Reach:
         return [statement.lines for statement in unused]
 
     def _used_from_outside(self, walk: Walk, unit: Unit) -> set[str] | None:
-        """None where any of its names may be."""
+        """Returns None if other code may use any of the unit's names."""
         if unit.node in walk.starts:
             return set() if unit.kind != "module" else None
         used = set(self._entry_names)

@@ -68,8 +68,9 @@ def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:
     for name, why in extras.targets.items():
         follow_target(walk, name, root, why, Necessity.CERTAIN)
     for file, pattern in workspace.selection.included.items():
-        for name in workspace.finder.names_of(file)[:1] if file.suffix == ".py" else ():
-            walk.require(name, root, f"--include {pattern}", Necessity.MAYBE)
+        if file.suffix == ".py":
+            for name in workspace.finder.names_of(file)[:1]:
+                walk.require(name, root, f"--include {pattern}", Necessity.MAYBE)
     complete_walk(walk)
     _link_globals(walk, entry)
 

@@ -39,7 +39,7 @@ class Unit:
 def locate(
     path: PathPattern, unit: Unit, units: Mapping[GraphNode, Unit], workspace: Workspace
 ) -> Path | None:
-    """The place that a path means, with its gaps. None if its start is not known."""
+    """The place that a path means, with its gaps. Returns None if its start is not known."""
     for _ in range(_MOST_HOPS):
         if path.start == "constant":
             path, unit = _resolve_constant(path, unit, units)

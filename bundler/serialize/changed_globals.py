@@ -155,12 +155,13 @@ class _Reachable:
                 self.visit(sys.modules[name], attributes)
 
     def _read(self, module: ModuleType, names: Iterable[str], attributes: set[str]) -> None:
-        for name in names if self._needs.is_project(module) else ():
-            if name in vars(module) and not name.startswith("__"):
-                if not isinstance(vars(module)[name], ModuleType):
-                    self.globals[module.__name__, name] = None
-                    self._needs.watch(module.__name__, vars(module), name)
-                self.visit(vars(module)[name], attributes)
+        if self._needs.is_project(module):
+            for name in names:
+                if name in vars(module) and not name.startswith("__"):
+                    if not isinstance(vars(module)[name], ModuleType):
+                        self.globals[module.__name__, name] = None
+                        self._needs.watch(module.__name__, vars(module), name)
+                    self.visit(vars(module)[name], attributes)
 
 
 def _settings_of(module: ModuleType) -> Iterator[str]:

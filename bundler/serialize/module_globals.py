@@ -154,7 +154,7 @@ def _has_state(value: object) -> bool:
 
 
 def _differs_from_literal(statement: ast.stmt, value: object) -> bool | None:
-    """None if the statement assigns no literal to one name."""
+    """Returns None if the statement assigns no literal to one name."""
     match statement:
         case ast.Assign(targets=[ast.Name()], value=node) | ast.AnnAssign(value=node) if node:
             return _differs(node, value)

@@ -270,7 +270,7 @@ def pickling_error(value: object, needs: Needs) -> Exception | None:
 
 
 def _module_of(function: FunctionType) -> str | None:
-    """None where its globals are a dictionary of their own, as after `exec`."""
+    """Returns None where its globals are a dictionary of their own, as after `exec`."""
     names = function.__globals__
     name: str = names.get("__name__", "")
     is_modules = getattr(sys.modules.get(name), "__dict__", None) is names

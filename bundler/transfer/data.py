@@ -35,7 +35,7 @@ class _Piece(NamedTuple):
 
 
 def send_data(data: DataSet, root: Path, host: Agent, places: Places, on_sent: OnSent) -> str:
-    """`root` is the project's. Says what was sent."""
+    """`root` is the project's root. Returns a summary of what was sent."""
     path = Path(os.path.normpath(root / os.path.expanduser(data.path)))
     folder, sent = places.data(data), 0
     for _ in range(2):
@@ -84,7 +84,7 @@ class _Sender:
         self._old_chunks: dict[str, tuple[str, int]] = {}
 
     def send(self, items: Sequence[Item], done: Sequence[str], on_sent: OnSent) -> int:
-        """Gives the bytes that had to travel. `done` are batches from an earlier try."""
+        """Returns the bytes that had to travel. `done` are batches from an earlier try."""
         items = self._share_with_base(items)
         sent, passed = 0, self._data.size - sum(item.size for item in items)
         prefix = f"{self._base}-" if self._base else ""

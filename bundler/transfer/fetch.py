@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 
 def read_file(store: Store, span: Span) -> Iterator[bytes]:
-    """From the span's offset to the end. A file that is not there reads as empty."""
+    """Reads from the span's offset to the end. A file that is not there reads as empty."""
     yield from read_on(store, span, _read(store, span))
 
 
@@ -142,7 +142,7 @@ class _Fetch(NamedTuple):
 
 
 def _stamp(file: str) -> tuple[int, ...]:
-    """Empty if nothing is there."""
+    """The result is empty if nothing is there."""
     try:
         status = os.lstat(file)
     except (FileNotFoundError, NotADirectoryError):

@@ -103,7 +103,7 @@ class Agent:
             for request in requests:
                 stream.send(*request)
             for _ in requests[1:]:
-                stream.receive()  # If it has failed, the command's reply says so.
+                stream.receive()  # If a held request failed, the command's reply says so.
             while (message := stream.receive()).get("more"):
                 lines.append(message["data"].decode(errors="replace"))
                 if on_line:
@@ -154,7 +154,7 @@ class Agent:
         return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
 
     def read_whole(self, paths: Sequence[str], limit: int) -> list[bytes | None]:
-        """Many small files in one reply. None for one that must be read by itself."""
+        """Many small files in one reply. Returns None for one that must be read by itself."""
         reply = self._ask(do="read_whole", paths=paths, limit=limit)
         data = io.BytesIO(reply["data"])
         return [None if size < 0 else data.read(size) for size in reply["sizes"]]
@@ -275,7 +275,7 @@ class Agent:
             while stream.line() != server.GREETING:  # A banner, or a chatty .bashrc.
                 pass
         except (EOFError, ConnectionError):
-            if self._hello:  # It started before.
+            if self._hello:  # The agent has started before, so this is a lost connection.
                 raise
             raise HostError(
                 f"could not start Python on {self._name}{quoted(stream.pipe.complaints())}",

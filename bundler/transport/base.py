@@ -15,26 +15,26 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats.manifest import is_inside
 from bundle_runner.frozen import frozen
 
-# With less, a loop over short timeouts would never get an answer from the scheduler.
+# With less time, a loop over short timeouts would never get an answer from the scheduler.
 _LEAST_SECONDS = 1.0
 T = TypeVar("T")
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 class ConnectionLost(HostError):
-    """Says nothing about a job, which goes on."""
+    """The connection was cut. A job that is queued or running goes on."""
 
 
 class DiskFull(HostError):
-    """The host's disk, or the user's quota on it."""
+    """The host's disk is full, or the user's quota on it is used up."""
 
 
 class Unreachable(HostError):
-    """The network's fault or the server's, as against a login that was refused."""
+    """The network or the server has failed. A refused login is a plain `HostError`."""
 
 
 class UnknownHost(Unreachable):
-    """The name may be a cluster's, mistyped."""
+    """The host's name does not resolve. It may be a cluster's name, mistyped."""
 
 
 @frozen
@@ -169,7 +169,7 @@ class Pipe(Protocol):
     def write(self, data: bytes) -> None: ...
 
     def read(self, most: int) -> bytes:
-        """Gives whatever has come, and b"" at the end."""
+        """Returns whatever has come, and b"" at the end."""
 
     def complaints(self) -> str:
         """Its standard error, once it has ended."""

@@ -38,7 +38,7 @@ class Listener:
         self.invitation = json.dumps([known_as, port, certificate, self._key])
 
     def accept(self, command: str, seconds: float) -> TlsPipe | None:
-        """Has the job run `command`. None if it has not come within that time."""
+        """Has the job run `command`. Returns None if it has not come within that time."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             if select.select([self._socket], [], [], left)[0]:

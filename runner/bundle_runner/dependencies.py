@@ -15,7 +15,7 @@ from bundle_runner.system.shared_files import is_listed
 
 
 def state_of(awaited: Awaited) -> rundir.State | None:
-    """None while any of it has no outcome."""
+    """Returns None while any of it has no outcome."""
     tasks = [Path(awaited.folder, rundir.task_folder(task)) for task in awaited.tasks]
     outcomes = [read_if_there(Outcome, task / rundir.OUTCOME) for task in tasks]
     if awaited.call is not None and awaited.call in _successes(tasks[0]):

@@ -103,9 +103,10 @@ def make_enum(
         boundaries = getattr(enum, "FlagBoundary", None)
         options = {"boundary": boundaries[boundary]} if boundaries and boundary else {}
         kind = _register_empty(id, _create(meta, name, bases, names | body, **options))
-        for helper in ("__init__", "__new_member__", "_new_member_") if members else ():
-            if helper in vars(kind):
-                type.__delattr__(kind, helper)
+        if members:
+            for helper in ("__init__", "__new_member__", "_new_member_"):
+                if helper in vars(kind):
+                    type.__delattr__(kind, helper)
         return kind
     return _BY_ID[id]
 

@@ -254,7 +254,7 @@ def test_no_change_escapes_the_quick_look_at_unchanged_data(user, store, monkeyp
         change()
         first = store.describe()
         with monkeypatch.context() as patch:
-            patch.delattr(data_sets, "index")
+            patch.delattr(data_sets, "json")  # No listing is read or written.
             assert store.describe() == first
         digests.append(first.digest)
     assert len(set(digests)) == len(digests)

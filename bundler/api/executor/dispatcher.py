@@ -78,8 +78,9 @@ class Dispatcher:
     def close(self, cancel_waiting: bool = False) -> None:
         self._cancels_waiting |= cancel_waiting
         self._is_closed = True
-        for item in self._queues.waiting() if cancel_waiting else ():
-            item.future.cancel()
+        if cancel_waiting:
+            for item in self._queues.waiting():
+                item.future.cancel()
         self._wake_up.set()
 
     def abandon(self) -> None:
@@ -157,10 +158,12 @@ class Dispatcher:
 
         has_cancellations, self._has_cancellations = self._has_cancellations, False
         self._queues.admit(self._is_unwanted)
-        for queue in self._queues if has_cancellations or self._cancels_waiting else ():
-            queue.drop(why)
-        for worker in self.pool.workers if self._aborts_running else ():
-            worker.cancel()
+        if has_cancellations or self._cancels_waiting:
+            for queue in self._queues:
+                queue.drop(why)
+        if self._aborts_running:
+            for worker in self.pool.workers:
+                worker.cancel()
 
     def _look(self) -> bool:
         """Whether anything has happened."""

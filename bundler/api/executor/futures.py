@@ -79,7 +79,7 @@ class PendingCall:
     deaths: int = 0
 
     def begin(self) -> bool:
-        """False if it was cancelled first."""
+        """Returns False if it was cancelled first."""
         return self.future.running() or self.future.set_running_or_notify_cancel()
 
     def fail(self, error: BaseException) -> None:

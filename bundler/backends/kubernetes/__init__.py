@@ -54,10 +54,11 @@ class KubernetesBackend(Backend):
                 "a new cluster of one node keeps its files in a folder that only root can write to",
                 "remove backend.run_as_user, or set backend.storage_class",
             )
-        for file in given.create.manifests if given.create else ():
-            if "://" not in file and not os.path.exists(os.path.expanduser(file)):
-                message = f"backend.create.manifests names {file}, which does not exist"
-                raise BundleError(message, "give its full path")
+        if given.create:
+            for file in given.create.manifests:
+                if "://" not in file and not os.path.exists(os.path.expanduser(file)):
+                    message = f"backend.create.manifests names {file}, which does not exist"
+                    raise BundleError(message, "give its full path")
 
     def connect(self, credentials: Credentials) -> Host:
         finder = _Finder(self.address.name, self.settings, credentials.python or "python3")

@@ -43,7 +43,7 @@ class PodFinder(ABC):
 
     @abstractmethod
     def start(self, run: Run) -> str:
-        """Gives the name of what makes the new pod."""
+        """Returns the name of what makes the new pod."""
 
     @abstractmethod
     def discard(self, pod_or_maker: str, run: Run) -> None: ...

@@ -150,13 +150,14 @@ def _amounts(asked: Resources, settings: KubernetesSettings) -> dict[str, str]:
 
 def _selector(constraint: str | None) -> dict[str, str]:
     selector = {}
-    for pair in constraint.split(",") if constraint else ():
-        if not (match := re.fullmatch(r"\s*([\w./-]+)=([\w.-]*)\s*", pair)):
-            raise BundleError(
-                f"--constraint {constraint} is not a node selector",
-                "write LABEL=VALUE,LABEL=VALUE; `kubectl get nodes --show-labels` lists them",
-            )
-        selector[match[1]] = match[2]
+    if constraint:
+        for pair in constraint.split(","):
+            if not (match := re.fullmatch(r"\s*([\w./-]+)=([\w.-]*)\s*", pair)):
+                raise BundleError(
+                    f"--constraint {constraint} is not a node selector",
+                    "write LABEL=VALUE,LABEL=VALUE; `kubectl get nodes --show-labels` lists them",
+                )
+            selector[match[1]] = match[2]
     return selector
 
 

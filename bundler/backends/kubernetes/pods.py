@@ -183,7 +183,7 @@ def last_seen(event: Object) -> str:
 
 
 def warnings_of(settings: PodSettings, run: Run) -> list[Object]:
-    """Empty for a user who may not read events."""
+    """The result is empty for a user who may not read events."""
     reply = run(
         kubectl(settings, "get", "events", "--field-selector=type=Warning", "--output=json")
     )

@@ -102,8 +102,9 @@ def _summarize(id: str, known: dict[str, Report]) -> Report | None:
     reports = [known[name] for name in workloads(id) if name in known]
     # The pods of one call fail together. Those of a map each go on with their own share.
     is_shared_out = shape_of(id)[0] > 1
-    for state in ("running", "pending") if is_shared_out else ():
-        reports = [report for report in reports if report.state == state] or reports
+    if is_shared_out:
+        for state in ("running", "pending"):
+            reports = [report for report in reports if report.state == state] or reports
     return pods.together(reports) if reports else None
 
 

@@ -161,7 +161,7 @@ class Runai(Scheduler):
 
 
 def rejection(reply: Reply) -> HostError | None:
-    """Why a submission failed. None if the workload exists, even from an earlier try."""
+    """Why a submission failed. Returns None if the workload exists, even from an earlier try."""
     if not reply.status or "already exists" in reply.output:
         return None
     if SILENCE.search(reply.output):

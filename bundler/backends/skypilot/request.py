@@ -158,7 +158,7 @@ def read_request_id(output: str) -> str:
 
 
 def read_state(output: str, name: str) -> str | None:
-    """UP, STOPPED or another of SkyPilot's words. None if there is no such cluster."""
+    """UP, STOPPED or another of SkyPilot's words. Returns None if there is no such cluster."""
     start = re.search(r"^\[(\]|$)", output, re.MULTILINE)  # Remarks come before the list.
     try:
         clusters, _ = json.JSONDecoder().raw_decode(output[start.start() :] if start else "")

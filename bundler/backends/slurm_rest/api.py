@@ -81,7 +81,7 @@ class Api:
         return {key_of(job): report_of(job) for job in ours}
 
     def cancel(self, id: str) -> str | None:
-        """None on success, and otherwise why not."""
+        """Returns None on success, and otherwise why not."""
         try:
             self.jobs("DELETE", f"job/{int(id)}")
         except BundleError as error:

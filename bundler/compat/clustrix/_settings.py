@@ -94,7 +94,7 @@ _SCHEDULERS = {"slurm": "slurm", "ssh": "host", "lsf": "lsf", "sge": "sge"}
 
 
 def options_for(given: Given, items: int | None) -> dict[str, Any] | None:
-    """None where the function is simply to be called."""
+    """Returns None where the function is simply to be called."""
     from bundler.launch.options import PeerCluster
 
     for key in (key for key in _ONLY_BY_THEIR_OWN_TOOL if given.get(key)):

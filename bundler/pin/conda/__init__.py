@@ -18,7 +18,7 @@ from bundler.scan.workspace import Workspace
 
 @frozen
 class CondaChoice:
-    """Empty for a bundle that needs no conda."""
+    """The result is empty for a bundle that needs no conda."""
 
     pins: tuple[CondaPin, ...] = ()
     provided: dict[str, str] = field(default_factory=dict)  # Distributions' versions, by key.

@@ -66,7 +66,7 @@ def from_project_file(
 
 
 def _file_to_use(workspace: Workspace, scan: Scan) -> CondaFile | None:
-    """None if installed packages or pip's declarations suffice, since the file may be stale."""
+    """Returns None if the venv or pip's declarations suffice, since the file may be stale."""
     path = None if workspace.content.wheels else find_conda_file(workspace.project)
     absent = [each for each in scan.absent if each.need >= Necessity.MAYBE]
     programs = {name for name in scan.host.other_programs if not shutil.which(name)}

@@ -62,19 +62,22 @@ def _read_lock(file: Path, platform: str) -> CondaFile:
     except rattler.exceptions.ParseCondaLockError as error:
         message = f"{file} cannot be read{quoted(str(error), 3)}"
         raise BundleError(message, "write it again with `pixi lock`") from None
-    for each in environment.platforms() if environment else ():
-        if environment and str(each.subdir) == SUBDIRS[platform]:
-            packages = map(package_of, environment.conda_repodata_records_for_platform(each) or ())
-            wheels = environment.pypi_packages_for_platform(each) or ()
-            lines = [
-                f"{p.name}=={p.version}"
-                if p.location.startswith(_PYPI)
-                else f"{p.name} @ {p.location}"
-                for p in wheels
-                if "://" in p.location  # The others are folders of the project.
-            ]
-            pip = tuple(requirements_among(lines, file))
-            return CondaFile(file.name, pip, locked={p.pin.name: p for p in packages})
+    if environment:
+        for each in environment.platforms():
+            if environment and str(each.subdir) == SUBDIRS[platform]:
+                packages = map(
+                    package_of, environment.conda_repodata_records_for_platform(each) or ()
+                )
+                wheels = environment.pypi_packages_for_platform(each) or ()
+                lines = [
+                    f"{p.name}=={p.version}"
+                    if p.location.startswith(_PYPI)
+                    else f"{p.name} @ {p.location}"
+                    for p in wheels
+                    if "://" in p.location  # The others are folders of the project.
+                ]
+                pip = tuple(requirements_among(lines, file))
+                return CondaFile(file.name, pip, locked={p.pin.name: p for p in packages})
     return CondaFile(file.name, ())
 
 

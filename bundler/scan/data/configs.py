@@ -65,10 +65,9 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
             if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
                 yield key, text, number
-        for word in (
-            _WITH_EQUALS.findall(_KEY_OR_COMMENT.sub("", line)) if file.suffix != ".py" else ()
-        ):
-            yield key, word, number
+        if file.suffix != ".py":
+            for word in _WITH_EQUALS.findall(_KEY_OR_COMMENT.sub("", line)):
+                yield key, word, number
         value = re.split(r"[:=]\s*|^\s*- ", line.partition(" #")[0], maxsplit=1)[-1].strip()
         if (
             " " in value and value[0] not in "#;" and file.suffix != ".py"
@@ -87,13 +86,19 @@ def follow_config(walk: Walk, file: Path) -> None:
     """The run may choose another option of its group, so what is missing is not surely needed."""
     if file.suffix in _CONFIGS and file.stat().st_size < _LARGEST_CONFIG:
         content = file.read_bytes()
-        for match in _TARGET.finditer(content) if b"_target_" in content else ():
-            site = UseSite(GraphNode.file(file), file, content.count(b"\n", 0, match.start(1)) + 1)
-            follow_target(walk, match[1].decode(), site, "names it as a _target_", Necessity.MAYBE)
+        if b"_target_" in content:
+            for match in _TARGET.finditer(content):
+                site = UseSite(
+                    GraphNode.file(file), file, content.count(b"\n", 0, match.start(1)) + 1
+                )
+                follow_target(
+                    walk, match[1].decode(), site, "names it as a _target_", Necessity.MAYBE
+                )
 
 
 def follow_pickle(walk: Walk, file: Path) -> None:
-    for name in sorted(set(_pickled_modules(file))):
+    remembered = walk.workspace.parser.remembered_of_file
+    for name in remembered(file, "pickle", lambda: sorted(set(_pickled_modules(file)))):
         if walk.workspace.finder.find(name):
             walk.require(
                 name, UseSite(GraphNode.file(file)), "is a pickle that names it", Necessity.MAYBE

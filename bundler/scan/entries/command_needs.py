@@ -112,7 +112,7 @@ class ProgramFinder:
         self.made: set[Path] = set()
 
     def existing(self, name: str, start: Invocation) -> Path | None:
-        """The project's file of that name. None for one of the host's, or one that is missing."""
+        """Returns the project's file of that name, or None if it is the host's or missing."""
         file = start.place_of(name)
         if file in self.made:
             return None

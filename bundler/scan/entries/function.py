@@ -146,10 +146,11 @@ def _defined_here(module: Module, outline: Outline, qualname: str) -> Entry:
 
 def _remote_options(definition: Definition | None, aliases: Mapping[str, str]) -> tuple[str, ...]:
     names = set()
-    for decorator, keyword in definition.options if definition else ():
-        head, dot, rest = decorator.partition(".")
-        if aliases.get(head, head) + dot + rest == "bundler.remote":
-            names.add(keyword)
+    if definition:
+        for decorator, keyword in definition.options:
+            head, dot, rest = decorator.partition(".")
+            if aliases.get(head, head) + dot + rest == "bundler.remote":
+                names.add(keyword)
     return tuple(sorted(names))
 
 

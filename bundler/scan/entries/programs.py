@@ -64,7 +64,7 @@ class Invocation:
 
 
 def place_of(text: str, cwd: Path) -> Path | None:
-    """None for a path that is computed, or is the host's."""
+    """Returns None for a path that is computed, or is the host's."""
     if not text or GAP in text or "\0" in text or text.startswith(("/", "~")):
         return None
     return Path(os.path.normpath(cwd / text.removeprefix(ANCHOR)))

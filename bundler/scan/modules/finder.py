@@ -100,7 +100,7 @@ class Finder:
         return self._found[name]
 
     def lineage(self, name: str) -> list[Module]:
-        """It and its parents, the outermost first, as far as they are found."""
+        """The module and its parents, the outermost first, as far as they are found."""
         if name not in self._lineages:
             parent, module = name.rpartition(".")[0], self.find(name)
             self._lineages[name] = [

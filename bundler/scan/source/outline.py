@@ -37,9 +37,10 @@ def read_outline(source: bytes) -> Outline:
     read: dict[int, set[str]] = defaultdict(set)
     undefined: dict[int, set[str]] = defaultdict(set)
     for scope in scopes:
-        for assignment in scope.assignments if isinstance(scope, GlobalScope) else ():
-            if node := getattr(assignment, "node", None):
-                bound[spans[node].start.line].add(assignment.name.partition(".")[0])
+        if isinstance(scope, GlobalScope):
+            for assignment in scope.assignments:
+                if node := getattr(assignment, "node", None):
+                    bound[spans[node].start.line].add(assignment.name.partition(".")[0])
         for access in scope.accesses:
             line = spans[access.node].start.line if access.node in spans else 0
             for referent in access.referents:
@@ -133,9 +134,10 @@ def _decorators(node: cst.FunctionDef | cst.ClassDef) -> tuple[str, ...]:
 def _options(node: cst.FunctionDef | cst.ClassDef) -> Iterator[tuple[str, str]]:
     """Only their names, since the values may be any expression."""
     for call in (each.decorator for each in node.decorators):
-        for argument in call.args if isinstance(call, cst.Call) else ():
-            if argument.keyword and not _asks_for_nothing(argument.value):
-                yield get_full_name_for_node(call) or "?", argument.keyword.value
+        if isinstance(call, cst.Call):
+            for argument in call.args:
+                if argument.keyword and not _asks_for_nothing(argument.value):
+                    yield get_full_name_for_node(call) or "?", argument.keyword.value
 
 
 def _asks_for_nothing(value: cst.BaseExpression) -> bool:

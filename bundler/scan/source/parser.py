@@ -190,7 +190,7 @@ class _TreeUnpickler(pickle.Unpickler):
 @functools.cache
 def _own_code() -> str:
     """A change to the readers must invalidate the cache."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(secrets.__file__)]
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(secrets.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

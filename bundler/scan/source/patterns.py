@@ -93,7 +93,7 @@ def keyword_argument(call: ast.Call, keyword: str) -> ast.expr | None:
 
 
 def absolute(name: str, package: str) -> str | None:
-    """Resolves leading dots as an import in `package` would. None if they climb out of it."""
+    """Resolves leading dots as an import in `package` would, or returns None if it fails."""
     rest = name.lstrip(".")
     level = len(name) - len(rest)
     if not level:

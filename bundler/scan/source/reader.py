@@ -293,7 +293,7 @@ class BranchEvaluator:
         self._assigned: set[str] = set()
 
     def evaluate(self, test: ast.expr) -> bool | None:
-        """None where only the running program knows."""
+        """Returns None where only the running program knows."""
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             inner = self.evaluate(test.operand)
             return None if inner is None else not inner

@@ -52,7 +52,7 @@ class Texts:
         self._in_command = False
 
     def of(self, node: ast.expr | None) -> str | None:
-        """None where nothing of it is known."""
+        """Returns None where nothing of it is known."""
         kind = type(node)
         if isinstance(node, ast.Constant):
             is_text = isinstance(node.value, str) and SYMBOL not in node.value

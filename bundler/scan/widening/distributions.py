@@ -100,11 +100,12 @@ def add_plugins_and_extras(walk: Walk, used: Iterable[Distribution]) -> None:
     for word in sorted(hosts.keys() - _NEEDS_NO_PLUG_INS):
         # As Hydra's and JAX's do, they may lie in a namespace package.
         namespace = workspace.finder.find(f"{word}_plugins")
-        for stem in workspace.finder.submodules(namespace.folders) if namespace else ():
-            site = UseSite(GraphNode.dist(hosts[word].key))
-            walk.require(
-                f"{word}_plugins.{stem}", site, "loads it as a plug-in", Necessity.OPTIONAL
-            )
+        if namespace:
+            for stem in workspace.finder.submodules(namespace.folders):
+                site = UseSite(GraphNode.dist(hosts[word].key))
+                walk.require(
+                    f"{word}_plugins.{stem}", site, "loads it as a plug-in", Necessity.OPTIONAL
+                )
     for plugin in installed:
         for word in sorted(set(map(_first_word, plugin.entry_points)) - _NEEDS_NO_PLUG_INS):
             if word in hosts and word != "console":

@@ -74,7 +74,7 @@ class SharedSshLink:
 
 
 def _open_on_kept_login(path: str, command: str) -> Pipe | None:
-    """None if there is none, it is dead, or it has as many sessions as sshd allows."""
+    """Returns None if there is none, it is dead, or it has as many sessions as sshd allows."""
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_ANSWER_SECONDS)
     try:

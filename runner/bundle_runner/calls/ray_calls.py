@@ -38,17 +38,16 @@ def _collect(ray: Any, running: dict[Any, int], run: Run, task_journal: Journal)
     for task in [task for task, call in running.items() if call in cancelled]:
         ray.cancel(task, force=True)
         task_journal.add(JournalEntry(running.pop(task), "cancelled", run.spec.round))
-    for task in (
-        ray.wait(list(running), num_returns=len(running), timeout=0.01)[0] if running else ()
-    ):
-        call = running.pop(task)
-        try:
-            entries = ray.get(task)
-        except ray.exceptions.RayError as error:
-            failure = Failure("crash", f"its Ray worker died: {str(error).splitlines()[0]}")
-            entries = [JournalEntry(call, "failed", run.spec.round, failure, is_fatal=True)]
-        for entry in entries:
-            task_journal.add(entry)
+    if running:
+        for task in ray.wait(list(running), num_returns=len(running), timeout=0.01)[0]:
+            call = running.pop(task)
+            try:
+                entries = ray.get(task)
+            except ray.exceptions.RayError as error:
+                failure = Failure("crash", f"its Ray worker died: {str(error).splitlines()[0]}")
+                entries = [JournalEntry(call, "failed", run.spec.round, failure, is_fatal=True)]
+            for entry in entries:
+                task_journal.add(entry)
 
 
 def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[JournalEntry]:

@@ -60,7 +60,7 @@ def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
 
 
 def _read_submission(file: Path) -> list[_HeldJob]:
-    """Empty if the file has gone or is damaged."""
+    """The result is empty if the file has gone or is damaged."""
     try:
         submission = read_if_there(HoldSubmission, file)
     except BundleError as error:
@@ -103,7 +103,7 @@ class _HeldJob:
         self._watchdogs: dict[int, subprocess.Popen[bytes]] = {}  # For a hold that is killed.
 
     def advance(self) -> bool:
-        """Starts the tasks that may start. False once all have ended."""
+        """Starts the tasks that may start. Returns False once all have ended."""
         for task, process in list(self.running.items()):
             if process.poll() is not None:
                 del self.running[task]

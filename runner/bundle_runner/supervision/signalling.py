@@ -57,7 +57,7 @@ class Signaller:
         self._next_try = time.monotonic() + _RETRY_SECONDS
 
     def _deliver(self, purpose: Purpose, number: int) -> list[int]:
-        """Gives the processes to wait for."""
+        """Returns the processes to wait for."""
         callers = [process.pid for process in self._processes if process.poll() is None]
         tops = children_in_sessions([process.pid for process in self._processes])
         return deliver(self._run, purpose, number, callers, tops)

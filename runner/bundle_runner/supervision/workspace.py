@@ -24,9 +24,10 @@ def open_home(run: Run) -> None:
     """Makes the task's folders and, for one task of several, sends output to its own log."""
     run.task.mkdir(parents=True, exist_ok=True)
     run.home.mkdir(parents=True, exist_ok=True)
-    for name in (rundir.WORK, rundir.CHECKPOINT, rundir.LOG) if run.spec.homes else ():
-        with suppress(FileExistsError):
-            (run.task / name).symlink_to(run.home / name)
+    if run.spec.homes:
+        for name in (rundir.WORK, rundir.CHECKPOINT, rundir.LOG):
+            with suppress(FileExistsError):
+                (run.task / name).symlink_to(run.home / name)
     if run.spec.calls and run.spec.calls.count:
         log = os.open(run.home / rundir.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)

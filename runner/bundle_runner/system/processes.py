@@ -105,7 +105,7 @@ def _end_descendants() -> None:
 
 
 def descendants() -> list[int]:
-    """Empty where there is no /proc."""
+    """The result is empty where there is no /proc."""
     children = _children_by_parent()
     found = children.pop(os.getpid(), [])
     for pid in found:

@@ -40,7 +40,7 @@ def refuse_if_bound(obj: object) -> None:
 
 
 def reducer_for(kind: type) -> Reducer | None:
-    """None where `pickle` does well."""
+    """Returns None where `pickle` does well."""
     if kind in copyreg.dispatch_table:
         return None
     if issubclass(kind, BaseException):

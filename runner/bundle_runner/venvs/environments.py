@@ -71,8 +71,9 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     tools = replace(tools, has_private_wheels=bool(packages.private or packages.uploaded))
     pins = tuple(manifest.pip_pins(ray))
     wheels = {name: run.code / path for name, path in manifest.wheels.items()}
-    for wheel in Path(packages.private).glob("*.whl") if packages.private else ():
-        wheels[canonical_name(wheel.name.partition("-")[0])] = wheel
+    if packages.private:
+        for wheel in Path(packages.private).glob("*.whl"):
+            wheels[canonical_name(wheel.name.partition("-")[0])] = wheel
     recipe = VenvContents(_base(run, tools, say), pins, manifest.is_complete(ray), wheels)
     contents, stage_env = _summary(recipe), run.spec.stage_env
     folder = tools.root / "envs" / _key(run, recipe)

@@ -171,14 +171,15 @@ def _pip_settings() -> dict[str, str]:
     files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf"]
     files += [f"{user_folder}/pip/pip.conf", "~/Library/Application Support/pip/pip.conf", chosen]
     settings: dict[str, str] = {}
-    for file in files if chosen != os.devnull else []:
-        parser = configparser.RawConfigParser()
-        try:
-            parser.read(os.path.expanduser(file), encoding="utf-8")
-        except (configparser.Error, UnicodeError):
-            continue  # pip itself says what is wrong with it.
-        for section in filter(parser.has_section, ("global", "install")):
-            settings.update((k.replace("_", "-"), v) for k, v in parser.items(section))
+    if chosen != os.devnull:
+        for file in files:
+            parser = configparser.RawConfigParser()
+            try:
+                parser.read(os.path.expanduser(file), encoding="utf-8")
+            except (configparser.Error, UnicodeError):
+                continue  # pip itself says what is wrong with it.
+            for section in filter(parser.has_section, ("global", "install")):
+                settings.update((k.replace("_", "-"), v) for k, v in parser.items(section))
     for name, value in os.environ.items():
         if name.startswith("PIP_") and value:
             settings[name[4:].lower().replace("_", "-")] = value

@@ -74,7 +74,7 @@ class UvUnusable(HostError):
 def install(
     recipe: VenvContents, venv: Path, tools: Tools, say: Callable[[str], None]
 ) -> list[Pin]:
-    """Gives the optional pins that could not be installed."""
+    """Returns the optional pins that could not be installed."""
     python = str(venv / "bin/python")
     _create(recipe.base, venv, tools, say)
     if tools.uv:
@@ -198,7 +198,7 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
 
 
 def _version_of(uv: str) -> tuple[int, ...]:
-    """Empty for one that cannot run here."""
+    """The result is empty for one that cannot run here."""
     with suppress(OSError, subprocess.SubprocessError):
         said = subprocess.run([uv, "--version"], capture_output=True, text=True, timeout=30).stdout
         return tuple(map(int, re.findall(r"\d+", said)[:2]))

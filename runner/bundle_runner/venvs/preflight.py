@@ -182,7 +182,7 @@ def _fix(each: SureImport, kind: str, text: str, name: str | None) -> str:
 
 
 def _passed_file(run: Run, venv: Path) -> Path:
-    """Our own venv never changes. The host's own does, whenever something is installed in it."""
+    """Our own venv never changes. One of the host's does, whenever something is installed in it."""
     if not run.spec.venv:
         return venv / "IMPORTED"
     contents = sorted(map(str, venv.glob("lib/*/site-packages/*-info")))

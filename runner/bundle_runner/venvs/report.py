@@ -42,7 +42,7 @@ class VenvReport:
 
     @classmethod
     def parse(cls, line: str) -> VenvReport | None:
-        """None for a line that is not a report."""
+        """Returns None for a line that is not a report."""
         if not line.startswith(REPORT_PREFIX):
             return None
         return records.from_plain(cls, json.loads(line.removeprefix(REPORT_PREFIX)))

@@ -44,7 +44,7 @@ Record = Mapping[str, str]
 
 
 def records_in(output: str) -> list[Record] | None:
-    """From `bjobs -json`, among banners. None if LSF did not answer."""
+    """From `bjobs -json`, among banners. Returns None if LSF did not answer."""
     for start in re.finditer(r'\{\s*"COMMAND"', output):
         try:
             # A pending reason may hold raw line breaks.

@@ -12,7 +12,7 @@ Fields = Mapping[str, str]
 
 
 def queue_rows(output: str) -> list[Fields] | None:
-    """From `qstat -xml`, among banners. None if Grid Engine did not answer."""
+    """From `qstat -xml`, among banners. Returns None if Grid Engine did not answer."""
     # Not an XML parser: qstat copies the names of the user's other jobs without checking them.
     document = re.search(r"<job_info\s.*</job_info>", output, re.DOTALL)
     if document is None or "<queue_info" not in document[0]:
