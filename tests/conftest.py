@@ -41,7 +41,10 @@ def pytest_collection_modifyitems(items):
     modules = {}
     for item in items:
         modules.setdefault(item.path, []).append(item)
-    largest_first = sorted(modules.values(), key=len, reverse=True)
+    # The one test of faults takes longer than any other module.
+    largest_first = sorted(
+        modules.values(), key=lambda t: (t[0].path.stem != "test_faults", -len(t))
+    )
     of_cluster = [tests for tests in largest_first if tests[0].path.parent.name == "cluster"]
     others = [tests for tests in largest_first if tests not in of_cluster]
     pairs = itertools.zip_longest(of_cluster, others, fillvalue=[])

@@ -13,6 +13,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 OCI = "application/vnd.oci.image"
 BLOBS = {}
+# Apptainer takes a minute of CPU to compress the whole folder, most of which no job reads.
+UNUSED = (
+    *("./dev/*", "./var/cache", "./var/lib", "./usr/share", "./usr/local/share", "*/include"),
+    *("*/gconv", "*/perl-base", "*.a", "libicu*", "libstdc++*", "libpython*", "lib*san.so*"),
+    *("./usr/local/bin/python", "./usr/local/bin/python3.1", "./usr/local/lib/python3.1"),
+)
 
 
 def blob(kind, data):
@@ -22,9 +28,9 @@ def blob(kind, data):
 
 
 def manifest_of(folder):
+    excluded = (f"--exclude={pattern}" for pattern in UNUSED)
     layer = blob(
-        "layer.v1.tar",
-        subprocess.check_output(["tar", "-C", folder, "--exclude=./dev/*", "-c", "."]),
+        "layer.v1.tar", subprocess.check_output(["tar", "-C", folder, *excluded, "-c", "."])
     )
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
