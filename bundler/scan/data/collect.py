@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -259,7 +260,10 @@ class VariableUses:
             self._has_computed_name |= is_computed or bool(_READS_ALL.search(unit.source))
         while self._has_computed_name and self._unsearched:
             unit = self._unsearched.pop(0)
-            for name in map(bytes.decode, _NAME_IN_CALL.findall(unit.source)):
+            find = functools.partial(_NAME_IN_CALL.findall, unit.source)
+            for name in map(
+                bytes.decode, self._workspace.parser.remembered(unit.source, "names", find)
+            ):
                 self._add(f"{name}*" if name.endswith("_") else name, unit.file, None)
 
     def read_commands(self, resolved: CommandNeeds, commands: Iterable[Sequence[str]]) -> None:

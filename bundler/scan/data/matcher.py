@@ -13,6 +13,7 @@ from pathlib import Path
 from bundler.scan.data.mentions import (
     Origin,
     PathMention,
+    is_unknown_word,
     mentions_in,
     names_anything,
     patterns_of,
@@ -151,6 +152,9 @@ class Matcher:
                 yield Match(mention, place, [place], most, is_by_name=True)
 
     def _of_piece(self, mention: PathMention) -> Match | None:
+        if is_unknown_word(mention, self._project.root):
+            self.path_notes.unmatched.append(mention)
+            return None
         patterns = list(patterns_of(mention, self._project.root))
         if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
             if mention.origin is Origin.COMMAND and patterns[0] == mention.cwd:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.entries.programs import ANCHOR
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
-from bundler.scan.layout import Home, home_of
+from bundler.scan.layout import Home, home_of, is_below
 from bundler.scan.source.expressions import PATH_LIKE_NAME
 from bundler.scan.source.facts import PathUse, Use
 from bundler.scan.source.patterns import GAP, GAPS, PathPattern, before_gaps, from_glob, to_glob
@@ -23,6 +23,7 @@ from bundler.scan.units import Unit, locate
 _SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
 _WORD = re.compile(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
 _INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
+_PLAIN_WORD = re.compile(r"(?=.*\w)[^/~*?\[\x00-\x03]+")  # It has no folder, wildcard or gap.
 _LONGEST = 1000
 
 
@@ -69,10 +70,7 @@ def patterns_of(mention: PathMention, root: Path) -> Iterator[Path]:
     text = mention.text.removeprefix(ANCHOR)
     if text.startswith(f"{GAP}/"):  # An example is `${paths.root}/data`.
         text = text[2:]
-    bases = [mention.cwd]
-    if mention.site.file and mention.origin is not Origin.COMMAND:
-        bases += [mention.site.file.parent, root]
-    for base in dict.fromkeys(bases):
+    for base in _bases_of(mention, root):
         yield Path(os.path.normpath(base / os.path.expanduser(text)))
         if glob.has_magic(text):
             yield Path(os.path.normpath(base / os.path.expanduser(from_glob(text))))
@@ -96,8 +94,21 @@ def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
 def names_anything(pattern: Path, cwd: Path) -> bool:
     """Whether the path could be any file of the project, as `f"{folder}/{name}"` could."""
     fixed = before_gaps(pattern)
-    rest = str(pattern.relative_to(fixed))
-    return cwd.is_relative_to(fixed) and not GAPS.sub("", rest).strip("/.")
+    rest = "/".join(pattern.parts[len(fixed.parts) :])
+    return is_below(cwd, fixed) and not GAPS.sub("", rest).strip("/.")
+
+
+def is_unknown_word(mention: PathMention, root: Path) -> bool:
+    """Whether it is a plain word that names nothing. Most strings are, and this tells quickly."""
+    places = (f"{base}/{mention.text}" for base in _bases_of(mention, root))
+    return bool(_PLAIN_WORD.fullmatch(mention.text)) and not any(map(os.path.lexists, places))
+
+
+def _bases_of(mention: PathMention, root: Path) -> Iterable[Path]:
+    """The folders that a relative path may start from."""
+    if mention.site.file and mention.origin is not Origin.COMMAND:
+        return dict.fromkeys([mention.cwd, mention.site.file.parent, root])
+    return [mention.cwd]
 
 
 def _paths_with_equals(text: str) -> Iterator[str]:

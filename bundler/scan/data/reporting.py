@@ -16,6 +16,7 @@ from bundler.scan.data.mentions import Origin, PathMention, places_of
 from bundler.scan.data.policy import FAULT_CODES, Evidence, evidence_of, subject_of
 from bundler.scan.findings import Severity
 from bundler.scan.graph import GraphNode
+from bundler.scan.layout import is_below
 from bundler.scan.processes import Reach
 from bundler.scan.source.patterns import before_gaps, show_pattern, to_glob
 
@@ -95,7 +96,7 @@ def _report_too_large(collector: Collector, match: Match, reach: Reach) -> None:
             message = f"{subject_of(site)}may read {shown}, which is too large to send unasked"
             findings.report("note", "argument-file", site, message)
         return
-    is_whole = not findings.project.cwd.is_relative_to(place)
+    is_whole = not is_below(findings.project.cwd, place)
     name = shlex.quote(findings.project.show(place) if is_whole else shown)
     # What `--data` links in is read-only.
     is_written = any("write" in each.roles for each in _matches_below(collector, place))
@@ -123,7 +124,7 @@ def _report_ignored(collector: Collector, match: Match) -> None:
 
 
 def _matches_below(collector: Collector, folder: Path) -> Iterator[Match]:
-    return (match for match in collector.matches if match.pattern.is_relative_to(folder))
+    return (match for match in collector.matches if is_below(match.pattern, folder))
 
 
 def _chosen_below(collector: Collector, match: Match, folder: Path) -> Iterator[Match]:
@@ -138,7 +139,7 @@ def _chosen_below(collector: Collector, match: Match, folder: Path) -> Iterator[
 def _report_absent(collector: Collector) -> None:
     workspace, findings = collector.data.workspace, collector.data.findings
     for mention, file in collector.path_notes.absent:
-        is_made = any(file.is_relative_to(each) for each in collector.path_notes.written)
+        is_made = any(is_below(file, each) for each in collector.path_notes.written)
         if not (is_made or workspace.selection.excludes(file)):
             message = f"reads {workspace.project.show(file)}, which does not exist here"
             hint = "if the job, --mount or an earlier job supplies it, say so with --exclude"
@@ -162,7 +163,7 @@ def note_outputs(collector: Collector) -> None:
     for match in collector.matches:
         place = match.places[0]
         has_content = os.path.isfile(place) or data.workspace.files.entries(place) != []
-        is_sent = any(file.is_relative_to(place) for _, file in data.files)
+        is_sent = any(is_below(file, place) for _, file in data.files)
         if match.evidence is Evidence.OUTPUT and has_content and not is_sent:
             names.add(show_pattern(data.workspace.project.show(match.pattern)))
             why = "the code only writes there"
