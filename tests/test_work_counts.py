@@ -1,10 +1,12 @@
 """What keeps a ship quick. These count work, since times would vary from run to run."""
 
-import os
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
+
+from tests.support.packages import make_wheel
 
 SHIP = """
     import atexit, sys
@@ -44,10 +46,14 @@ def events():
     return listeners
 
 
-def test_an_unchanged_rebuild_parses_nothing_and_reads_only_the_code(user, events, monkeypatch):
+def test_an_unchanged_rebuild_parses_nothing_and_reads_only_what_travels(
+    user, events, install, tmp_path, monkeypatch
+):
     monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
-    user.write(PROJECT).commit()
-    sources = {(user.folder / name).read_bytes() for name in PROJECT}
+    wheel = make_wheel(tmp_path / "wheels", "tiny")
+    install(wheel)
+    user.write(PROJECT | {"layers.py": "import tiny", "unused.bin": bytes(100_000)})
+    sources = {file.read_bytes() for file in user.folder.glob("*.py")}
 
     def build():
         events.append(heard := [])
@@ -55,13 +61,13 @@ def test_an_unchanged_rebuild_parses_nothing_and_reads_only_the_code(user, event
             manifest = user.command_manifest("train.py")
         finally:
             events.clear()
-        opened = (str(path) for event, path in heard if event == "open")
-        names = (os.path.relpath(p, user.folder) for p in opened if p.startswith(f"{user.folder}/"))
+        opened = (Path(str(path)) for event, path in heard if event == "open")
+        read = Counter(file.name for file in opened if file.parent in (user.folder, wheel.parent))
         parsed = [text for event, text in heard if event == "compile" and text in sources]
-        return manifest, Counter(name for name in names if name in PROJECT), parsed
+        return manifest, read, parsed
 
     first, read_at_first, parsed_at_first = build()
-    assert (read_at_first.keys(), bool(parsed_at_first)) == (PROJECT.keys(), True)
+    assert (wheel.name in read_at_first, bool(parsed_at_first)) == (True, True)
     again, read, parsed = build()
     assert (again, parsed) == (first, [])
-    assert read == {"train.py": 2, "model.py": 1, "layers.py": 1}
+    assert read == {"train.py": 2, "model.py": 1, "layers.py": 1, "weights.bin": 3}

@@ -77,7 +77,7 @@ def launch_typed(
     work, has_streams = typed.instead or Work(), not (then or how.dry_run)
     request = Request(
         Site(project, find_cluster(cluster, project)),
-        Code(project, typed.content),
+        Code(project, typed.content, is_called=not typed.instead),
         resources,
         work,
         read_prerequisites(vars(how)),

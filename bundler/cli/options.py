@@ -55,7 +55,7 @@ class GroupedHelp(click.Command):
 
 
 class TakesCommand(GroupedHelp):
-    """Returns its function the words after `--` as `words`, apart from the target before it."""
+    """Gives its function the words after `--` as `words`, apart from the target before it."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         own, words = (

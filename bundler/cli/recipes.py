@@ -127,7 +127,7 @@ def with_data_offered(recipe: Recipe, build: Callable[[Recipe], T]) -> tuple[Rec
 
 
 def remember(recipe: Recipe, shipped_with: dict[str, tuple[str, ...]] | None = None) -> None:
-    """If `flags` is None, as after `build`, the entry keeps the flags of its last `ship`."""
+    """If `shipped_with` is None, as after `build`, the entry keeps its last ship's flags."""
     if shipped_with is None and has_recipe(recipe.project):
         with suppress(BundleError):
             last = last_recipe(recipe.project)

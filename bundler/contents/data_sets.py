@@ -53,7 +53,6 @@ class _Memo(NamedTuple):
     stamps: dict[str, object]  # By name. A file's is None if it may have changed unseen.
     hashes: dict[str, tuple[int, str]]  # By name, each file's size and content.
     totals: dict[bool, Totals]  # By whether they cover the files' times.
-    versions: list[str]  # The digests that it has had here, the latest first.
 
 
 def describe(
@@ -122,9 +121,12 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     listing = json.dumps({"format": _FORMAT, "items": rows}, separators=(",", ":")).encode()
     digest, count = records.digest(listing), sum(row[1] != "folder" for row in rows)
     totals[with_times] = Totals(digest, count, sum(size for size, _ in hashes.values()))
-    versions = list(dict.fromkeys([digest, *memo.versions]))[:_REMEMBERED_VERSIONS]
+    versions = list(dict.fromkeys([digest, *versions_of(path)]))[:_REMEMBERED_VERSIONS]
     records.publish(_listing_file(digest), listing)
-    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, hashes, totals, versions)))
+    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, hashes, totals)))
+    records.publish(
+        _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
+    )
     return totals[with_times]
 
 
@@ -136,13 +138,20 @@ def listing_of(digest: str) -> list[Item] | None:
 
 
 def versions_of(path: Path) -> list[str]:
-    return _memo_of(path).versions
+    """The digests that the data set has had here, the latest first."""
+    with suppress(FileNotFoundError, ValueError):
+        return list(json.loads(_versions_file(path).read_bytes())["versions"])
+    return []
+
+
+def _versions_file(path: Path) -> Path:
+    return _memo_file(path).with_suffix(".json")
 
 
 def _memo_of(path: Path) -> _Memo:
     with suppress(Exception):  # It is only a cache: whatever is wrong with it, it is made again.
         return _Memo(*pickle.loads(_memo_file(path).read_bytes()))
-    return _Memo({}, {}, {}, [])
+    return _Memo({}, {}, {})
 
 
 def _memo_file(path: Path) -> Path:

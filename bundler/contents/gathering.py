@@ -26,7 +26,6 @@ from bundle_runner.formats.manifest import (
     Entry,
     Global,
     Manifest,
-    Member,
     requirements_text,
 )
 from bundle_runner.frozen import frozen
@@ -38,7 +37,7 @@ from bundler.contents.listing import Contents, GitState, Payload, Provenance, re
 from bundler.contents.manifests import manifest_of
 from bundler.pin.conda import OtherPython
 from bundler.pin.pinner import Pins, pin
-from bundler.project.inventory import Inventory
+from bundler.project.inventory import Inventory, is_settled, stamp_of
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
@@ -53,6 +52,7 @@ if TYPE_CHECKING:
 
 
 _NO_ENTRY = Entry("bundler:anything", "(...)", None, kind="pickled")
+_LARGEST_IN_MEMORY, _MOST_IN_MEMORY = 4 << 20, 32 << 20
 _PLACES = {
     "bootstrap.py": "__main__.py",
     "in_job.py": "bundler/__init__.py",
@@ -210,26 +210,26 @@ def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload
     yield Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode())
     yield Payload.of(REQUIREMENTS, requirements_text(pins.requirements))
     yield Payload.of(RUNNER, runner_zip())
-    yield from (_on_disk(workspace, WHEELS + wheel.name, wheel) for wheel in pins.wheels)
+    yield from (_wheel_payload(workspace, wheel) for wheel in pins.wheels)
+    room = _MOST_IN_MEMORY
     for source, item in found.layout.sources.items():
-        path, content = SOURCES + source.path, item.content
-        if content is None:
-            payload = _on_disk(workspace, path, item.file, item.is_program)
-        else:
-            payload = Payload.of(path, content, item.is_program or _is_program(item.file, content))
+        content = item.content
+        # What is in memory can be sent even if the user edits it while the ship waits.
+        if content is None and (size := item.file.stat().st_size) <= min(room, _LARGEST_IN_MEMORY):
+            content, room = item.file.read_bytes(), room - size
+        is_program = item.is_program or _is_program(item.file, content)
+        payload = Payload.of(
+            SOURCES + source.path, item.file if content is None else content, is_program
+        )
         yield replace(payload, original=item.file)
 
 
-def _on_disk(workspace: Workspace, path: str, file: Path, is_program: bool = False) -> Payload:
-    def read() -> tuple[str, int, bytes]:
-        member = Payload.of(path, file).member
-        with open(file, "rb") as content:
-            return member.sha256, member.size, content.read(4)
-
-    modified = file.stat().st_mtime_ns
-    sha256, size, start = workspace.parser.remembered_of_file(file, "hash", read)
-    member = Member(path, sha256, size, is_program or _is_program(file, start))
-    return Payload(member, file, modified)
+def _wheel_payload(workspace: Workspace, wheel: Path) -> Payload:
+    """A wheel may be large, and is never edited in place, so its hash is remembered by `stat`."""
+    status, read = wheel.stat(), functools.partial(Payload.of, WHEELS + wheel.name, wheel)
+    if not is_settled(status):
+        return read()
+    return workspace.parser.remembered(repr((wheel, stamp_of(status))).encode(), "wheel", read)
 
 
 def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
@@ -240,9 +240,12 @@ def _note_widening(found: Scan, pins: Pins, findings: Findings) -> None:
         findings.report("note", "widened", findings.root, message)
 
 
-def _is_program(file: Path, start: bytes) -> bool:
+def _is_program(file: Path, content: bytes | None) -> bool:
     """Some file systems mark every file executable, which would change the bundle's bytes."""
-    return start.startswith((b"#!", b"\x7fELF")) and os.access(file, os.X_OK)
+    if content is None:
+        with open(file, "rb") as stream:
+            content = stream.read(4)
+    return content.startswith((b"#!", b"\x7fELF")) and os.access(file, os.X_OK)
 
 
 def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:

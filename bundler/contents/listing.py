@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -41,15 +41,22 @@ class Payload:
         return cls(Member(path, digest.hexdigest(), size, executable), content, modified)
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """Raises if a file on disk has been edited since it was hashed."""
-        for chunk in _chunks_of(self.content):
-            self._refuse_edit()
-            yield chunk
-        self._refuse_edit()
-
-    def _refuse_edit(self) -> None:
-        if isinstance(self.content, Path) and os.stat(self.content).st_mtime_ns != self.modified:
-            raise BundleError(f"{self.content} changed while it was being packed", "build again")
+        """Raises if a file on disk is no longer what was hashed."""
+        if not isinstance(self.content, Path):
+            yield from _chunks_of(self.content)
+            return
+        path, member, modified = self.content, self.member, self.modified
+        changed = BundleError(f"{path} has changed since the bundle was built", "try again")
+        try:
+            if path.stat().st_mtime_ns != modified:  # It may only have been touched.
+                now = Payload.of(member.path, path, member.executable)
+                modified = now.modified if now.member == member else None
+            for chunk in itertools.chain(_chunks_of(path), [b""]):
+                if path.stat().st_mtime_ns != modified:
+                    raise changed
+                yield chunk
+        except FileNotFoundError:
+            raise changed from None
 
 
 @frozen

@@ -102,7 +102,7 @@ def _with_arguments(inputs: RunInputs, request: Request, contents: Contents) -> 
     texts |= contents.provenance.arguments | spelled_out(request.overrides)
     earlier, overrides = request.earlier, request.overrides
     pickled = pickle.dumps(overrides, 5) if overrides else None
-    if earlier and earlier.work.has_overrides and _repeats_call(request):
+    if earlier and earlier.work.has_overrides and request.code.is_called:
         if not (pickled := _earlier_file(earlier, rundir.OVERRIDES)):
             raise HostError(f"the arguments of job {earlier.id} are gone", "ship its code afresh")
         if overrides:  # The earlier ones are not unpickled here, so the job merges the two.
@@ -124,16 +124,9 @@ def _with_input(inputs: RunInputs, request: Request, manifest: Manifest, work: W
         own = manifest.entry.command
         is_entry = own and work.command[: len(own)] == own
         data, is_withheld = _take_input(manifest.reads_stdin or not is_entry)
-    if earlier and _repeats_call(request) and not data:
+    if earlier and request.code.is_called and not data:
         data = _earlier_file(earlier, rundir.STDIN) or data
     return replace(inputs, stdin=data, withholds_stdin=is_withheld and data is None)
-
-
-def _repeats_call(request: Request) -> bool:
-    """Returns False for a shell or another command among the earlier job's files."""
-    own = request.bundle.manifest.entry.command if request.bundle else ()
-    command = request.work.command
-    return request.work.is_single and (not command or bool(own and command[: len(own)] == own))
 
 
 def _earlier_file(earlier: Record, name: str) -> bytes:

@@ -44,7 +44,7 @@ def provide_venv(job: JobDescription, shipment: Shipment, progress: Progress) ->
         shipment = _supply(what, job, shipment, progress)
     task = shipment.common
     if shipment.spec.install_in_job:
-        if task.pulled_image and job.site.backend.scheduler_type.capabilities.prepares:
+        if task.pulled_image and job.backend().scheduler.capabilities.prepares:
             _pull_image(job.site.host, task)
         return shipment.spec
     may_upload = cluster.install == "auto" and not cluster.is_here

@@ -67,7 +67,7 @@ def retry(
     _refuse_if_cleaned(stored)
     job = replace(job_to_repeat(stored, resources), is_attached=is_attached)
     refuse_secret_settings(resources.env, job.site.project)
-    check_offline(job)
+    check_offline(replace(job, after=()))  # Prerequisites are checked once their states are fresh.
     forget_if_changed(record.id, job)
     round = Round(record.id, max(stored.spec.round, record.round) + 1, tasks)
     fitted = fit_to_site(job, round, progress)

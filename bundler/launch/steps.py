@@ -98,7 +98,7 @@ def submit(job: JobDescription, progress: Progress) -> JobHandle:
 
 
 def renew(worker: Record, job: JobDescription) -> None:
-    """Returns an Executor's worker that is already queued the bundle of `job`."""
+    """Gives an Executor's worker that is already queued the bundle of `job`."""
     job, progress = replace(job, site=replace(job.site, rented=worker.address)), Progress()
     # The venv is made in a run of its own, so that the worker never sees half a change.
     spare = fit_to_site(job, Round(os.urandom(4).hex()), progress)

@@ -1,4 +1,4 @@
-"""Returns a job the values of the variables that its bundle reads."""
+"""Gives a job the values of the variables that its bundle reads."""
 
 from __future__ import annotations
 

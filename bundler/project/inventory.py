@@ -221,7 +221,7 @@ class TooManyFiles(Exception):
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:
-    """While this stays the same, so does a settled file. No program can set back the ctime."""
+    """Any write to a settled file changes this, except one through a mapping that is open."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 

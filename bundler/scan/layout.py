@@ -1,4 +1,4 @@
-"""Returns each file its path in the bundle, and its place in the job's working folder."""
+"""Gives each file its path in the bundle, and its place in the job's working folder."""
 
 from __future__ import annotations
 

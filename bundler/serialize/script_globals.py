@@ -1,4 +1,4 @@
-"""Returns a script's globals in the form that the job gets them: as values, or imported again."""
+"""Gives a script's globals in the form that the job gets them: as values, or imported again."""
 
 from __future__ import annotations
 

@@ -97,7 +97,11 @@ class _Sender:
 
     def _share_with_base(self, items: Sequence[Item]) -> Sequence[Item]:
         """Has the host link the files that the base has too, and gives the other items."""
-        old = {i[1:]: i for i in (self._base and listing_of(self._base)) or () if i.size}
+        listing = listing_of(self._base) if self._base else None
+        if listing is None:
+            self._base = None
+            return items
+        old = {item[1:]: item for item in listing if item.size}
         same = [(i.name, old[i[1:]].name, i.size) for i in items if i[1:] in old]
         for start in range(0, len(same), _SHARED_AT_ONCE):
             files = same[start : start + _SHARED_AT_ONCE]

@@ -10,22 +10,24 @@ EXIT_INFRASTRUCTURE = 3  # As in errors.py, which an older Python cannot import.
 
 
 def link_unzipped(archive: str) -> None:
-    """Links ROOT/code/ID/runner.pyz.d to a copy in ROOT/runners, which all bundles share."""
+    """Links ROOT/code/ID/runner.pyz.d to a copy in ROOT/runners, which all bundles share.
+
+    Each file appears whole, so racing here is harmless, and what a purge has taken comes back.
+    """
     import hashlib
+    import zipfile
 
     with open(archive, "rb") as file:
         target = os.path.join("..", "..", "runners", hashlib.sha256(file.read()).hexdigest()[:32])
-    folder = os.path.join(os.path.dirname(archive), target)
-    partial = f"{folder}.{os.urandom(6).hex()}"
-    if not os.path.isdir(folder):
-        import zipfile
-
-        try:
-            with zipfile.ZipFile(archive) as content:
-                content.extractall(partial)
-            os.rename(partial, folder)
-        except OSError:  # Another process was first, or nothing can be written here.
-            shutil.rmtree(partial, ignore_errors=True)
+    with zipfile.ZipFile(archive) as content:
+        for name in content.namelist():
+            path = os.path.join(os.path.dirname(archive), target, name)
+            if not os.path.exists(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                partial = f"{path}.{os.urandom(6).hex()}"
+                with open(partial, "wb") as copy:
+                    copy.write(content.read(name))
+                os.replace(partial, path)
     os.symlink(target, archive + ".d")
 
 
@@ -41,9 +43,10 @@ def start() -> None:
         )
         sys.exit(EXIT_INFRASTRUCTURE)
 
-    if sys.argv[1:] and not os.path.isdir(sys.path[0] + ".d"):
+    archive = sys.path[0]
+    if archive.split("/")[-3:-2] == ["code"] and sys.argv[1:] and not os.path.isdir(archive + ".d"):
         with suppress(OSError):  # Without the link, the runner is imported from the zip.
-            link_unzipped(sys.path[0])
+            link_unzipped(archive)
 
     from bundle_runner.main import main
 

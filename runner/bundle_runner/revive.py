@@ -255,7 +255,7 @@ def restore_globals(
     rebound: Container[str] = (),
     arguments: dict[Any, object] | None = None,
 ) -> object:
-    """Returns imported modules' globals the values that they had on the laptop.
+    """Gives imported modules' globals the values that they had on the laptop.
 
     The `arguments` are here if they share objects with the function or with those values.
     """

@@ -74,6 +74,15 @@ def test_one_login_serves_many_commands(lab, laptop, logins, client):
     assert logins() == 1
 
 
+def test_a_build_that_is_refused_logs_in_nowhere_and_spoils_no_kept_login(laptop, logins):
+    laptop.refused("ship", "nowhere:run")
+    assert logins() == 0
+    assert ships(laptop)
+    laptop.refused("ship", "nowhere:run")
+    assert ships(laptop)
+    assert logins() == 1
+
+
 def test_with_no_kept_login_each_command_logs_in_once(laptop, logins, monkeypatch):
     monkeypatch.setenv("BUNDLE_KEEP_LOGIN", "0")
     assert ships(laptop)

@@ -1,5 +1,6 @@
 """A command's input and output are those of `bundle`."""
 
+import json
 import os
 import subprocess
 
@@ -55,3 +56,11 @@ def test_a_terminal_does_not_read_as_empty(user):
 def test_output_and_errors_keep_their_order_in_one_file(user):
     said = shell(user, "bundle run -- 'echo 1; echo 2 >&2; echo 3' 2>&1").stdout
     assert "1\n2\n3\n" in said
+
+
+def test_a_command_among_a_jobs_files_does_not_get_that_jobs_input(user):
+    user.write({"echo.py": "import sys; print(repr(sys.stdin.read()))"})
+    piped = user.execute(["sh", "-c", 'echo earlier | "$0" run echo.py --json', *user.command])
+    job = json.loads(piped.stdout)["job"]
+    assert user.bundle("exec", "--bundle", job, "--", "python", "echo.py").stdout == "''\n"
+    assert user.bundle("run", job).stdout == "'earlier\\n'\n"

@@ -139,6 +139,8 @@ def test_a_purged_copy_of_the_runner_does_no_harm(user, tmp_path):
         (copy / name).unlink()
     shutil.rmtree(copy / "venvs")
     assert user.result("work:echo", "--arg", "value=2") == 2
+    user.write({"other.py": "def run(): pass"}).bundle("run", "other:run")
+    assert (copy / "errors.py").exists()  # New code repairs the copy.
 
 
 @pytest.mark.parametrize(

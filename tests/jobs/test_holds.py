@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +69,11 @@ def test_what_a_hold_cannot_give_is_refused(user, hold):
     assert "takes no --retries" in user.refused("hold", "--retries", 1)
     plain = user.json("ship", "work:echo", "--on", hold)["job"]
     assert "is no hold" in user.refused("ship", "work:echo", "--on", plain)
+
+
+def test_a_job_is_retried_after_a_prerequisite_in_the_hold_that_nobody_asked_about(user, hold):
+    first = user.json("ship", "work:echo", "--on", hold, "--detach")["job"]
+    flags = ("--on", hold, "--after", first, "--detach")
+    second = user.json("ship", "work:fail", *flags)
+    eventually(Path(second["folder"], "calls/0/outcome.json").exists)
+    assert user.json("retry", second["job"], expect=1)["error"]["type"] == "work.Diverged"

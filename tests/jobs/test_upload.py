@@ -1,4 +1,5 @@
 import hashlib
+import os
 import random
 
 import pytest
@@ -7,6 +8,8 @@ from bundler import BundleError
 from bundler.backends.base import Credentials
 from bundler.backends.registry import connect
 from bundler.config.clusters import Address
+from bundler.config.project import Project
+from bundler.contents.gathering import Code, ForJob, gather_contents
 from bundler.launch.request import Progress
 from bundler.transfer.send import Places, send_listing
 from bundler.transport.base import Upload
@@ -97,3 +100,20 @@ def test_what_shares_a_round_trip_is_dropped_after_a_failure(tmp_path):
     assert not (tmp_path / "second").exists()
     send("first")
     assert (tmp_path / "second").read_bytes() == b"2"
+
+
+@pytest.mark.parametrize("change", ["edit", "touch", "remove"])
+@pytest.mark.parametrize("size", [100, 5 << 20])
+def test_a_file_that_changes_after_the_build_is_sent_as_it_was_or_refused(user, change, size):
+    file = user.write({"main.py": "open('input')", "input": b"a" * size}).folder / "input"
+    code = Code(Project.around(user.folder), commands=(("main.py",),))
+    [payload] = (p for p in gather_contents(code, ForJob()).payloads if p.original == file)
+    file.write_bytes((b"b" if change == "edit" else b"a") * size)
+    os.utime(file, (1e9, 1e9))
+    if change == "remove":
+        file.unlink()
+    if size == 100 or change == "touch":
+        assert b"".join(payload.chunks()) == b"a" * size
+    else:
+        with pytest.raises(BundleError, match="input has changed since the bundle was built"):
+            next(payload.chunks())

@@ -1,5 +1,6 @@
 """Whatever has changed since the last build, a rebuild gives what a cold build gives."""
 
+import mmap
 import os
 import shutil
 
@@ -19,7 +20,7 @@ LINES = (
     "import os; os.path.exists('x.csv') and open('x.csv')",
 )
 TOKEN = "ghp_" + "aB3" * 12
-# They are large enough to be remembered by `stat`, and all of one size.
+# They are large enough for their search to be remembered, and all of one size.
 TABLES = [start.ljust(20_000) for start in ("1", "2", "#!", TOKEN)]
 
 CODE = st.lists(st.sampled_from(LINES), max_size=3).map("\n".join)
@@ -40,7 +41,6 @@ def built(user):
 @settings(max_examples=15)
 @given(changes=st.lists(CHANGES, min_size=4, max_size=8))
 def test_a_rebuild_equals_a_cold_build(user, tmp_path, monkeypatch, changes):
-    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
     shutil.rmtree(user.folder)
     user.write({"main.py": "\n".join(LINES[-2:]), **dict.fromkeys(DATA, TABLES[0])})
     for name, content in [("a.py", ""), *changes]:
@@ -54,3 +54,15 @@ def test_a_rebuild_equals_a_cold_build(user, tmp_path, monkeypatch, changes):
         monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "cold"))
         shutil.rmtree(tmp_path / "cold", ignore_errors=True)
         assert again == built(user)
+
+
+def test_a_write_that_changes_no_time_is_seen(user, monkeypatch):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    user.write({"main.py": "open('x.csv')", "x.csv": TABLES[0]})
+    with open(user.folder / "x.csv", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        builds = []
+        for start in ("A", "B", TOKEN):
+            mapped[: len(start)] = start.encode()
+            builds.append(built(user))
+    assert builds[0].files != builds[1].files
+    assert "holds a GitHub token" in builds[2]

@@ -97,8 +97,7 @@ def follow_config(walk: Walk, file: Path) -> None:
 
 
 def follow_pickle(walk: Walk, file: Path) -> None:
-    remembered = walk.workspace.parser.remembered_of_file
-    for name in remembered(file, "pickle", lambda: sorted(set(_pickled_modules(file)))):
+    for name in sorted(set(_pickled_modules(file))):
         if walk.workspace.finder.find(name):
             walk.require(
                 name, UseSite(GraphNode.file(file)), "is a pickle that names it", Necessity.MAYBE

@@ -23,7 +23,6 @@ from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
 from bundler.project import secrets
-from bundler.project.inventory import is_settled, stamp_of
 from bundler.scan.source.facts import Facts, Outline
 from bundler.scan.source.flows import Flows, read_flows
 from bundler.scan.source.reader import read_facts
@@ -33,7 +32,7 @@ Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
 
 _MOST_ENTRIES = 20_000
 _MANY_FILES = 25
-_WORTH_REMEMBERING = 16 << 10  # A smaller file is as quickly read again.
+_WORTH_REMEMBERING = 16 << 10  # A smaller file is as quickly searched again.
 _DEEPEST_EXPRESSION = 20_000
 _DUMP_TREE = (
     "import ast, pickle, sys; pickle.dump(ast.parse(sys.stdin.buffer.read()), sys.stdout.buffer, 4)"
@@ -109,11 +108,14 @@ class Parser:
         return value
 
     def remembered_of_file(self, file: Path, variant: object, make: Callable[[], T]) -> T:
-        """As `remembered`, by the file's `stat`, so that an unchanged file is not read again."""
-        status = os.stat(file)
-        if status.st_size < _WORTH_REMEMBERING or not is_settled(status):
+        """As `remembered`. It goes by content, since a write through `mmap` may change no time."""
+        if os.path.getsize(file) < _WORTH_REMEMBERING:
             return make()
-        return self.remembered(repr((str(file), stamp_of(status))).encode(), (variant,), make)
+        digest = hashlib.sha256()
+        with open(file, "rb", 0) as content:
+            while chunk := content.read(1 << 20):
+                digest.update(chunk)
+        return self.remembered(digest.digest(), (variant, file.name), make)
 
     def read_share(self, package: Path, share: int, count: int, output: IO[bytes]) -> None:
         """In a read-ahead process: writes cache entries for one of `count` shares of a package."""

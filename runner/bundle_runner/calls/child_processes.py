@@ -1,4 +1,4 @@
-"""Returns `spawn` and `forkserver` children the script's definitions, which they cannot import.
+"""Gives `spawn` and `forkserver` children the script's definitions, which they cannot import.
 
 At home such a child runs the script again. Here it loads the call's pickles.
 """

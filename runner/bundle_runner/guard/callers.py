@@ -91,7 +91,7 @@ class Caller:
     def _is_in_project(self, frame: FrameType) -> bool:
         name = frame.f_code.co_filename
         is_main = _module_of(frame) in ("__main__", "__mp_main__") and "/bin/" not in name
-        return (is_main and ".pyz/" not in name) or name.startswith(self._work)
+        return (is_main and "/runner.pyz" not in name) or name.startswith(self._work)
 
 
 def _module_of(frame: FrameType) -> str:

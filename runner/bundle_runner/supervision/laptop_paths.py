@@ -1,4 +1,4 @@
-"""Returns the laptop's absolute paths, `.env` files and `~` their meaning in the job."""
+"""Gives the laptop's absolute paths, `.env` files and `~` their meaning in the job."""
 
 from __future__ import annotations
 
