@@ -79,7 +79,7 @@ def test_files_move_through_a_shared_folder_that_is_mounted_elsewhere(lab, rest,
     assert site.json("result", job)["result"] is True
     assert str(mount) not in (shared / f"bundle/runs/{job}/run.json").read_text()
     # With no shell there, only the job can pull an image.
-    image = ("--image", "docker://localhost:1/none", "--detach")
+    image = ("--image", "docker://localhost:1/none", "--detach", "--option", "hold")
     site.bundle("cancel", site.json("ship", "work:echo", *image)["job"])
     site.bundle("pull", job)
     assert [file.read_text() for file in site.folder.rglob("it's a $file.txt")] == [job]
