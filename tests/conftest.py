@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(items):
     modules = {}
     for item in items:
         modules.setdefault(item.path, []).append(item)
-    # The one test of faults takes longer than any other module.
+    # The one test of faults takes as long as a large module.
     largest_first = sorted(
         modules.values(), key=lambda t: (t[0].path.stem != "test_faults", -len(t))
     )

@@ -188,7 +188,8 @@ class Trial:
 
     def _settles(self):
         def is_clean():
-            on_login = self._root("login", "ps -u alice -o args= || true")
+            # The login that is kept for the next command is no stray, but anything run on it is.
+            on_login = self._root("login", "ps -u alice -o args= | grep -v '^sshd: alice'")
             return not (self.lab.leftovers() or on_login or self._root("login", "squeue -h"))
 
         with suppress(AssertionError):
