@@ -70,8 +70,13 @@ class Lab:
     def quota_left(self, kilobytes):
         """For the run directories."""
         runs = self.folder / "home/alice/.bundle/runs"
-        size = shutil.disk_usage(runs).used + kilobytes * 1024
-        subprocess.run(["mount", "-o", f"remount,size={size}", runs], check=True)
+
+        def shrink():
+            """It fails if a job writes between the two steps."""
+            size = shutil.disk_usage(runs).used + kilobytes * 1024
+            return subprocess.run(["mount", "-o", f"remount,size={size}", runs]).returncode == 0
+
+        eventually(shrink, 10, 0)
         try:
             yield
         finally:
