@@ -6,8 +6,10 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundler.backends.copying import copy_folder
-from bundler.transfer.fetch import pull
+from bundler.transfer.fetch import pull, read_files
+from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo
+from bundler.transport.processes import LocalLink
 
 
 def pulling(store, file, folder):
@@ -28,3 +30,16 @@ def test_a_name_that_leaves_the_folder_is_refused(tmp_path, monkeypatch, fetch, 
     with pytest.raises(HostError, match="outside the job's folder"):
         fetch(store, file, tmp_path / "copy")
     assert (tmp_path / "mine").read_text() == "mine"
+
+
+def test_files_of_any_sizes_arrive_in_order_across_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("bundler.transfer.fetch._BATCH_FILES", 3)
+    monkeypatch.setattr("bundler.transfer.fetch._LARGEST_SMALL", 100)
+    contents = [bytes([n]) * size for n, size in enumerate([0, 1, 2, 3, 60, 60, 500, 1, 1, 200])]
+    for number, content in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(content)
+    # The last file has grown since it was listed.
+    listed = [(f"{tmp_path}/{n}", len(each)) for n, each in enumerate(contents[:-1])]
+    listed.append((f"{tmp_path}/9", 1))
+    host = Agent("here", LocalLink(), None, is_local=True)
+    assert [b"".join(chunks) for chunks in read_files(host, listed)] == contents

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bundle_runner.errors import BundleError
+from bundler.scan.source.parser import Parser, ReadAhead
+from tests.support.user import eventually
 
 MODULES = ("a.py", "b.py", "a/__init__.py", "a/b.py", "src/b.py")
 DATA = ("data/x.csv", "data/y.csv", "x.csv")
@@ -66,3 +68,25 @@ def test_a_write_that_changes_no_time_is_seen(user, monkeypatch):
             builds.append(built(user))
     assert builds[0].files != builds[1].files
     assert "holds a GitHub token" in builds[2]
+
+
+def test_what_other_processes_read_ahead_is_what_the_scan_would_read(user, tmp_path, monkeypatch):
+    """The scan is held up until a helper has delivered, so that its work is really used."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    files = {f"pkg/m{n:02}.py": f"import pkg.m{n + 1:02}\nNAME = 'x.csv'" for n in range(40)}
+    user.write(files | {"pkg/m40.py": "import yaml", "pkg/__init__.py": "", "x.csv": ""})
+    user.write({"main.py": "import pkg.m00"})
+    delivered, keep, claim = [], Parser._keep, ReadAhead.claim
+
+    def claim_after_a_delivery(ahead, digest):
+        eventually(lambda: not ahead._helpers or len(delivered) > 5)
+        claim(ahead, digest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Parser, "_keep", lambda *given: delivered.append(keep(*given)))
+        patch.setattr(ReadAhead, "claim", claim_after_a_delivery)
+        helped = built(user)
+    monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "cold"))
+    monkeypatch.setattr(ReadAhead, "start", lambda *given: None)
+    assert delivered
+    assert helped == built(user)
