@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import posixpath
+import re
 import shlex
 import stat
 from collections.abc import Callable, Iterator
@@ -50,7 +51,7 @@ class Totals(NamedTuple):
 class _Memo(NamedTuple):
     """What the last look at a data set found."""
 
-    stamps: dict[str, object]  # By name. A file's is None if it may have changed unseen.
+    stamps: dict[str, object]  # By name. None makes the next build hash the file again.
     hashes: dict[str, tuple[int, str]]  # By name, each file's size and content.
     totals: dict[bool, Totals]  # By whether they cover the files' times.
 
@@ -98,13 +99,16 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
 
     rows: list[tuple[object, ...]] = []
     hashes, folder = {}, path if path.is_dir() else path.parent
+    mapped, in_memory = _mapped_inodes(), _memory_devices()
     for name in sorted(statuses):
         mode, modified = statuses[name].st_mode, 0
         if stat.S_ISREG(mode):
             if stamps[name] == memo.stamps.get(name):
                 hashes[name] = memo.hashes[name]
             else:
-                stamps[name] = stamps[name] if is_settled(statuses[name]) else None
+                status = statuses[name]
+                if status.st_ino in mapped or status.st_dev in in_memory or not is_settled(status):
+                    stamps[name] = None
                 hashes[name] = _hash(f"{folder}/{name}")
             kind, (size, content) = "program" if mode & 0o100 else "file", hashes[name]
             modified = statuses[name].st_mtime_ns
@@ -128,6 +132,24 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
         _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
     )
     return totals[with_times]
+
+
+def _mapped_inodes() -> set[int]:
+    """The files that a process may write through `mmap`, which changes a time only at first."""
+    inodes: set[int] = set()
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with suppress(OSError):  # The process has ended, or is another user's.
+            inodes.update(map(int, re.findall(rb" .w.s \w+ \S+ (\d+)", maps.read_bytes())))
+    return inodes
+
+
+def _memory_devices() -> set[int]:
+    """The tmpfs mounts, on which a write through `mmap` may change no time at all."""
+    with suppress(FileNotFoundError):
+        mounts = Path("/proc/self/mountinfo").read_bytes()
+        found = re.findall(rb"(?m)^\d+ \d+ (\d+):(\d+) .* - tmpfs ", mounts)
+        return {os.makedev(int(major), int(minor)) for major, minor in found}
+    return set()
 
 
 def listing_of(digest: str) -> list[Item] | None:

@@ -221,7 +221,7 @@ class TooManyFiles(Exception):
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:
-    """Any write to a settled file changes this, except one through a mapping that is open."""
+    """The parts of a file's `stat` that change when it is written with `write`."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 

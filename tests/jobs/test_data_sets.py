@@ -1,8 +1,10 @@
 """`--data` and `--inputs-from`, on this machine."""
 
+import mmap
 import os
 import random
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -287,3 +289,23 @@ def test_a_stored_bundle_with_data(user):
     assert "ship it from the project" in user.refused("run", stored / "bundle.tar.gz")
     shutil.copytree(stored / "data", user.folder / "data")
     assert user.result(stored / "bundle.tar.gz") == {"data/a.txt": "one\n"}
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_a_write_through_a_memory_map_makes_a_new_version(user, monkeypatch, is_in_memory):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm" if is_in_memory else user.folder) as file:
+        file.truncate(100)
+
+        def digest():
+            return data_sets.index(Path(file.name), lambda name: False, False).digest
+
+        digests = [digest()]
+        with mmap.mmap(file.fileno(), 0) as mapped:
+            for value in (1, 2, 3):
+                mapped[0] += value
+                digests.append(digest())
+            mapped[0] += 4
+        digests.append(digest())
+    assert len(set(digests)) == 5
