@@ -108,9 +108,8 @@ class Cluster:
     scheduler: str | None = None  # None is detected.
     backend: str = "{}"
     platform: str | None = None
-    partition_platforms: dict[str, str] = field(
-        default_factory=dict
-    )  # Only those unlike `platform`.
+    # The partitions whose platform differs from `platform`.
+    partition_platforms: dict[str, str] = field(default_factory=dict)
     python: str | None = None
     root: str = "~/.bundle"
     runs_root: str | None = None

@@ -158,7 +158,7 @@ def checked_format(table: object, origin: str) -> dict[str, Any]:
 
 
 def table_at(document: object, *keys: str) -> Table:
-    """The result is empty if it is missing, or is no table."""
+    """Returns an empty table if the key is missing, or holds no table."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}

@@ -49,7 +49,7 @@ class Totals(NamedTuple):
 
 
 class _Memo(NamedTuple):
-    """What the last look at a data set found."""
+    """What the last build found in a data set."""
 
     stamps: dict[str, object]  # By name. None makes the next build hash the file again.
     hashes: dict[str, tuple[int, str]]  # By name, each file's size and content.

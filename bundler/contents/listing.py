@@ -48,7 +48,7 @@ class Payload:
         path, member, modified = self.content, self.member, self.modified
         changed = BundleError(f"{path} has changed since the bundle was built", "try again")
         try:
-            if path.stat().st_mtime_ns != modified:  # It may only have been touched.
+            if path.stat().st_mtime_ns != modified:  # The file may only have been touched.
                 now = Payload.of(member.path, path, member.executable)
                 modified = now.modified if now.member == member else None
             for chunk in itertools.chain(_chunks_of(path), [b""]):

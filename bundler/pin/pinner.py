@@ -19,6 +19,7 @@ from bundler.pin.absent import cover_absent_imports, hidden_requirements
 from bundler.pin.closure import Closure, note_dropped, optional_pins, public_url
 from bundler.pin.conda import CondaChoice
 from bundler.pin.resolve import PinRequest, choose_pins
+from bundler.pin.resolvers import fetch_wheels
 from bundler.scan.declared import Declaration, Declared
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -91,8 +92,6 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
         p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
     }
     if content.wheels:
-        from bundler.pin.resolvers import fetch_wheels
-
         wheels |= fetch_wheels(
             [p for p in pins if p not in wheels],
             workspace.target_on_host,

@@ -152,7 +152,7 @@ def _pieces(item: Item) -> Iterator[_Piece]:
 
 
 def _batches(items: Sequence[Item]) -> Iterator[list[_Piece]]:
-    """They depend on the listings alone, so that every try and every laptop numbers them alike."""
+    """Batches depend on the listings alone, so every try and laptop numbers them alike."""
     batch: list[_Piece] = []
     size = 0
     for piece in (piece for item in items for piece in _pieces(item)):

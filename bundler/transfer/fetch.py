@@ -68,7 +68,8 @@ def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Itera
     started = ((paths, begin(partial(read_small, paths))) for paths in _batches(files))
     following = next(started, None)
     while following:
-        paths, contents = following[0], following[1]()
+        paths, wait_for_contents = following
+        contents = wait_for_contents()
         following = next(started, None)
         for path, content in zip(paths, contents, strict=True):
             yield read_file(store, Span(path)) if content is None else [content]
@@ -157,7 +158,7 @@ def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
     arriving = local if is_direct else f"{os.path.dirname(local)}/.{os.urandom(6).hex()}.partial"
     descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with open(descriptor, "wb", buffering=1 << 12) as output:
+        with open(descriptor, "wb") as output:
             output.writelines(content)
         if is_direct:
             return "fetched"

@@ -78,16 +78,17 @@ class Agent:
     def start_early(self) -> None:
         """Starts the agent in the background, unless that would take a login."""
         open_pipe = getattr(self._link, "open_without_login", None)
+        if open_pipe is None or self._stream:
+            return
 
         def start() -> None:
             # The first request meets any failure again, and reports it.
             with self._lock, suppress(BundleError, OSError):
-                if not self._stream and (pipe := open_pipe and open_pipe(self._shell)):
+                if not self._stream and (pipe := open_pipe(self._shell)):
                     with self._talking(pipe):
                         pass
 
-        if open_pipe and not self._stream:
-            in_background(start)
+        in_background(start)
 
     def facts(self) -> HostFacts:
         with self._talking():

@@ -12,7 +12,7 @@ EXIT_INFRASTRUCTURE = 3  # As in errors.py, which an older Python cannot import.
 def link_unzipped(archive: str) -> None:
     """Links ROOT/code/ID/runner.pyz.d to a copy in ROOT/runners, which all bundles share.
 
-    Each file appears whole, so racing here is harmless, and what a purge has taken comes back.
+    Each missing file is written by a rename, so jobs may do this at once, and purged files return.
     """
     import hashlib
     import zipfile

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from typing import dataclass_transform
-else:  # It only informs type checkers, and is new in Python 3.11.
+else:  # `dataclass_transform` only informs type checkers, and is new in Python 3.11.
 
     def dataclass_transform(**options):
         return lambda decorator: decorator

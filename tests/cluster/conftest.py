@@ -72,7 +72,7 @@ class Lab:
         runs = self.folder / "home/alice/.bundle/runs"
 
         def shrink():
-            """It fails if a job writes between the two steps."""
+            """The remount fails if a job has written since the usage was measured."""
             size = shutil.disk_usage(runs).used + kilobytes * 1024
             return subprocess.run(["mount", "-o", f"remount,size={size}", runs]).returncode == 0
 

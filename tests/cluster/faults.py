@@ -188,7 +188,7 @@ class Trial:
 
     def _settles(self):
         def is_clean():
-            # The login that is kept for the next command is no stray, but anything run on it is.
+            # The kept login's sshd is meant to stay. Any other process of the user's is a stray.
             on_login = self._root("login", "ps -u alice -o args= | grep -v '^sshd: alice'")
             return not (self.lab.leftovers() or on_login or self._root("login", "squeue -h"))
 

@@ -78,7 +78,7 @@ def test_files_move_through_a_shared_folder_that_is_mounted_elsewhere(lab, rest,
     lab.as_root("login", "scontrol", "release", held)
     assert site.json("result", job)["result"] is True
     assert str(mount) not in (shared / f"bundle/runs/{job}/run.json").read_text()
-    # With no shell there, only the job can pull an image.
+    # With no shell on the cluster, only the job can pull an image.
     image = ("--image", "docker://localhost:1/none", "--detach", "--option", "hold")
     site.bundle("cancel", site.json("ship", "work:echo", *image)["job"])
     site.bundle("pull", job)

@@ -78,7 +78,7 @@ def _interact(job: JobHandle) -> int:
 
 
 def _request_shell(job: JobHandle) -> str:
-    """Returns its endpoint."""
+    """Returns the new shell's endpoint."""
     refuse_unreachable(job, "shell")
     await_endpoint(job, None)
     if "shells" in StoredContents.of(job.host, job.record).runner_lacks():

@@ -18,7 +18,7 @@ from bundler.scan.workspace import Workspace
 
 @frozen
 class CondaChoice:
-    """The result is empty for a bundle that needs no conda."""
+    """A bundle's conda packages. A bundle that needs no conda has none."""
 
     pins: tuple[CondaPin, ...] = ()
     provided: dict[str, str] = field(default_factory=dict)  # Distributions' versions, by key.

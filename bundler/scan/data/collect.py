@@ -261,9 +261,8 @@ class VariableUses:
         while self._has_computed_name and self._unsearched:
             unit = self._unsearched.pop(0)
             find = functools.partial(_NAME_IN_CALL.findall, unit.source)
-            for name in map(
-                bytes.decode, self._workspace.parser.remembered(unit.source, "names", find)
-            ):
+            names = self._workspace.parser.remembered(unit.source, "names", find)
+            for name in map(bytes.decode, names):
                 self._add(f"{name}*" if name.endswith("_") else name, unit.file, None)
 
     def read_commands(self, resolved: CommandNeeds, commands: Iterable[Sequence[str]]) -> None:

@@ -23,7 +23,7 @@ from bundler.scan.units import Unit, locate
 _SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
 _WORD = re.compile(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
 _INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
-_PLAIN_WORD = re.compile(r"(?=.*\w)[^/~*?\[\x00-\x03]+")  # It has no folder, wildcard or gap.
+_PLAIN_WORD = re.compile(r"(?=.*\w)[^/~*?\[\x00-\x03]+")  # No folder, wildcard or gap.
 _LONGEST = 1000
 
 
@@ -99,7 +99,7 @@ def names_anything(pattern: Path, cwd: Path) -> bool:
 
 
 def is_unknown_word(mention: PathMention, root: Path) -> bool:
-    """Whether it is a plain word that names nothing. Most strings are, and this tells quickly."""
+    """Whether the text is a plain word that names no file. This is quick, and most are."""
     places = (f"{base}/{mention.text}" for base in _bases_of(mention, root))
     return bool(_PLAIN_WORD.fullmatch(mention.text)) and not any(map(os.path.lexists, places))
 

@@ -116,7 +116,7 @@ class DataFiles:
         home: Home | None = None,
         has_limit: bool = True,
     ) -> list[Path] | None:
-        """Returns the files that travel. Returns None if they would pass the limit."""
+        """Returns the files that travel, or None if they would pass the limit."""
         files = self._contents(places, evidence, site)
         try:
             sizes = self._sizes(files, evidence) if has_limit else dict.fromkeys(files, 0)

@@ -146,7 +146,7 @@ class ProgramFinder:
         return os.fsdecode(source)
 
     def may_start(self, file: Path, start: Invocation) -> bool:
-        """For a file that is started by its own path. An earlier command may `chmod` it."""
+        """Refuses a file that is not executable, unless an earlier command may `chmod` it."""
         self._needs.executables.add(file)
         if os.access(file, os.X_OK) or start.need is not Necessity.CERTAIN or not start.is_first:
             return True

@@ -97,7 +97,7 @@ class Parser:
         return self.remembered(source, "outline", read)
 
     def remembered(self, source: bytes, variant: object, make: Callable[[], T]) -> T:
-        """What `make` gives for these bytes. `variant` tells the questions about them apart."""
+        """Returns what `make` gives, cached by the hash of `source` and by `variant`."""
         key = _key(source, variant)
         if key in self._entries:
             cached: T = pickle.loads(self._entries[key])
@@ -108,7 +108,7 @@ class Parser:
         return value
 
     def remembered_of_file(self, file: Path, variant: object, make: Callable[[], T]) -> T:
-        """As `remembered`. It goes by content, since a write through `mmap` may change no time."""
+        """As `remembered`, by the file's hash: a write through `mmap` may change no time."""
         if os.path.getsize(file) < _WORTH_REMEMBERING:
             return make()
         digest = hashlib.sha256()

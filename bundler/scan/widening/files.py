@@ -36,7 +36,7 @@ _NAMES_A_SECRET = re.compile(
 
 
 def add_project_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
-    """Returns those that it added."""
+    """Returns the files that were added."""
     findings, added, skipped = data.findings, [], 0
     for place, files in _groups(data, list(_candidates(data, code)), code):
         if data.would_split(place, code):

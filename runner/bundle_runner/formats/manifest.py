@@ -31,7 +31,7 @@ WHEELS = "wheels/"
 LIBRARIES = "_libs"
 PROGRAMS = f"{LIBRARIES}/bin"
 # The files that a package's build may read for its metadata.
-# A build reads these for its metadata, so their change calls for no new one.
+# A change to one of them calls for no new build.
 DESCRIPTIONS = r"(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE)[^/]*"
 
 

@@ -198,7 +198,7 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
 
 
 def _version_of(uv: str) -> tuple[int, ...]:
-    """The result is empty for one that cannot run here."""
+    """Returns an empty tuple for a uv that cannot run here."""
     with suppress(OSError, subprocess.SubprocessError):
         said = subprocess.run([uv, "--version"], capture_output=True, text=True, timeout=30).stdout
         return tuple(map(int, re.findall(r"\d+", said)[:2]))

@@ -95,7 +95,7 @@ def _on_path(name: str) -> Iterator[str]:
 
 def _probe(path: str) -> Interpreter | None:
     own = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    if os.path.realpath(path) == own:  # It is most often so, and then no process need be started.
+    if os.path.realpath(path) == own:  # This interpreter is known without a new process.
         return Interpreter(
             own, ".".join(map(str, sys.version_info[:3])), sysconfig.get_config_var("SOABI") or ""
         )
