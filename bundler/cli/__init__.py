@@ -78,7 +78,7 @@ def _bundle() -> None:
 
 def main() -> None:
     # A scan makes millions of objects and few cycles, so the default pace only wastes time.
-    gc.set_threshold(50_000, 20)
+    gc.set_threshold(1_000_000)
     warnings.showwarning = _show_warning
     try:
         status = _bundle.main(prog_name="bundle", standalone_mode=False)

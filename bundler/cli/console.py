@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
+import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,10 +14,12 @@ from typing import Any, TypeVar
 import click
 
 from bundle_runner.errors import BundleError, HostError, JobError
-from bundler.config.units import printable
+from bundle_runner.formats.manifest import Manifest, Notice
+from bundler.config.units import counted, describe_notice, printable, show_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_MOST_NOTES_OF_A_CODE = 3
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -97,3 +101,30 @@ def table(rows: list[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(map(printable, lines))
+
+
+def announce(manifest: Manifest, size: int, seconds: float) -> None:
+    _show_notes([each for each in manifest.notes if not each.minor])
+    for warning in manifest.warnings:
+        labelled("warning", describe_notice(warning))
+    pins = sum(not pin.from_conda for pin in manifest.requirements)
+    parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
+    if manifest.conda:
+        parts.append(counted(len(manifest.conda), "conda package"))
+    parts += [f"Python {manifest.python}", show_size(size)]
+    step(
+        "build",
+        f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",
+        seconds,
+    )
+
+
+def _show_notes(notes: list[Notice]) -> None:
+    counts: Counter[str] = Counter()
+    for note in notes:
+        counts[note.code] += 1
+        if counts[note.code] <= _MOST_NOTES_OF_A_CODE:
+            labelled("note", describe_notice(note))
+    for code, count in counts.items():
+        if (more := count - _MOST_NOTES_OF_A_CODE) > 0:
+            labelled("note", f"`bundle inspect` lists {more} more of this kind [{code}]")

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import sys
-import textwrap
 import time
-from collections import Counter
 
 import click
 
-from bundle_runner.formats.manifest import Manifest, Notice
 from bundler.backends.registry import backend_named
 from bundler.cli import console
-from bundler.config.units import counted, describe_notice, show_size
+from bundler.config.units import show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Record
 from bundler.launch.request import Progress
 
 _NOTICEABLE_BYTES = 4 << 20
-_MOST_NOTES_OF_A_CODE = 3
 
 
 class StepPrinter(Progress):
@@ -35,7 +31,7 @@ class StepPrinter(Progress):
     def built(self, contents: Contents) -> None:
         manifest = contents.manifest
         size = sum(member.size for member in manifest.files)
-        announce(manifest, size, time.monotonic() - self._since)
+        console.announce(manifest, size, time.monotonic() - self._since)
         self.restarted()
 
     def done(self, phase: str, text: str) -> None:
@@ -62,30 +58,3 @@ class StepPrinter(Progress):
         known_as = f" ({label} job {', '.join(record.tickets)})" if label else ""
         known_as = f" (in the hold {record.resources.on})" if record.resources.on else known_as
         self.done("submit", f"job {record.id}{known_as}")
-
-
-def announce(manifest: Manifest, size: int, seconds: float) -> None:
-    _show_notes([each for each in manifest.notes if not each.minor])
-    for warning in manifest.warnings:
-        console.labelled("warning", describe_notice(warning))
-    pins = sum(not pin.from_conda for pin in manifest.requirements)
-    parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
-    if manifest.conda:
-        parts.append(counted(len(manifest.conda), "conda package"))
-    parts += [f"Python {manifest.python}", show_size(size)]
-    console.step(
-        "build",
-        f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",
-        seconds,
-    )
-
-
-def _show_notes(notes: list[Notice]) -> None:
-    counts: Counter[str] = Counter()
-    for note in notes:
-        counts[note.code] += 1
-        if counts[note.code] <= _MOST_NOTES_OF_A_CODE:
-            console.labelled("note", describe_notice(note))
-    for code, count in counts.items():
-        if (more := count - _MOST_NOTES_OF_A_CODE) > 0:
-            console.labelled("note", f"`bundle inspect` lists {more} more of this kind [{code}]")

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import files
 from bundler.config.files import read_toml
@@ -51,7 +52,7 @@ MemRequest = Literal["node", "cpu", "none"]
 # SSH config.
 ProjectRoute = Literal["new", "changed"]
 _NO_HOST = "unset"
-_DESTINATION = re.compile(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
+_DESTINATION = regex(r"(?:(\w[^\s]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::([0-9]{1,5}))?")
 
 
 def local_preset() -> dict[str, object]:

@@ -11,12 +11,13 @@ from typing import Annotated, Literal
 
 from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.config.options import Option, layered, options_of, with_texts_split
 from bundler.config.project import read_table
 from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_signal, parse_time
 
 USUAL_IDLE_TIME = "15m"  # After which a hold with no work ends.
-_GPUS = re.compile(r"gpu(?::([\w.+-]*[^\d:][\w.+-]*|\d+(?=:)))?(?::(\d+))?")
+_GPUS = regex(r"gpu(?::([\w.+-]*[^\d:][\w.+-]*|\d+(?=:)))?(?::(\d+))?")
 
 
 @frozen

@@ -31,6 +31,7 @@ from bundle_runner.formats.manifest import (
     requirements_text,
 )
 from bundle_runner.formats.records import ShapeError
+from bundle_runner.lazy import regex
 from bundler.config.machine import PLATFORMS
 from bundler.contents.listing import Contents, ListedFiles
 
@@ -42,10 +43,10 @@ MOST_MEMBERS = 200_000
 MOST_UNPACKED_BYTES = 256 << 30
 
 _ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
-_PIN_LINE = re.compile(
+_PIN_LINE = regex(
     r"[A-Za-z0-9][\w.-]*(\[[\w.,-]+\])?(==[\w.!+-]+| @ [\w+]+://\S+)( \\\n    --hash=\w+:\w+)*"
 )
-_CONDA_FILE = re.compile(
+_CONDA_FILE = regex(
     r"(https?|file)://[^\s#]+/(?:[\w.+!=-]|%2[1Bb]|%3[Dd])+\.(conda|tar\.bz2)#([0-9a-f]{64})?"
 )
 

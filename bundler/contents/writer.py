@@ -19,14 +19,14 @@ from bundler.config.files import cache_folder
 from bundler.contents.listing import Chunks, Contents, Payload, listed_files, reporting_disk_errors
 from bundler.contents.reader import BundleFile
 
-SAMPLE = 1 << 15
+SAMPLE = 1 << 13
 # 1980, the earliest that a zip file can hold: some tools refuse to pack files that are older.
 _TIME = 315532800
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
 _LAST_BLOCK = b"\x03\x00"
 _PACKED_BLOCK = 512 << 10
 _STORED_BLOCK = 0xFFFF
-_LARGE = 1 << 20
+_LARGE = 1 << 16
 _HUGE = 16 << 20
 _THREADS = min(os.cpu_count() or 1, 8)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MANIFEST, MOST_MANIFEST_BYTES
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.transfer.send import Places
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 
@@ -27,8 +27,8 @@ _LARGEST_KEPT = 10_000_000
 _MANIFESTS_AT_ONCE = 50
 
 # `root` may be a folder that the user also works in, so only names that we could have made count.
-_OUR_FILES = re.compile(r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
-_OUR_VENVS = re.compile(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
+_OUR_FILES = regex(r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?")
+_OUR_VENVS = regex(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
 
 
 def runs_root_marker(places: Places) -> list[Upload]:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from bundle_runner.errors import BundleError, HostError, JobError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
+from bundle_runner.lazy import regex
 from bundler.config.project import Project
 from bundler.jobs.job_records import Record
 from bundler.jobs.status import RemoteTraceback, Status, job_error
@@ -30,13 +31,13 @@ if TYPE_CHECKING:
     from bundler.scan.workspace import Workspace
 
 _LOG_BYTES = 8192
-_MODULE = re.compile(r"(?:No module named|Error locating target) '?([\w.]+)")
-_STOPPED_FOR_MODULE = re.compile(r"looks for the module (\w+),")
-_DISTRIBUTION = re.compile(r"No package metadata was found for ([\w.-]+)")
-_OF_A_PATH = re.compile(
+_MODULE = regex(r"(?:No module named|Error locating target) '?([\w.]+)")
+_STOPPED_FOR_MODULE = regex(r"looks for the module (\w+),")
+_DISTRIBUTION = regex(r"No package metadata was found for ([\w.-]+)")
+_OF_A_PATH = regex(
     r"(?i)no such file|not ?found|does ?n.t exist|(cannot|could not|unable to) (find|open)"
 )
-_WORD = re.compile(r"""'([^']+)'|"([^"]+)"|([\w./-]*\w)""")
+_WORD = regex(r"""'([^']+)'|"([^"]+)"|([\w./-]*\w)""")
 
 
 def value_of(store: Store, tracker: Tracker, call: int | None) -> object:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import glob
 import os
 import posixpath
-import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from bundle_runner.formats.manifest import Manifest
 from bundle_runner.guard import table
+from bundle_runner.lazy import regex
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.contents.listing import Contents
@@ -28,8 +28,8 @@ _MOST_IN_ONE_TREE = 1_500
 _MOST_IN_ALL = 15_000
 
 # The names that tools give to numbered runs are not private.
-_NUMBERED_RUN = re.compile(r"(version_|exp|train|run_?)?\d{0,4}")
-_MODULE = re.compile(r"\w+(\.py|(\.[\w-]+)?\.so)?")
+_NUMBERED_RUN = regex(r"(version_|exp|train|run_?)?\d{0,4}")
+_MODULE = regex(r"\w+(\.py|(\.[\w-]+)?\.so)?")
 
 Entries = dict[tuple[str, str], str]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Manifest, Variable, canonical_name
 from bundle_runner.formats.rundir import dotenv_variable
+from bundle_runner.lazy import regex
 from bundler.config.clusters import known_clusters, variable_prefix
 from bundler.config.files import read_dotenv, read_text
 from bundler.config.project import Project
@@ -20,7 +21,7 @@ from bundler.project.secrets import looks_secret, secret_named_in, secret_values
 from bundler.project.variables import describes_machine, plain_name
 
 LARGEST_VALUE = 32 << 10
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_NAME = regex(r"[A-Za-z_][A-Za-z0-9_]*")
 _OF_PYTHON = "PYTHONHASHSEED PYTHONOPTIMIZE PYTHONWARNINGS PYTHONINTMAXSTRDIGITS PYTHON_GIL TZ"
 # A library reads the variables that start with its name. These libraries read others too.
 _OF_LIBRARIES = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import inspect
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -15,6 +14,7 @@ from libcst.helpers import get_full_name_for_node
 
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import warn
+from bundle_runner.lazy import regex
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.config.project import Project
@@ -22,9 +22,9 @@ from bundler.parallel.independence import IndependenceCheck
 from bundler.parallel.tree import FunctionTree, NotSplittable, iterable_of
 
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
-_MAKER = re.compile(r"(.*\.)?(default_rng|Random|RandomState)")
-_SEEDER = re.compile(r"(random|np\.random|numpy\.random|torch)\.(manual_)?seed")
-_DRAW = re.compile(
+_MAKER = regex(r"(.*\.)?(default_rng|Random|RandomState)")
+_SEEDER = regex(r"(random|np\.random|numpy\.random|torch)\.(manual_)?seed")
+_DRAW = regex(
     r"random|rand[n]?|rand(int|range|perm)|integers|choices?|sample|shuffle|permutation|uniform"
     r"|gauss|\w*normal|\w+variate|standard_\w+|beta|gamma|binomial|poisson|exponential"
 )

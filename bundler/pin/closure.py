@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
+from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import Indexes
 from bundler.pin.resolvers import NoIndex, Query, fits, resolve
 from bundler.scan.declared import without_marker
@@ -23,7 +23,7 @@ from bundler.scan.package_sources import PackageSources
 from bundler.scan.workspace import Workspace
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
-_TORCH_BUILD = re.compile(r"cpu|cu\d+|rocm[\d.]+|xpu")
+_TORCH_BUILD = regex(r"cpu|cu\d+|rocm[\d.]+|xpu")
 _TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
 
 

@@ -27,7 +27,6 @@ TOOLS_OWN = {
     *(".idea", ".vscode"),
 }
 _SETTLING_NANOSECONDS = 2 * 10**9
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # A folder with more entries is a data set, whose files are not looked up by name.
 _MOST_IN_A_SEARCHED_FOLDER = 2_000
 
@@ -39,7 +38,7 @@ class Inventory:
         """Searches of the whole project do not enter the `unsearched` folders."""
         self.root, self._unsearched = root, set(unsearched)
         jobs = local_root()
-        self._ours = {jobs, jobs.parent} if jobs.name == "host" else {jobs}
+        self._ours = {str(jobs), str(jobs.parent if jobs.name == "host" else jobs)}
         self._listings: dict[Path, list[Entry]] = {}
         self._own_folders: dict[Path, bool] = dict.fromkeys((root, *root.parents), True)
         self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
@@ -124,9 +123,9 @@ class Inventory:
 
     def named(self, text: str) -> list[Path]:
         """The files and folders whose paths end in `text`, with or without a suffix."""
-        parts = tuple(filter(None, text.split("/")))
-        found = map(Path, self._by_name.get(parts[-1], ()) if parts else ())
-        return [path for path in found if path.parts[-len(parts) : -1] == parts[:-1]]
+        *folders, name = [*filter(None, text.split("/"))] or [""]
+        end = "/".join(["", *folders])
+        return [f / n for f, n in self._by_name.get(name, ()) if str(f).endswith(end)]
 
     @property
     def empty_folders(self) -> list[Path]:
@@ -142,6 +141,10 @@ class Inventory:
                 return is_ignored
         return False
 
+    def is_kept_from_git(self, file: Path) -> bool:
+        """Whether the file is ignored, and has not been added all the same."""
+        return file not in self.tracked and self.is_ignored(file)
+
     @cached_property
     def _searched(self) -> dict[Path, list[Entry]]:
         """Lists the shallowest folders first, git-ignored ones too, up to the limit."""
@@ -156,14 +159,17 @@ class Inventory:
         return listings
 
     @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        """The paths by name. They stay text, since making each a Path would take the most time."""
-        paths: dict[str, list[str]] = {}
-        for entry in itertools.chain.from_iterable(self._searched.values()):
-            name = entry.name
-            for each in {name, name.partition(".")[0], os.path.splitext(name)[0]}:
-                paths.setdefault(each, []).append(entry.path)
-        return paths
+    def _by_name(self) -> dict[str, list[tuple[Path, str]]]:
+        """Each with its folder. Making a Path of each would take the most time."""
+        found: dict[str, list[tuple[Path, str]]] = {}
+        for folder, entries in self._searched.items():
+            for name in (entry.name for entry in entries):
+                stem = name.rpartition(".")[0]
+                for each in {name, name.partition(".")[0], stem if stem.strip(".") else name} - {
+                    ""
+                }:
+                    found.setdefault(each, []).append((folder, name))
+        return found
 
     def _unignored_below(self, top: Path) -> Iterator[Path]:
         pending, count = deque([top]), 0
@@ -180,11 +186,12 @@ class Inventory:
                         yield path
 
     def _is_own(self, entry: Entry) -> bool:
-        is_folder = not _is_file(entry) and os.path.isdir(entry)
-        return not self._is_foreign(Path(entry)) if is_folder else _has_own_name(entry.name)
+        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+        return not self._is_foreign(entry) if is_folder else _has_own_name(entry.name)
 
-    def _is_foreign(self, folder: Path) -> bool:
-        return folder.name in TOOLS_OWN or folder in self._ours or is_environment(folder)
+    def _is_foreign(self, folder: Path | Entry) -> bool:
+        path = os.fspath(folder)
+        return folder.name in TOOLS_OWN or path in self._ours or is_environment(path)
 
     def _is_own_folder(self, folder: Path) -> bool:
         if folder not in self._own_folders:
@@ -231,7 +238,7 @@ def is_settled(status: os.stat_result) -> bool:
 
 
 def is_environment(folder: str | Path) -> bool:
-    return any(os.path.exists(f"{folder}/{mark}") for mark in _ENVIRONMENT_MARKS)
+    return os.access(f"{folder}/pyvenv.cfg", os.F_OK) or os.access(f"{folder}/conda-meta", os.F_OK)
 
 
 def ignore_spec(lines: Sequence[str]) -> GitIgnoreSpec:

@@ -9,26 +9,27 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 
 LARGEST_SEARCHED_TEXT = 4 << 20  # For a search that is `thorough`.
 _OVERLAP = 512
 _LONGEST_MATCH = 400  # A match and its context must fit in the overlap.
 
-_PLACEHOLDER = re.compile(
+_PLACEHOLDER = regex(
     rb"(?i:example|placeholder|redacted|dummy|x{6}|your[_-]?(?:api|key|token))|0{10}|A{10}"
 )
-_CAMEL_CASE = re.compile(rb"hf_[a-z]*(?:[A-Z][a-z]{2,}){3,}")
-_AMINO_ACIDS = re.compile(rb"[ACDEFGHIKLMNPQRSTVWYXBZU]+")
+_CAMEL_CASE = regex(rb"hf_[a-z]*(?:[A-Z][a-z]{2,}){3,}")
+_AMINO_ACIDS = regex(rb"[ACDEFGHIKLMNPQRSTVWYXBZU]+")
 # The start of a word: also after an escape such as \n or %3D, and after a length in a pickle.
-_WORD_START = re.compile(rb"(?s)(?:^|[^\w+-]|\\[nrt]|%[0-9A-F]{2}|\x8c.|:-)\Z")
-_SAMPLE_PASSWORD = re.compile(
+_WORD_START = regex(rb"(?s)(?:^|[^\w+-]|\\[nrt]|%[0-9A-F]{2}|\x8c.|:-)\Z")
+_SAMPLE_PASSWORD = regex(
     rb"(?i)(?:my|your|the|some|db|test)?[_-]?"
     rb"(?:p(?:a|%40)ss(?:w[o0]r?d)?|pwd?|secret|token|key)[_-]?\d*!?"
 )
-_PASSWORD_WORDS = re.compile(
+_PASSWORD_WORDS = regex(
     rb"(?i)pass|pwd|secret|token|key|change|test|oauth|tiger|xxx|\*\*\*|%\w$|^[\d.]+$"
 )
-_SAMPLE_HOST = re.compile(
+_SAMPLE_HOST = regex(
     rb"(?i)^[^.]*$|^127\.|example|host|domain|server|proxy|foo|\.(?:test|invalid)$"
 )
 # These names are used only for credentials. `*.key` and `*.env` are left out, as they may be data.
@@ -38,10 +39,10 @@ _CREDENTIAL_NAMES = """
     id_ed25519 credentials credentials.json kubeconfig kubeconfig.y*ml kaggle.json secrets.json
     secrets.toml secrets.y*ml
 """
-_CREDENTIAL = re.compile("|".join(map(fnmatch.translate, _CREDENTIAL_NAMES.split())))
+_CREDENTIAL = regex("|".join(map(fnmatch.translate, _CREDENTIAL_NAMES.split())))
 _SAMPLE_SUFFIXES = (".example", ".sample", ".template", ".dist")
-_CONDA_FILE = re.compile(r".*\.ya?ml|pixi\.(toml|lock)|pyproject\.toml|\.(conda|mamba)rc")
-_CHANNEL_TOKEN = re.compile(rb"://[^/\s]+/t/[\w-]+/[a-zA-Z]")
+_CONDA_FILE = regex(r".*\.ya?ml|pixi\.(toml|lock)|pyproject\.toml|\.(conda|mamba)rc")
+_CHANNEL_TOKEN = regex(rb"://[^/\s]+/t/[\w-]+/[a-zA-Z]")
 _CHUNK = 1 << 20
 
 
@@ -134,7 +135,7 @@ _LOOSELY_ASSIGNED = {  # The patterns are keyed by their first word, which is qu
     b"passw": rb"(?:or)?d" + _PASSWORD_VALUE,
     b"secret": _PASSWORD_VALUE,
 }
-_LONE_TOKEN = re.compile(rb"\s*(?=[a-zA-Z_-]*\d)(?=\d*[a-zA-Z])[\w+/=.-]{32,400}\s*")
+_LONE_TOKEN = regex(rb"\s*(?=[a-zA-Z_-]*\d)(?=\d*[a-zA-Z])[\w+/=.-]{32,400}\s*")
 
 
 def may_hold_secret(content: bytes, known: Iterable[str]) -> bool:
@@ -151,8 +152,8 @@ def may_hold_secret(content: bytes, known: Iterable[str]) -> bool:
 
 
 # The last word of a secret's name, and the words before it that give it another meaning.
-_PASSWORD_NAME = re.compile(r"(?:PASSWORD|PASSWD|PASSPHRASE|SECRET|CREDENTIAL)S?$|^CREDS$")
-_KEY_NAME = re.compile(
+_PASSWORD_NAME = regex(r"(?:PASSWORD|PASSWD|PASSPHRASE|SECRET|CREDENTIAL)S?$|^CREDS$")
+_KEY_NAME = regex(
     r"(?:API|ACCESS|PRIVATE|SECRET|AUTH|LICEN[CS]E|SIGNING|ENCRYPTION|MASTER|ACCOUNT|APP|CLIENT"
     r"|WANDB|OPENAI|ANTHROPIC|HF|AWS|AZURE|KAGGLE|COMET|NEPTUNE)KEY(?:BASE)?$"
 )
@@ -161,8 +162,8 @@ _OTHER_MEANINGS = {
     "TOKEN": "BOS EOS EOT EOD PAD UNK SEP CLS MASK START END STOP SPECIAL IMAGE PLACEHOLDER PER",
     "KEY": "SORT CACHE PRIMARY FOREIGN PARTITION GROUP OBJECT PUBLIC GPG RUN IDEMPOTENCY",
 }
-_SETTING = re.compile(r"(?i)|true|false|yes|no|on|off|none|null|-?\d{1,3}|\d*\.\d+|<.*>|\[.*\]")
-_RANDOM = re.compile(r"(?=[A-Za-z0-9+]*\d[A-Za-z0-9+]*[A-Za-z])[A-Za-z0-9+]{10}|[A-Za-z0-9]{20}")
+_SETTING = regex(r"(?i)|true|false|yes|no|on|off|none|null|-?\d{1,3}|\d*\.\d+|<.*>|\[.*\]")
+_RANDOM = regex(r"(?=[A-Za-z0-9+]*\d[A-Za-z0-9+]*[A-Za-z])[A-Za-z0-9+]{10}|[A-Za-z0-9]{20}")
 
 
 def looks_secret(name: str, value: str) -> bool:
@@ -247,9 +248,8 @@ def _windows(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, range, int]]:
 
 def has_credential_name(path: str) -> bool:
     """`path` is relative to the project, since the project itself may lie in any folder."""
-    return any(
-        _CREDENTIAL.match(name) and not name.endswith(_SAMPLE_SUFFIXES) for name in path.split("/")
-    )
+    names = path.split("/")
+    return any(not name.endswith(_SAMPLE_SUFFIXES) for name in filter(_CREDENTIAL.match, names))
 
 
 def token_in_file(file: Path, content: bytes | None = None) -> tuple[int, str] | None:

@@ -17,13 +17,14 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.config.project import Table, workspace_root
 from bundler.scan.package_sources import PackageSources, read_sources
 from bundler.scan.workspace import Workspace
 
-_SCRIPT_BLOCK = re.compile(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
+_SCRIPT_BLOCK = regex(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
 # With the table that lists the packages. A later file wins.
 _LOCK_FILES = {
     "pdm.lock": "package",
@@ -31,7 +32,7 @@ _LOCK_FILES = {
     "pylock.toml": "packages",
     "uv.lock": "package",
 }
-_OPTION_AT_END = re.compile(r"\s+--(hash|config-settings)\b.*")
+_OPTION_AT_END = regex(r"\s+--(hash|config-settings)\b.*")
 
 
 class Declaration(NamedTuple):

@@ -12,6 +12,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import DESCRIPTIONS, LIBRARIES, Extension
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.config.files import read_toml
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.project.secrets import token_in_file
@@ -22,7 +23,7 @@ from bundler.scan.layout import BundledFile, Home, home_of, import_root_of, plac
 from bundler.scan.workspace import Workspace
 
 _COMPILED = (".so", ".pyd", ".dylib")
-_SOURCE = re.compile(
+_SOURCE = regex(
     r".*\.(pyx|pxd|pxi|pyf|[ch](c|h|pp|xx)?|cuh?|hip|inc|inl|def|[it]pp|i|f(or|9[05]|0[38])?|rs|cmake|in)"
     r"|Cargo\.(toml|lock)|CMakeLists\.txt|meson(\.build|\.options|_options\.txt)"
     r"|rust-toolchain(\.toml)?",
@@ -30,8 +31,8 @@ _SOURCE = re.compile(
 )
 _SETTINGS = ("pyproject.toml", "setup.py", "setup.cfg")
 _CARGO_SETTINGS = (".cargo/config.toml", ".cargo/config")
-_VERSION = re.compile(r"VERSION.*|requirements.*\.txt|(__about__|_*version_*)\.py")
-_METADATA = re.compile(f"{DESCRIPTIONS}|__init__\\.py")
+_VERSION = regex(r"VERSION.*|requirements.*\.txt|(__about__|_*version_*)\.py")
+_METADATA = regex(f"{DESCRIPTIONS}|__init__\\.py")
 _BUILD_OUTPUTS = ("build", "dist", "target", "_skbuild")
 _MOST_BYTES = 50 << 20
 _LEGACY = {"requires": ["setuptools"], "build-backend": "setuptools.build_meta:__legacy__"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,9 +22,10 @@ class GraphNode(NamedTuple):
     kind: NodeKind
     name: str
 
-    @classmethod
-    def module(cls, name: str) -> GraphNode:
-        return cls("module", name)
+    @staticmethod
+    @functools.cache
+    def module(name: str) -> GraphNode:
+        return GraphNode("module", name)
 
     @classmethod
     def file(cls, path: Path | str) -> GraphNode:

@@ -76,7 +76,7 @@ def _is_kept_from_git(walk: Walk, unit: Unit) -> bool:
     is_handwritten = module and module.kind == "source" and unit.file.name != "_version.py"
     if not is_handwritten or walk.workspace.finder.installed.site_of(unit.file):
         return False
-    return unit.file not in selection.included and walk.workspace.files.is_ignored(unit.file)
+    return unit.file not in selection.included and walk.workspace.files.is_kept_from_git(unit.file)
 
 
 def _report_undefined_names(walk: Walk, unit: Unit, qualname: str) -> None:

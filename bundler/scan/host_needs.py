@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bundle_runner.formats.manifest import HostInput, HostProgram, SureImport, Variable
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.reporting import host_inputs
 from bundler.scan.entries.programs import MainModule, PythonProgram
@@ -21,11 +21,11 @@ _OURS = ("bundler", "bundle_runner", "__main__", "__future__")
 Commands = Sequence[Sequence[str]]
 
 _LARGEST_SCRIPT = 1 << 20
-_TIMES_IN_PYTHON = re.compile(rb"t_?[mc]time")
-_TIMES_IN_SHELL = re.compile(rb"t_?[mc]time|ls -\w*t|-[no]t |-newer|-mtime")
-_STDIN_IN_PYTHON = re.compile(rb"stdin|input\(|fileinput|open\(0|FileType|click\.File")
-_STDIN_IN_SHELL = re.compile(rb"stdin|\b(read|mapfile|readarray)\b|\s-(\s|$)|^python[\d.]*$")
-_READ_NO_INPUT = re.compile(
+_TIMES_IN_PYTHON = regex(rb"t_?[mc]time")
+_TIMES_IN_SHELL = regex(rb"t_?[mc]time|ls -\w*t|-[no]t |-newer|-mtime")
+_STDIN_IN_PYTHON = regex(rb"stdin|input\(|fileinput|open\(0|FileType|click\.File")
+_STDIN_IN_SHELL = regex(rb"stdin|\b(read|mapfile|readarray)\b|\s-(\s|$)|^python[\d.]*$")
+_READ_NO_INPUT = regex(
     r"mkdir|rm|cp|mv|ln|ls|touch|chmod|date|hostname|sleep|env|dirname|basename|realpath|git"
     r"|nvidia-smi|module|ml|conda|srun|mpirun|mpiexec|time|timeout|nohup|nice|seq|nproc|uname"
 )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
@@ -20,11 +21,11 @@ from bundler.scan.source.patterns import GAP, SYMBOL
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
-_CYTHON_IMPORT = re.compile(
+_CYTHON_IMPORT = regex(
     r"^([ \t]*)(?:from[ \t]+([\w.]+)[ \t]+)?(c?import)[ \t]+(\([^)]*\)|[^#;\n]+)", re.MULTILINE
 )
 # The calls of Python's C API, pybind11, nanobind and PyO3.
-_NATIVE_IMPORT = re.compile(
+_NATIVE_IMPORT = regex(
     r"(?:PyImport_ImportModule|module_?::import_?|[.:]import(?:_bound)?)"
     r'\s*\((?:\s*py\s*,)?\s*"([\w.]+)"'
 )

@@ -150,7 +150,7 @@ def import_root_of(item: BundledFile, base: Path) -> str:
 
 def is_below(path: Path, folder: Path) -> bool:
     """As `is_relative_to`, which is slow enough to matter for a thousand files."""
-    return path.parts[: len(folder.parts)] == folder.parts
+    return f"{path}/".startswith(str(folder).rstrip("/") + "/")
 
 
 def _import_depth(item: BundledFile) -> int:

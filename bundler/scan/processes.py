@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+from bundle_runner.lazy import regex
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.programs import ANCHOR, Invocation, PythonProgram, place_of, start_program
 from bundler.scan.findings import Findings
@@ -20,7 +21,7 @@ from bundler.scan.units import Unit
 from bundler.scan.workspace import Workspace
 
 # With these, code can get at any definition without naming it.
-_REFLECTION = re.compile(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
+_REFLECTION = regex(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
 
 
 class Processes:
@@ -94,8 +95,7 @@ class Processes:
         missed = (
             m for m in walk.misses if m.kind == "module" and m.statement.need >= Necessity.MAYBE
         )
-        for miss in missed:
-            top = miss.name.partition(".")[0]
+        for top in dict.fromkeys(miss.name.partition(".")[0] for miss in missed):
             for folder in () if finder.find(top) else self._folders_that_may_hold(top, walk):
                 if folder not in finder.roots and finder.is_in(top, folder):
                     self.fallback_roots.append(folder)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 
+from bundle_runner.lazy import regex
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.findings import Site
 from bundler.serialize.code import SourceFile
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.statements import in_scope, writes_in
 
-_SETS_STATE = re.compile(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
+_SETS_STATE = regex(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
 _REFLECTION = {"globals", "__subclasses__"}
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 import shlex
 from collections.abc import Iterable
 from typing import Any
 
 from bundle_runner.errors import suggest
+from bundle_runner.lazy import regex
 from bundle_runner.wrappers.metrics import flat
 from bundle_runner.wrappers.points import PLACEHOLDER
 from bundler.sweeps.documents import ConfigDocument, KeyPath
 
 _PLACE = ("command",)
 # What only a shell would act on. `${...}` is left alone, since Hydra reads it.
-_SHELL_SYNTAX = re.compile(r"^(&&?|\|\|?|;)$|^[12&]?>|^<|^~/|\$[A-Za-z_(]\w*")
+_SHELL_SYNTAX = regex(r"^(&&?|\|\|?|;)$|^[12&]?>|^<|^~/|\$[A-Za-z_(]\w*")
 
 
 def read_command(document: ConfigDocument) -> tuple[str, ...]:

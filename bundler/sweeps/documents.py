@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundler.config.files import parse_toml, read_text
 
 KeyPath = tuple[str | int, ...]
@@ -21,11 +22,11 @@ COMMAND_LINE = 0  # In place of a line number, for a value that was given there.
 _MOST_VALUES = 100_000  # Anchors that name each other can multiply a short file without bound.
 _UNQUOTED = "!unquoted"
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
-_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
-_INFINITE = re.compile(r"[-+]?\.(inf|nan)")
-_MAYBE_BOOLEAN = re.compile(r"yes|no|on|off|Yes|No|On|Off|YES|NO|ON|OFF")
-_MAYBE_NUMBER = re.compile(r"[-+]?([1-9][0-9]*(:[0-5]?[0-9])+|0[0-7]+)")
+_INTEGER = regex(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
+_FLOAT = regex(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+_INFINITE = regex(r"[-+]?\.(inf|nan)")
+_MAYBE_BOOLEAN = regex(r"yes|no|on|off|Yes|No|On|Off|YES|NO|ON|OFF")
+_MAYBE_NUMBER = regex(r"[-+]?([1-9][0-9]*(:[0-5]?[0-9])+|0[0-7]+)")
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.config.project import Project
 from bundler.sweeps.commands import read_command
 from bundler.sweeps.documents import (
@@ -37,7 +38,7 @@ _RUN_KEYS = (
 _FILE_KEYS = ("target", "root", "runs", "inject", "metric", "mode", "ask_above", "format")
 _INJECTED = ("folder", "name", "tags")
 _ASK_ABOVE = 100
-_SEVERAL = re.compile(r"[\w.+-]+(,[\w.+-]+)+")  # As Hydra's command line writes an axis.
+_SEVERAL = regex(r"[\w.+-]+(,[\w.+-]+)+")  # As Hydra's command line writes an axis.
 
 
 class Setting(NamedTuple):

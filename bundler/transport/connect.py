@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from bundle_runner.lazy import regex
 from bundler.config.clusters import LOCAL, Address, variable_prefix
 from bundler.config.units import parse_time
 from bundler.transport.base import ConnectionLost, Link, until
@@ -20,7 +20,7 @@ PATIENCE_VARIABLE = "BUNDLE_RECONNECT"
 _KEEP_LOGIN_VARIABLE = "BUNDLE_KEEP_LOGIN"
 _LONGEST_PAUSE = 30.0
 # A password with one of these prefixes most likely belongs to that service, not to a login.
-_SERVICES = re.compile(
+_SERVICES = regex(
     r"DB|DATABASE|SQL|MYSQL|MARIADB|POSTGRES(QL)?|PG|MONGO(DB)?|REDIS|NEO4J|ELASTIC|RABBITMQ|MINIO"
     r"|SMTP|E?MAIL|LDAP|PROXY|DOCKER|REGISTRY|GIT|PYPI|TWINE|JUPYTER|GRAFANA|API|APP|ADMIN|ROOT|USER"
 )

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def frozen(cls: type[T]) -> type[T]:
+    cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` would work out a signature for it.
     declared: Any = dataclass(cls, init=False, repr=False, eq=False)
     own = fields(declared)
     defaults = {each.name: each.default for each in own}

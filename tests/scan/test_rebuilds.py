@@ -73,6 +73,7 @@ def test_a_write_that_changes_no_time_is_seen(user, monkeypatch):
 def test_what_other_processes_read_ahead_is_what_the_scan_would_read(user, tmp_path, monkeypatch):
     """The scan is held up until a helper has delivered, so that its work is really used."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
+    monkeypatch.setattr("bundler.scan.source.parser._WORTH_A_HELPER", 700)
     files = {f"pkg/m{n:02}.py": f"import pkg.m{n + 1:02}\nNAME = 'x.csv'" for n in range(40)}
     user.write(files | {"pkg/m40.py": "import yaml", "pkg/__init__.py": "", "x.csv": ""})
     user.write({"main.py": "import pkg.m00"})

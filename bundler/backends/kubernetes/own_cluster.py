@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.backends.base import Rental, tell
 from bundler.backends.copying import copy_folder
 from bundler.backends.kubernetes.kubectl import LocalCommand, find_program, run_here
@@ -32,7 +33,7 @@ AZURE_CLASS: Object = {
     "provisioner": "file.csi.azure.com",
     "parameters": {"protocol": "nfs", "skuName": "Premium_LRS"},
 }
-_ABSENT = re.compile(r"ResourceNotFound|No cluster found|code=404")
+_ABSENT = regex(r"ResourceNotFound|No cluster found|code=404")
 
 
 @frozen

@@ -12,6 +12,7 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure
+from bundle_runner.lazy import regex
 from bundler.backends.kubernetes.kubectl import LocalCommand, Run
 from bundler.backends.kubernetes.settings import PodSettings
 from bundler.backends.scheduler import Report, Task
@@ -41,13 +42,13 @@ fi"""
 
 _PULLS = ("ErrImagePull", "ImagePullBackOff")
 _BAD_IMAGES = ("InvalidImageName", "ErrImageNeverPull", "SignatureValidationFailed")
-_BARE_BACK_OFF = re.compile(r'Back-off pulling image "[^"]*"')
-_PASSING = re.compile(
+_BARE_BACK_OFF = regex(r'Back-off pulling image "[^"]*"')
+_PASSING = regex(
     r"timeout|timed out|too ?many ?requests|\b(429|50[0234]|EOF)\b|reset by|canceled|QPS exceeded"
     r"|deadline exceeded|registry ?(is )?unavailable|is reserved|server misbehaving",
     re.IGNORECASE,
 )
-_NAMES = re.compile(r'"[^"\s]*"|\S*/\S*')  # Of images, Secrets and URLs.
+_NAMES = regex(r'"[^"\s]*"|\S*/\S*')  # Of images, Secrets and URLs.
 _BAD_CONTAINERS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _IMAGE_HINT = "check --image or the profile's `image`, and the registry's credentials"
 _CONTAINER_HINT = "the image needs bash and python3, and each Secret must be in the namespace"

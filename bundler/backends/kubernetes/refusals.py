@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from fractions import Fraction
 
+from bundle_runner.lazy import regex
 from bundler.backends.kubernetes.kubectl import LocalCommand, Run
 from bundler.transport.base import Reply
 
@@ -27,8 +28,8 @@ _LASTING = (
     ("violates PodSecurity", "set `run_as_user` in the profile to a uid above 0"),
     (r"\bis invalid: ", "check the flags and the profile's `backend` table"),
 )
-_QUOTA = re.compile(r"exceeded quota: \S+, requested: (\S+), used: \S*, limited: (\S+)")
-_AMOUNT = re.compile(r"([\w./-]+)=([\d.]+(?:e\d+)?)([a-zA-Z]*)")
+_QUOTA = regex(r"exceeded quota: \S+, requested: (\S+), used: \S*, limited: (\S+)")
+_AMOUNT = regex(r"([\w./-]+)=([\d.]+(?:e\d+)?)([a-zA-Z]*)")
 _FACTORS = {
     "m": Fraction(1, 1000),
     **{unit: Fraction(1000**power) for power, unit in enumerate(("", *"kMGTPE"))},

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bundle_runner.errors import HostError, quoted
+from bundle_runner.lazy import regex
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import ENTER, LocalCommand
 from bundler.backends.kubernetes.manifests import job_manifest
@@ -24,7 +25,7 @@ from bundler.backends.scheduler import (
 )
 from bundler.transport.base import Command, Reply
 
-SILENCE = re.compile(
+SILENCE = regex(
     # kubectl says "Unable to connect" of a failed login too, and a refusal may quote any word.
     r"\A(?!.*(getting credentials|x509: |\(Forbidden\)|is invalid|denied the request))"
     r".*(Unable to connect|connection (to .* was )?refused|timeout|timed out|deadline exceeded"

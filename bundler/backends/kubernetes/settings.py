@@ -9,10 +9,11 @@ from typing import Literal
 
 from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.config.units import parse_mem, parse_time
 
 _NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
-TOLERATION = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
+TOLERATION = regex(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
 
 
 def check_name(key: str, name: str | None) -> None:

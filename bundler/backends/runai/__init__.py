@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from bundle_runner.formats import records
+from bundle_runner.lazy import regex
 from bundler.backends.base import Backend, Credentials, Rental
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.files_pod import PodFinder, with_context
@@ -29,8 +30,8 @@ from bundler.config.clusters import Address
 from bundler.config.resources import Resources
 from bundler.transport.base import Host
 
-_NOT_FOUND = re.compile(r"not found|no workload|does not exist|could ?n.t find", re.IGNORECASE)
-_WORKLOAD = re.compile(r"bundle-\w+-\d+-\d+-p\d+")
+_NOT_FOUND = regex(r"not found|no workload|does not exist|could ?n.t find", re.IGNORECASE)
+_WORKLOAD = regex(r"bundle-\w+-\d+-\d+-p\d+")
 # Sites' wrappers mangle anything more complex. After the hour, a client starts another pod.
 _FILES_COMMAND = ("sleep", "3600")
 _TEARDOWN_SECONDS = 60  # For the lines that follow the runner, before its workload is deleted.

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from bundle_runner.errors import BundleError, HostError, quoted, suggest
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.backends.kubernetes import pods
 from bundler.backends.kubernetes.kubectl import ENTER, LocalCommand
 from bundler.backends.kubernetes.scheduler import SILENCE
@@ -49,7 +50,7 @@ _NEEDS = {
 }
 _PLACEHOLDERS = ("name", "project", "image", "pvc", "pvc_pair", "gpu", "command_line", *_NEEDS)
 _OURS = ("project", "image", "command", "attach", "parallelism", "completions", "runs")
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_PLACEHOLDER = regex(r"\{(\w+)\}")
 _STANDING_ALONE = ("{name}", "{options}", "{command}")  # A flag before one of these is not its own.
 
 

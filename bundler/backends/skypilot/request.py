@@ -10,13 +10,12 @@ from typing import Literal
 
 from bundle_runner.errors import BundleError, HostError, quoted
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time
 
 _ROUNDING = 0.005  # SkyPilot shows whole cents.
-_CHOSEN = re.compile(
-    r"^ *(\S+(?: \(.*?\))?) +(\S+) +(\S+) +(\S+) +(\S+) +(\d+\.\d+) +✔", re.MULTILINE
-)
+_CHOSEN = regex(r"^ *(\S+(?: \(.*?\))?) +(\S+) +(\S+) +(\S+) +(\S+) +(\d+\.\d+) +✔", re.MULTILINE)
 
 
 @frozen

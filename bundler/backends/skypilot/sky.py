@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -13,11 +12,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.lazy import regex
 from bundler.backends.skypilot.request import SkyPilotSettings, read_request_id, read_state
 from bundler.config.units import parse_time
 
 _SECONDS = 600  # For any command but a start.
-_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_COLOURS = regex(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 class _Running:

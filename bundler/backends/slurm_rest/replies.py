@@ -7,13 +7,14 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from bundle_runner.lazy import regex
 from bundler.backends.batch.slurm import parse as slurm
 from bundler.backends.scheduler import Report, element_of
 
 Document = dict[str, Any]
 
 _UNKNOWN_JOB, _ALREADY_DONE = 2017, 2021
-_AUTHENTICATION = re.compile(r"authentication|credential|token", re.IGNORECASE)
+_AUTHENTICATION = regex(r"authentication|credential|token", re.IGNORECASE)
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,6 @@ import click
 from bundler.cli import console
 from bundler.cli.options import ArgumentFlags, TakesCommand, call_options, content_options
 from bundler.cli.recipes import Recipe, remember, target_and_words, with_data_offered
-from bundler.cli.steps import announce
 from bundler.config.clusters import find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
@@ -67,7 +66,7 @@ def build(
 
     recipe, bundle = with_data_offered(recipe, build_from)
     remember(recipe)
-    announce(bundle.manifest, bundle.path.stat().st_size, time.monotonic() - started)
+    console.announce(bundle.manifest, bundle.path.stat().st_size, time.monotonic() - started)
     if as_json:
         console.answer_json({**vars(document_of(bundle.manifest)), "path": str(bundle.path)})
     else:

@@ -10,6 +10,7 @@ from typing import Any
 
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
@@ -20,8 +21,8 @@ from bundler.scan.modules.conda import CondaPackage, name_in_spec
 PIXI_LOCK = "pixi.lock"
 _NAMES = (PIXI_LOCK, "environment.yml", "environment.yaml")
 _PYPI = "https://files.pythonhosted.org/"
-_EXTRA_INDEX = re.compile(r"--extra-index-url[ =]+(https?://[^\s@$?]+)")  # With no credentials.
-_OTHER_SOURCE = re.compile(r"(-[if]|--(extra-)?index-url|--find-links|(-e +)?[\w+]+://)")
+_EXTRA_INDEX = regex(r"--extra-index-url[ =]+(https?://[^\s@$?]+)")  # With no credentials.
+_OTHER_SOURCE = regex(r"(-[if]|--(extra-)?index-url|--find-links|(-e +)?[\w+]+://)")
 _DEFAULTS = ("https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r")
 
 

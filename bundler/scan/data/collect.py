@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from bundle_runner.formats.manifest import Variable
+from bundle_runner.lazy import regex
 from bundler.config.files import read_dotenv, read_text
 from bundler.project.secrets import looks_secret
 from bundler.project.variables import describes_machine
@@ -29,12 +30,12 @@ from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern, show_pattern
 from bundler.scan.units import Unit, locate
 from bundler.scan.workspace import Workspace
 
-_DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
-_NUMBERS = re.compile(r"[-+\d.e,\s\[\]()]*")
-_NAME = re.compile(r"[A-Za-z_][\w*]*", re.ASCII)
+_DOTTED = regex(r"[A-Za-z_]\w*(\.\w+)*")
+_NUMBERS = regex(r"[-+\d.e,\s\[\]()]*")
+_NAME = regex(r"[A-Za-z_][\w*]*", re.ASCII)
 # Where code reads a variable by a computed name or from a copy, any of these may be that name.
-_NAME_IN_CALL = re.compile(rb"""[(\[]\s*["']([A-Z][A-Z0-9_]+)["']""")
-_READS_ALL = re.compile(rb"environ(\.copy|\.items|\)|\s*if\b|:)|\*\*os\.environ")
+_NAME_IN_CALL = regex(rb"""[(\[]\s*["']([A-Z][A-Z0-9_]+)["']""")
+_READS_ALL = regex(rb"environ(\.copy|\.items|\)|\s*if\b|:)|\*\*os\.environ")
 _LARGEST_TEXT = 1 << 20
 
 

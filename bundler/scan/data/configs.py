@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Necessity
 
-_TARGET = re.compile(
+_TARGET = regex(
     rb"""^[^#\n]*\b_target_["']?\s*[:=]\s*["']?([A-Za-z_][\w.]*)(?![\w.$])""", re.MULTILINE
 )
 _CONFIGS = (".yaml", ".yml", ".toml", ".json")
@@ -19,24 +20,24 @@ _LARGEST_CONFIG = 1 << 20
 _OTHER_CONFIGS = (".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _LARGEST_SETTINGS = 128 << 10  # A larger JSON file is data.
 # One pattern serves every format, and reads what a parser would refuse: templates and custom tags.
-_STRING = re.compile(
+_STRING = regex(
     r"""(?P<comment>(?:^|\s)[#;].*)
       | (?:"(?P<double>[^"]*)" | '(?P<single>[^']*)'
           | (?P<bare>(?:\$\{[^}]*\} | [\w./*~+-] | :(?=[\w./]))+))
         (?P<is_key>\s*(?:=|:(?=[\s"'\[{]|$)))?""",
     re.VERBOSE,
 )
-_KEY_OR_COMMENT = re.compile(r"^\s*[\w.-]+=|(?:^|\s)[#;].*")
+_KEY_OR_COMMENT = regex(r"^\s*[\w.-]+=|(?:^|\s)[#;].*")
 # A word that may be a path with `=` in it, as Lightning's `checkpoints/epoch=3.ckpt` is.
-_WITH_EQUALS = re.compile(r"""(?<![^\s"'])(?=[^\s"']*=)[^\s"']*[./][^\s"']*""")
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+_WITH_EQUALS = regex(r"""(?<![^\s"'])(?=[^\s"']*=)[^\s"']*[./][^\s"']*""")
+_PICKLE_START = regex(rb"\x80[\x02-\x05]")
 _ZIPPED_PICKLES = (".pt", ".pth", ".ckpt")
 _PICKLE_BYTES_READ = 32 << 20
 # A module's name as GLOBAL and STACK_GLOBAL take it. `pickletools` would stop at joblib's raw
 # arrays and at torch's zip; a false match names no module, and is passed over.
 _PICKLED_MODULES = (
-    re.compile(rb"c([A-Za-z_][\w.]{0,200})\n[\w.]+\n"),
-    re.compile(rb"\x8c.([A-Za-z_][\w.]{0,200})\x94(?:\x8c.[\w.]+\x94|h.|j....)\x93", re.DOTALL),
+    regex(rb"c([A-Za-z_][\w.]{0,200})\n[\w.]+\n"),
+    regex(rb"\x8c.([A-Za-z_][\w.]{0,200})\x94(?:\x8c.[\w.]+\x94|h.|j....)\x93", re.DOTALL),
 )
 
 
@@ -56,6 +57,7 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
     key, content = "", read_text(file, is_strict=False)
     if "\0" in content:  # The file is binary.
         return
+    is_python = file.suffix == ".py"
     for number, line in enumerate(content.splitlines(), 1):
         for match in _STRING.finditer(line):
             quoted = match["double"] or match["single"]
@@ -63,15 +65,15 @@ def strings_in_config(file: Path) -> Iterator[tuple[str, str, int]]:
             if match["is_key"]:
                 key = text
             # A dotted key may start with a module, as gin's do. In Python, a bare word is a name.
-            if text and (quoted or file.suffix != ".py") and ("." in text or not match["is_key"]):
+            if text and (quoted or not is_python) and ("." in text or not match["is_key"]):
                 yield key, text, number
-        if file.suffix != ".py":
+        if is_python:
+            continue
+        if "=" in line:
             for word in _WITH_EQUALS.findall(_KEY_OR_COMMENT.sub("", line)):
                 yield key, word, number
         value = re.split(r"[:=]\s*|^\s*- ", line.partition(" #")[0], maxsplit=1)[-1].strip()
-        if (
-            " " in value and value[0] not in "#;" and file.suffix != ".py"
-        ):  # YAML and INI need no quotes around a space.
+        if " " in value and value[0] not in "#;":  # YAML and INI need no quotes around a space.
             yield key, value, number
 
 

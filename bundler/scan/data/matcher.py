@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import deque
@@ -10,9 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bundle_runner.lazy import regex
 from bundler.scan.data.mentions import (
     Origin,
     PathMention,
+    folded_names_in,
     is_unknown_word,
     mentions_in,
     names_anything,
@@ -22,6 +25,7 @@ from bundler.scan.data.mentions import (
 from bundler.scan.data.policy import Evidence, evidence_of
 from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.graph import UseSite
+from bundler.scan.layout import is_below
 from bundler.scan.source.facts import PathUse
 from bundler.scan.source.flows import ARGV, ROLES, Flows, Role
 from bundler.scan.source.parser import Parser
@@ -33,6 +37,7 @@ _MOST_EVIDENCE = {Origin.WIDENED_CONFIG: Evidence.WORD, Origin.UNCHOSEN: Evidenc
 # Names such as `path` and `value` connect all of a large project, and then say nothing.
 _MOST_STEPS = 60
 _MOST_FILES = 30
+_WORD_END = regex(rb"\b")
 
 Start = tuple[Path | None, str]  # A node of `Flows`, with its file if it is local to that.
 
@@ -91,6 +96,7 @@ class Matcher:
         self._workspace, self._project = workspace, workspace.project
         self._roles, self._has_own_copy = roles, has_own_copy
         self.path_notes = PathNotes()
+        self._names_in = functools.cache(folded_names_in)
         self._code: set[Path] = set()
         self._code_folders = {workspace.project.cwd, *workspace.project.cwd.parents}
         self._words: set[str] = set()  # Each part of each path that the job spells out.
@@ -138,8 +144,10 @@ class Matcher:
     def by_name(self, mention: PathMention, name: str) -> Iterator[Match]:
         """The places whose paths end in the name, other than the one that it means exactly."""
         inventory, is_chosen = self._workspace.files, mention.origin >= Origin.CONFIG
-        named = (place for place in inventory.named(name) if place != mention.cwd / name)
-        places = [place for place in named if self._is_data(place, place, mention)]
+        if not (named := inventory.named(name)):
+            return
+        exact = mention.cwd / name
+        places = [each for each in named if each != exact and self._is_data(each, each, mention)]
         for place in places:
             # The job must also spell out the rest of the path.
             above = place.parents[name.count("/") :]
@@ -152,7 +160,7 @@ class Matcher:
                 yield Match(mention, place, [place], most, is_by_name=True)
 
     def _of_piece(self, mention: PathMention) -> Match | None:
-        if is_unknown_word(mention, self._project.root):
+        if is_unknown_word(mention, self._project.root, self._names_in):
             self.path_notes.unmatched.append(mention)
             return None
         patterns = list(patterns_of(mention, self._project.root))
@@ -193,11 +201,11 @@ class Matcher:
     def _is_data(self, place: Path, pattern: Path, mention: PathMention) -> bool:
         """A module travels by being imported, and so does not bring the folder around it."""
         is_own = mention.home or self._workspace.files.owns(place)
-        if not is_own or mention.cwd.is_relative_to(place):
+        if not is_own or is_below(mention.cwd, place):
             return False
         if mention.use == "list" or mention.origin >= Origin.CONFIG:
             return True
-        is_around = mention.site.file and mention.site.file.is_relative_to(place)
+        is_around = mention.site.file and is_below(mention.site.file, place)
         is_module = place in self._code or (place.suffix == ".py" and place != pattern)
         return not (is_around or is_module or place / "__init__.py" in self._code)
 
@@ -230,15 +238,17 @@ class Roles:
         self._parser = parser
         self._units: dict[Path, list[Unit]] = {}
         self._flows: dict[Path, list[Flows]] = {}
-        self._users: dict[str, list[Path]] = {}
+        self._in_order: list[Unit] = []
+        self._users: dict[str, tuple[int, list[Path]]] = {}  # With the count of units searched.
         self._known: dict[tuple[Start, ...], frozenset[Role]] = {}
 
     def add(self, units: Iterable[Unit]) -> None:
         for unit in units:
-            if all(unit.source != known.source for known in self._units.get(unit.file, ())):
-                self._units.setdefault(unit.file, []).append(unit)
+            known = self._units.setdefault(unit.file, [])
+            if all(unit.source != each.source for each in known):
+                known.append(unit)
+                self._in_order.append(unit)
                 self._flows.pop(unit.file, None)
-                self._users.clear()
                 self._known.clear()
 
     def of_expression(self, file: Path, node: str) -> frozenset[Role]:
@@ -276,8 +286,8 @@ class Roles:
         is_defined = False
         users = [home] if home else self._users_of(function or slot)
         if len(files.union(users)) > _MOST_FILES:
-            users = [file for file in users if file in files or self._defines(file, function, node)]
-            users = users[:_MOST_FILES]
+            wanted = files.union(self._definers_of(function) if "#" in node else ())
+            users = [file for file in users if file in wanted][:_MOST_FILES]
         files.update(users)
         for file in users:
             for flows in self._flows_of(file):
@@ -292,24 +302,16 @@ class Roles:
                 following.add((None, slot))
         return roles, following
 
-    def _defines(self, file: Path, function: str, node: str) -> bool:
-        """Whether the file defines the function that the node is an argument of."""
-        headers = [f"{kind} {function}(".encode(errors="replace") for kind in ("def", "class")]
-        sources = (unit.source for unit in self._units.get(file, ()))
-        return "#" in node and any(header in source for source in sources for header in headers)
+    def _definers_of(self, function: str) -> list[Path]:
+        return [*self._users_of(f"def {function}("), *self._users_of(f"class {function}(")]
 
-    def _users_of(self, name: str) -> list[Path]:
-        """The files whose text holds the name."""
-        if name not in self._users:
-            word = name.encode(errors="replace")
-            whole = re.compile(re.escape(word) + rb"\b")
-            self._users[name] = [
-                file
-                for file, units in self._units.items()
-                for unit in units
-                if word in unit.source and whole.search(unit.source)
-            ]
-        return self._users[name]
+    def _users_of(self, text: str) -> list[Path]:
+        """The files whose source has the text, other than as the start of a longer name."""
+        searched, files = self._users.get(text, (0, []))
+        word = text.encode(errors="replace")
+        files += (unit.file for unit in self._in_order[searched:] if _has_word(unit.source, word))
+        self._users[text] = len(self._in_order), files
+        return files
 
     def _flows_of(self, file: Path) -> list[Flows]:
         if file not in self._flows:
@@ -320,3 +322,11 @@ class Roles:
         for unit in units:
             with suppress(SyntaxError):  # The walk reports a syntax error.
                 yield self._parser.flows(unit.source, unit.facts.aliases)
+
+
+def _has_word(source: bytes, word: bytes) -> bool:
+    """A pattern for each word would take longer to compile than this takes to search."""
+    start = source.find(word)
+    while start >= 0 and not (word.endswith(b"(") or _WORD_END.match(source, start + len(word))):
+        start = source.find(word, start + 1)
+    return start >= 0

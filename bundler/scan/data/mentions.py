@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+from bundle_runner.lazy import regex
 from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.entries.programs import ANCHOR
 from bundler.scan.graph import GraphNode, UseSite
@@ -20,10 +21,10 @@ from bundler.scan.source.facts import PathUse, Use
 from bundler.scan.source.patterns import GAP, GAPS, PathPattern, before_gaps, from_glob, to_glob
 from bundler.scan.units import Unit, locate
 
-_SEPARATORS = re.compile(r"""[\s,:;=\[\](){}"'@]+""")
-_WORD = re.compile(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
-_INTERPOLATION = re.compile(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
-_PLAIN_WORD = re.compile(r"(?=.*\w)[^/~*?\[\x00-\x03]+")  # No folder, wildcard or gap.
+_SEPARATORS = regex(r"""[\s,:;=\[\](){}"'@]+""")
+_WORD = regex(r"""[^\s\[\](){}"']*[^\s\[\](){}"',]""")
+_INTERPOLATION = regex(r"\$\{[^}]*\}|%\(\w+\)s|\{\{[^}]*\}\}")
+_PLAIN_WORD = regex(r"(?=.*\w)[^/~*?\[\x00-\x03]+")  # No folder, wildcard or gap.
 _LONGEST = 1000
 
 
@@ -98,17 +99,30 @@ def names_anything(pattern: Path, cwd: Path) -> bool:
     return is_below(cwd, fixed) and not GAPS.sub("", rest).strip("/.")
 
 
-def is_unknown_word(mention: PathMention, root: Path) -> bool:
+def is_unknown_word(
+    mention: PathMention, root: Path, names_in: Callable[[Path], Container[str]]
+) -> bool:
     """Whether the text is a plain word that names no file. This is quick, and most are."""
-    places = (f"{base}/{mention.text}" for base in _bases_of(mention, root))
-    return bool(_PLAIN_WORD.fullmatch(mention.text)) and not any(map(os.path.lexists, places))
+    word = mention.text.casefold()
+    is_plain = _PLAIN_WORD.fullmatch(word) and word.isascii()
+    return bool(is_plain) and not any(word in names_in(base) for base in _bases_of(mention, root))
+
+
+def folded_names_in(folder: Path) -> set[str]:
+    """Without case, as a Mac compares them."""
+    return set(map(str.casefold, os.listdir(folder))) if os.access(folder, os.R_OK) else set()
 
 
 def _bases_of(mention: PathMention, root: Path) -> Iterable[Path]:
     """The folders that a relative path may start from."""
     if mention.site.file and mention.origin is not Origin.COMMAND:
-        return dict.fromkeys([mention.cwd, mention.site.file.parent, root])
+        return _distinct(mention.cwd, mention.site.file, root)
     return [mention.cwd]
+
+
+@functools.lru_cache(64)
+def _distinct(cwd: Path, file: Path, root: Path) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys([cwd, file.parent, root]))
 
 
 def _paths_with_equals(text: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
+from bundler.config.project import relative_path
 from bundler.project.inventory import MOST_FILES, TooManyFiles
 from bundler.project.secrets import (
     LARGEST_SEARCHED_TEXT,
@@ -185,15 +186,20 @@ class DataFiles:
             return "lfs-pointer", "is only a Git LFS pointer", "fetch it with `git lfs pull`"
         if self.workspace.selection.names_exactly(file):
             return None
+        if has_credential_name(relative_path(file, project.root)):
+            what = "has the name of a file of credentials"
+        elif token := self._token_in(file, content):
+            what = f"holds {token[1]} in line {token[0]}"
+        elif self._is_ignored_settings(file) and may_hold_secret(content or file.read_bytes(), ()):
+            what = "is ignored by git and may hold a secret"
+        else:
+            return None
         flag = f"--include {shlex.quote(project.show(file))}"
-        fix = f"pass each value with --secret NAME, or send it all the same with {flag}"
-        if has_credential_name(os.path.relpath(file, project.root)):
-            return "secret-file", "has the name of a file of credentials", fix
-        if token := self._token_in(file, content):
-            return "secret-file", f"holds {token[1]} in line {token[0]}", fix
-        if self._is_ignored_settings(file) and may_hold_secret(content or file.read_bytes(), ()):
-            return "secret-file", "is ignored by git and may hold a secret", fix
-        return None
+        return (
+            "secret-file",
+            what,
+            f"pass each value with --secret NAME, or send it all the same with {flag}",
+        )
 
     def _token_in(self, file: Path, content: bytes | None) -> tuple[int, str] | None:
         parser, search = self.workspace.parser, functools.partial(token_in_file, file, content)
@@ -206,8 +212,7 @@ class DataFiles:
         workspace = self.workspace
         return (
             (file.suffix == ".py" or is_config(file))
-            and workspace.files.is_ignored(file)
-            and file not in workspace.files.tracked
+            and workspace.files.is_kept_from_git(file)
             and file not in workspace.selection.included
             and not workspace.finder.installed.site_of(file)
             and file.stat().st_size <= LARGEST_SEARCHED_TEXT

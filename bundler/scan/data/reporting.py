@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from bundle_runner.formats.manifest import HostInput
+from bundle_runner.lazy import regex
 from bundler.project.inventory import MOST_FILES
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.matcher import Match, roles_of
@@ -21,11 +21,11 @@ from bundler.scan.processes import Reach
 from bundler.scan.source.patterns import before_gaps, show_pattern, to_glob
 
 _MOST_LISTED = 5
-_OF_THE_SYSTEM = re.compile(
+_OF_THE_SYSTEM = regex(
     r"/(dev|proc|sys|etc|usr|bin|sbin|lib\w*|run|opt|System|Library|Applications)(/|$)|/tmp/?$"
 )
-_TEMPORARY = re.compile(r"/(tmp|var)/")
-_LIKE_STORAGE = re.compile(r"/(scratch|work|data\w*|home|users|Users|mnt|projects?|nas|gpfs)/")
+_TEMPORARY = regex(r"/(tmp|var)/")
+_LIKE_STORAGE = regex(r"/(scratch|work|data\w*|home|users|Users|mnt|projects?|nas|gpfs)/")
 
 
 def report_data(collector: Collector, reach: Reach) -> None:
@@ -162,9 +162,9 @@ def note_outputs(collector: Collector) -> None:
     data, names = collector.data, set()
     for match in collector.matches:
         place = match.places[0]
-        has_content = os.path.isfile(place) or data.workspace.files.entries(place) != []
-        is_sent = any(is_below(file, place) for _, file in data.files)
-        if match.evidence is Evidence.OUTPUT and has_content and not is_sent:
+        if match.evidence is not Evidence.OUTPUT or any(is_below(f, place) for _, f in data.files):
+            continue
+        if os.path.isfile(place) or data.workspace.files.entries(place) != []:
             names.add(show_pattern(data.workspace.project.show(match.pattern)))
             why = "the code only writes there"
             data.findings.leave_out(match.mention.site, GraphNode.file(place), why)

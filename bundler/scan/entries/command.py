@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bundle_runner.calls import env_runners
 from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
+from bundle_runner.lazy import regex
 from bundle_runner.relocation import relocate
 from bundler.config.files import read_text
 from bundler.config.resources import Resources
@@ -54,8 +55,8 @@ from bundler.scan.workspace import Workspace
 _DEEPEST = 8
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
 _USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
-_TAKES_NO_PATH = re.compile(r"module|ml|conda|sleep|date|seq|srun|mpirun|mpiexec|torchrun|python.*")
-_DOTENV_LINE = re.compile(
+_TAKES_NO_PATH = regex(r"module|ml|conda|sleep|date|seq|srun|mpirun|mpiexec|torchrun|python.*")
+_DOTENV_LINE = regex(
     r"""\s* ( (export\s+)? \w+=
         ( '[^'$]*' | "([^"$`\\] | \$\{\w+\})*" | ([^\s"'$`\\~;] | \$\{\w+\})* )
     )? \s* (\#.*)?""",

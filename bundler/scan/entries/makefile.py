@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 from bundler.scan.entries.programs import ANCHOR, READ, Invocation
 from bundler.scan.graph import GraphNode, UseSite
@@ -17,10 +18,10 @@ from bundler.scan.source.patterns import GAP
 
 _NAMES = ("GNUmakefile", "makefile", "Makefile")
 _FOLDER_OPTIONS, _FILE_OPTIONS = ("-C", "--directory"), ("-f", "--file", "--makefile")
-_ASSIGNMENT = re.compile(r"(?:export\s+)?([\w.-]+)\s*([:?+]*)=\s*(.*)")
+_ASSIGNMENT = regex(r"(?:export\s+)?([\w.-]+)\s*([:?+]*)=\s*(.*)")
 # It does not match `goal: NAME = 1`, which sets a variable.
-_RULE = re.compile(r"([^:]+)::?(?!:|\s*[\w.-]+\s*[:?+]*=)([^;]*)(?:;(.*))?")
-_REFERENCE = re.compile(r"\$(?:\(([^()]*)\)|\{([^{}]*)\}|([^({]))")
+_RULE = regex(r"([^:]+)::?(?!:|\s*[\w.-]+\s*[:?+]*=)([^;]*)(?:;(.*))?")
+_REFERENCE = regex(r"\$(?:\(([^()]*)\)|\{([^{}]*)\}|([^({]))")
 _UNKNOWN = "${UNKNOWN}"  # The shell's reader takes it for a computed part.
 _DOLLAR = "\4"  # Stands for `$$` until all else is expanded.
 _COMPILED = ("c", "cc", "cpp", "cu", "f", "F", "f90", "F90")

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 
-_MAGIC = re.compile(r"(\s*)(?:[\w, ]+=\s*)?(!(?!=)|%(?=[a-z]))(.*)")
+_MAGIC = regex(r"(\s*)(?:[\w, ]+=\s*)?(!(?!=)|%(?=[a-z]))(.*)")
 _RUNS_ITS_BODY = ("%%time", "%%timeit", "%%capture", "%%prun")
 _SHELL_CELLS = ("%%bash", "%%sh")
 # In a cell's metadata: when it ran, and in Colab who ran it.
 _OF_THE_LAST_RUN = ("execution", "ExecuteTime", "executionInfo", "outputId")
-_MAKES_MODULES = re.compile(
+_MAKES_MODULES = regex(
     r"^\s*(%%(writefile|file|cython)|%cd|[%!].*\b(install|clone)\b)", re.MULTILINE
 )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bundle_runner.calls import env_runners
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.source.facts import Facts, Necessity
@@ -21,9 +22,9 @@ from bundler.scan.units import Unit
 ANCHOR = "\3"
 # Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
 WRITTEN, READ, SOURCED = ">", "<", "source"
-PYTHON = re.compile(r"python(3(\.\d+)?)?")
+PYTHON = regex(r"python(3(\.\d+)?)?")
 SHELLS = ("bash", "sh", "dash", "zsh")
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+ASSIGNMENT = regex(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 # These take options, and then a command.
 _PREFIXES = {

@@ -13,6 +13,7 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 from bundler.scan.entries.programs import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
 from bundler.scan.entries.shell_words import Words, text_of
@@ -30,7 +31,7 @@ _BRANCHES = {
     "negated_command",
 }
 # Before `&&`, these test a condition. Any other command is a step that is meant to succeed.
-_IS_CONDITION = re.compile(
+_IS_CONDITION = regex(
     r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
 )
 _BUILTINS = {
@@ -41,7 +42,7 @@ _BUILTINS = {
 _FILE_TESTS = ("-e", "-f", "-r", "-s", "-x", "-L", "-nt", "-ot")
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
 # After these, the job may have programs and modules that are not to be seen here.
-_CHANGES_ENVIRONMENT = re.compile(
+_CHANGES_ENVIRONMENT = regex(
     r"(module|ml|spack|eval|conda (?!run)\w+|(micro)?mamba (?!run)\w+|make|cmake)( |$)"
     r"|.*\b(pip3? install|setup\.py)\b"
 )

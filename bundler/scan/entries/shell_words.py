@@ -9,11 +9,12 @@ from pathlib import Path
 
 from tree_sitter import Node
 
+from bundle_runner.lazy import regex
 from bundler.scan.entries.programs import ANCHOR, place_of
 from bundler.scan.source.patterns import GAP
 
 _EXPANSIONS = ("simple_expansion", "expansion")
-_VARIABLE = re.compile(r"\$\{?(\w+|[@*])(\[[0@*]\])?(:?[-=+?])?")
+_VARIABLE = regex(r"\$\{?(\w+|[@*])(\[[0@*]\])?(:?[-=+?])?")
 
 
 def text_of(node: Node | None) -> str:

@@ -14,10 +14,11 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import without_credentials
 
-_IN_SITE_PACKAGES = re.compile(r"(?:lib/python[^/]*/)?site-packages/([^/]+)")
-_TOKEN = re.compile(r"(://[^/]+)/t/[^/]+")
+_IN_SITE_PACKAGES = regex(r"(?:lib/python[^/]*/)?site-packages/([^/]+)")
+_TOKEN = regex(r"(://[^/]+)/t/[^/]+")
 
 
 @frozen

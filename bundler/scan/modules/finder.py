@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Literal
 
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.scan.modules.installed import Distribution, Installed
 
 EXTENSIONS = (".so", ".pyd")
-_IMPORTABLE = re.compile(r"[\w-]+")  # `import_module` takes more than identifiers.
+_IMPORTABLE = regex(r"[\w-]+")  # `import_module` takes more than identifiers.
 _SUPPLIED_BY_RUNNER = ("bundler", "bundle_runner")
 # Loaded before any path is searched, so no local file can stand in for them.
 _UNSHADOWABLE = {"__main__", "abc", "builtins", "codecs", "io", "os", "site", "stat", "sys", "time"}

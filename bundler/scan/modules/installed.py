@@ -11,21 +11,19 @@ from contextlib import suppress
 from dataclasses import field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundler.scan.modules.conda import CondaPackage, conda_prefix_of
-
-if TYPE_CHECKING:
-    from importlib.metadata import PackageMetadata, PathDistribution
 
 OUR_DISTRIBUTION = "function-bundler"
 _SITE_NAMES = ("site-packages", "dist-packages")
-_NEEDS_AN_EXTRA = re.compile(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
+_NEEDS_AN_EXTRA = regex(r""";(?:(?!\bor\b).)*\bextra *== *["'][\w.-]+["']$""")
 
 
 @frozen
@@ -42,11 +40,11 @@ class Distribution:
 
     @property
     def name(self) -> str:
-        return str(self._fields.get_all("Name", [self.key])[0])
+        return next(iter(self._field("Name")), self.key)
 
     @property
     def version(self) -> str:
-        return str(self._fields.get_all("Version", ["0"])[0])
+        return next(iter(self._field("Version")), "0")
 
     def requirements(self, with_extras: bool) -> list[Requirement]:
         """Parsing is slow, and most lines are those of extras, which are seldom asked for."""
@@ -55,9 +53,13 @@ class Distribution:
 
     @cached_property
     def requirement_lines(self) -> list[str]:
-        # `requires` parses the metadata again, so it is asked only for an egg's requires.txt.
-        is_egg = (self.info / "requires.txt").exists()
-        return self._fields.get_all("Requires-Dist") or (is_egg and self._metadata.requires) or []
+        if lines := self._field("Requires-Dist"):
+            return lines
+        for section, line in self._sections("requires.txt"):  # An egg's are `[EXTRA:MARKER]`.
+            extra, _, marker = section.partition(":")
+            conditions = filter(None, (marker and f"({marker})", extra and f'extra == "{extra}"'))
+            lines.append(f"{line} ; {' and '.join(conditions)}".removesuffix(" ; "))
+        return lines
 
     @cached_property
     def _lines_without_extras(self) -> list[str]:
@@ -99,9 +101,10 @@ class Distribution:
     def entry_points(self) -> dict[str, dict[str, str]]:
         """By group and then by name, each as `module:attribute`."""
         groups: dict[str, dict[str, str]] = {}
-        with suppress(TypeError, ValueError):  # Python could not load from such a file either.
-            for each in self._metadata.entry_points:
-                groups.setdefault(each.group, {})[each.name] = each.value.partition("[")[0].strip()
+        for group, line in self._sections("entry_points.txt"):
+            name, _, value = line.partition("=")
+            if group and value:
+                groups.setdefault(group, {})[name.strip()] = value.partition("[")[0].strip()
         return groups
 
     @property
@@ -157,15 +160,23 @@ class Distribution:
     def _record(self) -> str:
         return "\n" + self.read("RECORD")
 
+    # `importlib.metadata` would take a tenth of a build's time for these, half of it to import.
     @cached_property
-    def _metadata(self) -> PathDistribution:
-        from bundler.scan.modules.metadata import LenientDistribution
+    def _header(self) -> str:
+        text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")
+        return "\n" + text.partition("\n\n")[0]
 
-        return LenientDistribution(self.info)
+    def _field(self, name: str) -> list[str]:
+        return [value.strip() for value in re.findall(rf"\n(?i:{name}):(.*)", self._header)]
 
-    @cached_property
-    def _fields(self) -> PackageMetadata:
-        return self._metadata.metadata
+    def _sections(self, file: str) -> Iterator[tuple[str, str]]:
+        """Each line of a file in the style of INI, with the title of its section."""
+        title = ""
+        for line in map(str.strip, self.read(file).splitlines()):
+            if line.startswith("[") and line.endswith("]"):
+                title = line[1:-1]
+            elif line and not line.startswith("#"):
+                yield title, line
 
 
 @frozen

@@ -3,25 +3,48 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from bundle_runner.lazy import regex
 from bundler.scan.source.facts import Use
-from bundler.scan.source.patterns import GAP, SYMBOL, argument, dotted, keyword_argument
+from bundler.scan.source.patterns import GAP, SYMBOL, argument, dotted, keyword_argument, without
 from bundler.scan.source.texts import OWN_NAME, OWN_PACKAGE, Texts
 
-IMPORTERS = {"importlib.import_module", "__import__", "importlib.__import__", "runpy.run_module"}
-NAME_RESOLVERS = {"logging.config.dictConfig", "pkgutil.resolve_name", "pydoc.locate"}
-METADATA_LOOKUPS = {
-    *(
-        f"importlib{dot}metadata.{name}"
-        for dot in "._"
-        for name in ("version", "metadata", "distribution", "files", "requires")
-    ),
-    "pkg_resources.get_distribution",
+Kind = Literal[
+    "imports",
+    "imports lazily",
+    "probes",
+    "resolves names",
+    "makes names",
+    "exports",
+    "reads metadata",
+    "loads plug-ins",
+    "starts a program",
+    "starts Hydra",
+    "sets variables",
+    "changes folder",
+]
+_KINDS: dict[Kind, str] = {
+    "imports": r"importlib\.import_module|(importlib\.)?__import__|runpy\.run_module",
+    "imports lazily": r"lazy_loader\.attach.*",
+    "probes": r"importlib\.util\.find_spec",
+    "resolves names": r"logging\.config\.dictConfig|pkgutil\.resolve_name|pydoc\.locate",
+    "makes names": r"globals|vars|locals|exec|setattr|pkgutil\.extend_path"
+    r"|(.*\.)?(_convert_|global_enum)",
+    "exports": r"__all__\.(append|extend)",
+    "reads metadata": r"importlib[._]metadata\.(version|metadata|distribution|files|requires)"
+    r"|pkg_resources\.get_distribution",
+    "loads plug-ins": r".*metadata\.entry_points",
+    "starts a program": r"subprocess\.(run|call|check_call|check_output|Popen|get(status)?output)"
+    r"|os\.(system|popen|execvp?)|asyncio\.create_subprocess_(shell|exec)|shutil\.which",
+    "starts Hydra": r"hydra\.(main|initialize)",
+    "sets variables": r"os\.putenv|os\.environ\.(setdefault|update)|dotenv\.load_dotenv",
+    "changes folder": r"os\.chdir",
 }
-
+_ANY_KIND = regex("|".join(_KINDS.values()))
 # By full name: how the call uses a path, and which argument holds it.
 _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "sys.path.insert": ("prepend", 1),
@@ -60,12 +83,13 @@ _FUNCTIONS: dict[str, tuple[Use, int]] = {
     "torch.save": ("write", 1),
     "joblib.dump": ("write", 1),
 }
-_COPIERS = {"os.rename", "os.replace", *(f"shutil.{n}" for n in ("copy", "copy2", "copyfile"))}
+_COPIERS = {f"shutil.{name}" for name in ("copy", "copy2", "copyfile", "copytree", "move")}
+_COPIERS |= {"os.rename", "os.replace"}
 ENVIRON = "os.environ"
-_IN_TEXT = re.compile(r"\$[{(]?([A-Za-z_]\w*)|\benv:([A-Za-z_]\w*)")
+_IN_TEXT = regex(r"\$[{(]?([A-Za-z_]\w*)|\benv:([A-Za-z_]\w*)")
 _READERS = {"os.getenv", *(f"{ENVIRON}.{name}" for name in ("get", "setdefault", "pop"))}
+_EXPANDS_VARIABLES, _FINDS_DOTENV = "os.path.expandvars", "rootutils.setup_root"
 _DOTENV_LOADERS = ("load_dotenv", "dotenv_values")
-_COPIERS |= {"shutil.copytree", "shutil.move"}
 _OPENERS = {"open", "io.open", "codecs.open", "gzip.open", "bz2.open", "lzma.open", "h5py.File"}
 _OPENERS |= {"tarfile.open", "zipfile.ZipFile", "shelve.open"}
 _PATH_METHODS: dict[str, Use] = {
@@ -74,32 +98,41 @@ _PATH_METHODS: dict[str, Use] = {
     **dict.fromkeys(("mkdir", "is_dir"), "mkdir"),
     **dict.fromkeys(("exists", "is_file", "stat"), "test"),
 }
-_MODE = re.compile(r"[rwxabt+]{1,3}")
+_MODE = regex(r"[rwxabt+]{1,3}")
 _LISTING_METHODS = ("glob", "rglob", "iterdir")
-_LOADER = re.compile(
+_LOADER = regex(
     r".*\.datasets\.\w+|(.*\.)?((load|restore|read|open)(_\w+|txt|mat)?|from_\w+|\w+(Dataset|Folder))"
 )
-_READER = re.compile(r"read_(csv|table|parquet|excel|feather|pickle|hdf)")
-_WRITER = re.compile(r"save\w*|to_(csv|json|parquet|excel|feather|pickle|hdf|netcdf|html)|imwrite")
+_READER = regex(r"read_(csv|table|parquet|excel|feather|pickle|hdf)")
+_WRITER = regex(r"save\w*|to_(csv|json|parquet|excel|feather|pickle|hdf|netcdf|html)|imwrite")
 # The first argument of these names an option, and the others may give its default.
 _DEFINES_OPTION = (".add_argument", ".add_option", ".option", ".argument", ".DEFINE_string")
-_MODULE_NAME = re.compile(r"\.*[A-Za-z_][\w.]*")
-_SUBPROCESS = ("run", "call", "check_call", "check_output", "Popen")
-_TAKE_A_LINE = {
-    *("os.system", "os.popen", "asyncio.create_subprocess_shell"),
-    *("subprocess.getoutput", "subprocess.getstatusoutput"),
-}
-STARTERS = {
-    *(f"subprocess.{name}" for name in _SUBPROCESS),
-    *_TAKE_A_LINE,
-    *("asyncio.create_subprocess_exec", "os.execv", "os.execvp", "shutil.which"),
-}
+_MODULE_NAME = regex(r"\.*[A-Za-z_][\w.]*")
+_WITH_RULES = {*_FUNCTIONS, *_COPIERS, *_OPENERS, *_READERS, _EXPANDS_VARIABLES}
 _DEEPEST = 6
 
 
 class Option(NamedTuple):
     name: str
     is_positional: bool
+
+
+def kind_of(name: str) -> Kind | None:
+    """What a call does, if that is more than touching a path or reading a variable."""
+    if not _ANY_KIND.fullmatch(name):
+        return None
+    return next(kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name))
+
+
+@functools.cache
+def has_rule(name: str, method: str) -> bool:
+    """Whether any function here has something to say of such a call, apart from its keywords."""
+    return (
+        name in _WITH_RULES
+        or name.endswith(("SummaryWriter", *_DEFINES_OPTION, *_DOTENV_LOADERS, _FINDS_DOTENV))
+        or method in (*_PATH_METHODS, *_LISTING_METHODS, "open")
+        or bool(_READER.fullmatch(method) or _WRITER.fullmatch(method) or kind_of(name))
+    )
 
 
 def path_arguments(call: ast.Call, name: str, texts: Texts) -> list[tuple[Use, ast.expr]]:
@@ -184,7 +217,7 @@ def variables_of_call(call: ast.Call, name: str, texts: Texts) -> Iterator[str]:
         yield texts.of(argument(call, 0, "key")) or GAP
     elif name.endswith("dotenv_values"):  # The guard cannot watch its dictionary.
         yield GAP
-    elif name == "os.path.expandvars":
+    elif name == _EXPANDS_VARIABLES:
         yield from (each for each, _ in variables_in_text(texts.of(argument(call, 0)) or ""))
     for given in call.keywords:
         if given.arg == "envvar":  # click and typer take this keyword.
@@ -195,7 +228,7 @@ def dotenv_of_call(call: ast.Call, name: str, texts: Texts) -> str | None:
     """The path that it loads. "" stands for the nearest `.env` at or above the calling file."""
     if name.startswith("dotenv.") and name.endswith(_DOTENV_LOADERS):
         return texts.of(argument(call, 0, "dotenv_path")) or ""
-    if name.endswith("rootutils.setup_root"):
+    if name.endswith(_FINDS_DOTENV):
         return ""
     given = (each.value for each in call.keywords if each.arg in ("env_file", "_env_file"))
     return texts.of(next(given, None))
@@ -223,16 +256,14 @@ class Choices:
         self._top_level: dict[str, ast.expr] | None = None
 
     def note_assignment(self, target: ast.expr, value: ast.expr) -> None:
-        for name in target.elts if isinstance(target, ast.Tuple) else [target]:
-            if isinstance(name, ast.Name):
+        for name in target.elts if type(target) is ast.Tuple else (target,):
+            if type(name) is ast.Name:
                 self._values[name.id] = value
 
-    def enter_function(self, parameters: set[str]) -> None:
+    def enter_function(self, parameters: list[str]) -> None:
         if self._top_level is None:
             self._top_level = self._values
-        self._values = self._top_level.copy()
-        for name in parameters:
-            self._values.pop(name, None)
+        self._values = without(self._top_level, parameters)
 
     def value_of(self, node: ast.expr | None) -> ast.expr | None:
         """For a variable, what was last assigned to it."""

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterable
+from typing import Any
 
+from bundle_runner.lazy import regex
 from bundler.scan.source import calls
 from bundler.scan.source.calls import Choices
 from bundler.scan.source.facts import (
+    CERTAIN,
     Facts,
     Import,
     Mention,
     Necessity,
     PathUse,
+    Place,
     ProgramStart,
     Use,
     Visitor,
@@ -28,23 +33,21 @@ from bundler.scan.source.patterns import (
     from_glob,
     position_of,
 )
-from bundler.scan.source.texts import Texts
+from bundler.scan.source.texts import Texts, gives_text
 
-_MAKES_NAMES = {"globals", "vars", "locals", "exec", "setattr", "pkgutil.extend_path"}
-PATH_LIKE_NAME = re.compile(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
-_FILE_LIKE = re.compile(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
-_NAME = re.compile(r"\w[\w-]*( [\w-]+){0,2}")
-_DOTTED_NAME = re.compile(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
-_URL = re.compile(r"([a-z][a-z0-9+_]*)://")
+PATH_LIKE_NAME = regex(r"(dir|path|root|folder|directory|file)s?$", re.IGNORECASE)
+_FILE_LIKE = regex(r"[^\n]{0,200}(\.\w{1,10}|/[^\n]{0,200})")
+_NAME = regex(r"\w[\w-]*( [\w-]+){0,2}")
+_DOTTED_NAME = regex(r"([A-Za-z_]\w*(?:\.\w+)+)(?::[\w.]+)?")
+_URL = regex(r"([a-z][a-z0-9+_]*)://")
 # The first argument of these is a key or a message, and no folder.
 _TAKE_A_KEY = (".get", ".pop", "print", "getattr", "hasattr", ".add_argument")
-_SETS_VARIABLES = {"os.putenv", "os.environ.setdefault", "os.environ.update", "dotenv.load_dotenv"}
 _SIGN_PREFIXES = ("read_", "to_", "Excel", "plot", "open_", "BeautifulSoup", "style", "interpolate")
 
 
 class ExpressionReader(Visitor):
     def __init__(self, is_package: bool) -> None:
-        super().__init__()
+        self.at = Place()
         self.facts = Facts()
         self.texts = Texts(self.facts.aliases)
         self.choices = Choices()
@@ -54,15 +57,20 @@ class ExpressionReader(Visitor):
         self.key = ""  # The name of the value that is being read.
         self.probes = 0  # Calls of `find_spec`, which make the imports under them optional.
 
+    def visit_at(self, place: Place, nodes: Iterable[Any]) -> None:
+        outer, self.at = self.at, place
+        self.visit_all(nodes)
+        self.at = outer
+
     def on_Expr(self, node: ast.Expr) -> None:
         if type(node.value) is not ast.Constant:  # A docstring names nothing.
-            self.visit_all([node.value])
+            self.visit(node.value)
 
     def on_Name(self, node: ast.Name) -> None:
         if type(node.ctx) is ast.Store:
             if not self.at.owner:
                 self.facts.bound.add(node.id)
-            if self.at.need is Necessity.CERTAIN:
+            if self.at.need is CERTAIN:
                 self.texts.variables.pop(node.id, None)
         elif node.id in self.texts.variables and not self.inside_path:
             text = self.texts.variables[node.id]
@@ -73,7 +81,7 @@ class ExpressionReader(Visitor):
         if node.attr.startswith(_SIGN_PREFIXES):
             self._add_sign(node.attr, node.lineno)
         if node.attr != "parent" or not self.read_path(node, "path"):
-            self.visit_all([node.value])
+            self.visit(node.value)
 
     def on_Constant(self, node: ast.Constant) -> None:
         if type(node.value) is str:
@@ -132,19 +140,38 @@ class ExpressionReader(Visitor):
         self.read_value(node.value, node.arg or "", is_assigned=False)
 
     def on_Call(self, node: ast.Call) -> None:
-        was_inside = self.inside_path
+        at, was_inside, function = self.at, self.inside_path, node.func
         # In `getenv("DATA", "data") + "/a"`, the call holds all that is known of the start.
         if was_inside and self._lacks_start and self.texts.of(node) is None:
             self.inside_path = False
-        self._read_call(node)
+        name = dotted(function, self.facts.aliases)
+        if name and at.need is CERTAIN:
+            own = name.replace("self.", f"{at.enclosing_class}.", 1)
+            self.facts.calls.setdefault(at.owner, set()).add(own)
+        method = function.attr if type(function) is ast.Attribute else ""
+        if _is_known(name, method) or name in self.texts.functions:
+            self._read_known_call(node, name)
+        else:
+            if node.keywords:
+                self._read_variables(node, name)
+            self._read_parts(node, name)
         self.inside_path = was_inside
 
-    def _read_call(self, node: ast.Call) -> None:
-        name = dotted(node.func, self.facts.aliases)
-        if name and self.at.need is Necessity.CERTAIN:
-            own = name.replace("self.", f"{self.at.enclosing_class}.", 1)
-            self.facts.calls.setdefault(self.at.owner, set()).add(own)
-        self._read_special_call(node, name)
+    def _read_parts(self, call: ast.Call, name: str) -> None:
+        self.handlers[type(call.func)](self, call.func)
+        if call.keywords:
+            self.visit_all(call.keywords)
+        if call.args and name.endswith(_TAKE_A_KEY):
+            self.visit(call.args[0])
+            self._read_arguments(call.args[1:])
+        elif call.args:
+            self._read_arguments(call.args)
+
+    def _read_known_call(self, node: ast.Call, name: str) -> None:
+        if kind := calls.kind_of(name):
+            self._read_special_call(node, name, kind)
+        elif (last := name.rpartition(".")[2]).startswith(_SIGN_PREFIXES):
+            self._add_sign(last, node.lineno)
         self._read_variables(node, name)
         outer, option = self.key, calls.option_of(node, name)
         self.key = option.name if option else outer
@@ -158,10 +185,7 @@ class ExpressionReader(Visitor):
         elif name in ("os.listdir", "os.scandir") and not (node.args or node.keywords):
             self._add_path(".", node, "list")
         elif not self.read_path(node, "text" if name.endswith(("str", "format")) else "path"):
-            self.visit_all([node.func, *node.keywords])
-            keys = int(name.endswith(_TAKE_A_KEY))
-            self.visit_all(node.args[:keys])
-            self._read_arguments(node.args[keys:])
+            self._read_parts(node, name)
         self.key = outer
 
     def add_variables(self, names: Iterable[str], line: int) -> None:
@@ -183,62 +207,62 @@ class ExpressionReader(Visitor):
         for node in nodes:
             if type(node) is ast.Constant and not self.inside_path and _is_word(node.value):
                 self._add_path(str(node.value), node, "text")
-        self.visit_all(nodes)
+        for node in nodes:
+            self.handlers[type(node)](self, node)
 
-    def _read_special_call(self, node: ast.Call, name: str) -> None:
-        last = name.rpartition(".")[2]
-        if name in calls.IMPORTERS:
-            self._add_dynamic_import(node)
-        elif name in calls.STARTERS:
-            self._add_program_start(node, name)
-        elif name in _SETS_VARIABLES:
-            self.facts.patched.add("os.environ")
-            self.facts.variables_set.update(strings_in(node), (k.arg or "" for k in node.keywords))
-        elif name == "os.chdir":
-            self.facts.changes_folder = True
-        elif name == "importlib.util.find_spec":
-            self.probes += 1
-            module = self.texts.of(argument(node, 0, "name")) or ""
-            if all(map(str.isidentifier, module.split("."))):
-                with self.within(Necessity.OPTIONAL):
-                    self.add_import(module, (), node.lineno)
-        elif name in calls.NAME_RESOLVERS:
-            self.facts.imports_by_name = True
-        elif name in ("hydra.main", "hydra.initialize"):
-            if folder := self.texts.of(argument(node, 0, "config_path")):
+    def _read_special_call(self, node: ast.Call, name: str, kind: calls.Kind) -> None:
+        facts, line = self.facts, node.lineno
+        match kind:
+            case "imports":
+                self._add_dynamic_import(node)
+            case "starts a program":
+                self._add_program_start(node, name)
+            case "sets variables":
+                facts.patched.add("os.environ")
+                facts.variables_set.update(strings_in(node), (k.arg or "" for k in node.keywords))
+            case "changes folder":
+                facts.changes_folder = True
+            case "probes":
+                self.probes += 1
+                module = self.texts.of(argument(node, 0, "name")) or ""
+                if all(map(str.isidentifier, module.split("."))):
+                    self.add_import(module, (), line, Necessity.OPTIONAL)
+            case "resolves names":
+                facts.imports_by_name = True
+            case "starts Hydra" if folder := self.texts.of(argument(node, 0, "config_path")):
                 beside = "" if folder.startswith((SYMBOL, "/")) else f"{FILE}/../"
                 # "." is the module's own folder, where only the configs are meant.
                 pattern = f"/{GAP}.yaml" if not folder.strip("./") else ""
                 self._add_path(beside + folder + pattern, node, "read")
-        elif name in calls.METADATA_LOOKUPS and self.at.need:
-            if distribution := self.texts.of(argument(node, 0, "distribution_name")):
-                self.facts.metadata_lookups.append(Mention(distribution, node.lineno))
-        elif name.endswith("metadata.entry_points") and self.at.need:
-            if group := self.texts.of(argument(node, 0, "group")):
-                self.facts.plugin_groups.append(Mention(group, node.lineno))
-        elif name in _MAKES_NAMES or last in ("_convert_", "global_enum"):
-            self.facts.makes_names = True
-            if name == "setattr" and node.args:
-                self.note_patch(node.args[0])
-            if name == "exec" and self.at.need:
-                self.facts.dynamic_code.append(Mention(name, node.lineno))
-        elif name in ("__all__.append", "__all__.extend"):
-            self.facts.exported += strings_in(argument(node, 0))
-        elif name.startswith("lazy_loader.attach"):
-            self.facts.makes_names = True
-            self.add_import(".", (), node.lineno, is_prefix=True)
-            self._add_path(f"{FILE}i", node, "may read")  # It may read `__init__.pyi`.
-        elif last.startswith(_SIGN_PREFIXES):
-            self._add_sign(last, node.lineno)
+            case "reads metadata" if self.at.need:
+                if distribution := self.texts.of(argument(node, 0, "distribution_name")):
+                    facts.metadata_lookups.append(Mention(distribution, line))
+            case "loads plug-ins" if self.at.need:
+                if group := self.texts.of(argument(node, 0, "group")):
+                    facts.plugin_groups.append(Mention(group, line))
+            case "makes names":
+                facts.makes_names = True
+                if name == "setattr" and node.args:
+                    self.note_patch(node.args[0])
+                if name == "exec" and self.at.need:
+                    facts.dynamic_code.append(Mention(name, line))
+            case "exports":
+                facts.exported += strings_in(argument(node, 0))
+            case "imports lazily":
+                facts.makes_names = True
+                self.add_import(".", (), line, is_prefix=True)
+                self._add_path(f"{FILE}i", node, "may read")  # It may read `__init__.pyi`.
 
     def read_value(self, value: ast.expr, name: str, is_assigned: bool) -> str | None:
         """A value that is given a name. `data_dir="data"` is a path where `"data"` alone is not."""
-        is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
-        is_path = not is_plain or bool(PATH_LIKE_NAME.search(name))
         outer, self.key = self.key, self.key if name == "default" else name.rpartition(".")[2]
-        text = self.read_path(value, "path" if is_path else "text", is_assigned=is_assigned)
+        text = None if self.inside_path else self.texts.of(value)
         if text is None:
-            self.visit_all([value])
+            self.handlers[type(value)](self, value)
+        else:
+            is_plain = type(value) in (ast.Constant, ast.JoinedStr, ast.Name)
+            use: Use = "text" if is_plain and not PATH_LIKE_NAME.search(name) else "path"
+            self.read_path(value, use, is_assigned=is_assigned)
         self.key = outer
         return text
 
@@ -271,15 +295,10 @@ class ExpressionReader(Visitor):
         if self.at.need and text and is_plausible:
             if use == "read" and (self.at.need < Necessity.CERTAIN or self.at.is_guarded):
                 use = "may read"
+            pattern, key, owner = PathPattern.parse(text), key or self.key, self.at.owner
             self.facts.paths.append(
                 PathUse(
-                    PathPattern.parse(text),
-                    node.lineno,
-                    use,
-                    is_assigned,
-                    key=key or self.key,
-                    owner=self.at.owner,
-                    node=position_of(node),
+                    pattern, node.lineno, use, is_assigned, False, key, owner, position_of(node)
                 )
             )
 
@@ -308,9 +327,14 @@ class ExpressionReader(Visitor):
             self.facts.signs.setdefault(sign, line)
 
     def add_import(
-        self, module: str, names: tuple[str, ...], line: int, is_prefix: bool = False
+        self,
+        module: str,
+        names: tuple[str, ...],
+        line: int,
+        most: Necessity = CERTAIN,
+        is_prefix: bool = False,
     ) -> None:
-        at = self.at
+        at = self.at.at_most(most)
         self.facts.imports.append(
             Import(module, names, line, at.owner, at.need, at.why_never, at.instead_of, is_prefix)
         )
@@ -324,11 +348,18 @@ class ExpressionReader(Visitor):
             self.add_import(known, (), call.lineno, is_prefix=True)
         elif choices := self.choices.of(argument(call, 0, "name")):
             # A table of (module, attribute) pairs also holds names that are no modules.
-            with self.within(Necessity.MAYBE if choices.are_alike else Necessity.OPTIONAL):
-                for choice in choices.texts:
-                    self.add_import(choice, (), call.lineno)
+            most = Necessity.MAYBE if choices.are_alike else Necessity.OPTIONAL
+            for choice in choices.texts:
+                self.add_import(choice, (), call.lineno, most)
         elif self.at.need:
             self.facts.dynamic_imports.append(Mention(ast.unparse(call), call.lineno))
+
+
+@functools.cache
+def _is_known(name: str, method: str) -> bool:
+    """Whether any rule is for a call of that name. Nineteen calls in twenty have none."""
+    is_sign = name.rpartition(".")[2].startswith(_SIGN_PREFIXES)
+    return is_sign or calls.has_rule(name, method) or gives_text(name, method)
 
 
 def _is_word(value: object) -> bool:

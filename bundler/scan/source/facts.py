@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -14,6 +15,7 @@ from bundle_runner.formats.manifest import Parameter
 from bundle_runner.frozen import frozen
 from bundler.scan.source.patterns import PathPattern
 
+_WITHOUT_CHILDREN = {"ctx", "op", "ops", "id", "attr", "arg", "conversion", "kind", "type_comment"}
 _PLAIN_TYPES = ("str", "bool", "int", "float", "Path")
 
 
@@ -24,6 +26,10 @@ class Necessity(IntEnum):
     OPTIONAL = 1
     MAYBE = 2
     CERTAIN = 3
+
+
+# Before Python 3.12, looking up a member of an enum costs as much as a call.
+MAYBE, CERTAIN = Necessity.MAYBE, Necessity.CERTAIN
 
 
 class Import(NamedTuple):
@@ -116,44 +122,43 @@ class Place(NamedTuple):
     instead_of: tuple[str, ...] = ()
     is_guarded: bool = False  # An `except` here may deal with a missing file or program.
 
+    def at_most(self, need: Necessity) -> Place:
+        owner, enclosing_class, own, why_never, instead_of, is_guarded = self
+        if own <= need:
+            return self
+        return Place(owner, enclosing_class, need, why_never, instead_of, is_guarded)
+
 
 class Visitor:
-    """Calls `on_Name` for an `ast.Name`, and so on."""
+    """Calls `on_Name` for an `ast.Name`, and so on. Other nodes have their children visited."""
 
     # By exact type: `ast.NodeVisitor` looks each method up by name, which doubles the time.
-    _handlers: ClassVar[dict[type, Callable[[Any, Any], None]]]
+    handlers: ClassVar[dict[type, Callable[[Any, Any], None]]]
 
     def __init_subclass__(cls) -> None:
         names = [name[3:] for name in dir(cls) if name.startswith("on_")]
-        cls._handlers = {getattr(ast, n): getattr(cls, f"on_{n}") for n in names if hasattr(ast, n)}
+        own = {getattr(ast, n): getattr(cls, f"on_{n}") for n in names if hasattr(ast, n)}
+        cls.handlers = defaultdict(lambda: cls.visit_children, own)
 
-    def __init__(self) -> None:
-        self.at = Place()
+    def visit(self, node: ast.AST) -> None:
+        self.handlers[type(node)](self, node)
 
     def visit_all(self, nodes: Iterable[Any]) -> None:
         for node in nodes:
-            handler = self._handlers.get(type(node))
-            if handler:
-                handler(self, node)
-            elif isinstance(node, ast.AST) and node._fields:
-                self.visit_children(node)
+            self.handlers[type(node)](self, node)
 
-    def visit_children(self, node: ast.AST) -> None:
-        children: list[Any] = []
-        for name in node._fields:
+    def visit_children(self, node: Any) -> None:
+        for name in _child_fields(node.__class__):
             child = getattr(node, name, None)
             if type(child) is list:
-                children += child
+                self.visit_all(child)
             elif child is not None:
-                children.append(child)
-        self.visit_all(children)
+                self.handlers[type(child)](self, child)
 
-    @contextmanager
-    def within(self, need: Necessity = Necessity.CERTAIN, **changes: Any) -> Iterator[None]:
-        before = self.at
-        self.at = before._replace(need=min(before.need, need), **changes)
-        yield
-        self.at = before
+
+@functools.cache
+def _child_fields(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in getattr(kind, "_fields", ()) if name not in _WITHOUT_CHILDREN)
 
 
 class Effect(IntEnum):

@@ -13,15 +13,16 @@ The graph ignores order and conditions. Its nodes are strings:
 from __future__ import annotations
 
 import ast
-import re
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bundle_runner.lazy import regex
 from bundler.scan.source import calls
-from bundler.scan.source.facts import Use
-from bundler.scan.source.patterns import dotted, position_of
+from bundler.scan.source.facts import Use, Visitor
+from bundler.scan.source.patterns import defaults_of, dotted, position_of
 from bundler.scan.source.texts import Texts
 
 # pass: given to a library, which may do anything with it. show: printed or logged.
@@ -43,11 +44,11 @@ _KEEPING_NAMES = """
     iglob iterdir
 """
 _KEEPS_VALUE = set(_KEEPING_NAMES.split())
-_IGNORES_VALUE = re.compile(
+_IGNORES_VALUE = regex(
     r"len|int|float|bool|range|type|isinstance|hasattr|repr|basename|(starts|ends)with|isdir|is_dir"
     r"|add_argument|add_option|option|argument|parse_(known_)?args|DEFINE_\w+"
 )
-_SHOWS_VALUE = re.compile(
+_SHOWS_VALUE = regex(
     r"p?print|echo|debug|info|warn(ing)?|error|critical|exception|exit|write|\w*(Error|Exception)"
 )
 _ADDS_TO_RECEIVER = ("append", "extend", "add", "insert", "update")
@@ -65,11 +66,28 @@ class Flows:
 
 def read_flows(tree: ast.Module, aliases: Mapping[str, str]) -> Flows:
     reader = _Reader(aliases)
-    reader.read(tree)
+    reader.visit_all(tree.body)
     return reader.finish()
 
 
-class _Reader:
+class _LocalNames(Visitor):
+    def __init__(self, function: ast.AST) -> None:
+        self.bound: set[str] = set()
+        self.declared_global: set[str] = set()
+        self.visit_children(function)
+
+    def on_Name(self, node: ast.Name) -> None:
+        if type(node.ctx) is ast.Store:
+            self.bound.add(node.id)
+
+    def on_arg(self, node: ast.arg) -> None:
+        self.bound.add(node.arg)
+
+    def on_Global(self, node: ast.Global) -> None:
+        self.declared_global.update(node.names)
+
+
+class _Reader(Visitor):
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self._flows, self._aliases, self._texts = Flows(), aliases, Texts(aliases)
         self._locals: dict[str, str] = {}
@@ -83,47 +101,48 @@ class _Reader:
             self._give_role(nodes, "write" if expression in self._made else "read")
         return self._flows
 
-    def read(self, node: ast.AST) -> None:
-        match node:
-            case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self._read_function(node)
-                return
-            case ast.ClassDef(name):
-                outer, self._class = self._class, name
-                self._read_children(node)
-                self._class = outer
-                return
-            case ast.Assign(targets, value):
-                self._assign(targets, value)
-            case (
-                ast.AnnAssign(target, _, ast.expr() as value)
-                | ast.AugAssign(target, _, value)
-                | ast.NamedExpr(target, value)
-                | ast.For(target, value)
-                | ast.comprehension(target, value)
-            ):
-                self._assign([target], value)
-            case ast.Return(ast.expr() as value):
-                self._connect(self._sources(value), f"{self._function}()")
-            case ast.Dict(keys, values):
-                for key, value in zip(keys, values, strict=True):
-                    self._connect(self._sources(value), *_texts_in([key]))
-            case ast.Call():
-                self._read_call(node)
-        self._read_children(node)
+    def on_Name(self, node: ast.AST) -> None:
+        """It has no children to look for."""
 
-    def _read_children(self, node: ast.AST) -> None:
-        for child in ast.iter_child_nodes(node):
-            self.read(child)
+    on_Constant = on_Name
 
-    def _read_function(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+    def on_ClassDef(self, node: ast.ClassDef) -> None:
+        outer, self._class = self._class, node.name
+        self.visit_children(node)
+        self._class = outer
+
+    def on_Assign(self, node: ast.Assign) -> None:
+        for target in node.targets:
+            self._assign(target, node.value)
+        self.visit_children(node)
+
+    def on_AugAssign(self, node: ast.AugAssign | ast.AnnAssign | ast.NamedExpr) -> None:
+        self._assign(node.target, node.value)
+        self.visit_children(node)
+
+    on_AnnAssign = on_NamedExpr = on_AugAssign
+
+    def on_For(self, node: ast.For | ast.comprehension) -> None:
+        self._assign(node.target, node.iter)
+        self.visit_children(node)
+
+    on_comprehension = on_For
+
+    def on_Return(self, node: ast.Return) -> None:
+        self._connect(self._sources(node.value), f"{self._function}()")
+        self.visit_children(node)
+
+    def on_Dict(self, node: ast.Dict) -> None:
+        for key, value in zip(node.keys, node.values, strict=True):
+            self._connect(self._sources(value), *_texts_in([key]))
+        self.visit_children(node)
+
+    def on_FunctionDef(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         outer, given = (self._locals, self._function), function.args
         name = self._class if function.name == "__init__" else function.name
         positional = [*given.posonlyargs, *given.args]
-        inner = list(ast.walk(function))
-        own = {each.arg for each in inner if isinstance(each, ast.arg)}
-        own |= {n.id for n in inner if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-        own -= {each for n in inner if isinstance(n, ast.Global) for each in n.names}
+        names = _LocalNames(function)
+        own = names.bound - names.declared_global
         self._locals = self._locals | {each: f"@{name}.{each}" for each in own}
         self._function = name
         self._flows.defined.add(name)
@@ -132,18 +151,35 @@ class _Reader:
             self._connect([f"{name}#{index}"], self._locals[parameter])
         for parameter in (*named, *(each.arg for each in given.kwonlyargs)):
             self._connect([f"{name}#{parameter}", f"#{parameter}"], self._locals[parameter])
-        defaults = zip(reversed(positional), reversed(given.defaults), strict=False)
-        for each, default in (*defaults, *zip(given.kwonlyargs, given.kw_defaults, strict=True)):
+        for each, default in defaults_of(given):
             self._connect(self._sources(default), self._locals[each.arg])
-        self._read_children(function)
+        self.visit_children(function)
         self._locals, self._function = outer
 
-    def _assign(self, targets: Iterable[ast.expr], value: ast.expr) -> None:
-        for target in targets:
-            self._connect(self._sources(value), *self._sources(target))
+    on_AsyncFunctionDef = on_FunctionDef
 
-    def _read_call(self, call: ast.Call) -> None:
+    def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
+        self._connect(self._sources(value), *self._sources(target, with_positions=False))
+
+    def on_Call(self, call: ast.Call) -> None:
         full_name, name = dotted(call.func, self._aliases), self._callee(call)
+        method = name if type(call.func) is ast.Attribute else ""
+        uses_paths = calls.has_rule(full_name, method) and self._read_known_call(call, full_name)
+        if type(call.func) is ast.Attribute and name in _ADDS_TO_RECEIVER and call.args:
+            self._assign(call.func.value, call.args[-1])
+        slots = [(str(index), value) for index, value in enumerate(call.args)]
+        for slot, value in slots + [(each.arg, each.value) for each in call.keywords if each.arg]:
+            node = f"{name}#{slot}"
+            self._connect(self._sources(value), node)
+            role = _library_role(full_name, name, slot in ("0", "root", "path"))
+            if role and (role == "show" or not uses_paths):
+                self._flows.library_roles[node] = role
+            if name == "dict" and not slot.isdigit():
+                self._connect([node], slot)
+        self.visit_children(call)
+
+    def _read_known_call(self, call: ast.Call, full_name: str) -> bool:
+        """Says whether the call is known to use a path."""
         used = calls.path_arguments(call, full_name, self._texts)
         for use, path in used:
             if use == "test":
@@ -157,60 +193,53 @@ class _Reader:
             starts = [node for value in defaults for node in self._sources(value)]
             starts += [ARGV] if option.is_positional else []
             self._connect(starts, option.name, f"#{option.name}")
-        if isinstance(call.func, ast.Attribute) and name in _ADDS_TO_RECEIVER and call.args:
-            self._assign([call.func.value], call.args[-1])
-        slots = {
-            **{str(index): value for index, value in enumerate(call.args)},
-            **{each.arg: each.value for each in call.keywords if each.arg},
-        }
-        is_known = bool(used) or name in _KEEPS_VALUE or name in _ADDS_TO_RECEIVER
-        for slot, value in slots.items():
-            node = f"{name}#{slot}"
-            self._connect(self._sources(value), node)
-            if _SHOWS_VALUE.fullmatch(name):
-                self._flows.library_roles[node] = "show"
-            elif not (is_known or _IGNORES_VALUE.fullmatch(name)):
-                is_loaded = calls.is_loader(full_name or name) and slot in ("0", "root", "path")
-                self._flows.library_roles[node] = "read" if is_loaded else "pass"
-            if name == "dict" and not slot.isdigit():
-                self._connect([node], slot)
+        return bool(used)
 
-    def _sources(self, node: ast.expr | None) -> Iterator[str]:
+    def _sources(self, node: ast.expr | None, with_positions: bool = True) -> list[str]:
         """The nodes that an expression's value is made of."""
-        if node is None:
-            return
-        yield position_of(node)
-        parts: Iterable[ast.expr | None] = ()
+        found, parts = [], [node]
+        for part in parts:
+            if part is not None and with_positions:
+                found.append(position_of(part))
+            if type(part) is ast.Name:
+                name = part.id
+                found.append(
+                    self._locals.get(name) or self._aliases.get(name, name).rpartition(".")[2]
+                )
+            elif type(part) is not ast.Constant:
+                parts += self._parts_of(part, found)
+        return found
+
+    def _parts_of(self, node: ast.expr | None, found: list[str]) -> Sequence[ast.expr | None]:
+        """The expressions whose values this one keeps. Adds to `found` the names that it reads."""
         match node:
-            case ast.Name(name):
-                yield self._locals.get(name) or self._aliases.get(name, name).rpartition(".")[2]
-            case ast.Attribute(owner, "parent"):
-                parts = [owner]
-            case ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
-                yield name
-            case ast.Subscript(part) | ast.Starred(part) | ast.FormattedValue(part):
-                parts = [part]
-            case ast.ListComp(part) | ast.GeneratorExp(part) | ast.NamedExpr(_, part):
-                parts = [part]
-            case ast.BinOp(left, _, right) | ast.IfExp(_, left, right):
-                parts = [left, right]
-            case ast.JoinedStr(items) | ast.BoolOp(_, items) | ast.Dict(_, items):
-                parts = items
-            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
-                parts = items
-            case ast.Call(function, given, keywords) if self._callee(node) in _KEEPS_VALUE:
-                keys = 0
-                if self._callee(node) in _GETS_BY_KEY:
-                    keys = 2 if self._callee(node) == "getattr" else 1
-                    yield from _texts_in(given[:keys])
-                owner_part = function.value if isinstance(function, ast.Attribute) else None
+            case ast.Attribute():
+                if node.attr == "parent":
+                    return [node.value]
+                found.append(node.attr)
+            case ast.Call(function, given, keywords):
+                if (name := self._callee(node)) not in _KEEPS_VALUE:
+                    found.append(f"{name}()")
+                    return ()
+                keys = 2 if name == "getattr" else int(name in _GETS_BY_KEY)
+                found += _texts_in(given[:keys])
+                owner = function.value if isinstance(function, ast.Attribute) else None
                 is_module = dotted(function, {}).partition(".")[0] in self._aliases
                 parts = [*given[keys:], *(each.value for each in keywords)]
-                parts = parts if is_module and given else [owner_part, *parts]
-            case ast.Call():
-                yield f"{self._callee(node)}()"
-        for each in parts:
-            yield from self._sources(each)
+                return parts if is_module and given else [owner, *parts]
+            case ast.Subscript(_, ast.Constant(str(key))):
+                found.append(key)
+            case ast.Subscript(part) | ast.Starred(part) | ast.FormattedValue(part):
+                return [part]
+            case ast.BinOp(left, _, right) | ast.IfExp(_, left, right):
+                return [left, right]
+            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                return items
+            case ast.JoinedStr(items) | ast.BoolOp(_, items) | ast.Dict(_, items):
+                return items
+            case ast.ListComp(part) | ast.GeneratorExp(part) | ast.NamedExpr(_, part):
+                return [part]
+        return ()
 
     def _callee(self, call: ast.Call) -> str:
         if isinstance(call.func, ast.Attribute):
@@ -218,13 +247,23 @@ class _Reader:
         return dotted(call.func, self._aliases).rpartition(".")[2]
 
     def _connect(self, sources: Iterable[str], *targets: str) -> None:
-        if named := [target for target in targets if not re.match(r"@\d", target)]:
+        if targets:
             for source in sources:
-                self._flows.edges[source].update(named)
+                self._flows.edges[source].update(targets)
 
     def _give_role(self, nodes: Iterable[str], role: Role) -> None:
         for node in nodes:
             self._flows.roles[node].add(role)
+
+
+@functools.cache
+def _library_role(full_name: str, name: str, is_first: bool) -> Role | None:
+    """What a library's function of that name is likely to do with an argument."""
+    if _SHOWS_VALUE.fullmatch(name):
+        return "show"
+    if name in _KEEPS_VALUE or name in _ADDS_TO_RECEIVER or _IGNORES_VALUE.fullmatch(name):
+        return None
+    return "read" if is_first and calls.is_loader(full_name or name) else "pass"
 
 
 def _texts_in(nodes: Iterable[ast.expr | None]) -> list[str]:

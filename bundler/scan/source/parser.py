@@ -31,7 +31,7 @@ T = TypeVar("T")
 Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
 
 _MOST_ENTRIES = 20_000
-_MANY_FILES = 25
+_WORTH_A_HELPER = 300_000  # Bytes of source. Reading them takes as long as starting one.
 _WORTH_REMEMBERING = 16 << 10  # A smaller file is as quickly searched again.
 _DEEPEST_EXPRESSION = 20_000
 _DUMP_TREE = (
@@ -69,12 +69,12 @@ class Parser:
         )
 
     def module_facts(self, source: bytes, is_package: bool, top: Path) -> Facts:
-        """As `facts`. Once many files of the package `top` were new, the rest likely are too."""
+        """As `facts`. Once much of the package `top` was new, the rest likely is too."""
         key = _key(source, (is_package, False))
         if stored := self._entries.get(key):
             return cast(Facts, pickle.loads(stored))
-        self._parsed[top] += 1
-        if self._parsed[top] == _MANY_FILES:
+        self._parsed[top] += len(source)
+        if 0 <= self._parsed[top] - _WORTH_A_HELPER < len(source):
             self._ahead.start(top)
         self._ahead.claim(key[0])
         return self.facts(source, is_package)

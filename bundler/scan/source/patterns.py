@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import glob
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
+
+from bundle_runner.lazy import regex
 
 # Code joins paths, names and command lines as strings, so the reader does too. These characters,
 # which no real path holds, stand in such a string for what is not known from the file alone.
@@ -18,8 +20,9 @@ FILE = f"{SYMBOL}file"  # `__file__`.
 PACKAGE = f"{SYMBOL}package:"  # Then the package's name.
 IMPORTED = f"{SYMBOL}name:"  # Then the dotted name of another module's constant.
 
-GAPS = re.compile(f"[{GAP}{ANY_DEPTH}]")
+GAPS = regex(f"[{GAP}{ANY_DEPTH}]")
 
+T = TypeVar("T")
 Start = Literal["cwd", "absolute", "file", "package", "constant", "unknown"]
 _PREFIXES: dict[Start, str] = {"file": FILE, "package": PACKAGE, "constant": IMPORTED}
 
@@ -102,3 +105,21 @@ def absolute(name: str, package: str) -> str | None:
     if level > len(parts):
         return None
     return ".".join([*parts[: len(parts) - level + 1], *filter(None, [rest])])
+
+
+def defaults_of(given: ast.arguments) -> list[tuple[ast.arg, ast.expr]]:
+    """The parameters that have a default, each with that."""
+    if not (given.defaults or given.kw_defaults):
+        return []
+    positional = zip(
+        reversed(given.posonlyargs + given.args), reversed(given.defaults), strict=False
+    )
+    pairs = (*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True))
+    return [(parameter, default) for parameter, default in pairs if default]
+
+
+def without(table: dict[str, T], names: Iterable[str]) -> dict[str, T]:
+    rest = table.copy()
+    for name in names:
+        rest.pop(name, None)
+    return rest

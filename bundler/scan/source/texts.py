@@ -6,6 +6,7 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
+from bundle_runner.lazy import regex
 from bundler.scan.source.patterns import (
     FILE,
     GAP,
@@ -41,27 +42,39 @@ _RESOURCES = {
     *(f"pkg_resources.resource_{name}" for name in ("filename", "string", "stream")),
     "pkgutil.get_data",
 }
-_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[-0-9.]*[sdfr]")
+_FUNCTIONS = {*_JOINS, *_SAME, *_CWD, *_GETENV, *_RESOURCES}
+_FUNCTIONS |= {"pathlib.Path.home", "str", "os.path.dirname"}
+_METHODS = {*_SAME_METHODS, "joinpath", "format", "with_name", "with_suffix"}
+_METHODS |= {"glob", "rglob", "iterdir"}
+_OPERATIONS = {ast.FormattedValue, ast.JoinedStr, ast.BinOp, ast.Subscript, ast.List}
+_PLACEHOLDER = regex(r"\{[^{}]*\}|%[-0-9.]*[sdfr]")
+
+
+def gives_text(name: str, method: str) -> bool:
+    """Whether `Texts` may know what a library's function or method of that name returns."""
+    return name in _FUNCTIONS or method in _METHODS
 
 
 class Texts:
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self._aliases = aliases
         self.variables: dict[str, str] = {}
+        self.functions: set[str] = set()  # Those whose result is among the variables, as `f()`.
         self.extended: set[str] = set()  # Texts that a longer path was built on.
         self._in_command = False
 
     def of(self, node: ast.expr | None) -> str | None:
         """Returns None where nothing of it is known."""
-        kind = type(node)
-        if isinstance(node, ast.Constant):
-            is_text = isinstance(node.value, str) and SYMBOL not in node.value
-            return str(node.value) if is_text else None
-        if kind is ast.Name or kind is ast.Attribute:
-            return self._of_name(node)  # type: ignore[arg-type]
+        if type(node) is ast.Name or type(node) is ast.Attribute:
+            return self._of_name(node)
+        if type(node) is ast.Call:
+            return self._of_call(node)
+        if type(node) is ast.Constant:
+            return node.value if type(node.value) is str and SYMBOL not in node.value else None
+        return self._of_operation(node) if type(node) in _OPERATIONS else None
+
+    def _of_operation(self, node: ast.expr | None) -> str | None:
         match node:
-            case ast.Call():
-                return self._of_call(node)
             case ast.FormattedValue(value):
                 return self.of(value)
             case ast.JoinedStr(parts):
@@ -90,14 +103,14 @@ class Texts:
         return GAP if text is None else text
 
     def _of_name(self, node: ast.Name | ast.Attribute) -> str | None:
-        if isinstance(node, ast.Attribute) and node.attr == "parent":
+        if type(node) is ast.Attribute and node.attr == "parent":
             return _OWN.get(dotted(node, {})) or self._below(self._of_base(node.value), "..")
         if self._in_command and dotted(node, self._aliases) == "sys.executable":
             return "python"
-        name = dotted(node, {})
+        name = node.id if type(node) is ast.Name else dotted(node, {})
         if name in self.variables or name in _OWN:
             return self.variables.get(name) or _OWN.get(name)
-        if isinstance(node, ast.Attribute) and name.partition(".")[0] in self._aliases:
+        if type(node) is ast.Attribute and name.partition(".")[0] in self._aliases:
             module = dotted(node.value, self._aliases)
             if constant := _CONSTANTS.get(f"{module}.{node.attr}"):
                 return constant
@@ -120,8 +133,10 @@ class Texts:
 
     def _of_call(self, call: ast.Call) -> str | None:
         name = dotted(call.func, self._aliases)
-        if f"{name}()" in self.variables:
+        if name in self.functions and f"{name}()" in self.variables:
             return self.variables[f"{name}()"]
+        if not gives_text(name, getattr(call.func, "attr", "")):
+            return None
         if name in _JOINS:
             return self._join(call.args) if call.args else "."
         if name in _CWD:

@@ -8,14 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundler.scan.declared import Declared, requirements_in
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Necessity
 
-_EXTRA = re.compile(r"""extra *== *["']([\w.-]+)""")
-_FOR_DEVELOPERS = re.compile(
+_EXTRA = regex(r"""extra *== *["']([\w.-]+)""")
+_FOR_DEVELOPERS = regex(
     r"test|dev|doc|lint|typ|bench|example|build|maint|check|qual|^(all|ci|complete|full)$"
 )
 # Their plug-ins are for people who build or read code.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundler.config.units import counted
 from bundler.project.inventory import MOST_FILES, TooManyFiles
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
@@ -21,15 +21,15 @@ from bundler.scan.graph import GraphNode
 
 MOST_BYTES_OF_ALL = 2_000_000_000
 
-_CODE = re.compile(
+_CODE = regex(
     r"[^.].*\.(pyi?|pyx|pxd|sh|bash|ipynb|c|cc|cpp|cu|cuh|h|hpp|f|f90|rs|jl|R|m|smk|mk)"
     r"|(GNUm|M|m)akefile|Snakefile|pyproject\.toml|setup\.cfg|(pytest|tox)\.ini|py\.typed"
 )
 # A bundle that held the snapshot of itself could never match it.
-_SNAPSHOT = re.compile(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
+_SNAPSHOT = regex(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
 _WHY = "is tracked by git or is code, which widening sends"
 # A password that was taken out of the working copy must not come back with the commit.
-_NAMES_A_SECRET = re.compile(
+_NAMES_A_SECRET = regex(
     rb"(?i)(passw|passphrase|secret|credential|token|(?<![a-z])(pass|pwd?|auth)(?![a-z])|key)"
     rb"""s?\w*["']?\s*[:=]\s*["']?[^\s"'(\[]{4}|://[^/\s:]+:[^/\s]+@"""
 )

@@ -16,13 +16,14 @@ from pathlib import Path
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import DESCRIPTIONS, SOURCES, Extension
+from bundle_runner.lazy import regex
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import activated_environment
 from bundle_runner.system.lease import lease
 from bundle_runner.system.shared_files import is_listed
 
 _WHEEL = "built.whl"
-_LIBRARY = re.compile(r".*\.(so(\.\d+)*|dylib)")
+_LIBRARY = regex(r".*\.(so(\.\d+)*|dylib)")
 # The venv holds what the build requires, so the back end is called as it is (PEP 517).
 _BUILD = """
 import functools, importlib, sys

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import configparser
 import os
-import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from bundle_runner.errors import HostError
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 
 _NO_NETWORK = (
     "Failed to fetch",
@@ -29,7 +29,7 @@ _ADD_INDEXES = (
     *("PIP_EXTRA_INDEX_URL", "PIP_NO_INDEX", "UV_CONFIG_FILE", "UV_EXTRA_INDEX_URL"),
     *("UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_URL"),
 )
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+_CREDENTIALS = regex(r"(?<=://)[^/\s]+@")
 
 
 class Lacking(HostError):

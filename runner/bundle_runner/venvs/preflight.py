@@ -19,6 +19,7 @@ from typing import Any
 from bundle_runner.context import SITE_PATH_VARIABLE
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import PROGRAMS, HostProgram, SureImport
+from bundle_runner.lazy import regex
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import hosts_import_path, job_environment
 from bundle_runner.venvs.host_inputs import missing_inputs
@@ -28,7 +29,7 @@ SECONDS = 60
 _HOST = os.uname().nodename
 _SKIP = "if the compute nodes differ, --no-preflight skips this check"
 # A site installs these only on the nodes that have GPUs.
-_OF_GPUS = re.compile(r"nvidia-.*|nvcc|nsys|ncu|rocm.*|amd-smi|hipcc|xpu-smi")
+_OF_GPUS = regex(r"nvidia-.*|nvcc|nsys|ncu|rocm.*|amd-smi|hipcc|xpu-smi")
 _ON_A_LOGIN_NODE = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     "CUDA_VISIBLE_DEVICES": "",

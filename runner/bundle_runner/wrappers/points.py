@@ -7,7 +7,6 @@ import functools
 import importlib
 import json
 import os
-import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from bundle_runner.calls.invoking import invoke
 from bundle_runner.context import context
 from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
+from bundle_runner.lazy import regex
 from bundle_runner.wrappers.metrics import flat, metrics_of
 
 # Stored pickles name `Search` in this module.
@@ -30,7 +30,7 @@ CONFIG = "config.json"
 RESULT = "result.json"  # The point is done once this exists.
 FORMAT = 1
 # `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
-PLACEHOLDER = re.compile(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
+PLACEHOLDER = regex(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
 
 
 class Config(dict):  # type: ignore[type-arg]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Literal
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import rundir
+from bundle_runner.lazy import regex
 from bundler.backends.scheduler import Task
 from bundler.config.resources import Resources
 
@@ -16,7 +16,7 @@ MemoryPer = Literal["host", "slot"]
 REPORT = "lsf.log"  # Without a file for its report on the job, LSF mails it.
 
 _DEPENDENCIES = {"succeeded": "done", "ended": "ended", "started": "started"}
-_NOT_IN_A_NAME = re.compile(r"""[\[\]%*"'/]""")  # LSF reads them as an array or a pattern.
+_NOT_IN_A_NAME = regex(r"""[\[\]%*"'/]""")  # LSF reads them as an array or a pattern.
 # What --option may add. bsub has no way to tell the two kinds apart, and after a misread option
 # it would take the next word for the command.
 _SWITCHES = ("exclusive", "x", "B", "N", "H", "hl")
