@@ -68,6 +68,8 @@ class _HeldScheduler(Scheduler):
 
 
 class _HeldQueue(JobQueue):
+    submits_through_host = True
+
     def __init__(self, host: Host, allocation: HeldAllocation) -> None:
         self._host, self._allocation = host, allocation
 

@@ -34,6 +34,8 @@ _LONGEST_ACCOUNTING_QUERY = 10.0
 class JobQueue(ABC):
     """A scheduler that is connected to. A service with an API implements this directly."""
 
+    submits_through_host = False  # `submit` is a request to the host, and follows earlier ones.
+
     @abstractmethod
     def submit(self, task: Task, receipt: str) -> str:
         """The new job's id. Raises `Unanswered`, or `HostError` if the job was rejected.
@@ -84,6 +86,8 @@ class JobQueue(ABC):
 
 class CommandQueue(JobQueue):
     """Runs the commands that a `Scheduler` renders, and has it parse their replies."""
+
+    submits_through_host = True
 
     def __init__(self, scheduler: Scheduler, host: Transport) -> None:
         self._scheduler, self._host = scheduler, host

@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from bundle_runner.errors import HostError
+from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUNNER
 from bundler.cli import console
 from bundler.cli.job_views import (
@@ -29,7 +30,8 @@ from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
 from bundler.transfer.fetch import Output, pull
-from bundler.transport.base import ConnectionLost
+from bundler.transport.agent import Agent
+from bundler.transport.base import ConnectionLost, Span
 
 
 class Interrupt(KeyboardInterrupt):
@@ -124,6 +126,9 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         console.step("done", f"job {job.id} ({phases})" if phases else f"job {job.id}")
     if usage := describe_usage(status):
         console.step("used", usage)
+    if isinstance(job.host, Agent) and job.record.tasks == 1:
+        files = (Span(job.record.task_file(name)) for name in (rundir.INPUTS, rundir.RESULT_VIEW))
+        job.host.ask_ahead(list(files), job.record.task_file(rundir.WORK))
     show_outputs(job)
     if job.call is None and not job.record.work.calls:
         status = with_fix(job.host, job.record, 0, status)

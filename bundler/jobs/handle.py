@@ -94,7 +94,7 @@ class JobHandle:
     ) -> Iterator[Status | bytes]:
         """Yields each change of status and each new piece of the log, and last the final status."""
         tail, before = LogTail(self.host, self.tracker, self.task), None
-        for _ in poll(self.poller, [self.tracker], timeout, on_loss):
+        for _ in poll(self.poller, [self.tracker], timeout, on_loss, tail if with_log else None):
             status = self.known()
             is_news = status != before and not status.has_ended
             if is_news and not status.breakpoint:

@@ -14,6 +14,8 @@ from bundler.backends.registry import ASSUMED, backend_named, connect
 from bundler.config.clusters import Address, Cluster, find_cluster, known_clusters, variable_prefix
 from bundler.config.project import Project
 from bundler.config.resources import Resources
+from bundler.jobs.job_records import Record
+from bundler.jobs.tracker import Tracker
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
 from bundler.transport.base import Host, UnknownHost
@@ -53,10 +55,15 @@ class Site:
         """A scheduler that is still to be detected is taken to be the usual one."""
         return backend_named(self.cluster.scheduler or ASSUMED, self.address)
 
-    def connect_early(self) -> None:
-        """Lets a login that is kept start its session while the code is scanned."""
+    def connect_early(self, hold: Record | None) -> None:
+        """On a login that is kept, asks the first questions while the code is scanned."""
         if not self.cluster.is_here and type(self.backend).connect is Backend.connect:
-            cast(Agent, self.host).start_early()
+            spans = Tracker(hold).spans() if hold else []
+            cast(Agent, self.host).start_early(self._folders, spans)
+
+    @property
+    def _folders(self) -> list[str]:
+        return [self.cluster.root, self.cluster.runs_root or f"{self.cluster.root}/runs"]
 
     def glibc(self, resources: Resources) -> int | None:
         """Returns None if a job with these resources may run on another system than the host."""
@@ -79,8 +86,7 @@ class Site:
         is_pulled = self.backend.scheduler_type.capabilities.applies_image
         image = None if is_pulled or "://" in (resources.image or "") else resources.image
         expected = list(filter(None, (*resources.mounts.values(), resources.workdir, image)))
-        named = [cluster.root, cluster.runs_root or f"{cluster.root}/runs", *expected]
-        root, runs, *paths = host.resolve(named)
+        root, runs, *paths = host.resolve([*self._folders, *expected])
         for folder in (root, runs):
             if re.search(r"[:\\\n]", folder):  # PYTHONPATH and job scripts cannot hold them.
                 message = f"{folder!r} holds a colon, a backslash or a line break"

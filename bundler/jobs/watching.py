@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
-from bundle_runner.errors import JobError
+from bundle_runner.errors import HostError, JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.poller import Poller
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import read_on
+from bundler.transport.agent import Agent
 from bundler.transport.base import Span, Store, until
 from bundler.transport.connect import with_reconnect
 
 _LONGEST_PAUSE = 2.0
+_SHORT_JOB_SECONDS = 3
+_LINGER_SECONDS = 0.25
 
 OnLoss = Callable[[str], None] | None
 
@@ -24,6 +28,7 @@ def poll(
     trackers: Sequence[Tracker],
     timeout: float | None = None,
     on_loss: OnLoss = None,
+    tail: LogTail | None = None,
 ) -> Iterator[None]:
     """Yields after each look, for ever, or until it raises `TimeoutError`."""
     deadline = None if timeout is None else time.monotonic() + timeout
@@ -43,7 +48,8 @@ def poll(
         with until(deadline):
             least = max(least, poller.least_pause(now - min(t.since for t in trackers)))
         pause = max(min((now - news_at) / 20, _LONGEST_PAUSE), least)
-        time.sleep(pause if deadline is None else min(pause, deadline - now))
+        pause = pause if deadline is None else min(pause, deadline - now)
+        (tail.wait if tail else time.sleep)(pause)
 
 
 def raise_if_never_starts(trackers: Iterable[Tracker]) -> None:
@@ -76,17 +82,36 @@ class LogTail:
         """For a job that has been queued again."""
         self._drained.clear()
 
-    def read(self, on_loss: OnLoss = None) -> Iterator[bytes]:
-        tracker, record = self._tracker, self._tracker.record
-        wanted = (
-            tracker.begun - self._drained if self._task is None else tracker.begun & {self._task}
-        )
-        tasks = sorted(wanted)
-        ended = [task for task in tasks if task in tracker.verdicts]
+    def wait(self, pause: float) -> None:
+        """Pauses before the next look, which then shares a round trip with the log.
+
+        A job that may still prove short is waited for on the host, so its end is seen at once.
+        """
+        store, tracker = self._store, self._tracker
+        is_new = time.monotonic() < tracker.since + _SHORT_JOB_SECONDS
+        is_going = tracker.record.tasks == 1 and not tracker.traces_of(0).outcome
+        if not (isinstance(store, Agent) and is_new and is_going):
+            time.sleep(pause)
+            return
+        outcome = Span(tracker.record.task_file(rundir.OUTCOME), is_awaited=True)
+        with suppress(HostError), store.together():
+            store.linger(outcome, 0, _LINGER_SECONDS)
+            store.ask_ahead([*tracker.spans(), *self._spans()])
+
+    def _tasks(self) -> list[int]:
+        begun = self._tracker.begun
+        return sorted(begun - self._drained if self._task is None else begun & {self._task})
+
+    def _spans(self) -> list[Span]:
+        record = self._tracker.record
         paths = [f"{record.folder}/{rundir.LOG}"] if self._task is None else []
-        paths = list(dict.fromkeys([*paths, *map(record.log_of, tasks), *record.stdout_paths]))
+        paths += [*map(record.log_of, self._tasks()), *record.stdout_paths]
+        return [Span(p, self._offsets.get(p, 0), is_awaited=True) for p in dict.fromkeys(paths)]
+
+    def read(self, on_loss: OnLoss = None) -> Iterator[bytes]:
+        tracker, record, spans = self._tracker, self._tracker.record, self._spans()
+        ended = [task for task in self._tasks() if task in tracker.verdicts]
         closed = {f"{record.folder}/{rundir.LOG}", *map(record.log_of, ended)}
-        spans = [Span(path, self._offsets.get(path, 0), is_awaited=True) for path in paths]
         pieces = with_reconnect(lambda: self._store.read(spans), on_loss)
         for span, piece in zip(spans, pieces, strict=True):
             is_open = self._task is None and record.tasks > 1 and span.path not in closed

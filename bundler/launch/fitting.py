@@ -8,7 +8,6 @@ from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
-from bundle_runner.formats import rundir
 from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.capacity import (
@@ -29,7 +28,6 @@ from bundler.launch.planning import Round, Shipment, first_task, plan_shipment, 
 from bundler.launch.request import JobDescription, Prerequisite, Progress
 from bundler.launch.validate import cautions, check_job, dropped_options
 from bundler.transfer.send import Places
-from bundler.transport.base import Upload
 from bundler.transport.connect import with_reconnect
 
 MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
@@ -62,7 +60,7 @@ def fit_to_site(
     shipment = plan_shipment(fitted, backend.scheduler, places, round)
     progress.done("connect", job.cluster.name)
     if job.hold:
-        _keep_hold_open(job.hold, round.job_id, progress)
+        _check_hold(job.hold, progress)
     for caution in _cautions(job, backend.scheduler.capabilities, shipment):
         progress.warn(caution)
     if is_worth_checking(job.resources) and not job.hold:
@@ -128,19 +126,19 @@ def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
     )
 
 
-def _keep_hold_open(hold: Record, job_id: str, progress: Progress) -> None:
-    """Tells the hold to expect the job, so that it is not idle while the venv is made."""
+def _check_hold(hold: Record, progress: Progress) -> None:
+    """The run directory speaks for a hold that has started, and the scheduler for any other."""
     poller = poller_for(hold)
-    tracker = poller.track(hold)
+    tracker = poller.track(hold, is_fresh=True)
     with_reconnect(lambda: poller.look([tracker]), progress.doing)
+    if not tracker.traces_of(0).started:
+        poller.hurry()
+        with_reconnect(lambda: poller.look([tracker]), progress.doing)
     status, started = tracker.status, tracker.traces_of(0).started
     if status.has_ended or tracker.was_cancelled:
         how = "was idle" if status.state == "succeeded" else describe_ending(status)
         message = f"the hold {hold.id} has ended" + (f": it {how}" if status.has_ended else "")
         raise BundleError(message, "take another with `bundle hold`, or leave out --on")
-    poller.host.put(
-        [Upload.of(f"{hold.folder}/{rundir.HOLD_QUEUE}/{job_id}{rundir.EXPECTED}", b"")]
-    )
     if started is None:
         progress.doing(f"the hold {hold.id} is still in the queue, and this starts when it does")
     elif started.stops_at:

@@ -23,7 +23,7 @@ from bundler.jobs.job_records import Record, Submission
 from bundler.launch.fitting import FittedJob, never_room, pauses_for_room
 from bundler.launch.request import Progress
 from bundler.launch.staging import uploads_to
-from bundler.transport.base import ConnectionLost, DiskFull, Host, Upload
+from bundler.transport.base import ConnectionLost, Host, Upload
 from bundler.transport.connect import with_reconnect
 
 _TRIES = 4
@@ -137,11 +137,11 @@ def _submit_once(queue: JobQueue, task: Task, receipt: str, progress: Progress) 
 def _withdraw(host: Host, queue: JobQueue, record: Record, earlier: Record | None) -> None:
     """The mark also stops a job that the scheduler took while saying that it had not."""
     with suppress(HostError):
-        with suppress(DiskFull):
-            host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         host.remove([f"{record.folder}/{rundir.SECRETS}"])
         for ticket in record.tickets:
             queue.cancel(SchedulerJobId(ticket, record.id))
+    with suppress(HostError):
+        host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
     if earlier:  # It is a retry, whose results and checkpoints must stay within reach.
         job_records.save(replace(record, submitter=None))
     else:

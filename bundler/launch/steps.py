@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError
@@ -32,7 +32,7 @@ from bundler.transport.connect import with_reconnect
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:
-    request.site.connect_early()
+    request.site.connect_early(request.hold)
     inventory = take_inventory(request)
     contents = choose_contents(request, inventory, progress)
     try:
@@ -135,9 +135,13 @@ def _submit(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHa
     job_id = os.urandom(4).hex()
     with _provisioned(job, job_id, progress) as job:
         fitted = fit_to_site(job, Round(job_id), progress, known)
-        with _discarding_on_failure(fitted):
+        host, is_done = job.site.host, not tasks_to_run(fitted.job.work, known)
+        is_one_request = job.backend(fitted.record.scheduler).queue(host).submits_through_host
+        # The last writes then share a round trip with the submission.
+        sharing = host.together() if is_one_request and not is_done else nullcontext()
+        with _discarding_on_failure(fitted), sharing:
             stage(fitted, known, progress)
-            record = enqueue(fitted, progress, is_done=not tasks_to_run(fitted.job.work, known))
+            record = enqueue(fitted, progress, is_done)
     if job.cluster.retention_days:
         tidy_in_passing(job.site.host, fitted.shipment.places, job.cluster.retention_days)
     handle = JobHandle(record, origin=job.contents.provenance.origin)

@@ -12,6 +12,7 @@ from bundler.config.units import counted, show_size
 from bundler.contents.listing import Chunks, ListedFiles
 from bundler.transport.base import FileInfo, Store, Upload
 
+_WORTH_A_ROUND_TRIP = 256 << 10
 _WORTH_RESUMING = 4 << 20
 
 OnSent = Callable[[int, int], None]  # Is told the bytes sent so far, and the total.
@@ -77,7 +78,9 @@ def send_listing(
             if not missing:
                 return
 
-    store.put(uploads())
+    # A list may share the next request's round trip.
+    is_small = total < _WORTH_A_ROUND_TRIP
+    store.put([u._replace(chunks=list(u.chunks)) for u in uploads()] if is_small else uploads())
     after = f", after {show_size(resumed)} from an earlier try" if resumed else ""
     return f"{counted(count, 'file')}, {show_size(total)}{after}"
 

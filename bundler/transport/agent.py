@@ -10,6 +10,7 @@ import re
 import shlex
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ Request = tuple[Message, Iterable[bytes]]
 # on an agent that is itself waiting to be read.
 _WINDOW = 48 << 10
 _MOST_HELD = 64
+_FRESH_SECONDS = 2  # How long an answer that was asked for ahead may be used.
 _LOADER = "import sys; exec(sys.stdin.buffer.read({size}))"
 
 # `module` and the scheduler may be known only to a login shell. The script comes on standard
@@ -69,14 +71,16 @@ class Agent:
         self._stream: _Stream | None = None
         self._hello: Message = {}
         self._thread = _ThreadState()
+        self._ahead: dict[str, Message] = {}  # Replies that wait for their request to be made.
+        self._ahead_until = 0.0
         weakref.finalize(self, link.close)
 
     @property
     def has_started(self) -> bool:
         return self._stream is not None
 
-    def start_early(self) -> None:
-        """Starts the agent in the background, unless that would take a login."""
+    def start_early(self, paths: Sequence[str], spans: Sequence[Span]) -> None:
+        """Starts the agent and asks ahead, in the background, unless that would take a login."""
         open_pipe = getattr(self._link, "open_without_login", None)
         if open_pipe is None or self._stream:
             return
@@ -87,8 +91,24 @@ class Agent:
                 if not self._stream and (pipe := open_pipe(self._shell)):
                     with self._talking(pipe):
                         pass
+                    self.ask_ahead(spans, paths=paths)
 
         in_background(start)
+
+    def ask_ahead(
+        self, spans: Sequence[Span], folder: str | None = None, paths: Sequence[str] = ()
+    ) -> None:
+        """Makes one round trip for the `read`, `files_in` and `resolve` that come next.
+
+        The replies are dropped as soon as anything else is asked.
+        """
+        requests = _reads(spans)
+        requests += [({"do": "list", "folder": folder}, ())] if folder else []
+        requests += [({"do": "resolve", "paths": paths}, ())] if paths else []
+        with suppress(HostError), self._lock:  # The request itself will meet any failure again.
+            replies = self._ask_all(requests)
+            self._ahead = dict(zip(map(_key_of, requests), replies, strict=True))
+            self._ahead_until = time.monotonic() + _FRESH_SECONDS
 
     def facts(self) -> HostFacts:
         with self._talking():
@@ -99,8 +119,9 @@ class Agent:
 
     def run(self, command: Command, on_line: Callable[[str], None] | None = None) -> Reply:
         lines = []
-        with self._talking() as stream:
-            requests = self._after_held([({"do": "run", **vars(command)}, ())])
+        own: Request = ({"do": "run", **vars(command)}, ())
+        with self._after_held([own]) as requests, self._talking() as stream:
+            self._ahead = {}
             for request in requests:
                 stream.send(*request)
             for _ in requests[1:]:
@@ -132,6 +153,7 @@ class Agent:
             self._tell(list(map(request, uploads)))
         else:
             self._release_held()
+            self._ahead = {}
             self.exchange(map(request, uploads))
 
     def append(self, path: str, offset: int, data: bytes) -> None:
@@ -141,9 +163,7 @@ class Agent:
         self._tell([({"do": "linger", **span._asdict(), "lines": lines, "seconds": seconds}, ())])
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]:
-        reads = [{"do": "read", **s._asdict(), "is_first": not n} for n, s in enumerate(spans)]
-        replies = self._ask_all([(read, ()) for read in reads])
-        return [reply["data"] if reply["found"] else None for reply in replies]
+        return [reply["data"] if reply["found"] else None for reply in self._ask_all(_reads(spans))]
 
     def link(self, folder: str, files: Mapping[str, str]) -> None:
         self._tell([({"do": "link", "folder": folder, "files": files}, ())])
@@ -190,6 +210,9 @@ class Agent:
 
     @contextmanager
     def together(self) -> Iterator[None]:
+        if self._thread.held is not None:  # The outer block sends what is left.
+            yield
+            return
         self._thread.held = []
         try:
             yield
@@ -209,18 +232,32 @@ class Agent:
         if self._thread.held:
             self._ask_all([])
 
-    def _after_held(self, requests: list[Request]) -> list[Request]:
-        held = self._thread.held
-        if not held:
-            return requests
-        self._thread.held, (first, *rest) = [], [*held, *requests]
-        return [first, *((request | {"follows": True}, chunks) for request, chunks in rest)]
+    @contextmanager
+    def _after_held(self, requests: list[Request]) -> Iterator[list[Request]]:
+        """What is held stays so if the connection is lost, and goes again with the next try."""
+        held, is_lost = self._thread.held or [], False
+        following = [(request | {"follows": True}, chunks) for request, chunks in held + requests]
+        try:
+            yield [held[0], *following[1:]] if held else requests
+        except ConnectionLost:
+            is_lost = True
+            raise
+        finally:
+            if not is_lost:
+                held.clear()
 
     def _ask(self, **request: object) -> Message:
         return self._ask_all([(request, ())])[0]
 
     def _ask_all(self, requests: list[Request]) -> list[Message]:
-        replies = self.exchange(self._after_held(requests))
+        with self._lock:
+            keys = list(map(_key_of, requests)) if self._ahead else []
+            if keys and self._ahead.keys() >= set(keys) and time.monotonic() < self._ahead_until:
+                known = {key: self._ahead.pop(key) for key in set(keys)}
+                return [known[key] for key in keys]
+            self._ahead = {}
+        with self._after_held(requests) as sent:
+            replies = self.exchange(sent)
         return replies[len(replies) - len(requests) :]
 
     def exchange(self, requests: Iterable[Request]) -> list[Message]:
@@ -284,6 +321,14 @@ class Agent:
             ) from None
         self._hello = stream.receive()
         return stream
+
+
+def _reads(spans: Sequence[Span]) -> list[Request]:
+    return [({"do": "read", **s._asdict(), "is_first": not n}, ()) for n, s in enumerate(spans)]
+
+
+def _key_of(request: Request) -> str:
+    return json.dumps(request[0] | {"is_first": None})
 
 
 def moved(requests: Iterable[Request], place: Callable[[str], str]) -> Iterator[Request]:

@@ -130,7 +130,7 @@ class Store(Protocol):
         """`offset` is the file's end as far as we know."""
 
     def linger(self, span: Span, lines: int, seconds: float) -> None:
-        """Waits there until the span has that many lines, or the time is over. It is optional."""
+        """Waits there, if it can, until the span exists with that many lines or time is up."""
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]: ...
 
@@ -148,8 +148,8 @@ class Store(Protocol):
     def together(self) -> AbstractContextManager[None]:
         """Inside, `append`, `link`, `linger` and `put` of a list may wait, to share a round trip.
 
-        They go with this thread's next request, which is dropped if one of them fails. So after a
-        lost connection, the whole block must be repeated.
+        They go with this thread's next request, which is dropped if one of them fails. If the
+        block ends with an exception, those that still wait are dropped.
         """
 
 

@@ -1,7 +1,6 @@
 """The `__main__` of `runner.pyz`. Starts on Python 3.6, and moves on to a newer one."""
 
 import os
-import shutil
 import sys
 from contextlib import suppress
 
@@ -33,6 +32,8 @@ def link_unzipped(archive: str) -> None:
 
 def start() -> None:
     if sys.version_info < OLDEST:
+        import shutil
+
         for minor in range(OLDEST[1], 30):
             newer = shutil.which(f"python3.{minor}")
             if newer:

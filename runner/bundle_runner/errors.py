@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import errno
 import warnings
 from collections.abc import Iterable
@@ -63,6 +62,8 @@ def is_full_disk_text(output: str) -> bool:
 
 def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
     """A hint that names the nearest known word, if one is near."""
+    import difflib
+
     by_folded = {name.lower(): name for name in sorted(known)}
     nearest = difflib.get_close_matches(word.lower(), by_folded, n=1)
     return f"did you mean {by_folded[nearest[0]]!r}?" if nearest else otherwise

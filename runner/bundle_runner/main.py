@@ -55,7 +55,7 @@ def _dispatch(arguments: list[str]) -> int:
 
         return keep_until_input_ends(run, Path(arguments[2]))
     if arguments[0] == "shell":
-        from bundle_runner.calls.commands import open_terminal_beside
+        from bundle_runner.calls.terminal import open_terminal_beside
 
         return open_terminal_beside(replace(run, index=int(arguments[2])), arguments[3])
     from bundle_runner.calls.call import call

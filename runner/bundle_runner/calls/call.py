@@ -74,10 +74,14 @@ def _enter_project(run: Run) -> None:
 
 
 def _run_entry(run: Run) -> object:
-    if run.spec.terminal or run.spec.command:
-        from bundle_runner.calls import commands
+    if run.spec.terminal:
+        from bundle_runner.calls.terminal import open_terminal
 
-        return commands.open_terminal(run) if run.spec.terminal else commands.run_job(run)
+        return open_terminal(run)
+    if run.spec.command:
+        from bundle_runner.calls.commands import run_job
+
+        return run_job(run)
     if run.manifest.entry.command:  # It has no function to load.
         return None
     function, arguments = entry_function(run), stored_arguments(run)

@@ -1,6 +1,6 @@
 """`manifest.json`: all that can be said of a bundle without opening its other members."""
 
-from __future__ import annotations
+# Annotations are not postponed here: every job would have to compile them to read its records.
 
 import re
 from collections.abc import Iterable
@@ -335,7 +335,7 @@ class Manifest:
     def is_complete(self, with_ray: bool) -> bool:
         return self.runtime.complete and (self.runtime.ray_complete or not with_ray)
 
-    def sealed(self) -> tuple[Manifest, bytes]:
+    def sealed(self) -> tuple["Manifest", bytes]:
         """With its id, and as it is stored."""
         blank = records.encode(replace(self, id=""))
         sealed = replace(self, id=records.digest(blank))

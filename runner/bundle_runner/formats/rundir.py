@@ -4,7 +4,7 @@ A run has tasks, each of which a scheduler starts once for each attempt. A plain
 with one call. Where calls are many, a task reads them from an inbox and answers in a journal.
 """
 
-from __future__ import annotations
+# Annotations are not postponed here: every job would have to compile them to read its records.
 
 import json
 from dataclasses import field

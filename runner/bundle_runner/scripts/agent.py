@@ -166,10 +166,11 @@ class Server:
 
     def do_linger(self, lines: int, seconds: float, **span: Any) -> Reply:
         deadline = time.monotonic() + seconds
-        while self.do_read(**span).get("data", b"").count(b"\n") < lines:
-            if time.monotonic() > deadline:
+        while time.monotonic() < deadline:
+            data = self.do_read(**span).get("data")
+            if data and data.count(b"\n") >= lines:
                 break
-            time.sleep(0.0005)
+            time.sleep(seconds / 50)
         return {}
 
     def do_list(self, folder: str) -> Reply:

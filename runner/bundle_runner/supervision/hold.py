@@ -29,14 +29,16 @@ def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
     queue = run.folder / rundir.HOLD_QUEUE
     seen: set[str] = set()
     jobs: list[_HeldJob] = []
-    active_at, is_closed = time.monotonic(), False
+    active_at, expected_at, is_closed = time.monotonic(), 0.0, False
     try:
         while True:
             monitor.check()
             names = {name for name in names_in(queue) if not name.endswith(".partial")}
             for name in sorted(names - seen):
                 active_at = time.monotonic()
-                if not name.endswith(rundir.EXPECTED):
+                if name.endswith(rundir.EXPECTED):
+                    expected_at = active_at
+                else:
                     jobs += _read_submission(queue / name)
             seen |= names
             jobs = [job for job in jobs if job.advance()]
@@ -51,7 +53,9 @@ def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
                 # The laptop submits and then checks for this file, so one more pass misses no job.
                 records.publish(run.folder / rundir.CLOSED, b"")
                 is_closed = True
-            time.sleep(min(_SHORTEST_PAUSE + idle / 1000, _LONGEST_PAUSE))
+            is_expecting = time.monotonic() < expected_at + 1
+            pause = min(_SHORTEST_PAUSE + idle / 1000, _LONGEST_PAUSE)
+            time.sleep(pause / 5 if is_expecting else pause)
     except Stopped as stop:
         with suppress(OSError):
             records.publish(run.folder / rundir.CLOSED, b"")

@@ -108,7 +108,7 @@ class StopMonitor:
             if done():
                 return
             time.sleep(pause)
-            pause = min(pause * 1.2, longest_pause)
+            pause = min(pause * 1.03, longest_pause)
 
     def check(self) -> None:
         if self.signal:

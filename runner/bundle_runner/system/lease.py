@@ -6,7 +6,6 @@ A lease only saves double work: two holders at once must be harmless.
 from __future__ import annotations
 
 import os
-import platform
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -75,9 +74,9 @@ def _acquire(path: Path, on_wait: Callable[[], None]) -> None:
 
 
 def this_process() -> str:
-    return f"{platform.node()} {os.getpid()}"
+    return f"{os.uname().nodename} {os.getpid()}"
 
 
 def is_dead(holder: str) -> bool:
     host, _, pid = holder.partition(" ")
-    return host == platform.node() and pid.isdigit() and not is_alive(int(pid))
+    return host == os.uname().nodename and pid.isdigit() and not is_alive(int(pid))

@@ -96,12 +96,21 @@ def _status(stat: Path) -> list[bytes]:
 def _end_descendants() -> None:
     # A dying process hands its children to us, so this repeats until none is left.
     deadline = time.monotonic() + 10
-    while (children := _children()) and time.monotonic() < deadline:
+    while _has_children() and (children := _children()) and time.monotonic() < deadline:
         for pid in children:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, os.WNOHANG)
         time.sleep(0.01)
+
+
+def _has_children() -> bool:
+    """Reading all of /proc is slow on a busy node, and seldom needed."""
+    with suppress(ChildProcessError):
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
 
 
 def descendants() -> list[int]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _socket
 import _thread
 import collections
 import copyreg
 import functools
 import io
-import socket
 import sys
 import types
 import typing
@@ -23,7 +23,7 @@ Reducer = Callable[[Any], Any]
 
 _BOUND_TO_THIS_PROCESS = (
     (io.IOBase, "an open file"),  # A copy would reopen it, and truncate one that is being written.
-    (socket.socket, "a socket"),
+    (_socket.socket, "a socket"),
     ((_thread.LockType, type(_thread.RLock())), "a lock"),
     (types.GeneratorType, "a generator"),
 )

@@ -126,7 +126,7 @@ def _check_glibc(pins: Sequence[CondaPin]) -> None:
     newest, version = max(pins, key=lambda pin: pin.glibc), platform.libc_ver()[1]
     if version and newest.glibc > int(version.split(".")[1]):
         raise HostError(
-            f"{newest.spec} needs glibc 2.{newest.glibc}, and {platform.node()} has {version}",
+            f"{newest.spec} needs glibc 2.{newest.glibc}, and {os.uname().nodename} has {version}",
             f"build with CONDA_OVERRIDE_GLIBC={version} set, which solves for that one",
         )
 
@@ -159,7 +159,7 @@ def _failure(output: str, contents: CondaContents) -> HostError:
     # With --quiet it would hide its errors too.
     start = re.search(r"(?m)^(error|critical) ", output)
     said = quoted(output[start.start() if start else 0 :])
-    message = f"the conda environment could not be made on {platform.node()}{said}"
+    message = f"the conda environment could not be made on {os.uname().nodename}{said}"
     if is_full_disk_text(output):
         return HostError(message, NO_SPACE)
     if not contents.uploaded and "download" in said.lower():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import posixpath
 import re
 import shutil
@@ -92,7 +91,7 @@ def _build(run: Run, extension: Extension, venv: Path) -> bytes:
             built = {n.partition(".")[0] for n in archive.namelist() if _LIBRARY.fullmatch(n)}
         for module in extension.modules:
             if built.isdisjoint(module.replace(".", "/") + end for end in ("", "/__init__")):
-                message = f"the build on {platform.node()} did not make {module}"
+                message = f"the build on {os.uname().nodename} did not make {module}"
                 raise HostError(message, "check that `pip wheel .` puts it into the wheel")
         return wheel.read_bytes()
 
@@ -103,6 +102,6 @@ def _failure(extension: Extension, output: str) -> HostError:
     start = next((i for i, line in enumerate(lines) if line.startswith("Traceback (most")), None)
     said = "\n".join(lines if start is None else [*lines[:start], lines[-1]])
     what = ", ".join(extension.modules) or extension.folder
-    message = f"{what} could not be compiled on {platform.node()}{quoted(said, 15)}"
+    message = f"{what} could not be compiled on {os.uname().nodename}{quoted(said, 15)}"
     hint = "load a compiler with --module, or add a file that the build reads with --include"
     return HostError(message, NO_SPACE if is_full_disk_text(output) else hint)

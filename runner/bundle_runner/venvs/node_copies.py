@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -100,12 +99,14 @@ def _locked(folder: Path) -> Iterator[None]:
         try:
             folder.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
-            message = f"stage_env cannot use {folder.parent} on {platform.node()}: {error.strerror}"
+            message = (
+                f"stage_env cannot use {folder.parent} on {os.uname().nodename}: {error.strerror}"
+            )
             raise HostError(message, _OTHER_FOLDER) from None
         with ExitStack() as stack:
             try:
                 if folder.lstat().st_uid != os.getuid():
-                    message = f"{folder} on {platform.node()} is another user's"
+                    message = f"{folder} on {os.uname().nodename} is another user's"
                     raise HostError(message, _OTHER_FOLDER)
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
@@ -130,6 +131,6 @@ def _remove_unused(folder: Path) -> None:
 def _tar(arguments: list[str], verb: str, if_full: str) -> None:
     reply = subprocess.run(["tar", *arguments], capture_output=True, text=True, errors="replace")
     if reply.returncode:
-        message = f"the venv could not be {verb} on {platform.node()}{quoted(reply.stderr, 3)}"
+        message = f"the venv could not be {verb} on {os.uname().nodename}{quoted(reply.stderr, 3)}"
         is_full = is_full_disk_text(reply.stderr)
         raise HostError(message, if_full if is_full else "ship again with --rebuild-env")
