@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
@@ -29,15 +29,10 @@ MOST_FILES = 2_000_000
 _FORMAT = 1
 _REMEMBERED_VERSIONS = 8
 
-
-class Item(NamedTuple):
-    """A file, a link or an empty folder in a data set."""
-
-    name: str
-    kind: Literal["file", "program", "link", "folder"]
-    size: int
-    content: str  # The hashes of a file's chunks, joined; or where a link leads.
-    modified: int = 0  # The time in nanoseconds, or 0 if the job does not need it.
+# An entry of a listing, as a plain tuple since there may be millions: its name, its kind ("file",
+# "program", "link" or "folder"), its size, and its chunks' hashes or where it links to. If the job
+# needs them, files' times in nanoseconds come last.
+Row = tuple[Any, ...]
 
 
 class Totals(NamedTuple):
@@ -51,8 +46,8 @@ class Totals(NamedTuple):
 class _Memo(NamedTuple):
     """What the last build found in a data set."""
 
-    stamps: dict[str, object]  # By name. None makes the next build hash the file again.
-    hashes: dict[str, tuple[int, str]]  # By name, each file's size and content.
+    stamps: dict[str, int | str | None]  # By name. None makes the next build hash the file again.
+    rows: dict[str, Row]  # By name, and with the times.
     totals: dict[bool, Totals]  # By whether they cover the files' times.
 
 
@@ -88,46 +83,32 @@ def _from_home(path: Path) -> str:
 
 def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> Totals:
     """Stores the data set's listing under its digest. With no change, it only reads each `stat`."""
-    memo, statuses = _memo_of(path), dict(_walk(path, is_left_out))
-    stamps: dict[str, object] = {
-        name: _target_inside(path, name) if stat.S_ISLNK(status.st_mode) else stamp_of(status)
-        for name, status in statuses.items()
+    memo = _memo_of(path)
+    stamps: dict[str, int | str | None] = {
+        name: _target_inside(path, name) if stat.S_ISLNK(status.st_mode) else hash(stamp_of(status))
+        for name, status in _walk(path, is_left_out)
     }
     totals = memo.totals if stamps == memo.stamps else {}
     if with_times in totals and _listing_file(totals[with_times].digest).exists():
         return totals[with_times]
-
-    rows: list[tuple[object, ...]] = []
-    hashes, folder = {}, path if path.is_dir() else path.parent
+    rows, folder = memo.rows, path if path.is_dir() else path.parent
     mapped, in_memory = _mapped_inodes(), _memory_devices()
-    for name in sorted(statuses):
-        mode, modified = statuses[name].st_mode, 0
-        if stat.S_ISREG(mode):
-            if stamps[name] == memo.stamps.get(name):
-                hashes[name] = memo.hashes[name]
-            else:
-                status = statuses[name]
-                if status.st_ino in mapped or status.st_dev in in_memory or not is_settled(status):
-                    stamps[name] = None
-                hashes[name] = _hash(f"{folder}/{name}")
-            kind, (size, content) = "program" if mode & 0o100 else "file", hashes[name]
-            modified = statuses[name].st_mtime_ns
-        elif stat.S_ISLNK(mode):
-            kind, size, content = "link", 0, str(stamps[name])
-        elif stat.S_ISDIR(mode):
-            kind, size, content = "folder", 0, ""
-        else:
-            message = f"--data: {folder / name} is neither a file, a folder nor a link"
-            raise BundleError(message, "leave it out with --exclude")
-        row = (name, kind, size, content)
-        rows.append((*row, modified) if with_times else row)
-
-    listing = json.dumps({"format": _FORMAT, "items": rows}, separators=(",", ":")).encode()
-    digest, count = records.digest(listing), sum(row[1] != "folder" for row in rows)
-    totals[with_times] = Totals(digest, count, sum(size for size, _ in hashes.values()))
+    for name in sorted(name for name, stamp in stamps.items() if stamp != memo.stamps.get(name)):
+        if isinstance(target := stamps[name], str):
+            rows[name] = (name, "link", 0, target, 0)
+            continue
+        status = os.stat(f"{folder}/{name}")
+        if status.st_ino in mapped or status.st_dev in in_memory or not is_settled(status):
+            stamps[name] = None
+        rows[name] = _row_of(folder, name, status)
+    rows = {name: rows[name] for name in sorted(stamps)}
+    listed = [row if with_times else row[:-1] for row in rows.values()]
+    listing = json.dumps({"format": _FORMAT, "items": listed}, separators=(",", ":")).encode()
+    digest, count = records.digest(listing), sum(row[1] != "folder" for row in listed)
+    totals[with_times] = Totals(digest, count, sum(row[2] for row in listed))
     versions = list(dict.fromkeys([digest, *versions_of(path)]))[:_REMEMBERED_VERSIONS]
     records.publish(_listing_file(digest), listing)
-    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, hashes, totals)))
+    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, rows, totals)))
     records.publish(
         _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
     )
@@ -152,10 +133,10 @@ def _memory_devices() -> set[int]:
     return set()
 
 
-def listing_of(digest: str) -> list[Item] | None:
+def listing_of(digest: str) -> list[Row] | None:
     """Returns None unless this machine has seen that version."""
     with suppress(FileNotFoundError, ValueError):  # It is only a cache.
-        return [Item(*row) for row in json.loads(_listing_file(digest).read_bytes())["items"]]
+        return list(map(tuple, json.loads(_listing_file(digest).read_bytes())["items"]))
     return None
 
 
@@ -177,7 +158,7 @@ def _memo_of(path: Path) -> _Memo:
 
 
 def _memo_file(path: Path) -> Path:
-    return cache_folder("data") / f"of-{records.identify(str(path))}.pickle"
+    return cache_folder("data") / f"of-{records.identify(str(path))}.rows"
 
 
 def _walk(path: Path, is_left_out: Callable[[str], bool]) -> Iterator[tuple[str, os.stat_result]]:
@@ -218,13 +199,19 @@ def _target_inside(folder: Path, name: str) -> str:
     return os.path.relpath(target, posixpath.dirname(f"{top}/{name}"))
 
 
-def _hash(file: str) -> tuple[int, str]:
+def _row_of(folder: Path, name: str, status: os.stat_result) -> Row:
+    if stat.S_ISDIR(status.st_mode):
+        return name, "folder", 0, "", 0
+    if not stat.S_ISREG(status.st_mode):
+        message = f"--data: {folder / name} is neither a file, a folder nor a link"
+        raise BundleError(message, "leave it out with --exclude")
     size, hashes = 0, []
-    with open(file, "rb") as content:
+    with open(f"{folder}/{name}", "rb") as content:
         while chunk := content.read(CHUNK_BYTES):
             size += len(chunk)
             hashes.append(hash_of(chunk))
-    return size, "".join(hashes) or hash_of(b"")
+    kind = "program" if status.st_mode & 0o100 else "file"
+    return name, kind, size, "".join(hashes) or hash_of(b""), status.st_mtime_ns
 
 
 def _listing_file(digest: str) -> Path:

@@ -43,15 +43,11 @@ def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Itera
         if file.link and file.link.startswith(f"{folder}/"):  # Here that folder has another path.
             inside = posixpath.dirname(f"{folder}/{file.path}")
             file = file._replace(link=posixpath.relpath(file.link, inside))
-        parts = file.path.split("/")
+        path, laid = file.path, inputs.get(file.path)
         # Git rewrites the index that was sent, which must never replace the user's own.
-        is_clutter = "__pycache__" in parts or (".git" in parts and file.path in inputs)
-        if (
-            inputs.get(file.path) != file[1:3]
-            and not is_clutter
-            and file.path not in laid_out.links
-        ):
-            yield Output(f"{folder}/{file.path}", file._replace(path=prefix + file.path))
+        is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
+        if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
+            yield Output(f"{folder}/{path}", file._replace(path=prefix + path) if prefix else file)
 
 
 def default_destination(record: Record, cwd: Path) -> Path:

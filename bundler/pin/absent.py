@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import re
-import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
 from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex, Query, fetch_wheel, resolve
+from bundler.pin.resolvers import NoIndex, Query, resolve
 from bundler.scan.declared import Declaration, Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
@@ -183,13 +182,13 @@ class _Wheels:
         return {each.key: each for each in found if each.key not in declarations}
 
     def _files(self, declaration: Declaration) -> list[str]:
+        from bundler.pin.wheel_files import files_in_wheel
+
         try:
             if self._has_index and declaration.key not in self.unopened:
-                target, indexes = self.workspace.target, Indexes.of_this_machine()
                 own = self.declared.sources.for_asking([declaration.key]).get(declaration.key)
-                wheel = fetch_wheel(self._line(declaration), target, indexes, False, own)
-                with zipfile.ZipFile(wheel) as archive:
-                    return [re.sub(r"^[^/]+\.data/\w+lib/", "", n) for n in archive.namelist()]
+                names = files_in_wheel(self._line(declaration), self.workspace.target, own)
+                return [re.sub(r"^[^/]+\.data/\w+lib/", "", name) for name in names]
         except BundleError as error:
             self._has_index = not isinstance(error, NoIndex)
         self.unopened.add(declaration.key)

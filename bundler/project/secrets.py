@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -204,6 +205,7 @@ def secret_named_in(text: str, secrets: Mapping[str, str]) -> str | None:
     return next((name for value, name in secrets.items() if value in text), None)
 
 
+@functools.lru_cache(1024)  # A ship asks about each variable several times.
 def token_in(text: str) -> str | None:
     """What kind of recognised token the text holds, if any."""
     return next((what for _, what in find_tokens([text.encode(errors="replace")])), None)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +13,15 @@ from bundle_runner.formats.manifest import DataSet
 from bundle_runner.scripts import data_store
 from bundle_runner.scripts.data_store import CHUNK_BYTES, HASH_DIGITS
 from bundler.config.units import counted, show_size
-from bundler.contents.data_sets import Item, index, listing_of, versions_of
+from bundler.contents.data_sets import Row, index, listing_of, versions_of
 from bundler.project.secrets import has_credential_name
+from bundler.transfer.fetch import in_batches
 from bundler.transfer.send import OnSent, Places
 from bundler.transport.agent import Agent
 
+_NAME, _KIND, _SIZE = range(3)
 _BATCH_BYTES = 32 << 20
 _BATCH_PIECES = 5000
-_SHARED_AT_ONCE = 20_000
 
 
 class _Piece(NamedTuple):
@@ -42,14 +44,14 @@ def send_data(data: DataSet, root: Path, host: Agent, places: Places, on_sent: O
         state = host.call(data_store.look, folder, files=data.files, earlier=[])
         if state["is_whole"]:
             return f"{data.path}: nothing new"
-        items = _items(data, path)
+        rows = _rows(data, path)
         earlier = [digest for digest in versions_of(path) if digest != data.digest]
         state = host.call(data_store.look, folder, files=data.files, earlier=earlier)
         sent += _Sender(data, path, host, folder, state.get("base")).send(
-            items, state.get("sent", ()), on_sent
+            rows, state.get("sent", ()), on_sent
         )
-        large = {item.name: item.kind for item in items if item.size > CHUNK_BYTES}
-        times = {item.name: item.modified for item in items if item.modified}
+        large = {row[_NAME]: row[_KIND] for row in rows if row[_SIZE] > CHUNK_BYTES}
+        times = {row[_NAME]: row[-1] for row in rows if data.has_times and row[-1]}
         sealed = host.call(data_store.seal, folder, files=data.files, large=large, times=times)
         if sealed["is_whole"]:
             whole = f"{counted(data.files, 'file')}, {show_size(data.size)}"
@@ -58,16 +60,16 @@ def send_data(data: DataSet, root: Path, host: Agent, places: Places, on_sent: O
     raise HostError(f"{folder} does not keep the files of {data.path} that are written to it", hint)
 
 
-def _items(data: DataSet, path: Path) -> list[Item]:
+def _rows(data: DataSet, path: Path) -> list[Row]:
     if not path.exists():
         hint = "ship it from the project that it was built in"
         raise BundleError(f"the host lacks the bundle's --data, and {path} is not here", hint)
-    if (items := listing_of(data.digest)) is not None:
-        return items
+    if (rows := listing_of(data.digest)) is not None:
+        return rows
     index(path, has_credential_name, data.has_times)
-    if (items := listing_of(data.digest)) is None:
+    if (rows := listing_of(data.digest)) is None:
         raise _changed(path)
-    return items
+    return rows
 
 
 def _changed(path: Path) -> BundleError:
@@ -83,35 +85,42 @@ class _Sender:
         self._parent = path if data.is_folder else path.parent
         self._old_chunks: dict[str, tuple[str, int]] = {}
 
-    def send(self, items: Sequence[Item], done: Sequence[str], on_sent: OnSent) -> int:
+    def send(self, rows: Sequence[Row], done: Sequence[str], on_sent: OnSent) -> int:
         """Returns the bytes that had to travel. `done` are batches from an earlier try."""
-        items = self._share_with_base(items)
-        sent, passed = 0, self._data.size - sum(item.size for item in items)
+        rows = self._share_with_base(rows)
+        sent, passed = 0, self._data.size - sum(row[_SIZE] for row in rows)
+        # Batches depend on the listings alone, so every try and laptop numbers them alike.
+        batches = in_batches(_pieces(rows), lambda piece: piece.length, _BATCH_BYTES, _BATCH_PIECES)
         prefix = f"{self._base}-" if self._base else ""
-        for number, batch in enumerate(_batches(items)):
+        for number, batch in enumerate(batches):
             if f"{prefix}{number}" not in done:
                 sent += self._send_batch(f"{prefix}{number}", batch)
             passed += sum(piece.length for piece in batch)
             on_sent(passed, self._data.size)
         return sent
 
-    def _share_with_base(self, items: Sequence[Item]) -> Sequence[Item]:
-        """Has the host link the files that the base has too, and gives the other items."""
+    def _share_with_base(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Has the host link the files that the base has too, and gives the other rows."""
         listing = listing_of(self._base) if self._base else None
         if listing is None:
             self._base = None
-            return items
-        old = {item[1:]: item for item in listing if item.size}
-        same = [(i.name, old[i[1:]].name, i.size) for i in items if i[1:] in old]
-        for start in range(0, len(same), _SHARED_AT_ONCE):
-            files = same[start : start + _SHARED_AT_ONCE]
-            if self._host.call(data_store.share, self._folder, base=self._base, files=files):
-                self._base = None  # The base has been damaged.
-                return items
-        used = {name for _, name, size in same if size <= CHUNK_BYTES}
-        others = (item for item in old.values() if item.name not in used)
-        self._old_chunks = {p.digest: (p.name, p.offset) for i in others for p in _pieces(i)}
-        return [item for item in items if item[1:] not in old]
+            return rows
+        kept = {row for row in set(listing).intersection(rows) if row[_SIZE]}
+        sizes: dict[str, int] = defaultdict(int)
+        for row in kept:
+            sizes[row[_NAME].rpartition("/")[0]] += row[_SIZE]
+        new = [row for row in rows if row not in kept]
+        wanted = {row[1:] for row in new if row[_SIZE]}
+        sources = {row[1:]: row[_NAME] for row in listing if row[1:] in wanted}
+        moved = [(row[_NAME], sources[row[1:]], row[_SIZE]) for row in new if row[1:] in sources]
+        dropped = [row for row in listing if row not in kept]
+        changes = {"sizes": sizes, "dropped": [row[_NAME] for row in dropped], "moved": moved}
+        if self._host.call(data_store.share, self._folder, b"", base=self._base, **changes):
+            self._base = None  # The base has been damaged.
+            return rows
+        old = (*dropped, *sorted(row for row in kept if row[_SIZE] > CHUNK_BYTES))
+        self._old_chunks = {p.digest: (p.name, p.offset) for p in _pieces(old) if p.size}
+        return [row for row in new if row[1:] not in sources]
 
     def _send_batch(self, name: str, batch: list[_Piece]) -> int:
         sources = self._old_chunks if self._base else {}
@@ -141,25 +150,11 @@ class _Sender:
         return chunk
 
 
-def _pieces(item: Item) -> Iterator[_Piece]:
-    if item.size <= CHUNK_BYTES:
-        yield _Piece(item.name, item.kind, item.size, 0, item.size, item.content)
-        return
-    for number, offset in enumerate(range(0, item.size, CHUNK_BYTES)):
-        digest = item.content[number * HASH_DIGITS : (number + 1) * HASH_DIGITS]
-        length = min(CHUNK_BYTES, item.size - offset)
-        yield _Piece(item.name, item.kind, item.size, offset, length, digest)
-
-
-def _batches(items: Sequence[Item]) -> Iterator[list[_Piece]]:
-    """Batches depend on the listings alone, so every try and laptop numbers them alike."""
-    batch: list[_Piece] = []
-    size = 0
-    for piece in (piece for item in items for piece in _pieces(item)):
-        batch.append(piece)
-        size += piece.length
-        if size >= _BATCH_BYTES or len(batch) >= _BATCH_PIECES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _pieces(rows: Iterable[Row]) -> Iterator[_Piece]:
+    for name, kind, size, content, *_ in rows:
+        if size <= CHUNK_BYTES:
+            yield _Piece(name, kind, size, 0, size, content)
+            continue
+        for number, offset in enumerate(range(0, size, CHUNK_BYTES)):
+            digest = content[number * HASH_DIGITS : (number + 1) * HASH_DIGITS]
+            yield _Piece(name, kind, size, offset, min(CHUNK_BYTES, size - offset), digest)

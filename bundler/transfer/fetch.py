@@ -5,11 +5,12 @@ from __future__ import annotations
 import filecmp
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field
 from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records
@@ -19,6 +20,7 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Span, Store, begin
 from bundler.transport.connect import with_reconnect
 
+T = TypeVar("T")
 _LARGEST_SMALL = 4 << 20
 _BATCH_FILES = 2000
 Verdict = Literal["fetched", "current", "kept"]
@@ -65,7 +67,9 @@ def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Itera
         return [None] * len(paths)
 
     # The host reads each batch while the one before it is written here.
-    started = ((paths, begin(partial(read_small, paths))) for paths in _batches(files))
+    batches = in_batches(files, itemgetter(1), _LARGEST_SMALL, _BATCH_FILES)
+    path_lists = ([path for path, _ in batch] for batch in batches)
+    started = ((paths, begin(partial(read_small, paths))) for paths in path_lists)
     following = next(started, None)
     while following:
         paths, wait_for_contents = following
@@ -75,15 +79,18 @@ def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Itera
             yield read_file(store, Span(path)) if content is None else [content]
 
 
-def _batches(files: Sequence[tuple[str, int]]) -> Iterator[list[str]]:
-    """A large file is a batch by itself."""
-    batch: list[str] = []
+def in_batches(
+    things: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most_things: int
+) -> Iterator[list[T]]:
+    """Small things share a round trip, and a large one is a batch by itself."""
+    batch: list[T] = []
     total = 0
-    for path, size in files:
-        if batch and (total + size > _LARGEST_SMALL or len(batch) == _BATCH_FILES):
+    for thing in things:
+        size = size_of(thing)
+        if batch and (total + size > most_bytes or len(batch) == most_things):
             yield batch
             batch, total = [], 0
-        batch.append(path)
+        batch.append(thing)
         total += size
     if batch:
         yield batch
@@ -97,8 +104,10 @@ def pull(
     store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
 ) -> Iterator[tuple[str, Verdict]]:
     """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
-    memo = state_folder("pulls") / f"{owner_id}.json"
-    pulled = records.decode(Pulled, memo.read_bytes(), str(memo), 1) if memo.exists() else Pulled()
+    memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
+    # Earlier releases kept one record for all of a job's destinations.
+    stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
+    pulled = records.decode(Pulled, stored.read_bytes(), str(stored), 1) if stored else Pulled()
     wanted: list[_Fetch] = []
     links: list[_Fetch] = []
     top, is_folder = str(folder), cache(os.path.isdir)
@@ -158,8 +167,12 @@ def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
     arriving = local if is_direct else f"{os.path.dirname(local)}/.{os.urandom(6).hex()}.partial"
     descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with open(descriptor, "wb") as output:
-            output.writelines(content)
+        try:  # A file object would cost as much as writing a small file does.
+            for chunk in content:
+                while chunk:
+                    chunk = chunk[os.write(descriptor, chunk) :]
+        finally:
+            os.close(descriptor)
         if is_direct:
             return "fetched"
         if fetch.may_replace:
@@ -195,3 +208,26 @@ def _link(fetch: _Fetch) -> Verdict:
     local.unlink(missing_ok=True)
     local.symlink_to(target)
     return "fetched"
+
+
+def copy_folder(store: Store, folder: str, copy: Path) -> None:
+    """With the files' times, which tell outputs from inputs. Raises OSError.
+
+    It goes on where an earlier try was cut off.
+    """
+    copy.mkdir(parents=True, exist_ok=True)
+    missing = []
+    for file in store.files_in(folder):
+        size, modified = _stamp(file.below(copy)) or (0, None)
+        start = size if modified == file.modified and size <= file.size else 0
+        if modified != file.modified or size != file.size:
+            missing += [(file, at) for at in range(start, file.size or 1, Span("").limit)]
+    for batch in in_batches(missing, lambda piece: piece[0].size, Span("").limit, _BATCH_FILES):
+        spans = [Span(f"{folder}/{file.path}", offset) for file, offset in batch]
+        for (file, offset), data in zip(batch, store.read(spans), strict=True):
+            here = Path(file.below(copy))
+            here.parent.mkdir(parents=True, exist_ok=True)
+            with open(here, "ab" if offset else "wb") as output:
+                output.write(data or b"")
+            here.chmod(0o700 if file.is_executable else 0o600)
+            os.utime(here, ns=(file.modified, file.modified))

@@ -172,7 +172,7 @@ class Agent:
         return [file for file in self.files_and_links_in(folder) if not file.link]
 
     def files_and_links_in(self, folder: str) -> list[FileInfo]:
-        return [FileInfo(*row) for row in self._ask(do="list", folder=folder)["files"]]
+        return list(map(FileInfo._make, self._ask(do="list", folder=folder)["files"]))
 
     def read_whole(self, paths: Sequence[str], limit: int) -> list[bytes | None]:
         """Many small files in one reply. Returns None for one that must be read by itself."""

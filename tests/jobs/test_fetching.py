@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from bundle_runner.errors import HostError
-from bundler.backends.copying import copy_folder
-from bundler.transfer.fetch import pull, read_files
+from bundler.transfer.fetch import copy_folder, pull, read_files
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo
 from bundler.transport.processes import LocalLink

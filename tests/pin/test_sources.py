@@ -1,16 +1,23 @@
 """A package's own index, workspaces, and the host's own system. The indexes are on loopback."""
 
 import base64
+import hashlib
+import os
 import platform
+import re
 import subprocess
 import threading
 import zipfile
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 
+from bundler.config.machine import this_machine
+from bundler.pin.wheel_files import files_in_wheel
 from tests.support import WHEELS
 from tests.support.packages import make_wheel
 from tests.support.user import note_codes, pins
@@ -47,8 +54,19 @@ class Index(SimpleHTTPRequestHandler):
         wanted = f"Basic {base64.b64encode(f'me:{PASSWORD}'.encode()).decode()}"
         if self.server.is_locked and self.headers.get("Authorization") != wanted:
             self.send_error(401)
+        elif self.server.sends_parts and "Range" in self.headers:
+            content = Path(self.translate_path(self.path)).read_bytes()
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
+            self.end_headers()
+            self.server.sent += self.wfile.write(content[first : last + 1])
         else:
             super().do_GET()
+
+    def copyfile(self, source, output):
+        with suppress(ConnectionError):  # The client has wanted only a part.
+            self.server.sent += output.write(source.read())
 
     def log_message(self, *arguments):
         pass
@@ -62,6 +80,7 @@ def indexes(user, tmp_path, monkeypatch):
         folder = tmp_path / name
         server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Index, directory=folder))
         server.asked, server.is_locked, server.folder = [], False, folder
+        server.sends_parts, server.sent = False, 0
         server.url = f"http://127.0.0.1:{server.server_port}"
         make_wheel(
             folder / "lab", "lab", files={"lab.py": f"WHOSE = {name!r}"}, requires=["helper"]
@@ -329,3 +348,20 @@ def test_a_wheelhouse_that_bans_manylinux(user, install, index, indexes, tmp_pat
     )
     assert user.result("main:run") == "wheelhouse"
     assert "manylinux" in user.refused("run", "main:run", "--require", "extra==1.0", expect=3)
+
+
+@pytest.mark.parametrize("sends_parts", [True, False])
+def test_a_wheels_files_are_listed_from_its_end_where_the_server_allows(indexes, sends_parts):
+    private = indexes[1]
+    private.is_locked, private.sends_parts = True, sends_parts
+    files = {"inside/__init__.py": "", "inside/weights.txt": os.urandom(2_000_000).hex()}
+    wheel = make_wheel(private.folder / "large", "large", files=files)
+    size, digest = wheel.stat().st_size, hashlib.sha256(wheel.read_bytes()).hexdigest()
+    wheel.with_name("index.html").write_text(f"<a href='{wheel.name}#sha256={digest}'>it</a>")
+    url = private.url.replace("//", f"//me:{quote(PASSWORD, safe='')}@")
+    assert set(files) < set(files_in_wheel("large", this_machine(), url))
+    assert (private.sent < size / 10) is sends_parts
+    assert not indexes[0].asked
+    private.asked.clear()
+    assert set(files) < set(files_in_wheel("large", this_machine(), url))
+    assert not private.asked

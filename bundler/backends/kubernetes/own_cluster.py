@@ -14,7 +14,6 @@ from bundle_runner.errors import HostError, quoted
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundler.backends.base import Rental, tell
-from bundler.backends.copying import copy_folder
 from bundler.backends.kubernetes.kubectl import LocalCommand, find_program, run_here
 from bundler.backends.kubernetes.manifests import FILES_LABEL, JOB_LABEL
 from bundler.backends.kubernetes.pods import Object, kubectl
@@ -22,6 +21,7 @@ from bundler.backends.kubernetes.settings import KubernetesSettings, NewCluster
 from bundler.backends.rented import ask_consent
 from bundler.config.files import state_folder
 from bundler.config.units import counted
+from bundler.transfer.fetch import copy_folder
 from bundler.transport.base import Store
 
 # Classes whose volumes several nodes can write to. A venv needs links, which SMB lacks.

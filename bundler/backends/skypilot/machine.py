@@ -10,9 +10,9 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.system.lease import lease
 from bundler.backends.base import tell
-from bundler.backends.copying import copy_folder
 from bundler.backends.skypilot.scheduler import NO_MACHINE, STATE_FOLDER
 from bundler.backends.skypilot.sky import Sky
+from bundler.transfer.fetch import copy_folder
 from bundler.transport.agent import Agent, Message, Request, moved
 from bundler.transport.base import Command, ConnectionLost, Link, Pipe, Reply, Store
 from bundler.transport.processes import LocalLink

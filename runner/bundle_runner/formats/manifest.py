@@ -360,7 +360,8 @@ def parse_manifest(data: bytes) -> Manifest:
 
 
 def is_inside(path: str) -> bool:
-    return "\0" not in path and not {"", ".", ".."}.intersection(path.split("/"))
+    whole = f"/{path}/"
+    return not ("\0" in path or "//" in whole or "/./" in whole or "/../" in whole)
 
 
 def requirements_text(pins: Iterable[Pin]) -> bytes:

@@ -175,16 +175,22 @@ class Server:
 
     def do_list(self, folder: str) -> Reply:
         """Plain files, and links with their targets."""
-        files, start = [], len(os.path.join(folder, ""))
-        for parent, subfolders, names in os.walk(folder):
-            for name in names + subfolders:
-                path = parent.rstrip("/") + "/" + name
-                with suppress(FileNotFoundError):
-                    status = os.lstat(path)
-                    link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
-                    if link or stat.S_ISREG(status.st_mode):
-                        size, is_program = status.st_size, bool(status.st_mode & stat.S_IXUSR)
-                        files.append((path[start:], size, status.st_mtime_ns, is_program, link))
+        files, prefixes = [], [""]
+        for prefix in prefixes:
+            entries = []
+            with suppress(OSError):
+                entries = list(os.scandir(os.path.join(folder, prefix)))
+            for entry in entries:
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                    link = os.readlink(entry.path) if entry.is_symlink() else None
+                except FileNotFoundError:
+                    continue
+                name, mode = prefix + entry.name, status.st_mode
+                if stat.S_ISDIR(mode):
+                    prefixes.append(name + "/")
+                elif link or stat.S_ISREG(mode):
+                    files.append((name, status.st_size, status.st_mtime_ns, mode & 0o100 > 0, link))
         return {"files": sorted(files)}
 
     def do_read_whole(self, paths: List[str], limit: int) -> Reply:

@@ -8,13 +8,15 @@ to the same places, so a batch may be repeated, and two laptops may send it at o
 import hashlib
 import os
 import shutil
-from contextlib import suppress
-from typing import Any, Dict, List, Optional
+import stat
+from contextlib import contextmanager, suppress
+from typing import Any, Dict, Iterator, List, Optional
 
 FILES = "files"
 CHUNK_BYTES = 4 << 20
 HASH_DIGITS = 32
 _READY, _SENT = "READY", "sent"
+_MOST_THREADS = 4
 _MODES = {"file": 0o400, "program": 0o500}
 
 Reply = Dict[str, Any]
@@ -41,18 +43,51 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
 
 
-def share(folder: str, payload: bytes, base: str, files: List[Any]) -> Reply:
-    """Links files of the version `base`, each given by its new name, its old name and its size."""
+def share(
+    folder: str,
+    payload: bytes,
+    base: str,
+    sizes: Dict[str, int],
+    dropped: List[str],
+    moved: List[Any],
+) -> Reply:
+    """Links the files of the version `base` that this one has too, if they are not empty.
+
+    `sizes` has the bytes that each folder keeps, which are all but the `dropped` files. `moved` has
+    the new name, the old name and the size of those that change their place.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
     tree = _bytes(os.path.join(folder, FILES, ""))
     old_tree = _bytes(os.path.join(os.path.dirname(folder), base, FILES, ""))
-    for parent in {name.rpartition("/")[0] for name, _, _ in files}:
-        os.makedirs(tree + _bytes(parent), 0o700, exist_ok=True)
+    skipped = set(map(_bytes, dropped))
+
+    def link_folder(name: str) -> bool:
+        prefix = os.path.join(_bytes(name), b"")
+        os.makedirs(tree + prefix, 0o700, exist_ok=True)
+        # With open folders, the kernel does not walk two whole paths for each file.
+        with _opened(old_tree + prefix) as old, _opened(tree + prefix) as new:
+            names = (each for each in os.listdir(old_tree + prefix) if prefix + each not in skipped)
+            statuses = ((each, os.lstat(each, dir_fd=old)) for each in names)
+            files = {n: s.st_size for n, s in statuses if s.st_size and stat.S_ISREG(s.st_mode)}
+            if sum(files.values()) != sizes[name]:
+                return False
+            for each in files:
+                try:
+                    os.link(each, each, src_dir_fd=old, dst_dir_fd=new)
+                except OSError:
+                    _link_or_copy(old_tree + prefix + each, tree + prefix + each, folder)
+        return True
+
     try:
-        for name, old_name, size in files:
-            old = old_tree + _bytes(old_name)
-            if os.stat(old).st_size != size:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            if not all(pool.map(link_folder, sizes)):
                 return {"is_base_damaged": True}
-            _link_or_copy(old, tree + _bytes(name), folder)
+        for name, old_name, size in moved:
+            if os.stat(old_tree + _bytes(old_name)).st_size != size:
+                return {"is_base_damaged": True}
+            os.makedirs(os.path.dirname(tree + _bytes(name)), 0o700, exist_ok=True)
+            _link_or_copy(old_tree + _bytes(old_name), tree + _bytes(name), folder)
     except FileNotFoundError:
         return {"is_base_damaged": True}
     return {}
@@ -100,6 +135,15 @@ def seal(
     _set_folder_modes(folder, 0o500)
     open(os.path.join(folder, _READY), "w").close()
     return {"is_whole": True}
+
+
+@contextmanager
+def _opened(folder: bytes) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _read(path: bytes, offset: int, length: int) -> bytes:

@@ -1,0 +1,115 @@
+"""Lists the files of a requirement's wheel. A zip ends with that list, so its end is enough."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import ssl
+import tempfile
+import urllib.request
+import zipfile
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import records
+from bundle_runner.venvs.indexes import Indexes
+from bundler.config.files import cache_folder, read_toml
+from bundler.config.machine import Machine
+from bundler.pin.resolvers import fetch_wheel, run_tool, uv_compile, write_input
+
+_TIMEOUT_SECONDS = 60
+_LEAST_READ = 1 << 16
+
+
+def files_in_wheel(line: str, target: Machine, own_index: str | None) -> list[str]:
+    """Raises BundleError if the requirement has no wheel for the target."""
+    indexes = Indexes.of_this_machine()
+    indexes = indexes.only(own_index) if own_index and not indexes.offline else indexes
+    cached = cache_folder("wheel-files") / records.identify([line, target, indexes])
+    if not cached.exists():
+        url = Requirement(line).url or _locate(line, target, indexes)
+        try:
+            names = zipfile.ZipFile(_open(url, indexes)).namelist()
+        except (OSError, HTTPException, zipfile.BadZipFile):
+            # The server sends no parts of files, or only pip knows how to log in to it.
+            with zipfile.ZipFile(fetch_wheel(line, target, indexes, may_build=False)) as wheel:
+                names = wheel.namelist()
+        records.publish(cached, records.encode(names))
+    return list(json.loads(cached.read_bytes()))
+
+
+def _locate(line: str, target: Machine, indexes: Indexes) -> str:
+    """The address of the wheel that uv would choose."""
+    name = Requirement(line).name
+    failure, hint = f"{name} has no wheel for {target.platform}", "pin a version that has one"
+    with tempfile.TemporaryDirectory() as text:
+        # Told that the package needs nothing, uv does not open the wheel for its metadata.
+        folder, settings = Path(text), {"dependency-metadata": [{"name": name}]}
+        file, _ = write_input(folder, [line], {}, settings)
+        command = [*uv_compile(target, indexes), *indexes.uv_flags(), file, "--quiet"]
+        run_tool(
+            [*command, "--only-binary=:all:", "-o", "pylock.toml"], indexes, folder, failure, hint
+        )
+        for package in read_toml(folder / "pylock.toml").get("packages", ()):
+            for wheel in package.get("wheels", ()):
+                return str(wheel.get("url") or (folder / wheel["path"]).resolve().as_uri())
+    raise BundleError(failure, hint)
+
+
+def _open(url: str, indexes: Indexes) -> Any:
+    if url.startswith("file:"):
+        return unquote(urlsplit(url).path)
+    return io.BufferedReader(_RemoteFile(url, indexes), _LEAST_READ)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file on an HTTP server, read by range requests."""
+
+    def __init__(self, url: str, indexes: Indexes) -> None:
+        self._url, self._indexes, self._position = url, indexes, 0
+        context = ssl.create_default_context(cafile=indexes.certificate)
+        proxies = dict.fromkeys(("http", "https"), indexes.proxy) if indexes.proxy else None
+        self._opener = urllib.request.build_opener(
+            urllib.request.HTTPSHandler(context=context), urllib.request.ProxyHandler(proxies)
+        )
+        with self._get(0, 1) as reply:
+            self._size = int(reply.headers["Content-Range"].rpartition("/")[2])
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(min(len(buffer), self._size - self._position), 0)
+        if count:
+            with self._get(self._position, count) as reply:
+                count = reply.readinto(memoryview(buffer)[:count])
+        self._position += count
+        return count
+
+    def _get(self, start: int, count: int) -> Any:
+        request = urllib.request.Request(self._url)
+        request.add_header("Range", f"bytes={start}-{start + count - 1}")
+        for index in map(urlsplit, (self._indexes.url or "", *self._indexes.extra_urls)):
+            login, _, host = index.netloc.rpartition("@")
+            # The credentials go to their own index alone, and not where that redirects.
+            if login and self._url.startswith(f"{index.scheme}://{host}/"):
+                pair = f"{unquote(index.username or '')}:{unquote(index.password or '')}"
+                token = base64.b64encode(pair.encode()).decode()
+                request.add_unredirected_header("Authorization", f"Basic {token}")
+        reply = self._opener.open(request, timeout=_TIMEOUT_SECONDS)
+        if reply.status != 206:
+            reply.close()
+            raise OSError(f"{self._url} cannot be read in parts")
+        return reply
