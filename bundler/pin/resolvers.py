@@ -77,16 +77,13 @@ def run_tool(
 
 
 def write_input(
-    folder: Path,
-    requirements: Sequence[str],
-    sources: Mapping[str, str],
-    more_settings: Mapping[str, object] | None = None,
+    folder: Path, requirements: Sequence[str], sources: Mapping[str, str]
 ) -> tuple[str, dict[str, str]]:
     """Returns the file's name, and the variables that hold credentials.
 
     uv ties a package to an index only in a project, and only for its direct requirements.
     """
-    if not (sources or more_settings):
+    if not sources:
         (folder / "in.txt").write_text("\n".join(requirements), "utf-8")
         return "in.txt", {}
     import tomlkit
@@ -98,7 +95,6 @@ def write_input(
     settings = {
         "index": indexes,
         "sources": {name: {"index": labels[url]} for name, url in sources.items()},
-        **(more_settings or {}),
     }
     project = {"name": "bundle-query", "version": "0", "dependencies": [*requirements, *sources]}
     (folder / "pyproject.toml").write_text(

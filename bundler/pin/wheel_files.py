@@ -49,12 +49,11 @@ def _locate(line: str, target: Machine, indexes: Indexes) -> str:
     name = Requirement(line).name
     failure, hint = f"{name} has no wheel for {target.platform}", "pin a version that has one"
     with tempfile.TemporaryDirectory() as text:
-        # Told that the package needs nothing, uv does not open the wheel for its metadata.
-        folder, settings = Path(text), {"dependency-metadata": [{"name": name}]}
-        file, _ = write_input(folder, [line], {}, settings)
-        command = [*uv_compile(target, indexes), *indexes.uv_flags(), file, "--quiet"]
+        folder = Path(text)
+        file, _ = write_input(folder, [line], {})
+        command = [*uv_compile(target, indexes), *indexes.uv_flags(), file, "-o", "pylock.toml"]
         run_tool(
-            [*command, "--only-binary=:all:", "-o", "pylock.toml"], indexes, folder, failure, hint
+            [*command, "--no-deps", "--only-binary=:all:", "-q"], indexes, folder, failure, hint
         )
         for package in read_toml(folder / "pylock.toml").get("packages", ()):
             for wheel in package.get("wheels", ()):

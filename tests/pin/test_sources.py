@@ -64,6 +64,11 @@ class Index(SimpleHTTPRequestHandler):
         else:
             super().do_GET()
 
+    def end_headers(self):
+        if self.server.sends_parts:
+            self.send_header("Accept-Ranges", "bytes")
+        super().end_headers()
+
     def copyfile(self, source, output):
         with suppress(ConnectionError):  # The client has wanted only a part.
             self.server.sent += output.write(source.read())
