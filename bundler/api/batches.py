@@ -12,6 +12,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundler.api.calls import Function
 from bundler.config.options import check_count
+from bundler.contents.gathering import packer_for
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.history import HISTORY, order_of, submit_orders
@@ -107,7 +108,7 @@ class Batch:
             if group.options == options:
                 return group
         request = read_request(options, "bundler.batch")
-        packer = request.code_for_site.new_packer()
+        packer = packer_for(request.code_for_site)
         request = request.with_code(target=function, packer=packer)
         self.groups.append(_Group(options, request, packer))
         return self.groups[-1]

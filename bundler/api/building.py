@@ -15,7 +15,7 @@ from bundler.config.resources import Resources
 from bundler.config.units import describe_notice
 from bundler.contents.arguments import Call
 from bundler.contents.building import build_bundle
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.contents.reader import BundleFile
 from bundler.scan.entries.command_line import is_script_name
 

@@ -13,6 +13,7 @@ from typing import Any
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.contents.arguments import Call
+from bundler.contents.gathering import packer_for
 from bundler.jobs.debugging import Debugger
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.maps import EmptyMap
@@ -57,7 +58,7 @@ def submit_map(
         if rows[1:] and all(row[place] is value for row in rows)
     }
     request = read_request(options, _name(function))
-    packer = request.code_for_site.new_packer()
+    packer = packer_for(request.code_for_site)
     own = ({place: value for place, value in enumerate(row) if place not in shared} for row in rows)
     orders = [order_of(Order(call), None, packer.arguments(a, True)) for call, a in enumerate(own)]
     call = Call((), {**shared, **kwargs})
@@ -72,7 +73,7 @@ def submit_together(
     first: tuple[Function, Arguments] | None = None,
 ) -> Map[Any]:
     """One job that makes these calls in turn. Each new process of it calls `first` before them."""
-    packer = request.code_for_site.new_packer()
+    packer = packer_for(request.code_for_site)
 
     def pack(number: int, function: Function, arguments: Arguments) -> bytes:
         return order_of(Order(number), *packer.call(function, arguments))

@@ -1,10 +1,11 @@
-"""Staying with a job: its progress, its output, its ending, and what a signal then means."""
+"""Staying with a job: each step of its submission, its output, and what a signal then means."""
 
 from __future__ import annotations
 
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import click
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUNNER
+from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
     MOST_LISTED,
@@ -22,16 +24,20 @@ from bundler.cli.job_views import (
     describe_usage,
     report_job,
 )
-from bundler.cli.steps import StepPrinter
 from bundler.config.units import counted, show_size
+from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record
 from bundler.jobs.outputs import default_destination, list_outputs
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
+from bundler.launch.request import Progress
 from bundler.transfer.fetch import Output, pull
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Span
+
+_NOTICEABLE_BYTES = 4 << 20
 
 
 class Interrupt(KeyboardInterrupt):
@@ -220,3 +226,46 @@ def _fetch_notebook(job: JobHandle, executed: list[Output]) -> None:
             console.labelled("note", f"{os.path.relpath(path)} differs here, and stays; {hint}")
         else:
             console.step("fetched", os.path.relpath(path))
+
+
+class StepPrinter(Progress):
+    """Prints each step of a submission, and keeps the job's record once it is queued."""
+
+    def __init__(self) -> None:
+        self.record: Record | None = None
+        self._since = time.monotonic()
+
+    def restarted(self) -> StepPrinter:
+        self._since = time.monotonic()
+        return self
+
+    def built(self, contents: Contents) -> None:
+        manifest = contents.manifest
+        size = sum(member.size for member in manifest.files)
+        console.announce(manifest, size, time.monotonic() - self._since)
+        self.restarted()
+
+    def done(self, phase: str, text: str) -> None:
+        console.step(phase, text, time.monotonic() - self._since)
+        self.restarted()
+
+    def doing(self, text: str) -> None:
+        console.step("…", text)
+
+    def sending(self, sent: int, total: int) -> None:
+        if sys.stderr.isatty() and total > _NOTICEABLE_BYTES:
+            line = f"{'upload':>9}  {show_size(sent)} of {show_size(total)}" if sent < total else ""
+            click.echo(f"\r\033[K{line}", nl=False, err=True)
+
+    def warn(self, text: str) -> None:
+        console.labelled("warning", text)
+
+    def cached(self, text: str) -> None:
+        self.done("cached", text)
+
+    def queued(self, record: Record) -> None:
+        self.record = record
+        label = backend_named(record.scheduler, record.address).scheduler.capabilities.id_label
+        known_as = f" ({label} job {', '.join(record.tickets)})" if label else ""
+        known_as = f" (in the hold {record.resources.on})" if record.resources.on else known_as
+        self.done("submit", f"job {record.id}{known_as}")

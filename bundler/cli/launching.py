@@ -12,7 +12,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Plan
 from bundler.cli import console
-from bundler.cli.attach import stay_with
+from bundler.cli.attach import StepPrinter, stay_with
 from bundler.cli.bundle_names import job_named, open_bundle
 from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
@@ -23,19 +23,16 @@ from bundler.cli.recipes import (
     target_and_words,
     with_data_offered,
 )
-from bundler.cli.steps import StepPrinter
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources, as_flags
 from bundler.contents.arguments import bind, keys_of, misfit
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
-from bundler.launch.describing import read_prerequisites
 from bundler.launch.request import Request, Terminal, cluster_of_hold
-from bundler.launch.steps import dry_run, launch
 from bundler.launch.variables import refuse_secret_settings
 from bundler.project.inventory import ignore_spec
 from bundler.scan.entries.command_line import is_script_name
@@ -80,13 +77,14 @@ def launch_typed(
         Code(project, typed.content, is_called=not typed.instead),
         resources,
         work,
-        read_prerequisites(vars(how)),
         terminal=Terminal(
             is_attached=not (how.detach or work.terminal),
             passes_input=has_streams,
             shows_output=has_streams and not (how.detach or how.as_json),
         ),
     )
+    if not how.dry_run:  # The session then starts while the scanner is imported.
+        request.site.connect_early(request.hold)
     if earlier:
         if not typed.instead:
             _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
@@ -123,6 +121,10 @@ def _start(
     how: LaunchFlags,
     then: Callable[[JobHandle], int] | None,
 ) -> int:
+    from bundler.launch.describing import read_prerequisites
+    from bundler.launch.steps import dry_run, launch
+
+    request = replace(request, after=read_prerequisites(vars(how)))
     if how.dry_run:
         _show_plan(request, dry_run(request, printer), how.as_json)
         return 0

@@ -20,7 +20,7 @@ from bundler.cli import console
 from bundler.cli.options import ArgumentFlags
 from bundler.config.files import state_folder
 from bundler.config.project import Content, Project
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.scan.entries.command_line import is_script_name, missing_script
 from bundler.scan.findings import TooMuchData
 from bundler.scan.modules.environment import Environment

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundler.config.project import Project
-from bundler.contents.gathering import Code, ForJob, gather_contents
+from bundler.contents.code import Code, ForJob
+from bundler.contents.gathering import gather_contents
 from bundler.contents.listing import Contents
 from bundler.contents.reader import BundleFile
 from bundler.contents.writer import GZIP_HEADER, write_bundle

@@ -8,8 +8,8 @@ import os
 import pickle
 import subprocess
 import zipfile
-from collections.abc import Callable, Iterator
-from dataclasses import field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,11 +28,10 @@ from bundle_runner.formats.manifest import (
     Manifest,
     requirements_text,
 )
-from bundle_runner.frozen import frozen
-from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
-from bundler.contents.arguments import Call, bind, misfit, spelled_out
+from bundler.contents.arguments import bind, misfit, spelled_out
+from bundler.contents.code import Code, ForJob
 from bundler.contents.listing import Contents, GitState, Payload, Provenance, reporting_disk_errors
 from bundler.contents.manifests import manifest_of
 from bundler.pin.conda import OtherPython
@@ -41,7 +40,7 @@ from bundler.project.inventory import Inventory, is_settled, stamp_of
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
-from bundler.scan.modules.environment import Environment, running_environment
+from bundler.scan.modules.environment import running_environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
 from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
@@ -60,50 +59,8 @@ _PLACES = {
 }
 
 
-@frozen
-class Code:
-    """What is to be bundled, and from which project and environment."""
-
-    project: Project
-    content: Content = field(default_factory=Content)
-    target: str | Callable[..., object] | None = None  # None where there is no one function.
-    call: Call = field(default_factory=Call)
-    # These run among the bundle's files. With no `target`, the first is the bundle's entry.
-    commands: tuple[tuple[str, ...], ...] = ()
-    environment: Environment | None = None  # By default, that of this interpreter.
-    packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
-    is_called: bool = True  # False if the job runs something else among the target's files.
-    unapplied: tuple[str, ...] = ()  # Options of the function's decorator that are ignored.
-
-    @property
-    def is_whole_call(self) -> bool:
-        return self.is_called and not self.packer
-
-    def open_workspace(self, inventory: Inventory | None = None) -> Workspace:
-        target = (
-            parse_target(self.target, self.project.cwd) if isinstance(self.target, str) else None
-        )
-        roots = [target.root] if target and target.root else []
-        content = self.content.over(self.project.content)
-        environment = self.environment or running_environment()
-        return open_workspace(self.project, environment, content, roots, inventory)
-
-    def new_packer(self) -> Packer:
-        return _new_packer(self.open_workspace())
-
-
-@frozen
-class ForJob:
-    """What a build knows of the job that it is for. A bundle that is kept as a file has none."""
-
-    resources: Resources = field(default_factory=Resources)
-    has_inputs: bool = False  # The job gets an earlier job's files.
-    # The host's glibc takes a login, so it is looked up only when pins must be resolved.
-    host_glibc: Callable[[], int | None] = lambda: None
-
-
 def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None = None) -> Contents:
-    workspace = code.open_workspace(inventory)
+    workspace = workspace_for(code, inventory)
     workspace = replace(workspace, host_glibc=job.host_glibc) if job else workspace
     try:
         with reporting_disk_errors():
@@ -115,6 +72,18 @@ def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None 
         return gather_contents(replace(code, content=content), job, inventory)
     finally:
         workspace.parser.save()
+
+
+def workspace_for(code: Code, inventory: Inventory | None = None) -> Workspace:
+    project = code.project
+    target = parse_target(code.target, project.cwd) if isinstance(code.target, str) else None
+    roots = [target.root] if target and target.root else []
+    content, environment = code.content.over(project.content), code.environment
+    return open_workspace(project, environment or running_environment(), content, roots, inventory)
+
+
+def packer_for(code: Code) -> Packer:
+    return _new_packer(workspace_for(code))
 
 
 def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:

@@ -12,7 +12,7 @@ from bundler.backends.capacity import refuse_impossible
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.contents.building import build_bundle
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.status import job_error

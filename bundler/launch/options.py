@@ -12,7 +12,7 @@ from bundle_runner.frozen import frozen
 from bundler.config.clusters import LOCAL, Cluster, default_cluster, find_cluster
 from bundler.config.project import Content, Project, read_table
 from bundler.config.resources import Resources, read_resources
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
 from bundler.launch.describing import read_prerequisites

@@ -18,7 +18,7 @@ from bundler.config.clusters import Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, as_flags, with_signal_read
 from bundler.config.units import describe_notice
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.contents.listing import Contents
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Work

@@ -16,7 +16,7 @@ from bundler.config.files import state_folder
 from bundler.config.project import Project
 from bundler.config.resources import Resources, as_flags
 from bundler.config.units import show_time
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
 from bundler.jobs.poller import poller_for

@@ -12,7 +12,8 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.backends.base import Rental
 from bundler.backends.scheduler import Plan, QueueFull
-from bundler.contents.gathering import ForJob, gather_contents
+from bundler.contents.code import ForJob
+from bundler.contents.gathering import gather_contents
 from bundler.contents.listing import Contents
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle

@@ -12,7 +12,7 @@ from bundle_runner.venvs.report import CannotRun
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.contents.reader import BundleFile
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Work

@@ -16,6 +16,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.journal import Order
 from bundle_runner.wrappers.hydra_jobs import HydraTask
 from bundle_runner.wrappers.points import leaves
+from bundler.contents.gathering import packer_for
 from bundler.jobs import outputs
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
@@ -43,7 +44,7 @@ def launch(
         raise BundleError(f"hydra.sweep.dir is {folder}, which would not come back", hint)
     folder.mkdir(parents=True, exist_ok=True)
     request = read_request(options, "hydra.launcher")
-    packer, packed, configs = request.code_for_site.new_packer(), [], []
+    packer, packed, configs = packer_for(request.code_for_site), [], []
     for call, words in enumerate(overrides):
         configs.append(own := context.config_loader.load_sweep_config(config, list(words)))
         with open_dict(own):

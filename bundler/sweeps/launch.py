@@ -24,6 +24,7 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.contents.arguments import misfit
+from bundler.contents.gathering import packer_for
 from bundler.contents.listing import Contents
 from bundler.jobs.job_records import Work
 from bundler.launch.history import order_of, submit_orders
@@ -81,7 +82,7 @@ class SweepLaunch:
         else:
             self.points = [_resolve_command(each, workspace) for each in self.points]
         self._bundles: dict[str, Contents] = {}
-        self._packer = self._request.code_for_site.new_packer()
+        self._packer = packer_for(self._request.code_for_site)
 
     def hours(self, chosen: Sequence[PlannedPoint]) -> str:
         """Describes the CPU and GPU hours that are used if every point runs to its time limit."""

@@ -73,6 +73,7 @@ class Agent:
         self._thread = _ThreadState()
         self._ahead: dict[str, Message] = {}  # Replies that wait for their request to be made.
         self._ahead_until = 0.0
+        self._has_tried_early = False
         weakref.finalize(self, link.close)
 
     @property
@@ -82,33 +83,31 @@ class Agent:
     def start_early(self, paths: Sequence[str], spans: Sequence[Span]) -> None:
         """Starts the agent and asks ahead, in the background, unless that would take a login."""
         open_pipe = getattr(self._link, "open_without_login", None)
-        if open_pipe is None or self._stream:
+        if open_pipe is None or self._stream or self._has_tried_early:
             return
+        self._has_tried_early = True
+        requests = [*_reads(spans), ({"do": "resolve", "paths": paths}, ())]
 
         def start() -> None:
             # The first request meets any failure again, and reports it.
             with self._lock, suppress(BundleError, OSError):
                 if not self._stream and (pipe := open_pipe(self._shell)):
-                    with self._talking(pipe):
-                        pass
-                    self.ask_ahead(spans, paths=paths)
+                    with self._talking(pipe, requests) as stream:
+                        replies = [stream.receive() for _ in requests]
+                    self._keep(requests, list(map(self._checked, replies)))
 
         in_background(start)
 
-    def ask_ahead(
-        self, spans: Sequence[Span], folder: str | None = None, paths: Sequence[str] = ()
-    ) -> None:
-        """Makes one round trip for the `read`, `files_in` and `resolve` that come next.
+    def ask_ahead(self, spans: Sequence[Span], folder: str | None = None) -> None:
+        """Makes one round trip for the calls of `read` and `files_in` that come next."""
+        requests = _reads(spans) + ([({"do": "list", "folder": folder}, ())] if folder else [])
+        with suppress(HostError), self._lock:  # Those calls will meet any failure again.
+            self._keep(requests, self._ask_all(requests))
 
-        The replies are dropped as soon as anything else is asked.
-        """
-        requests = _reads(spans)
-        requests += [({"do": "list", "folder": folder}, ())] if folder else []
-        requests += [({"do": "resolve", "paths": paths}, ())] if paths else []
-        with suppress(HostError), self._lock:  # The request itself will meet any failure again.
-            replies = self._ask_all(requests)
-            self._ahead = dict(zip(map(_key_of, requests), replies, strict=True))
-            self._ahead_until = time.monotonic() + _FRESH_SECONDS
+    def _keep(self, requests: list[Request], replies: list[Message]) -> None:
+        """The replies are dropped as soon as anything else is asked."""
+        self._ahead = dict(zip(map(_key_of, requests), replies, strict=True))
+        self._ahead_until = time.monotonic() + _FRESH_SECONDS
 
     def facts(self) -> HostFacts:
         with self._talking():
@@ -284,10 +283,12 @@ class Agent:
         raise HostError(message, "check the cluster's `root` setting")
 
     @contextmanager
-    def _talking(self, pipe: Pipe | None = None) -> Iterator[_Stream]:
+    def _talking(
+        self, pipe: Pipe | None = None, first: Sequence[Request] = ()
+    ) -> Iterator[_Stream]:
         with self._lock:
             try:
-                yield self._stream or self._start(pipe or self._link.open(self._shell))
+                yield self._stream or self._start(pipe or self._link.open(self._shell), first)
             except BaseException as error:
                 # Half a message may be in the pipe. The next request starts a new agent, which
                 # needs no new login.
@@ -301,7 +302,8 @@ class Agent:
                     raise ConnectionLost(error.message, error.hint) from None
                 raise
 
-    def _start(self, pipe: Pipe) -> _Stream:
+    def _start(self, pipe: Pipe, first: Sequence[Request]) -> _Stream:
+        """The `first` requests are sent without waiting for the greeting."""
         source = Path(server.__file__).read_bytes()
         loader = shlex.quote(_LOADER.format(size=len(source)))
         choices = [shlex.quote(self._python)] if self._python else []
@@ -310,6 +312,8 @@ class Agent:
         self._stream = stream = _Stream(pipe)
         try:
             stream.pipe.write(script.encode() + source)
+            for request in first:
+                stream.send(*request)
             while stream.line() != server.GREETING:  # A banner, or a chatty .bashrc.
                 pass
         except (EOFError, ConnectionError):
@@ -319,7 +323,7 @@ class Agent:
                 f"could not start Python on {self._name}{quoted(stream.pipe.complaints())}",
                 "a login shell there must find python3; or give its path as the cluster's `python`",
             ) from None
-        self._hello = stream.receive()
+        self._hello = json.loads(stream.line())
         return stream
 
 

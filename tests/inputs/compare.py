@@ -26,7 +26,7 @@ from bundle_runner.supervision.workspace import lay_out, open_home
 from bundler.config.clusters import Cluster
 from bundler.config.project import Project
 from bundler.contents.building import build_bundle
-from bundler.contents.gathering import Code
+from bundler.contents.code import Code
 from bundler.jobs.site import Site
 from bundler.launch.describing import describe_job
 from bundler.launch.planning import PLACEHOLDERS, Round, plan_shipment

@@ -9,7 +9,8 @@ from bundler.backends.base import Credentials
 from bundler.backends.registry import connect
 from bundler.config.clusters import Address
 from bundler.config.project import Project
-from bundler.contents.gathering import Code, ForJob, gather_contents
+from bundler.contents.code import Code, ForJob
+from bundler.contents.gathering import gather_contents
 from bundler.launch.request import Progress
 from bundler.transfer.send import Places, send_listing
 from bundler.transport.base import Upload

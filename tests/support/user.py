@@ -18,7 +18,8 @@ from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Content, Project
 from bundler.contents.arguments import Call
 from bundler.contents.building import build_bundle
-from bundler.contents.gathering import Code, ForJob, gather_contents
+from bundler.contents.code import Code, ForJob
+from bundler.contents.gathering import gather_contents
 from bundler.jobs.site import Site
 from bundler.launch.describing import describe_job
 from bundler.launch.request import Request

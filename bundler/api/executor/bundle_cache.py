@@ -11,6 +11,7 @@ from typing import Any
 from bundle_runner.frozen import frozen
 from bundler.api.executor.futures import Future, Need, PendingCall
 from bundler.config.resources import Resources
+from bundler.contents.gathering import packer_for
 from bundler.contents.reader import BundleFile
 from bundler.contents.writer import write_bundle
 from bundler.jobs.job import Job, handle_of
@@ -46,7 +47,7 @@ class BundleCache:
     def __init__(
         self, request: Request, initializer: tuple[Function, tuple[object, ...]] | None
     ) -> None:
-        self._request, self._packer = request, request.code_for_site.new_packer()
+        self._request, self._packer = request, packer_for(request.code_for_site)
         self._lock = threading.Lock()
         self._functions: dict[Function, _CachedFunction] = {}
         self._bindings: dict[str, Binding] = {}

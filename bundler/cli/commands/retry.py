@@ -6,11 +6,10 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.attach import stay_with
+from bundler.cli.attach import StepPrinter, stay_with
 from bundler.cli.job_lists import jobs_from
 from bundler.cli.job_views import job_document
 from bundler.cli.options import GroupedHelp, detach_flag, resource_options
-from bundler.cli.steps import StepPrinter
 from bundler.cli.sweep_views import ResultFormat, show_results
 from bundler.config.project import Project
 from bundler.config.resources import Resources

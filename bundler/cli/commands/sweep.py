@@ -10,8 +10,8 @@ from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.calls.result_view import view_of
 from bundle_runner.errors import BundleError
 from bundler.cli import console
+from bundler.cli.attach import StepPrinter
 from bundler.cli.options import cluster_option
-from bundler.cli.steps import StepPrinter
 from bundler.cli.sweep_views import ResultFormat, show_result
 from bundler.config.project import Project
 from bundler.config.units import counted

@@ -11,7 +11,8 @@ from bundler.cli.recipes import Recipe, target_and_words
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted, parse_time, printable
-from bundler.contents.gathering import ForJob, gather_contents
+from bundler.contents.code import ForJob
+from bundler.contents.gathering import gather_contents, workspace_for
 from bundler.scan.modules.environment import project_environment
 from bundler.trace.comparing import Missed, missed_by, run_traced, write_settings
 
@@ -48,7 +49,7 @@ def trace(
     # Built first, since what the run writes is no input.
     code = recipe.code(project_environment(project))
     bundle = gather_contents(code, ForJob(Resources(workdir=str(project.cwd))))
-    workspace = code.open_workspace()
+    workspace = workspace_for(code)
     usage = run_traced(bundle, workspace, seconds)
     missed = missed_by(bundle.manifest, usage, workspace)
     ending = (

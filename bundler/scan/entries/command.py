@@ -18,7 +18,7 @@ from bundler.config.resources import Resources
 from bundler.project.secrets import has_credential_name
 from bundler.project.variables import settings_here
 from bundler.scan.declared import Declared
-from bundler.scan.entries.command_line import SCRIPT_SUFFIXES
+from bundler.scan.entries.command_line import PYTHON, SCRIPT_SUFFIXES
 from bundler.scan.entries.command_needs import (
     CommandNeeds,
     ProgramArgument,
@@ -31,7 +31,6 @@ from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import (
     ANCHOR,
     ASSIGNMENT,
-    PYTHON,
     READ,
     SHELLS,
     SOURCED,

@@ -7,15 +7,18 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
 from bundle_runner.lazy import regex
 from bundler.project.secrets import looks_secret, secret_named_in, secret_values, token_in
-from bundler.scan.entries.programs import PYTHON
-from bundler.scan.workspace import Workspace
 
+if TYPE_CHECKING:
+    from bundler.scan.workspace import Workspace
+
+PYTHON = regex(r"python(3(\.\d+)?)?")
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
 # `--key value` or `key=value`. The value is no option, and no variable for the shell to fill in.
 _OPTION_WITH_VALUE = regex(r"""(--[\w.-]+(?= )|[\w.-]+(?==))[ =]["']?([^\s"'$-][^\s"']*)""")

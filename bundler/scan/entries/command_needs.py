@@ -16,9 +16,8 @@ from bundle_runner.calls import env_runners
 from bundle_runner.formats.manifest import PROGRAMS
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.scan.declared import Declared
-from bundler.scan.entries.command_line import missing_script
+from bundler.scan.entries.command_line import PYTHON, missing_script
 from bundler.scan.entries.programs import (
-    PYTHON,
     SHELLS,
     InlineCode,
     Invocation,

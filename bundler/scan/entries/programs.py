@@ -22,7 +22,6 @@ from bundler.scan.units import Unit
 ANCHOR = "\3"
 # Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
 WRITTEN, READ, SOURCED = ">", "<", "source"
-PYTHON = regex(r"python(3(\.\d+)?)?")
 SHELLS = ("bash", "sh", "dash", "zsh")
 ASSIGNMENT = regex(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 

@@ -1,0 +1,46 @@
+"""What is to be bundled. Saying so does not import the scanner, so a login can start first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import TYPE_CHECKING
+
+from bundle_runner.frozen import frozen
+from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
+from bundler.contents.arguments import Call
+from bundler.scan.modules.environment import Environment
+
+if TYPE_CHECKING:
+    from bundler.serialize.packing import Packer
+
+
+@frozen
+class Code:
+    """What is to be bundled, and from which project and environment."""
+
+    project: Project
+    content: Content = field(default_factory=Content)
+    target: str | Callable[..., object] | None = None  # None where there is no one function.
+    call: Call = field(default_factory=Call)
+    # These run among the bundle's files. With no `target`, the first is the bundle's entry.
+    commands: tuple[tuple[str, ...], ...] = ()
+    environment: Environment | None = None  # By default, that of this interpreter.
+    packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
+    is_called: bool = True  # False if the job runs something else among the target's files.
+    unapplied: tuple[str, ...] = ()  # Options of the function's decorator that are ignored.
+
+    @property
+    def is_whole_call(self) -> bool:
+        return self.is_called and not self.packer
+
+
+@frozen
+class ForJob:
+    """What a build knows of the job that it is for. A bundle that is kept as a file has none."""
+
+    resources: Resources = field(default_factory=Resources)
+    has_inputs: bool = False  # The job gets an earlier job's files.
+    # The host's glibc takes a login, so it is looked up only when pins must be resolved.
+    host_glibc: Callable[[], int | None] = lambda: None
