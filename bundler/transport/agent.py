@@ -220,7 +220,7 @@ class Agent:
             self._thread.held = None
 
     def _tell(self, requests: list[Request]) -> None:
-        held = self._thread.held
+        held, self._ahead = self._thread.held, {}
         # `run` sends what is held before it reads a reply, so their replies must fit in a pipe.
         if held is not None and len(held) + len(requests) <= _MOST_HELD:
             held += requests

@@ -1,10 +1,12 @@
 """A host's listing decides which files come back, but never where they are written."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 
 from bundle_runner.errors import HostError
+from bundler.config.files import state_folder
 from bundler.transfer.fetch import copy_folder, pull, read_files
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo
@@ -42,3 +44,14 @@ def test_files_of_any_sizes_arrive_in_order_across_batches(tmp_path, monkeypatch
     listed.append((f"{tmp_path}/9", 1))
     host = Agent("here", LocalLink(), None, is_local=True)
     assert [b"".join(chunks) for chunks in read_files(host, listed)] == contents
+
+
+def test_a_file_that_an_earlier_release_fetched_is_still_ours_to_replace(tmp_path, monkeypatch):
+    monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "home"))
+    local = tmp_path / "out"
+    local.write_text("old")
+    stored = {"format": 1, "files": {str(local): [3, 1, 3, local.stat().st_mtime_ns]}}
+    (state_folder("pulls") / "ab.json").write_text(json.dumps(stored))
+    store, file = SimpleNamespace(read=lambda _: [b"new"]), FileInfo("out", size=3, modified=2)
+    fetched = pull(store, "ab", [("/run/out", file)], tmp_path, force=False)
+    assert (list(fetched), local.read_text()) == ([(str(local), "fetched")], "new")
