@@ -108,12 +108,10 @@ def main() -> None:
 
 
 def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
-
     console.labelled("warning", str(message))
 
 
 def _fail(error: BundleError) -> int:
-
     console.error(error)
     if "--json" in itertools.takewhile("--".__ne__, sys.argv):  # After that, it is the command's.
         console.answer_json({"error": console.error_fields(error)})

@@ -133,8 +133,9 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     if usage := describe_usage(status):
         console.step("used", usage)
     if isinstance(job.host, Agent) and job.record.tasks == 1:
-        files = (Span(job.record.task_file(name)) for name in (rundir.INPUTS, rundir.RESULT_VIEW))
-        job.host.ask_ahead(list(files), job.record.task_file(rundir.WORK))
+        files = [Span(job.record.task_file(name)) for name in (rundir.INPUTS, rundir.RESULT_VIEW)]
+        with suppress(ConnectionLost):  # The calls below connect again.
+            job.host.ask_ahead(files, job.record.task_file(rundir.WORK))
     show_outputs(job)
     if job.call is None and not job.record.work.calls:
         status = with_fix(job.host, job.record, 0, status)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from itertools import islice
 
-from bundle_runner.errors import HostError, JobError
+from bundle_runner.errors import JobError
 from bundle_runner.formats import rundir
 from bundler.jobs.poller import Poller
 from bundler.jobs.tracker import Tracker
@@ -48,8 +48,10 @@ def poll(
         with until(deadline):
             least = max(least, poller.least_pause(now - min(t.since for t in trackers)))
         pause = max(min((now - news_at) / 20, _LONGEST_PAUSE), least)
-        pause = pause if deadline is None else min(pause, deadline - now)
-        (tail.wait if tail else time.sleep)(pause)
+        if tail and deadline is None:
+            with_reconnect(partial(tail.wait, pause), on_loss)
+        else:
+            time.sleep(pause if deadline is None else min(pause, deadline - now))
 
 
 def raise_if_never_starts(trackers: Iterable[Tracker]) -> None:
@@ -94,7 +96,7 @@ class LogTail:
             time.sleep(pause)
             return
         outcome = Span(tracker.record.task_file(rundir.OUTCOME), is_awaited=True)
-        with suppress(HostError), store.together():
+        with store.together():
             store.linger(outcome, 0, _LINGER_SECONDS)
             store.ask_ahead([*tracker.spans(), *self._spans()])
 

@@ -127,13 +127,9 @@ def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
 
 
 def _check_hold(hold: Record, progress: Progress) -> None:
-    """The run directory speaks for a hold that has started, and the scheduler for any other."""
     poller = poller_for(hold)
-    tracker = poller.track(hold, is_fresh=True)
+    tracker = poller.track(hold)
     with_reconnect(lambda: poller.look([tracker]), progress.doing)
-    if not tracker.traces_of(0).started:
-        poller.hurry()
-        with_reconnect(lambda: poller.look([tracker]), progress.doing)
     status, started = tracker.status, tracker.traces_of(0).started
     if status.has_ended or tracker.was_cancelled:
         how = "was idle" if status.state == "succeeded" else describe_ending(status)

@@ -101,8 +101,13 @@ class Agent:
     def ask_ahead(self, spans: Sequence[Span], folder: str | None = None) -> None:
         """Makes one round trip for the calls of `read` and `files_in` that come next."""
         requests = _reads(spans) + ([({"do": "list", "folder": folder}, ())] if folder else [])
-        with suppress(HostError), self._lock:  # Those calls will meet any failure again.
-            self._keep(requests, self._ask_all(requests))
+        try:
+            with self._lock:
+                self._keep(requests, self._ask_all(requests))
+        except ConnectionLost:
+            raise
+        except HostError:
+            pass  # Those calls will meet the same failure, and report it.
 
     def _keep(self, requests: list[Request], replies: list[Message]) -> None:
         """The replies are dropped as soon as anything else is asked."""

@@ -88,7 +88,8 @@ def _open_on_kept_login(path: str, command: str) -> Pipe | None:
 def _socket_path(address: Address) -> str:
     """It changes with any setting that could lead to another host or account."""
     settings = replace(read_settings(address), agent_socket=None)
-    home = (socket.gethostname(), state_folder("ssh"))  # Several machines may mount one folder.
+    # Several machines may mount one folder.
+    home = (socket.gethostname(), state_folder("ssh").resolve())
     identity = repr((_PROTOCOL, home, address.ssh_config, settings))
     return os.path.join(socket_folder(), hashlib.sha256(identity.encode()).hexdigest()[:32])
 
