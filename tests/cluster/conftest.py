@@ -211,9 +211,17 @@ def laptop_venv(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="session")
+def shared_logins(tmp_path_factory):
+    return tmp_path_factory.mktemp("logins")
+
+
 @pytest.fixture
-def laptop(lab, laptop_venv, user, monkeypatch):
+def laptop(request, lab, laptop_venv, shared_logins, user, tmp_path, monkeypatch):
     """A user on the lab's laptop, from which only the cluster can be reached."""
+    if not request.node.get_closest_marker("own_login"):
+        (tmp_path / "home/state").mkdir(0o700, parents=True)
+        (tmp_path / "home/state/ssh").symlink_to(shared_logins)
     monkeypatch.setenv("VIRTUAL_ENV", str(laptop_venv))
     monkeypatch.setenv("PIP_FIND_LINKS", str(lab.wheels))
     user.prefix = lab.command("on", "laptop")

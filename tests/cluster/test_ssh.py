@@ -13,6 +13,8 @@ from bundler.config.clusters import Address
 from bundler.transport.ssh.settings import read_settings
 from tests.support.user import eventually, read_until
 
+pytestmark = pytest.mark.own_login
+
 
 @pytest.fixture
 def ssh_config(lab, laptop, tmp_path):

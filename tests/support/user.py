@@ -63,8 +63,9 @@ class User:
 
     def execute(self, argv, expect=0, env=None):
         variables = os.environ | (env or {})
-        if argv[0] == BUNDLE and can_fork(variables):
-            done = run_forked(argv, self.folder, variables, timeout=240)
+        prefix, own = argv[: len(self.prefix)], argv[len(self.prefix) :]
+        if own[:1] == [BUNDLE] and can_fork(prefix, variables):
+            done = run_forked(prefix, own, self.folder, variables, timeout=240)
         else:
             streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
             done = subprocess.run(argv, cwd=self.folder, env=variables, timeout=240, **streams)
