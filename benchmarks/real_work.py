@@ -26,7 +26,7 @@ with run_kernel() as kernel:
 
 
 def report(folder: Path) -> None:
-    project = User(folder / "fine-tune").copy("examples/fine-tune")
+    project = User(folder / "fine-tune", may_fork=False).copy("examples/fine-tune")
     project.folder /= "tuner"
     venv = project.folder / ".venv"
     # The hosts' own Python, for which there is a CPU build of torch. These steps use the network.

@@ -107,7 +107,8 @@ class Site:
         os.environ.update(
             PIP_FIND_LINKS=str(lab.wheels), PIP_NO_INDEX="1", PYTHONDONTWRITEBYTECODE=""
         )
-        self.user = User(folder / "project", lab.command("on", "laptop")).write(FUNCTIONS)
+        self.user = User(folder / "project", lab.command("on", "laptop"), may_fork=False)
+        self.user.write(FUNCTIONS)
         self.configure()
         (lab.folder / "home/alice/.bashrc").write_text("")  # Its greeting would break scp.
 

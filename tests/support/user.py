@@ -32,8 +32,10 @@ BUNDLE = str(Path(sys.executable).with_name("bundle"))
 
 
 class User:
-    def __init__(self, folder, prefix=()):
+    def __init__(self, folder, prefix=(), may_fork=True):
+        """Whatever is timed must not fork, since a real command pays for its imports."""
         self.folder = folder
+        self.may_fork = may_fork
         self.prefix = list(prefix)
         self.command = [BUNDLE]
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +66,7 @@ class User:
     def execute(self, argv, expect=0, env=None):
         variables = os.environ | (env or {})
         prefix, own = argv[: len(self.prefix)], argv[len(self.prefix) :]
-        if own[:1] == [BUNDLE] and can_fork(prefix, variables):
+        if self.may_fork and own[:1] == [BUNDLE] and can_fork(prefix, variables):
             done = run_forked(prefix, own, self.folder, variables, timeout=240)
         else:
             streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
