@@ -19,6 +19,7 @@ from pathlib import Path
 
 from bundle_runner.formats.rundir import UNFINISHED
 from tests.cluster.conftest import Lab
+from tests.support.forking import forget_servers
 from tests.support.user import User, eventually
 
 UNNOTICED = ("network", "sshd", "slurmctld", "accounting", "caches")  # By the job and its client.
@@ -230,7 +231,8 @@ class Trial:
         self._root("login", "slurmctld >/dev/null 2>&1")
 
     def _break_client(self, client):
-        self._kill("laptop", "-C bundle,python")
+        self._kill("laptop", "-C bundle,python")  # The kept login too.
+        forget_servers()
 
     def _break_runner(self, client):
         for node in ("node1", "node2"):

@@ -48,6 +48,11 @@ def run_forked(prefix, argv, cwd, variables, timeout):
         return subprocess.CompletedProcess(argv, int(status), stdout.read(), stderr.read())
 
 
+def forget_servers():
+    """For a test that has killed one. The others end as their input closes."""
+    _SERVERS.clear()
+
+
 def _server_behind(prefix):
     process, requests = _SERVERS.get(prefix, (None, None))
     if not process or process.poll() is not None:

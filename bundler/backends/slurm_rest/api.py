@@ -153,7 +153,10 @@ class Api:
         if isinstance(reason, ssl.SSLError):
             hint = "check that it speaks https, and whether it wants a client_certificate"
             return HostError(f"TLS with {self.url} failed: {reason.reason or reason}", hint)
-        return Unreachable(f"cannot reach {self.url}: {reason}", "check `url`, and any VPN")
+        # A server that turns a client down may hang up before its TLS alert has been read.
+        is_hung_up = isinstance(reason, (ConnectionResetError, BrokenPipeError))
+        other = "client_certificate" if is_hung_up and self.url.startswith("https") else "any VPN"
+        return Unreachable(f"cannot reach {self.url}: {reason}", f"check `url`, and {other}")
 
     def _user(self, token: Token) -> str:
         user = self._settings.user or token.user
