@@ -7,8 +7,9 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import (
     Any,
@@ -88,6 +89,8 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
             raise _mismatch(where, "a list", value)
         if parts[0] in _KINDS and set(map(type, value)) <= {parts[0]}:
             return tuple(value)
+        if _need_no_converting(parts[0], value):
+            return tuple([parts[0](**table) for table in value])
         return tuple(_convert(parts[0], v, f"{where}[{i}]", strict) for i, v in enumerate(value))
     if not isinstance(value, Mapping):
         raise _mismatch(where, "a table", value)
@@ -96,13 +99,21 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
     return _convert_record(kind, value, where, strict)
 
 
+def _need_no_converting(kind: Any, tables: Sequence[Any]) -> bool:
+    """Checks them a field at a time, since a manifest may have many thousands."""
+    if not hasattr(kind, "__dataclass_fields__"):
+        return False
+    exact = _fields(kind)[1]
+    return all(type(each) is dict and each.keys() == exact.keys() for each in tables) and all(
+        types.issuperset(map(type, map(itemgetter(key), tables))) for key, types in exact.items()
+    )
+
+
 def _convert_record(kind: Any, table: Mapping[str, Any], where: str, strict: bool) -> Any:
-    types, exact, required = _fields(kind)
+    types, _, required = _fields(kind)
     fields = {}
     for key, value in table.items():
-        if type(value) in exact.get(key, ()):  # Most are, and a manifest may have many thousands.
-            fields[key] = value
-        elif key in types:
+        if key in types:
             fields[key] = _convert(types[key], value, _inside(where, key), strict)
         elif strict:
             hint = suggest(key, types, f"the keys are: {', '.join(types)}")

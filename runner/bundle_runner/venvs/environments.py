@@ -11,6 +11,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -151,10 +152,15 @@ def _published(folder: Path) -> Path | None:
 
 def _is_intact(venv: Path) -> bool:
     """Listing folders costs a shared file system far less than a stat of each file."""
-    with suppress(FileNotFoundError):
-        expected = set((venv / _INVENTORY).read_bytes().split(b"\0"))
+    expected, top = defaultdict(set), bytes(venv)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for path in (venv / _INVENTORY).read_bytes().split(b"\0"):
+            folder, _, name = path.rpartition(b"/")
+            expected[folder].add(name)
         has_python = (venv / "bin/python").exists() or (venv / node_copies.ARCHIVE).exists()
-        return has_python and expected.issubset(_files_in(venv))
+        return has_python and all(
+            names.issubset(os.listdir(top + folder)) for folder, names in expected.items()
+        )
     return False
 
 
