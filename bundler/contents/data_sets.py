@@ -30,8 +30,8 @@ _FORMAT = 1
 _REMEMBERED_VERSIONS = 8
 
 # An entry of a listing, as a plain tuple since there may be millions: its name, its kind ("file",
-# "program", "link" or "folder"), its size, and its chunks' hashes or where it links to. If the job
-# needs them, files' times in nanoseconds come last.
+# "program", "link" or "folder"), its size, and its chunks' hashes or where it links to. Its time in
+# nanoseconds comes last, which a listing leaves out unless the job needs times.
 Row = tuple[Any, ...]
 
 

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
@@ -23,7 +23,7 @@ from bundler.jobs.job_records import Record, Submission
 from bundler.launch.fitting import FittedJob, never_room, pauses_for_room
 from bundler.launch.request import Progress
 from bundler.launch.staging import uploads_to
-from bundler.transport.base import ConnectionLost, Host, Upload
+from bundler.transport.base import ConnectionLost, DiskFull, Host, Upload
 from bundler.transport.connect import with_reconnect
 
 _TRIES = 4
@@ -43,6 +43,9 @@ def enqueue(fitted: FittedJob, progress: Progress, is_done: bool = False) -> Rec
     if not is_done and (secrets := fitted.job.secrets):
         files[rundir.SECRETS] = json.dumps(secrets).encode()
     uploads = uploads_to(record.folder, files)
+    # Writes that travel with a submission are repeated if its answer is lost. That would bring
+    # back secrets which the job has removed.
+    is_one_trip = queue.submits_through_host and rundir.SECRETS not in files
     with _signals_held() as held:
         job_records.save(record)  # First, so that a job that was queued can always be found.
         try:
@@ -53,14 +56,14 @@ def enqueue(fitted: FittedJob, progress: Progress, is_done: bool = False) -> Rec
                 task = _with_dependencies(task, submissions[number], submissions[:number])
                 plan = backend.scheduler.plan(task)
                 uploads.append(Upload.of(task.script, os.fsencode(plan.script)))
-                with_reconnect(functools.partial(host.put, uploads), progress.doing)
                 receipt = record.receipt(submissions[number])
                 # Neither a retry nor a map that is partly queued can be packed again.
                 is_fixed = number or (record.round and record.tasks > 1)
                 may_wait = is_fixed and not submissions[number].array.of_ray_workers
-                ticket = _submit_when_room(
-                    queue, task, receipt, progress, held if may_wait else None
-                )
+                signals = held if may_wait else None
+                with host.together() if is_one_trip else nullcontext():
+                    with_reconnect(functools.partial(host.put, uploads), progress.doing)
+                    ticket = _submit_when_room(queue, task, receipt, progress, signals)
                 submissions[number], uploads = replace(submissions[number], ticket=ticket), []
                 record = replace(record, submissions=tuple(submissions))
                 if number + 1 < len(submissions):
@@ -137,11 +140,11 @@ def _submit_once(queue: JobQueue, task: Task, receipt: str, progress: Progress) 
 def _withdraw(host: Host, queue: JobQueue, record: Record, earlier: Record | None) -> None:
     """The mark also stops a job that the scheduler took while saying that it had not."""
     with suppress(HostError):
+        with suppress(DiskFull):
+            host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
         host.remove([f"{record.folder}/{rundir.SECRETS}"])
         for ticket in record.tickets:
             queue.cancel(SchedulerJobId(ticket, record.id))
-    with suppress(HostError):
-        host.put([Upload.of(f"{record.folder}/{rundir.CANCELLED}", b"")])
     if earlier:  # It is a retry, whose results and checkpoints must stay within reach.
         job_records.save(replace(record, submitter=None))
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError
@@ -136,13 +136,9 @@ def _submit(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHa
     job_id = os.urandom(4).hex()
     with _provisioned(job, job_id, progress) as job:
         fitted = fit_to_site(job, Round(job_id), progress, known)
-        host, is_done = job.site.host, not tasks_to_run(fitted.job.work, known)
-        is_one_request = job.backend(fitted.record.scheduler).queue(host).submits_through_host
-        # The last writes then share a round trip with the submission.
-        sharing = host.together() if is_one_request and not is_done else nullcontext()
-        with _discarding_on_failure(fitted), sharing:
+        with _discarding_on_failure(fitted):
             stage(fitted, known, progress)
-            record = enqueue(fitted, progress, is_done)
+            record = enqueue(fitted, progress, is_done=not tasks_to_run(fitted.job.work, known))
     if job.cluster.retention_days:
         tidy_in_passing(job.site.host, fitted.shipment.places, job.cluster.retention_days)
     handle = JobHandle(record, origin=job.contents.provenance.origin)

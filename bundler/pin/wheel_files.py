@@ -9,6 +9,7 @@ import ssl
 import tempfile
 import urllib.request
 import zipfile
+from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,10 @@ from packaging.requirements import Requirement
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundle_runner.venvs.indexes import Indexes
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import cache_folder, read_toml
 from bundler.config.machine import Machine
-from bundler.pin.resolvers import fetch_wheel, run_tool, uv_compile, write_input
+from bundler.pin.resolvers import NoIndex, fetch_wheel, run_tool, uv_compile, write_input
 
 _TIMEOUT_SECONDS = 60
 _LEAST_READ = 1 << 16
@@ -33,11 +34,12 @@ def files_in_wheel(line: str, target: Machine, own_index: str | None) -> list[st
     indexes = indexes.only(own_index) if own_index and not indexes.offline else indexes
     cached = cache_folder("wheel-files") / records.identify([line, target, indexes])
     if not cached.exists():
-        url = Requirement(line).url or _locate(line, target, indexes)
         try:
-            names = zipfile.ZipFile(_open(url, indexes)).namelist()
-        except (OSError, HTTPException, zipfile.BadZipFile):
-            # The server sends no parts of files, or only pip knows how to log in to it.
+            names = zipfile.ZipFile(_open(line, target, indexes)).namelist()
+        except NoIndex:
+            raise
+        except (BundleError, OSError, ValueError, HTTPException, zipfile.BadZipFile):
+            # pip can use servers, logins and addresses that uv or a range request cannot.
             with zipfile.ZipFile(fetch_wheel(line, target, indexes, may_build=False)) as wheel:
                 names = wheel.namelist()
         records.publish(cached, records.encode(names))
@@ -51,7 +53,8 @@ def _locate(line: str, target: Machine, indexes: Indexes) -> str:
     with tempfile.TemporaryDirectory() as text:
         folder = Path(text)
         file, _ = write_input(folder, [line], {})
-        command = [*uv_compile(target, indexes), *indexes.uv_flags(), file, "-o", "pylock.toml"]
+        flags = replace(indexes, no_binary=()).uv_flags()  # Any wheel shows the files.
+        command = [*uv_compile(target, indexes), *flags, file, "-o", "pylock.toml"]
         run_tool(
             [*command, "--no-deps", "--only-binary=:all:", "-q"], indexes, folder, failure, hint
         )
@@ -61,7 +64,10 @@ def _locate(line: str, target: Machine, indexes: Indexes) -> str:
     raise BundleError(failure, hint)
 
 
-def _open(url: str, indexes: Indexes) -> Any:
+def _open(line: str, target: Machine, indexes: Indexes) -> Any:
+    url = Requirement(line).url or _locate(line, target, indexes)
+    if not urlsplit(url).path.endswith(".whl"):
+        raise ValueError("it is no wheel")
     if url.startswith("file:"):
         return unquote(urlsplit(url).path)
     return io.BufferedReader(_RemoteFile(url, indexes), _LEAST_READ)
@@ -71,14 +77,15 @@ class _RemoteFile(io.RawIOBase):
     """A file on an HTTP server, read by range requests."""
 
     def __init__(self, url: str, indexes: Indexes) -> None:
-        self._url, self._indexes, self._position = url, indexes, 0
+        self._url, self._position = without_credentials(url), 0
+        self._with_logins = (*indexes.extra_urls, indexes.url or "", url)
         context = ssl.create_default_context(cafile=indexes.certificate)
         proxies = dict.fromkeys(("http", "https"), indexes.proxy) if indexes.proxy else None
         self._opener = urllib.request.build_opener(
             urllib.request.HTTPSHandler(context=context), urllib.request.ProxyHandler(proxies)
         )
         with self._get(0, 1) as reply:
-            self._size = int(reply.headers["Content-Range"].rpartition("/")[2])
+            self._size = int(reply.headers.get("Content-Range", "").rpartition("/")[2])
 
     def readable(self) -> bool:
         return True
@@ -100,7 +107,7 @@ class _RemoteFile(io.RawIOBase):
     def _get(self, start: int, count: int) -> Any:
         request = urllib.request.Request(self._url)
         request.add_header("Range", f"bytes={start}-{start + count - 1}")
-        for index in map(urlsplit, (self._indexes.url or "", *self._indexes.extra_urls)):
+        for index in map(urlsplit, self._with_logins):
             login, _, host = index.netloc.rpartition("@")
             # The credentials go to their own index alone, and not where that redirects.
             if login and self._url.startswith(f"{index.scheme}://{host}/"):

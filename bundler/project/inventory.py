@@ -160,7 +160,7 @@ class Inventory:
 
     @cached_property
     def _by_name(self) -> dict[str, list[tuple[Path, str]]]:
-        """Each with its folder. Making a Path of each would take the most time."""
+        """The folder and name of each entry. Making a Path of each would take the most time."""
         found: dict[str, list[tuple[Path, str]]] = {}
         for folder, entries in self._searched.items():
             for name in (entry.name for entry in entries):

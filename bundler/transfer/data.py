@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import records
 from bundle_runner.formats.manifest import DataSet
 from bundle_runner.scripts import data_store
 from bundle_runner.scripts.data_store import CHUNK_BYTES, HASH_DIGITS
@@ -89,12 +90,11 @@ class _Sender:
         """Returns the bytes that had to travel. `done` are batches from an earlier try."""
         rows = self._share_with_base(rows)
         sent, passed = 0, self._data.size - sum(row[_SIZE] for row in rows)
-        # Batches depend on the listings alone, so every try and laptop numbers them alike.
         batches = in_batches(_pieces(rows), lambda piece: piece.length, _BATCH_BYTES, _BATCH_PIECES)
-        prefix = f"{self._base}-" if self._base else ""
-        for number, batch in enumerate(batches):
-            if f"{prefix}{number}" not in done:
-                sent += self._send_batch(f"{prefix}{number}", batch)
+        for batch in batches:
+            # Another laptop, with another release, may divide the same pieces differently.
+            if (name := records.identify(batch)) not in done:
+                sent += self._send_batch(name, batch)
             passed += sum(piece.length for piece in batch)
             on_sent(passed, self._data.size)
         return sent

@@ -110,7 +110,7 @@ class Agent:
             pass  # Those calls will meet the same failure, and report it.
 
     def _keep(self, requests: list[Request], replies: list[Message]) -> None:
-        """The replies are dropped as soon as anything else is asked."""
+        """Each reply serves one request, unless it has expired or another request came first."""
         self._ahead = dict(zip(map(_key_of, requests), replies, strict=True))
         self._ahead_until = time.monotonic() + _FRESH_SECONDS
 
@@ -255,9 +255,10 @@ class Agent:
 
     def _ask_all(self, requests: list[Request]) -> list[Message]:
         with self._lock:
-            keys = list(map(_key_of, requests)) if self._ahead else []
-            if keys and self._ahead.keys() >= set(keys) and time.monotonic() < self._ahead_until:
-                known = {key: self._ahead.pop(key) for key in set(keys)}
+            ahead = self._ahead
+            keys = list(map(_key_of, requests)) if ahead else []
+            if keys and ahead.keys() >= set(keys) and time.monotonic() < self._ahead_until:
+                known = {key: ahead.pop(key) for key in set(keys)}
                 return [known[key] for key in keys]
             self._ahead = {}
         with self._after_held(requests) as sent:

@@ -130,7 +130,7 @@ class Store(Protocol):
         """`offset` is the file's end as far as we know."""
 
     def linger(self, span: Span, lines: int, seconds: float) -> None:
-        """Waits there, if it can, until the span exists with that many lines or time is up."""
+        """Waits there, if it can, until the span has data with that many lines or time is up."""
 
     def read(self, spans: Sequence[Span]) -> list[bytes | None]: ...
 

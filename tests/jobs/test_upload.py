@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from bundle_runner.formats import rundir
 from bundler import BundleError
 from bundler.backends.base import Credentials
 from bundler.backends.registry import connect
@@ -118,3 +119,47 @@ def test_a_file_that_changes_after_the_build_is_sent_as_it_was_or_refused(user, 
     else:
         with pytest.raises(BundleError, match="input has changed since the bundle was built"):
             next(payload.chunks())
+
+
+LOSING_THE_ANSWER = """
+    import os, sys, time
+    from pathlib import Path
+    from bundler.cli import main
+    from bundler.transport.agent import _Stream
+
+    runs, receive = Path(os.environ["BUNDLE_HOME"], "host/runs"), _Stream.receive
+
+    def lose_the_submissions_answer(stream):
+        reply = receive(stream)
+        if "status" in reply and any(runs.glob("*/job.sh")):
+            while not any(runs.glob("*/calls/0/outcome.json")):
+                time.sleep(0.05)
+            _Stream.receive = receive
+            raise EOFError
+        return reply
+
+    _Stream.receive = lose_the_submissions_answer
+    sys.argv[1:] = ["ship", "main:run", "--cluster", "local", "--secret", "MY_TOKEN"]
+    main()
+"""
+
+
+def test_a_submission_that_is_repeated_brings_no_secret_back(user, tmp_path):
+    user.write({"main.py": "def run(): return 1"})
+    done = user.script(LOSING_THE_ANSWER, env={"MY_TOKEN": "0123456789abcdef"})
+    assert (done.stdout, "reconnecting" in done.stderr) == ("1\n", True)
+    assert not list(tmp_path.glob(f"home/host/runs/*/{rundir.SECRETS}"))
+
+
+def test_a_job_is_recorded_only_once_its_files_are_on_the_host(user, tmp_path):
+    script = """
+        import os, pathlib, bundler
+        from bundler.jobs import job_records
+        bundler.ship(bundler.build("main:run"), cluster="local").result()  # The next needs no venv check.
+        pathlib.Path("main.py").write_text("def run(): return 'edited'")
+        save = job_records.save
+        job_records.save = lambda record: (save(record), os._exit(0))
+        bundler.ship(bundler.build("main:run"), cluster="local")
+    """
+    user.write({"main.py": "def run(): return 1"}).script(script)
+    assert user.json("retry", user.json("jobs")["jobs"][0]["job"])["result"] == "edited"

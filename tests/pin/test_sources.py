@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import pytest
 
+from bundler import BundleError
 from bundler.config.machine import this_machine
 from bundler.pin.wheel_files import files_in_wheel
 from tests.support import WHEELS
@@ -370,3 +371,22 @@ def test_a_wheels_files_are_listed_from_its_end_where_the_server_allows(indexes,
     private.asked.clear()
     assert set(files) < set(files_in_wheel("large", this_machine(), url))
     assert not private.asked
+
+
+def test_a_wheel_at_an_address_is_listed_with_its_own_login_and_a_source_zip_is_not(indexes):
+    private = indexes[1]
+    private.is_locked = private.sends_parts = True
+    files = {"inside/weights.txt": os.urandom(2_000_000).hex()}
+    wheel = make_wheel(private.folder, "large", files=files)
+    wheel.with_name("main.zip").symlink_to(wheel)
+    url = private.url.replace("//", f"//me:{quote(PASSWORD, safe='')}@")
+    assert set(files) < set(files_in_wheel(f"large @ {url}/{wheel.name}", this_machine(), None))
+    assert private.sent < wheel.stat().st_size / 10
+    for line in (f"large @ {url}/main.zip", f"large @ {wheel}"):
+        with pytest.raises(BundleError):
+            files_in_wheel(line, this_machine(), None)
+
+
+def test_a_wheel_is_listed_though_pip_is_set_to_build_from_source(indexes, monkeypatch):
+    monkeypatch.setenv("PIP_NO_BINARY", ":all:")
+    assert "helper.py" in files_in_wheel("helper", this_machine(), None)

@@ -44,12 +44,14 @@ def test_metadata_is_read_from_eggs_and_in_any_encoding(tmp_path):
     wheel, egg, old_egg = (tmp_path / n for n in ("a-1.dist-info", "b.egg-info", "c-3.egg-info"))
     wheel.mkdir()
     egg.mkdir()
-    (wheel / "METADATA").write_bytes(b"Name: A\nVersion: 1\nAuthor: Ren\xe9\nRequires-Dist: b\n")
+    (wheel / "METADATA").write_bytes(
+        b"Name: A\nVersion: 1\nAuthor: Ren\xe9\nRequires-Dist: b\n >=2"
+    )
     (egg / "PKG-INFO").write_text("Name: B\nVersion: 2\n")
     (egg / "requires.txt").write_text("c>=3\n")
     old_egg.write_text("Name: C\nVersion: 3\n")
     assert [(d.name, d.version, d.requirement_lines) for d in Installed([tmp_path])] == [
-        ("A", "1", ["b"]),
+        ("A", "1", ["b >=2"]),
         ("B", "2", ["c>=3"]),
         ("C", "3", []),
     ]

@@ -164,7 +164,7 @@ class Distribution:
     @cached_property
     def _header(self) -> str:
         text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")
-        return "\n" + text.partition("\n\n")[0]
+        return "\n" + re.sub(r"\n[ \t]+", " ", text.partition("\n\n")[0])  # Lines may be folded.
 
     def _field(self, name: str) -> list[str]:
         return [value.strip() for value in re.findall(rf"\n(?i:{name}):(.*)", self._header)]

@@ -1,7 +1,7 @@
 """The host's side of `--data`. The agent is sent this text, so it keeps to Python 3.6.
 
 ROOT/data/DIGEST/files/ is one version of a data set, which is whole once READY is beside it. It is
-written in numbered batches, and each leaves a mark in sent/. Every writer writes the same bytes
+written in named batches, and each leaves a mark in sent/. Every writer writes the same bytes
 to the same places, so a batch may be repeated, and two laptops may send it at once.
 """
 
@@ -53,8 +53,8 @@ def share(
 ) -> Reply:
     """Links the files of the version `base` that this one has too, if they are not empty.
 
-    `sizes` has the bytes that each folder keeps, which are all but the `dropped` files. `moved` has
-    the new name, the old name and the size of those that change their place.
+    Every file but the `dropped` ones is kept, and `sizes` gives their total size by folder. `moved`
+    has the new name, the old name and the size of those that change their place.
     """
     from concurrent.futures import ThreadPoolExecutor
 
