@@ -24,9 +24,10 @@ def report(folder: Path) -> None:
             time.sleep(2)  # Hashes are kept only of files that have settled.
             _compare(site, f"{name}, first")
             _compare(site, "… unchanged")
-            with open(changed, "r+b") as file:
-                file.write(os.urandom(8))
-            _compare(site, "… after a change of 8 bytes")
+            for _ in range(3 if make is _many_files else 1):
+                with open(changed, "r+b") as file:
+                    file.write(os.urandom(8))
+                _compare(site, "… after a change of 8 bytes")
             for each in (data, *site.lab.folder.glob("home/alice/*/data")):
                 shutil.rmtree(each)
 

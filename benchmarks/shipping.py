@@ -186,7 +186,8 @@ class Site:
             self.measure("ship", "main:run"),
         )
 
-        upload = self.measure("upload", 400)
+        uploads = [self.measure("upload", 400) for _ in range(1 if where else 5)]
+        upload = sorted(uploads, key=lambda each: each["seconds"])[len(uploads) // 2]
         (self.user.folder / "large").write_bytes(os.urandom(400_000_000))
         theirs = _median(lambda: self.ssh("scp", "-O", "large", "login:large"), 3)
         work = f"Upload 400 MB{where} (a second ship sends {upload['again']:.0f} kB)"
