@@ -34,7 +34,8 @@ _LONGEST_ACCOUNTING_QUERY = 10.0
 class JobQueue(ABC):
     """A scheduler that is connected to. A service with an API implements this directly."""
 
-    submits_through_host = False  # `submit` is a request to the host, and follows earlier ones.
+    # Whether `submit` sends a request to the host, so that held writes arrive before it.
+    submits_through_host = False
 
     @abstractmethod
     def submit(self, task: Task, receipt: str) -> str:

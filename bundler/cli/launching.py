@@ -83,7 +83,7 @@ def launch_typed(
             shows_output=has_streams and not (how.detach or how.as_json),
         ),
     )
-    if not how.dry_run:  # The session then starts while the scanner is imported.
+    if not how.dry_run:  # The SSH session opens while `_start` imports the scanner.
         request.site.connect_early(request.hold)
     if earlier:
         if not typed.instead:

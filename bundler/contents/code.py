@@ -1,4 +1,4 @@
-"""What is to be bundled. Saying so does not import the scanner, so a login can start first."""
+"""What is to be bundled. This file does not import the scanner, so a login can start first."""
 
 from __future__ import annotations
 

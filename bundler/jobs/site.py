@@ -56,7 +56,7 @@ class Site:
         return backend_named(self.cluster.scheduler or ASSUMED, self.address)
 
     def connect_early(self, hold: Record | None) -> None:
-        """On a login that is kept, asks the first questions while the code is scanned."""
+        """If a login is kept, resolves our folders and reads the hold's state in the background."""
         if not self.cluster.is_here and type(self.backend).connect is Backend.connect:
             spans = Tracker(hold).spans() if hold else []
             cast(Agent, self.host).start_early(self._folders, spans)

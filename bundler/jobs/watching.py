@@ -87,7 +87,7 @@ class LogTail:
     def wait(self, pause: float) -> None:
         """Pauses before the next look, which then shares a round trip with the log.
 
-        A job that may still prove short is waited for on the host, so its end is seen at once.
+        In a job's first seconds the pause is on the host, and ends as soon as the job does.
         """
         store, tracker = self._store, self._tracker
         is_new = time.monotonic() < tracker.since + _SHORT_JOB_SECONDS

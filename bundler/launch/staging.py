@@ -88,7 +88,7 @@ def _run_directory(job: JobDescription, shipment: Shipment) -> Iterator[Upload]:
     files[f"{first}/{rundir.PROBE}"] = b""
     if job.work.is_worker:
         files |= {f"{rundir.INBOXES}/0": b"", rundir.HEARTBEAT: b""}
-    if job.hold:  # It is told to expect the job, so that it is not idle while the venv is made.
+    if job.hold:  # This mark keeps the hold from counting as idle while the venv is made.
         name = f"{rundir.HOLD_QUEUE}/{shipment.spec.id}{rundir.EXPECTED}"
         yield from uploads_to(job.hold.folder, {name: b""})
     yield from uploads_to(shipment.folder, files)

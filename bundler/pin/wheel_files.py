@@ -1,4 +1,4 @@
-"""Lists the files of a requirement's wheel. A zip ends with that list, so its end is enough."""
+"""Lists the files of a requirement's wheel. Only the zip's directory, at its end, is read."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _locate(line: str, target: Machine, indexes: Indexes) -> str:
     with tempfile.TemporaryDirectory() as text:
         folder = Path(text)
         file, _ = write_input(folder, [line], {})
-        flags = replace(indexes, no_binary=()).uv_flags()  # Any wheel shows the files.
+        flags = replace(indexes, no_binary=()).uv_flags()  # The wheel is not to be installed.
         command = [*uv_compile(target, indexes), *flags, file, "-o", "pylock.toml"]
         run_tool(
             [*command, "--no-deps", "--only-binary=:all:", "-q"], indexes, folder, failure, hint
@@ -67,7 +67,7 @@ def _locate(line: str, target: Machine, indexes: Indexes) -> str:
 def _open(line: str, target: Machine, indexes: Indexes) -> Any:
     url = Requirement(line).url or _locate(line, target, indexes)
     if not urlsplit(url).path.endswith(".whl"):
-        raise ValueError("it is no wheel")
+        raise ValueError("the address is not that of a wheel")
     if url.startswith("file:"):
         return unquote(urlsplit(url).path)
     return io.BufferedReader(_RemoteFile(url, indexes), _LEAST_READ)

@@ -142,7 +142,7 @@ class Inventory:
         return False
 
     def is_kept_from_git(self, file: Path) -> bool:
-        """Whether the file is ignored, and has not been added all the same."""
+        """Whether a `.gitignore` matches the file, and git does not track it."""
         return file not in self.tracked and self.is_ignored(file)
 
     @cached_property
@@ -164,10 +164,7 @@ class Inventory:
         found: dict[str, list[tuple[Path, str]]] = {}
         for folder, entries in self._searched.items():
             for name in (entry.name for entry in entries):
-                stem = name.rpartition(".")[0]
-                for each in {name, name.partition(".")[0], stem if stem.strip(".") else name} - {
-                    ""
-                }:
+                for each in filter(None, {name, name.partition(".")[0], os.path.splitext(name)[0]}):
                     found.setdefault(each, []).append((folder, name))
         return found
 

@@ -82,7 +82,7 @@ def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Itera
 def in_batches(
     things: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most_things: int
 ) -> Iterator[list[T]]:
-    """Small things share a round trip, and a large one is a batch by itself."""
+    """Groups items up to both limits. One that is over `most_bytes` is a batch by itself."""
     batch: list[T] = []
     total = 0
     for thing in things:
@@ -211,9 +211,9 @@ def _link(fetch: _Fetch) -> Verdict:
 
 
 def copy_folder(store: Store, folder: str, copy: Path) -> None:
-    """With the files' times, which tell outputs from inputs. Raises OSError.
+    """Copies a folder from the host, and resumes an earlier copy. Raises OSError.
 
-    It goes on where an earlier try was cut off.
+    The files keep their times, which tell outputs from inputs.
     """
     copy.mkdir(parents=True, exist_ok=True)
     missing = []

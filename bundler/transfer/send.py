@@ -78,7 +78,7 @@ def send_listing(
             if not missing:
                 return
 
-    # A list may share the next request's round trip.
+    # `put` can hold a list back, and send it with the next request.
     is_small = total < _WORTH_A_ROUND_TRIP
     store.put([u._replace(chunks=list(u.chunks)) for u in uploads()] if is_small else uploads())
     after = f", after {show_size(resumed)} from an earlier try" if resumed else ""

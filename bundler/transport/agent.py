@@ -71,7 +71,7 @@ class Agent:
         self._stream: _Stream | None = None
         self._hello: Message = {}
         self._thread = _ThreadState()
-        self._ahead: dict[str, Message] = {}  # Replies that wait for their request to be made.
+        self._ahead: dict[str, Message] = {}  # Replies fetched ahead of time, by request.
         self._ahead_until = 0.0
         self._has_tried_early = False
         weakref.finalize(self, link.close)
@@ -107,7 +107,7 @@ class Agent:
         except ConnectionLost:
             raise
         except HostError:
-            pass  # Those calls will meet the same failure, and report it.
+            pass  # `read` or `files_in` will get the same error, and report it.
 
     def _keep(self, requests: list[Request], replies: list[Message]) -> None:
         """Each reply serves one request, unless it has expired or another request came first."""
@@ -214,7 +214,7 @@ class Agent:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        if self._thread.held is not None:  # The outer block sends what is left.
+        if self._thread.held is not None:  # The outer block sends the held requests.
             yield
             return
         self._thread.held = []
@@ -238,11 +238,13 @@ class Agent:
 
     @contextmanager
     def _after_held(self, requests: list[Request]) -> Iterator[list[Request]]:
-        """What is held stays so if the connection is lost, and goes again with the next try."""
+        """Puts the held requests first. After a lost connection, the next try sends them again."""
         held, is_lost = self._thread.held or [], False
-        following = [(request | {"follows": True}, chunks) for request, chunks in held + requests]
+        if held:
+            first, *rest = held + requests
+            requests = [first, *((request | {"follows": True}, chunks) for request, chunks in rest)]
         try:
-            yield [held[0], *following[1:]] if held else requests
+            yield requests
         except ConnectionLost:
             is_lost = True
             raise

@@ -1,4 +1,4 @@
-"""Patterns that are compiled when they are first used. A command uses few of our two hundred."""
+"""Regular expressions that are compiled on first use, since a command needs few of them."""
 
 from __future__ import annotations
 

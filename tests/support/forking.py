@@ -39,7 +39,7 @@ def run_forked(prefix, argv, cwd, variables, timeout):
     with ours, tempfile.TemporaryFile("a+") as stdout, tempfile.TemporaryFile("a+") as stderr:
         with theirs:
             descriptors = [each.fileno() for each in (theirs, stdout, stderr)]
-            socket.send_fds(_server_behind(tuple(prefix)), [b"\0"], descriptors)
+            socket.send_fds(_server_for(tuple(prefix)), [b"\0"], descriptors)
         ours.sendall(pickle.dumps((timeout, argv, cwd, variables)))
         if (status := ours.recv(16)) == b"timeout":
             raise subprocess.TimeoutExpired(argv, timeout)
@@ -49,11 +49,11 @@ def run_forked(prefix, argv, cwd, variables, timeout):
 
 
 def forget_servers():
-    """For a test that has killed one. The others end as their input closes."""
+    """Makes the next command start a new fork server, after a test has killed one."""
     _SERVERS.clear()
 
 
-def _server_behind(prefix):
+def _server_for(prefix):
     process, requests = _SERVERS.get(prefix, (None, None))
     if not process or process.poll() is not None:
         requests, theirs = socket.socketpair()

@@ -33,7 +33,7 @@ BUNDLE = str(Path(sys.executable).with_name("bundle"))
 
 class User:
     def __init__(self, folder, prefix=(), may_fork=True):
-        """Whatever is timed must not fork, since a real command pays for its imports."""
+        """Benchmarks set `may_fork=False`, since a fork skips the time that imports take."""
         self.folder = folder
         self.may_fork = may_fork
         self.prefix = list(prefix)

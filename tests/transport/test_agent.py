@@ -1,4 +1,4 @@
-"""The agent saves round trips, and never at the price of a lost write or an old answer."""
+"""The agent saves round trips without losing a write or giving a stale answer."""
 
 import pytest
 

@@ -325,7 +325,7 @@ class Roles:
 
 
 def _has_word(source: bytes, word: bytes) -> bool:
-    """A pattern for each word would take longer to compile than this takes to search."""
+    """Searches with `find`, since compiling a pattern for each word takes longer."""
     start = source.find(word)
     while start >= 0 and not (word.endswith(b"(") or _WORD_END.match(source, start + len(word))):
         start = source.find(word, start + 1)

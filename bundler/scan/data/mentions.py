@@ -109,19 +109,19 @@ def is_unknown_word(
 
 
 def folded_names_in(folder: Path) -> set[str]:
-    """Without case, as a Mac compares them."""
+    """The names in the folder, case-folded, since a Mac ignores case."""
     return set(map(str.casefold, os.listdir(folder))) if os.access(folder, os.R_OK) else set()
 
 
 def _bases_of(mention: PathMention, root: Path) -> Iterable[Path]:
     """The folders that a relative path may start from."""
     if mention.site.file and mention.origin is not Origin.COMMAND:
-        return _distinct(mention.cwd, mention.site.file, root)
+        return _bases_for_file(mention.cwd, mention.site.file, root)
     return [mention.cwd]
 
 
 @functools.lru_cache(64)
-def _distinct(cwd: Path, file: Path, root: Path) -> tuple[Path, ...]:
+def _bases_for_file(cwd: Path, file: Path, root: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys([cwd, file.parent, root]))
 
 

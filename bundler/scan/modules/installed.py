@@ -55,7 +55,7 @@ class Distribution:
     def requirement_lines(self) -> list[str]:
         if lines := self._field("Requires-Dist"):
             return lines
-        for section, line in self._sections("requires.txt"):  # An egg's are `[EXTRA:MARKER]`.
+        for section, line in self._sections("requires.txt"):  # Its titles are `EXTRA:MARKER`.
             extra, _, marker = section.partition(":")
             conditions = filter(None, (marker and f"({marker})", extra and f'extra == "{extra}"'))
             lines.append(f"{line} ; {' and '.join(conditions)}".removesuffix(" ; "))
@@ -160,7 +160,7 @@ class Distribution:
     def _record(self) -> str:
         return "\n" + self.read("RECORD")
 
-    # `importlib.metadata` would take a tenth of a build's time for these, half of it to import.
+    # Metadata is parsed here, since `importlib.metadata` would take a tenth of a build's time.
     @cached_property
     def _header(self) -> str:
         text = self.read("METADATA") or self.read("PKG-INFO") or self.read("")

@@ -76,7 +76,7 @@ class BranchEvaluator:
                 self._first_names.add(name.partition(".")[0])
 
     def _starts_unknown(self, node: Any) -> bool:
-        """This settles most tests, and quickly."""
+        """Whether the test starts with a name of unknown value. Most tests do."""
         while part := _FIRST_PARTS.get(type(node)):
             node = getattr(node, part)
         name = self._aliases.get(node.id, node.id) if type(node) is ast.Name else None
@@ -117,7 +117,7 @@ class BranchEvaluator:
 
 @functools.cache
 def _known_on(target: Machine) -> list[Known]:
-    """For the target, and then for each other platform."""
+    """The values that are known on the target, and then on each other platform."""
     platforms = dict.fromkeys([target.platform, *PLATFORMS])
     return [
         {

@@ -126,7 +126,7 @@ def kind_of(name: str) -> Kind | None:
 
 @functools.cache
 def has_rule(name: str, method: str) -> bool:
-    """Whether any function here has something to say of such a call, apart from its keywords."""
+    """Whether a rule in this file matches the call by name. A new rule must be added here too."""
     return (
         name in _WITH_RULES
         or name.endswith(("SummaryWriter", *_DEFINES_OPTION, *_DOTENV_LOADERS, _FINDS_DOTENV))

@@ -357,7 +357,7 @@ class ExpressionReader(Visitor):
 
 @functools.cache
 def _is_known(name: str, method: str) -> bool:
-    """Whether any rule is for a call of that name. Nineteen calls in twenty have none."""
+    """Whether any rule matches a call of that name. About 5% of calls match one."""
     is_sign = name.rpartition(".")[2].startswith(_SIGN_PREFIXES)
     return is_sign or calls.has_rule(name, method) or gives_text(name, method)
 

@@ -102,7 +102,7 @@ class _Reader(Visitor):
         return self._flows
 
     def on_Name(self, node: ast.AST) -> None:
-        """It has no children to look for."""
+        """Names and constants have no children to visit."""
 
     on_Constant = on_Name
 

@@ -31,7 +31,7 @@ T = TypeVar("T")
 Key = tuple[bytes, object]  # A source's hash, and what was asked of it.
 
 _MOST_ENTRIES = 20_000
-_WORTH_A_HELPER = 300_000  # Bytes of source. Reading them takes as long as starting one.
+_WORTH_A_HELPER = 300_000  # Parsing this many bytes takes as long as starting a helper.
 _WORTH_REMEMBERING = 16 << 10  # A smaller file is as quickly searched again.
 _DEEPEST_EXPRESSION = 20_000
 _DUMP_TREE = (

@@ -108,7 +108,7 @@ def absolute(name: str, package: str) -> str | None:
 
 
 def defaults_of(given: ast.arguments) -> list[tuple[ast.arg, ast.expr]]:
-    """The parameters that have a default, each with that."""
+    """Each parameter that has a default, with its default."""
     if not (given.defaults or given.kw_defaults):
         return []
     positional = zip(

@@ -59,7 +59,7 @@ class Texts:
     def __init__(self, aliases: Mapping[str, str]) -> None:
         self._aliases = aliases
         self.variables: dict[str, str] = {}
-        self.functions: set[str] = set()  # Those whose result is among the variables, as `f()`.
+        self.functions: set[str] = set()  # The functions whose result `variables` has, as `f()`.
         self.extended: set[str] = set()  # Texts that a longer path was built on.
         self._in_command = False
 

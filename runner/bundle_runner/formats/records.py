@@ -100,7 +100,7 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
 
 
 def _need_no_converting(kind: Any, tables: Sequence[Any]) -> bool:
-    """Checks them a field at a time, since a manifest may have many thousands."""
+    """Whether every table has just the fields and types of `kind`. A manifest has thousands."""
     if not hasattr(kind, "__dataclass_fields__"):
         return False
     exact = _fields(kind)[1]

@@ -105,7 +105,7 @@ def _end_descendants() -> None:
 
 
 def _has_children() -> bool:
-    """Reading all of /proc is slow on a busy node, and seldom needed."""
+    """A quick test that spares `_children` from reading all of /proc on a busy node."""
     with suppress(ChildProcessError):
         if sys.platform == "linux":
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
