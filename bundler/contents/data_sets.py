@@ -9,6 +9,7 @@ import posixpath
 import re
 import shlex
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -92,13 +93,13 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     if with_times in totals and _listing_file(totals[with_times].digest).exists():
         return totals[with_times]
     rows, folder = memo.rows, path if path.is_dir() else path.parent
-    mapped, in_memory = _mapped_inodes(), _memory_devices()
+    mappings = _Mappings()
     for name in sorted(name for name, stamp in stamps.items() if stamp != memo.stamps.get(name)):
         if isinstance(target := stamps[name], str):
             rows[name] = (name, "link", 0, target, 0)
             continue
         status = os.stat(f"{folder}/{name}")
-        if status.st_ino in mapped or status.st_dev in in_memory or not is_settled(status):
+        if not is_settled(status) or mappings.may_hide_writes(f"{folder}/{name}", status):
             stamps[name] = None
         rows[name] = _row_of(folder, name, status)
     rows = {name: rows[name] for name in sorted(stamps)}
@@ -113,6 +114,37 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
         _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
     )
     return totals[with_times]
+
+
+class _Mappings:
+    """Tells which files a write through `mmap` could change without changing their times."""
+
+    def __init__(self) -> None:
+        self._are_visible = sys.platform == "linux" and os.path.exists("/proc/self/maps")
+        self._mapped, self._in_memory = _mapped_inodes(), _memory_devices()
+        self._is_flushed: dict[int, bool] = {}  # By device.
+
+    def may_hide_writes(self, file: str, status: os.stat_result) -> bool:
+        """Must be called before the file is read."""
+        if not stat.S_ISREG(status.st_mode):
+            return False
+        if not self._are_visible or status.st_ino in self._mapped:
+            return True
+        if status.st_dev in self._in_memory:
+            return True
+        if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+            return False
+        # /proc hides other users' mappings. After a flush, their next write changes the time.
+        if status.st_dev not in self._is_flushed:
+            self._is_flushed[status.st_dev] = _flush_file_system(file)
+        return not self._is_flushed[status.st_dev]
+
+
+def _flush_file_system(file: str) -> bool:
+    import ctypes
+
+    with open(file, "rb", 0) as opened:
+        return not ctypes.CDLL(None).syncfs(opened.fileno())
 
 
 def _mapped_inodes() -> set[int]:

@@ -106,15 +106,17 @@ class _Sender:
             self._base = None
             return rows
         kept = {row for row in set(listing).intersection(rows) if row[_SIZE]}
-        sizes: dict[str, int] = defaultdict(int)
+        sizes: dict[str, dict[bytes, int]] = defaultdict(dict)
         for row in kept:
-            sizes[row[_NAME].rpartition("/")[0]] += row[_SIZE]
+            parent, _, name = row[_NAME].rpartition("/")
+            sizes[parent][name.encode("utf-8", "surrogateescape")] = row[_SIZE]
+        hashes = {parent: data_store.hash_of_sizes(files) for parent, files in sizes.items()}
         new = [row for row in rows if row not in kept]
         wanted = {row[1:] for row in new if row[_SIZE]}
         sources = {row[1:]: row[_NAME] for row in listing if row[1:] in wanted}
         moved = [(row[_NAME], sources[row[1:]], row[_SIZE]) for row in new if row[1:] in sources]
         dropped = [row for row in listing if row not in kept]
-        changes = {"sizes": sizes, "dropped": [row[_NAME] for row in dropped], "moved": moved}
+        changes = {"kept": hashes, "dropped": [row[_NAME] for row in dropped], "moved": moved}
         if self._host.call(data_store.share, self._folder, b"", base=self._base, **changes):
             self._base = None  # The base has been damaged.
             return rows

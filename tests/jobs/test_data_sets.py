@@ -5,7 +5,9 @@ import os
 import random
 import shutil
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -309,3 +311,29 @@ def test_a_write_through_a_memory_map_makes_a_new_version(user, monkeypatch, is_
             mapped[0] += 4
         digests.append(digest())
     assert len(set(digests)) == 5
+
+
+def test_files_of_the_earlier_version_are_checked_one_by_one(user, store):
+    user.write({"data/a": "aa", "data/b": "bb", "data/c": "c"})
+    store.send()
+    for name, damaged in {"a": "a", "b": "bbb"}.items():  # Their total size stays the same.
+        (store.tree / name).chmod(0o600)
+        (store.tree / name).write_text(damaged)
+    user.write({"data/c": "changed"})
+    store.send()
+    assert tree_of(store.tree) == tree_of(user.folder / "data")
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_a_write_through_a_mapping_that_cannot_be_seen_is_noticed(user, monkeypatch, platform):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    monkeypatch.setattr(data_sets, "_mapped_inodes", set)
+    monkeypatch.setattr(data_sets, "sys", SimpleNamespace(platform=platform))
+    folder = user.write({"data/a": "old"}).folder / "data"
+    (folder / "a").chmod(0o666 if platform == "linux" else 0o644)  # Another user may map it.
+    with open(folder / "a", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        mapping[:] = b"one"
+        time.sleep(0.02)  # The file system's clock must tick.
+        first = data_sets.index(folder, lambda _: False, with_times=False)
+        mapping[:] = b"two"
+        assert data_sets.index(folder, lambda _: False, with_times=False) != first

@@ -26,6 +26,11 @@ def hash_of(chunk: Any) -> str:
     return hashlib.sha256(chunk).hexdigest()[:HASH_DIGITS]
 
 
+def hash_of_sizes(sizes: Dict[bytes, int]) -> str:
+    """The hash of the names and sizes of one folder's files."""
+    return hash_of(b"".join(b"%s/%d/" % each for each in sorted(sizes.items())))
+
+
 def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     """Whether the version is whole. If not, the batches that it has, and a version to copy from."""
     ready, sent = os.path.join(folder, _READY), os.path.join(folder, _SENT)
@@ -47,14 +52,14 @@ def share(
     folder: str,
     payload: bytes,
     base: str,
-    sizes: Dict[str, int],
+    kept: Dict[str, str],
     dropped: List[str],
     moved: List[Any],
 ) -> Reply:
     """Links the files of the version `base` that this one has too, if they are not empty.
 
-    Every file but the `dropped` ones is kept, and `sizes` gives their total size by folder. `moved`
-    has the new name, the old name and the size of those that change their place.
+    Every file but the `dropped` ones is kept, and `kept` has their `hash_of_sizes` by folder.
+    `moved` has the new name, the old name and the size of those that change their place.
     """
     from concurrent.futures import ThreadPoolExecutor
 
@@ -70,7 +75,7 @@ def share(
             names = (each for each in os.listdir(old_tree + prefix) if prefix + each not in skipped)
             statuses = ((each, os.lstat(each, dir_fd=old)) for each in names)
             files = {n: s.st_size for n, s in statuses if s.st_size and stat.S_ISREG(s.st_mode)}
-            if sum(files.values()) != sizes[name]:
+            if hash_of_sizes(files) != kept[name]:
                 return False
             for each in files:
                 try:
@@ -81,7 +86,7 @@ def share(
 
     try:
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            if not all(pool.map(link_folder, sizes)):
+            if not all(pool.map(link_folder, kept)):
                 return {"is_base_damaged": True}
         for name, old_name, size in moved:
             if os.stat(old_tree + _bytes(old_name)).st_size != size:
