@@ -33,7 +33,7 @@ from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
 from bundler.launch.request import Progress
-from bundler.transfer.fetch import Output, pull
+from bundler.transfer.fetch import Output
 from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Span
 
@@ -220,13 +220,17 @@ def show_outputs(job: JobHandle) -> None:
 
 def _fetch_notebook(job: JobHandle, executed: list[Output]) -> None:
     """Replaces an earlier job's executed notebook, unless that has been edited."""
+    from bundler.transfer.pull import pull
+
     folder = default_destination(job.record, Path(job.record.project))
-    for path, verdict in pull(job.host, "notebooks", executed, folder, force=False):
+    for path, verdict in pull(job.host, "notebooks", executed, folder, force=False).items():
         if verdict == "kept":
             hint = f"`bundle pull {job.id} --force` replaces it"
             console.labelled("note", f"{os.path.relpath(path)} differs here, and stays; {hint}")
-        else:
+        elif verdict in ("fetched", "current"):
             console.step("fetched", os.path.relpath(path))
+        else:
+            console.labelled("note", f"{os.path.relpath(path)} is {verdict}; try `bundle pull`")
 
 
 class StepPrinter(Progress):

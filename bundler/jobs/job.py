@@ -20,7 +20,7 @@ from bundler.jobs.job_records import all_records, origin_of, parse_record
 from bundler.jobs.listing import JobFilter
 from bundler.jobs.watching import ended_calls
 from bundler.serialize import Origin, ResultReference
-from bundler.transfer import fetch
+from bundler.transfer.pull import errors_of, pull
 
 T = TypeVar("T")
 
@@ -108,14 +108,15 @@ class Job(Generic[T]):
         """Fetches the files that it has written so far, as `bundle pull` does, and lists them.
 
         A local file that differs is left alone and raises `BundleError`, unless `force` is set.
+        A file that could not be fetched whole raises `HostError`, after the others are fetched.
         """
         patterns, record = [only] if isinstance(only, str) else only, self._handle.record
         found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
         folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
-        verdicts = dict(fetch.pull(self._handle.host, record.id, found, folder, force))
-        if kept := [path for path, verdict in verdicts.items() if verdict == "kept"]:
-            hint = "replace them with force=True, or fetch elsewhere with to="
-            raise fetch.left_alone(kept, hint)
+        verdicts = pull(self._handle.host, record.id, found, folder, force)
+        hint = "replace them with force=True, or fetch elsewhere with to="
+        if error := next(errors_of(verdicts, hint), None):
+            raise error
         return list(map(Path, verdicts))
 
     def cancel(self) -> bool:

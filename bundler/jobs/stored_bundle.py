@@ -39,8 +39,8 @@ class StoredContents(Contents):
     def files(self) -> ListedFiles:
         listing, places = self.manifest.files, Places(self.spec.root, "")
         wanted = [(places.blob(member.sha256), member.size) for member in listing]
-        for member, chunks in zip(listing, read_files(self.host, wanted), strict=True):
-            yield member, self._checked(member, chunks)
+        for member, pieces in zip(listing, read_files(self.host, wanted), strict=True):
+            yield member, self._checked(member, (piece.data for piece in pieces))
 
     def as_given(self) -> StoredContents:
         """Returns the contents with the arguments or the command that the job really had."""

@@ -22,7 +22,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import Options, read_request
-from bundler.transfer import fetch
+from bundler.transfer.pull import errors_of, pull
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -86,11 +86,9 @@ def _pull_outputs(job: JobHandle, cwd: Path) -> None:
     record = job.record
     found = outputs.list_outputs(job.host, record, job.begun(), apart=False)
     folder = outputs.default_destination(record, cwd)
-    for path, verdict in fetch.pull(job.host, record.id, found, folder, False):
-        if verdict == "kept":
-            _LOG.warning(
-                "%s differs here, and is left as it is: see `bundle pull %s`", path, record.id
-            )
+    verdicts = pull(job.host, record.id, found, folder, force=False)
+    for error in errors_of(verdicts, f"see `bundle pull {record.id}`"):
+        _LOG.warning("%s", error)
 
 
 def _job_return(job: Job[Any], config: Any, words: Sequence[str]) -> JobReturn:

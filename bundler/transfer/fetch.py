@@ -1,37 +1,24 @@
-"""Reads files from a host, and writes a listing of them into a folder here."""
+"""Reads files from a host: one from an offset, or a listing of them in few round trips."""
 
 from __future__ import annotations
 
-import filecmp
-import itertools
+import errno
+import glob
 import os
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import field
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from bundle_runner.errors import BundleError, warn
-from bundle_runner.formats import records
-from bundle_runner.frozen import frozen
-from bundler.config.files import state_folder
 from bundler.transport.agent import Agent
-from bundler.transport.base import FileInfo, Span, Store, begin
+from bundler.transport.base import FileInfo, Piece, Span, Store, begin
 from bundler.transport.connect import with_reconnect
 
 T = TypeVar("T")
-_LARGEST_SMALL = 4 << 20
+PIECE_BYTES = 8 << 20
 _BATCH_FILES = 2000
-Verdict = Literal["fetched", "current", "kept"]
-
-
-@frozen
-class Pulled:
-    """For each file that was fetched: its size and time there, then its size and time here."""
-
-    files: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    format: int = 1
 
 
 class Output(NamedTuple):
@@ -58,25 +45,52 @@ def read_whole(store: Store, path: str) -> bytes:
     return b"".join(read_file(store, Span(path)))
 
 
-def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[bytes]]:
-    """The content of each path, whose size is about as given. Small ones share a round trip."""
+def read_files(store: Store, files: Sequence[tuple[str, int]]) -> Iterator[Iterable[Piece]]:
+    """The pieces of each path, which was listed with that size. Small ones share a round trip."""
 
-    def read_small(paths: list[str]) -> Sequence[bytes | None]:
-        if len(paths) > 1 and isinstance(store, Agent):
-            return with_reconnect(partial(store.read_whole, paths, _LARGEST_SMALL))
-        return [None] * len(paths)
+    def read_small(batch: list[tuple[str, int]]) -> list[Piece]:
+        return [] if batch[0][1] > PIECE_BYTES else _read_pieces(store, batch)
 
     # The host reads each batch while the one before it is written here.
-    batches = in_batches(files, itemgetter(1), _LARGEST_SMALL, _BATCH_FILES)
-    path_lists = ([path for path, _ in batch] for batch in batches)
-    started = ((paths, begin(partial(read_small, paths))) for paths in path_lists)
+    batches = in_batches(files, itemgetter(1), PIECE_BYTES, _BATCH_FILES)
+    started = ((batch, begin(partial(read_small, batch))) for batch in batches)
     following = next(started, None)
     while following:
-        paths, wait_for_contents = following
-        contents = wait_for_contents()
+        batch, wait_for_pieces = following
+        pieces = wait_for_pieces()
         following = next(started, None)
-        for path, content in zip(paths, contents, strict=True):
-            yield read_file(store, Span(path)) if content is None else [content]
+        yield from ([piece] for piece in pieces) if pieces else [_read_large(store, batch[0][0])]
+
+
+def _read_large(store: Store, path: str) -> Iterator[Piece]:
+    """Reads up to the size that the file has at its first piece."""
+    [piece] = _read_pieces(store, [(path, PIECE_BYTES)], 0)
+    yield piece
+    size, offset = piece.stamp[0], len(piece.data)
+    while piece.data and offset < size:
+        [piece] = _read_pieces(store, [(path, min(PIECE_BYTES, size - offset))], offset)
+        yield piece
+        offset += len(piece.data)
+
+
+def _read_pieces(
+    store: Store, files: Sequence[tuple[str, int]], offset: int | None = None
+) -> list[Piece]:
+    """As `Agent.read_pieces`. Any other store is listed after the read, for the stamps."""
+    if isinstance(store, Agent):
+        return with_reconnect(partial(store.read_pieces, files, offset))
+    spans = [Span(path, offset or 0, length) for path, length in files]
+    contents = with_reconnect(partial(store.read, spans))
+    folder = posixpath.commonpath([posixpath.dirname(span.path) for span in spans])
+    name = glob.escape(posixpath.basename(spans[0].path))
+    listed = with_reconnect(
+        lambda: store.files_in(folder) if spans[1:] else store.matching(folder, name)
+    )
+    stamps = {f"{folder}/{file.path}": file[1:3] for file in listed}
+    return [
+        Piece(data or b"", stamps[path]) if path in stamps else Piece(errno=errno.ENOENT)
+        for (path, _), data in zip(files, contents, strict=True)
+    ]
 
 
 def in_batches(
@@ -100,116 +114,6 @@ def _read(store: Store, span: Span) -> bytes | None:
     return with_reconnect(lambda: store.read([span])[0])
 
 
-def pull(
-    store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
-) -> Iterator[tuple[str, Verdict]]:
-    """A local file is replaced only if it is our own earlier copy, untouched, or with `force`."""
-    memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
-    # Earlier releases kept one record for all of a job's destinations.
-    stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
-    pulled = records.decode(Pulled, stored.read_bytes(), str(stored), 1) if stored else Pulled()
-    wanted: list[_Fetch] = []
-    links: list[_Fetch] = []
-    top, is_folder = str(folder), cache(os.path.isdir)
-    try:
-        for remote, file in outputs:
-            local = file.below(top)
-            here = _stamp(local) if is_folder(local.rpartition("/")[0] or "/") else ()
-            before = pulled.files.get(local, ())
-            is_ours = bool(here) and before[2:] == here
-            if is_ours and before[:2] == file[1:3]:
-                yield local, "current"
-            else:
-                fetch = _Fetch(remote, file, local, not here or is_ours or force, bool(here))
-                (links if file.link else wanted).append(fetch)
-        for parent in {each.local.rpartition("/")[0] or "/" for each in wanted}:
-            os.makedirs(parent, exist_ok=True)
-        contents = read_files(store, [(each.remote, each.file.size) for each in wanted])
-        written = zip(wanted, map(_write, wanted, contents), strict=True)
-        # Links come last, so that nothing is written through one.
-        linked = ((each, _link(each)) for each in links if _stays_inside(each, folder))
-        for each, verdict in itertools.chain(written, linked):
-            if verdict != "kept":
-                pulled.files[each.local] = (*each.file[1:3], *_stamp(each.local))
-            yield each.local, verdict
-    except OSError as error:
-        message = f"cannot write {error.filename}: {error.strerror}"
-        raise BundleError(message, "pull into another folder with --to") from None
-    finally:
-        records.publish(memo, records.encode(pulled))
-
-
-def left_alone(files: Iterable[str], hint: str) -> BundleError:
-    return BundleError(f"these differ here, and were left as they are: {', '.join(files)}", hint)
-
-
-class _Fetch(NamedTuple):
-    remote: str
-    file: FileInfo
-    local: str  # Making a Path for each would take as long as writing the files.
-    may_replace: bool
-    exists: bool
-
-
-def _stamp(file: str) -> tuple[int, ...]:
-    """The result is empty if nothing is there."""
-    try:
-        status = os.lstat(file)
-    except (FileNotFoundError, NotADirectoryError):
-        return ()
-    return status.st_size, status.st_mtime_ns
-
-
-def _write(fetch: _Fetch, content: Iterable[bytes]) -> Verdict:
-    local, mode = fetch.local, 0o777 if fetch.file.is_executable else 0o666
-    # A new file that has arrived whole needs no rename, which costs as much as writing it.
-    is_direct = isinstance(content, list) and not fetch.exists
-    arriving = local if is_direct else f"{os.path.dirname(local)}/.{os.urandom(6).hex()}.partial"
-    descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    try:
-        try:  # A file object would cost as much as writing a small file does.
-            for chunk in content:
-                while chunk:
-                    chunk = chunk[os.write(descriptor, chunk) :]
-        finally:
-            os.close(descriptor)
-        if is_direct:
-            return "fetched"
-        if fetch.may_replace:
-            os.replace(arriving, local)
-            return "fetched"
-        is_same = os.path.isfile(local) and filecmp.cmp(arriving, local, False)
-        os.unlink(arriving)
-        return "current" if is_same else "kept"
-    except BaseException:
-        Path(arriving).unlink(missing_ok=True)
-        raise
-
-
-def _stays_inside(fetch: _Fetch, folder: Path) -> bool:
-    """The host chose the target, and a later pull would write through it."""
-    parent = Path(fetch.local).parent
-    ends = (parent, parent / str(fetch.file.link))
-    top = os.path.realpath(folder)
-    if not (is_inside := all(Path(os.path.realpath(end)).is_relative_to(top) for end in ends)):
-        warn(
-            f"{fetch.file.path} is not fetched: it links to {fetch.file.link}, outside the outputs"
-        )
-    return is_inside
-
-
-def _link(fetch: _Fetch) -> Verdict:
-    local, target = Path(fetch.local), str(fetch.file.link)
-    if local.is_symlink() and os.readlink(local) == target:
-        return "current"
-    if not fetch.may_replace or (local.is_dir() and not local.is_symlink()):
-        return "kept"
-    local.parent.mkdir(parents=True, exist_ok=True)
-    local.unlink(missing_ok=True)
-    local.symlink_to(target)
-    return "fetched"
-
-
 def copy_folder(store: Store, folder: str, copy: Path) -> None:
     """Copies a folder from the host, and resumes an earlier copy. Raises OSError.
 
@@ -218,7 +122,7 @@ def copy_folder(store: Store, folder: str, copy: Path) -> None:
     copy.mkdir(parents=True, exist_ok=True)
     missing = []
     for file in store.files_in(folder):
-        size, modified = _stamp(file.below(copy)) or (0, None)
+        size, modified = stamp_here(file.below(copy)) or (0, None)
         start = size if modified == file.modified and size <= file.size else 0
         if modified != file.modified or size != file.size:
             missing += [(file, at) for at in range(start, file.size or 1, Span("").limit)]
@@ -231,3 +135,12 @@ def copy_folder(store: Store, folder: str, copy: Path) -> None:
                 output.write(data or b"")
             here.chmod(0o700 if file.is_executable else 0o600)
             os.utime(here, ns=(file.modified, file.modified))
+
+
+def stamp_here(file: str) -> tuple[int, ...]:
+    """A local file's size and time. The result is empty if nothing is there."""
+    try:
+        status = os.lstat(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    return status.st_size, status.st_mtime_ns

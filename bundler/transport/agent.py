@@ -29,9 +29,11 @@ from bundler.transport.base import (
     FileInfo,
     HostFacts,
     Link,
+    Piece,
     Pipe,
     Reply,
     Span,
+    Stamp,
     Unreachable,
     Upload,
     in_background,
@@ -178,11 +180,20 @@ class Agent:
     def files_and_links_in(self, folder: str) -> list[FileInfo]:
         return list(map(FileInfo._make, self._ask(do="list", folder=folder)["files"]))
 
-    def read_whole(self, paths: Sequence[str], limit: int) -> list[bytes | None]:
-        """Many small files in one reply. Returns None for one that must be read by itself."""
-        reply = self._ask(do="read_whole", paths=paths, limit=limit)
+    def read_pieces(self, files: Sequence[tuple[str, int]], offset: int | None) -> list[Piece]:
+        """Reads that many bytes of each path, in one reply.
+
+        With an `offset`, the one file stays open for its next piece, even if it is replaced.
+        """
+        paths, lengths = zip(*files, strict=True)
+        reply = self._ask(do="read_pieces", paths=paths, lengths=lengths, offset=offset)
         data = io.BytesIO(reply["data"])
-        return [None if size < 0 else data.read(size) for size in reply["sizes"]]
+        return [Piece(data.read(n), (size, at), error) for n, size, at, error in reply["pieces"]]
+
+    def hash_texts(self, paths: Sequence[str]) -> list[tuple[Stamp, str] | None]:
+        """Each file's stamp and SHA-256, or None if it is binary, empty or cannot be read."""
+        hashes = self._ask(do="hash_texts", paths=paths)["hashes"]
+        return [((found[0], found[1]), found[2]) if found else None for found in hashes]
 
     def matching(self, folder: str, pattern: str) -> list[FileInfo]:
         reply = self._ask(do="match", folder=folder, pattern=pattern)

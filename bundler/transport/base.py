@@ -18,6 +18,7 @@ from bundle_runner.frozen import frozen
 # With less time, a loop over short timeouts would never get an answer from the scheduler.
 _LEAST_SECONDS = 1.0
 T = TypeVar("T")
+Stamp = tuple[int, int]  # A file's size, and the time of its last change in nanoseconds.
 _DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
@@ -81,6 +82,14 @@ class Span(NamedTuple):
     # Another host may be about to write it. NFS remembers a name that was looked up in vain, so
     # its folder is listed first. A file that is listed and cannot be opened yet reads as empty.
     is_awaited: bool = False
+
+
+class Piece(NamedTuple):
+    """A part of a file that was read, or the error number if it could not be."""
+
+    data: bytes = b""
+    stamp: Stamp = (0, 0)  # The file's, just after the read.
+    errno: int | None = None
 
 
 class FileInfo(NamedTuple):

@@ -1,20 +1,19 @@
 """A host's listing decides which files come back, but never where they are written."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
 
 from bundle_runner.errors import HostError
-from bundler.config.files import state_folder
-from bundler.transfer.fetch import copy_folder, pull, read_files
+from bundler.transfer.fetch import copy_folder, read_files
+from bundler.transfer.pull import pull
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo
 from bundler.transport.processes import LocalLink
 
 
 def pulling(store, file, folder):
-    list(pull(store, "ab", [("/run/file", file)], folder, force=True))
+    pull(store, "ab", [("/run/file", file)], folder, force=True)
 
 
 def copying(store, file, folder):
@@ -35,23 +34,10 @@ def test_a_name_that_leaves_the_folder_is_refused(tmp_path, monkeypatch, fetch, 
 
 def test_files_of_any_sizes_arrive_in_order_across_batches(tmp_path, monkeypatch):
     monkeypatch.setattr("bundler.transfer.fetch._BATCH_FILES", 3)
-    monkeypatch.setattr("bundler.transfer.fetch._LARGEST_SMALL", 100)
+    monkeypatch.setattr("bundler.transfer.fetch.PIECE_BYTES", 100)
     contents = [bytes([n]) * size for n, size in enumerate([0, 1, 2, 3, 60, 60, 500, 1, 1, 200])]
     for number, content in enumerate(contents):
         (tmp_path / str(number)).write_bytes(content)
-    # The last file has grown since it was listed.
-    listed = [(f"{tmp_path}/{n}", len(each)) for n, each in enumerate(contents[:-1])]
-    listed.append((f"{tmp_path}/9", 1))
+    listed = [(f"{tmp_path}/{n}", len(each)) for n, each in enumerate(contents)]
     host = Agent("here", LocalLink(), None, is_local=True)
-    assert [b"".join(chunks) for chunks in read_files(host, listed)] == contents
-
-
-def test_a_file_that_an_earlier_release_fetched_is_still_ours_to_replace(tmp_path, monkeypatch):
-    monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "home"))
-    local = tmp_path / "out"
-    local.write_text("old")
-    stored = {"format": 1, "files": {str(local): [3, 1, 3, local.stat().st_mtime_ns]}}
-    (state_folder("pulls") / "ab.json").write_text(json.dumps(stored))
-    store, file = SimpleNamespace(read=lambda _: [b"new"]), FileInfo("out", size=3, modified=2)
-    fetched = pull(store, "ab", [("/run/out", file)], tmp_path, force=False)
-    assert (list(fetched), local.read_text()) == ([(str(local), "fetched")], "new")
+    assert [b"".join(p.data for p in pieces) for pieces in read_files(host, listed)] == contents

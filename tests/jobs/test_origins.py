@@ -104,7 +104,7 @@ def test_a_job_stands_for_its_bundle_after_the_code_and_the_caches_have_gone(pro
 def test_pull_keeps_links_and_modes_and_takes_patterns_and_several_jobs(project):
     first, second = (project.json("run", "main:write")["job"] for _ in range(2))
     only = project.json("pull", first, second, "--only", "*.png", "--only", "table.csv")["jobs"]
-    assert only[1]["fetched"] == [f"{second}/{n}" for n in ("plots/a.png", "table.csv", "best.png")]
+    assert only[1]["fetched"] == [f"{second}/{n}" for n in ("best.png", "plots/a.png", "table.csv")]
     project.bundle("diff", first, second)  # Folders have those names now.
     assert "bad pattern" in project.refused("pull", first, "--only", "!")
     assert "outside is not fetched" in project.bundle("pull", first).stderr

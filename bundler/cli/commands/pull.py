@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import click
 
@@ -13,7 +13,8 @@ from bundler.cli.job_lists import jobs_from
 from bundler.config.units import counted, printable
 from bundler.jobs import outputs
 from bundler.sweeps.handle import find_sweep
-from bundler.transfer import fetch
+from bundler.transfer import pull as pulling
+from bundler.transfer.fetch import Output
 from bundler.transport.base import Host
 
 
@@ -57,7 +58,8 @@ def pull(
         for job in jobs_from(job_ids, cluster):
             home = outputs.default_destination(job.record, here)
             sources.append(_Source("job", job.record.id, job.host, job.outputs(checkpoints), home))
-    documents, kept = [], []
+    documents = []
+    verdicts: dict[str, pulling.Verdict] = {}
     for kind, owner_id, host, found, home in sources:
         if checkpoints and not to:
             folder = Path("checkpoints", owner_id)
@@ -66,33 +68,38 @@ def pull(
         wanted = outputs.matching(found, only)
         if only and not wanted:
             console.labelled("warning", f"{kind} {owner_id} has written no {' or '.join(only)}")
-        files = _by_verdict(fetch.pull(host, owner_id, wanted, folder.absolute(), force))
+        own = _with_relative_paths(pulling.pull(host, owner_id, wanted, folder.absolute(), force))
+        files: dict[str, list[str]] = {verdict: [] for verdict in get_args(pulling.Verdict)}
+        for path in sorted(own):
+            files[own[path]].append(path)
         if files["fetched"] and not as_json:
             console.answer("\n".join(map(printable, files["fetched"])))
         fetched = counted(len(files["fetched"]), "file")
         console.step("pull", f"{fetched} fetched, {len(files['current'])} already here")
         documents.append({kind: owner_id, **files})
-        kept += files["kept"]
+        verdicts |= own
     if as_json:
         console.answer_json({"jobs": documents} if has_several else documents[0])
-    if kept:
-        hint = "replace them with --force, or fetch elsewhere with --to DIR"
-        console.error(fetch.left_alone(kept, hint))
-    return 2 if kept else 0
+    hint = "replace them with --force, or fetch elsewhere with --to DIR"
+    errors = list(pulling.errors_of(verdicts, hint))
+    for error in errors:
+        console.error(error)
+    return errors[0].exit_code if errors else 0
 
 
 class _Source(NamedTuple):
     kind: str
     owner_id: str
     host: Host
-    found: Iterable[fetch.Output]
+    found: Iterable[Output]
     home: Path
 
 
-def _by_verdict(pulled: Iterable[tuple[str, fetch.Verdict]]) -> dict[str, list[str]]:
-    files: dict[str, list[str]] = {"fetched": [], "current": [], "kept": []}
+def _with_relative_paths(verdicts: dict[str, pulling.Verdict]) -> dict[str, pulling.Verdict]:
     relative = functools.cache(os.path.relpath)  # It is slow, and files share their folders.
-    for path, verdict in pulled:
+
+    def shown(path: str) -> str:
         folder, _, name = path.rpartition("/")
-        files[verdict].append(f"{relative(folder or '/')}/{name}".removeprefix("./"))
-    return files
+        return f"{relative(folder or '/')}/{name}".removeprefix("./")
+
+    return {shown(path): verdict for path, verdict in verdicts.items()}

@@ -35,6 +35,7 @@ class Server:
         self.requests, self.replies = requests, replies
         self.unread = 0
         self.listings: Dict[str, Set[str]] = {}  # Shared by the reads that were sent together.
+        self.being_read: Optional[IO[bytes]] = None
 
     def serve(self) -> None:
         self.replies.write(b"\n" + GREETING)
@@ -193,18 +194,39 @@ class Server:
                     files.append((name, status.st_size, status.st_mtime_ns, mode & 0o100 > 0, link))
         return {"files": sorted(files)}
 
-    def do_read_whole(self, paths: List[str], limit: int) -> Reply:
-        """A file that has gone, or has grown past the limit, gets the size -1."""
-        contents: List[Optional[bytes]] = []
-        for path in paths:
+    def do_read_pieces(self, paths: List[str], lengths: List[int], offset: Optional[int]) -> Reply:
+        """Gives each piece's length, its file's size and time after the read, and any error."""
+        contents = []
+        pieces: List[Tuple[int, int, int, Optional[int]]] = []
+        for index, path in enumerate(paths):
             try:
-                with open(path, "rb", 0) as file:
-                    is_small = os.fstat(file.fileno()).st_size <= limit
-                    contents.append(file.readall() if is_small else None)
-            except OSError:
-                contents.append(None)
-        sizes = [-1 if content is None else len(content) for content in contents]
-        return {"sizes": sizes, "data": b"".join(filter(None, contents))}
+                if offset is None:
+                    with open(path, "rb", 0) as file:
+                        data = os.pread(file.fileno(), lengths[index], 0)
+                        status = os.fstat(file.fileno())
+                else:
+                    data, status = self.read_on(path, offset, lengths[index])
+            except OSError as error:
+                pieces.append((0, 0, 0, error.errno))
+            else:
+                contents.append(data)
+                pieces.append((len(data), status.st_size, status.st_mtime_ns, None))
+        return {"pieces": pieces, "data": b"".join(contents)}
+
+    def read_on(self, path: str, offset: int, length: int) -> Tuple[bytes, os.stat_result]:
+        """The file stays open between its pieces, so a job that replaces it does no harm."""
+        if not (offset and self.being_read and self.being_read.name == path):
+            self.being_read = open(path, "rb", 0)  # noqa: SIM115
+        data = os.pread(self.being_read.fileno(), length, offset)
+        with suppress(OSError):  # Opening it makes NFS ask for its size and time afresh.
+            os.close(os.open(path, os.O_RDONLY))
+        status = os.fstat(self.being_read.fileno())
+        if offset + len(data) >= status.st_size:
+            self.being_read = None
+        return data, status
+
+    def do_hash_texts(self, paths: List[str]) -> Reply:
+        return {"hashes": list(map(hash_text, paths))}
 
     def do_remove(self, path: str) -> Reply:
         if os.path.isdir(path) and not os.path.islink(path):
@@ -330,6 +352,21 @@ def first_bytes(part: Optional[str], whole: str, count: int) -> Iterator[bytes]:
         with open(descriptor, "rb") as file:
             for start in range(0, count, CHUNK):
                 yield file.read(min(CHUNK, count - start))
+
+
+def hash_text(path: str) -> Optional[Tuple[int, int, str]]:
+    """The size, time and hash of a text file as it is now, though it may go on growing."""
+    digest = hashlib.sha256()
+    with suppress(OSError), open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        for start in range(0, status.st_size, CHUNK):
+            chunk = file.read(min(CHUNK, status.st_size - start))
+            if b"\0" in chunk:
+                return None
+            digest.update(chunk)
+        if status.st_size:  # An empty file may be about to be written anew.
+            return status.st_size, status.st_mtime_ns, digest.hexdigest()
+    return None
 
 
 def remove_parts(*parts: Optional[str]) -> None:

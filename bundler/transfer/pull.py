@@ -1,0 +1,271 @@
+"""Writes a job's outputs into a folder here. Each file is one whole version, or is not written."""
+
+from __future__ import annotations
+
+import errno
+import filecmp
+import hashlib
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import field
+from functools import cache, partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from bundle_runner.errors import BundleError, HostError, warn
+from bundle_runner.formats import records
+from bundle_runner.frozen import frozen
+from bundle_runner.system.lease import is_dead, this_process
+from bundler.config.files import state_folder
+from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
+from bundler.transport.agent import Agent
+from bundler.transport.base import FileInfo, Piece, Stamp, Store
+from bundler.transport.connect import with_reconnect
+
+# kept: the local file differs, and is not ours. changing: the job wrote to it during every try.
+Verdict = Literal["fetched", "current", "kept", "changing", "unreadable"]
+_TRIES, _PAUSE_SECONDS = 3, 0.3
+_PARTIAL = ".bundle-partial "  # The name goes on with the process that writes it.
+_GONE = (errno.ENOENT, errno.ENOTDIR)
+
+
+@frozen
+class Pulled:
+    """For each file that was fetched: its size and time there, then its size and time here."""
+
+    files: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    format: int = 1
+
+
+class _Wanted(NamedTuple):
+    """An output that is not here yet. Making Paths would take as long as writing the files."""
+
+    folder: str
+    name: str
+    remote: str
+    file: FileInfo
+    replaceable: tuple[int, ...]  # The stamp of a local file that may be replaced.
+    sha256: str | None = None  # Of the whole file, when it had the size and time in `file`.
+
+    def with_stamp(self, stamp: Stamp) -> _Wanted:
+        return self._replace(file=self.file._replace(size=stamp[0], modified=stamp[1]))
+
+    @property
+    def local(self) -> str:
+        return f"{self.folder}/{self.name}"
+
+
+class _NotWhole(Exception):
+    """The file on the host has changed while it was read, or could not be read."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.piece = piece
+
+
+def pull(
+    store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
+) -> dict[str, Verdict]:
+    """A local file is replaced only if it is our own earlier copy, untouched, or with `force`.
+
+    A file that the job has removed since it was listed gets no verdict.
+    """
+    memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
+    # Earlier releases kept one record for all of a job's destinations.
+    stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
+    pulled = records.decode(Pulled, stored.read_bytes(), str(stored), 1) if stored else Pulled()
+    puller = _Puller(store, pulled.files)
+    try:
+        wanted = puller.not_current(outputs, str(folder), force)
+        puller.fetch_files([each for each in wanted if not each.file.link])
+        # Links come last, so that nothing is written through one.
+        for each in wanted:
+            if each.file.link and _stays_inside(each, folder):
+                puller.make_link(each)
+    except OSError as error:
+        message = f"cannot write {error.filename or folder}: {error.strerror}"
+        raise BundleError(message, "pull into another folder with --to") from None
+    finally:
+        records.publish(memo, records.encode(pulled))
+    return puller.verdicts
+
+
+def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[BundleError]:
+    """One error for each reason why files were not fetched."""
+    for verdict, kind, what, hint in (
+        ("kept", BundleError, "these differ here, and were left as they are", hint_for_kept),
+        ("changing", HostError, "the job is still writing these", "pull again in a moment"),
+        ("unreadable", HostError, "the host cannot read these", "check their permissions there"),
+    ):
+        if files := [path for path, its in verdicts.items() if its == verdict]:
+            yield kind(f"{what}: {', '.join(files)}", hint)
+
+
+class _Puller:
+    def __init__(self, store: Store, stamps: dict[str, tuple[int, ...]]) -> None:
+        self._store, self._stamps = store, stamps
+        self._partial = f"{_PARTIAL}{this_process()}-{os.urandom(4).hex()}"
+        self.verdicts: dict[str, Verdict] = {}
+
+    def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
+        wanted, is_folder = [], cache(os.path.isdir)
+        for remote, file in outputs:
+            local = file.below(top)
+            folder, _, name = local.rpartition("/")
+            here = stamp_here(local) if is_folder(f"{folder}/") else ()
+            before = self._stamps.get(local, ())
+            is_ours = bool(here) and before[2:] == here
+            if is_ours and before[:2] == file[1:3]:
+                self.verdicts[local] = "current"
+            else:
+                wanted.append(_Wanted(folder, name, remote, file, here if is_ours or force else ()))
+        return wanted
+
+    def fetch_files(self, wanted: Sequence[_Wanted]) -> None:
+        folders = {each.folder or "/" for each in wanted}
+        for folder in folders.union(map(os.path.dirname, folders)):
+            _remove_partials_of_dead_pulls(folder)
+        wanted = sorted(wanted, key=lambda each: each.folder)
+        for tried in range(1, _TRIES + 1):
+            wanted = self._try(wanted)
+            if wanted and tried == _TRIES - 1:
+                wanted = self._with_hashes_of_texts(wanted)
+            time.sleep(_PAUSE_SECONDS if wanted and tried < _TRIES else 0)
+
+    def make_link(self, link: _Wanted) -> None:
+        local, target = Path(link.local), str(link.file.link)
+        if local.is_symlink() and os.readlink(local) == target:
+            self._note(link, "current", (*link.file[1:3], *stamp_here(link.local)))
+        elif not _may_replace(link, link.local) or (local.is_dir() and not local.is_symlink()):
+            self._note(link, "kept", ())
+        else:
+            local.parent.mkdir(parents=True, exist_ok=True)
+            local.unlink(missing_ok=True)
+            local.symlink_to(target)
+            self._note(link, "fetched", (*link.file[1:3], *stamp_here(link.local)))
+
+    def _try(self, wanted: Sequence[_Wanted]) -> list[_Wanted]:
+        """Returns those that have changed on the host, with their new stamps."""
+        changed = []
+        contents = read_files(self._store, [(each.remote, each.file.size) for each in wanted])
+        for folder, files in itertools.groupby(wanted, lambda each: each.folder):
+            with self._writing_into(folder or "/") as place:
+                for each, pieces in zip(files, contents, strict=False):
+                    try:
+                        self._fetch(each, pieces, place)
+                    except _NotWhole as failure:
+                        changed += self._to_try_again(each, failure.piece)
+        return changed
+
+    def _to_try_again(self, wanted: _Wanted, piece: Piece) -> list[_Wanted]:
+        if piece.errno in _GONE:
+            self.verdicts.pop(wanted.local, None)
+        elif piece.errno not in (None, errno.ESTALE):  # On NFS, a replaced file is stale.
+            self.verdicts[wanted.local] = "unreadable"
+        else:
+            self.verdicts[wanted.local] = "changing"
+            return [wanted if piece.errno else wanted.with_stamp(piece.stamp)]
+        return []
+
+    def _with_hashes_of_texts(self, wanted: Sequence[_Wanted]) -> Sequence[_Wanted]:
+        """A log may never stop growing. With its hash, it can be fetched as it is now."""
+        if not isinstance(self._store, Agent):
+            return wanted
+        hashes = with_reconnect(partial(self._store.hash_texts, [each.remote for each in wanted]))
+        return [
+            each.with_stamp(found[0])._replace(sha256=found[1]) if found else each
+            for each, found in zip(wanted, hashes, strict=True)
+        ]
+
+    @contextmanager
+    def _writing_into(self, folder: str) -> Iterator[str]:
+        """A new folder is filled under another name. Renaming each file would double the time."""
+        if os.path.isdir(folder):
+            yield folder
+            return
+        place = os.path.join(os.path.dirname(folder), self._partial)
+        os.makedirs(place)
+        try:
+            yield place
+        finally:
+            try:
+                os.rename(place, folder)
+            except OSError as error:
+                shutil.rmtree(place)
+                raise OSError(error.errno, error.strerror, folder) from None
+
+    def _fetch(self, wanted: _Wanted, pieces: Iterable[Piece], place: str) -> None:
+        target = f"{place}/{wanted.name}"
+        is_direct = place.endswith(self._partial) and not os.access(target, os.F_OK)
+        arriving = target if is_direct else f"{place}/{self._partial}"
+        mode = 0o777 if wanted.file.is_executable else 0o666
+        descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            try:  # A file object would cost as much as writing a small file does.
+                there = _write_one_version(descriptor, wanted, pieces)
+            finally:
+                os.close(descriptor)
+            verdict = "fetched" if is_direct else _publish(arriving, target, wanted)
+        except BaseException:
+            Path(arriving).unlink(missing_ok=True)
+            raise
+        self._note(wanted, verdict, (*there, *stamp_here(target)))
+
+    def _note(self, wanted: _Wanted, verdict: Verdict, stamps: tuple[int, ...]) -> None:
+        self.verdicts[wanted.local] = verdict
+        if verdict != "kept":
+            self._stamps[wanted.local] = stamps
+
+
+def _write_one_version(descriptor: int, wanted: _Wanted, pieces: Iterable[Piece]) -> Stamp:
+    """Raises _NotWhole unless the bytes have the known hash, or the file's stamp never changes."""
+    stamp, written = wanted.file[1:3], 0
+    digest = hashlib.sha256() if wanted.sha256 else None
+    for piece in pieces:
+        if not (written or digest) and len(piece.data) == PIECE_BYTES < piece.stamp[0]:
+            stamp = piece.stamp  # It may be newer than the listing, and later pieces confirm it.
+        if piece.errno or not (digest or piece.stamp == stamp):
+            raise _NotWhole(piece)
+        data = piece.data[: stamp[0] - written]
+        written += len(data)
+        if digest:
+            digest.update(data)
+        while data:
+            data = data[os.write(descriptor, data) :]
+    if written != stamp[0] or (digest and digest.hexdigest() != wanted.sha256):
+        raise _NotWhole(piece)
+    return stamp
+
+
+def _may_replace(wanted: _Wanted, file: str) -> bool:
+    """This is asked last of all, since the user may write the file during a long download."""
+    return stamp_here(file) in ((), wanted.replaceable)
+
+
+def _publish(arrived: str, file: str, wanted: _Wanted) -> Verdict:
+    if _may_replace(wanted, file):
+        os.replace(arrived, file)
+        return "fetched"
+    is_same = os.path.isfile(file) and filecmp.cmp(arrived, file, False)
+    os.unlink(arrived)
+    return "current" if is_same else "kept"
+
+
+def _remove_partials_of_dead_pulls(folder: str) -> None:
+    with suppress(OSError):  # The folder may be new, or another pull may be cleaning it too.
+        for name in os.listdir(folder):
+            if name.startswith(_PARTIAL) and is_dead(name[len(_PARTIAL) :].rpartition("-")[0]):
+                path = os.path.join(folder, name)
+                (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+
+
+def _stays_inside(link: _Wanted, folder: Path) -> bool:
+    """The host chose the target, and a later pull would write through it."""
+    ends = (f"{link.folder}/", os.path.join(f"{link.folder}/", str(link.file.link)))
+    top = os.path.realpath(folder)
+    if not (is_inside := all(Path(os.path.realpath(end)).is_relative_to(top) for end in ends)):
+        warn(f"{link.file.path} is not fetched: it links to {link.file.link}, outside the outputs")
+    return is_inside

@@ -1,0 +1,200 @@
+"""A pulled file is one whole version, or absent, whatever the job does to it meanwhile."""
+
+import errno
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from bundler.config.files import state_folder
+from bundler.transfer.pull import errors_of, pull
+from bundler.transport.agent import Agent
+from bundler.transport.processes import LocalLink
+
+PIECE = 100
+SMALL, LARGE = 10, 350
+KILLED_PULL = """
+import os, signal, sys
+from pathlib import Path
+from bundler.transfer.pull import pull
+from bundler.transport.agent import Agent
+from bundler.transport.processes import LocalLink
+
+host, write = Agent("here", LocalLink(), None, is_local=True), os.write
+os.write = lambda file, data: signal.raise_signal(9) if data == b"last" else write(file, data)
+outputs = [(f"{sys.argv[1]}/{file.path}", file) for file in host.files_in(sys.argv[1])]
+pull(host, "ab", outputs, Path(sys.argv[2]), False)
+"""
+
+
+class Job:
+    """A working folder behind a real agent. `meanwhile` is called before each read."""
+
+    def __init__(self, folder):
+        self.there, self.here = folder / "there", folder / "here"
+        self.there.mkdir()
+        self.meanwhile, self._times = lambda number: None, itertools.count(1)
+        self.store = self.agent = Agent("here", LocalLink(), None, is_local=True)
+        exchange, reads = self.agent.exchange, itertools.count()
+
+        def exchange_later(requests):
+            if requests[0][0]["do"] in ("read", "read_pieces"):
+                self.meanwhile(next(reads))
+            return exchange(requests)
+
+        self.agent.exchange = exchange_later
+
+    def write(self, name, content, mode="wb"):
+        (self.there / name).parent.mkdir(exist_ok=True)
+        with open(self.there / name, mode) as file:
+            file.write(content)
+        os.utime(self.there / name, (moment := next(self._times), moment))
+
+    def replace(self, name, content):
+        self.write("next", content)
+        os.replace(self.there / "next", self.there / name)
+
+    def pull(self):
+        listed = [(f"{self.there}/{f.path}", f) for f in self.agent.files_in(str(self.there))]
+        verdicts = pull(self.store, "ab", listed, self.here, force=False)
+        return {os.path.relpath(path, self.here): verdict for path, verdict in verdicts.items()}
+
+    def pulled(self):
+        files = (file for file in self.here.rglob("*") if file.is_file())
+        return {str(file.relative_to(self.here)): file.read_bytes() for file in files}
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("BUNDLE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr("bundler.transfer.fetch.PIECE_BYTES", PIECE)
+    monkeypatch.setattr("bundler.transfer.pull.PIECE_BYTES", PIECE)
+    monkeypatch.setattr("bundler.transfer.pull._PAUSE_SECONDS", 0)
+    return Job(tmp_path)
+
+
+@pytest.fixture(params=["agent", "another store"])
+def any_job(request, job):
+    if request.param != "agent":
+        host = job.agent
+        job.store = SimpleNamespace(read=host.read, files_in=host.files_in, matching=host.matching)
+    return job
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("how", ["write", "replace"])
+@pytest.mark.parametrize("when", [0, 1, 3])
+def test_a_file_that_changes_once_arrives_as_one_version(any_job, size, how, when):
+    job = any_job
+    job.write("last.pt", b"\1" * size)
+    job.meanwhile = lambda n: n == when and getattr(job, how)("last.pt", b"\2" * size)
+    assert job.pull() == {"last.pt": "fetched"}
+    assert job.pulled() in ({"last.pt": b"\1" * size}, {"last.pt": b"\2" * size})
+    job.meanwhile = lambda n: None
+    job.pull()
+    assert job.pulled() == {"last.pt": (job.there / "last.pt").read_bytes()}
+
+
+def test_a_large_file_that_is_replaced_quicker_than_it_travels_still_arrives(job):
+    job.write("last.pt", bytes(LARGE))
+    job.meanwhile = lambda n: job.replace("last.pt", bytes([n + 1]) * LARGE)
+    assert (job.pull(), job.pulled()) == ({"last.pt": "fetched"}, {"last.pt": b"\1" * LARGE})
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda job, size, n: job.write("a", bytes([n + 1]) * size),
+        lambda job, size, n: job.write("a", b"\0", "ab"),
+        lambda job, size, n: job.write("a", b"[" + b"1," * (size + n) + b"1]"),
+    ],
+    ids=["rewritten", "half written", "text rewritten"],
+)
+def test_a_file_that_never_rests_leaves_the_earlier_copy_and_is_named(any_job, size, change):
+    job = any_job
+    job.write("a", b"good")
+    job.pull()
+    job.write("a", bytes(size))
+    job.write("b", b"other")
+    job.meanwhile = lambda n: change(job, size, n)
+    verdicts = job.pull()
+    assert job.pulled() == {"a": b"good", "b": b"other"}
+    assert [error.message for error in errors_of(verdicts, "")] == [
+        "the job is still writing these: a"
+    ]
+
+
+@pytest.mark.parametrize("lines", [1, 100])
+def test_a_log_that_keeps_growing_arrives_as_it_was(job, lines):
+    job.write("log", b"line\n" * lines)
+    job.meanwhile = lambda n: job.write("log", b"line\n", "ab")
+    assert job.pull() == {"log": "fetched"}
+    pulled = job.pulled()["log"]
+    assert pulled == b"line\n" * max(pulled.count(b"\n"), lines)
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_file_that_is_removed_after_the_listing_is_absent(any_job, size):
+    job = any_job
+    job.write("epoch1.pt", bytes(size))
+    job.meanwhile = lambda n: (job.there / "epoch1.pt").unlink(missing_ok=True)
+    assert (job.pull(), job.pulled()) == ({}, {})
+
+
+def test_an_unreadable_file_is_named_and_the_rest_is_fetched(job):
+    job.write("a", b"a")
+    job.write("b", b"b")
+
+    def make_unreadable(number):  # Permissions do not stop root.
+        (job.there / "a").unlink()
+        (job.there / "a").symlink_to("a")
+
+    job.meanwhile = make_unreadable
+    assert (job.pull(), job.pulled()) == ({"a": "unreadable", "b": "fetched"}, {"b": b"b"})
+    assert job.agent.read_pieces([(f"{job.there}/a", 1)], None)[0].errno == errno.ELOOP
+
+
+def test_a_file_that_the_user_writes_during_the_download_is_kept(job):
+    job.here.mkdir()
+    job.write("a", bytes(LARGE))
+    job.meanwhile = lambda n: (job.here / "a").write_bytes(b"mine")
+    assert (job.pull(), job.pulled()) == ({"a": "kept"}, {"a": b"mine"})
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_of_two_outputs_with_one_name_the_second_replaces_nothing(job, has_folder):
+    if has_folder:
+        job.here.mkdir()
+    job.write("first", b"1")
+    job.write("second", b"2")
+    files = job.agent.files_in(str(job.there))
+    outputs = [(f"{job.there}/{file.path}", file._replace(path="a")) for file in files]
+    assert pull(job.store, "ab", outputs, job.here, False) == {f"{job.here}/a": "kept"}
+    assert job.pulled() == {"a": b"1"}
+
+
+@pytest.mark.parametrize("name", ["z", "new/z"])
+def test_a_killed_pull_leaves_no_cut_file_and_the_next_cleans_up(job, name):
+    job.here.mkdir()
+    job.write("a", b"first")
+    job.write(name, b"last")
+    killed = subprocess.run([sys.executable, "-c", KILLED_PULL, job.there, job.here])
+    assert killed.returncode == -signal.SIGKILL
+    assert [path.name[:15] for path in sorted(job.here.iterdir())] == [".bundle-partial", "a"]
+    assert job.pull() == {"a": "current", name: "fetched"}
+    assert job.pulled() == {"a": b"first", name: b"last"}
+
+
+def test_a_file_that_an_earlier_release_fetched_is_still_ours_to_replace(job):
+    job.here.mkdir()
+    (local := job.here / "out").write_text("old")
+    stored = {"format": 1, "files": {str(local): [3, 1, 3, local.stat().st_mtime_ns]}}
+    (state_folder("pulls") / "ab.json").write_text(json.dumps(stored))
+    job.write("out", b"new")
+    assert (job.pull(), job.pulled()) == ({"out": "fetched"}, {"out": b"new"})
