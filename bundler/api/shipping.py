@@ -14,7 +14,6 @@ from bundler.config.project import Project
 from bundler.config.resources import USUAL_IDLE_TIME
 from bundler.config.units import parse_time
 from bundler.contents.reader import BundleFile
-from bundler.contents.writer import write_bundle
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.job_records import Work
@@ -54,7 +53,7 @@ def ship(
 def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Job[Any]:
     where = cluster or (None if options.get("on") else job.record.address.name)
     request = read_request({**options, "cluster": where}, "bundler.ship")
-    bundle = write_bundle(StoredContents.of(job.host, job.record).as_given())
+    bundle = StoredContents.of(job.host, job.record).as_given().copied()
     return HISTORY.launch(replace(request.with_bundle(bundle), earlier=job.record))
 
 

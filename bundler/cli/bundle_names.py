@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from bundler.contents.listing import Contents
 
 if TYPE_CHECKING:
-    from bundler.contents.reader import BundleFile
     from bundler.jobs.handle import JobHandle
 
 
@@ -23,13 +22,9 @@ def job_named(name: str | os.PathLike[str]) -> JobHandle | None:
     return JobHandle(*find_job(os.fspath(name)))
 
 
-def open_bundle(name: os.PathLike[str]) -> BundleFile:
-    """A job's bundle is fetched into a temporary file."""
-    from bundler.contents.reader import BundleFile
-    from bundler.contents.writer import write_bundle
-
-    contents = open_contents(name)
-    return contents if isinstance(contents, BundleFile) else write_bundle(contents)
+def open_bundle(name: os.PathLike[str]) -> Contents:
+    """Of a job, this fetches every file."""
+    return open_contents(name).copied() if job_named(name) else open_contents(name)
 
 
 def open_contents(name: os.PathLike[str]) -> Contents:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import mmap
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,12 +14,26 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import RUNNER, Manifest, Member
 from bundle_runner.frozen import frozen
+from bundler.config.files import cache_folder
 from bundler.serialize import Origin
 
 Chunks = Iterable[bytes | memoryview]
 ListedFiles = Iterable[tuple[Member, Chunks]]
 
 CHUNK = 1 << 20
+
+
+@contextmanager
+def reporting_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        is_full = is_disk_full(error)
+        hint = (
+            "this machine's disk is full: free some space" if is_full else "check its permissions"
+        )
+        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None
 
 
 @frozen
@@ -97,6 +113,28 @@ class Contents:
         """Each file with its bytes, which must be read before the next file is asked for."""
         return listed_files(self.payloads)
 
+    def checked_files(self) -> Iterator[tuple[Member, Iterator[bytes]]]:
+        """As `files`. Contents that anyone may have written also check each hash."""
+        return ((member, map(bytes, chunks)) for member, chunks in self.files())
+
+    def verify(self) -> None:
+        """Raises if the files are not those that the manifest lists."""
+        for _ in self.checked_files():
+            pass
+
+    @reporting_disk_errors()
+    def copied(self) -> Contents:
+        """With every file read now, into a temporary file, so that no later change affects it."""
+        with tempfile.TemporaryFile(dir=cache_folder("building")) as file:
+            places = {}
+            for member, chunks in self.files():
+                places[member] = slice(file.tell(), file.tell() + member.size)
+                file.writelines(chunks)
+            file.flush()
+            copy = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        payloads = tuple(Payload(member, [copy[place]]) for member, place in places.items())
+        return Contents(self.manifest, self.raw_manifest, self.provenance, payloads)
+
     def runner_lacks(self) -> frozenset[str]:
         """The features that an old bundle's runner does not have."""
         if self.manifest.runner:
@@ -120,16 +158,3 @@ def _chunks_of(content: bytes | Path | list[memoryview]) -> Iterator[bytes | mem
         return
     for piece in [memoryview(content)] if isinstance(content, bytes) else content:
         yield from (piece[start : start + CHUNK] for start in range(0, len(piece), CHUNK))
-
-
-@contextmanager
-def reporting_disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        is_full = is_disk_full(error)
-        hint = (
-            "this machine's disk is full: free some space" if is_full else "check its permissions"
-        )
-        raise BundleError(f"the bundle could not be built: {where}{error.strerror}", hint) from None

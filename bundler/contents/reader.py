@@ -64,16 +64,15 @@ class BundleFile(Contents):
             raw_manifest = _manifest_bytes(archive)
             return cls(parse_and_validate(raw_manifest), raw_manifest, path=Path(path).absolute())
 
-    def verify(self) -> None:
-        for _ in members(self):
-            pass
+    def checked_files(self) -> Iterator[tuple[Member, Iterator[bytes]]]:
+        return _members(self, checked=True)
 
     def files(self) -> ListedFiles:
         """The hashes are left to `verify`, and to the host that receives the files."""
-        return members(self, checked=False)
+        return _members(self, checked=False)
 
 
-def members(bundle: BundleFile, checked: bool = True) -> Iterator[tuple[Member, Iterator[bytes]]]:
+def _members(bundle: BundleFile, checked: bool) -> Iterator[tuple[Member, Iterator[bytes]]]:
     """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
     expected = {member.path: member for member in bundle.manifest.files}
     seen = {MANIFEST}

@@ -11,8 +11,8 @@ from bundle_runner.frozen import frozen
 from bundler.backends.capacity import refuse_impossible
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.contents.building import build_bundle
-from bundler.contents.code import Code
+from bundler.contents.code import Code, ForJob
+from bundler.contents.gathering import gather_contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.status import job_error
@@ -101,7 +101,7 @@ class _SiteChecks:
             Path(folder, "doctor.py").write_text(_FUNCTION)
             empty = Project(Path(folder), Path(folder), {})
             code = Code(empty, Content(python=python), "doctor:hello", environment=environment)
-            bundle = build_bundle(code, None)
+            bundle = gather_contents(code, ForJob()).copied()
         tiny = Resources(nodes=1, gpus=0, time="2m", ray=False, cache=False)
         request = Request(self._site, Code(project, environment=environment), tiny)
         self._job: JobHandle = launch(request.with_bundle(bundle), Progress())

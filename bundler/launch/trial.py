@@ -13,7 +13,7 @@ from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Project
 from bundler.config.resources import Resources
 from bundler.contents.code import Code
-from bundler.contents.reader import BundleFile
+from bundler.contents.listing import Contents
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
@@ -23,7 +23,7 @@ from bundler.launch.steps import launch
 from bundler.scan.modules.environment import project_environment
 
 
-def try_imports(bundle: BundleFile, project: Project) -> list[Notice]:
+def try_imports(bundle: Contents, project: Project) -> list[Notice]:
     cluster = replace(
         find_cluster(LOCAL, project), scheduler="host", resources=Resources(ray=False)
     )

@@ -19,7 +19,7 @@ from bundler.config.files import read_text
 from bundler.config.machine import parse_python
 from bundler.config.project import Project, read_table
 from bundler.config.units import parse_size, printable, show_size
-from bundler.contents.reader import BundleFile, members
+from bundler.contents.listing import Contents
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
@@ -76,12 +76,12 @@ def read_policy(project: Project) -> CheckPolicy:
     )
 
 
-def check_bundle(bundle: BundleFile, policy: CheckPolicy, strict: bool) -> list[Notice]:
+def check_bundle(bundle: Contents, policy: CheckPolicy, strict: bool) -> list[Notice]:
     """Returns what fails. A damaged bundle raises instead."""
     manifest = bundle.manifest
     places = {SOURCES + source.path: source.place for source in manifest.sources}
     findings = list(_check_manifest(manifest, policy))
-    for member, chunks in members(bundle):
+    for member, chunks in bundle.checked_files():
         if member.path in places:
             findings += _check_secrets(places[member.path], member, chunks, policy)
         elif member.path.startswith("calls/"):

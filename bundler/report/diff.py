@@ -12,7 +12,7 @@ from bundle_runner.formats.manifest import SOURCES, CondaPin, Pin
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.conda import CONDA_FORGE
 from bundler.config.units import printable, show_size
-from bundler.contents.reader import BundleFile, members
+from bundler.contents.listing import Contents
 from bundler.report.document import InspectDocument
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def differing(
             yield Change(section, kind, name, *sides)  # type: ignore[arg-type]
 
 
-def with_patches(difference: Difference, old: BundleFile, new: BundleFile) -> Difference:
+def with_patches(difference: Difference, old: Contents, new: Contents) -> Difference:
     paths = {SOURCES + change.name for change in difference.changes if change.section == "files"}
     before, after = _texts(old, paths), _texts(new, paths)
 
@@ -183,10 +183,10 @@ def _conclusion(difference: Difference) -> str:
     return f"The venv will be {'rebuilt' if difference.rebuilds_venv else 'reused'}."
 
 
-def _texts(bundle: BundleFile, paths: set[str]) -> dict[str, Sequence[str] | None]:
+def _texts(bundle: Contents, paths: set[str]) -> dict[str, Sequence[str] | None]:
     """Returns None for a file that is too large, or no text."""
     texts: dict[str, Sequence[str] | None] = {}
-    for member, chunks in members(bundle):
+    for member, chunks in bundle.checked_files():
         if member.path in paths:
             data = b"".join(chunks) if member.size <= _LARGEST_PATCHED else b"\0"
             texts[member.path] = (

@@ -12,8 +12,7 @@ from bundle_runner.frozen import frozen
 from bundler.api.executor.futures import Future, Need, PendingCall
 from bundler.config.resources import Resources
 from bundler.contents.gathering import packer_for
-from bundler.contents.reader import BundleFile
-from bundler.contents.writer import write_bundle
+from bundler.contents.listing import Contents
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.request import Request, WrongPlatform
 from bundler.launch.steps import build_ahead
@@ -27,7 +26,7 @@ Function = Callable[..., object]
 
 @frozen
 class CachedBundle:
-    bundle: BundleFile
+    bundle: Contents
     covers: frozenset[object]
 
 
@@ -105,7 +104,7 @@ class BundleCache:
             self._packer.start_from(wanted.gathered)
             try:
                 # Later workers get the files as they are now, so the contents are copied.
-                bundle = write_bundle(build_ahead(self._request.with_code(packer=self._packer)))
+                bundle = build_ahead(self._request.with_code(packer=self._packer)).copied()
             except Exception as error:
                 return error
         self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)
