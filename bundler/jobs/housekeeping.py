@@ -8,6 +8,7 @@ import posixpath
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
@@ -15,6 +16,7 @@ from bundle_runner.formats.manifest import MANIFEST, MOST_MANIFEST_BYTES
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundler.transfer.send import Places
+from bundler.transport.agent import Agent
 from bundler.transport.base import DiskFull, FileInfo, Span, Store, Upload
 
 DAY = 86400
@@ -31,6 +33,11 @@ _OUR_FILES = regex(r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\
 _OUR_VENVS = regex(r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)")
 
 
+class Garbage(NamedTuple):
+    paths: list[str]
+    found_at: int  # When the search began, in nanoseconds by the host's clock.
+
+
 def runs_root_marker(places: Places) -> list[Upload]:
     """Profiles that share a `root` may keep their runs apart, yet must see each other's."""
     if places.runs == f"{places.root}/runs":
@@ -45,7 +52,22 @@ def tidy_in_passing(store: Store, places: Places, days: int) -> None:
         stamps = store.matching(places.root, _TIDIED)
         if not stamps or time.time() - stamps[0].modified / 1e9 > DAY:
             store.put([Upload.of(f"{places.root}/{_TIDIED}", b"")])
-            store.remove(find_garbage(store, places, days * DAY))
+            remove_garbage(store, find_garbage(store, places, days * DAY))
+
+
+def remove_garbage(store: Store, garbage: Garbage) -> list[str]:
+    """Returns what was removed. What a ship has come to use since the search began stays."""
+    if isinstance(store, Agent):
+        return store.remove_unused(garbage.paths, garbage.found_at)
+    touched = {
+        f"{folder}/{file.path}"
+        for folder in set(map(posixpath.dirname, garbage.paths))
+        for file in store.matching(folder, "*")
+        if file.modified >= garbage.found_at
+    }
+    unused = [path for path in garbage.paths if path not in touched]
+    store.remove(unused)
+    return unused
 
 
 def find_garbage(
@@ -54,9 +76,10 @@ def find_garbage(
     seconds: float,
     runs_too: bool = False,
     ended: Collection[str] = (),
-) -> list[str]:
+) -> Garbage:
     """Paths unused for that long. `ended` names the folders of jobs that went without a trace."""
-    now = _time_on_host(store, places)
+    found_at = _time_on_host(store, places)
+    now = found_at / 1e9
     runs = [run for folder in _run_folders(store, places) for run in _runs_in(store, folder)]
     abandoned = [r for r in runs if not r.was_queued and r.changed < now - _SUBMISSION_SECONDS]
     over = [run for run in runs if run.has_ended or run.folder in ended]
@@ -84,15 +107,15 @@ def find_garbage(
     if any(path.startswith(places.blob("")) for path in garbage):
         staying = [run.folder for run in runs if run.folder not in garbage]
         in_use.update(map(places.blob, _sources_of(staying, store)))
-    return [path for path in dict.fromkeys(garbage) if path not in in_use]
+    return Garbage([path for path in dict.fromkeys(garbage) if path not in in_use], found_at)
 
 
-def _time_on_host(store: Store, places: Places) -> float:
+def _time_on_host(store: Store, places: Places) -> int:
     try:
         store.put([Upload.of(f"{places.root}/{_CLOCK}", b"")])
     except DiskFull:  # That is when cleaning is needed most, so our own clock has to do.
-        return time.time()
-    return store.matching(places.root, _CLOCK)[0].modified / 1e9
+        return time.time_ns()
+    return store.matching(places.root, _CLOCK)[0].modified
 
 
 @frozen

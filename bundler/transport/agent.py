@@ -205,6 +205,11 @@ class Agent:
     def remove(self, paths: Sequence[str]) -> None:
         self._ask_all([({"do": "remove", "path": path}, ()) for path in paths])
 
+    def remove_unused(self, paths: Sequence[str], since: int) -> list[str]:
+        """Removes and returns those that nothing has touched since that time on the host."""
+        removed = self._ask(do="remove_unused", paths=paths, since=since)["removed"]
+        return list(itertools.compress(paths, removed))
+
     def call(
         self,
         function: Callable[..., Message],

@@ -5,6 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from bundle_runner.scripts import agent
+from bundler.jobs.housekeeping import DAY, find_garbage, remove_garbage
+from bundler.transfer.send import Places
+from bundler.transport.agent import Agent
+from bundler.transport.processes import LocalLink
 from tests.support.user import eventually
 
 pytestmark = pytest.mark.own_root
@@ -22,6 +27,7 @@ def age(root, days):
         ".bundle-tidied",
         "blobs/*",
         "code/*",
+        "data/*",
         "envs/*/*",
         "runs/*/*",
         "runs/*/*/*",
@@ -99,3 +105,40 @@ def test_a_submission_that_was_cut_off_and_uvs_cache_go_too(user, root, monkeypa
     user.bundle("gc")
     assert count(root) == [0, 0, 0]
     assert not (root / "bundle-uv-cache").exists()
+
+
+def test_what_a_ship_comes_to_use_during_a_clean_up_stays(user, root):
+    user.write({"data/a": "a", "reads.py": "def run(): return open('data/a').read()"})
+    ship = ("run", "reads:run", "--data", "data")
+    user.bundle("gc", user.json(*ship)["job"])
+    age(root, 30)
+    host = Agent("here", LocalLink(), None, is_local=True)
+    found = find_garbage(host, Places(str(root), f"{root}/runs"), 7 * DAY)
+    kinds = {Path(path).parent.name for path in found.paths}
+    assert kinds >= {"blobs", "code", "data", "envs"}
+    assert user.json(*ship)["result"] == "a"
+    assert [Path(path).name for path in remove_garbage(host, found)] in ([], ["bundle-uv-cache"])
+
+
+@pytest.mark.parametrize("is_begun_again", [False, True])
+def test_a_folder_that_is_touched_just_before_it_is_set_aside_is_put_back(
+    tmp_path, monkeypatch, is_begun_again
+):
+    (folder := tmp_path / "code").mkdir()
+    (folder / "old").touch()
+    for path in (folder / "old", folder):
+        os.utime(path, (1, 1))
+    rename = os.rename
+
+    def rename_after_a_touch(source, target):
+        monkeypatch.setattr(os, "rename", rename)
+        os.utime(source)
+        rename(source, target)
+        if is_begun_again:
+            folder.mkdir()
+            (folder / "new").touch()
+
+    monkeypatch.setattr(os, "rename", rename_after_a_touch)
+    assert not agent.remove_if_unused(str(folder), since=2 * 10**9)
+    assert sorted(os.listdir(folder)) == ["new", "old"][not is_begun_again :]
+    assert os.listdir(tmp_path) == ["code"]

@@ -25,6 +25,7 @@ from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 GREETING = b"bundle-agent-1\n"
 CHUNK = 1 << 20
 RECEIPT_SECONDS = 30
+REMOVED = ".bundle-removed-"
 UNANSWERED = -1000  # In place of an exit status.
 
 Reply = Dict[str, Any]
@@ -70,7 +71,7 @@ class Server:
         return {"paths": [resolve(path) for path in paths]}
 
     def do_sizes(self, paths: List[str]) -> Reply:
-        return {"sizes": [os.path.getsize(p) if os.path.exists(p) else None for p in paths]}
+        return {"sizes": list(map(size_of, paths))}
 
     def do_put(
         self, path: str, sha256: Optional[str], mode: int, resume: Optional[str], offset: int
@@ -106,8 +107,9 @@ class Server:
         return {}
 
     def do_touch(self, paths: List[str]) -> Reply:
-        for path in filter(os.path.exists, paths):
-            os.utime(path)
+        for path in paths:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.utime(path)
         return self.do_sizes(paths)
 
     def do_match(self, folder: str, pattern: str) -> Reply:
@@ -120,6 +122,7 @@ class Server:
 
     def do_link(self, folder: str, files: Dict[str, str]) -> Reply:
         """Each file appears whole, so that racing here is harmless and repeating it repairs."""
+        self.do_touch([folder])  # This keeps a clean-up from taking it meanwhile.
         for name, original in files.items():
             path = os.path.join(folder, name)
             if os.path.exists(path) and os.path.getsize(path) == os.path.getsize(original):
@@ -135,7 +138,7 @@ class Server:
                     remove_parts(partial)
                     raise
             os.replace(partial, path)
-        return self.do_touch([folder])
+        return {}
 
     def do_read(
         self, path: str, offset: int, limit: int, is_awaited: bool, is_first: bool = True
@@ -229,16 +232,16 @@ class Server:
         return {"hashes": list(map(hash_text, paths))}
 
     def do_remove(self, path: str) -> Reply:
-        if os.path.isdir(path) and not os.path.islink(path):
-            try:
-                shutil.rmtree(path)
-            except PermissionError:  # A data set's folders are read-only.
-                for folder, _, _ in os.walk(path):
-                    os.chmod(folder, 0o700)
-                shutil.rmtree(path)
-        elif os.path.lexists(path):
-            os.unlink(path)
+        remove(path)
         return {}
+
+    def do_remove_unused(self, paths: List[str], since: int) -> Reply:
+        for folder in set(map(os.path.dirname, paths)):
+            for left in glob.glob(os.path.join(glob.escape(folder), REMOVED + "[0-9a-f]" * 12)):
+                with suppress(FileNotFoundError):  # An earlier clean-up was killed.
+                    if os.lstat(left).st_ctime < since / 1e9 - 3600:
+                        remove(left)
+        return {"removed": [remove_if_unused(path, since) for path in paths]}
 
     def do_call(self, script: str, function: str, folder: str, arguments: Reply) -> Reply:
         names: Dict[str, Any] = {"__name__": "script"}
@@ -352,6 +355,58 @@ def first_bytes(part: Optional[str], whole: str, count: int) -> Iterator[bytes]:
         with open(descriptor, "rb") as file:
             for start in range(0, count, CHUNK):
                 yield file.read(min(CHUNK, count - start))
+
+
+def size_of(path: str) -> Optional[int]:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return None
+
+
+def remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        try:
+            shutil.rmtree(path)
+        except PermissionError:  # A data set's folders are read-only.
+            for folder, _, _ in os.walk(path):
+                os.chmod(folder, 0o700)
+            shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def remove_if_unused(path: str, since: int) -> bool:
+    """A ship touches what it uses before it relies on it.
+
+    So a touch before the rename is seen after it, and a later one finds nothing there to rely on.
+    """
+    aside = os.path.join(os.path.dirname(path), REMOVED + os.urandom(6).hex())
+    try:
+        if last_use(path) >= since:
+            return False
+        os.rename(path, aside)
+    except FileNotFoundError:  # Another clean-up has taken it.
+        return False
+    is_unused = last_use(aside) < since
+    if not is_unused:
+        put_back(aside, path)
+    remove(aside)
+    return is_unused
+
+
+def last_use(path: str) -> int:
+    """The latest time of the path, or of anything directly in it."""
+    entries = list(os.scandir(path)) if os.path.isdir(path) else []
+    times = [entry.stat(follow_symlinks=False).st_mtime_ns for entry in entries]
+    return max([os.lstat(path).st_mtime_ns, *times])
+
+
+def put_back(aside: str, path: str) -> None:
+    try:
+        os.rename(aside, path)
+    except OSError:  # A ship has begun to make the folder again.
+        for name in os.listdir(aside):
+            put_back(os.path.join(aside, name), os.path.join(path, name))
 
 
 def hash_text(path: str) -> Optional[Tuple[int, int, str]]:

@@ -35,15 +35,15 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     """Whether the version is whole. If not, the batches that it has, and a version to copy from."""
     ready, sent = os.path.join(folder, _READY), os.path.join(folder, _SENT)
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+    with suppress(FileNotFoundError):  # This keeps a clean-up from taking it meanwhile.
+        os.utime(folder)
     if os.path.exists(ready):
         if _count_files(os.path.join(folder, FILES)) == files:
-            os.utime(folder)
             return {"is_whole": True}
         os.unlink(ready)  # A scratch purge has been at it.
         shutil.rmtree(sent, ignore_errors=True)
         _set_folder_modes(folder, 0o700)
     os.makedirs(sent, 0o700, exist_ok=True)
-    os.utime(folder)
     whole = (name for name in earlier if os.path.exists(os.path.join(folder, "..", name, _READY)))
     return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
 

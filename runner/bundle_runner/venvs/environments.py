@@ -79,7 +79,7 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     contents, stage_env = _summary(recipe), run.spec.stage_env
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
-    if before and not rebuild and _is_intact(before):
+    if before and not rebuild and _is_touched(before) and _is_intact(before):
         return ReadyVenv(before, f"reused ({contents})")
     folder.mkdir(parents=True, exist_ok=True)
     with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
@@ -148,6 +148,14 @@ def _build(
 def _published(folder: Path) -> Path | None:
     name = read_if_listed(folder / "READY")
     return None if name is None else folder / name.decode()
+
+
+def _is_touched(venv: Path) -> bool:
+    """Keeps a clean-up from taking the venv from now on. Returns False if it has gone."""
+    with suppress(FileNotFoundError):
+        os.utime(venv)
+        return True
+    return False
 
 
 def _is_intact(venv: Path) -> bool:
