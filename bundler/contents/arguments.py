@@ -121,7 +121,7 @@ def read_value(text: str) -> object:
 def _read_for(entry: Entry, parameter: Parameter, text: str) -> object:
     kind = parameter.annotation
     if kind is None:
-        return read_value(text)
+        return _read_like_default(text, parameter.default_type)
     if parameter.takes_none and text in ("None", "null"):
         return None
     with suppress(KeyError, ValueError):
@@ -141,6 +141,18 @@ def _read_for(entry: Entry, parameter: Parameter, text: str) -> object:
         f"--arg {parameter.name} is {text!r:.60}, and {entry.name} annotates it as {kind}",
         f"give {wanted}; to pass something else, use --args JSON",
     )
+
+
+def _read_like_default(text: str, default_type: str | None) -> object:
+    """A default is only an example, so what is plainly of another type stays as it is written."""
+    value = read_value(text)
+    if default_type == "str" and isinstance(value, (int, float, complex)):
+        return text
+    if default_type == "bool":
+        return _BOOLEANS.get(text.lower(), value)
+    if default_type == "float" and type(value) is int and abs(value) < 2**53:
+        return float(value)
+    return value
 
 
 def _read_int(text: str) -> int:

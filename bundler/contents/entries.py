@@ -47,8 +47,8 @@ def entry_of(workspace: Workspace, function: Callable[..., object]) -> Entry:
             p.name,
             _KINDS[p.kind],
             p.default is p.empty and "*" not in _KINDS[p.kind],
-            inspect.formatannotation(p.annotation),
-            p.default is None,
+            "" if p.annotation is p.empty else inspect.formatannotation(p.annotation),
+            type(p.default).__name__,
         )
         for p in signature.parameters.values()
     )

@@ -150,3 +150,17 @@ def test_a_decorator_may_change_the_signature_so_a_misfit_only_warns(user):
     assert user.result("main:run") == 1
     with pytest.raises(BundleError, match="needs x"):
         user.build("main:plain")
+
+
+@pytest.mark.parametrize(
+    ("default", "text", "value"),
+    [
+        *(("'1.9'", "1.10", "1.10"), ("'a'", "true", "true"), ("'a'", "'1'", "1")),
+        *(("'a'", "None", None), ("False", "no", False), ("False", "auto", "auto")),
+        *(("-0.1", "1", 1.0), ("1", "0.5", 0.5), ("None", "1.10", 1.1)),
+    ],
+)
+def test_with_no_annotation_the_default_says_how_a_text_is_read(user, default, text, value):
+    user.write({"main.py": f"def run(x={default}): pass"})
+    built = user.json("build", "main:run", "--arg", f"x={text}")
+    assert [each["summary"] for each in built["arguments"]] == [repr(value)]

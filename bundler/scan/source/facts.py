@@ -201,13 +201,17 @@ class Outline:
 
 
 def annotated(
-    name: str, kind: Any, required: bool, annotation: str, defaults_to_none: bool
+    name: str, kind: Any, required: bool, annotation: str, default_type: Any
 ) -> Parameter:
-    """With the annotation's type, if it is a single plain one, with or without None."""
+    """With the annotation's type, if it is a single plain one, with or without None.
+
+    `default_type` is the name of the default's class, if that is known.
+    """
     bare = re.sub(r"""['"\s]|\b(typing|t|pathlib(\._local)?)\.""", "", annotation)
     bare = re.sub(r"^Annotated\[(\w+(?:\[.*?\])?(?:\|\w+)*),.*\]$", r"\1", bare)
     bare = re.sub(r"^Optional\[(.*)\]$", r"\1|None", bare)
     members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
     plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)
-    takes_none = bool(plain) and (defaults_to_none or "None" in members)
-    return Parameter(name, kind, required, plain, takes_none)
+    takes_none = bool(plain) and (default_type == "NoneType" or "None" in members)
+    is_telling = not annotation and default_type in ("str", "bool", "float")
+    return Parameter(name, kind, required, plain, takes_none, default_type if is_telling else None)

@@ -101,10 +101,9 @@ def _define(
 
     def parameter(param: cst.Param, kind: str) -> Parameter:
         annotation = module.code_for_node(param.annotation.annotation) if param.annotation else ""
-        is_none = isinstance(param.default, cst.Name) and param.default.value == "None"
         # `@hydra.main` supplies the config itself.
         required = param.default is None and "*" not in kind and "main" not in decorators
-        return annotated(param.name.value, kind, required, annotation, is_none)
+        return annotated(param.name.value, kind, required, annotation, _type_of(param.default))
 
     groups = {
         "positional": given.posonly_params,
@@ -119,6 +118,19 @@ def _define(
     returns = f" -> {module.code_for_node(node.returns.annotation)}" if node.returns else ""
     signature = f"({text.rstrip(', ')}){returns}"
     return Definition(lines, reads, parameters, signature, decorators, is_decorated, False, options)
+
+
+def _type_of(default: cst.BaseExpression | None) -> str | None:
+    match default:
+        case cst.Name("None"):
+            return "NoneType"
+        case cst.Name("True" | "False"):
+            return "bool"
+        case cst.Float() | cst.UnaryOperation(cst.Minus(), cst.Float()):
+            return "float"
+        case cst.SimpleString() | cst.ConcatenatedString():
+            return "bytes" if isinstance(default.evaluated_value, bytes) else "str"
+    return None
 
 
 class _WithoutComments(cst.CSTTransformer):

@@ -45,6 +45,7 @@ class Parameter:
     # What `--arg` makes of its text, if the annotation is one of these.
     annotation: Optional[Literal["str", "bool", "int", "float", "Path"]] = None
     takes_none: bool = False
+    default_type: Optional[Literal["str", "bool", "float"]] = None  # Where it has no annotation.
 
 
 @frozen
