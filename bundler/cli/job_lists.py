@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.metrics import metrics_of
+from bundler.cli import console
 from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
 from bundler.jobs.finding import find_job
@@ -121,4 +122,7 @@ def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
 
 
 def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
-    return JobHandle(*find_job(job_id, cluster))
+    job = JobHandle(*find_job(job_id, cluster))
+    if job_id is None:
+        console.step("job", f"{job.id}, this project's last: {job.record.entry}")
+    return job

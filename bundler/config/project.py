@@ -80,10 +80,7 @@ class Project:
     @classmethod
     def around(cls, cwd: Path | None = None) -> Project:
         cwd = cwd or Path.cwd()
-        # A home folder under git holds dotfiles, and is no project.
-        folders = [cwd, *(folder for folder in cwd.parents if folder != Path.home())]
-        marked = (f for f in folders if any((f / name).exists() for name in _ROOT_MARKERS))
-        root = next(marked, cwd)
+        root = root_around(cwd)
         return cls(root, cwd, read_toml(root / "pyproject.toml"))
 
     @property
@@ -127,6 +124,14 @@ class Project:
     def show(self, path: Path) -> str:
         """A path as the user would type it here."""
         return relative_path(path, self.cwd)
+
+
+def root_around(folder: Path) -> Path:
+    """The root of the project that the folder lies in."""
+    # A home folder under git holds dotfiles, and is no project.
+    folders = [folder, *(each for each in folder.parents if each != Path.home())]
+    marked = (f for f in folders if any(os.path.exists(f / name) for name in _ROOT_MARKERS))
+    return next(marked, folder)
 
 
 def relative_path(path: Path, folder: Path) -> str:

@@ -18,14 +18,13 @@ from bundler.transport.base import Reply, Span
 
 
 def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, int | None]:
-    """An id is any unique start of one. `ID.N` is a call of a map. With none, the latest job."""
-    prefix, dot, call = (job_id or "").partition(".")
-    there = adopt_jobs(cluster) if cluster else []
-    if job_id is None and cluster:
-        if not there:
-            raise BundleError(f"{cluster} has no job", "start one with `bundle ship`")
-        return there[0], None
-    record = job_records.find_record(None if job_id is None else prefix)
+    """An id is any unique start of one, and `ID.N` a map's call. None is the project's last."""
+    if cluster:
+        adopt_jobs(cluster)
+    if job_id is None:
+        return job_records.last_record(cluster), None
+    prefix, dot, call = job_id.partition(".")
+    record = job_records.find_record(prefix)
     calls = record.work.calls
     if dot and not (calls and call.isdecimal() and int(call) < (calls.count or int(call) + 1)):
         has = (

@@ -9,7 +9,8 @@ from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
 from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
-from bundler.config.files import state_folder
+from bundler.config.files import cache_folder, state_folder
+from bundler.config.project import root_around
 from bundler.config.resources import Resources
 from bundler.contents.listing import GitState
 
@@ -149,12 +150,35 @@ def all_records() -> list[Record]:
     return sorted(found, key=lambda record: -record.submitted)
 
 
-def find_record(prefix: str | None) -> Record:
-    """With no prefix, this finds the latest job."""
-    if prefix is None:
-        for record in all_records():
-            return record
-        raise BundleError("no job has been submitted yet", "start one with `bundle ship`")
+def last_record(cluster: str | None = None) -> Record:
+    """This project's job that was submitted last, or that has since answered from the cache."""
+    root = root_around(Path.cwd())
+    known = [each for each in all_records() if cluster in (None, each.address.name)]
+    if last := next((each for each in known if is_of_project(each.project, root)), None):
+        hit = _last_hit_file(root)
+        is_later = hit.exists() and hit.stat().st_mtime > last.submitted
+        return next((each for each in known if is_later and each.id == hit.read_text()), last)
+    if not known:
+        message = f"{cluster} has no job" if cluster else "no job has been submitted yet"
+        raise BundleError(message, "start one with `bundle ship`")
+    hint = f"name one: the last was {known[0].id}, from {known[0].project}"
+    raise BundleError(f"the project in {root} has no job", hint)
+
+
+def is_of_project(folder: str, root: Path) -> bool:
+    """`folder` is where a job was shipped from. A project inside another is one of its own."""
+    return Path(folder).is_relative_to(root) and root_around(Path(folder)) == root
+
+
+def note_cache_hit(record: Record, root: Path) -> None:
+    records.publish(_last_hit_file(root), record.id.encode())
+
+
+def _last_hit_file(root: Path) -> Path:
+    return cache_folder("last-hits") / records.identify(str(root))
+
+
+def find_record(prefix: str) -> Record:
     files = state_folder("jobs").glob("*.json")
     matches = sorted(file for file in files if prefix and file.stem.startswith(prefix.lower()))
     if len(matches) > 1:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
-from bundler.jobs.job_records import Record
+from bundler.config.project import root_around
+from bundler.jobs.job_records import Record, is_of_project
 from bundler.transfer.fetch import Output, read_whole
 from bundler.transport.agent import Agent
 from bundler.transport.base import Store
@@ -51,7 +52,9 @@ def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Itera
 
 
 def default_destination(record: Record, cwd: Path) -> Path:
-    """Where the function would have written, had it run in `cwd`."""
+    """Where the function would have written, had it run here. Outside its project, `cwd`."""
+    if is_of_project(record.project, root_around(cwd)):
+        cwd = Path(record.project)
     depth = len(Path(record.cwd).parts)
     return cwd.parents[depth - 1] if depth and cwd.match(record.cwd) else cwd
 

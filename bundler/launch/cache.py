@@ -23,6 +23,7 @@ def look_up(
     if earlier:
         how = "gives its result" if earlier.known().has_ended else "is still going"
         progress.cached(f"nothing has changed since job {earlier.id}, which {how}")
+        job_records.note_cache_hit(earlier.record, job.site.project.root)
         earlier.is_from_cache, earlier.origin = True, job.contents.provenance.origin
     elif known:
         progress.cached(f"{len(known):,} of {len(key.calls):,} calls have been made before")

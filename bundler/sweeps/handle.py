@@ -16,6 +16,7 @@ from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.files import state_folder
+from bundler.config.project import root_around
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.outputs import outputs_in
@@ -55,16 +56,18 @@ class SweepRecord:
 
 
 def find_sweep(name: str | None, cluster: str | None = None) -> SweepHandle | None:
-    """By its file or its id. With no name, the latest, if no other job has come after it."""
+    """By its file or its id. With no name, the project's last, if no job has come after it."""
     known = filter(None, map(_load_or_warn, state_folder("sweeps").glob("*.json")))
     is_file = name is not None and os.path.isfile(name)
     for record in sorted(known, key=lambda record: -record.submitted):
         if cluster not in (None, record.cluster):
             continue
         if name is None:
-            is_latest = all(
-                job.submitted <= record.submitted for job in job_records.all_records()[:1]
-            )
+            root = root_around(Path.cwd())
+            if not job_records.is_of_project(os.path.dirname(record.file), root):
+                continue
+            later = (job for job in job_records.all_records() if job.submitted > record.submitted)
+            is_latest = not any(job_records.is_of_project(job.project, root) for job in later)
             return SweepHandle(record) if is_latest else None
         is_its_id = not is_file and name.startswith("sweep-") and record.id.startswith(name)
         if is_its_id or record.file == os.path.abspath(name):

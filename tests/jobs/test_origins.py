@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.user import eventually
+from tests.support.user import User, eventually
 
 pytestmark = pytest.mark.own_root
 
@@ -54,7 +54,7 @@ def test_the_list_and_the_table_show_what_tells_jobs_apart(project):
     ids = [run(project, "--arg", f"lr={lr}", "--arg", "depth=2") for lr in (0.5, 0.25)]
     failed = run(project, "--arg", "lr=-1", "--arg", "depth=2", expect=1)
     lines = project.bundle("jobs").stdout.splitlines()[1:]
-    assert [line.split("main:run ")[1] for line in lines] == ["lr=-1", "lr=0.25", "lr=0.5"]
+    assert [line.split("main:run ")[1] for line in lines] == ["lr=-1.0", "lr=0.25", "lr=0.5"]
     for flags, expected in (
         (("--state", "failed"), [failed]),
         (("--name", "other*"), []),
@@ -91,7 +91,7 @@ def test_a_job_stands_for_its_bundle_after_the_code_and_the_caches_have_gone(pro
     assert "ok: " in project.bundle("check", old).stdout
     patch = project.bundle("diff", old, new, "-u", expect=1).stdout
     assert '+    return {"loss": lr + depth}' in patch
-    assert "1 → 3" in project.bundle("diff", "built.tar.gz", old, expect=1).stdout
+    assert "1.0 → 3.0" in project.bundle("diff", "built.tar.gz", old, expect=1).stdout
     again = project.bundle("ship", old)
     assert again.stdout == "{'loss': 6}\n"
     assert f"bundle ship {old} --cpus 1" in again.stderr
@@ -137,3 +137,18 @@ def test_a_bare_ship_says_which_resources_it_drops(project):
     project.bundle("cluster", "remove", "box")
     assert (project.folder / config).read_text().split() == ["#", "Mine.", "[clusters.other]"]
     assert "preset" in project.refused("cluster", "remove", "curnagl")
+
+
+def test_with_no_id_pull_takes_this_projects_last_job_to_its_own_paths(user, tmp_path):
+    code = "def run(text): open('out.txt', 'w').write(text)"
+    user.write({"main.py": code, "pyproject.toml": "", "sub/notes": ""})
+    other = User(user.folder / "inner").write({"main.py": code, "pyproject.toml": ""})
+    assert "no job has been submitted" in user.refused("pull")
+    first = user.json("run", "main:run", "--arg", "text=first", "--cache")["job"]
+    assert first in other.refused("pull")
+    user.bundle("run", "main:run", "--arg", "text=second")
+    user.bundle("run", "main:run", "--arg", "text=first", "--cache")
+    other.bundle("run", "main:run", "--arg", "text=other")
+    assert f"{first}, this project's last" in User(user.folder / "sub").bundle("pull").stderr
+    assert list(user.folder.rglob("out.txt")) == [user.folder / "out.txt"]
+    assert (user.folder / "out.txt").read_text() == "first"

@@ -24,7 +24,7 @@ from bundler.transport.base import Host
     "--to",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Where to put them. [default: here]",
+    help="Where to put them. [default: their own paths]",
 )
 @click.option(
     "--only", metavar="GLOB", multiple=True, help="Only these files, as '*.csv' or plots/."
