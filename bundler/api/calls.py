@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import inspect
+import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,16 +12,20 @@ from dataclasses import replace
 from typing import Any
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import INITIALIZER, Order
 from bundler.contents.arguments import Call
 from bundler.contents.gathering import packer_for
 from bundler.jobs.debugging import Debugger
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.maps import EmptyMap
 from bundler.launch.history import HISTORY, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request, Terminal
 from bundler.serialize import Arguments
+from bundler.serialize.seeded_generators import send_states
+from bundler.transfer.fetch import read_whole
 
 Function = Callable[..., Any]
 ATTACHED = "is attached"  # Among the options of a call whose caller stays with it.
@@ -30,10 +35,13 @@ def submit_call(
     function: Function, args: Sequence[object], kwargs: Mapping[str, object], options: Options
 ) -> Job[Any]:
     check_fit(function, args, kwargs)
-    request = read_request(options, _name(function)).with_code(
-        target=function, call=Call(args, kwargs)
+    request, generators = read_request(options, _name(function)), send_states()
+    request = request.with_code(
+        target=function, call=Call(args, kwargs, generators=generators.sent)
     )
-    return HISTORY.launch(replace(request, terminal=Terminal(bool(options.get(ATTACHED)))))
+    job = HISTORY.launch(replace(request, terminal=Terminal(bool(options.get(ATTACHED)))))
+    handle_of(job).generators = generators
+    return job
 
 
 def submit_map(
@@ -74,6 +82,7 @@ def submit_together(
 ) -> Map[Any]:
     """One job that makes these calls in turn. Each new process of it calls `first` before them."""
     packer = packer_for(request.code_for_site)
+    packer.has_initializer = bool(first)
 
     def pack(number: int, function: Function, arguments: Arguments) -> bytes:
         return order_of(Order(number), *packer.call(function, arguments))
@@ -95,6 +104,7 @@ def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
                 also(text)
             elif news.breakpoint:
                 debugger.serve(news.breakpoint)
+        _resume_generators(handle)
         return job.result()
     except KeyboardInterrupt:
         with suppress(BundleError):
@@ -103,6 +113,14 @@ def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
         raise
     finally:
         debugger.close()
+
+
+def _resume_generators(job: JobHandle) -> None:
+    """After a call that it has waited for, the caller draws what it would have at home."""
+    file = job.record.task_file(rundir.GENERATORS)
+    if job.generators and job.generators.sent and (data := read_whole(job.host, file)):
+        _, final = pickle.loads(data)
+        job.generators.resume_from(final)
 
 
 def check_fit(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> None:

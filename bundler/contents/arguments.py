@@ -33,6 +33,7 @@ class Call:
     args: Sequence[object] = ()
     kwargs: Mapping[Any, object] = field(default_factory=dict)  # A number is a position.
     texts: Mapping[str, str] = field(default_factory=dict)  # From `--arg`, still to be read.
+    generators: Mapping[str, bytes] | None = None  # The states that it starts from, by module.
 
     def __bool__(self) -> bool:
         return bool(self.args or self.kwargs or self.texts)

@@ -93,7 +93,7 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     if with_times in totals and _listing_file(totals[with_times].digest).exists():
         return totals[with_times]
     rows, folder = memo.rows, path if path.is_dir() else path.parent
-    mappings = _Mappings()
+    mappings = Mappings()
     for name in sorted(name for name, stamp in stamps.items() if stamp != memo.stamps.get(name)):
         if isinstance(target := stamps[name], str):
             rows[name] = (name, "link", 0, target, 0)
@@ -116,7 +116,7 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     return totals[with_times]
 
 
-class _Mappings:
+class Mappings:
     """Tells which files a write through `mmap` could change without changing their times."""
 
     def __init__(self) -> None:

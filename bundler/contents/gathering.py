@@ -8,7 +8,7 @@ import os
 import pickle
 import subprocess
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -114,6 +114,9 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     )
     manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
     provenance = replace(packed.provenance, import_path=tuple(workspace.environment.path))
+    provenance = replace(
+        provenance, data_files=_data_files(found, payloads), used_data=found.used_data
+    )
     if job:
         git = _git_state(workspace.files, manifest)
         provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
@@ -157,7 +160,7 @@ def _pack(workspace: Workspace, code: Code, entry: Entry, arguments: Arguments) 
         return _Packed([call], Extras(), {}, Provenance(Origin(None, (entry.module,))))
     packer, is_by_name = code.packer or _new_packer(workspace), entry.kind != "pickled"
     if function and code.is_whole_call:
-        pickled, pieces = packer.whole_call(function, is_by_name, arguments)
+        pickled, pieces = packer.whole_call(function, is_by_name, arguments, code.call.generators)
     else:
         pieces = packer.arguments(arguments)
         pickled = packer.function(function, is_by_name) if function else None
@@ -191,6 +194,12 @@ def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload
             SOURCES + source.path, item.file if content is None else content, is_program
         )
         yield replace(payload, original=item.file)
+
+
+def _data_files(found: Scan, payloads: Iterable[Payload]) -> dict[Path, str]:
+    """The files that travel as they are on disk, and that no import reaches."""
+    files = {item.file for item in found.layout.sources.values() if item.content is None}
+    return {p.original: p.member.sha256 for p in payloads if p.original and p.original in files}
 
 
 def _wheel_payload(workspace: Workspace, wheel: Path) -> Payload:

@@ -90,6 +90,8 @@ class Provenance:
     origin: Origin | None = None
     input_jobs: tuple[object, ...] = ()  # The Jobs among the arguments.
     import_path: tuple[Path, ...] = ()  # The `sys.path` of the project's environment.
+    data_files: dict[Path, str] = field(default_factory=dict)  # With the hash of each.
+    used_data: frozenset[Path] = frozenset()  # Those of them that the code or the command names.
     git: GitState | None = None
     arguments: dict[str, str] = field(
         default_factory=dict

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
@@ -20,6 +20,9 @@ from bundler.serialize import Origin
 from bundler.transfer import fetch
 from bundler.transport.base import DiskFull, Host, Upload, until
 from bundler.transport.connect import with_reconnect
+
+if TYPE_CHECKING:
+    from bundler.serialize.seeded_generators import SentGenerators
 
 _CANCEL_SECONDS = 15
 
@@ -37,6 +40,7 @@ class JobHandle:
         self._given, self.call, self.origin, self._followed = record, call, origin, followed
         self.helpers: tuple[JobHandle, ...] = ()  # Jobs that were submitted only to feed this one.
         self.is_from_cache = False  # Then it was not this process that submitted it.
+        self.generators: SentGenerators | None = None  # The random ones of this process.
 
     @property
     def id(self) -> str:

@@ -36,7 +36,8 @@ class Extras:
     """What the job needs, beyond what the entry's source shows."""
 
     modules: Mapping[str, str] = field(default_factory=dict)  # With the reason for each.
-    targets: Mapping[str, str] = field(default_factory=dict)  # Dotted names, likewise.
+    sources: Mapping[str, bytes] = field(default_factory=dict)  # By module, in place of its file.
+    targets: Mapping[str, str] = field(default_factory=dict)  # Dotted names, with reasons.
     names: frozenset[str] = frozenset()  # As module.qualname.
     globals: frozenset[str] = frozenset()  # Likewise.
     fragments: tuple[Fragment, ...] = ()

@@ -63,7 +63,7 @@ class Scan:
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
     declared, module = read_declared(workspace), _entry_module(workspace, entry)
-    function = None if entry.command else Walk(workspace, findings)
+    function = None if entry.command else Walk(workspace, findings, dict(extras.sources))
     if function and module and workspace.content.slim:
         from bundler.scan.slim import apply_slim
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import io
+import hashlib
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, cast
 
-_MOST_COMPARED_BYTES = 64 << 10  # Each call that is submitted pays for the comparison.
+from bundle_runner.values.names import is_found_by_name
 
 _UNBOUND = object()
+_CANNOT_CHANGE = (bool, int, float, str, bytes, type, ModuleType)
 
 
 class Binding:
@@ -31,22 +33,35 @@ class Binding:
         return self._value is not other._value or self._contents != other._contents
 
 
-class _SmallBuffer(io.BytesIO):
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > _MOST_COMPARED_BYTES:
-            raise OverflowError
-        return super().write(data)
+class _StatePickler(pickle.Pickler):
+    """Writes what may change in any value. Its output is only compared, and cannot be loaded."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is id:
+            return NotImplemented
+        state: object = None
+        if isinstance(obj, FunctionType):
+            state = obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)
+            state = None if is_found_by_name(obj) and not obj.__closure__ else state
+        elif isinstance(obj, CellType):
+            state = [] if obj == CellType() else [obj.cell_contents]
+        elif not isinstance(obj, (type, ModuleType)):
+            try:
+                reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            except Exception:  # A lock cannot be pickled, and what holds it must be compared.
+                reduced = ""
+            if not isinstance(reduced, str):
+                # With `id` as the callable, pickle skips the checks that only loading needs.
+                return id, (reduced[:2],), *reduced[2:5]
+        return id, (id(obj),), state
 
 
 def _contents(value: object) -> bytes | None:
-    """None for a value that cannot change in place, is large, or needs more than `pickle`."""
-    if callable(value) and hasattr(value, "__qualname__"):
+    """A hash of all that the value holds, or None if that cannot change in place."""
+    is_plain_function = isinstance(value, FunctionType) and not value.__closure__
+    if isinstance(value, _CANNOT_CHANGE) or is_plain_function or value is _UNBOUND:
         return None
-    if isinstance(value, (bool, int, float, str, bytes)) or value is _UNBOUND:
-        return None
-    buffer = _SmallBuffer()
-    try:
-        pickle.dump(value, buffer, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        return None
-    return buffer.getvalue()
+    digest = hashlib.sha256()
+    sink = SimpleNamespace(write=lambda data: digest.update(pickle.PickleBuffer(data).raw()))
+    _StatePickler(cast(Any, sink), pickle.HIGHEST_PROTOCOL).dump(value)
+    return digest.digest()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import os
 import sys
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
@@ -23,11 +25,11 @@ from bundler.serialize import module_globals
 from bundler.serialize.code import imports_in
 from bundler.serialize.needs import Needs
 from bundler.serialize.pickler import pickling_error
-from bundler.serialize.script_state import edited_since_import
 
 Reached = dict[object, tuple[object, set[str]]]
 
 _LOOK_UP_BY_TEXT = {"getattr", "vars", "__dict__"}
+_READS_COMMAND_LINE = regex(r"argv|parse_(known_)?(intermixed_)?args\w*|Fire|docopt")
 _MOST_ITEMS = 1000  # Of a registry, in which code is looked for.
 
 
@@ -50,6 +52,7 @@ def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -
     found = list(_of_modules(needs, reach.globals, sent, given))
     found += [change for owner in reach.owners for change in _of_owner(needs, owner, sent)]
     changes = [change for change in found if _can_be_sent(needs, change)]
+    changes += _command_line(needs)
     needs.is_sent |= {f"{module}.{name}": False for module, name in reach.globals}
     needs.is_sent |= {f"{change.module}.{change.name}": True for change in changes}
     return changes
@@ -78,6 +81,14 @@ def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) ->
             is_assigned = name in needs.script_writes.assigned(owner)
             path = f"{owner.__qualname__}.{name}"
             yield Change(owner.__module__, path, value, is_assigned, is_assigned)
+
+
+def _command_line(needs: Needs) -> Iterator[Change]:
+    """It is sent only to code that may read it, since it may be private, and differs by run."""
+    if any(map(_READS_COMMAND_LINE.fullmatch, needs.code_names)):
+        needs.watch("sys", vars(sys), "argv")
+        words = [*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
+        yield Change("sys", "argv", words, is_rebound=False, is_scripts_doing=False)
 
 
 def _can_be_sent(needs: Needs, change: Change) -> bool:
@@ -142,7 +153,9 @@ class _Reachable:
         code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
         if module and (self._needs.is_project(module) or self._needs.is_script(module.__name__)):
             attributes = attributes_named(code)
-            self._needs.cautions += edited_since_import(self._needs, module, code)
+            self._needs.code_names.update(attributes, code.co_freevars)
+            if self._needs.is_project(module):
+                self._needs.project_code[code] = module
             if vars(function) and is_found_by_name(function) and self._needs.is_project(module):
                 self.owners.append(function)
             for held in _held_by(function):  # As `def fit(config=CONFIG)` holds a global.

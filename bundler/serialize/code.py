@@ -10,6 +10,7 @@ import linecache
 import os
 import sys
 import threading
+import time
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +24,8 @@ from bundler.config.project import Project
 from bundler.scan.roots import Fragment
 from bundler.serialize import statements
 from bundler.serialize.statements import Write, lines_of
+
+_CLOCK_TICK = 10**7  # In nanoseconds, by which a file's time may lag.
 
 
 @dataclass
@@ -108,11 +111,19 @@ class Sources:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._files: dict[str, SourceFile | None] = {}
+        self._read_at: dict[str, int] = {}
 
     def open(self, filename: str) -> SourceFile | None:
         if filename not in self._files:
+            self._read_at[filename] = time.time_ns()
             self._files[filename] = self._read(filename)
         return self._files[filename]
+
+    def open_current(self, filename: str) -> SourceFile | None:
+        """Reads a module's file again if it may have been written since it was read."""
+        if os.stat(filename).st_ctime_ns > self._read_at.get(filename, 0) - _CLOCK_TICK:
+            self._files.pop(filename, None)
+        return self.open(filename)
 
     def of_script(self, namespace: dict[str, Any]) -> list[SourceFile]:
         """A script's file, or a notebook's cells. Only cells have no mtime."""

@@ -40,7 +40,11 @@ def must_be_sent(
     if origin := origin_of(vars(module), [source], name):
         is_followed = hops_left and needs.is_project(origin[0])
         return bool(is_followed) and must_be_sent(needs, *origin, hops_left - 1)
-    if is_definition(value) and name not in source.declared_global:
+    if (
+        is_definition(value)
+        and name not in source.declared_global
+        and not _is_closure(needs, value)
+    ):
         is_assigned = bound_by and not isinstance(bound_by[-1], statements.DEFINITIONS)
         is_elsewhere = is_found_by_name(value) and value.__module__ != module.__name__
         if not (is_assigned and is_elsewhere):
@@ -141,6 +145,13 @@ def is_scripts_code(needs: Needs, value: object) -> bool:
 
 def is_definition(value: object) -> bool:
     return callable(value) and hasattr(value, "__qualname__")
+
+
+def _is_closure(needs: Needs, value: object) -> bool:
+    """Whether a function of the project has made it, so that its variables may have changed."""
+    if not (isinstance(value, FunctionType) and value.__closure__) or is_found_by_name(value):
+        return False
+    return needs.is_project(sys.modules.get(value.__globals__.get("__name__", "")))
 
 
 def is_mutable(value: object) -> bool:

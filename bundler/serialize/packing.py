@@ -5,17 +5,20 @@ from __future__ import annotations
 import glob
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CellType, ModuleType
+from types import CellType, CodeType, ModuleType
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
+from bundle_runner.values import process_state
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
 from bundler.project.secrets import secret_named_in, secret_values, token_in
+from bundler.scan.entries.command_line import refuse_secrets
 from bundler.scan.roots import Extras
 from bundler.scan.workspace import Workspace
 from bundler.serialize import Arguments, Pieces
@@ -25,8 +28,14 @@ from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.dumping import Pickled, dump, share_state
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.pickler import SourcePickler
-from bundler.serialize.script_state import copied_generators, lost_script_state
+from bundler.serialize.script_state import (
+    lost_script_state,
+    refuse_copied_generators,
+    refuse_edited_modules,
+)
+from bundler.serialize.seeded_generators import current_states, draw_seeds
 
+_CallerState = tuple[process_state.Settings, process_state.Generators]
 _MOST_TEXTS = 1000
 _NUMBERS = (int, float, bool, type(None))
 
@@ -72,11 +81,17 @@ class Packer:
         self.bindings: dict[str, Binding] = {}  # The globals that the pickles have read.
         self.reached: Reached = {}  # Code among the arguments: `function` sends its globals too.
         self._restored: set[str] = set()
+        self._project_code: dict[CodeType, ModuleType] = {}
         self._is_for_many = False
+        self._shared: Arguments = {}  # What all calls are given, if a random generator is in it.
+        self.kept_sources: dict[str, bytes] = {}  # By module, to send in place of its file.
+        self.has_initializer = False  # It may give each process generators of its own.
 
     def arguments(self, arguments: Arguments, is_one_of_many: bool = False) -> Pieces:
         """For one call of many, a string is recorded only if it names a file."""
-        return self._arguments(arguments, is_one_of_many)[0]
+        self._is_for_many |= is_one_of_many
+        state = _caller_state(draw_seeds()) if is_one_of_many else None
+        return self._arguments(arguments, is_one_of_many, state)[0]
 
     def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
         """An entry that is imported by name needs a pickle only if globals have changed."""
@@ -84,34 +99,41 @@ class Packer:
         return pickled.pieces if pickled else None
 
     def whole_call(
-        self, function: Callable[..., object], is_entry: bool, arguments: Arguments
+        self,
+        function: Callable[..., object],
+        is_entry: bool,
+        arguments: Arguments,
+        generators: process_state.Generators | None,
     ) -> tuple[Pieces | None, Pieces]:
-        """Objects that the arguments share with the function's globals stay shared."""
-        pieces, given = self._arguments(arguments, is_one_of_many=False)
+        """Objects that the arguments share with the function's globals stay shared.
+
+        By default the call gets the random generators as they are now.
+        """
+        state = _caller_state(current_states() if generators is None else generators)
+        pieces, given = self._arguments(arguments, False, state)
         pickled = self._function(function, is_entry, arguments, holds_arguments=False)
         if pickled and given and share_state(pickled.pickler, given):
             pickled = self._function(function, is_entry, arguments, holds_arguments=True)
-            pieces = dump(
-                self._workspace, self._sources, "", lambda _: Step.of(revive.shared_arguments)
-            ).pieces
+            pieces = _plain_pickle(_starting_from(state, Step.of(revive.shared_arguments)))
         return pickled.pieces if pickled else None, pieces
 
     def _arguments(
-        self, arguments: Arguments, is_one_of_many: bool
+        self, arguments: Arguments, is_one_of_many: bool, state: _CallerState | None
     ) -> tuple[Pieces, SourcePickler | None]:
-        self._is_for_many |= is_one_of_many
         if all(type(value) in _NUMBERS for value in arguments.values()):
-            return [memoryview(pickle.dumps(arguments, PROTOCOL))], None
+            return _plain_pickle(_starting_from(state, arguments)), None
         labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
 
         def prepare(needs: Needs) -> object:
             needs.values += labelled
-            return arguments
+            return _starting_from(state, arguments)
 
         why = "the arguments hold one of its objects"
         pieces, needs, pickler = dump(self._workspace, self._sources, why, prepare)
         self._gather(needs, len(labelled))
         self.reached |= own_code(needs)
+        if needs.has_generator and not is_one_of_many:
+            self._shared = arguments
         for label, value in labelled:
             for text in _texts(value):
                 name = self._relative(text)
@@ -143,20 +165,24 @@ class Packer:
                 needs.imported.append((function, set()))
             needs.values.append(("the function", function))
             # The changes come second, since pickling the function shows which modules it uses.
-            return Step.of(
+            loading = Step.of(
                 revive.restore_globals,
                 None if is_entry else function,
                 Step(revive.first, values),
                 Step(revive.first, rebound),
                 arguments if holds_arguments else None,
             )
+            return _under_settings(loading)
 
         pickled = dump(self._workspace, self._sources, "the function uses it", prepare)
+        if any((change.module, change.name) == ("sys", "argv") for change in changes):
+            refuse_secrets(sys.argv or [""], self._workspace.project.variables, "sys.argv")
         self._restored.update(f"{change.module}.{change.name}" for change in changes)
         self._gather(pickled.needs, 0)
         # The shares of a loop are meant to start alike.
-        if self._is_for_many and not isinstance(function, Split):
-            self.gathered.cautions |= dict.fromkeys(copied_generators(pickled.needs))
+        is_copied = self._is_for_many and not (isinstance(function, Split) or self.has_initializer)
+        if is_copied and (pickled.needs.has_generator or self._shared):
+            refuse_copied_generators(pickled.needs, function, self._shared)
         return pickled if changes or not is_entry else None
 
     def call(
@@ -181,9 +207,12 @@ class Packer:
                 self.gathered.global_texts |= dict.fromkeys(map(self._relative, _texts(value)), key)
 
     def extras(self) -> Extras:
+        read = {c: m for c, m in self._project_code.items() if m.__name__ not in self.kept_sources}
+        refuse_edited_modules(read, self._sources)
         found = self.gathered
         return Extras(
             modules=dict(found.modules),
+            sources=self.kept_sources,
             targets=dict(found.targets),
             names=frozenset(found.names),
             globals=frozenset(found.globals),
@@ -212,6 +241,7 @@ class Packer:
             name = label.split()[-1].strip("'")
             found.global_texts |= dict.fromkeys(map(self._relative, _texts(value)), name)
         self._files |= needs.files
+        self._project_code |= needs.project_code
         self.bindings |= needs.bindings
         self.class_ids |= dict.fromkeys(needs.class_ids)
         self.jobs |= {id(job): job for job in needs.jobs}
@@ -233,6 +263,30 @@ class Packer:
         # The dot marks it as a path, where a bare word may be anything.
         is_path = inside or (isinstance(text, Path) and not text.is_absolute())
         return f"./{project.show(inside) if inside else text}" if is_path else str(text)
+
+
+def _caller_state(generators: process_state.Generators) -> _CallerState | None:
+    settings = process_state.changed_settings()
+    return (settings, generators) if settings or generators else None
+
+
+def _starting_from(state: _CallerState | None, value: object) -> object:
+    """What loads as `value`, and gives the call that state."""
+    if state is None:
+        return _under_settings(value)
+    settings = Step.of(process_state.apply_settings, state[0])
+    return Step.of(process_state.starting_from, settings, state[1], value)
+
+
+def _under_settings(value: object) -> object:
+    """What loads as `value`, once the libraries' settings are as they are here."""
+    if settings := process_state.changed_settings():
+        return Step.of(revive.last, Step.of(process_state.apply_settings, settings), value)
+    return value
+
+
+def _plain_pickle(value: object) -> Pieces:
+    return [memoryview(pickle.dumps(value, PROTOCOL))]
 
 
 def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:

@@ -13,18 +13,20 @@ from typing import IO, Any
 
 from bundle_runner import revive, revive_classes
 from bundle_runner.decorated import Decorated
-from bundle_runner.values import classes, type_hints
+from bundle_runner.values import classes, process_state, type_hints
 from bundle_runner.values.code import globals_read, marshalled
 from bundle_runner.values.names import is_found_by_name, is_loaded
 from bundle_runner.values.pickler import Namespace, ValuePickler
 from bundle_runner.values.steps import Step
+from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.serialize import ResultReference, class_statements, statements
 from bundler.serialize.class_statements import ClassStatement
 from bundler.serialize.code import imports_in
 from bundler.serialize.needs import Needs
 from bundler.serialize.script_globals import ScriptGlobals, names_quoted_in
 
-_LOADERS = (revive.__name__, revive_classes.__name__)  # Every job has these.
+# Every job has these.
+_LOADERS = (revive.__name__, revive_classes.__name__, process_state.__name__)
 
 
 class Method(enum.IntEnum):
@@ -79,6 +81,7 @@ class SourcePickler(ValuePickler):
             return self._reduce_path(obj)
         if hasattr(type(obj), "__result_reference__"):
             return self._reduce_job(obj)
+        self._needs.has_generator |= is_random_generator(obj)
         if isinstance(obj, Decorated) and not self.is_importable(obj):
             return obj.__reduce_by_value__()
         # Some objects are pickled by name, as functions are: ufuncs, cached functions, TypeVars.

@@ -1,41 +1,94 @@
-"""Warns of what a script has set up, and the job will lack since the script does not run there."""
+"""Finds what this process has, and a job would lack or get wrong."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import inspect
+import math
+import os
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any
 
+from bundle_runner.errors import BundleError
 from bundle_runner.lazy import regex
-from bundle_runner.wrappers.random_generators import is_random_generator
+from bundle_runner.revive import code_objects
+from bundle_runner.supervision.stopping import parse_clock
+from bundle_runner.values.classes import functions_behind
+from bundle_runner.wrappers.random_generators import find_generators, is_random_generator
 from bundler.scan.findings import Site
-from bundler.serialize.code import SourceFile
+from bundler.serialize import Arguments
+from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.statements import in_scope, writes_in
 
 _SETS_STATE = regex(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
+_TRAVELS = regex(r"seed\w*$|set_(default_dtype|grad_enabled|float32_matmul_precision)$")
+_WITH_OWN_GENERATORS = ("tensorflow", "keras", "cupy", "paddle", "mlx")
+_MAKES_OWN_STREAM = regex(r"^(manual_)?seed$|^spawn$|^jumped$")
 _REFLECTION = {"globals", "__subclasses__"}
 
 
-def copied_generators(needs: Needs) -> Iterator[Caution]:
-    for name, value in needs.global_values:
-        if is_random_generator(value):
-            message = (
-                f"the global {name!r} is a random generator, "
-                "so every job draws the same numbers from it"
+def refuse_copied_generators(needs: Needs, function: Any, shared: Arguments) -> None:
+    """Each job of a map would draw the same numbers from its own copy of a generator."""
+    if any(map(_MAKES_OWN_STREAM.search, needs.code_names)):
+        return
+    names = [f"the global {k!r}" for k, value in needs.global_values if is_random_generator(value)]
+    names += (f"the argument {k!r}" for k, value in shared.items() if is_random_generator(value))
+    for path in find_generators(function, list(shared.values())):
+        # A library's object may hold one for its own use, as a fitted model does.
+        last = re.search(r"(\w+)(\[[^]]*\])*`$", path)
+        if last and last[1] != "items" and last[1] in needs.code_names:
+            names.append(repr(last[1]))
+    if names:
+        raise BundleError(
+            f"{names[0]} is a random generator, so every job would draw the same numbers from it",
+            "make one in the function, seeded from an argument: np.random.default_rng(i)",
+        )
+
+
+def refuse_edited_modules(used: Mapping[CodeType, ModuleType], sources: Sources) -> None:
+    """The job imports each file as it is now, and this process runs it as it was."""
+    for code, module in used.items():
+        # Other loaders, such as pytest's, change the code that they import.
+        is_as_written = type(getattr(module, "__loader__", None)) is SourceFileLoader
+        file = code.co_filename
+        if not (is_as_written and file == module.__file__ and os.path.isfile(file)):
+            continue
+        source = sources.open_current(file)
+        differs = source and not source.has_code_like(code) and code in _code_of(module)
+        # A decorator may have rewritten the code of a file that nobody has edited.
+        if differs and os.stat(file).st_ctime > time.time() - _age_of_this_process():
+            raise BundleError(
+                f"{os.path.relpath(file)} has changed since it was imported, "
+                f"so the job would run another {code.co_name} than this process does",
+                f"call importlib.reload({module.__name__}), or start Python again",
             )
-            yield Site(""), message, "make one in the function, seeded from an argument"
 
 
-def edited_since_import(needs: Needs, module: ModuleType, code: CodeType) -> Iterator[Caution]:
-    """Other loaders, such as pytest's, change the code that they import."""
-    is_as_written = type(getattr(module, "__loader__", None)) is SourceFileLoader
-    if is_as_written and code.co_filename == module.__file__ and needs.is_project(module):
-        source = needs.source_of(module)
-        if source and not source.has_code_like(code):
-            message = "has changed since it was imported, and the job runs the file as it is now"
-            yield Site("", source.file), message, "reload the module, to run the same code here"
+def _code_of(module: ModuleType) -> Iterator[CodeType]:
+    """What the module holds now. After a reload, code from before it travels by value."""
+    values = list(vars(module).values())
+    values += [v for each in values if isinstance(each, type) for v in vars(each).values()]
+    for value in values:  # The list grows with what each wrapper wraps.
+        for function in functions_behind(value):
+            yield from (function.__code__, *code_objects(function.__code__))
+        inner = inspect.getattr_static(value, "__wrapped__", None)
+        if inner is not None and all(inner is not each for each in values):
+            values.append(inner)
+
+
+def _age_of_this_process() -> float:
+    """In seconds, rounded up. Without `ps`, any file may have been edited."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        elapsed = subprocess.check_output(["ps", "-o", "etime=", "-p", str(os.getpid())], text=True)
+        return (parse_clock(elapsed.strip()) or 0) + 1
+    return math.inf
 
 
 def lost_script_state(needs: Needs) -> Iterator[Caution]:
@@ -61,7 +114,9 @@ def _lost(needs: Needs, source: SourceFile, statement: ast.stmt) -> tuple[str, s
         name = ast.unparse(statement.value.func)
         first, last = name.partition(".")[0], name.rpartition(".")[2]
         affects_function = first in needs.script_names or (first == last and "seed" in last)
-        if affects_function and _SETS_STATE.search(last):
+        library = source.aliases.get(first, first).partition(".")[0]
+        travels = _TRAVELS.search(name) and library not in _WITH_OWN_GENERATORS
+        if affects_function and _SETS_STATE.search(last) and not travels:
             return f"calls {name}()", "call it in the function"
     targets = (each for each in getattr(statement, "targets", ()) if not isinstance(each, ast.Name))
     for write in (write for target in targets for write in writes_in(target)):

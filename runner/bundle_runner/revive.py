@@ -210,6 +210,10 @@ def first(value: object, *steps: object) -> object:
     return value
 
 
+def last(*steps: object) -> object:
+    return steps[-1]
+
+
 def cached(function: Any, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 

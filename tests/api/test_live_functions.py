@@ -179,20 +179,14 @@ def test_changes_to_an_imported_module_travel(user):
     assert run_script(user, script).stdout == "(5, 6, 'b', 'int')\n"
 
 
-def test_a_generator_that_every_call_of_a_map_starts_from_warns(user):
+def test_a_setting_that_the_job_will_not_get_warns(user):
     script = """
-        import random, sys, bundler
-        ONCE, MAPPED = random.Random(0), random.Random(0)
-        bundler.build(lambda: ONCE.random())
-        list(bundler.remote(lambda x: MAPPED.random()).map([1]))
+        import logging, random, warnings, bundler
+        logging.basicConfig()
+        warnings.simplefilter("error", SyntaxWarning)
+        random.seed(0)
+        bundler.build(lambda: warnings.warn(random.random()))
     """
     said = run_script(user, script).stderr
-    assert "the global 'MAPPED' is a random generator" in said
-    assert "'ONCE'" not in said
-
-
-def test_a_seed_that_the_job_will_not_get_warns(user):
-    script = "import random, logging, bundler\nlogging.basicConfig()\nrandom.seed(0)\nbundler.build(lambda: random.random())"
-    said = run_script(user, script).stderr
-    assert "script.py:3 calls random.seed() at the top level" in said
-    assert "basicConfig" not in said
+    assert "script.py:3 calls warnings.simplefilter() at the top level" in said
+    assert ("basicConfig" in said, "seed" in said) == (False, False)

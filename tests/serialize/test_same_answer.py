@@ -4,8 +4,6 @@ import json
 import re
 import sys
 
-import pytest
-
 from tests.support import CHECKOUT
 from tests.support.pythons import find_python
 
@@ -172,17 +170,14 @@ def test_inspect_says_which_globals_were_sent(user):
     assert "  sent        SCALE  config.LR\n" in user.bundle("inspect", "b.tar.gz").stdout
 
 
-@pytest.mark.parametrize(
-    ("statement", "warning"),
-    [
-        ("config.LOCK = threading.Lock()", "the script sets config.LOCK, which cannot be pickled"),
-        ("open('config.py', 'w').write('def f(): return 2')", "config.py has changed since it"),
-    ],
-)
-def test_a_change_that_cannot_travel_warns(user, statement, warning):
-    imports = "import os, threading, bundler, config"
-    script = f"{imports}\n{statement}\nbundler.build(lambda: (config.LOCK, config.f(), os.environ.get('MODE')))"
-    assert warning in run_script(user, script, config="def f(): return 1\nLOCK = None").stderr
+def test_a_change_that_cannot_travel_warns(user):
+    script = """
+        import threading, bundler, config
+        config.LOCK = threading.Lock()
+        bundler.build(lambda: config.LOCK)
+    """
+    said = run_script(user, script, config="LOCK = None").stderr
+    assert "the script sets config.LOCK, which cannot be pickled" in said
 
 
 def test_check_reads_which_global_a_pickle_imports(user):

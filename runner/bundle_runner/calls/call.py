@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
+import pickle
 import sys
 import types
 from contextlib import suppress
@@ -18,9 +19,10 @@ from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, 
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.calls.rerun import allow_rerun
 from bundle_runner.context import MPI_VARIABLE
-from bundle_runner.formats import rundir
+from bundle_runner.formats import records, rundir
 from bundle_runner.full_disk import publish, write_somewhere
 from bundle_runner.run import Run
+from bundle_runner.values import process_state
 
 _LOADED_AT_START = ("os", "io", "abc", "stat", "codecs", "site", "encodings")
 
@@ -55,6 +57,9 @@ def call(run: Run, folder: Path) -> int:
         outcome, view = store(value, outcome, partial(write_somewhere, run, folder / name))
         if view:
             publish(run, folder / rundir.RESULT_VIEW, view)
+        if states := process_state.states_after_call():
+            with suppress(OSError):  # Without them, the caller goes on with other numbers.
+                records.publish(folder / rundir.GENERATORS, pickle.dumps((rundir.FORMAT, states)))
     publish(run, folder / rundir.VERDICT, outcome)
     return 0
 
@@ -87,4 +92,5 @@ def _run_entry(run: Run) -> object:
     function, arguments = entry_function(run), stored_arguments(run)
     share_with_children(*entry_pickles(run))
     allow_rerun(run)
+    process_state.enter_call()
     return None if run.spec.import_only else invoke(function, arguments)

@@ -14,6 +14,7 @@ from pathlib import Path
 from bundle_runner.calls.child_processes import Place, load, share_with_children
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.run import Run
+from bundle_runner.values import process_state
 
 _VARIABLE = "BUNDLE_CALL"
 
@@ -32,7 +33,9 @@ def main() -> None:
     share_with_children(functions, [tuple(arguments), *shared] if arguments else shared)
     called = load(*function) if function else entry_function(run)
     given = {} if function else stored_arguments(run)
-    invoke(called, given | (load(*arguments) if arguments else {}))
+    given |= load(*arguments) if arguments else {}
+    process_state.enter_call()
+    invoke(called, given)
 
 
 if __name__ == "__main__":

@@ -25,11 +25,11 @@ from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.full_disk import Writer, journal_of, write_somewhere
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
+from bundle_runner.values import process_state
 
 _LONGEST_VIEW = 100_000
 _LONGEST_PAUSE = 0.05
 _SLOW_SECONDS = 1
-_MOST_COPIED_BYTES = 1 << 20
 
 
 class StopServing(BaseException):
@@ -157,11 +157,13 @@ class Caller:
     def _invoke(self, parcel: Parcel) -> object:
         if self.initializer:
             function, arguments = self._load(self.initializer)
+            process_state.enter_call()
             with self._initialized.recording(function):
                 invoke(function, arguments)
             self.initializer = None
         with self._initialized.preserved():
             function, arguments = self._load(parcel)
+        process_state.enter_call()
         return invoke(function, arguments)
 
     def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:
@@ -170,20 +172,16 @@ class Caller:
         share_with_children(functions, [(inbox, parcel.arguments.start), *arguments])
         allow_rerun(self._run, functions[0] if place else None, (inbox, parcel.arguments.start))
         if place is None:
-            function, shared = self._entry
-            shared = stored_arguments(self._run) if shared is None else shared
-            return function, {**shared, **load(inbox, parcel.arguments.start)}
+            # The shared arguments are loaded afresh, so that no call sees another's changes.
+            return self._entry, stored_arguments(self._run) | load(inbox, parcel.arguments.start)
         function = self._functions.get(place) or load(inbox, place.start)
         if parcel.order.function:
             self._functions[place] = function
         return function, load(inbox, parcel.arguments.start)
 
     @functools.cached_property
-    def _entry(self) -> tuple[Any, dict[Any, object] | None]:
-        """Small arguments are loaded afresh for each call, so that none sees another's changes."""
-        run = self._run
-        is_large = sum(map(os.path.getsize, run.spec.arguments)) > _MOST_COPIED_BYTES
-        return entry_function(run), stored_arguments(run) if is_large else None
+    def _entry(self) -> Any:
+        return entry_function(self._run)
 
     def _with_pickle(self, entry: JournalEntry, write: Writer) -> JournalEntry:
         with suppress(_TooLong):

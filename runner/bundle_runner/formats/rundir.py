@@ -67,6 +67,7 @@ VERDICT = "verdict.json"  # The outcome as the call's process reports it, before
 JOURNAL = "journal.jsonl"
 RESULT = "result.pkl"
 RESULT_VIEW = "result.json"
+GENERATORS = "generators.pkl"  # The states that the call has left the caller's generators in.
 EXCEPTION = "exception.pkl"
 CRASH = "crash.txt"
 ENDPOINT = "door"  # The port or socket, on the task's first node, of its dashboard or shell.
@@ -386,6 +387,7 @@ class Outcome:
     failure: Optional[Failure] = None
     seconds: dict[str, float] = field(default_factory=dict)  # By phase.
     usage: Optional[Usage] = None
+    outputs: Optional[int] = None  # How many files a task that succeeded has written.
     format: int = FORMAT
 
 

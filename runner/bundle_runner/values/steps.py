@@ -17,3 +17,6 @@ class Step:
     @classmethod
     def of(cls, function: Callable[..., object], *arguments: object) -> Step:
         return cls(function, lambda: arguments)
+
+    def __reduce__(self) -> Any:
+        return self.function, self.arguments()

@@ -20,7 +20,7 @@ from typing import Any
 from bundle_runner.revive import code_objects
 
 _DEPTH, _BREADTH, _OBJECTS = 6, 1000, 50_000  # So that looking through large data stays quick.
-_GLOBAL = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+_GLOBAL = {"random": "_inst", "numpy.random": "mtrand._rand", "torch": "default_generator"}
 
 
 def is_random_generator(value: object) -> bool:
@@ -28,6 +28,19 @@ def is_random_generator(value: object) -> bool:
     kinds = {f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
     known = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
     return bool(kinds & known) and "random.SystemRandom" not in kinds
+
+
+def global_generator(module: str) -> Any:
+    """Returns None unless that library has been imported."""
+    found: Any = sys.modules.get(module)
+    for name in _GLOBAL[module].split("."):
+        found = getattr(found, name, None)
+    return found if is_random_generator(found) else None
+
+
+def global_generators() -> dict[str, Any]:
+    found = {module: global_generator(module) for module in _GLOBAL if module in sys.modules}
+    return {module: generator for module, generator in found.items() if generator is not None}
 
 
 def get_state(generator: Any) -> bytes:
@@ -67,12 +80,8 @@ def _children_spawned(generator: Any) -> int:
 
 def find_generators(body: Callable[..., object], items: list[Any]) -> dict[str, Any]:
     """Each under the shortest name by which the loop reaches it."""
-    found: dict[str, Any] = {}
-    seen: dict[int, Any] = {}
-    for module, attribute in _GLOBAL:
-        if is_random_generator(own := getattr(sys.modules.get(module), attribute, None)):
-            seen[id(own)] = own
-            found[f"the global generator of {module.removesuffix('.mtrand')}"] = own
+    found = {f"the global generator of {name}": each for name, each in global_generators().items()}
+    seen = {id(each): each for each in found.values()}
     queue: deque[tuple[str, Any, int]] = deque([("", body, 0), ("items", items, 1)])
     while queue:
         name, value, depth = queue.popleft()
@@ -83,13 +92,14 @@ def find_generators(body: Callable[..., object], items: list[Any]) -> dict[str, 
             found[f"`{name}`"] = value
         elif depth < _DEPTH and len(seen) + len(queue) < _OBJECTS:
             with suppress(Exception):  # Some objects cannot be inspected.
-                for inner, part in itertools.islice(_parts(name, value), _BREADTH):
+                for inner, part in itertools.islice(parts_of(name, value), _BREADTH):
                     if type(part) not in (int, float, str, bytes):
                         queue.append((inner, part, depth + 1))
     return found
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What the value holds directly, each under a name that starts with its own."""
     kind = type(value)
     if kind is types.FunctionType:
         yield from _named_by(value, f"{value.__name__}: " if name else "")

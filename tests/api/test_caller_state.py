@@ -1,0 +1,160 @@
+"""A call has its caller's seeds, settings and command line, or is refused."""
+
+import random
+import textwrap
+
+import pytest
+
+from bundler.serialize.seeded_generators import current_states
+
+DRAW = """
+    import random, sys, numpy as np, bundler
+    def seed_all(number):
+        random.seed(number)
+        np.random.seed(number)
+    def draw(_=None): return random.random(), np.random.rand()
+    job = bundler.remote(draw)
+"""
+
+
+def run(user, script, start=""):
+    return user.script(textwrap.dedent(start) + textwrap.dedent(script)).stdout.splitlines()
+
+
+def test_blocking_calls_draw_what_they_would_at_home_and_so_does_the_caller(user):
+    script = """
+        for call, idle in ((draw, int), (job, bundler.remote(lambda: 0))):
+            seed_all(0)
+            print(draw(), call(), idle(), call(), draw())
+    """
+    at_home, in_jobs = run(user, script, DRAW)
+    assert in_jobs == at_home
+
+
+def test_calls_side_by_side_get_streams_that_differ_and_that_the_seed_repeats(user):
+    script = """
+        for _ in range(2):
+            seed_all(0)
+            drawn = [each.result() for each in (job.submit(), job.submit())]
+            drawn += job.map(range(2), calls_per_job=2)
+            with bundler.Executor(max_workers=1) as pool:
+                drawn += pool.map(draw, range(2))
+            print(*(number for pair in (*drawn, draw()) for number in pair))
+        seed_all(0)
+        print(*draw())
+    """
+    first, again, at_home = run(user, script, DRAW)
+    assert (again, len(set(first.split()))) == (first, 14)
+    assert first.startswith(at_home)
+
+
+def test_an_unseeded_script_builds_the_same_bytes_though_its_function_seeds(user):
+    script = "print(bundler.build(lambda: (seed_all(0), draw())).id)"
+    assert run(user, script, DRAW) == run(user, script, DRAW)
+
+
+@pytest.mark.parametrize("seed", [0, 2**70, 1.5, "text", None])
+def test_a_seed_of_python_is_told_from_none(seed):
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        assert ("random" in current_states()) == (seed is not None)
+    finally:
+        random.setstate(before)
+
+
+def test_settings_reach_each_call_and_are_undone_on_a_worker(user):
+    script = """
+        import decimal, numpy as np, bundler
+        def look(): return str(decimal.Decimal(1) / 3), np.geterr()["divide"]
+        with bundler.Executor(max_workers=1) as pool:
+            with decimal.localcontext() as context, np.errstate(all="raise"):
+                context.prec = 4
+                print(bundler.remote(look)() == pool.submit(look).result() == ("0.3333", "raise"))
+            print(pool.submit(look).result() == look())
+    """
+    assert run(user, script) == ["True", "True"]
+
+
+def test_the_command_line_reaches_only_code_that_reads_it_and_never_with_a_secret(user):
+    script = """
+        import argparse, sys, bundler
+        def rate():
+            parser = argparse.ArgumentParser()
+            parser.add_argument("--lr")
+            return parser.parse_args().lr
+        sys.argv[1:] = ["--lr", "0.5"]
+        print(bundler.remote(rate)())
+        sys.argv[1:] = ["--password", "hunter22x"]
+        bundler.build(lambda: 1)
+        try:
+            bundler.build(rate)
+        except bundler.BundleError as error:
+            print(error.message)
+    """
+    rate, refusal = run(user, script)
+    assert (rate, refusal.startswith("sys.argv holds a value for --password")) == ("0.5", True)
+
+
+def test_a_modules_closure_has_the_state_that_it_has_here(user):
+    module = """
+        def make():
+            held = [1]
+            return lambda: held[-1], held.append
+        get, put = make()
+    """
+    script = "import bundler, lib\nlib.put(7)\nprint(bundler.remote(lambda: lib.get())())"
+    assert run(user.write({"lib.py": module}), script) == ["7"]
+
+
+def test_a_module_that_was_edited_since_its_import_is_refused_until_it_is_reloaded(user):
+    script = """
+        import importlib, pathlib, bundler, lib
+        old = lib.f
+        pathlib.Path("lib.py").write_text("def f(): return 'newer'")
+        try:
+            bundler.remote(lib.f)()
+        except bundler.BundleError as error:
+            print(error.hint)
+        importlib.reload(lib)
+        print(bundler.remote(lambda: (old(), lib.f()))())
+    """
+    assert run(user.write({"lib.py": "def f(): return 'old'"}), script) == [
+        "call importlib.reload(lib), or start Python again",
+        "('old', 'newer')",
+    ]
+
+
+def test_a_map_whose_jobs_would_draw_from_copies_of_one_generator_is_refused(user):
+    script = """
+        import random, bundler
+        RNG = random.Random(0)
+        class Model:
+            def __init__(self): self.rng = random.Random(0)
+            def draw(self, i): return self.rng.random()
+        def reseeding(i):
+            RNG.seed(i)
+            return RNG.random()
+        for function, shared in [
+            (lambda i: RNG.random(), {}),
+            (lambda i, g: g.random(), {"g": random.Random(0)}),
+            (Model().draw, {}),
+            (reseeding, {}),
+        ]:
+            try:
+                print(len(set(bundler.remote(function).map(range(2), **shared))))
+            except bundler.BundleError as error:
+                print(error.message.partition(" is a random generator")[0])
+    """
+    assert run(user, script) == ["the global 'RNG'", "the argument 'g'", "'rng'", "2"]
+
+
+def test_packed_calls_each_get_their_own_copy_of_a_large_argument(user):
+    script = """
+        import bundler
+        def change(i, data):
+            data[0] += 1
+            return data[0]
+        print(list(bundler.remote(change).map(range(3), data=bytearray(2 << 20), calls_per_job=3)))
+    """
+    assert run(user, script) == ["[1, 1, 1]"]
