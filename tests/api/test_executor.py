@@ -430,3 +430,47 @@ def test_a_wrong_keyword_fails_at_once_with_the_right_one(keyword, fix):
     with pytest.raises(bundler.BundleError, match=keyword) as caught:
         bundler.Executor(**{keyword: 2})
     assert fix in caught.value.hint
+
+
+def test_a_call_sees_a_change_in_place_of_any_size_or_kind(user):
+    assert run(
+        user,
+        """
+        LARGE, CONFIG = bytearray(1 << 20), {"lr": 0, "schedule": lambda: 1}
+        def counter():
+            count = 0
+            def step(by):
+                nonlocal count
+                count += by
+                return count
+            return step
+        step = counter()
+        def read(): return LARGE[-1], CONFIG["lr"], step(0)
+        with bundler.Executor(max_workers=1) as pool:
+            print(pool.submit(read).result())
+            LARGE[-1] = 1
+            print(pool.submit(read).result())
+            CONFIG["lr"] = 1
+            print(pool.submit(read).result())
+            step(1)
+            print(pool.submit(read).result())
+    """,
+    ) == ["(0, 0, 0)", "(1, 0, 0)", "(1, 1, 0)", "(1, 1, 1)"]
+
+
+def test_a_call_sees_files_as_they_are_now_and_modules_as_they_were_imported(user):
+    module = "import pathlib\ndef read(): return sorted(f.read_text() for f in pathlib.Path('data').iterdir())"
+    assert run(
+        user.write({"data/a": "1", "mod.py": module}),
+        """
+        import pathlib, mod
+        with bundler.Executor(max_workers=1) as pool:
+            print(pool.submit(mod.read).result())
+            pathlib.Path("mod.py").write_text("def read(): return 'edited'")
+            for name, text in (("a", "2"), ("b", "3")):
+                pathlib.Path("data", name).write_text(text)
+                print(pool.submit(mod.read).result())
+            os.remove("data/a")
+            print(pool.submit(mod.read).result())
+    """,
+    ) == ["['1']", "['2']", "['2', '3']", "['3']"]

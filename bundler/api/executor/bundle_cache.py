@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import posixpath
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.frozen import frozen
 from bundler.api.executor.futures import Future, Need, PendingCall
+from bundler.api.executor.watched_files import WatchedFiles
 from bundler.config.resources import Resources
 from bundler.contents.gathering import packer_for
 from bundler.contents.listing import Contents
@@ -54,8 +59,12 @@ class BundleCache:
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
         self._cached: CachedBundle | None = None
+        self._watched: WatchedFiles | None = None
+        self._imported: dict[str, tuple[object, bytes]] = {}
+        self._files_need = Need(Gathered(), frozenset())
         self.initializer: tuple[Pieces, Pieces] | None = None
         if initializer:
+            self._packer.has_initializer = True
             start, given = initializer[0], dict(enumerate(initializer[1]))
             _, function, arguments, self._proven = self._pack_call(start, given)
             self.initializer = (function, arguments)
@@ -91,24 +100,60 @@ class BundleCache:
             e: failures[e.need.marks] for e in pending if e.need.marks in failures
         }
 
+    def need_for_files(self) -> Need:
+        """What only a bundle with the data files as they are now covers."""
+        if self._watched and self._watched.have_changed():
+            self._watched = None
+            self._files_need = Need(Gathered(), frozenset([("files", next(self._numbers))]))
+        return self._files_need
+
     def build_for(self, error: WrongPlatform) -> None:
         self._request, self._cached = self._request.for_platform(error), None
 
     def _add(self, needs: Iterable[Need]) -> Exception | None:
-        wanted = self._proven
+        wanted = self._proven | self._files_need
         for need in needs:
             wanted |= need
         if self._cached and wanted.marks <= self._cached.covers:
             return None
         with self._lock:
             self._packer.start_from(wanted.gathered)
+            self._packer.kept_sources = {
+                name: source
+                for name, (spec, source) in self._imported.items()
+                if spec is getattr(sys.modules.get(name), "__spec__", None)  # A reload replaces it.
+            }
+            started = time.time_ns()
             try:
-                # Later workers get the files as they are now, so the contents are copied.
-                bundle = build_ahead(self._request.with_code(packer=self._packer)).copied()
+                contents = build_ahead(self._request.with_code(packer=self._packer))
+                bundle = contents.copied()  # Later workers get the files as they are now.
+                self._watched = self._watching(contents, started)
+                self._imported = self._imported_modules(contents)
             except Exception as error:
                 return error
         self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)
         return None
+
+    def _imported_modules(self, contents: Contents) -> dict[str, tuple[object, bytes]]:
+        """Each with its spec and source. An edit does not reach this process, nor its workers."""
+        code = self._request.code
+        if code.content.over(code.project.content).slim:  # What travels is only part of each file.
+            return {}
+        modules = {SOURCES + each.path: each.module or "" for each in contents.manifest.sources}
+        return {
+            name: (sys.modules[name].__spec__, b"".join(chunks))
+            for member, chunks in contents.files()
+            if (name := modules.get(member.path, "")) in sys.modules
+        }
+
+    def _watching(self, contents: Contents, started: int) -> WatchedFiles:
+        manifest, project = contents.manifest, self._request.site.project
+        base = project.folder_above(manifest.cwd)
+        places = (posixpath.dirname(source.place) for source in manifest.sources)
+        folders = {base / place for place in {*places, *manifest.folders, manifest.cwd}}
+        above = (each for folder in folders for each in folder.parents)
+        folders.update([each for each in above if project.root in each.parents])
+        return WatchedFiles(contents.provenance.data_files, folders, started)
 
     def _pack_call(
         self, function: Function, arguments: Arguments

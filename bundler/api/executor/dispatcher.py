@@ -157,7 +157,7 @@ class Dispatcher:
             return CancelledError()
 
         has_cancellations, self._has_cancellations = self._has_cancellations, False
-        self._queues.admit(self._is_unwanted)
+        self._queues.admit(self._is_unwanted, self.pool.bundles)
         if has_cancellations or self._cancels_waiting:
             for queue in self._queues:
                 queue.drop(why)

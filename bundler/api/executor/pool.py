@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -65,9 +66,11 @@ class Queues:
         self._queues.append(CallQueue(resources))
         return self._queues[-1]
 
-    def admit(self, is_unwanted: Callable[[PendingCall], bool]) -> None:
+    def admit(self, is_unwanted: Callable[[PendingCall], bool], bundles: BundleCache) -> None:
         """An arrival joins its queue once the jobs that it waits for have ended."""
-        for _ in range(len(self.arrivals)):
+        # The files are looked at once for all, after the last of these calls was submitted.
+        count, need_for_files = len(self.arrivals), functools.cache(bundles.need_for_files)
+        for _ in range(count):
             item = self.arrivals[0]
             jobs = [] if is_unwanted(item) else [*item.inputs, *item.after]
             going = next((job for job in jobs if not job.look().has_ended), None)
@@ -78,6 +81,7 @@ class Queues:
             elif failed := [j for j in item.inputs if jobs and j.known().state != "succeeded"]:
                 item.fail(job_error(failed[0].id, failed[0].known()))
             else:
+                item.need |= need_for_files()
                 self.queue_for(item.resources).pending.append(item)
             self.arrivals.popleft()
 
