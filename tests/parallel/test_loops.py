@@ -184,13 +184,13 @@ def test_a_generator_is_found_in_an_argument():
         find_main_loop(define("return [table.random() for x in xs]"), {"table": random.Random(0)})
 
 
-def in_two_jobs(body, xs):
+def in_two_jobs(body, xs, top=RANDOM):
     """Each job defines the function anew, as it would by importing it."""
-    loop = find_main_loop(define(body, RANDOM))
+    loop = find_main_loop(define(body, top))
 
     def job(how, *given):
         holder = types.SimpleNamespace(rngs={"a": random.Random(0)})
-        return Split(define(body, RANDOM), loop, how, ((xs, holder), {}))(*given)
+        return Split(define(body, top), loop, how, ((xs, holder), {}))(*given)
 
     return job("merge", [job("share", n, 2) for n in (0, 1)])
 
@@ -251,6 +251,42 @@ def test_shares_with_their_own_numbers_give_the_serial_result(body):
 def test_each_iteration_runs_once(seeding, capsys):
     in_two_jobs("setup(0)\n" + EACH(seeding, "print(x, end='') or simulate(x)"), [0, 1, 2, 3])
     assert capsys.readouterr().out == "0123"
+
+
+STATEFUL = """
+import numpy as np
+__name__ = "__main__"
+STATE, COUNT = {"n": 0}, 0
+def step(x): STATE["n"] += x; return STATE["n"]
+def count():
+    global COUNT
+    COUNT += 1
+    return COUNT
+def update(w, x): w += x; return float(w[0])
+class Mean:
+    __slots__ = ("value",)
+    def __init__(self): self.value = 0
+    def __call__(self, x): self.value += x; return self.value
+class Tally:
+    n = 0
+    def next(self): Tally.n += 1; return Tally.n
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("return [step(x) for x in xs]", "step: STATE"),
+        ("return [count() for x in xs]", "count: COUNT"),
+        ("mean = Mean()\nreturn [mean(x) for x in xs]", "mean.value"),
+        ("tally = Tally()\nreturn [tally.next() for x in xs]", "Tally.n"),
+        ("w = np.zeros(1)\nreturn [update(w, x) for x in xs]", "w"),
+        ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
+    ],
+)
+def test_a_share_that_changes_what_is_from_before_the_loop_fails_the_call(body, name):
+    with pytest.raises(BundleError, match=f"the loop changes `{re.escape(name)}`"):
+        in_two_jobs(body, [1, 2, 3, 4], STATEFUL)
 
 
 def test_a_stored_share_opens():

@@ -18,6 +18,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
 from bundle_runner.wrappers.seeding import watch_seeding
+from bundle_runner.wrappers.shared_state import refusing_changes
 
 _SHARES_PER_CPU = 4  # So that a slow share leaves the others something to do.
 
@@ -160,7 +161,7 @@ def part_of(items: list[Any], number: int, count: int) -> list[Any]:
 
 def run_share(body: Body, part: list[Any], generators: dict[str, Any]) -> Share:
     start = _states(generators)
-    with watch_seeding(generators, start) as seeded:
+    with refusing_changes(body, part), watch_seeding(generators, start) as seeded:
         additions = [addition for item in part for addition in body(item)]
     uses = tuple(
         GeneratorUse(name, start[name], end, name in seeded, seeded.get(name, False))

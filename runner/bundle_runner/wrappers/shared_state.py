@@ -1,0 +1,116 @@
+"""Notices that a share of a split loop has changed something from before the loop.
+
+Each share works on a copy, so the other shares and the code after the loop would miss the change.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from bundle_runner.errors import BundleError
+from bundle_runner.values.classes import functions_behind
+from bundle_runner.values.names import is_users
+from bundle_runner.wrappers.random_generators import parts_of
+
+Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
+_MOST_OBJECTS = 200_000
+_ATOMS = (int, float, complex, bool, str, bytes, type(None))
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+
+
+@contextmanager
+def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[None]:
+    watched = list(_reachable(body, items))
+    yield
+    for name, value, before in watched:
+        after = _contents(name, value)
+        if len(after) != len(before) or not all(map(_is_same, before, after)):
+            raise BundleError(
+                f"the loop changes {_shown(name, value, before, after)}, which is from before the "
+                "loop, so its shares would not give the result of a serial run",
+                "return what changes from each iteration, or use parallel=False",
+            )
+
+
+def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts]]:
+    """Each object that can change, with its name and its present contents."""
+    seen: set[int] = set()
+    queue: deque[tuple[str, Any]] = deque([("", body), ("items", items)])
+    while queue and len(seen) < _MOST_OBJECTS:
+        name, value = queue.popleft()
+        if id(value) not in seen:
+            seen.add(id(value))
+            contents = _contents(name, value)
+            yield name, value, contents
+            queue.extend(part for part in contents if type(part[1]) not in _ATOMS)
+
+
+def _contents(name: str, value: Any) -> Parts:
+    """Of plain data, arrays and the user's own objects. A library's may cache as it likes."""
+    kind = type(value)
+    if data := _hash_of_array(value):
+        return [(name, data)]
+    if issubclass(kind, dict):
+        return [(name, part) for pair in dict.items(value) for part in pair]
+    if issubclass(kind, (*_CONTAINERS, bytearray)):
+        return [(name, part) for part in value]
+    if kind is types.FunctionType:
+        return _of_function(name, value)
+    if issubclass(kind, type):
+        return _of_class(value) if is_users(value.__module__) else []
+    is_known = kind in (types.MethodType, types.SimpleNamespace) or kind.__module__ == "functools"
+    parts: Parts = []
+    if is_known or is_users(kind.__module__):
+        with suppress(AttributeError):  # It has slots.
+            parts += parts_of(name, value)
+        parts += ((f"{name}.{slot}", getattr(value, slot, None)) for slot in _slots_of(kind))
+        parts.append((kind.__name__, kind))
+    return parts
+
+
+def _of_function(name: str, function: types.FunctionType) -> Parts:
+    if name and not is_users(function.__globals__.get("__name__", "__main__")):
+        return [(name, getattr(function, "__wrapped__", None))]
+    # The pair of its defaults is made anew at each look, so each stands by itself.
+    *named, (label, defaults) = parts_of(name, function)
+    return [*named, *((label, each) for each in defaults)]
+
+
+def _of_class(kind: type) -> Parts:
+    own = [(f"{kind.__name__}.{k}", v) for k, v in vars(kind).items() if k != "__slotnames__"]
+    methods = [(name, each) for name, member in own for each in functions_behind(member)]
+    data = [(name, member) for name, member in own if not name.endswith(("__", "_abc_impl"))]
+    return [*methods, *data, *((base.__name__, base) for base in kind.__bases__)]
+
+
+def _slots_of(kind: type) -> Iterator[str]:
+    bases = (base for base in kind.__mro__ if is_users(base.__module__))
+    members = (each for base in bases for each in vars(base).values())
+    return (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def _hash_of_array(value: Any) -> bytes | None:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(value, torch.Tensor):
+        # It counts its changes in place. A tensor that was made for inference does not.
+        return b"0" if value.is_inference() else b"%d" % value._version  # noqa: SLF001
+    if numpy and isinstance(value, numpy.ndarray) and value.flags.writeable:
+        is_flat = value.flags.c_contiguous and value.dtype.kind in "biufc"
+        return hashlib.sha256(value if is_flat else value.tobytes()).digest()
+    return None
+
+
+def _is_same(before: tuple[str, Any], after: tuple[str, Any]) -> bool:
+    old, new = before[1], after[1]
+    return old is new or (type(old) in _ATOMS and type(old) is type(new) and bool(old == new))
+
+
+def _shown(name: str, value: object, before: Parts, after: Parts) -> str:
+    changed = (new[0] for old, new in zip(before, after) if not _is_same(old, new))
+    return f"`{next(changed, name) or type(value).__name__}`"
