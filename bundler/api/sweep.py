@@ -11,7 +11,7 @@ from bundler.jobs.job import Job
 from bundler.launch.request import Progress
 from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.launch import SweepLaunch
+from bundler.sweeps.launch import Stale, SweepLaunch
 
 
 class Sweep:
@@ -55,11 +55,12 @@ def sweep(
     *,
     cluster: str | None = None,
     yes: bool = False,
+    stale: Stale | None = None,
 ) -> Sweep:
     """Submits the points of a sweep's file that are new or have failed, as `bundle sweep` does.
 
     `overrides` are the command line's, as a dict or as "key=value" texts. `yes` agrees beforehand
-    to a sweep that is large enough to be asked about.
+    to a sweep that is large enough to be asked about. `stale` is as `--stale`.
     """
     launch = SweepLaunch(Path(file), overrides, cluster, running_environment())
-    return Sweep(launch.submit(Progress(), yes))
+    return Sweep(launch.submit(Progress(), yes, stale))

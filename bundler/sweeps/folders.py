@@ -8,12 +8,14 @@ import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import field
+from pathlib import Path
 
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import SOURCES, Manifest
+from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.project import Project
+from bundler.contents.listing import Contents
 from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.site import Site
 from bundler.sweeps.handle import latest_jobs, look_at
@@ -24,28 +26,36 @@ from bundler.transport.base import Host, Span, Store, Upload
 
 @frozen
 class PointLabel:
-    """A folder's `point.json`: which config it belongs to, and which code it was given."""
+    """A folder's `point.json`: which config it belongs to, and what it was run with."""
 
     digest: str
-    code: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)  # As `version_of` gives it.
 
-    def edited(self, code: dict[str, str]) -> set[str]:
-        """A module that only one side has is no edit: a new point's `_target_` may bring it."""
-        return {path for path, digest in self.code.items() if code.get(path, digest) != digest}
+    def changed(self, version: dict[str, str]) -> list[str]:
+        """What only one side has is no change: a new point may bring a module or a file."""
+        return sorted(name for name, was in self.code.items() if version.get(name, was) != was)
 
 
-def label_for(planned: PlannedPoint, code: dict[str, str], folder: str) -> Upload:
+def label_for(planned: PlannedPoint, version: dict[str, str], folder: str) -> Upload:
     facts = {"format": points.FORMAT, "digest": planned.digest, "parameters": planned.parameters}
-    text = json.dumps(facts | {"tags": planned.point.tags, "code": code}, indent=2)
+    text = json.dumps(facts | {"tags": planned.point.tags, "code": version}, indent=2)
     return Upload.of(f"{folder}/{points.POINT}", text.encode())
 
 
-def code_of(manifest: Manifest) -> dict[str, str]:
-    """A digest for each module and script. Data is left out, since it grows as points are added."""
-    scripts = {posixpath.normpath(f"{manifest.cwd}/{word}") for word in manifest.entry.command}
+def version_of(contents: Contents, study: Study, project: Project) -> dict[str, str]:
+    """A digest for each module, script and data file that the job uses, and each pin's version."""
+    manifest = contents.manifest
+    base = project.folder_above(manifest.cwd)
+    scripts = (Path(os.path.normpath(project.cwd / word)) for word in manifest.entry.command)
+    used = contents.provenance.used_data.union(scripts) - {study.file}
     digests = {file.path: file.sha256[:12] for file in manifest.files}
-    code = (s for s in manifest.sources if s.module or s.place in scripts)
-    return {each.path: digests[SOURCES + each.path] for each in code}
+    files = (each for each in manifest.sources if each.module or base / each.place in used)
+    return {
+        **{each.path: digests[SOURCES + each.path] for each in files},
+        **{f"--data {each.path}": each.digest for each in manifest.data},
+        **{f"the pin {pin.name}": pin.version for pin in manifest.requirements if not pin.optional},
+        "the Python": manifest.python,
+    }
 
 
 def labels_under(store: Store, root: str) -> dict[str, PointLabel]:
@@ -80,17 +90,24 @@ def _folder_name(project: Project) -> str:
 
 
 def assign_folders(
-    planned: Sequence[PlannedPoint], root: str, labels: dict[str, PointLabel]
+    planned: Sequence[PlannedPoint],
+    root: str,
+    labels: dict[str, PointLabel],
+    version: dict[str, str],
+    reruns_stale: bool,
 ) -> list[str]:
-    """A name that another config has taken gets a digest, so that no result is written over."""
+    """A name that another config or version has gets a digest, so no result is written over."""
     # A point is found by its digest first, since its name changes with the order of the axes.
-    begun = {label.digest: folder for folder, label in labels.items()}
-    owners = {folder.lower(): label.digest for folder, label in labels.items()}
-    folders = []
+    stale = {} if reruns_stale else {label.digest: folder for folder, label in labels.items()}
+    begun = stale | {v.digest: folder for folder, v in labels.items() if not v.changed(version)}
+    taken, folders = set(map(str.lower, labels)), []
     for each in planned:
-        plain, digest = f"{root}/{each.point.name}", each.digest
-        is_own = digest not in begun and owners.setdefault(plain.lower(), digest) == digest
-        folders.append(begun.get(digest) or (plain if is_own else f"{plain}-{digest[:6]}"))
+        plain = f"{root}/{each.point.name}"
+        ending = records.identify([each.digest, version])[:6]
+        names = (plain, f"{plain}-{each.digest[:6]}", f"{plain}-{ending}")
+        free = next((name for name in names if name.lower() not in taken), names[-1])
+        folders.append(begun.get(each.digest) or free)
+        taken.add(folders[-1].lower())
     return folders
 
 

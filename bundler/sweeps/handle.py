@@ -35,6 +35,7 @@ FORMAT = 1
 class PointRecord:
     folder: str
     parameters: str  # As JSON.
+    stale: str = ""  # What has changed since it was run, if the user has kept it all the same.
 
 
 @frozen
@@ -192,6 +193,8 @@ class SweepHandle:
             "state": status.state,
             **json.loads(member.parameters),
         }
+        if member.stale:
+            row["stale"] = member.stale
         taken = {*row, "job", "error"}
         row |= {
             f"result.{key}" if key in taken else key: value

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal, get_args
 
 from bundle_runner.context import Context, context_variable
 from bundle_runner.errors import BundleError, suggest
@@ -36,19 +37,19 @@ from bundler.scan.entries.function import Target, find_entry, parse_target
 from bundler.scan.modules.environment import Environment
 from bundler.scan.workspace import Workspace, open_workspace
 from bundler.sweeps.folders import (
-    PointLabel,
     assign_folders,
-    code_of,
     find_root,
     folders_to_run,
     label_for,
     labels_under,
+    version_of,
 )
 from bundler.sweeps.handle import PointRecord, SweepHandle, SweepRecord
 from bundler.sweeps.points import PlannedPoint, points_of
 from bundler.sweeps.study import read_study
 from bundler.transport.base import Host
 
+Stale = Literal["rerun", "keep"]
 # Tune would move each trial to a folder of its own, away from the project's data.
 _FOR_TUNE = Resources(ray=True, env={"RAY_CHDIR_TO_TRIAL_DIR": "0"})
 
@@ -106,21 +107,28 @@ class SweepLaunch:
             request = self._request_for(group[0])
             dry_run(replace(request, work=Work(Calls(1, 1), homes=("<POINT>",))), Progress())
 
-    def submit(self, progress: Progress, is_agreed: bool) -> SweepHandle:
+    def submit(
+        self, progress: Progress, is_agreed: bool, stale: Stale | None = None
+    ) -> SweepHandle:
+        """`stale` says what becomes of points that were run with other code, pins or data."""
+        if stale not in (None, *get_args(Stale)):
+            raise BundleError(f"stale cannot be {stale!r}", 'give "rerun" or "keep"')
         self.check()
         host, cluster = self._site.host, self._site.cluster.name
-        root = find_root(self.study, self._site)
+        root, version = find_root(self.study, self._site), self._version()
         labels = labels_under(host, root)
-        folders = assign_folders(self.points, root, labels)
+        folders = assign_folders(self.points, root, labels, version, stale == "rerun")
         to_run = folders_to_run(host, cluster, folders)
+        changes = {f: labels[f].changed(version) for f in set(folders) - to_run if f in labels}
+        if any(changes.values()) and stale is None:
+            return self.submit(progress, is_agreed, _ask_about_stale(changes, progress))
         due = [(f, each) for f, each in zip(folders, self.points, strict=True) if f in to_run]
-        self._warn_of_edits([labels[f] for f in set(folders) - to_run if f in labels], progress)
         hours = self.hours([each for _, each in due])
         question = f"Submit {counted(len(due), 'point')} to {cluster} ({hours})?"
         if len(due) > self.study.ask_above and not is_agreed and not progress.confirm(question):
             raise BundleError("nothing was submitted", "--dry-run shows the points")
         members = (
-            PointRecord(f, json.dumps(p.parameters))
+            PointRecord(f, json.dumps(p.parameters), ", ".join(changes.get(f, ())))
             for f, p in zip(folders, self.points, strict=True)
         )
         identity = records.identify([cluster, root, str(self.study.file)])[:8]
@@ -208,16 +216,9 @@ class SweepLaunch:
                 self._bundles[key] = build_ahead(request)
         return replace(request, bundle=self._bundles[key])
 
-    def _warn_of_edits(self, kept: list[PointLabel], progress: Progress) -> None:
-        code = {k: v for each in self._bundles.values() for k, v in code_of(each.manifest).items()}
-        if edits := [edited for label in kept if (edited := label.edited(code))]:
-            files = ", ".join(sorted(set().union(*edits)))
-            key = "root" if self.study.root else "name"
-            progress.warn(
-                f"keeping {counted(len(edits), 'point')} from before a change to {files}\n"
-                f"  hint: to run all on today's code, give {self._project.show(self.study.file)}"
-                f" another `{key}`, or add file.{key}=NEW"
-            )
+    def _version(self) -> dict[str, str]:
+        parts = (version_of(each, self.study, self._project) for each in self._bundles.values())
+        return {name: digest for part in parts for name, digest in part.items()}
 
     def _submit_group(
         self,
@@ -227,13 +228,21 @@ class SweepLaunch:
         progress: Progress,
     ) -> None:
         request = replace(self._request_for(group[0]), work=Work(homes=homes))
-        assert request.bundle
-        code = code_of(request.bundle.manifest)
-        host.put(label_for(each, code, home) for each, home in zip(group, homes, strict=True))
+        version = self._version()
+        host.put(label_for(each, version, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})
         calls = [([memoryview(pickle.dumps(each.point, 5))], no_arguments) for each in group]
         orders = [order_of(Order(number), *call) for number, call in enumerate(calls)]
         submit_orders(request, {}, orders, progress)
+
+
+def _ask_about_stale(changes: Mapping[str, list[str]], progress: Progress) -> Stale:
+    count, names = sum(map(bool, changes.values())), sorted(set().union(*changes.values()))
+    message = f"{counted(count, 'point')} ran before a change to {', '.join(names)}"
+    if sys.stdin and sys.stdin.isatty() and progress.confirm(f"{message}. Run them again?"):
+        return "rerun"
+    hint = "--stale rerun runs them again in new folders, and --stale keep marks their rows"
+    raise BundleError(f"{message}, so nothing was submitted", hint)
 
 
 def _resolve_command(planned: PlannedPoint, workspace: Workspace) -> PlannedPoint:

@@ -86,28 +86,39 @@ def test_a_sweep_then_only_what_failed_or_is_new_then_its_views(user, tmp_path):
 
 
 def test_projects_share_points_by_their_name_and_not_by_their_folders(user, tmp_path):
-    def result(place, files):
+    def result(place, files, *flags):
         source = {"m.py": f"def f(x): return {place!r}", "s.yaml": "target: m:f\nsweep: {x: [1]}"}
         other = User(tmp_path / place / "exp").write(source | files)
-        return other.json("sweep", "s.yaml")["points"][0]["result"]
+        return other.json("sweep", "s.yaml", *flags)["points"][0]["result"]
 
     named = {"pyproject.toml": '[project]\nname = "mine"'}
     assert [result("a", {}), result("b", {})] == ["a", "b"]
-    assert [result("c", named), result("d", named)] == ["c", "c"]
+    assert [result("c", named), result("d", named, "--stale", "keep")] == ["c", "c"]
+    assert result("e", named, "--stale", "rerun") == "e"
 
 
-def test_points_from_other_code_are_kept_with_a_warning(user):
+def test_points_from_other_code_or_data_are_never_mixed_in_unasked(user):
+    code = "def f(part): return open(part['data']).read()"
     text = "target: m:f\nsweep: {part: [%s]}"
     first, second = "{_target_: m.f, data: a.txt}", "{_target_: more.g, data: b.txt}"
-    user.write({"m.py": "def f(part): return 'old'", "more.py": "def g(): pass", "a.txt": ""})
+    user.write({"m.py": code, "more.py": "def g(): pass", "a.txt": "old"})
     user.write({"s.yaml": text % first}).bundle("sweep", "s.yaml")
-    user.write({"s.yaml": text % f"{first}, {second}", "a.txt": "grown", "b.txt": ""})
-    assert "keeping" not in user.bundle("sweep", "s.yaml").stderr
-    edited = user.write({"m.py": "def f(part): return 'newer'"}).bundle("sweep", "s.yaml")
-    assert "warning: keeping 2 points from before a change to m.py" in edited.stderr
-    assert ("file.name=NEW" in edited.stderr, "newer" in edited.stdout) == (True, False)
-    afresh = user.bundle("sweep", "s.yaml", "file.name=second")
-    assert ("keeping" in afresh.stderr, afresh.stdout.count("newer")) == (False, 2)
+    user.write({"s.yaml": text % f"{first}, {second}", "b.txt": "b"}).bundle("sweep", "s.yaml")
+
+    user.write({"a.txt": "new"})
+    assert "2 points ran before a change to a.txt" in user.refused("sweep", "s.yaml")
+    kept = user.json("sweep", "s.yaml", "--stale", "keep")["points"]
+    assert [(row["result"], row["stale"]) for row in kept] == [("old", "a.txt"), ("b", "a.txt")]
+    assert ",stale," in user.bundle("result", "s.yaml", "--csv").stdout
+    again = user.json("sweep", "s.yaml", "--stale", "rerun")["points"]
+    assert [(row["result"], "stale" in row) for row in again] == [("new", False), ("b", False)]
+    assert user.json("sweep", "s.yaml")["points"] == again
+
+    user.write({"a.txt": "old"})  # The first results are still there.
+    assert [row["job"] for row in user.json("sweep", "s.yaml")["points"]] == [
+        r["job"] for r in kept
+    ]
+    assert "a change to m.py" in user.write({"m.py": f"{code} * 2"}).refused("sweep", "s.yaml")
 
 
 def test_a_sweep_says_where_the_decorators_options_belong(user):

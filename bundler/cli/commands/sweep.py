@@ -3,6 +3,7 @@ from __future__ import annotations
 import pdb
 import traceback
 from pathlib import Path
+from typing import get_args
 
 import click
 
@@ -16,7 +17,7 @@ from bundler.cli.sweep_views import ResultFormat, show_result
 from bundler.config.project import Project
 from bundler.config.units import counted
 from bundler.scan.modules.environment import project_environment
-from bundler.sweeps.launch import SweepLaunch
+from bundler.sweeps.launch import Stale, SweepLaunch
 from bundler.sweeps.tables import cells
 
 
@@ -29,6 +30,11 @@ from bundler.sweeps.tables import cells
 )
 @click.option("--debug", metavar="POINT", help="Run this one here, by name or number, under pdb.")
 @click.option("--yes", is_flag=True, help="Do not ask before a large sweep.")
+@click.option(
+    "--stale",
+    type=click.Choice(get_args(Stale)),
+    help="What to do with points that ran with other code, pins or data.",
+)
 @click.option("--detach", is_flag=True, help="Print the sweep's id, and do not wait.")
 @console.json_flag
 def sweep(
@@ -38,6 +44,7 @@ def sweep(
     dry_run: bool,
     debug: str | None,
     yes: bool,
+    stale: Stale | None,
     detach: bool,
     as_json: bool,
 ) -> int:
@@ -56,7 +63,7 @@ def sweep(
         if dry_run:
             launch.check()
             return _show_points(launch, as_json)
-        submitted = launch.submit(StepPrinter(), yes)
+        submitted = launch.submit(StepPrinter(), yes, stale)
     if not detach:
         return show_result(submitted, ResultFormat(as_json))
     if as_json:
