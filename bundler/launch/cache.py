@@ -8,6 +8,7 @@ from bundle_runner.formats import rundir
 from bundler.config.units import describe_notice
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.outputs import list_outputs
 from bundler.launch.cache_keys import CacheKey, stored_keys
 from bundler.launch.request import JobDescription, Progress
 from bundler.launch.staging import KnownCall, KnownCalls
@@ -18,7 +19,8 @@ def look_up(
 ) -> tuple[JobHandle | None, KnownCalls]:
     """As `_find`, and tells the user what is reused."""
     for notice in (each for each in job.manifest.notes if each.code == "host-path"):
-        progress.warn(f"--cache cannot see a change there: {describe_notice(notice)}")
+        if not any(each.path in notice.message for each in job.manifest.host_inputs):
+            progress.warn(f"--cache cannot see a change there: {describe_notice(notice)}")
     earlier, known = (None, {}) if job.asked.rebuild_env else _find(key)
     if earlier:
         how = "gives its result" if earlier.known().has_ended else "is still going"
@@ -67,7 +69,16 @@ def _has_all_files(job: JobHandle) -> bool:
         paths += [
             record.task_file(name) for name in (rundir.RESULT, rundir.RESULT_VIEW, rundir.WORK)
         ]
-    return not paths or None not in job.host.sizes(paths)
+    return (not paths or None not in job.host.sizes(paths)) and _has_all_outputs(job)
+
+
+def _has_all_outputs(job: JobHandle) -> bool:
+    outcomes = {task: job.tracker.traces_of(task).outcome for task in job.tracker.verdicts}
+    return all(
+        sum(1 for _ in list_outputs(job.host, job.record, [task])) >= outcome.outputs
+        for task, outcome in outcomes.items()
+        if outcome and outcome.outputs
+    )
 
 
 def _successes(job: JobHandle, calls: tuple[str, ...]) -> dict[str, KnownCall]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import glob
 import hmac
 import io
 import json
 import os
+import posixpath
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +22,8 @@ from bundler.config.files import state_folder
 from bundler.config.resources import flag_of
 from bundler.launch.request import JobDescription
 from bundler.serialize.fingerprint import fingerprint
+from bundler.transport.base import Host
+from bundler.transport.connect import with_reconnect
 
 FORMAT = 1
 # Whatever is not listed is part of the key, so a new option never gives a stale result.
@@ -86,11 +92,14 @@ def key_of(job: JobDescription) -> CacheKey:
     if untracked:
         message = f"--cache cannot tell whether what {flag_of(untracked[0])} names has changed"
         raise BundleError(message, "leave one of the two out; --data is tracked by its content")
-    files, reads_task_index = [], False
+    files = []
+    reads_task_index = any(_TASK_INDEX in orders for orders in inputs.orders.pickled)
     for member, chunks in job.contents.files():
         digest = member.sha256
         if member.path in (CALL, FUNCTION):
-            digest = fingerprint(io.BytesIO(b"".join(chunks)))
+            pickled = b"".join(chunks)
+            digest = fingerprint(io.BytesIO(pickled))
+            reads_task_index |= _TASK_INDEX in pickled  # Code with no source is in the pickle.
         elif inputs.orders.pickled and member.path.endswith(".py"):
             reads_task_index |= _TASK_INDEX in b"".join(chunks)
         files.append([member.path, digest, member.executable])
@@ -108,14 +117,28 @@ def key_of(job: JobDescription) -> CacheKey:
         [job.site.address, cluster.root, cluster.runs_root],
         [digests for orders in calls for call, digests in orders if call == journal.INITIALIZER],
         [[each.record.id, each.call, each.gives_files] for each in job.after],
+        _stamps_of_host_inputs(job),
     ]
-    own = (
-        records.identify([digests, call if reads_task_index else None])
-        for orders in calls
-        for call, digests in orders
-        if call != journal.INITIALIZER
-    )
+    own, seen = [], Counter[str]()
+    for call, digests in (each for orders in calls for each in orders):
+        if call != journal.INITIALIZER:
+            key = records.identify([digests, call if reads_task_index else None])
+            # Equal calls may be repeats of a random experiment, so each has a result of its own.
+            own.append(f"{key}-{seen[key]}" if seen[key] else key)
+            seen[key] += 1
     return CacheKey(records.identify(parts), tuple(own), conditions)
+
+
+def _stamps_of_host_inputs(job: JobDescription) -> list[object]:
+    """The size and time of each file outside the project that the job is known to read."""
+    host, inputs = job.site.host, job.manifest.host_inputs
+    paths = with_reconnect(lambda: host.resolve([each.path for each in inputs])) if inputs else []
+    return [with_reconnect(functools.partial(_stamps_at, host, path)) for path in paths]
+
+
+def _stamps_at(host: Host, path: str) -> object:
+    folder, name = posixpath.split(path)
+    return host.files_in(path) or host.matching(folder, glob.escape(name))
 
 
 def _conditions(job: JobDescription) -> str:

@@ -24,8 +24,7 @@ from bundler.serialize.fingerprint import fingerprint
 COUNTING = """
     import os, time
     def run(x=1, gate=None):
-        with open(os.environ["CALLS"], "a") as calls:
-            calls.write(f"{x} ")
+        open(f"{os.environ['CALLS']}/{x} {time.time_ns()}", "w").close()
         while gate and not os.path.exists(gate):
             time.sleep(0.05)
         return 1 / x
@@ -138,7 +137,8 @@ def test_any_change_misses(user, changed, choice, step):
 def calls(user, tmp_path, monkeypatch):
     monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
     user.write({"main.py": COUNTING})
-    return lambda: sorted((tmp_path / "calls").read_text().split())
+    (tmp_path / "calls").mkdir()
+    return lambda: sorted(name.split()[0] for name in os.listdir(tmp_path / "calls"))
 
 
 def test_a_success_is_given_again_and_a_failure_or_a_purged_result_is_not(user, calls):
@@ -154,6 +154,31 @@ def test_a_success_is_given_again_and_a_failure_or_a_purged_result_is_not(user, 
         user.bundle("run", "main:run", "--arg", "x=0", "--cache", expect=1)
     assert calls() == ["0", "0", "1", "1", "1"]
     assert "--mount" in user.refused("run", "main:run", "--cache", "--mount", "a=/tmp")
+
+
+def test_a_purged_output_or_a_changed_file_of_the_host_misses(user, tmp_path):
+    outside = tmp_path / "outside.txt"
+    outside.write_text("1")
+    code = f"def run():\n    open('out.txt', 'w')\n    return open({str(outside)!r}).read()"
+    first = user.write({"main.py": code}).json("run", "main:run", "--cache")
+    assert user.json("run", "main:run", "--cache")["job"] == first["job"]
+    os.unlink(f"{first['folder']}/calls/0/work/out.txt")
+    assert user.json("run", "main:run", "--cache")["job"] != first["job"]
+    outside.write_text("22")
+    assert user.result("main:run", "--cache") == "22"
+
+
+def test_equal_calls_of_a_map_each_have_their_own_result(user):
+    script = """
+        import os, bundler
+        draw = bundler.remote(lambda _: os.urandom(8), cache=True)
+        two, three = (list(draw.map([0] * n, calls_per_job=n)) for n in (2, 3))
+        print(three[:2] == two, len(set(three)))
+        exec("def index(_): return bundler.context().task_index")
+        index = bundler.remote(index, cache=True)
+        print(*(list(index.map(letters)) for letters in ("ab", "ba")))
+    """
+    assert user.script(script).stdout == "True 3\n[0, 1] [0, 1]\n"
 
 
 def test_a_retry_with_another_secret_is_no_answer_for_the_first(user):

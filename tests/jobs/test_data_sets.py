@@ -187,6 +187,23 @@ def test_gc_spares_the_data_of_a_running_job(user, tmp_path):
     user.bundle("cancel", job)
 
 
+def test_a_job_whose_inputs_are_purged_while_it_waits_fails(user, tmp_path):
+    user.copy("jobs").write({"data/a": "", "data/b": "", "prepare.py": "open('made', 'w')"})
+    prepared = user.json("run", "prepare.py")
+    first = user.json("run", "work:wait_for", "--arg", f"gate={tmp_path / 'gate'}", "--detach")
+    waiting = [
+        user.json("run", "work:echo", *flags, "--after", first["job"], "--detach")["job"]
+        for flags in (("--data", "data"), ("--inputs-from", prepared["job"]))
+    ]
+    [purged] = tmp_path.glob("home/host/data/*/files/b")
+    purged.parent.chmod(0o700)
+    purged.unlink()
+    os.unlink(f"{prepared['folder']}/calls/0/work/made")
+    (tmp_path / "gate").touch()
+    for job in waiting:
+        assert "a purge" in user.bundle("result", job, expect=3).stderr
+
+
 def test_a_job_that_has_succeeded_keeps_only_what_it_wrote(user):
     code = """
         import os

@@ -26,6 +26,7 @@ from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.supervision.workspace import (
     copying_log,
+    count_outputs,
     lay_out,
     open_home,
     remove_unchanged_copies,
@@ -197,6 +198,7 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     if outcome.state == "succeeded":
         with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
             remove_unchanged_copies(run)
+            outcome = replace(outcome, outputs=count_outputs(run))
     full_disk.publish(run, run.task / name, outcome)
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
     full_disk.release_space(run)

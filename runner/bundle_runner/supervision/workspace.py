@@ -7,7 +7,7 @@ import posixpath
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +57,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
 
 def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
+    _check_data(run)
     before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
     data = {run.work / place for place in run.spec.data}
@@ -77,6 +78,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     # The files' times are set a second apart, since some file systems keep no finer times.
     ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
     now, files, relocated = time.time(), originals | inherited, set(run.manifest.relocated)
+    if before:
+        _remove_dropped(run, before, files)
     for place in sorted(files, key=lambda place: -ages.get(place, 0)):
         original = files[place]
         copy = run.work / place
@@ -119,6 +122,44 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         records.publish(folder / rundir.INPUTS, records.encode(record))
 
 
+def _check_data(run: Run) -> None:
+    """A purge may have taken files while the job waited. They are counted by listing alone."""
+    for data in (each for each in run.manifest.data if each.place in run.spec.data):
+        path = run.spec.data[data.place]
+        count = _count_files(path) if data.is_folder else int(os.path.exists(path))
+        if count != data.files:
+            raise HostError(
+                f"--data {data.path} has {count:,} files on the host, and had {data.files:,}: "
+                "a purge or another job has changed it",
+                "ship the job again, which sends what is missing",
+            )
+
+
+def _count_files(folder: str) -> int:
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return sum(_count_files(e.path) if e.is_dir(follow_symlinks=False) else 1 for e in entries)
+    return 0
+
+
+def count_outputs(run: Run) -> int | None:
+    """The plain files that the task has written, so that a later user of them notices a purge."""
+    inputs = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
+    return _count_written(_outputs_in(run.work, inputs), run.work, inputs) if inputs else None
+
+
+def _count_written(outputs: Iterable[Path], work: Path, inputs: rundir.Inputs) -> int:
+    inherited = {work / place for place in inputs.inherited}
+    return sum(path not in inherited and not path.is_symlink() for path in outputs)
+
+
+def _remove_dropped(run: Run, before: rundir.Inputs, files: Container[str]) -> None:
+    """Removes the unchanged inputs that a worker's earlier bundle had, and this one lacks."""
+    for place, laid in before.files.items():
+        with suppress(FileNotFoundError):
+            if place not in files and laid == rundir.stamp(run.work / place):
+                (run.work / place).unlink()
+
+
 def remove_unchanged_copies(run: Run) -> None:
     """Of the bundle's files, once the task has succeeded. The host has their originals."""
     inputs = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
@@ -156,6 +197,11 @@ def inheritance_of(run: Run) -> Inheritance:
             raise HostError(f"the files of job {awaited.job} are gone", "ship that job again")
         work = work.resolve()
         outputs = set(_outputs_in(work, inputs))
+        outcome = read_if_there(rundir.Outcome, task / rundir.OUTCOME)
+        lost = ((outcome and outcome.outputs) or 0) - _count_written(outputs, work, inputs)
+        if lost > 0:
+            message = f"a purge has taken {lost:,} of the files of job {awaited.job}"
+            raise HostError(message, "ship that job again")
         kept = {folder for output in outputs for folder in (output, *output.parents)} - {work}
         for output in sorted(outputs):
             in_project = os.path.relpath(output, work / inputs.project)
