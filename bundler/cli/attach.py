@@ -203,7 +203,7 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
 
 def show_outputs(job: JobHandle) -> None:
     tasks = job.begun()  # With many tasks, listing each one's files would take long.
-    outputs = list(list_outputs(job.host, job.record, tasks if len(tasks) == 1 else []))
+    outputs = list(list_outputs(job.host, job.tracker, tasks if len(tasks) == 1 else [], job.call))
     files = [file for _, file in outputs]
     if files:
         size = show_size(sum(file.size for file in files))

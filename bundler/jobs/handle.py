@@ -139,13 +139,13 @@ class JobHandle:
 
     def begun(self) -> list[int]:
         """The job's tasks that have a folder on the host."""
-        if self.record.tasks > 1:
+        if self.record.has_several_folders:
             self.look()
         return sorted(self.tracker.begun) if self.task is None else [self.task]
 
     def outputs(self, checkpoints: bool) -> Iterator[fetch.Output]:
         results.require(self.host, self.record, self.record.folder)
-        return outputs.list_outputs(self.host, self.record, self.begun(), checkpoints)
+        return outputs.list_outputs(self.host, self.tracker, self.begun(), self.call, checkpoints)
 
     def view(self) -> rundir.ResultView:
         return results.view_of(self.host, self.tracker, self.call)

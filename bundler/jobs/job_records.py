@@ -94,6 +94,14 @@ class Record:
         return self.resources.on or self.id
 
     @property
+    def has_several_folders(self) -> bool:
+        return self.tasks > 1 or self.keeps_calls_apart
+
+    @property
+    def keeps_calls_apart(self) -> bool:
+        return bool(self.work.calls and self.work.calls.are_apart)
+
+    @property
     def tasks(self) -> int:
         return self.work.calls.tasks if self.work.calls else 1
 

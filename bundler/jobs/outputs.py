@@ -11,6 +11,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
 from bundler.jobs.job_records import Record, is_of_project
+from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import Output, read_whole
 from bundler.transport.agent import Agent
 from bundler.transport.base import Store
@@ -19,17 +20,23 @@ from bundler.transport.connect import with_reconnect
 
 def list_outputs(
     store: Store,
-    record: Record,
+    tracker: Tracker,
     tasks: Iterable[int],
+    call: int | None = None,
     checkpoints: bool = False,
-    apart: bool = True,
 ) -> Iterator[Output]:
-    """Where there are several tasks, `apart` gives each a folder of its own among them."""
+    """Where there are several working folders, each one's files are put under its name."""
+    record = tracker.record
+    homes = record.work.homes
     for task in tasks:
-        name = posixpath.basename(record.work.homes[task]) if record.work.homes else f"job-{task}"
-        prefix = f"{name}/" if apart and (record.tasks > 1 or record.work.homes) else ""
-        home = f"{record.folder}/{rundir.task_folder(task)}"
-        yield from outputs_in(store, home, prefix, checkpoints)
+        # Each folder is named after its call, or else after its task.
+        owners = {0: task} if checkpoints else tracker.owners.get(task, {0: task})
+        for number, owner in owners.items():
+            if checkpoints or not record.keeps_calls_apart or call in (None, owner):
+                name = posixpath.basename(homes[task]) if homes else f"job-{owner}"
+                prefix = f"{name}/" if record.has_several_folders or homes else ""
+                home = record.task_file(rundir.numbered_folder(number), task).rstrip("/")
+                yield from outputs_in(store, home, prefix, checkpoints)
 
 
 def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Iterator[Output]:

@@ -32,6 +32,7 @@ class Tracker:
         self.verdicts: dict[int, Status] = {}  # Of the tasks that have ended.
         self.entries: dict[int, JournalEntry] = {}  # Of ended calls, in the order of ending.
         self.running: set[int] = set()
+        self.owners: dict[int, dict[int, int]] = {}  # By task: as a `Journal` has them.
         self.logged: list[journal.LogRecord] = []
         self.begun: set[int] = {0} if record.tasks == 1 else set()
         self.was_cancelled = False
@@ -172,6 +173,8 @@ class Tracker:
         self._offsets[task] = self._offsets.get(task, 0) + size
         self.news += len(entries)
         for entry in entries:
+            if entry.folder is not None:
+                self.owners.setdefault(task, {})[entry.folder] = entry.call
             if entry.log:
                 self.logged.append(entry.log)
             elif entry.settles(self.record.round):

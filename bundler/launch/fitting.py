@@ -181,7 +181,10 @@ def _pack(
     else:
         limit = f" of {show_time(seconds)}" if seconds else ""
         progress.warn(f"{message}, which share its time limit{limit}")
-    return replace(job, work=replace(work, calls=replace(work.calls, per_task=per_task))), round
+    # With `calls_per_job` the user has chosen to share. Other nodes cannot change their folder.
+    may_part = not (job.resources.workdir or (job.resources.nodes or 1) > 1)
+    calls = replace(work.calls, per_task=per_task, are_apart=may_part and work.calls.per_task == 1)
+    return replace(job, work=replace(work, calls=calls)), round
 
 
 def _await_room(queue: JobQueue, task: Task, wanted: int, progress: Progress) -> int:

@@ -97,8 +97,8 @@ def _refuse_wrong_prerequisites(job: JobDescription) -> None:
             message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
             raise BundleError(message, f"ship to {record.address.name}, or leave it out")
     for record, call, _, gives_files in job.after:
-        if gives_files and call is None and record.tasks > 1:
-            message = f"--inputs-from {record.id} has {record.tasks} working folders"
+        if gives_files and call is None and record.has_several_folders:
+            message = f"--inputs-from {record.id} has several working folders"
             raise BundleError(message, f"name one call, as {record.id}.0")
         if gives_files and (resources.workdir or record.resources.workdir):
             hint = "the files are there already: use --after"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import Options, read_request
+from bundler.transfer.fetch import Output
 from bundler.transfer.pull import errors_of, pull
 
 _LOG = logging.getLogger("bundler.hydra")
@@ -84,11 +86,26 @@ def launch(
 
 def _pull_outputs(job: JobHandle, cwd: Path) -> None:
     record = job.record
-    found = outputs.list_outputs(job.host, record, job.begun(), apart=False)
+    found = list(job.outputs(checkpoints=False))
+    if record.has_several_folders:
+        found = _at_own_paths(found)
     folder = outputs.default_destination(record, cwd)
     verdicts = pull(job.host, record.id, found, folder, force=False)
     for error in errors_of(verdicts, f"see `bundle pull {record.id}`"):
         _LOG.warning("%s", error)
+
+
+def _at_own_paths(found: list[Output]) -> list[Output]:
+    """A file keeps its job's folder before its path only if another job has written that path."""
+    paths = [each.file.path.partition("/")[2] for each in found]
+    shared = {path for path, count in Counter(paths).items() if count > 1}
+    if shared:
+        names = ", ".join(sorted(shared))
+        _LOG.warning("Several jobs wrote %s, so each one's copy is under job-N/", names)
+    return [
+        each if path in shared else each._replace(file=each.file._replace(path=path))
+        for each, path in zip(found, paths, strict=True)
+    ]
 
 
 def _job_return(job: Job[Any], config: Any, words: Sequence[str]) -> JobReturn:

@@ -60,4 +60,5 @@ def _dispatch(arguments: list[str]) -> int:
         return open_terminal_beside(replace(run, index=int(arguments[2])), arguments[3])
     from bundle_runner.calls.call import call
 
-    return call(replace(run, index=int(arguments[2])), Path(arguments[3]))
+    run = replace(run, index=int(arguments[2]), work_number=int(arguments[4]))
+    return call(run, Path(arguments[3]))

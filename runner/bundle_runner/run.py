@@ -19,6 +19,7 @@ class Run:
     spec: rundir.RunSpec
     manifest: Manifest
     index: int = 0
+    work_number: int = 0  # Which of the task's working folders, where its calls are kept apart.
 
     @classmethod
     def open(cls, folder: Path, index: int = 0) -> Run:
@@ -48,7 +49,11 @@ class Run:
 
     @property
     def work(self) -> Path:
-        return self.home / rundir.WORK
+        return self.home / rundir.numbered_folder(self.work_number) / rundir.WORK
+
+    @property
+    def inputs_file(self) -> Path:
+        return self.task / rundir.numbered_folder(self.work_number) / rundir.INPUTS
 
     @property
     def cwd(self) -> Path:

@@ -288,6 +288,22 @@ def test_the_launcher_plugin(user):
     assert len(user.json("jobs")["jobs"]) == 1
 
 
+def test_the_launcher_keeps_each_copy_of_a_file_that_several_jobs_wrote(user):
+    source = """
+        import hydra
+        @hydra.main(version_base="1.3")
+        def main(cfg):
+            for name in ("all.csv", f"{cfg.seed}.csv"):
+                print(cfg.seed, file=open(name, "w"), end="", flush=True)
+        if __name__ == "__main__":
+            main()
+    """
+    command = [sys.executable, "app.py", "--multirun", "hydra/launcher=bundle", "+seed=7,8"]
+    user.write({"app.py": source}).execute(command)
+    found = {str(f.relative_to(user.folder)): f.read_text() for f in user.folder.rglob("*.csv")}
+    assert found == {"7.csv": "7", "8.csv": "8", "job-0/all.csv": "7", "job-1/all.csv": "8"}
+
+
 def test_the_launcher_keeps_the_apps_version_base_and_refuses_what_cannot_travel(user):
     source = """
         import os, hydra

@@ -18,6 +18,7 @@ from bundle_runner import context
 from bundle_runner.calls.child_processes import load, share_with_children
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
+from bundle_runner.calls.own_folders import OwnFolders
 from bundle_runner.calls.rerun import allow_rerun
 from bundle_runner.formats import journal
 from bundle_runner.formats.journal import Inbox, Journal, JournalEntry, Parcel
@@ -51,9 +52,14 @@ def serve(run: Run, make_calls: Callable[[Run, Journal], None]) -> Outcome:
 
 def call_in_turn(run: Run, task_journal: Journal) -> None:
     caller = Caller(run, task_journal.add)
+    folders = OwnFolders(run, task_journal) if run.spec.calls and run.spec.calls.are_apart else None
     for parcel in orders(run, task_journal, is_busy=lambda: False):
         if parcel and parcel.order.call != journal.INITIALIZER:
-            task_journal.add(JournalEntry(parcel.order.call or 0, "running", run.spec.round))
+            call = parcel.order.call or 0
+            folder = folders.folder_for(call) if folders else None
+            if folder not in (None, run.work_number):
+                raise StopServing(Outcome("running", next_folder=folder or 0))
+            task_journal.add(JournalEntry(call, "running", run.spec.round, folder=folder))
             task_journal.add(caller.make(parcel))
         elif parcel:
             caller.initializer = parcel

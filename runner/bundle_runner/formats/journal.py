@@ -62,6 +62,7 @@ class JournalEntry:
     file: Optional[str] = None
     log: Optional[LogRecord] = None
     is_fatal: bool = False  # It took its process with it.
+    folder: Optional[int] = None  # The working folder that it begins in, if calls are apart.
     format: int = rundir.FORMAT
 
     @property
@@ -91,6 +92,7 @@ class Journal:
         self._make_room = make_room
         self.settled: dict[int, rundir.State] = {}
         self.running: set[int] = set()
+        self.owners: dict[int, int] = {}  # For each working folder, the last call that began there.
 
     def catch_up(self) -> None:
         with suppress(FileNotFoundError), open(self._path, "rb") as file:
@@ -98,6 +100,8 @@ class Journal:
             entries, size = parse_entries(file.read())
             self._offset += size
             for entry in entries:
+                if entry.folder is not None:
+                    self.owners[entry.folder] = entry.call
                 if entry.settles(self._round):
                     self.settled[entry.call] = entry.state
                     self.running.discard(entry.call)

@@ -65,6 +65,7 @@ OUTCOME = "outcome.json"
 INTERRUPTION = "interruption.json"  # The outcome of an attempt that another is to follow.
 VERDICT = "verdict.json"  # The outcome as the call's process reports it, before it has exited.
 JOURNAL = "journal.jsonl"
+MORE_FOLDERS = "more"  # For calls that are kept apart: 1/, 2/, ..., each with WORK and INPUTS.
 RESULT = "result.pkl"
 RESULT_VIEW = "result.json"
 GENERATORS = "generators.pkl"  # The states that the call has left the caller's generators in.
@@ -201,6 +202,7 @@ class Calls:
     per_task: int = 1
     idle_seconds: Optional[float] = None
     spread: bool = False  # Over Ray, several at once.
+    are_apart: bool = False  # No call gets a working folder that another has changed.
 
     @property
     def tasks(self) -> int:
@@ -388,6 +390,7 @@ class Outcome:
     seconds: dict[str, float] = field(default_factory=dict)  # By phase.
     usage: Optional[Usage] = None
     outputs: Optional[int] = None  # How many files a task that succeeded has written.
+    next_folder: int = 0  # With "running": the working folder that the next process is to have.
     format: int = FORMAT
 
 
@@ -414,6 +417,11 @@ class Inputs:
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
     format: int = FORMAT
+
+
+def numbered_folder(number: int) -> str:
+    """Inside a task's folder: what holds its working folder of that number, with its INPUTS."""
+    return f"{MORE_FOLDERS}/{number}" if number else ""
 
 
 def stamp(file: Path) -> tuple[int, int]:

@@ -100,11 +100,15 @@ class BucketSync:
     def files_of(self, task: Path) -> Iterator[Path]:
         for attempt in task.glob("attempts/*"):  # A bucket keeps no empty folder.
             (attempt / "made").open("a").close()
-        home, inputs = self.homes.get(task), {}
-        with suppress(FileNotFoundError):
-            listed = json.loads((task / "inputs.json").read_bytes())["files"]
-            works = (task / "work", (home or task) / "work")
-            inputs = {work / name: tuple(laid) for name, laid in listed.items() for work in works}
+        home = self.homes.get(task)
+        inputs: dict[Path, tuple[int, ...]] = {}
+        for folder in (task, *task.glob("more/*")):
+            with suppress(FileNotFoundError):
+                listed = json.loads((folder / "inputs.json").read_bytes())["files"]
+                works = (folder / "work", (home or folder) / "work")
+                inputs.update(
+                    {w / name: tuple(laid) for name, laid in listed.items() for w in works}
+                )
         # A bucket has no links, so a home's files are saved under both of their names.
         folders = [task, *(task / name for name in LINKED), home] if home else [task]
         yield task / LOG

@@ -118,7 +118,7 @@ def call_process(
     environment = call_variables(node)
     environment["BUNDLE_PYTHONPATH"] = environment.pop("PYTHONPATH")
     environment["BUNDLE_LAID_OUT"] = run.manifest.id
-    command += [str(run.index), str(folder)]
+    command += [str(run.index), str(folder), str(run.work_number)]
     with ExitStack() as stack:
         stdin = _stdin_of(run.folder, run.spec)
         stack.callback(os.close, stdin)
@@ -164,7 +164,8 @@ def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Ou
 
 def _wait_for_exit(process: subprocess.Popen[bytes], reported: Outcome, node: Node) -> None:
     """Python waits for its threads and children, which may be saving work, or may never end."""
-    allowed = _LINGER_SECONDS if reported.state == "succeeded" else GRACE_SECONDS
+    has_returned = reported.state == "succeeded" or reported.next_folder
+    allowed = _LINGER_SECONDS if has_returned else GRACE_SECONDS
 
     def ends_within(seconds: float) -> bool:
         deadline = time.monotonic() + seconds

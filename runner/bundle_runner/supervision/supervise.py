@@ -79,9 +79,11 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             records.publish(run.task / rundir.STARTED, records.encode(started))
             with copying_log(run, allocation.ticket), adopting_orphans():
                 outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
-                # An Executor's worker stops for newer code, and starts again on that.
+                # The process has stopped for an Executor's newer code, or for another folder.
                 while outcome.state == "running":
-                    run = Run.open(run.folder, run.index)
+                    if run.work_number:  # Hints for a failure look at the first.
+                        remove_unchanged_copies(run.inputs_file.parent)
+                    run = replace(Run.open(run.folder, run.index), work_number=outcome.next_folder)
                     outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
         except Stopped as stop:
             outcome = stop.outcome
@@ -197,8 +199,9 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
     if outcome.state == "succeeded":
         with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
-            remove_unchanged_copies(run)
-            outcome = replace(outcome, outputs=count_outputs(run))
+            for folder in {run.task, run.inputs_file.parent}:
+                remove_unchanged_copies(folder)
+            outcome = replace(outcome, outputs=count_outputs(run.task))
     full_disk.publish(run, run.task / name, outcome)
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
     full_disk.release_space(run)

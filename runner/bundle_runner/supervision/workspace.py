@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
+from bundle_runner.formats.journal import Journal
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.laptop_paths import relocated_text
@@ -58,7 +59,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
 def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
     _check_data(run)
-    before = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
+    before = read_if_there(rundir.Inputs, run.inputs_file)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
     data = {run.work / place for place in run.spec.data}
     for folder in (each for each in folders if data.isdisjoint((each, *each.parents))):
@@ -118,7 +119,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
             (run.work / name).mkdir(parents=True, exist_ok=True)
     ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)
     record = rundir.Inputs(inputs, tuple(sorted(inherited)), ours, run.manifest.project)
-    for folder in {run.task, run.home}:  # A point's home outlasts the run directory.
+    # A point's home outlasts the run directory, so it gets a copy.
+    for folder in {run.inputs_file.parent, run.work.parent}:
         records.publish(folder / rundir.INPUTS, records.encode(record))
 
 
@@ -141,15 +143,15 @@ def _count_files(folder: str) -> int:
     return 0
 
 
-def count_outputs(run: Run) -> int | None:
+def count_outputs(task: Path) -> int:
     """The plain files that the task has written, so that a later user of them notices a purge."""
-    inputs = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
-    return _count_written(_outputs_in(run.work, inputs), run.work, inputs) if inputs else None
-
-
-def _count_written(outputs: Iterable[Path], work: Path, inputs: rundir.Inputs) -> int:
-    inherited = {work / place for place in inputs.inherited}
-    return sum(path not in inherited and not path.is_symlink() for path in outputs)
+    count = 0
+    for folder in (task, *task.glob(f"{rundir.MORE_FOLDERS}/*")):
+        if inputs := read_if_there(rundir.Inputs, folder / rundir.INPUTS):
+            work = folder / rundir.WORK
+            own = set(_outputs_in(work, inputs)) - {work / place for place in inputs.inherited}
+            count += sum(not path.is_symlink() for path in own)
+    return count
 
 
 def _remove_dropped(run: Run, before: rundir.Inputs, files: Container[str]) -> None:
@@ -160,24 +162,25 @@ def _remove_dropped(run: Run, before: rundir.Inputs, files: Container[str]) -> N
                 (run.work / place).unlink()
 
 
-def remove_unchanged_copies(run: Run) -> None:
-    """Of the bundle's files, once the task has succeeded. The host has their originals."""
-    inputs = read_if_there(rundir.Inputs, run.task / rundir.INPUTS)
+def remove_unchanged_copies(home: Path) -> None:
+    """Of the bundle's files, in a working folder that is done with. The host has the originals."""
+    inputs = read_if_there(rundir.Inputs, home / rundir.INPUTS)
     if inputs is None:
         return
+    work = (home / rundir.WORK).resolve()
     # An output may be a link to one of them.
     linked = {
         os.path.realpath(path)
-        for folder, subfolders, names in os.walk(run.work)
+        for folder, subfolders, names in os.walk(work)
         for path in (os.path.join(folder, name) for name in (*subfolders, *names))
         if os.path.islink(path)
     }
     for place in inputs.files.keys() - set(inputs.inherited):
         with suppress(OSError):
-            copy = (run.work / place).resolve()
+            copy = (work / place).resolve()
             is_linked = not linked.isdisjoint(map(str, (copy, *copy.parents)))
             if not is_linked and rundir.stamp(copy) == inputs.files[place]:
-                (run.work / place).unlink()
+                (work / place).unlink()
 
 
 class Inheritance(NamedTuple):
@@ -192,13 +195,15 @@ def inheritance_of(run: Run) -> Inheritance:
     found = Inheritance({}, {})
     for awaited in (each for each in run.spec.after if each.gives_files):
         task = Path(awaited.folder, rundir.task_folder(awaited.tasks[0]))
-        inputs, work = read_if_there(rundir.Inputs, task / rundir.INPUTS), task / rundir.WORK
+        if (home := _home_of(task, awaited.call)) is None:
+            continue
+        inputs, work = read_if_there(rundir.Inputs, home / rundir.INPUTS), home / rundir.WORK
         if inputs is None:
             raise HostError(f"the files of job {awaited.job} are gone", "ship that job again")
         work = work.resolve()
         outputs = set(_outputs_in(work, inputs))
         outcome = read_if_there(rundir.Outcome, task / rundir.OUTCOME)
-        lost = ((outcome and outcome.outputs) or 0) - _count_written(outputs, work, inputs)
+        lost = ((outcome and outcome.outputs) or 0) - count_outputs(task)
         if lost > 0:
             message = f"a purge has taken {lost:,} of the files of job {awaited.job}"
             raise HostError(message, "ship that job again")
@@ -217,6 +222,16 @@ def inheritance_of(run: Run) -> Inheritance:
             else:
                 found.links[place] = str(target)
     return found
+
+
+def _home_of(task: Path, call: int | None) -> Path | None:
+    """What holds the call's working folder. None if it left that unchanged, to the next call."""
+    journal = Journal(task, 0)
+    journal.catch_up()
+    if not journal.owners:  # The task has one working folder.
+        return task
+    owned = (number for number, owner in journal.owners.items() if owner == call)
+    return next((task / rundir.numbered_folder(number) for number in owned), None)
 
 
 def _outputs_in(work: Path, inputs: rundir.Inputs) -> Iterator[Path]:

@@ -1,0 +1,66 @@
+"""Calls that are packed to keep to a site's limit behave as if each had a job."""
+
+import json
+import textwrap
+
+import pytest
+
+WORK = """
+    import os, pathlib, bundler
+    HERE = pathlib.Path(__file__).resolve().parent
+    def save(name):
+        seen = sorted(set(os.listdir()) & {"out.txt", "made"}), open("input.txt").read()
+        if name == "folder":
+            os.mkdir("made")
+        elif name != "nothing":
+            (HERE / "out.txt").write_text(name)
+            open("input.txt", "a").write(name)
+        if name == "crash" and not seen[0]:
+            os._exit(1)
+        return seen, os.path.abspath("out.txt"), os.getpid()
+"""
+
+
+@pytest.fixture
+def run(user):
+    settings = "[tool.bundle.clusters.local]\nmax_jobs = 1"
+    user.write({"pyproject.toml": settings, "work.py": WORK, "input.txt": "in"})
+    start = "import json, os, bundler, work\nsave = bundler.remote(work.save)\n"
+    return lambda script: json.loads(user.script(start + textwrap.dedent(script)).stdout)
+
+
+def test_no_call_sees_or_overwrites_the_files_of_another(run, user):
+    seen, kept, processes, of_one = run("""
+        calls = save.map(["nothing", "nothing", "a", "b", "folder", "nothing"])
+        seen, paths, processes = zip(*calls)
+        calls.pull(to="all")
+        of_one = [os.path.relpath(path) for n in (1, 3) for path in calls.jobs[n].pull(to="one")]
+        print(json.dumps([seen, [open(path).read() for path in paths[2:4]], processes, of_one]))
+    """)
+    assert (seen, kept) == ([[[], "in"]] * 6, ["a", "b"])
+    assert (len(set(processes[:3])), len(set(processes))) == (1, 4)
+    pulled = user.folder / "all"
+    assert {str(f.relative_to(pulled)): f.read_text() for f in pulled.glob("*/*")} == {
+        "job-2/out.txt": "a",
+        "job-2/input.txt": "ina",
+        "job-3/out.txt": "b",
+        "job-3/input.txt": "inb",
+    }
+    assert sorted(of_one) == ["one/job-3/input.txt", "one/job-3/out.txt"]
+
+
+def test_a_call_that_is_retried_has_its_own_files_again(run):
+    assert run("""
+        calls = save.map(["a", "crash", "b"])
+        list(calls.as_completed())
+        calls.retry()
+        print(json.dumps([seen for seen, *_ in calls]))
+    """) == [[[], "in"], [["out.txt"], "incrash"], [[], "in"]]
+
+
+def test_a_later_job_takes_the_files_of_the_call_that_it_names(run):
+    assert run("""
+        calls = save.map(["nothing", "a", "b"])
+        later = [save.options(inputs_from=[each]).submit("nothing") for each in calls.jobs]
+        print(json.dumps([job.result()[0] for job in later]))
+    """) == [[[], "in"], [["out.txt"], "ina"], [["out.txt"], "inb"]]
