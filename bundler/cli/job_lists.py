@@ -79,12 +79,13 @@ def _parts(record: Record) -> tuple[str, dict[str, str]]:
     for word in record.work.command:
         if re.match(r"--?[A-Za-z]|[\w.+]+=", word) and (head[1:] or word != "-m"):
             name, equals, value = word.partition("=")
-            key = name if name not in given else f"{name}#{len(given)}"
-            given[key] = value if equals else ""
+            # A program may take the last of a repeated option, or all, so the column has all.
+            key, earlier = name, f"{given[name]}, " if given.get(name) else ""
+            given[key] = earlier + (value if equals else "")
         elif key is None:
             head.append(word)
         else:
-            given[key] = f"{given[key]} {word}".strip()
+            given[key] = f"{given[key].rstrip()} {word}".strip()
     return shlex.join(head), given | code
 
 

@@ -48,7 +48,7 @@ def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) 
 
 
 def job_document(job: JobHandle, status: Status) -> dict[str, object]:
-    document = job_fields(job.record, status) | {"job": job.id}
+    document = job_fields(job.record, status) | {"job": job.id, "entry": job.entry}
     if status.state == "succeeded":
         document["result"] = job.view().value_or_text
     elif status.has_ended:

@@ -46,6 +46,11 @@ class JobHandle:
     def id(self) -> str:
         return self.record.id + ("" if self.call is None else f".{self.call}")
 
+    @property
+    def entry(self) -> str:
+        commands = self.record.work.point_commands
+        return commands[self.call] if commands and self.call is not None else self.record.entry
+
     def follow(self, is_fresh: bool = False) -> tuple[Poller, Tracker]:
         if self._followed is None:
             poller = poller_for(self.record)

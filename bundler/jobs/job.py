@@ -60,7 +60,7 @@ class Job(Generic[T]):
     @property
     def origin(self) -> dict[str, Any]:
         """Its command or arguments, name, resources, bundle and commit, as in `status --json`."""
-        return origin_of(self._handle.record)
+        return origin_of(self._handle.record) | {"entry": self._handle.entry}
 
     def status(self) -> rundir.State:
         return self._handle.look().state
@@ -149,7 +149,7 @@ class Job(Generic[T]):
 
     def __repr__(self) -> str:
         record = self._handle.record
-        return f"<{type(self).__name__} {self.id}: {record.entry} on {record.address.name}>"
+        return f"<{type(self).__name__} {self.id}: {self._handle.entry} on {record.address.name}>"
 
     def __reduce__(self) -> Any:
         # Users keep such pickles, so this holds a versioned record, and none of its classes.

@@ -24,6 +24,7 @@ class Work:
     calls: rundir.Calls | None = None  # Those of a map, a batch, a sweep or an Executor's worker.
     throttle: int | None = None
     homes: tuple[str, ...] = ()  # A sweep's folder for each call.
+    point_commands: tuple[str, ...] = ()  # For each of those, if the sweep is of a command.
     command: tuple[str, ...] = ()  # It is run among the bundle's files.
     terminal: bool = False  # A shell is opened among the bundle's files.
     import_only: bool = False  # The entry is loaded, and not run.

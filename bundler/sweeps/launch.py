@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import shlex
 import sys
 import time
 import warnings
@@ -227,7 +228,9 @@ class SweepLaunch:
         homes: tuple[str, ...],
         progress: Progress,
     ) -> None:
-        request = replace(self._request_for(group[0]), work=Work(homes=homes))
+        commands = tuple(shlex.join(p.point.words(None)) for p in group if p.point.command)
+        work = Work(homes=homes, point_commands=commands)
+        request = replace(self._request_for(group[0]), work=work)
         version = self._version()
         host.put(label_for(each, version, home) for each, home in zip(group, homes, strict=True))
         no_arguments = self._packer.arguments({})

@@ -68,7 +68,7 @@ def test_the_list_and_the_table_show_what_tells_jobs_apart(project):
         "job,state,lr,loss,error",
         f"{ids[1]},succeeded,0.25,0.5,",
         f"{ids[0]},succeeded,0.5,1.0,",
-        f"{failed},failed,-1,,raised ValueError: negative",
+        f"{failed},failed,-1.0,,raised ValueError: negative",
     ]
     project.bundle("gc", ids[0], failed)
     assert [job["job"] for job in project.json("jobs")["jobs"]] == [ids[1]]
@@ -82,6 +82,14 @@ def test_a_commands_options_tell_its_jobs_apart_and_nothing_is_cut(user):
     assert user.json("jobs")["jobs"][0]["entry"].endswith(f"{'x' * 60} --seed 2")
 
 
+def test_an_option_that_is_given_again_shows_both_values_in_one_column(user):
+    first = user.write({"t.py": ""}).bundle("run", "t.py", "--detach", "--", "--epochs", "3")
+    first = first.stdout.strip()
+    again = user.bundle("ship", first, "--detach", "--", "--epochs", "6").stdout.strip()
+    table = user.bundle("result", first, again, "--csv").stdout.splitlines()
+    assert table[1:] == [f"{first},succeeded,3", f'{again},succeeded,"3, 6"']
+
+
 def test_a_job_stands_for_its_bundle_after_the_code_and_the_caches_have_gone(project):
     project.bundle("build", "main:run", "--arg", "lr=1", "-o", "built.tar.gz")
     old = project.json("run", "built.tar.gz", "--arg", "lr=3", "--cpus", 1)["job"]
@@ -93,11 +101,11 @@ def test_a_job_stands_for_its_bundle_after_the_code_and_the_caches_have_gone(pro
     assert '+    return {"loss": lr + depth}' in patch
     assert "1.0 → 3.0" in project.bundle("diff", "built.tar.gz", old, expect=1).stdout
     again = project.bundle("ship", old)
-    assert again.stdout == "{'loss': 6}\n"
+    assert again.stdout == "{'loss': 6.0}\n"
     assert f"bundle ship {old} --cpus 1" in again.stderr
     assert project.result(old, "--arg", "depth=5") == {"loss": 15}
     script = f"import bundler\nprint(bundler.ship(bundler.Job.attach({old!r})).result())"
-    assert project.script(script).stdout == "{'loss': 6}\n"
+    assert project.script(script).stdout == "{'loss': 6.0}\n"
     assert "no job 'abc'" in project.refused("inspect", "abc")
 
 

@@ -18,6 +18,7 @@ def test_each_point_runs_the_command_with_its_values(user):
         ("small", "succeeded"),
         ("large", "succeeded"),
     ]
+    assert "data/large.dat" in user.json("status", rows[1]["job"])["entry"]
     user.bundle("pull", "sweep.yaml", "--to", "out")
     seen = (user.folder / "out" / rows[1]["point"] / "seen.json").read_text()
     assert seen == '["l", "--note=a b; echo $HOME", "3.10", "null", "False", "${x}{y}"]'

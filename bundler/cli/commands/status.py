@@ -41,7 +41,7 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
     has_failed = found.has_ended and found.state != "succeeded"
     flags, left = as_flags(record.resources), seconds_left(job, found)
     rows = {
-        "job": f"{job.id} ({record.entry} on {record.address.name})",
+        "job": f"{job.id} ({job.entry} on {record.address.name})",
         "state": found.state,
         "detail": job_error(job.id, found).message.partition("\n")[0]
         if has_failed
