@@ -115,7 +115,10 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
     provenance = replace(packed.provenance, import_path=tuple(workspace.environment.path))
     provenance = replace(
-        provenance, data_files=_data_files(found, payloads), used_data=found.used_data
+        provenance,
+        data_files=_data_files(found, payloads),
+        used_data=found.used_data,
+        listings=found.listings,
     )
     if job:
         git = _git_state(workspace.files, manifest)

@@ -92,6 +92,7 @@ class Provenance:
     import_path: tuple[Path, ...] = ()  # The `sys.path` of the project's environment.
     data_files: dict[Path, str] = field(default_factory=dict)  # With the hash of each.
     used_data: frozenset[Path] = frozenset()  # Those of them that the code or the command names.
+    listings: dict[Path, frozenset[Path]] = field(default_factory=dict)  # As the scan has them.
     git: GitState | None = None
     arguments: dict[str, str] = field(
         default_factory=dict

@@ -59,6 +59,7 @@ class Scan:
     host: HostNeeds
     globs: tuple[str, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
+    listings: dict[Path, frozenset[Path]]  # Those of them that each folder or glob brings.
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -104,6 +105,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         host=host_needs(processes, collector, reach, extras.commands, layout.base, has_compiled),
         globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
+        listings=collector.listings,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -61,7 +62,14 @@ def _contents(value: object) -> bytes | None:
     is_plain_function = isinstance(value, FunctionType) and not value.__closure__
     if isinstance(value, _CANNOT_CHANGE) or is_plain_function or value is _UNBOUND:
         return None
+    with suppress(Exception):  # The plain pickler is several times as quick, where it works.
+        if not isinstance(value, FunctionType):
+            return _hash_by(pickle.Pickler, value)
+    return _hash_by(_StatePickler, value)
+
+
+def _hash_by(pickler: type[pickle.Pickler], value: object) -> bytes:
     digest = hashlib.sha256()
     sink = SimpleNamespace(write=lambda data: digest.update(pickle.PickleBuffer(data).raw()))
-    _StatePickler(cast(Any, sink), pickle.HIGHEST_PROTOCOL).dump(value)
+    pickler(cast(Any, sink), pickle.HIGHEST_PROTOCOL).dump(value)
     return digest.digest()

@@ -16,20 +16,19 @@ from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
-from bundle_runner.lazy import regex
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
 from bundler.scan.findings import Site
 from bundler.serialize import module_globals
 from bundler.serialize.code import imports_in
+from bundler.serialize.code_uses import reads_command_line
 from bundler.serialize.needs import Needs
 from bundler.serialize.pickler import pickling_error
 
 Reached = dict[object, tuple[object, set[str]]]
 
 _LOOK_UP_BY_TEXT = {"getattr", "vars", "__dict__"}
-_READS_COMMAND_LINE = regex(r"argv|parse_(known_)?(intermixed_)?args\w*|Fire|docopt")
 _MOST_ITEMS = 1000  # Of a registry, in which code is looked for.
 
 
@@ -85,7 +84,7 @@ def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) ->
 
 def _command_line(needs: Needs) -> Iterator[Change]:
     """It is sent only to code that may read it, since it may be private, and differs by run."""
-    if any(map(_READS_COMMAND_LINE.fullmatch, needs.code_names)):
+    if reads_command_line(needs.functions):
         needs.watch("sys", vars(sys), "argv")
         words = [*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
         yield Change("sys", "argv", words, is_rebound=False, is_scripts_doing=False)
@@ -153,7 +152,7 @@ class _Reachable:
         code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
         if module and (self._needs.is_project(module) or self._needs.is_script(module.__name__)):
             attributes = attributes_named(code)
-            self._needs.code_names.update(attributes, code.co_freevars)
+            self._needs.functions.append(function)
             if self._needs.is_project(module):
                 self._needs.project_code[code] = module
             if vars(function) and is_found_by_name(function) and self._needs.is_project(module):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 from bundle_runner import revive
 from bundle_runner.values.names import submodules
@@ -36,7 +36,7 @@ class Needs:
     globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
     files: dict[Path, SourceFile] = field(default_factory=dict)
     script_names: set[str] = field(default_factory=set)  # All that the script's code mentions.
-    code_names: set[str] = field(default_factory=set)  # Likewise, for the project's code too.
+    functions: list[FunctionType] = field(default_factory=list)  # The user's, that it reaches.
     project_code: dict[CodeType, ModuleType] = field(default_factory=dict)  # The job imports it.
     has_generator: bool = False  # A random generator is among the values.
     bytecode: list[str] = field(default_factory=list)  # What had no source.

@@ -17,6 +17,7 @@ from bundle_runner.values import process_state
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
+from bundle_runner.wrappers.random_generators import get_state, is_random_generator
 from bundler.project.secrets import secret_named_in, secret_values, token_in
 from bundler.scan.entries.command_line import refuse_secrets
 from bundler.scan.roots import Extras
@@ -29,6 +30,7 @@ from bundler.serialize.dumping import Pickled, dump, share_state
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.pickler import SourcePickler
 from bundler.serialize.script_state import (
+    copied_generator,
     lost_script_state,
     refuse_copied_generators,
     refuse_edited_modules,
@@ -84,6 +86,7 @@ class Packer:
         self._project_code: dict[CodeType, ModuleType] = {}
         self._is_for_many = False
         self._shared: Arguments = {}  # What all calls are given, if a random generator is in it.
+        self._generators: dict[int, tuple[object, int]] = {}  # By id: those that calls were given.
         self.kept_sources: dict[str, bytes] = {}  # By module, to send in place of its file.
         self.has_initializer = False  # It may give each process generators of its own.
 
@@ -91,7 +94,19 @@ class Packer:
         """For one call of many, a string is recorded only if it names a file."""
         self._is_for_many |= is_one_of_many
         state = _caller_state(draw_seeds()) if is_one_of_many else None
-        return self._arguments(arguments, is_one_of_many, state)[0]
+        pieces, pickler = self._arguments(arguments, is_one_of_many, state)
+        if pickler and is_one_of_many:
+            self._refuse_repeated_generator(arguments)
+        return pieces
+
+    def _refuse_repeated_generator(self, arguments: Arguments) -> None:
+        """At home, the second call would go on from where the first has left it."""
+        given = {id(v): (k, v) for k, v in arguments.items() if is_random_generator(v)}
+        for key, generator in given.values():
+            state = generator, hash(get_state(generator))
+            if self._generators.get(id(generator)) == state:
+                raise copied_generator(f"the argument {key!r}, which an earlier call had too,")
+            self._generators[id(generator)] = state
 
     def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
         """An entry that is imported by name needs a pickle only if globals have changed."""

@@ -24,32 +24,37 @@ from bundle_runner.wrappers.random_generators import find_generators, is_random_
 from bundler.scan.findings import Site
 from bundler.serialize import Arguments
 from bundler.serialize.code import SourceFile, Sources
+from bundler.serialize.code_uses import names_in_use, names_reseeded
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.statements import in_scope, writes_in
 
 _SETS_STATE = regex(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
 _TRAVELS = regex(r"seed\w*$|set_(default_dtype|grad_enabled|float32_matmul_precision)$")
 _WITH_OWN_GENERATORS = ("tensorflow", "keras", "cupy", "paddle", "mlx")
-_MAKES_OWN_STREAM = regex(r"^(manual_)?seed$|^spawn$|^jumped$")
 _REFLECTION = {"globals", "__subclasses__"}
 
 
 def refuse_copied_generators(needs: Needs, function: Any, shared: Arguments) -> None:
     """Each job of a map would draw the same numbers from its own copy of a generator."""
-    if any(map(_MAKES_OWN_STREAM.search, needs.code_names)):
-        return
-    names = [f"the global {k!r}" for k, value in needs.global_values if is_random_generator(value)]
-    names += (f"the argument {k!r}" for k, value in shared.items() if is_random_generator(value))
+    used = names_in_use(needs.functions, function)
+    labels = {k: f"the global {k!r}" for k, v in needs.global_values if is_random_generator(v)}
+    labels |= {str(k): f"the argument {k!r}" for k, v in shared.items() if is_random_generator(v)}
     for path in find_generators(function, list(shared.values())):
         # A library's object may hold one for its own use, as a fitted model does.
         last = re.search(r"(\w+)(\[[^]]*\])*`$", path)
-        if last and last[1] != "items" and last[1] in needs.code_names:
-            names.append(repr(last[1]))
-    if names:
-        raise BundleError(
-            f"{names[0]} is a random generator, so every job would draw the same numbers from it",
-            "make one in the function, seeded from an argument: np.random.default_rng(i)",
-        )
+        if last and last[1] != "items" and last[1] in used:
+            labels.setdefault(last[1], repr(last[1]))
+    reseeded = names_reseeded(needs.functions)
+    for name, label in labels.items():
+        if name not in reseeded:
+            raise copied_generator(label)
+
+
+def copied_generator(label: str) -> BundleError:
+    return BundleError(
+        f"{label} is a random generator, so every job would draw the same numbers from it",
+        "make one in the function, seeded from an argument: np.random.default_rng(i)",
+    )
 
 
 def refuse_edited_modules(used: Mapping[CodeType, ModuleType], sources: Sources) -> None:

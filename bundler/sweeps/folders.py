@@ -18,6 +18,7 @@ from bundler.config.project import Project
 from bundler.contents.listing import Contents
 from bundler.jobs.finding import adopt_jobs
 from bundler.jobs.site import Site
+from bundler.scan.source.patterns import show_pattern
 from bundler.sweeps.handle import latest_jobs, look_at
 from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Study
@@ -50,7 +51,14 @@ def version_of(contents: Contents, study: Study, project: Project) -> dict[str, 
     used = contents.provenance.used_data.union(scripts) - {study.file}
     digests = {file.path: file.sha256[:12] for file in manifest.files}
     files = (each for each in manifest.sources if each.module or base / each.place in used)
+    listed = {
+        f"the files in {show_pattern(os.path.relpath(pattern, project.root))}": records.identify(
+            sorted(os.path.relpath(file, project.root) for file in found - {study.file})
+        )[:12]
+        for pattern, found in contents.provenance.listings.items()
+    }
     return {
+        **listed,
         **{each.path: digests[SOURCES + each.path] for each in files},
         **{f"--data {each.path}": each.digest for each in manifest.data},
         **{f"the pin {pin.name}": pin.version for pin in manifest.requirements if not pin.optional},

@@ -86,7 +86,7 @@ def test_the_command_line_reaches_only_code_that_reads_it_and_never_with_a_secre
         sys.argv[1:] = ["--lr", "0.5"]
         print(bundler.remote(rate)())
         sys.argv[1:] = ["--password", "hunter22x"]
-        bundler.build(lambda: 1)
+        bundler.build(lambda: argparse.ArgumentParser().parse_args([]))
         try:
             bundler.build(rate)
         except bundler.BundleError as error:
@@ -132,21 +132,27 @@ def test_a_map_whose_jobs_would_draw_from_copies_of_one_generator_is_refused(use
         class Model:
             def __init__(self): self.rng = random.Random(0)
             def draw(self, i): return self.rng.random()
+            def predict(self, i): return i
+            seed = 0
         def reseeding(i):
             RNG.seed(i)
             return RNG.random()
         for function, shared in [
-            (lambda i: RNG.random(), {}),
+            (lambda i: Model.seed + RNG.random(), {}),
             (lambda i, g: g.random(), {"g": random.Random(0)}),
             (Model().draw, {}),
             (reseeding, {}),
+            (Model().predict, {}),
         ]:
             try:
                 print(len(set(bundler.remote(function).map(range(2), **shared))))
             except bundler.BundleError as error:
                 print(error.message.partition(" is a random generator")[0])
+        with bundler.Executor(max_workers=1) as pool:
+            print(*(bool(pool.submit(random.Random.random, RNG).exception()) for _ in range(2)))
     """
-    assert run(user, script) == ["the global 'RNG'", "the argument 'g'", "'rng'", "2"]
+    refused = ["the global 'RNG'", "the argument 'g'", "'rng'"]
+    assert run(user, script) == [*refused, "2", "2", "False True"]
 
 
 def test_packed_calls_each_get_their_own_copy_of_a_large_argument(user):
@@ -158,3 +164,17 @@ def test_packed_calls_each_get_their_own_copy_of_a_large_argument(user):
         print(list(bundler.remote(change).map(range(3), data=bytearray(2 << 20), calls_per_job=3)))
     """
     assert run(user, script) == ["[1, 1, 1]"]
+
+
+def test_a_reload_reaches_an_executors_workers(user):
+    script = """
+        import importlib, pathlib, bundler, lib
+        def use(): return lib.f()
+        with bundler.Executor(max_workers=1) as pool:
+            print(pool.submit(use).result())
+            pathlib.Path("lib.py").write_text("def f(): return 'newer'")
+            print(pool.submit(use).result())
+            importlib.reload(lib)
+            print(pool.submit(use).result())
+    """
+    assert run(user.write({"lib.py": "def f(): return 'old'"}), script) == ["old", "old", "newer"]

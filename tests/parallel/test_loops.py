@@ -254,7 +254,7 @@ def test_each_iteration_runs_once(seeding, capsys):
 
 
 STATEFUL = """
-import numpy as np
+import enum, functools, numpy as np
 __name__ = "__main__"
 STATE, COUNT = {"n": 0}, 0
 def step(x): STATE["n"] += x; return STATE["n"]
@@ -267,6 +267,14 @@ class Mean:
     __slots__ = ("value",)
     def __init__(self): self.value = 0
     def __call__(self, x): self.value += x; return self.value
+class Table(dict):
+    def next(self): self.n = vars(self).get("n", 0) + 1; return self.n
+def tick(): tick.n += 1; return tick.n
+tick.n = 0
+class Mode(enum.Flag): R = 1; W = 2
+class Text:
+    @functools.cached_property
+    def size(self): return 3
 class Tally:
     n = 0
     def next(self): Tally.n += 1; return Tally.n
@@ -280,6 +288,8 @@ class Tally:
         ("return [count() for x in xs]", "count: COUNT"),
         ("mean = Mean()\nreturn [mean(x) for x in xs]", "mean.value"),
         ("tally = Tally()\nreturn [tally.next() for x in xs]", "Tally.n"),
+        ("t = Table()\nreturn [t.next() for x in xs]", "t.n"),
+        ("return [tick() for x in xs]", "tick.n"),
         ("w = np.zeros(1)\nreturn [update(w, x) for x in xs]", "w"),
         ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
     ],
@@ -287,6 +297,11 @@ class Tally:
 def test_a_share_that_changes_what_is_from_before_the_loop_fails_the_call(body, name):
     with pytest.raises(BundleError, match=f"the loop changes `{re.escape(name)}`"):
         in_two_jobs(body, [1, 2, 3, 4], STATEFUL)
+
+
+def test_what_python_caches_by_itself_is_no_change():
+    body = "t = Text()\nreturn [abs(x) * t.size * (~Mode.R | Mode.R).value for x in xs]"
+    assert in_two_jobs(body, [1, 2], STATEFUL) == [9, 18]
 
 
 def test_a_stored_share_opens():

@@ -121,6 +121,15 @@ def test_points_from_other_code_or_data_are_never_mixed_in_unasked(user):
     assert "a change to m.py" in user.write({"m.py": f"{code} * 2"}).refused("sweep", "s.yaml")
 
 
+@pytest.mark.parametrize("listing", ["glob.glob('shards/*.txt')", "os.listdir('shards')"])
+def test_a_file_that_joins_a_listing_makes_points_stale(user, listing):
+    code = f"import glob, os\ndef f(k): return k * len({listing})"
+    user.write({"m.py": code, "s.yaml": "target: m:f\nsweep: {k: [1]}", "shards/a.txt": ""})
+    user.bundle("sweep", "s.yaml")
+    said = user.write({"shards/b.txt": ""}).refused("sweep", "s.yaml")
+    assert "1 point ran before a change to the files in shards" in said
+
+
 def test_a_sweep_says_where_the_decorators_options_belong(user):
     module = "import bundler\n@bundler.remote(cpus=1, time='5m')\ndef f(x): return x"
     user.write({"m.py": module, "s.yaml": "target: m:f\nresources: {cpus: 1}\nsweep: {x: [1, 2]}"})

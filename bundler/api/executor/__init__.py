@@ -9,6 +9,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from bundle_runner.calls.invoking import call_on_each
@@ -120,7 +121,9 @@ class Executor(concurrent.futures.Executor):
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1:
-            return super().map(fn, *iterables, timeout=timeout, **more)
+            is_listed = all(type(each) in (list, tuple, range) for each in iterables)
+            with self._dispatcher.pool.bundles.with_fixed_globals() if is_listed else nullcontext():
+                return super().map(fn, *iterables, timeout=timeout, **more)
         self._warn_of_options(fn)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])

@@ -8,7 +8,8 @@ import posixpath
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from bundle_runner.formats.manifest import SOURCES
@@ -43,9 +44,6 @@ class _CachedFunction:
     bindings: list[Binding]
     reached: Reached
 
-    def serves(self, reached: Reached) -> bool:
-        return reached.keys() <= self.reached.keys() and all(map(Binding.holds, self.bindings))
-
 
 class BundleCache:
     def __init__(
@@ -60,7 +58,9 @@ class BundleCache:
         self._proven = Need(Gathered(), frozenset())
         self._cached: CachedBundle | None = None
         self._watched: WatchedFiles | None = None
-        self._imported: dict[str, tuple[object, bytes]] = {}
+        self._specs: dict[str, object] = {}  # Of the bundle's modules that are imported here.
+        self._sources: dict[str, bytes] = {}  # Likewise.
+        self._mapping = threading.local()
         self._files_need = Need(Gathered(), frozenset())
         self.initializer: tuple[Pieces, Pieces] | None = None
         if initializer:
@@ -85,6 +85,15 @@ class BundleCache:
                 future, aborted, resources, name, pickled, packed, need, jobs, self._epoch
             )
 
+    @contextmanager
+    def with_fixed_globals(self) -> Iterator[None]:
+        """While this thread runs none of the user's code, they need to be compared only once."""
+        self._mapping.checked = set()
+        try:
+            yield
+        finally:
+            del self._mapping.checked
+
     def bundle_for(
         self, pending: Iterable[PendingCall]
     ) -> tuple[CachedBundle | None, dict[PendingCall, Exception]]:
@@ -101,8 +110,8 @@ class BundleCache:
         }
 
     def need_for_files(self) -> Need:
-        """What only a bundle with the data files as they are now covers."""
-        if self._watched and self._watched.have_changed():
+        """What only a bundle with the data files and imported modules of now covers."""
+        if self._watched and (self._watched.have_changed() or self._reloaded()):
             self._watched = None
             self._files_need = Need(Gathered(), frozenset([("files", next(self._numbers))]))
         return self._files_need
@@ -118,33 +127,35 @@ class BundleCache:
             return None
         with self._lock:
             self._packer.start_from(wanted.gathered)
+            reloaded = self._reloaded()
             self._packer.kept_sources = {
-                name: source
-                for name, (spec, source) in self._imported.items()
-                if spec is getattr(sys.modules.get(name), "__spec__", None)  # A reload replaces it.
+                k: v for k, v in self._sources.items() if k not in reloaded
             }
             started = time.time_ns()
             try:
                 contents = build_ahead(self._request.with_code(packer=self._packer))
                 bundle = contents.copied()  # Later workers get the files as they are now.
                 self._watched = self._watching(contents, started)
-                self._imported = self._imported_modules(contents)
+                self._note_imported(contents)
             except Exception as error:
                 return error
         self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)
         return None
 
-    def _imported_modules(self, contents: Contents) -> dict[str, tuple[object, bytes]]:
-        """Each with its spec and source. An edit does not reach this process, nor its workers."""
-        code = self._request.code
-        if code.content.over(code.project.content).slim:  # What travels is only part of each file.
-            return {}
+    def _note_imported(self, contents: Contents) -> None:
+        """An edit of such a module does not reach this process, and so not its workers."""
         modules = {SOURCES + each.path: each.module or "" for each in contents.manifest.sources}
-        return {
-            name: (sys.modules[name].__spec__, b"".join(chunks))
-            for member, chunks in contents.files()
-            if (name := modules.get(member.path, "")) in sys.modules
-        }
+        self._specs = {name: _spec_of(name) for name in modules.values() if name in sys.modules}
+        code = self._request.code
+        if not code.content.over(code.project.content).slim:  # That sends part of each file.
+            self._sources = {
+                name: b"".join(chunks)
+                for member, chunks in contents.files()
+                if (name := modules.get(member.path, "")) in self._specs
+            }
+
+    def _reloaded(self) -> set[str]:
+        return {name for name, spec in self._specs.items() if spec is not _spec_of(name)}
 
     def _watching(self, contents: Contents, started: int) -> WatchedFiles:
         manifest, project = contents.manifest, self._request.site.project
@@ -167,8 +178,11 @@ class BundleCache:
         """A plain function is named and kept. Any other holds state."""
         inner = inspect.unwrap(function)
         is_plain = inspect.isfunction(inner) and not inner.__closure__
+        checked: set[Function] = getattr(self._mapping, "checked", set())
         if is_plain and (known := self._functions.get(function)):
-            if known.serves(self._packer.reached):
+            has_globals = function in checked or all(map(Binding.holds, known.bindings))
+            if has_globals and self._packer.reached.keys() <= known.reached.keys():
+                checked.add(function)
                 return known.packed
             self._packer.reached |= known.reached
         self._packer.start_from(Gathered())
@@ -200,6 +214,11 @@ class BundleCache:
         self._epoch += any(self._bindings.get(k, new).differs_from(new) for k, new in read.items())
         self._bindings |= read
         return list(read.values())
+
+
+def _spec_of(module: str) -> object:
+    """A reload replaces it."""
+    return getattr(sys.modules.get(module), "__spec__", None)
 
 
 def _copied(pieces: Pieces) -> Pieces:

@@ -63,6 +63,7 @@ class Collector:
         self._followed_strings: set[tuple[ProgramArgument, Origin]] = set()
         self._configs: dict[Path, Origin] = {}
         self._opened: set[Path] = set()
+        self.listings: dict[Path, frozenset[Path]] = {}  # By folder or glob: the files it brings.
 
     def collect(self) -> None:
         root, code = self._findings.root, {unit.file for unit in self._processes.units}
@@ -190,6 +191,8 @@ class Collector:
         match.is_too_large = sent is None
         if sent and evidence > Evidence.WORD:
             self.data.used.update(sent)
+            if mention.use == "list" or any(map(os.path.isdir, match.places)):
+                self.listings[match.pattern] = frozenset(sent)
         if mention.origin >= Origin.CONFIG and len(self.data.files) > count:
             self.first_given = self.first_given or mention.site
         if sent and mention.origin is not Origin.CODE:

@@ -5,6 +5,8 @@ Each share works on a copy, so the other shares and the code after the loop woul
 
 from __future__ import annotations
 
+import enum
+import functools
 import hashlib
 import sys
 import types
@@ -21,6 +23,7 @@ from bundle_runner.wrappers.random_generators import parts_of
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
 _MOST_OBJECTS = 200_000
 _ATOMS = (int, float, complex, bool, str, bytes, type(None))
+_PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
 
@@ -34,7 +37,8 @@ def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[
             raise BundleError(
                 f"the loop changes {_shown(name, value, before, after)}, which is from before the "
                 "loop, so its shares would not give the result of a serial run",
-                "return what changes from each iteration, or use parallel=False",
+                "return what changes from each iteration, remember values with functools.cache, "
+                "or use parallel=False",
             )
 
 
@@ -56,22 +60,32 @@ def _contents(name: str, value: Any) -> Parts:
     kind = type(value)
     if data := _hash_of_array(value):
         return [(name, data)]
-    if issubclass(kind, dict):
-        return [(name, part) for pair in dict.items(value) for part in pair]
-    if issubclass(kind, (*_CONTAINERS, bytearray)):
-        return [(name, part) for part in value]
+    if issubclass(kind, enum.Flag):  # Its members remember their inverses.
+        return []
     if kind is types.FunctionType:
         return _of_function(name, value)
     if issubclass(kind, type):
         return _of_class(value) if is_users(value.__module__) else []
-    is_known = kind in (types.MethodType, types.SimpleNamespace) or kind.__module__ == "functools"
     parts: Parts = []
-    if is_known or is_users(kind.__module__):
+    if issubclass(kind, dict):
+        parts += ((name, part) for pair in dict.items(value) for part in pair)
+    elif issubclass(kind, (*_CONTAINERS, bytearray)):
+        parts += ((name, part) for part in value)
+    elif kind in (types.MethodType, types.SimpleNamespace) or kind.__module__ == "functools":
         with suppress(AttributeError):  # It has slots.
             parts += parts_of(name, value)
-        parts += ((f"{name}.{slot}", getattr(value, slot, None)) for slot in _slots_of(kind))
-        parts.append((kind.__name__, kind))
+    if kind not in _CONTAINERS and is_users(kind.__module__):
+        parts += (*_attributes_of(name, value), (kind.__name__, kind))
     return parts
+
+
+def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
+    """But for the cached properties, which every share works out alike."""
+    kind = type(value)
+    for field, part in getattr(value, "__dict__", {}).items() if kind.__dictoffset__ else ():
+        if not isinstance(getattr(kind, field, None), functools.cached_property):
+            yield f"{name}.{field}", part
+    yield from ((f"{name}.{slot}", getattr(value, slot, None)) for slot in _slots_of(kind))
 
 
 def _of_function(name: str, function: types.FunctionType) -> Parts:
@@ -79,13 +93,14 @@ def _of_function(name: str, function: types.FunctionType) -> Parts:
         return [(name, getattr(function, "__wrapped__", None))]
     # The pair of its defaults is made anew at each look, so each stands by itself.
     *named, (label, defaults) = parts_of(name, function)
-    return [*named, *((label, each) for each in defaults)]
+    own = ((f"{function.__name__}.{field}", part) for field, part in vars(function).items())
+    return [*named, *((label, each) for each in defaults), *own]
 
 
 def _of_class(kind: type) -> Parts:
     own = [(f"{kind.__name__}.{k}", v) for k, v in vars(kind).items() if k != "__slotnames__"]
     methods = [(name, each) for name, member in own for each in functions_behind(member)]
-    data = [(name, member) for name, member in own if not name.endswith(("__", "_abc_impl"))]
+    data = [(name, member) for name, member in own if not name.endswith(_PYTHONS_OWN)]
     return [*methods, *data, *((base.__name__, base) for base in kind.__bases__)]
 
 
