@@ -134,6 +134,18 @@ def test_what_a_purge_has_taken_is_sent_again_also_to_the_next_version(user, sto
         assert "had to be sent" in store.send()
 
 
+@pytest.mark.parametrize("name", ["a", "added"])
+def test_what_a_job_has_written_into_the_data_reaches_no_later_job(user, store, name):
+    user.write({"data/a": "a", "data/b": "b"})
+    for change in ({}, {"data/b": "changed"}):
+        store.send()
+        store.tree.chmod(0o700)
+        (store.tree / "a").chmod(0o600 if name == "a" else 0o400)
+        (store.tree / name).write_text("x")
+        user.write(change)
+        store.send()  # It compares the host's files with these.
+
+
 def test_any_changes_arrive_exactly(user, store, tmp_path):
     chance, folder = random.Random(1), user.folder / "data"
     contents = [b"", b"x", b"y" * 100, bytes(CHUNK), bytes(CHUNK + 1), bytes(CHUNK) + b"z" * CHUNK]

@@ -3,6 +3,8 @@
 ROOT/data/DIGEST/files/ is one version of a data set, which is whole once READY is beside it. It is
 written in named batches, and each leaves a mark in sent/. Every writer writes the same bytes
 to the same places, so a batch may be repeated, and two laptops may send it at once.
+
+Every file is read-only, so one that is writable has been edited or added by a job.
 """
 
 import hashlib
@@ -38,11 +40,18 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     with suppress(FileNotFoundError):  # This keeps a clean-up from taking it meanwhile.
         os.utime(folder)
     if os.path.exists(ready):
-        if _count_files(os.path.join(folder, FILES)) == files:
+        count, edited, shows_edits = 0, [], _shows_edits(folder)
+        for entry in _files_in(os.path.join(folder, FILES)):
+            count += 1
+            if shows_edits and not entry.is_symlink() and _is_writable(entry.stat()):
+                edited.append(entry.path)
+        if count == files and not edited:
             return {"is_whole": True}
-        os.unlink(ready)  # A scratch purge has been at it.
+        os.unlink(ready)  # A scratch purge or a job has been at it.
         shutil.rmtree(sent, ignore_errors=True)
         _set_folder_modes(folder, 0o700)
+        for path in edited:
+            os.unlink(path)
     os.makedirs(sent, 0o700, exist_ok=True)
     whole = (name for name in earlier if os.path.exists(os.path.join(folder, "..", name, _READY)))
     return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
@@ -66,6 +75,11 @@ def share(
     tree = _bytes(os.path.join(folder, FILES, ""))
     old_tree = _bytes(os.path.join(os.path.dirname(folder), base, FILES, ""))
     skipped = set(map(_bytes, dropped))
+    shows_edits = _shows_edits(os.path.join(os.path.dirname(folder), base))
+
+    def size_if_sound(status: os.stat_result) -> int:
+        is_edited = shows_edits and _is_writable(status)
+        return status.st_size if stat.S_ISREG(status.st_mode) and not is_edited else 0
 
     def link_folder(name: str) -> bool:
         prefix = os.path.join(_bytes(name), b"")
@@ -73,8 +87,8 @@ def share(
         # With open folders, the kernel does not walk two whole paths for each file.
         with _opened(old_tree + prefix) as old, _opened(tree + prefix) as new:
             names = (each for each in os.listdir(old_tree + prefix) if prefix + each not in skipped)
-            statuses = ((each, os.lstat(each, dir_fd=old)) for each in names)
-            files = {n: s.st_size for n, s in statuses if s.st_size and stat.S_ISREG(s.st_mode)}
+            sizes = ((each, size_if_sound(os.lstat(each, dir_fd=old))) for each in names)
+            files = {each: size for each, size in sizes if size}
             if hash_of_sizes(files) != kept[name]:
                 return False
             for each in files:
@@ -89,7 +103,7 @@ def share(
             if not all(pool.map(link_folder, kept)):
                 return {"is_base_damaged": True}
         for name, old_name, size in moved:
-            if os.stat(old_tree + _bytes(old_name)).st_size != size:
+            if size_if_sound(os.stat(old_tree + _bytes(old_name))) != size:
                 return {"is_base_damaged": True}
             os.makedirs(os.path.dirname(tree + _bytes(name)), 0o700, exist_ok=True)
             _link_or_copy(old_tree + _bytes(old_name), tree + _bytes(name), folder)
@@ -130,7 +144,7 @@ def seal(
     """`large` gives the kind of each file that came in several chunks."""
     tree = os.path.join(folder, FILES)
     os.makedirs(tree, 0o700, exist_ok=True)
-    if _count_files(tree) != files:  # Some were purged between two tries.
+    if sum(1 for _ in _files_in(tree)) != files:  # Some were purged between two tries.
         shutil.rmtree(os.path.join(folder, _SENT))
         return {"is_whole": False}
     for name, kind in large.items():
@@ -138,7 +152,7 @@ def seal(
     for name, modified in times.items():
         os.utime(os.path.join(_bytes(tree), _bytes(name)), ns=(modified, modified))
     _set_folder_modes(folder, 0o500)
-    open(os.path.join(folder, _READY), "w").close()
+    os.close(os.open(os.path.join(folder, _READY), os.O_RDONLY | os.O_CREAT, _MODES["file"]))
     return {"is_whole": True}
 
 
@@ -190,17 +204,27 @@ def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> 
         os.close(descriptor)
 
 
-def _count_files(tree: str) -> int:
-    """Links count too. Listing costs a shared file system far less than a stat of each."""
-    count, folders = 0, [_bytes(tree)]
+def _files_in(tree: str) -> "Iterator[os.DirEntry[bytes]]":
+    """Links are among them."""
+    folders = [_bytes(tree)]
     for folder in folders:
         with suppress(FileNotFoundError):
             for entry in os.scandir(folder):
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
                 else:
-                    count += 1
-    return count
+                    yield entry
+
+
+def _shows_edits(version: str) -> bool:
+    """A file system that keeps no modes shows READY as writable too."""
+    with suppress(FileNotFoundError):
+        return not _is_writable(os.stat(os.path.join(version, _READY)))
+    return True
+
+
+def _is_writable(status: os.stat_result) -> bool:
+    return bool(status.st_mode & stat.S_IWUSR)
 
 
 def _set_folder_modes(version: str, mode: int) -> None:
