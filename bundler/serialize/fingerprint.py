@@ -41,6 +41,9 @@ class _Placeholder:
     def __setitem__(self, key: object, value: object) -> None:
         self.steps.append(("item", key, value))
 
+    def append(self, item: object) -> None:
+        self.extend([item])
+
     def extend(self, items: list[object]) -> None:
         self.steps += (("element", item) for item in items)
 

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,6 +64,10 @@ def spelled(value):
 @given(VALUES, VALUES)
 def test_values_share_a_fingerprint_only_if_they_are_alike(first, second):
     assert (print_of(first) == print_of(second)) == (spelled(first) == spelled(second))
+
+
+def test_a_container_of_one_item_has_a_fingerprint():
+    assert print_of(deque([1])) == print_of(deque([1])) != print_of(deque([2]))
 
 
 def test_a_fingerprint_sees_sharing_and_a_state_that_a_function_sets():
