@@ -252,7 +252,8 @@ def test_a_download_that_is_cut_resumes_and_shows_no_partial_file(lab, laptop, l
     )
     laptop.write({"main.py": main}).bundle("ship", "main:run")
     pulling = laptop.start("pull")
-    eventually(lambda: any(f.stat().st_size for f in laptop.folder.glob(".*.partial")), pause=0.005)
+    partial = ".bundle-partial *"
+    eventually(lambda: any(f.stat().st_size for f in laptop.folder.glob(partial)), pause=0.005)
     pulling.send_signal(signal.SIGSTOP)
     cut_connections(lab)
     assert not (laptop.folder / "big").exists()
