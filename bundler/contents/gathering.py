@@ -113,9 +113,9 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
     )
     manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
-    provenance = replace(packed.provenance, import_path=tuple(workspace.environment.path))
     provenance = replace(
-        provenance,
+        packed.provenance,
+        import_path=tuple(workspace.environment.path),
         data_files=_data_files(found, payloads),
         used_data=found.used_data,
         listings=found.listings,

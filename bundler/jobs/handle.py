@@ -40,7 +40,7 @@ class JobHandle:
         self._given, self.call, self.origin, self._followed = record, call, origin, followed
         self.helpers: tuple[JobHandle, ...] = ()  # Jobs that were submitted only to feed this one.
         self.is_from_cache = False  # Then it was not this process that submitted it.
-        self.generators: SentGenerators | None = None  # The random ones of this process.
+        self.generators: SentGenerators | None = None  # The random states that the job was sent.
 
     @property
     def id(self) -> str:

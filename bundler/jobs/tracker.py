@@ -32,7 +32,7 @@ class Tracker:
         self.verdicts: dict[int, Status] = {}  # Of the tasks that have ended.
         self.entries: dict[int, JournalEntry] = {}  # Of ended calls, in the order of ending.
         self.running: set[int] = set()
-        self.owners: dict[int, dict[int, int]] = {}  # By task: as a `Journal` has them.
+        self.owners: dict[int, dict[int, int]] = {}  # The `Journal.owners` of each task.
         self.logged: list[journal.LogRecord] = []
         self.begun: set[int] = {0} if record.tasks == 1 else set()
         self.was_cancelled = False

@@ -182,8 +182,9 @@ def _pack(
         limit = f" of {show_time(seconds)}" if seconds else ""
         progress.warn(f"{message}, which share its time limit{limit}")
     # With `calls_per_job` the user has chosen to share. Other nodes cannot change their folder.
-    may_part = not (job.resources.workdir or (job.resources.nodes or 1) > 1)
-    calls = replace(work.calls, per_task=per_task, are_apart=may_part and work.calls.per_task == 1)
+    can_separate = not (job.resources.workdir or (job.resources.nodes or 1) > 1)
+    are_apart = can_separate and work.calls.per_task == 1
+    calls = replace(work.calls, per_task=per_task, are_apart=are_apart)
     return replace(job, work=replace(work, calls=calls)), round
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Entry = os.DirEntry[str]
 
 MOST_FILES = 50_000
+CLOCK_TICK = 10**7  # The nanoseconds by which a file's time may lag behind the clock.
 TOOLS_OWN = {
     *(".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", "node_modules", ".DS_Store"),
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", ".pixi"),

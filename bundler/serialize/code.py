@@ -21,11 +21,10 @@ from typing import Any
 from bundle_runner import revive
 from bundle_runner.values.code import behaviour, ordinal_in, own_globals
 from bundler.config.project import Project
+from bundler.project.inventory import CLOCK_TICK
 from bundler.scan.roots import Fragment
 from bundler.serialize import statements
 from bundler.serialize.statements import Write, lines_of
-
-_CLOCK_TICK = 10**7  # In nanoseconds, by which a file's time may lag.
 
 
 @dataclass
@@ -121,7 +120,7 @@ class Sources:
 
     def open_current(self, filename: str) -> SourceFile | None:
         """Reads a module's file again if it may have been written since it was read."""
-        if os.stat(filename).st_ctime_ns > self._read_at.get(filename, 0) - _CLOCK_TICK:
+        if os.stat(filename).st_ctime_ns > self._read_at.get(filename, 0) - CLOCK_TICK:
             self._files.pop(filename, None)
         return self.open(filename)
 

@@ -34,21 +34,21 @@ def _reads_command_line(code: CodeType) -> bool:
 
 
 def _is_literal(step: dis.Instruction) -> bool:
-    """Whether it begins words of the code's own, as in `parse_args([])`."""
+    """Whether the instruction starts a literal argument, as in `parse_args([])`."""
     return step.opname == "BUILD_LIST" or (step.opname == "LOAD_CONST" and step.argval is not None)
 
 
 def names_in_use(functions: Sequence[FunctionType], called: object) -> set[str]:
     """All that the functions name, but for the methods that nothing calls."""
     names, waiting = {getattr(called, "__name__", "")}, list(functions)
-    while due := [each for each in waiting if each.__name__ in names or _needs_no_name(each)]:
+    while due := [each for each in waiting if each.__name__ in names or _may_run_unnamed(each)]:
         waiting = [each for each in waiting if each not in due]
         for function in due:
             names.update(attributes_named(function.__code__), function.__code__.co_freevars)
     return names
 
 
-def _needs_no_name(function: FunctionType) -> bool:
+def _may_run_unnamed(function: FunctionType) -> bool:
     owner = function.__qualname__.rpartition(".")[0]
     is_method = bool(owner) and not owner.endswith("<locals>")
     return not is_method or bool(_CALLED_UNNAMED.fullmatch(function.__name__))
@@ -57,7 +57,7 @@ def _needs_no_name(function: FunctionType) -> bool:
 def names_reseeded(functions: Iterable[FunctionType]) -> set[object]:
     """Each `name` of a `name.seed(...)`, or of the like."""
     return {
-        first.argval[-1] if isinstance(first.argval, tuple) else first.argval  # It may load two.
+        first.argval[-1] if isinstance(first.argval, tuple) else first.argval  # 3.13 loads pairs.
         for function in functions
         for first, second in _neighbours(function.__code__)
         if second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _STARTS_A_STREAM

@@ -36,7 +36,7 @@ class Needs:
     globals: set[str] = field(default_factory=set)  # What closures read of importable modules.
     files: dict[Path, SourceFile] = field(default_factory=dict)
     script_names: set[str] = field(default_factory=set)  # All that the script's code mentions.
-    functions: list[FunctionType] = field(default_factory=list)  # The user's, that it reaches.
+    functions: list[FunctionType] = field(default_factory=list)  # The user's functions in reach.
     project_code: dict[CodeType, ModuleType] = field(default_factory=dict)  # The job imports it.
     has_generator: bool = False  # A random generator is among the values.
     bytecode: list[str] = field(default_factory=list)  # What had no source.

@@ -29,7 +29,7 @@ from bundler.transport.connect import with_reconnect
 # kept: the local file differs, and is not ours. changing: the job wrote to it during every try.
 Verdict = Literal["fetched", "current", "kept", "changing", "unreadable"]
 _TRIES, _PAUSE_SECONDS = 3, 0.3
-_PARTIAL = ".bundle-partial "  # The name goes on with the process that writes it.
+_PARTIAL = ".bundle-partial "  # The id of the writing process follows this prefix.
 _GONE = (errno.ENOENT, errno.ENOTDIR)
 
 

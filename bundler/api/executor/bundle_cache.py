@@ -58,8 +58,8 @@ class BundleCache:
         self._proven = Need(Gathered(), frozenset())
         self._cached: CachedBundle | None = None
         self._watched: WatchedFiles | None = None
-        self._specs: dict[str, object] = {}  # Of the bundle's modules that are imported here.
-        self._sources: dict[str, bytes] = {}  # Likewise.
+        self._specs: dict[str, object] = {}  # The spec of each bundled module that is imported.
+        self._sources: dict[str, bytes] = {}  # The source of each of those modules.
         self._mapping = threading.local()
         self._files_need = Need(Gathered(), frozenset())
         self.initializer: tuple[Pieces, Pieces] | None = None
@@ -87,7 +87,7 @@ class BundleCache:
 
     @contextmanager
     def with_fixed_globals(self) -> Iterator[None]:
-        """While this thread runs none of the user's code, they need to be compared only once."""
+        """While this thread runs none of the user's code, globals are compared only once."""
         self._mapping.checked = set()
         try:
             yield
@@ -110,7 +110,7 @@ class BundleCache:
         }
 
     def need_for_files(self) -> Need:
-        """What only a bundle with the data files and imported modules of now covers."""
+        """Returns a new need after each change of a data file or reload, which forces a build."""
         if self._watched and (self._watched.have_changed() or self._reloaded()):
             self._watched = None
             self._files_need = Need(Gathered(), frozenset([("files", next(self._numbers))]))
@@ -143,11 +143,11 @@ class BundleCache:
         return None
 
     def _note_imported(self, contents: Contents) -> None:
-        """An edit of such a module does not reach this process, and so not its workers."""
+        """Keeps the sources of imported modules, so that workers run what this process runs."""
         modules = {SOURCES + each.path: each.module or "" for each in contents.manifest.sources}
         self._specs = {name: _spec_of(name) for name in modules.values() if name in sys.modules}
         code = self._request.code
-        if not code.content.over(code.project.content).slim:  # That sends part of each file.
+        if not code.content.over(code.project.content).slim:  # Slim sends parts of files.
             self._sources = {
                 name: b"".join(chunks)
                 for member, chunks in contents.files()
@@ -217,7 +217,7 @@ class BundleCache:
 
 
 def _spec_of(module: str) -> object:
-    """A reload replaces it."""
+    """A reload gives the module a new spec."""
     return getattr(sys.modules.get(module), "__spec__", None)
 
 

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from bundler.contents.data_sets import Mappings
 from bundler.contents.listing import Payload
-from bundler.project.inventory import TOOLS_OWN, is_settled, stamp_of
-
-_CLOCK_TICK = 10**7  # In nanoseconds, by which a folder's time may lag.
+from bundler.project.inventory import CLOCK_TICK, TOOLS_OWN, is_settled, stamp_of
 
 
 class WatchedFiles:
@@ -22,7 +20,7 @@ class WatchedFiles:
         self._stamps: dict[Path, object] = {}
         # A folder that has changed during the build may hold a file that the scan did not see.
         ages = {f: built_at - f.stat().st_ctime_ns for f in filter(os.path.isdir, folders)}
-        self._listings = {f: _names_in(f) if age > _CLOCK_TICK else None for f, age in ages.items()}
+        self._listings = {f: _names_in(f) if age > CLOCK_TICK else None for f, age in ages.items()}
 
     def have_changed(self) -> bool:
         try:

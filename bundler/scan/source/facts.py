@@ -213,5 +213,7 @@ def annotated(
     members = set(re.split(r"[|,]", re.sub(r"^Union\[(.*)\]$", r"\1", bare)))
     plain: Any = next((each for each in _PLAIN_TYPES if members - {"None"} == {each}), None)
     takes_none = bool(plain) and (default_type == "NoneType" or "None" in members)
-    is_telling = not annotation and default_type in ("str", "bool", "float")
-    return Parameter(name, kind, required, plain, takes_none, default_type if is_telling else None)
+    uses_default = not annotation and default_type in ("str", "bool", "float")
+    return Parameter(
+        name, kind, required, plain, takes_none, default_type if uses_default else None
+    )

@@ -14,7 +14,7 @@ from bundle_runner.run import Run
 
 
 class OwnFolders:
-    """The view of one process, which has not yet run any of the user's code."""
+    """Picks each call's working folder. It must be made before any of the user's code runs."""
 
     def __init__(self, run: Run, journal: Journal) -> None:
         self._number, self._work = run.work_number, str(run.work)

@@ -47,7 +47,7 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
                 edited.append(entry.path)
         if count == files and not edited:
             return {"is_whole": True}
-        os.unlink(ready)  # A scratch purge or a job has been at it.
+        os.unlink(ready)  # A scratch purge or a job has changed the files.
         shutil.rmtree(sent, ignore_errors=True)
         _set_folder_modes(folder, 0o700)
         for path in edited:
@@ -77,7 +77,7 @@ def share(
     skipped = set(map(_bytes, dropped))
     shows_edits = _shows_edits(os.path.join(os.path.dirname(folder), base))
 
-    def size_if_sound(status: os.stat_result) -> int:
+    def size_if_unedited(status: os.stat_result) -> int:
         is_edited = shows_edits and _is_writable(status)
         return status.st_size if stat.S_ISREG(status.st_mode) and not is_edited else 0
 
@@ -87,7 +87,7 @@ def share(
         # With open folders, the kernel does not walk two whole paths for each file.
         with _opened(old_tree + prefix) as old, _opened(tree + prefix) as new:
             names = (each for each in os.listdir(old_tree + prefix) if prefix + each not in skipped)
-            sizes = ((each, size_if_sound(os.lstat(each, dir_fd=old))) for each in names)
+            sizes = ((each, size_if_unedited(os.lstat(each, dir_fd=old))) for each in names)
             files = {each: size for each, size in sizes if size}
             if hash_of_sizes(files) != kept[name]:
                 return False
@@ -103,7 +103,7 @@ def share(
             if not all(pool.map(link_folder, kept)):
                 return {"is_base_damaged": True}
         for name, old_name, size in moved:
-            if size_if_sound(os.stat(old_tree + _bytes(old_name))) != size:
+            if size_if_unedited(os.stat(old_tree + _bytes(old_name))) != size:
                 return {"is_base_damaged": True}
             os.makedirs(os.path.dirname(tree + _bytes(name)), 0o700, exist_ok=True)
             _link_or_copy(old_tree + _bytes(old_name), tree + _bytes(name), folder)
@@ -205,7 +205,7 @@ def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> 
 
 
 def _files_in(tree: str) -> "Iterator[os.DirEntry[bytes]]":
-    """Links are among them."""
+    """Yields every file and link in the tree."""
     folders = [_bytes(tree)]
     for folder in folders:
         with suppress(FileNotFoundError):

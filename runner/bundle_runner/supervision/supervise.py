@@ -81,7 +81,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
                 outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
                 # The process has stopped for an Executor's newer code, or for another folder.
                 while outcome.state == "running":
-                    if run.work_number:  # Hints for a failure look at the first.
+                    if run.work_number:  # Folder 0 stays whole, since error hints look there.
                         remove_unchanged_copies(run.inputs_file.parent)
                     run = replace(Run.open(run.folder, run.index), work_number=outcome.next_folder)
                     outcome = _serve(run, allocation, monitor, meter, attempt, seconds)

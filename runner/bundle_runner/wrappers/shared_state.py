@@ -56,7 +56,7 @@ def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts
 
 
 def _contents(name: str, value: Any) -> Parts:
-    """Of plain data, arrays and the user's own objects. A library's may cache as it likes."""
+    """The parts of plain data, arrays and the user's objects. Libraries' objects are skipped."""
     kind = type(value)
     if data := _hash_of_array(value):
         return [(name, data)]
@@ -80,7 +80,7 @@ def _contents(name: str, value: Any) -> Parts:
 
 
 def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
-    """But for the cached properties, which every share works out alike."""
+    """Cached properties are left out, since every share computes the same values."""
     kind = type(value)
     for field, part in getattr(value, "__dict__", {}).items() if kind.__dictoffset__ else ():
         if not isinstance(getattr(kind, field, None), functools.cached_property):
