@@ -299,6 +299,12 @@ def test_a_share_that_changes_what_is_from_before_the_loop_fails_the_call(body, 
         in_two_jobs(body, [1, 2, 3, 4], STATEFUL)
 
 
+def test_a_change_is_seen_among_any_number_of_objects():
+    top = STATEFUL + "ROWS = [[0] for _ in range(210_000)]\ndef bump(): ROWS[-1][0] += 1"
+    with pytest.raises(BundleError, match="the loop changes `bump: ROWS`"):
+        in_two_jobs("return [bump() for x in xs]", [1], top)
+
+
 def test_what_python_caches_by_itself_is_no_change():
     body = "t = Text()\nreturn [abs(x) * t.size * (~Mode.R | Mode.R).value for x in xs]"
     assert in_two_jobs(body, [1, 2], STATEFUL) == [9, 18]

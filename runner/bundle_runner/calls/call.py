@@ -19,7 +19,7 @@ from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, 
 from bundle_runner.calls.outcomes import attempt, store
 from bundle_runner.calls.rerun import allow_rerun
 from bundle_runner.context import MPI_VARIABLE
-from bundle_runner.formats import records, rundir
+from bundle_runner.formats import rundir
 from bundle_runner.full_disk import publish, write_somewhere
 from bundle_runner.run import Run
 from bundle_runner.values import process_state
@@ -58,8 +58,8 @@ def call(run: Run, folder: Path) -> int:
         if view:
             publish(run, folder / rundir.RESULT_VIEW, view)
         if states := process_state.states_after_call():
-            with suppress(OSError):  # Without them, the caller goes on with other numbers.
-                records.publish(folder / rundir.GENERATORS, pickle.dumps((rundir.FORMAT, states)))
+            write = partial(pickle.dump, (rundir.FORMAT, states))
+            write_somewhere(run, folder / rundir.GENERATORS, write)
     publish(run, folder / rundir.VERDICT, outcome)
     return 0
 

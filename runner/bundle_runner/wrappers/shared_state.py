@@ -21,7 +21,6 @@ from bundle_runner.values.names import is_users
 from bundle_runner.wrappers.random_generators import parts_of
 
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
-_MOST_OBJECTS = 200_000
 _ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -46,7 +45,7 @@ def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts
     """Each object that can change, with its name and its present contents."""
     seen: set[int] = set()
     queue: deque[tuple[str, Any]] = deque([("", body), ("items", items)])
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue:
         name, value = queue.popleft()
         if id(value) not in seen:
             seen.add(id(value))
