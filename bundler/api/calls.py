@@ -20,6 +20,7 @@ from bundler.jobs.debugging import Debugger
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.maps import EmptyMap
+from bundler.jobs.outputs import describe_outputs
 from bundler.launch.history import HISTORY, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request, Terminal
@@ -105,6 +106,7 @@ def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
             elif news.breakpoint:
                 debugger.serve(news.breakpoint)
         _resume_generators(handle)
+        _name_outputs(handle)
         return job.result()
     except KeyboardInterrupt:
         with suppress(BundleError):
@@ -113,6 +115,13 @@ def attend(job: Job[Any], also: Callable[[str], object] = len) -> Any:
         raise
     finally:
         debugger.close()
+
+
+def _name_outputs(job: JobHandle) -> None:
+    if outputs := job.written():
+        summary, *names = describe_outputs(outputs)
+        how = "" if job.pulls else f"; fetch with `bundle pull {job.id}`, or add pull=True"
+        print(f"note: job {job.id} wrote {summary}{how}", *names, sep="\n  ", file=sys.stderr)
 
 
 def _resume_generators(job: JobHandle) -> None:

@@ -51,6 +51,7 @@ class ResourceOptions(TypedDict, total=False):
     cache: bool | None
     escalate: bool | None
     guard: bool | None
+    pull: bool | None
 
 
 class ShipOptions(ResourceOptions, total=False):

@@ -48,8 +48,6 @@ class Backend:
     scheduler_type: ClassVar[type[Scheduler]]
     detected_by: ClassVar[str | None] = None  # A program that shows a host to have this scheduler.
     accounts_script: ClassVar[str | None] = None  # Prints the user's accounts, one on each line.
-    # The message and hint for `cluster doctor`, if a healthy scheduler always lists its nodes.
-    no_capacity_error: ClassVar[tuple[str, str] | None] = None
 
     def __init__(self, address: Address) -> None:
         self.address = address

@@ -19,11 +19,12 @@ from bundler.transport.base import Command, Host, Span, Upload
 
 @frozen
 class HeldAllocation:
-    """What a hold has, and where it is found."""
+    """Where a hold is found, what it has, and what a job has asked of it by name."""
 
     folder: str
     ticket: str
     resources: Resources
+    claimed: Resources
 
 
 class HeldBackend(Backend):
@@ -74,9 +75,15 @@ class _HeldQueue(JobQueue):
         self._host, self._allocation = host, allocation
 
     def submit(self, task: Task, receipt: str) -> str:
-        folder, at_once = self._allocation.folder, self._at_once(task)
+        folder, claimed = self._allocation.folder, self._allocation.claimed
+        # A step on several nodes gets all of their GPUs from the scheduler.
+        is_step = claimed.gpus and task.on_every_node
         submission = rundir.HoldSubmission(
-            task.folder, script_command(task), task.tasks, ELEMENT, at_once, task.awaited
+            *(task.folder, script_command(task), task.tasks, ELEMENT, self._at_once(task)),
+            after=task.awaited,
+            cpus=claimed.cpus or 0,
+            gpus=self._allocation.resources.gpus if is_step else claimed.gpus,
+            mem_mib=claimed.mem_mib or 0,
         )
         file = Upload.of(f"{folder}/{rundir.HOLD_QUEUE}/{task.marker}", records.encode(submission))
         with self._host.together():
@@ -98,6 +105,7 @@ class _HeldQueue(JobQueue):
         return None
 
     def _at_once(self, task: Task) -> int:
-        has, asked = self._allocation.resources, task.resources
-        fitting = 1 if asked.gpus else max((has.cpus or 1) // (asked.cpus or 1), 1)
-        return min(fitting, task.throttle or fitting)
+        """Tasks that take over all of the hold's GPUs or CPUs run in turn."""
+        claimed = self._allocation.claimed
+        has_share = claimed.gpus or (claimed.cpus and not task.resources.gpus)
+        return (task.throttle or task.elements) if has_share else 1

@@ -18,7 +18,6 @@ from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUN
 from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
-    MOST_LISTED,
     describe_failed_calls,
     describe_phases,
     describe_usage,
@@ -28,7 +27,7 @@ from bundler.config.units import counted, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.outputs import default_destination, list_outputs
+from bundler.jobs.outputs import default_destination, describe_outputs
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
@@ -136,13 +135,13 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         files = [Span(job.record.task_file(name)) for name in (rundir.INPUTS, rundir.RESULT_VIEW)]
         with suppress(ConnectionLost):  # The calls below connect again.
             job.host.ask_ahead(files, job.record.task_file(rundir.WORK))
-    show_outputs(job)
+    exit_code = show_outputs(job)
     if job.call is None and not job.record.work.calls:
         status = with_fix(job.host, job.record, 0, status)
     if status.state == "succeeded":
         has_text = not (as_json or job.record.work.command or job.record.work.hold_seconds)
         report_job(job, status, as_json, text=job.view().text if has_text else None)
-        return 0
+        return exit_code
     if status.failure and status.failure.traceback:
         console.say(status.failure.traceback.rstrip())
     for line in describe_failed_calls(job):
@@ -201,29 +200,37 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
     raise AssertionError("watch ends with the final status")
 
 
-def show_outputs(job: JobHandle) -> None:
-    tasks = job.begun()  # With many tasks, listing each one's files would take long.
-    outputs = list(list_outputs(job.host, job.tracker, tasks if len(tasks) == 1 else [], job.call))
-    files = [file for _, file in outputs]
-    if files:
-        size = show_size(sum(file.size for file in files))
-        console.step(
-            "wrote", f"{counted(len(files), 'file')}, {size}; fetch with `bundle pull {job.id}`"
-        )
-    for file in files[:MOST_LISTED]:
-        console.step("", f"{file.path} ({show_size(file.size)})")
-    if files[MOST_LISTED:]:
-        console.step("", f"and {len(files) - MOST_LISTED:,} more")
+def show_outputs(job: JobHandle) -> int:
+    """Names the job's files, and fetches them if that was asked for. Returns an exit code."""
+    outputs = list(job.outputs(checkpoints=False)) if job.pulls else job.written()
+    if not outputs:
+        return 0
+    summary, *names = describe_outputs(outputs)
+    console.step("wrote", summary if job.pulls else f"{summary}; fetch with `bundle pull {job.id}`")
+    for name in names:
+        console.step("", name)
+    if job.pulls:
+        return _pull_all(job, outputs)
     if NOTEBOOK_RUNNER in job.record.work.command and os.path.isdir(job.record.project):
         _fetch_notebook(job, [each for each in outputs if each.file.path.endswith(EXECUTED_SUFFIX)])
+    return 0
+
+
+def _pull_all(job: JobHandle, outputs: list[Output]) -> int:
+    from bundler.transfer.pull import errors_of
+
+    verdicts = job.pull(outputs)
+    arrived = sum(verdict in ("fetched", "current") for verdict in verdicts.values())
+    console.step("pull", f"{counted(arrived, 'file')} fetched")
+    errors = list(errors_of(verdicts, f"`bundle pull {job.id} --force` replaces them"))
+    for error in errors:
+        console.error(error)
+    return errors[0].exit_code if errors else 0
 
 
 def _fetch_notebook(job: JobHandle, executed: list[Output]) -> None:
-    """Replaces an earlier job's executed notebook, unless that has been edited."""
-    from bundler.transfer.pull import pull
-
     folder = default_destination(job.record, Path(job.record.project))
-    for path, verdict in pull(job.host, "notebooks", executed, folder, force=False).items():
+    for path, verdict in job.pull(executed, folder).items():
         if verdict == "kept":
             hint = f"`bundle pull {job.id} --force` replaces it"
             console.labelled("note", f"{os.path.relpath(path)} differs here, and stays; {hint}")

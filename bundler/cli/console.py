@@ -49,9 +49,9 @@ def complete_cluster(context: object, parameter: object, start: str) -> list[str
 
 
 def complete_job(context: object, parameter: object, start: str) -> list[str]:
-    from bundler.jobs.job_records import all_records
+    from bundler.jobs.job_records import summaries
 
-    return [record.id for record in all_records() if record.id.startswith(start)]
+    return [job.id for job in summaries() if job.id.startswith(start)]
 
 
 def answer(text: str) -> None:

@@ -151,7 +151,7 @@ def _flags_of(cluster: str | None, resources: Resources) -> Flags:
 
 
 def _flags_of_job(job: JobHandle) -> Flags:
-    flags = _flags_of(None, replace(job.record.resources, on=None, guard=None))
+    flags = _flags_of(None, replace(job.record.resources, on=None, guard=None, pull=None))
     inputs = [
         w for each in job.record.after if each.gives_files for w in ("--inputs-from", each.job)
     ]

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import fcntl
 import io
+import math
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +97,22 @@ def state_folder(name: str) -> Path:
 
 def cache_folder(name: str) -> Path:
     return _made(_moved("cache") or platformdirs.user_cache_path(_APP), name)
+
+
+@contextmanager
+def locked(name: str, most_seconds: float = math.inf) -> Iterator[None]:
+    """Lets one command on this machine at a time go on. After `most_seconds`, it goes on anyway."""
+    deadline = time.monotonic() + most_seconds
+    with open(state_folder("locks") / name, "wb") as file:
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.02)
+            except OSError:  # This file system has no locks.
+                break
+        yield
 
 
 def local_root() -> Path:

@@ -141,6 +141,10 @@ class Resources:
             is_negatable=True,
         ),
     ] = None
+    pull: Annotated[
+        bool | None,
+        Option(None, "Fetch the files that the job wrote, when it ends.", is_negatable=True),
+    ] = None
     gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
 
     @property

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from bundle_runner.errors import HostError, quoted
@@ -23,6 +24,7 @@ from bundler.transport.connect import with_reconnect
 
 if TYPE_CHECKING:
     from bundler.serialize.seeded_generators import SentGenerators
+    from bundler.transfer.pull import Verdict
 
 _CANCEL_SECONDS = 15
 
@@ -40,6 +42,7 @@ class JobHandle:
         self._given, self.call, self.origin, self._followed = record, call, origin, followed
         self.helpers: tuple[JobHandle, ...] = ()  # Jobs that were submitted only to feed this one.
         self.is_from_cache = False  # Then it was not this process that submitted it.
+        self.pulls = bool(record.resources.pull)  # Whoever waits for the job fetches its files.
         self.generators: SentGenerators | None = None  # The random states that the job was sent.
 
     @property
@@ -58,7 +61,9 @@ class JobHandle:
         return self._followed
 
     def part(self, call: int) -> JobHandle:
-        return JobHandle(self.record, call, self.origin, self.follow())
+        part = JobHandle(self.record, call, self.origin, self.follow())
+        part.pulls = self.pulls
+        return part
 
     @property
     def record(self) -> Record:
@@ -151,6 +156,21 @@ class JobHandle:
     def outputs(self, checkpoints: bool) -> Iterator[fetch.Output]:
         results.require(self.host, self.record, self.record.folder)
         return outputs.list_outputs(self.host, self.tracker, self.begun(), self.call, checkpoints)
+
+    def pull(
+        self, found: Iterable[fetch.Output], folder: Path | None = None, force: bool = False
+    ) -> dict[str, Verdict]:
+        """By default, each file goes where the job would have written it here."""
+        from bundler.transfer.pull import pull
+
+        folder = folder or outputs.default_destination(self.record, Path.cwd())
+        return pull(self.host, self.record.id, found, folder, force)
+
+    def written(self) -> list[fetch.Output]:
+        """The outputs to tell the user of. With many tasks, listing them would take long."""
+        tasks = self.begun()
+        few = tasks if len(tasks) == 1 else []
+        return list(outputs.list_outputs(self.host, self.tracker, few, self.call))
 
     def view(self) -> rundir.ResultView:
         return results.view_of(self.host, self.tracker, self.call)

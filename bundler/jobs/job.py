@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast, overload
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import records, rundir
 from bundler.config.resources import read_resources
 from bundler.jobs import outputs
@@ -20,7 +20,7 @@ from bundler.jobs.job_records import all_records, origin_of, parse_record
 from bundler.jobs.listing import JobFilter
 from bundler.jobs.watching import ended_calls
 from bundler.serialize import Origin, ResultReference
-from bundler.transfer.pull import errors_of, pull
+from bundler.transfer.pull import errors_of
 
 T = TypeVar("T")
 
@@ -83,7 +83,9 @@ class Job(Generic[T]):
         seconds, which leaves the job running.
         """
         if self._result is None:
-            if self._handle.wait(timeout).state != "succeeded":
+            has_succeeded = self._handle.wait(timeout).state == "succeeded"
+            self._pull_if_asked(has_succeeded)
+            if not has_succeeded:
                 for helper in self._handle.helpers:  # If one of these failed, that is the cause.
                     public_job(helper).result()
             self._result = (cast(T, self._handle.value()),)
@@ -110,10 +112,9 @@ class Job(Generic[T]):
         A local file that differs is left alone and raises `BundleError`, unless `force` is set.
         A file that could not be fetched whole raises `HostError`, after the others are fetched.
         """
-        patterns, record = [only] if isinstance(only, str) else only, self._handle.record
+        patterns = [only] if isinstance(only, str) else only
         found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
-        folder = Path(to).absolute() if to else outputs.default_destination(record, Path.cwd())
-        verdicts = pull(self._handle.host, record.id, found, folder, force)
+        verdicts = self._handle.pull(found, Path(to).absolute() if to else None, force)
         hint = "replace them with force=True, or fetch elsewhere with to="
         if error := next(errors_of(verdicts, hint), None):
             raise error
@@ -163,6 +164,20 @@ class Job(Generic[T]):
         handle, record = self._handle, self._handle.record
         origin = handle.origin or Origin(None, (record.entry.partition(":")[0],))
         return ResultReference(self.id, record.folder, record.work.calls, handle.call, origin)
+
+    def _pull_if_asked(self, has_succeeded: bool) -> None:
+        handle = self._handle
+        if not handle.pulls:
+            return
+        verdicts = handle.pull(handle.outputs(checkpoints=False))
+        hint = f"`bundle pull {self.id} --force` replaces them; `bundle result` has the value"
+        for error in errors_of(verdicts, hint):
+            # Other calls of the same job may still be writing, and each pulls when it ends.
+            if isinstance(error, HostError) and not handle.tracker.has_ended:
+                continue
+            if has_succeeded:  # The caller would go on to read a file that is not the job's.
+                raise error
+            warn(str(error))
 
     @property
     def _handle(self) -> JobHandle:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import field
 from pathlib import Path
+from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
@@ -159,14 +164,51 @@ def all_records() -> list[Record]:
     return sorted(found, key=lambda record: -record.submitted)
 
 
+class Summary(NamedTuple):
+    """Enough of a record to choose among thousands without reading them."""
+
+    id: str
+    submitted: float
+    has_ended: bool
+    cluster: str
+    project: str
+    stamp: str  # Of the record's file when it was read.
+
+
+def summaries() -> list[Summary]:
+    """Returns one for every job, the latest first. Only records that have changed are read."""
+    index, kept, found = cache_folder("jobs") / "summaries-1.json", {}, []
+    with suppress(OSError, ValueError, TypeError):
+        kept = {row[0]: Summary._make(row) for row in json.loads(index.read_bytes())}
+    is_changed = False
+    for entry in os.scandir(state_folder("jobs")):
+        with suppress(FileNotFoundError):  # Another command has just removed it.
+            job_id, status = entry.name.removesuffix(".json"), entry.stat()
+            stamp = f"{status.st_size} {status.st_mtime_ns}"
+            if job_id in kept and kept[job_id].stamp == stamp:
+                found.append(kept[job_id])
+            elif job_id != entry.name and (record := _load_or_warn(Path(entry))):
+                own = (record.submitted, bool(record.ended), record.address.name, record.project)
+                found.append(Summary(job_id, *own, stamp))
+                is_changed = True
+    if is_changed:
+        with suppress(OSError):  # On a full disk, the next listing only takes longer.
+            records.publish(index, json.dumps(found).encode())
+    return sorted(found, key=lambda summary: -summary.submitted)
+
+
+def records_of(chosen: Iterable[Summary]) -> list[Record]:
+    return list(filter(None, (recorded(summary.id) for summary in chosen)))
+
+
 def last_record(cluster: str | None = None) -> Record:
     """This project's job that was submitted last, or that has since answered from the cache."""
     root = root_around(Path.cwd())
-    known = [each for each in all_records() if cluster in (None, each.address.name)]
+    known = [each for each in summaries() if cluster in (None, each.cluster)]
     if last := next((each for each in known if is_of_project(each.project, root)), None):
         hit = _last_hit_file(root)
-        is_later = hit.exists() and hit.stat().st_mtime > last.submitted
-        return next((each for each in known if is_later and each.id == hit.read_text()), last)
+        hit_id = hit.read_text() if hit.exists() and hit.stat().st_mtime > last.submitted else None
+        return _load(_file(next((each.id for each in known if each.id == hit_id), last.id)))
     if not known:
         message = f"{cluster} has no job" if cluster else "no job has been submitted yet"
         raise BundleError(message, "start one with `bundle ship`")

@@ -10,12 +10,15 @@ from pathlib import Path
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
+from bundler.config.units import counted, printable, show_size
 from bundler.jobs.job_records import Record, is_of_project
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import Output, read_whole
 from bundler.transport.agent import Agent
 from bundler.transport.base import Store
 from bundler.transport.connect import with_reconnect
+
+_MOST_NAMED = 10
 
 
 def list_outputs(
@@ -55,7 +58,8 @@ def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Itera
         # Git rewrites the index that was sent, which must never replace the user's own.
         is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
         if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
-            yield Output(f"{folder}/{path}", file._replace(path=prefix + path) if prefix else file)
+            placed = file._replace(path=prefix + path) if prefix else file
+            yield Output(f"{folder}/{path}", placed, laid_out.hashes.get(path))
 
 
 def default_destination(record: Record, cwd: Path) -> Path:
@@ -64,6 +68,14 @@ def default_destination(record: Record, cwd: Path) -> Path:
         cwd = Path(record.project)
     depth = len(Path(record.cwd).parts)
     return cwd.parents[depth - 1] if depth and cwd.match(record.cwd) else cwd
+
+
+def describe_outputs(outputs: Sequence[Output]) -> list[str]:
+    """Their number and size, and then a line for each of the first few."""
+    files = [each.file for each in outputs]
+    lines = [f"{counted(len(files), 'file')}, {show_size(sum(file.size for file in files))}"]
+    lines += [f"{printable(file.path)} ({show_size(file.size)})" for file in files[:_MOST_NAMED]]
+    return [*lines, f"and {len(files) - _MOST_NAMED:,} more"] if files[_MOST_NAMED:] else lines
 
 
 def matching(outputs: Iterable[Output], patterns: Sequence[str]) -> list[Output]:

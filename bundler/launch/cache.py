@@ -27,6 +27,7 @@ def look_up(
         progress.cached(f"nothing has changed since job {earlier.id}, which {how}")
         job_records.note_cache_hit(earlier.record, job.site.project.root)
         earlier.is_from_cache, earlier.origin = True, job.contents.provenance.origin
+        earlier.pulls = bool(job.resources.pull)
     elif known:
         progress.cached(f"{len(known):,} of {len(key.calls):,} calls have been made before")
     return earlier, known
@@ -35,13 +36,16 @@ def look_up(
 def _find(key: CacheKey) -> tuple[JobHandle | None, dict[int, KnownCall]]:
     """Returns an earlier job with this key, even if unfinished, or else the finished calls."""
     known: dict[int, KnownCall] = {}
-    for job, calls in _earlier_jobs(key):
+    for job, its_key in _earlier_jobs(key):
+        calls = its_key.calls
         missing = {call for number, call in enumerate(key.calls) if number not in known}
         if calls != key.calls and missing.isdisjoint(calls):
             continue
         status = job.look()
         has_failed_call = any(e.state != "succeeded" for e in job.tracker.entries.values())
         is_going = not (status.has_ended or job.tracker.was_cancelled or has_failed_call)
+        # The user may have corrected a limit with which that job would never start, or finish.
+        is_going &= its_key.limits == key.limits
         if calls == key.calls and (is_going or status.state == "succeeded") and _has_all_files(job):
             return job, {}
         successes = _successes(job, calls)
@@ -49,10 +53,10 @@ def _find(key: CacheKey) -> tuple[JobHandle | None, dict[int, KnownCall]]:
     return None, known
 
 
-def _earlier_jobs(key: CacheKey) -> Iterator[tuple[JobHandle, tuple[str, ...]]]:
+def _earlier_jobs(key: CacheKey) -> Iterator[tuple[JobHandle, CacheKey]]:
     for file, earlier in stored_keys(f"{key.shared}/*"):
         if record := job_records.recorded(file.stem):
-            yield JobHandle(record), earlier.calls
+            yield JobHandle(record), earlier
         else:
             file.unlink(missing_ok=True)
 

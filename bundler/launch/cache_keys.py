@@ -27,18 +27,9 @@ from bundler.transport.connect import with_reconnect
 
 FORMAT = 1
 # Whatever is not listed is part of the key, so a new option never gives a stale result.
-_IGNORED_OPTIONS = (
-    "time",
-    "mem",
-    "name",
-    "account",
-    "qos",
-    "retries",
-    "escalate",
-    "signal",
-    "on",
-)
-_IGNORED_SWITCHES = ("cache", "preflight", "rebuild_env")
+_LIMITS = ("time", "mem", "account", "qos", "retries", "escalate", "signal", "on")
+_IGNORED_OPTIONS = (*_LIMITS, "name")
+_IGNORED_SWITCHES = ("cache", "preflight", "rebuild_env", "pull")
 _HOST_PATHS = ("mounts", "workdir", "venv")
 _IGNORED_FIELDS = (
     "id",
@@ -61,6 +52,7 @@ class CacheKey:
     shared: str
     calls: tuple[str, ...] = ()
     conditions: str = ""  # The part of `shared` that a retry could change.
+    limits: str = ""  # What cannot change the result, but decides whether the job gets to one.
     format: int = FORMAT
 
     def remember(self, job_id: str) -> None:
@@ -126,7 +118,8 @@ def key_of(job: JobDescription) -> CacheKey:
             # Equal calls may be repeats of a random experiment, so each has a result of its own.
             own.append(f"{key}-{seen[key]}" if seen[key] else key)
             seen[key] += 1
-    return CacheKey(records.identify(parts), tuple(own), conditions)
+    limits = records.identify([getattr(resources, name) for name in _LIMITS])
+    return CacheKey(records.identify(parts), tuple(own), conditions, limits)
 
 
 def _stamps_of_host_inputs(job: JobDescription) -> list[object]:

@@ -61,6 +61,7 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
         runner_lacks=contents.runner_lacks(),
         is_attached=request.terminal.is_attached,
         splits_output=bool(is_shown_apart and work.command and manifest.runner),
+        given=request.given,
     )
 
 

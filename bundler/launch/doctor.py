@@ -16,7 +16,7 @@ from bundler.contents.gathering import gather_contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.status import job_error
-from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
+from bundler.jobs.survey import modules_named, node_groups, scheduler_of
 from bundler.launch.request import Progress, Request
 from bundler.launch.steps import launch
 from bundler.scan.modules.environment import project_environment
@@ -79,9 +79,8 @@ class _SiteChecks:
         if groups := node_groups(host, cluster):
             for gpus in (0, 1) if cluster.gpu_partition else (0,):
                 refuse_impossible(cluster.complete(Resources(gpus=gpus)), groups, cluster.name)
-        elif error := backend_of(host, cluster).no_capacity_error:
-            raise HostError(*error)
-        return scheduler_of(host, cluster)
+        # A site may hide its nodes. The job that follows shows whether the scheduler works.
+        return scheduler_of(host, cluster) + ("" if groups else ", which lists no nodes")
 
     def find_modules(self) -> str:
         cluster = self._cluster

@@ -117,7 +117,7 @@ def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
         folder=shipment.folder,
         project=str(job.site.project.cwd),
         cwd=manifest.cwd,
-        resources=replace(job.asked, escalate=job.resources.escalate),
+        resources=replace(job.asked, escalate=job.resources.escalate, pull=job.resources.pull),
         work=job.work,
         after=spec.after,
         retries=spec.retries,

@@ -144,6 +144,7 @@ class JobDescription:
     runner_lacks: frozenset[str]  # The features that an old bundle's runner does not have.
     is_attached: bool
     splits_output: bool  # The command's output is kept apart from its errors.
+    given: Resources  # As `asked`, without what the job takes over from its hold.
 
     @property
     def manifest(self) -> Manifest:
@@ -182,7 +183,8 @@ class JobDescription:
         from bundler.backends.held import HeldAllocation, HeldBackend
 
         has = self.cluster.complete(self.hold.resources)
-        return HeldBackend(backend, HeldAllocation(self.hold.folder, self.hold.ticket or "", has))
+        held = HeldAllocation(self.hold.folder, self.hold.ticket or "", has, self.given)
+        return HeldBackend(backend, held)
 
 
 class WrongPlatform(BundleError):

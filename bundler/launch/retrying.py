@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import posixpath
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundler.backends.capacity import in_requested_partitions
 from bundler.config.clusters import find_cluster
-from bundler.config.files import state_folder
+from bundler.config.files import locked
 from bundler.config.project import Project
 from bundler.config.resources import Resources, as_flags
 from bundler.config.units import show_time
@@ -32,7 +31,7 @@ from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv
 from bundler.launch.queueing import enqueue
 from bundler.launch.request import JobDescription, Prerequisite, Progress, Request, RunInputs
-from bundler.launch.staging import spec_files, uploads_to
+from bundler.launch.staging import send_data_sets, spec_files, tell_hold, uploads_to
 from bundler.launch.variables import refuse_secret_settings
 from bundler.transfer.send import Places, link_listing
 from bundler.transport.base import Host
@@ -76,7 +75,9 @@ def retry(
     with_reconnect(
         lambda: host.put(uploads_to(record.folder, spec_files(shipment))), progress.doing
     )
+    tell_hold(fitted)
     with_reconnect(lambda: provide_venv(fitted.job, shipment, progress), progress.doing)
+    send_data_sets(fitted, progress)  # The host may have lost some since.
     with_reconnect(lambda: host.remove([*stale, *(f"{record.folder}/{mark}" for mark in _MARKS)]))
     return enqueue(replace(fitted, record=replace(fitted.record, project=record.project)), progress)
 
@@ -85,7 +86,7 @@ def _refuse_if_cleaned(stored: StoredContents) -> None:
     spec, record, code = stored.spec, stored.record, stored.manifest.code_files
     with suppress(HostError):  # Retention takes the folder, and leaves its files among the blobs.
         link_listing(code, stored.host, Places(spec.root, ""))
-    needed = [spec.code, *spec.arguments, *filter(None, [spec.function]), *spec.data.values()]
+    needed = [spec.code, *spec.arguments, *filter(None, [spec.function])]
     if None in stored.host.touch([*needed, *(f"{spec.code}/{file.path}" for file in code)]):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
         raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
@@ -144,18 +145,21 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         runner_lacks=stored.runner_lacks(),
         is_attached=old.is_attached,
         splits_output=old.splits_output,
+        given=given,
     )
 
 
 def escalate(host: Host, record: Record, status: Status) -> tuple[Record, str] | None:
     """The new record, and what was done. Returns None if the ending stands."""
-    if status.state not in ("timeout", "out_of_memory") or not record.retries:
+    if status.state == "succeeded":
         return None
-    with open(state_folder("locks") / "escalation", "wb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    # While another command queues the job again, it can seem to have ended in any way.
+    with locked(f"escalation-{record.id}"):
         latest = job_records.recorded(record.id) or record
         if latest.round > record.round:
             return latest, "another command has queued it again"
+        if status.state not in ("timeout", "out_of_memory") or not record.retries:
+            return None
         job = job_to_repeat(StoredContents.of(host, record), Resources())
         more = _doubled(job, status)
         if more is None:

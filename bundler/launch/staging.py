@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import journal, records, rundir
 from bundle_runner.formats.journal import JournalEntry
-from bundle_runner.formats.manifest import MANIFEST
+from bundle_runner.formats.manifest import MANIFEST, DataSet
 from bundler.backends.script import prepare_script
 from bundler.jobs.housekeeping import runs_root_marker
 from bundler.jobs.job_records import Work
@@ -23,6 +23,8 @@ from bundler.transfer.send import link_listing, send_listing
 from bundler.transport.agent import Agent
 from bundler.transport.base import Host, Upload
 from bundler.transport.connect import with_reconnect
+
+_LONGEST_SILENCE = 10  # Seconds between two signs to a hold that a job is on its way.
 
 
 class KnownCall(NamedTuple):
@@ -44,6 +46,7 @@ def stage(fitted: FittedJob, known: KnownCalls, progress: Progress) -> rundir.Ru
         with host.together():
             # The run directory comes first, so that no clean-up removes what is sent for it.
             host.put([*runs_root_marker(places), *_run_directory(job, shipment)])
+            tell_hold(fitted)
             _write_known_calls(host, job.work, known, shipment.folder)
             sent = send_listing(
                 manifest.files, job.contents.files(), host, places, progress.sending
@@ -54,15 +57,32 @@ def stage(fitted: FittedJob, known: KnownCalls, progress: Progress) -> rundir.Ru
 
     spec = with_reconnect(send, progress.doing)
     # The data goes after the venv, so that a bad pin is found before a long upload.
-    for data in (each for each in manifest.data if each.place in spec.data):
+    send_data_sets(fitted, progress)
+    return spec
+
+
+def send_data_sets(fitted: FittedJob, progress: Progress) -> None:
+    job, shipment, host = fitted.job, fitted.shipment, fitted.job.site.host
+
+    def send(data: DataSet) -> str:
         from bundler.transfer.data import send_data
 
         if not isinstance(host, Agent):
             raise BundleError(f"{job.cluster.name} keeps no --data", "use --include instead")
-        root = job.site.project.root
-        send_one = functools.partial(send_data, data, root, host, places, progress.sending)
-        progress.done("data", with_reconnect(send_one, progress.doing))
-    return spec
+        tell_hold(fitted)  # A lost connection has ended the agent that was told before.
+        return send_data(data, job.site.project.root, host, shipment.places, progress.sending)
+
+    for data in (each for each in job.manifest.data if each.place in shipment.spec.data):
+        progress.done("data", with_reconnect(functools.partial(send, data), progress.doing))
+
+
+def tell_hold(fitted: FittedJob) -> None:
+    """Keeps the job's hold from counting as idle, until the job is queued or given up."""
+    hold, host, shipment = fitted.job.hold, fitted.job.site.host, fitted.shipment
+    if hold and isinstance(host, Agent):
+        mark = f"{hold.folder}/{rundir.HOLD_QUEUE}/{shipment.spec.id}{rundir.EXPECTED}"
+        pause = min((hold.work.hold_seconds or 1) / 4, _LONGEST_SILENCE)
+        host.keep_touching(mark, f"{shipment.folder}/{rundir.RECORD}", pause)
 
 
 def spec_files(shipment: Shipment) -> dict[str, bytes]:
@@ -88,9 +108,6 @@ def _run_directory(job: JobDescription, shipment: Shipment) -> Iterator[Upload]:
     files[f"{first}/{rundir.PROBE}"] = b""
     if job.work.is_worker:
         files |= {f"{rundir.INBOXES}/0": b"", rundir.HEARTBEAT: b""}
-    if job.hold:  # This mark keeps the hold from counting as idle while the venv is made.
-        name = f"{rundir.HOLD_QUEUE}/{shipment.spec.id}{rundir.EXPECTED}"
-        yield from uploads_to(job.hold.folder, {name: b""})
     yield from uploads_to(shipment.folder, files)
     if calls and calls.count:
         for task in range(calls.tasks):

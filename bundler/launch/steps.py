@@ -12,6 +12,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.backends.base import Rental
 from bundler.backends.scheduler import Plan, QueueFull
+from bundler.config.files import locked
 from bundler.contents.code import ForJob
 from bundler.contents.gathering import gather_contents
 from bundler.contents.listing import Contents
@@ -90,11 +91,12 @@ def submit(job: JobDescription, progress: Progress) -> JobHandle:
     from bundler.launch.cache_keys import key_of
 
     key = key_of(job)
-    earlier, known = look_up(job, key, progress)
-    if earlier:
-        return earlier
-    handle = _submit_in_room(job, known, progress)
-    key.remember(handle.record.id)
+    with locked(f"cache-{key.shared}"):  # An equal ship waits, and then finds this job.
+        earlier, known = look_up(job, key, progress)
+        if earlier:
+            return earlier
+        handle = _submit_in_room(job, known, progress)
+        key.remember(handle.record.id)
     return handle
 
 

@@ -113,7 +113,7 @@ def _refuse_for_holds(job: JobDescription, capabilities: Capabilities) -> None:
         message = f"a job in the hold {hold.id} cannot have another --image"
         raise BundleError(message, "give it to `bundle hold`")
     for_jobs = ["retries", "signal", "per", "ray", "workers", "secrets", "on", "cache", "escalate"]
-    for_jobs += [] if capabilities.applies_image else ["image"]
+    for_jobs += ["pull"] if capabilities.applies_image else ["pull", "image"]
     for name in for_jobs:
         if job.work.hold_seconds and getattr(job.asked, name):
             raise BundleError(f"a hold takes no {spelled(name)}", "give it to each job in the hold")
@@ -133,6 +133,9 @@ def _refuse_for_reruns(job: JobDescription) -> None:
     if asked.escalate and not (asked.retries is not None and (asked.mem or asked.time)):
         hint = "give --retries N, and the --mem or --time to start from"
         raise BundleError("--escalate has nothing to double, or no retry to do it in", hint)
+    if job.asked.pull and (work.homes or work.is_worker):
+        hint = "use `bundle pull FILE` for a sweep, and `future.job.pull()` for an Executor"
+        raise BundleError("--pull is for calls, commands, maps and batches", hint)
     if job.asked.cache and (work.homes or work.is_worker or work.terminal):
         hint = "a sweep skips its finished points anyway; for many calls, use .map"
         raise BundleError("--cache is for calls, commands, maps and batches", hint)

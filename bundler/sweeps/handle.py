@@ -67,7 +67,7 @@ def find_sweep(name: str | None, cluster: str | None = None) -> SweepHandle | No
             root = root_around(Path.cwd())
             if not job_records.is_of_project(os.path.dirname(record.file), root):
                 continue
-            later = (job for job in job_records.all_records() if job.submitted > record.submitted)
+            later = (job for job in job_records.summaries() if job.submitted > record.submitted)
             is_latest = not any(job_records.is_of_project(job.project, root) for job in later)
             return SweepHandle(record) if is_latest else None
         is_its_id = not is_file and name.startswith("sweep-") and record.id.startswith(name)

@@ -24,7 +24,7 @@ from bundler.jobs.job import Job, handle_of
 from bundler.launch.history import order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.transfer.fetch import Output
-from bundler.transfer.pull import errors_of, pull
+from bundler.transfer.pull import errors_of
 
 _LOG = logging.getLogger("bundler.hydra")
 _HYDRAS_RESOLVERS = ("oc.", "now", "hydra", "python_version")
@@ -45,7 +45,7 @@ def launch(
         hint = "give a folder below this one, or a full path on the host"
         raise BundleError(f"hydra.sweep.dir is {folder}, which would not come back", hint)
     folder.mkdir(parents=True, exist_ok=True)
-    request = read_request(options, "hydra.launcher")
+    request = read_request({**options, "pull": False}, "hydra.launcher")  # It pulls by itself.
     packer, packed, configs = packer_for(request.code_for_site), [], []
     for call, words in enumerate(overrides):
         configs.append(own := context.config_loader.load_sweep_config(config, list(words)))
@@ -89,8 +89,7 @@ def _pull_outputs(job: JobHandle, cwd: Path) -> None:
     found = list(job.outputs(checkpoints=False))
     if record.has_several_folders:
         found = _at_own_paths(found)
-    folder = outputs.default_destination(record, cwd)
-    verdicts = pull(job.host, record.id, found, folder, force=False)
+    verdicts = job.pull(found, outputs.default_destination(record, cwd))
     for error in errors_of(verdicts, f"see `bundle pull {record.id}`"):
         _LOG.warning("%s", error)
 

@@ -26,6 +26,7 @@ class Output(NamedTuple):
 
     remote: str
     file: FileInfo  # With its place among the outputs.
+    sent_hash: str | None = None  # How the SHA-256 of the bundle's file in that place starts.
 
 
 def read_file(store: Store, span: Span) -> Iterator[bytes]:

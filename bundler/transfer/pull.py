@@ -69,14 +69,14 @@ class _NotWhole(Exception):
 def pull(
     store: Store, owner_id: str, outputs: Iterable[Output], folder: Path, force: bool
 ) -> dict[str, Verdict]:
-    """A local file is replaced only if it is our own earlier copy, untouched, or with `force`.
+    """Without `force`, a local file is replaced only if it is as it was sent, or last fetched.
 
     A file that the job has removed since it was listed gets no verdict.
     """
     memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
     # Earlier releases kept one record for all of a job's destinations.
     stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
-    pulled = records.decode(Pulled, stored.read_bytes(), str(stored), 1) if stored else Pulled()
+    pulled = _load(stored) if stored else Pulled()
     puller = _Puller(store, pulled.files)
     try:
         wanted = puller.not_current(outputs, str(folder), force)
@@ -91,6 +91,33 @@ def pull(
     finally:
         records.publish(memo, records.encode(pulled))
     return puller.verdicts
+
+
+def _load(memo: Path) -> Pulled:
+    return records.decode(Pulled, memo.read_bytes(), str(memo), 1)
+
+
+def _fetched_by_any_pull(stamps: dict[str, tuple[int, ...]]) -> set[str]:
+    """Those of the local files, given with their stamps, that are as some pull wrote them."""
+    found: set[str] = set()
+    memos = state_folder("pulls").glob("*.json") if stamps else ()
+    for memo in sorted(memos, key=lambda memo: -memo.stat().st_mtime):
+        with suppress(BundleError):  # Another job's damaged record only protects more files.
+            fetched = _load(memo).files
+            found.update(path for path in fetched if fetched[path][2:] == stamps.get(path))
+        if len(found) == len(stamps):
+            break
+    return found
+
+
+def _has_hash(file: str, start: str | None) -> bool:
+    if not start or os.path.islink(file) or not os.path.isfile(file):
+        return False
+    digest = hashlib.sha256()
+    with open(file, "rb") as stream:
+        while chunk := stream.read(PIECE_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest().startswith(start)
 
 
 def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[BundleError]:
@@ -111,8 +138,8 @@ class _Puller:
         self.verdicts: dict[str, Verdict] = {}
 
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
-        wanted, is_folder = [], cache(os.path.isdir)
-        for remote, file in outputs:
+        wanted, is_folder, unknown = [], cache(os.path.isdir), {}
+        for remote, file, sent_hash in outputs:
             local = file.below(top)
             folder, _, name = local.rpartition("/")
             here = stamp_here(local) if is_folder(f"{folder}/") else ()
@@ -120,8 +147,16 @@ class _Puller:
             is_ours = bool(here) and before[2:] == here
             if is_ours and before[:2] == file[1:3]:
                 self.verdicts[local] = "current"
-            else:
-                wanted.append(_Wanted(folder, name, remote, file, here if is_ours or force else ()))
+                continue
+            may_replace = not here or is_ours or force or _has_hash(local, sent_hash)
+            wanted.append(_Wanted(folder, name, remote, file, here if may_replace else ()))
+            if not may_replace:
+                unknown[local] = here
+        if fetched := _fetched_by_any_pull(unknown):
+            return [
+                each._replace(replaceable=unknown[each.local]) if each.local in fetched else each
+                for each in wanted
+            ]
         return wanted
 
     def fetch_files(self, wanted: Sequence[_Wanted]) -> None:

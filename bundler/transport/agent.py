@@ -202,6 +202,13 @@ class Agent:
     def touch(self, paths: Sequence[str]) -> list[int | None]:
         return list(self._ask(do="touch", paths=paths)["sizes"])
 
+    def keep_touching(self, path: str, until: str, pause: float) -> None:
+        """Makes a file, and touches it while the agent runs.
+
+        That ends when the file `until` is written, or its folder is removed.
+        """
+        self._tell([({"do": "keep_touching", "path": path, "until": until, "pause": pause}, ())])
+
     def remove(self, paths: Sequence[str]) -> None:
         self._ask_all([({"do": "remove", "path": path}, ()) for path in paths])
 
@@ -218,15 +225,12 @@ class Agent:
         **arguments: object,
     ) -> Message:
         """Calls a function of one of the runner's scripts there, on a folder."""
-        script = Path(str(sys.modules[function.__module__].__file__)).read_text("utf-8")
-        request: Message = {
-            "do": "call",
-            "script": script,
-            "function": function.__name__,
-            "folder": folder,
-        }
-        request |= {"arguments": arguments, "size": len(payload)}
-        return dict(self._ask_all([(request, [payload])])[0]["answer"])
+        request = {"do": "call", **_call_of(function, arguments), "folder": folder}
+        return dict(self._ask_all([(request | {"size": len(payload)}, [payload])])[0]["answer"])
+
+    def call_detached(self, function: Callable[..., None], **arguments: object) -> None:
+        """Starts such a function there, in a process of its own, and does not wait for it."""
+        self._tell([({"do": "call_detached", **_call_of(function, arguments)}, ())])
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -351,6 +355,11 @@ class Agent:
         return stream
 
 
+def _call_of(function: Callable[..., object], arguments: Message) -> Message:
+    script = Path(str(sys.modules[function.__module__].__file__)).read_text("utf-8")
+    return {"script": script, "function": function.__name__, "arguments": arguments}
+
+
 def _reads(spans: Sequence[Span]) -> list[Request]:
     return [({"do": "read", **s._asdict(), "is_first": not n}, ()) for n, s in enumerate(spans)]
 
@@ -363,7 +372,7 @@ def moved(requests: Iterable[Request], place: Callable[[str], str]) -> Iterator[
     """For an agent that finds the files under other paths than those they are known by."""
     for request, chunks in requests:
         paths: Message = {
-            k: place(request[k]) for k in ("path", "folder", "resume") if request.get(k)
+            k: place(request[k]) for k in ("path", "folder", "resume", "until") if request.get(k)
         }
         if "paths" in request:
             paths["paths"] = list(map(place, request["paths"]))

@@ -12,11 +12,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from bundle_runner.errors import BundleError, HostError, quoted
+from bundle_runner.formats import records
 from bundler.config.clusters import Address
-from bundler.config.files import state_folder
+from bundler.config.files import locked, state_folder
 from bundler.transport.base import Pipe, Unreachable
 
 _LONGEST_SOCKET_FOLDER = 45  # Of the 103 bytes of a socket's path, ssh takes 58 for its name.
+LOGIN_SECONDS = 200  # How long a command waits for another's login, which may need a phone.
 
 
 class ProcessPipe:
@@ -88,7 +90,8 @@ class OpenSshLink(LocalLink):
         ssh += ["-oServerAliveInterval=15", "-oConnectTimeout=20", "-oRemoteCommand=none"]
         # The login is a step of its own, which keeps the terminal so that it can ask questions.
         batch = [] if sys.stdin and sys.stdin.isatty() else ["-oBatchMode=yes"]
-        with tempfile.TemporaryFile() as errors:
+        turn = locked(f"login-{records.identify(self._address.host)}", LOGIN_SECONDS)
+        with turn, tempfile.TemporaryFile() as errors:
             try:
                 login = subprocess.run(
                     [*ssh, *batch, "--", self._address.host, "true"],

@@ -10,6 +10,24 @@ import pytest
 from bundle_runner.system.processes import is_alive
 from tests.support.user import eventually
 
+NVIDIA_SMI = """
+    #!/bin/sh
+    case $1 in --query-gpu=*) echo "0, GPU-a, 0"; echo "1, GPU-b, 0";; esac
+"""
+GPU = """
+    import os, time
+
+    def use(gate):
+        while not os.path.exists(gate):
+            time.sleep(0.05)
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def meet(folder):
+        mine = use(folder)
+        open(f"{folder}/on-{mine}", "w").close()
+        return use(f"{folder}/on-{1 - int(mine)}")
+"""
+
 
 @pytest.fixture
 def hold(user):
@@ -77,3 +95,59 @@ def test_a_job_is_retried_after_a_prerequisite_in_the_hold_that_nobody_asked_abo
     second = user.json("ship", "work:fail", *flags)
     eventually(Path(second["folder"], "calls/0/outcome.json").exists)
     assert user.json("retry", second["job"], expect=1)["error"]["type"] == "work.Diverged"
+
+
+def test_a_hold_hands_out_its_gpus_and_a_job_waits_for_one(user, tmp_path, monkeypatch):
+    user.copy("jobs").write({"gpu.py": GPU, "../bin/nvidia-smi": NVIDIA_SMI})
+    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    hold = user.bundle("hold", "--time", "10m", "--gpus", 2).stdout.strip()
+
+    def ship(gate, *flags):
+        flags += ("--arg", f"gate={tmp_path / gate}", "--on", hold, "--detach")
+        return user.json("ship", "gpu:use", *flags)["job"]
+
+    def state(job):
+        return user.json("status", job)
+
+    try:
+        first, second, third, fourth = (ship(gate, "--gpus", 1) for gate in "abcd")
+        eventually(lambda: "have what it asks for" in state(third)["detail"])
+        assert user.json("cancel", fourth)["state"] == "cancelled"
+        (tmp_path / "b").touch()
+        (tmp_path / "c").touch()
+        assert [user.json("result", job)["result"] for job in (second, third)] == ["1", "1"]
+        assert user.json("result", ship("b"))["result"] == "0,1"
+        (tmp_path / "a").touch()
+        assert user.json("result", first)["result"] == "0"
+        together = f"""
+            import bundler, gpu
+            meet = bundler.remote(gpu.meet, on={hold!r}, gpus=1)
+            print(sorted(meet.map([{str(tmp_path)!r}] * 2)))
+        """
+        assert user.script(together).stdout == "['0', '1']\n"
+    finally:
+        user.bundle("cancel", hold)
+
+
+def test_a_hold_is_not_idle_while_a_job_is_sent_or_waits_for_another(user, tmp_path):
+    script = f"""
+        import time, bundler, work
+        from bundler.launch import staging
+
+        first = bundler.remote(work.wait_for, cluster="local").submit({str(tmp_path / "gate")!r})
+        hold = bundler.hold("local", idle="3s")
+        provide = staging.provide_venv
+
+        def slowly(*arguments):
+            arguments[0].site.host.sizes([])
+            time.sleep(5)
+            return provide(*arguments)
+
+        staging.provide_venv = slowly
+        job = bundler.remote(work.echo, on=hold, after=first).submit(7)
+        time.sleep(4)
+        open({str(tmp_path / "gate")!r}, "w").close()
+        print(job.result(), hold.result())
+    """
+    assert user.copy("jobs").script(script).stdout.endswith("7 None\n")

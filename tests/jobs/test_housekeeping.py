@@ -1,11 +1,14 @@
 import os
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from bundle_runner.scripts import agent
+from bundle_runner.formats import manifest, rundir
+from bundle_runner.scripts import agent, garbage
+from bundler.jobs import job_records
 from bundler.jobs.housekeeping import DAY, find_garbage, remove_garbage
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
@@ -46,7 +49,7 @@ def test_an_old_venv_in_daily_use_is_kept_and_an_unused_one_goes_in_passing(user
     user.result("other:run")
     age(root, 30)
     assert "reused" in user.bundle("run", "work:echo").stderr
-    assert count(root) == [1, 1, 3]
+    eventually(lambda: count(root) == [1, 1, 3])
     assert user.json("gc")["removed"] == []
 
 
@@ -142,3 +145,26 @@ def test_a_folder_that_is_touched_just_before_it_is_set_aside_is_put_back(
     assert not agent.remove_if_unused(str(folder), since=2 * 10**9)
     assert sorted(os.listdir(folder)) == ["new", "old"][not is_begun_again :]
     assert os.listdir(tmp_path) == ["code"]
+
+
+def test_the_script_for_the_host_repeats_the_names_rightly():
+    known = vars(manifest) | vars(rundir)
+    repeated = {k: v for k, v in vars(garbage).items() if k.isupper() and k[0] != "_"}
+    del repeated["RUNS_ELSEWHERE"]
+    assert repeated == {name: known[name] for name in repeated}
+    assert len(repeated) > 10
+
+
+def test_a_long_list_of_jobs_reads_only_the_records_that_it_shows(user, root, monkeypatch):
+    user.result("work:echo")
+    [record] = job_records.all_records()
+    for number in range(100):
+        ended = None if number == 0 else "succeeded"
+        job_records.save(replace(record, id=f"{number:08x}", submitted=number, ended=ended))
+    assert len(user.bundle("jobs").stdout.splitlines()) == 1 + 20 + 1
+    job_records.save(replace(record, id="00000005", submitted=time.time()))
+    read = []
+    load = job_records._load
+    monkeypatch.setattr(job_records, "_load", lambda file: read.append(file.stem) or load(file))
+    assert job_records.summaries()[0].id == "00000005"
+    assert set(read) <= {"00000000", "00000005"}

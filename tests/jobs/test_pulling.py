@@ -27,7 +27,7 @@ from bundler.transport.processes import LocalLink
 
 host, write = Agent("here", LocalLink(), None, is_local=True), os.write
 os.write = lambda file, data: signal.raise_signal(9) if data == b"last" else write(file, data)
-outputs = [(f"{sys.argv[1]}/{file.path}", file) for file in host.files_in(sys.argv[1])]
+outputs = [(f"{sys.argv[1]}/{file.path}", file, None) for file in host.files_in(sys.argv[1])]
 pull(host, "ab", outputs, Path(sys.argv[2]), False)
 """
 
@@ -60,7 +60,7 @@ class Job:
         os.replace(self.there / "next", self.there / name)
 
     def pull(self):
-        listed = [(f"{self.there}/{f.path}", f) for f in self.agent.files_in(str(self.there))]
+        listed = [(f"{self.there}/{f.path}", f, None) for f in self.agent.files_in(str(self.there))]
         verdicts = pull(self.store, "ab", listed, self.here, force=False)
         return {os.path.relpath(path, self.here): verdict for path, verdict in verdicts.items()}
 
@@ -174,7 +174,7 @@ def test_of_two_outputs_with_one_name_the_second_replaces_nothing(job, has_folde
     job.write("first", b"1")
     job.write("second", b"2")
     files = job.agent.files_in(str(job.there))
-    outputs = [(f"{job.there}/{file.path}", file._replace(path="a")) for file in files]
+    outputs = [(f"{job.there}/{file.path}", file._replace(path="a"), None) for file in files]
     assert pull(job.store, "ab", outputs, job.here, False) == {f"{job.here}/a": "kept"}
     assert job.pulled() == {"a": b"1"}
 

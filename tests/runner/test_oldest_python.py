@@ -45,7 +45,10 @@ def test_every_module_loads_and_calls_are_made(user):
 
 @pytest.mark.parametrize(
     "name",
-    ["bootstrap", "scripts/agent", "scripts/callback", "scripts/data_store", "scripts/relay"],
+    [
+        "bootstrap",
+        *map("scripts/{}".format, ["agent", "callback", "data_store", "garbage", "relay"]),
+    ],
 )
 def test_the_first_to_start_are_valid_in_3_6(name):
     assert ast.parse(

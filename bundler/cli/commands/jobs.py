@@ -11,7 +11,7 @@ from bundler.cli import console
 from bundler.cli.job_lists import describe_calls, describe_commit
 from bundler.cli.job_views import job_fields
 from bundler.jobs.finding import adopt_jobs
-from bundler.jobs.job_records import Record, all_records
+from bundler.jobs.job_records import Record, records_of, summaries
 from bundler.jobs.listing import JobFilter
 from bundler.jobs.poller import poller_for
 from bundler.jobs.status import Status
@@ -58,8 +58,11 @@ def jobs(
         cluster = next((record.address.name for record in adopt_jobs(cluster)), cluster)
 
     def look() -> Listing:
-        found = wanted.apply([r for r in all_records() if cluster in (None, r.address.name)])
+        known = [each for each in summaries() if cluster in (None, each.cluster)]
         is_whole = show_all or as_json or since
+        if not is_whole and wanted == JobFilter():
+            known = [each for i, each in enumerate(known) if i < _RECENT or not each.has_ended]
+        found = wanted.apply(records_of(known))
         return [
             each for i, each in enumerate(found) if is_whole or i < _RECENT or not each[0].ended
         ]
@@ -71,13 +74,13 @@ def jobs(
     elif listing := look():
         console.answer(_table(listing))
     else:
-        console.say("No job matches." if all_records() else "No job has been submitted yet.")
+        console.say("No job matches." if summaries() else "No job has been submitted yet.")
 
 
 def _watch(look: Callable[[], Listing]) -> None:
     started, shown = time.monotonic(), None
     # While these are held, each look shares their logins and their pace of asking the scheduler.
-    unfinished = [record for record in all_records() if not record.ended]
+    unfinished = records_of(each for each in summaries() if not each.has_ended)
     pollers = {record.id: poller_for(record) for record in unfinished}
     trackers = [pollers[record.id].track(record) for record in unfinished]
     while True:

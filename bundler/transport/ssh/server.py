@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from bundler.transport.base import Pipe, in_background
-from bundler.transport.ssh.shared_link import LoginRequest
+from bundler.transport.ssh.shared_link import LoginRequest, inode_of
 
 if TYPE_CHECKING:
     from bundler.transport.ssh.link import SshLink
@@ -80,11 +80,11 @@ def _serve(
 ) -> None:
     """Until no command runs, and the login is idle, lost, or replaced by a newer server's."""
     path, running, last_used = login.socket_path, [first], time.monotonic()
-    ours = _inode(path)
+    ours = inode_of(path)
 
     def is_wanted() -> bool:
         is_idle = time.monotonic() > last_used + login.idle_seconds
-        return link.is_logged_in and _inode(path) == ours and not is_idle
+        return link.is_logged_in and inode_of(path) == ours and not is_idle
 
     while running or is_wanted():
         with suppress(TimeoutError):
@@ -92,19 +92,13 @@ def _serve(
         if running:
             last_used = time.monotonic()
         running = [thread for thread in running if thread.is_alive()]
-    if _inode(path) == ours:
+    if inode_of(path) == ours:
         os.unlink(path)
 
 
 def _answer(connection: socket.socket, link: SshLink) -> None:
     with connection, suppress(EOFError, OSError):
         _Client(connection).run(link)
-
-
-def _inode(path: str) -> int | None:
-    with suppress(FileNotFoundError):
-        return os.stat(path).st_ino
-    return None
 
 
 class _Client:
@@ -129,12 +123,19 @@ class _Client:
                 self.reply(error)
                 return
             output = in_background(lambda: self._send_output(pipe))
+            in_background(self._show_life)
             with closing(pipe), suppress(OSError):
                 while data := self._input.read1(_CHUNK):
                     # Discard input after a disconnect, or a client would block on its write.
                     with suppress(EOFError):
                         pipe.write(data)
             output.join()
+
+    def _show_life(self) -> None:
+        with suppress(ValueError, OSError):  # The file is closed when the command has ended.
+            while True:
+                os.utime(self._errors.fileno())
+                time.sleep(1)
 
     def _send_output(self, pipe: Pipe) -> None:
         with suppress(OSError):

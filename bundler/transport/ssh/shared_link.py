@@ -9,18 +9,22 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from bundle_runner.errors import BundleError
 from bundler.config.clusters import Address
-from bundler.config.files import state_folder
+from bundler.config.files import locked, state_folder
 from bundler.transport.base import Pipe, Unreachable
-from bundler.transport.processes import socket_folder
+from bundler.transport.processes import LOGIN_SECONDS, socket_folder
 from bundler.transport.ssh.settings import read_settings
 
-_PROTOCOL = 1  # A server may have been started by another release.
+T = TypeVar("T")
+
+_PROTOCOL = 2  # A server may have been started by another release.
 # After a network change or a laptop's sleep, a kept login may never answer.
 _ANSWER_SECONDS = 5
 _START_SERVER = "import sys; sys.path[:] = {!r}; from {}.server import main; main({})"
@@ -42,7 +46,12 @@ class SharedSshLink:
 
     def open(self, command: str) -> Pipe:
         path = _socket_path(self._address)
-        pipe = _open_on_kept_login(path, command) or self._open_on_new_login(path, command)
+        tried = inode_of(path)
+        if not (pipe := _open_on_kept_login(path, command)):
+            with locked(f"login-{os.path.basename(path)}", LOGIN_SECONDS):
+                if inode_of(path) != tried:  # Another command has just logged in.
+                    pipe = _open_on_kept_login(path, command)
+                pipe = pipe or self._open_on_new_login(path, command)
         self._pipes.append(pipe)
         return pipe
 
@@ -85,6 +94,12 @@ def _open_on_kept_login(path: str, command: str) -> Pipe | None:
         return None
 
 
+def inode_of(path: str) -> int | None:
+    with suppress(FileNotFoundError):
+        return os.stat(path).st_ino
+    return None
+
+
 def _socket_path(address: Address) -> str:
     """It changes with any setting that could lead to another host or account."""
     settings = replace(read_settings(address), agent_socket=None)
@@ -100,7 +115,7 @@ class _SocketPipe:
     def __init__(
         self, connection: socket.socket, command: str, login: LoginRequest | None = None
     ) -> None:
-        self._connection, self._output = connection, connection.makefile("rb")
+        self._connection, self._output = connection, connection.makefile("rb", 0)
         self._owner = os.getpid()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -111,16 +126,28 @@ class _SocketPipe:
         except BaseException:
             self.close()
             raise
-        connection.settimeout(None)
+        connection.settimeout(_ANSWER_SECONDS)
 
     def write(self, data: bytes) -> None:
-        self._connection.sendall(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._while_served(partial(self._connection.send, rest)) :]
 
     def read(self, most: int) -> bytes:
         try:
-            return self._output.read1(most)
-        except (ValueError, ConnectionError):  # Closed at this end, or with our input unread.
+            return self._while_served(partial(self._connection.recv, most))
+        except OSError:  # Closed at this end, or with our input unread.
             return b""
+
+    def _while_served(self, action: Callable[[], T]) -> T:
+        """The server touches the file of errors each second. One that is stopped does not."""
+        touches: list[int] = []
+        while not (touches[2:] and touches[-1] == touches[-3]):
+            try:
+                return action()
+            except TimeoutError:
+                touches = [*touches[-2:], os.fstat(self._errors.fileno()).st_mtime_ns]
+        raise ConnectionError("the process that keeps the login has stopped")
 
     def complaints(self) -> str:
         self._errors.seek(0)

@@ -26,6 +26,8 @@ from bundle_runner.formats.rundir import Outcome, ResultView
 from bundle_runner.full_disk import Writer, journal_of, write_somewhere
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
+from bundle_runner.supervision.usage import killed_for_memory
+from bundle_runner.system.oom_kills import OomKills
 from bundle_runner.values import process_state
 
 _LONGEST_VIEW = 100_000
@@ -125,7 +127,7 @@ class Caller:
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
-        self._initialized = InitializerState()
+        self._initialized, self._kills = InitializerState(), OomKills()
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(JournalEntry(self._call, "running", log=record)))
 
@@ -136,6 +138,9 @@ class Caller:
         value, outcome = attempt(run, lambda: self._invoke(parcel))
         if outcome.state == "pending":
             raise StopServing(outcome)
+        if outcome.state == "failed" and self._kills.has_new():
+            self._kills.forget()
+            outcome = killed_for_memory(outcome)
         if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
             say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
         entry = JournalEntry(self._call, outcome.state, run.spec.round)

@@ -22,7 +22,8 @@ FORMAT = 1
 UV_CACHE = "bundle-uv-cache"
 CONDA_CACHE = "bundle-conda-cache"
 DATA = "data"  # Has a folder for each version of a data set.
-DATA_FILES = "files"  # In each version of a data set. `scripts/data_store.py` repeats the name.
+# In each version of a data set. `scripts/data_store.py` repeats these names.
+DATA_FILES, DATA_READY = "files", "READY"
 IMAGES = "images"
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
@@ -49,7 +50,7 @@ TASKS = "calls"
 SHELL_REQUEST = "shell-"  # With a task's number and a random name: asks for a shell beside it.
 DETACHED = "DETACHED"  # No terminal is attached any more, so breakpoints are skipped.
 HOLD_QUEUE = "guests"  # Of a hold: a file for each submission that is to start in it.
-EXPECTED = ".expected"  # Ends the name of an empty file there, for one that is being prepared.
+EXPECTED = ".expected"  # After a job's id: a file there that is touched while the job is sent.
 CLOSED = "CLOSED"  # The hold takes no more of them.
 
 # Inside the folder of a task, ROOT/runs/RUN/calls/N/.
@@ -349,6 +350,10 @@ class HoldSubmission:
     element_variable: str
     at_once: int = 1
     after: tuple[Awaited, ...] = ()
+    # What each task is to have to itself. With no GPUs here, it sees all that the hold has.
+    cpus: int = 0
+    gpus: Optional[int] = None
+    mem_mib: int = 0
     format: int = FORMAT
 
 
@@ -390,6 +395,7 @@ class Outcome:
     seconds: dict[str, float] = field(default_factory=dict)  # By phase.
     usage: Optional[Usage] = None
     outputs: Optional[int] = None  # How many files a task that succeeded has written.
+    inherited: int = 0  # How many of earlier jobs' files it has kept, to pass them on.
     next_folder: int = 0  # With "running": the working folder that the next process is to have.
     format: int = FORMAT
 
@@ -416,6 +422,7 @@ class Inputs:
     inherited: tuple[str, ...] = ()  # Those that are earlier jobs' outputs, and are passed on.
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
+    hashes: dict[str, str] = field(default_factory=dict)  # How each bundled file's SHA-256 starts.
     format: int = FORMAT
 
 

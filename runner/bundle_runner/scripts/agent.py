@@ -112,6 +112,22 @@ class Server:
                 os.utime(path)
         return self.do_sizes(paths)
 
+    def do_keep_touching(self, path: str, until: str, pause: float) -> Reply:
+        import threading
+
+        def written() -> int:
+            return last_use(until) if os.path.exists(until) else 0
+
+        def touch(before: int) -> None:
+            with suppress(OSError):
+                while os.path.isdir(os.path.dirname(until)) and written() == before:
+                    os.utime(path)
+                    time.sleep(pause)
+
+        self.do_append(path, 0)
+        threading.Thread(target=touch, args=[written()], daemon=True).start()
+        return {}
+
     def do_match(self, folder: str, pattern: str) -> Reply:
         files = []
         for path in sorted(glob.glob(os.path.join(glob.escape(folder), pattern))):
@@ -247,6 +263,24 @@ class Server:
         names: Dict[str, Any] = {"__name__": "script"}
         exec(script, names)
         return {"answer": names[function](folder, b"".join(self.payload()), **arguments)}
+
+    def do_call_detached(self, script: str, function: str, arguments: Reply) -> Reply:
+        """The function gets this server. It goes on after the connection has ended."""
+        child = os.fork()
+        if child:
+            os.waitpid(child, 0)
+            return {}
+        try:
+            os.setsid()
+            for descriptor in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            if not os.fork():
+                os.nice(19)
+                names: Dict[str, Any] = {"__name__": "script"}
+                exec(script, names)
+                names[function](self, **arguments)
+        finally:
+            os._exit(0)
 
     def do_run(
         self,

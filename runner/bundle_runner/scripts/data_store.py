@@ -4,13 +4,14 @@ ROOT/data/DIGEST/files/ is one version of a data set, which is whole once READY 
 written in named batches, and each leaves a mark in sent/. Every writer writes the same bytes
 to the same places, so a batch may be repeated, and two laptops may send it at once.
 
-Every file is read-only, so one that is writable has been edited or added by a job.
+Every file is read-only and no newer than READY, so any other has been edited or added by a job.
 """
 
 import hashlib
 import os
 import shutil
 import stat
+import time
 from contextlib import contextmanager, suppress
 from typing import Any, Dict, Iterator, List, Optional
 
@@ -19,6 +20,7 @@ CHUNK_BYTES = 4 << 20
 HASH_DIGITS = 32
 _READY, _SENT = "READY", "sent"
 _MOST_THREADS = 4
+_RENEWAL_NANOSECONDS = 86400 * 10**9
 _MODES = {"file": 0o400, "program": 0o500}
 
 Reply = Dict[str, Any]
@@ -40,11 +42,15 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     with suppress(FileNotFoundError):  # This keeps a clean-up from taking it meanwhile.
         os.utime(folder)
     if os.path.exists(ready):
-        count, edited, shows_edits = 0, [], _shows_edits(folder)
+        count, edited, sealed = 0, [], os.stat(ready)
+        now = int(time.time() * 1e9)
         for entry in _files_in(os.path.join(folder, FILES)):
             count += 1
-            if shows_edits and not entry.is_symlink() and _is_writable(entry.stat()):
+            status = entry.stat(follow_symlinks=False)
+            if stat.S_ISREG(status.st_mode) and _is_edited(status, sealed):
                 edited.append(entry.path)
+            elif status.st_atime_ns < now - _RENEWAL_NANOSECONDS:  # A purge goes by this time.
+                os.utime(entry.path, ns=(now, status.st_mtime_ns), follow_symlinks=False)
         if count == files and not edited:
             return {"is_whole": True}
         os.unlink(ready)  # A scratch purge or a job has changed the files.
@@ -75,11 +81,14 @@ def share(
     tree = _bytes(os.path.join(folder, FILES, ""))
     old_tree = _bytes(os.path.join(os.path.dirname(folder), base, FILES, ""))
     skipped = set(map(_bytes, dropped))
-    shows_edits = _shows_edits(os.path.join(os.path.dirname(folder), base))
+    try:
+        sealed = os.stat(os.path.join(os.path.dirname(folder), base, _READY))
+    except FileNotFoundError:
+        return {"is_base_damaged": True}
 
     def size_if_unedited(status: os.stat_result) -> int:
-        is_edited = shows_edits and _is_writable(status)
-        return status.st_size if stat.S_ISREG(status.st_mode) and not is_edited else 0
+        is_sound = stat.S_ISREG(status.st_mode) and not _is_edited(status, sealed)
+        return status.st_size if is_sound else 0
 
     def link_folder(name: str) -> bool:
         prefix = os.path.join(_bytes(name), b"")
@@ -144,6 +153,8 @@ def seal(
     """`large` gives the kind of each file that came in several chunks."""
     tree = os.path.join(folder, FILES)
     os.makedirs(tree, 0o700, exist_ok=True)
+    if os.path.exists(os.path.join(folder, _READY)):  # Another laptop was quicker.
+        return {"is_whole": True}
     if sum(1 for _ in _files_in(tree)) != files:  # Some were purged between two tries.
         shutil.rmtree(os.path.join(folder, _SENT))
         return {"is_whole": False}
@@ -152,7 +163,11 @@ def seal(
     for name, modified in times.items():
         os.utime(os.path.join(_bytes(tree), _bytes(name)), ns=(modified, modified))
     _set_folder_modes(folder, 0o500)
-    os.close(os.open(os.path.join(folder, _READY), os.O_RDONLY | os.O_CREAT, _MODES["file"]))
+    partial = os.path.join(folder, os.urandom(6).hex() + ".partial")
+    os.close(os.open(partial, os.O_RDONLY | os.O_CREAT, _MODES["file"]))
+    newest = max([os.stat(partial).st_mtime_ns, *times.values()])  # The laptop's clock may lead.
+    os.utime(partial, ns=(newest, newest))
+    os.replace(partial, os.path.join(folder, _READY))
     return {"is_whole": True}
 
 
@@ -190,8 +205,11 @@ def _link_or_copy(old: bytes, path: bytes, spare: str) -> None:
 def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> None:
     mode = 0o600 if size > CHUNK_BYTES else _MODES[kind]
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
-    except PermissionError:  # An earlier try has made it read-only.
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    except FileExistsError:
+        # Another writer may have finished, and then writing the same bytes would look like an edit.
+        if _read(path, offset, len(chunk)) == chunk:
+            return
         os.chmod(path, 0o600)
         descriptor = os.open(path, os.O_WRONLY)
         os.chmod(path, mode)
@@ -216,15 +234,10 @@ def _files_in(tree: str) -> "Iterator[os.DirEntry[bytes]]":
                     yield entry
 
 
-def _shows_edits(version: str) -> bool:
+def _is_edited(file: os.stat_result, ready: os.stat_result) -> bool:
     """A file system that keeps no modes shows READY as writable too."""
-    with suppress(FileNotFoundError):
-        return not _is_writable(os.stat(os.path.join(version, _READY)))
-    return True
-
-
-def _is_writable(status: os.stat_result) -> bool:
-    return bool(status.st_mode & stat.S_IWUSR)
+    is_writable = file.st_mode & ~ready.st_mode & stat.S_IWUSR
+    return bool(is_writable) or file.st_mtime_ns > ready.st_mtime_ns
 
 
 def _set_folder_modes(version: str, mode: int) -> None:

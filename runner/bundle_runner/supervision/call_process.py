@@ -43,7 +43,8 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
             if process.poll() is not None or time.monotonic() < next_poll:
                 return process.returncode is not None
             next_poll = time.monotonic() + _POLL_SECONDS
-            return bool(reported_outcome(folder) or guard_outcome(node.run)) or is_cancelled()
+            has_outcome = reported_outcome(folder) or guard_outcome(node.run)
+            return bool(has_outcome) or _is_doomed(node) or is_cancelled()
 
         try:
             node.monitor.wait_until(is_over)
@@ -53,9 +54,19 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
                 raise
         if reported := reported_outcome(folder):
             _wait_for_exit(process, reported, node)
-        elif process.returncode is None:
+        elif process.returncode is None and not _is_doomed(node):
             return guard_outcome(node.run) or Outcome("cancelled")
     return outcome_of(process, folder, node)
+
+
+def _is_doomed(node: Node) -> bool:
+    """After the kernel has killed a process, a pool would hang, and a shell script go on.
+
+    Ray makes a killed task again, and with several calls it is unknown whose process it was.
+    """
+    spec = node.run.spec
+    has_one_call = not spec.calls or bool(spec.calls.count and spec.calls.per_task == 1)
+    return has_one_call and not spec.ray and node.meter.has_lost_a_process
 
 
 def call_each(node: Node) -> Outcome:
@@ -142,16 +153,21 @@ def reported_outcome(folder: Path) -> Outcome | None:
 
 
 def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Outcome:
+    if stopped := guard_outcome(node.run):
+        return stopped
+    outcome, status = _outcome_by_process(process, folder, node), process.returncode
+    if outcome.state in ("failed", "lost") or _is_doomed(node):
+        return node.meter.out_of_memory(outcome, status == -signal.SIGKILL) or outcome
+    return outcome
+
+
+def _outcome_by_process(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Outcome:
     reported, crash = reported_outcome(folder), folder / rundir.CRASH
     stack = (read_if_listed(crash) or b"").decode(errors="replace")
     crash.unlink(missing_ok=True)
-    if stopped := guard_outcome(node.run):
-        return stopped
     if reported:
         return Outcome("succeeded") if reported.state == "succeeded" else reported
     status = process.returncode
-    if status == -signal.SIGKILL and (evidence := node.meter.out_of_memory()):
-        return Outcome("out_of_memory", Failure("killed", evidence))
     if -status in (signal.SIGTERM, signal.SIGKILL):
         return node.monitor.killed_by(-status)
     if status >= 0:

@@ -16,8 +16,11 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, HoldSubmission, Outcome
 from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.allocation import Allocation
+from bundle_runner.supervision.hold_shares import Shares
 from bundle_runner.supervision.node import say
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
+from bundle_runner.system.lease import Heartbeat
 from bundle_runner.system.processes import watchdog_for
 from bundle_runner.system.shared_files import names_in
 
@@ -25,28 +28,34 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.2
 _STOP_SECONDS = 22  # A job gives its code 20 s to save.
 
 
-def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
-    queue = run.folder / rundir.HOLD_QUEUE
+def hold(run: Run, allocation: Allocation, monitor: StopMonitor, idle_seconds: int) -> Outcome:
+    queue, shares = run.folder / rundir.HOLD_QUEUE, Shares(run.spec, allocation)
     seen: set[str] = set()
     jobs: list[_HeldJob] = []
+    expected: dict[str, Heartbeat] = {}  # By their marks, the jobs that are being sent.
     active_at, expected_at, is_closed = time.monotonic(), 0.0, False
     try:
         while True:
             monitor.check()
             names = {name for name in names_in(queue) if not name.endswith(".partial")}
-            for name in sorted(names - seen):
+            for name in sorted(names - seen, key=lambda name: not name.endswith(rundir.EXPECTED)):
                 active_at = time.monotonic()
                 if name.endswith(rundir.EXPECTED):
-                    expected_at = active_at
-                else:
-                    jobs += _read_submission(queue / name)
-            seen |= names
+                    expected[name], expected_at = Heartbeat(queue / name), active_at
+                elif submission := _read_submission(queue / name):
+                    jobs.append(_HeldJob(submission, shares))
+                    mark = f"{os.path.basename(submission.folder)}{rundir.EXPECTED}"
+                    (queue / mark).unlink(missing_ok=True)
+                    names.discard(mark)
+            seen = names | {name for name in seen if not name.endswith(rundir.EXPECTED)}
+            silences = {name: expected[name].silence() for name in expected.keys() & names}
+            expected = {name: expected[name] for name in silences}
+            active_at = max([active_at, *(time.monotonic() - each for each in silences.values())])
             jobs = [job for job in jobs if job.advance()]
-            if any(job.running for job in jobs):
+            if jobs:
                 active_at = time.monotonic()
             elif is_closed:
                 say(f"the hold has been idle for {idle_seconds} s, and is given back")
-                _stop_jobs(jobs, "cancelled", run.spec.id)
                 return _ended_idle(run)
             idle = time.monotonic() - active_at
             if idle > idle_seconds:
@@ -63,14 +72,13 @@ def hold(run: Run, monitor: StopMonitor, idle_seconds: int) -> Outcome:
         raise
 
 
-def _read_submission(file: Path) -> list[_HeldJob]:
-    """The result is empty if the file has gone or is damaged."""
+def _read_submission(file: Path) -> HoldSubmission | None:
+    """Returns None if the file has gone or is damaged."""
     try:
-        submission = read_if_there(HoldSubmission, file)
+        return read_if_there(HoldSubmission, file)
     except BundleError as error:
         say(f"{file.name} is skipped: {error.message}")
-        return []
-    return [_HeldJob(submission)] if submission else []
+        return None
 
 
 def _ended_idle(run: Run) -> Outcome:
@@ -99,8 +107,10 @@ def _stop_jobs(jobs: list[_HeldJob], state: rundir.State, hold_id: str) -> None:
 class _HeldJob:
     """One submission's tasks, from waiting to ended."""
 
-    def __init__(self, submission: HoldSubmission) -> None:
-        self._submission, self._awaited = submission, list(submission.after)
+    def __init__(self, submission: HoldSubmission, shares: Shares) -> None:
+        self._submission, self._shares = submission, shares
+        self._awaited = list(submission.after)
+        self._has_said_why = False
         self._next_look = 0.0
         self.waiting = deque(enumerate(submission.tasks))
         self.running: dict[int, subprocess.Popen[bytes]] = {}
@@ -111,15 +121,24 @@ class _HeldJob:
         for task, process in list(self.running.items()):
             if process.poll() is not None:
                 del self.running[task]
+                self._shares.release(self._name(task))
                 self._watchdogs.pop(task).communicate()
                 message = f"its script ended with status {process.returncode}, and no outcome"
                 self.record_ending(task, Outcome("failed", Failure("environment", message)), True)
-        while self.waiting and len(self.running) < self._submission.at_once and self._may_start():
-            element, task = self.waiting.popleft()
+        if self.waiting and time.monotonic() > self._next_look:
+            self._look_around()
+        while self.waiting and len(self.running) < self._submission.at_once and not self._awaited:
+            element, task = self.waiting[0]
+            variables = self._shares.claim(self._name(task), self._submission)
+            if variables is None:
+                self._say_why_it_waits(task)
+                break
+            self.waiting.popleft()
             try:
-                self.running[task] = self._start(element)
+                self.running[task] = self._start(element, variables)
                 self._watchdogs[task] = watchdog_for(self.running[task].pid, "TERM")
             except OSError as error:
+                self._shares.release(self._name(task))
                 self.record_ending(task, Outcome("failed", Failure("environment", str(error))))
         return bool(self.waiting or self.running)
 
@@ -133,21 +152,32 @@ class _HeldJob:
                 kept = replace(own, state=ending.state) if own and keeps_failure else ending
                 records.publish(file, records.encode(kept))
 
-    def _may_start(self) -> bool:
-        if self._awaited and time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + 1
-            is_cancelled = rundir.CANCELLED in names_in(Path(self._submission.folder))
-            going = (each for each in self._awaited if dependencies.state_of(each) is None)
-            self._awaited = [] if is_cancelled else list(going)
-        return not self._awaited
+    def _name(self, task: int) -> str:
+        return f"{self._submission.folder}/{task}"
 
-    def _start(self, element: int) -> subprocess.Popen[bytes]:
+    def _look_around(self) -> None:
+        self._next_look = time.monotonic() + 1
+        self._awaited = [each for each in self._awaited if dependencies.state_of(each) is None]
+        if rundir.CANCELLED in names_in(Path(self._submission.folder)):
+            while self.waiting:
+                _, task = self.waiting.pop()
+                self._shares.release(self._name(task))
+                self.record_ending(task, Outcome("cancelled"))
+
+    def _say_why_it_waits(self, task: int) -> None:
+        if not self._has_said_why:
+            self._has_said_why = True
+            file = Path(self._submission.folder, rundir.task_folder(task), rundir.WAITING)
+            with suppress(OSError):
+                records.publish(file, b"other jobs in its hold have what it asks for")
+
+    def _start(self, element: int, variables: dict[str, str]) -> subprocess.Popen[bytes]:
         submission = self._submission
         with open(Path(submission.folder, rundir.LOG), "ab") as log:
             return subprocess.Popen(
                 submission.command,
                 cwd=submission.folder,
-                env={**os.environ, submission.element_variable: str(element)},
+                env={**os.environ, **variables, submission.element_variable: str(element)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -110,9 +110,16 @@ def watching_for_preemption(run: Run, monitor: StopMonitor) -> Iterator[None]:
             )
 
     def check() -> None:
-        if watch and not monitor.is_preempted and watch.poll() == rundir.PREEMPTED_STATUS:
+        nonlocal watch
+        status = watch.poll() if watch else None
+        if status is None:
+            return
+        watch = None
+        if status == rundir.PREEMPTED_STATUS:
             monitor.is_preempted = True
             _mark(run, rundir.WARNED)
+        else:
+            say(f"note: the step that watches for preemption has ended with status {status}")
 
     monitor.checks.append(check)
     try:

@@ -21,12 +21,12 @@ from bundle_runner.supervision.call_process import call_each, call_once, shell_o
 from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
+from bundle_runner.supervision.reused_files import count_files, link_unchanged_inherited
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.supervision.workspace import (
     copying_log,
-    count_outputs,
     lay_out,
     open_home,
     remove_unchanged_copies,
@@ -124,7 +124,7 @@ def _serve(
     if spec.hold_seconds:
         from bundle_runner.supervision.hold import hold
 
-        return hold(run, monitor, spec.hold_seconds)
+        return hold(run, allocation, monitor, spec.hold_seconds)
     monitor.checks[:] = [meter.sample]
     with ExitStack() as stack:
         if spec.ray or spec.per:
@@ -201,7 +201,10 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
         with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
             for folder in {run.task, run.inputs_file.parent}:
                 remove_unchanged_copies(folder)
-            outcome = replace(outcome, outputs=count_outputs(run.task))
+            written, inherited = count_files(run.task)
+            outcome = replace(outcome, outputs=written, inherited=inherited)
+            for folder in (run.task, *run.task.glob(f"{rundir.MORE_FOLDERS}/*")):
+                link_unchanged_inherited(run, folder)
     full_disk.publish(run, run.task / name, outcome)
     (run.task / rundir.VERDICT).unlink(missing_ok=True)
     full_disk.release_space(run)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import resource
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from bundle_runner.formats.rundir import Usage
+from bundle_runner.formats.rundir import Failure, Outcome, Usage
 from bundle_runner.supervision.allocation import Allocation
-from bundle_runner.system import hardware
+from bundle_runner.system.oom_kills import OomKills
 from bundle_runner.system.processes import descendants
 
 _NEARLY_FULL = 0.9
@@ -24,7 +22,8 @@ class UsageMeter:
     def __init__(self, allocation: Allocation) -> None:
         self._allocation = allocation
         self._peak_mib = 0
-        self._kills = _oom_kills()
+        self._kills = OomKills()
+        self._is_alone = bool(allocation.ticket) and self._kills.is_of_a_slurm_job
 
     def sample(self) -> None:
         pages = 0
@@ -42,32 +41,28 @@ class UsageMeter:
             peak_mib, round(cpu_seconds, 2), self._allocation.cpus, self._allocation.mem_mib
         )
 
-    def out_of_memory(self) -> str | None:
-        """The evidence, if that is why a process got SIGKILL."""
+    @property
+    def has_lost_a_process(self) -> bool:
+        """Whether the kernel has killed a process for memory, which was surely this job's."""
+        return self._is_alone and self._kills.has_new()
+
+    def out_of_memory(self, outcome: Outcome, was_killed: bool = False) -> Outcome | None:
+        """The outcome to report in place of this one, if lack of memory explains it.
+
+        The kernel kills one process, which may be any of the job's, and the others go on.
+        """
         usage = self.usage()
         limit = f" of {usage.mem_mib}M" if usage.mem_mib else ""
         used = f"it had used {usage.peak_mib}M{limit}"
-        if _oom_kills() > self._kills:
-            self._kills = _oom_kills()
-            return f"the kernel killed it when {used}"
-        if usage.mem_mib and usage.peak_mib > usage.mem_mib * _NEARLY_FULL:
-            return f"it was killed when {used}"
+        if self._kills.has_new():
+            self._kills.forget()
+            return killed_for_memory(outcome, used)
+        if was_killed and usage.mem_mib and usage.peak_mib > usage.mem_mib * _NEARLY_FULL:
+            return Outcome("out_of_memory", Failure("killed", f"it was killed when {used}"))
         return None
 
 
-def _oom_kills() -> int:
-    for counter in _oom_counters():
-        with suppress(OSError):
-            if found := re.search(r"^oom_kill (\d+)$", counter.read_text(), re.MULTILINE):
-                return int(found[1])
-    return 0
-
-
-def _oom_counters() -> Iterator[Path]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers == "memory":
-                yield hardware.CGROUPS / f"memory{group}" / "memory.oom_control"
-            elif not controllers:
-                yield hardware.CGROUPS / f".{group}" / "memory.events"
+def killed_for_memory(outcome: Outcome, used: str = "") -> Outcome:
+    message = "the kernel killed one of its processes" + (f" when {used}" if used else "")
+    traceback = outcome.failure.traceback if outcome.failure else None
+    return Outcome("out_of_memory", Failure("killed", message, traceback=traceback))

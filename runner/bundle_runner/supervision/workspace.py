@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-import posixpath
 import re
 import shutil
 import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.journal import Journal
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.laptop_paths import relocated_text
-from bundle_runner.supervision.node import say
+from bundle_runner.supervision.reused_files import check_data, inheritance_of
+
+_HASH_DIGITS = 24
 
 
 def open_home(run: Run) -> None:
@@ -58,7 +57,7 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
 
 def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
-    _check_data(run)
+    check_data(run)
     before = read_if_there(rundir.Inputs, run.inputs_file)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
     data = {run.work / place for place in run.spec.data}
@@ -92,7 +91,11 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
             continue
         copy.parent.mkdir(parents=True, exist_ok=True)
         # Copied, never linked: the function may write to it, and the code is shared between jobs.
+        if before:  # An inherited file may have become a link to its original.
+            copy.unlink(missing_ok=True)
         shutil.copyfile(original, copy)
+        if place in inherited:
+            os.utime(copy, ns=(time.time_ns(), original.stat().st_mtime_ns))
         if place in relocated and place not in inherited:
             copy.write_bytes(os.fsencode(relocated_text(os.fsdecode(copy.read_bytes()), run)))
         if place in ages and place not in inherited:
@@ -118,40 +121,21 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         if not any(f"{name}/".startswith(f"{place}/") for place in run.spec.data):
             (run.work / name).mkdir(parents=True, exist_ok=True)
     ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)
-    record = rundir.Inputs(inputs, tuple(sorted(inherited)), ours, run.manifest.project)
+    hashes = _hashes_of_data(run, relocated)
+    record = rundir.Inputs(inputs, tuple(sorted(inherited)), ours, run.manifest.project, hashes)
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
         records.publish(folder / rundir.INPUTS, records.encode(record))
 
 
-def _check_data(run: Run) -> None:
-    """A purge may have taken files while the job waited. They are counted by listing alone."""
-    for data in (each for each in run.manifest.data if each.place in run.spec.data):
-        path = run.spec.data[data.place]
-        count = _count_files(path) if data.is_folder else int(os.path.exists(path))
-        if count != data.files:
-            raise HostError(
-                f"--data {data.path} has {count:,} files on the host, and had {data.files:,}: "
-                "a purge or another job has changed it",
-                "ship the job again, which sends what is missing",
-            )
-
-
-def _count_files(folder: str) -> int:
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        return sum(_count_files(e.path) if e.is_dir(follow_symlinks=False) else 1 for e in entries)
-    return 0
-
-
-def count_outputs(task: Path) -> int:
-    """The plain files that the task has written, so that a later user of them notices a purge."""
-    count = 0
-    for folder in (task, *task.glob(f"{rundir.MORE_FOLDERS}/*")):
-        if inputs := read_if_there(rundir.Inputs, folder / rundir.INPUTS):
-            work = folder / rundir.WORK
-            own = set(_outputs_in(work, inputs)) - {work / place for place in inputs.inherited}
-            count += sum(not path.is_symlink() for path in own)
-    return count
+def _hashes_of_data(run: Run, relocated: Container[str]) -> dict[str, str]:
+    """With these, `pull` knows a local file for the one that travelled, and may replace it."""
+    hashes = {member.path: member.sha256[:_HASH_DIGITS] for member in run.manifest.files}
+    return {
+        source.place: hashes[SOURCES + source.path]
+        for source in run.manifest.sources
+        if not source.module and source.place not in relocated
+    }
 
 
 def _remove_dropped(run: Run, before: rundir.Inputs, files: Container[str]) -> None:
@@ -181,68 +165,3 @@ def remove_unchanged_copies(home: Path) -> None:
             is_linked = not linked.isdisjoint(map(str, (copy, *copy.parents)))
             if not is_linked and rundir.stamp(copy) == inputs.files[place]:
                 (work / place).unlink()
-
-
-class Inheritance(NamedTuple):
-    """Both are by their places in this job's working folder."""
-
-    files: dict[str, Path]
-    links: dict[str, str]
-
-
-def inheritance_of(run: Run) -> Inheritance:
-    """A later job's file wins."""
-    found = Inheritance({}, {})
-    for awaited in (each for each in run.spec.after if each.gives_files):
-        task = Path(awaited.folder, rundir.task_folder(awaited.tasks[0]))
-        if (home := _home_of(task, awaited.call)) is None:
-            continue
-        inputs, work = read_if_there(rundir.Inputs, home / rundir.INPUTS), home / rundir.WORK
-        if inputs is None:
-            raise HostError(f"the files of job {awaited.job} are gone", "ship that job again")
-        work = work.resolve()
-        outputs = set(_outputs_in(work, inputs))
-        outcome = read_if_there(rundir.Outcome, task / rundir.OUTCOME)
-        lost = ((outcome and outcome.outputs) or 0) - count_outputs(task)
-        if lost > 0:
-            message = f"a purge has taken {lost:,} of the files of job {awaited.job}"
-            raise HostError(message, "ship that job again")
-        kept = {folder for output in outputs for folder in (output, *output.parents)} - {work}
-        for output in sorted(outputs):
-            in_project = os.path.relpath(output, work / inputs.project)
-            place = posixpath.normpath(f"{run.manifest.project}/{in_project}")
-            found.files.pop(place, None)
-            found.links.pop(place, None)
-            if place.startswith("../"):
-                say(f"note: {in_project} of job {awaited.job} is outside the project, and stays")
-            elif not output.is_symlink():
-                found.files[place] = output
-            elif (target := Path(os.path.realpath(output))) in kept:
-                found.links[place] = os.path.relpath(target, output.parent)
-            else:
-                found.links[place] = str(target)
-    return found
-
-
-def _home_of(task: Path, call: int | None) -> Path | None:
-    """What holds the call's working folder. None if it left that unchanged, to the next call."""
-    journal = Journal(task, 0)
-    journal.catch_up()
-    if not journal.owners:  # The task has one working folder.
-        return task
-    owned = (number for number, owner in journal.owners.items() if owner == call)
-    return next((task / rundir.numbered_folder(number) for number in owned), None)
-
-
-def _outputs_in(work: Path, inputs: rundir.Inputs) -> Iterator[Path]:
-    inherited = set(inputs.inherited)
-    for folder, subfolders, names in os.walk(work):
-        subfolders[:] = [name for name in subfolders if name not in ("__pycache__", ".git")]
-        for path in (Path(folder, name) for name in (*subfolders, *names)):
-            place = path.relative_to(work).as_posix()
-            with suppress(FileNotFoundError):  # That job may be removing its unchanged copies.
-                if path.is_symlink():
-                    yield from [path] if place not in inputs.links else []
-                elif path.is_file():
-                    is_changed = inputs.files.get(place) != rundir.stamp(path)
-                    yield from [path] if is_changed or place in inherited else []

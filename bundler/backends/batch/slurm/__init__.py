@@ -10,4 +10,3 @@ class SlurmBackend(Backend):
     scheduler_type = Slurm
     detected_by = "sbatch"
     accounts_script = 'sacctmgr -nP show associations user="$(id -un)" format=account | sort -u'
-    no_capacity_error = ("sinfo does not answer", "check that Slurm works in a login shell there")

@@ -49,7 +49,15 @@ _TASK_LAUNCHER = (
     *("srun", "--overlap", "--export=ALL", "--unbuffered", "--kill-on-bad-exit"),
     "--cpus-per-task={cpus}",
 )
+# srun takes these from the job's options, and then refuses a step that has no GPU.
+_WITHOUT_GPUS = (
+    "env",
+    *(f"-uSLURM_{name}" for name in ("CPUS_PER_GPU", "MEM_PER_GPU", "NTASKS_PER_GPU", "GPU_BIND")),
+    *(f"-uSLURM_GPUS{name}" for name in ("", "_PER_NODE", "_PER_TASK", "_PER_SOCKET")),
+    *("-uSLURM_TRES_PER_TASK", "-uSLURM_TRES_BIND"),
+)
 _NODE_LAUNCHER = (
+    *_WITHOUT_GPUS,
     *("srun", "--quiet", "--overlap", "--export=ALL", "--kill-on-bad-exit", "--mpi=none"),
     *("--nodes={nodes}", "--ntasks={nodes}", "--ntasks-per-node=1", "--mem=0", "--gres=none"),
 )
@@ -60,6 +68,7 @@ _STEP_LAUNCHER = (
 )
 # When a grace time starts, Slurm signals a job's steps and not its script. This is such a step.
 _PREEMPTION_WATCH = (
+    *_WITHOUT_GPUS,
     *("srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--mem=0", "--gres=none"),
     *("sh", "-c", f"trap 'exit {rundir.PREEMPTED_STATUS}' TERM; sleep 2147483647 & wait"),
 )
