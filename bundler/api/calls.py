@@ -21,7 +21,7 @@ from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, handle_of
 from bundler.jobs.maps import EmptyMap
 from bundler.jobs.outputs import describe_outputs
-from bundler.launch.history import HISTORY, order_of, submit_orders
+from bundler.launch.history import HISTORY, TOGETHER, order_of, submit_orders
 from bundler.launch.options import Options, read_request
 from bundler.launch.request import Request, Terminal
 from bundler.serialize import Arguments
@@ -90,7 +90,7 @@ def submit_together(
 
     orders = [pack(number, *call) for number, call in enumerate(calls)]
     orders[0] = (pack(INITIALIZER, *first) if first else b"") + orders[0]
-    options = {"calls_per_job": len(calls)}
+    options = {"calls_per_job": len(calls), TOGETHER: True}
     return submit_orders(request.with_code(target=calls[0][0], packer=packer), options, orders)
 
 

@@ -18,6 +18,9 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
     FUNCTION,
+    MOST_MANIFEST_BYTES,
+    MOST_MEMBERS,
+    MOST_UNPACKED_BYTES,
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
@@ -43,7 +46,7 @@ from bundler.scan.findings import MINOR_CODES, Findings, Severity
 from bundler.scan.modules.environment import running_environment
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan, scan
-from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace
+from bundler.scan.workspace import OWN_PYTHON, Workspace, open_workspace, too_large
 from bundler.serialize import Arguments, Origin
 
 if TYPE_CHECKING:
@@ -113,6 +116,7 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
     )
     manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
+    _refuse_if_unreadable(manifest, raw_manifest)
     provenance = replace(
         packed.provenance,
         import_path=tuple(workspace.environment.path),
@@ -124,6 +128,16 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
         git = _git_state(workspace.files, manifest)
         provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
     return Contents(manifest, raw_manifest, provenance, payloads)
+
+
+def _refuse_if_unreadable(manifest: Manifest, raw_manifest: bytes) -> None:
+    """The reader has these limits."""
+    if len(manifest.files) > MOST_MEMBERS:
+        raise too_large(f"there are over {MOST_MEMBERS:,} files")
+    if sum(member.size for member in manifest.files) > MOST_UNPACKED_BYTES:
+        raise too_large(f"the files hold over {MOST_UNPACKED_BYTES >> 30} GiB")
+    if len(raw_manifest) > MOST_MANIFEST_BYTES:
+        raise too_large(f"listing the files takes over {MOST_MANIFEST_BYTES >> 20} MiB")
 
 
 def _entry(workspace: Workspace, code: Code) -> Entry:

@@ -19,6 +19,8 @@ from bundle_runner.formats.manifest import (
     FUNCTION,
     MANIFEST,
     MOST_MANIFEST_BYTES,
+    MOST_MEMBERS,
+    MOST_UNPACKED_BYTES,
     PYTHON_VERSION,
     REQUIREMENTS,
     RUNNER,
@@ -39,8 +41,6 @@ _DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionE
 MOST_AT_ONCE = 1 << 20
 _PACKED_PIECE = 256 << 10
 _WITH_HEADER = 16 + zlib.MAX_WBITS
-MOST_MEMBERS = 200_000
-MOST_UNPACKED_BYTES = 256 << 30
 
 _ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
 _PIN_LINE = regex(

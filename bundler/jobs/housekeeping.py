@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats import records
+from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MOST_MANIFEST_BYTES
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
@@ -30,10 +30,8 @@ def runs_root_marker(places: Places) -> list[Upload]:
     """Profiles that share a `root` may keep their runs apart, yet must see each other's."""
     if places.runs == f"{places.root}/runs":
         return []
-    from bundle_runner.scripts.garbage import RUNS_ELSEWHERE
-
     name = records.identify(places.runs)
-    return [Upload.of(f"{places.root}/{RUNS_ELSEWHERE}/{name}", os.fsencode(places.runs))]
+    return [Upload.of(f"{places.root}/{rundir.RUNS_ELSEWHERE}/{name}", os.fsencode(places.runs))]
 
 
 def tidy_in_passing(store: Store, places: Places, days: int) -> None:
@@ -52,13 +50,11 @@ def tidy_in_passing(store: Store, places: Places, days: int) -> None:
         if type(store) is not Agent:  # Any other has no lasting host, or sees other paths there.
             in_background(clean_from_here)
             return
-        from bundle_runner.scripts.garbage import clean_up
-
         with store.together():
             store.put([stamp])
             now = store.matching(places.root, _TIDIED)[0].modified
         where = {"root": places.root, "runs": places.runs}
-        store.call_detached(clean_up, **where, seconds=days * DAY, found_at=now)
+        store.call_detached("garbage", "clean_up", **where, seconds=days * DAY, found_at=now)
 
 
 def remove_garbage(store: Store, garbage: Garbage) -> list[str]:

@@ -15,13 +15,14 @@ from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, public_job
 from bundler.launch.options import Options
-from bundler.launch.request import Orders, Prerequisite, Progress, Request
+from bundler.launch.request import Orders, Prerequisite, Progress, Request, can_keep_apart
 from bundler.launch.steps import launch
 from bundler.serialize import Pieces
 from bundler.transport.base import Host
 
 CAP_VARIABLE = "BUNDLE_MAX_JOBS"
 _CAP = 1000
+TOGETHER = "together"  # Among the options of calls that are meant to share a process and a folder.
 
 
 @dataclass
@@ -80,7 +81,9 @@ def submit_orders(
     check_count("throttle", throttle)
     if request.site.backend.scheduler.capabilities.shares_nodes:
         request = replace(request, given=replace(request.given, nodes=request.asked.nodes or 1))
-    work = replace(request.work, calls=rundir.Calls(len(orders), per_job or 1), throttle=throttle)
+    are_apart = (per_job or 1) > 1 and can_keep_apart(request.resources) and TOGETHER not in options
+    calls = rundir.Calls(len(orders), per_job or 1, are_apart=are_apart and len(orders) > 1)
+    work = replace(request.work, calls=calls, throttle=throttle)
     request = replace(request, work=work, orders=Orders(orders, not (per_job or work.homes)))
     return cast(Map[Any], HISTORY.launch(request, progress))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import posixpath
 from collections import Counter, deque
@@ -17,7 +16,7 @@ from bundler.config.resources import Resources
 from bundler.contents.listing import Contents
 from bundler.launch.request import Request
 from bundler.launch.variables import holds_only_logins, lacking_variables
-from bundler.project.inventory import Entry, Inventory
+from bundler.project.inventory import Entry, Inventory, globbed
 from bundler.scan.modules.installed import Installed
 from bundler.scan.workspace import Selection
 
@@ -108,7 +107,7 @@ class _LeftOutFiles:
             else:
                 pending += self._add_folder(place, listed)
         for pattern in self._globs:
-            matches = glob.iglob(pattern, root_dir=self._base, recursive=True)
+            matches = globbed(pattern, self._base)
             if not any(map(self._is_lacking, matches)):
                 self._entries[table.WHOLE_PATTERN, pattern] = ""
         return self._entries

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import fnmatch
+import functools
+import glob
 import itertools
 import os
+import re
 import subprocess
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bundle_runner.errors import BundleError
 from bundler.config.files import is_shared_folder, local_root, read_text
 
 if TYPE_CHECKING:
@@ -27,6 +32,7 @@ TOOLS_OWN = {
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", ".pixi"),
     *(".idea", ".vscode"),
 }
+_MOST_WAYS_TO_A_FOLDER = 1_000
 _SETTLING_NANOSECONDS = 2 * 10**9
 # A folder with more entries is a data set, whose files are not looked up by name.
 _MOST_IN_A_SEARCHED_FOLDER = 2_000
@@ -223,6 +229,49 @@ class Inventory:
 
 class TooManyFiles(Exception):
     """A folder or the project has more than `MOST_FILES` entries."""
+
+
+def globbed(pattern: str, folder: Path) -> Iterator[str]:
+    """As a recursive `glob.iglob` in `folder`, but a wildcard follows no link that makes a loop."""
+    parts, links = pattern.split("/"), Counter[str]()
+
+    @functools.lru_cache(1)  # `**/*.py` asks twice for each folder.
+    def listed(prefix: str) -> list[Entry]:
+        with suppress(OSError, ValueError), os.scandir(os.path.join(folder, prefix)) as entries:
+            return list(entries)
+        return []
+
+    def is_entered(entry: Entry) -> bool:
+        if not _leads_down(entry):
+            return False
+        if entry.is_symlink():
+            links[target := os.path.realpath(entry)] += 1
+            if links[target] > _MOST_WAYS_TO_A_FOLDER:
+                message = f"links lead to {target} in over {_MOST_WAYS_TO_A_FOLDER:,} ways"
+                raise BundleError(message, f"remove some, or narrow the pattern {pattern}")
+        return True
+
+    pending, seen = [("", 0)], set()
+    while pending:
+        prefix, index = step = pending.pop()
+        part, is_last = parts[index], index == len(parts) - 1
+        if step in seen:
+            continue
+        seen.add(step)
+        if glob.has_magic(part):
+            fits = re.compile(fnmatch.translate(part)).match
+            shown = (e for e in listed(prefix) if e.name[0] != "." or part[0] == ".")
+            entries = [entry for entry in shown if fits(entry.name)]
+            yield from (prefix + entry.name for entry in entries if is_last)
+            if part == "**" or not is_last:
+                below = index if part == "**" else index + 1
+                pending += ((f"{prefix}{e.name}/", below) for e in entries if is_entered(e))
+            if part == "**" and not is_last:
+                pending.append((prefix, index + 1))
+        elif not is_last:
+            pending.append((f"{prefix}{part}/", index + 1))
+        elif prefix + part and os.path.lexists(os.path.join(folder, prefix + part)):
+            yield prefix + part
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:

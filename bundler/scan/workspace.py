@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import MOST_MEMBERS
 from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, parse_platform, parse_python
 from bundler.config.project import Content, Project, Scope, local_packages
-from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, ignore_spec
+from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, globbed, ignore_spec
 from bundler.scan.modules.environment import Environment, standard_library
 from bundler.scan.modules.finder import Finder
 from bundler.scan.modules.installed import Installed
@@ -137,11 +135,15 @@ class Selection:
             is_literal = not glob.has_magic(pattern)
             try:
                 for match in (m for m in matches if is_literal or self.inventory.owns(m)):
-                    files |= dict.fromkeys(self.inventory.below(match), pattern)
+                    for file in self.inventory.below(match):
+                        if not self.excludes(file):
+                            files[file] = pattern
+                        if len(files) > MOST_MEMBERS:
+                            raise too_large(f"--include {pattern} has over {MOST_MEMBERS:,} files")
             except TooManyFiles:
                 message = f"--include {pattern} has a folder of over {MOST_FILES:,} files"
                 raise BundleError(message, "keep it on the host with --data instead") from None
-        return {file: pattern for file, pattern in files.items() if not self.excludes(file)}
+        return files
 
     def names_exactly(self, file: Path) -> bool:
         return any(file in self._expand(p) for p in self._include if Path(p).name == file.name)
@@ -183,12 +185,17 @@ class Selection:
     def _expand(self, pattern: str) -> list[Path]:
         pattern = os.path.expanduser(pattern)
         for folder in (self._project.cwd, self._project.root):
-            names = [pattern] if (folder / pattern).exists() else _glob(pattern, folder)
+            names = [pattern] if (folder / pattern).exists() else list(globbed(pattern, folder))
             if names:
                 return [
                     Path(os.path.normpath(os.path.join(folder, name))) for name in sorted(names)
                 ]
         return []
+
+
+def too_large(what: str) -> BundleError:
+    hint = "keep data on the host with --data, or leave some out with --exclude"
+    return BundleError(f"{what}, which is the limit of a bundle", hint)
 
 
 def _is_in_project(pattern: str, project: Project) -> bool:
@@ -208,21 +215,3 @@ def data_paths(project: Project, given: Sequence[str]) -> dict[Path, bool]:
             raise BundleError(f"--data {text} would make the job's own folder read-only", hint)
         paths[path] = path.is_relative_to(project.root) or not text.startswith(("/", "~"))
     return {path: paths[path] for path in sorted(paths) if paths.keys().isdisjoint(path.parents)}
-
-
-def _glob(pattern: str, folder: Path) -> list[str]:
-    """As `glob` does, which for the usual `pkg/**/*.py` lists each folder twice."""
-    start, stars, name = pattern.partition("**/")
-    if not stars or start[-1:] not in ("", "/") or "/" in name or not name.startswith("*."):
-        return glob.glob(pattern, root_dir=folder, recursive=True)
-    fits, found = re.compile(fnmatch.translate(name)).match, []
-    pending = glob.glob(start, root_dir=folder) if start else [""]
-    while pending:
-        parent = pending.pop()
-        with suppress(OSError), os.scandir(os.path.join(folder, parent)) as entries:
-            for entry in (entry for entry in entries if not entry.name.startswith(".")):
-                if fits(entry.name):
-                    found.append(parent + entry.name)
-                if entry.is_dir():
-                    pending.append(f"{parent}{entry.name}/")
-    return found

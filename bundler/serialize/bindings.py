@@ -10,6 +10,7 @@ from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 from bundle_runner.values.names import is_found_by_name
+from bundler.serialize.caches import CACHED_FUNCTION, entries_of
 
 _UNBOUND = object()
 _CANNOT_CHANGE = (bool, int, float, str, bytes, type, ModuleType)
@@ -44,6 +45,8 @@ class _StatePickler(pickle.Pickler):
         if isinstance(obj, FunctionType):
             state = obj.__closure__, obj.__defaults__, obj.__kwdefaults__, vars(obj)
             state = None if is_found_by_name(obj) and not obj.__closure__ else state
+        elif type(obj) is CACHED_FUNCTION:
+            state = entries_of(obj)
         elif isinstance(obj, CellType):
             state = [] if obj == CellType() else [obj.cell_contents]
         elif not isinstance(obj, (type, ModuleType)):
@@ -63,7 +66,7 @@ def _contents(value: object) -> bytes | None:
     if isinstance(value, _CANNOT_CHANGE) or is_plain_function or value is _UNBOUND:
         return None
     with suppress(Exception):  # The plain pickler is several times as quick, where it works.
-        if not isinstance(value, FunctionType):
+        if not isinstance(value, (FunctionType, CACHED_FUNCTION)):
             return _hash_by(pickle.Pickler, value)
     return _hash_by(_StatePickler, value)
 

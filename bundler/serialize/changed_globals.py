@@ -50,6 +50,7 @@ def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -
         reach.visit(thing, attributes)
     found = list(_of_modules(needs, reach.globals, sent, given))
     found += [change for owner in reach.owners for change in _of_owner(needs, owner, sent)]
+    needs.sent_before |= {id(each.value) for each in found if f"{each.module}.{each.name}" in sent}
     changes = [change for change in found if _can_be_sent(needs, change)]
     changes += _command_line(needs)
     needs.is_sent |= {f"{module}.{name}": False for module, name in reach.globals}

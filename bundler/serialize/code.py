@@ -61,9 +61,10 @@ class SourceFile:
         return set(statements.words_in(self.text))
 
     @cached_property
-    def _function_lines(self) -> dict[int, range]:
+    def functions(self) -> dict[int, ast.FunctionDef | ast.AsyncFunctionDef]:
+        """By their first lines, which may be those of decorators."""
         nodes = (node for node in ast.walk(self.tree) if isinstance(node, statements.FUNCTIONS))
-        return {lines_of(node).start: lines_of(node) for node in nodes}
+        return {lines_of(node).start: node for node in nodes}
 
     def locate(self, live: CodeType) -> int | None:
         """The index of `live` among code of the same name and line. None if the file was edited."""
@@ -81,7 +82,8 @@ class SourceFile:
     def use(self, live: CodeType) -> None:
         for code in (live, *revive.code_objects(live)):
             self.used.update(line for *_, line in code.co_lines() if line)
-        self.used.update(self._function_lines.get(live.co_firstlineno, [live.co_firstlineno]))
+        definition = self.functions.get(live.co_firstlineno)
+        self.used.update(lines_of(definition) if definition else [live.co_firstlineno])
 
     def was_edited(self) -> bool:
         """Since the main thread began to run it."""

@@ -13,7 +13,8 @@ from bundle_runner.errors import BundleError
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
-from bundler.serialize import Pieces
+from bundler.serialize import Arguments, Pieces
+from bundler.serialize.array_views import arrays_in, sharing_groups, views_in
 from bundler.serialize.code import Sources
 from bundler.serialize.module_globals import is_mutable
 from bundler.serialize.needs import Needs
@@ -35,6 +36,10 @@ def dump(
         needs = Needs(workspace, sources, why)
         try:
             pickled = _dump_by(prepare(needs), needs, method)
+            # Only pickling shows which values there are.
+            if needs.array_count > 1 and (views := views_in(_values_of(needs))):
+                needs = Needs(workspace, sources, why, views=views)
+                pickled = _dump_by(prepare(needs), needs, method)
         except Exception as error:
             failures.append((error, needs))
             continue
@@ -49,6 +54,19 @@ def share_state(function: SourcePickler, arguments: SourcePickler) -> bool:
     """Whether both pickles hold one object, which loading them would make into two."""
     held = {key for key, (_, value) in function.memo.copy().items() if _has_state(function, value)}
     return not held.isdisjoint(arguments.memo.copy()) if held else False
+
+
+def share_memory(function: Needs, arguments: Arguments) -> bool:
+    """Whether an array among the arguments shares its memory with one of the function's."""
+    if not function.array_count:
+        return False
+    given = set(map(id, arrays_in(arguments.values())))
+    groups = sharing_groups([*_values_of(function), *arguments.values()]) if given else ()
+    return any(len({id(array) in given for array in group}) == 2 for group in groups)
+
+
+def _values_of(needs: Needs) -> list[object]:
+    return [*(value for _, value in needs.values), *needs.given]
 
 
 def _has_state(pickler: SourcePickler, value: Any) -> bool:

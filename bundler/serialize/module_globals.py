@@ -6,18 +6,20 @@ import abc
 import argparse
 import ast
 import enum
+import inspect
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.names import is_found_by_name
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
+from bundler.serialize.caches import CACHED_FUNCTION, Entry, entries_of
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs
@@ -33,6 +35,8 @@ def must_be_sent(
 ) -> bool:
     value, source = vars(module)[name], needs.source_of(module)
     if name in needs.script_writes.assigned(module) or is_scripts_code(needs, value):
+        return True
+    if cache_to_send(needs, value):
         return True
     if source is None or isinstance(value, logging.Logger):
         return False
@@ -70,6 +74,30 @@ def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:
     return reads.is_machine
 
 
+class SentCache(NamedTuple):
+    entries: list[Entry]
+    has_effects: bool  # The function does more than work out a value, so the job runs it too.
+
+
+def cache_to_send(needs: Needs, value: Any) -> SentCache | None:
+    """What the user's cached function has stored is a global too, unless it is the machine's."""
+    if type(value) is not CACHED_FUNCTION or not value.cache_info().currsize:
+        return None
+    function = inspect.unwrap(value)
+    module = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
+    if not (module and (needs.is_project(module) or needs.is_script(module.__name__))):
+        return None
+    entries, source = entries_of(value), needs.sources.open(function.__code__.co_filename)
+    definition = source.functions.get(function.__code__.co_firstlineno) if source else None
+    if source is None or definition is None:
+        return SentCache(entries, False)
+    reads = MachineReader(needs, True).of_nodes(module, source, definition.body)
+    if reads.is_machine and not (reads is Reads.LOCATION and _is_portable(needs, entries)):
+        return None
+    inside = (node for node in ast.walk(definition) if isinstance(node, ast.Expr))
+    return SentCache(entries, any(isinstance(node.value, ast.Call) for node in inside))
+
+
 def _is_portable(needs: Needs, value: object, depth: int = 6) -> bool:
     """Whether it is made of settings alone, with no path that only this machine has."""
     if isinstance(value, PurePath):
@@ -101,7 +129,7 @@ def changed_attributes(needs: Needs, owner: type | FunctionType) -> Iterator[str
     bound = statements.bindings_in([statement for body in bodies for statement in body])
     for name, value in vars(owner).items():
         functions = functions_behind(value)
-        if name in needs.script_writes.assigned(owner):
+        if name in needs.script_writes.assigned(owner) or cache_to_send(needs, value):
             yield name
         elif name.startswith("__") or type(owner) not in (type, abc.ABCMeta, FunctionType):
             continue

@@ -39,6 +39,10 @@ class Needs:
     functions: list[FunctionType] = field(default_factory=list)  # The user's functions in reach.
     project_code: dict[CodeType, ModuleType] = field(default_factory=dict)  # The job imports it.
     has_generator: bool = False  # A random generator is among the values.
+    array_count: int = 0  # Of NumPy's.
+    views: dict[int, Step] = field(default_factory=dict)  # By id: arrays that share their memory.
+    given: list[object] = field(default_factory=list)  # Arguments in the function's own pickle.
+    sent_before: set[int] = field(default_factory=set)  # By id: what a worker has an old value of.
     bytecode: list[str] = field(default_factory=list)  # What had no source.
     values: list[tuple[str, object]] = field(default_factory=list)  # Globals and cells, by label.
     global_values: list[tuple[str, object]] = field(default_factory=list)  # By name.

@@ -26,7 +26,7 @@ from bundler.serialize import Arguments, Pieces
 from bundler.serialize.bindings import Binding
 from bundler.serialize.changed_globals import Change, Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
-from bundler.serialize.dumping import Pickled, dump, share_state
+from bundler.serialize.dumping import Pickled, dump, share_memory, share_state
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.pickler import SourcePickler
 from bundler.serialize.script_state import (
@@ -127,7 +127,8 @@ class Packer:
         state = _caller_state(current_states() if generators is None else generators)
         pieces, given = self._arguments(arguments, False, state)
         pickled = self._function(function, is_entry, arguments, holds_arguments=False)
-        if pickled and given and share_state(pickled.pickler, given):
+        is_shared = pickled and given and share_state(pickled.pickler, given)
+        if is_shared or (pickled and share_memory(pickled.needs, arguments)):
             pickled = self._function(function, is_entry, arguments, holds_arguments=True)
             pieces = _plain_pickle(_starting_from(state, Step.of(revive.shared_arguments)))
         return pickled.pieces if pickled else None, pieces
@@ -176,6 +177,7 @@ class Packer:
                 return ([f"{c.module}.{c.name}" for c in changes if c.is_rebound],)
 
             needs.imported += self.reached.values()
+            needs.given += arguments.values() if holds_arguments else ()
             if is_entry:
                 needs.imported.append((function, set()))
             needs.values.append(("the function", function))

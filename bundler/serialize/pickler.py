@@ -20,8 +20,10 @@ from bundle_runner.values.pickler import Namespace, ValuePickler
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.serialize import ResultReference, class_statements, statements
+from bundler.serialize.caches import CACHED_FUNCTION
 from bundler.serialize.class_statements import ClassStatement
 from bundler.serialize.code import imports_in
+from bundler.serialize.module_globals import cache_to_send
 from bundler.serialize.needs import Needs
 from bundler.serialize.script_globals import ScriptGlobals, names_quoted_in
 
@@ -81,6 +83,12 @@ class SourcePickler(ValuePickler):
             return self._reduce_path(obj)
         if hasattr(type(obj), "__result_reference__"):
             return self._reduce_job(obj)
+        if type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            self._needs.array_count += 1
+            view = self._needs.views.get(id(obj))
+            return self.reducer_override(view) if view else NotImplemented
+        if type(obj) is CACHED_FUNCTION and (reduced := self._reduce_cache(obj)):
+            return reduced
         self._needs.has_generator |= is_random_generator(obj)
         if isinstance(obj, Decorated) and not self.is_importable(obj):
             return obj.__reduce_by_value__()
@@ -231,6 +239,26 @@ class SourcePickler(ValuePickler):
         self._needs.imported.append((obj, set()))
         if hasattr(obj, "__qualname__") and is_found_by_name(obj):
             self._needs.names.add(f"{module}.{obj.__qualname__}")
+
+    def _reduce_cache(self, cached: Any) -> Any:
+        """Returns None if the job can have the function as its import or its source makes it."""
+        needs = self._needs
+        sent = cache_to_send(needs, cached)
+        if sent and not self._can_be_pickled(sent.entries):
+            sent = None
+        if not sent and id(cached) not in needs.sent_before:
+            return None
+        entries, has_effects = sent or ([], False)
+        needs.values.append((f"the cache of {cached.__name__!r}", entries))
+        function = cached.__wrapped__
+        if self.is_importable(cached):
+            self._note_import(cached, cached.__module__)
+            name = f"{cached.__qualname__}.__wrapped__"
+            function = Step.of(revive.imported, cached.__module__, name)
+        attributes, *rest = self.state_of(cached)
+        state = attributes | {revive.SENT_ENTRIES: entries}, *rest
+        arguments = function, cached.cache_parameters(), has_effects
+        return revive.cached_as_sent, arguments, state, None, None, revive.fill
 
     def _reduce_job(self, job: Any) -> Any:
         """Its result may hold whatever its own function and arguments did."""

@@ -70,13 +70,21 @@ def _seeded() -> dict[str, Any]:
 
 def _is_seeded(generator: Any) -> bool:
     if hasattr(generator, "manual_seed"):  # By itself, torch takes 64 random bits.
-        return bool(generator.initial_seed() < 2**32)
+        return bool(generator.initial_seed() < 2**32) or _has_seeded_gpus(generator.initial_seed())
     if not hasattr(generator, "getstate"):  # Seeding drops the entropy that NumPy started from.
         return generator._bit_generator._seed_seq is None  # noqa: SLF001 (public only since 1.25)
     *words, position = generator.getstate()[1]
     if words[0] == 2**31 and position == len(words):  # Nothing has been drawn since its seeding.
         return _has_short_seed(tuple(words))
     return _users_code_seeds(len(sys.modules), len(linecache.cache))
+
+
+def _has_seeded_gpus(number: int) -> bool:
+    """`torch.manual_seed` seeds them too, or notes that it must. That shows a seed of any size."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized():
+        return bool(cuda.initial_seed() == number)
+    return any(cuda._lazy_seed_tracker.get_calls())  # noqa: SLF001 (no public way)
 
 
 @functools.lru_cache(1)

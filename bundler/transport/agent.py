@@ -225,12 +225,16 @@ class Agent:
         **arguments: object,
     ) -> Message:
         """Calls a function of one of the runner's scripts there, on a folder."""
-        request = {"do": "call", **_call_of(function, arguments), "folder": folder}
-        return dict(self._ask_all([(request | {"size": len(payload)}, [payload])])[0]["answer"])
+        script = Path(str(sys.modules[function.__module__].__file__)).read_text("utf-8")
+        request: Message = {"do": "call", "script": script, "function": function.__name__}
+        request |= {"folder": folder, "arguments": arguments, "size": len(payload)}
+        return dict(self._ask_all([(request, [payload])])[0]["answer"])
 
-    def call_detached(self, function: Callable[..., None], **arguments: object) -> None:
-        """Starts such a function there, in a process of its own, and does not wait for it."""
-        self._tell([({"do": "call_detached", **_call_of(function, arguments)}, ())])
+    def call_detached(self, script: str, function: str, **arguments: object) -> None:
+        """Starts a function of the script of that name, in a process that is not waited for."""
+        text = Path(server.__file__).with_name(f"{script}.py").read_text("utf-8")
+        request = {"script": text, "function": function, "arguments": arguments}
+        self._tell([({"do": "call_detached", **request}, ())])
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -353,11 +357,6 @@ class Agent:
             ) from None
         self._hello = json.loads(stream.line())
         return stream
-
-
-def _call_of(function: Callable[..., object], arguments: Message) -> Message:
-    script = Path(str(sys.modules[function.__module__].__file__)).read_text("utf-8")
-    return {"script": script, "function": function.__name__, "arguments": arguments}
 
 
 def _reads(spans: Sequence[Span]) -> list[Request]:

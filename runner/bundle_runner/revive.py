@@ -30,6 +30,7 @@ from bundle_runner.context import PROJECT_VARIABLE
 
 Namespace = dict[str, Any]
 
+SENT_ENTRIES = "_sent_entries"
 SCRIPTS: set[str] = set()  # The modules that pickles have filled, since they cannot be imported.
 _SHARED_ARGUMENTS: dict[Any, object] = {}
 
@@ -216,6 +217,46 @@ def last(*steps: object) -> object:
 
 def cached(function: Any, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
+
+
+def cached_as_sent(function: Any, options: dict[str, Any], has_effects: bool) -> object:
+    """A cached function that first gives the values which the laptop's cache held.
+
+    `fill` gives it those, as a list of arguments, keywords and values.
+    """
+    table: dict[object, object] = {}
+
+    def key_of(args: tuple[object, ...], kwargs: Namespace) -> object:
+        types = map(type, (*args, *kwargs.values())) if options["typed"] else ()
+        return args, *kwargs.items(), *types
+
+    @functools.wraps(function)
+    def answer(*args: object, **kwargs: object) -> object:
+        # An argument may be hashable only once the whole pickle is loaded.
+        table.update((key_of(a, k), value) for a, k, value in vars(wrapper).pop(SENT_ENTRIES, ()))
+        if (key := key_of(args, kwargs)) not in table:
+            return function(*args, **kwargs)
+        if has_effects:
+            function(*args, **kwargs)
+        return table.pop(key)
+
+    def clear() -> None:
+        vars(wrapper).pop(SENT_ENTRIES, None)
+        table.clear()
+        clear_own()
+
+    wrapper = functools.lru_cache(**options)(answer)
+    clear_own = wrapper.cache_clear
+    vars(wrapper).update(__wrapped__=function, cache_clear=clear)
+    return wrapper
+
+
+def array_view(memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writable: bool) -> Any:
+    """One of several arrays that share their memory."""
+    shape, dtype, strides = layout
+    view = type(memory)(shape, dtype, memory, offset, strides)
+    view.flags.writeable = is_writable
+    return view
 
 
 def dispatching(registry: dict[type, Any]) -> object:

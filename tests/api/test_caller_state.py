@@ -1,10 +1,12 @@
 """A call has its caller's seeds, settings and command line, or is refused."""
 
+import functools
 import random
 import textwrap
 
 import pytest
 
+from bundler.serialize.caches import entries_of
 from bundler.serialize.seeded_generators import current_states
 
 DRAW = """
@@ -178,3 +180,68 @@ def test_a_reload_reaches_an_executors_workers(user):
             print(pool.submit(use).result())
     """
     assert run(user.write({"lib.py": "def f(): return 'old'"}), script) == ["old", "old", "newer"]
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_what_a_cache_holds_can_be_read(maxsize, typed):
+    cached = functools.lru_cache(maxsize, typed)(lambda *args, **kwargs: {"n": len(args)})
+    calls = [((), {}), ((1,), {}), (((1, 2),), {}), (("a", 2.0), {"b": 3, "c": ()}), ((), {"d": 1})]
+    expected = [(args, kwargs, cached(*args, **kwargs)) for args, kwargs in calls]
+    assert entries_of(cached) == expected
+
+
+def test_a_cache_answers_as_at_home_unless_it_holds_what_the_machine_said(user):
+    module = """
+        import functools, os, sys
+        SCALE = 1
+        @functools.cache
+        def scale(by=1): return SCALE * by
+        @functools.lru_cache(2)
+        def settings(): return {"lr": 1}
+        @functools.cache
+        def process(): return os.getpid()
+        @functools.cache
+        def set_up(): sys.setrecursionlimit(4321)
+        class Box:
+            size = 1
+            @functools.cache
+            def first_size(self): return self.size
+    """
+    script = """
+        import os, sys, bundler, lib
+        from lib import settings
+        box = lib.Box()
+        lib.scale(), lib.process(), lib.set_up(), box.first_size()
+        lib.SCALE = box.size = settings()["lr"] = 5
+        def look():
+            lib.set_up()
+            is_own = lib.process() == os.getpid() and sys.getrecursionlimit() == 4321
+            return lib.scale(), lib.scale(by=2), settings()["lr"], box.first_size(), is_own
+        def afresh():
+            lib.scale.cache_clear()
+            return lib.scale()
+        print(bundler.remote(look)(), bundler.remote(afresh)())
+        with bundler.Executor(max_workers=1) as pool:
+            first = pool.submit(look).result()[0]
+            lib.scale.cache_clear()
+            print(first, pool.submit(look).result()[0])
+    """
+    assert run(user.write({"lib.py": module}), script) == ["(1, 10, 5, 1, True) 5", "1 5"]
+
+
+def test_arrays_that_share_memory_here_share_it_in_the_job(user):
+    script = """
+        import numpy as np, bundler
+        WHOLE = np.zeros((3, 4))
+        PARTS = {"row": WHOLE[::-1][0], "fixed": np.broadcast_to(WHOLE[2], (2, 4))}
+        def fill(column):
+            PARTS["row"][:] = 1
+            column += 2
+            return WHOLE.sum().item(), PARTS["fixed"].sum().item(), PARTS["fixed"].flags.writeable
+        print(bundler.remote(fill)(WHOLE[:, 1]), fill(WHOLE[:, 1]))
+        table = np.random.default_rng(0).random((1000, 1000))
+        columns = bundler.build(lambda a, b: 0, (table[:, 0], table[:, 1]))
+        print(columns.path.stat().st_size < 1 << 20)
+    """
+    assert run(user, script) == ["(10.0, 12.0, False) (10.0, 12.0, False)", "True"]

@@ -64,3 +64,31 @@ def test_a_later_job_takes_the_files_of_the_call_that_it_names(run):
         later = [save.options(inputs_from=[each]).submit("nothing") for each in calls.jobs]
         print(json.dumps([job.result()[0] for job in later]))
     """) == [[[], "in"], [["out.txt"], "ina"], [["out.txt"], "inb"]]
+
+
+def test_calls_that_the_user_packs_are_kept_apart_too(run):
+    assert (
+        run("""
+        calls = save.map(["a", "b"], calls_per_job=2)
+        print(json.dumps([seen for seen, *_ in calls]))
+    """)
+        == [[[], "in"]] * 2
+    )
+
+
+def test_no_call_sees_what_another_did_to_a_global_and_a_cache_is_kept(run, user):
+    module = """
+        import functools, os
+        SEEN = []
+        @functools.cache
+        def model(): return os.urandom(4).hex()
+        def note(item):
+            SEEN.extend(item)
+            return list(SEEN), model()
+    """
+    user.write({"lib.py": module})
+    seen, models = run("""
+        import lib
+        print(json.dumps(list(zip(*bundler.remote(lib.note).map(["", "", "a", "b", ""])))))
+    """)
+    assert (seen, len(set(models[:3]))) == ([[], [], ["a"], ["b"], []], 1)

@@ -4,10 +4,12 @@ python -m tests.cluster.faults COUNT [SEED]     a long run, as root, on a cluste
 """
 
 import copy
+import hashlib
 import itertools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,10 +24,12 @@ from tests.cluster.conftest import Lab
 from tests.support.forking import forget_servers
 from tests.support.user import User, eventually
 
-UNNOTICED = ("network", "sshd", "slurmctld", "accounting", "caches")  # By the job and its client.
+# The job and its client are not to notice these.
+UNNOTICED = ("network", "sshd", "slurmctld", "accounting", "caches")
+UNNOTICED += ("clean_up", "killed_login", "stopped_login")
 KILLING = ("runner", "node", "preemption")
-FAULTS = (*UNNOTICED, *KILLING, "client", "quota")
-CALLS = {"one call": 1, "map": 3, "pipeline": 2}
+FAULTS = (*UNNOTICED, *KILLING, "client", "quota", "purge")
+CALLS = {"one call": 1, "map": 3, "pipeline": 2, "hold": 1, "data": 1, "cache": 1}
 # The word that says that each has begun.
 PHASES = {
     "upload": "connect",
@@ -36,7 +40,9 @@ PHASES = {
     "call": "line 9",
     "end": "line 19",
 }
-HARMS = ("results lost", "calls doubled", "hangs", "stray processes", "wrong states")
+HARMS = ("results lost", "corrupted", "calls doubled", "hangs", "stray processes", "wrong states")
+# Of the file that each call replaces twenty times, the earliest first.
+VERSIONS = [hashlib.sha256(bytes([line]) * 20_000).digest() for line in range(20)]
 PATIENCE = 240
 
 # It is slow on both sides, so that a fault can fall before the job is queued or after.
@@ -52,8 +58,8 @@ def plan(count, seed):
     pairs, chance = list(itertools.product(FAULTS, PHASES)), random.Random(seed)
     rounds = (pair for _ in itertools.count() for pair in chance.sample(pairs, len(pairs)))
     return [
-        (*pair, chance.choice(list(CALLS)), chance.random())
-        for pair in itertools.islice(rounds, count)
+        (fault, phase, "data" if fault == "purge" else chance.choice(list(CALLS)), chance.random())
+        for fault, phase in itertools.islice(rounds, count)
     ]
 
 
@@ -81,33 +87,51 @@ class Trial:
         self.tallies = [home / f"{name}-{n}" for n in range(CALLS[kind])]
         self.runs = home / ".bundle/runs"
         self.earlier_runs = set(os.listdir(self.runs))
-        self.lasting, self.wrong_states = ExitStack(), []
+        self.lasting, self.wrong_states, self.corrupted = ExitStack(), [], []
+        self.hold = self.twin = None
 
     def run(self, fault, phase, chance):
+        if self.kind == "hold":
+            self.hold = self.user.bundle("hold", "--time", "20m").stdout.strip()
         self.mark.unlink(missing_ok=True)
         before = self._jobs()
-        client = self._start(int(fault == "preemption" or (fault == "node" and chance > 0.5)))
+        retries = int(fault == "preemption" or (fault == "node" and chance > 0.5))
+        client = self._start(retries)
         listener = threading.Thread(target=self._listen, args=[client])
         listener.start()
         eventually(lambda: self._has_reached(phase) or client.poll() is not None, PATIENCE, 0.005)
         time.sleep(chance * (0.6 if phase == "sbatch" else 0.1))
         try:
             with self.lasting:
+                if self.kind == "cache" and fault in UNNOTICED:
+                    self.twin = self._start(retries)
                 getattr(self, f"_break_{fault}")(client)
                 meanwhile = self._states(before)
+                self._pull(meanwhile, has_ended=False)
                 client.wait(PATIENCE)
                 listener.join()
                 jobs = [job for job in self._jobs() if job not in before]
                 results = self._results(client, fault, jobs, meanwhile)
                 self.wrong_states += set(self._states(before).values()) - {"succeeded"}
+                self._pull(jobs, has_ended=True)
+                if (
+                    self.twin
+                    and self.tallies[0].name not in self.twin.communicate(None, PATIENCE)[0]
+                ):
+                    results = []
         except subprocess.TimeoutExpired:
             client.kill()
             return ["hangs"]
+        finally:
+            if self.hold:
+                self.user.bundle("cancel", self.hold, expect=None)
         is_cut_short = fault == "client" or (fault == "quota" and "quota is full" in self.said)
+        is_cut_short |= fault in KILLING and self._has_lost_its_hold()
         calls = len(jobs) * (CALLS["map"] if self.kind == "map" else 1)
         due = self.tallies[:calls] if is_cut_short else self.tallies
         checks = {
             "results lost": results != [tally.name for tally in due],
+            "corrupted": self.corrupted or "wrong data" in results,
             "calls doubled": any(self._is_doubled(each, fault, due) for each in self.tallies),
             "stray processes": not self._settles(),
             "wrong states": self.wrong_states,
@@ -116,15 +140,35 @@ class Trial:
             lines = Counter(line for line in self.said.splitlines() if line.startswith("line "))
             checks["results lost"] |= lines != {f"line {n}": len(due) for n in range(20)}
         self.story += f" {self.wrong_states}" * bool(self.wrong_states)
+        self.story += f" {self.corrupted}" * bool(self.corrupted)
         return [harm for harm, is_so in checks.items() if is_so]
 
     def _start(self, retries):
-        if self.kind == "one call":
-            flags = ("--arg", f"tally={self.tallies[0]}", "--retries", retries, "--json")
+        if CALLS[self.kind] == 1:
+            flags = ["--arg", f"tally={self.tallies[0]}", "--retries", retries, "--json"]
+            flags += {"hold": ["--on", self.hold], "cache": ["--cache"]}.get(self.kind, [])
+            if self.kind == "data":
+                self.user.write(dict.fromkeys(["set/a", "set/b"], self.tallies[0].name))
+                flags += ["--data", "set", "--arg", "reads=set"]
             return self.user.start("ship", "surviving:counted", *flags)
         python = copy.copy(self.user)
         python.command = [sys.executable]
         return python.start("several.py", self.kind, self.tally, retries)
+
+    def _pull(self, jobs, has_ended):
+        """While a job runs, any whole version will do. Afterwards each call's last must be here."""
+        folder = self.user.folder.with_name(self.tally.name)
+        for job in jobs:
+            flags = ("--to", folder / job, "--only", "last.bin")
+            done = self.user.bundle("pull", job, *flags, expect=None)
+            files = (file for file in (folder / job).rglob("*") if file.is_file())
+            hashes = [hashlib.sha256(file.read_bytes()).digest() for file in files]
+            last = VERSIONS[-1:] * (CALLS["map"] if self.kind == "map" else 1)
+            if hashes != last if has_ended else not set(hashes) <= set(VERSIONS):
+                self.corrupted.append(f"{job}: {done.stderr}")
+
+    def _has_lost_its_hold(self):
+        return bool(self.hold and re.search(f"hold,? {self.hold},? has (just )?ended", self.said))
 
     def _is_doubled(self, tally, fault, due):
         starts, ends = (
@@ -140,7 +184,9 @@ class Trial:
             self.said += line
 
     def _has_reached(self, phase):
-        if self.kind != "one call" and phase in ("upload", "venv"):  # Python reports no steps.
+        if self.hold and phase == "sbatch":  # A job in a hold has no submission of its own.
+            phase = "venv"
+        if CALLS[self.kind] > 1 and phase in ("upload", "venv"):  # Python reports no steps.
             return set(os.listdir(self.runs)) - self.earlier_runs
         return self.mark.exists() if phase == "sbatch" else PHASES[phase] in self.said
 
@@ -163,6 +209,7 @@ class Trial:
         answers = [self.user.json("result", job, expect=None) for job in jobs]
         if fault != "client" and all(each["state"] == "succeeded" for each in answers):
             is_refused = fault == "quota" and "quota is full" in self.said
+            is_refused |= not jobs and fault in KILLING and self._has_lost_its_hold()
             self.wrong_states += ["the client saw a failure"] * (not is_refused)
         results = []
         for job, answer in zip(jobs, answers, strict=True):
@@ -181,6 +228,10 @@ class Trial:
         states = [json.loads(f.read_text())["state"] for f in folder.glob("calls/*/outcome.json")]
         if states == ["succeeded"] * (2 if self.kind == "map" else 1):
             return False
+        if self.hold and fault in KILLING:  # It has taken the hold, which is never requeued.
+            return True
+        if fault == "purge":
+            return "a purge" in said or "No such file or directory: 'set/a'" in said
         if failure["state"] == "cancelled":
             return "it waited for job" in said
         if fault == "quota":
@@ -233,6 +284,25 @@ class Trial:
     def _break_client(self, client):
         self._kill("laptop", "-C bundle,python")  # The kept login too.
         forget_servers()
+
+    def _break_killed_login(self, client):
+        self._signal_logins("KILL")
+
+    def _break_stopped_login(self, client):
+        self._signal_logins("STOP")
+        self.lasting.callback(self._signal_logins, "CONT")
+
+    def _signal_logins(self, name):
+        self._root(
+            "laptop", f"kill -{name} $(ps -eo pid=,args= | awk '/ssh[.]server/ {{print $1}}')"
+        )
+
+    def _break_clean_up(self, client):
+        self.user.bundle("gc", "--older-than", "0")
+
+    def _break_purge(self, client):
+        for file in (self.lab.folder / "home/alice/.bundle").glob("data/*/files/a"):
+            file.unlink(missing_ok=True)
 
     def _break_runner(self, client):
         for node in ("node1", "node2"):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.support.user import eventually
+from tests.support.user import eventually, read_until
 
 
 def test_a_detached_job_from_other_processes(lab, laptop):
@@ -139,3 +139,47 @@ def test_inside_an_allocation_run_uses_all_of_it(lab, on_login):
     )
     assert [witness[:2] for witness in witnesses] == [["node1", "0"], ["node2", "0"]]
     lab.becomes_clean()
+
+
+def test_two_commands_that_wait_for_an_escalation_both_get_its_result(laptop, wrapping):
+    code = """
+        import os, bundler
+        def run():
+            kept = os.urandom(280 << 20)
+            return bundler.context().attempt or os.kill(os.getpid(), 9)
+    """
+    laptop.write({"hungry.py": code})
+    with wrapping("sbatch", 'sleep 5; exec /usr/bin/sbatch "$@"'):
+        laptop.bundle(
+            "ship", "hungry:run", "--mem", "300M", "--retries", 1, "--escalate", "--detach"
+        )
+        waiters = [laptop.start("result") for _ in range(2)]
+        assert [each.communicate()[0] for each in waiters] == ["1\n", "1\n"]
+
+
+def test_the_step_that_watches_for_preemption_starts_under_options_for_each_gpu(lab, laptop):
+    gate = lab.folder / "home/alice/per-gpu"
+    flags = ("--gpus", 1, "--retries", 1, "--option", "cpus-per-gpu=1", "--arg", f"gate={gate}")
+    shipping = laptop.start("ship", "work:wait_for", *flags)
+    read_until(shipping.stderr, "waiting as")
+    eventually(lambda: "sh" in lab.shell("login", "squeue -h --steps -o %j"), 30)
+    gate.touch()
+    assert shipping.communicate()[0] == "'through'\n"
+
+
+def test_the_doctor_passes_a_site_that_hides_its_partitions(laptop, wrapping):
+    with wrapping("sinfo", "echo 'slurm_load_partitions: Access/permission denied'; exit 1"):
+        assert "which lists no nodes" in laptop.bundle("cluster", "doctor", "curnagl").stdout
+
+
+def test_a_hold_gives_each_job_its_own_gpus(lab, laptop):
+    hold = laptop.bundle("hold", "--gpus", 2, "--time", "10m").stdout.strip()
+    done = laptop.script(f"""
+        import os, time, bundler
+        def look(_):
+            time.sleep(3)
+            return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["SLURM_GPUS_ON_NODE"]
+        print(sorted(bundler.remote(look, on={hold!r}, gpus=1).map(range(2))))
+    """)
+    laptop.bundle("cancel", hold)
+    assert done.stdout == "[('0', '1'), ('1', '1')]\n"

@@ -296,3 +296,24 @@ def test_credentials_as_arguments_come_first(lab, laptop, ssh_config):
         laptop.execute(command, env={"CURNAGL_USERNAME": "tess", "CURNAGL_PASSWORD": "no"}).stdout
         == "4203\n"
     )
+
+
+@pytest.mark.parametrize("client", ["paramiko", "openssh"])
+def test_commands_that_start_together_share_one_login(lab, laptop, logins, client):
+    lab.configure(laptop, ssh=f"'{client}'")
+    commands = [laptop.start("gc", "--dry-run") for _ in range(8)]
+    assert [(bool(each.communicate()[0]), each.returncode) for each in commands] == [(True, 0)] * 8
+    assert logins() == 1
+
+
+def test_a_command_whose_login_process_is_stopped_reconnects(lab, laptop):
+    gate = lab.folder / "home/alice/stopped-login"
+    shipping = laptop.start("ship", "work:wait_for", "--arg", f"gate={gate}")
+    read_until(shipping.stderr, "waiting as")
+    [stopped] = servers(laptop)
+    lab.as_root("laptop", "kill", "-STOP", stopped)
+    try:
+        gate.touch()
+        assert shipping.communicate(timeout=120)[0] == "'through'\n"
+    finally:
+        lab.as_root("laptop", "kill", "-CONT", stopped)

@@ -239,3 +239,16 @@ def test_each_call_of_a_map_is_cached_across_processes(user, calls):
     assert "nothing has changed" in run([6, 1])
     assert calls() == ["1", "2", "3", "4", "6"]
     assert {job["state"] for job in user.json("jobs")["jobs"]} == {"succeeded"}
+
+
+def test_equal_ships_at_once_make_one_call_and_a_corrected_limit_makes_a_new_job(user, tmp_path):
+    (calls := tmp_path / "calls").mkdir()
+    flags = ("--cache", "--setenv", f"CALLS={calls}", "--arg", f"gate={tmp_path}/gate", "--detach")
+    user.write({"main.py": COUNTING})
+    ships = [user.start("run", "main:run", *flags, "--time", "9m") for _ in range(4)]
+    [job] = {ship.communicate()[0].strip() for ship in ships}
+    other = user.json("run", "main:run", *flags, "--time", "8m")["job"]
+    assert user.json("run", "main:run", *flags, "--time", "9m")["job"] == job != other
+    (tmp_path / "gate").touch()
+    user.bundle("result", job, other)
+    assert len(os.listdir(calls)) == 2

@@ -366,3 +366,44 @@ def test_a_write_through_a_mapping_that_cannot_be_seen_is_noticed(user, monkeypa
         first = data_sets.index(folder, lambda _: False, with_times=False)
         mapping[:] = b"two"
         assert data_sets.index(folder, lambda _: False, with_times=False) != first
+
+
+def test_a_job_stops_at_data_that_was_edited_while_it_waited_and_a_retry_sends_it_again(
+    user, tmp_path
+):
+    user.copy("jobs").write({"data/a": "a", "reader.py": READER})
+    first = user.json("run", "work:wait_for", "--arg", f"gate={tmp_path / 'gate'}", "--detach")
+    flags = ("--data", "data", "--after", first["job"], "--detach")
+    job = user.json("run", "reader:run", *flags)["job"]
+    [edited] = tmp_path.glob("home/host/data/*/files/a")
+    edited.chmod(0o600)
+    edited.write_text("b")
+    edited.chmod(0o400)
+    (tmp_path / "gate").touch()
+    assert "another job has edited a of --data data" in user.refused("result", job, expect=3)
+    user.bundle("gc", "--older-than", "0")
+    assert not edited.exists()
+    assert user.json("retry", job)["result"] == {"data/a": "a"}
+
+
+def test_reuse_renews_the_times_that_a_purge_goes_by(user, store):
+    user.write({"data/a": "a"})
+    data = store.describe()
+    store.send(data)
+    os.utime(store.tree / "a", (1, 1))
+    send_data(data, user.folder, store.host, store.places, Progress().sending)
+    assert (store.tree / "a").stat().st_atime > time.time() - 3600
+
+
+def test_unchanged_inherited_files_take_no_space_and_outlast_their_job(user):
+    user.write({"prepare.py": "for name in 'ab': open(name, 'w').write(name)"})
+    user.write({"use.py": "print(open('a').read(), open('b').read()); open('b', 'a').write('!')"})
+    first = user.json("run", "prepare.py")
+    second = user.json("run", "use.py", "--inputs-from", first["job"])
+    theirs, ours = (Path(job["folder"], "calls/0/work") for job in (first, second))
+    assert [(ours / name).samefile(theirs / name) for name in "ab"] == [True, False]
+    assert user.json("pull", second["job"], "--to", "../out")["fetched"] == ["../out/b"]
+    user.bundle("gc", first["job"])
+    assert user.bundle("run", "use.py", "--inputs-from", second["job"]).stdout == "a b!\n"
+    (ours / "a").unlink()
+    assert "a purge" in user.refused("run", "use.py", "--inputs-from", second["job"], expect=3)

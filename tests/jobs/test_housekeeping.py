@@ -150,7 +150,6 @@ def test_a_folder_that_is_touched_just_before_it_is_set_aside_is_put_back(
 def test_the_script_for_the_host_repeats_the_names_rightly():
     known = vars(manifest) | vars(rundir)
     repeated = {k: v for k, v in vars(garbage).items() if k.isupper() and k[0] != "_"}
-    del repeated["RUNS_ELSEWHERE"]
     assert repeated == {name: known[name] for name in repeated}
     assert len(repeated) > 10
 

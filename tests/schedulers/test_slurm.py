@@ -53,7 +53,8 @@ def test_an_id_is_not_made_up():
         ("OUT_OF_MEMORY", "out_of_memory"),
         ("NODE_FAIL", "lost"),
         ("COMPLETING", "running"),
-        ("EXPEDITING", "running"),
+        *((n, "pending") for n in ("EXPEDITING", "RESV_DEL_HOLD", "SPECIAL_EXIT", "REQUEUE_FED")),
+        ("A_FUTURE_STATE", "running"),
     ],
 )
 def test_queue_states(name, state):

@@ -1,10 +1,12 @@
 """Holds generated scripts' answers in a job against those at home: `compare COUNT [FIRST SEED]`.
 
-The bundle is a real one. A fresh interpreter, which has only the bundle's files, stands for the job.
+Maps and Executors have real jobs. For a single call the bundle is a real one, and a fresh interpreter,
+which has only the bundle's files, stands for the job.
 """
 
 import builtins
 import collections
+import functools
 import importlib
 import json
 import os
@@ -22,16 +24,26 @@ import bundler
 from tests.serialize import grammar
 
 # Each forked script would import these again.
-SLOW_IMPORTS = ("attrs", "pydantic.main", "pydantic.fields", "bundler.api.building", "email.parser")
+SLOW_IMPORTS = (
+    "attrs",
+    "pydantic.main",
+    "pydantic.fields",
+    "numpy.random",
+    "bundler.api.building",
+    "email.parser",
+)
 JOB = """
 import os, sys, types
 from bundle_runner.calls.invoking import invoke, imported, load
+from bundle_runner.values import process_state
 from bundle_runner.values.results import dump_result
 sys.modules["__main__"] = types.ModuleType("__main__")
 os.environ["BUNDLE_PROJECT_DIR"] = os.getcwd()
 function = load("../calls/function.pkl") if os.path.exists("../calls/function.pkl") else None
 function = function or imported(*sys.argv[1].split(":"), False)
-dump_result(invoke(function, load("../calls/0.pkl")), sys.stdout.buffer)
+arguments = load("../calls/0.pkl")
+process_state.enter_call()
+dump_result(invoke(function, arguments), sys.stdout.buffer)
 """
 
 
@@ -52,10 +64,7 @@ def in_a_job(bundle, folder):
 
 
 def compare(function, arguments, folder):
-    try:
-        bundle = bundler.build(function, arguments)
-    except bundler.BundleError as error:
-        return "refused", str(error)
+    bundle = bundler.build(function, arguments)
     job = in_a_job(bundle, folder)
     if job.returncode:
         try:
@@ -66,6 +75,37 @@ def compare(function, arguments, folder):
     # The job's objects are read after the call at home, which may change what they read.
     here = function(*arguments)
     here, there = described(here), described(pickle.loads(job.stdout))
+    return ("same", "") if here == there else ("different", f"{here} here, {there} there")
+
+
+def alone(function, argument):
+    """What the call gives at home, on its own copy of everything."""
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        os.write(writer, answer_of(function, argument).encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as answer:
+        os.waitpid(child, 0)
+        return answer.read()
+
+
+def answer_of(function, *arguments):
+    try:
+        return repr(function(*arguments))
+    except RecursionError:
+        return "RecursionError"
+
+
+def compare_map(function, items):
+    here = [alone(function, item) for item in items]
+    calls = bundler.remote(function, cluster="local").map(items, calls_per_job=len(items))
+    there = [answer_of(job.result) for job in calls.jobs]
+    return ("same", "") if here == there else ("different", f"{here} here, {there} there")
+
+
+def compare_on_worker(pool, function, argument):
+    there, here = answer_of(pool.submit(function, argument).result), answer_of(function, argument)
     return ("same", "") if here == there else ("different", f"{here} here, {there} there")
 
 
@@ -81,17 +121,32 @@ def run_script(seed, folder, report):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = str(project / "script.py")
 
-    def check(function, *arguments):
-        try:
-            report(*compare(function, arguments, Path(tempfile.mkdtemp(dir=folder))))
-        except Exception:
-            report("different", traceback.format_exc())
+    def checking(comparison):
+        def check(*arguments):
+            try:
+                report(*comparison(*arguments))
+            except bundler.BundleError as error:
+                report(
+                    "different" if isinstance(error, bundler.JobError) else "refused", str(error)
+                )
+            except Exception:
+                report("different", traceback.format_exc())
 
-    builtins.check = check
+        return check
+
+    pool = functools.cache(lambda: bundler.Executor("local", max_workers=1))
+    builtins.check = checking(
+        lambda f, *given: compare(f, given, Path(tempfile.mkdtemp(dir=folder)))
+    )
+    builtins.check_map = checking(compare_map)
+    builtins.check_executor = checking(lambda *call: compare_on_worker(pool(), *call))
     try:
         exec(compile(files["script.py"], main.__file__, "exec"), vars(main))
     except RecursionError:  # A function was made to call itself.
         report("fails at home", "")
+    finally:
+        if pool.cache_info().currsize:
+            pool().shutdown()
 
 
 def outcomes(seed):
@@ -126,4 +181,6 @@ def main(count, first=0):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    with tempfile.TemporaryDirectory() as home:
+        os.environ.setdefault("BUNDLE_HOME", home)
+        sys.exit(bool(main(*map(int, sys.argv[1:]))))

@@ -10,7 +10,7 @@ import textwrap
 NUMBERS, LISTS, FUNCTIONS, CLASSES, OBJECTS = "KL", "XY", "fgh", "AB", "op"
 
 LIBRARY = """
-import os
+import functools, os
 
 RATE = 1
 OPTIONS = dict(environment="test", size=2)
@@ -37,6 +37,10 @@ def set_rate(rate):
     global RATE
     RATE = rate
 
+@functools.lru_cache(4)
+def first_rate(x):
+    return [RATE + x]
+
 def step(x):
     return x + 1
 
@@ -46,13 +50,17 @@ def total(x=UNSET, state=STATE):
 """
 
 HEADER = """
-import abc, collections, dataclasses, enum, functools, typing
-import attrs, pydantic
+import abc, collections, dataclasses, decimal, enum, functools, random, typing
+import attrs, numpy, pydantic
 import library
 from library import OPTIONS, STATE, UNSET
 T = typing.TypeVar("T")
 K, L = 1, 2
 X, Y = [1], [2]
+WHOLE = numpy.arange(6)
+PART = WHOLE[1::2]
+random.seed(0)
+numpy.random.seed(0)
 def f(x): return x
 g = h = f
 class A:
@@ -88,6 +96,8 @@ DEFINITIONS = [
     "{function} = plus({n})({function2})",
     "@plus({n})\ndef {function}(x: int) -> int:\n    'Text.'\n    return x + {e}",
     "@functools.cache\ndef {function}(x): return x + {n}",
+    "@functools.cache\ndef {function}(x): return x + {number}",
+    "def {function}(x):\n    PART[0] += 1\n    return x + int(WHOLE.sum())",
     "def {function}(x):\n    global {number}\n    {number} += 1\n    return x + {number}",
     "def {function}(x):\n    {list}.append(x)\n    return len({list2})",
     "def {function}(x): return eval('x + {number}')",
@@ -136,6 +146,15 @@ MUTATIONS = [
     "library.REGISTRY.append({function})",
     "STATE.size = {e}",
     "library.step = plus({n})(library.step)",
+    "library.first_rate({bit})[0] += {bit}",
+    "library.first_rate.cache_clear()",
+    "PART = WHOLE[{bit}:]",
+    "WHOLE[{bit}] = {n}",
+    "random.seed({e})",
+    "numpy.random.seed({n})",
+    "random.random(), numpy.random.rand()",
+    "decimal.getcontext().prec = {n}",
+    "numpy.seterr(divide=['raise', 'ignore'][{bit}])",
 ]
 BLOCKS = [
     "if {condition}:\n{block}\nelse:\n{block2}",
@@ -153,10 +172,15 @@ CHECKS = [
     "check(library.total)",
     "check(lambda: [{kind}.make(), {object}, getattr({kind2}, 'extra', None)])",
     "check(lambda: [{function}.__doc__, getattr({function}, '__annotations__', None)])",
+    "check(lambda: [random.random(), numpy.random.rand(), {e}])",
+    "check_map(lambda x: [{function}(x), {e}], [{n}, {n}, 3])",
+    "check_executor(lambda x: [{function}(x), {e}], {n})",
 ]
 TERMS = [
     *("{n}", "{n}", "{number}", "{number} * {n}", "sum({list})", "{object}.value"),
     *("{function}({n})", "{kind}.make().value", "library.total(0)"),
+    *("library.first_rate({bit})[0]", "int(WHOLE.sum())", "len(numpy.geterr()['divide'])"),
+    "len(str(decimal.Decimal(1) / 3))",
 ]
 
 
@@ -193,5 +217,8 @@ class Writer(dict):
 def script(seed):
     """Each check has statements after it too, which have not run by then."""
     writer = Writer(random.Random(seed))
-    parts = [writer.statements(8), writer.one_of(CHECKS), writer.statements(4)]
-    return "\n".join([HEADER, *parts, writer.one_of(CHECKS), writer.statements(3), ""])
+    first, second = writer.one_of(CHECKS), writer.one_of(CHECKS)
+    if first.startswith("check_executor"):  # Its worker has the same function's earlier state.
+        first, second = first.replace("(lambda", "(kept := lambda", 1), "check_executor(kept, 1)"
+    parts = [writer.statements(8), first, writer.statements(4), second, writer.statements(3)]
+    return "\n".join([HEADER, *parts, ""])

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.lazy import regex
+from bundler.project.inventory import globbed
 from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.entries.programs import ANCHOR
 from bundler.scan.graph import GraphNode, UseSite
@@ -88,7 +89,7 @@ def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
     fixed = before_gaps(pattern)
     if not os.path.isdir(fixed):
         return []
-    names = glob.glob(to_glob(str(pattern.relative_to(fixed))), root_dir=fixed, recursive=True)
+    names = globbed(to_glob(str(pattern.relative_to(fixed))), fixed)
     return [fixed / name for name in sorted(names) if "__pycache__" not in name]
 
 

@@ -141,11 +141,16 @@ class Makefile:
 
     def _expanded(self, text: str, automatic: dict[str, str]) -> str:
         known = {**self.variables, **automatic, "$": _DOLLAR}
+        room = 0
 
         def value_of(reference: re.Match[str]) -> str:
-            return known.get("".join(reference.groups("")), GAP)
+            nonlocal room
+            value = known.get("".join(reference.groups("")), GAP)
+            room -= len(value)
+            return value if room > 0 else GAP
 
         for _ in range(_DEEPEST):
+            room = _LONGEST_LINE
             text = _REFERENCE.sub(value_of, text)[:_LONGEST_LINE]
         return text.replace(_DOLLAR, "$")
 

@@ -13,16 +13,20 @@ from pathlib import Path
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from bundle_runner.errors import BundleError
 from bundle_runner.lazy import regex
 from bundler.config.files import read_text
 from bundler.scan.entries.programs import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
 from bundler.scan.entries.shell_words import Words, text_of
 from bundler.scan.source.facts import Necessity
+from bundler.scan.source.parser import room_for_trees
 from bundler.scan.source.patterns import GAP
 
 _MOST_LOOP_VALUES = 20
-_MOST_COMMANDS = 2_000
-_DEEPEST = 8
+# Past either of these, a loop or a function is read once more at most.
+_MOST_COMMANDS, _MOST_WORDS = 2_000, 100_000
+_DEEPEST = 8  # Of functions and sourced files.
+_MOST_NESTING = 1_000  # Of the syntax, in which each `&&` is a level.
 _BRANCHES = {
     "if_statement",
     "case_statement",
@@ -34,6 +38,7 @@ _BRANCHES = {
 _IS_CONDITION = regex(
     r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
 )
+_NO_BYTES = regex(r"[\ud800-\udc7f\udd00-\udfff]")  # A Python string may hold such surrogates.
 _BUILTINS = {
     *(":", "[", "alias", "break", "continue", "echo", "false", "getopts", "let", "popd", "printf"),
     *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
@@ -53,8 +58,23 @@ def read_shell(
 ) -> list[Invocation]:
     """`start.words` are `$0` and the arguments. A script has a `file`, and a line has none."""
     shell = _Shell(start, variables)
-    shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
+    try:
+        with room_for_trees():
+            shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
+    except RecursionError:
+        raise BundleError(
+            f"{file.name if file else 'the shell line'} nests or chains over {_MOST_NESTING:,} "
+            "commands, which is the limit",
+            "put them on lines of their own, under `set -e`",
+        ) from None
     return shell.started
+
+
+def _depth_of(root: Node) -> int:
+    depth, level = 0, [root]
+    while level:
+        depth, level = depth + 1, [child for node in level for child in node.named_children]
+    return depth
 
 
 class _Ending(IntEnum):
@@ -75,23 +95,33 @@ class _Shell:
         self._file: Path | None = None
         self._exits_on_error = False
         self._nesting = start.depth
+        self._word_count = 0
+        self._entered: set[bytes | None] = set()  # The functions and files that have been read.
+
+    @property
+    def _is_long(self) -> bool:
+        return len(self.started) > _MOST_COMMANDS or self._word_count > _MOST_WORDS
 
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
-        root = Parser(Language(tree_sitter_bash.language())).parse(os.fsencode(source)).root_node
+        encoded = os.fsencode(_NO_BYTES.sub("?", source))
+        root = Parser(Language(tree_sitter_bash.language())).parse(encoded).root_node
+        if _depth_of(root) > _MOST_NESTING:
+            raise RecursionError
         if root.has_error:  # It may have been misread, so it must not fail the build.
             self._lower_need()
         if "$?" in source:  # It looks at how its programs end, and may go on without one.
             self._at = replace(self._at, is_checked=False)
         outer = self._file, self._words.source
         self._file, self._words.source = file, ANCHOR + str(file) if file else self._words.script
-        self._run_nested(root.named_children, Necessity.CERTAIN, ending)
+        self._run_nested(root, Necessity.CERTAIN, ending)
         self._file, self._words.source = outer
 
-    def _run_nested(self, nodes: Sequence[Node], need: Necessity, ending: _Ending) -> None:
-        self._nesting += 1
-        if self._nesting <= _DEEPEST:
-            self._run_all(nodes, need, ending)
-        self._nesting -= 1
+    def _run_nested(self, body: Node, need: Necessity, ending: _Ending) -> None:
+        if self._nesting < _DEEPEST and not (self._is_long and body.text in self._entered):
+            self._entered.add(body.text)
+            self._nesting += 1
+            self._run(body, need, ending)
+            self._nesting -= 1
 
     def _run_all(self, nodes: Sequence[Node], need: Necessity, ending: _Ending) -> None:
         statements = [node for node in nodes if node.type != "comment"]
@@ -102,8 +132,7 @@ class _Shell:
 
     def _run(self, node: Node, need: Necessity, ending: _Ending) -> None:
         children = node.named_children
-        if len(self.started) > _MOST_COMMANDS:
-            return
+        self._word_count += 1
         if node.type == "command":
             self._run_command(node, need, ending, None)
         elif node.type == "redirected_statement":
@@ -155,12 +184,13 @@ class _Shell:
         )
         is_known = bool(values) and not any(GAP in value for value in values)
         for value in values[:_MOST_LOOP_VALUES] or [GAP]:
-            self._words.variables[text_of(node.child_by_field_name("variable"))] = [value]
-            self._run(
-                node.named_children[-1],
-                need if is_known else min(need, Necessity.MAYBE),
-                _Ending.BY_OPTION,
-            )
+            is_last = self._is_long
+            name = text_of(node.child_by_field_name("variable"))
+            self._words.variables[name] = [GAP if is_last else value]
+            own_need = need if is_known and not is_last else min(need, Necessity.MAYBE)
+            self._run(node.named_children[-1], own_need, _Ending.BY_OPTION)
+            if is_last:
+                break
 
     def _run_redirected(self, node: Node, need: Necessity, ending: _Ending) -> None:
         stdin = None
@@ -180,6 +210,7 @@ class _Shell:
         self._run_all(_substitutions([node]), need, _Ending.IGNORED)
         name = node.children_by_field_name("name")
         words = self._words.of_all([*name, *node.children_by_field_name("argument")])
+        self._word_count += len(words)
         if not words or self._run_builtin(words, node, need, ending):
             return
         own = (self._words.assigned(n) for n in node.children if n.type == "variable_assignment")
@@ -249,7 +280,7 @@ class _Shell:
     def _call(self, function: Node, arguments: list[str], need: Necessity, ending: _Ending) -> None:
         words = self._words
         outer, variables, words.arguments = words.arguments, dict(words.variables), arguments
-        self._run_nested([function], need, ending)
+        self._run_nested(function, need, ending)
         words.arguments = outer
         for name in re.findall(r"\blocal (\w+)", text_of(function)):
             words.variables[name] = variables.get(name, [GAP])
@@ -269,7 +300,7 @@ class _Shell:
             need is Necessity.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
         )
         self._words.variables[name] = value if is_known else [GAP]
-        self._emit(node, need, words=(), settings=tuple((name, each) for each in value))
+        self._emit(node, need, words=(), settings=tuple((name, v) for v in dict.fromkeys(value)))
         if name == "PATH":
             self._lower_need()
 

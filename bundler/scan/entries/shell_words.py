@@ -14,6 +14,7 @@ from bundler.scan.entries.programs import ANCHOR, place_of
 from bundler.scan.source.patterns import GAP
 
 _EXPANSIONS = ("simple_expansion", "expansion")
+_LONGEST_VALUE = 8192  # A longer one counts as computed.
 _VARIABLE = regex(r"\$\{?(\w+|[@*])(\[[0@*]\])?(:?[-=+?])?")
 
 
@@ -94,7 +95,7 @@ class Words:
             return other if is_set else []
         if operator.endswith(("-", "=")) and not is_set:
             return other
-        if value is None:
+        if value is None or len(value) + sum(map(len, value)) > _LONGEST_VALUE:
             return [GAP]
         return value if name in "@*" or index in ("[@]", "[*]") else value[:1]
 

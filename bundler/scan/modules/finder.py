@@ -241,10 +241,13 @@ def _kind_of(file: Path) -> Kind:
 
 
 def _holds_code(folder: Path) -> bool:
-    for _, subfolders, files in os.walk(folder, followlinks=True):
+    seen = set()
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
         if any(name.endswith((".py", *EXTENSIONS)) for name in files):
             return True
-        subfolders[:] = filter(str.isidentifier, subfolders)
+        is_new = (real := os.path.realpath(parent)) not in seen  # Links may make a loop.
+        seen.add(real)
+        subfolders[:] = filter(str.isidentifier, subfolders if is_new else ())
     return False
 
 

@@ -102,7 +102,7 @@ class Parser:
         if key in self._entries:
             cached: T = pickle.loads(self._entries[key])
             return cached
-        with _room_for_trees():
+        with room_for_trees():
             value = make()
         self._entries[key], self._changed = pickle.dumps(value), True
         return value
@@ -164,7 +164,7 @@ def _key(source: bytes, variant: object) -> Key:
 
 
 @contextmanager
-def _room_for_trees() -> Iterator[None]:
+def room_for_trees() -> Iterator[None]:
     """Generated code nests deeply, and garbage collection would scan the new nodes in vain."""
     limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, _DEEPEST_EXPRESSION))

@@ -47,6 +47,8 @@ _FUNCTIONS |= {"pathlib.Path.home", "str", "os.path.dirname"}
 _METHODS = {*_SAME_METHODS, "joinpath", "format", "with_name", "with_suffix"}
 _METHODS |= {"glob", "rglob", "iterdir"}
 _OPERATIONS = {ast.FormattedValue, ast.JoinedStr, ast.BinOp, ast.Subscript, ast.List}
+# A text that is made in more steps, or is longer, counts as computed.
+_DEEPEST, _LONGEST = 50, 8192
 _PLACEHOLDER = regex(r"\{[^{}]*\}|%[-0-9.]*[sdfr]")
 
 
@@ -62,16 +64,25 @@ class Texts:
         self.functions: set[str] = set()  # The functions whose result `variables` has, as `f()`.
         self.extended: set[str] = set()  # Texts that a longer path was built on.
         self._in_command = False
+        self._depth = 0
 
     def of(self, node: ast.expr | None) -> str | None:
         """Returns None where nothing of it is known."""
-        if type(node) is ast.Name or type(node) is ast.Attribute:
+        if type(node) is ast.Name:
             return self._of_name(node)
-        if type(node) is ast.Call:
-            return self._of_call(node)
         if type(node) is ast.Constant:
             return node.value if type(node.value) is str and SYMBOL not in node.value else None
-        return self._of_operation(node) if type(node) in _OPERATIONS else None
+        if self._depth > _DEEPEST:
+            return None
+        self._depth += 1
+        if type(node) is ast.Attribute:
+            text = self._of_name(node)
+        elif type(node) is ast.Call:
+            text = self._of_call(node)
+        else:
+            text = self._of_operation(node) if type(node) in _OPERATIONS else None
+        self._depth -= 1
+        return None if text and len(text) > _LONGEST else text
 
     def _of_operation(self, node: ast.expr | None) -> str | None:
         match node:

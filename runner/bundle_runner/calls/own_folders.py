@@ -1,16 +1,19 @@
-"""Keeps apart the calls that one job makes in turn, though they were meant to have a job each.
+"""Keeps apart the calls that one job makes in turn, so that each behaves as it would alone.
 
-Calls share a working folder and a process until one changes the folder. It then stays that call's,
-and the next call gets a new one, in a new process, since modules remember their paths.
+Calls share a working folder and a process until one changes the folder or a global. The folder then
+stays that call's, and the next call gets a new one, in a new process, since modules remember paths.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run
+from bundle_runner.supervision.node import say
+from bundle_runner.wrappers.shared_state import Snapshot
 
 
 class OwnFolders:
@@ -21,10 +24,18 @@ class OwnFolders:
         self._earlier = {call: number for number, call in journal.owners.items()}
         self._unused = max([run.work_number, *journal.owners]) + 1
         self._is_first_call = True
+        self._function: object = None
+        self._globals: Snapshot | None = None
         # What a call inherits is passed on from its own folder.
         inherits = any(each.gives_files for each in run.spec.after)
         self._is_new = run.work_number not in journal.owners
         self._at_start = set(_listing(self._work)) if self._is_new and not inherits else None
+
+    def watch(self, function: Any) -> None:
+        """To be called when the function is loaded, just before each call."""
+        if function is not self._function:
+            self._function = function
+            self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)])
 
     def folder_for(self, call: int) -> int:
         """A call that is made again goes on with what it has written."""
@@ -35,6 +46,9 @@ class OwnFolders:
         return self._number if is_unchanged else self._unused
 
     def _is_as_at_start(self) -> bool:
+        if changed := self._globals and self._globals.first_change():
+            say(f"note: a call has changed {changed}, so the next one gets a new process")
+            return False
         try:
             return self._at_start is not None and self._at_start == set(_listing(self._work))
         except OSError:

@@ -55,6 +55,7 @@ def serve(run: Run, make_calls: Callable[[Run, Journal], None]) -> Outcome:
 def call_in_turn(run: Run, task_journal: Journal) -> None:
     caller = Caller(run, task_journal.add)
     folders = OwnFolders(run, task_journal) if run.spec.calls and run.spec.calls.are_apart else None
+    caller.before_call = folders.watch if folders else None
     for parcel in orders(run, task_journal, is_busy=lambda: False):
         if parcel and parcel.order.call != journal.INITIALIZER:
             call = parcel.order.call or 0
@@ -124,6 +125,7 @@ class Caller:
 
     def __init__(self, run: Run, note: Callable[[JournalEntry], None]) -> None:
         self.initializer: Parcel | None = None
+        self.before_call: Callable[[Any], None] | None = None  # It is given the function.
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
@@ -175,6 +177,8 @@ class Caller:
         with self._initialized.preserved():
             function, arguments = self._load(parcel)
         process_state.enter_call()
+        if self.before_call:
+            self.before_call(function)
         return invoke(function, arguments)
 
     def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:

@@ -25,6 +25,7 @@ DATA = "data"  # Has a folder for each version of a data set.
 # In each version of a data set. `scripts/data_store.py` repeats these names.
 DATA_FILES, DATA_READY = "files", "READY"
 IMAGES = "images"
+RUNS_ELSEWHERE = "elsewhere"  # Has a file that names each other folder of runs.
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
 # Writing this makes a host forget what it has cached about a folder, and shows a full disk.

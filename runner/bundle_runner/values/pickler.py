@@ -23,7 +23,10 @@ Namespace = dict[str, Any]
 
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__")
-_OF_EVERY_CACHE = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters")
+_OF_EVERY_CACHE = (
+    *functools.WRAPPER_ASSIGNMENTS,
+    *("__wrapped__", "cache_parameters", "cache_clear", revive.SENT_ENTRIES),
+)
 _MADE_BY_PYTHON = 1 << 9  # The flag of a class that is not built in.
 _MOVED = ("pathlib",)
 _OF_IMPORT = ("__builtins__", "__spec__", "__loader__", "__cached__")

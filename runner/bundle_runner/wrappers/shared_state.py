@@ -1,6 +1,7 @@
-"""Notices that a share of a split loop has changed something from before the loop.
+"""Notices that a call has changed something which its function can reach.
 
-Each share works on a copy, so the other shares and the code after the loop would miss the change.
+The shares of a split loop each work on a copy, so the others would miss the change. The calls that
+one job makes in turn share a process, so the next would see it.
 """
 
 from __future__ import annotations
@@ -26,19 +27,30 @@ _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum'
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
 
+class Snapshot:
+    def __init__(self, function: Callable[..., object], items: list[Any]) -> None:
+        self._watched = list(_reachable(function, items))
+
+    def first_change(self) -> str | None:
+        """The name of something that has changed since."""
+        for name, value, before in self._watched:
+            after = _contents(name, value)
+            if len(after) != len(before) or not all(map(_is_same, before, after)):
+                return _shown(name, value, before, after)
+        return None
+
+
 @contextmanager
 def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[None]:
-    watched = list(_reachable(body, items))
+    snapshot = Snapshot(body, items)
     yield
-    for name, value, before in watched:
-        after = _contents(name, value)
-        if len(after) != len(before) or not all(map(_is_same, before, after)):
-            raise BundleError(
-                f"the loop changes {_shown(name, value, before, after)}, which is from before the "
-                "loop, so its shares would not give the result of a serial run",
-                "return what changes from each iteration, remember values with functools.cache, "
-                "or use parallel=False",
-            )
+    if changed := snapshot.first_change():
+        raise BundleError(
+            f"the loop changes {changed}, which is from before the loop, so its shares would not "
+            "give the result of a serial run",
+            "return what changes from each iteration, remember values with functools.cache, "
+            "or use parallel=False",
+        )
 
 
 def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts]]:

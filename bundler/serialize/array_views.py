@@ -1,0 +1,81 @@
+"""Finds NumPy arrays that share memory, which pickle would give a copy each.
+
+Only those that the user's own values hold count. A library may share memory until it writes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import CellType, SimpleNamespace
+from typing import Any
+
+from bundle_runner import revive
+from bundle_runner.values.names import is_users
+from bundle_runner.values.steps import Step
+
+_ALIGNMENT = 16
+_ATOMS = (int, float, str, bytes, bool, type(None))
+
+
+def views_in(values: Iterable[object]) -> dict[int, Step]:
+    """By the id of each array that shares memory with another, what loads it as a view."""
+    numpy, steps = sys.modules["numpy"], {}
+    for group in sharing_groups(values):
+        start = min(_bounds(array)[0] for array in group) // _ALIGNMENT * _ALIGNMENT
+        # What lies between the arrays' items is nobody's to send, so it stays zero.
+        memory = numpy.zeros(max(_bounds(array)[1] for array in group) - start, numpy.uint8)
+        for array in group:
+            place = array.ctypes.data - start, (array.shape, array.dtype, array.strides)
+            revive.array_view(memory, *place, True)[...] = array
+            steps[id(array)] = Step.of(revive.array_view, memory, *place, array.flags.writeable)
+    return steps
+
+
+def sharing_groups(values: Iterable[object]) -> Iterator[list[Any]]:
+    groups: list[list[Any]] = []
+    end = 0
+    for array in sorted(arrays_in(values), key=_bounds):
+        if _bounds(array)[0] >= end:
+            groups.append([])
+        groups[-1].append(array)
+        end = max(end, _bounds(array)[1])
+    for group in groups:
+        if group[1:] and any(array.flags.writeable for array in group) and _overlap(group):
+            yield group
+
+
+def arrays_in(values: Iterable[object]) -> Iterator[Any]:
+    kind_of_array, pending, seen = sys.modules["numpy"].ndarray, list(values), set()
+    while pending:
+        value: Any = pending.pop()
+        kind = type(value)
+        if kind in _ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if kind is kind_of_array and value.size and not value.dtype.hasobject:
+            yield value
+        elif issubclass(kind, (dict, list, tuple)):
+            pending += dict.values(value) if issubclass(kind, dict) else value
+        elif kind is CellType:
+            with suppress(ValueError):  # Its variable is not bound.
+                pending.append(value.cell_contents)
+        elif kind is SimpleNamespace or (kind.__dictoffset__ and is_users(kind.__module__)):
+            pending += vars(value).values()
+
+
+def _overlap(group: list[Any]) -> bool:
+    """Two columns of one table lie between each other's items, and share none."""
+    extent = max(_bounds(array)[1] for array in group) - _bounds(group[0])[0]
+    if sum(array.nbytes for array in group) >= extent:  # Then sharing costs nothing.
+        return True
+    shares = sys.modules["numpy"].shares_memory
+    return any(shares(a, b) for index, a in enumerate(group) for b in group[index + 1 :])
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    steps = [(count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True)]
+    first = array.ctypes.data + sum(step for step in steps if step < 0)
+    return first, first + sum(map(abs, steps)) + array.itemsize
