@@ -30,6 +30,9 @@ from bundler.transport.connect import with_reconnect
 Verdict = Literal["fetched", "current", "kept", "changing", "unreadable"]
 _TRIES, _PAUSE_SECONDS = 3, 0.3
 _PARTIAL = ".bundle-partial "  # The id of the writing process follows this prefix.
+# Lustre keeps whole seconds, so a new file may change again and keep its time. The next pull
+# fetches such a file once more. This allows for the difference between two clocks.
+_RECENT_NANOSECONDS = 30 * 10**9
 _GONE = (errno.ENOENT, errno.ENOTDIR)
 
 
@@ -252,6 +255,8 @@ class _Puller:
     def _note(self, wanted: _Wanted, verdict: Verdict, stamps: tuple[int, ...]) -> None:
         self.verdicts[wanted.local] = verdict
         if verdict != "kept":
+            if stamps[1] % 10**9 == 0 and stamps[1] > time.time_ns() - _RECENT_NANOSECONDS:
+                stamps = (-1, -1, *stamps[2:])
             self._stamps[wanted.local] = stamps
 
 

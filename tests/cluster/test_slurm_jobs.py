@@ -164,7 +164,7 @@ def test_the_step_that_watches_for_preemption_starts_under_options_for_each_gpu(
     read_until(shipping.stderr, "waiting as")
     eventually(lambda: "sh" in lab.shell("login", "squeue -h --steps -o %j"), 30)
     gate.touch()
-    assert shipping.communicate()[0] == "'through'\n"
+    assert shipping.communicate()[0] == "through\n"
 
 
 def test_the_doctor_passes_a_site_that_hides_its_partitions(laptop, wrapping):

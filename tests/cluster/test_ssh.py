@@ -314,6 +314,6 @@ def test_a_command_whose_login_process_is_stopped_reconnects(lab, laptop):
     lab.as_root("laptop", "kill", "-STOP", stopped)
     try:
         gate.touch()
-        assert shipping.communicate(timeout=120)[0] == "'through'\n"
+        assert shipping.communicate(timeout=120)[0] == "through\n"
     finally:
         lab.as_root("laptop", "kill", "-CONT", stopped)

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -198,3 +199,12 @@ def test_a_file_that_an_earlier_release_fetched_is_still_ours_to_replace(job):
     (state_folder("pulls") / "ab.json").write_text(json.dumps(stored))
     job.write("out", b"new")
     assert (job.pull(), job.pulled()) == ({"out": "fetched"}, {"out": b"new"})
+
+
+def test_a_change_within_one_second_is_seen_where_times_are_whole_seconds(job):
+    second = int(time.time()) + 3600  # It stays recent, however slow this test is.
+    for content in (b"1", b"2"):
+        job.write("last", content)
+        os.utime(job.there / "last", (second, second))
+        job.pull()
+        assert job.pulled() == {"last": content}

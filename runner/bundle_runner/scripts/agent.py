@@ -195,13 +195,16 @@ class Server:
 
     def do_list(self, folder: str) -> Reply:
         """Plain files, and links with their targets."""
-        files, prefixes = [], [""]
+        files, prefixes, is_cached = [], [""], caches_times(folder)
         for prefix in prefixes:
             entries = []
             with suppress(OSError):
                 entries = list(os.scandir(os.path.join(folder, prefix)))
             for entry in entries:
                 try:
+                    if is_cached and entry.is_file(follow_symlinks=False):
+                        with suppress(OSError):  # Opening it has its size and time asked afresh.
+                            os.close(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK))
                     status = entry.stat(follow_symlinks=False)
                     link = os.readlink(entry.path) if entry.is_symlink() else None
                 except FileNotFoundError:
@@ -389,6 +392,15 @@ def first_bytes(part: Optional[str], whole: str, count: int) -> Iterator[bytes]:
         with open(descriptor, "rb") as file:
             for start in range(0, count, CHUNK):
                 yield file.read(min(CHUNK, count - start))
+
+
+def caches_times(folder: str) -> bool:
+    """Whether its file system may show a file as it was a while ago, as NFS does for a minute."""
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        device = os.stat(folder).st_dev
+        line = rb"(?m)^\S+ \S+ %d:%d .* - (nfs|fuse|cifs|smb|beegfs)"
+        return bool(re.search(line % (os.major(device), os.minor(device)), mounts.read()))
+    return False
 
 
 def size_of(path: str) -> Optional[int]:
