@@ -13,6 +13,7 @@ from benchmarks import (
     real_work,
     shipping,
     site_load,
+    year,
 )
 
 SUITES = {
@@ -26,6 +27,7 @@ SUITES = {
     "guard": guard.report,
     "conda": conda.report,
     "site-load": site_load.report,
+    "year": year.report,
     "real-packages": real_packages.report,
     "real-work": real_work.report,
 }

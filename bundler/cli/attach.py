@@ -132,7 +132,8 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     if usage := describe_usage(status):
         console.step("used", usage)
     if isinstance(job.host, Agent) and job.record.tasks == 1:
-        files = [Span(job.record.task_file(name)) for name in (rundir.INPUTS, rundir.RESULT_VIEW)]
+        inputs, view = map(job.record.task_file, (rundir.INPUTS, rundir.RESULT_VIEW))
+        files = [Span(inputs, is_awaited=True), Span(view)]
         with suppress(ConnectionLost):  # The calls below connect again.
             job.host.ask_ahead(files, job.record.task_file(rundir.WORK))
     exit_code = show_outputs(job)

@@ -13,9 +13,9 @@ from bundler.config.project import root_around
 from bundler.config.units import counted, printable, show_size
 from bundler.jobs.job_records import Record, is_of_project
 from bundler.jobs.tracker import Tracker
-from bundler.transfer.fetch import Output, read_whole
+from bundler.transfer.fetch import Output, read_file
 from bundler.transport.agent import Agent
-from bundler.transport.base import Store
+from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
 
 _MOST_NAMED = 10
@@ -44,7 +44,7 @@ def list_outputs(
 
 def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Iterator[Output]:
     """`home` is a task's folder or a point's."""
-    if not (data := read_whole(store, f"{home}/{rundir.INPUTS}")):
+    if not (data := b"".join(read_file(store, Span(f"{home}/{rundir.INPUTS}", is_awaited=True)))):
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)
     inputs = laid_out.files

@@ -205,7 +205,7 @@ class Server:
                     if is_cached and entry.is_file(follow_symlinks=False):
                         with suppress(OSError):  # Opening it has its size and time asked afresh.
                             os.close(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK))
-                    status = entry.stat(follow_symlinks=False)
+                    status = os.lstat(entry.path)  # The entry may remember an earlier answer.
                     link = os.readlink(entry.path) if entry.is_symlink() else None
                 except FileNotFoundError:
                     continue
