@@ -10,9 +10,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench import Bench, in_turns, row
+from benchmarks.bench import BUNDLE, Bench, in_turns, medians, row
 
-BUNDLE = str(Path(sys.executable).with_name("bundle"))
 COUNTED_SHIP = """
 import atexit, sys
 from bundler.cli import main
@@ -32,18 +31,19 @@ def report(folder: Path) -> None:
     row(*["---"] * 5)
     short, long = in_turns(*(partial(each.run, [BUNDLE, "jobs"]) for each in (few, many)))
     row("`bundle jobs`", f"{long:.2f} s", f"500 jobs: {short:.2f} s", f"{long / short:.2f}", 1.5)
-    received = {}
 
-    def ship(is_due: bool) -> None:
+    def ship(is_due: bool) -> list[float]:
+        time.sleep(8)  # The last job and its clean-up end meanwhile.
         if is_due:
             os.utime(many.home / "host/.bundle-tidied", (0, 0))
-        received[is_due] = int(many.run([sys.executable, "-c", COUNTED_SHIP]).stdout.split()[-1])
+        started = time.perf_counter()
+        said = many.run([sys.executable, "-c", COUNTED_SHIP]).stdout
+        return [time.perf_counter() - started, int(said.split()[-1])]
 
-    # The pause lets the last job and its clean-up end.
-    plain, due = in_turns(partial(ship, False), partial(ship, True), before=partial(time.sleep, 8))
+    (plain, plain_bytes), (due, due_bytes) = medians(ship, False, True)
     beside = f"any other ship: {plain:.2f} s"
     row("A ship that starts the clean-up", f"{due:.2f} s", beside, f"{due / plain:.2f}", "no wait")
-    row("… what it reads", f"{received[True]} B", f"{received[False]} B", "", "1 MB more")
+    row("… what it reads", f"{due_bytes} B", f"{plain_bytes} B", "", "1 MB more")
 
 
 def _with_jobs(folder: Path, count: int) -> Bench:
