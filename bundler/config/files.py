@@ -10,7 +10,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -100,7 +100,9 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def locked(name: str, most_seconds: float = math.inf) -> Iterator[None]:
+def locked(
+    name: str, most_seconds: float = math.inf, on_wait: Callable[[], None] | None = None
+) -> Iterator[None]:
     """Lets one command on this machine at a time go on. After `most_seconds`, it goes on anyway."""
     deadline = time.monotonic() + most_seconds
     with open(state_folder("locks") / name, "wb") as file:
@@ -109,6 +111,9 @@ def locked(name: str, most_seconds: float = math.inf) -> Iterator[None]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
+                if on_wait:
+                    on_wait()
+                on_wait = None
                 time.sleep(0.02)
             except OSError:  # This file system has no locks.
                 break

@@ -47,7 +47,8 @@ def tidy_in_passing(store: Store, places: Places, days: int) -> None:
         stamps = store.matching(places.root, _TIDIED)
         if stamps and time.time() - stamps[0].modified / 1e9 < DAY:
             return
-        if type(store) is not Agent:  # Any other has no lasting host, or sees other paths there.
+        # A bucket runs no process, a helper pod soon ends, and a mounted folder has another path.
+        if type(store) is not Agent:
             in_background(clean_from_here)
             return
         with store.together():

@@ -145,7 +145,7 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         runner_lacks=stored.runner_lacks(),
         is_attached=old.is_attached,
         splits_output=old.splits_output,
-        given=given,
+        given=resources,
     )
 
 

@@ -91,7 +91,8 @@ def submit(job: JobDescription, progress: Progress) -> JobHandle:
     from bundler.launch.cache_keys import key_of
 
     key = key_of(job)
-    with locked(f"cache-{key.shared}"):  # An equal ship waits, and then finds this job.
+    say_why = functools.partial(progress.doing, "waiting for an equal ship, to reuse its job")
+    with locked(f"cache-{key.shared}", on_wait=say_why):
         earlier, known = look_up(job, key, progress)
         if earlier:
             return earlier

@@ -251,6 +251,8 @@ def globbed(pattern: str, folder: Path) -> Iterator[str]:
                 raise BundleError(message, f"remove some, or narrow the pattern {pattern}")
         return True
 
+    if parts[-1] == "**" and parts[1:]:  # It matches the folder that it starts from too.
+        yield from globbed("/".join([*parts[:-1], ""]), folder)
     pending, seen = [("", 0)], set()
     while pending:
         prefix, index = step = pending.pop()

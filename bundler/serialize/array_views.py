@@ -5,9 +5,11 @@ Only those that the user's own values hold count. A library may share memory unt
 
 from __future__ import annotations
 
+import gc
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from functools import partial
 from types import CellType, SimpleNamespace
 from typing import Any
 
@@ -15,7 +17,8 @@ from bundle_runner import revive
 from bundle_runner.values.names import is_users
 from bundle_runner.values.steps import Step
 
-_ALIGNMENT = 16
+_ALIGNMENT, _SMALL_BYTES = 16, 1 << 16
+_HOLDERS = (dict, list, tuple, deque, partial, CellType, SimpleNamespace)
 _ATOMS = (int, float, str, bytes, bool, type(None))
 
 
@@ -24,7 +27,7 @@ def views_in(values: Iterable[object]) -> dict[int, Step]:
     numpy, steps = sys.modules["numpy"], {}
     for group in sharing_groups(values):
         start = min(_bounds(array)[0] for array in group) // _ALIGNMENT * _ALIGNMENT
-        # What lies between the arrays' items is nobody's to send, so it stays zero.
+        # Bytes that belong to none of the arrays stay zero, so that no other data travels.
         memory = numpy.zeros(max(_bounds(array)[1] for array in group) - start, numpy.uint8)
         for array in group:
             place = array.ctypes.data - start, (array.shape, array.dtype, array.strides)
@@ -42,7 +45,7 @@ def sharing_groups(values: Iterable[object]) -> Iterator[list[Any]]:
         groups[-1].append(array)
         end = max(end, _bounds(array)[1])
     for group in groups:
-        if group[1:] and any(array.flags.writeable for array in group) and _overlap(group):
+        if group[1:] and any(array.flags.writeable for array in group) and _is_dense(group):
             yield group
 
 
@@ -56,22 +59,14 @@ def arrays_in(values: Iterable[object]) -> Iterator[Any]:
         seen.add(id(value))
         if kind is kind_of_array and value.size and not value.dtype.hasobject:
             yield value
-        elif issubclass(kind, (dict, list, tuple)):
-            pending += dict.values(value) if issubclass(kind, dict) else value
-        elif kind is CellType:
-            with suppress(ValueError):  # Its variable is not bound.
-                pending.append(value.cell_contents)
-        elif kind is SimpleNamespace or (kind.__dictoffset__ and is_users(kind.__module__)):
-            pending += vars(value).values()
+        elif issubclass(kind, _HOLDERS) or is_users(kind.__module__):
+            pending += gc.get_referents(value)
 
 
-def _overlap(group: list[Any]) -> bool:
-    """Two columns of one table lie between each other's items, and share none."""
+def _is_dense(group: list[Any]) -> bool:
+    """Whether the memory that they span is little more than their copies would take."""
     extent = max(_bounds(array)[1] for array in group) - _bounds(group[0])[0]
-    if sum(array.nbytes for array in group) >= extent:  # Then sharing costs nothing.
-        return True
-    shares = sys.modules["numpy"].shares_memory
-    return any(shares(a, b) for index, a in enumerate(group) for b in group[index + 1 :])
+    return bool(extent <= 2 * sum(array.nbytes for array in group) + _SMALL_BYTES)
 
 
 def _bounds(array: Any) -> tuple[int, int]:

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.names import is_found_by_name
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
-from bundler.serialize.caches import CACHED_FUNCTION, Entry, entries_of
+from bundler.serialize.caches import CACHED_FUNCTION, Entry, entries_of, only_computes
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs
@@ -74,28 +74,27 @@ def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:
     return reads.is_machine
 
 
-class SentCache(NamedTuple):
-    entries: list[Entry]
-    has_effects: bool  # The function does more than work out a value, so the job runs it too.
+def cache_to_send(needs: Needs, value: Any) -> list[Entry]:
+    """What the user's cached function has stored is a global too, if it was only computed.
 
-
-def cache_to_send(needs: Needs, value: Any) -> SentCache | None:
-    """What the user's cached function has stored is a global too, unless it is the machine's."""
+    What was read from outside may be private, and the job may have another file to read it from.
+    So that stays here, unless the script changes it.
+    """
     if type(value) is not CACHED_FUNCTION or not value.cache_info().currsize:
-        return None
+        return []
     function = inspect.unwrap(value)
     module = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
     if not (module and (needs.is_project(module) or needs.is_script(module.__name__))):
-        return None
-    entries, source = entries_of(value), needs.sources.open(function.__code__.co_filename)
+        return []
+    entries, writes = entries_of(value), needs.script_writes
+    if writes.changes_result_of(function.__name__) or any(writes.changes(e[2]) for e in entries):
+        return entries
+    source = needs.sources.open(function.__code__.co_filename)
     definition = source.functions.get(function.__code__.co_firstlineno) if source else None
-    if source is None or definition is None:
-        return SentCache(entries, False)
-    reads = MachineReader(needs, True).of_nodes(module, source, definition.body)
-    if reads.is_machine and not (reads is Reads.LOCATION and _is_portable(needs, entries)):
-        return None
-    inside = (node for node in ast.walk(definition) if isinstance(node, ast.Expr))
-    return SentCache(entries, any(isinstance(node.value, ast.Call) for node in inside))
+    reader = MachineReader(needs, True)
+    if source and definition and reader.of_nodes(module, source, definition.body).is_machine:
+        return []
+    return entries if only_computes(function) else []
 
 
 def _is_portable(needs: Needs, value: object, depth: int = 6) -> bool:

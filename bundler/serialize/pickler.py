@@ -243,12 +243,11 @@ class SourcePickler(ValuePickler):
     def _reduce_cache(self, cached: Any) -> Any:
         """Returns None if the job can have the function as its import or its source makes it."""
         needs = self._needs
-        sent = cache_to_send(needs, cached)
-        if sent and not self._can_be_pickled(sent.entries):
-            sent = None
-        if not sent and id(cached) not in needs.sent_before:
+        entries = cache_to_send(needs, cached)
+        if entries and not self._can_be_pickled(entries):
+            entries = []
+        if not entries and id(cached) not in needs.sent_before:
             return None
-        entries, has_effects = sent or ([], False)
         needs.values.append((f"the cache of {cached.__name__!r}", entries))
         function = cached.__wrapped__
         if self.is_importable(cached):
@@ -257,7 +256,7 @@ class SourcePickler(ValuePickler):
             function = Step.of(revive.imported, cached.__module__, name)
         attributes, *rest = self.state_of(cached)
         state = attributes | {revive.SENT_ENTRIES: entries}, *rest
-        arguments = function, cached.cache_parameters(), has_effects
+        arguments = function, cached.cache_parameters()
         return revive.cached_as_sent, arguments, state, None, None, revive.fill
 
     def _reduce_job(self, job: Any) -> Any:

@@ -80,7 +80,7 @@ def _is_seeded(generator: Any) -> bool:
 
 
 def _has_seeded_gpus(number: int) -> bool:
-    """`torch.manual_seed` seeds them too, or notes that it must. That shows a seed of any size."""
+    """`torch.manual_seed` also seeds the GPUs, or queues that until CUDA starts."""
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized():
         return bool(cuda.initial_seed() == number)

@@ -26,7 +26,7 @@ class Output(NamedTuple):
 
     remote: str
     file: FileInfo  # With its place among the outputs.
-    sent_hash: str | None = None  # How the SHA-256 of the bundle's file in that place starts.
+    sent_hash: str | None = None  # A prefix of the SHA-256 of the file that was sent to that place.
 
 
 def read_file(store: Store, span: Span) -> Iterator[bytes]:

@@ -219,7 +219,7 @@ def cached(function: Any, options: dict[str, Any]) -> object:
     return functools.lru_cache(**options)(function)
 
 
-def cached_as_sent(function: Any, options: dict[str, Any], has_effects: bool) -> object:
+def cached_as_sent(function: Any, options: dict[str, Any]) -> object:
     """A cached function that first gives the values which the laptop's cache held.
 
     `fill` gives it those, as a list of arguments, keywords and values.
@@ -234,11 +234,8 @@ def cached_as_sent(function: Any, options: dict[str, Any], has_effects: bool) ->
     def answer(*args: object, **kwargs: object) -> object:
         # An argument may be hashable only once the whole pickle is loaded.
         table.update((key_of(a, k), value) for a, k, value in vars(wrapper).pop(SENT_ENTRIES, ()))
-        if (key := key_of(args, kwargs)) not in table:
-            return function(*args, **kwargs)
-        if has_effects:
-            function(*args, **kwargs)
-        return table.pop(key)
+        key = key_of(args, kwargs)
+        return table.pop(key) if key in table else function(*args, **kwargs)
 
     def clear() -> None:
         vars(wrapper).pop(SENT_ENTRIES, None)

@@ -232,7 +232,7 @@ def test_a_cache_answers_as_at_home_unless_it_holds_what_the_machine_said(user):
 
 def test_arrays_that_share_memory_here_share_it_in_the_job(user):
     script = """
-        import numpy as np, bundler
+        import gzip, numpy as np, bundler
         WHOLE = np.zeros((3, 4))
         PARTS = {"row": WHOLE[::-1][0], "fixed": np.broadcast_to(WHOLE[2], (2, 4))}
         def fill(column):
@@ -241,7 +241,32 @@ def test_arrays_that_share_memory_here_share_it_in_the_job(user):
             return WHOLE.sum().item(), PARTS["fixed"].sum().item(), PARTS["fixed"].flags.writeable
         print(bundler.remote(fill)(WHOLE[:, 1]), fill(WHOLE[:, 1]))
         table = np.random.default_rng(0).random((1000, 1000))
-        columns = bundler.build(lambda a, b: 0, (table[:, 0], table[:, 1]))
-        print(columns.path.stat().st_size < 1 << 20)
+        columns = bundler.build(lambda a, b: 0, (table[:, 0], table[:900, 0]))
+        print(len(gzip.open(columns.path).read()) < 2 << 20)
     """
     assert run(user, script) == ["(10.0, 12.0, False) (10.0, 12.0, False)", "True"]
+
+
+def test_what_a_cache_has_read_from_outside_stays_here_unless_the_script_changes_it(user, tmp_path):
+    (tmp_path / "private").write_text("hunter22x")
+    module = f"""
+        import functools, json, pathlib
+        def text_of(path): return pathlib.Path(path).read_text()
+        @functools.cache
+        def phrase(): return text_of({str(tmp_path / "private")!r})
+        @functools.cache
+        def options(): return json.loads(text_of("options.json"))
+        def use(given): return given or phrase(), options()
+    """
+    script = """
+        import gzip, bundler, lib
+        def main():
+            lib.use("")
+            chosen = lib.options()
+            chosen["lr"] = 5
+            print(b"hunter22x" in gzip.open((built := bundler.build(lib.use, ["x"])).path).read())
+            print(bundler.remote(lib.use, guard=False)("x"))
+        main()
+    """
+    user.write({"lib.py": module, "options.json": '{"lr": 1}'})
+    assert run(user, script) == ["False", "('x', {'lr': 5})"]

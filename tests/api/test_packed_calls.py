@@ -92,3 +92,24 @@ def test_no_call_sees_what_another_did_to_a_global_and_a_cache_is_kept(run, user
         print(json.dumps(list(zip(*bundler.remote(lib.note).map(["", "", "a", "b", ""])))))
     """)
     assert (seen, len(set(models[:3]))) == ([[], [], ["a"], ["b"], []], 1)
+
+
+@pytest.mark.parametrize(
+    ("expression", "alone"),
+    [
+        ("os.environ.setdefault('ITEM', str(x))", ["1", "2"]),
+        ("NUMBERS.append(x) or len(NUMBERS)", [1, 1]),
+        ("next(COUNT) + next(ITEMS)", [0, 0]),
+        ("TABLE[7].append(x) or TABLE[7]", [[1], [2]]),
+        ("[decimal.getcontext().prec, setattr(decimal.getcontext(), 'prec', x)][0]", [28, 28]),
+    ],
+)
+def test_nor_what_it_did_to_other_state(run, user, expression, alone):
+    module = f"""
+        import array, decimal, itertools, os
+        NUMBERS, COUNT, ITEMS = array.array("i"), itertools.count(), iter(range(5))
+        TABLE = {{number: [] for number in range(100)}}
+        def call(x): return {expression}
+    """
+    user.write({"lib.py": module})
+    assert run("import lib; print(json.dumps(list(bundler.remote(lib.call).map([1, 2]))))") == alone

@@ -380,7 +380,7 @@ def test_a_job_stops_at_data_that_was_edited_while_it_waited_and_a_retry_sends_i
     edited.write_text("b")
     edited.chmod(0o400)
     (tmp_path / "gate").touch()
-    assert "another job has edited a of --data data" in user.refused("result", job, expect=3)
+    assert "another job has edited data/a, of --data" in user.refused("result", job, expect=3)
     user.bundle("gc", "--older-than", "0")
     assert not edited.exists()
     assert user.json("retry", job)["result"] == {"data/a": "a"}
@@ -407,3 +407,15 @@ def test_unchanged_inherited_files_take_no_space_and_outlast_their_job(user):
     assert user.bundle("run", "use.py", "--inputs-from", second["job"]).stdout == "a b!\n"
     (ours / "a").unlink()
     assert "a purge" in user.refused("run", "use.py", "--inputs-from", second["job"], expect=3)
+
+
+@pytest.mark.parametrize("is_purged", [False, True])
+def test_a_file_that_a_job_has_renamed_gets_its_name_back(user, store, is_purged):
+    user.write({"data/a": "a", "data/b": "b"})
+    store.send()
+    time.sleep(0.02)  # A folder's time moves in ticks.
+    store.tree.chmod(0o700)
+    (store.tree / "a").rename(store.tree / "a.done")
+    if is_purged:
+        (store.tree / "b").unlink()
+    store.send()  # It compares the host's files with these.

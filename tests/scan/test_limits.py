@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -105,8 +106,8 @@ def test_patterns_match_what_pythons_glob_does(tmp_path):
     def check(pattern):
         pattern = "/".join(pattern)
         expected = set(glob.glob(pattern, root_dir=tmp_path, recursive=True))
-        # A last `**` gives what lies in a folder, and Python adds the folder itself.
-        assert {n for n in expected if n[-1] != "/"} == set(globbed(pattern, tmp_path))
+        expected = {name for name in expected if (tmp_path / name).exists()}
+        assert set(map(Path, globbed(pattern, tmp_path))) == set(map(Path, expected))
 
     check()
 

@@ -13,6 +13,7 @@ from typing import Any
 from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import say
+from bundle_runner.values.process_state import changed_settings
 from bundle_runner.wrappers.shared_state import Snapshot
 
 
@@ -26,6 +27,7 @@ class OwnFolders:
         self._is_first_call = True
         self._function: object = None
         self._globals: Snapshot | None = None
+        self._variables, self._settings = dict(os.environ), changed_settings()
         # What a call inherits is passed on from its own folder.
         inherits = any(each.gives_files for each in run.spec.after)
         self._is_new = run.work_number not in journal.owners
@@ -33,6 +35,7 @@ class OwnFolders:
 
     def watch(self, function: Any) -> None:
         """To be called when the function is loaded, just before each call."""
+        self._variables, self._settings = dict(os.environ), changed_settings()
         if function is not self._function:
             self._function = function
             self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)])
@@ -42,11 +45,17 @@ class OwnFolders:
         is_first, self._is_first_call = self._is_first_call, False
         if call in self._earlier:
             return self._earlier[call]
-        is_unchanged = self._is_new and (is_first or self._is_as_at_start())
+        is_unchanged = self._is_new and (is_first or self._can_go_on())
         return self._number if is_unchanged else self._unused
 
-    def _is_as_at_start(self) -> bool:
-        if changed := self._globals and self._globals.first_change():
+    def _can_go_on(self) -> bool:
+        """Undoes what the last call did to the variables. Any other change cannot be undone."""
+        # Importing a library often sets a variable, which is not worth a new process.
+        for name in os.environ.keys() - self._variables.keys():
+            del os.environ[name]
+        os.environ.update(self._variables.items() - os.environ.items())
+        changed = self._globals and self._globals.first_change()
+        if changed := changed or ("a setting" if changed_settings() != self._settings else None):
             say(f"note: a call has changed {changed}, so the next one gets a new process")
             return False
         try:

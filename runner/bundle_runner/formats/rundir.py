@@ -351,7 +351,7 @@ class HoldSubmission:
     element_variable: str
     at_once: int = 1
     after: tuple[Awaited, ...] = ()
-    # What each task is to have to itself. With no GPUs here, it sees all that the hold has.
+    # What each task is to have to itself. If `gpus` is None, it sees all of the hold's GPUs.
     cpus: int = 0
     gpus: Optional[int] = None
     mem_mib: int = 0
@@ -423,7 +423,7 @@ class Inputs:
     inherited: tuple[str, ...] = ()  # Those that are earlier jobs' outputs, and are passed on.
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
-    hashes: dict[str, str] = field(default_factory=dict)  # How each bundled file's SHA-256 starts.
+    hashes: dict[str, str] = field(default_factory=dict)  # A prefix of each data file's SHA-256.
     format: int = FORMAT
 
 

@@ -4,9 +4,10 @@ ROOT/data/DIGEST/files/ is one version of a data set, which is whole once READY 
 written in named batches, and each leaves a mark in sent/. Every writer writes the same bytes
 to the same places, so a batch may be repeated, and two laptops may send it at once.
 
-Every file is read-only and no newer than READY, so any other has been edited or added by a job.
+Every file is read-only, and no file or folder is newer than READY. Any other shows a job's edit.
 """
 
+import filecmp
 import hashlib
 import os
 import shutil
@@ -44,20 +45,24 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     if os.path.exists(ready):
         count, edited, sealed = 0, [], os.stat(ready)
         now = int(time.time() * 1e9)
-        for entry in _files_in(os.path.join(folder, FILES)):
+        folder_times: List[int] = []
+        for entry in _files_in(os.path.join(folder, FILES), folder_times):
             count += 1
             status = entry.stat(follow_symlinks=False)
             if stat.S_ISREG(status.st_mode) and _is_edited(status, sealed):
                 edited.append(entry.path)
             elif status.st_atime_ns < now - _RENEWAL_NANOSECONDS:  # A purge goes by this time.
                 os.utime(entry.path, ns=(now, status.st_mtime_ns), follow_symlinks=False)
-        if count == files and not edited:
+        is_renamed = count >= files and any(at > sealed.st_mtime_ns for at in folder_times)
+        if count == files and not (edited or is_renamed):
             return {"is_whole": True}
         os.unlink(ready)  # A scratch purge or a job has changed the files.
         shutil.rmtree(sent, ignore_errors=True)
         _set_folder_modes(folder, 0o700)
         for path in edited:
             os.unlink(path)
+        if is_renamed:  # Which names are wrong is not known here.
+            shutil.rmtree(os.path.join(folder, FILES))
     os.makedirs(sent, 0o700, exist_ok=True)
     whole = (name for name in earlier if os.path.exists(os.path.join(folder, "..", name, _READY)))
     return {"is_whole": False, "sent": os.listdir(sent), "base": next(whole, None)}
@@ -155,8 +160,11 @@ def seal(
     os.makedirs(tree, 0o700, exist_ok=True)
     if os.path.exists(os.path.join(folder, _READY)):  # Another laptop was quicker.
         return {"is_whole": True}
-    if sum(1 for _ in _files_in(tree)) != files:  # Some were purged between two tries.
+    count = sum(1 for _ in _files_in(tree, []))
+    if count != files:  # Some were purged between two tries, or a job has added some.
         shutil.rmtree(os.path.join(folder, _SENT))
+        if count > files:
+            shutil.rmtree(tree)
         return {"is_whole": False}
     for name, kind in large.items():
         os.chmod(os.path.join(_bytes(tree), _bytes(name)), _MODES[kind])
@@ -192,7 +200,7 @@ def _link_or_copy(old: bytes, path: bytes, spare: str) -> None:
     try:
         os.link(old, path)
     except OSError:  # It is there already, or this file system has no such links.
-        if not (os.path.exists(path) and os.path.samefile(old, path)):
+        if not (os.path.exists(path) and _is_same(old, path)):
             partial = _bytes(os.path.join(spare, os.urandom(6).hex() + ".partial"))
             try:
                 shutil.copy(old, partial)
@@ -200,6 +208,10 @@ def _link_or_copy(old: bytes, path: bytes, spare: str) -> None:
             finally:
                 with suppress(FileNotFoundError):
                     os.unlink(partial)
+
+
+def _is_same(old: bytes, path: bytes) -> bool:
+    return os.path.samefile(old, path) or filecmp.cmp(old, path, shallow=False)
 
 
 def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> None:
@@ -222,11 +234,12 @@ def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> 
         os.close(descriptor)
 
 
-def _files_in(tree: str) -> "Iterator[os.DirEntry[bytes]]":
-    """Yields every file and link in the tree."""
+def _files_in(tree: str, folder_times: List[int]) -> "Iterator[os.DirEntry[bytes]]":
+    """Yields every file and link in the tree, and adds each folder's time to the list."""
     folders = [_bytes(tree)]
     for folder in folders:
         with suppress(FileNotFoundError):
+            folder_times.append(os.stat(folder).st_mtime_ns)
             for entry in os.scandir(folder):
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)

@@ -11,8 +11,8 @@ from bundle_runner.queueing.claims import Claim, grant
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.system import hardware
 
-# Slurm may set all of these. AMD's libraries apply the first to what the second leaves, so only
-# the first that is set is narrowed.
+# Slurm may set all of these, and only the first that is set is narrowed. AMD's libraries number the
+# GPUs anew after ROCR_VISIBLE_DEVICES, so narrowing two of them would hide the task's GPU.
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 

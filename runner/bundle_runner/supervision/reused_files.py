@@ -23,23 +23,25 @@ def check_data(run: Run) -> None:
     for data in (each for each in run.manifest.data if each.place in run.spec.data):
         path = Path(run.spec.data[data.place])
         tree = path if data.is_folder else path.parent
-        files = list(_statuses_in(str(tree)))
-        if len(files) != data.files:
+        entries = list(_statuses_in(str(tree)))
+        count = sum(not stat.S_ISDIR(status.st_mode) for _, status in entries)
+        if count != data.files:
             raise HostError(
-                f"--data {data.path} has {len(files):,} files on the host, and had {data.files:,}: "
+                f"--data {data.path} has {count:,} files on the host, and had {data.files:,}: "
                 "a purge or another job has changed it",
                 hint,
             )
         with suppress(FileNotFoundError):  # A ship is repairing it, or a purge took the mark.
             ready = (tree.parent / rundir.DATA_READY).stat()
-            for file, status in files:
-                if stat.S_ISREG(status.st_mode) and status.st_mtime_ns > ready.st_mtime_ns:
-                    name = os.path.relpath(file, tree)
-                    raise HostError(f"another job has edited {name} of --data {data.path}", hint)
+            for file, status in entries:  # A folder's time shows that a file was renamed.
+                if status.st_mtime_ns > ready.st_mtime_ns:
+                    name = os.path.normpath(f"{data.path}/{os.path.relpath(file, path)}")
+                    raise HostError(f"another job has edited {name}, of --data", hint)
 
 
 def _statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        yield folder, os.stat(folder)
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 yield from _statuses_in(entry.path)

@@ -6,15 +6,19 @@ one job makes in turn share a process, so the next would see it.
 
 from __future__ import annotations
 
+import array
 import enum
 import functools
 import hashlib
+import itertools
+import operator
+import pickle
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from bundle_runner.errors import BundleError
 from bundle_runner.values.classes import functions_behind
@@ -24,6 +28,7 @@ from bundle_runner.wrappers.random_generators import parts_of
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
 _ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
+_LARGE = 50
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
 
@@ -69,8 +74,13 @@ def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts
 def _contents(name: str, value: Any) -> Parts:
     """The parts of plain data, arrays and the user's objects. Libraries' objects are skipped."""
     kind = type(value)
-    if data := _hash_of_array(value):
+    if data := _hash_of_array(value) or _hash_of_plain_data(value):
         return [(name, data)]
+    if kind is itertools.count:
+        return [(name, repr(value))]
+    # A loop may use up an iterator that is one of its own items, as those of `groupby` are.
+    if kind.__module__ == "builtins" and hasattr(kind, "__next__") and name != "items":
+        return [(name, operator.length_hint(value))]
     if issubclass(kind, enum.Flag):  # Its members remember their inverses.
         return []
     if kind is types.FunctionType:
@@ -122,6 +132,8 @@ def _slots_of(kind: type) -> Iterator[str]:
 
 
 def _hash_of_array(value: Any) -> bytes | None:
+    if isinstance(value, array.array):
+        return hashlib.sha256(value).digest()
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(value, torch.Tensor):
         # It counts its changes in place. A tensor that was made for inference does not.
@@ -129,6 +141,22 @@ def _hash_of_array(value: Any) -> bytes | None:
     if numpy and isinstance(value, numpy.ndarray) and value.flags.writeable:
         is_flat = value.flags.c_contiguous and value.dtype.kind in "biufc"
         return hashlib.sha256(value if is_flat else value.tobytes()).digest()
+    return None
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise pickle.PicklingError  # It is not called for the built-in kinds of data.
+
+
+def _hash_of_plain_data(value: Any) -> bytes | None:
+    """Pickling a large container is many times as quick as looking at each of its parts."""
+    if type(value) not in _CONTAINERS or len(value) < _LARGE:
+        return None
+    digest = hashlib.sha256()
+    with suppress(pickle.PicklingError, RecursionError):
+        _PlainPickler(cast(Any, types.SimpleNamespace(write=digest.update))).dump(value)
+        return digest.digest()
     return None
 
 
