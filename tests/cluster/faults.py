@@ -126,6 +126,8 @@ class Trial:
             if self.hold:
                 self.user.bundle("cancel", self.hold, expect=None)
         is_cut_short = fault == "client" or (fault == "quota" and "quota is full" in self.said)
+        # A pipeline's second job is refused if the full disk has failed its first by then.
+        is_cut_short |= fault == "quota" and bool(re.search("never start: .*No space", self.said))
         is_cut_short |= fault in KILLING and self._has_lost_its_hold()
         calls = len(jobs) * (CALLS["map"] if self.kind == "map" else 1)
         due = self.tallies[:calls] if is_cut_short else self.tallies
