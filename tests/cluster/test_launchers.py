@@ -102,3 +102,26 @@ def test_mpi_ranks_can_save_their_work(trainer, flags, name):
     trainer.write({"saving.py": script if name == "SIGTERM" else f"import mpi4py\n{script}"})
     words = f"saving.py --scope minimal --tasks 2 --per task --retries 2 {flags} -- {name}"
     assert trainer.bundle("ship", *words.split()).stdout.count(f"resumed after {name}") == 2
+
+
+def test_torchs_seed_of_any_size_is_seen_and_a_gpu_never_repeats_its_numbers(user, torch_venv):
+    script = """
+        import torch
+        from bundle_runner.values import process_state
+        from bundler.serialize.seeded_generators import current_states, send_states
+
+        print("torch" in current_states())
+        torch.manual_seed(2**40)
+        at_home = torch.rand(700)
+        torch.manual_seed(2**40)
+        generators = send_states()
+
+        process_state.starting_from({}, generators.sent, None)
+        process_state.enter_call()
+        torch.cuda.is_initialized = lambda: True  # As in a job that has used a GPU.
+        process_state.states_after_call()
+        print(torch.initial_seed() != 2**40, torch.equal(at_home, torch.rand(700)))
+    """
+    path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner"}
+    done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
+    assert done.stdout == "False\nTrue True\n"

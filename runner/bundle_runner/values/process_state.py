@@ -187,4 +187,16 @@ def enter_call() -> None:
 def states_after_call() -> dict[str, bytes | None]:
     """Of each generator that the call was given. None if the job never imported its library."""
     found = {module: global_generator(module) for module in _JOB.generators}
+    if found.get("torch") is not None and sys.modules["torch"].cuda.is_initialized():
+        _change_seed_for_gpus(found["torch"])
     return {module: None if each is None else get_state(each) for module, each in found.items()}
+
+
+def _change_seed_for_gpus(generator: Any) -> None:
+    """The GPUs' states stay in the job, so the next call would draw the same numbers there.
+
+    They start from the seed that the CPU's state begins with. Changing it leaves the CPU's stream.
+    """
+    state, number = generator.get_state(), (generator.initial_seed() * 1664525 + 1013904223) % 2**32
+    state[:8] = state.new_tensor(list(number.to_bytes(8, sys.byteorder)))
+    generator.set_state(state)
