@@ -113,3 +113,16 @@ def test_nor_what_it_did_to_other_state(run, user, expression, alone):
     """
     user.write({"lib.py": module})
     assert run("import lib; print(json.dumps(list(bundler.remote(lib.call).map([1, 2]))))") == alone
+
+
+def test_calls_that_only_import_and_compute_share_one_process(run):
+    assert (
+        run("""
+        @bundler.remote
+        def process(x):
+            import colorsys
+            return bundler.context().task_index, os.getpid(), os.environ.get("HOME")
+        print(json.dumps(len({pid for _, pid, _ in process.map(range(3))})))
+    """)
+        == 1
+    )

@@ -27,7 +27,7 @@ class OwnFolders:
         self._is_first_call = True
         self._function: object = None
         self._globals: Snapshot | None = None
-        self._variables, self._settings = dict(os.environ), changed_settings()
+        self._variables, self._settings = _variables(), changed_settings()
         # What a call inherits is passed on from its own folder.
         inherits = any(each.gives_files for each in run.spec.after)
         self._is_new = run.work_number not in journal.owners
@@ -35,7 +35,7 @@ class OwnFolders:
 
     def watch(self, function: Any) -> None:
         """To be called when the function is loaded, just before each call."""
-        self._variables, self._settings = dict(os.environ), changed_settings()
+        self._variables, self._settings = _variables(), changed_settings()
         if function is not self._function:
             self._function = function
             self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)])
@@ -51,9 +51,10 @@ class OwnFolders:
     def _can_go_on(self) -> bool:
         """Undoes what the last call did to the variables. Any other change cannot be undone."""
         # Importing a library often sets a variable, which is not worth a new process.
-        for name in os.environ.keys() - self._variables.keys():
-            del os.environ[name]
-        os.environ.update(self._variables.items() - os.environ.items())
+        if (variables := _variables()) != self._variables:
+            for name in variables.keys() - self._variables.keys():
+                del os.environb[name]
+            os.environb.update(self._variables)
         changed = self._globals and self._globals.first_change()
         if changed := changed or ("a setting" if changed_settings() != self._settings else None):
             say(f"note: a call has changed {changed}, so the next one gets a new process")
@@ -62,6 +63,11 @@ class OwnFolders:
             return self._at_start is not None and self._at_start == set(_listing(self._work))
         except OSError:
             return False
+
+
+def _variables() -> dict[bytes, bytes]:
+    """Copying `os.environ` itself decodes every entry, which takes longer than a short call."""
+    return dict(vars(os.environ)["_data"])
 
 
 def _listing(folder: str) -> Iterator[tuple[object, ...]]:

@@ -48,7 +48,6 @@ def is_users(module: str) -> bool:
     if module == "__main__" or not isinstance(file, str):
         return module == "__main__"
     is_library = "site-packages" in file or "dist-packages" in file
-    is_library |= module.startswith("bundle_runner.guard")  # It stands in for parts of `os`.
     return not is_library and not file.startswith(_STANDARD_LIBRARY)
 
 

@@ -28,6 +28,7 @@ from bundle_runner.wrappers.random_generators import parts_of
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
 _ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
+_OUR_WRAPPERS = ("bundle_runner.decorated", "bundle_runner.wrappers", "bundler.api.remote")
 _LARGE = 50
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 
@@ -86,7 +87,7 @@ def _contents(name: str, value: Any) -> Parts:
     if kind is types.FunctionType:
         return _of_function(name, value)
     if issubclass(kind, type):
-        return _of_class(value) if is_users(value.__module__) else []
+        return _of_class(value) if _is_users(value.__module__) else []
     parts: Parts = []
     if issubclass(kind, dict):
         parts += ((name, part) for pair in dict.items(value) for part in pair)
@@ -95,9 +96,16 @@ def _contents(name: str, value: Any) -> Parts:
     elif kind in (types.MethodType, types.SimpleNamespace) or kind.__module__ == "functools":
         with suppress(AttributeError):  # It has slots.
             parts += parts_of(name, value)
-    if kind not in _CONTAINERS and is_users(kind.__module__):
+    if kind.__module__.startswith(_OUR_WRAPPERS):  # They hold the user's function.
+        parts += _attributes_of(name, value)
+    elif kind not in _CONTAINERS and _is_users(kind.__module__):
         parts += (*_attributes_of(name, value), (kind.__name__, kind))
     return parts
+
+
+def _is_users(module: str) -> bool:
+    """In a job, the runner lies outside site-packages too."""
+    return is_users(module) and module.partition(".")[0] not in ("bundle_runner", "bundler")
 
 
 def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
@@ -110,7 +118,7 @@ def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
 
 
 def _of_function(name: str, function: types.FunctionType) -> Parts:
-    if name and not is_users(function.__globals__.get("__name__", "__main__")):
+    if name and not _is_users(function.__globals__.get("__name__", "__main__")):
         return [(name, getattr(function, "__wrapped__", None))]
     # The pair of its defaults is made anew at each look, so each stands by itself.
     *named, (label, defaults) = parts_of(name, function)
@@ -126,7 +134,7 @@ def _of_class(kind: type) -> Parts:
 
 
 def _slots_of(kind: type) -> Iterator[str]:
-    bases = (base for base in kind.__mro__ if is_users(base.__module__))
+    bases = (base for base in kind.__mro__ if _is_users(base.__module__))
     members = (each for base in bases for each in vars(base).values())
     return (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
 
