@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import posixpath
 import time
@@ -41,7 +42,6 @@ def tidy_in_passing(store: Store, places: Places, days: int) -> None:
     def clean_from_here() -> None:
         with suppress(BundleError):
             remove_garbage(store, find_garbage(store, places, days * DAY))
-            store.put([stamp])  # It is last, since this thread ends with the command.
 
     with suppress(BundleError):
         stamps = store.matching(places.root, _TIDIED)
@@ -49,7 +49,9 @@ def tidy_in_passing(store: Store, places: Places, days: int) -> None:
             return
         # A bucket runs no process, a helper pod soon ends, and a mounted folder has another path.
         if type(store) is not Agent:
-            in_background(clean_from_here)
+            store.put([stamp])
+            # The connection closes as Python exits, so the thread must end before that.
+            atexit.register(in_background(clean_from_here).join)
             return
         with store.together():
             store.put([stamp])
