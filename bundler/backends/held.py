@@ -19,7 +19,7 @@ from bundler.transport.base import Command, Host, Span, Upload
 
 @frozen
 class HeldAllocation:
-    """Where a hold is found, what it has, and what a job has asked of it by name."""
+    """Where a hold is found, what it has, and what a job's own flags ask of it."""
 
     folder: str
     ticket: str

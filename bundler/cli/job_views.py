@@ -8,9 +8,8 @@ from bundler.cli import console
 from bundler.config.units import counted, printable, show_mem
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record, origin_of
+from bundler.jobs.outputs import MOST_LISTED
 from bundler.jobs.status import Status, job_error
-
-MOST_LISTED = 10
 
 
 def describe_phases(status: Status) -> str:

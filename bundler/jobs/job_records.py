@@ -172,7 +172,7 @@ class Summary(NamedTuple):
     has_ended: bool
     cluster: str
     project: str
-    stamp: str  # Of the record's file when it was read.
+    stamp: str  # The size and time of the record's file when it was read.
 
 
 def summaries() -> list[Summary]:

@@ -18,7 +18,7 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import Span, Store
 from bundler.transport.connect import with_reconnect
 
-_MOST_NAMED = 10
+MOST_LISTED = 10
 
 
 def list_outputs(
@@ -74,8 +74,8 @@ def describe_outputs(outputs: Sequence[Output]) -> list[str]:
     """Their number and size, and then a line for each of the first few."""
     files = [each.file for each in outputs]
     lines = [f"{counted(len(files), 'file')}, {show_size(sum(file.size for file in files))}"]
-    lines += [f"{printable(file.path)} ({show_size(file.size)})" for file in files[:_MOST_NAMED]]
-    return [*lines, f"and {len(files) - _MOST_NAMED:,} more"] if files[_MOST_NAMED:] else lines
+    lines += [f"{printable(file.path)} ({show_size(file.size)})" for file in files[:MOST_LISTED]]
+    return [*lines, f"and {len(files) - MOST_LISTED:,} more"] if files[MOST_LISTED:] else lines
 
 
 def matching(outputs: Iterable[Output], patterns: Sequence[str]) -> list[Output]:

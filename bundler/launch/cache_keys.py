@@ -52,7 +52,7 @@ class CacheKey:
     shared: str
     calls: tuple[str, ...] = ()
     conditions: str = ""  # The part of `shared` that a retry could change.
-    limits: str = ""  # What cannot change the result, but decides whether the job gets to one.
+    limits: str = ""  # A digest of the options in `_LIMITS`, which cannot change a result.
     format: int = FORMAT
 
     def remember(self, job_id: str) -> None:

@@ -24,7 +24,7 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import Host, Upload
 from bundler.transport.connect import with_reconnect
 
-_LONGEST_SILENCE = 10  # Seconds between two signs to a hold that a job is on its way.
+_LONGEST_SILENCE = 10  # The most seconds between two touches of a job's mark in its hold.
 
 
 class KnownCall(NamedTuple):

@@ -113,7 +113,7 @@ def _refuse_for_holds(job: JobDescription, capabilities: Capabilities) -> None:
         message = f"a job in the hold {hold.id} cannot have another --image"
         raise BundleError(message, "give it to `bundle hold`")
     for_jobs = ["retries", "signal", "per", "ray", "workers", "secrets", "on", "cache", "escalate"]
-    for_jobs += ["pull"] if capabilities.applies_image else ["pull", "image"]
+    for_jobs += ["pull", *([] if capabilities.applies_image else ["image"])]
     for name in for_jobs:
         if job.work.hold_seconds and getattr(job.asked, name):
             raise BundleError(f"a hold takes no {spelled(name)}", "give it to each job in the hold")

@@ -15,8 +15,6 @@ from bundle_runner.values.code import attributes_named
 from bundle_runner.values.names import is_users
 from bundler.serialize.code import imports_in
 
-CACHED_FUNCTION = type(functools.lru_cache(len))
-
 _COMPUTING_LIBRARIES = {
     *("builtins", "abc", "collections", "copy", "dataclasses", "enum", "functools", "itertools"),
     *("operator", "re", "string", "types", "typing", "datetime", "time", "uuid", "random"),

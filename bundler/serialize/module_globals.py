@@ -17,9 +17,10 @@ from typing import Any
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.names import is_found_by_name
+from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
-from bundler.serialize.caches import CACHED_FUNCTION, Entry, entries_of, only_computes
+from bundler.serialize.caches import Entry, entries_of, only_computes
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs

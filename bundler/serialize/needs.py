@@ -40,7 +40,7 @@ class Needs:
     functions: list[FunctionType] = field(default_factory=list)  # The user's functions in reach.
     project_code: dict[CodeType, ModuleType] = field(default_factory=dict)  # The job imports it.
     has_generator: bool = False  # A random generator is among the values.
-    array_count: int = 0  # Of NumPy's.
+    array_count: int = 0  # The number of NumPy arrays in the pickle.
     views: dict[int, Step] = field(default_factory=dict)  # By id: arrays that share their memory.
     given: list[object] = field(default_factory=list)  # Arguments in the function's own pickle.
     sent_before: set[int] = field(default_factory=set)  # The ids of globals that were sent earlier.

@@ -16,11 +16,10 @@ from bundle_runner.decorated import Decorated
 from bundle_runner.values import classes, process_state, type_hints
 from bundle_runner.values.code import globals_read, marshalled
 from bundle_runner.values.names import is_found_by_name, is_loaded
-from bundle_runner.values.pickler import Namespace, ValuePickler
+from bundle_runner.values.pickler import CACHED_FUNCTION, Namespace, ValuePickler
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.serialize import ResultReference, class_statements, statements
-from bundler.serialize.caches import CACHED_FUNCTION
 from bundler.serialize.class_statements import ClassStatement
 from bundler.serialize.code import imports_in
 from bundler.serialize.module_globals import cache_to_send

@@ -25,8 +25,8 @@ from bundler.scan.source.patterns import GAP
 _MOST_LOOP_VALUES = 20
 # Past either of these, a loop or a function is read once more at most.
 _MOST_COMMANDS, _MOST_WORDS = 2_000, 100_000
-_DEEPEST = 8  # Of functions and sourced files.
-_MOST_NESTING = 1_000  # Of the syntax, in which each `&&` is a level.
+_DEEPEST = 8  # The most functions and sourced files inside each other.
+_MOST_NESTING = 1_000  # The most levels of syntax. Each `&&` is one.
 _BRANCHES = {
     "if_statement",
     "case_statement",
@@ -38,7 +38,7 @@ _BRANCHES = {
 _IS_CONDITION = regex(
     r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
 )
-_NO_BYTES = regex(r"[\ud800-\udc7f\udd00-\udfff]")  # A Python string may hold such surrogates.
+_UNENCODABLE = regex(r"[\ud800-\udc7f\udd00-\udfff]")  # A Python string may hold such surrogates.
 _BUILTINS = {
     *(":", "[", "alias", "break", "continue", "echo", "false", "getopts", "let", "popd", "printf"),
     *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
@@ -103,7 +103,7 @@ class _Shell:
         return len(self.started) > _MOST_COMMANDS or self._word_count > _MOST_WORDS
 
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
-        encoded = os.fsencode(_NO_BYTES.sub("?", source))
+        encoded = os.fsencode(_UNENCODABLE.sub("?", source))
         root = Parser(Language(tree_sitter_bash.language())).parse(encoded).root_node
         if _depth_of(root) > _MOST_NESTING:
             raise RecursionError

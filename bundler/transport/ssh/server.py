@@ -123,7 +123,7 @@ class _Client:
                 self.reply(error)
                 return
             output = in_background(lambda: self._send_output(pipe))
-            in_background(self._show_life)
+            in_background(self._send_heartbeats)
             with closing(pipe), suppress(OSError):
                 while data := self._input.read1(_CHUNK):
                     # Discard input after a disconnect, or a client would block on its write.
@@ -131,7 +131,7 @@ class _Client:
                         pipe.write(data)
             output.join()
 
-    def _show_life(self) -> None:
+    def _send_heartbeats(self) -> None:
         with suppress(ValueError, OSError):  # The file is closed when the command has ended.
             while True:
                 os.utime(self._errors.fileno())

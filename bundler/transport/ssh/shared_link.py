@@ -131,15 +131,15 @@ class _SocketPipe:
     def write(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[self._while_served(partial(self._connection.send, rest)) :]
+            rest = rest[self._unless_server_stops(partial(self._connection.send, rest)) :]
 
     def read(self, most: int) -> bytes:
         try:
-            return self._while_served(partial(self._connection.recv, most))
+            return self._unless_server_stops(partial(self._connection.recv, most))
         except OSError:  # Closed at this end, or with our input unread.
             return b""
 
-    def _while_served(self, action: Callable[[], T]) -> T:
+    def _unless_server_stops(self, action: Callable[[], T]) -> T:
         """The server touches the file of errors each second. One that is stopped does not."""
         touches: list[int] = []
         while not (touches[2:] and touches[-1] == touches[-3]):

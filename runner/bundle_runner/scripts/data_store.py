@@ -61,7 +61,7 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
         _set_folder_modes(folder, 0o700)
         for path in edited:
             os.unlink(path)
-        if is_renamed:  # Which names are wrong is not known here.
+        if is_renamed:  # The host has no list of the right names, so every file goes.
             shutil.rmtree(os.path.join(folder, FILES))
     os.makedirs(sent, 0o700, exist_ok=True)
     whole = (name for name in earlier if os.path.exists(os.path.join(folder, "..", name, _READY)))
@@ -92,8 +92,8 @@ def share(
         return {"is_base_damaged": True}
 
     def size_if_unedited(status: os.stat_result) -> int:
-        is_sound = stat.S_ISREG(status.st_mode) and not _is_edited(status, sealed)
-        return status.st_size if is_sound else 0
+        is_unedited = stat.S_ISREG(status.st_mode) and not _is_edited(status, sealed)
+        return status.st_size if is_unedited else 0
 
     def link_folder(name: str) -> bool:
         prefix = os.path.join(_bytes(name), b"")

@@ -44,7 +44,7 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
                 return process.returncode is not None
             next_poll = time.monotonic() + _POLL_SECONDS
             has_outcome = reported_outcome(folder) or guard_outcome(node.run)
-            return bool(has_outcome) or _is_doomed(node) or is_cancelled()
+            return bool(has_outcome) or _must_end_for_memory(node) or is_cancelled()
 
         try:
             node.monitor.wait_until(is_over)
@@ -54,12 +54,12 @@ def call_once(node: Node, is_cancelled: Callable[[], bool] = lambda: False) -> O
                 raise
         if reported := reported_outcome(folder):
             _wait_for_exit(process, reported, node)
-        elif process.returncode is None and not _is_doomed(node):
+        elif process.returncode is None and not _must_end_for_memory(node):
             return guard_outcome(node.run) or Outcome("cancelled")
     return outcome_of(process, folder, node)
 
 
-def _is_doomed(node: Node) -> bool:
+def _must_end_for_memory(node: Node) -> bool:
     """After the kernel has killed a process, a pool would hang, and a shell script go on.
 
     Ray makes a killed task again, and with several calls it is unknown whose process it was.
@@ -156,7 +156,7 @@ def outcome_of(process: subprocess.Popen[bytes], folder: Path, node: Node) -> Ou
     if stopped := guard_outcome(node.run):
         return stopped
     outcome, status = _outcome_by_process(process, folder, node), process.returncode
-    if outcome.state in ("failed", "lost") or _is_doomed(node):
+    if outcome.state in ("failed", "lost") or _must_end_for_memory(node):
         return node.meter.out_of_memory(outcome, status == -signal.SIGKILL) or outcome
     return outcome
 

@@ -126,7 +126,7 @@ class _HeldJob:
                 message = f"its script ended with status {process.returncode}, and no outcome"
                 self.record_ending(task, Outcome("failed", Failure("environment", message)), True)
         if self.waiting and time.monotonic() > self._next_look:
-            self._look_around()
+            self._check_awaited_and_cancelled()
         while self.waiting and len(self.running) < self._submission.at_once and not self._awaited:
             element, task = self.waiting[0]
             variables = self._shares.claim(self._name(task), self._submission)
@@ -155,7 +155,7 @@ class _HeldJob:
     def _name(self, task: int) -> str:
         return f"{self._submission.folder}/{task}"
 
-    def _look_around(self) -> None:
+    def _check_awaited_and_cancelled(self) -> None:
         self._next_look = time.monotonic() + 1
         self._awaited = [each for each in self._awaited if dependencies.state_of(each) is None]
         if rundir.CANCELLED in names_in(Path(self._submission.folder)):

@@ -90,9 +90,9 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
             inputs[place] = laid
             continue
         copy.parent.mkdir(parents=True, exist_ok=True)
-        # Copied, never linked: the function may write to it, and the code is shared between jobs.
         if before:  # An inherited file may have become a link to its original.
             copy.unlink(missing_ok=True)
+        # Copied, never linked: the function may write to it, and the code is shared between jobs.
         shutil.copyfile(original, copy)
         if place in inherited:
             os.utime(copy, ns=(time.time_ns(), original.stat().st_mtime_ns))

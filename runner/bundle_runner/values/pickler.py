@@ -21,7 +21,7 @@ PROTOCOL = 5
 
 Namespace = dict[str, Any]
 
-_CACHED_FUNCTION = type(functools.lru_cache(len))
+CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__")
 _OF_EVERY_CACHE = (
     *functools.WRAPPER_ASSIGNMENTS,
@@ -106,7 +106,7 @@ class ValuePickler(pickle.Pickler, abc.ABC):
             return revive.imported, ("dataclasses", "MISSING")
         if kind is types.CodeType:
             return self.reduce_code(obj)
-        if kind is _CACHED_FUNCTION and not self.is_importable(obj):
+        if kind is CACHED_FUNCTION and not self.is_importable(obj):
             arguments = (obj.__wrapped__, obj.cache_parameters())
             return revive.cached, arguments, self.state_of(obj), None, None, revive.fill
         if type_hints.is_definition(obj) and not self.is_importable(obj):
@@ -162,7 +162,7 @@ class ValuePickler(pickle.Pickler, abc.ABC):
 
     def state_of(self, function: Any) -> tuple[Namespace, Step, Namespace]:
         """What `revive.fill` gives a function, or a cache around one."""
-        if type(function) is _CACHED_FUNCTION:
+        if type(function) is CACHED_FUNCTION:
             own = {k: v for k, v in vars(function).items() if k not in _OF_EVERY_CACHE}
             return own, Step.of(dict), {}
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
