@@ -150,6 +150,9 @@ def save_if_possible(record: Record) -> None:
 
 
 def forget(record: Record) -> None:
+    # The pulled files are now the only copies, so no other job's pull may replace them.
+    for memo in state_folder("pulls").glob(f"{record.id}*.json"):
+        memo.unlink(missing_ok=True)
     _file(record.id).unlink(missing_ok=True)
 
 

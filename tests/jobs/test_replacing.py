@@ -75,3 +75,13 @@ def test_a_call_whose_file_cannot_be_replaced_raises_and_keeps_its_value(user):
 def test_an_executor_refuses_pull(user):
     script = "import bundler\nbundler.Executor('local', pull=True).submit(abs, 1).result()"
     assert "future.job.pull()" in user.script(script, expect=1).stderr
+
+
+def test_the_only_copy_of_a_removed_jobs_file_stays(user, table):
+    redo(user, "A")
+    first = user.json("status")["job"]
+    redo(user, "B")
+    user.bundle("pull", first)
+    user.bundle("gc", first)
+    assert "differ here" in user.refused("pull")
+    assert table.read_text() == "oldA"

@@ -126,3 +126,8 @@ def test_any_text_builds_or_is_refused_with_a_message(project, name):
 def test_a_shell_line_in_python_may_hold_any_character(project):
     project.write({"s.py": "import os\nos.system('python last.py \\ud800')"})
     assert "last.py" in paths(project.command_manifest("s.py", scope="minimal"))
+
+
+def test_a_shell_script_that_is_too_long_to_read_whole_is_refused(project):
+    project.write({"s.sh": f"#{'x' * (1 << 20)}\npython last.py"})
+    assert "s.sh is over 1 MiB" in project.refused("build", "--", "bash", "s.sh")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 
 from bundle_runner.calls import env_runners
+from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import PROGRAMS
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.scan.declared import Declared
@@ -136,7 +137,12 @@ class ProgramFinder:
     def read_shell_script(self, file: Path, start: Invocation) -> str | None:
         """Returns None if bash could not run the script."""
         with open(file, "rb") as stream:
-            source = stream.read(_LARGEST_SHELL_SCRIPT)
+            source = stream.read(_LARGEST_SHELL_SCRIPT + 1)
+        if len(source) > _LARGEST_SHELL_SCRIPT:
+            raise BundleError(
+                f"the shell script {file.name} is over 1 MiB, which is the limit",
+                "move its data into a file of its own, or split it into several scripts",
+            )
         if b"\r\n" in source and start.need is Necessity.CERTAIN:
             message = "has Windows line ends, which bash cannot run"
             hint = "save it with LF line ends"

@@ -203,9 +203,7 @@ class Server:
             for entry in entries:
                 try:
                     if is_cached and entry.is_file(follow_symlinks=False):
-                        with suppress(
-                            OSError
-                        ):  # Opening a file refreshes its cached size and time.
+                        with suppress(OSError):  # Opening a file refreshes its cached attributes.
                             os.close(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK))
                     status = os.lstat(entry.path)  # The entry may remember an earlier answer.
                     link = os.readlink(entry.path) if entry.is_symlink() else None
