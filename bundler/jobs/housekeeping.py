@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import posixpath
+import pickle
+import subprocess
+import sys
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MOST_MANIFEST_BYTES
+from bundler.backends.registry import connect
+from bundler.jobs.site import Site
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
-from bundler.transport.base import DiskFull, Span, Store, Upload, in_background
+from bundler.transport.base import DiskFull, Span, Store, Upload
 
 DAY = 86400
 _TIDIED = ".bundle-tidied"
 _CLOCK = ".bundle-clock"
+_DETACHED = f"""import os, sys
+order, sys.path[:] = sys.stdin.buffer.read(), sys.argv[1:]
+if not os.fork():
+    from {__name__} import clean_up_from_here
+    clean_up_from_here(order)
+"""
 
 
 class Garbage(NamedTuple):
@@ -35,44 +45,38 @@ def runs_root_marker(places: Places) -> list[Upload]:
     return [Upload.of(f"{places.root}/{rundir.RUNS_ELSEWHERE}/{name}", os.fsencode(places.runs))]
 
 
-def tidy_in_passing(store: Store, places: Places, days: int) -> None:
+def tidy_in_passing(site: Site, places: Places, days: int) -> None:
     """Starts a clean-up at most once a day. It removes no results, and never fails a ship."""
-    stamp = Upload.of(f"{places.root}/{_TIDIED}", b"")
-
-    def clean_from_here() -> None:
-        with suppress(BundleError):
-            remove_garbage(store, find_garbage(store, places, days * DAY))
-
-    with suppress(BundleError):
+    store = site.host
+    with suppress(BundleError, OSError):
         stamps = store.matching(places.root, _TIDIED)
         if stamps and time.time() - stamps[0].modified / 1e9 < DAY:
             return
-        # A bucket runs no process, a helper pod soon ends, and a mounted folder has another path.
-        if type(store) is not Agent:
-            store.put([stamp])
-            # The connection closes as Python exits, so the thread must end before that.
-            atexit.register(in_background(clean_from_here).join)
-            return
         with store.together():
-            store.put([stamp])
+            store.put([Upload.of(f"{places.root}/{_TIDIED}", b"")])
+            if not stamps:  # The host is new, so nothing on it is old.
+                return
             now = store.matching(places.root, _TIDIED)[0].modified
-        where = {"root": places.root, "runs": places.runs}
-        store.call_detached("garbage", "clean_up", **where, seconds=days * DAY, found_at=now)
+        if isinstance(store, Agent) and store.runs_on_host:
+            where = {"root": places.root, "runs": places.runs}
+            store.call_detached("garbage", "clean_up", **where, seconds=days * DAY, found_at=now)
+            return
+        # A bucket or a mounted folder runs no process. The input keeps its token off the command.
+        credentials = replace(site.credentials, variables=dict(site.credentials.variables))
+        subprocess.run(
+            [sys.executable, "-I", "-c", _DETACHED, *filter(os.path.isabs, sys.path)],
+            input=pickle.dumps((site.address, credentials, places, days * DAY)),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
 
-def remove_garbage(store: Store, garbage: Garbage) -> list[str]:
-    """Returns what was removed. What a ship has come to use since the search began stays."""
-    if isinstance(store, Agent):
-        return store.remove_unused(garbage.paths, garbage.found_at)
-    touched = {
-        f"{folder}/{file.path}"
-        for folder in set(map(posixpath.dirname, garbage.paths))
-        for file in store.matching(folder, "*")
-        if file.modified >= garbage.found_at
-    }
-    unused = [path for path in garbage.paths if path not in touched]
-    store.remove(unused)
-    return unused
+def clean_up_from_here(order: bytes) -> None:
+    os.nice(19)
+    address, credentials, places, seconds = pickle.loads(order)
+    store = connect(address, credentials)
+    store.remove_unused(*find_garbage(store, places, seconds))
 
 
 def find_garbage(

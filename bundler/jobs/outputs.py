@@ -38,17 +38,20 @@ def list_outputs(
             if checkpoints or not record.keeps_calls_apart or call in (None, owner):
                 name = posixpath.basename(homes[task]) if homes else f"job-{owner}"
                 prefix = f"{name}/" if record.has_several_folders or homes else ""
-                home = record.task_file(rundir.numbered_folder(number), task).rstrip("/")
-                yield from outputs_in(store, home, prefix, checkpoints)
+                home = record.task_file("", task).rstrip("/")
+                yield from outputs_in(store, home, prefix, checkpoints, number)
 
 
-def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Iterator[Output]:
-    """`home` is a task's folder or a point's."""
-    if not (data := b"".join(read_file(store, Span(f"{home}/{rundir.INPUTS}", is_awaited=True)))):
+def outputs_in(
+    store: Store, home: str, prefix: str, checkpoints: bool, number: int = 0
+) -> Iterator[Output]:
+    """`home` is a task's folder or a point's, and `number` picks one of its working folders."""
+    own = f"{home}/{rundir.numbered_folder(number)}".rstrip("/")
+    if not (data := b"".join(read_file(store, Span(f"{own}/{rundir.INPUTS}", is_awaited=True)))):
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)
     inputs = laid_out.files
-    folder = f"{home}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
+    folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     for file in with_reconnect(functools.partial(listing, folder)):
         if file.link and file.link.startswith(f"{folder}/"):  # Here that folder has another path.
@@ -59,7 +62,7 @@ def outputs_in(store: Store, home: str, prefix: str, checkpoints: bool) -> Itera
         is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
         if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
             placed = file._replace(path=prefix + path) if prefix else file
-            yield Output(f"{folder}/{path}", placed, laid_out.hashes.get(path))
+            yield Output(f"{folder}/{path}", placed, laid_out.hashes.get(path), home)
 
 
 def default_destination(record: Record, cwd: Path) -> Path:

@@ -25,7 +25,7 @@ from bundler.jobs.status import describe_ending, job_error
 from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
 from bundler.jobs.unexplained import is_deleted
 from bundler.launch.planning import Round, Shipment, first_task, plan_shipment, title_of
-from bundler.launch.request import JobDescription, Prerequisite, Progress, can_keep_apart
+from bundler.launch.request import JobDescription, Prerequisite, Progress
 from bundler.launch.validate import cautions, check_job, dropped_options
 from bundler.transfer.send import Places
 from bundler.transport.connect import with_reconnect
@@ -170,11 +170,6 @@ def _pack(
     per_task = -(-work.calls.count // most)
     if round.tasks is not None or per_task <= work.calls.per_task:  # A retry keeps its tasks.
         return job, round
-    if work.calls.per_task == 1 and (job.resources.nodes or 1) > 1:
-        raise HostError(
-            f"{cluster.name} lets you queue {most} more jobs, and this needs {work.calls.count}",
-            "submit fewer, or give calls_per_job: on several nodes its calls share their files",
-        )
     message = f"to keep to {counted(most, 'job')}, each makes {per_task:,} calls in turn"
     given = task.resources.seconds or 0
     needed = given * -(-per_task // work.calls.per_task)
@@ -186,7 +181,7 @@ def _pack(
     else:
         limit = f" of {show_time(seconds)}" if seconds else ""
         progress.warn(f"{message}, which share its time limit{limit}")
-    calls = replace(work.calls, per_task=per_task, are_apart=can_keep_apart(job.resources))
+    calls = replace(work.calls, per_task=per_task, are_apart=True)
     return replace(job, work=replace(work, calls=calls)), round
 
 

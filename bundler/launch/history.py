@@ -15,7 +15,7 @@ from bundler.config.options import check_count
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, Map, public_job
 from bundler.launch.options import Options
-from bundler.launch.request import Orders, Prerequisite, Progress, Request, can_keep_apart
+from bundler.launch.request import Orders, Prerequisite, Progress, Request
 from bundler.launch.steps import launch
 from bundler.serialize import Pieces
 from bundler.transport.base import Host
@@ -81,7 +81,7 @@ def submit_orders(
     check_count("throttle", throttle)
     if request.site.backend.scheduler.capabilities.shares_nodes:
         request = replace(request, given=replace(request.given, nodes=request.asked.nodes or 1))
-    are_apart = (per_job or 1) > 1 and can_keep_apart(request.resources) and TOGETHER not in options
+    are_apart = (per_job or 1) > 1 and TOGETHER not in options
     calls = rundir.Calls(len(orders), per_job or 1, are_apart=are_apart and len(orders) > 1)
     work = replace(request.work, calls=calls, throttle=throttle)
     request = replace(request, work=work, orders=Orders(orders, not (per_job or work.homes)))

@@ -203,11 +203,6 @@ def starts_ray(manifest: Manifest, resources: Resources, is_command: bool = Fals
     return not (resources.per or resources.tasks) and (manifest.uses_ray or is_spread)
 
 
-def can_keep_apart(resources: Resources) -> bool:
-    """Whether each of a job's calls can have a working folder. Other nodes cannot change theirs."""
-    return not (resources.workdir or (resources.nodes or 1) > 1)
-
-
 def cluster_of_hold(resources: Resources) -> str | None:
     return _hold_named(resources.on).address.name if resources.on is not None else None
 

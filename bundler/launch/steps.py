@@ -143,7 +143,7 @@ def _submit(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHa
             stage(fitted, known, progress)
             record = enqueue(fitted, progress, is_done=not tasks_to_run(fitted.job.work, known))
     if job.cluster.retention_days:
-        tidy_in_passing(job.site.host, fitted.shipment.places, job.cluster.retention_days)
+        tidy_in_passing(job.site, fitted.shipment.places, job.cluster.retention_days)
     handle = JobHandle(record, origin=job.contents.provenance.origin)
     handle.follow(is_fresh=True)
     return handle

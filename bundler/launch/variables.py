@@ -27,7 +27,7 @@ _OF_PYTHON = "PYTHONHASHSEED PYTHONOPTIMIZE PYTHONWARNINGS PYTHONINTMAXSTRDIGITS
 _OF_LIBRARIES = {
     "torch": "PYTORCH_* CUBLAS_* CUDNN_* CUDA_* NCCL_* TORCHDYNAMO_* TORCHINDUCTOR_*",
     "jax": "XLA_* TF_CPP_*",
-    "tensorflow": "TF_* XLA_* KERAS_*",
+    "tensorflow": "TF_* XLA_* KERAS_* ENABLE_RUNTIME_UPTIME_TELEMETRY HDF5_PLUGIN_PATH TPU_ML_*",
     "numpy": "NPY_* MKL_* OPENBLAS_*",
     "matplotlib": "MPLBACKEND",
     "huggingface-hub": "HF_* HUGGINGFACE_* HUGGING_FACE_*",
@@ -130,7 +130,7 @@ def _of_libraries(manifest: Manifest) -> Iterator[Variable]:
     yield from (Variable(name, "Python") for name in _OF_PYTHON.split())
     for pin in (pin for pin in manifest.requirements if not pin.optional):
         own = f"{canonical_name(pin.name).upper().replace('-', '_')}_*"
-        others = _OF_LIBRARIES.get(canonical_name(pin.name), "").split()
+        others = _OF_LIBRARIES.get(canonical_name(pin.name).removesuffix("-cpu"), "").split()
         yield from (Variable(name, pin.name) for name in (own, *others))
 
 

@@ -6,6 +6,7 @@ Only those that the user's own values hold count. A library may share memory unt
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from bundle_runner.values.names import is_users
 from bundle_runner.values.steps import Step
 
 _ALIGNMENT, _SMALL_BYTES = 16, 1 << 16
+_MOST_COMPARED, _MOST_WORK = 300, 1000  # Past these, arrays are taken to overlap.
 _HOLDERS = (dict, list, tuple, deque, partial, CellType, SimpleNamespace)
 _ATOMS = (int, float, str, bytes, bool, type(None))
 
@@ -27,12 +29,18 @@ def views_in(values: Iterable[object]) -> dict[int, Step]:
     numpy, steps = sys.modules["numpy"], {}
     for group in sharing_groups(values):
         start = min(_bounds(array)[0] for array in group) // _ALIGNMENT * _ALIGNMENT
+        size = max(_bounds(array)[1] for array in group) - start
         # Bytes that belong to none of the arrays stay zero, so that no other data travels.
-        memory = numpy.zeros(max(_bounds(array)[1] for array in group) - start, numpy.uint8)
+        is_dense = size <= 2 * sum(array.nbytes for array in group) + _SMALL_BYTES
+        if not (is_dense or _any_overlap(group)):
+            continue
+        memory = numpy.zeros(size, "u1") if is_dense else Step.of(numpy.zeros, size, "u1")
         for array in group:
             place = array.ctypes.data - start, (array.shape, array.dtype, array.strides)
-            revive.array_view(memory, *place, True)[...] = array
-            steps[id(array)] = Step.of(revive.array_view, memory, *place, array.flags.writeable)
+            view = revive.array_view, memory, *place, array.flags.writeable
+            if is_dense:
+                revive.array_view(memory, *place, True)[...] = array
+            steps[id(array)] = Step.of(*view) if is_dense else Step.of(*view, array.copy())
     return steps
 
 
@@ -45,7 +53,7 @@ def sharing_groups(values: Iterable[object]) -> Iterator[list[Any]]:
         groups[-1].append(array)
         end = max(end, _bounds(array)[1])
     for group in groups:
-        if group[1:] and any(array.flags.writeable for array in group) and _is_dense(group):
+        if group[1:] and any(array.flags.writeable for array in group):
             yield group
 
 
@@ -63,10 +71,12 @@ def arrays_in(values: Iterable[object]) -> Iterator[Any]:
             pending += gc.get_referents(value)
 
 
-def _is_dense(group: list[Any]) -> bool:
-    """Whether the memory that they span is little more than their copies would take."""
-    extent = max(_bounds(array)[1] for array in group) - _bounds(group[0])[0]
-    return bool(extent <= 2 * sum(array.nbytes for array in group) + _SMALL_BYTES)
+def _any_overlap(group: list[Any]) -> bool:
+    """Two columns of a table lie within each other's bounds, and yet share nothing."""
+    may_share = partial(sys.modules["numpy"].may_share_memory, max_work=_MOST_WORK)
+    return len(group) > _MOST_COMPARED or any(
+        itertools.starmap(may_share, itertools.combinations(group, 2))
+    )
 
 
 def _bounds(array: Any) -> tuple[int, int]:

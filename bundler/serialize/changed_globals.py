@@ -81,6 +81,13 @@ def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) ->
             is_assigned = name in needs.script_writes.assigned(owner)
             path = f"{owner.__qualname__}.{name}"
             yield Change(owner.__module__, path, value, is_assigned, is_assigned)
+    if isinstance(owner, FunctionType):
+        for name, value in module_globals.defaults_with_state(owner).items():
+            path = f"{owner.__qualname__}.__defaults__.{name}"
+            needs.watch(f"{prefix}.__defaults__", {name: value}, name)
+            was_sent = f"{owner.__module__}.{path}" in sent
+            if was_sent or module_globals.is_default_sent(needs, owner, name, value):
+                yield Change(owner.__module__, path, value, is_rebound=True, is_scripts_doing=False)
 
 
 def _command_line(needs: Needs) -> Iterator[Change]:
@@ -156,7 +163,8 @@ class _Reachable:
             self._needs.functions.append(function)
             if self._needs.is_project(module):
                 self._needs.project_code[code] = module
-            if vars(function) and is_found_by_name(function) and self._needs.is_project(module):
+            has_state = vars(function) or module_globals.defaults_with_state(function)
+            if has_state and is_found_by_name(function) and self._needs.is_project(module):
                 self.owners.append(function)
             for held in _held_by(function):  # As `def fit(config=CONFIG)` holds a global.
                 is_shared = module_globals.is_mutable(held)

@@ -52,6 +52,8 @@ def dump(
 
 def share_state(function: SourcePickler, arguments: SourcePickler) -> bool:
     """Whether both pickles hold one object, which loading them would make into two."""
+    if function.storages.keys() & arguments.storages.keys():
+        return True
     held = {key for key, (_, value) in function.memo.copy().items() if _has_state(function, value)}
     return not held.isdisjoint(arguments.memo.copy()) if held else False
 

@@ -16,11 +16,11 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from bundle_runner.values.classes import functions_behind, is_plain
-from bundle_runner.values.names import is_found_by_name
+from bundle_runner.values.names import is_found_by_name, name_in
 from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
-from bundler.serialize.caches import Entry, entries_of, only_computes
+from bundler.serialize.caches import Entry, entries_of, is_result_changed, only_computes
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs
@@ -79,7 +79,7 @@ def cache_to_send(needs: Needs, value: Any) -> list[Entry]:
     """What the user's cached function has stored is a global too, if it was only computed.
 
     What was read from outside may be private, and the job may have another file to read it from.
-    So that stays here, unless the script changes it.
+    So that stays here, unless the user's code changes it.
     """
     if type(value) is not CACHED_FUNCTION or not value.cache_info().currsize:
         return []
@@ -87,8 +87,11 @@ def cache_to_send(needs: Needs, value: Any) -> list[Entry]:
     module = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
     if not (module and (needs.is_project(module) or needs.is_script(module.__name__))):
         return []
-    entries, writes = entries_of(value), needs.script_writes
-    if writes.changes_result_of(function.__name__) or any(writes.changes(e[2]) for e in entries):
+    entries = entries_of(value)
+    changeable = [entry[2] for entry in entries if is_mutable(entry[2])]
+    if any(map(needs.script_writes.changes, changeable)):
+        return entries
+    if changeable and is_result_changed(function.__name__, needs.sources):
         return entries
     source = needs.sources.open(function.__code__.co_filename)
     definition = source.functions.get(function.__code__.co_firstlineno) if source else None
@@ -143,6 +146,38 @@ def changed_attributes(needs: Needs, owner: type | FunctionType) -> Iterator[str
                 differs = not reader.of_nodes(module, source, bound_by).is_machine
             if differs or (is_mutable(value) and needs.script_writes.changes(value)):
                 yield name
+
+
+def defaults_with_state(function: FunctionType) -> dict[str, object]:
+    """By parameter. One that is also a global is left out, since it travels as that."""
+    code = function.__code__
+    names = reversed(code.co_varnames[: code.co_argcount])
+    found = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+    return {
+        name: value
+        for name, value in (found | (function.__kwdefaults__ or {})).items()
+        if is_mutable(value) and _has_state(value) and not name_in(function.__module__, value)
+    }
+
+
+def is_default_sent(needs: Needs, function: FunctionType, name: str, value: object) -> bool:
+    """As after a call of `def fib(n, memo={})`."""
+    module = sys.modules[function.__module__]
+    source = needs.source_of(module)
+    if not (source and (definition := source.functions.get(function.__code__.co_firstlineno))):
+        return False
+    listed = definition.args
+    positional = reversed([*listed.posonlyargs, *listed.args]), reversed(listed.defaults)
+    pairs = (
+        *zip(*positional, strict=False),
+        *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
+    )
+    node = next((node for parameter, node in pairs if parameter.arg == name), None)
+    if node is None or isinstance(node, (ast.Name, ast.Attribute)):
+        return False
+    if (differs := _differs(node, value)) is not None:
+        return differs
+    return not MachineReader(needs, False).of_nodes(module, source, [node]).is_machine
 
 
 def origin_of(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import os
 import sys
@@ -126,24 +125,6 @@ class ScriptWrites:
 
     def changes(self, value: object) -> bool:
         return id(value) in self._changed
-
-    def changes_result_of(self, function: str) -> bool:
-        """As in `settings().lr = 5`, or the same through a variable."""
-
-        def is_result(node: ast.AST | None) -> bool:
-            while isinstance(node, (ast.Attribute, ast.Subscript)):
-                node = node.value
-            return isinstance(node, ast.Call) and ast.unparse(node.func).split(".")[-1] == function
-
-        for source in (each for each in self._files if function in each.words):
-            changed = {write.path[0] for write in source.writes}
-            for node in ast.walk(source.tree):
-                if isinstance(getattr(node, "ctx", None), ast.Store) and is_result(node):
-                    return True
-                is_kept = isinstance(node, ast.Assign) and is_result(node.value)
-                if is_kept and changed.intersection(map(ast.unparse, node.targets)):  # type: ignore[attr-defined]
-                    return True
-        return False
 
     def mentions(self, name: str) -> bool:
         return any(name in source.words for source in self._files)

@@ -47,6 +47,7 @@ class SourcePickler(ValuePickler):
         super().__init__(file, has_annotations=method < Method.NO_ANNOTATIONS)
         self._needs, self._method = needs, method
         self._globals = ScriptGlobals(needs, self._can_be_pickled)
+        self.storages: dict[object, object] = {}  # The first of torch's objects for each memory.
 
     def is_importable(self, obj: Any) -> bool:
         needs = self._needs
@@ -86,6 +87,10 @@ class SourcePickler(ValuePickler):
             self._needs.array_count += 1
             view = self._needs.views.get(id(obj))
             return self.reducer_override(view) if view else NotImplemented
+        if type(obj) is getattr(sys.modules.get("torch"), "TypedStorage", None):
+            # Tensors that share memory each make an object of their own for it.
+            first = self.storages.setdefault((obj._cdata, obj.dtype), obj)  # noqa: SLF001
+            return NotImplemented if first is obj else (revive.first, (first,))
         if type(obj) is CACHED_FUNCTION and (reduced := self._reduce_cache(obj)):
             return reduced
         self._needs.has_generator |= is_random_generator(obj)

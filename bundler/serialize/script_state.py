@@ -29,8 +29,10 @@ from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.statements import in_scope, writes_in
 
 _SETS_STATE = regex(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
-_TRAVELS = regex(r"seed\w*$|set_(default_dtype|grad_enabled|float32_matmul_precision)$")
-_WITH_OWN_GENERATORS = ("tensorflow", "keras", "cupy", "paddle", "mlx")
+_TRAVELS = regex(
+    r"seed\w*$|set_(default_dtype|grad_enabled|float32_matmul_precision|floatx|global_policy)$"
+)
+_WITH_OWN_GENERATORS = ("cupy", "paddle", "mlx")
 _REFLECTION = {"globals", "__subclasses__"}
 
 

@@ -65,7 +65,8 @@ def _draw_seed(generator: Any) -> int:
 
 
 def _seeded() -> dict[str, Any]:
-    return {module: each for module, each in global_generators().items() if _is_seeded(each)}
+    found = global_generators().items()  # TensorFlow has one only once it is seeded.
+    return {module: each for module, each in found if module == "tensorflow" or _is_seeded(each)}
 
 
 def _is_seeded(generator: Any) -> bool:

@@ -27,6 +27,7 @@ class Output(NamedTuple):
     remote: str
     file: FileInfo  # With its place among the outputs.
     sent_hash: str | None = None  # A prefix of the SHA-256 of the file that was sent to that place.
+    home: str | None = None  # The task's folder or the point's, which `remote` lies in.
 
 
 def read_file(store: Store, span: Span) -> Iterator[bytes]:

@@ -22,11 +22,13 @@ from bundle_runner.frozen import frozen
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
+from bundler.transfer.open_outputs import REPORT_SECONDS, OpenOutputs
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Piece, Stamp, Store
 from bundler.transport.connect import with_reconnect
 
-# kept: the local file differs, and is not ours. changing: the job wrote to it during every try.
+# kept: the local file differs, and is not ours. changing: the job has it open, or wrote to it
+# during every try.
 Verdict = Literal["fetched", "current", "kept", "changing", "unreadable"]
 _TRIES, _PAUSE_SECONDS = 3, 0.3
 _PARTIAL = ".bundle-partial "  # The id of the writing process follows this prefix.
@@ -52,10 +54,13 @@ class _Wanted(NamedTuple):
     remote: str
     file: FileInfo
     replaceable: tuple[int, ...]  # The stamp of a local file that may be replaced.
+    home: str | None
     sha256: str | None = None  # Of the whole file, when it had the size and time in `file`.
+    is_as_listed: bool = True
 
     def with_stamp(self, stamp: Stamp) -> _Wanted:
-        return self._replace(file=self.file._replace(size=stamp[0], modified=stamp[1]))
+        file = self.file._replace(size=stamp[0], modified=stamp[1])
+        return self._replace(file=file, is_as_listed=False)
 
     @property
     def local(self) -> str:
@@ -138,11 +143,12 @@ class _Puller:
     def __init__(self, store: Store, stamps: dict[str, tuple[int, ...]]) -> None:
         self._store, self._stamps = store, stamps
         self._partial = f"{_PARTIAL}{this_process()}-{os.urandom(4).hex()}"
+        self._open = OpenOutputs(store, ())
         self.verdicts: dict[str, Verdict] = {}
 
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
         wanted, is_folder, unknown = [], cache(os.path.isdir), {}
-        for remote, file, sent_hash in outputs:
+        for remote, file, sent_hash, home in outputs:
             local = file.below(top)
             folder, _, name = local.rpartition("/")
             here = stamp_here(local) if is_folder(f"{folder}/") else ()
@@ -152,7 +158,7 @@ class _Puller:
                 self.verdicts[local] = "current"
                 continue
             may_replace = not here or is_ours or force or _has_hash(local, sent_hash)
-            wanted.append(_Wanted(folder, name, remote, file, here if may_replace else ()))
+            wanted.append(_Wanted(folder, name, remote, file, here if may_replace else (), home))
             if not may_replace:
                 unknown[local] = here
         if fetched := _fetched_by_any_pull(unknown):
@@ -166,7 +172,7 @@ class _Puller:
         folders = {each.folder or "/" for each in wanted}
         for folder in folders.union(map(os.path.dirname, folders)):
             _remove_partials_of_dead_pulls(folder)
-        wanted = sorted(wanted, key=lambda each: each.folder)
+        wanted = sorted(self._without_open_files(wanted), key=lambda each: each.folder)
         for tried in range(1, _TRIES + 1):
             wanted = self._try(wanted)
             if wanted and tried == _TRIES - 1:
@@ -184,6 +190,17 @@ class _Puller:
             local.unlink(missing_ok=True)
             local.symlink_to(target)
             self._note(link, "fetched", (*link.file[1:3], *stamp_here(link.local)))
+
+    def _without_open_files(self, wanted: Sequence[_Wanted]) -> Sequence[_Wanted]:
+        self._open = OpenOutputs(self._store, {each.home for each in wanted if each.home})
+        running = set(self._open.running)
+        lately = time.time_ns() - _RECENT_NANOSECONDS
+        if any(each.home in running and each.file.modified > lately for each in wanted):
+            time.sleep(REPORT_SECONDS)
+        reports = map(self._open.reported_in, running)
+        are_open = {path for report in reports for path, is_open in report.items() if is_open}
+        self.verdicts |= {each.local: "changing" for each in wanted if each.remote in are_open}
+        return [each for each in wanted if each.remote not in are_open]
 
     def _try(self, wanted: Sequence[_Wanted]) -> list[_Wanted]:
         """Returns those that have changed on the host, with their new stamps."""
@@ -246,6 +263,10 @@ class _Puller:
                 there = _write_one_version(descriptor, wanted, pieces)
             finally:
                 os.close(descriptor)
+            # The report vouched only for the listed version of a file that is written in place.
+            is_newer = not wanted.is_as_listed or there != wanted.file[1:3]
+            if is_newer and wanted.remote in self._open.reported_in(wanted.home):
+                raise _NotWhole(Piece(stamp=there))
             verdict = "fetched" if is_direct else _publish(arriving, target, wanted)
         except BaseException:
             Path(arriving).unlink(missing_ok=True)

@@ -65,6 +65,8 @@ class _ThreadState(threading.local):
 class Agent:
     """A host that is reached through a small script, which is started there over a link."""
 
+    runs_on_host = True  # Otherwise the script runs here, on a mounted folder.
+
     def __init__(self, name: str, link: Link, python: str | None, is_local: bool) -> None:
         self._name, self._link, self._python = name, link, python
         # Here, the user's shell has set the environment up already.
@@ -213,7 +215,6 @@ class Agent:
         self._ask_all([({"do": "remove", "path": path}, ()) for path in paths])
 
     def remove_unused(self, paths: Sequence[str], since: int) -> list[str]:
-        """Removes and returns those that nothing has touched since that time on the host."""
         removed = self._ask(do="remove_unused", paths=paths, since=since)["removed"]
         return list(itertools.compress(paths, removed))
 

@@ -154,6 +154,9 @@ class Store(Protocol):
 
     def remove(self, paths: Sequence[str]) -> None: ...
 
+    def remove_unused(self, paths: Sequence[str], since: int) -> list[str]:
+        """Removes and returns those that no ship has touched since that time on the host."""
+
     def together(self) -> AbstractContextManager[None]:
         """Inside, `append`, `link`, `linger` and `put` of a list may wait, to share a round trip.
 

@@ -248,10 +248,14 @@ def cached_as_sent(function: Any, options: dict[str, Any]) -> object:
     return wrapper
 
 
-def array_view(memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writable: bool) -> Any:
-    """One of several arrays that share their memory."""
+def array_view(
+    memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writable: bool, values: object = None
+) -> Any:
+    """One of several arrays that share their memory. It has its `values` unless that has them."""
     shape, dtype, strides = layout
     view = type(memory)(shape, dtype, memory, offset, strides)
+    if values is not None:
+        view[...] = values
     view.flags.writeable = is_writable
     return view
 
@@ -305,6 +309,10 @@ def restore_globals(
     updated: dict[int, object] = {}
     for module, dotted, value in values:
         *path, name = dotted.split(".")
+        if path[-1:] == ["__defaults__"]:
+            function_name = ".".join(path[:-1])
+            _set_default(imported(module, function_name), name, value)
+            continue
         owner = functools.reduce(getattr, path, importlib.import_module(module))
         old = vars(owner).get(name)
         is_updated = id(value) not in updated and f"{module}.{dotted}" not in rebound
@@ -319,6 +327,15 @@ def restore_globals(
 
 def shared_arguments() -> dict[Any, object]:
     return dict(_SHARED_ARGUMENTS)
+
+
+def _set_default(function: Any, name: str, value: object) -> None:
+    if name in (function.__kwdefaults__ or ()):
+        function.__kwdefaults__[name] = value
+        return
+    code, defaults = function.__code__, list(function.__defaults__)
+    defaults[code.co_varnames.index(name) - code.co_argcount] = value
+    function.__defaults__ = tuple(defaults)
 
 
 def _update_in_place(old: Any, value: Any) -> bool:

@@ -243,11 +243,16 @@ def test_arrays_that_share_memory_here_share_it_in_the_job(user):
         table = np.random.default_rng(0).random((1000, 1000))
         columns = bundler.build(lambda a, b: 0, (table[:, 0], table[:900, 0]))
         print(len(gzip.open(columns.path).read()) < 2 << 20)
+        def shift(top, bottom):
+            top += 1
+            return float(bottom.sum())
+        slices = table[:600, 0], table[400:, 0]
+        print(bundler.remote(shift)(*slices) == shift(*slices))
     """
-    assert run(user, script) == ["(10.0, 12.0, False) (10.0, 12.0, False)", "True"]
+    assert run(user, script) == ["(10.0, 12.0, False) (10.0, 12.0, False)", "True", "True"]
 
 
-def test_what_a_cache_has_read_from_outside_stays_here_unless_the_script_changes_it(user, tmp_path):
+def test_what_a_cache_has_read_from_outside_stays_here_unless_the_code_changes_it(user, tmp_path):
     (tmp_path / "private").write_text("hunter22x")
     module = f"""
         import functools, json, pathlib
@@ -270,3 +275,52 @@ def test_what_a_cache_has_read_from_outside_stays_here_unless_the_script_changes
     """
     user.write({"lib.py": module, "options.json": '{"lr": 1}'})
     assert run(user, script) == ["False", "('x', {'lr': 5})"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "lib.override(5)",
+        "lib.apply(lib.options(), 5)",
+        "lib.options().update(lr=5)",
+        "chosen = lib.options(); chosen |= {'lr': 5}",
+    ],
+)
+def test_any_of_the_users_code_may_have_changed_what_a_cache_has_read(user, change):
+    module = """
+        import functools, json
+        @functools.cache
+        def options(): return json.load(open("options.json"))
+        def apply(settings, lr): settings["lr"] = lr
+        def use(): return options()["lr"]
+    """
+    more = "def override(lr):\n    found = options()\n    found['lr'] = lr" * ("override" in change)
+    user.write({"lib.py": textwrap.dedent(module) + more, "options.json": '{"lr": 1}'})
+    script = (
+        f"import bundler, lib\ndef main():\n    {change}\nmain()\nprint(bundler.remote(lib.use)())"
+    )
+    assert run(user, script) == ["5"]
+
+
+def test_what_a_modules_function_keeps_in_its_defaults_is_as_at_home(user):
+    module = """
+        import itertools, os
+        UNSET = object()
+        def note(item, seen=[], other=UNSET, where={"pid": os.getpid()}, *, turns={}):
+            seen.append(item)
+            turns[item] = len(turns)
+            return list(seen), turns[item], other is UNSET, where["pid"] == os.getpid()
+    """
+    script = """
+        import bundler, lib
+        lib.note("a")
+        print(bundler.remote(lib.note)("b"))
+        with bundler.Executor(max_workers=1) as pool:
+            pool.submit(lib.note, "c").result()
+            lib.note("d")
+            print(pool.submit(lib.note, "e").result())
+    """
+    assert run(user.write({"lib.py": module}), script) == [
+        "(['a', 'b'], 1, True, True)",
+        "(['a', 'd', 'e'], 2, True, True)",
+    ]

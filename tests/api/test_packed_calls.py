@@ -76,22 +76,23 @@ def test_calls_that_the_user_packs_are_kept_apart_too(run):
     )
 
 
-def test_no_call_sees_what_another_did_to_a_global_and_a_cache_is_kept(run, user):
+def test_no_call_sees_what_another_did_to_a_global_or_has_cached(run, user):
     module = """
         import functools, os
         SEEN = []
         @functools.cache
-        def model(): return os.urandom(4).hex()
+        def kept(): return []
         def note(item):
             SEEN.extend(item)
-            return list(SEEN), model()
+            kept().append(1)
+            return list(SEEN), len(kept()), os.getpid()
     """
     user.write({"lib.py": module})
-    seen, models = run("""
+    seen, kept, processes = run("""
         import lib
         print(json.dumps(list(zip(*bundler.remote(lib.note).map(["", "", "a", "b", ""])))))
     """)
-    assert (seen, len(set(models[:3]))) == ([[], [], ["a"], ["b"], []], 1)
+    assert (seen, kept, len(set(processes[:3]))) == ([[], [], ["a"], ["b"], []], [1] * 5, 1)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +101,20 @@ def test_no_call_sees_what_another_did_to_a_global_and_a_cache_is_kept(run, user
         ("os.environ.setdefault('ITEM', str(x))", ["1", "2"]),
         ("NUMBERS.append(x) or len(NUMBERS)", [1, 1]),
         ("next(COUNT) + next(ITEMS)", [0, 0]),
+        ("next(GENERATOR), next(ZIPPED)[0], next(FILE)", [[0, 0, "i\n"]] * 2),
+        ("filled().append(x) or filled()", [[1], [2]]),
+        ("PARSER.add_argument(f'-{x}') and len(PARSER._actions)", [2, 2]),
         ("TABLE[7].append(x) or TABLE[7]", [[1], [2]]),
         ("[decimal.getcontext().prec, setattr(decimal.getcontext(), 'prec', x)][0]", [28, 28]),
     ],
 )
 def test_nor_what_it_did_to_other_state(run, user, expression, alone):
     module = f"""
-        import array, decimal, itertools, os
+        import argparse, array, decimal, functools, io, itertools, os
+        GENERATOR, ZIPPED = (n for n in range(5)), zip(range(5), "abcde")
+        FILE, PARSER = io.StringIO("i\\nn"), argparse.ArgumentParser()
+        filled = functools.cache(lambda: [])
+        filled()
         NUMBERS, COUNT, ITEMS = array.array("i"), itertools.count(), iter(range(5))
         TABLE = {{number: [] for number in range(100)}}
         def call(x): return {expression}

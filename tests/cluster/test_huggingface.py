@@ -9,6 +9,7 @@ import uv
 
 from tests.backends.conformance import SLEEPER, Conformance
 from tests.support import CHECKOUT
+from tests.support.tidying import assert_tidies_after_the_command_has_ended
 from tests.support.user import eventually
 
 PORT = 8470
@@ -157,3 +158,38 @@ def test_refusals_are_named(rent, account):
     (account / "public").touch()
     assert "is public" in user.refused("ship", "work:echo")
     assert files_with("", account / "buckets") == []
+
+
+def test_the_daily_clean_up_outlives_the_command(rent):
+    assert_tidies_after_the_command_has_ended(rent())
+
+
+@pytest.mark.parametrize(("is_used", "left"), [(False, ["new"]), (True, ["new", "old"])])
+def test_what_a_ship_touches_just_before_a_clean_up_removes_it_is_put_back(
+    rent, account, is_used, left
+):
+    script = f"""
+        import time
+        from bundler.jobs.site import Site
+        from bundler.transport.base import Upload
+
+        bucket = Site.named(None).host
+        old, new = bucket.resolve(["~/.bundle/blobs/old", "~/.bundle/blobs/new"])
+        bucket.put([Upload.of(old, b"content")])
+        time.sleep(0.05)
+        since = time.time_ns()
+        time.sleep(0.05)
+        bucket.put([Upload.of(new, b"content")])
+        change = bucket._change
+
+        def touch_before_removal(**operations):
+            if "delete" in operations and {is_used}:
+                bucket._change = change
+                assert bucket.touch([old]) == [7]
+            change(**operations)
+
+        bucket._change = touch_before_removal
+        assert bucket.remove_unused([old, new], since) == [old] * (not {is_used})
+    """
+    rent().script(script)
+    assert sorted(files_with("content", account / "buckets")) == [".bundle-used"] * is_used + left

@@ -4,6 +4,7 @@ import pexpect
 import pytest
 
 from tests.backends.conformance import SLEEPER, Conformance
+from tests.support.tidying import assert_tidies_after_the_command_has_ended
 from tests.support.user import eventually, read_until
 
 pytest_plugins = ["tests.backends.kube.fixtures"]
@@ -25,6 +26,15 @@ class TestKubernetes(Conformance):
         assert "torn down" in site.bundle("logs", job).stdout
         site.bundle("pull", job)
         assert (site.folder / "out/it's a $file.txt").read_text() == job
+
+    def test_the_daily_clean_up_runs_in_the_files_pod_and_leaves_no_zombie(self, site):
+        assert_tidies_after_the_command_has_ended(site)
+        script = """
+            from bundler.jobs.site import Site
+            from bundler.transport.base import Command
+            print(Site.named(None).host.run(Command(("sh", "-c", "cat /proc/[0-9]*/stat"))).output)
+        """
+        eventually(lambda: ") Z " not in site.script(script).stdout)
 
     def test_an_image_that_cannot_be_pulled_is_named_also_later(self, kube, site):
         job = site.json("ship", "work:echo", "--image", "example.org/missing:1", expect=3)

@@ -1,6 +1,7 @@
 """Each launcher with its real library, on CPUs."""
 
 import re
+import sysconfig
 
 import pytest
 
@@ -125,3 +126,27 @@ def test_torchs_seed_of_any_size_is_seen_and_a_gpu_never_repeats_its_numbers(use
     path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner"}
     done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
     assert done.stdout == "False\nTrue True\n"
+
+
+def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, torch_venv):
+    script = """
+        import torch
+        from bundle_runner.wrappers.shared_state import Snapshot
+
+        model = torch.nn.Linear(2, 2)
+        for step in (lambda: model(torch.ones(2)), lambda: model.weight.data.add_(1)):
+            snapshot = Snapshot(step, [], is_exact=True)
+            step()
+            print(snapshot.first_change())
+
+        import bundler
+
+        WHOLE = torch.zeros(4)
+        def fill(part):
+            part += 1
+            return WHOLE.tolist()
+        print(bundler.remote(fill, cluster="local", venv=VENV)(WHOLE[2:]))
+    """.replace("VENV", repr(str(torch_venv)))
+    path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner:{sysconfig.get_path('purelib')}"}
+    done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
+    assert done.stdout.splitlines() == ["None", "`model`", "[0.0, 0.0, 1.0, 1.0]"]

@@ -189,3 +189,24 @@ def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
         "['node1', 'node2'] 1",
         "4.0 this call runs as a Ray task, so ray.init() cannot set namespace",
     ]
+
+
+def test_packed_calls_on_several_nodes_each_have_a_folder_that_their_tasks_share(lab, laptop):
+    script = """
+        import os, pathlib, bundler, ray
+
+        def note(text):
+            with open("notes.txt", "a") as file:
+                file.write(text)
+
+        @bundler.remote(nodes=2, cpus=1, head_cpus=0)
+        def run(text):
+            ray.get(ray.remote(note).remote(text))
+            return pathlib.Path("notes.txt").read_text(), len(ray.nodes())
+
+        calls = run.map("ab", calls_per_job=2)
+        print(list(calls), [os.path.relpath(path) for path in sorted(calls.pull())])
+    """
+    said = laptop.script(script).stdout
+    assert said == "[('a', 2), ('b', 2)] ['job-0/notes.txt', 'job-1/notes.txt']\n"
+    lab.becomes_clean()

@@ -1,11 +1,13 @@
 """Against the test cluster's real slurmrestd, with each way for files to move."""
 
+import os
 import subprocess
 import time
 
 import pytest
 
 from tests.backends.conformance import Conformance
+from tests.support.tidying import assert_tidies_after_the_command_has_ended
 from tests.support.user import eventually
 
 URL = "http://login:6820"
@@ -83,6 +85,19 @@ def test_files_move_through_a_shared_folder_that_is_mounted_elsewhere(lab, rest,
     site.bundle("cancel", site.json("ship", "work:echo", *image)["job"])
     site.bundle("pull", job)
     assert [file.read_text() for file in site.folder.rglob("it's a $file.txt")] == [job]
+    assert_tidies_after_the_command_has_ended(site)
+
+
+def test_a_helper_stays_until_what_it_has_started_in_the_background_has_ended(lab, rest):
+    done = lab.folder / "home/alice/tidied"
+    slow = f"def run(server):\n import time; time.sleep(5); open({str(done)!r}, 'w').close()"
+    script = f"""
+        from bundler.jobs.site import Site
+        request = {{"do": "call_detached", "script": {slow!r}, "function": "run", "arguments": {{}}}}
+        Site.named(None).host.exchange([(request, ())])
+    """
+    rest().script(script)
+    eventually(lambda: done.name in os.listdir(done.parent))
 
 
 def test_with_neither_a_job_connects_back(lab, rest):

@@ -21,6 +21,7 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost
 from bundler.transport.processes import LocalLink
 from tests.support import CHECKOUT
+from tests.support.user import eventually
 
 READER = """
     from pathlib import Path
@@ -419,3 +420,32 @@ def test_a_file_that_a_job_has_renamed_gets_its_name_back(user, store, is_purged
     if is_purged:
         (store.tree / "b").unlink()
     store.send()  # It compares the host's files with these.
+
+
+@pytest.mark.parametrize("front_end", ["main:read", "main.py", "map"])
+def test_a_job_fails_if_another_edits_the_data_while_it_runs(user, tmp_path, front_end):
+    code = f"""
+        import os, sys, time
+        def read(_=None):
+            open("{tmp_path}/began", "w").close()
+            while not os.path.exists("{tmp_path}/gate"):
+                time.sleep(0.02)
+            return open("data/a").read()
+        def edit():
+            os.chmod("data/a", 0o600)
+            open("data/a", "w").write("edited")
+        if __name__ == "__main__":
+            sys.exit(read() and 0)
+    """
+    user.write({"main.py": code, "data/a": "a"})
+    if front_end == "map":
+        script = "import bundler, main; print(bundler.remote(main.read, data=['data']).map([0]).id)"
+        reader = user.script(script).stdout.strip() + ".0"
+    else:
+        reader = user.json("run", front_end, "--data", "data", "--detach")["job"]
+    eventually((tmp_path / "began").exists)
+    user.bundle("run", "main:edit", "--data", "data", expect=3)
+    (tmp_path / "gate").touch()
+    assert "has changed --data data while this job ran" in user.refused("result", reader, expect=3)
+    user.bundle("run", "main:edit", "--data", "data")  # No other job can have done it.
+    assert user.result("main:read", "--data", "data") == "a"

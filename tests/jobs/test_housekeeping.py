@@ -9,7 +9,7 @@ import pytest
 from bundle_runner.formats import manifest, rundir
 from bundle_runner.scripts import agent, garbage
 from bundler.jobs import job_records
-from bundler.jobs.housekeeping import DAY, find_garbage, remove_garbage
+from bundler.jobs.housekeeping import DAY, find_garbage
 from bundler.transfer.send import Places
 from bundler.transport.agent import Agent
 from bundler.transport.processes import LocalLink
@@ -120,7 +120,7 @@ def test_what_a_ship_comes_to_use_during_a_clean_up_stays(user, root):
     kinds = {Path(path).parent.name for path in found.paths}
     assert kinds >= {"blobs", "code", "data", "envs"}
     assert user.json(*ship)["result"] == "a"
-    assert [Path(path).name for path in remove_garbage(host, found)] in ([], ["bundle-uv-cache"])
+    assert [Path(path).name for path in host.remove_unused(*found)] in ([], ["bundle-uv-cache"])
 
 
 @pytest.mark.parametrize("is_begun_again", [False, True])

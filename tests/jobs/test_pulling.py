@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from bundler.config.files import state_folder
 from bundler.transfer.pull import errors_of, pull
 from bundler.transport.agent import Agent
 from bundler.transport.processes import LocalLink
+from tests.support.user import eventually
 
 PIECE = 100
 SMALL, LARGE = 10, 350
@@ -28,7 +30,7 @@ from bundler.transport.processes import LocalLink
 
 host, write = Agent("here", LocalLink(), None, is_local=True), os.write
 os.write = lambda file, data: signal.raise_signal(9) if data == b"last" else write(file, data)
-outputs = [(f"{sys.argv[1]}/{file.path}", file, None) for file in host.files_in(sys.argv[1])]
+outputs = [(f"{sys.argv[1]}/{file.path}", file, None, None) for file in host.files_in(sys.argv[1])]
 pull(host, "ab", outputs, Path(sys.argv[2]), False)
 """
 
@@ -44,7 +46,7 @@ class Job:
         exchange, reads = self.agent.exchange, itertools.count()
 
         def exchange_later(requests):
-            if requests[0][0]["do"] in ("read", "read_pieces"):
+            if requests and requests[0][0]["do"] in ("read", "read_pieces"):
                 self.meanwhile(next(reads))
             return exchange(requests)
 
@@ -61,7 +63,9 @@ class Job:
         os.replace(self.there / "next", self.there / name)
 
     def pull(self):
-        listed = [(f"{self.there}/{f.path}", f, None) for f in self.agent.files_in(str(self.there))]
+        listed = [
+            (f"{self.there}/{f.path}", f, None, None) for f in self.agent.files_in(str(self.there))
+        ]
         verdicts = pull(self.store, "ab", listed, self.here, force=False)
         return {os.path.relpath(path, self.here): verdict for path, verdict in verdicts.items()}
 
@@ -175,7 +179,7 @@ def test_of_two_outputs_with_one_name_the_second_replaces_nothing(job, has_folde
     job.write("first", b"1")
     job.write("second", b"2")
     files = job.agent.files_in(str(job.there))
-    outputs = [(f"{job.there}/{file.path}", file._replace(path="a"), None) for file in files]
+    outputs = [(f"{job.there}/{file.path}", file._replace(path="a"), None, None) for file in files]
     assert pull(job.store, "ab", outputs, job.here, False) == {f"{job.here}/a": "kept"}
     assert job.pulled() == {"a": b"1"}
 
@@ -208,3 +212,55 @@ def test_a_change_within_one_second_is_seen_where_times_are_whole_seconds(job):
         os.utime(job.there / "last", (second, second))
         job.pull()
         assert job.pulled() == {"last": content}
+
+
+WRITER = """
+    import os, time
+    def wait_for(gate):
+        print("at", os.path.basename(gate), flush=True)
+        while not os.path.exists(gate):
+            time.sleep(0.02)
+    def run(gates):
+        with open("done.pt", "wb") as file:
+            file.write(bytes(9))
+        with open("train.log", "w", 1) as log, open("events.out.tfevents.1", "wb", 0) as events:
+            print("epoch 1", file=log)
+            events.write(bytes(3))
+            with open("last.pt", "wb", 0) as file, open("scores.json", "w", 1) as scores:
+                file.write(bytes(4))
+                print("[1,", file=scores)
+                wait_for(f"{gates}/first")
+                file.write(bytes(4))
+                print("2]", file=scores)
+            wait_for(f"{gates}/second")
+"""
+
+
+def test_a_file_whose_writer_pauses_is_fetched_only_once_it_is_closed(user, tmp_path):
+    user.write({"main.py": WRITER}).bundle(
+        "run", "main:run", "--arg", f"gates={tmp_path}", "--detach"
+    )
+    eventually(lambda: "at first" in user.bundle("logs").stdout)
+    pulled = user.json("pull", expect=3)
+    assert pulled["fetched"] == ["done.pt", "events.out.tfevents.1", "train.log"]
+    assert pulled["changing"] == ["last.pt", "scores.json"]
+    (tmp_path / "first").touch()
+    eventually(lambda: "at second" in user.bundle("logs").stdout)
+    assert user.json("pull")["fetched"] == ["last.pt", "scores.json"]
+    assert (user.folder / "last.pt").read_bytes() == bytes(8)
+    (tmp_path / "second").touch()
+    assert not list(Path(user.json("result")["folder"]).rglob("writing-*"))
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize(("age", "verdict"), [(0, "changing"), (3600, "fetched")])
+def test_a_newer_version_of_what_is_written_in_place_waits_unless_the_job_was_killed(
+    job, size, age, verdict
+):
+    job.write("last.pt", bytes(size))
+    [listed] = job.agent.files_in(str(job.there))
+    job.write("last.pt", bytes(size - 1))
+    (report := job.there / "writing-1").write_text('{"files": {"last.pt": false}, "format": 1}')
+    os.utime(report, (time.time() - age,) * 2)
+    output = (f"{job.there}/last.pt", listed, None, str(job.there))
+    assert list(pull(job.agent, "ab", [output], job.here, False).values()) == [verdict]

@@ -263,6 +263,9 @@ def count():
     COUNT += 1
     return COUNT
 def update(w, x): w += x; return float(w[0])
+NUMBERS = (n for n in range(9))
+def advance(): return next(NUMBERS)
+def fit(model, x): return update(model.coef, x)
 class Mean:
     __slots__ = ("value",)
     def __init__(self): self.value = 0
@@ -291,6 +294,8 @@ class Tally:
         ("t = Table()\nreturn [t.next() for x in xs]", "t.n"),
         ("return [tick() for x in xs]", "tick.n"),
         ("w = np.zeros(1)\nreturn [update(w, x) for x in xs]", "w"),
+        ("return [x + advance() for x in xs]", "advance: NUMBERS"),
+        ("p = np.polynomial.Polynomial([0.0])\nreturn [fit(p, x) for x in xs]", "p"),
         ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
     ],
 )

@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import hashlib
 import itertools
+import os
 import re
 import tempfile
 import time
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 _REMEMBERED_BYTES = 4096
 _REPEAT_SECONDS = 0.5
+_USED = ".bundle-used"  # Is written whenever a ship comes to rely on a file that is there.
+_REMOVED = f"{ROOT}/.bundle-removed"
+_HOUR = 3600 * 10**9
 
 
 class Bucket:
@@ -88,7 +92,7 @@ class Bucket:
         if missing := set(files.values()) - originals.keys():
             path = min(missing)
             raise HostError(f"{_key(path)} has gone from the bucket {self.id}", "ship it again")
-        self._copy({f"{folder}/{name}": originals[path] for name, path in files.items()})
+        self._use({f"{folder}/{name}": originals[path] for name, path in files.items()})
 
     def files_in(self, folder: str) -> list[FileInfo]:
         start = len(_key(f"{folder}/"))
@@ -113,16 +117,33 @@ class Bucket:
 
     def touch(self, paths: Sequence[str]) -> list[int | None]:
         files = self._look_up(paths)
-        self._copy(files)  # A copy onto itself moves no bytes, and has the current time.
+        self._use(files)  # A copy onto itself moves no bytes, and has the current time.
         # Blobs are many, and none is a folder.
         others = [path for path in paths if path not in files and "/blobs/" not in path]
         sizes = dict(zip(others, self.sizes(others), strict=True))
         return [files[path].size if path in files else sizes.get(path) for path in paths]
 
     def remove(self, paths: Sequence[str]) -> None:
-        files = self._look_up(paths)
-        inside = [file for path in paths if path not in files for file in self._under(path)]
-        self._change(delete=[file.path for file in (*files.values(), *inside)])
+        self._change(delete=[file.path for files in self._files_of(paths) for file in files])
+
+    def remove_unused(self, paths: Sequence[str], since: int) -> list[str]:
+        """A bucket has no rename, so a ship may touch a file between the look and the removal.
+
+        A copy is therefore kept until it is clear that no ship has used anything meanwhile.
+        """
+        last_use, aside = self.matching(ROOT, _USED), f"{_REMOVED}/{os.urandom(6).hex()}"
+        found = zip(paths, self._files_of(paths), strict=True)
+        unused = {path: its for path, its in found if all(_nanoseconds(f) < since for f in its)}
+        files = [file for its in unused.values() for file in its]
+        self._copy({f"{aside}/{file.path}": file for file in files})
+        self._change(delete=[file.path for file in files])
+        if self.matching(ROOT, _USED) != last_use:
+            self._copy({f"{ROOT}/{file.path}": file for file in files})
+            unused = {}
+        # Copies that are over an hour old were left by a clean-up that was killed.
+        left = [file.path for file in self._under(_REMOVED) if _nanoseconds(file) < since - _HOUR]
+        self._change(delete=[*left, *(_key(f"{aside}/{file.path}") for file in files)])
+        return list(unused)
 
     def require_private(self) -> None:
         """Makes the bucket if there is none."""
@@ -134,6 +155,15 @@ class Bucket:
         if not self._is_private:
             message = f"the bucket {self.id} is public, and would show your code and results"
             raise BundleError(message, "make it private, or name another as `bucket`")
+
+    def _files_of(self, paths: Sequence[str]) -> list[list[BucketFile]]:
+        files = self._look_up(paths)
+        return [[files[path]] if path in files else self._under(path) for path in paths]
+
+    def _use(self, files: Mapping[str, BucketFile]) -> None:
+        """Copies the files. The mark is one more copy, since an upload takes a request more."""
+        if files:
+            self._copy({f"{ROOT}/{_USED}": min(files.values(), key=lambda f: f.size), **files})
 
     def _copy(self, files: Mapping[str, BucketFile]) -> None:
         self._change(copy=[("bucket", self.id, f.xet_hash, _key(to)) for to, f in files.items()])

@@ -20,9 +20,11 @@ HOLD_NOTE = "function-bundler/hold"
 
 _KEPT_SECONDS = 7 * 86400  # For a job whose end nobody has looked at: its pods say how it died.
 _IDLE_SECONDS = 600
-# Each `kubectl exec` is a process beside this one. As process 1 it must ask for SIGTERM.
+# Each `kubectl exec` is a process beside this one. As process 1 it must ask for SIGTERM, and it
+# inherits the daily clean-up, which would stay as a zombie unless SIGCHLD is ignored.
 _STAY_WHILE_USED = """import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 idle = 0
 while idle < int(sys.argv[1]):
     time.sleep(1)

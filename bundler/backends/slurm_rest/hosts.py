@@ -52,6 +52,8 @@ class RestHost(Agent):
 class SharedFolderHost(RestHost):
     """Paths are the cluster's, and only those inside one folder can be reached from here."""
 
+    runs_on_host = False
+
     def __init__(self, api: Api, name: str, folder: str, mounted_at: str | None) -> None:
         super().__init__(api, name, LocalLink(), sys.executable, is_local=True)
         self._folder = posixpath.normpath(folder)

@@ -12,7 +12,7 @@ from bundler.config.project import Project
 from bundler.config.units import counted, parse_time
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.housekeeping import DAY, find_garbage, remove_garbage
+from bundler.jobs.housekeeping import DAY, find_garbage
 from bundler.jobs.poller import observe
 from bundler.jobs.site import Site
 
@@ -64,7 +64,7 @@ def gc(
         statuses = zip(group, observe(group), strict=True)
         ended += [record.folder for record, status in statuses if status.has_ended]
     found = find_garbage(host, places, seconds, runs, ended)
-    garbage = found.paths if dry_run else remove_garbage(host, found)
+    garbage = found.paths if dry_run else host.remove_unused(*found)
     if not dry_run:
         for path in here.keys() & set(garbage):
             job_records.forget(here[path])

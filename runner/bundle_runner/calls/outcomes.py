@@ -35,6 +35,12 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
     may_be_signalled = run.spec.signal or run.spec.per == "task"
     if may_be_signalled and not run.is_command and was_signalled(only_a_child=True):
         return None, Outcome("pending")
+    has_succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+    if has_succeeded and run.spec.data and os.environ.get("RANK", "0") == "0":
+        from bundle_runner.supervision.data_checks import change_during_call
+
+        if changed := change_during_call(run):
+            return None, Outcome("failed", changed)
     if error is None:
         return value, Outcome("succeeded")
     if isinstance(error, Requeue) or (isinstance(error, SystemExit) and was_signalled()):

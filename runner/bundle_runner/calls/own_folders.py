@@ -38,7 +38,7 @@ class OwnFolders:
         self._variables, self._settings = _variables(), changed_settings()
         if function is not self._function:
             self._function = function
-            self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)])
+            self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)], True)
 
     def folder_for(self, call: int) -> int:
         """A call that is made again goes on with what it has written."""
@@ -49,12 +49,14 @@ class OwnFolders:
         return self._number if is_unchanged else self._unused
 
     def _can_go_on(self) -> bool:
-        """Undoes what the last call did to the variables. Any other change cannot be undone."""
+        """Undoes what the last call did to variables and caches. No other change can be undone."""
         # Importing a library often sets a variable, which is not worth a new process.
         if (variables := _variables()) != self._variables:
             for name in variables.keys() - self._variables.keys():
                 del os.environb[name]
             os.environb.update(self._variables)
+        if self._globals:
+            self._globals.clear_new_caches()
         changed = self._globals and self._globals.first_change()
         if changed := changed or ("a setting" if changed_settings() != self._settings else None):
             say(f"note: a call has changed {changed}, so the next one gets a new process")

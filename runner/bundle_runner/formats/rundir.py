@@ -77,6 +77,7 @@ ENDPOINT = "door"  # The port or socket, on the task's first node, of its dashbo
 BREAKPOINT = "BREAKPOINT"  # The number of the stop, and the socket of the debugger that waits.
 TOKEN = "token"
 INPUTS = "inputs.json"
+WRITING = "writing-"  # With a node's number: its `Writing`, while the call runs.
 GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
 STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
 HOME = "home"
@@ -424,6 +425,17 @@ class Inputs:
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
     hashes: dict[str, str] = field(default_factory=dict)  # A prefix of each data file's SHA-256.
+    format: int = FORMAT
+
+
+@frozen
+class Writing:
+    """The outputs that a node has lately had open for writing, and whether each still is.
+
+    Logs are left out. The paths are relative to the folder of the task or of the sweep's point.
+    """
+
+    files: dict[str, bool]
     format: int = FORMAT
 
 

@@ -6,6 +6,7 @@ and runs on Python 3.6, because no module is loaded yet. A message is a line of 
 """
 
 import errno
+import fcntl
 import glob
 import hashlib
 import itertools
@@ -27,6 +28,7 @@ CHUNK = 1 << 20
 RECEIPT_SECONDS = 30
 REMOVED = ".bundle-removed-"
 UNANSWERED = -1000  # In place of an exit status.
+STAY_VARIABLE = "BUNDLE_STAY"  # Names a file. The job that runs us goes on while that is locked.
 
 Reply = Dict[str, Any]
 
@@ -277,6 +279,8 @@ class Server:
             os.setsid()
             for descriptor in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            with suppress(KeyError, OSError):
+                fcntl.flock(os.open(os.environ[STAY_VARIABLE], os.O_RDONLY), fcntl.LOCK_SH)
             if not os.fork():
                 os.nice(19)
                 names: Dict[str, Any] = {"__name__": "script"}

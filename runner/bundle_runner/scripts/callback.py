@@ -4,6 +4,7 @@ The laptop sends this file's text as a job. It stands alone and runs on Python 3
 module is loaded yet. After each command it calls again, until nobody answers.
 """
 
+import fcntl
 import json
 import os
 import select
@@ -12,14 +13,26 @@ import socket
 import ssl
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 
 VARIABLE = "BUNDLE_INVITATION"
+STAY_VARIABLE = "BUNDLE_STAY"  # As in `agent.py`.
 CHUNK = 1 << 16  # More than a record of TLS, so that a read leaves nothing that select cannot see.
 PATIENCE_SECONDS = 20
 
 
 def main() -> int:
+    """The scheduler would kill a clean-up that is still running, so the job waits for its lock."""
+    with tempfile.NamedTemporaryFile() as lock:
+        os.environ[STAY_VARIABLE] = lock.name
+        status = call_back()
+        with suppress(OSError):  # A file system may have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        return status
+
+
+def call_back() -> int:
     host, port, certificate, key = json.loads(os.environ.pop(VARIABLE))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False  # The one certificate that is trusted is the laptop's own.

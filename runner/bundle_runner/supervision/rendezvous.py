@@ -2,6 +2,7 @@
 
 The first node posts `head`, each other answers with `joined-N` or `failed-N`, and `over` from the
 first gets `left-N` in return. Before that, `warning` and `stopping` have each signal its own ranks.
+If `next` comes before `over`, all meet again in another folder, to serve that working folder.
 """
 
 from __future__ import annotations
@@ -33,13 +34,14 @@ _SILENCE_SECONDS = 45
 class Rendezvous:
     """The folder in which an attempt's nodes post messages to each other."""
 
-    def __init__(self, run: Run, allocation: Allocation) -> None:
+    def __init__(self, run: Run, allocation: Allocation, turn: int = 0) -> None:
         self._run, spec = run, run.spec
         self._spec = spec
         name = [spec.round]
         if not spec.ray_shape.workers:
             name.append(allocation.restarts or 0)
-        self.folder = run.task / f"nodes-{'-'.join(map(str, name))}"
+        suffix = f".{turn}" if turn else ""
+        self.folder = run.task / f"nodes-{'-'.join(map(str, name))}{suffix}"
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def post(self, name: str, content: object = "") -> None:

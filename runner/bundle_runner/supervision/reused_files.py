@@ -1,10 +1,9 @@
-"""What a job is given from the host's disk: data sets, and the files of earlier jobs."""
+"""The files that a job takes from earlier jobs, and passes on to later ones."""
 
 from __future__ import annotations
 
 import os
 import posixpath
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,38 +14,6 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
-
-
-def check_data(run: Run) -> None:
-    """A purge or another job may have changed a data set while this job waited."""
-    hint = "`bundle retry`, or a new ship, sends it again"
-    for data in (each for each in run.manifest.data if each.place in run.spec.data):
-        path = Path(run.spec.data[data.place])
-        tree = path if data.is_folder else path.parent
-        entries = list(_statuses_in(str(tree)))
-        count = sum(not stat.S_ISDIR(status.st_mode) for _, status in entries)
-        if count != data.files:
-            raise HostError(
-                f"--data {data.path} has {count:,} files on the host, and had {data.files:,}: "
-                "a purge or another job has changed it",
-                hint,
-            )
-        with suppress(FileNotFoundError):  # A ship is repairing it, or a purge took the mark.
-            ready = (tree.parent / rundir.DATA_READY).stat()
-            for file, status in entries:  # A folder's time shows that a file was renamed.
-                if status.st_mtime_ns > ready.st_mtime_ns:
-                    name = os.path.normpath(f"{data.path}/{os.path.relpath(file, path)}")
-                    raise HostError(f"another job has edited {name}, of --data", hint)
-
-
-def _statuses_in(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
-        yield folder, os.stat(folder)
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from _statuses_in(entry.path)
-            else:
-                yield entry.path, entry.stat(follow_symlinks=False)
 
 
 class FileCounts(NamedTuple):

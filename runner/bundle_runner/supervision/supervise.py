@@ -18,9 +18,11 @@ from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.allocation import Allocation, Attempt, claim_attempt, this_allocation
 from bundle_runner.supervision.call_process import call_each, call_once, shell_opener
+from bundle_runner.supervision.data_checks import using_data
 from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
+from bundle_runner.supervision.open_outputs import reporting_open_outputs
 from bundle_runner.supervision.reused_files import count_files, link_unchanged_inherited
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
@@ -77,14 +79,15 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             where = (os.uname().nodename, attempt.number, ticket, node_name)
             started = rundir.Started(*where, monitor.stop_at)
             records.publish(run.task / rundir.STARTED, records.encode(started))
-            with copying_log(run, allocation.ticket), adopting_orphans():
-                outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
-                # The process has stopped for an Executor's newer code, or for another folder.
-                while outcome.state == "running":
+            with copying_log(run, allocation.ticket), using_data(run), adopting_orphans():
+                for turn in itertools.count():
+                    outcome = _serve(run, allocation, monitor, meter, attempt, seconds, turn)
+                    if outcome.state != "running":
+                        break
+                    # The process has stopped for an Executor's newer code, or for another folder.
                     if run.work_number:  # Folder 0 stays whole, since error hints look there.
                         remove_unchanged_copies(run.inputs_file.parent)
                     run = replace(Run.open(run.folder, run.index), work_number=outcome.next_folder)
-                    outcome = _serve(run, allocation, monitor, meter, attempt, seconds)
         except Stopped as stop:
             outcome = stop.outcome
         except (BundleError, OSError) as error:
@@ -119,6 +122,7 @@ def _serve(
     meter: UsageMeter,
     attempt: Attempt,
     seconds: dict[str, float],
+    turn: int,
 ) -> Outcome:
     spec = run.spec
     if spec.hold_seconds:
@@ -130,7 +134,7 @@ def _serve(
         if spec.ray or spec.per:
             from bundle_runner.supervision.rendezvous import Rendezvous
 
-            rendezvous = Rendezvous(run, allocation)
+            rendezvous = Rendezvous(run, allocation, turn)
             stack.enter_context(rendezvous.leading())
         stack.enter_context(watching_for_preemption(run, monitor))
         monitor.check()
@@ -155,6 +159,7 @@ def _serve(
             with _timed(seconds, "ray"):
                 node = stack.enter_context(ray_cluster.lead(node, rendezvous))
         monitor.checks.append(shell_opener(node))
+        stack.enter_context(reporting_open_outputs(run, 0, monitor))
         with _timed(seconds, "call"):
             if spec.per:
                 from bundle_runner.supervision import ranks
@@ -164,6 +169,8 @@ def _serve(
                 outcome = call_each(node) if spec.calls else call_once(node)
         outcome = guard_outcome(run) or outcome
         if spec.ray or spec.per:
+            if outcome.state == "running":
+                rendezvous.post("next", outcome.next_folder)
             rendezvous.close(outcome.state)
         return outcome
 
@@ -226,22 +233,27 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
     from bundle_runner.supervision import ranks, ray_cluster
     from bundle_runner.supervision.rendezvous import Rendezvous
 
-    rendezvous = Rendezvous(run, allocation)
-    try:
-        with adopting_orphans(), usable(run, ensure_environment(run, say).venv) as venv:
-            node = Node(
-                run, allocation, monitor, UsageMeter(allocation), venv, task_environment(run, venv)
-            )
-            (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
-    except Stopped:
-        return EXIT_INFRASTRUCTURE
-    except (BundleError, OSError) as error:
-        failure = _setup_failure(error)
-        say(f"{os.uname().nodename} left the job: {failure.message}")
-        rendezvous.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
-        return EXIT_INFRASTRUCTURE
-    finally:
-        rendezvous.post(f"left-{allocation.rank}")
+    for turn in itertools.count():
+        rendezvous = Rendezvous(run, allocation, turn)
+        monitor.checks.clear()
+        try:
+            with adopting_orphans(), usable(run, ensure_environment(run, say).venv) as venv:
+                environment = task_environment(run, venv)
+                node = Node(run, allocation, monitor, UsageMeter(allocation), venv, environment)
+                with reporting_open_outputs(run, allocation.rank, monitor):
+                    (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
+        except Stopped:
+            return EXIT_INFRASTRUCTURE
+        except (BundleError, OSError) as error:
+            failure = _setup_failure(error)
+            say(f"{os.uname().nodename} left the job: {failure.message}")
+            rendezvous.post(f"failed-{allocation.rank}", [failure.message, failure.hint])
+            return EXIT_INFRASTRUCTURE
+        finally:
+            rendezvous.post(f"left-{allocation.rank}")
+        if (number := rendezvous.read("next")) is None:
+            break
+        run = replace(Run.open(run.folder, run.index), work_number=number)
     return 0
 
 

@@ -14,8 +14,9 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.data_checks import check_data
 from bundle_runner.supervision.laptop_paths import relocated_text
-from bundle_runner.supervision.reused_files import check_data, inheritance_of
+from bundle_runner.supervision.reused_files import inheritance_of
 
 _HASH_DIGITS = 24
 

@@ -13,7 +13,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Union
 
 from bundle_runner.calls.import_hook import after_import
-from bundle_runner.wrappers.random_generators import get_state, global_generator, set_state
+from bundle_runner.wrappers.random_generators import (
+    TENSORFLOW_CONTEXT,
+    get_state,
+    global_generator,
+    set_state,
+)
 
 Settings = Mapping[str, Any]
 Generators = Mapping[str, Union[bytes, int]]  # By module: a whole state, or a seed.
@@ -35,6 +40,13 @@ def _read_decimal(decimal: Any) -> object:
 def _write_decimal(decimal: Any, value: Any) -> None:
     *numbers, traps = value
     decimal.setcontext(decimal.Context(*numbers, traps=[getattr(decimal, name) for name in traps]))
+
+
+def _read_keras_policy(keras: Any) -> object:
+    """The public way would fix the policy, which a later `set_floatx` is still meant to change."""
+    state = sys.modules["keras.src.backend.common.global_state"]
+    name = getattr(state.get_global_attribute("dtype_policy"), "name", None)
+    return None if name == keras.backend.floatx() else name
 
 
 _SETTINGS = {
@@ -86,6 +98,24 @@ _SETTINGS = {
         lambda torch: torch.backends.cudnn.deterministic,
         lambda torch, is_on: setattr(torch.backends.cudnn, "deterministic", is_on),
     ),
+    "tensorflow seed": _Setting(
+        "tensorflow",
+        None,
+        lambda _: getattr(sys.modules[TENSORFLOW_CONTEXT].context_safe(), "_seed", None),
+        lambda tensorflow, number: tensorflow.random.set_seed(number),
+    ),
+    "keras dtype": _Setting(
+        "keras",
+        "float32",
+        lambda keras: keras.backend.floatx(),
+        lambda keras, name: keras.backend.set_floatx(name),
+    ),
+    "keras precision": _Setting(
+        "keras",
+        None,
+        _read_keras_policy,
+        lambda keras, name: keras.mixed_precision.set_global_policy(name or keras.backend.floatx()),
+    ),
     "jax precision": _Setting(
         "jax",
         False,
@@ -101,7 +131,7 @@ def changed_settings() -> dict[str, object]:
     for name, setting in _SETTINGS.items():
         if setting.module in sys.modules:
             # An old release lacks some, and torch refuses to sum up a precision set by back end.
-            with suppress(AttributeError, RuntimeError):
+            with suppress(AttributeError, KeyError, RuntimeError):
                 if (value := setting.read(sys.modules[setting.module])) != setting.default:
                     changed[name] = value
     return changed

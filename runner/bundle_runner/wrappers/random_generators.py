@@ -20,7 +20,13 @@ from typing import Any
 from bundle_runner.revive import code_objects
 
 _DEPTH, _BREADTH, _OBJECTS = 6, 1000, 50_000  # So that looking through large data stays quick.
-_GLOBAL = {"random": "_inst", "numpy.random": "mtrand._rand", "torch": "default_generator"}
+_GLOBAL = {
+    "random": "_inst",
+    "numpy.random": "mtrand._rand",
+    "torch": "default_generator",
+    "tensorflow": "_context._rng",  # Once a seed is set, it seeds each operation.
+}
+TENSORFLOW_CONTEXT = "tensorflow.python.eager.context"
 
 
 def is_random_generator(value: object) -> bool:
@@ -32,7 +38,7 @@ def is_random_generator(value: object) -> bool:
 
 def global_generator(module: str) -> Any:
     """Returns None unless that library has been imported."""
-    found: Any = sys.modules.get(module)
+    found: Any = sys.modules.get(TENSORFLOW_CONTEXT if module == "tensorflow" else module)
     for name in _GLOBAL[module].split("."):
         found = getattr(found, name, None)
     return found if is_random_generator(found) else None

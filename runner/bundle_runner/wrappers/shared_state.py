@@ -6,41 +6,60 @@ one job makes in turn share a process, so the next would see it.
 
 from __future__ import annotations
 
-import array
 import enum
 import functools
-import hashlib
+import gc
+import io
 import itertools
 import operator
-import pickle
-import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import Any
 
 from bundle_runner.errors import BundleError
+from bundle_runner.revive import SENT_ENTRIES
 from bundle_runner.values.classes import functions_behind
 from bundle_runner.values.names import is_users
 from bundle_runner.wrappers.random_generators import parts_of
+from bundle_runner.wrappers.state_hashes import (
+    CONTAINERS,
+    Hashes,
+    hash_of_array,
+    hash_of_plain_data,
+    hashes_inside,
+)
 
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
 _ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
 _OUR_WRAPPERS = ("bundle_runner.decorated", "bundle_runner.wrappers", "bundler.api.remote")
-_LARGE = 50
-_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+_ITERATOR_MODULES = ("builtins", "itertools", "_csv")
+_CACHED_FUNCTION = type(functools.cache(int))  # Importing the pickler for it would be slow.
 
 
 class Snapshot:
-    def __init__(self, function: Callable[..., object], items: list[Any]) -> None:
-        self._watched = list(_reachable(function, items))
+    """An exact one also notices what may be harmless, such as a value that an object has cached.
+
+    That suits packed calls, where a change costs only a new process, and a loop would fail.
+    """
+
+    def __init__(self, function: Callable[..., object], items: list[Any], is_exact: bool) -> None:
+        self._is_exact = is_exact
+        self._watched = list(_reachable(function, items, is_exact))
+        caches = (value for _, value, _ in self._watched if _is_users_cache(value))
+        self._empty_caches = [each for each in caches if not each.cache_info().currsize]
+
+    def clear_new_caches(self) -> None:
+        """A call may have changed a value right after it was cached, which nothing would show."""
+        for cache in self._empty_caches:
+            cache.cache_clear()
 
     def first_change(self) -> str | None:
         """The name of something that has changed since."""
         for name, value, before in self._watched:
-            after = _contents(name, value)
+            after = _contents(name, value, self._is_exact)
             if len(after) != len(before) or not all(map(_is_same, before, after)):
                 return _shown(name, value, before, after)
         return None
@@ -48,7 +67,7 @@ class Snapshot:
 
 @contextmanager
 def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[None]:
-    snapshot = Snapshot(body, items)
+    snapshot = Snapshot(body, items, is_exact=False)
     yield
     if changed := snapshot.first_change():
         raise BundleError(
@@ -59,7 +78,7 @@ def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[
         )
 
 
-def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts]]:
+def _reachable(body: object, items: list[Any], is_exact: bool) -> Iterator[tuple[str, Any, Parts]]:
     """Each object that can change, with its name and its present contents."""
     seen: set[int] = set()
     queue: deque[tuple[str, Any]] = deque([("", body), ("items", items)])
@@ -67,40 +86,71 @@ def _reachable(body: object, items: list[Any]) -> Iterator[tuple[str, Any, Parts
         name, value = queue.popleft()
         if id(value) not in seen:
             seen.add(id(value))
-            contents = _contents(name, value)
+            contents = _contents(name, value, is_exact)
             yield name, value, contents
-            queue.extend(part for part in contents if type(part[1]) not in _ATOMS)
+            queue.extend(part for part in contents if type(part[1]) not in (*_ATOMS, Hashes))
 
 
-def _contents(name: str, value: Any) -> Parts:
-    """The parts of plain data, arrays and the user's objects. Libraries' objects are skipped."""
+def _contents(name: str, value: Any, is_exact: bool) -> Parts:
     kind = type(value)
-    if data := _hash_of_array(value) or _hash_of_plain_data(value):
+    if data := hash_of_array(value, is_exact) or hash_of_plain_data(value):
         return [(name, data)]
-    if kind is itertools.count:
-        return [(name, repr(value))]
-    # A loop may use up an iterator that is one of its own items, as those of `groupby` are.
-    if kind.__module__ == "builtins" and hasattr(kind, "__next__") and name != "items":
-        return [(name, operator.length_hint(value))]
+    if issubclass(kind, io.IOBase):
+        return [(name, _position_in(value))]
+    if kind.__module__ in _ITERATOR_MODULES and hasattr(kind, "__next__"):
+        # A loop may use up an iterator that is one of its own items, as those of `groupby` are.
+        return [] if name == "items" else [(name, part) for part in _progress_of(value)]
     if issubclass(kind, enum.Flag):  # Its members remember their inverses.
         return []
     if kind is types.FunctionType:
         return _of_function(name, value)
     if issubclass(kind, type):
         return _of_class(value) if _is_users(value.__module__) else []
+    if is_exact and _is_users_cache(value):
+        return _of_cache(name, value)
     parts: Parts = []
     if issubclass(kind, dict):
         parts += ((name, part) for pair in dict.items(value) for part in pair)
-    elif issubclass(kind, (*_CONTAINERS, bytearray)):
+    elif issubclass(kind, (*CONTAINERS, bytearray)):
         parts += ((name, part) for part in value)
     elif kind in (types.MethodType, types.SimpleNamespace) or kind.__module__ == "functools":
         with suppress(AttributeError):  # It has slots.
             parts += parts_of(name, value)
+    elif not (kind.__module__.startswith(_OUR_WRAPPERS) or _is_users(kind.__module__)):
+        return [(name, hashes_inside(value, is_exact))]
     if kind.__module__.startswith(_OUR_WRAPPERS):  # They hold the user's function.
-        parts += _attributes_of(name, value)
-    elif kind not in _CONTAINERS and _is_users(kind.__module__):
-        parts += (*_attributes_of(name, value), (kind.__name__, kind))
+        parts += _attributes_of(name, value, is_exact)
+    elif kind not in CONTAINERS and _is_users(kind.__module__):
+        parts += (*_attributes_of(name, value, is_exact), (kind.__name__, kind))
     return parts
+
+
+def _position_in(file: Any) -> int | None:
+    with suppress(OSError, ValueError):  # A text file stops telling once a loop reads it.
+        return int(file.tell()) if file.readable() else None
+    return None
+
+
+def _progress_of(iterator: Any) -> list[object]:
+    """The garbage collector shows what it reads from, and a generator's variables."""
+    if type(iterator) is itertools.count:
+        return [repr(iterator)]
+    held = [part for part in gc.get_referents(iterator) if type(part) is not types.FrameType]
+    if frame := getattr(iterator, "gi_frame", None):  # Before Python 3.11 that holds them.
+        unrelated = (id(frame.f_globals), id(frame.f_builtins))
+        held += [frame.f_lasti, *(p for p in gc.get_referents(frame) if id(p) not in unrelated)]
+    return [operator.length_hint(iterator), *held]
+
+
+def _is_users_cache(value: Any) -> bool:
+    return type(value) is _CACHED_FUNCTION and _is_users(value.__module__)
+
+
+def _of_cache(name: str, cache: Any) -> Parts:
+    """Sorted, since a cache with a size keeps its values in the order of their use."""
+    for args, kwargs, _ in vars(cache).get(SENT_ENTRIES, ()):  # This only moves them into it.
+        cache(*args, **kwargs)
+    return [(name, part) for part in sorted(gc.get_referents(cache), key=id)]
 
 
 def _is_users(module: str) -> bool:
@@ -108,11 +158,11 @@ def _is_users(module: str) -> bool:
     return is_users(module) and module.partition(".")[0] not in ("bundle_runner", "bundler")
 
 
-def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
-    """Cached properties are left out, since every share computes the same values."""
+def _attributes_of(name: str, value: object, is_exact: bool) -> Iterator[tuple[str, Any]]:
+    """For a loop, cached properties are left out, since every share computes the same values."""
     kind = type(value)
     for field, part in getattr(value, "__dict__", {}).items() if kind.__dictoffset__ else ():
-        if not isinstance(getattr(kind, field, None), functools.cached_property):
+        if is_exact or not isinstance(getattr(kind, field, None), functools.cached_property):
             yield f"{name}.{field}", part
     yield from ((f"{name}.{slot}", getattr(value, slot, None)) for slot in _slots_of(kind))
 
@@ -139,37 +189,10 @@ def _slots_of(kind: type) -> Iterator[str]:
     return (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
 
 
-def _hash_of_array(value: Any) -> bytes | None:
-    if isinstance(value, array.array):
-        return hashlib.sha256(value).digest()
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    if torch and isinstance(value, torch.Tensor):
-        # It counts its changes in place. A tensor that was made for inference does not.
-        return b"0" if value.is_inference() else b"%d" % value._version  # noqa: SLF001
-    if numpy and isinstance(value, numpy.ndarray) and value.flags.writeable:
-        is_flat = value.flags.c_contiguous and value.dtype.kind in "biufc"
-        return hashlib.sha256(value if is_flat else value.tobytes()).digest()
-    return None
-
-
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        raise pickle.PicklingError  # It is not called for the built-in kinds of data.
-
-
-def _hash_of_plain_data(value: Any) -> bytes | None:
-    """Pickling a large container is many times as quick as looking at each of its parts."""
-    if type(value) not in _CONTAINERS or len(value) < _LARGE:
-        return None
-    digest = hashlib.sha256()
-    with suppress(pickle.PicklingError, RecursionError):
-        _PlainPickler(cast(Any, types.SimpleNamespace(write=digest.update))).dump(value)
-        return digest.digest()
-    return None
-
-
 def _is_same(before: tuple[str, Any], after: tuple[str, Any]) -> bool:
     old, new = before[1], after[1]
+    if type(old) is type(new) is Hashes:
+        return bool(old <= new)
     return old is new or (type(old) in _ATOMS and type(old) is type(new) and bool(old == new))
 
 
