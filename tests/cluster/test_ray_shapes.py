@@ -193,14 +193,15 @@ def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
 
 def test_packed_calls_on_several_nodes_each_have_a_folder_that_their_tasks_share(lab, laptop):
     script = """
-        import os, pathlib, bundler, ray
+        import os, pathlib, bundler
 
         def note(text):
             with open("notes.txt", "a") as file:
                 file.write(text)
 
-        @bundler.remote(nodes=2, cpus=1, head_cpus=0)
+        @bundler.remote(nodes=2, cpus=1, head_cpus=0, python="3.12")
         def run(text):
+            import ray
             ray.get(ray.remote(note).remote(text))
             return pathlib.Path("notes.txt").read_text(), len(ray.nodes())
 
