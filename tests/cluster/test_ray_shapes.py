@@ -199,7 +199,7 @@ def test_packed_calls_on_several_nodes_each_have_a_folder_that_their_tasks_share
             with open("notes.txt", "a") as file:
                 file.write(text)
 
-        @bundler.remote(nodes=2, cpus=1, head_cpus=0, python="3.12")
+        @bundler.remote(nodes=2, cpus=1, head_cpus=0, python="3.12", require=["ray"])
         def run(text):
             import ray
             ray.get(ray.remote(note).remote(text))
