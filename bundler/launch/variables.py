@@ -23,11 +23,16 @@ from bundler.project.variables import describes_machine, plain_name
 LARGEST_VALUE = 32 << 10
 _NAME = regex(r"[A-Za-z_][A-Za-z0-9_]*")
 _OF_PYTHON = "PYTHONHASHSEED PYTHONOPTIMIZE PYTHONWARNINGS PYTHONINTMAXSTRDIGITS PYTHON_GIL TZ"
+# TensorFlow sets the last four when it is imported, so a script that has imported it has them.
+_OF_TENSORFLOW = (
+    "TF_* XLA_* KERAS_* TF2_* TPU_ML_* HDF5_PLUGIN_PATH ENABLE_RUNTIME_UPTIME_TELEMETRY"
+)
 # A library reads the variables that start with its name. These libraries read others too.
 _OF_LIBRARIES = {
     "torch": "PYTORCH_* CUBLAS_* CUDNN_* CUDA_* NCCL_* TORCHDYNAMO_* TORCHINDUCTOR_*",
     "jax": "XLA_* TF_CPP_*",
-    "tensorflow": "TF_* XLA_* KERAS_* ENABLE_RUNTIME_UPTIME_TELEMETRY HDF5_PLUGIN_PATH TPU_ML_*",
+    "tensorflow": _OF_TENSORFLOW,
+    "keras": _OF_TENSORFLOW,
     "numpy": "NPY_* MKL_* OPENBLAS_*",
     "matplotlib": "MPLBACKEND",
     "huggingface-hub": "HF_* HUGGINGFACE_* HUGGING_FACE_*",

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -28,20 +29,35 @@ def views_in(values: Iterable[object]) -> dict[int, Step]:
     """By the id of each array that shares memory with another, what loads it as a view."""
     numpy, steps = sys.modules["numpy"], {}
     for group in sharing_groups(values):
-        start = min(_bounds(array)[0] for array in group) // _ALIGNMENT * _ALIGNMENT
+        start = _bounds(group[0])[0] // _ALIGNMENT * _ALIGNMENT
         size = max(_bounds(array)[1] for array in group) - start
+        row = kept = size
+        if size > 2 * sum(array.nbytes for array in group) + _SMALL_BYTES:
+            if not _any_overlap(group):
+                continue
+            start = _bounds(group[0])[0]
+            row, kept = _used_part_of_rows(group, start) or (row, kept)
         # Bytes that belong to none of the arrays stay zero, so that no other data travels.
-        is_dense = size <= 2 * sum(array.nbytes for array in group) + _SMALL_BYTES
-        if not (is_dense or _any_overlap(group)):
-            continue
-        memory = numpy.zeros(size, "u1") if is_dense else Step.of(numpy.zeros, size, "u1")
+        memory = numpy.zeros(-(-size // row) * kept, numpy.uint8)
         for array in group:
-            place = array.ctypes.data - start, (array.shape, array.dtype, array.strides)
-            view = revive.array_view, memory, *place, array.flags.writeable
-            if is_dense:
-                revive.array_view(memory, *place, True)[...] = array
-            steps[id(array)] = Step.of(*view) if is_dense else Step.of(*view, array.copy())
+            rows, offset = divmod(array.ctypes.data - start, row)
+            strides = tuple(each if each % row else each // row * kept for each in array.strides)
+            place = rows * kept + offset, (array.shape, array.dtype, strides)
+            revive.array_view(memory, *place, True)[...] = array
+            steps[id(array)] = Step.of(revive.array_view, memory, *place, array.flags.writeable)
     return steps
+
+
+def _used_part_of_rows(group: list[Any], start: int) -> tuple[int, int] | None:
+    """For a few columns of a table: the bytes in a row, and how many from its start they use."""
+    row, used = math.gcd(*(max(map(abs, array.strides), default=0) for array in group)), 0
+    if not row:
+        return None
+    for array in group:
+        pairs = zip(array.shape, array.strides, strict=True)
+        within = sum((count - 1) * abs(stride) for count, stride in pairs if stride % row)
+        used = max(used, (_bounds(array)[0] - start) % row + within + array.itemsize)
+    return (row, -(-used // _ALIGNMENT) * _ALIGNMENT) if used <= row else None
 
 
 def sharing_groups(values: Iterable[object]) -> Iterator[list[Any]]:

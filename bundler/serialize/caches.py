@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import gc
 import sys
@@ -13,9 +12,8 @@ from typing import Any
 from bundle_runner.lazy import regex
 from bundle_runner.values.classes import functions_behind
 from bundle_runner.values.code import attributes_named
-from bundle_runner.values.names import is_users, users_modules
-from bundler.serialize import statements
-from bundler.serialize.code import SourceFile, Sources, imports_in
+from bundle_runner.values.names import is_users
+from bundler.serialize.code import imports_in
 
 _COMPUTING_LIBRARIES = {
     *("builtins", "abc", "collections", "copy", "dataclasses", "enum", "functools", "itertools"),
@@ -63,64 +61,6 @@ def only_computes(function: FunctionType) -> bool:
         elif not isinstance(each, ModuleType):
             pending.append(getattr(each, "__wrapped__", type(each)))
     return True
-
-
-def is_result_changed(function: str, sources: Sources) -> bool:
-    """As by `settings().lr = 5`, or the same through a variable or a function's parameter."""
-    modules = (sys.modules[name] for name in users_modules() if name != "__main__")
-    files = [*sources.of_script(vars(sys.modules["__main__"]))]
-    files += filter(None, (sources.open(module.__file__ or "") for module in modules))
-    changers = {name for file in files for name in _functions_that_change_arguments(file)}
-    scopes = (
-        scope
-        for file in files
-        if function in file.words
-        for scope in (file.tree, *file.functions.values())
-    )
-    return any(_changes_result(scope, function, changers) for scope in scopes)
-
-
-def _changed_names(scope: ast.AST) -> set[str]:
-    augmented = (node.target for node in ast.walk(scope) if isinstance(node, ast.AugAssign))
-    return {write.path[0] for write in statements.writes_in(scope)} | set(map(_root_of, augmented))
-
-
-def _functions_that_change_arguments(file: SourceFile) -> Iterator[str]:
-    for node in file.functions.values():
-        parameters = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-        if (parameters - {"self", "cls"}) & _changed_names(node):
-            yield node.name
-
-
-def _changes_result(scope: ast.AST, function: str, changers: set[str]) -> bool:
-    """A variable counts only in the scope that gives it the result, and in those inside."""
-    changed, nodes = _changed_names(scope), list(ast.walk(scope))
-    for node in nodes:
-        if isinstance(node, ast.Call):
-            name = ast.unparse(node.func).rpartition(".")[2]
-            given = [*node.args, *(each.value for each in node.keywords)]
-            changed.update(map(_root_of, given) if name in (*changers, "setattr") else ())
-            changed.update([_root_of(node.func)] if statements.is_changing_method(name) else ())
-        elif isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)):
-            changed.update([] if isinstance(node, ast.Name) else [_root_of(node)])
-    body = statements.in_scope(getattr(scope, "body", []))
-    assigned = (each for each in body if isinstance(each, (ast.Assign, ast.AnnAssign)))
-    holders = {
-        name
-        for each in assigned
-        if _root_of(each.value) == f"{function}()"
-        for name in statements.bindings_in([each])
-    }
-    return not changed.isdisjoint({f"{function}()", *holders})
-
-
-def _root_of(node: ast.AST | None) -> str:
-    """For `a.b[0]` it is "a", and for `lib.load(x).b` it is "load()"."""
-    while isinstance(node, (ast.Attribute, ast.Subscript)):
-        node = node.value
-    if isinstance(node, ast.Call):
-        return f"{ast.unparse(node.func).rpartition('.')[2]}()"
-    return getattr(node, "id", "")
 
 
 def _module_of(value: object) -> str:

@@ -18,9 +18,11 @@ from typing import Any
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.names import is_found_by_name, name_in
 from bundle_runner.values.pickler import CACHED_FUNCTION
+from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
-from bundler.serialize.caches import Entry, entries_of, is_result_changed, only_computes
+from bundler.serialize.cached_results import is_result_changed
+from bundler.serialize.caches import Entry, entries_of, only_computes
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs
@@ -93,12 +95,16 @@ def cache_to_send(needs: Needs, value: Any) -> list[Entry]:
         return entries
     if changeable and is_result_changed(function.__name__, needs.sources):
         return entries
+    return entries if _keeps_only_computed_values(needs, module, function) else []
+
+
+def _keeps_only_computed_values(needs: Needs, module: ModuleType, function: FunctionType) -> bool:
     source = needs.sources.open(function.__code__.co_filename)
     definition = source.functions.get(function.__code__.co_firstlineno) if source else None
     reader = MachineReader(needs, True)
     if source and definition and reader.of_nodes(module, source, definition.body).is_machine:
-        return []
-    return entries if only_computes(function) else []
+        return False
+    return only_computes(function)
 
 
 def _is_portable(needs: Needs, value: object, depth: int = 6) -> bool:
@@ -161,7 +167,7 @@ def defaults_with_state(function: FunctionType) -> dict[str, object]:
 
 
 def is_default_sent(needs: Needs, function: FunctionType, name: str, value: object) -> bool:
-    """As after a call of `def fib(n, memo={})`."""
+    """As after a call of `def fib(n, memo={})`. Like a cache, it stays if it may be private."""
     module = sys.modules[function.__module__]
     source = needs.source_of(module)
     if not (source and (definition := source.functions.get(function.__code__.co_firstlineno))):
@@ -173,11 +179,18 @@ def is_default_sent(needs: Needs, function: FunctionType, name: str, value: obje
         *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
     )
     node = next((node for parameter, node in pairs if parameter.arg == name), None)
-    if node is None or isinstance(node, (ast.Name, ast.Attribute)):
-        return False
-    if (differs := _differs(node, value)) is not None:
-        return differs
-    return not MachineReader(needs, False).of_nodes(module, source, [node]).is_machine
+    if isinstance(node, (ast.Attribute, ast.Subscript)):  # It goes with the global that holds it.
+        holder = statements.words_in(ast.unparse(node))[0]
+        is_global = _has_state(vars(module).get(holder, object()))
+        return is_global and must_be_sent(needs, module, holder)
+    if isinstance(node, ast.Call):  # Unless it makes the object, that may be part of a global.
+        is_made = ast.unparse(node.func).rpartition(".")[2] == type(value).__name__
+        is_seeded = bool(node.args or node.keywords)
+        may_differ = is_seeded if is_random_generator(value) else is_made
+        may_differ &= not MachineReader(needs, False).of_nodes(module, source, [node]).is_machine
+    else:
+        may_differ = bool(node and _differs(node, value))
+    return may_differ and _keeps_only_computed_values(needs, module, function)
 
 
 def origin_of(

@@ -85,12 +85,8 @@ def writes_in(tree: ast.AST) -> Iterator[Write]:
             case ast.Call(func=ast.Name("setattr"), args=[owner, name, _]):
                 yield from _write(owner, getattr(name, "value", None) if _is_text(name) else None)
             case ast.Call(func=ast.Attribute(value=owner, attr=name)):
-                if is_changing_method(name):
+                if name.startswith(_CHANGING_METHODS):
                     yield from _write(owner, None)
-
-
-def is_changing_method(name: str) -> bool:
-    return name.startswith(_CHANGING_METHODS)
 
 
 def annotations_in(node: ast.AST) -> Iterator[str]:

@@ -248,14 +248,10 @@ def cached_as_sent(function: Any, options: dict[str, Any]) -> object:
     return wrapper
 
 
-def array_view(
-    memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writable: bool, values: object = None
-) -> Any:
-    """One of several arrays that share their memory. It has its `values` unless that has them."""
+def array_view(memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writable: bool) -> Any:
+    """One of several arrays that share their memory."""
     shape, dtype, strides = layout
     view = type(memory)(shape, dtype, memory, offset, strides)
-    if values is not None:
-        view[...] = values
     view.flags.writeable = is_writable
     return view
 

@@ -1,11 +1,14 @@
 """A call has its caller's seeds, settings and command line, or is refused."""
 
 import functools
+import pickle
 import random
 import textwrap
 
+import numpy
 import pytest
 
+from bundler.serialize.array_views import views_in
 from bundler.serialize.caches import entries_of
 from bundler.serialize.seeded_generators import current_states
 
@@ -247,7 +250,8 @@ def test_arrays_that_share_memory_here_share_it_in_the_job(user):
             top += 1
             return float(bottom.sum())
         slices = table[:600, 0], table[400:, 0]
-        print(bundler.remote(shift)(*slices) == shift(*slices))
+        is_small = len(gzip.open((built := bundler.build(shift, slices)).path).read()) < 2 << 20
+        print(is_small and bundler.remote(shift)(*slices) == shift(*slices))
     """
     assert run(user, script) == ["(10.0, 12.0, False) (10.0, 12.0, False)", "True", "True"]
 
@@ -304,23 +308,68 @@ def test_any_of_the_users_code_may_have_changed_what_a_cache_has_read(user, chan
 
 def test_what_a_modules_function_keeps_in_its_defaults_is_as_at_home(user):
     module = """
-        import itertools, os
-        UNSET = object()
-        def note(item, seen=[], other=UNSET, where={"pid": os.getpid()}, *, turns={}):
+        import collections, random
+        UNSET, CONFIG = object(), {"opt": {"lr": 1}}
+        def note(item, seen=[], other=UNSET, opt=CONFIG["opt"], *, turns=collections.Counter()):
             seen.append(item)
             turns[item] = len(turns)
-            return list(seen), turns[item], other is UNSET, where["pid"] == os.getpid()
+            CONFIG["opt"]["lr"] = item if item == "b" else 1
+            return list(seen), turns[item], other is UNSET, opt["lr"]
+        def noise(_, rng=random.Random()): return rng.random()
     """
     script = """
         import bundler, lib
         lib.note("a")
-        print(bundler.remote(lib.note)("b"))
+        print(bundler.remote(lib.note)("b"), len(set(bundler.remote(lib.noise).map(range(2)))))
         with bundler.Executor(max_workers=1) as pool:
             pool.submit(lib.note, "c").result()
             lib.note("d")
             print(pool.submit(lib.note, "e").result())
     """
     assert run(user.write({"lib.py": module}), script) == [
-        "(['a', 'b'], 1, True, True)",
-        "(['a', 'd', 'e'], 2, True, True)",
+        "(['a', 'b'], 1, True, 'b') 2",
+        "(['a', 'd', 'e'], 2, True, 1)",
     ]
+
+
+def test_what_was_read_from_outside_and_is_only_used_stays_here(user, tmp_path):
+    (tmp_path / "private").write_text('{"url": "hunter22x"}')
+    module = f"""
+        import functools, json
+        def read(): return json.load(open({str(tmp_path / "private")!r}))
+        @functools.cache
+        def settings(): return read()
+        def remembered(memo={{}}): return memo.setdefault("all", read())
+        def connect(given, tries=0):
+            tries += 1
+        def use():
+            url = settings()["url"].removeprefix("http")
+            part = settings()["url"]
+            part += url
+            connect(settings(), 1)
+            return remembered()
+    """
+    script = """
+        import gzip, bundler, lib
+        lib.use()
+        print(b"hunter22x" in gzip.open((built := bundler.build(lib.use)).path).read())
+    """
+    assert run(user.write({"lib.py": module}), script) == ["False"]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_any_slices_of_a_wide_table_keep_their_values_and_overlaps(seed):
+    chance = random.Random(seed)
+    table = numpy.arange(40_000.0).reshape(40, 1000)
+
+    def cut(size):
+        start, step = chance.randrange(size // 2), chance.choice([1, 1, 2, -1])
+        return slice(start, size, step) if step > 0 else slice(size, start, step)
+
+    views = [table[cut(40), chance.choice([cut(6), 3, 999])] for _ in range(3)]
+    steps = views_in(views)
+    copies = pickle.loads(pickle.dumps([steps.get(id(view), view) for view in views]))
+    for turn in range(3):
+        views[turn] += turn + 1
+        copies[turn] += turn + 1
+    assert all(map(numpy.array_equal, views, copies))

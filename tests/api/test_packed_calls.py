@@ -134,3 +134,28 @@ def test_calls_that_only_import_and_compute_share_one_process(run):
     """)
         == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "alone", "processes"),
+    [
+        ("from lib import SEEN; SEEN.append(x); value = SEEN", [[1], [2]], 2),
+        ("from lib import table; table()[x] = 0; value = list(table())", [[1], [2]], 1),
+        ("import lib, plugin; value = list(lib.table())", [[0], [0]], 2),
+        ("import lib; __import__('plug' + 'in'); value = list(lib.table())", [[0], [0]], 2),
+    ],
+)
+def test_nor_what_it_did_to_a_module_that_it_imports(run, user, body, alone, processes):
+    user.write(
+        {
+            "lib.py": "import functools\nSEEN = []\n@functools.cache\ndef table(): return {}",
+            "plugin.py": "import lib\nlib.table()[0] = 0",
+        }
+    )
+    values, pids = run(f"""
+        def call(x):
+            {body}
+            return value, os.getpid()
+        print(json.dumps(list(zip(*bundler.remote(call, include=["plugin.py"]).map([1, 2])))))
+    """)
+    assert (values, len(set(pids))) == (alone, processes)

@@ -133,9 +133,9 @@ def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, to
         import torch
         from bundle_runner.wrappers.shared_state import Snapshot
 
-        model = torch.nn.Linear(2, 2)
-        for step in (lambda: model(torch.ones(2)), lambda: model.weight.data.add_(1)):
-            snapshot = Snapshot(step, [], is_exact=True)
+        model = torch.nn.Linear(64, 64)
+        for step in (lambda: model(torch.ones(64)), lambda: model.weight.data.mul_(0.5)):
+            snapshot = Snapshot(step, [], [], is_exact=True)
             step()
             print(snapshot.first_change())
 

@@ -449,3 +449,23 @@ def test_a_job_fails_if_another_edits_the_data_while_it_runs(user, tmp_path, fro
     assert "has changed --data data while this job ran" in user.refused("result", reader, expect=3)
     user.bundle("run", "main:edit", "--data", "data")  # No other job can have done it.
     assert user.result("main:read", "--data", "data") == "a"
+
+
+def test_an_edit_counts_if_another_version_or_another_call_has_the_file(user):
+    code = """
+        import os
+        def edit(_=None):
+            os.chmod("data/a", 0o600)
+            open("data/a", "w").write("edited")
+        def idle(): pass
+    """
+    user.write({"main.py": code, "data/a": "a", "data/b": "b"}).result(
+        "main:idle", "--data", "data"
+    )
+    user.write({"data/b": "new"}).bundle("run", "main:edit", "--data", "data", expect=3)
+    script = """
+        import bundler, main
+        calls = bundler.remote(main.edit, data=["data"]).map([0, 1], calls_per_job=2)
+        print(next(calls.as_completed()).status())
+    """
+    assert user.script(script).stdout == "failed\n"

@@ -295,7 +295,7 @@ class Tally:
         ("return [tick() for x in xs]", "tick.n"),
         ("w = np.zeros(1)\nreturn [update(w, x) for x in xs]", "w"),
         ("return [x + advance() for x in xs]", "advance: NUMBERS"),
-        ("p = np.polynomial.Polynomial([0.0])\nreturn [fit(p, x) for x in xs]", "p"),
+        ("p = np.poly1d([1.0])\nreturn [fit(p, x) for x in xs]", "p"),
         ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
     ],
 )

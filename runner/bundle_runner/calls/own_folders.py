@@ -24,6 +24,7 @@ class OwnFolders:
         self._number, self._work = run.work_number, str(run.work)
         self._earlier = {call: number for number, call in journal.owners.items()}
         self._unused = max([run.work_number, *journal.owners]) + 1
+        self._modules = [source.module for source in run.manifest.sources if source.module]
         self._is_first_call = True
         self._function: object = None
         self._globals: Snapshot | None = None
@@ -38,7 +39,8 @@ class OwnFolders:
         self._variables, self._settings = _variables(), changed_settings()
         if function is not self._function:
             self._function = function
-            self._globals = Snapshot(function, [getattr(function, "__wrapped__", None)], True)
+            inner = [getattr(function, "__wrapped__", None)]
+            self._globals = Snapshot(function, inner, self._modules, is_exact=True)
 
     def folder_for(self, call: int) -> int:
         """A call that is made again goes on with what it has written."""

@@ -61,20 +61,28 @@ def using_data(run: Run) -> Iterator[None]:
 
 
 def change_during_call(run: Run) -> rundir.Failure | None:
-    """Added files do not count, and nor do the edits of a task that had the data to itself."""
+    """Added files do not count, and nor do the edits of a call that had the file to itself.
+
+    A file with several links also belongs to another version, which other jobs may be using.
+    """
     global _next_check
     started = time.monotonic()
     if started < _next_check:
         return None
+    has_one_call = not run.spec.calls or run.spec.calls.count == 1
     for data, tree in _trees_of(run):
         mark = _mark_in(tree, run)
         with suppress(OSError, ValueError):  # The mark could not be written.
             sealed, joined = map(int, mark.read_text().split())
             statuses = (status for _, status in _statuses_in(str(tree)))
-            times = [each.st_mtime_ns for each in statuses if not stat.S_ISDIR(each.st_mode)]
-            is_alone = len(os.listdir(mark.parent)) == 1
+            is_alone = has_one_call and len(os.listdir(mark.parent)) == 1
             is_alone = is_alone and mark.parent.stat().st_mtime_ns == joined
-            if sum(is_alone or moment <= sealed for moment in times) < data.files:
+            intact = sum(
+                each.st_mtime_ns <= sealed or (is_alone and each.st_nlink == 1)
+                for each in statuses
+                if not stat.S_ISDIR(each.st_mode)
+            )
+            if intact < data.files:
                 message = f"a purge or a job has changed --data {data.path} while this job ran"
                 return rundir.Failure("environment", message, hint=_HINT)
     _next_check = started + (time.monotonic() - started) * 10

@@ -15,6 +15,7 @@ from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.system.processes import descendants
 
 _LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
+_DOCUMENT_NAMES = regex(r"(json|\.(ipynb|ya?ml|toml|xml|svg|html|pkl|pdf))$")
 _REMEMBERED_SECONDS = 600
 _RENEWAL_SECONDS = 60  # `pull` ignores an old report, which a killed job may have left.
 
@@ -74,9 +75,9 @@ def _flags_of(pid: int, number: str) -> int:
 
 
 def _is_log(path: str) -> bool:
-    """A log is of use as far as it is written. Any text but JSON counts as one."""
+    """A log is of use as far as it is written. Any text counts as one, unless it is a document."""
     if _LOG_NAMES.search(os.path.basename(path)):
         return True
     with open(path, "rb") as file:
         start = file.read(1024)
-    return bool(start) and b"\0" not in start and not path.endswith(".json")
+    return bool(start) and b"\0" not in start and not _DOCUMENT_NAMES.search(path)

@@ -12,23 +12,25 @@ import gc
 import io
 import itertools
 import operator
+import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from bundle_runner.calls.import_hook import after_import
 from bundle_runner.errors import BundleError
-from bundle_runner.revive import SENT_ENTRIES
+from bundle_runner.revive import SENT_ENTRIES, code_objects
 from bundle_runner.values.classes import functions_behind
-from bundle_runner.values.names import is_users
-from bundle_runner.wrappers.random_generators import parts_of
+from bundle_runner.values.names import is_users, users_modules
+from bundle_runner.wrappers.random_generators import is_random_generator, parts_of
 from bundle_runner.wrappers.state_hashes import (
     CONTAINERS,
-    Hashes,
+    LibraryPickler,
+    cannot_change,
     hash_of_array,
     hash_of_plain_data,
-    hashes_inside,
 )
 
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
@@ -39,35 +41,106 @@ _ITERATOR_MODULES = ("builtins", "itertools", "_csv")
 _CACHED_FUNCTION = type(functools.cache(int))  # Importing the pickler for it would be slow.
 
 
+class _Global(NamedTuple):
+    """A name in one of the user's modules, which a function may reach by an import of its own."""
+
+    module: str
+    name: str
+
+
 class Snapshot:
     """An exact one also notices what may be harmless, such as a value that an object has cached.
 
     That suits packed calls, where a change costs only a new process, and a loop would fail.
+    `modules` are the user's. Each that the code names is looked at as soon as it is imported.
     """
 
-    def __init__(self, function: Callable[..., object], items: list[Any], is_exact: bool) -> None:
-        self._is_exact = is_exact
-        self._watched = list(_reachable(function, items, is_exact))
-        caches = (value for _, value, _ in self._watched if _is_users_cache(value))
-        self._empty_caches = [each for each in caches if not each.cache_info().currsize]
+    def __init__(
+        self, function: object, items: list[Any], modules: Iterable[str], is_exact: bool
+    ) -> None:
+        self._modules, self._is_exact = list(modules), is_exact
+        self._watched: dict[int, tuple[str, Any, Parts]] = {}
+        self._of_libraries: dict[int, tuple[str, object, bytes]] = {}  # Each with its hash.
+        self._pickler = LibraryPickler(is_exact)
+        self._empty_caches: list[Any] = []
+        self._names: set[str] = set()  # All that the user's functions in reach mention.
+        self._globals: set[_Global] = set()
+        self._awaited: set[str] = set()
+        self._imported = 0
+        self._add([("", function), ("items", items)])
 
     def clear_new_caches(self) -> None:
-        """A call may have changed a value right after it was cached, which nothing would show."""
-        for cache in self._empty_caches:
-            cache.cache_clear()
+        """A call may have changed a value right after it was cached, which nothing would show.
+
+        What an import has put there must stay, since the module is not imported again.
+        """
+        if self._empty_caches and self._imported == self._count_imported():
+            for cache in self._empty_caches:
+                cache.cache_clear()
 
     def first_change(self) -> str | None:
         """The name of something that has changed since."""
-        for name, value, before in self._watched:
-            after = _contents(name, value, self._is_exact)
+        for name, value, before in self._watched.values():
+            if not self._is_exact and "seek" in self._names and issubclass(type(value), io.IOBase):
+                continue
+            after = _contents(name, value, self._is_exact) or []
             if len(after) != len(before) or not all(map(_is_same, before, after)):
                 return _shown(name, value, before, after)
+        pickler = LibraryPickler(self._is_exact)
+        for name, value, digest in self._of_libraries.values():
+            if pickler.hash_with(value) != digest:
+                return f"`{name}`"
         return None
+
+    def _add(self, roots: Parts) -> None:
+        self._empty_caches = [each for each in self._empty_caches if not each.cache_info().currsize]
+        queue = deque(roots)
+        while queue:
+            while queue:
+                queue.extend(self._visit(*queue.popleft()))
+            queue.extend(self._new_globals())
+        self._imported = self._count_imported()
+
+    def _visit(self, name: str, value: Any) -> Parts:
+        """Returns what the value holds, unless that needs no look."""
+        is_known = id(value) in self._watched or id(value) in self._of_libraries
+        if is_known or type(value) in _ATOMS or cannot_change(value):
+            return []
+        contents = _contents(name, value, self._is_exact)
+        if contents is None and is_random_generator(value):  # A map refuses those that it copies.
+            return []
+        if contents is None and not self._is_exact:
+            return [(name, each) for each in self._pickler.arrays_in(value)]
+        if contents is None:
+            self._of_libraries[id(value)] = name, value, self._pickler.hash_with(value)
+            return []
+        self._watched[id(value)] = name, value, contents
+        if _is_users_cache(value) and not value.cache_info().currsize:
+            self._empty_caches.append(value)
+        if type(value) is types.FunctionType and _is_users(value.__globals__.get("__name__", "")):
+            for code in (value.__code__, *code_objects(value.__code__)):
+                self._names.update(word for each in code.co_names for word in each.split("."))
+        return contents
+
+    def _new_globals(self) -> Iterator[tuple[str, _Global]]:
+        for module in (each for each in self._modules if each.rpartition(".")[2] in self._names):
+            if module in sys.modules:
+                names = sorted(self._names & vars(sys.modules[module]).keys())
+                for each in (_Global(module, name) for name in names if not name.startswith("__")):
+                    if each not in self._globals:
+                        self._globals.add(each)
+                        yield f"{module}.{each.name}", each
+            elif module not in self._awaited:
+                self._awaited.add(module)
+                after_import(module, lambda: self._add(list(self._new_globals())))
+
+    def _count_imported(self) -> int:
+        return sum(map(sys.modules.__contains__, self._modules))
 
 
 @contextmanager
 def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[None]:
-    snapshot = Snapshot(body, items, is_exact=False)
+    snapshot = Snapshot(body, items, users_modules(), is_exact=False)
     yield
     if changed := snapshot.first_change():
         raise BundleError(
@@ -78,21 +151,11 @@ def refusing_changes(body: Callable[..., object], items: list[Any]) -> Iterator[
         )
 
 
-def _reachable(body: object, items: list[Any], is_exact: bool) -> Iterator[tuple[str, Any, Parts]]:
-    """Each object that can change, with its name and its present contents."""
-    seen: set[int] = set()
-    queue: deque[tuple[str, Any]] = deque([("", body), ("items", items)])
-    while queue:
-        name, value = queue.popleft()
-        if id(value) not in seen:
-            seen.add(id(value))
-            contents = _contents(name, value, is_exact)
-            yield name, value, contents
-            queue.extend(part for part in contents if type(part[1]) not in (*_ATOMS, Hashes))
-
-
-def _contents(name: str, value: Any, is_exact: bool) -> Parts:
+def _contents(name: str, value: Any, is_exact: bool) -> Parts | None:
+    """Returns None for a library's object."""
     kind = type(value)
+    if kind is _Global:
+        return [(name, getattr(sys.modules.get(value.module), "__dict__", {}).get(value.name))]
     if data := hash_of_array(value, is_exact) or hash_of_plain_data(value):
         return [(name, data)]
     if issubclass(kind, io.IOBase):
@@ -117,7 +180,7 @@ def _contents(name: str, value: Any, is_exact: bool) -> Parts:
         with suppress(AttributeError):  # It has slots.
             parts += parts_of(name, value)
     elif not (kind.__module__.startswith(_OUR_WRAPPERS) or _is_users(kind.__module__)):
-        return [(name, hashes_inside(value, is_exact))]
+        return None
     if kind.__module__.startswith(_OUR_WRAPPERS):  # They hold the user's function.
         parts += _attributes_of(name, value, is_exact)
     elif kind not in CONTAINERS and _is_users(kind.__module__):
@@ -191,8 +254,6 @@ def _slots_of(kind: type) -> Iterator[str]:
 
 def _is_same(before: tuple[str, Any], after: tuple[str, Any]) -> bool:
     old, new = before[1], after[1]
-    if type(old) is type(new) is Hashes:
-        return bool(old <= new)
     return old is new or (type(old) in _ATOMS and type(old) is type(new) and bool(old == new))
 
 

@@ -16,20 +16,19 @@ from bundle_runner.wrappers.random_generators import global_generators, is_rando
 
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LARGE = 50
+_SUMMED_AT_ONCE = 1 << 20
+# Their objects rearrange their arrays when they are only read or drawn.
+_SELF_CHANGING = ("scipy.sparse", "matplotlib")
 
 
-class Hashes(frozenset[bytes]):
-    """An object is unchanged as long as it still has each of these."""
-
-
-def hash_of_array(value: Any, has_gradient: bool) -> bytes | None:
+def hash_of_array(value: Any, counts_gradient: bool) -> bytes | None:
     kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
     if issubclass(kind, array.array):
         return hashlib.sha256(value).digest()
     if torch and issubclass(kind, torch.Tensor):
-        gradient = value.grad if has_gradient and value.is_leaf else None
-        sums = [_sum_of(each, torch) for each in (value, gradient) if each is not None]
-        return repr(sums).encode()
+        gradient = value.grad if counts_gradient and value.is_leaf else None
+        sums = [_sums_of(each, torch) for each in (value, gradient) if each is not None]
+        return repr((sums, counts_gradient and value.requires_grad)).encode()
     if numpy and issubclass(kind, numpy.ndarray):
         if not value.flags.writeable:
             return b"read-only"
@@ -38,13 +37,17 @@ def hash_of_array(value: Any, has_gradient: bool) -> bytes | None:
     return None
 
 
-def _sum_of(tensor: Any, torch: Any) -> tuple[int | None, ...]:
-    """Its count of changes in place misses those made through `.data`, so its bits are summed."""
-    changes = None if tensor.is_inference() else tensor._version  # noqa: SLF001
-    with suppress(RuntimeError, AttributeError):  # It is sparse, quantized or has no data.
-        integer = getattr(torch, f"int{tensor.element_size() * 8}")
-        return changes, int(tensor.detach().view(integer).sum(dtype=integer))
-    return (changes,)
+def _sums_of(tensor: Any, torch: Any) -> list[int]:
+    """Its count of changes in place misses those made through `.data`, so its bits are summed.
+
+    That works on any device. Each part is widened by itself, so the sums neither wrap nor copy all.
+    """
+    changes = [] if tensor.is_inference() else [tensor._version]  # noqa: SLF001
+    with suppress(RuntimeError, ValueError):  # It is sparse, quantized or has no data.
+        integer = torch.uint8 if tensor.element_size() < 4 else torch.int32
+        parts = tensor.detach().reshape(-1).view(integer).split(_SUMMED_AT_ONCE)
+        changes += torch.stack([part.sum() for part in parts]).tolist()
+    return changes
 
 
 class _PlainPickler(pickle.Pickler):
@@ -63,53 +66,65 @@ def hash_of_plain_data(value: Any) -> bytes | None:
     return None
 
 
-def hashes_inside(value: object, is_exact: bool) -> Hashes:
-    """One for each array in a library's object and, if `is_exact`, one for all of its state.
+def cannot_change(value: object) -> bool:
+    """For the libraries' values that come in large numbers."""
+    kind, numpy = type(value), sys.modules.get("numpy")
+    is_number = numpy is not None and issubclass(kind, numpy.number)
+    return is_number or kind.__module__.startswith(("datetime", "pathlib"))
 
-    Its pickle is used, since that leaves out what it has only cached.
+
+class LibraryPickler(pickle.Pickler):
+    """Looks into libraries' objects by their pickles, which leave out what is only cached.
+
+    What several of them hold is visited once. Unless `is_exact`, only their arrays count.
     """
-    if _is_skipped(value) or is_random_generator(value):  # Generators have their own check.
-        return Hashes()
-    digest = hashlib.sha256()
-    pickler = _LibraryPickler(cast(Any, SimpleNamespace(write=digest.update)), 4)
-    pickler.arrays, pickler.is_exact = [], is_exact
-    with suppress(Exception):  # What was hashed up to there still counts.
-        pickler.dump(value)
-    return Hashes([*pickler.arrays, digest.digest()] if is_exact else pickler.arrays)
 
+    def __init__(self, is_exact: bool) -> None:
+        self._digest = hashlib.sha256()
+        super().__init__(cast(Any, SimpleNamespace(write=self._digest.update)), 4)
+        self._is_exact = is_exact
+        self._arrays: list[object] = []
 
-def _is_skipped(value: object) -> bool:
-    """Variables are restored after each call. Pickling a handle of Ray's keeps its object alive."""
-    kind = type(value)
-    is_definition = issubclass(kind, (FunctionType, type, ModuleType))
-    return is_definition or value is os.environ or kind.__module__.startswith("ray.")
+    def hash_with(self, value: object) -> bytes:
+        """The hash of all the objects so far."""
+        with suppress(Exception):  # What was hashed up to there still counts.
+            self.dump(value)
+        return self._digest.digest()
 
-
-class _LibraryPickler(pickle.Pickler):
-    """With `id` as the callable, pickle skips the checks that only loading needs."""
-
-    arrays: list[bytes]
-    is_exact: bool
+    def arrays_in(self, value: object) -> list[object]:
+        self._arrays = []
+        self.hash_with(value)
+        return self._arrays
 
     def reducer_override(self, obj: Any) -> Any:
+        """With `id` as the callable, pickle skips the checks that only loading needs."""
         if obj is id:
             return NotImplemented
-        # An array of objects may be made just for the pickle, and then has other addresses.
-        is_array = type(obj) is getattr(sys.modules.get("numpy"), "ndarray", None)
-        holds_objects = is_array and obj.dtype.hasobject
-        if not holds_objects and (digest := hash_of_array(obj, self.is_exact)):
-            self.arrays.append(digest)
+        if digest := hash_of_array(obj, self._is_exact):
+            self._arrays.append(obj)
             return id, (digest,)
         reduced: Any = ""
-        if not (_is_skipped(obj) or self._is_ignored_generator(obj)):
+        if not self._is_skipped(obj):
             with suppress(Exception):  # A lock cannot be pickled, and what holds it is compared.
-                reduced = obj.__reduce_ex__(4)
+                reduced = _reduced(obj)
         if isinstance(reduced, str):
             return id, (type(obj).__name__,)
         return id, (reduced[1],), *reduced[2:5]
 
-    def _is_ignored_generator(self, obj: object) -> bool:
-        """Each call is given the state of a global one."""
-        return is_random_generator(obj) and (
-            not self.is_exact or any(obj is each for each in global_generators().values())
-        )
+    def _is_skipped(self, obj: object) -> bool:
+        kind = type(obj)
+        if issubclass(kind, (FunctionType, type, ModuleType)):
+            return True
+        if is_random_generator(obj):  # A loop checks these itself, and a call is given global ones.
+            return not self._is_exact or any(obj is each for each in global_generators().values())
+        # Environment variables are restored anyway. Pickling Ray's handles keeps their objects.
+        if obj is os.environ or kind.__module__.startswith("ray."):
+            return True
+        return not self._is_exact and kind.__module__.startswith(_SELF_CHANGING)
+
+
+def _reduced(obj: Any) -> Any:
+    is_keras = any(kind.__module__.startswith("keras.") for kind in type(obj).__mro__)
+    if is_keras and hasattr(type(obj), "variables"):  # Its pickle is an archive, with a time.
+        return None, [variable.numpy() for variable in obj.variables]
+    return obj.__reduce_ex__(4)
