@@ -139,6 +139,9 @@ def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, to
             step()
             print(snapshot.first_change())
 
+        odd = [torch.eye(2).to_sparse(), torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)]
+        assert not Snapshot(None, odd, [], is_exact=True).first_change()
+
         import bundler
 
         WHOLE = torch.zeros(4)

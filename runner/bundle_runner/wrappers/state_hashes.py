@@ -43,9 +43,12 @@ def _sums_of(tensor: Any, torch: Any) -> list[int]:
     That works on any device. Each part is widened by itself, so the sums neither wrap nor copy all.
     """
     changes = [] if tensor.is_inference() else [tensor._version]  # noqa: SLF001
-    with suppress(RuntimeError, ValueError):  # It is sparse, quantized or has no data.
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_quantized:  # Viewing a quantized one as integers crashes torch.
+        return changes
+    with suppress(RuntimeError):  # It is nested, or has no data.
         integer = torch.uint8 if tensor.element_size() < 4 else torch.int32
-        parts = tensor.detach().reshape(-1).view(integer).split(_SUMMED_AT_ONCE)
+        parts = tensor.detach().contiguous().view(-1).view(integer).split(_SUMMED_AT_ONCE)
         changes += torch.stack([part.sum() for part in parts]).tolist()
     return changes
 
