@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], None]) -> object:
+    """Returns the finder that waits in `sys.meta_path`, or None if it has acted at once."""
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        return None
+    sys.meta_path.insert(0, finder := _Finder(name, action))
+    return finder
 
 
 class _Finder:

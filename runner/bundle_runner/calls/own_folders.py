@@ -39,6 +39,8 @@ class OwnFolders:
         self._variables, self._settings = _variables(), changed_settings()
         if function is not self._function:
             self._function = function
+            if self._globals:
+                self._globals.close()
             inner = [getattr(function, "__wrapped__", None)]
             self._globals = Snapshot(function, inner, self._modules, is_exact=True)
 

@@ -65,7 +65,7 @@ class Snapshot:
         self._empty_caches: list[Any] = []
         self._names: set[str] = set()  # All that the user's functions in reach mention.
         self._globals: set[_Global] = set()
-        self._awaited: set[str] = set()
+        self._import_hooks: dict[str, object] = {}  # By module.
         self._imported = 0
         self._add([("", function), ("items", items)])
 
@@ -91,6 +91,11 @@ class Snapshot:
             if pickler.hash_with(value) != digest:
                 return f"`{name}`"
         return None
+
+    def close(self) -> None:
+        """Stops waiting for imports."""
+        hooks = list(self._import_hooks.values())
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in hooks]
 
     def _add(self, roots: Parts) -> None:
         self._empty_caches = [each for each in self._empty_caches if not each.cache_info().currsize]
@@ -130,9 +135,9 @@ class Snapshot:
                     if each not in self._globals:
                         self._globals.add(each)
                         yield f"{module}.{each.name}", each
-            elif module not in self._awaited:
-                self._awaited.add(module)
-                after_import(module, lambda: self._add(list(self._new_globals())))
+            elif module not in self._import_hooks:
+                hook = after_import(module, lambda: self._add(list(self._new_globals())))
+                self._import_hooks[module] = hook
 
     def _count_imported(self) -> int:
         return sum(map(sys.modules.__contains__, self._modules))
@@ -159,7 +164,7 @@ def _contents(name: str, value: Any, is_exact: bool) -> Parts | None:
     if data := hash_of_array(value, is_exact) or hash_of_plain_data(value):
         return [(name, data)]
     if issubclass(kind, io.IOBase):
-        return [(name, _position_in(value))]
+        return [(name, _position_in(value, is_exact))]
     if kind.__module__ in _ITERATOR_MODULES and hasattr(kind, "__next__"):
         # A loop may use up an iterator that is one of its own items, as those of `groupby` are.
         return [] if name == "items" else [(name, part) for part in _progress_of(value)]
@@ -188,9 +193,11 @@ def _contents(name: str, value: Any, is_exact: bool) -> Parts | None:
     return parts
 
 
-def _position_in(file: Any) -> int | None:
+def _position_in(file: Any, is_exact: bool) -> int | None:
+    """A loop may write to a log that could also be read."""
     with suppress(OSError, ValueError):  # A text file stops telling once a loop reads it.
-        return int(file.tell()) if file.readable() else None
+        if file.readable() and (is_exact or not file.writable()):
+            return int(file.tell())
     return None
 
 
