@@ -13,7 +13,7 @@ from bundler.transport.processes import LocalLink
 
 
 def pulling(store, file, folder):
-    pull(store, "ab", [("/run/file", file, None)], folder, force=True)
+    pull(store, "ab", [("/run/file", file, None, None)], folder, force=True)
 
 
 def copying(store, file, folder):

@@ -24,8 +24,8 @@ PATIENCE_SECONDS = 20
 
 def main() -> int:
     """The scheduler would kill a clean-up that is still running, so the job waits for its lock."""
-    with tempfile.NamedTemporaryFile() as lock:
-        os.environ[STAY_VARIABLE] = lock.name
+    with tempfile.TemporaryFile() as lock:  # It has no name, so a killed job leaves nothing.
+        os.environ[STAY_VARIABLE] = f"/proc/{os.getpid()}/fd/{lock.fileno()}"
         status = call_back()
         with suppress(OSError):  # A file system may have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
