@@ -177,8 +177,10 @@ class Trial:
             file.read_text().split() if file.exists() else []
             for file in (tally, Path(f"{tally}.ended"))
         )
-        may_start = (tally in due) + (fault in (*KILLING, "quota"))
-        may_end = (tally in due) + (fault in KILLING)
+        # A call that lost data as it ran has failed after its end, and we have asked for a retry.
+        was_retried = fault == "purge" and self.story.endswith("while this job ran")
+        may_start = (tally in due) + (fault in (*KILLING, "quota") or was_retried)
+        may_end = (tally in due) + (fault in KILLING or was_retried)
         return len(starts) != len(set(starts)) or len(starts) > may_start or len(ends) > may_end
 
     def _listen(self, client):
