@@ -114,10 +114,7 @@ class Trial:
                 results = self._results(client, fault, jobs, meanwhile)
                 self.wrong_states += set(self._states(before).values()) - {"succeeded"}
                 self._pull(jobs, has_ended=True)
-                if (
-                    self.twin
-                    and self.tallies[0].name not in self.twin.communicate(None, PATIENCE)[0]
-                ):
+                if self.twin and self.tallies[0].name not in self._answer_of_twin(retries):
                     results = []
         except subprocess.TimeoutExpired:
             client.kill()
@@ -156,6 +153,15 @@ class Trial:
         python = copy.copy(self.user)
         python.command = [sys.executable]
         return python.start("several.py", self.kind, self.tally, retries)
+
+    def _answer_of_twin(self, retries):
+        """A first login during an outage is refused at once, so a user would run it again."""
+        answer, said = self.twin.communicate(None, PATIENCE)
+        if "error: cannot reach" in said:
+            self.story += "; its twin could not log in at first"
+            answer, said = self._start(retries).communicate(None, PATIENCE)
+        self.story += f"; its twin said: {said}" * (self.tallies[0].name not in answer)
+        return answer
 
     def _pull(self, jobs, has_ended):
         """While a job runs, any whole version will do. Afterwards each call's last must be here."""
