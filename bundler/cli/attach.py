@@ -169,7 +169,18 @@ def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
 
 def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
     granted, shown, is_mid_line, debugger = "", ("", ""), False, None
-    for news in job.watch(with_log, on_loss=lambda text: console.step("…", text)):
+
+    def end_the_logs_line() -> None:
+        nonlocal is_mid_line
+        if is_mid_line:
+            console.say("")
+            is_mid_line = False
+
+    def on_loss(text: str) -> None:
+        end_the_logs_line()
+        console.step("…", text)
+
+    for news in job.watch(with_log, on_loss=on_loss):
         if isinstance(news, Stdout) and not as_json:
             sys.stdout.buffer.write(news)
             sys.stdout.buffer.flush()
@@ -179,9 +190,7 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
             sys.stderr.buffer.flush()
             is_mid_line = not news.endswith(b"\n")
             continue
-        if is_mid_line:
-            console.say("")
-            is_mid_line = False
+        end_the_logs_line()
         if news.has_ended:
             if debugger:
                 debugger.close()

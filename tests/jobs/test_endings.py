@@ -6,12 +6,15 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from bundle_runner.formats import journal
 from bundler.backends.batch.slurm.scheduler import Slurm
+from bundler.cli import attach
 from bundler.jobs.poller import reading_pause
+from bundler.jobs.status import Status
 from bundler.transfer.fetch import read_file
 from bundler.transport.base import ConnectionLost, Reply, Span
 from tests.support.user import eventually, read_until
@@ -194,3 +197,14 @@ def test_every_python_of_every_job_shares_one_compiled_runner(user, tmp_path):
 def test_only_a_signal_is_taken_for_a_limit_of_the_login_node(user, status, expected):
     user.write({"pyproject.toml": f"[tool.bundle.clusters.local]\nsetup = ['exit {status}']"})
     assert expected in user.refused("run", "work:echo", expect=3)
+
+
+def test_a_lost_connection_is_told_of_on_a_line_of_its_own(capfd):
+    def watch(with_log, on_loss):
+        yield b"line 11"
+        on_loss("reconnecting")
+        yield Status("succeeded")
+
+    attach._follow(SimpleNamespace(watch=watch), with_log=True, as_json=False)
+    lines = capfd.readouterr().err.splitlines()
+    assert [line.strip() for line in lines] == ["line 11", "…  reconnecting"]
