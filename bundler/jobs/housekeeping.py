@@ -61,7 +61,7 @@ def tidy_in_passing(site: Site, places: Places, days: int) -> None:
             where = {"root": places.root, "runs": places.runs}
             store.call_detached("garbage", "clean_up", **where, seconds=days * DAY, found_at=now)
             return
-        # A bucket or a mounted folder runs no process. The input keeps its token off the command.
+        # A bucket or a mounted folder runs no process. Credentials go by standard input.
         credentials = replace(site.credentials, variables=dict(site.credentials.variables))
         subprocess.run(
             [sys.executable, "-I", "-c", _DETACHED, *filter(os.path.isabs, sys.path)],

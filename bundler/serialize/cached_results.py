@@ -20,7 +20,7 @@ _CHANGES = regex(
 
 
 def is_result_changed(function: str, sources: Sources) -> bool:
-    """As by `settings().lr = 5`, or the same through a variable or a function's parameter."""
+    """Whether code such as `settings().lr = 5` exists, also through a variable or a parameter."""
     modules = (sys.modules[name] for name in users_modules() if name != "__main__")
     files = [*sources.of_script(vars(sys.modules["__main__"]))]
     files += filter(None, (sources.open(module.__file__ or "") for module in modules))

@@ -155,7 +155,7 @@ def changed_attributes(needs: Needs, owner: type | FunctionType) -> Iterator[str
 
 
 def defaults_with_state(function: FunctionType) -> dict[str, object]:
-    """By parameter. One that is also a global is left out, since it travels as that."""
+    """The mutable defaults by parameter, except those that travel as a global."""
     code = function.__code__
     names = reversed(code.co_varnames[: code.co_argcount])
     found = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
@@ -167,7 +167,7 @@ def defaults_with_state(function: FunctionType) -> dict[str, object]:
 
 
 def is_default_sent(needs: Needs, function: FunctionType, name: str, value: object) -> bool:
-    """As after a call of `def fib(n, memo={})`. Like a cache, it stays if it may be private."""
+    """Whether a default such as `memo={}` may have changed, and holds only computed values."""
     module = sys.modules[function.__module__]
     source = needs.source_of(module)
     if not (source and (definition := source.functions.get(function.__code__.co_firstlineno))):
@@ -179,11 +179,11 @@ def is_default_sent(needs: Needs, function: FunctionType, name: str, value: obje
         *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
     )
     node = next((node for parameter, node in pairs if parameter.arg == name), None)
-    if isinstance(node, (ast.Attribute, ast.Subscript)):  # It goes with the global that holds it.
+    if isinstance(node, (ast.Attribute, ast.Subscript)):  # The default is part of a global.
         holder = statements.words_in(ast.unparse(node))[0]
         is_global = _has_state(vars(module).get(holder, object()))
         return is_global and must_be_sent(needs, module, holder)
-    if isinstance(node, ast.Call):  # Unless it makes the object, that may be part of a global.
+    if isinstance(node, ast.Call):  # Only a constructor is sure to return a new object.
         is_made = ast.unparse(node.func).rpartition(".")[2] == type(value).__name__
         is_seeded = bool(node.args or node.keywords)
         may_differ = is_seeded if is_random_generator(value) else is_made

@@ -47,7 +47,7 @@ class SourcePickler(ValuePickler):
         super().__init__(file, has_annotations=method < Method.NO_ANNOTATIONS)
         self._needs, self._method = needs, method
         self._globals = ScriptGlobals(needs, self._can_be_pickled)
-        self.storages: dict[object, object] = {}  # The first of torch's objects for each memory.
+        self.storages: dict[object, object] = {}  # The first TypedStorage seen for each buffer.
 
     def is_importable(self, obj: Any) -> bool:
         needs = self._needs

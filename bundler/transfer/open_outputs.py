@@ -15,7 +15,7 @@ _ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report that names any fi
 
 
 class OpenOutputs:
-    """Making one asks the host which of these tasks' folders have a call running."""
+    """The files that running tasks are writing. The constructor asks which tasks are running."""
 
     def __init__(self, store: Store, homes: Iterable[str]) -> None:
         self._store = store

@@ -263,7 +263,7 @@ class _Puller:
                 there = _write_one_version(descriptor, wanted, pieces)
             finally:
                 os.close(descriptor)
-            # The report vouched only for the listed version of a file that is written in place.
+            # If the job writes this file in place, only the listed version is known to be closed.
             is_newer = not wanted.is_as_listed or there != wanted.file[1:3]
             if is_newer and wanted.remote in self._open.reported_in(wanted.home):
                 raise _NotWhole(Piece(stamp=there))

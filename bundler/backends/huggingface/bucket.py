@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _REMEMBERED_BYTES = 4096
 _REPEAT_SECONDS = 0.5
-_USED = ".bundle-used"  # Is written whenever a ship comes to rely on a file that is there.
+_USED = ".bundle-used"  # A ship writes this file whenever it reuses a stored one.
 _REMOVED = f"{ROOT}/.bundle-removed"
 _HOUR = 3600 * 10**9
 
@@ -161,7 +161,7 @@ class Bucket:
         return [[files[path]] if path in files else self._under(path) for path in paths]
 
     def _use(self, files: Mapping[str, BucketFile]) -> None:
-        """Copies the files. The mark is one more copy, since an upload takes a request more."""
+        """Copies the files, and renews `_USED` by one more copy, which saves an upload."""
         if files:
             self._copy({f"{ROOT}/{_USED}": min(files.values(), key=lambda f: f.size), **files})
 

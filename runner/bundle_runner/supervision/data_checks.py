@@ -1,4 +1,4 @@
-"""Holds a job's data sets against what was sent, when the job starts and after each call.
+"""Compares a job's data sets with what was sent, when the job starts and after each call.
 
 They are read-only, but their owner can change that, and root in a container ignores it.
 """

@@ -31,7 +31,7 @@ def reporting_open_outputs(run: Run, rank: int, monitor: StopMonitor) -> Iterato
 
     def publish(files: dict[str, bool]) -> None:
         nonlocal reported, reported_at
-        with suppress(OSError):  # A full disk is for the job's own code to meet.
+        with suppress(OSError):  # A failed report must not fail the job.
             for report in reports:
                 records.publish(report, records.encode(rundir.Writing(files)))
             reported, reported_at = files, time.monotonic()
@@ -39,7 +39,7 @@ def reporting_open_outputs(run: Run, rank: int, monitor: StopMonitor) -> Iterato
     def renew() -> None:
         now = time.monotonic()
         for path, is_log in _open_for_writing(top):
-            seen_at[path] = -math.inf if is_log else now  # While a log was empty, it was reported.
+            seen_at[path] = -math.inf if is_log else now  # A log is dropped from the report.
         for path in [path for path, at in seen_at.items() if at < now - _REMEMBERED_SECONDS]:
             del seen_at[path]
         files = {path: at == now for path, at in seen_at.items()}

@@ -43,7 +43,7 @@ def _write_decimal(decimal: Any, value: Any) -> None:
 
 
 def _read_keras_policy(keras: Any) -> object:
-    """The public way would fix the policy, which a later `set_floatx` is still meant to change."""
+    """`global_policy()` would store a policy, and a later `set_floatx` would have no effect."""
     state = sys.modules["keras.src.backend.common.global_state"]
     name = getattr(state.get_global_attribute("dtype_policy"), "name", None)
     return None if name == keras.backend.floatx() else name

@@ -218,7 +218,7 @@ def _is_users_cache(value: Any) -> bool:
 
 def _of_cache(name: str, cache: Any) -> Parts:
     """Sorted, since a cache with a size keeps its values in the order of their use."""
-    for args, kwargs, _ in vars(cache).get(SENT_ENTRIES, ()):  # This only moves them into it.
+    for args, kwargs, _ in vars(cache).get(SENT_ENTRIES, ()):  # The function is not run.
         cache(*args, **kwargs)
     return [(name, part) for part in sorted(gc.get_referents(cache), key=id)]
 

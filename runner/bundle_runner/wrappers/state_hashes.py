@@ -17,7 +17,7 @@ from bundle_runner.wrappers.random_generators import global_generators, is_rando
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LARGE = 50
 _SUMMED_AT_ONCE = 1 << 20
-# Their objects rearrange their arrays when they are only read or drawn.
+# Objects of these libraries rearrange their arrays when they are only read or drawn.
 _SELF_CHANGING = ("scipy.sparse", "matplotlib")
 
 
@@ -38,7 +38,7 @@ def hash_of_array(value: Any, counts_gradient: bool) -> bytes | None:
 
 
 def _sums_of(tensor: Any, torch: Any) -> list[int]:
-    """Its count of changes in place misses those made through `.data`, so its bits are summed.
+    """A tensor's version counter misses changes through `.data`, so its bits are summed too.
 
     That works on any device. Each part is widened by itself, so the sums neither wrap nor copy all.
     """
@@ -70,7 +70,7 @@ def hash_of_plain_data(value: Any) -> bytes | None:
 
 
 def cannot_change(value: object) -> bool:
-    """For the libraries' values that come in large numbers."""
+    """Whether the value is a NumPy number, a date or a path, which need no check."""
     kind, numpy = type(value), sys.modules.get("numpy")
     is_number = numpy is not None and issubclass(kind, numpy.number)
     return is_number or kind.__module__.startswith(("datetime", "pathlib"))
