@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import stat
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,6 @@ from bundle_runner.run import Run
 
 _HINT = "`bundle retry`, or a new ship, sends it again"
 _USERS = "users"  # In a version of a data set: has a file for each task that is running on it.
-_next_check = 0.0  # Checks take at most a tenth of the time, where short calls use many files.
 
 
 def check_data(run: Run) -> None:
@@ -65,10 +63,6 @@ def change_during_call(run: Run) -> rundir.Failure | None:
 
     A file with several links also belongs to another version, which other jobs may be using.
     """
-    global _next_check
-    started = time.monotonic()
-    if started < _next_check:
-        return None
     has_one_call = not run.spec.calls or run.spec.calls.count == 1
     for data, tree in _trees_of(run):
         mark = _mark_in(tree, run)
@@ -85,7 +79,6 @@ def change_during_call(run: Run) -> rundir.Failure | None:
             if intact < data.files:
                 message = f"a purge or a job has changed --data {data.path} while this job ran"
                 return rundir.Failure("environment", message, hint=_HINT)
-    _next_check = started + (time.monotonic() - started) * 10
     return None
 
 
