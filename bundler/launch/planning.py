@@ -151,7 +151,12 @@ def _environment_spec(
     differs = cluster.install != "login" and places.platform not in (None, platform)
     is_staged = not (resources.venv or is_hold or "stage_env" in job.runner_lacks)
     stage_env = cluster.stage_env if is_staged else None
-    launched_nodes = (resources.nodes or 1) if stage_env and not _is_on_every_node(job) else 0
+    launched_nodes = 0 if _is_on_every_node(job) or is_hold else resources.nodes or 1
+    launcher = _node_launcher(launched_nodes, resources, can)
+    if stage_env and launched_nodes > 1 and not launcher:
+        where = "inside an --image" if resources.image else f"on {can.title}"
+        message = f"stage_env would not reach the job's other nodes {where}"
+        raise BundleError(message, "add --per node, or set stage_env = false in the profile")
     linked = data_to_link(job.manifest, resources)
     return rundir.EnvironmentSpec(
         packages=_packages(job),
@@ -160,7 +165,7 @@ def _environment_spec(
         install_in_job=cluster.install == "job" or differs or is_hold or not can.prepares,
         preflight=_has_preflight(job),
         stage_env=stage_env,
-        node_launcher=_node_launcher(launched_nodes, resources, can),
+        node_launcher=launcher,
         launched_nodes=launched_nodes,
         env=tuple(resources.env),
         secrets=resources.secrets,
@@ -225,12 +230,8 @@ def data_to_link(manifest: Manifest, resources: Resources) -> list[DataSet]:
 
 
 def _node_launcher(nodes: int, resources: Resources, capabilities: Capabilities) -> tuple[str, ...]:
-    if nodes < 2:
+    if nodes < 2 or resources.image:
         return ()
-    if resources.image or not capabilities.node_launcher:
-        where = "inside an --image" if resources.image else f"on {capabilities.title}"
-        message = f"stage_env would not reach the job's other nodes {where}"
-        raise BundleError(message, "add --per node, or set stage_env = false in the profile")
     return tuple(word.format(nodes=nodes) for word in capabilities.node_launcher)
 
 

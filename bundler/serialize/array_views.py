@@ -1,16 +1,17 @@
-"""Finds NumPy arrays that share memory, which pickle would give a copy each.
+"""Finds NumPy arrays and tensors that share memory, which pickle would give a copy each.
 
-Only those that the user's own values hold count. A library may share memory until it writes.
+Only the arrays that the user's own values hold count. A library may share memory until it writes.
 """
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import itertools
 import math
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, SimpleNamespace
 from typing import Any
@@ -24,11 +25,14 @@ _MOST_COMPARED, _MOST_WORK = 300, 1000  # Past these, arrays are taken to overla
 _HOLDERS = (dict, list, tuple, deque, partial, CellType, SimpleNamespace)
 _ATOMS = (int, float, str, bytes, bool, type(None))
 
+Arrays = dict[int, Any]  # By the array's id, or by the handle of the storage that it lies over.
 
-def views_in(values: Iterable[object]) -> dict[int, Step]:
-    """By the id of each array that shares memory with another, what loads it as a view."""
+
+def views_of(arrays: Arrays) -> dict[int, Step]:
+    """For each array that shares memory with another, what loads it as a view."""
     numpy, steps = sys.modules["numpy"], {}
-    for group in sharing_groups(values):
+    for keys in sharing_groups(arrays):
+        group = [arrays[key] for key in keys]
         start = _bounds(group[0])[0] // _ALIGNMENT * _ALIGNMENT
         size = max(_bounds(array)[1] for array in group) - start
         row = kept = size
@@ -39,12 +43,12 @@ def views_in(values: Iterable[object]) -> dict[int, Step]:
             row, kept = _used_part_of_rows(group, start) or (row, kept)
         # Bytes that belong to none of the arrays stay zero, so that no other data travels.
         memory = numpy.zeros(-(-size // row) * kept, numpy.uint8)
-        for array in group:
+        for key, array in zip(keys, group, strict=True):
             rows, offset = divmod(array.ctypes.data - start, row)
             strides = tuple(each if each % row else each // row * kept for each in array.strides)
             place = rows * kept + offset, (array.shape, array.dtype, strides)
             revive.array_view(memory, *place, True)[...] = array
-            steps[id(array)] = Step.of(revive.array_view, memory, *place, array.flags.writeable)
+            steps[key] = Step.of(revive.array_view, memory, *place, array.flags.writeable)
     return steps
 
 
@@ -60,21 +64,21 @@ def _used_part_of_rows(group: list[Any], start: int) -> tuple[int, int] | None:
     return (row, -(-used // _ALIGNMENT) * _ALIGNMENT) if used <= row else None
 
 
-def sharing_groups(values: Iterable[object]) -> Iterator[list[Any]]:
-    groups: list[list[Any]] = []
+def sharing_groups(arrays: Arrays) -> Iterator[list[int]]:
+    groups: list[list[int]] = []
     end = 0
-    for array in sorted(arrays_in(values), key=_bounds):
+    for key, array in sorted(arrays.items(), key=lambda pair: _bounds(pair[1])):
         if _bounds(array)[0] >= end:
             groups.append([])
-        groups[-1].append(array)
+        groups[-1].append(key)
         end = max(end, _bounds(array)[1])
     for group in groups:
-        if group[1:] and any(array.flags.writeable for array in group):
+        if group[1:] and any(arrays[key].flags.writeable for key in group):
             yield group
 
 
-def arrays_in(values: Iterable[object]) -> Iterator[Any]:
-    kind_of_array, pending, seen = sys.modules["numpy"].ndarray, list(values), set()
+def arrays_in(values: Iterable[object]) -> Arrays:
+    kind_of_array, pending, seen, found = sys.modules["numpy"].ndarray, list(values), set(), {}
     while pending:
         value: Any = pending.pop()
         kind = type(value)
@@ -82,9 +86,21 @@ def arrays_in(values: Iterable[object]) -> Iterator[Any]:
             continue
         seen.add(id(value))
         if kind is kind_of_array and value.size and not value.dtype.hasobject:
-            yield value
+            found[id(value)] = value
         elif issubclass(kind, _HOLDERS) or is_users(kind.__module__):
             pending += gc.get_referents(value)
+    return found
+
+
+def arrays_over(storages: Mapping[int, Any]) -> Arrays:
+    """The bytes of each of torch's storages. `Tensor.numpy()` would forbid resizing them."""
+    numpy, found = sys.modules["numpy"], {}
+    for key, typed in storages.items():
+        storage = typed._untyped_storage  # noqa: SLF001 (the public way warns)
+        if storage.device.type == "cpu" and storage.nbytes():
+            memory = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
+            found[key] = numpy.frombuffer(memory, numpy.uint8)
+    return found
 
 
 def _any_overlap(group: list[Any]) -> bool:

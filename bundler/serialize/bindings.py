@@ -9,9 +9,9 @@ from contextlib import suppress
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
+from bundle_runner.values.cache_entries import entries_of
 from bundle_runner.values.names import is_found_by_name
 from bundle_runner.values.pickler import CACHED_FUNCTION
-from bundler.serialize.caches import entries_of
 
 _UNBOUND = object()
 _CANNOT_CHANGE = (bool, int, float, str, bytes, type, ModuleType)

@@ -12,15 +12,16 @@ import os
 import sys
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
 
+from bundle_runner import revive
 from bundle_runner.errors import BundleError
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
 from bundler.scan.findings import Site
-from bundler.serialize import module_globals
+from bundler.serialize import kept_variables, module_globals
 from bundler.serialize.code import imports_in
 from bundler.serialize.code_uses import reads_command_line
 from bundler.serialize.needs import Needs
@@ -39,6 +40,11 @@ class Change(NamedTuple):
     is_rebound: bool  # Otherwise the job's own object is updated, since others may hold it.
     is_scripts_doing: bool
 
+    def portable(self, needs: Needs) -> object:
+        if revive.KEPT in self.name:
+            return needs.portable(self.name.rpartition(".")[2], self.value, "variable")
+        return needs.portable(self.name, self.value)
+
 
 def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -> list[Change]:
     """One that was `sent` before is always sent again, since the process may keep the old value.
@@ -50,9 +56,11 @@ def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -
         reach.visit(thing, attributes)
     found = list(_of_modules(needs, reach.globals, sent, given))
     found += [change for owner in reach.owners for change in _of_owner(needs, owner, sent)]
+    found += [change for each in reach.functions for change in _of_function(needs, each, sent)]
     needs.sent_before |= {id(each.value) for each in found if f"{each.module}.{each.name}" in sent}
     changes = [change for change in found if _can_be_sent(needs, change)]
     changes += _command_line(needs)
+    needs.changed_ids = [id(change.value) for change in changes]
     needs.is_sent |= {f"{module}.{name}": False for module, name in reach.globals}
     needs.is_sent |= {f"{change.module}.{change.name}": True for change in changes}
     return changes
@@ -65,8 +73,10 @@ def _of_modules(
         module = sys.modules[home]
         value = vars(module)[name]
         is_given = id(value) in given and type(value) in module_globals.CONTAINERS
+        is_rebound = module_globals.is_rebound(needs, module, name)
+        if not is_rebound:
+            _note_container(needs, home, name, value)
         if is_given or f"{home}.{name}" in sent or module_globals.must_be_sent(needs, module, name):
-            is_rebound = module_globals.is_rebound(needs, module, name)
             is_assigned = name in needs.script_writes.assigned(module)
             yield Change(home, name, value, is_rebound, is_assigned)
 
@@ -75,19 +85,31 @@ def _of_owner(needs: Needs, owner: type | FunctionType, sent: Container[str]) ->
     prefix = f"{owner.__module__}.{owner.__qualname__}"
     changed = set(module_globals.changed_attributes(needs, owner))
     for name, value in list(vars(owner).items()):
+        is_assigned = name in needs.script_writes.assigned(owner)
+        path = f"{owner.__qualname__}.{name}"
         if not name.startswith("__"):
             needs.watch(prefix, vars(owner), name)
+        if not (name.startswith("_") or is_assigned):
+            _note_container(needs, owner.__module__, path, value)
         if name in changed or f"{prefix}.{name}" in sent:
-            is_assigned = name in needs.script_writes.assigned(owner)
-            path = f"{owner.__qualname__}.{name}"
             yield Change(owner.__module__, path, value, is_assigned, is_assigned)
-    if isinstance(owner, FunctionType):
-        for name, value in module_globals.defaults_with_state(owner).items():
-            path = f"{owner.__qualname__}.__defaults__.{name}"
-            needs.watch(f"{prefix}.__defaults__", {name: value}, name)
-            was_sent = f"{owner.__module__}.{path}" in sent
-            if was_sent or module_globals.is_default_sent(needs, owner, name, value):
-                yield Change(owner.__module__, path, value, is_rebound=True, is_scripts_doing=False)
+
+
+def _note_container(needs: Needs, module: str, name: str, value: object) -> None:
+    if issubclass(type(value), (*module_globals.CONTAINERS, SimpleNamespace)):
+        needs.containers.setdefault(id(value), (module, name, value))
+
+
+def _of_function(needs: Needs, function: FunctionType, sent: Container[str]) -> Iterator[Change]:
+    variables, module = kept_variables.variables_with_state(function), function.__module__
+    if variables and (path := revive.path_to_variables(function)):
+        for name, value in variables.items():
+            needs.watch(f"{module}.{path}", {name: value}, name)
+            was_sent = f"{module}.{path}.{name}" in sent
+            if was_sent or kept_variables.must_be_sent(needs, function, name, value):
+                yield Change(
+                    module, f"{path}.{name}", value, is_rebound=True, is_scripts_doing=False
+                )
 
 
 def _command_line(needs: Needs) -> Iterator[Change]:
@@ -132,6 +154,7 @@ class _Reachable:
         self._seen: dict[object, object] = {}  # It keeps each object, and so its id.
         self.globals: dict[tuple[str, str], None] = {}
         self.owners: list[type | FunctionType] = []  # Their attributes may have changed.
+        self.functions: list[FunctionType] = []  # The project's, which the job imports.
 
     def visit(self, thing: object, attributes: set[str]) -> None:
         key = (id(thing), frozenset(attributes) if isinstance(thing, ModuleType) else None)
@@ -163,8 +186,9 @@ class _Reachable:
             self._needs.functions.append(function)
             if self._needs.is_project(module):
                 self._needs.project_code[code] = module
-            has_state = vars(function) or module_globals.defaults_with_state(function)
-            if has_state and is_found_by_name(function) and self._needs.is_project(module):
+                if not self._needs.is_script(function.__module__):
+                    self.functions.append(function)
+            if vars(function) and is_found_by_name(function) and self._needs.is_project(module):
                 self.owners.append(function)
             for held in _held_by(function):  # As `def fit(config=CONFIG)` holds a global.
                 is_shared = module_globals.is_mutable(held)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePath
 from types import CellType, FunctionType, SimpleNamespace
 from typing import IO, Any, NamedTuple, cast
@@ -13,11 +14,12 @@ from bundle_runner.errors import BundleError
 from bundler.config.machine import this_machine
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
-from bundler.serialize import Arguments, Pieces
-from bundler.serialize.array_views import arrays_in, sharing_groups, views_in
+from bundler.serialize import Pieces
+from bundler.serialize.array_views import Arrays, arrays_in, arrays_over, sharing_groups, views_of
 from bundler.serialize.code import Sources
+from bundler.serialize.held_globals import HeldGlobalsPickler, held_globals
 from bundler.serialize.module_globals import is_mutable
-from bundler.serialize.needs import Needs
+from bundler.serialize.needs import Needs, Refusal
 from bundler.serialize.pickler import Method, SourcePickler, pickling_error
 
 
@@ -35,11 +37,12 @@ def dump(
     for method in Method:
         needs = Needs(workspace, sources, why)
         try:
-            pickled = _dump_by(prepare(needs), needs, method)
-            # Only pickling shows which values there are.
-            if needs.array_count > 1 and (views := views_in(_values_of(needs))):
+            pickled = _dump_by(prepare(needs), needs, method, {})
+            # Only pickling shows which values there are, and so which of them share something.
+            views = views_of(_arrays_of(pickled)) if _count_arrays(pickled) > 1 else {}
+            if (held := held_globals(needs, pickled.pickler)) or views:
                 needs = Needs(workspace, sources, why, views=views)
-                pickled = _dump_by(prepare(needs), needs, method)
+                pickled = _dump_by(prepare(needs), needs, method, held)
         except Exception as error:
             failures.append((error, needs))
             continue
@@ -50,25 +53,35 @@ def dump(
     raise _explain(*failures[0])
 
 
-def share_state(function: SourcePickler, arguments: SourcePickler) -> bool:
-    """Whether both pickles hold one object, which loading them would make into two."""
-    if function.storages.keys() & arguments.storages.keys():
+def share_state(function: Pickled, arguments: Pickled, given: Collection[int]) -> bool:
+    """Whether both pickles hold one object, which loading them would make into two.
+
+    `given` has the ids of all that the arguments hold.
+    """
+    pickler = function.pickler
+    if pickler.storages.keys() & arguments.pickler.storages.keys():
         return True
-    held = {key for key, (_, value) in function.memo.copy().items() if _has_state(function, value)}
-    return not held.isdisjoint(arguments.memo.copy()) if held else False
+    held = {key for key, (_, value) in pickler.memo.copy().items() if _has_state(pickler, value)}
+    return not held.union(function.needs.containers).isdisjoint(given)
 
 
-def share_memory(function: Needs, arguments: Arguments) -> bool:
-    """Whether an array among the arguments shares its memory with one of the function's."""
-    if not function.array_count:
+def share_memory(function: Pickled, arguments: Pickled) -> bool:
+    """Whether an array or a tensor among the arguments shares memory with one of the function's."""
+    if not (_count_arrays(function) and _count_arrays(arguments)):
         return False
-    given = set(map(id, arrays_in(arguments.values())))
-    groups = sharing_groups([*_values_of(function), *arguments.values()]) if given else ()
-    return any(len({id(array) in given for array in group}) == 2 for group in groups)
+    given = _arrays_of(arguments)
+    groups = sharing_groups(_arrays_of(function) | given)
+    return any(len({key in given for key in group}) == 2 for group in groups)
 
 
-def _values_of(needs: Needs) -> list[object]:
-    return [*(value for _, value in needs.values), *needs.given]
+def _count_arrays(pickled: Pickled) -> int:
+    count = pickled.needs.array_count + len(pickled.pickler.storages)
+    return count if "numpy" in sys.modules else 0
+
+
+def _arrays_of(pickled: Pickled) -> Arrays:
+    values = [*(value for _, value in pickled.needs.values), *pickled.needs.given]
+    return arrays_in(values) | arrays_over(pickled.pickler.storages)
 
 
 def _has_state(pickler: SourcePickler, value: Any) -> bool:
@@ -80,22 +93,23 @@ def _has_state(pickler: SourcePickler, value: Any) -> bool:
     return is_mutable(value) or hasattr(value, "__dict__")
 
 
-def _dump_by(value: object, needs: Needs, method: Method) -> Pickled:
+def _dump_by(value: object, needs: Needs, method: Method, held: Mapping[int, object]) -> Pickled:
     """An array's piece is a view of its own memory, so it is not copied until it is written."""
     pieces: Pieces = []
     sink = SimpleNamespace(write=lambda data: pieces.append(pickle.PickleBuffer(data).raw()))
-    pickler = SourcePickler(cast(IO[bytes], sink), needs, method)
+    file = cast(IO[bytes], sink)
+    pickler = (
+        HeldGlobalsPickler(file, needs, method, held)
+        if held
+        else SourcePickler(file, needs, method)
+    )
     pickler.dump(value)
     _refuse_foreign_bytecode(needs)
     return Pickled(pieces, needs, pickler)
 
 
-class _ForeignBytecode(BundleError):
-    """Code has no source, and the job has another Python."""
-
-
 def _explain(error: Exception, needs: Needs) -> BundleError:
-    if isinstance(error, _ForeignBytecode):
+    if isinstance(error, Refusal):
         return BundleError(error.message, error.hint)
     label = "the call"
     # The last value that was reached is the deepest, and so the most specific.
@@ -113,7 +127,7 @@ def _explain(error: Exception, needs: Needs) -> BundleError:
 def _refuse_foreign_bytecode(needs: Needs) -> None:
     here, there = this_machine().python, needs.workspace.target.python
     if needs.bytecode and here != there:
-        raise _ForeignBytecode(
+        raise Refusal(
             f"{needs.bytecode[0]} has no source, and its bytecode is for Python {here}, "
             f"while the bundle is for Python {there}",
             f"define it at the top level of a file, or build with python={here!r}",

@@ -61,6 +61,9 @@ class _Loader(pickle._Unpickler):  # noqa: SLF001 (the one in C takes only a rea
             self._names[module, name] = _Placeholder(self.made, "name", module, name)
         return self._names[module, name]
 
+    def persistent_load(self, pid: object) -> object:
+        return pid
+
     def make_instance(self, parts: int) -> None:
         self.stack[-parts:] = [_Placeholder(self.made, "new", *self.stack[-parts:])]
 

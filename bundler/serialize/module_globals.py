@@ -15,15 +15,15 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from bundle_runner.values.cache_entries import Entry, entries_of
 from bundle_runner.values.classes import functions_behind, is_plain
-from bundle_runner.values.names import is_found_by_name, name_in
+from bundle_runner.values.names import is_found_by_name
 from bundle_runner.values.pickler import CACHED_FUNCTION
-from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
 from bundler.serialize.cached_results import is_result_changed
-from bundler.serialize.caches import Entry, entries_of, only_computes
 from bundler.serialize.code import SourceFile
+from bundler.serialize.computing import only_computes
 from bundler.serialize.machine_values import MachineReader, Reads
 from bundler.serialize.needs import Needs
 
@@ -95,10 +95,10 @@ def cache_to_send(needs: Needs, value: Any) -> list[Entry]:
         return entries
     if changeable and is_result_changed(function.__name__, needs.sources):
         return entries
-    return entries if _keeps_only_computed_values(needs, module, function) else []
+    return entries if keeps_only_computed_values(needs, module, function) else []
 
 
-def _keeps_only_computed_values(needs: Needs, module: ModuleType, function: FunctionType) -> bool:
+def keeps_only_computed_values(needs: Needs, module: ModuleType, function: FunctionType) -> bool:
     source = needs.sources.open(function.__code__.co_filename)
     definition = source.functions.get(function.__code__.co_firstlineno) if source else None
     reader = MachineReader(needs, True)
@@ -147,50 +147,11 @@ def changed_attributes(needs: Needs, owner: type | FunctionType) -> Iterator[str
         elif source and not hasattr(type(value), "__get__"):
             bound_by = bound.get(name, [])
             differs = _differs_from_literal(bound_by[0], value) if len(bound_by) == 1 else None
-            if differs is None and (is_plain(value) or (bound_by and _has_state(value))):
+            if differs is None and (is_plain(value) or (bound_by and has_state(value))):
                 reader = MachineReader(needs, not is_mutable(value))
                 differs = not reader.of_nodes(module, source, bound_by).is_machine
             if differs or (is_mutable(value) and needs.script_writes.changes(value)):
                 yield name
-
-
-def defaults_with_state(function: FunctionType) -> dict[str, object]:
-    """The mutable defaults by parameter, except those that travel as a global."""
-    code = function.__code__
-    names = reversed(code.co_varnames[: code.co_argcount])
-    found = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
-    return {
-        name: value
-        for name, value in (found | (function.__kwdefaults__ or {})).items()
-        if is_mutable(value) and _has_state(value) and not name_in(function.__module__, value)
-    }
-
-
-def is_default_sent(needs: Needs, function: FunctionType, name: str, value: object) -> bool:
-    """Whether a default such as `memo={}` may have changed, and holds only computed values."""
-    module = sys.modules[function.__module__]
-    source = needs.source_of(module)
-    if not (source and (definition := source.functions.get(function.__code__.co_firstlineno))):
-        return False
-    listed = definition.args
-    positional = reversed([*listed.posonlyargs, *listed.args]), reversed(listed.defaults)
-    pairs = (
-        *zip(*positional, strict=False),
-        *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
-    )
-    node = next((node for parameter, node in pairs if parameter.arg == name), None)
-    if isinstance(node, (ast.Attribute, ast.Subscript)):  # The default is part of a global.
-        holder = statements.words_in(ast.unparse(node))[0]
-        is_global = _has_state(vars(module).get(holder, object()))
-        return is_global and must_be_sent(needs, module, holder)
-    if isinstance(node, ast.Call):  # Only a constructor is sure to return a new object.
-        is_made = ast.unparse(node.func).rpartition(".")[2] == type(value).__name__
-        is_seeded = bool(node.args or node.keywords)
-        may_differ = is_seeded if is_random_generator(value) else is_made
-        may_differ &= not MachineReader(needs, False).of_nodes(module, source, [node]).is_machine
-    else:
-        may_differ = bool(node and _differs(node, value))
-    return may_differ and _keeps_only_computed_values(needs, module, function)
 
 
 def origin_of(
@@ -235,7 +196,7 @@ def is_mutable(value: object) -> bool:
     return kind.__hash__ is None or kind.__hash__ is object.__hash__ or kind is tuple
 
 
-def _has_state(value: object) -> bool:
+def has_state(value: object) -> bool:
     is_named = is_definition(value) or isinstance(value, (ModuleType, enum.Enum, logging.Logger))
     return not is_named and type(value) is not object
 
@@ -244,11 +205,11 @@ def _differs_from_literal(statement: ast.stmt, value: object) -> bool | None:
     """Returns None if the statement assigns no literal to one name."""
     match statement:
         case ast.Assign(targets=[ast.Name()], value=node) | ast.AnnAssign(value=node) if node:
-            return _differs(node, value)
+            return differs_from(node, value)
     return None
 
 
-def _differs(node: ast.expr, value: object) -> bool | None:
+def differs_from(node: ast.expr, value: object) -> bool | None:
     with suppress(ValueError, TypeError):
         written = ast.literal_eval(node)
         if type(written) is not type(value) or not is_plain(value, depth=20):
@@ -275,7 +236,7 @@ def _has_new_part(node: ast.expr | None, value: object) -> bool:
     # A constructor may turn its argument into something else.
     parts = [(part, live[key]) for key, part in written.items() if key in live]
     comparable = (pair for pair in parts if is_whole or is_plain(pair[1]))
-    return any(_differs(*pair) or _has_new_part(*pair) for pair in comparable)
+    return any(differs_from(*pair) or _has_new_part(*pair) for pair in comparable)
 
 
 def _is_set_through_a_function(needs: Needs, source: SourceFile, name: str) -> bool:

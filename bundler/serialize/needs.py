@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from bundle_runner import revive
+from bundle_runner.errors import BundleError
 from bundle_runner.values.names import submodules
 from bundle_runner.values.steps import Step
 from bundler.scan.findings import Site
@@ -21,6 +23,10 @@ from bundler.serialize.code import SourceFile, Sources
 
 Caution = tuple[Site, str, str]  # Where, what, and a hint.
 _MISSING = object()
+
+
+class Refusal(BundleError):
+    """A reason to send no pickle, which already names what is wrong."""
 
 
 @dataclass
@@ -40,7 +46,11 @@ class Needs:
     project_code: dict[CodeType, ModuleType] = field(default_factory=dict)  # The job imports it.
     has_generator: bool = False  # A random generator is among the values.
     array_count: int = 0  # The number of NumPy arrays in the pickle.
-    views: dict[int, Step] = field(default_factory=dict)  # By id: arrays that share their memory.
+    # What shares its memory: arrays by their ids, and torch's storages by their handles.
+    views: dict[int, Step] = field(default_factory=dict)
+    # By id, with its module and name: each container in reach that the job's import makes too.
+    containers: dict[int, tuple[str, str, Any]] = field(default_factory=dict)
+    changed_ids: list[int] = field(default_factory=list)  # Of each global that is sent.
     given: list[object] = field(default_factory=list)  # Arguments in the function's own pickle.
     sent_before: set[int] = field(default_factory=set)  # The ids of globals that were sent earlier.
     bytecode: list[str] = field(default_factory=list)  # What had no source.

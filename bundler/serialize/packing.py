@@ -6,7 +6,7 @@ import glob
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CellType, CodeType, ModuleType
@@ -15,6 +15,7 @@ from bundle_runner import revive
 from bundle_runner.errors import BundleError
 from bundle_runner.values import process_state
 from bundle_runner.values.pickler import PROTOCOL
+from bundle_runner.values.settings import changed_settings
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.loops import Split
 from bundle_runner.wrappers.random_generators import get_state, is_random_generator
@@ -27,11 +28,11 @@ from bundler.serialize.bindings import Binding
 from bundler.serialize.changed_globals import Change, Reached, changed_globals, own_code
 from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.dumping import Pickled, dump, share_memory, share_state
+from bundler.serialize.lost_settings import lost_settings
 from bundler.serialize.needs import Caution, Needs
-from bundler.serialize.pickler import SourcePickler
 from bundler.serialize.script_state import (
     copied_generator,
-    lost_script_state,
+    lookups_by_text,
     refuse_copied_generators,
     refuse_edited_modules,
 )
@@ -94,8 +95,8 @@ class Packer:
         """For one call of many, a string is recorded only if it names a file."""
         self._is_for_many |= is_one_of_many
         state = _caller_state(draw_seeds()) if is_one_of_many else None
-        pieces, pickler = self._arguments(arguments, is_one_of_many, state)
-        if pickler and is_one_of_many:
+        pieces, pickled = self._arguments(arguments, is_one_of_many, state)
+        if pickled and is_one_of_many:
             self._refuse_repeated_generator(arguments)
         return pieces
 
@@ -110,7 +111,7 @@ class Packer:
 
     def function(self, function: Callable[..., object], is_entry: bool = False) -> Pieces | None:
         """An entry that is imported by name needs a pickle only if globals have changed."""
-        pickled = self._function(function, is_entry, {}, holds_arguments=False)
+        pickled = self._function(function, is_entry)
         return pickled.pieces if pickled else None
 
     def whole_call(
@@ -126,16 +127,20 @@ class Packer:
         """
         state = _caller_state(current_states() if generators is None else generators)
         pieces, given = self._arguments(arguments, False, state)
-        pickled = self._function(function, is_entry, arguments, holds_arguments=False)
-        is_shared = pickled and given and share_state(pickled.pickler, given)
-        if is_shared or (pickled and share_memory(pickled.needs, arguments)):
-            pickled = self._function(function, is_entry, arguments, holds_arguments=True)
+        held = given.pickler.memo.copy() if given else {}
+        pickled = self._function(function, is_entry, held)
+        if (
+            pickled
+            and given
+            and (share_state(pickled, given, held) or share_memory(pickled, given))
+        ):
+            pickled = self._function(function, is_entry, held, arguments)
             pieces = _plain_pickle(_starting_from(state, Step.of(revive.shared_arguments)))
         return pickled.pieces if pickled else None, pieces
 
     def _arguments(
         self, arguments: Arguments, is_one_of_many: bool, state: _CallerState | None
-    ) -> tuple[Pieces, SourcePickler | None]:
+    ) -> tuple[Pieces, Pickled | None]:
         if all(type(value) in _NUMBERS for value in arguments.values()):
             return _plain_pickle(_starting_from(state, arguments)), None
         labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
@@ -145,7 +150,8 @@ class Packer:
             return _starting_from(state, arguments)
 
         why = "the arguments hold one of its objects"
-        pieces, needs, pickler = dump(self._workspace, self._sources, why, prepare)
+        pickled = dump(self._workspace, self._sources, why, prepare)
+        needs = pickled.needs
         self._gather(needs, len(labelled))
         self.reached |= own_code(needs)
         if needs.has_generator and not is_one_of_many:
@@ -155,29 +161,28 @@ class Packer:
                 name = self._relative(text)
                 if not is_one_of_many or next(glob.iglob(name), None):
                     self.gathered.argument_texts[name] = label
-        return pieces, pickler
+        return pickled.pieces, pickled
 
     def _function(
         self,
         function: Callable[..., object],
         is_entry: bool,
-        arguments: Arguments,
-        holds_arguments: bool,
+        given: Container[int] = (),
+        arguments: Arguments | None = None,
     ) -> Pickled | None:
+        """`given` has the ids of what the arguments hold. Any `arguments` join this pickle."""
         changes: list[Change] = []
 
         def prepare(needs: Needs) -> object:
             def values() -> tuple[object]:
-                changes[:] = changed_globals(
-                    needs, self._restored, set(map(id, arguments.values()))
-                )
-                return ([(c.module, c.name, needs.portable(c.name, c.value)) for c in changes],)
+                changes[:] = changed_globals(needs, self._restored, given)
+                return ([(c.module, c.name, c.portable(needs)) for c in changes],)
 
             def rebound() -> tuple[object]:
                 return ([f"{c.module}.{c.name}" for c in changes if c.is_rebound],)
 
             needs.imported += self.reached.values()
-            needs.given += arguments.values() if holds_arguments else ()
+            needs.given += (arguments or {}).values()
             if is_entry:
                 needs.imported.append((function, set()))
             needs.values.append(("the function", function))
@@ -187,7 +192,7 @@ class Packer:
                 None if is_entry else function,
                 Step(revive.first, values),
                 Step(revive.first, rebound),
-                arguments if holds_arguments else None,
+                arguments,
             )
             return _under_settings(loading)
 
@@ -251,7 +256,9 @@ class Packer:
         found.names |= needs.names
         found.globals |= needs.globals
         found.lines |= {file: set(source.used) for file, source in needs.files.items()}
-        found.cautions |= dict.fromkeys((*needs.cautions, *lost_script_state(needs)))
+        found.cautions |= dict.fromkeys(
+            (*needs.cautions, *lookups_by_text(needs), *lost_settings(needs))
+        )
         found.is_sent |= needs.is_sent
         values = needs.values[first_global:]
         for label, value in values:
@@ -283,7 +290,7 @@ class Packer:
 
 
 def _caller_state(generators: process_state.Generators) -> _CallerState | None:
-    settings = process_state.changed_settings()
+    settings = changed_settings()
     return (settings, generators) if settings or generators else None
 
 
@@ -297,7 +304,7 @@ def _starting_from(state: _CallerState | None, value: object) -> object:
 
 def _under_settings(value: object) -> object:
     """What loads as `value`, once the libraries' settings are as they are here."""
-    if settings := process_state.changed_settings():
+    if settings := changed_settings():
         return Step.of(revive.last, Step.of(process_state.apply_settings, settings), value)
     return value
 

@@ -47,7 +47,7 @@ class SourcePickler(ValuePickler):
         super().__init__(file, has_annotations=method < Method.NO_ANNOTATIONS)
         self._needs, self._method = needs, method
         self._globals = ScriptGlobals(needs, self._can_be_pickled)
-        self.storages: dict[object, object] = {}  # The first TypedStorage seen for each buffer.
+        self.storages: dict[int, Any] = {}  # The first TypedStorage seen for each buffer.
 
     def is_importable(self, obj: Any) -> bool:
         needs = self._needs
@@ -88,9 +88,7 @@ class SourcePickler(ValuePickler):
             view = self._needs.views.get(id(obj))
             return self.reducer_override(view) if view else NotImplemented
         if type(obj) is getattr(sys.modules.get("torch"), "TypedStorage", None):
-            # Tensors that share memory each make an object of their own for it.
-            first = self.storages.setdefault((obj._cdata, obj.dtype), obj)  # noqa: SLF001
-            return NotImplemented if first is obj else (revive.first, (first,))
+            return self._reduce_storage(obj)
         if type(obj) is CACHED_FUNCTION and (reduced := self._reduce_cache(obj)):
             return reduced
         self._needs.has_generator |= is_random_generator(obj)
@@ -262,6 +260,15 @@ class SourcePickler(ValuePickler):
         state = attributes | {revive.SENT_ENTRIES: entries}, *rest
         arguments = function, cached.cache_parameters()
         return revive.cached_as_sent, arguments, state, None, None, revive.fill
+
+    def _reduce_storage(self, storage: Any) -> Any:
+        """Tensors that share memory each make an object of their own for it."""
+        handle = storage._cdata  # noqa: SLF001
+        first = self.storages.setdefault(handle, storage)
+        if first is not storage:
+            return revive.storage_as, (first, storage.dtype)
+        view = self._needs.views.get(handle)
+        return (revive.storage_as, (view, storage.dtype)) if view else NotImplemented
 
     def _reduce_job(self, job: Any) -> Any:
         """Its result may hold whatever its own function and arguments did."""

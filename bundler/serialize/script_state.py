@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import math
 import os
@@ -16,23 +15,16 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from bundle_runner.errors import BundleError
-from bundle_runner.lazy import regex
 from bundle_runner.revive import code_objects
 from bundle_runner.supervision.stopping import parse_clock
 from bundle_runner.values.classes import functions_behind
 from bundle_runner.wrappers.random_generators import find_generators, is_random_generator
 from bundler.scan.findings import Site
 from bundler.serialize import Arguments
-from bundler.serialize.code import SourceFile, Sources
+from bundler.serialize.code import Sources
 from bundler.serialize.code_uses import names_in_use, names_reseeded
 from bundler.serialize.needs import Caution, Needs
-from bundler.serialize.statements import in_scope, writes_in
 
-_SETS_STATE = regex(r"seed|onfig|^set_|^use$|^add_\w+er$|^add_constructor|^register|filter")
-_TRAVELS = regex(
-    r"seed\w*$|set_(default_dtype|grad_enabled|float32_matmul_precision|floatx|global_policy)$"
-)
-_WITH_OWN_GENERATORS = ("cupy", "paddle", "mlx")
 _REFLECTION = {"globals", "__subclasses__"}
 
 
@@ -98,7 +90,7 @@ def _age_of_this_process() -> float:
     return math.inf
 
 
-def lost_script_state(needs: Needs) -> Iterator[Caution]:
+def lookups_by_text(needs: Needs) -> Iterator[Caution]:
     if not needs.files:
         return
     for name in sorted(_REFLECTION & needs.script_names):
@@ -107,32 +99,3 @@ def lost_script_state(needs: Needs) -> Iterator[Caution]:
     if {"sys", "modules", "getattr"} <= needs.script_names:
         message = "the function looks names up in sys.modules, which has only what it names itself"
         yield Site(""), message, "refer to each definition by name, or move them into a module"
-    cells = needs.sources.of_script({})
-    for source in {source.file: source for source in (*needs.files.values(), *cells)}.values():
-        for statement in in_scope(source.tree.body):
-            if statement.lineno not in source.used and (what := _lost(needs, source, statement)):
-                message = f"{what[0]} at the top level, which does not run in the job"
-                yield Site("", source.file, statement.lineno), message, what[1]
-
-
-def _lost(needs: Needs, source: SourceFile, statement: ast.stmt) -> tuple[str, str] | None:
-    """What it does, and a hint."""
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        name = ast.unparse(statement.value.func)
-        first, last = name.partition(".")[0], name.rpartition(".")[2]
-        affects_function = first in needs.script_names or (first == last and "seed" in last)
-        library = source.aliases.get(first, first).partition(".")[0]
-        travels = _TRAVELS.search(name) and library not in _WITH_OWN_GENERATORS
-        if affects_function and _SETS_STATE.search(last) and not travels:
-            return f"calls {name}()", "call it in the function"
-    targets = (each for each in getattr(statement, "targets", ()) if not isinstance(each, ast.Name))
-    for write in (write for target in targets for write in writes_in(target)):
-        module = next(needs.script_writes.objects_along(source, write.path), None)
-        if isinstance(module, ModuleType) and not needs.is_project(module):
-            path = (*write.path, write.attribute) if write.attribute else write.path
-            # Nearly every function uses `os` or `sys` for something else.
-            used = path[: 2 if module.__name__ in ("os", "sys") else 1]
-            is_variable = path[1:2] == ("environ",)  # Variables travel with the job.
-            if needs.script_names.issuperset(used) and not is_variable:
-                return f"changes {'.'.join(path)}", "change it in the function"
-    return None

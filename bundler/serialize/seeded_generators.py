@@ -1,24 +1,19 @@
-"""Finds the global random generators that this process has seeded, and shares them with jobs.
+"""Shares the global random generators that this process has seeded with its jobs.
 
 One that nobody has seeded stays here, so that the same script still builds the same bytes.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
-import linecache
 import sys
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bundle_runner.lazy import regex
-from bundle_runner.values.names import users_modules
 from bundle_runner.values.process_state import seed
+from bundle_runner.values.seeded import seeded_generators
 from bundle_runner.wrappers.random_generators import get_state, global_generators, set_state
 
-_SEEDS = regex(r"seed\w*\(|setstate\(")
 _LOCK = threading.Lock()  # Two threads must not send the same numbers.
 
 
@@ -37,13 +32,13 @@ class SentGenerators(NamedTuple):
 
 
 def current_states() -> dict[str, bytes]:
-    return {module: get_state(generator) for module, generator in _seeded().items()}
+    return {module: get_state(generator) for module, generator in seeded_generators().items()}
 
 
 def send_states() -> SentGenerators:
     """For one call. This process moves to another stream, so the next call gets other numbers."""
     with _LOCK:
-        seeded = _seeded()
+        seeded = seeded_generators()
         sent = {module: get_state(generator) for module, generator in seeded.items()}
         for generator in seeded.values():
             seed(generator, _draw_seed(generator))
@@ -53,7 +48,7 @@ def send_states() -> SentGenerators:
 
 def draw_seeds() -> dict[str, int]:
     """For one of many calls. A seed is far smaller than a state."""
-    return {module: _draw_seed(generator) for module, generator in _seeded().items()}
+    return {module: _draw_seed(generator) for module, generator in seeded_generators().items()}
 
 
 def _draw_seed(generator: Any) -> int:
@@ -62,56 +57,3 @@ def _draw_seed(generator: Any) -> int:
     if hasattr(generator, "getstate"):
         return int(generator.getrandbits(64))
     return int.from_bytes(generator.bytes(8), "big")
-
-
-def _seeded() -> dict[str, Any]:
-    found = global_generators().items()  # TensorFlow has one only once it is seeded.
-    return {module: each for module, each in found if module == "tensorflow" or _is_seeded(each)}
-
-
-def _is_seeded(generator: Any) -> bool:
-    if hasattr(generator, "manual_seed"):  # By itself, torch takes 64 random bits.
-        return bool(generator.initial_seed() < 2**32) or _has_seeded_gpus(generator.initial_seed())
-    if not hasattr(generator, "getstate"):  # Seeding drops the entropy that NumPy started from.
-        return generator._bit_generator._seed_seq is None  # noqa: SLF001 (public only since 1.25)
-    *words, position = generator.getstate()[1]
-    if words[0] == 2**31 and position == len(words):  # Nothing has been drawn since its seeding.
-        return _has_short_seed(tuple(words))
-    return _users_code_seeds(len(sys.modules), len(linecache.cache))
-
-
-def _has_seeded_gpus(number: int) -> bool:
-    """`torch.manual_seed` also seeds the GPUs, or queues that until CUDA starts."""
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized():
-        return bool(cuda.initial_seed() == number)
-    return any(cuda._lazy_seed_tracker.get_calls())  # noqa: SLF001 (no public way)
-
-
-@functools.lru_cache(1)
-def _has_short_seed(state: tuple[int, ...]) -> bool:
-    """Undoes the Mersenne Twister's `init_by_array`, which repeats a seed to fill its 624 words.
-
-    By itself, Python takes 624 random words, of which none repeats.
-    """
-
-    def mixed(word: int, factor: int) -> int:
-        return (word ^ word >> 30) * factor % 2**32
-
-    def next_constant(word: int, index: int) -> int:
-        return (mixed(word, 1812433253) + index) % 2**32
-
-    constants = list(itertools.accumulate(range(1, 624), next_constant, initial=19650218))
-    before = {i: (state[i] + i) % 2**32 ^ mixed(state[i - 1], 1566083941) for i in range(3, 624)}
-    keys = [
-        (before[i] - (constants[i] ^ mixed(before[i - 1], 1664525))) % 2**32 for i in range(4, 624)
-    ]
-    return len(set(keys)) < len(keys) / 2
-
-
-@functools.lru_cache(1)
-def _users_code_seeds(*counts: int) -> bool:
-    """Once `random` has drawn, its state no longer shows a seed. `counts` only expire the cache."""
-    files = [getattr(sys.modules.get(name), "__file__", None) or "" for name in users_modules()]
-    cells = [name for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)]
-    return any(_SEEDS.search("".join(linecache.getlines(name))) for name in (*files, *cells))

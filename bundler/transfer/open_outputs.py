@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
+import posixpath
 import time
 from collections.abc import Iterable
 from functools import partial
 
 from bundle_runner.formats import rundir
-from bundler.transport.base import Span, Store
+from bundle_runner.supervision.open_outputs import LOG_NAMES
+from bundler.transport.base import FileInfo, Span, Store
 from bundler.transport.connect import with_reconnect
 
 REPORT_SECONDS = 1.5  # A node looks once a second.
-_ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report that names any file each minute.
+_ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report that says anything each minute.
 
 
-class OpenOutputs:
-    """The files that running tasks are writing. The constructor asks which tasks are running."""
+class Reports:
+    """What the nodes of one task say now. A task that has ended has no reports."""
 
-    def __init__(self, store: Store, homes: Iterable[str]) -> None:
-        self._store = store
-        self.running = [home for home in homes if self._reports(home, None)]
+    def __init__(self, store: Store, home: str) -> None:
+        since = time.time_ns() - _ABANDONED_NANOSECONDS
+        spans = [Span(f"{home}/{f.path}") for f in _listed(store, home) if f.modified > since]
+        found = filter(None, with_reconnect(partial(store.read, spans)))
+        self._reports, self._home = [rundir.parse(rundir.Writing, data) for data in found], home
 
-    def reported_in(self, home: str | None) -> dict[str, bool]:
-        """The paths that were lately open there, and whether each still is."""
-        if home is None or home not in self.running:
-            return {}
-        spans = self._reports(home, time.time_ns() - _ABANDONED_NANOSECONDS)
-        found: dict[str, bool] = {}
-        for data in filter(None, with_reconnect(partial(self._store.read, spans))):
-            for path, is_open in rundir.parse(rundir.Writing, data).files.items():
-                found[f"{home}/{path}"] = is_open or found.get(f"{home}/{path}", False)
-        return found
+    def may_be_open(self, remote: str, or_lately: bool = False) -> bool:
+        """Logs do not count. Where a process is out of sight, only its name shows a log."""
+        path = remote.removeprefix(f"{self._home}/")
+        if any(
+            each.files.get(path) or (or_lately and path in each.files) for each in self._reports
+        ):
+            return True
+        is_all_seen = all(each.sees_all for each in self._reports)
+        return not (is_all_seen or LOG_NAMES.search(posixpath.basename(path)))
 
-    def _reports(self, home: str, since: int | None) -> list[Span]:
-        listed = with_reconnect(partial(self._store.matching, home, f"{rundir.WRITING}*[0-9]"))
-        return [Span(f"{home}/{file.path}") for file in listed if file.modified > (since or 0)]
+    def may_be_open_log(self, remote: str) -> bool:
+        path = remote.removeprefix(f"{self._home}/")
+        return any(path in each.logs or not each.sees_all for each in self._reports)
+
+
+def running_among(store: Store, homes: Iterable[str]) -> set[str]:
+    return {home for home in homes if _listed(store, home)}
+
+
+def _listed(store: Store, home: str) -> list[FileInfo]:
+    return list(with_reconnect(partial(store.matching, home, f"{rundir.WRITING}*[0-9]")))

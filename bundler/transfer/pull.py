@@ -22,7 +22,7 @@ from bundle_runner.frozen import frozen
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
-from bundler.transfer.open_outputs import REPORT_SECONDS, OpenOutputs
+from bundler.transfer.open_outputs import REPORT_SECONDS, Reports, running_among
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Piece, Stamp, Store
 from bundler.transport.connect import with_reconnect
@@ -98,6 +98,9 @@ def pull(
         raise BundleError(message, "pull into another folder with --to") from None
     finally:
         records.publish(memo, records.encode(pulled))
+    if logs := [path for path in puller.open_logs if puller.verdicts.get(path) == "fetched"]:
+        names = ", ".join(map(os.path.relpath, logs))
+        warn(f"the job may not have finished these, so they are as far as it has written: {names}")
     return puller.verdicts
 
 
@@ -132,7 +135,7 @@ def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[B
     """One error for each reason why files were not fetched."""
     for verdict, kind, what, hint in (
         ("kept", BundleError, "these differ here, and were left as they are", hint_for_kept),
-        ("changing", HostError, "the job is still writing these", "pull again in a moment"),
+        ("changing", HostError, "the job may still be writing these", "pull again later"),
         ("unreadable", HostError, "the host cannot read these", "check their permissions there"),
     ):
         if files := [path for path, its in verdicts.items() if its == verdict]:
@@ -143,7 +146,8 @@ class _Puller:
     def __init__(self, store: Store, stamps: dict[str, tuple[int, ...]]) -> None:
         self._store, self._stamps = store, stamps
         self._partial = f"{_PARTIAL}{this_process()}-{os.urandom(4).hex()}"
-        self._open = OpenOutputs(store, ())
+        self._running: set[str] = set()  # The folders of the tasks that are running.
+        self.open_logs: list[str] = []
         self.verdicts: dict[str, Verdict] = {}
 
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
@@ -192,15 +196,22 @@ class _Puller:
             self._note(link, "fetched", (*link.file[1:3], *stamp_here(link.local)))
 
     def _without_open_files(self, wanted: Sequence[_Wanted]) -> Sequence[_Wanted]:
-        self._open = OpenOutputs(self._store, {each.home for each in wanted if each.home})
-        running = set(self._open.running)
+        """An open log is fetched, unless the job has begun to write it anew since the last pull."""
+        self._running = running_among(self._store, {each.home for each in wanted if each.home})
         lately = time.time_ns() - _RECENT_NANOSECONDS
-        if any(each.home in running and each.file.modified > lately for each in wanted):
+        if any(each.home in self._running and each.file.modified > lately for each in wanted):
             time.sleep(REPORT_SECONDS)
-        reports = map(self._open.reported_in, running)
-        are_open = {path for report in reports for path, is_open in report.items() if is_open}
-        self.verdicts |= {each.local: "changing" for each in wanted if each.remote in are_open}
-        return [each for each in wanted if each.remote not in are_open]
+        reports, closed = {home: Reports(self._store, home) for home in self._running}, []
+        for each in wanted:
+            report = reports.get(each.home or "")
+            is_log = report and report.may_be_open_log(each.remote)
+            is_rewritten = is_log and each.file.size < self._stamps.get(each.local, (0,))[0]
+            if is_rewritten or (report and report.may_be_open(each.remote)):
+                self.verdicts[each.local] = "changing"
+            else:
+                closed.append(each)
+                self.open_logs += [each.local] if is_log else []
+        return closed
 
     def _try(self, wanted: Sequence[_Wanted]) -> list[_Wanted]:
         """Returns those that have changed on the host, with their new stamps."""
@@ -265,8 +276,10 @@ class _Puller:
                 os.close(descriptor)
             # If the job writes this file in place, only the listed version is known to be closed.
             is_newer = not wanted.is_as_listed or there != wanted.file[1:3]
-            if is_newer and wanted.remote in self._open.reported_in(wanted.home):
-                raise _NotWhole(Piece(stamp=there))
+            if is_newer and wanted.home in self._running:
+                reports = Reports(self._store, wanted.home or "")
+                if reports.may_be_open(wanted.remote, or_lately=True):
+                    raise _NotWhole(Piece(stamp=there))
             verdict = "fetched" if is_direct else _publish(arriving, target, wanted)
         except BaseException:
             Path(arriving).unlink(missing_ok=True)

@@ -4,6 +4,7 @@ python3 runner.pyz                        run the unpacked bundle that it lies i
 python3 runner.pyz prepare RUN            make the venv, and report to the laptop
 python3 runner.pyz run RUN [ARRAY]        serve one node of one task
 python3 runner.pyz unpack RUN VENV        keep a copy of the venv on this node
+python3 runner.pyz watch RUN TASK         report the outputs that are open on this node
 python  runner.pyz call RUN TASK FOLDER   inside the venv: call the function
 python  runner.pyz shell RUN TASK NAME    inside the venv: open a shell beside that call
 """
@@ -39,7 +40,14 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.standalone import run_unpacked
 
         return run_unpacked(Path(sys.argv[0]).resolve().parent)
-    if len(arguments) < 2 or arguments[0] not in ("prepare", "run", "unpack", "call", "shell"):
+    if len(arguments) < 2 or arguments[0] not in (
+        "prepare",
+        "run",
+        "unpack",
+        "watch",
+        "call",
+        "shell",
+    ):
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] == "prepare":
@@ -54,6 +62,10 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.venvs.node_copies import keep_until_input_ends
 
         return keep_until_input_ends(run, Path(arguments[2]))
+    if arguments[0] == "watch":
+        from bundle_runner.supervision.open_outputs import report_until_input_ends
+
+        return report_until_input_ends(replace(run, index=int(arguments[2])))
     if arguments[0] == "shell":
         from bundle_runner.calls.terminal import open_terminal_beside
 

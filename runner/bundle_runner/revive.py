@@ -22,6 +22,7 @@ import types
 import typing
 import weakref
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from bundle_runner.context import PROJECT_VARIABLE
 Namespace = dict[str, Any]
 
 SENT_ENTRIES = "_sent_entries"
+KEPT = "<kept>"  # In a dotted name: what follows is a function's default or closure's variable.
 SCRIPTS: set[str] = set()  # The modules that pickles have filled, since they cannot be imported.
 _SHARED_ARGUMENTS: dict[Any, object] = {}
 
@@ -224,7 +226,6 @@ def cached_as_sent(function: Any, options: dict[str, Any]) -> object:
 
     `fill` gives it those, as a list of arguments, keywords and values.
     """
-    table: dict[object, object] = {}
 
     def key_of(args: tuple[object, ...], kwargs: Namespace) -> object:
         types = map(type, (*args, *kwargs.values())) if options["typed"] else ()
@@ -233,13 +234,14 @@ def cached_as_sent(function: Any, options: dict[str, Any]) -> object:
     @functools.wraps(function)
     def answer(*args: object, **kwargs: object) -> object:
         # An argument may be hashable only once the whole pickle is loaded.
-        table.update((key_of(a, k), value) for a, k, value in vars(wrapper).pop(SENT_ENTRIES, ()))
+        entries = vars(wrapper).get(SENT_ENTRIES, {})
+        if isinstance(entries, list):
+            entries = vars(wrapper)[SENT_ENTRIES] = {key_of(*each[:2]): each for each in entries}
         key = key_of(args, kwargs)
-        return table.pop(key) if key in table else function(*args, **kwargs)
+        return entries.pop(key)[2] if key in entries else function(*args, **kwargs)
 
     def clear() -> None:
         vars(wrapper).pop(SENT_ENTRIES, None)
-        table.clear()
         clear_own()
 
     wrapper = functools.lru_cache(**options)(answer)
@@ -254,6 +256,16 @@ def array_view(memory: Any, offset: int, layout: tuple[Any, Any, Any], is_writab
     view = type(memory)(shape, dtype, memory, offset, strides)
     view.flags.writeable = is_writable
     return view
+
+
+def storage_as(memory: Any, dtype: object) -> Any:
+    """A storage of torch's that shares the memory of an array or of another storage."""
+    import torch
+
+    is_storage = isinstance(memory, torch.TypedStorage)
+    # The public ways to a TypedStorage warn that it is deprecated, and yet pickles need one.
+    untyped = memory._untyped_storage if is_storage else torch.from_numpy(memory).untyped_storage()  # noqa: SLF001
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def dispatching(registry: dict[type, Any]) -> object:
@@ -305,9 +317,9 @@ def restore_globals(
     updated: dict[int, object] = {}
     for module, dotted, value in values:
         *path, name = dotted.split(".")
-        if path[-1:] == ["__defaults__"]:
-            function_name = ".".join(path[:-1])
-            _set_default(imported(module, function_name), name, value)
+        if KEPT in path:
+            *qualified, _, place = path
+            _keep(_functions_named(module, qualified)[int(place)], name, value)
             continue
         owner = functools.reduce(getattr, path, importlib.import_module(module))
         old = vars(owner).get(name)
@@ -325,13 +337,76 @@ def shared_arguments() -> dict[Any, object]:
     return dict(_SHARED_ARGUMENTS)
 
 
-def _set_default(function: Any, name: str, value: object) -> None:
-    if name in (function.__kwdefaults__ or ()):
+def global_container(module: str, dotted: str, kind: Any) -> object:
+    *path, name = dotted.split(".")
+    owner = functools.reduce(getattr, path, importlib.import_module(module))
+    if type(vars(owner).get(name)) is not kind:
+        setattr(owner, name, kind.__new__(kind))
+    return vars(owner)[name]
+
+
+def refill(container: Any, state: tuple[Any, Namespace]) -> None:
+    items, attributes = state
+    if items is None:
+        vars(container).clear()
+    else:
+        container.clear()
+        if isinstance(container, dict):  # A Counter's `update` would add up.
+            for key, value in items.items():
+                container[key] = value
+        else:
+            (container.extend if isinstance(container, list) else container.update)(items)
+    for name, value in attributes.items():
+        object.__setattr__(container, name, value)
+
+
+def path_to_variables(function: types.FunctionType) -> str | None:
+    """What `restore_globals` finds the function's own variables by, if a name leads to it."""
+    with suppress(AttributeError, ImportError, KeyError, ValueError):
+        place = _functions_named(function.__module__, function.__qualname__.split(".")).index(
+            function
+        )
+        return f"{function.__qualname__}.{KEPT}.{place}"
+    return None
+
+
+def kept_by(function: types.FunctionType) -> Namespace:
+    """Its defaults and the variables of its closure."""
+    code = function.__code__
+    names = reversed(code.co_varnames[: code.co_argcount])
+    cells = zip(code.co_freevars, function.__closure__ or ())
+    return {
+        **dict(zip(names, reversed(function.__defaults__ or ()))),
+        **(function.__kwdefaults__ or {}),
+        **{name: cell.cell_contents for name, cell in cells if cell != types.CellType()},
+    }
+
+
+def _functions_named(module: str, path: list[str]) -> list[types.FunctionType]:
+    """The function that has this name, and those behind its decorators."""
+    owner = functools.reduce(getattr, path[:-1], importlib.import_module(module))
+    found = [vars(owner)[path[-1]]]
+    for each in found:
+        inner = [getattr(each, "__dict__", {}).get("__wrapped__")]
+        if isinstance(each, (classmethod, staticmethod, property)):
+            inner = [each.fget if isinstance(each, property) else each.__func__]
+        elif isinstance(each, types.FunctionType):
+            inner += (v for v in kept_by(each).values() if isinstance(v, types.FunctionType))
+        for part in filter(None, inner):
+            found += [] if any(part is known for known in found) else [part]
+    return [each for each in found if isinstance(each, types.FunctionType)]
+
+
+def _keep(function: Any, name: str, value: object) -> None:
+    code = function.__code__
+    if name in code.co_freevars:
+        function.__closure__[code.co_freevars.index(name)].cell_contents = value
+    elif name in (function.__kwdefaults__ or ()):
         function.__kwdefaults__[name] = value
-        return
-    code, defaults = function.__code__, list(function.__defaults__)
-    defaults[code.co_varnames.index(name) - code.co_argcount] = value
-    function.__defaults__ = tuple(defaults)
+    else:
+        defaults = list(function.__defaults__)
+        defaults[code.co_varnames.index(name) - code.co_argcount] = value
+        function.__defaults__ = tuple(defaults)
 
 
 def _update_in_place(old: Any, value: Any) -> bool:

@@ -8,8 +8,8 @@ import textwrap
 import numpy
 import pytest
 
-from bundler.serialize.array_views import views_in
-from bundler.serialize.caches import entries_of
+from bundle_runner.values.cache_entries import entries_of
+from bundler.serialize.array_views import arrays_in, views_of
 from bundler.serialize.seeded_generators import current_states
 
 DRAW = """
@@ -347,14 +347,81 @@ def test_what_was_read_from_outside_and_is_only_used_stays_here(user, tmp_path):
             part = settings()["url"]
             part += url
             connect(settings(), 1)
-            return remembered()
     """
     script = """
         import gzip, bundler, lib
         lib.use()
         print(b"hunter22x" in gzip.open((built := bundler.build(lib.use)).path).read())
+        bundler.build(lib.remembered)
+        lib.remembered()
+        try:
+            bundler.build(lib.remembered)
+        except bundler.BundleError as error:
+            print(error.message.partition(",")[0])
     """
-    assert run(user.write({"lib.py": module}), script) == ["False"]
+    refusal = "remembered keeps values from earlier calls in 'memo'"
+    assert run(user.write({"lib.py": module}), script) == ["False", refusal]
+
+
+def test_what_is_kept_behind_a_decorator_is_as_at_home(user):
+    module = """
+        import functools
+        def counted(function):
+            calls, seen = 0, []
+            @functools.wraps(function)
+            def wrapper(*args):
+                nonlocal calls
+                calls += 1
+                seen.append(calls)
+                return list(seen), function(*args)
+            return wrapper
+        @counted
+        @counted
+        def note(item, items=[]):
+            items.append(item)
+            return list(items)
+        class Tally:
+            @classmethod
+            def add(cls, items=[]):
+                items.append(1)
+                return len(items)
+    """
+    script = """
+        import bundler, lib
+        def use(): return lib.note("b"), lib.Tally.add()
+        use()
+        print(bundler.remote(use)() == use())
+        with bundler.Executor(max_workers=1) as pool:
+            print(*(pool.submit(use).result() == use() for _ in range(2)))
+    """
+    assert run(user.write({"lib.py": module}), script) == ["True", "True True"]
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+@pytest.mark.parametrize("where", ["global", "argument"])
+def test_a_modules_container_stays_one_object_with_all_that_holds_it(user, is_changed, where):
+    module = """
+        import collections, types
+        CONFIG, LISTS, OPTIONS = {"lr": 1}, collections.defaultdict(list), types.SimpleNamespace(n=1)
+        class Model:
+            LAYERS = [1]
+        def look(config=CONFIG): return config["lr"], len(LISTS[0]), OPTIONS.n, len(Model.LAYERS)
+    """
+    script = f"""
+        import bundler, lib
+        HELD = ((lib.CONFIG, lib.LISTS), [lib.OPTIONS, lib.Model.LAYERS])
+        if {is_changed}:
+            lib.CONFIG.update(lr=5, held=HELD)
+        def change(held=None):
+            (config, lists), (options, layers) = held{" or HELD" * (where == "global")}
+            config["lr"] += 1
+            options.n += 1
+            lists[0].append(1), layers.append(1)
+            return lib.look()
+        given = [HELD] * {where == "argument"}
+        print(bundler.remote(change, cache=True)(*given), change(*given), sep="\\n")
+    """
+    assert run(user.write({"lib.py": module}), script) == [f"({2 + 4 * is_changed}, 1, 2, 2)"] * 2
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -367,7 +434,7 @@ def test_any_slices_of_a_wide_table_keep_their_values_and_overlaps(seed):
         return slice(start, size, step) if step > 0 else slice(size, start, step)
 
     views = [table[cut(40), chance.choice([cut(6), 3, 999])] for _ in range(3)]
-    steps = views_in(views)
+    steps = views_of(arrays_in(views))
     copies = pickle.loads(pickle.dumps([steps.get(id(view), view) for view in views]))
     for turn in range(3):
         views[turn] += turn + 1

@@ -179,14 +179,35 @@ def test_changes_to_an_imported_module_travel(user):
     assert run_script(user, script).stdout == "(5, 6, 'b', 'int')\n"
 
 
-def test_a_setting_that_the_job_will_not_get_warns(user):
+def test_a_lost_setting_that_changes_no_result_warns(user):
     script = """
         import logging, random, warnings, bundler
         logging.basicConfig()
-        warnings.simplefilter("error", SyntaxWarning)
+        warnings.simplefilter("ignore", SyntaxWarning)
         random.seed(0)
         bundler.build(lambda: warnings.warn(random.random()))
     """
     said = run_script(user, script).stderr
-    assert "script.py:3 calls warnings.simplefilter() at the top level" in said
+    assert "script.py:3 uses warnings.simplefilter at the top level" in said
     assert ("basicConfig" in said, "seed" in said) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["csv.register_dialect('a')", "csv.excel.delimiter = ';'", "warnings.simplefilter('error')"],
+)
+def test_any_other_is_refused_unless_the_function_sets_it_too(user, setting):
+    script = f"""
+        import csv, warnings, bundler, tables
+        {setting}
+        def again():
+            {setting}
+            return tables.read()
+        bundler.build(again)
+        try:
+            bundler.build(tables.read)
+        except bundler.BundleError as error:
+            print(error.message)
+    """
+    user.write({"tables.py": "import csv\ndef read(): return next(csv.reader(['a;b']))"})
+    assert run_script(user, script).stdout.startswith("script.py:2 uses ")

@@ -1,13 +1,17 @@
 """Calls that are packed to keep to a site's limit behave as if each had a job."""
 
 import json
+import math
 import textwrap
 
 import pytest
 
+from bundle_runner.calls.stateless import is_stateless
+
 WORK = """
     import os, pathlib, bundler
     HERE = pathlib.Path(__file__).resolve().parent
+    IMPORTED_IN = os.getpid()
     def save(name):
         seen = sorted(set(os.listdir()) & {"out.txt", "made"}), open("input.txt").read()
         if name == "folder":
@@ -17,7 +21,7 @@ WORK = """
             open("input.txt", "a").write(name)
         if name == "crash" and not seen[0]:
             os._exit(1)
-        return seen, os.path.abspath("out.txt"), os.getpid()
+        return seen, os.path.abspath("out.txt"), IMPORTED_IN
 """
 
 
@@ -79,20 +83,20 @@ def test_calls_that_the_user_packs_are_kept_apart_too(run):
 def test_no_call_sees_what_another_did_to_a_global_or_has_cached(run, user):
     module = """
         import functools, os
-        SEEN = []
+        SEEN, IMPORTED_IN = [], os.getpid()
         @functools.cache
         def kept(): return []
         def note(item):
             SEEN.extend(item)
             kept().append(1)
-            return list(SEEN), len(kept()), os.getpid()
+            return list(SEEN), len(kept()), IMPORTED_IN
     """
     user.write({"lib.py": module})
     seen, kept, processes = run("""
         import lib
         print(json.dumps(list(zip(*bundler.remote(lib.note).map(["", "", "a", "b", ""])))))
     """)
-    assert (seen, kept, len(set(processes[:3]))) == ([[], [], ["a"], ["b"], []], [1] * 5, 1)
+    assert (seen, kept, len(set(processes))) == ([[], [], ["a"], ["b"], []], [1] * 5, 1)
 
 
 @pytest.mark.parametrize(
@@ -106,11 +110,13 @@ def test_no_call_sees_what_another_did_to_a_global_or_has_cached(run, user):
         ("PARSER.add_argument(f'-{x}') and len(PARSER._actions)", [2, 2]),
         ("TABLE[7].append(x) or TABLE[7]", [[1], [2]]),
         ("[decimal.getcontext().prec, setattr(decimal.getcontext(), 'prec', x)][0]", [28, 28]),
+        ("csv.field_size_limit(x)", [131072, 131072]),
+        ("[mimetypes.guess_type('a.zz')[0], mimetypes.add_type('a/b', '.zz')][0]", [None, None]),
     ],
 )
 def test_nor_what_it_did_to_other_state(run, user, expression, alone):
     module = f"""
-        import argparse, array, decimal, functools, io, itertools, os
+        import argparse, array, csv, decimal, functools, io, itertools, mimetypes, os
         GENERATOR, ZIPPED = (n for n in range(5)), zip(range(5), "abcde")
         FILE, PARSER = io.StringIO("i\\nn"), argparse.ArgumentParser()
         filled = functools.cache(lambda: [])
@@ -123,39 +129,135 @@ def test_nor_what_it_did_to_other_state(run, user, expression, alone):
     assert run("import lib; print(json.dumps(list(bundler.remote(lib.call).map([1, 2]))))") == alone
 
 
-def test_calls_that_only_import_and_compute_share_one_process(run):
-    assert (
-        run("""
-        @bundler.remote
-        def process(x):
-            import colorsys
-            return bundler.context().task_index, os.getpid(), os.environ.get("HOME")
-        print(json.dumps(len({pid for _, pid, _ in process.map(range(3))})))
-    """)
-        == 1
-    )
-
-
 @pytest.mark.parametrize(
-    ("body", "alone", "processes"),
+    ("body", "alone"),
     [
-        ("from lib import SEEN; SEEN.append(x); value = SEEN", [[1], [2]], 2),
-        ("from lib import table; table()[x] = 0; value = list(table())", [[1], [2]], 1),
-        ("import lib, plugin; value = list(lib.table())", [[0], [0]], 2),
-        ("import lib; __import__('plug' + 'in'); value = list(lib.table())", [[0], [0]], 2),
+        ("from lib import SEEN; SEEN.append(x); value = SEEN", [[1], [2]]),
+        ("from lib import table; table()[x] = 0; value = list(table())", [[1], [2]]),
+        ("import lib; __import__('plug' + 'in'); value = list(lib.table())", [[0], [0]]),
     ],
 )
-def test_nor_what_it_did_to_a_module_that_it_imports(run, user, body, alone, processes):
+def test_nor_what_it_did_to_a_module_that_it_imports(run, user, body, alone):
     user.write(
         {
             "lib.py": "import functools\nSEEN = []\n@functools.cache\ndef table(): return {}",
             "plugin.py": "import lib\nlib.table()[0] = 0",
         }
     )
-    values, pids = run(f"""
+    script = f"""
         def call(x):
             {body}
-            return value, os.getpid()
-        print(json.dumps(list(zip(*bundler.remote(call, include=["plugin.py"]).map([1, 2])))))
+            return value
+        print(json.dumps(list(bundler.remote(call, include=["plugin.py"]).map([1, 2]))))
+    """
+    assert run(script) == alone
+
+
+def mapped(run, user, top, expression):
+    """What three packed calls give, and how often their module was imported."""
+    module = f"import os\nIMPORTED_IN = os.getpid()\n{top}\n"
+    user.write({"lib.py": module + f"def call(x): return {expression}, IMPORTED_IN"})
+    values, imports = run("""
+        import lib
+        print(json.dumps(list(zip(*bundler.remote(lib.call).map([1, 2, 3])))))
     """)
-    assert (values, len(set(pids))) == (alone, processes)
+    return values, len(set(imports))
+
+
+@pytest.mark.parametrize(
+    ("top", "expression", "imports"),
+    [
+        ("import numpy, random", "numpy.random.rand()", 1),
+        ("import random", "random.random()", 1),
+        ("import random, json\njson.own = random.Random()", "vars(json)['o' + 'wn'].random()", 3),
+    ],
+)
+def test_calls_never_repeat_each_others_unseeded_numbers(run, user, top, expression, imports):
+    values, count = mapped(run, user, top, expression)
+    assert (len(set(values)), count) == (3, imports)
+
+
+@pytest.mark.parametrize(
+    ("top", "expression"),
+    [
+        (
+            "import concurrent.futures as c\nPOOL = c.ThreadPoolExecutor(1)\nPOOL.submit(int)",
+            "POOL.submit(int, 1).result(10)",
+        ),
+        ("FILE = open(__file__, 'rb', 0)", "int(FILE.read(6) == b'import')"),
+        ("import tempfile\nTOP = tempfile.TemporaryDirectory()", "int(os.path.isdir(TOP.name))"),
+        ("import threading", "threading.Timer(0.2, int).start() or 1"),
+    ],
+    ids=["thread", "file", "temporary folder", "thread of a call"],
+)
+def test_what_a_fork_would_lose_or_share_is_imported_for_each_call(run, user, top, expression):
+    assert mapped(run, user, top, expression) == ([1, 1, 1], 3)
+
+
+def test_what_a_call_leaves_in_a_buffer_or_for_its_exit_is_written(run, user, tmp_path):
+    top = f"""KEPT = []
+def leave(x):
+    import atexit
+    KEPT.append(open(f"{tmp_path}/{{x}}.open", "w"))
+    KEPT[0].write("kept")
+    atexit.register(lambda: open(f"{tmp_path}/{{x}}.exit", "w").write("last"))"""
+    mapped(run, user, top, "leave(x)")
+    written = [(tmp_path / f"{x}.{end}").read_text() for x in (1, 2, 3) for end in ("open", "exit")]
+    assert written == ["kept", "last"] * 3
+
+
+def test_a_call_that_crashes_in_its_fork_fails_alone_and_by_its_signal(run):
+    assert run("""
+        import ctypes
+        calls = bundler.remote(lambda x: x or ctypes.string_at(0)).map([1, 0, 2])
+        try:
+            calls.jobs[1].result()
+        except bundler.JobError as error:
+            print(json.dumps([calls[0], "SIGSEGV" in error.message, calls[2]]))
+    """) == [1, True, 2]
+
+
+def test_a_forked_call_gets_the_jobs_signal(run):
+    assert run("""
+        import signal, threading
+        def wait(x):
+            got = threading.Event()
+            signal.signal(signal.SIGUSR1, lambda *_: got.set())
+            return x and got.wait(20)
+        calls = bundler.remote(wait, time="30s", signal="USR1@29s").map([0, 1], calls_per_job=2)
+        print(json.dumps(list(calls)))
+    """) == [0, True]
+
+
+SCALE, TABLE = 2, {}
+
+
+def counter():
+    count = 0
+
+    def step():
+        nonlocal count
+        count += 1
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: [math.sqrt(x) * SCALE * n for n in range(x)], True),
+        (lambda x, by=(1, 2): sorted(map(abs, by)), True),
+        (abs, True),
+        (lambda x: TABLE.get(x), False),
+        (lambda x, seen=[]: seen, False),
+        (lambda x: json.dumps(x), False),
+        (lambda x: globals(), False),
+        (lambda x: x.__globals__, False),
+        (lambda x: open(x), False),  # noqa: SIM115
+        (counter(), False),
+        (TABLE.get, False),
+        (None, False),
+    ],
+)
+def test_only_a_function_that_can_leave_nothing_behind_goes_without_a_fork(function, expected):
+    assert is_stateless(function) == expected

@@ -93,6 +93,27 @@ def test_with_no_mpiexec_srun_starts_the_tasks(laptop):
     assert [list(rank.values()) for rank in ranks] == [[str(n), str(n % 2), "2"] for n in range(4)]
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_file_that_is_open_behind_the_jobs_own_srun_is_not_pulled(lab, laptop, nodes):
+    writer = f"""
+        import os, time
+        if os.environ["SLURM_NODEID"] == "{nodes - 1}":
+            open("done.pt", "wb").write(bytes(4))
+            with open("last.pt", "wb", 0) as file:
+                file.write(bytes(4))
+                print("paused", flush=True)
+                time.sleep(100)
+    """
+    laptop.write({"writer.py": writer, "job.sh": f"#!/bin/sh\nsrun -N {nodes} python writer.py"})
+    job = laptop.json("ship", "job.sh", "--nodes", nodes, "--detach")["job"]
+    eventually(lambda: "paused" in laptop.bundle("logs", job).stdout)
+    pulled = laptop.json("pull", job, expect=3)
+    assert (pulled["fetched"], pulled["changing"]) == (["done.pt"], ["last.pt"])
+    laptop.bundle("cancel", job)
+    eventually(lambda: laptop.bundle("pull", job, expect=None).returncode == 0)
+    lab.becomes_clean()
+
+
 @pytest.mark.parametrize(
     ("flags", "name"),
     [("--time 10m --signal USR1@599", "SIGUSR1"), ("--time 12s", "SIGTERM")],
@@ -135,12 +156,12 @@ def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, to
 
         model = torch.nn.Linear(64, 64)
         for step in (lambda: model(torch.ones(64)), lambda: model.weight.data.mul_(0.5)):
-            snapshot = Snapshot(step, [], [], is_exact=True)
+            snapshot = Snapshot(step, [])
             step()
             print(snapshot.first_change())
 
         odd = [torch.eye(2).to_sparse(), torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)]
-        assert not Snapshot(None, odd, [], is_exact=True).first_change()
+        assert not Snapshot(None, odd).first_change()
 
         import bundler
 
@@ -149,7 +170,14 @@ def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, to
             part += 1
             return WHOLE.tolist()
         print(bundler.remote(fill, cluster="local", venv=VENV)(WHOLE[2:]))
+
+        ARRAY, BITS = WHOLE.numpy(), WHOLE.view(torch.int32)
+        def both(array):
+            WHOLE.add_(1)
+            array += 1
+            return ARRAY.tolist(), BITS.view(torch.float32).tolist()
+        print(bundler.remote(both, cluster="local", venv=VENV)(ARRAY[1:]) == both(ARRAY[1:]))
     """.replace("VENV", repr(str(torch_venv)))
     path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner:{sysconfig.get_path('purelib')}"}
     done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
-    assert done.stdout.splitlines() == ["None", "`model`", "[0.0, 0.0, 1.0, 1.0]"]
+    assert done.stdout.splitlines() == ["None", "`model`", "[0.0, 0.0, 1.0, 1.0]", "True"]

@@ -191,6 +191,40 @@ def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
     ]
 
 
+def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_venv):
+    module = """
+        import decimal, functools, random, threading
+        SCALE, LOCK = 1, threading.Lock()
+        class Config: shift = 0
+        @functools.cache
+        def options(): return {"n": 0}
+        def note(item=None, seen=[]): return seen.append(item) if item else len(seen)
+        def look(x):
+            with LOCK:
+                return x * SCALE, Config.shift, options()["n"], note(), decimal.getcontext().prec
+        def draw(): return random.random()
+    """
+    script = """
+        import decimal, random, bundler, lib
+        lib.SCALE = 2
+        def spread(xs):
+            lib.Config.shift = lib.options()["n"] = decimal.getcontext().prec = 3
+            lib.note(1)
+            return [lib.look(x) for x in xs]
+        def seeded(xs):
+            random.seed(0)
+            return [lib.draw() for x in xs]
+        options = dict(parallel=True, cpus=2, python="3.12")
+        print(bundler.remote(spread, **options)([1, 2]))
+        try:
+            bundler.remote(seeded, **options)([1, 2])
+        except bundler.BundleError as error:
+            print("gave the same random numbers" in error.message)
+    """
+    printed = laptop.write({"lib.py": module}).script(script).stdout.splitlines()
+    assert printed == ["[(2, 3, 3, 1, 3), (4, 3, 3, 1, 3)]", "True"]
+
+
 def test_packed_calls_on_several_nodes_each_have_a_folder_that_their_tasks_share(lab, laptop):
     script = """
         import os, pathlib, bundler

@@ -451,6 +451,18 @@ def test_a_job_fails_if_another_edits_the_data_while_it_runs(user, tmp_path, fro
     assert user.result("main:read", "--data", "data") == "a"
 
 
+def test_a_call_fails_if_a_file_is_added_to_data_that_others_use(user):
+    script = """
+        import os, bundler
+        def add(name):
+            os.chmod("data", 0o700)
+            open(f"data/{name}", "w").close()
+        calls = bundler.remote(add, data=["data"]).map("bc", calls_per_job=2)
+        print(*(job.status() for job in calls.as_completed()))
+    """
+    assert user.write({"data/a": "a"}).script(script).stdout == "failed failed\n"
+
+
 def test_an_edit_counts_if_another_version_or_another_call_has_the_file(user):
     code = """
         import os

@@ -131,7 +131,7 @@ def test_a_file_that_never_rests_leaves_the_earlier_copy_and_is_named(any_job, s
     verdicts = job.pull()
     assert job.pulled() == {"a": b"good", "b": b"other"}
     assert [error.message for error in errors_of(verdicts, "")] == [
-        "the job is still writing these: a"
+        "the job may still be writing these: a"
     ]
 
 
@@ -241,7 +241,9 @@ def test_a_file_whose_writer_pauses_is_fetched_only_once_it_is_closed(user, tmp_
         "run", "main:run", "--arg", f"gates={tmp_path}", "--detach"
     )
     eventually(lambda: "at first" in user.bundle("logs").stdout)
-    pulled = user.json("pull", expect=3)
+    said = user.bundle("pull", "--json", expect=3)
+    assert "as far as it has written: events.out.tfevents.1, train.log" in said.stderr
+    pulled = json.loads(said.stdout)
     assert pulled["fetched"] == ["done.pt", "events.out.tfevents.1", "train.log"]
     assert pulled["changing"] == ["last.pt", "scores.json"]
     (tmp_path / "first").touch()
@@ -264,3 +266,27 @@ def test_a_newer_version_of_what_is_written_in_place_waits_unless_the_job_was_ki
     os.utime(report, (time.time() - age,) * 2)
     output = (f"{job.there}/last.pt", listed, None, str(job.there))
     assert list(pull(job.agent, "ab", [output], job.here, False).values()) == [verdict]
+
+
+def pulled_with(job, report):
+    (job.there / "writing-0").write_text(json.dumps({"files": {}, "format": 1} | report))
+    files = [file for file in job.agent.files_in(str(job.there)) if file.path != "writing-0"]
+    outputs = [(f"{job.there}/{file.path}", file, None, str(job.there)) for file in files]
+    verdicts = pull(job.agent, "ab", outputs, job.here, False)
+    return {os.path.basename(path): verdict for path, verdict in verdicts.items()}
+
+
+def test_a_text_that_is_being_written_anew_does_not_replace_its_whole_version(job):
+    job.write("scores.csv", b"1\n2\n")
+    assert pulled_with(job, {}) == {"scores.csv": "fetched"}
+    job.write("scores.csv", b"3\n")
+    assert pulled_with(job, {"logs": ["scores.csv"]}) == {"scores.csv": "changing"}
+    assert (job.here / "scores.csv").read_text() == "1\n2\n"
+
+
+def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
+    job.write("last.pt", b"1")
+    job.write("train.log", b"1")
+    with pytest.warns(UserWarning, match=r"as far as it has written: \S*train.log"):
+        verdicts = pulled_with(job, {"sees_all": False})
+    assert verdicts == {"last.pt": "changing", "train.log": "fetched"}

@@ -9,6 +9,7 @@ import sys
 import textwrap
 import types
 
+import numpy
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
@@ -278,6 +279,9 @@ class Mode(enum.Flag): R = 1; W = 2
 class Text:
     @functools.cached_property
     def size(self): return 3
+def rebind(p): p.coef = p.coef + 1
+def hide(a, x): a[x - 1] = np.ma.masked
+def relax(): np.seterr(all="ignore")
 class Tally:
     n = 0
     def next(self): Tally.n += 1; return Tally.n
@@ -296,12 +300,19 @@ class Tally:
         ("w = np.zeros(1)\nreturn [update(w, x) for x in xs]", "w"),
         ("return [x + advance() for x in xs]", "advance: NUMBERS"),
         ("p = np.poly1d([1.0])\nreturn [fit(p, x) for x in xs]", "p"),
+        ("p = np.polynomial.Polynomial([1])\nreturn [rebind(p) for x in xs]", "p"),
+        ("a = np.ma.zeros(4)\nreturn [hide(a, x) for x in xs]", "a"),
         ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
     ],
 )
 def test_a_share_that_changes_what_is_from_before_the_loop_fails_the_call(body, name):
     with pytest.raises(BundleError, match=f"the loop changes `{re.escape(name)}`"):
         in_two_jobs(body, [1, 2, 3, 4], STATEFUL)
+
+
+def test_so_does_one_that_changes_a_setting():
+    with numpy.errstate(), pytest.raises(BundleError, match="the loop changes the numpy errors"):
+        in_two_jobs("return [relax() for x in xs]", [1, 2], STATEFUL)
 
 
 def test_a_change_is_seen_among_any_number_of_objects():

@@ -47,10 +47,7 @@ def call(run: Run, folder: Path) -> int:
     if os.environ.pop("BUNDLE_LAID_OUT") != run.manifest.id:  # A worker was just given newer code.
         outcome = rundir.Outcome("running")
     elif run.spec.calls:
-        from bundle_runner.calls.ray_calls import call_on_ray
-        from bundle_runner.calls.serving import call_in_turn, serve
-
-        outcome = serve(run, call_on_ray if run.spec.calls.spread else call_in_turn)
+        outcome = _serve_calls(run, run.spec.calls)
     else:
         value, outcome = attempt(run, lambda: _run_entry(run))
         name = rundir.RESULT if outcome.state == "succeeded" else rundir.EXCEPTION
@@ -62,6 +59,17 @@ def call(run: Run, folder: Path) -> int:
             write_somewhere(run, folder / rundir.GENERATORS, write)
     publish(run, folder / rundir.VERDICT, outcome)
     return 0
+
+
+def _serve_calls(run: Run, calls: rundir.Calls) -> rundir.Outcome:
+    from bundle_runner.calls.ray_calls import call_on_ray
+    from bundle_runner.calls.serving import call_in_turn, serve
+
+    if calls.are_apart:
+        from bundle_runner.calls.packed_calls import call_apart
+
+        return serve(run, call_apart)
+    return serve(run, call_on_ray if calls.spread else call_in_turn)
 
 
 def _enter_project(run: Run) -> None:

@@ -35,10 +35,15 @@ def share_with_children(functions: Sequence[Place], arguments: Sequence[Place]) 
     sys.modules["__main__"].__spec__ = ModuleSpec(name, None)
 
 
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, pid: object) -> object:
+        return pid  # It stands for a module's container, and has been loaded as that.
+
+
 def load(path: str, offset: int = 0) -> Any:
     with open(path, "rb") as file:
         file.seek(offset)
-        return pickle.load(file)
+        return _Unpickler(file).load()
 
 
 def _prepare_child(

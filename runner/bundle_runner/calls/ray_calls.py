@@ -53,7 +53,7 @@ def _collect(ray: Any, running: dict[Any, int], run: Run, task_journal: Journal)
 def _make(folder: Path, initializer: Parcel | None, parcel: Parcel) -> list[JournalEntry]:
     caller, entries = _caller(folder, initializer)
     entries.clear()
-    last = caller.make(parcel)
+    last = caller.make(caller.load(parcel))
     return [*entries, last]
 
 

@@ -12,13 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from bundle_runner import context
 from bundle_runner.calls.child_processes import load, share_with_children
 from bundle_runner.calls.invoking import entry_function, entry_pickles, invoke, stored_arguments
 from bundle_runner.calls.outcomes import attempt, store
-from bundle_runner.calls.own_folders import OwnFolders
 from bundle_runner.calls.rerun import allow_rerun
 from bundle_runner.formats import journal
 from bundle_runner.formats.journal import Inbox, Journal, JournalEntry, Parcel
@@ -54,16 +53,10 @@ def serve(run: Run, make_calls: Callable[[Run, Journal], None]) -> Outcome:
 
 def call_in_turn(run: Run, task_journal: Journal) -> None:
     caller = Caller(run, task_journal.add)
-    folders = OwnFolders(run, task_journal) if run.spec.calls and run.spec.calls.are_apart else None
-    caller.before_call = folders.watch if folders else None
     for parcel in orders(run, task_journal, is_busy=lambda: False):
         if parcel and parcel.order.call != journal.INITIALIZER:
-            call = parcel.order.call or 0
-            folder = folders.folder_for(call) if folders else None
-            if folder not in (None, run.work_number):
-                raise StopServing(Outcome("running", next_folder=folder or 0))
-            task_journal.add(JournalEntry(call, "running", run.spec.round, folder=folder))
-            task_journal.add(caller.make(parcel))
+            task_journal.add(JournalEntry(parcel.order.call or 0, "running", run.spec.round))
+            task_journal.add(caller.make(caller.load(parcel)))
         elif parcel:
             caller.initializer = parcel
 
@@ -120,12 +113,25 @@ def _blocks_other_jobs(run: Run) -> bool:
     return bool(run.spec.queue and is_anyone_waiting(run.spec.queue))
 
 
+class LoadedCall(NamedTuple):
+    """A call that is ready to be made, or the error that loading it has raised."""
+
+    function: Any
+    arguments: dict[Any, object]
+    started: float
+    error: BaseException | None = None
+
+    def invoke(self) -> object:
+        if self.error:
+            raise self.error
+        return invoke(self.function, self.arguments)
+
+
 class Caller:
     """Makes calls in this process, and keeps what they share."""
 
     def __init__(self, run: Run, note: Callable[[JournalEntry], None]) -> None:
         self.initializer: Parcel | None = None
-        self.before_call: Callable[[Any], None] | None = None  # It is given the function.
         self._run, self._call = run, 0
         self._job = context.parse_context(os.environ[context.VARIABLE])
         self._functions: dict[range, Any] = {}
@@ -133,15 +139,25 @@ class Caller:
         if run.spec.calls and run.spec.calls.count is None:
             _forward_logging(lambda record: note(JournalEntry(self._call, "running", log=record)))
 
-    def make(self, parcel: Parcel) -> JournalEntry:
-        run, started = self._run, time.monotonic()
-        self._call = parcel.order.call or 0
+    def load(self, parcel: Parcel) -> LoadedCall:
+        self._call, started = parcel.order.call or 0, time.monotonic()
         self._enter()
-        value, outcome = attempt(run, lambda: self._invoke(parcel))
+        self._kills.forget()
+        try:
+            self._initialize()
+            with self._initialized.preserved():
+                function, arguments = self._load(parcel)
+            process_state.enter_call()
+        except BaseException as error:
+            return LoadedCall(None, {}, started, error)
+        return LoadedCall(function, arguments, started)
+
+    def make(self, call: LoadedCall) -> JournalEntry:
+        run = self._run
+        value, outcome = attempt(run, call.invoke)
         if outcome.state == "pending":
             raise StopServing(outcome)
         if outcome.state == "failed" and self._kills.has_new():
-            self._kills.forget()
             outcome = killed_for_memory(outcome)
         if outcome.failure and outcome.failure.traceback and run.spec.log_copy:
             say(outcome.failure.traceback.rstrip())  # The log's reader may have no Job.
@@ -153,7 +169,7 @@ class Caller:
 
         outcome, view = store(value, outcome, save)
         failure = None if outcome.state == "succeeded" else outcome.failure
-        seconds = round(time.monotonic() - started, 4)
+        seconds = round(time.monotonic() - call.started, 4)
         return replace(
             entry, state=outcome.state, failure=failure, view=_shortened(view), seconds=seconds
         )
@@ -167,19 +183,13 @@ class Caller:
         if calls and calls.count:  # Undo the last call's chdir. A worker keeps it.
             os.chdir(job.output_dir)
 
-    def _invoke(self, parcel: Parcel) -> object:
+    def _initialize(self) -> None:
         if self.initializer:
             function, arguments = self._load(self.initializer)
             process_state.enter_call()
             with self._initialized.recording(function):
                 invoke(function, arguments)
             self.initializer = None
-        with self._initialized.preserved():
-            function, arguments = self._load(parcel)
-        process_state.enter_call()
-        if self.before_call:
-            self.before_call(function)
-        return invoke(function, arguments)
 
     def _load(self, parcel: Parcel) -> tuple[Any, dict[Any, object]]:
         inbox, place = str(self._run.inbox), parcel.function

@@ -59,27 +59,35 @@ def using_data(run: Run) -> Iterator[None]:
 
 
 def change_during_call(run: Run) -> rundir.Failure | None:
-    """Added files do not count, and nor do the edits of a call that had the file to itself.
+    """What a call has edited or added does not count if it had that file to itself.
 
     A file with several links also belongs to another version, which other jobs may be using.
     """
-    has_one_call = not run.spec.calls or run.spec.calls.count == 1
     for data, tree in _trees_of(run):
-        mark = _mark_in(tree, run)
-        with suppress(OSError, ValueError):  # The mark could not be written.
-            sealed, joined = map(int, mark.read_text().split())
-            statuses = (status for _, status in _statuses_in(str(tree)))
-            is_alone = has_one_call and len(os.listdir(mark.parent)) == 1
-            is_alone = is_alone and mark.parent.stat().st_mtime_ns == joined
-            intact = sum(
-                each.st_mtime_ns <= sealed or (is_alone and each.st_nlink == 1)
-                for each in statuses
-                if not stat.S_ISDIR(each.st_mode)
-            )
-            if intact < data.files:
-                message = f"a purge or a job has changed --data {data.path} while this job ran"
-                return rundir.Failure("environment", message, hint=_HINT)
+        sealed, is_alone = _as_marked(tree, run)
+        files = [each for _, each in _statuses_in(str(tree)) if not stat.S_ISDIR(each.st_mode)]
+        intact = sum(
+            each.st_mtime_ns <= sealed or (is_alone and each.st_nlink == 1) for each in files
+        )
+        if intact < data.files or (len(files) > data.files and not is_alone):
+            message = f"a purge or a job has changed --data {data.path} while this job ran"
+            return rundir.Failure("environment", message, hint=_HINT)
     return None
+
+
+def _as_marked(tree: Path, run: Run) -> tuple[int, bool]:
+    """The time of the version, and whether no other call has used it since this job began."""
+    mark = _mark_in(tree, run)
+    with suppress(OSError, ValueError):  # The disk was full, or a purge has taken the mark.
+        sealed, joined = map(int, mark.read_text().split())
+        has_one_call = not run.spec.calls or run.spec.calls.count == 1
+        is_only_user = (
+            len(os.listdir(mark.parent)) == 1 and mark.parent.stat().st_mtime_ns == joined
+        )
+        return sealed, has_one_call and is_only_user
+    with suppress(OSError):
+        return (tree.parent / rundir.DATA_READY).stat().st_mtime_ns, False
+    return 0, False
 
 
 def _trees_of(run: Run) -> Iterator[tuple[DataSet, Path]]:

@@ -4,79 +4,128 @@ from __future__ import annotations
 
 import math
 import os
+import re
+import select
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from bundle_runner.formats import records, rundir
 from bundle_runner.lazy import regex
 from bundle_runner.run import Run
-from bundle_runner.supervision.stopping import StopMonitor
-from bundle_runner.system.processes import descendants
+from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
+from bundle_runner.system.processes import descendants, name_of, of_this_user, open_files
 
-_LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
+LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 _DOCUMENT_NAMES = regex(r"(json|\.(ipynb|ya?ml|toml|xml|svg|html|pkl|pdf))$")
+_OVERLAPPING_SLURM = [22, 5]  # Before it, our step would keep CPUs from the job's own steps.
 _REMEMBERED_SECONDS = 600
 _RENEWAL_SECONDS = 60  # `pull` ignores an old report, which a killed job may have left.
 
 
+class _Reporter:
+    """Writes a node's report whenever it has changed."""
+
+    def __init__(self, run: Run, name: object) -> None:
+        self.files = [folder / f"{rundir.WRITING}{name}" for folder in {run.task, run.home}]
+        self._top = os.path.realpath(run.home)
+        self._seen_at: dict[str, float] = {}
+        self._reported: rundir.Writing | None = None
+        self._reported_at = 0.0
+
+    def renew(self, pids: Iterable[int], sees_all: bool) -> None:
+        now, logs = time.monotonic(), set()
+        for path, is_log in _open_for_writing(pids, self._top):
+            self._seen_at[path] = -math.inf if is_log else now
+            logs.update([path] * is_log)
+        self._seen_at = {k: at for k, at in self._seen_at.items() if at > now - _REMEMBERED_SECONDS}
+        files = {path: at == now for path, at in self._seen_at.items()}
+        report = rundir.Writing(files, tuple(sorted(logs)), sees_all)
+        is_due = report != rundir.Writing({}) and now > self._reported_at + _RENEWAL_SECONDS
+        if report != self._reported or is_due:
+            with suppress(OSError):  # A failed report must not fail the job.
+                for file in self.files:
+                    records.publish(file, records.encode(report))
+                self._reported, self._reported_at = report, now
+
+    def remove(self, pattern: str = "") -> None:
+        """With a pattern, also the reports whose names go on as it says."""
+        for file in self.files:
+            for each in file.parent.glob(file.name + pattern) if pattern else [file]:
+                with suppress(OSError):
+                    each.unlink()
+
+
 @contextmanager
 def reporting_open_outputs(run: Run, rank: int, monitor: StopMonitor) -> Iterator[None]:
-    """The report is renewed at the monitor's polls, and written only when it has changed."""
-    reports = [folder / f"{rundir.WRITING}{rank}" for folder in {run.task, run.home}]
-    top = os.path.realpath(run.home)
-    seen_at: dict[str, float] = {}
-    reported: dict[str, bool] = {}
-    reported_at = 0.0
+    """The report is renewed at the monitor's polls."""
+    reporter, can_look = _Reporter(run, rank), os.path.isdir("/proc/self/fd")
+    has_other_nodes = run.spec.launched_nodes > 1
+    step = _start_on_every_node(run) if has_other_nodes else None
 
-    def publish(files: dict[str, bool]) -> None:
-        nonlocal reported, reported_at
-        with suppress(OSError):  # A failed report must not fail the job.
-            for report in reports:
-                records.publish(report, records.encode(rundir.Writing(files)))
-            reported, reported_at = files, time.monotonic()
+    def sees_all() -> bool:
+        return can_look and (not has_other_nodes or bool(step and step.poll() is None))
 
     def renew() -> None:
-        now = time.monotonic()
-        for path, is_log in _open_for_writing(top):
-            seen_at[path] = -math.inf if is_log else now  # A log is dropped from the report.
-        for path in [path for path, at in seen_at.items() if at < now - _REMEMBERED_SECONDS]:
-            del seen_at[path]
-        files = {path: at == now for path, at in seen_at.items()}
-        if files != reported or (files and now > reported_at + _RENEWAL_SECONDS):
-            publish(files)
+        pids = descendants()
+        # The tasks of the job's own srun are children of Slurm's daemon.
+        is_behind_srun = not step and b"srun" in map(name_of, pids)
+        reporter.renew(of_this_user() if is_behind_srun else pids, sees_all())
 
-    publish({})
+    reporter.renew((), sees_all())
     monitor.checks.append(renew)
     try:
         yield
     finally:
         monitor.checks.remove(renew)
-        for report in reports:
-            with suppress(OSError):
-                report.unlink()
+        if step:
+            with suppress(subprocess.TimeoutExpired):
+                step.communicate(timeout=GRACE_SECONDS)
+        reporter.remove("*" if step else "")
 
 
-def _open_for_writing(top: str) -> Iterator[tuple[str, bool]]:
-    """Each path below `top`, and whether it is a log. There are none where there is no /proc."""
-    for pid in descendants():
-        with suppress(OSError):  # The process has ended.
-            for number in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError, IndexError):  # The file has been closed.
-                    path = os.readlink(f"/proc/{pid}/fd/{number}")
-                    flags = _flags_of(pid, number) if path.startswith(f"{top}/") else 0
-                    if flags & (os.O_WRONLY | os.O_RDWR) and os.path.isfile(path):
-                        yield path[len(top) + 1 :], bool(flags & os.O_APPEND) or _is_log(path)
+def _start_on_every_node(run: Run) -> subprocess.Popen[bytes] | None:
+    """For a job whose own launcher, such as srun or mpiexec, starts its other processes."""
+    if not run.spec.node_launcher:
+        return None
+    command = [*run.spec.node_launcher, sys.executable, str(run.runner), "watch", str(run.folder)]
+    with suppress(OSError):
+        if "srun" in command and _slurm_version() < _OVERLAPPING_SLURM:
+            return None
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(
+            [*command, str(run.index)], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+        )
+    return None
 
 
-def _flags_of(pid: int, number: str) -> int:
-    with open(f"/proc/{pid}/fdinfo/{number}", "rb") as file:
-        return int(file.read().partition(b"flags:")[2].split()[0], 8)
+def _slurm_version() -> list[int]:
+    said = subprocess.run(["srun", "--version"], capture_output=True).stdout
+    return [int(number) for number in re.findall(rb"\d+", said)]
+
+
+def report_until_input_ends(run: Run) -> int:
+    reporter = _Reporter(run, f"0-{os.uname().nodename}-{os.getpid()}")
+    while not select.select([sys.stdin], [], [], 1)[0]:
+        reporter.renew(of_this_user(), sees_all=True)
+    reporter.remove()
+    return 0
+
+
+def _open_for_writing(pids: Iterable[int], top: str) -> Iterator[tuple[str, bool]]:
+    """Each path below `top`, and whether it is a log."""
+    for file in (file for pid in pids for file in open_files(pid)):
+        with suppress(OSError):  # The file has been removed.
+            if file.target.startswith(f"{top}/") and file.is_written:
+                is_log = bool(file.flags & os.O_APPEND) or _is_log(file.target)
+                yield file.target[len(top) + 1 :], is_log
 
 
 def _is_log(path: str) -> bool:
     """A log is of use as far as it is written. Any text counts as one, unless it is a document."""
-    if _LOG_NAMES.search(os.path.basename(path)):
+    if LOG_NAMES.search(os.path.basename(path)):
         return True
     with open(path, "rb") as file:
         start = file.read(1024)

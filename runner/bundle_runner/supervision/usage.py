@@ -11,7 +11,7 @@ from pathlib import Path
 from bundle_runner.formats.rundir import Failure, Outcome, Usage
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.system.oom_kills import OomKills
-from bundle_runner.system.processes import descendants
+from bundle_runner.system.processes import FORKING_NAME, descendants, name_of
 
 _NEARLY_FULL = 0.9
 
@@ -27,7 +27,8 @@ class UsageMeter:
 
     def sample(self) -> None:
         pages = 0
-        for pid in descendants():
+        # The fork of a packed call holds all of its parent's pages.
+        for pid in (pid for pid in descendants() if name_of(pid) != FORKING_NAME):
             with suppress(OSError, ValueError):
                 _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
                 pages += int(resident) - int(shared)

@@ -11,8 +11,9 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
+FORKING_NAME = b"bundle-forking"  # Of a process, while it only waits for a call that it has forked.
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
@@ -119,6 +120,56 @@ def descendants() -> list[int]:
     found = children.pop(os.getpid(), [])
     for pid in found:
         found += children.pop(pid, [])
+    return found
+
+
+def of_this_user() -> Iterator[int]:
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # The process has ended.
+            if folder.stat().st_uid == os.getuid():
+                yield int(folder.name)
+
+
+def past_forking(pids: Sequence[int]) -> list[int]:
+    """These processes, with its fork in place of each that only waits for one."""
+    waiting = [pid for pid in pids if name_of(pid) == FORKING_NAME]
+    children = _children_by_parent() if waiting else {}
+    return [each for pid in pids for each in (children.get(pid, []) if pid in waiting else [pid])]
+
+
+def name_of(pid: int) -> bytes:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_bytes().rstrip(b"\n")
+    return b""
+
+
+class OpenFile(NamedTuple):
+    """A process's descriptor. `target` is a path, or a name such as `pipe:[7]`."""
+
+    pid: int
+    descriptor: int
+    target: str
+
+    @property
+    def flags(self) -> int:
+        with suppress(OSError, IndexError):  # It has been closed.
+            info = Path(f"/proc/{self.pid}/fdinfo/{self.descriptor}").read_bytes()
+            return int(info.partition(b"flags:")[2].split()[0], 8)
+        return 0
+
+    @property
+    def is_written(self) -> bool:
+        """Whether it is a regular file that is open for writing."""
+        return bool(self.flags & (os.O_WRONLY | os.O_RDWR)) and os.path.isfile(self.target)
+
+
+def open_files(pid: int) -> list[OpenFile]:
+    """The result is empty where there is no /proc."""
+    found = []
+    with suppress(OSError):  # The process has ended, or is another user's.
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):  # It has been closed.
+                found.append(OpenFile(pid, int(number), os.readlink(f"/proc/{pid}/fd/{number}")))
     return found
 
 

@@ -47,7 +47,9 @@ def is_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if module == "__main__" or not isinstance(file, str):
         return module == "__main__"
-    is_library = "site-packages" in file or "dist-packages" in file
+    # In a job, the runner lies outside site-packages too.
+    is_ours = module.partition(".")[0] in ("bundle_runner", "bundler")
+    is_library = is_ours or "site-packages" in file or "dist-packages" in file
     return not is_library and not file.startswith(_STANDARD_LIBRARY)
 
 

@@ -71,7 +71,7 @@ def usable(run: Run, venv: Path) -> Iterator[Path]:
 @contextmanager
 def on_other_nodes(run: Run, venv: Path) -> Iterator[None]:
     """For a job whose own launcher, such as srun or mpiexec, starts Python on the other nodes."""
-    if not run.spec.node_launcher:
+    if not (run.spec.stage_env and run.spec.node_launcher):
         yield
         return
     holder = [sys.executable, str(run.runner), "unpack", str(run.folder), str(venv)]

@@ -15,6 +15,8 @@ from typing import Any, Literal, NamedTuple, Optional, cast
 from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError
+from bundle_runner.values import process_state
+from bundle_runner.wrappers.driver_state import with_driver_state
 from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
 from bundle_runner.wrappers.seeding import watch_seeding
@@ -60,6 +62,7 @@ class Split:
 def _run_pickled(pickled_body: bytes, pickled_part: bytes) -> bytes:
     """As bytes, since Ray would hand over arrays that cannot be written to."""
     body, (part, among_items) = pickle.loads(pickled_body), pickle.loads(pickled_part)
+    process_state.enter_call()
     share = run_share(body, part, find_generators(body, []) | among_items)
     return bytes(sys.modules["ray"].cloudpickle.dumps(share))
 
@@ -80,7 +83,10 @@ def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
     available, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
     count = min(len(items), available if unit == "gpu" else available * _SHARES_PER_CPU)
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
-    task, shared = ray.remote(max_retries=0, **needs)(_run_pickled), ray.put(dumps(body))
+    task, shared = (
+        ray.remote(max_retries=0, **needs)(_run_pickled),
+        ray.put(dumps(with_driver_state(body, items, dumps))),
+    )
     # A task has only its own items, so it is told the names of the generators among them all.
     of_body = find_generators(body, [])
     among_items = {k: v for k, v in find_generators(body, items).items() if k not in of_body}
@@ -161,7 +167,10 @@ def part_of(items: list[Any], number: int, count: int) -> list[Any]:
 
 def run_share(body: Body, part: list[Any], generators: dict[str, Any]) -> Share:
     start = _states(generators)
-    with refusing_changes(body, part), watch_seeding(generators, start) as seeded:
+    with (
+        refusing_changes(body, part, generators.values()),
+        watch_seeding(generators, start) as seeded,
+    ):
         additions = [addition for item in part for addition in body(item)]
     uses = tuple(
         GeneratorUse(name, start[name], end, name in seeded, seeded.get(name, False))

@@ -31,7 +31,8 @@ TENSORFLOW_CONTEXT = "tensorflow.python.eager.context"
 
 def is_random_generator(value: object) -> bool:
     """Whether its copies would all draw the same numbers."""
-    kinds = {f"{k.__module__.partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
+    # The module of Cython's own types is no text.
+    kinds = {f"{str(k.__module__).partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
     known = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
     return bool(kinds & known) and "random.SystemRandom" not in kinds
 

@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import array
 import hashlib
-import os
 import pickle
 import sys
 from collections import deque
+from collections.abc import Container
 from contextlib import suppress
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
-from bundle_runner.wrappers.random_generators import global_generators, is_random_generator
-
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LARGE = 50
 _SUMMED_AT_ONCE = 1 << 20
-# Objects of these libraries rearrange their arrays when they are only read or drawn.
-_SELF_CHANGING = ("scipy.sparse", "matplotlib")
+_CACHING_PROPERTIES = ("cached_property", "lazy_property")
+# Attributes that libraries' objects fill when they are only read. Any other change fails a loop.
+_CACHES = ("cache", "_cache", "__networkx_cache__")
+_FILLED_ON_USE = {
+    "matplotlib.colors": ("_lut", "_isinit"),
+    "numpy": ("_ufunc",),
+    "scipy.sparse.linalg": ("_MatrixLinearOperator__adj",),
+    "scipy.spatial": ("_transform", "_vertex_to_simplex", "_vertex_neighbor_vertices"),
+}
 
 
-def hash_of_array(value: Any, counts_gradient: bool) -> bytes | None:
+def hash_of_array(value: Any) -> bytes | None:
     kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
     if issubclass(kind, array.array):
         return hashlib.sha256(value).digest()
     if torch and issubclass(kind, torch.Tensor):
-        gradient = value.grad if counts_gradient and value.is_leaf else None
+        gradient = value.grad if value.is_leaf else None
         sums = [_sums_of(each, torch) for each in (value, gradient) if each is not None]
-        return repr((sums, counts_gradient and value.requires_grad)).encode()
-    if numpy and issubclass(kind, numpy.ndarray):
+        return repr(sums).encode()
+    if numpy and kind in (numpy.ndarray, numpy.memmap) and not value.dtype.hasobject:
         if not value.flags.writeable:
             return b"read-only"
         is_flat = value.flags.c_contiguous and value.dtype.kind in "biufc"
@@ -77,16 +82,15 @@ def cannot_change(value: object) -> bool:
 
 
 class LibraryPickler(pickle.Pickler):
-    """Looks into libraries' objects by their pickles, which leave out what is only cached.
+    """Looks into libraries' objects by their pickles, which leave out most of what is only cached.
 
-    What several of them hold is visited once. Unless `is_exact`, only their arrays count.
+    What several of them hold is visited once. `skipped` has the ids of objects that do not count.
     """
 
-    def __init__(self, is_exact: bool) -> None:
+    def __init__(self, skipped: Container[int]) -> None:
         self._digest = hashlib.sha256()
         super().__init__(cast(Any, SimpleNamespace(write=self._digest.update)), 4)
-        self._is_exact = is_exact
-        self._arrays: list[object] = []
+        self._skipped = skipped
 
     def hash_with(self, value: object) -> bytes:
         """The hash of all the objects so far."""
@@ -94,17 +98,11 @@ class LibraryPickler(pickle.Pickler):
             self.dump(value)
         return self._digest.digest()
 
-    def arrays_in(self, value: object) -> list[object]:
-        self._arrays = []
-        self.hash_with(value)
-        return self._arrays
-
     def reducer_override(self, obj: Any) -> Any:
         """With `id` as the callable, pickle skips the checks that only loading needs."""
         if obj is id:
             return NotImplemented
-        if digest := hash_of_array(obj, self._is_exact):
-            self._arrays.append(obj)
+        if digest := hash_of_array(obj):
             return id, (digest,)
         reduced: Any = ""
         if not self._is_skipped(obj):
@@ -116,18 +114,36 @@ class LibraryPickler(pickle.Pickler):
 
     def _is_skipped(self, obj: object) -> bool:
         kind = type(obj)
-        if issubclass(kind, (FunctionType, type, ModuleType)):
+        if issubclass(kind, (FunctionType, type, ModuleType)) or id(obj) in self._skipped:
             return True
-        if is_random_generator(obj):  # A loop checks these itself, and a call is given global ones.
-            return not self._is_exact or any(obj is each for each in global_generators().values())
-        # Environment variables are restored anyway. Pickling Ray's handles keeps their objects.
-        if obj is os.environ or kind.__module__.startswith("ray."):
-            return True
-        return not self._is_exact and kind.__module__.startswith(_SELF_CHANGING)
+        return kind.__module__.startswith("ray.")  # Pickling Ray's handles keeps their objects.
 
 
 def _reduced(obj: Any) -> Any:
-    is_keras = any(kind.__module__.startswith("keras.") for kind in type(obj).__mro__)
-    if is_keras and hasattr(type(obj), "variables"):  # Its pickle is an archive, with a time.
-        return None, [variable.numpy() for variable in obj.variables]
-    return obj.__reduce_ex__(4)
+    """The object's pickle, without the parts that change when it is only read."""
+    kind = type(obj)
+    homes = tuple(base.__module__ for base in kind.__mro__)
+    if any(home.startswith("keras.") for home in homes) and hasattr(kind, "variables"):
+        return None, [variable.numpy() for variable in obj.variables]  # Its pickle has a time.
+    if any(home.startswith("scipy.sparse.") for home in homes) and hasattr(kind, "tocoo"):
+        entries = obj.tocoo(copy=True)
+        entries.sum_duplicates()  # Solvers sort the entries in place.
+        return None, [entries.shape, entries.data, *entries.nonzero()]
+    if homes[0].startswith("sklearn.neighbors.") and hasattr(kind, "get_arrays"):
+        return None, obj.get_arrays()  # A tree counts its queries.
+    if homes[0].startswith("pandas.core.arrays.") and hasattr(kind, "_ndarray"):
+        return None, [obj.dtype, obj._ndarray]  # noqa: SLF001 (its pickle has its cache too)
+    if kind.__name__ == "MaskedArray":  # It stores its fill value once that is asked for.
+        return None, [obj.data, obj.mask]
+    function, arguments, *rest = obj.__reduce_ex__(4)
+    if rest and type(rest[0]) is dict:
+        lazy = (names for home, names in _FILLED_ON_USE.items() if homes[0].startswith(home))
+        skipped = {*_CACHES, *next(lazy, ())}
+        rest[0] = {k: v for k, v in rest[0].items() if k not in skipped and not is_cached(kind, k)}
+    return function, arguments, *rest
+
+
+def is_cached(kind: type, name: str) -> bool:
+    """Whether it is a cached property, which every share would compute alike."""
+    descriptor = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+    return any(base.__name__ in _CACHING_PROPERTIES for base in type(descriptor).__mro__)

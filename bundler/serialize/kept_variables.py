@@ -1,0 +1,98 @@
+"""Finds what a module's function keeps between calls, in its defaults or a decorator's closure."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections import deque
+from types import FunctionType
+
+from bundle_runner import revive
+from bundle_runner.values.names import name_in
+from bundle_runner.wrappers.random_generators import is_random_generator
+from bundler.serialize import module_globals, statements
+from bundler.serialize.code import SourceFile
+from bundler.serialize.machine_values import MachineReader
+from bundler.serialize.needs import Needs, Refusal
+
+
+def variables_with_state(function: FunctionType) -> dict[str, object]:
+    """Those that may change, except those that travel as a global."""
+    home, cells = function.__globals__["__name__"], function.__code__.co_freevars
+    return {
+        name: value
+        for name, value in revive.kept_by(function).items()
+        if module_globals.has_state(value)
+        and (not name_in(home, value) if module_globals.is_mutable(value) else name in cells)
+    }
+
+
+def must_be_sent(needs: Needs, function: FunctionType, name: str, value: object) -> bool:
+    """Whether a variable such as `memo={}` may differ from what the job's import makes."""
+    module = sys.modules[function.__globals__["__name__"]]
+    source = needs.source_of(module)
+    node = _first_value(source, function, name) if source else None
+    if source is None or node is None:
+        return False
+    if isinstance(node, (ast.Attribute, ast.Subscript)):  # It is part of a global.
+        holder = statements.words_in(ast.unparse(node))[0]
+        is_global = module_globals.has_state(vars(module).get(holder, object()))
+        return is_global and module_globals.must_be_sent(needs, module, holder)
+    if isinstance(node, ast.Call):
+        if MachineReader(needs, False).of_nodes(module, source, [node]).is_machine:
+            return False
+        if is_random_generator(value):
+            return bool(node.args or node.keywords)  # It is seeded.
+        if ast.unparse(node.func).rpartition(".")[2] != type(value).__name__:
+            return False  # Only a constructor is sure to return a new object.
+    elif not module_globals.differs_from(node, value):
+        return False
+    # What calls have stored may be private, and the user has given it no name.
+    is_filled = isinstance(value, (*module_globals.CONTAINERS, deque)) and bool(value)
+    is_filled &= not _is_given_contents(node)
+    if is_filled and not module_globals.keeps_only_computed_values(needs, module, function):
+        raise Refusal(
+            f"{function.__qualname__} keeps values from earlier calls in {name!r}, which the job "
+            "would lack, and which may have been read from this machine",
+            "keep them in a global, which travels, or in functools.cache, which the job fills anew",
+        )
+    return True
+
+
+def _is_given_contents(node: ast.expr) -> bool:
+    """True for `dict(lr=1)`, and False for `defaultdict(list)` or `deque(maxlen=3)`."""
+    if not isinstance(node, ast.Call):
+        return False
+    is_factory = ast.unparse(node.func).endswith("defaultdict")
+    return bool(node.args[is_factory:]) or any(each.arg != "maxlen" for each in node.keywords)
+
+
+def _first_value(source: SourceFile, function: FunctionType, name: str) -> ast.expr | None:
+    """The parameter's default, or what the function around a closure assigns to its variable."""
+    code = function.__code__
+    if name in code.co_freevars:
+        around = (f for f in source.functions.values() if f.lineno < code.co_firstlineno)
+        for outer in sorted(around, key=lambda each: -each.lineno):
+            is_around = code.co_firstlineno in statements.lines_of(outer)
+            if is_around and (bound_by := statements.bindings_in(outer.body).get(name)):
+                return _assigned_to(name, bound_by[0])
+        return None
+    if not (definition := source.functions.get(code.co_firstlineno)):
+        return None
+    listed = definition.args
+    positional = reversed([*listed.posonlyargs, *listed.args]), reversed(listed.defaults)
+    pairs = (
+        *zip(*positional, strict=False),
+        *zip(listed.kwonlyargs, listed.kw_defaults, strict=True),
+    )
+    return next((node for parameter, node in pairs if parameter.arg == name), None)
+
+
+def _assigned_to(name: str, statement: ast.stmt) -> ast.expr | None:
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(targets), *_], value=ast.Tuple(values)):
+            pairs = zip(targets, values, strict=False)
+            return next((value for target, value in pairs if ast.unparse(target) == name), None)
+        case ast.Assign(targets=[ast.Name(), *_]) | ast.AnnAssign():
+            return statement.value
+    return None

@@ -1,0 +1,80 @@
+"""Finds what a script's top level sets in a library, since that code does not run in the job."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from collections.abc import Iterator
+
+from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
+from bundle_runner.values.code import attributes_named
+from bundler.scan.findings import Site
+from bundler.serialize.code import SourceFile
+from bundler.serialize.computing import module_of, named_by
+from bundler.serialize.needs import Caution, Needs
+from bundler.serialize.statements import in_scope
+
+_SETTERS = regex(
+    r"\w*seed\w*|set_\w+|setlocale|use|update|register\w*|add_(constructor|representer)"
+    r"|(basic|dict|file)Config|simplefilter|filterwarnings"
+)
+# These reach the job as a variable, as a global generator's state, or as one of the settings.
+_TRAVELS = regex(
+    r"^(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\.[\w.]*seed"
+    r"|^(numpy|torch)\.(random\.)?set_(rng_)?state|^numpy\.set_printoptions|^os\.environ"
+    r"|^torch\.set_(default_(dtype|tensor_type)|grad_enabled|float32_matmul|deterministic)"
+    r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|jax_enable_x64"
+    r"|rcParams|style\.use|^seaborn\.set|^pandas\.(set_option|options)|^sklearn\.set_config"
+    r"|^mpmath\.mp\.(dps|prec)|^decimal\.getcontext|^sys\.(argv|path)"
+)
+# These choose what is printed or which hardware is used, and change no result.
+_HARMLESS = regex(
+    r"(?i)logg|verbos|progress|printoptions|thread|start_method|sharing_strategy|device|platform"
+    r"|memory_growth|^(torch\.(backends|_dynamo|_inductor)|matplotlib\.use|atexit|faulthandler)"
+    r"|^sys\.|^warnings\.(?!.*'error')"
+)
+_HINT = "set it inside the function too, or in a module that the function imports"
+
+
+def lost_settings(needs: Needs) -> Iterator[Caution]:
+    """Refuses one that may change the result, and gives a warning for each of the others."""
+    scripts = needs.sources.of_script(vars(sys.modules["__main__"])) if needs.functions else ()
+    sources = {source.file: source for source in (*needs.files.values(), *scripts)}.values()
+    found = [(source, *each) for source in sources for each in _settings_in(needs, source)]
+    if not found:
+        return
+    names, libraries = set(), set()
+    for function in needs.functions:
+        names |= (own := attributes_named(function.__code__))
+        libraries |= {module_of(each).partition(".")[0] for each in named_by(function, own)}
+    for source, line, name, text in found:
+        # Any library's warning may be turned into an error.
+        is_used = text.partition(".")[0] in libraries or "'error'" in text
+        if is_used and name.rpartition(".")[2] not in names:
+            message = f"uses {name} at the top level, which does not run in the job"
+            if not _HARMLESS.search(text.partition(",")[0]):
+                raise BundleError(f"{os.path.relpath(source.file)}:{line} {message}", _HINT)
+            yield Site("", source.file, line), message, _HINT
+
+
+def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[int, str, str]]:
+    """Each with its line, its name as written, and its statement with the library's full name."""
+    for statement in in_scope(source.tree.body):
+        match statement:
+            case ast.Expr(ast.Call(func=target)):
+                if not _SETTERS.fullmatch(ast.unparse(target).rpartition(".")[2]):
+                    continue
+            case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
+                pass
+            case _:
+                continue
+        name = ast.unparse(target).partition("[")[0]
+        first = name.partition(".")[0]
+        meaning = source.aliases.get(first, "")
+        library = sys.modules.get(meaning.partition(".")[0])
+        if library and not needs.is_project(library) and statement.lineno not in source.used:
+            text = meaning + ast.unparse(statement).removeprefix(first)
+            if not _TRAVELS.search(text):
+                yield statement.lineno, name, text

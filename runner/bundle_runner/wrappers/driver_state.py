@@ -1,0 +1,86 @@
+"""Gives a loop's shares on Ray the state that the function has when it reaches the loop.
+
+Ray pickles a module's functions by their names, so its workers have only what an import makes.
+"""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+from bundle_runner import revive
+from bundle_runner.values import process_state
+from bundle_runner.values.cache_entries import entries_of
+from bundle_runner.values.code import globals_read
+from bundle_runner.values.names import is_found_by_name, is_users
+from bundle_runner.values.pickler import CACHED_FUNCTION
+from bundle_runner.values.seeded import seeded_generators
+from bundle_runner.values.settings import changed_settings
+from bundle_runner.values.steps import Step
+from bundle_runner.wrappers.random_generators import get_state
+from bundle_runner.wrappers.shared_state import Global, Snapshot
+
+
+def with_driver_state(body: object, items: list[Any], dumps: Callable[[object], bytes]) -> Step:
+    """What loads as `body`, and gives that process this one's globals, settings and seeds."""
+    values = []
+    caches: dict[int, object] = {}
+    for (module, name), value in dict(_module_values(Snapshot(body, items).reached())).items():
+        with suppress(Exception):  # What cannot be pickled stays as the import makes it.
+            is_cache = type(value) is CACHED_FUNCTION and is_found_by_name(value)
+            sent = caches.setdefault(id(value), _with_entries(value)) if is_cache else value
+            dumps(sent)
+            values.append((module, name, sent))
+    settings = Step.of(process_state.apply_settings, changed_settings())
+    states = {module: get_state(each) for module, each in seeded_generators().items()}
+    loading = Step.of(revive.last, Step.of(revive.restore_globals, None, values), body)
+    return Step.of(process_state.starting_from, settings, states, loading)
+
+
+def _module_values(reached: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:
+    for each in reached:
+        if type(each) is Global:
+            yield from _of_module(each.module, [each.name])
+        elif type(each) is FunctionType:
+            yield from _of_module(each.__globals__.get("__name__", ""), globals_read(each.__code__))
+            if _is_imported(each.__module__) and (path := revive.path_to_variables(each)):
+                kept = revive.kept_by(each).items()
+                yield from (
+                    ((each.__module__, f"{path}.{k}"), v) for k, v in kept if not callable(v)
+                )
+        is_owner = type(each) in (type, abc.ABCMeta, FunctionType) and is_found_by_name(each)
+        if is_owner and _is_imported(each.__module__):
+            for name, value in vars(each).items():
+                if not (name.startswith("__") or hasattr(type(value), "__get__")):
+                    yield (each.__module__, f"{each.__qualname__}.{name}"), value
+
+
+def _of_module(module: str, names: Iterable[str]) -> Iterator[tuple[tuple[str, str], Any]]:
+    found = vars(sys.modules[module]) if _is_imported(module) else {}
+    for name in names:
+        if name in found and not name.startswith("__") and not isinstance(found[name], ModuleType):
+            yield (module, name), found[name]
+
+
+def _is_imported(module: str) -> bool:
+    return is_users(module) and module != "__main__" and module not in revive.SCRIPTS
+
+
+def _with_entries(cached: Any) -> object:
+    """What loads as a function with the same cache, including what the laptop has sent for it."""
+    unread = vars(cached).get(revive.SENT_ENTRIES, [])
+    entries = [*(unread.values() if isinstance(unread, dict) else unread), *entries_of(cached)]
+    if not entries:
+        return cached
+    function = Step.of(revive.imported, cached.__module__, f"{cached.__qualname__}.__wrapped__")
+    return Step.of(_answering, function, cached.cache_parameters(), entries)
+
+
+def _answering(function: Any, options: dict[str, Any], entries: list[Any]) -> object:
+    cached = revive.cached_as_sent(function, options)
+    setattr(cached, revive.SENT_ENTRIES, entries)
+    return cached
