@@ -15,11 +15,15 @@ from libcst.helpers import get_full_name_for_node
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import warn
 from bundle_runner.lazy import regex
+from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundle_runner.wrappers.random_generators import is_random_generator
+from bundle_runner.wrappers.shared_state import Snapshot
 from bundler.config.project import Project
 from bundler.parallel.independence import IndependenceCheck
 from bundler.parallel.tree import FunctionTree, NotSplittable, iterable_of
+from bundler.serialize.cached_results import is_result_changed
+from bundler.serialize.code import Sources
 
 _COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _MAKER = regex(r"(.*\.)?(default_rng|Random|RandomState)")
@@ -42,12 +46,23 @@ def loop_to_split(
             raise NotSplittable(0, "it is not a plain function")
         bound = inspect.signature(raw, follow_wrapped=False).bind(*owner, *args, **kwargs)
         bound.apply_defaults()
-        return find_main_loop(raw, bound.arguments)
+        loop = find_main_loop(raw, bound.arguments)
+        _refuse_changed_caches(raw, list(bound.arguments.values()), project)
+        return loop
     except NotSplittable as refusal:
         file = getattr(getattr(inspect.unwrap(raw), "__code__", None), "co_filename", "?")
         where = f"{project.show(file)}:{refusal.line}"  # type: ignore[arg-type]
         warn(f"{where}: {function.__qualname__} runs serially, as {refusal.reason}")
         return None
+
+
+def _refuse_changed_caches(function: FunctionType, given: list[object], project: Project) -> None:
+    """The job cannot see a change to a value that a share has only just cached."""
+    sources = Sources(project)
+    for each in Snapshot(function, given).reached():
+        if type(each) is CACHED_FUNCTION and is_result_changed(each.__name__, sources):
+            reason = f"what `{each.__name__}` has cached is changed, and iterations may share it"
+            raise NotSplittable(function.__code__.co_firstlineno, reason)
 
 
 def find_main_loop(function: FunctionType, arguments: Mapping[str, object] | None = None) -> Loop:

@@ -21,6 +21,7 @@ from bundler.serialize.statements import words_in
 Namespace = dict[str, Any]
 
 _LOOK_UP_BY_TEXT = {"eval", "exec", "globals"}
+_HOLD_SETTINGS = {("mpmath", "mp"), ("matplotlib", "rcParams")}  # Their values travel as settings.
 
 
 class ScriptGlobals:
@@ -78,8 +79,12 @@ class ScriptGlobals:
         if needs.is_script(module.__name__):
             return False
         if not needs.is_project(module):
-            is_pythons = module.__name__.partition(".")[0] in sys.stdlib_module_names
-            is_changed = needs.script_writes.changes(value) and not is_pythons
+            library = module.__name__.partition(".")[0]
+            if (library, name) in _HOLD_SETTINGS:
+                return True
+            is_changed = (
+                needs.script_writes.changes(value) and library not in sys.stdlib_module_names
+            )
             is_data = is_plain(value) or type(value) in module_globals.CONTAINERS
             return not ((is_data or is_changed) and self._can_be_pickled(value))
         is_constant = is_plain(value) and not module_globals.is_mutable(value)

@@ -184,14 +184,19 @@ def test_calls_never_repeat_each_others_unseeded_numbers(run, user, top, express
             "import concurrent.futures as c\nPOOL = c.ThreadPoolExecutor(1)\nPOOL.submit(int)",
             "POOL.submit(int, 1).result(10)",
         ),
-        ("FILE = open(__file__, 'rb', 0)", "int(FILE.read(6) == b'import')"),
+        ("R, W = os.pipe()\nos.write(W, b'a')\nos.close(W)", "len(os.read(R, 1))"),
         ("import tempfile\nTOP = tempfile.TemporaryDirectory()", "int(os.path.isdir(TOP.name))"),
         ("import threading", "threading.Timer(0.2, int).start() or 1"),
     ],
-    ids=["thread", "file", "temporary folder", "thread of a call"],
+    ids=["thread", "pipe", "temporary folder", "thread of a call"],
 )
 def test_what_a_fork_would_lose_or_share_is_imported_for_each_call(run, user, top, expression):
     assert mapped(run, user, top, expression) == ([1, 1, 1], 3)
+
+
+def test_each_call_reads_an_open_file_from_where_the_import_left_it(run, user):
+    top = "FILE = open(__file__, 'rb', 0)"
+    assert mapped(run, user, top, "FILE.read(6).decode()") == (["import"] * 3, 1)
 
 
 def test_what_a_call_leaves_in_a_buffer_or_for_its_exit_is_written(run, user, tmp_path):

@@ -149,6 +149,28 @@ def test_torchs_seed_of_any_size_is_seen_and_a_gpu_never_repeats_its_numbers(use
     assert done.stdout == "False\nTrue True\n"
 
 
+def test_a_share_is_independent_only_if_it_seeds_torch_before_it_draws(user, torch_venv):
+    script = """
+        import torch
+        from torch import manual_seed
+        from bundle_runner.wrappers.loops import run_share
+
+        own = torch.Generator()
+        for body in (
+            lambda x: [manual_seed(x), torch.rand(1)],
+            lambda x: [torch.rand(1), manual_seed(x)],
+            lambda x: [torch.cuda.manual_seed_all(x), torch.rand(1)],
+            lambda x: [torch.rand(1, generator=own), own.manual_seed(x)],
+        ):
+            [use] = run_share(body, [1], {"all": torch.default_generator, "own": own}).generators
+            print(use.is_seeded_first)
+            torch.manual_seed(0)
+    """
+    path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner"}
+    done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
+    assert done.stdout.split() == ["True", "False", "False", "False"]
+
+
 def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, torch_venv):
     script = """
         import torch

@@ -197,7 +197,7 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
         SCALE, LOCK = 1, threading.Lock()
         class Config: shift = 0
         @functools.cache
-        def options(): return {"n": 0}
+        def options(): return {"n": SCALE + 2}
         def note(item=None, seen=[]): return seen.append(item) if item else len(seen)
         def look(x):
             with LOCK:
@@ -206,9 +206,10 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
     """
     script = """
         import decimal, random, bundler, lib
+        lib.options()
         lib.SCALE = 2
         def spread(xs):
-            lib.Config.shift = lib.options()["n"] = decimal.getcontext().prec = 3
+            lib.Config.shift = decimal.getcontext().prec = 3
             lib.note(1)
             return [lib.look(x) for x in xs]
         def seeded(xs):

@@ -438,3 +438,19 @@ def test_jobs_agree_on_groups_and_notice_what_is_random():
     ) == {1: 2, 2: 1, 3: 2}
     with pytest.raises(BundleError, match="other items or values"):
         over_jobs("import random\nw = random.random()\nreturn [abs(w) for x in xs]")
+
+
+def test_a_loop_whose_helper_changes_a_cached_value_runs_serially(user):
+    done = user.script("""
+        import functools, bundler
+        @functools.cache
+        def seen(): return []
+        def note(x):
+            seen().append(x)
+            return len(seen())
+        @bundler.remote(parallel=2)
+        def count(xs):
+            return [note(x) for x in xs]
+        print(count([1, 2]))
+    """)
+    assert (done.stdout, "runs serially, as what `seen`" in done.stderr) == ("[1, 2]\n", True)

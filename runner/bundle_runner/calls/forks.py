@@ -16,13 +16,13 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from bundle_runner import context
-from bundle_runner.system.processes import FORKING_NAME, name_of, open_files
+from bundle_runner.system.processes import FORKING_NAME, OpenFile, name_of, open_files
 from bundle_runner.values import process_state
 from bundle_runner.values.names import users_modules
 from bundle_runner.values.seeded import seeded_generators
@@ -47,28 +47,26 @@ class Forker:
 
     def call(self, make_call: Callable[[], None]) -> str | None:
         """Returns why the process that it returns in must make no further call, if it must not."""
-        if obstacle := self._obstacle():
+        files = self._new_files()
+        if obstacle := self._obstacle(files):
             make_call()
             return obstacle
         seeded = seeded_generators(process_state.given_generators())
-        state, name = random.getstate(), name_of(os.getpid())
+        state = random.getstate()
+        # A fork shares its place in each open file with this process.
+        offsets = {file.descriptor: os.lseek(file.descriptor, 0, os.SEEK_CUR) for file in files}
         has_ended = mmap.mmap(-1, 1)
         _flush_output()
         gc.freeze()  # Otherwise a collection in the fork would copy the page of every object.
-        # The scheduler signals all processes, and this one must outlive the call.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        _OWN_NAME.write_bytes(FORKING_NAME)
-        pid = _fork()
-        if pid:
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-            if not has_ended[0]:
-                _end_with(status)
-        _OWN_NAME.write_bytes(name)
-        if pid:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            return None
-        self._become_caller(seeded, state)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _only_waiting():
+            if pid := _fork():
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                if not has_ended[0]:
+                    _end_with(status)
+                for descriptor, offset in offsets.items():
+                    os.lseek(descriptor, offset, os.SEEK_SET)
+                return None
+            self._become_caller(seeded, state)
         states = list(map(get_state, self._generators))
         make_call()
         if states != list(map(get_state, self._generators)):
@@ -78,14 +76,19 @@ class Forker:
             self._exit()
         return "a call has left a thread running"
 
-    def _obstacle(self) -> str | None:
+    def _new_files(self) -> list[OpenFile]:
+        return [
+            file for file in open_files(os.getpid()) if file.descriptor not in self._descriptors
+        ]
+
+    def _obstacle(self, files: list[OpenFile]) -> str | None:
         """Why a fork would not behave as this process does, if it would not."""
         if not _OWN_NAME.exists():
             return "only Linux can fork safely"
         if _has_threads():
             return "loading the function starts a thread"
-        if any(file.descriptor not in self._descriptors for file in open_files(os.getpid())):
-            return "loading the function leaves a file or a device open"
+        if any(file.is_written or not os.path.isfile(file.target) for file in files):
+            return "loading the function leaves an output, a connection or a device open"
         if self._module_count != len(sys.modules):
             if _cleans_up_at_exit():
                 return "loading the function leaves something to clean up at exit"
@@ -105,12 +108,27 @@ class Forker:
     def _exit(self) -> NoReturn:
         """Python's own ending takes longer than a short call, and only open files need it."""
         atexit._run_exitfuncs()  # noqa: SLF001 (no public way)
-        files = open_files(os.getpid())
-        if any(file.is_written and file.descriptor not in self._descriptors for file in files):
+        if any(file.is_written for file in self._new_files()):
             gc.unfreeze()
             sys.exit(0)
         _flush_output()
         os._exit(0)
+
+
+@contextmanager
+def _only_waiting() -> Iterator[None]:
+    """The scheduler signals every process, and the one that waits must outlive the call.
+
+    Its name tells the supervisor to signal the fork instead.
+    """
+    name = name_of(os.getpid())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _OWN_NAME.write_bytes(FORKING_NAME)
+    try:
+        yield
+    finally:
+        _OWN_NAME.write_bytes(name)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _fork() -> int:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from bundle_runner.wrappers.random_generators import get_state
+from bundle_runner.wrappers.random_generators import get_state, global_generator
 
 BeforeSeeding = Callable[[], None]
 
@@ -32,11 +32,10 @@ def watch_seeding(generators: dict[str, Any], start: dict[str, bytes]) -> Iterat
     with ExitStack() as watching:
         for name, generator in generators.items():
             report = functools.partial(before_seeding, name)
-            mark = functools.partial(seeded.setdefault, name, True)
             if isinstance(generator, random.Random):
                 watching.enter_context(_watch_python(generator, report))
-            elif hasattr(generator, "manual_seed"):
-                watching.enter_context(_watch_torch(generator, report, mark))
+            elif generator is global_generator("torch"):
+                watching.enter_context(_watch_torch(sys.modules["torch"], report))
             elif hasattr(generator, "seed") and type(_bits(generator)).__name__ == "MT19937":
                 watching.enter_context(_watch_numpy(generator, report))
         yield seeded
@@ -100,23 +99,18 @@ def _watch_numpy(generator: Any, report: BeforeSeeding) -> Iterator[None]:
 
 
 @contextmanager
-def _watch_torch(
-    generator: Any, report: BeforeSeeding, mark_seeded: Callable[[], object]
-) -> Iterator[None]:
-    """Its class cannot be extended, so `torch.manual_seed` is wrapped for the global one."""
-    torch: Any = sys.modules["torch"]
-    original, first_seed = torch.manual_seed, generator.initial_seed()
+def _watch_torch(torch: Any, report: BeforeSeeding) -> Iterator[None]:
+    """Its class cannot be extended. `torch.manual_seed`, by any name, seeds the GPUs first."""
+    original = torch.cuda.manual_seed_all
 
     @functools.wraps(original)
-    def manual_seed(seed: int) -> Any:
-        report()
+    def manual_seed_all(seed: int) -> Any:
+        if sys._getframe(1).f_globals is vars(torch.random):  # noqa: SLF001
+            report()
         return original(seed)
 
-    if generator is torch.default_generator:
-        torch.manual_seed = manual_seed
+    torch.cuda.manual_seed_all = manual_seed_all
     try:
         yield
     finally:
-        torch.manual_seed = original
-    if generator.initial_seed() != first_seed:
-        mark_seeded()
+        torch.cuda.manual_seed_all = original

@@ -131,7 +131,7 @@ def _reduced(obj: Any) -> Any:
         return None, [entries.shape, entries.data, *entries.nonzero()]
     if homes[0].startswith("sklearn.neighbors.") and hasattr(kind, "get_arrays"):
         return None, obj.get_arrays()  # A tree counts its queries.
-    if homes[0].startswith("pandas.core.arrays.") and hasattr(kind, "_ndarray"):
+    if homes[0].startswith("pandas.") and hasattr(kind, "_ndarray"):
         return None, [obj.dtype, obj._ndarray]  # noqa: SLF001 (its pickle has its cache too)
     if kind.__name__ == "MaskedArray":  # It stores its fill value once that is asked for.
         return None, [obj.data, obj.mask]
