@@ -214,6 +214,7 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
             return [lib.look(x) for x in xs]
         def seeded(xs):
             random.seed(0)
+            lib.draw()
             return [lib.draw() for x in xs]
         options = dict(parallel=True, cpus=2, python="3.12")
         print(bundler.remote(spread, **options)([1, 2]))

@@ -6,9 +6,11 @@ import functools
 import itertools
 import linecache
 import sys
+import traceback
 from collections.abc import Container
 from typing import Any
 
+from bundle_runner import revive
 from bundle_runner.lazy import regex
 from bundle_runner.values.names import users_modules
 from bundle_runner.wrappers.random_generators import global_generators
@@ -71,4 +73,7 @@ def _users_code_seeds(*counts: int) -> bool:
     """Once `random` has drawn, its state no longer shows a seed. `counts` only expire the cache."""
     files = [getattr(sys.modules.get(name), "__file__", None) or "" for name in users_modules()]
     cells = [name for name, entry in list(linecache.cache.items()) if entry[1:2] == (None,)]
+    # In a job, the script's module has no file, and only its running functions name one.
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    files += {f.f_code.co_filename for f in frames if f.f_globals.get("__name__") in revive.SCRIPTS}
     return any(_SEEDS.search("".join(linecache.getlines(name))) for name in (*files, *cells))

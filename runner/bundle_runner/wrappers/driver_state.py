@@ -18,14 +18,14 @@ from bundle_runner.values.cache_entries import entries_of
 from bundle_runner.values.code import globals_read
 from bundle_runner.values.names import is_found_by_name, is_users
 from bundle_runner.values.pickler import CACHED_FUNCTION
-from bundle_runner.values.seeded import seeded_generators
 from bundle_runner.values.settings import changed_settings
 from bundle_runner.values.steps import Step
-from bundle_runner.wrappers.random_generators import get_state
 from bundle_runner.wrappers.shared_state import Global, Snapshot
 
 
-def with_driver_state(body: object, items: list[Any], dumps: Callable[[object], bytes]) -> Step:
+def with_driver_state(
+    body: object, items: list[Any], seeded: dict[str, bytes], dumps: Callable[[object], bytes]
+) -> Step:
     """What loads as `body`, and gives that process this one's globals, settings and seeds."""
     values = []
     caches: dict[int, object] = {}
@@ -36,9 +36,8 @@ def with_driver_state(body: object, items: list[Any], dumps: Callable[[object], 
             dumps(sent)
             values.append((module, name, sent))
     settings = Step.of(process_state.apply_settings, changed_settings())
-    states = {module: get_state(each) for module, each in seeded_generators().items()}
     loading = Step.of(revive.last, Step.of(revive.restore_globals, None, values), body)
-    return Step.of(process_state.starting_from, settings, states, loading)
+    return Step.of(process_state.starting_from, settings, seeded, loading)
 
 
 def _module_values(reached: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:

@@ -16,6 +16,7 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
 from bundle_runner.errors import BundleError
 from bundle_runner.values import process_state
+from bundle_runner.values.seeded import seeded_generators
 from bundle_runner.wrappers.driver_state import with_driver_state
 from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
@@ -79,19 +80,23 @@ def _listed(items: Iterable[Any]) -> list[Any]:
 
 
 def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
+    seeded = seeded_generators(process_state.given_generators())
+    states = _states(seeded)
     ray = ray_driver.connected()
     available, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
     count = min(len(items), available if unit == "gpu" else available * _SHARES_PER_CPU)
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
     task, shared = (
         ray.remote(max_retries=0, **needs)(_run_pickled),
-        ray.put(dumps(with_driver_state(body, items, dumps))),
+        ray.put(dumps(with_driver_state(body, items, states, dumps))),
     )
     # A task has only its own items, so it is told the names of the generators among them all.
     of_body = find_generators(body, [])
     among_items = {k: v for k, v in find_generators(body, items).items() if k not in of_body}
     parts = (dumps((part_of(items, n, count), among_items)) for n in range(count))
     tasks = [task.remote(shared, part) for part in parts]
+    for module, generator in seeded.items():  # Ray has drawn from them meanwhile.
+        set_state(generator, states[module])
     return join_shares((pickle.loads(ray.get(each)) for each in tasks), body, items)
 
 
