@@ -20,11 +20,10 @@ from bundle_runner.errors import BundleError
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
-from bundler.scan.findings import Site
 from bundler.serialize import kept_variables, module_globals
 from bundler.serialize.code import imports_in
 from bundler.serialize.code_uses import reads_command_line
-from bundler.serialize.needs import Needs
+from bundler.serialize.needs import Needs, Refusal
 from bundler.serialize.pickler import pickling_error
 
 Reached = dict[object, tuple[object, set[str]]]
@@ -58,7 +57,7 @@ def changed_globals(needs: Needs, sent: Container[str], given: Container[int]) -
     found += [change for owner in reach.owners for change in _of_owner(needs, owner, sent)]
     found += [change for each in reach.functions for change in _of_function(needs, each, sent)]
     needs.sent_before |= {id(each.value) for each in found if f"{each.module}.{each.name}" in sent}
-    changes = [change for change in found if _can_be_sent(needs, change)]
+    changes = [part for change in found for part in _parts_to_send(needs, change)]
     changes += _command_line(needs)
     needs.changed_ids = [id(change.value) for change in changes]
     needs.is_sent |= {f"{module}.{name}": False for module, name in reach.globals}
@@ -120,16 +119,22 @@ def _command_line(needs: Needs) -> Iterator[Change]:
         yield Change("sys", "argv", words, is_rebound=False, is_scripts_doing=False)
 
 
-def _can_be_sent(needs: Needs, change: Change) -> bool:
+def _parts_to_send(needs: Needs, change: Change) -> Iterator[Change]:
+    """Of a value that cannot be pickled, those are the attributes that the script assigns."""
     error = pickling_error(change.value, needs)
-    if error and change.is_scripts_doing:
+    if error is None:
+        yield change
+    elif change.is_scripts_doing:
         reason = error.message if isinstance(error, BundleError) else error
-        message = (
-            f"the script sets {change.module}.{change.name}, which cannot be pickled ({reason}), "
-            "so the job has what importing the module gives"
+        raise Refusal(
+            f"the script sets {change.module}.{change.name}, which cannot be pickled: {reason}",
+            "set it inside the function instead",
         )
-        needs.cautions.append((Site(""), message, "set it inside the function"))
-    return error is None
+    else:
+        attributes = getattr(change.value, "__dict__", {})
+        for name in sorted(needs.script_writes.assigned(change.value) & attributes.keys()):
+            part = Change(change.module, f"{change.name}.{name}", attributes[name], True, True)
+            yield from _parts_to_send(needs, part)
 
 
 def own_code(needs: Needs) -> Reached:

@@ -55,12 +55,13 @@ def _may_run_unnamed(function: FunctionType) -> bool:
 
 
 def names_reseeded(functions: Iterable[FunctionType]) -> set[object]:
-    """Each `name` of a `name.seed(...)`, or of the like."""
+    """Each `name` of a `name.seed(...)`, or of the like. `spawn(1)` gives every call one stream."""
     return {
         first.argval[-1] if isinstance(first.argval, tuple) else first.argval  # 3.13 loads pairs.
         for function in functions
-        for first, second in _neighbours(function.__code__)
+        for (first, second), (_, third) in itertools.pairwise(_neighbours(function.__code__))
         if second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _STARTS_A_STREAM
+        if (second.argval, third.argval) != ("spawn", 1)
     }
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from collections import deque
 from types import FunctionType
+from typing import Any
 
 from bundle_runner import revive
-from bundle_runner.values.names import name_in
+from bundle_runner.values.names import is_users, name_in
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.serialize import module_globals, statements
 from bundler.serialize.code import SourceFile
@@ -47,24 +49,64 @@ def must_be_sent(needs: Needs, function: FunctionType, name: str, value: object)
             return False  # Only a constructor is sure to return a new object.
     elif not module_globals.differs_from(node, value):
         return False
-    # What calls have stored may be private, and the user has given it no name.
-    is_filled = isinstance(value, (*module_globals.CONTAINERS, deque)) and bool(value)
-    is_filled &= not _is_given_contents(node)
-    if is_filled and not module_globals.keeps_only_computed_values(needs, module, function):
+    if module_globals.keeps_only_computed_values(needs, module, function):
+        return True
+    # The function reads from outside, so what its calls have stored may be private.
+    definition = source.functions.get(function.__code__.co_firstlineno)
+    changes = _changes_to(name, definition) if definition else []
+    if definition and _is_memo(name, definition, changes):
+        return False
+    reads_machine = MachineReader(needs, True).of_nodes(module, source, changes).is_machine
+    if not reads_machine and _is_public(value, source):
+        return True
+    if changes or not isinstance(node, ast.Call):
         raise Refusal(
             f"{function.__qualname__} keeps values from earlier calls in {name!r}, which the job "
             "would lack, and which may have been read from this machine",
-            "keep them in a global, which travels, or in functools.cache, which the job fills anew",
+            "keep them in a global, which travels, or submit before the first call here",
         )
-    return True
+    return False
 
 
-def _is_given_contents(node: ast.expr) -> bool:
-    """True for `dict(lr=1)`, and False for `defaultdict(list)` or `deque(maxlen=3)`."""
-    if not isinstance(node, ast.Call):
+def _changes_to(name: str, definition: ast.AST) -> list[ast.stmt]:
+    """The simple statements that assign to the variable, or change what it holds."""
+    kinds = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr, ast.Return, ast.Delete)
+    return [
+        node
+        for node in ast.walk(definition)
+        if isinstance(node, kinds)
+        and (
+            name in statements.bindings_in([node])
+            or any(write.path[0] == name for write in statements.writes_in(node))
+        )
+    ]
+
+
+def _is_memo(name: str, definition: ast.AST, changes: list[ast.stmt]) -> bool:
+    """Whether it is stored to only if it lacks a value, so that the job fills it as a cache."""
+    if not changes or any(isinstance(each, ast.AugAssign) for each in changes):
         return False
-    is_factory = ast.unparse(node.func).endswith("defaultdict")
-    return bool(node.args[is_factory:]) or any(each.arg != "maxlen" for each in node.keywords)
+    text = ast.unparse(definition)
+    if re.search(rf"\b{name}\.(append|add|extend|insert|pop)\(", text):
+        return False
+    asks = (
+        rf"\b(in {name}\b|{name}\S* is (not )?None|if (not )?{name}\S*:|{name}\.(get|setdefault)\()"
+    )
+    targets = [ast.unparse(each).partition(" = ")[0] for each in changes]
+    return len(set(targets)) == len(targets) and bool(re.search(f"{asks}|except KeyError", text))
+
+
+def _is_public(value: Any, source: SourceFile, depth: int = 4) -> bool:
+    """Whether it holds only numbers, and words that its module's source has."""
+    if isinstance(value, str):
+        return all(word in source.words for word in statements.words_in(value))
+    if isinstance(value, (*module_globals.CONTAINERS, tuple, deque)):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+    elif is_users(type(value).__module__) and hasattr(value, "__dict__"):
+        parts = vars(value).values()
+    else:
+        return value is None or isinstance(value, (int, float))
+    return bool(depth) and all(_is_public(part, source, depth - 1) for part in parts)
 
 
 def _first_value(source: SourceFile, function: FunctionType, name: str) -> ast.expr | None:

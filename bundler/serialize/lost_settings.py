@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import math
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 
 from bundle_runner.errors import BundleError
@@ -14,7 +16,7 @@ from bundler.scan.findings import Site
 from bundler.serialize.code import SourceFile
 from bundler.serialize.computing import module_of, named_by
 from bundler.serialize.needs import Caution, Needs
-from bundler.serialize.statements import in_scope
+from bundler.serialize.statements import conditions_of, in_scope
 
 _SETTERS = regex(
     r"\w*seed\w*|set_\w+|setlocale|use|update|register\w*|add_(constructor|representer)"
@@ -26,20 +28,20 @@ _TRAVELS = regex(
     r"|^(numpy|torch)\.(random\.)?set_(rng_)?state|^numpy\.set_printoptions|^os\.environ"
     r"|^torch\.set_(default_(dtype|tensor_type)|grad_enabled|float32_matmul|deterministic)"
     r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|jax_enable_x64"
-    r"|rcParams|style\.use|^seaborn\.set|^pandas\.(set_option|options)|^sklearn\.set_config"
+    r"|rcParams|style\.use|pyplot\.set_cmap|^seaborn\.set|^pandas\.(set_option|options)|^sklearn\.set_config"
     r"|^mpmath\.mp\.(dps|prec)|^decimal\.getcontext|^sys\.(argv|path)"
 )
 # These choose what is printed or which hardware is used, and change no result.
 _HARMLESS = regex(
     r"(?i)logg|verbos|progress|printoptions|thread|start_method|sharing_strategy|device|platform"
     r"|memory_growth|^(torch\.(backends|_dynamo|_inductor)|matplotlib\.use|atexit|faulthandler)"
-    r"|^sys\.|^warnings\.(?!.*'error')"
+    r"|^sys\.|^warnings\.(?!.*'error')|^warnings.*(Deprecat|Future)|detect_anomaly|_converters"
 )
 _HINT = "set it inside the function too, or in a module that the function imports"
 
 
 def lost_settings(needs: Needs) -> Iterator[Caution]:
-    """Refuses one that may change the result, and gives a warning for each of the others."""
+    """Refuses one that has run and may change the result. Each of the others gets a warning."""
     scripts = needs.sources.of_script(vars(sys.modules["__main__"])) if needs.functions else ()
     sources = {source.file: source for source in (*needs.files.values(), *scripts)}.values()
     found = [(source, *each) for source in sources for each in _settings_in(needs, source)]
@@ -49,18 +51,33 @@ def lost_settings(needs: Needs) -> Iterator[Caution]:
     for function in needs.functions:
         names |= (own := attributes_named(function.__code__))
         libraries |= {module_of(each).partition(".")[0] for each in named_by(function, own)}
-    for source, line, name, text in found:
+    for source, statement, name, text in found:
+        line = statement.lineno
         # Any library's warning may be turned into an error.
         is_used = text.partition(".")[0] in libraries or "'error'" in text
         if is_used and name.rpartition(".")[2] not in names:
             message = f"uses {name} at the top level, which does not run in the job"
-            if not _HARMLESS.search(text.partition(",")[0]):
+            if not _HARMLESS.search(text) and _has_surely_run(source, statement):
                 raise BundleError(f"{os.path.relpath(source.file)}:{line} {message}", _HINT)
             yield Site("", source.file, line), message, _HINT
 
 
-def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[int, str, str]]:
-    """Each with its line, its name as written, and its statement with the library's full name."""
+def _has_surely_run(source: SourceFile, statement: ast.stmt) -> bool:
+    conditions = map(ast.unparse, conditions_of(statement, source.tree.body))
+    frames = (each for each in traceback.walk_stack(None) if each[0].f_code.co_name == "<module>")
+    reached = (
+        line
+        for frame, line in frames
+        if frame.f_globals.get("__name__") == "__main__"
+        and os.path.abspath(frame.f_code.co_filename) == str(source.file)
+    )
+    return all("__name__" in each for each in conditions) and statement.lineno < next(
+        reached, math.inf
+    )
+
+
+def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[ast.stmt, str, str]]:
+    """Each with its name as written, and its statement with the library's full name."""
     for statement in in_scope(source.tree.body):
         match statement:
             case ast.Expr(ast.Call(func=target)):
@@ -74,7 +91,12 @@ def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[int, str, s
         first = name.partition(".")[0]
         meaning = source.aliases.get(first, "")
         library = sys.modules.get(meaning.partition(".")[0])
-        if library and not needs.is_project(library) and statement.lineno not in source.used:
+        if (
+            library
+            and "(" not in name
+            and not needs.is_project(library)
+            and statement.lineno not in source.used
+        ):
             text = meaning + ast.unparse(statement).removeprefix(first)
             if not _TRAVELS.search(text):
-                yield statement.lineno, name, text
+                yield statement, name, text

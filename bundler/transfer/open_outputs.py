@@ -5,11 +5,13 @@ from __future__ import annotations
 import posixpath
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
+from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.supervision.open_outputs import LOG_NAMES
-from bundler.transport.base import FileInfo, Span, Store
+from bundler.transport.base import FileInfo, Span, Store, Upload
 from bundler.transport.connect import with_reconnect
 
 REPORT_SECONDS = 1.5  # A node looks once a second.
@@ -20,8 +22,11 @@ class Reports:
     """What the nodes of one task say now. A task that has ended has no reports."""
 
     def __init__(self, store: Store, home: str) -> None:
-        since = time.time_ns() - _ABANDONED_NANOSECONDS
-        spans = [Span(f"{home}/{f.path}") for f in _listed(store, home) if f.modified > since]
+        listed, now = _listed(store, home), time.time_ns()
+        # An old report is checked by the host's clock, which may be behind ours.
+        if any(_is_abandoned(file, now) for file in listed):
+            now = _time_in(store, home) or now
+        spans = [Span(f"{home}/{file.path}") for file in listed if not _is_abandoned(file, now)]
         found = filter(None, with_reconnect(partial(store.read, spans)))
         self._reports, self._home = [rundir.parse(rundir.Writing, data) for data in found], home
 
@@ -42,6 +47,17 @@ class Reports:
 
 def running_among(store: Store, homes: Iterable[str]) -> set[str]:
     return {home for home in homes if _listed(store, home)}
+
+
+def _is_abandoned(report: FileInfo, now: int) -> bool:
+    return report.modified < now - _ABANDONED_NANOSECONDS
+
+
+def _time_in(store: Store, home: str) -> int | None:
+    with suppress(HostError):  # The disk may be full.
+        store.put([Upload.of(f"{home}/{rundir.PROBE}", b"\n")])
+        return next((file.modified for file in store.matching(home, rundir.PROBE)), None)
+    return None
 
 
 def _listed(store: Store, home: str) -> list[FileInfo]:

@@ -33,6 +33,7 @@ Namespace = dict[str, Any]
 
 SENT_ENTRIES = "_sent_entries"
 KEPT = "<kept>"  # In a dotted name: what follows is a function's default or closure's variable.
+ITEMS = "<items>"  # Ends a dotted name whose value has only some of a dictionary's items.
 SCRIPTS: set[str] = set()  # The modules that pickles have filled, since they cannot be imported.
 _SHARED_ARGUMENTS: dict[Any, object] = {}
 
@@ -322,6 +323,9 @@ def restore_globals(
             _keep(_functions_named(module, qualified)[int(place)], name, value)
             continue
         owner = functools.reduce(getattr, path, importlib.import_module(module))
+        if name == ITEMS:
+            owner.update(value)
+            continue
         old = vars(owner).get(name)
         is_updated = id(value) not in updated and f"{module}.{dotted}" not in rebound
         if is_updated and old is not value and _update_in_place(old, value):
@@ -349,8 +353,7 @@ def refill(container: Any, state: tuple[Any, Namespace]) -> None:
     items, attributes = state
     if items is None:
         vars(container).clear()
-    else:
-        container.clear()
+    elif _try_to_clear(container):
         if isinstance(container, dict):  # A Counter's `update` would add up.
             for key, value in items.items():
                 container[key] = value
@@ -415,7 +418,8 @@ def _update_in_place(old: Any, value: Any) -> bool:
     if kind is not type(value):
         return False
     if isinstance(old, (dict, list, set)):
-        old.clear()
+        if not _try_to_clear(old):
+            return False
         (old.extend if isinstance(old, list) else old.update)(value)
         getattr(old, "__dict__", {}).update(getattr(value, "__dict__", {}))
         return True
@@ -426,6 +430,14 @@ def _update_in_place(old: Any, value: Any) -> bool:
         return False
     object.__setattr__(old, "__dict__", vars(value))
     return True
+
+
+def _try_to_clear(container: Any) -> bool:
+    """Empties it, unless its class is a frozen one."""
+    with suppress(TypeError, AttributeError, NotImplementedError):
+        container.clear()
+        return True
+    return False
 
 
 class _Plain:

@@ -132,8 +132,8 @@ def test_a_module_that_was_edited_since_its_import_is_refused_until_it_is_reload
 
 def test_a_map_whose_jobs_would_draw_from_copies_of_one_generator_is_refused(user):
     script = """
-        import random, bundler
-        RNG = random.Random(0)
+        import random, numpy, bundler
+        RNG, WHOLE = random.Random(0), numpy.random.default_rng()
         class Model:
             def __init__(self): self.rng = random.Random(0)
             def draw(self, i): return self.rng.random()
@@ -146,6 +146,7 @@ def test_a_map_whose_jobs_would_draw_from_copies_of_one_generator_is_refused(use
             (lambda i: Model.seed + RNG.random(), {}),
             (lambda i, g: g.random(), {"g": random.Random(0)}),
             (Model().draw, {}),
+            (lambda i: WHOLE.spawn(1)[0].random(), {}),
             (reseeding, {}),
             (Model().predict, {}),
         ]:
@@ -156,7 +157,7 @@ def test_a_map_whose_jobs_would_draw_from_copies_of_one_generator_is_refused(use
         with bundler.Executor(max_workers=1) as pool:
             print(*(bool(pool.submit(random.Random.random, RNG).exception()) for _ in range(2)))
     """
-    refused = ["the global 'RNG'", "the argument 'g'", "'rng'"]
+    refused = ["the global 'RNG'", "the argument 'g'", "'rng'", "the global 'WHOLE'"]
     assert run(user, script) == [*refused, "2", "2", "False True"]
 
 
@@ -340,6 +341,22 @@ def test_what_was_read_from_outside_and_is_only_used_stays_here(user, tmp_path):
         @functools.cache
         def settings(): return read()
         def remembered(memo={{}}): return memo.setdefault("all", read())
+        def history(seen=[]): return seen.append(read())
+        def once(function):
+            value, times = None, []
+            @functools.wraps(function)
+            def wrapper():
+                nonlocal value
+                times.append(1.5)
+                if value is None:
+                    value = function()["url"]
+                return value
+            return wrapper
+        @once
+        def address(): return read()
+        def state(known=dict(loaded=False)):
+            if not known["loaded"]:
+                known.update(read(), loaded=True)
         def connect(given, tries=0):
             tries += 1
         def use():
@@ -347,19 +364,20 @@ def test_what_was_read_from_outside_and_is_only_used_stays_here(user, tmp_path):
             part = settings()["url"]
             part += url
             connect(settings(), 1)
+            return remembered(), address(), state()
     """
     script = """
         import gzip, bundler, lib
         lib.use()
         print(b"hunter22x" in gzip.open((built := bundler.build(lib.use)).path).read())
-        bundler.build(lib.remembered)
-        lib.remembered()
+        bundler.build(lib.history)
+        lib.history()
         try:
-            bundler.build(lib.remembered)
+            bundler.build(lib.history)
         except bundler.BundleError as error:
             print(error.message.partition(",")[0])
     """
-    refusal = "remembered keeps values from earlier calls in 'memo'"
+    refusal = "history keeps values from earlier calls in 'seen'"
     assert run(user.write({"lib.py": module}), script) == ["False", refusal]
 
 

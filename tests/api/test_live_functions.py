@@ -211,3 +211,14 @@ def test_any_other_is_refused_unless_the_function_sets_it_too(user, setting):
     """
     user.write({"tables.py": "import csv\ndef read(): return next(csv.reader(['a;b']))"})
     assert run_script(user, script).stdout.startswith("script.py:2 uses ")
+
+
+def test_a_setting_that_may_not_have_run_is_no_reason_to_refuse(user):
+    script = """
+        import csv, bundler
+        if False:
+            csv.register_dialect("a")
+        print(bool(bundler.build(lambda: csv.reader([]))))
+        csv.register_dialect("b")
+    """
+    assert run_script(user, script).stdout == "True\n"

@@ -170,6 +170,11 @@ def mapped(run, user, top, expression):
         ("import numpy, random", "numpy.random.rand()", 1),
         ("import random", "random.random()", 1),
         ("import random, json\njson.own = random.Random()", "vars(json)['o' + 'wn'].random()", 3),
+        (
+            "import numpy, json\njson.own = numpy.random.default_rng()",
+            "vars(json)['o' + 'wn'].random()",
+            3,
+        ),
     ],
 )
 def test_calls_never_repeat_each_others_unseeded_numbers(run, user, top, expression, imports):
@@ -184,11 +189,13 @@ def test_calls_never_repeat_each_others_unseeded_numbers(run, user, top, express
             "import concurrent.futures as c\nPOOL = c.ThreadPoolExecutor(1)\nPOOL.submit(int)",
             "POOL.submit(int, 1).result(10)",
         ),
-        ("R, W = os.pipe()\nos.write(W, b'a')\nos.close(W)", "len(os.read(R, 1))"),
+        ("R, W = map(open, os.pipe(), 'rw')\nW.write('a')\nW.close()", "len(R.read())"),
         ("import tempfile\nTOP = tempfile.TemporaryDirectory()", "int(os.path.isdir(TOP.name))"),
+        ("import multiprocessing as m\nONE = m.Semaphore()", "int(ONE.acquire(False))"),
+        ("import signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)", "int(bool(os.name))"),
         ("import threading", "threading.Timer(0.2, int).start() or 1"),
     ],
-    ids=["thread", "pipe", "temporary folder", "thread of a call"],
+    ids=["thread", "pipe", "temporary folder", "semaphore", "SIGCHLD", "thread of a call"],
 )
 def test_what_a_fork_would_lose_or_share_is_imported_for_each_call(run, user, top, expression):
     assert mapped(run, user, top, expression) == ([1, 1, 1], 3)

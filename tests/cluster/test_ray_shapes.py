@@ -193,13 +193,16 @@ def test_ray_spreads_a_loop_and_an_executors_calls(laptop, laptop_venv):
 
 def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_venv):
     module = """
-        import decimal, functools, random, threading
+        import decimal, functools, os, random, threading, types
         SCALE, LOCK = 1, threading.Lock()
+        MODEL = types.SimpleNamespace(lock=LOCK, parts={"lock": LOCK, "k": 1})
+        def prepare(): MODEL.parts["k"] = os.environ["MODE"] = "5"
         class Config: shift = 0
         @functools.cache
         def options(): return {"n": SCALE + 2}
         def note(item=None, seen=[]): return seen.append(item) if item else len(seen)
         def look(x):
+            assert MODEL.parts["k"] == os.environ["MODE"]
             with LOCK:
                 return x * SCALE, Config.shift, options()["n"], note(), decimal.getcontext().prec
         def draw(): return random.random()
@@ -210,7 +213,7 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
         lib.SCALE = 2
         def spread(xs):
             lib.Config.shift = decimal.getcontext().prec = 3
-            lib.note(1)
+            lib.note(1), lib.prepare()
             return [lib.look(x) for x in xs]
         def seeded(xs):
             random.seed(0)

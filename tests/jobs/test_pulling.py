@@ -284,6 +284,13 @@ def test_a_text_that_is_being_written_anew_does_not_replace_its_whole_version(jo
     assert (job.here / "scores.csv").read_text() == "1\n2\n"
 
 
+def test_a_report_counts_though_this_machines_clock_is_ahead(job, monkeypatch):
+    job.write("last.pt", b"1")
+    later = time.time_ns() + 3600 * 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: later)
+    assert pulled_with(job, {"files": {"last.pt": True}}) == {"last.pt": "changing"}
+
+
 def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
     job.write("last.pt", b"1")
     job.write("train.log", b"1")

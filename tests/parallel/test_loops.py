@@ -255,7 +255,7 @@ def test_each_iteration_runs_once(seeding, capsys):
 
 
 STATEFUL = """
-import enum, functools, numpy as np
+import enum, functools, hashlib, io, queue, sqlite3, numpy as np
 __name__ = "__main__"
 STATE, COUNT = {"n": 0}, 0
 def step(x): STATE["n"] += x; return STATE["n"]
@@ -281,6 +281,7 @@ class Text:
     def size(self): return 3
 def rebind(p): p.coef = p.coef + 1
 def hide(a, x): a[x - 1] = np.ma.masked
+def use(thing, method, *args): return getattr(thing, method)(*args)
 def relax(): np.seterr(all="ignore")
 class Tally:
     n = 0
@@ -302,6 +303,13 @@ class Tally:
         ("p = np.poly1d([1.0])\nreturn [fit(p, x) for x in xs]", "p"),
         ("p = np.polynomial.Polynomial([1])\nreturn [rebind(p) for x in xs]", "p"),
         ("a = np.ma.zeros(4)\nreturn [hide(a, x) for x in xs]", "a"),
+        ("s = io.StringIO('abcd')\nreturn [use(s, 'read', 1) for x in xs]", "s"),
+        ("h = hashlib.md5()\nreturn [use(h, 'update', b'a') for x in xs]", "h"),
+        ("q = queue.SimpleQueue()\nreturn [use(q, 'put', x) for x in xs]", "q"),
+        (
+            "c = sqlite3.connect('')\nc.execute('create table t(a)')\nreturn [use(c, 'execute', 'insert into t values (1)') for x in xs]",
+            "c",
+        ),
         ("return [update(w, 1) for w in [np.zeros(1)] * 4]", "items"),
     ],
 )

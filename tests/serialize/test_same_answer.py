@@ -170,14 +170,19 @@ def test_inspect_says_which_globals_were_sent(user):
     assert "  sent        SCALE  config.LR\n" in user.bundle("inspect", "b.tar.gz").stdout
 
 
-def test_a_change_that_cannot_travel_warns(user):
+def test_a_change_to_what_cannot_be_pickled_travels_by_itself_or_is_refused(user):
+    config = "import threading, types\nLOCK, MODEL = None, types.SimpleNamespace(k=1, lock=threading.Lock())"
     script = """
         import threading, bundler, config
-        config.LOCK = threading.Lock()
-        bundler.build(lambda: config.LOCK)
+        config.LOCK, config.MODEL.k = threading.Lock(), 5
+        print(bundler.remote(lambda: config.MODEL.k)())
+        try:
+            bundler.build(lambda: config.LOCK)
+        except bundler.BundleError as error:
+            print(error.message)
     """
-    said = run_script(user, script, config="LOCK = None").stderr
-    assert "the script sets config.LOCK, which cannot be pickled" in said
+    said = run_script(user, script, config=config).stdout
+    assert said.startswith("5\nthe script sets config.LOCK, which cannot be pickled")
 
 
 def test_check_reads_which_global_a_pickle_imports(user):

@@ -85,11 +85,15 @@ class Forker:
         """Why a fork would not behave as this process does, if it would not."""
         if not _OWN_NAME.exists():
             return "only Linux can fork safely"
+        if signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL:
+            return "loading the function changes how child processes are waited for"
         if _has_threads():
             return "loading the function starts a thread"
         if any(file.is_written or not os.path.isfile(file.target) for file in files):
             return "loading the function leaves an output, a connection or a device open"
         if self._module_count != len(sys.modules):
+            if b" rw-s " in Path("/proc/self/maps").read_bytes():
+                return "loading the function makes shared memory or a lock between processes"
             if _cleans_up_at_exit():
                 return "loading the function leaves something to clean up at exit"
             self._module_count, self._generators = len(sys.modules), _private_generators()

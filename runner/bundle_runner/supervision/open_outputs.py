@@ -17,6 +17,7 @@ from bundle_runner.lazy import regex
 from bundle_runner.run import Run
 from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
 from bundle_runner.system.processes import descendants, name_of, of_this_user, open_files
+from bundle_runner.system.shared_files import names_in
 
 LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 _DOCUMENT_NAMES = regex(r"(json|\.(ipynb|ya?ml|toml|xml|svg|html|pkl|pdf))$")
@@ -66,7 +67,10 @@ def reporting_open_outputs(run: Run, rank: int, monitor: StopMonitor) -> Iterato
     step = _start_on_every_node(run) if has_other_nodes else None
 
     def sees_all() -> bool:
-        return can_look and (not has_other_nodes or bool(step and step.poll() is None))
+        if not has_other_nodes:
+            return can_look
+        reports = (name for name in names_in(run.task) if name.startswith(f"{rundir.WRITING}0-"))
+        return bool(step and step.poll() is None) and len(list(reports)) >= run.spec.launched_nodes
 
     def renew() -> None:
         pids = descendants()
@@ -108,8 +112,10 @@ def _slurm_version() -> list[int]:
 
 def report_until_input_ends(run: Run) -> int:
     reporter = _Reporter(run, f"0-{os.uname().nodename}-{os.getpid()}")
-    while not select.select([sys.stdin], [], [], 1)[0]:
+    while True:
         reporter.renew(of_this_user(), sees_all=True)
+        if select.select([sys.stdin], [], [], 1)[0]:
+            break
     reporter.remove()
     return 0
 

@@ -6,11 +6,12 @@ Ray pickles a module's functions by their names, so its workers have only what a
 from __future__ import annotations
 
 import abc
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Optional
 
 from bundle_runner import revive
 from bundle_runner.values import process_state
@@ -22,22 +23,45 @@ from bundle_runner.values.settings import changed_settings
 from bundle_runner.values.steps import Step
 from bundle_runner.wrappers.shared_state import Global, Snapshot
 
+Dumps = Callable[[object], bytes]
+Variables = dict[str, Optional[str]]  # What the function has set, or with None removed.
+
 
 def with_driver_state(
-    body: object, items: list[Any], seeded: dict[str, bytes], dumps: Callable[[object], bytes]
+    body: object, items: list[Any], seeded: dict[str, bytes], variables: Variables, dumps: Dumps
 ) -> Step:
     """What loads as `body`, and gives that process this one's globals, settings and seeds."""
     values = []
     caches: dict[int, object] = {}
     for (module, name), value in dict(_module_values(Snapshot(body, items).reached())).items():
-        with suppress(Exception):  # What cannot be pickled stays as the import makes it.
-            is_cache = type(value) is CACHED_FUNCTION and is_found_by_name(value)
-            sent = caches.setdefault(id(value), _with_entries(value)) if is_cache else value
-            dumps(sent)
-            values.append((module, name, sent))
+        is_cache = type(value) is CACHED_FUNCTION and is_found_by_name(value)
+        sent = caches.setdefault(id(value), _with_entries(value)) if is_cache else value
+        values += [(module, *each) for each in _sendable(name, sent, dumps)]
     settings = Step.of(process_state.apply_settings, changed_settings())
-    loading = Step.of(revive.last, Step.of(revive.restore_globals, None, values), body)
+    entering = Step.of(_enter, os.getcwd(), variables)
+    loading = Step.of(revive.last, entering, Step.of(revive.restore_globals, None, values), body)
     return Step.of(process_state.starting_from, settings, seeded, loading)
+
+
+def _enter(folder: str, variables: Variables) -> None:
+    os.chdir(folder)
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+
+
+def _sendable(name: str, value: Any, dumps: Dumps, depth: int = 4) -> Iterator[tuple[str, object]]:
+    """The value, or its parts that can be pickled. A lock, say, stays as the import makes it."""
+    with suppress(Exception):
+        dumps(value)
+        yield name, value
+        return
+    if isinstance(value, dict):
+        items = {k: v for k, v in value.items() if any(_sendable("", (k, v), dumps, 0))}
+        yield f"{name}.{revive.ITEMS}", items
+    elif depth and not isinstance(value, Step):
+        for attribute, part in list(getattr(value, "__dict__", {}).items()):
+            yield from _sendable(f"{name}.{attribute}", part, dumps, depth - 1)
 
 
 def _module_values(reached: list[Any]) -> Iterator[tuple[tuple[str, str], Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import os
 import pickle
 import sys
 import traceback
@@ -42,7 +43,8 @@ class Split:
 
     def __call__(self, *given: Any) -> Any:
         if self._how in ("cpu", "gpu"):
-            return self._call(lambda body, items: _on_ray(body, _listed(items), self._how))
+            before = dict(os.environ)
+            return self._call(lambda body, items: _on_ray(body, _listed(items), self._how, before))
         if self._how == "merge":
             return self._call(lambda body, items: _merge(body, _listed(items), *given))
         try:
@@ -79,7 +81,9 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return list(map(kept, items))
 
 
-def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
+def _on_ray(body: Body, items: list[Any], unit: str, before: dict[str, str]) -> Iterator[Any]:
+    """`before` has the environment's variables from when the function began."""
+    variables = {name: os.environ.get(name) for name, _ in os.environ.items() ^ before.items()}
     seeded = seeded_generators(process_state.given_generators())
     states = _states(seeded)
     ray = ray_driver.connected()
@@ -88,7 +92,7 @@ def _on_ray(body: Body, items: list[Any], unit: str) -> Iterator[Any]:
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
     task, shared = (
         ray.remote(max_retries=0, **needs)(_run_pickled),
-        ray.put(dumps(with_driver_state(body, items, states, dumps))),
+        ray.put(dumps(with_driver_state(body, items, states, variables, dumps))),
     )
     # A task has only its own items, so it is told the names of the generators among them all.
     of_body = find_generators(body, [])

@@ -131,6 +131,8 @@ def _contents(name: str, value: Any) -> Parts | None:
         return [(name, getattr(sys.modules.get(value.module), "__dict__", {}).get(value.name))]
     if data := hash_of_array(value) or hash_of_plain_data(value):
         return [(name, data)]
+    if issubclass(kind, (io.StringIO, io.BytesIO)) and not value.closed:
+        return [(name, value.tell()), (name, value.getvalue())]
     if issubclass(kind, io.IOBase):
         return [(name, _position_in(value))]
     if kind.__module__ in _ITERATOR_MODULES and hasattr(kind, "__next__"):

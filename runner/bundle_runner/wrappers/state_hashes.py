@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import array
+import decimal
 import hashlib
 import pickle
 import sys
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
+from operator import attrgetter, methodcaller
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
@@ -18,7 +20,14 @@ _SUMMED_AT_ONCE = 1 << 20
 _CACHING_PROPERTIES = ("cached_property", "lazy_property")
 # Attributes that libraries' objects fill when they are only read. Any other change fails a loop.
 _CACHES = ("cache", "_cache", "__networkx_cache__")
+# By module: what shows a change in an object that has no pickle.
+_PROBES: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("_hashlib", "_blake2", "_sha3"), methodcaller("digest")),
+    **dict.fromkeys(("_queue", "multiprocessing.queues"), methodcaller("qsize")),
+    "sqlite3": attrgetter("total_changes"),
+}
 _FILLED_ON_USE = {
+    "difflib": ("matching_blocks", "opcodes", "fullbcount"),
     "matplotlib.colors": ("_lut", "_isinit"),
     "numpy": ("_ufunc",),
     "scipy.sparse.linalg": ("_MatrixLinearOperator__adj",),
@@ -135,6 +144,10 @@ def _reduced(obj: Any) -> Any:
         return None, [obj.dtype, obj._ndarray]  # noqa: SLF001 (its pickle has its cache too)
     if kind.__name__ == "MaskedArray":  # It stores its fill value once that is asked for.
         return None, [obj.data, obj.mask]
+    if kind is decimal.Context:  # Its flags only record what has happened.
+        return None, [obj.prec, obj.rounding, obj.Emin, obj.Emax]
+    if probe := _PROBES.get(kind.__module__):
+        return None, [probe(obj)]
     function, arguments, *rest = obj.__reduce_ex__(4)
     if rest and type(rest[0]) is dict:
         lazy = (names for home, names in _FILLED_ON_USE.items() if homes[0].startswith(home))
