@@ -13,6 +13,7 @@ from bundle_runner import revive
 from bundle_runner.values.names import is_users, name_in
 from bundle_runner.wrappers.random_generators import is_random_generator
 from bundler.serialize import module_globals, statements
+from bundler.serialize.cached_results import is_result_changed
 from bundler.serialize.code import SourceFile
 from bundler.serialize.machine_values import MachineReader
 from bundler.serialize.needs import Needs, Refusal
@@ -55,7 +56,7 @@ def must_be_sent(needs: Needs, function: FunctionType, name: str, value: object)
     definition = source.functions.get(function.__code__.co_firstlineno)
     changes = _changes_to(name, definition) if definition else []
     if definition and _is_memo(name, definition, changes):
-        return False
+        return is_result_changed(function.__name__, needs.sources)
     reads_machine = MachineReader(needs, True).of_nodes(module, source, changes).is_machine
     if not reads_machine and _is_public(value, source):
         return True
@@ -89,11 +90,12 @@ def _is_memo(name: str, definition: ast.AST, changes: list[ast.stmt]) -> bool:
     text = ast.unparse(definition)
     if re.search(rf"\b{name}\.(append|add|extend|insert|pop)\(", text):
         return False
-    asks = (
-        rf"\b(in {name}\b|{name}\S* is (not )?None|if (not )?{name}\S*:|{name}\.(get|setdefault)\()"
+    asks_for_value = (
+        rf"\bin {name}\b|\b{name}\S* is (not )?None|\bif (not )?{name}\S*:"
+        rf"|\b{name}\.(get|setdefault)\(|except KeyError"
     )
     targets = [ast.unparse(each).partition(" = ")[0] for each in changes]
-    return len(set(targets)) == len(targets) and bool(re.search(f"{asks}|except KeyError", text))
+    return len(set(targets)) == len(targets) and bool(re.search(asks_for_value, text))
 
 
 def _is_public(value: Any, source: SourceFile, depth: int = 4) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import os
 import sys
 import traceback
@@ -28,8 +27,8 @@ _TRAVELS = regex(
     r"|^(numpy|torch)\.(random\.)?set_(rng_)?state|^numpy\.set_printoptions|^os\.environ"
     r"|^torch\.set_(default_(dtype|tensor_type)|grad_enabled|float32_matmul|deterministic)"
     r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|jax_enable_x64"
-    r"|rcParams|style\.use|pyplot\.set_cmap|^seaborn\.set|^pandas\.(set_option|options)|^sklearn\.set_config"
-    r"|^mpmath\.mp\.(dps|prec)|^decimal\.getcontext|^sys\.(argv|path)"
+    r"|rcParams|style\.use|pyplot\.set_cmap|^seaborn\.set|^pandas\.(set_option|options)"
+    r"|^sklearn\.set_config|^mpmath\.mp\.(dps|prec)|^sys\.(argv|path)"
 )
 # These choose what is printed or which hardware is used, and change no result.
 _HARMLESS = regex(
@@ -37,6 +36,7 @@ _HARMLESS = regex(
     r"|memory_growth|^(torch\.(backends|_dynamo|_inductor)|matplotlib\.use|atexit|faulthandler)"
     r"|^sys\.|^warnings\.(?!.*'error')|^warnings.*(Deprecat|Future)|detect_anomaly|_converters"
 )
+_NAMED_BY_ARGUMENT = ("config.update", "simplefilter", "filterwarnings")
 _HINT = "set it inside the function too, or in a module that the function imports"
 
 
@@ -63,21 +63,21 @@ def lost_settings(needs: Needs) -> Iterator[Caution]:
 
 
 def _has_surely_run(source: SourceFile, statement: ast.stmt) -> bool:
+    """Whether only `if __name__ == ...` is around it, and the script has got past its line."""
     conditions = map(ast.unparse, conditions_of(statement, source.tree.body))
-    frames = (each for each in traceback.walk_stack(None) if each[0].f_code.co_name == "<module>")
-    reached = (
-        line
-        for frame, line in frames
-        if frame.f_globals.get("__name__") == "__main__"
-        and os.path.abspath(frame.f_code.co_filename) == str(source.file)
-    )
-    return all("__name__" in each for each in conditions) and statement.lineno < next(
-        reached, math.inf
-    )
+    for frame, line in traceback.walk_stack(None):
+        code = frame.f_code
+        is_top_level = (code.co_name, os.path.abspath(code.co_filename)) == (
+            "<module>",
+            str(source.file),
+        )
+        if is_top_level and line <= statement.lineno:
+            return False
+    return all("__name__" in each for each in conditions)
 
 
 def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[ast.stmt, str, str]]:
-    """Each with its name as written, and its statement with the library's full name."""
+    """Each with its name as written, and in full, as `jax.config.update('jax_debug_nans', 1)`."""
     for statement in in_scope(source.tree.body):
         match statement:
             case ast.Expr(ast.Call(func=target)):
@@ -97,6 +97,7 @@ def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[ast.stmt, s
             and not needs.is_project(library)
             and statement.lineno not in source.used
         ):
-            text = meaning + ast.unparse(statement).removeprefix(first)
+            written = ast.unparse(statement) if name.endswith(_NAMED_BY_ARGUMENT) else name
+            text = meaning + written.removeprefix(first)
             if not _TRAVELS.search(text):
                 yield statement, name, text

@@ -307,6 +307,19 @@ def test_any_of_the_users_code_may_have_changed_what_a_cache_has_read(user, chan
     assert run(user, script) == ["5"]
 
 
+def test_so_it_may_have_changed_what_a_default_remembers(user):
+    module = """
+        import json
+        def options(name="options.json", memo={}):
+            if name not in memo:
+                memo[name] = json.load(open("options.json"))
+            return memo[name]
+    """
+    user.write({"lib.py": module, "options.json": '{"lr": 1}'})
+    script = "import bundler, lib\nlib.options()['lr'] = 5\nprint(bundler.remote(lib.options)())"
+    assert run(user, script) == ["{'lr': 5}"]
+
+
 def test_what_a_modules_function_keeps_in_its_defaults_is_as_at_home(user):
     module = """
         import collections, random

@@ -201,6 +201,11 @@ def test_what_a_fork_would_lose_or_share_is_imported_for_each_call(run, user, to
     assert mapped(run, user, top, expression) == ([1, 1, 1], 3)
 
 
+def test_a_projects_module_may_have_the_name_of_one_that_forking_needs(run, user):
+    user.write({"resource.py": "SIZE = 7"})
+    assert mapped(run, user, "import resource", "resource.SIZE") == ([7] * 3, 1)
+
+
 def test_each_call_reads_an_open_file_from_where_the_import_left_it(run, user):
     top = "FILE = open(__file__, 'rb', 0)"
     assert mapped(run, user, top, "FILE.read(6).decode()") == (["import"] * 3, 1)

@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,8 @@ _LOADED_AT_START = ("os", "io", "abc", "stat", "codecs", "site", "encodings")
 def call(run: Run, folder: Path) -> int:
     if guard.VARIABLE in os.environ:  # In a venv of ours, the guard is loaded already.
         importlib.import_module("bundle_runner.guard.hooks")
+    # The modules that make several calls are imported before the project can shadow theirs.
+    serve_calls = _server_of(run.spec.calls) if run.spec.calls else None
     _enter_project(run)
     if os.environ.pop(MPI_VARIABLE, None):
         from bundle_runner.calls.mpi_rank import join_as_rank
@@ -46,8 +49,8 @@ def call(run: Run, folder: Path) -> int:
         faulthandler.enable(os.open(folder / rundir.CRASH, flags, 0o600))
     if os.environ.pop("BUNDLE_LAID_OUT") != run.manifest.id:  # A worker was just given newer code.
         outcome = rundir.Outcome("running")
-    elif run.spec.calls:
-        outcome = _serve_calls(run, run.spec.calls)
+    elif serve_calls:
+        outcome = serve_calls(run)
     else:
         value, outcome = attempt(run, lambda: _run_entry(run))
         name = rundir.RESULT if outcome.state == "succeeded" else rundir.EXCEPTION
@@ -61,15 +64,15 @@ def call(run: Run, folder: Path) -> int:
     return 0
 
 
-def _serve_calls(run: Run, calls: rundir.Calls) -> rundir.Outcome:
+def _server_of(calls: rundir.Calls) -> Callable[[Run], rundir.Outcome]:
     from bundle_runner.calls.ray_calls import call_on_ray
     from bundle_runner.calls.serving import call_in_turn, serve
 
     if calls.are_apart:
         from bundle_runner.calls.packed_calls import call_apart
 
-        return serve(run, call_apart)
-    return serve(run, call_on_ray if calls.spread else call_in_turn)
+        return partial(serve, make_calls=call_apart)
+    return partial(serve, make_calls=call_on_ray if calls.spread else call_in_turn)
 
 
 def _enter_project(run: Run) -> None:

@@ -16,11 +16,8 @@ from bundle_runner.values.classes import is_plain
 
 
 def call_apart(run: Run, journal: Journal) -> None:
-    caller, folders, forker = (
-        Caller(run, journal.add),
-        OwnFolders(run, journal),
-        Forker(run.spec.signal),
-    )
+    caller, folders = Caller(run, journal.add), OwnFolders(run, journal)
+    forker = Forker(run.spec.signal)
     why_not_shared: str | None = None
     function, needs_fork = None, True
 
