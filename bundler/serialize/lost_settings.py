@@ -1,12 +1,14 @@
-"""Finds what a script's top level sets in a library, since that code does not run in the job."""
+"""Finds what a script sets in a library, by code that does not run in the job."""
 
 from __future__ import annotations
 
 import ast
+import math
 import os
 import sys
 import traceback
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.lazy import regex
@@ -40,64 +42,74 @@ _NAMED_BY_ARGUMENT = ("config.update", "simplefilter", "filterwarnings")
 _HINT = "set it inside the function too, or in a module that the function imports"
 
 
+class _Setting(NamedTuple):
+    """A statement that sets something in a library."""
+
+    source: SourceFile
+    scope: ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
+    statement: ast.stmt
+    name: str  # As it is written.
+    text: str  # In full, as `jax.config.update('jax_debug_nans', 1)`.
+
+
 def lost_settings(needs: Needs) -> Iterator[Caution]:
     """Refuses one that has run and may change the result. Each of the others gets a warning."""
     scripts = needs.sources.of_script(vars(sys.modules["__main__"])) if needs.functions else ()
     sources = {source.file: source for source in (*needs.files.values(), *scripts)}.values()
-    found = [(source, *each) for source in sources for each in _settings_in(needs, source)]
+    found = [each for source in sources for each in _settings_in(needs, source)]
     if not found:
         return
     names, libraries = set(), set()
     for function in needs.functions:
         names |= (own := attributes_named(function.__code__))
         libraries |= {module_of(each).partition(".")[0] for each in named_by(function, own)}
-    for source, statement, name, text in found:
-        line = statement.lineno
+    for each in found:
         # Any library's warning may be turned into an error.
-        is_used = text.partition(".")[0] in libraries or "'error'" in text
-        if is_used and name.rpartition(".")[2] not in names:
-            message = f"uses {name} at the top level, which does not run in the job"
-            if not _HARMLESS.search(text) and _has_surely_run(source, statement):
-                raise BundleError(f"{os.path.relpath(source.file)}:{line} {message}", _HINT)
-            yield Site("", source.file, line), message, _HINT
+        is_used = each.text.partition(".")[0] in libraries or "'error'" in each.text
+        # One that the job's functions name is set there too.
+        if is_used and each.name.rpartition(".")[2] not in names:
+            file, line = each.source.file, each.statement.lineno
+            message = f"uses {each.name} in code that does not run in the job"
+            if not _HARMLESS.search(each.text) and _has_surely_run(each):
+                raise BundleError(f"{os.path.relpath(file)}:{line} {message}", _HINT)
+            yield Site("", file, line), message, _HINT
 
 
-def _has_surely_run(source: SourceFile, statement: ast.stmt) -> bool:
-    """Whether only `if __name__ == ...` is around it, and the script has got past its line."""
-    conditions = map(ast.unparse, conditions_of(statement, source.tree.body))
-    for frame, line in traceback.walk_stack(None):
-        code = frame.f_code
-        is_top_level = (code.co_name, os.path.abspath(code.co_filename)) == (
-            "<module>",
-            str(source.file),
-        )
-        if is_top_level and line <= statement.lineno:
-            return False
-    return all("__name__" in each for each in conditions)
+def _has_surely_run(setting: _Setting) -> bool:
+    """Whether only `if __name__ == ...` is around it, and its scope has got past its line."""
+    source, scope, statement, *_ = setting
+    place = getattr(scope, "name", "<module>"), str(source.file)
+    lines = (
+        line
+        for frame, line in traceback.walk_stack(None)
+        if (frame.f_code.co_name, os.path.abspath(frame.f_code.co_filename)) == place
+    )
+    # A notebook's cell that is not running has run. A function may never have been called.
+    reached = next(lines, math.inf if scope is source.tree else 0)
+    conditions = map(ast.unparse, conditions_of(statement, scope.body))
+    return statement.lineno < reached and all("__name__" in each for each in conditions)
 
 
-def _settings_in(needs: Needs, source: SourceFile) -> Iterator[tuple[ast.stmt, str, str]]:
-    """Each with its name as written, and in full, as `jax.config.update('jax_debug_nans', 1)`."""
-    for statement in in_scope(source.tree.body):
-        match statement:
-            case ast.Expr(ast.Call(func=target)):
-                if not _SETTERS.fullmatch(ast.unparse(target).rpartition(".")[2]):
-                    continue
-            case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
-                pass
-            case _:
-                continue
-        name = ast.unparse(target).partition("[")[0]
-        first = name.partition(".")[0]
-        meaning = source.aliases.get(first, "")
-        library = sys.modules.get(meaning.partition(".")[0])
-        if (
-            library
-            and "(" not in name
-            and not needs.is_project(library)
-            and statement.lineno not in source.used
-        ):
-            written = ast.unparse(statement) if name.endswith(_NAMED_BY_ARGUMENT) else name
-            text = meaning + written.removeprefix(first)
-            if not _TRAVELS.search(text):
-                yield statement, name, text
+def _settings_in(needs: Needs, source: SourceFile) -> Iterator[_Setting]:
+    for scope in (source.tree, *source.functions.values()):
+        for statement in in_scope(scope.body):
+            name = _target_of(statement)
+            first = name.partition(".")[0]
+            meaning = source.aliases.get(first, "")
+            library = sys.modules.get(meaning.partition(".")[0])
+            if library and "(" not in name and not needs.is_project(library):
+                written = ast.unparse(statement) if name.endswith(_NAMED_BY_ARGUMENT) else name
+                text = meaning + written.removeprefix(first)
+                if not _TRAVELS.search(text):
+                    yield _Setting(source, scope, statement, name, text)
+
+
+def _target_of(statement: ast.stmt) -> str:
+    """The setter that it calls, or the attribute that it assigns. It is empty for any other."""
+    match statement:
+        case ast.Expr(ast.Call(func=called)):
+            name = ast.unparse(called)
+            return name if _SETTERS.fullmatch(name.rpartition(".")[2]) else ""
+        case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
+            return ast.unparse(target).partition("[")[0]
+    return ""

@@ -188,7 +188,7 @@ def test_a_lost_setting_that_changes_no_result_warns(user):
         bundler.build(lambda: warnings.warn(random.random()))
     """
     said = run_script(user, script).stderr
-    assert "script.py:3 uses warnings.simplefilter at the top level" in said
+    assert "script.py:3 uses warnings.simplefilter in code that does not run in the job" in said
     assert ("basicConfig" in said, "seed" in said) == (False, False)
 
 
@@ -222,3 +222,14 @@ def test_a_setting_that_may_not_have_run_is_no_reason_to_refuse(user):
         csv.register_dialect("b")
     """
     assert run_script(user, script).stdout == "True\n"
+
+
+def test_a_setting_in_the_function_that_submits_is_refused_too(user):
+    script = """
+        import csv, bundler
+        def main():
+            csv.register_dialect("a")
+            bundler.build(lambda: csv.reader([], "a"))
+        main()
+    """
+    assert "script.py:3 uses csv.register_dialect" in user.script(script, expect=1).stderr
