@@ -242,7 +242,9 @@ def test_a_host_that_is_not_there(laptop):
 
 
 def cut_connections(lab):
-    script = "kill $(ps -u alice -o pid=,comm= | awk '$2 == \"sshd\" {print $1}')"
+    """Fails only if it cuts none, since a connection may end by itself once it is listed."""
+    listed = "$(ps -u alice -o pid=,comm= | awk '$2 == \"sshd\" {print $1}')"
+    script = f'for pid in {listed}; do kill $pid && cut=1; done; [ -n "$cut" ]'
     subprocess.run(lab.command("on", "login", "sh", "-c", script), check=True)
 
 
