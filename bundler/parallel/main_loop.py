@@ -18,7 +18,7 @@ from bundle_runner.lazy import regex
 from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundle_runner.wrappers.loop_rewriting import Loop
 from bundle_runner.wrappers.random_generators import is_random_generator
-from bundle_runner.wrappers.shared_state import Snapshot
+from bundle_runner.wrappers.shared_state import Reach
 from bundler.config.project import Project
 from bundler.parallel.independence import IndependenceCheck
 from bundler.parallel.tree import FunctionTree, NotSplittable, iterable_of
@@ -59,7 +59,7 @@ def loop_to_split(
 def _refuse_changed_caches(function: FunctionType, given: list[object], project: Project) -> None:
     """The job cannot see a change to a value that a share has only just cached."""
     sources = Sources(project)
-    for each in Snapshot(function, given).reached():
+    for each in Reach(function, given).values():
         if type(each) is CACHED_FUNCTION and is_result_changed(each.__name__, sources):
             reason = f"what `{each.__name__}` has cached is changed, and iterations may share it"
             raise NotSplittable(function.__code__.co_firstlineno, reason)

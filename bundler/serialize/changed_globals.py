@@ -120,7 +120,7 @@ def _command_line(needs: Needs) -> Iterator[Change]:
 
 
 def _parts_to_send(needs: Needs, change: Change) -> Iterator[Change]:
-    """Of a value that cannot be pickled, those are the attributes that the script assigns."""
+    """Yields the change, or if its value has no pickle, the attributes that the script assigns."""
     error = pickling_error(change.value, needs)
     if error is None:
         yield change

@@ -1,6 +1,6 @@
 """Keeps a module's container one object in the job, where a value that travels holds it too.
 
-The job's import makes the container, and its modules take hold of it. Pickle would make another.
+The job's import makes the container, and its modules keep references to it.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def held_globals(needs: Needs, pickler: SourcePickler) -> dict[int, object]:
 
 
 class HeldGlobalsPickler(SourcePickler):
-    """Only `persistent_id` is asked about a plain dictionary. It slows every object, too."""
+    """Uses `persistent_id`, the only hook that sees plain containers, which slows all pickling."""
 
     def __init__(
         self, file: IO[bytes], needs: Needs, method: Method, held: Mapping[int, object]

@@ -50,7 +50,7 @@ class Needs:
     views: dict[int, Step] = field(default_factory=dict)
     # By id, with its module and name: each container in reach that the job's import makes too.
     containers: dict[int, tuple[str, str, Any]] = field(default_factory=dict)
-    changed_ids: list[int] = field(default_factory=list)  # Of each global that is sent.
+    changed_ids: list[int] = field(default_factory=list)  # The id of each value that is sent.
     given: list[object] = field(default_factory=list)  # Arguments in the function's own pickle.
     sent_before: set[int] = field(default_factory=set)  # The ids of globals that were sent earlier.
     bytecode: list[str] = field(default_factory=list)  # What had no source.

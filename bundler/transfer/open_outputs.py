@@ -15,7 +15,7 @@ from bundler.transport.base import FileInfo, Span, Store, Upload
 from bundler.transport.connect import with_reconnect
 
 REPORT_SECONDS = 1.5  # A node looks once a second.
-_ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report that says anything each minute.
+_ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report each minute, unless it is empty.
 
 
 class Reports:
@@ -31,7 +31,7 @@ class Reports:
         self._reports, self._home = [rundir.parse(rundir.Writing, data) for data in found], home
 
     def may_be_open(self, remote: str, or_lately: bool = False) -> bool:
-        """Logs do not count. Where a process is out of sight, only its name shows a log."""
+        """Logs do not count. If some processes are not reported, a log is known only by name."""
         path = remote.removeprefix(f"{self._home}/")
         if any(
             each.files.get(path) or (or_lately and path in each.files) for each in self._reports

@@ -19,6 +19,8 @@ from pathlib import Path
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, NO_SPACE, BundleError, is_disk_full
 from bundle_runner.run import Run
 
+_COMMANDS = ("prepare", "run", "unpack", "watch", "call", "shell")
+
 
 def main(arguments: list[str]) -> int:
     try:
@@ -40,14 +42,7 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.standalone import run_unpacked
 
         return run_unpacked(Path(sys.argv[0]).resolve().parent)
-    if len(arguments) < 2 or arguments[0] not in (
-        "prepare",
-        "run",
-        "unpack",
-        "watch",
-        "call",
-        "shell",
-    ):
+    if len(arguments) < 2 or arguments[0] not in _COMMANDS:
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] == "prepare":

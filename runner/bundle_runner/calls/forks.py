@@ -37,16 +37,19 @@ _FORK_SAFE_THREADS = {b"jemalloc_bg_thd"}  # Importing pyarrow starts it.
 
 
 class Forker:
-    """It must be made before any of the user's code runs."""
+    """Makes calls in forks. It must be created before any of the user's code runs."""
 
     def __init__(self, signal_name: str | None) -> None:
         self._signal_name = signal_name
         self._descriptors = {file.descriptor for file in open_files(os.getpid())}
         self._module_count = 0
-        self._generators: list[Any] = []  # Those that imports have made, apart from global ones.
+        self._generators: list[Any] = []  # Libraries' own random generators, made on import.
 
     def call(self, make_call: Callable[[], None]) -> str | None:
-        """Returns why the process that it returns in must make no further call, if it must not."""
+        """Returns None if the next call may use this process, and otherwise the reason why not.
+
+        With a reason, it may return in the fork, which then takes over from its parent.
+        """
         files = self._new_files()
         if obstacle := self._obstacle(files):
             make_call()
@@ -58,7 +61,7 @@ class Forker:
         has_ended = mmap.mmap(-1, 1)
         _flush_output()
         gc.freeze()  # Otherwise a collection in the fork would copy the page of every object.
-        with _only_waiting():
+        with _waiting_for_fork():
             if pid := _fork():
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 if not has_ended[0]:
@@ -120,10 +123,10 @@ class Forker:
 
 
 @contextmanager
-def _only_waiting() -> Iterator[None]:
+def _waiting_for_fork() -> Iterator[None]:
     """The scheduler signals every process, and the one that waits must outlive the call.
 
-    Its name tells the supervisor to signal the fork instead.
+    The process's name tells the supervisor to signal the fork instead.
     """
     name = name_of(os.getpid())
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

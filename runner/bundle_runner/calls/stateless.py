@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import builtins
 import dis
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from bundle_runner.decorated import Decorated
-from bundle_runner.revive import code_objects
+from bundle_runner.revive import code_objects, kept_by
 from bundle_runner.values.code import attributes_named, globals_read
 
 _CONSTANTS = (int, float, complex, bool, str, bytes, type(None))
@@ -65,7 +65,5 @@ def _read_by(function: FunctionType) -> list[object] | None:
     names = function.__globals__
     return [
         *(names.get(name, getattr(builtins, name, None)) for name in globals_read(code)),
-        *(cell.cell_contents for cell in function.__closure__ or () if cell != CellType()),
-        *(function.__defaults__ or ()),
-        *(function.__kwdefaults__ or {}).values(),
+        *kept_by(function).values(),
     ]

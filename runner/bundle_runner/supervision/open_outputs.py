@@ -21,7 +21,7 @@ from bundle_runner.system.shared_files import names_in
 
 LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
 _DOCUMENT_NAMES = regex(r"(json|\.(ipynb|ya?ml|toml|xml|svg|html|pkl|pdf))$")
-_OVERLAPPING_SLURM = [22, 5]  # Before it, our step would keep CPUs from the job's own steps.
+_OVERLAPPING_SLURM = [22, 5]  # In older Slurm, our step would take CPUs from the job's steps.
 _REMEMBERED_SECONDS = 600
 _RENEWAL_SECONDS = 60  # `pull` ignores an old report, which a killed job may have left.
 
@@ -40,7 +40,8 @@ class _Reporter:
         now, logs = time.monotonic(), set()
         for path, is_log in _open_for_writing(pids, self._top):
             self._seen_at[path] = -math.inf if is_log else now
-            logs.update([path] * is_log)
+            if is_log:
+                logs.add(path)
         self._seen_at = {k: at for k, at in self._seen_at.items() if at > now - _REMEMBERED_SECONDS}
         files = {path: at == now for path, at in self._seen_at.items()}
         report = rundir.Writing(files, tuple(sorted(logs)), sees_all)
@@ -52,7 +53,7 @@ class _Reporter:
                 self._reported, self._reported_at = report, now
 
     def remove(self, pattern: str = "") -> None:
-        """With a pattern, also the reports whose names go on as it says."""
+        """Removes this report, and any whose name is its name followed by `pattern`."""
         for file in self.files:
             for each in file.parent.glob(file.name + pattern) if pattern else [file]:
                 with suppress(OSError):

@@ -15,7 +15,12 @@ from bundle_runner.formats import rundir
 from bundle_runner.run import Run
 from bundle_runner.supervision.node import Node, say
 from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
-from bundle_runner.system.processes import catchers, children_in_sessions, is_alive, past_forking
+from bundle_runner.system.processes import (
+    catchers,
+    children_in_sessions,
+    forks_in_place_of,
+    is_alive,
+)
 
 _RETRY_SECONDS = 1  # A program that is still starting has no handlers yet.
 
@@ -60,7 +65,9 @@ class Signaller:
         """Returns the processes to wait for."""
         callers = [process.pid for process in self._processes if process.poll() is None]
         tops = children_in_sessions([process.pid for process in self._processes])
-        return deliver(self._run, purpose, number, past_forking(callers), past_forking(tops))
+        return deliver(
+            self._run, purpose, number, forks_in_place_of(callers), forks_in_place_of(tops)
+        )
 
     def _await_exit(self, pids: Sequence[int], deadline: float) -> None:
         while any(map(is_alive, pids)) and time.monotonic() < deadline:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-FORKING_NAME = b"bundle-forking"  # Of a process, while it only waits for a call that it has forked.
+FORKING_NAME = b"bundle-forking"  # The name of a process while it waits for its forked call.
 _PR_SET_CHILD_SUBREAPER = 36
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
@@ -130,8 +130,8 @@ def of_this_user() -> Iterator[int]:
                 yield int(folder.name)
 
 
-def past_forking(pids: Sequence[int]) -> list[int]:
-    """These processes, with its fork in place of each that only waits for one."""
+def forks_in_place_of(pids: Sequence[int]) -> list[int]:
+    """Replaces each process that waits for a forked call by that fork."""
     waiting = [pid for pid in pids if name_of(pid) == FORKING_NAME]
     children = _children_by_parent() if waiting else {}
     return [each for pid in pids for each in (children.get(pid, []) if pid in waiting else [pid])]

@@ -25,7 +25,11 @@ _NUMPY_PRINTING = {
     "infstr": "inf",
     "legacy": False,
 }
-_OF_THE_SCREEN = ("backend", "backend_fallback", "interactive")  # Among matplotlib's settings.
+_MATPLOTLIB_DISPLAY = (
+    "backend",
+    "backend_fallback",
+    "interactive",
+)  # These settings do not travel.
 
 
 class Setting(NamedTuple):
@@ -57,7 +61,7 @@ def _read_matplotlib(matplotlib: Any) -> dict[str, object]:
     """As plain values, since a job that never draws has no matplotlib to load others with."""
     start, changed = matplotlib.rcParamsOrig, {}
     for name, value in dict.items(matplotlib.rcParams):
-        if name not in _OF_THE_SCREEN and value != dict.get(start, name):
+        if name not in _MATPLOTLIB_DISPLAY and value != dict.get(start, name):
             text = repr(value) if name == "axes.prop_cycle" else value
             changed[name] = value.value if isinstance(value, enum.Enum) else text
     return _plain(changed)

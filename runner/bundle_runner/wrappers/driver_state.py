@@ -21,10 +21,10 @@ from bundle_runner.values.names import is_found_by_name, is_users
 from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundle_runner.values.settings import changed_settings
 from bundle_runner.values.steps import Step
-from bundle_runner.wrappers.shared_state import Global, Snapshot
+from bundle_runner.wrappers.shared_state import Global, Reach
 
 Dumps = Callable[[object], bytes]
-Variables = dict[str, Optional[str]]  # What the function has set, or with None removed.
+Variables = dict[str, Optional[str]]  # Environment variables. None stands for a removed one.
 
 
 def with_driver_state(
@@ -33,7 +33,7 @@ def with_driver_state(
     """What loads as `body`, and gives that process this one's globals, settings and seeds."""
     values = []
     caches: dict[int, object] = {}
-    for (module, name), value in dict(_module_values(Snapshot(body, items).reached())).items():
+    for (module, name), value in dict(_module_values(Reach(body, items).values())).items():
         is_cache = type(value) is CACHED_FUNCTION and is_found_by_name(value)
         sent = caches.setdefault(id(value), _with_entries(value)) if is_cache else value
         values += [(module, *each) for each in _sendable(name, sent, dumps)]

@@ -31,7 +31,7 @@ TENSORFLOW_CONTEXT = "tensorflow.python.eager.context"
 
 def is_random_generator(value: object) -> bool:
     """Whether its copies would all draw the same numbers."""
-    # The module of Cython's own types is no text.
+    # For Cython's own types, `__module__` is not a string.
     kinds = {f"{str(k.__module__).partition('.')[0]}.{k.__name__}" for k in type(value).__mro__}
     known = {"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"}
     return bool(kinds & known) and "random.SystemRandom" not in kinds

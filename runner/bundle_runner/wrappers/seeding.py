@@ -100,7 +100,7 @@ def _watch_numpy(generator: Any, report: BeforeSeeding) -> Iterator[None]:
 
 @contextmanager
 def _watch_torch(torch: Any, report: BeforeSeeding) -> Iterator[None]:
-    """Its class cannot be extended. `torch.manual_seed`, by any name, seeds the GPUs first."""
+    """torch's generator cannot be subclassed, so this wraps the first call in `manual_seed`."""
     original = torch.cuda.manual_seed_all
 
     @functools.wraps(original)

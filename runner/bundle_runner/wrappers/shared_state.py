@@ -46,13 +46,12 @@ class Global(NamedTuple):
     name: str
 
 
-class Snapshot:
-    """All that a loop's body and items can reach, apart from the generators that are watched."""
+class Reach:
+    """All that a loop's body and items can reach."""
 
-    def __init__(self, body: object, items: list[Any], generators: Iterable[object] = ()) -> None:
+    def __init__(self, body: object, items: list[Any]) -> None:
         self._watched: dict[int, tuple[str, Any, Parts]] = {}
         self._of_libraries: dict[int, tuple[str, object]] = {}
-        self._generators = set(map(id, generators))
         self._names: set[str] = set()  # All that the user's functions in reach mention.
         self._globals: set[Global] = set()
         queue = deque([("", body), ("items", items)])
@@ -60,26 +59,10 @@ class Snapshot:
             while queue:
                 queue.extend(self._visit(*queue.popleft()))
             queue.extend(self._new_globals())
-        self._hashes = self._hash_libraries()
 
-    def reached(self) -> list[Any]:
-        """All but the libraries' objects."""
+    def values(self) -> list[Any]:
+        """Returns every value in reach, except libraries' objects."""
         return [value for _, value, _ in self._watched.values()]
-
-    def first_change(self) -> str | None:
-        """The name of something that has changed since."""
-        for name, value, before in self._watched.values():
-            if "seek" in self._names and issubclass(type(value), io.IOBase):
-                continue
-            after = _contents(name, value) or []
-            if len(after) != len(before) or not all(map(_is_same, before, after)):
-                return _shown(name, value, before, after)
-        hashes = zip(self._of_libraries.values(), self._hashes, self._hash_libraries())
-        return next((f"`{name}`" for (name, _), before, after in hashes if before != after), None)
-
-    def _hash_libraries(self) -> list[bytes]:
-        pickler = LibraryPickler(self._generators)
-        return [pickler.hash_with(value) for _, value in self._of_libraries.values()]
 
     def _visit(self, name: str, value: Any) -> Parts:
         """Returns what the value holds, unless that needs no look."""
@@ -103,6 +86,30 @@ class Snapshot:
                 if each not in self._globals:
                     self._globals.add(each)
                     yield f"{module}.{each.name}", each
+
+
+class Snapshot(Reach):
+    """Notices a change to anything in reach. The `generators` are checked elsewhere."""
+
+    def __init__(self, body: object, items: list[Any], generators: Iterable[object] = ()) -> None:
+        super().__init__(body, items)
+        self._generators = set(map(id, generators))
+        self._hashes = self._hash_libraries()
+
+    def first_change(self) -> str | None:
+        """The name of something that has changed since."""
+        for name, value, before in self._watched.values():
+            if "seek" in self._names and issubclass(type(value), io.IOBase):
+                continue
+            after = _contents(name, value) or []
+            if len(after) != len(before) or not all(map(_is_same, before, after)):
+                return _shown(name, value, before, after)
+        hashes = zip(self._of_libraries.values(), self._hashes, self._hash_libraries())
+        return next((f"`{name}`" for (name, _), before, after in hashes if before != after), None)
+
+    def _hash_libraries(self) -> list[bytes]:
+        pickler = LibraryPickler(self._generators)
+        return [pickler.hash_with(value) for _, value in self._of_libraries.values()]
 
 
 @contextmanager
