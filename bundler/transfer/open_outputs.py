@@ -10,10 +10,11 @@ from functools import partial
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
-from bundle_runner.supervision.open_outputs import LOG_NAMES
+from bundle_runner.lazy import regex
 from bundler.transport.base import FileInfo, Span, Store, Upload
 from bundler.transport.connect import with_reconnect
 
+_LOGS = regex(r"(?i)(^|[._-])(log|stdout|stderr)(\.txt)?$|\.(err|wandb)$|tfevents")
 REPORT_SECONDS = 1.5  # A node looks once a second.
 _ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report each minute, unless it is empty.
 
@@ -31,18 +32,16 @@ class Reports:
         self._reports, self._home = [rundir.parse(rundir.Writing, data) for data in found], home
 
     def may_be_open(self, remote: str, or_lately: bool = False) -> bool:
-        """Logs do not count. If some processes are not reported, a log is known only by name."""
         path = remote.removeprefix(f"{self._home}/")
-        if any(
-            each.files.get(path) or (or_lately and path in each.files) for each in self._reports
-        ):
-            return True
-        is_all_seen = all(each.sees_all for each in self._reports)
-        return not (is_all_seen or LOG_NAMES.search(posixpath.basename(path)))
+        return any(
+            each.files.get(path) or (or_lately and path in each.files) or not each.sees_all
+            for each in self._reports
+        )
 
-    def may_be_open_log(self, remote: str) -> bool:
-        path = remote.removeprefix(f"{self._home}/")
-        return any(path in each.logs or not each.sees_all for each in self._reports)
+
+def is_log(path: str) -> bool:
+    """A log is of use as far as it is written. Half a table would look like a result."""
+    return bool(_LOGS.search(posixpath.basename(path)))
 
 
 def running_among(store: Store, homes: Iterable[str]) -> set[str]:

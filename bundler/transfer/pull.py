@@ -22,7 +22,7 @@ from bundle_runner.frozen import frozen
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
-from bundler.transfer.open_outputs import REPORT_SECONDS, Reports, running_among
+from bundler.transfer.open_outputs import REPORT_SECONDS, Reports, is_log, running_among
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Piece, Stamp, Store
 from bundler.transport.connect import with_reconnect
@@ -43,6 +43,8 @@ class Pulled:
     """For each file that was fetched: its size and time there, then its size and time here."""
 
     files: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # For each folder here, the host's folders that its files came from.
+    origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     format: int = 1
 
 
@@ -85,7 +87,7 @@ def pull(
     # Earlier releases kept one record for all of a job's destinations.
     stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
     pulled = _load(stored) if stored else Pulled()
-    puller = _Puller(store, pulled.files)
+    puller = _Puller(store, pulled)
     try:
         wanted = puller.not_current(outputs, str(folder), force)
         puller.fetch_files([each for each in wanted if not each.file.link])
@@ -108,17 +110,27 @@ def _load(memo: Path) -> Pulled:
     return records.decode(Pulled, memo.read_bytes(), str(memo), 1)
 
 
-def _fetched_by_any_pull(stamps: dict[str, tuple[int, ...]]) -> set[str]:
-    """Those of the local files, given with their stamps, that are as some pull wrote them."""
-    found: set[str] = set()
+def _copies_of_other_outputs(store: Store, stamps: dict[str, tuple[int, ...]]) -> set[str]:
+    """Those of the local files, given with their stamps, that some pull could fetch again.
+
+    A purge may have taken the original, and then the local file is the only copy.
+    """
+    originals: dict[str, str] = {}  # Each with its local copy.
     memos = state_folder("pulls").glob("*.json") if stamps else ()
     for memo in sorted(memos, key=lambda memo: -memo.stat().st_mtime):
         with suppress(BundleError):  # Another job's damaged record only protects more files.
-            fetched = _load(memo).files
-            found.update(path for path in fetched if fetched[path][2:] == stamps.get(path))
-        if len(found) == len(stamps):
+            pulled = _load(memo)
+            for local in (
+                path for path, its in pulled.files.items() if its[2:] == stamps.get(path)
+            ):
+                folder, _, name = local.rpartition("/")
+                originals |= {f"{each}/{name}": local for each in pulled.origins.get(folder, ())}
+        if len(set(originals.values())) == len(stamps):
             break
-    return found
+    sizes = with_reconnect(partial(store.sizes, list(originals))) if originals else []
+    found = zip(originals.items(), sizes, strict=True)
+    # The other job may have run on this machine.
+    return {local for (path, local), size in found if size is not None or os.path.lexists(path)}
 
 
 def _has_hash(file: str, start: str | None) -> bool:
@@ -143,8 +155,8 @@ def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[B
 
 
 class _Puller:
-    def __init__(self, store: Store, stamps: dict[str, tuple[int, ...]]) -> None:
-        self._store, self._stamps = store, stamps
+    def __init__(self, store: Store, pulled: Pulled) -> None:
+        self._store, self._stamps, self._origins = store, pulled.files, pulled.origins
         self._partial = f"{_PARTIAL}{this_process()}-{os.urandom(4).hex()}"
         self._running: set[str] = set()  # The folders of the tasks that are running.
         self.open_logs: list[str] = []
@@ -165,7 +177,7 @@ class _Puller:
             wanted.append(_Wanted(folder, name, remote, file, here if may_replace else (), home))
             if not may_replace:
                 unknown[local] = here
-        if fetched := _fetched_by_any_pull(unknown):
+        if fetched := _copies_of_other_outputs(self._store, unknown):
             return [
                 each._replace(replaceable=unknown[each.local]) if each.local in fetched else each
                 for each in wanted
@@ -180,7 +192,7 @@ class _Puller:
         for tried in range(1, _TRIES + 1):
             wanted = self._try(wanted)
             if wanted and tried == _TRIES - 1:
-                wanted = self._with_hashes_of_texts(wanted)
+                wanted = self._with_hashes_of_logs(wanted)
             time.sleep(_PAUSE_SECONDS if wanted and tried < _TRIES else 0)
 
     def make_link(self, link: _Wanted) -> None:
@@ -204,13 +216,13 @@ class _Puller:
         reports, closed = {home: Reports(self._store, home) for home in self._running}, []
         for each in wanted:
             report = reports.get(each.home or "")
-            is_log = report and report.may_be_open_log(each.remote)
-            is_rewritten = is_log and each.file.size < self._stamps.get(each.local, (0,))[0]
-            if is_rewritten or (report and report.may_be_open(each.remote)):
+            is_open = report and report.may_be_open(each.remote)
+            has_shrunk = each.file.size < self._stamps.get(each.local, (0,))[0]
+            if is_open and (has_shrunk or not is_log(each.name)):
                 self.verdicts[each.local] = "changing"
             else:
                 closed.append(each)
-                self.open_logs += [each.local] if is_log else []
+                self.open_logs += [each.local] if is_open else []
         return closed
 
     def _try(self, wanted: Sequence[_Wanted]) -> list[_Wanted]:
@@ -236,14 +248,17 @@ class _Puller:
             return [wanted if piece.errno else wanted.with_stamp(piece.stamp)]
         return []
 
-    def _with_hashes_of_texts(self, wanted: Sequence[_Wanted]) -> Sequence[_Wanted]:
+    def _with_hashes_of_logs(self, wanted: Sequence[_Wanted]) -> Sequence[_Wanted]:
         """A log may never stop growing. With its hash, it can be fetched as it is now."""
         if not isinstance(self._store, Agent):
             return wanted
-        hashes = with_reconnect(partial(self._store.hash_texts, [each.remote for each in wanted]))
+        logs = [each.remote for each in wanted if is_log(each.name)]
+        hashes = dict(zip(logs, with_reconnect(partial(self._store.hash_texts, logs)), strict=True))
         return [
-            each.with_stamp(found[0])._replace(sha256=found[1]) if found else each
-            for each, found in zip(wanted, hashes, strict=True)
+            each.with_stamp(found[0])._replace(sha256=found[1])
+            if (found := hashes.get(each.remote))
+            else each
+            for each in wanted
         ]
 
     @contextmanager
@@ -276,7 +291,7 @@ class _Puller:
                 os.close(descriptor)
             # If the job writes this file in place, only the listed version is known to be closed.
             is_newer = not wanted.is_as_listed or there != wanted.file[1:3]
-            if is_newer and wanted.home in self._running:
+            if is_newer and wanted.home in self._running and not is_log(wanted.name):
                 reports = Reports(self._store, wanted.home or "")
                 if reports.may_be_open(wanted.remote, or_lately=True):
                     raise _NotWhole(Piece(stamp=there))
@@ -292,6 +307,9 @@ class _Puller:
             if stamps[1] % 10**9 == 0 and stamps[1] > time.time_ns() - _RECENT_NANOSECONDS:
                 stamps = (-1, -1, *stamps[2:])
             self._stamps[wanted.local] = stamps
+            origin, known = wanted.remote.rpartition("/")[0], self._origins.get(wanted.folder, ())
+            if origin not in known:
+                self._origins[wanted.folder] = (*known, origin)
 
 
 def _write_one_version(descriptor: int, wanted: _Wanted, pieces: Iterable[Piece]) -> Stamp:

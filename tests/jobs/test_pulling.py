@@ -226,12 +226,12 @@ WRITER = """
         with open("train.log", "w", 1) as log, open("events.out.tfevents.1", "wb", 0) as events:
             print("epoch 1", file=log)
             events.write(bytes(3))
-            with open("last.pt", "wb", 0) as file, open("scores.json", "w", 1) as scores:
+            with open("last.pt", "wb", 0) as file, open("scores.csv", "w", 1) as scores:
                 file.write(bytes(4))
-                print("[1,", file=scores)
+                print("1", file=scores)
                 wait_for(f"{gates}/first")
                 file.write(bytes(4))
-                print("2]", file=scores)
+                print("2", file=scores)
             wait_for(f"{gates}/second")
 """
 
@@ -245,10 +245,10 @@ def test_a_file_whose_writer_pauses_is_fetched_only_once_it_is_closed(user, tmp_
     assert "as far as it has written: events.out.tfevents.1, train.log" in said.stderr
     pulled = json.loads(said.stdout)
     assert pulled["fetched"] == ["done.pt", "events.out.tfevents.1", "train.log"]
-    assert pulled["changing"] == ["last.pt", "scores.json"]
+    assert pulled["changing"] == ["last.pt", "scores.csv"]
     (tmp_path / "first").touch()
     eventually(lambda: "at second" in user.bundle("logs").stdout)
-    assert user.json("pull")["fetched"] == ["last.pt", "scores.json"]
+    assert user.json("pull")["fetched"] == ["last.pt", "scores.csv"]
     assert (user.folder / "last.pt").read_bytes() == bytes(8)
     (tmp_path / "second").touch()
     assert not list(Path(user.json("result")["folder"]).rglob("writing-*"))
@@ -276,12 +276,12 @@ def pulled_with(job, report):
     return {os.path.basename(path): verdict for path, verdict in verdicts.items()}
 
 
-def test_a_text_that_is_being_written_anew_does_not_replace_its_whole_version(job):
-    job.write("scores.csv", b"1\n2\n")
-    assert pulled_with(job, {}) == {"scores.csv": "fetched"}
-    job.write("scores.csv", b"3\n")
-    assert pulled_with(job, {"logs": ["scores.csv"]}) == {"scores.csv": "changing"}
-    assert (job.here / "scores.csv").read_text() == "1\n2\n"
+def test_a_log_that_is_being_written_anew_does_not_replace_its_whole_version(job):
+    job.write("log.txt", b"1\n2\n")
+    assert pulled_with(job, {}) == {"log.txt": "fetched"}
+    job.write("log.txt", b"3\n")
+    assert pulled_with(job, {"files": {"log.txt": True}}) == {"log.txt": "changing"}
+    assert (job.here / "log.txt").read_text() == "1\n2\n"
 
 
 def test_a_report_counts_though_this_machines_clock_is_ahead(job, monkeypatch):
@@ -293,7 +293,8 @@ def test_a_report_counts_though_this_machines_clock_is_ahead(job, monkeypatch):
 
 def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
     job.write("last.pt", b"1")
+    job.write("scores.txt", b"1")
     job.write("train.log", b"1")
     with pytest.warns(UserWarning, match=r"as far as it has written: \S*train.log"):
         verdicts = pulled_with(job, {"sees_all": False})
-    assert verdicts == {"last.pt": "changing", "train.log": "fetched"}
+    assert verdicts == {"last.pt": "changing", "scores.txt": "changing", "train.log": "fetched"}

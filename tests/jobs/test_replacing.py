@@ -1,5 +1,7 @@
 """Which local files a pull replaces, and pulling when a job ends."""
 
+from pathlib import Path
+
 import pytest
 
 REDO = "import sys\nopen('results/table.csv', 'a').write(sys.argv[1])"
@@ -77,11 +79,16 @@ def test_an_executor_refuses_pull(user):
     assert "future.job.pull()" in user.script(script, expect=1).stderr
 
 
-def test_the_only_copy_of_a_removed_jobs_file_stays(user, table):
+@pytest.mark.parametrize("remover", ["gc", "a purge"])
+def test_the_only_copy_of_an_earlier_jobs_file_stays(user, table, remover):
     redo(user, "A")
-    first = user.json("status")["job"]
+    first, folder = user.json("status")["job"], user.json("result")["folder"]
     redo(user, "B")
     user.bundle("pull", first)
-    user.bundle("gc", first)
+    if remover == "gc":
+        user.bundle("gc", first)
+    else:
+        for original in Path(folder).rglob("table.csv"):
+            original.unlink()
     assert "differ here" in user.refused("pull")
     assert table.read_text() == "oldA"

@@ -432,11 +432,10 @@ class Inputs:
 class Writing:
     """The outputs that a node has lately had open for writing, and whether each still is.
 
-    Logs are listed apart. The paths are relative to the folder of the task or of the sweep's point.
+    The paths are relative to the folder of the task or of the sweep's point.
     """
 
     files: dict[str, bool]
-    logs: tuple[str, ...] = ()  # Those that are open now.
     sees_all: bool = True  # If not, the job has processes whose open files nobody reports.
     format: int = FORMAT
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 import select
@@ -13,14 +12,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from bundle_runner.formats import records, rundir
-from bundle_runner.lazy import regex
 from bundle_runner.run import Run
 from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
 from bundle_runner.system.processes import descendants, name_of, of_this_user, open_files
 from bundle_runner.system.shared_files import names_in
 
-LOG_NAMES = regex(r"\.(log|txt|out|err|csv|tsv|jsonl|ndjson|wandb)$|tfevents")
-_DOCUMENT_NAMES = regex(r"(json|\.(ipynb|ya?ml|toml|xml|svg|html|pkl|pdf))$")
 _OVERLAPPING_SLURM = [22, 5]  # In older Slurm, our step would take CPUs from the job's steps.
 _REMEMBERED_SECONDS = 600
 _RENEWAL_SECONDS = 60  # `pull` ignores an old report, which a killed job may have left.
@@ -37,14 +33,11 @@ class _Reporter:
         self._reported_at = 0.0
 
     def renew(self, pids: Iterable[int], sees_all: bool) -> None:
-        now, logs = time.monotonic(), set()
-        for path, is_log in _open_for_writing(pids, self._top):
-            self._seen_at[path] = -math.inf if is_log else now
-            if is_log:
-                logs.add(path)
+        now = time.monotonic()
+        self._seen_at |= dict.fromkeys(_open_for_writing(pids, self._top), now)
         self._seen_at = {k: at for k, at in self._seen_at.items() if at > now - _REMEMBERED_SECONDS}
         files = {path: at == now for path, at in self._seen_at.items()}
-        report = rundir.Writing(files, tuple(sorted(logs)), sees_all)
+        report = rundir.Writing(files, sees_all)
         is_due = report != rundir.Writing({}) and now > self._reported_at + _RENEWAL_SECONDS
         if report != self._reported or is_due:
             with suppress(OSError):  # A failed report must not fail the job.
@@ -121,19 +114,8 @@ def report_until_input_ends(run: Run) -> int:
     return 0
 
 
-def _open_for_writing(pids: Iterable[int], top: str) -> Iterator[tuple[str, bool]]:
-    """Each path below `top`, and whether it is a log."""
+def _open_for_writing(pids: Iterable[int], top: str) -> Iterator[str]:
     for file in (file for pid in pids for file in open_files(pid)):
         with suppress(OSError):  # The file has been removed.
             if file.target.startswith(f"{top}/") and file.is_written:
-                is_log = bool(file.flags & os.O_APPEND) or _is_log(file.target)
-                yield file.target[len(top) + 1 :], is_log
-
-
-def _is_log(path: str) -> bool:
-    """A log is of use as far as it is written. Any text counts as one, unless it is a document."""
-    if LOG_NAMES.search(os.path.basename(path)):
-        return True
-    with open(path, "rb") as file:
-        start = file.read(1024)
-    return bool(start) and b"\0" not in start and not _DOCUMENT_NAMES.search(path)
+                yield file.target[len(top) + 1 :]
