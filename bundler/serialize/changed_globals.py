@@ -20,7 +20,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named, globals_read
 from bundle_runner.values.names import is_found_by_name, name_in
-from bundler.serialize import kept_variables, module_globals
+from bundler.serialize import kept_variables, module_globals, unpicklable_globals
 from bundler.serialize.code import imports_in
 from bundler.serialize.code_uses import reads_command_line
 from bundler.serialize.needs import Needs, Refusal
@@ -120,7 +120,7 @@ def _command_line(needs: Needs) -> Iterator[Change]:
 
 
 def _parts_to_send(needs: Needs, change: Change) -> Iterator[Change]:
-    """Yields the change, or if its value has no pickle, the attributes that the script assigns."""
+    """Yields the change, or if its value has no pickle, the attributes that may have changed."""
     error = pickling_error(change.value, needs)
     if error is None:
         yield change
@@ -132,9 +132,14 @@ def _parts_to_send(needs: Needs, change: Change) -> Iterator[Change]:
         )
     else:
         attributes = getattr(change.value, "__dict__", {})
-        for name in sorted(needs.script_writes.assigned(change.value) & attributes.keys()):
-            part = Change(change.module, f"{change.name}.{name}", attributes[name], True, True)
-            yield from _parts_to_send(needs, part)
+        assigned = sorted(needs.script_writes.assigned(change.value) & attributes.keys())
+        parts = {f"{change.name}.{name}": attributes[name] for name in assigned}
+        for name, value in parts.items():
+            yield from _parts_to_send(needs, Change(change.module, name, value, True, True))
+        if unpicklable_globals.may_have_changed(needs, change.name):
+            for name, value in unpicklable_globals.parts_of(needs, *change[:3]):
+                if name not in parts:
+                    yield Change(change.module, name, value, False, False)
 
 
 def own_code(needs: Needs) -> Reached:

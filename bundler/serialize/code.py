@@ -48,6 +48,18 @@ class SourceFile:
         return statements.aliases_in(self.tree)
 
     @cached_property
+    def imports(self) -> list[str]:
+        """The dotted names that its top level imports. A relative one keeps its leading dots."""
+        return [
+            f"{'.' * each.level}{each.module + '.' if each.module else ''}{alias.name}"
+            if isinstance(each, ast.ImportFrom)
+            else alias.name
+            for each in statements.in_scope(self.tree.body)
+            if isinstance(each, statements.IMPORTS)
+            for alias in each.names
+        ]
+
+    @cached_property
     def declared_global(self) -> set[str]:
         """The names that its functions may bind."""
         return statements.declared_global(self.tree) if "global" in self.text else set()

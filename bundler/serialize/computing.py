@@ -8,7 +8,7 @@ from types import CellType, FunctionType, ModuleType
 from bundle_runner.lazy import regex
 from bundle_runner.values.classes import functions_behind
 from bundle_runner.values.code import attributes_named
-from bundle_runner.values.names import is_users
+from bundle_runner.values.names import is_users, module_of
 from bundler.serialize.code import imports_in
 
 _COMPUTING_LIBRARIES = {
@@ -45,13 +45,6 @@ def only_computes(function: FunctionType) -> bool:
         elif not isinstance(each, ModuleType):
             pending.append(getattr(each, "__wrapped__", type(each)))
     return True
-
-
-def module_of(value: object) -> str:
-    if isinstance(value, ModuleType):
-        return value.__name__
-    owner = value if callable(value) and hasattr(value, "__module__") else type(value)
-    return owner.__module__ or "builtins"
 
 
 def named_by(function: FunctionType, names: set[str]) -> list[object]:

@@ -90,12 +90,17 @@ def _is_memo(name: str, definition: ast.AST, changes: list[ast.stmt]) -> bool:
     text = ast.unparse(definition)
     if re.search(rf"\b{name}\.(append|add|extend|insert|pop)\(", text):
         return False
-    asks_for_value = (
-        rf"\bin {name}\b|\b{name}\S* is (not )?None|\bif (not )?{name}\S*:"
+    targets = [ast.unparse(each).partition(" = ")[0] for each in changes]
+    return len(set(targets)) == len(targets) and asks_for_value(name, text)
+
+
+def asks_for_value(name: str, text: str) -> bool:
+    """Whether the code tests if the variable has its value yet."""
+    pattern = (
+        rf"\bin (\w+\.)?{name}\b|\b{name}\S* is (not )?None|\bif (not )?(\w+\.)?{name}\S*:"
         rf"|\b{name}\.(get|setdefault)\(|except KeyError"
     )
-    targets = [ast.unparse(each).partition(" = ")[0] for each in changes]
-    return len(set(targets)) == len(targets) and bool(re.search(asks_for_value, text))
+    return bool(re.search(pattern, text))
 
 
 def _is_public(value: Any, source: SourceFile, depth: int = 4) -> bool:

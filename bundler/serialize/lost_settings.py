@@ -1,44 +1,59 @@
-"""Finds what a script sets in a library, by code that does not run in the job."""
+"""Finds what the caller's code sets in a library, where that does not reach the job."""
 
 from __future__ import annotations
 
 import ast
-import math
+import functools
 import os
 import sys
-import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.lazy import regex
 from bundle_runner.values.code import attributes_named
+from bundle_runner.values.names import is_users, module_of
 from bundler.scan.findings import Site
+from bundler.scan.source.patterns import absolute
+from bundler.serialize.callers_code import CallersCode, Ran, Scope
 from bundler.serialize.code import SourceFile
-from bundler.serialize.computing import module_of, named_by
+from bundler.serialize.computing import named_by
 from bundler.serialize.needs import Caution, Needs
-from bundler.serialize.statements import conditions_of, in_scope
+from bundler.serialize.statements import bindings_in, conditions_of, in_scope
 
+# In these and in Python's own modules, a setter is known by its name. In any other library, so
+# is each call whose value is not used, unless its name says that it only writes or shows something.
+_KNOWN_LIBRARIES = (
+    *("numpy", "scipy", "pandas", "sklearn", "matplotlib", "seaborn", "torch", "tensorflow"),
+    *("keras", "jax", "cv2", "PIL", "ray", "pytest"),
+)
 _SETTERS = regex(
-    r"\w*seed\w*|set_\w+|setlocale|use|update|register\w*|add_(constructor|representer)"
+    r"\w*seed\w*|set\w+|tzset|use(_\w+)?|(en|dis)able\w*|update|register\w*|add_type"
     r"|(basic|dict|file)Config|simplefilter|filterwarnings"
+)
+_OUTPUTS = regex(
+    r"(?i)save|write|dump|export|print|echo|show|display|plot|draw|^log|^to_|download|upload"
+    r"|close|finish|shutdown|flush|wait|sync|^(run|main|fire|assert\w*|load_dotenv)$"
 )
 # These reach the job as a variable, as a global generator's state, or as one of the settings.
 _TRAVELS = regex(
     r"^(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\.[\w.]*seed"
-    r"|^(numpy|torch)\.(random\.)?set_(rng_)?state|^numpy\.set_printoptions|^os\.environ"
+    r"|^(random|numpy|torch)\.(random\.)?set_?(rng_)?state|^os\.environ|^decimal\."
+    r"|^numpy\.(\w*printoptions|seterr$|errstate)|^torch\.(\w+_grad|inference_mode|use_determ)"
     r"|^torch\.set_(default_(dtype|tensor_type)|grad_enabled|float32_matmul|deterministic)"
-    r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|jax_enable_x64"
-    r"|rcParams|style\.use|pyplot\.set_cmap|^seaborn\.set|^pandas\.(set_option|options)"
-    r"|^sklearn\.set_config|^mpmath\.mp\.(dps|prec)|^sys\.(argv|path)"
+    r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|enable_x64"
+    r"|^matplotlib\.(rc|style|pyplot)|^seaborn\.|^pandas\.\w*option|^sklearn\.\w*config"
+    r"|^mpmath\.(mp\.)?(work)?(dps|prec)|^sys\.(argv|path)"
 )
 # These choose what is printed or which hardware is used, and change no result.
 _HARMLESS = regex(
-    r"(?i)logg|verbos|progress|printoptions|thread|start_method|sharing_strategy|device|platform"
-    r"|memory_growth|^(torch\.(backends|_dynamo|_inductor)|matplotlib\.use|atexit|faulthandler)"
-    r"|^sys\.|^warnings\.(?!.*'error')|^warnings.*(Deprecat|Future)|detect_anomaly|_converters"
+    r"(?i)logg|verbos|progress|tqdm|printoptions|thread|parallel|start_method|sharing_strategy"
+    r"|device|platform|memory_growth|timeout|^torch\.(backends|_dynamo|_inductor|profiler)"
+    r"|^(matplotlib\.use|atexit|faulthandler|sys|gc|resource|signal|asyncio|loguru|rich)\b"
+    r"|^warnings\.(?!.*'error')|^warnings.*(Deprecat|Future)|detect_anomaly|_converters"
 )
-_NAMED_BY_ARGUMENT = ("config.update", "simplefilter", "filterwarnings")
+_GETTER = regex(r"(\.get\w+)\(\)")
+_FILTERS = regex(r"(simplefilter|filterwarnings)$")
 _HINT = "set it inside the function too, or in a module that the function imports"
 
 
@@ -46,70 +61,144 @@ class _Setting(NamedTuple):
     """A statement that sets something in a library."""
 
     source: SourceFile
-    scope: ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
-    statement: ast.stmt
+    line: int
     name: str  # As it is written.
-    text: str  # In full, as `jax.config.update('jax_debug_nans', 1)`.
+    text: str  # In full, and with any word that says what is set: `jax.config.update('jax_x')`.
+
+    @property
+    def library(self) -> str:
+        return self.text.partition(".")[0]
 
 
-def lost_settings(needs: Needs) -> Iterator[Caution]:
-    """Refuses one that has run and may change the result. Each of the others gets a warning."""
-    scripts = needs.sources.of_script(vars(sys.modules["__main__"])) if needs.functions else ()
-    sources = {source.file: source for source in (*needs.files.values(), *scripts)}.values()
-    found = [each for source in sources for each in _settings_in(needs, source)]
-    if not found:
+def lost_settings(needs: Needs, modules: Collection[str]) -> Iterator[Caution]:
+    """Refuses one that may change the result, and warns of the others. The job has `modules`."""
+    if not needs.functions:
         return
-    names, libraries = set(), set()
-    for function in needs.functions:
-        names |= (own := attributes_named(function.__code__))
-        libraries |= {module_of(each).partition(".")[0] for each in named_by(function, own)}
-    for each in found:
-        # Any library's warning may be turned into an error.
-        is_used = each.text.partition(".")[0] in libraries or "'error'" in each.text
-        # One that the job's functions name is set there too.
-        if is_used and each.name.rpartition(".")[2] not in names:
-            file, line = each.source.file, each.statement.lineno
-            message = f"uses {each.name} in code that does not run in the job"
-            if not _HARMLESS.search(each.text) and _has_surely_run(each):
-                raise BundleError(f"{os.path.relpath(file)}:{line} {message}", _HINT)
-            yield Site("", file, line), message, _HINT
+    found = [*_settings_of(needs.callers_code), *_of_imports(needs, modules)]
+    libraries = {module.partition(".")[0] for module in modules}
+    for function in needs.functions if found else ():
+        named = named_by(function, attributes_named(function.__code__))
+        libraries |= {module_of(each).partition(".")[0] for each in named}
+    # Any library's warning may be turned into an error.
+    found = [each for each in found if each.library in libraries or "'error'" in each.text]
+    repeated = {each.text for each in _of_job(needs)} if found else set()
+    for source, line, name, text in found:
+        if text not in repeated and name not in needs.workspace.content.exclude:
+            message = f"uses {name} in code that does not run in the job"
+            if not _HARMLESS.search(text):
+                raise BundleError(
+                    f"{os.path.relpath(source.file)}:{line} {message}",
+                    f"{_HINT}; if the job can do without it, add exclude=[{name!r}]",
+                )
+            yield Site("", source.file, line), message, _HINT
 
 
-def _has_surely_run(setting: _Setting) -> bool:
-    """Whether only `if __name__ == ...` is around it, and its scope has got past its line."""
-    source, scope, statement, *_ = setting
-    place = getattr(scope, "name", "<module>"), str(source.file)
-    lines = (
-        line
-        for frame, line in traceback.walk_stack(None)
-        if (frame.f_code.co_name, os.path.abspath(frame.f_code.co_filename)) == place
+@functools.lru_cache(1)
+def _settings_of(code: CallersCode) -> list[_Setting]:
+    return [setting for each in code.ran for setting in _settings_in(each)]
+
+
+def _of_job(needs: Needs) -> Iterator[_Setting]:
+    for code in (function.__code__ for function in needs.functions):
+        source = needs.sources.open(code.co_filename)
+        if source and (scope := source.functions.get(code.co_firstlineno)):
+            for statement in (each for each in ast.walk(scope) if isinstance(each, ast.stmt)):
+                yield from _settings_in(Ran(source, scope, statement, True))
+
+
+def _of_imports(needs: Needs, modules: Iterable[str]) -> list[_Setting]:
+    """Those at the top of the project's modules that the script imports, and the job does not."""
+    scripts = needs.sources.of_script(vars(sys.modules["__main__"]))
+    here = _with_imports(needs, (name for each in scripts for name in _imports_of(each, "")))
+    found = {
+        module: [
+            setting
+            for statement in in_scope(source.tree.body)
+            for setting in _settings_in(Ran(source, source.tree, statement, False))
+            if not _is_guarded(source, statement)
+        ]
+        for module, source in here.items()
+    }
+    used = (*modules, *(function.__globals__["__name__"] for function in needs.functions))
+    there = _with_imports(needs, used) if any(found.values()) else here
+    return [setting for module in sorted(found.keys() - there.keys()) for setting in found[module]]
+
+
+def _is_guarded(source: SourceFile, statement: ast.stmt) -> bool:
+    return any(
+        "__name__" in ast.unparse(each) for each in conditions_of(statement, source.tree.body)
     )
-    # A notebook's cell that is not running has run. A function may never have been called.
-    reached = next(lines, math.inf if scope is source.tree else 0)
-    conditions = map(ast.unparse, conditions_of(statement, scope.body))
-    return statement.lineno < reached and all("__name__" in each for each in conditions)
 
 
-def _settings_in(needs: Needs, source: SourceFile) -> Iterator[_Setting]:
-    for scope in (source.tree, *source.functions.values()):
-        for statement in in_scope(scope.body):
-            name = _target_of(statement)
-            first = name.partition(".")[0]
-            meaning = source.aliases.get(first, "")
-            library = sys.modules.get(meaning.partition(".")[0])
-            if library and "(" not in name and not needs.is_project(library):
-                written = ast.unparse(statement) if name.endswith(_NAMED_BY_ARGUMENT) else name
-                text = meaning + written.removeprefix(first)
-                if not _TRAVELS.search(text):
-                    yield _Setting(source, scope, statement, name, text)
+def _with_imports(needs: Needs, modules: Iterable[str]) -> dict[str, SourceFile]:
+    """Those of the project's loaded modules, with their packages and all that they import."""
+    found, pending = {}, list(modules)
+    for name in pending:
+        module = sys.modules.get(name)
+        pending += filter(None, [name.rpartition(".")[0]])
+        is_new = module and name not in found and name != "__main__" and is_users(name)
+        if module and is_new and (source := needs.source_of(module)):
+            found[name] = source
+            pending += _imports_of(source, module.__package__ or "")
+    return found
 
 
-def _target_of(statement: ast.stmt) -> str:
-    """The setter that it calls, or the attribute that it assigns. It is empty for any other."""
-    match statement:
-        case ast.Expr(ast.Call(func=called)):
-            name = ast.unparse(called)
-            return name if _SETTERS.fullmatch(name.rpartition(".")[2]) else ""
-        case ast.Assign(targets=[ast.Attribute() | ast.Subscript() as target]):
-            return ast.unparse(target).partition("[")[0]
+def _imports_of(source: SourceFile, package: str) -> Iterator[str]:
+    return filter(None, (absolute(name, package) for name in source.imports))
+
+
+def _settings_in(ran: Ran) -> Iterator[_Setting]:
+    source, scope, statement, _ = ran
+    for node, is_sure in _candidates(ran):
+        # What a getter returns is the library's own object. Any other call makes a new one.
+        written = ast.unparse(node.func if isinstance(node, ast.Call) else node)
+        name, bracket, key = _GETTER.sub(r"\1", written).partition("[")
+        first = name.partition(".")[0]
+        meaning = source.aliases.get(first) or _held_in(first, source, scope)
+        library, dotted = meaning.partition(".")[0], meaning + name.removeprefix(first)
+        if "(" in name or library not in sys.modules or library == "bundler" or is_users(library):
+            continue
+        is_standard, function = library in sys.stdlib_module_names, dotted.rpartition(".")[2]
+        is_known = is_standard or library in _KNOWN_LIBRARIES or first not in source.aliases
+        if isinstance(statement, ast.With):
+            is_sure = not is_standard
+        if is_sure or _SETTERS.fullmatch(function) or not (is_known or _OUTPUTS.search(function)):
+            text = dotted + bracket + key + _what_is_set(node)
+            if not _TRAVELS.search(text):
+                yield _Setting(source, statement.lineno, name, text)
+
+
+def _candidates(ran: Ran) -> list[tuple[ast.expr, bool]]:
+    """Each call or target that may set something, and whether it is sure to."""
+    match ran.statement:
+        case ast.Expr(ast.Call() as call):
+            return [(call, False)]
+        case ast.Assign([ast.Attribute() | ast.Subscript() as target]):
+            return [(target, True)]
+        case ast.AugAssign(ast.Attribute() | ast.Subscript() as target):
+            return [(target, True)]
+        case ast.Assign(value=ast.Call(ast.Attribute(attr=name)) as call):
+            return [(call, True)] if name.startswith("set_") else []
+        case ast.With(items) if ran.is_running:
+            return [(item.context_expr, True) for item in items if not item.optional_vars]
+    return []
+
+
+def _what_is_set(node: ast.expr) -> str:
+    """The word that comes before a setter's value. A warnings filter has all its arguments."""
+    match node:
+        case ast.Call(args=given, keywords=named) if _FILTERS.search(ast.unparse(node.func)):
+            return f"({', '.join(map(ast.unparse, (*given, *named)))})"
+        case ast.Call(args=[ast.Constant(str(word)), _, *_]):
+            return f"({word!r})"
+    return ""
+
+
+def _held_in(variable: str, source: SourceFile, scope: Scope) -> str:
+    """The dotted name of a library's object, after `options = library.get_options()`."""
+    bound_by = bindings_in(scope.body).get(variable) or source.bindings.get(variable, [])
+    if len(bound_by) == 1 and isinstance(bound_by[0], ast.Assign):
+        first, dot, rest = _GETTER.sub(r"\1", ast.unparse(bound_by[0].value)).partition(".")
+        if first in source.aliases and rest.replace(".", "").isidentifier():
+            return source.aliases[first] + dot + rest
     return ""

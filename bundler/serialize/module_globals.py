@@ -63,7 +63,7 @@ def must_be_sent(
         return True
     is_changed = is_mutable(value) and needs.script_writes.changes(value)
     has_new_part = len(bound_by) == 1 and _has_new_part(getattr(bound_by[0], "value", None), value)
-    return is_changed or has_new_part or _is_set_through_a_function(needs, source, name)
+    return is_changed or has_new_part or needs.callers_code.changes(name, value)
 
 
 def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:
@@ -237,13 +237,3 @@ def _has_new_part(node: ast.expr | None, value: object) -> bool:
     parts = [(part, live[key]) for key, part in written.items() if key in live]
     comparable = (pair for pair in parts if is_whole or is_plain(pair[1]))
     return any(differs_from(*pair) or _has_new_part(*pair) for pair in comparable)
-
-
-def _is_set_through_a_function(needs: Needs, source: SourceFile, name: str) -> bool:
-    """As by `config.set_device("cpu")` in the script."""
-    for node in source.tree.body:
-        if isinstance(node, statements.FUNCTIONS) and needs.script_writes.mentions(node.name):
-            changed = {write.path[0] for write in statements.writes_in(node)}
-            if name in changed | statements.declared_global(node):
-                return True
-    return False

@@ -19,6 +19,7 @@ from bundle_runner.values.steps import Step
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
 from bundler.serialize.bindings import Binding
+from bundler.serialize.callers_code import CallersCode, callers_code
 from bundler.serialize.code import SourceFile, Sources
 
 Caution = tuple[Site, str, str]  # Where, what, and a hint.
@@ -67,6 +68,10 @@ class Needs:
     @cached_property
     def script_writes(self) -> ScriptWrites:
         return ScriptWrites(self.sources)
+
+    @cached_property
+    def callers_code(self) -> CallersCode:
+        return callers_code(self.sources)
 
     def is_script(self, module: str | None) -> bool:
         """Whether the job cannot import this module."""
@@ -135,9 +140,6 @@ class ScriptWrites:
 
     def changes(self, value: object) -> bool:
         return id(value) in self._changed
-
-    def mentions(self, name: str) -> bool:
-        return any(name in source.words for source in self._files)
 
     def objects_along(self, source: SourceFile, path: tuple[str, ...]) -> Iterator[object]:
         """As far as the path leads without running any code."""

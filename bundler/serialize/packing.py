@@ -14,6 +14,7 @@ from types import CellType, CodeType, ModuleType
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
 from bundle_runner.values import process_state
+from bundle_runner.values.classes import is_plain
 from bundle_runner.values.pickler import PROTOCOL
 from bundle_runner.values.settings import changed_settings
 from bundle_runner.values.steps import Step
@@ -135,14 +136,14 @@ class Packer:
             and (share_state(pickled, given, held) or share_memory(pickled, given))
         ):
             pickled = self._function(function, is_entry, held, arguments)
-            pieces = _plain_pickle(_starting_from(state, Step.of(revive.shared_arguments)))
+            pieces = self._with_state(state, Step.of(revive.shared_arguments))
         return pickled.pieces if pickled else None, pieces
 
     def _arguments(
         self, arguments: Arguments, is_one_of_many: bool, state: _CallerState | None
     ) -> tuple[Pieces, Pickled | None]:
         if all(type(value) in _NUMBERS for value in arguments.values()):
-            return _plain_pickle(_starting_from(state, arguments)), None
+            return self._with_state(state, arguments), None
         labelled = [(f"the argument {key!r}", value) for key, value in arguments.items()]
 
         def prepare(needs: Needs) -> object:
@@ -162,6 +163,15 @@ class Packer:
                 if not is_one_of_many or next(glob.iglob(name), None):
                     self.gathered.argument_texts[name] = label
         return pickled.pieces, pickled
+
+    def _with_state(self, state: _CallerState | None, plain: object) -> Pieces:
+        """A setting may be a function, as pandas's `float_format` is."""
+        value = _starting_from(state, plain)
+        if state is None or is_plain(state[0], depth=6):
+            return [memoryview(pickle.dumps(value, PROTOCOL))]
+        pickled = dump(self._workspace, self._sources, "a setting holds it", lambda _: value)
+        self._gather(pickled.needs, 0)
+        return pickled.pieces
 
     def _function(
         self,
@@ -257,7 +267,7 @@ class Packer:
         found.globals |= needs.globals
         found.lines |= {file: set(source.used) for file, source in needs.files.items()}
         found.cautions |= dict.fromkeys(
-            (*needs.cautions, *lookups_by_text(needs), *lost_settings(needs))
+            (*needs.cautions, *lookups_by_text(needs), *lost_settings(needs, found.modules))
         )
         found.is_sent |= needs.is_sent
         values = needs.values[first_global:]
@@ -307,10 +317,6 @@ def _under_settings(value: object) -> object:
     if settings := changed_settings():
         return Step.of(revive.last, Step.of(process_state.apply_settings, settings), value)
     return value
-
-
-def _plain_pickle(value: object) -> Pieces:
-    return [memoryview(pickle.dumps(value, PROTOCOL))]
 
 
 def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:

@@ -213,15 +213,56 @@ def test_any_other_is_refused_unless_the_function_sets_it_too(user, setting):
     assert run_script(user, script).stdout.startswith("script.py:2 uses ")
 
 
-def test_a_setting_that_may_not_have_run_is_no_reason_to_refuse(user):
-    script = """
-        import csv, bundler
-        if False:
+BUILD = "bundler.build(read)"
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        (
+            f"if sys.argv: csv.register_dialect('a')\n{BUILD}",
+            "script.py:3 uses csv.register_dialect",
+        ),
+        (f"helpers.prepare()\n{BUILD}", "helpers.py:3 uses csv.register_dialect"),
+        (f"helpers.Setup()\n{BUILD}", "helpers.py:3 uses csv.register_dialect"),
+        (f"import on_import\n{BUILD}", "on_import.py:2 uses csv.register_dialect"),
+        (
+            f"for _ in 'ab':\n {BUILD}\n csv.register_dialect('a')",
+            "script.py:5 uses csv.register_dialect",
+        ),
+        (f"own = csv.excel\nown.delimiter = ';'\n{BUILD}", "script.py:4 uses own.delimiter"),
+        (f"joblib.precision(3)\n{BUILD}", "script.py:3 uses joblib.precision"),
+        (f"with joblib.exactly():\n {BUILD}", "script.py:3 uses joblib.exactly"),
+        (f"with joblib.exactly(): pass\n{BUILD}", ""),
+        (f"{BUILD}\nhelpers.prepare()", ""),
+        (f"joblib.dump(1, 'one')\n{BUILD}", ""),
+        ("joblib.precision(3)\nbundler.build(read, exclude=['joblib.precision'])", ""),
+    ],
+)
+def test_a_setting_is_refused_wherever_it_may_have_run(user, lines, said):
+    helpers = """\
+        import contextlib, csv, joblib
+        def prepare():
             csv.register_dialect("a")
-        print(bool(bundler.build(lambda: csv.reader([]))))
-        csv.register_dialect("b")
+        class Setup:
+            def __init__(self): prepare()
+        vars(joblib).__ior__(dict(precision=abs, exactly=contextlib.nullcontext))
     """
-    assert run_script(user, script).stdout == "True\n"
+    user.write({"helpers.py": helpers, "on_import.py": "import csv\ncsv.register_dialect('a')"})
+    top = (
+        "import csv, sys, bundler, helpers, joblib\ndef read(): return csv.excel.delimiter, joblib"
+    )
+    done = run_script(user, f"{top}\n{lines}", expect=int(bool(said)))
+    assert f"BundleError: {said} in code" in done.stderr if said else not done.stderr
+
+
+def test_a_setting_that_is_a_function_travels(user):
+    script = """
+        import sys, bundler, numpy
+        numpy.set_printoptions(formatter={"int": lambda n: f"<{n}>"})
+        print(bundler.remote(lambda n: str(numpy.arange(n)), cluster="local", venv=sys.prefix)(2))
+    """
+    assert run_script(user, script).stdout == "[<0> <1>]\n"
 
 
 def test_a_setting_in_the_function_that_submits_is_refused_too(user):

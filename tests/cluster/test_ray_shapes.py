@@ -198,6 +198,7 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
         MODEL = types.SimpleNamespace(lock=LOCK, parts={"lock": LOCK, "k": 1})
         def prepare(): MODEL.parts["k"] = os.environ["MODE"] = "5"
         class Config: shift = 0
+        ALL = [FIRST := Config(), Config()]
         @functools.cache
         def options(): return {"n": SCALE + 2}
         def note(item=None, seen=[]): return seen.append(item) if item else len(seen)
@@ -219,7 +220,11 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
             random.seed(0)
             lib.draw()
             return [lib.draw() for x in xs]
+        def by_identity(xs):
+            found = {each: abs(each is lib.FIRST) for each in lib.ALL}
+            return [found[each] for each in lib.ALL]
         options = dict(parallel=True, cpus=2, python="3.12")
+        print(bundler.remote(by_identity, **options)([]))
         print(bundler.remote(spread, **options)([1, 2]))
         try:
             bundler.remote(seeded, **options)([1, 2])
@@ -227,7 +232,7 @@ def test_a_loops_shares_have_the_state_that_the_function_has_set(laptop, laptop_
             print("gave the same random numbers" in error.message)
     """
     printed = laptop.write({"lib.py": module}).script(script).stdout.splitlines()
-    assert printed == ["[(2, 3, 3, 1, 3), (4, 3, 3, 1, 3)]", "True"]
+    assert printed == ["[1, 0]", "[(2, 3, 3, 1, 3), (4, 3, 3, 1, 3)]", "True"]
 
 
 def test_packed_calls_on_several_nodes_each_have_a_folder_that_their_tasks_share(lab, laptop):

@@ -5,9 +5,11 @@ import linecache
 import pickle
 import random
 import re
+import sqlite3
 import sys
 import textwrap
 import types
+from pathlib import Path
 
 import numpy
 import pytest
@@ -255,7 +257,7 @@ def test_each_iteration_runs_once(seeding, capsys):
 
 
 STATEFUL = """
-import enum, functools, hashlib, io, queue, sqlite3, numpy as np
+import argparse, enum, functools, hashlib, io, queue, sqlite3, numpy as np
 __name__ = "__main__"
 STATE, COUNT = {"n": 0}, 0
 def step(x): STATE["n"] += x; return STATE["n"]
@@ -282,6 +284,7 @@ class Text:
 def rebind(p): p.coef = p.coef + 1
 def hide(a, x): a[x - 1] = np.ma.masked
 def use(thing, method, *args): return getattr(thing, method)(*args)
+def peek(file, x): return file.seek(0) if x > 9 else file.read(1)
 def relax(): np.seterr(all="ignore")
 class Tally:
     n = 0
@@ -304,6 +307,8 @@ class Tally:
         ("p = np.polynomial.Polynomial([1])\nreturn [rebind(p) for x in xs]", "p"),
         ("a = np.ma.zeros(4)\nreturn [hide(a, x) for x in xs]", "a"),
         ("s = io.StringIO('abcd')\nreturn [use(s, 'read', 1) for x in xs]", "s"),
+        ("s = io.StringIO('ab')\nreturn [peek(s, x) for x in xs]", "s"),
+        ("n = argparse.Namespace(cache=[])\nreturn [use(n.cache, 'append', x) for x in xs]", "n"),
         ("h = hashlib.md5()\nreturn [use(h, 'update', b'a') for x in xs]", "h"),
         ("q = queue.SimpleQueue()\nreturn [use(q, 'put', x) for x in xs]", "q"),
         (
@@ -323,6 +328,24 @@ def test_so_does_one_that_changes_a_setting():
         in_two_jobs("return [relax() for x in xs]", [1, 2], STATEFUL)
 
 
+@pytest.mark.parametrize(
+    ("made", "method", "expected"),
+    [
+        ("sqlite3.connect('').execute('select 1 union select 2')", "fetchone", [(1,), (2,)]),
+        (
+            "type('Own', (sqlite3.Cursor,), {})(sqlite3.connect('')).execute('select 1')",
+            "fetchone",
+            [(1,), None],
+        ),
+        ("io.FileIO(sqlite3.__file__)", "read", [Path(sqlite3.__file__).read_bytes(), b""]),
+    ],
+)
+def test_a_loop_that_uses_what_cannot_be_compared_runs_serially(made, method, expected):
+    body = f"r = {made}\nfound = [use(r, {method!r}) for x in xs]\nr.close()\nreturn found"
+    with pytest.warns(UserWarning, match="runs serially, as a change would not show in `r`"):
+        assert in_two_jobs(body, [1, 2], STATEFUL) == expected
+
+
 def test_a_change_is_seen_among_any_number_of_objects():
     top = STATEFUL + "ROWS = [[0] for _ in range(210_000)]\ndef bump(): ROWS[-1][0] += 1"
     with pytest.raises(BundleError, match="the loop changes `bump: ROWS`"):
@@ -332,6 +355,28 @@ def test_a_change_is_seen_among_any_number_of_objects():
 def test_what_python_caches_by_itself_is_no_change():
     body = "t = Text()\nreturn [abs(x) * t.size * (~Mode.R | Mode.R).value for x in xs]"
     assert in_two_jobs(body, [1, 2], STATEFUL) == [9, 18]
+
+
+@pytest.fixture
+def on_ray(monkeypatch):
+    """Ray's tasks are made here in turn, each on a copy of what it is sent."""
+    import cloudpickle
+
+    ray = types.SimpleNamespace(
+        cluster_resources=dict,
+        cloudpickle=cloudpickle,
+        remote=lambda **_: lambda task: types.SimpleNamespace(remote=task),
+        put=bytes,
+        get=bytes,
+    )
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(ray_driver, "connected", lambda: ray)
+
+    def run(body, xs, top):
+        function = define(body, top)
+        return Split(function, find_main_loop(function), "cpu", ((xs, None), {}))()
+
+    return run
 
 
 def test_a_stored_share_opens():
@@ -346,21 +391,57 @@ def test_a_stored_share_opens():
         ("return [draw(r) for r in [make(0)] * 4]", "`items[0]`"),
     ],
 )
-def test_copies_of_a_generator_on_ray_fail_the_call(monkeypatch, body, name):
-    import dill
-
-    ray = types.SimpleNamespace(
-        cluster_resources=dict,
-        cloudpickle=types.SimpleNamespace(dumps=lambda value: dill.dumps(value, recurse=True)),
-        remote=lambda **_: lambda task: types.SimpleNamespace(remote=task),
-        put=bytes,
-        get=bytes,
-    )
-    monkeypatch.setitem(sys.modules, "ray", ray)
-    monkeypatch.setattr(ray_driver, "connected", lambda: ray)
-    function = define(body, RANDOM)
+def test_copies_of_a_generator_on_ray_fail_the_call(on_ray, body, name):
     with pytest.raises(BundleError, match=f"{re.escape(name)} gave the same"):
-        Split(function, find_main_loop(function), "cpu", (([1, 2], None), {}))()
+        on_ray(body, [1, 2], RANDOM)
+
+
+OBJECTS = """
+import numpy as np
+__name__ = "__main__"
+class Node:
+    def __init__(self, name, parent=None): self.name, self.parent = name, parent
+def family(xs):
+    root = Node("root")
+    return root, [Node(x, root) for x in xs]
+def first(nodes): return min(nodes, key=lambda node: node.name)
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r, ns = family(xs)\nd = {n: abs(n.name) for n in ns}\nreturn [*map(d.get, ns)]",
+        "r, ns = family(xs)\nd = {r: 0}\nfor n in ns:\n    d[n.parent] += abs(1)\nreturn d[r]",
+        "r, ns = family(xs)\nreturn [abs(n.parent is r) for n in ns]",
+        "r, ns = family(xs)\ns = set(ns[1:])\nreturn [abs(n in s) for n in ns]",
+        "s = set(family(xs)[1])\nfound = {first(s) for x in xs}\nreturn found <= s, len(found)",
+        "rs = [{'x': x} for x in xs]\nkept = [r for r in rs if abs(r['x']) > 2]\nkept[0].clear()\nreturn rs",
+        "fs = [lambda: 1, lambda: 2]\nd = {f: abs(f()) for f in fs}\nreturn d[fs[1]]",
+        "a = np.eye(4)\nrows = [a[abs(x) - 1] for x in xs]\nreturn np.stack(rows).tolist()",
+    ],
+)
+def test_an_object_from_before_the_loop_stays_that_object(on_ray, body):
+    serial = define(body, OBJECTS)([1, 2, 3, 4], None)
+    assert in_two_jobs(body, [1, 2, 3, 4], OBJECTS) == serial
+    assert on_ray(body, [1, 2, 3, 4], OBJECTS) == serial
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("a = np.eye(4)\nrows = [a[abs(x)] for x in xs]\nrows[0].fill(7)\nreturn a", "adds views"),
+        ("a = np.eye(4)\nrows = [a[abs(x)] for x in xs]\na.fill(7)\nreturn rows", "adds views"),
+        ("s = set(family([0, 0])[1])\nreturn {first(s) for x in xs}", "one of a set's members"),
+        (
+            "n = Node(np.random.default_rng().random())\nreturn [abs(n.name) for x in xs]",
+            "other items",
+        ),
+    ],
+)
+def test_where_it_cannot_the_call_fails(body, words):
+    with pytest.raises(BundleError, match=words):
+        in_two_jobs(body, [1, 2], OBJECTS)
 
 
 VALUES = st.sampled_from(

@@ -185,6 +185,51 @@ def test_a_change_to_what_cannot_be_pickled_travels_by_itself_or_is_refused(user
     assert said.startswith("5\nthe script sets config.LOCK, which cannot be pickled")
 
 
+STORE = """
+    import itertools, os, sqlite3, threading
+    class Registry:
+        def __init__(self, root=None): self.lock, self.names = threading.Lock(), []
+        def add(self, name): self.names.append(name)
+    class Counter:
+        def __init__(self, start): self.count = len(start)
+        def tick(self): self.count += 1
+    REGISTRY, TICKS = Registry(), Counter(os.environ.get("UNSET", ""))
+    NUMBERS, UNUSED, DB = (n for n in itertools.count()), sqlite3.connect(""), None
+    add = REGISTRY.add
+    def number(): return next(NUMBERS)
+    def db():
+        global DB
+        if DB is None:
+            DB = sqlite3.connect("")
+        return DB
+    def look(): return REGISTRY.names, TICKS.count, db().total_changes, UNUSED.total_changes
+"""
+
+
+def test_what_a_method_has_changed_travels_though_its_object_has_a_lock(user):
+    script = """
+        import bundler, store
+        store.add("a"), store.TICKS.tick(), store.db()
+        print(bundler.remote(store.look, cluster="local")())
+    """
+    assert run_script(user, script, store=STORE).stdout == "(['a'], 1, 0, 0)\n"
+
+
+def test_a_global_with_no_pickle_is_refused_once_the_script_may_have_changed_it(user):
+    script = """
+        import bundler, store
+        bundler.build(store.number)
+        store.number()
+        bundler.build(store.number, exclude=["store.NUMBERS"])
+        try:
+            bundler.build(store.number)
+        except bundler.BundleError as error:
+            print(error.message)
+    """
+    said = run_script(user, script, store=STORE).stdout
+    assert said.startswith("store.NUMBERS holds a generator that cannot be pickled")
+
+
 def test_check_reads_which_global_a_pickle_imports(user):
     script = """
         import dataclasses, bundler

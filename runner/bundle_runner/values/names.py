@@ -33,6 +33,13 @@ def name_in(module: str, obj: object) -> str | None:
     return next((k for k, v in list(names.items()) if v is obj and k.strip("_0123456789")), None)
 
 
+def module_of(value: object) -> str:
+    if isinstance(value, ModuleType):
+        return value.__name__
+    owner = value if callable(value) and hasattr(value, "__module__") else type(value)
+    return owner.__module__ or "builtins"
+
+
 def submodules(module: ModuleType, attributes: set[str]) -> tuple[str, tuple[str, ...]]:
     """Its name, and those of the loaded modules below it that the attributes lead to."""
     names = [module.__name__]

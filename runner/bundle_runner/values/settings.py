@@ -10,7 +10,6 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
-from bundle_runner.values.classes import is_plain
 from bundle_runner.wrappers.random_generators import TENSORFLOW_CONTEXT
 
 _NUMPY_PRINTING = {
@@ -24,12 +23,9 @@ _NUMPY_PRINTING = {
     "nanstr": "nan",
     "infstr": "inf",
     "legacy": False,
+    "formatter": None,
 }
-_MATPLOTLIB_DISPLAY = (
-    "backend",
-    "backend_fallback",
-    "interactive",
-)  # These settings do not travel.
+_MATPLOTLIB_DISPLAY = ("backend", "backend_fallback", "interactive")  # They stay with each machine.
 
 
 class Setting(NamedTuple):
@@ -58,13 +54,13 @@ def _read_keras_policy(keras: Any) -> object:
 
 
 def _read_matplotlib(matplotlib: Any) -> dict[str, object]:
-    """As plain values, since a job that never draws has no matplotlib to load others with."""
+    """As plain values where possible, so that a job that never draws needs no matplotlib."""
     start, changed = matplotlib.rcParamsOrig, {}
     for name, value in dict.items(matplotlib.rcParams):
         if name not in _MATPLOTLIB_DISPLAY and value != dict.get(start, name):
             text = repr(value) if name == "axes.prop_cycle" else value
             changed[name] = value.value if isinstance(value, enum.Enum) else text
-    return _plain(changed)
+    return changed
 
 
 def _write_matplotlib(matplotlib: Any, changed: dict[str, object]) -> None:
@@ -78,7 +74,7 @@ def _read_pandas(pandas: Any) -> dict[str, object]:
     for name, option in config["_registered_options"].items():
         if (value := reduce(getitem, name.split("."), config["_global_config"])) != option.defval:
             changed[name] = value
-    return _plain(changed)
+    return changed
 
 
 def _write_pandas(pandas: Any, changed: dict[str, object]) -> None:
@@ -90,10 +86,6 @@ def _write_pandas(pandas: Any, changed: dict[str, object]) -> None:
 
 def _sklearn_defaults() -> dict[str, object]:
     return dict(vars(sys.modules["sklearn._config"])["_global_config"])
-
-
-def _plain(values: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in values.items() if is_plain(value)}
 
 
 SETTINGS = {

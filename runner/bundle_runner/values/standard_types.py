@@ -17,6 +17,7 @@ from typing import Any
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
+from bundle_runner.lazy import regex
 from bundle_runner.values.names import is_found_by_name
 
 Reducer = Callable[[Any], Any]
@@ -28,6 +29,22 @@ _BOUND_TO_THIS_PROCESS = (
     (types.GeneratorType, "a generator"),
 )
 
+# The modules of locks, threads, pools and logs, and the types of compiled functions.
+_WITH_NO_DATA = (
+    *("_thread", "threading", "_multiprocessing", "multiprocessing.synchronize"),
+    *(
+        "multiprocessing.pool",
+        "concurrent.futures.thread",
+        "concurrent.futures.process",
+        "logging",
+        "_json",
+    ),
+)
+_CODE_TYPES = regex(
+    r"code|PyCapsule|instancemethod|fortran|nb_func|pybind11_detail_function\w+"
+    r"|CDLL|_FuncPtr|Struct"
+)
+
 
 class Unpicklable(BundleError):
     """A value holds something that belongs to this process."""
@@ -37,6 +54,22 @@ def refuse_if_bound(obj: object) -> None:
     for kinds, what in _BOUND_TO_THIS_PROCESS:
         if isinstance(obj, kinds) and not isinstance(obj, (io.BytesIO, io.StringIO)):
             raise Unpicklable(f"it holds {what}")
+
+
+def is_compiled_code(obj: object) -> bool:
+    return bool(_CODE_TYPES.fullmatch(type(obj).__name__))
+
+
+def holds_no_data(obj: object) -> bool:
+    """For an object with no pickle: whether a new one of its kind would serve as well."""
+    kind = type(obj)
+    if issubclass(kind, io.IOBase):
+        streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        return any(obj is each for each in streams) or getattr(obj, "closed", False) is True
+    if kind.__name__ in ("_local", "Event"):
+        return False
+    homes = (str(base.__module__) for base in kind.__mro__[:-1])
+    return is_compiled_code(obj) or any(home.startswith(_WITH_NO_DATA) for home in homes)
 
 
 def reducer_for(kind: type) -> Reducer | None:

@@ -39,7 +39,10 @@ def with_driver_state(
         values += [(module, *each) for each in _sendable(name, sent, dumps)]
     settings = Step.of(process_state.apply_settings, changed_settings())
     entering = Step.of(_enter, os.getcwd(), variables)
-    loading = Step.of(revive.last, entering, Step.of(revive.restore_globals, None, values), body)
+    # Updating serves what took hold of a global on import. Rebinding makes it the body's object.
+    names = {f"{module}.{name}" for module, name, _ in values}
+    restoring = (Step.of(revive.restore_globals, None, values, each) for each in ((), names))
+    loading = Step.of(revive.last, entering, *restoring, body)
     return Step.of(process_state.starting_from, settings, seeded, loading)
 
 

@@ -9,20 +9,27 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, Optional, cast
+from typing import Any, Literal, NamedTuple, NoReturn, Optional, cast
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, warn
 from bundle_runner.values import process_state
 from bundle_runner.values.seeded import seeded_generators
 from bundle_runner.wrappers.driver_state import with_driver_state
-from bundle_runner.wrappers.loop_rewriting import Body, Loop, Strategy, rewritten
+from bundle_runner.wrappers.loop_rewriting import Body, Loop, rewritten
+from bundle_runner.wrappers.originals import (
+    Originals,
+    Reference,
+    description,
+    have_common_objects,
+    references_in,
+)
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
 from bundle_runner.wrappers.seeding import watch_seeding
-from bundle_runner.wrappers.shared_state import refusing_changes
+from bundle_runner.wrappers.shared_state import Snapshot, refusing_changes
 
 _SHARES_PER_CPU = 4  # So that a slow share leaves the others something to do.
 
@@ -43,30 +50,47 @@ class Split:
 
     def __call__(self, *given: Any) -> Any:
         if self._how in ("cpu", "gpu"):
-            before = dict(os.environ)
-            return self._call(lambda body, items: _on_ray(body, _listed(items), self._how, before))
+            return self._call(_on_ray, self._how, dict(os.environ))
         if self._how == "merge":
-            return self._call(lambda body, items: _merge(body, _listed(items), *given))
+            return self._call(_from_jobs, *given)
         try:
-            self._call(lambda body, items: _take_share(body, _listed(items), *given))
+            self._call(_take_share, *given)
         except _ShareDone as done:
             return done.args[0]
         return Share(None, [])
 
-    def _call(self, strategy: Strategy) -> Any:
+    def _call(self, get_shares: Callable[..., Optional[Iterable[Share]]], *options: Any) -> Any:
+        """`get_shares` returns None if the loop must run serially."""
+        originals = Originals()
+
+        def strategy(body: Body, iterable: Iterable[Any]) -> Iterator[Any]:
+            items = _listed(iterable)
+            unseen = Snapshot(body, items, find_generators(body, items).values()).unseen
+            shares = get_shares(body, items, unseen, *options)
+            if shares is not None:
+                return join_shares(shares, body, items, originals)
+            warn(
+                f"the loop of {self.__qualname__} runs serially, as a change would not show in "
+                f"{unseen}: make that inside the loop, or in a function with functools.cache"
+            )
+            return (addition for item in items for addition in body(item))
+
         (args, kwargs), function = self._arguments, self._function
         function = function.__wrapped__ if isinstance(function, Decorated) else function
         if isinstance(function, types.MethodType):
             args, function = (function.__self__, *args), function.__func__
             function = function.__wrapped__ if isinstance(function, Decorated) else function
-        return rewritten(function, self._loop, strategy)(*args, **kwargs)
+        result = rewritten(function, self._loop, strategy)(*args, **kwargs)
+        originals.refuse_changed_views()
+        return result
 
 
 def _run_pickled(pickled_body: bytes, pickled_part: bytes) -> bytes:
     """As bytes, since Ray would hand over arrays that cannot be written to."""
-    body, (part, among_items) = pickle.loads(pickled_body), pickle.loads(pickled_part)
+    (body, items), (span, part, among_items) = map(pickle.loads, (pickled_body, pickled_part))
     process_state.enter_call()
-    share = run_share(body, part, find_generators(body, []) | among_items)
+    generators = find_generators(body, items) | among_items
+    share = run_share(body, items[span] or part, generators, span.start)
     return bytes(sys.modules["ray"].cloudpickle.dumps(share))
 
 
@@ -81,8 +105,12 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return list(map(kept, items))
 
 
-def _on_ray(body: Body, items: list[Any], unit: str, before: dict[str, str]) -> Iterator[Any]:
+def _on_ray(
+    body: Body, items: list[Any], unseen: str | None, unit: str, before: dict[str, str]
+) -> Iterable[Share] | None:
     """`before` has the environment's variables from when the function began."""
+    if unseen:
+        return None
     variables = {name: os.environ.get(name) for name, _ in os.environ.items() ^ before.items()}
     seeded = seeded_generators(process_state.given_generators())
     states = _states(seeded)
@@ -90,31 +118,40 @@ def _on_ray(body: Body, items: list[Any], unit: str, before: dict[str, str]) -> 
     available, dumps = int(ray.cluster_resources().get(unit.upper(), 1)), ray.cloudpickle.dumps
     count = min(len(items), available if unit == "gpu" else available * _SHARES_PER_CPU)
     needs = {"num_gpus": 1, "num_cpus": 0} if unit == "gpu" else {}
+    # Each task is sent only its own items, unless the body holds some of them too.
+    with_body, apart = (items, []) if have_common_objects(body, items) else ([], items)
     task, shared = (
         ray.remote(max_retries=0, **needs)(_run_pickled),
-        ray.put(dumps(with_driver_state(body, items, states, variables, dumps))),
+        ray.put(dumps(with_driver_state((body, with_body), items, states, variables, dumps))),
     )
-    # A task has only its own items, so it is told the names of the generators among them all.
+    # A task is told the names of the generators among all the items.
     of_body = find_generators(body, [])
-    among_items = {k: v for k, v in find_generators(body, items).items() if k not in of_body}
-    parts = (dumps((part_of(items, n, count), among_items)) for n in range(count))
+    among_items = {k: v for k, v in find_generators(body, apart).items() if k not in of_body}
+    spans = (_span_of(items, number, count) for number in range(count))
+    parts = (dumps((span, apart[span], among_items)) for span in spans)
     tasks = [task.remote(shared, part) for part in parts]
     for module, generator in seeded.items():  # Ray has drawn from them meanwhile.
         set_state(generator, states[module])
-    return join_shares((pickle.loads(ray.get(each)) for each in tasks), body, items)
+    return (pickle.loads(ray.get(each)) for each in tasks)
 
 
-def _take_share(body: Body, items: list[Any], number: int, count: int) -> Iterator[Any]:
-    digest = _digest(body, items)
+def _take_share(
+    body: Body, items: list[Any], unseen: str | None, number: int, count: int
+) -> NoReturn:
+    digest, span = _digest(body, items, unseen), _span_of(items, number, count)
+    if unseen:  # The merging job runs the loop.
+        raise _ShareDone(Share(digest, []))
     try:
-        share = run_share(body, part_of(items, number, count), find_generators(body, items))
+        share = run_share(body, items[span], find_generators(body, items), span.start)
     except Exception as error:  # The merging job raises the earliest of the shares' errors.
         share = Share(None, [], error=error, traceback=traceback.format_exc())
     raise _ShareDone(share._replace(digest=digest))
 
 
-def _merge(body: Body, items: list[Any], shares: list[Share]) -> Iterator[Any]:
-    return join_shares(_checked(shares, _digest(body, items)), body, items)
+def _from_jobs(
+    body: Body, items: list[Any], unseen: str | None, shares: list[Share]
+) -> Iterable[Share] | None:
+    return None if unseen else _checked(shares, _digest(body, items, unseen))
 
 
 def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
@@ -130,18 +167,22 @@ def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
 
 
 class _PlainParts(pickle.Pickler):
-    """Pickles only plain data and arrays: other objects may differ harmlessly between jobs."""
+    """Pickles plain data and arrays, and only describes other objects."""
+
+    def persistent_id(self, obj: Any) -> Any:
+        """The order of a set may depend on its members' addresses."""
+        return sorted(map(description, obj)) if type(obj) in (set, frozenset) else None
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is str:
             return NotImplemented
         is_array = type(obj).__name__ == "ndarray" and not obj.dtype.hasobject
-        return str, (hashlib.sha256(obj.tobytes()).hexdigest() if is_array else "",)
+        return str, (hashlib.sha256(obj.tobytes()).hexdigest() if is_array else description(obj),)
 
 
-def _digest(body: Body, items: list[Any]) -> str:
+def _digest(body: Body, items: list[Any], unseen: str | None) -> str:
     """A hash of the items and the variables that the iterations start from."""
-    digest = hashlib.sha256(str(len(items)).encode())
+    digest = hashlib.sha256(f"{len(items)} {unseen}".encode())
     for cell in (types.CellType(items), *(body.__closure__ or ())):
         with suppress(ValueError, RecursionError):  # It is not set yet, or holds itself.
             pickler = _PlainParts(cast(Any, types.SimpleNamespace(write=digest.update)), 4)
@@ -168,13 +209,15 @@ class Share(NamedTuple):
     generators: tuple[GeneratorUse, ...] = ()
     error: Optional[BaseException] = None
     traceback: str = ""
+    references: tuple[Reference, ...] = ()
 
 
-def part_of(items: list[Any], number: int, count: int) -> list[Any]:
-    return items[len(items) * number // count : len(items) * (number + 1) // count]
+def _span_of(items: list[Any], number: int, count: int) -> slice:
+    return slice(len(items) * number // count, len(items) * (number + 1) // count)
 
 
-def run_share(body: Body, part: list[Any], generators: dict[str, Any]) -> Share:
+def run_share(body: Body, part: list[Any], generators: dict[str, Any], first: int = 0) -> Share:
+    """`first` is the place of the part's first item among all the items."""
     start = _states(generators)
     with (
         refusing_changes(body, part, generators.values()),
@@ -186,10 +229,13 @@ def run_share(body: Body, part: list[Any], generators: dict[str, Any]) -> Share:
         for name, end in _states(generators).items()
         if end != start[name]
     )
-    return Share(None, additions, uses)
+    references = references_in(additions, body, dict(enumerate(part, first)))
+    return Share(None, additions, uses, references=references)
 
 
-def join_shares(shares: Iterable[Share], body: Body, items: list[Any]) -> Iterator[Any]:
+def join_shares(
+    shares: Iterable[Share], body: Body, items: list[Any], originals: Originals
+) -> Iterator[Any]:
     """Yields their additions in order, and leaves the generators as a serial run would."""
     generators = find_generators(body, items)
     start = _states(generators)
@@ -198,7 +244,7 @@ def join_shares(shares: Iterable[Share], body: Body, items: list[Any]) -> Iterat
         for use in share.generators:
             _check_independent(use, earlier)
         earlier += share.generators
-        yield from share.additions
+        yield from originals.put_back(share.additions, share.references, body, items)
     for use in earlier:
         if use.name in generators and (use.is_seeded or use.at_start == start[use.name]):
             set_state(generators[use.name], use.at_end)

@@ -33,7 +33,7 @@ from bundle_runner.wrappers.state_hashes import (
 )
 
 Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name for it.
-_ATOMS = (int, float, complex, bool, str, bytes, type(None))
+ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
 _OUR_WRAPPERS = ("bundle_runner.decorated", "bundle_runner.wrappers", "bundler.api.remote")
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")
@@ -67,11 +67,12 @@ class Reach:
     def _visit(self, name: str, value: Any) -> Parts:
         """Returns what the value holds, unless that needs no look."""
         is_known = id(value) in self._watched or id(value) in self._of_libraries
-        if is_known or type(value) in _ATOMS or cannot_change(value):
+        if is_known or type(value) in ATOMS or cannot_change(value):
             return []
         contents = _contents(name, value)
-        if contents is None:
+        if contents is None or _extends_compiled_class(value):
             self._of_libraries[id(value)] = name, value
+        if contents is None:
             return []
         self._watched[id(value)] = name, value, contents
         if type(value) is types.FunctionType and is_users(value.__globals__.get("__name__", "")):
@@ -94,13 +95,12 @@ class Snapshot(Reach):
     def __init__(self, body: object, items: list[Any], generators: Iterable[object] = ()) -> None:
         super().__init__(body, items)
         self._generators = set(map(id, generators))
+        self.unseen: str | None = None  # Names something in which a change would not show.
         self._hashes = self._hash_libraries()
 
     def first_change(self) -> str | None:
         """The name of something that has changed since."""
         for name, value, before in self._watched.values():
-            if "seek" in self._names and issubclass(type(value), io.IOBase):
-                continue
             after = _contents(name, value) or []
             if len(after) != len(before) or not all(map(_is_same, before, after)):
                 return _shown(name, value, before, after)
@@ -108,8 +108,12 @@ class Snapshot(Reach):
         return next((f"`{name}`" for (name, _), before, after in hashes if before != after), None)
 
     def _hash_libraries(self) -> list[bytes]:
-        pickler = LibraryPickler(self._generators)
-        return [pickler.hash_with(value) for _, value in self._of_libraries.values()]
+        pickler, hashes = LibraryPickler(self._generators), []
+        for name, value in self._of_libraries.values():
+            hashes.append(pickler.hash_with(value))
+            if pickler.unseen and not self.unseen:
+                self.unseen = f"`{name}`, which holds a {pickler.unseen.__name__}"
+        return hashes
 
 
 @contextmanager
@@ -140,8 +144,6 @@ def _contents(name: str, value: Any) -> Parts | None:
         return [(name, data)]
     if issubclass(kind, (io.StringIO, io.BytesIO)) and not value.closed:
         return [(name, value.tell()), (name, value.getvalue())]
-    if issubclass(kind, io.IOBase):
-        return [(name, _position_in(value))]
     if kind.__module__ in _ITERATOR_MODULES and hasattr(kind, "__next__"):
         # A loop may use up an iterator that is one of its own items, as those of `groupby` are.
         return [] if name == "items" else [(name, part) for part in _progress_of(value)]
@@ -169,12 +171,14 @@ def _contents(name: str, value: Any) -> Parts | None:
     return parts
 
 
-def _position_in(file: Any) -> int | None:
-    """A loop may write to a log that could also be read."""
-    with suppress(OSError, ValueError):  # A text file stops telling once a loop reads it.
-        if file.readable() and not file.writable():
-            return int(file.tell())
-    return None
+def _extends_compiled_class(value: object) -> bool:
+    """Whether it is of the user's class, and may hold more than its attributes and items show."""
+    bases = type(value).__mro__ if is_users(type(value).__module__) else ()
+    return any(
+        base.__basicsize__ > Reach.__basicsize__  # That is the size of any ordinary class.
+        and not (is_users(base.__module__) or base in (type, *CONTAINERS, *ATOMS))
+        for base in bases
+    )
 
 
 def _progress_of(iterator: Any) -> list[object]:
@@ -193,7 +197,7 @@ def _attributes_of(name: str, value: object) -> Iterator[tuple[str, Any]]:
     for field, part in getattr(value, "__dict__", {}).items() if kind.__dictoffset__ else ():
         if not is_cached(kind, field):
             yield f"{name}.{field}", part
-    yield from ((f"{name}.{slot}", getattr(value, slot, None)) for slot in _slots_of(kind))
+    yield from ((f"{name}.{slot}", getattr(value, slot, None)) for slot in slots_of(kind))
 
 
 def _of_function(name: str, function: types.FunctionType) -> Parts:
@@ -212,7 +216,7 @@ def _of_class(kind: type) -> Parts:
     return [*methods, *data, *((base.__name__, base) for base in kind.__bases__)]
 
 
-def _slots_of(kind: type) -> Iterator[str]:
+def slots_of(kind: type) -> Iterator[str]:
     bases = (base for base in kind.__mro__ if is_users(base.__module__))
     members = (each for base in bases for each in vars(base).values())
     return (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
@@ -220,7 +224,7 @@ def _slots_of(kind: type) -> Iterator[str]:
 
 def _is_same(before: tuple[str, Any], after: tuple[str, Any]) -> bool:
     old, new = before[1], after[1]
-    return old is new or (type(old) in _ATOMS and type(old) is type(new) and bool(old == new))
+    return old is new or (type(old) in ATOMS and type(old) is type(new) and bool(old == new))
 
 
 def _shown(name: str, value: object, before: Parts, after: Parts) -> str:

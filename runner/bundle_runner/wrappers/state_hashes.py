@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import copyreg
 import decimal
 import hashlib
 import pickle
@@ -14,24 +15,28 @@ from operator import attrgetter, methodcaller
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
+from bundle_runner.values.standard_types import holds_no_data, is_compiled_code, reducer_for
+
 CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 _LARGE = 50
 _SUMMED_AT_ONCE = 1 << 20
 _CACHING_PROPERTIES = ("cached_property", "lazy_property")
-# Attributes that libraries' objects fill when they are only read. Any other change fails a loop.
-_CACHES = ("cache", "_cache", "__networkx_cache__")
 # By module: what shows a change in an object that has no pickle.
 _PROBES: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("_hashlib", "_blake2", "_sha3"), methodcaller("digest")),
     **dict.fromkeys(("_queue", "multiprocessing.queues"), methodcaller("qsize")),
+    "_thread": vars,  # A thread's own variables.
     "sqlite3": attrgetter("total_changes"),
 }
+# By module: attributes that objects fill when they are only read. Any other change fails a loop.
 _FILLED_ON_USE = {
     "difflib": ("matching_blocks", "opcodes", "fullbcount"),
     "matplotlib.colors": ("_lut", "_isinit"),
+    "networkx": ("__networkx_cache__",),
     "numpy": ("_ufunc",),
+    "pandas": ("_cache",),
     "scipy.sparse.linalg": ("_MatrixLinearOperator__adj",),
-    "scipy.spatial": ("_transform", "_vertex_to_simplex", "_vertex_neighbor_vertices"),
+    "scipy.spatial": ("_transform", "_vertices", "_vertex_to_simplex", "_vertex_neighbor_vertices"),
 }
 
 
@@ -100,11 +105,14 @@ class LibraryPickler(pickle.Pickler):
         self._digest = hashlib.sha256()
         super().__init__(cast(Any, SimpleNamespace(write=self._digest.update)), 4)
         self._skipped = skipped
+        self.unseen: type | None = None  # The class of an object whose state is out of sight.
 
     def hash_with(self, value: object) -> bytes:
         """The hash of all the objects so far."""
-        with suppress(Exception):  # What was hashed up to there still counts.
+        try:
             self.dump(value)
+        except Exception:
+            self.unseen = type(value)
         return self._digest.digest()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -115,8 +123,10 @@ class LibraryPickler(pickle.Pickler):
             return id, (digest,)
         reduced: Any = ""
         if not self._is_skipped(obj):
-            with suppress(Exception):  # A lock cannot be pickled, and what holds it is compared.
+            try:
                 reduced = _reduced(obj)
+            except Exception:
+                self.unseen = self.unseen if holds_no_data(obj) else type(obj)
         if isinstance(reduced, str):
             return id, (type(obj).__name__,)
         return id, (reduced[1],), *reduced[2:5]
@@ -125,7 +135,8 @@ class LibraryPickler(pickle.Pickler):
         kind = type(obj)
         if issubclass(kind, (FunctionType, type, ModuleType)) or id(obj) in self._skipped:
             return True
-        return kind.__module__.startswith("ray.")  # Pickling Ray's handles keeps their objects.
+        # Pickling Ray's handles keeps their objects.
+        return kind.__module__.startswith("ray.") or is_compiled_code(obj)
 
 
 def _reduced(obj: Any) -> Any:
@@ -148,10 +159,14 @@ def _reduced(obj: Any) -> Any:
         return None, [obj.prec, obj.rounding, obj.Emin, obj.Emax]
     if probe := _PROBES.get(kind.__module__):
         return None, [probe(obj)]
-    function, arguments, *rest = obj.__reduce_ex__(4)
+    reducer = copyreg.dispatch_table.get(kind) or reducer_for(kind)
+    reduced = reducer(obj) if reducer else NotImplemented
+    if isinstance(reduced := obj.__reduce_ex__(4) if reduced is NotImplemented else reduced, str):
+        return reduced
+    function, arguments, *rest = reduced
     if rest and type(rest[0]) is dict:
         lazy = (names for home, names in _FILLED_ON_USE.items() if homes[0].startswith(home))
-        skipped = {*_CACHES, *next(lazy, ())}
+        skipped = next(lazy, ())
         rest[0] = {k: v for k, v in rest[0].items() if k not in skipped and not is_cached(kind, k)}
     return function, arguments, *rest
 
