@@ -64,8 +64,12 @@ def references_in(
 
 def _is_fixed(values: list[Any]) -> bool:
     """Whether they hold nothing that could be told from its copy."""
-    walk = _Walk(values, enters_code=False)
-    return all(each is values for each in walk.objects())
+    while values:
+        samples = dict(zip(map(type, values), values))
+        if not all(kind is tuple or _is_constant(each) for kind, each in samples.items()):
+            return False
+        values = [part for each in values if type(each) is tuple for part in each]
+    return True
 
 
 def have_common_objects(body: object, items: list[Any]) -> bool:
@@ -154,7 +158,7 @@ class _Walk:
             if id(value) in self._found:
                 continue
             self._found[id(value)] = entry
-            is_left = not enters_code and _is_definition(value)
+            is_left = _is_flat(value) or (not enters_code and _is_definition(value))
             if is_left or (skipped and value in skipped and _has_identity(value)):
                 continue
             for key, part in (_parts(value) | _imported_by(value)).items():
@@ -176,14 +180,22 @@ class _Walk:
         return tuple(reversed(keys[:-1]))
 
 
+def _is_flat(value: Any) -> bool:
+    """Most of what a large table holds is, and this tells so quickly."""
+    kind = type(value)
+    parts = (*value, *value.values()) if kind is dict else value
+    return kind in (dict, list, tuple) and set(map(type, parts)).issubset(ATOMS)
+
+
 def _has_identity(value: object) -> bool:
-    return not (issubclass(type(value), _HOLDERS) or _is_constant(value))
+    kind = type(value)
+    return kind in (dict, list) or not (issubclass(kind, _HOLDERS) or _is_constant(value))
 
 
 def _is_constant(value: object) -> bool:
     """Whether it is found by its name, or is a library's and is hashed by its value."""
     kind = type(value)
-    if issubclass(kind, (types.ModuleType, enum.Enum)):
+    if kind in ATOMS or issubclass(kind, (types.ModuleType, enum.Enum)):
         return True
     is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and not _is_array(value)
     return is_hashed_by_value and not (issubclass(kind, _HOLDERS) or is_users(kind.__module__))
