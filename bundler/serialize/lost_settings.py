@@ -25,25 +25,26 @@ from bundler.serialize.statements import bindings_in, conditions_of, in_scope
 # is each call whose value is not used, unless its name says that it only writes or shows something.
 _KNOWN_LIBRARIES = (
     *("numpy", "scipy", "pandas", "sklearn", "matplotlib", "seaborn", "torch", "tensorflow"),
-    *("keras", "jax", "cv2", "PIL", "ray", "pytest"),
+    *("keras", "jax", "cv2", "PIL", "ray", "pytest", "networkx", "sympy", "click", "typer"),
 )
 _SETTERS = regex(
     r"\w*seed\w*|set\w+|tzset|use(_\w+)?|(en|dis)able\w*|update|register\w*|add_type"
+    r"|field_size_limit"
     r"|(basic|dict|file)Config|simplefilter|filterwarnings"
 )
 _OUTPUTS = regex(
     r"(?i)save|write|dump|export|print|echo|show|display|plot|draw|^log|^to_|download|upload"
     r"|close|finish|shutdown|flush|wait|sync|^(run|main|fire|assert\w*|load_dotenv)$"
 )
-# These reach the job as a variable, as a global generator's state, or as one of the settings.
+# These reach the job as a variable, as a generator's state, as a setting, or inside an argument.
 _TRAVELS = regex(
     r"^(random|numpy|torch|tensorflow|keras|transformers|accelerate|\w*lightning)\.[\w.]*seed"
     r"|^(random|numpy|torch)\.(random\.)?set_?(rng_)?state|^os\.environ|^decimal\."
     r"|^numpy\.(\w*printoptions|seterr$|errstate)|^torch\.(\w+_grad|inference_mode|use_determ)"
     r"|^torch\.set_(default_(dtype|tensor_type)|grad_enabled|float32_matmul|deterministic)"
-    r"|matmul\.allow_tf32|cudnn\.deterministic|set_(floatx|global_policy)|enable_x64"
+    r"|matmul\.allow_tf32|cudnn\.(deterministic|benchmark)|set_(floatx|global_policy)|enable_x64"
     r"|^matplotlib\.(rc|style|pyplot)|^seaborn\.|^pandas\.\w*option|^sklearn\.\w*config"
-    r"|^mpmath\.(mp\.)?(work)?(dps|prec)|^sys\.(argv|path)"
+    r"|^mpmath\.(mp\.)?(work)?(dps|prec)|^sys\.(argv|path)|^networkx\.set_"
 )
 # These choose what is printed or which hardware is used, and change no result.
 _HARMLESS = regex(

@@ -63,7 +63,14 @@ def must_be_sent(
         return True
     is_changed = is_mutable(value) and needs.script_writes.changes(value)
     has_new_part = len(bound_by) == 1 and _has_new_part(getattr(bound_by[0], "value", None), value)
-    return is_changed or has_new_part or needs.callers_code.changes(name, value)
+    return is_changed or has_new_part or _is_changed_by_a_function(needs, module, name)
+
+
+def _is_changed_by_a_function(needs: Needs, module: ModuleType, name: str) -> bool:
+    """As by `config.set_device("cpu")` or `STATE.step()` in the script."""
+    code, value = needs.callers_code, vars(module)[name]
+    is_used = name in code.names and is_mutable(value)
+    return code.rebinds(module, name) or (is_used and bool(code.changed_parts(value)))
 
 
 def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,11 +18,10 @@ from bundle_runner.values.steps import Step
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
 from bundler.serialize.bindings import Binding
-from bundler.serialize.callers_code import CallersCode, callers_code
+from bundler.serialize.callers_code import CallersCode, callers_code, objects_along
 from bundler.serialize.code import SourceFile, Sources
 
 Caution = tuple[Site, str, str]  # Where, what, and a hint.
-_MISSING = object()
 
 
 class Refusal(BundleError):
@@ -142,20 +140,4 @@ class ScriptWrites:
         return id(value) in self._changed
 
     def objects_along(self, source: SourceFile, path: tuple[str, ...]) -> Iterator[object]:
-        """As far as the path leads without running any code."""
-        found = self._namespace.get(path[0], _MISSING)
-        if found is _MISSING and (meaning := source.aliases.get(path[0])):  # A function imports it.
-            module, _, name = meaning.rpartition(".")
-            found = sys.modules.get(meaning) or _attribute(sys.modules.get(module), name)
-        for name in path[1:]:
-            if found is not _MISSING:
-                yield found
-                found = _attribute(found, name)
-        if found is not _MISSING:
-            yield found
-
-
-def _attribute(owner: object, name: str) -> object:
-    if type(owner) is ModuleType:
-        return vars(owner).get(name, _MISSING)
-    return inspect.getattr_static(owner, name, _MISSING)
+        return objects_along(self._namespace, source, path)

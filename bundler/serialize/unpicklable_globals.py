@@ -6,6 +6,7 @@ import ast
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from bundle_runner import revive
 from bundle_runner.values.names import is_users
 from bundle_runner.values.standard_types import holds_no_data
 from bundler.serialize.kept_variables import asks_for_value
+from bundler.serialize.module_globals import is_mutable
 from bundler.serialize.needs import Needs, Refusal
 from bundler.serialize.pickler import pickling_error
 
@@ -29,7 +31,7 @@ def _without_variable(name: str) -> str:
 def parts_of(
     needs: Needs, module: str, name: str, value: Any, holders: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, object]]:
-    """The attributes that can be pickled. It is refused if the import's rest may not serve."""
+    """The attributes that may have changed. Any other may be private, or only for this machine."""
     if id(value) in holders or _is_made_again(needs, name, value):
         return
     kind = type(value)
@@ -44,17 +46,34 @@ def parts_of(
             f"make it inside the function; if the one that an import makes will do, "
             f"add exclude=[{place!r}]",
         )
+    code = needs.callers_code
+    changed = code.changed_parts(value)
     for attribute, part in vars(value).items():
-        if pickling_error(part, needs) is None:
-            yield f"{name}.{attribute}", part
-        else:
-            yield from parts_of(needs, module, f"{name}.{attribute}", part, (*holders, id(value)))
+        is_used = attribute in code.names and is_mutable(part)
+        inner = f"{name}.{attribute}"
+        if attribute not in changed and not is_used:
+            continue
+        if pickling_error(part, needs):
+            yield from parts_of(needs, module, inner, part, (*holders, id(value)))
+        elif attribute in changed or code.changed_parts(part) or _has_only_numbers(part):
+            yield inner, part
+
+
+def _has_only_numbers(value: Any) -> bool:
+    if type(value) in (list, tuple, set, dict):
+        parts = value.values() if type(value) is dict else value
+        return all(isinstance(part, (int, float)) for part in parts)
+    return hasattr(type(value), "dtype") and getattr(value.dtype, "kind", "f") in "biufc"
 
 
 def _is_made_again(needs: Needs, name: str, value: object) -> bool:
     """Whether it is a lock or a log, or the module makes it whenever it is missing."""
-    if holds_no_data(value) or (isinstance(value, io.IOBase) and not value.readable()):
+    if holds_no_data(value) or (isinstance(value, io.IOBase) and _is_log(value)):
         return True
+    if type(value).__module__ == "sqlite3" and hasattr(value, "total_changes"):
+        return _has_no_rows_of_its_own(value)
+    if isinstance(value, Iterator):
+        return False
     last = name.rpartition(".")[2]
     return any(
         asks_for_value(last, f"if {ast.unparse(statement.test)}:")
@@ -62,3 +81,19 @@ def _is_made_again(needs: Needs, name: str, value: object) -> bool:
         for *_, statement, _ in needs.callers_code.ran
         if isinstance(statement, ast.If)
     )
+
+
+def _is_log(file: io.IOBase) -> bool:
+    return not file.readable() or str(getattr(file, "mode", "")).startswith("a")
+
+
+def _has_no_rows_of_its_own(connection: Any) -> bool:
+    """Whether all that this SQLite connection has changed is in its file."""
+    with suppress(connection.Error):  # It is closed, or belongs to another thread.
+        cursor = connection.cursor()
+        cursor.row_factory = None
+        is_saved = (
+            cursor.execute("pragma database_list").fetchone()[2] and not connection.in_transaction
+        )
+        return bool(is_saved or not connection.total_changes)
+    return False

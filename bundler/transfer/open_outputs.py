@@ -14,7 +14,10 @@ from bundle_runner.lazy import regex
 from bundler.transport.base import FileInfo, Span, Store, Upload
 from bundler.transport.connect import with_reconnect
 
-_LOGS = regex(r"(?i)(^|[._-])(log|stdout|stderr)(\.txt)?$|\.(err|wandb)$|tfevents")
+_LOGS = regex(
+    r"(?i)(^|[._-])(logs?|stdout|stderr)($|([._-]?(rank)?\d+)?\.txt$)"
+    r"|^(slurm-.*|nohup)\.out$|\.wandb$|tfevents"
+)
 REPORT_SECONDS = 1.5  # A node looks once a second.
 _ABANDONED_NANOSECONDS = 300 * 10**9  # A node renews a report each minute, unless it is empty.
 

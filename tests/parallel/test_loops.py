@@ -404,6 +404,7 @@ class Node:
 def family(xs):
     root = Node("root")
     return root, [Node(x, root) for x in xs]
+def chain(length): return Node(length, chain(length - 1)) if length else None
 def first(nodes): return min(nodes, key=lambda node: node.name)
 """
 
@@ -418,6 +419,8 @@ def first(nodes): return min(nodes, key=lambda node: node.name)
         "s = set(family(xs)[1])\nfound = {first(s) for x in xs}\nreturn found <= s, len(found)",
         "rs = [{'x': x} for x in xs]\nkept = [r for r in rs if abs(r['x']) > 2]\nkept[0].clear()\nreturn rs",
         "fs = [lambda: 1, lambda: 2]\nd = {f: abs(f()) for f in fs}\nreturn d[fs[1]]",
+        "c = {}\nrows = [np.array([c, abs(x)]) for x in xs]\nc[1] = 2\nreturn rows[3][0]",
+        "c = {}\nrows = [(c, chain(200)) for x in xs]\nreturn rows[3][0] is c",
         "a = np.eye(4)\nrows = [a[abs(x) - 1] for x in xs]\nreturn np.stack(rows).tolist()",
     ],
 )
@@ -432,16 +435,25 @@ def test_an_object_from_before_the_loop_stays_that_object(on_ray, body):
     [
         ("a = np.eye(4)\nrows = [a[abs(x)] for x in xs]\nrows[0].fill(7)\nreturn a", "adds views"),
         ("a = np.eye(4)\nrows = [a[abs(x)] for x in xs]\na.fill(7)\nreturn rows", "adds views"),
+        (
+            "p = np.poly1d(np.random.default_rng().random(2))\nreturn [p(x) for x in xs]",
+            "in another: `p`",
+        ),
         ("s = set(family([0, 0])[1])\nreturn {first(s) for x in xs}", "one of a set's members"),
         (
             "n = Node(np.random.default_rng().random())\nreturn [abs(n.name) for x in xs]",
-            "other items",
+            "in another: `n`",
         ),
     ],
 )
 def test_where_it_cannot_the_call_fails(body, words):
     with pytest.raises(BundleError, match=words):
         in_two_jobs(body, [1, 2], OBJECTS)
+
+
+def test_an_attribute_that_the_loop_never_reads_may_differ_between_jobs():
+    body = "n = Node(1, np.random.default_rng().random())\nreturn [abs(n.name) for x in xs]"
+    assert in_two_jobs(body, [1, 2], OBJECTS) == [1, 1]
 
 
 VALUES = st.sampled_from(

@@ -188,8 +188,11 @@ def test_a_change_to_what_cannot_be_pickled_travels_by_itself_or_is_refused(user
 STORE = """
     import itertools, os, sqlite3, threading
     class Registry:
-        def __init__(self, root=None): self.lock, self.names = threading.Lock(), []
-        def add(self, name): self.names.append(name)
+        def __init__(self):
+            self.lock, self.names, self.process = threading.Lock(), [], [str(os.getpid())]
+        def add(self, name):
+            with self.lock:
+                self.names.append(name * len(self.process))
     class Counter:
         def __init__(self, start): self.count = len(start)
         def tick(self): self.count += 1
@@ -203,6 +206,8 @@ STORE = """
             DB = sqlite3.connect("")
         return DB
     def look(): return REGISTRY.names, TICKS.count, db().total_changes, UNUSED.total_changes
+    paths = {"own": os.getpid()}
+    def is_jobs_own(): return REGISTRY.process == [str(paths["own"])] == [str(os.getpid())]
 """
 
 
@@ -210,9 +215,13 @@ def test_what_a_method_has_changed_travels_though_its_object_has_a_lock(user):
     script = """
         import bundler, store
         store.add("a"), store.TICKS.tick(), store.db()
-        print(bundler.remote(store.look, cluster="local")())
+        def helper():
+            paths = {}
+            paths["own"] = 1
+        helper()
+        print(bundler.remote(lambda: (store.look(), store.is_jobs_own()), cluster="local")())
     """
-    assert run_script(user, script, store=STORE).stdout == "(['a'], 1, 0, 0)\n"
+    assert run_script(user, script, store=STORE).stdout == "((['a'], 1, 0, 0), True)\n"
 
 
 def test_a_global_with_no_pickle_is_refused_once_the_script_may_have_changed_it(user):
@@ -225,9 +234,15 @@ def test_a_global_with_no_pickle_is_refused_once_the_script_may_have_changed_it(
             bundler.build(store.number)
         except bundler.BundleError as error:
             print(error.message)
+        store.db().executescript("create table t(a); insert into t values (1)")
+        try:
+            bundler.build(store.db)
+        except bundler.BundleError as error:
+            print(error.message)
     """
-    said = run_script(user, script, store=STORE).stdout
-    assert said.startswith("store.NUMBERS holds a generator that cannot be pickled")
+    first, second = run_script(user, script, store=STORE).stdout.splitlines()
+    assert first.startswith("store.NUMBERS holds a generator that cannot be pickled")
+    assert second.startswith("store.DB holds a Connection")
 
 
 def test_check_reads_which_global_a_pickle_imports(user):

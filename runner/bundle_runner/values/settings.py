@@ -157,6 +157,12 @@ SETTINGS = {
         lambda torch: torch.backends.cudnn.deterministic,
         lambda torch, is_on: setattr(torch.backends.cudnn, "deterministic", is_on),
     ),
+    "cudnn benchmark": Setting(
+        "torch",
+        False,
+        lambda torch: torch.backends.cudnn.benchmark,
+        lambda torch, is_on: setattr(torch.backends.cudnn, "benchmark", is_on),
+    ),
     "tensorflow seed": Setting(
         "tensorflow",
         None,

@@ -31,18 +31,13 @@ _BOUND_TO_THIS_PROCESS = (
 
 # The modules of locks, threads, pools and logs, and the types of compiled functions.
 _WITH_NO_DATA = (
-    *("_thread", "threading", "_multiprocessing", "multiprocessing.synchronize"),
-    *(
-        "multiprocessing.pool",
-        "concurrent.futures.thread",
-        "concurrent.futures.process",
-        "logging",
-        "_json",
-    ),
+    *("_thread", "threading", "_multiprocessing", "multiprocessing.synchronize", "_json"),
+    *("multiprocessing.pool", "concurrent.futures.thread", "concurrent.futures.process"),
+    *("logging", "loguru", "structlog", "rich.console"),
 )
 _CODE_TYPES = regex(
     r"code|PyCapsule|instancemethod|fortran|nb_func|pybind11_detail_function\w+"
-    r"|CDLL|_FuncPtr|Struct"
+    r"|CDLL|_FuncPtr|Struct|Match"
 )
 
 

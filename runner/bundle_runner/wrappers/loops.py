@@ -9,7 +9,7 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, NoReturn, Optional, cast
 
@@ -65,13 +65,13 @@ class Split:
 
         def strategy(body: Body, iterable: Iterable[Any]) -> Iterator[Any]:
             items = _listed(iterable)
-            unseen = Snapshot(body, items, find_generators(body, items).values()).unseen
-            shares = get_shares(body, items, unseen, *options)
+            start = Snapshot(body, items, find_generators(body, items).values())
+            shares = get_shares(body, items, start, *options)
             if shares is not None:
                 return join_shares(shares, body, items, originals)
             warn(
                 f"the loop of {self.__qualname__} runs serially, as a change would not show in "
-                f"{unseen}: make that inside the loop, or in a function with functools.cache"
+                f"{start.unseen}: make that inside the loop, or in a function with functools.cache"
             )
             return (addition for item in items for addition in body(item))
 
@@ -106,10 +106,10 @@ def _listed(items: Iterable[Any]) -> list[Any]:
 
 
 def _on_ray(
-    body: Body, items: list[Any], unseen: str | None, unit: str, before: dict[str, str]
+    body: Body, items: list[Any], start: Snapshot, unit: str, before: dict[str, str]
 ) -> Iterable[Share] | None:
     """`before` has the environment's variables from when the function began."""
-    if unseen:
+    if start.unseen:
         return None
     variables = {name: os.environ.get(name) for name, _ in os.environ.items() ^ before.items()}
     seeded = seeded_generators(process_state.given_generators())
@@ -135,11 +135,9 @@ def _on_ray(
     return (pickle.loads(ray.get(each)) for each in tasks)
 
 
-def _take_share(
-    body: Body, items: list[Any], unseen: str | None, number: int, count: int
-) -> NoReturn:
-    digest, span = _digest(body, items, unseen), _span_of(items, number, count)
-    if unseen:  # The merging job runs the loop.
+def _take_share(body: Body, items: list[Any], start: Snapshot, number: int, count: int) -> NoReturn:
+    digest, span = _digest(body, items, start), _span_of(items, number, count)
+    if start.unseen:  # The merging job runs the loop.
         raise _ShareDone(Share(digest, []))
     try:
         share = run_share(body, items[span], find_generators(body, items), span.start)
@@ -149,16 +147,19 @@ def _take_share(
 
 
 def _from_jobs(
-    body: Body, items: list[Any], unseen: str | None, shares: list[Share]
+    body: Body, items: list[Any], start: Snapshot, shares: list[Share]
 ) -> Iterable[Share] | None:
-    return None if unseen else _checked(shares, _digest(body, items, unseen))
+    return None if start.unseen else _checked(shares, _digest(body, items, start))
 
 
 def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
     for share in shares:
-        if share.digest != digest:
+        theirs = (share.digest or "").splitlines()
+        if differing := set(digest.splitlines()).symmetric_difference(theirs):
+            names = ", ".join(sorted({f"`{each.rpartition('=')[0]}`" for each in differing}))
             raise BundleError(
-                "the code before the loop gave other items or values in one job than in another",
+                "the code before the loop gave other items or values in one job than in another: "
+                + names,
                 "seed what is random there, or use parallel=True, which runs that code once",
             )
         if share.error:
@@ -169,26 +170,41 @@ def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
 class _PlainParts(pickle.Pickler):
     """Pickles plain data and arrays, and only describes other objects."""
 
+    attributes: Container[str] | None  # Those that count, of the user's objects.
+
     def persistent_id(self, obj: Any) -> Any:
         """The order of a set may depend on its members' addresses."""
-        return sorted(map(description, obj)) if type(obj) in (set, frozenset) else None
+        if type(obj) not in (set, frozenset):
+            return None
+        return sorted(description(each, self.attributes) for each in obj)
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is str:
             return NotImplemented
-        is_array = type(obj).__name__ == "ndarray" and not obj.dtype.hasobject
-        return str, (hashlib.sha256(obj.tobytes()).hexdigest() if is_array else description(obj),)
+        if type(obj).__name__ == "ndarray" and not obj.dtype.hasobject:
+            return str, (hashlib.sha256(obj.tobytes()).hexdigest(),)
+        if type(obj).__module__.startswith("networkx.") and hasattr(obj, "edges"):
+            return str, (list(obj.edges(data=True)),)  # It has no array that would differ.
+        return str, (description(obj, self.attributes),)
 
 
-def _digest(body: Body, items: list[Any], unseen: str | None) -> str:
-    """A hash of the items and the variables that the iterations start from."""
-    digest = hashlib.sha256(f"{len(items)} {unseen}".encode())
-    for cell in (types.CellType(items), *(body.__closure__ or ())):
+def _digest(body: Body, items: list[Any], start: Snapshot) -> str:
+    """A line of `name=hash` for the items, and for each variable that the iterations start from."""
+    cells = dict(zip(body.__code__.co_freevars, body.__closure__ or ()))
+    cells["<items>"] = types.CellType((len(items), start.unseen, items))
+    # An attribute that the loop never reads may differ, as a start time does.
+    attributes, words = start.attributes_read(), []
+    for name, cell in cells.items():
+        digest = hashlib.sha256()
         with suppress(ValueError, RecursionError):  # It is not set yet, or holds itself.
             pickler = _PlainParts(cast(Any, types.SimpleNamespace(write=digest.update)), 4)
             pickler.fast = True  # No memo, so that the identity of equal strings is ignored.
+            pickler.attributes = attributes
             pickler.dump(cell.cell_contents)
-    return digest.hexdigest()
+        words.append(f"{name}={digest.hexdigest()}")
+    # Those inside objects too, such as the weights of a model that nobody has seeded.
+    arrays = (f"{name}={hashlib.sha256(each).hexdigest()}" for each, name in start.arrays().items())
+    return "\n".join([*words, *sorted(arrays)])
 
 
 class GeneratorUse(NamedTuple):

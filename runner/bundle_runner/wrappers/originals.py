@@ -6,29 +6,35 @@ change after the loop would miss the original. So a share says where each came f
 
 from __future__ import annotations
 
-import copy
 import enum
+import gc
+import io
 import itertools
+import pickle
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named
 from bundle_runner.values.names import is_users, users_modules
+from bundle_runner.values.pickler import CACHED_FUNCTION, PROTOCOL
+from bundle_runner.values.standard_types import reducer_for
 from bundle_runner.wrappers.random_generators import parts_of
 from bundle_runner.wrappers.shared_state import ATOMS, Global, slots_of
-from bundle_runner.wrappers.state_hashes import hash_of_array
+from bundle_runner.wrappers.state_hashes import hash_of_array, is_array
 
 Route = tuple[Any, ...]  # The keys of `_parts` that lead from the loop to an object.
 _Entry = tuple[Any, int, Any]  # An object, its holder's id, and its key there.
 _HOLDERS = (type, tuple, frozenset, types.MethodType)  # Only their parts can be told from copies.
-_DESCRIBED_PARTS = 20
+_PLAIN = {dict, list, tuple, *ATOMS}
+_DESCRIBED_PARTS, _SEARCHED_LEVELS = 20, 6
 
 
 class Reference(NamedTuple):
@@ -49,34 +55,25 @@ def references_in(
     additions: list[Any], body: object, items: dict[int, Any]
 ) -> tuple[Reference, ...]:
     """`items` has the share's own, by their places among all."""
-    if _is_fixed(additions):
+    added = _objects_in(additions)
+    if not added:
         return ()
-    before = _Walk({"body": body, "items": items})
-    arrays = {_memory_of(each): each for each in reversed(list(before.objects()))}
+    wanted = {*added, *filter(None, map(_memory_of, added.values()))}
+    before = _Routes({"body": body, "items": items}, wanted)
+    arrays = {_memory_of(each): each for each in reversed(before.objects())}
     found = []
-    for each in _Walk(additions, skipped=before, enters_code=False).objects():
-        if each in before:
+    for each in _objects_in(additions, before).values():
+        if id(each) in before:
             found.append(Reference(each, before.route_to(each), False))
         elif (memory := _memory_of(each)) and memory in arrays:
             found.append(Reference(each, before.route_to(arrays[memory]), True))
     return tuple(found)
 
 
-def _is_fixed(values: list[Any]) -> bool:
-    """Whether they hold nothing that could be told from its copy."""
-    while values:
-        samples = dict(zip(map(type, values), values))
-        if not all(kind is tuple or _is_constant(each) for kind, each in samples.items()):
-            return False
-        values = [part for each in values if type(each) is tuple for part in each]
-    return True
-
-
 def have_common_objects(body: object, items: list[Any]) -> bool:
     """Whether pickling the two apart would make two objects of one."""
-    if _is_fixed(items):
-        return False
-    return any(map(_Walk(body).__contains__, _Walk(items, enters_code=False).objects()))
+    wanted = set(_objects_in(items))
+    return bool(wanted) and any(map(_Routes(body, wanted).__contains__, wanted))
 
 
 class Originals:
@@ -89,17 +86,16 @@ class Originals:
     def put_back(
         self, additions: list[Any], references: tuple[Reference, ...], body: object, items: object
     ) -> list[Any]:
-        memo, start = {}, {"body": body, "items": items}
+        originals, start = {}, {"body": body, "items": items}
         for each in references:
             original = self._follow(start, each.route)
-            if each.is_view and _is_array(original):
-                memo[id(each.copy)] = each.copy
+            if each.is_view and is_array(original):
                 for array in (each.copy, _owner_of(original)):
                     if id(array) not in self._arrays:
                         self._arrays[id(array)] = array, hash_of_array(array)
             elif not each.is_view and type(original).__name__ == type(each.copy).__name__:
-                memo[id(each.copy)] = original
-        return copy.deepcopy(additions, memo) if memo else additions
+                originals[id(each.copy)] = original
+        return _with_replacements(additions, originals) if originals else additions
 
     def refuse_changed_views(self) -> None:
         """In a serial run, a view and its array would have changed together."""
@@ -126,8 +122,11 @@ class Originals:
         return value
 
 
-def description(value: Any, depth: int = 3) -> str:
-    """Tells most of the user's objects apart, in words that are the same in every process."""
+def description(value: Any, attributes: Container[str] | None = None, depth: int = 3) -> str:
+    """Tells most of the user's objects apart, in words that are the same in every process.
+
+    By default it looks at all their attributes.
+    """
     kind = type(value)
     if kind in ATOMS or isinstance(value, (PurePath, enum.Enum)):
         is_absolute = isinstance(value, (str, PurePath)) and str(value).startswith("/")
@@ -136,41 +135,98 @@ def description(value: Any, depth: int = 3) -> str:
         return repr(value.flat[:_DESCRIBED_PARTS].tolist())
     is_own = kind in (list, tuple, dict, types.SimpleNamespace) or is_users(kind.__module__)
     if not (depth and is_own) or isinstance(value, (set, frozenset)):
-        return str(getattr(value, "__qualname__", "") if _is_definition(value) else kind.__name__)
-    parts = itertools.islice(_data_in(value), _DESCRIBED_PARTS)
-    return f"{kind.__name__}({', '.join(description(part, depth - 1) for _, part in parts)})"
+        return str(value.__name__ if _is_definition(value) else kind.__name__)
+    parts = (
+        description(part, attributes, depth - 1)
+        for key, part in _data_in(value)
+        if attributes is None or type(key) is not str or key in attributes
+    )
+    return f"{kind.__name__}({', '.join(itertools.islice(parts, _DESCRIBED_PARTS))})"
 
 
 def _is_definition(value: object) -> bool:
-    return issubclass(type(value), (type, types.FunctionType))
+    return issubclass(type(value), (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION))
 
 
-class _Walk:
-    """All that a value holds, each with the shortest route to it."""
+class _InProcessPickler(pickle.Pickler):
+    """Goes through all that a value holds, also inside compiled objects.
 
-    def __init__(self, start: object, skipped: _Walk | None = None, enters_code: bool = True):
-        """What `skipped` has is listed, but not entered."""
+    Code, arrays and whatever `is_whole` chooses are not entered, and are listed in `whole`.
+    """
+
+    def __init__(self, file: Any, is_whole: Callable[[object], bool]) -> None:
+        super().__init__(file, PROTOCOL)
+        self._is_whole = is_whole
+        self.whole: list[object] = []
+
+    def persistent_id(self, obj: Any) -> int | None:
+        kind = type(obj)
+        if kind is tuple or kind in ATOMS:
+            return None
+        if not self._is_whole(obj):
+            if kind is dict or kind is list:
+                return None
+            is_numeric = is_array(obj) and not getattr(obj.dtype, "hasobject", False)
+            is_handle = kind is object or kind.__module__.startswith("ray.")
+            if not (is_numeric or is_handle or _is_definition(obj)):
+                return None
+        self.whole.append(obj)
+        return len(self.whole) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        reducer = reducer_for(type(obj))
+        return reducer(obj) if reducer else NotImplemented
+
+
+def _objects_in(values: list[Any], whole: Container[int] = ()) -> dict[int, Any]:
+    """By id, all among them that could be told from its copy. `whole` has ids not to enter."""
+    found = {}
+
+    def note(value: object) -> bool:
+        if value is not values and _has_identity(value):
+            found[id(value)] = value
+        return id(value) in whole
+
+    with suppress(Exception):  # Sending it will fail too, and say why.
+        _InProcessPickler(types.SimpleNamespace(write=id), note).dump(values)
+    return found
+
+
+def _with_replacements(values: list[Any], replacements: dict[int, object]) -> list[Any]:
+    """A copy in which each object of those ids is replaced."""
+    file = io.BytesIO()
+    pickler = _InProcessPickler(file, lambda value: id(value) in replacements)
+    pickler.dump(values)
+    file.seek(0)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: Any) -> object:
+            return replacements.get(id(pickler.whole[place]), pickler.whole[place])
+
+    return list(Unpickler(file).load())
+
+
+class _Routes:
+    """The shortest route to all that a value holds, except in large data with no `wanted` id."""
+
+    def __init__(self, start: object, wanted: set[int]) -> None:
         self._found: dict[int, _Entry] = {}
         queue: deque[_Entry] = deque([(start, 0, None)])
         twins: deque[_Entry] = deque()  # They come last, since another route may lead to them.
         while queue or twins:
             value, *_ = entry = (queue or twins).popleft()
-            if id(value) in self._found:
-                continue
-            self._found[id(value)] = entry
-            is_left = _is_flat(value) or (not enters_code and _is_definition(value))
-            if is_left or (skipped and value in skipped and _has_identity(value)):
-                continue
-            for key, part in (_parts(value) | _imported_by(value)).items():
-                if type(part) not in ATOMS:
-                    (twins if type(key) is _Twin else queue).append((part, id(value), key))
+            if self._found.setdefault(id(value), entry) is entry and _may_hold(value, wanted):
+                for key, part in (_parts(value) | _imported_by(value)).items():
+                    if type(part) not in ATOMS:
+                        (twins if type(key) is _Twin else queue).append((part, id(value), key))
 
-    def __contains__(self, value: object) -> bool:
-        return id(value) in self._found
+    def __contains__(self, address: object) -> bool:
+        """A tuple does not count, since only its parts could be told from their copies."""
+        entry = self._found.get(cast(int, address))
+        return entry is not None and _has_identity(entry[0])
 
-    def objects(self) -> Iterator[Any]:
-        """Those that can be told from their copies."""
-        return (value for value, *_ in self._found.values() if _has_identity(value))
+    def objects(self) -> list[Any]:
+        return [value for value, *_ in self._found.values()]
 
     def route_to(self, value: object) -> Route:
         keys, holder = [], id(value)
@@ -180,11 +236,19 @@ class _Walk:
         return tuple(reversed(keys[:-1]))
 
 
-def _is_flat(value: Any) -> bool:
-    """Most of what a large table holds is, and this tells so quickly."""
-    kind = type(value)
-    parts = (*value, *value.values()) if kind is dict else value
-    return kind in (dict, list, tuple) and set(map(type, parts)).issubset(ATOMS)
+def _may_hold(value: object, wanted: set[int]) -> bool:
+    """Plain containers are searched a level at a time, which is many times as quick."""
+    level = [value]
+    for _ in range(_SEARCHED_LEVELS):
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN:
+            return True
+        if kinds.issubset(ATOMS):
+            return False
+        level = gc.get_referents(*dict(zip(map(id, level), level)).values())
+        if not wanted.isdisjoint(map(id, level)):
+            return True
+    return True
 
 
 def _has_identity(value: object) -> bool:
@@ -197,7 +261,7 @@ def _is_constant(value: object) -> bool:
     kind = type(value)
     if kind in ATOMS or issubclass(kind, (types.ModuleType, enum.Enum)):
         return True
-    is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and not _is_array(value)
+    is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and not is_array(value)
     return is_hashed_by_value and not (issubclass(kind, _HOLDERS) or is_users(kind.__module__))
 
 
@@ -267,15 +331,8 @@ def _array_type() -> Any:
 def _owner_of(array: Any) -> Any:
     """The array or tensor whose memory this one may be a view of."""
     base = array.base if type(array) is _array_type() else array._base  # noqa: SLF001
-    return _owner_of(base) if _is_array(base) else array
-
-
-def _is_array(value: object) -> bool:
-    kind = type(value)
-    return kind is _array_type() or issubclass(
-        kind, getattr(sys.modules.get("torch"), "Tensor", ())
-    )
+    return _owner_of(base) if is_array(base) else array
 
 
 def _memory_of(value: object) -> int | None:
-    return id(_owner_of(value)) if _is_array(value) else None
+    return id(_owner_of(value)) if is_array(value) else None

@@ -5,6 +5,7 @@ Each share works on a copy, so the others would miss the change.
 
 from __future__ import annotations
 
+import dis
 import enum
 import gc
 import io
@@ -29,6 +30,7 @@ from bundle_runner.wrappers.state_hashes import (
     cannot_change,
     hash_of_array,
     hash_of_plain_data,
+    is_array,
     is_cached,
 )
 
@@ -36,6 +38,7 @@ Parts = list[tuple[str, Any]]  # What an object holds directly, each with a name
 ATOMS = (int, float, complex, bool, str, bytes, type(None))
 _PYTHONS_OWN = ("__", "_abc_impl", "_value2member_map_")  # The last is an enum's cache.
 _OUR_WRAPPERS = ("bundle_runner.decorated", "bundle_runner.wrappers", "bundler.api.remote")
+_READ_EVERY_ATTRIBUTE = {"vars", "__dict__", "getattr", "attrgetter", "asdict", "astuple"}
 _ITERATOR_MODULES = ("builtins", "itertools", "_csv")
 
 
@@ -63,6 +66,21 @@ class Reach:
     def values(self) -> list[Any]:
         """Returns every value in reach, except libraries' objects."""
         return [value for _, value, _ in self._watched.values()]
+
+    def attributes_read(self) -> set[str] | None:
+        """Those that the user's own code reads. None if it may read any."""
+        if self._names & _READ_EVERY_ATTRIBUTE:
+            return None
+        functions = (each for each in self.values() if type(each) is types.FunctionType)
+        # A dataclass's generated methods name every field.
+        written = {f.__code__ for f in functions if f.__code__.co_filename != "<string>"}
+        return {
+            step.argval
+            for outer in written
+            for code in (outer, *code_objects(outer))
+            for step in dis.get_instructions(code)
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        }
 
     def _visit(self, name: str, value: Any) -> Parts:
         """Returns what the value holds, unless that needs no look."""
@@ -96,7 +114,13 @@ class Snapshot(Reach):
         super().__init__(body, items)
         self._generators = set(map(id, generators))
         self.unseen: str | None = None  # Names something in which a change would not show.
+        self._arrays: dict[bytes, str] = {}  # Their hashes, each with the name of what holds it.
         self._hashes = self._hash_libraries()
+
+    def arrays(self) -> dict[bytes, str]:
+        """The hash of each array and tensor, with a name that leads to it."""
+        own = (each for each in self._watched.values() if is_array(each[1]))
+        return self._arrays | {parts[0][1]: name for name, _, parts in own if parts}
 
     def first_change(self) -> str | None:
         """The name of something that has changed since."""
@@ -111,8 +135,10 @@ class Snapshot(Reach):
         pickler, hashes = LibraryPickler(self._generators), []
         for name, value in self._of_libraries.values():
             hashes.append(pickler.hash_with(value))
-            if pickler.unseen and not self.unseen:
-                self.unseen = f"`{name}`, which holds a {pickler.unseen.__name__}"
+            self._arrays |= dict.fromkeys(pickler.arrays, name)
+            pickler.arrays.clear()
+            if pickler.is_incomplete and not self.unseen:
+                self.unseen = f"`{name}` ({type(value).__name__})"
         return hashes
 
 

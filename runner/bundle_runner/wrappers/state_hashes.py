@@ -40,6 +40,12 @@ _FILLED_ON_USE = {
 }
 
 
+def is_array(value: object) -> bool:
+    kind, torch = type(value), sys.modules.get("torch")
+    is_tensor = issubclass(kind, getattr(torch, "Tensor", ()))
+    return is_tensor or kind is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
 def hash_of_array(value: Any) -> bytes | None:
     kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
     if issubclass(kind, array.array):
@@ -105,14 +111,15 @@ class LibraryPickler(pickle.Pickler):
         self._digest = hashlib.sha256()
         super().__init__(cast(Any, SimpleNamespace(write=self._digest.update)), 4)
         self._skipped = skipped
-        self.unseen: type | None = None  # The class of an object whose state is out of sight.
+        self.arrays: list[bytes] = []  # The hash of each.
+        self.is_incomplete = False  # Some object's state was out of sight.
 
     def hash_with(self, value: object) -> bytes:
         """The hash of all the objects so far."""
         try:
             self.dump(value)
         except Exception:
-            self.unseen = type(value)
+            self.is_incomplete = True
         return self._digest.digest()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -120,13 +127,14 @@ class LibraryPickler(pickle.Pickler):
         if obj is id:
             return NotImplemented
         if digest := hash_of_array(obj):
+            self.arrays.append(digest)
             return id, (digest,)
         reduced: Any = ""
         if not self._is_skipped(obj):
             try:
                 reduced = _reduced(obj)
             except Exception:
-                self.unseen = self.unseen if holds_no_data(obj) else type(obj)
+                self.is_incomplete |= not holds_no_data(obj)
         if isinstance(reduced, str):
             return id, (type(obj).__name__,)
         return id, (reduced[1],), *reduced[2:5]
