@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
 import math
 import sys
 import traceback
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 
 from bundle_runner.lazy import regex
 from bundle_runner.values.names import is_users, module_of
-from bundler.scan.source.patterns import absolute, dotted
+from bundler.scan.source.patterns import absolute
 from bundler.serialize import statements
 from bundler.serialize.code import SourceFile, Sources
 
@@ -27,8 +26,6 @@ _Frame = tuple[str, str, int, int]  # Its module, its file, its code's first lin
 
 _SUBMITS = regex(r"remote|submit|map|build|sweep|ship|Executor")
 _RUNS_UNNAMED = regex(r"__\w+__|forward")
-_CHANGES_ARGUMENT = regex(r"heap\w+|insort\w*|shuffle|copyto|fill_diagonal")
-_MISSING = object()
 _OUR_PACKAGES = ("bundler.", "bundle_runner.")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -44,10 +41,10 @@ def callers_code(sources: Sources) -> CallersCode:
     stack = []
     for frame, line in traceback.walk_stack(None):
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if is_users(module) and frame.f_globals is _namespace(module):
+        if is_users(module) and frame.f_globals is namespace_of(module):
             first = 0 if code.co_name == "<module>" else code.co_firstlineno
             stack.append((module, code.co_filename, first, line or 0))
-    files = tuple(each.code.co_filename for each in sources.of_script(_namespace("__main__")))
+    files = tuple(each.code.co_filename for each in sources.of_script(namespace_of("__main__")))
     return _callers_code(sources, files, tuple(reversed(stack)))
 
 
@@ -65,70 +62,11 @@ class CallersCode:
         while count < len(self.names) + len(self._modules):
             count = len(self.names) + len(self._modules)
             for source, module in list(self._modules.values()):
-                self._follow_globals(source, _namespace(module))
+                self._follow_globals(source, namespace_of(module))
                 for function in self._called_in(source):
                     self._read(source, function)
 
-    def rebinds(self, module: ModuleType, name: str) -> bool:
-        return any(
-            isinstance(statement, ast.Global) and name in statement.names
-            for source, _, statement, _ in self.ran
-            if self._module_of(source) == module.__name__
-        )
-
-    def changed_parts(self, value: object) -> set[str]:
-        """The attributes that are assigned or changed. An empty name stands for the items."""
-        classes = {kind.__name__ for kind in type(value).__mro__ if is_users(kind.__module__)}
-        found = set()
-        for (source, scope, *_), write in self._writes:
-            steps = (*write.path[1:], write.attribute or "")
-            if write.path[0] == "self":
-                is_constructor = getattr(scope, "name", "").endswith("init__")
-                if not is_constructor and scope in _methods_in(source, classes):
-                    found.add(steps[0])
-                continue
-            for holder, path in self._paths_of(source, scope, write.path):
-                along = list(objects_along(_namespace(self._module_of(holder)), holder, path))
-                names = (*path[1:], write.attribute or "")
-                found.update(
-                    name for each, name in zip(along, names, strict=False) if each is value
-                )
-        return found
-
-    @functools.cached_property
-    def _writes(self) -> list[tuple[Ran, statements.Write]]:
-        """A call whose value is not used is taken to change the attribute that it is made on."""
-        found = []
-        for each in (each for each in self.ran if not hasattr(each.statement, "body")):
-            found += [(each, write) for write in statements.writes_in(each.statement)]
-            match each.statement:
-                case ast.Expr(ast.Call(ast.Attribute(owner, name), given)):
-                    owner = given[0] if given and _CHANGES_ARGUMENT.fullmatch(name) else owner
-                    if (path := _path_of(owner))[:1] == ("self",) and path[1:]:
-                        found.append((each, statements.Write(path, None)))
-        return found
-
-    def _paths_of(
-        self, source: SourceFile, scope: Scope, path: tuple[str, ...]
-    ) -> Iterator[tuple[SourceFile, tuple[str, ...]]]:
-        """The same path from a global. A parameter stands for all that its callers pass."""
-        if isinstance(scope, ast.Module) or path[0] not in _locals_of(scope):
-            yield source, path
-        elif any(path[0] == each.arg for each in (*scope.args.args, *scope.args.kwonlyargs)):
-            for caller, call in self._calls.get(scope.name, ()):
-                given = filter(None, map(_path_of, (*call.args, *(k.value for k in call.keywords))))
-                starts = (each for each in given if each[0] not in _locals_of(caller.scope))
-                yield from ((caller.source, (*start, *path[1:])) for start in starts)
-
-    @functools.cached_property
-    def _calls(self) -> dict[str, list[tuple[Ran, ast.Call]]]:
-        found: dict[str, list[tuple[Ran, ast.Call]]] = {}
-        for each in (each for each in self.ran if not hasattr(each.statement, "body")):
-            for call in (node for node in ast.walk(each.statement) if isinstance(node, ast.Call)):
-                found.setdefault("".join(_path_of(call.func)[-1:]), []).append((each, call))
-        return found
-
-    def _module_of(self, source: SourceFile) -> str:
+    def module_of_file(self, source: SourceFile) -> str:
         return self._modules[source.code.co_filename][1]
 
     def _read_running(self, stack: tuple[_Frame, ...]) -> None:
@@ -156,7 +94,7 @@ class CallersCode:
     ) -> None:
         if scope not in self._seen:
             self._seen.add(scope)
-            namespace = _namespace(self._module_of(source))
+            namespace = namespace_of(self.module_of_file(source))
             for each in (each for each in statements.in_scope(scope.body) if each.lineno <= last):
                 self.ran.append(Ran(source, scope, each, line in statements.lines_of(each)))
                 self.names.update(_names_used(each, source, namespace))
@@ -173,13 +111,13 @@ class CallersCode:
             is_code = isinstance(value, ModuleType) or callable(value)
             homes = (meaning, owner, is_code and module_of(value), *(k.__module__ for k in kinds))
             for home in (each for each in homes if isinstance(each, str) and is_users(each)):
-                self._open(home, _namespace(home).get("__file__") or "")
+                self._open(home, namespace_of(home).get("__file__") or "")
             for each in source.bindings.get(name, ()):  # As `add = TABLE.add` does.
                 if isinstance(each, ast.Assign) and callable(value) and not _is_remote(value):
                     self.names.update(_names_used(each, source, namespace))
 
     def _called_in(self, source: SourceFile) -> Iterator[Scope]:
-        methods = _methods_in(source, self.names)
+        methods = methods_in(source, self.names)
         for function in source.functions.values():
             is_unnamed = _RUNS_UNNAMED.fullmatch(function.name)
             if function in methods if is_unnamed else function.name in self.names:
@@ -189,48 +127,11 @@ class CallersCode:
 _callers_code = functools.lru_cache(1)(CallersCode)  # The calls of a batch share one.
 
 
-def objects_along(
-    namespace: dict[str, Any], source: SourceFile, path: tuple[str, ...]
-) -> Iterator[object]:
-    """As far as the path leads without running any code."""
-    found = namespace.get(path[0], _MISSING)
-    if found is _MISSING and (meaning := source.aliases.get(path[0])):  # A function imports it.
-        module, _, name = meaning.rpartition(".")
-        found = sys.modules.get(meaning) or _attribute(sys.modules.get(module), name)
-    for name in path[1:]:
-        if found is not _MISSING:
-            yield found
-            found = _attribute(found, name)
-    if found is not _MISSING:
-        yield found
-
-
-def _attribute(owner: object, name: str) -> object:
-    if type(owner) is ModuleType:
-        return vars(owner).get(name, _MISSING)
-    return inspect.getattr_static(owner, name, _MISSING)
-
-
-def _path_of(node: ast.expr) -> tuple[str, ...]:
-    return tuple(filter(None, (dotted(node, {}) or "").split(".")))
-
-
-@functools.lru_cache(1024)
-def _locals_of(scope: Scope) -> set[str]:
-    """Without what the function imports."""
-    if isinstance(scope, ast.Module):
-        return set()
-    bound = statements.bindings_in(scope.body).items()
-    names = {name for name, (first, *_) in bound if not isinstance(first, statements.IMPORTS)}
-    names.update(node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg))
-    return names - statements.declared_global(scope)
-
-
-def _namespace(module: str) -> dict[str, Any]:
+def namespace_of(module: str) -> dict[str, Any]:
     return getattr(sys.modules.get(module), "__dict__", {})
 
 
-def _methods_in(source: SourceFile, classes: set[str]) -> set[ast.stmt]:
+def methods_in(source: SourceFile, classes: set[str]) -> set[ast.stmt]:
     found = (each for name in classes for each in source.bindings.get(name, ()))
     return {method for each in found if isinstance(each, ast.ClassDef) for method in each.body}
 

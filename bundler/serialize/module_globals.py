@@ -68,9 +68,9 @@ def must_be_sent(
 
 def _is_changed_by_a_function(needs: Needs, module: ModuleType, name: str) -> bool:
     """As by `config.set_device("cpu")` or `STATE.step()` in the script."""
-    code, value = needs.callers_code, vars(module)[name]
-    is_used = name in code.names and is_mutable(value)
-    return code.rebinds(module, name) or (is_used and bool(code.changed_parts(value)))
+    writes, value = needs.callers_writes, vars(module)[name]
+    is_used = name in needs.callers_code.names and is_mutable(value)
+    return writes.rebinds(module, name) or (is_used and bool(writes.changed_parts(value)))
 
 
 def depends_on_machine(needs: Needs, module: ModuleType, name: str) -> bool:

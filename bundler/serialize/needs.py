@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,8 @@ from bundle_runner.values.steps import Step
 from bundler.scan.findings import Site
 from bundler.scan.workspace import Workspace
 from bundler.serialize.bindings import Binding
-from bundler.serialize.callers_code import CallersCode, callers_code, objects_along
+from bundler.serialize.callers_code import CallersCode, callers_code
+from bundler.serialize.callers_writes import CallersWrites, objects_along
 from bundler.serialize.code import SourceFile, Sources
 
 Caution = tuple[Site, str, str]  # Where, what, and a hint.
@@ -70,6 +71,10 @@ class Needs:
     @cached_property
     def callers_code(self) -> CallersCode:
         return callers_code(self.sources)
+
+    @cached_property
+    def callers_writes(self) -> CallersWrites:
+        return CallersWrites(self.callers_code)
 
     def is_script(self, module: str | None) -> bool:
         """Whether the job cannot import this module."""
@@ -125,7 +130,7 @@ class ScriptWrites:
         self._changed: set[int] = set()
         for source in self._files:
             for write in source.writes:
-                along = list(self.objects_along(source, write.path))
+                along = list(objects_along(self._namespace, source, write.path))
                 self._changed.update(map(id, along))
                 if len(along) < len(write.path):
                     continue
@@ -138,6 +143,3 @@ class ScriptWrites:
 
     def changes(self, value: object) -> bool:
         return id(value) in self._changed
-
-    def objects_along(self, source: SourceFile, path: tuple[str, ...]) -> Iterator[object]:
-        return objects_along(self._namespace, source, path)

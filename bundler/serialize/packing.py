@@ -167,7 +167,7 @@ class Packer:
     def _with_state(self, state: _CallerState | None, plain: object) -> Pieces:
         """A setting may be a function, as pandas's `float_format` is."""
         value = _starting_from(state, plain)
-        if state is None or is_plain(state[0], depth=6):
+        if is_plain(changed_settings(), depth=6):
             return [memoryview(pickle.dumps(value, PROTOCOL))]
         pickled = dump(self._workspace, self._sources, "a setting holds it", lambda _: value)
         self._gather(pickled.needs, 0)

@@ -46,16 +46,16 @@ def parts_of(
             f"make it inside the function; if the one that an import makes will do, "
             f"add exclude=[{place!r}]",
         )
-    code = needs.callers_code
-    changed = code.changed_parts(value)
+    writes = needs.callers_writes
+    changed = writes.changed_parts(value)
     for attribute, part in vars(value).items():
-        is_used = attribute in code.names and is_mutable(part)
+        is_used = attribute in needs.callers_code.names and is_mutable(part)
         inner = f"{name}.{attribute}"
         if attribute not in changed and not is_used:
             continue
         if pickling_error(part, needs):
             yield from parts_of(needs, module, inner, part, (*holders, id(value)))
-        elif attribute in changed or code.changed_parts(part) or _has_only_numbers(part):
+        elif attribute in changed or writes.changed_parts(part) or _has_only_numbers(part):
             yield inner, part
 
 

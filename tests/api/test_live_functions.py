@@ -260,9 +260,10 @@ def test_a_setting_that_is_a_function_travels(user):
     script = """
         import sys, bundler, numpy
         numpy.set_printoptions(formatter={"int": lambda n: f"<{n}>"})
-        print(bundler.remote(lambda n: str(numpy.arange(n)), cluster="local", venv=sys.prefix)(2))
+        show = bundler.remote(lambda n: str(numpy.arange(n)), cluster="local", venv=sys.prefix)
+        print(show(2), *show.map([1]))
     """
-    assert run_script(user, script).stdout == "[<0> <1>]\n"
+    assert run_script(user, script).stdout == "[<0> <1>] [<0>]\n"
 
 
 def test_a_setting_in_the_function_that_submits_is_refused_too(user):

@@ -555,3 +555,21 @@ def test_a_loop_whose_helper_changes_a_cached_value_runs_serially(user):
         print(count([1, 2]))
     """)
     assert (done.stdout, "runs serially, as what `seen`" in done.stderr) == ("[1, 2]\n", True)
+
+
+def test_jobs_notice_a_global_that_is_random(user):
+    script = """
+        import os, bundler
+        OPTIONS = {}
+        def prepare(): OPTIONS["salt"] = os.urandom(8)
+        def salted(x): return OPTIONS["salt"]
+        @bundler.remote(parallel=2)
+        def run(xs):
+            prepare()
+            return [salted(x) for x in xs]
+        try:
+            run([1, 2])
+        except bundler.BundleError as error:
+            print(error.message)
+    """
+    assert user.script(script).stdout.endswith("in another: `OPTIONS`\n")

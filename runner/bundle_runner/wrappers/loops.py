@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
 import pickle
 import sys
 import traceback
 import types
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
-from typing import Any, Literal, NamedTuple, NoReturn, Optional, cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, NoReturn, Optional
 
 from bundle_runner.calls import ray_driver
 from bundle_runner.decorated import Decorated
@@ -23,13 +21,13 @@ from bundle_runner.wrappers.loop_rewriting import Body, Loop, rewritten
 from bundle_runner.wrappers.originals import (
     Originals,
     Reference,
-    description,
     have_common_objects,
     references_in,
 )
 from bundle_runner.wrappers.random_generators import find_generators, get_state, set_state
 from bundle_runner.wrappers.seeding import watch_seeding
-from bundle_runner.wrappers.shared_state import Snapshot, refusing_changes
+from bundle_runner.wrappers.shared_state import Global, Snapshot, refusing_changes
+from bundle_runner.wrappers.starting_values import described_globals, digest_of, refuse_other_start
 
 _SHARES_PER_CPU = 4  # So that a slow share leaves the others something to do.
 
@@ -52,9 +50,9 @@ class Split:
         if self._how in ("cpu", "gpu"):
             return self._call(_on_ray, self._how, dict(os.environ))
         if self._how == "merge":
-            return self._call(_from_jobs, *given)
+            return self._call(_from_jobs, described_globals(), *given)
         try:
-            self._call(_take_share, *given)
+            self._call(_take_share, described_globals(), *given)
         except _ShareDone as done:
             return done.args[0]
         return Share(None, [])
@@ -135,8 +133,15 @@ def _on_ray(
     return (pickle.loads(ray.get(each)) for each in tasks)
 
 
-def _take_share(body: Body, items: list[Any], start: Snapshot, number: int, count: int) -> NoReturn:
-    digest, span = _digest(body, items, start), _span_of(items, number, count)
+def _take_share(
+    body: Body,
+    items: list[Any],
+    start: Snapshot,
+    earlier: dict[Global, str],
+    number: int,
+    count: int,
+) -> NoReturn:
+    digest, span = digest_of(body, items, start, earlier), _span_of(items, number, count)
     if start.unseen:  # The merging job runs the loop.
         raise _ShareDone(Share(digest, []))
     try:
@@ -147,64 +152,17 @@ def _take_share(body: Body, items: list[Any], start: Snapshot, number: int, coun
 
 
 def _from_jobs(
-    body: Body, items: list[Any], start: Snapshot, shares: list[Share]
+    body: Body, items: list[Any], start: Snapshot, earlier: dict[Global, str], shares: list[Share]
 ) -> Iterable[Share] | None:
-    return None if start.unseen else _checked(shares, _digest(body, items, start))
+    return None if start.unseen else _checked(shares, digest_of(body, items, start, earlier))
 
 
 def _checked(shares: list[Share], digest: str) -> Iterator[Share]:
     for share in shares:
-        theirs = (share.digest or "").splitlines()
-        if differing := set(digest.splitlines()).symmetric_difference(theirs):
-            names = ", ".join(sorted({f"`{each.rpartition('=')[0]}`" for each in differing}))
-            raise BundleError(
-                "the code before the loop gave other items or values in one job than in another: "
-                + names,
-                "seed what is random there, or use parallel=True, which runs that code once",
-            )
+        refuse_other_start(digest, share.digest or "")
         if share.error:
             raise share.error from BundleError(f"in one of the loop's jobs:\n{share.traceback}")
         yield share
-
-
-class _PlainParts(pickle.Pickler):
-    """Pickles plain data and arrays, and only describes other objects."""
-
-    attributes: Container[str] | None  # Those that count, of the user's objects.
-
-    def persistent_id(self, obj: Any) -> Any:
-        """The order of a set may depend on its members' addresses."""
-        if type(obj) not in (set, frozenset):
-            return None
-        return sorted(description(each, self.attributes) for each in obj)
-
-    def reducer_override(self, obj: Any) -> Any:
-        if obj is str:
-            return NotImplemented
-        if type(obj).__name__ == "ndarray" and not obj.dtype.hasobject:
-            return str, (hashlib.sha256(obj.tobytes()).hexdigest(),)
-        if type(obj).__module__.startswith("networkx.") and hasattr(obj, "edges"):
-            return str, (list(obj.edges(data=True)),)  # It has no array that would differ.
-        return str, (description(obj, self.attributes),)
-
-
-def _digest(body: Body, items: list[Any], start: Snapshot) -> str:
-    """A line of `name=hash` for the items, and for each variable that the iterations start from."""
-    cells = dict(zip(body.__code__.co_freevars, body.__closure__ or ()))
-    cells["<items>"] = types.CellType((len(items), start.unseen, items))
-    # An attribute that the loop never reads may differ, as a start time does.
-    attributes, words = start.attributes_read(), []
-    for name, cell in cells.items():
-        digest = hashlib.sha256()
-        with suppress(ValueError, RecursionError):  # It is not set yet, or holds itself.
-            pickler = _PlainParts(cast(Any, types.SimpleNamespace(write=digest.update)), 4)
-            pickler.fast = True  # No memo, so that the identity of equal strings is ignored.
-            pickler.attributes = attributes
-            pickler.dump(cell.cell_contents)
-        words.append(f"{name}={digest.hexdigest()}")
-    # Those inside objects too, such as the weights of a model that nobody has seeded.
-    arrays = (f"{name}={hashlib.sha256(each).hexdigest()}" for each, name in start.arrays().items())
-    return "\n".join([*words, *sorted(arrays)])
 
 
 class GeneratorUse(NamedTuple):

@@ -55,7 +55,7 @@ class Reach:
     def __init__(self, body: object, items: list[Any]) -> None:
         self._watched: dict[int, tuple[str, Any, Parts]] = {}
         self._of_libraries: dict[int, tuple[str, object]] = {}
-        self._names: set[str] = set()  # All that the user's functions in reach mention.
+        self.names: set[str] = set()  # All that the user's functions in reach mention.
         self._globals: set[Global] = set()
         queue = deque([("", body), ("items", items)])
         while queue:
@@ -69,7 +69,7 @@ class Reach:
 
     def attributes_read(self) -> set[str] | None:
         """Those that the user's own code reads. None if it may read any."""
-        if self._names & _READ_EVERY_ATTRIBUTE:
+        if self.names & _READ_EVERY_ATTRIBUTE:
             return None
         functions = (each for each in self.values() if type(each) is types.FunctionType)
         # A dataclass's generated methods name every field.
@@ -95,12 +95,12 @@ class Reach:
         self._watched[id(value)] = name, value, contents
         if type(value) is types.FunctionType and is_users(value.__globals__.get("__name__", "")):
             for code in (value.__code__, *code_objects(value.__code__)):
-                self._names.update(word for each in code.co_names for word in each.split("."))
+                self.names.update(word for each in code.co_names for word in each.split("."))
         return contents
 
     def _new_globals(self) -> Iterator[tuple[str, Global]]:
-        for module in (each for each in users_modules() if each.rpartition(".")[2] in self._names):
-            names = sorted(self._names & vars(sys.modules[module]).keys())
+        for module in (each for each in users_modules() if each.rpartition(".")[2] in self.names):
+            names = sorted(self.names & vars(sys.modules[module]).keys())
             for each in (Global(module, name) for name in names if not name.startswith("__")):
                 if each not in self._globals:
                     self._globals.add(each)
