@@ -49,6 +49,8 @@ def callers_code(sources: Sources) -> CallersCode:
 
 
 class CallersCode:
+    """`scripts` has the script's file or a notebook's cells. `stack` is outermost first."""
+
     def __init__(self, sources: Sources, scripts: tuple[str, ...], stack: tuple[_Frame, ...]):
         self.ran: list[Ran] = []
         self.names: set[str] = set()  # All that those statements use.

@@ -22,6 +22,8 @@ _MISSING = object()
 
 
 class CallersWrites:
+    """Matches each write to a live object, so that a local of the same name does not count."""
+
     def __init__(self, code: CallersCode) -> None:
         self._code = code
 
@@ -37,20 +39,15 @@ class CallersWrites:
         classes = {kind.__name__ for kind in type(value).__mro__ if is_users(kind.__module__)}
         found = set()
         for (source, scope, *_), write in self._writes:
-            steps = (*write.path[1:], write.attribute or "")
             if write.path[0] == "self":
                 is_constructor = getattr(scope, "name", "").endswith("init__")
                 if not is_constructor and scope in methods_in(source, classes):
-                    found.add(steps[0])
+                    found.add((*write.path, write.attribute or "")[1])
                 continue
             for holder, path in self._paths_of(source, scope, write.path):
-                along = list(
-                    objects_along(namespace_of(self._code.module_of_file(holder)), holder, path)
-                )
-                names = (*path[1:], write.attribute or "")
-                found.update(
-                    name for each, name in zip(along, names, strict=False) if each is value
-                )
+                along = objects_along(namespace_of(self._code.module_of_file(holder)), holder, path)
+                named = zip(along, (*path[1:], write.attribute or ""), strict=False)
+                found.update(name for each, name in named if each is value)
         return found
 
     @functools.cached_property

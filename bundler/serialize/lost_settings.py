@@ -29,12 +29,12 @@ _KNOWN_LIBRARIES = (
 )
 _SETTERS = regex(
     r"\w*seed\w*|set\w+|tzset|use(_\w+)?|(en|dis)able\w*|update|register\w*|add_type"
-    r"|field_size_limit"
-    r"|(basic|dict|file)Config|simplefilter|filterwarnings"
+    r"|field_size_limit|(basic|dict|file)Config|simplefilter|filterwarnings"
 )
 _OUTPUTS = regex(
     r"(?i)save|write|dump|export|print|echo|show|display|plot|draw|^log|^to_|download|upload"
     r"|close|finish|shutdown|flush|wait|sync|^(run|main|fire|assert\w*|load_dotenv)$"
+    r"|^(debug|info|success|warn|warning|error|exception|critical)$"
 )
 # These reach the job as a variable, as a generator's state, as a setting, or inside an argument.
 _TRAVELS = regex(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import io
 import re
+from abc import ABC
 from collections.abc import Iterator
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Generic
 
 from bundle_runner import revive
 from bundle_runner.values.names import is_users
@@ -17,6 +18,8 @@ from bundler.serialize.kept_variables import asks_for_value
 from bundler.serialize.module_globals import is_mutable
 from bundler.serialize.needs import Needs, Refusal
 from bundler.serialize.pickler import pickling_error
+
+_PLAIN_BASES = (object, SimpleNamespace, ABC, Generic)  # They hold nothing beside attributes.
 
 
 def may_have_changed(needs: Needs, name: str) -> bool:
@@ -35,15 +38,19 @@ def parts_of(
     if id(value) in holders or _is_made_again(needs, name, value):
         return
     kind = type(value)
-    is_own = kind is SimpleNamespace or all(is_users(each.__module__) for each in kind.__mro__[:-1])
-    if not is_own or hasattr(kind, "__slots__") or revive.KEPT in name:
+    is_own = all(each in _PLAIN_BASES or is_users(each.__module__) for each in kind.__mro__)
+    if (
+        not (is_own and hasattr(value, "__dict__"))
+        or getattr(kind, "__slots__", ())
+        or revive.KEPT in name
+    ):
         place = f"{module}.{_without_variable(name)}"
         if any(f"{place}.".startswith(f"{each}.") for each in needs.workspace.content.exclude):
             return
         raise Refusal(
             f"{place} holds a {kind.__name__} that cannot be pickled, and code that does not run "
             "in the job may have changed it",
-            f"make it inside the function; if the one that an import makes will do, "
+            "make it inside the function; if the one that an import makes will do, "
             f"add exclude=[{place!r}]",
         )
     writes = needs.callers_writes
