@@ -14,6 +14,7 @@ from typing import Any, Generic
 from bundle_runner import revive
 from bundle_runner.values.names import is_users
 from bundle_runner.values.standard_types import holds_no_data
+from bundle_runner.wrappers.shared_state import slots_of
 from bundler.serialize.kept_variables import asks_for_value
 from bundler.serialize.module_globals import is_mutable
 from bundler.serialize.needs import Needs, Refusal
@@ -39,11 +40,8 @@ def parts_of(
         return
     kind = type(value)
     is_own = all(each in _PLAIN_BASES or is_users(each.__module__) for each in kind.__mro__)
-    if (
-        not (is_own and hasattr(value, "__dict__"))
-        or getattr(kind, "__slots__", ())
-        or revive.KEPT in name
-    ):
+    is_plain = is_own and hasattr(value, "__dict__") and not list(slots_of(kind))
+    if not is_plain or revive.KEPT in name:
         place = f"{module}.{_without_variable(name)}"
         if any(f"{place}.".startswith(f"{each}.") for each in needs.workspace.content.exclude):
             return
