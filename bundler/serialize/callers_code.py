@@ -122,7 +122,10 @@ class CallersCode:
         methods = methods_in(source, self.names)
         for function in source.functions.values():
             is_unnamed = _RUNS_UNNAMED.fullmatch(function.name)
-            if function in methods if is_unnamed else function.name in self.names:
+            is_called = function in methods if is_unnamed else function.name in self.names
+            # Calling a Hydra app starts its launcher. If the app itself runs, it is on the stack.
+            decorators = map(ast.unparse, function.decorator_list)
+            if is_called and not any(each.startswith("hydra.main") for each in decorators):
                 yield function
 
 
@@ -158,18 +161,19 @@ def _names_used(node: ast.AST, source: SourceFile, namespace: dict[str, Any]) ->
                 yield name
         case ast.Attribute(attr=name):
             yield name
-        case ast.Call(func=called) if _submits(called, source):
+        case ast.Call(func=called) if _submits(called, source, namespace):
             inner = [each for each in inner if each is not _function_in(node)]
     for each in inner:
         yield from _names_used(each, source, namespace)
 
 
-def _submits(called: ast.expr, source: SourceFile) -> bool:
+def _submits(called: ast.expr, source: SourceFile, namespace: dict[str, Any]) -> bool:
     """A pool of threads or processes has such methods too, and so does the built-in `map`."""
     if isinstance(called, ast.Call):  # As `remote(time="1h")(fit)` does.
-        return _submits(called.func, source)
+        return _submits(called.func, source, namespace)
     if isinstance(called, ast.Name):
-        return source.aliases.get(called.id, "").startswith(_OUR_PACKAGES)
+        is_ours = source.aliases.get(called.id, "").startswith(_OUR_PACKAGES)
+        return is_ours or _is_remote(namespace.get(called.id))
     if not (isinstance(called, ast.Attribute) and _SUBMITS.fullmatch(called.attr)):
         return False
     return called.attr not in ("map", "submit") or "Pool" not in source.text

@@ -53,6 +53,8 @@ _HARMLESS = regex(
     r"|^(matplotlib\.use|atexit|faulthandler|sys|gc|resource|signal|asyncio|loguru|rich)\b"
     r"|^warnings\.(?!.*'error')|^warnings.*(Deprecat|Future)|detect_anomaly|_converters"
 )
+_HYDRA_LAUNCHER = "bundle_runner.wrappers.hydra_jobs"
+_RESOLVERS = regex(r"omegaconf\..*register\w*_resolver")
 _GETTER = regex(r"(\.get\w+)\(\)")
 _FILTERS = regex(r"(simplefilter|filterwarnings)$")
 _HINT = "set it inside the function too, or in a module that the function imports"
@@ -82,6 +84,8 @@ def lost_settings(needs: Needs, modules: Collection[str]) -> Iterator[Caution]:
         libraries |= {module_of(each).partition(".")[0] for each in named}
     # Any library's warning may be turned into an error.
     found = [each for each in found if each.library in libraries or "'error'" in each.text]
+    if _HYDRA_LAUNCHER in needs.modules:  # It sends the resolvers.
+        found = [each for each in found if not _RESOLVERS.match(each.text)]
     repeated = {each.text for each in _of_job(needs)} if found else set()
     for source, line, name, text in found:
         if text not in repeated and name not in needs.workspace.content.exclude:
