@@ -31,6 +31,9 @@ _SETTERS = regex(
     r"\w*seed\w*|set\w+|tzset|use(_\w+)?|(en|dis)able\w*|update|register\w*|add_type"
     r"|field_size_limit|(basic|dict|file)Config|simplefilter|filterwarnings"
 )
+_SETTERS_WITH_A_VALUE = regex(
+    r"(set|use|enable|disable)_\w+|(manual_)?seed(_\w+)?|configure|init|setup"
+)
 _OUTPUTS = regex(
     r"(?i)save|write|dump|export|print|echo|show|display|plot|draw|^log|^to_|download|upload"
     r"|close|finish|shutdown|flush|wait|sync|^(run|main|fire|assert\w*|load_dotenv)$"
@@ -182,8 +185,8 @@ def _candidates(ran: Ran) -> list[tuple[ast.expr, bool]]:
             return [(target, True)]
         case ast.AugAssign(ast.Attribute() | ast.Subscript() as target):
             return [(target, True)]
-        case ast.Assign(value=ast.Call(ast.Attribute(attr=name)) as call):
-            return [(call, True)] if name.startswith("set_") else []
+        case ast.Assign(value=ast.Call(ast.Attribute(attr=name) | ast.Name(name)) as call):
+            return [(call, True)] if _SETTERS_WITH_A_VALUE.fullmatch(name) else []
         case ast.With(items) if ran.is_running:
             return [(item.context_expr, True) for item in items if not item.optional_vars]
     return []
