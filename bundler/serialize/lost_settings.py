@@ -16,7 +16,7 @@ from bundle_runner.values.names import is_users, module_of
 from bundler.scan.findings import Site
 from bundler.scan.source.patterns import absolute
 from bundler.serialize.callers_code import CallersCode, Ran, Scope
-from bundler.serialize.code import SourceFile
+from bundler.serialize.code import SourceFile, Sources
 from bundler.serialize.computing import named_by
 from bundler.serialize.needs import Caution, Needs
 from bundler.serialize.statements import bindings_in, conditions_of, in_scope
@@ -116,20 +116,24 @@ def _of_job(needs: Needs) -> Iterator[_Setting]:
 
 def _of_imports(needs: Needs, modules: Iterable[str]) -> list[_Setting]:
     """Those at the top of the project's modules that the script imports, and the job does not."""
-    scripts = needs.sources.of_script(vars(sys.modules["__main__"]))
-    here = _with_imports(needs, (name for each in scripts for name in _imports_of(each, "")))
-    found = {
-        module: [
-            setting
-            for statement in in_scope(source.tree.body)
-            for setting in _settings_in(Ran(source, source.tree, statement, False))
-            if not _is_guarded(source, statement)
-        ]
-        for module, source in here.items()
-    }
+    found = _made_on_import(needs.sources, needs.callers_code)
     used = (*modules, *(function.__globals__["__name__"] for function in needs.functions))
-    there = _with_imports(needs, used) if any(found.values()) else here
-    return [setting for module in sorted(found.keys() - there.keys()) for setting in found[module]]
+    there = _with_imports(needs.sources, used) if found else {}
+    return [setting for module, setting in found if module not in there]
+
+
+@functools.lru_cache(1)
+def _made_on_import(sources: Sources, code: CallersCode) -> list[tuple[str, _Setting]]:
+    """Each setting with its module. `code` only expires the cache."""
+    scripts = sources.of_script(vars(sys.modules["__main__"]))
+    here = _with_imports(sources, (name for each in scripts for name in _imports_of(each, "")))
+    return [
+        (module, setting)
+        for module, source in sorted(here.items())
+        for statement in in_scope(source.tree.body)
+        for setting in _settings_in(Ran(source, source.tree, statement, False))
+        if not _is_guarded(source, statement)
+    ]
 
 
 def _is_guarded(source: SourceFile, statement: ast.stmt) -> bool:
@@ -138,14 +142,14 @@ def _is_guarded(source: SourceFile, statement: ast.stmt) -> bool:
     )
 
 
-def _with_imports(needs: Needs, modules: Iterable[str]) -> dict[str, SourceFile]:
+def _with_imports(sources: Sources, modules: Iterable[str]) -> dict[str, SourceFile]:
     """Those of the project's loaded modules, with their packages and all that they import."""
     found, pending = {}, list(modules)
     for name in pending:
         module = sys.modules.get(name)
         pending += filter(None, [name.rpartition(".")[0]])
         is_new = module and name not in found and name != "__main__" and is_users(name)
-        if module and is_new and (source := needs.source_of(module)):
+        if module and is_new and (source := sources.open(module.__file__ or "")):
             found[name] = source
             pending += _imports_of(source, module.__package__ or "")
     return found

@@ -39,7 +39,8 @@ def with_driver_state(
         values += [(module, *each) for each in _sendable(name, sent, dumps)]
     settings = Step.of(process_state.apply_settings, changed_settings())
     entering = Step.of(_enter, os.getcwd(), variables)
-    # Updating serves what took hold of a global on import. Rebinding makes it the body's object.
+    # Each global is updated in place, for references made on import. It is then rebound, so that
+    # it is the same object as the body's.
     names = {f"{module}.{name}" for module, name, _ in values}
     restoring = (Step.of(revive.restore_globals, None, values, each) for each in ((), names))
     loading = Step.of(revive.last, entering, *restoring, body)

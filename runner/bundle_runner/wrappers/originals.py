@@ -63,7 +63,7 @@ def have_common_objects(body: object, items: list[Any]) -> bool:
 
 
 class Originals:
-    """The side of the function that goes on after the loop."""
+    """Replaces the copies in each share's additions with this process's objects."""
 
     def __init__(self) -> None:
         self._parts: dict[int, tuple[object, dict[Any, Any]]] = {}

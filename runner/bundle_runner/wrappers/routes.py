@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, cast
 
 from bundle_runner.values.classes import functions_behind, is_plain
 from bundle_runner.values.code import attributes_named
-from bundle_runner.values.names import is_users, users_modules
+from bundle_runner.values.names import is_users
 from bundle_runner.values.pickler import CACHED_FUNCTION
 from bundle_runner.wrappers.random_generators import parts_of
-from bundle_runner.wrappers.shared_state import ATOMS, Global, slots_of
+from bundle_runner.wrappers.shared_state import ATOMS, Global, globals_named, slots_of
 from bundle_runner.wrappers.state_hashes import is_array
 
 Route = tuple[Any, ...]  # The keys of `keyed_parts` that lead from the loop to an object.
@@ -28,7 +28,7 @@ _DESCRIBED_PARTS, _SEARCHED_LEVELS = 20, 6
 
 
 class Lookalike(NamedTuple):
-    """The key of a set's member that nothing tells from another. No other process finds it."""
+    """The key of a set's member whose description is not unique. It is valid only here."""
 
     address: int
 
@@ -171,12 +171,7 @@ def _imported_by(function: Any) -> dict[Global, Any]:
     if not is_users(function.__globals__.get("__name__", "")):
         return {}
     names = {word for name in attributes_named(function.__code__) for word in name.split(".")}
-    return {
-        Global(module, name): vars(sys.modules[module])[name]
-        for module in users_modules()
-        if module.rpartition(".")[2] in names
-        for name in sorted(names & vars(sys.modules[module]).keys())
-    }
+    return {each: vars(sys.modules[each.module])[each.name] for each in globals_named(names)}
 
 
 def _array_type() -> Any:

@@ -49,6 +49,13 @@ class Global(NamedTuple):
     name: str
 
 
+def globals_named(names: set[str]) -> Iterator[Global]:
+    """Each of the user's globals for which both its own name and its module's are among these."""
+    for module in (each for each in users_modules() if each.rpartition(".")[2] in names):
+        found = sorted(names & vars(sys.modules[module]).keys())
+        yield from (Global(module, name) for name in found if not name.startswith("__"))
+
+
 class Reach:
     """All that a loop's body and items can reach."""
 
@@ -99,12 +106,10 @@ class Reach:
         return contents
 
     def _new_globals(self) -> Iterator[tuple[str, Global]]:
-        for module in (each for each in users_modules() if each.rpartition(".")[2] in self.names):
-            names = sorted(self.names & vars(sys.modules[module]).keys())
-            for each in (Global(module, name) for name in names if not name.startswith("__")):
-                if each not in self._globals:
-                    self._globals.add(each)
-                    yield f"{module}.{each.name}", each
+        for each in globals_named(self.names):
+            if each not in self._globals:
+                self._globals.add(each)
+                yield f"{each.module}.{each.name}", each
 
 
 class Snapshot(Reach):
@@ -113,7 +118,7 @@ class Snapshot(Reach):
     def __init__(self, body: object, items: list[Any], generators: Iterable[object] = ()) -> None:
         super().__init__(body, items)
         self._generators = set(map(id, generators))
-        self.unseen: str | None = None  # Names something in which a change would not show.
+        self.unseen: str | None = None  # The name of an object that cannot be compared.
         self._arrays: dict[bytes, str] = {}  # Their hashes, each with the name of what holds it.
         self._hashes = self._hash_libraries()
 

@@ -112,7 +112,7 @@ class LibraryPickler(pickle.Pickler):
         super().__init__(cast(Any, SimpleNamespace(write=self._digest.update)), 4)
         self._skipped = skipped
         self.arrays: list[bytes] = []  # The hash of each.
-        self.is_incomplete = False  # Some object's state was out of sight.
+        self.is_incomplete = False  # Some object could not be hashed.
 
     def hash_with(self, value: object) -> bytes:
         """The hash of all the objects so far."""
@@ -169,7 +169,9 @@ def _reduced(obj: Any) -> Any:
         return None, [probe(obj)]
     reducer = copyreg.dispatch_table.get(kind) or reducer_for(kind)
     reduced = reducer(obj) if reducer else NotImplemented
-    if isinstance(reduced := obj.__reduce_ex__(4) if reduced is NotImplemented else reduced, str):
+    if reduced is NotImplemented:
+        reduced = obj.__reduce_ex__(4)
+    if isinstance(reduced, str):
         return reduced
     function, arguments, *rest = reduced
     if rest and type(rest[0]) is dict:
