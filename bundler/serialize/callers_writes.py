@@ -34,11 +34,16 @@ class CallersWrites:
             if self._code.module_of_file(source) == module.__name__
         )
 
-    def changed_parts(self, value: object) -> set[str]:
-        """The attributes that are assigned or changed. An empty name stands for the items."""
+    def changed_parts(self, value: object, only_assigned: bool = False) -> set[str]:
+        """The attributes that are assigned or changed. An empty name stands for the items.
+
+        With `only_assigned`, those that its own methods assign.
+        """
         classes = {kind.__name__ for kind in type(value).__mro__ if is_users(kind.__module__)}
         found = set()
         for (source, scope, *_), write in self._writes:
+            if only_assigned and not (write.path == ("self",) and write.attribute):
+                continue
             if write.path[0] == "self":
                 is_constructor = getattr(scope, "name", "").endswith("init__")
                 if not is_constructor and scope in methods_in(source, classes):

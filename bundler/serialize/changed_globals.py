@@ -137,7 +137,7 @@ def _parts_to_send(needs: Needs, change: Change) -> Iterator[Change]:
         for name, value in parts.items():
             yield from _parts_to_send(needs, Change(change.module, name, value, True, True))
         if unpicklable_globals.may_have_changed(needs, change.name):
-            for name, value in unpicklable_globals.parts_of(needs, *change[:3]):
+            for name, value in unpicklable_globals.parts_of(needs, *change[:4]):
                 if name not in parts:
                     yield Change(change.module, name, value, False, False)
 

@@ -91,10 +91,10 @@ def _is_memo(name: str, definition: ast.AST, changes: list[ast.stmt]) -> bool:
     if re.search(rf"\b{name}\.(append|add|extend|insert|pop)\(", text):
         return False
     targets = [ast.unparse(each).partition(" = ")[0] for each in changes]
-    return len(set(targets)) == len(targets) and asks_for_value(name, text)
+    return len(set(targets)) == len(targets) and _asks_for_value(name, text)
 
 
-def asks_for_value(name: str, text: str) -> bool:
+def _asks_for_value(name: str, text: str) -> bool:
     """Whether the code tests if the variable has its value yet."""
     pattern = (
         rf"\bin (\w+\.)?{name}\b|\b{name}\S* is (not )?None|\bif (not )?(\w+\.)?{name}\S*:"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator
+from types import FunctionType
 from typing import NamedTuple
 
 from bundle_runner.errors import BundleError
@@ -58,6 +61,7 @@ _HARMLESS = regex(
 )
 _HYDRA_LAUNCHER = "bundle_runner.wrappers.hydra_jobs"
 _RESOLVERS = regex(r"omegaconf\..*register\w*_resolver")
+_STORES = regex(r"STORE_GLOBAL|LOAD_GLOBAL (STORE_ATTR|LOAD_CONST STORE_SUBSCR)")
 _GETTER = regex(r"(\.get\w+)\(\)")
 _FILTERS = regex(r"(simplefilter|filterwarnings)$")
 _HINT = "set it inside the function too, or in a module that the function imports"
@@ -161,7 +165,8 @@ def _imports_of(source: SourceFile, package: str) -> Iterator[str]:
 
 def _settings_in(ran: Ran) -> Iterator[_Setting]:
     source, scope, statement, _ = ran
-    for node, is_sure in _candidates(ran):
+    candidates = dict(_candidates(ran))
+    for node in dict.fromkeys([*candidates, *_calls_with_arguments(statement)]):
         # What a getter returns is the library's own object. Any other call makes a new one.
         written = ast.unparse(node.func if isinstance(node, ast.Call) else node)
         name, bracket, key = _GETTER.sub(r"\1", written).partition("[")
@@ -172,12 +177,32 @@ def _settings_in(ran: Ran) -> Iterator[_Setting]:
             continue
         is_standard, function = library in sys.stdlib_module_names, dotted.rpartition(".")[2]
         is_known = is_standard or library in _KNOWN_LIBRARIES or first not in source.aliases
-        if isinstance(statement, ast.With):
-            is_sure = not is_standard
-        if is_sure or _SETTERS.fullmatch(function) or not (is_known or _OUTPUTS.search(function)):
+        is_setting = not is_known and isinstance(node, ast.Call) and _assigns_a_global(dotted)
+        if node in candidates:
+            is_sure = not is_standard if isinstance(statement, ast.With) else candidates[node]
+            is_named = bool(_SETTERS.fullmatch(function))
+            is_setting |= is_sure or is_named or not (is_known or _OUTPUTS.search(function))
+        if is_setting:
             text = dotted + bracket + key + _what_is_set(node)
             if not _TRAVELS.search(text):
                 yield _Setting(source, statement.lineno, name, text)
+
+
+def _calls_with_arguments(statement: ast.stmt) -> Iterator[ast.Call]:
+    own = (each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr))
+    nodes = (node for each in own for node in ast.walk(each))
+    return (node for node in nodes if isinstance(node, ast.Call) and (node.args or node.keywords))
+
+
+def _assigns_a_global(dotted: str) -> bool:
+    """Whether that function sets a global, its attribute, or its item under a fixed key."""
+    library, *path = dotted.split(".")
+    function: object = sys.modules[library]
+    for name in path:
+        function = inspect.getattr_static(function, name, None)
+    if not isinstance(function, FunctionType):
+        return False
+    return bool(_STORES.search(" ".join(step.opname for step in dis.get_instructions(function))))
 
 
 def _candidates(ran: Ran) -> list[tuple[ast.expr, bool]]:

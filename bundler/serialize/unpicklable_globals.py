@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import io
-import re
 from abc import ABC
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +13,6 @@ from bundle_runner import revive
 from bundle_runner.values.names import is_users
 from bundle_runner.values.standard_types import holds_no_data
 from bundle_runner.wrappers.shared_state import slots_of
-from bundler.serialize.kept_variables import asks_for_value
 from bundler.serialize.module_globals import is_mutable
 from bundler.serialize.needs import Needs, Refusal
 from bundler.serialize.pickler import pickling_error
@@ -33,15 +30,20 @@ def _without_variable(name: str) -> str:
 
 
 def parts_of(
-    needs: Needs, module: str, name: str, value: Any, holders: tuple[int, ...] = ()
+    needs: Needs,
+    module: str,
+    name: str,
+    value: Any,
+    is_replaced: bool,
+    holders: tuple[int, ...] = (),
 ) -> Iterator[tuple[str, object]]:
     """The attributes that may have changed. Any other may be private, or only for this machine."""
-    if id(value) in holders or _is_made_again(needs, name, value):
+    if id(value) in holders or _is_made_again(value):
         return
     kind = type(value)
     is_own = all(each in _PLAIN_BASES or is_users(each.__module__) for each in kind.__mro__)
     is_plain = is_own and hasattr(value, "__dict__") and not list(slots_of(kind))
-    if not is_plain or revive.KEPT in name:
+    if not is_plain or is_replaced:  # The import may not make an object to set them on.
         place = f"{module}.{_without_variable(name)}"
         if any(f"{place}.".startswith(f"{each}.") for each in needs.workspace.content.exclude):
             return
@@ -52,14 +54,16 @@ def parts_of(
             f"add exclude=[{place!r}]",
         )
     writes = needs.callers_writes
-    changed = writes.changed_parts(value)
+    changed, assigned = writes.changed_parts(value), writes.changed_parts(value, only_assigned=True)
     for attribute, part in vars(value).items():
         is_used = attribute in needs.callers_code.names and is_mutable(part)
         inner = f"{name}.{attribute}"
         if attribute not in changed and not is_used:
             continue
         if pickling_error(part, needs):
-            yield from parts_of(needs, module, inner, part, (*holders, id(value)))
+            yield from parts_of(
+                needs, module, inner, part, attribute in assigned, (*holders, id(value))
+            )
         elif attribute in changed or writes.changed_parts(part) or _has_only_numbers(part):
             yield inner, part
 
@@ -71,21 +75,11 @@ def _has_only_numbers(value: Any) -> bool:
     return hasattr(type(value), "dtype") and getattr(value.dtype, "kind", "f") in "biufc"
 
 
-def _is_made_again(needs: Needs, name: str, value: object) -> bool:
-    """Whether it is a lock or a log, or the module makes it whenever it is missing."""
-    if holds_no_data(value) or (isinstance(value, io.IOBase) and _is_log(value)):
-        return True
+def _is_made_again(value: object) -> bool:
+    """Whether the job's own will serve, as a lock or a log does."""
     if type(value).__module__ == "sqlite3" and hasattr(value, "total_changes"):
         return _has_no_rows_of_its_own(value)
-    if isinstance(value, Iterator):
-        return False
-    last = name.rpartition(".")[2]
-    return any(
-        asks_for_value(last, f"if {ast.unparse(statement.test)}:")
-        and re.search(rf"\b{last}(\[.*\])? = ", ast.unparse(statement))
-        for *_, statement, _ in needs.callers_code.ran
-        if isinstance(statement, ast.If)
-    )
+    return holds_no_data(value) or (isinstance(value, io.IOBase) and _is_log(value))
 
 
 def _is_log(file: io.IOBase) -> bool:

@@ -233,6 +233,7 @@ BUILD = "bundler.build(read)"
         (f"own = csv.excel\nown.delimiter = ';'\n{BUILD}", "script.py:4 uses own.delimiter"),
         (f"joblib.precision(3)\n{BUILD}", "script.py:3 uses joblib.precision"),
         (f"before = joblib.configure(3)\n{BUILD}", "script.py:3 uses joblib.configure"),
+        (f"print(joblib.digits(3))\n{BUILD}", "script.py:3 uses joblib.digits"),
         (f"with joblib.exactly():\n {BUILD}", "script.py:3 uses joblib.exactly"),
         (f"with joblib.exactly(): pass\n{BUILD}", ""),
         (f"{BUILD}\nhelpers.prepare()", ""),
@@ -247,7 +248,10 @@ def test_a_setting_is_refused_wherever_it_may_have_run(user, lines, said):
             csv.register_dialect("a")
         class Setup:
             def __init__(self): prepare()
-        vars(joblib).__ior__(dict(precision=abs, configure=abs, exactly=contextlib.nullcontext))
+        def digits(count):
+            global DIGITS
+            DIGITS = count
+        vars(joblib).__ior__(dict(digits=digits, precision=abs, configure=abs, exactly=contextlib.nullcontext))
     """
     user.write({"helpers.py": helpers, "on_import.py": "import csv\ncsv.register_dialect('a')"})
     top = (

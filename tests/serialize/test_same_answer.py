@@ -245,6 +245,27 @@ def test_a_global_with_no_pickle_is_refused_once_the_script_may_have_changed_it(
     assert second.startswith("store.DB holds a Connection")
 
 
+def test_so_is_one_that_was_made_on_first_use(user):
+    store = """
+        import queue
+        WAITING = None
+        def waiting():
+            global WAITING
+            if WAITING is None:
+                WAITING = queue.Queue()
+            return WAITING
+    """
+    script = """
+        import bundler, store
+        store.waiting().put(1)
+        try:
+            bundler.build(store.waiting)
+        except bundler.BundleError as error:
+            print(error.message)
+    """
+    assert run_script(user, script, store=store).stdout.startswith("store.WAITING holds a Queue")
+
+
 def test_check_reads_which_global_a_pickle_imports(user):
     script = """
         import dataclasses, bundler
