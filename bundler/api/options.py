@@ -9,7 +9,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from bundle_runner.errors import BundleError, suggest
+from bundle_runner.errors import BundleError
+from bundler.config.resources import hint_for_option
 
 if TYPE_CHECKING:
     from bundler.jobs.job import Job
@@ -26,6 +27,7 @@ class ResourceOptions(TypedDict, total=False):
     qos: str | None
     constraint: str | None
     name: str | None
+    array: str | None
     modules: Sequence[str] | None
     env: Mapping[str, object] | None
     secrets: Sequence[str] | None
@@ -97,5 +99,4 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 def check_names(options: Mapping[str, object], known: Any, origin: str) -> None:
     names = known.__optional_keys__
     for key in options.keys() - names:
-        hint = suggest(key, names, f"the options are: {', '.join(sorted(names))}")
-        raise BundleError(f"{origin} has no option {key!r}", hint)
+        raise BundleError(f"{origin} has no option {key!r}", hint_for_option(key, names))

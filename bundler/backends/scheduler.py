@@ -43,6 +43,7 @@ class Capabilities:
     after_caveat: str | None = None  # Said of each job that has to wait for another.
     shares_nodes: bool = False  # Its nodes are shared out among calls, not given to each.
     id_label: str | None = None  # As in "Slurm job 12", where users know jobs by such ids.
+    header: str | None = None  # Whose header and variables its jobs have: slurm, lsf or sge.
     # Any of: gpu_type, all_memory, tasks. Without its entry, each is refused.
     supports: frozenset[str] = frozenset()
     task_launcher: tuple[str, ...] = ()  # Starts MPI ranks, in a job that has no `mpiexec`.

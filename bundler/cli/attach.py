@@ -282,6 +282,9 @@ class StepPrinter(Progress):
     def warn(self, text: str) -> None:
         console.labelled("warning", text)
 
+    def note(self, text: str) -> None:
+        console.labelled("note", text)
+
     def cached(self, text: str) -> None:
         self.done("cached", text)
 

@@ -32,7 +32,7 @@ def describe_failed_calls(job: JobHandle) -> list[str]:
         return []
     statuses = ((call, job.tracker.call_status(call)) for call in range(calls.count or 0))
     failed = [(call, s) for call, s in statuses if s.has_ended and s.state != "succeeded"]
-    errors = (job_error(f"{job.id}.{call}", status) for call, status in failed[:MOST_LISTED])
+    errors = (job_error(job.record.name_of(call), status) for call, status in failed[:MOST_LISTED])
     lines = [printable(error.message.partition("\n")[0]) for error in errors]
     if len(failed) > MOST_LISTED:
         lines.append(f"and {len(failed) - MOST_LISTED:,} more")

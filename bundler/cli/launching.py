@@ -9,6 +9,7 @@ from dataclasses import field, replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError
+from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Plan
 from bundler.cli import console
@@ -26,6 +27,7 @@ from bundler.cli.recipes import (
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources, as_flags
+from bundler.config.units import printable
 from bundler.contents.arguments import bind, keys_of, misfit
 from bundler.contents.code import Code
 from bundler.contents.listing import Contents
@@ -86,10 +88,16 @@ def launch_typed(
     if not how.dry_run:  # The SSH session opens while `_start` imports the scanner.
         request.site.connect_early(request.hold)
     if earlier:
-        if not typed.instead:
-            _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier), flags, typed)
         bundle = open_bundle(Path(str(what)))
         request = _with_bundle(replace(request, earlier=earlier.record), bundle, typed)
+        if not typed.instead:
+            of_header = _flags_of(None, request.wanted).items()
+            had = {
+                name: words
+                for name, words in _flags_of_job(earlier).items()
+                if (name, words) not in of_header
+            }
+            _mention_dropped(f"job {earlier.id}", had, flags, typed)
         return _start(request, StepPrinter(), how, then)
     recipe = _recipe(typed, project)
     if recipe is None:
@@ -126,7 +134,7 @@ def _start(
 
     request = replace(request, after=read_prerequisites(vars(how)))
     if how.dry_run:
-        _show_plan(request, dry_run(request, printer), how.as_json)
+        _show_plan(request, *dry_run(request, printer), how.as_json)
         return 0
     return stay_with(lambda: launch(request, printer), printer, how.detach, how.as_json, then)
 
@@ -151,7 +159,9 @@ def _flags_of(cluster: str | None, resources: Resources) -> Flags:
 
 
 def _flags_of_job(job: JobHandle) -> Flags:
-    flags = _flags_of(None, replace(job.record.resources, on=None, guard=None, pull=None))
+    flags = _flags_of(
+        None, replace(job.record.resources, on=None, guard=None, pull=None, array=None)
+    )
     inputs = [
         w for each in job.record.after if each.gives_files for w in ("--inputs-from", each.job)
     ]
@@ -216,14 +226,31 @@ def _with_bundle(request: Request, bundle: Contents, typed: CommandLineTarget) -
     return request.with_bundle(bundle)
 
 
-def _show_plan(request: Request, plan: Plan, as_json: bool) -> None:
+def _show_plan(request: Request, plan: Plan, contents: Contents, as_json: bool) -> None:
     cluster = request.site.cluster
     if not cluster.scheduler:
         title = request.site.backend.scheduler.capabilities.title
         console.labelled("note", f"{cluster.name} is taken to run {title}; connecting would tell")
+    path, text = _job_script_in(contents) if request.script else ("", "")
     if as_json:
-        console.answer_json({"script": plan.script, "submit": plan.submit.argv})
+        own = {"job_script": text} if text else {}
+        console.answer_json({"script": plan.script, "submit": plan.submit.argv, **own})
     else:
         command = shlex.join(plan.submit.argv)
         console.step("dry run", f"this script would be submitted with: {command}")
         console.answer(plan.script.rstrip("\n"))
+        if text:
+            console.step("dry run", f"the runner would then start {path}, which the job has as:")
+            console.answer(
+                "\n".join(f"# | {printable(line)}".rstrip() for line in text.splitlines())
+            )
+
+
+def _job_script_in(contents: Contents) -> tuple[str, str]:
+    """Its path and its text. A shell line has neither."""
+    manifest = contents.manifest
+    path = manifest.script.path if manifest.script else ""
+    place = os.path.normpath(f"{manifest.cwd}/{path}")
+    members = {SOURCES + source.path for source in manifest.sources if source.place == place}
+    texts = (b"".join(chunks) for member, chunks in contents.files() if member.path in members)
+    return path, os.fsdecode(next(texts, b"")).expandtabs()

@@ -18,7 +18,7 @@ from bundler.cli.console import F, complete_cluster, json_flag
 from bundler.config.files import read_text
 from bundler.config.options import Option, options_of, with_texts_split
 from bundler.config.project import Content
-from bundler.config.resources import Resources
+from bundler.config.resources import Resources, flag_of, our_name_for
 from bundler.contents.arguments import Call
 from bundler.scan.entries.command_line import is_script_name
 
@@ -26,7 +26,7 @@ from bundler.scan.entries.command_line import is_script_name
 HELP_GROUPS = {
     "Options": "",
     "Resources": "--gpus --cpus --mem --time --nodes --partition --account --qos --constraint "
-    "--name --option",
+    "--name --array --option",
     "When it starts": "--on --cache --after --after-any --inputs-from",
     "What travels": "--data --include --exclude --require --scope --slim --python --platform "
     "--hashes --wheels",
@@ -40,6 +40,18 @@ HELP_GROUPS = {
 
 class GroupedHelp(click.Command):
     """Lists its options under headings, the common ones first."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ours = flag_of(our_name_for(error.option_name) or "")
+            known = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+            if option := next((each for each in known if ours in each.opts), None):
+                hint = f"here that is {ours} {option.metavar}. {option.help}"
+                hint += " A script's own arguments go after --." * any(map(is_script_name, args))
+                raise BundleError(f"there is no option {error.option_name}", hint) from None
+            raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))

@@ -187,7 +187,8 @@ class Cluster:
         partition = self.gpu_partition if wanted.gpus else self.cpu_partition
         modules = (*self.modules, *(self.gpu_modules if wanted.gpus else ()), *wanted.modules)
         # A later module replaces an earlier one of its name, in that one's place in the order.
-        by_name = {module.partition("/")[0]: module for module in modules}
+        # One with a `=` only replaces a module that a job script loads.
+        by_name = {module.partition("/")[0]: module for module in modules if "=" not in module}
         defaults = Resources(partition=partition, options=self.gpu_options if wanted.gpus else {})
         return replace(wanted.over(defaults), modules=tuple(by_name.values()))
 

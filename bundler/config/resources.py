@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import field, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, suggest
+from bundle_runner.formats.arrays import parse_array
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundler.config.options import Option, layered, options_of, with_texts_split
@@ -18,6 +19,39 @@ from bundler.config.units import parse_gpus, parse_mem, parse_mem_or_all, parse_
 
 USUAL_IDLE_TIME = "15m"  # After which a hold with no work ends.
 _GPUS = regex(r"gpu(?::([\w.+-]*[^\d:][\w.+-]*|\d+(?=:)))?(?::(\d+))?")
+
+_LAYOUT = (
+    *("nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu"),
+    "sge cpus",
+)
+# For each resource, the keys of `Resources.as_written` that it replaces when it is given anew.
+_WRITTEN_AS = {
+    **dict.fromkeys(("nodes", "cpus", "tasks", "per", "ray", "workers"), _LAYOUT),
+    "mem": ("mem", "mem-per-cpu", "mem-per-gpu", "lsf mem", "sge mem"),
+    "gpus": ("gres", "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
+    "time": ("time",),
+    "name": ("job-name",),
+    "retries": ("requeue",),
+}
+# What sbatch, submitit and other tools call our options.
+_OURS_FOR = {
+    "time": "timeout_min timeout time_limit walltime runtime",
+    "gpus": "gpus_per_node gpus_per_task gres gpu num_gpus ngpus",
+    "cpus": "cpus_per_task cpus_per_gpu cpu cores num_cpus ncpus",
+    "mem": "mem_gb mem_per_cpu mem_per_gpu memory",
+    "tasks": "ntasks ntasks_per_node tasks_per_node",
+    "nodes": "node_nbr num_nodes",
+    "name": "job_name",
+    "partition": "queue",
+    "account": "project",
+    "after": "dependency",
+    "throttle": "array_parallelism max_concurrent",
+    "retries": "requeue max_num_timeout",
+    "signal": "signal_delay_s",
+    "workdir": "chdir folder",
+    "env": "export environment",
+    "options": "additional_parameters exclusive nodelist reservation mail_type mail_user comment",
+}
 
 
 @frozen
@@ -44,9 +78,13 @@ class Resources:
         None
     )
     name: Annotated[str | None, Option("NAME", "The job's name in the queue.")] = None
+    array: Annotated[
+        str | None,
+        Option("SPEC", "Run a command once for each index, as 1-10 or 0-99%8.", parse=parse_array),
+    ] = None
     modules: Annotated[
         tuple[str, ...],
-        Option("NAME", "Load this module, or this version of the profile's.", "--module"),
+        Option("NAME", "Load this module, or this version of a profile's or script's.", "--module"),
     ] = ()
     env: Annotated[
         dict[str, str], Option("NAME=VALUE", "Set a variable in the job.", "--setenv")
@@ -146,6 +184,8 @@ class Resources:
         Option(None, "Fetch the files that the job wrote, when it ends.", is_negatable=True),
     ] = None
     gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
+    # Not a setting: a header's own words for the amounts above, which its scheduler gets instead.
+    as_written: dict[str, str] = field(default_factory=dict)
 
     @property
     def relies_on_host(self) -> bool:
@@ -181,7 +221,9 @@ class Resources:
                 raise BundleError(f"{path} is a relative path", "give its full path on the host")
         words = [self.partition, self.account, self.qos, self.constraint, self.name, *self.modules]
         words.append(self.gpu_type)
-        for text in filter(None, (*words, *self.options, *self.options.values())):
+        for text in filter(
+            None, (*words, *self.as_written.values(), *self.options, *self.options.values())
+        ):
             if not text.isprintable():
                 raise BundleError(
                     f"{text!r} holds a line break or a control character", "remove it"
@@ -200,7 +242,20 @@ class Resources:
         return None if self.time is None else parse_time(self.time)
 
     def over(self, base: Resources) -> Resources:
+        given = {
+            name for name, value in vars(self).items() if value is not None and value is not False
+        }
+        replaced = {key for name in given & _WRITTEN_AS.keys() for key in _WRITTEN_AS[name]}
+        if replaced & base.as_written.keys():
+            kept = {key: value for key, value in base.as_written.items() if key not in replaced}
+            base = replace(base, as_written=kept)
         return layered(self, base)
+
+    @property
+    def has_free_layout(self) -> bool:
+        """Whether Slurm chooses how many nodes the tasks get. Our amounts are then their sum."""
+        nodes = self.as_written.get("nodes", "1")
+        return "ntasks" in self.as_written and (not self.nodes or not nodes.isdecimal())
 
     def over_earlier(self, earlier: Resources) -> Resources:
         """As `over`, with each secret named once, however often a job is shipped again."""
@@ -211,6 +266,9 @@ class Resources:
 def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:
     """From a config file or from keyword arguments, where values need not be text."""
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in table.items()}
+    for key in plain.keys() - (vars(Resources()).keys() - {"as_written"}):
+        name, known = f"{where}.{key}".lstrip("."), [each.name for each in options_of(Resources)]
+        raise BundleError(f"{origin}: {name} is not a known key", hint_for_option(key, known))
     plain = {key: value for key, value in plain.items() if value is not None}
     if "on" in plain:  # It may be a Job.
         plain["on"] = getattr(plain["on"], "id", plain["on"])
@@ -222,6 +280,25 @@ def read_resources(table: Mapping[str, object], origin: str, where: str = "") ->
         elif option.parse and value is not None:
             plain[option.name] = str(value)
     return read_table(Resources, plain, origin, where)
+
+
+def our_name_for(name: str) -> str | None:
+    """For another tool's name of an option. submitit puts `slurm_` before most of its own."""
+    plain = name.lstrip("-").replace("-", "_").lower().removeprefix("slurm_")
+    return next(
+        (ours for ours, theirs in _OURS_FOR.items() if plain in (ours, *theirs.split())), None
+    )
+
+
+def hint_for_option(name: str, known: Collection[str]) -> str:
+    """For a keyword or a key that is not one of `known`."""
+    ours = our_name_for(name)
+    if ours and ours in known:
+        declared = (each.help for each in options_of(Resources) if each.name == ours)
+        return f"here that is {ours!r}. {next(declared, '')}".strip()
+    return suggest(
+        name.removeprefix("slurm_"), known, f"the options are: {', '.join(sorted(known))}"
+    )
 
 
 def flag_of(name: str) -> str:

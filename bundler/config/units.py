@@ -81,6 +81,20 @@ def parse_time(text: str, flag: str = "--time") -> int:
     return math.ceil(seconds)
 
 
+def slurm_seconds(text: str) -> int:
+    """Slurm reads M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. Returns 0 for no limit."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return 0
+    found = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
+    if not found:
+        hint = "write MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS"
+        raise BundleError(f"{text!r} is not a length of time for Slurm", hint)
+    parts = found[2].split(":")
+    units = "hms" if found[1] or parts[2:] else "ms"
+    amounts = zip((found[1] or 0, *parts), f"d{units}", strict=False)
+    return sum(int(number) * _SECONDS_PER[unit] for number, unit in amounts)
+
+
 def show_size(count: int) -> str:
     size = float(count)
     for unit in ("B", "kB", "MB", "GB"):

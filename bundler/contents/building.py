@@ -16,6 +16,10 @@ from bundler.contents.writer import GZIP_HEADER, write_bundle
 
 def build_bundle(code: Code, output: Path | None) -> BundleFile:
     """Gathers the contents, and writes their tarball. With no `output`, that is temporary."""
+    if code.script and code.script.header:  # A ship reads it itself, under its flags.
+        from bundler.config.headers.translation import chosen_directives, translate
+
+        translate(chosen_directives(code.script), code.script)
     if output is None:
         return write_bundle(gather_contents(code, ForJob()))
     _refuse_to_replace(output)

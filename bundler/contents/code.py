@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from bundle_runner.formats.manifest import JobScript
 from bundle_runner.frozen import frozen
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.contents.arguments import Call
-from bundler.scan.modules.environment import Environment
+from bundler.scan.entries.command_line import job_script_of
+from bundler.scan.modules.environment import Environment, named_environment
 
 if TYPE_CHECKING:
     from bundler.serialize.packing import Packer
@@ -34,6 +37,17 @@ class Code:
     @property
     def is_whole_call(self) -> bool:
         return self.is_called and not self.packer
+
+    @cached_property
+    def script(self) -> JobScript | None:
+        is_command = self.target is None and self.commands
+        return job_script_of(self.commands[0], self.project) if is_command else None
+
+    @cached_property
+    def activated(self) -> Environment | None:
+        """The environment that the job script activates, if this machine has it too."""
+        name = self.script and self.script.environment
+        return named_environment(name, self.project) if name else None
 
 
 @frozen

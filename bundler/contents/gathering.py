@@ -81,7 +81,7 @@ def workspace_for(code: Code, inventory: Inventory | None = None) -> Workspace:
     project = code.project
     target = parse_target(code.target, project.cwd) if isinstance(code.target, str) else None
     roots = [target.root] if target and target.root else []
-    content, environment = code.content.over(project.content), code.environment
+    content, environment = code.content.over(project.content), code.activated or code.environment
     return open_workspace(project, environment or running_environment(), content, roots, inventory)
 
 
@@ -95,6 +95,8 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     if job and job.has_inputs:
         minor_codes |= {"missing-file"}
     findings = Findings(entry.name, workspace.project, minor_codes=minor_codes)
+    if code.script and not code.activated:
+        findings.host_environment = code.script.environment
     arguments = bind(entry, code.call)
     if problem := code.is_whole_call and misfit(entry, arguments):
         severity: Severity = "warning" if entry.decorated else "error"
@@ -103,7 +105,8 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     packed = _pack(workspace, code, entry, arguments)
     commands = tuple(command_entry(workspace, words).command for words in code.commands)
     resources = job.resources if job else Resources()
-    extras = replace(packed.extras, commands=commands, job=resources, is_for_job=bool(job))
+    extras = replace(packed.extras, commands=commands, script=code.script)
+    extras = replace(extras, job=resources, is_for_job=bool(job))
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)

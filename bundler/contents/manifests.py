@@ -12,8 +12,12 @@ from bundle_runner.formats.manifest import (
     CONDA_FORMAT,
     DATA_FORMAT,
     FUNCTION_FORMAT,
+    HEADER_FORMAT,
     OUTSIDE_DATA_FORMAT,
+    PROJECT_ALIAS,
     RUNNER_VERSION,
+    VENV_ALIAS,
+    VENV_LINK,
     DataSet,
     Edge,
     Entry,
@@ -51,7 +55,11 @@ def manifest_of(
         data = data_sets.describe(workspace, layout.base, findings, found.host.reads_times)
     findings.raise_errors()
     relocated_paths, relocated_files = relocations(workspace, layout)
-    for place in relocated_files:
+    project = workspace.project.root.relative_to(layout.base).as_posix()
+    if found.script and found.script.host_copies:
+        relocated_paths[PROJECT_ALIAS] = project
+    has_laptop_path = relocated_paths.keys() - {PROJECT_ALIAS, VENV_ALIAS}
+    for place in relocated_files if has_laptop_path else ():
         message = f"{place} holds an absolute path of this machine, which means the job's copy"
         findings.report("note", "absolute-path", findings.root, message)
     reasons = _Reasons(findings, layout)
@@ -64,7 +72,7 @@ def manifest_of(
         sources=tuple(layout.sources),
         import_roots=layout.import_roots,
         site_roots=layout.site_roots,
-        venv_links=found.host.venv_links,
+        venv_links=(*found.host.venv_links, *[VENV_LINK] * (VENV_ALIAS in relocated_paths)),
         sure_imports=found.host.sure_imports,
         host_programs=found.host.programs,
         folders=layout.folders,
@@ -80,7 +88,11 @@ def manifest_of(
         warnings=reasons.notices("warning"),
         notes=reasons.notices("note") + reasons.notices("minor"),
         data=data,
-        project=workspace.project.root.relative_to(layout.base).as_posix(),
+        project=project,
+        script=found.script,
+        installs=found.host.installs,
+        submitters=found.host.submitters,
+        may_submit=found.host.may_submit,
         conda=pins.conda,
         extensions=found.extensions,
         variables=found.host.variables,
@@ -110,6 +122,8 @@ def _time_order(found: Scan) -> tuple[str, ...]:
 
 
 def _first_format_for(manifest: Manifest) -> int:
+    if manifest.script and manifest.script.header:
+        return HEADER_FORMAT
     if not all(is_inside(each.path) for each in manifest.data):
         return OUTSIDE_DATA_FORMAT
     if manifest.conda or manifest.extensions:

@@ -25,13 +25,11 @@ def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, in
         return job_records.last_record(cluster), None
     prefix, dot, call = job_id.partition(".")
     record = job_records.find_record(prefix)
-    calls = record.work.calls
-    if dot and not (calls and call.isdecimal() and int(call) < (calls.count or int(call) + 1)):
-        has = (
-            f"its calls are 0 to {calls.count - 1}" if calls and calls.count else "it has only one"
-        )
-        raise BundleError(f"job {record.id} has no call {call!r}", has)
-    return record, int(call) if dot else None
+    if dot and not (call.isdecimal() and int(call) in record.indices):
+        count = record.work.calls and record.work.calls.count
+        has = f"its calls are {record.resources.array or f'0 to {count - 1}'}" if count else None
+        raise BundleError(f"job {record.id} has no call {call!r}", has or "it has only one")
+    return record, record.indices.index(int(call)) if dot else None
 
 
 def adopt_jobs(cluster: str) -> list[Record]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from bundler.transfer.pull import Verdict
 
 _CANCEL_SECONDS = 15
+_MOST_LISTED_TASKS = 20
 
 
 class JobHandle:
@@ -47,7 +48,7 @@ class JobHandle:
 
     @property
     def id(self) -> str:
-        return self.record.id + ("" if self.call is None else f".{self.call}")
+        return self.record.name_of(self.call)
 
     @property
     def entry(self) -> str:
@@ -169,8 +170,10 @@ class JobHandle:
     def written(self) -> list[fetch.Output]:
         """The outputs to tell the user of. With many tasks, listing them would take long."""
         tasks = self.begun()
-        few = tasks if len(tasks) == 1 else []
-        return list(outputs.list_outputs(self.host, self.tracker, few, self.call))
+        most = _MOST_LISTED_TASKS if self.record.resources.array else 1
+        if len(tasks) > most:
+            return []
+        return list(outputs.list_outputs(self.host, self.tracker, tasks, self.call))
 
     def view(self) -> rundir.ResultView:
         return results.view_of(self.host, self.tracker, self.call)

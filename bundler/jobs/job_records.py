@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import field
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
+from bundle_runner.formats.arrays import parse_array
 from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.config.files import cache_folder, state_folder
@@ -36,6 +38,7 @@ class Work:
     has_overrides: bool = False  # Some of the bundle's arguments are replaced.
     log_copy: str | None = None  # A further file on the host that gets the log.
     hold_seconds: int | None = None  # The job is a hold, which ends when it is idle this long.
+    script: rundir.ScriptOptions | None = None  # Of a job script that expects a scheduler.
 
     @property
     def is_map(self) -> bool:
@@ -118,6 +121,16 @@ class Record:
     @property
     def ticket(self) -> str | None:
         return next(iter(self.tickets), None)
+
+    @property
+    def indices(self) -> Sequence[int]:
+        """The number that names each call: its index in an `--array`, or else its place."""
+        if self.resources.array:
+            return parse_array(self.resources.array).indices
+        return range((self.work.calls.count or sys.maxsize) if self.work.calls else 0)
+
+    def name_of(self, call: int | None) -> str:
+        return self.id if call is None else f"{self.id}.{self.indices[call]}"
 
     def task_file(self, name: str, task: int = 0) -> str:
         return f"{self.folder}/{rundir.task_folder(task)}/{name}"

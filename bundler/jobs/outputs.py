@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
+import glob
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
 from bundler.config.units import counted, printable, show_size
@@ -30,21 +34,71 @@ def list_outputs(
 ) -> Iterator[Output]:
     """Where there are several working folders, each one's files are put under its name."""
     record = tracker.record
+    if record.resources.array and not checkpoints:
+        found = _merged(record, dict(_by_owner(store, tracker, sorted(tracker.begun), None, False)))
+        yield from (output for owner, output in found if call in (None, owner))
+        return
     homes = record.work.homes
+    for owner, outputs in _by_owner(store, tracker, tasks, call, checkpoints):
+        name = posixpath.basename(homes[tracker.task_of(owner)]) if homes else f"job-{owner}"
+        has_folder = record.has_several_folders or homes
+        yield from (moved_into(name, output) for output in outputs) if has_folder else outputs
+
+
+def _by_owner(
+    store: Store, tracker: Tracker, tasks: Iterable[int], call: int | None, checkpoints: bool
+) -> Iterator[tuple[int, Iterable[Output]]]:
+    """Each working folder's files, with the number of its call, or else of its task."""
+    record = tracker.record
+    logs = _log_names(record.work.script)
     for task in tasks:
-        # Each folder is named after its call, or else after its task.
         owners = {0: task} if checkpoints else tracker.owners.get(task, {0: task})
         for number, owner in owners.items():
             if checkpoints or not record.keeps_calls_apart or call in (None, owner):
-                name = posixpath.basename(homes[task]) if homes else f"job-{owner}"
-                prefix = f"{name}/" if record.has_several_folders or homes else ""
                 home = record.task_file("", task).rstrip("/")
-                yield from outputs_in(store, home, prefix, checkpoints, number)
+                found = outputs_in(store, home, checkpoints, number)
+                yield owner, (_marked(output, logs) for output in found) if logs else found
 
 
-def outputs_in(
-    store: Store, home: str, prefix: str, checkpoints: bool, number: int = 0
-) -> Iterator[Output]:
+def _merged(record: Record, by_call: Mapping[int, Iterable[Output]]) -> list[tuple[int, Output]]:
+    """An array's tasks share one folder here. A name that several wrote goes in each one's own."""
+    found = [(call, output) for call, outputs in by_call.items() for output in outputs]
+    writers = Counter(output.file.path for _, output in found)
+    folders = {str(folder) for path in writers for folder in PurePosixPath(path).parents}
+    clashing = {path for path, count in writers.items() if count > 1 or path in folders}
+    if clashing:
+        more = f" and {len(clashing) - 1:,} more" if len(clashing) > 1 else ""
+        name = printable(min(clashing))
+        warn(f"several tasks wrote {name}{more}, so each task's own is in task-INDEX/")
+    return [
+        (
+            call,
+            moved_into(f"task-{record.indices[call]}", output)._replace(
+                moved_from=output.file.path
+            ),
+        )
+        if output.file.path in clashing
+        else (call, output)
+        for call, output in found
+    ]
+
+
+def moved_into(folder: str, output: Output) -> Output:
+    return output._replace(file=output.file._replace(path=f"{folder}/{output.file.path}"))
+
+
+def _log_names(script: rundir.ScriptOptions | None) -> list[str]:
+    """Patterns for the files that a job script's header sends its output to."""
+    patterns = filter(None, (script.output, script.error) if script else ())
+    return [re.sub(r"%[0-9]*.", "*", glob.escape(posixpath.basename(each))) for each in patterns]
+
+
+def _marked(output: Output, logs: Sequence[str]) -> Output:
+    name = posixpath.basename(output.file.path)
+    return output._replace(is_log=any(fnmatch.fnmatchcase(name, each) for each in logs))
+
+
+def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> Iterator[Output]:
     """`home` is a task's folder or a point's, and `number` picks one of its working folders."""
     own = f"{home}/{rundir.numbered_folder(number)}".rstrip("/")
     if not (data := b"".join(read_file(store, Span(f"{own}/{rundir.INPUTS}", is_awaited=True)))):
@@ -61,8 +115,7 @@ def outputs_in(
         # Git rewrites the index that was sent, which must never replace the user's own.
         is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
         if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
-            placed = file._replace(path=prefix + path) if prefix else file
-            yield Output(f"{folder}/{path}", placed, laid_out.hashes.get(path), home)
+            yield Output(f"{folder}/{path}", file, laid_out.hashes.get(path), home)
 
 
 def default_destination(record: Record, cwd: Path) -> Path:

@@ -140,7 +140,7 @@ def _read(store: Store, record: Record, path: str) -> Iterator[bytes]:
 
 
 def _name(tracker: Tracker, call: int | None) -> str:
-    return tracker.record.id + ("" if call is None else f".{call}")
+    return tracker.record.name_of(call)
 
 
 def with_fix(store: Store, record: Record, task: int, status: Status) -> Status:

@@ -14,6 +14,8 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.arrays import parse_array
+from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Manifest
 from bundler.config.resources import Resources
 from bundler.contents.arguments import spelled_out
@@ -22,7 +24,7 @@ from bundler.jobs.job_records import Record, Work
 from bundler.jobs.poller import poller_for
 from bundler.launch.left_out import list_left_out
 from bundler.launch.planning import is_guarded
-from bundler.launch.request import JobDescription, Prerequisite, Request, RunInputs
+from bundler.launch.request import JobDescription, Orders, Prerequisite, Request, RunInputs
 from bundler.launch.variables import variables_to_send
 from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_line import refuse_secrets
@@ -41,11 +43,10 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
     for name, value in request.overrides.items():
         refuse_secrets([repr(value)], variables, f"the argument {name!r}")
     asked = _asked(request, manifest)
-    inputs = RunInputs(
-        request.orders, guard_table=_guard_table(request, asked, contents, inventory)
-    )
+    work, orders = _with_array(replace(work, script=_script_options(request)), request, asked)
+    inputs = RunInputs(orders, guard_table=_guard_table(request, asked, contents, inventory))
     inputs = _with_input(_with_arguments(inputs, request, contents), request, manifest, work)
-    environment = request.code.environment
+    environment = request.code_for_site.activated or request.code.environment
     # If stdout and stderr go to one terminal or file, the log keeps their order.
     is_shown_apart = request.terminal.shows_output and not os.path.sameopenfile(1, 2)
     return JobDescription(
@@ -60,8 +61,8 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
         pythons=(environment.base_python if environment else sys.executable,),
         runner_lacks=contents.runner_lacks(),
         is_attached=request.terminal.is_attached,
-        splits_output=bool(is_shown_apart and work.command and manifest.runner),
-        given=request.given,
+        splits_output=bool(is_shown_apart and work.command and work.is_single and manifest.runner),
+        given=request.wanted,
     )
 
 
@@ -70,10 +71,31 @@ def _work(request: Request, manifest: Manifest) -> Work:
     work, earlier = request.work, request.earlier
     if work.command or not work.is_single:
         return work
-    if earlier and not earlier.work.is_single:
+    if earlier and not (earlier.work.is_single or earlier.resources.array):
         hint = "start it as you did the first time; for a map, `bundle retry` repeats what failed"
         raise BundleError(f"job {earlier.id} is not one call or command", hint)
     return replace(work, command=(earlier and earlier.work.command) or manifest.entry.command)
+
+
+def _script_options(request: Request) -> rundir.ScriptOptions | None:
+    if request.header:
+        return request.header.options
+    return rundir.ScriptOptions("slurm") if request.script and request.script.uses_slurm else None
+
+
+def _with_array(work: Work, request: Request, asked: Resources) -> tuple[Work, Orders]:
+    """An array is a map, with a call of the command for each index."""
+    if not asked.array:
+        return work, request.orders
+    if not (work.is_single and work.command) or work.is_notebook:
+        hint = "for a function, use .map or a sweep; a sweep's own script must ask for no array"
+        raise BundleError("--array is for one command or script", hint)
+    array, arguments = parse_array(asked.array), pickle.dumps({}, 5)
+    orders = [
+        Order(call, size=len(arguments)).line() + arguments for call in range(len(array.indices))
+    ]
+    work = replace(work, calls=rundir.Calls(len(orders)), throttle=array.throttle)
+    return work, Orders(orders, may_repack=True)
 
 
 def _asked(request: Request, manifest: Manifest) -> Resources:
@@ -81,7 +103,7 @@ def _asked(request: Request, manifest: Manifest) -> Resources:
     if request.earlier:
         had = request.earlier.resources
         return request.asked.over_earlier(
-            Resources(env=had.env, secrets=had.secrets, guard=had.guard)
+            Resources(env=had.env, secrets=had.secrets, guard=had.guard, array=had.array)
         )
     return replace(request.asked, env=variables_to_send(manifest, request) | request.asked.env)
 

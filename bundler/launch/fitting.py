@@ -18,6 +18,7 @@ from bundler.backends.capacity import (
 )
 from bundler.backends.queue import JobQueue
 from bundler.backends.scheduler import Capabilities, QueueFull, Task
+from bundler.config.resources import Resources
 from bundler.config.units import counted, show_duration, show_time
 from bundler.jobs.job_records import Record, Work
 from bundler.jobs.poller import poller_for
@@ -96,9 +97,18 @@ def _check_nodes(job: JobDescription, shipment: Shipment, progress: Progress) ->
     host, cluster = job.site.host, job.cluster
     if groups := with_reconnect(lambda: node_groups(host, cluster, job.resources), progress.doing):
         for task in shipment.tasks:
-            refuse_impossible(task.resources, groups, cluster.name)
-    if doubt := doubt_default(shipment.tasks[0].resources, groups):
+            refuse_impossible(_least_on_a_node(task.resources), groups, cluster.name)
+    if doubt := doubt_default(_least_on_a_node(shipment.tasks[0].resources), groups):
         progress.warn(doubt)
+
+
+def _least_on_a_node(asked: Resources) -> Resources:
+    """Slurm may give each of a header's `--ntasks` a node of its own."""
+    if not asked.has_free_layout:
+        return asked
+    cpus = asked.cpus and asked.cpus // (asked.tasks or 1)
+    mem = None if asked.as_written.get("mem-per-cpu") else asked.mem
+    return replace(asked, cpus=cpus, tasks=None, mem=mem, gpus=asked.gpus and 1)
 
 
 def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
@@ -170,6 +180,8 @@ def _pack(
     per_task = -(-work.calls.count // most)
     if round.tasks is not None or per_task <= work.calls.per_task:  # A retry keeps its tasks.
         return job, round
+    if job.script and job.script.uses_job_id:  # `check_job` refuses it, before any warning.
+        return replace(job, work=replace(work, calls=replace(work.calls, per_task=per_task))), round
     message = f"to keep to {counted(most, 'job')}, each makes {per_task:,} calls in turn"
     given = task.resources.seconds or 0
     needed = given * -(-per_task // work.calls.per_task)

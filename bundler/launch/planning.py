@@ -89,6 +89,7 @@ def plan_shipment(
         **vars(_environment_spec(job, can, places, platform)),
         **vars(_allocation_spec(job, can)),
         **vars(_laptop_spec(job, can)),
+        **vars(_script_spec(job, can)),
     )
     tasks = tuple(_task(common, name, array) for name, array in spec.arrays.items())
     return Shipment(places, platform, spec, common, tasks)
@@ -150,6 +151,7 @@ def _environment_spec(
     # A venv from the login node would not run on a compute node of another kind.
     differs = cluster.install != "login" and places.platform not in (None, platform)
     is_staged = not (resources.venv or is_hold or "stage_env" in job.runner_lacks)
+    is_staged &= not resources.has_free_layout  # Nothing would tell which nodes need a copy.
     stage_env = cluster.stage_env if is_staged else None
     launched_nodes = 0 if _is_on_every_node(job) or is_hold else resources.nodes or 1
     launcher = _node_launcher(launched_nodes, resources, can)
@@ -213,6 +215,43 @@ def _laptop_spec(job: JobDescription, can: Capabilities) -> rundir.LaptopSpec:
         stdin=_stdin(job.inputs),
         splits_output=job.splits_output,
     )
+
+
+def _script_spec(job: JobDescription, can: Capabilities) -> rundir.ScriptSpec:
+    resources = job.resources
+    if not job.script:
+        return rundir.ScriptSpec(job.asked.array, scheduler=can.header)
+    modules = (name.partition("=") for name in job.asked.over(job.cluster.resources).modules)
+    return rundir.ScriptSpec(
+        job.asked.array,
+        job.work.script or rundir.ScriptOptions(),
+        can.header,
+        shape=_shape(resources, posixpath.basename(job.script.path)),
+        replaced_modules={
+            old if is_pair else old.partition("/")[0]: new if is_pair else old
+            for old, is_pair, new in modules
+        },
+        leaves_requeueing="requeue" in resources.as_written,
+    )
+
+
+def _shape(asked: Resources, name: str) -> dict[str, str]:
+    """What a job script is told of its job, where no scheduler of its own does that."""
+    written, nodes, per_node = asked.as_written, asked.nodes or 1, asked.tasks or 1
+    per_task = asked.cpus // per_node if asked.cpus else None
+    per_cpu = written.get("mem-per-cpu")
+    shape = {
+        "name": asked.name or name,
+        "nodes": nodes,
+        "tasks": written.get("ntasks") or nodes * per_node,
+        "tasks_per_node": per_node,
+        "cpus_per_task": written.get("cpus-per-task", per_task),
+        "cpus": asked.cpus or per_node,
+        "gpus": asked.gpus,
+        "mem": not per_cpu and asked.mem_mib,
+        "mem_per_cpu": per_cpu and (per_cpu if per_cpu.isdecimal() else parse_mem(per_cpu)),
+    }
+    return {fact: str(value) for fact, value in shape.items() if value}
 
 
 def _is_on_every_node(job: JobDescription) -> bool:
@@ -324,7 +363,7 @@ def _awaited(prerequisite: Prerequisite) -> rundir.Awaited:
     record, call, must_succeed, gives_files = prerequisite
     calls = record.work.calls
     tasks = range(record.tasks) if call is None or not calls else [calls.task_of(call)]
-    name = record.id if call is None else f"{record.id}.{call}"
+    name = record.name_of(call)
     tickets = () if record.ended else tuple(record.tickets)
     return rundir.Awaited(
         name, record.folder, tuple(tasks), call, tickets, must_succeed, gives_files

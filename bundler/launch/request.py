@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle_runner.errors import BundleError, warn
-from bundle_runner.formats.manifest import Manifest
+from bundle_runner.formats.manifest import JobScript, Manifest
 from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.registry import backend_named
@@ -24,6 +24,9 @@ from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Work
 from bundler.jobs.site import Site
 from bundler.serialize import Arguments
+
+if TYPE_CHECKING:
+    from bundler.launch.header import FittedHeader
 
 _FOR_THE_QUEUE = ("partition", "account", "qos", "constraint", "options")
 _AMOUNTS = {"nodes": "nodes", "cpus": "cpus", "gpus": "gpus", "mem_mib": "mem"}
@@ -70,6 +73,31 @@ class Request:
     orders: Orders = field(default_factory=Orders)
     terminal: Terminal = field(default_factory=Terminal)
 
+    @property
+    def script(self) -> JobScript | None:
+        """The entry's job script, unless the job does something else among its files."""
+        work, manifest = self.work, self.bundle.manifest if self.bundle else None
+        own = manifest.entry.command if manifest else next(iter(self.code.commands), ())
+        command = work.command or (self.earlier.work.command if self.earlier else ())
+        is_other = command and command[: len(own)] != own
+        if is_other or work.terminal or work.import_only or work.hold_seconds:
+            return None
+        return manifest.script if manifest else self.code.script
+
+    @cached_property
+    def header(self) -> FittedHeader | None:
+        if not (self.script and self.script.header):
+            return None
+        from bundler.launch.header import fit_header
+
+        can = self.site.backend.scheduler.capabilities
+        return fit_header(self.script, self.given, self.site.cluster, can)
+
+    @property
+    def wanted(self) -> Resources:
+        """The flags, over the job script's header."""
+        return self.header.resources if self.header else self.given
+
     @cached_property
     def hold(self) -> Record | None:
         if self.given.on is None:
@@ -78,16 +106,16 @@ class Request:
         if hold.address.name != cluster.name:
             message = f"the hold {hold.id} is on {hold.address.name}, and not on {cluster.name}"
             raise BundleError(message, "leave out --cluster, or use `bundle ship`")
-        _refuse_more(self.given, cluster.complete(hold.resources), hold.id)
+        _refuse_more(self.wanted, cluster.complete(hold.resources), hold.id)
         return hold
 
     @cached_property
     def asked(self) -> Resources:
         """A job in a hold gets the hold's resources, unless it asks for less."""
         if self.hold is None:
-            return self.given
+            return self.wanted
         held = replace(self.hold.resources, time=None, name=None)
-        return replace(self.given.over(held), on=self.hold.id)
+        return replace(self.wanted.over(held), on=self.hold.id)
 
     @cached_property
     def resources(self) -> Resources:
@@ -149,6 +177,12 @@ class JobDescription:
     @property
     def manifest(self) -> Manifest:
         return self.contents.manifest
+
+    @property
+    def script(self) -> JobScript | None:
+        """The bundle's job script, if this job runs it."""
+        own, work = self.manifest.entry.command, self.work
+        return self.manifest.script if work.homes or work.command[: len(own)] == own else None
 
     @property
     def cluster(self) -> Cluster:
@@ -248,9 +282,12 @@ class Progress:
     def warn(self, text: str) -> None:
         warn(text)
 
+    def note(self, text: str) -> None:
+        print(f"note: {text}", file=sys.stderr)
+
     def cached(self, text: str) -> None:
         """Printed by default, since the user must know that a result is reused."""
-        print(f"note: from the cache: {text}", file=sys.stderr)
+        self.note(f"from the cache: {text}")
 
     def confirm(self, question: str) -> bool:
         """Asks the user to agree to a step that costs money."""

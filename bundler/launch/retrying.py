@@ -54,7 +54,10 @@ def retry(
 ) -> Record:
     if call is not None:
         hint = f"retry {record.id}, which makes only the calls that have not succeeded"
-        raise BundleError(f"{record.id}.{call} is one call of many", hint)
+        raise BundleError(f"{record.name_of(call)} is one call of many", hint)
+    if resources.array:
+        hint = f"leave it out; `bundle ship {record.id} --array {resources.array}` runs others"
+        raise BundleError("a retry repeats the tasks that failed, and takes no --array", hint)
     poller = poller_for(record)
     host, tracker = poller.host, poller.track(job_records.recorded(record.id) or record)
     with_reconnect(lambda: poller.look([tracker]), progress.doing)

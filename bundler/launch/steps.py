@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from bundle_runner.formats import records, rundir
 from bundler.backends.base import Rental
 from bundler.backends.scheduler import Plan, QueueFull
 from bundler.config.files import locked
+from bundler.config.resources import as_flags
 from bundler.contents.code import ForJob
 from bundler.contents.gathering import gather_contents
 from bundler.contents.listing import Contents
@@ -20,6 +22,7 @@ from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.housekeeping import tidy_in_passing
 from bundler.jobs.job_records import Record
+from bundler.jobs.survey import scheduler_of
 from bundler.launch.describing import describe_job
 from bundler.launch.fitting import MOST_JOBS, FittedJob, fit_to_site, tasks_to_run
 from bundler.launch.planning import PLACEHOLDERS, Round, check_offline, plan_shipment
@@ -34,24 +37,54 @@ from bundler.transport.connect import with_reconnect
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:
-    request.site.connect_early(request.hold)
-    inventory = take_inventory(request)
-    contents = choose_contents(request, inventory, progress)
-    try:
-        job = describe_job(request, contents, inventory)
-        return submit(job, progress)
-    except WrongPlatform as error:  # Only the host can say that its platform differs.
-        return launch(request.for_platform(error), progress)
+    request = with_scheduler_known(request)
+    with explaining_header(request, progress):
+        request.site.connect_early(request.hold)
+        inventory = take_inventory(request)
+        contents = choose_contents(request, inventory, progress)
+        try:
+            job = describe_job(request, contents, inventory)
+            return submit(job, progress)
+        except WrongPlatform as error:  # Only the host can say that its platform differs.
+            request = request.for_platform(error)
+    return launch(request, progress)
 
 
-def dry_run(request: Request, progress: Progress) -> Plan:
+def dry_run(request: Request, progress: Progress) -> tuple[Plan, Contents]:
     """As `launch`, but it contacts nothing, and returns what would be submitted."""
-    inventory = take_inventory(request)
-    contents = choose_contents(request, inventory, progress, may_log_in=False)
-    job = describe_job(request, contents, inventory)
-    check_offline(job)
-    scheduler = job.backend().scheduler
-    return scheduler.plan(plan_shipment(job, scheduler, PLACEHOLDERS, Round("<JOB>")).tasks[0])
+    with explaining_header(request, progress):
+        inventory = take_inventory(request)
+        contents = choose_contents(request, inventory, progress, may_log_in=False)
+        job = describe_job(request, contents, inventory)
+        check_offline(job)
+        scheduler = job.backend().scheduler
+        shipment = plan_shipment(job, scheduler, PLACEHOLDERS, Round("<JOB>"))
+        return scheduler.plan(shipment.tasks[0]), contents
+
+
+def with_scheduler_known(request: Request) -> Request:
+    """What a header means depends on the scheduler, so one that no profile names is detected."""
+    site = request.site
+    if site.cluster.scheduler or not (request.script and request.script.header):
+        return request
+    cluster = replace(site.cluster, scheduler=scheduler_of(site.host, site.cluster))
+    return replace(request, site=replace(site, cluster=cluster))
+
+
+@contextmanager
+def explaining_header(request: Request, progress: Progress) -> Iterator[None]:
+    """Says what a job script's header comes to, and adds its lines to an error that they cause."""
+    if not (header := request.header):
+        yield
+        return
+    from bundler.launch.header import with_lines
+
+    for note in header.notes:
+        progress.note(note)
+    try:
+        yield
+    except BundleError as error:
+        raise with_lines(error, header, request.given) from None
 
 
 def take_inventory(request: Request) -> Inventory:
@@ -85,7 +118,7 @@ def submit(job: JobDescription, progress: Progress) -> JobHandle:
     work = job.work
     # A profile may turn the cache on for every job, and work that cannot be cached ignores that.
     can_be_cached = (work.is_single or work.is_map) and not (work.homes or work.is_notebook)
-    if not (job.resources.cache and can_be_cached):
+    if not (job.resources.cache and can_be_cached) or job.asked.array:
         return _submit_in_room(job, {}, progress)
     from bundler.launch.cache import look_up
     from bundler.launch.cache_keys import key_of
@@ -121,6 +154,11 @@ def renew(worker: Record, job: JobDescription) -> None:
 
 def _submit_in_room(job: JobDescription, known: KnownCalls, progress: Progress) -> JobHandle:
     """A map that the queue has no room for is packed into half as many jobs, and tried again."""
+    if job.script and job.script.header:
+        flags = as_flags(replace(job.asked, env={}, ray=None)).values()
+        progress.done(
+            "asks", shlex.join(word for words in flags for word in words) or "for the defaults"
+        )
     if job.asked.env:
         progress.done("variables", describe_variables(job.asked.env))
     most = job.work.calls.tasks if job.work.calls and not job.work.homes else 1

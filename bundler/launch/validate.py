@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import INSTEAD_OF_SUBMITTING, BundleError
 from bundle_runner.formats.manifest import Manifest
 from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import LOCAL, Cluster
@@ -18,7 +18,7 @@ _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")
 _OF_RAY = ("workers", "head_cpus", "head_gpus", "head_mem", "object_store")
 _FEATURES = {
-    "map": "maps or batches",
+    "map": "maps, batches or --array",
     "sweep": "sweeps",
     "executor": "Executor",
     "shell": "shell",
@@ -54,6 +54,8 @@ def check_job(job: JobDescription, capabilities: Capabilities) -> None:
     _refuse_for_holds(job, capabilities)
     _refuse_for_reruns(job)
     _refuse_wrong_tasks(job.resources, job.work.command)
+    _refuse_for_arrays(job)
+    _refuse_submitting(job, capabilities)
     _refuse_for_old_runner(job)
     _refuse_open_ray(job, capabilities)
 
@@ -99,7 +101,7 @@ def _refuse_wrong_prerequisites(job: JobDescription) -> None:
     for record, call, _, gives_files in job.after:
         if gives_files and call is None and record.has_several_folders:
             message = f"--inputs-from {record.id} has several working folders"
-            raise BundleError(message, f"name one call, as {record.id}.0")
+            raise BundleError(message, f"name one call, as {record.name_of(0)}")
         if gives_files and (resources.workdir or record.resources.workdir):
             hint = "the files are there already: use --after"
             raise BundleError("--inputs-from does not apply with --workdir", hint)
@@ -155,6 +157,37 @@ def _refuse_wrong_tasks(asked: Resources, command: tuple[str, ...]) -> None:
         raise BundleError(message, f"--cpus counts per node: give a multiple of {asked.tasks}")
 
 
+def _refuse_for_arrays(job: JobDescription) -> None:
+    if job.cluster.resources.array:
+        raise BundleError("`array` cannot be a profile's default", "give --array to each job")
+    if job.asked.array and job.asked.cache:
+        hint = "leave it out; `bundle retry` repeats only the tasks that failed"
+        raise BundleError("--cache does not apply to an --array", hint)
+    calls, script = job.work.calls, job.script
+    if not (job.asked.array and calls and script):
+        return
+    if script.uses_job_id and (job.hold or calls.per_task > 1):
+        why = "in a hold" if job.hold else "with the jobs that the site allows"
+        raise BundleError(
+            f"the job uses SLURM_JOB_ID, which {why} several tasks would share",
+            "ask for fewer indices at a time, or use SLURM_ARRAY_JOB_ID with SLURM_ARRAY_TASK_ID",
+        )
+    if script.controls_tasks:
+        raise BundleError(
+            f"{script.path} gives Slurm a task's index, and Slurm's own indices are others",
+            "name the task's job as $SLURM_JOB_ID",
+        )
+
+
+def _refuse_submitting(job: JobDescription, capabilities: Capabilities) -> None:
+    """The job's files and venv would not be kept for the jobs that it queues."""
+    is_entry = job.work.command or not job.manifest.entry.command or job.work.homes
+    for each in job.manifest.submitters if is_entry and not job.work.terminal else ():
+        if each.name != "submitit" or capabilities.header == "slurm":
+            message = f"{each.where} queues jobs of its own with {each.name}"
+            raise BundleError(f"{message}, which nothing would follow", INSTEAD_OF_SUBMITTING)
+
+
 def _refuse_for_old_runner(job: JobDescription) -> None:
     """A bundle has its own runner, which would ignore an option that came after it."""
     asked = job.resources
@@ -164,6 +197,8 @@ def _refuse_for_old_runner(job: JobDescription) -> None:
         "--per task": asked.per == "task" and "signals",
         "--inputs-from": any(each.gives_files for each in job.after) and "signals",
     }
+    if asked.array and job.manifest.runner < 2:
+        raise BundleError("the bundle was built before --array existed", "build it again")
     for flag, feature in needs.items():
         if feature in job.runner_lacks:
             raise BundleError(f"the bundle was built before {flag} existed", "build it again")
@@ -218,6 +253,7 @@ def cautions(job: JobDescription, capabilities: Capabilities) -> Iterator[str]:
         has_ray or resources.per or resources.tasks
     )
     is_spreading = any(program.name in _SPREADERS for program in manifest.host_programs)
+    is_spreading |= bool(job.script and (job.script.header or job.script.uses_slurm))
     if is_on_one_of_many and resources.ray is False and not manifest.entry.command:
         yield "with --no-ray the function runs on the first node, and must use the others itself"
     elif is_on_one_of_many and not is_spreading:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -210,6 +211,8 @@ def _report_missing(missing: Absent, workspace: Workspace, findings: Findings) -
         hint = f"{missing.near} Otherwise {hint}"
     if missing.need is Necessity.CERTAIN:
         hint += f" (looked in {workspace.environment.python.removesuffix('/bin/python')})"
+        if name := findings.host_environment:
+            hint += f"; or use the script's own environment on the host: --venv {shlex.quote(name)}"
         findings.report("error", "missing-import", missing.site, message, hint)
     else:
         hint += f"; if the job never gets there, --exclude {missing.name}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import (
     RUNNER,
@@ -9,9 +11,11 @@ from bundle_runner.formats.manifest import (
     Argument,
     CondaPin,
     DataSet,
+    Directive,
     Edge,
     Extension,
     Global,
+    JobScript,
     Manifest,
     Notice,
     Pin,
@@ -66,6 +70,8 @@ class InspectDocument:
     data: tuple[DataSet, ...] = ()
     conda: tuple[CondaPin, ...] = ()
     extensions: tuple[Extension, ...] = ()
+    header: tuple[Directive, ...] = ()
+    header_flags: tuple[str, ...] = ()  # The flags of `bundle ship` that ask for the same.
 
 
 def document_of(manifest: Manifest) -> InspectDocument:
@@ -106,4 +112,16 @@ def document_of(manifest: Manifest) -> InspectDocument:
         data=manifest.data,
         conda=manifest.conda,
         extensions=manifest.extensions,
+        header=manifest.script.header if manifest.script else (),
+        header_flags=_header_flags(manifest.script),
     )
+
+
+def _header_flags(script: JobScript | None) -> tuple[str, ...]:
+    if not (script and script.header):
+        return ()
+    from bundler.config.headers.translation import chosen_directives, translate
+    from bundler.config.resources import as_flags
+
+    resources = replace(translate(chosen_directives(script), script).resources, ray=None)
+    return tuple(word for words in as_flags(resources).values() for word in words)

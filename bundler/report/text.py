@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -30,6 +32,7 @@ def overview(document: InspectDocument) -> str:
     call = {"Arguments": arguments + list(_wrapped("pickled", document.pickled_names))}
     sections = {
         **({} if document.command else call),
+        **({"Header": _header(document)} if document.header else {}),
         f"Sources ({counted(len(document.sources), 'file')}, {size})": _tree(document.sources),
         f"Requirements ({len(pins)})": [
             *_wrapped("direct", (pin.spec for pin in pins if pin.direct)),
@@ -66,6 +69,13 @@ def overview(document: InspectDocument) -> str:
     notices = [f"warning: {describe_notice(notice)}" for notice in document.warnings]
     notices += [f"note: {describe_notice(notice)}" for notice in document.notes]
     return "\n\n".join([text, "\n".join(notices) or "No warnings."])
+
+
+def _header(document: InspectDocument) -> list[str]:
+    width = max(len(each.where) for each in document.header)
+    lines = dict.fromkeys(f"{each.where:<{width}}  {each.text}" for each in document.header)
+    flags = re.split(r" (?=--)", shlex.join(document.header_flags))
+    return [*lines, *_wrapped("as flags", filter(None, flags))]
 
 
 def _globals(document: InspectDocument, value: str) -> list[str]:

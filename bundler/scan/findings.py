@@ -42,6 +42,7 @@ NOTE_CODES = (
     "dropped-pin",
     "earlier-output",
     "unusable-wheel",
+    "host-copy",
     "host-path",
     "narrowed",
     "newer-glibc",
@@ -104,6 +105,7 @@ class Findings:
     problems: dict[Problem, None] = field(default_factory=dict)
     minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
     large_data: list[str] = field(default_factory=list)  # The paths to offer as `--data`.
+    host_environment: str | None = None  # The one that the job script activates, if not here.
 
     def quiet(self) -> Findings:
         """For what widening adds: its reasons are kept, and its problems are not reported."""

@@ -11,8 +11,10 @@ from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.reporting import host_inputs
+from bundler.scan.entries.command_line import LARGEST_SCRIPT
 from bundler.scan.entries.programs import MainModule, PythonProgram
 from bundler.scan.findings import Findings
+from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.processes import Processes, Reach
 from bundler.scan.source.facts import Necessity
@@ -20,11 +22,12 @@ from bundler.scan.source.facts import Necessity
 _OURS = ("bundler", "bundle_runner", "__main__", "__future__")
 Commands = Sequence[Sequence[str]]
 
-_LARGEST_SCRIPT = 1 << 20
 _TIMES_IN_PYTHON = regex(rb"t_?[mc]time")
 _TIMES_IN_SHELL = regex(rb"t_?[mc]time|ls -\w*t|-[no]t |-newer|-mtime")
 _STDIN_IN_PYTHON = regex(rb"stdin|input\(|fileinput|open\(0|FileType|click\.File")
 _STDIN_IN_SHELL = regex(rb"stdin|\b(read|mapfile|readarray)\b|\s-(\s|$)|^python[\d.]*$")
+_SIGNS_OF_SUBMITTING = (b"sbatch", b"submitit", b"simple_slurm")
+_EXECUTOR = regex(rb"(Slurm|Auto)Executor\((?![^)]*cluster=(?!.slurm))")
 _READ_NO_INPUT = regex(
     r"mkdir|rm|cp|mv|ln|ls|touch|chmod|date|hostname|sleep|env|dirname|basename|realpath|git"
     r"|nvidia-smi|module|ml|conda|srun|mpirun|mpiexec|time|timeout|nohup|nice|seq|nproc|uname"
@@ -44,6 +47,9 @@ class HostNeeds:
     inputs: tuple[HostInput, ...]
     reads_stdin: bool
     reads_times: bool  # The project's code or scripts ask when a file was changed.
+    installs: bool
+    submitters: tuple[HostProgram, ...]
+    may_submit: bool
 
 
 def host_needs(
@@ -58,6 +64,9 @@ def host_needs(
     needs, findings = processes.commands, collector.data.findings
     has_branches = any(unit.facts.depends_on_platform for unit in processes.units)
     programs = needs.host_programs.items()
+    is_allowed = collector.data.workspace.selection.excludes_name("sbatch")
+    may_submit = not is_allowed and _may_submit(processes, commands)
+    submitters = needs.submitters | (dict(_sure_executors(processes)) if may_submit else {})
     return HostNeeds(
         is_portable=not (has_compiled or needs.has_binary or has_branches),
         sure_imports=_sure_imports(processes, findings),
@@ -68,7 +77,31 @@ def host_needs(
         inputs=host_inputs(collector, reach),
         reads_stdin=_reads_stdin(processes, commands),
         reads_times=_reads_times(processes, commands),
+        installs=needs.installs,
+        submitters=tuple(
+            HostProgram(name, findings.locate(site) or "the command")
+            for name, site in submitters.items()
+            if not is_allowed
+        ),
+        may_submit=may_submit,
     )
+
+
+def _may_submit(processes: Processes, commands: Commands) -> bool:
+    texts = (*(unit.source for unit in processes.units), *_shell_texts(processes, commands))
+    return any(word in text for text in texts for word in _SIGNS_OF_SUBMITTING)
+
+
+def _sure_executors(processes: Processes) -> Iterator[tuple[str, UseSite]]:
+    """Where the job is sure to make one of submitit's executors for Slurm."""
+    for walk in processes.walks:
+        for unit in walk.units.values():
+            made = b"submitit" in unit.source and _EXECUTOR.search(unit.source)
+            for owner, called in unit.facts.calls.items() if made else {}.items():
+                is_made = any(_EXECUTOR.match(f"{n.rpartition('.')[2]}(".encode()) for n in called)
+                is_sure = processes.certainty(walk).of(unit.node, owner) is Necessity.CERTAIN
+                if made and is_made and is_sure:
+                    yield "submitit", unit.site(unit.source.count(b"\n", 0, made.start()) + 1)
 
 
 def _sure_imports(processes: Processes, findings: Findings) -> tuple[SureImport, ...]:
@@ -138,5 +171,5 @@ def _is_installed_module(program: PythonProgram, processes: Processes) -> bool:
 def _shell_texts(processes: Processes, commands: Commands) -> Iterator[bytes]:
     yield from (os.fsencode(" ".join(words)) for words in commands)
     for file in processes.commands.files:
-        if file.suffix != ".ipynb" and file.stat().st_size < _LARGEST_SCRIPT:
+        if file.suffix != ".ipynb" and file.stat().st_size < LARGEST_SCRIPT:
             yield file.read_bytes()

@@ -7,7 +7,14 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bundle_runner.formats.manifest import LIBRARIES, PROGRAMS, Source
+from bundle_runner.formats.manifest import (
+    LIBRARIES,
+    PROGRAMS,
+    PROJECT_ALIAS,
+    VENV_ALIAS,
+    VENV_LINK,
+    Source,
+)
 from bundle_runner.frozen import frozen
 from bundler.scan.data.configs import is_config
 from bundler.scan.workspace import Workspace
@@ -171,7 +178,8 @@ def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], t
     A path that no file holds is left out, so that a bundle says nothing of where it was built.
     """
     root = workspace.project.root.relative_to(layout.base).as_posix()
-    known = dict.fromkeys(workspace.project.spellings, root)
+    known = dict.fromkeys((*workspace.project.spellings, PROJECT_ALIAS), root)
+    known[VENV_ALIAS] = VENV_LINK
     for path in workspace.selection.data:
         if not path.is_relative_to(workspace.project.root):
             known[str(path)] = data_place(workspace, path, layout.base)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import field, replace
 from pathlib import Path
 
-from bundle_runner.formats.manifest import LIBRARIES, Entry
+from bundle_runner.formats.manifest import LIBRARIES, Entry, JobScript
 from bundle_runner.frozen import frozen
 from bundler.config.resources import Resources
 from bundler.scan.data.configs import follow_target
@@ -47,6 +47,7 @@ class Extras:
     )  # Each text with its global's name.
     argument_texts: Mapping[str, str] = field(default_factory=dict)  # With who holds each.
     commands: tuple[tuple[str, ...], ...] = ()  # To be run among the bundle's files.
+    script: JobScript | None = None  # If the first command is the entry, and is one.
     job: Resources = field(default_factory=Resources)  # For its variables, folder and environment.
     is_for_job: bool = False  # The bundle is shipped at once, and its file is not kept.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from bundle_runner.formats.manifest import (
     Entry,
     Extension,
+    JobScript,
 )
 from bundle_runner.frozen import frozen
 from bundler.scan.data.collect import Collector
@@ -49,6 +50,7 @@ class Scan:
     """All that a scan found: the files, the distributions, and what the host must have."""
 
     layout: Layout
+    script: JobScript | None
     declared: Declared
     needed: UsedDistributions
     optional: UsedDistributions  # What only strings and widening bring.
@@ -93,7 +95,17 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         from bundler.scan.slim import unneeded_distributions
 
         unneeded = unneeded_distributions(function, module, entry, extras)
+    host = host_needs(processes, collector, reach, extras.commands, layout.base, has_compiled)
+    script = extras.script
+    if script and (portable := processes.commands.portable):
+        from bundler.scan.job_scripts.description import described, sure_inputs
+
+        script = described(script, portable, processes, collector, layout.base)
+        known = {each.pattern for each in host.inputs}
+        more = (i for i in sure_inputs(portable, processes, collector) if i.pattern not in known)
+        host = replace(host, inputs=(*host.inputs, *more))
     return Scan(
+        script=script,
         layout=layout,
         declared=with_required(declared, workspace, scripts, processes.commands.requirements),
         needed=needed,
@@ -102,7 +114,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         unneeded=unneeded,
         widening=widening,
         extensions=tuple(each.as_stored(layout.base) for each in builds),
-        host=host_needs(processes, collector, reach, extras.commands, layout.base, has_compiled),
+        host=host,
         globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
         listings=collector.listings,
@@ -132,11 +144,15 @@ def _walk_processes(
         Necessity.MAYBE if extras.job.relies_on_host else Necessity.CERTAIN,
         extras.job.env,
     )
-    for words in extras.commands:
+    for number, words in enumerate(extras.commands):
         start = Invocation(
             words, findings.root, workspace.project.cwd, need, variables.get("PYTHONPATH", "")
         )
-        commands.add(replace(start, settings=tuple(variables.items())))
+        start = replace(start, settings=tuple(variables.items()))
+        if extras.script and not number:
+            commands.add_job_script(start, extras.script)
+        else:
+            commands.add(start)
     processes.run()
     if not function:
         walk_from_roots(processes.main_walk(), entry, extras)
@@ -182,6 +198,8 @@ def _files(
     files += data.files.values()
     files += [file for each in builds for file in (*each.inputs, *each.metadata)]
     files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
+    changed = dict(commands.portable.changed_files()) if commands.portable else {}
+    files = [replace(f, content=changed[f.file]) if f.file in changed else f for f in files]
     files += [launcher_file(name, source) for name, source in commands.launchers.items()]
     return files, builds, bool(compiled)
 

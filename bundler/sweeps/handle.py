@@ -19,7 +19,7 @@ from bundler.config.files import state_folder
 from bundler.config.project import root_around
 from bundler.jobs import job_records
 from bundler.jobs.handle import JobHandle
-from bundler.jobs.outputs import outputs_in
+from bundler.jobs.outputs import moved_into, outputs_in
 from bundler.jobs.site import Site
 from bundler.jobs.status import Status, describe_ending
 from bundler.jobs.watching import raise_if_never_starts
@@ -158,7 +158,8 @@ class SweepHandle:
     def outputs(self, checkpoints: bool) -> Iterator[Output]:
         """From the points' own folders, which outlast their jobs."""
         for home in (member.folder for member in self.record.members):
-            yield from outputs_in(self.host, home, f"{Path(home).name}/", checkpoints)
+            found = outputs_in(self.host, home, checkpoints)
+            yield from (moved_into(Path(home).name, output) for output in found)
 
     def sort(self, rows: list[Row], by: str | None = None) -> list[Row]:
         """`by` is a column, with a - before it for the largest first."""

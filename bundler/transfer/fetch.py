@@ -28,6 +28,8 @@ class Output(NamedTuple):
     file: FileInfo  # With its place among the outputs.
     sent_hash: str | None = None  # A prefix of the SHA-256 of the file that was sent to that place.
     home: str | None = None  # The task's folder or the point's, which `remote` lies in.
+    is_log: bool = False  # It is one, whatever its name.
+    moved_from: str | None = None  # Its place, until another task wrote a file there too.
 
 
 def read_file(store: Store, span: Span) -> Iterator[bytes]:

@@ -57,6 +57,7 @@ class _Wanted(NamedTuple):
     file: FileInfo
     replaceable: tuple[int, ...]  # The stamp of a local file that may be replaced.
     home: str | None
+    is_log: bool
     sha256: str | None = None  # Of the whole file, when it had the size and time in `file`.
     is_as_listed: bool = True
 
@@ -95,6 +96,7 @@ def pull(
         for each in wanted:
             if each.file.link and _stays_inside(each, folder):
                 puller.make_link(each)
+        puller.remove_outdated()
     except OSError as error:
         message = f"cannot write {error.filename or folder}: {error.strerror}"
         raise BundleError(message, "pull into another folder with --to") from None
@@ -159,12 +161,14 @@ class _Puller:
         self._store, self._stamps, self._origins = store, pulled.files, pulled.origins
         self._partial = f"{_PARTIAL}{this_process()}-{os.urandom(4).hex()}"
         self._running: set[str] = set()  # The folders of the tasks that are running.
+        self._outdated: set[str] = set()  # Places whose files have moved to their tasks' folders.
         self.open_logs: list[str] = []
         self.verdicts: dict[str, Verdict] = {}
 
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
         wanted, is_folder, unknown = [], cache(os.path.isdir), {}
-        for remote, file, sent_hash, home in outputs:
+        for remote, file, sent_hash, home, is_a_log, moved_from in outputs:
+            self._outdated |= {f"{top}/{moved_from}"} if moved_from else set()
             local = file.below(top)
             folder, _, name = local.rpartition("/")
             here = stamp_here(local) if is_folder(f"{folder}/") else ()
@@ -174,7 +178,8 @@ class _Puller:
                 self.verdicts[local] = "current"
                 continue
             may_replace = not here or is_ours or force or _has_hash(local, sent_hash)
-            wanted.append(_Wanted(folder, name, remote, file, here if may_replace else (), home))
+            replaceable, is_a_log = here if may_replace else (), is_a_log or is_log(name)
+            wanted.append(_Wanted(folder, name, remote, file, replaceable, home, is_a_log))
             if not may_replace:
                 unknown[local] = here
         if fetched := _copies_of_other_outputs(self._store, unknown):
@@ -194,6 +199,14 @@ class _Puller:
             if wanted and tried == _TRIES - 1:
                 wanted = self._with_hashes_of_logs(wanted)
             time.sleep(_PAUSE_SECONDS if wanted and tried < _TRIES else 0)
+
+    def remove_outdated(self) -> None:
+        """An earlier pull's copy of one task's file would pass for the result of them all."""
+        if set(self.verdicts.values()) <= {"fetched", "current"}:
+            for local in self._outdated:
+                if self._stamps.get(local, ())[2:] == stamp_here(local) != ():
+                    os.unlink(local)
+                    del self._stamps[local]
 
     def make_link(self, link: _Wanted) -> None:
         local, target = Path(link.local), str(link.file.link)
@@ -218,7 +231,7 @@ class _Puller:
             report = reports.get(each.home or "")
             is_open = report and report.may_be_open(each.remote)
             has_shrunk = each.file.size < self._stamps.get(each.local, (0,))[0]
-            if is_open and (has_shrunk or not is_log(each.name)):
+            if is_open and (has_shrunk or not each.is_log):
                 self.verdicts[each.local] = "changing"
             else:
                 closed.append(each)
@@ -252,7 +265,7 @@ class _Puller:
         """A log may never stop growing. With its hash, it can be fetched as it is now."""
         if not isinstance(self._store, Agent):
             return wanted
-        logs = [each.remote for each in wanted if is_log(each.name)]
+        logs = [each.remote for each in wanted if each.is_log]
         hashes = dict(zip(logs, with_reconnect(partial(self._store.hash_texts, logs)), strict=True))
         return [
             each.with_stamp(found[0])._replace(sha256=found[1])
@@ -291,7 +304,7 @@ class _Puller:
                 os.close(descriptor)
             # If the job writes this file in place, only the listed version is known to be closed.
             is_newer = not wanted.is_as_listed or there != wanted.file[1:3]
-            if is_newer and wanted.home in self._running and not is_log(wanted.name):
+            if is_newer and wanted.home in self._running and not wanted.is_log:
                 reports = Reports(self._store, wanted.home or "")
                 if reports.may_be_open(wanted.remote, or_lately=True):
                     raise _NotWhole(Piece(stamp=there))

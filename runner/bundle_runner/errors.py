@@ -11,6 +11,10 @@ EXIT_FUNCTION_FAILED = 1  # The user's function or command failed.
 EXIT_USAGE = 2  # The request was refused.
 EXIT_INFRASTRUCTURE = 3  # The connection, the scheduler, the host or the process failed.
 
+INSTEAD_OF_SUBMITTING = (
+    "ship the inner script itself: --array makes a loop, --after a chain, and --retries goes on "
+    "after the time limit; in Python, use bundler.Executor; or add --exclude sbatch to allow it"
+)
 NO_SPACE = "the disk or your quota is full: free some with `bundle gc`, or set another `root`"
 
 _OUR_MODULES = ("bundler.", "bundle_runner.", "contextlib")
@@ -60,12 +64,12 @@ def is_full_disk_text(output: str) -> bool:
     return "No space left" in output or "quota exceeded" in output
 
 
-def suggest(word: str, known: Iterable[str], otherwise: str) -> str:
+def suggest(word: str, known: Iterable[str], otherwise: str, cutoff: float = 0.6) -> str:
     """A hint that names the nearest known word, if one is near."""
     import difflib
 
     by_folded = {name.lower(): name for name in sorted(known)}
-    nearest = difflib.get_close_matches(word.lower(), by_folded, n=1)
+    nearest = difflib.get_close_matches(word.lower(), by_folded, 1, cutoff)
     return f"did you mean {by_folded[nearest[0]]!r}?" if nearest else otherwise
 
 

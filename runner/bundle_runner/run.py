@@ -5,7 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 from bundle_runner.formats import rundir
-from bundle_runner.formats.manifest import RUNNER, Manifest, canonical_name, parse_manifest
+from bundle_runner.formats.manifest import (
+    PROJECT_ALIAS,
+    RUNNER,
+    VENV_ALIAS,
+    JobScript,
+    Manifest,
+    canonical_name,
+    parse_manifest,
+)
 from bundle_runner.formats.records import T
 from bundle_runner.frozen import frozen
 from bundle_runner.system.shared_files import read_if_listed
@@ -70,9 +78,22 @@ class Run:
         return bool(self.spec.command or self.manifest.entry.command)
 
     @property
+    def runs_entry(self) -> bool:
+        """Whether the job runs the bundle's own function or command, and not something else."""
+        own = self.manifest.entry.command
+        return self.spec.command[: len(own) or None] == own
+
+    @property
+    def script(self) -> JobScript | None:
+        """The bundle's job script, if this job or its sweep's point runs that."""
+        return self.manifest.script if self.runs_entry or self.spec.homes else None
+
+    @property
     def relocations(self) -> dict[str, str]:
         """The laptop's absolute paths, each with the job's own."""
-        places = {} if self.spec.workdir else self.manifest.relocations | self.spec.relocations
+        places = self.manifest.relocations | self.spec.relocations
+        if self.spec.workdir:
+            places = {path: places[path] for path in (PROJECT_ALIAS, VENV_ALIAS) if path in places}
         paths = {path: str(self.work / place) for path, place in places.items()}
         # The job may lie inside the project, and then its own paths must stay as they are.
         own = {str(folder): str(folder) for folder in (self.folder, self.home)}

@@ -37,6 +37,9 @@ def _new_run(folder: Path) -> Run:
         raise BundleError(f"{folder} has no {MANIFEST}", "unpack the whole bundle with `tar xf`")
     manifest_bytes = (folder / MANIFEST).read_bytes()
     manifest = parse_manifest(manifest_bytes)
+    if manifest.script and manifest.script.header:
+        message = f"{manifest.script.header[0].where} asks a scheduler for its resources"
+        raise BundleError(message, "start this bundle with `bundle run` or `bundle ship`")
     home = os.environ.get("BUNDLE_HOME")
     root = Path(home, "host").absolute() if home else Path.home() / ".bundle"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)

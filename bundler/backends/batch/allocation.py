@@ -24,6 +24,7 @@ class AllocationScheduler(HostScheduler):
         supports=HostScheduler.capabilities.supports - {"tasks"},
         has_runner_queue=False,
         shares_nodes=True,
+        header="slurm",
     )
 
     def plan(self, task: Task) -> Plan:

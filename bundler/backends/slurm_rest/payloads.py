@@ -111,6 +111,12 @@ def _tres(value: str, dialect: Dialect) -> Fields:
     return {"tres_per_node": ",".join(prefix + part for part in value.split(","))}
 
 
+def _gpus_as_tres(value: str, dialect: Dialect) -> str:
+    if dialect.version < 39:
+        raise ValueError
+    return str(_tres(f"gpu:{value}", dialect)["tres_per_node"])
+
+
 def _hosts(text: str) -> list[str]:
     return re.split(r",(?![^\[]*\])", text)  # Not inside node[1,3].
 
@@ -153,6 +159,7 @@ _OPTIONS: dict[str, Rule] = _ADDABLE | {
     "constraint": _field("constraints"),
     "cpus-per-task": _field("cpus_per_task", int),
     "gpus-per-node": lambda value, dialect: _OPTIONS["gres"](f"gpu:{value}", dialect),
+    "gpus": lambda value, dialect: {"tres_per_job": _gpus_as_tres(value, dialect)},
     "job-name": _field("name"),
     "kill-on-invalid-dep": _since_39(
         _field("kill_on_invalid_dependency", "yes".__eq__),
@@ -162,6 +169,7 @@ _OPTIONS: dict[str, Rule] = _ADDABLE | {
     # Version 38 reads `"requeue": false` as true.
     "no-requeue": _since_39(_switch(no_requeue=True), _switch(requeue=False)),
     "nodes": _field("nodes"),  # Version 38 documents a list, and then grants one node.
+    "ntasks": _field("tasks", int),
     "ntasks-per-node": _field("tasks_per_node", int),
     "open-mode": _since_39(_field("open_mode"), _field("open_mode", lambda mode: [mode.upper()])),
     "output": _field("standard_output"),

@@ -17,7 +17,7 @@ from bundler.config.resources import Resources
 from bundler.contents.building import build_bundle
 from bundler.contents.reader import BundleFile
 from bundler.report.document import document_of
-from bundler.scan.entries.command_line import SCRIPT_SUFFIXES
+from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import project_environment
 
 
@@ -41,8 +41,8 @@ def build(
 ) -> None:
     """Pack a function or a command and all that it needs into one file, and print the file's name.
 
-    TARGET is mod:func, pkg.mod:Class.method or path/to/file.py:func. SCRIPT is a .py, .ipynb or .sh
-    file. None of your code is run.
+    TARGET is mod:func, pkg.mod:Class.method or path/to/file.py:func. SCRIPT is a job script, or a
+    .py or .ipynb file. None of your code is run.
 
     \b
     Example:
@@ -76,7 +76,7 @@ def build(
 def _stem(recipe: Recipe) -> str:
     """The function's name, else the script's, the module's or the program's."""
     words = " ".join(recipe.command).split()
-    scripts = (Path(word).stem for word in words if word.endswith(SCRIPT_SUFFIXES))
+    scripts = (Path(word).stem for word in words if is_script_name(word))
     modules = (word for flag, word in itertools.pairwise(words) if flag == "-m")
     name = recipe.target or next(itertools.chain(scripts, modules, words), "")
     return re.sub(r"[^\w.]+", "-", name.rpartition("/")[2].replace(".py:", ":")).lstrip("-.")

@@ -42,6 +42,7 @@ def ship(
     Example:
       bundle ship train:fit --arg trials=8 --cluster curnagl --nodes 2 --gpus 1 --time 2h
       bundle ship train.py --cluster curnagl --gpus 1 -- --config big.yaml
+      bundle ship jobs/train.sbatch --cluster curnagl
       bundle ship --cluster curnagl --gpus 2 -- torchrun --nproc-per-node 2 train.py
     """
     return launch_typed(CommandLineTarget(what, content, words, arguments), cluster, resources, how)

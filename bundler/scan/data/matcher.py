@@ -82,6 +82,7 @@ class PathNotes:
     """What the matcher learns from mentions, apart from the files that they match."""
 
     absent: list[tuple[PathMention, Path]] = field(default_factory=list)  # Missing inputs.
+    lacking: list[tuple[PathMention, Path]] = field(default_factory=list)  # They match no file.
     on_host: list[tuple[PathMention, Path]] = field(default_factory=list)  # Outside paths.
     computed: list[UseSite] = field(default_factory=list)  # Paths whose whole name is computed.
     unmatched: list[PathMention] = field(default_factory=list)  # Each may still be a bare name.
@@ -132,6 +133,8 @@ class Matcher:
         if place is None:
             return None
         match = None if path.is_base else self._match(mention, place, most)
+        if match is None and mention.home is None:
+            self.path_notes.lacking.append((mention, place))
         is_run = mention.origin is Origin.CODE
         if mention.home is None and (is_run or place.is_relative_to(self._project.root)):
             self._note_folder(mention, place, path)
@@ -162,6 +165,8 @@ class Matcher:
     def _of_piece(self, mention: PathMention) -> Match | None:
         if is_unknown_word(mention, self._project.root, self._names_in):
             self.path_notes.unmatched.append(mention)
+            if mention.origin >= Origin.CONFIG:
+                self.path_notes.lacking.append((mention, mention.cwd / mention.text))
             return None
         patterns = list(patterns_of(mention, self._project.root))
         if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
@@ -178,6 +183,8 @@ class Matcher:
                 mention, place, _MOST_EVIDENCE.get(mention.origin, Evidence.INPUT)
             ):
                 return match
+        if inside and mention.origin >= Origin.CONFIG:
+            self.path_notes.lacking.append((mention, inside[0]))
         if inside and mention.origin >= Origin.CODE and "/" in mention.text:
             self._note_output(mention, inside[0])
         if not is_absolute and not any(map(os.path.exists, inside)):

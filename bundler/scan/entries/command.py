@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.calls import env_runners
+from bundle_runner.formats.manifest import PROJECT_ALIAS, VENV_ALIAS, JobScript
 from bundle_runner.formats.rundir import JUPYTER_RUNNER, NOTEBOOK_RUNNER
 from bundle_runner.lazy import regex
 from bundle_runner.relocation import relocate
@@ -18,7 +21,7 @@ from bundler.config.resources import Resources
 from bundler.project.secrets import has_credential_name
 from bundler.project.variables import settings_here
 from bundler.scan.declared import Declared
-from bundler.scan.entries.command_line import PYTHON, SCRIPT_SUFFIXES
+from bundler.scan.entries.command_line import PYTHON, SCRIPT_SUFFIXES, SHELLS
 from bundler.scan.entries.command_needs import (
     CommandNeeds,
     ProgramArgument,
@@ -31,8 +34,8 @@ from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import (
     ANCHOR,
     ASSIGNMENT,
+    ENTERED,
     READ,
-    SHELLS,
     SOURCED,
     WRITTEN,
     InlineCode,
@@ -51,6 +54,9 @@ from bundler.scan.source.facts import Necessity, Use
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
 
+if TYPE_CHECKING:
+    from bundler.scan.entries.shell import Reading
+
 _DEEPEST = 8
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
 _USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
@@ -62,6 +68,17 @@ _DOTENV_LINE = regex(
     re.VERBOSE,
 )
 _ONLY_WRITE = ("mkdir", "touch", "tee")
+_SUBMIT_FOLDERS = ("SLURM_SUBMIT_DIR", "LS_SUBCWD", "SGE_O_WORKDIR")
+_ARRAY_INDICES = ("SLURM_ARRAY_TASK_ID", "LSB_JOBINDEX", "SGE_TASK_ID")
+_SUBMITTERS = ("sbatch", "bsub", "qsub")
+_START_OTHERS = ("xargs", "find", "parallel", "eval", "ssh")
+_TEST_RUNNERS = ("unittest", "doctest")
+_PIP_CHANGE = regex(
+    r"(?:pip[\d.]*|python[\d.]* -m ?pip|uv pip|uv(?= add))"
+    r"(?: -\S+)* (install|uninstall|sync|add)(?: |$)"
+)
+_PLAIN_OPTION = regex(r"-[qvU]+|--(quiet|upgrade|user|no-cache-dir|no-input)")
+_PLAIN_REQUIREMENT = regex(r"[A-Za-z][\w-]*(\[[\w,-]+\])?([<>=~!]=?[\w.*]+,?)*")
 
 
 class CommandResolver:
@@ -71,7 +88,9 @@ class CommandResolver:
         self, workspace: Workspace, findings: Findings, declared: Declared, job: Resources
     ) -> None:
         self.needs = CommandNeeds(programs_on_path(workspace))
-        self._workspace, self._job = workspace, job
+        self._workspace, self._findings, self._job = workspace, findings, job
+        self._keeps_python = False  # True while the entry's job script is being read.
+        self._texts: dict[Path, str] = {}  # The shell scripts that the job runs in another form.
         self._finder = ProgramFinder(workspace, findings, declared, self.needs)
         self._seen: set[Invocation] = set()
 
@@ -84,24 +103,48 @@ class CommandResolver:
         else:
             self._add_words(start)
 
+    def add_job_script(self, start: Invocation, script: JobScript) -> None:
+        """As `add`, for the script as the job will run it."""
+        from bundler.scan.job_scripts.portable import make_portable
+
+        self._keeps_python = True
+        start = replace(start, words=tuple(map(self._anchored, start.words)))
+        reading = replace(self._reading(start), is_literal=True)
+        portable = make_portable(self._workspace, self._findings, script, start, reading, self._job)
+        self._texts = portable.texts
+        self.add(portable.start)
+        self.needs.portable, self._keeps_python = portable, False
+
+    def _reading(self, start: Invocation) -> Reading:
+        from bundler.scan.entries.shell import Reading
+
+        folder = ANCHOR + str(self._workspace.project.cwd)
+        variables = {
+            "HOME": "~",
+            **(dict.fromkeys(_SUBMIT_FOLDERS, folder) if self._keeps_python else {}),
+            **(dict.fromkeys(_ARRAY_INDICES, GAP)),
+            **settings_here(),
+            **self._job.env,
+            **dict(start.settings),
+        }
+        return Reading(variables, self._text_of, self._keeps_python, anchored=self._anchored)
+
+    def _text_of(self, file: Path) -> str:
+        return self._texts.get(file) or read_text(file, is_strict=False)
+
     def _add_shell(self, source: str, start: Invocation, file: Path | None = None) -> None:
         from bundler.scan.entries.shell import read_shell
 
         if start.depth < _DEEPEST:
-            variables = {
-                "HOME": "~",
-                **settings_here(),
-                **self._job.env,
-                **dict(start.settings),
-            }
-            for inner in read_shell(self._anchored(source), start, file, variables):
+            for inner in read_shell(source, start, file, self._reading(start)):
                 self._add_words(inner)
 
     def _anchored(self, text: str) -> str:
         """An absolute path into the project means the job's copy."""
         project = self._workspace.project
-        roots = dict.fromkeys(project.spellings, ANCHOR + str(project.root))
-        return relocate(text, roots) if ANCHOR not in text and not self._job.workdir else text
+        roots = dict.fromkeys((*project.spellings, PROJECT_ALIAS), ANCHOR + str(project.root))
+        is_moved = ANCHOR not in text and not self._job.workdir
+        return (relocate(text, roots) if is_moved else text).replace(f"{VENV_ALIAS}/bin/", "")
 
     def _add_words(self, start: Invocation) -> None:
         if start in self._seen:
@@ -117,7 +160,9 @@ class CommandResolver:
             self.needs.sets_variables |= key.isupper()
             if key == WRITTEN:
                 self._finder.written.add(start.place_of(text))
-            if key == "PYTHONPATH":  # Its folders are searched, and are no data.
+            if key == ENTERED:
+                self.needs.entered |= set(filter(None, [start.place_of(text)]))
+            if key in ("PYTHONPATH", ENTERED):  # These folders are no data.
                 continue
             file = start.place_of(text)
             if key == SOURCED and file and _is_plain_dotenv(file):
@@ -131,13 +176,18 @@ class CommandResolver:
     def _add_program(self, start: Invocation) -> None:
         word, name = start.words[0], os.path.basename(start.words[0])
         is_by_name = word == name or self.needs.links_venv(word, start)
-        if GAP in word:
+        self._note_submitter(start)
+        if (pip := _PIP_CHANGE.match(shlex.join([name, *start.words[1:]]))) and name != "uv":
+            self._add_install(start, pip[1])
+        elif GAP in word:
             self.needs.computed.append(start.site)
             self._add_arguments(start, start.words, "path")
         elif PYTHON.fullmatch(name):
             if not is_by_name:  # The host's own Python, whose packages are unknown here.
                 self.needs.add_host_program(start)
                 start = replace(start, need=min(start.need, Necessity.MAYBE))
+            elif self._keeps_python and "." in name:  # The job has one Python, by any name.
+                self.needs.launchers[name] = b'#!/bin/sh\nexec python "$@"\n'
             self._add_python(start)
         elif name in SHELLS:
             self._add_shell_call(start)
@@ -156,6 +206,26 @@ class CommandResolver:
                 self._add_arguments(start, [w for w in start.words[1:] if w[:1] != "-"], "write")
             elif not (name == "rm" and is_forced(start.words)):  # `rm -f` needs none of its files.
                 self._add_launched(start, start.words)
+
+    def _note_submitter(self, start: Invocation) -> None:
+        words = start.words if start.words[0] in _START_OTHERS else start.words[:1]
+        names = {os.path.basename(word.partition(" ")[0]) for word in words}
+        # Python code often has a launcher that this job does not use.
+        if self._keeps_python or start.need is Necessity.CERTAIN:
+            for name in names.intersection(_SUBMITTERS):
+                self.needs.submitters.setdefault(name, start.site)
+
+    def _add_install(self, start: Invocation, action: str) -> None:
+        """What it is sure to take from the usual index is pinned, as a node may reach no index."""
+        self.needs.installs = True
+        words = start.words[start.words.index(action) + 1 :]
+        names = [word for word in words if not _PLAIN_OPTION.fullmatch(word)]
+        if not all(map(_PLAIN_REQUIREMENT.fullmatch, names)):
+            self._add_arguments(start, words, "path")
+        elif action == "install" and start.need is Necessity.CERTAIN:
+            excludes = self._workspace.selection.excludes_name
+            wanted = (n for n in names if n != "pip" and not excludes(re.split(r"[^\w.-]", n)[0]))
+            self.needs.requirements |= dict.fromkeys(wanted, start.site)
 
     def _add_make(self, start: Invocation) -> None:
         from bundler.scan.entries.makefile import Makefile
@@ -199,6 +269,7 @@ class CommandResolver:
             return
         elif mode == "m":
             self.needs.add_python(MainModule(value), start, start.cwd)
+            self._add_tests(start, arguments if value in _TEST_RUNNERS else ())
             self._add_launched(start, (value, *arguments))
             return
         elif mode == "c" or (value in ("", "-") and start.stdin):
@@ -212,6 +283,16 @@ class CommandResolver:
         elif value not in ("", "-"):
             self._add_script(start, value)
         self._add_arguments(start, arguments)
+
+    def _add_tests(self, start: Invocation, words: Sequence[str]) -> None:
+        """A test runner imports the modules that it is given, so their imports are sure."""
+        for key, word in keyed(words):
+            parts = word.partition("::")[0].removesuffix(".py").replace("/", ".").split(".")
+            files = ((start.cwd.joinpath(*parts[:end]), end) for end in range(len(parts), 0, -1))
+            found = next(((f, end) for f, end in files if os.path.isfile(f"{f}.py")), None)
+            if found and key in ("", "v", "q", "x", "s") and all(map(str.isidentifier, parts)):
+                code = f"import {'.'.join(parts[: found[1]])}".encode()
+                self.needs.add_python(InlineCode(code, start.cwd / "the tests"), start, start.cwd)
 
     def _add_script(self, start: Invocation, name: str) -> None:
         place = start.place_of(name)
@@ -248,7 +329,7 @@ class CommandResolver:
         self._add_arguments(start, start.words[1:])
         inside = replace(start, site=UseSite(GraphNode.file(file), file))
         if (source := self._finder.read_shell_script(file, inside)) is not None:
-            self._add_shell(prelude + source, inside, file)
+            self._add_shell(prelude + self._texts.get(file, source), inside, file)
 
     def _add_executable(self, start: Invocation) -> None:
         file = self._finder.existing(start.words[0], start)
@@ -271,7 +352,9 @@ class CommandResolver:
     def _add_env_runner(self, start: Invocation) -> None:
         tool = os.path.basename(start.words[0])
         self.needs.launchers[tool] = launcher_for(f"{env_runners.__name__}:main")
-        if wrapped := env_runners.unwrap(start.words):
+        if pip := _PIP_CHANGE.match(shlex.join([tool, *start.words[1:]])):
+            self._add_install(start, pip[1])
+        elif wrapped := env_runners.unwrap(start.words):
             known = (text for text in wrapped.requirements if GAP not in text)
             self.needs.requirements |= dict.fromkeys(known, start.site)
             own = start.words[: len(start.words) - len(wrapped.command) + 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.formats.manifest import Entry
+from bundle_runner.formats.manifest import Directive, Entry, JobScript
 from bundle_runner.formats.rundir import NOTEBOOK_RUNNER
 from bundle_runner.lazy import regex
+from bundler.config.files import read_text
+from bundler.config.project import Project
 from bundler.project.secrets import looks_secret, secret_named_in, secret_values, token_in
 
 if TYPE_CHECKING:
@@ -20,6 +23,20 @@ if TYPE_CHECKING:
 
 PYTHON = regex(r"python(3(\.\d+)?)?")
 SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
+SHELLS = ("bash", "sh", "dash", "zsh")  # Those whose scripts can be read.
+LARGEST_SCRIPT = 1 << 20
+_ANY_SHELL = (*SHELLS, "ksh", "csh", "tcsh")
+_HEADER = regex(r"(?m)^#(SBATCH|BSUB|(\$|SLURM| ?(PBS|OAR|COBALT|PJM|MSUB|flux):?)\s+-)")
+# These five look only at what stands before a comment.
+_SETS_UP = regex(r"(?m)^[^#\n]*?(\b(module|ml|source|conda|spack) |\bPATH=|^\s*\. )")
+_USES_SLURM = regex(r"(?m)^[^#\n]*?(\bSLURM_|\bsrun\b)")
+_REQUEUES = regex(r"(?m)^[^#\n]*?\bscontrol requeue")
+_CONTROLS_TASKS = regex(r"(?m)^[^#\n]*?\b(scancel|scontrol (?!show))[^#\n]*SLURM_ARRAY_TASK_ID")
+_ACTIVATION = regex(
+    r"(?m)^[^#\n]*?(?:(?:\b(?:conda|mamba|micromamba|source|pyenv) +(?:\S*/bin/)?activate|\bworkon)"
+    r" +(?!base\b)([^\s;&|#-][^\s;&|]*)|(?:\bsource|(?<!\S)\.) +(\S+)/bin/activate\b"
+    r"|(?<![^\s=])(?!/usr/|/bin/)(\S+)/bin/python)"
+)
 # `--key value` or `key=value`. The value is no option, and no variable for the shell to fill in.
 _OPTION_WITH_VALUE = regex(r"""(--[\w.-]+(?= )|[\w.-]+(?==))[ =]["']?([^\s"'$-][^\s"']*)""")
 
@@ -28,8 +45,9 @@ def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:
     if not words or not words[0].strip() or any("\0" in word for word in words):
         raise BundleError("the command is empty, or holds a NUL", "write it as: python train.py")
     refuse_secrets(words, workspace.project.variables)
-    is_script = _is_script(workspace, words)
-    typed = [_script_path(workspace, words[0]) if is_script else words[0], *words[1:]]
+    words, _ = _without_sbatch(words, workspace.project.cwd)
+    is_script = _is_script(workspace.project.cwd, words[0])
+    typed = [_script_path(workspace.project, words[0]) if is_script else words[0], *words[1:]]
     typed = _without_local_paths(workspace, typed)
     command = _run_by(typed, workspace.project.cwd) if is_script else typed
     name = shlex.join(typed) if typed[1:] else typed[0]
@@ -37,7 +55,36 @@ def command_entry(workspace: Workspace, words: Sequence[str]) -> Entry:
 
 
 def is_script_name(text: str) -> bool:
-    return text.endswith(SCRIPT_SUFFIXES) and (":" not in text or os.path.isfile(text))
+    has_suffix = text.endswith(SCRIPT_SUFFIXES) and (":" not in text or os.path.isfile(text))
+    return has_suffix or _is_job_script(Path(text))
+
+
+def job_script_of(words: Sequence[str], project: Project) -> JobScript | None:
+    """What the text of the command's script shows. The scan fills in the rest."""
+    if not words or not words[0].strip() or any("\0" in word for word in words):
+        return None
+    words, given = _without_sbatch(words, project.cwd)
+    path = _script_in(words, project)
+    if path is None:
+        return None
+    text = _text_of(project.cwd / path) if path else words[-1]
+    header = given
+    if path and _HEADER.search(text):
+        from bundler.config.headers import directives_in
+
+        header = (*directives_in(text, path), *given)
+    is_python = bool(PYTHON.fullmatch(_interpreter_of(path, text)[0]))
+    if is_python and not header:
+        return None
+    activation = None if is_python else _ACTIVATION.search(text)
+    return JobScript(
+        path,
+        header,
+        uses_slurm=bool(_USES_SLURM.search(text)),
+        requeues_itself=bool(_REQUEUES.search(text)),
+        controls_tasks=bool(_CONTROLS_TASKS.search(text)),
+        environment=activation and next(filter(None, activation.groups())).strip("\"'"),
+    )
 
 
 def refuse_secrets(
@@ -64,19 +111,80 @@ def missing_script(name: str, file: Path) -> tuple[str, str]:
     return f"there is no file {name}", suggest(name, nearby, otherwise)
 
 
-def _is_script(workspace: Workspace, words: Sequence[str]) -> bool:
+def _without_sbatch(words: Sequence[str], cwd: Path) -> tuple[Sequence[str], tuple[Directive, ...]]:
+    """Splits `sbatch OPTIONS SCRIPT ARGUMENTS` into the script's command and the options."""
+    if words[0] != "sbatch":
+        return words, ()
+    from bundler.config.headers.sbatch import COMMAND_LINE, read_options
+
+    options, others = read_options([(COMMAND_LINE, word) for word in words[1:]])
+    rest = [word for _, word in others]
+    wrapped = [each.value or "" for each in options if each.name == "wrap"]
+    if bool(wrapped) == bool(rest):
+        raise BundleError("sbatch needs a script, or else --wrap", "write -- sbatch job.sh")
+    if wrapped:
+        return ["bash", "-c", wrapped[-1]], tuple(options)
+    if not os.path.isfile(cwd / rest[0]):
+        raise BundleError(*missing_script(rest[0], cwd / rest[0]))
+    return rest if _is_script(cwd, rest[0]) else ["bash", *rest], tuple(options)
+
+
+def _script_in(words: Sequence[str], project: Project) -> str | None:
+    """The file that the command starts, "" for a line for the shell, or else None."""
+    if _is_script(project.cwd, words[0]):
+        path = _script_path(project, words[0])
+    elif not words[1:]:
+        return None if re.fullmatch(r"[\w.+/-]+", words[0]) else ""
+    elif words[0] in SHELLS and "-c" in words[1:-1]:
+        return ""
+    elif words[0] in SHELLS or PYTHON.fullmatch(words[0]):
+        path = next((word for word in words[1:] if not re.fullmatch(r"-[a-ln-z]+", word)), "")
+    else:
+        return None
+    is_ours = not os.path.isabs(path) or project.inner_path(Path(path))
+    is_text = os.path.isfile(project.cwd / path) and not path.endswith(".ipynb")
+    return path if is_ours and is_text else None
+
+
+def _is_script(cwd: Path, first: str) -> bool:
     """One word with a space in it is a shell line, unless a file has that very name."""
-    first, cwd = words[0], workspace.project.cwd
     if not first.endswith(SCRIPT_SUFFIXES):
-        return False
+        # Such a name may also be a program's: one on the PATH, or at a path that the host has too.
+        is_program = shutil.which(first) and ("/" not in first or os.path.isabs(first))
+        return not is_program and _is_job_script(cwd / first)
     if os.path.isfile(cwd / first):
         return True
     # Otherwise it may be a program of the host's, or one that a distribution installs.
     return " " not in first and not os.path.isabs(first) and not shutil.which(first)
 
 
-def _script_path(workspace: Workspace, name: str) -> str:
-    return workspace.project.show(Path(name)) if os.path.isabs(name) else name
+def _is_job_script(file: Path) -> bool:
+    text = _text_of(file)
+    is_for_shell = text.startswith("#!") and _interpreter_of("", text)[0] in _ANY_SHELL
+    return is_for_shell or bool(text.lstrip()[:1] == "#" and _HEADER.search(text))
+
+
+def _text_of(file: Path) -> str:
+    """Returns nothing for what cannot be a script, such as a bundle."""
+    is_small = os.path.isfile(file) and file.stat().st_size <= LARGEST_SCRIPT
+    return read_text(file, is_strict=False) if is_small and os.access(file, os.R_OK) else ""
+
+
+def _interpreter_of(path: str, text: str) -> list[str]:
+    """The program that runs a script, with the options of its `#!` line."""
+    words = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
+    while words and (os.path.basename(words[0]) == "env" or words[0] == "-S"):
+        words.pop(0)
+    name = os.path.basename(words[0]) if words else "bash"
+    if path.endswith(".py") or (PYTHON.fullmatch(name) and not path.endswith(".sh")):
+        return ["python"]
+    # Most clusters' `sh` is bash, and their users' scripts rely on that.
+    is_bash = name in ("sh", "dash") or (path.endswith(".sh") and name not in _ANY_SHELL)
+    return ["bash" if is_bash else name, *(word for word in words[1:2] if word.startswith("-"))]
+
+
+def _script_path(project: Project, name: str) -> str:
+    return project.show(Path(name)) if os.path.isabs(name) else name
 
 
 def _without_local_paths(workspace: Workspace, words: list[str]) -> list[str]:
@@ -95,12 +203,19 @@ def _without_local_paths(workspace: Workspace, words: list[str]) -> list[str]:
 
 
 def _run_by(words: list[str], cwd: Path) -> list[str]:
-    if (
-        words[0].endswith(".sh")
-        and words[0].startswith("./")
-        and os.access(cwd / words[0], os.X_OK)
-    ):
-        return words if words[1:] else [shlex.quote(words[0])]
     if words[0].endswith(".ipynb"):
         return ["python", "-m", NOTEBOOK_RUNNER, *words]
-    return ["python" if words[0].endswith(".py") else "bash", *words]
+    text = _text_of(cwd / words[0])
+    interpreter = _interpreter_of(words[0], text)
+    sets_up = interpreter[0] != "python" and _SETS_UP.search(text)
+    if sets_up and interpreter[0] in _ANY_SHELL and interpreter[0] != "bash":
+        line = text.count("\n", 0, sets_up.start()) + 1
+        raise BundleError(
+            f"{words[0]}:{line} changes the environment, and only bash can be kept to the job's "
+            f"Python after that; this is a script for {interpreter[0]}",
+            "start it with #!/bin/bash, or move its modules to --module",
+        )
+    is_started = words[0].startswith("./") and os.access(cwd / words[0], os.X_OK)
+    if is_started and interpreter[0] != "python" and not sets_up:
+        return words if words[1:] else [shlex.quote(words[0])]
+    return [*interpreter, *words]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import os
 import re
 import shlex
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -17,9 +18,8 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import PROGRAMS
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.scan.declared import Declared
-from bundler.scan.entries.command_line import PYTHON, missing_script
+from bundler.scan.entries.command_line import LARGEST_SCRIPT, PYTHON, SHELLS, missing_script
 from bundler.scan.entries.programs import (
-    SHELLS,
     InlineCode,
     Invocation,
     MainModule,
@@ -34,7 +34,9 @@ from bundler.scan.source.facts import Necessity, Use
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
 
-_LARGEST_SHELL_SCRIPT = 1 << 20
+if TYPE_CHECKING:
+    from bundler.scan.job_scripts.portable import PortableScript
+
 _SHEBANG = b"#!/usr/bin/env python\n"
 
 
@@ -70,6 +72,10 @@ class CommandNeeds:
     starts_git: bool = False
     has_unguarded_path: bool = False  # A program that is no Python gets a wholly computed word.
     sets_variables: bool = False
+    entered: set[Path] = field(default_factory=set)  # Folders that `cd` names, and that are absent.
+    portable: PortableScript | None = None  # The entry, if that is a job script.
+    installs: bool = False
+    submitters: dict[str, UseSite] = field(default_factory=dict)  # Programs that queue jobs.
 
     def add_python(
         self, code: Script | MainModule | InlineCode, start: Invocation, own_folder: Path | None
@@ -87,7 +93,8 @@ class CommandNeeds:
         word = start.words[0]
         self.other_programs.setdefault(word, start.site)
         # A script may go on past a program that is missing, as it does in a local run.
-        if start.need is Necessity.CERTAIN and (start.is_fatal or shutil.which(word)):
+        is_sure = start.need is Necessity.CERTAIN and not start.has_unknown_programs
+        if is_sure and (start.is_fatal or shutil.which(word)):
             self.host_programs.setdefault(word, start.site)
 
     def links_venv(self, text: str, start: Invocation) -> bool:
@@ -137,15 +144,16 @@ class ProgramFinder:
     def read_shell_script(self, file: Path, start: Invocation) -> str | None:
         """Returns None if bash could not run the script."""
         with open(file, "rb") as stream:
-            source = stream.read(_LARGEST_SHELL_SCRIPT + 1)
-        if len(source) > _LARGEST_SHELL_SCRIPT:
+            source = stream.read(LARGEST_SCRIPT + 1)
+        if len(source) > LARGEST_SCRIPT:
             raise BundleError(
                 f"the shell script {file.name} is over 1 MiB, which is the limit",
                 "move its data into a file of its own, or split it into several scripts",
             )
-        if b"\r\n" in source and start.need is Necessity.CERTAIN:
-            message = "has Windows line ends, which bash cannot run"
-            hint = "save it with LF line ends"
+        is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if (is_wide or b"\r\n" in source) and start.need is Necessity.CERTAIN:
+            what = "is in UTF-16" if is_wide else "has Windows line ends"
+            message, hint = f"{what}, which bash cannot run", "save it as UTF-8 with LF line ends"
             self._findings.report("error", "line-ends", start.site, message, hint)
             return None
         return os.fsdecode(source)

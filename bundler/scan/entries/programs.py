@@ -22,7 +22,7 @@ from bundler.scan.units import Unit
 ANCHOR = "\3"
 # Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
 WRITTEN, READ, SOURCED = ">", "<", "source"
-SHELLS = ("bash", "sh", "dash", "zsh")
+ENTERED = "cd"  # The key for a folder that the shell changes to, and that the project lacks.
 ASSIGNMENT = regex(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 # These take options, and then a command.
@@ -54,10 +54,14 @@ class Invocation:
     is_checked: bool = True  # False where Python code starts it and ignores how it ends.
     is_first: bool = True  # No program has run before it, which might have made its files.
     depth: int = 0  # How many shell scripts it lies within.
+    has_unknown_programs: bool = False  # A module or an environment may have added to its PATH.
+    has_unknown_modules: bool = False  # An earlier command may have built or installed some.
+    host_folder: str = ""  # The folder outside the project that its shell has changed to.
 
     @property
     def need_to_succeed(self) -> Necessity:
-        return self.need if self.is_checked else min(self.need, Necessity.MAYBE)
+        is_sure = self.is_checked and not self.has_unknown_modules
+        return self.need if is_sure else min(self.need, Necessity.MAYBE)
 
     def place_of(self, text: str) -> Path | None:
         return place_of(text, self.cwd)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
@@ -14,9 +14,17 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from bundle_runner.errors import BundleError
+from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
-from bundler.config.files import read_text
-from bundler.scan.entries.programs import ANCHOR, READ, SOURCED, WRITTEN, Invocation, place_of
+from bundler.scan.entries.programs import (
+    ANCHOR,
+    ENTERED,
+    READ,
+    SOURCED,
+    WRITTEN,
+    Invocation,
+    place_of,
+)
 from bundler.scan.entries.shell_words import Words, text_of
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.parser import room_for_trees
@@ -46,18 +54,33 @@ _BUILTINS = {
 }
 _FILE_TESTS = ("-e", "-f", "-r", "-s", "-x", "-L", "-nt", "-ot")
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
-# After these, the job may have programs and modules that are not to be seen here.
-_CHANGES_ENVIRONMENT = regex(
-    r"(module|ml|spack|eval|conda (?!run)\w+|(micro)?mamba (?!run)\w+|make|cmake)( |$)"
-    r"|.*\b(pip3? install|setup\.py)\b"
+# After these, the job may have programs that are not to be seen here, and another Python.
+_CHANGES_PATH = regex(
+    r"(module|ml|spack|workon|pyenv|eval|(conda|mamba|micromamba) (?!run)\w+)( |$)"
 )
+# After these, it may also have modules that are not to be seen here.
+_BUILDS = regex(r"(make|cmake)( |$)|.*\b(pip3? install|setup\.py)\b")
+# A script that submits itself does so under such a test, which is false in a job.
+_IS_OUTSIDE_JOB = regex(r"""if +\[\[? +-z +"?\$\{?SLURM_JOB_?ID(:?-)?\}?"? +\]\]? *[;\n]""")
+
+
+@frozen
+class Reading:
+    """How a shell's text is to be read."""
+
+    variables: Mapping[str, str]
+    text_of: Callable[[Path], str]  # Of a file that it sources.
+    keeps_python: bool = False  # It is part of a job script, whose Python is always the job's.
+    # Unknown variables keep their names, and `cd`, `source` and `<` are listed as programs.
+    is_literal: bool = False
+    anchored: Callable[[str], str] = str  # Marks the paths in a text that are the project's.
 
 
 def read_shell(
-    source: str, start: Invocation, file: Path | None, variables: Mapping[str, str]
+    source: str, start: Invocation, file: Path | None, reading: Reading
 ) -> list[Invocation]:
     """`start.words` are `$0` and the arguments. A script has a `file`, and a line has none."""
-    shell = _Shell(start, variables)
+    shell = _Shell(start, reading)
     try:
         with room_for_trees():
             shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
@@ -68,6 +91,10 @@ def read_shell(
             "put them on lines of their own, under `set -e`",
         ) from None
     return shell.started
+
+
+def parse_shell(source: bytes) -> Node:
+    return Parser(Language(tree_sitter_bash.language())).parse(source).root_node
 
 
 def _depth_of(root: Node) -> int:
@@ -85,13 +112,19 @@ class _Ending(IntEnum):
     FATAL = 2  # It is the script's last.
 
 
+_Folder = tuple[Path, str]  # The last one in the project, and any of the host's since.
+
+
 class _Shell:
-    def __init__(self, start: Invocation, variables: Mapping[str, str]) -> None:
+    def __init__(self, start: Invocation, reading: Reading) -> None:
+        self._reading = reading
         self.started: list[Invocation] = []
         self._at = replace(start, stdin=None, settings=(), depth=start.depth + 1)
-        self._words = Words(start.words, start.cwd, {**variables, "PYTHONPATH": start.python_path})
+        variables = {**reading.variables, "PYTHONPATH": start.python_path}
+        self._words = Words(start.words, start.cwd, variables, reading.is_literal)
         self._functions: dict[str, Node] = {}
-        self._folders: list[Path] = []  # Those that `pushd` has left.
+        self._folders: list[_Folder] = []  # Those that `pushd` has left.
+        self._last_folder = self._folder
         self._file: Path | None = None
         self._exits_on_error = False
         self._nesting = start.depth
@@ -99,12 +132,19 @@ class _Shell:
         self._entered: set[bytes | None] = set()  # The functions and files that have been read.
 
     @property
+    def _folder(self) -> _Folder:
+        return self._words.cwd, self._at.host_folder
+
+    @_folder.setter
+    def _folder(self, folder: _Folder) -> None:
+        self._words.cwd, self._at = folder[0], replace(self._at, host_folder=folder[1])
+
+    @property
     def _is_long(self) -> bool:
         return len(self.started) > _MOST_COMMANDS or self._word_count > _MOST_WORDS
 
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
-        encoded = os.fsencode(_UNENCODABLE.sub("?", source))
-        root = Parser(Language(tree_sitter_bash.language())).parse(encoded).root_node
+        root = parse_shell(os.fsencode(_UNENCODABLE.sub("?", self._reading.anchored(source))))
         if _depth_of(root) > _MOST_NESTING:
             raise RecursionError
         if root.has_error:  # It may have been misread, so it must not fail the build.
@@ -148,9 +188,11 @@ class _Shell:
             self._run_all(_substitutions([node]), need, _Ending.IGNORED)
             self._test_files(list(self._words_of_test(node)), node, need)
         elif node.type == "subshell":
-            before = self._words.cwd
+            before = self._folder
             self._run_all(children, need, ending)
-            self._words.cwd = before
+            self._folder = before
+        elif self._reading.keeps_python and _IS_OUTSIDE_JOB.match(text_of(node)[:80]):
+            self._run_perhaps([n for n in children if n.type.endswith("_clause")], need)
         elif node.type == "list":
             self._run_list(node, need, ending)
         elif node.type in _BRANCHES:
@@ -199,6 +241,8 @@ class _Shell:
                 stdin = "".join(text_of(n) for n in redirect.children if n.type == "heredoc_body")
             for target in self._words.of_all(redirect.children_by_field_name("destination")):
                 key = WRITTEN if re.match(r"[\d&]*>(?!>)", text_of(redirect)) else READ
+                if self._reading.is_literal and text_of(redirect).startswith("<"):
+                    self._emit(node, need, words=("<", target))
                 self._emit(node, need, words=(), settings=((key, target),))
         body = node.child_by_field_name("body")
         if body and body.type == "command":
@@ -215,10 +259,12 @@ class _Shell:
             return
         own = (self._words.assigned(n) for n in node.children if n.type == "variable_assignment")
         prefix = [f"{variable}={' '.join(value)}" for variable, value in own]
-        if _CHANGES_ENVIRONMENT.match(" ".join(words)):
-            self._lower_need()
+        if _CHANGES_PATH.match(" ".join(words)):
+            self._change_path()
         is_fatal = ending is _Ending.FATAL or (ending is _Ending.BY_OPTION and self._exits_on_error)
         self._emit(node, need, words=(*prefix, *words), is_fatal=is_fatal, stdin=stdin)
+        if _BUILDS.match(" ".join(words)):
+            self._at = replace(self._at, has_unknown_programs=True, has_unknown_modules=True)
         if words[0] not in _MAKE_NO_FILES:
             self._at = replace(self._at, is_first=False)
 
@@ -228,15 +274,10 @@ class _Shell:
         if name in self._functions:
             self._call(self._functions[name], arguments, need, ending)
         elif name == "popd" and self._folders:
-            self._words.cwd = self._folders.pop()
+            self._folder = self._folders.pop()
         elif name in ("cd", "pushd"):
-            folder = place_of(arguments[-1], self._words.cwd) if arguments else None
-            if folder and folder.is_dir():
-                self._folders += [self._words.cwd] if name == "pushd" else []
-                self._words.cwd = folder
-                self._emit(node, need, words=())
-            else:
-                self._lower_need()
+            self._folders += [self._folder] if name == "pushd" else []
+            self._change_folder(arguments[-1] if arguments else "~", node, need)
         elif name in ("source", ".") and arguments:
             self._run_sourced(arguments[0], node, need)
         elif name == "set":
@@ -258,6 +299,25 @@ class _Shell:
         else:
             return name in _BUILTINS
         return True
+
+    def _change_folder(self, name: str, node: Node, need: Necessity) -> None:
+        before, self._last_folder = self._last_folder, self._folder
+        if name == "-":
+            self._folder = before
+            return
+        is_hosts = name.startswith(("/", "~", "${", GAP))
+        is_below = self._at.host_folder and not (is_hosts or name.startswith(ANCHOR))
+        host_folder = f"{self._at.host_folder}/{name}" if is_below else name if is_hosts else ""
+        if self._reading.is_literal and host_folder:
+            self._emit(node, need, words=("cd", name))
+        folder = place_of(name, self._words.cwd)
+        is_here = folder and folder.is_dir()
+        self._folder = folder if folder and is_here else self._words.cwd, host_folder
+        if is_here:
+            self._emit(node, need, words=())
+        else:
+            self._emit(node, need, words=(), settings=((ENTERED, name),))
+            self._lower_need()
 
     def _words_of_test(self, node: Node) -> Iterator[str]:
         for child in node.named_children:
@@ -288,10 +348,12 @@ class _Shell:
     def _run_sourced(self, name: str, node: Node, need: Necessity) -> None:
         file = place_of(name, self._words.cwd)
         self._emit(node, need, words=(), settings=((SOURCED, name),))
+        if self._reading.is_literal:
+            self._emit(node, need, words=("source", name))
         if file is None or not file.is_file():
-            self._lower_need()
+            self._change_path()
         elif not name.endswith("bin/activate"):
-            self.run_source(read_text(file, is_strict=False), file, _Ending.BY_OPTION)
+            self.run_source(self._reading.text_of(file), file, _Ending.BY_OPTION)
 
     def _assign(self, node: Node, need: Necessity) -> None:
         name, value = self._words.assigned(node)
@@ -302,6 +364,11 @@ class _Shell:
         self._words.variables[name] = value if is_known else [GAP]
         self._emit(node, need, words=(), settings=tuple((name, v) for v in dict.fromkeys(value)))
         if name == "PATH":
+            self._change_path()
+
+    def _change_path(self) -> None:
+        self._at = replace(self._at, has_unknown_programs=True)
+        if not self._reading.keeps_python:
             self._lower_need()
 
     def _lower_need(self) -> None:

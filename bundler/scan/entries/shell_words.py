@@ -25,7 +25,15 @@ def text_of(node: Node | None) -> str:
 class Words:
     """The state that expansion reads."""
 
-    def __init__(self, argv: Sequence[str], cwd: Path, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        variables: Mapping[str, str],
+        keeps_names: bool = False,
+    ) -> None:
+        """With `keeps_names`, a variable that nothing has set gives `${NAME}`, and not a GAP."""
+        self._keeps_names = keeps_names
         self.script, self.arguments, self.cwd = argv[0], list(argv[1:]), cwd
         self.source = self.script  # The file that is being read, which may be a sourced one.
         self.variables = {name: [value] for name, value in variables.items()}  # As arrays.
@@ -95,6 +103,8 @@ class Words:
             return other if is_set else []
         if operator.endswith(("-", "=")) and not is_set:
             return other
+        if value is None and self._keeps_names and not index:
+            return [f"${{{name}}}"]
         if value is None or len(value) + sum(map(len, value)) > _LONGEST_VALUE:
             return [GAP]
         return value if name in "@*" or index in ("[@]", "[*]") else value[:1]

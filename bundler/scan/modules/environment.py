@@ -15,6 +15,7 @@ from bundle_runner.errors import BundleError, quoted
 from bundle_runner.frozen import frozen
 from bundler.config.machine import Machine, platform_name
 from bundler.config.project import Project, workspace_root
+from bundler.project.inventory import is_environment
 
 # Importing `json` would double its time.
 _PROBE = """
@@ -63,6 +64,17 @@ class Environment:
 def project_environment(project: Project) -> Environment:
     """For the command line: the active environment, else the project's `.venv`, else our own."""
     return _probe(_choose_python(project))[0]
+
+
+def named_environment(name: str, project: Project) -> Environment | None:
+    """By its path, or by its name among conda's. Returns None if this machine has no such one."""
+    from bundle_runner.venvs.interpreters import environments_named
+
+    path = os.path.expanduser(os.path.expandvars(name.replace("$SLURM_SUBMIT_DIR", ".")))
+    folders = [*([] if "/" in path else environments_named(path)), project.cwd / path]
+    pythons = (f / "bin/python" for f in folders if is_environment(f))
+    python = next(filter(Path.exists, pythons), None)
+    return _probe(str(python))[0] if python else None
 
 
 def running_environment() -> Environment:

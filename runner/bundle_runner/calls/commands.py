@@ -7,9 +7,11 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from bundle_runner.calls.outcomes import CommandFailed
-from bundle_runner.context import Requeue, mark, was_signalled
+from bundle_runner.context import Requeue, context, mark, was_signalled
 from bundle_runner.formats import rundir
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
@@ -23,19 +25,35 @@ _ACCELERATE_FLAGS = {
 }
 
 
-def run_job(job: Run) -> int:
+def run_job(job: Run, call: int = 0) -> int:
+    """In an array, `call` is the task's place among the indices."""
     # A scheduler signals every process, and this one must outlast the command while that saves.
     signal.signal(signal.SIGTERM, lambda *_: mark(job.task / rundir.SIGNALLED))
     if job.spec.signal not in (None, "SIGTERM"):  # It may be sent to the whole process group.
         signal.signal(signal.Signals[job.spec.signal or ""], lambda *_: None)
+    words = _with_machine_flags(job, _located(job))
     # An MPI rank reaches its launcher through an inherited descriptor.
-    return run(_with_machine_flags(job, _located(job)), close_fds=job.spec.per != "task")
+    close_fds = job.spec.per != "task"
+    if not (job.script or job.spec.array):
+        return run(words, close_fds=close_fds)
+    from bundle_runner.job_scripts.streams import redirections
+    from bundle_runner.job_scripts.variables import facts_of, scheduler_variables
+
+    facts, folder = facts_of(job, call), _start_folder(job)
+    os.environ.update(scheduler_variables(job, facts))
+    if job.script and folder != job.cwd:
+        words = [str(job.cwd / word) if word == job.script.path else word for word in words]
+    is_first = not context().attempt and not job.spec.per  # Ranks share the files.
+    with redirections(job, folder, facts, is_first) as streams:
+        return run(words, close_fds=close_fds, cwd=folder, **streams)
 
 
-def run(command: Sequence[str], close_fds: bool = True) -> int:
+def run(command: Sequence[str], **how: Any) -> int:
     """One word is a line for the shell. Several are a program and its arguments, as they are."""
     line = shlex.join(command) if command[1:] else command[0]
-    status = subprocess.run(["bash", "-c", line], close_fds=close_fds).returncode
+    # Without `exec`, a bash that has read BASH_ENV would stay between us and the command.
+    line = f"exec {line}" if command[:1] == ["bash"] else line
+    status = subprocess.run(["bash", "-c", line], **how).returncode
     if was_signalled():
         raise Requeue
     if status < 0:
@@ -43,6 +61,13 @@ def run(command: Sequence[str], close_fds: bool = True) -> int:
     if status:
         raise CommandFailed(f"the command exited with status {status}")
     return status
+
+
+def _start_folder(run: Run) -> Path:
+    if not (run.script and run.script.folder) or run.spec.workdir:
+        return run.cwd
+    folder = run.cwd / os.path.expanduser(relocate(run.script.folder, run.relocations))
+    return Path(os.path.normpath(folder))
 
 
 def _located(run: Run) -> list[str]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "micromamba")
 # The job's venv is made and active, so these have nothing left to do.
-_DONE_ALREADY = ("sync", "activate", "deactivate")
+_DONE_ALREADY = {
+    *("sync", "activate", "deactivate", "init", "shell", "venv"),
+    *("install", "create", "update", "env create", "env update"),
+}
 _TAKE_A_VALUE = {
     *("--with", "--with-requirements", "--with-editable", "--extra", "--group", "--only-group"),
     *("--no-group", "--package", "--project", "--directory", "--python", "-p", "--env-file"),
@@ -59,11 +63,13 @@ def main() -> None:
     if wrapped := unwrap(words):
         os.chdir(folder_option(words[: len(words) - len(wrapped.command) + 1]) or ".")
         words = list(wrapped.command)
-    elif words[1:2] and words[1] in _DONE_ALREADY:
-        print(f"note: `{tool} {words[1]}` is skipped: the job has its venv", file=sys.stderr)
+    elif skipped := _DONE_ALREADY & {" ".join(words[1:2]), " ".join(words[1:3])}:
+        print(f"note: `{tool} {skipped.pop()}` is skipped: the job has its venv", file=sys.stderr)
         return
     else:  # Anything else is for the host's own copy of the tool.
         environment["PATH"] = os.pathsep.join(p for p in os.get_exec_path() if p != folder)
+        if words[1:2] == ["pip"] and not shutil.which(tool, path=environment["PATH"]):
+            words = words[1:]
     try:
         os.execvpe(words[0], words, environment)
     except FileNotFoundError:

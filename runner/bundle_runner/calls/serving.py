@@ -143,6 +143,10 @@ class Caller:
         self._call, started = parcel.order.call or 0, time.monotonic()
         self._enter()
         self._kills.forget()
+        if self._run.spec.array:
+            from bundle_runner.calls.commands import run_job
+
+            return LoadedCall(functools.partial(run_job, self._run, self._call), {}, started)
         try:
             self._initialize()
             with self._initialized.preserved():

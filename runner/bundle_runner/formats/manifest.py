@@ -14,8 +14,9 @@ from bundle_runner.frozen import frozen
 FUNCTION_FORMAT, COMMAND_FORMAT, DATA_FORMAT = 1, 2, 3
 CONDA_FORMAT = 4  # Also for code that the host compiles.
 OUTSIDE_DATA_FORMAT = 5
-FORMAT = OUTSIDE_DATA_FORMAT
-RUNNER_VERSION = 1
+HEADER_FORMAT = 6
+FORMAT = HEADER_FORMAT
+RUNNER_VERSION = 2
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000
 MOST_UNPACKED_BYTES = 256 << 30
@@ -32,6 +33,9 @@ WHEELS = "wheels/"
 # In the working folder: what travels from outside the project, and programs for the job's PATH.
 LIBRARIES = "_libs"
 PROGRAMS = f"{LIBRARIES}/bin"
+VENV_LINK = f"{LIBRARIES}/venv"
+# In a bundled job script, these stand for the job's copy of the project and for its venv.
+PROJECT_ALIAS, VENV_ALIAS = "/BUNDLE_PROJECT", "/BUNDLE_VENV"
 # The files that a package's build may read for its metadata.
 # A change to one of them calls for no new build.
 DESCRIPTIONS = r"(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS|CHANGE)[^/]*"
@@ -224,11 +228,52 @@ class HostProgram:
 
 @frozen
 class HostInput:
-    """A path outside the project that the job reads, and that existed where it was built."""
+    """A path outside the project that the job reads."""
 
     pattern: str  # A glob, which may start with `~`.
     path: str  # The file, or the folder that holds what the pattern matches.
     where: str
+    is_on_laptop: bool = True  # If not, the pattern may also hold the host's variables.
+
+
+@frozen
+class Directive:
+    """One option of a job script's header, or of the `sbatch` command before it."""
+
+    scheduler: str
+    # sbatch's long name for it. Another scheduler's option that has none keeps its own, as `-x`.
+    name: str
+    value: Optional[str]
+    text: str  # As it is written.
+    where: str  # file:line
+
+
+@frozen
+class SetupLine:
+    """A command that loads modules, or that may decide which ones there are."""
+
+    words: tuple[str, ...]
+    where: str
+
+
+@frozen
+class JobScript:
+    """What is known of an entry that is a shell script, a shell line, or a file with a header."""
+
+    path: str  # As the command names it. A shell line has none.
+    header: tuple[Directive, ...] = ()
+    uses_slurm: bool = False  # It reads Slurm's variables, or starts `srun`.
+    requeues_itself: bool = False
+    controls_tasks: bool = False  # It names an array's task to `scontrol` or `scancel`.
+    environment: Optional[str] = None  # The venv or conda environment that it activates.
+    uses_job_id: bool = False  # So each task of an array needs a job of its own.
+    folder: Optional[str] = None  # Where the header has it start.
+    setup: tuple[SetupLine, ...] = ()  # Those that are sure to run.
+    # The host's own copies of the project, each with the place that it stands for.
+    host_copies: dict[str, str] = field(default_factory=dict)
+    # The places that the job names and the laptop lacks, which those copies may have.
+    absent_inputs: tuple[str, ...] = ()
+    absent_outputs: tuple[str, ...] = ()
 
 
 @frozen
@@ -291,7 +336,12 @@ class Manifest:
     relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
     time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
     reads_stdin: bool = False  # The command may read its input.
-    runner: int = 0  # The version of the runner inside. From 1, it has the guard and STDOUT.
+    # The version of the runner inside. From 1 it has the guard and STDOUT, and from 2 arrays.
+    runner: int = 0
+    script: Optional[JobScript] = None
+    installs: bool = False  # The job installs packages, and so gets a venv to itself.
+    submitters: tuple[HostProgram, ...] = ()  # What it would queue further jobs with.
+    may_submit: bool = False  # Its code or its libraries may queue further jobs.
     globs: tuple[str, ...] = ()  # The patterns that the code lists, as places.
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.

@@ -52,6 +52,7 @@ SHELL_REQUEST = "shell-"  # With a task's number and a random name: asks for a s
 DETACHED = "DETACHED"  # No terminal is attached any more, so breakpoints are skipped.
 HOLD_QUEUE = "guests"  # Of a hold: a file for each submission that is to start in it.
 EXPECTED = ".expected"  # After a job's id: a file there that is touched while the job is sent.
+ARRAY_ID = "array-id"  # A link whose target is the id that all tasks of an `--array` share.
 CLOSED = "CLOSED"  # The hold takes no more of them.
 
 # Inside the folder of a task, ROOT/runs/RUN/calls/N/.
@@ -80,6 +81,9 @@ INPUTS = "inputs.json"
 WRITING = "writing-"  # With a node's number: its `Writing`, while the call runs.
 GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
 STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
+SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
+STAND_INS = "stand-ins"  # For Slurm's commands, where there is no Slurm.
+CODE_PLACES = "code-places"  # A line for each Python file of a job script's bundle.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
@@ -237,6 +241,33 @@ class Array:
 
 
 @frozen
+class ScriptOptions:
+    """The part of a job script's header that the runner carries out."""
+
+    scheduler: Optional[str] = None  # The one whose variables the script reads.
+    # These three are patterns of file names, as sbatch takes them.
+    output: Optional[str] = None
+    error: Optional[str] = None
+    input: Optional[str] = None
+    appends: bool = False
+    signals_shell: bool = False  # As with `--signal=B:`, the warning goes to the script itself.
+
+
+@frozen
+class ScriptSpec:
+    """What a job script is told of its job, and the array that a command is run for."""
+
+    array: Optional[str] = None  # As sbatch's --array.
+    script: ScriptOptions = field(default_factory=ScriptOptions)
+    scheduler: Optional[str] = None  # The one that has started the job, if it has a header.
+    shape: dict[str, str] = field(default_factory=dict)  # The job's name, tasks, CPUs and memory.
+    # For a module that the script loads, the one to load instead. An empty name loads none.
+    replaced_modules: dict[str, str] = field(default_factory=dict)
+    # The retries are only for when the scheduler or the script requeues the job.
+    leaves_requeueing: bool = False
+
+
+@frozen
 class WorkSpec:
     """What a job runs, and when it is started again."""
 
@@ -320,7 +351,7 @@ class LaptopSpec:
 
 
 @frozen
-class RunSpec(LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
+class RunSpec(ScriptSpec, LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
     """What the runner is to do for one job. It is stored as one flat table."""
 
     format: int = FORMAT
@@ -328,6 +359,11 @@ class RunSpec(LaptopSpec, AllocationSpec, EnvironmentSpec, WorkSpec):
     @property
     def tasks(self) -> int:
         return self.calls.tasks if self.calls else 1
+
+    @property
+    def requeues(self) -> bool:
+        """Whether the runner has the job requeued at its time limit."""
+        return bool(self.retries) and not self.leaves_requeueing
 
 
 @frozen

@@ -25,7 +25,9 @@ _WILDCARDS = "*?["
 class Settings:
     def __init__(self, text: str) -> None:
         self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
-        self.task, self.project, self.laptop_root, is_visible = rest
+        self.task, self.project, self.laptop_root, is_visible, *rest = rest
+        # Each is empty if the job has a venv to itself, or is no job script.
+        self.shared_venv, self.code_places = rest
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
         self.hidden_root = self.laptop_root if is_visible else ""
 
@@ -132,7 +134,7 @@ class Checks:
         # To resolve a path, each folder above it is looked at, and the job may lie in the project.
         if is_own and not (caller.is_tool or self._work.startswith(f"{path}/")):
             what = f"{caller.line} uses {path}, the laptop's own path, which it has put together"
-            self._stop(what, "write it relative to the project or to __file__")
+            self.stop(what, "write it relative to the project or to __file__")
 
     def after_missing_variable(self, name: Any) -> None:
         if flag := self._table.get(table.VARIABLE, str(name)):
@@ -140,7 +142,7 @@ class Checks:
             is_removed = caller.within("pop") and not caller.is_project
             if not is_removed and not caller.is_runner:
                 what = f"{caller.line} reads {name}, which is set on the laptop and not in the job"
-                self._stop(what, f"send it with {flag}, or go without it with --exclude {name}")
+                self.stop(what, f"send it with {flag}, or go without it with --exclude {name}")
 
     def after_missing_module(self, name: str, folders: Iterable[str]) -> None:
         stem, flag = name.rpartition(".")[2], self._table.get(table.MODULE, name)
@@ -151,7 +153,7 @@ class Checks:
                     flag = f"--include {self._as_typed(file.removesuffix('/__init__.py'))}"
         if flag and (caller := Caller(self._work)).is_project:
             what = f"{caller.line} looks for the module {name}, which only the laptop has"
-            self._stop(what, f"send it with {flag}, or go without it with --exclude {name}")
+            self.stop(what, f"send it with {flag}, or go without it with --exclude {name}")
 
     def _place_of(self, full: str) -> str | None:
         """Returns None for a path outside the working folder, and "." for that folder."""
@@ -232,7 +234,7 @@ class Checks:
                 shown = f"~/{name}/{rest}".rstrip("/")
                 what = f"{caller.line} looks for {shown}, and only the laptop has ~/{name}"
                 hint = f"send it with --data {shown}, or go without it with --exclude ~/{name}"
-                self._stop(what, hint)
+                self.stop(what, hint)
 
     def _check_write_outside(self, path: str, full: str) -> None:
         task = self._settings.task
@@ -249,7 +251,7 @@ class Checks:
                 shown = self._as_typed(os.path.relpath(full, self._work))
                 folder = "/".join(shown.split("/")[: shown.count("../") + 1])
                 what = f"{caller.line} writes {shown}, outside the project, where no pull finds it"
-                self._stop(what, f"make sure that {folder} exists, and add --include {folder}")
+                self.stop(what, f"make sure that {folder} exists, and add --include {folder}")
 
     def _stop_for_file(self, verb: str, place: str, fault: str = "only the laptop has") -> None:
         caller = Caller(self._work)
@@ -262,13 +264,13 @@ class Checks:
         hint = f"send it with {send}, or go without it with {skip}"
         if os.path.basename(place).startswith(".env"):
             hint = f"give its variables with --setenv or --secret, and add {skip}"
-        self._stop(f"{caller.line} {verb} {shown}, which {fault}", hint)
+        self.stop(f"{caller.line} {verb} {shown}, which {fault}", hint)
 
     def _as_typed(self, place: str) -> str:
         """The place as a path from the folder that the job was shipped from."""
         return os.path.relpath(f"{self._work}/{place}", self._settings.cwd)
 
-    def _stop(self, what: str, hint: str) -> NoReturn:
+    def stop(self, what: str, hint: str) -> NoReturn:
         """Ends the job. No exception is raised, since the program could catch it."""
         try:
             if not _exists(self._settings.stop_file):

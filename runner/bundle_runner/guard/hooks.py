@@ -261,6 +261,24 @@ def _install() -> None:
     after_import("pathlib", _watch_pathlib)
     after_import("subprocess", _watch_subprocess)
     after_import("sqlite3", _watch_sqlite)
+    if _settings.code_places:
+        from bundle_runner.guard.old_copies import OldCopies
+
+        sys.path_hooks.insert(0, OldCopies(_settings, _checks).finder_for)
+    if sys.prefix == _settings.shared_venv and _is_pip_changing_venv():
+        _checks.stop(
+            f"the job runs `pip {sys.argv[1]}`, which would change a venv that other jobs share",
+            "have the package in the venv from the start, with --require NAME",
+        )
+
+
+def _is_pip_changing_venv() -> bool:
+    """A `pip install` that the build could see gets a venv of its own, and is not stopped."""
+    program, *words = getattr(sys, "argv", [""])
+    is_pip = "pip" in getattr(sys, "orig_argv", ["pip"])[1:3] if program == "-m" else False
+    is_elsewhere = any(w.startswith(("-t", "--target", "--prefix", "--dry-run")) for w in words)
+    is_change = words[:1] in (["install"], ["uninstall"]) and not is_elsewhere
+    return is_change and (is_pip or os.path.basename(program).startswith("pip"))
 
 
 _install()

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from bundle_runner import guard
-from bundle_runner.formats import rundir
+from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, Outcome
 from bundle_runner.run import Run
 from bundle_runner.system.shared_files import read_if_listed
 
 
-def guard_variable(run: Run) -> dict[str, str]:
+def guard_variable(run: Run, venv: Path) -> dict[str, str]:
     spec = run.spec
     if not spec.is_guarded:
         return {}
@@ -26,8 +26,19 @@ def guard_variable(run: Run) -> dict[str, str]:
         run.manifest.project,
         spec.laptop_root,
         "visible" if spec.is_on_laptop else "",
+        "" if spec.venv or run.manifest.installs else str(venv),
+        str(_write_code_places(run)) if run.script and not spec.workdir else "",
     )
     return {guard.VARIABLE: "\n".join(lines)}
+
+
+def _write_code_places(run: Run) -> Path:
+    """The file also has the host's folders that `--exclude` names, each after a `!`."""
+    places = [each.place for each in run.manifest.sources if each.place.endswith(".py")]
+    kept = (os.path.expanduser(os.path.expandvars(each)) for each in run.manifest.excluded)
+    lines = [*places, *(f"!{folder}" for folder in kept if os.path.isabs(folder))]
+    records.publish(file := run.task / rundir.CODE_PLACES, os.fsencode("\n".join(lines)))
+    return file
 
 
 def guard_outcome(run: Run) -> Outcome | None:

@@ -45,7 +45,7 @@ def call_variables(node: Node) -> dict[str, str]:
         variables = {k: variables[v] for k, v in _TORCHRUN_DEFAULTS.items()} | variables
     # Lightning starts no ranks of its own if it sees this, but only then handles SIGUSR1.
     needs_handler = spec.signal and (spec.gpus or 0) < 2
-    is_alone = not spec.per and spec.ranks_per_node == 1
+    is_alone = not spec.per and spec.ranks_per_node == 1 and not (run.script and run.script.header)
     if is_alone and run.has_pin(*_LIGHTNING) and not needs_handler:
         variables.pop("SLURM_NTASKS", None)
     return variables
@@ -55,6 +55,8 @@ def _threads(node: Node, words: list[str]) -> int | None:
     cpus, ranks = node.allocation.cpus, ranks_per_node(node.run.spec)
     if not cpus or any(os.path.basename(word) in _START_RANKS for word in words):
         return None  # Those give each of their ranks one thread.
+    if ranks > 1 and node.run.script and not node.run.spec.per:
+        return None  # Only the script knows whether it starts its tasks, or one program for all.
     # joblib divides the CPUs among its workers only while the variable is unset.
     is_confined = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) <= cpus
     if is_confined and ranks == 1 and node.run.has_pin("joblib"):

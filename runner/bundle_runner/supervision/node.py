@@ -93,8 +93,17 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
 
 
 def task_environment(run: Run, venv: Path) -> dict[str, str]:
-    """Adds the guard and `HOME` to `job_environment`. Both need the task's folders to exist."""
-    return job_environment(run, venv) | guard_variable(run) | home_variable(run)
+    """Adds to `job_environment` what needs the task's folders to exist."""
+    environment = job_environment(run, venv) | guard_variable(run, venv) | home_variable(run)
+    if run.manifest.installs and not run.spec.venv:
+        from bundle_runner.venvs.own_copy import index_variables
+
+        environment = index_variables(run) | environment
+    if run.script:
+        from bundle_runner.job_scripts.shell_setup import set_up_shell
+
+        environment |= set_up_shell(run, venv, environment)
+    return environment
 
 
 def hosts_import_path(run: Run) -> list[str]:

@@ -85,7 +85,9 @@ def deliver(
     """
     if os.path.exists("/proc/self/status"):
         # A handler that is already saving its work may have set SIGTERM to be ignored.
-        handlers = catchers(number, tops, callers if run.is_command else (), purpose == "stop")
+        is_stop, passed_over = purpose == "stop", callers if run.is_command else ()
+        is_for_shell = run.spec.script.signals_shell and not is_stop
+        handlers = catchers(number, tops, passed_over, is_stop, is_for_shell)
         targets = handlers
     else:  # Handlers cannot be seen, so a command's whole process group gets it.
         handlers, targets = list(callers), [-pid if run.is_command else pid for pid in callers]
@@ -95,7 +97,7 @@ def deliver(
     if purpose == "warn" and handlers:
         # A function would take the early exit of a program that it has started for its end.
         requeued = [rundir.SIGNALLED, *([rundir.CHILD_SIGNALLED] if deaf else [])]
-        _mark(run, rundir.WARNED, *(requeued if run.spec.retries else []))
+        _mark(run, rundir.WARNED, *(requeued if run.spec.requeues else []))
     if purpose == "stop" and deaf:
         _mark(run, rundir.CHILD_SIGNALLED)
         # A rank signals itself, and its launcher would end its children along with it.

@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,7 +75,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             full_disk.reserve_space(run)
             ticket = None if run.spec.tasks > 1 else allocation.ticket
             node_name = os.environ.get(run.spec.variables.node or "")
-            monitor.start_clock(may_requeue=attempt.retries_left > 0)
+            monitor.start_clock(may_requeue=run.spec.requeues and attempt.retries_left > 0)
             where = (os.uname().nodename, attempt.number, ticket, node_name)
             started = rundir.Started(*where, monitor.stop_at)
             records.publish(run.task / rundir.STARTED, records.encode(started))
@@ -143,6 +143,7 @@ def _serve(
             stored = ensure_environment(run, say, rebuild).venv
             venv = stack.enter_context(usable(run, stored))
             stack.enter_context(on_other_nodes(run, stored))
+            venv = stack.enter_context(_own_if_it_installs(run, venv))
             lay_out(run, venv, itertools.chain(_compiled_files(run, venv), dotenv_files(run)))
             stack.enter_context(home_with_data(run))
             if spec.is_guarded and (error := next(missing_inputs(run), None)):
@@ -168,11 +169,23 @@ def _serve(
             else:
                 outcome = call_each(node) if spec.calls else call_once(node)
         outcome = guard_outcome(run) or outcome
+        if outcome.state == "succeeded" and run.manifest.may_submit and spec.scheduler == "slurm":
+            from bundle_runner.supervision.queued_jobs import outcome_for_queued_jobs
+
+            outcome = outcome_for_queued_jobs(run) or outcome
         if spec.ray or spec.per:
             if outcome.state == "running":
                 rendezvous.post("next", outcome.next_folder)
             rendezvous.close(outcome.state)
         return outcome
+
+
+def _own_if_it_installs(run: Run, venv: Path) -> AbstractContextManager[Path]:
+    if not run.manifest.installs or run.spec.venv:
+        return nullcontext(venv)
+    from bundle_runner.venvs.own_copy import own_copy
+
+    return own_copy(run, venv)
 
 
 def _compiled_files(run: Run, venv: Path) -> Iterable[tuple[str, bytes]]:
@@ -197,7 +210,7 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     # After a signal it is the scheduler that knows whether to start it again.
     is_interrupted = bool(monitor.signal or monitor.is_preempted)
     requeues = not is_interrupted and (asked_to_requeue or outcome.state == "timeout")
-    requeues &= not (run.spec.escalates and outcome.state == "timeout")
+    requeues &= run.spec.requeues and not (run.spec.escalates and outcome.state == "timeout")
     will_restart = attempt.retries_left > 0 and (
         requeues or (is_interrupted and outcome.state == "lost")
     )
@@ -237,7 +250,10 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
         rendezvous = Rendezvous(run, allocation, turn)
         monitor.checks.clear()
         try:
-            with adopting_orphans(), usable(run, ensure_environment(run, say).venv) as venv:
+            with ExitStack() as stack:
+                stack.enter_context(adopting_orphans())
+                venv = stack.enter_context(usable(run, ensure_environment(run, say).venv))
+                venv = stack.enter_context(_own_if_it_installs(run, venv))
                 environment = task_environment(run, venv)
                 node = Node(run, allocation, monitor, UsageMeter(allocation), venv, environment)
                 with reporting_open_outputs(run, allocation.rank, monitor):

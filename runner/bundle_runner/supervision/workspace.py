@@ -16,6 +16,7 @@ from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.data_checks import check_data
 from bundle_runner.supervision.laptop_paths import relocated_text
+from bundle_runner.supervision.node import say
 from bundle_runner.supervision.reused_files import inheritance_of
 
 _HASH_DIGITS = 24
@@ -67,8 +68,20 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     executable = {run.code / file.path for file in run.manifest.files if file.executable}
     mounts = {run.work / run.manifest.cwd / name: path for name, path in run.spec.mounts.items()}
     mounts |= {run.work / place: path for place, path in run.spec.data.items()}
-    hidden = {Path(os.path.normpath(link)) for link in mounts}
     inherited, inherited_links = inheritance_of(run)
+    empty_folders = list(run.manifest.folders)
+    if run.script and run.script.host_copies:
+        from bundle_runner.job_scripts.host_copies import folders_to_make, inputs_to_link
+
+        taken = [*mounts, *(run.work / place for place in (*inherited, *inherited_links))]
+        for place, path in inputs_to_link(run).items():
+            link = run.work / place
+            is_taken = any(each.is_relative_to(link) for each in taken)
+            if not is_taken and (link.is_symlink() or not link.exists()):
+                say(f"note: the project has no {place}, so the job uses {path}")
+                mounts[link] = path
+        empty_folders += folders_to_make(run)
+    hidden = {Path(os.path.normpath(link)) for link in mounts}
     for place in (*inherited, *inherited_links):
         if hidden.intersection((run.work / place, *(run.work / place).parents)):
             message = f"--inputs-from brings {place}, which --data or --mount would hide"
@@ -118,7 +131,7 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         if link.is_symlink():
             link.unlink()
         link.symlink_to(os.path.expanduser(host_path))
-    for name in run.manifest.folders:
+    for name in empty_folders:
         if not any(f"{name}/".startswith(f"{place}/") for place in run.spec.data):
             (run.work / name).mkdir(parents=True, exist_ok=True)
     ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)

@@ -183,12 +183,17 @@ def children_in_sessions(leaders: Collection[int]) -> list[int]:
 
 
 def catchers(
-    number: int, tops: Collection[int], passed_over: Collection[int], or_ignorers: bool = False
+    number: int,
+    tops: Collection[int],
+    passed_over: Collection[int],
+    or_ignorers: bool = False,
+    is_for_shell: bool = False,
 ) -> list[int]:
     """The topmost processes of these trees that have a handler for a signal. It needs /proc.
 
     A launcher that handles it passes it on, and a data loader's workers must not get it. A shell
-    catches every signal once it has an exit trap, so its children come first.
+    catches every signal once it has an exit trap, so its children come first, unless the signal
+    `is_for_shell`.
     """
     children = _children_by_parent()
 
@@ -202,7 +207,7 @@ def catchers(
             return [pid] if number in (signal.SIGUSR1, signal.SIGUSR2) else []
         handled = int(fields["SigCgt"], 16) | int(fields["SigIgn"], 16) * or_ignorers
         catches = handled >> (number - 1) & 1 and pid not in passed_over
-        if catches and fields["Name"] not in _SHELLS:
+        if catches and (is_for_shell or fields["Name"] not in _SHELLS):
             return [pid]
         below = [found for child in children.get(pid, ()) for found in from_here(child)]
         return below or ([pid] if catches else [])

@@ -144,20 +144,25 @@ def _has_package(venv: Path, name: str) -> bool:
     return name in map(canonical_name, names) or (venv / "bin" / name).exists()
 
 
-def _locate(name: str) -> Path:
+def environments_named(name: str) -> list[Path]:
+    return [path for path in _named_environments() if path.name == name]
+
+
+def _named_environments() -> list[Path]:
     patterns = (os.path.expanduser(f"{folder}/*") for folder in NAMED_ENVIRONMENTS)
     named = [path for pattern in patterns for path in sorted(glob.glob(pattern))]
     with suppress(OSError):
         named += Path("~/.conda/environments.txt").expanduser().read_text().splitlines()
-    if "/" in name:
-        candidates = [Path.home() / os.path.expanduser(name)]
-    else:
-        candidates = [Path(path) for path in named if Path(path).name == name]
-        candidates.append(Path.home() / name)
+    return list(map(Path, named))
+
+
+def _locate(name: str) -> Path:
+    path = Path.home() / os.path.expanduser(os.path.expandvars(name))
+    candidates = [path] if "/" in name else [*environments_named(name), path]
     for folder in candidates:
         if (folder / "bin/python").exists():
             return folder
-    known = ", ".join(sorted({Path(path).name for path in named})) or "none"
+    known = ", ".join(sorted({each.name for each in _named_environments()})) or "none"
     raise HostError(
         f"there is no environment {name!r} on {os.uname().nodename}",
         f"give its folder's path; those with a name are: {known}",

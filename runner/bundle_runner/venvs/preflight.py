@@ -53,11 +53,12 @@ import os; os._exit(0)
 def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
     environment = job_environment(run, venv)
     faults = [*_missing_programs(run, environment)]
-    faults += (CannotRun(each.message, each.hint) for each in missing_inputs(run))
-    is_entry = (
-        run.spec.command[: len(run.manifest.entry.command) or None] == run.manifest.entry.command
-    )
-    faults += _failing_imports(run, venv, environment, say) if is_entry else []
+    faults += (CannotRun(each.message, each.hint) for each in missing_inputs(run, is_queued=False))
+    if run.script and run.script.setup:
+        from bundle_runner.job_scripts.module_check import unloadable_modules
+
+        faults += unloadable_modules(run, environment)
+    faults += _failing_imports(run, venv, environment, say) if run.runs_entry else []
     if faults:
         *others, last = faults
         raise CannotRun("\nerror: ".join([*map(str, others), last.message]), last.hint, last.module)

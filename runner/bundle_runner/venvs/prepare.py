@@ -35,7 +35,7 @@ def _check(run: Run, venv: Path) -> None:
     if not (spec.preflight or manifest.extensions):
         return
     checks = [spec.preflight, manifest.sure_imports, manifest.host_programs, spec.command[:1]]
-    checks += manifest.host_inputs
+    checks += [*manifest.host_inputs, manifest.script, spec.replaced_modules]
     checks += map(manifest.inputs_of, manifest.extensions)
     passed = venv / f"CHECKED-{records.identify(checks)}"
     if spec.stage_env and passed.exists():  # Unpacking it here would slow every submission.

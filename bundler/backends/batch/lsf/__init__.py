@@ -68,6 +68,7 @@ class Lsf(Scheduler):
     capabilities = Capabilities(
         title="LSF",
         id_label="LSF",
+        header="lsf",
         refuses=frozenset({"qos", "shell", "dashboard"}),
         advisory=frozenset(),
         enforces_time=True,

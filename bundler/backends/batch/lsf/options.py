@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from typing import Literal
 
@@ -46,6 +47,7 @@ def bsub_options(task: Task, memory_per: MemoryPer) -> list[str]:
         ("o", REPORT),
     ]
     words = [word for key, value in options if value for word in (f"-{key}", str(value))]
+    words += shlex.split(asked.as_written.get("lsf mem", ""))
     # A queue may be set to call the function a second time after a host fails.
     words.append("-r" if asked.retries else "-rn")
     if asked.mem and nodes > 1:  # Or the limit would be on the sum over all hosts.
@@ -74,7 +76,7 @@ def _name(task: Task) -> str:
 
 def _memory(asked: Resources, per: MemoryPer) -> list[tuple[str, str]]:
     """One reserves it and the other limits it. A bare number would be in the site's own unit."""
-    if not asked.mem_mib:
+    if not asked.mem_mib or "lsf mem" in asked.as_written:
         return []
     if per == "host":
         return [("R", f"rusage[mem={asked.mem_mib}MB/host]"), ("M", f"{asked.mem_mib}MB")]

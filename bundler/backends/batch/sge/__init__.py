@@ -83,6 +83,7 @@ class GridEngine(Scheduler):
             rank=RANK, cpus=_CPUS, gpus=_GPUS, ticket="JOB_ID", element=ELEMENT, restarts=RESTARTS
         ),
         id_label="Grid Engine",
+        header="sge",
         tested_against="The real service: Son of Grid Engine 8.1.9, with GPUs only counted",
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,7 +18,21 @@ from bundler.config.resources import Resources
 _SECONDS_TO_STOP = 60
 # What --option may add. After a misread option, qsub would take the next word for the command.
 _SWITCHES = ("h", "V")
-_WITH_VALUES = ("l", "A", "a", "ar", "binding", "js", "m", "M", "masterq", "p", "R", "w")
+_WITH_VALUES = (
+    "l",
+    "A",
+    "a",
+    "ar",
+    "binding",
+    "js",
+    "m",
+    "M",
+    "masterq",
+    "hold_jid",
+    "p",
+    "R",
+    "w",
+)
 
 
 @frozen
@@ -51,6 +66,7 @@ def qsub_options(task: Task, settings: GridEngineSettings) -> list[str]:
         ("j", "y"),
     ]
     words = [word for key, value in options if value for word in (f"-{key}", str(value))]
+    words += shlex.split(asked.as_written.get("sge mem", ""))
     return [*words, *_parallel_environment(asked, settings), *_users_options(asked)]
 
 
@@ -63,7 +79,7 @@ def _name(task: Task) -> str:
 def _requests(asked: Resources, settings: GridEngineSettings) -> Iterator[str]:
     if asked.seconds:
         yield f"h_rt={asked.seconds + _SECONDS_TO_STOP}"
-    if asked.mem_mib:
+    if asked.mem_mib and "sge mem" not in asked.as_written:
         shares = (asked.cpus or 1) if settings.memory_per == "slot" else 1
         yield f"{settings.memory_resource}={math.ceil(asked.mem_mib / shares)}M"
     if asked.gpus:
@@ -74,6 +90,8 @@ def _requests(asked: Resources, settings: GridEngineSettings) -> Iterator[str]:
 
 def _parallel_environment(asked: Resources, settings: GridEngineSettings) -> list[str]:
     nodes, cpus = asked.nodes or 1, asked.cpus or 1
+    if "sge cpus" in asked.as_written:
+        return shlex.split(asked.as_written["sge cpus"])
     if nodes == 1:
         return ["-pe", settings.single_node_pe, str(cpus)] if cpus > 1 else []
     if asked.gpus:

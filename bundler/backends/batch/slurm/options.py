@@ -40,7 +40,7 @@ def sbatch_options(task: Task) -> dict[str, str]:
         "output": f"{task.folder.replace('%', '%%')}/{rundir.LOG}",
         "array": task.elements > 1 and f"0-{task.elements - 1}{throttle}",
     }
-    given = {key: str(value) for key, value in options.items() if value}
+    given = {key: str(value) for key, value in (options | _as_written(task)).items() if value}
     # Left to itself, Slurm would call the function a second time after a node fails.
     given |= {"open-mode": "append", "requeue" if asked.retries else "no-requeue": ""}
     if task.after:
@@ -84,6 +84,16 @@ def slurm_script(task: Task, header: Sequence[str]) -> str:
     is_recent = '[[ $(squeue --version | cut -d" " -f2) > 24.04 ]]'
     unless_done = f'{is_recent} || [ "$({squeue} --format=%T)" != RUNNING ] || {requeue}'
     return job_script(task, header, launcher, before, requeue, unless_done)
+
+
+def _as_written(task: Task) -> dict[str, str]:
+    """A header's own options, except where the profile says that the site wants another form."""
+    other_forms = {"mem": task.mem_request != "node", "gpus": task.gpu_request != "gres"}
+    return {
+        key: value
+        for key, value in task.resources.as_written.items()
+        if " " not in key and not other_forms.get(key.replace("gres", "gpus").partition("-")[0])
+    }
 
 
 def _cpus_per_task(asked: Resources) -> int | None:

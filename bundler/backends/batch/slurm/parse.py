@@ -79,7 +79,10 @@ _HINTS = {
     r"\baccount\b": "give one of your accounts with --account; `sacctmgr show user -s` lists them",
     r"invalid feature": "check --constraint; `sinfo -o '%P %f'` lists the features",
     r"dependency problem": "a job that it waits for is unknown to Slurm: ship it again",
-    r"reservation": "check the reservation's name and times with `scontrol show reservation`",
+    r"reservation": "check --option reservation with `scontrol show reservation`",
+    r"invalid node name": "check --option nodelist and --option exclude; `sinfo -N` lists the nodes",  # noqa: E501
+    r"license": "check --option licenses; `scontrol show licenses` lists them",
+    r"temporary disk": "ask for less with --option tmp",
     r"unrecognized option|option .* (requires|is ambiguous)|invalid --": "check each --option against `man sbatch`",  # noqa: E501
     r"\bgres\b|\bgpus?\b": "name a type, as --gpus a100:1 (`sinfo -o '%P %G'` lists them), or set the profile's `gpu_request`",  # noqa: E501
     r"mem-per-cpu|--mem\b": "set the profile's `mem_request` to the form that the site wants",

@@ -80,6 +80,7 @@ class Slurm(Scheduler):
     capabilities = Capabilities(
         title="Slurm",
         id_label="Slurm",
+        header="slurm",
         refuses=frozenset(),
         advisory=frozenset(),
         enforces_time=True,

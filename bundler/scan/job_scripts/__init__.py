@@ -1,0 +1,1 @@
+"""Reads a job script for the paths and environments of its cluster, and makes it portable."""

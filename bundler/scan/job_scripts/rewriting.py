@@ -1,0 +1,155 @@
+"""The edits that make a job script use the job's own files and Python. Each line stays in place."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Container, Iterator, Mapping
+
+from tree_sitter import Node
+
+from bundle_runner.formats.manifest import VENV_ALIAS
+from bundle_runner.job_scripts.shell_setup import LOAD_MODULES
+from bundle_runner.lazy import regex
+from bundler.scan.entries.command_line import PYTHON
+from bundler.scan.entries.shell import parse_shell
+from bundler.scan.entries.shell_words import text_of
+from bundler.scan.job_scripts.host_copies import is_under, operands_of
+
+# A path as it is written, with its variables, and with any quote that closes before a slash.
+_PATH = regex(r"""(?<![\w$/.~}\\])(?!-)(?:\$\w+|\$\{\w+\}|[\w.+@~/-]+|"(?=/))+""")
+_VARIABLE = regex(r"\$\{?(\w+)\}?")
+_MAKES_VENV = regex(r"(\S*python[\d.]* -m (venv|virtualenv)|virtualenv) ")
+_ACTIVATES = regex(
+    r"(source|\.) \S*(\b(de)?activate|/(conda|mamba)\.sh|virtualenvwrapper\.sh)\"?( |$)"
+    r"|(conda|mamba|micromamba|pyenv) (de)?activate\b|(workon|deactivate)( |$)"
+    r"|eval .*(shell[. ]\w* ?hook|shell hook|pyenv (virtualenv-)?init)"
+)
+STARTUP_FILE = regex(r"/\.(bash)?(rc|_?profile)\b|/etc/(profile|bash)|/init/(ba)?sh\b|/conda\.sh")
+_HAS_SHIM = regex(r"(conda|mamba|micromamba) ")
+
+Edit = tuple[int, int, str]  # A range of bytes, and what takes its place.
+
+
+def expanded(path: str, constants: Mapping[str, str]) -> str:
+    """As the commands that are read with `is_literal` have it."""
+    return _VARIABLE.sub(lambda m: constants.get(m[1], f"${{{m[1]}}}"), path.replace('"', ""))
+
+
+def with_copies_replaced(
+    text: str,
+    aliases: Mapping[str, str],
+    constants: Mapping[str, str],
+    is_replaced: Callable[[str, str], bool],
+) -> str:
+    """`aliases` has the job's path for each of the host's. `is_replaced` gets one, and its rest."""
+
+    def replaced(found: re.Match[str]) -> str:
+        path = found[0]
+        for end in (m.start() for m in re.finditer(r"(?<=.)/|$", path)):
+            start = expanded(path[:end], constants).rstrip("/")
+            copy = max((each for each in aliases if is_under(start, each)), key=len, default=None)
+            if copy is None:
+                continue
+            is_entered = re.search(
+                r"\b(cd|pushd) +\"?$", text[max(found.start() - 9, 0) : found.start()]
+            )
+            if not (is_entered or is_replaced(copy, expanded(path, constants)[len(copy) :])):
+                break
+            return aliases[copy] + start[len(copy) :] + _open_quote(path[:end]) + path[end:]
+        return path
+
+    return _PATH.sub(replaced, text)
+
+
+def with_programs_replaced(
+    text: str, constants: Mapping[str, str], kept: Container[str], is_ours: Callable[[str], bool]
+) -> str:
+    """An environment's Python or console script, named by its path, becomes the job's."""
+
+    def replaced(found: re.Match[str]) -> str:
+        folder, name = posixpath.split(found[0])
+        path = expanded(found[0], constants)
+        is_in_bin = posixpath.dirname(path).endswith("/bin") and folder
+        if not is_in_bin or path in kept or text[: found.start()][-2:] == "#!":
+            return found[0]
+        is_python = PYTHON.fullmatch(name)
+        if not (is_python or name in ("pip", "pip3") or is_ours(name)):
+            return found[0]
+        return f"{VENV_ALIAS}/bin/{'python' if is_python else name}{_open_quote(folder)}"
+
+    return _PATH.sub(replaced, text)
+
+
+def without_new_venvs(text: str) -> str:
+    """The job has its venv, and gets a copy of it if it installs anything."""
+    return _edited(
+        text, lambda node, line: [_before(node, ": ")] if _MAKES_VENV.match(line) else []
+    )
+
+
+def with_folder_named(text: str, line: int, name: str) -> str:
+    """`cp -r OLD/name TO` makes `TO/name`, and must do so from the job's copy too."""
+
+    def edits(node: Node, _: str) -> list[Edit]:
+        words = [node.children[0], *node.children_by_field_name("argument")]
+        operands = [w for w in words if text_of(w) in operands_of([text_of(w) for w in words])]
+        if node.start_point.row + 1 != line or len(operands) != 2:
+            return []
+        return [_after(operands[0], "/."), _after(operands[1], f"/{shlex.quote(name)}")]
+
+    return _edited(text, edits)
+
+
+def with_setup_made_safe(text: str) -> str:
+    """The script's environment need not exist, and its modules go through the runner."""
+
+    def edits(node: Node, line: str) -> list[Edit]:
+        name = node.child_by_field_name("name") or node
+        if _ACTIVATES.match(line):
+            return [_before(node, "{ "), _after(node, " || :; } 2>/dev/null")]
+        if line.startswith(("source ", ". ")) and STARTUP_FILE.search(line):
+            return [_before(node, "{ "), _after(node, " || :; }")]
+        if text_of(name) in ("module", "ml"):
+            return [_before(name, f"{LOAD_MODULES} ")]
+        if _HAS_SHIM.match(line):  # Conda's own shell function would hide the job's `conda`.
+            return [_before(name, "command ")]
+        flags = (n for n in node.children_by_field_name("argument") if text_of(n) == "--user")
+        return [(n.start_byte, n.end_byte, "") for n in flags if re.search(r"pip\S* install", line)]
+
+    return _edited(text, edits)
+
+
+def _open_quote(removed: str) -> str:
+    return '"' * (removed.count('"') % 2)
+
+
+def _before(node: Node, text: str) -> Edit:
+    return node.start_byte, node.start_byte, text
+
+
+def _after(node: Node, text: str) -> Edit:
+    return node.end_byte, node.end_byte, text
+
+
+def _edited(text: str, edits_of: Callable[[Node, str], list[Edit]]) -> str:
+    """`edits_of` gets each command, and its words from the program's name on."""
+    source = os.fsencode(text)
+    edits = []
+    for node in _commands_in(parse_shell(source)):
+        words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
+        edits += edits_of(node, " ".join(map(text_of, words)))
+    for start, end, new in sorted(edits, reverse=True):
+        source = source[:start] + os.fsencode(new) + source[end:]
+    return os.fsdecode(source)
+
+
+def _commands_in(root: Node) -> Iterator[Node]:
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        pending += node.named_children
+        if node.type == "command" and not node.has_error:
+            yield node

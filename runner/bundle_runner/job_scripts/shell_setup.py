@@ -1,0 +1,137 @@
+"""What each bash of a job script reads first: it keeps `python` the job's, and loads modules."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from bundle_runner.context import SITE_PATH_VARIABLE
+from bundle_runner.formats import records, rundir
+from bundle_runner.formats.manifest import PROGRAMS
+from bundle_runner.run import Run
+
+LOAD_MODULES = "_bundle_module"  # A bundled script has this word before `module` and `ml`.
+
+# These need bash 3.2 and no more, and must be safe under `set -eu`.
+_MODULES = f"""
+{LOAD_MODULES}() {{
+  local tool=$1 name pair status=0; shift
+  if ! command -v "$tool" >/dev/null; then
+    echo "note: \\`$tool $*\\` is skipped, since $HOSTNAME has no modules" >&2
+    return 0
+  fi
+  while [[ ${{1-}} == --* && $# -gt 1 && " $* " == *" load "* ]]; do shift; done
+  case $tool:${{1-}} in
+    *:load | *:add) shift ;;
+    module:* | ml: | ml:-* | ml:purge | ml:list | ml:reset | ml:restore | ml:use | ml:unuse \\
+      | ml:unload | ml:del | ml:rm | ml:swap | ml:switch | ml:av* | ml:show | ml:spider | ml:save)
+      "$tool" "$@"; return ;;
+  esac
+  for name in "$@"; do
+    for pair in ${{_bundle_replaced[@]+"${{_bundle_replaced[@]}}"}}; do
+      case $name/ in "${{pair%%=*}}"/*) name=${{pair#*=}}; break ;; esac
+    done
+    case /$name in
+      / | /-*) ;;
+      */[Pp]ython* | */*[Cc]onda* | */*forge* | */*[Mm]amba* | */[Ss]ci[Pp]y-* | */uv | */uv/*)
+        "$tool" load "$name" >/dev/null 2>&1 || : ;;  # The job's venv stands for it.
+      *) "$tool" load "$name" || {{ status=$?; _bundle_unloadable=$name; }} ;;
+    esac
+  done
+  return $status
+}}
+"""
+# A DEBUG trap runs before every command, so no way of changing these variables gets past it.
+_KEEP_PYTHON = f"""
+_bundle_keep_python() {{
+  local now=$PATH:${{PYTHONPATH-}}:${{PYTHONHOME-}}:${{LD_LIBRARY_PATH-}}
+  [ "$now" != "${{_bundle_seen-}}" ] || return 0
+  case $PATH: in "$_bundle_programs":*) ;; *) PATH=$_bundle_programs:$PATH ;; esac
+  unset PYTHONHOME
+  [ -z "$_bundle_venv" ] || export VIRTUAL_ENV=$_bundle_venv
+  # The venv's Python may need the libraries of a module that has been unloaded.
+  if [[ $_bundle_libraries && :${{LD_LIBRARY_PATH-}}: != *:"$_bundle_libraries":* ]]; then
+    export LD_LIBRARY_PATH=${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}$_bundle_libraries
+  fi
+  # The host's packages are searched after the job's own.
+  if [[ $_bundle_has_pins && ${{PYTHONPATH-}} == *-packages* ]]; then
+    local rest=$PYTHONPATH: folder kept=
+    while [ -n "$rest" ]; do
+      folder=${{rest%%:*}} rest=${{rest#*:}}
+      case $folder in
+        "$_bundle_run"/*) kept=$kept:$folder ;;
+        /*-packages*) export {SITE_PATH_VARIABLE}=${{{SITE_PATH_VARIABLE}-}}:$folder ;;
+        *) kept=$kept:$folder ;;
+      esac
+    done
+    PYTHONPATH=${{kept#:}}
+  fi
+  _bundle_seen=$PATH:${{PYTHONPATH-}}::${{LD_LIBRARY_PATH-}}
+}}
+# A container and the host's own scripts keep the Python that they choose.
+if [ "${{APPTAINER_CONTAINER-}}${{SINGULARITY_CONTAINER-}}" = "$_bundle_container" ]; then
+  case ${{BASH_EXECUTION_STRING+-}}$0 in
+    "$_bundle_run"/* | "$_bundle_work"/* | [!/]*)
+      set -T
+      trap '{{ _bundle_keep_python "$_"; }} 2>/dev/null' DEBUG ;;
+  esac
+fi
+"""
+_STAND_INS = ("srun", "scontrol")
+
+
+def module_functions(run: Run) -> str:
+    pairs = (f"{name}={other}" for name, other in run.spec.replaced_modules.items())
+    return f"_bundle_replaced=({shlex.join(pairs)})\n{_MODULES}"
+
+
+def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Writes the files that the script's shell needs, and returns the variables that name them."""
+    first = [str(run.work / PROGRAMS), str(venv / "bin")]
+    if run.spec.script.scheduler == "slurm" and run.spec.scheduler != "slurm":
+        first.insert(0, str(_write_stand_ins(run)))
+    containers = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
+    settings = {
+        "programs": os.pathsep.join(first),
+        "venv": environment.get("VIRTUAL_ENV", ""),
+        "has_pins": "" if run.spec.venv else "yes",
+        "libraries": environment.get("LD_LIBRARY_PATH", ""),
+        "container": "".join(environment.get(name, "") for name in containers),
+        "run": str(run.folder),
+        "work": str(run.work),
+    }
+    lines = [f"_bundle_{name}={shlex.quote(value)}" for name, value in settings.items()]
+    if sites_own := environment.get("BASH_ENV"):  # Lmod defines `module` there.
+        lines.append("[ ! -r {0} ] || . {0}".format(shlex.quote(sites_own)))
+    file = run.inputs_file.parent / rundir.SHELL_SETUP
+    records.publish(file, os.fsencode("\n".join([*lines, module_functions(run), _KEEP_PYTHON])))
+    rest = (folder for folder in environment["PATH"].split(os.pathsep) if folder not in first)
+    variables = {
+        "BASH_ENV": re.sub(r"([$`\\])", r"\\\1", str(file)),  # Bash expands this one.
+        "PATH": os.pathsep.join([*first, *rest]),
+    }
+    # Without this, each rank that `srun` starts with the venv's own MPI would run alone.
+    for launcher, interface in (("mpiexec.hydra", "pmi2"), ("prterun", "pmix")):
+        if (venv / "bin" / launcher).exists():
+            variables["SLURM_MPI_TYPE"] = interface
+    return variables
+
+
+def _write_stand_ins(run: Run) -> Path:
+    folder = run.task / rundir.STAND_INS
+    folder.mkdir(exist_ok=True)
+    for name in _STAND_INS:
+        code = (
+            f"import sys; sys.path.insert(0, {str(run.runner)!r}); "
+            f"from bundle_runner.job_scripts.stand_ins import {name}; "
+            f"sys.exit({name}(sys.argv[1:]))"
+        )
+        command = shlex.join([sys.executable, "-I", "-c", code])
+        with records.replacing(folder / name) as file:
+            file.write(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
+            os.fchmod(file.fileno(), 0o755)
+    return folder
