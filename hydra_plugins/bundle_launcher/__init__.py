@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from hydra.plugins.launcher import Launcher
 
-from bundler.api.options import RemoteOptions
+from bundler.api.options import RemoteOptions, check_names
 
 _OPTIONS = dict.fromkeys(sorted(RemoteOptions.__optional_keys__ - {"parallel", "password"}))
 
@@ -24,6 +24,7 @@ class BundleLauncher(Launcher):
     """Submits the jobs of a multirun as one map, and waits for them."""
 
     def __init__(self, **options: Any) -> None:
+        check_names(options, RemoteOptions, "hydra.launcher")
         self._options = {key: value for key, value in options.items() if value is not None}
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:

@@ -13,14 +13,14 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from bundle_runner.calls.invoking import call_on_each
-from bundle_runner.errors import BundleError, suggest, warn
+from bundle_runner.errors import BundleError, warn
 from bundler.api.executor.dispatcher import Dispatcher
 from bundler.api.executor.futures import Future
 from bundler.api.executor.pool import Policy
 from bundler.api.options import CallOptions, ResourceOptions, check_names, merged
 from bundler.api.remote import Remote, decorator_options
 from bundler.config.options import check_count
-from bundler.config.resources import read_resources
+from bundler.config.resources import hint_for_option, read_resources
 from bundler.config.units import parse_time
 from bundler.launch.options import read_request
 from bundler.launch.request import Request
@@ -172,7 +172,7 @@ def _check_keywords(options: Mapping[str, object]) -> None:
     names = CallOptions.__optional_keys__ - {"workers"}
     for key in options.keys() - names:
         known = names | inspect.signature(Executor).parameters.keys() - {"options"}
-        hint = suggest(key, known, f"the options are: {', '.join(sorted(known))}")
+        hint = hint_for_option(key, known)
         if key in ("workers", "n_workers", "num_workers", "n_jobs", "processes"):
             hint = f"write max_workers={options[key]!r}"
         raise BundleError(f"bundler.Executor has no option {key!r}", hint)

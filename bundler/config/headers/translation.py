@@ -233,7 +233,9 @@ def _memory(given: _Given, cpus: int, gpus: int) -> str | None:
         raise BundleError(message, "keep one of the two, or give --mem")
     mib = given.read(last.name, lambda text: _mib(text, last.scheduler))
     times = {"mem-per-cpu": cpus, "mem-per-gpu": gpus}.get(last.name, 1)
-    return None if mib is None else f"{mib * times}M" if mib else "all"
+    if not mib:
+        return None if mib is None else "all"
+    return f"{mib * times // 1024}G" if mib * times % 1024 == 0 else f"{mib * times}M"
 
 
 def _mib(text: str, scheduler: str) -> int:

@@ -22,6 +22,7 @@ from bundler.scan.job_scripts.host_copies import (
     COPIERS,
     FILE_TOOLS,
     OF_THE_JOB,
+    OF_THE_NODE,
     command_of,
     is_host_path,
     is_under,
@@ -79,10 +80,12 @@ def sure_inputs(
     workspace, findings = collector.data.workspace, collector.data.findings
     written = [str(before_gaps(path)) for path in collector.path_notes.written]
     found = [*_of_commands(portable.steps, processes, collector), *_of_code(processes, collector)]
-    for path, where in dict(
-        (path, findings.locate(site)) for path, site in reversed(found)
-    ).items():
-        is_made = OF_THE_JOB.search(path) or any(is_under(path, each) for each in written)
+    for path, site in dict(reversed(found)).items():
+        is_made = (
+            OF_THE_JOB.search(path)
+            or OF_THE_NODE.match(path)
+            or any(is_under(path, each) for each in written)
+        )
         spellings = {path, re.sub(r"\$\{(\w+)\}", r"$\1", path)}
         is_excluded = not spellings.isdisjoint(workspace.content.exclude)
         is_excluded |= workspace.selection.matches_exclude(Path(os.path.expanduser(path)))

@@ -6,6 +6,7 @@ import fnmatch
 import itertools
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +24,9 @@ FILE_TOOLS = {
     *("grep", "head", "hostname", "lscpu", "ls", "md5sum", "mkdir", "nproc", "nvidia-smi", "rm"),
     *("sed", "sleep", "tail", "tar", "touch", "uname", "unzip", "wc", "whoami"),
 }
-# A folder that the job makes, or that only its node has.
-OF_THE_JOB = regex(r"\$\{\w*(TMP|TEMP|LOCAL|SLURM_|JOB_?ID)\w*\}|^/(tmp|dev/shm|l?local)(/|$)")
+# A folder that the job makes, and one that each node has to itself.
+OF_THE_JOB = regex(r"\$\{\w*(TMP|TEMP|LOCAL|SLURM_|JOB_?ID)\w*\}")
+OF_THE_NODE = regex(r"/(tmp|var/tmp|dev/shm|local\w*|lscratch)(/|$)")
 _OF_THE_SITE = regex(r"^/(usr|bin|etc|opt|apps?|sw|software|cvmfs)/|-packages/|^\$\{EBROOT")
 _CODE_SUFFIXES = (".py", ".sh", ".ipynb", ".R", ".r", ".jl", ".m", ".pl")
 
@@ -92,7 +94,7 @@ def _spelled_alike(text: str) -> str:
     """A shell expands `~` in a flag, and a user may leave the braces out."""
     home = os.path.expanduser("~")
     text = f"~{text[len(home) :]}" if is_under(text, home) else text
-    return regex(r"\$(\w+)").sub(r"${\1}", text).replace("${HOME}", "~")
+    return re.sub(r"\$(\w+)", r"${\1}", text).replace("${HOME}", "~")
 
 
 def _code_in(step: Invocation, project_name: str) -> Iterator[tuple[str, int]]:
@@ -100,17 +102,17 @@ def _code_in(step: Invocation, project_name: str) -> Iterator[tuple[str, int]]:
     words = command_of(step)
     if not words or words[0] in FILE_TOOLS:
         return
-    files = ["Makefile"] if words[0] == "make" else []
-    for before, word in zip(("", *words), words, strict=False):
-        if before == "-m" and all(map(str.isidentifier, word.split("."))):
-            files += [f"{word.replace('.', '/')}{end}" for end in (".py", "/__main__.py")]
-        elif word.endswith(_CODE_SUFFIXES) or (not before and "/" in word and "/bin/" not in word):
-            files += [] if " " in word or "=" in word else [word]
-    for file in files:
-        # A site's own setup file may have any name, so its name alone shows nothing.
-        is_weak = words[0] == "source" and project_name not in file.split("/")
-        own = [part for part in file.split("/") if part not in (".", "..")]
-        yield file, 1 + is_weak if is_host_path(file) else len(own)
+    if words[0] == "make":
+        yield "Makefile", 1
+    for before, word in itertools.pairwise(("", *words)):
+        is_program = not before and "/" in word and "/bin/" not in word
+        if before == "-m" and all(map(str.isidentifier, parts := word.split("."))):
+            yield f"{'/'.join(parts)}.py", len(parts)
+            yield f"{'/'.join(parts)}/__main__.py", len(parts) + 1
+        elif (is_program or word.endswith(_CODE_SUFFIXES)) and not re.search("[ =]", word):
+            # A site's own setup file may have any name, so its name alone shows nothing.
+            is_sites = before == "source" and is_host_path(word)
+            yield word, 2 if is_sites and project_name not in word.split("/") else 1
 
 
 def _before_copying(
@@ -138,7 +140,7 @@ def _before_copying(
                 return origin, step if rest.startswith(f"{name}/") else None
             elif not posixpath.splitext(name)[1]:
                 guesses.add(origin)
-    if OF_THE_JOB.search(path):
+    if OF_THE_JOB.search(path) or (guesses and OF_THE_NODE.match(path)):
         return guesses.pop() if len(guesses) == 1 else "", None
     return path, None
 

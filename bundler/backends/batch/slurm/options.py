@@ -9,7 +9,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.backends.scheduler import Task
 from bundler.backends.script import job_script
-from bundler.config.resources import Resources
+from bundler.config.resources import Resources, flag_of, our_name_for
 
 GRANTED_VARIABLE = "BUNDLE_GRANTED"
 
@@ -50,6 +50,7 @@ def sbatch_options(task: Task) -> dict[str, str]:
         given |= {"dependency": ",".join(dict.fromkeys(waits)), "kill-on-invalid-dep": "yes"}
     for key, value in asked.options.items():
         key = key.lstrip("-")
+        _refuse_other_tools_name(key)
         # sbatch takes the start of a name for the whole.
         if any(name.startswith(key) for name in _OURS) or not re.fullmatch(r"[a-z][a-z0-9-]+", key):
             hint = "give sbatch's long name, and use our own flags for nodes, CPUs, memory and time"
@@ -84,6 +85,14 @@ def slurm_script(task: Task, header: Sequence[str]) -> str:
     is_recent = '[[ $(squeue --version | cut -d" " -f2) > 24.04 ]]'
     unless_done = f'{is_recent} || [ "$({squeue} --format=%T)" != RUNNING ] || {requeue}'
     return job_script(task, header, launcher, before, requeue, unless_done)
+
+
+def _refuse_other_tools_name(key: str) -> None:
+    if ours := our_name_for(key):
+        from bundler.config.headers.sbatch import KNOWN
+
+        if not any(name.startswith(key) for name in KNOWN):
+            raise BundleError(f"{key} is no option of sbatch", f"here that is {flag_of(ours)}")
 
 
 def _as_written(task: Task) -> dict[str, str]:
