@@ -52,8 +52,8 @@ def asked(plan):
             "nodes=2 ntasks=6 cpus-per-task=2 mem-per-cpu=500 time=1-02:00:00 account=lab gpus=a100:4",
         ),
         (
-            "#SBATCH --time 90:30 --part=gpu --gres=gpu:2,lscratch:5 --exclusive --mail-type=END",
-            "time=01:31:00 partition=gpu gres=gpu:2,lscratch:5 exclusive mail-type=END mem=1024M account=ours",
+            "#SBATCH --time 90:30 --part=gpu --gres=gpu:2,lscratch:5 --exclusive --mail-type=END --mail-type FAIL",
+            "time=01:31:00 partition=gpu gres=gpu:2,lscratch:5 exclusive mail-type=END,FAIL mem=1024M account=ours",
         ),
         (
             "#SBATCH -t 5 --mem=2G\n\n# a comment\n#SBATCH -t\n#SBATCH 10\n##SBATCH -c 9\n #SBATCH -c 8\ntrue\n#SBATCH -c 7",

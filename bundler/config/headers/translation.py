@@ -257,7 +257,7 @@ def _passed_on(directives: Sequence[Directive]) -> dict[str, str]:
     for each in directives:
         key, value = each.name.removeprefix("-"), each.value or ""
         is_given = each.value != "" and (resource_of(each) == "options" or key == "signal")
-        if is_given and key in options and each.name in ("-l", "-R"):  # These two add up.
+        if is_given and key in options and each.name in ("mail-type", "-l", "-R"):  # These add up.
             value = (" " if key == "R" else ",").join([options[key], value])
         if is_given:
             options[key] = value

@@ -29,10 +29,12 @@ def unloadable_modules(run: Run, environment: Mapping[str, str]) -> Iterator[Can
         if words[0] not in ("module", "ml"):
             lines.append(f"{shlex.join(words)} >/dev/null 2>&1")
             continue
-        report = f'echo "{_MARK} {number} $_bundle_unloadable"'
-        offers = 'module -t avail "${_bundle_unloadable%%/*}" 2>&1'
-        lines.append(f"_bundle_unloadable=; {LOAD_MODULES} {shlex.join(words)} >/dev/null 2>&1")
-        lines.append(f'[ -z "$_bundle_unloadable" ] || {{ {report}; {offers}; }}')
+        lines += [
+            f"_bundle_unloadable=(); {LOAD_MODULES} {shlex.join(words)} >/dev/null 2>&1",
+            'for name in "${_bundle_unloadable[@]}"; do',
+            f'  echo "{_MARK} {number} $name"; module -t avail "${{name%%/*}}" 2>&1',
+            "done",
+        ]
     if not lines[1:]:
         return
     with suppress(subprocess.TimeoutExpired):

@@ -39,7 +39,7 @@ _MODULES = f"""
       / | /-*) ;;
       */[Pp]ython* | */*[Cc]onda* | */*forge* | */*[Mm]amba* | */[Ss]ci[Pp]y-* | */uv | */uv/*)
         "$tool" load "$name" >/dev/null 2>&1 || : ;;  # The job's venv stands for it.
-      *) "$tool" load "$name" || {{ status=$?; _bundle_unloadable=$name; }} ;;
+      *) "$tool" load "$name" || {{ status=$?; _bundle_unloadable+=("$name"); }} ;;
     esac
   done
   return $status

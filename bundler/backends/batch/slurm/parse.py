@@ -77,6 +77,7 @@ _HINTS = {
     r"(qos|assoc)(max|grp)|accounting/qos policy": f"ask for less, or give another --qos; {_LIMITS}",  # noqa: E501
     r"invalid qos|qos not permitted": "give one of yours with --qos; `sacctmgr show assoc user=$USER format=account,qos` lists them",  # noqa: E501
     r"\baccount\b": "give one of your accounts with --account; `sacctmgr show user -s` lists them",
+    r"no cluster '": "check --option clusters; `sacctmgr list clusters` lists them",
     r"invalid feature": "check --constraint; `sinfo -o '%P %f'` lists the features",
     r"dependency problem": "a job that it waits for is unknown to Slurm: ship it again",
     r"reservation": "check --option reservation with `scontrol show reservation`",
