@@ -44,6 +44,7 @@ NOTE_CODES = (
     "unusable-wheel",
     "host-copy",
     "host-path",
+    "late-header",
     "narrowed",
     "newer-glibc",
     "secret-file",

@@ -96,7 +96,19 @@ def make_portable(
             f"{copy.path} means the job's own copy of {'the project' if name == '.' else name}"
         )
         findings.report("note", "host-copy", copy.step.site, message)
+    _note_late_header(findings, project.cwd / script.path, texts)
     return PortableScript(start, texts, folders, folder, steps)
+
+
+def _note_late_header(findings: Findings, file: Path, texts: Mapping[Path, str]) -> None:
+    text = texts.get(Path(os.path.normpath(file)), "")
+    command = re.search(r"(?m)^[ \t]*[^#\s]", text)
+    if late := command and re.compile(r"(?m)^#(SBATCH|BSUB)").search(text, command.start()):
+        site = UseSite(GraphNode.file(file), file, text.count("\n", 0, late.start()) + 1)
+        message = (
+            f"is a #{late[1]} line after the first command, where {late[1].lower()} reads none"
+        )
+        findings.report("note", "late-header", site, message, "move it above that command")
 
 
 def _header_folder(script: JobScript) -> str | None:

@@ -12,7 +12,7 @@ TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "mi
 # The job's venv is made and active, so these have nothing left to do.
 _DONE_ALREADY = {
     *("sync", "activate", "deactivate", "init", "shell", "venv"),
-    *("install", "create", "update", "env create", "env update"),
+    *("install", "create", "update", "remove", "env create", "env update", "env remove"),
 }
 _TAKE_A_VALUE = {
     *("--with", "--with-requirements", "--with-editable", "--extra", "--group", "--only-group"),
