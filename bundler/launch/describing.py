@@ -78,9 +78,14 @@ def _work(request: Request, manifest: Manifest) -> Work:
 
 
 def _script_options(request: Request) -> rundir.ScriptOptions | None:
-    if request.header:
-        return request.header.options
-    return rundir.ScriptOptions("slurm") if request.script and request.script.uses_slurm else None
+    script = request.script
+    if not (script and (request.header or script.uses_slurm)):
+        return None
+    options = request.header.options if request.header else rundir.ScriptOptions("slurm")
+    if options.output or not script.uses_own_log:
+        return options
+    default = "slurm-%A_%a.out" if request.wanted.array else "slurm-%j.out"
+    return replace(options, output=default, error=options.error or default)
 
 
 def _with_array(work: Work, request: Request, asked: Resources) -> tuple[Work, Orders]:

@@ -194,6 +194,11 @@ def test_steps_and_variables_without_slurm(user):
     assert "local leaves these of the header: --nodes=2 --partition=gpu --mem=900T" in done.stderr
 
 
+def test_sbatchs_default_output_is_there_for_a_script_that_uses_it(user):
+    run(user, "echo kept\nmv slurm-$SLURM_JOB_ID.out last.out", "--pull")
+    assert (user.folder / "last.out").read_text() == "kept\n"
+
+
 def test_the_options_of_its_first_line_count(user):
     user.write({"job.sh": "\ufeff#!/bin/bash -e\nfalse\necho on"})
     assert "on" not in user.bundle("run", "job.sh", expect=1).stdout

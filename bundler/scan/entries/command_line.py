@@ -27,10 +27,11 @@ SHELLS = ("bash", "sh", "dash", "zsh")  # Those whose scripts can be read.
 LARGEST_SCRIPT = 1 << 20
 _ANY_SHELL = (*SHELLS, "ksh", "csh", "tcsh")
 _HEADER = regex(r"(?m)^#(SBATCH|BSUB|(\$|SLURM| ?(PBS|OAR|COBALT|PJM|MSUB|flux):?)\s+-)")
-# These five look only at what stands before a comment.
+# These look only at what stands before a comment.
 _SETS_UP = regex(r"(?m)^[^#\n]*?(\b(module|ml|source|conda|spack) |\bPATH=|^\s*\. )")
 _USES_SLURM = regex(r"(?m)^[^#\n]*?(\bSLURM_|\bsrun\b)")
 _REQUEUES = regex(r"(?m)^[^#\n]*?\bscontrol requeue")
+_USES_OWN_LOG = regex(r"(?m)^[^#\n]*?\bslurm-\S*\.out")
 _CONTROLS_TASKS = regex(r"(?m)^[^#\n]*?\b(scancel|scontrol (?!show))[^#\n]*SLURM_ARRAY_TASK_ID")
 _ACTIVATION = regex(
     r"(?m)^[^#\n]*?(?:(?:\b(?:conda|mamba|micromamba|source|pyenv) +(?:\S*/bin/)?activate|\bworkon)"
@@ -82,6 +83,7 @@ def job_script_of(words: Sequence[str], project: Project) -> JobScript | None:
         header,
         uses_slurm=bool(_USES_SLURM.search(text)),
         requeues_itself=bool(_REQUEUES.search(text)),
+        uses_own_log=bool(_USES_OWN_LOG.search(text)),
         controls_tasks=bool(_CONTROLS_TASKS.search(text)),
         environment=activation and next(filter(None, activation.groups())).strip("\"'"),
     )

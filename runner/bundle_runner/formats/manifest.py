@@ -264,6 +264,7 @@ class JobScript:
     header: tuple[Directive, ...] = ()
     uses_slurm: bool = False  # It reads Slurm's variables, or starts `srun`.
     requeues_itself: bool = False
+    uses_own_log: bool = False  # It names sbatch's default output file, so that must be there.
     controls_tasks: bool = False  # It names an array's task to `scontrol` or `scancel`.
     environment: Optional[str] = None  # The venv or conda environment that it activates.
     uses_job_id: bool = False  # So each task of an array needs a job of its own.
