@@ -102,6 +102,7 @@ def test_python_is_the_jobs_whatever_the_script_activates(user, tmp_path):
         /no/such/env/bin/python -c 'import json; print("ours")'"""
     done = run(user, body, "--", "a b")
     assert done.stdout == "new a b\ntheir tool\n1 0\nlast\nnew\nours\n"
+    assert "absent" not in done.stderr
     assert "`ml Python/3.7 gcc` is skipped" in done.stderr
     assert user.json("pull")["fetched"] == []
 

@@ -44,6 +44,7 @@ from bundler.scan.entries.programs import (
     Script,
     inner_command,
     is_forced,
+    is_optional_setup,
     keyed,
     python_call,
     started_by,
@@ -165,6 +166,8 @@ class CommandResolver:
             if key in ("PYTHONPATH", ENTERED):  # These folders are no data.
                 continue
             file = start.place_of(text)
+            if key == SOURCED and not file and self._keeps_python and is_optional_setup(text):
+                continue
             if key == SOURCED and file and _is_plain_dotenv(file):
                 self.needs.dotenv_files.setdefault(file, start.site)
             elif not self.needs.links_venv(text, start) and file not in self._finder.made:

@@ -23,6 +23,9 @@ ANCHOR = "\3"
 # Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
 WRITTEN, READ, SOURCED = ">", "<", "source"
 ENTERED = "cd"  # The key for a folder that the shell changes to, and that the project lacks.
+# A job script may source these two kinds of file, and the job does not need them.
+ACTIVATION_FILE = regex(r"(\b(de)?activate|/(conda|mamba|virtualenvwrapper)\.sh)$")
+STARTUP_FILE = regex(r"/\.(bash)?(rc|_?profile)$|^/etc/(profile|bash)|/init/(ba)?sh$")
 ASSIGNMENT = regex(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 # These take options, and then a command.
@@ -65,6 +68,10 @@ class Invocation:
 
     def place_of(self, text: str) -> Path | None:
         return place_of(text, self.cwd)
+
+
+def is_optional_setup(name: str) -> bool:
+    return bool(ACTIVATION_FILE.search(name) or STARTUP_FILE.search(name))
 
 
 def place_of(text: str, cwd: Path) -> Path | None:

@@ -16,7 +16,7 @@ from bundler.scan.data.collect import Collector
 from bundler.scan.data.matcher import roles_of
 from bundler.scan.data.mentions import Origin, PathMention
 from bundler.scan.entries.command_line import PYTHON
-from bundler.scan.entries.programs import ANCHOR, Invocation, keyed
+from bundler.scan.entries.programs import ANCHOR, Invocation, is_optional_setup, keyed
 from bundler.scan.graph import UseSite
 from bundler.scan.job_scripts.host_copies import (
     COPIERS,
@@ -30,7 +30,6 @@ from bundler.scan.job_scripts.host_copies import (
     path_in,
 )
 from bundler.scan.job_scripts.portable import CONTAINERS, PortableScript
-from bundler.scan.job_scripts.rewriting import STARTUP_FILE
 from bundler.scan.layout import is_below
 from bundler.scan.processes import Processes
 from bundler.scan.source.facts import Necessity
@@ -144,7 +143,7 @@ def _read_by(
 ) -> Iterator[str]:
     program, operands = words[0] if words else "", operands_of(words)
     if program in ("<", "cat", "cd") or (
-        program == "source" and not _is_optional_setup(operands[0])
+        program == "source" and not is_optional_setup(operands[0])
     ):
         yield from operands
     elif program in ("cp", "rsync", "mv") and "-t" not in words:
@@ -160,10 +159,6 @@ def _read_by(
             yield from (
                 t for key, t in keyed(words[1:]) if _is_read(key, t, step, processes, collector)
             )
-
-
-def _is_optional_setup(name: str) -> bool:
-    return bool(STARTUP_FILE.search(name)) or bool(re.search(r"activate$|mamba\.sh$", name))
 
 
 def _is_read(

@@ -14,6 +14,7 @@ from bundle_runner.formats.manifest import VENV_ALIAS
 from bundle_runner.job_scripts.shell_setup import LOAD_MODULES
 from bundle_runner.lazy import regex
 from bundler.scan.entries.command_line import PYTHON
+from bundler.scan.entries.programs import ACTIVATION_FILE, STARTUP_FILE
 from bundler.scan.entries.shell import parse_shell
 from bundler.scan.entries.shell_words import text_of
 from bundler.scan.job_scripts.host_copies import is_under, operands_of
@@ -23,11 +24,9 @@ _PATH = regex(r"""(?<![\w$/.~}\\])(?!-)(?:\$\w+|\$\{\w+\}|[\w.+@~/-]+|"(?=/))+""
 _VARIABLE = regex(r"\$\{?(\w+)\}?")
 _MAKES_VENV = regex(r"(\S*python[\d.]* -m (venv|virtualenv)|virtualenv) ")
 _ACTIVATES = regex(
-    r"(source|\.) \S*(\b(de)?activate|/(conda|mamba)\.sh|virtualenvwrapper\.sh)\"?( |$)"
-    r"|(conda|mamba|micromamba|pyenv) (de)?activate\b|(workon|deactivate)( |$)"
+    r"(conda|mamba|micromamba|pyenv) (de)?activate\b|(workon|deactivate)( |$)"
     r"|eval .*(shell[. ]\w* ?hook|shell hook|pyenv (virtualenv-)?init)"
 )
-STARTUP_FILE = regex(r"/\.(bash)?(rc|_?profile)\b|/etc/(profile|bash)|/init/(ba)?sh\b|/conda\.sh")
 _HAS_SHIM = regex(r"(conda|mamba|micromamba) ")
 
 Edit = tuple[int, int, str]  # A range of bytes, and what takes its place.
@@ -108,9 +107,11 @@ def with_setup_made_safe(text: str) -> str:
 
     def edits(node: Node, line: str) -> list[Edit]:
         name = node.child_by_field_name("name") or node
-        if _ACTIVATES.match(line):
+        sourced = re.match(r"(?:source|\.) (\S+)", line)
+        file = re.sub(r"[\"']", "", sourced[1]) if sourced else ""
+        if _ACTIVATES.match(line) or ACTIVATION_FILE.search(file):
             return [_before(node, "{ "), _after(node, " || :; } 2>/dev/null")]
-        if line.startswith(("source ", ". ")) and STARTUP_FILE.search(line):
+        if STARTUP_FILE.search(file):
             return [_before(node, "{ "), _after(node, " || :; }")]
         if text_of(name) in ("module", "ml"):
             return [_before(name, f"{LOAD_MODULES} ")]

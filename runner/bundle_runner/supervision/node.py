@@ -77,7 +77,10 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     has_programs = any(s.place.startswith(f"{PROGRAMS}/") for s in run.manifest.sources)
     if has_programs:
         environment["PATH"] = os.pathsep.join([str(run.work / PROGRAMS), environment["PATH"]])
-    environment.update(PYTHONUNBUFFERED="1", PYTHONFAULTHANDLER="1")
+    environment["PYTHONFAULTHANDLER"] = "1"
+    # Unbuffered, `print` writes a line in pieces, which would mix where tasks share a file.
+    if not (run.script and (run.spec.array or run.spec.shape.get("tasks", "1") != "1")):
+        environment["PYTHONUNBUFFERED"] = "1"
     environment[PROJECT_VARIABLE] = str(run.work / run.manifest.cwd)
     environment.setdefault("PYTHONUTF8", "1")  # As on the laptop, whatever the node's locale.
     environment.setdefault("PYTHONBREAKPOINT", "bundle_runner.calls.debugger.set_trace")
