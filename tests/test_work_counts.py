@@ -70,4 +70,4 @@ def test_an_unchanged_rebuild_parses_nothing_and_reads_only_what_travels(
     assert (wheel.name in read_at_first, bool(parsed_at_first)) == (True, True)
     again, read, parsed = build()
     assert (again, parsed) == (first, [])
-    assert read == {"train.py": 2, "model.py": 1, "layers.py": 1, "weights.bin": 3}
+    assert read == {"train.py": 3, "model.py": 1, "layers.py": 1, "weights.bin": 3}

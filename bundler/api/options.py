@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from bundle_runner.errors import BundleError
-from bundler.config.resources import hint_for_option
 
 if TYPE_CHECKING:
     from bundler.jobs.job import Job
@@ -99,4 +98,6 @@ def merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 def check_names(options: Mapping[str, object], known: Any, origin: str) -> None:
     names = known.__optional_keys__
     for key in options.keys() - names:
+        from bundler.config.resources import hint_for_option  # Decorating must stay quick.
+
         raise BundleError(f"{origin} has no option {key!r}", hint_for_option(key, names))

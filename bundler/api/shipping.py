@@ -20,6 +20,7 @@ from bundler.jobs.job_records import Work
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request
+from bundler.scan.entries.command_line import is_script_name
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +31,7 @@ def ship(
     cluster: str | None = None,
     **options: Unpack[ShipOptions],
 ) -> Job[Any]:
-    """Submits a bundle, its file or an earlier Job's, and returns once the job is queued.
+    """Submits a bundle, its file, an earlier Job's or a script, and returns once the job is queued.
 
     The keyword options are the RESOURCES flags of `bundle ship`. `cluster="local"` runs it here.
     `user` and `password` come before those in the environment, and the password is never stored.
@@ -44,6 +45,8 @@ def ship(
         )
     profile = find_cluster(cluster, Project.around()) if cluster or not options.get("on") else None
     request = read_request({**options, "cluster": profile}, "bundler.ship")
+    if not isinstance(bundle, Bundle) and is_script_name(os.fspath(bundle)):
+        return HISTORY.launch(request.with_code(commands=((os.fspath(bundle),),)))
     opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
     if not isinstance(bundle, Bundle):
         opened.verify()

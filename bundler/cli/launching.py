@@ -247,7 +247,7 @@ def _show_plan(request: Request, plan: Plan, contents: Contents, as_json: bool) 
 
 
 def _job_script_in(contents: Contents) -> tuple[str, str]:
-    """Its path and its text. A shell line has neither."""
+    """Its path and its text. `sbatch --wrap` has neither."""
     manifest = contents.manifest
     path = manifest.script.path if manifest.script else ""
     place = os.path.normpath(f"{manifest.cwd}/{path}")

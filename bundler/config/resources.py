@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.formats.arrays import parse_array
+from bundle_runner.formats.rundir import parse_array
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundler.config.options import Option, layered, options_of, with_texts_split
@@ -36,8 +36,8 @@ _WRITTEN_AS = {
 # What sbatch, submitit and other tools call our options.
 _OURS_FOR = {
     "time": "timeout_min timeout time_limit walltime runtime",
-    "gpus": "gpus_per_node gpus_per_task gres gpu num_gpus ngpus",
-    "cpus": "cpus_per_task cpus_per_gpu cpu cores num_cpus ncpus",
+    "gpus": "gpus_per_node gpus_per_task gres num_gpus ngpus",
+    "cpus": "cpus_per_task cpus_per_gpu cores num_cpus ncpus",
     "mem": "mem_gb mem_per_cpu mem_per_gpu memory",
     "tasks": "ntasks ntasks_per_node tasks_per_node",
     "nodes": "node_nbr num_nodes",

@@ -40,7 +40,7 @@ from bundler.contents.manifests import manifest_of
 from bundler.pin.conda import OtherPython
 from bundler.pin.pinner import Pins, pin
 from bundler.project.inventory import Inventory, is_settled, stamp_of
-from bundler.scan.entries.command_line import command_entry
+from bundler.scan.entries.command_line import command_entry, job_script_of
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
 from bundler.scan.modules.environment import running_environment
@@ -104,6 +104,7 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
 
     packed = _pack(workspace, code, entry, arguments)
     commands = tuple(command_entry(workspace, words).command for words in code.commands)
+    _refuse_other_headers(code)
     resources = job.resources if job else Resources()
     extras = replace(packed.extras, commands=commands, script=code.script)
     extras = replace(extras, job=resources, is_for_job=bool(job))
@@ -131,6 +132,15 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
         git = _git_state(workspace.files, manifest)
         provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
     return Contents(manifest, raw_manifest, provenance, payloads)
+
+
+def _refuse_other_headers(code: Code) -> None:
+    """A sweep's points share one bundle, and that keeps one header."""
+    own = code.script.path if code.script else None
+    for words in {words[:3] for words in code.commands[1:]}:
+        if (other := job_script_of(words, code.project)) and other.path != own and other.header:
+            message = f"the points run several scripts, so the header of {other.path} cannot count"
+            raise BundleError(message, "give each job script a sweep of its own")
 
 
 def _refuse_if_unreadable(manifest: Manifest, raw_manifest: bytes) -> None:

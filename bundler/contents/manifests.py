@@ -17,7 +17,6 @@ from bundle_runner.formats.manifest import (
     PROJECT_ALIAS,
     RUNNER_VERSION,
     VENV_ALIAS,
-    VENV_LINK,
     DataSet,
     Edge,
     Entry,
@@ -58,7 +57,8 @@ def manifest_of(
     project = workspace.project.root.relative_to(layout.base).as_posix()
     if found.script and found.script.host_copies:
         relocated_paths[PROJECT_ALIAS] = project
-    has_laptop_path = relocated_paths.keys() - {PROJECT_ALIAS, VENV_ALIAS}
+    relocated_paths.pop(VENV_ALIAS, None)
+    has_laptop_path = relocated_paths.keys() - {PROJECT_ALIAS}
     for place in relocated_files if has_laptop_path else ():
         message = f"{place} holds an absolute path of this machine, which means the job's copy"
         findings.report("note", "absolute-path", findings.root, message)
@@ -72,7 +72,7 @@ def manifest_of(
         sources=tuple(layout.sources),
         import_roots=layout.import_roots,
         site_roots=layout.site_roots,
-        venv_links=(*found.host.venv_links, *[VENV_LINK] * (VENV_ALIAS in relocated_paths)),
+        venv_links=found.host.venv_links,
         sure_imports=found.host.sure_imports,
         host_programs=found.host.programs,
         folders=layout.folders,

@@ -114,6 +114,11 @@ def _reporting_damage(path: Path) -> Iterator[None]:
     except ShapeError as error:
         raise BundleError(f"{path} is not a sound bundle: {error.message}", hint) from None
     except _DAMAGE_ERRORS as error:
+        from bundler.scan.entries.command_line import is_script_name
+
+        if is_script_name(str(path)):
+            hint = f"make one of it with `bundle build {path}`"
+            raise BundleError(f"{path} is a script, and no bundle", hint) from None
         is_cut = isinstance(error, EOFError) or "unexpected end" in str(error)
         reason = "it is cut short" if is_cut else f"it is damaged, or no gzipped tar ({error})"
         raise BundleError(f"{path} is not a sound bundle: {reason}", hint) from None

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.arrays import parse_array
 from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.config.files import cache_folder, state_folder
@@ -126,7 +125,7 @@ class Record:
     def indices(self) -> Sequence[int]:
         """The number that names each call: its index in an `--array`, or else its place."""
         if self.resources.array:
-            return parse_array(self.resources.array).indices
+            return rundir.parse_array(self.resources.array).indices
         return range((self.work.calls.count or sys.maxsize) if self.work.calls else 0)
 
     def name_of(self, call: int | None) -> str:

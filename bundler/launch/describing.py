@@ -14,7 +14,6 @@ from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
-from bundle_runner.formats.arrays import parse_array
 from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Manifest
 from bundler.config.resources import Resources
@@ -95,7 +94,7 @@ def _with_array(work: Work, request: Request, asked: Resources) -> tuple[Work, O
     if not (work.is_single and work.command) or work.is_notebook:
         hint = "for a function, use .map or a sweep; a sweep's own script must ask for no array"
         raise BundleError("--array is for one command or script", hint)
-    array, arguments = parse_array(asked.array), pickle.dumps({}, 5)
+    array, arguments = rundir.parse_array(asked.array), pickle.dumps({}, 5)
     orders = [
         Order(call, size=len(arguments)).line() + arguments for call in range(len(array.indices))
     ]

@@ -28,6 +28,7 @@ class FittedHeader(NamedTuple):
     options: ScriptOptions
     kept: list[Directive]
     notes: list[str]
+    exported: tuple[str, ...] | None
 
 
 def fit_header(
@@ -37,7 +38,8 @@ def fit_header(
     has_queue = given.on is None and not (can.has_runner_queue or can.shares_nodes)
     left = [each for each in directives if _is_left(each, can, has_queue)]
     kept = [each for each in directives if each not in left]
-    resources, options = translate(kept, script)
+    restated, given = _with_layout_flags(kept, given)
+    resources, options, exported = translate(restated, script)
     if can.has_runner_queue:
         resources, lacking = _on_one_machine(resources, cluster.name == LOCAL)
         left += [each for each in kept if resource_of(each) in lacking]
@@ -55,7 +57,7 @@ def fit_header(
     if given.gpus is not None:
         resources = replace(resources, gpu_type=None)
     merged = _without_empty(given, script.header).over(resources)
-    return FittedHeader(merged, replace(options, scheduler=scheduler), kept, notes)
+    return FittedHeader(merged, replace(options, scheduler=scheduler), kept, notes, exported)
 
 
 def with_lines(error: BundleError, header: FittedHeader, given: Resources) -> BundleError:
@@ -76,6 +78,18 @@ def with_lines(error: BundleError, header: FittedHeader, given: Resources) -> Bu
     if droppable := [each for each in blamed if resource_of(each) in (*_OF_THE_QUEUE, "options")]:
         fix += f", and {_flag_to_drop(droppable[0])} drops it"
     return type(error)(error.message + lines, f"{error.hint}\n        {fix}" if error.hint else fix)
+
+
+def _with_layout_flags(
+    directives: list[Directive], given: Resources
+) -> tuple[list[Directive], Resources]:
+    """`--nodes` and `--tasks` become directives, so that the header's other counts stay."""
+    if given.per or given.ray or not any(resource_of(d) in ("tasks", "cpus") for d in directives):
+        return directives, given
+    kept = [each for each in directives if not (given.tasks and resource_of(each) == "tasks")]
+    for name, count in (("nodes", given.nodes), ("ntasks-per-node", given.tasks)):
+        kept += [replace(directives[0], name=name, value=str(count), text="")] if count else []
+    return kept, replace(given, nodes=None, tasks=None)
 
 
 def _flag_for(directive: Directive) -> str:

@@ -146,6 +146,7 @@ def _prepare_unless_fresh(job: JobDescription, shipment: Shipment, progress: Pro
         task.runner[:-1],
         spec.preflight and (manifest.sure_imports, manifest.host_programs, spec.command[:1]),
         manifest.host_inputs,
+        records.identify([manifest.script, spec.replaced_modules]),
     )
     until, name = fresh.get(key, (0.0, ""))
     memo = cache_folder("holds") / records.identify([hold.id, key]) if hold else None

@@ -53,7 +53,7 @@ def check_job(job: JobDescription, capabilities: Capabilities) -> None:
     _refuse_contradictions(job.resources, bool(job.work.calls))
     _refuse_for_holds(job, capabilities)
     _refuse_for_reruns(job)
-    _refuse_wrong_tasks(job.resources, job.work.command)
+    _refuse_wrong_tasks(job.resources, job.work.command or job.manifest.entry.command)
     _refuse_for_arrays(job)
     _refuse_submitting(job, capabilities)
     _refuse_for_old_runner(job)

@@ -53,7 +53,8 @@ def variables_to_send(manifest: Manifest, request: Request) -> dict[str, str]:
     secrets = secret_values(request.site.project.variables)
     for name, value, where, stored_as in _wanted(manifest, request, secrets):
         is_given = name in asked.secrets or stored_as in asked.env
-        if is_given or _is_excluded(name, manifest, request):
+        is_withheld = stored_as == name and _is_not_exported(name, request)
+        if is_given or is_withheld or _is_excluded(name, manifest, request):
             continue
         if _secret_in(name, value, secrets):
             message = f"{where} reads {name}, which is set here and looks like a secret"
@@ -100,6 +101,7 @@ def lacking_variables(manifest: Manifest, request: Request, asked: Resources) ->
         if name not in settled
         and not describes_machine(name)
         and not _is_excluded(name, manifest, request)
+        and (name in here or not _is_not_exported(name, request))
     }
 
 
@@ -150,6 +152,11 @@ def _dotenv_files(manifest: Manifest, request: Request) -> Iterator[tuple[Variab
 
 def _is_excluded(name: str, manifest: Manifest, request: Request) -> bool:
     return _matches(name, (*manifest.excluded, *request.code.content.exclude))
+
+
+def _is_not_exported(name: str, request: Request) -> bool:
+    exported = request.header.exported if request.header else None
+    return exported is not None and name not in exported
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

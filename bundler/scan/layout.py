@@ -12,7 +12,6 @@ from bundle_runner.formats.manifest import (
     PROGRAMS,
     PROJECT_ALIAS,
     VENV_ALIAS,
-    VENV_LINK,
     Source,
 )
 from bundle_runner.frozen import frozen
@@ -179,7 +178,7 @@ def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], t
     """
     root = workspace.project.root.relative_to(layout.base).as_posix()
     known = dict.fromkeys((*workspace.project.spellings, PROJECT_ALIAS), root)
-    known[VENV_ALIAS] = VENV_LINK
+    known[VENV_ALIAS] = root  # The runner fills this one in with its venv.
     for path in workspace.selection.data:
         if not path.is_relative_to(workspace.project.root):
             known[str(path)] = data_place(workspace, path, layout.base)

@@ -26,7 +26,7 @@ _REFLECTION = regex(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
 
 class Processes:
     def __init__(self, workspace: Workspace, findings: Findings, resolver: CommandResolver) -> None:
-        self._workspace, self._findings, self._resolver = workspace, findings, resolver
+        self._workspace, self._findings, self.resolver = workspace, findings, resolver
         self.commands = resolver.needs
         self.walks: list[Walk] = []
         self.fallback_roots: list[Path] = []  # Python would not search them by itself.
@@ -121,7 +121,7 @@ class Processes:
             if unit.facts.program_starts and (id(walk), unit.node) not in self._followed:
                 self._followed.add((id(walk), unit.node))
                 for start in unit.facts.program_starts:
-                    self._resolver.add(self._invocation(start, unit, walk))
+                    self.resolver.add(self._invocation(start, unit, walk))
 
     def _invocation(self, start: ProgramStart, unit: Unit, walk: Walk) -> Invocation:
         need = self.certainty(walk).of(unit.node, start.owner, start.need)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.formats.manifest import (
     Entry,
@@ -35,6 +36,9 @@ from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
 from bundler.scan.widening import Widening, reason_to_widen, widen, widening_triggers
 from bundler.scan.workspace import Workspace
+
+if TYPE_CHECKING:
+    from bundler.scan.job_scripts.description import ScriptNeeds
 
 
 @frozen
@@ -86,6 +90,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     needed = _needs(processes.walks, {})
     files, builds, has_compiled = _files(processes, collector, optional, needed)
     search = _search_path(workspace, processes, function, is_widened=bool(widening))
+    script_needs = _script_needs(extras, processes, collector)
     layout = _layout(workspace, files, builds, search, processes.commands, collector)
 
     declared = requiring(declared, (r for each in builds for r in each.requirements), workspace)
@@ -96,13 +101,11 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
 
         unneeded = unneeded_distributions(function, module, entry, extras)
     host = host_needs(processes, collector, reach, extras.commands, layout.base, has_compiled)
-    script = extras.script
-    if script and (portable := processes.commands.portable):
-        from bundler.scan.job_scripts.description import described, sure_inputs
-
-        script = described(script, portable, processes, collector, layout.base)
+    script = None
+    if script_needs:
+        script = script_needs.described(layout.base)
         known = {each.pattern for each in host.inputs}
-        more = (i for i in sure_inputs(portable, processes, collector) if i.pattern not in known)
+        more = (each for each in script_needs.sure_inputs() if each.pattern not in known)
         host = replace(host, inputs=(*host.inputs, *more))
     return Scan(
         script=script,
@@ -119,6 +122,19 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         used_data=frozenset(collector.data.used),
         listings=collector.listings,
     )
+
+
+def _script_needs(extras: Extras, processes: Processes, collector: Collector) -> ScriptNeeds | None:
+    if not (extras.script and processes.resolver.portable):
+        return None
+    from bundler.scan.job_scripts.description import ScriptNeeds
+
+    needs = ScriptNeeds(extras.script, processes.resolver.portable, processes, collector)
+    # A link beside the project needs the folder above it in the job's layout.
+    root = collector.data.workspace.project.root
+    if any(not path.is_relative_to(root) for path in needs.paths.linked):
+        collector.data.folders.add(root.parent)
+    return needs
 
 
 def _entry_module(workspace: Workspace, entry: Entry) -> Module | None:
@@ -144,12 +160,12 @@ def _walk_processes(
         Necessity.MAYBE if extras.job.relies_on_host else Necessity.CERTAIN,
         extras.job.env,
     )
-    for number, words in enumerate(extras.commands):
+    for words in extras.commands:
         start = Invocation(
             words, findings.root, workspace.project.cwd, need, variables.get("PYTHONPATH", "")
         )
         start = replace(start, settings=tuple(variables.items()))
-        if extras.script and not number:
+        if extras.script and words[:2] == extras.commands[0][:2]:
             commands.add_job_script(start, extras.script)
         else:
             commands.add(start)
@@ -198,7 +214,8 @@ def _files(
     files += data.files.values()
     files += [file for each in builds for file in (*each.inputs, *each.metadata)]
     files = [replace(f, is_program=True) if f.file in commands.executables else f for f in files]
-    changed = dict(commands.portable.changed_files()) if commands.portable else {}
+    portable = processes.resolver.portable
+    changed = dict(portable.changed_files()) if portable else {}
     files = [replace(f, content=changed[f.file]) if f.file in changed else f for f in files]
     files += [launcher_file(name, source) for name, source in commands.launchers.items()]
     return files, builds, bool(compiled)

@@ -251,6 +251,9 @@ def _ask_about_stale(changes: Mapping[str, list[str]], progress: Progress) -> St
 def _resolve_command(planned: PlannedPoint, workspace: Workspace) -> PlannedPoint:
     """Puts the interpreter before a command that starts with a script's name."""
     command = planned.point.command
+    if command[0] == "sbatch" and "".join(command[1:2]).startswith("-"):
+        hint = "name the script alone, and give what its header lacks under `resources`"
+        raise BundleError("a sweep's command cannot have sbatch's options", hint)
     words = command_entry(workspace, command).command if command[1:] else command
     return replace(planned, point=replace(planned.point, command=words))
 

@@ -8,7 +8,6 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import (
     PROJECT_ALIAS,
     RUNNER,
-    VENV_ALIAS,
     JobScript,
     Manifest,
     canonical_name,
@@ -93,7 +92,7 @@ class Run:
         """The laptop's absolute paths, each with the job's own."""
         places = self.manifest.relocations | self.spec.relocations
         if self.spec.workdir:
-            places = {path: places[path] for path in (PROJECT_ALIAS, VENV_ALIAS) if path in places}
+            places = {PROJECT_ALIAS: places[PROJECT_ALIAS]} if PROJECT_ALIAS in places else {}
         paths = {path: str(self.work / place) for path, place in places.items()}
         # The job may lie inside the project, and then its own paths must stay as they are.
         own = {str(folder): str(folder) for folder in (self.folder, self.home)}

@@ -13,6 +13,6 @@ def names_of(group):
 
 def test_editors_see_every_option_as_a_keyword():
     assert names_of(Resources) == ResourceOptions.__optional_keys__
-    assert set(vars(Resources())) - names_of(Resources) == {"gpu_type"}
+    assert set(vars(Resources())) - names_of(Resources) == {"gpu_type", "as_written"}
     assert names_of(Content) == CallOptions.__optional_keys__ - ShipOptions.__optional_keys__
     assert names_of(Content) <= set(get_type_hints(bundler.build))

@@ -89,6 +89,14 @@ def test_flags_replace_lines_and_empty_ones_drop_them(planned):
     }
 
 
+def test_a_flag_for_nodes_or_tasks_leaves_the_other_counts(planned):
+    expected = {"nodes=2", "ntasks=2", "cpus-per-task=2"}
+    assert expected < asked(planned("#SBATCH -n 2 -c 2\n#$ - a comment", "--nodes", "2"))
+    assert {"ntasks-per-node=1", "cpus-per-task=2"} < asked(
+        planned("#SBATCH -n 2 -c 2", "--tasks", "1")
+    )
+
+
 def test_sbatchs_own_options_come_over_the_header(planned):
     command = ("--", "sbatch", "--mem=4G", "-a1-9:4%2", "--export=ALL,A=1", "job.slurm", "-c", "3")
     plan = planned("#SBATCH --mem-per-cpu=1G --array=1-100", command=command)

@@ -26,8 +26,9 @@ def run(user, body, *flags, expect=0, **files):
     return user.bundle("run", "jobs/train.sbatch", *flags, expect=expect)
 
 
-def as_sent(user, body, **files):
-    user.write({"job.sh": f"{body}\n", "train.py": TRAIN, "src/fit.py": "", **files})
+def as_sent(user, body):
+    user.write({"job.sh": f"{body}\n", "train.py": TRAIN, "src/fit.py": "", "bin/go": "#!/bin/sh"})
+    (user.folder / "bin/go").chmod(0o755)
     return user.json("run", "job.sh", "--dry-run")["job_script"].strip()
 
 
@@ -45,7 +46,12 @@ def as_sent(user, body, **files):
             "cp -r @/. $TMPDIR/p\ncd $TMPDIR/p\npython train.py",
         ),
         ("~/envs/a/bin/python3.9 train.py", "/BUNDLE_VENV/bin/python train.py"),
+        ("cd /w/me; cd p; python train.py", "cd /w/me; cd @; python train.py"),
+        ("cd ~/p; tar xf d.tar; bash bin/go", "cd @; tar xf d.tar; bash bin/go"),
+        ("$HOME/p/bin/go", "@/bin/go"),
+        ("PATH=~/project/bin:$PATH", "PATH=@/bin:$PATH"),
         # These are not the project's copy.
+        ("cd /w; git clone https://host/yolo.git; cd yolo; python train.py", None),
         ("cp train.py /w/run/x; cd /w/run/x; python train.py", None),
         ("cd /scratch/me/project; python $SLURM_SUBMIT_DIR/train.py", None),
         ("(cd /data/sets; ls); python train.py", None),
@@ -58,6 +64,7 @@ def test_only_the_paths_of_the_clusters_copy_are_replaced(user, body, expected):
 
 
 def test_a_cd_to_the_clusters_copy_runs_todays_code_on_its_data(user, old):
+    (old / "model.py").unlink()
     body = "source env.sh\ncd $PROJECT\npython train.py\ncat data/big.txt > logs/seen"
     done = run(user, body, "--pull", **{"env.sh": f"PROJECT={old}"})
     assert done.stdout == "new\n"
@@ -69,13 +76,62 @@ def test_a_cd_to_the_clusters_copy_runs_todays_code_on_its_data(user, old):
 
 
 def test_old_code_that_the_build_cannot_redirect_does_not_run(user, old):
-    done = run(user, f"cd {old.parent}\npython proj/train.py", expect=2)
-    assert "train.sbatch:3 runs the code in" in done.stderr
+    (old / "go.sh").write_text("echo old")
+    done = run(user, f"cd $(echo {old})\nbash go.sh || true", expect=3, **{"go.sh": "echo new"})
+    assert "go.sh, which differs" in done.stderr
+    assert "old" not in done.stdout
     done = run(user, f"cd $(echo {old})\npython train.py || true", expect=3)
     assert "whose train.py differs" in done.stderr
     assert "old" not in done.stdout
     files = {"train.py": f"import sys\nsys.path.insert(0, '{old}')\nimport model"}
     assert run(user, "python train.py", **files, **{"model.py": "print('new')"}).stdout == "new\n"
+
+
+def test_another_projects_script_of_one_name_is_not_replaced(user, old):
+    done = run(user, "python train.py\npython ~/yolo/train.py", expect=2)
+    assert "train.sbatch:3 runs the code in ~/yolo" in done.stderr
+    assert f"--exclude '{old}'" in run(user, f"python {old}/train.py", expect=2).stderr
+    assert "little else in common" in run(user, f"cd {old}; python train.py", expect=2).stderr
+
+
+def test_data_in_and_beside_the_clusters_copy_acts_as_real_folders(user, old, tmp_path):
+    (old / "model.py").unlink()
+    (old.parent / "shared").mkdir()
+    (old.parent / "shared/a.txt").write_text("beside\n")
+    body = f"""cd {old}; python train.py; cat ../shared/a.txt
+        mkdir {tmp_path}/node; cp -a data {tmp_path}/node; ls {tmp_path}/node/data; rm -r {tmp_path}/node/data/*
+        find data -type f; tar c data | tar t"""
+    assert run(user, body).stdout == "new\nbeside\nbig.txt\ndata/big.txt\ndata/\ndata/big.txt\n"
+    assert (old / "data/big.txt").exists()
+
+
+def test_inputs_that_the_job_would_not_see_are_refused(user, old):
+    (old / "model.py").unlink()
+    (old / "logs/step").write_text("41")
+    resume = f"cd {old}; python train.py\nif [ -f logs/step ]; then cat logs/step; fi\necho 1 > logs/step"
+    assert f"--mount logs={old}/logs" in run(user, resume, expect=2).stderr
+    assert run(user, resume, "--exclude", f"{old}/logs").stdout == "new\n"
+    assert run(user, resume, "--mount", f"logs={old}/logs").stdout == "new\n41"
+    done = run(user, f"cd {old}; python train.py data/*.txt", expect=2, **{"data/few.txt": "x"})
+    assert "only the cluster's copy has" in done.stderr
+
+
+def test_export_limits_the_variables_that_travel(user):
+    user.write({"job.sh": "#SBATCH --export=A,B=2\necho $A $B ${C:-unset}"})
+    assert user.bundle("run", "job.sh", env={"A": "1", "C": "3"}).stdout == "1 2 unset\n"
+
+
+def test_a_sweep_and_the_python_api_run_a_job_script(user):
+    script = (
+        "#!/bin/bash\n#SBATCH -n 2\ncd $SLURM_SUBMIT_DIR\nsrun echo step $1 $SLURM_NTASKS > out"
+    )
+    user.write({"job.slurm": script, "s.yaml": "command: sbatch job.slurm {n}\nsweep:\n  n: [7]"})
+    user.bundle("sweep", "s.yaml", "--cluster", "local")
+    user.bundle("pull", "s.yaml", "--to", "swept")
+    assert [file.read_text() for file in user.folder.glob("swept/*/out")] == ["step 7 2\n" * 2]
+    user.script("import bundler\nbundler.ship('job.slurm', 'local', pull=True).result()")
+    assert (user.folder / "out").read_text() == "step 2\n" * 2
+    assert "is a script, and no bundle" in user.refused("inspect", "job.slurm")
 
 
 def test_python_is_the_jobs_whatever_the_script_activates(user, tmp_path):
@@ -92,6 +148,8 @@ def test_python_is_the_jobs_whatever_the_script_activates(user, tmp_path):
     body = f"""set -euo pipefail
         module purge; ml Python/3.7 gcc
         source ~/absent/bin/activate
+        base=$(conda info --base) && source $base/etc/profile.d/conda.sh
+        conda activate absent; : "$CONDA_PREFIX" "$SLURM_JOB_ID"
         python -m venv env && source env/bin/activate
         source {other}/conda.sh
         main() {{ conda activate theirs; python3.7 train.py "$@"; tool; }}
@@ -102,7 +160,7 @@ def test_python_is_the_jobs_whatever_the_script_activates(user, tmp_path):
         /no/such/env/bin/python -c 'import json; print("ours")'"""
     done = run(user, body, "--", "a b")
     assert done.stdout == "new a b\ntheir tool\n1 0\nlast\nnew\nours\n"
-    assert "absent" not in done.stderr
+    assert "absent/bin" not in done.stderr
     assert "`ml Python/3.7 gcc` is skipped" in done.stderr
     assert user.json("pull")["fetched"] == []
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from bundle_runner.errors import HostError
-from bundler.transfer.fetch import copy_folder, read_files
+from bundler.transfer.fetch import Output, copy_folder, read_files
 from bundler.transfer.pull import pull
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo
@@ -13,7 +13,7 @@ from bundler.transport.processes import LocalLink
 
 
 def pulling(store, file, folder):
-    pull(store, "ab", [("/run/file", file, None, None)], folder, force=True)
+    pull(store, "ab", [Output("/run/file", file)], folder, force=True)
 
 
 def copying(store, file, folder):

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from bundler.config.files import state_folder
+from bundler.transfer.fetch import Output
 from bundler.transfer.pull import errors_of, pull
 from bundler.transport.agent import Agent
 from bundler.transport.processes import LocalLink
@@ -24,13 +25,14 @@ SMALL, LARGE = 10, 350
 KILLED_PULL = """
 import os, signal, sys
 from pathlib import Path
+from bundler.transfer.fetch import Output
 from bundler.transfer.pull import pull
 from bundler.transport.agent import Agent
 from bundler.transport.processes import LocalLink
 
 host, write = Agent("here", LocalLink(), None, is_local=True), os.write
 os.write = lambda file, data: signal.raise_signal(9) if data == b"last" else write(file, data)
-outputs = [(f"{sys.argv[1]}/{file.path}", file, None, None) for file in host.files_in(sys.argv[1])]
+outputs = [Output(f"{sys.argv[1]}/{file.path}", file) for file in host.files_in(sys.argv[1])]
 pull(host, "ab", outputs, Path(sys.argv[2]), False)
 """
 
@@ -63,9 +65,7 @@ class Job:
         os.replace(self.there / "next", self.there / name)
 
     def pull(self):
-        listed = [
-            (f"{self.there}/{f.path}", f, None, None) for f in self.agent.files_in(str(self.there))
-        ]
+        listed = [Output(f"{self.there}/{f.path}", f) for f in self.agent.files_in(str(self.there))]
         verdicts = pull(self.store, "ab", listed, self.here, force=False)
         return {os.path.relpath(path, self.here): verdict for path, verdict in verdicts.items()}
 
@@ -179,7 +179,7 @@ def test_of_two_outputs_with_one_name_the_second_replaces_nothing(job, has_folde
     job.write("first", b"1")
     job.write("second", b"2")
     files = job.agent.files_in(str(job.there))
-    outputs = [(f"{job.there}/{file.path}", file._replace(path="a"), None, None) for file in files]
+    outputs = [Output(f"{job.there}/{file.path}", file._replace(path="a")) for file in files]
     assert pull(job.store, "ab", outputs, job.here, False) == {f"{job.here}/a": "kept"}
     assert job.pulled() == {"a": b"1"}
 
@@ -264,14 +264,14 @@ def test_a_newer_version_of_what_is_written_in_place_waits_unless_the_job_was_ki
     job.write("last.pt", bytes(size - 1))
     (report := job.there / "writing-1").write_text('{"files": {"last.pt": false}, "format": 1}')
     os.utime(report, (time.time() - age,) * 2)
-    output = (f"{job.there}/last.pt", listed, None, str(job.there))
+    output = Output(f"{job.there}/last.pt", listed, None, str(job.there))
     assert list(pull(job.agent, "ab", [output], job.here, False).values()) == [verdict]
 
 
 def pulled_with(job, report):
     (job.there / "writing-0").write_text(json.dumps({"files": {}, "format": 1} | report))
     files = [file for file in job.agent.files_in(str(job.there)) if file.path != "writing-0"]
-    outputs = [(f"{job.there}/{file.path}", file, None, str(job.there)) for file in files]
+    outputs = [Output(f"{job.there}/{file.path}", file, None, str(job.there)) for file in files]
     verdicts = pull(job.agent, "ab", outputs, job.here, False)
     return {os.path.basename(path): verdict for path, verdict in verdicts.items()}
 

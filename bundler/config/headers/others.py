@@ -47,7 +47,7 @@ def bsub_directives(lines: Iterable[Word]) -> list[Directive]:
 
 
 def qsub_directives(lines: Iterable[Word]) -> list[Directive]:
-    options = list(_options("sge", r"#\$(?=\s+-)", lines, _SGE_SWITCHES))
+    options = list(_options("sge", r"#\$(?=\s+-[A-Za-z])", lines, _SGE_SWITCHES))
     given = {each.name: each for each in options}
     found = [d for each in options for d in _of_sge(each, given)]
     # Grid Engine keeps a job's errors apart from its output, unless `-j y` joins them.

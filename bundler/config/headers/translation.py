@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.arrays import parse_array
 from bundle_runner.formats.manifest import Directive, JobScript
-from bundle_runner.formats.rundir import ScriptOptions
+from bundle_runner.formats.rundir import ScriptOptions, parse_array
 from bundler.config.headers import SCHEDULERS
 from bundler.config.headers.sbatch import COMMAND_LINE
 from bundler.config.resources import Resources
@@ -54,6 +53,7 @@ _MOST_REQUEUES = 100  # Slurm sets no bound, and ours is a count.
 class Header(NamedTuple):
     resources: Resources
     options: ScriptOptions
+    exported: tuple[str, ...] | None  # With `--export` and no ALL, the only variables that travel.
 
 
 def chosen_directives(script: JobScript, scheduler: str | None = None) -> list[Directive]:
@@ -123,7 +123,9 @@ def translate(directives: Sequence[Directive], script: JobScript) -> Header:
         appends=(given.text("open-mode") or "").lower().startswith("a"),
         signals_shell=bool(re.match(r"(?i)R?BR?:", given.text("signal") or "")),
     )
-    return Header(resources, options)
+    listed = (given.text("export") or "ALL").split(",")
+    is_all = options.scheduler != "slurm" or "ALL" in map(str.upper, listed)
+    return Header(resources, options, None if is_all else tuple(listed))
 
 
 class _Given:

@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -57,6 +57,7 @@ from bundler.scan.workspace import Workspace
 
 if TYPE_CHECKING:
     from bundler.scan.entries.shell import Reading
+    from bundler.scan.job_scripts.portable import PortableScript
 
 _DEEPEST = 8
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
@@ -90,8 +91,8 @@ class CommandResolver:
     ) -> None:
         self.needs = CommandNeeds(programs_on_path(workspace))
         self._workspace, self._findings, self._job = workspace, findings, job
+        self.portable: PortableScript | None = None  # The entry, if that is a job script.
         self._keeps_python = False  # True while the entry's job script is being read.
-        self._texts: dict[Path, str] = {}  # The shell scripts that the job runs in another form.
         self._finder = ProgramFinder(workspace, findings, declared, self.needs)
         self._seen: set[Invocation] = set()
 
@@ -106,15 +107,17 @@ class CommandResolver:
 
     def add_job_script(self, start: Invocation, script: JobScript) -> None:
         """As `add`, for the script as the job will run it."""
-        from bundler.scan.job_scripts.portable import make_portable
+        from bundler.scan.job_scripts.portable import in_folder, make_portable
 
         self._keeps_python = True
         start = replace(start, words=tuple(map(self._anchored, start.words)))
         reading = replace(self._reading(start), is_literal=True)
-        portable = make_portable(self._workspace, self._findings, script, start, reading, self._job)
-        self._texts = portable.texts
-        self.add(portable.start)
-        self.needs.portable, self._keeps_python = portable, False
+        # A sweep has a command for each point, and they share the script.
+        self.portable = self.portable or make_portable(
+            self._workspace, self._findings, script, start, reading, self._job
+        )
+        self.add(in_folder(start, script, self.portable.folder, reading))
+        self._keeps_python = False
 
     def _reading(self, start: Invocation) -> Reading:
         from bundler.scan.entries.shell import Reading
@@ -132,6 +135,11 @@ class CommandResolver:
 
     def _text_of(self, file: Path) -> str:
         return self._texts.get(file) or read_text(file, is_strict=False)
+
+    @property
+    def _texts(self) -> Mapping[Path, str]:
+        """The shell scripts that the job runs in another form."""
+        return self.portable.texts if self.portable else {}
 
     def _add_shell(self, source: str, start: Invocation, file: Path | None = None) -> None:
         from bundler.scan.entries.shell import read_shell
@@ -219,13 +227,13 @@ class CommandResolver:
                 self.needs.submitters.setdefault(name, start.site)
 
     def _add_install(self, start: Invocation, action: str) -> None:
-        """What it is sure to take from the usual index is pinned, as a node may reach no index."""
+        """A job script's plain installs are pinned, since its node may reach no index."""
         self.needs.installs = True
         words = start.words[start.words.index(action) + 1 :]
         names = [word for word in words if not _PLAIN_OPTION.fullmatch(word)]
         if not all(map(_PLAIN_REQUIREMENT.fullmatch, names)):
             self._add_arguments(start, words, "path")
-        elif action == "install" and start.need is Necessity.CERTAIN:
+        elif action == "install" and start.need is Necessity.CERTAIN and self._keeps_python:
             excludes = self._workspace.selection.excludes_name
             wanted = (n for n in names if n != "pip" and not excludes(re.split(r"[^\w.-]", n)[0]))
             self.needs.requirements |= dict.fromkeys(wanted, start.site)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,8 @@ SCRIPT_SUFFIXES = (".py", ".ipynb", ".sh")
 SHELLS = ("bash", "sh", "dash", "zsh")  # Those whose scripts can be read.
 LARGEST_SCRIPT = 1 << 20
 _ANY_SHELL = (*SHELLS, "ksh", "csh", "tcsh")
-_HEADER = regex(r"(?m)^#(SBATCH|BSUB|(\$|SLURM| ?(PBS|OAR|COBALT|PJM|MSUB|flux):?)\s+-)")
+_PLAIN_OPTION = regex(r"-[abd-ln-z]+|--[a-z]+")  # Of a shell or Python, without -c and -m.
+_HEADER = regex(r"(?m)^#(SBATCH|BSUB|(\$|SLURM| ?(PBS|OAR|COBALT|PJM|MSUB|flux):?)\s+--?[A-Za-z])")
 # These look only at what stands before a comment.
 _SETS_UP = regex(r"(?m)^[^#\n]*?(\b(module|ml|source|conda|spack) |\bPATH=|^\s*\. )")
 _USES_SLURM = regex(r"(?m)^[^#\n]*?(\bSLURM_|\bsrun\b)")
@@ -65,7 +65,7 @@ def job_script_of(words: Sequence[str], project: Project) -> JobScript | None:
     if not words or not words[0].strip() or any("\0" in word for word in words):
         return None
     words, given = _without_sbatch(words, project.cwd)
-    path = _script_in(words, project)
+    path = "" if any(each.name == "wrap" for each in given) else _script_in(words, project)
     if path is None:
         return None
     text = _text_of(project.cwd / path) if path else words[-1]
@@ -132,15 +132,11 @@ def _without_sbatch(words: Sequence[str], cwd: Path) -> tuple[Sequence[str], tup
 
 
 def _script_in(words: Sequence[str], project: Project) -> str | None:
-    """The file that the command starts, "" for a line for the shell, or else None."""
+    """The project's file that the command starts, if it starts one."""
     if _is_script(project.cwd, words[0]):
         path = _script_path(project, words[0])
-    elif not words[1:]:
-        return None if re.fullmatch(r"[\w.+/-]+", words[0]) else ""
-    elif words[0] in SHELLS and "-c" in words[1:-1]:
-        return ""
-    elif words[0] in SHELLS or PYTHON.fullmatch(words[0]):
-        path = next((word for word in words[1:] if not re.fullmatch(r"-[a-ln-z]+", word)), "")
+    elif words[0] in _ANY_SHELL or PYTHON.fullmatch(words[0]):
+        path = next((word for word in words[1:] if not _PLAIN_OPTION.fullmatch(word)), "")
     else:
         return None
     is_ours = not os.path.isabs(path) or project.inner_path(Path(path))
@@ -207,7 +203,7 @@ def _without_local_paths(workspace: Workspace, words: list[str]) -> list[str]:
 def _run_by(words: list[str], cwd: Path) -> list[str]:
     if words[0].endswith(".ipynb"):
         return ["python", "-m", NOTEBOOK_RUNNER, *words]
-    text = _text_of(cwd / words[0])
+    text = "" if words[0].endswith(".py") else _text_of(cwd / words[0])
     interpreter = _interpreter_of(words[0], text)
     sets_up = interpreter[0] != "python" and _SETS_UP.search(text)
     if sets_up and interpreter[0] in _ANY_SHELL and interpreter[0] != "bash":

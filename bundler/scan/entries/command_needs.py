@@ -9,7 +9,7 @@ import shlex
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -33,9 +33,6 @@ from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Necessity, Use
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
-
-if TYPE_CHECKING:
-    from bundler.scan.job_scripts.portable import PortableScript
 
 _SHEBANG = b"#!/usr/bin/env python\n"
 
@@ -73,7 +70,6 @@ class CommandNeeds:
     has_unguarded_path: bool = False  # A program that is no Python gets a wholly computed word.
     sets_variables: bool = False
     entered: set[Path] = field(default_factory=set)  # Folders that `cd` names, and that are absent.
-    portable: PortableScript | None = None  # The entry, if that is a job script.
     installs: bool = False
     submitters: dict[str, UseSite] = field(default_factory=dict)  # Programs that queue jobs.
 

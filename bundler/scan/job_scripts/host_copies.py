@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.lazy import regex
+from bundler.scan.entries.command_line import SHELLS
 from bundler.scan.entries.programs import ANCHOR, ASSIGNMENT, Invocation
 from bundler.scan.source.patterns import GAP
 from bundler.scan.workspace import Workspace
@@ -33,9 +34,15 @@ _CODE_SUFFIXES = (".py", ".sh", ".ipynb", ".R", ".r", ".jl", ".m", ".pl")
 
 class HostCopy(NamedTuple):
     path: str  # On the host, with its variables as `${NAME}`.
-    folder: Path | None  # The project's folder that it is a copy of. None if several would fit.
+    folder: Path | None  # The project's folder that it is a copy of. None if that is in doubt.
     step: Invocation  # The command that runs code from it.
     copied_by: Invocation | None = None  # A command that copies it elsewhere under its own name.
+
+    @property
+    def has_projects_name(self) -> bool:
+        return bool(
+            self.folder and self.folder.name.lower() == posixpath.basename(self.path).lower()
+        )
 
 
 def is_host_path(text: str) -> bool:
@@ -68,26 +75,44 @@ def find_host_copies(
 ) -> list[HostCopy]:
     """`near` are the folders to prefer, where several of the project's have a file of one name."""
     found: dict[str, HostCopy] = {}
-    runs_code = False
+    runs_code = runs_own_code = False
     for number, step in enumerate(steps):
         for word, least in _code_in(step, workspace.project.root.name):
             runs_code = True
             path, copier = _before_copying(path_in(step, word), steps[:number], workspace)
+            runs_own_code |= (
+                word.endswith(".py")
+                and os.path.isfile(step.place_of(path) or "")
+                and not is_host_path(path)
+            )
             if is_host_path(path) and not _OF_THE_SITE.search(path):
                 for copy, folder in _matches(path, least, workspace, near):
                     found.setdefault(copy, HostCopy(copy, folder, step, copier))
     for step in steps:
         # A folder of data often has the project's name too, so that counts only for want of code.
         entered = [] if runs_code or not command_of(step) else [step.host_folder]
-        for path in map(
-            posixpath.normpath, filter(is_host_path, entered + step.python_path.split(":"))
-        ):
+        searched = f"{step.python_path}:{dict(step.settings).get('PATH', '')}".split(":")
+        for path in map(posixpath.normpath, filter(is_host_path, entered + searched)):
             above, name, _ = f"{path}/".partition(f"/{workspace.project.root.name}/")
-            if name and not any(is_under(path, copy) for copy in found):
+            is_env = re.search(r"envs?/|conda", above + name)  # An environment often has its name.
+            if name and not is_env and not any(is_under(path, copy) for copy in found):
                 copy = f"{above}{name}".rstrip("/")
                 found[copy] = HostCopy(copy, workspace.project.root, step)
     kept = [posixpath.normpath(_spelled_alike(text)) for text in workspace.content.exclude]
-    return [each for each in found.values() if not any(is_under(each.path, k) for k in kept)]
+    copies = [each for each in found.values() if not any(is_under(each.path, k) for k in kept)]
+    is_one_of_several = runs_own_code or len(copies) > 1
+    return [
+        each._replace(folder=None) if _may_be_another(each, is_one_of_several) else each
+        for each in copies
+    ]
+
+
+def _may_be_another(copy: HostCopy, is_one_of_several: bool) -> bool:
+    """Many projects have a `train.py`. A folder that `cd` leads to is meant, by any name."""
+    if copy.has_projects_name:
+        return False
+    is_here = copy.path != "~" and os.path.isdir(os.path.expanduser(copy.path))
+    return is_one_of_several or (is_here and not copy.step.host_folder)
 
 
 def _spelled_alike(text: str) -> str:
@@ -105,27 +130,32 @@ def _code_in(step: Invocation, project_name: str) -> Iterator[tuple[str, int]]:
     if words[0] == "make":
         yield "Makefile", 1
     for before, word in itertools.pairwise(("", *words)):
-        is_program = not before and "/" in word and "/bin/" not in word
+        is_program = (not before and "/" in word) or (before in SHELLS and word[:1] != "-")
         if before == "-m" and all(map(str.isidentifier, parts := word.split("."))):
             yield f"{'/'.join(parts)}.py", len(parts)
             yield f"{'/'.join(parts)}/__main__.py", len(parts) + 1
         elif (is_program or word.endswith(_CODE_SUFFIXES)) and not re.search("[ =]", word):
-            # A site's own setup file may have any name, so its name alone shows nothing.
+            # A site's own setup file or program may have any name, so that alone shows nothing.
             is_sites = before == "source" and is_host_path(word)
-            yield word, 2 if is_sites and project_name not in word.split("/") else 1
+            is_common = "/bin/" in word or (is_sites and project_name not in word.split("/"))
+            yield word, 2 if is_common else 1
 
 
 def _before_copying(
     path: str, earlier: Sequence[Invocation], workspace: Workspace
 ) -> tuple[str, Invocation | None]:
     """Where the file was before the script copied it. Returns "" for one that the job has made."""
-    guesses = set()
+    guesses, is_unpacked = set(), False
     for step in reversed(earlier):
         words = command_of(step)
         operands = [path_in(step, word) for word in operands_of(words)]
-        is_unpacking = words[:1] in (("tar",), ("unzip",)) or words[:2] == ("git", "clone")
-        if is_unpacking and any(is_under(path, each) for each in (*operands, path_in(step, "."))):
-            return "", None
+        if words[:2] == ("git", "clone") and operands[1:]:
+            clone = operands[2:] or [
+                path_in(step, posixpath.basename(words[-1]).removesuffix(".git"))
+            ]
+            if is_under(path, clone[-1]):
+                return "", None
+        is_unpacked |= words[:1] in (("tar",), ("unzip",))
         if not (words and words[0] in COPIERS and operands[1:] and is_under(path, operands[-1])):
             continue
         rest = path[len(operands[-1]) :].strip("/")
@@ -140,9 +170,16 @@ def _before_copying(
                 return origin, step if rest.startswith(f"{name}/") else None
             elif not posixpath.splitext(name)[1]:
                 guesses.add(origin)
-    if OF_THE_JOB.search(path) or (guesses and OF_THE_NODE.match(path)):
+    if OF_THE_JOB.search(path) or ((guesses or is_unpacked) and _is_made_on_node(path, earlier)):
         return guesses.pop() if len(guesses) == 1 else "", None
     return path, None
+
+
+def _is_made_on_node(path: str, earlier: Sequence[Invocation]) -> bool:
+    made = (path_in(s, w) for s in earlier if s.words[:1] == ("mkdir",) for w in s.words[1:])
+    return bool(OF_THE_NODE.match(path)) and (
+        path.count("/") < 4 or any(is_under(path, m) for m in made)
+    )
 
 
 def _matches(

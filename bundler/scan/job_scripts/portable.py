@@ -47,15 +47,16 @@ _DEEPEST = 4  # The most scripts that start one another.
 
 @frozen
 class PortableScript:
-    start: Invocation  # The job's command, in the folder that its header names.
+    interpreter: str
     texts: dict[Path, str]  # Each of its shell scripts, with the job's own paths.
     copies: dict[str, Path]  # The host's copies of the project, and their folders here.
+    unnamed_copies: tuple[str, ...]
     folder: str | None  # Where the header has it start, as the job is to read that.
     steps: list[Invocation]  # Its commands, with the host's variables by name.
 
     def changed_files(self) -> Iterator[tuple[Path, bytes]]:
         for file, text in self.texts.items():
-            has_bash = self.start.words[0] not in ("zsh", "ksh", "csh", "tcsh")
+            has_bash = self.interpreter not in ("zsh", "ksh", "csh", "tcsh")
             content = os.fsencode(rewriting.with_setup_made_safe(text) if has_bash else text)
             if content != file.read_bytes():
                 yield file, content
@@ -72,21 +73,22 @@ def make_portable(
     project, folder = workspace.project, None if job.workdir else _header_folder(script)
     near = list(dict.fromkeys([project.cwd, (project.cwd / script.path).parent, project.root]))
     before = _Steps(workspace, reading, {})
-    steps = before.of(_in_folder(start, script, folder, reading), script)
+    steps = before.of(in_folder(start, script, folder, reading), script)
     copies = [] if job.workdir else find_host_copies(steps, workspace, near)
     folders = {copy.path: copy.folder for copy in copies if copy.folder and script.path}
-    edit = _Editor(workspace, steps, copies, folders, reading.variables)
+    edit = _Editor(workspace, steps, copies, folders, reading.variables, script)
     texts = {file: edit.of_script(file, text) for file, text in before.texts.items()}
     folder = folder and edit.of_paths(f"cd {folder}").removeprefix("cd ")
-    start = _in_folder(start, script, folder, reading)
+    start = in_folder(start, script, folder, reading)
     steps = _Steps(workspace, reading, texts).of(start, script)
-    left = find_host_copies(steps, workspace, near) if copies else []
+    left = [copy for copy in copies if copy.path not in folders]
+    left = left or (find_host_copies(steps, workspace, near) if copies else [])
     for copy in left:
         findings.report(
             "error",
             "host-copy",
             copy.step.site,
-            f"runs the code in {copy.path}, which seems to be the cluster's copy of the project",
+            f"runs the code in {copy.path}, which may be the cluster's copy of the project",
             'name the script from the job\'s own folder, as "$SLURM_SUBMIT_DIR"/train.py; '
             f"or, to run that code, add --exclude '{copy.path}'",
         )
@@ -97,7 +99,8 @@ def make_portable(
         )
         findings.report("note", "host-copy", copy.step.site, message)
     _note_late_header(findings, project.cwd / script.path, texts)
-    return PortableScript(start, texts, folders, folder, steps)
+    unnamed = tuple(copy.path for copy in copies if not copy.has_projects_name)
+    return PortableScript(start.words[0], texts, folders, unnamed, folder, steps)
 
 
 def _note_late_header(findings: Findings, file: Path, texts: Mapping[Path, str]) -> None:
@@ -115,7 +118,7 @@ def _header_folder(script: JobScript) -> str | None:
     return next((each.value for each in reversed(script.header) if each.name == "chdir"), None)
 
 
-def _in_folder(
+def in_folder(
     start: Invocation, script: JobScript, folder: str | None, reading: Reading
 ) -> Invocation:
     if not folder:
@@ -193,8 +196,15 @@ class _Editor:
         copies: Sequence[HostCopy],
         folders: Mapping[str, Path],
         variables: Mapping[str, str],
+        script: JobScript,
     ) -> None:
-        self._workspace, self._copies, self._folders = workspace, copies, folders
+        self._workspace, self._copies, self._folders = workspace, copies, dict(folders)
+        # After `cd /scratch`, the copy in /scratch/proj is spelled `proj`.
+        for above in {posixpath.normpath(step.host_folder or ".") for step in steps}:
+            inside = (path for path in folders if path != above and is_under(path, above))
+            self._folders |= {path[len(above) + 1 :]: folders[path] for path in inside}
+        # A script that is not for a scheduler may make a venv for a tool, which then stays.
+        self._is_for_scheduler = bool(script.header or script.uses_slurm)
         self._constants = _constants(steps, variables)
         self._kept = {word for step in steps for word in self._programs_to_keep(step)}
 
@@ -203,7 +213,7 @@ class _Editor:
             if copy.copied_by and copy.copied_by.site.file == file:
                 line, name = copy.copied_by.site.line or 0, posixpath.basename(copy.path)
                 text = rewriting.with_folder_named(text, line, name)
-        text = rewriting.without_new_venvs(text)
+        text = rewriting.without_new_venvs(text) if self._is_for_scheduler else text
         text = rewriting.with_programs_replaced(text, self._constants, self._kept, self._is_pinned)
         return self.of_paths(text)
 
@@ -217,10 +227,14 @@ class _Editor:
 
     def _is_replaced(self, copy: str, rest: str) -> bool:
         """A user's home holds much beside the project, so there only the project's names count."""
-        if not re.fullmatch(r"~|.*/\$\{USER\}|\$\{\w+\}|/[^/]+(/[^/]+)?", copy):
+        if is_host_path(copy) and not re.fullmatch(
+            r"~|.*/\$\{USER\}|\$\{\w+\}|/[^/]+(/[^/]+)?", copy
+        ):
             return True
         first = rest.strip("/").partition("/")[0]
-        return (self._folders[copy] / first).exists() if first else copy != "~"
+        return (
+            (self._folders[copy] / first).exists() if first else is_host_path(copy) and copy != "~"
+        )
 
     def _is_pinned(self, name: str) -> bool:
         script = find_console_script(self._workspace, name)
@@ -235,8 +249,8 @@ class _Editor:
         is_hosts &= not self._workspace.files.named(posixpath.basename(script))
         for word in words:
             is_python = PYTHON.fullmatch(posixpath.basename(word))
-            is_linked = not is_host_path(word) and os.path.exists(step.place_of(word) or "")
-            if is_contained or is_linked or (is_hosts and is_python):
+            is_own = not self._is_for_scheduler or os.path.exists(step.place_of(word) or "")
+            if is_contained or (is_own and not is_host_path(word)) or (is_hosts and is_python):
                 yield word
 
 

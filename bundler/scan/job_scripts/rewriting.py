@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from tree_sitter import Node
 
 from bundle_runner.formats.manifest import VENV_ALIAS
-from bundle_runner.job_scripts.shell_setup import LOAD_MODULES
+from bundle_runner.job_scripts.shell_setup import LOAD_MODULES, SKIP
 from bundle_runner.lazy import regex
 from bundler.scan.entries.command_line import PYTHON
 from bundler.scan.entries.programs import ACTIVATION_FILE, STARTUP_FILE
@@ -110,7 +110,11 @@ def with_setup_made_safe(text: str) -> str:
         sourced = re.match(r"(?:source|\.) (\S+)", line)
         file = re.sub(r"[\"']", "", sourced[1]) if sourced else ""
         if _ACTIVATES.match(line) or ACTIVATION_FILE.search(file):
-            return [_before(node, "{ "), _after(node, " || :; } 2>/dev/null")]
+            is_conda = re.match(r"(conda|\w*mamba|(source|\.) \S*?) ?activate \S", line)
+            prefix = f"; export CONDA_PREFIX=${{CONDA_PREFIX:-{VENV_ALIAS}}}" if is_conda else ""
+            return [_before(node, "{ "), _after(node, f" || :{prefix}; }} 2>/dev/null")]
+        if line.startswith(": ") and _MAKES_VENV.match(line, 2):
+            return [(name.start_byte, name.end_byte, SKIP)]
         if STARTUP_FILE.search(file):
             return [_before(node, "{ "), _after(node, " || :; }")]
         if text_of(name) in ("module", "ml"):

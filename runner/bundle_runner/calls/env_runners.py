@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", "conda", "mamba", "micromamba")
+_CONDAS = ("conda", "mamba", "micromamba")
+TOOLS = ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi", *_CONDAS)
 # The job's venv is made and active, so these have nothing left to do.
 _DONE_ALREADY = {
     *("sync", "activate", "deactivate", "init", "shell", "venv"),
@@ -73,5 +74,10 @@ def main() -> None:
     try:
         os.execvpe(words[0], words, environment)
     except FileNotFoundError:
+        if tool in _CONDAS and not wrapped:  # Scripts ask it where it is, or print what it has.
+            if "--base" in words:
+                print(sys.prefix)
+            print(f"note: `{' '.join(words)}` is skipped: there is no {tool}", file=sys.stderr)
+            return
         print(f"{words[0]}: command not found", file=sys.stderr)
         sys.exit(_EXIT_NOT_FOUND)

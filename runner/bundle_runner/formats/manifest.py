@@ -33,7 +33,6 @@ WHEELS = "wheels/"
 # In the working folder: what travels from outside the project, and programs for the job's PATH.
 LIBRARIES = "_libs"
 PROGRAMS = f"{LIBRARIES}/bin"
-VENV_LINK = f"{LIBRARIES}/venv"
 # In a bundled job script, these stand for the job's copy of the project and for its venv.
 PROJECT_ALIAS, VENV_ALIAS = "/BUNDLE_PROJECT", "/BUNDLE_VENV"
 # The files that a package's build may read for its metadata.
@@ -258,9 +257,9 @@ class SetupLine:
 
 @frozen
 class JobScript:
-    """What is known of an entry that is a shell script, a shell line, or a file with a header."""
+    """What is known of an entry that is a shell script, or any file with a header."""
 
-    path: str  # As the command names it. A shell line has none.
+    path: str  # As the command names it. `sbatch --wrap` has none.
     header: tuple[Directive, ...] = ()
     uses_slurm: bool = False  # It reads Slurm's variables, or starts `srun`.
     requeues_itself: bool = False
@@ -272,9 +271,12 @@ class JobScript:
     setup: tuple[SetupLine, ...] = ()  # Those that are sure to run.
     # The host's own copies of the project, each with the place that it stands for.
     host_copies: dict[str, str] = field(default_factory=dict)
+    unnamed_copies: tuple[str, ...] = ()  # Those of them that do not have the project's name.
     # The places that the job names and the laptop lacks, which those copies may have.
     absent_inputs: tuple[str, ...] = ()
     absent_outputs: tuple[str, ...] = ()
+    # Globs of places that it reads and that cannot be linked. Those copies must have no more there.
+    compared_inputs: tuple[str, ...] = ()
 
 
 @frozen

@@ -6,12 +6,14 @@ with one call. Where calls are many, a task reads them from an inbox and answers
 
 # Annotations are not postponed here: every job would have to compile them to read its records.
 
+import functools
 import json
+import re
 from dataclasses import field
 from pathlib import Path
 from typing import Literal, Optional
 
-from bundle_runner.errors import EXIT_FUNCTION_FAILED, EXIT_INFRASTRUCTURE
+from bundle_runner.errors import EXIT_FUNCTION_FAILED, EXIT_INFRASTRUCTURE, BundleError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST
 from bundle_runner.frozen import frozen
@@ -82,7 +84,7 @@ WRITING = "writing-"  # With a node's number: its `Writing`, while the call runs
 GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
 STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
 SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
-STAND_INS = "stand-ins"  # For Slurm's commands, where there is no Slurm.
+STAND_INS = "stand-ins"  # Programs that a job script gets in place of the host's.
 CODE_PLACES = "code-places"  # A line for each Python file of a job script's bundle.
 HOME = "home"
 WORK = "work"
@@ -109,6 +111,7 @@ ELAPSED_VARIABLE = "BUNDLE_ELAPSED"  # Seconds of the time limit that went befor
 TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the scheduler knows the limit.
 
 FIRST_ARRAY = "0-0"
+MOST_ARRAY_TASKS = 100_000
 
 # The name of a variable that holds a line of a `.env` file: the file's number, `E` if the line
 # starts with `export`, and the line's own name.
@@ -220,6 +223,42 @@ class Calls:
 
     def of_task(self, task: int) -> range:
         return range(self.count or 0)[task * self.per_task : (task + 1) * self.per_task]
+
+
+@frozen
+class ArrayRange:
+    """The indices that sbatch's `--array` spells."""
+
+    indices: tuple[int, ...]  # In rising order. A task's call has the number of its place here.
+    throttle: Optional[int]
+
+    @property
+    def step(self) -> int:
+        """Slurm gives 1 for indices that are unevenly spaced."""
+        steps = {after - before for before, after in zip(self.indices, self.indices[1:])}
+        return steps.pop() if len(steps) == 1 else 1
+
+
+@functools.cache
+def parse_array(text: str, flag: str = "--array") -> ArrayRange:
+    error = BundleError(
+        f"{flag} {text!r} is not a range of indices",
+        "write 1-10, 0,4,8 or 0-20:5, and add %4 to run four at a time",
+    )
+    listed, has_throttle, throttle = text.partition("%")
+    if has_throttle and not re.fullmatch(r"[0-9]{1,9}", throttle):
+        raise error
+    indices: set[int] = set()
+    for part in listed.removeprefix("[").removesuffix("]").rstrip(",").split(","):
+        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?", part)
+        own = found and range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
+        if not own:
+            raise error
+        indices.update(own[: MOST_ARRAY_TASKS + 1])
+        if len(indices) > MOST_ARRAY_TASKS:
+            message = f"{flag} {text} has over {MOST_ARRAY_TASKS:,} tasks, which is the limit"
+            raise BundleError(message, "have each task do the work of several")
+    return ArrayRange(tuple(sorted(indices)), int(throttle or 0) or None)
 
 
 @frozen

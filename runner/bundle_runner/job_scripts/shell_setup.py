@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from bundle_runner.context import SITE_PATH_VARIABLE
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import PROGRAMS
-from bundle_runner.run import Run
+from bundle_runner.formats.manifest import PROGRAMS, SOURCES
+from bundle_runner.job_scripts.variables import facts_of, scheduler_variables
+from bundle_runner.run import Run, read_if_there
 
 LOAD_MODULES = "_bundle_module"  # A bundled script has this word before `module` and `ml`.
+SKIP = "_bundle_skip"  # And it has this one before a command that would make a venv.
 
 # These need bash 3.2 and no more, and must be safe under `set -eu`.
 _MODULES = f"""
@@ -47,6 +50,24 @@ _MODULES = f"""
 """
 # A DEBUG trap runs before every command, so no way of changing these variables gets past it.
 _KEEP_PYTHON = f"""
+{SKIP}() {{ echo "note: \\`$*\\` is skipped: the job has its venv" >&2; }}
+
+# The guard does this for Python: a script that the project has too must not be an old copy.
+_bundle_stop_old_code() {{
+  local name
+  case $PWD/ in "$_bundle_run"/* | "$_bundle_work"/*) return 0 ;; esac
+  for name in ${{_bundle_scripts[@]+"${{_bundle_scripts[@]}}"}}; do
+    [[ " $1 " == *" $name "* || " $1 " == *" ./$name "* ]] || continue
+    case $1 in cp\\ * | rsync\\ * | rm\\ * | \\[*) continue ;; esac
+    if [ -f "$name" ] && ! cmp -s "$name" "$_bundle_cwd/$name"; then
+      printf '%s\\0' "the job runs $PWD/$name, which differs from the project's" \\
+        "name it as \\"\\$SLURM_SUBMIT_DIR\\"/$name; or, to run that one, add --exclude $PWD" \\
+        >"$_bundle_stop_file"
+      kill -KILL 0
+    fi
+  done
+}}
+
 _bundle_keep_python() {{
   local now=$PATH:${{PYTHONPATH-}}:${{PYTHONHOME-}}:${{LD_LIBRARY_PATH-}}
   [ "$now" != "${{_bundle_seen-}}" ] || return 0
@@ -72,16 +93,20 @@ _bundle_keep_python() {{
   fi
   _bundle_seen=$PATH:${{PYTHONPATH-}}::${{LD_LIBRARY_PATH-}}
 }}
+# Its last argument is `$_`, which bash then sets again.
+_bundle_before() {{ _bundle_keep_python; _bundle_stop_old_code "$1"; }}
+
 # A container and the host's own scripts keep the Python that they choose.
 if [ "${{APPTAINER_CONTAINER-}}${{SINGULARITY_CONTAINER-}}" = "$_bundle_container" ]; then
   case ${{BASH_EXECUTION_STRING+-}}$0 in
     "$_bundle_run"/* | "$_bundle_work"/* | [!/]*)
       set -T
-      trap '{{ _bundle_keep_python "$_"; }} 2>/dev/null' DEBUG ;;
+      trap '{{ _bundle_before "$BASH_COMMAND" "$_"; }} 2>/dev/null' DEBUG ;;
   esac
 fi
 """
-_STAND_INS = ("srun", "scontrol")
+_OF_SLURM = ("srun", "scontrol")
+_THAT_COPY_LINKS = ("cp", "rsync", "tar", "find")
 
 
 def module_functions(run: Run) -> str:
@@ -92,8 +117,8 @@ def module_functions(run: Run) -> str:
 def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[str, str]:
     """Writes the files that the script's shell needs, and returns the variables that name them."""
     first = [str(run.work / PROGRAMS), str(venv / "bin")]
-    if run.spec.script.scheduler == "slurm" and run.spec.scheduler != "slurm":
-        first.insert(0, str(_write_stand_ins(run)))
+    if stand_ins := dict(_stand_ins(run, environment)):
+        first.insert(0, str(_write_stand_ins(run, stand_ins)))
     containers = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
     settings = {
         "programs": os.pathsep.join(first),
@@ -103,8 +128,11 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
         "container": "".join(environment.get(name, "") for name in containers),
         "run": str(run.folder),
         "work": str(run.work),
+        "cwd": str(run.cwd),
+        "stop_file": str(run.task / rundir.GUARD_STOP),
     }
     lines = [f"_bundle_{name}={shlex.quote(value)}" for name, value in settings.items()]
+    lines.append(f"_bundle_scripts=({shlex.join(_guarded_scripts(run))})")
     if sites_own := environment.get("BASH_ENV"):  # Lmod defines `module` there.
         lines.append("[ ! -r {0} ] || . {0}".format(shlex.quote(sites_own)))
     file = run.inputs_file.parent / rundir.SHELL_SETUP
@@ -114,6 +142,8 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
         "BASH_ENV": re.sub(r"([$`\\])", r"\\\1", str(file)),  # Bash expands this one.
         "PATH": os.pathsep.join([*first, *rest]),
     }
+    if run.spec.homes:  # A sweep's point starts the script by itself.
+        variables |= scheduler_variables(run, facts_of(run, run.index))
     # Without this, each rank that `srun` starts with the venv's own MPI would run alone.
     for launcher, interface in (("mpiexec.hydra", "pmi2"), ("prterun", "pmix")):
         if (venv / "bin" / launcher).exists():
@@ -121,16 +151,40 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
     return variables
 
 
-def _write_stand_ins(run: Run) -> Path:
-    folder = run.task / rundir.STAND_INS
+def _guarded_scripts(run: Run) -> list[str]:
+    """The project's shell scripts and programs, by their paths from the job's folder."""
+    manifest = run.manifest
+    has_kept_folder = any(each.startswith(("/", "~", "$")) for each in manifest.excluded)
+    if not run.spec.is_guarded or run.spec.workdir or has_kept_folder:
+        return []
+    programs = {file.path for file in manifest.files if file.executable}
+    scripts = (
+        s for s in manifest.sources if s.place.endswith(".sh") or SOURCES + s.path in programs
+    )
+    return [os.path.relpath(source.place, manifest.cwd) for source in scripts]
+
+
+def _stand_ins(run: Run, environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each program that the script gets in place of the host's, with the call that it makes."""
+    if run.spec.script.scheduler == "slurm" and run.spec.scheduler != "slurm":
+        yield from ((name, f"{name}(sys.argv[1:])") for name in _OF_SLURM)
+    inputs = read_if_there(rundir.Inputs, run.inputs_file)
+    places = set(inputs.links if inputs else ()) - set(run.manifest.venv_links)
+    links = sorted(str(run.work / place) for place in places)
+    for name in _THAT_COPY_LINKS if links else ():
+        if program := shutil.which(name, path=environment["PATH"]):
+            yield name, f"follow_links({program!r}, {links!r}, sys.argv[1:])"
+
+
+def _write_stand_ins(run: Run, calls: Mapping[str, str]) -> Path:
+    folder = run.inputs_file.parent / rundir.STAND_INS
     folder.mkdir(exist_ok=True)
-    for name in _STAND_INS:
+    for name, call in calls.items():
         code = (
             f"import sys; sys.path.insert(0, {str(run.runner)!r}); "
-            f"from bundle_runner.job_scripts.stand_ins import {name}; "
-            f"sys.exit({name}(sys.argv[1:]))"
+            f"from bundle_runner.job_scripts import stand_ins; sys.exit(stand_ins.{call})"
         )
-        command = shlex.join([sys.executable, "-I", "-c", code])
+        command = shlex.join([sys.executable, "-IS", "-c", code])
         with records.replacing(folder / name) as file:
             file.write(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
             os.fchmod(file.fileno(), 0o755)

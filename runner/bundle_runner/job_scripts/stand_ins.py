@@ -1,4 +1,4 @@
-"""`srun` and `scontrol`, for a job script that runs where there is no Slurm."""
+"""Programs that a job script gets in place of the host's: Slurm's, and those that copy files."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 from bundle_runner.job_scripts.streams import file_name
 
@@ -85,6 +86,30 @@ def scontrol(arguments: list[str]) -> int | str:
         return f"scontrol: error: without Slurm, `scontrol {' '.join(arguments)}` cannot be run"
     print("localhost")
     return 0
+
+
+def follow_links(program: str, links: list[str], arguments: list[str]) -> NoReturn:
+    """Runs `cp`, `rsync`, `tar` or `find` so that it takes the job's links to data for the data.
+
+    A copy of a link would lead back to the original, which a later `rm -r copy/*` would empty.
+    """
+    name = os.path.basename(program)
+    operands = [word for word in arguments if not word.startswith("-")]
+    is_target_last = name in ("cp", "rsync") and "-t" not in arguments
+    sources = operands[:-1] if is_target_last else [*operands, "."]
+    tops = [os.path.join(os.path.abspath(word), "") for word in sources]
+    makes_link = name == "cp" and any(re.fullmatch(r"-\w*s\w*", word) for word in arguments)
+    is_unpacking = name == "tar" and not re.match(r"-?\w*c|--create", "".join(arguments[:1]))
+    if any(f"{link}/".startswith(tuple(tops)) for link in links) and not (
+        makes_link or is_unpacking
+    ):
+        # Of two options that disagree, the later counts. BSD's `cp` takes none after an operand.
+        position = arguments.index("--") if "--" in arguments else len(arguments)
+        if name == "find" or (name == "cp" and sys.platform == "darwin"):
+            position = 0 if name == "find" else min(position, arguments.index(operands[0]))
+        arguments.insert(position, "--dereference" if name == "tar" else "-L")
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and would pass that on.
+    os.execv(program, [name, *arguments])
 
 
 def _read_options(arguments: list[str]) -> tuple[dict[str, str], list[str]]:

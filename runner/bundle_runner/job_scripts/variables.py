@@ -6,7 +6,6 @@ import os
 from contextlib import suppress
 
 from bundle_runner.formats import rundir
-from bundle_runner.formats.arrays import parse_array
 from bundle_runner.run import Run
 from bundle_runner.system.shared_files import is_listed
 
@@ -71,7 +70,7 @@ def facts_of(run: Run, call: int) -> Facts:
     facts |= {"host": "localhost", "rank": "0"}
     if not spec.array:
         return facts
-    array = parse_array(spec.array)
+    array = rundir.parse_array(spec.array)
     numbers = {"index": array.indices[call], "first": array.indices[0], "last": array.indices[-1]}
     numbers |= {"step": array.step, "count": len(array.indices)}
     shared = os.environ.get("SLURM_ARRAY_JOB_ID") if spec.scheduler == "slurm" else None

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import VENV_ALIAS
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 
 
-def relocated_text(text: str, run: Run) -> str:
+def relocated_text(text: str, run: Run, venv: Path | None = None) -> str:
     """Relocates the paths in source code or a shell line, where we cannot quote them."""
-    changed = relocate(text, run.relocations)
+    changed = relocate(text, run.relocations | ({VENV_ALIAS: str(venv)} if venv else {}))
     if changed != text and not re.fullmatch(r"[\w@%+=,./-]+", str(run.work)):
         message = f"the job's folder {run.work} has characters that would need quotes in your code"
         raise HostError(

@@ -111,7 +111,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         if place in inherited:
             os.utime(copy, ns=(time.time_ns(), original.stat().st_mtime_ns))
         if place in relocated and place not in inherited:
-            copy.write_bytes(os.fsencode(relocated_text(os.fsdecode(copy.read_bytes()), run)))
+            text = relocated_text(os.fsdecode(copy.read_bytes()), run, venv if run.script else None)
+            copy.write_bytes(os.fsencode(text))
         if place in ages and place not in inherited:
             os.utime(copy, (now, now - ages[place]))
         if original in executable or (place in inherited and os.access(original, os.X_OK)):

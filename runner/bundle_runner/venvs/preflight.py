@@ -54,10 +54,11 @@ def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
     environment = job_environment(run, venv)
     faults = [*_missing_programs(run, environment)]
     faults += (CannotRun(each.message, each.hint) for each in missing_inputs(run, is_queued=False))
-    if run.script and run.script.setup:
+    if run.script:
+        from bundle_runner.job_scripts.host_copies import doubts_about_copies
         from bundle_runner.job_scripts.module_check import unloadable_modules
 
-        faults += unloadable_modules(run, environment)
+        faults += [*unloadable_modules(run, environment), *doubts_about_copies(run)]
     faults += _failing_imports(run, venv, environment, say) if run.runs_entry else []
     if faults:
         *others, last = faults
