@@ -99,3 +99,10 @@ def test_a_bundle_with_data_from_outside_the_project(user):
     file = CHECKOUT / "fixtures/stored/5/bundle.tar.gz"
     assert user.json("inspect", file)["format"] == 5
     assert user.write({"../sets/a.txt": "one"}).bundle("run", file).stdout == "one\n"
+
+
+def test_a_bundle_with_a_job_scripts_header(user):
+    file = CHECKOUT / "fixtures/stored/6/bundle.tar.gz"
+    assert user.json("inspect", file)["header_flags"] == ["--time", "5m", "--array", "2-3"]
+    user.bundle("run", file, "--pull")
+    assert [(user.folder / f"{n}.out").read_text() for n in (2, 3)] == ["4\n", "9\n"]

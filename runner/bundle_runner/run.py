@@ -55,6 +55,13 @@ class Run:
         return Path(self.spec.homes[self.index]).resolve() if self.spec.homes else self.task
 
     @property
+    def log(self) -> Path:
+        """One task of several has a log of its own."""
+        return (
+            self.home if self.spec.calls and self.spec.calls.count else self.folder
+        ) / rundir.LOG
+
+    @property
     def work(self) -> Path:
         return self.home / rundir.numbered_folder(self.work_number) / rundir.WORK
 

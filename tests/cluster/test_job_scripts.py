@@ -58,6 +58,16 @@ def test_what_the_site_does_not_know_is_refused_with_its_line(laptop):
     assert "node" in laptop.bundle("ship", "job.sh", *flags).stdout
 
 
+def test_a_script_in_a_hold_gets_its_own_tasks(laptop):
+    hold = laptop.json("hold", "--cpus", 2, "--detach")["job"]
+    laptop.write({"job.sh": "#SBATCH -n 2 -p theirs\nsrun printenv SLURM_PROCID | sort | xargs"})
+    done = laptop.bundle("ship", "job.sh", "--on", hold)
+    assert done.stdout == "0 1\n"
+    assert "leaves these of the header: --partition=theirs" in done.stderr
+    laptop.write({"job.sh": "#SBATCH -c 4\nhostname"})
+    assert "job.sh:1 has --cpus-per-task=4" in laptop.refused("ship", "job.sh", "--on", hold)
+
+
 def test_jobs_that_the_code_leaves_in_the_queue_fail_it(lab, laptop):
     code = """
         import os, subprocess

@@ -51,6 +51,16 @@ class TestLsf(Conformance):
     time_limit = "1m"  # Which the stand-in counts faster.
 
 
+def test_a_bsub_script_keeps_its_header(site):
+    script = """
+        #BSUB -J "fit[4,7]" -n 2 -W 5 -R "span[hosts=1]" -o out.%I
+        cd $LS_SUBCWD
+        echo $LSB_JOBNAME $LSB_JOBINDEX
+    """
+    site.write({"job.lsf": script}).bundle("ship", "job.lsf", "--pull")
+    assert [(site.folder / f"out.{n}").read_text() for n in (4, 7)] == ["fit 4\n", "fit 7\n"]
+
+
 def test_a_memory_kill_is_no_cancellation_even_once_bjobs_has_forgotten(lab, lsf, site):
     lab.configure(site, scheduler="'lsf'", cpu_partition="''", teardown="['echo torn down']")
     job = site.write({"main.py": SLEEPER}).json("ship", "main:run", "--detach")["job"]

@@ -44,6 +44,17 @@ def test_each_host_has_its_rank_in_a_root_with_an_odd_name(lab, site):
     assert (sorted(hosts), ranks) == (["node1", "node2"], ("0", "1"))
 
 
+def test_a_qsub_script_keeps_its_header(site):
+    script = """
+        #$ -cwd -N fit -t 3-5:2 -pe smp 2 -l h_rt=0:05:00 -j y -o logs/$JOB_NAME.$TASK_ID
+        cd $SGE_O_WORKDIR
+        echo $SGE_TASK_ID of $SGE_TASK_LAST on $NSLOTS in $PE
+    """
+    site.write({"job.qsub": script}).bundle("ship", "job.qsub", "--pull")
+    logs = {file.name: file.read_text() for file in (site.folder / "logs").iterdir()}
+    assert logs == {f"fit.{n}": f"{n} of 5 on 2 in smp\n" for n in (3, 5)}
+
+
 def test_a_requeue(site):
     source = """
         import bundler

@@ -24,7 +24,7 @@ _MODULES = f"""
 {LOAD_MODULES}() {{
   local tool=$1 name pair status=0; shift
   if ! command -v "$tool" >/dev/null; then
-    echo "note: \\`$tool $*\\` is skipped, since $HOSTNAME has no modules" >&2
+    echo "note: \\`$tool $*\\` is skipped, since $HOSTNAME has no modules" >>"${{_bundle_log-/dev/null}}"
     return 0
   fi
   while [[ ${{1-}} == --* && $# -gt 1 && " $* " == *" load "* ]]; do shift; done
@@ -50,7 +50,7 @@ _MODULES = f"""
 """
 # A DEBUG trap runs before every command, so no way of changing these variables gets past it.
 _KEEP_PYTHON = f"""
-{SKIP}() {{ echo "note: \\`$*\\` is skipped: the job has its venv" >&2; }}
+{SKIP}() {{ echo "note: \\`$*\\` is skipped: the job has its venv" >>"$_bundle_log"; }}
 
 # The guard does this for Python: a script that the project has too must not be an old copy.
 _bundle_stop_old_code() {{
@@ -129,6 +129,7 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
         "run": str(run.folder),
         "work": str(run.work),
         "cwd": str(run.cwd),
+        "log": str(run.log),  # The script's own errors may go to a file that is a result.
         "stop_file": str(run.task / rundir.GUARD_STOP),
     }
     lines = [f"_bundle_{name}={shlex.quote(value)}" for name, value in settings.items()]

@@ -31,7 +31,7 @@ def open_home(run: Run) -> None:
             with suppress(FileExistsError):
                 (run.task / name).symlink_to(run.home / name)
     if run.spec.calls and run.spec.calls.count:
-        log = os.open(run.home / rundir.LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        log = os.open(run.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.close(log)
@@ -40,7 +40,7 @@ def open_home(run: Run) -> None:
 @contextmanager
 def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
     """The copy is a link while the log grows, and then a file that outlasts the run directory."""
-    log = (run.home if run.spec.calls and run.spec.calls.count else run.folder) / rundir.LOG
+    log = run.log
     name = re.sub(
         "%([jA%])", lambda m: "%" if m[1] == "%" else ticket or run.spec.id, run.spec.log_copy or ""
     )
