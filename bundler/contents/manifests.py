@@ -16,7 +16,6 @@ from bundle_runner.formats.manifest import (
     OUTSIDE_DATA_FORMAT,
     PROJECT_ALIAS,
     RUNNER_VERSION,
-    VENV_ALIAS,
     DataSet,
     Edge,
     Entry,
@@ -57,9 +56,7 @@ def manifest_of(
     project = workspace.project.root.relative_to(layout.base).as_posix()
     if found.script and found.script.host_copies:
         relocated_paths[PROJECT_ALIAS] = project
-    relocated_paths.pop(VENV_ALIAS, None)
-    has_laptop_path = relocated_paths.keys() - {PROJECT_ALIAS}
-    for place in relocated_files if has_laptop_path else ():
+    for place in filter(relocated_files.get, relocated_files):
         message = f"{place} holds an absolute path of this machine, which means the job's copy"
         findings.report("note", "absolute-path", findings.root, message)
     reasons = _Reasons(findings, layout)
@@ -101,7 +98,7 @@ def manifest_of(
         globs=found.globs,
         host_inputs=found.host.inputs,
         relocations=relocated_paths,
-        relocated=relocated_files,
+        relocated=tuple(relocated_files),
         # Two clones differ in this order, so a bundle's file has it only if the code needs it.
         time_order=_time_order(found) if found.host.reads_times or extras.is_for_job else (),
         excluded=workspace.selection.exclude_patterns,

@@ -171,8 +171,10 @@ def _data_path(place: str, roots: Iterable[str]) -> str:
     return place.removeprefix(f"{max(inside, key=len)}/") if inside else place
 
 
-def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], tuple[str, ...]]:
+def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], dict[str, bool]]:
     """Returns each absolute path with its place, and the places of the files that hold one.
+
+    Each of those comes with whether it holds more than a job script's aliases.
 
     A path that no file holds is left out, so that a bundle says nothing of where it was built.
     """
@@ -183,14 +185,15 @@ def relocations(workspace: Workspace, layout: Layout) -> tuple[dict[str, str], t
         if not path.is_relative_to(workspace.project.root):
             known[str(path)] = data_place(workspace, path, layout.base)
     found: dict[str, str] = {}
-    places = []
+    places = {}
     for source, item in layout.sources.items():
         content = _text_of(item.file) if item.content is None else item.content
         held = {path: place for path, place in known.items() if os.fsencode(path) in content}
         if held and b"\0" not in content:
             found |= held
-            places.append(source.place)
-    return found, tuple(sorted(places))
+            places[source.place] = bool(held.keys() - {PROJECT_ALIAS, VENV_ALIAS})
+    found.pop(VENV_ALIAS, None)
+    return found, dict(sorted(places.items()))
 
 
 def _text_of(file: Path) -> bytes:

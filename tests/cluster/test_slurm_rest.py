@@ -67,7 +67,9 @@ def test_slurm_gets_what_was_asked_and_the_token_is_kept_nowhere(lab, rest, tmp_
 
 def test_a_job_scripts_header_reaches_slurm(rest):
     script = "#SBATCH -n 2 -c 1 -G 1 -p gpu --mem-per-cpu=200\necho $SLURM_NTASKS $SLURM_MEM_PER_CPU $SLURM_GPUS_ON_NODE"
-    assert rest.write({"job.sh": script}).bundle("ship", "job.sh").stdout == "2 200 1\n"
+    assert (
+        rest(host="login").write({"job.sh": script}).bundle("ship", "job.sh").stdout == "2 200 1\n"
+    )
 
 
 def test_files_move_through_a_shared_folder_that_is_mounted_elsewhere(lab, rest, tmp_path):

@@ -258,6 +258,12 @@ def test_sbatchs_default_output_is_there_for_a_script_that_uses_it(user):
     assert (user.folder / "last.out").read_text() == "kept\n"
 
 
+def test_a_script_with_accents_runs_in_any_locale(user):
+    user.write({"job.sh": "#SBATCH -t 5\nmodule load x # é\necho é"})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert user.bundle("run", "job.sh", env=ascii_only).stdout == "é\n"
+
+
 def test_the_options_of_its_first_line_count(user):
     user.write({"job.sh": "\ufeff#!/bin/bash -e\nfalse\necho on"})
     assert "on" not in user.bundle("run", "job.sh", expect=1).stdout

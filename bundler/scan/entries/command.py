@@ -21,7 +21,7 @@ from bundler.config.resources import Resources
 from bundler.project.secrets import has_credential_name
 from bundler.project.variables import settings_here
 from bundler.scan.declared import Declared
-from bundler.scan.entries.command_line import PYTHON, SCRIPT_SUFFIXES, SHELLS
+from bundler.scan.entries.command_line import PYTHON, SCRIPT_SUFFIXES, SHELLS, script_text
 from bundler.scan.entries.command_needs import (
     CommandNeeds,
     ProgramArgument,
@@ -134,7 +134,7 @@ class CommandResolver:
         return Reading(variables, self._text_of, self._keeps_python, anchored=self._anchored)
 
     def _text_of(self, file: Path) -> str:
-        return self._texts.get(file) or read_text(file, is_strict=False)
+        return self._texts.get(file) or script_text(file)
 
     @property
     def _texts(self) -> Mapping[Path, str]:

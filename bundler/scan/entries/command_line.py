@@ -89,6 +89,11 @@ def job_script_of(words: Sequence[str], project: Project) -> JobScript | None:
     )
 
 
+def script_text(file: Path) -> str:
+    """As the words of a command line are held, so that any locale can encode it again."""
+    return os.fsdecode(read_text(file, is_strict=False).encode(errors="surrogateescape"))
+
+
 def refuse_secrets(
     words: Sequence[str], variables: Mapping[str, str], holder: str = "the command"
 ) -> None:
@@ -165,7 +170,7 @@ def _is_job_script(file: Path) -> bool:
 def _text_of(file: Path) -> str:
     """Returns nothing for what cannot be a script, such as a bundle."""
     is_small = os.path.isfile(file) and file.stat().st_size <= LARGEST_SCRIPT
-    return read_text(file, is_strict=False) if is_small and os.access(file, os.R_OK) else ""
+    return script_text(file) if is_small and os.access(file, os.R_OK) else ""
 
 
 def _interpreter_of(path: str, text: str) -> list[str]:

@@ -24,7 +24,7 @@ _MODULES = f"""
 {LOAD_MODULES}() {{
   local tool=$1 name pair status=0; shift
   if ! command -v "$tool" >/dev/null; then
-    echo "note: \\`$tool $*\\` is skipped, since $HOSTNAME has no modules" >>"${{_bundle_log-/dev/null}}"
+    echo "note: \\`$tool $*\\` is skipped: there are no modules" >>"${{_bundle_log-/dev/null}}"
     return 0
   fi
   while [[ ${{1-}} == --* && $# -gt 1 && " $* " == *" load "* ]]; do shift; done

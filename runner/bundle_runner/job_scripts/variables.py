@@ -85,6 +85,9 @@ def scheduler_variables(run: Run, facts: Facts) -> dict[str, str]:
         is_own_job = bool(spec.variables.ticket)
         for fact in (*_OF_THE_ALLOCATION, *(spec.shape.keys() - {"name"} if is_own_job else ())):
             names.pop(fact, None)
+        if spec.scheduler == "slurm" and not is_own_job:  # `srun` would take the allocation's.
+            facts = {"cpus_per_task": "1", **facts}
+            facts["tres"], names["tres"] = f"cpu={facts['cpus_per_task']}", "SLURM_TRES_PER_TASK"
     tables = (names, _OF_ARRAYS if spec.array else {})
     return {
         name: facts[fact]
