@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 from bundle_runner.formats import rundir
@@ -93,6 +94,12 @@ class Run:
     def script(self) -> JobScript | None:
         """The bundle's job script, if this job or its sweep's point runs that."""
         return self.manifest.script if self.runs_entry or self.spec.homes else None
+
+    @property
+    def excluded_host_folders(self) -> list[str]:
+        """Those that `--exclude` names, whose code is meant to run."""
+        paths = (os.path.expanduser(os.path.expandvars(each)) for each in self.manifest.excluded)
+        return [path.rstrip("/") for path in paths if os.path.isabs(path)]
 
     @property
     def relocations(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A script that was written for a cluster runs on the job's own files and Python."""
 
 import os
+import shutil
 
 import pytest
 
@@ -77,9 +78,11 @@ def test_a_cd_to_the_clusters_copy_runs_todays_code_on_its_data(user, old):
 
 def test_old_code_that_the_build_cannot_redirect_does_not_run(user, old):
     (old / "go.sh").write_text("echo old")
-    done = run(user, f"cd $(echo {old})\nbash go.sh || true", expect=3, **{"go.sh": "echo new"})
+    body = f"cd $(echo {old})\nbash go.sh || true"
+    done = run(user, body, "--exclude", "/other", expect=3, **{"go.sh": "echo new"})
     assert "go.sh, which differs" in done.stderr
     assert "old" not in done.stdout
+    assert run(user, body, "--exclude", str(old)).stdout == "old\n"
     done = run(user, f"cd $(echo {old})\npython train.py || true", expect=3)
     assert "whose train.py differs" in done.stderr
     assert "old" not in done.stdout
@@ -163,6 +166,23 @@ def test_python_is_the_jobs_whatever_the_script_activates(user, tmp_path):
     assert "absent/bin" not in done.stderr
     assert "`ml Python/3.7 gcc` is skipped" in done.stderr
     assert user.json("pull")["fetched"] == []
+
+
+def test_python_is_the_jobs_in_inner_scripts_and_past_a_scripts_own_trap(user, tmp_path):
+    other = tmp_path / "other"
+    other.mkdir()
+    (other / "python").write_text("#!/bin/sh\necho theirs")
+    (other / "python").chmod(0o755)
+    (other / "sh").symlink_to(shutil.which("bash"))  # As on Red Hat.
+    inner = f'#!/bin/sh\nmodule load gcc\nexport PATH={other}:$PATH\npython train.py "$@"\nfalse\necho on'
+    body = f"""sh -e inner.sh 1; {other}/sh -e inner.sh 2
+        PATH={other}:$PATH python train.py 3; env A=1 PATH="{other}:$PATH" python train.py 4
+        BASH_ENV=/dev/null; bash -c 'PATH={other}:$PATH; python train.py 5'
+        trap 'seen=6' DEBUG; PATH={other}:$PATH; python train.py $seen
+        trap - DEBUG; PATH={other}:$PATH; python train.py 7"""
+    done = run(user, body, **{"inner.sh": inner})
+    assert done.stdout == "".join(f"new {n}\n" for n in range(1, 8))
+    assert "not found" not in done.stderr
 
 
 def test_the_environment_that_it_activates_is_used_here_or_offered(user, tmp_path):

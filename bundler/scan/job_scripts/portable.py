@@ -47,6 +47,7 @@ _DEEPEST = 4  # The most scripts that start one another.
 
 @frozen
 class PortableScript:
+    file: Path
     interpreter: str
     texts: dict[Path, str]  # Each of its shell scripts, with the job's own paths.
     copies: dict[str, Path]  # The host's copies of the project, and their folders here.
@@ -56,9 +57,10 @@ class PortableScript:
 
     def changed_files(self) -> Iterator[tuple[Path, bytes]]:
         for file, text in self.texts.items():
-            has_bash = self.interpreter not in ("zsh", "ksh", "csh", "tcsh")
-            content = os.fsencode(rewriting.with_setup_made_safe(text) if has_bash else text)
-            if content != file.read_bytes():
+            if self.interpreter not in ("zsh", "ksh", "csh", "tcsh"):
+                text = rewriting.with_setup_made_safe(text)
+                text = text if file == self.file else rewriting.with_setup_read_first(text)
+            if (content := os.fsencode(text)) != file.read_bytes():
                 yield file, content
 
 
@@ -98,13 +100,13 @@ def make_portable(
             f"{copy.path} means the job's own copy of {'the project' if name == '.' else name}"
         )
         findings.report("note", "host-copy", copy.step.site, message)
-    _note_late_header(findings, project.cwd / script.path, texts)
+    file = Path(os.path.normpath(project.cwd / script.path))
+    _note_late_header(findings, file, texts.get(file, ""))
     unnamed = tuple(copy.path for copy in copies if not copy.has_projects_name)
-    return PortableScript(start.words[0], texts, folders, unnamed, folder, steps)
+    return PortableScript(file, start.words[0], texts, folders, unnamed, folder, steps)
 
 
-def _note_late_header(findings: Findings, file: Path, texts: Mapping[Path, str]) -> None:
-    text = texts.get(Path(os.path.normpath(file)), "")
+def _note_late_header(findings: Findings, file: Path, text: str) -> None:
     command = re.search(r"(?m)^[ \t]*[^#\s]", text)
     if late := command and re.compile(r"(?m)^#(SBATCH|BSUB)").search(text, command.start()):
         site = UseSite(GraphNode.file(file), file, text.count("\n", 0, late.start()) + 1)

@@ -11,7 +11,13 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from tree_sitter import Node
 
 from bundle_runner.formats.manifest import VENV_ALIAS
-from bundle_runner.job_scripts.shell_setup import LOAD_MODULES, SKIP
+from bundle_runner.job_scripts.shell_setup import (
+    LOAD_MODULES,
+    PATH_START,
+    READ_SETUP,
+    SKIP,
+    TRAP_START,
+)
 from bundle_runner.lazy import regex
 from bundler.scan.entries.command_line import PYTHON
 from bundler.scan.entries.programs import ACTIVATION_FILE, STARTUP_FILE
@@ -26,6 +32,9 @@ _MAKES_VENV = regex(r"(\S*python[\d.]* -m (venv|virtualenv)|virtualenv) ")
 _ACTIVATES = regex(
     r"(conda|mamba|micromamba|pyenv) (de)?activate\b|(workon|deactivate)( |$)"
     r"|eval .*(shell[. ]\w* ?hook|shell hook|pyenv (virtualenv-)?init)"
+)
+_CHANGES_ENVIRONMENT = regex(
+    r"(?m)^[^#\n]*(PATH=|PYTHONHOME=|\b_bundle_|(?<![^\s;&|(])(source|\.) \S)"
 )
 _HAS_SHIM = regex(r"(conda|mamba|micromamba) ")
 
@@ -121,10 +130,31 @@ def with_setup_made_safe(text: str) -> str:
             return [_before(name, f"{LOAD_MODULES} ")]
         if _HAS_SHIM.match(line):  # Conda's own shell function would hide the job's `conda`.
             return [_before(name, "command ")]
-        flags = (n for n in node.children_by_field_name("argument") if text_of(n) == "--user")
+        arguments = node.children_by_field_name("argument")
+        if re.fullmatch(r"(?s)trap .+ DEBUG", line):
+            action = arguments[text_of(arguments[0]) == "--"]
+            is_reset = text_of(action) == "-"
+            return [(action.start_byte, action.start_byte + is_reset, TRAP_START)]
+        flags = (n for n in arguments if text_of(n) == "--user")
         return [(n.start_byte, n.end_byte, "") for n in flags if re.search(r"pip\S* install", line)]
 
-    return _edited(text, edits)
+    return _edited(_edited(text, _own_path_edits), edits)
+
+
+def with_setup_read_first(text: str) -> str:
+    """`sh` reads no setup by itself, so a script that may change its Python does that first."""
+    source = os.fsencode(text)
+    first = next((n for n in parse_shell(source).named_children if n.type != "comment"), None)
+    if first is None or not _CHANGES_ENVIRONMENT.search(text):
+        return text
+    return _applied(source, [_before(first, READ_SETUP)])
+
+
+def _own_path_edits(node: Node, line: str) -> list[Edit]:
+    """`PATH=… python` is looked up after the setup has had its turn, and so is `env PATH=…`."""
+    words = (n for n in node.children if n.type == "variable_assignment" or line.startswith("env "))
+    ends = (n.start_byte + len("PATH=") for n in words if text_of(n).startswith("PATH="))
+    return [(end, end, PATH_START) for end in ends]
 
 
 def _open_quote(removed: str) -> str:
@@ -146,6 +176,10 @@ def _edited(text: str, edits_of: Callable[[Node, str], list[Edit]]) -> str:
     for node in _commands_in(parse_shell(source)):
         words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         edits += edits_of(node, " ".join(map(text_of, words)))
+    return _applied(source, edits)
+
+
+def _applied(source: bytes, edits: list[Edit]) -> str:
     for start, end, new in sorted(edits, reverse=True):
         source = source[:start] + os.fsencode(new) + source[end:]
     return os.fsdecode(source)

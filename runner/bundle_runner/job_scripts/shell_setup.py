@@ -18,7 +18,16 @@ from bundle_runner.run import Run, read_if_there
 
 LOAD_MODULES = "_bundle_module"  # A bundled script has this word before `module` and `ml`.
 SKIP = "_bundle_skip"  # And it has this one before a command that would make a venv.
+# It has these before a script that `sh` may run, one command's `PATH`, and a DEBUG trap's action.
+READ_SETUP = '. "${_bundle_setup:-/dev/null}"; '
+PATH_START = '"${_bundle_programs-}":'
+TRAP_START = '"${_bundle_trap-}"'
 
+# An array shows that this shell has read the file, as no shell exports one.
+_ONCE_IN_BASH = """
+[ -z "${_bundle_unguarded-}${ZSH_VERSION-}" ] || return 0
+[ -n "${BASH_VERSION-}" ] || exec bash "-$-" "$0" "$@"
+"""
 # These need bash 3.2 and no more, and must be safe under `set -eu`.
 _MODULES = f"""
 {LOAD_MODULES}() {{
@@ -48,15 +57,14 @@ _MODULES = f"""
   return $status
 }}
 """
-# A DEBUG trap runs before every command, so no way of changing these variables gets past it.
-_KEEP_PYTHON = f"""
-{SKIP}() {{ echo "note: \\`$*\\` is skipped: the job has its venv" >>"$_bundle_log"; }}
-
 # The guard does this for Python: a script that the project has too must not be an old copy.
-_bundle_stop_old_code() {{
+_STOP_OLD_CODE = """
+_bundle_stop_old_code() {
   local name
-  case $PWD/ in "$_bundle_run"/* | "$_bundle_work"/*) return 0 ;; esac
-  for name in ${{_bundle_scripts[@]+"${{_bundle_scripts[@]}}"}}; do
+  for name in "${_bundle_unguarded[@]}"; do
+    case $PWD/ in "$name"/*) return 0 ;; esac
+  done
+  for name in ${_bundle_scripts[@]+"${_bundle_scripts[@]}"}; do
     [[ " $1 " == *" $name "* || " $1 " == *" ./$name "* ]] || continue
     case $1 in cp\\ * | rsync\\ * | rm\\ * | \\[*) continue ;; esac
     if [ -f "$name" ] && ! cmp -s "$name" "$_bundle_cwd/$name"; then
@@ -66,9 +74,14 @@ _bundle_stop_old_code() {{
       kill -KILL 0
     fi
   done
-}}
+}
+"""
+# A DEBUG trap runs before every command, so no way of changing these variables gets past it.
+_KEEP_PYTHON = f"""
+{SKIP}() {{ echo "note: \\`$*\\` is skipped: the job has its venv" >>"$_bundle_log"; }}
 
 _bundle_keep_python() {{
+  export BASH_ENV=$_bundle_bash_env  # A site's startup files set it for Lmod.
   local now=$PATH:${{PYTHONPATH-}}:${{PYTHONHOME-}}:${{LD_LIBRARY_PATH-}}
   [ "$now" != "${{_bundle_seen-}}" ] || return 0
   case $PATH: in "$_bundle_programs":*) ;; *) PATH=$_bundle_programs:$PATH ;; esac
@@ -100,8 +113,9 @@ _bundle_before() {{ _bundle_keep_python; _bundle_stop_old_code "$1"; }}
 if [ "${{APPTAINER_CONTAINER-}}${{SINGULARITY_CONTAINER-}}" = "$_bundle_container" ]; then
   case ${{BASH_EXECUTION_STRING+-}}$0 in
     "$_bundle_run"/* | "$_bundle_work"/* | [!/]*)
+      _bundle_trap='{{ _bundle_before "$BASH_COMMAND" "$_"; }} 2>/dev/null; '
       set -T
-      trap '{{ _bundle_before "$BASH_COMMAND" "$_"; }} 2>/dev/null' DEBUG ;;
+      trap "$_bundle_trap" DEBUG ;;
   esac
 fi
 """
@@ -120,7 +134,9 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
     if stand_ins := dict(_stand_ins(run, environment)):
         first.insert(0, str(_write_stand_ins(run, stand_ins)))
     containers = ("APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
+    file = run.inputs_file.parent / rundir.SHELL_SETUP
     settings = {
+        "bash_env": re.sub(r"([$`\\])", r"\\\1", str(file)),  # Bash expands that variable.
         "programs": os.pathsep.join(first),
         "venv": environment.get("VIRTUAL_ENV", ""),
         "has_pins": "" if run.spec.venv else "yes",
@@ -132,15 +148,19 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
         "log": str(run.log),  # The script's own errors may go to a file that is a result.
         "stop_file": str(run.task / rundir.GUARD_STOP),
     }
-    lines = [f"_bundle_{name}={shlex.quote(value)}" for name, value in settings.items()]
+    unguarded = (str(run.folder), str(run.work), *run.excluded_host_folders)
+    lines = [_ONCE_IN_BASH]
+    lines += [f"_bundle_{name}={shlex.quote(value)}" for name, value in settings.items()]
+    lines.append(f"_bundle_unguarded=({shlex.join(unguarded)})")
     lines.append(f"_bundle_scripts=({shlex.join(_guarded_scripts(run))})")
     if sites_own := environment.get("BASH_ENV"):  # Lmod defines `module` there.
         lines.append("[ ! -r {0} ] || . {0}".format(shlex.quote(sites_own)))
-    file = run.inputs_file.parent / rundir.SHELL_SETUP
-    records.publish(file, os.fsencode("\n".join([*lines, module_functions(run), _KEEP_PYTHON])))
+    lines += [module_functions(run), _STOP_OLD_CODE, _KEEP_PYTHON]
+    records.publish(file, os.fsencode("\n".join(lines)))
     rest = (folder for folder in environment["PATH"].split(os.pathsep) if folder not in first)
     variables = {
-        "BASH_ENV": re.sub(r"([$`\\])", r"\\\1", str(file)),  # Bash expands this one.
+        "BASH_ENV": settings["bash_env"],
+        "_bundle_setup": str(file),
         "PATH": os.pathsep.join([*first, *rest]),
     }
     if run.spec.homes:  # A sweep's point starts the script by itself.
@@ -155,8 +175,7 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
 def _guarded_scripts(run: Run) -> list[str]:
     """The project's shell scripts and programs, by their paths from the job's folder."""
     manifest = run.manifest
-    has_kept_folder = any(each.startswith(("/", "~", "$")) for each in manifest.excluded)
-    if not run.spec.is_guarded or run.spec.workdir or has_kept_folder:
+    if not run.spec.is_guarded or run.spec.workdir:
         return []
     programs = {file.path for file in manifest.files if file.executable}
     scripts = (

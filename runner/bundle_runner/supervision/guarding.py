@@ -35,8 +35,7 @@ def guard_variable(run: Run, venv: Path) -> dict[str, str]:
 def _write_code_places(run: Run) -> Path:
     """The file also has the host's folders that `--exclude` names, each after a `!`."""
     places = [each.place for each in run.manifest.sources if each.place.endswith(".py")]
-    kept = (os.path.expanduser(os.path.expandvars(each)) for each in run.manifest.excluded)
-    lines = [*places, *(f"!{folder}" for folder in kept if os.path.isabs(folder))]
+    lines = [*places, *(f"!{folder}" for folder in run.excluded_host_folders)]
     records.publish(file := run.task / rundir.CODE_PLACES, os.fsencode("\n".join(lines)))
     return file
 
