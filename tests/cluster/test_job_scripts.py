@@ -100,7 +100,6 @@ def test_mpi_a_container_and_the_nodes_disk(lab, trainer):
         #!/bin/bash
         #SBATCH --nodes=2 --ntasks=2
         set -e
-        export UCX_TLS=tcp,self
         module load apptainer
         srun python size.py
         mpirun -np 2 python size.py

@@ -165,11 +165,16 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
     }
     if run.spec.homes:  # A sweep's point starts the script by itself.
         variables |= scheduler_variables(run, facts_of(run, run.index))
-    # Without this, each rank that `srun` starts with the venv's own MPI would run alone.
-    for launcher, interface in (("mpiexec.hydra", "pmi2"), ("prterun", "pmix")):
-        if (venv / "bin" / launcher).exists():
-            variables["SLURM_MPI_TYPE"] = interface
-    return variables
+    return variables | _mpi_variables(venv, environment)
+
+
+def _mpi_variables(venv: Path, environment: Mapping[str, str]) -> dict[str, str]:
+    """Without these, each rank that `srun` starts with the venv's own MPI would run alone."""
+    if (venv / "bin/mpiexec.hydra").exists():
+        # MPICH's address for UCX can be longer than the 1,024 bytes that Slurm reads of a line.
+        network = environment.get("MPIR_CVAR_CH4_NETMOD", "ofi")
+        return {"SLURM_MPI_TYPE": "pmi2", "MPIR_CVAR_CH4_NETMOD": network}
+    return {"SLURM_MPI_TYPE": "pmix"} if (venv / "bin/prterun").exists() else {}
 
 
 def _guarded_scripts(run: Run) -> list[str]:
