@@ -19,7 +19,7 @@ def refuse_impossible(asked: Resources, groups: Sequence[NodeGroup], cluster: st
     wanted = asked.partition.split(",") if asked.partition else names
     if unknown := set(wanted).difference(names):
         name = min(unknown)
-        hint = f"{suggest(name, names, '')} give --partition one of {', '.join(names)}".lstrip()
+        hint = suggest(name, names, f"give --partition one of {', '.join(names)}")
         raise HostError(f"{cluster} has no partition {name!r}", hint)
     if not any(_grants(asked, groups, name) for name in wanted):
         offers = "".join(f"\n  {describe_group(g)}" for g in groups if g.partition in wanted)

@@ -68,7 +68,7 @@ def with_lines(error: BundleError, header: FittedHeader, given: Resources) -> Bu
         for each in header.kept
         if (resource := resource_of(each))
         and (resource == "options" or not getattr(given, resource))
-        and re.search(rf"(?<![\w-])({_flag_for(each)}|--{re.escape(each.name)})(?![\w-])", said)
+        and re.search(rf"(?<![\w-])({'|'.join(_names_of(each))})(?![\w-])", said)
     ]
     if not blamed:
         return error
@@ -90,6 +90,12 @@ def _with_layout_flags(
     for name, count in (("nodes", given.nodes), ("ntasks-per-node", given.tasks)):
         kept += [replace(directives[0], name=name, value=str(count), text="")] if count else []
     return kept, replace(given, nodes=None, tasks=None)
+
+
+def _names_of(directive: Directive) -> tuple[str, ...]:
+    """Patterns for how an error names it: by a flag, or as in "no partition 'x'"."""
+    name = re.escape(directive.name)
+    return _flag_for(directive), f"--{name}", f"no {name}"
 
 
 def _flag_for(directive: Directive) -> str:

@@ -49,7 +49,7 @@ def test_an_array_runs_todays_code_in_the_jobs_venv(lab, laptop):
 
 
 def test_what_the_site_does_not_know_is_refused_with_its_line(laptop):
-    laptop.write({"job.sh": "#SBATCH -p theirs\n#SBATCH -A theirs\n#SBATCH -x big1\nhostname"})
+    laptop.write({"job.sh": "#SBATCH -p gpuu\n#SBATCH -A theirs\n#SBATCH -x big1\nhostname"})
     flags = []
     for line, flag in enumerate(("--partition=", "--account=", "--option=exclude="), 1):
         error = laptop.refused("ship", "job.sh", *flags, expect=3)
