@@ -191,6 +191,7 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
         return recipe
     if what and not is_script_name(what):
         if os.path.isfile(what):
+            _refuse_plain_text(Path(what))
             return None
         if ":" not in what:
             raise BundleError(
@@ -199,6 +200,17 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
             )
     recipe = Recipe.typed(what, typed.words, typed.arguments, typed.content)
     return replace(recipe, command=recipe.command or command)
+
+
+def _refuse_plain_text(file: Path) -> None:
+    """A file that is named as a bundle is left to the reader, which says how it is damaged."""
+    if not file.name.endswith((".gz", ".tgz")) and os.access(file, os.R_OK):
+        with open(file, "rb") as stream:
+            start = stream.read(1024)
+        if b"\0" not in start:
+            what = "has no #! line or scheduler's header" if start else "is empty"
+            hint = "start a job script with #!/bin/bash, or give a bundle's file"
+            raise BundleError(f"{file} is neither a bundle nor a script: it {what}", hint)
 
 
 def _with_bundle(request: Request, bundle: Contents, typed: CommandLineTarget) -> Request:

@@ -29,7 +29,7 @@ else:
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def read_text(path: Path, is_strict: bool = True) -> str:
+def read_text(path: Path, is_strict: bool = True, keeps_returns: bool = False) -> str:
     """Without `is_strict`, bytes that are not text are kept as surrogates, as in a file's name."""
     try:
         data = path.read_bytes()
@@ -43,7 +43,8 @@ def read_text(path: Path, is_strict: bool = True) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BundleError(f"{path}:{line} is not UTF-8", "save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n")
+    return text if keeps_returns and "\n" in text else text.replace("\r", "\n")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -284,6 +284,24 @@ def test_a_script_with_accents_runs_in_any_locale(user):
     assert user.bundle("run", "job.sh", env=ascii_only).stdout == "é\n"
 
 
+def test_control_characters_mean_what_they_do_to_bash(user):
+    body = "module load gcc\0\nprintf 'a\rb' | tr '\\r' -"
+    assert "has a NUL near its start" in run(user, body, expect=2).stderr
+    assert run(user, f"{'#' * 80}\n{body}").stdout == "a-b"
+
+
+def test_text_that_is_no_script_is_not_called_a_damaged_bundle(user):
+    user.write({"empty.slurm": b"", "bare.slurm": "hostname"})
+    assert "nor a script: it is empty" in user.refused("run", "empty.slurm")
+    assert "#!/bin/bash" in user.refused("run", "bare.slurm")
+
+
+def test_a_syntax_error_is_refused_unless_bash_never_reads_it(user):
+    done = run(user, "python train.py\nfi", expect=2)
+    assert "jobs/train.sbatch:3 is not valid bash" in done.stderr
+    assert run(user, "python train.py\nexit\nit's a note").stdout == "new\n"
+
+
 def test_the_options_of_its_first_line_count(user):
     user.write({"job.sh": "\ufeff#!/bin/bash -e\nfalse\necho on"})
     assert "on" not in user.bundle("run", "job.sh", expect=1).stdout

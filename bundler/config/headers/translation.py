@@ -144,7 +144,10 @@ class _Given:
             return None
         with _naming(directive):
             if not directive.value.isprintable():
-                raise BundleError("it holds a control character", "remove that")
+                raise BundleError(
+                    "it holds a control character, or is not UTF-8",
+                    "remove that character, or save the script as UTF-8",
+                )
             return parse(directive.value)
 
 

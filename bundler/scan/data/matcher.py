@@ -169,6 +169,8 @@ class Matcher:
                 self.path_notes.lacking.append((mention, mention.cwd / mention.text))
             return None
         patterns = list(patterns_of(mention, self._project.root))
+        if mention.use == "list" and not self._workspace.files.is_shared_folder:
+            return self._match(mention, patterns[-1], Evidence.INPUT)
         if not re.search(r"\w", mention.text) or names_anything(patterns[0], mention.cwd):
             if mention.origin is Origin.COMMAND and patterns[0] == mention.cwd:
                 self.path_notes.computed.append(mention.site)

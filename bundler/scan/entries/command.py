@@ -35,6 +35,7 @@ from bundler.scan.entries.programs import (
     ANCHOR,
     ASSIGNMENT,
     ENTERED,
+    LISTED,
     READ,
     SOURCED,
     WRITTEN,
@@ -61,7 +62,7 @@ if TYPE_CHECKING:
 
 _DEEPEST = 8
 _NOTEBOOK_TOOLS = ("nbclient", "ipykernel")
-_USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read"}
+_USES: dict[str, Use] = {WRITTEN: "write", READ: "may read", SOURCED: "may read", LISTED: "list"}
 _TAKES_NO_PATH = regex(r"module|ml|conda|sleep|date|seq|srun|mpirun|mpiexec|torchrun|python.*")
 _DOTENV_LINE = regex(
     r"""\s* ( (export\s+)? \w+=
@@ -131,7 +132,8 @@ class CommandResolver:
             **self._job.env,
             **dict(start.settings),
         }
-        return Reading(variables, self._text_of, self._keeps_python, anchored=self._anchored)
+        root = self._workspace.project.root
+        return Reading(variables, self._text_of, root, self._keeps_python, anchored=self._anchored)
 
     def _text_of(self, file: Path) -> str:
         return self._texts.get(file) or script_text(file)

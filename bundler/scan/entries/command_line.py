@@ -91,7 +91,8 @@ def job_script_of(words: Sequence[str], project: Project) -> JobScript | None:
 
 def script_text(file: Path) -> str:
     """As the words of a command line are held, so that any locale can encode it again."""
-    return os.fsdecode(read_text(file, is_strict=False).encode(errors="surrogateescape"))
+    text = read_text(file, is_strict=False, keeps_returns=True)  # A string may hold one.
+    return os.fsdecode(text.encode(errors="surrogateescape"))
 
 
 def refuse_secrets(

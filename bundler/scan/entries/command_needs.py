@@ -147,8 +147,12 @@ class ProgramFinder:
                 "move its data into a file of its own, or split it into several scripts",
             )
         is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if (is_wide or b"\r\n" in source) and start.need is Necessity.CERTAIN:
-            what = "is in UTF-16" if is_wide else "has Windows line ends"
+        faults = {
+            "is in UTF-16": is_wide,
+            "has Windows line ends": b"\r\n" in source,
+            "has a NUL near its start": b"\0" in source[:80],
+        }
+        if (what := next(filter(faults.get, faults), None)) and start.need is Necessity.CERTAIN:
             message, hint = f"{what}, which bash cannot run", "save it as UTF-8 with LF line ends"
             self._findings.report("error", "line-ends", start.site, message, hint)
             return None

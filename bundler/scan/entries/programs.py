@@ -22,6 +22,7 @@ from bundler.scan.units import Unit
 ANCHOR = "\3"
 # Keys for the files that a shell itself writes, reads and runs, as after `>`, `<` and `source`.
 WRITTEN, READ, SOURCED = ">", "<", "source"
+LISTED = "*"  # The key for a pattern that is meant to match all of a folder.
 ENTERED = "cd"  # The key for a folder that the shell changes to, and that the project lacks.
 # A job script may source these two kinds of file, and the job does not need them.
 ACTIVATION_FILE = regex(r"(\b(de)?activate|/(conda|mamba|virtualenvwrapper)\.sh)$")
@@ -59,6 +60,7 @@ class Invocation:
     depth: int = 0  # How many shell scripts it lies within.
     has_unknown_programs: bool = False  # A module or an environment may have added to its PATH.
     has_unknown_modules: bool = False  # An earlier command may have built or installed some.
+    functions: frozenset[str] = frozenset()  # Those that its shell has exported.
     host_folder: str = ""  # The folder outside the project that its shell has changed to.
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import os
 import re
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from pathlib import Path
+from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
@@ -19,13 +21,15 @@ from bundle_runner.lazy import regex
 from bundler.scan.entries.programs import (
     ANCHOR,
     ENTERED,
+    LISTED,
     READ,
     SOURCED,
     WRITTEN,
     Invocation,
     place_of,
 )
-from bundler.scan.entries.shell_words import Words, text_of
+from bundler.scan.entries.shell_tools import depends_on_names, read_by, searched_by
+from bundler.scan.entries.shell_words import Words, formatted, text_of
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.parser import room_for_trees
 from bundler.scan.source.patterns import GAP
@@ -35,21 +39,19 @@ _MOST_LOOP_VALUES = 20
 _MOST_COMMANDS, _MOST_WORDS = 2_000, 100_000
 _DEEPEST = 8  # The most functions and sourced files inside each other.
 _MOST_NESTING = 1_000  # The most levels of syntax. Each `&&` is one.
-_BRANCHES = {
-    "if_statement",
-    "case_statement",
-    "while_statement",
-    "c_style_for_statement",
-    "negated_command",
-}
+_BRANCHES = ("if_statement", "case_statement", "negated_command")
+_CLAUSES = ("case_item", "elif_clause", "else_clause")
+_CHANGED_BY_ARITHMETIC = regex(r"(\w+) *(?:\+\+|--|[-+*/]?=(?!=))|(?:\+\+|--)(\w+)")
+_EXTENDED_GLOB = regex(r"[+@!?*]\([^()\s]+\)")  # The parser does not know these.
 # Before `&&`, these test a condition. Any other command is a step that is meant to succeed.
 _IS_CONDITION = regex(
     r"(^|&& *)(\[|\(\(|!|(test|command|which|type|hash|grep|ls) )|/dev/null|\| *grep"
 )
+_FINDS_FOLDER = regex(r"(?s)..?\s*cd .*\bpwd\b")
 _UNENCODABLE = regex(r"[\ud800-\udc7f\udd00-\udfff]")  # A Python string may hold such surrogates.
 _BUILTINS = {
-    *(":", "[", "alias", "break", "continue", "echo", "false", "getopts", "let", "popd", "printf"),
-    *("pwd", "read", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
+    *(":", "[", "alias", "break", "continue", "echo", "false", "getopts", "popd", "printf"),
+    *("pwd", "return", "shopt", "test", "trap", "true", "type", "ulimit", "umask"),
     *("unset", "wait", "which"),
 }
 _FILE_TESTS = ("-e", "-f", "-r", "-s", "-x", "-L", "-nt", "-ot")
@@ -70,6 +72,7 @@ class Reading:
 
     variables: Mapping[str, str]
     text_of: Callable[[Path], str]  # Of a file that it sources.
+    root: Path  # The project's folder.
     keeps_python: bool = False  # It is part of a job script, whose Python is always the job's.
     # Unknown variables keep their names, and `cd`, `source` and `<` are listed as programs.
     is_literal: bool = False
@@ -84,6 +87,7 @@ def read_shell(
     try:
         with room_for_trees():
             shell.run_source(source, file, _Ending.FATAL if start.is_fatal else _Ending.BY_OPTION)
+            shell.run_postponed()
     except RecursionError:
         raise BundleError(
             f"{file.name if file else 'the shell line'} nests or chains over {_MOST_NESTING:,} "
@@ -112,7 +116,10 @@ class _Ending(IntEnum):
     FATAL = 2  # It is the script's last.
 
 
-_Folder = tuple[Path, str]  # The last one in the project, and any of the host's since.
+class _Folder(NamedTuple):
+    own: Path  # The last one in the project.
+    on_host: str  # Any of the host's since.
+    is_known: bool  # The shell is sure to be in `own`.
 
 
 class _Shell:
@@ -124,7 +131,10 @@ class _Shell:
         self._words = Words(start.words, start.cwd, variables, reading.is_literal)
         self._functions: dict[str, Node] = {}
         self._folders: list[_Folder] = []  # Those that `pushd` has left.
+        self._is_folder_known = not start.host_folder
         self._last_folder = self._folder
+        self._made_folders: set[str] = set()
+        self._postponed: dict[tuple[str, Path | None], None] = {}  # Traps and exported functions.
         self._file: Path | None = None
         self._exits_on_error = False
         self._nesting = start.depth
@@ -133,17 +143,20 @@ class _Shell:
 
     @property
     def _folder(self) -> _Folder:
-        return self._words.cwd, self._at.host_folder
+        return _Folder(self._words.cwd, self._at.host_folder, self._is_folder_known)
 
     @_folder.setter
     def _folder(self, folder: _Folder) -> None:
-        self._words.cwd, self._at = folder[0], replace(self._at, host_folder=folder[1])
+        self._words.cwd, self._is_folder_known = folder.own, folder.is_known
+        self._at = replace(self._at, host_folder=folder.on_host)
 
     @property
     def _is_long(self) -> bool:
         return len(self.started) > _MOST_COMMANDS or self._word_count > _MOST_WORDS
 
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
+        source = source.replace("\0", "")  # Bash drops these too.
+        source = _EXTENDED_GLOB.sub("*", source) if "extglob" in source else source
         root = parse_shell(os.fsencode(_UNENCODABLE.sub("?", self._reading.anchored(source))))
         if _depth_of(root) > _MOST_NESTING:
             raise RecursionError
@@ -155,6 +168,14 @@ class _Shell:
         self._file, self._words.source = file, ANCHOR + str(file) if file else self._words.script
         self._run_nested(root, Necessity.CERTAIN, ending)
         self._file, self._words.source = outer
+
+    def run_postponed(self) -> None:
+        self._lower_need()
+        for source, file in list(self._postponed):
+            self.run_source(source, file, _Ending.IGNORED)
+
+    def _postpone(self, source: str, node: Node) -> None:
+        self._postponed["\n" * node.start_point.row + source, self._file] = None
 
     def _run_nested(self, body: Node, need: Necessity, ending: _Ending) -> None:
         if self._nesting < _DEEPEST and not (self._is_long and body.text in self._entered):
@@ -177,15 +198,29 @@ class _Shell:
             self._run_command(node, need, ending, None)
         elif node.type == "redirected_statement":
             self._run_redirected(node, need, ending)
+        elif node.type == "file_redirect":
+            self._open_file(node, need)
         elif node.type == "variable_assignment":
-            self._run_all(_substitutions([node]), need, _Ending.IGNORED)
+            self._run_substitutions([node], need)
             self._assign(node, need)
+        elif node.type == "declaration_command" and re.match(r"\w+ -x?fx? ", text_of(node)):
+            names = [name for name in map(text_of, children) if name in self._functions]
+            self._at = replace(self._at, functions=self._at.functions.union(names))
+            self._postpone(";".join(f"{name} $(:) $(:)" for name in names), node)
         elif node.type == "function_definition":
-            self._functions[text_of(children[0])] = children[-1]
+            self._functions[text_of(children[0])] = node.child_by_field_name("body") or node
+            self._run_perhaps(node.children_by_field_name("redirect"), need)
         elif node.type == "for_statement":
             self._run_loop(node, need)
+        elif node.type in ("while_statement", "c_style_for_statement"):
+            self._run_perhaps(children, need)
+            if not self._is_long:  # The second time stands for all later ones.
+                self._run_perhaps(children, need)
+        elif node.type.endswith("_expression"):
+            self._run_substitutions([node], need)
+            self._run_arithmetic(text_of(node))
         elif node.type == "test_command":
-            self._run_all(_substitutions([node]), need, _Ending.IGNORED)
+            self._run_substitutions([node], need)
             self._test_files(list(self._words_of_test(node)), node, need)
         elif node.type == "subshell":
             before = self._folder
@@ -211,51 +246,110 @@ class _Shell:
             self._run_perhaps([left, right], need)
 
     def _run_perhaps(self, nodes: Sequence[Node], need: Necessity) -> None:
-        before = self._words.cwd
-        self._run_all(nodes, min(need, Necessity.MAYBE), _Ending.IGNORED)
+        before, need = self._words.cwd, min(need, Necessity.MAYBE)
+        self._run_all([n for n in nodes if n.type not in _CLAUSES], need, _Ending.IGNORED)
         if self._words.cwd != before:  # What follows may run in either folder.
-            self._words.cwd = before
+            if before in self._words.cwd.parents:
+                self._emit(nodes[0], need, words=(), settings=((LISTED, "*"),))
+            self._words.cwd, self._is_folder_known = before, False
             self._lower_need()
+        for clause in (node for node in nodes if node.type in _CLAUSES):
+            self._run_perhaps(clause.named_children, need)
+
+    def _run_arithmetic(self, text: str) -> None:
+        self._words.forget(map("".join, _CHANGED_BY_ARITHMETIC.findall(text)))
+
+    def _run_substitutions(self, nodes: Iterable[Node], need: Necessity) -> None:
+        """Each `$(...)` among them runs in a shell of its own."""
+        for node in nodes:
+            if node.type == "arithmetic_expansion":
+                self._run_arithmetic(text_of(node))
+            if node.type not in ("command_substitution", "process_substitution"):
+                self._run_substitutions(node.named_children, need)
+            elif not _FINDS_FOLDER.match(text_of(node)):
+                before = self._folder
+                self._run_all(node.named_children, need, _Ending.IGNORED)
+                self._folder = before
 
     def _run_loop(self, node: Node, need: Necessity) -> None:
         given = node.children_by_field_name("value")
-        self._run_all(_substitutions(given), need, _Ending.IGNORED)
-        values = self._words.of_all(given)
-        self._emit(
-            node, need, words=(), settings=tuple((READ if "*" in v else "", v) for v in values)
-        )
+        self._run_substitutions(given, need)
+        values = self._words.of_all(given) if given else self._words.arguments
+        self._emit(node, need, words=(), settings=tuple(("", value) for value in values))
+        self._list(self._words.globs_in(given), node, need)
         is_known = bool(values) and not any(GAP in value for value in values)
-        for value in values[:_MOST_LOOP_VALUES] or [GAP]:
-            is_last = self._is_long
-            name = text_of(node.child_by_field_name("variable"))
+        name = text_of(node.child_by_field_name("variable"))
+        for number, value in enumerate(values or [GAP]):
+            is_last = self._is_long or number == _MOST_LOOP_VALUES
             self._words.variables[name] = [GAP if is_last else value]
+            self._words.choices[name] = values[number:] if is_last else []
             own_need = need if is_known and not is_last else min(need, Necessity.MAYBE)
             self._run(node.named_children[-1], own_need, _Ending.BY_OPTION)
             if is_last:
                 break
 
     def _run_redirected(self, node: Node, need: Necessity, ending: _Ending) -> None:
-        stdin = None
-        for redirect in node.children_by_field_name("redirect"):
-            if redirect.type == "heredoc_redirect":
-                stdin = "".join(text_of(n) for n in redirect.children if n.type == "heredoc_body")
-            for target in self._words.of_all(redirect.children_by_field_name("destination")):
-                key = WRITTEN if re.match(r"[\d&]*>(?!>)", text_of(redirect)) else READ
-                if self._reading.is_literal and text_of(redirect).startswith("<"):
-                    self._emit(node, need, words=("<", target))
-                self._emit(node, need, words=(), settings=((key, target),))
-        body = node.child_by_field_name("body")
+        body, stdin, following = node.child_by_field_name("body"), None, []
+        for part in (each for each in node.named_children if each != body):
+            # The parser puts the rest of a here-document's line inside it.
+            for inner in part.named_children if part.type == "heredoc_redirect" else [part]:
+                if inner.type == "file_redirect":
+                    self._open_file(inner, need)
+                elif inner.type in ("heredoc_body", "herestring_redirect"):
+                    stdin = text_of(inner) if inner.type == "heredoc_body" else stdin
+                    self._run_substitutions([inner], need)
+                else:
+                    following.append(inner)
         if body and body.type == "command":
             self._run_command(body, need, ending, stdin)
         elif body:
             self._run(body, need, ending)
+        self._run_perhaps(following, need)
+
+    def _open_file(self, redirect: Node, need: Necessity) -> None:
+        self._run_substitutions([redirect], need)
+        key = WRITTEN if re.match(r"[\d&]*>(?!>)", text_of(redirect)) else READ
+        for target in self._words.of_all(redirect.children_by_field_name("destination")):
+            if self._reading.is_literal and text_of(redirect).startswith("<"):
+                self._emit(redirect, need, words=("<", target))
+            self._emit(redirect, need, words=(), settings=((key, target),))
+            self._read_computed([target] if key == READ else [], redirect, need)
+
+    def _read_computed(self, words: Iterable[str], node: Node, need: Necessity) -> None:
+        """A name whose start is computed may be any that the script lists, or that ends so."""
+        for word in words:
+            if word.startswith(GAP) and word not in self._made_folders:
+                ending = [word.replace(GAP, "*")] if re.fullmatch(r"[^/]*\w", word) else []
+                settings = tuple((READ, each) for each in (*self._words.choices_in(node), *ending))
+                self._emit(node, min(need, Necessity.MAYBE), words=(), settings=settings)
+
+    def _list(
+        self, patterns: Iterable[str], node: Node, need: Necessity, is_used: bool = True
+    ) -> None:
+        """Many scripts show or copy all of their folder, so that counts only if `is_used`."""
+        for pattern in patterns:
+            folder = place_of(re.sub(r"(\*+/?)+$", "", pattern) or ".", self._words.cwd)
+            is_all = self._is_folder_known and folder == self._words.cwd
+            is_all &= self._words.cwd.is_relative_to(self._reading.root)
+            key = LISTED if is_all and (is_used or folder != self._reading.root) else READ
+            self._emit(node, need, words=(), settings=((key, pattern),))
 
     def _run_command(self, node: Node, need: Necessity, ending: _Ending, stdin: str | None) -> None:
-        self._run_all(_substitutions([node]), need, _Ending.IGNORED)
-        name = node.children_by_field_name("name")
-        words = self._words.of_all([*name, *node.children_by_field_name("argument")])
+        redirects = [each for each in node.children if each.type == "file_redirect"]
+        self._run_all(redirects, need, _Ending.IGNORED)
+        self._run_substitutions((n for n in node.named_children if n not in redirects), need)
+        arguments = node.children_by_field_name("argument")
+        words = self._words.of_all([*node.children_by_field_name("name"), *arguments])
         self._word_count += len(words)
-        if not words or self._run_builtin(words, node, need, ending):
+        if not words:
+            return
+        if words[0] == "mkdir":
+            self._made_folders.update(words[1:])
+        elif words[0] != "rm":
+            patterns = (*self._words.globs_in(arguments), *searched_by(words))
+            self._list(patterns, node, need, depends_on_names(words, node))
+        self._read_computed(read_by(words), node, need)
+        if self._run_builtin(words, node, need, ending):
             return
         own = (self._words.assigned(n) for n in node.children if n.type == "variable_assignment")
         prefix = [f"{variable}={' '.join(value)}" for variable, value in own]
@@ -273,6 +367,8 @@ class _Shell:
         name, arguments = words[0], words[1:]
         if name in self._functions:
             self._call(self._functions[name], arguments, need, ending)
+        elif name == "trap" and arguments[1:]:
+            self._postpone(arguments[arguments[0] == "--"], node)
         elif name == "popd" and self._folders:
             self._folder = self._folders.pop()
         elif name in ("cd", "pushd"):
@@ -280,6 +376,9 @@ class _Shell:
             self._change_folder(arguments[-1] if arguments else "~", node, need)
         elif name in ("source", ".") and arguments:
             self._run_sourced(arguments[0], node, need)
+        elif name == "set" and "--" in arguments:
+            given = arguments[arguments.index("--") + 1 :]
+            self._words.arguments = given if need is Necessity.CERTAIN else [GAP]
         elif name == "set":
             for sign in re.findall(r"(?:^| )([-+])(?:\w*e|o errexit)", " ".join(arguments)):
                 self._exits_on_error = sign == "-"
@@ -293,11 +392,14 @@ class _Shell:
                 self._lower_need()
         elif name == "test":
             self._test_files(arguments, node, need)
-        elif name in ("echo", "printf"):
-            patterns = (word for word in arguments if "*" in word and re.search(r"[./]", word))
-            self._emit(node, need, words=(), settings=tuple((READ, word) for word in patterns))
+        elif name == "printf" and arguments[:1] == ["-v"] and arguments[2:]:
+            self._words.variables[arguments[1]] = [formatted(arguments[2])]
+        elif name == "let":
+            self._run_arithmetic(" ".join(arguments))
+        elif name in ("read", "mapfile", "readarray"):
+            self._words.forget(filter(str.isidentifier, arguments))
         else:
-            return name in _BUILTINS
+            return name in _BUILTINS or name in self._at.functions
         return True
 
     def _change_folder(self, name: str, node: Node, need: Necessity) -> None:
@@ -311,13 +413,19 @@ class _Shell:
         if self._reading.is_literal and host_folder:
             self._emit(node, need, words=("cd", name))
         folder = place_of(name, self._words.cwd)
-        is_here = folder and folder.is_dir()
-        self._folder = folder if folder and is_here else self._words.cwd, host_folder
-        if is_here:
+        if folder and folder.is_dir():
+            is_known = self._is_folder_known or name.startswith(ANCHOR)
+            self._folder = _Folder(folder, host_folder, is_known and not host_folder)
             self._emit(node, need, words=())
-        else:
-            self._emit(node, need, words=(), settings=((ENTERED, name),))
-            self._lower_need()
+            return
+        self._emit(node, need, words=(), settings=((ENTERED, name),))
+        self._lower_need()
+        # Each task often has a folder of inputs, as in `cd runs/$i`. One stands for them all.
+        pattern = place_of(name.replace(GAP, "*"), Path(glob.escape(str(self._words.cwd))))
+        is_prepared = pattern and not host_folder and name not in self._made_folders
+        if matches := sorted(glob.glob(f"{pattern}/")) if is_prepared else []:
+            self._emit(node, need, words=(), settings=((READ, name),))
+        self._folder = _Folder(Path(matches[0]) if matches else self._words.cwd, host_folder, False)
 
     def _words_of_test(self, node: Node) -> Iterator[str]:
         for child in node.named_children:
@@ -357,6 +465,9 @@ class _Shell:
 
     def _assign(self, node: Node, need: Necessity) -> None:
         name, value = self._words.assigned(node)
+        self._words.choices[name] = self._words.choices_in(node)
+        if (given := node.child_by_field_name("value")) and given.type == "array":
+            self._list(self._words.globs_in(given.named_children), node, need)
         # Under an `if`, either value may hold. For an import path, the longer is the safer.
         is_known = (
             need is Necessity.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
@@ -385,16 +496,3 @@ class _Shell:
             python_path=" ".join(self._words.variables["PYTHONPATH"]),
         )
         self.started.append(replace(known, **fields))  # type: ignore[arg-type]
-
-
-def _substitutions(nodes: Iterable[Node]) -> list[Node]:
-    """The commands in each `$(...)` among them, which run in a shell of their own."""
-
-    def below(nodes: Iterable[Node]) -> Iterator[Node]:
-        for each in nodes:
-            if each.type not in ("command_substitution", "process_substitution"):
-                yield from below(each.named_children)
-            elif not re.match(rb"..?\s*cd ", each.text or b""):
-                yield from each.named_children
-
-    return list(below(nodes))

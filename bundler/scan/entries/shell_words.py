@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import glob
+import itertools
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tree_sitter import Node
@@ -15,6 +18,8 @@ from bundler.scan.source.patterns import GAP
 
 _EXPANSIONS = ("simple_expansion", "expansion")
 _LONGEST_VALUE = 8192  # A longer one counts as computed.
+_MOST_ALTERNATIVES = 100  # Braces that give more words count as computed.
+_ALTERNATIVES = regex(r"(?<!\$)\{([^{}]*,[^{}]*)\}")
 _VARIABLE = regex(r"\$\{?(\w+|[@*])(\[[0@*]\])?(:?[-=+?])?")
 
 
@@ -37,6 +42,7 @@ class Words:
         self.script, self.arguments, self.cwd = argv[0], list(argv[1:]), cwd
         self.source = self.script  # The file that is being read, which may be a sourced one.
         self.variables = {name: [value] for name, value in variables.items()}  # As arrays.
+        self.choices: dict[str, list[str]] = {}  # What a variable with a computed value may be.
 
     def of_all(self, nodes: Iterable[Node]) -> list[str]:
         words: list[str] = []
@@ -48,9 +54,34 @@ class Words:
                 words += " ".join(self._expanded(node)).split()
             elif node.type == "string" and len(inner) == 1 and inner[0].type in _EXPANSIONS:
                 words += self._expanded(inner[0])
+            elif any(child.text == b"{" for child in inner):
+                words += _without_braces(self._joined(node))
             else:
                 words.append(self._joined(node))
         return words
+
+    def globs_in(self, nodes: Iterable[Node]) -> Iterator[str]:
+        """The words that the shell replaces with the names of files."""
+        for node in nodes:
+            parts = node.named_children if node.type == "concatenation" else [node]
+            unquoted = (n for n in parts if n.type == "word" or n.type in _EXPANSIONS)
+            text = "".join(text_of(n) if n.type == "word" else self._joined(n) for n in unquoted)
+            if glob.has_magic(re.sub(r"\\.", "", text)):
+                yield from filter(self._may_match, self.of_all([node]))
+
+    def choices_in(self, node: Node) -> list[str]:
+        """The values that a computed word may be, such as the array's for `${names[$i]}`."""
+        used = re.findall(r"\$\{?(\w+)(\[)?", text_of(node))
+        tables = ((self.variables if is_indexed else self.choices, n) for n, is_indexed in used)
+        return [value for table, name in tables for value in table.get(name, ())]
+
+    def forget(self, names: Iterable[str]) -> None:
+        self.variables |= {name: [GAP] for name in names}
+
+    def _may_match(self, word: str) -> bool:
+        """Most words with `?` or `[` are not meant as patterns, as `lr=[1,2]` is not."""
+        place = place_of(word.replace(GAP, "*"), Path(glob.escape(str(self.cwd))))
+        return "*" in word or bool(place and any(glob.iglob(str(place))))
 
     def assigned(self, assignment: Node) -> tuple[str, list[str]]:
         name = text_of(assignment.child_by_field_name("name"))
@@ -102,6 +133,7 @@ class Words:
         if operator.endswith("+"):
             return other if is_set else []
         if operator.endswith(("-", "=")) and not is_set:
+            self.variables |= {name: other} if operator.endswith("=") else {}
             return other
         if value is None and self._keeps_names and not index:
             return [f"${{{name}}}"]
@@ -118,17 +150,33 @@ class Words:
         return own.get(name, self.variables.get(name))
 
     def _substituted(self, node: Node) -> str:
-        """The usual ways in which a script finds its own folder."""
+        """The usual ways in which a script finds its own folder, or numbers a name."""
         commands = node.named_children if node.type == "list" else [node]
         first = commands[0].child_by_field_name("body") or commands[0]
         name, *rest = self.of_all(first.named_children) or [GAP]
         path = next((word for word in rest if not word.startswith("-")), ".")
         if name == "dirname":
             return os.path.dirname(path) or "."
+        if name == "printf" and node.type == "command":
+            return formatted(path)
         place = place_of(path, self.cwd)
         return (
             ANCHOR + str(place) if place and name in ("cd", "pwd", "realpath", "readlink") else GAP
         )
+
+
+def formatted(template: str) -> str:
+    """What `printf` makes of it."""
+    return re.sub(r"%[-+\d.]*[a-z]", GAP, template.removesuffix("\\n"))
+
+
+def _without_braces(word: str) -> list[str]:
+    """`a.{x,y}` gives `a.x` and `a.y`."""
+    pieces = _ALTERNATIVES.split(word)
+    options = [piece.split(",") if n % 2 else [piece] for n, piece in enumerate(pieces)]
+    if math.prod(map(len, options)) > _MOST_ALTERNATIVES:
+        return [_ALTERNATIVES.sub(GAP, word)]
+    return ["".join(each) for each in itertools.product(*options)]
 
 
 def _unescaped(raw: bytes) -> str:

@@ -57,7 +57,9 @@ def preflight(run: Run, venv: Path, say: Callable[[str], None]) -> None:
     if run.script:
         from bundle_runner.job_scripts.host_copies import doubts_about_copies
         from bundle_runner.job_scripts.module_check import unloadable_modules
+        from bundle_runner.job_scripts.syntax_check import syntax_errors
 
+        faults += syntax_errors(run, environment)
         faults += [*unloadable_modules(run, environment), *doubts_about_copies(run)]
     faults += _failing_imports(run, venv, environment, say) if run.runs_entry else []
     if faults:
