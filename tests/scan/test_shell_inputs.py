@@ -54,7 +54,7 @@ LINES = {
         f"for i in {'1 ' * 25} 2; do cat s$i.dat; done",
         "printf -v f 's%d.dat' $I; cat $f",
     ],
-    "all": ["F=(*)", "for f in $(ls); do :; done", "ls | wc -l"],
+    "all": ["F=(*)", "for f in $(ls); do :; done", "ls | wc -l", "cd runs; F=(../*)"],
     "none": [
         "ls; ls -la | head; du -sh * | sort",
         "echo *** start *** | tee log",
@@ -65,6 +65,9 @@ LINES = {
         "cd /tmp; for f in *; do :; done",
         "mkdir out; cd out; F=(*)",
         "for f in $I/*; do :; done",
+        "find $I / -name '*.csv'; cd /tmp; find . -name '*.csv'",
+        "cd ../$I; ls",
+        "mkdir -p runs/r$I/logs; cd runs/r$I",
         "mkdir -p runs/r$I; cd runs/r$I; python ../../show.py",
     ],
 }

@@ -210,7 +210,8 @@ class Matcher:
     def _is_data(self, place: Path, pattern: Path, mention: PathMention) -> bool:
         """A module travels by being imported, and so does not bring the folder around it."""
         is_own = mention.home or self._workspace.files.owns(place)
-        if not is_own or is_below(mention.cwd, place):
+        is_listed_by_shell = mention.use == "list" and mention.origin is Origin.COMMAND
+        if not is_own or (is_below(mention.cwd, place) and not is_listed_by_shell):
             return False
         if mention.use == "list" or mention.origin >= Origin.CONFIG:
             return True

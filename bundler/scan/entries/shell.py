@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import os
 import re
@@ -318,7 +317,7 @@ class _Shell:
     def _read_computed(self, words: Iterable[str], node: Node, need: Necessity) -> None:
         """A name whose start is computed may be any that the script lists, or that ends so."""
         for word in words:
-            if word.startswith(GAP) and word not in self._made_folders:
+            if word.startswith(GAP) and not self._has_made(word):
                 ending = [word.replace(GAP, "*")] if re.fullmatch(r"[^/]*\w", word) else []
                 settings = tuple((READ, each) for each in (*self._words.choices_in(node), *ending))
                 self._emit(node, min(need, Necessity.MAYBE), words=(), settings=settings)
@@ -327,11 +326,12 @@ class _Shell:
         self, patterns: Iterable[str], node: Node, need: Necessity, is_used: bool = True
     ) -> None:
         """Many scripts show or copy all of their folder, so that counts only if `is_used`."""
+        cwd, root = self._words.cwd, self._reading.root
         for pattern in patterns:
-            folder = place_of(re.sub(r"(\*+/?)+$", "", pattern) or ".", self._words.cwd)
-            is_all = self._is_folder_known and folder == self._words.cwd
-            is_all &= self._words.cwd.is_relative_to(self._reading.root)
-            key = LISTED if is_all and (is_used or folder != self._reading.root) else READ
+            folder = place_of(re.sub(r"(\*+/?)+$", "", pattern) or ".", cwd)
+            is_known = self._is_folder_known or pattern.startswith(ANCHOR)
+            is_all = is_known and folder in (cwd, *cwd.parents) and folder.is_relative_to(root)
+            key = LISTED if is_all and (is_used or folder != root) else READ
             self._emit(node, need, words=(), settings=((key, pattern),))
 
     def _run_command(self, node: Node, need: Necessity, ending: _Ending, stdin: str | None) -> None:
@@ -346,7 +346,8 @@ class _Shell:
         if words[0] == "mkdir":
             self._made_folders.update(words[1:])
         elif words[0] != "rm":
-            patterns = (*self._words.globs_in(arguments), *searched_by(words))
+            patterns = [*self._words.globs_in(arguments)]
+            patterns += searched_by(words) if self._is_folder_known else ()
             self._list(patterns, node, need, depends_on_names(words, node))
         self._read_computed(read_by(words), node, need)
         if self._run_builtin(words, node, need, ending):
@@ -421,11 +422,14 @@ class _Shell:
         self._emit(node, need, words=(), settings=((ENTERED, name),))
         self._lower_need()
         # Each task often has a folder of inputs, as in `cd runs/$i`. One stands for them all.
-        pattern = place_of(name.replace(GAP, "*"), Path(glob.escape(str(self._words.cwd))))
-        is_prepared = pattern and not host_folder and name not in self._made_folders
-        if matches := sorted(glob.glob(f"{pattern}/")) if is_prepared else []:
-            self._emit(node, need, words=(), settings=((READ, name),))
-        self._folder = _Folder(Path(matches[0]) if matches else self._words.cwd, host_folder, False)
+        matches = [] if host_folder or self._has_made(name) else self._words.matches_of(name)
+        folders = [f for f in matches if self._reading.root in f.parents and f.is_dir()]
+        if folders:
+            self._list([name.replace(GAP, "*")], node, need)
+        self._folder = _Folder(min(folders, default=self._words.cwd), host_folder, False)
+
+    def _has_made(self, name: str) -> bool:
+        return any(f"{made}/".startswith(f"{name.rstrip('/')}/") for made in self._made_folders)
 
     def _words_of_test(self, node: Node) -> Iterator[str]:
         for child in node.named_children:
@@ -469,9 +473,8 @@ class _Shell:
         if (given := node.child_by_field_name("value")) and given.type == "array":
             self._list(self._words.globs_in(given.named_children), node, need)
         # Under an `if`, either value may hold. For an import path, the longer is the safer.
-        is_known = (
-            need is Necessity.CERTAIN or name == "PYTHONPATH" or name not in self._words.variables
-        )
+        is_only_value = self._words.variables.get(name, value) == value
+        is_known = need is Necessity.CERTAIN or name == "PYTHONPATH" or is_only_value
         self._words.variables[name] = value if is_known else [GAP]
         self._emit(node, need, words=(), settings=tuple((name, v) for v in dict.fromkeys(value)))
         if name == "PATH":

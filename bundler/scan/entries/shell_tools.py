@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tree_sitter import Node
 
+from bundler.scan.source.patterns import GAP
+
 _CAPTURES = ("command_substitution", "process_substitution", "pipeline", "redirected_statement")
 _PRINT_NAMES = ("echo", "printf", "ls", "find")
 _HANDLE_FILES = ("chgrp", "chmod", "cp", "du", "mv", "rsync", "scp", "tar", "zip")
@@ -35,7 +37,7 @@ def searched_by(words: Sequence[str]) -> Iterator[str]:
         tops = list(itertools.takewhile(lambda word: word[:1] not in "-!(", words[1:]))
         names = [value for key, value in itertools.pairwise(words) if key == "-name"]
         is_narrowed = names and not {"!", "-not", "-prune"} & set(words)
-        for top in tops or ["."]:
+        for top in (each for each in tops or ["."] if not each.startswith(("/", "~", "$", GAP))):
             yield from (f"{top}/**/{n}" for n in names) if is_narrowed else [f"{top}/*"]
 
 

@@ -78,10 +78,14 @@ class Words:
     def forget(self, names: Iterable[str]) -> None:
         self.variables |= {name: [GAP] for name in names}
 
+    def matches_of(self, word: str) -> Iterator[Path]:
+        """The places here that a pattern or a partly computed name may mean."""
+        place = place_of(word.replace(GAP, "*"), Path(glob.escape(str(self.cwd))))
+        return map(Path, glob.iglob(str(place)) if place else ())
+
     def _may_match(self, word: str) -> bool:
         """Most words with `?` or `[` are not meant as patterns, as `lr=[1,2]` is not."""
-        place = place_of(word.replace(GAP, "*"), Path(glob.escape(str(self.cwd))))
-        return "*" in word or bool(place and any(glob.iglob(str(place))))
+        return "*" in word or any(self.matches_of(word))
 
     def assigned(self, assignment: Node) -> tuple[str, list[str]]:
         name = text_of(assignment.child_by_field_name("name"))
