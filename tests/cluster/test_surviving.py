@@ -68,10 +68,9 @@ def test_a_dead_node_and_the_job_that_depended_on_it(lab, laptop, wrapping):
             "process on node2 ended without recording"
             in laptop.json("status", job)["error"]["message"]
         )
-        assert (
-            f"job {job}, which did not succeed"
-            in laptop.json("status", follower)["error"]["message"]
-        )
+        # Slurm cancels the follower, and records that, a moment later.
+        error = eventually(lambda: laptop.json("status", follower).get("error"))
+        assert f"job {job}, which did not succeed" in error["message"]
 
 
 def test_a_job_that_is_killed_just_after_it_succeeded_is_named_to_its_follower(lab, laptop):
