@@ -41,6 +41,7 @@ def as_sent(user, body):
         ("B=/work/$USER\npython ${B}/p/train.py $B/d", "B=/work/$USER\npython @/train.py $B/d"),
         ("cd $WORK/code && python -m src.fit", "cd @ && python -m src.fit"),
         ("python ~/train.py ~/data $HOME", "python @/train.py ~/data $HOME"),
+        ("cd $WORK/$USER/p; python train.py", "cd @; python train.py"),
         ("cd /home/me/all\npython fit.py", "cd @/src\npython fit.py"),
         (
             "cp -r ~/w/p $TMPDIR\ncd $TMPDIR/p\npython train.py",
@@ -282,6 +283,13 @@ def test_a_script_with_accents_runs_in_any_locale(user):
     user.write({"job.sh": "#SBATCH -t 5\nmodule load x # é\necho é"})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert user.bundle("run", "job.sh", env=ascii_only).stdout == "é\n"
+
+
+def test_paths_of_several_variables_are_read_whole(user):
+    body = (
+        "set -e; A=/no; B=such\nLOGS=$A/$B/logs\nsource $A/$B/bin/activate\npython train.py $LOGS"
+    )
+    assert run(user, body).stdout == "new /no/such/logs\n"
 
 
 def test_control_characters_mean_what_they_do_to_bash(user):

@@ -1,7 +1,10 @@
 """The guard cannot see what a shell reads, so the scan must find it, though git ignores it."""
 
+import itertools
+
 import pytest
 
+from bundler.scan.entries.shell_syntax import parse_shell
 from tests.support.user import paths
 
 DATA = ("in/a.csv", "in/b.csv", "runs/r1/m.json", "runs/r2/m.json", "list.txt", "s1.dat", "s2.dat")
@@ -29,7 +32,12 @@ LINES = {
         "case $I in 0) cd absent;; 1) cd in;; esac; cat a.csv",
         "A=(absent in); D=${A[$I]}; cd $D; ls",
     ],
-    "runs": ["cd runs/r$I; cat m.json", "cd $(printf 'runs/r%d' $I) && python ../../show.py"],
+    "runs": [
+        "D=runs; F=$D/$I/m.json; cat $F",
+        "D=runs; F=$D/`hostname`/m.json; cat $F",
+        "cd runs/r$I; cat m.json",
+        "cd $(printf 'runs/r%d' $I) && python ../../show.py",
+    ],
     "list": [
         "a=$(<list.txt)",
         "<list.txt wc -l",
@@ -84,6 +92,14 @@ def project(user):
 def test_what_a_script_reads_travels_and_no_more(project, group, line):
     manifest = project.write({"job.sh": line}).command_manifest("job.sh")
     assert paths(manifest) & set(DATA) == set(GROUPS[group])
+
+
+def test_a_word_of_several_parts_is_never_split():
+    parts = ("$A", "${B}", "$1", "$@", '"$C"', "'q'", "$(d)", "`d`", "/", ".", "x")
+    for word in map("".join, itertools.product(parts, repeat=4)):
+        if "``" not in word:
+            _, root = parse_shell(f"cat {word}".encode())
+            assert len(root.children[0].children) == 2, word
 
 
 def test_the_job_prints_what_bash_prints_at_home(project):

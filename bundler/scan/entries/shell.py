@@ -11,8 +11,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
@@ -27,6 +26,7 @@ from bundler.scan.entries.programs import (
     Invocation,
     place_of,
 )
+from bundler.scan.entries.shell_syntax import levels_of, parse_shell
 from bundler.scan.entries.shell_tools import depends_on_names, read_by, searched_by
 from bundler.scan.entries.shell_words import Words, formatted, text_of
 from bundler.scan.source.facts import Necessity
@@ -96,17 +96,6 @@ def read_shell(
     return shell.started
 
 
-def parse_shell(source: bytes) -> Node:
-    return Parser(Language(tree_sitter_bash.language())).parse(source).root_node
-
-
-def _depth_of(root: Node) -> int:
-    depth, level = 0, [root]
-    while level:
-        depth, level = depth + 1, [child for node in level for child in node.named_children]
-    return depth
-
-
 class _Ending(IntEnum):
     """What a command's failure does where it stands."""
 
@@ -156,8 +145,8 @@ class _Shell:
     def run_source(self, source: str, file: Path | None, ending: _Ending) -> None:
         source = source.replace("\0", "")  # Bash drops these too.
         source = _EXTENDED_GLOB.sub("*", source) if "extglob" in source else source
-        root = parse_shell(os.fsencode(_UNENCODABLE.sub("?", self._reading.anchored(source))))
-        if _depth_of(root) > _MOST_NESTING:
+        _, root = parse_shell(os.fsencode(_UNENCODABLE.sub("?", self._reading.anchored(source))))
+        if sum(1 for _ in levels_of(root)) > _MOST_NESTING:
             raise RecursionError
         if root.has_error:  # It may have been misread, so it must not fail the build.
             self._lower_need()

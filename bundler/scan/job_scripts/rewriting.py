@@ -21,7 +21,7 @@ from bundle_runner.job_scripts.shell_setup import (
 from bundle_runner.lazy import regex
 from bundler.scan.entries.command_line import PYTHON
 from bundler.scan.entries.programs import ACTIVATION_FILE, STARTUP_FILE
-from bundler.scan.entries.shell import parse_shell
+from bundler.scan.entries.shell_syntax import Edit, levels_of, parse_shell, with_edits
 from bundler.scan.entries.shell_words import text_of
 from bundler.scan.job_scripts.host_copies import is_under, operands_of
 
@@ -37,8 +37,6 @@ _CHANGES_ENVIRONMENT = regex(
     r"(?m)^[^#\n]*(PATH=|PYTHONHOME=|\b_bundle_|(?<![^\s;&|(])(source|\.) \S)"
 )
 _HAS_SHIM = regex(r"(conda|mamba|micromamba) ")
-
-Edit = tuple[int, int, str]  # A range of bytes, and what takes its place.
 
 
 def expanded(path: str, constants: Mapping[str, str]) -> str:
@@ -143,11 +141,11 @@ def with_setup_made_safe(text: str) -> str:
 
 def with_setup_read_first(text: str) -> str:
     """`sh` reads no setup by itself, so a script that may change its Python does that first."""
-    source = os.fsencode(text)
-    first = next((n for n in parse_shell(source).named_children if n.type != "comment"), None)
+    source, root = parse_shell(os.fsencode(text))
+    first = next((n for n in root.named_children if n.type != "comment"), None)
     if first is None or not _CHANGES_ENVIRONMENT.search(text):
         return text
-    return _applied(source, [_before(first, READ_SETUP)])
+    return os.fsdecode(with_edits(source, [_before(first, READ_SETUP)]))
 
 
 def _own_path_edits(node: Node, line: str) -> list[Edit]:
@@ -171,24 +169,14 @@ def _after(node: Node, text: str) -> Edit:
 
 def _edited(text: str, edits_of: Callable[[Node, str], list[Edit]]) -> str:
     """`edits_of` gets each command, and its words from the program's name on."""
-    source = os.fsencode(text)
+    source, root = parse_shell(os.fsencode(text))
     edits = []
-    for node in _commands_in(parse_shell(source)):
+    for node in _commands_in(root):
         words = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         edits += edits_of(node, " ".join(map(text_of, words)))
-    return _applied(source, edits)
-
-
-def _applied(source: bytes, edits: list[Edit]) -> str:
-    for start, end, new in sorted(edits, reverse=True):
-        source = source[:start] + os.fsencode(new) + source[end:]
-    return os.fsdecode(source)
+    return os.fsdecode(with_edits(source, edits)) if edits else text
 
 
 def _commands_in(root: Node) -> Iterator[Node]:
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        pending += node.named_children
-        if node.type == "command" and not node.has_error:
-            yield node
+    nodes = (node for level in levels_of(root) for node in level)
+    return (node for node in nodes if node.type == "command" and not node.has_error)
