@@ -48,6 +48,13 @@ def test_configs_libraries_and_python_get_theirs_and_the_machines_stay(user):
     assert user.json("run", "t.py", env=env)["resources"]["env"] == sent
 
 
+def test_a_choice_of_processor_holds_here_and_does_not_travel(user):
+    user.write({"t.py": "import numpy, os; print(os.getenv('MKL_DEBUG_CPU_TYPE'))"})
+    env = {"MKL_DEBUG_CPU_TYPE": "5", "NPY_DISABLE_CPU_FEATURES": "", "MKL_CBWR": "COMPATIBLE"}
+    assert user.json("run", "t.py", env=env)["resources"]["env"] == {"MKL_CBWR": "COMPATIBLE"}
+    assert user.bundle("run", "t.py", env=env).stdout == "5\n"
+
+
 def test_run_hides_what_a_cluster_would_lack(user):
     assert (
         user.bundle("run", "--", "printenv", "UNREAD", env={"UNREAD": "1"}, expect=1).stdout == ""
