@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.user import eventually, follow_guide
 
 HEADER = """#!/bin/bash
@@ -93,6 +95,19 @@ def test_a_script_gets_its_signal_and_requeues_itself(laptop):
         "warned",
         "resumed",
     ]
+
+
+@pytest.mark.parametrize(("status", "flags"), [(0, ()), (1, ()), (1, ("--array", "3"))])
+def test_a_script_that_exits_before_slurms_signal_is_still_requeued(laptop, status, flags):
+    script = f"""
+        #SBATCH --time=5
+        if [ -e saved ]; then echo resumed > result; exit; fi
+        touch saved
+        scontrol requeue $SLURM_JOB_ID
+        exit {status}
+    """
+    laptop.write({"again.sh": script}).bundle("ship", "again.sh", "--pull", *flags)
+    assert (laptop.folder / "result").read_text() == "resumed\n"
 
 
 def test_mpi_a_container_and_the_nodes_disk(lab, trainer):

@@ -16,6 +16,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 from bundle_runner.supervision.laptop_paths import relocated_text
+from bundle_runner.supervision.slurm_queue import is_being_stopped
 
 _ACCELERATE_FLAGS = {
     "num_machines": "WORLD_SIZE",
@@ -35,7 +36,7 @@ def run_job(job: Run, call: int = 0) -> int:
     # An MPI rank reaches its launcher through an inherited descriptor.
     close_fds = job.spec.per != "task"
     if not (job.script or job.spec.array):
-        return run(words, close_fds=close_fds)
+        return _run_in_job(job, words, close_fds=close_fds)
     from bundle_runner.job_scripts.streams import redirections
     from bundle_runner.job_scripts.variables import facts_of, scheduler_variables
 
@@ -45,7 +46,7 @@ def run_job(job: Run, call: int = 0) -> int:
         words = [str(job.cwd / word) if word == job.script.path else word for word in words]
     is_first = not context().attempt and not job.spec.per  # Ranks share the files.
     with redirections(job, folder, facts, is_first) as streams:
-        return run(words, close_fds=close_fds, cwd=folder, **streams)
+        return _run_in_job(job, words, close_fds=close_fds, cwd=folder, **streams)
 
 
 def run(command: Sequence[str], **how: Any) -> int:
@@ -61,6 +62,16 @@ def run(command: Sequence[str], **how: Any) -> int:
     if status:
         raise CommandFailed(f"the command exited with status {status}")
     return status
+
+
+def _run_in_job(job: Run, command: Sequence[str], **how: Any) -> int:
+    try:
+        return run(command, **how)
+    finally:
+        # Each rank, or each short call of a map, would be too many questions for Slurm.
+        may_ask = job.script or not (job.spec.per or job.spec.calls)
+        if may_ask and is_being_stopped(job):
+            raise Requeue
 
 
 def _start_folder(run: Run) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import signal
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -25,6 +26,7 @@ from bundle_runner.supervision.node import Node, say, task_environment
 from bundle_runner.supervision.open_outputs import reporting_open_outputs
 from bundle_runner.supervision.reused_files import count_files, link_unchanged_inherited
 from bundle_runner.supervision.signalling import watching_for_preemption
+from bundle_runner.supervision.slurm_queue import is_being_stopped, outcome_for_queued_jobs
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.supervision.usage import UsageMeter
 from bundle_runner.supervision.workspace import (
@@ -168,10 +170,11 @@ def _serve(
                 outcome = ranks.lead(node, rendezvous)
             else:
                 outcome = call_each(node) if spec.calls else call_once(node)
+        if outcome.state in ("failed", "pending") and is_being_stopped(run):
+            monitor.signal = monitor.signal or signal.SIGTERM
+            monitor.check()
         outcome = guard_outcome(run) or outcome
         if outcome.state == "succeeded" and run.manifest.may_submit and spec.scheduler == "slurm":
-            from bundle_runner.supervision.queued_jobs import outcome_for_queued_jobs
-
             outcome = outcome_for_queued_jobs(run) or outcome
         if spec.ray or spec.per:
             if outcome.state == "running":
