@@ -71,6 +71,7 @@ class CallOptions(ShipOptions, total=False):
     require: Sequence[str]
     python: str | None
     platform: str | None
+    gpu_build: str | None
     slim: bool | None
     hashes: bool | None
     wheels: bool | None

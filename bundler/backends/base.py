@@ -48,6 +48,8 @@ class Backend:
     scheduler_type: ClassVar[type[Scheduler]]
     detected_by: ClassVar[str | None] = None  # A program that shows a host to have this scheduler.
     accounts_script: ClassVar[str | None] = None  # Prints the user's accounts, one on each line.
+    # Prints `rundir.LIST_CARDS`'s lines, or PARTITION|TEXT where the text may name its GPUs.
+    gpus_script: ClassVar[str | None] = None
 
     def __init__(self, address: Address) -> None:
         self.address = address

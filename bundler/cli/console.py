@@ -111,7 +111,7 @@ def announce(manifest: Manifest, size: int, seconds: float) -> None:
     parts = [counted(len(manifest.sources), "file"), counted(pins, "pin")]
     if manifest.conda:
         parts.append(counted(len(manifest.conda), "conda package"))
-    parts += [f"Python {manifest.python}", show_size(size)]
+    parts += [f"Python {manifest.python_name}", show_size(size)]
     step(
         "build",
         f"{textwrap.shorten(manifest.entry.name, 60, placeholder=' …')}: {', '.join(parts)}",

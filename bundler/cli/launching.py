@@ -26,7 +26,7 @@ from bundler.cli.recipes import (
 )
 from bundler.config.clusters import LOCAL, default_cluster, find_cluster
 from bundler.config.project import Content, Project
-from bundler.config.resources import Resources, as_flags
+from bundler.config.resources import Resources, as_flags, flag_of
 from bundler.config.units import printable
 from bundler.contents.arguments import bind, keys_of, misfit
 from bundler.contents.code import Code
@@ -217,11 +217,12 @@ def _with_bundle(request: Request, bundle: Contents, typed: CommandLineTarget) -
     file, call = str(typed.what), typed.arguments.call()
     # `--exclude` only tells the guard what the job may lack.
     given = [name for name, value in vars(typed.content).items() if value and name != "exclude"]
+    given = [name for name in given if (name, typed.content.gpu_build) != ("gpu_build", "same")]
     places = (source.place for source in bundle.manifest.sources)
     if typed.content.exclude and any(ignore_spec(typed.content.exclude).match_files(places)):
         given.append("exclude")
     if given:
-        message = f"--{given[0]} cannot change {file}: a built bundle never changes"
+        message = f"{flag_of(given[0])} cannot change {file}: a built bundle never changes"
         raise BundleError(message, "build it again with that flag, or ship the function by name")
     entry, stored = bundle.manifest.entry, keys_of(bundle.manifest.arguments)
     if entry.command and call:

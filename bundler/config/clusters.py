@@ -17,7 +17,7 @@ from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import files
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
-from bundler.config.project import Project, check_keys, checked_format, read_table
+from bundler.config.project import Content, Project, check_keys, checked_format, read_table
 from bundler.config.resources import Resources, read_resources, with_gpus_read
 from bundler.config.units import parse_mem
 
@@ -133,6 +133,7 @@ class Cluster:
     cpu_partition: str | None = None
     gpu_partition: str | None = None
     gpu_options: dict[str, str] = field(default_factory=dict)
+    gpu_build: str | None = None
     resources: Resources = field(default_factory=Resources)
     gpu_request: GpuRequest = "gres"
     mem_request: MemRequest = "node"
@@ -156,6 +157,7 @@ class Cluster:
         if self.stage_env is not None and not re.fullmatch(r"(/[\w.+-]+)+/?", self.stage_env):
             hint = "write true for /tmp, or a path that is the same on every node and in every job"
             raise BundleError(f"stage_env is {self.stage_env!r}, which is no plain path", hint)
+        Content(gpu_build=self.gpu_build)
         if self.total_mem:
             parse_mem(self.total_mem)
         for platform in filter(None, (self.platform, *self.partition_platforms.values())):

@@ -30,6 +30,12 @@ class Machine:
     platform: str  # SYSTEM-PROCESSOR
     # The minor version. By default that of RHEL 8, the oldest system that most clusters still run.
     glibc: int = field(default=28, compare=False)
+    is_free_threaded: bool = False
+
+    @property
+    def abis(self) -> list[str] | None:
+        """Returns None for the usual ones of that version."""
+        return [f"cp{self.python.replace('.', '')}t"] if self.is_free_threaded else None
 
     @property
     def version(self) -> tuple[int, int]:
@@ -68,7 +74,8 @@ def platform_name(system: str, processor: str) -> str:
 
 def this_machine() -> Machine:
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return Machine(python, platform_name(sys.platform, platform.machine()))
+    name = platform_name(sys.platform, platform.machine())
+    return Machine(python, name, is_free_threaded="t" in sys.abiflags)
 
 
 def parse_platform(text: str) -> str:
@@ -86,8 +93,14 @@ def parse_platform(text: str) -> str:
     return f"{system}-{processor}"
 
 
+def names_free_threading(python: str) -> bool:
+    return python.strip().endswith(("t", "+freethreaded"))
+
+
 def parse_python(text: str, origin: str) -> str:
-    match = re.fullmatch(r"(?:c?python[-@]?)?(3\.\d+)(?:\.\d+)?(?:(?:a|b|rc)\d+)?", text.strip())
+    match = re.fullmatch(
+        r"(?:c?python[-@]?)?(3\.\d+)(?:\.\d+)?(?:(?:a|b|rc)\d+)?(?:t|\+freethreaded)?", text.strip()
+    )
     if not match or Machine(match[1], "").version < OLDEST_PYTHON:
         raise BundleError(
             f"{origin} names {text.strip()!r}, which is not CPython 3.9 or later",

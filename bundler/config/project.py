@@ -24,6 +24,7 @@ T = TypeVar("T")
 Scope = Literal["minimal", "auto", "all"]
 
 FORMAT = 1
+_GPU_BUILD = r"auto|same|cu1\d\d?|rocm(\d+(\.\d+){0,2})?"
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 # Tables that are read by the parts that they configure.
 _OTHER_TABLES = ("cluster", "clusters", "check", "format")
@@ -43,6 +44,10 @@ class Content:
         None
     )
     platform: Annotated[str | None, Option("P", "Pin for this platform, as linux-x86_64.")] = None
+    gpu_build: Annotated[
+        str | None,
+        Option("BUILD", "Of torch, JAX and the like: auto, same, or as cu126. [default: auto]"),
+    ] = None
     slim: Annotated[
         bool | None, Option(None, "Keep only what the function can reach of its own file.")
     ] = None
@@ -63,6 +68,11 @@ class Content:
     data: Annotated[
         tuple[str, ...], Option("PATH", "Upload this once, and link it into each job read-only.")
     ] = ()
+
+    def __post_init__(self) -> None:
+        if self.gpu_build is not None and not re.fullmatch(_GPU_BUILD, self.gpu_build):
+            message = f"--gpu-build {self.gpu_build!r} is not a known build"
+            raise BundleError(message, "give auto, same, or a build such as cu126 or rocm7.1")
 
     def over(self, base: Content) -> Content:
         return layered(self, base)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from bundle_runner.formats.manifest import JobScript
+from bundle_runner.formats.rundir import Card
 from bundle_runner.frozen import frozen
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
@@ -58,3 +59,4 @@ class ForJob:
     has_inputs: bool = False  # The job gets an earlier job's files.
     # The host's glibc takes a login, so it is looked up only when pins must be resolved.
     host_glibc: Callable[[], int | None] = lambda: None
+    gpus: Callable[[], Sequence[Card]] | None = None  # Likewise. It is None for a job with none.

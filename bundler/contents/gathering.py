@@ -64,7 +64,10 @@ _PLACES = {
 
 def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None = None) -> Contents:
     workspace = workspace_for(code, inventory)
-    workspace = replace(workspace, host_glibc=job.host_glibc) if job else workspace
+    if job:
+        workspace = replace(workspace, host_glibc=job.host_glibc, gpus=job.gpus)
+    elif workspace.content.gpu_build == "auto":  # There is no site to ask.
+        workspace = replace(workspace, gpus=tuple)
     try:
         with reporting_disk_errors():
             return _gather(workspace, code, job)
@@ -209,7 +212,8 @@ def _new_packer(workspace: Workspace) -> Packer:
 
 
 def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload]:
-    yield Payload.of(PYTHON_VERSION, f"{workspace.target.python}\n".encode())
+    python = workspace.target.python + "t" * workspace.target.is_free_threaded
+    yield Payload.of(PYTHON_VERSION, f"{python}\n".encode())
     yield Payload.of(REQUIREMENTS, requirements_text(pins.requirements))
     yield Payload.of(RUNNER, runner_zip())
     yield from (_wheel_payload(workspace, wheel) for wheel in pins.wheels)

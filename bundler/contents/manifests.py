@@ -63,6 +63,7 @@ def manifest_of(
     manifest = Manifest(
         entry=entry,
         python=workspace.target.python,
+        is_free_threaded=workspace.target.is_free_threaded,
         platform=workspace.target.platform,
         portable=found.host.is_portable and not (pins.requirements or pins.conda),
         files=tuple(payload.member for payload in payloads),

@@ -154,7 +154,12 @@ class Poller:
             needed_before = list(map(_needs_scheduler, trackers))
             data = iter(self.host.read([span for tracker in trackers for span in tracker.spans()]))
             for tracker, was in zip(trackers, needed_before, strict=True):
+                cards = len(tracker.cards)
                 tracker.absorb(data)
+                if len(tracker.cards) > cards:
+                    from bundler.jobs.gpu_cards import remember
+
+                    remember(tracker.record.address, tracker.cards, tracker.record.submitted)
                 if _needs_scheduler(tracker) and not was:
                     self.hurry()
             trackers = [tracker for tracker in trackers if tracker.has_more]

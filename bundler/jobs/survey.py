@@ -54,10 +54,10 @@ class Survey:
 
 
 def survey(host: Host, cluster: Cluster) -> Survey:
-    network = _lines(host, cluster, _NETWORK)
+    network = lines_of(host, cluster, _NETWORK)
     accounts_script = backend_of(host, cluster).accounts_script
     groups, queue = node_groups(host, cluster), backend_of(host, cluster).queue(host)
-    accounts = _lines(host, cluster, accounts_script) if accounts_script else []
+    accounts = lines_of(host, cluster, accounts_script) if accounts_script else []
     with_gpus = sorted((g for g in groups if g.gpus), key=lambda g: "gpu" not in g.partition)
     # A site may refuse a job that names no account, or no time.
     plain = Resources(time="5m").over(cluster.resources)
@@ -69,7 +69,7 @@ def survey(host: Host, cluster: Cluster) -> Survey:
         platform=host.facts().platform,
         groups=groups,
         accounts=accounts,
-        pythons=_lines(host, cluster, _PYTHONS),
+        pythons=lines_of(host, cluster, _PYTHONS),
         python_modules=modules_named(host, cluster, "python"),
         reaches_index=network[-1] == "yes" if network else None,
         gpu_partition=with_gpus[0].partition if with_gpus else None,
@@ -83,7 +83,7 @@ def survey(host: Host, cluster: Cluster) -> Survey:
 def _parallel_file_system(host: Host, cluster: Cluster) -> str | None:
     (root,) = host.resolve([cluster.root])
     script = f"stat -f -c %T {shlex.quote(root)} {shlex.quote(posixpath.dirname(root))}"
-    return _PARALLEL_FILE_SYSTEMS.get(next(iter(_lines(host, cluster, script)), ""))
+    return _PARALLEL_FILE_SYSTEMS.get(next(iter(lines_of(host, cluster, script)), ""))
 
 
 def _gpu_form(queue: JobQueue, plain: Resources, group: NodeGroup) -> tuple[GpuRequest, str | None]:
@@ -131,7 +131,7 @@ def node_groups(host: Host, cluster: Cluster, asked: Resources | None = None) ->
 
 
 def modules_named(host: Transport, cluster: Cluster, name: str) -> list[str]:
-    listed = _lines(host, cluster, f"module -t avail {shlex.quote(name)} 2>&1")
+    listed = lines_of(host, cluster, f"module -t avail {shlex.quote(name)} 2>&1")
     bare = (re.sub(r"\s*[(<].*", "", line) for line in listed)
     return [
         module for module in bare if re.fullmatch(rf"{re.escape(name)}/\S+", module, re.IGNORECASE)
@@ -160,7 +160,7 @@ def _release(module: str) -> Version:
         return Version("0")
 
 
-def _lines(host: Transport, cluster: Cluster, script: str) -> list[str]:
+def lines_of(host: Transport, cluster: Cluster, script: str) -> list[str]:
     """Its output in a login shell, apart from whatever the shell itself says."""
     marked = f"( {script}\n) 2>/dev/null | sed 's/^/{_MARK}/'"
     output = host.run(Command(("bash", "-lc", "\n".join([*cluster.setup, marked])))).output

@@ -23,6 +23,7 @@ class Tracker:
     def __init__(self, record: Record) -> None:
         self.news = 0  # Grows with every change.
         self.awaited: list[Tracker] = []  # The jobs that must end before it starts.
+        self.cards: set[tuple[str, rundir.Card]] = set()  # Its GPUs, each with its partition.
         self.restart(record)
 
     def restart(self, record: Record) -> None:
@@ -162,6 +163,8 @@ class Tracker:
             ):
                 del self.reports[task]
             self.traces[task] = traces
+            if traces.started:
+                self.cards.update((traces.started.partition, c) for c in traces.started.cards)
             if self.record.work.calls and self._absorb_journal(task, next(data) or b""):
                 self.has_more = True
             elif traces.is_conclusive:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
@@ -13,10 +15,11 @@ from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.contents.code import Code, ForJob
 from bundler.contents.gathering import gather_contents
+from bundler.jobs.gpu_cards import describe_cards, known_cards, learn_from_description
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.site import Site
 from bundler.jobs.status import job_error
-from bundler.jobs.survey import modules_named, node_groups, scheduler_of
+from bundler.jobs.survey import backend_of, modules_named, node_groups, scheduler_of
 from bundler.launch.request import Progress, Request
 from bundler.launch.steps import launch
 from bundler.scan.modules.environment import project_environment
@@ -27,6 +30,7 @@ _FUNCTION = """import platform
 def hello():
     return f"ran on {platform.node()} with Python {platform.python_version()}"
 """
+_TINY = Resources(nodes=1, gpus=0, time="2m", ray=False, cache=False)
 
 
 @frozen
@@ -49,6 +53,7 @@ def examine(site: Site, wait_seconds: float) -> Iterator[Check]:
         ("modules", checks.find_modules, False),
         ("submit", checks.submit, True),
         ("job", checks.await_job, True),
+        ("gpus", checks.learn_gpus, False),
     ]
     for name, step, is_required in steps:
         try:
@@ -101,9 +106,9 @@ class _SiteChecks:
             empty = Project(Path(folder), Path(folder), {})
             code = Code(empty, Content(python=python), "doctor:hello", environment=environment)
             bundle = gather_contents(code, ForJob()).copied()
-        tiny = Resources(nodes=1, gpus=0, time="2m", ray=False, cache=False)
-        request = Request(self._site, Code(project, environment=environment), tiny)
-        self._job: JobHandle = launch(request.with_bundle(bundle), Progress())
+        code = Code(project, environment=environment)
+        self._request = Request(self._site, code, _TINY).with_bundle(bundle)
+        self._job: JobHandle = launch(self._request, Progress())
         return f"job {self._job.id} is queued, for Python {python}"
 
     def await_job(self) -> str:
@@ -119,3 +124,30 @@ class _SiteChecks:
             ) from None
         finally:
             self._job.cancel()
+
+    def learn_gpus(self) -> str:
+        """A site seldom says which driver it has, so a tiny job asks each partition with GPUs."""
+        site, jobs, unasked = self._site, [], []
+        learn_from_description(site)
+        can = backend_of(self._host, self._cluster).scheduler.capabilities
+        # A host with no scheduler has just said all, and a rented GPU would cost money.
+        is_asked = not (can.has_runner_queue or can.is_rented)
+        groups = node_groups(self._host, self._cluster) if is_asked else []
+        try:
+            for partition in dict.fromkeys(group.partition for group in groups if group.gpus):
+                given = replace(_TINY, gpus=1, partition=partition or None)
+                try:
+                    jobs.append(launch(replace(self._request, given=given), Progress()))
+                except BundleError:  # The user need not be allowed into every partition.
+                    unasked.append(partition)
+            deadline = time.monotonic() + self._seconds
+            for job in jobs:
+                try:
+                    job.wait(max(deadline - time.monotonic(), 0.1))
+                except TimeoutError:
+                    unasked.append(job.record.resources.partition or "")
+        finally:
+            for job in jobs:
+                job.cancel()
+        known = "; ".join(describe_cards(known_cards(site.address))) or "none is known"
+        return known + (f"; no job started on {', '.join(unasked)}" if unasked else "")

@@ -188,6 +188,8 @@ def _allocation_spec(job: JobDescription, can: Capabilities) -> rundir.Allocatio
         nodes=(resources.nodes or 1) if job.has_ray or resources.per else 1,
         cpus=resources.cpus,
         gpus=resources.gpus,
+        gpu_checks=_gpu_checks(job),
+        partition=resources.partition or "",
         mem_mib=resources.mem_mib,
         seconds=resources.seconds,
         enforce_seconds=not can.enforces_time,
@@ -200,6 +202,17 @@ def _allocation_spec(job: JobDescription, can: Capabilities) -> rundir.Allocatio
         signal_seconds=lead,
         preemption_watch=can.preemption_watch if is_watched else (),
     )
+
+
+def _gpu_checks(job: JobDescription) -> tuple[rundir.GpuCheck, ...]:
+    """A shell or a notebook is where one looks into a GPU that does not work."""
+    work, resources = job.work, job.resources
+    is_interactive = work.terminal or work.is_notebook or work.hold_seconds
+    if not resources.gpus or is_interactive or work.import_only or resources.preflight is False:
+        return ()
+    from bundler.launch.gpus import gpu_checks
+
+    return gpu_checks(job.manifest, has_own_venv=not resources.venv)
 
 
 def _laptop_spec(job: JobDescription, can: Capabilities) -> rundir.LaptopSpec:

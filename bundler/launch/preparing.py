@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from weakref import WeakKeyDictionary
 from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import Manifest, Pin
-from bundle_runner.venvs.indexes import Lacking
+from bundle_runner.venvs.indexes import Indexes, Lacking
 from bundle_runner.venvs.report import CannotRun, VenvReport
 from bundler.backends.scheduler import Task
 from bundler.backends.script import pull_script, shell_for
@@ -20,6 +21,7 @@ from bundler.config.machine import Machine
 from bundler.contents.listing import Payload, listed_files
 from bundler.launch.planning import Shipment
 from bundler.launch.request import JobDescription, Progress
+from bundler.scan.modules.installed import Installed
 from bundler.scan.package_sources import build_of
 from bundler.transfer.send import link_listing, send_listing
 from bundler.transport.base import Command, DiskFull, Host, Upload
@@ -60,9 +62,10 @@ def provide_venv(job: JobDescription, shipment: Shipment, progress: Progress) ->
         except Lacking as error:
             if error.what in supplied or (error.what in ("wheels", "conda") and not may_upload):
                 raise
-            progress.doing(f"{cluster.name} {_LACKS[error.what]}, so it is supplied from here")
+            lack = f"cannot install {', '.join(error.pins)}" if error.pins else _LACKS[error.what]
+            progress.doing(f"{cluster.name} {lack}, so it is supplied from here")
             supplied.append(error.what)
-            shipment = _supply(error.what, job, shipment, progress)
+            shipment = _supply(error.what, job, shipment, progress, error.pins)
 
 
 def _known_lacks(job: JobDescription, spec: rundir.RunSpec) -> list[str]:
@@ -72,23 +75,33 @@ def _known_lacks(job: JobDescription, spec: rundir.RunSpec) -> list[str]:
     lacks, is_upload = [], job.cluster.install == "upload"
     if is_upload:
         lacks.append("wheels")
-    elif spec.install_in_job and _private_pins(job.manifest, spec):
+    elif spec.install_in_job and _private_pins(job.manifest, spec, ()):
         lacks.append("private")
     if any(is_upload or pin.url.startswith("file:") for pin in job.manifest.conda):
         lacks.append("conda")
     return lacks
 
 
-def _private_pins(manifest: Manifest, spec: rundir.RunSpec) -> list[Pin]:
-    pins = [pin for pin in manifest.pins(with_ray=False) if pin.index]
-    if not spec.install_in_job:
-        return pins
-    # Such a job cannot ask for wheels later. It can reach PyTorch's indexes, which are public, and
-    # it may build a package that has no wheel.
-    return [replace(pin, optional=True) for pin in pins if not build_of(pin.index or "")]
+def _private_pins(manifest: Manifest, spec: rundir.RunSpec, names: Sequence[str]) -> list[Pin]:
+    """Those that the host has named, or else those with a source of their own.
+
+    If one cannot be had here either, the host says why it has failed there.
+    """
+    pins = [replace(pin, optional=True) for pin in manifest.pip_pins(spec.ray)]
+    if names:
+        return [pin for pin in pins if pin.key in names and pin.key not in manifest.wheels]
+    # A job that makes its own venv cannot ask later. It can reach PyTorch's public indexes.
+    pins = [pin for pin in pins if not (spec.install_in_job and build_of(pin.index or ""))]
+    return [pin for pin in pins if pin.url or pin.index]
 
 
-def _supply(what: str, job: JobDescription, shipment: Shipment, progress: Progress) -> Shipment:
+def _supply(
+    what: str,
+    job: JobDescription,
+    shipment: Shipment,
+    progress: Progress,
+    names: Sequence[str] = (),
+) -> Shipment:
     """Sends one of `_LACKS`, and tells the job's spec where that is."""
     from bundler.pin import supplies
 
@@ -96,6 +109,10 @@ def _supply(what: str, job: JobDescription, shipment: Shipment, progress: Progre
     target = Machine(
         manifest.python, shipment.platform, job.site.glibc(job.resources) or Machine.glibc
     )
+    target = replace(target, is_free_threaded=manifest.is_free_threaded)
+    indexes = Indexes.of_this_machine().adding(manifest.indexes)
+    installed = Installed(job.contents.provenance.import_path)
+    fetcher = supplies.Fetcher(target, indexes, project, installed)
     if what == "pip":
         payloads = [Payload.of(_PIP_ZIP, supplies.pip_zip())]
     else:
@@ -103,10 +120,10 @@ def _supply(what: str, job: JobDescription, shipment: Shipment, progress: Progre
             progress.doing("fetching the conda packages here")
             files = supplies.conda_packages(manifest)
         elif what == "private":
-            files = supplies.private_wheels(_private_pins(manifest, spec), target, project)
+            files = list(fetcher.wheels_for(_private_pins(manifest, spec, names)).values())
         else:
             progress.doing(f"fetching wheels for {target.platform} here")
-            files = supplies.all_wheels(manifest, spec.ray, target, project)
+            files = supplies.all_wheels(manifest, spec.ray, fetcher)
         payloads = [Payload.of(name, file) for name, file in {f.name: f for f in files}.items()]
     listing, places = [payload.member for payload in payloads], shipment.places
     sent = send_listing(listing, listed_files(payloads), host, places, progress.sending)

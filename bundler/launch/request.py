@@ -127,7 +127,10 @@ class Request:
         """The code, to be pinned for the compute nodes and without what the host mounts."""
         code, mounted = self.code, tuple(f"/{name}" for name in self.resources.mounts)
         platform = code.project.content.platform or self.site.cluster.platform_for(self.resources)
-        return replace(code, content=code.content.over(Content(exclude=mounted, platform=platform)))
+        of_site = self.site.cluster.gpu_build if self.resources.gpus else None
+        gpu_build = code.project.content.gpu_build or of_site
+        defaults = Content(exclude=mounted, platform=platform, gpu_build=gpu_build)
+        return replace(code, content=code.content.over(defaults))
 
     def with_code(self, **changes: Any) -> Request:
         return replace(self, code=replace(self.code, **changes))
@@ -269,6 +272,9 @@ class Progress:
     def built(self, contents: Contents) -> None:
         for notice in contents.manifest.warnings:
             warn(describe_notice(notice))
+        for notice in contents.manifest.notes:
+            if notice.code in ("gpu-build", "edited-package"):
+                self.note(notice.message)
 
     def done(self, phase: str, text: str) -> None:
         """A phase has ended."""

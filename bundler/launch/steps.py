@@ -98,11 +98,20 @@ def choose_contents(
     request: Request, inventory: Inventory, progress: Progress, may_log_in: bool = True
 ) -> Contents:
     """What travels: a bundle that was built before, or what the code needs now."""
+    if request.bundle and request.resources.gpus:
+        from bundler.launch.gpus import refuse_unfit_bundle
+
+        refuse_unfit_bundle(request, request.bundle.manifest)
     if request.bundle:
         return request.bundle
     job = ForJob(request.resources, any(each.gives_files for each in request.after))
     if may_log_in:
         job = replace(job, host_glibc=functools.partial(request.site.glibc, request.resources))
+    if request.resources.gpus and not request.resources.venv:
+        from bundler.jobs.gpu_cards import cards_for
+
+        cards = functools.partial(cards_for, request.site, request.resources, may_log_in)
+        job = replace(job, gpus=functools.cache(cards))
     contents = gather_contents(request.code_for_site, job, inventory)
     progress.built(contents)
     return contents

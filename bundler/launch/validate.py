@@ -263,8 +263,6 @@ def cautions(job: JobDescription, capabilities: Capabilities) -> Iterator[str]:
     versions = {pin.name: pin.version for pin in manifest.pins(has_ray)}
     if resources.per == "node" and (resources.gpus or 0) > 1 and _LIGHTNING & versions.keys():
         yield "Lightning wants one process for each GPU: use --per gpu in place of --per node"
-    if resources.gpus and versions.get("torch", "").endswith("+cpu"):
-        yield f"torch {versions['torch']} cannot use GPUs; install a CUDA build, and build again"
     if has_ray and (version := _ray_without_tokens(manifest)):
         yield f"Ray {version} has no tokens, so whoever reaches its ports could run code as you"
 

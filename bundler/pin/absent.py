@@ -12,13 +12,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
-from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.scan.declared import Declaration, Declared, without_marker
+from bundler.pin.resolve import query_for
+from bundler.pin.resolvers import NoIndex, resolve
+from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
+from bundler.scan.package_sources import Declaration
 from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
@@ -164,19 +165,11 @@ class _Wheels:
 
     def dependencies_of(self, declarations: dict[str, Declaration]) -> dict[str, Declaration]:
         """What installing them would bring as well."""
-        lines = tuple(sorted(map(self._line, declarations.values())))
-        locked = tuple(f"{key}=={version}" for key, version in sorted(self.declared.locked.items()))
-        query = Query(
-            lines,
-            locked,
-            self.workspace.target,
-            Indexes.of_this_machine(),
-            False,
-            True,
-            self.declared.sources.for_asking(declarations),
-        )
+        # A repository is not cloned just to see what it needs.
+        lines = (self._line(each) for key, each in declarations.items() if key not in self.unopened)
+        query = query_for(self.workspace, self.declared, lines)
         try:
-            pins = resolve(query) if lines and self._has_index else []
+            pins = resolve(query) if self._has_index else []
         except BundleError:
             return {}
         found = (Declaration(Requirement(pin.spec), "a declared requirement") for pin in pins)
@@ -187,8 +180,10 @@ class _Wheels:
 
         try:
             if self._has_index and declaration.key not in self.unopened:
-                own = self.declared.sources.for_asking([declaration.key]).get(declaration.key)
-                names = files_in_wheel(self._line(declaration), self.workspace.target, own)
+                query = query_for(self.workspace, self.declared, [self._line(declaration)])
+                own = query.sources.get(declaration.key)
+                indexes = query.indexes.only(own) if own else query.indexes
+                names = files_in_wheel(query.requirements[0], query.target, indexes)
                 return [re.sub(r"^[^/]+\.data/\w+lib/", "", name) for name in names]
         except BundleError as error:
             self._has_index = not isinstance(error, NoIndex)
@@ -196,7 +191,8 @@ class _Wheels:
         return []
 
     def _line(self, declaration: Declaration) -> str:
-        key, requirement, locked = declaration.key, declaration.requirement, self.declared.locked
+        key, locked = declaration.key, self.declared.versions
+        requirement = self.declared.sources.urls.get(key, declaration).requirement
         is_open = key in locked and not requirement.specifier and not requirement.url
         return f"{key}=={locked[key]}" if is_open else str(without_marker(requirement))
 

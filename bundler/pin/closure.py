@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
@@ -10,34 +10,30 @@ from urllib.parse import urlsplit, urlunsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
-from bundle_runner.lazy import regex
-from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.resolvers import NoIndex, Query, fits, resolve
-from bundler.scan.declared import without_marker
+from bundler.pin.resolvers import fits
+from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.package_sources import PackageSources
+from bundler.scan.package_sources import TORCH_INDEX, build_of
 from bundler.scan.workspace import Workspace
 
-_TORCH_INDEX = "https://download.pytorch.org/whl/"
-_TORCH_BUILD = regex(r"cpu|cu\d+|rocm[\d.]+|xpu")
-_TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
+TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
 
 
 @dataclass
 class Closure:
     workspace: Workspace
     findings: Findings
-    known_indexes: Mapping[str, str]
+    declared: Declared
     pins: dict[str, Pin] = field(default_factory=dict)
     lacking: dict[str, tuple[Requirement, UseSite]] = field(default_factory=dict)  # Not installed.
-    for_sources: list[Requirement] = field(default_factory=list)  # Of libraries that travel.
-    indexes: set[str] = field(default_factory=set)
-    wheels: dict[str, Path] = field(default_factory=dict)  # Of those installed from a wheel's path.
-    provided: tuple[str, ...] = ()  # What conda supplies in place of pins.
+    wheels: dict[str, Path] = field(default_factory=dict)  # Of the pins that the bundle holds.
+    # No index is asked for these: they travel, or come from a URL or from conda.
+    settled: set[str] = field(default_factory=set)
+    for_settled: list[Requirement] = field(default_factory=list)  # What those require.
+    kept: set[str] = field(default_factory=set)  # Like direct pins, these keep their versions.
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
     def add(self, requirement: Requirement, site: UseSite, why: str, direct: bool) -> None:
@@ -52,7 +48,9 @@ class Closure:
         if distribution is None:
             self.lacking.setdefault(key, (requirement, site))
             return
-        if not distribution.local_source:
+        if distribution.local_source:
+            self.settled.add(key)
+        else:
             pin = self.pins.get(key) or self._pin(distribution, site)
             extras = tuple(sorted({*pin.extras, *requirement.extras})) if direct else pin.extras
             self.pins[key] = replace(pin, direct=pin.direct or direct, extras=extras)
@@ -64,59 +62,101 @@ class Closure:
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
                     self.add(needed, UseSite(GraphNode.dist(key)), why, direct=False)
-                    key_needed = canonicalize_name(needed.name)
-                    if distribution.local_source and key_needed in self.pins | self.lacking:
-                        self.for_sources.append(without_marker(needed))
+                    if key in self.settled:
+                        self._add_for_settled(needed)
+
+    def _add_for_settled(self, needed: Requirement) -> None:
+        key, bare = canonicalize_name(needed.name), without_marker(needed)
+        if key in self.pins:  # What is installed counts, and not the URL that it was asked by.
+            bare.url = None
+        if key in self.pins or key in self.lacking:
+            self.for_settled.append(bare)
+
+    def copy(self, findings: Findings) -> Closure:
+        return replace(
+            self,
+            findings=findings,
+            pins=dict(self.pins),
+            lacking=dict(self.lacking),
+            wheels=dict(self.wheels),
+            settled=set(self.settled),
+            for_settled=list(self.for_settled),
+            kept=set(self.kept),
+            _extras_seen={key: set(seen) for key, seen in self._extras_seen.items()},
+        )
+
+    def embed(self, pin: Pin, wheel: Path) -> Pin:
+        self.pins[pin.key], self.wheels[pin.key] = pin, wheel
+        self.settled.add(pin.key)
+        return pin
+
+    def remove(self, keys: Iterable[str]) -> None:
+        """For pins that something else takes the place of."""
+        for key in keys:
+            self.pins.pop(key, None)
+            self.wheels.pop(key, None)
+            self.settled.discard(key)
 
     def leave_to_conda(self, keys: Collection[str]) -> dict[str, Pin]:
         """Returns the pins that are taken out."""
-        self.provided = tuple(sorted(keys))
-        self.for_sources = [r for r in self.for_sources if canonicalize_name(r.name) not in keys]
+        self.settled.update(keys)
         self.lacking = {key: each for key, each in self.lacking.items() if key not in keys}
-        return {key: self.pins.pop(key) for key in self.provided if key in self.pins}
+        return {key: self.pins.pop(key) for key in sorted(keys) if key in self.pins}
 
     def _pin(self, distribution: Distribution, site: UseSite) -> Pin:
-        name, version = distribution.name, distribution.version
-        if self.workspace.finder.installed.conda_package_of(distribution):
-            return Pin(name, version, False)
-        if wheel := distribution.local_wheel:
-            if fits(wheel, self.workspace.target):
-                self.wheels[distribution.key] = wheel
-                return Pin(name, version, False)
-            message = f"{name} was installed from {wheel.name}, which is not for the target"
+        workspace, key = self.workspace, distribution.key
+        pin = Pin(distribution.name, distribution.version, False)
+        if workspace.finder.installed.conda_package_of(distribution):
+            return pin
+        wheel, url = distribution.local_wheel, direct_url(distribution)
+        if wheel and fits(wheel, workspace.target):
+            return self.embed(pin, wheel)
+        is_from_here = bool(wheel or distribution.lost_wheel or (url and is_local_url(url)))
+        if url and not is_from_here:
+            self.settled.update(
+                [] if workspace.content.hashes else [key]
+            )  # A hash must be fetched.
+            return replace(pin, url=url)
+        has_index = bool(self.declared.sources.index_of(key) or torch_index_of(pin))
+        if is_from_here or ("+" in pin.version and not has_index):
+            from bundler.pin.installed_wheels import repacked
+
+            if wheel := repacked(distribution, workspace.target, workspace.host_glibc):
+                return self.embed(pin, wheel)
+        if is_from_here and all(each.key != key for each in self.declared.required):
+            target = workspace.target
             self.findings.report(
-                "note", "unusable-wheel", site, f"{message}; an index must supply it"
+                "error",
+                "unusable-wheel",
+                UseSite(GraphNode.dist(key)),
+                f"{pin.name} was installed from a file on this machine, and is not built for "
+                f"{target.platform} and Python {target.python}",
+                f"if the index's {pin.name} is the same project, --require {pin.spec}; "
+                f"otherwise --require '{pin.name} @ URL'",
             )
-        elif lost := distribution.lost_wheel:
-            message = f"{name} was installed from {lost}, which is gone; an index must supply it"
-            self.findings.report("note", "unusable-wheel", site, message)
-        url = _direct_url(distribution)
-        public, _, label = version.partition("+")
-        if url or not label:
-            return Pin(name, version, False, url=url)
-        is_torch = distribution.key in _TORCH_FAMILY and _TORCH_BUILD.fullmatch(label)
-        index = _TORCH_INDEX + label if is_torch else self.known_indexes.get(distribution.key)
-        if index:
-            self.indexes.add(index)
-            self.findings.report(
-                "note", "local-version", site, f"{name} {version} comes from {index}"
-            )
-            return Pin(name, version, False)
-        if self.workspace.content.wheels:
-            return Pin(name, version, False)
-        message = f"{name} {version} is pinned as {public}: no known index has +{label}"
-        self.findings.report("warning", "local-version", site, message, "keep it with --wheels")
-        return Pin(name, public, False)
+        return pin
+
+
+def torch_index_of(pin: Pin) -> str | None:
+    """A label such as +cu126 is only on PyTorch's index."""
+    label = build_of(pin.version.partition("+")[2])
+    return TORCH_INDEX + label if label and pin.key in TORCH_FAMILY else None
 
 
 def public_url(url: str) -> str:
     """The URL without a password or a token. The `git@` of an SSH address is neither."""
+    if is_local_url(url):
+        return url
     parts = urlsplit(url)
     user = f"{parts.username}@" if "ssh" in parts.scheme and parts.username else ""
     return urlunsplit(parts._replace(netloc=user + parts.netloc.rpartition("@")[2], query=""))
 
 
-def _direct_url(distribution: Distribution) -> str | None:
+def is_local_url(url: str) -> bool:
+    return url.partition(":")[0].endswith("file")
+
+
+def direct_url(distribution: Distribution) -> str | None:
     origin = distribution.origin
     url, vcs = origin.get("url", ""), origin.get("vcs_info")
     if not url or (url.startswith("file:") and not vcs):
@@ -127,68 +167,14 @@ def _direct_url(distribution: Distribution) -> str | None:
     return public_url(url) + folder
 
 
-def optional_pins(
-    closure: Closure,
-    required: Sequence[Pin],
-    indexes: Indexes,
-    findings: Findings,
-    must_resolve: bool,
-    sources: PackageSources,
-) -> list[Pin]:
-    """The pins of `closure` beyond `required`, at versions that are compatible with those."""
-    taken = {canonicalize_name(pin.name) for pin in required}
-    pins = [pin for key, pin in sorted(closure.pins.items()) if key not in taken]
-    workspace = closure.workspace
-    is_foreign = workspace.target != workspace.environment.machine
-    if pins and (must_resolve or is_foreign or workspace.content.hashes):
-        try:
-            pins = _resolved(closure, pins, required, indexes, findings, sources)
-        except NoIndex:
-            pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
-    kept = (pin for pin in pins if canonicalize_name(pin.name) not in taken)
-    return [replace(pin, direct=False, extras=(), optional=True) for pin in kept]
+def forget(key: str, findings: Findings) -> None:
+    """Takes a distribution that the job does not get out of the graph of reasons."""
+    node = GraphNode.dist(key)
+    for edge in [edge for edge in findings.reasons if node in edge]:
+        del findings.reasons[edge]
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
-    node = GraphNode.dist(canonicalize_name(pin.name))
-    findings.reasons = {edge: each for edge, each in findings.reasons.items() if node not in edge}
-    findings.leave_out(findings.root, node, why)
+    forget(pin.key, findings)
+    findings.leave_out(findings.root, GraphNode.dist(pin.key), why)
     findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")
-
-
-def _resolved(
-    closure: Closure,
-    pins: list[Pin],
-    required: Sequence[Pin],
-    indexes: Indexes,
-    findings: Findings,
-    sources: PackageSources,
-) -> list[Pin]:
-    target, content = closure.workspace.target_on_host, closure.workspace.content
-    hashes = bool(content.hashes and not content.wheels)
-    versions = tuple(pin.spec for pin in pins if not pin.url)
-    kept: list[Pin] = []
-    answer: list[Pin] = []
-
-    def add(group: list[Pin]) -> None:
-        """Adds the pins all at once if they resolve, and otherwise each half by itself."""
-        specs = tuple(pin.spec for pin in (*required, *kept, *group))
-        asked = (*required, *kept, *group, *(pin for pin in pins if not pin.direct))
-        own = sources.for_asking(pin.name for pin in asked if not pin.url)
-        try:
-            query = Query(specs, versions, target, indexes, hashes, True, own, closure.provided)
-            answer[:] = resolve(query)
-            kept.extend(group)
-        except NoIndex:
-            raise
-        except BundleError:
-            if group[1:]:
-                add(group[: len(group) // 2])
-                add(group[len(group) // 2 :])
-            else:
-                why = f"it cannot be had on {target.platform} with Python {target.python}"
-                note_dropped(group[0], findings, why)
-
-    # A pin that another one needs may be dropped or changed by the resolver, as the target asks.
-    add([pin for pin in pins if pin.direct])
-    return answer

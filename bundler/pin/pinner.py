@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import parse_wheel_filename
 
-from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import Indexes
-from bundler.pin.absent import cover_absent_imports, hidden_requirements
-from bundler.pin.closure import Closure, note_dropped, optional_pins, public_url
+from bundle_runner.venvs.indexes import LINKS
+from bundler.pin.absent import hidden_requirements
+from bundler.pin.closure import Closure, is_local_url, note_dropped, public_url, torch_index_of
 from bundler.pin.conda import CondaChoice
-from bundler.pin.resolve import PinRequest, choose_pins
-from bundler.pin.resolvers import fetch_wheels
-from bundler.scan.declared import Declaration, Declared
+from bundler.pin.resolve import PinRequest, choose_pins, optional_pins, with_indexes
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
-from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.scanner import Scan, UsedDistributions
-from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 
 # Used where the project has none of its own. Later Rays need Python 3.10.
@@ -51,62 +45,62 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
         from bundler.pin.conda.declared import from_project_file
 
         conda, scan = from_project_file(workspace, scan, findings)
-    declared, content = scan.declared, workspace.content
-    closure = Closure(workspace, findings, declared.indexes)
-    closure.indexes.update(declared.extra_indexes)
-    _add_found(closure, scan.needed, declared)
-    _note_slim_savings(closure, scan)
-    asked = _add_declared(closure, scan, is_command)
+    closure, asked = _needed(workspace, scan, findings, is_command)
+    wider = Closure(workspace, findings.quiet(), closure.declared)
+    _add_found(wider, scan.optional, also=closure.pins)
+    last = _follow_edits(closure, wider)
     findings.raise_errors()
 
-    wider = Closure(workspace, findings.quiet(), declared.indexes)
-    _add_found(wider, scan.optional, declared, also=closure.pins)
     if workspace.finder.installed.conda is not None and not conda.pins:
         from bundler.pin.conda.installed import from_environment
 
         found = {key: replace(pin, optional=True) for key, pin in wider.pins.items()} | closure.pins
-        conda = from_environment(workspace, found, declared.sources, findings)
+        conda = from_environment(workspace, found, closure.declared.sources, findings)
     of_conda = _leave_to_conda(conda, closure, wider, asked)
-    local = wider.wheels | closure.wheels
-    indexes = Indexes.of_this_machine().adding(sorted(closure.indexes))
-    folders = dict.fromkeys(str(wheel.parent) for wheel in local.values())
-    indexes = replace(indexes, find_links=(*folders, *indexes.find_links))
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in {*closure.pins, *asked, *of_conda}}
-    required, complete = choose_pins(
-        PinRequest(closure, asked, added, declared.locked, indexes, declared.sources)
-    )
-    ray, ray_complete = _ray_pins(
-        workspace, {*of_conda, *(canonicalize_name(p.name) for p in required)}
-    )
-    indexes = indexes.adding(sorted(wider.indexes - closure.indexes))
-    pins = _sorted(
-        [
-            *required,
-            *optional_pins(wider, required, indexes, findings, bool(asked), declared.sources),
-        ]
-    )
-    pins = [p if p.url else replace(p, index=declared.sources.index_of(p.name)) for p in pins]
+    request = PinRequest(closure, asked, added)
+    required, complete = choose_pins(request)
+    if workspace.wants_gpu_builds:
+        from bundler.pin.gpu_choice import with_gpu_builds
 
-    wheels = {
-        p: local[key] for p in pins if (key := canonicalize_name(p.name)) in local.keys() - asked
-    }
-    if content.wheels:
-        wheels |= fetch_wheels(
-            [p for p in pins if p not in wheels],
-            workspace.target_on_host,
-            indexes,
-            workspace.project,
-        )
-        for dropped in (p for p in pins if p not in wheels):
-            note_dropped(dropped, findings, "it has no wheel for the target")
-        pins = [p for p in pins if p in wheels]
-    pins = [_as_embedded(p, wheels[p], bool(content.hashes)) if p in wheels else p for p in pins]
-    always = tuple(p for p in pins if p.name in added)
+        request, required = with_gpu_builds(request, required, wider, conda.pins, of_conda.values())
+    ray, ray_complete = _ray_pins(closure, {*of_conda, *(pin.key for pin in required)})
+    pins = with_indexes(request, _sorted([*required, *optional_pins(request, wider, required)]))
+    pins, wheels = _with_wheels(request, pins, wider.wheels | request.closure.wheels)
+
+    always = tuple(pin for pin in pins if pin.key in added)
     requirements = tuple(_sorted(p for p in (*pins, *of_conda.values()) if p not in always))
-    runtime = Runtime(always, ray, complete, ray_complete)
-    all_indexes = tuple(sorted(closure.indexes | wider.indexes))
-    return Pins(requirements, runtime, all_indexes, tuple(wheels.values()), conda.pins)
+    keys = {pin.key for pin in pins}
+    built = tuple(sorted(keys & closure.declared.built_in_venv))
+    last = [key for key in last if key in keys]
+    runtime = Runtime(always, ray, complete, ray_complete, tuple(last), built)
+    return Pins(requirements, runtime, _torch_indexes(pins), wheels, conda.pins)
+
+
+def _needed(
+    workspace: Workspace, scan: Scan, findings: Findings, is_command: bool
+) -> tuple[Closure, dict[str, Requirement]]:
+    """The installed distributions that the code needs, and the requirements that are not met."""
+    closure, declared = Closure(workspace, findings, scan.declared), scan.declared
+    _add_found(closure, scan.needed)
+    _note_slim_savings(closure, scan)
+    if not (scan.absent or declared.required or declared.offered or declared.scripts):
+        return closure, {}
+    from bundler.pin.declarations import add_declared, with_urls_named
+
+    scan = with_urls_named(workspace, scan)
+    closure.declared = scan.declared
+    return closure, add_declared(closure, scan, is_command)
+
+
+def _follow_edits(closure: Closure, wider: Closure) -> list[str]:
+    if not (closure.pins or wider.pins):
+        return []
+    from bundler.pin.edits import follow_edits
+
+    done: set[str] = set()
+    return follow_edits(closure, done) + follow_edits(wider, done)
 
 
 def _leave_to_conda(
@@ -135,13 +129,11 @@ def _leave_to_conda(
     }
 
 
-def _add_found(
-    closure: Closure, needs: UsedDistributions, declared: Declared, also: Iterable[str] = ()
-) -> None:
+def _add_found(closure: Closure, needs: UsedDistributions, also: Iterable[str] = ()) -> None:
     """`also` are libraries that are pinned elsewhere, and may have hidden dependencies."""
     workspace = closure.workspace
     # The project may ask for extras, which an import cannot.
-    with_extras = {d.key: d.requirement for d in declared.offered if d.requirement.extras}
+    with_extras = {d.key: d.requirement for d in closure.declared.offered if d.requirement.extras}
     for key, distribution in sorted(needs.distributions.items()):
         # The project's own code was scanned, so its whole list of dependencies would be too much.
         if distribution.local_source != workspace.project.root:
@@ -156,71 +148,23 @@ def _add_found(
 def _note_slim_savings(closure: Closure, scan: Scan) -> None:
     if not scan.unneeded:
         return
-    declared, needed = scan.declared, scan.needed
-    slim = Closure(closure.workspace, Findings("", closure.workspace.project), declared.indexes)
+    needed = scan.needed
+    slim = Closure(closure.workspace, Findings("", closure.workspace.project), scan.declared)
     staying = {key: each for key, each in needed.distributions.items() if key not in scan.unneeded}
-    _add_found(slim, replace(needed, distributions=staying), declared)
+    _add_found(slim, replace(needed, distributions=staying))
     saved = scan.unneeded & closure.pins.keys() - slim.pins.keys()
     if names := sorted(closure.pins[key].name for key in saved):
         message = f"the function does not reach {', '.join(names)}; --slim would leave that out"
         closure.findings.report("note", "slim-would-drop", closure.findings.root, message)
 
 
-def _add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Requirement]:
-    """Pins the declared requirements that are installed, and gives the others."""
-    workspace, findings, declared = closure.workspace, closure.findings, scan.declared
-    wanted = [(declaration, findings.root) for declaration in declared.required]
-    offered = {d.key: d for d in declared.offered if not workspace.finder.installed.get(d.key)}
-    # A command that runs here gets what it has here. Otherwise declarations stand for the venv.
-    is_sure_to_lack = any(missing.need is Necessity.CERTAIN for missing in scan.absent)
-    if is_command and not is_sure_to_lack and len(offered) < len(declared.offered):
-        declared, offered = replace(declared, offered=(), optional=()), {}
-    wanted += cover_absent_imports(workspace, scan.absent, declared, findings)
-    libraries = {*closure.pins, *(declaration.key for declaration, _ in wanted)}
-    for hidden, site, _ in hidden_requirements(sorted(libraries), scan.needed.signs):
-        wanted += [(offered[hidden.name], site)] if hidden.name in offered else []
-    merged: dict[str, Requirement] = {}
-    for declaration, site in wanted:
-        if declaration.key != OUR_DISTRIBUTION:
-            findings.link(site, GraphNode.dist(declaration.key), f"{declaration.origin} names it")
-            _merge(
-                merged.setdefault(declaration.key, Requirement(declaration.requirement.name)),
-                declaration,
-            )
-    asked = {}
-    for key in merged.keys() & workspace.uninstalled_packages.keys():
-        del merged[key]  # Its imports travel as source, and its name must reach no index.
-    for key, requirement in merged.items():
-        installed = workspace.finder.installed.get(key)
-        fits = installed and requirement.specifier.contains(installed.version, prereleases=True)
-        if fits and not requirement.url:
-            closure.add(requirement, UseSite(GraphNode.dist(key)), "", direct=True)
-        else:
-            asked[key] = requirement
-    for key in asked:
-        closure.pins.pop(key, None)
-    return asked
-
-
-def _merge(requirement: Requirement, declaration: Declaration) -> None:
-    """Two declarations of one distribution must both hold."""
-    more = declaration.requirement
-    if more.url and more.url.startswith("file:"):
-        message = f"{declaration.origin} names {more.name} by a path on this machine"
-        raise BundleError(message, "install it here instead, and it travels")
-    requirement.extras |= more.extras
-    requirement.url = public_url(more.url) if more.url else requirement.url
-    requirement.specifier = (
-        SpecifierSet() if requirement.url else requirement.specifier & more.specifier
-    )
-
-
-def _ray_pins(workspace: Workspace, pinned: set[str]) -> tuple[tuple[Pin, ...], bool]:
+def _ray_pins(needed: Closure, pinned: set[str]) -> tuple[tuple[Pin, ...], bool]:
     """For a job that starts Ray although the code does not import it."""
+    workspace = needed.workspace
     if "ray" in pinned:
         return (), True
     if _own_version(workspace, "ray") and workspace.target == workspace.environment.machine:
-        closure = Closure(workspace, Findings("", workspace.project), {})
+        closure = Closure(workspace, Findings("", workspace.project), needed.declared)
         closure.add(Requirement("ray"), closure.findings.root, "", direct=False)
         missing = _sorted(pin for key, pin in closure.pins.items() if key not in pinned)
         return tuple(missing), not closure.lacking
@@ -233,6 +177,56 @@ def _own_version(workspace: Workspace, name: str) -> str | None:
     return distribution.version if distribution and not distribution.origin else None
 
 
+def _with_wheels(
+    request: PinRequest, pins: list[Pin], installed: dict[str, Path]
+) -> tuple[list[Pin], tuple[Path, ...]]:
+    """Embeds what only this machine can get, and with `--wheels` all the rest."""
+    closure, workspace = request.closure, request.closure.workspace
+    wheels = {
+        pin: installed[pin.key]
+        for pin in pins
+        if pin.key in installed.keys() - request.asked.keys()
+    }
+    declared = {key: each.requirement.url for key, each in closure.declared.sources.urls.items()}
+    declared |= {key: each.url for key, each in request.asked.items() if each.url}
+    wanted = [
+        p
+        for p in pins
+        if p not in wheels and (workspace.content.wheels or _is_only_here(p, declared))
+    ]
+    if wanted:
+        from bundler.pin.supplies import Fetcher
+
+        indexes = closure.declared.sources.indexes.adding(_torch_indexes(pins))
+        fetcher = Fetcher(
+            workspace.target_on_host,
+            indexes,
+            workspace.project,
+            workspace.finder.installed,
+            declared,
+        )
+        wheels |= fetcher.wheels_for(wanted)
+        for dropped in (pin for pin in wanted if pin not in wheels):
+            note_dropped(dropped, closure.findings, "it has no wheel for the target")
+            pins.remove(dropped)
+    is_hashed = bool(workspace.content.hashes)
+    pins = [
+        replace(p, url=p.url and public_url(p.url))
+        if p not in wheels
+        else _as_embedded(p, wheels[p], is_hashed)
+        for p in pins
+    ]
+    return pins, tuple(wheels.values())
+
+
+def _is_only_here(pin: Pin, declared_urls: dict[str, str | None]) -> bool:
+    """Whether it comes from a path on this machine, or from a URL that needs credentials."""
+    if pin.index:
+        return is_local_url(pin.index.removeprefix(LINKS))
+    url = pin.url and (declared_urls.get(pin.key) or pin.url)
+    return bool(url and (is_local_url(url) or public_url(url) != url))
+
+
 def _as_embedded(pin: Pin, wheel: Path, hashed: bool) -> Pin:
     hashes = (f"sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}",) if hashed else ()
     return replace(
@@ -240,5 +234,11 @@ def _as_embedded(pin: Pin, wheel: Path, hashed: bool) -> Pin:
     )
 
 
+def _torch_indexes(pins: Sequence[Pin]) -> tuple[str, ...]:
+    """These are asked beside the host's own. A build for CUDA that has its index needs no more."""
+    loose = (pin for pin in pins if not (pin.index and "+cu" in pin.version))
+    return tuple(sorted(set(filter(None, map(torch_index_of, loose)))))
+
+
 def _sorted(pins: Iterable[Pin]) -> list[Pin]:
-    return sorted(pins, key=lambda pin: canonicalize_name(pin.name))
+    return sorted(pins, key=lambda pin: pin.key)

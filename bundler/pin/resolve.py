@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import field, replace
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -11,29 +13,23 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import Indexes
-from bundler.config.machine import NEWEST_GLIBC, this_machine
-from bundler.pin.closure import Closure
+from bundler.config.machine import NEWEST_GLIBC
+from bundler.pin.closure import Closure, note_dropped, public_url, torch_index_of
 from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.scan.declared import exact_version
+from bundler.scan.declared import Declared, exact_version, without_marker
 from bundler.scan.graph import GraphNode
-from bundler.scan.package_sources import PackageSources
+from bundler.scan.package_sources import Declaration, build_of
+from bundler.scan.workspace import Workspace
 
 
 @frozen
 class PinRequest:
-    """What must be pinned, and where to look for it."""
+    """What must be pinned."""
 
     closure: Closure
-    asked: dict[str, Requirement]  # Declared, and not satisfied by what is installed.
-    runtime: dict[str, Pin]
-    locked: dict[str, str]
-    indexes: Indexes
-    sources: PackageSources
-
-    @property
-    def known(self) -> dict[str, Pin]:
-        return self.closure.pins | self.runtime
+    asked: Mapping[str, Requirement]  # Declared, and not satisfied by what is installed.
+    runtime: Mapping[str, Pin]  # For the runner, unless the others bring another version.
+    own_indexes: Mapping[str, str | None] = field(default_factory=dict)  # Over the project's.
 
     @property
     def differs_from_here(self) -> bool:
@@ -41,22 +37,28 @@ class PinRequest:
         is_foreign = workspace.target != workspace.environment.machine
         return bool(self.asked or (is_foreign and self.closure.pins))
 
+    def index_of(self, key: str) -> str | None:
+        return self.own_indexes.get(key, self.closure.declared.sources.index_of(key))
+
 
 def choose_pins(request: PinRequest) -> tuple[list[Pin], bool]:
     """The pins, and whether they name every dependency."""
     closure = request.closure
     content, findings = closure.workspace.content, closure.findings
+    known = list({**request.runtime, **closure.pins}.values())
     if not request.differs_from_here and not content.hashes:
         # The code runs here without these, so the job is given the same.
         for requirement, site in closure.lacking.values():
             message = f"{site.node.name} requires {requirement.name}, which is not installed here"
             hint = f"install it, or --exclude {requirement.name}"
             findings.report("warning", "incomplete-environment", findings.root, message, hint)
-        return list(request.known.values()), True
+        return known, True
     try:
         return list(_explained(_resolve(request), request)), True
     except NoIndex:
-        if content.hashes or content.wheels:
+        sources = closure.declared.sources
+        # The host would ask its own index for what the project's might have.
+        if content.hashes or content.wheels or request.own_indexes or sources.has_own_places:
             raise
     target = closure.workspace.target
     message = (
@@ -64,75 +66,150 @@ def choose_pins(request: PinRequest) -> tuple[list[Pin], bool]:
         f"Python {target.python}; the host will resolve whatever they lack"
     )
     findings.report("warning", "unresolved-pins", findings.root, message, "connect, and rebuild")
-    unresolved = (_as_declared(r, request.locked.get(key)) for key, r in request.asked.items())
-    return [*request.known.values(), *unresolved], False
+    versions = closure.declared.versions
+    return [*known, *(_as_declared(r, versions.get(k)) for k, r in request.asked.items())], False
+
+
+def query_for(workspace: Workspace, declared: Declared, requirements: Iterable[str]) -> Query:
+    """With the sources, constraints and settings that the project declares."""
+    lines, installed = tuple(sorted(set(requirements))), workspace.finder.installed
+    parsed = [Requirement(line) for line in lines]
+    # What is installed or asked for by name wins over what the project's files say.
+    given = {each.key for each in declared.required if each.origin == "--require"}
+    chosen = given | {canonicalize_name(each.name) for each in parsed if each.url}
+    limits = [
+        each
+        for each in (*declared.offered, *declared.limits, *declared.sources.urls.values())
+        if not (each.key in chosen or installed.get(each.key))
+    ]
+    urls = {each.key: each.requirement.url for each in limits if each.requirement.url}
+    constraints = [f"{key} @ {url}" for key, url in urls.items()]
+    constraints += [f"{d.key}{d.requirement.specifier}" for d in limits if d.key not in urls]
+    exact = (Pin(each.name, exact_version(each) or "", False) for each in parsed)
+    torch_indexes = sorted(set(filter(None, map(torch_index_of, exact))))
+    return Query(
+        requirements=lines,
+        preferences=tuple(
+            f"{key}=={version}" for key, version in sorted(declared.versions.items())
+        ),
+        target=workspace.target,
+        indexes=declared.sources.indexes.adding(torch_indexes),
+        sources=declared.sources.for_asking(each.name for each in parsed if not each.url),
+        constraints=tuple(sorted(set(constraints))),
+        settings=declared.uv_settings,
+        provided=tuple(sorted(workspace.uninstalled_packages)),
+        strict_extras=tuple(sorted(given)),
+    )
+
+
+def _query(request: PinRequest, requirements: Iterable[str], preferred: Iterable[Pin]) -> Query:
+    closure, workspace = request.closure, request.closure.workspace
+    content, sources, preferred = workspace.content, closure.declared.sources, list(preferred)
+    query = query_for(workspace, closure.declared, requirements)
+    hashes = bool(content.hashes and not content.wheels)
+    if hashes and (from_git := next((r for r in query.requirements if "git+" in r), None)):
+        message = f"{public_url(from_git.partition(' @ ')[2])} is a repository, which has no hash"
+        raise BundleError(message, "add --wheels")
+    named = [pin.key for pin in preferred if not (pin.url or pin.key in closure.settled)]
+    versions = closure.declared.versions | {p.key: p.version for p in preferred if not p.url}
+    own = {**query.sources, **sources.for_asking(named), **request.own_indexes}
+    # ROCm's torch needs a triton that only its own index has.
+    beside = (url for url in request.own_indexes.values() if url and "/cu" not in url)
+    is_as_installed = not request.asked or request.own_indexes
+    return replace(
+        query,
+        preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
+        target=workspace.target_on_host,
+        indexes=query.indexes.adding(sorted(set(beside))),
+        sources={key: url for key, url in own.items() if url},
+        hashes=hashes,
+        # pip-tools can resolve only for the interpreter that runs it.
+        with_uv=content.resolver == "uv" or not hashes or request.differs_from_here,
+        provided=tuple(sorted({*query.provided, *closure.settled})),
+        settings={
+            k: v for k, v in query.settings.items() if not (is_as_installed and "newer" in k)
+        },
+    )
 
 
 def _resolve(request: PinRequest) -> list[Pin]:
-    query, closure = _query(request), request.closure
+    closure, declared = request.closure, request.closure.declared
+    # What the code imports or the project names keeps its version. The rest does where it can.
+    requirements = [
+        pin.spec
+        for key, pin in closure.pins.items()
+        if key not in closure.settled
+        and (pin.direct or pin.url or key in closure.kept or not request.differs_from_here)
+    ]
+    requirements += map(str, [*request.asked.values(), *closure.for_settled])
+    requirements += request.runtime if closure.workspace.content.hashes else ()
+    query = _query(request, requirements, [*request.runtime.values(), *closure.pins.values()])
+    if unused := _unused_requirements(request):
+        # The project's own tool would install these too, and they may hold the others back.
+        sourced = [each for each in unused if declared.sources.index_of(each.key)]
+        with suppress(BundleError):
+            return resolve(_beside(query, unused, declared))
+        query = _beside(query, sourced, declared)
     try:
         return resolve(query)
     except BundleError as error:
         if isinstance(error, NoIndex) or query.target.is_mac or closure.workspace.host_glibc():
-            raise
+            raise _with_lines(error, request) from None
         try:  # There is no host to ask, and it may have a newer one.
             pins = resolve(replace(query, target=replace(query.target, glibc=NEWEST_GLIBC)))
         except BundleError:
-            raise error from None
+            raise _with_lines(error, request) from None
     message = f"some pins need a glibc above 2.{query.target.glibc}, which the host must have"
     closure.findings.report("note", "newer-glibc", closure.findings.root, message)
     return pins
 
 
-def _query(request: PinRequest) -> Query:
-    closure, known = request.closure, request.known
-    content, target = closure.workspace.content, closure.workspace.target
-    # What the code imports keeps its version. The rest does too, where the target allows.
-    requirements = {
-        pin.spec
-        for key, pin in known.items()
-        if pin.direct or pin.url or key in request.runtime or not request.differs_from_here
-    }
-    requirements.update(map(str, [*request.asked.values(), *closure.for_sources]))
-    hashes = bool(content.hashes and not content.wheels)
-    from_git = min((text for text in requirements if "git+" in text), default=None)
-    if hashes and from_git:
-        raise BundleError(f"{from_git} comes from a repository, which has no hash", "add --wheels")
-    versions = request.locked | {key: pin.version for key, pin in known.items() if not pin.url}
-    named = [key for key, pin in known.items() if not pin.url and key not in closure.wheels]
-    return Query(
-        requirements=tuple(sorted(requirements)),
-        preferences=tuple(sorted(f"{key}=={version}" for key, version in versions.items())),
-        target=closure.workspace.target_on_host,
-        sources=request.sources.for_asking(
-            [*named, *request.asked, *(r.name for r in closure.for_sources)]
-        ),
-        indexes=request.indexes,
-        hashes=hashes,
-        # pip-tools can resolve only for the interpreter that runs it.
-        with_uv=content.resolver == "uv" or not hashes or target != this_machine(),
-        provided=closure.provided,
-    )
+def _unused_requirements(request: PinRequest) -> list[Declaration]:
+    declared, installed = request.closure.declared, request.closure.workspace.finder.installed
+    return [
+        each
+        for each in (declared.offered if request.asked else ())
+        if not (each.key in request.asked or each.key in request.closure.settled)
+        and not (each.key in declared.sources.urls or installed.get(each.key))
+    ]
+
+
+def _beside(query: Query, unused: Sequence[Declaration], declared: Declared) -> Query:
+    lines = tuple(sorted(str(without_marker(each.requirement)) for each in unused))
+    own = declared.sources.for_asking(each.key for each in unused)
+    return replace(query, beside=lines, sources={**own, **query.sources})
+
+
+def _with_lines(error: BundleError, request: PinRequest) -> BundleError:
+    """Adds the places where the packages that the resolver has named are declared."""
+    declared = request.closure.declared
+    words = {canonicalize_name(word) for word in re.findall(r"\w[\w.-]*", error.message)}
+    every = (*declared.required, *declared.offered, *declared.limits)
+    lines = [
+        f"\n  {d.origin} has {d.key}{d.requirement.specifier}" for d in every if d.key in words
+    ]
+    return type(error)(error.message + "".join(list(dict.fromkeys(lines))[:6]), error.hint)
 
 
 def _explained(answer: list[Pin], request: PinRequest) -> Iterator[Pin]:
     """The resolver's pins, with what we knew of each before."""
-    closure, known = request.closure, request.known
+    closure = request.closure
     workspace, findings = closure.workspace, closure.findings
+    yield from (pin for key, pin in closure.pins.items() if key in closure.settled)
+    answered = {pin.key for pin in answer}
+    yield from (pin for key, pin in request.runtime.items() if key not in answered)
     for pin in answer:
-        key = canonicalize_name(pin.name)
-        if asked := request.asked.get(key):
+        if asked := request.asked.get(pin.key):
             yield replace(pin, direct=True, extras=tuple(sorted(asked.extras)))
-        elif before := known.get(key):
+        elif before := closure.pins.get(pin.key):
             if pin.version not in ("", before.version):
                 message = f"{before.name} is {before.version} here, and {pin.version} in the job"
                 findings.report("note", "version-changed", findings.root, message)
             yield replace(before, version=pin.version or before.version, hashes=pin.hashes)
-        elif not workspace.selection.excludes_name(key):
-            if key not in closure.lacking:
-                findings.link(
-                    findings.root, GraphNode.dist(key), "another pin requires it on the target"
-                )
+        elif not workspace.selection.excludes_name(pin.key):
+            if pin.key not in closure.lacking and pin.key not in request.runtime:
+                why = "another pin requires it on the target"
+                findings.link(findings.root, GraphNode.dist(pin.key), why)
             yield pin
 
 
@@ -144,3 +221,71 @@ def _as_declared(requirement: Requirement, locked: str | None) -> Pin:
             f"install it, or give its version: --require {requirement.name}==VERSION",
         )
     return Pin(requirement.name, version, True, tuple(sorted(requirement.extras)), requirement.url)
+
+
+def optional_pins(request: PinRequest, wider: Closure, required: Sequence[Pin]) -> list[Pin]:
+    """The pins of `wider` beyond `required`, at versions that are compatible with those."""
+    taken = {*request.closure.settled, *(pin.key for pin in required)}
+    pins = [pin for key, pin in sorted(wider.pins.items()) if key not in taken]
+    workspace = wider.workspace
+    is_foreign = workspace.target != workspace.environment.machine
+    if pins and (request.asked or is_foreign or workspace.content.hashes):
+        try:
+            pins = _resolved(request, wider, pins, required)
+        except NoIndex:
+            pins = [] if workspace.content.hashes else pins  # The host drops what it cannot get.
+    kept = (pin for pin in pins if pin.key not in taken)
+    return [replace(pin, direct=False, extras=(), optional=True) for pin in kept]
+
+
+def _resolved(
+    request: PinRequest, wider: Closure, pins: list[Pin], required: Sequence[Pin]
+) -> list[Pin]:
+    settled = request.closure.settled | wider.settled
+    request = replace(request, closure=replace(request.closure, settled=settled))
+    # A pin that was resolved from a URL needs its credentials again, which the declarations have.
+    kept = [pin.spec if not pin.url else pin.name for pin in required if pin.key not in settled]
+    answer: list[Pin] = []
+
+    def add(group: list[str]) -> None:
+        """Adds the requirements all at once if they resolve, and otherwise each half by itself."""
+        try:
+            answer[:] = resolve(_query(request, [*kept, *group], pins))
+            kept.extend(group)
+        except NoIndex:
+            raise
+        except BundleError:
+            if group[1:]:
+                add(group[: len(group) // 2])
+                add(group[len(group) // 2 :])
+            elif pin := next((pin for pin in pins if pin.spec in group), None):
+                target = wider.workspace.target
+                why = f"it cannot be had on {target.platform} with Python {target.python}"
+                note_dropped(pin, request.closure.findings, why)
+
+    # A pin that another one needs may be dropped or changed by the resolver, as the target asks.
+    own = [p.spec for p in pins if (p.direct or p.key in wider.kept) and p.key not in settled]
+    add([*own, *map(str, wider.for_settled)])
+    return [*answer, *(pin for pin in pins if pin.key in settled)]
+
+
+def with_indexes(request: PinRequest, pins: Sequence[Pin]) -> list[Pin]:
+    """Ties each pin that is from one of the project's indexes to it, so that no other is asked."""
+    closure, sources = request.closure, request.closure.declared.sources
+    pins = [p if p.url else replace(p, index=request.index_of(p.key)) for p in pins]
+    loose = [p for p in pins if not (p.url or p.index or p.key in closure.settled)]
+    loose = [pin for pin in loose if not (pin.key in request.runtime or torch_index_of(pin))]
+    if not (loose and sources.has_own_places):
+        return pins
+    query = _query(request, (f"{pin.name}==={pin.version}" for pin in loose), ())
+    query = replace(query, hashes=False, with_uv=True, constraints=(), settings={})
+    try:
+        found = {pin.key: pin.index for pin in resolve(replace(query, finds_origins=True))}
+    except BundleError as error:
+        message = f"the project names other package indexes, but {error.message}"
+        hint = "connect, or correct them; to ignore that file, --exclude requirements.txt"
+        raise BundleError(message, hint) from None
+    own = {key: sources.place_among_own(origin) for key, origin in found.items()}
+    # PyTorch's indexes also copy some of PyPI's packages.
+    is_copy = {p.key for p in loose if build_of(own.get(p.key) or "") and "+" not in p.version}
+    return [replace(p, index=own[p.key]) if p.key in own.keys() - is_copy else p for p in pins]

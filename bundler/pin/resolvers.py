@@ -1,34 +1,32 @@
-"""Asks an index for what installed metadata cannot say, and fetches the target's wheels."""
+"""Asks an index, through uv or pip-tools, for what installed metadata cannot say."""
 
 from __future__ import annotations
 
-import os
+import platform
 import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import Indexes, without_credentials
+from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
 from bundler.config.files import cache_folder
 from bundler.config.machine import NEWEST_GLIBC, Machine, this_machine
-from bundler.config.project import Project
 from bundler.scan.declared import exact_version
-from bundler.scan.package_sources import with_credentials
 
 _KNOWN_GLIBCS = (17, 28, *range(31, NEWEST_GLIBC + 1))  # Those that uv has a name for.
-_AT_ONCE = 4
+_USUAL_MACOS = "14"
 
 
 class NoIndex(BundleError):
@@ -39,24 +37,31 @@ class NoIndex(BundleError):
 class Query:
     """Requirements to resolve for a target machine."""
 
-    requirements: tuple[str, ...]
+    requirements: tuple[str, ...] = field(repr=False)
     preferences: tuple[str, ...]  # Versions to keep wherever the target allows.
     target: Machine
     indexes: Indexes
-    hashes: bool
-    with_uv: bool
+    hashes: bool = False
+    with_uv: bool = True
     # For each package that has an index of its own, that one's address with its credentials.
     sources: Mapping[str, str] = field(default_factory=dict, repr=False)
-    provided: tuple[str, ...] = ()  # Conda supplies these, so no index is asked for them.
+    provided: tuple[str, ...] = ()  # Something else supplies these, so no index is asked for them.
     wheels_only: bool = False
+    constraints: tuple[str, ...] = field(default=(), repr=False)
+    beside: tuple[str, ...] = ()  # The answer must agree with these, and does not hold them.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # As under [tool.uv].
+    strict_extras: tuple[str, ...] = ()  # An extra that one of these lacks is an error.
+    finds_origins: bool = False  # No dependency is added, and `Pin.index` is where each was found.
 
 
 def resolve(query: Query) -> list[Pin]:
     """Results are cached by their query, so that the same inputs give the same bundle."""
+    if not query.requirements:
+        return []
     cached = cache_folder("locks") / records.identify(query)
     if not cached.exists():
         records.publish(cached, without_credentials(_ask(query)).encode())
-    return _parse(cached.read_text("utf-8"))
+    return _parse(cached.read_text("utf-8"), query)
 
 
 def run_tool(
@@ -66,94 +71,102 @@ def run_tool(
     failure: str,
     hint: str,
     variables: Mapping[str, str] | None = None,
-) -> None:
-    if complaint := indexes.run(command, cwd, variables):
-        if complaint.is_of_no_network:
-            raise NoIndex(f"{failure}: no package index answers", "connect, and build again")
-        output = complaint.text
-        # pip-tools ends some failures in a traceback, of which only the last line says anything.
-        reason = output.strip().rpartition("\n")[2] if "Traceback (most" in output else output
-        raise BundleError(failure + quoted(reason, 10), hint)
+) -> str:
+    """Returns what it has printed."""
+    # uv's own default is macOS 13, for which many packages have no wheels any more.
+    variables = {"MACOSX_DEPLOYMENT_TARGET": macos_version(), **(variables or {})}
+    output = indexes.run(command, cwd, variables)
+    if not output.has_failed:
+        return output.text
+    # pip-tools ends some failures in a traceback, of which only the last line says anything.
+    is_traceback = "piptools" in command and "Traceback (most" in output.text
+    reason = output.text.strip().rpartition("\n")[2] if is_traceback else output.text
+    if output.is_of_no_network:
+        place = re.search(r"https?://[^\s`'\")]+", reason)
+        message = f"{failure}: no package index answers" + (f" at {place[0]}" if place else "")
+        raise NoIndex(message, "connect, and build again")
+    raise BundleError(failure + quoted(reason, 10), hint)
+
+
+def macos_version() -> str:
+    """This Mac's, or on any other machine a usual one."""
+    return f"{platform.mac_ver()[0].partition('.')[0] or _USUAL_MACOS}.0"
 
 
 def write_input(
-    folder: Path, requirements: Sequence[str], sources: Mapping[str, str]
+    folder: Path,
+    requirements: Sequence[str],
+    sources: Mapping[str, str],
+    settings: Mapping[str, Any] | None = None,
 ) -> tuple[str, dict[str, str]]:
     """Returns the file's name, and the variables that hold credentials.
 
     uv ties a package to an index only in a project, and only for its direct requirements.
     """
-    if not sources:
-        (folder / "in.txt").write_text("\n".join(requirements), "utf-8")
+    (folder / "in.txt").write_text("\n".join(requirements), "utf-8")
+    if not (sources or settings):
         return "in.txt", {}
     import tomlkit
 
     labels = {url: f"OWN{number}" for number, url in enumerate(dict.fromkeys(sources.values()))}
     indexes = [
-        {"name": n, "url": without_credentials(url), "explicit": True} for url, n in labels.items()
+        {"name": name, "url": without_credentials(url).removeprefix(LINKS), "explicit": True}
+        | ({"format": "flat"} if url.startswith(LINKS) else {})
+        for url, name in labels.items()
     ]
-    settings = {
-        "index": indexes,
-        "sources": {name: {"index": labels[url]} for name, url in sources.items()},
-    }
+    own = {"index": indexes, "sources": {n: {"index": labels[url]} for n, url in sources.items()}}
     project = {"name": "bundle-query", "version": "0", "dependencies": [*requirements, *sources]}
-    (folder / "pyproject.toml").write_text(
-        tomlkit.dumps({"project": project, "tool": {"uv": settings}}), "utf-8"
+    document = {"tool": {"uv": {**(settings or {}), **own}}} | (
+        {"project": project} if sources else {}
     )
+    (folder / "pyproject.toml").write_text(tomlkit.dumps(document), "utf-8")
     variables: dict[str, str] = {}
     for url, label in labels.items():
         login = {"USERNAME": urlsplit(url).username, "PASSWORD": urlsplit(url).password}
         variables |= {
             f"UV_INDEX_{label}_{part}": unquote(text) for part, text in login.items() if text
         }
-    return "pyproject.toml", variables
+    return "pyproject.toml" if sources else "in.txt", variables
 
 
 def _ask(query: Query) -> str:
     target = query.target
-    with tempfile.TemporaryDirectory() as folder:
-        # Where pip is set to use no index, no package's own is asked either.
-        sources = {} if query.indexes.offline else query.sources
-        name, variables = write_input(Path(folder), query.requirements, sources)
+    with tempfile.TemporaryDirectory() as text:
+        folder, requirements = Path(text), [*query.requirements, *query.beside]
+        sources = {key: url for key, url in query.sources.items() if query.indexes.may_use(url)}
+        name, variables = write_input(folder, requirements, sources, query.settings)
         # Both tools keep the versions that they find in the output file.
-        Path(folder, "out.txt").write_text("\n".join(query.preferences), "utf-8")
-        command = [*_tool(query), name, "--output-file=out.txt", "--quiet"]
-        command += ["--no-header", "--no-annotate", "--strip-extras"]
-        if query.provided:
-            Path(folder, "provided.txt").write_text("\n".join(query.provided), "utf-8")
-            command.append("--excludes=provided.txt")
-        if query.wheels_only:
-            command.append("--only-binary=:all:")
-        if query.hashes:
-            command.append("--generate-hashes")
-        run_tool(
+        files = {"output-file": query.preferences, "constraint": query.constraints}
+        files |= {"excludes": query.provided} if query.provided else {}
+        command = [*_tool(query), name, "--no-header", "--strip-extras", "--annotation-style=line"]
+        for option, lines in files.items():
+            (folder / f"{option}.txt").write_text("\n".join(lines), "utf-8")
+            command.append(f"--{option}={option}.txt")
+        # Nothing is built for the sake of a package that the job does not get.
+        unbuilt = [":all:"] if query.wheels_only else map(_name_in, query.beside)
+        command += [f"--only-binary={name}" for name in unbuilt]
+        command += ["--generate-hashes"] if query.hashes else []
+        command += ["--no-deps", "--emit-index-annotation"] if query.finds_origins else []
+        said = run_tool(
             command,
             query.indexes,
-            Path(folder),
+            folder,
             f"the requirements cannot be met on {target.platform} with Python {target.python}",
             "choose a version that exists there with --require NAME==VERSION, or another --python",
             variables,
         )
-        return Path(folder, "out.txt").read_text("utf-8")
+        for package, extra in re.findall(r"`(\S+)[^`]*` does not have an extra named `(.+)`", said):
+            if _name_in(package) in query.strict_extras:
+                raise BundleError(f"{package} has no extra {extra!r}", "correct that --require")
+        return (folder / "output-file.txt").read_text("utf-8")
 
 
 def _tool(query: Query) -> list[str]:
-    flags = query.indexes.flags()
-    if not (query.with_uv or query.sources or query.provided):
-        silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
-        links = [flag for flag in flags if flag != "--no-index"]
-        offline = ["--no-index"] if query.indexes.offline else []
-        return [
-            sys.executable,
-            "-m",
-            "piptools",
-            "compile",
-            "--allow-unsafe",
-            *silent,
-            *links,
-            *offline,
-        ]
-    return uv_compile(query.target, query.indexes)
+    if query.with_uv or query.sources or query.provided or query.target != this_machine():
+        return uv_compile(query.target, query.indexes)
+    silent = ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", "--no-config"]
+    flags = ["--quiet", "--allow-unsafe", *silent, *query.indexes.flags()]
+    return [sys.executable, "-m", "piptools", "compile", *flags]
 
 
 def uv_compile(target: Machine, indexes: Indexes) -> list[str]:
@@ -161,45 +174,32 @@ def uv_compile(target: Machine, indexes: Indexes) -> list[str]:
 
     glibc = max((minor for minor in _KNOWN_GLIBCS if minor <= target.glibc), default=17)
     system = "apple-darwin" if target.is_mac else f"manylinux_2_{glibc}"
-    platform = f"{target.processor}-{system}"
-    where = [f"--python-platform={platform}", f"--python-version={target.python}"]
-    return [
-        uv.find_uv_bin(),
-        "pip",
-        "compile",
-        f"--python={sys.executable}",
-        *where,
-        *indexes.flags(),
-    ]
+    where = [f"--python-platform={target.processor}-{system}", f"--python-version={target.python}"]
+    command = [uv.find_uv_bin(), "pip", "compile", f"--python={sys.executable}", "--no-progress"]
+    return [*command, *where, *indexes.flags()]
 
 
-def _parse(lock: str) -> list[Pin]:
-    pins = []
-    for line in map(str.strip, lock.replace("\\\n", " ").splitlines()):
-        if line and not line.startswith(("#", "-")):
-            requirement = Requirement(line.partition(" --hash")[0].strip())
-            hashes = tuple(sorted(re.findall(r"--hash=(\S+)", line)))
-            version = exact_version(requirement) or ""
-            pins.append(Pin(requirement.name, version, False, (), requirement.url, hashes))
-    return pins
+def _parse(lock: str, query: Query) -> list[Pin]:
+    pins, needed_by = {}, {}
+    # An entry goes on over the indented lines below it.
+    for entry in re.findall(r"(?m)^[^\s#-].*(?:\n[ \t].*)*", lock.replace("\\\n", " ")):
+        requirement = Requirement(re.split(r"\s(?:--hash|#)", entry)[0].strip())
+        hashes = tuple(sorted(re.findall(r"--hash=(\S+)", entry)))
+        origin = re.search(r"# from (\S+)", entry)
+        version, index = exact_version(requirement) or "", origin and origin[1]
+        pin = Pin(requirement.name, version, False, (), requirement.url, hashes, index=index)
+        pins[pin.key] = pin
+        needed_by[pin.key] = {
+            _name_in(n) for n in "".join(re.findall("# via (.*)", entry)).split(", ")
+        }
+    kept = pins.keys() & set(map(_name_in, query.requirements))
+    while more := {key for key in pins.keys() - kept if needed_by[key] & kept}:
+        kept |= more
+    return [pin for key, pin in pins.items() if key in kept or query.finds_origins]
 
 
-def fetch_wheels(
-    pins: Sequence[Pin], target: Machine, indexes: Indexes, project: Project
-) -> dict[Pin, Path]:
-    """An optional pin that has no wheel is left out."""
-
-    def fetch(pin: Pin) -> Path | None:
-        try:
-            url = pin.index and with_credentials(pin.index, project)
-            return fetch_wheel(pin.line, target, indexes, own_index=url)
-        except BundleError as error:
-            if (isinstance(error, NoIndex) and not pin.index) or not pin.optional:
-                raise
-            return None
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return {pin: wheel for pin, wheel in zip(pins, pool.map(fetch, pins), strict=True) if wheel}
+def _name_in(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement)[0])
 
 
 def fits(wheel: Path, target: Machine) -> bool:
@@ -211,56 +211,6 @@ def fits(wheel: Path, target: Machine) -> bool:
         t.platform for t in own if system in t.platform and t.platform.endswith(processors)
     ]
     usable = {*tags.compatible_tags(target.version, None, platforms or ["any"])}
-    usable.update(tags.cpython_tags(target.version, None, platforms or ["any"]))
+    abis = target.abis or [f"cp{target.python.replace('.', '')}"]
+    usable.update(tags.cpython_tags(target.version, abis, platforms or ["any"]))
     return not usable.isdisjoint(own)
-
-
-def fetch_wheel(
-    line: str,
-    target: Machine,
-    indexes: Indexes,
-    may_build: bool = True,
-    own_index: str | None = None,
-) -> Path:
-    indexes = indexes.only(own_index) if own_index and not indexes.offline else indexes
-    folder = cache_folder("wheels") / records.identify([line, target, indexes])
-    if not any(folder.glob("*.whl")):
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            wheel = _fetch(line, target, indexes, Path(scratch), may_build)
-            folder.mkdir(exist_ok=True)
-            os.replace(wheel, folder / wheel.name)
-    return next(folder.glob("*.whl"))
-
-
-def _fetch(line: str, target: Machine, indexes: Indexes, scratch: Path, may_build: bool) -> Path:
-    failure = f"{line.split()[0]} has no wheel for {target.platform} and Python {target.python}"
-    hint = "pin a version that has one, or let the host install from an index"
-    if indexes.is_exclusive:
-        failure = (
-            f"{without_credentials(indexes.url or '')} offers no usable wheel of {line.split()[0]}"
-        )
-        hint = "check its credentials: UV_INDEX_NAME_USERNAME and _PASSWORD, or ~/.netrc"
-    (scratch / "pin.txt").write_text(line, "utf-8")
-    pip = [sys.executable, "-m", "pip"]
-    common = ["--no-deps", "-q", "--no-input", "-r", "pin.txt", *indexes.flags()]
-    wanted = [f"--python-version={target.python}", *(f"--platform={tag}" for tag in _tags(target))]
-    try:
-        download = [*pip, "download", "--only-binary=:all:", *wanted, *common]
-        run_tool(download, indexes, scratch, failure, hint)
-    except BundleError as error:
-        if isinstance(error, NoIndex):
-            raise
-    if may_build and not any(scratch.glob("*.whl")):  # It may have only sources.
-        run_tool([*pip, "wheel", *common], indexes, scratch, failure, hint)
-        if target != this_machine() and not any(scratch.glob("*-none-any.whl")):
-            raise BundleError(failure, hint)
-    if wheel := next(scratch.glob("*.whl"), None):
-        return wheel
-    raise BundleError(failure, hint)
-
-
-def _tags(target: Machine) -> list[str]:
-    if target.is_mac:
-        return [f"macosx_14_0_{target.markers['platform_machine']}"]
-    names = [f"manylinux_2_{minor}" for minor in range(target.glibc, 4, -1)]
-    return [f"{name}_{target.processor}" for name in (*names, "manylinux2014", "linux")]

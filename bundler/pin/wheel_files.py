@@ -22,16 +22,15 @@ from bundle_runner.formats import records
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import cache_folder, read_toml
 from bundler.config.machine import Machine
-from bundler.pin.resolvers import NoIndex, fetch_wheel, run_tool, uv_compile, write_input
+from bundler.pin.resolvers import NoIndex, run_tool, uv_compile, write_input
+from bundler.pin.supplies import fetch_wheel
 
 _TIMEOUT_SECONDS = 60
 _LEAST_READ = 1 << 16
 
 
-def files_in_wheel(line: str, target: Machine, own_index: str | None) -> list[str]:
+def files_in_wheel(line: str, target: Machine, indexes: Indexes) -> list[str]:
     """Raises BundleError if the requirement has no wheel for the target."""
-    indexes = Indexes.of_this_machine()
-    indexes = indexes.only(own_index) if own_index and not indexes.offline else indexes
     cached = cache_folder("wheel-files") / records.identify([line, target, indexes])
     if not cached.exists():
         try:

@@ -1,49 +1,42 @@
-"""Requirements that the user wrote down, and the versions in the project's lock file."""
+"""The requirements, versions and sources that the user wrote down."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, suggest
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
-from bundler.config.project import Table, workspace_root
-from bundler.scan.package_sources import PackageSources, read_sources
+from bundler.config.project import Table, table_at, workspace_root
+from bundler.scan.package_sources import (
+    Declaration,
+    Listed,
+    LockedPackage,
+    PackageSources,
+    Settings,
+    read_sources,
+    requirements_of,
+    settings_of,
+)
 from bundler.scan.workspace import Workspace
 
 _SCRIPT_BLOCK = regex(r"(?m)^# /// script[ \t]*\n((?:^#(?: .*)?\n)+?)^# ///[ \t]*$")
-# With the table that lists the packages. A later file wins.
-_LOCK_FILES = {
-    "pdm.lock": "package",
-    "poetry.lock": "package",
-    "pylock.toml": "packages",
-    "uv.lock": "package",
-}
-_OPTION_AT_END = regex(r"\s+--(hash|config-settings)\b.*")
-
-
-class Declaration(NamedTuple):
-    """A requirement, and the file or flag that it comes from."""
-
-    requirement: Requirement
-    origin: str
-
-    @property
-    def key(self) -> str:
-        return canonicalize_name(self.requirement.name)
+_LOCK_FILES = ("pdm.lock", "poetry.lock", "pylock.toml", "uv.lock")  # A later one wins.
+# uv is given these as the project has them, and reads them itself.
+_UV_SETTINGS = (
+    *("constraint-dependencies", "override-dependencies", "exclude-dependencies", "prerelease"),
+    *("exclude-newer", "exclude-newer-package", "resolution", "index-strategy"),
+    *("dependency-metadata", "build-constraint-dependencies", "extra-build-dependencies"),
+)
 
 
 @frozen
@@ -53,33 +46,58 @@ class Declared:
     required: tuple[Declaration, ...]  # Always pinned.
     offered: tuple[Declaration, ...]  # The project's dependencies: pinned if an import needs one.
     optional: tuple[Declaration, ...]  # Its extras: pinned if they are shown to supply one.
-    locked: dict[str, str]  # Versions.
-    indexes: dict[str, str]  # For the locked packages that name one.
+    limits: tuple[Declaration, ...]  # Constraints and locked versions. They add no package.
+    versions: dict[str, str]  # To be kept wherever nothing else decides.
     sources: PackageSources
-    extra_indexes: tuple[str, ...] = ()  # Asked for any package, beside the default one.
+    listed: Listed
+    uv_settings: Table
+    built_in_venv: frozenset[str]  # Their builds are declared to need other packages.
+    pythons: tuple[tuple[SpecifierSet, str], ...]  # Each with the file that asks for it.
+    scripts: tuple[Path, ...]  # Those that have inline metadata.
 
 
-def read_declared(workspace: Workspace) -> Declared:
+def read_declared(
+    workspace: Workspace, scripts: Sequence[Path] = (), listed: Listed | None = None
+) -> Declared:
+    """`listed` stands in place of the project's `requirements.txt`."""
     try:
-        return _read(workspace)
-    except (AttributeError, TypeError, ValueError) as error:
+        return _read(workspace, scripts, listed)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise BundleError(
             f"pyproject.toml or a lock file in {workspace.project.root} is malformed: {error}",
             "fix it, or have its tool write it again",
         ) from None
 
 
-def with_required(
-    declared: Declared, workspace: Workspace, scripts: Iterable[Path], texts: Iterable[str]
-) -> Declared:
-    """Adds what the scripts that run declare for themselves, and what the command needs."""
-    more = [d for file in scripts for d in _script_block(file, workspace.project.show(file))]
-    more += [_parse(text, "the command") for text in texts]
-    return requiring(declared, more, workspace)
+def with_scripts(declared: Declared, workspace: Workspace, scripts: Iterable[Path]) -> Declared:
+    """Adds what the scripts that run declare for themselves (PEP 723)."""
+    found = [file for file in scripts if _SCRIPT_BLOCK.search(read_text(file, is_strict=False))]
+    return read_declared(workspace, found) if found else declared
 
 
 def requiring(declared: Declared, more: Iterable[Declaration], workspace: Workspace) -> Declared:
     return replace(declared, required=declared.required + _applying(more, workspace))
+
+
+def asked_by_command(
+    workspace: Workspace, texts: Iterable[str], groups: Iterable[tuple[str, str]]
+) -> Iterator[Declaration]:
+    """`groups` are options of `uv run` with their values, such as ("--extra", "gpu")."""
+    yield from (_parse(text, "the command") for text in texts)
+    project = workspace.project
+    for option, name in groups:
+        if option == "--with-requirements":
+            from bundler.scan.declarations.requirement_files import read_requirements
+
+            yield from read_requirements(project.cwd / name, project.variables).requirements
+            continue
+        is_extra = "extra" in option
+        known = _extras(project.pyproject) if is_extra else _groups(project.pyproject)
+        names = list(known) if option.startswith("--all-") else [canonicalize_name(name)]
+        if not known.keys() >= set(names):
+            message = f"the command has {option} {name}, which pyproject.toml does not define"
+            raise BundleError(message, suggest(name, known, "add it there, or leave it out"))
+        yield from (each for name in names for each in known[name])
 
 
 def _applying(declarations: Iterable[Declaration], workspace: Workspace) -> tuple[Declaration, ...]:
@@ -91,33 +109,118 @@ def _applying(declarations: Iterable[Declaration], workspace: Workspace) -> tupl
     )
 
 
-def _read(workspace: Workspace) -> Declared:
-    project, markers = workspace.project, {**workspace.target.markers, "extra": ""}
-    applying = functools.partial(_applying, workspace=workspace)
+def _read(workspace: Workspace, scripts: Sequence[Path], listed: Listed | None) -> Declared:
+    project = workspace.project
+    is_excluded = workspace.selection.matches_exclude(project.root / "requirements.txt")
+    listed = listed or (Listed() if is_excluded else requirements_of(project))
+    blocks = [_script_block(file, project.show(file)) for file in scripts]
+    files, locked = [*settings_of(project), *blocks], _locked(workspace, scripts)
+
     required = [_parse(text, "--require") for text in workspace.content.require]
-    listed = applying(requirements_in(project.root / "requirements.txt"))
-    offered = applying(_dependencies(project.pyproject)) or listed
-    extras = project.pyproject.get("project", {}).get("optional-dependencies", {}).values()
-    optional = applying([_parse(text, "pyproject.toml") for texts in extras for text in texts])
-    locked = {d.key: version for d in listed if (version := exact_version(d.requirement))}
-    indexes: dict[str, str] = {}
-    packages = list(_locked_packages(workspace_root(project.root), markers))
-    for package in packages:
-        key = canonicalize_name(package["name"])
-        locked[key] = package["version"]
-        source = package.get("source", {})
-        if index := package.get("index") or source.get("registry") or source.get("url"):
-            indexes[key] = without_credentials(index)
-    offered, optional = (_through_local(each, workspace) for each in (offered, optional))
-    sources = read_sources(workspace, packages)
-    return Declared(applying(required), offered, optional, locked, indexes, sources)
+    required += [_parse(t, b.origin) for b in blocks for t in b.document.get("dependencies", [])]
+    in_file = _applying(listed.requirements, workspace)
+    own = _applying(_dependencies(project.pyproject), workspace)
+    extras = (each for group in _extras(project.pyproject).values() for each in group)
+    optional = _applying([*(in_file if own else ()), *extras], workspace)
+    offered, optional = (_through_local(each, workspace) for each in (own or in_file, optional))
+
+    exact = ((p, Requirement(f"{p.key}=={p.version}")) for p in locked if p.version and not p.url)
+    of_locks = {package.key: Declaration(pin, package.origin) for package, pin in exact}
+    versions = {d.key: v for d in (*in_file, *of_locks.values()) if (v := exact_version(d))}
+    for key in (each.key for each in (*required, *offered) if each.key in of_locks):
+        # The lock is older than that requirement, and its own tool would renew it.
+        if not all(_allows(d, versions[key]) for d in (*required, *offered) if d.key == key):
+            of_locks = {}
+    limits = (*_applying(listed.constraints, workspace), *of_locks.values())
+    declarations = _applying([*optional, *limits, *offered, *required], workspace)
+    uv = {key: value for f in files for key, value in table_at(f.document, "tool", "uv").items()}
+    uv |= {"prerelease": "allow"} if listed.takes_prereleases else {}
+    built = (*uv.get("no-build-isolation-package", ()), *uv.get("extra-build-dependencies", ()))
+    pythons = [(table_at(project.pyproject, "project"), "pyproject.toml")]
+    pythons = [(block.document, block.origin) for block in blocks] or pythons
+    return Declared(
+        _applying(required, workspace),
+        offered,
+        optional,
+        limits,
+        versions,
+        read_sources(workspace, files, locked, listed, declarations),
+        listed,
+        {key: uv[key] for key in _UV_SETTINGS if key in uv},
+        frozenset(map(canonicalize_name, built)),
+        tuple((SpecifierSet(t.get("requires-python", "")), origin) for t, origin in pythons),
+        tuple(scripts),
+    )
+
+
+def _allows(declaration: Declaration, version: str) -> bool:
+    return declaration.requirement.specifier.contains(version, prereleases=True)
+
+
+def _locked(workspace: Workspace, scripts: Sequence[Path]) -> list[LockedPackage]:
+    top = workspace_root(workspace.project.root)
+    files = [*(top / name for name in _LOCK_FILES), *(Path(f"{file}.lock") for file in scripts)]
+    if not (files := list(filter(Path.is_file, files))):
+        return []
+    from bundler.scan.declarations.lock_files import read_locks
+
+    return list(read_locks(files, {**workspace.target.markers, "extra": ""}))
 
 
 def _dependencies(pyproject: Table) -> list[Declaration]:
-    own = pyproject.get("project", {}).get("dependencies", [])
+    texts = list(pyproject.get("project", {}).get("dependencies", []))
     poetry = pyproject.get("tool", {}).get("poetry", {}).get("dependencies", {})
-    names = [*own, *(name for name in poetry if name != "python")]
-    return [_parse(text, "pyproject.toml") for text in names]
+    for name, given in poetry.items():
+        for choice in given if isinstance(given, list) else [given]:
+            if name != "python" and not table_at(choice).get("optional"):
+                texts.append(_from_poetry(name, choice))
+    return [_parse(text, "pyproject.toml") for text in texts]
+
+
+def _from_poetry(name: str, given: str | Table) -> str:
+    """Its version, extras and markers in the standard form. Its source is read with the others."""
+    from poetry.core.factory import Factory
+
+    table = {"version": given} if isinstance(given, str) else {"version": "*", **given}
+    kept = {
+        key: table[key]
+        for key in ("version", "extras", "markers", "python", "platform")
+        if key in table
+    }
+    return Factory.create_dependency(name, kept).to_pep_508()
+
+
+def _extras(pyproject: Table) -> dict[str, list[Declaration]]:
+    tables = pyproject.get("project", {}).get("optional-dependencies", {})
+    extras = {str(canonicalize_name(name)): list(texts) for name, texts in tables.items()}
+    poetry = table_at(pyproject, "tool", "poetry")
+    for extra, names in table_at(poetry, "extras").items():
+        given = ((name, table_at(poetry, "dependencies").get(name, "*")) for name in names)
+        texts = [_from_poetry(name, table) for name, table in given if not isinstance(table, list)]
+        extras[canonicalize_name(extra)] = texts
+    own = canonicalize_name(table_at(pyproject, "project").get("name", ""))
+
+    def expanded(extra: str, above: tuple[str, ...]) -> Iterator[Declaration]:
+        for each in (_parse(text, "pyproject.toml") for text in extras.get(extra, ())):
+            if each.key != own:
+                yield each
+                continue
+            for inner in map(canonicalize_name, each.requirement.extras):
+                yield from () if inner in above else expanded(inner, (*above, inner))
+
+    return {extra: list(expanded(extra, (extra,))) for extra in extras}
+
+
+def _groups(pyproject: Table) -> dict[str, list[Declaration]]:
+    from packaging.dependency_groups import resolve_dependency_groups
+
+    groups = {"dev": [], **table_at(pyproject, "dependency-groups")}
+    return {
+        canonicalize_name(name): [
+            _parse(text, "pyproject.toml") for text in resolve_dependency_groups(groups, name)
+        ]
+        for name in groups
+    }
 
 
 def _through_local(
@@ -126,14 +229,14 @@ def _through_local(
     """A local package that is not installed travels as source, and its own list stands for it."""
     found, followed = list(declarations), set()
     for key in (each.key for each in found):
-        if key in workspace.uninstalled_packages and key not in followed:
+        if (folder := workspace.uninstalled_packages.get(key)) and key not in followed:
             followed.add(key)
-            pyproject = read_toml(workspace.uninstalled_packages[key] / "pyproject.toml")
-            found += _applying(_dependencies(pyproject), workspace)
+            found += _applying(_dependencies(read_toml(folder / "pyproject.toml")), workspace)
     return tuple(each for each in found if each.key not in followed)
 
 
-def exact_version(requirement: Requirement) -> str | None:
+def exact_version(declared: Declaration | Requirement) -> str | None:
+    requirement = declared if isinstance(declared, Requirement) else declared.requirement
     exact = [s.version for s in requirement.specifier if s.operator in ("==", "===")]
     return exact[0] if exact and "*" not in exact[0] else None
 
@@ -154,47 +257,7 @@ def _parse(text: str, origin: str) -> Declaration:
         ) from None
 
 
-def _script_block(file: Path, shown: str) -> list[Declaration]:
-    """Reads a script's inline metadata (PEP 723)."""
+def _script_block(file: Path, shown: str) -> Settings:
     block = _SCRIPT_BLOCK.search(read_text(file, is_strict=False))
-    if not block:
-        return []
-    table = parse_toml(
-        "\n".join(line[2:] for line in block[1].splitlines()), f"{shown}'s script block"
-    )
-    return [_parse(text, shown) for text in table.get("dependencies", [])]
-
-
-def requirements_in(file: Path, depth: int = 0) -> Iterator[Declaration]:
-    if file.is_file() and depth <= 8:
-        lines = read_text(file).replace("\\\n", " ").splitlines()
-        yield from requirements_among(lines, file, depth)
-
-
-def requirements_among(lines: Iterable[str], file: Path, depth: int = 0) -> Iterator[Declaration]:
-    for line in lines:
-        line = _OPTION_AT_END.sub("", re.sub(r"(^|\s)#.*", "", line)).strip()
-        if nested := re.fullmatch(r"(?:-r|--requirement)[ =]*(.+)", line):
-            yield from requirements_in(file.parent / nested[1], depth + 1)
-        # pip's options, paths and bare URLs name no version, and the scan reads installs for those.
-        elif line and not re.match(r"[-./~]|[\w+]+://|[^@]*/", line):
-            with suppress(BundleError):  # The file may be conda's. Missing imports are reported.
-                yield _parse(line, file.name)
-
-
-def _locked_packages(root: Path, markers: dict[str, str]) -> Iterator[dict[str, Any]]:
-    for name, table in _LOCK_FILES.items():
-        for package in read_toml(root / name).get(table, []):
-            # A universal lock may hold several versions of a package, each for some targets.
-            written = (
-                package.get("resolution-markers") or package.get("marker") or package.get("markers")
-            )
-            if isinstance(written, str):
-                written = [written]
-            conditions = written if isinstance(written, list) else []
-            applies = not conditions or any(
-                "extra" in text or "dependency_groups" in text or Marker(text).evaluate(markers)
-                for text in conditions
-            )
-            if applies and "name" in package and "version" in package:
-                yield package
+    text = "\n".join(line[2:] for line in block[1].splitlines()) if block else ""
+    return Settings(file.parent, parse_toml(text, f"{shown}'s script block"), shown)

@@ -16,10 +16,10 @@ from bundle_runner.lazy import regex
 from bundler.config.files import read_toml
 from bundler.project.inventory import TOOLS_OWN, is_environment
 from bundler.project.secrets import token_in_file
-from bundler.scan.declared import Declaration
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home, home_of, import_root_of, place_of
+from bundler.scan.package_sources import Declaration
 from bundler.scan.workspace import Workspace
 
 _COMPILED = (".so", ".pyd", ".dylib")

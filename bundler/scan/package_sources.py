@@ -1,27 +1,77 @@
-"""The index that a project names for a package, and the credentials that it has for that."""
+"""Where a project says that its packages come from, and the credentials that it has for that."""
 
 from __future__ import annotations
 
 import fnmatch
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from string import Template
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
 
 from packaging.markers import Marker
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import Indexes, without_credentials
+from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
 from bundler.config.files import read_toml
 from bundler.config.project import Project, Table, local_packages, table_at, workspace_root
 from bundler.scan.workspace import Workspace
 
+PYPI = "https://pypi.org/simple"
+TORCH_INDEX = "https://download.pytorch.org/whl/"
 _PUBLIC_HOSTS = ("pypi.org", "pypi.python.org")
 # How each tool names the variables that hold an index's credentials.
 _VARIABLES = ("UV_INDEX_{}_{}", "POETRY_HTTP_BASIC_{}_{}")
+
+
+class Declaration(NamedTuple):
+    """A requirement, and the file or flag that it comes from."""
+
+    requirement: Requirement
+    origin: str
+
+    @property
+    def key(self) -> str:
+        return canonicalize_name(self.requirement.name)
+
+
+@dataclass
+class Listed:
+    """What a file in pip's format says. Its addresses may hold credentials."""
+
+    requirements: list[Declaration] = field(default_factory=list)
+    constraints: list[Declaration] = field(default_factory=list)
+    unnamed: list[tuple[str, str]] = field(default_factory=list)  # URLs, each with its line.
+    unread: list[str] = field(default_factory=list)  # The lines that cannot be followed.
+    default_index: str | None = None
+    extra_indexes: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+    has_no_index: bool = False
+    takes_prereleases: bool = False
+
+
+class LockedPackage(NamedTuple):
+    key: str
+    version: str | None
+    origin: str
+    registry: str | None
+    url: str | None
+    needs: tuple[str, ...]
+
+
+class Settings(NamedTuple):
+    """A `pyproject.toml`, or what has its form: a script's inline metadata, or a `uv.toml`."""
+
+    folder: Path
+    document: Table
+    origin: str = "pyproject.toml"
 
 
 class _Source(NamedTuple):
@@ -33,14 +83,19 @@ class _Source(NamedTuple):
 
 @frozen
 class PackageSources:
-    """Addresses have no credentials, except those that `for_asking` gives."""
+    """A page or a folder of links is written with `LINKS` in front, where an index may stand."""
 
     workspace: Workspace
-    sources: Sequence[_Source]  # A later one wins.
+    sources: Sequence[_Source]  # Indexes for single packages. A later one wins.
+    urls: Mapping[str, Declaration]  # The packages that come from a repository or a file.
     needs: Mapping[str, Sequence[str]]  # From the lock file.
-    flat: frozenset[str]  # Pages of links, which are no indexes.
+    default: str | None  # It replaces the default index, for `default_for` and what those need.
+    default_for: Sequence[str]
+    others: Sequence[str]  # These are asked for any package, before the default index.
+    takes_first: bool  # As in uv, the first index that has a name hides the others.
 
     def index_of(self, name: str) -> str | None:
+        """The only index that may be asked for the package, if the project names one."""
         key, workspace = canonicalize_name(name), self.workspace
         named = [
             s
@@ -57,17 +112,64 @@ class PackageSources:
             s for s in named if not (build_of(s.url) and (is_build_known or s.is_conditional))
         ]
         url = next((source.url for source in reversed(exact or usable)), "")
-        is_flat = url in self.flat or url.endswith(".html")
-        return url if _is_private(url) and not is_flat else None
+        return url if _is_private(url) else None
 
     def for_asking(self, names: Iterable[str]) -> dict[str, str]:
-        """The indexes of these packages and of all that they need, for those that have one."""
+        """The indexes of these packages and of all that they need, with their credentials."""
         keys = list(dict.fromkeys(map(str, map(canonicalize_name, names))))
         for key in keys:
             keys += [other for other in dict.fromkeys(self.needs.get(key, ())) if other not in keys]
-        own = {key: url for key in sorted(keys) if (url := self.index_of(key))}
-        known = {url: with_credentials(url, self.workspace.project) for url in set(own.values())}
-        return {key: known[url] for key, url in own.items()}
+        own = {key: self.index_of(key) or self._usual_index_of(key) for key in sorted(keys)}
+        project = self.workspace.project
+        known = {url: with_credentials(url, project) for url in filter(None, set(own.values()))}
+        return {key: known[url] for key, url in own.items() if url and key not in self.urls}
+
+    def _usual_index_of(self, key: str) -> str | None:
+        """The project's default index need not have what was installed beside its requirements."""
+        if not self.default or self.default == LINKS:
+            return None
+        installed = self.workspace.finder.installed.get(key)
+        if key == "dill" or (installed and key not in self._installed_from_default):
+            return _bare(Indexes.of_this_machine().url or PYPI)
+        return None
+
+    @cached_property
+    def _installed_from_default(self) -> set[str]:
+        workspace = self.workspace
+        installed = workspace.finder.installed
+        roots = list(filter(None, map(installed.get, self.default_for)))
+        is_here = workspace.target == workspace.environment.machine
+        if is_here and build_of(self.default or ""):  # Only a label shows that it was used.
+            return {each.key for each in installed if "+" in each.version}
+        return {each.key for each in installed.with_dependencies(roots, workspace.target.markers)}
+
+    @cached_property
+    def indexes(self) -> Indexes:
+        """This machine's, with the project's own."""
+        project, indexes = self.workspace.project, Indexes.of_this_machine()
+        links = [url.removeprefix(LINKS) for url in self.others if url.startswith(LINKS)]
+        extra = [with_credentials(url, project) for url in self.others if not url.startswith(LINKS)]
+        if self.default == LINKS:
+            indexes = replace(indexes, offline=True)
+        elif self.default:
+            indexes = replace(indexes, url=with_credentials(self.default, project))
+        if self.takes_first:  # uv does not read pip's settings.
+            indexes = replace(indexes, extra_urls=(), takes_first=True)
+        return replace(
+            indexes,
+            extra_urls=(*extra, *indexes.extra_urls),
+            find_links=(*links, *indexes.find_links),
+        )
+
+    @property
+    def has_own_places(self) -> bool:
+        """Whether any package may be from elsewhere. PyTorch's builds show that by their labels."""
+        return any(url and not url.startswith(TORCH_INDEX) for url in (self.default, *self.others))
+
+    def place_among_own(self, origin: str | None) -> str | None:
+        """The project's address for where uv has found a package, if that is one of its own."""
+        own = {_bare(url).removeprefix(LINKS): url for url in (self.default, *self.others) if url}
+        return own.get(_bare(origin)) if origin else None
 
 
 def build_of(url: str) -> str | None:
@@ -76,52 +178,157 @@ def build_of(url: str) -> str | None:
     return label if re.fullmatch(r"cpu|cu\d+|rocm[\d.]+|xpu", label) else None
 
 
-def read_sources(workspace: Workspace, locked: Sequence[Table]) -> PackageSources:
-    """`locked` are the lock file's packages. They say where each really came from, so they win."""
-    project, markers = workspace.project, {**workspace.target.markers, "extra": ""}
-    files, needs = _pyprojects(project), {}
+def as_address(place: str, folder: Path) -> str:
+    """A URL stays as it is, and a path becomes one."""
+    if "://" in place or place.startswith("git+"):
+        return place
+    path, mark, fragment = place.removeprefix("file:").partition("#")
+    return Path(os.path.normpath(folder / os.path.expanduser(path))).as_uri() + mark + fragment
+
+
+def git_url(repository: str, reference: str | None, subdirectory: str | None) -> str:
+    if "://" not in repository:  # As scp writes it.
+        repository = f"ssh://{repository.replace(':', '/', 1)}"
+    url = f"git+{repository.removeprefix('git+')}" + (f"@{reference}" if reference else "")
+    return url + (f"#subdirectory={subdirectory}" if subdirectory else "")
+
+
+def marker_applies(entry: Table, markers: Mapping[str, str]) -> bool:
+    text = entry.get("marker") or entry.get("markers")
+    is_decided_here = isinstance(text, str) and text and "extra" not in text
+    return not is_decided_here or Marker(str(text)).evaluate(dict(markers))
+
+
+def settings_of(project: Project) -> list[Settings]:
+    """Of the local packages and the workspace too. A later one wins."""
+    top = workspace_root(project.root)
+    folders = dict.fromkeys([*local_packages(project.root).values(), top])
+    others = (Settings(f, read_toml(f / "pyproject.toml")) for f in folders if f != project.root)
+    of_uv = Settings(top, {"tool": {"uv": read_toml(top / "uv.toml")}}, "uv.toml")
+    return [*others, Settings(project.root, project.pyproject), of_uv]
+
+
+def read_sources(
+    workspace: Workspace,
+    files: Sequence[Settings],
+    locked: Sequence[LockedPackage],
+    listed: Listed,
+    declarations: Sequence[Declaration],
+) -> PackageSources:
+    """A lock file says where each package really came from, so it wins."""
+    markers = {**workspace.target.markers, "extra": ""}
+    shared = [index for file in files for index in _indexes_in(file)]
+    flat = {index.address.removeprefix(LINKS): index.address for index in shared}
     sources: list[_Source] = []
-    shared = [index for pyproject in files for index in _indexes_in(pyproject)]
-    for pyproject in files:
-        sources += _declared_sources(pyproject, shared, markers)
-    entries = Counter(package["name"] for package in locked)
-    for package in locked:
-        key, source = canonicalize_name(package["name"]), table_at(package, "source")
-        is_poetrys = source.get("type") == "legacy"
-        if url := package.get("index") or source.get("url" if is_poetrys else "registry"):
-            sources.append(
-                _Source(key, _bare(url), package["version"], entries[package["name"]] > 1)
-            )
-        needs[str(key)] = list(_needs(package, markers))
-    settings = [table_at(pyproject, "tool", "uv") for pyproject in files]
-    settings.append(read_toml(workspace_root(project.root) / "uv.toml"))
-    flat = [link for table in settings for link in table.get("find-links", ())]
-    flat += [i["url"] for i in shared if i.get("format") == "flat" or i.get("type") == "find_links"]
-    return PackageSources(workspace, sources, needs, frozenset(map(_bare, flat)))
+    urls = {each.key: each for each in declarations if each.requirement.url}
+    for file in files:
+        own = list(_indexes_in(file))
+        named = {index.name: index.address for index in (*shared, *own)}
+        sources += [_Source(canonicalize_name(p), i.address) for i in own for p in i.patterns]
+        for key, choice in _choices_in(file, markers):
+            if (label := choice.get("index") or choice.get("source")) and label in named:
+                is_conditional = bool(choice.keys() & {"extra", "group"})
+                sources.append(_Source(key, named[label], None, is_conditional))
+            elif url := _url_in(choice, file.folder):
+                urls[key] = Declaration(Requirement(f"{key} @ {url}"), file.origin)
+    entries = Counter(package.key for package in locked)
+    for key, version, origin, index, url, _ in locked:
+        if url:
+            urls[key] = Declaration(Requirement(f"{key} @ {url}"), origin)
+        elif index:
+            address = _bare(as_address(index, files[-1].folder))
+            is_page = address.endswith(".html") or address.startswith("file:")
+            address = flat.get(address, LINKS + address if is_page else address)
+            sources.append(_Source(key, address, version, entries[key] > 1))
+
+    defaults = [index.address for index in shared if index.role == "default"]
+    others = [index.address for index in shared if index.role in ("first", "extra")]
+    others += [*map(_bare, listed.extra_indexes), *(LINKS + _bare(url) for url in listed.links)]
+    default = LINKS if listed.has_no_index else (*defaults, _bare(listed.default_index or ""))[0]
+    return PackageSources(
+        workspace,
+        sources,
+        urls,
+        {package.key: package.needs for package in locked},
+        default if default == LINKS or _is_private(default) else None,
+        [each.key for each in declarations],
+        list(dict.fromkeys(filter(_is_private, others))),
+        any(index.role == "first" for index in shared),
+    )
 
 
-def _declared_sources(
-    pyproject: Table, shared: list[Table], markers: Mapping[str, str]
-) -> Iterator[_Source]:
-    own = list(_indexes_in(pyproject))
-    urls = {index.get("name"): _bare(index["url"]) for index in (*shared, *own)}
-    for index in own:
-        for pattern in index.get("include_packages", ()):
-            yield _Source(canonicalize_name(pattern), _bare(index["url"]))
-    for keys in (("tool", "poetry", "dependencies"), ("tool", "uv", "sources")):
-        for name, given in table_at(pyproject, *keys).items():
+class _Index(NamedTuple):
+    name: str
+    address: str
+    # Which packages it is asked for. default: in place of PyPI. first: before it, and it hides it.
+    # extra: beside it. explicit: only those that name it.
+    role: str
+    table: Table
+
+    @property
+    def patterns(self) -> Sequence[str]:
+        return list(self.table.get("include_packages", ()))
+
+
+def _indexes_in(file: Settings) -> Iterator[_Index]:
+    def index(table: Table, role: str) -> _Index:
+        is_flat = table.get("format") == "flat" or table.get("type") == "find_links"
+        address = _bare(as_address(table["url"], file.folder))
+        return _Index(table.get("name", ""), LINKS * is_flat + address, role, table)
+
+    tools = table_at(file.document, "tool")
+    for uv in (table_at(tools, "uv"), table_at(tools, "uv", "pip")):
+        for table in uv.get("index", ()):
+            role = "explicit" if table.get("explicit") else "first"
+            yield index(table, "default" if table.get("default") else role)
+        yield from (index({"url": url}, "default") for url in filter(None, [uv.get("index-url")]))
+        yield from (index({"url": url}, "first") for url in uv.get("extra-index-url", ()))
+        for url in uv.get("find-links", ()):
+            yield index({"url": url, "format": "flat"}, "extra")
+    of_poetry = table_at(tools, "poetry").get("source", ())
+    has_pypi = any("url" not in table for table in of_poetry)  # Or a primary source replaces it.
+    for table in (table for table in of_poetry if "url" in table):
+        priority = table.get("priority", "secondary" if table.get("secondary") else "primary")
+        is_default = priority in ("primary", "default") and not has_pypi
+        has_pypi |= is_default
+        role = "explicit" if priority == "explicit" else "extra"
+        yield index(table, "default" if is_default else role)
+    for table in (each for each in table_at(tools, "pdm").get("source", ()) if "url" in each):
+        role = "explicit" if table.get("include_packages") else "extra"
+        yield index(table, "default" if table.get("name") == "pypi" else role)
+
+
+def _choices_in(file: Settings, markers: Mapping[str, str]) -> Iterator[tuple[str, Table]]:
+    """Each package that uv's or Poetry's tables give a source, with that source's table."""
+    tools = table_at(file.document, "tool")
+    of_poetry = (*table_at(tools, "poetry", "group").values(), table_at(tools, "poetry"))
+    for table in (
+        *(table_at(each, "dependencies") for each in of_poetry),
+        table_at(tools, "uv", "sources"),
+    ):
+        for name, given in table.items():
             for choice in map(table_at, given if isinstance(given, list) else [given]):
-                label = choice.get("index") or choice.get("source")
-                if label and label in urls and _applies(choice, markers):
-                    is_conditional = bool(choice.keys() & {"extra", "group"})
-                    yield _Source(canonicalize_name(name), urls[label], None, is_conditional)
+                if marker_applies(choice, markers):
+                    yield canonicalize_name(name), choice
+
+
+def _url_in(choice: Table, folder: Path) -> str | None:
+    """Returns None for a folder, which travels as source."""
+    inner = choice.get("subdirectory")
+    if "git" in choice:
+        reference = choice.get("rev") or choice.get("tag") or choice.get("branch")
+        return git_url(choice["git"], reference, inner)
+    place = choice.get("url") or choice.get("path")
+    if not place or (folder / place).is_dir():
+        return None
+    return as_address(place, folder) + (f"#subdirectory={inner}" if inner else "")
 
 
 def with_credentials(url: str, project: Project) -> str:
     """From the project's own declaration of that index, or else from pip's settings for it."""
     variables = project.variables
-    declared = (index for file in reversed(_pyprojects(project)) for index in _indexes_in(file))
-    for index in (each for each in declared if _bare(each["url"]) == url):
+    declared = [index for file in reversed(settings_of(project)) for index in _indexes_in(file)]
+    for index in (each.table for each in declared if each.address == url):
         written = urlsplit(Template(index["url"]).safe_substitute(variables))
         label = re.sub(r"\W", "_", index.get("name", "")).upper()
         user, password = (
@@ -139,44 +346,25 @@ def with_credentials(url: str, project: Project) -> str:
             return urlunsplit(urlsplit(url)._replace(netloc=f"{login}@{urlsplit(url).netloc}"))
         if written.username:
             return urlunsplit(written)
-    return Indexes.of_this_machine().only(url).url or url
+    listed = requirements_of(project)
+    indexes = Indexes.of_this_machine().adding([*listed.extra_indexes, listed.default_index or ""])
+    known = filter(None, (indexes.url, *indexes.extra_urls))
+    return next((each for each in known if _bare(each) == url), url)
 
 
-def _pyprojects(project: Project) -> list[Table]:
-    """Of the local packages and the workspace too. The project's own is the last."""
-    folders = dict.fromkeys([*local_packages(project.root).values(), workspace_root(project.root)])
-    others = (read_toml(folder / "pyproject.toml") for folder in folders if folder != project.root)
-    return [*others, project.pyproject]
+def requirements_of(project: Project) -> Listed:
+    file = project.root / "requirements.txt"
+    if not file.is_file():
+        return Listed()
+    from bundler.scan.declarations.requirement_files import read_requirements
 
-
-def _indexes_in(pyproject: Table) -> Iterator[Table]:
-    for tool, key in (("uv", "index"), ("poetry", "source"), ("pdm", "source")):
-        yield from (i for i in table_at(pyproject, "tool", tool).get(key, ()) if "url" in i)
-
-
-def _needs(package: Table, markers: Mapping[str, str]) -> Iterator[str]:
-    """uv lists tables, PDM lists requirements, and Poetry has one table."""
-    listed = package.get("dependencies", ())
-    if isinstance(listed, dict):
-        listed = [{**table_at(details), "name": name} for name, details in listed.items()]
-    extras = table_at(package, "optional-dependencies").values()  # Only those in use are locked.
-    for entry in (*listed, *(entry for entries in extras for entry in entries)):
-        if isinstance(entry, str):
-            entry = {"name": re.split(r"[^\w.-]", entry)[0], "marker": entry.partition(";")[2]}
-        if entry.get("name") and _applies(entry, markers):
-            yield canonicalize_name(entry["name"])
-
-
-def _applies(entry: Table, markers: Mapping[str, str]) -> bool:
-    text = entry.get("marker") or entry.get("markers")
-    is_decided_here = isinstance(text, str) and text and "extra" not in text
-    return not is_decided_here or Marker(str(text)).evaluate(dict(markers))
+    return read_requirements(file, project.variables)
 
 
 def _is_private(url: str) -> bool:
-    parts = urlsplit(_bare(url))
+    parts = urlsplit(_bare(url).removeprefix(LINKS))
     return (
-        parts.scheme in ("http", "https")
+        parts.scheme in ("http", "https", "file")
         and parts.hostname not in _PUBLIC_HOSTS
         and "${" not in _bare(url)
     )

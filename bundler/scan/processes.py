@@ -26,7 +26,7 @@ _REFLECTION = regex(rb"\b(globals|eval|exec|Fire)\(|sys\.modules")
 
 class Processes:
     def __init__(self, workspace: Workspace, findings: Findings, resolver: CommandResolver) -> None:
-        self._workspace, self._findings, self.resolver = workspace, findings, resolver
+        self.workspace, self.findings, self.resolver = workspace, findings, resolver
         self.commands = resolver.needs
         self.walks: list[Walk] = []
         self.fallback_roots: list[Path] = []  # Python would not search them by itself.
@@ -42,7 +42,7 @@ class Processes:
 
     def main_walk(self) -> Walk:
         """The function's walk, or that of the command's first Python."""
-        cwd = self._workspace.project.cwd
+        cwd = self.workspace.project.cwd
         return self.walks[0] if self.walks else self._walk_for(cwd, [])
 
     @property
@@ -83,9 +83,9 @@ class Processes:
     def _walk_for(self, cwd: Path, own: list[Path]) -> Walk:
         key = (cwd, *own)
         if key not in self._by_path:
-            first = [*own, *self._workspace.environment.first]
-            workspace = self._workspace.for_process(cwd, first)
-            self._by_path[key] = Walk(workspace, self._findings, relative_roots=set(own))
+            first = [*own, *self.workspace.environment.first]
+            workspace = self.workspace.for_process(cwd, first)
+            self._by_path[key] = Walk(workspace, self.findings, relative_roots=set(own))
             self.walks.append(self._by_path[key])
         return self._by_path[key]
 
@@ -104,7 +104,7 @@ class Processes:
         return False
 
     def _folders_that_may_hold(self, name: str, walk: Walk) -> Iterator[Path]:
-        workspace = self._workspace
+        workspace = self.workspace
         root, cwd = workspace.project.root, walk.workspace.project.cwd
         yield from (cwd, root, cwd / "src", root / "src")
         # Python follows a link to a script, where the job has a copy.

@@ -16,7 +16,7 @@ from bundle_runner.frozen import frozen
 from bundler.scan.data.collect import Collector
 from bundler.scan.data.policy import Evidence
 from bundler.scan.data.reporting import note_outputs, report_data
-from bundler.scan.declared import Declared, read_declared, requiring, with_required
+from bundler.scan.declared import Declared, asked_by_command, read_declared, requiring, with_scripts
 from bundler.scan.entries.command import CommandResolver
 from bundler.scan.entries.command_needs import CommandNeeds, launcher_of
 from bundler.scan.entries.programs import Invocation, Script
@@ -34,7 +34,13 @@ from bundler.scan.processes import Processes, Reach
 from bundler.scan.roots import Extras, files_of, walk_from_roots
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
-from bundler.scan.widening import Widening, reason_to_widen, widen, widening_triggers
+from bundler.scan.widening import (
+    Widening,
+    optional_libraries,
+    reason_to_widen,
+    widen,
+    widening_triggers,
+)
 from bundler.scan.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -86,15 +92,17 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     widening = widen(processes, collector, declared, reason) if reason else None
     absent = _report(entry, processes, collector, reach, bool(widening))
 
-    optional = [collector.optional, *([widening.walk] if widening else [])]
+    optional = [collector.optional, widening.walk if widening else optional_libraries(processes)]
     needed = _needs(processes.walks, {})
     files, builds, has_compiled = _files(processes, collector, optional, needed)
     search = _search_path(workspace, processes, function, is_widened=bool(widening))
     script_needs = _script_needs(extras, processes, collector)
     layout = _layout(workspace, files, builds, search, processes.commands, collector)
 
-    declared = requiring(declared, (r for each in builds for r in each.requirements), workspace)
-    scripts = _scripts(processes, module, extras)
+    commands = processes.commands
+    asked = [*asked_by_command(workspace, commands.requirements, commands.requirement_groups)]
+    asked += (requirement for each in builds for requirement in each.requirements)
+    declared = with_scripts(declared, workspace, _scripts(processes, module, extras))
     unneeded: set[str] = set()
     if function and module and not (workspace.content.slim or widening):
         from bundler.scan.slim import unneeded_distributions
@@ -110,7 +118,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     return Scan(
         script=script,
         layout=layout,
-        declared=with_required(declared, workspace, scripts, processes.commands.requirements),
+        declared=requiring(declared, asked, workspace),
         needed=needed,
         optional=_needs(optional, widening.signs if widening else {}),
         absent=absent,

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import MOST_MEMBERS
+from bundle_runner.formats.rundir import Card
 from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
-from bundler.config.machine import Machine, parse_platform, parse_python
+from bundler.config.machine import Machine, names_free_threading, parse_platform, parse_python
 from bundler.config.project import Content, Project, Scope, local_packages
 from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, globbed, ignore_spec
 from bundler.scan.modules.environment import Environment, standard_library
@@ -38,6 +39,12 @@ class Workspace:
     python_origin: str  # What chose the target's Python.
     uninstalled_packages: Mapping[str, Path]  # Members and path dependencies, by name.
     host_glibc: Callable[[], int | None] = lambda: None  # Its minor version. Asking may log in.
+    gpus: Callable[[], Sequence[Card]] | None = None  # Those known of the site, for a GPU job.
+
+    @property
+    def wants_gpu_builds(self) -> bool:
+        is_named = self.content.gpu_build not in (None, "auto", "same")
+        return not self.target.is_mac and bool(self.gpus or is_named)
 
     @property
     def files(self) -> Inventory:
@@ -67,8 +74,11 @@ def open_workspace(
 ) -> Workspace:
     """`roots` are searched first, as a script's own folder is."""
     platform = parse_platform(content.platform) if content.platform else None
-    python, origin = _chosen_python(project, content) or (environment.machine.python, OWN_PYTHON)
-    target = Machine(parse_python(python, origin), platform or environment.machine.platform)
+    here = environment.machine
+    own_python = (here.python + "t" * here.is_free_threaded, OWN_PYTHON)
+    python, origin = _chosen_python(project, content, environment) or own_python
+    target = Machine(parse_python(python, origin), platform or here.platform)
+    target = replace(target, is_free_threaded=names_free_threading(python))
     local = local_packages(project.root)
     installed = Installed(environment.path if local else ())
     local = {name: folder for name, folder in local.items() if not installed.get(name)}
@@ -94,10 +104,14 @@ def open_workspace(
     )
 
 
-def _chosen_python(project: Project, content: Content) -> tuple[str, str] | None:
-    """A version, and what names it."""
+def _chosen_python(
+    project: Project, content: Content, environment: Environment
+) -> tuple[str, str] | None:
+    """A version, and what names it. Returns None for that of the environment."""
     if content.python:
         return content.python, "--python"
+    if environment.is_projects:
+        return None
     for file in (project.cwd / ".python-version", project.root / ".python-version"):
         lines = read_text(file).splitlines() if file.is_file() else []
         for line in (line.partition("#")[0].strip() for line in lines):

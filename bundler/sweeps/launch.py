@@ -209,7 +209,9 @@ class SweepLaunch:
             commands=_commands(self.points),
             packer=self._packer,
         )
-        key = repr(request.code_for_site.content)
+        asked = request.resources  # Other GPUs may need other builds.
+        gpus = asked.gpus and (asked.partition, asked.gpu_type, asked.constraint)
+        key = repr([request.code_for_site.content, gpus or None])
         if key not in self._bundles:
             with warnings.catch_warnings():
                 if self._bundles:  # The first build has given the same warnings.

@@ -139,6 +139,10 @@ def make_type_hint(
     return _register(id, hint)
 
 
+def make_alias(name: str, value: object, parameters: tuple[object, ...]) -> object:
+    return vars(typing)["TypeAliasType"](name, value, type_params=parameters)
+
+
 def run_class_statement(
     id: str, place: str, line: int, names: Namespace, needs: Namespace, name: str
 ) -> object:

@@ -12,7 +12,10 @@ from tests.support.user import eventually
 
 NVIDIA_SMI = """
     #!/bin/sh
-    case $1 in --query-gpu=*) echo "0, GPU-a, 0"; echo "1, GPU-b, 0";; esac
+    case $1 in
+      -L) printf 'GPU %s: NVIDIA L4 (UUID: GPU-%s)\\n' 0 a 1 b ;;
+      --query-gpu=index,*) printf '%s, GPU-%s, 0, Disabled\\n' 0 a 1 b ;;
+    esac
 """
 GPU = """
     import os, time

@@ -14,8 +14,8 @@ from tests.support.user import eventually
 
 NVIDIA_SMI = """#!/bin/sh
 case $1 in
-  --query-gpu=index) printf '0\\n1\\n2\\n' ;;
-  --query-gpu=*) printf '0, GPU-a, 9000\\n1, GPU-b, 300\\n2, GPU-c, 4\\n' ;;
+  -L) printf 'GPU %s: NVIDIA L4 (UUID: GPU-%s)\\n' 0 a 1 b 2 c ;;
+  --query-gpu=index,*) printf '0, GPU-a, 9000, Disabled\\n1, GPU-b, 1800, Enabled\\n2, GPU-c, 4, Disabled\\n' ;;
   --query-compute-apps=*) cat "$0.busy" 2>/dev/null || true ;;
 esac
 """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bundle_runner.formats.rundir import LIST_CARDS
 from bundler.backends.base import Backend
 from bundler.backends.batch.host import HostScheduler
 from bundler.backends.batch.slurm.scheduler import Slurm
@@ -41,4 +42,5 @@ class AllocationScheduler(HostScheduler):
 
 
 class AllocationBackend(Backend):
+    gpus_script = LIST_CARDS
     scheduler_type = AllocationScheduler

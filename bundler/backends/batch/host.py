@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
+from bundle_runner.formats.rundir import LIST_CARDS
 from bundler.backends.base import Backend
 from bundler.backends.scheduler import (
     Capabilities,
@@ -31,7 +32,7 @@ _IS_OURS = """is_ours() {
 }
 """
 _CAPACITY = """echo $(getconf _NPROCESSORS_ONLN; getconf _PHYS_PAGES; getconf PAGE_SIZE
-  nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -c '^[0-9]')"""
+  nvidia-smi -L 2>/dev/null | awk '/^GPU/ {g++} /MIG-/ {m++} END {print (m > g ? m : g + 0)}')"""
 
 
 class HostScheduler(Scheduler):
@@ -63,15 +64,14 @@ class HostScheduler(Scheduler):
             loop = f"seq 0 {task.elements - 1} | xargs -n 1 -P {at_once} sh -c {each} bundle"
             job = f"bash -c {shlex.quote(loop)}"
         # `set -m` gives the job a process group of its own, which is what `cancel` signals.
-        start = f"set -m; nohup {job} >>{rundir.LOG} 2>&1 </dev/null & echo $!"
+        # Apple's `nohup` can fail under tmux, so the shell ignores the signal itself.
+        start = f"set -m; trap '' HUP; {job} >>{rundir.LOG} 2>&1 </dev/null & echo $!"
         return Plan(script, Command(("bash", "-c", start), task.folder, f"{ELEMENT}|{RESTARTS}"))
 
     def submitted(self, reply: Reply) -> str:
         pid = reply.output.strip().rpartition("\n")[2]
         if reply.status or not pid.isdigit():
-            raise HostError(
-                f"the job did not start{quoted(reply.output)}", "it needs bash and nohup"
-            )
+            raise HostError(f"the job did not start{quoted(reply.output)}", "it needs bash")
         return pid
 
     def ask_queue(self, tickets: Sequence[SchedulerJobId]) -> Question[Reports]:
@@ -102,3 +102,4 @@ class HostScheduler(Scheduler):
 
 class HostBackend(Backend):
     scheduler_type = HostScheduler
+    gpus_script = LIST_CARDS

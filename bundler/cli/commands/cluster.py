@@ -11,6 +11,7 @@ from bundler.config.clusters import PRESETS, Cluster, find_cluster, known_cluste
 from bundler.config.profiles import append_profile, new_cluster, remove_profile
 from bundler.config.project import Project
 from bundler.config.units import parse_time, printable
+from bundler.jobs.gpu_cards import describe_cards, learn_from_description
 from bundler.jobs.site import Site
 from bundler.jobs.survey import Survey, survey
 
@@ -91,10 +92,11 @@ def add(name: str, host: str, ssh_config: str | None, as_json: bool) -> None:
     site = Site(project, new)
     site.find_places()
     found = survey(site.host, new)
-    facts = _describe(found)
+    gpus = learn_from_description(site)
+    facts = [*_describe(found), *(f"GPUs: {line}" for line in describe_cards(gpus))]
     file = append_profile(new.name, _settings(new, found), facts)
     if as_json:
-        console.answer_json({"name": new.name, "file": str(file), **vars(found)})
+        console.answer_json({"name": new.name, "file": str(file), **vars(found), "gpus": gpus})
     else:
         console.answer("\n".join(map(printable, facts)))
     console.step("wrote", f"{file}; try it with `bundle cluster doctor {new.name}`")

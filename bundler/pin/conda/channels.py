@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
+from bundler.pin.resolvers import macos_version
 from bundler.scan.modules.conda import CondaPackage
 
 T = TypeVar("T")
@@ -49,11 +51,12 @@ class CondaQuery:
     channels: tuple[str, ...]
     target: Machine
     constraints: tuple[str, ...] = ()  # They add no package by themselves.
+    cuda: str | None = None  # The newest that the driver runs, for a GPU job.
 
 
 def solve(query: CondaQuery) -> dict[str, CondaPackage]:
     """Results are cached by their query, so that the same inputs give the same bundle."""
-    system = _virtual_packages(query.target)
+    system = _virtual_packages(query)
     cached = cache_folder("locks") / records.identify([query, system])
     if not cached.exists():
         try:
@@ -134,26 +137,40 @@ def _fetch_each(
 async def _solve(query: CondaQuery, system: dict[str, str]) -> list[rattler.RepoDataRecord]:
     return await rattler.solve(
         query.channels,
-        query.specs,
+        list(map(_match_spec, query.specs)),
         rattler.Gateway(cache_folder("conda") / "repodata"),
         platforms=[rattler.Subdir(SUBDIRS[query.target.platform]), rattler.Subdir("noarch")],
         virtual_packages=[
             rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(version), BuildString("0")
+                rattler.PackageName(name), rattler.Version(version), BuildString(build or "0")
             )
-            for name, version in system.items()
+            for name, text in system.items()
+            for version, _, build in [text.partition("=")]
         ],
         channel_priority=rattler.ChannelPriority.Flexible,
         constraints=query.constraints,
     )
 
 
-def _virtual_packages(target: Machine) -> dict[str, str]:
+def _match_spec(spec: str) -> rattler.MatchSpec:
+    """`conda env export` writes NAME=VERSION=BUILD, which rattler does not read by default."""
+    return rattler.MatchSpec(re.sub(r"^(\S*?[\w.-])==?([\w.!*+]+)=([\w.*+]+)$", r"\1 \2 \3", spec))
+
+
+def _virtual_packages(query: CondaQuery) -> dict[str, str]:
+    """Each with its version, and perhaps `=` and its build."""
+    target = query.target
+    # The nodes' processor is unknown, so the oldest is assumed unless a package names its level.
+    level = re.search(r"microarch-level\D+([234])", " ".join(query.specs))
+    processor = target.markers["platform_machine"] + (f"_v{level[1]}" if level else "")
+    system = {
+        "__unix": "0",
+        "__archspec": f"1={os.environ.get('CONDA_OVERRIDE_ARCHSPEC') or processor}",
+    }
     if target.is_mac:
-        return {"__unix": "0", "__osx": "13.0"}
-    system = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{target.glibc}"}
-    # Without it PyTorch's build for CPUs is chosen, and a job's GPUs would stand idle.
-    cuda = os.environ.get("CONDA_OVERRIDE_CUDA", _USUAL_CUDA)
+        return system | {"__osx": macos_version()}
+    system |= {"__linux": "4.18", "__glibc": f"2.{target.glibc}"}
+    cuda = query.cuda or os.environ.get("CONDA_OVERRIDE_CUDA", _USUAL_CUDA)
     return system | ({"__cuda": cuda} if cuda else {})
 
 

@@ -20,13 +20,24 @@ from bundler.pin.conda import (
     warn_of_variables,
 )
 from bundler.pin.conda.project_files import PIXI_LOCK, CondaFile, find_conda_file, read_conda_file
-from bundler.scan.declared import requiring
+from bundler.pin.declarations import named_requirements
+from bundler.scan.declared import read_declared, requiring
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode
 from bundler.scan.modules.conda import CondaPackage, with_dependencies
 from bundler.scan.scanner import Scan
 from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
+
+# These packages are there only to choose a build.
+_OF_ONE_BUILD = {
+    "cpuonly",
+    "pytorch-cpu",
+    "tensorflow-cpu",
+    "cuda-version",
+    "pytorch-cuda",
+    "cudatoolkit",
+}
 
 
 def from_project_file(
@@ -39,6 +50,8 @@ def from_project_file(
     from bundler.pin.conda.channels import with_files
 
     packages = file.locked or _solved(file, workspace)
+    if workspace.wants_gpu_builds:
+        packages = _for_gpus(file, packages, workspace)
     _check_python(file, packages, workspace)
     of_python = with_files(each for each in packages.values() if "python" in each.depends)
     provided = {key: version for each in of_python for key, version in each.distributions.items()}
@@ -58,8 +71,13 @@ def from_project_file(
     findings.report("note", "conda", findings.root, message)
     warn_of_variables(file.variables, file.name, findings)
     ordered = with_dependencies(["python", *sorted(packages)], packages)
-    declared = replace(
-        requiring(scan.declared, file.pip, workspace), extra_indexes=file.extra_indexes
+    if file.pip.unread:
+        message = f"pip cannot read {file.pip.unread[0]}"
+        raise BundleError(message, "correct that, or make that environment and activate it")
+    required = [*scan.declared.required, *named_requirements(workspace, scan.declared, file.pip)]
+    declared = read_declared(workspace, scan.declared.scripts, replace(file.pip, unnamed=[]))
+    declared = requiring(
+        replace(declared, required=()), [*required, *file.pip.requirements], workspace
     )
     scan = replace(scan, absent=absent, declared=declared)
     return CondaChoice(pins_of(ordered, direct), provided, frozenset(imported)), scan
@@ -80,7 +98,7 @@ def _file_to_use(workspace: Workspace, scan: Scan) -> CondaFile | None:
         absent = [each for each in absent if each.site not in covered]
     is_sure = any(each.need is Necessity.CERTAIN for each in absent)
     try:
-        file = read_conda_file(path, workspace.target.platform)
+        file = read_conda_file(path, workspace)
     except BundleError:
         if is_sure:
             raise
@@ -90,7 +108,7 @@ def _file_to_use(workspace: Workspace, scan: Scan) -> CondaFile | None:
         subdir = SUBDIRS[workspace.target.platform]
         message = f"{PIXI_LOCK} has no default environment for {subdir}"
         raise BundleError(message, f"pixi workspace platform add {subdir}")
-    names = file.package_names | {each.key for each in file.pip}
+    names = file.package_names | {each.key for each in file.pip.requirements}
     return file if is_sure or wanted & names else None
 
 
@@ -108,6 +126,32 @@ def _solved(file: CondaFile, workspace: Workspace) -> dict[str, CondaPackage]:
     except Unsolvable as error:
         hint = "name packages that exist there; `conda env export --from-history` omits builds"
         raise BundleError(f"{file.name}: {error.message}", hint) from None
+
+
+def _for_gpus(
+    file: CondaFile, packages: dict[str, CondaPackage], workspace: Workspace
+) -> dict[str, CondaPackage]:
+    """Solves again, for the same versions of the packages that the file names."""
+    from bundler.pin.conda.channels import CondaQuery, solve
+    from bundler.pin.conda.gpu import fits_gpus, frameworks_among, solved_for_gpus
+
+    if fits_gpus([each.pin for each in packages.values()], workspace):
+        return packages
+    if file.locked:
+        message = (
+            f"{PIXI_LOCK} has no build of {frameworks_among(packages, workspace)[0]} for these GPUs"
+        )
+        hint = (
+            "give it a platform with a CUDA that they run, or keep its build with --gpu-build same"
+        )
+        raise BundleError(message, hint)
+    frameworks = frameworks_among(packages, workspace)
+    names = (file.package_names & packages.keys()) - _OF_ONE_BUILD | {"python", *frameworks}
+    specs = tuple(
+        f"{p.channel}::{p.name} =={p.version}" for n in sorted(names) for p in [packages[n].pin]
+    )
+    query = CondaQuery(specs, file.channels, conda_target(workspace))
+    return solved_for_gpus(solve, query, packages, workspace)
 
 
 def _check_python(file: CondaFile, packages: dict[str, CondaPackage], workspace: Workspace) -> None:

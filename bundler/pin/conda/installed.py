@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from packaging.utils import canonicalize_name
@@ -78,7 +78,7 @@ def _reason_for_conda(
             )
     specs = tuple(sorted(pins[key].spec for key in owners))
     indexes, own = Indexes.of_this_machine(), sources.for_asking(owners)
-    query = Query(specs, (), workspace.target, indexes, False, True, own, wheels_only=True)
+    query = Query(specs, (), workspace.target, indexes, sources=own, wheels_only=True)
     # A failure is remembered as an answer is, so that a rebuild is quick and gives the same.
     lacking = cache_folder("locks") / f"{records.identify(query)}.lacking"
     if not lacking.exists():
@@ -98,9 +98,17 @@ def _reason_for_conda(
 
 def _fits(packages: list[CondaPackage], workspace: Workspace) -> bool:
     glibc = max(package.pin.glibc for package in packages)
-    if workspace.target != workspace.environment.machine:
+    if workspace.target != workspace.environment.machine or not _fits_gpus(packages, workspace):
         return False
     return glibc <= _USUAL_GLIBC or glibc <= conda_target(workspace).glibc
+
+
+def _fits_gpus(packages: Iterable[CondaPackage], workspace: Workspace) -> bool:
+    if not workspace.wants_gpu_builds:
+        return True
+    from bundler.pin.conda.gpu import fits_gpus
+
+    return fits_gpus([package.pin for package in packages], workspace)
 
 
 def _for_target(
@@ -127,10 +135,11 @@ def _locked(workspace: Workspace, needed: set[str]) -> dict[str, CondaPackage]:
     file = find_conda_file(workspace.project)
     if file is None or file.name != PIXI_LOCK:
         return {}
-    locked = read_conda_file(file, workspace.target.platform).locked
+    locked = read_conda_file(file, workspace).locked
     serves = (
         locked.keys() >= {"python", *needed}
         and locked["python"].pin.version.startswith(f"{workspace.target.python}.")
+        and _fits_gpus(locked.values(), workspace)
         and max(package.pin.glibc for package in locked.values()) <= conda_target(workspace).glibc
     )
     return locked if serves else {}
@@ -145,6 +154,7 @@ def _solved(
 ) -> dict[str, CondaPackage]:
     """What the code imports keeps its version. The rest does too, where the target allows."""
     from bundler.pin.conda.channels import CondaQuery, Unsolvable, solve
+    from bundler.pin.conda.gpu import solved_for_gpus
 
     def spec(name: str, is_exact: bool) -> str:
         pin = prefix[name].pin
@@ -159,22 +169,25 @@ def _solved(
             return wider
         return query
 
+    def nearest(query: CondaQuery) -> dict[str, CondaPackage]:
+        try:
+            return solve(query)
+        except Unsolvable:
+            query = replace(query, specs=(python, *(spec(n, n in direct) for n in sorted(needed))))
+        solve(query)
+        for name in sorted(needed - direct):
+            query = with_spec(query, spec(name, True))
+        for name in sorted(optional):
+            query = with_spec(query, spec(name, True), spec(name, False))
+        return solve(query)
+
     channels = tuple(
         url for url, _ in Counter(p.pin.channel for p in prefix.values()).most_common()
     )
     python = f"python {workspace.target.python}.*"
     exact = (spec(name, True) for name in sorted(needed | optional))
     query = CondaQuery((python, *exact), channels, conda_target(workspace), _mpi_variants(prefix))
-    try:
-        return solve(query)
-    except Unsolvable:
-        query = replace(query, specs=(python, *(spec(n, n in direct) for n in sorted(needed))))
-    solve(query)
-    for name in sorted(needed - direct):
-        query = with_spec(query, spec(name, True))
-    for name in sorted(optional):
-        query = with_spec(query, spec(name, True), spec(name, False))
-    return solve(query)
+    return solved_for_gpus(nearest, query, needed, workspace)
 
 
 def _mpi_variants(prefix: CondaPrefix) -> tuple[str, ...]:

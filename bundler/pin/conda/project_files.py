@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-import re
+from collections.abc import Iterator
 from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.frozen import frozen
-from bundle_runner.lazy import regex
 from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
 from bundler.config.project import Project
-from bundler.scan.declared import Declaration, requirements_among
+from bundler.scan.declarations.lock_files import locked_git_url
+from bundler.scan.declarations.requirement_files import read_lines
 from bundler.scan.modules.conda import CondaPackage, name_in_spec
+from bundler.scan.package_sources import Listed
+from bundler.scan.workspace import Workspace
 
 PIXI_LOCK = "pixi.lock"
 _NAMES = (PIXI_LOCK, "environment.yml", "environment.yaml")
 _PYPI = "https://files.pythonhosted.org/"
-_EXTRA_INDEX = regex(r"--extra-index-url[ =]+(https?://[^\s@$?]+)")  # With no credentials.
-_OTHER_SOURCE = regex(r"(-[if]|--(extra-)?index-url|--find-links|(-e +)?[\w+]+://)")
 _DEFAULTS = ("https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r")
 
 
@@ -31,12 +32,11 @@ class CondaFile:
     """What a project's file says of its environment on one platform."""
 
     name: str
-    pip: tuple[Declaration, ...]
+    pip: Listed
     specs: tuple[str, ...] = ()
     channels: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
     locked: dict[str, CondaPackage] = field(default_factory=dict)
-    extra_indexes: tuple[str, ...] = ()  # pip's.
 
     @property
     def package_names(self) -> set[str]:
@@ -48,41 +48,62 @@ def find_conda_file(project: Project) -> Path | None:
     return next(filter(Path.is_file, files), None)
 
 
-def read_conda_file(file: Path, platform: str) -> CondaFile:
+def read_conda_file(file: Path, workspace: Workspace) -> CondaFile:
     """A lock that lacks the platform holds no packages."""
-    return _read_lock(file, platform) if file.name == PIXI_LOCK else _read_environment(file)
+    if file.name == PIXI_LOCK:
+        return _read_lock(file, workspace)
+    return _read_environment(file, workspace.project)
 
 
-def _read_lock(file: Path, platform: str) -> CondaFile:
+def _read_lock(file: Path, workspace: Workspace) -> CondaFile:
     import rattler
 
     from bundler.pin.conda.channels import package_of
+    from bundler.pin.conda.gpu import fits_gpus
 
     try:
         environment = rattler.LockFile.from_path(file).default_environment()
     except rattler.exceptions.ParseCondaLockError as error:
         message = f"{file} cannot be read{quoted(str(error), 3)}"
         raise BundleError(message, "write it again with `pixi lock`") from None
-    if environment:
-        for each in environment.platforms():
-            if environment and str(each.subdir) == SUBDIRS[platform]:
-                packages = map(
-                    package_of, environment.conda_repodata_records_for_platform(each) or ()
-                )
-                wheels = environment.pypi_packages_for_platform(each) or ()
-                lines = [
-                    f"{p.name}=={p.version}"
-                    if p.location.startswith(_PYPI)
-                    else f"{p.name} @ {p.location}"
-                    for p in wheels
-                    if "://" in p.location  # The others are folders of the project.
-                ]
-                pip = tuple(requirements_among(lines, file))
-                return CondaFile(file.name, pip, locked={p.pin.name: p for p in packages})
-    return CondaFile(file.name, ())
+    found = {}
+    for each in environment.platforms() if environment else ():
+        if environment and str(each.subdir) == SUBDIRS[workspace.target.platform]:
+            packages = map(package_of, environment.conda_repodata_records_for_platform(each) or ())
+            wheels = environment.pypi_packages_for_platform(each) or ()
+            lines = [
+                f"{p.name}=={p.version}"
+                if p.location.startswith(_PYPI)
+                else _from_url(p.name, p.location)
+                for p in wheels
+                if "://" in p.location
+                or not (file.parent / p.location).is_dir()  # A folder travels.
+            ]
+            pip = read_lines(lines, file, {})
+            found[each.name] = CondaFile(file.name, pip, locked={p.pin.name: p for p in packages})
+    if len(found) < 2:
+        return next(iter(found.values()), CondaFile(file.name, Listed()))
+    # As pixi does, take the first that the nodes can run. rattler does not keep their order.
+    platforms = [each for each in _read_yaml(file)["platforms"] if each["name"] in found]
+
+    def is_unfit(platform: dict[str, Any]) -> bool:
+        if workspace.wants_gpu_builds:
+            return not fits_gpus(
+                [p.pin for p in found[platform["name"]].locked.values()], workspace
+            )
+        return any(each.startswith("__cuda") for each in platform.get("virtual-packages", ()))
+
+    return found[min(platforms, key=is_unfit)["name"]]
 
 
-def _read_environment(file: Path) -> CondaFile:
+def _from_url(name: str, location: str) -> str:
+    """pixi writes a repository as uv's lock does, with its commit after the `#`."""
+    if not location.startswith("git+"):
+        return f"{name} @ {location}" if "://" in location else location
+    return f"{name} @ {locked_git_url(location)}"
+
+
+def _read_environment(file: Path, project: Project) -> CondaFile:
     document = _read_yaml(file)
     specs, pip = [], []
     for entry in _listed(document, "dependencies", file):
@@ -100,26 +121,21 @@ def _read_environment(file: Path) -> CondaFile:
     names += [spec.partition("::")[0] for spec in specs if "::" in spec]
     channels = (url for name in names or ["conda-forge"] for url in _addresses(str(name), alias))
     specs = [_with_address(spec, alias) for spec in specs]
-    indexes = {line: named[1] for line in pip if (named := _EXTRA_INDEX.fullmatch(line))}
-    pip = [_pip_line(line, file) for line in pip if line not in indexes]
     return CondaFile(
         file.name,
-        tuple(requirements_among(pip, file)),
+        read_lines(_in_place(pip, read_text(file).splitlines()), file, project.variables),
         tuple(specs),
         tuple(dict.fromkeys(channels)),
         tuple(document.get("variables") or ()),
-        extra_indexes=tuple(indexes.values()),
     )
 
 
-def _pip_line(line: str, file: Path) -> str:
-    """Passing over another source would send its packages' names to the default index."""
-    if named := re.fullmatch(r"(?:-e +)?([\w+]+://\S+)#egg=([\w.-]+)", line):
-        return f"{named[2]} @ {named[1]}"
-    if _OTHER_SOURCE.match(line):
-        message = f"{file}: pip's line {without_credentials(line)!r} cannot be followed"
-        raise BundleError(message, "write NAME @ URL, or make that environment and activate it")
-    return line
+def _in_place(lines: list[str], written: list[str]) -> Iterator[str]:
+    """Puts empty lines between pip's, so that an error names a line by its number in the file."""
+    rest = iter(written)
+    for line in lines:
+        yield from ("" for _ in itertools.takewhile(lambda text: line not in text, rest))  # noqa: B023
+        yield line
 
 
 def _addresses(channel: str, alias: str | None) -> tuple[str, ...]:

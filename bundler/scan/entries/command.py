@@ -76,6 +76,9 @@ _ARRAY_INDICES = ("SLURM_ARRAY_TASK_ID", "LSB_JOBINDEX", "SGE_TASK_ID")
 _SUBMITTERS = ("sbatch", "bsub", "qsub")
 _START_OTHERS = ("xargs", "find", "parallel", "eval", "ssh")
 _TEST_RUNNERS = ("unittest", "doctest")
+_NAME_REQUIREMENTS = (
+    *("--extra", "--all-extras", "--group", "--only-group", "--all-groups", "--with-requirements"),
+)
 _PIP_CHANGE = regex(
     r"(?:pip[\d.]*|python[\d.]* -m ?pip|uv pip|uv(?= add))"
     r"(?: -\S+)* (install|uninstall|sync|add)(?: |$)"
@@ -371,7 +374,18 @@ class CommandResolver:
             known = (text for text in wrapped.requirements if GAP not in text)
             self.needs.requirements |= dict.fromkeys(known, start.site)
             own = start.words[: len(start.words) - len(wrapped.command) + 1]
+            self._add_requirement_groups(own)
             self._add_words(started_by(start, own, wrapped.command))
+        elif start.words[1:2] == ("sync",):
+            self._add_requirement_groups(start.words)
+
+    def _add_requirement_groups(self, words: Sequence[str]) -> None:
+        for word, following in zip(words, [*words[1:], ""], strict=True):
+            option, equals, value = word.partition("=")
+            if option in _NAME_REQUIREMENTS and GAP not in (
+                value := value if equals else following
+            ):
+                self.needs.requirement_groups.append((option, value))
 
     def _add_arguments(self, start: Invocation, words: Sequence[str], use: Use = "text") -> None:
         """The `use` is "path" for a program whose code cannot be read: it may open any word."""

@@ -60,6 +60,7 @@ class CommandNeeds:
     folders: set[Path] = field(default_factory=set)
     distributions: dict[Distribution, UseSite] = field(default_factory=dict)
     requirements: dict[str, UseSite] = field(default_factory=dict)  # Whether installed or not.
+    requirement_groups: list[tuple[str, str]] = field(default_factory=list)  # As `--extra gpu`.
     launchers: dict[str, bytes] = field(default_factory=dict)
     host_programs: dict[str, UseSite] = field(default_factory=dict)  # Those that are sure to run.
     other_programs: dict[str, UseSite] = field(default_factory=dict)  # Also those that may run.

@@ -27,6 +27,7 @@ listed = {name.partition(".")[0] for folder in folders for name in os.listdir(fo
 print("\\n" + ascii({
     "version": "%d.%d" % sys.version_info[:2],
     "platform": [sys.platform, os.uname().machine],
+    "is_free_threaded": "t" in sys.abiflags,
     "base": getattr(sys, "_base_executable", sys.executable),
     "path": sys.path,
     "stdlib_folders": folders,
@@ -54,6 +55,7 @@ class Environment:
     first: tuple[Path, ...]  # Searched before the standard library: PYTHONPATH, a script's folder.
     path: tuple[Path, ...]
     stdlib: frozenset[str]
+    is_projects: bool = True  # If not, the project has none, and this is the one that runs us.
 
     @property
     def programs(self) -> Path:
@@ -63,7 +65,11 @@ class Environment:
 
 def project_environment(project: Project) -> Environment:
     """For the command line: the active environment, else the project's `.venv`, else our own."""
-    return _probe(_choose_python(project))[0]
+    if python := _python_of(project):
+        return _probe(python)[0]
+    is_tool = any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS)
+    python = (is_tool and shutil.which("python3")) or sys.executable
+    return replace(_probe(python)[0], is_projects=False)
 
 
 def named_environment(name: str, project: Project) -> Environment | None:
@@ -86,7 +92,7 @@ def running_environment() -> Environment:
     return replace(environment, first=tuple(current[:split]), path=tuple(rest))
 
 
-def _choose_python(project: Project) -> str:
+def _python_of(project: Project) -> str | None:
     conda = os.environ.get("CONDA_PREFIX")
     # Conda activates `base` in every shell, which says nothing about this project.
     is_base = os.environ.get("CONDA_DEFAULT_ENV") == "base"
@@ -108,8 +114,7 @@ def _choose_python(project: Project) -> str:
                     "make that environment again, or activate another",
                 )
             return str(python)
-    is_tool = any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS)
-    return (is_tool and shutil.which("python3")) or sys.executable
+    return None
 
 
 @functools.cache
@@ -130,7 +135,11 @@ def _probe(python: str) -> tuple[Environment, list[Path]]:
     environment = Environment(
         python=python,
         base_python=found["base"],
-        machine=Machine(found["version"], platform_name(*found["platform"])),
+        machine=Machine(
+            found["version"],
+            platform_name(*found["platform"]),
+            is_free_threaded=found["is_free_threaded"],
+        ),
         first=tuple(Path(os.path.abspath(entry)) for entry in python_path),
         path=tuple(p for p in map(Path, found["path"]) if p.is_dir() and p not in stdlib_folders),
         stdlib=frozenset(found["stdlib"]),

@@ -142,6 +142,18 @@ class Distribution:
         kept = (n for n in names if not n.startswith(skipped) and not n.endswith(".pyc"))
         return [site / name for name in kept]
 
+    @cached_property
+    def recorded(self) -> list[list[str]]:
+        """Each file's name, hash and size, as its installer wrote them down."""
+        return [row for row in csv.reader(self._record.splitlines()) if len(row) == 3]
+
+    def wrote(self, relative: str, digest: str) -> bool:
+        return f"\n{relative},{digest}," in self._record
+
+    @property
+    def extras(self) -> list[str]:
+        return list(map(canonicalize_name, self._field("Provides-Extra")))
+
     def lists(self, relative: str) -> bool:
         # A search of the text takes a ninth of the time of `importlib.metadata`'s `files`.
         if self._record.strip():

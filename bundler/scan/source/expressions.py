@@ -227,6 +227,8 @@ class ExpressionReader(Visitor):
                 module = self.texts.of(argument(node, 0, "name")) or ""
                 if all(map(str.isidentifier, module.split("."))):
                     self.add_import(module, (), line, Necessity.OPTIONAL)
+                else:
+                    facts.probes_by_name = True
             case "resolves names":
                 facts.imports_by_name = True
             case "starts Hydra" if folder := self.texts.of(argument(node, 0, "config_path")):

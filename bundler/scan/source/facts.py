@@ -108,6 +108,7 @@ class Facts:
     bound: set[str] = field(default_factory=set)
     patched: set[str] = field(default_factory=set)  # Imported things that it changes: `os.environ`.
     exported: tuple[str, ...] = ()
+    probes_by_name: bool = False  # It gives `find_spec` a name that is computed.
     imports_by_name: bool = False  # Through a library, as `logging.config` does.
     makes_names: bool = False  # It may bind names that `bound` lacks.
     changes_folder: bool = False

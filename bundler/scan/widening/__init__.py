@@ -94,9 +94,7 @@ def widen(processes: Processes, collector: Collector, declared: Declared, reason
     if (project.root / ".git").exists() and _looks_at_git(processes):
         add_git_head(data, _files(processes, collector))
 
-    walk = Walk(
-        workspace.for_process(project.cwd, workspace.environment.first), data.findings.quiet()
-    )
+    walk = _through_environment(processes)
     files = sorted(file for home, file in data.files if home is None)
     signs = distributions.add_imports_of(
         (f for f in files if f.suffix == ".py" and f not in code), walk
@@ -104,8 +102,7 @@ def widen(processes: Processes, collector: Collector, declared: Declared, reason
     distributions.add_declared(walk, declared, files)
     if is_all:
         distributions.add_environment(walk)
-    used = [each for exact in processes.walks for each in exact.distributions.values()]
-    distributions.add_plugins_and_extras(walk, used)
+    distributions.add_used_if_installed(walk, processes.walks)
     complete_walk(walk)
     for local in (
         each for each in walk.distributions.values() if each.local_source == project.root
@@ -113,6 +110,21 @@ def widen(processes: Processes, collector: Collector, declared: Declared, reason
         for name, target in local.scripts.items():
             processes.commands.launchers.setdefault(name, launcher_for(target))
     return Widening(reason, walk, signs, len(_files(processes, collector) - before))
+
+
+def optional_libraries(processes: Processes) -> Walk:
+    """For a bundle that is not widened: what its code and its libraries use if it is installed."""
+    walk = _through_environment(processes)
+    if processes.workspace.scope != "minimal":
+        distributions.add_used_if_installed(walk, processes.walks)
+        complete_walk(walk)
+    return walk
+
+
+def _through_environment(processes: Processes) -> Walk:
+    workspace = processes.workspace
+    in_project = workspace.for_process(workspace.project.cwd, workspace.environment.first)
+    return Walk(in_project, processes.findings.quiet())
 
 
 def _files(processes: Processes, collector: Collector) -> set[Path]:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from bundle_runner.errors import BundleError
 from bundle_runner.lazy import regex
-from bundler.scan.declared import Declared, requirements_in
+from bundler.scan.declared import Declared
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import Walk
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.source.facts import Necessity
+from bundler.scan.units import Unit
 
 _EXTRA = regex(r"""extra *== *["']([\w.-]+)""")
+_NAME_AND_EXTRAS = regex(r"([\w.-]+) *(?:\[(.*?)\])?")
+_QUOTED_NAME = regex(rb"""["']([A-Za-z]\w*)[\w.]*["']""")
 _FOR_DEVELOPERS = regex(
     r"test|dev|doc|lint|typ|bench|example|build|maint|check|qual|^(all|ci|complete|full)$"
 )
@@ -61,8 +66,10 @@ def add_declared(walk: Walk, declared: Declared, files: Iterable[Path]) -> None:
             project.root,
             project.cwd,
         ):
+            from bundler.scan.declarations.requirement_files import read_requirements
+
             with suppress(BundleError):
-                declarations += requirements_in(file)
+                declarations += read_requirements(file, project.variables).requirements
     for declaration in declarations:
         _add(walk, installed.get(declaration.key), root, f"{declaration.origin} names it")
     _add(walk, installed.get("setuptools"), root, "older libraries import it without saying so")
@@ -82,21 +89,57 @@ def add_environment(walk: Walk) -> None:
         _add(walk, distribution, walk.findings.root, "--scope all pins the whole environment")
 
 
-def add_plugins_and_extras(walk: Walk, used: Iterable[Distribution]) -> None:
-    """What libraries load if it is there: their plug-ins, and their optional dependencies."""
-    workspace, used = walk.workspace, list(used)
-    installed = workspace.finder.installed
+def add_used_if_installed(walk: Walk, exact: Sequence[Walk]) -> None:
+    """What the code and the libraries of the `exact` walks load if it is there."""
+    installed, markers = walk.workspace.finder.installed, walk.workspace.target.markers
+    _add_named_in_strings(walk, [unit for each in exact for unit in each.units.values()])
+    used = [each for other in exact for each in other.distributions.values()]
     for library in used:
-        for name in _optional_dependencies(library):
-            _add(
-                walk,
-                installed.get(name),
-                UseSite(GraphNode.dist(library.key)),
-                "may use it, as an extra",
-            )
-    libraries = installed.with_dependencies(
-        [*used, *walk.distributions.values()], workspace.target.markers
-    )
+        _add_extras(walk, library, None, set())
+    if used:
+        from bundler.scan.modules.optional_imports import tried_by_libraries
+
+        links = (link for each in exact for link in each.links if link.target.kind == "dist")
+        modules = {f"{s.module}.{name}".strip(".") for _, s, _ in links for name in ("", *s.names)}
+        needed = installed.with_dependencies(used, markers)
+        for key, user in tried_by_libraries(walk.workspace, modules, needed).items():
+            _add(walk, installed.get(key), UseSite(GraphNode.dist(user)), "uses it if it is there")
+    _add_plugins(walk, installed.with_dependencies([*used, *walk.distributions.values()], markers))
+
+
+def _add_named_in_strings(walk: Walk, units: Sequence[Unit]) -> None:
+    """Where code looks for a module by a computed name, any string may be that name."""
+    if any(unit.facts.dynamic_imports or unit.facts.probes_by_name for unit in units):
+        for unit in units:
+            for name in sorted({each.decode() for each in _QUOTED_NAME.findall(unit.source)}):
+                module = walk.workspace.finder.find(name)
+                if module and module.kind == "installed":
+                    _add(walk, module.distribution, unit.site(None), "names it in a string")
+
+
+def _add_extras(
+    walk: Walk, library: Distribution, extras: Collection[str] | None, seen: set[str]
+) -> None:
+    """With None for `extras`, it takes all that are not for the library's developers."""
+    for line in library.requirement_lines:
+        extra, named = _EXTRA.search(line), _NAME_AND_EXTRAS.match(line)
+        if not (extra and named) or f"{library.key} {line}" in seen:
+            continue
+        if (
+            _FOR_DEVELOPERS.search(extra[1])
+            if extras is None
+            else canonicalize_name(extra[1]) not in extras
+        ):
+            continue
+        seen.add(f"{library.key} {line}")
+        if needed := walk.workspace.finder.installed.get(named[1]):
+            _add(walk, needed, UseSite(GraphNode.dist(library.key)), "may use it, as an extra")
+            inner = [canonicalize_name(name.strip()) for name in (named[2] or "").split(",")]
+            _add_extras(walk, needed, inner if named[2] else (), seen)
+
+
+def _add_plugins(walk: Walk, libraries: Sequence[Distribution]) -> None:
+    workspace, installed = walk.workspace, walk.workspace.finder.installed
     hosts = {_first_word(each.key): each for each in sorted(libraries, key=lambda d: -len(d.key))}
     for word in sorted(hosts.keys() - _NEEDS_NO_PLUG_INS):
         # As Hydra's and JAX's do, they may lie in a namespace package.
@@ -127,13 +170,6 @@ def _add(walk: Walk, distribution: Distribution | None, site: UseSite, why: str)
             walk.require_tree(
                 package, UseSite(GraphNode.dist(distribution.key)), Necessity.OPTIONAL
             )
-
-
-def _optional_dependencies(library: Distribution) -> Iterator[str]:
-    for line in library.requirement_lines:
-        extra, name = _EXTRA.search(line), re.match(r"[\w.-]+", line)
-        if extra and name and not _FOR_DEVELOPERS.search(extra[1]):
-            yield name[0]
 
 
 def _first_word(name: str) -> str:

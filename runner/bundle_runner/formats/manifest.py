@@ -105,9 +105,13 @@ class Pin:
     extras: tuple[str, ...] = ()
     url: Optional[str] = None
     hashes: tuple[str, ...] = ()
-    optional: bool = False  # Only widening added it, so a host that lacks it goes without.
+    optional: bool = False  # The job may not need it, and goes without if nobody can supply it.
     index: Optional[str] = None  # The only one that may be asked for it.
     from_conda: bool = False  # One of the conda packages holds it, so no index is asked.
+
+    @property
+    def key(self) -> str:
+        return canonical_name(self.name)
 
     @property
     def spec(self) -> str:
@@ -165,6 +169,9 @@ class Runtime:
     # Whether the pins name every dependency, so that the host has nothing to resolve.
     complete: bool = True
     ray_complete: bool = True
+    # These two hold canonical names. Each of the first overwrites files of the pins before it.
+    installed_last: tuple[str, ...] = ()
+    built_in_venv: tuple[str, ...] = ()  # Their builds import other pins.
 
 
 @frozen
@@ -348,6 +355,7 @@ class Manifest:
     globs: tuple[str, ...] = ()  # The patterns that the code lists, as places.
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
+    is_free_threaded: bool = False  # Its Python has no GIL.
     id: str = ""
     format: int = FUNCTION_FORMAT
 
@@ -365,7 +373,13 @@ class Manifest:
         pins = [[pin.line for pin in self.pins(ray)] for ray in (False, True)]
         own = [[pin.name, pin.index] for pin in self.requirements if pin.index]
         conda = [[pin.url, pin.sha256] for pin in self.conda]
-        return records.identify([self.python, pins, self.indexes, wheels, *own, *conda])
+        rest = [*own, *conda, *self.runtime.installed_last]
+        return records.identify([self.python_name, pins, self.indexes, wheels, *rest])
+
+    @property
+    def python_name(self) -> str:
+        """As 3.13, or 3.13t for the free-threaded build."""
+        return self.python + "t" * self.is_free_threaded
 
     @property
     def wheels(self) -> dict[str, str]:
@@ -388,8 +402,11 @@ class Manifest:
         inputs = set(extension.inputs)
         return [(s.place, hashes[SOURCES + s.path]) for s in self.sources if s.place in inputs]
 
-    def is_complete(self, with_ray: bool) -> bool:
-        return self.runtime.complete and (self.runtime.ray_complete or not with_ray)
+    def unresolved_pins(self, with_ray: bool) -> list[Pin]:
+        """Those whose dependencies may be missing from the pins."""
+        if not self.runtime.complete:
+            return [pin for pin in self.pip_pins(with_ray) if not pin.optional]
+        return list(self.runtime.ray) if with_ray and not self.runtime.ray_complete else []
 
     def sealed(self) -> tuple["Manifest", bytes]:
         """With its id, and as it is stored."""

@@ -9,6 +9,7 @@ with one call. Where calls are many, a task reads them from an inbox and answers
 import functools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import field
 from pathlib import Path
 from typing import Literal, Optional
@@ -110,6 +111,12 @@ PREEMPTED_STATUS = 77  # Of a spec's `preemption_watch`.
 ELAPSED_VARIABLE = "BUNDLE_ELAPSED"  # Seconds of the time limit that went before the runner.
 TIME_LEFT_VARIABLE = "BUNDLE_TIME_LEFT"  # As [[D-]H:]M:S, where only the scheduler knows the limit.
 
+# Prints what a `Card` is read from. Drivers before 510 do not know `compute_cap`.
+LIST_CARDS = """
+nvidia-smi --query-gpu=name,driver_version,compute_cap --format=csv,noheader \\
+  || nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+PATH=$PATH:/opt/rocm/bin rocm_agent_enumerator || :"""
+
 FIRST_ARRAY = "0-0"
 MOST_ARRAY_TASKS = 100_000
 
@@ -177,8 +184,54 @@ class Packages:
     pip: Optional[str] = None  # A zip of pip that the laptop has sent.
     uploaded: Optional[str] = None  # A folder of wheels that the laptop has sent.
     image: Optional[str] = None
-    private: Optional[str] = None  # As `uploaded`, for the pins that have their own index.
+    private: Optional[str] = None  # As `uploaded`, for the pins that the host cannot get itself.
     conda: Optional[str] = None  # As `uploaded`, for conda packages and micromamba.
+
+
+@frozen
+class Card:
+    """A kind of GPU that a node has. None is unknown."""
+
+    name: str
+    vendor: Literal["NVIDIA", "AMD"] = "NVIDIA"
+    capability: Optional[int] = None  # NVIDIA's compute capability, as 86 for 8.6.
+    driver: Optional[int] = None  # The first number of its version.
+
+    def __str__(self) -> str:
+        return self.name + (f" (driver {self.driver})" if self.driver else "")
+
+
+@frozen
+class GpuBuild:
+    """A build of a framework, and what it needs of a card."""
+
+    label: str  # As `--gpu-build` takes it.
+    vendor: str
+    least_driver: int = 0
+    least_capability: int = 0
+    most_capability: int = 999
+
+    def fault_on(self, cards: Iterable[Card]) -> Optional[str]:
+        """Why it cannot use one of the cards. Returns None if nothing known speaks against it."""
+        for card in cards:
+            capability = card.capability or self.least_capability
+            if card.vendor != self.vendor:
+                return f"{self.label} is for {self.vendor}'s GPUs"
+            if card.driver and card.driver < self.least_driver:
+                return f"{self.label} needs driver {self.least_driver}"
+            if not self.least_capability <= capability <= self.most_capability:
+                return f"{self.label} has no code for compute capability {capability / 10}"
+        return None
+
+
+@frozen
+class GpuCheck:
+    """A framework that must be able to use the job's GPU."""
+
+    framework: str  # The name that it is imported by.
+    title: str  # Its distribution and version.
+    build: Optional[GpuBuild]  # None is unknown.
+    others: tuple[GpuBuild, ...]  # The builds that its version has, the best first.
 
 
 @frozen
@@ -360,6 +413,8 @@ class AllocationSpec:
     nodes: int = 1
     cpus: Optional[int] = None
     gpus: Optional[int] = None
+    gpu_checks: tuple[GpuCheck, ...] = ()
+    partition: str = ""  # As it was asked for.
     mem_mib: Optional[int] = None
     seconds: Optional[int] = None
     enforce_seconds: bool = False
@@ -414,6 +469,8 @@ class Started:
     ticket: Optional[str] = None
     node: Optional[str] = None  # The scheduler's name for `host`.
     stops_at: Optional[float] = None  # Its time limit, by the node's clock.
+    cards: tuple[Card, ...] = ()  # If the job has GPUs.
+    partition: str = ""  # As in the spec.
     format: int = FORMAT
 
 

@@ -15,6 +15,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import PROGRAMS, SOURCES
 from bundle_runner.job_scripts.variables import facts_of, scheduler_variables
 from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.node import cuda_libraries
 
 LOAD_MODULES = "_bundle_module"  # A bundled script has this word before `module` and `ml`.
 SKIP = "_bundle_skip"  # And it has this one before a command that would make a venv.
@@ -91,6 +92,9 @@ _bundle_keep_python() {{
   if [[ $_bundle_libraries && :${{LD_LIBRARY_PATH-}}: != *:"$_bundle_libraries":* ]]; then
     export LD_LIBRARY_PATH=${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}$_bundle_libraries
   fi
+  if [[ $_bundle_cuda && ${{LD_LIBRARY_PATH-}}: != "$_bundle_cuda":* ]]; then
+    export LD_LIBRARY_PATH=$_bundle_cuda${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}
+  fi
   # The host's packages are searched after the job's own.
   if [[ $_bundle_has_pins && ${{PYTHONPATH-}} == *-packages* ]]; then
     local rest=$PYTHONPATH: folder kept=
@@ -141,6 +145,7 @@ def set_up_shell(run: Run, venv: Path, environment: Mapping[str, str]) -> dict[s
         "venv": environment.get("VIRTUAL_ENV", ""),
         "has_pins": "" if run.spec.venv else "yes",
         "libraries": environment.get("LD_LIBRARY_PATH", ""),
+        "cuda": cuda_libraries(venv),
         "container": "".join(environment.get(name, "") for name in containers),
         "run": str(run.folder),
         "work": str(run.work),

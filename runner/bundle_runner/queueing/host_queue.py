@@ -83,6 +83,7 @@ class _QueueEntry:
         )
         self._last_reason = ""
         self._awaiting = list(spec.after)
+        self._gpus: dict[int, hardware.Gpu] = {}
 
     def advance(self) -> bool:
         with suppress(BlockingIOError), self.locked() as ledger:
@@ -95,7 +96,7 @@ class _QueueEntry:
         return self._mine.state == "running"
 
     def variables(self) -> dict[str, str]:
-        visible = ",".join(map(str, self._mine.gpu_ids))
+        visible = ",".join(self._gpus[number].name for number in self._mine.gpu_ids)
         # CUDA's own order is fastest first, and nvidia-smi's is by bus.
         return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
@@ -126,16 +127,20 @@ class _QueueEntry:
                 self._publish_reason(f"it waits for job {awaited}")
                 return mine
             mine = replace(mine, state="waiting", since=time.time())
-        gpus = hardware.gpus() if mine.gpus else {}
+        gpus = self._gpus = hardware.gpus() if mine.gpus else {}
         cpus, mem_mib = queue.cpus or hardware.cpu_count(), queue.mem_mib or hardware.memory_mib()
         if grant(mine, [], cpus, mem_mib, gpus) is None:
             raise HostError(
                 f"it asks for more than it can ever get: {cpus} CPUs, {mem_mib}M, {len(gpus)} GPUs",
                 "ask for less; CUDA_VISIBLE_DEVICES, if set, hides the other GPUs",
             )
-        gpu_ids = grant(mine, others, cpus, mem_mib, [index for index in gpus if gpus[index]])
+        gpu_ids = grant(mine, others, cpus, mem_mib, [n for n in gpus if gpus[n].is_idle])
         if gpu_ids is None:
-            self._publish_reason(f"it is number {len(ahead_of(mine, others)) + 1} in the queue")
+            reason = f"it is number {len(ahead_of(mine, others)) + 1} in the queue"
+            claimed = {number for claim in others for number in claim.gpu_ids}
+            if busy := [gpu.name for n, gpu in gpus.items() if not (gpu.is_idle or n in claimed)]:
+                reason += f", and programs outside it are using GPU {', '.join(busy)}"
+            self._publish_reason(reason)
             return mine
         return replace(mine, state="running", gpu_ids=gpu_ids)
 

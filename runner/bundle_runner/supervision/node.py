@@ -77,6 +77,9 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     has_programs = any(s.place.startswith(f"{PROGRAMS}/") for s in run.manifest.sources)
     if has_programs:
         environment["PATH"] = os.pathsep.join([str(run.work / PROGRAMS), environment["PATH"]])
+    if libraries := cuda_libraries(venv):
+        folders = filter(None, (libraries, environment.get("LD_LIBRARY_PATH")))
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
     environment["PYTHONFAULTHANDLER"] = "1"
     # Unbuffered, `print` writes a line in pieces, which would mix where tasks share a file.
     if not (run.script and (run.spec.array or run.spec.shape.get("tasks", "1") != "1")):
@@ -107,6 +110,11 @@ def task_environment(run: Run, venv: Path) -> dict[str, str]:
 
         environment |= set_up_shell(run, venv, environment)
     return environment
+
+
+def cuda_libraries(venv: Path) -> str:
+    """The venv's own, which must come before those of the site's CUDA modules."""
+    return os.pathsep.join(sorted(map(str, venv.glob("lib/*/site-packages/nvidia/*/lib"))))
 
 
 def hosts_import_path(run: Run) -> list[str]:

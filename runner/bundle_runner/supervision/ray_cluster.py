@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import shutil
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ from bundle_runner.system.scratch import claimed, new_scratch
 _MIB = 1024 * 1024
 _SMALLEST_STORE = 80 * _MIB
 _LARGEST_STORE = 200 * 1024 * _MIB
+_LARGEST_STORE_ON_A_MAC = 2 * 1024 * _MIB  # Ray refuses more there.
 _LAUNCH = "from ray.scripts.scripts import main; main()"
 
 
@@ -161,7 +163,8 @@ def _resource_flags(node: Node) -> list[str]:
     memory = (allocation.mem_mib or 0) * _MIB
     store = (node.run.spec.ray_shape.store_mib or 0) * _MIB
     if memory and not store:
-        store = min(memory * 3 // 10, _LARGEST_STORE)
+        largest = _LARGEST_STORE_ON_A_MAC if sys.platform == "darwin" else _LARGEST_STORE
+        store = min(memory * 3 // 10, largest)
         with suppress(OSError):
             store = min(store, shutil.disk_usage("/dev/shm").free * 9 // 10)
     if store:

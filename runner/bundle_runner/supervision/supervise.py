@@ -35,6 +35,7 @@ from bundle_runner.supervision.workspace import (
     open_home,
     remove_unchanged_copies,
 )
+from bundle_runner.system import hardware
 from bundle_runner.system.processes import adopting_orphans
 from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
@@ -79,7 +80,8 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             node_name = os.environ.get(run.spec.variables.node or "")
             monitor.start_clock(may_requeue=run.spec.requeues and attempt.retries_left > 0)
             where = (os.uname().nodename, attempt.number, ticket, node_name)
-            started = rundir.Started(*where, monitor.stop_at)
+            cards = hardware.cards() if _has_gpus(run, allocation) else ()
+            started = rundir.Started(*where, monitor.stop_at, cards, run.spec.partition)
             records.publish(run.task / rundir.STARTED, records.encode(started))
             with copying_log(run, allocation.ticket), using_data(run), adopting_orphans():
                 for turn in itertools.count():
@@ -156,6 +158,8 @@ def _serve(
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
         environment = task_environment(run, venv) | context_variable(context)
         node = Node(run, allocation, monitor, meter, venv, environment)
+        with _timed(seconds, "setup"):
+            _check_gpus(node, turn)
         if spec.ray:
             from bundle_runner.supervision import ray_cluster
 
@@ -181,6 +185,18 @@ def _serve(
                 rendezvous.post("next", outcome.next_folder)
             rendezvous.close(outcome.state)
         return outcome
+
+
+def _has_gpus(run: Run, allocation: Allocation) -> bool:
+    is_bare_head = run.spec.ray_shape.head_gpus == 0 and not allocation.rank
+    return bool(run.spec.gpus) and not is_bare_head
+
+
+def _check_gpus(node: Node, turn: int) -> None:
+    if node.run.spec.gpu_checks and not turn and _has_gpus(node.run, node.allocation):
+        from bundle_runner.supervision.gpu_check import check_gpus
+
+        check_gpus(node)
 
 
 def _own_if_it_installs(run: Run, venv: Path) -> AbstractContextManager[Path]:
@@ -259,6 +275,7 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
                 venv = stack.enter_context(_own_if_it_installs(run, venv))
                 environment = task_environment(run, venv)
                 node = Node(run, allocation, monitor, UsageMeter(allocation), venv, environment)
+                _check_gpus(node, turn)
                 with reporting_open_outputs(run, allocation.rank, monitor):
                     (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
         except Stopped:

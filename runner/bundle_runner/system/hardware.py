@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from bundle_runner.formats.rundir import LIST_CARDS, Card
 
 CGROUPS = Path("/sys/fs/cgroup")
 
-# A GPU that only drives a display uses a few hundred MiB.
-_IDLE_MIB = 1024
+_IDLE_MIB = 1024  # The driver's own use stays below this.
+_MIG = 1000  # The number of the first slice of a GPU, above those of whole GPUs.
+
+
+class Gpu(NamedTuple):
+    name: str  # As CUDA_VISIBLE_DEVICES takes it.
+    is_idle: bool  # Programs outside our queue may be using it.
 
 
 def cpu_count() -> int:
@@ -31,22 +40,50 @@ def _container_limit(name: str) -> int:
     return sys.maxsize
 
 
-def gpus() -> dict[int, bool]:
-    """Whether each is idle. Programs outside our queue may be using them."""
-    computing = {row[0] for row in _nvidia_smi("--query-compute-apps=gpu_uuid")}
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return {
-        int(index): uuid not in computing and not (used.isdigit() and int(used) > _IDLE_MIB)
-        for index, uuid, used in _nvidia_smi("--query-gpu=index,uuid,memory.used")
-        if allowed is None or {index, uuid}.intersection(allowed.split(","))
-    }
+def gpus() -> dict[int, Gpu]:
+    """Those that this process may use, each by a number that stays the same."""
+    computing = {row[0] for row in _query("--query-compute-apps=gpu_uuid")}
+    rows = _query("--query-gpu=index,uuid,memory.used,display_active")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    allowed = list(filter(None, (visible or "").split(",")))
+    found = {}
+    for index, uuid, used, display in rows:
+        # A container hides the processes of others, so used memory counts too, but not a desktop's.
+        is_held = used.isdigit() and int(used) > _IDLE_MIB and display != "Enabled"
+        if visible is None or index in allowed or uuid.startswith(tuple(allowed)):
+            found[int(index)] = Gpu(index, uuid not in computing and not is_held)
+    if any(name.startswith("MIG-") for name in allowed):
+        slices = enumerate(re.findall(r"UUID: (MIG-[^)]+)", _output_of("nvidia-smi", "-L")), _MIG)
+        found |= {number: Gpu(uuid, True) for number, uuid in slices if uuid in allowed}
+    return found
 
 
-def _nvidia_smi(query: str) -> list[list[str]]:
-    try:
-        command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
-        output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = ([cell.strip() for cell in line.split(",")] for line in output.stdout.splitlines())
+def cards() -> tuple[Card, ...]:
+    """The kinds of GPU that this node shows."""
+    return parse_cards(_output_of("sh", "-c", LIST_CARDS))
+
+
+def parse_cards(text: str) -> tuple[Card, ...]:
+    """Reads what `LIST_CARDS` prints."""
+    found = [
+        Card(name, "NVIDIA", int(major + minor) if major else None, int(driver))
+        for name, driver, major, minor in re.findall(
+            r"(?m)^([^,\n]+), (\d+)\.[\d.]+(?:, (\d+)\.(\d))?\s*$", text
+        )
+    ]
+    # It lists the processor as gfx000. A processor's own graphics do not count beside NVIDIA's.
+    found = found or [Card(name, "AMD") for name in re.findall(r"(?m)^gfx(?!000)\w+", text)]
+    return tuple(dict.fromkeys(found))
+
+
+def _query(query: str) -> list[list[str]]:
+    lines = _output_of("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+    rows = ([cell.strip() for cell in line.split(",")] for line in lines)
     return [row for row in rows if len(row) == query.count(",") + 1]
+
+
+def _output_of(*command: str) -> str:
+    """Returns an empty text if the command fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=30)
+    return ""

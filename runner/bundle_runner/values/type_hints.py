@@ -43,6 +43,8 @@ def reduce(obj: Any) -> Any:
         arguments = (obj.__supertype__,)
     elif kind == "TypeAliasType":
         arguments, options = (obj.__value__,), {"type_params": obj.__type_params__}
+        if type(obj).__module__ == "typing":  # It cannot be weakly referenced, and so has no id.
+            return revive_classes.make_alias, (obj.__name__, obj.__value__, obj.__type_params__)
     elif getattr(obj, "has_default", bool)():
         options["default"] = obj.__default__
     described = (revive_classes.id_of(obj), type(obj), obj.__module__, obj.__name__)

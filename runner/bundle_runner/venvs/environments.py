@@ -19,7 +19,7 @@ from pathlib import Path
 
 from bundle_runner.errors import NO_SPACE, HostError, quoted
 from bundle_runner.formats import records, rundir
-from bundle_runner.formats.manifest import WHEELS, canonical_name
+from bundle_runner.formats.manifest import WHEELS, Manifest, canonical_name
 from bundle_runner.frozen import frozen
 from bundle_runner.run import Run
 from bundle_runner.system.lease import lease
@@ -27,11 +27,12 @@ from bundle_runner.system.shared_files import read_if_listed
 from bundle_runner.venvs import node_copies
 from bundle_runner.venvs.conda import CondaContents
 from bundle_runner.venvs.indexes import Indexes
-from bundle_runner.venvs.installer import Tools, UvUnusable, VenvContents, find_uv, install
+from bundle_runner.venvs.installer import VenvContents, install
 from bundle_runner.venvs.interpreters import Interpreter, checked_environment, find_interpreter
+from bundle_runner.venvs.tools import Tools, UvUnusable, find_uv
 
 _INVENTORY = "FILES"
-_DROPPED = "DROPPED"  # The optional pins that the host could not get.
+_DROPPED = "DROPPED"  # The names of the optional pins that could not be had.
 _LAYOUT = 4  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
@@ -52,11 +53,13 @@ class ReadyVenv:
         return ""
 
 
-def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> ReadyVenv:
+def ensure_environment(
+    run: Run, say: Say, rebuild: bool = False, may_ask_laptop: bool = False
+) -> ReadyVenv:
     if run.spec.venv:
         return ReadyVenv(*checked_environment(run, run.spec.venv))
     try:
-        environment = _cached_environment(run, say, rebuild)
+        environment = _cached_environment(run, say, rebuild, may_ask_laptop)
         # Clean-up reads these: when it was last used, and which jobs use it.
         os.utime(environment.venv)
         (run.folder / rundir.VENVS).mkdir(exist_ok=True)
@@ -66,25 +69,21 @@ def ensure_environment(run: Run, say: Say, rebuild: bool = False) -> ReadyVenv:
     return environment
 
 
-def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
-    manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
+def _cached_environment(run: Run, say: Say, rebuild: bool, may_ask_laptop: bool) -> ReadyVenv:
+    manifest, packages = run.manifest, run.spec.packages
     tools = Tools(Path(run.spec.root), packages.uv, packages.pip, _indexes(run))
-    tools = replace(tools, has_private_wheels=bool(packages.private or packages.uploaded))
-    pins = tuple(manifest.pip_pins(ray))
-    wheels = {name: run.code / path for name, path in manifest.wheels.items()}
-    if packages.private:
-        for wheel in Path(packages.private).glob("*.whl"):
-            wheels[canonical_name(wheel.name.partition("-")[0])] = wheel
-    recipe = VenvContents(_base(run, tools, say), pins, manifest.is_complete(ray), wheels)
+    tools = replace(tools, may_ask_laptop=may_ask_laptop and not packages.private)
+    recipe = _contents(run, _base(run, tools, say))
     contents, stage_env = _summary(recipe), run.spec.stage_env
     folder = tools.root / "envs" / _key(run, recipe)
     before = _published(folder)
+    rebuild |= bool(before and _lacks_a_needed_pin(before, recipe))
     if before and not rebuild and _is_touched(before) and _is_intact(before):
         return ReadyVenv(before, f"reused ({contents})")
     folder.mkdir(parents=True, exist_ok=True)
     with lease(folder / "LEASE", lambda: say("waiting for another job to make the venv")):
         venv = _published(folder)
-        if venv and venv != before:
+        if venv and venv != before and not _lacks_a_needed_pin(venv, recipe):
             return ReadyVenv(venv, f"reused ({contents})")
         why = ", as files have vanished from it" if before and not rebuild else ""
         again = " again" if before else ""
@@ -103,6 +102,36 @@ def _cached_environment(run: Run, say: Say, rebuild: bool) -> ReadyVenv:
     return ReadyVenv(venv, f"made with {makers} ({contents})")
 
 
+def _contents(run: Run, base: Interpreter | CondaContents) -> VenvContents:
+    manifest, packages, ray = run.manifest, run.spec.packages, run.spec.ray
+    pins = manifest.pip_pins(ray)
+    wheels = {name: run.code / path for name, path in manifest.wheels.items()}
+    by_url = {pin.key for pin in pins if pin.url}  # The others are found among `find_links`.
+    wheels |= {name: file for name, file in _wheels_in(packages.uploaded) if name in by_url}
+    wheels |= dict(_wheels_in(packages.private))
+    unresolved, dependencies = tuple(manifest.unresolved_pins(ray)), _dependencies(manifest)
+    return VenvContents(base, tuple(pins), unresolved, wheels, manifest.runtime, dependencies)
+
+
+def _wheels_in(folder: str | None) -> Iterator[tuple[str, Path]]:
+    if folder:
+        yield from ((canonical_name(w.name.split("-")[0]), w) for w in Path(folder).glob("*.whl"))
+
+
+def _dependencies(manifest: Manifest) -> dict[str, set[str]]:
+    found = defaultdict(set)
+    for edge in manifest.graph:
+        if edge.source.startswith("dist:"):
+            found[edge.source.removeprefix("dist:")].add(edge.target.removeprefix("dist:"))
+    return found
+
+
+def _lacks_a_needed_pin(venv: Path, recipe: VenvContents) -> bool:
+    """A pin that was optional for the job that made the venv may not be so for this one."""
+    dropped = ReadyVenv(venv, "").dropped.split(", ")
+    return any(pin.key in dropped and not pin.optional for pin in recipe.pins)
+
+
 def _summary(recipe: VenvContents) -> str:
     pins = f"{len(recipe.pins)} {'pin' if len(recipe.pins) == 1 else 'pins'}"
     if isinstance(recipe.base, Interpreter):
@@ -114,7 +143,7 @@ def _summary(recipe: VenvContents) -> str:
 def _base(run: Run, tools: Tools, say: Say) -> Interpreter | CondaContents:
     if run.manifest.conda:
         return CondaContents(run.manifest.conda, run.manifest.platform, run.spec.packages.conda)
-    version, preferred = run.manifest.python, run.spec.packages.pythons
+    version, preferred = run.manifest.python_name, run.spec.packages.pythons
     try:
         return find_interpreter(version, [*preferred, *installed_pythons(tools.root, version)])
     except HostError:
@@ -136,7 +165,7 @@ def _build(
             if stage_env:
                 node_copies.pack(place, venv)
         if dropped:
-            (venv / _DROPPED).write_text(", ".join(pin.spec for pin in dropped), "utf-8")
+            (venv / _DROPPED).write_text(", ".join(pin.key for pin in dropped), "utf-8")
         (venv / _INVENTORY).write_bytes(b"\0".join(_files_in(venv)))
     except BaseException:
         shutil.rmtree(venv, ignore_errors=True)
@@ -203,10 +232,12 @@ def _key(run: Run, recipe: VenvContents) -> str:
     packages = run.spec.packages
     machine = [os.uname().machine, platform.libc_ver(), packages.modules, packages.image]
     origin = [packages.index_url, packages.find_links, run.manifest.indexes, _wheel_hashes(run)]
-    lines = [[pin.line, pin.optional, pin.index] for pin in recipe.pins]
+    # Why a pin is there, and which extras brought the others, changes nothing that is installed.
+    lines = [[pin.key, pin.version, pin.url, pin.hashes, pin.index] for pin in recipe.pins]
+    order = [[pin.spec for pin in recipe.unresolved], recipe.runtime.installed_last]
     base = recipe.base
     files = [[p.url, p.sha256] for p in base.pins] if isinstance(base, CondaContents) else base
-    parts = [_LAYOUT, lines, recipe.complete, files, machine, origin]
+    parts = [_LAYOUT, lines, order, files, machine, origin]
     if run.spec.stage_env:
         parts.append(str(node_copies.folder_for_copies(run.spec.stage_env)))
     return records.identify(parts)[:16]
@@ -224,7 +255,8 @@ def install_python(root: Path, version: str, uv: str | None, say: Callable[[str]
     marker.parent.mkdir(parents=True, exist_ok=True)
     folder = marker.parent / os.urandom(4).hex()
     installers = [(uv, ["python", "install", "--no-bin", f"--install-dir={folder}", version])]
-    conda = ["create", "-y", "-q", f"--prefix={folder}", "-c", "conda-forge", f"python={version}"]
+    package = f"python-freethreading={version[:-1]}" if version[-1] == "t" else f"python={version}"
+    conda = ["create", "-y", "-q", f"--prefix={folder}", "-c", "conda-forge", package]
     installers += [(shutil.which(tool), conda) for tool in ("micromamba", "mamba", "conda")]
     for tool, arguments in installers:
         if not tool:

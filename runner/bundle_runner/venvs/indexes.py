@@ -8,6 +8,7 @@ from __future__ import annotations
 import configparser
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -29,22 +30,35 @@ _ADD_INDEXES = (
     *("PIP_EXTRA_INDEX_URL", "PIP_NO_INDEX", "UV_CONFIG_FILE", "UV_EXTRA_INDEX_URL"),
     *("UV_FIND_LINKS", "UV_INDEX", "UV_INDEX_URL"),
 )
-_CREDENTIALS = regex(r"(?<=://)[^/\s]+@")
+# These settings of pip's and uv's would install outside a venv, or other things than the pins.
+_NOT_FOR_A_VENV = (
+    *("user", "target", "prefix", "root", "python", "system", "system-python", "dry-run"),
+    *("require-virtualenv", "require-venv", "require-hashes", "no-deps"),
+    *("requirement", "editable", "constraint", "override", "torch-backend"),
+)
+_MAC_FOLDER = "Library/Application Support/pip"
+# The `git@` of an SSH address is no secret, and is needed.
+_CREDENTIALS = regex(r"(?<=://)(?:(?<!ssh://)|(?=[^/\s@]*:[^/\s]*@))[^/\s]+@")
+LINKS = "links+"  # Before the address of a page or a folder of links, where an index's may stand.
 
 
 class Lacking(HostError):
     """The host lacks something that the laptop can send: "pip", "wheels", "private" or "conda"."""
 
-    def __init__(self, message: str, hint: str | None = None, what: str = "") -> None:
+    def __init__(
+        self, message: str, hint: str | None = None, what: str = "", pins: Sequence[str] = ()
+    ) -> None:
         super().__init__(message, hint)
         self.what = what
+        self.pins = tuple(pins)  # With "private": the canonical names of those that it lacks.
 
 
 @frozen
-class InstallerFailure:
-    """The output of a pip or uv command that failed."""
+class InstallerOutput:
+    """What a pip or uv command printed."""
 
     text: str
+    has_failed: bool
 
     @property
     def is_of_no_network(self) -> bool:
@@ -66,6 +80,7 @@ class Indexes:
     only_binary: tuple[str, ...] = ()
     no_binary: tuple[str, ...] = ()
     is_exclusive: bool = False  # No setting of pip's or uv's own may add another.
+    takes_first: bool = False  # The first index that has a name hides the others, as in uv.
 
     @classmethod
     def of_this_machine(cls) -> Indexes:
@@ -88,11 +103,19 @@ class Indexes:
 
     def only(self, url: str) -> Indexes:
         """If it is among the present ones, it keeps the credentials that it has there."""
+        if not self.may_use(url):
+            return self
+        if url.startswith(LINKS):
+            return replace(self, find_links=(url[len(LINKS) :],), offline=True, is_exclusive=True)
         known = filter(None, (self.url, *self.extra_urls))
         url = next((each for each in known if without_credentials(each).rstrip("/") == url), url)
         return replace(
             self, url=url, extra_urls=(), find_links=(), offline=False, is_exclusive=True
         )
+
+    def may_use(self, url: str) -> bool:
+        """A machine that is set to use no index asks no package's own, and may have its wheels."""
+        return not self.offline or url.startswith(LINKS)
 
     def flags(self) -> list[str]:
         links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
@@ -108,8 +131,7 @@ class Indexes:
 
     def run(
         self, command: Sequence[str], cwd: Path, variables: Mapping[str, str] | None = None
-    ) -> InstallerFailure | None:
-        """Runs pip or uv, and returns its output if it failed."""
+    ) -> InstallerOutput:
         reply = subprocess.run(
             command,
             cwd=cwd,
@@ -119,24 +141,27 @@ class Indexes:
             stderr=subprocess.STDOUT,
         )
         output = without_credentials(reply.stdout.decode(errors="replace"))
-        return InstallerFailure(output) if reply.returncode else None
+        return InstallerOutput(output, bool(reply.returncode))
 
     def environment(self) -> dict[str, str]:
         """Index addresses may hold passwords, so they never go on a command line."""
-        variables = {k: v for k, v in os.environ.items() if k != "PIP_FIND_LINKS"}
+        # No variable can unset what pip's files say, so pip gets their settings as variables.
+        of_pip = {_variable("PIP", name): value for name, value in _pip_settings().items()}
+        dropped = {_variable(tool, name) for tool in ("PIP", "UV") for name in _NOT_FOR_A_VENV}
+        dropped |= {"PIP_FIND_LINKS", *(_ADD_INDEXES if self.is_exclusive else ())}
+        variables = {k: v for k, v in {**os.environ, **of_pip}.items() if k not in dropped}
+        variables["PIP_CONFIG_FILE"] = os.devnull
+        variables["GIT_TERMINAL_PROMPT"] = "0"
         if self.is_exclusive:
-            variables = {k: v for k, v in variables.items() if k not in _ADD_INDEXES}
-            variables.update(PIP_CONFIG_FILE=os.devnull, UV_NO_CONFIG="1")
-            of_pip = (self.certificate, self.client_certificate, " ".join(self.trusted_hosts))
-            names = ("PIP_CERT", "PIP_CLIENT_CERT", "PIP_TRUSTED_HOST")
-            variables.update((name, value) for name, value in zip(names, of_pip) if value)
+            variables["UV_NO_CONFIG"] = "1"
         if self.url:
             variables.update(PIP_INDEX_URL=self.url, UV_DEFAULT_INDEX=self.url)
         if self.extra_urls and not self.offline:
             urls = " ".join(self.extra_urls)
             variables.update(PIP_EXTRA_INDEX_URL=urls, UV_EXTRA_INDEX_URL=urls)
             # As pip does: one index having a name does not hide its versions in the others.
-            variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+            if not self.takes_first:
+                variables.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
         if self.certificate:
             variables.setdefault("SSL_CERT_FILE", self.certificate)
         if self.client_certificate:
@@ -151,6 +176,10 @@ class Indexes:
 
 def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
+
+
+def _variable(tool: str, setting: str) -> str:
+    return f"{tool}_{setting.upper().replace('-', '_')}"
 
 
 def _existing(places: list[str]) -> tuple[str, ...]:
@@ -168,8 +197,10 @@ def _existing(places: list[str]) -> tuple[str, ...]:
 def _pip_settings() -> dict[str, str]:
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     user_folder = os.environ.get("XDG_CONFIG_HOME", "~/.config")
-    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf"]
-    files += [f"{user_folder}/pip/pip.conf", "~/Library/Application Support/pip/pip.conf", chosen]
+    site_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    folders = [*(f"{folder}/pip" for folder in site_folders), "/etc", f"/{_MAC_FOLDER}", "~/.pip"]
+    folders += [f"{user_folder}/pip", f"~/{_MAC_FOLDER}", sys.prefix]
+    files = [*(f"{folder}/pip.conf" for folder in folders), chosen]
     settings: dict[str, str] = {}
     if chosen != os.devnull:
         for file in files:

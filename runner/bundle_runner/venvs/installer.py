@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import os
 import pkgutil
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner import guard
 from bundle_runner.context import JOIN_RAY_VARIABLE, SITE_PATH_VARIABLE
-from bundle_runner.errors import NO_SPACE, HostError, is_full_disk_text, quoted
-from bundle_runner.formats.manifest import Pin, canonical_name
-from bundle_runner.formats.rundir import UV_CACHE
+from bundle_runner.errors import HostError
+from bundle_runner.formats import records
+from bundle_runner.formats.manifest import Pin, Runtime
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs import conda
-from bundle_runner.venvs.indexes import Indexes, Lacking
+from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.interpreters import Interpreter
+from bundle_runner.venvs.tools import BadPin, FailedBuild, Tools, UvUnusable, run_installer
 
 # A .pth file, since a script may well replace PYTHONPATH.
 _AT_START = f"""\
@@ -31,56 +29,28 @@ import os; {JOIN_RAY_VARIABLE!r} in os.environ and __import__("bundle_runner.cal
 import os; {guard.VARIABLE!r} in os.environ and __import__("bundle_runner.guard.hooks")
 import _bundle_bytecode
 """
-_OLDEST_UV = (0, 5)  # Earlier ones lack --no-project, or ignore UV_DEFAULT_INDEX.
-_BLAMES_PINS = (
-    *("No solution found", "Failed to build", "Failed to download and build", "Hash mismatch"),
-    *("can't be installed", "is incompatible with", "dependency is incompatible"),
-)
-
-_NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
-_BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
+_ONLY_WHEELS = "--only-binary=:all:"
+# Packages compile against these, and often do not list them among their dependencies.
+_COMPILED_AGAINST = ("numpy", "torch")
 
 
 @frozen
 class VenvContents:
-    """What goes into a venv."""
+    """What goes into a venv. Every name is canonical."""
 
     base: Interpreter | conda.CondaContents  # A conda environment brings its own Python.
     pins: tuple[Pin, ...]
-    complete: bool
-    wheels: Mapping[str, Path]  # The bundle's own, by canonical name.
-
-
-@frozen
-class Tools:
-    """What a venv is made with on this host."""
-
-    root: Path
-    uv: str | None
-    pip: str | None  # A zip of pip, for a Python that has none.
-    indexes: Indexes
-    uses_cache: bool = True
-    has_private_wheels: bool = False  # The laptop has sent what it could of those.
-
-
-class _BadPin(HostError):
-    """The installer ran, but could not install one of the pins."""
-
-
-class UvUnusable(HostError):
-    """uv failed for a reason of the site's, such as a file system with no locks. pip may not."""
+    unresolved: tuple[Pin, ...]  # Those of them whose dependencies the host has to find.
+    wheels: Mapping[str, Path]  # The bundle's own, and those that the laptop has sent.
+    runtime: Runtime
+    dependencies: Mapping[str, Collection[str]]  # Of the pins that the laptop has installed.
 
 
 def install(
     recipe: VenvContents, venv: Path, tools: Tools, say: Callable[[str], None]
 ) -> list[Pin]:
-    """Returns the optional pins that could not be installed."""
-    python = str(venv / "bin/python")
+    """Returns the optional pins that neither this host nor the laptop could supply."""
     _create(recipe.base, venv, tools, say)
-    if tools.uv:
-        command = [tools.uv, "pip", "install", "--python", python, *tools.indexes.uv_flags()]
-    else:
-        command = [python, *([tools.pip] if tools.pip else ["-m", "pip"]), "install", "--no-input"]
     for site_packages in venv.glob("lib/*/site-packages"):
         (site_packages / "_bundle_bytecode.py").write_bytes(
             pkgutil.get_data("bundle_runner.system", "bytecode.py") or b""
@@ -89,22 +59,24 @@ def install(
             shutil.copyfile(rules, site_packages / rules.name)
         (site_packages / "_bundle.pth").write_text(_AT_START)
 
-    def install_pins(pins: Sequence[Pin]) -> None:
-        _install_pins(command, pins, recipe, venv, tools)
+    installer, runtime = _Installer(recipe, venv, tools, say), recipe.runtime
+    last = [pin for name in runtime.installed_last for pin in recipe.pins if pin.key == name]
+    first = [pin for pin in recipe.pins if pin not in last]
+    late = [pin for pin in first if pin.key in runtime.built_in_venv]
+    late += installer.install_together([pin for pin in first if pin not in late])
+    failures = installer.install_in_turn(late)
+    if all(pin.optional for pin in failures):
+        installer.add_dependencies()
+    for pin in last:
+        failures |= installer.install_in_turn([pin])
 
-    optional = [pin for pin in recipe.pins if pin.optional]
-    try:
-        install_pins(recipe.pins)
-        return []
-    except _BadPin:
-        if not optional:
-            raise
-    needed = [pin for pin in recipe.pins if not pin.optional]
-    install_pins(needed)
-    # Where the host resolves, it must be held to the versions that it has just installed.
-    return _failing(
-        optional, lambda pins: install_pins([*([] if recipe.complete else needed), *pins])
-    )
+    for pin in sorted(failures, key=lambda pin: pin.optional):
+        error = failures[pin]
+        if tools.may_ask_laptop:
+            raise Lacking(error.message, error.hint, "private", [each.key for each in failures])
+        if not pin.optional:
+            raise error
+    return list(failures)
 
 
 def _create(
@@ -113,13 +85,13 @@ def _create(
     if isinstance(base, conda.CondaContents):
         conda.create(base, venv, tools.root, tools.uses_cache, say)
         if not (tools.uv or tools.pip or (venv / "bin/pip").exists()):
-            _run([str(venv / "bin/python"), "-I", "-m", "ensurepip"], tools, venv.parent)
+            run_installer([str(venv / "bin/python"), "-I", "-m", "ensurepip"], tools, venv.parent)
     elif tools.uv:
         words = [tools.uv, "venv", "--no-project", "--python", base.path, str(venv)]
-        _run(words, tools, venv.parent)
+        run_installer(words, tools, venv.parent)
     else:
         flags = ["--without-pip"] if tools.pip else []
-        _run([base.path, "-m", "venv", *flags, str(venv)], tools, venv.parent)
+        run_installer([base.path, "-m", "venv", *flags, str(venv)], tools, venv.parent)
 
 
 def _wheel_rules() -> Path | None:
@@ -131,100 +103,129 @@ def _wheel_rules() -> Path | None:
     return next(filter(Path.is_file, (Path(f, "_manylinux.py") for f in folders)), None)
 
 
-def _failing(pins: list[Pin], install_pins: Callable[[Sequence[Pin]], None]) -> list[Pin]:
-    """Bisects to install all that it can, and returns the rest."""
-    try:
-        install_pins(pins)
-    except _BadPin:
-        half = len(pins) // 2
-        return (
-            _failing(pins[:half], install_pins) + _failing(pins[half:], install_pins)
-            if half
-            else pins
-        )
-    return []
+class _Installer:
+    def __init__(
+        self, recipe: VenvContents, venv: Path, tools: Tools, say: Callable[[str], None]
+    ) -> None:
+        self._recipe, self._venv, self._tools, self._say = recipe, venv, tools, say
+        python = str(venv / "bin/python")
+        if tools.uv:
+            self._command = [tools.uv, "pip", "install", "--python", python]
+            self._command += tools.indexes.uv_flags()
+        else:
+            pip = [tools.pip] if tools.pip else ["-m", "pip"]
+            self._command = [python, *pip, "install", "--no-input"]
 
+    def install_together(self, pins: Sequence[Pin]) -> list[Pin]:
+        """The quick way, with one command for each source. Returns the pins that are left."""
+        groups: dict[str | None, list[Pin]] = {None: []}
+        for pin in pins:
+            groups.setdefault(self._source_of(pin), []).append(pin)
+        left = []
+        for group in filter(None, groups.values()):
+            try:
+                self._install(group)
+            except BadPin:
+                left += group if self._source_of(group[0]) else self._without_wheels(group)
+        return left
 
-def _install_pins(
-    command: list[str], pins: Sequence[Pin], recipe: VenvContents, venv: Path, tools: Tools
-) -> None:
-    # By its path, or an index's wheel of the same version might be taken for the bundle's own.
-    own = ((pin, recipe.wheels.get(canonical_name(pin.name))) for pin in pins)
-    pins = [replace(pin, url=wheel.as_uri()) if wheel else pin for pin, wheel in own]
-    for url in dict.fromkeys(pin.index for pin in pins if pin.index and not pin.url):
-        _install_from(url, [p for p in pins if p.index == url and not p.url], command, venv, tools)
-    pins = [pin for pin in pins if pin.url or not pin.index]
-    # The laptop's versions work together, whatever their metadata says.
-    closed = ["--no-deps"] if recipe.complete else []
-    hashed = [pin.line for pin in pins if pin.hashes]
-    steps = [("hashed.txt", hashed, ["--no-deps", "--require-hashes"])] if hashed else []
-    # Hashes are all or nothing, and a Ray that the code does not import has none.
-    if len(hashed) < len(pins):
-        steps.append(("requirements.txt", [pin.spec for pin in pins], closed))
-    for name, lines, flags in steps:
-        (venv / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    def _without_wheels(self, pins: list[Pin]) -> list[Pin]:
+        """Bisects to install every pin that has a wheel, and returns the rest."""
+        try:
+            self._install(pins, _ONLY_WHEELS)
+        except BadPin:
+            half = len(pins) // 2
+            if not half:
+                return pins
+            return self._without_wheels(pins[:half]) + self._without_wheels(pins[half:])
+        return []
+
+    def install_in_turn(self, pins: Sequence[Pin]) -> dict[Pin, HostError]:
+        """One pin's build may need another, so they are tried for as long as any succeeds."""
+        failures: dict[Pin, HostError] = {}
+        for pin in pins:
+            try:
+                self._install_one(pin)
+            except BadPin as error:
+                failures[pin] = error
+        return self.install_in_turn(list(failures)) if 0 < len(failures) < len(pins) else failures
+
+    def _install_one(self, pin: Pin) -> None:
+        if pin.key in self._recipe.wheels or pin.key not in self._recipe.runtime.built_in_venv:
+            with suppress(FailedBuild):
+                return self._install([pin])
+        self._say(f"building {pin.name} with the venv's other packages, unless that was done")
+        return self._build_in_venv(pin)
+
+    def _build_in_venv(self, pin: Pin) -> None:
+        """For a package whose build imports another one, as flash-attn's imports torch."""
+        path = {"PATH": os.pathsep.join([str(self._venv / "bin"), *os.get_exec_path()])}
+        if self._tools.uv:
+            site_packages = str(next(self._venv.glob("lib/*/site-packages")))
+            cache = f"{self._tools.cache}/builds/{self._build_key(pin)}"
+            self._install([pin], variables=dict(path, PYTHONPATH=site_packages, UV_CACHE_DIR=cache))
+            return
+        # pip's isolation replaces PYTHONPATH, so the usual build tools are fetched by hand.
+        with tempfile.TemporaryDirectory(dir=self._venv) as folder:
+            with suppress(BadPin):
+                self._run(["setuptools", "wheel"], f"--target={folder}")
+            flags = ("--no-build-isolation", "--no-cache-dir")
+            self._install([pin], *flags, variables=dict(path, PYTHONPATH=folder))
+
+    def _build_key(self, pin: Pin) -> str:
+        """uv's cache would reuse a wheel that was compiled against other versions."""
+        needs, pins = self._recipe.dependencies.get(pin.key), self._recipe.pins
+        used = (p for p in pins if not needs or p.key in (*needs, *_COMPILED_AGAINST))
+        return records.identify([[p.key, p.version, p.url] for p in used])[:16]
+
+    def add_dependencies(self) -> None:
+        """Only these pins are resolved: the laptop's others work, whatever their metadata says."""
+        # The default index must not be asked for a pin that has its own.
+        unresolved = [self._as_sent(pin).spec for pin in self._recipe.unresolved if not pin.index]
+        if unresolved:
+            kept = (p for p in self._recipe.pins if not (p.optional or p.url))
+            lines = "".join(f"{pin.name}=={pin.version}\n" for pin in kept)
+            (self._venv / "constraints.txt").write_text(lines, "utf-8")
+            self._run(unresolved, "--constraint=constraints.txt")
+
+    def _source_of(self, pin: Pin) -> str | None:
+        """Returns None for a pin of the host's own indexes, or one whose wheel is here."""
+        return None if pin.key in self._recipe.wheels else pin.url or pin.index
+
+    def _as_sent(self, pin: Pin) -> Pin:
+        """By its wheel's path, or an index's wheel of the same version might be taken for it."""
+        wheel = self._recipe.wheels.get(pin.key)
+        return replace(pin, url=wheel.as_uri()) if wheel else pin
+
+    def _install(
+        self, pins: Sequence[Pin], *flags: str, variables: Mapping[str, str] | None = None
+    ) -> None:
+        """The pins have one source."""
+        source, tools = self._source_of(pins[0]), self._tools
+        if source and not pins[0].url:  # No other index hears of these.
+            tools = replace(tools, indexes=tools.indexes.only(source))
+        # Hashes are all or nothing, and a Ray that the code does not import has none.
+        hashed = [self._as_sent(pin).line for pin in pins if pin.hashes]
+        plain = [self._as_sent(pin).spec for pin in pins if not pin.hashes]
+        try:
+            for lines, more in ((hashed, ["--require-hashes"]), (plain, [])):
+                if lines:
+                    self._run(lines, "--no-deps", *flags, *more, tools=tools, variables=variables)
+        except (BadPin, Lacking, UvUnusable) as error:
+            if not source:
+                raise
+            hint = f"the host cannot install from {source}: build with --wheels"
+            raise error if isinstance(error, FailedBuild) else BadPin(error.message, hint) from None
+
+    def _run(
+        self,
+        lines: Sequence[str],
+        *flags: str,
+        tools: Tools | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        tools = tools or self._tools
+        (self._venv / "requirements.txt").write_text("".join(f"{x}\n" for x in lines), "utf-8")
         # By a relative name, because uv splits this argument at spaces.
-        _run([*command, *flags, *tools.indexes.flags(), "-r", name], tools, venv)
-
-
-def _install_from(url: str, pins: list[Pin], command: list[str], venv: Path, tools: Tools) -> None:
-    """No other index hears of these. A host that uses none may have them in its own folders."""
-    indexes = tools.indexes if tools.indexes.offline else tools.indexes.only(url)
-    (venv / "private.txt").write_text("".join(f"{pin.line}\n" for pin in pins), "utf-8")
-    try:
-        words = [*command, "--no-deps", *indexes.flags(), "-r", "private.txt"]
-        _run(words, replace(tools, indexes=indexes), venv)
-    except (_BadPin, Lacking, UvUnusable) as error:
-        hint = f"the host cannot install from {url}: build with --wheels"
-        if tools.has_private_wheels:
-            raise _BadPin(error.message, hint) from None
-        raise Lacking(error.message, hint, "private") from None
-
-
-def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
-    """A uv that is here already, else one that pip can fetch into ROOT/tools, else None."""
-    ours = tools.root / "tools" / os.uname().machine / "uv"
-    for place in filter(None, (tools.uv, "uv", os.path.expanduser("~/.local/bin/uv"), str(ours))):
-        if (found := shutil.which(place)) and _version_of(found) >= _OLDEST_UV:
-            return found
-    ours.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ours.parent) as target, suppress(HostError, OSError):
-        pip = [python, tools.pip] if tools.pip else [python, "-m", "pip"]
-        flags = ["--no-input", "--timeout=10", "--only-binary=:all:", f"--target={target}"]
-        _run([*pip, "install", *flags, *tools.indexes.flags(), "uv"], tools, tools.root)
-        os.replace(Path(target, "bin/uv"), ours)
-        return str(ours)
-    return None
-
-
-def _version_of(uv: str) -> tuple[int, ...]:
-    """Returns an empty tuple for a uv that cannot run here."""
-    with suppress(OSError, subprocess.SubprocessError):
-        said = subprocess.run([uv, "--version"], capture_output=True, text=True, timeout=30).stdout
-        return tuple(map(int, re.findall(r"\d+", said)[:2]))
-    return ()
-
-
-def _run(command: Sequence[str], tools: Tools, cwd: Path) -> None:
-    variables = {
-        "PYTHONPATH": "",  # Or pip would take a module's packages for installed.
-        "PYTHONNOUSERSITE": "1" if conda.is_conda(cwd) else "",
-        # Venvs share files with uv's cache by hard links, which cannot cross file systems.
-        "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", str(tools.root / UV_CACHE)),
-        **({} if tools.uses_cache else {"UV_NO_CACHE": "1"}),
-    }
-    failure = tools.indexes.run(command, cwd, variables)
-    if failure is None:
-        return
-    message = f"the venv could not be made on {os.uname().nodename}{quoted(failure.text)}"
-    if is_full_disk_text(failure.text):
-        raise HostError(message, NO_SPACE)
-    if "ensurepip" in failure.text:
-        raise Lacking(message, "install uv on the host, or load a Python that has pip", "pip")
-    # pip may have a way to the index that uv lacks.
-    is_of_pins = any(sign in failure.text for sign in _BLAMES_PINS)
-    if command[0] == tools.uv and (failure.is_of_no_network or not is_of_pins):
-        raise UvUnusable(failure.text)
-    if failure.is_of_no_network:
-        raise Lacking(message, _NO_NETWORK, "wheels")
-    raise _BadPin(message, _BAD_PIN)
+        command = [*self._command, *flags, *tools.indexes.flags(), "-r", "requirements.txt"]
+        run_installer(command, tools, self._venv, variables)

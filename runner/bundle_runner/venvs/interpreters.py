@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -44,7 +45,7 @@ _LIST = """
 import json, sys
 from importlib.metadata import distributions
 versions = {d.metadata["Name"] or "": d.version for d in reversed(list(distributions()))}
-print(json.dumps(["%d.%d" % sys.version_info[:2], versions]))
+print(json.dumps(["%d.%d" % sys.version_info[:2] + "t" * ("t" in sys.abiflags), versions]))
 """
 
 
@@ -58,7 +59,9 @@ class Interpreter:
 
     @property
     def minor(self) -> str:
-        return self.version.rpartition(".")[0]
+        """As 3.13, or 3.13t for the free-threaded build."""
+        is_free_threaded = bool(re.match(r"cpython-\d+t", self.abi))
+        return self.version.rpartition(".")[0] + "t" * is_free_threaded
 
 
 def find_interpreter(wanted: str, preferred: Sequence[str]) -> Interpreter:
@@ -117,8 +120,8 @@ def checked_environment(run: Run, name: str) -> tuple[Path, str]:
     python, listed = json.loads(reply.stdout.splitlines()[-1])
     versions = {canonical_name(name): version for name, version in listed.items()}
     manifest, faults, differing = run.manifest, [], 0
-    if python != manifest.python:
-        faults.append(f"it has Python {python}, and the bundle is for {manifest.python}")
+    if python != manifest.python_name:
+        faults.append(f"it has Python {python}, and the bundle is for {manifest.python_name}")
     if run.spec.ray and "ray" not in versions:
         faults.append("it lacks ray, which this job starts")
     for pin in (pin for pin in manifest.requirements if not pin.optional):

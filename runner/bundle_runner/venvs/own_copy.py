@@ -13,7 +13,7 @@ from pathlib import Path
 from bundle_runner.formats import rundir
 from bundle_runner.run import Run
 from bundle_runner.venvs.indexes import Indexes
-from bundle_runner.venvs.installer import Tools, find_uv
+from bundle_runner.venvs.tools import Tools, find_uv
 
 _LARGEST_SCRIPT = 1 << 20
 

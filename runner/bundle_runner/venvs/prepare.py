@@ -16,11 +16,9 @@ from bundle_runner.venvs.report import VenvReport
 
 def prepare(run: Run) -> int:
     try:
-        environment = ensure_environment(run, _progress, rebuild=run.spec.rebuild_env)
+        environment = ensure_environment(run, _progress, run.spec.rebuild_env, may_ask_laptop=True)
         if dropped := environment.dropped:
-            _progress(
-                f"left out: {dropped} cannot be installed there, and only widening asked for it"
-            )
+            _progress(f"left out: {dropped} cannot be installed there, and may not be needed")
         _check(run, environment.venv)
     except BundleError as error:
         _send(VenvReport.of_error(error))

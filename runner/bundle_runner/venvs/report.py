@@ -29,6 +29,7 @@ class VenvReport:
     venv: Optional[str] = None  # Its name in the cache. None for the host's own environment.
     error: Optional[str] = None  # Why the venv could not be made.
     lacks: Optional[str] = None  # What the laptop could send to fix that.
+    pins: Optional[tuple[str, ...]] = None  # The names of those that the host could not install.
     refusal: Optional[str] = None  # Why the preflight check failed.
     module: Optional[str] = None  # The module that the check found missing.
     hint: Optional[str] = None
@@ -37,8 +38,9 @@ class VenvReport:
     def of_error(cls, error: BundleError) -> VenvReport:
         if isinstance(error, CannotRun):
             return cls(refusal=error.message, hint=error.hint, module=error.module)
-        lacks = error.what if isinstance(error, Lacking) else None
-        return cls(error=error.message, hint=error.hint, lacks=lacks)
+        if isinstance(error, Lacking):
+            return cls(error=error.message, hint=error.hint, lacks=error.what, pins=error.pins)
+        return cls(error=error.message, hint=error.hint)
 
     @classmethod
     def parse(cls, line: str) -> VenvReport | None:
@@ -57,6 +59,6 @@ class VenvReport:
         if self.refusal:
             raise CannotRun(self.refusal, self.hint, self.module)
         if self.error and self.lacks:
-            raise Lacking(self.error, self.hint, self.lacks)
+            raise Lacking(self.error, self.hint, self.lacks, self.pins or ())
         if self.error:
             raise HostError(self.error, self.hint)

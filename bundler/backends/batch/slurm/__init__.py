@@ -10,3 +10,4 @@ class SlurmBackend(Backend):
     scheduler_type = Slurm
     detected_by = "sbatch"
     accounts_script = 'sacctmgr -nP show associations user="$(id -un)" format=account | sort -u'
+    gpus_script = "sinfo --noheader --all --exact --format='%P|%G|%f' | grep '|.*gpu.*|'"

@@ -1,0 +1,1 @@
+"""Readers of the files in which pip, uv, Poetry and PDM keep a project's requirements."""
