@@ -64,6 +64,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'bundler' has no attribute {name!r}")
+        importlib.import_module("bundle_runner.errors").refuse_windows()
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:

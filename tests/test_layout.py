@@ -91,3 +91,15 @@ def test_every_warning_code_is_listed_and_documented():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_help_has_an_example(user, command):
     assert f"bundle {command}" in user.bundle(command, "--help").stdout.partition("Example:")[2]
+
+
+@pytest.mark.parametrize(
+    "code", ["from bundler.cli import main; main()", "import bundler; bundler.remote"]
+)
+def test_windows_is_told_to_use_wsl(code):
+    windows = "import sys, click, json; sys.platform = 'win32'; sys.modules.update(fcntl=None, resource=None)"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{windows}; {code}"], capture_output=True, text=True
+    )
+    assert done.stderr.splitlines()[-1].endswith("on Windows, install it inside WSL")
+    assert "main" not in code or len(done.stderr.splitlines()) == 1

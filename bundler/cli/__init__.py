@@ -11,7 +11,7 @@ import warnings
 
 import click
 
-from bundle_runner.errors import BundleError, is_disk_full, suggest
+from bundle_runner.errors import BundleError, is_disk_full, refuse_windows, suggest
 from bundler.cli import console
 
 # With the summaries here, `bundle --help` imports none of the commands.
@@ -81,6 +81,7 @@ def main() -> None:
     gc.set_threshold(1_000_000)
     warnings.showwarning = _show_warning
     try:
+        refuse_windows()
         status = _bundle.main(prog_name="bundle", standalone_mode=False)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:

@@ -50,6 +50,21 @@ class Machine:
     def processor(self) -> str:
         return self.platform.partition("-")[2]
 
+    def can_install(self, wheel_name: str) -> bool:
+        """By Python, system and processor. Only the host knows whether its libc is new enough."""
+        from packaging import tags, utils
+
+        own, system = (
+            utils.parse_wheel_filename(wheel_name)[3],
+            "macosx" if self.is_mac else "linux",
+        )
+        processors = (self.markers["platform_machine"], "universal2")
+        named = (tag.platform for tag in own if "musl" not in tag.platform)
+        platforms = [p for p in named if system in p and p.endswith(processors)] or ["any"]
+        abis = self.abis or [f"cp{self.python.replace('.', '')}"]
+        usable = {*tags.compatible_tags(self.version, None, platforms)}
+        return not own.isdisjoint({*usable, *tags.cpython_tags(self.version, abis, platforms)})
+
     @property
     def markers(self) -> dict[str, str]:
         is_apple_arm = self.is_mac and self.processor == "aarch64"

@@ -21,7 +21,8 @@ def build_bundle(code: Code, output: Path | None) -> BundleFile:
 
         translate(chosen_directives(code.script), code.script)
     if output is None:
-        return write_bundle(gather_contents(code, ForJob()))
+        is_for_gpus = code.content.over(code.project.content).gpu_build == "auto"
+        return write_bundle(gather_contents(code, ForJob(gpus=tuple if is_for_gpus else None)))
     _refuse_to_replace(output)
     contents = gather_contents(code, None)
     return write_bundle(contents, output, _mode_for(contents, code.project))

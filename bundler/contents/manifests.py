@@ -13,6 +13,7 @@ from bundle_runner.formats.manifest import (
     DATA_FORMAT,
     FUNCTION_FORMAT,
     HEADER_FORMAT,
+    LINKS_FORMAT,
     OUTSIDE_DATA_FORMAT,
     PROJECT_ALIAS,
     RUNNER_VERSION,
@@ -23,6 +24,7 @@ from bundle_runner.formats.manifest import (
     Notice,
     is_inside,
 )
+from bundle_runner.venvs.indexes import LINKS
 from bundler.contents.arguments import summarize
 from bundler.contents.listing import Payload
 from bundler.pin.pinner import Pins
@@ -120,6 +122,9 @@ def _time_order(found: Scan) -> tuple[str, ...]:
 
 
 def _first_format_for(manifest: Manifest) -> int:
+    has_links = any((pin.index or "").startswith(LINKS) for pin in manifest.requirements)
+    if has_links or manifest.is_free_threaded:
+        return LINKS_FORMAT
     if manifest.script and manifest.script.header:
         return HEADER_FORMAT
     if not all(is_inside(each.path) for each in manifest.data):

@@ -34,6 +34,7 @@ from bundle_runner.formats.manifest import (
 )
 from bundle_runner.formats.records import ShapeError
 from bundle_runner.lazy import regex
+from bundle_runner.venvs.indexes import LINKS
 from bundler.config.machine import PLATFORMS
 from bundler.contents.listing import Contents, ListedFiles
 
@@ -241,7 +242,7 @@ def validate(manifest: Manifest, raw: bytes) -> None:
     for pin in manifest.pins(with_ray=True):
         if not _PIN_LINE.fullmatch(pin.line):
             raise ShapeError(f"{pin.line!r:.100} is not a pin")
-        if pin.index and not re.fullmatch(r"https?://[!-~]+", pin.index):
+        if pin.index and not re.fullmatch(r"https?://[!-~]+", pin.index.removeprefix(LINKS)):
             raise ShapeError(f"{pin.index!r:.100} is not the address of an index")
     _check_conda(manifest)
     pins_hash = hashlib.sha256(requirements_text(manifest.requirements)).hexdigest()

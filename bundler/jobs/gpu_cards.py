@@ -70,7 +70,9 @@ def learn_from_description(site: Site) -> dict[str, list[Card]]:
     """Asks the site, and forgets the cards that it no longer names. Returns them by partition."""
     backend = site.backend if site.cluster.scheduler else backend_of(site.host, site.cluster)
     script = backend.gpus_script
-    lines, now = lines_of(site.host, site.cluster, script) if script else [], time.time()
+    # A job on a host with no scheduler starts with no login shell, and so does this.
+    is_login, now = not backend.scheduler_type.capabilities.has_runner_queue, time.time()
+    lines = lines_of(site.host, site.cluster, script, is_login) if script else []
     described = [_Sighting("", card, now) for card in parse_cards("\n".join(lines))]
     for partition, _, text in (line.partition("|") for line in lines if "|" in line):
         for name in {partition.rstrip("*"), *([""] if partition.endswith("*") else [])}:

@@ -160,8 +160,9 @@ def _release(module: str) -> Version:
         return Version("0")
 
 
-def lines_of(host: Transport, cluster: Cluster, script: str) -> list[str]:
+def lines_of(host: Transport, cluster: Cluster, script: str, is_login: bool = True) -> list[str]:
     """Its output in a login shell, apart from whatever the shell itself says."""
     marked = f"( {script}\n) 2>/dev/null | sed 's/^/{_MARK}/'"
-    output = host.run(Command(("bash", "-lc", "\n".join([*cluster.setup, marked])))).output
+    flags = "-lc" if is_login or cluster.setup else "-c"
+    output = host.run(Command(("bash", flags, "\n".join([*cluster.setup, marked])))).output
     return re.findall(rf"{_MARK}(.*\S)", output)

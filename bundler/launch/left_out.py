@@ -51,6 +51,13 @@ def list_left_out(
     code = [source for source in manifest.sources if source.place.endswith((".py", ".sh"))]
     if not code or any((base / source.place).exists() for source in code):
         entries |= _LeftOutFiles(manifest, project, resources.mounts, selection).entries()
+    if inventory.ignores_case and not request.site.cluster.is_here:
+        files = [
+            place
+            for (kind, place), note in entries.items()
+            if (kind, note) == (table.PLACE, table.FILE)
+        ]
+        entries |= {(table.FOLDED, table.folded(place)): "" for place in ("", *files)}
     return table.encode(entries)
 
 

@@ -11,12 +11,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.formats.manifest import Pin
-from bundler.pin.resolvers import fits
+from bundle_runner.venvs.indexes import Indexes
 from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.package_sources import TORCH_INDEX, build_of
+from bundler.scan.package_sources import build_of, torch_index
 from bundler.scan.workspace import Workspace
 
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
@@ -109,7 +109,7 @@ class Closure:
         if workspace.finder.installed.conda_package_of(distribution):
             return pin
         wheel, url = distribution.local_wheel, direct_url(distribution)
-        if wheel and fits(wheel, workspace.target):
+        if wheel and workspace.target.can_install(wheel.name):
             return self.embed(pin, wheel)
         is_from_here = bool(wheel or distribution.lost_wheel or (url and is_local_url(url)))
         if url and not is_from_here:
@@ -117,8 +117,7 @@ class Closure:
                 [] if workspace.content.hashes else [key]
             )  # A hash must be fetched.
             return replace(pin, url=url)
-        has_index = bool(self.declared.sources.index_of(key) or torch_index_of(pin))
-        if is_from_here or ("+" in pin.version and not has_index):
+        if is_from_here or ("+" in pin.version and not self._has_source(pin)):
             from bundler.pin.installed_wheels import repacked
 
             if wheel := repacked(distribution, workspace.target, workspace.host_glibc):
@@ -136,11 +135,19 @@ class Closure:
             )
         return pin
 
+    def _has_source(self, pin: Pin) -> bool:
+        """For a version with a label, which PyPI never has. A site's wheelhouse may."""
+        folders = map(Path, Indexes.of_this_machine().find_links)
+        in_folders = (any(folder.glob(f"*-{pin.version}-*.whl")) for folder in folders)
+        return bool(
+            self.declared.sources.index_of(pin.key) or torch_index_of(pin) or any(in_folders)
+        )
+
 
 def torch_index_of(pin: Pin) -> str | None:
     """A label such as +cu126 is only on PyTorch's index."""
     label = build_of(pin.version.partition("+")[2])
-    return TORCH_INDEX + label if label and pin.key in TORCH_FAMILY else None
+    return torch_index(label) if label and pin.key in TORCH_FAMILY else None
 
 
 def public_url(url: str) -> str:
@@ -167,11 +174,12 @@ def direct_url(distribution: Distribution) -> str | None:
     return public_url(url) + folder
 
 
-def forget(key: str, findings: Findings) -> None:
-    """Takes a distribution that the job does not get out of the graph of reasons."""
-    node = GraphNode.dist(key)
-    for edge in [edge for edge in findings.reasons if node in edge]:
-        del findings.reasons[edge]
+def forget(key: str, findings: Findings, heirs: Iterable[str] = ()) -> None:
+    """Takes a distribution out of the graph of reasons. Its `heirs` take its place there."""
+    node, others = GraphNode.dist(key), [GraphNode.dist(heir) for heir in sorted(heirs)]
+    for site, target, why in [findings.reasons.pop(e) for e in list(findings.reasons) if node in e]:
+        for heir in others:
+            findings.link(*((site, heir) if target == node else (UseSite(heir), target)), why)
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:

@@ -34,7 +34,7 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
     while key := min(closure.pins.keys() - done, default=None):
         done.add(key)
         distribution, edited = installed.get(key), {}
-        if distribution is None:
+        if distribution is None or not distribution.recorded:
             continue
         site, is_condas = UseSite(GraphNode.dist(key)), installed.conda_package_of(distribution)
         for name, digest in _changed_files(distribution, bool(is_condas)):

@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 class Framework(NamedTuple):
     module: str
-    distributions: str  # A pattern for those that hold that module. They replace one another.
+    distributions: tuple[str, ...]  # Those that hold that module. They replace one another.
     conda: str
     rows: tuple[Row, ...]
 
@@ -44,7 +44,7 @@ _X86 = ("x86_64",)
 FRAMEWORKS = (
     Framework(
         "torch",
-        "torch",
+        ("torch",),
         "pytorch",
         (
             Row(">=2.15", "cu132 cu130 rocm7.14 rocm7.2"),
@@ -67,7 +67,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "jax",
-        "jax",
+        ("jax",),
         "jaxlib",
         (
             Row(">=0.4.27", "cu12", "jax-cuda12-plugin", "jax[cuda12]=={version}"),
@@ -78,7 +78,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "tensorflow",
-        "tensorflow(-cpu|-macos|-rocm)?",
+        ("tensorflow", "tensorflow-cpu", "tensorflow-macos", "tensorflow-rocm"),
         "tensorflow",
         (
             Row(">=2.15", "cu12", "tensorflow", "tensorflow[and-cuda]=={version}", 60, _X86),
@@ -89,7 +89,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "onnxruntime",
-        "onnxruntime(-gpu|-rocm|-migraphx)?",
+        ("onnxruntime", "onnxruntime-gpu", "onnxruntime-migraphx", "onnxruntime-rocm"),
         "onnxruntime",
         (
             Row(">=1.27", "cu13", "onnxruntime-gpu", "onnxruntime-gpu[cuda,cudnn]=={version}"),
@@ -110,7 +110,7 @@ FRAMEWORKS = (
     ),
     Framework(
         "cupy",
-        r"cupy(-cuda\d+x?|-rocm[\d-]+)?",
+        ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x", "cupy-rocm-7-0"),
         "cupy",
         (
             Row(">=11.5", "cu12", "cupy-cuda12x", f"cupy-cuda12x=={{version}} {_TOOLKIT}"),
@@ -145,6 +145,13 @@ class Used(NamedTuple):
     @property
     def title(self) -> str:
         return f"{self.pin.name} {self.pin.version}"
+
+
+def replaced_by(key: str) -> set[str]:
+    """The other distributions of the same framework."""
+    return {other for f in FRAMEWORKS if key in f.distributions for other in f.distributions} - {
+        key
+    }
 
 
 def build_named(label: str) -> GpuBuild:
@@ -194,7 +201,7 @@ def torch_build(label: str, version: Version) -> GpuBuild:
 def frameworks_in(pins: Iterable[Pin], conda: Sequence[CondaPin], processor: str) -> Iterator[Used]:
     by_key = {pin.key: pin for pin in pins}
     for framework in FRAMEWORKS:
-        own = [pin for key, pin in by_key.items() if re.fullmatch(framework.distributions, key)]
+        own = [pin for key, pin in by_key.items() if key in framework.distributions]
         package = next((each for each in conda if each.name == framework.conda), None)
         if not own:
             continue

@@ -25,13 +25,14 @@ from bundler.pin.gpu_builds import (
     essential,
     frameworks_in,
     ranked,
+    replaced_by,
     torch_build,
 )
 from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.resolvers import NoIndex
 from bundler.scan.declared import Declared
 from bundler.scan.graph import GraphNode, UseSite
-from bundler.scan.package_sources import TORCH_INDEX, Declaration
+from bundler.scan.package_sources import Declaration, torch_index
 from bundler.scan.workspace import Workspace
 
 # What belongs to one build of a framework, and would clash with another's.
@@ -139,7 +140,7 @@ def _resolved(request: PinRequest, required: list[Pin], plan: Plan) -> tuple[Pin
             }
             for key, pin in family.items():
                 asked[key] = _torch_requirement(pin, choice, workspace)
-                indexes[key] = None if choice.is_on_pypi else TORCH_INDEX + choice.build.label
+                indexes[key] = None if choice.is_on_pypi else torch_index(choice.build.label)
         for requirement in map(Requirement, choice.requirements):
             key = canonicalize_name(requirement.name)
             if not (
@@ -149,7 +150,7 @@ def _resolved(request: PinRequest, required: list[Pin], plan: Plan) -> tuple[Pin
                 findings.link(site, GraphNode.dist(key), "needs it for a GPU")
         wanted = {canonicalize_name(Requirement(line).name) for line in choice.requirements}
         for pin in (*required, each.pin) if wanted else ():
-            if re.fullmatch(each.framework.distributions, pin.key) and pin.key not in wanted:
+            if pin.key in each.framework.distributions and pin.key not in wanted:
                 closure.remove([pin.key])
                 closure.settled.add(pin.key)  # Its replacement serves what requires it.
                 asked.pop(pin.key, None)
@@ -160,9 +161,9 @@ def _resolved(request: PinRequest, required: list[Pin], plan: Plan) -> tuple[Pin
     changed = replace(request, closure=closure, asked=asked, own_indexes=indexes)
     pins = _as_before(choose_pins(changed)[0], required, plan)
 
-    gone = {pin.key for pin in required} - {pin.key for pin in pins}
-    for key in gone:
-        _hand_over_reasons(key, plan, pins, closure)
+    keys = {pin.key for pin in pins}
+    for key in {pin.key for pin in required} - keys:
+        forget(key, findings, heirs=replaced_by(key) & keys)
     old.findings.reasons.clear()
     old.findings.reasons.update(findings.reasons)
     closure.findings = old.findings
@@ -212,24 +213,9 @@ def _as_before(pins: list[Pin], before: list[Pin], plan: Plan) -> list[Pin]:
     """A pin that takes a framework's place is direct only if that one was."""
     direct = {pin.key for pin in before if pin.direct}
     for each, _ in plan:
-        same = (p.key for p in pins if re.fullmatch(each.framework.distributions, p.key))
+        same = (p.key for p in pins if p.key in each.framework.distributions)
         direct.update(same if each.pin.direct or each.pin.optional else ())
     return [replace(pin, direct=pin.key in direct) for pin in pins]
-
-
-def _hand_over_reasons(key: str, plan: Plan, pins: Sequence[Pin], closure: Closure) -> None:
-    """What imported `onnxruntime` is now the reason for `onnxruntime-gpu`."""
-    findings = closure.findings
-    for pattern in (each.framework.distributions for each, _ in plan):
-        for heir in (
-            p for p in pins if re.fullmatch(pattern, key) and re.fullmatch(pattern, p.key)
-        ):
-            for site, target, why in list(findings.reasons.values()):
-                if target == GraphNode.dist(key):
-                    findings.link(site, GraphNode.dist(heir.key), why)
-                elif site.node == GraphNode.dist(key):
-                    findings.link(UseSite(GraphNode.dist(heir.key)), target, why)
-    forget(key, findings)
 
 
 def _drop_other_builds(wider: Closure, plan: Plan, required: Sequence[Pin]) -> None:
@@ -239,7 +225,7 @@ def _drop_other_builds(wider: Closure, plan: Plan, required: Sequence[Pin]) -> N
         {p.key for p in required},
     )
     for key, pin in list(wider.pins.items()):
-        is_replaced = any(re.fullmatch(each.framework.distributions, key) for each, _ in plan)
+        is_replaced = any(key in each.framework.distributions for each, _ in plan)
         if key in TORCH_FAMILY and key not in needed and "torch" in chosen:
             requirement = _torch_requirement(pin, chosen["torch"], wider.workspace)
             wider.pins[key] = replace(pin, version=next(iter(requirement.specifier)).version)

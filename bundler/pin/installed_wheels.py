@@ -17,7 +17,6 @@ from packaging.version import Version
 from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
-from bundler.pin.resolvers import fits
 from bundler.project.inventory import stamp_of
 from bundler.scan.modules.installed import Distribution
 
@@ -33,7 +32,7 @@ def repacked(
         return None
     stem = f"{distribution.key.replace('-', '_')}-{Version(distribution.version)}"
     tag = "-".join(".".join(sorted(set(parts))) for parts in zip(*tags, strict=True))
-    if not fits(Path(f"{stem}-{tag}.whl"), target):
+    if not target.can_install(f"{stem}-{tag}.whl"):
         return None
     files = _files_of(distribution, stem)
     if re.search(r"\blinux_", tag):  # It was compiled here, for this machine's glibc.

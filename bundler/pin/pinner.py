@@ -14,7 +14,14 @@ from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import LINKS
 from bundler.pin.absent import hidden_requirements
-from bundler.pin.closure import Closure, is_local_url, note_dropped, public_url, torch_index_of
+from bundler.pin.closure import (
+    Closure,
+    forget,
+    is_local_url,
+    note_dropped,
+    public_url,
+    torch_index_of,
+)
 from bundler.pin.conda import CondaChoice
 from bundler.pin.resolve import PinRequest, choose_pins, optional_pins, with_indexes
 from bundler.scan.findings import Findings
@@ -56,6 +63,7 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
 
         found = {key: replace(pin, optional=True) for key, pin in wider.pins.items()} | closure.pins
         conda = from_environment(workspace, found, closure.declared.sources, findings)
+    _drop_replaced(closure, wider, asked)
     of_conda = _leave_to_conda(conda, closure, wider, asked)
     dill = {"dill": Pin("dill", _own_version(workspace, "dill") or TESTED_DILL, False)}
     added = {key: pin for key, pin in dill.items() if key not in {*closure.pins, *asked, *of_conda}}
@@ -101,6 +109,18 @@ def _follow_edits(closure: Closure, wider: Closure) -> list[str]:
 
     done: set[str] = set()
     return follow_edits(closure, done) + follow_edits(wider, done)
+
+
+def _drop_replaced(closure: Closure, wider: Closure, asked: dict[str, Requirement]) -> None:
+    """`--require onnxruntime-gpu` means that one in place of `onnxruntime`, and not beside it."""
+    if asked:
+        from bundler.pin.gpu_builds import replaced_by
+
+        for key in {other for each in asked for other in replaced_by(each)} - asked.keys():
+            closure.remove([key])
+            wider.remove([key])
+            closure.settled.add(key)
+            forget(key, closure.findings, heirs=replaced_by(key) & asked.keys())
 
 
 def _leave_to_conda(

@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.frozen import frozen
+from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import NEWEST_GLIBC
 from bundler.pin.closure import Closure, note_dropped, public_url, torch_index_of
 from bundler.pin.resolvers import NoIndex, Query, resolve
@@ -273,19 +274,38 @@ def with_indexes(request: PinRequest, pins: Sequence[Pin]) -> list[Pin]:
     """Ties each pin that is from one of the project's indexes to it, so that no other is asked."""
     closure, sources = request.closure, request.closure.declared.sources
     pins = [p if p.url else replace(p, index=request.index_of(p.key)) for p in pins]
-    loose = [p for p in pins if not (p.url or p.index or p.key in closure.settled)]
-    loose = [pin for pin in loose if not (pin.key in request.runtime or torch_index_of(pin))]
+    known = {*closure.settled, *request.runtime, *sources.needs}
+    loose = [p for p in pins if not (p.url or p.index or p.key in known or torch_index_of(p))]
+    if loose and (listed := closure.declared.listed).has_unread_index:
+        message = "the project names a package index that cannot be read"
+        hint = "correct it or set its variable; or ignore that file with --exclude requirements.txt"
+        raise BundleError("\n  ".join([message, *listed.unread[:5]]), hint)
     if not (loose and sources.has_own_places):
         return pins
-    query = _query(request, (f"{pin.name}==={pin.version}" for pin in loose), ())
-    query = replace(query, hashes=False, with_uv=True, constraints=(), settings={})
-    try:
-        found = {pin.key: pin.index for pin in resolve(replace(query, finds_origins=True))}
-    except BundleError as error:
-        message = f"the project names other package indexes, but {error.message}"
-        hint = "connect, or correct them; to ignore that file, --exclude requirements.txt"
-        raise BundleError(message, hint) from None
+    found = _origins(request, loose)
     own = {key: sources.place_among_own(origin) for key, origin in found.items()}
     # PyTorch's indexes also copy some of PyPI's packages.
     is_copy = {p.key for p in loose if build_of(own.get(p.key) or "") and "+" not in p.version}
     return [replace(p, index=own[p.key]) if p.key in own.keys() - is_copy else p for p in pins]
+
+
+def _origins(request: PinRequest, pins: Sequence[Pin]) -> dict[str, str | None]:
+    lines = tuple(f"{pin.name}==={pin.version}" for pin in pins)
+    workspace, usual = request.closure.workspace, Indexes.of_this_machine()
+    own = request.closure.declared.sources.indexes
+    first = [own.url] if own.url and own.url != usual.url else []
+    indexes = replace(own, url=usual.url, offline=usual.offline)
+    indexes = replace(indexes, extra_urls=(*first, *own.extra_urls))
+    query = Query(lines, (), workspace.target_on_host, indexes, finds_origins=True)
+    # The default index hears of a name only if the project's own do not have that version.
+    only_own = tuple(url for url in indexes.extra_urls if url not in usual.extra_urls)
+    with suppress(BundleError):
+        careful = replace(indexes, extra_urls=only_own, takes_first=True)
+        return {pin.key: pin.index for pin in resolve(replace(query, indexes=careful))}
+    try:
+        query = replace(query, indexes=replace(indexes, takes_first=False))
+        return {pin.key: pin.index for pin in resolve(query)}
+    except BundleError as error:
+        message = f"the project names other package indexes, but {error.message}"
+        hint = "connect, or correct them; if requirements.txt names them, --exclude it"
+        raise BundleError(message, hint) from None

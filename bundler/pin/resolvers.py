@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
@@ -200,17 +199,3 @@ def _parse(lock: str, query: Query) -> list[Pin]:
 
 def _name_in(requirement: str) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", requirement)[0])
-
-
-def fits(wheel: Path, target: Machine) -> bool:
-    """By Python, system and processor. Only the host knows whether its libc is new enough."""
-    own = parse_wheel_filename(wheel.name)[3]
-    system = "macosx" if target.is_mac else "linux"
-    processors = (target.markers["platform_machine"], "universal2")
-    platforms = [
-        t.platform for t in own if system in t.platform and t.platform.endswith(processors)
-    ]
-    usable = {*tags.compatible_tags(target.version, None, platforms or ["any"])}
-    abis = target.abis or [f"cp{target.python.replace('.', '')}"]
-    usable.update(tags.cpython_tags(target.version, abis, platforms or ["any"]))
-    return not usable.isdisjoint(own)

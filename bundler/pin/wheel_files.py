@@ -13,6 +13,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError, URLError
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
@@ -25,7 +26,7 @@ from bundler.config.machine import Machine
 from bundler.pin.resolvers import NoIndex, run_tool, uv_compile, write_input
 from bundler.pin.supplies import fetch_wheel
 
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS, _TRIES = 60, 3
 _LEAST_READ = 1 << 16
 
 
@@ -113,7 +114,17 @@ class _RemoteFile(io.RawIOBase):
                 pair = f"{unquote(index.username or '')}:{unquote(index.password or '')}"
                 token = base64.b64encode(pair.encode()).decode()
                 request.add_unredirected_header("Authorization", f"Basic {token}")
-        reply = self._opener.open(request, timeout=_TIMEOUT_SECONDS)
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                reply = self._opener.open(request, timeout=_TIMEOUT_SECONDS)
+                break
+            except URLError as error:
+                if isinstance(error, HTTPError):
+                    raise
+                if not tries_left:  # Fetching the whole wheel would not go better.
+                    raise NoIndex(
+                        f"{self._url} does not answer", "connect, and try again"
+                    ) from None
         if reply.status != 206:
             reply.close()
             raise OSError(f"{self._url} cannot be read in parts")

@@ -61,6 +61,13 @@ class Inventory:
             self._listings[folder] = sorted(filter(self._is_own, found), key=lambda e: e.name)
         return self._listings[folder] if len(self._listings[folder]) <= most else None
 
+    @cached_property
+    def ignores_case(self) -> bool:
+        """Whether the file system does so, as a Mac's does. It then ignores Unicode form too."""
+        names = {entry.name for entry in self.entries(self.root) or ()}
+        other = next((name.swapcase() for name in names if name.swapcase() not in names), None)
+        return other is not None and os.path.lexists(self.root / other)
+
     def below(self, path: Path, skipped: Container[Path] = ()) -> Iterator[Path]:
         """The file itself, or a folder's files and empty folders. Links are followed."""
         if path in skipped:

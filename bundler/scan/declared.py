@@ -164,7 +164,7 @@ def _locked(workspace: Workspace, scripts: Sequence[Path]) -> list[LockedPackage
         return []
     from bundler.scan.declarations.lock_files import read_locks
 
-    return list(read_locks(files, {**workspace.target.markers, "extra": ""}))
+    return list(read_locks(files, workspace.target))
 
 
 def _dependencies(pyproject: Table) -> list[Declaration]:

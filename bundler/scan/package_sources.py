@@ -50,6 +50,7 @@ class Listed:
     constraints: list[Declaration] = field(default_factory=list)
     unnamed: list[tuple[str, str]] = field(default_factory=list)  # URLs, each with its line.
     unread: list[str] = field(default_factory=list)  # The lines that cannot be followed.
+    has_unread_index: bool = False  # One of those names an index.
     default_index: str | None = None
     extra_indexes: list[str] = field(default_factory=list)
     links: list[str] = field(default_factory=list)
@@ -88,7 +89,7 @@ class PackageSources:
     workspace: Workspace
     sources: Sequence[_Source]  # Indexes for single packages. A later one wins.
     urls: Mapping[str, Declaration]  # The packages that come from a repository or a file.
-    needs: Mapping[str, Sequence[str]]  # From the lock file.
+    needs: Mapping[str, Sequence[str]]  # Of each package in the lock file.
     default: str | None  # It replaces the default index, for `default_for` and what those need.
     default_for: Sequence[str]
     others: Sequence[str]  # These are asked for any package, before the default index.
@@ -125,11 +126,12 @@ class PackageSources:
         return {key: known[url] for key, url in own.items() if url and key not in self.urls}
 
     def _usual_index_of(self, key: str) -> str | None:
-        """The project's default index need not have what was installed beside its requirements."""
+        """The project's default index need not have what is locked, or installed by hand."""
         if not self.default or self.default == LINKS:
             return None
         installed = self.workspace.finder.installed.get(key)
-        if key == "dill" or (installed and key not in self._installed_from_default):
+        is_beside = installed and key not in self._installed_from_default
+        if key == "dill" or key in self.needs or is_beside:
             return _bare(Indexes.of_this_machine().url or PYPI)
         return None
 
@@ -170,6 +172,10 @@ class PackageSources:
         """The project's address for where uv has found a package, if that is one of its own."""
         own = {_bare(url).removeprefix(LINKS): url for url in (self.default, *self.others) if url}
         return own.get(_bare(origin)) if origin else None
+
+
+def torch_index(label: str) -> str:
+    return TORCH_INDEX + label
 
 
 def build_of(url: str) -> str | None:

@@ -90,6 +90,10 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     triggers = widening_triggers(workspace, processes, collector)
     reason = reason_to_widen(workspace, findings, extras, triggers, reach)
     widening = widen(processes, collector, declared, reason) if reason else None
+    if workspace.files.ignores_case:
+        from bundler.scan.data.spellings import settle_spellings
+
+        settle_spellings(collector)
     absent = _report(entry, processes, collector, reach, bool(widening))
 
     optional = [collector.optional, widening.walk if widening else optional_libraries(processes)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
@@ -63,6 +64,8 @@ class ScriptGlobals:
 
     def _value(self, namespace: Namespace, name: str, attributes: set[str]) -> object:
         needs, value = self._needs, namespace[name]
+        if type(value) is getattr(types, "LazyImportType", None):  # As the first use would do.
+            value = namespace[name] = value.resolve()
         if isinstance(value, ModuleType) and is_loaded(value):
             return needs.import_module(value, attributes)
         if not module_globals.is_definition(value):

@@ -8,8 +8,10 @@ import hashlib
 import itertools
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import field
 from functools import cache, partial
@@ -19,6 +21,7 @@ from typing import Literal, NamedTuple
 from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
+from bundle_runner.guard.table import folded
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
@@ -28,8 +31,8 @@ from bundler.transport.base import FileInfo, Piece, Stamp, Store
 from bundler.transport.connect import with_reconnect
 
 # kept: the local file differs, and is not ours. changing: the job has it open, or wrote to it
-# during every try.
-Verdict = Literal["fetched", "current", "kept", "changing", "unreadable"]
+# during every try. clashing: this file system takes its name and another output's for one.
+Verdict = Literal["fetched", "current", "kept", "changing", "unreadable", "clashing"]
 _TRIES, _PAUSE_SECONDS = 3, 0.3
 _PARTIAL = ".bundle-partial "  # The id of the writing process follows this prefix.
 # Lustre keeps whole seconds, so a new file may change again and keep its time. The next pull
@@ -90,6 +93,10 @@ def pull(
     pulled = _load(stored) if stored else Pulled()
     puller = _Puller(store, pulled)
     try:
+        outputs = list(outputs)
+        clashing = _clashing({each.file.below(str(folder)) for each in outputs}, folder)
+        puller.verdicts |= dict.fromkeys(clashing, "clashing")
+        outputs = [each for each in outputs if each.file.below(str(folder)) not in clashing]
         wanted = puller.not_current(outputs, str(folder), force)
         puller.fetch_files([each for each in wanted if not each.file.link])
         # Links come last, so that nothing is written through one.
@@ -106,6 +113,17 @@ def pull(
         names = ", ".join(map(os.path.relpath, logs))
         warn(f"the job may not have finished these, so they are as far as it has written: {names}")
     return puller.verdicts
+
+
+def _clashing(paths: Collection[str], folder: Path) -> set[str]:
+    """Those that differ from another only in case or Unicode form, if the folder ignores that."""
+    counts = Counter(map(folded, paths))
+    if len(counts) == len(paths):
+        return set()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".bundle-case-") as probe:
+        is_one = os.path.exists(folder / os.path.basename(probe.name).upper())
+    return {path for path in paths if is_one and counts[folded(path)] > 1}
 
 
 def _load(memo: Path) -> Pulled:
@@ -151,6 +169,12 @@ def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[B
         ("kept", BundleError, "these differ here, and were left as they are", hint_for_kept),
         ("changing", HostError, "the job may still be writing these", "pull again later"),
         ("unreadable", HostError, "the host cannot read these", "check their permissions there"),
+        (
+            "clashing",
+            BundleError,
+            "these would be one file here, since their names differ only in case or Unicode form",
+            "fetch each into a folder of its own, with --only NAME --to DIR",
+        ),
     ):
         if files := [path for path, its in verdicts.items() if its == verdict]:
             yield kind(f"{what}: {', '.join(files)}", hint)

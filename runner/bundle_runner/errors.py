@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -53,6 +54,11 @@ class JobError(BundleError):
         super().__init__(message, hint)
         self.state = state
         self.exit_code = exit_code
+
+
+def refuse_windows() -> None:
+    if sys.platform == "win32":
+        raise BundleError("bundle needs Linux or macOS: on Windows, install it inside WSL")
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster.conftest import SOFTWARE
 from tests.support import WHEELS
+from tests.support.gpus import A100, nvidia_smi
 from tests.support.pythons import unavailable
 from tests.support.user import eventually, follow_guide
 
@@ -175,6 +176,17 @@ def test_the_guide_to_a_first_job_runs(lab, laptop):
     assert all(text in said for text in ("Slurm job", "loss 0.0215", "after 500 epochs"))
 
 
+def test_a_sites_gpus_are_learnt_from_its_description_and_then_from_a_job(lab, laptop, wrapping):
+    config = f"{lab.folder}/etc/ssh_config"
+    assert (
+        "GPUs: gpu has a100"
+        in laptop.bundle("cluster", "add", "alps", "login", "--ssh-config", config).stdout
+    )
+    with wrapping("nvidia-smi", nvidia_smi(A100, 535)):
+        *_, gpus = laptop.json("cluster", "doctor", "curnagl")["checks"]
+    assert "gpu has NVIDIA A100-SXM4-40GB (driver 535)" in gpus["message"]
+
+
 def test_the_doctor_gives_a_fix_beside_each_failure(lab, laptop):
     lab.configure(laptop, gpu_partition="'gpus'", gpu_modules="['cuda/11']")
     checks = laptop.json("cluster", "doctor", "curnagl", expect=1)["checks"]
@@ -182,4 +194,4 @@ def test_the_doctor_gives_a_fix_beside_each_failure(lab, laptop):
         "scheduler": "did you mean 'gpu'?",
         "modules": "put one that exists in the profile: cuda/12.6.2",
     }
-    assert checks[-1]["step"] == "job"
+    assert [check["step"] for check in checks[-2:]] == ["job", "gpus"]

@@ -168,8 +168,7 @@ def test_an_environment_yml_that_nothing_needs_is_not_read(bare):
         ("dependencies: jq", "not a list"),
         ("dependencies: [pycosat, no-such-thing]", "no-such-thing"),
         ("dependencies: ['pycosat >>> 1']", ">>> 1"),
-        ("dependencies: [pycosat, pip: [--index-url http://127.0.0.1:1]]", "cannot be followed"),
-        ("dependencies: [pycosat, pip: [--extra-index-url http://a:b@127.0.0.1]]", "//127.0.0.1"),
+        ("dependencies:\n- pycosat\n- pip:\n  - six\n  - --user", "environment.yml:5: '--user'"),
         ("channels: [absent]\ndependencies: [pycosat]", "absent"),
     ],
 )
@@ -226,3 +225,10 @@ def test_esmf_finds_its_files_through_activation(user, tmp_path, monkeypatch):
         folder = make_conda_environment(tmp_path / "esmf", mirror, address, *ESMF["linux-64"])
         activate(folder, monkeypatch)
         assert user.write({"main.py": main}).result("main:run") == [2, True]
+
+
+def test_an_export_with_build_strings_builds(bare, prefix):
+    installed = [json.loads(file.read_text()) for file in prefix.glob("conda-meta/*.json")]
+    export = {"dependencies": [f"{p['name']}={p['version']}={p['build']}" for p in installed]}
+    bare.write({"environment.yml": yaml.safe_dump(export), "main.py": ONLY_PYCOSAT})
+    assert {pin.url for pin in bare.manifest().conda} == {each["url"] for each in installed}

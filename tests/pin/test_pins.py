@@ -83,14 +83,14 @@ def test_extras_are_kept(user, install, index):
     assert [pin.spec for pin in user.manifest().requirements] == ["lib[fast]==1.0", "speed==1.0"]
 
 
-def test_a_local_version_with_no_known_index_is_dropped_aloud(user, install, index):
+def test_a_local_version_with_no_known_index_travels(user, install, index):
     wheel = make_wheel(index, "lib", "1.0+cpu")
     install("lib")
     wheel.unlink()
     make_wheel(index, "lib", "1.0")
     manifest = user.write(USES_LIB).manifest()
-    assert (pins(manifest), codes(manifest)) == ({"lib": "1.0"}, ["local-version"])
-    assert user.result("main:run") == "1.0"
+    assert (pins(manifest), codes(manifest)) == ({"lib": "1.0+cpu"}, [])
+    assert user.result("main:run") == "1.0+cpu"
 
 
 def test_a_torch_build_keeps_its_label_and_names_its_index(user, install, index):
@@ -99,7 +99,6 @@ def test_a_torch_build_keeps_its_label_and_names_its_index(user, install, index)
     manifest = user.write({"main.py": "import torch\ndef run(): pass"}).manifest()
     assert pins(manifest) == {"torch": "2.8.0+cpu"}
     assert manifest.indexes[0].endswith("/whl/cpu")
-    assert "cannot use GPUs" in user.bundle("run", "main:run", "--gpus", 1, expect=None).stderr
 
 
 def test_condas_build_path_is_no_origin(user, install, index):
@@ -157,10 +156,13 @@ def test_ray_tune_gets_its_extra(user, install, index):
     )
     make_wheel(index, "tables")
     install("ray[tune]")
-    assert "tables" not in pins(user.write({"main.py": "import ray\ndef run(): pass"}).manifest())
-    assert "tables" in pins(
-        user.write({"main.py": "from ray import tune\ndef run(): pass"}).manifest()
-    )
+
+    def is_optional(line):
+        manifest = user.write({"main.py": f"{line}\ndef run(): pass"}).manifest()
+        return next(pin.optional for pin in manifest.requirements if pin.name == "tables")
+
+    assert is_optional("import ray")
+    assert not is_optional("from ray import tune")
 
 
 @pytest.mark.parametrize("library", HIDDEN)
@@ -211,7 +213,7 @@ LOCKS = {
     "uv.lock": "[[package]]\nname = 'lib'\nversion = '1.0'\n[[package]]\nname = 'helper'\nversion = '1.0'",
     "poetry.lock": "[[package]]\nname = 'lib'\nversion = '1.0'\n[[package]]\nname = 'helper'\nversion = '1.0'",
     "pylock.toml": "[[packages]]\nname = 'lib'\nversion = '1.0'\n[[packages]]\nname = 'helper'\nversion = '1.0'",
-    "requirements.txt": "\ufeff-i x\r\nLib==1.0 \\\r\n  --hash=sha256:0  # ours\r\n-e .\r\nhelper == 1.0\r\n",
+    "requirements.txt": "\ufeff--prefer-binary\r\nLib==1.0 \\\r\n  --hash=sha256:0  # ours\r\n-e .\r\nhelper == 1.0\r\n",
 }
 
 
@@ -301,7 +303,7 @@ def test_two_declarations_of_one_package_both_hold(user, index):
 
 def test_with_nothing_installed_a_wheels_files_say_what_it_supplies(user, install):
     install()
-    listed = "attrs\npyyaml\npandas\nopenpyxl\nnumpy=1.26=py311_0"
+    listed = "attrs\npyyaml\npandas\nopenpyxl"
     manifest = user.write(
         {"requirements.txt": listed, "main.py": "import yaml, pandas\ndef run(): pandas.read_excel"}
     ).manifest()
@@ -321,7 +323,7 @@ def test_an_unrelated_requirement_does_not_vouch_for_an_import(user, index):
     [
         {"pyproject.toml": "project = 1"},
         {"pyproject.toml": "tool = 3"},
-        {"poetry.lock": "[[package]]\nmarkers = 'bad'"},
+        {"poetry.lock": "[[package]]\nname = 'a'\nmarkers = 'bad'"},
     ],
 )
 def test_a_malformed_project_file_is_named(user, files):

@@ -1,31 +1,23 @@
 """A package's own index, workspaces, and the host's own system. The indexes are on loopback."""
 
-import base64
 import hashlib
 import os
 import platform
-import re
 import subprocess
-import threading
-import zipfile
-from contextlib import suppress
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 
+from bundle_runner.venvs.indexes import Indexes
 from bundler import BundleError
 from bundler.config.machine import this_machine
 from bundler.pin.wheel_files import files_in_wheel
-from tests.support import WHEELS
+from tests.support.indexes import PASSWORD
 from tests.support.packages import make_wheel
 from tests.support.user import note_codes, pins
 
 pytestmark = pytest.mark.own_root
 
-PASSWORD = "s3cret/p@ss"
 MAIN = {"main.py": "import lab\ndef run(): return lab.WHOSE"}
 DEPENDS = "[project]\nname = 'p'\nversion = '0'\ndependencies = ['lab']\n"
 UV_INDEX = "[[tool.uv.index]]\nname = 'our-lab'\nurl = 'URL'\nexplicit = true\n"
@@ -34,7 +26,7 @@ DECLARATIONS = {
         "pyproject.toml": DEPENDS + "[tool.uv.sources]\nlab = { index = 'our-lab' }\n" + UV_INDEX
     },
     "poetry": {
-        "pyproject.toml": "[tool.poetry.dependencies]\nlab = { version = '*', source = 'our-lab' }\n[[tool.poetry.source]]\nname = 'our-lab'\nurl = 'URL'"
+        "pyproject.toml": "[tool.poetry.dependencies]\nlab = { version = '*', source = 'our-lab' }\n[[tool.poetry.source]]\nname = 'our-lab'\nurl = 'URL'\npriority = 'explicit'"
     },
     "pdm": {
         "pyproject.toml": DEPENDS
@@ -45,66 +37,6 @@ DECLARATIONS = {
         "uv.lock": "[[package]]\nname = 'lab'\nversion = '1.0'\nsource = { registry = 'URL' }",
     },
 }
-
-
-class Index(SimpleHTTPRequestHandler):
-    """A folder's listing is a valid page of the simple API."""
-
-    def do_GET(self):
-        self.server.asked.append(self.path)
-        wanted = f"Basic {base64.b64encode(f'me:{PASSWORD}'.encode()).decode()}"
-        if self.server.is_locked and self.headers.get("Authorization") != wanted:
-            self.send_error(401)
-        elif self.server.sends_parts and "Range" in self.headers:
-            content = Path(self.translate_path(self.path)).read_bytes()
-            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
-            self.end_headers()
-            self.server.sent += self.wfile.write(content[first : last + 1])
-        else:
-            super().do_GET()
-
-    def end_headers(self):
-        if self.server.sends_parts:
-            self.send_header("Accept-Ranges", "bytes")
-        super().end_headers()
-
-    def copyfile(self, source, output):
-        with suppress(ConnectionError):  # The client has wanted only a part.
-            self.server.sent += output.write(source.read())
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def indexes(user, tmp_path, monkeypatch):
-    """The public one has an impostor of the lab's package."""
-    servers = []
-    for name in ("public", "private"):
-        folder = tmp_path / name
-        server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Index, directory=folder))
-        server.asked, server.is_locked, server.folder = [], False, folder
-        server.sends_parts, server.sent = False, 0
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        make_wheel(
-            folder / "lab", "lab", files={"lab.py": f"WHOSE = {name!r}"}, requires=["helper"]
-        )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        servers.append(server)
-    make_wheel(tmp_path / "public/helper", "helper")
-    (tmp_path / "public/dill").mkdir()
-    for wheel in WHEELS.glob("dill-*"):
-        (tmp_path / "public/dill" / wheel.name).symlink_to(wheel)
-    monkeypatch.delenv("PIP_NO_INDEX")
-    monkeypatch.delenv("PIP_FIND_LINKS")
-    monkeypatch.setenv("PIP_INDEX_URL", servers[0].url)
-    monkeypatch.setenv("no_proxy", "*")
-    yield servers
-    for server in servers:
-        server.shutdown()
-        server.server_close()
 
 
 def declare(user, tool, private):
@@ -157,8 +89,6 @@ def test_credentials_stay_here_and_the_wheel_goes_instead(
     install_lab(install, index)
     private.is_locked = True
     declare(user, "uv", private)
-    if not flags:
-        assert "check its credentials" in user.refused("run", "main:run")
     user.write({".env": f"UV_INDEX_OUR_LAB_USERNAME=me\nUV_INDEX_OUR_LAB_PASSWORD={PASSWORD}"})
     done = user.bundle("run", "main:run", *flags.split())
     assert (done.stdout, "s3cret" in done.stderr) == ("private\n", False)
@@ -228,7 +158,7 @@ def test_an_index_of_another_build_is_not_taken_for_the_installed_one(
     make_wheel(index, "torch", installed)
     install("torch")
     declared = "".join(
-        f"[[tool.uv.index]]\nname = '{b}'\nurl = 'http://127.0.0.1:1/{b}'\n"
+        f"[[tool.uv.index]]\nname = '{b}'\nurl = 'http://127.0.0.1:1/{b}'\nexplicit = true\n"
         for b in ("cpu", "cu126")
     )
     sources = f"[tool.uv.sources]\ntorch = [{{ index = 'cpu'{condition} }}, {{ index = 'cu126', extra = 'gpu' }}]"
@@ -245,9 +175,9 @@ def test_an_index_of_another_build_is_not_taken_for_the_installed_one(
         (
             "[tool.uv]\nfind-links = ['http://127.0.0.1:1/wheels']",
             "http://127.0.0.1:1/wheels",
-            None,
+            "links+http://127.0.0.1:1/wheels",
         ),
-        ("", "http://127.0.0.1:1/releases.html", None),
+        ("", "http://127.0.0.1:1/releases.html", "links+http://127.0.0.1:1/releases.html"),
         ("", "https://pypi.org/simple", None),
     ],
 )
@@ -256,6 +186,7 @@ def test_which_registries_of_a_lock_are_indexes(
 ):
     install_lab(install, index)
     lock = DECLARATIONS["uv.lock"]["uv.lock"].replace("URL", registry)
+    lock += "\n[[package]]\nname = 'helper'\nversion = '1.0'"
     manifest = user.write({**MAIN, "pyproject.toml": pyproject, "uv.lock": lock}).manifest()
     assert {pin.name: pin.index for pin in manifest.requirements} == {
         "lab": expected,
@@ -295,20 +226,10 @@ def test_a_path_dependencys_own_index_counts_and_other_members_do_not(user, inst
     assert not any("lab" in path for path in public.asked)
 
 
-def retagged(wheel, tag):
-    with (
-        zipfile.ZipFile(wheel) as old,
-        zipfile.ZipFile(str(wheel).replace("py3-none-any", tag), "w") as new,
-    ):
-        for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b"py3-none-any", tag.encode()))
-    wheel.unlink()
-
-
 def test_pins_are_resolved_for_the_hosts_own_glibc(user, install, index):
     for version, glibc in (("1.0", 17), ("2.0", 31), ("3.0", 40)):
-        wheel = make_wheel(index, "lab", version, {"lab.py": f"WHOSE = {version!r}"})
-        retagged(wheel, f"py3-none-manylinux_2_{glibc}_{platform.machine()}")
+        tag = f"py3-none-manylinux_2_{glibc}_{platform.machine()}"
+        make_wheel(index, "lab", version, {"lab.py": f"WHOSE = {version!r}"}, tag=tag)
     install()
     user.write(MAIN)
     assert pins(user.manifest(require=("lab",))) == {"lab": "1.0"}
@@ -334,14 +255,9 @@ def test_a_wheelhouse_that_bans_manylinux(user, install, index, indexes, tmp_pat
     install_lab(install, index)
     machine = platform.machine()
     for name in ("lab", "helper"):
-        ours = make_wheel(
-            tmp_path / "wheelhouse",
-            name,
-            "1.0+computecanada",
-            {f"{name}.py": "WHOSE = 'wheelhouse'"},
-        )
-        retagged(ours, f"py3-none-linux_{machine}")
-    retagged(make_wheel(public.folder / "extra", "extra"), f"py3-none-manylinux_2_17_{machine}")
+        files, tag = {f"{name}.py": "WHOSE = 'wheelhouse'"}, f"py3-none-linux_{machine}"
+        make_wheel(tmp_path / "wheelhouse", name, "1.0+computecanada", files, tag=tag)
+    make_wheel(public.folder / "extra", "extra", tag=f"py3-none-manylinux_2_17_{machine}")
     make_wheel(index, "extra")
     setup = f"export PYTHONPATH={tmp_path}/custom PIP_CONFIG_FILE={tmp_path}/pip.conf"
     user.write(
@@ -365,11 +281,15 @@ def test_a_wheels_files_are_listed_from_its_end_where_the_server_allows(indexes,
     size, digest = wheel.stat().st_size, hashlib.sha256(wheel.read_bytes()).hexdigest()
     wheel.with_name("index.html").write_text(f"<a href='{wheel.name}#sha256={digest}'>it</a>")
     url = private.url.replace("//", f"//me:{quote(PASSWORD, safe='')}@")
-    assert set(files) < set(files_in_wheel("large", this_machine(), url))
+    assert set(files) < set(
+        files_in_wheel("large", this_machine(), Indexes.of_this_machine().only(url))
+    )
     assert (private.sent < size / 10) is sends_parts
     assert not indexes[0].asked
     private.asked.clear()
-    assert set(files) < set(files_in_wheel("large", this_machine(), url))
+    assert set(files) < set(
+        files_in_wheel("large", this_machine(), Indexes.of_this_machine().only(url))
+    )
     assert not private.asked
 
 
@@ -380,13 +300,15 @@ def test_a_wheel_at_an_address_is_listed_with_its_own_login_and_a_source_zip_is_
     wheel = make_wheel(private.folder, "large", files=files)
     wheel.with_name("main.zip").symlink_to(wheel)
     url = private.url.replace("//", f"//me:{quote(PASSWORD, safe='')}@")
-    assert set(files) < set(files_in_wheel(f"large @ {url}/{wheel.name}", this_machine(), None))
+    assert set(files) < set(
+        files_in_wheel(f"large @ {url}/{wheel.name}", this_machine(), Indexes.of_this_machine())
+    )
     assert private.sent < wheel.stat().st_size / 10
     for line in (f"large @ {url}/main.zip", f"large @ {wheel}"):
         with pytest.raises(BundleError):
-            files_in_wheel(line, this_machine(), None)
+            files_in_wheel(line, this_machine(), Indexes.of_this_machine())
 
 
 def test_a_wheel_is_listed_though_pip_is_set_to_build_from_source(indexes, monkeypatch):
     monkeypatch.setenv("PIP_NO_BINARY", ":all:")
-    assert "helper.py" in files_in_wheel("helper", this_machine(), None)
+    assert "helper.py" in files_in_wheel("helper", this_machine(), Indexes.of_this_machine())

@@ -181,3 +181,23 @@ def test_a_pods_limits_count(tmp_path, monkeypatch):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text(f"{256 << 20}\n")
     assert (hardware.cpu_count(), hardware.memory_mib()) == (1, 256)
+
+
+def test_a_job_that_waits_for_a_gpu_in_use_says_so(server, tmp_path):
+    (tmp_path / "bin/nvidia-smi.busy").write_text("GPU-b\nGPU-c\n")
+    job = server.json("run", "work:echo", "--gpus", 1, "--detach")["job"]
+    eventually(
+        lambda: (
+            "outside it are using GPU 0, 1, 2" in server.bundle("status", job, expect=None).stdout
+        )
+    )
+
+
+def test_slices_of_a_gpu_are_handed_out_by_their_ids(server, tmp_path):
+    slices = "".join(f"  MIG 3g.20gb     Device  {n}: (UUID: MIG-{n}a)\\n" for n in range(2))
+    script = NVIDIA_SMI.replace("  -L) ", f"  -L) printf '{slices}'; ")
+    (tmp_path / "bin/nvidia-smi").write_text(script)
+    visible = ["work:variables", "--arg", "names=['CUDA_VISIBLE_DEVICES']", "--gpus", 1]
+    assert server.result(*visible, env={"CUDA_VISIBLE_DEVICES": "MIG-1a"}) == {
+        "CUDA_VISIBLE_DEVICES": "MIG-1a"
+    }

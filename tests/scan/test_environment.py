@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from bundler import BundleError
@@ -34,8 +36,10 @@ def test_a_venv_that_is_gone_is_named(user, monkeypatch):
 @pytest.mark.parametrize(
     "text", ["3.12", "3.12.4\r\n", "\ufeff# ours\n3.12\n3.9\n", "cpython-3.12.1-linux-x86_64-gnu"]
 )
-def test_the_python_version_is_the_flags_then_the_files(user, text):
+def test_the_python_version_is_the_flags_then_the_venvs_then_the_files(user, monkeypatch, text):
     user.write({"main.py": "def run(): pass", ".python-version": text})
+    assert user.manifest().python == f"3.{sys.version_info.minor}"
+    monkeypatch.delenv("VIRTUAL_ENV")
     assert user.manifest().python == "3.12"
     assert user.manifest(python="3.10").python == "3.10"
 

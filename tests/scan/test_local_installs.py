@@ -131,7 +131,8 @@ def test_a_compiled_extension_for_another_platform_is_an_error(user):
         user.build(platform="macos-aarch64")
 
 
-def test_an_extension_for_another_python_names_the_file_that_asks_for_that(user):
+def test_an_extension_for_another_python_names_the_file_that_asks_for_that(user, monkeypatch):
+    monkeypatch.delenv("VIRTUAL_ENV")
     here = f"3.{sys.version_info.minor}"
     name = f"fast{sysconfig.get_config_var('EXT_SUFFIX')}"
     user.write(

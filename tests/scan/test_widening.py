@@ -264,7 +264,7 @@ def test_a_pin_that_the_target_cannot_have_is_dropped(user):
         assert ("dropped-pin" in note_codes(manifest), codes(manifest)) == (True, [])
 
 
-def test_a_pin_that_the_host_cannot_get_is_dropped(user, install, index):
+def test_an_optional_pin_that_the_host_cannot_get_is_sent(user, install, index):
     wheel = make_wheel(index, "private")
     install("private", "attrs", "pyyaml")
     wheel.unlink()
@@ -275,7 +275,8 @@ def test_a_pin_that_the_host_cannot_get_is_dropped(user, install, index):
         }
     )
     said = user.bundle("run", "go.py")
-    assert "left out: private==1.0" in said.stderr
+    assert "cannot install private, so it is supplied from here" in said.stderr
+    assert "left out" not in said.stderr
     assert "NOTHING\n" in said.stdout
 
 
@@ -288,7 +289,7 @@ def test_a_wheel_from_a_path_travels_as_that_wheel(user, install, index, tmp_pat
     assert (paths(manifest), manifest.notes, list(manifest.wheels)) == ({"main.py"}, (), ["lib"])
     assert user.result("b.tar.gz") == user.result("main:run", "--hashes") == "ours"
     shutil.rmtree(tmp_path / "built")
-    assert "unusable-wheel" in note_codes(user.manifest())
+    assert user.result("main:run") == "ours"
 
 
 def test_code_that_asks_git_gets_the_answers_that_it_gets_at_home(user):

@@ -1,11 +1,13 @@
 """Real venvs, and small real wheels to put in them."""
 
+import os
 import subprocess
 import sys
 import zipfile
 
 import uv
 
+from bundler.pin.installed_wheels import hash_in_record
 from tests.support import CHECKOUT, WHEELS
 
 
@@ -34,12 +36,27 @@ def make_venv(folder, *requirements, python=sys.executable, links=(WHEELS,)):
     return folder
 
 
-def run_uv(*arguments):
-    done = subprocess.run([uv.find_uv_bin(), *map(str, arguments)], capture_output=True, text=True)
+def make_mac_venv(folder, *requirements, links, python=sys.executable):
+    """It holds wheels for macOS, and its Python says that it runs on a Mac."""
+    make_venv(folder, python=python)
+    flags = ["--python-platform=aarch64-apple-darwin", *(f"--find-links={link}" for link in links)]
+    install = ["pip", "install", "--python", folder, "--no-index", *flags, *requirements]
+    run_uv(*install, MACOSX_DEPLOYMENT_TARGET="14.0")
+    uname = "os.uname_result(('Darwin', 'mac', '24.0.0', '', 'arm64'))"
+    line = f"import os, sys; sys.platform = 'darwin'; os.uname = lambda name={uname}: name\n"
+    (site_packages(folder) / "mac.pth").write_text(line)
+    return folder
+
+
+def run_uv(*arguments, **variables):
+    command = [uv.find_uv_bin(), *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def make_wheel(folder, name, version="1.0", files=None, requires=(), entry_points=None):
+def make_wheel(
+    folder, name, version="1.0", files=None, requires=(), entry_points=None, tag="py3-none-any"
+):
     stem = f"{name.replace('-', '_')}-{version}"
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     metadata += "".join(f"Requires-Dist: {line}\n" for line in requires)
@@ -51,16 +68,33 @@ def make_wheel(folder, name, version="1.0", files=None, requires=(), entry_point
     contents = {
         **(files or {f"{name.replace('-', '_')}.py": f"VERSION = {version!r}\n"}),
         f"{stem}.dist-info/METADATA": metadata,
-        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{stem}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
         **({f"{stem}.dist-info/entry_points.txt": entry_points} if entry_points else {}),
     }
     record = f"{stem}.dist-info/RECORD"
-    contents[record] = "".join(f"{path},,\n" for path in [*contents, record])
+    contents[record] = (
+        "".join(
+            f"{path},{hash_in_record(data)},{len(data)}\n"
+            for path, text in contents.items()
+            for data in [text.encode() if isinstance(text, str) else text]
+        )
+        + f"{record},,\n"
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{stem}-{tag}.whl", "w") as wheel:
         for path, text in contents.items():
             wheel.writestr(path, text)
-    return folder / f"{stem}-py3-none-any.whl"
+    return folder / f"{stem}-{tag}.whl"
+
+
+def make_source_folder(folder, name, files):
+    """A package that flit builds."""
+    system = "[build-system]\nrequires = ['flit_core']\nbuild-backend = 'flit_core.buildapi'\n"
+    project = f"[project]\nname = '{name}'\nversion = '1.0'\ndescription = 'x'"
+    folder.mkdir()
+    for path, text in {"pyproject.toml": system + project, **files}.items():
+        (folder / path).write_text(text)
+    return folder
 
 
 def site_packages(venv):

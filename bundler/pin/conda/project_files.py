@@ -15,7 +15,7 @@ from bundle_runner.venvs.conda import SUBDIRS
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
 from bundler.config.project import Project
-from bundler.scan.declarations.lock_files import locked_git_url
+from bundler.scan.declarations.lock_files import PYPI_FILES, locked_git_url
 from bundler.scan.declarations.requirement_files import read_lines
 from bundler.scan.modules.conda import CondaPackage, name_in_spec
 from bundler.scan.package_sources import Listed
@@ -23,7 +23,6 @@ from bundler.scan.workspace import Workspace
 
 PIXI_LOCK = "pixi.lock"
 _NAMES = (PIXI_LOCK, "environment.yml", "environment.yaml")
-_PYPI = "https://files.pythonhosted.org/"
 _DEFAULTS = ("https://repo.anaconda.com/pkgs/main", "https://repo.anaconda.com/pkgs/r")
 
 
@@ -73,7 +72,7 @@ def _read_lock(file: Path, workspace: Workspace) -> CondaFile:
             wheels = environment.pypi_packages_for_platform(each) or ()
             lines = [
                 f"{p.name}=={p.version}"
-                if p.location.startswith(_PYPI)
+                if p.location.startswith(PYPI_FILES)
                 else _from_url(p.name, p.location)
                 for p in wheels
                 if "://" in p.location

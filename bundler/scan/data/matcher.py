@@ -84,6 +84,7 @@ class PathNotes:
     absent: list[tuple[PathMention, Path]] = field(default_factory=list)  # Missing inputs.
     lacking: list[tuple[PathMention, Path]] = field(default_factory=list)  # They match no file.
     on_host: list[tuple[PathMention, Path]] = field(default_factory=list)  # Outside paths.
+    in_data: list[tuple[PathMention, Path]] = field(default_factory=list)  # Under `--data`.
     computed: list[UseSite] = field(default_factory=list)  # Paths whose whole name is computed.
     unmatched: list[PathMention] = field(default_factory=list)  # Each may still be a bare name.
     written: set[Path] = field(default_factory=set)
@@ -202,6 +203,7 @@ class Matcher:
 
     def _match(self, mention: PathMention, pattern: Path, most: Evidence) -> Match | None:
         if self._workspace.selection.is_data(pattern):
+            self.path_notes.in_data.append((mention, before_gaps(pattern)))
             return None
         found = places_of(pattern, with_stems="/" in mention.text and not mention.node)
         places = [place for place in found if self._is_data(place, pattern, mention)]

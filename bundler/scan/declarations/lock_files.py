@@ -5,17 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from bundler.config.files import read_toml
+from bundler.config.machine import Machine
 from bundler.config.project import Table, table_at
 from bundler.scan.package_sources import LockedPackage, as_address, git_url, marker_applies
 
+PYPI_FILES = "https://files.pythonhosted.org/"
 
-def read_locks(files: Sequence[Path], markers: Mapping[str, str]) -> Iterator[LockedPackage]:
+
+def read_locks(files: Sequence[Path], target: Machine) -> Iterator[LockedPackage]:
+    markers = {**target.markers, "extra": ""}
     for file in files:
         document = read_toml(file)
         for package in document.get("package") or document.get("packages") or ():
@@ -27,7 +31,7 @@ def read_locks(files: Sequence[Path], markers: Mapping[str, str]) -> Iterator[Lo
                     package.get("version"),
                     file.name,
                     package.get("index") or source.get("url" if is_poetrys_index else "registry"),
-                    None if is_poetrys_index else _url_of(package, file.parent),
+                    None if is_poetrys_index else _url_of(package, file.parent, target),
                     tuple(_needs(package, markers)),
                 )
 
@@ -44,7 +48,7 @@ def _is_for_target(package: Table, markers: Mapping[str, str]) -> bool:
     )
 
 
-def _url_of(package: Table, folder: Path) -> str | None:
+def _url_of(package: Table, folder: Path, target: Machine) -> str | None:
     """Returns None for a package from an index, or from a folder, which travels as source."""
     source, vcs = table_at(package, "source"), table_at(package, "vcs")
     if "git" in source:  # uv
@@ -56,11 +60,20 @@ def _url_of(package: Table, folder: Path) -> str | None:
     if vcs:
         place = vcs.get("url") or as_address(vcs["path"], folder)
         return git_url(place, vcs["commit-id"], vcs.get("subdirectory"))
-    for table in (source, table_at(package, "archive"), package):
+    files = [] if source or "index" in package else _files_elsewhere(package, target)
+    for table in (source, table_at(package, "archive"), package, *files):
         if (place := table.get("url") or table.get("path")) and not (folder / place).is_dir():
             inner = table.get("subdirectory")
             return as_address(place, folder) + (f"#subdirectory={inner}" if inner else "")
     return None
+
+
+def _files_elsewhere(package: Table, target: Machine) -> list[Table]:
+    """pip writes no index into `pylock.toml`, so only the files' addresses show where one is."""
+    places = ((each, each.get("url") or each["path"]) for each in package.get("wheels", ()))
+    wheels = [each for each, place in places if target.can_install(unquote(place.split("/")[-1]))]
+    files = [*wheels, table_at(package, "sdist")]
+    return [each for each in files if not each.get("url", "").startswith(PYPI_FILES)]
 
 
 def locked_git_url(written: str) -> str:

@@ -19,6 +19,7 @@ from bundler.scan.package_sources import Declaration, Listed, as_address
 _OPTION = regex(r"(-[a-z]|--[a-z-]+)[ =]*(.*)")
 _OPTION_AT_END = regex(r"\s+(--(hash|config-settings|global-option|install-option)\b|-C ).*")
 _PLACE = regex(r"[./~]|[\w+]+://|git\+|[^@;]*/|[^@;]*\.(whl|zip|tar\.gz)$")
+_NAMES_AN_INDEX = regex(r"-[if]|--((extra-)?index-url|find-links)")
 _LONG_NAMES = {"-r": "requirement", "-c": "constraint", "-e": "editable", "-i": "index-url"}
 _LONG_NAMES |= {"-f": "find-links"}
 # These change how pip fetches a version, and not which one or from where.
@@ -47,6 +48,7 @@ class _Reader:
             origin = f"{os.path.relpath(file, self.folder)}:{number}"
             line = re.sub(r"\$\{(\w+)\}", lambda m: self.variables.get(m[1], m[0]), written)
             if "${" in line or not self._read_line(line, file, origin, into):
+                self.listed.has_unread_index |= bool(_NAMES_AN_INDEX.match(line))
                 self.listed.unread.append(f"{origin}: {without_credentials(written)!r}")
 
     def _read_line(self, line: str, file: Path, origin: str, into: list[Declaration]) -> bool:

@@ -48,10 +48,7 @@ def tried_by_libraries(
     installed, keys = list(workspace.finder.installed), {each.key for each in needed}
     if all(each.key in keys or _OF_DEVELOPERS.fullmatch(each.key) for each in installed):
         return {}
-    state = [
-        sorted(modules),
-        [(str(each.info), each.info.stat().st_mtime_ns) for each in installed],
-    ]
+    state = [sorted(modules), [(str(d.info), d.info.stat().st_mtime_ns) for d in installed]]
     return workspace.parser.remembered(
         repr(state).encode(), "tried", lambda: _search(workspace.finder, modules, keys)
     )

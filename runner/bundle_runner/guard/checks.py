@@ -38,6 +38,8 @@ class Checks:
         self._table = table.Table(_read(settings.table))
         self._removed_file = f"{settings.stop_file}.removed"  # Shared by the job's processes.
         self._home = os.path.expanduser("~")
+        self._ignores_case = self._has(table.FOLDED, "")
+        self._folded_names: dict[str, dict[str, str]] = {}  # By folder.
 
     def after_missing(self, path: Any, action: Action) -> bool:
         """Says whether to try again, since an empty folder now stands where the laptop has one."""
@@ -53,7 +55,11 @@ class Checks:
             self._stop_for_file("looks for", place)
         if kind in (table.FOLDER, table.UNLISTED_FOLDER):
             return self._make_folder(place)
-        return self._make_folder(os.path.dirname(place))
+        if self._make_folder(os.path.dirname(place)):
+            return True
+        if self._ignores_case and kind is None:
+            self._check_spelling(place)
+        return False
 
     def before_write(self, path: str, keeps_content: bool) -> None:
         full = _absolute(path)
@@ -62,6 +68,8 @@ class Checks:
             self._check_write_outside(path, full)
         elif keeps_content and self._lacking(place) == table.FILE and not _exists(full):
             self._stop_for_file("adds to", place)
+        elif keeps_content and self._ignores_case and not _exists(full):
+            self._check_spelling(place)
 
     def before_mkdir(self, path: str) -> None:
         """If the laptop has the folder, making it must fail in the job as it does there."""
@@ -211,6 +219,29 @@ class Checks:
         except OSError as error:
             return isinstance(error, FileExistsError)
         return True
+
+    def _check_spelling(self, place: str) -> None:
+        """On the laptop, a name in another case or Unicode form would have been found."""
+        actual = self._as_on_disk(place)
+        is_left_out = self._has(table.FOLDED, table.folded(place)) and not self._was_removed(place)
+        if (actual not in (None, place) or is_left_out) and not (
+            caller := Caller(self._work)
+        ).is_tool:
+            other = ascii(self._as_typed(actual)) if actual else "a file that was not sent"
+            what = (
+                f"{caller.line} looks for {self._as_typed(place)!a}, which only on a Mac is {other}"
+            )
+            self.stop(what, "give the code and the file the same case and Unicode form")
+
+    def _as_on_disk(self, place: str) -> str | None:
+        folder = self._work
+        for name in place.split("/"):
+            if not _exists(f"{folder}/{name}"):
+                if folder not in self._folded_names and posix.access(f"{folder}/", os.R_OK):
+                    self._folded_names[folder] = {table.folded(n): n for n in posix.listdir(folder)}
+                name = self._folded_names.get(folder, {}).get(table.folded(name), name)
+            folder = f"{folder}/{name}"
+        return self._place_of(folder) if _exists(folder) else None
 
     def _note_rmtree(self, caller: Caller) -> bool:
         """Notes a folder that `rmtree` is removing, whose content then makes no difference."""

@@ -22,6 +22,8 @@ WHOLE_PATTERN = "whole"  # A glob in the code, for which the job has every match
 IN_HOME = "home"  # A name in the laptop's home folder.
 VARIABLE = "variable"  # The note of a variable or a module is the flag that sends it.
 MODULE = "module"
+# A left-out file, by its `folded` place. One with no name says that the laptop ignores case.
+FOLDED = "folded"
 
 ANYTHING = "?"  # This replaces the pattern if a folder was too large to list.
 HEAD_LENGTH = 3
@@ -53,6 +55,15 @@ class Table:
 
 def pattern_key(folder: str, head: str, suffix: str) -> str:
     return f"{folder}/{head[:HEAD_LENGTH]}*{suffix}"
+
+
+def folded(name: str) -> str:
+    """The same for all the spellings that a Mac takes for one name."""
+    if name.isascii():
+        return name.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFD", name).casefold()
 
 
 def suffix_of(name: str) -> str:

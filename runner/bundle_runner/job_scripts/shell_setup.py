@@ -15,7 +15,7 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import PROGRAMS, SOURCES
 from bundle_runner.job_scripts.variables import facts_of, scheduler_variables
 from bundle_runner.run import Run, read_if_there
-from bundle_runner.supervision.node import cuda_libraries
+from bundle_runner.system.hardware import cuda_libraries
 
 LOAD_MODULES = "_bundle_module"  # A bundled script has this word before `module` and `ml`.
 SKIP = "_bundle_skip"  # And it has this one before a command that would make a venv.

@@ -21,6 +21,7 @@ from bundle_runner.supervision.guarding import guard_variable
 from bundle_runner.supervision.laptop_paths import home_variable
 from bundle_runner.supervision.stopping import StopMonitor
 from bundle_runner.supervision.usage import UsageMeter
+from bundle_runner.system.hardware import cuda_libraries
 from bundle_runner.system.shared_files import read_if_listed
 from bundle_runner.venvs import conda
 
@@ -110,11 +111,6 @@ def task_environment(run: Run, venv: Path) -> dict[str, str]:
 
         environment |= set_up_shell(run, venv, environment)
     return environment
-
-
-def cuda_libraries(venv: Path) -> str:
-    """The venv's own, which must come before those of the site's CUDA modules."""
-    return os.pathsep.join(sorted(map(str, venv.glob("lib/*/site-packages/nvidia/*/lib"))))
 
 
 def hosts_import_path(run: Run) -> list[str]:

@@ -58,6 +58,11 @@ def gpus() -> dict[int, Gpu]:
     return found
 
 
+def cuda_libraries(venv: Path) -> str:
+    """The venv's own, which must come before those of the site's CUDA modules."""
+    return os.pathsep.join(sorted(map(str, venv.glob("lib/*/site-packages/nvidia/*/lib"))))
+
+
 def cards() -> tuple[Card, ...]:
     """The kinds of GPU that this node shows."""
     return parse_cards(_output_of("sh", "-c", LIST_CARDS))
