@@ -106,3 +106,10 @@ def test_a_bundle_with_a_job_scripts_header(user):
     assert user.json("inspect", file)["header_flags"] == ["--time", "5m", "--array", "2-3"]
     user.bundle("run", file, "--pull")
     assert [(user.folder / f"{n}.out").read_text() for n in (2, 3)] == ["4\n", "9\n"]
+
+
+def test_a_bundle_with_a_pin_from_a_page_of_links(user):
+    file = CHECKOUT / "fixtures/stored/7/bundle.tar.gz"
+    assert "links+http://127.0.0.1:1/wheels.html" in user.bundle("inspect", file).stdout
+    done = user.bundle("run", file)
+    assert (done.stdout, "left out: spare" in done.stderr) == ("42\n", True)

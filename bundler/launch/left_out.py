@@ -44,6 +44,7 @@ def list_left_out(
         for name, flag in lacking_variables(manifest, request, resources).items()
     }
     entries |= _modules(contents.provenance.import_path, excluded, selection)
+    entries |= _optional_modules(contents, selection)
     if not request.site.cluster.is_here:
         entries |= _names_in_home(selection)
     base = project.folder_above(manifest.cwd)
@@ -72,6 +73,13 @@ def _modules(path: Sequence[Path], excluded: Sequence[str], selection: Selection
             names -= {top.parts[0].partition(".")[0] for top in tops}
     lacking = (name for name in names if not selection.excludes_name(name))
     return {(table.MODULE, name): f"--require {name}" for name in lacking}
+
+
+def _optional_modules(contents: Contents, selection: Selection) -> Entries:
+    optional = [pin.key for pin in contents.manifest.requirements if pin.optional]
+    installed = Installed(contents.provenance.import_path if optional else ())
+    wanted = (installed.get(key) for key in optional if not selection.excludes_name(key))
+    return {(table.OPTIONAL, name): d.key for d in wanted if d for name in d.top_modules}
 
 
 def _names_in_home(selection: Selection) -> Entries:

@@ -49,6 +49,7 @@ NOTE_CODES = (
     "newer-glibc",
     "secret-file",
     "widened",
+    *("local-version", "unusable-wheel"),  # Only stored bundles and policies have these two.
 )
 
 # Outside `--scope minimal`, these do not make the job differ from a local run: widening covers

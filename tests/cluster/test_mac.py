@@ -51,7 +51,7 @@ def test_a_macs_packages_and_spellings_work_on_linux(mac):
     mac.bundle("build", "go.py", "-o", "mac.tar.gz")
     built = mac.json("inspect", "mac.tar.gz")
     assert built["platform"] == "macos-aarch64"
-    assert "data/train.csv" not in str(built["files"])
+    assert "data/train.csv" not in str(built["sources"])
     assert "--platform linux-x86_64" in mac.refused("ship", "mac.tar.gz")
 
 

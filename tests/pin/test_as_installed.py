@@ -241,3 +241,16 @@ def test_the_hosts_pip_settings_cannot_break_a_venv(user, install, index, tmp_pa
     env = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "UV_PYTHON_PREFERENCE": "bad"}
     done = user.bundle("run", "main:run", env=env)
     assert (done.stdout, "made with pip" in done.stderr) == ("1.0\n", True)
+
+
+def test_a_library_that_looks_for_a_pin_which_nobody_could_supply_stops_the_job(
+    user, install, index
+):
+    source = "try:\n    from speed import SCORE\nexcept ImportError:\n    SCORE = 25"
+    make_wheel(index, "fuzz", files={"fuzz.py": source})
+    wheel = make_wheel(index, "speed", files={"speed.py": "SCORE = 50"})
+    next(site_packages(install("fuzz", "speed")).glob("speed-*/WHEEL")).unlink()
+    wheel.unlink()
+    user.write({"main.py": "import fuzz\ndef run(): return fuzz.SCORE"})
+    assert "--exclude speed" in user.refused("run", "main:run", expect=3)
+    assert user.result("main:run", "--exclude", "speed") == 25

@@ -151,6 +151,10 @@ class Distribution:
         return f"\n{relative},{digest}," in self._record
 
     @property
+    def top_modules(self) -> set[str]:
+        return set(re.findall(r"\n(\w+)(?:/__init__\.py|\.py|\.[\w.-]*so),", self._record))
+
+    @property
     def extras(self) -> list[str]:
         return list(map(canonicalize_name, self._field("Provides-Extra")))
 

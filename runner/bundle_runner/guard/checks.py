@@ -153,6 +153,10 @@ class Checks:
                 self.stop(what, f"send it with {flag}, or go without it with --exclude {name}")
 
     def after_missing_module(self, name: str, folders: Iterable[str]) -> None:
+        pin = self._table.get(table.OPTIONAL, name)
+        if pin and pin in _read(f"{sys.prefix}/DROPPED").decode().split(", "):
+            what = f"the job looks for the module {name}, and {pin} could not be installed for it"
+            self.stop(what, f"--require {pin} shows why; or go without it with --exclude {pin}")
         stem, flag = name.rpartition(".")[2], self._table.get(table.MODULE, name)
         places = (self._place_of(_absolute(f"{folder or '.'}/{stem}")) for folder in folders)
         for place in filter(None, places):

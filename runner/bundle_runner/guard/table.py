@@ -22,6 +22,7 @@ WHOLE_PATTERN = "whole"  # A glob in the code, for which the job has every match
 IN_HOME = "home"  # A name in the laptop's home folder.
 VARIABLE = "variable"  # The note of a variable or a module is the flag that sends it.
 MODULE = "module"
+OPTIONAL = "optional"  # A module of an optional pin. Its note is that pin's name.
 # A left-out file, by its `folded` place. One with no name says that the laptop ignores case.
 FOLDED = "folded"
 
