@@ -59,6 +59,7 @@ def build(
     slim: bool | None = None,
     hashes: bool | None = None,
     wheels: bool | None = None,
+    gpu_build: str | None = None,
     scope: Scope | None = None,
     data: Sequence[str] = (),
     cluster: str | None = None,
@@ -84,6 +85,7 @@ def build(
         "python": python,
         "scope": scope,
         "data": data,
+        "gpu_build": gpu_build,
     }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")

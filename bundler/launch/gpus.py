@@ -7,7 +7,7 @@ from bundle_runner.formats.manifest import Manifest
 from bundle_runner.formats.rundir import GpuCheck
 from bundler.jobs.gpu_cards import cards_for
 from bundler.launch.request import Request
-from bundler.pin.gpu_builds import Used, essential, frameworks_in
+from bundler.pin.gpu_builds import Used, agree, essential, frameworks_in
 
 
 def gpu_checks(manifest: Manifest, has_own_venv: bool) -> tuple[GpuCheck, ...]:
@@ -26,10 +26,12 @@ def gpu_checks(manifest: Manifest, has_own_venv: bool) -> tuple[GpuCheck, ...]:
 
 def refuse_unfit_bundle(request: Request, manifest: Manifest) -> None:
     code, resources = request.code_for_site, request.resources
-    is_users_choice = code.content.gpu_build not in (None, "auto")
+    label, frameworks = code.content.gpu_build or "auto", _frameworks(manifest)
+    builds = (each.build.label for each in frameworks if each.build)
+    is_users_choice = label == "same" or any(agree(build, label) for build in builds)
     if is_users_choice or resources.venv or manifest.platform.startswith("macos"):
         return
-    for each in _frameworks(manifest):
+    for each in frameworks:
         cards = cards_for(request.site, resources, may_log_in=False)
         fault = each.build.fault_on(cards) if each.build else "it is a build for CPUs"
         if fault:

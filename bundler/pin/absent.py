@@ -17,9 +17,9 @@ from bundler.pin.resolvers import NoIndex, resolve
 from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import UseSite
+from bundler.scan.listed import Declaration
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
-from bundler.scan.package_sources import Declaration
 from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError, suggest
@@ -20,8 +20,8 @@ from bundler.pin.resolvers import resolve
 from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
+from bundler.scan.listed import Declaration, Listed
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
-from bundler.scan.package_sources import Declaration, Listed
 from bundler.scan.scanner import Scan
 from bundler.scan.source.facts import Necessity
 from bundler.scan.workspace import Workspace
@@ -66,6 +66,8 @@ def add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Re
     if is_sure_to_lack:
         _refuse_unread(workspace, declared, [each for each, _ in covering])
     wanted = [*((declaration, findings.root) for declaration in declared.required), *covering]
+    if is_sure_to_lack and workspace.scope == "all":
+        wanted += [(declaration, findings.root) for declaration in offered.values()]
     libraries = {*closure.pins, *(declaration.key for declaration, _ in wanted)}
     for hidden, site, _ in hidden_requirements(sorted(libraries), scan.needed.signs):
         wanted += [(offered[hidden.name], site)] if hidden.name in offered else []
@@ -137,11 +139,11 @@ def _lacking_for_extras(
 
 def _refuse_unread(workspace: Workspace, declared: Declared, used: list[Declaration]) -> None:
     """What could not be read may name another source or version for the packages that are used."""
-    if declared.listed.unread and any(each not in declared.required for each in used):
+    if declared.listed.unread and any(each.origin != "--require" for each in used):
         lines = "".join(f"\n  {line}" for line in declared.listed.unread[:5])
         hint = "correct that, or install the project's dependencies here and build again"
         raise BundleError(
-            f"the code's packages are not installed, and pip cannot read{lines}", hint
+            f"the code's packages are not installed, and this cannot be followed{lines}", hint
         )
     project = workspace.project
     is_pixis = (
@@ -165,5 +167,9 @@ def _refuse_other_python(workspace: Workspace, declared: Declared, is_resolved: 
             )
 
 
-def _admits(allowed: SpecifierSet, minor: int) -> bool:
+def _admits(text: str, minor: int) -> bool:
+    try:
+        allowed = SpecifierSet(text)
+    except InvalidSpecifier:  # As in "3.11", which says too little to refuse for.
+        return True
     return any(allowed.contains(f"3.{minor}.{patch}") for patch in range(40))

@@ -6,6 +6,8 @@ does to `onnxruntime`. In both cases the job installs what holds today's file la
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +24,7 @@ from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution, Installed
 
 # No job runs these, and they are most of a large package's files.
-_NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)(tests?|include)/|\.py[ci]$")
+_NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)(tests?|include|__pycache__)/|\.(py[ci]|DS_Store)$")
 # These are always read, since a file that uv writes over another may have an earlier time.
 _TOP_MODULE = regex(r"[^/]+(/__init__)?\.py")
 _COMPILED = regex(r"\.(so(\.\d+)*|dylib|pyd)$")
@@ -36,8 +38,9 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
         distribution, edited = installed.get(key), {}
         if distribution is None or not distribution.recorded:
             continue
-        site, is_condas = UseSite(GraphNode.dist(key)), installed.conda_package_of(distribution)
-        for name, digest in _changed_files(distribution, bool(is_condas)):
+        site, package = UseSite(GraphNode.dist(key)), installed.conda_package_of(distribution)
+        record = installed.conda.record_of(package) if package and installed.conda else None
+        for name, digest in _changed_files(distribution, record):
             writer = next((other for other in installed if other.wrote(name, digest)), None)
             if writer is None:
                 edited[name] = distribution.info.parent / name
@@ -45,32 +48,58 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
                 closure.add(Requirement(writer.key), site, f"has overwritten its {name}", False)
                 closure.kept.add(writer.key)
                 last.append(writer.key)
-        if edited:
-            edited |= _added_modules(distribution.info.parent, edited, installed)
+        if changed := [*edited, *_new_modules(distribution, installed)]:
+            edited |= _added_files(distribution.info.parent, changed, installed)
             last += _send_edits(closure, distribution, edited)
     # What has overwritten a file may itself have been edited.
     return sorted(dict.fromkeys(last), key=lambda key: installed.get(key) is None)
 
 
-def _changed_files(distribution: Distribution, is_condas: bool) -> Iterator[tuple[str, str]]:
-    """Each with the hash that it has now. Only files that may have changed are read."""
-    site, installed_at = distribution.info.parent, distribution.info.stat().st_mtime_ns
+def _changed_files(distribution: Distribution, of_conda: Path | None) -> Iterator[tuple[str, str]]:
+    """Each with the hash that it has now. Only files that may have changed are read.
+
+    conda changes files after their package has recorded them, so its own record `of_conda` counts.
+    """
+    site, installed_at = (
+        distribution.info.parent,
+        (of_conda or distribution.info).stat().st_mtime_ns,
+    )
+    condas_hashes = functools.cache(of_conda.read_text) if of_conda else str
     for name, digest, size in distribution.recorded:
         if digest.startswith("sha256=") and not _NEVER_RUN.search(name):
             with suppress(OSError):  # That the job has a file which is gone here does no harm.
                 status = os.stat(f"{site}/{name}")
                 is_doubtful = str(status.st_size) != size or _TOP_MODULE.fullmatch(name)
-                # conda changes files after their package has recorded them, so only times count.
-                if status.st_mtime_ns > installed_at or (is_doubtful and not is_condas):
-                    now = hash_in_record(Path(site, name).read_bytes())
-                    yield from [(name, now)] if now != digest else []
+                if status.st_mtime_ns > installed_at or (is_doubtful and not of_conda):
+                    content = Path(site, name).read_bytes()
+                    now = hash_in_record(content)
+                    if now != digest and hashlib.sha256(content).hexdigest() not in condas_hashes():
+                        yield name, now
 
 
-def _added_modules(site: Path, edited: dict[str, Path], installed: Installed) -> dict[str, Path]:
-    """New modules in the edited package, which an edit may import."""
-    tops = {name.partition("/")[0] for name in edited if "/" in name}
-    modules = (file for top in sorted(tops) for file in sorted((site / top).rglob("*.py")))
-    return {f.relative_to(site).as_posix(): f for f in modules if not installed.owner_of(f)}
+def _new_modules(distribution: Distribution, installed: Installed) -> Iterator[str]:
+    """Those in the package's folders that no package has installed."""
+    site, recorded = distribution.info.parent, {name for name, _, _ in distribution.recorded}
+    packages = {name.removesuffix("/__init__.py") for name in recorded} - recorded
+    for package in (each for each in packages if not _NEVER_RUN.search(f"{each}/")):
+        with suppress(OSError):
+            for entry in os.scandir(f"{site}/{package}"):
+                name = f"{package}/{entry.name}" + "/__init__.py" * entry.is_dir()
+                is_new = name.endswith(".py") and name not in recorded and (site / name).exists()
+                if is_new and not (_NEVER_RUN.search(name) or installed.owner_of(site / name)):
+                    yield name
+
+
+def _added_files(site: Path, changed: list[str], installed: Installed) -> dict[str, Path]:
+    """All that is new in the changed package, since a change may use it."""
+    tops = {name.partition("/")[0] for name in changed if "/" in name}
+    files = (file for top in sorted(tops) for file in sorted((site / top).rglob("*")))
+    named = {file.relative_to(site).as_posix(): file for file in files if file.is_file()}
+    return {
+        name: file
+        for name, file in named.items()
+        if not (_NEVER_RUN.search(name) or installed.owner_of(file))
+    }
 
 
 def _send_edits(closure: Closure, distribution: Distribution, files: dict[str, Path]) -> list[str]:

@@ -32,7 +32,8 @@ from bundler.pin.resolve import PinRequest, choose_pins
 from bundler.pin.resolvers import NoIndex
 from bundler.scan.declared import Declared
 from bundler.scan.graph import GraphNode, UseSite
-from bundler.scan.package_sources import Declaration, torch_index
+from bundler.scan.listed import Declaration
+from bundler.scan.package_sources import torch_index
 from bundler.scan.workspace import Workspace
 
 # What belongs to one build of a framework, and would clash with another's.
@@ -58,7 +59,6 @@ def with_gpu_builds(
     pins = [*maybe, *of_conda, *required]
     used = list(frameworks_in(pins, conda, workspace.target.processor))
     needed = essential(used)
-    used = [each for each in used if each in needed or not each.pin.optional]
     if not used:
         return request, required
     label = workspace.content.gpu_build or "auto"
@@ -70,7 +70,7 @@ def with_gpu_builds(
     failure = None
     for plan in _plans(options, [each for each in needed if each in options]):
         try:
-            request, required = _resolved(request, required, plan)
+            request, required = _resolved(request, required, plan, needed)
         except NoIndex as error:
             hint = "connect, and try again; or keep the build that is here with --gpu-build same"
             raise NoIndex(f"{_names(plan)} must be looked up, but {error.message}", hint) from None
@@ -79,7 +79,7 @@ def with_gpu_builds(
             continue
         if any(choice.build != each.build for each, choice in plan):
             _drop_other_builds(wider, plan, required)
-        _announce(request.closure, used, plan, cards)
+        _announce(request.closure, used, dict.fromkeys(by_pip) | dict(plan), cards)
         return request, required
     raise _refusal(
         [each for each in needed if each in options], options, workspace, cards, required, failure
@@ -123,7 +123,9 @@ def _plans(options: Mapping[Used, list[Choice]], needed: Sequence[Used]) -> Iter
                 yield list(zip(group, choices, strict=True))
 
 
-def _resolved(request: PinRequest, required: list[Pin], plan: Plan) -> tuple[PinRequest, list[Pin]]:
+def _resolved(
+    request: PinRequest, required: list[Pin], plan: Plan, needed: Sequence[Used]
+) -> tuple[PinRequest, list[Pin]]:
     old, workspace = request.closure, request.closure.workspace
     findings = replace(old.findings, reasons=dict(old.findings.reasons), problems={})
     closure = old.copy(findings)
@@ -159,7 +161,7 @@ def _resolved(request: PinRequest, required: list[Pin], plan: Plan) -> tuple[Pin
         closure.declared = _without_limits_on_builds(closure, indexes)
     closure.remove(indexes)
     changed = replace(request, closure=closure, asked=asked, own_indexes=indexes)
-    pins = _as_before(choose_pins(changed)[0], required, plan)
+    pins = _as_before(choose_pins(changed)[0], required, needed)
 
     keys = {pin.key for pin in pins}
     for key in {pin.key for pin in required} - keys:
@@ -209,10 +211,10 @@ def _without_limits_on_builds(closure: Closure, replaced: Mapping[str, object]) 
     )
 
 
-def _as_before(pins: list[Pin], before: list[Pin], plan: Plan) -> list[Pin]:
+def _as_before(pins: list[Pin], before: list[Pin], needed: Sequence[Used]) -> list[Pin]:
     """A pin that takes a framework's place is direct only if that one was."""
     direct = {pin.key for pin in before if pin.direct}
-    for each, _ in plan:
+    for each in needed:
         same = (p.key for p in pins if p.key in each.framework.distributions)
         direct.update(same if each.pin.direct or each.pin.optional else ())
     return [replace(pin, direct=pin.key in direct) for pin in pins]
@@ -234,13 +236,25 @@ def _drop_other_builds(wider: Closure, plan: Plan, required: Sequence[Pin]) -> N
             forget(key, wider.findings)
 
 
-def _announce(closure: Closure, used: Sequence[Used], plan: Plan, cards: Sequence[Card]) -> None:
-    label, chosen = closure.workspace.content.gpu_build or "auto", dict(plan)
-    builds = ((each, chosen[each].build if each in chosen else each.build) for each in used)
+def _announce(
+    closure: Closure,
+    used: Sequence[Used],
+    chosen: Mapping[Used, Choice | None],
+    cards: Sequence[Card],
+) -> None:
+    """`chosen` has None for a framework that no build was found for."""
+
+    def described(each: Used) -> str:
+        choice = chosen.get(each)
+        build = choice.build if choice else each.build
+        if build and each in chosen and not choice:
+            return "as it is here"
+        return f"for {build.label if build else 'CPUs only'}"
+
+    label = closure.workspace.content.gpu_build or "auto"
     listed = ", ".join(
-        f"{each.framework.module} {each.pin.version.partition('+')[0]} for "
-        + (build.label if build else "CPUs only")
-        for each, build in builds
+        f"{each.framework.module} {each.pin.version.partition('+')[0]} {described(each)}"
+        for each in used
     )
     why = f"as --gpu-build {label} asks"
     if label == "auto":
@@ -276,9 +290,12 @@ def _refusal(
     hint = f"choose another version with --require {lacking[0].pin.name}==VERSION"
     if label != "auto":
         labels = dict.fromkeys(choice.build.label for each in lacking for choice in each.choices)
+        labels.pop(label, None)
         hint = f"give --gpu-build one of: {', '.join(['auto', 'same', *labels])}"
     elif len(cards) > 1:
         hint = f"name one kind of GPU with --gpus TYPE:N or --partition, or {hint}"
+    if len(lacking) > 1 or not lacking[0].pin.direct:
+        hint += f"; or --exclude {lacking[-1].pin.name}, if the job does not use it"
     if label == "auto":
         hint += "; or keep this machine's build with --gpu-build same"
         message += "\n  `bundle cluster doctor` looks at the GPUs again" if cards else ""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
+from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import LINKS
@@ -48,10 +50,22 @@ class Pins:
 
 def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) -> Pins:
     conda = CondaChoice()
-    if scan.absent or scan.host.other_programs:
-        from bundler.pin.conda.declared import from_project_file
+    try:
+        if scan.absent or scan.host.other_programs:
+            from bundler.pin.conda.declared import from_project_file
 
-        conda, scan = from_project_file(workspace, scan, findings)
+            conda, scan = from_project_file(workspace, scan, findings)
+        return _pin(workspace, scan, findings, conda, is_command)
+    except BundleError as error:  # pip and uv name the addresses that they were given.
+        for value, name in scan.declared.listed.secrets.items():
+            error.message = error.message.replace(value, f"${{{name}}}")
+        error.message = re.sub(r"(://[^\s?]+)\?[^\s`'\")]+", r"\1", error.message)
+        raise
+
+
+def _pin(
+    workspace: Workspace, scan: Scan, findings: Findings, conda: CondaChoice, is_command: bool
+) -> Pins:
     closure, asked = _needed(workspace, scan, findings, is_command)
     wider = Closure(workspace, findings.quiet(), closure.declared)
     _add_found(wider, scan.optional, also=closure.pins)
@@ -212,12 +226,15 @@ def _with_wheels(
     wanted = [
         p
         for p in pins
-        if p not in wheels and (workspace.content.wheels or _is_only_here(p, declared))
+        if p not in wheels
+        and (
+            workspace.content.wheels or _is_only_here(p, declared, closure.declared.listed.secrets)
+        )
     ]
     if wanted:
         from bundler.pin.supplies import Fetcher
 
-        indexes = closure.declared.sources.indexes.adding(_torch_indexes(pins))
+        indexes = closure.declared.sources.indexes[-1].adding(_torch_indexes(pins))
         fetcher = Fetcher(
             workspace.target_on_host,
             indexes,
@@ -239,12 +256,14 @@ def _with_wheels(
     return pins, tuple(wheels.values())
 
 
-def _is_only_here(pin: Pin, declared_urls: dict[str, str | None]) -> bool:
-    """Whether it comes from a path on this machine, or from a URL that needs credentials."""
-    if pin.index:
-        return is_local_url(pin.index.removeprefix(LINKS))
-    url = pin.url and (declared_urls.get(pin.key) or pin.url)
-    return bool(url and (is_local_url(url) or public_url(url) != url))
+def _is_only_here(pin: Pin, declared_urls: dict[str, str | None], secrets: Collection[str]) -> bool:
+    """Whether it comes from a path on this machine, or from an address that may hold a secret."""
+    url = (pin.index or "").removeprefix(LINKS) or (
+        pin.url and (declared_urls.get(pin.key) or pin.url)
+    )
+    return bool(
+        url and (is_local_url(url) or public_url(url) != url or any(s in url for s in secrets))
+    )
 
 
 def _as_embedded(pin: Pin, wheel: Path, hashed: bool) -> Pin:

@@ -17,9 +17,10 @@ from bundle_runner.venvs.indexes import Indexes
 from bundler.config.machine import NEWEST_GLIBC
 from bundler.pin.closure import Closure, note_dropped, public_url, torch_index_of
 from bundler.pin.resolvers import NoIndex, Query, resolve
-from bundler.scan.declared import Declared, exact_version, without_marker
+from bundler.scan.declared import Declared, exact_version, for_developers, without_marker
 from bundler.scan.graph import GraphNode
-from bundler.scan.package_sources import Declaration, build_of
+from bundler.scan.listed import Declaration
+from bundler.scan.package_sources import build_of
 from bundler.scan.workspace import Workspace
 
 
@@ -77,7 +78,9 @@ def query_for(workspace: Workspace, declared: Declared, requirements: Iterable[s
     parsed = [Requirement(line) for line in lines]
     # What is installed or asked for by name wins over what the project's files say.
     given = {each.key for each in declared.required if each.origin == "--require"}
-    chosen = given | {canonicalize_name(each.name) for each in parsed if each.url}
+    overridden = map(Requirement, declared.uv_settings.get("override-dependencies", ()))
+    chosen = given | {canonicalize_name(each.name) for each in overridden}
+    chosen |= {canonicalize_name(each.name) for each in parsed if each.url}
     limits = [
         each
         for each in (*declared.offered, *declared.limits, *declared.sources.urls.values())
@@ -88,13 +91,15 @@ def query_for(workspace: Workspace, declared: Declared, requirements: Iterable[s
     constraints += [f"{d.key}{d.requirement.specifier}" for d in limits if d.key not in urls]
     exact = (Pin(each.name, exact_version(each) or "", False) for each in parsed)
     torch_indexes = sorted(set(filter(None, map(torch_index_of, exact))))
+    indexes = declared.sources.indexes
     return Query(
         requirements=lines,
         preferences=tuple(
             f"{key}=={version}" for key, version in sorted(declared.versions.items())
         ),
         target=workspace.target,
-        indexes=declared.sources.indexes.adding(torch_indexes),
+        indexes=indexes[0].adding(torch_indexes),
+        or_else=indexes[-1].adding(torch_indexes) if indexes[1:] else None,
         sources=declared.sources.for_asking(each.name for each in parsed if not each.url),
         constraints=tuple(sorted(set(constraints))),
         settings=declared.uv_settings,
@@ -145,11 +150,18 @@ def _resolve(request: PinRequest) -> list[Pin]:
     requirements += map(str, [*request.asked.values(), *closure.for_settled])
     requirements += request.runtime if closure.workspace.content.hashes else ()
     query = _query(request, requirements, [*request.runtime.values(), *closure.pins.values()])
-    if unused := _unused_requirements(request):
+    if request.asked and (unused := _unused_requirements(request)):
         # The project's own tool would install these too, and they may hold the others back.
         sourced = [each for each in unused if declared.sources.index_of(each.key)]
         with suppress(BundleError):
-            return resolve(_beside(query, unused, declared))
+            keys = {pin.key for pin in resolve(_beside(query, unused, declared))}
+            # Those that the job needs after all may be built, and so have newer versions.
+            needed = (str(without_marker(d.requirement)) for d in unused if d.key in keys)
+            query_of_all = _beside(query, [d for d in unused if d.key not in keys], declared)
+            sources = _beside(query, unused, declared).sources
+            return resolve(
+                replace(query_of_all, requirements=(*query.requirements, *needed), sources=sources)
+            )
         query = _beside(query, sourced, declared)
     try:
         return resolve(query)
@@ -169,7 +181,7 @@ def _unused_requirements(request: PinRequest) -> list[Declaration]:
     declared, installed = request.closure.declared, request.closure.workspace.finder.installed
     return [
         each
-        for each in (declared.offered if request.asked else ())
+        for each in (*declared.offered, *for_developers(request.closure.workspace))
         if not (each.key in request.asked or each.key in request.closure.settled)
         and not (each.key in declared.sources.urls or installed.get(each.key))
     ]
@@ -262,6 +274,7 @@ def _resolved(
             elif pin := next((pin for pin in pins if pin.spec in group), None):
                 target = wider.workspace.target
                 why = f"it cannot be had on {target.platform} with Python {target.python}"
+                why += ", beside the other pins"
                 note_dropped(pin, request.closure.findings, why)
 
     # A pin that another one needs may be dropped or changed by the resolver, as the target asks.
@@ -292,18 +305,19 @@ def with_indexes(request: PinRequest, pins: Sequence[Pin]) -> list[Pin]:
 def _origins(request: PinRequest, pins: Sequence[Pin]) -> dict[str, str | None]:
     lines = tuple(f"{pin.name}==={pin.version}" for pin in pins)
     workspace, usual = request.closure.workspace, Indexes.of_this_machine()
-    own = request.closure.declared.sources.indexes
-    first = [own.url] if own.url and own.url != usual.url else []
-    indexes = replace(own, url=usual.url, offline=usual.offline)
-    indexes = replace(indexes, extra_urls=(*first, *own.extra_urls))
-    query = Query(lines, (), workspace.target_on_host, indexes, finds_origins=True)
-    # The default index hears of a name only if the project's own do not have that version.
-    only_own = tuple(url for url in indexes.extra_urls if url not in usual.extra_urls)
-    with suppress(BundleError):
-        careful = replace(indexes, extra_urls=only_own, takes_first=True)
-        return {pin.key: pin.index for pin in resolve(replace(query, indexes=careful))}
+    own = request.closure.declared.sources.indexes[0]
+    # An installed package may be from the usual index, even if the project names another default.
+    urls = [
+        url
+        for url in (*own.extra_urls, own.url)
+        if url and url not in (*usual.extra_urls, usual.url)
+    ]
+    first = replace(
+        own, url=usual.url, offline=usual.offline, extra_urls=tuple(urls), takes_first=True
+    )
+    every = replace(first.adding(usual.extra_urls), takes_first=False)
+    query = Query(lines, (), workspace.target_on_host, first, finds_origins=True, or_else=every)
     try:
-        query = replace(query, indexes=replace(indexes, takes_first=False))
         return {pin.key: pin.index for pin in resolve(query)}
     except BundleError as error:
         message = f"the project names other package indexes, but {error.message}"

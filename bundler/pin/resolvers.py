@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,7 +20,7 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
-from bundler.config.files import cache_folder
+from bundler.config.files import cache_folder, read_toml
 from bundler.config.machine import NEWEST_GLIBC, Machine, this_machine
 from bundler.scan.declared import exact_version
 
@@ -51,6 +51,7 @@ class Query:
     settings: Mapping[str, Any] = field(default_factory=dict)  # As under [tool.uv].
     strict_extras: tuple[str, ...] = ()  # An extra that one of these lacks is an error.
     finds_origins: bool = False  # No dependency is added, and `Pin.index` is where each was found.
+    or_else: Indexes | None = None  # These are asked if `indexes` have no answer.
 
 
 def resolve(query: Query) -> list[Pin]:
@@ -59,7 +60,13 @@ def resolve(query: Query) -> list[Pin]:
         return []
     cached = cache_folder("locks") / records.identify(query)
     if not cached.exists():
-        records.publish(cached, without_credentials(_ask(query)).encode())
+        try:
+            answer = _ask(query)
+        except BundleError as error:
+            if isinstance(error, NoIndex) or not query.or_else:
+                raise
+            answer = _ask(replace(query, indexes=query.or_else))
+        records.publish(cached, without_credentials(answer).encode())
     return _parse(cached.read_text("utf-8"), query)
 
 
@@ -85,6 +92,23 @@ def run_tool(
         message = f"{failure}: no package index answers" + (f" at {place[0]}" if place else "")
         raise NoIndex(message, "connect, and build again")
     raise BundleError(failure + quoted(reason, 10), hint)
+
+
+def locate(line: str, target: Machine, indexes: Indexes, own_index: str | None = None) -> str:
+    """The address of the wheel that uv would choose, or with `own_index` that of its sources."""
+    name = Requirement(line).name
+    failure, hint = f"{name} has no wheel for {target.platform}", "pin a version that has one"
+    with tempfile.TemporaryDirectory() as text:
+        folder = Path(text)
+        file, variables = write_input(folder, [line], {name: own_index} if own_index else {})
+        flags = replace(indexes, no_binary=()).uv_flags()  # The wheel is not to be installed.
+        flags += [f"--no-binary={name}" if own_index else "--only-binary=:all:", "--no-deps", "-q"]
+        command = [*uv_compile(target, indexes), *flags, file, "-o", "pylock.toml"]
+        run_tool(command, indexes, folder, failure, hint, variables)
+        for package in read_toml(folder / "pylock.toml").get("packages", ()):
+            for found in [package["sdist"]] if own_index else package.get("wheels", ()):
+                return str(found.get("url") or (folder / found["path"]).resolve().as_uri())
+    raise BundleError(failure, hint)
 
 
 def macos_version() -> str:
@@ -113,6 +137,7 @@ def write_input(
         | ({"format": "flat"} if url.startswith(LINKS) else {})
         for url, name in labels.items()
     ]
+    indexes += (settings or {}).get("index", ())
     own = {"index": indexes, "sources": {n: {"index": labels[url]} for n, url in sources.items()}}
     project = {"name": "bundle-query", "version": "0", "dependencies": [*requirements, *sources]}
     document = {"tool": {"uv": {**(settings or {}), **own}}} | (

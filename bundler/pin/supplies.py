@@ -27,7 +27,7 @@ from bundler.config.machine import Machine, this_machine
 from bundler.config.project import Project
 from bundler.pin.closure import direct_url
 from bundler.pin.installed_wheels import repacked
-from bundler.pin.resolvers import NoIndex, Query, macos_version, resolve, run_tool
+from bundler.pin.resolvers import NoIndex, Query, locate, macos_version, resolve, run_tool
 from bundler.scan.modules.installed import Installed
 from bundler.scan.package_sources import with_credentials
 
@@ -65,20 +65,34 @@ class Fetcher:
         own = pin.index and with_credentials(pin.index, self.project)
         declared = pin.url and self.declared_urls.get(pin.key)
         if pin.url and declared:  # It has the credentials, and the pin has the commit.
-            login = f"//{urlsplit(declared).netloc}/"
-            pin = replace(pin, url=re.sub("//[^/]*/", lambda _: login, pin.url, count=1))
+            pin = replace(pin, url=_with_login_of(declared, pin.url))
         # The compute nodes may be older than the login node, so the usual glibc is tried first.
         if self.target.glibc > Machine.glibc:
             with suppress(BundleError):
                 usual = replace(self.target, glibc=Machine.glibc)
                 return fetch_wheel(pin.line, usual, self.indexes, False, own)
-        return fetch_wheel(pin.line, self.target, self.indexes, True, own)
+        if own and self.indexes.may_use(own):
+            try:
+                return fetch_wheel(pin.line, self.target, self.indexes, False, own)
+            except BundleError as error:
+                # Its build needs the usual index, which must not be asked for the pin itself.
+                try:
+                    url = locate(pin.spec, self.target, self.indexes, own)
+                except BundleError:
+                    raise error from None
+            is_same_host = urlsplit(url).netloc == urlsplit(own).netloc.rpartition("@")[2]
+            pin = replace(pin, url=_with_login_of(own, url) if is_same_host else url)
+        return fetch_wheel(pin.line, self.target, self.indexes)
 
     def _as_installed(self, pin: Pin) -> Path | None:
         own = None if pin.hashes else self.installed.get(pin.key)
         if own is None or (direct_url(own) != pin.url if pin.url else own.version != pin.version):
             return None
         return repacked(own, self.target, lambda: self.target.glibc)
+
+
+def _with_login_of(other: str, url: str) -> str:
+    return re.sub("//[^/]*/", lambda _: f"//{urlsplit(other).netloc}/", url, count=1)
 
 
 def all_wheels(manifest: Manifest, has_ray: bool, fetcher: Fetcher) -> list[Path]:

@@ -6,12 +6,9 @@ import base64
 import io
 import json
 import ssl
-import tempfile
 import urllib.request
 import zipfile
-from dataclasses import replace
 from http.client import HTTPException
-from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote, urlsplit
@@ -21,9 +18,9 @@ from packaging.requirements import Requirement
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.venvs.indexes import Indexes, without_credentials
-from bundler.config.files import cache_folder, read_toml
+from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
-from bundler.pin.resolvers import NoIndex, run_tool, uv_compile, write_input
+from bundler.pin.resolvers import NoIndex, locate
 from bundler.pin.supplies import fetch_wheel
 
 _TIMEOUT_SECONDS, _TRIES = 60, 3
@@ -46,26 +43,8 @@ def files_in_wheel(line: str, target: Machine, indexes: Indexes) -> list[str]:
     return list(json.loads(cached.read_bytes()))
 
 
-def _locate(line: str, target: Machine, indexes: Indexes) -> str:
-    """The address of the wheel that uv would choose."""
-    name = Requirement(line).name
-    failure, hint = f"{name} has no wheel for {target.platform}", "pin a version that has one"
-    with tempfile.TemporaryDirectory() as text:
-        folder = Path(text)
-        file, _ = write_input(folder, [line], {})
-        flags = replace(indexes, no_binary=()).uv_flags()  # The wheel is not to be installed.
-        command = [*uv_compile(target, indexes), *flags, file, "-o", "pylock.toml"]
-        run_tool(
-            [*command, "--no-deps", "--only-binary=:all:", "-q"], indexes, folder, failure, hint
-        )
-        for package in read_toml(folder / "pylock.toml").get("packages", ()):
-            for wheel in package.get("wheels", ()):
-                return str(wheel.get("url") or (folder / wheel["path"]).resolve().as_uri())
-    raise BundleError(failure, hint)
-
-
 def _open(line: str, target: Machine, indexes: Indexes) -> Any:
-    url = Requirement(line).url or _locate(line, target, indexes)
+    url = Requirement(line).url or locate(line, target, indexes)
     if not urlsplit(url).path.endswith(".whl"):
         raise ValueError("the address is not that of a wheel")
     if url.startswith("file:"):

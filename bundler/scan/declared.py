@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
-from bundle_runner.venvs.indexes import without_credentials
+from bundle_runner.venvs.indexes import LINKS, without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.config.project import Table, table_at, workspace_root
+from bundler.scan.listed import Declaration, Listed, LockedPackage
 from bundler.scan.package_sources import (
-    Declaration,
-    Listed,
-    LockedPackage,
     PackageSources,
     Settings,
     read_sources,
@@ -52,7 +52,7 @@ class Declared:
     listed: Listed
     uv_settings: Table
     built_in_venv: frozenset[str]  # Their builds are declared to need other packages.
-    pythons: tuple[tuple[SpecifierSet, str], ...]  # Each with the file that asks for it.
+    pythons: tuple[tuple[str, str], ...]  # Each with the file that asks for it.
     scripts: tuple[Path, ...]  # Those that have inline metadata.
 
 
@@ -118,39 +118,88 @@ def _read(workspace: Workspace, scripts: Sequence[Path], listed: Listed | None) 
 
     required = [_parse(text, "--require") for text in workspace.content.require]
     required += [_parse(t, b.origin) for b in blocks for t in b.document.get("dependencies", [])]
-    in_file = _applying(listed.requirements, workspace)
-    own = _applying(_dependencies(project.pyproject), workspace)
-    extras = (each for group in _extras(project.pyproject).values() for each in group)
-    optional = _applying([*(in_file if own else ()), *extras], workspace)
-    offered, optional = (_through_local(each, workspace) for each in (own or in_file, optional))
-
-    exact = ((p, Requirement(f"{p.key}=={p.version}")) for p in locked if p.version and not p.url)
-    of_locks = {package.key: Declaration(pin, package.origin) for package, pin in exact}
-    versions = {d.key: v for d in (*in_file, *of_locks.values()) if (v := exact_version(d))}
-    for key in (each.key for each in (*required, *offered) if each.key in of_locks):
-        # The lock is older than that requirement, and its own tool would renew it.
-        if not all(_allows(d, versions[key]) for d in (*required, *offered) if d.key == key):
-            of_locks = {}
-    limits = (*_applying(listed.constraints, workspace), *of_locks.values())
+    offered, optional, in_file = _requirements(workspace, listed)
+    versions = {d.key: version for d in in_file if (version := exact_version(d))}
+    versions |= {each.key: each.version for each in locked if each.version and not each.url}
+    limits = _limits_of(locked, [*required, *offered]) if locked else in_file
+    limits = (*_applying(listed.constraints, workspace), *limits)
     declarations = _applying([*optional, *limits, *offered, *required], workspace)
+    sources = read_sources(workspace, files, locked, listed, declarations)
+
     uv = {key: value for f in files for key, value in table_at(f.document, "tool", "uv").items()}
     uv |= {"prerelease": "allow"} if listed.takes_prereleases else {}
+    settings = {key: uv[key] for key in _UV_SETTINGS if key in uv}
+    if flat := [url.removeprefix(LINKS) for url in sources.first if url.startswith(LINKS)]:
+        settings["index"] = [{"url": url, "format": "flat"} for url in flat]
     built = (*uv.get("no-build-isolation-package", ()), *uv.get("extra-build-dependencies", ()))
-    pythons = [(table_at(project.pyproject, "project"), "pyproject.toml")]
-    pythons = [(block.document, block.origin) for block in blocks] or pythons
+    pythons = [(block.document.get("requires-python"), block.origin) for block in blocks]
     return Declared(
         _applying(required, workspace),
         offered,
         optional,
         limits,
         versions,
-        read_sources(workspace, files, locked, listed, declarations),
+        sources,
         listed,
-        {key: uv[key] for key in _UV_SETTINGS if key in uv},
+        settings,
         frozenset(map(canonicalize_name, built)),
-        tuple((SpecifierSet(t.get("requires-python", "")), origin) for t, origin in pythons),
+        tuple(
+            (text, origin) for text, origin in pythons or [_python_of(project.pyproject)] if text
+        ),
         tuple(scripts),
     )
+
+
+def _requirements(workspace: Workspace, listed: Listed) -> tuple[tuple[Declaration, ...], ...]:
+    """The project's dependencies, its optional ones, and those of its `requirements.txt`."""
+    pyproject, in_file = workspace.project.pyproject, _applying(listed.requirements, workspace)
+    extras = _extras(pyproject)
+    own = _dependencies(pyproject)
+    own += (d for name in listed.own_extras or () for d in extras.get(canonicalize_name(name), ()))
+    # Beside a list of dependencies, that file may be an old export, unless it names the project.
+    is_used = not own or listed.own_extras is not None
+    offered = _through_local([*_applying(own, workspace), *(in_file if is_used else ())], workspace)
+    optional = [*(() if is_used else in_file), *(d for group in extras.values() for d in group)]
+    for one, other in itertools.permutations((d for d in offered if d.requirement.extras), 2):
+        one.requirement.extras |= other.requirement.extras if one.key == other.key else set()
+    # The last one of a name is the one that is asked for.
+    offered = tuple(sorted(offered, key=lambda each: bool(each.requirement.extras)))
+    return offered, _through_local(_applying(optional, workspace), workspace), in_file
+
+
+def _limits_of(
+    locked: Sequence[LockedPackage], wanted: Sequence[Declaration]
+) -> tuple[Declaration, ...]:
+    """A lock that is older than a requirement limits nothing, since its own tool would renew it."""
+    exact = {each.key: each for each in locked if each.version and not each.url}
+    if not all(_allows(d, str(exact[d.key].version)) for d in wanted if d.key in exact):
+        return ()
+    return tuple(
+        Declaration(Requirement(f"{key}=={p.version}"), p.origin) for key, p in exact.items()
+    )
+
+
+def _python_of(pyproject: Table) -> tuple[str | None, str]:
+    text = table_at(pyproject, "project").get("requires-python")
+    if not text and (
+        of_poetry := table_at(pyproject, "tool", "poetry", "dependencies").get("python")
+    ):
+        text = (
+            None
+            if "|" in of_poetry
+            else str(Requirement(_from_poetry("python", of_poetry)).specifier)
+        )
+    return text, "pyproject.toml"
+
+
+def for_developers(workspace: Workspace) -> tuple[Declaration, ...]:
+    """The groups that uv and Poetry install by default. They may hold other versions back."""
+    pyproject, found = workspace.project.pyproject, list[Declaration]()
+    with suppress(Exception):  # The job gets none of them, so a fault there is not the build's.
+        found += _groups(pyproject)["dev"]
+        for group in table_at(pyproject, "tool", "poetry", "group").values():
+            found += _dependencies({"tool": {"poetry": group}})
+    return _applying(found, workspace)
 
 
 def _allows(declaration: Declaration, version: str) -> bool:
@@ -187,6 +236,8 @@ def _from_poetry(name: str, given: str | Table) -> str:
         for key in ("version", "extras", "markers", "python", "platform")
         if key in table
     }
+    # The standard has no `or`, and Poetry takes the highest range that it can.
+    kept["version"] = re.split(r"\|+", kept["version"])[-1].strip()
     return Factory.create_dependency(name, kept).to_pep_508()
 
 

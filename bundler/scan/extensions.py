@@ -19,7 +19,7 @@ from bundler.project.secrets import token_in_file
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home, home_of, import_root_of, place_of
-from bundler.scan.package_sources import Declaration
+from bundler.scan.listed import Declaration
 from bundler.scan.workspace import Workspace
 
 _COMPILED = (".so", ".pyd", ".dylib")

@@ -7,14 +7,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit, urlunsplit
 
-from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -22,6 +21,14 @@ from bundle_runner.frozen import frozen
 from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
 from bundler.config.files import read_toml
 from bundler.config.project import Project, Table, local_packages, table_at, workspace_root
+from bundler.scan.listed import (
+    Declaration,
+    Listed,
+    LockedPackage,
+    as_address,
+    git_url,
+    marker_applies,
+)
 from bundler.scan.workspace import Workspace
 
 PYPI = "https://pypi.org/simple"
@@ -29,42 +36,6 @@ TORCH_INDEX = "https://download.pytorch.org/whl/"
 _PUBLIC_HOSTS = ("pypi.org", "pypi.python.org")
 # How each tool names the variables that hold an index's credentials.
 _VARIABLES = ("UV_INDEX_{}_{}", "POETRY_HTTP_BASIC_{}_{}")
-
-
-class Declaration(NamedTuple):
-    """A requirement, and the file or flag that it comes from."""
-
-    requirement: Requirement
-    origin: str
-
-    @property
-    def key(self) -> str:
-        return canonicalize_name(self.requirement.name)
-
-
-@dataclass
-class Listed:
-    """What a file in pip's format says. Its addresses may hold credentials."""
-
-    requirements: list[Declaration] = field(default_factory=list)
-    constraints: list[Declaration] = field(default_factory=list)
-    unnamed: list[tuple[str, str]] = field(default_factory=list)  # URLs, each with its line.
-    unread: list[str] = field(default_factory=list)  # The lines that cannot be followed.
-    has_unread_index: bool = False  # One of those names an index.
-    default_index: str | None = None
-    extra_indexes: list[str] = field(default_factory=list)
-    links: list[str] = field(default_factory=list)
-    has_no_index: bool = False
-    takes_prereleases: bool = False
-
-
-class LockedPackage(NamedTuple):
-    key: str
-    version: str | None
-    origin: str
-    registry: str | None
-    url: str | None
-    needs: tuple[str, ...]
 
 
 class Settings(NamedTuple):
@@ -93,7 +64,7 @@ class PackageSources:
     default: str | None  # It replaces the default index, for `default_for` and what those need.
     default_for: Sequence[str]
     others: Sequence[str]  # These are asked for any package, before the default index.
-    takes_first: bool  # As in uv, the first index that has a name hides the others.
+    first: Sequence[str]  # Those of them that hide the later ones for any name that they have.
 
     def index_of(self, name: str) -> str | None:
         """The only index that may be asked for the package, if the project names one."""
@@ -146,22 +117,30 @@ class PackageSources:
         return {each.key for each in installed.with_dependencies(roots, workspace.target.markers)}
 
     @cached_property
-    def indexes(self) -> Indexes:
-        """This machine's, with the project's own."""
-        project, indexes = self.workspace.project, Indexes.of_this_machine()
+    def indexes(self) -> tuple[Indexes, ...]:
+        """This machine's, with the project's own. A second is for where the first has no answer.
+
+        pip would take a stranger's higher version of a private package from the default index.
+        So the project's own are first given the say, unless one is PyTorch's, which has old copies.
+        """
+        project, usual = self.workspace.project, Indexes.of_this_machine()
         links = [url.removeprefix(LINKS) for url in self.others if url.startswith(LINKS)]
-        extra = [with_credentials(url, project) for url in self.others if not url.startswith(LINKS)]
+        extra = [
+            (usual.url or PYPI) if url == PYPI else with_credentials(url, project)
+            for url in self.others
+            if not url.startswith(LINKS)
+        ]
+        own = replace(usual, find_links=(*links, *usual.find_links))
         if self.default == LINKS:
-            indexes = replace(indexes, offline=True)
+            own = replace(own, offline=True)
         elif self.default:
-            indexes = replace(indexes, url=with_credentials(self.default, project))
-        if self.takes_first:  # uv does not read pip's settings.
-            indexes = replace(indexes, extra_urls=(), takes_first=True)
-        return replace(
-            indexes,
-            extra_urls=(*extra, *indexes.extra_urls),
-            find_links=(*links, *indexes.find_links),
-        )
+            own = replace(own, url=with_credentials(self.default, project))
+        in_order = replace(own, extra_urls=tuple(extra), takes_first=True)
+        as_pip = replace(own, extra_urls=(*extra, *usual.extra_urls))
+        if self.first:
+            return (in_order,)
+        is_of_torch = any(url.startswith(TORCH_INDEX) for url in extra)
+        return (in_order, as_pip) if extra and not is_of_torch else (as_pip,)
 
     @property
     def has_own_places(self) -> bool:
@@ -170,7 +149,8 @@ class PackageSources:
 
     def place_among_own(self, origin: str | None) -> str | None:
         """The project's address for where uv has found a package, if that is one of its own."""
-        own = {_bare(url).removeprefix(LINKS): url for url in (self.default, *self.others) if url}
+        places = (url for url in (self.default, *self.others) if url and url != PYPI)
+        own = {_bare(url).removeprefix(LINKS): url for url in places}
         return own.get(_bare(origin)) if origin else None
 
 
@@ -184,34 +164,18 @@ def build_of(url: str) -> str | None:
     return label if re.fullmatch(r"cpu|cu\d+|rocm[\d.]+|xpu", label) else None
 
 
-def as_address(place: str, folder: Path) -> str:
-    """A URL stays as it is, and a path becomes one."""
-    if "://" in place or place.startswith("git+"):
-        return place
-    path, mark, fragment = place.removeprefix("file:").partition("#")
-    return Path(os.path.normpath(folder / os.path.expanduser(path))).as_uri() + mark + fragment
-
-
-def git_url(repository: str, reference: str | None, subdirectory: str | None) -> str:
-    if "://" not in repository:  # As scp writes it.
-        repository = f"ssh://{repository.replace(':', '/', 1)}"
-    url = f"git+{repository.removeprefix('git+')}" + (f"@{reference}" if reference else "")
-    return url + (f"#subdirectory={subdirectory}" if subdirectory else "")
-
-
-def marker_applies(entry: Table, markers: Mapping[str, str]) -> bool:
-    text = entry.get("marker") or entry.get("markers")
-    is_decided_here = isinstance(text, str) and text and "extra" not in text
-    return not is_decided_here or Marker(str(text)).evaluate(dict(markers))
-
-
 def settings_of(project: Project) -> list[Settings]:
-    """Of the local packages and the workspace too. A later one wins."""
+    """Of the local packages and the workspace too, and uv's variable. A later one wins."""
     top = workspace_root(project.root)
     folders = dict.fromkeys([*local_packages(project.root).values(), top])
     others = (Settings(f, read_toml(f / "pyproject.toml")) for f in folders if f != project.root)
     of_uv = Settings(top, {"tool": {"uv": read_toml(top / "uv.toml")}}, "uv.toml")
-    return [*others, Settings(project.root, project.pyproject), of_uv]
+    named = (
+        re.fullmatch(r"(?:([\w-]+)=)?(.*)", each) for each in os.getenv("UV_INDEX", "").split()
+    )
+    indexes = [{"name": each[1] or "", "url": each[2]} for each in named if each]
+    of_variable = Settings(top, {"tool": {"uv": {"index": indexes}}}, "UV_INDEX")
+    return [*others, Settings(project.root, project.pyproject), of_uv, of_variable]
 
 
 def read_sources(
@@ -222,13 +186,12 @@ def read_sources(
     declarations: Sequence[Declaration],
 ) -> PackageSources:
     """A lock file says where each package really came from, so it wins."""
-    markers = {**workspace.target.markers, "extra": ""}
-    shared = [index for file in files for index in _indexes_in(file)]
-    flat = {index.address.removeprefix(LINKS): index.address for index in shared}
+    markers, variables = {**workspace.target.markers, "extra": ""}, workspace.project.variables
+    by_file = [list(_indexes_in(file, listed, variables)) for file in files]
+    shared = [index for own in by_file for index in own]
     sources: list[_Source] = []
     urls = {each.key: each for each in declarations if each.requirement.url}
-    for file in files:
-        own = list(_indexes_in(file))
+    for file, own in zip(files, by_file, strict=True):
         named = {index.name: index.address for index in (*shared, *own)}
         sources += [_Source(canonicalize_name(p), i.address) for i in own for p in i.patterns]
         for key, choice in _choices_in(file, markers):
@@ -237,6 +200,9 @@ def read_sources(
                 sources.append(_Source(key, named[label], None, is_conditional))
             elif url := _url_in(choice, file.folder):
                 urls[key] = Declaration(Requirement(f"{key} @ {url}"), file.origin)
+            elif label and label.lower() != "pypi":
+                listed.unread.append(f"{file.origin}: {key} names {label!r}, which is no index")
+    flat = {index.address.removeprefix(LINKS): index.address for index in shared}
     entries = Counter(package.key for package in locked)
     for key, version, origin, index, url, _ in locked:
         if url:
@@ -248,9 +214,9 @@ def read_sources(
             sources.append(_Source(key, address, version, entries[key] > 1))
 
     defaults = [index.address for index in shared if index.role == "default"]
+    default = LINKS if listed.has_no_index else (*defaults, _bare(listed.default_index or ""))[0]
     others = [index.address for index in shared if index.role in ("first", "extra")]
     others += [*map(_bare, listed.extra_indexes), *(LINKS + _bare(url) for url in listed.links)]
-    default = LINKS if listed.has_no_index else (*defaults, _bare(listed.default_index or ""))[0]
     return PackageSources(
         workspace,
         sources,
@@ -258,8 +224,8 @@ def read_sources(
         {package.key: package.needs for package in locked},
         default if default == LINKS or _is_private(default) else None,
         [each.key for each in declarations],
-        list(dict.fromkeys(filter(_is_private, others))),
-        any(index.role == "first" for index in shared),
+        [url for url in dict.fromkeys(others) if _is_private(url) or (url == PYPI and defaults)],
+        [index.address for index in shared if index.role == "first"],
     )
 
 
@@ -276,32 +242,47 @@ class _Index(NamedTuple):
         return list(self.table.get("include_packages", ()))
 
 
-def _indexes_in(file: Settings) -> Iterator[_Index]:
-    def index(table: Table, role: str) -> _Index:
+def _indexes_in(file: Settings, listed: Listed, variables: Mapping[str, str]) -> Iterator[_Index]:
+    """`listed` learns of the variables that their addresses use."""
+    for table, role in _index_tables(table_at(file.document, "tool")):
+        try:
+            url = listed.expanded(_bare(table["url"]), variables)
+        except ValueError as error:
+            listed.has_unread_index = True
+            listed.unread.append(f"{file.origin}: {_bare(table['url'])}, as {error}")
+            continue
         is_flat = table.get("format") == "flat" or table.get("type") == "find_links"
-        address = _bare(as_address(table["url"], file.folder))
-        return _Index(table.get("name", ""), LINKS * is_flat + address, role, table)
+        address = LINKS * is_flat + _bare(as_address(url, file.folder))
+        yield _Index(table.get("name", ""), address, role, table)
+    for uv in (table_at(file.document, "tool", "uv"), table_at(file.document, "tool", "uv", "pip")):
+        listed.has_no_index |= bool(uv.get("no-index"))
 
-    tools = table_at(file.document, "tool")
+
+def _index_tables(tools: Table) -> Iterator[tuple[Table, str]]:
     for uv in (table_at(tools, "uv"), table_at(tools, "uv", "pip")):
         for table in uv.get("index", ()):
             role = "explicit" if table.get("explicit") else "first"
-            yield index(table, "default" if table.get("default") else role)
-        yield from (index({"url": url}, "default") for url in filter(None, [uv.get("index-url")]))
-        yield from (index({"url": url}, "first") for url in uv.get("extra-index-url", ()))
-        for url in uv.get("find-links", ()):
-            yield index({"url": url, "format": "flat"}, "extra")
-    of_poetry = table_at(tools, "poetry").get("source", ())
-    has_pypi = any("url" not in table for table in of_poetry)  # Or a primary source replaces it.
-    for table in (table for table in of_poetry if "url" in table):
-        priority = table.get("priority", "secondary" if table.get("secondary") else "primary")
-        is_default = priority in ("primary", "default") and not has_pypi
-        has_pypi |= is_default
-        role = "explicit" if priority == "explicit" else "extra"
-        yield index(table, "default" if is_default else role)
+            yield table, "default" if table.get("default") else role
+        yield from (({"url": url}, "default") for url in filter(None, [uv.get("index-url")]))
+        yield from (({"url": url}, "first") for url in uv.get("extra-index-url", ()))
+        yield from (({"url": url, "format": "flat"}, "extra") for url in uv.get("find-links", ()))
+    yield from _poetrys_indexes(table_at(tools, "poetry").get("source", ()))
     for table in (each for each in table_at(tools, "pdm").get("source", ()) if "url" in each):
         role = "explicit" if table.get("include_packages") else "extra"
-        yield index(table, "default" if table.get("name") == "pypi" else role)
+        yield table, "default" if table.get("name") == "pypi" else role
+
+
+def _poetrys_indexes(tables: Sequence[Table]) -> Iterator[tuple[Table, str]]:
+    """Poetry asks its primary sources, or else PyPI, and then the supplemental ones."""
+    ranked: dict[str, list[Table]] = {"primary": [], "supplemental": [], "explicit": []}
+    for table in tables:
+        priority: str = table.get("priority", "secondary" if table.get("secondary") else "primary")
+        rank = {"default": "primary", "secondary": "supplemental"}.get(priority, priority)
+        ranked[rank].append({"url": PYPI, **table})
+    *first, last = [*(ranked["primary"] or [{"url": PYPI}]), *ranked["supplemental"]]
+    yield from ((table, "first") for table in first)
+    yield from [(last, "default")] if last["url"] != PYPI else []
+    yield from ((table, "explicit") for table in ranked["explicit"])
 
 
 def _choices_in(file: Settings, markers: Mapping[str, str]) -> Iterator[tuple[str, Table]]:
@@ -333,7 +314,8 @@ def _url_in(choice: Table, folder: Path) -> str | None:
 def with_credentials(url: str, project: Project) -> str:
     """From the project's own declaration of that index, or else from pip's settings for it."""
     variables = project.variables
-    declared = [index for file in reversed(settings_of(project)) for index in _indexes_in(file)]
+    files = reversed(settings_of(project))
+    declared = [index for file in files for index in _indexes_in(file, Listed(), variables)]
     for index in (each.table for each in declared if each.address == url):
         written = urlsplit(Template(index["url"]).safe_substitute(variables))
         label = re.sub(r"\W", "_", index.get("name", "")).upper()
@@ -369,11 +351,7 @@ def requirements_of(project: Project) -> Listed:
 
 def _is_private(url: str) -> bool:
     parts = urlsplit(_bare(url).removeprefix(LINKS))
-    return (
-        parts.scheme in ("http", "https", "file")
-        and parts.hostname not in _PUBLIC_HOSTS
-        and "${" not in _bare(url)
-    )
+    return parts.scheme in ("http", "https", "file") and parts.hostname not in _PUBLIC_HOSTS
 
 
 def _bare(url: str) -> str:

@@ -331,7 +331,7 @@ def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> UsedDistrib
 def _signs(walk: Walk) -> Iterator[tuple[str, UseSite]]:
     for unit in walk.units.values():
         yield from ((sign, unit.site(line)) for sign, line in unit.facts.signs.items())
-    for site, statement, target in walk.links:
-        if target.kind == "dist":
-            for name in ("", *statement.names):
-                yield f"import {statement.module}.{name}".rstrip("."), site
+    of_libraries = (link for link in walk.links if link.target.kind == "dist")
+    for site, statement, *_ in (*of_libraries, *walk.misses):  # A miss may be declared.
+        for name in ("", *statement.names):
+            yield f"import {statement.module}.{name}".rstrip("."), site

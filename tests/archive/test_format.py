@@ -5,6 +5,8 @@ import subprocess
 import sys
 import tarfile
 
+import pytest
+
 from tests.support.pythons import find_python
 from tests.support.user import User
 
@@ -99,6 +101,7 @@ def test_it_runs_by_hand_with_only_venv_and_pip(user, tmp_path):
     assert list((tmp_path / "home/host/envs").glob("*/*/bin/pip"))
 
 
+@pytest.mark.own_root
 def test_the_runner_works_on_python_3_9(user, tmp_path):
     host = unpack(user.copy("jobs"), tmp_path, "work:fail", python="3.9")
     done = host.execute([find_python("3.9"), "runner.pyz"], expect=1)

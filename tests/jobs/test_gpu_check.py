@@ -84,6 +84,8 @@ def test_a_built_bundle_that_cannot_use_the_card_is_refused_before_the_queue(
     assert all(
         text in said for text in ("a build for CPUs", "--gpu-build cu126", "--gpu-build same")
     )
+    user.write({"pyproject.toml": "[tool.bundle]\ngpu_build = 'cu126'"})
+    assert "a build for CPUs" in user.refused("run", "b.tar.gz", "--gpus", 1)
     assert user.result("b.tar.gz", "--gpus", 1, "--gpu-build", "same") == "cpu"
     offer_cu126(index)
     user.bundle("build", "main:run", "--gpu-build", "cu126", "-o", "b.tar.gz")
@@ -111,3 +113,17 @@ def test_the_sites_cuda_never_comes_before_the_venvs(user, install, index):
     for entry, sites in (("show.py", "/site/cudnn"), ("job.sh", "/module/cudnn")):
         first, second, *_ = user.bundle("run", entry).stdout.strip().split(":")
         assert (first.endswith("site-packages/nvidia/cudnn/lib"), second) == (True, sites)
+
+
+def test_an_executors_call_with_a_gpu_of_its_own_gets_a_build_for_it(
+    user, torch, index, monkeypatch
+):
+    torch("2.13.0+cpu")
+    offer_cu126(index)
+    give_gpu(user, monkeypatch, V100, 580)
+    script = """
+        import bundler, main
+        with bundler.Executor("local") as pool:
+            print([each.submit(main.run).result() for each in (pool, pool.options(gpus=1), pool)])
+    """
+    assert user.script(script).stdout == "['cpu', 'cu126', 'cpu']\n"

@@ -62,6 +62,27 @@ def test_an_edited_package_travels_and_other_jobs_keep_the_original(user, instal
     assert user.result("main:run", "--hashes") == "three"
 
 
+@pytest.mark.parametrize("imports", ["lib", "lib.mine"])
+def test_files_that_were_added_to_a_package_travel(user, install, index, imports):
+    make_wheel(index, "lib", files={"lib/__init__.py": "VERSION = 1"})
+    package = site_packages(install("lib")) / "lib"
+    (package / "mine.py").touch()
+    (package / "table.csv").touch()
+    listing = "sorted(set(os.listdir(lib.__path__[0])) - {'__pycache__'})"
+    user.write({"main.py": f"import os, {imports}\ndef run(): return [lib.VERSION, *{listing}]"})
+    assert user.result("main:run") == [1, "__init__.py", "mine.py", "table.csv"]
+
+
+def test_a_framework_that_only_a_dependency_looks_for_stays_here(user, install, index):
+    tries = "try:\n    import jax\nexcept ImportError:\n    pass"
+    make_wheel(index, "symbols", files={"symbols.py": tries})
+    make_wheel(index, "lib", files={"lib.py": "import symbols"}, requires=["symbols"])
+    make_wheel(index, "jax")
+    install("lib", "jax")
+    assert "jax" not in pins(user.write(USES_LIB).manifest())
+    assert "jax" in pins(user.write({"main.py": "import symbols\ndef run(): pass"}).manifest())
+
+
 def test_an_edit_that_cannot_travel_is_refused(user, install, index):
     make_wheel(index, "lib", files={"lib/__init__.py": "VERSION = 1", "lib/fast.so": "old"})
     package = site_packages(install("lib")) / "lib"

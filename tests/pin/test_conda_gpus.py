@@ -19,6 +19,7 @@ PACKAGES = [
     ("pytorch", "2.10.0", "cpu_mkl_100", ["python"]),
     ("pytorch", "2.10.0", "cuda129_mkl_300", ["python", "__cuda", "cuda-version >=12.9,<13"]),
     ("pytorch", "2.10.0", "cuda130_mkl_300", ["python", "__cuda", "cuda-version >=13,<14"]),
+    ("pytorch", "2.11.0", "cpu_mkl_100", ["python"]),
     ("pytorch", "2.9.0", "cpu_mkl_100", ["python"]),
     ("_x86_64-microarch-level", "1", "x86_64", ["__archspec 1 x86_64"]),
     ("_x86_64-microarch-level", "3", "x86_64_v3", ["__archspec 1 x86_64_v3"]),
@@ -71,6 +72,12 @@ def test_a_files_build_for_cpus_becomes_the_one_that_fits(user, channel, monkeyp
     user.write({"environment.yml": "dependencies: [python=3.12, pytorch=2.9]"})
     with pytest.raises(BundleError, match="conda has no build of this pytorch for Tesla V100"):
         built_for_gpus(user, "volta")
+
+
+def test_an_open_version_becomes_the_newest_that_has_such_a_build(user, channel):
+    user.write({"environment.yml": "dependencies: [python=3.12, pytorch]"})
+    assert build_of(built_for_gpus(user, gpus=0)) == "cpu"
+    assert build_of(built_for_gpus(user, gpu_build="cu130")) == "cuda130"
 
 
 def test_of_a_locks_platforms_the_first_that_the_nodes_can_run_counts(user, channel, monkeypatch):

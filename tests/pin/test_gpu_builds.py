@@ -213,6 +213,23 @@ def test_a_framework_that_only_a_library_needs_is_no_reason_to_refuse(laptop, in
     assert ("onnxruntime-gpu" in names, "onnxruntime" in names) == (True, False)
 
 
+def test_a_framework_that_a_library_only_tries_gets_its_build_too(laptop, index, monkeypatch):
+    tries = "try:\n    import onnxruntime\nexcept ImportError:\n    pass"
+    make_wheel(index, "tagger", files={"tagger.py": tries}, requires=["onnxruntime; extra == 'x'"])
+    user = laptop("torch==2.9.1+cpu onnxruntime==1.26.0 tagger", "torch, tagger")
+    give_gpu(user, monkeypatch, A100, 535)
+    manifest = built_for_gpus(user)
+    assert "torch 2.9.1 for cu128, onnxruntime 1.26.0 for cu12" in line_of(manifest)
+    assert ("onnxruntime-gpu" in pins(manifest), "onnxruntime" in pins(manifest)) == (True, False)
+
+
+def test_a_back_end_that_is_only_declared_is_pinned(laptop, index, monkeypatch):
+    make_wheel(index, "transformers")
+    user = laptop("", "transformers").write({"requirements.txt": "transformers\ntorch==2.9.1"})
+    give_gpu(user, monkeypatch, A100, 535)
+    assert "torch 2.9.1 for cu128" in line_of(built_for_gpus(user))
+
+
 def test_asking_for_the_gpus_distribution_replaces_the_cpus(laptop):
     user = laptop("onnxruntime==1.26.0", "onnxruntime")
     names = pins(user.manifest(require=("onnxruntime-gpu==1.26.0",)))

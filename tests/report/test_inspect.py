@@ -100,7 +100,8 @@ def test_the_pins_export_as_a_valid_pylock(user, file):
     user.bundle("inspect", file, "--pylock", "out/pylock.toml")
     lock = Pylock.from_dict(read_toml(user.folder / "out/pylock.toml"))
     pinned = {
-        (pin["name"].lower(), pin["version"]) for pin in user.json("inspect", file)["requirements"]
+        (pin["name"].lower().replace("_", "-"), pin["version"])
+        for pin in user.json("inspect", file)["requirements"]
     }
     assert {(package.name, str(package.version)) for package in lock.packages} == pinned
 

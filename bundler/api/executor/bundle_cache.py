@@ -1,4 +1,4 @@
-"""An Executor's one bundle, which is built again whenever a call needs more than it holds."""
+"""An Executor's bundle, which is built again whenever a call needs more than it holds."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from bundle_runner.formats.manifest import SOURCES
@@ -56,7 +57,8 @@ class BundleCache:
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
-        self._cached: CachedBundle | None = None
+        # A GPU's bundle depends on the card. The other calls share the one under None.
+        self._cached: dict[str | None, CachedBundle] = {}
         self._watched: WatchedFiles | None = None
         self._specs: dict[str, object] = {}  # The spec of each bundled module that is imported.
         self._sources: dict[str, bytes] = {}  # The source of each of those modules.
@@ -95,17 +97,19 @@ class BundleCache:
             del self._mapping.checked
 
     def bundle_for(
-        self, pending: Iterable[PendingCall]
+        self, pending: Iterable[PendingCall], for_gpus: Resources | None
     ) -> tuple[CachedBundle | None, dict[PendingCall, Exception]]:
         """Also those that no bundle can serve: one's missing import must not spoil the rest."""
         pending = list(pending)
         needs = {item.need.marks: item.need for item in pending}
         failures = {}
-        if self._add(needs.values()):
+        if self._add(needs.values(), for_gpus):
             failures = {
-                marks: error for marks, need in needs.items() if (error := self._add([need]))
+                marks: error
+                for marks, need in needs.items()
+                if (error := self._add([need], for_gpus))
             }
-        return self._cached, {
+        return self._cached.get(for_gpus and repr(for_gpus)), {
             e: failures[e.need.marks] for e in pending if e.need.marks in failures
         }
 
@@ -117,14 +121,16 @@ class BundleCache:
         return self._files_need
 
     def build_for(self, error: WrongPlatform) -> None:
-        self._request, self._cached = self._request.for_platform(error), None
+        self._request, self._cached = self._request.for_platform(error), {}
 
-    def _add(self, needs: Iterable[Need]) -> Exception | None:
+    def _add(self, needs: Iterable[Need], for_gpus: Resources | None) -> Exception | None:
         wanted = self._proven | self._files_need
         for need in needs:
             wanted |= need
-        if self._cached and wanted.marks <= self._cached.covers:
+        key = for_gpus and repr(for_gpus)
+        if key in self._cached and wanted.marks <= self._cached[key].covers:
             return None
+        request = replace(self._request, given=for_gpus or self._request.given)
         with self._lock:
             self._packer.start_from(wanted.gathered)
             reloaded = self._reloaded()
@@ -133,13 +139,13 @@ class BundleCache:
             }
             started = time.time_ns()
             try:
-                contents = build_ahead(self._request.with_code(packer=self._packer))
+                contents = build_ahead(request.with_code(packer=self._packer))
                 bundle = contents.copied()  # Later workers get the files as they are now.
                 self._watched = self._watching(contents, started)
                 self._note_imported(contents)
             except Exception as error:
                 return error
-        self._proven, self._cached = wanted, CachedBundle(bundle, wanted.marks)
+        self._proven, self._cached[key] = wanted, CachedBundle(bundle, wanted.marks)
         return None
 
     def _note_imported(self, contents: Contents) -> None:

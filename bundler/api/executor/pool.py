@@ -207,7 +207,8 @@ class Pool:
         worker.adopt(cached, self.bundles.initializer)
 
     def _bundle_for(self, queue: CallQueue) -> CachedBundle | None:
-        cached, failures = self.bundles.bundle_for(queue.pending)
+        for_gpus = queue.resources if self._resources_of(queue).gpus else None
+        cached, failures = self.bundles.bundle_for(queue.pending, for_gpus)
         if failures:
             queue.drop(failures.get)
         return cached

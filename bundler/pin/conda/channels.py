@@ -127,7 +127,13 @@ def _fetch_each(
                     return await fetch(item, client)
                 except (OSError, RuntimeError, exceptions.ExtractError) as error:
                     message = f"{pin_of(item).url} could not be fetched{quoted(str(error), 3)}"
-                    raise BundleError(message, _CONNECT) from None
+                    is_gone = "404" in str(error)
+                    hint = (
+                        "the channel no longer has it: lock or install again"
+                        if is_gone
+                        else _CONNECT
+                    )
+                    raise BundleError(message, hint) from None
 
         return await asyncio.gather(*map(fetch_one, items))
 

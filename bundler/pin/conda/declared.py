@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 from packaging.utils import canonicalize_name
@@ -46,7 +48,7 @@ def from_project_file(
     """Also gives the scan without the imports that conda supplies, and with pip's part."""
     file = _file_to_use(workspace, scan)
     if file is None:
-        return CondaChoice(), scan
+        return CondaChoice(), _preferring_its_versions(workspace, scan)
     from bundler.pin.conda.channels import with_files
 
     packages = file.locked or _solved(file, workspace)
@@ -81,6 +83,21 @@ def from_project_file(
     )
     scan = replace(scan, absent=absent, declared=declared)
     return CondaChoice(pins_of(ordered, direct), provided, frozenset(imported)), scan
+
+
+def _preferring_its_versions(workspace: Workspace, scan: Scan) -> Scan:
+    """Where pip's declarations stand for the venv, the file still says which versions were used."""
+    path = find_conda_file(workspace.project) if scan.absent else None
+    with suppress(BundleError):
+        specs = read_conda_file(path, workspace).specs if path else ()
+        exact = filter(
+            None, (re.fullmatch(r"(?:.*::)?([\w.-]+)==?(\d[\d.]*)(=.*)?", s) for s in specs)
+        )
+        versions = {str(canonicalize_name(each[1])): each[2].rstrip(".") for each in exact}
+        return replace(
+            scan, declared=replace(scan.declared, versions=versions | scan.declared.versions)
+        )
+    return scan
 
 
 def _file_to_use(workspace: Workspace, scan: Scan) -> CondaFile | None:
@@ -151,6 +168,10 @@ def _for_gpus(
         f"{p.channel}::{p.name} =={p.version}" for n in sorted(names) for p in [packages[n].pin]
     )
     query = CondaQuery(specs, file.channels, conda_target(workspace))
+    with suppress(BundleError):
+        return solved_for_gpus(solve, query, packages, workspace)
+    # Where the file leaves a version open, an earlier one may have such a build.
+    query = replace(query, specs=(*file.specs, f"python =={packages['python'].pin.version}"))
     return solved_for_gpus(solve, query, packages, workspace)
 
 

@@ -17,8 +17,8 @@ from bundler.config.files import read_text
 from bundler.config.project import Project
 from bundler.scan.declarations.lock_files import PYPI_FILES, locked_git_url
 from bundler.scan.declarations.requirement_files import read_lines
+from bundler.scan.listed import Listed
 from bundler.scan.modules.conda import CondaPackage, name_in_spec
-from bundler.scan.package_sources import Listed
 from bundler.scan.workspace import Workspace
 
 PIXI_LOCK = "pixi.lock"

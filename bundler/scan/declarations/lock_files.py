@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from bundler.config.files import read_toml
 from bundler.config.machine import Machine
 from bundler.config.project import Table, table_at
-from bundler.scan.package_sources import LockedPackage, as_address, git_url, marker_applies
+from bundler.scan.listed import LockedPackage, as_address, git_url, marker_applies
 
 PYPI_FILES = "https://files.pythonhosted.org/"
 

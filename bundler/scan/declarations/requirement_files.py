@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import os
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 
 from bundle_runner.lazy import regex
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import read_text
-from bundler.scan.package_sources import Declaration, Listed, as_address
+from bundler.scan.listed import Declaration, Listed, as_address
 
-_OPTION = regex(r"(-[a-z]|--[a-z-]+)[ =]*(.*)")
 _OPTION_AT_END = regex(r"\s+(--(hash|config-settings|global-option|install-option)\b|-C ).*")
-_PLACE = regex(r"[./~]|[\w+]+://|git\+|[^@;]*/|[^@;]*\.(whl|zip|tar\.gz)$")
-_NAMES_AN_INDEX = regex(r"-[if]|--((extra-)?index-url|find-links)")
-_LONG_NAMES = {"-r": "requirement", "-c": "constraint", "-e": "editable", "-i": "index-url"}
-_LONG_NAMES |= {"-f": "find-links"}
-# These change how pip fetches a version, and not which one or from where.
-_HARMLESS = ("trusted-host", "require-hashes", "prefer-binary", "only-binary", "no-binary")
+_PLACE = regex(r"[./~]|[\w+]+://|git\+|file:|[^@;]*/|[^@;]*\.(whl|zip|tar\.gz)$")
+_NAMES_AN_INDEX = regex(r"(^|\s)(-[if]|--(extra-|ind|find-))")
+# `pip freeze` gives each of conda's packages the folder that it was built in.
+_CONDAS_BUILD = regex(r" @ file:///\S+/work(/\S*)?(?=\s|$)")
 
 
 def read_requirements(file: Path, variables: Mapping[str, str]) -> Listed:
-    return read_lines(read_text(file).splitlines(), file, variables)
+    return read_lines(_lines_of(file), file, variables)
 
 
 def read_lines(lines: Iterable[str], file: Path, variables: Mapping[str, str]) -> Listed:
@@ -46,61 +46,82 @@ class _Reader:
     def read(self, lines: Iterable[str], file: Path, into: list[Declaration]) -> None:
         for number, written in _logical_lines(lines):
             origin = f"{os.path.relpath(file, self.folder)}:{number}"
-            line = re.sub(r"\$\{(\w+)\}", lambda m: self.variables.get(m[1], m[0]), written)
-            if "${" in line or not self._read_line(line, file, origin, into):
-                self.listed.has_unread_index |= bool(_NAMES_AN_INDEX.match(line))
-                self.listed.unread.append(f"{origin}: {without_credentials(written)!r}")
+            try:
+                line = self.listed.expanded(written, self.variables)
+                if line.startswith("-"):
+                    self._read_options(line, file, origin, into)
+                else:
+                    self._read_requirement(_OPTION_AT_END.sub("", line), origin, into)
+            except (ValueError, argparse.ArgumentError):
+                self.listed.has_unread_index |= bool(_NAMES_AN_INDEX.search(written))
+                self.listed.unread.append(f"{origin}: {without_credentials(written)!a}")
 
-    def _read_line(self, line: str, file: Path, origin: str, into: list[Declaration]) -> bool:
-        """Returns False if the line cannot be followed."""
-        listed, option = self.listed, _OPTION.fullmatch(line)
-        if not option:
-            return self._read_requirement(_OPTION_AT_END.sub("", line), origin, into)
-        name, value = _LONG_NAMES.get(option[1], option[1][2:]), option[2].strip("\"'")
-        if name == "editable":
-            return self._read_requirement(value, origin, into)
-        if name in ("requirement", "constraint"):
-            into = listed.constraints if name == "constraint" else into
-            return self._read_file(file.parent / value, into)
-        if name in ("index-url", "extra-index-url", "find-links"):
-            place, *rest = value.split(maxsplit=1) or [""]
-            if name == "find-links":
-                listed.links.append(as_address(place, file.parent))
-            elif "://" not in place:
-                return False
-            elif name == "index-url":
-                listed.default_index = place
-            else:
-                listed.extra_indexes.append(place)
-            return all(self._read_line(more, file, origin, into) for more in rest)
-        listed.has_no_index |= name == "no-index"
-        listed.takes_prereleases |= name == "pre"
-        return name in (*_HARMLESS, "no-index", "pre")
+    def _read_options(self, line: str, file: Path, origin: str, into: list[Declaration]) -> None:
+        listed, (given, unknown) = self.listed, _parser().parse_known_args(shlex.split(line))
+        indexes = [*given.extra_index_url, *filter(None, [given.index_url])]
+        if unknown or not all(urlsplit(url).scheme for url in indexes):
+            raise ValueError(line)
+        listed.default_index = given.index_url or listed.default_index
+        listed.extra_indexes += given.extra_index_url
+        listed.links += (as_address(place, file.parent) for place in given.find_links)
+        listed.has_no_index |= given.no_index
+        listed.takes_prereleases |= given.pre
+        for place in given.editable:
+            self._read_requirement(place, origin, into)
+        for names, kind in ((given.requirement, into), (given.constraint, listed.constraints)):
+            for other in (file.parent / name for name in names):
+                if not other.is_file() or other.resolve() in self.files:
+                    raise ValueError(line)
+                self.files.append(other.resolve())
+                self.read(_lines_of(other), other, kind)
+                self.files.pop()
 
-    def _read_file(self, file: Path, into: list[Declaration]) -> bool:
-        if not file.is_file() or file.resolve() in self.files:
-            return False
-        self.files.append(file.resolve())
-        self.read(read_text(file).splitlines(), file, into)
-        self.files.pop()
-        return True
-
-    def _read_requirement(self, text: str, origin: str, into: list[Declaration]) -> bool:
+    def _read_requirement(self, text: str, origin: str, into: list[Declaration]) -> None:
         if _PLACE.match(text):
             place, semicolon, marker = text.partition("; ")
+            place, _, extras = (
+                place.strip().partition("[") if "://" not in place else (place, "", "")
+            )
             url = as_address(place.strip(), self.folder)
-            if url.partition("%5B")[0] == self.folder.as_uri():
-                return True  # The project itself travels as source.
+            if url == self.folder.as_uri():  # The project itself travels as source.
+                self.listed.own_extras = [
+                    *(self.listed.own_extras or ()),
+                    *re.findall(r"[\w.-]+", extras),
+                ]
+                return
             if not (name := _name_in(url)):
                 self.listed.unnamed.append((url, origin))
-                return True
+                return
             bare = re.sub(r"(?<=[#&])egg=[^&]*&?", "", url).rstrip("#&")
-            text = f"{name} @ {bare} {semicolon}{marker}"
-        try:
-            into.append(Declaration(Requirement(text.strip()), origin))
-        except InvalidRequirement:
-            return False
-        return True
+            text = f"{name}{'[' * bool(extras)}{extras} @ {bare} {semicolon}{marker}"
+        requirement = Requirement(_CONDAS_BUILD.sub("", text.strip()))
+        urlsplit(requirement.url or "")  # Each of these two raises ValueError if it is malformed.
+        if requirement.marker:
+            requirement.marker.evaluate()
+        into.append(Declaration(requirement, origin))
+
+
+@functools.cache
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("-i", "--index-url", "--pypi-url")
+    lists = ["--extra-index-url", "-f --find-links", "-e --editable", "-r --requirement"]
+    # The last of each kind change how pip fetches a version, and not which one or from where.
+    lists += ("-c --constraint", "--trusted-host --only-binary --no-binary --use-feature")
+    for names in lists:
+        parser.add_argument(*names.split(), action="append", default=[])
+    for names in ("--no-index", "--pre", "--prefer-binary --require-hashes"):
+        parser.add_argument(*names.split(), action="store_true")
+    parser.error = _raise_value_error  # type: ignore[method-assign,assignment]
+    return parser
+
+
+def _raise_value_error(message: str) -> None:
+    raise ValueError(message)
+
+
+def _lines_of(file: Path) -> list[str]:
+    return read_text(file, is_strict=False).splitlines()  # A comment may be in any encoding.
 
 
 def _logical_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:

@@ -100,6 +100,10 @@ class CondaPrefix(Mapping[str, CondaPackage]):
                 raise BundleError(message, f"install {name} again") from None
         return self._read[name]
 
+    def record_of(self, package: CondaPackage) -> Path:
+        """It is written after the package's files, and has the hash of each as it was installed."""
+        return self._files[package.pin.name]
+
     def owner_of(self, path: Path) -> CondaPackage | None:
         """Of a file, or of a folder that only one package has files in."""
         if not path.is_relative_to(self.folder):

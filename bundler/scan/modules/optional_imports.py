@@ -35,6 +35,10 @@ _OF_DEVELOPERS = regex(
     r"ipython|ipykernel|ipywidgets|jupyter.*|notebook|pytest.*|hypothesis|coverage|debugpy"
     r"|mypy.*|sphinx|docutils|black|ruff|pip|setuptools|wheel|cython|function-bundler"
 )
+# Many libraries, such as sympy, look for these only to take their arrays. They are gigabytes, so
+# they count only for a library that the code imports, or one that computes with them.
+_FRAMEWORKS = {"torch", "tensorflow", "jax", "cupy", "keras", "flax"}
+_WITH_BACK_ENDS = {"keras", "transformers", "diffusers", "tensorly", "pennylane", "pytensor"}
 _TESTS = regex(r"(^|\.)(_?tests?|_?testing|conftest)(\.|$)")
 
 # tried: the library goes on without it. eager: importing the module makes that import.
@@ -57,6 +61,7 @@ def tried_by_libraries(
 def _search(finder: Finder, modules: Collection[str], needed: set[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     pending, seen = [(name, False, "") for name in sorted(modules)], set()
+    choosers = set(_WITH_BACK_ENDS)
     for name, is_tried, user in pending:
         top = finder.find(name.partition(".")[0])
         if (name, is_tried) in seen or not top or top.kind not in ("installed", "namespace"):
@@ -66,7 +71,12 @@ def _search(finder: Finder, modules: Collection[str], needed: set[str]) -> dict[
         owner = module and module.kind == "installed" and module.distribution
         if not owner or _OF_DEVELOPERS.fullmatch(owner.key) or _TESTS.search(name):
             continue
+        if not user:
+            choosers.add(owner.key)
         if owner.key not in needed:
+            if top.name in _FRAMEWORKS and user not in choosers and owner.key not in found:
+                seen.remove((name, is_tried))
+                continue
             # What an optional library tries in turn is followed, so it need not be required.
             if not (is_tried or owner.key in found):
                 continue

@@ -57,7 +57,8 @@ def _failure_of(check: GpuCheck, node: Node, variables: dict[str, str]) -> str |
         return f"{said[0]}Python ended with {signal.Signals(-process.returncode).name}"
     # Of a traceback, only the lines that are not indented say what happened.
     reason = [line for line in said[2].splitlines()[1:] if line[:1].strip()]
-    return "\n".join([*said[0].splitlines()[-4:], *reason[:4], ""]) if process.returncode else None
+    logged = [line for line in said[0].splitlines() if line.strip("* ")]
+    return "\n".join([*logged[-5:], *reason[:3], ""]) if process.returncode else None
 
 
 def _explained(check: GpuCheck, said: str) -> HostError:
@@ -68,11 +69,11 @@ def _explained(check: GpuCheck, said: str) -> HostError:
     fitting = [build for build in check.others if not build.fault_on(cards)]
     if not cards:
         hint = "that node shows no GPU: check --partition, and that `nvidia-smi` works there"
-    elif check.build and not fault:
-        hint = (
-            "that build fits, so it lacks its libraries, which --gpu-build auto adds, or the node"
-        )
-        hint += " is faulty"
+    elif not check.build:
+        hint = "install a build for that card in the host's environment, or leave out --venv"
+    elif not fault:
+        hint = "that build fits the card, so try another node; but one that was kept with "
+        hint += "--gpu-build same may lack CUDA's libraries, which `auto` adds"
     elif fitting:
         hint = f"ship the code again with --gpu-build {fitting[0].label}, which fits that card"
     else:

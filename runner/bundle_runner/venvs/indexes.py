@@ -113,13 +113,19 @@ class Indexes:
             self, url=url, extra_urls=(), find_links=(), offline=False, is_exclusive=True
         )
 
+    def preferring(self, url: str) -> Indexes:
+        """For uv. The others are asked only for the names that this one lacks."""
+        own = self.only(url)
+        if own.offline:
+            return replace(self, find_links=own.find_links)
+        return replace(self, extra_urls=(own.url or url,), takes_first=True)
+
     def may_use(self, url: str) -> bool:
         """A machine that is set to use no index asks no package's own, and may have its wheels."""
         return not self.offline or url.startswith(LINKS)
 
     def flags(self) -> list[str]:
-        links = [f"--find-links={os.path.expanduser(link)}" for link in self.find_links]
-        return [*links, "--no-index"] if self.offline else links
+        return ["--no-index"] if self.offline else []
 
     def uv_flags(self) -> list[str]:
         """For the settings that pip reads by itself."""
@@ -154,6 +160,9 @@ class Indexes:
         variables["GIT_TERMINAL_PROMPT"] = "0"
         if self.is_exclusive:
             variables["UV_NO_CONFIG"] = "1"
+        places = map(os.path.expanduser, self.find_links)
+        if links := [p if urlsplit(p).scheme else Path(p).absolute().as_uri() for p in places]:
+            variables.update(PIP_FIND_LINKS=" ".join(links), UV_FIND_LINKS=",".join(links))
         if self.url:
             variables.update(PIP_INDEX_URL=self.url, UV_DEFAULT_INDEX=self.url)
         if self.extra_urls and not self.offline:

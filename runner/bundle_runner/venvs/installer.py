@@ -151,7 +151,8 @@ class _Installer:
         return self.install_in_turn(list(failures)) if 0 < len(failures) < len(pins) else failures
 
     def _install_one(self, pin: Pin) -> None:
-        if pin.key in self._recipe.wheels or pin.key not in self._recipe.runtime.built_in_venv:
+        is_known = pin.key in self._recipe.runtime.built_in_venv and not pin.index
+        if pin.key in self._recipe.wheels or not is_known:
             with suppress(FailedBuild):
                 return self._install([pin])
         self._say(f"building {pin.name} with the venv's other packages, unless that was done")
@@ -203,7 +204,9 @@ class _Installer:
         """The pins have one source."""
         source, tools = self._source_of(pins[0]), self._tools
         if source and not pins[0].url:  # No other index hears of these.
-            tools = replace(tools, indexes=tools.indexes.only(source))
+            # A build has shown that its index has the pin, and may need the others' packages.
+            choose = tools.indexes.preferring if variables and tools.uv else tools.indexes.only
+            tools = replace(tools, indexes=choose(source))
         # Hashes are all or nothing, and a Ray that the code does not import has none.
         hashed = [self._as_sent(pin).line for pin in pins if pin.hashes]
         plain = [self._as_sent(pin).spec for pin in pins if not pin.hashes]

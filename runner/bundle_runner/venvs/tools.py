@@ -23,7 +23,12 @@ _BLAMES_PINS = (
     *("No solution found", "Failed to build", "Failed to download and build", "Hash mismatch"),
     *("can't be installed", "is incompatible with", "dependency is incompatible"),
 )
-_OF_A_BUILD = ("build backend returned", "Build backend failed", "did not run successfully")
+_OF_A_BUILD = (
+    "build backend returned",
+    "Build backend failed",
+    "did not run successfully",
+    "Failed to resolve requirements from",
+)
 _BAD_BUILD = "load what its build needs with --module, or pin a version that has a wheel"
 _NO_NETWORK = "the host reaches no package index: set find_links or index_url, or use --wheels"
 _BAD_PIN = "pin a version that the host can get (--require NAME==VERSION), or build with --wheels"
