@@ -139,7 +139,8 @@ def _lacking_for_extras(
 
 def _refuse_unread(workspace: Workspace, declared: Declared, used: list[Declaration]) -> None:
     """What could not be read may name another source or version for the packages that are used."""
-    if declared.listed.unread and any(each.origin != "--require" for each in used):
+    is_all_required = used and all(each.origin == "--require" for each in used)
+    if declared.listed.unread and not is_all_required:
         lines = "".join(f"\n  {line}" for line in declared.listed.unread[:5])
         hint = "correct that, or install the project's dependencies here and build again"
         raise BundleError(

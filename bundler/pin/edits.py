@@ -18,10 +18,9 @@ from packaging.requirements import Requirement
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.lazy import regex
 from bundler.pin.closure import Closure, note_dropped
-from bundler.pin.installed_wheels import hash_in_record, wheel_of_edits
 from bundler.project.secrets import token_in_file
 from bundler.scan.graph import GraphNode, UseSite
-from bundler.scan.modules.installed import Distribution, Installed
+from bundler.scan.modules.installed import Distribution, Installed, hash_in_record
 
 # No job runs these, and they are most of a large package's files.
 _NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)(tests?|include|__pycache__)/|\.(py[ci]|DS_Store)$")
@@ -103,6 +102,8 @@ def _added_files(site: Path, changed: list[str], installed: Installed) -> dict[s
 
 
 def _send_edits(closure: Closure, distribution: Distribution, files: dict[str, Path]) -> list[str]:
+    from bundler.pin.installed_wheels import wheel_of_edits
+
     workspace, key, findings = closure.workspace, distribution.key, closure.findings
     is_foreign = workspace.target != workspace.environment.machine
     for name, file in files.items():

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import csv
-import hashlib
 import io
 import os
 import re
@@ -18,7 +16,7 @@ from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine
 from bundler.project.inventory import stamp_of
-from bundler.scan.modules.installed import Distribution
+from bundler.scan.modules.installed import Distribution, hash_in_record
 
 _OF_THE_INSTALLER = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
 
@@ -54,11 +52,6 @@ def wheel_of_edits(name: str, files: Mapping[str, Path]) -> Path:
         "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
     return _cached_wheel(stem, "py3-none-any", files, metadata)
-
-
-def hash_in_record(content: bytes) -> str:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
-    return f"sha256={digest.rstrip(b'=').decode()}"
 
 
 def _files_of(distribution: Distribution, stem: str) -> dict[str, Path]:

@@ -178,7 +178,9 @@ class Walk:
                 if module is not last and (node := GraphNode.module(module.name)) in self.units:
                     # A parent needs one reason, and not one for each import of a submodule.
                     self.links.append(ImportLink(site, statement, node))
-                elif module.travels or (module is last and module.kind == "installed"):
+                elif module.travels or (
+                    module.kind == "installed" and (module is last or last.travels)
+                ):
                     self._take(module, site, statement, why)
         return last
 

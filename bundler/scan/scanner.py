@@ -331,7 +331,8 @@ def _needs(walks: Sequence[Walk], more_signs: dict[str, UseSite]) -> UsedDistrib
 def _signs(walk: Walk) -> Iterator[tuple[str, UseSite]]:
     for unit in walk.units.values():
         yield from ((sign, unit.site(line)) for sign, line in unit.facts.signs.items())
-    of_libraries = (link for link in walk.links if link.target.kind == "dist")
-    for site, statement, *_ in (*of_libraries, *walk.misses):  # A miss may be declared.
+    imports = [(link.site, link.statement) for link in walk.links if link.target.kind == "dist"]
+    imports += [(miss.site, miss.statement) for miss in walk.misses]  # These may be declared.
+    for site, statement in imports:
         for name in ("", *statement.names):
             yield f"import {statement.module}.{name}".rstrip("."), site

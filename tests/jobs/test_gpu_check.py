@@ -1,9 +1,12 @@
 """The start of a GPU job. No GPU is at hand, so a small `torch` asks the stand-in for one."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.support.gpus import A100, V100, give_gpu
-from tests.support.packages import make_wheel
+from tests.support.packages import make_wheel, site_packages
 
 pytestmark = pytest.mark.own_root
 
@@ -122,8 +125,12 @@ def test_an_executors_call_with_a_gpu_of_its_own_gets_a_build_for_it(
     offer_cu126(index)
     give_gpu(user, monkeypatch, V100, 580)
     script = """
-        import bundler, main
+        import bundler
+        def run():
+            import torch
+            return torch.BUILD
         with bundler.Executor("local") as pool:
-            print([each.submit(main.run).result() for each in (pool, pool.options(gpus=1), pool)])
+            print([each.submit(run).result() for each in (pool, pool.options(gpus=1), pool)])
     """
-    assert user.script(script).stdout == "['cpu', 'cu126', 'cpu']\n"
+    env = {"PYTHONPATH": str(site_packages(Path(os.environ["VIRTUAL_ENV"])))}
+    assert user.script(script, env=env).stdout == "['cpu', 'cu126', 'cpu']\n"

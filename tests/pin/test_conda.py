@@ -10,6 +10,7 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from bundle_runner.errors import BundleError
+from bundler.scan.modules.installed import hash_in_record
 from tests.support import WHEELS
 from tests.support.conda import ESMF, SMALL, activate, make_conda_environment, mirror_of, serving
 from tests.support.packages import make_wheel, run_uv
@@ -98,6 +99,14 @@ def test_only_what_is_needed_is_pinned(active):
     assert {"python", "pycosat", "libgcc"} <= conda_names(manifest)
     assert not {"jq", "attrs"} & conda_names(manifest)
     assert (manifest.format, manifest.python, note_codes(manifest)) == (4, "3.13", ["conda"])
+
+
+def test_a_file_that_conda_has_changed_is_no_edit(active, prefix):
+    [file] = prefix.glob("lib/python3.13/site-packages/pycosat.*.so")
+    [record] = file.parent.glob("pycosat-*/RECORD")
+    assert hash_in_record(file.read_bytes()) not in record.read_text()
+    file.touch()
+    assert note_codes(active.write({"main.py": ONLY_PYCOSAT}).manifest()) == ["conda"]
 
 
 def test_what_pypi_also_has_needs_no_conda(active, prefix, index):

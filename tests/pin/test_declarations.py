@@ -54,6 +54,12 @@ OTHER_SOURCES = {
         "pyproject.toml": DEPENDS,
         "pylock.toml": LOCKED.replace("package", "packages") + "wheels = [{ url = 'WHEEL' }]",
     },
+    "poetry source": {
+        "pyproject.toml": POETRY
+        + "lab = '*'\n[[tool.poetry.source]]\nname = 'x'\nurl = 'INDEX'\n"
+        + "[[tool.poetry.source]]\nname = 'PyPI'\npriority = 'supplemental'"
+    },
+    "pip extra index": {"requirements.txt": "--pre --extra-index-url INDEX\nlab"},
     "pip egg": {"requirements.txt": "-e git+REPO@v1#egg=lab"},
     "pip bare repository": {"requirements.txt": "git+REPO@v1"},
     "pip bare wheel": {"requirements.txt": "WHEEL"},
@@ -188,6 +194,27 @@ def test_an_installed_package_of_an_extra_index_is_not_taken_from_the_default_on
     assert subprocess.run(["grep", "-rqF", "s3cret", tmp_path / "home"]).returncode == 1
 
 
+@pytest.mark.parametrize(
+    "option", ["--extra-index-url INDEX/${TOKEN}", "-f INDEX/lab/?token=${TOKEN}"]
+)
+def test_a_token_in_an_indexs_address_stays_here(declare, indexes, tmp_path, monkeypatch, option):
+    (indexes[1].folder / "hunter2pw").symlink_to(".")
+    monkeypatch.setenv("TOKEN", "hunter2pw")
+    user = declare({"requirements.txt": f"{option}\nlab==1.0+own"})
+    assert "hunter2pw" not in user.refused("build", "main:run")
+    make_wheel(indexes[1].folder / "lab", "lab", "1.0+own", {"lab.py": "WHOSE = 'private'"})
+    assert user.result("main:run") == "private"
+    # Only the resolver's answers, in the laptop's private cache, have the address.
+    search = ["grep", "-rqF", "--exclude-dir=locks", "hunter2pw", tmp_path / "home"]
+    assert subprocess.run(search).returncode == 1
+
+
+def test_scope_all_takes_every_declared_requirement(declare, indexes):
+    make_wheel(indexes[0].folder / "unused", "unused")
+    user = declare({"requirements.txt": "lab\nunused"})
+    assert ["unused" in pins(user.manifest(scope=s)) for s in (None, "all")] == [False, True]
+
+
 def test_a_url_with_a_password_is_fetched_here(declare, indexes, tmp_path):
     indexes[1].is_locked = True
     url = indexes[1].url.replace("//", "//me:s3cret%2Fp%40ss@") + "/lab/lab-1.0-py3-none-any.whl"
@@ -210,6 +237,13 @@ def test_a_url_with_a_password_is_fetched_here(declare, indexes, tmp_path):
         },
         {"requirements.txt": "-c c.txt\nlab", "c.txt": "lab<2\nhelper<2"},
         {"requirements.txt": "lab<2\nunused"},
+        {"pyproject.toml": POETRY + "lab = '~0.9 || ~1.0'\nhelper = '0.5 || 1.0'"},
+        {"pyproject.toml": DEPENDS, "requirements.txt": "-e .\nlab<2\nhelper<2"},
+        {
+            "pyproject.toml": f"{PROJECT}dependencies = ['lab<2']\n"
+            "[dependency-groups]\ndev = ['helper<2']"
+        },
+        {"requirements.txt": "lab==1.0\nhelper<2\nother @ file:///croot/other_16661/work"},
         {
             "main.py": script_block(
                 "dependencies = ['lab']",

@@ -57,8 +57,8 @@ class BundleCache:
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
-        # A GPU's bundle depends on the card. The other calls share the one under None.
-        self._cached: dict[str | None, CachedBundle] = {}
+        # By the resources of the calls with GPUs, whose builds may differ. The others share one.
+        self._cached: dict[str, CachedBundle] = {}
         self._watched: WatchedFiles | None = None
         self._specs: dict[str, object] = {}  # The spec of each bundled module that is imported.
         self._sources: dict[str, bytes] = {}  # The source of each of those modules.
@@ -109,7 +109,7 @@ class BundleCache:
                 for marks, need in needs.items()
                 if (error := self._add([need], for_gpus))
             }
-        return self._cached.get(for_gpus and repr(for_gpus)), {
+        return self._cached.get(repr(for_gpus)), {
             e: failures[e.need.marks] for e in pending if e.need.marks in failures
         }
 
@@ -127,7 +127,7 @@ class BundleCache:
         wanted = self._proven | self._files_need
         for need in needs:
             wanted |= need
-        key = for_gpus and repr(for_gpus)
+        key = repr(for_gpus)
         if key in self._cached and wanted.marks <= self._cached[key].covers:
             return None
         request = replace(self._request, given=for_gpus or self._request.given)

@@ -22,7 +22,6 @@ from bundler.project.secrets import (
     token_in_file,
 )
 from bundler.scan.data.configs import is_config
-from bundler.scan.entries.notebook import without_outputs
 from bundler.scan.findings import Findings
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.layout import BundledFile, Home
@@ -148,9 +147,12 @@ class DataFiles:
             return False
         is_input, known = evidence is Evidence.INPUT, self.files.get((home, file))
         if not known or (is_input and file not in self._inputs.files):
+            content = None
             # A notebook's outputs may be private, and matter only if the job reads them.
-            is_stripped = file.suffix == ".ipynb" and (is_run or not is_input)
-            content = without_outputs(file.read_bytes()) if is_stripped else None
+            if file.suffix == ".ipynb" and (is_run or not is_input):
+                from bundler.scan.entries.notebook import without_outputs
+
+                content = without_outputs(file.read_bytes())
             if not self.may_travel(file, evidence, site, content):
                 return False
             self.files[home, file] = BundledFile(file, home, content)

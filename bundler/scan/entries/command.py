@@ -30,7 +30,6 @@ from bundler.scan.entries.command_needs import (
     launcher_for,
     programs_on_path,
 )
-from bundler.scan.entries.notebook import notebook_source
 from bundler.scan.entries.programs import (
     ANCHOR,
     ASSIGNMENT,
@@ -317,6 +316,8 @@ class CommandResolver:
         file = self._finder.existing(name, start)
         if file and file.suffix == ".ipynb":
             self.needs.files.setdefault(file, start.site)
+            from bundler.scan.entries.notebook import notebook_source
+
             source, is_sure = notebook_source(file, self._workspace.project.show(file))
             start = start if is_sure else replace(start, need=min(start.need, Necessity.MAYBE))
             # Jupyter starts a notebook in its own folder.

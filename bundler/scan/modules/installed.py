@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import csv
+import hashlib
 import json
 import os
 import re
@@ -212,6 +214,11 @@ class BareCondaPackage(Distribution):
     @property
     def version(self) -> str:
         return self.package.pin.version
+
+
+def hash_in_record(content: bytes) -> str:
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
+    return f"sha256={digest.rstrip(b'=').decode()}"
 
 
 @lru_cache(4096)
