@@ -16,7 +16,7 @@ from bundler.pin.resolve import query_for
 from bundler.pin.resolvers import NoIndex, resolve
 from bundler.scan.declared import Declared, without_marker
 from bundler.scan.findings import Findings
-from bundler.scan.graph import UseSite
+from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.listed import Declaration
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
@@ -30,7 +30,7 @@ _ARROW = "pyarrow fastparquet"
 _POSTGRES = "psycopg2 psycopg2-binary psycopg psycopg-binary"
 _REMOTE_FILES = {"s3://": "s3fs", "gs://": "gcsfs", "abfs://": "adlfs", "hf://": "huggingface-hub"}
 
-# For each library: what in the code makes it load which others.
+# For each library: what in the code makes it load which others. It always loads those under "".
 HIDDEN: dict[str, dict[str, str]] = {
     "pandas": {
         "read_excel": _EXCEL,
@@ -89,10 +89,10 @@ HIDDEN: dict[str, dict[str, str]] = {
     "ray": {
         f"import ray.{part}": f"ray[{part}]" for part in ("tune", "train", "data", "serve", "rllib")
     },
-    "torch": {"import torch": "numpy", "import torch.utils.tensorboard": "tensorboard"},
-    "mpi4py": {"import mpi4py": "mpich openmpi impi-rt"},
-    "jax": {"import jax": "jaxlib"},
-    "keras": {"import keras": "tensorflow torch jax"},
+    "torch": {"": "numpy", "import torch.utils.tensorboard": "tensorboard"},
+    "mpi4py": {"": "mpich openmpi impi-rt"},
+    "jax": {"": "jaxlib"},
+    "keras": {"import keras": "tensorflow tensorflow-cpu torch jax"},
     "transformers": {"import transformers": "torch accelerate sentencepiece protobuf"},
     "scikit-learn": {"import sklearn.datasets.fetch_openml": "pandas"},
 }
@@ -219,8 +219,8 @@ def hidden_requirements(
     pinned: Collection[str], signs: Mapping[str, UseSite]
 ) -> Iterator[tuple[Requirement, UseSite, str]]:
     for library in filter(HIDDEN.__contains__, pinned):
-        for sign, site in signs.items():
+        for sign, site in {"": UseSite(GraphNode.dist(library)), **signs}.items():
             for trigger, names in HIDDEN[library].items():
-                if sign == trigger or sign.startswith(f"{trigger}."):
-                    why = f"{library} loads it for {trigger.removeprefix('import ')}"
+                if sign == trigger or (trigger and sign.startswith(f"{trigger}.")):
+                    why = f"{library} loads it for {trigger.removeprefix('import ') or 'any use'}"
                     yield from ((Requirement(name), site, why) for name in names.split())

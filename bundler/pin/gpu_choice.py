@@ -283,7 +283,8 @@ def _refusal(
     message = f"no build of {titles} " + (f"fits {where}" if label == "auto" else f"is for {label}")
     if failure:
         message = f"the GPU build of {titles} cannot be had, since {failure.message}"
-    faults = [choice.build.fault_on(cards) for each in lacking for choice in each.choices]
+    unfit = (choice for each in lacking if not options[each] for choice in each.choices)
+    faults = [choice.build.fault_on(cards) for choice in unfit]
     tied = _tied_to_torch(workspace, pins).items() if label == "auto" else ()
     faults += [f"{spec} is only for the build {build}" for spec, build in tied]
     message += "".join(f"\n  {fault}" for fault in dict.fromkeys(filter(None, faults)))

@@ -160,7 +160,8 @@ def _ask(query: Query) -> str:
         sources = {key: url for key, url in query.sources.items() if query.indexes.may_use(url)}
         name, variables = write_input(folder, requirements, sources, query.settings)
         # Both tools keep the versions that they find in the output file.
-        files = {"output-file": query.preferences, "constraint": query.constraints}
+        files = {"output-file": query.preferences}
+        files |= {"constraint": query.constraints} if query.constraints else {}
         files |= {"excludes": query.provided} if query.provided else {}
         command = [*_tool(query), name, "--no-header", "--strip-extras", "--annotation-style=line"]
         for option, lines in files.items():

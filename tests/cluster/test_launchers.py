@@ -21,9 +21,8 @@ TWO_NODES = ("--nodes", 2, "--per", "node")
     ids=["its own ranks", "one node", "two nodes"],
 )
 def test_lightning(trainer, flags, result):
-    assert (
-        trainer.json("ship", "fit:train", "--arg", "devices=2", *flags.split())["result"] == result
-    )
+    flags += " --arg devices=2 --gpu-build same"  # The nodes' GPUs are only declared.
+    assert trainer.json("ship", "fit:train", *flags.split())["result"] == result
 
 
 def test_lightnings_own_requeue_does_not_double_the_job(lab, trainer):

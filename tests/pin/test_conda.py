@@ -153,6 +153,14 @@ def test_an_environment_yml_stands_in_for_an_installation(bare):
     assert "the host must have" not in bare.bundle("inspect", bare.json("status")["job"]).stdout
 
 
+def test_a_package_that_cannot_be_read_in_parts_is_fetched_whole(bare, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("invalid zip archive (async)")
+
+    monkeypatch.setattr("bundler.pin.conda.channels.PackageArchive.from_url", refuse)
+    assert "pycosat" in conda_names(bare.write({"environment.yml": ENVIRONMENT_YML}).manifest())
+
+
 def test_an_extra_index_in_the_pip_section_is_asked(bare, tmp_path, monkeypatch):
     make_wheel(tmp_path / "extra/lab", "lab", files={"lab.py": "WHOSE = 'ours'"})
     (tmp_path / "empty").mkdir()

@@ -84,8 +84,13 @@ def with_files(packages: Iterable[CondaPackage]) -> list[CondaPackage]:
     async def listed(package: CondaPackage, client: Client) -> CondaPackage:
         cached = cache_folder("conda") / f"{records.identify(package.pin.url)}.json"
         if not cached.exists():
-            archive = await PackageArchive.from_url(client, package.pin.url)
-            paths = [str(each.relative_path) for each in (await archive.paths_json()).paths]
+            try:
+                archive = await PackageArchive.from_url(client, package.pin.url)
+                listing = await archive.paths_json()
+            except OSError:  # That reader rejects some zip64 files, such as jaxlib's for CUDA.
+                file = await _downloaded(package.pin, client)
+                listing = rattler.PathsJson.from_package_archive(file)
+            paths = [str(each.relative_path) for each in listing.paths]
             records.publish(cached, records.encode(paths))
         return replace(package, files=tuple(json.loads(cached.read_bytes())))
 
@@ -93,24 +98,25 @@ def with_files(packages: Iterable[CondaPackage]) -> list[CondaPackage]:
 
 
 def download(pins: Sequence[CondaPin]) -> list[Path]:
-    async def fetched(pin: CondaPin, client: Client) -> Path:
-        file = cache_folder("conda") / records.identify(pin.url) / unquote(pin.file_name)
-        if file.exists():
-            return file
-        file.parent.mkdir(exist_ok=True)
-        partial = file.with_name(f".{os.urandom(6).hex()}.partial")
-        try:
-            if pin.url.startswith("file:"):
-                shutil.copyfile(unquote(urlsplit(pin.url).path), partial)
-            else:
-                await download_to_path(client, pin.url, partial)
-            if pin.sha256 not in (None, hashlib.sha256(partial.read_bytes()).hexdigest()):
-                raise BundleError(f"{pin.url} does not have the pinned hash", "install it again")
-            return partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
+    return _fetch_each(pins, _downloaded, lambda pin: pin)
 
-    return _fetch_each(pins, fetched, lambda pin: pin)
+
+async def _downloaded(pin: CondaPin, client: Client) -> Path:
+    file = cache_folder("conda") / records.identify(pin.url) / unquote(pin.file_name)
+    if file.exists():
+        return file
+    file.parent.mkdir(exist_ok=True)
+    partial = file.with_name(f".{os.urandom(6).hex()}.partial")
+    try:
+        if pin.url.startswith("file:"):
+            shutil.copyfile(unquote(urlsplit(pin.url).path), partial)
+        else:
+            await download_to_path(client, pin.url, partial)
+        if pin.sha256 not in (None, hashlib.sha256(partial.read_bytes()).hexdigest()):
+            raise BundleError(f"{pin.url} does not have the pinned hash", "install it again")
+        return partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _fetch_each(
