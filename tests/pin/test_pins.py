@@ -174,7 +174,7 @@ def test_each_hidden_dependency_can_be_triggered(user, library):
             if "=" in trigger
             else f"f('{trigger}x')"
             if "://" in trigger
-            else f"x.{trigger}()"
+            else f"x.{trigger or 'anything'}()"
         )
         signs = [trigger] if trigger.startswith("import ") else parser.facts(code.encode()).signs
         found = hidden_requirements(
