@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError
+from bundle_runner.venvs.indexes import Indexes
+from bundler.config.machine import Machine
 from bundler.pin.resolve import query_for
 from bundler.pin.resolvers import NoIndex, resolve
 from bundler.scan.declared import Declared, without_marker
@@ -21,6 +23,7 @@ from bundler.scan.listed import Declaration
 from bundler.scan.missing_imports import Absent
 from bundler.scan.modules.installed import OUR_DISTRIBUTION
 from bundler.scan.source.facts import Necessity
+from bundler.scan.widening.distributions import extra_requirements
 from bundler.scan.workspace import Workspace
 
 _MOST_OPENED = 8  # For an import that the job may never reach.
@@ -138,6 +141,20 @@ def cover_absent_imports(
     return chosen
 
 
+def declared_extras(
+    workspace: Workspace,
+    declared: Declared,
+    libraries: Iterable[Declaration],
+    unused: Mapping[str, Declaration],
+) -> Iterator[tuple[Declaration, UseSite]]:
+    """Yields the `unused` requirements that one of the libraries would use if they were there."""
+    wheels = _Wheels(workspace, declared)
+    for library in libraries if unused else ():
+        for key, _ in extra_requirements(wheels.requirement_lines(library)):
+            if key in unused:
+                yield unused[key], UseSite(GraphNode.dist(library.key))
+
+
 @dataclass
 class _Wheels:
     """Looks into the wheels of requirements that are not installed."""
@@ -178,13 +195,25 @@ class _Wheels:
     def _files(self, declaration: Declaration) -> list[str]:
         from bundler.pin.wheel_files import files_in_wheel
 
+        names = self._read(files_in_wheel, declaration)
+        return [re.sub(r"^[^/]+\.data/\w+lib/", "", name) for name in names]
+
+    def requirement_lines(self, declaration: Declaration) -> list[str]:
+        from bundler.pin.wheel_files import requirements_in_wheel
+
+        if own := self.workspace.finder.installed.get(declaration.key):
+            return own.requirement_lines
+        return self._read(requirements_in_wheel, declaration)
+
+    def _read(
+        self, reader: Callable[[str, Machine, Indexes], list[str]], declaration: Declaration
+    ) -> list[str]:
         try:
             if self._has_index and declaration.key not in self.unopened:
                 query = query_for(self.workspace, self.declared, [self._line(declaration)])
                 own = query.sources.get(declaration.key)
                 indexes = query.indexes.only(own) if own else query.indexes
-                names = files_in_wheel(query.requirements[0], query.target, indexes)
-                return [re.sub(r"^[^/]+\.data/\w+lib/", "", name) for name in names]
+                return reader(query.requirements[0], query.target, indexes)
         except BundleError as error:
             self._has_index = not isinstance(error, NoIndex)
         self.unopened.add(declaration.key)

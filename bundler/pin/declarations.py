@@ -13,7 +13,7 @@ from bundle_runner.errors import BundleError, suggest
 from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.machine import OLDEST_PYTHON
 from bundler.config.project import table_at
-from bundler.pin.absent import cover_absent_imports, hidden_requirements
+from bundler.pin.absent import cover_absent_imports, declared_extras, hidden_requirements
 from bundler.pin.closure import Closure
 from bundler.pin.resolve import query_for
 from bundler.pin.resolvers import resolve
@@ -68,6 +68,17 @@ def add_declared(closure: Closure, scan: Scan, is_command: bool) -> dict[str, Re
     wanted = [*((declaration, findings.root) for declaration in declared.required), *covering]
     if is_sure_to_lack and workspace.scope == "all":
         wanted += [(declaration, findings.root) for declaration in offered.values()]
+    elif is_sure_to_lack and workspace.scope != "minimal":
+        imported = {each.key: each for each, _ in covering}
+        unused = {
+            key: each
+            for key, each in offered.items()
+            if not (key in imported or workspace.selection.excludes_name(key))
+        }
+        imported |= {each.key: each for each in declared.offered if each.key in closure.pins}
+        local = workspace.uninstalled_packages
+        remote = (each for key, each in imported.items() if key not in local)
+        wanted += declared_extras(workspace, declared, remote, unused)
     libraries = {*closure.pins, *(declaration.key for declaration, _ in wanted)}
     for hidden, site, _ in hidden_requirements(sorted(libraries), scan.needed.signs):
         wanted += [(offered[hidden.name], site)] if hidden.name in offered else []

@@ -22,8 +22,8 @@ from bundler.project.secrets import token_in_file
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution, Installed, hash_in_record
 
-# No job runs these, and they are most of a large package's files.
-_NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)(tests?|include|__pycache__)/|\.(py[ci]|DS_Store)$")
+# These are programs, metadata, stubs and caches, which no import loads as the package.
+_NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)__pycache__/|\.(py[ci]|DS_Store)$")
 # These are always read, since a file that uv writes over another may have an earlier time.
 _TOP_MODULE = regex(r"[^/]+(/__init__)?\.py")
 _COMPILED = regex(r"\.(so(\.\d+)*|dylib|pyd)$")

@@ -58,7 +58,9 @@ def pin(workspace: Workspace, scan: Scan, findings: Findings, is_command: bool) 
         return _pin(workspace, scan, findings, conda, is_command)
     except BundleError as error:  # pip and uv name the addresses that they were given.
         for value, name in scan.declared.listed.secrets.items():
-            error.message = error.message.replace(value, f"${{{name}}}")
+            # A short value, such as a user's name, may also be a part of some other word.
+            pattern = re.escape(value) if len(value) >= 8 else rf"(?<!\w){re.escape(value)}(?!\w)"
+            error.message = re.sub(pattern, f"${{{name}}}", error.message)
         error.message = re.sub(r"(://[^\s?]+)\?[^\s`'\")]+", r"\1", error.message)
         raise
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import base64
+import email
 import io
 import json
+import re
 import ssl
 import urllib.request
 import zipfile
+from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError, URLError
@@ -29,17 +32,36 @@ _LEAST_READ = 1 << 16
 
 def files_in_wheel(line: str, target: Machine, indexes: Indexes) -> list[str]:
     """Raises BundleError if the requirement has no wheel for the target."""
-    cached = cache_folder("wheel-files") / records.identify([line, target, indexes])
+    return _read(zipfile.ZipFile.namelist, line, target, indexes)
+
+
+def requirements_in_wheel(line: str, target: Machine, indexes: Indexes) -> list[str]:
+    """Returns its metadata's `Requires-Dist` lines, or raises as `files_in_wheel` does."""
+    return _read(_requirement_lines, line, target, indexes)
+
+
+def _requirement_lines(wheel: zipfile.ZipFile) -> list[str]:
+    names = (name for name in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+    headers = (email.message_from_bytes(wheel.read(name)) for name in names)
+    return [str(line) for header in headers for line in header.get_all("Requires-Dist", ())]
+
+
+def _read(
+    reader: Callable[[zipfile.ZipFile], list[str]], line: str, target: Machine, indexes: Indexes
+) -> list[str]:
+    cached = cache_folder("wheel-files") / records.identify(
+        [reader.__name__, line, target, indexes]
+    )
     if not cached.exists():
         try:
-            names = zipfile.ZipFile(_open(line, target, indexes)).namelist()
+            found = reader(zipfile.ZipFile(_open(line, target, indexes)))
         except NoIndex:
             raise
         except (BundleError, OSError, ValueError, HTTPException, zipfile.BadZipFile):
             # pip can use servers, logins and addresses that uv or a range request cannot.
             with zipfile.ZipFile(fetch_wheel(line, target, indexes, may_build=False)) as wheel:
-                names = wheel.namelist()
-        records.publish(cached, records.encode(names))
+                found = reader(wheel)
+        records.publish(cached, records.encode(found))
     return list(json.loads(cached.read_bytes()))
 
 

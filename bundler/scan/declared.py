@@ -89,7 +89,12 @@ def asked_by_command(
         if option == "--with-requirements":
             from bundler.scan.declarations.requirement_files import read_requirements
 
-            yield from read_requirements(project.cwd / name, project.variables).requirements
+            listed = read_requirements(project.cwd / name, project.variables)
+            if replace(listed, requirements=[]) != Listed():
+                message = f"--with-requirements {name} has more than plain requirements"
+                hint = "move its options, variables and bare URLs to the project's requirements.txt"
+                raise BundleError(message, hint)
+            yield from listed.requirements
             continue
         is_extra = "extra" in option
         known = _extras(project.pyproject) if is_extra else _groups(project.pyproject)

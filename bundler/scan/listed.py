@@ -15,7 +15,8 @@ from packaging.utils import canonicalize_name
 
 from bundler.config.project import Table
 
-_SHORTEST_SECRET = 8  # A shorter value is something like a version of CUDA.
+# A variable's value may be a token unless it is a short version or the name of a build.
+_NO_SECRET = r"(?=.{,7}$)(cpu|xpu|cu\d+|(rocm)?\d+(\.\d+)+)"
 
 
 class Declaration(NamedTuple):
@@ -52,7 +53,7 @@ class Listed:
         for name in re.findall(r"\$\{(\w+)\}", text):
             if not (value := variables.get(name)):
                 raise ValueError(f"{name} is not set")
-            self.secrets |= {value: name} if len(value) >= _SHORTEST_SECRET else {}
+            self.secrets |= {value: name} if not re.fullmatch(_NO_SECRET, value) else {}
             text = text.replace(f"${{{name}}}", value)
         return text
 

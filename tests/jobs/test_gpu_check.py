@@ -134,3 +134,11 @@ def test_an_executors_call_with_a_gpu_of_its_own_gets_a_build_for_it(
     """
     env = {"PYTHONPATH": str(site_packages(Path(os.environ["VIRTUAL_ENV"])))}
     assert user.script(script, env=env).stdout == "['cpu', 'cu126', 'cpu']\n"
+
+
+def test_a_check_that_fails_with_no_output_fails_the_job(user, install, index, monkeypatch):
+    make_wheel(index, "torch", "2.13.0", {"torch.py": "def ones(*a, **k): raise SystemExit(1)"})
+    install("torch")
+    give_gpu(user, monkeypatch, A100, 580)
+    user.write({"main.py": "import torch\ndef run(): pass"})
+    assert "cannot use the NVIDIA" in user.bundle("run", "main:run", "--gpus", 1, expect=3).stderr

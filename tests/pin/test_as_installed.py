@@ -83,6 +83,17 @@ def test_a_framework_that_only_a_dependency_looks_for_stays_here(user, install, 
     assert "jax" in pins(user.write({"main.py": "import symbols\ndef run(): pass"}).manifest())
 
 
+@pytest.mark.parametrize("folder", ["tests", "include"])
+def test_an_edit_travels_from_any_folder(user, install, index, folder):
+    files = {
+        "lib/__init__.py": f"from lib.{folder}.a import *",
+        f"lib/{folder}/a.py": "VERSION = 1",
+    }
+    make_wheel(index, "lib", files=files)
+    edit(site_packages(install("lib")) / f"lib/{folder}/a.py", "VERSION = 22")
+    assert user.write(USES_LIB).result("main:run") == 22
+
+
 def test_an_edit_that_cannot_travel_is_refused(user, install, index):
     make_wheel(index, "lib", files={"lib/__init__.py": "VERSION = 1", "lib/fast.so": "old"})
     package = site_packages(install("lib")) / "lib"

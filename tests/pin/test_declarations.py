@@ -209,6 +209,30 @@ def test_a_token_in_an_indexs_address_stays_here(declare, indexes, tmp_path, mon
     assert subprocess.run(search).returncode == 1
 
 
+def test_a_short_token_stays_here_too(declare, indexes, monkeypatch):
+    (indexes[1].folder / "q7zx").symlink_to(".")
+    monkeypatch.setenv("TOKEN", "q7zx")
+    user = declare({"requirements.txt": "--extra-index-url INDEX/${TOKEN}\nlab"})
+    assert b"q7zx" not in user.build(output="b.tar.gz").raw_manifest
+    assert user.result("b.tar.gz") == "private"
+
+
+def test_a_declared_package_that_a_library_names_as_an_extra_is_pinned(user, install, index):
+    tries = "try:\n    from speed import SCORE\nexcept ImportError:\n    SCORE = 25"
+    make_wheel(index, "fuzz", files={"fuzz.py": tries}, requires=["speed; extra == 'quick'"])
+    make_wheel(index, "speed", files={"speed.py": "SCORE = 50"})
+    install()
+    user.write({"main.py": "import fuzz\ndef run(): return fuzz.SCORE"})
+    assert user.write({"requirements.txt": "fuzz\nspeed"}).result("main:run") == 50
+    assert user.write({"requirements.txt": "fuzz"}).result("main:run") == 25
+
+
+def test_an_index_in_a_file_that_uv_run_names_is_refused(declare):
+    user = declare({"go.py": "", "more.txt": "--index-url INDEX\nlab"})
+    with pytest.raises(BundleError, match="more than plain requirements"):
+        user.command_manifest("uv", "run", "--with-requirements", "more.txt", "go.py")
+
+
 def test_scope_all_takes_every_declared_requirement(declare, indexes):
     make_wheel(indexes[0].folder / "unused", "unused")
     user = declare({"requirements.txt": "lab\nunused"})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,25 +117,35 @@ def _add_named_in_strings(walk: Walk, units: Sequence[Unit]) -> None:
                     _add(walk, module.distribution, unit.site(None), "names it in a string")
 
 
-def _add_extras(
-    walk: Walk, library: Distribution, extras: Collection[str] | None, seen: set[str]
-) -> None:
-    """With None for `extras`, it takes all that are not for the library's developers."""
-    for line in library.requirement_lines:
+def extra_requirements(
+    lines: Iterable[str], extras: Collection[str] | None = None
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yields the name and the extras of each requirement that one of `extras` adds.
+
+    With None, every extra counts that is not for the library's developers.
+    """
+    for line in lines:
         extra, named = _EXTRA.search(line), _NAME_AND_EXTRAS.match(line)
-        if not (extra and named) or f"{library.key} {line}" in seen:
+        if not (extra and named):
             continue
-        if (
-            _FOR_DEVELOPERS.search(extra[1])
-            if extras is None
-            else canonicalize_name(extra[1]) not in extras
-        ):
-            continue
-        seen.add(f"{library.key} {line}")
-        if needed := walk.workspace.finder.installed.get(named[1]):
+        if extras is None:
+            is_wanted = not _FOR_DEVELOPERS.search(extra[1])
+        else:
+            is_wanted = canonicalize_name(extra[1]) in extras
+        if is_wanted:
+            inner = map(canonicalize_name, re.findall(r"[\w.-]+", named[2] or ""))
+            yield canonicalize_name(named[1]), tuple(inner)
+
+
+def _add_extras(
+    walk: Walk, library: Distribution, extras: Collection[str] | None, seen: set[tuple[str, ...]]
+) -> None:
+    for key, inner in extra_requirements(library.requirement_lines, extras):
+        needed = walk.workspace.finder.installed.get(key)
+        if needed and (library.key, key, *inner) not in seen:
+            seen.add((library.key, key, *inner))
             _add(walk, needed, UseSite(GraphNode.dist(library.key)), "may use it, as an extra")
-            inner = [canonicalize_name(name.strip()) for name in (named[2] or "").split(",")]
-            _add_extras(walk, needed, inner if named[2] else (), seen)
+            _add_extras(walk, needed, inner, seen)
 
 
 def _add_plugins(walk: Walk, libraries: Sequence[Distribution]) -> None:

@@ -42,7 +42,7 @@ _LEFT_OUT = (guard.VARIABLE, "PYTHONPATH", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 def check_gpus(node: Node) -> None:
     variables = {k: v for k, v in node.environment.items() if k not in _LEFT_OUT} | _SETTINGS
     for check in node.run.spec.gpu_checks:
-        if said := _failure_of(check, node, variables):
+        if (said := _failure_of(check, node, variables)) is not None:
             raise _explained(check, said)
 
 
