@@ -33,6 +33,11 @@ class Machine:
     is_free_threaded: bool = False
 
     @property
+    def python_name(self) -> str:
+        """As 3.13, or 3.13t for the free-threaded build."""
+        return self.python + "t" * self.is_free_threaded
+
+    @property
     def abis(self) -> list[str] | None:
         """Returns None for the usual ones of that version."""
         return [f"cp{self.python.replace('.', '')}t"] if self.is_free_threaded else None

@@ -59,4 +59,4 @@ class ForJob:
     has_inputs: bool = False  # The job gets an earlier job's files.
     # The host's glibc takes a login, so it is looked up only when pins must be resolved.
     host_glibc: Callable[[], int | None] = lambda: None
-    gpus: Callable[[], Sequence[Card]] | None = None  # Likewise. It is None for a job with none.
+    gpus: Callable[[], Sequence[Card]] | None = None  # It may log in too. None means no GPUs.

@@ -66,7 +66,7 @@ def gather_contents(code: Code, job: ForJob | None, inventory: Inventory | None 
     workspace = workspace_for(code, inventory)
     if job:
         workspace = replace(workspace, host_glibc=job.host_glibc, gpus=job.gpus)
-    elif workspace.content.gpu_build == "auto":  # There is no site to ask.
+    elif workspace.content.gpu_build == "auto":  # There is no site, so no card is known.
         workspace = replace(workspace, gpus=tuple)
     try:
         with reporting_disk_errors():
@@ -212,8 +212,7 @@ def _new_packer(workspace: Workspace) -> Packer:
 
 
 def _payloads(workspace: Workspace, found: Scan, pins: Pins) -> Iterator[Payload]:
-    python = workspace.target.python + "t" * workspace.target.is_free_threaded
-    yield Payload.of(PYTHON_VERSION, f"{python}\n".encode())
+    yield Payload.of(PYTHON_VERSION, f"{workspace.target.python_name}\n".encode())
     yield Payload.of(REQUIREMENTS, requirements_text(pins.requirements))
     yield Payload.of(RUNNER, runner_zip())
     yield from (_wheel_payload(workspace, wheel) for wheel in pins.wheels)

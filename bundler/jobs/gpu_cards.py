@@ -40,7 +40,7 @@ _NAMED_DRIVER = r"(?:driver|drv)[\W_]*(\d{3})(?![0-9])"
 
 
 @frozen
-class _Sighting:
+class _Observation:
     partition: str  # Empty for a job that names none.
     card: Card
     time: float
@@ -48,7 +48,7 @@ class _Sighting:
 
 @frozen
 class _Known:
-    sightings: tuple[_Sighting, ...] = ()
+    observations: tuple[_Observation, ...] = ()
     format: int = 1
 
 
@@ -57,7 +57,7 @@ def cards_for(site: Site, asked: Resources, may_log_in: bool) -> list[Card]:
     if may_log_in and not _file_for(site.address).exists():
         learn_from_description(site)
     names = {asked.partition or "", *(asked.partition or "").split(",")}
-    cards = [each.card for each in _load(site.address).sightings if each.partition in names]
+    cards = [each.card for each in _load(site.address).observations if each.partition in names]
     if named := cards_named_in(f"{asked.gpu_type or ''} {asked.constraint or ''}"):
         # A site most often has one driver, so a card that no job has seen gets the others'.
         driver = min((card.driver for card in cards if card.driver), default=None)
@@ -73,16 +73,16 @@ def learn_from_description(site: Site) -> dict[str, list[Card]]:
     # A job on a host with no scheduler starts with no login shell, and so does this.
     is_login, now = not backend.scheduler_type.capabilities.has_runner_queue, time.time()
     lines = lines_of(site.host, site.cluster, script, is_login) if script else []
-    described = [_Sighting("", card, now) for card in parse_cards("\n".join(lines))]
+    described = [_Observation("", card, now) for card in parse_cards("\n".join(lines))]
     for partition, _, text in (line.partition("|") for line in lines if "|" in line):
         for name in {partition.rstrip("*"), *([""] if partition.endswith("*") else [])}:
-            described += [_Sighting(name, card, 0) for card in cards_named_in(text)]
+            described += [_Observation(name, card, 0) for card in cards_named_in(text)]
     kinds = {(each.partition, _kind(each.card)) for each in described}
     partitions = {each.partition for each in described}
     with locked("gpus"):
         kept = [
             each
-            for each in _load(site.address).sightings
+            for each in _load(site.address).observations
             if each.partition not in partitions or (each.partition, _kind(each.card)) in kinds
         ]
         _save(site.address, [*described, *kept])
@@ -91,7 +91,7 @@ def learn_from_description(site: Site) -> dict[str, list[Card]]:
 
 def known_cards(address: Address) -> dict[str, list[Card]]:
     found: dict[str, list[Card]] = {}
-    for each in _load(address).sightings:
+    for each in _load(address).observations:
         found.setdefault(each.partition, []).append(each.card)
     return found
 
@@ -105,7 +105,9 @@ def describe_cards(known: Mapping[str, Sequence[Card]]) -> Iterator[str]:
 def remember(address: Address, seen: Iterable[tuple[str, Card]], when: float) -> None:
     """`seen` are the cards that a job has reported, each with its partition."""
     with suppress(OSError), locked("gpus"):  # A full disk must not keep a job from being watched.
-        _save(address, [*_load(address).sightings, *(_Sighting(*each, when) for each in seen)])
+        _save(
+            address, [*_load(address).observations, *(_Observation(*each, when) for each in seen)]
+        )
 
 
 def cards_named_in(text: str) -> list[Card]:
@@ -126,9 +128,9 @@ def _kind(card: Card) -> tuple[str, int | None]:
     return card.vendor, card.capability
 
 
-def _save(address: Address, sightings: Iterable[_Sighting]) -> None:
-    """Keeps the latest sighting of each kind of card."""
-    latest = {(s.partition, _kind(s.card)): s for s in sorted(sightings, key=lambda s: s.time)}
+def _save(address: Address, observations: Iterable[_Observation]) -> None:
+    """Keeps the latest observation of each kind of card."""
+    latest = {(s.partition, _kind(s.card)): s for s in sorted(observations, key=lambda s: s.time)}
     records.publish(_file_for(address), records.encode(_Known(tuple(latest.values()))))
 
 

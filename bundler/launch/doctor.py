@@ -130,7 +130,7 @@ class _SiteChecks:
         site, jobs, unasked = self._site, [], []
         learn_from_description(site)
         can = backend_of(self._host, self._cluster).scheduler.capabilities
-        # A host with no scheduler has just said all, and a rented GPU would cost money.
+        # A host with no scheduler has just listed its cards, and a rented GPU would cost money.
         is_asked = not (can.has_runner_queue or can.is_rented)
         groups = node_groups(self._host, self._cluster) if is_asked else []
         try:

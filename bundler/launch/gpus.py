@@ -31,8 +31,8 @@ def refuse_unfit_bundle(request: Request, manifest: Manifest) -> None:
     is_users_choice = label == "same" or any(agree(build, label) for build in builds)
     if is_users_choice or resources.venv or manifest.platform.startswith("macos"):
         return
+    cards = cards_for(request.site, resources, may_log_in=False)
     for each in frameworks:
-        cards = cards_for(request.site, resources, may_log_in=False)
         fault = each.build.fault_on(cards) if each.build else "it is a build for CPUs"
         if fault:
             fitting = (c.build.label for c in each.choices if cards and not c.build.fault_on(cards))

@@ -98,11 +98,11 @@ def choose_contents(
     request: Request, inventory: Inventory, progress: Progress, may_log_in: bool = True
 ) -> Contents:
     """What travels: a bundle that was built before, or what the code needs now."""
-    if request.bundle and request.resources.gpus:
-        from bundler.launch.gpus import refuse_unfit_bundle
-
-        refuse_unfit_bundle(request, request.bundle.manifest)
     if request.bundle:
+        if request.resources.gpus:
+            from bundler.launch.gpus import refuse_unfit_bundle
+
+            refuse_unfit_bundle(request, request.bundle.manifest)
         return request.bundle
     job = ForJob(request.resources, any(each.gives_files for each in request.after))
     if may_log_in:

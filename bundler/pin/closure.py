@@ -31,8 +31,8 @@ class Closure:
     lacking: dict[str, tuple[Requirement, UseSite]] = field(default_factory=dict)  # Not installed.
     wheels: dict[str, Path] = field(default_factory=dict)  # Of the pins that the bundle holds.
     # No index is asked for these: they travel, or come from a URL or from conda.
-    settled: set[str] = field(default_factory=set)
-    for_settled: list[Requirement] = field(default_factory=list)  # What those require.
+    provided: set[str] = field(default_factory=set)
+    required_by_provided: list[Requirement] = field(default_factory=list)
     kept: set[str] = field(default_factory=set)  # Like direct pins, these keep their versions.
     _extras_seen: dict[str, set[str]] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ class Closure:
             self.lacking.setdefault(key, (requirement, site))
             return
         if distribution.local_source:
-            self.settled.add(key)
+            self.provided.add(key)
         else:
             pin = self.pins.get(key) or self._pin(distribution, site)
             extras = tuple(sorted({*pin.extras, *requirement.extras})) if direct else pin.extras
@@ -62,15 +62,15 @@ class Closure:
                 if needed.marker.evaluate(markers) if needed.marker else not extra:
                     why = f"its extra {extra} requires it" if extra else "requires it"
                     self.add(needed, UseSite(GraphNode.dist(key)), why, direct=False)
-                    if key in self.settled:
-                        self._add_for_settled(needed)
+                    if key in self.provided:
+                        self._add_required_by_provided(needed)
 
-    def _add_for_settled(self, needed: Requirement) -> None:
+    def _add_required_by_provided(self, needed: Requirement) -> None:
         key, bare = canonicalize_name(needed.name), without_marker(needed)
         if key in self.pins:  # What is installed counts, and not the URL that it was asked by.
             bare.url = None
         if key in self.pins or key in self.lacking:
-            self.for_settled.append(bare)
+            self.required_by_provided.append(bare)
 
     def copy(self, findings: Findings) -> Closure:
         return replace(
@@ -79,15 +79,15 @@ class Closure:
             pins=dict(self.pins),
             lacking=dict(self.lacking),
             wheels=dict(self.wheels),
-            settled=set(self.settled),
-            for_settled=list(self.for_settled),
+            provided=set(self.provided),
+            required_by_provided=list(self.required_by_provided),
             kept=set(self.kept),
             _extras_seen={key: set(seen) for key, seen in self._extras_seen.items()},
         )
 
     def embed(self, pin: Pin, wheel: Path) -> Pin:
         self.pins[pin.key], self.wheels[pin.key] = pin, wheel
-        self.settled.add(pin.key)
+        self.provided.add(pin.key)
         return pin
 
     def remove(self, keys: Iterable[str]) -> None:
@@ -95,11 +95,11 @@ class Closure:
         for key in keys:
             self.pins.pop(key, None)
             self.wheels.pop(key, None)
-            self.settled.discard(key)
+            self.provided.discard(key)
 
     def leave_to_conda(self, keys: Collection[str]) -> dict[str, Pin]:
         """Returns the pins that are taken out."""
-        self.settled.update(keys)
+        self.provided.update(keys)
         self.lacking = {key: each for key, each in self.lacking.items() if key not in keys}
         return {key: self.pins.pop(key) for key in sorted(keys) if key in self.pins}
 
@@ -113,9 +113,8 @@ class Closure:
             return self.embed(pin, wheel)
         is_from_here = bool(wheel or distribution.lost_wheel or (url and is_local_url(url)))
         if url and not is_from_here:
-            self.settled.update(
-                [] if workspace.content.hashes else [key]
-            )  # A hash must be fetched.
+            if not workspace.content.hashes:  # Otherwise the resolver must fetch its hash.
+                self.provided.add(key)
             return replace(pin, url=url)
         if is_from_here or ("+" in pin.version and not self._has_source(pin)):
             from bundler.pin.installed_wheels import repacked
@@ -174,15 +173,15 @@ def direct_url(distribution: Distribution) -> str | None:
     return public_url(url) + folder
 
 
-def forget(key: str, findings: Findings, heirs: Iterable[str] = ()) -> None:
-    """Takes a distribution out of the graph of reasons. Its `heirs` take its place there."""
-    node, others = GraphNode.dist(key), [GraphNode.dist(heir) for heir in sorted(heirs)]
+def remove_reasons(key: str, findings: Findings, replacements: Iterable[str] = ()) -> None:
+    """Takes a distribution out of the graph of reasons. Its `replacements` take its place there."""
+    node, others = GraphNode.dist(key), [GraphNode.dist(other) for other in sorted(replacements)]
     for site, target, why in [findings.reasons.pop(e) for e in list(findings.reasons) if node in e]:
-        for heir in others:
-            findings.link(*((site, heir) if target == node else (UseSite(heir), target)), why)
+        for other in others:
+            findings.link(*((site, other) if target == node else (UseSite(other), target)), why)
 
 
 def note_dropped(pin: Pin, findings: Findings, why: str) -> None:
-    forget(pin.key, findings)
+    remove_reasons(pin.key, findings)
     findings.leave_out(findings.root, GraphNode.dist(pin.key), why)
     findings.report("note", "dropped-pin", findings.root, f"{pin.spec} is left out: {why}")

@@ -1,7 +1,7 @@
 """Finds the installed files that are not as their package wrote them, and has the job get those.
 
 The user may have edited one, or another package may have written over it, as `onnxruntime-gpu`
-does to `onnxruntime`. In both cases the job installs what holds today's file last.
+does to `onnxruntime`. In both cases the job installs the current file's package last.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution, Installed, hash_in_record
 
 # These are programs, metadata, stubs and caches, which no import loads as the package.
-_NEVER_RUN = regex(r"^(\.\./|[^/]+-info/)|(^|/)__pycache__/|\.(py[ci]|DS_Store)$")
+_NOT_CHECKED = regex(r"^(\.\./|[^/]+-info/)|(^|/)__pycache__/|\.(py[ci]|DS_Store)$")
 # These are always read, since a file that uv writes over another may have an earlier time.
 _TOP_MODULE = regex(r"[^/]+(/__init__)?\.py")
 _COMPILED = regex(r"\.(so(\.\d+)*|dylib|pyd)$")
@@ -59,20 +59,18 @@ def _changed_files(distribution: Distribution, of_conda: Path | None) -> Iterato
 
     conda changes files after their package has recorded them, so its own record `of_conda` counts.
     """
-    site, installed_at = (
-        distribution.info.parent,
-        (of_conda or distribution.info).stat().st_mtime_ns,
-    )
-    condas_hashes = functools.cache(of_conda.read_text) if of_conda else str
+    site = distribution.info.parent
+    installed_at = (of_conda or distribution.info).stat().st_mtime_ns
+    conda_record = functools.cache(lambda: of_conda.read_text() if of_conda else "")
     for name, digest, size in distribution.recorded:
-        if digest.startswith("sha256=") and not _NEVER_RUN.search(name):
+        if digest.startswith("sha256=") and not _NOT_CHECKED.search(name):
             with suppress(OSError):  # That the job has a file which is gone here does no harm.
                 status = os.stat(f"{site}/{name}")
                 is_doubtful = str(status.st_size) != size or _TOP_MODULE.fullmatch(name)
                 if status.st_mtime_ns > installed_at or (is_doubtful and not of_conda):
                     content = Path(site, name).read_bytes()
                     now = hash_in_record(content)
-                    if now != digest and hashlib.sha256(content).hexdigest() not in condas_hashes():
+                    if now != digest and hashlib.sha256(content).hexdigest() not in conda_record():
                         yield name, now
 
 
@@ -80,12 +78,12 @@ def _new_modules(distribution: Distribution, installed: Installed) -> Iterator[s
     """Those in the package's folders that no package has installed."""
     site, recorded = distribution.info.parent, {name for name, _, _ in distribution.recorded}
     packages = {name.removesuffix("/__init__.py") for name in recorded} - recorded
-    for package in (each for each in packages if not _NEVER_RUN.search(f"{each}/")):
+    for package in (each for each in packages if not _NOT_CHECKED.search(f"{each}/")):
         with suppress(OSError):
             for entry in os.scandir(f"{site}/{package}"):
                 name = f"{package}/{entry.name}" + "/__init__.py" * entry.is_dir()
                 is_new = name.endswith(".py") and name not in recorded and (site / name).exists()
-                if is_new and not (_NEVER_RUN.search(name) or installed.owner_of(site / name)):
+                if is_new and not (_NOT_CHECKED.search(name) or installed.owner_of(site / name)):
                     yield name
 
 
@@ -97,7 +95,7 @@ def _added_files(site: Path, changed: list[str], installed: Installed) -> dict[s
     return {
         name: file
         for name, file in named.items()
-        if not (_NEVER_RUN.search(name) or installed.owner_of(file))
+        if not (_NOT_CHECKED.search(name) or installed.owner_of(file))
     }
 
 
@@ -105,9 +103,8 @@ def _send_edits(closure: Closure, distribution: Distribution, files: dict[str, P
     from bundler.pin.installed_wheels import wheel_of_edits
 
     workspace, key, findings = closure.workspace, distribution.key, closure.findings
-    is_foreign = workspace.target != workspace.environment.machine
     for name, file in files.items():
-        if is_foreign and _COMPILED.search(name):
+        if workspace.is_foreign and _COMPILED.search(name):
             fault = "is compiled for this machine"
         elif token := token_in_file(file):
             fault = f"holds {token[1]} on line {token[0]}"

@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from bundle_runner.formats.manifest import CondaPin, Pin
 from bundle_runner.formats.rundir import Card, GpuBuild
+from bundler.scan.package_sources import build_of
 from bundler.scan.workspace import Workspace
 
 # By CUDA's major version: the first driver that runs it, and the oldest cards that it has code for.
@@ -121,7 +122,7 @@ FRAMEWORKS = (
         ),
     ),
 )
-_FIRST_ARM_TORCH_WITH_CUDA = Version("2.11")  # On PyPI.
+_FIRST_ARM_TORCH_WITH_CUDA = Version("2.11")  # Earlier ARM wheels on PyPI are for CPUs.
 CONDA_BUILDS = [GpuBuild(f"cu{cuda}", "NVIDIA", *_CUDAS[cuda]) for cuda in (12, 13, 11)]
 _CONDAS_CUDA = ("cuda-version", "pytorch-cuda", "cudatoolkit")
 
@@ -244,8 +245,7 @@ def _torch(framework: Framework, pin: Pin, processor: str) -> Used:
         if has_pypi or label != SITES_CUDA
     )
     if version.local:  # A label of another form is that of a torch that was built from source.
-        is_known = re.fullmatch(r"cpu|cu\d+|rocm[\d.]+|xpu", version.local)
-        own = torch_build(version.local if is_known else SITES_CUDA, version)
+        own = torch_build(build_of(version.local) or SITES_CUDA, version)
         return Used(framework, pin, None if version.local == "cpu" else own, choices)
     return Used(framework, pin, choices[0].build if has_pypi else None, choices)
 
@@ -264,7 +264,7 @@ def _by_rows(framework: Framework, pin: Pin, pins: Mapping[str, Pin], processor:
             lines = row.requirements.format(version=public, cuda=cuda_of(row.labels))
             choices.append(Choice(build, tuple(lines.split())))
     jaxlib = pins.get("jaxlib") if framework.module == "jax" else None
-    if jaxlib and (label := re.search(r"\+cuda(\d\d)", jaxlib.version)):  # Before the plug-ins.
+    if jaxlib and (label := re.search(r"\+cuda(\d\d)", jaxlib.version)):  # Old JAX has no plug-in.
         own = build_named(f"cu{label[1]}")
     return Used(framework, pin, own, tuple(choices))
 

@@ -15,7 +15,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import CondaPin, Pin
 from bundle_runner.formats.rundir import Card
 from bundle_runner.lazy import regex
-from bundler.pin.closure import TORCH_FAMILY, Closure, forget
+from bundler.pin.closure import TORCH_FAMILY, Closure, remove_reasons
 from bundler.pin.gpu_builds import (
     SITES_CUDA,
     Choice,
@@ -131,7 +131,7 @@ def _resolved(
     closure = old.copy(findings)
     asked, indexes = dict(request.asked), dict[str, str | None]()
     is_as_here = all(choice.build == each.build for each, choice in plan)
-    is_as_here &= workspace.target == workspace.environment.machine
+    is_as_here &= not workspace.is_foreign
     for each, choice in plan:
         site = UseSite(GraphNode.dist(each.pin.key))
         if each.pin.optional:
@@ -154,7 +154,7 @@ def _resolved(
         for pin in (*required, each.pin) if wanted else ():
             if pin.key in each.framework.distributions and pin.key not in wanted:
                 closure.remove([pin.key])
-                closure.settled.add(pin.key)  # Its replacement serves what requires it.
+                closure.provided.add(pin.key)  # Its replacement serves what requires it.
                 asked.pop(pin.key, None)
     if not is_as_here:
         closure.kept = {key for key in closure.kept if not _OF_A_BUILD.fullmatch(key)}
@@ -165,7 +165,7 @@ def _resolved(
 
     keys = {pin.key for pin in pins}
     for key in {pin.key for pin in required} - keys:
-        forget(key, findings, heirs=replaced_by(key) & keys)
+        remove_reasons(key, findings, replacements=replaced_by(key) & keys)
     old.findings.reasons.clear()
     old.findings.reasons.update(findings.reasons)
     closure.findings = old.findings
@@ -233,7 +233,7 @@ def _drop_other_builds(wider: Closure, plan: Plan, required: Sequence[Pin]) -> N
             wider.pins[key] = replace(pin, version=next(iter(requirement.specifier)).version)
         elif (is_replaced or _OF_A_BUILD.fullmatch(key)) and key not in needed:
             wider.remove([key])
-            forget(key, wider.findings)
+            remove_reasons(key, wider.findings)
 
 
 def _announce(

@@ -18,10 +18,10 @@ from bundle_runner.venvs.indexes import LINKS
 from bundler.pin.absent import hidden_requirements
 from bundler.pin.closure import (
     Closure,
-    forget,
     is_local_url,
     note_dropped,
     public_url,
+    remove_reasons,
     torch_index_of,
 )
 from bundler.pin.conda import CondaChoice
@@ -135,8 +135,8 @@ def _drop_replaced(closure: Closure, wider: Closure, asked: dict[str, Requiremen
         for key in {other for each in asked for other in replaced_by(each)} - asked.keys():
             closure.remove([key])
             wider.remove([key])
-            closure.settled.add(key)
-            forget(key, closure.findings, heirs=replaced_by(key) & asked.keys())
+            closure.provided.add(key)
+            remove_reasons(key, closure.findings, replacements=replaced_by(key) & asked.keys())
 
 
 def _leave_to_conda(
@@ -199,7 +199,7 @@ def _ray_pins(needed: Closure, pinned: set[str]) -> tuple[tuple[Pin, ...], bool]
     workspace = needed.workspace
     if "ray" in pinned:
         return (), True
-    if _own_version(workspace, "ray") and workspace.target == workspace.environment.machine:
+    if _own_version(workspace, "ray") and not workspace.is_foreign:
         closure = Closure(workspace, Findings("", workspace.project), needed.declared)
         closure.add(Requirement("ray"), closure.findings.root, "", direct=False)
         missing = _sorted(pin for key, pin in closure.pins.items() if key not in pinned)

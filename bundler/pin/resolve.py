@@ -31,13 +31,12 @@ class PinRequest:
     closure: Closure
     asked: Mapping[str, Requirement]  # Declared, and not satisfied by what is installed.
     runtime: Mapping[str, Pin]  # For the runner, unless the others bring another version.
-    own_indexes: Mapping[str, str | None] = field(default_factory=dict)  # Over the project's.
+    own_indexes: Mapping[str, str | None] = field(default_factory=dict)  # These come first.
 
     @property
     def differs_from_here(self) -> bool:
         workspace = self.closure.workspace
-        is_foreign = workspace.target != workspace.environment.machine
-        return bool(self.asked or (is_foreign and self.closure.pins))
+        return bool(self.asked or (workspace.is_foreign and self.closure.pins))
 
     def index_of(self, key: str) -> str | None:
         return self.own_indexes.get(key, self.closure.declared.sources.index_of(key))
@@ -116,7 +115,7 @@ def _query(request: PinRequest, requirements: Iterable[str], preferred: Iterable
     if hashes and (from_git := next((r for r in query.requirements if "git+" in r), None)):
         message = f"{public_url(from_git.partition(' @ ')[2])} is a repository, which has no hash"
         raise BundleError(message, "add --wheels")
-    named = [pin.key for pin in preferred if not (pin.url or pin.key in closure.settled)]
+    named = [pin.key for pin in preferred if not (pin.url or pin.key in closure.provided)]
     versions = closure.declared.versions | {p.key: p.version for p in preferred if not p.url}
     own = {**query.sources, **sources.for_asking(named), **request.own_indexes}
     # ROCm's torch needs a triton that only its own index has.
@@ -131,7 +130,7 @@ def _query(request: PinRequest, requirements: Iterable[str], preferred: Iterable
         hashes=hashes,
         # pip-tools can resolve only for the interpreter that runs it.
         with_uv=content.resolver == "uv" or not hashes or request.differs_from_here,
-        provided=tuple(sorted({*query.provided, *closure.settled})),
+        provided=tuple(sorted({*query.provided, *closure.provided})),
         settings={
             k: v for k, v in query.settings.items() if not (is_as_installed and "newer" in k)
         },
@@ -144,24 +143,23 @@ def _resolve(request: PinRequest) -> list[Pin]:
     requirements = [
         pin.spec
         for key, pin in closure.pins.items()
-        if key not in closure.settled
+        if key not in closure.provided
         and (pin.direct or pin.url or key in closure.kept or not request.differs_from_here)
     ]
-    requirements += map(str, [*request.asked.values(), *closure.for_settled])
+    requirements += map(str, [*request.asked.values(), *closure.required_by_provided])
     requirements += request.runtime if closure.workspace.content.hashes else ()
     query = _query(request, requirements, [*request.runtime.values(), *closure.pins.values()])
     if request.asked and (unused := _unused_requirements(request)):
-        # The project's own tool would install these too, and they may hold the others back.
+        # The project's own tool would install these too, and they may limit the others' versions.
         sourced = [each for each in unused if declared.sources.index_of(each.key)]
         with suppress(BundleError):
-            keys = {pin.key for pin in resolve(_beside(query, unused, declared))}
+            with_all = _beside(query, unused, declared)
+            keys = {pin.key for pin in resolve(with_all)}
             # Those that the job needs after all may be built, and so have newer versions.
             needed = (str(without_marker(d.requirement)) for d in unused if d.key in keys)
-            query_of_all = _beside(query, [d for d in unused if d.key not in keys], declared)
-            sources = _beside(query, unused, declared).sources
-            return resolve(
-                replace(query_of_all, requirements=(*query.requirements, *needed), sources=sources)
-            )
+            with_rest = _beside(query, [d for d in unused if d.key not in keys], declared)
+            lines = (*query.requirements, *needed)
+            return resolve(replace(with_rest, requirements=lines, sources=with_all.sources))
         query = _beside(query, sourced, declared)
     try:
         return resolve(query)
@@ -182,7 +180,7 @@ def _unused_requirements(request: PinRequest) -> list[Declaration]:
     return [
         each
         for each in (*declared.offered, *for_developers(request.closure.workspace))
-        if not (each.key in request.asked or each.key in request.closure.settled)
+        if not (each.key in request.asked or each.key in request.closure.provided)
         and not (each.key in declared.sources.urls or installed.get(each.key))
     ]
 
@@ -208,7 +206,7 @@ def _explained(answer: list[Pin], request: PinRequest) -> Iterator[Pin]:
     """The resolver's pins, with what we knew of each before."""
     closure = request.closure
     workspace, findings = closure.workspace, closure.findings
-    yield from (pin for key, pin in closure.pins.items() if key in closure.settled)
+    yield from (pin for key, pin in closure.pins.items() if key in closure.provided)
     answered = {pin.key for pin in answer}
     yield from (pin for key, pin in request.runtime.items() if key not in answered)
     for pin in answer:
@@ -238,11 +236,10 @@ def _as_declared(requirement: Requirement, locked: str | None) -> Pin:
 
 def optional_pins(request: PinRequest, wider: Closure, required: Sequence[Pin]) -> list[Pin]:
     """The pins of `wider` beyond `required`, at versions that are compatible with those."""
-    taken = {*request.closure.settled, *(pin.key for pin in required)}
+    taken = {*request.closure.provided, *(pin.key for pin in required)}
     pins = [pin for key, pin in sorted(wider.pins.items()) if key not in taken]
     workspace = wider.workspace
-    is_foreign = workspace.target != workspace.environment.machine
-    if pins and (request.asked or is_foreign or workspace.content.hashes):
+    if pins and (request.asked or workspace.is_foreign or workspace.content.hashes):
         try:
             pins = _resolved(request, wider, pins, required)
         except NoIndex:
@@ -254,10 +251,10 @@ def optional_pins(request: PinRequest, wider: Closure, required: Sequence[Pin]) 
 def _resolved(
     request: PinRequest, wider: Closure, pins: list[Pin], required: Sequence[Pin]
 ) -> list[Pin]:
-    settled = request.closure.settled | wider.settled
-    request = replace(request, closure=replace(request.closure, settled=settled))
+    provided = request.closure.provided | wider.provided
+    request = replace(request, closure=replace(request.closure, provided=provided))
     # A pin that was resolved from a URL needs its credentials again, which the declarations have.
-    kept = [pin.spec if not pin.url else pin.name for pin in required if pin.key not in settled]
+    kept = [pin.spec if not pin.url else pin.name for pin in required if pin.key not in provided]
     answer: list[Pin] = []
 
     def add(group: list[str]) -> None:
@@ -278,16 +275,16 @@ def _resolved(
                 note_dropped(pin, request.closure.findings, why)
 
     # A pin that another one needs may be dropped or changed by the resolver, as the target asks.
-    own = [p.spec for p in pins if (p.direct or p.key in wider.kept) and p.key not in settled]
-    add([*own, *map(str, wider.for_settled)])
-    return [*answer, *(pin for pin in pins if pin.key in settled)]
+    own = [p.spec for p in pins if (p.direct or p.key in wider.kept) and p.key not in provided]
+    add([*own, *map(str, wider.required_by_provided)])
+    return [*answer, *(pin for pin in pins if pin.key in provided)]
 
 
 def with_indexes(request: PinRequest, pins: Sequence[Pin]) -> list[Pin]:
     """Ties each pin that is from one of the project's indexes to it, so that no other is asked."""
     closure, sources = request.closure, request.closure.declared.sources
     pins = [p if p.url else replace(p, index=request.index_of(p.key)) for p in pins]
-    known = {*closure.settled, *request.runtime, *sources.needs}
+    known = {*closure.provided, *request.runtime, *sources.needs}
     loose = [p for p in pins if not (p.url or p.index or p.key in known or torch_index_of(p))]
     if loose and (listed := closure.declared.listed).has_unread_index:
         message = "the project names a package index that cannot be read"

@@ -198,7 +198,7 @@ def _python_of(pyproject: Table) -> tuple[str | None, str]:
 
 
 def for_developers(workspace: Workspace) -> tuple[Declaration, ...]:
-    """The groups that uv and Poetry install by default. They may hold other versions back."""
+    """The groups that uv and Poetry install by default. They may limit other versions."""
     pyproject, found = workspace.project.pyproject, list[Declaration]()
     with suppress(Exception):  # The job gets none of them, so a fault there is not the build's.
         found += _groups(pyproject)["dev"]

@@ -79,7 +79,7 @@ class PackageSources:
         label = version.partition("+")[2]
         exact = [s for s in named if s.version == version or (label and build_of(s.url) == label)]
         # On such an index, `==2.8` would match `2.8+cpu`, which is not the build that is installed.
-        is_build_known = installed and (label or workspace.target == workspace.environment.machine)
+        is_build_known = installed and (label or not workspace.is_foreign)
         usable = [
             s for s in named if not (build_of(s.url) and (is_build_known or s.is_conditional))
         ]
@@ -111,7 +111,7 @@ class PackageSources:
         workspace = self.workspace
         installed = workspace.finder.installed
         roots = list(filter(None, map(installed.get, self.default_for)))
-        is_here = workspace.target == workspace.environment.machine
+        is_here = not workspace.is_foreign
         if is_here and build_of(self.default or ""):  # Only a label shows that it was used.
             return {each.key for each in installed if "+" in each.version}
         return {each.key for each in installed.with_dependencies(roots, workspace.target.markers)}
@@ -121,7 +121,7 @@ class PackageSources:
         """This machine's, with the project's own. A second is for where the first has no answer.
 
         pip would take a stranger's higher version of a private package from the default index.
-        So the project's own are first given the say, unless one is PyTorch's, which has old copies.
+        So the project's own are asked first, unless one is PyTorch's, which has old copies.
         """
         project, usual = self.workspace.project, Indexes.of_this_machine()
         links = [url.removeprefix(LINKS) for url in self.others if url.startswith(LINKS)]
@@ -243,7 +243,7 @@ class _Index(NamedTuple):
 
 
 def _indexes_in(file: Settings, listed: Listed, variables: Mapping[str, str]) -> Iterator[_Index]:
-    """`listed` learns of the variables that their addresses use."""
+    """The variables that their addresses use are recorded in `listed`."""
     for table, role in _index_tables(table_at(file.document, "tool")):
         try:
             url = listed.expanded(_bare(table["url"]), variables)

@@ -39,7 +39,12 @@ class Workspace:
     python_origin: str  # What chose the target's Python.
     uninstalled_packages: Mapping[str, Path]  # Members and path dependencies, by name.
     host_glibc: Callable[[], int | None] = lambda: None  # Its minor version. Asking may log in.
-    gpus: Callable[[], Sequence[Card]] | None = None  # Those known of the site, for a GPU job.
+    gpus: Callable[[], Sequence[Card]] | None = None  # For a GPU job, this gives the site's cards.
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the target's Python or platform differs from the environment's."""
+        return self.target != self.environment.machine
 
     @property
     def wants_gpu_builds(self) -> bool:
@@ -75,8 +80,7 @@ def open_workspace(
     """`roots` are searched first, as a script's own folder is."""
     platform = parse_platform(content.platform) if content.platform else None
     here = environment.machine
-    own_python = (here.python + "t" * here.is_free_threaded, OWN_PYTHON)
-    python, origin = _chosen_python(project, content, environment) or own_python
+    python, origin = _chosen_python(project, content, environment) or (here.python_name, OWN_PYTHON)
     target = Machine(parse_python(python, origin), platform or here.platform)
     target = replace(target, is_free_threaded=names_free_threading(python))
     local = local_packages(project.root)

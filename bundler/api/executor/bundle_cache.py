@@ -57,7 +57,7 @@ class BundleCache:
         self._numbers, self._epoch = itertools.count(), 0
         self._codes: list[object] = []
         self._proven = Need(Gathered(), frozenset())
-        # By the resources of the calls with GPUs, whose builds may differ. The others share one.
+        # Calls with GPUs have a bundle for each set of resources. The other calls share one.
         self._cached: dict[str, CachedBundle] = {}
         self._watched: WatchedFiles | None = None
         self._specs: dict[str, object] = {}  # The spec of each bundled module that is imported.

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats import rundir
-from bundle_runner.formats.rundir import LIST_CARDS
 from bundler.backends.base import Backend
 from bundler.backends.scheduler import (
     Capabilities,
@@ -102,4 +101,4 @@ class HostScheduler(Scheduler):
 
 class HostBackend(Backend):
     scheduler_type = HostScheduler
-    gpus_script = LIST_CARDS
+    gpus_script = rundir.LIST_CARDS

@@ -91,14 +91,14 @@ def _reason_for_conda(
         else:
             # As with torch, whose wheel needs NVIDIA's, where conda's metadata names none.
             more = {key for key in more if not workspace.selection.excludes_name(key)}
-            is_same = not more or workspace.target != workspace.environment.machine
+            is_same = not more or workspace.is_foreign
             return None if is_same else f"PyPI's builds would also need {min(more)}"
     return "PyPI has no wheels of all its packages at these versions"
 
 
 def _fits(packages: list[CondaPackage], workspace: Workspace) -> bool:
     glibc = max(package.pin.glibc for package in packages)
-    if workspace.target != workspace.environment.machine or not _fits_gpus(packages, workspace):
+    if workspace.is_foreign or not _fits_gpus(packages, workspace):
         return False
     return glibc <= _USUAL_GLIBC or glibc <= conda_target(workspace).glibc
 

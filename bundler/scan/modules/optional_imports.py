@@ -61,7 +61,7 @@ def tried_by_libraries(
 def _search(finder: Finder, modules: Collection[str], needed: set[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     pending, seen = [(name, False, "") for name in sorted(modules)], set()
-    choosers = set(_WITH_BACK_ENDS)
+    may_add_frameworks = set(_WITH_BACK_ENDS)
     for name, is_tried, user in pending:
         top = finder.find(name.partition(".")[0])
         if (name, is_tried) in seen or not top or top.kind not in ("installed", "namespace"):
@@ -72,9 +72,13 @@ def _search(finder: Finder, modules: Collection[str], needed: set[str]) -> dict[
         if not owner or _OF_DEVELOPERS.fullmatch(owner.key) or _TESTS.search(name):
             continue
         if not user:
-            choosers.add(owner.key)
+            may_add_frameworks.add(owner.key)
         if owner.key not in needed:
-            if top.name in _FRAMEWORKS and user not in choosers and owner.key not in found:
+            if (
+                top.name in _FRAMEWORKS
+                and user not in may_add_frameworks
+                and owner.key not in found
+            ):
                 seen.remove((name, is_tried))
                 continue
             # What an optional library tries in turn is followed, so it need not be required.

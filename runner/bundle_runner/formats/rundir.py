@@ -212,7 +212,7 @@ class GpuBuild:
     most_capability: int = 999
 
     def fault_on(self, cards: Iterable[Card]) -> Optional[str]:
-        """Why it cannot use one of the cards. Returns None if nothing known speaks against it."""
+        """Why it cannot use one of the cards. Returns None if no reason is known."""
         for card in cards:
             capability = card.capability or self.least_capability
             if card.vendor != self.vendor:

@@ -203,7 +203,7 @@ class _Installer:
     ) -> None:
         """The pins have one source."""
         source, tools = self._source_of(pins[0]), self._tools
-        if source and not pins[0].url:  # No other index hears of these.
+        if source and not pins[0].url:  # No other index is asked for these.
             # A build has shown that its index has the pin, and may need the others' packages.
             choose = tools.indexes.preferring if variables and tools.uv else tools.indexes.only
             tools = replace(tools, indexes=choose(source))

@@ -43,7 +43,7 @@ class Tools:
     pip: str | None  # A zip of pip, for a Python that has none.
     indexes: Indexes
     uses_cache: bool = True
-    may_ask_laptop: bool = False  # It is listening, and has not yet sent what it can.
+    may_ask_laptop: bool = False  # The laptop is connected, and has sent no wheels yet.
 
     @property
     def cache(self) -> str:
