@@ -24,6 +24,7 @@ _THE_DEVELOPERS = (
     "CONDA_",
     "CURNAGL_",
     "GITHUB_",
+    "HF_",
     "PIP_",
     "PYTHONPATH",
     "SSH_",

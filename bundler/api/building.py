@@ -62,6 +62,7 @@ def build(
     gpu_build: str | None = None,
     scope: Scope | None = None,
     data: Sequence[str] = (),
+    models: Sequence[str] = (),
     cluster: str | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> Bundle:
@@ -85,6 +86,7 @@ def build(
         "python": python,
         "scope": scope,
         "data": data,
+        "models": models,
         "gpu_build": gpu_build,
     }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}

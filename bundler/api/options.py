@@ -77,6 +77,7 @@ class CallOptions(ShipOptions, total=False):
     wheels: bool | None
     scope: Literal["minimal", "auto", "all"] | None
     data: Sequence[str]
+    models: Sequence[str]
 
 
 class RemoteOptions(CallOptions, total=False):

@@ -60,6 +60,12 @@ def prepare_script(task: Task) -> str:
     return _script(task, (), [*_exports(task), *pull, f"exec {command}"])
 
 
+def fetch_script(task: Task) -> str:
+    """Also with the job's setup, which may name a proxy."""
+    command = shlex.join([*task.runner, "fetch", task.folder])
+    return _script(task, (), [*_exports(task), f"exec {command}"])
+
+
 def pull_script(task: Task) -> str:
     return _script(task, (), [*_exports(task), *_pull(task, bool(task.resources.rebuild_env))])
 

@@ -20,7 +20,6 @@ from bundler.cli import console
 from bundler.cli.job_views import (
     describe_failed_calls,
     describe_phases,
-    describe_usage,
     report_job,
 )
 from bundler.config.units import counted, show_size
@@ -30,6 +29,7 @@ from bundler.jobs.job_records import Record
 from bundler.jobs.outputs import default_destination, describe_outputs
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
+from bundler.jobs.usage import advice, describe_nodes, usage_by_node
 from bundler.jobs.watching import Stdout
 from bundler.launch.request import Progress
 from bundler.transfer.fetch import Output
@@ -37,6 +37,7 @@ from bundler.transport.agent import Agent
 from bundler.transport.base import ConnectionLost, Span
 
 _NOTICEABLE_BYTES = 4 << 20
+_BAR_WIDTH = 30
 
 
 class Interrupt(KeyboardInterrupt):
@@ -129,8 +130,8 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     if status.state == "succeeded":
         phases = describe_phases(status)
         console.step("done", f"job {job.id} ({phases})" if phases else f"job {job.id}")
-    if usage := describe_usage(status):
-        console.step("used", usage)
+    with suppress(ConnectionLost):
+        _show_usage(job, status)
     if isinstance(job.host, Agent) and job.record.tasks == 1:
         inputs, view = map(job.record.task_file, (rundir.INPUTS, rundir.RESULT_VIEW))
         files = [Span(inputs, is_awaited=True), Span(view)]
@@ -151,6 +152,14 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     console.error(failure)
     report_job(job, status, as_json, text=None)
     return failure.exit_code
+
+
+def _show_usage(job: JobHandle, status: Status) -> None:
+    nodes = usage_by_node(job, status) if "call" in status.seconds else []
+    for number, line in enumerate(describe_nodes(nodes, status)):
+        console.step("" if number else "used", line)
+    if text := advice(job, status, nodes):
+        console.step("next time", text)
 
 
 def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
@@ -228,10 +237,13 @@ def show_outputs(job: JobHandle) -> int:
 
 def _pull_all(job: JobHandle, outputs: list[Output]) -> int:
     from bundler.transfer.pull import errors_of
+    from bundler.transfer.trackers import sync_commands
 
     verdicts = job.pull(outputs)
     arrived = sum(verdict in ("fetched", "current") for verdict in verdicts.values())
     console.step("pull", f"{counted(arrived, 'file')} fetched")
+    for line in sync_commands(verdicts):
+        console.step("upload", line)
     errors = list(errors_of(verdicts, f"`bundle pull {job.id} --force` replaces them"))
     for error in errors:
         console.error(error)
@@ -274,9 +286,11 @@ class StepPrinter(Progress):
     def doing(self, text: str) -> None:
         console.step("…", text)
 
-    def sending(self, sent: int, total: int) -> None:
+    def sending(self, sent: int, total: int, what: str = "upload") -> None:
         if sys.stderr.isatty() and total > _NOTICEABLE_BYTES:
-            line = f"{'upload':>9}  {show_size(sent)} of {show_size(total)}" if sent < total else ""
+            bar = ("#" * (_BAR_WIDTH * sent // total)).ljust(_BAR_WIDTH, ".")
+            amount = f"{show_size(sent)} of {show_size(total)}"
+            line = f"{what:>9}  [{bar}] {amount}" if sent < total else ""
             click.echo(f"\r\033[K{line}", nl=False, err=True)
 
     def warn(self, text: str) -> None:

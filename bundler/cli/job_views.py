@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from bundler.cli import console
-from bundler.config.units import counted, printable, show_mem
+from bundler.config.units import printable
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record, origin_of
 from bundler.jobs.outputs import MOST_LISTED
@@ -15,15 +15,6 @@ from bundler.jobs.status import Status, job_error
 def describe_phases(status: Status) -> str:
     phases = [phase for phase in ("setup", "ray", "call") if phase in status.seconds]
     return ", ".join(f"{phase} {status.seconds[phase]:.1f} s" for phase in phases)
-
-
-def describe_usage(status: Status) -> str:
-    usage, seconds = status.usage, sum(status.seconds.values())
-    if not usage or "call" not in status.seconds or not seconds:
-        return ""
-    memory = show_mem(usage.peak_mib) + (f" of {show_mem(usage.mem_mib)}" if usage.mem_mib else "")
-    cpus = f" of {counted(usage.cpus, 'CPU')}" if usage.cpus else " CPUs"
-    return f"{memory} of memory at most, and {usage.cpu_seconds / seconds:.1f}{cpus} on average"
 
 
 def describe_failed_calls(job: JobHandle) -> list[str]:
@@ -39,9 +30,11 @@ def describe_failed_calls(job: JobHandle) -> list[str]:
     return lines
 
 
-def report_job(job: JobHandle, status: Status, as_json: bool, text: str | None) -> None:
+def report_job(
+    job: JobHandle, status: Status, as_json: bool, text: str | None, **more_fields: object
+) -> None:
     if as_json:
-        console.answer_json(job_document(job, status))
+        console.answer_json(job_document(job, status) | more_fields)
     elif text is not None:
         console.answer(text)
 

@@ -69,6 +69,11 @@ class Content:
         tuple[str, ...], Option("PATH", "Upload this once, and link it into each job read-only.")
     ] = ()
 
+    models: Annotated[
+        tuple[str, ...],
+        Option("NAME[@REVISION]", "Also send this repository of the Hugging Face Hub.", "--model"),
+    ] = ()
+
     def __post_init__(self) -> None:
         if self.gpu_build is not None and not re.fullmatch(_GPU_BUILD, self.gpu_build):
             message = f"--gpu-build {self.gpu_build!r} is not a known build"

@@ -6,6 +6,7 @@ import functools
 import io
 import os
 import pickle
+import re
 import subprocess
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,7 @@ from bundle_runner.formats.manifest import (
     Entry,
     Global,
     Manifest,
+    Model,
     requirements_text,
 )
 from bundler.config.resources import Resources
@@ -110,14 +112,18 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     _refuse_other_headers(code)
     resources = job.resources if job else Resources()
     extras = replace(packed.extras, commands=commands, script=code.script)
-    extras = replace(extras, job=resources, is_for_job=bool(job))
+    extras = replace(extras, job=resources, is_for_job=bool(job), arguments=arguments)
+    is_live = callable(code.target) or bool(code.packer)
+    extras = replace(extras, is_live=is_live, is_whole_call=code.is_whole_call)
+    extras = replace(extras, has_inputs=bool(job and job.has_inputs), is_called=code.is_called)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)
+    models = _models(workspace, found, pins, findings)
 
     payloads = (*packed.payloads, *_payloads(workspace, found, pins))
     payloads = tuple(sorted(payloads, key=lambda payload: payload.member.path))
-    manifest = manifest_of(workspace, entry, arguments, extras, found, pins, payloads, findings)
+    manifest = manifest_of(workspace, entry, extras, found, pins, models, payloads, findings)
     is_sent = {f"{entry.module}.{name}": False for name in entry.reads} | packed.is_sent
     listed = (
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
@@ -135,6 +141,15 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
         git = _git_state(workspace.files, manifest)
         provenance = replace(provenance, git=git, arguments=spelled_out(arguments))
     return Contents(manifest, raw_manifest, provenance, payloads)
+
+
+def _models(workspace: Workspace, found: Scan, pins: Pins, findings: Findings) -> tuple[Model, ...]:
+    has_hub = any(pin.key == "huggingface-hub" and not pin.optional for pin in pins.requirements)
+    if not (found.downloads or workspace.content.models or has_hub):
+        return ()
+    from bundler.pin.models.pinning import pin_models
+
+    return pin_models(workspace, found, findings, has_hub)
 
 
 def _refuse_other_headers(code: Code) -> None:
@@ -277,7 +292,13 @@ def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:
     own = (root / name for name in names if not name.startswith(".."))
     is_new = any(file not in inventory.tracked and file.exists() for file in own)
     is_changed = any(not line.startswith("#") for line in lines)
-    return GitState(commit, is_new or is_changed) if commit.isalnum() else None
+    remote_url = ""
+    if any(pin.key == "wandb" for pin in manifest.requirements):
+        asked = subprocess.run(
+            ["git", "config", "remote.origin.url"], cwd=root, capture_output=True
+        )
+        remote_url = re.sub(r"(?<=://)[^/]*@|\?.*", "", os.fsdecode(asked.stdout).strip())
+    return GitState(commit, is_new or is_changed, remote_url) if commit.isalnum() else None
 
 
 @functools.cache

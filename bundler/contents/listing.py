@@ -81,6 +81,7 @@ class GitState:
 
     commit: str
     is_dirty: bool  # A tracked file differs from the commit, or bundled code is not in it.
+    remote_url: str = ""  # It is looked up only for a job with W&B, which records it.
 
 
 @frozen

@@ -14,6 +14,7 @@ from bundle_runner.formats.manifest import (
     FUNCTION_FORMAT,
     HEADER_FORMAT,
     LINKS_FORMAT,
+    MODELS_FORMAT,
     OUTSIDE_DATA_FORMAT,
     PROJECT_ALIAS,
     RUNNER_VERSION,
@@ -21,6 +22,7 @@ from bundle_runner.formats.manifest import (
     Edge,
     Entry,
     Manifest,
+    Model,
     Notice,
     is_inside,
 )
@@ -34,16 +36,15 @@ from bundler.scan.layout import Layout, relocations
 from bundler.scan.roots import Extras
 from bundler.scan.scanner import Scan
 from bundler.scan.workspace import Workspace
-from bundler.serialize import Arguments
 
 
 def manifest_of(
     workspace: Workspace,
     entry: Entry,
-    arguments: Arguments,
     extras: Extras,
     found: Scan,
     pins: Pins,
+    models: tuple[Model, ...],
     payloads: Sequence[Payload],
     findings: Findings,
 ) -> Manifest:
@@ -81,13 +82,14 @@ def manifest_of(
         runtime=pins.runtime,
         indexes=pins.indexes,
         uses_ray=any(pin.name.lower() == "ray" and pin.direct for pin in pins.requirements),
-        arguments=summarize(arguments),
+        arguments=summarize(extras.arguments),
         pickled_names=tuple(sorted(n for n in extras.names if not n.startswith("bundle_runner."))),
         graph=reasons.graph(),
         left_out=reasons.left_out(),
         warnings=reasons.notices("warning"),
         notes=reasons.notices("note") + reasons.notices("minor"),
         data=data,
+        models=models,
         project=project,
         script=found.script,
         installs=found.host.installs,
@@ -122,6 +124,8 @@ def _time_order(found: Scan) -> tuple[str, ...]:
 
 
 def _first_format_for(manifest: Manifest) -> int:
+    if manifest.models:
+        return MODELS_FORMAT
     has_links = any((pin.index or "").startswith(LINKS) for pin in manifest.requirements)
     if has_links or manifest.is_free_threaded:
         return LINKS_FORMAT

@@ -237,6 +237,7 @@ def validate(manifest: Manifest, raw: bytes) -> None:
     for data in manifest.data:
         if not (is_inside(data.place) and re.fullmatch(r"[0-9a-f]{32}", data.digest)):
             raise ShapeError(f"its data set {data.path!r} has no valid place and digest")
+    _check_models(manifest)
     if (manifest.entry.kind == "command") != bool(manifest.entry.command):
         raise ShapeError("its entry is neither a function nor a command")
     for pin in manifest.pins(with_ray=True):
@@ -252,6 +253,18 @@ def validate(manifest: Manifest, raw: bytes) -> None:
         raise ShapeError("it names no Python version or no platform")
     if not manifest.is_sealed_in(raw):
         raise ShapeError("its manifest was altered: the id does not match")
+
+
+def _check_models(manifest: Manifest) -> None:
+    """Their names become paths on the host, and on the machine that sends them."""
+    for model in manifest.models:
+        from bundle_runner.downloads.libraries import LIBRARIES
+
+        names = [model.name, model.revision, model.commit or "-", *(model.other_files or ())]
+        hashes = (re.fullmatch(r"[0-9a-f]{64}", file.sha256) for file in model.files)
+        is_whole = model.library in LIBRARIES and all(hashes)
+        if not (is_whole and all(map(is_inside, [*names, *(file.path for file in model.files)]))):
+            raise ShapeError(f"its model {model.name!r:.100} has no valid names and hashes")
 
 
 def _check_conda(manifest: Manifest) -> None:

@@ -174,6 +174,7 @@ def _environment_spec(
         mounts={name: places.paths.get(path, path) for name, path in resources.mounts.items()},
         workdir=places.paths.get(resources.workdir or "", resources.workdir),
         data={each.place: _path_on_host(each, places) for each in linked},
+        fetches_models=can.is_rented,
     )
 
 
@@ -217,6 +218,7 @@ def _gpu_checks(job: JobDescription) -> tuple[rundir.GpuCheck, ...]:
 
 def _laptop_spec(job: JobDescription, can: Capabilities) -> rundir.LaptopSpec:
     resources, project, is_local = job.resources, job.site.project, job.cluster.name == LOCAL
+    git = job.contents.provenance.git
     return rundir.LaptopSpec(
         is_attached=job.is_attached and not job.work.calls and "shell" not in can.refuses,
         is_guarded=is_guarded(resources, job.work),
@@ -227,6 +229,8 @@ def _laptop_spec(job: JobDescription, can: Capabilities) -> rundir.LaptopSpec:
         hidden_variables=_hidden_variables(resources) if is_local else (),
         stdin=_stdin(job.inputs),
         splits_output=job.splits_output,
+        commit=git.commit if git else "",
+        remote_url=git.remote_url if git else "",
     )
 
 

@@ -282,7 +282,7 @@ class Progress:
     def doing(self, text: str) -> None:
         """Something slow has begun."""
 
-    def sending(self, sent: int, total: int) -> None:
+    def sending(self, sent: int, total: int, what: str = "upload") -> None:
         """In bytes."""
 
     def warn(self, text: str) -> None:

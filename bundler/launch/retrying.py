@@ -31,7 +31,7 @@ from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv
 from bundler.launch.queueing import enqueue
 from bundler.launch.request import JobDescription, Prerequisite, Progress, Request, RunInputs
-from bundler.launch.staging import send_data_sets, spec_files, tell_hold, uploads_to
+from bundler.launch.staging import send_models_and_data, spec_files, tell_hold, uploads_to
 from bundler.launch.variables import refuse_secret_settings
 from bundler.transfer.send import Places, link_listing
 from bundler.transport.base import Host
@@ -80,7 +80,7 @@ def retry(
     )
     tell_hold(fitted)
     with_reconnect(lambda: provide_venv(fitted.job, shipment, progress), progress.doing)
-    send_data_sets(fitted, progress)  # The host may have lost some since.
+    send_models_and_data(fitted, progress)  # The host may have lost some since.
     with_reconnect(lambda: host.remove([*stale, *(f"{record.folder}/{mark}" for mark in _MARKS)]))
     return enqueue(replace(fitted, record=replace(fitted.record, project=record.project)), progress)
 

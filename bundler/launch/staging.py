@@ -57,11 +57,11 @@ def stage(fitted: FittedJob, known: KnownCalls, progress: Progress) -> rundir.Ru
 
     spec = with_reconnect(send, progress.doing)
     # The data goes after the venv, so that a bad pin is found before a long upload.
-    send_data_sets(fitted, progress)
+    send_models_and_data(fitted, progress)
     return spec
 
 
-def send_data_sets(fitted: FittedJob, progress: Progress) -> None:
+def send_models_and_data(fitted: FittedJob, progress: Progress) -> None:
     job, shipment, host = fitted.job, fitted.shipment, fitted.job.site.host
 
     def send(data: DataSet) -> str:
@@ -72,6 +72,11 @@ def send_data_sets(fitted: FittedJob, progress: Progress) -> None:
         tell_hold(fitted)  # A lost connection has ended the agent that was told before.
         return send_data(data, job.site.project.root, host, shipment.places, progress.sending)
 
+    if job.manifest.models:
+        from bundler.launch.models import provide_models
+
+        provide = functools.partial(provide_models, fitted, progress, [])
+        progress.done("models", with_reconnect(provide, progress.doing))
     for data in (each for each in job.manifest.data if each.place in shipment.spec.data):
         progress.done("data", with_reconnect(functools.partial(send, data), progress.doing))
 

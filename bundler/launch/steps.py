@@ -103,6 +103,7 @@ def choose_contents(
             from bundler.launch.gpus import refuse_unfit_bundle
 
             refuse_unfit_bundle(request, request.bundle.manifest)
+        _check_command_of_bundle(request, request.bundle)
         return request.bundle
     job = ForJob(request.resources, any(each.gives_files for each in request.after))
     if may_log_in:
@@ -115,6 +116,15 @@ def choose_contents(
     contents = gather_contents(request.code_for_site, job, inventory)
     progress.built(contents)
     return contents
+
+
+def _check_command_of_bundle(request: Request, bundle: Contents) -> None:
+    """Only now is the command whole. A job that is repeated as it was needs no check."""
+    command = request.work.command or (() if request.earlier else bundle.manifest.entry.command)
+    if command and bundle.manifest.entry.command and request.work.is_single:
+        from bundler.contents.command_check import command_findings
+
+        command_findings(bundle, command, request.site.project, is_for_job=True).raise_errors()
 
 
 def build_ahead(request: Request) -> Contents:

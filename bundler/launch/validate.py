@@ -90,6 +90,10 @@ def _refuse_unsupported(job: JobDescription, capabilities: Capabilities) -> None
     if capabilities.is_rented and job.manifest.data:
         message = f"{cluster.name} is {capabilities.title}, which keeps no --data between jobs"
         raise BundleError(message, "send it with --include instead")
+    closed = [model.name for model in job.manifest.models if model.needs_token]
+    if capabilities.is_rented and closed and "HF_TOKEN" not in resources.secrets:
+        message = f"{capabilities.title} downloads {closed[0]} itself, which takes a token"
+        raise BundleError(message, "add --secret HF_TOKEN")
 
 
 def _refuse_wrong_prerequisites(job: JobDescription) -> None:

@@ -92,6 +92,24 @@ def check_bundle(bundle: Contents, policy: CheckPolicy, strict: bool) -> list[No
     return findings + [note for note in notes if note.code in policy.fail_on]
 
 
+def check_entry_command(bundle: Contents, project: Project) -> list[Notice]:
+    """A build refuses these, but an earlier release's did not."""
+    from bundler.contents.command_check import command_findings
+
+    found = command_findings(bundle, bundle.manifest.entry.command, project, is_for_job=False)
+    return [
+        Notice(
+            p.code,
+            p.message,
+            p.hint,
+            found.project.show(p.site.file) if p.site.file else None,
+            p.site.line,
+        )
+        for p in found.problems
+        if p.severity == "error"
+    ]
+
+
 def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
     hint = f"if that is meant: bundle inspect FILE --json > {file}"
     try:
@@ -135,6 +153,9 @@ def _check_manifest(manifest: Manifest, policy: CheckPolicy) -> Iterator[Notice]
             yield Notice("denied", f"{name} is denied", hint)
         elif policy.allow is not None and not _matches(name, map(canonicalize_name, policy.allow)):
             yield Notice("not-allowed", f"{name} is not among the allowed distributions", hint)
+    for model in manifest.models:
+        if _matches(model.name.lower(), (pattern.lower() for pattern in policy.deny)):
+            yield Notice("denied", f"the model {model.flag} is denied", f"{model.where} names it")
     unhashed = [pin.name for pin in manifest.pip_pins(with_ray=False) if not pin.hashes]
     unhashed += [pin.name for pin in manifest.conda if not pin.sha256]
     if policy.require_hashes and unhashed:

@@ -14,9 +14,10 @@ from bundle_runner.venvs.conda import CONDA_FORGE
 from bundler.config.units import printable, show_size
 from bundler.contents.listing import Contents
 from bundler.report.document import InspectDocument
+from bundler.report.text import describe_model
 
 T = TypeVar("T")
-Section = Literal["bundle", "files", "pins", "arguments"]
+Section = Literal["bundle", "files", "pins", "models", "arguments"]
 
 # The section and the name of a change that only a hash shows.
 PICKLED_VALUES = ("arguments", "pickled values")
@@ -63,6 +64,7 @@ def compare(old: InspectDocument, new: InspectDocument) -> Difference:
         *both("files", lambda d: {s.path: s for s in d.sources}, lambda s: show_size(s.size)),
         *_pins(old, new),
         *both("pins", _conda_pins, _show_conda_pin),
+        *both("models", _models, str),
         *both("arguments", lambda d: {a.name: a.summary for a in d.arguments}, str),
     ]
     if old.ids.call != new.ids.call and all(change.section != "arguments" for change in changes):
@@ -138,6 +140,10 @@ def _settings(document: InspectDocument) -> dict[str, str]:
         for name in ("entry", "signature", "python", "platform", "cwd")
     }
     return settings | {"indexes": " ".join(document.indexes), "runner": document.ids.runner[:8]}
+
+
+def _models(document: InspectDocument) -> dict[str, str]:
+    return {model.flag: describe_model(model) for model in document.models}
 
 
 def _pins(old: InspectDocument, new: InspectDocument) -> list[Change]:

@@ -17,6 +17,7 @@ from bundle_runner.formats.manifest import (
     Global,
     JobScript,
     Manifest,
+    Model,
     Notice,
     Pin,
 )
@@ -68,6 +69,7 @@ class InspectDocument:
     host_programs: tuple[str, ...] = ()
     global_values: tuple[Global, ...] = ()
     data: tuple[DataSet, ...] = ()
+    models: tuple[Model, ...] = ()
     conda: tuple[CondaPin, ...] = ()
     extensions: tuple[Extension, ...] = ()
     header: tuple[Directive, ...] = ()
@@ -110,6 +112,7 @@ def document_of(manifest: Manifest) -> InspectDocument:
         host_programs=tuple(program.name for program in manifest.host_programs),
         global_values=manifest.globals,
         data=manifest.data,
+        models=manifest.models,
         conda=manifest.conda,
         extensions=manifest.extensions,
         header=manifest.script.header if manifest.script else (),

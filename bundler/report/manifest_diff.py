@@ -38,7 +38,7 @@ _COVERED = {
 _DERIVED = {
     *("entry.parameters", "entry.reads", "sources", "runtime.always", "runtime.ray"),
     *("portable", "pickled_names", "sure_imports", "graph", "left_out", "warnings", "notes"),
-    "conda",
+    *("conda", "models"),
 }
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from packaging.utils import canonicalize_name
 
-from bundle_runner.formats.manifest import CondaPin, Manifest, Pin
+from bundle_runner.formats.manifest import CondaPin, Manifest, Model, Pin
 from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.machine import Machine
 from bundler.config.project import Project
@@ -64,6 +64,7 @@ def sbom_of(manifest: Manifest) -> dict[str, Any]:
             python,
             *(_library(node, pin) for node, pin in pins.items()),
             *(_conda_package(node, pin) for node, pin in conda.items()),
+            *map(_model, manifest.models),
             *files,
         ],
         "dependencies": [
@@ -110,6 +111,23 @@ def _conda_package(node: GraphNode, pin: CondaPin) -> dict[str, Any]:
         "hashes": [{"alg": "SHA-256", "content": pin.sha256}] if pin.sha256 else [],
         "externalReferences": [{"type": "distribution", "url": pin.url}],
     }
+
+
+def _model(model: Model) -> dict[str, Any]:
+    is_model = model.kind == "model" and model.library in ("hub", "torch")
+    component: dict[str, Any] = {
+        "type": "machine-learning-model" if is_model else "data",
+        "bom-ref": f"model:{model.flag}",
+        "name": model.flag.partition("@")[0],
+        "version": model.version,
+        "components": [
+            {"type": "file", "name": f.path, "hashes": [{"alg": "SHA-256", "content": f.sha256}]}
+            for f in model.files
+        ],
+    }
+    if model.library == "hub" and is_model:
+        component["purl"] = f"pkg:huggingface/{model.name}@{model.commit}"
+    return component
 
 
 def pylock_of(manifest: Manifest) -> str:

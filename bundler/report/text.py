@@ -7,6 +7,7 @@ import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from bundle_runner.formats.manifest import Model
 from bundler.config.units import counted, describe_notice, printable, show_size
 from bundler.report.document import InspectDocument, ListedSource
 
@@ -58,6 +59,10 @@ def overview(document: InspectDocument) -> str:
             f"{d.path}  {counted(d.files, 'file')}, {show_size(d.size)}, {d.digest[:12]}"
             for d in document.data
         ]
+    if document.models:
+        sections["Models and downloads that the host keeps"] = [
+            f"{model.flag}  {describe_model(model)}  ({model.where})" for model in document.models
+        ]
     if document.global_values:
         sections["Globals"] = [*_globals(document, "sent"), *_globals(document, "imported")]
     from_conda = {pin.name for pin in document.conda}
@@ -69,6 +74,10 @@ def overview(document: InspectDocument) -> str:
     notices = [f"warning: {describe_notice(notice)}" for notice in document.warnings]
     notices += [f"note: {describe_notice(notice)}" for notice in document.notes]
     return "\n\n".join([text, "\n".join(notices) or "No warnings."])
+
+
+def describe_model(model: Model) -> str:
+    return f"{counted(len(model.files), 'file')}, {show_size(model.size)}, {model.version[:12]}"
 
 
 def _header(document: InspectDocument) -> list[str]:

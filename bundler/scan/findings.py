@@ -13,6 +13,7 @@ from bundler.scan.graph import GraphNode, UseSite, chain_to
 
 WARNING_CODES = (
     "assumed-import",
+    "command",
     "conda-variables",
     "dynamic-import",
     "dynamic-path",
@@ -29,6 +30,7 @@ WARNING_CODES = (
     "signature",
     "syntax-error",
     "undefined-name",
+    "unpinned-model",
     "unresolved-pins",
 )
 

@@ -62,8 +62,7 @@ class Processes:
             for program in self.commands.programs:
                 if program not in self._started:
                     self._started.add(program)
-                    own = [*filter(None, [program.own_folder]), *program.python_path]
-                    start_program(self._walk_for(program.cwd, own), program)
+                    start_program(self.walk_of(program), program)
             for distribution, site in self.commands.distributions.items():
                 self.main_walk().add_distribution(
                     distribution, site, "installs a program that it starts"
@@ -79,6 +78,10 @@ class Processes:
                 and added >= self.commands.distributions.keys()
             ):
                 return
+
+    def walk_of(self, program: PythonProgram) -> Walk:
+        own = [*filter(None, [program.own_folder]), *program.python_path]
+        return self._walk_for(program.cwd, own)
 
     def _walk_for(self, cwd: Path, own: list[Path]) -> Walk:
         key = (cwd, *own)

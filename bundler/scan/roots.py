@@ -50,6 +50,11 @@ class Extras:
     script: JobScript | None = None  # If the first command is the entry, and is one.
     job: Resources = field(default_factory=Resources)  # For its variables, folder and environment.
     is_for_job: bool = False  # The bundle is shipped at once, and its file is not kept.
+    has_inputs: bool = False  # The job gets an earlier job's files.
+    arguments: dict[int | str, object] = field(default_factory=dict)  # The entry function's.
+    is_called: bool = True  # False if the job runs something else among the function's files.
+    is_whole_call: bool = True  # The function gets those arguments, and no others.
+    is_live: bool = False  # The job gets the globals that this process has now.
 
 
 def walk_from_roots(walk: Walk, entry: Entry, extras: Extras) -> None:

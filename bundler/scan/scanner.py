@@ -18,7 +18,7 @@ from bundler.scan.data.policy import Evidence
 from bundler.scan.data.reporting import note_outputs, report_data
 from bundler.scan.declared import Declared, asked_by_command, read_declared, requiring, with_scripts
 from bundler.scan.entries.command import CommandResolver
-from bundler.scan.entries.command_needs import CommandNeeds, launcher_of
+from bundler.scan.entries.command_needs import CommandNeeds, ProgramArgument, launcher_of
 from bundler.scan.entries.programs import Invocation, Script
 from bundler.scan.extensions import HostBuild, host_builds, is_compiled
 from bundler.scan.findings import Findings
@@ -44,6 +44,7 @@ from bundler.scan.widening import (
 from bundler.scan.workspace import Workspace
 
 if TYPE_CHECKING:
+    from bundler.scan.evaluation.program import LibraryCall
     from bundler.scan.job_scripts.description import ScriptNeeds
 
 
@@ -72,6 +73,11 @@ class Scan:
     globs: tuple[str, ...]
     used_data: frozenset[Path]  # The files that the code may list or compare.
     listings: dict[Path, frozenset[Path]]  # Those of them that each folder or glob brings.
+    downloads: list[tuple[LibraryCall, UseSite]]
+    settings: list[
+        ProgramArgument
+    ]  # The strings of the command and of the configs that it chooses.
+    defaults: list[ProgramArgument]  # The code's own, for the keys that those leave alone.
 
 
 def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> Scan:
@@ -84,6 +90,7 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
     processes = _walk_processes(workspace, findings, entry, extras, function, declared)
     collector = Collector(workspace, findings, processes, extras)
     collector.collect()
+    downloads = _evaluate(entry, extras, processes, collector)
 
     names = (*entry.qualname.split("."), *(n for name in extras.names for n in name.split(".")))
     reach = Reach(processes.walks, names)
@@ -133,7 +140,38 @@ def scan(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings)
         globs=_as_places(collector.path_notes.globs, layout.base, workspace),
         used_data=frozenset(collector.data.used),
         listings=collector.listings,
+        downloads=downloads,
+        settings=collector.settings(),
+        defaults=collector.defaults() if downloads else [],
     )
+
+
+def _evaluate(
+    entry: Entry, extras: Extras, processes: Processes, collector: Collector
+) -> list[tuple[LibraryCall, UseSite]]:
+    """Checks the commands against their parsers, and returns the calls that download."""
+    units = list(processes.units)
+    may_read = any(unit.facts.reads_computed_path for unit in units)
+    may_read |= bool(collector.path_notes.absent)
+    if not (may_read or any(unit.may_parse_command or unit.may_load_models for unit in units)):
+        return []
+    from bundler.scan.evaluation.checks import Checker
+
+    checker = Checker(processes, extras, may_read)
+    checker.check(entry)
+    collector.run()  # A model may be a package, and a `_target_` a module.
+    return checker.downloads
+
+
+def check_command(workspace: Workspace, entry: Entry, extras: Extras, findings: Findings) -> None:
+    """Reports only what a command's own parser or configs would refuse."""
+    from bundler.scan.evaluation.checks import Checker
+
+    processes = _walk_processes(workspace, findings, entry, extras, None, read_declared(workspace))
+    Checker(processes, extras, may_read=False).check(entry)
+    findings.problems = {
+        problem: None for problem in findings.problems if problem.code == "command"
+    }
 
 
 def _script_needs(extras: Extras, processes: Processes, collector: Collector) -> ScriptNeeds | None:

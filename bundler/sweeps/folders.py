@@ -61,6 +61,7 @@ def version_of(contents: Contents, study: Study, project: Project) -> dict[str, 
         **listed,
         **{each.path: digests[SOURCES + each.path] for each in files},
         **{f"--data {each.path}": each.digest for each in manifest.data},
+        **{f"the model {each.flag}": each.version for each in manifest.models},
         **{f"the pin {pin.name}": pin.version for pin in manifest.requirements if not pin.optional},
         "the Python": manifest.python,
     }

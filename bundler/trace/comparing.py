@@ -29,6 +29,7 @@ from bundler.scan.entries.command_needs import find_console_script
 from bundler.scan.modules.installed import OUR_DISTRIBUTION, Distribution
 from bundler.scan.workspace import Workspace
 from bundler.trace import recorder
+from bundler.trace.downloads import cache_folders, missed_models
 
 # A short run reads only part of a data set, so this many in one folder stand for the whole of it.
 _FEW = 3
@@ -48,6 +49,7 @@ class Missed:
 
     include: list[str]  # From the project's root.
     require: list[str]
+    models: list[str]  # As `--model` takes them.
     secrets: list[str]  # Files that were read, and must not travel.
     host_programs: list[str]
 
@@ -87,6 +89,7 @@ def missed_by(manifest: Manifest, usage: TracedUsage, workspace: Workspace) -> M
             for path in _by_folder(set(files) - set(secrets), project)
         ],
         sorted(each.name for each in unpinned if not selection.excludes_name(each.key)),
+        missed_models(manifest, usage.touched, workspace),
         [project.show(file) for file in secrets],
         sorted(name for name in others if shutil.which(name) and not name.startswith("python")),
     )
@@ -97,7 +100,7 @@ def write_settings(missed: Missed, project: Project) -> Path:
     document = tomlkit.parse(read_text(file) if file.exists() else "")
     tools = document.setdefault("tool", tomlkit.table(is_super_table=True))
     table = tools.setdefault("bundle", tomlkit.table())
-    for key, names in (("include", missed.include), ("require", missed.require)):
+    for key, names in ((key, getattr(missed, key)) for key in ("include", "require", "models")):
         for name in (name for name in names if name not in table.get(key, ())):
             table.setdefault(key, tomlkit.array()).append(name)
     records.publish(file.resolve(), tomlkit.dumps(document).encode())
@@ -140,6 +143,7 @@ class TracedUsage:
 
     files: set[Path]  # Read, and not written first. Modules are among them.
     programs: set[str]
+    touched: list[str]  # Every path that it opened or looked for.
     exit_status: int | None  # None if it was still running.
 
 
@@ -166,6 +170,7 @@ def run_traced(bundle: Contents, workspace: Workspace, seconds: float) -> Traced
         variables = {
             **os.environ,
             recorder.LOG_VARIABLE: str(log),
+            recorder.CACHES_VARIABLE: os.pathsep.join(cache_folders(workspace)),
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "PATH": os.pathsep.join([str(environment.programs), *os.get_exec_path()]),
             "PYTHONUNBUFFERED": "1",
@@ -203,14 +208,17 @@ def _run_for(
 
 def _read_log(log: bytes, status: int | None) -> TracedUsage:
     first_uses: dict[str, str] = {}
-    programs = set()
+    programs, touched = set(), []
     for kind, _, name in (os.fsdecode(event).partition(" ") for event in log.split(b"\0")[:-1]):
         if kind == "start":
             programs.add(name)
-        else:
+            continue
+        touched.append(name)
+        if kind != "look":
             first_uses.setdefault(_source_of(name), kind)
     read = (name for name, kind in first_uses.items() if kind == "read")
-    return TracedUsage({Path(name) for name in read if os.path.isfile(name)}, programs, status)
+    files = {Path(name) for name in read if os.path.isfile(name)}
+    return TracedUsage(files, programs, touched, status)
 
 
 def _source_of(name: str) -> str:

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 LOG_VARIABLE = "BUNDLE_TRACE_LOG"
+CACHES_VARIABLE = "BUNDLE_TRACE_CACHES"  # The folders that libraries download into.
 
 
 def start(log: int) -> None:
@@ -39,6 +40,17 @@ def start(log: int) -> None:
         except (OSError, IndexError):  # The program must run as it does untraced.
             pass
 
+    stat, caches = os.stat, tuple(filter(None, os.environ[CACHES_VARIABLE].split(os.pathsep)))
+
+    def recording_stat(path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compiled code opens weights unseen, but the library has looked for them before."""
+        if isinstance(path, (str, os.PathLike)) and str(path).startswith(caches):
+            record("look", path)
+        return stat(path, *args, **kwargs)
+
+    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        functions.add(recording_stat)
+    os.stat = recording_stat
     sys.addaudithook(on_event)
 
 

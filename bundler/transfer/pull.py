@@ -24,6 +24,7 @@ from bundle_runner.frozen import frozen
 from bundle_runner.guard.table import folded
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
+from bundler.transfer import trackers
 from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
 from bundler.transfer.open_outputs import REPORT_SECONDS, Reports, is_log, running_among
 from bundler.transport.agent import Agent
@@ -93,7 +94,9 @@ def pull(
     pulled = _load(stored) if stored else Pulled()
     puller = _Puller(store, pulled)
     try:
-        outputs = list(outputs)
+        outputs = trackers.kept_apart(
+            list(outputs), str(folder), owner_id, pulled.files.__contains__
+        )
         clashing = _clashing({each.file.below(str(folder)) for each in outputs}, folder)
         puller.verdicts |= dict.fromkeys(clashing, "clashing")
         outputs = [each for each in outputs if each.file.below(str(folder)) not in clashing]
@@ -332,6 +335,8 @@ class _Puller:
                 reports = Reports(self._store, wanted.home or "")
                 if reports.may_be_open(wanted.remote, or_lately=True):
                     raise _NotWhole(Piece(stamp=there))
+            if wanted.name == trackers.MLFLOW:
+                trackers.relocate_artifacts(arriving, wanted.remote, wanted.folder)
             verdict = "fetched" if is_direct else _publish(arriving, target, wanted)
         except BaseException:
             Path(arriving).unlink(missing_ok=True)

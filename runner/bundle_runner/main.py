@@ -2,9 +2,11 @@
 
 python3 runner.pyz                        run the unpacked bundle that it lies in
 python3 runner.pyz prepare RUN            make the venv, and report to the laptop
+python3 runner.pyz fetch RUN              have the venv download the models that the host lacks
 python3 runner.pyz run RUN [ARRAY]        serve one node of one task
 python3 runner.pyz unpack RUN VENV        keep a copy of the venv on this node
 python3 runner.pyz watch RUN TASK         report the outputs that are open on this node
+python  runner.pyz download RUN           inside the venv: download those
 python  runner.pyz call RUN TASK FOLDER   inside the venv: call the function
 python  runner.pyz shell RUN TASK NAME    inside the venv: open a shell beside that call
 """
@@ -19,7 +21,7 @@ from pathlib import Path
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, NO_SPACE, BundleError, is_disk_full
 from bundle_runner.run import Run
 
-_COMMANDS = ("prepare", "run", "unpack", "watch", "call", "shell")
+_COMMANDS = ("prepare", "fetch", "download", "run", "unpack", "watch", "call", "shell")
 
 
 def main(arguments: list[str]) -> int:
@@ -49,6 +51,10 @@ def _dispatch(arguments: list[str]) -> int:
         from bundle_runner.venvs.prepare import prepare
 
         return prepare(run)
+    if arguments[0] in ("fetch", "download"):
+        from bundle_runner.downloads.fetching import download, fetch_models
+
+        return (fetch_models if arguments[0] == "fetch" else download)(run)
     if arguments[0] == "run":
         from bundle_runner.supervision.supervise import supervise
 

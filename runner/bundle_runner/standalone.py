@@ -53,6 +53,7 @@ def _new_run(folder: Path) -> Run:
         function=str(folder / FUNCTION) if (folder / FUNCTION).exists() else None,
         command=manifest.entry.command,
         ray=manifest.uses_ray,
+        fetches_models=True,
         data={each.place: _data_beside(folder, each.path) for each in manifest.data},
     )
     records.publish(run_folder / MANIFEST, manifest_bytes)

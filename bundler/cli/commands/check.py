@@ -9,7 +9,13 @@ from bundler.cli import console
 from bundler.cli.bundle_names import open_bundle
 from bundler.config.project import Project
 from bundler.config.units import counted, describe_notice
-from bundler.report.check import annotation, check_bundle, check_snapshot, read_policy
+from bundler.report.check import (
+    annotation,
+    check_bundle,
+    check_entry_command,
+    check_snapshot,
+    read_policy,
+)
 
 
 @click.command()
@@ -36,6 +42,8 @@ def check(
     project = Project.around()
     policy, bundle = read_policy(project), open_bundle(file)
     findings = check_bundle(bundle, policy, strict)
+    if bundle.manifest.entry.command:
+        findings += check_entry_command(bundle, project)
     if snapshot:
         findings += check_snapshot(bundle.manifest, snapshot)
     if imports and findings:

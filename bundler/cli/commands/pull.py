@@ -15,6 +15,7 @@ from bundler.jobs import outputs
 from bundler.sweeps.handle import find_sweep
 from bundler.transfer import pull as pulling
 from bundler.transfer.fetch import Output
+from bundler.transfer.trackers import sync_commands
 from bundler.transport.base import Host
 
 
@@ -76,6 +77,8 @@ def pull(
             console.answer("\n".join(map(printable, files["fetched"])))
         fetched = counted(len(files["fetched"]), "file")
         console.step("pull", f"{fetched} fetched, {len(files['current'])} already here")
+        for line in sync_commands(own):
+            console.step("upload", line)
         documents.append({kind: owner_id, **files})
         verdicts |= own
     if as_json:

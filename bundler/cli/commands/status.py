@@ -1,29 +1,33 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 
 import click
 
+from bundle_runner.errors import BundleError
+from bundle_runner.formats.rundir import Stacks
 from bundler.cli import console
 from bundler.cli.job_lists import describe_commit, job_from
 from bundler.cli.job_views import (
     describe_failed_calls,
     describe_phases,
-    describe_usage,
     report_job,
     seconds_left,
 )
 from bundler.config.resources import as_flags
-from bundler.config.units import show_duration
+from bundler.config.units import printable, show_duration
 from bundler.jobs.status import job_error
+from bundler.jobs.usage import advice, describe_nodes, stacks_of, usage_by_node
 from bundler.project.variables import describe_variables
 from bundler.sweeps.handle import find_sweep
 
 
 @click.command()
 @console.job_argument
+@click.option("--stack", is_flag=True, help="Also show where each Python process of the job is.")
 @console.json_flag
-def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
+def status(job_id: str | None, cluster: str | None, stack: bool, as_json: bool) -> None:
     """Show a job's state. JOB is any unique start of an id; or a sweep's file; with none, the last.
 
     \b
@@ -33,6 +37,8 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
     if sweep := find_sweep(job_id, cluster):
         from bundler.cli.sweep_views import show_status
 
+        if stack:
+            raise BundleError("--stack is for one job", "`bundle jobs` lists the sweep's jobs")
         show_status(sweep, as_json)
         return
     job = job_from(job_id, cluster)
@@ -40,6 +46,8 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
     found = job.look()
     has_failed = found.has_ended and found.state != "succeeded"
     flags, left = as_flags(record.resources), seconds_left(job, found)
+    nodes, stacks = usage_by_node(job, found), stacks_of(job, found) if stack else []
+    used = describe_nodes(nodes, found)
     rows = {
         "job": f"{job.id} ({job.entry} on {record.address.name})",
         "state": found.state,
@@ -57,8 +65,21 @@ def status(job_id: str | None, cluster: str | None, as_json: bool) -> None:
         "granted": found.granted,
         "time left": "" if left is None else show_duration(left),
         "took": describe_phases(found),
-        "used": describe_usage(found),
+        "used": "".join(used[:1]),
+        **{" " * number: line for number, line in enumerate(used[1:], 1)},
+        "next time": advice(job, found, nodes),
         "folder": record.folder,
     }
-    table = console.table([row for row in rows.items() if row[1]])
-    report_job(job, found, as_json, "\n".join([table, *describe_failed_calls(job)]))
+    table = console.table([(name.strip(), text) for name, text in rows.items() if text])
+    text = "\n".join([table, *describe_failed_calls(job), *_describe_stacks(stacks)])
+    report_job(job, found, as_json, text, nodes=nodes, **({"stacks": stacks} if stack else {}))
+
+
+def _describe_stacks(stacks: list[Stacks]) -> Iterator[str]:
+    for node in stacks:
+        if not node.processes:
+            yield f"\n{printable(node.node)} shows no Python process"
+        for process in node.processes:
+            yield "\n" + printable(f"{node.node}, process {process.pid}: {process.command}")
+            lines = process.text.splitlines() or ["it does not answer: it may wait for a disk"]
+            yield from (f"  {printable(line)}" for line in lines if line)

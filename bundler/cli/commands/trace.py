@@ -62,7 +62,7 @@ def trace(
         console.answer_json({**vars(missed), "exit_status": usage.exit_status})
     else:
         _show(missed)
-    if write and (missed.include or missed.require):
+    if write and (missed.include or missed.require or missed.models):
         console.step("wrote", project.show(write_settings(missed, project)))
     if usage.exit_status:
         message = "it fails here too, so the trace covers only what came before that"
@@ -81,5 +81,6 @@ def _show(missed: Missed) -> None:
         )
     flags = [f"--include {shlex.quote(name)}" for name in missed.include]
     flags += [f"--require {name}" for name in missed.require]
+    flags += [f"--model {shlex.quote(name)}" for name in missed.models]
     lines = ["The build would miss:", *(f"  {printable(flag)}" for flag in flags)]
     console.answer("\n".join(lines) if flags else "The build has all that it used.")

@@ -60,7 +60,7 @@ class Collector:
         self.overridden: set[str] = set()  # The keys of the command and of its configs.
         self._matches_names = bool(extras.commands) and workspace.scope != "minimal"
         self._followed_units: set[tuple[Path, GraphNode]] = set()
-        self._followed_strings: set[tuple[ProgramArgument, Origin]] = set()
+        self._followed_strings: dict[tuple[ProgramArgument, Origin], None] = {}
         self._configs: dict[Path, Origin] = {}
         self._opened: set[Path] = set()
         self.listings: dict[Path, frozenset[Path]] = {}  # By folder or glob: the files it brings.
@@ -104,6 +104,29 @@ class Collector:
                         self.path_notes.unmatched.append(mentions.mention(unit, path))
         self.run()
 
+    def settings(self) -> list[ProgramArgument]:
+        """The strings of the command and of its configs. The command's replace a config's."""
+        strings = [(each, origin) for each, origin in self._followed_strings if each.key]
+        typed = {each.key for each, origin in strings if origin is Origin.COMMAND}
+        chosen = (
+            each
+            for each, origin in strings
+            if origin is Origin.COMMAND or (origin is Origin.CONFIG and each.key not in typed)
+        )
+        return list(chosen)
+
+    def defaults(self) -> list[ProgramArgument]:
+        """The strings that the code gives names, unless a setting has that name."""
+        cwd = self._workspace.project.cwd
+        given = (each for each, origin in self._followed_strings if origin is Origin.CODE)
+        written = (
+            ProgramArgument(path.key, path.pattern.rest, unit.site(path.line), cwd)
+            for unit in self._processes.units
+            for path in unit.facts.paths
+            if path.key and path.pattern.start == "cwd"
+        )
+        return [each for each in (*given, *written) if each.key not in self.overridden]
+
     def skip_opening(self, files: list[Path]) -> None:
         """Does not look for modules in these files: widening added them, and no code names them."""
         self._opened.update(files)
@@ -145,7 +168,7 @@ class Collector:
 
     def _follow_string(self, argument: ProgramArgument, origin: Origin) -> None:
         if (argument, origin) not in self._followed_strings:
-            self._followed_strings.add((argument, origin))
+            self._followed_strings[argument, origin] = None
             if origin >= Origin.CONFIG and argument.key:
                 self.overridden.add(argument.key.rpartition(".")[2])
             self._add(self._matcher.of_string(argument, origin))

@@ -283,7 +283,7 @@ class CommandResolver:
         elif mode == "m" and value == JUPYTER_RUNNER:
             return
         elif mode == "m":
-            self.needs.add_python(MainModule(value), start, start.cwd)
+            self.needs.add_python(MainModule(value), start, start.cwd, arguments)
             self._add_tests(start, arguments if value in _TEST_RUNNERS else ())
             self._add_launched(start, (value, *arguments))
             return
@@ -296,7 +296,7 @@ class CommandResolver:
                 InlineCode(os.fsencode(code), start.cwd / "python -c"), start, start.cwd
             )
         elif value not in ("", "-"):
-            self._add_script(start, value)
+            self._add_script(start, value, arguments)
         self._add_arguments(start, arguments)
 
     def _add_tests(self, start: Invocation, words: Sequence[str]) -> None:
@@ -309,7 +309,9 @@ class CommandResolver:
                 code = f"import {'.'.join(parts[: found[1]])}".encode()
                 self.needs.add_python(InlineCode(code, start.cwd / "the tests"), start, start.cwd)
 
-    def _add_script(self, start: Invocation, name: str) -> None:
+    def _add_script(
+        self, start: Invocation, name: str, arguments: tuple[str, ...] | None = None
+    ) -> None:
         place = start.place_of(name)
         if place and place.is_dir():
             name = f"{name}/__main__.py"
@@ -325,7 +327,7 @@ class CommandResolver:
                 InlineCode(source, file), replace(start, cwd=file.parent), file.parent
             )
         elif file:
-            self.needs.add_python(Script(file), start, file.parent)
+            self.needs.add_python(Script(file), start, file.parent, arguments)
 
     def _add_shell_call(self, start: Invocation) -> None:
         options = [word for word in start.words[1:] if re.fullmatch(r"-[a-zA-Z]+|--\w+", word)]

@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,7 +75,11 @@ class CommandNeeds:
     submitters: dict[str, UseSite] = field(default_factory=dict)  # Programs that queue jobs.
 
     def add_python(
-        self, code: Script | MainModule | InlineCode, start: Invocation, own_folder: Path | None
+        self,
+        code: Script | MainModule | InlineCode,
+        start: Invocation,
+        own_folder: Path | None,
+        arguments: tuple[str, ...] | None = None,
     ) -> None:
         folders = [start.place_of(text) for text in start.python_path.split(os.pathsep) if text]
         path, need = tuple(filter(None, folders)), start.need_to_succeed
@@ -84,7 +88,9 @@ class CommandNeeds:
         if None in folders or not (start.is_fatal or isinstance(code, Script)):
             need = min(need, Necessity.MAYBE)
         program = PythonProgram(code, start.site, need, start.cwd, own_folder, path)
-        self.programs.append(program)
+        program = replace(program, arguments=arguments if start.has_exact_words else None)
+        how = {name: getattr(start, name) for name in ("may_get_more", "is_fatal", "is_first")}
+        self.programs.append(replace(program, **how))
 
     def add_host_program(self, start: Invocation) -> None:
         word = start.words[0]
@@ -205,9 +211,8 @@ class ProgramFinder:
             self._needs.distributions.setdefault(script.distribution, start.site)
         if script.source and script.needs_launcher:
             self._needs.launchers[name] = script.source
-            self._needs.add_python(
-                InlineCode(script.source, start.cwd / f"the {name} command"), start, None
-            )
+            code = InlineCode(script.source, start.cwd / f"the {name} command")
+            self._needs.add_python(code, start, None, start.words[1:])
         return True
 
 

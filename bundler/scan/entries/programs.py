@@ -42,6 +42,8 @@ _PYTHON_LAUNCHERS = {
     *("coverage", "kernprof", "scalene", "memory_profiler"),
     *("cProfile", "profile", "pdb", "mpi4py", "mpi4py.futures", "debugpy"),
 }
+_TAKE_ANY_WORD = ("ipython", "streamlit", "fabric", "scalene")
+_ADD_ARGUMENTS = ("torch.distributed.launch", "deepspeed")
 
 
 @frozen
@@ -62,6 +64,8 @@ class Invocation:
     has_unknown_modules: bool = False  # An earlier command may have built or installed some.
     functions: frozenset[str] = frozenset()  # Those that its shell has exported.
     host_folder: str = ""  # The folder outside the project that its shell has changed to.
+    has_exact_words: bool = True  # False if a launcher may keep some of them for itself.
+    may_get_more: bool = False  # A launcher may add arguments.
 
     @property
     def need_to_succeed(self) -> Necessity:
@@ -111,6 +115,10 @@ class PythonProgram:
     cwd: Path
     own_folder: Path | None  # What Python itself puts first in `sys.path`.
     python_path: tuple[Path, ...]
+    arguments: tuple[str, ...] | None = None  # Its `sys.argv[1:]`. None is unknown.
+    may_get_more: bool = False  # As in `Invocation`, and so are the next two.
+    is_fatal: bool = False
+    is_first: bool = False
 
 
 def start_program(walk: Walk, program: PythonProgram) -> None:
@@ -190,7 +198,16 @@ def is_forced(words: Sequence[str]) -> bool:
 def started_by(start: Invocation, launcher: Sequence[str], inner: tuple[str, ...]) -> Invocation:
     """The launcher may have been told to change the folder first."""
     folder = start.place_of(env_runners.folder_option(launcher)) or start.cwd
-    return replace(start, words=inner, settings=(), cwd=folder if folder.is_dir() else start.cwd)
+    name = os.path.basename(launcher[0])
+    return replace(
+        start,
+        words=inner,
+        settings=(),
+        cwd=folder if folder.is_dir() else start.cwd,
+        # MPI's launchers take the words after a `:` as another program.
+        has_exact_words=start.has_exact_words and name not in _TAKE_ANY_WORD and ":" not in inner,
+        may_get_more=start.may_get_more or name in _ADD_ARGUMENTS,
+    )
 
 
 def python_call(words: tuple[str, ...]) -> tuple[str, str, tuple[str, ...]]:

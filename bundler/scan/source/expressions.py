@@ -272,6 +272,8 @@ class ExpressionReader(Visitor):
         self, node: ast.expr, use: Use, is_pattern: bool = False, is_assigned: bool = False
     ) -> str | None:
         text = self.texts.of(node)
+        if use == "read" and self.at.need is CERTAIN and (text is None or GAP in text):
+            self.facts.reads_computed_path = True
         if use in ("prepend", "append") and self.at.need and (text is None or GAP in text):
             self.facts.dynamic_sys_paths.append(Mention(ast.unparse(node), node.lineno))
             return None

@@ -112,6 +112,7 @@ class Facts:
     imports_by_name: bool = False  # Through a library, as `logging.config` does.
     makes_names: bool = False  # It may bind names that `bound` lacks.
     changes_folder: bool = False
+    reads_computed_path: bool = False  # Under no `if` or `try`.
     depends_on_platform: bool = False  # On another platform, it would take another branch.
 
 

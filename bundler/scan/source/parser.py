@@ -65,7 +65,7 @@ class Parser:
         return self.remembered(
             source,
             (is_package, is_main),
-            lambda: read_facts(self._parse(source), self._target, is_package, is_main),
+            lambda: read_facts(self.parse(source), self._target, is_package, is_main),
         )
 
     def module_facts(self, source: bytes, is_package: bool, top: Path) -> Facts:
@@ -81,7 +81,7 @@ class Parser:
 
     def flows(self, source: bytes, aliases: Mapping[str, str]) -> Flows:
         """Raises SyntaxError."""
-        return self.remembered(source, "flows", lambda: read_flows(self._parse(source), aliases))
+        return self.remembered(source, "flows", lambda: read_flows(self.parse(source), aliases))
 
     def outline(self, source: bytes) -> Outline:
         def read() -> Outline:
@@ -96,12 +96,19 @@ class Parser:
 
         return self.remembered(source, "outline", read)
 
-    def remembered(self, source: bytes, variant: object, make: Callable[[], T]) -> T:
+    def remembered(
+        self,
+        source: bytes,
+        variant: object,
+        make: Callable[[], T],
+        holds: Callable[[T], bool] = lambda value: True,
+    ) -> T:
         """Returns what `make` gives, cached by the hash of `source` and by `variant`."""
         key = _key(source, variant)
         if key in self._entries:
             cached: T = pickle.loads(self._entries[key])
-            return cached
+            if holds(cached):
+                return cached
         with room_for_trees():
             value = make()
         self._entries[key], self._changed = pickle.dumps(value), True
@@ -139,7 +146,7 @@ class Parser:
     def _keep(self, key: Key, value: bytes) -> None:
         self._entries[key] = value
 
-    def _parse(self, source: bytes) -> ast.Module:
+    def parse(self, source: bytes) -> ast.Module:
         ours = this_machine().version
         try:
             with warnings.catch_warnings():

@@ -29,8 +29,9 @@ _LOADED_AT_START = ("os", "io", "abc", "stat", "codecs", "site", "encodings")
 
 
 def call(run: Run, folder: Path) -> int:
-    if guard.VARIABLE in os.environ:  # In a venv of ours, the guard is loaded already.
+    if guard.VARIABLE in os.environ:  # In a venv of ours, these two are loaded already.
         importlib.import_module("bundle_runner.guard.hooks")
+    importlib.import_module("bundle_runner.startup.hooks")
     # The modules that make several calls are imported before the project can shadow theirs.
     serve_calls = _server_of(run.spec.calls) if run.spec.calls else None
     _enter_project(run)

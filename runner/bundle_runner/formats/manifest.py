@@ -16,10 +16,12 @@ CONDA_FORMAT = 4  # Also for code that the host compiles.
 OUTSIDE_DATA_FORMAT = 5
 HEADER_FORMAT = 6
 LINKS_FORMAT = 7  # For a pin from a page of links, and for a free-threaded Python.
-FORMAT = LINKS_FORMAT
-RUNNER_VERSION = 2
+MODELS_FORMAT = 8
+FORMAT = MODELS_FORMAT
+RUNNER_VERSION = 3
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000
+MOST_MODEL_FILES = 10_000
 MOST_UNPACKED_BYTES = 256 << 30
 
 MANIFEST = "manifest.json"
@@ -310,6 +312,39 @@ class DataSet:
 
 
 @frozen
+class Model:
+    """What a library would download. The host keeps its files, which the bundle only names."""
+
+    name: str  # A repository of the Hub, or a path inside another library's folder.
+    where: str  # file:line, or what else names it.
+    files: tuple[Member, ...] = ()
+    library: str = "hub"  # As in `downloads/libraries.py`.
+    # The other fields are for the Hub.
+    kind: Literal["model", "dataset"] = "model"
+    revision: str = "main"  # As the code asks for it.
+    commit: str = ""
+    other_files: Optional[tuple[str, ...]] = None  # The rest of the repository. None is unknown.
+    parts: tuple[str, ...] = ()  # The calls of `load_dataset` that the files serve. "*" is all.
+    needs_token: bool = False
+
+    @property
+    def flag(self) -> str:
+        """As `--model` takes it."""
+        if self.library != "hub":
+            return f"{self.library}:{self.name}"
+        name = f"datasets/{self.name}" if self.kind == "dataset" else self.name
+        return name if self.revision == "main" else f"{name}@{self.revision}"
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def version(self) -> str:
+        return self.commit or records.identify(self.files)
+
+
+@frozen
 class Manifest:
     """All that is known of a bundle without reading its other files."""
 
@@ -347,7 +382,7 @@ class Manifest:
     relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
     time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
     reads_stdin: bool = False  # The command may read its input.
-    # The version of the runner inside. From 1 it has the guard and STDOUT, and from 2 arrays.
+    # The version of the runner inside. 1 added the guard and STDOUT, 2 arrays, and 3 models.
     runner: int = 0
     script: Optional[JobScript] = None
     installs: bool = False  # The job installs packages, and so gets a venv to itself.
@@ -357,6 +392,7 @@ class Manifest:
     excluded: tuple[str, ...] = ()  # What `--exclude` names, which a job may lack.
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     is_free_threaded: bool = False  # Its Python has no GIL.
+    models: tuple[Model, ...] = ()
     id: str = ""
     format: int = FUNCTION_FORMAT
 

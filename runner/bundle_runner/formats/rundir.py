@@ -28,6 +28,8 @@ DATA = "data"  # Has a folder for each version of a data set.
 # In each version of a data set. `scripts/data_store.py` repeats these names.
 DATA_FILES, DATA_READY = "files", "READY"
 IMAGES = "images"
+# Has the folders that libraries download into. A run has an empty file for each that it uses.
+DOWNLOADS = "downloads"
 RUNS_ELSEWHERE = "elsewhere"  # Has a file that names each other folder of runs.
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
@@ -52,6 +54,7 @@ INBOXES = "inbox"
 RECEIPTS = "receipts"  # What the scheduler answered to each submission.
 TASKS = "calls"
 SHELL_REQUEST = "shell-"  # With a task's number and a random name: asks for a shell beside it.
+STACK_REQUEST = "stack-"  # Likewise. Each node answers in the task's folder, under that name.
 DETACHED = "DETACHED"  # No terminal is attached any more, so breakpoints are skipped.
 HOLD_QUEUE = "guests"  # Of a hold: a file for each submission that is to start in it.
 EXPECTED = ".expected"  # After a job's id: a file there that is touched while the job is sent.
@@ -82,6 +85,7 @@ BREAKPOINT = "BREAKPOINT"  # The number of the stop, and the socket of the debug
 TOKEN = "token"
 INPUTS = "inputs.json"
 WRITING = "writing-"  # With a node's number: its `Writing`, while the call runs.
+USAGE = "usage-"  # With a name for the node: its `Usage` so far.
 GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
 STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
 SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
@@ -402,6 +406,7 @@ class EnvironmentSpec:
     mounts: dict[str, str] = field(default_factory=dict)
     workdir: Optional[str] = None
     data: dict[str, str] = field(default_factory=dict)  # By place, where each data set is.
+    fetches_models: bool = False  # The job's machine is its own, and downloads the Hub's files.
 
 
 @frozen
@@ -442,6 +447,8 @@ class LaptopSpec:
     # "sent": the input is in STDIN. "withheld": it stayed on the laptop, so reading must fail.
     stdin: Optional[Literal["sent", "withheld"]] = None
     splits_output: bool = False  # The command's output goes to STDOUT, and not to the log.
+    commit: str = ""  # The project's, for trackers.
+    remote_url: str = ""
 
 
 @frozen
@@ -511,13 +518,50 @@ class Failure:
 
 
 @frozen
+class GpuUsage:
+    """Of one GPU, by all programs. A percentage is None where the driver gives none."""
+
+    index: int
+    name: str
+    mean_percent: Optional[float]
+    now_percent: Optional[int]
+    peak_mib: int
+    now_mib: int
+    total_mib: int
+
+
+@frozen
 class Usage:
-    """On the first node, beside what that node was granted."""
+    """On one node, beside what that node was granted. An outcome has the first node's."""
 
     peak_mib: int
     cpu_seconds: float
     cpus: Optional[int] = None
     mem_mib: Optional[int] = None
+    node: str = ""
+    seconds: float = 0  # For how long it has been measured.
+    limit_seconds: Optional[int] = None
+    now_mib: int = 0
+    gpus: tuple[GpuUsage, ...] = ()
+    format: int = FORMAT
+
+
+@frozen
+class Stack:
+    """Where one Python process is. The text is empty if the process did not answer."""
+
+    pid: int
+    command: str
+    text: str
+
+
+@frozen
+class Stacks:
+    """A node's answer to a STACK_REQUEST."""
+
+    node: str
+    processes: tuple[Stack, ...]
+    format: int = FORMAT
 
 
 @frozen

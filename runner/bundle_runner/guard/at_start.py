@@ -6,6 +6,8 @@ from importlib.machinery import PathFinder
 
 if "BUNDLE_GUARD" in os.environ and sys.hexversion >= 0x03090000:
     __import__("bundle_runner.guard.hooks")
+if "BUNDLE_TASK" in os.environ and sys.hexversion >= 0x03090000:
+    __import__("bundle_runner.startup.hooks")
 
 # This module hides any other `sitecustomize`, which must still run.
 _others = [folder for folder in sys.path if not folder.endswith("runner.pyz")]

@@ -15,6 +15,7 @@ RUNS_ELSEWHERE = "elsewhere"
 SPEC, MANIFEST, PREPARE_SCRIPT, JOB_SCRIPT = "run.json", "manifest.json", "prepare.sh", "job.sh"
 CANCELLED, STARTED, OUTCOME = "CANCELLED", "STARTED", "outcome.json"
 TASKS, INBOXES, VENVS, DATA, SPARE = "calls", "inbox", "venvs", "data", "spare"
+DOWNLOADS = "downloads"
 UV_CACHE, CONDA_CACHE = "bundle-uv-cache", "bundle-conda-cache"
 
 _SUBMISSION_SECONDS = 6 * 3600  # No upload and install takes longer.
@@ -23,7 +24,9 @@ _LARGEST_KEPT = 10_000_000
 _MANIFESTS_AT_ONCE = 50
 
 # `root` may be a folder that the user also works in, so only names that we could have made count.
-_OUR_FILES = r"(code|data)/[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?"
+_OUR_FILES = (
+    r"(code/|data/|downloads/[a-z]+-)[0-9a-f]{32}|blobs/[0-9a-f]{64}(\.[0-9a-f]{12}\.partial)?"
+)
 _OUR_VENVS = r"([0-9a-f]{16})/([0-9a-f]{8}|LEASE)"
 
 
@@ -40,6 +43,7 @@ class _Run(NamedTuple):
     was_queued: bool
     has_ended: bool
     venvs: List[str]
+    downloads: List[str]
 
 
 def clean_up(server: Any, root: str, runs: str, seconds: float, found_at: int) -> None:
@@ -74,7 +78,7 @@ def unused_paths(
 
     garbage = {
         f"{root}/{path}"
-        for pattern in ("code/*", "blobs/*", f"{DATA}/*")
+        for pattern in ("code/*", "blobs/*", f"{DATA}/*", f"{DOWNLOADS}/*")
         for path, modified in files.times(root, pattern).items()
         if re.fullmatch(_OUR_FILES, path) and modified < now - seconds
     }
@@ -86,12 +90,14 @@ def unused_paths(
             if posixpath.dirname(run.folder) == runs_root and run.changed < now - seconds:
                 garbage.add(run.folder)
     garbage.difference_update(_paths_used_by(list(active), files))
+    garbage.difference_update(f"{root}/{path}" for run in active.values() for path in run.downloads)
     staying = [run.folder for run in runs if run.folder not in garbage]
     kept = set(map(posixpath.basename, staying))
     spares = files.times(root, f"{SPARE}/{'[0-9a-f]' * 8}")
     garbage.update(f"{root}/{path}" for path in spares if posixpath.basename(path) not in kept)
     if any(path.startswith(f"{root}/blobs/") for path in garbage):
-        garbage.difference_update(f"{root}/blobs/{each}" for each in _sources_of(staying, files))
+        needed = (*_sources_of(staying, files), *_models_of(list(active), files))
+        garbage.difference_update(f"{root}/blobs/{each}" for each in needed)
     return sorted(garbage)
 
 
@@ -103,9 +109,10 @@ def _run_folders(files: Files, root: str, runs_root: str) -> Set[str]:
 
 def _runs_in(files: Files, folder: str) -> Iterator[_Run]:
     started, outcomes = f"{TASKS}/*/{STARTED}", f"{TASKS}/*/{OUTCOME}"
-    inboxes, venvs = f"{INBOXES}/*", f"{VENVS}/*"
+    inboxes, venvs, downloads = f"{INBOXES}/*", f"{VENVS}/*", f"{DOWNLOADS}/*"
+    marks = (SPEC, PREPARE_SCRIPT, JOB_SCRIPT, CANCELLED, started, outcomes)
     jobs: Dict[str, Dict[str, Dict[str, float]]] = {}
-    for pattern in (SPEC, PREPARE_SCRIPT, JOB_SCRIPT, CANCELLED, started, outcomes, inboxes, venvs):
+    for pattern in (*marks, inboxes, venvs, downloads):
         for path, modified in files.times(folder, f"*/{pattern}").items():
             jobs.setdefault(path.partition("/")[0], {}).setdefault(pattern, {})[path] = modified
     for job, found in jobs.items():
@@ -117,6 +124,7 @@ def _runs_in(files: Files, folder: str) -> Iterator[_Run]:
                 was_queued=bool(found.keys() & {JOB_SCRIPT, started}),
                 has_ended=CANCELLED in found or len(found.get(outcomes, ())) >= tasks,
                 venvs=list(map(posixpath.basename, found.get(venvs, ()))),
+                downloads=[path.partition("/")[2] for path in found.get(downloads, ())],
             )
 
 
@@ -143,6 +151,13 @@ def _sources_of(folders: List[str], files: Files) -> Iterator[str]:
                     path, is_small = file["path"], file["size"] <= _LARGEST_KEPT
                     if is_small or path.startswith("calls/") or path.endswith(".py"):
                         yield file["sha256"]
+
+
+def _models_of(folders: List[str], files: Files) -> Iterator[str]:
+    for data in set(filter(None, files.read([f"{folder}/{MANIFEST}" for folder in folders]))):
+        with suppress(ValueError, KeyError, TypeError):
+            for model in json.loads(data).get("models", ()):
+                yield from (file["sha256"] for file in model["files"])
 
 
 def _unused_venvs(

@@ -87,4 +87,6 @@ def claim_attempt(run: Run, allocation: Allocation) -> Attempt | None:
         rundir.BREAKPOINT,
     ):
         (run.task / name).unlink(missing_ok=True)
+    for file in run.task.glob(f"{rundir.USAGE}*") if earlier else ():
+        file.unlink(missing_ok=True)
     return Attempt(len(earlier), run.spec.retries - in_this_round)

@@ -9,6 +9,7 @@ import tempfile
 from bundle_runner import guard
 from bundle_runner.errors import HostError, quoted
 from bundle_runner.formats.rundir import GpuCheck
+from bundle_runner.startup import TASK_VARIABLE
 from bundle_runner.supervision.node import Node
 from bundle_runner.system import hardware
 from bundle_runner.system.processes import process_group
@@ -36,7 +37,7 @@ session.run(None, {'X': [[1.0, 2.0]] * 3})""",
 }
 _SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 # The project's modules stay out of the check, and so does a job's own choice of the CPU for JAX.
-_LEFT_OUT = (guard.VARIABLE, "PYTHONPATH", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
+_LEFT_OUT = (guard.VARIABLE, TASK_VARIABLE, "PYTHONPATH", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 
 
 def check_gpus(node: Node) -> None:

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from bundle_runner import guard
 from bundle_runner.context import PROJECT_VARIABLE, RELOCATIONS_VARIABLE, SITE_PATH_VARIABLE
+from bundle_runner.downloads.folders import download_variables
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import PROGRAMS
 from bundle_runner.frozen import frozen
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
+from bundle_runner.startup import DOWNLOADS_VARIABLE, TASK_VARIABLE
 from bundle_runner.supervision.allocation import Allocation
 from bundle_runner.supervision.guarding import guard_variable
 from bundle_runner.supervision.laptop_paths import home_variable
@@ -63,7 +65,8 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
     for name in environment.keys() & run.spec.env:
         environment[name] = relocate(environment[name], relocations)
     environment[RELOCATIONS_VARIABLE] = json.dumps(relocations)
-    environment.pop(guard.VARIABLE, None)  # A job may have started this one.
+    for name in (guard.VARIABLE, TASK_VARIABLE, DOWNLOADS_VARIABLE):
+        environment.pop(name, None)  # A job may have started this one.
     environment.pop("SSH_CLIENT", None)  # With it, `bash -c` runs ~/.bashrc, which may print.
     # A PYTHONPATH that is only inherited would put other versions before the pinned ones.
     asked = [environment["PYTHONPATH"]] if "PYTHONPATH" in run.spec.env else []
@@ -102,6 +105,10 @@ def job_environment(run: Run, venv: Path) -> dict[str, str]:
 def task_environment(run: Run, venv: Path) -> dict[str, str]:
     """Adds to `job_environment` what needs the task's folders to exist."""
     environment = job_environment(run, venv) | guard_variable(run, venv) | home_variable(run)
+    environment |= download_variables(run, environment) | {TASK_VARIABLE: str(run.task)}
+    if run.has_pin("wandb"):
+        origin = {"WANDB_GIT_COMMIT": run.spec.commit, "WANDB_GIT_REMOTE_URL": run.spec.remote_url}
+        environment = {name: value for name, value in origin.items() if value} | environment
     if run.manifest.installs and not run.spec.venv:
         from bundle_runner.venvs.own_copy import index_variables
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run
+from bundle_runner.supervision.node_reports import reporting_beside_tasks
 from bundle_runner.supervision.stopping import GRACE_SECONDS, StopMonitor
 from bundle_runner.system.processes import descendants, name_of, of_this_user, open_files
 from bundle_runner.system.shared_files import names_in
@@ -106,10 +107,12 @@ def _slurm_version() -> list[int]:
 
 def report_until_input_ends(run: Run) -> int:
     reporter = _Reporter(run, f"0-{os.uname().nodename}-{os.getpid()}")
-    while True:
-        reporter.renew(of_this_user(), sees_all=True)
-        if select.select([sys.stdin], [], [], 1)[0]:
-            break
+    with reporting_beside_tasks(run) as report_usage:
+        while True:
+            reporter.renew(of_this_user(), sees_all=True)
+            report_usage()
+            if select.select([sys.stdin], [], [], 1)[0]:
+                break
     reporter.remove()
     return 0
 

@@ -23,6 +23,7 @@ from bundle_runner.supervision.data_checks import using_data
 from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
+from bundle_runner.supervision.node_reports import reporting_usage
 from bundle_runner.supervision.open_outputs import reporting_open_outputs
 from bundle_runner.supervision.reused_files import count_files, link_unchanged_inherited
 from bundle_runner.supervision.signalling import watching_for_preemption
@@ -36,7 +37,7 @@ from bundle_runner.supervision.workspace import (
     remove_unchanged_copies,
 )
 from bundle_runner.system import hardware
-from bundle_runner.system.processes import adopting_orphans
+from bundle_runner.system.processes import adopting_orphans, raise_open_files_limit
 from bundle_runner.system.shared_files import is_listed, names_in
 from bundle_runner.venvs.environments import ensure_environment
 from bundle_runner.venvs.host_inputs import missing_inputs
@@ -55,6 +56,7 @@ def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
     if earlier := read_if_there(Outcome, run.task / rundir.OUTCOME):
         return 0 if allocation.rank else _exit_code(earlier)
     open_home(run)
+    raise_open_files_limit()
     if allocation.rank:
         return _follow(run, allocation, monitor)
     attempt = claim_attempt(run, allocation)
@@ -66,7 +68,7 @@ def supervise(run: Run, array: str = rundir.FIRST_ARRAY) -> int:
 
 def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attempt) -> int:
     seconds: dict[str, float] = {}
-    meter = UsageMeter(allocation)
+    meter = UsageMeter(allocation, run)
     # The place in the queue is held until the outcome is written, for the jobs that wait on this.
     with ExitStack() as place:
         try:
@@ -76,6 +78,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
                 os.environ.update(place.enter_context(wait_for_turn(run, run.spec.queue, monitor)))
             _check_may_start(run, attempt, monitor)
             full_disk.reserve_space(run)
+            meter.restart_clock()
             ticket = None if run.spec.tasks > 1 else allocation.ticket
             node_name = os.environ.get(run.spec.variables.node or "")
             monitor.start_clock(may_requeue=run.spec.requeues and attempt.retries_left > 0)
@@ -167,6 +170,7 @@ def _serve(
                 node = stack.enter_context(ray_cluster.lead(node, rendezvous))
         monitor.checks.append(shell_opener(node))
         stack.enter_context(reporting_open_outputs(run, 0, monitor))
+        stack.enter_context(reporting_usage(node))
         with _timed(seconds, "call"):
             if spec.per:
                 from bundle_runner.supervision import ranks
@@ -265,6 +269,7 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
     from bundle_runner.supervision import ranks, ray_cluster
     from bundle_runner.supervision.rendezvous import Rendezvous
 
+    meter = UsageMeter(allocation, run)
     for turn in itertools.count():
         rendezvous = Rendezvous(run, allocation, turn)
         monitor.checks.clear()
@@ -274,9 +279,9 @@ def _follow(run: Run, allocation: Allocation, monitor: StopMonitor) -> int:
                 venv = stack.enter_context(usable(run, ensure_environment(run, say).venv))
                 venv = stack.enter_context(_own_if_it_installs(run, venv))
                 environment = task_environment(run, venv)
-                node = Node(run, allocation, monitor, UsageMeter(allocation), venv, environment)
+                node = Node(run, allocation, monitor, meter, venv, environment)
                 _check_gpus(node, turn)
-                with reporting_open_outputs(run, allocation.rank, monitor):
+                with reporting_open_outputs(run, allocation.rank, monitor), reporting_usage(node):
                     (ranks if run.spec.per else ray_cluster).follow(node, rendezvous)
         except Stopped:
             return EXIT_INFRASTRUCTURE

@@ -23,6 +23,14 @@ class Gpu(NamedTuple):
     is_idle: bool  # Programs outside our queue may be using it.
 
 
+class GpuLoad(NamedTuple):
+    number: int
+    name: str
+    percent: int | None
+    used_mib: int
+    total_mib: int
+
+
 def cpu_count() -> int:
     return min(os.cpu_count() or 1, _container_limit("cpu.max"))
 
@@ -44,18 +52,36 @@ def gpus() -> dict[int, Gpu]:
     """Those that this process may use, each by a number that stays the same."""
     computing = {row[0] for row in _query("--query-compute-apps=gpu_uuid")}
     rows = _query("--query-gpu=index,uuid,memory.used,display_active")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    allowed = list(filter(None, (visible or "").split(",")))
-    found = {}
+    allowed, found = _allowed_gpus() or [], {}
     for index, uuid, used, display in rows:
         # A container hides the processes of others, so used memory counts too, but not a desktop's.
         is_held = used.isdigit() and int(used) > _IDLE_MIB and display != "Enabled"
-        if visible is None or index in allowed or uuid.startswith(tuple(allowed)):
+        if _is_allowed(index, uuid):
             found[int(index)] = Gpu(index, uuid not in computing and not is_held)
     if any(name.startswith("MIG-") for name in allowed):
         slices = enumerate(re.findall(r"UUID: (MIG-[^)]+)", _output_of("nvidia-smi", "-L")), _MIG)
         found |= {number: Gpu(uuid, True) for number, uuid in slices if uuid in allowed}
     return found
+
+
+def gpu_loads() -> list[GpuLoad]:
+    """Of the whole GPUs that this process may use."""
+    rows = _query("--query-gpu=index,uuid,name,utilization.gpu,memory.used,memory.total")
+    return [
+        GpuLoad(int(index), name, int(busy) if busy.isdigit() else None, int(used), int(total))
+        for index, uuid, name, busy, used, total in rows
+        if (index + used + total).isdigit() and _is_allowed(index, uuid)
+    ]
+
+
+def _allowed_gpus() -> list[str] | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if visible is None else list(filter(None, visible.split(",")))
+
+
+def _is_allowed(index: str, uuid: str) -> bool:
+    allowed = _allowed_gpus()
+    return allowed is None or index in allowed or uuid.startswith(tuple(allowed))
 
 
 def cuda_libraries(venv: Path) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from typing import IO, NamedTuple
 
 FORKING_NAME = b"bundle-forking"  # The name of a process while it waits for its forked call.
 _PR_SET_CHILD_SUBREAPER = 36
+_MOST_OPEN_FILES = 1 << 20  # Some programs close each descriptor up to the limit.
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
 
 # Its input closes when we die, even by SIGKILL, which leaves us no chance to clean up.
@@ -128,6 +130,28 @@ def of_this_user() -> Iterator[int]:
         with suppress(OSError):  # The process has ended.
             if folder.stat().st_uid == os.getuid():
                 yield int(folder.name)
+
+
+def marked_with(line: str) -> Iterator[int]:
+    """This user's processes that were started with this NAME=VALUE in their environment."""
+    for pid in of_this_user():
+        with suppress(OSError):
+            if os.fsencode(line) in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                yield pid
+
+
+def cpu_seconds_of(pid: int) -> float:
+    user, system = _status(Path(f"/proc/{pid}/stat"))[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def raise_open_files_limit() -> None:
+    """A site's soft limit is often 1,024, where a laptop's shell has more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def forks_in_place_of(pids: Sequence[int]) -> list[int]:

@@ -33,7 +33,7 @@ from bundle_runner.venvs.tools import Tools, UvUnusable, find_uv
 
 _INVENTORY = "FILES"
 _DROPPED = "DROPPED"  # The names of the optional pins that could not be had.
-_LAYOUT = 4  # Of what we ourselves put into a venv.
+_LAYOUT = 5  # Of what we ourselves put into a venv.
 
 Say = Callable[[str], None]
 _SECONDS = 600

@@ -17,6 +17,7 @@ from bundle_runner.errors import HostError
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import Pin, Runtime
 from bundle_runner.frozen import frozen
+from bundle_runner.startup import TASK_VARIABLE
 from bundle_runner.venvs import conda
 from bundle_runner.venvs.indexes import Lacking
 from bundle_runner.venvs.interpreters import Interpreter
@@ -27,6 +28,7 @@ _AT_START = f"""\
 import os, sys; sys.path += filter(None, os.environ.get({SITE_PATH_VARIABLE!r}, "").split(":"))
 import os; {JOIN_RAY_VARIABLE!r} in os.environ and __import__("bundle_runner.calls.ray_on_import")
 import os; {guard.VARIABLE!r} in os.environ and __import__("bundle_runner.guard.hooks")
+import os; {TASK_VARIABLE!r} in os.environ and __import__("bundle_runner.startup.hooks")
 import _bundle_bytecode
 """
 _ONLY_WHEELS = "--only-binary=:all:"

@@ -33,6 +33,7 @@ class VenvReport:
     refusal: Optional[str] = None  # Why the preflight check failed.
     module: Optional[str] = None  # The module that the check found missing.
     hint: Optional[str] = None
+    fetched: Optional[int] = None  # From `runner.pyz fetch`: the bytes of models so far.
 
     @classmethod
     def of_error(cls, error: BundleError) -> VenvReport:

@@ -1,0 +1,236 @@
+"""Evaluates each program of a scan, and reports what is sure to fail."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
+
+from bundle_runner.errors import suggest
+from bundle_runner.formats.manifest import Entry
+from bundle_runner.lazy import regex
+from bundler.scan.data.configs import follow_target
+from bundler.scan.entries.programs import ANCHOR, InlineCode, MainModule, PythonProgram
+from bundler.scan.evaluation.program import Evaluated, LibraryCall, Program, Source, Target, Where
+from bundler.scan.evaluation.running import Evaluations
+from bundler.scan.evaluation.values import CONSTANTS, UNKNOWN
+from bundler.scan.findings import Severity
+from bundler.scan.graph import UseSite
+from bundler.scan.imports import Walk
+from bundler.scan.model_libraries import loader_of
+from bundler.scan.processes import Processes
+from bundler.scan.roots import Extras
+from bundler.scan.source.facts import Necessity
+from bundler.scan.units import Unit
+
+_MOST_PROGRAMS = 100
+_MOST_ITEMS = 200
+# After any of these, a parser may not get the command's words.
+_CHANGES_ARGV = regex(
+    rb"argv\s*(\[[^\n]*\])?\s*\+?=[^=]|argv\.(pop|remove|append|insert|extend|clear)|del .*argv"
+    rb"|[(,]\s*['\"](sys\.)?argv['\"]|(import|from) (kivy|gi|petsc4py|slepc4py|ROOT)\b"
+    rb"|ArgumentParser\.\w+\s*=[^=]|(?<!parse_args)(?<!len)(?<!join)(?<!print)\(sys\.argv[,)]"
+)
+
+
+@dataclasses.dataclass
+class Checker:
+    processes: Processes
+    extras: Extras
+    may_read: bool  # A file that the job is sure to read may be absent.
+    downloads: list[tuple[LibraryCall, UseSite]] = dataclasses.field(default_factory=list)
+
+    def check(self, entry: Entry) -> None:
+        with Evaluations(self.processes.workspace, self.extras.job.env) as evaluations:
+            for walk, program, started in list(self._programs(entry)):
+                loads_models = any(unit.may_load_models for unit in walk.units.values())
+                found = evaluations.evaluate(program, loads_models, self.may_read)
+                self._report(found, walk, started)
+
+    def _programs(self, entry: Entry) -> Iterator[tuple[Walk, Program, PythonProgram | None]]:
+        processes, may_get_more = self.processes, not self.extras.is_for_job
+        if not entry.command:
+            yield processes.main_walk(), self._function(entry, processes.main_walk()), None
+        shapes = set()
+        for number, started in enumerate(dict.fromkeys(processes.commands.programs)):
+            # Of a large sweep, the points that differ only in a number are alike.
+            shape = (started.code, re.sub(r"[\d.]+", "0", repr(started.arguments)))
+            walk = processes.walk_of(started)
+            main = _main_of(started, walk)
+            if main and (number < _MOST_PROGRAMS or shape not in shapes):
+                shapes.add(shape)
+                modules = {**_modules_of(walk), "__main__": _source_of(main)}
+                words = started.arguments
+                if words is None or any(_CHANGES_ARGV.search(s.text) for s in modules.values()):
+                    words = None
+                else:
+                    words = tuple(word.replace(ANCHOR, "") for word in words)
+                more = may_get_more or started.may_get_more
+                yield walk, Program(modules, str(started.cwd), words, more), started
+
+    def _function(self, entry: Entry, walk: Walk) -> Program:
+        extras, modules = self.extras, _modules_of(walk)
+        is_script = entry.module not in modules
+        return Program(
+            modules,
+            str(walk.workspace.project.cwd),
+            may_get_more=not (extras.is_for_job and extras.is_whole_call),
+            function=("__main__" if is_script else entry.module, entry.qualname),
+            arguments={key: _simplified(value) for key, value in extras.arguments.items()},
+            other_functions=tuple(sorted((*extras.names, *extras.targets))),
+            fragments=tuple(Source(str(f.file), f.source, "") for f in extras.fragments),
+            live_globals={n: _globals_of(n) for n in ("__main__", *modules) if extras.is_live},
+        )
+
+    def _report(self, found: Evaluated, walk: Walk, started: PythonProgram | None) -> None:
+        need = started.need if started else Necessity.CERTAIN
+        is_fatal = need is Necessity.CERTAIN and (
+            started.is_fatal if started else self.extras.is_called
+        )
+        # Another step may have made what is absent here, and so may the host.
+        job, is_first = self.extras.job, started is None or started.is_first
+        is_alone = is_fatal and is_first and not (job.workdir or self.extras.has_inputs)
+        findings, units = walk.findings, walk.units.values()
+        nodes = {str(unit.file): unit for unit in units}
+
+        def site(where: Where) -> UseSite:
+            return nodes[where.file].site(where.line) if where.file in nodes else findings.root
+
+        severity: Severity = "error" if is_fatal else "warning"
+        for where, message, hint in found.mistakes if need >= Necessity.MAYBE else ():
+            findings.report(severity, "command", site(where), message, hint)
+        if is_alone and not any(unit.facts.changes_folder for unit in units):
+            for where, path in found.absent_files:
+                _report_absent(Path(path), site(where), walk)
+        for target in dict.fromkeys(found.targets):
+            _check_target(
+                target._replace(is_sure=target.is_sure and is_fatal), site(target.where), walk
+            )
+        for call in found.downloads if need >= Necessity.MAYBE else ():
+            call = call._replace(is_sure=call.is_sure and is_alone)
+            if (loader := loader_of(call.name)) and loader.kind == "package":
+                _require_package(call, site(call.where), walk)
+            else:
+                self.downloads.append((call, site(call.where)))
+
+
+def _main_of(started: PythonProgram, walk: Walk) -> Unit | None:
+    code, mains = started.code, (u for u in walk.units.values() if u.kind in ("main", "inline"))
+    if isinstance(code, MainModule):
+        names = (code.name, f"{code.name}.__main__")
+        return next((unit for unit in mains if unit.module and unit.module.name in names), None)
+    source = code.source if isinstance(code, InlineCode) else None
+    return next((u for u in mains if u.file == code.file and source in (None, u.source)), None)
+
+
+def _source_of(unit: Unit) -> Source:
+    return Source(str(unit.file), unit.source, unit.module.package if unit.module else "")
+
+
+def _modules_of(walk: Walk) -> dict[str, Source]:
+    units = (unit for unit in walk.units.values() if unit.kind == "module")
+    return {unit.module.name: _source_of(unit) for unit in units if unit.module}
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    """The values that the module has now, without its functions, classes and imports."""
+    names = vars(sys.modules[module]).items() if module in sys.modules else ()
+    is_script = module == "__main__"
+    values = (
+        (name, _simplified(value))
+        for name, value in list(names)
+        if not (name.startswith("_") or callable(value) or isinstance(value, type(sys)))
+    )
+    # A module's other objects, such as its parser, are taken as its source makes them.
+    return {name: value for name, value in values if is_script or value is not UNKNOWN}
+
+
+def _simplified(value: Any, depth: int = 0) -> Any:
+    """A live value as plain data, with UNKNOWN for the parts that are not."""
+    if isinstance(value, PurePath):
+        return PurePosixPath(value)
+    if type(value) is argparse.Namespace or dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", UNKNOWN)
+    if type(value) in (dict, list, tuple) and len(value) <= _MOST_ITEMS and depth < 3:
+        if type(value) is not dict:
+            return type(value)(_simplified(item, depth + 1) for item in value)
+        if all(type(key) in (str, int) for key in value):
+            return {key: _simplified(item, depth + 1) for key, item in value.items()}
+    is_long = isinstance(value, (str, bytes)) and len(value) > 4096
+    return value if type(value) in CONSTANTS and not is_long else UNKNOWN
+
+
+def _report_absent(file: Path, site: UseSite, walk: Walk) -> None:
+    workspace, project = walk.workspace, walk.findings.project
+    if file.is_relative_to(project.root) and not workspace.selection.matches_exclude(file):
+        shown = project.show(file)
+        folder = next(each for each in file.parents if each.is_dir())
+        lacking, rest = file.relative_to(folder).parts[0], file.relative_to(folder).parts[1:]
+        near = [project.show(folder.joinpath(name, *rest)) for name in _names_like(lacking, folder)]
+        otherwise = f"if --mount or an earlier job supplies it, say so with --exclude {shown}"
+        hint = suggest(
+            shown, filter(lambda each: os.path.exists(project.cwd / each), near), otherwise
+        )
+        walk.findings.report(
+            "error", "missing-file", site, f"reads {shown}, which does not exist here", hint
+        )
+
+
+def _names_like(name: str, folder: Path) -> Sequence[str]:
+    import difflib
+
+    return difflib.get_close_matches(name, os.listdir(folder)[:10_000], cutoff=0.75)
+
+
+def _require_package(call: LibraryCall, site: UseSite, walk: Walk) -> None:
+    """A spaCy model is a package, unless its name is a folder's."""
+    name, workspace = next(iter(call.args), call.keywords.get("name")), walk.workspace
+    if not (isinstance(name, str) and name.isidentifier()):
+        return
+    if workspace.finder.find(name):
+        walk.require(name, site, "loads it as a model", Necessity.MAYBE)
+    elif re.fullmatch(r"[a-z]{2,3}_\w+_(sm|md|lg|trf)", name) and not os.path.exists(
+        workspace.project.cwd / name
+    ):
+        # A requirement may supply it.
+        walk.require(
+            name,
+            site,
+            "loads it as a model",
+            Necessity.CERTAIN if call.is_sure else Necessity.MAYBE,
+        )
+
+
+def _check_target(target: Target, site: UseSite, walk: Walk) -> None:
+    finder, parts = walk.workspace.finder, target.name.split(".")
+    prefixes = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+    module = next(filter(None, map(finder.find, prefixes)), None)
+    if module is None:
+        need = Necessity.CERTAIN if target.is_sure else Necessity.MAYBE
+        follow_target(walk, target.name, site, "instantiates it", need)
+        return
+    name = next(iter(parts[module.name.count(".") + 1 :]), None)
+    known = set(finder.submodules(module.folders))
+    if name is None or module.kind in ("provided", "extension"):
+        return
+    if module.file:
+        if module.file.suffix != ".py":
+            return
+        with suppress(SyntaxError, OSError):
+            source = module.file.read_bytes()
+            facts = walk.workspace.parser.facts(source, bool(module.folders))
+            # A library may bind names in ways of its own.
+            is_plain = not (facts.makes_names or re.search(rb"sys\.modules|__dict__|lazy", source))
+            known |= facts.bound if is_plain else {name}
+    if name not in known and (module.file or module.travels or module.kind == "namespace"):
+        message = f"instantiates the _target_ {target.name}, and {module.name} has no {name}"
+        hint = suggest(name, known, "correct it in the config")
+        walk.findings.report(
+            "error" if target.is_sure else "warning", "command", site, message, hint
+        )
