@@ -45,7 +45,9 @@ _LOADERS = (
         (0, "url"),
         "torch",
     ),
-    Loader(r"torchvision\.models\.(\w+\.)?(?!list_|get_\w*weight)[a-z]\w*", "cache", (0,), "torch"),
+    Loader(
+        r"torchvision\.models\.([a-z]\w*\.)?(?!list_|get_\w*weight)[a-z]\w*", "cache", (0,), "torch"
+    ),
     Loader(r"nltk\.download", "cache", (0, "info_or_id"), "nltk"),
     Loader(
         r"nltk\.(\w+\.)*((word|sent)_tokenize|pos_tag|WordNetLemmatizer|SentimentIntensityAnalyzer)",

@@ -230,9 +230,13 @@ class Parser(Modelled):
         """argparse first reports an option that is missing, which one of these may stand for."""
         if self.family.has_subparsers or self.family.has_optional_positionals:
             return []
-        flags = (word for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
-        known = self.family.options
-        return [f for f in flags if not any(o.startswith(f.partition("=")[0]) for o in known)]
+        flags = (
+            word.partition("=")[0]
+            for word in words
+            if re.fullmatch(r"--?[a-zA-Z][\w-]*(=.*)?", word)
+        )
+        known = self.family.options  # An option may be cut short, and a short one hold its value.
+        return [f for f in flags if f[:2] not in known and not any(o.startswith(f) for o in known)]
 
     def _refuse_unknown(self, rest: list[str], words: list[str]) -> None:
         family = self.family

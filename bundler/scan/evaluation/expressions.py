@@ -160,6 +160,8 @@ class Expressions:
         if (items := items_of(owner)) is not None and type(owner) is not Mapping:
             is_inside = type(key) is int and -len(items) <= key < len(items)
             return items[key] if is_inside else UNKNOWN
+        if type(owner) is External and owner.name.endswith(".__dict__") and type(key) is str:
+            return External(owner.name.removesuffix("__dict__") + key)
         if owner == External("os.environ"):
             return self.call(External("os.getenv"), Call((key, UNKNOWN), {}))
         return owner if type(owner) is External else computed(operator.getitem, owner, key)

@@ -51,6 +51,7 @@ _TEXT_METHODS = regex(
     r"format|join|lower|upper|[lr]?strip|r?split|r?partition|replace|(starts|ends)with"
     r"|remove(pre|suf)fix|joinpath|with_(name|suffix)|as_posix"
 )
+_TESTS_PATH = ("os.path.exists", "os.path.lexists")
 _PATH_PARTS = ("name", "stem", "suffix", "parent")
 _OPENS = regex(r"(builtins|io|gzip|bz2|lzma|codecs)\.open|h5py\.File|zipfile\.ZipFile")
 _READS = regex(
@@ -196,6 +197,8 @@ class Libraries(Evaluator):
             return self._call_pure(_PURE[name], call)
         if name in ("os.path.abspath", "os.path.realpath"):
             return computed(self._absolute, first)
+        if name in _TESTS_PATH and self._is_input(first):
+            return True
         if name in ("os.getenv", "os.environ.get") and type(first) is str:
             # The job or its host may set any variable to something else.
             return join([self.surroundings.variable(first) or call.get(1, "default"), UNKNOWN])
@@ -240,6 +243,15 @@ class Libraries(Evaluator):
             raise NotImplementedError
         return model(self, name.partition(".")[2], call)
 
+    def _is_input(self, path: Value) -> bool:
+        """Whether the project has it. The job then has it too, or the guard stops that."""
+        is_inside = type(path) in (str, PurePosixPath) and self._absolute(path).startswith(
+            f"{self.program.cwd}/"
+        )
+        return (
+            is_inside and "\0" not in str(path) and self.surroundings.exists(self._absolute(path))
+        )
+
     def _open(self, call: Call) -> Value:
         path, mode = call.get(0, "file"), call.get(1, "mode", "r")
         if call.is_whole and type(mode) is str and mode.startswith("r"):
@@ -254,6 +266,7 @@ class Libraries(Evaluator):
         is_certain = is_named and self.is_sure and not self.may_have_written
         if is_certain and not self.surroundings.exists(self._absolute(path)):
             self.found.absent_files.append((self.where, self._absolute(path)))
+            self.may_have_written = True  # One is enough, since the job would end here.
 
     def _parse_file(self, name: str, source: Value) -> Value:
         """A config that the code loads. Returns None if it cannot be read here."""

@@ -84,6 +84,7 @@ def _places(model: Model, folder: Path) -> Iterator[tuple[Member, Path]]:
         folder = repository / "snapshots" / model.commit
         folder.mkdir(parents=True, exist_ok=True)
         if not (reference := repository / "refs" / model.revision).exists():
+            reference.parent.mkdir(parents=True, exist_ok=True)
             records.publish(reference, model.commit.encode())
     return ((file, folder / file.path) for file in model.files)
 
