@@ -1,3 +1,4 @@
+import importlib
 import itertools
 import os
 
@@ -18,6 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Otherwise the Hub's client would ask the real Hub which tools there are, to name this one.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+importlib.import_module("huggingface_hub.constants")
 
 _THE_DEVELOPERS = (
     "BUNDLE_",

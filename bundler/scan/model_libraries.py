@@ -34,10 +34,10 @@ _LOADERS = (
     Loader(rf"{_SENTENCES}CrossEncoder", "model", _NAME, organization="cross-encoder"),
     Loader(rf"{_SENTENCES}(SparseEncoder|Transformer)", "model", _NAME),
     Loader(r"vllm\.LLM", "model", (0, "model")),
-    Loader(r"timm\.(models\.)?create_model", "lookup", (0, "model_name")),
-    Loader(r"huggingface_hub\.hf_hub_download", "file", (0, "repo_id")),
-    Loader(r"huggingface_hub\.snapshot_download", "snapshot", (0, "repo_id")),
-    Loader(r"datasets\.load_dataset", "dataset", (0, "path")),
+    Loader(r"timm\.(\w+\.)*create_model", "lookup", (0, "model_name")),
+    Loader(r"huggingface_hub\.(\w+\.)?hf_hub_download", "file", (0, "repo_id")),
+    Loader(r"huggingface_hub\.(\w+\.)?snapshot_download", "snapshot", (0, "repo_id")),
+    Loader(r"datasets\.(load\.)?load_dataset", "dataset", (0, "path")),
     Loader(r"torch\.hub\.load", "cache", (0, "repo_or_dir"), "torch"),
     Loader(
         r"torch\.(hub\.load_state_dict_from|utils\.model_zoo\.load)_url",
@@ -57,12 +57,12 @@ _LOADERS = (
     ),
     Loader(r"nltk\.corpus\.[a-z]\w*\.\w+", "cache", (), "nltk"),
     Loader(
-        r"tiktoken\.(get_encoding|encoding_for_model)",
+        r"tiktoken\.(\w+\.)?(get_encoding|encoding_for_model)",
         "cache",
         (0, "encoding_name", "model_name"),
         "tiktoken",
     ),
-    Loader(r"sklearn\.datasets\.fetch_\w+", "cache", (0, "name"), "sklearn"),
+    Loader(r"sklearn\.datasets\.(\w+\.)?fetch_\w+", "cache", (0, "name"), "sklearn"),
     Loader(
         r"(tensorflow\.)?keras\.datasets\.\w+\.(load_data|get_word_index)", "cache", (), "keras"
     ),

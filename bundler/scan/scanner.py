@@ -34,6 +34,7 @@ from bundler.scan.processes import Processes, Reach
 from bundler.scan.roots import Extras, files_of, walk_from_roots
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
+from bundler.scan.units import MODEL_LIBRARIES
 from bundler.scan.widening import (
     Widening,
     optional_libraries,
@@ -153,11 +154,13 @@ def _evaluate(
     units = list(processes.units)
     may_read = any(unit.facts.reads_computed_path for unit in units)
     may_read |= bool(collector.path_notes.absent)
-    if not (may_read or any(unit.may_parse_command or unit.may_load_models for unit in units)):
+    loads_models = any(unit.may_load_models for unit in units)
+    loads_models |= any(name.partition(".")[0] in MODEL_LIBRARIES for name in extras.modules)
+    if not (may_read or loads_models or any(unit.may_parse_command for unit in units)):
         return []
     from bundler.scan.evaluation.checks import Checker
 
-    checker = Checker(processes, extras, may_read)
+    checker = Checker(processes, extras, loads_models, may_read)
     checker.check(entry)
     collector.run()  # A model may be a package, and a `_target_` a module.
     return checker.downloads
@@ -168,7 +171,7 @@ def check_command(workspace: Workspace, entry: Entry, extras: Extras, findings: 
     from bundler.scan.evaluation.checks import Checker
 
     processes = _walk_processes(workspace, findings, entry, extras, None, read_declared(workspace))
-    Checker(processes, extras, may_read=False).check(entry)
+    Checker(processes, extras, loads_models=False, may_read=False).check(entry)
     findings.problems = {
         problem: None for problem in findings.problems if problem.code == "command"
     }

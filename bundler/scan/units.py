@@ -17,7 +17,7 @@ from bundler.scan.workspace import Workspace
 _MOST_HOPS = 8
 _PARSERS = frozenset(("argparse", "click", "rich_click", "typer", "hydra"))
 # Those that `model_libraries.py` has calls of. A build that needs neither does not load that.
-_MODEL_LIBRARIES = {
+MODEL_LIBRARIES = {
     *("transformers", "diffusers", "sentence_transformers", "vllm", "timm", "huggingface_hub"),
     *("datasets", "torchvision", "torch.hub", "nltk", "tiktoken", "sklearn.datasets", "keras"),
     *("tensorflow", "spacy", "hydra"),
@@ -46,7 +46,7 @@ class Unit:
             or b"torch.hub." in self.source
             or b"model_zoo" in self.source
         )
-        return is_named or self._imports_any(_MODEL_LIBRARIES)
+        return is_named or self._imports_any(MODEL_LIBRARIES)
 
     @property
     def may_parse_command(self) -> bool:

@@ -19,6 +19,7 @@ A100, V100, B200 = (
 _NVIDIA_SMI = """#!/bin/sh
 case $1 in
   -L) echo 'GPU 0: {name} (UUID: GPU-a)' ;;
+  --query-gpu=index,uuid,name,*) echo '0, GPU-a, {name}, 87, 2048, 40960' ;;
   --query-gpu=index,*) echo '0, GPU-a, 4, Disabled' ;;
   --query-gpu=name,driver_version) echo '{name}, {driver}.104.05' ;;
   --query-gpu=name,driver_version,compute_cap)

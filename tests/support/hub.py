@@ -73,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif found := re.fullmatch(_API, path):
             kind, name, action, revision, inner = found.groups()
         else:
-            return self._reply(200, b"[]")
+            return self._reply(200 if path in ("/api/models", "/api/datasets") else 404, b"[]")
         repository, revision = (
             self.server.folder / (kind or "model") / name,
             unquote(revision or "main"),

@@ -142,7 +142,7 @@ class Hub:
                 )
                 raise Refused(f"for which the Hub answers {status}", hint) from None
             self._is_down = True
-            self._why_down = f"the Hub answers {status}" if status else "the Hub cannot be reached"
+            self._why_down = f"the Hub cannot be reached ({status or type(error).__name__})"
             raise NoAnswer(self._why_down) from None
 
     def _names_like(self, name: str, kind: str) -> list[str]:

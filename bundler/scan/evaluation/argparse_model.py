@@ -220,8 +220,7 @@ class Parser(Modelled):
         if choice := re.search(r"invalid choice: (.*) \(choose from (.*)\)", message):
             word, known = str(_literal(choice[1])), map(str, map(_literal, choice[2].split(", ")))
             message, hint = message[: choice.end(1)], hint_for(word, known, "choices")
-            is_command = self.family.has_subparsers
-            self._evaluator.refuse(f"refuses the command: {message}", hint, word * is_command)
+            self._evaluator.refuse(f"refuses the command: {message}", hint)
         else:
             hint = "add it to the command" if is_lacking else "correct the command"
             self._evaluator.refuse(f"refuses the command: {message}", hint)
@@ -246,7 +245,7 @@ class Parser(Modelled):
             return
         if flag := next((each for each in flags if GAP not in each), None):
             hint = hint_for(flag, family.options - {"-h", "--help"}, "options")
-            self._evaluator.refuse(f"has no option {flag}", hint, flag)
+            self._evaluator.refuse(f"has no option {flag}", hint)
         elif is_exact and not family.has_optional_positionals:
             hint = hint_for(f"--{rest[0].partition('=')[0]}", family.options, "options")
             self._evaluator.refuse(f"takes no argument {rest[0]!r}", hint)

@@ -7,9 +7,10 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
+from types import FunctionType, ModuleType
 from typing import Any
 
 from bundle_runner.errors import suggest
@@ -19,7 +20,7 @@ from bundler.scan.data.configs import follow_target
 from bundler.scan.entries.programs import ANCHOR, InlineCode, MainModule, PythonProgram
 from bundler.scan.evaluation.program import Evaluated, LibraryCall, Program, Source, Target, Where
 from bundler.scan.evaluation.running import Evaluations
-from bundler.scan.evaluation.values import CONSTANTS, UNKNOWN
+from bundler.scan.evaluation.values import CONSTANTS, UNKNOWN, External, Imported
 from bundler.scan.findings import Severity
 from bundler.scan.graph import UseSite
 from bundler.scan.imports import Walk
@@ -43,15 +44,15 @@ _CHANGES_ARGV = regex(
 class Checker:
     processes: Processes
     extras: Extras
+    loads_models: bool
     may_read: bool  # A file that the job is sure to read may be absent.
     downloads: list[tuple[LibraryCall, UseSite]] = dataclasses.field(default_factory=list)
 
     def check(self, entry: Entry) -> None:
         with Evaluations(self.processes.workspace, self.extras.job.env) as evaluations:
             for walk, program, started in list(self._programs(entry)):
-                loads_models = any(unit.may_load_models for unit in walk.units.values())
-                found = evaluations.evaluate(program, loads_models, self.may_read)
-                self._report(found, walk, started)
+                found = evaluations.evaluate(program, self.loads_models, self.may_read)
+                self._report(found, entry, walk, started)
 
     def _programs(self, entry: Entry) -> Iterator[tuple[Walk, Program, PythonProgram | None]]:
         processes, may_get_more = self.processes, not self.extras.is_for_job
@@ -80,15 +81,19 @@ class Checker:
         return Program(
             modules,
             str(walk.workspace.project.cwd),
-            may_get_more=not (extras.is_for_job and extras.is_whole_call),
+            may_get_more=not extras.is_whole_call,
             function=("__main__" if is_script else entry.module, entry.qualname),
             arguments={key: _simplified(value) for key, value in extras.arguments.items()},
             other_functions=tuple(sorted((*extras.names, *extras.targets))),
             fragments=tuple(Source(str(f.file), f.source, "") for f in extras.fragments),
-            live_globals={n: _globals_of(n) for n in ("__main__", *modules) if extras.is_live},
+            live_globals={
+                n: _globals_of(n, modules) for n in ("__main__", *modules) if extras.is_live
+            },
         )
 
-    def _report(self, found: Evaluated, walk: Walk, started: PythonProgram | None) -> None:
+    def _report(
+        self, found: Evaluated, entry: Entry, walk: Walk, started: PythonProgram | None
+    ) -> None:
         need = started.need if started else Necessity.CERTAIN
         is_fatal = need is Necessity.CERTAIN and (
             started.is_fatal if started else self.extras.is_called
@@ -105,7 +110,9 @@ class Checker:
         severity: Severity = "error" if is_fatal else "warning"
         for where, message, hint in found.mistakes if need >= Necessity.MAYBE else ():
             findings.report(severity, "command", site(where), message, hint)
-        if is_alone and not any(unit.facts.changes_folder for unit in units):
+        # A ship of the bundle may give the function other arguments, and so other paths.
+        is_final = started or self.extras.is_for_job or not entry.parameters
+        if is_alone and is_final and not any(unit.facts.changes_folder for unit in units):
             for where, path in found.absent_files:
                 _report_absent(Path(path), site(where), walk)
         for target in dict.fromkeys(found.targets):
@@ -138,17 +145,28 @@ def _modules_of(walk: Walk) -> dict[str, Source]:
     return {unit.module.name: _source_of(unit) for unit in units if unit.module}
 
 
-def _globals_of(module: str) -> dict[str, Any]:
-    """The values that the module has now, without its functions, classes and imports."""
-    names = vars(sys.modules[module]).items() if module in sys.modules else ()
-    is_script = module == "__main__"
-    values = (
-        (name, _simplified(value))
-        for name, value in list(names)
-        if not (name.startswith("_") or callable(value) or isinstance(value, type(sys)))
-    )
-    # A module's other objects, such as its parser, are taken as its source makes them.
-    return {name: value for name, value in values if is_script or value is not UNKNOWN}
+def _globals_of(module: str, own_modules: Container[str]) -> dict[str, Any]:
+    """The values that a module has now. A script's also stand for its imports."""
+    found = {}
+    for name, value in list(vars(sys.modules[module]).items()) if module in sys.modules else ():
+        origin = _origin_of(value)
+        if origin and module == "__main__" and origin[0] != "__main__":
+            is_own = origin[0] in own_modules
+            found[name] = Imported(*origin) if is_own else External(".".join(filter(None, origin)))
+        elif not (name.startswith("_") or callable(value) or origin):
+            # A module's other objects, such as its parser, are taken as its source makes them.
+            simple = _simplified(value)
+            found |= {name: simple} if simple is not UNKNOWN or module == "__main__" else {}
+    return found
+
+
+def _origin_of(value: object) -> tuple[str, str] | None:
+    """The module and the name of a module, a class or a function."""
+    if issubclass(type(value), ModuleType):
+        return vars(value).get("__name__", ""), ""
+    if issubclass(type(value), (type, FunctionType)):
+        return str(value.__module__), getattr(value, "__name__", "")
+    return None
 
 
 def _simplified(value: Any, depth: int = 0) -> Any:

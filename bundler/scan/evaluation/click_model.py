@@ -171,7 +171,7 @@ class Command(Modelled):
             if name not in children:
                 if are_exact(words):
                     hint = hint_for(name, children, "commands")
-                    self.evaluator.refuse(f"has no command {name!r}", hint, name)
+                    self.evaluator.refuse(f"has no command {name!r}", hint)
                 raise NotKnown
             command = children[name]
 
@@ -184,7 +184,7 @@ class Command(Modelled):
             known = (n for each in real.params for n in (*each.opts, *each.secondary_opts))
             hint = hint_for(flag, (name for name in known if name.startswith("-")), "options")
             if GAP not in flag and (are_exact(words) or not self.is_group):
-                evaluator.refuse(f"has no option {flag}", hint, flag)
+                evaluator.refuse(f"has no option {flag}", hint)
         elif not are_exact(words):
             return
         elif isinstance(error, _BadValue):

@@ -64,7 +64,7 @@ class Evaluator(Statements):
         super().__init__()
         self.program, self.surroundings, self.found = program, surroundings, Evaluated()
         self._parse, self._is_thorough = parse, is_thorough
-        self._scopes: dict[str, Scope] = {}
+        self.module_scopes: dict[str, Scope] = {}
         self._packages = {name.rsplit(".", cut)[0] for name in program.modules for cut in range(9)}
         self._active: list[ast.AST] = []
         self._calls: dict[ast.AST, int] = {}
@@ -109,13 +109,13 @@ class Evaluator(Statements):
         for name in program.other_functions:
             self._call_back_unused([self.located(name)])
         if program.fragments:
-            self._call_back_unused(list(self._scopes["__main__"].table.values()))
+            self._call_back_unused(list(self.module_scopes["__main__"].table.values()))
 
     def _add_fragments(self) -> None:
         """Only their definitions count, since the job gets the other values as they are now."""
-        shared = self._scopes["__main__"] = Scope("", "")
+        shared = self.module_scopes["__main__"] = Scope("", "")
         self._packages.add("__main__")
-        shared.table["__name__"] = "__main__"
+        shared.table.update(self._live_globals("__main__"), __name__="__main__")
         for source in self.program.fragments:
             scope = Scope(source.file, "")
             scope.table = shared.table
@@ -146,6 +146,9 @@ class Evaluator(Statements):
                 if is_unused and instance.kind.find(name) is method:
                     self.call_back(self._bound(method, instance, is_called=False))
 
+    def unused_functions(self) -> list[Function]:
+        return [each for node, each in self.functions.items() if node not in self._calls]
+
     # Modules
 
     def imported(self, module: str, name: str = "") -> Value:
@@ -156,13 +159,13 @@ class Evaluator(Statements):
             source = self.program.modules.get(each := ".".join(parts[:end]))
             if source and (self._is_thorough or _DEFINES_COMMAND.search(source.text)):
                 self.module_scope(each)
-        if name and (module in self._scopes or f"{module}.{name}" in self._packages):
+        if name and (module in self.module_scopes or f"{module}.{name}" in self._packages):
             return self.attribute(Imported(module), name)
         return Imported(module, name)
 
     def module_scope(self, name: str) -> Scope | None:
-        if name not in self._scopes and (source := self.program.modules.get(name)):
-            scope = self._scopes[name] = Scope(source.file, source.package)
+        if name not in self.module_scopes and (source := self.program.modules.get(name)):
+            scope = self.module_scopes[name] = Scope(source.file, source.package)
             scope.table.update(__name__=name, __file__=source.file, __package__=source.package)
             where = self.where
             if tree := self._parse(source):
@@ -171,7 +174,7 @@ class Evaluator(Statements):
                 self.call_unknown(Call((), {}))
             scope.table.update(self._live_globals(name))
             self.where = where
-        return self._scopes.get(name)
+        return self.module_scopes.get(name)
 
     def look_up(self, name: str, scope: Scope) -> Value:
         for each in scope.outer_names.get(name, scope).chain():

@@ -89,6 +89,7 @@ class Expressions:
     def __init__(self) -> None:
         self.branches = Branches()
         self.where = Where("", 0)  # Of the call that is being made.
+        self.functions: dict[ast.AST, Function] = {}  # Those that have been defined.
         self._steps = 0
 
     def attribute(self, owner: Value, name: str) -> Value:
@@ -281,7 +282,8 @@ class Expressions:
         self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef, scope: Scope
     ) -> Function:
         defaults = {name.arg: self.value(each, scope) for name, each in defaults_of(node.args)}
-        return Function(node, scope, defaults)
+        self.functions[node] = Function(node, scope, defaults)
+        return self.functions[node]
 
     def of_ListComp(self, node: ast.ListComp | ast.DictComp, scope: Scope) -> Value:
         made = Mapping() if type(node) is ast.DictComp else Items(())

@@ -16,6 +16,7 @@ from bundler.scan.evaluation import containers
 from bundler.scan.evaluation.branches import Leaving
 from bundler.scan.evaluation.evaluator import Evaluator
 from bundler.scan.evaluation.expressions import Stopped, computed
+from bundler.scan.evaluation.parser_uses import may_change_parser
 from bundler.scan.evaluation.program import LibraryCall, Mistake
 from bundler.scan.evaluation.values import (
     CONSTANTS,
@@ -85,7 +86,6 @@ class Libraries(Evaluator):
     def __init__(self, *arguments: Any, ends_after_parsing: bool) -> None:
         super().__init__(*arguments)
         self.parsers: list[Modelled] = []
-        self.has_unknown_calls = False
         self.is_guessing = False  # The values are the likely ones, and may not be the job's.
         self.may_have_written = False  # So a file that is absent here may exist by now.
         self._ends_after_parsing = ends_after_parsing
@@ -96,13 +96,11 @@ class Libraries(Evaluator):
         """Whether the job comes here with these values, and fails if the next call does."""
         return not (self.branches.doubts or self.branches.caught or self.is_guessing)
 
-    def refuse(self, message: str, hint: str, word: str = "") -> None:
-        """The parser fails on `word`. Code that was not followed may have defined that."""
-        quoted = (f"{quote}{word}{quote}".encode() for quote in "'\"")
-        sources = [source.text for source in self.program.modules.values()]
-        may_be_defined = self.has_unknown_calls and any(q in s for q in quoted for s in sources)
-        is_caught = self.branches.caught & _CATCHES_EXIT
-        if not (self.branches.doubts or self.is_guessing or is_caught or (word and may_be_defined)):
+    def refuse(self, message: str, hint: str) -> None:
+        """Our copy of the parser fails. That is reported if the job's is sure to fail too."""
+        if self.branches.doubts or self.is_guessing or self.branches.caught & _CATCHES_EXIT:
+            return
+        if not any(may_change_parser(each, self.module_scopes) for each in self.unused_functions()):
             self.found.mistakes.append(Mistake(self.where, message, hint))
             raise Stopped
 
@@ -161,7 +159,7 @@ class Libraries(Evaluator):
         return computed(apply, *call.values) if call.is_whole else UNKNOWN
 
     def call_unknown(self, call: Call) -> Value:
-        self.has_unknown_calls = self.may_have_written = True
+        self.may_have_written = True
         self._note_paths(call)
         self.hand_over(call)
         self.forget_all(call.values)

@@ -34,11 +34,8 @@ class PinnedHub:
         self._excluded, self._cache = manifest.excluded, cache
 
     def install(self) -> None:
-        """Is called once `huggingface_hub.constants` is imported, and before the rest is."""
-        constants: Any = sys.modules["huggingface_hub.constants"]
-        if not constants.HF_HUB_OFFLINE and not reaches(constants.ENDPOINT):
-            constants.HF_HUB_OFFLINE = True
-            os.environ.update({"HF_HUB_OFFLINE": "1", _FOUND_OFFLINE: "1"})
+        """Is called once `huggingface_hub` is imported, which loads its own modules later."""
+        after_import("huggingface_hub.constants", _go_offline_without_network)
         answers = {
             "huggingface_hub.file_download:hf_hub_download": self._file,
             "huggingface_hub.file_download:try_to_load_from_cache": self._cached_file,
@@ -181,6 +178,13 @@ class PinnedHub:
             _stop(what, flag)
 
 
+def _go_offline_without_network() -> None:
+    constants: Any = sys.modules["huggingface_hub.constants"]
+    if not constants.HF_HUB_OFFLINE and not reaches(constants.ENDPOINT):
+        constants.HF_HUB_OFFLINE = True
+        os.environ.update({"HF_HUB_OFFLINE": "1", _FOUND_OFFLINE: "1"})
+
+
 def _stop(what: str, flag: str) -> NoReturn:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -215,7 +219,8 @@ def _wrap(name: str, answer: Callable[[Arguments], object]) -> None:
             return original(*args, **kwargs)  # It has its own words for a wrong call.
         if (result := answer(given)) is not _NO_ANSWER:
             return result
-        return original(*(given.pop(each) for each in positional[: len(args)]), **given)
+        first = [given.pop(each) for each in positional[: len(args)]]
+        return original(*first, **given)
 
     setattr(owner, last, wrapper)
     # `huggingface_hub.model_info` and its like are methods of one client, bound on import.

@@ -8,13 +8,14 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import faulthandler
 import os
+import sys
 from _functools import partial  # type: ignore[import-not-found]
 
 from bundle_runner.calls.import_hook import after_import
 from bundle_runner.startup import DOWNLOADS_VARIABLE, STACK_FILE, STACK_SIGNALS
 
 _DOWNLOADERS = {
-    "hub": "huggingface_hub.constants",
+    "hub": "huggingface_hub",
     "torch": "torch.hub",
     "nltk": "nltk.downloader",
     "tiktoken": "tiktoken.load",
@@ -24,7 +25,9 @@ _DOWNLOADERS = {
 
 
 def _offer_stack() -> None:
-    descriptor = os.memfd_create(STACK_FILE)
+    path = f"{STACK_FILE}{os.urandom(6).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+    os.unlink(path)
     _signal.signal(STACK_SIGNALS[0], lambda *_: faulthandler.dump_traceback(descriptor))
     _signal.siginterrupt(STACK_SIGNALS[0], False)
     faulthandler.register(STACK_SIGNALS[1], descriptor)
@@ -43,7 +46,7 @@ def _act_on_wandb() -> None:
 
 
 def _start() -> None:
-    if hasattr(os, "memfd_create"):
+    if sys.platform == "linux":
         try:  # noqa: SIM105
             _offer_stack()
         except (OSError, ValueError, RuntimeError):  # This is a subinterpreter, or a sandbox.

@@ -38,7 +38,7 @@ def _stack_file(pid: int) -> Path | None:
     caught = int("".join(re.findall(r"SigCgt:\s*(\w+)", status)) or "0", 16)
     if all(caught >> (number - 1) & 1 for number in STACK_SIGNALS):
         for file in open_files(pid):
-            if file.target.startswith(f"/memfd:{STACK_FILE} "):
+            if file.target.startswith(os.path.realpath(STACK_FILE)):
                 return Path(f"/proc/{pid}/fd/{file.descriptor}")
     return None
 
