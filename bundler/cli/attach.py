@@ -18,7 +18,9 @@ from bundle_runner.formats.rundir import ENDPOINT, EXECUTED_SUFFIX, NOTEBOOK_RUN
 from bundler.backends.registry import backend_named
 from bundler.cli import console
 from bundler.cli.job_views import (
+    advice,
     describe_failed_calls,
+    describe_nodes,
     describe_phases,
     report_job,
 )
@@ -29,7 +31,6 @@ from bundler.jobs.job_records import Record
 from bundler.jobs.outputs import default_destination, describe_outputs
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
-from bundler.jobs.usage import advice, describe_nodes, usage_by_node
 from bundler.jobs.watching import Stdout
 from bundler.launch.request import Progress
 from bundler.transfer.fetch import Output
@@ -155,7 +156,7 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
 
 
 def _show_usage(job: JobHandle, status: Status) -> None:
-    nodes = usage_by_node(job, status) if "call" in status.seconds else []
+    nodes = job.usage_by_node(status) if "call" in status.seconds else []
     for number, line in enumerate(describe_nodes(nodes, status)):
         console.step("" if number else "used", line)
     if text := advice(job, status, nodes):

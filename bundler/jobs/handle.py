@@ -19,7 +19,7 @@ from bundler.jobs.tracker import Tracker
 from bundler.jobs.watching import LogTail, OnLoss, poll, raise_if_never_starts
 from bundler.serialize import Origin
 from bundler.transfer import fetch
-from bundler.transport.base import DiskFull, Host, Upload, until
+from bundler.transport.base import DiskFull, Host, Span, Upload, until
 from bundler.transport.connect import with_reconnect
 
 if TYPE_CHECKING:
@@ -174,6 +174,28 @@ class JobHandle:
         if len(tasks) > most:
             return []
         return list(outputs.list_outputs(self.host, self.tracker, tasks, self.call))
+
+    def usage_by_node(self, status: Status) -> list[rundir.Usage]:
+        """The first node comes first. The list is empty for a whole job of several tasks."""
+        resources = self.record.resources
+        if self.task is None and self.record.tasks > 1:
+            return []
+        first = self.tracker.task_status(self.task or 0).usage
+        has_other_nodes = (resources.nodes or 1) > 1 or resources.workers or resources.tasks
+        if status.state == "pending" or (first and not has_other_nodes):
+            return [first] if first else []
+        found = self.read_matching(f"{rundir.USAGE}*").items()
+        nodes = {name: rundir.parse(rundir.Usage, data) for name, data in found}
+        nodes |= {f"{rundir.USAGE}0": first} if first else {}
+        return [nodes[name] for name in sorted(nodes, key=lambda name: (len(name), name))]
+
+    def read_matching(self, pattern: str) -> dict[str, bytes]:
+        """Files in the task's folder, by name."""
+        folder = self.record.task_file("", self.task or 0).rstrip("/")
+        names = [file.path for file in with_reconnect(lambda: self.host.matching(folder, pattern))]
+        spans = [Span(f"{folder}/{name}", is_awaited=True) for name in names]
+        read = zip(names, with_reconnect(lambda: self.host.read(spans)), strict=True)
+        return {name: data for name, data in read if data}
 
     def view(self) -> rundir.ResultView:
         return results.view_of(self.host, self.tracker, self.call)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.errors import suggest
@@ -10,6 +12,7 @@ from bundler.scan.entries.function import syntax_hint, syntax_message
 from bundler.scan.findings import Severity
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.imports import ImportLink, Miss, Walk
+from bundler.scan.modules.finder import Module
 from bundler.scan.source.facts import Necessity
 from bundler.scan.units import Unit
 
@@ -135,6 +138,10 @@ def _report_miss(walk: Walk, miss: Miss, need: Necessity) -> Iterator[Absent]:
         if site.node in walk.starts:
             hint = "start it as `python -m pkg.mod`, from the folder above its package"
         findings.report(_severity(need), "relative-import", site, message, hint)
+    elif cython := _cython_source(walk, miss.name, parent):
+        message = f"imports {miss.name}, and {findings.project.show(cython)} is not built here"
+        hint = "build it, as with `pip install -e .` or `python setup.py build_ext --inplace`"
+        findings.report(_severity(need), "missing-import", site, message, hint)
     elif parent and parent.travels:
         unit = walk.units.get(GraphNode.module(parent_name))
         known = [*finder.submodules(parent.folders), *(unit.facts.bound if unit else ())]
@@ -145,6 +152,12 @@ def _report_miss(walk: Walk, miss: Miss, need: Necessity) -> Iterator[Absent]:
         top = miss.name.partition(".")[0]
         name = miss.name if finder.find(top) else top
         yield Absent(name, site, need, suggest(name, finder.local_names(), "") or None)
+
+
+def _cython_source(walk: Walk, name: str, parent: Module | None) -> Path | None:
+    roots = (root for root in walk.workspace.finder.roots if "." not in name)
+    files = (f / f"{name.rpartition('.')[2]}.pyx" for f in (parent.folders if parent else roots))
+    return next(filter(os.path.isfile, files), None)
 
 
 def _severity(need: Necessity) -> Severity:

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from bundle_runner.formats.rundir import GpuUsage, Started, Usage
+from bundler.cli.job_views import advice
 from bundler.config.resources import Resources
 from bundler.jobs.job_records import Work
 from bundler.jobs.status import Status
-from bundler.jobs.usage import advice
 from tests.support.gpus import give_gpu
 from tests.support.user import eventually
 

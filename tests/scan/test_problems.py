@@ -250,3 +250,9 @@ def test_a_platform_flag_makes_the_bundle_that_platforms(user):
 def test_a_module_that_hides_a_standard_one_is_the_one_that_runs(user):
     user.write({"main.py": "import signal\ndef run(): return signal.RATE", "signal.py": "RATE = 8"})
     assert user.result("main:run") == user.directly() == 8
+
+
+@pytest.mark.parametrize("line", ["import fast", "from pkg import fast", "import pkg.fast"])
+def test_a_cython_module_that_is_not_built_is_named(user, line):
+    user.write({"main.py": line, "fast.pyx": "", "pkg/__init__.py": "", "pkg/fast.pyx": ""})
+    assert "fast.pyx is not built here" in user.refused("build", "main.py")

@@ -10,15 +10,17 @@ from bundle_runner.formats.rundir import Stacks
 from bundler.cli import console
 from bundler.cli.job_lists import describe_commit, job_from
 from bundler.cli.job_views import (
+    advice,
     describe_failed_calls,
+    describe_nodes,
     describe_phases,
     report_job,
     seconds_left,
 )
 from bundler.config.resources import as_flags
 from bundler.config.units import printable, show_duration
+from bundler.jobs.stacks import stacks_of
 from bundler.jobs.status import job_error
-from bundler.jobs.usage import advice, describe_nodes, stacks_of, usage_by_node
 from bundler.project.variables import describe_variables
 from bundler.sweeps.handle import find_sweep
 
@@ -46,7 +48,7 @@ def status(job_id: str | None, cluster: str | None, stack: bool, as_json: bool) 
     found = job.look()
     has_failed = found.has_ended and found.state != "succeeded"
     flags, left = as_flags(record.resources), seconds_left(job, found)
-    nodes, stacks = usage_by_node(job, found), stacks_of(job, found) if stack else []
+    nodes, stacks = job.usage_by_node(found), stacks_of(job, found) if stack else []
     used = describe_nodes(nodes, found)
     rows = {
         "job": f"{job.id} ({job.entry} on {record.address.name})",

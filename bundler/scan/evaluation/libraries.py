@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
@@ -76,6 +77,9 @@ _CHANGES_ARGUMENTS = regex(r".*\.\w*(update|merge|set|load|parse|shuffle|heap)\w
 _CATCHES_EXIT = {"SystemExit", "BaseException"}
 _PARSER_METHODS = regex(r"add_(\w*argument\w*|\w*parsers?|command|typer)|command")
 
+# Is given a function's name inside its library. Raises NotImplementedError if it has no model.
+ParserModel = Callable[["Libraries", str, Call], Value]
+
 
 @frozen
 class OpenFile:
@@ -83,8 +87,11 @@ class OpenFile:
 
 
 class Libraries(Evaluator):
-    def __init__(self, *arguments: Any, ends_after_parsing: bool) -> None:
+    def __init__(
+        self, *arguments: Any, parser_models: dict[str, ParserModel], ends_after_parsing: bool
+    ) -> None:
         super().__init__(*arguments)
+        self._parser_models = parser_models  # By library.
         self.parsers: list[Modelled] = []
         self.is_guessing = False  # The values are the likely ones, and may not be the job's.
         self.may_have_written = False  # So a file that is absent here may exist by now.
@@ -224,22 +231,11 @@ class Libraries(Evaluator):
         if name == "dataclasses.field":
             maker = call.keywords.get("default_factory")
             return self.call(maker, Call((), {})) if maker else call.get(None, "default", UNKNOWN)
-        return self._call_modelled_library(top, name, call)
-
-    def _call_modelled_library(self, top: str, name: str, call: Call) -> Value:
         if top == "builtins":
             return containers.call_builtin(self, name.removeprefix("builtins."), call)
-        if top == "argparse":
-            from bundler.scan.evaluation.argparse_model import call_argparse as model
-        elif top in ("click", "rich_click"):
-            from bundler.scan.evaluation.click_model import call_click as model
-        elif top == "typer":
-            from bundler.scan.evaluation.typer_model import call_typer as model
-        elif top == "hydra":
-            from bundler.scan.evaluation.hydra_model import call_hydra as model
-        else:
-            raise NotImplementedError
-        return model(self, name.partition(".")[2], call)
+        if top in self._parser_models:
+            return self._parser_models[top](self, name.partition(".")[2], call)
+        raise NotImplementedError
 
     def _is_input(self, path: Value) -> bool:
         """Whether the project has it. The job then has it too, or the guard stops that."""

@@ -42,12 +42,20 @@ class Evaluations(ExitStack):
     def _evaluate(
         self, program: Program, loads_models: bool, may_read: bool
     ) -> tuple[Evaluated, dict[tuple[str, str], str]]:
-        from bundler.scan.evaluation.libraries import Libraries
+        from bundler.scan.evaluation import argparse_model, click_model, hydra_model, typer_model
+        from bundler.scan.evaluation.libraries import Libraries, ParserModel
 
+        models: dict[str, ParserModel] = {
+            "argparse": argparse_model.call_argparse,
+            **dict.fromkeys(("click", "rich_click"), click_model.call_click),
+            "typer": typer_model.call_typer,
+            "hydra": hydra_model.call_hydra,
+        }
         self._asked = {}
         for is_thorough in (loads_models, True):  # A refusal must hold with every module.
             given = (program, self, self._tree_of, is_thorough)
-            found = Libraries(*given, ends_after_parsing=not (loads_models or may_read)).evaluate()
+            is_short = not (loads_models or may_read)
+            found = Libraries(*given, parser_models=models, ends_after_parsing=is_short).evaluate()
             if is_thorough or not found.may_refuse:
                 break
         return found, self._asked

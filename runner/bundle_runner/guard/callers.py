@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from types import FrameType
 
 _STANDARD_LIBRARY = (f"{os.path.dirname(os.__file__)}/", "<frozen ")
-_OURS = ("bundle_runner.guard", "bundle_runner.calls.import_hook")
+_OURS = ("bundle_runner.guard", "bundle_runner.downloads", "bundle_runner.calls.import_hook")
 # These tools search for code, settings and earlier runs, which does not change the job's result.
 _TOOLS = {
     *("importlib.metadata", "importlib_metadata", "pkg_resources", "setuptools", "pkgutil", "site"),
