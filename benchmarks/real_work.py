@@ -40,7 +40,7 @@ def report(folder: Path) -> None:
         cwd=project.folder,
         check=True,
     )
-    project.execute([venv / "bin/python", "-m", "tuner.train"])
+    project.execute([venv / "bin/python", "-m", "tuner.train"])  # The laptop gets its copy.
 
     fetch_wheels()
     with cluster(folder) as site:
@@ -50,7 +50,7 @@ def report(folder: Path) -> None:
         # The host is given no index, so every wheel goes from the laptop.
         site.configure(find_links="[]", python="'/usr/bin/python3'")
         os.environ.update(VIRTUAL_ENV=str(venv), PIP_FIND_LINKS=str(folder / "wheels"))
-        ship = project.argv("ship", "tuner.train:fit", "--include", "model", "--cpus", 2, "--json")
+        ship = project.argv("ship", "tuner.train:fit", "--cpus", 2, "--json")
         _twice("fine-tune", lambda: json.loads(project.execute(ship).stdout)["result"])
 
         site.configure(find_links="[]", python="'/usr/bin/python3'")

@@ -36,7 +36,7 @@ def gc(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Remove unused code, uploads, data sets and venvs. What a queued or running job uses stays.
+    """Remove unused code, uploads, models, data and venvs. What a queued or running job uses stays.
 
     With JOB, it removes just those ended jobs, with their results and outputs.
 
