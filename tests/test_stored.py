@@ -113,3 +113,12 @@ def test_a_bundle_with_a_pin_from_a_page_of_links(user):
     assert "links+http://127.0.0.1:1/wheels.html" in user.bundle("inspect", file).stdout
     done = user.bundle("run", file)
     assert (done.stdout, "left out: spare" in done.stderr) == ("42\n", True)
+
+
+def test_a_bundle_with_a_model(user, tmp_path, monkeypatch):
+    file = CHECKOUT / "fixtures/stored/8/bundle.tar.gz"
+    (tmp_path / "nltk/corpora").mkdir(parents=True)
+    (tmp_path / "nltk/corpora/answer").write_text("42")
+    monkeypatch.setenv("NLTK_DATA", str(tmp_path / "nltk"))
+    assert "nltk:corpora/answer  1 file, 2 B" in user.bundle("inspect", file).stdout
+    assert user.result(file) == 42

@@ -32,6 +32,8 @@ class Code:
     commands: tuple[tuple[str, ...], ...] = ()
     environment: Environment | None = None  # By default, that of this interpreter.
     packer: Packer | None = None  # It has packed other calls, which the bundle is to serve too.
+    # The arguments of the calls that a sweep will make of the target.
+    planned_calls: tuple[dict[int | str, object], ...] = ()
     is_called: bool = True  # False if the job runs something else among the target's files.
     unapplied: tuple[str, ...] = ()  # Options of the function's decorator that are ignored.
 

@@ -12,6 +12,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
 import bundle_runner
@@ -116,10 +117,12 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     is_live = callable(code.target) or bool(code.packer)
     extras = replace(extras, is_live=is_live, is_whole_call=code.is_whole_call)
     extras = replace(extras, has_inputs=bool(job and job.has_inputs), is_called=code.is_called)
+    has_own_state = entry.kind == "pickled" and not isinstance(code.target, (FunctionType, type))
+    extras = replace(extras, planned_calls=code.planned_calls, has_own_state=has_own_state)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)
-    models = _models(workspace, found, pins, findings)
+    models, absent_models = _models(workspace, found, pins, findings)
 
     payloads = (*packed.payloads, *_payloads(workspace, found, pins))
     payloads = tuple(sorted(payloads, key=lambda payload: payload.member.path))
@@ -128,7 +131,9 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     listed = (
         Global(name, "sent" if sent else "imported") for name, sent in sorted(is_sent.items())
     )
-    manifest, raw_manifest = replace(manifest, globals=tuple(listed)).sealed()
+    manifest, raw_manifest = replace(
+        manifest, globals=tuple(listed), absent_models=absent_models
+    ).sealed()
     _refuse_if_unreadable(manifest, raw_manifest)
     provenance = replace(
         packed.provenance,
@@ -143,10 +148,12 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     return Contents(manifest, raw_manifest, provenance, payloads)
 
 
-def _models(workspace: Workspace, found: Scan, pins: Pins, findings: Findings) -> tuple[Model, ...]:
+def _models(
+    workspace: Workspace, found: Scan, pins: Pins, findings: Findings
+) -> tuple[tuple[Model, ...], tuple[str, ...]]:
     has_hub = any(pin.key == "huggingface-hub" and not pin.optional for pin in pins.requirements)
     if not (found.downloads or workspace.content.models or has_hub):
-        return ()
+        return (), ()
     from bundler.pin.models.pinning import pin_models
 
     return pin_models(workspace, found, findings, has_hub)

@@ -135,7 +135,8 @@ def _wanted(
 
 def _of_libraries(manifest: Manifest) -> Iterator[Variable]:
     yield from (Variable(name, "Python") for name in _OF_PYTHON.split())
-    for pin in (pin for pin in manifest.requirements if not pin.optional):
+    sure = {"huggingface-hub"} if any(model.commit for model in manifest.models) else set()
+    for pin in (pin for pin in manifest.requirements if not pin.optional or pin.key in sure):
         own = f"{canonical_name(pin.name).upper().replace('-', '_')}_*"
         others = _OF_LIBRARIES.get(canonical_name(pin.name).removesuffix("-cpu"), "").split()
         yield from (Variable(name, pin.name) for name in (own, *others))

@@ -37,7 +37,7 @@ _LOADERS = (
     Loader(r"timm\.(\w+\.)*create_model", "lookup", (0, "model_name")),
     Loader(r"huggingface_hub\.(\w+\.)?hf_hub_download", "file", (0, "repo_id")),
     Loader(r"huggingface_hub\.(\w+\.)?snapshot_download", "snapshot", (0, "repo_id")),
-    Loader(r"datasets\.(load\.)?load_dataset", "dataset", (0, "path")),
+    Loader(r"datasets\.(load\.)?load_dataset(_builder)?", "dataset", (0, "path")),
     Loader(r"torch\.hub\.load", "cache", (0, "repo_or_dir"), "torch"),
     Loader(
         r"torch\.(hub\.load_state_dict_from|utils\.model_zoo\.load)_url",

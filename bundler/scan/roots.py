@@ -52,8 +52,10 @@ class Extras:
     is_for_job: bool = False  # The bundle is shipped at once, and its file is not kept.
     has_inputs: bool = False  # The job gets an earlier job's files.
     arguments: dict[int | str, object] = field(default_factory=dict)  # The entry function's.
+    planned_calls: tuple[dict[int | str, object], ...] = ()  # As in `Code`.
     is_called: bool = True  # False if the job runs something else among the function's files.
     is_whole_call: bool = True  # The function gets those arguments, and no others.
+    has_own_state: bool = False  # It is a bound method, a partial or a callable object.
     is_live: bool = False  # The job gets the globals that this process has now.
 
 

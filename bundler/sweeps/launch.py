@@ -208,6 +208,7 @@ class SweepLaunch:
             target=self.study.target if self._target else None,
             commands=_commands(self.points),
             packer=self._packer,
+            planned_calls=_calls(self.points) if self._target else (),
         )
         asked = request.resources  # Other GPUs may need other builds.
         gpus = asked.gpus and (asked.partition, asked.gpu_type, asked.constraint)
@@ -269,6 +270,17 @@ def _commands(chosen: Sequence[PlannedPoint]) -> tuple[tuple[str, ...], ...]:
             seen.update(words)
             commands.append(words)
     return tuple(commands)
+
+
+def _calls(chosen: Sequence[PlannedPoint]) -> tuple[dict[int | str, object], ...]:
+    """One for each combination of texts, since only those can name a model or a file."""
+    calls: dict[str, dict[int | str, object]] = {}
+    for point in (each.point for each in chosen):
+        if point.search:  # Tune chooses the values.
+            return ()
+        texts = [leaf for leaf in points.leaves(point.values) if isinstance(leaf[1], str)]
+        calls.setdefault(repr(texts), {**point.values} if point.by_keyword else {0: point.values})  # type: ignore[dict-item]
+    return tuple(calls.values())
 
 
 def _groups(chosen: Sequence[PlannedPoint]) -> list[list[PlannedPoint]]:

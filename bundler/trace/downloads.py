@@ -17,7 +17,6 @@ from bundler.pin.models.library_calls import downloads_among, library_folders
 from bundler.scan.workspace import Workspace
 
 _IN_SNAPSHOT = r"(.*/(model|dataset)s--([^/]+))/snapshots/([^/]+)/(.+)"
-_CONVERTED = r"([^/]+___[^/]+)/"  # A data set in the folder of `datasets`.
 _MOST_NAMED = 3
 
 
@@ -32,10 +31,6 @@ def missed_models(manifest: Manifest, touched: Sequence[str], workspace: Workspa
     for library in LIBRARIES.keys() - {"hub", "datasets"}:
         names = downloads_among(paths, library, library_folders(library, workspace))
         flags.update(f"{library}:{name}" for name in names)
-    for folder in library_folders("datasets", workspace):
-        found = (re.match(f"{re.escape(folder)}/{_CONVERTED}", path) for path in paths)
-        names = (f"datasets/{each[1].replace('___', '/')}" for each in found if each)
-        flags.update(names)
     pinned, excluded = {model.flag for model in manifest.models}, workspace.content.exclude
     names = (flag for flag in flags - pinned if not any(fnmatchcase(flag, p) for p in excluded))
     return sorted(names)
@@ -53,7 +48,9 @@ def _from_hub(manifest: Manifest, paths: Sequence[str], workspace: Workspace) ->
     for model, files in used.items():
         pinned = [each for each in manifest.models if each.flag == model.flag]
         files -= {file.path for each in pinned for file in each.files}
-        if pinned or len(files) <= _MOST_NAMED:
+        # `datasets` reads only the card of a data set that it has converted before.
+        is_loaded_whole = model.kind == "dataset" and "README.md" in files
+        if not is_loaded_whole and (pinned or len(files) <= _MOST_NAMED):
             yield from (f"{model.flag}:{glob.escape(file)}" for file in files)
         else:
             yield model.flag

@@ -22,6 +22,7 @@ from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
 from bundle_runner.guard.table import folded
+from bundle_runner.mlflow_paths import holds_paths
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer import trackers
@@ -94,9 +95,7 @@ def pull(
     pulled = _load(stored) if stored else Pulled()
     puller = _Puller(store, pulled)
     try:
-        outputs = trackers.kept_apart(
-            list(outputs), str(folder), owner_id, pulled.files.__contains__
-        )
+        outputs = trackers.kept_apart(list(outputs), str(folder), owner_id, puller.is_own)
         clashing = _clashing({each.file.below(str(folder)) for each in outputs}, folder)
         puller.verdicts |= dict.fromkeys(clashing, "clashing")
         outputs = [each for each in outputs if each.file.below(str(folder)) not in clashing]
@@ -191,6 +190,9 @@ class _Puller:
         self._outdated: set[str] = set()  # Places whose files have moved to their tasks' folders.
         self.open_logs: list[str] = []
         self.verdicts: dict[str, Verdict] = {}
+
+    def is_own(self, local: str, output: Output) -> bool:
+        return local in self._stamps or _has_hash(local, output.sent_hash)
 
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
         wanted, is_folder, unknown = [], cache(os.path.isdir), {}
@@ -335,8 +337,8 @@ class _Puller:
                 reports = Reports(self._store, wanted.home or "")
                 if reports.may_be_open(wanted.remote, or_lately=True):
                     raise _NotWhole(Piece(stamp=there))
-            if wanted.name == trackers.MLFLOW:
-                trackers.relocate_artifacts(arriving, wanted.remote, wanted.folder)
+            if wanted.home and holds_paths(wanted.remote):
+                trackers.relocate_artifacts(arriving, wanted.remote, wanted.home, wanted.folder)
             verdict = "fetched" if is_direct else _publish(arriving, target, wanted)
         except BaseException:
             Path(arriving).unlink(missing_ok=True)

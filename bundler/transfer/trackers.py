@@ -8,49 +8,47 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from pathlib import Path
 
 from bundle_runner.errors import warn
+from bundle_runner.formats import rundir
+from bundle_runner.mlflow_paths import DATABASE, move_artifacts
 from bundler.transfer.fetch import Output
 
-MLFLOW = "mlflow.db"
 _EVENTS = "events.out.tfevents."
 _BESIDE_EVENTS = ("hparams.yaml",)  # Lightning writes it for TensorBoard.
-_MATCHED_PARTS = 3
-_ARTIFACT_COLUMNS = {
-    "runs": "artifact_uri",
-    "experiments": "artifact_location",
-    "logged_models": "artifact_location",
-}
+_MATCHED_PARTS = 4
 
 
 def kept_apart(
-    outputs: Sequence[Output], top: str, owner_id: str, is_own: Callable[[str], bool]
+    outputs: Sequence[Output], top: str, owner_id: str, is_own: Callable[[str, Output], bool]
 ) -> list[Output]:
     """Where a tracker's place here holds another run, this job's goes into job-ID/ inside it.
 
-    `is_own` says whether a file here was fetched from this job.
+    `is_own` says whether a file here was fetched from this job, or is as it travelled with that.
     """
     runs: dict[tuple[str, str], list[Output]] = defaultdict(list)
     for output in outputs:
-        if _EVENTS in output.file.path or output.file.path.endswith(MLFLOW):
+        if _EVENTS in output.file.path or output.file.path.endswith(DATABASE):
             folder, name = posixpath.split(output.file.path)
-            if name == MLFLOW or name.startswith(_EVENTS):
-                runs[folder, MLFLOW if name == MLFLOW else _EVENTS].append(output)
+            if name == DATABASE or name.startswith(_EVENTS):
+                runs[folder, DATABASE if name == DATABASE else _EVENTS].append(output)
     moved: dict[str, str] = {}
     for (folder, start), own in runs.items():
         names = [posixpath.basename(output.file.path) for output in own]
         here, apart = os.path.join(top, folder), posixpath.join(folder, f"job-{owner_id}")
         is_apart = any(os.path.exists(os.path.join(top, apart, name)) for name in names)
-        is_in_place = any(is_own(os.path.join(here, name)) for name in names)
+        is_in_place = any(is_own(each.file.below(top), each) for each in own)
         others = (
-            n for n in _names_in(here) if n == start or (n.startswith(_EVENTS) and start != MLFLOW)
+            n
+            for n in _names_in(here)
+            if n == start or (n.startswith(_EVENTS) and start != DATABASE)
         )
-        if is_apart or (not is_in_place and any(n == MLFLOW or n not in names for n in others)):
-            names += _BESIDE_EVENTS if start != MLFLOW else ()
+        if is_apart or (not is_in_place and any(n == DATABASE or n not in names for n in others)):
+            names += _BESIDE_EVENTS if start != DATABASE else ()
             moved |= {posixpath.join(folder, name): f"{apart}/{name}" for name in names}
             if not is_apart:
-                what = "MLflow records" if start == MLFLOW else "TensorBoard files"
+                what = "MLflow records" if start == DATABASE else "TensorBoard files"
                 shown = os.path.relpath(os.path.join(top, apart))
                 warn(f"another run's {what} lie in {os.path.relpath(here)}, so these go to {shown}")
     return [
@@ -65,23 +63,23 @@ def _names_in(folder: str) -> list[str]:
     return os.listdir(folder) if os.path.isdir(folder) else []
 
 
-def relocate_artifacts(database: str, remote: str, folder: str) -> None:
-    """MLflow records the absolute path of each run's artifacts, which are pulled beside it."""
-    import sqlite3
-
+def relocate_artifacts(file: str, remote: str, home: str, folder: str) -> None:
+    """Points the paths in one of MLflow's files, which is pulled to `folder`, at this machine."""
+    if not (
+        work := re.match(rf"{re.escape(home)}(/{rundir.MORE_FOLDERS}/\d+)?/{rundir.WORK}", remote)
+    ):
+        return
+    inside = posixpath.dirname(remote[work.end() :])
+    top = re.sub(r"/job-[\w-]{8,}$", "", folder) if remote.endswith(DATABASE) else folder
     # A link on the host may have changed the start of the path, so only its end is matched.
-    end = "/".join(posixpath.dirname(remote).split("/")[-_MATCHED_PARTS:])
-    beside = re.sub(r"/job-[\w-]{8,}$", "", folder)
+    end = re.escape("/".join(work[0].split("/")[-_MATCHED_PARTS:]))
 
-    def here(path: str | None) -> str | None:
-        _, is_jobs, rest = str(path).partition(f"/{end}/")
-        return os.path.join(beside, rest) if is_jobs else path
+    def moved(path: str) -> str:
+        return re.sub(
+            rf"(^|(?<=file://))/(?!/).*/{end}(?=/)", lambda _: top.removesuffix(inside), path
+        )
 
-    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as connection:
-        connection.create_function("here", 1, here)
-        for table, column in _ARTIFACT_COLUMNS.items():
-            with suppress(sqlite3.OperationalError), connection:  # An older one has fewer tables.
-                connection.execute(f"UPDATE {table} SET {column} = here({column})")
+    move_artifacts(Path(file), remote.endswith(DATABASE), moved)
 
 
 def sync_commands(paths: Iterable[str]) -> Iterator[str]:

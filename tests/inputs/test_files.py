@@ -94,7 +94,7 @@ def test_what_a_job_writes_beside_data_in_the_home_folder_is_kept(user, tmp_path
 
 @pytest.mark.parametrize("has_git", [True, False])
 def test_untracked_files_travel_only_on_evidence(user, has_git):
-    script = f"{DEFAULT.replace('data', 'private')}\np.add_argument('--mode'); print(p.parse_args(), 'salaries.csv')"
+    script = f"{DEFAULT.replace('data', 'private')}\np.add_argument('--mode'); print(p.parse_known_args(), 'salaries.csv')"
     user.write({"t.py": script, "c.yaml": "betas: [0.8, 1.2]", ".gitignore": "private/\nnotes/"})
     user = user.commit() if has_git else user
     private = ["passwords.txt", ".env_prod", ".s3cfg", "kubeconfig.yaml", "salaries.csv"]

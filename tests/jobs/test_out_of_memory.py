@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -84,7 +85,8 @@ def test_only_a_kill_in_the_jobs_own_group_ends_it_at_once(
     (counter := tmp_path / counted_in / "memory.events").write_text("oom 0\noom_kill 0\n")
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
     monkeypatch.setattr(oom_kills, "OWN_GROUPS", tmp_path / "own")
-    meter = UsageMeter(Allocation(0, 0, None, None, None, ticket, None))
+    run = SimpleNamespace(task=tmp_path, spec=SimpleNamespace(seconds=None))
+    meter = UsageMeter(Allocation(0, 0, None, None, None, ticket, None), run)
     assert not meter.has_lost_a_process
     counter.write_text("oom 1\noom_kill 1\n")
     assert meter.has_lost_a_process == is_ours

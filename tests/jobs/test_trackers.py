@@ -34,3 +34,27 @@ def test_the_second_job_s_files_go_beside_the_first_s(user):
             [(artifacts,)] = database.execute("SELECT * FROM runs")
         assert artifacts == str(user.folder / "mlruns" / name)
     assert user.json("pull", second)["fetched"] == []
+
+
+def test_a_database_that_travels_records_the_job_s_artifacts_and_comes_back_whole(user):
+    source = """
+        import pathlib, sqlite3
+
+        def run():
+            with sqlite3.connect("mlflow.db") as database:
+                [(folder,)] = database.execute("SELECT * FROM experiments")
+                database.execute("INSERT INTO runs VALUES (?)", [f"{folder}/new"])
+            pathlib.Path(folder, "new").mkdir(parents=True)
+            pathlib.Path(folder, "new/plot.txt").write_text("new")
+    """
+    user.write({"main.py": source})
+    with closing(sqlite3.connect(user.folder / "mlflow.db")) as database, database:
+        database.execute("CREATE TABLE runs (artifact_uri)")
+        database.execute("CREATE TABLE experiments (artifact_location)")
+        database.execute("INSERT INTO experiments VALUES (?)", [str(user.folder / "mlruns/0")])
+    job = user.json("run", "main:run", "--include", "mlflow.db")["job"]
+    user.bundle("pull", job)
+    with closing(sqlite3.connect(user.folder / "mlflow.db")) as database:
+        [paths] = database.execute("SELECT * FROM experiments, runs")
+    assert paths == (str(user.folder / "mlruns/0"), str(user.folder / "mlruns/0/new"))
+    assert (user.folder / "mlruns/0/new/plot.txt").read_text() == "new"

@@ -68,6 +68,34 @@ def test_an_unforeseen_download_works_with_a_network_and_stops_the_job_without(u
     assert user.result(*hidden("lab/tiny absent.json"), "--model", "lab/tiny") == "another answer"
 
 
+def test_a_name_that_the_hub_refuses_fails_in_the_job_as_it_does_at_home(user, hub):
+    source = """
+        from huggingface_hub import hf_hub_download, list_repo_files
+
+        def run():
+            try:
+                return hf_hub_download("lab/absent", "config.json")
+            except Exception:
+                hf_hub_download("lab/tiny", "config.json")
+                return len(list_repo_files("lab/tiny"))
+    """
+    with hub.serving():
+        user.write({"main.py": source}).build(output="b.tar.gz")
+        assert user.result("b.tar.gz") == 5
+    assert user.result("b.tar.gz") == 5
+
+
+def test_each_point_of_a_sweep_gets_its_own_model(user, hub):
+    hub.publish("lab/other", {"model.safetensors": "other weights"})
+    sweep = "target: main:run\nsweep: {name: [lab/tiny, lab/other]}"
+    with hub.serving():
+        done = user.write({"main.py": READ, "s.yaml": sweep}).bundle(
+            "sweep", "s.yaml", "--cluster", "local"
+        )
+    assert "lab/tiny: " in done.stderr
+    assert "lab/other: " in done.stderr
+
+
 def test_trace_finds_what_the_scan_cannot(user, hub):
     user.write({"main.py": READ})
     with hub.serving():

@@ -73,6 +73,18 @@ def test_a_function_s_arguments_and_live_globals_name_models(user, served):
     assert user.script(script).stdout == "lab/tiny\n"
 
 
+def test_a_setting_that_merely_looks_like_a_name_on_the_hub_brings_nothing(user, served):
+    served.publish("cifar10", {"train.csv": "a"}, kind="dataset")
+    user.write({"main.py": "import huggingface_hub"})
+    assert models(user, "--dataset cifar10 --output_dir lab/tiny") == {}
+
+
+def test_a_data_set_brings_the_folder_that_is_asked_for(user, served):
+    served.publish("lab/texts", {"en/train.csv": "a", "fr/train.csv": "b"}, kind="dataset")
+    user.write({"main.py": "import datasets\ndatasets.load_dataset('lab/texts', data_dir='en/')"})
+    assert models(user) == {"datasets/lab/texts": ["en/train.csv"]}
+
+
 def test_an_adapter_brings_its_base_and_a_short_name_its_owner(user, served):
     served.publish(
         "sentence-transformers/short",

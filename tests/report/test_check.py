@@ -37,7 +37,7 @@ def test_each_rule_can_fail_and_pass(user, failing, passing, code):
 
 
 def test_strict_fails_on_any_warning_and_github_gets_annotations(user):
-    user.write({"a,b.py": "def run():\n    open('100%.csv')"}).build(
+    user.write({"a,b.py": "def run():\n    open('log', 'w'), open('100%.csv')"}).build(
         "a,b.py:run", output="b.tar.gz"
     )
     assert findings(user, "", "--strict") == [("missing-file", "a,b.py", 2)]

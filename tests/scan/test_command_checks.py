@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import runpy
 import shlex
 import sys
@@ -94,6 +95,13 @@ MISTAKES = [
                 parser.add_argument_group("more").add_argument("--steps")
         Train().add(parser)
      """, PARSE), "--base 1 --stesp 2", "no option --stesp", "'--steps'?"),
+    (program(ARGPARSE, "import logging, sys\nlogging.info(sys.argv)\ndef main(argv=None): parser.parse_args(argv)\nmain(sys.argv[1:])"), "--x", "no option --x", "the options are"),
+    (program(ARGPARSE, "parser.add_argument('--amp', action='store_true')", PARSE), "--amp true", "no argument 'true'", "--amp takes no value"),
+    (program(ARGPARSE, "parser.add_argument('--n', type=str.lower, choices=list({'a': 1}))", PARSE), "--n Zz", "invalid choice", "are: a"),
+    (program(ARGPARSE, "parser.add_argument('--f', type=argparse.FileType())", PARSE), "--f a.txt", "reads a.txt", "--exclude"),
+    (program(ARGPARSE, "import os\nos.makedirs('out')\nopen('out/a.txt')"), "", "reads out/a.txt", "--exclude"),
+    (CLICK.replace("default=1", "type=click.Path(exists=True)"), "train-model --epochs a.txt", "reads a.txt", "--exclude"),
+    ("import enum, typer\nclass O(enum.Enum): a = 'adam'\ndef main(o: O): pass\ntyper.run(main)", "adma", "cannot be 'adma'", "'adam'?"),
     (CLICK, "train-model --epoch 2", "no option --epoch", "'--epochs'?"),
     (CLICK, "train-model --epochs many", "--epochs cannot be 'many'", "as int"),
     (CLICK, "train-model --size smal", "--size cannot be 'smal'", "'small'?"),
@@ -141,7 +149,17 @@ WORKING = [
     (program(ARGPARSE, "class A:\n    def __init_subclass__(c): parser.add_argument('--' + c.__name__)\nclass other(A): pass", PARSE), "--other 1"),
     (program(ARGPARSE, "class A:\n    def __enter__(s): parser.add_argument('--other')\n    def __exit__(*a): pass\nwith A(): pass", PARSE), "--other 1"),
     ("import argparse\nclass P(argparse.ArgumentParser):\n    def error(self, m): pass\nP().parse_args()", "--other"),
+    (program(ARGPARSE, "on = False\nfor n in range(20):\n    if on: parser.add_argument(f'--k{n}')\n    on = True", PARSE), "--k19 1"),
+    (program(ARGPARSE, "import sys\nwords = sys.argv\nwords.pop(1)", PARSE), "train"),
+    (program(ARGPARSE, "list(map(parser.add_argument, ['--other']))", PARSE), "--other 1"),
+    (program(ARGPARSE, "KNOWN = ['a']\nclass Meta(type):\n    def __init__(c, n, *_): KNOWN.append(n.lower())\nclass BigNet(metaclass=Meta): pass\nparser.add_argument('--net', choices=KNOWN)", PARSE), "--net bignet"),
     (CLICK, "train-model --epochs 2 --size large"),
+    (CLICK.replace("default=1", "default=1, required=True"), "train-model"),
+    (CLICK.replace("default=1", "type=click.Tuple([int, int])"), "train-model --epochs 1 2"),
+    (CLICK.replace("default=1", "required=True").replace("cli(): pass", "cli(): click.get_current_context().default_map = {'train-model': {'epochs': 1}}"), "train-model"),
+    (CLICK.replace("cli(): pass", "cli(): raise SystemExit"), "train-model --other"),
+    (CLICK.replace("group()", "group(context_settings={'help_option_names': ['-?']})"), "train-model -?"),
+    ("import typer\ndef main(T: float = 1, fast: bool = typer.Option(default_factory=bool)): pass\ntyper.run(main)", "--T 2 --fast"),
     (CLICK.replace("command()", "command(context_settings={'ignore_unknown_options': True, 'allow_extra_args': True})"), "train-model --other"),
     (CLICK.replace("default=1", "required=True, envvar='HOME', type=str"), "train-model"),
     (CLICK.replace("@cli.command()", "@cli.command()\n    @click.version_option('1')"), "train-model --version"),
@@ -207,6 +225,8 @@ def test_a_plain_parser_refuses_what_it_would_refuse_at_home(
         ("model.widht=1", "did you mean 'model.width'?"),
         ("model=smal", "no 'smal' in its config group model"),
         ("-m model=small,smal", "did you mean 'small'?"),
+        ("-m seed=range(3) sede=1", "did you mean 'seed'?"),
+        ("--config-name=confg", "did you mean 'config'?"),
         ("+seed=1", "already has seed"),
         ("--seed=1", "Hydra takes overrides, as seed=1"),
         ("model=broken", "nets has no Smal"),
@@ -258,6 +278,10 @@ def test_a_file_that_is_sure_to_be_read_must_exist(user):
         "import prepare",
         "import os, sys\nif not os.path.exists('inputs/ants.tsv'): sys.exit()",
         "import contextlib\ntable = contextlib.contextmanager(table).__repr__",
+        "step = 0\nwhile step < 30:\n    step += 1\n    if step % 10 == 0: open('inputs/ants.tsv', 'w')",
+        "import os\nassert os.system('touch inputs/ants.tsv') == 0",
+        "class Made:\n    def __enter__(s): open('inputs/ants.tsv', 'w')\n    def __exit__(*a): pass\nwith Made(): pass",
+        "import pathlib\npathlib.Path('inputs/other').replace('inputs/ants.tsv')",
     ],
 )
 def test_a_file_that_the_job_may_make_is_not_missed(user, before):
@@ -265,6 +289,44 @@ def test_a_file_that_the_job_may_make_is_not_missed(user, before):
     user.write({"main.py": program(TABLE, before, "table()"), **files})
     assert refusal(user, "") is None
     assert runs_at_home(user, "")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for name in ('absent', 'here'):\n    try: open(name)\n    except OSError:\n        if name != 'here': continue\n        raise",
+        "import contextlib\n@contextlib.contextmanager\ndef quiet():\n    try: yield\n    except OSError: pass\nwith quiet(): open('absent')",
+        "any(open(name) for name in ['here', 'absent'])",
+        "name = 'absent'\nglobals()['na' + 'me'] = 'here'\nopen(name)",
+        "import argparse\na = argparse.Namespace(name='absent')\na.__dict__['name'] = 'here'\nopen(a.name)",
+        "a = b = {'name': 'absent'}\nb |= {'name': 'here'}\nopen(a['name'])",
+        "import json, random\nrows = json.load(open('here'))\nfor row in rows: open(random.choice(rows)[0])",
+    ],
+)
+def test_a_read_that_need_not_fail_is_not_refused(user, source):
+    user.write({"main.py": source, "here": json.dumps([["here"]] * 20_000)})
+    assert runs_at_home(user, "")
+    assert refusal(user, "") is None
+
+
+def test_a_method_is_not_taken_for_one_of_a_new_object(user):
+    script = """
+        import bundler, dataclasses
+        @dataclasses.dataclass
+        class Reader:
+            name: str = "placeholder.txt"
+            def read(self): return open(self.name).read()
+        print(bundler.remote(Reader("real.txt").read, include=["real.txt"])())
+    """
+    assert user.write({"real.txt": "real"}).script(script).stdout == "real\n"
+
+
+def test_an_earlier_step_may_make_a_file_or_a_config(user, install):
+    install("hydra-core")
+    steps = "set -e\necho '_target_: dict' > conf/model/new.yaml\npython {}"
+    user.write({**HYDRA, "read.py": "open('conf/model/new.yaml')"})
+    for command in ("main.py model=new", "read.py"):
+        assert user.write({"job.sh": steps.format(command)}).command_manifest("bash", "job.sh")
 
 
 def test_shell_scripts_launchers_and_sweeps_are_checked(user):

@@ -21,7 +21,10 @@ DOUBLING = "".join(f"a{n + 1} = a{n} + a{n}\n" for n in range(40))
 LARGE = {
     "a search through two link cycles": ("s.py", "import pathlib\npathlib.Path('data').rglob('*')"),
     "a shell's search through them": ("s.sh", f"cat data/{'*/' * 30}a.csv"),
-    "2,000 joined strings": ("s.py", "x = 1\nopen(" + "+".join(["'a/'", "str(x)"] * 1000) + ")"),
+    "2,000 joined strings": (
+        "s.py",
+        "x = id(1)\nopen(" + "+".join(["'a/'", "str(x)"] * 1000) + ")",
+    ),
     "a string that doubles": ("s.py", f"a0 = 'x/y'\n{DOUBLING}open(a40)"),
     "500 times &&": ("s.sh", " && ".join(["python last.py"] * 500)),
     "a variable that doubles": ("s.sh", "a=x\n" + "a=$a$a\n" * 40 + "cat $a"),

@@ -75,7 +75,7 @@ WARNINGS = {
         {"include": ("extra.py",)},
     ),
     "missing-import": ("name and __import__('absent') if name else 0", {"exclude": ("absent",)}),
-    "missing-file": ("open('absent.csv')", {"exclude": ("absent.csv",)}),
+    "missing-file": ("open('log', 'w'), open('absent.csv')", {"exclude": ("absent.csv",)}),
     "undefined-name": ("return nmae", None),
 }
 

@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from bundle_runner.errors import BundleError, suggest
-from bundle_runner.formats.manifest import MOST_MODEL_FILES, Member, Model
+from bundle_runner.formats.manifest import MOST_LISTED_FILES, MOST_MODEL_FILES, Member, Model
 from bundler.pin.models import library_calls
 from bundler.pin.models.hub import Hub, Listing, NoAnswer, Refused
 from bundler.pin.models.needed_files import needed
@@ -44,8 +44,8 @@ _TRACE = "`bundle trace --write` adds what a run downloads, as --model NAME does
 
 def pin_models(
     workspace: Workspace, found: Scan, findings: Findings, has_hub: bool
-) -> tuple[Model, ...]:
-    """`has_hub` says whether the job's environment has `huggingface_hub`."""
+) -> tuple[tuple[Model, ...], tuple[str, ...]]:
+    """Also returns the names that the Hub refuses. With `has_hub`, the job has its client."""
     pinner = _Pinner(workspace, findings)
     wanted = [from_flag(text, findings.root) for text in workspace.content.models]
     for call, site in found.downloads:
@@ -53,12 +53,12 @@ def pin_models(
     if pinner.unknown_kinds:
         wanted += from_settings((*found.settings, *found.defaults), pinner.unknown_kinds)
     elif has_hub and not any(each.library == "hub" for each in wanted):
-        wanted += from_settings(found.settings, {"model", "dataset"})
+        wanted += from_settings(found.settings, set())
     models = pinner.pin(wanted)
     if pinner.unknown and not (workspace.content.models or any(m.library == "hub" for m in models)):
         message = "loads a model or a data set whose name is computed"
         findings.report("note", "unpinned-model", pinner.unknown[0], message, _TRACE)
-    return models
+    return models, pinner.absent()
 
 
 class _Pinner:
@@ -151,27 +151,27 @@ class _Pinner:
         files = [
             f for f in (place, *sorted(place.rglob("*"))) if f.is_file() and f.suffix != ".pyc"
         ]
-        _refuse_too_many(wanted, len(files))
+        if len(files) > MOST_MODEL_FILES:
+            message = f"{place} has over {MOST_MODEL_FILES:,} files, which is the limit"
+            raise BundleError(message, f"send it with --data, and add --exclude {wanted.library}")
         members = (self._member(file.relative_to(folder).as_posix(), file) for file in files)
         return Model(wanted.name, self._where(wanted), tuple(members), wanted.library)
 
     def _from_hub(self, wanted: Wanted) -> Model | None:
         try:
             listing = self._listing_of(wanted)
-            chosen = {
-                n for f in wanted.files for n in needed(listing.sizes, f, json.loads(listing.card))
-            }
-            _refuse_too_many(wanted, len(chosen))
+            card = json.loads(listing.card)
+            if not listing.is_whole and any(each.kind == "data" for each in wanted.files):
+                raise NoAnswer("without the Hub, this machine's copy is not known to be whole")
+            chosen = {name for each in wanted.files for name in needed(listing.sizes, each, card)}
+            if len(chosen) > MOST_MODEL_FILES or len(listing.sizes) > MOST_LISTED_FILES:
+                raise _too_many_files()
             self._refuse_absent_files(wanted, listing)
             with ThreadPoolExecutor(_AT_ONCE) as pool:
-                members = pool.map(lambda path: self._member_of(listing, path), sorted(chosen))
-                files = tuple(members)
+                files = tuple(pool.map(lambda path: self._member_of(listing, path), sorted(chosen)))
         except (Refused, NoAnswer) as error:
             self._report(wanted, error)
             return None
-        others = tuple(sorted(listing.sizes.keys() - {file.path for file in files}))
-        is_listed = listing.is_whole and len(others) <= MOST_MODEL_FILES
-        parts = (each.part for each in wanted.files if each.kind == "data")
         return Model(
             listing.name,
             self._where(wanted),
@@ -179,10 +179,13 @@ class _Pinner:
             kind=wanted.kind,
             revision=wanted.revision,
             commit=listing.commit,
-            other_files=others if is_listed else None,
-            parts=tuple(parts),
+            other_files=tuple(sorted(listing.sizes.keys() - chosen)) if listing.is_whole else None,
             needs_token=listing.needs_token,
         )
+
+    def absent(self) -> tuple[str, ...]:
+        refused = (key[0] for key, answer in self._listings.items() if isinstance(answer, Refused))
+        return tuple(sorted(set(refused)))
 
     def _listing_of(self, wanted: Wanted) -> Listing:
         if wanted.organization and "/" not in wanted.name:
@@ -265,20 +268,19 @@ def _is_loaded_model(value: object) -> bool:
     return isinstance(value, External) and "from_pretrained()" in value.name
 
 
-def _refuse_too_many(wanted: Wanted, count: int) -> None:
-    if count > MOST_MODEL_FILES:
-        message = f"{wanted.name} has over {MOST_MODEL_FILES:,} files to send, which is the limit"
-        hint = f"download it, and send its folder with --data; or add --exclude {wanted.name}"
-        raise BundleError(message, hint)
+def _too_many_files() -> Refused:
+    limit = f"{MOST_MODEL_FILES:,} files to send, or {MOST_LISTED_FILES:,} in all"
+    return Refused(
+        f"which is over the limit of {limit}",
+        "download what is needed, and send its folder with --data",
+    )
 
 
 def _merged(first: Model, second: Model) -> Model:
     files = {file.path: file for file in (*first.files, *second.files)}
     others = first.other_files and tuple(name for name in first.other_files if name not in files)
-    parts = {*first.parts, *second.parts}
     return replace(
         first,
         files=tuple(files[path] for path in sorted(files)),
         other_files=others,
-        parts=("*",) if "*" in parts else tuple(sorted(parts)),
     )

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import field, replace
 from typing import Any, Literal
 
-from bundle_runner.downloads.hub import part_of_data_set
 from bundle_runner.downloads.libraries import LIBRARIES
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import is_inside
@@ -19,6 +18,7 @@ from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.evaluation.program import LibraryCall
 from bundler.scan.graph import UseSite
 from bundler.scan.model_libraries import Loader
+from bundler.scan.source.expressions import PATH_LIKE_NAME
 
 REPOSITORY = regex(r"(?!.*(--|\.\.))(\w([\w.-]{0,94}\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _FLAG = regex(r"(?P<name>[^@:]+)(@(?P<revision>[^:]+))?(:(?P<files>.+))?")
@@ -47,7 +47,6 @@ class Files:
     allow: tuple[str, ...] | None = None
     ignore: tuple[str, ...] = ()
     config: str | None = None  # Of a data set. "*" is all.
-    part: str = "*"  # As `part_of_data_set` gives it.
 
 
 @frozen
@@ -138,10 +137,10 @@ def _files_of_data_set(given: dict[str, Any]) -> Iterator[Files]:
     ):
         yield Files("data", config="*")
         return
-    prefix = f"{folder}/" if folder else ""
+    prefix = f"{os.path.normpath(folder)}/" if folder else ""
     allow = tuple(prefix + each for listed in patterns for each in listed or ())
     allow = allow or ((f"{prefix}**",) if folder else ())
-    yield Files("data", config=config, allow=allow or None, part=part_of_data_set(given))
+    yield Files("data", config=config, allow=allow or None)
 
 
 def _one_file(subfolder: str, name: str) -> Files:
@@ -156,7 +155,10 @@ def _patterns(value: object) -> tuple[str, ...] | None:
 
 
 def from_settings(settings: Iterable[ProgramArgument], kinds: set[str]) -> Iterator[Wanted]:
-    """Where a name cannot be followed, the values of settings such as `model_name` stand for it."""
+    """Where a name cannot be followed, the values of settings such as `model_name` stand for it.
+
+    `kinds` are those of the calls whose names are unknown. With none, a library may make the call.
+    """
     settings = [each for each in settings if each.text]
     values = {each.key.rpartition(".")[2]: each.text for each in settings}
     config = values.get("dataset_config_name") or values.get("dataset_config")
@@ -164,7 +166,16 @@ def from_settings(settings: Iterable[ProgramArgument], kinds: set[str]) -> Itera
         key, wanted = key.rpartition(".")[2], Wanted(text, site, False, is_guess=True)
         if not re.search("[A-Za-z]", text) or _FILE_NAME.fullmatch(text):
             continue
-        if "model" in kinds and _MODEL_KEY.fullmatch(key):
+        has_owner = "/" in text and not PATH_LIKE_NAME.search(key)
+        if re.fullmatch(r"dataset(_name|_id|_path)?", key, re.IGNORECASE):
+            if "dataset" in kinds or (not kinds and has_owner and key == "dataset_name"):
+                files = tuple(_files_of_data_set({"name": config}))
+                yield replace(wanted, kind="dataset", files=files)
+        elif _is_model(key, has_owner, kinds):
             yield replace(wanted, files=(Files("settings" if "tokenizer" in key else "weights"),))
-        elif "dataset" in kinds and re.fullmatch(r"dataset(_name|_id|_path)?", key, re.IGNORECASE):
-            yield replace(wanted, kind="dataset", files=tuple(_files_of_data_set({"name": config})))
+
+
+def _is_model(key: str, has_owner: bool, kinds: set[str]) -> bool:
+    if kinds:
+        return "model" in kinds and (has_owner or bool(_MODEL_KEY.fullmatch(key)))
+    return bool(_MODEL_KEY.fullmatch(key)) and (has_owner or key.endswith("name_or_path"))

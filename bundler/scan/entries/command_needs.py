@@ -89,8 +89,9 @@ class CommandNeeds:
             need = min(need, Necessity.MAYBE)
         program = PythonProgram(code, start.site, need, start.cwd, own_folder, path)
         program = replace(program, arguments=arguments if start.has_exact_words else None)
-        how = {name: getattr(start, name) for name in ("may_get_more", "is_fatal", "is_first")}
-        self.programs.append(replace(program, **how))
+        program = replace(program, may_get_more=start.may_get_more, is_fatal=start.is_fatal)
+        is_first = start.is_first and not start.follows_redirect
+        self.programs.append(replace(program, is_first=is_first))
 
     def add_host_program(self, start: Invocation) -> None:
         word = start.words[0]

@@ -59,6 +59,7 @@ class Invocation:
     is_fatal: bool = True  # If it fails, so does the job.
     is_checked: bool = True  # False where Python code starts it and ignores how it ends.
     is_first: bool = True  # No program has run before it, which might have made its files.
+    follows_redirect: bool = False  # Its shell has written a file that is no log.
     depth: int = 0  # How many shell scripts it lies within.
     has_unknown_programs: bool = False  # A module or an environment may have added to its PATH.
     has_unknown_modules: bool = False  # An earlier command may have built or installed some.

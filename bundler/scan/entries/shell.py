@@ -54,6 +54,7 @@ _BUILTINS = {
     *("unset", "wait", "which"),
 }
 _FILE_TESTS = ("-e", "-f", "-r", "-s", "-x", "-L", "-nt", "-ot")
+_IS_LOG = regex(r"\d|/dev/.*|.*\.(log|out|err)")
 _MAKE_NO_FILES = {"cat", "date", "dirname", "hostname", "ls", "mkdir", "realpath", "rm", "sleep"}
 # After these, the job may have programs that are not to be seen here, and another Python.
 _CHANGES_PATH = regex(
@@ -301,6 +302,8 @@ class _Shell:
             if self._reading.is_literal and text_of(redirect).startswith("<"):
                 self._emit(redirect, need, words=("<", target))
             self._emit(redirect, need, words=(), settings=((key, target),))
+            if re.match(r"[\d&]*>", text_of(redirect)) and not _IS_LOG.fullmatch(target):
+                self._at = replace(self._at, follows_redirect=True)
             self._read_computed([target] if key == READ else [], redirect, need)
 
     def _read_computed(self, words: Iterable[str], node: Node, need: Necessity) -> None:

@@ -8,11 +8,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
 from bundler.scan.evaluation.branches import Leaving
 from bundler.scan.evaluation.command_words import (
+    ExistingFile,
     are_exact,
+    choices_of,
     converted,
     converter_for,
     hint_for,
@@ -32,7 +35,6 @@ from bundler.scan.evaluation.values import (
     Value,
     items_of,
     plain,
-    plain_or,
     truth,
     wrapped,
 )
@@ -63,11 +65,6 @@ class _Exits(argparse.Action):
 
     def __call__(self, *arguments: object) -> None:
         raise Leaving("exit")
-
-
-class _Choices(list[Any]):
-    def __contains__(self, value: object) -> bool:
-        return value is UNKNOWN or super().__contains__(value)
 
 
 class _Family:
@@ -146,7 +143,7 @@ class Parser(Modelled):
             elif keywords.get("action") in ("append", "extend", "append_const", "count"):
                 keywords["default"] = plain(given.get("default"))
             if keywords.get("action", "store") in ("store", "append", "extend", None):
-                keywords |= self._conversion(given)
+                keywords |= self._conversion(call)
             if truth(given.get("required")):
                 keywords["required"] = True
             action = self.real.add_argument(*names, **keywords)
@@ -156,11 +153,13 @@ class Parser(Modelled):
                 family.has_optional_positionals |= isinstance(action.nargs, str)
         return _Action(self)
 
-    def _conversion(self, given: dict[str, Value]) -> dict[str, Any]:
-        kind = given.get("type") or External("builtins.str")
+    def _conversion(self, call: Call) -> dict[str, Any]:
+        kind = call.keywords.get("type") or External("builtins.str")
         converter = converter_for(kind)
 
         def convert(text: str) -> Value:
+            if isinstance(kind, ExistingFile):
+                return kind.check(text)
             if type(kind) is Function and GAP not in text:
                 with suppress(Leaving):
                     return self._evaluator.branches.fork(
@@ -169,9 +168,9 @@ class Parser(Modelled):
             return converted(converter, text)
 
         convert.__name__ = getattr(converter, "__name__", "")  # For argparse's message.
-        choices = items_of(given.get("choices"))
-        known = plain_or(choices, None) if choices and converter in (str, int) else None
-        return {"type": convert, **({"choices": _Choices(known)} if known else {})}
+        choices = choices_of(self._evaluator, call, call.keywords.get("choices"))
+        is_comparable = choices and converter not in (None, PurePosixPath)
+        return {"type": convert, **({"choices": choices} if is_comparable else {})}
 
     def _parse(self, leaves_unknown: bool, call: Call) -> Value:
         evaluator, family, where = self._evaluator, self.family, self._evaluator.where
@@ -181,6 +180,8 @@ class Parser(Modelled):
         prefixes = tuple(self.real.fromfile_prefix_chars or "")
         if words is None or any(word.startswith(prefixes) for word in words):
             words, family.is_understood = [], False
+        is_certain = family.is_understood and family.is_exact and are_exact(words)
+        evaluator.may_have_written |= not is_certain
         values, rest = argparse.Namespace(), list[str]()
         try:
             rest = self.real.parse_known_args(words, values)[1]
@@ -195,10 +196,9 @@ class Parser(Modelled):
             self._refuse_unknown(rest, words)
             evaluator.is_guessing = True
         found = Mapping({name: wrapped(value) for name, value in vars(values).items()})
-        if not (family.is_understood and family.is_exact and are_exact(words)):
+        if not (is_certain and family.is_understood):
             found.table[OPEN] = evaluator.is_guessing = True
         if leaves_unknown:
-            evaluator.may_have_written |= evaluator.program.may_get_more
             return found, wrapped(rest)
         evaluator.has_parsed()
         return found
@@ -220,6 +220,9 @@ class Parser(Modelled):
         if choice := re.search(r"invalid choice: (.*) \(choose from (.*)\)", message):
             word, known = str(_literal(choice[1])), map(str, map(_literal, choice[2].split(", ")))
             message, hint = message[: choice.end(1)], hint_for(word, known, "choices")
+            before = _word_before(word, words)
+            if before.startswith("--") and not message.startswith("argument -"):
+                hint = f"if {before} belongs to a subcommand, put it after that; or else {hint}"
             self._evaluator.refuse(f"refuses the command: {message}", hint)
         else:
             hint = "add it to the command" if is_lacking else "correct the command"
@@ -248,6 +251,8 @@ class Parser(Modelled):
             self._evaluator.refuse(f"has no option {flag}", hint)
         elif is_exact and not family.has_optional_positionals:
             hint = hint_for(f"--{rest[0].partition('=')[0]}", family.options, "options")
+            if (before := _word_before(rest[0], words)) in family.options:
+                hint = f"{before} takes no value"
             self._evaluator.refuse(f"takes no argument {rest[0]!r}", hint)
 
 
@@ -262,6 +267,9 @@ class _Action(Modelled):
 
 
 def call_argparse(evaluator: Libraries, name: str, call: Call) -> Value:
+    if name == "FileType" and call.get(0, "mode", "r") in ("r", "rb"):
+        return ExistingFile(evaluator)
+    evaluator.may_have_written |= name == "FileType"
     if name != "ArgumentParser":
         raise NotImplementedError
     family = _Family(evaluator)
@@ -299,6 +307,10 @@ def _constant(value: Value, *otherwise: Value) -> Any:
     if type(value) is External and value.name in _CONSTANTS:
         return _CONSTANTS[value.name]
     return otherwise[0] if otherwise else plain(value)
+
+
+def _word_before(word: str, words: list[str]) -> str:
+    return words[words.index(word) - 1] if word in words[1:] else ""
 
 
 def _literal(text: str) -> object:

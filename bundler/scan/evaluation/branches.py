@@ -11,11 +11,13 @@ from bundler.scan.evaluation.values import (
     ABSENT,
     OPEN,
     UNKNOWN,
+    External,
     Record,
     Scope,
     Value,
     join,
     next_serial,
+    options_of,
 )
 
 # "exit" ends the program, perhaps with success. "raise" is any failure.
@@ -28,6 +30,7 @@ _ENDS: dict[Exit, Kind] = {
     "exit": "program",
     "raise": "try",
 }
+ANY_ERROR = frozenset({"Exception"})
 Changes = dict[tuple[Record, Any], Value]
 
 
@@ -128,11 +131,18 @@ class Branches:
     def perhaps(self, way: Callable[[], Value]) -> Value:
         return self.fork(way, lambda: ABSENT)
 
-    def make_optional(self, mark: Mark, may_repeat: bool = False) -> None:
-        """What has changed since the mark may not have changed, or may have changed again."""
+    def make_optional(self, mark: Mark) -> None:
+        """What has changed since the mark may not have changed."""
         for (record, key), before in self._earlier_values(mark).items():
-            now = record.table.get(key, ABSENT)
-            self._merge(record, key, [before, now, *([UNKNOWN] if may_repeat else [])])
+            self._merge(record, key, [before, record.table.get(key, ABSENT)])
+
+    def widen(self, mark: Mark) -> bool:
+        """What has changed since the mark may change again. Says whether any of it was known."""
+        earlier = self._earlier_values(mark)
+        for (record, key), before in earlier.items():
+            self._merge(record, key, [before, record.table.get(key, ABSENT), UNKNOWN])
+        known = (v for (_, key), v in earlier.items() if v is not ABSENT or key is OPEN)
+        return any(type(v) is not External and UNKNOWN not in options_of(v) for v in known)
 
     def _merge(self, record: Record, key: Any, values: list[Value]) -> None:
         self.write(record, key, join(values))

@@ -34,9 +34,9 @@ _MOST_PROGRAMS = 100
 _MOST_ITEMS = 200
 # After any of these, a parser may not get the command's words.
 _CHANGES_ARGV = regex(
-    rb"argv\s*(\[[^\n]*\])?\s*\+?=[^=]|argv\.(pop|remove|append|insert|extend|clear)|del .*argv"
-    rb"|[(,]\s*['\"](sys\.)?argv['\"]|(import|from) (kivy|gi|petsc4py|slepc4py|ROOT)\b"
-    rb"|ArgumentParser\.\w+\s*=[^=]|(?<!parse_args)(?<!len)(?<!join)(?<!print)\(sys\.argv[,)]"
+    rb"sys\.argv\s*(\[[^\n]*\])?\s*\+?=[^=]|del sys\.argv|[(,]\s*['\"](sys\.)?argv['\"]"
+    rb"|sys\.argv\.(pop|remove|append|insert|extend|clear)|ArgumentParser\.\w+\s*=[^=]"
+    rb"|(import|from) (kivy|gi|petsc4py|slepc4py|ROOT)\b"
 )
 
 
@@ -73,17 +73,23 @@ class Checker:
                 else:
                     words = tuple(word.replace(ANCHOR, "") for word in words)
                 more = may_get_more or started.may_get_more
-                yield walk, Program(modules, str(started.cwd), words, more), started
+                yield (
+                    walk,
+                    Program(modules, str(started.cwd), words, more, started.is_first),
+                    started,
+                )
 
     def _function(self, entry: Entry, walk: Walk) -> Program:
         extras, modules = self.extras, _modules_of(walk)
         is_script = entry.module not in modules
+        calls = extras.planned_calls[:_MOST_PROGRAMS] or (extras.arguments,)
         return Program(
             modules,
             str(walk.workspace.project.cwd),
-            may_get_more=not extras.is_whole_call,
+            may_get_more=not (extras.is_whole_call or extras.planned_calls),
             function=("__main__" if is_script else entry.module, entry.qualname),
-            arguments={key: _simplified(value) for key, value in extras.arguments.items()},
+            calls=tuple({key: _simplified(value) for key, value in each.items()} for each in calls),
+            has_own_state=extras.has_own_state,
             other_functions=tuple(sorted((*extras.names, *extras.targets))),
             fragments=tuple(Source(str(f.file), f.source, "") for f in extras.fragments),
             live_globals={
@@ -107,6 +113,9 @@ class Checker:
         def site(where: Where) -> UseSite:
             return nodes[where.file].site(where.line) if where.file in nodes else findings.root
 
+        if found.failure:
+            message = f"is checked only as far as {found.failure}"
+            findings.report("note", "command", findings.root, message, "please report this")
         severity: Severity = "error" if is_fatal else "warning"
         for where, message, hint in found.mistakes if need >= Necessity.MAYBE else ():
             findings.report(severity, "command", site(where), message, hint)
@@ -175,20 +184,21 @@ def _simplified(value: Any, depth: int = 0) -> Any:
         return PurePosixPath(value)
     if type(value) is argparse.Namespace or dataclasses.is_dataclass(type(value)):
         value = getattr(value, "__dict__", UNKNOWN)
-    if type(value) in (dict, list, tuple) and len(value) <= _MOST_ITEMS and depth < 3:
+    if type(value) in (dict, list, tuple) and len(value) <= _MOST_ITEMS and depth < 5:
         if type(value) is not dict:
             return type(value)(_simplified(item, depth + 1) for item in value)
         if all(type(key) in (str, int) for key in value):
             return {key: _simplified(item, depth + 1) for key, item in value.items()}
     is_long = isinstance(value, (str, bytes)) and len(value) > 4096
-    return value if type(value) in CONSTANTS and not is_long else UNKNOWN
+    is_unresolved = type(value) is str and "${" in value  # OmegaConf fills it in later.
+    return value if type(value) in CONSTANTS and not (is_long or is_unresolved) else UNKNOWN
 
 
 def _report_absent(file: Path, site: UseSite, walk: Walk) -> None:
     workspace, project = walk.workspace, walk.findings.project
     if file.is_relative_to(project.root) and not workspace.selection.matches_exclude(file):
         shown = project.show(file)
-        folder = next(each for each in file.parents if each.is_dir())
+        folder = next(each for each in file.parents if os.path.isdir(each))
         lacking, rest = file.relative_to(folder).parts[0], file.relative_to(folder).parts[1:]
         near = [project.show(folder.joinpath(name, *rest)) for name in _names_like(lacking, folder)]
         otherwise = f"if --mount or an earlier job supplies it, say so with --exclude {shown}"
@@ -203,7 +213,8 @@ def _report_absent(file: Path, site: UseSite, walk: Walk) -> None:
 def _names_like(name: str, folder: Path) -> Sequence[str]:
     import difflib
 
-    return difflib.get_close_matches(name, os.listdir(folder)[:10_000], cutoff=0.75)
+    names = (each for each in os.listdir(folder)[:10_000] if not each.endswith(".py"))
+    return difflib.get_close_matches(name, names, cutoff=0.75)
 
 
 def _require_package(call: LibraryCall, site: UseSite, walk: Walk) -> None:

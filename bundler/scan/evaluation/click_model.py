@@ -12,7 +12,10 @@ import click
 
 from bundler.scan.evaluation.branches import Leaving
 from bundler.scan.evaluation.command_words import (
+    Choices,
+    ExistingFile,
     are_exact,
+    choices_of,
     converted,
     converter_for,
     hint_for,
@@ -48,22 +51,31 @@ _TEXT = External("builtins.str")
 _EXITING = {"version_option": "--version", "help_option": "--help"}
 
 
+@dataclass(eq=False)
 class _Type(Modelled):
-    def __init__(self, choices: list[str] | None) -> None:
-        self.choices = choices
+    """A `click.Choice`."""
+
+    choices: Choices
+    is_case_sensitive: bool = True
 
 
 class _Converter(click.ParamType):  # type: ignore[type-arg]
-    def __init__(self, converter: Any, choices: list[str] | None) -> None:
-        self.name, self._converter, self._choices = "value", converter, choices
+    def __init__(self, kind: Value) -> None:
+        self.name, self._kind = "value", kind
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Value:
-        if self._choices and type(value) is str and GAP not in value and value not in self._choices:
-            raise _BadValue(value, param, hint_for(value, self._choices, "choices"))
+        kind = self._kind
+        if isinstance(kind, ExistingFile) and type(value) is str:
+            return kind.check(value)
+        if isinstance(kind, _Type) and type(value) is str and GAP not in value:
+            same = (c for c in kind.choices if c.casefold() == value.casefold())
+            if (value := value if kind.is_case_sensitive else next(same, value)) in kind.choices:
+                return value
+            raise _BadValue(value, param, hint_for(value, kind.choices, "choices"))
         try:
-            return converted(self._converter, value)
+            return converted(converter := converter_for(kind), value)
         except ValueError:
-            raise _BadValue(value, param, f"give it as {self._converter.__name__}") from None
+            raise _BadValue(value, param, f"give it as {converter.__name__}") from None
 
 
 class _BadValue(Exception):
@@ -117,7 +129,7 @@ class Command(Modelled):
             self.escape()
 
     def call(self, call: Call) -> Value:
-        evaluator, chosen = self.evaluator, list[tuple[Command, dict[str, Value]]]()
+        evaluator = self.evaluator
         words = words_for(evaluator, call.get(0, "args"))
         try:
             if (
@@ -126,18 +138,24 @@ class Command(Modelled):
                 or call.keywords.keys() - {"args", "obj", "prog_name"}
             ):
                 raise NotKnown
-            self._parse(words, chosen)
+            self._run(words)
         except (NotKnown, TypeError, ValueError):
             evaluator.is_guessing = True
             self._call_back()
             return UNKNOWN
-        evaluator.is_guessing |= not are_exact(words)
-        evaluator.has_parsed()
-        for command, values in chosen:
-            if command.function is not None:
-                first = [UNKNOWN] * (_GETS_CONTEXT in command.function.table)
-                evaluator.call(command.function, Call(tuple(first), values, is_whole=False))
         raise Leaving("exit")
+
+    def _invoke(self, context: click.Context, words: list[str]) -> None:
+        evaluator, where = self.evaluator, self.evaluator.where
+        evaluator.may_have_written |= not are_exact(words) or evaluator.mentions("default_map")
+        if not self.is_group:
+            evaluator.is_guessing |= not are_exact(words)
+            evaluator.has_parsed()
+        if self.function is not None:
+            first = (UNKNOWN,) * (_GETS_CONTEXT in self.function.table)
+            values = {key: wrapped(each) for key, each in context.params.items()}
+            evaluator.call(self.function, Call(first, values, is_whole=False))
+        evaluator.where = where
 
     def _call_back(self) -> None:
         """Follows what may run, where the command could not be parsed."""
@@ -148,11 +166,11 @@ class Command(Modelled):
             if type(child.function) is Function and child.function.table["__name__"] in words:
                 child._call_back()  # noqa: SLF001
 
-    def _parse(self, words: list[str], chosen: list[tuple[Command, dict[str, Value]]]) -> None:
-        """Adds the commands that the words choose. Raises `NotKnown` unless it refuses them."""
-        command, rest = self, words
+    def _run(self, words: list[str]) -> None:
+        """Follows the commands that the words choose. Raises `NotKnown` unless it refuses them."""
+        command, rest, help_names = self, words, {"--help"}
         while True:
-            real = command.as_real()
+            real = command.as_real(help_names)
             # A group that is given no words shows its help, with a status that depends on click.
             if command.is_group and not rest:
                 raise NotKnown
@@ -161,9 +179,8 @@ class Command(Modelled):
             except (click.UsageError, _BadValue) as error:
                 self._refuse(error, real, words)
                 raise NotKnown from None
-            chosen.append((command, {key: wrapped(each) for key, each in context.params.items()}))
             if not command.is_group:
-                return
+                return command._invoke(context, words)
             if not context.args:
                 raise NotKnown
             name, *rest = context.args
@@ -173,6 +190,7 @@ class Command(Modelled):
                     hint = hint_for(name, children, "commands")
                     self.evaluator.refuse(f"has no command {name!r}", hint)
                 raise NotKnown
+            command._invoke(context, words)
             command = children[name]
 
     def _refuse(self, error: Exception, real: click.Command, words: list[str]) -> None:
@@ -195,8 +213,11 @@ class Command(Modelled):
                 hint = "add it to the command" if is_lacking else "correct the command"
                 evaluator.refuse(f"refuses the command: {error.format_message()}", hint)
 
-    def as_real(self) -> click.Command:
-        """A group is built as a command that leaves the words from its subcommand on."""
+    def as_real(self, help_names: set[str]) -> click.Command:
+        """A group is built as a command that leaves the words from its subcommand on.
+
+        Its names for `--help` reach its commands, so they are added to `help_names`.
+        """
         given = Mapping() if self.settings is None else self.settings
         if not self.is_understood or type(given) is not Mapping or OPEN in given.table:
             raise NotKnown
@@ -206,9 +227,11 @@ class Command(Modelled):
         if self.is_group:
             settings = {"allow_extra_args": True, "allow_interspersed_args": False, **settings}
         parameters = [_real_parameter(*each) for each in self.parameters()]
+        for each in parameters if self.evaluator.mentions("default_map") else ():
+            each.required = False
+        help_names.update(plain(given.table.get("help_option_names", ())))
         taken = {name for each in parameters for name in each.opts}
-        # A group's names for its help reach its commands.
-        parameters += [_exiting(name) for name in ("--help", "-h") if name not in taken]
+        parameters += (_exiting(name, "help") for name in sorted(help_names - taken))
         return click.Command(None, settings, params=parameters, add_help_option=False)
 
 
@@ -230,10 +253,9 @@ def _real_parameter(is_argument: bool, call: Call) -> click.Parameter:
             raise NotKnown
         kind = External(f"builtins.{'str' if default is None else type(default).__name__}")
     if not is_switch:
-        choices = kind.choices if isinstance(kind, _Type) else None
-        converter = str if isinstance(kind, _Type) else converter_for(kind)
-        keywords["type"] = _Converter(converter, choices)
+        keywords["type"] = _Converter(kind)
     is_required = truth(given.get("required", is_argument and "default" not in given))
+    is_required = is_required and given.get("default") is None
     is_required = is_required and keywords.get("nargs") != -1 and not given.keys() & _GIVES_VALUE
     keywords["required"] = bool(is_required)
     keywords["callback"] = partial(_given_or_default, given, bool(is_switch))
@@ -273,10 +295,19 @@ def call_click(evaluator: Libraries, name: str, call: Call) -> Value:
         function.table[_GETS_CONTEXT] = True
         return function
     if name == "Choice":
-        choices = plain_or(items_of(call.get(0, "choices")), None)
-        is_plain = choices and not call.values[1:] and all(type(each) is str for each in choices)
-        return _Type(list(choices)) if is_plain else UNKNOWN
+        choices = choices_of(evaluator, call, call.get(0, "choices"))
+        return choice_type(choices, call.get(1, "case_sensitive", True))
+    is_read = name == "File" and call.get(0, "mode", "r") in ("r", "rb")
+    if is_read or (name == "Path" and call.get(0, "exists") is True):
+        return ExistingFile(evaluator)
+    if name in ("Tuple", "types.Tuple"):
+        return call.get(0, "types")
     raise NotImplementedError
+
+
+def choice_type(choices: Choices, is_case_sensitive: Value) -> Value:
+    is_plain = choices and all(type(each) is str for each in choices)
+    return _Type(choices, truth(is_case_sensitive) is True) if is_plain else UNKNOWN
 
 
 def _declare(evaluator: Libraries, parameter: tuple[bool, Call], call: Call) -> Value:

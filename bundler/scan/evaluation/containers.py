@@ -38,7 +38,7 @@ def _call_on_list(evaluator: Evaluator, owner: Items, name: str, call: Call) -> 
         evaluator.extend(
             owner, items_of(call.get(0)) if name == "extend" else call.args[:1] or None
         )
-    elif name not in ("index", "count"):
+    elif name not in ("index", "count", "copy"):
         evaluator.escape([owner, *call.values])
         evaluator.branches.write(owner, ITEMS, UNKNOWN)
     return UNKNOWN

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import collections.abc
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from functools import partial
 
 from bundle_runner.lazy import regex
 from bundler.scan.entries.programs import keyed
-from bundler.scan.evaluation.branches import Leaving
+from bundler.scan.evaluation.branches import ANY_ERROR, Leaving
 from bundler.scan.evaluation.expressions import Stopped
 from bundler.scan.evaluation.program import Evaluated, Program, Source, Surroundings
 from bundler.scan.evaluation.statements import Statements
@@ -36,7 +37,6 @@ from bundler.scan.evaluation.values import (
     items_of,
     join,
     options_of,
-    parts_of,
     wrapped,
 )
 
@@ -69,6 +69,7 @@ class Evaluator(Statements):
         self._active: list[ast.AST] = []
         self._calls: dict[ast.AST, int] = {}
         self._handed_over: dict[Instance, None] = {}  # A library may call their methods.
+        self.may_have_written = False  # So a file that is absent here may exist by now.
 
     def library_attribute(self, owner: Value, name: str) -> Value:
         raise NotImplementedError
@@ -81,12 +82,16 @@ class Evaluator(Statements):
         raise NotImplementedError
 
     def evaluate(self) -> Evaluated:
-        with suppress(Stopped, RecursionError):
+        try:
             with suppress(Leaving):
                 self._start()
             self.branches.doubt_rest_of("program")
             while self._handed_over:
                 self._call_unused_methods(self._handed_over.popitem()[0])
+        except (Stopped, RecursionError):
+            pass
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            self.found.failure = f"{self.where.file}:{self.where.line} ({error!r:.100})"
         return self.found
 
     def _start(self) -> None:
@@ -96,20 +101,31 @@ class Evaluator(Statements):
             self.module_scope("__main__")
         if program.fragments:
             self._add_fragments()
-        if (
-            program.function
-            and (function := self.located(".".join(program.function))) is not UNKNOWN
-        ):
-            given = {key: wrapped(each) for key, each in program.arguments.items()}
-            args = tuple(each for key, each in given.items() if type(key) is int)
-            keywords = {key: each for key, each in given.items() if isinstance(key, str)}
-            if type(function) is Function and function.owner and not function.binding:
-                args = (self.call(function.owner, Call((), {})), *args)
-            self.call(function, Call(args, keywords, not program.may_get_more))
+        for arguments in program.calls:
+            self._call_entry(self.located(".".join(program.function)), arguments)
         for name in program.other_functions:
             self._call_back_unused([self.located(name)])
         if program.fragments:
             self._call_back_unused(list(self.module_scopes["__main__"].table.values()))
+
+    def _call_entry(
+        self, function: Value, arguments: collections.abc.Mapping[int | str, object]
+    ) -> None:
+        given = {key: wrapped(each) for key, each in arguments.items()}
+        args = tuple(each for key, each in given.items() if type(key) is int)
+        keywords = {key: each for key, each in given.items() if isinstance(key, str)}
+        is_method = type(function) is Function and function.owner and not function.binding
+        if self.program.has_own_state:
+            args = (self._unknown_instance(function.owner),) if is_method else ()
+            function = self._unknown_instance(function) if type(function) is Class else function
+        elif is_method:
+            args = (self.call(function.owner, Call((), {})), *args)
+        is_whole = not (self.program.may_get_more or self.program.has_own_state)
+        self.call(function, Call(args, keywords, is_whole))
+
+    def _unknown_instance(self, kind: Class) -> Instance:
+        self.forget(made := Instance(kind))
+        return made
 
     def _add_fragments(self) -> None:
         """Only their definitions count, since the job gets the other values as they are now."""
@@ -210,6 +226,8 @@ class Evaluator(Statements):
             return self.member(owner, name)
         if type(owner) in (Function, Mapping) and name in owner.table:
             return owner.table[name]
+        if type(owner) is Mapping and name == "__dict__":
+            return owner
         if isinstance(owner, Modelled):
             return owner.attribute(name)
         if type(owner) is External and name == "__enter__":
@@ -221,8 +239,6 @@ class Evaluator(Statements):
     def member(self, owner: Instance | Class, name: str, after: Class | None = None) -> Value:
         """With `after`, as `super()` finds it."""
         kind = owner.kind if isinstance(owner, Instance) else owner
-        if name == "__enter__":
-            return owner
         if name == "__dict__":
             return self.call(External("builtins.vars"), Call((owner,), {}))
         if isinstance(owner, Instance) and name in owner.table and not after:
@@ -278,7 +294,8 @@ class Evaluator(Statements):
             return self.call_unknown(call)
         self.bind_arguments(function, call, scope := function.scope.inner())
         body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-        catches = frozenset({"Exception"} if function.is_wrapped else ())
+        is_deferred = function.is_wrapped or isinstance(node, ast.AsyncFunctionDef)
+        catches = ANY_ERROR if is_deferred else frozenset()
         where = self.where
         self._active.append(node)
         try:
@@ -329,16 +346,18 @@ class Evaluator(Statements):
         return subject
 
     def escape(self, values: Sequence[Value]) -> None:
-        for value in parts_of(values):
+        for value in self.parts(values):
+            if type(value) is Native:  # It may be a method of a parser.
+                value = getattr(getattr(value.call, "func", value.call), "__self__", None)
             if isinstance(value, Modelled):
                 value.escape()
 
     def hand_over(self, call: Call) -> None:
         """Code that cannot be followed gets these arguments, and may call those that it can."""
         self.escape(call.values)
-        for value in parts_of(call.values):
+        for value in self.parts(call.values):
             if type(value) is Instance:
-                self._handed_over[value] = None
+                self._handed_over[value], self.may_have_written = None, True
         given = items_of(call.keywords.get("args"))
         for value in (option for each in call.values for option in options_of(each)):
             if type(value) in (Function, Bound):
@@ -357,7 +376,7 @@ class Evaluator(Statements):
         self.branches.perhaps(partial(self.call, function, Call(args, keywords, is_whole=False)))
 
     def forget_all(self, values: Sequence[Value]) -> None:
-        for value in list(parts_of(values)):
+        for value in self.parts(values):
             if type(value) in (Mapping, Items, Instance):
                 self.forget(value)
 

@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from bundler.scan.evaluation.branches import Branches
+from bundler.scan.evaluation.branches import ANY_ERROR, Branches
 from bundler.scan.evaluation.program import Where
 from bundler.scan.evaluation.values import (
-    ABSENT,
     CONSTANTS,
     ITEMS,
     OPEN,
@@ -21,6 +20,7 @@ from bundler.scan.evaluation.values import (
     Call,
     External,
     Function,
+    Instance,
     Items,
     Mapping,
     Modelled,
@@ -31,6 +31,7 @@ from bundler.scan.evaluation.values import (
     items_of,
     join,
     options_of,
+    parts_of,
     plain,
     truth,
     wrapped,
@@ -39,6 +40,9 @@ from bundler.scan.source.patterns import defaults_of
 
 _MOST_STEPS = 300_000
 _MOST_COMBINATIONS = 32
+_MOST_UNROLLED = 500
+_MOST_ROUNDS = 4
+_PARTS_PER_STEP = 20
 _LONGEST = 10_000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -56,6 +60,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, whole: item in whole,
 }
 _NEGATED: dict[type, type] = {ast.NotEq: ast.Eq, ast.NotIn: ast.In, ast.IsNot: ast.Is}
+_DISPLAYS = (ast.List, ast.Tuple, ast.Set)
 _CONVERSIONS = {-1: "", ord("s"): "!s", ord("r"): "!r", ord("a"): "!a"}
 
 
@@ -105,10 +110,15 @@ class Expressions:
         """The values have gone where they cannot be followed."""
         raise NotImplementedError
 
-    def step(self) -> None:
-        self._steps += 1
+    def step(self, count: int = 1) -> None:
+        self._steps += count
         if self._steps > _MOST_STEPS:
             raise Stopped
+
+    def parts(self, values: Sequence[Value]) -> list[Value]:
+        found = list(parts_of(values))
+        self.step(len(found) // _PARTS_PER_STEP)
+        return found
 
     def value(self, node: ast.expr | None, scope: Scope) -> Value:
         self.step()
@@ -140,6 +150,7 @@ class Expressions:
     def store(self, owners: Value, key: Value, value: Value) -> None:
         """Sets an attribute or an item."""
         is_one = len(options_of(owners)) == 1
+        key = UNKNOWN if key == "__dict__" else key
         for owner in options_of(owners):
             if isinstance(owner, Record) and type(owner) is not Items and type(key) in CONSTANTS:
                 (self.branches.write if is_one else self.branches.write_perhaps)(owner, key, value)
@@ -163,6 +174,8 @@ class Expressions:
             return items[key] if is_inside else UNKNOWN
         if type(owner) is External and owner.name.endswith(".__dict__") and type(key) is str:
             return External(owner.name.removesuffix("__dict__") + key)
+        if type(owner) is Instance:
+            return self.call(self.attribute(owner, "__getitem__"), Call((key,), {}))
         if owner == External("os.environ"):
             return self.call(External("os.getenv"), Call((key, UNKNOWN), {}))
         return owner if type(owner) is External else computed(operator.getitem, owner, key)
@@ -310,7 +323,11 @@ class Expressions:
         nest(node.generators)
         return made
 
-    of_DictComp = of_SetComp = of_GeneratorExp = of_ListComp
+    of_DictComp = of_SetComp = of_ListComp
+
+    def of_GeneratorExp(self, node: ast.ListComp, scope: Scope) -> Value:
+        with self.branches.block("try", ANY_ERROR):  # It runs later, and perhaps only in part.
+            return self.of_ListComp(node, scope)
 
     def extend(self, record: Record, more: tuple[Value, ...] | None) -> None:
         if (items := items_of(record)) is None or more is None or len(items) > _LONGEST:
@@ -322,7 +339,7 @@ class Expressions:
     def repeat(
         self, source: Value, target: ast.expr | None, body: Callable[[], None], scope: Scope
     ) -> None:
-        """A loop over known items is unrolled. Any other is followed once."""
+        """A loop over known items is unrolled. Any other is followed until no value is lost."""
 
         def iterate(item: Value) -> None:
             with self.branches.block("iteration"):
@@ -330,15 +347,23 @@ class Expressions:
                     self.assign(target, item, scope)
                 body()
 
-        items, mark = items_of(source), self.branches.mark()
-        with self.branches.block("loop"):
-            for item in items or ():
-                iterate(item)
-            if items is None:
-                known = (item for each in options_of(source) for item in items_of(each) or ())
-                self.branches.perhaps(partial(iterate, join([*known, UNKNOWN])))
-        if items is None:
-            self.branches.make_optional(mark, may_repeat=True)
+        def perhaps_iterate() -> None:
+            known = (item for each in options_of(source) for item in (items_of(each) or ())[:10])
+            self.branches.perhaps(partial(iterate, join([*known, UNKNOWN])))
+
+        if type(source) is Instance:
+            self.call(self.attribute(source, "__iter__"), Call((), {}))
+        if (items := items_of(source)) is not None and len(items) <= _MOST_UNROLLED:
+            with self.branches.block("loop"):
+                for item in items:
+                    iterate(item)
+            return
+        for _ in range(_MOST_ROUNDS):
+            mark = self.branches.mark()
+            with self.branches.block("loop"):
+                perhaps_iterate()
+            if not self.branches.widen(mark):
+                break
 
     def of_Call(self, node: ast.Call, scope: Scope) -> Value:
         function = self.value(node.func, scope)
@@ -357,10 +382,20 @@ class Expressions:
         if function == External("builtins.super") and not args:
             args = (self.look_up("__class__", scope), self.look_up("__self__", scope))
         if function in (External("builtins.locals"), External("builtins.globals")):
-            for each in scope.chain():
-                self.escape([value for value in each.table.values() if value is not ABSENT])
+            self._expose(scope)
+        given = zip(node.args, args, strict=False)
+        displays = [value for each, value in given if isinstance(each, _DISPLAYS)]
+        displays += (keywords[k.arg] for k in node.keywords if k.arg and type(k.value) in _DISPLAYS)
         self.where = Where(scope.file, node.lineno)
-        return self.call(function, Call(args, keywords, is_whole))
+        return self.call(function, Call(args, keywords, is_whole, tuple(displays)))
+
+    def _expose(self, scope: Scope) -> None:
+        """The code may read any of the variables, and set the module's."""
+        for each in scope.chain():
+            self.escape(list(each.table.values()))
+        for name, value in list(each.table.items()):
+            if type(value) in (*CONSTANTS, tuple, Items, Mapping) and str(name)[:2] != "__":
+                self.branches.write_perhaps(each, name, UNKNOWN)
 
     def _spread(self, nodes: Sequence[ast.expr], scope: Scope) -> tuple[tuple[Value, ...], bool]:
         """The values as far as their positions are known, and whether that is all of them."""

@@ -21,6 +21,7 @@ from bundler.scan.evaluation.values import (
     Native,
     Value,
     items_of,
+    join,
     plain_or,
     wrapped,
 )
@@ -66,7 +67,8 @@ def _compose(evaluator: Libraries, options: Call, app: Value) -> list[Value]:
     )
     if answer.get("exits"):
         raise Leaving("exit")
-    if "error" in answer and exact == words:
+    may_be_made = answer.get("lacks_file") and not evaluator.program.is_first
+    if "error" in answer and exact == words and not may_be_made:
         hint = hint_for(answer["word"], answer["known"], answer["what"])
         evaluator.refuse(answer["error"], answer.get("hint") or f"{hint}{answer.get('more', '')}")
     evaluator.is_guessing |= exact != words
@@ -74,6 +76,8 @@ def _compose(evaluator: Libraries, options: Call, app: Value) -> list[Value]:
 
 
 def _config(value: object) -> Value:
+    if isinstance(value, dict) and _UNRESOLVED in value:  # The app may change what it refers to.
+        return join([_config(value[_UNRESOLVED]), UNKNOWN])
     if isinstance(value, dict):
         return Mapping({key: _config(item) for key, item in value.items()})
     if isinstance(value, list):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import posixpath
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from bundler.scan.evaluation.parser_uses import may_change_parser
 from bundler.scan.evaluation.program import LibraryCall, Mistake
 from bundler.scan.evaluation.values import (
     CONSTANTS,
+    ITEMS,
     UNKNOWN,
     Bound,
     Call,
@@ -35,7 +37,6 @@ from bundler.scan.evaluation.values import (
     Value,
     join,
     options_of,
-    parts_of,
     plain_or,
     wrapped,
 )
@@ -74,6 +75,8 @@ _WRITES_NOTHING = regex(
 )
 _SHOWS = regex(r"builtins\.(print|repr|len|isinstance|type)|(logging|warnings|pprint|loguru)\..*")
 _CHANGES_ARGUMENTS = regex(r".*\.\w*(update|merge|set|load|parse|shuffle|heap)\w*")
+_SYS, _EXIT = External("sys"), External("sys.exit")
+_MAKES_FOLDER = ("os.makedirs", "os.mkdir", "pathlib.mkdir")
 _CATCHES_EXIT = {"SystemExit", "BaseException"}
 _PARSER_METHODS = regex(r"add_(\w*argument\w*|\w*parsers?|command|typer)|command")
 
@@ -94,9 +97,22 @@ class Libraries(Evaluator):
         self._parser_models = parser_models  # By library.
         self.parsers: list[Modelled] = []
         self.is_guessing = False  # The values are the likely ones, and may not be the job's.
-        self.may_have_written = False  # So a file that is absent here may exist by now.
         self._ends_after_parsing = ends_after_parsing
         self._passed_on: set[str] = set()  # The first parts of paths that may be outputs.
+        self._made_folders: list[str] = []
+        words, main = self.program.words, self.program.modules.get("__main__")
+        self._argv = Items([main.file, *words] if main and words is not None else ())
+        if not main or words is None or self.program.may_get_more or GAP in "".join(words):
+            self._argv.table[ITEMS] = External("sys.argv")
+        self._first_argv = dict(self._argv.table)
+
+    @property
+    def words(self) -> tuple[str, ...] | None:
+        """What a parser finds in `sys.argv`. None is unknown."""
+        return self.program.words if self._argv.table == self._first_argv else None
+
+    def store(self, owners: Value, key: Value, value: Value) -> None:
+        super().store(self._argv if (owners, key) == (_SYS, "argv") else owners, key, value)
 
     @property
     def is_sure(self) -> bool:
@@ -111,34 +127,37 @@ class Libraries(Evaluator):
             self.found.mistakes.append(Mistake(self.where, message, hint))
             raise Stopped
 
+    def mentions(self, word: str) -> bool:
+        """Whether a source or a module's name has it, however that is capitalised or split."""
+        parts = (re.escape(letter.encode(errors="replace")) for letter in word if letter.isalnum())
+        pattern = re.compile(rb"(?<![a-z])%b(?-i:(?![a-z]))" % b"[-_.]?".join(parts), re.IGNORECASE)
+        modules = self.program.modules.items()
+        return any(pattern.search(name.encode() + b" " + each.text) for name, each in modules)
+
     def has_parsed(self) -> None:
-        self.may_have_written |= self.program.may_get_more  # Any path may yet be replaced.
         if self._ends_after_parsing and not self.branches.doubts:
             raise Stopped
 
     def library_attribute(self, owner: Value, name: str) -> Value:
-        if owner == External("sys") and name == "argv":
-            return self._argv()
+        if (owner, name) == (_SYS, "argv"):
+            return self._argv
         if type(owner) is External:
             return External(f"{owner.name}.{name}")
         if type(owner) in (Mapping, Items) and (method := containers.method(self, owner, name)):
             return method
-        if type(owner) in (str, PurePosixPath) and _TEXT_METHODS.fullmatch(name):
+        is_text = type(owner) in (str, PurePosixPath) and hasattr(owner, name)
+        if is_text and _TEXT_METHODS.fullmatch(name):
             return Native(partial(self._call_pure, getattr(owner, name)))
         if type(owner) is PurePosixPath:
             return self._of_path(owner, name)
         if type(owner) is OpenFile:
             reads = Native(lambda call: owner if not call.values else UNKNOWN)
             return {"__enter__": owner, "read": reads}.get(name, External(f"builtins.str.{name}"))
+        if name == "exit":  # As click's context has it.
+            return Native(lambda call: self.branches.perhaps(partial(self.call, _EXIT, call)))
         if _PARSER_METHODS.fullmatch(name):  # It may be any parser that we have lost sight of.
             self.escape(self.parsers)
         return External(f"builtins.str.{name}") if hasattr(str, name) else UNKNOWN
-
-    def _argv(self) -> Value:
-        words = self.program.words
-        if words is None or self.program.may_get_more or GAP in "".join(words):
-            return UNKNOWN
-        return Items([self.program.modules["__main__"].file, *words])
 
     def _of_path(self, path: PurePosixPath, name: str) -> Value:
         if name in _PATH_PARTS:
@@ -157,6 +176,8 @@ class Libraries(Evaluator):
 
     def _call_pure(self, function: Any, call: Call) -> Value:
         count = len(call.args)
+        if any(type(each) in (Function, Bound) for each in call.values):  # As a `key`.
+            self.hand_over(call)
 
         def apply(*values: Any) -> Any:
             return function(
@@ -175,14 +196,14 @@ class Libraries(Evaluator):
     def call_library(self, name: str, call: Call) -> Value:
         with suppress(NotImplementedError):
             return self._call_known(name, call)
-        if _SHOWS.fullmatch(name) and not name.endswith(("basicConfig", "FileHandler")):
+        if _SHOWS.fullmatch(name) and not name.endswith(("Config", "FileHandler")):
             return External(f"{name}()")
         if name in ("builtins.exec", "builtins.eval") or name.startswith(("runpy.", "importlib.")):
             self.escape(self.parsers)
             self.is_guessing |= name == "builtins.exec"
             return self.call_unknown(call)
         if _READS.fullmatch(name):
-            self._note_read(call.get(0))
+            self.note_read(call.get(0))
         if _PARSES.fullmatch(name) and (parsed := self._parse_file(name, call.get(0))):
             return parsed
         if loader := loader_of(name):
@@ -193,6 +214,8 @@ class Libraries(Evaluator):
         self.hand_over(call)
         if _CHANGES_ARGUMENTS.fullmatch(name):
             self.forget_all(call.values)
+        elif self._argv in call.args and not _WRITES_NOTHING.fullmatch(name):
+            self.forget(self._argv)
         return External(f"{name}()")
 
     def _call_known(self, name: str, call: Call) -> Value:
@@ -202,6 +225,10 @@ class Libraries(Evaluator):
             return self._call_pure(_PURE[name], call)
         if name in ("os.path.abspath", "os.path.realpath"):
             return computed(self._absolute, first)
+        if name in _MAKES_FOLDER and type(first) in (str, PurePosixPath):
+            self._note_paths(call)
+            self._made_folders.append(f"{self._absolute(first)}/")
+            return None
         if name in _TESTS_PATH and self._is_input(first):
             return True
         if name in ("os.getenv", "os.environ.get") and type(first) is str:
@@ -249,15 +276,16 @@ class Libraries(Evaluator):
     def _open(self, call: Call) -> Value:
         path, mode = call.get(0, "file"), call.get(1, "mode", "r")
         if call.is_whole and type(mode) is str and mode.startswith("r"):
-            self._note_read(path)
+            self.note_read(path)
             return OpenFile(path)
         self.may_have_written = True
         self._note_paths(call)
         return External("builtins.open()")
 
-    def _note_read(self, path: Value) -> None:
+    def note_read(self, path: Value) -> None:
         is_named = type(path) in (str, PurePosixPath) and not any(c in str(path) for c in ":~\0")
         is_certain = is_named and self.is_sure and not self.may_have_written
+        is_certain &= not any(f.startswith(f"{self._absolute(path)}/") for f in self._made_folders)
         if is_certain and not self.surroundings.exists(self._absolute(path)):
             self.found.absent_files.append((self.where, self._absolute(path)))
             self.may_have_written = True  # One is enough, since the job would end here.
@@ -276,7 +304,7 @@ class Libraries(Evaluator):
         return None
 
     def _note_paths(self, call: Call) -> None:
-        texts = (each for each in parts_of(call.values) if type(each) in (str, PurePosixPath))
+        texts = (each for each in self.parts(call.values) if type(each) in (str, PurePosixPath))
         self._passed_on.update(map(_first_part, texts))
 
     def _note_download(self, name: str, loader: Loader, call: Call) -> None:

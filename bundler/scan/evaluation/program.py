@@ -28,9 +28,11 @@ class Program:
     cwd: str
     words: tuple[str, ...] | None = None  # `sys.argv[1:]`, with a GAP for what a shell fills in.
     may_get_more: bool = False  # A launcher or a later ship may add arguments.
-    # If the entry is a function: its module and its name, and its arguments.
-    function: tuple[str, str] | None = None
-    arguments: Mapping[int | str, Any] = field(default_factory=dict)
+    is_first: bool = True  # No earlier step of the job may have made a file.
+    # If the entry is a function: its module and its name, and each call's arguments.
+    function: tuple[str, str] = ("", "")
+    calls: tuple[Mapping[int | str, Any], ...] = ()
+    has_own_state: bool = False  # It is a bound method, a partial or a callable object.
     other_functions: tuple[str, ...] = ()  # The job may call these. Each is module.qualname.
     fragments: tuple[Source, ...] = ()  # The parts of a script or a notebook that those use.
     live_globals: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # By module.
@@ -79,6 +81,7 @@ class Evaluated:
     absent_files: list[tuple[Where, str]] = field(default_factory=list)  # It is sure to read them.
     downloads: list[LibraryCall] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
+    failure: str = ""  # An error of ours, which ended the evaluation.
 
     @property
     def may_refuse(self) -> bool:

@@ -18,12 +18,14 @@ from bundler.scan.evaluation.values import (
     External,
     Function,
     Imported,
+    Instance,
     Items,
     Mapping,
     Scope,
     Value,
     items_of,
     join,
+    options_of,
     truth,
 )
 from bundler.scan.source.patterns import absolute, dotted
@@ -53,6 +55,9 @@ class Statements(Expressions):
     def on_Expr(self, node: ast.Expr, scope: Scope) -> None:
         self.value(node.value, scope)
 
+    def on_Assert(self, node: ast.Assert, scope: Scope) -> None:
+        self.value(node.test, scope)
+
     def on_Assign(self, node: ast.Assign, scope: Scope) -> None:
         value = self.value(node.value, scope)
         for target in node.targets:
@@ -66,6 +71,8 @@ class Statements(Expressions):
         left, right = self.value(node.target, scope), self.value(node.value, scope)
         if type(left) is Items:
             self.extend(left, items_of(right) if type(node.op) is ast.Add else None)
+        elif type(left) is Mapping:
+            self.update(left, right)
         else:
             self.escape([left, right])
             self.assign(node.target, self.operate(type(node.op), left, right), scope)
@@ -155,20 +162,28 @@ class Statements(Expressions):
         self.branches.perhaps(partial(self.run, node.orelse, scope))
 
     def on_With(self, node: ast.With, scope: Scope) -> None:
-        contexts = []
+        caught = None
         for item in node.items:
-            contexts.append(context := self.value(item.context_expr, scope))
+            context = self.value(item.context_expr, scope)
+            entered = self.attribute(context, "__enter__")
+            if type(context) is Instance:
+                entered = self.call(entered, Call((), {}))
             if item.optional_vars:
-                self.assign(item.optional_vars, self.attribute(context, "__enter__"), scope)
-        if _SUPPRESSED in contexts:
-            self.on_Try(ast.Try(node.body, [ast.ExceptHandler(body=[ast.Pass()])], [], []), scope)
+                self.assign(item.optional_vars, entered, scope)
+            if context == _SUPPRESSED:
+                caught = "BaseException"
+            elif any(each is UNKNOWN or type(each) is Instance for each in options_of(context)):
+                caught = caught or "Exception"  # The project's own may swallow an error.
+        if caught:
+            handler = ast.ExceptHandler(ast.Name(caught), body=[ast.Pass()])
+            self.on_Try(ast.Try(node.body, [handler], [], []), scope)
         else:
             self.run(node.body, scope)
 
     on_AsyncWith = on_With
 
     def on_Try(self, node: ast.Try, scope: Scope) -> None:
-        handlers = [each for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
+        handlers = [each for each in node.handlers if not _only_fails(each)]
         caught = frozenset(name for each in handlers for name in _caught_by(each))
         try:
             if caught - {"KeyboardInterrupt"}:
@@ -258,6 +273,11 @@ class Statements(Expressions):
         if function.owner:  # `super()` reads these.
             values |= {"__class__": function.owner, "__self__": call.get(0, default=UNKNOWN)}
         scope.table.update(values)
+
+
+def _only_fails(handler: ast.ExceptHandler) -> bool:
+    *first, last = handler.body
+    return isinstance(last, ast.Raise) and not any(hasattr(each, "body") for each in first)
 
 
 def _caught_by(handler: ast.ExceptHandler) -> list[str]:

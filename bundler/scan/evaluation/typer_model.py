@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bundler.scan.evaluation.click_model import Command
+from bundler.scan.evaluation.click_model import Command, choice_type
+from bundler.scan.evaluation.command_words import Choices
 from bundler.scan.evaluation.libraries import Libraries
 from bundler.scan.evaluation.values import (
     ABSENT,
@@ -72,7 +73,9 @@ class _TyperCommand(Command):
         is_argument = declared.is_argument if declared else is_required
         given = declared.given if declared else Call((), {})
         keywords = {key: given.keywords[key] for key in _KEPT_KEYWORDS & given.keywords.keys()}
-        if given.keywords.keys() & {"parser", "click_type", "default_factory"}:
+        if "default_factory" in given.keywords:
+            default, is_required = UNKNOWN, False
+        if given.keywords.keys() & {"parser", "click_type"}:
             kind, default, is_required = UNKNOWN, UNKNOWN, False
         elif kind is None:
             is_typed = type(default) in (bool, int, float)
@@ -82,17 +85,19 @@ class _TyperCommand(Command):
         ):
             raise NotKnown
         if type(kind) is Class:  # An Enum, whose member the function gets.
-            kind = default = UNKNOWN
+            members = [value for name, value in kind.table.items() if not name.startswith("_")]
+            is_case_sensitive = given.get(None, "case_sensitive", True)
+            kind, default = choice_type(Choices(members), is_case_sensitive), UNKNOWN
         keywords |= {"type": kind, "required": is_required}
         keywords |= {} if is_required else {"default": default}
-        flag = parameter.arg.lower().replace("_", "-")
         if is_argument:
             keywords |= {"nargs": -1} if is_list else {}
             yield True, Call((parameter.arg,), keywords, given.is_whole)
             return
         is_switch = kind == External("builtins.bool")
-        usual = f"--{flag}/--no-{flag}" if is_switch else f"--{flag}"
-        flags = [name for name in map(plain, names) if not name.isidentifier()] or [usual]
+        own = parameter.arg.replace("_", "-")  # Older versions of typer make it lower case.
+        usual = [f"--{n}/--no-{n}" if is_switch else f"--{n}" for n in sorted({own, own.lower()})]
+        flags = [name for name in map(plain, names) if not name.isidentifier()] or usual
         keywords |= {"multiple": is_list, **({"is_flag": True} if is_switch else {})}
         yield False, Call((parameter.arg, *flags), keywords, given.is_whole)
 

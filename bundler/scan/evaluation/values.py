@@ -18,6 +18,7 @@ Value = Any
 CONSTANTS = (str, int, float, bool, bytes, type(None), PurePosixPath)
 _MOST_OPTIONS = 8
 _DEEPEST = 20
+_MOST_WRAPPED = 5000
 _SERIALS = itertools.count()
 
 
@@ -56,6 +57,7 @@ class Call:
     args: tuple[Value, ...]
     keywords: dict[str, Value]
     is_whole: bool = True  # If not, `*` or `**` gives further ones.
+    displays: tuple[Value, ...] = ()  # The lists and tuples that are written out in the call.
 
     def get(self, position: int | None, keyword: str = "", default: Value = None) -> Value:
         if position is not None and position < len(self.args):
@@ -217,17 +219,24 @@ def plain_or(value: Value, otherwise: Any = UNKNOWN) -> Any:
         return otherwise
 
 
-def wrapped(value: Any, depth: int = 0) -> Value:
-    """The reverse of `plain`."""
-    if depth > _DEEPEST:
-        return UNKNOWN
-    if type(value) is dict:
-        return Mapping({key: wrapped(item, depth + 1) for key, item in value.items()})
-    if type(value) in (list, tuple):
-        items = tuple(wrapped(item, depth + 1) for item in value)
+def wrapped(value: Any) -> Value:
+    """The reverse of `plain`. Of large data, only the first parts are kept."""
+    room = _MOST_WRAPPED
+
+    def wrap(value: Any, depth: int) -> Value:
+        nonlocal room
+        if type(value) not in (dict, list, tuple):
+            ours = (Record, Modelled, OneOf, External, Bound, Native, Imported)
+            return value if isinstance(value, ours) or type(value) in CONSTANTS else UNKNOWN
+        if depth > _DEEPEST or len(value) > room:
+            return UNKNOWN
+        room -= len(value)
+        if type(value) is dict:
+            return Mapping({key: wrap(item, depth + 1) for key, item in value.items()})
+        items = tuple(wrap(item, depth + 1) for item in value)
         return Items(items) if type(value) is list else items
-    is_ours = isinstance(value, (Record, Modelled, OneOf, External, Bound, Native, Imported))
-    return value if is_ours or type(value) in CONSTANTS else UNKNOWN
+
+    return wrap(value, 0)
 
 
 def items_of(value: Value) -> tuple[Value, ...] | None:

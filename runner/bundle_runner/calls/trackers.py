@@ -23,8 +23,10 @@ def keep_wandb_working() -> None:
 
     @functools.wraps(init)
     def start(*args: Any, **kwargs: Any) -> Any:
-        mode = kwargs.get("mode") or getattr(kwargs.get("settings"), "mode", None)
-        if mode not in _NOT_ONLINE and _goes_offline(kwargs.get("mode")):
+        given = kwargs.get("settings") or {}
+        if not isinstance(given, dict):
+            given = {name: getattr(given, name) for name in getattr(given, "model_fields_set", ())}
+        if _goes_offline(kwargs.get("mode") or given.get("mode"), given.get("base_url")):
             kwargs["mode"] = "offline"
         run = init(*args, **kwargs)
         if run.offline:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bundle_runner.downloads.libraries import (
     LIBRARIES,
+    OFFLINE_VARIABLE,
     Library,
     folders_of,
     is_group,
@@ -44,11 +45,15 @@ def download_variables(run: Run, environment: Mapping[str, str]) -> dict[str, st
             folder = _lay_out(run, name, models)
             _link_downloads(library, Path(hosts[0]), folder)
             variables[library.variables[0]] = os.pathsep.join([str(folder), *hosts[1:]])
+    is_sites = "HF_HUB_OFFLINE" not in run.spec.env and not run.spec.is_on_laptop
+    if is_sites and environment.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        variables[OFFLINE_VARIABLE] = "site"
     if used:
-        settings = {"libraries": used, "manifest": str(run.folder / run.spec.manifest)}
-        variables[DOWNLOADS_VARIABLE] = json.dumps(
-            {**settings, "hub": variables.get("HF_HUB_CACHE")}
-        )
+        folders = {
+            name: {**environment, **variables}.get(LIBRARIES[name].variables[0]) for name in used
+        }
+        settings = {"folders": folders, "manifest": str(run.folder / run.spec.manifest)}
+        variables[DOWNLOADS_VARIABLE] = json.dumps(settings)
     return variables
 
 
@@ -92,7 +97,8 @@ def _places(model: Model, folder: Path) -> Iterator[tuple[Member, Path]]:
 def _place(blob: Path, size: int, place: Path, is_copied: bool) -> None:
     with suppress(FileNotFoundError):
         status = place.stat()
-        if status.st_size == size and (not is_copied or status.st_mtime == _TIME_OF_COPIES):
+        is_same = status.st_mtime == _TIME_OF_COPIES if is_copied else place.samefile(blob)
+        if status.st_size == size and is_same:
             return
     if blob.stat().st_size != size:
         raise FileNotFoundError(blob)

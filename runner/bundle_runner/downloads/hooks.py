@@ -16,9 +16,9 @@ def act_on(library: str, settings: str) -> None:
     if library == "hub":
         from bundle_runner.downloads.hub import PinnedHub
 
-        PinnedHub(manifest(), own["hub"]).install()
+        PinnedHub(manifest(), own["folders"][library]).install()
     else:
-        fail_at_once(library, lambda: manifest().excluded)
+        fail_at_once(library, own["folders"][library], lambda: manifest().excluded)
 
 
 def _manifest(file: str) -> Manifest:

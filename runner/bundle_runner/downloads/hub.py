@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import os
 import shlex
 import shutil
@@ -16,44 +15,50 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from bundle_runner.calls.import_hook import after_import
-from bundle_runner.downloads.libraries import repository_folder
+from bundle_runner.downloads.libraries import OFFLINE_VARIABLE, repository_folder
 from bundle_runner.downloads.network import is_excluded, reaches, stop_for
 from bundle_runner.formats.manifest import Manifest, Model
 
 Arguments = dict[str, Any]
-_FOUND_OFFLINE = "BUNDLE_HUB_OFFLINE"  # Tells child processes that it was not the user's choice.
-_NO_ANSWER = object()
+Original = Callable[[Arguments], Any]  # Makes the library's own call, with these arguments.
+_UPLOADS = ("create_repo", "create_commit", "upload_file", "upload_folder")
 
 
 class PinnedHub:
     def __init__(self, manifest: Manifest, cache: str | None) -> None:
         self._models = [model for model in manifest.models if model.library == "hub"]
-        self._excluded, self._cache = manifest.excluded, cache
+        self._manifest, self._cache = manifest, cache
+        self._is_asking_hub = False  # For a part of a data set that did not travel.
 
     def install(self) -> None:
         """Is called once `huggingface_hub` is imported, which loads its own modules later."""
         after_import("huggingface_hub.constants", _go_offline_without_network)
-        answers = {
+        client = "huggingface_hub.hf_api:HfApi"
+        answers: dict[str, Callable[[Arguments, Original], object]] = {
             "huggingface_hub.file_download:hf_hub_download": self._file,
             "huggingface_hub.file_download:try_to_load_from_cache": self._cached_file,
             "huggingface_hub._snapshot_download:snapshot_download": self._snapshot,
-            "huggingface_hub.hf_api:HfApi.resolve_revision": self._revision,
-            "huggingface_hub.hf_api:HfApi.model_info": self._at_commit,
-            "huggingface_hub.hf_api:HfApi.list_repo_tree": self._at_commit,
-            "datasets.load:load_dataset": self._data_set,
+            f"{client}.resolve_revision": self._revision,
+            f"{client}.list_repo_files": self._file_names,
+            f"{client}.model_info": self._at_commit,
+            f"{client}.list_repo_tree": self._at_commit,
+            **{f"{client}.{name}": _try_network_again for name in _UPLOADS},
+            "datasets.load:dataset_module_factory": self._data_set_folder,
+            "datasets.load:load_dataset_builder": self._data_set_builder,
         }
         for name, answer in answers.items():
             after_import(name.partition(":")[0], functools.partial(_wrap, name, answer))
 
-    def _pinned(self, name: object, given: Arguments, kind: str = "model") -> Model | None:
-        # A `ResolvedRevision` remembers what was asked for.
-        revision = getattr(given.get("revision"), "initial", given.get("revision")) or "main"
+    def _pinned(self, given: Arguments) -> Model | None:
+        name, kind, revision = _asked_for(given)
         for model in self._models:
-            is_it = (model.name, model.kind) == (name, given.get("repo_type") or kind)
-            if is_it and revision in (model.revision, model.commit):
+            if (model.name, model.kind) == (name, kind) and revision in (
+                model.revision,
+                model.commit,
+            ):
                 return model
         return None
 
@@ -61,47 +66,46 @@ class PinnedHub:
         repository = repository_folder(model.name, model.kind)
         return Path(self._cache or "", repository, "snapshots", model.commit)
 
-    def _redirect(self, model: Model, given: Arguments) -> None:
-        given.update(revision=model.commit, cache_dir=self._cache)
+    def _redirected(self, model: Model, given: Arguments) -> Arguments:
+        return given | {"revision": model.commit, "cache_dir": self._cache}
 
-    def _file(self, given: Arguments) -> object:
+    def _file(self, given: Arguments, original: Original) -> object:
+        if given.get("dry_run") or not (model := self._pinned(given)):
+            return self._unforeseen(given, original)
         name = "/".join(filter(None, (given.get("subfolder"), given["filename"])))
-        if given.get("dry_run") or not (model := self._pinned(given["repo_id"], given)):
-            return self._unforeseen(given["repo_id"], given)
-        if (self._folder(model) / name).is_file():
-            return os.path.join(self._deliver(model, [name], given), name)
         if _lacks(model, name):
             from huggingface_hub import errors
 
-            raise errors.LocalEntryNotFoundError(f"{model.name} has no file {name}") from None
+            raise errors.LocalEntryNotFoundError(f"{model.name} has no file {name}")
+        if (self._folder(model) / name).is_file():
+            return os.path.join(self._deliver(model, [name], given), name)
         if model.other_files is not None:
             self._stop_if_offline(f"{name} of {model.name}", f"{model.flag}:{name}", model.name)
-        self._redirect(model, given)
-        return _NO_ANSWER
+        return original(self._redirected(model, given))
 
-    def _cached_file(self, given: Arguments) -> object:
-        if model := self._pinned(given["repo_id"], given):
-            if _lacks(model, given["filename"]):
-                return sys.modules["huggingface_hub.file_download"]._CACHED_NO_EXIST  # noqa: SLF001
-            self._redirect(model, given)
-        return _NO_ANSWER
+    def _cached_file(self, given: Arguments, original: Original) -> object:
+        model = self._pinned(given)
+        if model and _lacks(model, given["filename"]):
+            return sys.modules["huggingface_hub.file_download"]._CACHED_NO_EXIST  # noqa: SLF001
+        return original(self._redirected(model, given) if model else given)
 
-    def _snapshot(self, given: Arguments) -> object:
+    def _snapshot(self, given: Arguments, original: Original) -> object:
         from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-        if given.get("dry_run") or not (model := self._pinned(given["repo_id"], given)):
-            return self._unforeseen(given["repo_id"], given)
+        if given.get("dry_run") or not (model := self._pinned(given)):
+            return self._unforeseen(given, original)
         patterns = {key: given.get(key) for key in ("allow_patterns", "ignore_patterns")}
-        names = [*(file.path for file in model.files), *(model.other_files or ())]
-        wanted = list(filter_repo_objects(names, **patterns))
+        wanted = list(filter_repo_objects(_names_in(model), **patterns))
         lacking = [name for name in wanted if not (self._folder(model) / name).is_file()]
+        # With no listing, only the Hub can say that the laptop's copy is whole.
+        is_whole = not lacking and (model.other_files is not None or _constants().HF_HUB_OFFLINE)
         # Offline, libraries ask for the folder with no patterns, and then look at what it holds.
-        if not lacking or given.get("local_files_only"):
+        if is_whole or given.get("local_files_only"):
             return self._deliver(model, [name for name in wanted if name not in lacking], given)
-        files = lacking[0] if not lacking[1:] else "*"
-        self._stop_if_offline(f"{lacking[0]} of {model.name}", f"{model.flag}:{files}", model.name)
-        self._redirect(model, given)
-        return _NO_ANSWER
+        if lacking:
+            flag = f"{model.flag}:{'*' if lacking[1:] else lacking[0]}"
+            self._stop_if_offline(f"{lacking[0]} of {model.name}", flag, model.name)
+        return original(self._redirected(model, given))
 
     def _deliver(self, model: Model, names: Iterable[str], given: Arguments) -> str:
         """The folder in which the caller finds these files."""
@@ -114,42 +118,59 @@ class PinnedHub:
             os.replace(shutil.copyfile(self._folder(model) / name, partial), folder / name)
         return str(folder.resolve())
 
-    def _revision(self, given: Arguments) -> object:
-        if self._pinned(given["repo_id"], given):
-            given.update(cache_dir=self._cache, local_files_only=True)
-        return _NO_ANSWER
+    def _revision(self, given: Arguments, original: Original) -> object:
+        own = {"cache_dir": self._cache, "local_files_only": True}
+        return original(given | own if self._pinned(given) else given)
 
-    def _at_commit(self, given: Arguments) -> object:
+    def _file_names(self, given: Arguments, original: Original) -> object:
+        model = self._pinned(given)
+        is_listed = model and model.other_files is not None
+        return sorted(_names_in(model)) if model and is_listed else original(given)
+
+    def _at_commit(self, given: Arguments, original: Original) -> object:
         from huggingface_hub import errors, get_token
 
-        if model := self._pinned(given["repo_id"], given):
-            given["revision"] = model.commit
-            if model.needs_token and not (given.get("token") or get_token()):
-                raise errors.OfflineModeIsEnabled(f"the job has no token for {model.name}")
-        return _NO_ANSWER
+        if not (model := self._pinned(given)):
+            return original(given)
+        if model.needs_token and not (given.get("token") or get_token()):
+            raise errors.OfflineModeIsEnabled(f"the job has no token for {model.name}")
+        return original(given | {"revision": model.commit})
 
-    def _data_set(self, given: Arguments) -> object:
+    def _data_set_folder(self, given: Arguments, original: Original) -> object:
         """Offline, `datasets` cannot list a repository, but it reads a folder in the same way."""
-        name, kind = given["path"], "dataset"
-        if os.path.exists(name) or name in sys.modules["datasets.load"]._PACKAGED_DATASETS_MODULES:  # noqa: SLF001
-            return _NO_ANSWER
-        if not (model := self._pinned(name, given, kind)):
-            converted = os.environ.get("HF_DATASETS_CACHE", "")
-            if not os.path.isdir(os.path.join(converted, name.replace("/", "___"))):
-                self._unforeseen(name, {**given, "repo_type": kind})
-            return _NO_ANSWER
-        is_whole = model.parts == ("*",) or part_of_data_set(given) in model.parts
-        if is_whole and all((self._folder(model) / file.path).is_file() for file in model.files):
-            given.update(path=str(self._as_data_folder(model)), revision=None)
-        else:
+        name, packaged = given["path"], sys.modules["datasets.load"]._PACKAGED_DATASETS_MODULES  # noqa: SLF001
+        if os.path.exists(name) or name in packaged:
+            if "hf://" in str(given.get("data_files")):
+                self._stop_if_offline(
+                    "files at hf://", "datasets/NAME, and load it by that name", name
+                )
+            return original(given)
+        if not (model := self._pinned(given)):
+            converted = os.listdir(cache) if os.path.isdir(cache := _converted_cache()) else []
+            is_there = _squeezed(name) in map(_squeezed, converted)
+            return original(given) if is_there else self._unforeseen(given, original)
+        if model.other_files is None or "README.md" in model.other_files or self._is_asking_hub:
             self._stop_if_offline(f"this part of the data set {name}", model.flag, name)
-            given["revision"] = model.commit
-        return _NO_ANSWER
+            return original(given | {"revision": model.commit})
+        return original(given | {"path": str(self._as_folder(model)), "revision": None})
 
-    def _as_data_folder(self, model: Model) -> Path:
-        """Named as the data set is. The library also lists files that it will not read."""
+    def _data_set_builder(self, given: Arguments, original: Original) -> object:
+        """No file that stayed at home may be read as if it were empty."""
+        builder = original(given)
+        model, splits = self._pinned(given), getattr(builder.config, "data_files", None) or {}
+        files = {str(file) for listed in splits.values() for file in listed}
+        if not model or not any(os.path.isfile(f) and not os.path.getsize(f) for f in files):
+            return builder
+        self._is_asking_hub = True
+        try:
+            return original(given)
+        finally:
+            self._is_asking_hub = False
+
+    def _as_folder(self, model: Model) -> Path:
+        """It has the data set's name, and an empty file for each that did not travel."""
         folder = self._folder(model).parents[1] / "as" / model.commit / model.name.split("/")[-1]
-        for name in (*(file.path for file in model.files), *(model.other_files or ())):
+        for name in _names_in(model):
             place, file = folder / name, self._folder(model) / name
             if not place.exists():
                 place.parent.mkdir(parents=True, exist_ok=True)
@@ -157,70 +178,94 @@ class PinnedHub:
                     place.symlink_to(file) if file.is_file() else place.touch()
         return folder
 
-    def _unforeseen(self, name: str, given: Arguments) -> object:
-        kind, constants = (
-            given.get("repo_type") or "model",
-            sys.modules["huggingface_hub.constants"],
-        )
-        cache = os.path.expanduser(given.get("cache_dir") or constants.HF_HUB_CACHE)
-        is_other_revision = any((m.name, m.kind) == (name, kind) for m in self._models)
+    def _unforeseen(self, given: Arguments, original: Original) -> object:
+        name, kind, revision = _asked_for(given)
+        cache = os.path.expanduser(given.get("cache_dir") or _constants().HF_HUB_CACHE)
         is_there = os.path.isdir(os.path.join(cache, repository_folder(name, kind), "snapshots"))
-        is_there = is_there and not is_other_revision
+        is_there &= not any((each.name, each.kind) == (name, kind) for each in self._models)
         if not (is_there or os.path.isdir(given.get("local_dir") or "")):
-            revision = given.get("revision") or "main"
-            flag = Model(name, "", revision=revision).flag
-            flag = f"{kind}s/{flag}" if kind != "model" else flag
-            self._stop_if_offline(f"the {kind} {name}", flag, name)
-        return _NO_ANSWER
+            flag = f"{'' if kind == 'model' else f'{kind}s/'}{name}@{revision}"
+            self._stop_if_offline(f"the {kind} {name}", flag.removesuffix("@main"), name)
+        return original(given)
 
     def _stop_if_offline(self, what: str, flag: str, name: str) -> None:
-        if _FOUND_OFFLINE in os.environ and not is_excluded(name, self._excluded):
-            _stop(what, flag)
+        from huggingface_hub.errors import LocalEntryNotFoundError
+
+        manifest = self._manifest
+        is_allowed = name in manifest.absent_models or is_excluded(name, manifest.excluded)
+        if OFFLINE_VARIABLE in os.environ and not is_allowed:
+            word, _, rest = flag.partition(",")
+            hint = f"add --model {shlex.quote(word)}{rest and ','}{rest}"
+            stop_for(what, hint, LocalEntryNotFoundError)
 
 
-def _go_offline_without_network() -> None:
-    constants: Any = sys.modules["huggingface_hub.constants"]
-    if not constants.HF_HUB_OFFLINE and not reaches(constants.ENDPOINT):
-        constants.HF_HUB_OFFLINE = True
-        os.environ.update({"HF_HUB_OFFLINE": "1", _FOUND_OFFLINE: "1"})
+def _asked_for(given: Arguments) -> tuple[str, str, str]:
+    """A repository's name, kind and revision. A `ResolvedRevision` remembers what was asked for."""
+    revision = getattr(given.get("revision"), "initial", given.get("revision")) or "main"
+    if "repo_id" not in given:
+        return str(given["path"]), "dataset", str(revision)
+    return given["repo_id"], given.get("repo_type") or "model", str(revision)
 
 
-def _stop(what: str, flag: str) -> NoReturn:
-    from huggingface_hub.errors import LocalEntryNotFoundError
-
-    stop_for(what, f"add --model {shlex.quote(flag)}", LocalEntryNotFoundError)
+def _names_in(model: Model) -> list[str]:
+    return [*(file.path for file in model.files), *(model.other_files or ())]
 
 
 def _lacks(model: Model, name: str) -> bool:
     """Whether the repository is known to have no such file."""
-    is_listed = model.other_files is None or name in model.other_files
-    return not (is_listed or any(file.path == name for file in model.files))
+    return model.other_files is not None and name not in _names_in(model)
 
 
-def part_of_data_set(given: Arguments) -> str:
-    """What a call of `load_dataset` chooses, as a model's `parts` have it."""
-    return json.dumps([given.get(key) for key in ("name", "data_dir", "data_files")], default=str)
+def _converted_cache() -> str:
+    return str(sys.modules["datasets.config"].HF_DATASETS_CACHE)
 
 
-def _wrap(name: str, answer: Callable[[Arguments], object]) -> None:
-    """`answer` may change the call's arguments, or give its result."""
+def _squeezed(name: str) -> str:
+    """`datasets` keeps `lab/OpenMath` as `lab___open_math`."""
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def _constants() -> Any:
+    return sys.modules["huggingface_hub.constants"]
+
+
+def _go_offline_without_network() -> None:
+    if not _constants().HF_HUB_OFFLINE and not reaches(_constants().ENDPOINT):
+        _constants().HF_HUB_OFFLINE = True
+        os.environ.update({"HF_HUB_OFFLINE": "1", OFFLINE_VARIABLE: "found"})
+
+
+def _try_network_again(given: Arguments, original: Original) -> object:
+    """The network may have been down only when the job began, and its results are at stake."""
+    reaches.cache_clear()
+    if os.environ.get(OFFLINE_VARIABLE) == "found" and reaches(_constants().ENDPOINT):
+        _constants().HF_HUB_OFFLINE = False
+        del os.environ["HF_HUB_OFFLINE"], os.environ[OFFLINE_VARIABLE]
+        # Before version 1, a session that was made offline stays so.
+        getattr(sys.modules.get("huggingface_hub.utils"), "reset_sessions", dict)()
+    return original(given)
+
+
+def _wrap(name: str, answer: Callable[[Arguments, Original], object]) -> None:
     module, _, qualified = name.partition(":")
     *classes, last = qualified.split(".")
     owner = functools.reduce(getattr, classes, sys.modules[module])
-    if (original := getattr(owner, last, None)) is None:  # Older versions have fewer functions.
+    if (function := getattr(owner, last, None)) is None:  # Older versions have fewer functions.
         return
-    parameters = inspect.signature(original).parameters.values()
+    parameters = inspect.signature(function).parameters.values()
     positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
-    @functools.wraps(original)
+    @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def original(arguments: Arguments) -> Any:
+            rest = dict(arguments)
+            first = [rest.pop(each) for each in positional[: len(args)]]
+            return function(*first, **rest)
+
         given = dict(zip(positional, args), **kwargs)
         if len(given) != len(args) + len(kwargs) or not given.keys() & {"repo_id", "path"}:
-            return original(*args, **kwargs)  # It has its own words for a wrong call.
-        if (result := answer(given)) is not _NO_ANSWER:
-            return result
-        first = [given.pop(each) for each in positional[: len(args)]]
-        return original(*first, **given)
+            return function(*args, **kwargs)  # It has its own words for a wrong call.
+        return answer(given, original)
 
     setattr(owner, last, wrapper)
     # `huggingface_hub.model_info` and its like are methods of one client, bound on import.

@@ -7,6 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# Set if the Hub's client is offline by no wish of the user's: "found" by us, or by the "site".
+OFFLINE_VARIABLE = "BUNDLE_HUB_OFFLINE"
+
 
 class Library(NamedTuple):
     distributions: tuple[str, ...]

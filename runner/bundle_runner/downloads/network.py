@@ -76,15 +76,18 @@ def is_excluded(name: str, excluded: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in excluded)
 
 
-def fail_at_once(name: str, excluded: Callable[[], tuple[str, ...]]) -> None:
+def fail_at_once(name: str, folder: str | None, excluded: Callable[[], tuple[str, ...]]) -> None:
     """Has a library's downloader try each server briefly, before it waits for that for minutes."""
     library, look_up = LIBRARIES[name], socket.getaddrinfo
+    variable = library.variables[0]
 
     @functools.wraps(look_up)
     def checked(host: Any, port: Any, *args: Any, **kwargs: Any) -> Any:
         functions = _functions_of(library.downloader)
         if functions and not _connects(host, port):
             hint = "`bundle trace --write` adds what a run downloads, as --model does"
+            if os.environ.get(variable) != folder:
+                hint = f"the code sets {variable}, so send that folder with --include or --data"
             is_optional = library.tries_anyway or functions.intersection(_GOES_ON_WITHOUT)
             if not (is_optional or is_excluded(name, excluded())):
                 stop_for(f"a download from {host}", hint, OSError)

@@ -21,7 +21,7 @@ FORMAT = MODELS_FORMAT
 RUNNER_VERSION = 3
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000
-MOST_MODEL_FILES = 10_000
+MOST_MODEL_FILES, MOST_LISTED_FILES = 10_000, 100_000  # To send, and in a whole repository.
 MOST_UNPACKED_BYTES = 256 << 30
 
 MANIFEST = "manifest.json"
@@ -324,7 +324,6 @@ class Model:
     revision: str = "main"  # As the code asks for it.
     commit: str = ""
     other_files: Optional[tuple[str, ...]] = None  # The rest of the repository. None is unknown.
-    parts: tuple[str, ...] = ()  # The calls of `load_dataset` that the files serve. "*" is all.
     needs_token: bool = False
 
     @property
@@ -393,6 +392,7 @@ class Manifest:
     project: str = "."  # The place of the project's root. Paths that lead out of it push it down.
     is_free_threaded: bool = False  # Its Python has no GIL.
     models: tuple[Model, ...] = ()
+    absent_models: tuple[str, ...] = ()  # The code may try these names, which the Hub refuses.
     id: str = ""
     format: int = FUNCTION_FORMAT
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import VENV_ALIAS
+from bundle_runner.mlflow_paths import DATABASE, move_artifacts
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 
@@ -25,6 +27,14 @@ def relocated_text(text: str, run: Run, venv: Path | None = None) -> str:
             "replace the project's absolute path with a relative one, or set another `root`",
         )
     return changed
+
+
+def adopt_mlflow_file(run: Run, place: str, inherited_from: Path | None) -> None:
+    """MLflow would put new artifacts into the laptop's folder, or into the earlier job's."""
+    root = os.path.normpath(run.work / run.manifest.project)
+    earlier = str(inherited_from).removesuffix(f"/{os.path.relpath(run.work / place, root)}")
+    paths = {earlier if inherited_from else run.spec.laptop_root or root: root}
+    move_artifacts(run.work / place, place.endswith(DATABASE), lambda path: relocate(path, paths))
 
 
 def dotenv_files(run: Run) -> Iterator[tuple[str, bytes]]:

@@ -13,9 +13,10 @@ from pathlib import Path
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import SOURCES
+from bundle_runner.mlflow_paths import holds_paths
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.data_checks import check_data
-from bundle_runner.supervision.laptop_paths import relocated_text
+from bundle_runner.supervision.laptop_paths import adopt_mlflow_file, relocated_text
 from bundle_runner.supervision.node import say
 from bundle_runner.supervision.reused_files import inheritance_of
 
@@ -113,6 +114,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         if place in relocated and place not in inherited:
             text = relocated_text(os.fsdecode(copy.read_bytes()), run, venv if run.script else None)
             copy.write_bytes(os.fsencode(text))
+        if holds_paths(place):
+            adopt_mlflow_file(run, place, inherited.get(place))
         if place in ages and place not in inherited:
             os.utime(copy, (now, now - ages[place]))
         if original in executable or (place in inherited and os.access(original, os.X_OK)):

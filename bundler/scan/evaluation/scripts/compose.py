@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import warnings
+from itertools import islice
 from typing import Any, NoReturn
 
 UNRESOLVED = "\0"
@@ -17,12 +18,13 @@ _FILES_READ: set[str] = set()
 
 
 class _Refused(Exception):
-    def __init__(self, error: str, word: str, known: Any, what: str, **hints: str) -> None:
+    def __init__(self, error: str, word: str, known: Any, what: str, **hints: Any) -> None:
         self.answer = {"error": error, "word": word, "known": list(known), "what": what, **hints}
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     from hydra import initialize_config_dir
+    from omegaconf import OmegaConf
 
     flags = _flags(request["words"])
     if flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion:
@@ -36,8 +38,9 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     if any("hydra.searchpath" in word for word in flags.overrides):
         return {}
     with initialize_config_dir(folder, version_base=request["version_base"]):
-        is_sweep = flags.multirun or any("hydra.mode" in word for word in flags.overrides)
-        runs = [_compose(name, run, folder) for run in _runs(words, is_sweep)]
+        for resolver in ("oc.env", "now", "hydra"):  # These give other values in the job.
+            OmegaConf.clear_resolver(resolver)
+        runs = [_compose(name, run, folder) for run in _runs(words)]
     return {"configs": runs[:_MOST_FOLLOWED]}
 
 
@@ -59,7 +62,7 @@ def _flags(words: list[str]) -> Any:
     return flags
 
 
-def _runs(words: list[str], is_sweep: bool) -> list[list[str]]:
+def _runs(words: list[str]) -> list[list[str]]:
     """Enough runs to show each value that a sweep gives."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import OverrideParseException
@@ -73,10 +76,10 @@ def _runs(words: list[str], is_sweep: bool) -> list[list[str]]:
             raise _Refused(f"cannot read the override {word}", word, (), "", hint=hint) from None
         if not override.is_sweep_override():
             choices.append([word])
-        elif is_sweep and override.is_choice_sweep():
-            key = override.get_key_element()
-            choices.append([f"{key}={value}" for value in override.sweep_string_iterator()])
-        else:  # A range takes any value, and a config may turn on MULTIRUN.
+        elif override.is_choice_sweep() or override.is_range_sweep():  # A config may turn on -m.
+            values = islice(override.sweep_string_iterator(), _MOST_RUNS)
+            choices.append([f"{override.get_key_element()}={value}" for value in values])
+        else:
             raise ValueError(word)
     count = min(max(map(len, choices), default=1), _MOST_RUNS)
     return [[each[min(run, len(each) - 1)] for each in choices] for run in range(count)]
@@ -85,7 +88,6 @@ def _runs(words: list[str], is_sweep: bool) -> list[list[str]]:
 def _compose(name: str, words: list[str], folder: str) -> Any:
     from hydra import compose
     from hydra.errors import ConfigCompositionException, MissingConfigException
-    from omegaconf import OmegaConf
 
     try:
         config = compose(name, words)
@@ -93,7 +95,12 @@ def _compose(name: str, words: list[str], folder: str) -> Any:
         group, _, option = str(error.missing_cfg_file or "").rpartition("/")
         if any(option in w and re.match(rf"\+?/?{re.escape(group)}[@=]", w) for w in words):
             message = f"has no {option!r} in its config group {group}"
-            raise _Refused(message, option, error.options or (), "options") from None
+            known = error.options or ()
+            raise _Refused(message, option, known, "options", lacks_file=True) from None
+        if error.missing_cfg_file == name:
+            known = [file.removesuffix(".yaml") for file in os.listdir(folder) if ".yaml" in file]
+            message = f"has no config named {name!r}"
+            raise _Refused(message, name, known, "configs", lacks_file=True) from None
         raise
     except ConfigCompositionException as error:
         found = re.match(
@@ -106,14 +113,14 @@ def _compose(name: str, words: list[str], folder: str) -> Any:
         if found[1] != "override":
             hint = f"write {key}= or ++{key}="
             raise _Refused(f"already has {key} in its config", key, (), "", hint=hint) from None
+        if meant := re.search(r"Did you mean to override (\S+)\?", str(error)):
+            raise _Refused(f"has no group {key}", key, (), "", hint=f"write {meant[1]}=") from None
         others = [word for word in words if word.partition("=")[0] != key]
         known = [*_groups(folder), *_keys(_compose(name, others, folder), "")]
         more = f" (+{key}= would add a new key)"
         raise _Refused(
             f"has no {key} in its config", key, set(known) - {key}, "keys", more=more
         ) from None
-    for resolver in ("oc.env", "now", "hydra"):
-        OmegaConf.clear_resolver(resolver)
     return _plain(config)
 
 
@@ -127,12 +134,14 @@ def _keys(config: Any, prefix: str) -> list[str]:
 
 
 def _plain(config: Any, depth: int = 0) -> Any:
-    """With a mark for each value that takes a resolver, and so may differ in the job."""
-    from omegaconf import DictConfig, ListConfig
+    """With a mark for each value that takes a resolver or another key, and so may differ."""
+    from omegaconf import DictConfig, ListConfig, OmegaConf
 
     def item(key: Any) -> Any:
         try:
-            return _plain(config[key], depth + 1)
+            value = _plain(config[key], depth + 1)
+            is_copied = OmegaConf.is_interpolation(config, key) and type(value) not in (dict, list)
+            return {UNRESOLVED: value} if is_copied else value
         except Exception:
             return UNRESOLVED
 
