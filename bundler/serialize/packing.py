@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import itertools
 import pickle
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CellType, CodeType, ModuleType
+from types import CellType, CodeType, MethodType, ModuleType
 
 from bundle_runner import revive
 from bundle_runner.errors import BundleError
@@ -211,6 +212,9 @@ class Packer:
             refuse_secrets(sys.argv or [""], self._workspace.project.variables, "sys.argv")
         self._restored.update(f"{change.module}.{change.name}" for change in changes)
         self._gather(pickled.needs, 0)
+        # What a method's object or a partial holds is an argument too.
+        held = (name for name in map(self._relative, _texts(function)) if glob.glob(name))
+        self.gathered.argument_texts |= dict.fromkeys(held, "the function")
         # The shares of a loop are meant to start alike.
         is_copied = self._is_for_many and not (isinstance(function, Split) or self.has_initializer)
         if is_copied and (pickled.needs.has_generator or self._shared):
@@ -326,6 +330,10 @@ def _texts(value: object, depth: int = 3) -> Iterator[str | Path]:
             yield value
     elif isinstance(value, CellType):
         yield from _texts(value.cell_contents if value != CellType() else None, depth)
+    elif isinstance(value, MethodType):
+        yield from _texts(value.__self__, depth)
+    elif isinstance(value, functools.partial):
+        yield from _texts((value.func, *value.args, *value.keywords.values()), depth)
     elif depth and isinstance(value, (list, tuple, set, dict)):
         items = value.values() if isinstance(value, dict) else value
         inner = (

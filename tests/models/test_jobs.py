@@ -12,7 +12,7 @@ READ = """
     from huggingface_hub import hf_hub_download, snapshot_download
 
     def run(name="lab/tiny", file="model.safetensors"):
-        return Path(hf_hub_download(name, file, cache_dir="own")).read_text()
+        return Path(hf_hub_download(name, file, cache_dir="own", subfolder=".")).read_text()
 
     def everything():
         folder = Path(snapshot_download("lab/tiny", ignore_patterns=["*.bin"], local_dir="here"))
@@ -92,8 +92,8 @@ def test_each_point_of_a_sweep_gets_its_own_model(user, hub):
         done = user.write({"main.py": READ, "s.yaml": sweep}).bundle(
             "sweep", "s.yaml", "--cluster", "local"
         )
-    assert "lab/tiny: " in done.stderr
-    assert "lab/other: " in done.stderr
+    assert "2 succeeded" in done.stderr
+    assert all(name in done.stderr.partition("models")[2] for name in ("lab/tiny", "lab/other"))
 
 
 def test_trace_finds_what_the_scan_cannot(user, hub):

@@ -311,14 +311,16 @@ def test_a_read_that_need_not_fail_is_not_refused(user, source):
 
 def test_a_method_is_not_taken_for_one_of_a_new_object(user):
     script = """
-        import bundler, dataclasses
+        import bundler, dataclasses, functools
+        def read(name="placeholder.txt"): return open(name).read()
         @dataclasses.dataclass
         class Reader:
             name: str = "placeholder.txt"
             def read(self): return open(self.name).read()
-        print(bundler.remote(Reader("real.txt").read, include=["real.txt"])())
+        print(bundler.remote(Reader("real.txt").read)())
+        print(bundler.remote(functools.partial(read, name="real.txt"))())
     """
-    assert user.write({"real.txt": "real"}).script(script).stdout == "real\n"
+    assert user.write({"real.txt": "real"}).script(script).stdout == "real\nreal\n"
 
 
 def test_an_earlier_step_may_make_a_file_or_a_config(user, install):

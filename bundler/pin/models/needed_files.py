@@ -61,7 +61,7 @@ def _is_weights(name: str) -> bool:
 
 def _weights(sizes: Mapping[str, int], loaded: list[str], files: Files) -> set[str]:
     names = list(sizes) if files.format == "onnx" or files.subfolder else loaded
-    folders = {files.subfolder.strip("/"), *(["onnx"] if files.format == "onnx" else [])}
+    folders = {files.subfolder.strip("./"), *(["onnx"] if files.format == "onnx" else [])}
     if not files.subfolder and _HAS_PARTS & sizes.keys():
         folders.update(map(posixpath.dirname, names))
     found: set[str] = set()

@@ -144,8 +144,7 @@ def _files_of_data_set(given: dict[str, Any]) -> Iterator[Files]:
 
 
 def _one_file(subfolder: str, name: str) -> Files:
-
-    return Files("patterns", allow=(glob.escape(os.path.join(subfolder, name)),))
+    return Files("patterns", allow=(glob.escape(os.path.normpath(os.path.join(subfolder, name))),))
 
 
 def _patterns(value: object) -> tuple[str, ...] | None:

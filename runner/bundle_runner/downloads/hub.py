@@ -72,7 +72,7 @@ class PinnedHub:
     def _file(self, given: Arguments, original: Original) -> object:
         if given.get("dry_run") or not (model := self._pinned(given)):
             return self._unforeseen(given, original)
-        name = "/".join(filter(None, (given.get("subfolder"), given["filename"])))
+        name = os.path.normpath(os.path.join(given.get("subfolder") or "", given["filename"]))
         if _lacks(model, name):
             from huggingface_hub import errors
 
@@ -159,7 +159,7 @@ class PinnedHub:
         builder = original(given)
         model, splits = self._pinned(given), getattr(builder.config, "data_files", None) or {}
         files = {str(file) for listed in splits.values() for file in listed}
-        if not model or not any(os.path.isfile(f) and not os.path.getsize(f) for f in files):
+        if not model or not any(map(_is_placeholder, files)):
             return builder
         self._is_asking_hub = True
         try:
@@ -213,7 +213,13 @@ def _names_in(model: Model) -> list[str]:
 
 def _lacks(model: Model, name: str) -> bool:
     """Whether the repository is known to have no such file."""
-    return model.other_files is not None and name not in _names_in(model)
+    return model.other_files is not None and os.path.normpath(name) not in _names_in(model)
+
+
+def _is_placeholder(file: str) -> bool:
+    """In a folder of `_as_folder`, each file that travelled is a link."""
+    is_plain = os.path.isfile(file) and not os.path.islink(file)
+    return is_plain and "/as/" in file and not os.path.getsize(file)
 
 
 def _converted_cache() -> str:
