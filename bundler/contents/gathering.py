@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
 import bundle_runner
+from bundle_runner.decorated import undecorated
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
@@ -117,8 +118,8 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     is_live = callable(code.target) or bool(code.packer)
     extras = replace(extras, is_live=is_live, is_whole_call=code.is_whole_call)
     extras = replace(extras, has_inputs=bool(job and job.has_inputs), is_called=code.is_called)
-    has_own_state = entry.kind == "pickled" and not isinstance(code.target, (FunctionType, type))
-    extras = replace(extras, planned_calls=code.planned_calls, has_own_state=has_own_state)
+    is_plain = entry.kind != "pickled" or isinstance(undecorated(code.target), (FunctionType, type))
+    extras = replace(extras, planned_calls=code.planned_calls, has_own_state=not is_plain)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import CellType, CodeType, MethodType, ModuleType
 
 from bundle_runner import revive
+from bundle_runner.decorated import undecorated
 from bundle_runner.errors import BundleError
 from bundle_runner.values import process_state
 from bundle_runner.values.classes import is_plain
@@ -213,7 +214,7 @@ class Packer:
         self._restored.update(f"{change.module}.{change.name}" for change in changes)
         self._gather(pickled.needs, 0)
         # What a method's object or a partial holds is an argument too.
-        held = (name for name in map(self._relative, _texts(function)) if glob.glob(name))
+        held = filter(glob.glob, map(self._relative, _texts(undecorated(function))))
         self.gathered.argument_texts |= dict.fromkeys(held, "the function")
         # The shares of a loop are meant to start alike.
         is_copied = self._is_for_many and not (isinstance(function, Split) or self.has_initializer)

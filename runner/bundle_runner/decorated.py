@@ -53,3 +53,10 @@ class Direct(Decorated):
 
     local = __call__
     submit = map = refuse_nesting
+
+
+def undecorated(function: Any) -> Any:
+    """Without any decorator's wrapper. A bound method stays bound."""
+    import inspect
+
+    return inspect.unwrap(function, stop=inspect.ismethod)

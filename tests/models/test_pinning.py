@@ -71,6 +71,14 @@ def test_a_function_s_arguments_and_live_globals_name_models(user, served):
         print(*(model.name for model in bundler.build(run).manifest.models))
     """
     assert user.script(script).stdout == "lab/tiny\n"
+    script = """
+        import bundler, huggingface_hub
+        @bundler.remote
+        def run(name="lab/other"):
+            return huggingface_hub.hf_hub_download(name, "config.json")
+        print(*(model.name for model in bundler.build(run, args=["lab/tiny"]).manifest.models))
+    """
+    assert user.script(script).stdout == "lab/tiny\n"
 
 
 def test_a_setting_that_merely_looks_like_a_name_on_the_hub_brings_nothing(user, served):
