@@ -6,8 +6,10 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+from bundle_runner.decorated import undecorated
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Entry
 from bundle_runner.values.names import is_found_by_name
@@ -22,6 +24,11 @@ _KINDS: dict[object, Any] = {
     inspect.Parameter.KEYWORD_ONLY: "keyword",
     inspect.Parameter.VAR_KEYWORD: "**",
 }
+
+
+def has_own_state(function: object) -> bool:
+    """Whether it is a bound method, a partial or a callable object."""
+    return not isinstance(undecorated(function), (FunctionType, type))
 
 
 def entry_of(workspace: Workspace, function: Callable[..., object]) -> Entry:

@@ -12,11 +12,9 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from types import FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
 import bundle_runner
-from bundle_runner.decorated import undecorated
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
@@ -118,8 +116,7 @@ def _gather(workspace: Workspace, code: Code, job: ForJob | None) -> Contents:
     is_live = callable(code.target) or bool(code.packer)
     extras = replace(extras, is_live=is_live, is_whole_call=code.is_whole_call)
     extras = replace(extras, has_inputs=bool(job and job.has_inputs), is_called=code.is_called)
-    is_plain = entry.kind != "pickled" or isinstance(undecorated(code.target), (FunctionType, type))
-    extras = replace(extras, planned_calls=code.planned_calls, has_own_state=not is_plain)
+    extras = replace(extras, planned_calls=code.planned_calls)
     found = scan(workspace, entry, extras, findings)
     pins = pin(workspace, found, findings, is_command=bool(entry.command))
     _note_widening(found, pins, findings)
@@ -225,7 +222,12 @@ def _pack(workspace: Workspace, code: Code, entry: Entry, arguments: Arguments) 
     modules = (entry.module, *packer.gathered.modules)
     origin = Origin(None if is_by_name else function, modules, tuple(packer.class_ids))
     provenance = Provenance(origin, tuple(packer.jobs.values()))
-    return _Packed(payloads, packer.extras(), packer.gathered.is_sent, provenance)
+    extras = packer.extras()
+    if not is_by_name:
+        from bundler.contents.entries import has_own_state
+
+        extras = replace(extras, has_own_state=has_own_state(code.target))
+    return _Packed(payloads, extras, packer.gathered.is_sent, provenance)
 
 
 def _new_packer(workspace: Workspace) -> Packer:

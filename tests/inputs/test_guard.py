@@ -6,6 +6,7 @@ import pytest
 
 from bundler.project.inventory import MOST_FILES
 from tests.inputs.cases import write
+from tests.support.packages import make_wheel
 
 # No scan can read these names.
 HEAD = """import contextlib, glob, importlib, os, pathlib, shutil, sqlite3, subprocess, sys
@@ -74,6 +75,16 @@ def test_the_user_may_allow_the_difference(user, flags):
 def test_what_makes_no_difference_is_no_reason_to_stop(user):
     write(user, {"t.py": HEAD + GOES_ON, **EARLIER}).write({"oldmore/c": "", "old/d": ""})
     assert user.bundle("run", "t.py", env={"DISPLAY": ":0"}).stdout == "done\n"
+
+
+def test_a_library_may_save_a_model_over_an_earlier_one(user, install, index):
+    lister = "import os\ndef save_pretrained(folder): os.listdir(folder)\ndef from_pretrained(folder): os.listdir(folder)"
+    make_wheel(index, "nets", files={"nets.py": lister})
+    install("nets")
+    done = project(user, "import nets; nets.save_pretrained(FOLDER)").bundle("run", "t.py")
+    assert done.stdout == "went on\n"
+    project(user, "import nets; nets.from_pretrained(FOLDER)")
+    assert "lists old" in user.refused("run", "t.py", expect=3)
 
 
 def test_a_stop_keeps_the_outputs_and_the_host_learns_no_name(user):

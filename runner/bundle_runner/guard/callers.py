@@ -22,6 +22,8 @@ _TOOLS = {
 _ASKS_FOR_RUNS = ("search_", "load_", "download_")
 # Under Slurm, Lightning lists its folder for what it saved before this very job was requeued.
 _OWN_SEARCHES = ("_hpc_resume_path", "hpc_save_path")
+# Hugging Face's libraries list the folder that they save a model to, to remove its old shards.
+_REPLACES_MODEL = ("save_pretrained", "save_torch_state_dict", "save_model")
 _SAVES = ("save", "write", "imwrite", "imsave", "dump", "to_", "export", "copy", "move")
 
 
@@ -63,6 +65,11 @@ class Caller:
         """Whether a library is saving a file. Many libraries test for the file first."""
         names = (frame.f_code.co_name.lstrip("_") for frame in self._library_frames())
         return any(name.startswith(_SAVES) for name in names)
+
+    @property
+    def is_replacing_model(self) -> bool:
+        is_direct = not (self.is_project or self._standard)
+        return is_direct and any(frame.f_code.co_name in _REPLACES_MODEL for frame in self._first)
 
     def within(self, *functions: str) -> FrameType | None:
         """The outermost frame of these functions of the standard library, if the call is theirs."""

@@ -89,7 +89,7 @@ class Checks:
             return
         caller = Caller(self._work)
         is_exempt = caller.is_glob or caller.is_tool or self._note_rmtree(caller)
-        if not (is_exempt or self._agrees(place)):
+        if not (is_exempt or caller.is_replacing_model or self._agrees(place)):
             self._stop_for_file("lists", place, "has more files on the laptop")
 
     def before_glob(self, folder: Any, pattern: Any) -> None:
