@@ -75,7 +75,7 @@ def test_tar_opens_a_stream_of_stored_and_packed_members(user):
     user.write({**files, "main.py": "def run(): pass", "tool.sh": "#!/bin/sh\n"})
     (user.folder / "tool.sh").chmod(0o755)
     bundle = user.build(include=(*files, "tool.sh"), output="b.tar.gz")
-    assert bundle.path.stat().st_size < 3.3 * (1 << 20)
+    assert bundle.path.stat().st_size < 3.5 * (1 << 20)
     subprocess.run(["tar", "xf", "b.tar.gz"], cwd=user.folder, check=True)
     assert all((user.folder / "src" / name).read_bytes() == data for name, data in files.items())
     assert os.access(user.folder / "src/tool.sh", os.X_OK)

@@ -44,13 +44,14 @@ def model_venv(lab, tmp_path_factory):
 @pytest.fixture
 def hub(lab, laptop, model_venv, tmp_path, monkeypatch):
     """Each host that is to reach the Hub gets a server on its own loopback."""
-    hub = Hub(tmp_path / "hub")
+    hub = Hub(lab.folder / "hub")  # The cluster's hosts have a /tmp of their own.
     variables = {"VIRTUAL_ENV": model_venv, "HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf"}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     yield hub
+    shutil.rmtree(hub.folder)
     for node in ("node1", "node2"):  # These libraries leave files behind.
-        lab.as_root(node, "sh", "-c", "rm -rf /tmp/torch* /tmp/pymp* /tmp/wandb* /dev/shm/*")
+        lab.as_root(node, "sh", "-c", "rm -rf /tmp/torch* /tmp/pymp* /tmp/*wandb* /dev/shm/*")
 
 
 def test_the_fine_tuning_example_runs_with_no_flag(lab, laptop, hub, monkeypatch):
