@@ -296,6 +296,7 @@ def test_a_file_that_the_job_may_make_is_not_missed(user, before):
     [
         "for name in ('absent', 'here'):\n    try: open(name)\n    except OSError:\n        if name != 'here': continue\n        raise",
         "import contextlib\n@contextlib.contextmanager\ndef quiet():\n    try: yield\n    except OSError: pass\nwith quiet(): open('absent')",
+        "import sys\ntry: open('absent')\nfinally: sys.exit(0)",
         "any(open(name) for name in ['here', 'absent'])",
         "name = 'absent'\nglobals()['na' + 'me'] = 'here'\nopen(name)",
         "import argparse\na = argparse.Namespace(name='absent')\na.__dict__['name'] = 'here'\nopen(a.name)",
@@ -329,6 +330,9 @@ def test_an_earlier_step_may_make_a_file_or_a_config(user, install):
     user.write({**HYDRA, "read.py": "open('conf/model/new.yaml')"})
     for command in ("main.py model=new", "read.py"):
         assert user.write({"job.sh": steps.format(command)}).command_manifest("bash", "job.sh")
+    user.write({"job.sh": "set -e\nmkdir -p out/a\npython read.py"})
+    assert user.write({"read.py": "import os\nos.listdir('out/a')"}).bundle("run", "job.sh")
+    assert "out/b" in user.write({"read.py": "open('out/b')"}).refused("run", "job.sh")
 
 
 def test_shell_scripts_launchers_and_sweeps_are_checked(user):

@@ -91,7 +91,7 @@ class CommandNeeds:
         program = replace(program, arguments=arguments if start.has_exact_words else None)
         program = replace(program, may_get_more=start.may_get_more, is_fatal=start.is_fatal)
         is_first = start.is_first and not start.follows_redirect
-        self.programs.append(replace(program, is_first=is_first))
+        self.programs.append(replace(program, is_first=is_first, made_folders=start.made_folders))
 
     def add_host_program(self, start: Invocation) -> None:
         word = start.words[0]

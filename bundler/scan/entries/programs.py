@@ -60,6 +60,7 @@ class Invocation:
     is_checked: bool = True  # False where Python code starts it and ignores how it ends.
     is_first: bool = True  # No program has run before it, which might have made its files.
     follows_redirect: bool = False  # Its shell has written a file that is no log.
+    made_folders: frozenset[str] = frozenset()  # The words that its shell has given to `mkdir`.
     depth: int = 0  # How many shell scripts it lies within.
     has_unknown_programs: bool = False  # A module or an environment may have added to its PATH.
     has_unknown_modules: bool = False  # An earlier command may have built or installed some.
@@ -117,9 +118,10 @@ class PythonProgram:
     own_folder: Path | None  # What Python itself puts first in `sys.path`.
     python_path: tuple[Path, ...]
     arguments: tuple[str, ...] | None = None  # Its `sys.argv[1:]`. None is unknown.
-    may_get_more: bool = False  # As in `Invocation`, and so are the next two.
+    may_get_more: bool = False  # As in `Invocation`, and so are the rest.
     is_fatal: bool = False
     is_first: bool = False
+    made_folders: frozenset[str] = frozenset()
 
 
 def start_program(walk: Walk, program: PythonProgram) -> None:

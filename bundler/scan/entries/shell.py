@@ -337,6 +337,7 @@ class _Shell:
             return
         if words[0] == "mkdir":
             self._made_folders.update(words[1:])
+            self._at = replace(self._at, made_folders=self._at.made_folders.union(words[1:]))
         elif words[0] != "rm":
             patterns = [*self._words.globs_in(arguments)]
             patterns += searched_by(words) if self._is_folder_known else ()

@@ -28,6 +28,7 @@ from bundler.scan.model_libraries import loader_of
 from bundler.scan.processes import Processes
 from bundler.scan.roots import Extras
 from bundler.scan.source.facts import Necessity
+from bundler.scan.source.patterns import GAP
 from bundler.scan.units import Unit
 
 _MOST_PROGRAMS = 100
@@ -122,8 +123,10 @@ class Checker:
         # A ship of the bundle may give the function other arguments, and so other paths.
         is_final = started or self.extras.is_for_job or not entry.parameters
         if is_alone and is_final and not any(unit.facts.changes_folder for unit in units):
+            made = "/".join(started.made_folders if started else ())
             for where, path in found.absent_files:
-                _report_absent(Path(path), site(where), walk)
+                if GAP not in made and os.path.basename(path) not in made.split("/"):
+                    _report_absent(Path(path), site(where), walk)
         for target in dict.fromkeys(found.targets):
             _check_target(
                 target._replace(is_sure=target.is_sure and is_fatal), site(target.where), walk

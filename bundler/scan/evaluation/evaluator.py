@@ -314,6 +314,7 @@ class Evaluator(Statements):
         made = Instance(kind)
         if kind.foreign_base:
             self._handed_over[made] = None
+        self.may_have_written |= kind.find("__del__") is not ABSENT
         if kind.find("__new__") is not ABSENT:
             return self.call_unknown(call)
         if kind.find("__init__") is not ABSENT:

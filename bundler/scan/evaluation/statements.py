@@ -184,6 +184,8 @@ class Statements(Expressions):
 
     def on_Try(self, node: ast.Try, scope: Scope) -> None:
         handlers = [each for each in node.handlers if not _only_fails(each)]
+        if any(map(_may_leave, node.finalbody)):  # That drops any error.
+            handlers.append(ast.ExceptHandler(None, body=[ast.Pass()]))
         caught = frozenset(name for each in handlers for name in _caught_by(each))
         try:
             if caught - {"KeyboardInterrupt"}:
@@ -273,6 +275,14 @@ class Statements(Expressions):
         if function.owner:  # `super()` reads these.
             values |= {"__class__": function.owner, "__self__": call.get(0, default=UNKNOWN)}
         scope.table.update(values)
+
+
+def _may_leave(statement: ast.stmt) -> bool:
+    return any(
+        isinstance(node, (ast.Return, ast.Break, ast.Continue))
+        or (isinstance(node, ast.Call) and dotted(node.func, {}).endswith("exit"))
+        for node in ast.walk(statement)
+    )
 
 
 def _only_fails(handler: ast.ExceptHandler) -> bool:
