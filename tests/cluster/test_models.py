@@ -172,16 +172,19 @@ def test_the_login_node_fetches_what_it_can_and_uses_a_site_s_cache(lab, laptop,
             files = [("lab/tiny", "model.safetensors"), ("lab/site", "a.txt")]
             return [open(hf_hub_download(*each)).read() for each in files]
     """
-    laptop.write({"main.py": code})
+    unpinned = "import huggingface_hub as h\nh.hf_hub_download(b'lab/site'.decode(), 'a.txt')"
+    laptop.write({"main.py": code, "unpinned.py": unpinned})
     try:
         with (
             hub.serving(lab.command("on", "laptop")),
             hub.serving(lab.command("on", "login"), "login"),
         ):
             done = laptop.bundle("ship", "main:run", "--exclude", "lab/site")
+            said = laptop.refused("ship", "unpinned.py", expect=3)
     finally:
         shutil.rmtree(shared.parents[1])
     assert done.stdout == """['weights', "the site's"]\n"""
+    assert "needs the model lab/site, which did not travel" in said
     assert "lab/tiny: curnagl fetched 7 B" in done.stderr
     assert (hub.downloads(), hub.downloads("login")) == ([], ["model.safetensors"])
 

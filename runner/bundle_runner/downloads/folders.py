@@ -53,7 +53,7 @@ def download_variables(run: Run, environment: Mapping[str, str]) -> dict[str, st
             name: {**environment, **variables}.get(LIBRARIES[name].variables[0]) for name in used
         }
         settings = {"folders": folders, "manifest": str(run.folder / run.spec.manifest)}
-        variables[DOWNLOADS_VARIABLE] = json.dumps(settings)
+        variables[DOWNLOADS_VARIABLE] = json.dumps(settings | {"is_local": run.spec.is_on_laptop})
     return variables
 
 

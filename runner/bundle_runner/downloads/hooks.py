@@ -16,7 +16,7 @@ def act_on(library: str, settings: str) -> None:
     if library == "hub":
         from bundle_runner.downloads.hub import PinnedHub
 
-        PinnedHub(manifest(), own["folders"][library]).install()
+        PinnedHub(manifest(), own["folders"][library], own["is_local"]).install()
     else:
         fail_at_once(library, own["folders"][library], lambda: manifest().excluded)
 

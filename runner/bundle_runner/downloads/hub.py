@@ -28,9 +28,11 @@ _UPLOADS = ("create_repo", "create_commit", "upload_file", "upload_folder")
 
 
 class PinnedHub:
-    def __init__(self, manifest: Manifest, cache: str | None) -> None:
+    def __init__(self, manifest: Manifest, cache: str | None, is_on_laptop: bool) -> None:
         self._models = [model for model in manifest.models if model.library == "hub"]
         self._manifest, self._cache = manifest, cache
+        # Another machine's cache may hold another revision of a model that is not pinned.
+        self._trusts_cache = is_on_laptop
         self._is_asking_hub = False  # For a part of a data set that did not travel.
 
     def install(self) -> None:
@@ -147,7 +149,7 @@ class PinnedHub:
             return original(given)
         if not (model := self._pinned(given)):
             converted = os.listdir(cache) if os.path.isdir(cache := _converted_cache()) else []
-            is_there = _squeezed(name) in map(_squeezed, converted)
+            is_there = self._trusts_cache and _squeezed(name) in map(_squeezed, converted)
             return original(given) if is_there else self._unforeseen(given, original)
         if model.other_files is None or "README.md" in model.other_files or self._is_asking_hub:
             self._stop_if_offline(f"this part of the data set {name}", model.flag, name)
@@ -183,6 +185,7 @@ class PinnedHub:
         cache = os.path.expanduser(given.get("cache_dir") or _constants().HF_HUB_CACHE)
         is_there = os.path.isdir(os.path.join(cache, repository_folder(name, kind), "snapshots"))
         is_there &= not any((each.name, each.kind) == (name, kind) for each in self._models)
+        is_there &= self._trusts_cache
         if not (is_there or os.path.isdir(given.get("local_dir") or "")):
             flag = f"{'' if kind == 'model' else f'{kind}s/'}{name}@{revision}"
             self._stop_if_offline(f"the {kind} {name}", flag.removesuffix("@main"), name)
