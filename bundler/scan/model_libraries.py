@@ -16,7 +16,7 @@ class Loader(NamedTuple):
     pattern: str  # For the function's dotted name.
     kind: Kind
     argument: tuple[int | str, ...] = ()  # The position or the keywords that name the model.
-    library: str = "hub"  # As in `bundle_runner.models.libraries`.
+    library: str = "hub"  # As in `bundle_runner.downloads.libraries`.
     organization: str = ""  # The owner of a name that has none.
 
 

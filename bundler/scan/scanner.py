@@ -75,9 +75,7 @@ class Scan:
     used_data: frozenset[Path]  # The files that the code may list or compare.
     listings: dict[Path, frozenset[Path]]  # Those of them that each folder or glob brings.
     downloads: list[tuple[LibraryCall, UseSite]]
-    settings: list[
-        ProgramArgument
-    ]  # The strings of the command and of the configs that it chooses.
+    settings: list[ProgramArgument]  # The strings of the command and of its configs.
     defaults: list[ProgramArgument]  # The code's own, for the keys that those leave alone.
 
 

@@ -52,7 +52,7 @@ class Hub:
         self._why_down = "HF_HUB_OFFLINE is set"
 
     def listing(self, name: str, kind: str, revision: str) -> Listing:
-        """The Hub's word counts, as it does for the library when the code runs here."""
+        """The Hub is asked before the local copy is used, as the library itself does."""
         if not self._is_down:
             with suppress(NoAnswer), self._asking(name, kind, revision):
                 listing = self._ask(name, kind, revision)

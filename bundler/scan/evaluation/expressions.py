@@ -339,7 +339,7 @@ class Expressions:
     def repeat(
         self, source: Value, target: ast.expr | None, body: Callable[[], None], scope: Scope
     ) -> None:
-        """A loop over known items is unrolled. Any other is followed until no value is lost."""
+        """A loop over known items is unrolled. Any other is repeated while values change."""
 
         def iterate(item: Value) -> None:
             with self.branches.block("iteration"):

@@ -155,7 +155,7 @@ class Libraries(Evaluator):
             return {"__enter__": owner, "read": reads}.get(name, External(f"builtins.str.{name}"))
         if name == "exit":  # As click's context has it.
             return Native(lambda call: self.branches.perhaps(partial(self.call, _EXIT, call)))
-        if _PARSER_METHODS.fullmatch(name):  # It may be any parser that we have lost sight of.
+        if _PARSER_METHODS.fullmatch(name):  # It may be any parser whose value is unknown here.
             self.escape(self.parsers)
         return External(f"builtins.str.{name}") if hasattr(str, name) else UNKNOWN
 

@@ -22,7 +22,7 @@ from bundle_runner.venvs.report import VenvReport
 
 
 def fetch_models(run: Run) -> int:
-    """Whatever this leaves, the laptop sends."""
+    """The laptop sends any file that this does not fetch."""
     from bundle_runner.supervision.node import activated_environment
     from bundle_runner.venvs.environments import ensure_environment
     from bundle_runner.venvs.node_copies import usable
@@ -35,7 +35,7 @@ def fetch_models(run: Run) -> int:
 
 
 def download(run: Run) -> int:
-    """Inside the venv."""
+    """Runs inside the venv, which has `huggingface_hub`."""
     from huggingface_hub import constants
 
     from bundle_runner.downloads.network import reaches

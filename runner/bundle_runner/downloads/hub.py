@@ -157,7 +157,7 @@ class PinnedHub:
         return original(given | {"path": str(self._as_folder(model)), "revision": None})
 
     def _data_set_builder(self, given: Arguments, original: Original) -> object:
-        """No file that stayed at home may be read as if it were empty."""
+        """No file that did not travel may be read as if it were empty."""
         builder = original(given)
         model, splits = self._pinned(given), getattr(builder.config, "data_files", None) or {}
         files = {str(file) for listed in splits.values() for file in listed}
@@ -170,7 +170,7 @@ class PinnedHub:
             self._is_asking_hub = False
 
     def _as_folder(self, model: Model) -> Path:
-        """It has the data set's name, and an empty file for each that did not travel."""
+        """The folder has the data set's name, and an empty file for each that did not travel."""
         folder = self._folder(model).parents[1] / "as" / model.commit / model.name.split("/")[-1]
         for name in _names_in(model):
             place, file = folder / name, self._folder(model) / name
@@ -245,7 +245,7 @@ def _go_offline_without_network() -> None:
 
 
 def _try_network_again(given: Arguments, original: Original) -> object:
-    """The network may have been down only when the job began, and its results are at stake."""
+    """An upload must not fail because the network was down when the job began."""
     reaches.cache_clear()
     if os.environ.get(OFFLINE_VARIABLE) == "found" and reaches(_constants().ENDPOINT):
         _constants().HF_HUB_OFFLINE = False
@@ -273,7 +273,7 @@ def _wrap(name: str, answer: Callable[[Arguments, Original], object]) -> None:
 
         given = dict(zip(positional, args), **kwargs)
         if len(given) != len(args) + len(kwargs) or not given.keys() & {"repo_id", "path"}:
-            return function(*args, **kwargs)  # It has its own words for a wrong call.
+            return function(*args, **kwargs)  # The library reports a wrong call itself.
         return answer(given, original)
 
     setattr(owner, last, wrapper)

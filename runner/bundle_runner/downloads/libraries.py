@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# Set if the Hub's client is offline by no wish of the user's: "found" by us, or by the "site".
+# Set if the Hub's client is offline: "found" if it reached no server, "site" if the host says so.
 OFFLINE_VARIABLE = "BUNDLE_HUB_OFFLINE"
 
 
@@ -104,5 +104,5 @@ def download_at(library: Library, path: str) -> str | None:
 
 
 def repository_folder(name: str, kind: str) -> str:
-    """In the Hub's cache."""
+    """The name of a repository's folder in the Hub's cache."""
     return f"{kind}s--{name.replace('/', '--')}"
