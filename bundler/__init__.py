@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bundler.api.building import Bundle, build
     from bundler.api.executor import Executor
     from bundler.api.remote import Remote, remote
-    from bundler.api.shipping import hold, ship
+    from bundler.api.shipping import du, hold, ship
     from bundler.api.sweep import Sweep, sweep
     from bundler.jobs.job import Job, Map
 
@@ -33,6 +33,7 @@ __all__ = [
     "batch",
     "build",
     "context",
+    "du",
     "hold",
     "remote",
     "ship",
@@ -53,6 +54,7 @@ _HOMES = {
     "batch": "bundler.api.batches",
     "build": "bundler.api.building",
     "context": "bundle_runner.context",
+    "du": "bundler.api.shipping",
     "hold": "bundler.api.shipping",
     "remote": "bundler.api.remote",
     "ship": "bundler.api.shipping",

@@ -61,7 +61,7 @@ def test_the_runner_keeps_to_the_standard_library_outside_the_venv():
     assert {file for file, _ in foreign} == {
         *("pickler.py", "revive.py", "ray_driver.py"),
         *("points.py", "tuning.py", "hydra_jobs.py", "notebook.py"),
-        *("hub.py", "fetching.py"),
+        *("hub.py", "fetching.py", "command_trials.py"),
     }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from bundler import cli
 from bundler.config.project import Project
+from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.points import points_of
 from bundler.sweeps.study import read_study
 from tests.cli import reference
@@ -52,7 +53,8 @@ def test_the_sweep_expands(user):
         r"```yaml\n(.*?)```", (CHECKOUT / "docs/reference/sweeps.md").read_text(), re.DOTALL
     )
     project = Project.around(user.copy("examples/sweep").write({"sweep.yaml": text}).folder)
-    assert len(points_of(read_study(user.folder / "sweep.yaml", (), project), project)) == 7
+    study = read_study(user.folder / "sweep.yaml", (), project)
+    assert len(points_of(study, project, running_environment())) == 7
 
 
 def test_the_guide_to_scripts_runs(user):

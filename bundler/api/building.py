@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from bundle_runner.errors import BundleError, warn
 from bundler.api.remote import Remote, decorator_options
@@ -17,6 +17,9 @@ from bundler.contents.arguments import Call
 from bundler.contents.building import build_bundle
 from bundler.contents.code import Code
 from bundler.contents.reader import BundleFile
+from bundler.jobs.job import Job, handle_of
+from bundler.jobs.stored_bundle import lacking_in_bundle, write_bundle_of
+from bundler.launch.request import Progress
 from bundler.scan.entries.command_line import is_script_name
 
 
@@ -47,7 +50,7 @@ def file_of(bundle: Bundle) -> BundleFile:
 
 
 def build(
-    target: str | Callable[..., object] | Sequence[str | os.PathLike[str]],
+    target: str | Callable[..., object] | Sequence[str | os.PathLike[str]] | Job[Any],
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     *,
@@ -69,8 +72,9 @@ def build(
     """Bundles a function, or one named as "mod:func", with the arguments to call it on.
 
     A list of words is a command, as `["python", "train.py"]`, and so is a script's name alone.
-    The keyword options are those of `bundle build`. With no `output`, the file is temporary and
-    lasts as long as the Bundle does. The build's warnings are issued through `warnings`.
+    Of a Job, its bundle is fetched. The keyword options are those of `bundle build`. With no
+    `output`, the file is temporary and lasts as long as the Bundle does. The build's warnings are
+    issued through `warnings`.
     """
     if not isinstance(args, (list, tuple)) or not all(isinstance(key, str) for key in kwargs or ()):
         raise BundleError(
@@ -91,6 +95,15 @@ def build(
     }
     switches = {"platform": platform, "slim": slim, "hashes": hashes, "wheels": wheels}
     content = read_table(Content, {**options, **switches}, "bundler.build")
+    if isinstance(target, Job):
+        if args or kwargs or content != Content():
+            raise BundleError(
+                f"the bundle of job {target.id} never changes", "give it only output="
+            )
+        bundle = write_bundle_of(handle_of(target), None if output is None else Path(output))
+        for note in lacking_in_bundle(handle_of(target), bundle.manifest, str(bundle.path)):
+            Progress().note(note)
+        return Bundle(bundle)
     own = decorator_options(target) if isinstance(target, Remote) else {}
     unapplied = tuple(sorted(name for name, value in own.items() if value))
     call = Call(args, kwargs or {})

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from bundle_runner.errors import BundleError
 
 if TYPE_CHECKING:
+    from bundler.api.sweep import Sweep
     from bundler.jobs.job import Job
+
+    Runs = Sequence[Job[Any] | Sweep | str] | Job[Any] | Sweep | str
 
 
 class ResourceOptions(TypedDict, total=False):
@@ -53,12 +56,14 @@ class ResourceOptions(TypedDict, total=False):
     escalate: bool | None
     guard: bool | None
     pull: bool | None
+    metrics: Sequence[str] | str | None
 
 
 class ShipOptions(ResourceOptions, total=False):
-    after: Sequence[Job[Any] | str] | Job[Any] | str
-    after_any: Sequence[Job[Any] | str] | Job[Any] | str
-    inputs_from: Sequence[Job[Any] | str] | Job[Any] | str
+    after: Runs
+    after_any: Runs
+    inputs_from: Runs
+    resume: Job[Any] | str | None
     user: str | None
     password: str | None
 

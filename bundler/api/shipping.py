@@ -1,8 +1,9 @@
-"""`bundler.ship` and `bundler.hold`."""
+"""`bundler.ship`, `bundler.hold` and `bundler.du`."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,20 +15,24 @@ from bundler.config.project import Project
 from bundler.config.resources import USUAL_IDLE_TIME
 from bundler.config.units import parse_time
 from bundler.contents.reader import BundleFile
+from bundler.jobs.finding import one_job, sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.job_records import Work
-from bundler.jobs.stored_bundle import StoredContents
+from bundler.jobs.stored_bundle import bundle_to_repeat
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request
+from bundler.launch.request import Progress, Resumption
+from bundler.launch.resuming import project_of
 from bundler.scan.entries.command_line import is_script_name
+from bundler.scan.modules.environment import running_environment
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 def ship(
-    bundle: Bundle | Job[Any] | str | os.PathLike[str],
+    bundle: Bundle | Job[Any] | str | os.PathLike[str] | Sequence[str] | None = None,
     cluster: str | None = None,
     **options: Unpack[ShipOptions],
 ) -> Job[Any]:
@@ -35,16 +40,22 @@ def ship(
 
     The keyword options are the RESOURCES flags of `bundle ship`. `cluster="local"` runs it here.
     `user` and `password` come before those in the environment, and the password is never stored.
+    A list of words is a command. With `resume`, it may be left out, or be further arguments.
     """
     check_names(options, ShipOptions, "bundler.ship")
+    if options.get("resume") is not None and (bundle is None or isinstance(bundle, (list, tuple))):
+        return _resume(tuple(map(str, bundle or ())), cluster, options)
     if isinstance(bundle, Job):
         return _ship_again(handle_of(bundle), cluster, options)
-    if not isinstance(bundle, (str, os.PathLike)):
+    if not isinstance(bundle, (str, os.PathLike, list, tuple)):
         raise BundleError(
             f"{bundle!r:.60} is not a bundle", "make one with bundler.build(function)"
         )
-    profile = find_cluster(cluster, Project.around()) if cluster or not options.get("on") else None
+    is_placed = options.get("on") or options.get("resume")
+    profile = find_cluster(cluster, Project.around()) if cluster or not is_placed else None
     request = read_request({**options, "cluster": profile}, "bundler.ship")
+    if isinstance(bundle, (list, tuple)):
+        return HISTORY.launch(request.with_code(commands=(tuple(map(str, bundle)),)))
     if not isinstance(bundle, Bundle) and is_script_name(os.fspath(bundle)):
         return HISTORY.launch(request.with_code(commands=((os.fspath(bundle),),)))
     opened = file_of(bundle) if isinstance(bundle, Bundle) else BundleFile.open(bundle)
@@ -56,8 +67,35 @@ def ship(
 def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Job[Any]:
     where = cluster or (None if options.get("on") else job.record.address.name)
     request = read_request({**options, "cluster": where}, "bundler.ship")
-    bundle = StoredContents.of(job.host, job.record).as_given().copied()
-    return HISTORY.launch(replace(request.with_bundle(bundle), earlier=job.record))
+    record, bundle = bundle_to_repeat(job)
+    return HISTORY.launch(replace(request.with_bundle(bundle), earlier=record))
+
+
+def _resume(words: tuple[str, ...], cluster: str | None, options: ShipOptions) -> Job[Any]:
+    request = read_request({**options, "cluster": cluster}, "bundler.ship")
+    assert request.to_resume
+    job = request.to_resume.job
+    if point := sweep_of(job):
+        from bundler.sweeps.launch import Additions
+        from bundler.sweeps.resuming import resume_sweep
+
+        after = {key: options.get(key) for key in ("after", "after_any", "inputs_from")}
+        given, environment = Additions(after, request.given), running_environment()
+        return Job(one_job(resume_sweep(point, words, given, Progress(), environment).found))
+    project = project_of(job.record.project, job.record.project_name, job.record.subfolder)
+    request = replace(
+        request, site=replace(request.site, project=project), to_resume=Resumption(job, words)
+    )
+    return HISTORY.launch(request.with_code(project=project))
+
+
+def du(cluster: str | None = None) -> list[dict[str, Any]]:
+    """What uses a host's disk, the largest first, as the `items` of `bundle du --json`."""
+    from bundler.jobs.disk_usage import measure
+
+    return [
+        dict(vars(each)) for each in measure(read_request({"cluster": cluster}, "du").site).items
+    ]
 
 
 def hold(

@@ -24,9 +24,9 @@ COMMANDS = {
     "check": "Verify a bundle, and hold it against the project's policy.",
     "diff": "Show what differs between two bundles or jobs.",
     "jobs": "List the jobs that were submitted from this machine.",
-    "status": "Show a job's state.",
-    "logs": "Print a job's output.",
-    "result": "Wait for a job, and print what it returned.",
+    "status": "Show the state of jobs or sweeps.",
+    "logs": "Print the output of jobs.",
+    "result": "Wait for jobs, and print or compare their results.",
     "cancel": "End jobs.",
     "retry": "Queue an ended job again, with its checkpoints.",
     "pull": "Fetch the files that a job wrote.",
@@ -35,10 +35,11 @@ COMMANDS = {
     "notebook": "Start JupyterLab on a node, in the project's environment.",
     "dashboard": "Open a tunnel to a job's Ray dashboard.",
     "sweep": "Run the runs, sweeps and searches of a config file.",
-    "exec": "Run a shell command as a job.",
+    "exec": "Run a shell command as a job, or beside one.",
     "shell": "Open a shell in a job, with a bundle's files and venv.",
     "cluster": "Add, show, test and remove clusters.",
-    "gc": "Remove unused code, uploads, data sets and venvs.",
+    "du": "Show what uses a host's disk.",
+    "gc": "Remove jobs, sweeps, or unused uploads and venvs.",
 }
 
 

@@ -20,11 +20,13 @@ from bundler.cli import console
 from bundler.cli.job_views import (
     advice,
     describe_failed_calls,
+    describe_metrics,
     describe_nodes,
     describe_phases,
     report_job,
+    written_metrics,
 )
-from bundler.config.units import counted, show_size
+from bundler.config.units import counted, printable, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
@@ -139,10 +141,18 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         with suppress(ConnectionLost):  # The calls below connect again.
             job.host.ask_ahead(files, job.record.task_file(rundir.WORK))
     exit_code = show_outputs(job)
-    if job.call is None and not job.record.work.calls:
-        status = with_fix(job.host, job.record, 0, status)
+    work = job.record.work
+    if job.call is not None or not work.calls:
+        status = with_fix(job.host, job.record, job.task or 0, status)
+    is_command = bool(work.command or work.point_commands)
+    if not as_json and (values := written_metrics(job)):
+        if is_command and not with_log and status.state == "succeeded":  # They are its result.
+            console.answer("\n".join(map(printable, describe_metrics(values))))
+        else:
+            for number, line in enumerate(describe_metrics(values)):
+                console.step("" if number else "metrics", line)
     if status.state == "succeeded":
-        has_text = not (as_json or job.record.work.command or job.record.work.hold_seconds)
+        has_text = not (as_json or is_command or work.hold_seconds)
         report_job(job, status, as_json, text=job.view().text if has_text else None)
         return exit_code
     if status.failure and status.failure.traceback:
@@ -164,7 +174,12 @@ def _show_usage(job: JobHandle, status: Status) -> None:
 
 
 def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
-    """As `await_running`, and says why the job waits."""
+    from bundler.jobs.forwarding import await_running
+
+    return await_running(job, name, saying_why_it_waits(job))
+
+
+def saying_why_it_waits(job: JobHandle) -> Callable[[Status], None]:
     shown = None
 
     def show(status: Status) -> None:
@@ -172,9 +187,7 @@ def await_endpoint(job: JobHandle, name: str | None = ENDPOINT) -> str:
         if status.state == "pending" and shown != (shown := status.detail):
             console.step(status.state, status.detail or f"job {job.id}")
 
-    from bundler.jobs.forwarding import await_running
-
-    return await_running(job, name, show)
+    return show
 
 
 def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:

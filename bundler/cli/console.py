@@ -7,7 +7,7 @@ import sys
 import textwrap
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -51,7 +51,8 @@ def complete_cluster(context: object, parameter: object, start: str) -> list[str
 def complete_job(context: object, parameter: object, start: str) -> list[str]:
     from bundler.jobs.job_records import summaries
 
-    return [job.id for job in summaries() if job.id.startswith(start)]
+    names = (name for job in summaries() for name in (job.name, job.id) if name)
+    return [name for name in dict.fromkeys(names) if name.startswith(start)]
 
 
 def answer(text: str) -> None:
@@ -97,7 +98,7 @@ def is_interactive() -> bool:
     return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
-def table(rows: list[tuple[str, ...]]) -> str:
+def table(rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join(map(printable, lines))

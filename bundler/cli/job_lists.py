@@ -5,19 +5,24 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
-from bundle_runner.errors import BundleError
+from bundle_runner.guard.table import folded
 from bundle_runner.wrappers.metrics import metrics_of
 from bundler.cli import console
 from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
-from bundler.jobs.finding import find_job
+from bundler.jobs.finding import adopted, find_job, find_known, sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.status import Status, describe_ending
-from bundler.sweeps.handle import find_sweep
-from bundler.sweeps.tables import Row
+from bundler.jobs.metrics import metrics_of_jobs
+from bundler.jobs.status import describe_ending
+from bundler.project.variables import plain_name
+from bundler.sweeps.handle import SweepHandle
+from bundler.sweeps.tables import Row, Table, shown, with_results
+
+Run = JobHandle | SweepHandle
 
 _LONGEST_VALUE = 40
 
@@ -34,7 +39,9 @@ def describe_calls(records: Sequence[Record]) -> list[str]:
     for record, (head, given) in zip(records, parts, strict=True):
         flags = as_flags(record.resources)
         given |= {
-            words[0]: shlex.join(words[1:]) for name, words in flags.items() if name != "name"
+            words[0]: shlex.join(words[1:])
+            for name, words in flags.items()
+            if name not in ("name", "metrics")
         }
         groups.setdefault(head, []).append(given)
     varied = {head: _varied(group) for head, group in groups.items()}
@@ -44,27 +51,60 @@ def describe_calls(records: Sequence[Record]) -> list[str]:
     ]
 
 
-def result_rows(
-    jobs: Sequence[JobHandle], statuses: Sequence[Status]
-) -> tuple[list[Row], list[str]]:
-    """Also gives the columns that say what each job was given."""
-    given = [_inputs(job) for job in jobs]
-    columns, rows = _varied(given), []
-    for job, status, inputs in zip(jobs, statuses, given, strict=True):
+def table_of_jobs(
+    wholes: Sequence[JobHandle], patterns: Sequence[str], with_curves: bool, is_beside_sweeps: bool
+) -> Table:
+    """As of their last look. An array of commands has a row for each of its tasks."""
+    jobs = [job for whole in wholes for job in _tasks_of(whole, patterns)]
+    given = [_inputs(job, is_beside_sweeps) for job in jobs]
+    columns = (
+        list(dict.fromkeys(k for g in given for k in g if k != "code"))
+        if is_beside_sweeps
+        else _varied(given)
+    )
+    if any(each["name"] for each in given):
+        columns = list(dict.fromkeys(["name", *columns]))
+    columns = [
+        key for key in columns if any(each.get(key) != "" for each in given) or key.startswith("-")
+    ]
+    rows, curves = [], {}
+    for job, inputs, written in zip(
+        jobs, given, metrics_of_jobs(jobs, patterns, with_curves), strict=True
+    ):
+        status, results = job.known(), written.values
+        written.warn_of_problems(f"job {job.id}")
         row: Row = {"job": job.id, "state": status.state}
         row |= {key: _value(key, inputs[key]) for key in columns if key in inputs}
-        if status.state != "succeeded":
+        if status.state == "succeeded" and not job.record.work.command:
+            results = results | metrics_of(job.view().value_or_text)
+        row = with_results(row, results, columns)
+        if status.has_ended and status.state != "succeeded":
             row["error"] = describe_ending(status).partition("\n")[0]
-        elif not job.record.work.command:
-            metrics, taken = metrics_of(job.view().value_or_text), {*row, *columns, "error"}
-            row |= {f"result.{k}" if k in taken else k: v for k, v in metrics.items()}
         rows.append(row)
-    return rows, columns
+        curves[Table.key(row)] = written.curves
+    return Table("Jobs", rows, columns, curves)
 
 
-def _inputs(job: JobHandle) -> dict[str, str]:
-    head, given = _parts(job.record)
-    own = {"entry": head, "name": job.record.resources.name or ""}
+def _tasks_of(job: JobHandle, patterns: Sequence[str]) -> list[JobHandle]:
+    record = job.record
+    if job.call is None and record.work.is_map and (patterns or record.resources.metrics):
+        return [job.part(call) for call in range(len(record.indices))]
+    return [job]
+
+
+def _inputs(job: JobHandle, is_beside_sweeps: bool) -> dict[str, str]:
+    """Beside a sweep, an option's column is named as an axis would be."""
+    record, call = job.record, job.call
+    head, given = _parts(record)
+    own = {"entry": head, "name": record.resources.name or ""}
+    if call is not None and record.work.homes:
+        point = sweep_of(job)
+        given = {k: shown(v) for k, v in point.members[0].columns.items()} if point else {}
+        own = {"name": job.name}
+    elif call is not None:
+        own["index"] = str(record.indices[call])
+    given |= {f"env.{plain_name(name)}": text for name, text in record.resources.env.items()}
+    given = {k.lstrip("-") if is_beside_sweeps else k: v for k, v in given.items()}
     return {f"arg.{k}" if k in (*own, "job", "state") else k: v for k, v in given.items()} | own
 
 
@@ -109,21 +149,31 @@ def _value(key: str, text: str) -> object:
     return value if is_plain else text
 
 
-def jobs_from(job_ids: Sequence[str], cluster: str | None) -> list[JobHandle]:
-    """All are found before any is acted on. With no id, the last one."""
-    if job_ids[1:] and (sweep := next(filter(find_sweep, job_ids), None)):
-        raise BundleError(
-            f"{sweep} is a sweep, which cannot be named with other jobs", "name it alone"
-        )
-    found = [job_from(job_id, cluster) for job_id in job_ids] or [job_from(None, cluster)]
-    jobs = list({job.id: job for job in found}.values())
-    for job in jobs:
+def runs_from(names: Sequence[str], cluster: str | None) -> list[Run]:
+    """All are found before any is acted on. With no name, the project's last job or sweep."""
+    site = adopted(cluster) if cluster else None
+    wanted: Sequence[str | None] = names or (None,)
+    found = [find_known(name, site.cluster.name if site else None) for name in wanted]
+    runs: list[Run] = [each if isinstance(each, JobHandle) else SweepHandle(each) for each in found]
+    for job in (run for run in runs if isinstance(run, JobHandle)):
         job.follow()  # So that they share a login.
-    return jobs
+        if not names:
+            _say_which(job)
+    return list({(run.id, run.name): run for run in runs}.values())
 
 
 def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
-    job = JobHandle(*find_job(job_id, cluster))
+    job = find_job(job_id, cluster)
     if job_id is None:
-        console.step("job", f"{job.id}, this project's last: {job.record.entry}")
+        _say_which(job)
     return job
+
+
+def _say_which(job: JobHandle) -> None:
+    console.step("job", f"{job.id}, this project's last: {job.record.entry}")
+
+
+def labels_of(runs: Sequence[Run]) -> list[str]:
+    """Each one's name, with its id where another has that name too."""
+    counts = Counter(folded(run.name) for run in runs)
+    return [f"{run.name}-{run.id}" if counts[folded(run.name)] > 1 else run.name for run in runs]

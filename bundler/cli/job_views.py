@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bundle_runner.formats.rundir import GpuUsage, Usage
 from bundler.cli import console
@@ -12,6 +13,7 @@ from bundler.config.units import counted, printable, show_mem, show_time
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record, origin_of
 from bundler.jobs.outputs import MOST_LISTED
+from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 
 _IDLE_PERCENT = 1
@@ -47,11 +49,44 @@ def report_job(
         console.answer(text)
 
 
-def job_document(job: JobHandle, status: Status) -> dict[str, object]:
-    document = job_fields(job.record, status) | {"job": job.id, "entry": job.entry}
+def written_metrics(job: JobHandle, patterns: Sequence[str] = ()) -> dict[str, object]:
+    """What its `--metrics` hold now. It warns of a file that cannot be read."""
+    if not (patterns or job.record.resources.metrics):
+        return {}
+    from bundler.jobs.metrics import metrics_of_jobs
+
+    [written] = metrics_of_jobs([job], patterns)
+    written.warn_of_problems(f"job {job.id}")
+    return written.values
+
+
+def describe_metrics(values: Mapping[str, object]) -> list[str]:
+    from bundler.sweeps.tables import brief
+
+    return textwrap.wrap(
+        ", ".join(f"{k}={brief(v)}" for k, v in values.items()),
+        88,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def job_document(job: JobHandle, status: Status, patterns: Sequence[str] = ()) -> dict[str, object]:
+    from bundler.jobs.facts import facts_of
+    from bundler.sweeps.tables import for_json
+
+    document = job_fields(job.record, status, job.call) | {"job": job.id, "entry": job.entry}
+    if job.record.work.homes and job.call is not None:
+        document["name"] = job.name
+    document |= facts_of(job, status)
+    document["metrics"] = for_json(
+        written_metrics(job, patterns) if status.state != "pending" else {}
+    )
     if status.state == "succeeded":
         document["result"] = job.view().value_or_text
     elif status.has_ended:
+        if job.call is not None or not job.record.work.calls:
+            status = with_fix(job.host, job.record, job.task or 0, status)
         error, failure = console.error_fields(job_error(job.id, status)), status.failure
         if failure and failure.kind == "exception":
             error |= {
@@ -72,12 +107,12 @@ def seconds_left(job: JobHandle, status: Status) -> int | None:
     return max(int(started.stops_at - time.time()), 0)
 
 
-def job_fields(record: Record, status: Status) -> dict[str, object]:
+def job_fields(record: Record, status: Status, call: int | None = None) -> dict[str, object]:
     return {
         "job": record.id,
         "state": status.state,
         "detail": status.detail,
-        **origin_of(record),
+        **origin_of(record, call),
         "scheduler_id": record.ticket,
         "folder": record.folder,
         "seconds": status.seconds,

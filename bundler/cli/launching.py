@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import field, replace
 from pathlib import Path
+from typing import Any
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import SOURCES
@@ -14,7 +15,7 @@ from bundle_runner.frozen import frozen
 from bundler.backends.scheduler import Plan
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, stay_with
-from bundler.cli.bundle_names import job_named, open_bundle
+from bundler.cli.bundle_names import is_sweep_file, job_named, open_bundle
 from bundler.cli.options import ArgumentFlags, LaunchFlags
 from bundler.cli.recipes import (
     Recipe,
@@ -34,7 +35,7 @@ from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 from bundler.jobs.site import Site
-from bundler.launch.request import Request, Terminal, cluster_of_hold
+from bundler.launch.request import Request, Resumption, Terminal, cluster_of_hold
 from bundler.launch.variables import refuse_secret_settings
 from bundler.project.inventory import ignore_spec
 from bundler.scan.entries.command_line import is_script_name
@@ -64,12 +65,29 @@ def launch_typed(
     """`then` is done with the queued job, in place of showing its output and result."""
     project = Project.around()
     refuse_secret_settings(resources.env, project)  # `remember` would write a secret to disk.
-    what, words = target_and_words(typed.what, typed.words)
-    typed, earlier = replace(typed, what=what, words=words), job_named(what) if what else None
-    flags = _flags_of(None if cluster == LOCAL else cluster, resources)
-    flags |= {"inputs_from": ()} if how.inputs_from else {}
+    what, words = (
+        (typed.what, typed.words) if how.resume else target_and_words(typed.what, typed.words)
+    )
+    typed, earlier = (
+        replace(typed, what=what, words=words),
+        job_named(what, cluster) if what else None,
+    )
+    flags, resumed = _flags_of(None if cluster == LOCAL else cluster, resources), None
+    if how.resume:
+        from bundler.cli.resuming import find_to_resume, resume_points
+        from bundler.launch.resuming import project_of
+
+        found = find_to_resume(how.resume, cluster, has_own_entry=bool(what))
+        if not isinstance(found, JobHandle):
+            return resume_points(found, words, typed.arguments, typed.content, resources, how)
+        resumed = found
+        if not what:
+            project = project_of(
+                found.record.project, found.record.project_name, found.record.subfolder
+            )
+    known = resumed or earlier
     cluster = (
-        cluster or cluster_of_hold(resources) or (earlier.record.address.name if earlier else None)
+        cluster or cluster_of_hold(resources) or (known.record.address.name if known else None)
     )
     if typed.instead:
         cluster = cluster or default_cluster(project) or LOCAL
@@ -79,6 +97,7 @@ def launch_typed(
         Code(project, typed.content, is_called=not typed.instead),
         resources,
         work,
+        to_resume=Resumption(resumed, () if what else words) if resumed else None,
         terminal=Terminal(
             is_attached=not (how.detach or work.terminal),
             passes_input=has_streams,
@@ -88,9 +107,11 @@ def launch_typed(
     if not how.dry_run:  # The SSH session opens while `_start` imports the scanner.
         request.site.connect_early(request.hold)
     if earlier:
-        bundle = open_bundle(Path(str(what)))
-        request = _with_bundle(replace(request, earlier=earlier.record), bundle, typed)
-        if not typed.instead:
+        from bundler.jobs.stored_bundle import bundle_to_repeat
+
+        record, bundle = bundle_to_repeat(earlier, is_called=not typed.instead)
+        request = _with_bundle(replace(request, earlier=record), bundle, typed)
+        if not (typed.instead or resumed):
             of_header = _flags_of(None, request.wanted).items()
             had = {
                 name: words
@@ -99,12 +120,16 @@ def launch_typed(
             }
             _mention_dropped(f"job {earlier.id}", had, flags, typed)
         return _start(request, StepPrinter(), how, then)
+    if resumed and not what:
+        environment = project_environment(project)
+        request = request.with_code(call=typed.arguments.call(), environment=environment)
+        return _start(request, StepPrinter(), how, then)
     recipe = _recipe(typed, project)
     if recipe is None:
         bundle = open_bundle(Path(str(what)))
         bundle.verify()
         return _start(_with_bundle(request, bundle, typed), StepPrinter(), how, then)
-    is_shipped = cluster != LOCAL and not typed.instead
+    is_shipped = cluster != LOCAL and not (typed.instead or resumed)
     if is_shipped and not (what or words):
         _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
     given = resources.over_earlier(Resources(env=recipe.env, secrets=recipe.secrets))
@@ -112,7 +137,7 @@ def launch_typed(
 
     def start(recipe: Recipe) -> int:
         code = replace(recipe.code(environment), is_called=not typed.instead)
-        is_remembered = not (typed.instead or how.dry_run)
+        is_remembered = not (typed.instead or how.dry_run or resumed)
         kept = replace(recipe, env=given.env, secrets=given.secrets) if is_remembered else None
         printer = _RecipePrinter(kept, flags if is_shipped else None, not work.hold_seconds)
         # A command with no target is the bundle's entry, which the job then runs.
@@ -129,10 +154,10 @@ def _start(
     how: LaunchFlags,
     then: Callable[[JobHandle], int] | None,
 ) -> int:
-    from bundler.launch.describing import read_prerequisites
+    from bundler.launch.describing import read_dependencies
     from bundler.launch.steps import dry_run, launch
 
-    request = replace(request, after=read_prerequisites(vars(how)))
+    request = replace(request, after=read_dependencies(vars(how), request.site.cluster.name))
     if how.dry_run:
         _show_plan(request, *dry_run(request, printer), how.as_json)
         return 0
@@ -159,13 +184,8 @@ def _flags_of(cluster: str | None, resources: Resources) -> Flags:
 
 
 def _flags_of_job(job: JobHandle) -> Flags:
-    flags = _flags_of(
-        None, replace(job.record.resources, on=None, guard=None, pull=None, array=None)
-    )
-    inputs = [
-        w for each in job.record.after if each.gives_files for w in ("--inputs-from", each.job)
-    ]
-    return flags | ({"inputs_from": tuple(inputs)} if inputs else {})
+    kept: dict[str, Any] = dict.fromkeys(("on", "guard", "pull", "array"))
+    return _flags_of(None, replace(job.record.resources, metrics=(), **kept))
 
 
 def _mention_dropped(source: str, before: Flags, now: Flags, typed: CommandLineTarget) -> None:
@@ -190,6 +210,9 @@ def _recipe(typed: CommandLineTarget, project: Project) -> Recipe | None:
         console.step("repeat", f"the last build, from today's code: {recipe}")
         return recipe
     if what and not is_script_name(what):
+        if is_sweep_file(what):
+            hint = f"`bundle sweep {what}` submits it, and `ship --resume {what}` goes on with it"
+            raise BundleError(f"{what} is neither a bundle nor a script", hint)
         if os.path.isfile(what):
             _refuse_plain_text(Path(what))
             return None

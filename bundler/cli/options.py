@@ -14,7 +14,7 @@ from click import option
 
 from bundle_runner.errors import BundleError
 from bundle_runner.frozen import frozen
-from bundler.cli.console import F, complete_cluster, json_flag
+from bundler.cli.console import F, complete_cluster, complete_job, json_flag
 from bundler.config.files import read_text
 from bundler.config.options import Option, options_of, with_texts_split
 from bundler.config.project import Content
@@ -26,10 +26,11 @@ from bundler.scan.entries.command_line import is_script_name
 HELP_GROUPS = {
     "Options": "",
     "Resources": "--gpus --cpus --mem --time --nodes --partition --account --qos --constraint "
-    "--name --array --option",
-    "When it starts": "--on --cache --after --after-any --inputs-from",
+    "--array --option",
+    "Earlier jobs": "--resume --inputs-from --after --after-any --on --cache",
+    "Results": "--name --metrics --pull",
     "What travels": "--data --include --exclude --require --scope --slim --python --platform "
-    "--hashes --wheels",
+    "--model --gpu-build --hashes --wheels",
     "On the host": "--setenv --secret --module --mount --workdir --image --venv --rebuild-env "
     "--preflight --guard",
     "Time limits and preemption": "--retries --escalate --signal",
@@ -104,6 +105,7 @@ class LaunchFlags:
     after: tuple[str, ...] = ()
     after_any: tuple[str, ...] = ()
     inputs_from: tuple[str, ...] = ()
+    resume: str | None = None
     detach: bool = False
     dry_run: bool = False
     as_json: bool = False
@@ -162,12 +164,25 @@ call_options = _group(
 )
 content_options = _group("content", Content, *map(_flag_for, options_of(Content)))
 resource_options = _group("resources", Resources, *map(_flag_for, options_of(Resources)))
+resume_option = option(
+    "--resume",
+    metavar="JOB",
+    shell_complete=complete_job,
+    help="Go on from this job's files, with today's code.",
+)
+
+
+def after_options(command: F) -> F:
+    after = _many("--after", "JOB", "Start only once this job or sweep has succeeded.")
+    after_any = _many("--after-any", "JOB", "Start only once it has ended, in any way.")
+    inputs = _many("--inputs-from", "JOB", "Start once it has succeeded, with the files it wrote.")
+    return after(after_any(inputs(command)))
+
+
 launch_options = _group(
     "how",
     LaunchFlags,
-    _many("--after", "JOB", "Start only once this job has succeeded."),
-    _many("--after-any", "JOB", "Start only once this job has ended, in any way."),
-    _many("--inputs-from", "JOB", "Start once this job has succeeded, with the files it wrote."),
+    after_options,
     detach_flag,
     option("--dry-run", is_flag=True, help="Print the job script, and connect to nothing."),
     json_flag,

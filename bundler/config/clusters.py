@@ -17,7 +17,14 @@ from bundle_runner.venvs.indexes import without_credentials
 from bundler.config import files
 from bundler.config.files import read_toml
 from bundler.config.machine import parse_platform
-from bundler.config.project import Content, Project, check_keys, checked_format, read_table
+from bundler.config.project import (
+    JOB_DEFAULTS,
+    Content,
+    Project,
+    check_keys,
+    checked_format,
+    read_table,
+)
 from bundler.config.resources import Resources, read_resources, with_gpus_read
 from bundler.config.units import parse_mem
 
@@ -200,6 +207,14 @@ def known_clusters(project: Project) -> list[str]:
 
 
 def find_cluster(name: str | None, project: Project) -> Cluster:
+    cluster = _profile_named(name, project)
+    if not (own := {key: value for key, value in project.settings.items() if key in JOB_DEFAULTS}):
+        return cluster
+    defaults = read_resources(own, project.settings_origin)
+    return replace(cluster, resources=defaults.over(cluster.resources))
+
+
+def _profile_named(name: str | None, project: Project) -> Cluster:
     name, known = name or default_cluster(project), known_clusters(project)
     if not name:
         hint = f"add --cluster NAME: {', '.join(known)}, or [user@]host[:port]"

@@ -26,8 +26,9 @@ Scope = Literal["minimal", "auto", "all"]
 FORMAT = 1
 _GPU_BUILD = r"auto|same|cu1\d\d?|rocm(\d+(\.\d+){0,2})?"
 _ROOT_MARKERS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
+JOB_DEFAULTS = ("metrics", "pull", "guard")  # The resources that do not depend on the cluster.
 # Tables that are read by the parts that they configure.
-_OTHER_TABLES = ("cluster", "clusters", "check", "format")
+_OTHER_TABLES = ("cluster", "clusters", "check", "format", *JOB_DEFAULTS)
 Table = dict[str, Any]
 
 
@@ -97,6 +98,12 @@ class Project:
         cwd = cwd or Path.cwd()
         root = root_around(cwd)
         return cls(root, cwd, read_toml(root / "pyproject.toml"))
+
+    @property
+    def name(self) -> str:
+        """By this, a clone on another machine is known for the same project."""
+        name = table_at(self.pyproject, "project").get("name")
+        return name if isinstance(name, str) else self.root.name
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import field, replace
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats.rundir import parse_array
@@ -77,7 +77,9 @@ class Resources:
     constraint: Annotated[str | None, Option("FEATURES", "Features that the nodes must have.")] = (
         None
     )
-    name: Annotated[str | None, Option("NAME", "The job's name in the queue.")] = None
+    name: Annotated[str | None, Option("NAME", "The job's name, which then stands for its id.")] = (
+        None
+    )
     array: Annotated[
         str | None,
         Option("SPEC", "Run a command once for each index, as 1-10 or 0-99%8.", parse=parse_array),
@@ -183,6 +185,10 @@ class Resources:
         bool | None,
         Option(None, "Fetch the files that the job wrote, when it ends.", is_negatable=True),
     ] = None
+    metrics: Annotated[
+        tuple[str, ...],
+        Option("GLOB", "Read results from these JSON, CSV or TensorBoard files."),
+    ] = ()
     gpu_type: str | None = None  # From --gpus TYPE:N. A profile may set it alone, as a default.
     # Not a setting: a header's own words for the amounts above, which its scheduler gets instead.
     as_written: dict[str, str] = field(default_factory=dict)
@@ -259,8 +265,20 @@ class Resources:
 
     def over_earlier(self, earlier: Resources) -> Resources:
         """As `over`, with each secret named once, however often a job is shipped again."""
-        merged = self.over(earlier)
-        return replace(merged, secrets=tuple(dict.fromkeys(merged.secrets)))
+        merged, metrics = self.over(earlier), self.metrics or earlier.metrics
+        return replace(merged, secrets=tuple(dict.fromkeys(merged.secrets)), metrics=metrics)
+
+    def without(self, base: Resources) -> Resources:
+        """What has to be laid over `base` to give these."""
+        differing: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, dict):
+                differing[name] = {
+                    k: v for k, v in value.items() if getattr(base, name).get(k) != v
+                }
+            elif value != getattr(base, name):
+                differing[name] = value
+        return Resources(**differing)
 
 
 def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:
@@ -270,6 +288,8 @@ def read_resources(table: Mapping[str, object], origin: str, where: str = "") ->
         name, known = f"{where}.{key}".lstrip("."), [each.name for each in options_of(Resources)]
         raise BundleError(f"{origin}: {name} is not a known key", hint_for_option(key, known))
     plain = {key: value for key, value in plain.items() if value is not None}
+    if isinstance(plain.get("metrics"), str):
+        plain["metrics"] = [plain["metrics"]]
     if "on" in plain:  # It may be a Job.
         plain["on"] = getattr(plain["on"], "id", plain["on"])
     plain = with_texts_split(Resources, plain)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import json
+import operator
+import pickle
 import reprlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -63,6 +65,19 @@ def bind(entry: Entry, call: Call, already: Collection[int | str] = ()) -> Argum
     ranks = {name: rank for rank, name in enumerate(by_name)}
     keywords = sorted(named.items(), key=lambda item: ranks.get(item[0], len(ranks)))
     return {**dict(sorted(arguments.items())), **dict(keywords)}
+
+
+def merged_pickles(first: bytes, second: bytes) -> bytes:
+    """The pickle of two tables of arguments, one over the other. Neither is loaded here."""
+    return pickle.dumps(_Call(operator.or_, *(_Call(pickle.loads, p) for p in (first, second))), 5)
+
+
+class _Call:
+    def __init__(self, function: object, *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._reduced
 
 
 def misfit(entry: Entry, given: Collection[int | str]) -> BundleError | None:

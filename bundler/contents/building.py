@@ -24,8 +24,13 @@ def build_bundle(code: Code, output: Path | None) -> BundleFile:
         is_for_gpus = code.content.over(code.project.content).gpu_build == "auto"
         return write_bundle(gather_contents(code, ForJob(gpus=tuple if is_for_gpus else None)))
     _refuse_to_replace(output)
-    contents = gather_contents(code, None)
-    return write_bundle(contents, output, _mode_for(contents, code.project))
+    return write_file(gather_contents(code, None), code.project, output)
+
+
+def write_file(contents: Contents, project: Project | None, output: Path) -> BundleFile:
+    """With no project, nothing says who may read the sources, so the file is private."""
+    _refuse_to_replace(output)
+    return write_bundle(contents, output, _mode_for(contents, project) if project else 0o600)
 
 
 def _mode_for(contents: Contents, project: Project) -> int:

@@ -317,7 +317,7 @@ def runner_zip() -> bytes:
     files = {
         _PLACES.get(file.name, file.relative_to(runner.parent).as_posix()): file
         for file in runner.rglob("*.py")
-        if file.parent.name != "scripts"
+        if file.parent.name != "scripts" or file.stem in ("__init__", "metric_files")
     }
     # A user's module may import these, and so must find them in the job.
     top = Path(__file__).parents[2]

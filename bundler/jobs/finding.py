@@ -1,39 +1,177 @@
-"""Finds a job by its id: in this machine's records, or in those that a cluster keeps."""
+"""Finds a job, a sweep or a point by its id or name: here, or in the records on a cluster."""
 
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
-from bundle_runner.errors import BundleError
+from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import is_inside
 from bundler.backends.base import Backend
 from bundler.backends.registry import backend_named, backend_type
+from bundler.config.project import Project, root_around
 from bundler.jobs import job_records
-from bundler.jobs.job_records import Record
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record, UnknownJob, is_of_project
 from bundler.jobs.site import Site
+from bundler.jobs.sweep_records import (
+    PointRecord,
+    SweepRecord,
+    adopt_sweeps,
+    all_sweeps,
+    latest_jobs,
+)
 from bundler.transport.base import Reply, Span
 
 
-def find_job(job_id: str | None, cluster: str | None = None) -> tuple[Record, int | None]:
-    """An id is any unique start of one, and `ID.N` a map's call. None is the project's last."""
-    if cluster:
-        adopt_jobs(cluster)
-    if job_id is None:
-        return job_records.last_record(cluster), None
-    prefix, dot, call = job_id.partition(".")
-    record = job_records.find_record(prefix)
-    if dot and not (call.isdecimal() and int(call) in record.indices):
+class FoundSweep(NamedTuple):
+    """A whole sweep, or a point of it whose job has been removed."""
+
+    record: SweepRecord
+    point: PointRecord | None = None
+
+    @property
+    def members(self) -> tuple[PointRecord, ...]:
+        return (self.point,) if self.point else self.record.members
+
+
+def find(name: str | None, cluster: str | None = None) -> JobHandle | FoundSweep:
+    """As `find_known`, also among what other machines have submitted to `cluster`."""
+    site = adopted(cluster) if cluster else None
+    found = find_known(name, site.cluster.name if site else None)
+    if site and isinstance(found, JobHandle):
+        found.follow()  # It takes over the site's login.
+    return found
+
+
+def find_known(name: str | None, cluster: str | None) -> JobHandle | FoundSweep:
+    """None is the project's last job or sweep. A name is the latest of that name in the project."""
+    sweeps = [each for each in all_sweeps() if cluster in (None, each.cluster)]
+    return _last(sweeps, cluster) if name is None else _named(name, sweeps, cluster)
+
+
+def find_here_or_at(name: str, cluster: str | None) -> JobHandle | FoundSweep:
+    """For a ship, whose cluster is looked at only if this machine does not know the name."""
+    try:
+        return find(name)
+    except UnknownJob:
+        if not cluster:
+            raise
+    return find(name, cluster)
+
+
+def find_job(name: str | None, cluster: str | None = None) -> JobHandle:
+    """As `find`, for what only one job or one point can do."""
+    found = find(name, cluster)
+    if name is None and isinstance(found, FoundSweep):
+        return JobHandle(job_records.last_record(found.record.cluster if cluster else None))
+    return one_job(found)
+
+
+def one_job(found: JobHandle | FoundSweep) -> JobHandle:
+    if isinstance(found, JobHandle):
+        return found
+    first, *others = found.members
+    if others:
+        hint = f"name one of its points, as {first.name}"
+        raise BundleError(f"{found.record.name} is a sweep of {len(others) + 1:,} points", hint)
+    if job := latest_jobs(found.record.cluster, [first.folder]).get(first.folder):
+        return job
+    hint = "`bundle result`, `logs` and `pull` still have what it left"
+    raise BundleError(f"the job of the point {first.name} has been removed", hint)
+
+
+def sweep_of(job: JobHandle) -> FoundSweep | None:
+    """The sweep that has this call as one of its points now."""
+    home = job.record.work.homes[job.call] if job.record.work.homes and job.call is not None else ""
+    sweeps = (each for each in all_sweeps() if each.cluster == job.record.address.name)
+    points = (FoundSweep(each, p) for each in sweeps for p in each.members if p.folder == home)
+    return next(points, None) if home else None
+
+
+def _last(sweeps: list[SweepRecord], cluster: str | None) -> JobHandle | FoundSweep:
+    root = root_around(Path.cwd())
+    if sweep := next((s for s in sweeps if is_of_project(os.path.dirname(s.file), root)), None):
+        later = (job for job in job_records.summaries() if job.submitted > sweep.submitted)
+        if not any(is_of_project(job.project, root) for job in later):
+            return FoundSweep(sweep)
+    return JobHandle(job_records.last_record(cluster))
+
+
+def _named(name: str, sweeps: list[SweepRecord], cluster: str | None) -> JobHandle | FoundSweep:
+    """A whole id comes first, then a sweep's file, then a name, and last the start of an id."""
+    job_id, _, call = name.partition(".")
+    if job_id.isalnum() and not os.path.isfile(name) and (record := job_records.recorded(job_id)):
+        return _call_of(record, call if job_id != name else None)
+    of_file = (s for s in sweeps if s.file == os.path.abspath(name) or s.id == name)
+    if sweep := next(of_file, None):
+        return FoundSweep(sweep)
+    root = root_around(Path.cwd())
+    jobs = [
+        each for each in job_records.summaries() if each.name and cluster in (None, each.cluster)
+    ]
+    own_jobs = [each for each in jobs if is_of_project(each.project, root)]
+    own_sweeps = [each for each in sweeps if is_of_project(os.path.dirname(each.file), root)]
+    head, _, index = name.rpartition(".")
+    job = next((each for each in own_jobs if each.name == name), None)
+    in_sweep = next(_in_sweeps(name, own_sweeps), None)
+    if in_sweep and not (job and job.submitted > in_sweep.record.submitted):
+        point = in_sweep.point
+        return (
+            point and latest_jobs(in_sweep.record.cluster, [point.folder]).get(point.folder)
+        ) or in_sweep
+    if job or (index.isdecimal() and (job := next((j for j in own_jobs if j.name == head), None))):
+        return _call_of(job_records.find_record(job.id), None if job.name == name else index)
+    if name.startswith("sweep-") and (
+        sweep := next((s for s in sweeps if s.id.startswith(name)), None)
+    ):
+        return FoundSweep(sweep)
+    if os.path.isfile(name):
+        hint = f"`bundle sweep {name}` submits it, and --cluster NAME finds another machine's"
+        raise UnknownJob(f"{name} has not been swept from this machine", hint)
+    try:
+        return _call_of(job_records.find_record(job_id), call if job_id != name else None)
+    except UnknownJob as error:
+        names = [*(j.name or "" for j in own_jobs), *(s.name for s in own_sweeps)]
+        names += (point.name for sweep in own_sweeps[:5] for point in sweep.members[:200])
+        hint = suggest(name, names, error.hint or "")
+        if other := next((each for each in jobs if each.name == name), None):
+            hint = f"job {other.id} has that name, and is from {other.project}"
+        raise UnknownJob(f"there is no job {name!r}", hint) from None
+
+
+def _in_sweeps(name: str, sweeps: list[SweepRecord]) -> Iterator[FoundSweep]:
+    """`SWEEP/POINT` tells apart the points of several sweeps that have one name."""
+    owner, _, point_name = name.rpartition("/")
+    for sweep in sweeps:
+        if name == sweep.name:
+            yield FoundSweep(sweep)
+        if owner in ("", sweep.name, sweep.id) or os.path.abspath(owner) == sweep.file:
+            yield from (
+                FoundSweep(sweep, each) for each in sweep.members if each.name == point_name
+            )
+
+
+def _call_of(record: Record, call: str | None) -> JobHandle:
+    if call is not None and not (call.isdecimal() and int(call) in record.indices):
         count = record.work.calls and record.work.calls.count
         has = f"its calls are {record.resources.array or f'0 to {count - 1}'}" if count else None
         raise BundleError(f"job {record.id} has no call {call!r}", has or "it has only one")
-    return record, record.indices.index(int(call)) if dot else None
+    return JobHandle(record, None if call is None else record.indices.index(int(call)))
 
 
-def adopt_jobs(cluster: str) -> list[Record]:
-    return jobs_at(Site.named(cluster))
+def adopted(cluster: str) -> Site:
+    """Records here the cluster's jobs and sweeps, whichever machine has submitted them."""
+    site = Site.named(cluster)
+    jobs_at(site)
+    adopt_sweeps(site)
+    return site
 
 
 def jobs_at(site: Site) -> list[Record]:
@@ -49,15 +187,28 @@ def jobs_at(site: Site) -> list[Record]:
             is_new = known is None or known.round < found.round
             if is_sound and is_new and _can_be_followed(found, site):
                 found = replace(found, address=site.address, host_python=site.cluster.python)
-                news.append(
-                    replace(found, folder=f"{runs}/{found.id}", project=str(site.project.cwd))
-                )
+                project = _folder_here(known or found, site.project)
+                news.append(replace(found, folder=f"{runs}/{found.id}", project=project))
+            elif known and (project := _folder_here(known, site.project)) != known.project:
+                job_records.save(replace(known, project=project))  # Another project has found it.
     receipts = iter(host.read([Span(r.receipt(each)) for r in news for each in r.submissions]))
     for record in news:
         job_records.save(_with_tickets(record, receipts))
     return [
         record for record in job_records.all_records() if record.address.name == site.cluster.name
     ]
+
+
+def _folder_here(record: Record, project: Project) -> str:
+    """Where the job would have been shipped from on this machine, if it is this project's."""
+    if os.path.isdir(record.project):
+        return record.project
+    name, subfolder = record.project_name, record.subfolder
+    if not name:  # An earlier release kept only the folder.
+        top = os.path.normpath(os.path.join(record.project, *[".."] * len(Path(record.cwd).parts)))
+        name, subfolder = project.name if Path(top).name == project.root.name else "", record.cwd
+    is_own = name == project.name and (subfolder == "." or is_inside(subfolder))
+    return str(project.root / subfolder) if is_own else record.project
 
 
 def _can_be_followed(record: Record, site: Site) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -55,6 +56,27 @@ class JobHandle:
         commands = self.record.work.point_commands
         return commands[self.call] if commands and self.call is not None else self.record.entry
 
+    @property
+    def name(self) -> str:
+        """The point's name, the job's own, or else its id."""
+        record, call = self.record, self.call
+        if record.work.homes and call is not None:
+            return record.point_name(call)
+        return (record.resources.name or record.id) + self.id.removeprefix(record.id)
+
+    @property
+    def home(self) -> str | None:
+        """What holds its one working folder, as of the last look. None if it has none, or many."""
+        record, task = self.record, self.task or 0
+        if self.call is None and record.has_several_folders:
+            return None
+        if record.work.homes:
+            return record.work.homes[task]
+        owners = self.tracker.owners.get(task) if record.keeps_calls_apart else {0: self.call}
+        numbers = (number for number, owner in (owners or {}).items() if owner == self.call)
+        folders = (record.task_file(rundir.numbered_folder(number), task) for number in numbers)
+        return next((folder.rstrip("/") for folder in folders), None)
+
     def follow(self, is_fresh: bool = False) -> tuple[Poller, Tracker]:
         if self._followed is None:
             poller = poller_for(self.record)
@@ -96,6 +118,9 @@ class JobHandle:
             with_reconnect(lambda: self.poller.look([self.tracker]))
         return self.known()
 
+    def has_ended(self) -> bool:
+        return self.look().has_ended
+
     def pause_unless_ended(self) -> float | None:
         """Looks once, for a caller that waits by itself, and says when to look again."""
         if self.look().has_ended:
@@ -105,10 +130,14 @@ class JobHandle:
         return max(min(0.02 + waited / 20, 2), self.poller.least_pause(waited))
 
     def watch(
-        self, with_log: bool, timeout: float | None = None, on_loss: OnLoss = None
+        self,
+        with_log: bool,
+        timeout: float | None = None,
+        on_loss: OnLoss = None,
+        tail: LogTail | None = None,
     ) -> Iterator[Status | bytes]:
         """Yields each change of status and each new piece of the log, and last the final status."""
-        tail, before = LogTail(self.host, self.tracker, self.task), None
+        tail, before = tail or LogTail(self.host, self.tracker, self.task), None
         for _ in poll(self.poller, [self.tracker], timeout, on_loss, tail if with_log else None):
             status = self.known()
             is_news = status != before and not status.has_ended
@@ -141,12 +170,19 @@ class JobHandle:
             *_, last = self.watch(with_log=False, timeout=timeout)
         return cast(Status, last)
 
-    def log(self, follow: bool) -> Iterator[bytes]:
-        results.require(self.host, self.record, self.record.folder)
+    def log(self, follow: bool, last_lines: int | None = None) -> Iterator[bytes]:
+        tail = self.log_tail(last_lines)
         if follow:
-            return (news for news in self.watch(with_log=True) if isinstance(news, bytes))
+            return (news for news in self.watch(True, tail=tail) if isinstance(news, bytes))
+        return tail.read()
+
+    def log_tail(self, last_lines: int | None) -> LogTail:
+        results.require(self.host, self.record, self.record.folder)
         self.begun()
-        return LogTail(self.host, self.tracker, self.task).read()
+        tail = LogTail(self.host, self.tracker, self.task)
+        if last_lines is not None:
+            tail.skip_to_last(last_lines)
+        return tail
 
     def begun(self) -> list[int]:
         """The job's tasks that have a folder on the host."""
@@ -158,6 +194,11 @@ class JobHandle:
         results.require(self.host, self.record, self.record.folder)
         return outputs.list_outputs(self.host, self.tracker, self.begun(), self.call, checkpoints)
 
+    def outputs_as_written(self) -> list[str]:
+        """Their places in its one working folder."""
+        found = outputs.outputs_in(self.host, self.home, checkpoints=False) if self.home else ()
+        return [output.file.path for output in found]
+
     def pull(
         self, found: Iterable[fetch.Output], folder: Path | None = None, force: bool = False
     ) -> dict[str, Verdict]:
@@ -168,12 +209,16 @@ class JobHandle:
         return pull(self.host, self.record.id, found, folder, force)
 
     def written(self) -> list[fetch.Output]:
-        """The outputs to tell the user of. With many tasks, listing them would take long."""
+        """The outputs to tell the user of."""
         tasks = self.begun()
-        most = _MOST_LISTED_TASKS if self.record.resources.array else 1
-        if len(tasks) > most:
+        if not self.lists_outputs():
             return []
         return list(outputs.list_outputs(self.host, self.tracker, tasks, self.call))
+
+    def lists_outputs(self) -> bool:
+        """With many tasks, listing them would take long."""
+        most = _MOST_LISTED_TASKS if self.record.resources.array else 1
+        return self.call is not None or len(self.tracker.begun) <= most
 
     def usage_by_node(self, status: Status) -> list[rundir.Usage]:
         """The first node comes first. The list is empty for a whole job of several tasks."""
@@ -242,3 +287,10 @@ class JobHandle:
                     f"job {self.id} could not be cancelled{quoted(refusal)}",
                     "it is marked, and will stop as soon as it starts; or try again",
                 )
+
+
+def look_at(jobs: Sequence[JobHandle]) -> None:
+    """With one question to each cluster, however many the jobs are."""
+    for poller in {job.poller for job in jobs}:
+        trackers = list({job.tracker: None for job in jobs if job.poller is poller})
+        with_reconnect(partial(poller.look, trackers))

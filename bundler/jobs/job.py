@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import subprocess
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Generic, Literal, TypeVar, cast, overload
 
 from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import records, rundir
+from bundler.config.options import check_count
 from bundler.config.resources import read_resources
 from bundler.jobs import outputs
 from bundler.jobs.finding import find_job
@@ -20,7 +22,7 @@ from bundler.jobs.job_records import all_records, origin_of, parse_record
 from bundler.jobs.listing import JobFilter
 from bundler.jobs.watching import ended_calls
 from bundler.serialize import Origin, ResultReference
-from bundler.transfer.pull import errors_of
+from bundler.transfer.pull import Verdict, errors_of
 
 T = TypeVar("T")
 
@@ -38,8 +40,8 @@ class Job(Generic[T]):
 
     @classmethod
     def attach(cls, job_id: str, cluster: str | None = None) -> Job[Any]:
-        """Finds a job by any unique start of its id. With `cluster`, also another machine's."""
-        return public_job(JobHandle(*find_job(job_id, cluster)))
+        """Finds a job by its name or its id's start. With `cluster`, also another machine's."""
+        return public_job(find_job(job_id, cluster))
 
     @classmethod
     def find(
@@ -60,21 +62,56 @@ class Job(Generic[T]):
     @property
     def origin(self) -> dict[str, Any]:
         """Its command or arguments, name, resources, bundle and commit, as in `status --json`."""
-        return origin_of(self._handle.record) | {"entry": self._handle.entry}
+        return origin_of(self._handle.record, self._handle.call) | {"entry": self._handle.entry}
 
     def status(self) -> rundir.State:
         return self._handle.look().state
 
     @overload
-    def logs(self, follow: Literal[False] = False) -> str: ...
+    def logs(self, follow: Literal[False] = False, tail: int | None = None) -> str: ...
 
     @overload
-    def logs(self, follow: Literal[True]) -> Iterator[str]: ...
+    def logs(self, follow: Literal[True], tail: int | None = None) -> Iterator[str]: ...
 
-    def logs(self, follow: bool = False) -> str | Iterator[str]:
+    def logs(self, follow: bool = False, tail: int | None = None) -> str | Iterator[str]:
         """The output so far; or, with `follow`, its lines as they come, until the job ends."""
-        lines = lines_of(self._handle.log(follow))
+        check_count("tail", tail, least=0)
+        lines = lines_of(self._handle.log(follow, tail))
         return lines if follow else "".join(lines)
+
+    def metrics(self, files: str | Sequence[str] = ()) -> dict[str, Any]:
+        """The latest values in the files that `metrics=` has named, or in these, right now."""
+        from bundler.jobs.metrics import metrics_of_jobs
+
+        handle, patterns = self._handle, [files] if isinstance(files, str) else files
+        if not (patterns or handle.record.resources.metrics):
+            raise BundleError(f"job {self.id} names no metrics", 'give their files, as "*.json"')
+        handle.look()
+        if handle.call is None and handle.record.has_several_folders:
+            raise BundleError(f"job {self.id} has many calls", "ask each of its `jobs`")
+        [written] = metrics_of_jobs([handle], patterns)
+        written.warn_of_problems(f"job {self.id}")
+        return written.values
+
+    def exec(self, command: str | Sequence[str]) -> subprocess.CompletedProcess[str]:
+        """Waits until the job runs, and runs a command beside it. One text is a line for bash."""
+        from bundler.jobs.beside import run_beside
+
+        words, kept = (
+            [command] if isinstance(command, str) else command,
+            [bytearray() for _ in "012"],
+        )
+        status = run_beside(self._handle, words, lambda number, data: kept[number].extend(data))
+        stdout, stderr = (data.decode(errors="replace") for data in kept[1:])
+        return subprocess.CompletedProcess(command, status, stdout, stderr)
+
+    def remove(self, only: str | Sequence[str] = (), checkpoints: bool = False) -> None:
+        """Removes the ended job from its host, or only those of its files, as `bundle gc` does."""
+        from bundler.jobs.removing import plan_removal
+
+        plan_removal(
+            self._handle, checkpoints, [only] if isinstance(only, str) else only
+        ).carry_out()
 
     def result(self, timeout: float | None = None) -> T:
         """Waits, and returns the function's value or raises its exception.
@@ -105,20 +142,23 @@ class Job(Generic[T]):
                 yield server.getsockname()[1]
 
     def pull(
-        self, to: str | Path | None = None, force: bool = False, only: str | Sequence[str] = ()
+        self,
+        to: str | Path | None = None,
+        force: bool = False,
+        only: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        watch: bool = False,
     ) -> list[Path]:
         """Fetches the files that it has written so far, as `bundle pull` does, and lists them.
 
         A local file that differs is left alone and raises `BundleError`, unless `force` is set.
         A file that could not be fetched whole raises `HostError`, after the others are fetched.
         """
-        patterns = [only] if isinstance(only, str) else only
-        found = outputs.matching(self._handle.outputs(checkpoints=False), patterns)
-        verdicts = self._handle.pull(found, Path(to).absolute() if to else None, force)
-        hint = "replace them with force=True, or fetch elsewhere with to="
-        if error := next(errors_of(verdicts, hint), None):
-            raise error
-        return list(map(Path, verdicts))
+        handle = self._handle
+        for _ in outputs.pulling_rounds(handle.has_ended if watch else None):
+            found = outputs.matching(handle.outputs(checkpoints=False), only, exclude)
+            verdicts = handle.pull(found, Path(to).absolute() if to else None, force)
+        return pulled_paths(verdicts)
 
     def cancel(self) -> bool:
         """Ends the job. Returns False if it had ended already."""
@@ -130,9 +170,12 @@ class Job(Generic[T]):
         The keywords are resources, as for `ship`, and replace those that it had.
         """
         from bundler.launch.request import Progress
-        from bundler.launch.retrying import retry
+        from bundler.launch.retrying import retry, retry_points
 
-        asked = read_resources(resources, "Job.retry")
+        asked, handle = read_resources(resources, "Job.retry"), self._handle
+        if handle.record.work.homes and handle.call is not None:
+            self._given = retry_points([handle], asked, Progress(), handle.name).part(0)
+            return
         failed = [each for each in self._handle.helpers if each.look().state != "succeeded"]
         for handle in (*failed, self._handle):
             handle.poller.track(retry(handle.record, handle.call, asked, Progress()), is_fresh=True)
@@ -239,6 +282,14 @@ class Map(Job[list[T]]):
             for call in ended_calls(handle.poller, handle.tracker, timeout):
                 progress.update()
                 yield call
+
+
+def pulled_paths(verdicts: Mapping[str, Verdict]) -> list[Path]:
+    """Raises if a file was not fetched."""
+    hint = "replace them with force=True, or fetch elsewhere with to="
+    if error := next(errors_of(verdicts, hint), None):
+        raise error
+    return list(map(Path, verdicts))
 
 
 def handle_of(job: Job[Any]) -> JobHandle:

@@ -9,18 +9,22 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError, is_disk_full, warn
 from bundle_runner.formats import records, rundir
 from bundle_runner.frozen import frozen
 from bundler.config.clusters import Address
 from bundler.config.files import cache_folder, state_folder
-from bundler.config.project import root_around
+from bundler.config.project import Content, root_around
 from bundler.config.resources import Resources
 from bundler.contents.listing import GitState
 
 FORMAT = 1
+
+
+class UnknownJob(BundleError):
+    """This machine has no job or sweep of that id or name."""
 
 
 @frozen
@@ -31,6 +35,9 @@ class Work:
     throttle: int | None = None
     homes: tuple[str, ...] = ()  # A sweep's folder for each call.
     point_commands: tuple[str, ...] = ()  # For each of those, if the sweep is of a command.
+    point_names: tuple[str, ...] = ()
+    has_injected: bool = False  # The points' commands lack the words that `inject` fills in.
+    after_points: tuple[rundir.AwaitedPoint, ...] = ()
     command: tuple[str, ...] = ()  # It is run among the bundle's files.
     terminal: bool = False  # A shell is opened among the bundle's files.
     import_only: bool = False  # The entry is loaded, and not run.
@@ -94,6 +101,11 @@ class Record:
     git: GitState | None = None
     code: str | None = None  # The id of the bundle without its arguments.
     stdout_files: int = 0  # One for each node, if a command's stdout is kept out of the log.
+    content: Content | None = None  # The flags that its bundle was built with, if they are known.
+    repeats: str | None = None  # The job whose bundle it was shipped with.
+    # By these two, another machine finds `project` in its own clone.
+    project_name: str = ""
+    subfolder: str = "."
     format: int = FORMAT
 
     @property
@@ -131,6 +143,10 @@ class Record:
     def name_of(self, call: int | None) -> str:
         return self.id if call is None else f"{self.id}.{self.indices[call]}"
 
+    def point_name(self, call: int) -> str:
+        names = self.work.point_names
+        return names[call] if names else os.path.basename(self.work.homes[call])
+
     def task_file(self, name: str, task: int = 0) -> str:
         return f"{self.folder}/{rundir.task_folder(task)}/{name}"
 
@@ -162,10 +178,14 @@ def save_if_possible(record: Record) -> None:
 
 
 def forget(record: Record) -> None:
-    # The pulled files are now the only copies, so no other job's pull may replace them.
-    for memo in state_folder("pulls").glob(f"{record.id}*.json"):
-        memo.unlink(missing_ok=True)
+    forget_pulls(record.id)
     _file(record.id).unlink(missing_ok=True)
+
+
+def forget_pulls(owner_id: str) -> None:
+    """The pulled files are now the only copies, so no other job's pull may replace them."""
+    for memo in state_folder("pulls").glob(f"{owner_id}*.json"):
+        memo.unlink(missing_ok=True)
 
 
 def recorded(job_id: str) -> Record | None:
@@ -187,12 +207,14 @@ class Summary(NamedTuple):
     has_ended: bool
     cluster: str
     project: str
+    name: str | None
+    has_points: bool
     stamp: str  # The size and time of the record's file when it was read.
 
 
 def summaries() -> list[Summary]:
     """Returns one for every job, the latest first. Only records that have changed are read."""
-    index, kept, found = cache_folder("jobs") / "summaries-1.json", {}, []
+    index, kept, found = cache_folder("jobs") / "summaries-2.json", {}, []
     with suppress(OSError, ValueError, TypeError):
         kept = {row[0]: Summary._make(row) for row in json.loads(index.read_bytes())}
     is_changed = False
@@ -204,7 +226,8 @@ def summaries() -> list[Summary]:
                 found.append(kept[job_id])
             elif job_id != entry.name and (record := _load_or_warn(Path(entry))):
                 own = (record.submitted, bool(record.ended), record.address.name, record.project)
-                found.append(Summary(job_id, *own, stamp))
+                names = (record.resources.name, bool(record.work.homes))
+                found.append(Summary(job_id, *own, *names, stamp))
                 is_changed = True
     if is_changed:
         with suppress(OSError):  # On a full disk, the next listing only takes longer.
@@ -252,7 +275,7 @@ def find_record(prefix: str) -> Record:
         raise BundleError(f"{prefix!r} is the start of several jobs: {ids}", "give more of the id")
     if not matches:
         hint = "`bundle jobs` lists them, and with --cluster NAME finds another machine's"
-        raise BundleError(f"there is no job {prefix!r}", hint)
+        raise UnknownJob(f"there is no job {prefix!r}", hint)
     return _load(matches[0])
 
 
@@ -280,7 +303,7 @@ def _load_or_warn(file: Path) -> Record | None:
         return None
 
 
-def origin_of(record: Record) -> dict[str, object]:
+def origin_of(record: Record, call: int | None = None) -> dict[str, object]:
     """What a job was given, as JSON can hold it."""
     asked = vars(record.resources).items()
     return {
@@ -295,4 +318,23 @@ def origin_of(record: Record) -> dict[str, object]:
         "cluster": record.address.name,
         "project": record.project,
         "submitted": record.submitted,
+        **earlier_runs(record, call),
+    }
+
+
+def earlier_runs(record: Record, call: int | None) -> dict[str, Any]:
+    """The ids of the jobs, and the names of the points, that a job or its call came from."""
+    points = [
+        each for each in record.work.after_points if call is None or each.for_task in (None, call)
+    ]
+    # With points, it also waits for whichever jobs run them, which the user has not named.
+    jobs = [each for each in record.after if each.must_succeed or each.gives_files or not points]
+    runs = [(each.job, each.gives_files, bool(each.checkpoint)) for each in jobs]
+    runs += [(each.name, each.gives_files, each.is_resumed) for each in points]
+    inputs = dict.fromkeys(name for name, gives, is_resumed in runs if gives and not is_resumed)
+    return {
+        "resumes": next((name for name, _, is_resumed in runs if is_resumed), None),
+        "repeats": record.repeats,
+        "inputs_from": list(inputs),
+        "after": list(dict.fromkeys(n for n, gives, _ in runs if not gives and n not in inputs)),
     }

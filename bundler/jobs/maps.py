@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,10 +25,11 @@ class EmptyMap(Map[T]):
     def cancel(self) -> bool:
         return False
 
-    def pull(
-        self, to: str | Path | None = None, force: bool = False, only: str | Sequence[str] = ()
-    ) -> list[Path]:
+    def pull(self, *args: Any, **options: Any) -> list[Path]:
         return []
+
+    def remove(self, *args: Any, **options: Any) -> None:
+        """Nothing is on the host."""
 
     def retry(self, **resources: Any) -> None:
         """There is nothing to repeat."""
@@ -42,7 +43,7 @@ class EmptyMap(Map[T]):
     def __reduce__(self) -> Any:
         return EmptyMap, ()
 
-    def logs(self, follow: bool = False) -> Any:
+    def logs(self, follow: bool = False, tail: int | None = None) -> Any:
         return iter(()) if follow else ""
 
     def __result_reference__(self) -> None:

@@ -7,8 +7,10 @@ import functools
 import glob
 import posixpath
 import re
+import time
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from bundle_runner.errors import BundleError, warn
@@ -19,10 +21,11 @@ from bundler.jobs.job_records import Record, is_of_project
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import Output, read_file
 from bundler.transport.agent import Agent
-from bundler.transport.base import Span, Store
+from bundler.transport.base import FileInfo, Span, Store
 from bundler.transport.connect import with_reconnect
 
 MOST_LISTED = 10
+_LONGEST_PAUSE = 30
 
 
 def list_outputs(
@@ -40,7 +43,7 @@ def list_outputs(
         return
     homes = record.work.homes
     for owner, outputs in _by_owner(store, tracker, tasks, call, checkpoints):
-        name = posixpath.basename(homes[tracker.task_of(owner)]) if homes else f"job-{owner}"
+        name = record.point_name(tracker.task_of(owner)) if homes else f"job-{owner}"
         has_folder = record.has_several_folders or homes
         yield from (moved_into(name, output) for output in outputs) if has_folder else outputs
 
@@ -57,6 +60,8 @@ def _by_owner(
             if checkpoints or not record.keeps_calls_apart or call in (None, owner):
                 home = record.task_file("", task).rstrip("/")
                 found = outputs_in(store, home, checkpoints, number)
+                if record.work.homes:
+                    found = outputs_of_point(store, record.work.homes[task], checkpoints)
                 yield owner, (_marked(output, logs) for output in found) if logs else found
 
 
@@ -108,14 +113,33 @@ def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> I
     folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     for file in with_reconnect(functools.partial(listing, folder)):
-        if file.link and file.link.startswith(f"{folder}/"):  # Here that folder has another path.
-            inside = posixpath.dirname(f"{folder}/{file.path}")
-            file = file._replace(link=posixpath.relpath(file.link, inside))
+        file = _with_relative_link(file, folder)
         path, laid = file.path, inputs.get(file.path)
         # Git rewrites the index that was sent, which must never replace the user's own.
         is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
         if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
             yield Output(f"{folder}/{path}", file, laid_out.hashes.get(path), home)
+
+
+def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Output]:
+    """With what it has written into its own folder, which `inject` or Hydra names to it."""
+    in_work = list(outputs_in(store, home, checkpoints))
+    yield from in_work
+    tops = [] if checkpoints else with_reconnect(lambda: store.matching(home, "*"))
+    own, taken = rundir.outputs_of_point(top.path for top in tops), {o.file.path for o in in_work}
+    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
+    for file in with_reconnect(functools.partial(listing, home)) if own else ():
+        if file.path.partition("/")[0] in own:
+            output = Output(f"{home}/{file.path}", _with_relative_link(file, home), home=home)
+            yield moved_into("point-folder", output) if file.path in taken else output
+
+
+def _with_relative_link(file: FileInfo, folder: str) -> FileInfo:
+    """Here that folder has another path."""
+    if not (file.link and file.link.startswith(f"{folder}/")):
+        return file
+    inside = posixpath.dirname(f"{folder}/{file.path}")
+    return file._replace(link=posixpath.relpath(file.link, inside))
 
 
 def default_destination(record: Record, cwd: Path) -> Path:
@@ -126,6 +150,11 @@ def default_destination(record: Record, cwd: Path) -> Path:
     return cwd.parents[depth - 1] if depth and cwd.match(record.cwd) else cwd
 
 
+def folder_name(name: str) -> str:
+    """A job's name may hold anything that can be printed."""
+    return re.sub(r"^\.|/", "_", name).encode()[:200].decode(errors="ignore")
+
+
 def describe_outputs(outputs: Sequence[Output]) -> list[str]:
     """Their number and size, and then a line for each of the first few."""
     files = [each.file for each in outputs]
@@ -134,14 +163,38 @@ def describe_outputs(outputs: Sequence[Output]) -> list[str]:
     return [*lines, f"and {len(files) - MOST_LISTED:,} more"] if files[MOST_LISTED:] else lines
 
 
-def matching(outputs: Iterable[Output], patterns: Sequence[str]) -> list[Output]:
+def matching(
+    outputs: Iterable[Output], only: str | Sequence[str], exclude: str | Sequence[str] = ()
+) -> list[Output]:
     """As in .gitignore: a pattern with no slash matches at any depth, and a folder is whole."""
-    if not patterns:
-        return list(outputs)
+    if only:
+        is_wanted = _matcher(only, "--only")
+        outputs = (output for output in outputs if is_wanted(output.file.path))
+    if exclude:
+        is_excluded = _matcher(exclude, "--exclude")
+        outputs = (output for output in outputs if not is_excluded(output.file.path))
+    return list(outputs)
+
+
+def _matcher(given: str | Sequence[str], flag: str) -> Callable[[str], bool]:
     from pathspec import GitIgnoreSpec
 
+    patterns = [given] if isinstance(given, str) else given
     try:
-        wanted = GitIgnoreSpec.from_lines(pattern.removeprefix("./") for pattern in patterns)
+        return GitIgnoreSpec.from_lines(each.removeprefix("./") for each in patterns).match_file
     except ValueError as error:
-        raise BundleError(f"--only has a bad pattern: {error}", "write it as '*.csv'") from None
-    return [output for output in outputs if wanted.match_file(output.file.path)]
+        raise BundleError(f"{flag} has a bad pattern: {error}", "write it as '*.csv'") from None
+
+
+def pulling_rounds(has_ended: Callable[[], bool] | None) -> Iterator[bool]:
+    """Yields whether the next pull is the last. With None for `has_ended`, the first is."""
+    started = time.monotonic()
+    while has_ended and not has_ended():
+        before = time.monotonic()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The last pull gives those that still hold.
+            yield False
+        now = time.monotonic()
+        # Listing a job's files is work for the shared disk, so it takes a small share of the time.
+        time.sleep(max(min(1 + (now - started) / 10, _LONGEST_PAUSE), min(4 * (now - before), 300)))
+    yield True

@@ -6,6 +6,7 @@ and ever more rarely.
 
 from __future__ import annotations
 
+import os
 import platform
 import threading
 import time
@@ -52,7 +53,7 @@ _LOCK = threading.Lock()
 
 
 def poller_for(record: Record) -> Poller:
-    folder = Path(record.project)
+    folder = Path(record.project if os.path.isdir(record.project) else ".")  # Another machine's.
     with _LOCK:
         # The project's root, where `.env` usually lies, is as far up as `cwd` is deep.
         variables = read_variables(folder, *folder.parents[: len(Path(record.cwd).parts)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import pickle
@@ -31,12 +32,14 @@ if TYPE_CHECKING:
     from bundler.scan.workspace import Workspace
 
 _LOG_BYTES = 8192
+_MOST_PATHS = 3  # Of one line, each of which is looked for among the earlier jobs.
 _MODULE = regex(r"(?:No module named|Error locating target) '?([\w.]+)")
 _STOPPED_FOR_MODULE = regex(r"looks for the module (\w+),")
 _DISTRIBUTION = regex(r"No package metadata was found for ([\w.-]+)")
 _OF_A_PATH = regex(
     r"(?i)no such file|not ?found|does ?n.t exist|(cannot|could not|unable to) (find|open)"
 )
+_NOT_WRITABLE = regex(r"(?i)permission denied|read-only file system")
 _WORD = regex(r"""'([^']+)'|"([^"]+)"|([\w./-]*\w)""")
 
 
@@ -155,7 +158,8 @@ def with_fix(store: Store, record: Record, task: int, status: Status) -> Status:
         if failure.kind == "exit":
             [log] = store.read([Span(record.log_of(task), -_LOG_BYTES)])
             text = (log or b"").decode(errors="replace")
-        is_lacking = any(each.search(text) for each in (_MODULE, _DISTRIBUTION, _OF_A_PATH))
+        signs = (_MODULE, _DISTRIBUTION, _OF_A_PATH, _NOT_WRITABLE)
+        is_lacking = any(each.search(text) for each in signs)
         if is_lacking and os.path.isdir(record.project):
             hint = next(_fixes(text, _Sides(store, record, task)), None)
             return replace(status, failure=replace(failure, hint=hint))
@@ -196,17 +200,47 @@ class _Sides:
         self.workspace = _workspace(Project.around(Path(record.project)))
         home = record.work.homes[task] if record.work.homes else record.task_file("", task)
         self._store, self._cwd = store, posixpath.normpath(f"{home}/{rundir.WORK}/{record.cwd}")
+        self._record, self._project = record, self.workspace.project
 
     def only_here(self, text: str) -> str | None:
         """Returns the path as it is typed here, if the file is here and not in the job."""
-        project = self.workspace.project
-        if text.startswith("/") and not Path(text).is_relative_to(project.root):
+        shown = self._as_typed(text)
+        is_here = shown and os.path.exists(self._project.cwd / shown)
+        return shown if shown and is_here and self._is_lacking(shown) else None
+
+    def of_earlier_job(self, text: str) -> str | None:
+        """Returns a hint, if the job lacks that file and an earlier one has written it."""
+        from bundler.jobs.writers import hint_for_output
+
+        if not ((shown := self._as_typed(text)) and self._is_lacking(shown)):
+            return None
+        file = Path(os.path.normpath(self._project.cwd / shown))
+        record = self._record
+        return hint_for_output(self._store, record.address.name, file, bool(record.work.homes))
+
+    def data_set_of(self, text: str) -> str | None:
+        """Returns the `--data` that the path lies in, as it is typed here."""
+        place = posixpath.normpath(f"{self._record.cwd}/{self._as_typed(text) or ''}")
+        for own, stored in self._data.items():
+            if f"{place}/".startswith(f"{own}/") or text.startswith(stored):
+                return posixpath.relpath(own, self._record.cwd)
+        return None
+
+    @functools.cached_property
+    def _data(self) -> dict[str, str]:
+        spec = b"".join(read_file(self._store, Span(f"{self._record.folder}/{rundir.SPEC}")))
+        return rundir.parse(rundir.RunSpec, spec).data
+
+    def _as_typed(self, text: str) -> str | None:
+        if text.startswith("/") and not Path(text).is_relative_to(self._project.root):
             if f"/{rundir.WORK}/" not in text:
                 return None
             text = posixpath.relpath(text, self._cwd)
-        shown = project.show(project.cwd / text)
-        is_here = os.path.exists(project.cwd / shown) and shown.strip("./")
-        return shown if is_here and self._store.sizes([f"{self._cwd}/{shown}"]) == [None] else None
+        shown = self._project.show(self._project.cwd / text)
+        return shown if shown.strip("./") else None
+
+    def _is_lacking(self, shown: str) -> bool:
+        return self._store.sizes([f"{self._cwd}/{shown}"]) == [None]
 
 
 def _fixes(text: str, sides: _Sides) -> Iterator[str]:
@@ -223,12 +257,17 @@ def _fixes(text: str, sides: _Sides) -> Iterator[str]:
         for name in _DISTRIBUTION.findall(line):
             if distribution := workspace.finder.installed.get(name):
                 yield _require(distribution.name)
-        words = (
-            ["".join(groups) for groups in _WORD.findall(line)] if _OF_A_PATH.search(line) else []
-        )
-        for word in sorted(words, key=len, reverse=True):
-            if shown := sides.only_here(word):
-                yield _include(shown)
+        words = sorted(("".join(groups) for groups in _WORD.findall(line)), key=len, reverse=True)
+        if _OF_A_PATH.search(line):
+            yield from map(_include, filter(None, map(sides.only_here, words)))
+            paths = [
+                w for w in words if re.search(r"[./]", w) or re.search(f"['\"]{re.escape(w)}", line)
+            ]
+            yield from filter(None, map(sides.of_earlier_job, paths[:_MOST_PATHS]))
+        for data in filter(
+            None, map(sides.data_set_of, words if _NOT_WRITABLE.search(line) else ())
+        ):
+            yield f"--data {data} is read-only: write elsewhere, or send it with --include instead"
         for word in re.findall(r"([\w.+-]+): (?:command )?not found|directory: '([\w.+-]+)'", line):
             if (script := find_console_script(workspace, "".join(word))) and script.distribution:
                 yield _require(script.distribution.name)

@@ -84,6 +84,10 @@ class LogTail:
         """For a job that has been queued again."""
         self._drained.clear()
 
+    def skip_to_last(self, lines: int) -> None:
+        """Of each file: the log, and a command's output where that is kept apart."""
+        self._offsets = {s.path: start_of_last(self._store, s.path, lines) for s in self._spans()}
+
     def wait(self, pause: float) -> None:
         """Pauses before the next look, which then shares a round trip with the log.
 
@@ -125,6 +129,18 @@ class LogTail:
                 tracker.news += 1
                 yield Stdout(data) if span.path in record.stdout_paths else data
         self._drained.update(ended)
+
+
+def start_of_last(store: Store, path: str, lines: int) -> int:
+    """Where a file's last lines begin. A progress bar's updates count as lines."""
+    listed = with_reconnect(lambda: store.read([Span(path, limit=1, is_awaited=True)]))
+    size = (listed[0] and with_reconnect(lambda: store.sizes([path]))[0]) or 0
+    start, end = size, b""
+    while start and len(end.splitlines()) <= lines:
+        length = min(start, max(len(end), 1 << 14), Span("").limit)
+        start -= length
+        end = (with_reconnect(partial(store.read, [Span(path, start, length)]))[0] or b"") + end
+    return size - sum(map(len, end.splitlines(True)[-lines:])) if lines else size
 
 
 def ended_calls(poller: Poller, tracker: Tracker, timeout: float | None) -> Iterator[int]:

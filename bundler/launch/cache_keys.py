@@ -29,7 +29,7 @@ FORMAT = 1
 # Whatever is not listed is part of the key, so a new option never gives a stale result.
 _LIMITS = ("time", "mem", "account", "qos", "retries", "escalate", "signal", "on")
 _IGNORED_OPTIONS = (*_LIMITS, "name")
-_IGNORED_SWITCHES = ("cache", "preflight", "rebuild_env", "pull")
+_IGNORED_SWITCHES = ("cache", "preflight", "rebuild_env", "pull", "metrics")
 _HOST_PATHS = ("mounts", "workdir", "venv")
 _IGNORED_FIELDS = (
     "id",
@@ -108,7 +108,7 @@ def key_of(job: JobDescription) -> CacheKey:
         conditions := _conditions(job),
         [job.site.address, cluster.root, cluster.runs_root],
         [digests for orders in calls for call, digests in orders if call == journal.INITIALIZER],
-        [[each.record.id, each.call, each.gives_files] for each in job.after],
+        list(_dependencies(job)),
         _stamps_of_host_inputs(job),
     ]
     own, seen = [], Counter[str]()
@@ -120,6 +120,22 @@ def key_of(job: JobDescription) -> CacheKey:
             seen[key] += 1
     limits = records.identify([getattr(resources, name) for name in _LIMITS])
     return CacheKey(records.identify(parts), tuple(own), conditions, limits)
+
+
+def _dependencies(job: JobDescription) -> Iterator[list[object]]:
+    for each in job.after:
+        # A job that has failed gives other files once it is retried.
+        more = (
+            [each.checkpoint, each.record.round]
+            if each.gives_files and not each.must_succeed
+            else []
+        )
+        yield [each.record.id, each.call, each.gives_files, *more]
+    if points := job.work.after_points:
+        from bundler.jobs.sweep_records import latest_jobs
+
+        jobs = latest_jobs(job.cluster.name, [point.home for point in points])
+        yield [points, sorted([each.id, str(each.record.round)] for each in jobs.values())]
 
 
 def _stamps_of_host_inputs(job: JobDescription) -> list[object]:

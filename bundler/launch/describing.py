@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import pickle
 import select
 import stat
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import Order
 from bundle_runner.formats.manifest import Manifest
 from bundler.config.resources import Resources
-from bundler.contents.arguments import spelled_out
+from bundler.contents.arguments import merged_pickles, spelled_out
 from bundler.contents.listing import Contents
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record, Work
 from bundler.jobs.poller import poller_for
 from bundler.launch.left_out import list_left_out
 from bundler.launch.planning import is_guarded
-from bundler.launch.request import JobDescription, Orders, Prerequisite, Request, RunInputs
+from bundler.launch.request import (
+    Dependencies,
+    JobDescription,
+    Orders,
+    Prerequisite,
+    Request,
+    RunInputs,
+)
 from bundler.launch.variables import variables_to_send
 from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_line import refuse_secrets
@@ -48,13 +56,15 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
     environment = request.code_for_site.activated or request.code.environment
     # If stdout and stderr go to one terminal or file, the log keeps their order.
     is_shown_apart = request.terminal.shows_output and not os.path.sameopenfile(1, 2)
+    after = _dependencies(request, contents, work)
+    points = tuple(each for each in after if isinstance(each, rundir.AwaitedPoint))
+    built_with = None if request.bundle and not work.homes else request.code.content
     return JobDescription(
         site=request.site,
         contents=contents,
         asked=asked,
-        work=replace(work, has_overrides=inputs.overrides is not None),
-        # A map starts even if a job among its arguments fails: only the calls that need it fail.
-        after=(*request.after, *prerequisites(contents.provenance.input_jobs, not work.calls)),
+        work=replace(work, has_overrides=inputs.overrides is not None, after_points=points),
+        after=tuple(each for each in after if isinstance(each, Prerequisite)),
         hold=request.hold,
         inputs=inputs,
         pythons=(environment.base_python if environment else sys.executable,),
@@ -62,6 +72,8 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
         is_attached=request.terminal.is_attached,
         splits_output=bool(is_shown_apart and work.command and work.is_single and manifest.runner),
         given=request.wanted,
+        content=request.earlier.content if request.earlier else built_with,
+        repeats=request.earlier.id if request.earlier else None,
     )
 
 
@@ -106,9 +118,8 @@ def _asked(request: Request, manifest: Manifest) -> Resources:
     """The variables join those of --setenv, so that records, retries and the cache cover them."""
     if request.earlier:
         had = request.earlier.resources
-        return request.asked.over_earlier(
-            Resources(env=had.env, secrets=had.secrets, guard=had.guard, array=had.array)
-        )
+        kept = Resources(env=had.env, secrets=had.secrets, guard=had.guard, array=had.array)
+        return request.asked.over_earlier(replace(kept, metrics=had.metrics))
     return replace(request.asked, env=variables_to_send(manifest, request) | request.asked.env)
 
 
@@ -133,20 +144,12 @@ def _with_arguments(inputs: RunInputs, request: Request, contents: Contents) -> 
         if not (pickled := _earlier_file(earlier, rundir.OVERRIDES)):
             raise HostError(f"the arguments of job {earlier.id} are gone", "ship its code afresh")
         if overrides:  # The earlier ones are not unpickled here, so the job merges the two.
-            pickled = pickle.dumps(_Call(operator.or_, _Call(pickle.loads, pickled), overrides), 5)
+            pickled = merged_pickles(pickled, pickle.dumps(overrides, 5))
     return replace(inputs, overrides=pickled, argument_texts=texts)
 
 
-class _Call:
-    def __init__(self, function: object, *arguments: object) -> None:
-        self._reduced = (function, arguments)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._reduced
-
-
 def _with_input(inputs: RunInputs, request: Request, manifest: Manifest, work: Work) -> RunInputs:
-    data, is_withheld, earlier = None, False, request.earlier
+    data, is_withheld, earlier = None, False, request.earlier or request.resumed
     if request.terminal.passes_input and work.command and manifest.runner:
         own = manifest.entry.command
         is_entry = own and work.command[: len(own)] == own
@@ -201,32 +204,24 @@ def _read_pipe() -> bytes | None:
     return bytes(data)
 
 
-def read_prerequisites(options: Mapping[str, object]) -> tuple[Prerequisite, ...]:
-    return (
-        *prerequisites(options.get("after", ())),
-        *prerequisites(options.get("after_any", ()), must_succeed=False),
-        *prerequisites(options.get("inputs_from", ()), gives_files=True),
-    )
+def read_dependencies(options: Mapping[str, object], cluster: str | None) -> Dependencies:
+    if all(options.get(key) in (None, ()) for key in ("after", "after_any", "inputs_from")):
+        return ()
+    from bundler.launch import following
+
+    return following.read_dependencies(options, cluster)
 
 
-def prerequisites(
-    jobs: object, must_succeed: bool = True, gives_files: bool = False
-) -> list[Prerequisite]:
-    """`jobs` is one Job or id, or several."""
-    if jobs == ():
-        return []
-    from bundler.jobs.job import Job, handle_of
+def _dependencies(request: Request, contents: Contents, work: Work) -> Dependencies:
+    after, jobs, earlier = request.after, contents.provenance.input_jobs, request.earlier
+    if not (jobs or earlier):
+        return after
+    from bundler.launch.following import inputs_of, runs_named
 
-    found = {}
-    for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, (Job, str)) else [jobs]:
-        if not isinstance(job, (Job, str)):
-            raise BundleError(f"{job!r:.60} cannot be waited for", "give a Job, or its id")
-        job = Job.attach(job) if isinstance(job, str) else job
-        if job.id:
-            # The scheduler waits for whole runs, so single calls matter only for their outcomes.
-            handle = handle_of(job)
-            call = handle.call if must_succeed else None
-            found[handle.record.id, call] = Prerequisite(
-                handle.record, call, must_succeed, gives_files
-            )
-    return list(found.values())
+    if earlier and request.code.is_called and not any(each.gives_files for each in after):
+        after += inputs_of(earlier)
+    # A map starts even if a job among its arguments fails: only the calls that need it fail.
+    # The scheduler waits for whole runs, so single calls matter only for their outcomes.
+    handles = cast("list[JobHandle]", runs_named(jobs))
+    calls = {(job.record.id, None if work.calls else job.call): job.record for job in handles}
+    return (*after, *(Prerequisite(r, call, not work.calls) for (_, call), r in calls.items()))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import os
 import time
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.formats import rundir
 from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.capacity import (
@@ -80,6 +82,10 @@ def tasks_to_run(work: Work, known: Container[int]) -> list[int]:
 def _as_of_now(job: JobDescription) -> JobDescription:
     site, chosen = job.site, job.asked.over(job.cluster.resources).modules
     cluster = with_python_module(site.host, site.cluster, chosen, job.manifest.python)
+    if job.work.after_points:
+        from bundler.launch.following import with_points_as_they_stand
+
+        job = with_points_as_they_stand(job)
     if cluster is site.cluster and not job.after:
         return job
     return replace(job, site=replace(site, cluster=cluster), after=_as_they_stand(job.after))
@@ -112,7 +118,9 @@ def _least_on_a_node(asked: Resources) -> Resources:
 
 
 def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
-    manifest, spec = job.manifest, shipment.spec
+    manifest, spec, project, full = job.manifest, shipment.spec, job.site.project, job.resources
+    has_metrics = not (job.work.hold_seconds or job.work.terminal or full.workdir)
+    metrics = tuple(dict.fromkeys(job.asked.metrics or full.metrics)) if has_metrics else ()
     return Record(
         id=spec.id,
         entry=title_of(manifest, job.work),
@@ -125,14 +133,18 @@ def _record(job: JobDescription, shipment: Shipment, scheduler: str) -> Record:
         host_python=job.cluster.python,
         scheduler=scheduler,
         folder=shipment.folder,
-        project=str(job.site.project.cwd),
+        project=str(project.cwd),
         cwd=manifest.cwd,
-        resources=replace(job.asked, escalate=job.resources.escalate, pull=job.resources.pull),
+        resources=replace(job.asked, escalate=full.escalate, pull=full.pull, metrics=metrics),
         work=job.work,
         after=spec.after,
         retries=spec.retries,
         round=spec.round,
         stdout_files=spec.nodes if job.splits_output else 0,
+        content=job.content,
+        repeats=job.repeats,
+        project_name=project.name,
+        subfolder=os.path.relpath(project.cwd, project.root),
     )
 
 
@@ -254,6 +266,11 @@ def _as_they_stand(after: tuple[Prerequisite, ...]) -> tuple[Prerequisite, ...]:
         if each.gives_files and is_deleted(poller.host, each.record):
             message = f"job {each.record.id} has been cleaned from the host, with its files"
             raise BundleError(message, "ship that job again")
+        if each.gives_files and status.has_ended and not each.must_succeed:
+            task = 0 if each.call is None else tracker.task_of(each.call)
+            if poller.host.sizes([each.record.task_file(rundir.INPUTS, task)]) == [None]:
+                message = f"job {each.record.id} has ended before it began, and has no files"
+                raise BundleError(message, "retry that job first, or leave it out")
         ended = status.state if status.has_ended else None
         fitted.append(each._replace(record=replace(tracker.record, ended=ended)))
     return tuple(fitted)

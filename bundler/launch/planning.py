@@ -139,6 +139,7 @@ def _work_spec(job: JobDescription, places: Places, round: Round) -> rundir.Work
         round=round.number,
         arrays=_arrays(job, round),
         after=tuple(map(_awaited, job.after)),
+        after_points=work.after_points,
         retries=resources.retries or 0,
         escalates=bool(resources.escalate),
     )
@@ -377,19 +378,17 @@ def _task(common: Task, name: str, array: rundir.Array) -> Task:
 
 
 def _awaited(prerequisite: Prerequisite) -> rundir.Awaited:
-    record, call, must_succeed, gives_files = prerequisite
+    record, call, *_ = prerequisite
     calls = record.work.calls
     tasks = range(record.tasks) if call is None or not calls else [calls.task_of(call)]
     name = record.name_of(call)
     tickets = () if record.ended else tuple(record.tickets)
-    return rundir.Awaited(
-        name, record.folder, tuple(tasks), call, tickets, must_succeed, gives_files
-    )
+    return rundir.Awaited(name, record.folder, tuple(tasks), call, tickets, *prerequisite[2:])
 
 
 def _dependencies(prerequisite: Prerequisite) -> list[Dependency]:
     """Only the runner, which looks at the outcomes too, can tell one call from the job's others."""
-    record, call, must_succeed, _ = prerequisite
+    record, call, must_succeed, *_ = prerequisite
     return [
         Dependency(each.ticket, "succeeded" if must_succeed and call is None else "ended")
         for each in record.submissions

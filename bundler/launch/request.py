@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats.manifest import JobScript, Manifest
+from bundle_runner.formats.rundir import Awaited, AwaitedPoint
 from bundle_runner.frozen import frozen
 from bundler.backends.base import Backend
 from bundler.backends.registry import backend_named
@@ -20,12 +21,12 @@ from bundler.config.resources import Resources, as_flags, with_signal_read
 from bundler.config.units import describe_notice
 from bundler.contents.code import Code
 from bundler.contents.listing import Contents
-from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Work
 from bundler.jobs.site import Site
 from bundler.serialize import Arguments
 
 if TYPE_CHECKING:
+    from bundler.jobs.handle import JobHandle
     from bundler.launch.header import FittedHeader
 
 _FOR_THE_QUEUE = ("partition", "account", "qos", "constraint", "options")
@@ -39,6 +40,25 @@ class Prerequisite(NamedTuple):
     call: int | None = None
     must_succeed: bool = True
     gives_files: bool = False
+    checkpoint: str | None = None  # As in `Awaited`.
+
+    @classmethod
+    def of(cls, awaited: Awaited, record: Record) -> Prerequisite:
+        return cls(
+            record, awaited.call, awaited.must_succeed, awaited.gives_files, awaited.checkpoint
+        )
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.checkpoint is not None
+
+
+Dependencies = tuple[Prerequisite | AwaitedPoint, ...]
+
+
+class Resumption(NamedTuple):
+    job: JobHandle
+    words: tuple[str, ...] = ()  # They are added to its command, or are another.
 
 
 @frozen
@@ -66,9 +86,12 @@ class Request:
     code: Code
     given: Resources = field(default_factory=Resources)
     work: Work = field(default_factory=Work)
-    after: tuple[Prerequisite, ...] = ()
+    after: Dependencies = ()
     bundle: Contents | None = None  # It is sent as it is, and `code` is not built.
     earlier: Record | None = None  # The job that is shipped again, with its variables and input.
+    to_resume: Resumption | None = None  # `launch` fills the request in from this job.
+    resumed: Record | None = None  # That job, once the request has all that it takes from it.
+    left_here: tuple[str, ...] = ()  # As `--exclude`, for what the resumed job's own replace.
     overrides: Arguments = field(default_factory=dict)  # These replace the bundle's arguments.
     orders: Orders = field(default_factory=Orders)
     terminal: Terminal = field(default_factory=Terminal)
@@ -129,7 +152,9 @@ class Request:
         platform = code.project.content.platform or self.site.cluster.platform_for(self.resources)
         of_site = self.site.cluster.gpu_build if self.resources.gpus else None
         gpu_build = code.project.content.gpu_build or of_site
-        defaults = Content(exclude=mounted, platform=platform, gpu_build=gpu_build)
+        defaults = Content(
+            exclude=(*mounted, *self.left_here), platform=platform, gpu_build=gpu_build
+        )
         return replace(code, content=code.content.over(defaults))
 
     def with_code(self, **changes: Any) -> Request:
@@ -176,6 +201,8 @@ class JobDescription:
     is_attached: bool
     splits_output: bool  # The command's output is kept apart from its errors.
     given: Resources  # As `asked`, without what the job takes over from its hold.
+    content: Content | None = None  # As in its record.
+    repeats: str | None = None
 
     @property
     def manifest(self) -> Manifest:
@@ -245,9 +272,11 @@ def cluster_of_hold(resources: Resources) -> str | None:
 
 
 def _hold_named(name: str) -> Record:
-    hold = job_records.find_record(name)
+    from bundler.jobs.finding import find_job
+
+    hold = find_job(name).record
     if not hold.work.hold_seconds:
-        hint = "take one with `bundle hold`; `bundle shell --on` can enter any running job"
+        hint = "take one with `bundle hold`; `shell --on` and `exec --on` reach any running job"
         raise BundleError(f"job {hold.id} is no hold, so nothing can be started in it", hint)
     return hold
 

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
+from bundle_runner.formats.journal import Order
 from bundler.backends.capacity import in_requested_partitions
 from bundler.config.clusters import find_cluster
 from bundler.config.files import locked
 from bundler.config.project import Project
 from bundler.config.resources import Resources, as_flags
-from bundler.config.units import show_time
+from bundler.config.units import counted, show_time
 from bundler.contents.code import Code
+from bundler.contents.listing import Payload
 from bundler.jobs import job_records
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.poller import poller_for
 from bundler.jobs.site import Site
 from bundler.jobs.status import Status
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.survey import node_groups
+from bundler.jobs.sweep_records import latest_jobs
 from bundler.jobs.tracker import Tracker
 from bundler.jobs.watching import poll
 from bundler.launch.cache_keys import forget_if_changed
@@ -30,14 +36,24 @@ from bundler.launch.fitting import fit_to_site
 from bundler.launch.planning import Round, check_offline
 from bundler.launch.preparing import provide_venv
 from bundler.launch.queueing import enqueue
-from bundler.launch.request import JobDescription, Prerequisite, Progress, Request, RunInputs
+from bundler.launch.request import (
+    JobDescription,
+    Orders,
+    Prerequisite,
+    Progress,
+    Request,
+    RunInputs,
+)
 from bundler.launch.staging import send_models_and_data, spec_files, tell_hold, uploads_to
+from bundler.launch.steps import submit
 from bundler.launch.variables import refuse_secret_settings
+from bundler.transfer.fetch import read_whole
 from bundler.transfer.send import Places, link_listing
 from bundler.transport.base import Host
 from bundler.transport.connect import with_reconnect
 
 _LEAVING_SECONDS = 60
+_CODE_AND_CONFIGS = (".py", ".sh", ".sbatch", ".slurm", ".ipynb", ".yaml", ".yml", ".toml")
 _MARKS = (rundir.CANCELLED, rundir.DETACHED)
 _OF_THE_LAST_ROUND = (
     *(rundir.OUTCOME, rundir.STARTED, rundir.INTERRUPTION, rundir.WAITING, rundir.EXCEPTION),
@@ -67,6 +83,8 @@ def retry(
     record, tasks = tracker.record, _unfinished_tasks(tracker)
     stored = StoredContents.of(host, record)
     _refuse_if_cleaned(stored)
+    _refuse_if_inputs_are_gone(stored, tasks)
+    _mention_changed_code(stored, progress)
     job = replace(job_to_repeat(stored, resources), is_attached=is_attached)
     refuse_secret_settings(resources.env, job.site.project)
     check_offline(replace(job, after=()))  # Prerequisites are checked once their states are fresh.
@@ -82,7 +100,88 @@ def retry(
     with_reconnect(lambda: provide_venv(fitted.job, shipment, progress), progress.doing)
     send_models_and_data(fitted, progress)  # The host may have lost some since.
     with_reconnect(lambda: host.remove([*stale, *(f"{record.folder}/{mark}" for mark in _MARKS)]))
-    return enqueue(replace(fitted, record=replace(fitted.record, project=record.project)), progress)
+    origin = {name: getattr(record, name) for name in ("project", "project_name", "subfolder")}
+    return enqueue(replace(fitted, record=replace(fitted.record, **origin)), progress)
+
+
+def retry_points(
+    points: Sequence[JobHandle], resources: Resources, progress: Progress, name: str
+) -> JobHandle:
+    """Queues some calls of one sweep's job again, as a new job, while the others may go on."""
+    record, host = points[0].record, points[0].host
+    latest = latest_jobs(record.address.name, record.work.homes)
+    for point in points:
+        state, current = point.look().state, latest.get(record.work.homes[point.call or 0], point)
+        if state == "succeeded" or not point.known().has_ended or current.id != point.id:
+            how = (
+                f"is {state}"
+                if current.id == point.id
+                else f"has been queued again, as {current.id}"
+            )
+            raise BundleError(
+                f"the point {point.name} {how}", "only one that has failed is retried"
+            )
+    calls, stored = [point.call or 0 for point in points], StoredContents.of(host, record)
+    _mention_changed_code(stored, progress, name)
+    job, work = job_to_repeat(stored, resources), record.work
+    refuse_secret_settings(resources.env, job.site.project)
+    numbers = {call: number for number, call in enumerate(calls)}
+    work = replace(
+        work,
+        calls=rundir.Calls(len(calls)),
+        homes=tuple(work.homes[call] for call in calls),
+        point_names=tuple(map(record.point_name, calls)),
+        point_commands=tuple(work.point_commands[call] for call in calls if work.point_commands),
+        after_points=tuple(
+            point if point.for_task is None else replace(point, for_task=numbers[point.for_task])
+            for point in work.after_points
+            if point.for_task is None or point.for_task in numbers
+        ),
+    )
+    inboxes = (read_whole(host, f"{record.folder}/{rundir.INBOXES}/{call}") for call in calls)
+    orders = Orders([_renumbered(inbox, number) for number, inbox in enumerate(inboxes)])
+    table = read_whole(host, f"{record.folder}/{rundir.left_out_file(record.bundle)}")
+    inputs = replace(job.inputs, orders=orders, guard_table=table)
+    return submit(replace(job, contents=stored.copied(), work=work, inputs=inputs), progress)
+
+
+def _renumbered(inbox: bytes, call: int) -> bytes:
+    """The inbox of a point's task holds its one order."""
+    line, _, rest = inbox.partition(b"\n")
+    order = rundir.parse(Order, line)
+    return replace(order, call=call).line() + rest[: order.function_size + order.size]
+
+
+def _mention_changed_code(stored: StoredContents, progress: Progress, name: str = "") -> None:
+    record, manifest = stored.record, stored.manifest
+    top = Path(os.path.normpath(Path(record.project, *[".."] * len(Path(record.cwd).parts))))
+    hashes = manifest.source_hashes
+    is_cut = bool(record.content and record.content.slim)
+
+    def has_changed(place: str) -> bool:
+        file = top / place
+        if is_cut or place.endswith(".ipynb"):  # What travelled is not the file as it was.
+            return file.stat().st_mtime > record.submitted
+        return Payload.of(place, file).member.sha256 != hashes[place]
+
+    code = (s.place for s in manifest.sources if s.module or s.place.endswith(_CODE_AND_CONFIGS))
+    if changed := [place for place in code if os.path.isfile(top / place) and has_changed(place)]:
+        more = f" and {counted(len(changed) - 1, 'other file')} have" if changed[1:] else " has"
+        progress.note(
+            f"{os.path.relpath(top / changed[0])}{more} changed since job {record.id} was shipped, "
+            f"and a retry runs the code as it was\n"
+            f"  for today's code: bundle ship --resume {name or record.id}"
+        )
+
+
+def _refuse_if_inputs_are_gone(stored: StoredContents, tasks: list[int]) -> None:
+    """A task that has begun has its own copies of them."""
+    record = stored.record
+    givers = (each.job for each in record.after if each.gives_files)
+    gone = next((job for job in givers if not job_records.recorded(job.partition(".")[0])), None)
+    if gone and None in stored.host.sizes([record.task_file(rundir.INPUTS, n) for n in tasks]):
+        message = f"job {record.id} needs the files of job {gone}, which has been removed"
+        raise BundleError(message, f"`bundle ship {record.id} --inputs-from JOB` takes another's")
 
 
 def _refuse_if_cleaned(stored: StoredContents) -> None:
@@ -92,7 +191,7 @@ def _refuse_if_cleaned(stored: StoredContents) -> None:
     needed = [spec.code, *spec.arguments, *filter(None, [spec.function])]
     if None in stored.host.touch([*needed, *(f"{spec.code}/{file.path}" for file in code)]):
         message = f"the bundle of job {record.id} has been cleaned from {record.address.name}"
-        raise HostError(message, "ship it again, with --mount to reach its old checkpoints")
+        raise HostError(message, f"`bundle ship --resume {record.id}` goes on with today's code")
 
 
 def _as_first_sent(new: rundir.RunSpec, old: rundir.RunSpec) -> rundir.RunSpec:
@@ -131,10 +230,8 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         runs_root=posixpath.dirname(record.folder),
     )
     awaited = ((job_records.recorded(each.job.partition(".")[0]), each) for each in record.after)
-    after = tuple(
-        Prerequisite(other, a.call, a.must_succeed, a.gives_files) for other, a in awaited if other
-    )
-    given = resources.over(replace(record.resources, rebuild_env=None, on=None))
+    after = tuple(Prerequisite.of(each, other) for other, each in awaited if other)
+    given = resources.over_earlier(replace(record.resources, rebuild_env=None, on=None))
     request = Request(Site(project, cluster, rented=record.address), Code(project), given)
     return JobDescription(
         site=request.site,
@@ -149,6 +246,8 @@ def job_to_repeat(stored: StoredContents, resources: Resources) -> JobDescriptio
         is_attached=old.is_attached,
         splits_output=old.splits_output,
         given=resources,
+        content=record.content,
+        repeats=record.repeats,
     )
 
 
@@ -194,3 +293,6 @@ def _doubled(job: JobDescription, status: Status) -> Resources | None:
 class _Quiet(Progress):
     def warn(self, text: str) -> None:
         """The warnings were given when the job was first shipped."""
+
+    def note(self, text: str) -> None:
+        """Nobody has asked for this retry, so nobody expects other code."""

@@ -31,13 +31,14 @@ from bundler.launch.request import JobDescription, Progress, Request, WrongPlatf
 from bundler.launch.staging import KnownCalls, stage, uploads_to
 from bundler.project.inventory import Inventory
 from bundler.project.variables import describe_variables
+from bundler.scan.findings import AbsentFile
 from bundler.scan.workspace import data_paths
 from bundler.transport.base import ConnectionLost
 from bundler.transport.connect import with_reconnect
 
 
 def launch(request: Request, progress: Progress) -> JobHandle:
-    request = with_scheduler_known(request)
+    request = with_scheduler_known(with_resumed_job(request, progress))
     with explaining_header(request, progress):
         request.site.connect_early(request.hold)
         inventory = take_inventory(request)
@@ -52,6 +53,7 @@ def launch(request: Request, progress: Progress) -> JobHandle:
 
 def dry_run(request: Request, progress: Progress) -> tuple[Plan, Contents]:
     """As `launch`, but it contacts nothing, and returns what would be submitted."""
+    request = with_resumed_job(request, progress)
     with explaining_header(request, progress):
         inventory = take_inventory(request)
         contents = choose_contents(request, inventory, progress, may_log_in=False)
@@ -60,6 +62,14 @@ def dry_run(request: Request, progress: Progress) -> tuple[Plan, Contents]:
         scheduler = job.backend().scheduler
         shipment = plan_shipment(job, scheduler, PLACEHOLDERS, Round("<JOB>"))
         return scheduler.plan(shipment.tasks[0]), contents
+
+
+def with_resumed_job(request: Request, progress: Progress) -> Request:
+    if request.to_resume is None:
+        return request
+    from bundler.launch.resuming import resuming
+
+    return resuming(request, request.to_resume, progress)
 
 
 def with_scheduler_known(request: Request) -> Request:
@@ -113,9 +123,23 @@ def choose_contents(
 
         cards = functools.partial(cards_for, request.site, request.resources, may_log_in)
         job = replace(job, gpus=functools.cache(cards))
-    contents = gather_contents(request.code_for_site, job, inventory)
+    try:
+        contents = gather_contents(request.code_for_site, job, inventory)
+    except AbsentFile as error:
+        raise _with_writer_named(error, request) if may_log_in else error from None
     progress.built(contents)
     return contents
+
+
+def _with_writer_named(error: AbsentFile, request: Request) -> BundleError:
+    from bundler.jobs.writers import hint_for_output
+
+    site, is_sweep = request.site, bool(request.work.homes)
+    with suppress(BundleError):  # The build's own error matters more than our hint.
+        error.hint = (
+            hint_for_output(site.host, site.cluster.name, error.file, is_sweep) or error.hint
+        )
+    return error
 
 
 def _check_command_of_bundle(request: Request, bundle: Contents) -> None:

@@ -50,6 +50,7 @@ def check_job(job: JobDescription, capabilities: Capabilities) -> None:
     """Raises for what this scheduler, or the bundle's own runner, cannot do as it is asked."""
     _refuse_unsupported(job, capabilities)
     _refuse_wrong_prerequisites(job)
+    _refuse_wrong_metrics(job)
     _refuse_contradictions(job.resources, bool(job.work.calls))
     _refuse_for_holds(job, capabilities)
     _refuse_for_reruns(job)
@@ -102,13 +103,31 @@ def _refuse_wrong_prerequisites(job: JobDescription) -> None:
         if record.address.name != cluster.name or not (record.ticket or record.ended):
             message = f"job {record.id} is not queued on {cluster.name}, so it cannot be waited for"
             raise BundleError(message, f"ship to {record.address.name}, or leave it out")
-    for record, call, _, gives_files in job.after:
+    for record, call, _, gives_files, _ in job.after:
         if gives_files and call is None and record.has_several_folders:
             message = f"--inputs-from {record.id} has several working folders"
             raise BundleError(message, f"name one call, as {record.name_of(0)}")
         if gives_files and (resources.workdir or record.resources.workdir):
             hint = "the files are there already: use --after"
             raise BundleError("--inputs-from does not apply with --workdir", hint)
+    for point in job.work.after_points:
+        if point.cluster != cluster.name:
+            message = f"the point {point.name} is not on {cluster.name}, so it cannot be waited for"
+            raise BundleError(message, f"ship to {point.cluster}, or leave it out")
+        if point.gives_files and resources.workdir:
+            raise BundleError(
+                "--inputs-from does not apply with --workdir", "leave one of the two out"
+            )
+
+
+def _refuse_wrong_metrics(job: JobDescription) -> None:
+    if job.asked.metrics and job.resources.workdir:
+        message = "--metrics cannot tell a job's files from the others in its --workdir"
+        raise BundleError(message, "leave one of the two out")
+    if job.resources.metrics:
+        from bundler.jobs.metrics import check_patterns
+
+        check_patterns(job.resources.metrics)
 
 
 def _refuse_for_holds(job: JobDescription, capabilities: Capabilities) -> None:
@@ -119,7 +138,7 @@ def _refuse_for_holds(job: JobDescription, capabilities: Capabilities) -> None:
         message = f"a job in the hold {hold.id} cannot have another --image"
         raise BundleError(message, "give it to `bundle hold`")
     for_jobs = ["retries", "signal", "per", "ray", "workers", "secrets", "on", "cache", "escalate"]
-    for_jobs += ["pull", *([] if capabilities.applies_image else ["image"])]
+    for_jobs += ["pull", "metrics", *([] if capabilities.applies_image else ["image"])]
     for name in for_jobs:
         if job.work.hold_seconds and getattr(job.asked, name):
             raise BundleError(f"a hold takes no {spelled(name)}", "give it to each job in the hold")
@@ -203,6 +222,9 @@ def _refuse_for_old_runner(job: JobDescription) -> None:
     }
     if asked.array and job.manifest.runner < 2:
         raise BundleError("the bundle was built before --array existed", "build it again")
+    if job.manifest.runner < 4 and (job.work.after_points or any(e.is_resumed for e in job.after)):
+        message = "the bundle was built before a job could resume another, or follow a sweep"
+        raise BundleError(message, "build it again")
     for flag, feature in needs.items():
         if feature in job.runner_lacks:
             raise BundleError(f"the bundle was built before {flag} existed", "build it again")

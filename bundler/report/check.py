@@ -6,6 +6,7 @@ import fnmatch
 import pickletools
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -24,7 +25,7 @@ from bundler.project.secrets import LARGEST_SEARCHED_TEXT, find_secrets
 from bundler.report.diff import UNEXPLAINED, compare
 from bundler.report.document import InspectDocument, document_of
 from bundler.scan.findings import NOTE_CODES, WARNING_CODES
-from bundler.scan.graph import read_edges
+from bundler.scan.graph import WIDENED_FILE, read_edges, target_of
 
 # Our own steps for loading a call only point into the bundle's sources; dill's can hold anything.
 _OUR_LOADERS = ("bundle_runner.revive.*", "bundle_runner.revive_classes.*")
@@ -119,6 +120,9 @@ def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
             error.message, f"make it with: bundle inspect FILE --json > {file}"
         ) from None
     places = {source.path: source.place for source in manifest.sources}
+    document = document_of(manifest)
+    if snapshot.command and document.command:
+        snapshot, document = _without_widening(snapshot, document)
     return [
         Notice(
             "drift",
@@ -126,10 +130,34 @@ def check_snapshot(manifest: Manifest, file: Path) -> list[Notice]:
             hint,
             places.get(change.name) if change.section == "files" else None,
         )
-        for change in compare(snapshot, document_of(manifest)).changes
+        for change in compare(snapshot, document).changes
         # These two change with our own version, which is not the project's drift.
         if (change.section, change.name) not in (("bundle", "runner"), UNEXPLAINED)
     ]
+
+
+def _without_widening(*documents: InspectDocument) -> Iterator[InspectDocument]:
+    """A command also gets the project's other files, and optional pins for what those import."""
+    reached = {
+        edge.target.partition(":")[2]
+        for each in documents
+        for edge in each.graph
+        if edge.why != WIDENED_FILE
+    }
+    widened = {target_of(e).name for each in documents for e in each.graph if e.why == WIDENED_FILE}
+    unrelated, pins = (
+        widened - reached,
+        [{pin.key for pin in each.requirements} for each in documents],
+    )
+    shared = set.intersection(*pins)
+    for each in documents:
+        own = (
+            s
+            for s in each.sources
+            if s.module in reached or unrelated.isdisjoint((s.path, s.place))
+        )
+        kept = (pin for pin in each.requirements if not pin.optional or pin.key in shared)
+        yield replace(each, sources=tuple(own), requirements=tuple(kept))
 
 
 def _check_manifest(manifest: Manifest, policy: CheckPolicy) -> Iterator[Notice]:

@@ -98,6 +98,14 @@ class TooMuchData(BundleError):
         self.paths = paths
 
 
+class AbsentFile(BundleError):
+    """The job is sure to read `file`, which is not here."""
+
+    def __init__(self, message: str, hint: str | None = None, file: Path = Path()) -> None:
+        super().__init__(message, hint)
+        self.file = file
+
+
 @dataclass
 class Findings:
     """Why each thing is in a bundle or left out of it, and the problems found on the way."""
@@ -108,6 +116,7 @@ class Findings:
     left_out: dict[GraphNode, Reason] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)
     minor_codes: frozenset[str] = frozenset()  # Warnings with these are only minor.
+    absent_file: Path | None = None  # Of the last error of that kind.
     large_data: list[str] = field(default_factory=list)  # The paths to offer as `--data`.
     host_environment: str | None = None  # The one that the job script activates, if not here.
 
@@ -148,6 +157,8 @@ class Findings:
             message = "\nerror: ".join([*blocks, self._describe(last)])
             if self.large_data and all(error.code == "large-data" for error in errors):
                 raise TooMuchData(message, last.hint, tuple(dict.fromkeys(self.large_data)))
+            if self.absent_file and last.code == "missing-file":
+                raise AbsentFile(message, last.hint, self.absent_file)
             raise BundleError(message, last.hint)
 
     def _describe(self, problem: Problem) -> str:

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # code: Python that is in no file, as after `python -c`. dist: a distribution.
 NodeKind = Literal["entry", "module", "file", "code", "dist"]
+WIDENED_FILE = "is tracked by git or is code, which widening sends"  # An edge's reason.
 
 
 class GraphNode(NamedTuple):

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import re
-from collections.abc import Iterator, Sequence
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from bundle_runner.errors import BundleError, suggest, warn
+from bundle_runner.errors import suggest, warn
 from bundle_runner.frozen import frozen
 from bundle_runner.wrappers.points import leaves
 from bundler.config.files import read_text
 from bundler.config.project import Project
-from bundler.sweeps.documents import ConfigDocument, read_document
+from bundler.scan.modules.environment import Environment
+from bundler.scan.modules.installed import Installed
+from bundler.sweeps.documents import ConfigDocument, KeyPath, read_document
+from bundler.sweeps.scripts import hydra_calls
 from bundler.sweeps.study import Setting, Study
 
 
@@ -28,8 +36,13 @@ class ComposedConfig:
         return (self.hydra or {}).get("runtime", {}).get("choices") or {}
 
 
-class ConfigComposer:
-    def __init__(self, study: Study, project: Project) -> None:
+class ConfigComposer(ExitStack):
+    """Leaving it ends Hydra's process."""
+
+    def __init__(self, study: Study, project: Project, environment: Environment) -> None:
+        super().__init__()
+        self._environment = environment
+        self._hydra: Any = None
         self._study, self._project, self._document = study, project, study.document
         self._known: dict[str, ComposedConfig] = {}
         self._is_group: dict[tuple[str, str], bool] = {}  # Every point asks about the same keys.
@@ -86,7 +99,6 @@ class ConfigComposer:
             return ComposedConfig(values)
         for group in groups:
             self._check_group(config, group)
-        require_hydra(self._document.where(config.place))
         composed = self._by_hydra(file, groups, config)
         chosen = composed.choices.items()
         files = (file.parent / group.partition("@")[0] / f"{name}.yaml" for group, name in chosen)
@@ -110,66 +122,54 @@ class ConfigComposer:
                 )
 
     def _by_hydra(self, file: Path, groups: Sequence[Setting], config: Setting) -> ComposedConfig:
-        import hydra
-        from hydra.core.global_hydra import GlobalHydra
-        from omegaconf import OmegaConf
-
-        # The caller may be a Hydra app itself.
-        outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-        try:
-            with hydra.initialize_config_dir(str(file.parent), version_base="1.3"):
-                made = _compose(file.stem, list(map(_as_override, groups)))
-        except Exception as error:
-            message = f"Hydra cannot compose {config.value}: {str(error).strip().splitlines()[0]}"
+        words = list(map(_as_override, groups))
+        values, error = self._call_hydra(
+            config.place, "compose", str(file.parent), file.stem, words
+        )
+        if error:
+            message = f"Hydra cannot compose {config.value}: {error.splitlines()[0]}"
             hint = "check its defaults list; for configs that Python registers, use the launcher"
-            raise self._document.error(config.place, message, hint) from None
-        finally:
-            GlobalHydra.instance().hydra = outer
-        values: Any = OmegaConf.to_container(made, resolve=False, enum_to_str=True)
+            raise self._document.error(config.place, message, hint)
         if values["hydra"]["callbacks"]:
             warn(f"{config.value}: Hydra's callbacks run only through the launcher plugin")
         return ComposedConfig(values, values.pop("hydra"))
 
+    def refuse_unresolvable(self, values: dict[str, Any], place: KeyPath) -> None:
+        texts = ((key, value) for key, value in leaves(values) if isinstance(value, str))
+        keys = [key for key, text in texts if re.search(r"\$\{[^:}]*\}", text)]
+        problem, error = self._call_hydra(place, "unresolvable", values, keys)
+        if problem or error:
+            key, reason = problem or ("the config", error)
+            raise self._document.error(
+                place, f"{key} cannot be resolved: {reason}", "check that name"
+            )
 
-def _compose(name: str, words: list[str]) -> Any:
-    import hydra
+    def _call_hydra(
+        self, place: KeyPath, function: str, *arguments: object
+    ) -> tuple[Any, str | None]:
+        """Returns the answer, or else the text of the error."""
+        self._hydra = self._hydra or self._start_hydra(place)
+        try:
+            self._hydra.stdin.write(pickle.dumps((function, arguments), 4))
+            self._hydra.stdin.flush()
+            return cast("tuple[Any, str | None]", pickle.load(self._hydra.stdout))
+        except (EOFError, BrokenPipeError):
+            return None, f"{self._hydra.args[0]} has ended with no answer"
 
-    try:
-        return hydra.compose(name, words, return_hydra_config=True)
-    except hydra.errors.ConfigCompositionException as error:
-        # A group that the defaults list lacks has to be added to it.
-        absent = re.findall(r"Could not override '(.*?)'", str(error))
-        added = [f"+{word}" if word.partition("=")[0] in absent else word for word in words]
-        if added == words:
-            raise
-    return _compose(name, added)
-
-
-def require_hydra(where: str) -> None:
-    try:
-        import hydra  # noqa: F401
-    except ImportError:
-        message = f"{where}: defaults lists, groups and interpolation need Hydra, which is not here"
-        raise BundleError(message, "install function-bundler[hydra]") from None
-
-
-def unresolvable(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Keys that no job could resolve, with the reason. Resolvers are left to the job."""
-    from omegaconf import OmegaConf, errors
-
-    try:
-        config = OmegaConf.create(values)
-    except errors.OmegaConfBaseException as error:
-        yield str(error.full_key), str(error).splitlines()[0]
-        return
-    for key, value in leaves(values):
-        if isinstance(value, str) and re.search(r"\$\{[^:}]*\}", value):
-            try:
-                OmegaConf.select(config, key)
-            except errors.InterpolationKeyError as error:
-                yield key, str(error).splitlines()[0]
-            except errors.OmegaConfBaseException:
-                continue
+    def _start_hydra(self, place: KeyPath) -> Any:
+        """The project's own Hydra counts, since `bundle` may be installed apart from it."""
+        environment = self._environment
+        if Installed(environment.path).get("hydra-core"):
+            python = environment.python
+        elif find_spec("hydra"):
+            python = sys.executable
+        else:
+            message = "defaults lists, groups and interpolation need Hydra, which is not here"
+            raise self._document.error(place, message, "install hydra-core in the project's venv")
+        command = [python, "-W", "ignore", hydra_calls.__file__]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.callback(process.communicate)
+        return process
 
 
 def _as_override(group: Setting) -> str:

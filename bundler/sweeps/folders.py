@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import field
 from pathlib import Path
 
-from bundle_runner.formats import records
+from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import SOURCES
 from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.project import Project
 from bundler.contents.listing import Contents
-from bundler.jobs.finding import adopt_jobs
+from bundler.jobs.finding import jobs_at
+from bundler.jobs.handle import look_at
 from bundler.jobs.site import Site
+from bundler.jobs.sweep_records import PointRecord, latest_jobs
 from bundler.scan.source.patterns import show_pattern
-from bundler.sweeps.handle import latest_jobs, look_at
 from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Study
-from bundler.transport.base import Host, Span, Store, Upload
+from bundler.transport.base import Span, Store, Upload
 
 
 @frozen
@@ -31,16 +33,23 @@ class PointLabel:
 
     digest: str
     code: dict[str, str] = field(default_factory=dict)  # As `version_of` gives it.
+    # Of a point that resumes another: its name, that one's folder, and how many came before it.
+    name: str = ""
+    resumes: str = ""
+    generation: int = 0
 
     def changed(self, version: dict[str, str]) -> list[str]:
         """What only one side has is no change: a new point may bring a module or a file."""
         return sorted(name for name, was in self.code.items() if version.get(name, was) != was)
 
-
-def label_for(planned: PlannedPoint, version: dict[str, str], folder: str) -> Upload:
-    facts = {"format": points.FORMAT, "digest": planned.digest, "parameters": planned.parameters}
-    text = json.dumps(facts | {"tags": planned.point.tags, "code": version}, indent=2)
-    return Upload.of(f"{folder}/{points.POINT}", text.encode())
+    def upload(self, planned: PlannedPoint, folder: str) -> Upload:
+        facts = {
+            "format": points.FORMAT,
+            "parameters": planned.parameters,
+            "tags": planned.point.tags,
+        }
+        own = {key: value for key, value in vars(self).items() if value}
+        return Upload.of(f"{folder}/{rundir.POINT}", json.dumps(facts | own, indent=2).encode())
 
 
 def version_of(contents: Contents, study: Study, project: Project) -> dict[str, str]:
@@ -69,7 +78,7 @@ def version_of(contents: Contents, study: Study, project: Project) -> dict[str, 
 
 def labels_under(store: Store, root: str) -> dict[str, PointLabel]:
     """By the point's folder."""
-    paths = [f"{root}/{each.path}" for each in store.matching(root, f"*/{points.POINT}")]
+    paths = [f"{root}/{each.path}" for each in store.matching(root, f"*/{rundir.POINT}")]
     return {
         posixpath.dirname(path): records.decode(PointLabel, data, path, points.FORMAT)
         for path, data in zip(paths, store.read(list(map(Span, paths))), strict=True)
@@ -102,33 +111,43 @@ def assign_folders(
     planned: Sequence[PlannedPoint],
     root: str,
     labels: dict[str, PointLabel],
-    version: dict[str, str],
+    versions: Sequence[dict[str, str]],
     reruns_stale: bool,
 ) -> list[str]:
     """A name that another config or version has gets a digest, so no result is written over."""
     # A point is found by its digest first, since its name changes with the order of the axes.
-    stale = {} if reruns_stale else {label.digest: folder for folder, label in labels.items()}
-    begun = stale | {v.digest: folder for folder, v in labels.items() if not v.changed(version)}
+    begun: dict[str, list[str]] = {}
+    for folder in sorted(labels, key=lambda each: (labels[each].generation, each), reverse=True):
+        begun.setdefault(labels[folder].digest, []).append(folder)
     taken, folders = set(map(str.lower, labels)), []
-    for each in planned:
-        plain = f"{root}/{each.point.name}"
+    for each, version in zip(planned, versions, strict=True):
+        plain, own = f"{root}/{each.point.name}", begun.get(each.digest, [])
         ending = records.identify([each.digest, version])[:6]
         names = (plain, f"{plain}-{each.digest[:6]}", f"{plain}-{ending}")
         free = next((name for name in names if name.lower() not in taken), names[-1])
-        folders.append(begun.get(each.digest) or free)
+        current = [folder for folder in own if not labels[folder].changed(version)]
+        folders.append([*current, *([] if reruns_stale else own), free][0])
         taken.add(folders[-1].lower())
     return folders
 
 
-def folders_to_run(host: Host, cluster: str, folders: Sequence[str]) -> set[str]:
+def folder_to_resume_in(member: PointRecord, labels: Collection[str]) -> str:
+    start, taken = f"{posixpath.dirname(member.folder)}/{member.name}", set(map(str.lower, labels))
+    names = (f"{start}-resumed-{number}" for number in itertools.count(1))
+    return next(name for name in names if name.lower() not in taken)
+
+
+def folders_to_run(site: Site, folders: Sequence[str]) -> set[str]:
     """Those whose point has neither succeeded nor is queued or running."""
-    names = (points.POINT, points.RESULT)
-    begun, done = (host.sizes([f"{folder}/{name}" for folder in folders]) for name in names)
-    unsure = [f for f, b, d in zip(folders, begun, done, strict=True) if b and not d]
+    host, start = site.host, points.RESULT_START
+    begun = host.sizes([f"{folder}/{rundir.POINT}" for folder in folders])
+    results = host.read([Span(f"{f}/{rundir.POINT_RESULT}", limit=len(start)) for f in folders])
+    unfinished = {folder for folder, data in zip(folders, results, strict=True) if data != start}
+    unsure = [f for f, size in zip(folders, begun, strict=True) if size and f in unfinished]
     if unsure:  # Another machine may be running them.
-        adopt_jobs(cluster)
-    jobs = latest_jobs(cluster, unsure)
+        jobs_at(site)
+    jobs = latest_jobs(site.cluster.name, unsure)
     look_at(list(jobs.values()))
     statuses = {folder: job.known() for folder, job in jobs.items()}
     busy = {f for f, each in statuses.items() if each.state == "succeeded" or not each.has_ended}
-    return {folder for folder, size in zip(folders, done, strict=True) if not size} - busy
+    return unfinished - busy

@@ -7,20 +7,23 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError, suggest
 from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
-from bundle_runner.wrappers.points import Point, key_in, leaves, needs_omegaconf
+from bundle_runner.wrappers.metrics import flat
+from bundle_runner.wrappers.points import PLACEHOLDER, Point, key_in, leaves, needs_omegaconf
 from bundle_runner.wrappers.tuning import Search
 from bundler.config.project import Project, read_table
 from bundler.config.resources import Resources, read_resources
+from bundler.jobs.sweep_records import PointRecord
+from bundler.scan.modules.environment import Environment
 from bundler.sweeps.commands import as_written, check_placeholders
-from bundler.sweeps.composing import ConfigComposer, require_hydra, unresolvable
+from bundler.sweeps.composing import ConfigComposer
 from bundler.sweeps.documents import ConfigDocument, KeyPath
 from bundler.sweeps.study import Setting, Study, StudyRun, normalized, subject
 from bundler.sweeps.tables import shown
@@ -42,6 +45,14 @@ class PlannedPoint:
     point: Point
     parameters: dict[str, Any]
     resources: Resources
+    follows: PointRecord | None = None  # The point of another sweep whose files it gets.
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """Of the parameters that a command gets in other words than JSON's, such as 1e-3."""
+        values = dict(flat(self.point.values, "")) if self.point.command else {}
+        own = ((key, values.get(key), shown(value)) for key, value in self.parameters.items())
+        return {key: text for key, text, usual in own if isinstance(text, str) and text != usual}
 
     @cached_property
     def digest(self) -> str:
@@ -53,25 +64,92 @@ class PlannedPoint:
         return records.identify(json.dumps(plain, sort_keys=True))
 
 
-def points_of(study: Study, project: Project) -> list[PlannedPoint]:
+class Followed(NamedTuple):
+    """The points of another sweep, each of which gets points of its own in this one."""
+
+    points: Sequence[PointRecord]
+    parameters: Collection[str] | None = ()  # The target's, or None if it takes a whole config.
+
+
+def points_of(
+    study: Study, project: Project, environment: Environment, followed: Followed | None = None
+) -> list[PlannedPoint]:
     count = sum(math.prod(len(axis.value) for axis in run.axes) for run in study.runs)
+    count *= len(followed.points) if followed else 1
     if count > _MOST_POINTS:
         message = f"it has {count:,} points, and the most is {_MOST_POINTS:,}"
         raise study.document.error(("sweep",), message, "use fewer values, or a tune run")
-    composer = ConfigComposer(study, project)
-    return [
-        _plan(
-            study,
+    choices = (
+        (
             run,
             [
                 axis._replace(value=axis.value[n], place=(*axis.place, n))
                 for axis, n in zip(run.axes, picks, strict=True)
             ],
-            composer,
         )
         for run in study.runs
         for picks in itertools.product(*(range(len(axis.value)) for axis in run.axes))
+    )
+    with ConfigComposer(study, project, environment) as composer:
+        if followed is None:
+            return [_plan(study, run, chosen, composer) for run, chosen in choices]
+        has_runs = len({each.columns["run"] for each in followed.points}) > 1
+        planned = [
+            _plan_after(earlier, has_runs, followed, study, run, chosen, composer)
+            for run, chosen in choices
+            for earlier in followed.points
+            # An axis that both sweeps have keeps only the earlier points with that value.
+            if all(earlier.columns.get(_column(c.key), c.value) == c.value for c in chosen)
+        ]
+    if not planned:
+        message = f"no point of {study.for_each} has the values of these axes"
+        raise study.document.error(("sweep",), message, "give some of that sweep's values")
+    return planned
+
+
+def _plan_after(
+    earlier: PointRecord,
+    has_runs: bool,
+    followed: Followed,
+    study: Study,
+    run: StudyRun,
+    chosen: list[Setting],
+    composer: ConfigComposer,
+) -> PlannedPoint:
+    """The point gets the earlier one's columns, and those of its values that it can use."""
+    columns, spellings = earlier.columns, json.loads(earlier.spellings)
+    earlier_run, used = columns.pop("run"), _usable_keys(study, run, followed, composer)
+    fixed = {subject(each.key) for each in run.overrides}
+    inherited = [
+        Setting(
+            key, spellings.get(key, value) if study.command else value, ("inputs_from", "each", key)
+        )
+        for key, value in columns.items()
+        if not key.startswith(("resources.", "env.", "from."))
+        and subject(key) not in fixed
+        and used(key)
     ]
+    planned = _plan(study, replace(run, overrides=[*inherited, *run.overrides]), chosen, composer)
+    own = [each for each in chosen if _column(each.key) not in columns]
+    columns = {f"from.{key}" if subject(key) in fixed else key: v for key, v in columns.items()}
+    parameters = {"run": run.name, **({"from.run": earlier_run} if has_runs else {}), **columns}
+    point = replace(planned.point, name=_name(f"{run.name}_{earlier.name}", own))
+    return replace(
+        planned, point=point, parameters=parameters | planned.parameters, follows=earlier
+    )
+
+
+def _usable_keys(
+    study: Study, run: StudyRun, followed: Followed, composer: ConfigComposer
+) -> Callable[[str], bool]:
+    if study.command:
+        return {m[1] for word in study.command for m in PLACEHOLDER.finditer(word)}.__contains__
+    if run.config is None:
+        return lambda key: followed.parameters is None or key in followed.parameters
+    known = [f"{key}." for key, _ in leaves(composer.compose(run.config, run.groups).values)]
+    return lambda key: (
+        composer.is_group(run.config, key) or any(k.startswith(f"{key}.") for k in known)
+    )
 
 
 def _plan(
@@ -100,17 +178,19 @@ def _plan(
             message = f"{sample.key} is a config group, which a search cannot choose from"
             raise document.error(sample.place, message, "make it an axis under sweep")
         set_key(values, sample, is_open, document)
-    if study.command and run.tune:
-        raise document.error(
-            run.tune.place, "a search needs a function's metric", "give a target, or use axes"
-        )
+    resources = _resources(asked, document).over(Resources(metrics=study.metrics))
+    if study.command and run.tune and not resources.metrics:
+        hint = "name the files that it writes its results to, as metrics: results.json"
+        raise document.error(run.tune.place, "a search over a command needs metrics", hint)
     if study.command:
-        given = (each for each in (*settings, *study.inject.values()) if each not in asked)
+        given = (
+            each for each in (*settings, *samples, *study.inject.values()) if each not in asked
+        )
         check_placeholders(
             study.command, values, (each.key.lstrip("+") for each in given), document
         )
     else:
-        _check_values(values, run, document)
+        _check_values(values, run, document, composer)
     point = Point(
         target=study.target,
         name=_name(run.name, chosen),
@@ -120,9 +200,10 @@ def _plan(
         inject={what: setting.key.lstrip("+") for what, setting in study.inject.items()},
         search=search,
         command=study.command,
+        metrics=resources.metrics if search else (),
     )
     parameters = {"run": run.name, **{_column(each.key): each.value for each in chosen}}
-    return PlannedPoint(point, parameters, _resources(asked, document))
+    return PlannedPoint(point, parameters, replace(resources, metrics=()) if search else resources)
 
 
 def _refuse_ambiguous(
@@ -188,16 +269,15 @@ def set_key(
     parent[key] = copy.deepcopy(setting.value)  # Points share their settings.
 
 
-def _check_values(values: dict[str, Any], run: StudyRun, document: ConfigDocument) -> None:
+def _check_values(
+    values: dict[str, Any], run: StudyRun, document: ConfigDocument, composer: ConfigComposer
+) -> None:
     place = run.config.place if run.config else run.place
     for key, value in leaves(values):
         if value == "???":
             raise document.error(place, f"{key} must be given a value", f"add {key}=VALUE")
     if needs_omegaconf(values):
-        require_hydra(document.where(place))
-        if problem := next(unresolvable(values), None):
-            key, reason = problem
-            raise document.error(place, f"{key} cannot be resolved: {reason}", "check that name")
+        composer.refuse_unresolvable(values, place)
 
 
 def _resources(asked: list[Setting], document: ConfigDocument) -> Resources:

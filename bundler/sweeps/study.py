@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,9 +36,14 @@ _RUN_KEYS = (
     "tune",
 )
 _FILE_KEYS = ("target", "root", "runs", "inject", "metric", "mode", "ask_above", "format")
+# On the command line these need `file.`, since a config may well have a key or a group `data`.
+_PREFIXED_KEYS = ("metrics", "data", "inputs_from", "after", "after_any", "throttle")
 _INJECTED = ("folder", "name", "tags")
 _ASK_ABOVE = 100
 _SEVERAL = regex(r"[\w.+-]+(,[\w.+-]+)+")  # As Hydra's command line writes an axis.
+
+
+Overrides = Mapping[str, object] | Sequence[str | Mapping[str, object]]
 
 
 class Setting(NamedTuple):
@@ -79,20 +84,28 @@ class Study:
     # Words of the command line that were read as the file's own keys.
     taken: list[Setting] = field(default_factory=list)
     command: tuple[str, ...] = ()  # With placeholders. Then `target` is only its text.
+    metrics: tuple[str, ...] = ()
+    data: tuple[str, ...] = ()  # As from the current folder.
+    throttle: int | None = None
+    # For `after`, `after_any` and `inputs_from`: the names of jobs, or the paths of sweeps' files.
+    follows: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    for_each: str | None = None  # Each point of this sweep gives its files to points of its own.
 
 
 def read_study(
-    file: Path, overrides: Sequence[str] | Mapping[str, object], project: Project
+    file: Path, overrides: Overrides, project: Project, more_words: Sequence[str] = ()
 ) -> Study:
+    """`more_words` are added to its command as they are."""
     document = read_document(file, project.show(file))
     reader = _StudyReader(document)
-    top = reader.table((), ("command", *_FILE_KEYS, *_RUN_KEYS))
+    top = reader.table((), ("command", *_FILE_KEYS, *_PREFIXED_KEYS, *_RUN_KEYS))
     given = list(_given(overrides))
     from_command_line = _apply(given, document)
     if top.get("format", FORMAT) != FORMAT:
         raise document.error(("format",), f"its format is not {FORMAT}", "upgrade function-bundler")
     target, name = reader.text(("target",)), reader.name(()) or re.sub(r"[^\w.-]", "-", file.stem)
     command = read_command(document) if "command" in top else ()
+    command += tuple(word.replace("{", "{{").replace("}", "}}") for word in more_words)
     if target and command:
         raise document.error(("command",), "it names both a target and a command", "keep one")
     if not (target := target or shlex.join(command)):
@@ -121,16 +134,48 @@ def read_study(
     }
     root, metric = reader.text(("root",)), reader.text(("metric",))
     taken = [each for each in given if each.key.partition(".")[0] in (*_FILE_KEYS, *_RUN_KEYS)]
-    return Study(
+    study = Study(
         file, document, name, target, root, runs, inject, metric, mode, ask_above, taken, command
+    )
+    return _with_inputs_and_outputs(study, reader, project)
+
+
+def _with_inputs_and_outputs(study: Study, reader: _StudyReader, project: Project) -> Study:
+    def from_here(name: str) -> str:
+        """A path starts from the sweep's file. Any other name stays as it is."""
+        path = study.file.parent / name
+        return project.show(path) if not name.startswith(("/", "~")) and path.exists() else name
+
+    throttle, for_each = reader.at(("throttle",)), None
+    if throttle is not None and (type(throttle) is not int or throttle < 1):
+        hint = "give the most points that may run at once"
+        raise study.document.error(("throttle",), f"throttle cannot be {throttle}", hint)
+    follows = {key: reader.texts((key,)) for key in ("after", "after_any")}
+    if isinstance(reader.at(("inputs_from",)), dict):
+        reader.table(("inputs_from",), ("each",))
+        if not (for_each := reader.text(("inputs_from", "each"))):
+            hint = "write inputs_from: {each: grid.yaml}"
+            raise study.document.error(("inputs_from",), "inputs_from names no sweep", hint)
+    else:
+        follows["inputs_from"] = reader.texts(("inputs_from",))
+    return replace(
+        study,
+        metrics=reader.texts(("metrics",)),
+        data=tuple(map(from_here, reader.texts(("data",)))),
+        throttle=throttle,
+        follows={key: tuple(map(from_here, names)) for key, names in follows.items()},
+        for_each=for_each and from_here(for_each),
     )
 
 
-def _given(overrides: Sequence[str] | Mapping[str, object]) -> Iterator[Setting]:
+def _given(overrides: Overrides) -> Iterator[Setting]:
     if isinstance(overrides, Mapping):
         yield from (Setting(key, value, ("given", key)) for key, value in overrides.items())
         return
     for text in overrides:
+        if not isinstance(text, str):
+            yield from _given(text)
+            continue
         key, equals, value = text.partition("=")
         if not key or not equals:
             raise BundleError(f"{text!r} is not KEY=VALUE", "write it as optim.lr=0.01")
@@ -160,9 +205,10 @@ def _apply(settings: list[Setting], document: ConfigDocument) -> list[Setting]:
     from_command_line = []
     for key, value, place in settings:
         document.lines[place] = COMMAND_LINE
+        own_keys = (*_FILE_KEYS, *(_PREFIXED_KEYS if key.startswith("file.") else ()))
         key = key.removeprefix("file.")
         first, _, rest = key.partition(".")
-        if first not in (*_FILE_KEYS, "name", "config", "tags", "tune"):
+        if first not in (*own_keys, "name", "config", "tags", "tune"):
             from_command_line.append(Setting(key, value, place))
             continue
         for holder, at in _holders(first, document):
@@ -224,6 +270,12 @@ class _StudyReader:
         if isinstance(value, (dict, list)):
             raise self._document.error(place, f"{place[-1]} must be text", "put it in quotes")
         return None if value is None else self._document.spellings.get(place, str(value))
+
+    def texts(self, place: KeyPath) -> tuple[str, ...]:
+        """One text, or a list of them."""
+        value = self.at(place)
+        places = [(*place, n) for n in range(len(value))] if isinstance(value, list) else [place]
+        return tuple(filter(None, map(self.text, places)))
 
     def name(self, place: KeyPath) -> str | None:
         name = self.text((*place, "name"))

@@ -1,25 +1,124 @@
-"""A sweep's rows as text, CSV or a page. Whatever a value holds, it stays text in each."""
+"""A table of results: its order, its groups, and its text. Whatever a value holds stays text."""
 
 from __future__ import annotations
 
 import csv
-import html
 import io
 import json
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import field, replace
 from typing import Any
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.frozen import frozen
+from bundler.jobs.metrics import Curve
 
 Row = dict[str, Any]
 
-_WIDTH, _HEIGHT, _MARGIN = 340, 220, 52
-_MOST_PLOTS = 48
-_STYLE = """body{font:14px system-ui,sans-serif;margin:2em;color:#222}
-table{border-collapse:collapse}td,th{padding:.3em .8em;border-bottom:1px solid #ddd;text-align:left}
-figure{display:inline-block;margin:1em 1em 1em 0}svg text{font-size:11px;fill:#555}
-circle{fill:#2a6fdb;opacity:.7}path{fill:none;stroke:#999}"""
+_OURS = ("point", "state", "job", "error")
+
+
+@frozen
+class Table:
+    """A row for each job or point, or for each group of those."""
+
+    title: str
+    rows: list[Row]
+    parameters: list[str]  # The columns that say what each run was given.
+    curves: dict[tuple[str, str], dict[str, Curve]] = field(default_factory=dict)  # By `key`.
+    metric: str | None = None  # It gives the order, unless another is asked for.
+    mode: str = "min"
+
+    @staticmethod
+    def key(row: Row) -> tuple[str, str]:
+        return row.get("job", ""), row.get("point", "")
+
+    @property
+    def metrics(self) -> list[str]:
+        others = (*_OURS, "stale", *self.parameters)
+        return [column for column in columns_of(self.rows) if column not in others]
+
+    def curves_of(self, row: Row) -> dict[str, Curve]:
+        return self.curves.get(self.key(row), {})
+
+    def label(self, row: Row) -> str:
+        name = row.get("name") if "name" in self.parameters else None
+        return str(row.get("point") or (f"{name} ({row['job']})" if name else row["job"]))
+
+    def column(self, name: str, purpose: str) -> str:
+        """A command's option may be named without its dashes, and a group's mean by its metric."""
+        columns = columns_of(self.rows)
+        for candidate in (name, f"--{name}", f"-{name}", f"{name}.mean"):
+            if candidate in columns:
+                return candidate
+        hint = suggest(name, columns, f"the columns are: {', '.join(columns)}")
+        raise BundleError(f"no row has {name!r} to {purpose} by", hint)
+
+    def in_order(self, by: str | None = None) -> Table:
+        """`by` is a column, with a - before it for the largest first."""
+        columns = columns_of(self.rows)
+        if by is None or by == self.metric:
+            by, is_falling = self.metric, self.mode == "max"
+            if by not in columns and f"{by}.mean" not in columns:
+                return self
+        elif is_falling := by.startswith("-") and by not in columns:
+            by = by[1:]
+        if by is None or not any(row.get("state", "succeeded") == "succeeded" for row in self.rows):
+            return replace(self, rows=_sorted(self.rows, by or "", is_falling))
+        return replace(self, rows=_sorted(self.rows, self.column(by, "sort"), is_falling))
+
+    def grouped(self, by: Sequence[str]) -> Table:
+        """Only the runs that have succeeded count. The deviation is the sample's."""
+        keys, groups = [self.column(name, "group") for name in by], dict[str, list[Row]]()
+        for row in self.rows:
+            groups.setdefault(repr([row.get(key) for key in keys]), []).append(row)
+        metrics = [
+            name
+            for name in self.metrics
+            if name not in keys and any(type(row.get(name)) in (int, float) for row in self.rows)
+        ]
+        rows = [
+            {key: group[0][key] for key in keys if key in group[0]} | _summary(group, metrics, keys)
+            for group in groups.values()
+        ]
+        return replace(self, rows=rows, parameters=keys, curves={})
+
+    def averaged_over(self, by: Sequence[str]) -> list[str]:
+        """The parameters that differ inside a group."""
+        values: dict[tuple[str, str], set[str]] = {}
+        for row in self.rows:
+            for name in self.parameters:
+                group = repr([row.get(key) for key in by])
+                values.setdefault((name, group), set()).add(repr(row.get(name)))
+        return list(dict.fromkeys(name for (name, _), own in values.items() if len(own) > 1))
+
+
+def _summary(group: Sequence[Row], metrics: Sequence[str], keys: Collection[str]) -> Row:
+    good = [row for row in group if row["state"] == "succeeded"]
+    summary: Row = {"runs" if "count" in keys else "count": len(good)}
+    for name in metrics:
+        values = [row[name] for row in good if type(row.get(name)) in (int, float)]
+        # A run that has diverged makes the mean NaN, and is not passed over.
+        is_finite = all(map(math.isfinite, values))
+        if values:
+            summary[f"{name}.mean"] = statistics.mean(values) if is_finite else sum(values)
+        if values[1:]:
+            summary[f"{name}.std"] = statistics.stdev(values) if is_finite else math.nan
+        if len(values) != len(good):
+            summary[f"{name}.count"] = len(values)
+    if left_out := [row["state"] for row in group if row["state"] != "succeeded"]:
+        summary["left out"] = ", ".join(f"{left_out.count(s)} {s}" for s in sorted(set(left_out)))
+    if any(row.get("stale") for row in good):
+        summary["stale"] = sum(bool(row.get("stale")) for row in good)
+    return summary
+
+
+def with_results(row: Row, results: Mapping[str, Any], taken: Collection[str] = ()) -> Row:
+    """A result that has the name of another column gets a prefix."""
+    used = {*row, *_OURS, *taken}
+    return row | {f"result.{key}" if key in used else key: value for key, value in results.items()}
 
 
 def shown(value: object) -> str:
@@ -31,36 +130,31 @@ def is_number(value: object) -> bool:
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
-    last = ("job", "error") if any("point" in row for row in rows) else ("error",)
-    return sorted({key: None for row in rows for key in row}, key=last.__contains__)
+    last = ("job", "error") if any("point" in row for row in rows) else ("error", "left out")
+    columns = sorted({key: None for row in rows for key in row}, key=last.__contains__)
+    # The first group may have one run, and so no deviation.
+    means = {name: place for place, name in enumerate(columns) if name.endswith(".mean")}
+    places = {
+        name: means.get(f"{name.rpartition('.')[0]}.mean", n) for n, name in enumerate(columns)
+    }
+    return sorted(columns, key=places.__getitem__) if any("count" in r for r in rows) else columns
 
 
-def sorted_by(rows: Sequence[Row], column: str) -> list[Row]:
-    """As `--sort` takes it: a - before the column puts the largest first."""
-    return in_order(rows, column.removeprefix("-"), "max" if column.startswith("-") else "min")
-
-
-def in_order(rows: Sequence[Row], key: str, mode: str) -> list[Row]:
-    """The best first, and last those that have no such value."""
-    if key not in columns_of(rows) and any(row["state"] == "succeeded" for row in rows):
-        hint = suggest(key, columns_of(rows), f"the columns are: {', '.join(columns_of(rows))}")
-        raise BundleError(f"no row has {key!r} to sort by", hint)
-    ranked = sorted(
-        (r for r in rows if is_number(r.get(key))), key=lambda r: r[key], reverse=mode == "max"
-    )
-    named = sorted(
-        (r for r in rows if isinstance(r.get(key), str)),
-        key=lambda r: r[key],
-        reverse=mode == "max",
-    )
+def _sorted(rows: Sequence[Row], key: str, is_falling: bool) -> list[Row]:
+    """Numbers come first, then texts, and last the rows that have no such value."""
+    numbers = [row for row in rows if is_number(row.get(key))]
+    texts = [row for row in rows if isinstance(row.get(key), str)]
     rest = [r for r in rows if not is_number(r.get(key)) and not isinstance(r.get(key), str)]
-    return ranked + named + rest
+    ranked = (
+        sorted(some, key=lambda row: row[key], reverse=is_falling) for some in (numbers, texts)
+    )
+    return [*(row for some in ranked for row in some), *rest]
 
 
 def cells(rows: Sequence[Row]) -> list[tuple[str, ...]]:
     """With a heading, and numbers cut short for reading."""
     columns = columns_of(rows)
-    return [tuple(columns), *(tuple(_brief(row.get(key, "")) for key in columns) for row in rows)]
+    return [tuple(columns), *(tuple(brief(row.get(key, "")) for key in columns) for row in rows)]
 
 
 def as_csv(rows: Sequence[Row]) -> str:
@@ -75,61 +169,10 @@ def as_csv(rows: Sequence[Row]) -> str:
     return output.getvalue()
 
 
-def as_page(title: str, rows: Sequence[Row], parameters: Sequence[str]) -> str:
-    varied = [key for key in parameters if len({shown(row.get(key)) for row in rows}) > 1]
-    others = [key for key in columns_of(rows) if key not in parameters]
-    metrics = [key for key in others if sum(is_number(row.get(key)) for row in rows) > 1]
-    pairs = [(metric, key) for metric in metrics for key in varied][:_MOST_PLOTS]
-    heading, *body = ([html.escape(cell) for cell in line] for line in cells(rows))
-    lines = [f"<tr><th>{'<th>'.join(heading)}", *(f"<tr><td>{'<td>'.join(line)}" for line in body)]
-    return (
-        f'<!doctype html><meta charset="utf-8"><title>{html.escape(title)}</title>'
-        f"<style>{_STYLE}</style><h1>{html.escape(title)}</h1>\n"
-        + "".join(_plot(rows, metric, key) for metric, key in pairs)
-        + "<table>\n{}\n</table>\n".format("\n".join(lines))
-    )
+def for_json(row: Mapping[str, Any]) -> Row:
+    """JSON has no NaN, which a diverged loss often is."""
+    return {k: str(v) if type(v) is float and not math.isfinite(v) else v for k, v in row.items()}
 
 
-def _plot(rows: Sequence[Row], metric: str, key: str) -> str:
-    """An axis has few values, so each gets an equal share of the width."""
-    rows = [row for row in rows if key in row and is_number(row.get(metric))]
-    if not rows:
-        return ""
-    values = sorted(
-        (row[key] for row in rows), key=lambda v: (v, "") if is_number(v) else (math.inf, shown(v))
-    )
-    labels = list(dict.fromkeys(map(_brief, values)))
-    low, high = min(row[metric] for row in rows), max(row[metric] for row in rows)
-
-    def across(label: str) -> float:
-        return round(_MARGIN + (labels.index(label) + 0.5) * (_WIDTH - _MARGIN) / len(labels), 1)
-
-    def down(value: float) -> float:
-        return round(
-            12 + (_HEIGHT - 52) * ((high - value) / (high - low) if high > low else 0.5), 1
-        )
-
-    marks = [f'<path d="M{_MARGIN} 0V{_HEIGHT - 28}H{_WIDTH}"/>']
-    marks += [
-        f'<text x="{_MARGIN - 4}" y="{down(v) + 4}" text-anchor="end">{v:.4g}</text>'
-        for v in {low, high}
-    ]
-    marks += [
-        f'<text x="{across(label)}" y="{_HEIGHT - 12}" text-anchor="middle">'
-        f"{html.escape(label[:14])}</text>"
-        for label in labels
-    ]
-    marks += [
-        f'<circle r="4" cx="{across(_brief(row[key]))}" cy="{down(row[metric])}">'
-        f"<title>{html.escape(row.get('point') or row['job'])}</title></circle>"
-        for row in rows
-    ]
-    caption = html.escape(f"{metric} by {key}")
-    size = f'width="{_WIDTH}" height="{_HEIGHT}"'
-    return (
-        f"<figure><figcaption>{caption}</figcaption><svg {size}>{''.join(marks)}</svg></figure>\n"
-    )
-
-
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else shown(value)

@@ -26,10 +26,10 @@ from bundle_runner.mlflow_paths import holds_paths
 from bundle_runner.system.lease import is_dead, this_process
 from bundler.config.files import state_folder
 from bundler.transfer import trackers
-from bundler.transfer.fetch import PIECE_BYTES, Output, read_files, stamp_here
+from bundler.transfer.fetch import PIECE_BYTES, Output, read_file, read_files, stamp_here
 from bundler.transfer.open_outputs import REPORT_SECONDS, Reports, is_log, running_among
 from bundler.transport.agent import Agent
-from bundler.transport.base import FileInfo, Piece, Stamp, Store
+from bundler.transport.base import FileInfo, Piece, Span, Stamp, Store
 from bundler.transport.connect import with_reconnect
 
 # kept: the local file differs, and is not ours. changing: the job has it open, or wrote to it
@@ -40,6 +40,8 @@ _PARTIAL = ".bundle-partial "  # The id of the writing process follows this pref
 # Lustre keeps whole seconds, so a new file may change again and keep its time. The next pull
 # fetches such a file once more. This allows for the difference between two clocks.
 _RECENT_NANOSECONDS = 30 * 10**9
+_TOO_RECENT = (-1, -1)
+_COMPARED_BYTES = 4096
 _GONE = (errno.ENOENT, errno.ENOTDIR)
 
 
@@ -89,10 +91,7 @@ def pull(
 
     A file that the job has removed since it was listed gets no verdict.
     """
-    memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
-    # Earlier releases kept one record for all of a job's destinations.
-    stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
-    pulled = _load(stored) if stored else Pulled()
+    memo, pulled = _memo_of(owner_id, folder)
     puller = _Puller(store, pulled)
     try:
         outputs = trackers.kept_apart(list(outputs), str(folder), owner_id, puller.is_own)
@@ -115,6 +114,37 @@ def pull(
         names = ", ".join(map(os.path.relpath, logs))
         warn(f"the job may not have finished these, so they are as far as it has written: {names}")
     return puller.verdicts
+
+
+def to_fetch(
+    store: Store, owner_id: str, outputs: Iterable[Output], folder: Path
+) -> dict[str, int]:
+    """The local path and the size of each file that `pull` would look at, since it is not here."""
+    puller = _Puller(store, _memo_of(owner_id, folder)[1])
+    outputs = trackers.kept_apart(list(outputs), str(folder), owner_id, puller.is_own)
+    return {each.local: each.file.size for each in puller.not_current(outputs, str(folder), False)}
+
+
+def never_pulled(outputs: Iterable[Output]) -> list[Output]:
+    """Those that have no copy here of their present version."""
+    copies: dict[str, set[tuple[int, ...]]] = {}  # By the path on the host.
+    for memo in state_folder("pulls").glob("*.json"):
+        with suppress(BundleError):
+            pulled = _load(memo)
+            for local, stamps in pulled.files.items():
+                folder, _, name = local.rpartition("/")
+                for origin in pulled.origins.get(folder, ()) if os.path.lexists(local) else ():
+                    copies.setdefault(f"{origin}/{name}", set()).add(stamps[:2])
+    return [
+        o for o in outputs if copies.get(o.remote, set()).isdisjoint((o.file[1:3], _TOO_RECENT))
+    ]
+
+
+def _memo_of(owner_id: str, folder: Path) -> tuple[Path, Pulled]:
+    memo = state_folder("pulls") / f"{owner_id}-{records.identify(str(folder))}.json"
+    # Earlier releases kept one record for all of a job's destinations.
+    stored = next(filter(Path.exists, (memo, memo.with_name(f"{owner_id}.json"))), None)
+    return memo, _load(stored) if stored else Pulled()
 
 
 def _clashing(paths: Collection[str], folder: Path) -> set[str]:
@@ -223,6 +253,7 @@ class _Puller:
         for folder in folders.union(map(os.path.dirname, folders)):
             _remove_partials_of_dead_pulls(folder)
         wanted = sorted(self._without_open_files(wanted), key=lambda each: each.folder)
+        wanted = [each for each in wanted if not self._extend(each)]
         for tried in range(1, _TRIES + 1):
             wanted = self._try(wanted)
             if wanted and tried == _TRIES - 1:
@@ -266,6 +297,27 @@ class _Puller:
                 closed.append(each)
                 self.open_logs += [each.local] if is_open else []
         return closed
+
+    def _extend(self, wanted: _Wanted) -> bool:
+        """Says whether it has added the new events to a TensorBoard file that is here in part.
+
+        TensorBoard keeps the file open, so it would not see one that has replaced it.
+        """
+        is_here = "tfevents" in wanted.name and os.path.isfile(wanted.local)
+        size = os.path.getsize(wanted.local) if is_here and not os.path.islink(wanted.local) else 0
+        if not 0 < size < wanted.file.size:
+            return False
+        start = max(size - _COMPARED_BYTES, 0)
+        with open(wanted.local, "r+b") as file:
+            span = Span(wanted.remote, start, size - start)
+            if with_reconnect(partial(self._store.read, [span])) != [
+                os.pread(file.fileno(), size - start, start)
+            ]:
+                return False
+            file.seek(size)
+            file.writelines(read_file(self._store, Span(wanted.remote, size)))
+        self._note(wanted, "fetched", (*wanted.file[1:3], *stamp_here(wanted.local)))
+        return True
 
     def _try(self, wanted: Sequence[_Wanted]) -> list[_Wanted]:
         """Returns those that have changed on the host, with their new stamps."""
@@ -349,7 +401,7 @@ class _Puller:
         self.verdicts[wanted.local] = verdict
         if verdict != "kept":
             if stamps[1] % 10**9 == 0 and stamps[1] > time.time_ns() - _RECENT_NANOSECONDS:
-                stamps = (-1, -1, *stamps[2:])
+                stamps = (*_TOO_RECENT, *stamps[2:])
             self._stamps[wanted.local] = stamps
             origin, known = wanted.remote.rpartition("/")[0], self._origins.get(wanted.folder, ())
             if origin not in known:

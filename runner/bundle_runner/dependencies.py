@@ -26,6 +26,14 @@ def state_of(awaited: Awaited) -> rundir.State | None:
     return next((state for state in states if state != "succeeded"), "succeeded")
 
 
+def state_of_point(point: rundir.AwaitedPoint) -> rundir.State | None:
+    """Returns None while it has neither a result nor a failure."""
+    outcome = read_if_there(Outcome, Path(point.task, rundir.OUTCOME)) if point.task else None
+    if outcome and outcome.state != "succeeded":
+        return outcome.state
+    return "succeeded" if is_listed(Path(point.home, rundir.POINT_RESULT)) else None
+
+
 def result_of(
     folder: str, calls: rundir.Calls | None, call: int | None, *definitions: object
 ) -> object:

@@ -22,13 +22,14 @@ __all__ = [
     "batch",
     "build",
     "context",
+    "du",
     "hold",
     "remote",
     "ship",
     "sweep",
 ]
 
-barrier = batch = build = hold = ship = sweep = refuse_nesting
+barrier = batch = build = du = hold = ship = sweep = refuse_nesting
 
 
 def remote(function: Any = None, /, **options: object) -> Any:

@@ -77,6 +77,16 @@ class Run:
         return self.work / self.manifest.cwd
 
     @property
+    def awaited_points(self) -> list[rundir.AwaitedPoint]:
+        return [each for each in self.spec.after_points if each.for_task in (None, self.index)]
+
+    @property
+    def has_earlier_files(self) -> bool:
+        return any(each.gives_files for each in self.spec.after) or any(
+            each.gives_files for each in self.awaited_points
+        )
+
+    @property
     def import_roots(self) -> list[Path]:
         return [self.work / root for root in self.manifest.import_roots]
 

@@ -48,6 +48,7 @@ def test_every_module_loads_and_calls_are_made(user):
     [
         "bootstrap",
         *map("scripts/{}".format, ["agent", "callback", "data_store", "garbage", "relay"]),
+        *map("scripts/{}".format, ["disk_usage", "metric_files"]),
     ],
 )
 def test_the_first_to_start_are_valid_in_3_6(name):

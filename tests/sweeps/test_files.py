@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from bundle_runner.errors import BundleError
 from bundler.config.project import Project
+from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.points import _name, points_of
 from bundler.sweeps.study import Setting, read_study
-from bundler.sweeps.tables import in_order
+from bundler.sweeps.tables import Table
 
 BASE = {
     "plain.yaml": "lr: 0.1\nmodel: {depth: 2, sizes: [1, 2]}\nlabel: x",
@@ -25,7 +26,9 @@ def points(user, text, *overrides, name="s.yaml"):
         | {name: text}
     )
     project = Project.around(user.folder)
-    return points_of(read_study(user.folder / name, overrides, project), project)
+    return points_of(
+        read_study(user.folder / name, overrides, project), project, running_environment()
+    )
 
 
 def test_axes_multiply_with_each_other_and_with_runs(user):
@@ -269,10 +272,11 @@ def test_a_pure_grid_is_searched_once(user, tune, samples):
     assert only.point.search.samples == samples
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("min", "abc-"), ("max", "cba-")])
+@pytest.mark.parametrize(("mode", "expected"), [("", "abc-"), ("-", "cba-")])
 def test_rows_sort_by_text_with_the_missing_last(mode, expected):
     rows = [{"state": "failed"}, *({"state": "succeeded", "model": name} for name in "bca")]
-    assert "".join(row.get("model", "-") for row in in_order(rows, "model", mode)) == expected
+    ordered = Table("", rows, ["model"]).in_order(f"{mode}model").rows
+    assert "".join(row.get("model", "-") for row in ordered) == expected
 
 
 VALUES = st.one_of(

@@ -4,41 +4,41 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.job_lists import jobs_from
+from bundler.cli.job_lists import job_from, runs_from
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.sweeps.handle import find_sweep
+from bundler.sweeps.handle import SweepHandle
+from bundler.sweeps.tables import for_json
 
 
 @click.command()
 @console.jobs_argument
 @console.json_flag
 def cancel(job_ids: tuple[str, ...], cluster: str | None, as_json: bool) -> None:
-    """End jobs, or a sweep by its file. With no JOB, it offers the last one.
+    """End jobs, sweeps or single points. With no JOB, it offers the last job.
 
     \b
     Example:
       bundle cancel 3fa8
     """
-    if len(job_ids) == 1 and (sweep := find_sweep(job_ids[0], cluster)):
-        was_going = sweep.cancel()
-        if as_json:
-            console.answer_json({"sweep": sweep.id, "points": sweep.look()})
-        else:
-            console.answer(f"{sweep.id} {'was cancelled' if was_going else 'had already ended'}")
+    runs = runs_from(job_ids, cluster) if job_ids else [last := job_from(None, cluster)]
+    if not job_ids and not _is_confirmed(last.record):
         return
-    jobs = jobs_from(job_ids, cluster)
-    if not job_ids and not _is_confirmed(jobs[0].record):
-        return
-    going = [job for job in jobs if not job.look().has_ended]
+    going = [run for run in runs if isinstance(run, JobHandle) and not run.look().has_ended]
     for job in going[1:]:  # So that they all end side by side.
         job.cancel_soon()
-    documents = []
-    for job in jobs:
-        was_going, state = job.cancel() or job in going[1:], job.look().state
-        documents.append({"job": job.id, "state": state})
-        how = "was cancelled" if state == "cancelled" else "is being cancelled"
+    documents: list[dict[str, object]] = []
+    for run in runs:
+        was_going = run.cancel() or run in going[1:]
+        if isinstance(run, SweepHandle):
+            documents.append({"sweep": run.id, "points": list(map(for_json, run.look()))})
+            text = f"{run.id} {'was cancelled' if was_going else 'had already ended'}"
+        else:
+            documents.append({"job": run.id, "state": (state := run.look().state)})
+            how = "was cancelled" if state == "cancelled" else "is being cancelled"
+            text = f"job {run.id} {how if was_going else f'had already ended: {state}'}"
         if not as_json:
-            console.answer(f"job {job.id} {how if was_going else f'had already ended: {state}'}")
+            console.answer(text)
     if as_json:
         console.answer_json({"jobs": documents} if job_ids[1:] else documents[0])
 

@@ -6,9 +6,11 @@ from pathlib import Path, PurePosixPath
 import click
 
 from bundler.cli import console
-from bundler.cli.bundle_names import open_bundle
+from bundler.cli.bundle_names import is_sweep_file, open_bundle
+from bundler.config.clusters import LOCAL
 from bundler.config.project import Project
 from bundler.config.units import counted, describe_notice
+from bundler.contents.listing import Contents
 from bundler.report.check import (
     annotation,
     check_bundle,
@@ -19,7 +21,7 @@ from bundler.report.check import (
 
 
 @click.command()
-@click.argument("file", metavar="FILE|JOB", type=click.Path(path_type=Path))
+@click.argument("file", metavar="FILE|JOB|SWEEP", type=click.Path(path_type=Path))
 @click.option("--strict", is_flag=True, help="Fail on any of the build's warnings.")
 @click.option("--imports", is_flag=True, help="Make the venv and import the entry. Runs its code.")
 @click.option(
@@ -35,14 +37,18 @@ def check(
 ) -> int:
     """Verify every hash, then the policy in [tool.bundle.check]. Exits with 1 on a finding.
 
+    Of a sweep's file, it checks each point and the bundle that they would get.
+
     \b
     Example:
       bundle check train-fit.bundle.tar.gz --strict --imports
     """
     project = Project.around()
-    policy, bundle = read_policy(project), open_bundle(file)
-    findings = check_bundle(bundle, policy, strict)
-    if bundle.manifest.entry.command:
+    policy, [bundle, *others] = read_policy(project), _bundles(file)
+    findings = list(
+        dict.fromkeys(f for each in (bundle, *others) for f in check_bundle(each, policy, strict))
+    )
+    if bundle.manifest.entry.command and not is_sweep_file(file):  # A sweep's build has checked it.
         findings += check_entry_command(bundle, project)
     if snapshot:
         findings += check_snapshot(bundle.manifest, snapshot)
@@ -73,3 +79,11 @@ def check(
         imported = ", and the entry imports" if imports else ""
         console.answer(f"ok: {counted(len(bundle.manifest.files), 'member')} verified{imported}")
     return int(bool(findings))
+
+
+def _bundles(file: Path) -> list[Contents]:
+    if not is_sweep_file(file):
+        return [open_bundle(file)]
+    from bundler.sweeps.launch import SweepLaunch
+
+    return SweepLaunch(file, (), LOCAL, purpose="check").bundles()

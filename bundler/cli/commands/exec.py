@@ -1,7 +1,14 @@
 from __future__ import annotations
 
+import sys
+from dataclasses import replace
+
 import click
 
+from bundle_runner.errors import BundleError
+from bundler.cli import console
+from bundler.cli.attach import saying_why_it_waits
+from bundler.cli.job_lists import job_from
 from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
     GroupedHelp,
@@ -13,6 +20,8 @@ from bundler.cli.options import (
 )
 from bundler.config.project import Content
 from bundler.config.resources import Resources
+from bundler.jobs.beside import run_beside
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 
 
@@ -34,11 +43,35 @@ def exec(
     """Run a command as a job. A single word is a line for bash.
 
     It is bundled as by `bundle ship -- COMMAND`, and with --bundle it runs among a bundle's files.
+    With --on and a running job that is no hold, it runs beside that job, in its folder and venv.
 
     \b
     Example:
       bundle exec --cluster curnagl --gpus 1 -- python train.py --epochs 3
+      bundle exec --on base -- nvidia-smi
     """
+    if resources.on and not (job := job_from(resources.on, cluster)).record.work.hold_seconds:
+        is_alone = (content, replace(how, as_json=False)) == (Content(), LaunchFlags())
+        if what or not is_alone or resources != Resources(on=resources.on):
+            message = f"a command beside job {job.id} has that job's files and resources"
+            raise BundleError(message, "give --on alone")
+        return _run_beside(job, command, how.as_json)
     return launch_typed(
         CommandLineTarget(what, content, instead=Work(command=command)), cluster, resources, how
     )
+
+
+def _run_beside(job: JobHandle, command: tuple[str, ...], as_json: bool) -> int:
+    kept = {1: bytearray(), 2: bytearray()}
+
+    def show(number: int, data: bytes) -> None:
+        stream = (sys.stdout if number == 1 else sys.stderr).buffer
+        stream.write(data)
+        stream.flush()
+
+    keep = (lambda number, data: kept[number].extend(data)) if as_json else show
+    status = run_beside(job, command, keep, saying_why_it_waits(job))
+    if as_json:
+        stdout, stderr = (data.decode(errors="replace") for data in kept.values())
+        console.answer_json({"job": job.id, "status": status, "stdout": stdout, "stderr": stderr})
+    return status

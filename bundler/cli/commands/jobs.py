@@ -10,7 +10,7 @@ from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.job_lists import describe_calls, describe_commit
 from bundler.cli.job_views import job_fields
-from bundler.jobs.finding import adopt_jobs
+from bundler.jobs.finding import adopted
 from bundler.jobs.job_records import Record, records_of, summaries
 from bundler.jobs.listing import JobFilter
 from bundler.jobs.poller import poller_for
@@ -55,7 +55,7 @@ def jobs(
         raise BundleError("--watch has no JSON form", "leave one of the two out")
     wanted = JobFilter(name, states, here, since)
     if cluster:
-        cluster = next((record.address.name for record in adopt_jobs(cluster)), cluster)
+        cluster = adopted(cluster).cluster.name
 
     def look() -> Listing:
         known = [each for each in summaries() if cluster in (None, each.cluster)]

@@ -1,22 +1,22 @@
 from __future__ import annotations
 
-from pathlib import Path
+from typing import cast
 
 import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, stay_with
-from bundler.cli.job_lists import jobs_from
+from bundler.cli.job_lists import Run, job_from, runs_from
 from bundler.cli.job_views import job_document
 from bundler.cli.options import GroupedHelp, detach_flag, resource_options
-from bundler.cli.sweep_views import ResultFormat, show_results
-from bundler.config.project import Project
+from bundler.cli.result_views import ResultFormat, show_results
 from bundler.config.resources import Resources
+from bundler.jobs.finding import one_job, sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.status import Status
 from bundler.launch import retrying
-from bundler.sweeps.handle import find_sweep
+from bundler.sweeps.handle import SweepHandle
 
 
 @click.command(cls=GroupedHelp)
@@ -29,39 +29,47 @@ def retry(
 ) -> int:
     """Queue ended jobs again, each with its bundle, id, working folder and checkpoints.
 
-    Resources that are given replace those that it had. Of many calls, only those that have not
-    succeeded are made again.
+    Resources that are given replace those that it had. Of many calls or a sweep, only those that
+    have not succeeded are made again. For today's code, use `bundle ship --resume JOB`.
 
     \b
     Example:
       bundle retry 3fa8 --time 12h --mem 64G
     """
-    if len(job_ids) == 1 and (sweep := find_sweep(job_ids[0], cluster)):
-        file = Project.around().show(Path(sweep.record.file))
-        again = f"bundle sweep {file} --cluster {sweep.record.cluster}"
-        hint = f"`{again}`, with the same KEY=VALUE words, submits the points that failed"
-        raise BundleError(f"{job_ids[0]} is a sweep, and retry takes jobs", hint)
-    jobs, printer = jobs_from(job_ids, cluster), StepPrinter()
+    runs = runs_from(job_ids, cluster) if job_ids else [job_from(None, cluster)]
+    printer = StepPrinter()
 
-    def send(job: JobHandle) -> JobHandle:
+    def send(run: Run) -> Run:
+        if isinstance(run, JobHandle) and (point := sweep_of(run)):
+            return one_job(SweepHandle(point).retry(resources, printer).found)
+        if isinstance(run, SweepHandle):
+            return run.retry(resources, printer)
         is_attached = not (detach or job_ids[1:])
-        again = JobHandle(retrying.retry(job.record, job.call, resources, printer, is_attached))
+        again = JobHandle(retrying.retry(run.record, run.call, resources, printer, is_attached))
         again.follow(is_fresh=True)
         return again
 
-    if not job_ids[1:]:
-        return stay_with(lambda: send(jobs[0]), printer, detach, as_json)
+    if not job_ids[1:] and isinstance(runs[0], JobHandle):
+        return stay_with(lambda: cast(JobHandle, send(runs[0])), printer, detach, as_json)
     queued, status = [], 0
-    for job in jobs:
+    for run in runs:
         try:
-            queued.append(send(job))
+            queued.append(send(run))
         except BundleError as error:  # One that has succeeded must not hold up the others.
+            if not job_ids[1:]:
+                raise
             console.error(error)
             status = error.exit_code
     if queued and not detach:
         return show_results(queued, ResultFormat(as_json)) or status
     if as_json:
-        console.answer_json({"jobs": [job_document(job, Status("pending")) for job in queued]})
+        documents = [
+            job_document(run, Status("pending"))
+            if isinstance(run, JobHandle)
+            else {"sweep": run.id}
+            for run in queued
+        ]
+        console.answer_json({"jobs": documents} if job_ids[1:] else documents[0])
     elif queued:
-        console.answer("\n".join(job.id for job in queued))
+        console.answer("\n".join(run.id for run in queued))
     return status

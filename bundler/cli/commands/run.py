@@ -11,6 +11,7 @@ from bundler.cli.options import (
     content_options,
     launch_options,
     resource_options,
+    resume_option,
     target_argument,
 )
 from bundler.config.clusters import LOCAL
@@ -24,6 +25,7 @@ from bundler.config.resources import Resources
 @content_options
 @resource_options
 @launch_options
+@resume_option
 def run(
     what: str | None,
     words: tuple[str, ...],

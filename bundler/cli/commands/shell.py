@@ -12,9 +12,8 @@ from contextlib import contextmanager, suppress
 import click
 
 from bundle_runner.errors import EXIT_INFRASTRUCTURE, BundleError
-from bundle_runner.formats.rundir import SHELL_REQUEST
 from bundler.cli import console
-from bundler.cli.attach import await_endpoint
+from bundler.cli.attach import await_endpoint, saying_why_it_waits
 from bundler.cli.job_lists import job_from
 from bundler.cli.launching import CommandLineTarget, launch_typed
 from bundler.cli.options import (
@@ -26,12 +25,11 @@ from bundler.cli.options import (
 )
 from bundler.config.project import Content
 from bundler.config.resources import Resources
-from bundler.jobs.forwarding import refuse_unreachable
+from bundler.jobs.beside import request_shell
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
-from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.tunnel import Tunnel
-from bundler.transport.base import Upload, in_background
+from bundler.transport.base import in_background
 
 
 @click.command(cls=GroupedHelp)
@@ -56,7 +54,7 @@ def shell(what: str | None, cluster: str | None, content: Content, resources: Re
         if what or content != Content() or resources != Resources(on=resources.on):
             message = f"a shell beside job {job.id} has that job's files and resources"
             raise BundleError(message, "give --on alone")
-        _connect_terminal(job, _request_shell(job))
+        _connect_terminal(job, request_shell(job, saying_why_it_waits(job)))
         return 0
     return launch_typed(
         CommandLineTarget(what, content, instead=Work(terminal=True)),
@@ -75,18 +73,6 @@ def _interact(job: JobHandle) -> int:
     finally:
         job.cancel()
     return int(job.view().text) % 256 if job.known().state == "succeeded" else EXIT_INFRASTRUCTURE
-
-
-def _request_shell(job: JobHandle) -> str:
-    """Returns the new shell's endpoint."""
-    refuse_unreachable(job, "shell")
-    await_endpoint(job, None)
-    if "shells" in StoredContents.of(job.host, job.record).runner_lacks():
-        message = f"job {job.id} has a bundle from before `shell --on` existed"
-        raise BundleError(message, f"open its files in a job of their own: bundle shell {job.id}")
-    name = f"{SHELL_REQUEST}{job.task or 0}-{os.urandom(4).hex()}"
-    job.host.put([Upload.of(f"{job.record.folder}/{name}", b"")])
-    return await_endpoint(job, name)
 
 
 def _connect_terminal(job: JobHandle, endpoint: str) -> None:

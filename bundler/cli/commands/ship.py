@@ -12,6 +12,7 @@ from bundler.cli.options import (
     content_options,
     launch_options,
     resource_options,
+    resume_option,
     target_argument,
 )
 from bundler.config.project import Content
@@ -25,6 +26,7 @@ from bundler.config.resources import Resources
 @content_options
 @resource_options
 @launch_options
+@resume_option
 def ship(
     what: str | None,
     words: tuple[str, ...],
@@ -43,6 +45,7 @@ def ship(
       bundle ship train:fit --arg trials=8 --cluster curnagl --nodes 2 --gpus 1 --time 2h
       bundle ship train.py --cluster curnagl --gpus 1 -- --config big.yaml
       bundle ship jobs/train.sbatch --cluster curnagl
+      bundle ship --resume base --time 8h -- --epochs 200
       bundle ship --cluster curnagl --gpus 2 -- torchrun --nproc-per-node 2 train.py
     """
     return launch_typed(CommandLineTarget(what, content, words, arguments), cluster, resources, how)

@@ -12,19 +12,18 @@ from bundle_runner.calls.result_view import view_of
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter
-from bundler.cli.options import cluster_option
-from bundler.cli.sweep_views import ResultFormat, show_result
-from bundler.config.project import Project
+from bundler.cli.options import after_options, cluster_option
+from bundler.cli.result_views import ResultFormat, show_results
 from bundler.config.units import counted
-from bundler.scan.modules.environment import project_environment
-from bundler.sweeps.launch import Stale, SweepLaunch
-from bundler.sweeps.tables import cells
+from bundler.sweeps.launch import Additions, Purpose, Stale, SweepLaunch
+from bundler.sweeps.tables import cells, for_json
 
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.argument("overrides", metavar="[KEY=VALUE]...", nargs=-1)
 @cluster_option
+@after_options
 @click.option(
     "--dry-run", is_flag=True, help="Show the points and their hours; connect to nothing."
 )
@@ -41,6 +40,9 @@ def sweep(
     file: Path,
     overrides: tuple[str, ...],
     cluster: str | None,
+    after: tuple[str, ...],
+    after_any: tuple[str, ...],
+    inputs_from: tuple[str, ...],
     dry_run: bool,
     debug: str | None,
     yes: bool,
@@ -50,14 +52,16 @@ def sweep(
 ) -> int:
     """Submit the runs and sweeps of a file, apart from the points that are done or under way.
 
-    `status`, `result` and `cancel` then take the file in place of a job. Ctrl-C only detaches.
+    The other commands then take the file in place of a job. Ctrl-C only detaches.
 
     \b
     Example:
       bundle sweep sweep.yaml --cluster curnagl optim.lr=1e-3 resources.time=2h
     """
     with console.warnings_shown():
-        launch = SweepLaunch(file, overrides, cluster, project_environment(Project.around()))
+        given = Additions({"after": after, "after_any": after_any, "inputs_from": inputs_from})
+        purpose: Purpose = "check" if dry_run or debug else "submit"
+        launch = SweepLaunch(file, overrides, cluster, additions=given, purpose=purpose)
         if debug:
             return _debug(launch, debug)
         if dry_run:
@@ -65,9 +69,11 @@ def sweep(
             return _show_points(launch, as_json)
         submitted = launch.submit(StepPrinter(), yes, stale)
     if not detach:
-        return show_result(submitted, ResultFormat(as_json))
+        return show_results([submitted], ResultFormat(as_json))
     if as_json:
-        console.answer_json({"sweep": submitted.id, "points": submitted.look()})
+        console.answer_json(
+            {"sweep": submitted.id, "points": list(map(for_json, submitted.look()))}
+        )
     else:
         console.answer(submitted.id)
     return 0

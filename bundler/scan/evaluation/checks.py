@@ -208,6 +208,7 @@ def _report_absent(file: Path, site: UseSite, walk: Walk) -> None:
         hint = suggest(
             shown, filter(lambda each: os.path.exists(project.cwd / each), near), otherwise
         )
+        walk.findings.absent_file = file
         walk.findings.report(
             "error", "missing-file", site, f"reads {shown}, which does not exist here", hint
         )

@@ -17,7 +17,7 @@ from bundler.project.inventory import MOST_FILES, TooManyFiles
 from bundler.project.secrets import LARGEST_SEARCHED_TEXT, may_hold_secret, secret_values
 from bundler.scan.data.configs import is_config
 from bundler.scan.data.policy import DataFiles, Evidence
-from bundler.scan.graph import GraphNode
+from bundler.scan.graph import WIDENED_FILE, GraphNode
 
 MOST_BYTES_OF_ALL = 2_000_000_000
 
@@ -27,7 +27,6 @@ _CODE = regex(
 )
 # A bundle that held the snapshot of itself could never match it.
 _SNAPSHOT = regex(rb'\{\s*"format": \d+,\s*"id": "[0-9a-f]{32}"')
-_WHY = "is tracked by git or is code, which widening sends"
 # A password that was taken out of the working copy must not come back with the commit.
 _NAMES_A_SECRET = regex(
     rb"(?i)(passw|passphrase|secret|credential|token|(?<![a-z])(pass|pwd?|auth)(?![a-z])|key)"
@@ -42,7 +41,7 @@ def add_project_files(data: DataFiles, code: Collection[Path]) -> list[Path]:
         if data.would_split(place, code):
             findings.leave_out(findings.root, GraphNode.file(place), "git tracks only part of it")
             continue
-        sent = data.offer(files, Evidence.PATH, findings.root, _WHY)
+        sent = data.offer(files, Evidence.PATH, findings.root, WIDENED_FILE)
         added += sent or []
         if sent is None:
             skipped += len(files)

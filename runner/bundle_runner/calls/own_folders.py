@@ -22,7 +22,7 @@ class OwnFolders:
         self._unused = max([run.work_number, *journal.owners]) + 1
         self._is_first_call = True
         # What a call inherits is passed on from its own folder.
-        inherits = any(each.gives_files for each in run.spec.after)
+        inherits = run.has_earlier_files
         self._is_new = run.work_number not in journal.owners
         self._at_start = set(_listing(self._work)) if self._is_new and not inherits else None
 

@@ -1,4 +1,4 @@
-"""Inside the venv: a shell that the laptop connects to."""
+"""Inside the venv: a shell or a command that the laptop connects to."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ import json
 import os
 import pty
 import select
+import signal
 import socket
 import struct
+import subprocess
 import termios
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 from bundle_runner.calls.outcomes import CommandFailed
 from bundle_runner.formats import records, rundir
@@ -47,6 +50,8 @@ def open_terminal(run: Run, endpoint: str = rundir.ENDPOINT) -> int:
         except socket.timeout:
             raise CommandFailed(f"nobody connected to the shell in {_CONNECT_SECONDS} s") from None
         settings = _settings(user)
+        if "command" in settings:
+            return _run_command(str(settings["command"]), user)
         pid, terminal = pty.fork()
         if not pid:
             prompt = {"TERM": str(settings["term"]), "PS1": f"({run.spec.id}) \\u@\\h:\\W\\$ "}
@@ -59,6 +64,34 @@ def open_terminal(run: Run, endpoint: str = rundir.ENDPOINT) -> int:
                 _relay(listener, user, terminal, ending.done)
             os.close(terminal)
         return os.waitstatus_to_exitcode(ending.result()[1])
+
+
+def _run_command(line: str, user: socket.socket) -> int:
+    """Sends the command's output and its status as frames. It ends if the laptop hangs up."""
+    # As under nohup, reading fails, where an empty input would give another answer.
+    with open(os.devnull, "wb") as no_input:
+        streams: Any = {"stdin": no_input, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process: Any = subprocess.Popen(["bash", "-c", line], start_new_session=True, **streams)
+    kinds = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}
+    try:
+        while True:
+            has_ended = process.poll() is not None
+            ready, _, _ = select.select([user.fileno(), *kinds], [], [], 0 if has_ended else 0.1)
+            if user.fileno() in ready:
+                raise ConnectionError
+            if has_ended and not ready:
+                break
+            for descriptor in ready:
+                if data := os.read(descriptor, 1 << 16):
+                    user.sendall(struct.pack(rundir.FRAME, kinds[descriptor], len(data)) + data)
+                else:
+                    del kinds[descriptor]
+        status = process.returncode
+        user.sendall(struct.pack(rundir.FRAME, 0, status if status >= 0 else 128 - status))
+    except ConnectionError:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return 0
 
 
 def _relay(

@@ -18,7 +18,7 @@ HEADER_FORMAT = 6
 LINKS_FORMAT = 7  # For a pin from a page of links, and for a free-threaded Python.
 MODELS_FORMAT = 8
 FORMAT = MODELS_FORMAT
-RUNNER_VERSION = 3
+RUNNER_VERSION = 4
 MOST_MANIFEST_BYTES = 64 << 20
 MOST_MEMBERS = 200_000
 MOST_MODEL_FILES, MOST_LISTED_FILES = 10_000, 100_000  # To send, and in a whole repository.
@@ -381,7 +381,8 @@ class Manifest:
     relocated: tuple[str, ...] = ()  # The places of the files that hold those paths.
     time_order: tuple[str, ...] = ()  # The places of the data, from the oldest to the newest.
     reads_stdin: bool = False  # The command may read its input.
-    # The version of the runner inside. 1 added the guard and STDOUT, 2 arrays, and 3 models.
+    # The version of the runner inside. 1 added the guard and STDOUT, 2 arrays, 3 models, and 4
+    # resuming, following sweeps and `exec --on`.
     runner: int = 0
     script: Optional[JobScript] = None
     installs: bool = False  # The job installs packages, and so gets a venv to itself.
@@ -399,6 +400,12 @@ class Manifest:
     @property
     def code_files(self) -> tuple[Member, ...]:
         return tuple(file for file in self.files if not file.path.startswith("calls/"))
+
+    @property
+    def source_hashes(self) -> dict[str, str]:
+        """By each source's place."""
+        members = {member.path: member.sha256 for member in self.files}
+        return {source.place: members[SOURCES + source.path] for source in self.sources}
 
     @property
     def code_id(self) -> str:

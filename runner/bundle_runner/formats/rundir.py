@@ -31,6 +31,7 @@ IMAGES = "images"
 # Has the folders that libraries download into. A run has an empty file for each that it uses.
 DOWNLOADS = "downloads"
 RUNS_ELSEWHERE = "elsewhere"  # Has a file that names each other folder of runs.
+SWEEP_RECORDS = "sweep-records"  # The laptops' records of sweeps, for other laptops to find.
 SPARE = "spare"  # Has a folder for each run whose own disk was full.
 
 # Writing this makes a host forget what it has cached about a folder, and shows a full disk.
@@ -91,11 +92,20 @@ STDOUT = "stdout-"  # With a node's number, where the command's output is kept a
 SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
 STAND_INS = "stand-ins"  # Programs that a job script gets in place of the host's.
 CODE_PLACES = "code-places"  # A line for each Python file of a job script's bundle.
+PRUNED = "PRUNED"  # Beside a working folder: the user has had some of its files removed.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
 RANK = "rank-"  # With a number: the folder of one rank, inside that of its attempt.
 SIGNAL = "signal-"  # Beside those, with its turn, purpose and number. Each MPI rank reads it.
+
+# Inside the folder of a sweep's point, beside LOG, INPUTS, WORK and CHECKPOINT.
+POINT = "point.json"
+POINT_CONFIG = "config.json"
+POINT_RESULT = "result.json"  # The point is done once this exists.
+
+# In `Inputs`, the stamp of a file of the run that is resumed. No file has it, so it is an output.
+RESUMED = (-1, -1)
 
 # Of a notebook that a job has run. It lies beside the user's own, which is never replaced.
 EXECUTED_SUFFIX = ".executed.ipynb"
@@ -105,6 +115,9 @@ JUPYTER_RUNNER = "bundle_runner.calls.jupyter"  # The module that `bundle notebo
 
 # Marks the lines of `runner.pyz prepare` that are meant for the laptop, among other output.
 REPORT_PREFIX = "@bundle "
+
+# From a command beside a job: 1 or 2 and the length of that stream's next bytes, or 0 and a status.
+FRAME = "!BI"
 
 WANTS_INPUT = "\0"  # Follows each of the debugger's prompts.
 
@@ -144,6 +157,13 @@ UNFINISHED = ("pending", "running", "unknown")
 
 def task_folder(task: int) -> str:
     return f"{TASKS}/{task}"
+
+
+def outputs_of_point(names: Iterable[str]) -> list[str]:
+    """Those names in a point's folder that its code has written. It may replace our config."""
+    ours = (WORK, CHECKPOINT, HOME, LOG, INPUTS, PRUNED, POINT, POINT_RESULT)
+    own = [name for name in names if name not in ours and not name.startswith((".", WRITING))]
+    return own if own != [POINT_CONFIG] else []
 
 
 def dotenv_variable(number: int, is_exported: bool, name: str) -> str:
@@ -259,6 +279,22 @@ class Awaited:
     tickets: tuple[str, ...] = ()
     must_succeed: bool = True
     gives_files: bool = False  # Its outputs are laid out for the job that waits.
+    checkpoint: Optional[str] = None  # If that job resumes it: its checkpoints, in its task.
+
+
+@frozen
+class AwaitedPoint:
+    """A sweep's point that must end first. Its folder outlasts the job that has run it."""
+
+    name: str
+    home: str
+    cluster: str
+    task: Optional[str] = None  # The folder of its latest task, if that job is still known.
+    must_succeed: bool = True
+    gives_files: bool = False
+    has_own_folder: bool = False  # Its outputs go into a folder of its name.
+    is_resumed: bool = False
+    for_task: Optional[int] = None  # Only this task of the job that waits depends on it.
 
 
 @frozen
@@ -383,6 +419,7 @@ class WorkSpec:
     round: int = 0  # How often the user has retried it.
     arrays: dict[str, Array] = field(default_factory=lambda: {FIRST_ARRAY: Array((0,))})
     after: tuple[Awaited, ...] = ()
+    after_points: tuple[AwaitedPoint, ...] = ()
     retries: int = 0
     escalates: bool = False  # The laptop queues it again after a time limit, with more time.
 
@@ -572,7 +609,7 @@ class Outcome:
     failure: Optional[Failure] = None
     seconds: dict[str, float] = field(default_factory=dict)  # By phase.
     usage: Optional[Usage] = None
-    outputs: Optional[int] = None  # How many files a task that succeeded has written.
+    outputs: Optional[int] = None  # How many files it has written, unless it was killed.
     inherited: int = 0  # How many of earlier jobs' files it has kept, to pass them on.
     next_folder: int = 0  # With "running": the working folder that the next process is to have.
     format: int = FORMAT
@@ -633,6 +670,11 @@ def parse(kind: type[records.T], data: bytes) -> records.T:
 def failure_of(awaited: Awaited, state: str) -> Failure:
     message = f"it waited for job {awaited.job}, which did not succeed ({state})"
     return Failure("dependency", message, hint=hint_for_awaited(awaited.job))
+
+
+def failure_of_point(point: AwaitedPoint, state: str) -> Failure:
+    message = f"it waited for the point {point.name}, which did not succeed ({state})"
+    return Failure("dependency", message, hint=hint_for_awaited(point.name))
 
 
 def hint_for_awaited(job: str) -> str:

@@ -67,7 +67,7 @@ def doubts_about_copies(run: Run) -> Iterator[CannotRun]:
                 f"to run that one, add --exclude '{path}'; for ours, name it by a relative path",
             )
     # An earlier job's files take the place of those that the copy has.
-    if not any(each.gives_files for each in run.spec.after):
+    if not run.has_earlier_files:
         for pattern in script.compared_inputs:
             yield from itertools.islice(_unseen_inputs(run, pattern), 1)
 

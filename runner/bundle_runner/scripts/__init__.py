@@ -1,1 +1,1 @@
-"""Programs that stand alone, whose text the laptop sends. They are no part of a bundle."""
+"""Programs that stand alone, whose text the laptop sends. A bundle has only `metric_files`."""

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bundle_runner import guard
 from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import JournalEntry, cancelled_calls
 from bundle_runner.formats.rundir import Failure, Outcome
@@ -218,6 +219,7 @@ def shell_opener(node: Node) -> Callable[[], None]:
                     "BUNDLE_PYTHONPATH": node.environment["PYTHONPATH"],
                 }
                 del variables["PYTHONPATH"]
+                variables.pop(guard.VARIABLE, None)  # A stop would end the job.
                 shells.append(
                     subprocess.Popen(command, cwd=run.cwd, env=variables, start_new_session=True)
                 )

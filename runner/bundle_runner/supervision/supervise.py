@@ -110,11 +110,18 @@ def _check_may_start(run: Run, attempt: Attempt, monitor: StopMonitor) -> None:
         hint = f"`bundle retry {run.spec.id}` goes on from its checkpoint"
         raise Stopped(Outcome("failed", Failure("killed", message, hint=hint)))
     needed = [awaited for awaited in run.spec.after if awaited.must_succeed]
-    if needed and not run.spec.queue:  # They have ended, but this node may not see that yet.
+    points = [point for point in run.awaited_points if point.must_succeed]
+
+    def are_in_sight() -> bool:
+        states = (*map(dependencies.state_of, needed), *map(dependencies.state_of_point, points))
+        return all(states) or time.monotonic() > deadline
+
+    if (needed or points) and not run.spec.queue:  # This node may not yet see that they have ended.
         deadline = time.monotonic() + rundir.STALE_SECONDS
-        monitor.wait_until(
-            lambda: all(map(dependencies.state_of, needed)) or time.monotonic() > deadline, 2
-        )
+        monitor.wait_until(are_in_sight, 2)
+    for point in points:
+        if (state := dependencies.state_of_point(point)) != "succeeded":
+            raise Stopped(Outcome("cancelled", rundir.failure_of_point(point, state or "lost")))
     for awaited in needed:
         if (state := dependencies.state_of(awaited)) != "succeeded":
             raise Stopped(Outcome("cancelled", rundir.failure_of(awaited, state or "lost")))
@@ -240,12 +247,14 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     if not will_restart and _is_last_to_need_secrets(run):
         (run.folder / rundir.SECRETS).unlink(missing_ok=True)
     name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
-    if outcome.state == "succeeded":
-        with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
+    with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
+        if outcome.state == "succeeded":
             for folder in {run.task, run.inputs_file.parent}:
                 remove_unchanged_copies(folder)
+        if outcome.state == "succeeded" or not (will_restart or is_interrupted):
             written, inherited = count_files(run.task)
             outcome = replace(outcome, outputs=written, inherited=inherited)
+        if outcome.state == "succeeded":
             for folder in (run.task, *run.task.glob(f"{rundir.MORE_FOLDERS}/*")):
                 link_unchanged_inherited(run, folder)
     full_disk.publish(run, run.task / name, outcome)

@@ -6,9 +6,10 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
@@ -18,7 +19,10 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.data_checks import check_data
 from bundle_runner.supervision.laptop_paths import adopt_mlflow_file, relocated_text
 from bundle_runner.supervision.node import say
-from bundle_runner.supervision.reused_files import inheritance_of
+from bundle_runner.supervision.reused_files import Inheritance, earlier_runs, inheritance_of
+
+if TYPE_CHECKING:
+    from bundle_runner.supervision.resuming import ResumedRun
 
 _HASH_DIGITS = 24
 
@@ -61,72 +65,44 @@ def copying_log(run: Run, ticket: str | None) -> Iterator[None]:
 def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> None:
     """On a later attempt, what the function has written stays."""
     check_data(run)
-    before = read_if_there(rundir.Inputs, run.inputs_file)
+    before = read_if_there(rundir.Inputs, run.work.parent / rundir.INPUTS)
     folders = [run.work / run.manifest.cwd, run.home / rundir.CHECKPOINT, *run.import_roots]
     data = {run.work / place for place in run.spec.data}
     for folder in (each for each in folders if data.isdisjoint((each, *each.parents))):
         folder.mkdir(parents=True, exist_ok=True)
-    executable = {run.code / file.path for file in run.manifest.files if file.executable}
-    mounts = {run.work / run.manifest.cwd / name: path for name, path in run.spec.mounts.items()}
-    mounts |= {run.work / place: path for place, path in run.spec.data.items()}
-    inherited, inherited_links = inheritance_of(run)
-    empty_folders = list(run.manifest.folders)
-    if run.script and run.script.host_copies:
-        from bundle_runner.job_scripts.host_copies import folders_to_make, inputs_to_link
-
-        taken = [*mounts, *(run.work / place for place in (*inherited, *inherited_links))]
-        for place, path in inputs_to_link(run).items():
-            link = run.work / place
-            is_taken = any(each.is_relative_to(link) for each in taken)
-            if not is_taken and (link.is_symlink() or not link.exists()):
-                say(f"note: the project has no {place}, so the job uses {path}")
-                mounts[link] = path
-        empty_folders += folders_to_make(run)
+    earlier = inheritance_of(run, is_first=before is None)
+    resumed = None if before else _resumed_run(run)
+    mounts, empty_folders = _mounts_and_folders(run, earlier)
     hidden = {Path(os.path.normpath(link)) for link in mounts}
-    for place in (*inherited, *inherited_links):
+    for place in (*earlier.files, *earlier.links):
         if hidden.intersection((run.work / place, *(run.work / place).parents)):
-            message = f"--inputs-from brings {place}, which --data or --mount would hide"
+            message = f"an earlier job brings {place}, which --data or --mount would hide"
             raise HostError(message, "leave that folder out of them, or have it written elsewhere")
+    linked = hidden | {run.work / place for place in earlier.links}
     originals = {source.place: run.code / SOURCES / source.path for source in run.manifest.sources}
-    linked = hidden | {run.work / place for place in inherited_links}
-    inputs: dict[str, tuple[int, ...]] = {}
-    # The files' times are set a second apart, since some file systems keep no finer times.
-    ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
-    now, files, relocated = time.time(), originals | inherited, set(run.manifest.relocated)
+    files = {
+        place: original
+        for place, original in (originals | earlier.files).items()
+        if linked.isdisjoint((run.work / place, *(run.work / place).parents))
+    }
+    # A run that was resumed is read only once, so what came from it stays as it is.
+    passed_on = set(before.inherited if before and not earlier.files else ())
+    kept = {
+        place: laid
+        for place, laid in (before.files if before else {}).items()
+        if laid == rundir.RESUMED or place in passed_on
+    }
     if before:
-        _remove_dropped(run, before, files)
-    for place in sorted(files, key=lambda place: -ages.get(place, 0)):
-        original = files[place]
-        copy = run.work / place
-        if linked.intersection((copy, *copy.parents)):
-            continue
-        laid = before.files.get(place) if before else None
-        if laid and copy.exists() and laid != rundir.stamp(copy):
-            inputs[place] = laid
-            continue
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if before:  # An inherited file may have become a link to its original.
-            copy.unlink(missing_ok=True)
-        # Copied, never linked: the function may write to it, and the code is shared between jobs.
-        shutil.copyfile(original, copy)
-        if place in inherited:
-            os.utime(copy, ns=(time.time_ns(), original.stat().st_mtime_ns))
-        if place in relocated and place not in inherited:
-            text = relocated_text(os.fsdecode(copy.read_bytes()), run, venv if run.script else None)
-            copy.write_bytes(os.fsencode(text))
-        if holds_paths(place):
-            adopt_mlflow_file(run, place, inherited.get(place))
-        if place in ages and place not in inherited:
-            os.utime(copy, (now, now - ages[place]))
-        if original in executable or (place in inherited and os.access(original, os.X_OK)):
-            copy.chmod(0o755)
-        inputs[place] = rundir.stamp(copy)
+        _remove_dropped(run, before, files.keys() | kept.keys())
+    files = {place: original for place, original in files.items() if place not in kept}
+    times = resumed.unchanged_times() if resumed else {}
+    inputs = kept | _copy_files(run, venv, files, earlier, before, times)
     for place, content in generated:
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)
         records.publish(run.work / place, content)
         inputs[place] = rundir.stamp(run.work / place)
     links = {run.work / place: str(venv) for place in run.manifest.venv_links}
-    for place, target in inherited_links.items():
+    for place, target in earlier.links.items():
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             (run.work / place).symlink_to(target)
@@ -138,26 +114,102 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     for name in empty_folders:
         if not any(f"{name}/".startswith(f"{place}/") for place in run.spec.data):
             (run.work / name).mkdir(parents=True, exist_ok=True)
+    hashes = dict(before.hashes) if before else {}
+    if resumed:
+        resumed.copy_checkpoints()
+        hashes = resumed.sent_hashes()
+        for folder in (run.work / place for place in resumed.empty_folders()):
+            if linked.isdisjoint((folder, *folder.parents)) and not os.path.lexists(folder):
+                folder.mkdir(parents=True)
+    hashes = {place: digest for place, digest in hashes.items() if place in inputs}
     ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)
-    hashes = _hashes_of_data(run, relocated)
-    record = rundir.Inputs(inputs, tuple(sorted(inherited)), ours, run.manifest.project, hashes)
+    inherited = tuple(sorted(earlier.files.keys() - earlier.resumed | passed_on))
+    hashes |= _hashes_of_data(run)
+    record = rundir.Inputs(inputs, inherited, ours, run.manifest.project, hashes)
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
         records.publish(folder / rundir.INPUTS, records.encode(record))
 
 
-def _hashes_of_data(run: Run, relocated: Container[str]) -> dict[str, str]:
+def _resumed_run(run: Run) -> ResumedRun | None:
+    if not (resumed := [each for each in earlier_runs(run) if each.checkpoint]):
+        return None
+    from bundle_runner.supervision.resuming import ResumedRun
+
+    return ResumedRun(run, resumed[0])
+
+
+def _mounts_and_folders(run: Run, earlier: Inheritance) -> tuple[dict[Path, str], list[str]]:
+    """The links to the host's data, and the folders that the job gets even if they are empty."""
+    mounts = {run.work / run.manifest.cwd / name: path for name, path in run.spec.mounts.items()}
+    mounts |= {run.work / place: path for place, path in run.spec.data.items()}
+    if not (run.script and run.script.host_copies):
+        return mounts, list(run.manifest.folders)
+    from bundle_runner.job_scripts.host_copies import folders_to_make, inputs_to_link
+
+    taken = [*mounts, *(run.work / place for place in (*earlier.files, *earlier.links))]
+    for place, path in inputs_to_link(run).items():
+        link = run.work / place
+        is_taken = any(each.is_relative_to(link) for each in taken)
+        if not is_taken and (link.is_symlink() or not link.exists()):
+            say(f"note: the project has no {place}, so the job uses {path}")
+            mounts[link] = path
+    return mounts, [*run.manifest.folders, *folders_to_make(run)]
+
+
+def _copy_files(
+    run: Run,
+    venv: Path,
+    files: Mapping[str, Path],
+    earlier: Inheritance,
+    before: rundir.Inputs | None,
+    times: Mapping[str, int],
+) -> dict[str, tuple[int, ...]]:
+    """Returns the stamp of each. `times` are those that some bundled files are to have."""
+    executable = {run.code / file.path for file in run.manifest.files if file.executable}
+    # The files' times are set a second apart, since some file systems keep no finer times.
+    ages = {place: age for age, place in enumerate(reversed(run.manifest.time_order), 1)}
+    now, relocated, inherited = time.time(), set(run.manifest.relocated), earlier.files
+    inputs: dict[str, tuple[int, ...]] = {}
+    for place in sorted(files, key=lambda place: -ages.get(place, 0)):
+        original, copy = files[place], run.work / place
+        laid = before.files.get(place) if before else None
+        if laid and copy.exists() and laid != rundir.stamp(copy):
+            inputs[place] = laid
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if before:  # An inherited file may have become a link to its original.
+            copy.unlink(missing_ok=True)
+        # Copied, never linked: the function may write to it, and the code is shared between jobs.
+        shutil.copyfile(original, copy)
+        if place in relocated and place not in inherited:
+            text = relocated_text(os.fsdecode(copy.read_bytes()), run, venv if run.script else None)
+            copy.write_bytes(os.fsencode(text))
+        if place in inherited or place in times:
+            modified = original.stat().st_mtime_ns if place in inherited else times[place]
+            os.utime(copy, ns=(time.time_ns(), modified))
+        if holds_paths(place):
+            adopt_mlflow_file(run, place, inherited.get(place))
+        if place in ages and place not in inherited and place not in times:
+            os.utime(copy, (now, now - ages[place]))
+        if original in executable or (place in inherited and os.access(original, os.X_OK)):
+            copy.chmod(0o755)
+        inputs[place] = rundir.RESUMED if place in earlier.resumed else rundir.stamp(copy)
+    return inputs
+
+
+def _hashes_of_data(run: Run) -> dict[str, str]:
     """With these, `pull` knows a local file for the one that travelled, and may replace it."""
-    hashes = {member.path: member.sha256[:_HASH_DIGITS] for member in run.manifest.files}
+    hashes, relocated = run.manifest.source_hashes, set(run.manifest.relocated)
     return {
-        source.place: hashes[SOURCES + source.path]
+        source.place: hashes[source.place][:_HASH_DIGITS]
         for source in run.manifest.sources
         if not source.module and source.place not in relocated
     }
 
 
 def _remove_dropped(run: Run, before: rundir.Inputs, files: Container[str]) -> None:
-    """Removes the unchanged inputs that a worker's earlier bundle had, and this one lacks."""
+    """Removes the unchanged inputs that an earlier bundle had, and this one lacks."""
     for place, laid in before.files.items():
         with suppress(FileNotFoundError):
             if place not in files and laid == rundir.stamp(run.work / place):

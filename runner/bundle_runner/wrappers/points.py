@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import field
@@ -17,6 +18,7 @@ from typing import Any, Optional
 from bundle_runner.calls.invoking import invoke
 from bundle_runner.context import context
 from bundle_runner.formats import records
+from bundle_runner.formats.rundir import POINT_CONFIG, POINT_RESULT
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 from bundle_runner.wrappers.metrics import flat, metrics_of
@@ -24,11 +26,8 @@ from bundle_runner.wrappers.metrics import flat, metrics_of
 # Stored pickles name `Search` in this module.
 from bundle_runner.wrappers.tuning import Search, best_trial
 
-# In the point's folder.
-POINT = "point.json"
-CONFIG = "config.json"
-RESULT = "result.json"  # The point is done once this exists.
 FORMAT = 1
+RESULT_START = b'{\n  "format": '  # The point's own code may write a file of the same name.
 # `{key}` in a command. Doubled braces are plain ones, and `${...}` is the program's own.
 PLACEHOLDER = regex(r"\{\{|\}\}|(?<!\$)\{([^\W\d][\w./-]*)\}")
 
@@ -59,32 +58,44 @@ class Point:
     search: Optional[Search] = None
     by_keyword: bool = False  # The function takes the config's keys, and not the config.
     command: tuple[str, ...] = ()  # In place of a function. Its words have placeholders.
+    metrics: tuple[str, ...] = ()  # The files that a command's trials write their results to.
 
     def __call__(self) -> object:
-        folder = context().checkpoint_dir.parent
-        value: object = None
-        if self.command:
-            from bundle_runner.calls import commands
-
-            records.publish(
-                folder / CONFIG, json.dumps(self.values, indent=2, default=str).encode()
-            )
-            commands.run(self.words(folder))
-        elif self.search:
-            self.prepared(folder, {})
-            value = best_trial(self.call, self.target, self.search, folder)
-        else:
-            value = self.call(folder, {})
+        job = context()
+        folder = job.checkpoint_dir.parent
+        try:
+            value = self._run(folder)
+        finally:
+            result = folder / POINT_RESULT
+            if result.is_file() and not result.read_bytes().startswith(RESULT_START):
+                shutil.move(result, job.output_dir / POINT_RESULT)
         document = {"format": FORMAT, "metrics": metrics_of(value)}
-        records.publish(folder / RESULT, json.dumps(document, indent=2).encode())
+        records.publish(folder / POINT_RESULT, json.dumps(document, indent=2).encode())
         return value
 
-    def words(self, folder: Path | None) -> tuple[str, ...]:
+    def _run(self, folder: Path) -> object:
+        if not self.command:
+            if not self.search:
+                return self.call(folder, {})
+            self.prepared(folder, {})
+            return best_trial(self.call, self.target, self.search, folder)
+        if not (folder / POINT_CONFIG).exists():  # A resumed command may have one of its own.
+            _write_config(folder, self.values)
+        if self.search:
+            from bundle_runner.wrappers.command_trials import CommandTrials
+
+            trials = CommandTrials(self.words, self.metrics, self.search, folder, context())
+            return best_trial(trials.run, self.target, self.search, folder)
+        from bundle_runner.calls import commands
+
+        commands.run(self.words(folder))
+        return None
+
+    def words(self, folder: Path | None, changes: Mapping[str, object] = {}) -> tuple[str, ...]:
         """A value stays one word, whatever it holds. A list alone gives a word for each item."""
         facts = self._injectable(folder) if folder else dict.fromkeys(self.inject, "")
-        values = dict(flat(self.values, "")) | {
-            key: facts[what] for what, key in self.inject.items()
-        }
+        values = {**dict(flat(self.values, "")), **changes}
+        values |= {key: facts[what] for what, key in self.inject.items()}
         words: list[str] = []
         for word in self.command:
             whole = PLACEHOLDER.fullmatch(word)
@@ -122,7 +133,7 @@ class Point:
         config, plain = (
             self._omegaconf(values, folder) if interpolates else (_as_config(values), values)
         )
-        records.publish(folder / CONFIG, json.dumps(plain, indent=2, default=str).encode())
+        _write_config(folder, plain)
         return function, config
 
     def _omegaconf(self, values: dict[str, Any], folder: Path) -> tuple[Any, Any]:
@@ -149,6 +160,10 @@ class Point:
         OmegaConf.set_struct(config, True)
         # Unresolved, since `${oc.env:TOKEN}` would write a secret down.
         return config, values
+
+
+def _write_config(folder: Path, values: object) -> None:
+    records.publish(folder / POINT_CONFIG, json.dumps(values, indent=2, default=str).encode())
 
 
 def needs_omegaconf(values: dict[str, Any]) -> bool:

@@ -57,7 +57,8 @@ def best_trial(
         return trial_metrics(call(own, sample), search.metric, target)
 
     schedulers = {
-        "asha": tune.schedulers.ASHAScheduler,
+        # By default, it would end every trial at its hundredth report.
+        "asha": lambda: tune.schedulers.ASHAScheduler(max_t=10**9),
         "median": tune.schedulers.MedianStoppingRule,
     }
     domains: dict[str, Any] = search.space

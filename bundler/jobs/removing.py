@@ -1,0 +1,143 @@
+"""Removes jobs, sweeps or some of their files from a host, and says what would be lost."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
+from bundler.jobs import job_records, outputs, sweep_records
+from bundler.jobs.finding import FoundSweep, sweep_of
+from bundler.jobs.handle import JobHandle, look_at
+from bundler.jobs.job_records import Record
+from bundler.jobs.site import Site
+from bundler.transfer.fetch import Output
+from bundler.transfer.pull import never_pulled
+from bundler.transport.base import Host, Upload
+
+
+class Removal(NamedTuple):
+    """Making one changes nothing."""
+
+    title: str
+    host: Host
+    paths: list[str]
+    lost: Callable[[], list[Output]]  # The files that go, and that were never pulled.
+    pruned: Sequence[str] = ()  # The folders of the tasks or points that lose only some files.
+    forget: Callable[[], object] = lambda: None
+
+    def carry_out(self) -> None:
+        self.host.remove(self.paths)
+        self.host.put([Upload.of(f"{home}/{rundir.PRUNED}", b"") for home in self.pruned])
+        self.forget()
+
+
+def plan_removal(
+    run: JobHandle | FoundSweep, checkpoints: bool = False, only: Sequence[str] = ()
+) -> Removal:
+    """With `checkpoints` or `only`, just those files go, and the run stays."""
+    if isinstance(run, JobHandle) and (point := sweep_of(run)):
+        run = point
+    if isinstance(run, JobHandle):
+        return _of_job(run, checkpoints, only)
+    return _of_sweep(run, checkpoints, only)
+
+
+def _of_job(job: JobHandle, checkpoints: bool, only: Sequence[str]) -> Removal:
+    record, title = job.record, f"job {job.id}"
+    if job.call is not None:
+        raise BundleError(f"{job.id} is one call of many", f"name all of {record.id}")
+    _refuse_unless_unused(
+        title, [job], [record.folder, *(record.work.homes if checkpoints or only else ())]
+    )
+    if checkpoints or only:
+        return _of_some_files(title, job.host, job.outputs, checkpoints, only)
+    lost, forget = (
+        functools.partial(unpulled_of, job),
+        functools.partial(job_records.forget, record),
+    )
+    return Removal(title, job.host, [record.folder], lost, (), forget)
+
+
+def unpulled_of(job: JobHandle) -> list[Output]:
+    if job.record.work.homes:  # The files of a sweep's points stay in their own folders.
+        return []
+    tasks = job.begun()
+    listed = (
+        outputs.list_outputs(job.host, job.tracker, tasks, None, kind) for kind in (False, True)
+    )
+    return never_pulled(output for own in listed for output in own)
+
+
+def _of_sweep(found: FoundSweep, checkpoints: bool, only: Sequence[str]) -> Removal:
+    sweep, point, site = found.record, found.point, Site.named(found.record.cluster)
+    title = f"the point {point.name}" if point else f"the sweep {sweep.name}"
+    on_cluster = [each for each in sweep_records.all_sweeps() if each.cluster == sweep.cluster]
+    own = [each for each in on_cluster if (each.file, each.root) == (sweep.file, sweep.root)]
+    shared = {folder for each in on_cluster if each not in own for folder in each.folders}
+    homes = [point.folder] if point else [f for each in own for f in (*each.folders, *each.earlier)]
+    homes = [home for home in dict.fromkeys(homes) if home not in shared]
+    of_sweeps = (s for s in job_records.summaries() if s.has_points and s.cluster == sweep.cluster)
+    jobs = [r for r in job_records.records_of(of_sweeps) if not set(r.work.homes).isdisjoint(homes)]
+    _refuse_unless_unused(
+        title, list(sweep_records.latest_jobs(sweep.cluster, homes).values()), homes
+    )
+
+    def files(are_checkpoints: bool) -> Iterator[Output]:
+        for home in homes:
+            yield from outputs.outputs_of_point(site.host, home, are_checkpoints)
+
+    if checkpoints or only:
+        return _of_some_files(title, site.host, files, checkpoints, only)
+    gone = [record for record in jobs if set(record.work.homes) <= set(homes)]
+
+    def forget() -> None:
+        for record in gone:
+            job_records.forget(record)
+        for each in own:
+            members = tuple(member for member in each.members if member.folder not in homes)
+            if point and members:
+                sweep_records.save(
+                    replace(each, members=members, submitted=each.submitted + 1e-3), site
+                )
+            else:
+                sweep_records.forget(each, site)
+
+    paths = [*homes, *(record.folder for record in gone)]
+    return Removal(
+        title, site.host, paths, lambda: never_pulled([*files(False), *files(True)]), (), forget
+    )
+
+
+def _of_some_files(
+    title: str,
+    host: Host,
+    files: Callable[[bool], Iterator[Output]],
+    checkpoints: bool,
+    only: Sequence[str],
+) -> Removal:
+    chosen = outputs.matching(files(checkpoints), only)
+    homes = sorted({output.home for output in chosen if output.home})
+    return Removal(
+        title, host, [output.remote for output in chosen], lambda: never_pulled(chosen), homes
+    )
+
+
+def _refuse_unless_unused(title: str, jobs: Sequence[JobHandle], folders: Sequence[str]) -> None:
+    look_at(jobs)
+    if going := next((job for job in jobs if not job.known().has_ended), None):
+        message = f"{title} is still {going.known().state}, so nothing was removed"
+        raise BundleError(message, f"end it first, with `bundle cancel {going.id}`")
+    waiting = job_records.records_of(each for each in job_records.summaries() if not each.has_ended)
+    for later in (record for record in waiting if _needs(record, set(folders))):
+        if not JobHandle(later).look().has_ended:
+            message = f"job {later.id} still needs {title}, so nothing was removed"
+            raise BundleError(message, "wait for it, or cancel it first")
+
+
+def _needs(record: Record, folders: set[str]) -> bool:
+    awaited = (*(a.folder for a in record.after), *(p.home for p in record.work.after_points))
+    return not folders.isdisjoint(awaited)

@@ -1,0 +1,265 @@
+"""`--resume`: today's code, with an earlier job's files, command, variables and resources."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from bundle_runner.errors import BundleError
+from bundle_runner.formats import rundir
+from bundle_runner.formats.manifest import FUNCTION, Manifest
+from bundle_runner.formats.rundir import AwaitedPoint
+from bundler.config.headers.sbatch import COMMAND_LINE
+from bundler.config.project import Content, Project
+from bundler.config.resources import Resources
+from bundler.contents.code import Code
+from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record
+from bundler.jobs.stored_bundle import StoredContents
+from bundler.launch.following import inputs_of
+from bundler.launch.request import Dependencies, Prerequisite, Progress, Request, Resumption
+from bundler.launch.variables import variables_to_send
+from bundler.project.inventory import Inventory, ignore_spec
+from bundler.project.variables import plain_name
+from bundler.scan.entries.command_line import is_script_name
+from bundler.scan.workspace import Selection, data_paths
+from bundler.transfer.fetch import read_whole
+
+_CODE = (".py", ".sh")
+_MOST_NAMED = 3
+
+
+def project_of(folder: str, name: str, subfolder: str) -> Project:
+    """Today's copy of the project that something was shipped from: this one, or else that one."""
+    here = Project.around()
+    if name == here.name and (here.root / subfolder).is_dir():
+        return Project.around(here.root / subfolder)
+    if not os.path.isdir(folder):
+        hint = "run this inside that project" + (f", {name}" if name else "")
+        raise BundleError(f"it was shipped from {folder}, which is not here", hint)
+    return Project.around(Path(folder))
+
+
+def resuming(request: Request, resumption: Resumption, progress: Progress) -> Request:
+    """Fills in all that the request does not say itself."""
+    job, record = resumption.job, resumption.job.record
+    _refuse_unless_one(job, request)
+    job.look()
+    stored = StoredContents.of(job.host, record)
+    manifest = stored.manifest
+    given = request.given.over_earlier(_resources_of(job, replace(request, bundle=stored)))
+    after = _files_of(job, any(each.gives_files for each in request.after), progress)
+    request = replace(request, to_resume=None, resumed=record, given=given)
+    request = replace(request, after=(*request.after, *after))
+    if request.bundle:
+        progress.done("resume", f"job {job.id}")
+        return request
+    code = _code(request.code, resumption.words, stored, job)
+    progress.done("resume", f"job {job.id}, with today's code: {_title(code)}")
+    request = replace(request, code=code)
+    outputs = job.outputs_as_written()
+    files = files_left_here(outputs, manifest, code, progress)
+    return replace(
+        request, left_here=(*files, *_variables_left_here(request, record, manifest, progress))
+    )
+
+
+def _refuse_unless_one(job: JobHandle, request: Request) -> None:
+    work, record = job.record.work, job.record
+    if work.is_map and job.call is None:
+        hint = f"resume one, as {record.name_of(0)}; `bundle retry` repeats those that failed"
+        raise BundleError(f"job {job.id} has many calls, each with its own files", hint)
+    if work.is_worker or not (work.is_single or work.is_map) or work.is_notebook:
+        raise BundleError(f"job {job.id} is not one call or command", "name another job")
+    if request.work.calls or not request.work.is_single:
+        raise BundleError("only one call or command can resume a job", "submit it by itself")
+    if record.resources.workdir:
+        hint = "its files are still there: ship it again with the same --workdir"
+        raise BundleError(f"job {job.id} has run in --workdir {record.resources.workdir}", hint)
+
+
+def _resources_of(job: JobHandle, with_its_bundle: Request) -> Resources:
+    """Without what a header or a hold gave it, since today's header or hold counts."""
+    had = job.record.resources
+    of_header = replace(with_its_bundle, given=Resources(), work=job.record.work).wanted
+    if had.array and job.call is not None:
+        had = replace(had, array=str(job.record.indices[job.call]))
+    own = replace(had.without(of_header), on=None, rebuild_env=None, cache=None, as_written={})
+    if with_its_bundle.given.on:
+        return Resources(**{name: getattr(own, name) for name in _NOT_OF_A_HOLD})
+    return own
+
+
+# What a job keeps when it is resumed in a hold, whose allocation is another.
+_NOT_OF_A_HOLD = (
+    *("name", "array", "modules", "env", "secrets", "mounts", "image", "venv", "ray", "per"),
+    *("tasks", "guard", "pull", "metrics", "preflight", "signal"),
+)
+
+
+def _files_of(job: JobHandle, has_other_inputs: bool, progress: Progress) -> Dependencies:
+    record, calls = job.record, job.record.work.calls
+    if record.work.homes:
+        name, cluster = record.point_name(job.call or 0), record.address.name
+        home = record.work.homes[job.call or 0]
+        return (AwaitedPoint(name, home, cluster, None, False, True, is_resumed=True),)
+    inputs = record.task_file(rundir.INPUTS, job.task or 0)
+    if job.known().has_ended and job.host.sizes([inputs]) == [None]:
+        progress.note(f"job {job.id} never began, so this one starts where that would have")
+        kept = (each for each in inputs_of(record) if each.is_resumed or not has_other_inputs)
+        return tuple(kept)
+    is_packed = calls and calls.per_task > 1
+    checkpoint = f"{rundir.CHECKPOINT}/{job.call}" if is_packed else rundir.CHECKPOINT
+    return (Prerequisite(record, job.call, False, True, checkpoint),)
+
+
+def _code(code: Code, words: tuple[str, ...], stored: StoredContents, job: JobHandle) -> Code:
+    record, manifest = stored.record, stored.manifest
+    data = tuple(each.path for each in manifest.data)
+    had = record.content or Content(data=data, exclude=manifest.excluded)
+    content = code.content.over(had)
+    lists = {k: tuple(dict.fromkeys(v)) for k, v in vars(content).items() if isinstance(v, tuple)}
+    code = replace(code, content=replace(content, **lists))  # type: ignore[arg-type]
+    command = _command_of(record, manifest)
+    if code.commands:
+        [named] = code.commands
+        return replace(code, commands=(command,)) if not named[1:] and named[0] in command else code
+    if callable(code.target) or code.target not in (None, manifest.entry.name):
+        return code
+    if record.work.homes:
+        hint = "name the sweep or one of its points, which `bundle status` lists"
+        raise BundleError(f"job {job.id} is no longer a point of its sweep", hint)
+    if words and _is_whole_command(words, command):
+        return replace(code, commands=(words,))
+    if command:
+        if words and not command[1:] and not is_script_name(command[0]):
+            hint = "give the whole command after --"
+            raise BundleError(f"job {job.id} ran a shell line, which takes no more words", hint)
+        return replace(code, commands=((*command, *words),))
+    if words:
+        raise BundleError(f"job {job.id} called a function", "give arguments with --arg NAME=VALUE")
+    earlier = _arguments_of(stored, job)
+    args = code.call.args or [earlier[n] for n in range(len(earlier)) if n in earlier]
+    keywords = {key: value for key, value in earlier.items() if isinstance(key, str)}
+    call = replace(
+        code.call, args=args, kwargs={} if code.call.args else keywords | dict(code.call.kwargs)
+    )
+    return replace(code, target=manifest.entry.name, call=call)
+
+
+def _command_of(record: Record, manifest: Manifest) -> tuple[str, ...]:
+    """As it was typed, so with the options that were given to `sbatch`."""
+    script, command = manifest.script, record.work.command
+    given = [d for d in script.header if d.where == COMMAND_LINE] if script else []
+    if not (script and given):
+        return command
+    options = [f"--{each.name}" + f"={each.value}" * (each.value is not None) for each in given]
+    arguments = command[command.index(script.path) :] if script.path in command else ()
+    return ("sbatch", *options, *arguments)
+
+
+def _is_whole_command(words: Sequence[str], earlier: Sequence[str]) -> bool:
+    if words[0].startswith("-") or "=" in words[0]:
+        return False
+    return words[0] in earlier[:1] or any(is_script_name(w) and os.path.isfile(w) for w in words)
+
+
+def _arguments_of(stored: StoredContents, job: JobHandle) -> dict[int | str, object]:
+    hint = f"resume it from Python, as FUNCTION.options(resume={job.id!r})(...)"
+    if job.record.work.calls or any(file.path == FUNCTION for file in stored.manifest.files):
+        raise BundleError(
+            f"job {job.id} was called from a program, with that program's state", hint
+        )
+    arguments: dict[int | str, object] = {}
+    for path in stored.spec.arguments:
+        try:
+            arguments |= pickle.loads(read_whole(job.host, path))
+        except BundleError:
+            raise
+        except Exception as error:
+            message = f"the arguments of job {job.id} cannot be loaded here: {error}"
+            raise BundleError(message, hint) from None
+    return arguments
+
+
+def _title(code: Code) -> str:
+    if code.commands:
+        return shlex.join(code.commands[0])
+    return str(getattr(code.target, "__qualname__", code.target))
+
+
+def files_left_here(
+    outputs: Iterable[str], earlier: Manifest | None, code: Code, progress: Progress
+) -> tuple[str, ...]:
+    """Patterns for what other runs have left here in the place of a resumed run's `outputs`.
+
+    Those files may be large, and the code could take one for its latest checkpoint.
+    """
+    project, top = code.project, earlier.project if earlier else "."
+    written = {os.path.relpath(place, top) for place in outputs}
+    written = {name for name in written if not name.startswith("../")}
+    sent = {os.path.relpath(each.place, top) for each in earlier.sources} if earlier else set()
+    own = (sent | _needed_today(code)) - {name for name in written if not name.endswith(_CODE)}
+    own = {name for name in own if not os.path.basename(name).startswith(".git")}
+    folders = {str(folder) for name in own for folder in PurePosixPath(name).parents} | own
+    shapes = set(map(_shape, own))
+    patterns = {}
+    for name in sorted(written - own):
+        above = [str(folder) for folder in reversed(PurePosixPath(name).parents[:-1])]
+        folder = next((each for each in above if each not in folders), None)
+        if folder and (project.root / folder).exists():
+            patterns[f"/{_escaped(folder)}/"] = f"{folder}/"
+        elif not folder and _shape(name) not in shapes:
+            patterns[f"/{re.sub('[0-9]+', '[0-9]*', _escaped(name))}"] = name
+        elif not folder and (project.root / name).exists():
+            patterns[f"/{_escaped(name)}"] = name
+    # `[0-9]*` also matches letters after a digit, so it may cover a file that is needed.
+    kept = [p for p in patterns if "[0-9]*" not in p or not any(ignore_spec([p]).match_files(own))]
+    here = [patterns[each] for each in kept if (project.root / patterns[each]).exists()]
+    if here:
+        more = f" and {len(here) - _MOST_NAMED:,} more" if here[_MOST_NAMED:] else ""
+        names = ", ".join(here[:_MOST_NAMED]) + more
+        progress.note(f"the job gets the earlier one's {names}, and not what is here")
+    return tuple(kept)
+
+
+def _needed_today(code: Code) -> set[str]:
+    """What git tracks, code, data sets, and what the command or `--include` names."""
+    project, content = code.project, code.content.over(code.project.content)
+    data = list(data_paths(project, content.data))
+    inventory = Inventory(project.root, data)
+    words = (
+        w for command in code.commands for word in command for w in (word, word.partition("=")[2])
+    )
+    named = (project.cwd / word for word in (*words, *code.call.texts.values()) if word)
+    files = [*inventory.tracked, *(f for f in inventory.unignored() if f.suffix in _CODE), *data]
+    files += [*Selection(project, content, inventory).included, *filter(os.path.isfile, named)]
+    return {os.path.relpath(file, project.root) for file in files}
+
+
+def _shape(name: str) -> str:
+    return re.sub("[0-9]+", "0", name)
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"([*?\[\]\\])", r"\\\1", name)
+
+
+def _variables_left_here(
+    request: Request, record: Record, earlier: Manifest, progress: Progress
+) -> Collection[str]:
+    """The run goes on with the variables that it had, whatever this shell has now."""
+    added = {plain_name(name) for name in variables_to_send(earlier, request)}
+    had, given = record.resources.env, request.given.env
+    changed = {n for n, value in had.items() if given[n] == value != os.environ.get(n, value)}
+    if names := sorted(added | changed):
+        flags = " ".join(f'--setenv {name}="${name}"' for name in names)
+        progress.note(
+            f"the job goes on with the variables that it had; to change them, add {flags}"
+        )
+    return added

@@ -1,0 +1,186 @@
+"""Files of metrics, as programs and people really write them."""
+
+import json
+import math
+import os
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bundle_runner.formats import rundir
+from bundle_runner.scripts import metric_files
+from bundle_runner.scripts.metric_files import read_run
+from tests.support import CHECKOUT
+
+EVENTS = CHECKOUT / "fixtures/tensorboard"
+LOSS = {"epoch": 2, "loss": 0.25}
+
+
+def read(folder, files, patterns=("*",), is_whole=True, laid_out=None):
+    (folder / "inputs.json").write_text(json.dumps({"files": laid_out or {}}))
+    for age, (name, content) in enumerate(files.items()):
+        (file := folder / "work" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        os.utime(file, ns=(age, age))
+    return read_run(str(folder), list(patterns), is_whole, 400)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.csv", "epoch,loss\n1,0.5\n2,0.25\n"),
+        ("m.csv", "\ufeffepoch,loss\r\n1,0.5\r\n2,0.25"),
+        ("m.csv", "epoch,loss\r1,0.5\r2,0.25\r"),
+        ("m.csv", "sep=;\nepoch;loss\n1;0,5\n2;0,25\n;\n"),
+        ("m.tsv", "epoch\tloss\n1\t.5\n2\t2.5e-1\n\n"),
+        ("m.csv", "     epoch,      loss\n         1,       0.5\n         2,      0.25\n"),
+        ("m.csv", ',epoch,loss,note\n0,1,0.5,"a,\nb"\n1,2,0.25,"a,\nb"\n'),
+        ("m.csv", '#{"t_start": 1.5, "env_id": "A-v1"}\nepoch,loss\n1,0.5\n2,0.25\n'),
+        ("m.csv", "epoch,loss\n1,0.5\n2,9\n3,9\nepoch,loss\n2,0.25\n"),
+        ("m.csv", "epoch,loss\n1,\"tensor(0.5000, device='cuda:0')\"\n2,np.float64(0.25)\n"),
+        ("m.csv", "epoch,loss,\n1,0.5,\n2,,\n2,0.25,\n"),
+        ("m.txt", "# epoch loss\n1 0.5\n2 0.25\n"),
+        ("m.txt", "epoch   loss\n    1    0.5\n    2   0.25\n"),
+        ("log.txt", '{"epoch": 1, "loss": 0.5}\n\n{"epoch": 2, "loss": 0.25}'),
+        (
+            "m.jsonl",
+            '\ufeff{"epoch": 1, "loss": "0.5"}\r\n{"epoch": 2, "loss": 0.25, "ok": true}\r\n',
+        ),
+        ("m.json", '[{"epoch": 1, "loss": 0.5},\n {"epoch": 2, "loss": 0.25}]'),
+        ("m.json", '{\n "epoch": 1,\n "loss": 0.5\n}{\n "epoch": 2,\n "loss": 0.25\n}'),
+        ("m.json", '{"epoch": [1, 2], "loss": [0.5, 0.25], "model": "a"}'),
+    ],
+)
+def test_each_form_of_a_log_reads_alike(tmp_path, name, text):
+    found = read(tmp_path, {name: text})
+    assert (found["values"], found["problems"]) == (LOSS, [])
+    assert found["curves"] == {"loss": ["epoch", [(1, 0.5), (2, 0.25)]]}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"r.json": '{"test": {"acc": 0.9}, "n": null}'}, {"test.acc": 0.9}),
+        ({"acc.json": "0.9"}, {"acc": 0.9}),
+        ({"r.json": '{"f1": [0.1, 0.9]}'}, {"f1.last": 0.9}),
+        ({"r.csv": "metric,value\nacc,0.9\nf1,80%\n"}, {"acc": 0.9, "f1": 80}),
+        ({"r.csv": "class,f1\ncat,0.9\ndog,0.1\n"}, {"cat.f1": 0.9, "dog.f1": 0.1}),
+        (
+            {"r.csv": "epoch,split,loss\n1,train,4\n1,val,5\n2,train,2\n2,val,3\n"},
+            {"epoch": 2, "train.loss": 2, "val.loss": 3},
+        ),
+        ({"train.csv": "loss\n1\n", "val.csv": "loss\n2\n"}, {"train.loss": 1, "val.loss": 2}),
+        ({"fold0/r.json": '{"a": 1}', "fold1/r.json": '{"a": 2}'}, {"fold0.a": 1, "fold1.a": 2}),
+        ({"r.json": '{"loss": 2}', "log.csv": "loss\n3\n2\n"}, {"loss": 2}),
+    ],
+)
+def test_no_number_passes_for_another(tmp_path, files, expected):
+    assert read(tmp_path, files)["values"] == expected
+
+
+def test_a_run_that_goes_on_in_a_new_file_has_one_curve(tmp_path):
+    files = {
+        "logs/version_0/metrics.csv": "step,loss\n1,9\n2,8\n3,7\n",
+        "logs/version_1/metrics.csv": "step,loss\n3,6\n4,5\n",
+        "out/10-00/r.json": '{"acc": 1}',
+        "out/11-30/r.json": '{"acc": 2}',
+    }
+    found = read(tmp_path, files, laid_out={"out/10-00/r.json": rundir.RESUMED})
+    assert found["values"] == {"step": 4, "loss": 5, "acc": 2}
+    assert found["curves"]["loss"][1] == [(1, 9), (2, 8), (3, 6), (4, 5)]
+
+
+def test_steps_that_restart_in_each_epoch_give_way_to_the_epoch(tmp_path):
+    found = read(tmp_path, {"m.csv": "epoch,step,loss\n0,0,9\n0,1,8\n1,0,7\n1,1,6\n"})
+    assert found["curves"]["loss"] == ["epoch", [(0, 8), (1, 6)]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.csv", "epoch,loss\n2,0.25\n3,0.1"),
+        ("m.jsonl", '{"epoch": 2, "loss": 0.25}\n{"epoch": 3, "lo'),
+    ],
+)
+def test_a_half_written_line_is_left_for_later(tmp_path, name, text):
+    found = read(tmp_path, {name: text}, is_whole=False)
+    assert (found["values"], found["problems"]) == (LOSS, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("m.json", "{'loss': 1}", "m.json is not JSON in line 1"),
+        ("m.jsonl", '{"a": 1}\noops\n{"a": 2}\n', "m.jsonl is not JSON in line 2"),
+        ("m.csv", "a,b\n1,2".encode("utf-16"), "m.csv is not UTF-8 text"),
+        ("m.csv", "1,2\n3,4\n", "m.csv has no first line with the columns' names"),
+        ("m.csv", "a,b\n\n1,2,3\n", "m.csv is no table in line 3: it has 3 cells"),
+        ("m.csv", "a,a\n1,2\n", "two columns are named a"),
+        ("m.csv", "", "m.csv is empty"),
+        ("m.json", '{"model": "a"}', "m.json holds no number"),
+        ("m.json", "[" * 100_000, "m.json cannot be read"),
+        ("events.out.tfevents.1", b"not a record of events", "is damaged at byte 0"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_file_that_cannot_be_read_is_named_and_spoils_no_other(tmp_path, name, content, expected):
+    found = read(tmp_path, {name: content, "good.json": '{"loss": NaN}'})
+    assert math.isnan(found["values"].pop("loss"))
+    assert (found["values"], [expected in each for each in found["problems"]]) == ({}, [True])
+
+
+def test_only_outputs_that_match_are_read(tmp_path):
+    files = {
+        "conf.json": '{"lr": 1}',
+        "a/runs/r.json": '{"a": 1}',
+        "a/runs/m.pt": b"\0",
+        "b.csv": "b\n1\n",
+    }
+    found = read(tmp_path, files, ["conf.json", "./runs/"], laid_out={"conf.json": [9, 0]})
+    assert (found["values"], found["problems"]) == ({"a": 1}, [])
+
+
+@pytest.mark.parametrize("writer", ["torch", "tensorflow"])
+def test_tensorboards_files_give_their_scalars(tmp_path, writer):
+    [file] = (EVENTS / writer).iterdir()
+    data = file.read_bytes()
+    found = read(tmp_path, {f"runs/{file.name}": data}, ["runs"])
+    assert (found["values"], found["problems"]) == ({"train/loss": 0.1, "count": -3}, [])
+    assert found["curves"]["train/loss"] == ["step", [(0, 1), (100, 0.5), (100_000, 0.1)]]
+    assert read(tmp_path, {f"runs/{file.name}": data[:-5]}, is_whole=False)["problems"] == []
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_ends(tmp_path):
+    text = "step,loss\n" + "".join(f"{n},{n}\n" for n in range(5000))
+    _, points = read(tmp_path, {"m.csv": text})["curves"]["loss"]
+    assert (len(points), points[0], points[-1]) == (400, (0, 0), (4999, 4999))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("1a.", max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["step", "a", "value", ""]), inner)
+    ),
+    max_leaves=12,
+)
+
+
+@given(
+    st.one_of(JSON.map(json.dumps), st.text('step,;\t "#\r\n1a{[', max_size=40)),
+    st.binary(max_size=30),
+    st.booleans(),
+)
+def test_no_content_ends_the_reader(tmp_path_factory, text, event, is_whole):
+    length = struct.pack("<Q", len(event))
+    record = length + struct.pack("<I", metric_files._masked_crc32c(length)) + event + bytes(4)
+    found = read(tmp_path_factory.mktemp("m"), {"m": text, "tfevents": record}, is_whole=is_whole)
+    assert all(type(value) in (int, float) for value in found["values"].values())
+
+
+def test_the_script_has_the_names_of_the_run_directory():
+    ours = (metric_files.INPUTS, metric_files.WORK, metric_files.POINT, tuple(metric_files.RESUMED))
+    assert ours == (rundir.INPUTS, rundir.WORK, rundir.POINT, rundir.RESUMED)
+    assert rundir.outputs_of_point(metric_files.NOT_OUTPUTS) == ["trials", rundir.POINT_CONFIG]

@@ -1,0 +1,194 @@
+"""`ship --resume`, and the other ways in which a job builds on an earlier one."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+TRAIN = """
+    import argparse, glob, json, os, sys
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--lr", default="0.1")
+    args = parser.parse_args()
+    os.makedirs("runs/plots", exist_ok=True)
+    done = max([int(f[11:-3]) for f in glob.glob("runs/epoch_*.pt")], default=0)
+    print("from", done, "lr", args.lr, "seed", os.environ.get("SEED"), os.environ.get("MODE"))
+    for epoch in range(done + 1, args.epochs + 1):
+        if epoch == BUG:
+            raise RuntimeError("a bug")
+        open(f"runs/epoch_{epoch}.pt", "w").write(str(epoch))
+        open("runs/log.jsonl", "a").write(json.dumps({"epoch": epoch, "loss": 1 / epoch}) + "\\n")
+"""
+
+
+def write_train(user, bug=None):
+    return user.write({"train.py": TRAIN.replace("BUG", str(bug)), ".gitignore": "runs/"})
+
+
+def files_in(folder):
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def test_a_crashed_run_goes_on_with_the_bug_fixed(user):
+    write_train(user, bug=3).commit()
+    flags = ("--name", "base", "--time", "9m", "--metrics", "*.jsonl")
+    words = ("--", "--epochs", 4, "--lr", "0.5")
+    done = user.bundle("run", "train.py", "--json", *flags, *words, expect=1, env={"SEED": "3"})
+    first = json.loads(done.stdout)
+    assert "RuntimeError: a bug" in first["log_tail"]
+    write_train(user)
+    said = user.bundle("retry", "base", expect=1).stderr
+    assert "train.py has changed" in said
+    assert f"bundle ship --resume {first['job']}" in said
+    before = files_in(first["folder"])
+    done = user.bundle("ship", "--resume", "base", "--json", env={"SEED": "7", "MODE": "x"})
+    second = json.loads(done.stdout)
+    assert '--setenv MODE="$MODE" --setenv SEED="$SEED"' in done.stderr
+    assert user.bundle("logs", "base").stdout == "from 2 lr 0.5 seed 3 None\n"
+    assert (second["resumes"], second["resources"]["time"]) == (first["job"], "9m")
+    assert second["metrics"] == {"epoch": 4, "loss": 0.25}
+    assert files_in(first["folder"]) == before
+    assert f"resumes    {first['job']} (base)" in user.bundle("status", "base").stdout
+    assert user.json("pull", "base")["fetched"] == [
+        *(f"runs/epoch_{n}.pt" for n in range(1, 5)),
+        "runs/log.jsonl",
+    ]
+    # What another run has left here does not pass for this one's checkpoint, however large it is.
+    user.write({"runs/epoch_50.pt": ""})
+    with open(user.folder / "runs/epoch_50.pt", "wb") as file:
+        file.truncate(200_000_000)
+    user.bundle("gc", first["job"])
+    user.bundle("ship", "--resume", "base", "--setenv", "SEED=8", "--", "--epochs", 5)
+    assert user.bundle("logs", "base").stdout == "from 4 lr 0.5 seed 8 None\n"
+    assert user.json("pull", "base")["fetched"][-2:] == ["runs/epoch_5.pt", "runs/log.jsonl"]
+    assert len((user.folder / "runs/log.jsonl").read_text().splitlines()) == 5
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["train.py"], "from 1 lr 0.5"),
+        (["train.py", "--", "--epochs", "1"], "from 1 lr 0.1"),
+        (["--", "python", "train.py"], "from 1 lr 0.1"),
+        (["--", "--lr", "2"], "from 1 lr 2"),
+    ],
+)
+def test_the_command_is_kept_unless_another_is_given(user, given, expected):
+    write_train(user).bundle("run", "train.py", "--name", "a", "--", "--epochs", 1, "--lr", "0.5")
+    assert expected in user.bundle("ship", "--resume", "a", *given).stdout
+
+
+def test_checkpoints_beside_the_code_are_the_jobs_own(user):
+    code = "import glob\nprint(sorted(glob.glob('*.pt')))\nopen('step_7.pt', 'a').write('x')"
+    user.write({"t.py": code, "init.pt": "tracked"}).commit().bundle("run", "t.py", "--name", "a")
+    user.write({"step_7.pt": "here", "step_90.pt": "here"})
+    done = user.json("ship", "--resume", "a")
+    assert user.bundle("logs").stdout == "['init.pt', 'step_7.pt']\n"
+    assert Path(done["folder"], "calls/0/work/step_7.pt").read_text() == "xx"
+
+
+def test_a_function_keeps_its_arguments_and_its_checkpoint_folder(user):
+    main = """
+        import bundler
+        def run(total, step=1):
+            saved = bundler.context().checkpoint_dir / "n"
+            saved.write_text(str(int(saved.read_text() if saved.exists() else 0) + step))
+            return [total, int(saved.read_text()), VERSION]
+    """
+    user.write({"main.py": main.replace("VERSION", "1")})
+    first = user.json("run", "main:run", "--arg", "total=9", "--arg", "step=2")
+    user.write({"main.py": main.replace("VERSION", "2")})
+    assert user.json("ship", "--resume", first["job"])["result"] == [9, 4, 2]
+    assert user.json("ship", "--resume", first["job"], "--arg", "step=5")["result"] == [9, 7, 2]
+    script = f"""
+        import bundler, main
+        again = bundler.remote(main.run).options(resume={first["job"]!r}).submit(1, step=10)
+        print(again.result(), bundler.ship(resume={first["job"]!r}).result(), again.origin["resumes"])
+    """
+    assert user.script(script).stdout == f"[1, 12, 2] [9, 4, 2] {first['job']}\n"
+    live = user.json("jobs")["jobs"][1]["job"]
+    assert "resume it from Python" in user.refused("ship", "--resume", live)
+
+
+def test_a_resumed_job_keeps_its_inputs_and_data_and_can_be_retried(user):
+    train = """
+        import os, sys
+        open("log", "a").write(open("p" + ".txt").read() + open("raw/a").read())
+        print(open("log").read())
+        sys.exit(len(open("log").read()) < 5)
+    """
+    user.write({"train.py": train, "raw/a": "r", "prep.py": "open('p.txt', 'w').write('p')"})
+    user.bundle("run", "prep.py", "--name", "prep")
+    first = user.json("run", "train.py", "--inputs-from", "prep", "--data", "raw", expect=1)
+    assert user.json("ship", first["job"], expect=1)["log_tail"] == "pr\n"
+    second = user.json("ship", "--resume", first["job"], expect=1)
+    assert [each["path"] for each in second["outputs"]] == ["log"]
+    assert Path(second["folder"], "calls/0/work/raw").is_symlink()
+    user.bundle("gc", "prep", first["job"])
+    assert "which has been removed" in user.refused("ship", second["job"])
+    assert user.json("retry", second["job"])["attempts"] == 2
+    assert user.bundle("logs", second["job"], "--tail", 1).stdout == "prprpr\n"
+
+
+def test_make_repeats_no_step_that_was_done(user):
+    rules = "b: a\n\ttest -e ok && cp a b\na: source\n\tcat source >> a\n"
+    user.write({"Makefile": rules.encode(), "source": "x"}).commit()
+    user.bundle("run", "--name", "m", "--", "make", expect=1)
+    user.write({"ok": ""}).commit().bundle("ship", "--resume", "m", "--pull")
+    assert (user.folder / "b").read_text() == "x"
+
+
+def test_todays_header_counts_for_a_job_script(user):
+    script = "#!/bin/bash\n#SBATCH --time=TIME\necho $SLURM_ARRAY_TASK_ID $1 >> seen\ncat seen"
+    user.write({"job.sh": script.replace("TIME", "5")})
+    user.bundle("run", "--cpus", 1, "--", "sbatch", "--array=3,4", "-J", "a", "job.sh", "x y")
+    assert "resume one" in user.refused("ship", "--resume", "a")
+    user.write({"job.sh": script.replace("TIME", "7")})
+    asked = user.json("ship", "--resume", "a.4")["resources"]
+    assert (asked["time"], asked["cpus"], asked["array"]) == ("7m", 1, "4")
+    assert user.bundle("logs", "a").stdout == "4 x y\n4 x y\n"
+
+
+def test_a_purged_run_is_not_resumed_from_nothing(user):
+    first = write_train(user, bug=2).json("run", "train.py", expect=1)
+    Path(first["folder"], "calls/0/work/runs/epoch_1.pt").unlink()
+    error = user.json("ship", "--resume", first["job"], expect=3)["error"]
+    assert "a purge has taken 1 of the files" in error["message"]
+
+
+def test_a_failed_jobs_files_need_after_any(user):
+    write_train(user, bug=2).write({"look.py": "import os; print(os.listdir('ru' + 'ns'))"})
+    user.bundle("run", "train.py", "--name", "a", expect=1)
+    assert "could never start" in user.refused("run", "look.py", "--inputs-from", "a")
+    done = user.bundle("run", "look.py", "--inputs-from", "a", "--after-any", "a")
+    assert "epoch_1.pt" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("'p.txt'", 2), ("'p.' + __import__('codecs').decode('gkg', 'rot13')", 1)]
+)
+def test_the_hint_names_the_job_that_wrote_a_missing_file(user, name, status):
+    user.write({"prep.py": "open('p.txt', 'w').write('x')", "t.py": f"open({name})"})
+    prep = user.json("run", "prep.py", "--name", "prep")["job"]
+    said = user.bundle("run", "t.py", expect=status).stderr
+    assert f"job {prep} (prep) has written p.txt: add --inputs-from {prep}" in said
+
+
+def test_a_past_run_becomes_a_file(user):
+    user.write({"main.py": "import os\ndef run(a, b): return [a, b, os.environ['SEED']]"})
+    first = user.json("run", "main:run", "--args", "[1, 2]", "--setenv", "SEED=3")["job"]
+    user.bundle("ship", first, "--arg", "b=5", "--name", "other")
+    write_train(user).bundle("run", "train.py", "--name", "t")
+    user.bundle("ship", "t", "--name", "longer", "--", "--lr", "9")
+    for name in ("main.py", "train.py"):
+        (user.folder / name).unlink()
+    said = user.bundle("build", "other", "-o", "f.tar.gz").stderr
+    assert "bundle ship f.tar.gz --setenv SEED=3" in said
+    assert user.result("f.tar.gz", "--setenv", "SEED=3") == [1, 5, "3"]
+    assert user.bundle("build", "longer").stdout == "longer.bundle.tar.gz\n"
+    user.bundle("check", "longer.bundle.tar.gz")
+    assert "lr 9" in user.bundle("run", "longer.bundle.tar.gz").stdout
+    assert user.json("build", first)["id"] == user.json("status", first)["bundle"]
+    assert "never changes" in user.refused("build", "t", "--include", "x")
