@@ -18,7 +18,7 @@ from bundler.contents.building import build_bundle
 from bundler.contents.code import Code
 from bundler.contents.reader import BundleFile
 from bundler.jobs.job import Job, handle_of
-from bundler.jobs.stored_bundle import lacking_in_bundle, write_bundle_of
+from bundler.jobs.past_runs import lacking_in_bundle, write_bundle_of
 from bundler.launch.request import Progress
 from bundler.scan.entries.command_line import is_script_name
 

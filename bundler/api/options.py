@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from bundle_runner.errors import BundleError
 
 if TYPE_CHECKING:
-    from bundler.api.sweep import Sweep
+    from bundler.api.sweep import Runs
     from bundler.jobs.job import Job
-
-    Runs = Sequence[Job[Any] | Sweep | str] | Job[Any] | Sweep | str
 
 
 class ResourceOptions(TypedDict, total=False):

@@ -19,7 +19,7 @@ from bundler.jobs.finding import one_job, sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.job_records import Work
-from bundler.jobs.stored_bundle import bundle_to_repeat
+from bundler.jobs.past_runs import bundle_to_repeat
 from bundler.launch.history import HISTORY
 from bundler.launch.options import read_request
 from bundler.launch.request import Progress, Resumption
@@ -74,7 +74,7 @@ def _ship_again(job: JobHandle, cluster: str | None, options: ShipOptions) -> Jo
 def _resume(words: tuple[str, ...], cluster: str | None, options: ShipOptions) -> Job[Any]:
     request = read_request({**options, "cluster": cluster}, "bundler.ship")
     assert request.to_resume
-    job = request.to_resume.job
+    job = JobHandle(request.to_resume.record, request.to_resume.call)
     if point := sweep_of(job):
         from bundler.sweeps.launch import Additions
         from bundler.sweeps.resuming import resume_sweep
@@ -84,7 +84,9 @@ def _resume(words: tuple[str, ...], cluster: str | None, options: ShipOptions) -
         return Job(one_job(resume_sweep(point, words, given, Progress(), environment).found))
     project = project_of(job.record.project, job.record.project_name, job.record.subfolder)
     request = replace(
-        request, site=replace(request.site, project=project), to_resume=Resumption(job, words)
+        request,
+        site=replace(request.site, project=project),
+        to_resume=Resumption(job.record, job.call, words),
     )
     return HISTORY.launch(request.with_code(project=project))
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Union
 
 from bundle_runner.errors import BundleError
 from bundler.config.resources import read_resources
 from bundler.jobs import outputs, sweep_records
-from bundler.jobs.finding import FoundSweep, find
+from bundler.jobs.finding import FoundSweep, find, sweep_of
 from bundler.jobs.job import Job, pulled_paths
 from bundler.jobs.removing import plan_removal
 from bundler.launch.request import Progress
@@ -21,8 +21,7 @@ from bundler.sweeps.resuming import resume_sweep
 from bundler.sweeps.study import Overrides
 from bundler.transfer.pull import pull
 
-if TYPE_CHECKING:
-    from bundler.api.options import Runs
+Runs = Union[Sequence[Union[Job[Any], "Sweep", str]], Job[Any], "Sweep", str]
 
 
 class Sweep:
@@ -35,9 +34,9 @@ class Sweep:
     def attach(cls, name: str | os.PathLike[str], cluster: str | None = None) -> Sweep:
         """Finds a sweep by its file, name or id. With `cluster`, also another machine's."""
         found = find(os.fspath(name), cluster)
-        if not isinstance(found, FoundSweep):
+        if not (sweep := found if isinstance(found, FoundSweep) else sweep_of(found)):
             raise BundleError(f"{name} is a job, and no sweep", "use bundler.Job.attach")
-        return cls(SweepHandle(found))
+        return cls(SweepHandle(sweep))
 
     @property
     def id(self) -> str:
@@ -79,6 +78,10 @@ class Sweep:
             found = outputs.matching(handle.outputs(checkpoints=False), only, exclude)
             verdicts = pull(handle.host, handle.id, found, folder, force)
         return pulled_paths(verdicts)
+
+    def retry(self, **resources: Any) -> None:
+        """Queues the points that have failed again, with the code that they had."""
+        self._handle = self._handle.retry(read_resources(resources, "Sweep.retry"), Progress())
 
     def resume(self, overrides: Overrides = (), **resources: Any) -> Sweep:
         """Has each point go on from its files, as `bundle ship --resume` does."""

@@ -50,7 +50,8 @@ def open_contents(name: os.PathLike[str]) -> Contents:
         from bundler.contents.reader import BundleFile
 
         return BundleFile.open(name)
-    from bundler.jobs.stored_bundle import StoredContents, record_of_call
+    from bundler.jobs.past_runs import record_of_call
+    from bundler.jobs.stored_bundle import StoredContents
 
     record = job.record
     with suppress(BundleError):  # A point that has no command of its own has its sweep's bundle.

@@ -97,7 +97,9 @@ def launch_typed(
         Code(project, typed.content, is_called=not typed.instead),
         resources,
         work,
-        to_resume=Resumption(resumed, () if what else words) if resumed else None,
+        to_resume=Resumption(resumed.record, resumed.call, () if what else words)
+        if resumed
+        else None,
         terminal=Terminal(
             is_attached=not (how.detach or work.terminal),
             passes_input=has_streams,
@@ -107,7 +109,7 @@ def launch_typed(
     if not how.dry_run:  # The SSH session opens while `_start` imports the scanner.
         request.site.connect_early(request.hold)
     if earlier:
-        from bundler.jobs.stored_bundle import bundle_to_repeat
+        from bundler.jobs.past_runs import bundle_to_repeat
 
         record, bundle = bundle_to_repeat(earlier, is_called=not typed.instead)
         request = _with_bundle(replace(request, earlier=record), bundle, typed)

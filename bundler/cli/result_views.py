@@ -20,8 +20,8 @@ from bundle_runner.frozen import frozen
 from bundler.cli import console
 from bundler.cli.job_lists import Run, table_of_jobs
 from bundler.cli.job_views import job_document
+from bundler.config.resources import check_metrics
 from bundler.jobs.handle import JobHandle, look_at
-from bundler.jobs.metrics import check_patterns
 from bundler.jobs.status import Status
 from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.tables import Row, Table, as_csv, cells, for_json
@@ -60,7 +60,7 @@ def show_status(runs: Sequence[Run], as_json: bool) -> None:
 
 
 def show_results(runs: Sequence[Run], shown_as: ResultFormat) -> int:
-    check_patterns(shown_as.metrics)
+    check_metrics(shown_as.metrics)
     for sweep in (run for run in runs if isinstance(run, SweepHandle)):
         sweep.patterns = shown_as.metrics
     _wait(runs, shown_as.timeout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import field, replace
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
@@ -207,6 +207,7 @@ class Resources:
                 )
             if value is not None and option.parse:
                 option.parse(value, option.flag)
+        check_metrics(self.metrics)
         for variable in (*self.env, *self.secrets):
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
                 raise BundleError(
@@ -279,6 +280,21 @@ class Resources:
             elif value != getattr(base, name):
                 differing[name] = value
         return Resources(**differing)
+
+
+def check_metrics(patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        from bundle_runner.scripts.metric_files import matcher  # Few jobs need it.
+
+        hint = "name files inside the project, as results.json, 'runs/*.csv' or runs/"
+        if not pattern.strip("./") or pattern.startswith(("/", "~", "../")):
+            raise BundleError(f"--metrics {pattern!r} names none of a job's outputs", hint)
+        try:
+            matcher([pattern])
+        except re.error as error:
+            raise BundleError(
+                f"--metrics {pattern!r} is a bad pattern: {error.msg}", hint
+            ) from None
 
 
 def read_resources(table: Mapping[str, object], origin: str, where: str = "") -> Resources:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from bundler.jobs.sweep_records import (
     SweepRecord,
     adopt_sweeps,
     all_sweeps,
-    latest_jobs,
+    latest_calls,
 )
 from bundler.transport.base import Reply, Span
 
@@ -87,6 +87,13 @@ def one_job(found: JobHandle | FoundSweep) -> JobHandle:
     raise BundleError(f"the job of the point {first.name} has been removed", hint)
 
 
+def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
+    """The latest call that was submitted for each of these points' folders, if there is one."""
+    calls = latest_calls(cluster, folders)
+    wholes = {record.id: JobHandle(record) for record, _ in calls.values()}
+    return {home: wholes[record.id].part(call) for home, (record, call) in calls.items()}
+
+
 def sweep_of(job: JobHandle) -> FoundSweep | None:
     """The sweep that has this call as one of its points now."""
     home = job.record.work.homes[job.call] if job.record.work.homes and job.call is not None else ""
@@ -106,28 +113,24 @@ def _last(sweeps: list[SweepRecord], cluster: str | None) -> JobHandle | FoundSw
 
 def _named(name: str, sweeps: list[SweepRecord], cluster: str | None) -> JobHandle | FoundSweep:
     """A whole id comes first, then a sweep's file, then a name, and last the start of an id."""
-    job_id, _, call = name.partition(".")
+    job_id, dot, call = name.partition(".")
     if job_id.isalnum() and not os.path.isfile(name) and (record := job_records.recorded(job_id)):
-        return _call_of(record, call if job_id != name else None)
-    of_file = (s for s in sweeps if s.file == os.path.abspath(name) or s.id == name)
-    if sweep := next(of_file, None):
+        return _call_of(record, call if dot else None)
+    if sweep := next((s for s in sweeps if s.file == os.path.abspath(name) or s.id == name), None):
         return FoundSweep(sweep)
     root = root_around(Path.cwd())
-    jobs = [
-        each for each in job_records.summaries() if each.name and cluster in (None, each.cluster)
-    ]
-    own_jobs = [each for each in jobs if is_of_project(each.project, root)]
     own_sweeps = [each for each in sweeps if is_of_project(os.path.dirname(each.file), root)]
+    job, found = job_records.named_here(name, cluster), next(_in_sweeps(name, own_sweeps), None)
+    if found and not (job and job.submitted > found.record.submitted):
+        folders = [found.point.folder] if found.point else []
+        return next(iter(latest_jobs(found.record.cluster, folders).values()), found)
+    if job:
+        return JobHandle(job_records.find_record(job.id))
     head, _, index = name.rpartition(".")
-    job = next((each for each in own_jobs if each.name == name), None)
-    in_sweep = next(_in_sweeps(name, own_sweeps), None)
-    if in_sweep and not (job and job.submitted > in_sweep.record.submitted):
-        point = in_sweep.point
-        return (
-            point and latest_jobs(in_sweep.record.cluster, [point.folder]).get(point.folder)
-        ) or in_sweep
-    if job or (index.isdecimal() and (job := next((j for j in own_jobs if j.name == head), None))):
-        return _call_of(job_records.find_record(job.id), None if job.name == name else index)
+    if index.isdecimal() and (job := job_records.named_here(head, cluster)):
+        whole = job_records.find_record(job.id)
+        if whole.work.calls:
+            return _call_of(whole, index)
     if name.startswith("sweep-") and (
         sweep := next((s for s in sweeps if s.id.startswith(name)), None)
     ):
@@ -136,14 +139,21 @@ def _named(name: str, sweeps: list[SweepRecord], cluster: str | None) -> JobHand
         hint = f"`bundle sweep {name}` submits it, and --cluster NAME finds another machine's"
         raise UnknownJob(f"{name} has not been swept from this machine", hint)
     try:
-        return _call_of(job_records.find_record(job_id), call if job_id != name else None)
+        return _call_of(job_records.find_record(job_id), call if dot else None)
     except UnknownJob as error:
-        names = [*(j.name or "" for j in own_jobs), *(s.name for s in own_sweeps)]
-        names += (point.name for sweep in own_sweeps[:5] for point in sweep.members[:200])
-        hint = suggest(name, names, error.hint or "")
-        if other := next((each for each in jobs if each.name == name), None):
-            hint = f"job {other.id} has that name, and is from {other.project}"
-        raise UnknownJob(f"there is no job {name!r}", hint) from None
+        raise UnknownJob(
+            f"there is no job {name!r}", _hint(name, own_sweeps) or error.hint
+        ) from None
+
+
+def _hint(name: str, own_sweeps: list[SweepRecord]) -> str:
+    root, jobs = root_around(Path.cwd()), [each for each in job_records.summaries() if each.name]
+    if other := next((each for each in jobs if each.name == name), None):
+        return f"job {other.id} has that name, on {other.cluster} and from {other.project}"
+    names = [each.name or "" for each in jobs[:200] if is_of_project(each.project, root)]
+    names += (each.name for sweep in own_sweeps[:5] for each in sweep.members[:200])
+    names += (sweep.name for sweep in own_sweeps)
+    return suggest(name, names, "")
 
 
 def _in_sweeps(name: str, sweeps: list[SweepRecord]) -> Iterator[FoundSweep]:

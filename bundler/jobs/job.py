@@ -170,12 +170,9 @@ class Job(Generic[T]):
         The keywords are resources, as for `ship`, and replace those that it had.
         """
         from bundler.launch.request import Progress
-        from bundler.launch.retrying import retry, retry_points
+        from bundler.launch.retrying import retry
 
-        asked, handle = read_resources(resources, "Job.retry"), self._handle
-        if handle.record.work.homes and handle.call is not None:
-            self._given = retry_points([handle], asked, Progress(), handle.name).part(0)
-            return
+        asked = read_resources(resources, "Job.retry")
         failed = [each for each in self._handle.helpers if each.look().state != "succeeded"]
         for handle in (*failed, self._handle):
             handle.poller.track(retry(handle.record, handle.call, asked, Progress()), is_fresh=True)

@@ -254,6 +254,13 @@ def last_record(cluster: str | None = None) -> Record:
     raise BundleError(f"the project in {root} has no job", hint)
 
 
+def named_here(name: str, cluster: str | None = None) -> Summary | None:
+    """This project's latest job of that name."""
+    root = root_around(Path.cwd())
+    named = (job for job in summaries() if job.name == name and cluster in (None, job.cluster))
+    return next((job for job in named if is_of_project(job.project, root)), None)
+
+
 def is_of_project(folder: str, root: Path) -> bool:
     """`folder` is where a job was shipped from. A project inside another is one of its own."""
     return Path(folder).is_relative_to(root) and root_around(Path(folder)) == root

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import field
@@ -12,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bundle_runner.errors import BundleError, warn
+from bundle_runner.errors import warn
 from bundle_runner.formats import records, rundir
 from bundle_runner.frozen import frozen
 from bundle_runner.scripts import metric_files
+from bundler.config.resources import check_metrics
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.outputs import outputs_in
 from bundler.transfer.fetch import read_whole
@@ -47,26 +47,13 @@ class Wanted(NamedTuple):
     has_succeeded: bool
 
 
-def check_patterns(patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        hint = "name files inside the project, as results.json, 'runs/*.csv' or runs/"
-        if not pattern.strip("./") or pattern.startswith(("/", "~", "../")):
-            raise BundleError(f"--metrics {pattern!r} names none of a job's outputs", hint)
-        try:
-            metric_files.matcher([pattern])
-        except re.error as error:
-            raise BundleError(
-                f"--metrics {pattern!r} is a bad pattern: {error.msg}", hint
-            ) from None
-
-
 def read_metrics(
     store: Store, wanted: Mapping[str, Wanted], with_curves: bool = False
 ) -> dict[str, Metrics]:
     """The keys are the folders of tasks or points on the host."""
     if not wanted:
         return {}
-    check_patterns(list({pattern for each in wanted.values() for pattern in each.patterns}))
+    check_metrics(list({pattern for each in wanted.values() for pattern in each.patterns}))
     top, most = posixpath.commonpath(list(wanted)), MOST_POINTS if with_curves else 0
     runs = {posixpath.relpath(home, top): each for home, each in wanted.items()}
     if isinstance(store, Agent):

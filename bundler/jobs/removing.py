@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundler.jobs import job_records, outputs, sweep_records
-from bundler.jobs.finding import FoundSweep, sweep_of
+from bundler.jobs.finding import FoundSweep, latest_jobs, sweep_of
 from bundler.jobs.handle import JobHandle, look_at
 from bundler.jobs.job_records import Record
 from bundler.jobs.site import Site
@@ -82,9 +82,7 @@ def _of_sweep(found: FoundSweep, checkpoints: bool, only: Sequence[str]) -> Remo
     homes = [home for home in dict.fromkeys(homes) if home not in shared]
     of_sweeps = (s for s in job_records.summaries() if s.has_points and s.cluster == sweep.cluster)
     jobs = [r for r in job_records.records_of(of_sweeps) if not set(r.work.homes).isdisjoint(homes)]
-    _refuse_unless_unused(
-        title, list(sweep_records.latest_jobs(sweep.cluster, homes).values()), homes
-    )
+    _refuse_unless_unused(title, list(latest_jobs(sweep.cluster, homes).values()), homes)
 
     def files(are_checkpoints: bool) -> Iterator[Output]:
         for home in homes:

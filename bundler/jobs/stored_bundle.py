@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
-from bundle_runner.formats.manifest import CALL, RUNNER, Argument, Manifest, Member
-from bundler.config.resources import as_flags
+from bundle_runner.formats.manifest import CALL, RUNNER, Argument, Member
 from bundler.contents.arguments import merged_pickles
 from bundler.contents.listing import Contents, ListedFiles, Payload, Provenance
-from bundler.contents.reader import BundleFile, parse_and_validate
-from bundler.jobs.handle import JobHandle
-from bundler.jobs.job_records import Record, Work, earlier_runs
-from bundler.project.variables import plain_name
+from bundler.contents.reader import parse_and_validate
+from bundler.jobs.job_records import Record
 from bundler.transfer.fetch import read_files, read_whole
 from bundler.transfer.send import Places
 from bundler.transport.base import Host
@@ -92,53 +87,3 @@ class StoredContents(Contents):
                 f"{record.address.name} no longer has {member.path} of job {record.id}",
                 "it was cleaned up or purged: ship the code afresh, from its commit",
             )
-
-
-def record_of_call(job: JobHandle) -> Record:
-    """The record that a point, or a task of an array, would have had as a job by itself."""
-    record, work, call = job.record, job.record.work, job.call
-    if call is not None and record.resources.array:
-        return replace(record, resources=replace(record.resources, array=str(record.indices[call])))
-    if call is None or not work.homes:
-        return record
-    if not (work.point_commands and work.point_names) or work.has_injected:
-        hint = f"`bundle ship --resume {job.name}` goes on with it, and `bundle retry` repeats it"
-        raise BundleError(f"the point {job.name} runs only as a part of its sweep", hint)
-    points = (replace(p, for_task=None) for p in work.after_points if p.for_task in (None, call))
-    own = Work(command=tuple(shlex.split(work.point_commands[call])), after_points=tuple(points))
-    return replace(record, entry=work.point_commands[call], work=own)
-
-
-def bundle_to_repeat(job: JobHandle, is_called: bool = True) -> tuple[Record, Contents]:
-    """For a ship of an earlier job's bundle. Unless `is_called`, something else runs in it."""
-    record = record_of_call(job) if is_called else job.record
-    stored = StoredContents.of(job.host, record)
-    is_point = job.record.work.homes and not record.work.homes
-    return record, stored.standalone() if is_point else stored.as_given().copied()
-
-
-def write_bundle_of(job: JobHandle, output: Path | None) -> BundleFile:
-    """With no `output`, the file is temporary."""
-    from bundler.contents.building import write_file
-    from bundler.contents.writer import write_bundle
-
-    contents = StoredContents.of(job.host, record_of_call(job)).standalone()
-    return write_file(contents, None, output) if output else write_bundle(contents)
-
-
-def lacking_in_bundle(job: JobHandle, manifest: Manifest, file: str) -> Iterator[str]:
-    """What the job had that no bundle holds, for whoever is to run its file."""
-    record = record_of_call(job)
-    variables = {plain_name(name): text for name, text in record.resources.env.items()}
-    asked = replace(record.resources, env=variables, on=None, name=None, account=None, cache=None)
-    if flags := [word for words in as_flags(asked).values() for word in words]:
-        yield f"to run it as the job ran: {shlex.join(['bundle', 'ship', file, *flags])}"
-    earlier = earlier_runs(record, None)
-    needs = [f"--data {each.path}" for each in manifest.data]
-    needs += (
-        f"the files of {run}" for run in filter(None, [earlier["resumes"], *earlier["inputs_from"]])
-    )
-    if job.host.sizes([f"{record.folder}/{rundir.STDIN}"]) not in ([None], [0]):
-        needs.append("what was piped in")
-    if needs:
-        yield f"the job also had what no bundle holds: {', '.join(needs)}"

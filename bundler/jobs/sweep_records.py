@@ -17,7 +17,7 @@ from bundle_runner.formats.manifest import is_inside
 from bundle_runner.frozen import frozen
 from bundler.config.files import state_folder
 from bundler.jobs import job_records
-from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Record
 from bundler.jobs.site import Site
 from bundler.transport.base import Span, Upload
 from bundler.transport.connect import with_reconnect
@@ -116,17 +116,16 @@ def adopt_sweeps(site: Site) -> None:
                 save(adopted)
 
 
-def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
-    """The latest call that was submitted for each of these points' folders, if there is one."""
+def latest_calls(cluster: str, folders: Sequence[str]) -> dict[str, tuple[Record, int]]:
+    """The job and the call that were last submitted for each of these points' folders, if any."""
     wanted = set(folders)
     of_sweeps = (s for s in job_records.summaries() if s.has_points and s.cluster == cluster)
-    jobs: dict[str, JobHandle] = {}
-    for record in reversed(job_records.records_of(of_sweeps) if wanted else ()):
-        if wanted.intersection(record.work.homes):
-            whole = JobHandle(record)
-            homes = enumerate(record.work.homes)
-            jobs |= {home: whole.part(call) for call, home in homes if home in wanted}
-    return jobs
+    return {
+        home: (record, call)
+        for record in reversed(job_records.records_of(of_sweeps) if wanted else ())
+        for call, home in enumerate(record.work.homes)
+        if home in wanted
+    }
 
 
 def _folder_at(site: Site) -> str:

@@ -132,10 +132,10 @@ def _dependencies(job: JobDescription) -> Iterator[list[object]]:
         )
         yield [each.record.id, each.call, each.gives_files, *more]
     if points := job.work.after_points:
-        from bundler.jobs.sweep_records import latest_jobs
+        from bundler.jobs.sweep_records import latest_calls
 
-        jobs = latest_jobs(job.cluster.name, [point.home for point in points])
-        yield [points, sorted([each.id, str(each.record.round)] for each in jobs.values())]
+        calls = latest_calls(job.cluster.name, [point.home for point in points])
+        yield [points, sorted({(record.id, record.round) for record, _ in calls.values()})]
 
 
 def _stamps_of_host_inputs(job: JobDescription) -> list[object]:

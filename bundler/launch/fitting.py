@@ -23,7 +23,7 @@ from bundler.backends.scheduler import Capabilities, QueueFull, Task
 from bundler.config.resources import Resources
 from bundler.config.units import counted, show_duration, show_time
 from bundler.jobs.job_records import Record, Work
-from bundler.jobs.poller import poller_for
+from bundler.jobs.poller import observe, poller_for
 from bundler.jobs.status import describe_ending, job_error
 from bundler.jobs.survey import node_groups, scheduler_of, with_python_module
 from bundler.jobs.unexplained import is_deleted
@@ -31,6 +31,7 @@ from bundler.launch.planning import Round, Shipment, first_task, plan_shipment, 
 from bundler.launch.request import JobDescription, Prerequisite, Progress
 from bundler.launch.validate import cautions, check_job, dropped_options
 from bundler.transfer.send import Places
+from bundler.transport.base import Span
 from bundler.transport.connect import with_reconnect
 
 MOST_JOBS = 1000  # For one map, unless the user or the profile says otherwise.
@@ -83,9 +84,7 @@ def _as_of_now(job: JobDescription) -> JobDescription:
     site, chosen = job.site, job.asked.over(job.cluster.resources).modules
     cluster = with_python_module(site.host, site.cluster, chosen, job.manifest.python)
     if job.work.after_points:
-        from bundler.launch.following import with_points_as_they_stand
-
-        job = with_points_as_they_stand(job)
+        job = _with_points_as_they_stand(job)
     if cluster is site.cluster and not job.after:
         return job
     return replace(job, site=replace(site, cluster=cluster), after=_as_they_stand(job.after))
@@ -274,3 +273,38 @@ def _as_they_stand(after: tuple[Prerequisite, ...]) -> tuple[Prerequisite, ...]:
         ended = status.state if status.has_ended else None
         fitted.append(each._replace(record=replace(tracker.record, ended=ended)))
     return tuple(fitted)
+
+
+def _with_points_as_they_stand(job: JobDescription) -> JobDescription:
+    """Has the job wait for those that run its points now, and refuses what could never start."""
+    from bundler.jobs.sweep_records import latest_calls
+
+    points, host = job.work.after_points, job.site.host
+    calls = latest_calls(job.cluster.name, [point.home for point in points])
+    records = {record.id: record for record, _ in calls.values()}
+    going = (
+        r
+        for r, status in zip(records.values(), observe([*records.values()]), strict=True)
+        if not status.has_ended
+    )
+    waits = {record.id: Prerequisite(record, must_succeed=False) for record in going}
+    results, inputs = (
+        host.read([Span(f"{point.home}/{name}", limit=1, is_awaited=True) for point in points])
+        for name in (rundir.POINT_RESULT, rundir.INPUTS)
+    )
+    current = []
+    for point, result, begun in zip(points, results, inputs, strict=True):
+        record, call = calls.get(point.home, (None, 0))
+        if point.for_task is None and not (record and record.id in waits):
+            if point.must_succeed and result is None:
+                hint = f"`bundle retry {point.name}` repeats it, and --after-any goes on without it"
+                message = f"this job could never start: the point {point.name} has not succeeded"
+                raise BundleError(message, hint)
+            if point.gives_files and begun is None and not point.has_own_folder:
+                message = f"the point {point.name} has no files on {job.cluster.name}"
+                raise BundleError(message, "sweep its file again")
+        current.append(
+            replace(point, task=record.task_file("", call).rstrip("/") if record else None)
+        )
+    work = replace(job.work, after_points=tuple(current))
+    return replace(job, work=work, after=(*job.after, *waits.values()))

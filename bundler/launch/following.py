@@ -7,15 +7,13 @@ from dataclasses import replace
 from os import PathLike, fspath
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import AwaitedPoint
 from bundler.jobs import job_records
 from bundler.jobs.finding import FoundSweep, find_here_or_at
-from bundler.jobs.handle import JobHandle, look_at
+from bundler.jobs.handle import JobHandle
 from bundler.jobs.job import Job, handle_of
 from bundler.jobs.job_records import Record
-from bundler.jobs.sweep_records import latest_jobs
-from bundler.launch.request import Dependencies, JobDescription, Prerequisite
+from bundler.launch.request import Dependencies, Prerequisite
 
 Run = JobHandle | FoundSweep
 
@@ -84,33 +82,3 @@ def _jobs_with_files(earlier: Record) -> Iterator[Prerequisite]:
             message = f"job {earlier.id} had the files of job {awaited.job}, which has been removed"
             raise BundleError(message, "name another with --inputs-from, or use --resume")
         yield Prerequisite.of(awaited, record)
-
-
-def with_points_as_they_stand(job: JobDescription) -> JobDescription:
-    """Has the job wait for those that run its points now, and refuses what could never start."""
-    points, host = job.work.after_points, job.site.host
-    running = latest_jobs(job.cluster.name, [point.home for point in points])
-    look_at(list(running.values()))
-    results, inputs = (
-        host.sizes([f"{point.home}/{name}" for point in points])
-        for name in (rundir.POINT_RESULT, rundir.INPUTS)
-    )
-    current, unfinished = [], {}
-    for point, result, begun in zip(points, results, inputs, strict=True):
-        its_job = running.get(point.home)
-        status = its_job.known() if its_job else None
-        if its_job and status and not its_job.tracker.task_status(its_job.task or 0).has_ended:
-            unfinished[its_job.record.id] = Prerequisite(its_job.record, must_succeed=False)
-        if point.for_task is None and (not status or status.has_ended):
-            is_done = status.state == "succeeded" if status else result is not None
-            if point.must_succeed and not is_done:
-                hint = f"`bundle retry {point.name}` repeats it, and --after-any goes on without it"
-                message = f"this job could never start: the point {point.name} has not succeeded"
-                raise BundleError(message, hint)
-            if point.gives_files and begun is None and (is_done or not point.has_own_folder):
-                message = f"the point {point.name} has no files on {job.cluster.name}"
-                raise BundleError(message, "sweep its file again")
-        task = its_job.record.task_file("", its_job.task or 0).rstrip("/") if its_job else None
-        current.append(replace(point, task=task))
-    work = replace(job.work, after_points=tuple(current))
-    return replace(job, work=work, after=(*job.after, *unfinished.values()))

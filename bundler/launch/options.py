@@ -37,7 +37,7 @@ def read_request(options: Options, origin: str) -> Request:
     resources, project = read_resources(asked, origin), Project.around()
     named = options.get("cluster") or cluster_of_hold(resources)
     to_resume = _resumption(options.get("resume"), named)
-    peer = _cluster(named or (to_resume and to_resume.job.record.address.name), project)
+    peer = _cluster(named or (to_resume and to_resume.record.address.name), project)
     project = replace(project, given_variables=peer.variables)
     cluster = replace(peer.cluster, user=options.get("user") or peer.cluster.user)
     content = {key: value for key, value in options.items() if key in vars(Content())}
@@ -60,7 +60,8 @@ def _resumption(given: object, cluster: object) -> Resumption | None:
     runs = runs_named(given, getattr(cluster, "name", cluster))  # type: ignore[arg-type]
     if len(runs) != 1:
         raise BundleError("resume takes one job", "give a Job, or its id or name")
-    return Resumption(one_job(runs[0]))
+    job = one_job(runs[0])
+    return Resumption(job.record, job.call)
 
 
 def _cluster(given: str | Cluster | PeerCluster | None, project: Project) -> PeerCluster:

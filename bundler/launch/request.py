@@ -21,12 +21,12 @@ from bundler.config.resources import Resources, as_flags, with_signal_read
 from bundler.config.units import describe_notice
 from bundler.contents.code import Code
 from bundler.contents.listing import Contents
+from bundler.jobs import job_records
 from bundler.jobs.job_records import Record, Work
 from bundler.jobs.site import Site
 from bundler.serialize import Arguments
 
 if TYPE_CHECKING:
-    from bundler.jobs.handle import JobHandle
     from bundler.launch.header import FittedHeader
 
 _FOR_THE_QUEUE = ("partition", "account", "qos", "constraint", "options")
@@ -57,7 +57,8 @@ Dependencies = tuple[Prerequisite | AwaitedPoint, ...]
 
 
 class Resumption(NamedTuple):
-    job: JobHandle
+    record: Record
+    call: int | None
     words: tuple[str, ...] = ()  # They are added to its command, or are another.
 
 
@@ -272,9 +273,8 @@ def cluster_of_hold(resources: Resources) -> str | None:
 
 
 def _hold_named(name: str) -> Record:
-    from bundler.jobs.finding import find_job
-
-    hold = find_job(name).record
+    named = job_records.named_here(name)
+    hold = job_records.find_record(named.id if named else name)
     if not hold.work.hold_seconds:
         hint = "take one with `bundle hold`; `shell --on` and `exec --on` reach any running job"
         raise BundleError(f"job {hold.id} is no hold, so nothing can be started in it", hint)

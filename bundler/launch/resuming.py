@@ -47,7 +47,7 @@ def project_of(folder: str, name: str, subfolder: str) -> Project:
 
 def resuming(request: Request, resumption: Resumption, progress: Progress) -> Request:
     """Fills in all that the request does not say itself."""
-    job, record = resumption.job, resumption.job.record
+    job, record = JobHandle(resumption.record, resumption.call), resumption.record
     _refuse_unless_one(job, request)
     job.look()
     stored = StoredContents.of(job.host, record)

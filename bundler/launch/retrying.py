@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import BundleError, HostError
 from bundle_runner.formats import rundir
-from bundle_runner.formats.journal import Order
 from bundler.backends.capacity import in_requested_partitions
 from bundler.config.clusters import find_cluster
 from bundler.config.files import locked
@@ -21,14 +19,12 @@ from bundler.config.units import counted, show_time
 from bundler.contents.code import Code
 from bundler.contents.listing import Payload
 from bundler.jobs import job_records
-from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.poller import poller_for
 from bundler.jobs.site import Site
 from bundler.jobs.status import Status
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.jobs.survey import node_groups
-from bundler.jobs.sweep_records import latest_jobs
 from bundler.jobs.tracker import Tracker
 from bundler.jobs.watching import poll
 from bundler.launch.cache_keys import forget_if_changed
@@ -38,16 +34,13 @@ from bundler.launch.preparing import provide_venv
 from bundler.launch.queueing import enqueue
 from bundler.launch.request import (
     JobDescription,
-    Orders,
     Prerequisite,
     Progress,
     Request,
     RunInputs,
 )
 from bundler.launch.staging import send_models_and_data, spec_files, tell_hold, uploads_to
-from bundler.launch.steps import submit
 from bundler.launch.variables import refuse_secret_settings
-from bundler.transfer.fetch import read_whole
 from bundler.transfer.send import Places, link_listing
 from bundler.transport.base import Host
 from bundler.transport.connect import with_reconnect
@@ -84,7 +77,7 @@ def retry(
     stored = StoredContents.of(host, record)
     _refuse_if_cleaned(stored)
     _refuse_if_inputs_are_gone(stored, tasks)
-    _mention_changed_code(stored, progress)
+    mention_changed_code(stored, progress)
     job = replace(job_to_repeat(stored, resources), is_attached=is_attached)
     refuse_secret_settings(resources.env, job.site.project)
     check_offline(replace(job, after=()))  # Prerequisites are checked once their states are fresh.
@@ -104,55 +97,7 @@ def retry(
     return enqueue(replace(fitted, record=replace(fitted.record, **origin)), progress)
 
 
-def retry_points(
-    points: Sequence[JobHandle], resources: Resources, progress: Progress, name: str
-) -> JobHandle:
-    """Queues some calls of one sweep's job again, as a new job, while the others may go on."""
-    record, host = points[0].record, points[0].host
-    latest = latest_jobs(record.address.name, record.work.homes)
-    for point in points:
-        state, current = point.look().state, latest.get(record.work.homes[point.call or 0], point)
-        if state == "succeeded" or not point.known().has_ended or current.id != point.id:
-            how = (
-                f"is {state}"
-                if current.id == point.id
-                else f"has been queued again, as {current.id}"
-            )
-            raise BundleError(
-                f"the point {point.name} {how}", "only one that has failed is retried"
-            )
-    calls, stored = [point.call or 0 for point in points], StoredContents.of(host, record)
-    _mention_changed_code(stored, progress, name)
-    job, work = job_to_repeat(stored, resources), record.work
-    refuse_secret_settings(resources.env, job.site.project)
-    numbers = {call: number for number, call in enumerate(calls)}
-    work = replace(
-        work,
-        calls=rundir.Calls(len(calls)),
-        homes=tuple(work.homes[call] for call in calls),
-        point_names=tuple(map(record.point_name, calls)),
-        point_commands=tuple(work.point_commands[call] for call in calls if work.point_commands),
-        after_points=tuple(
-            point if point.for_task is None else replace(point, for_task=numbers[point.for_task])
-            for point in work.after_points
-            if point.for_task is None or point.for_task in numbers
-        ),
-    )
-    inboxes = (read_whole(host, f"{record.folder}/{rundir.INBOXES}/{call}") for call in calls)
-    orders = Orders([_renumbered(inbox, number) for number, inbox in enumerate(inboxes)])
-    table = read_whole(host, f"{record.folder}/{rundir.left_out_file(record.bundle)}")
-    inputs = replace(job.inputs, orders=orders, guard_table=table)
-    return submit(replace(job, contents=stored.copied(), work=work, inputs=inputs), progress)
-
-
-def _renumbered(inbox: bytes, call: int) -> bytes:
-    """The inbox of a point's task holds its one order."""
-    line, _, rest = inbox.partition(b"\n")
-    order = rundir.parse(Order, line)
-    return replace(order, call=call).line() + rest[: order.function_size + order.size]
-
-
-def _mention_changed_code(stored: StoredContents, progress: Progress, name: str = "") -> None:
+def mention_changed_code(stored: StoredContents, progress: Progress, name: str = "") -> None:
     record, manifest = stored.record, stored.manifest
     top = Path(os.path.normpath(Path(record.project, *[".."] * len(Path(record.cwd).parts))))
     hashes = manifest.source_hashes

@@ -124,10 +124,6 @@ def _refuse_wrong_metrics(job: JobDescription) -> None:
     if job.asked.metrics and job.resources.workdir:
         message = "--metrics cannot tell a job's files from the others in its --workdir"
         raise BundleError(message, "leave one of the two out")
-    if job.resources.metrics:
-        from bundler.jobs.metrics import check_patterns
-
-        check_patterns(job.resources.metrics)
 
 
 def _refuse_for_holds(job: JobDescription, capabilities: Capabilities) -> None:

@@ -17,10 +17,10 @@ from bundle_runner.frozen import frozen
 from bundle_runner.wrappers import points
 from bundler.config.project import Project
 from bundler.contents.listing import Contents
-from bundler.jobs.finding import jobs_at
+from bundler.jobs.finding import jobs_at, latest_jobs
 from bundler.jobs.handle import look_at
 from bundler.jobs.site import Site
-from bundler.jobs.sweep_records import PointRecord, latest_jobs
+from bundler.jobs.sweep_records import PointRecord
 from bundler.scan.source.patterns import show_pattern
 from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Study
@@ -117,7 +117,7 @@ def assign_folders(
     """A name that another config or version has gets a digest, so no result is written over."""
     # A point is found by its digest first, since its name changes with the order of the axes.
     begun: dict[str, list[str]] = {}
-    for folder in sorted(labels, key=lambda each: (labels[each].generation, each), reverse=True):
+    for folder in sorted(labels, key=lambda each: -labels[each].generation):
         begun.setdefault(labels[folder].digest, []).append(folder)
     taken, folders = set(map(str.lower, labels)), []
     for each, version in zip(planned, versions, strict=True):
@@ -125,8 +125,9 @@ def assign_folders(
         ending = records.identify([each.digest, version])[:6]
         names = (plain, f"{plain}-{each.digest[:6]}", f"{plain}-{ending}")
         free = next((name for name in names if name.lower() not in taken), names[-1])
-        current = [folder for folder in own if not labels[folder].changed(version)]
-        folders.append([*current, *([] if reruns_stale else own), free][0])
+        changes = {folder: len(labels[folder].changed(version)) for folder in own}
+        usable = [folder for folder in own if not (reruns_stale and changes[folder])]
+        folders.append(min(usable, key=changes.__getitem__, default=free))
         taken.add(folders[-1].lower())
     return folders
 

@@ -13,13 +13,13 @@ from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import rundir
 from bundle_runner.wrappers.points import RESULT_START
 from bundler.config.resources import Resources
-from bundler.jobs.finding import FoundSweep
+from bundler.jobs.finding import FoundSweep, latest_jobs
 from bundler.jobs.handle import JobHandle, look_at
 from bundler.jobs.metrics import Metrics, Wanted, read_metrics
 from bundler.jobs.outputs import moved_into, outputs_of_point
 from bundler.jobs.site import Site
 from bundler.jobs.status import Status, describe_ending
-from bundler.jobs.sweep_records import PointRecord, latest_jobs
+from bundler.jobs.sweep_records import PointRecord
 from bundler.jobs.watching import raise_if_never_starts
 from bundler.launch.request import Progress
 from bundler.sweeps.tables import Row, Table, with_results
@@ -99,7 +99,7 @@ class SweepHandle:
 
     def retry(self, resources: Resources, progress: Progress) -> SweepHandle:
         """Queues the points that have ended with no success, with the code that they had."""
-        from bundler.launch.retrying import retry_points
+        from bundler.sweeps.retrying import retry_points
 
         statuses, by_job = self._statuses(), dict[str, list[JobHandle]]()
         for folder, job in self.jobs.items():

@@ -33,7 +33,7 @@ from bundler.contents.code import Code, ForJob
 from bundler.contents.gathering import gather_contents, packer_for
 from bundler.contents.listing import Contents
 from bundler.jobs import sweep_records
-from bundler.jobs.finding import FoundSweep, find_here_or_at, sweep_of
+from bundler.jobs.finding import FoundSweep, find_here_or_at, latest_jobs, sweep_of
 from bundler.jobs.handle import JobHandle, look_at
 from bundler.jobs.job import handle_of
 from bundler.jobs.job_records import Work
@@ -233,7 +233,7 @@ class SweepLaunch:
                 hint = "resume the other points by their names"
                 raise BundleError(f"{member.name} is a search, which cannot be resumed", hint)
             self.points.append(each)
-        jobs = sweep_records.latest_jobs(self._site.cluster.name, [m.folder for m in members])
+        jobs = latest_jobs(self._site.cluster.name, [m.folder for m in members])
         look_at(list(jobs.values()))
         begun = self.host.sizes([f"{member.folder}/{INPUTS}" for member in members])
         for member in (each for each, size in zip(members, begun, strict=True) if size is None):
@@ -285,7 +285,7 @@ class SweepLaunch:
             )
         except BundleError:  # A later sweep would take a folder with no job for a point to run.
             folders = [each.member.folder for each in due]
-            queued = sweep_records.latest_jobs(record.cluster, folders)
+            queued = latest_jobs(record.cluster, folders)
             with suppress(BundleError):
                 self.host.remove([folder for folder in folders if folder not in queued])
             raise

@@ -13,8 +13,8 @@ from bundle_runner.formats import records
 from bundle_runner.wrappers.points import PLACEHOLDER
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.jobs.finding import FoundSweep
-from bundler.jobs.sweep_records import PointRecord, latest_jobs
+from bundler.jobs.finding import FoundSweep, latest_jobs
+from bundler.jobs.sweep_records import PointRecord
 from bundler.launch.request import Progress
 from bundler.launch.resuming import project_of
 from bundler.scan.modules.environment import Environment

@@ -77,10 +77,12 @@ def test_running_jobs_are_watched_and_entered(project):
     )
     assert (done.stdout, done.stderr) == ("3\n", "oh\n")
     assert "give --on alone" in project.refused("exec", "--on", "a", "--gpus", 1, "--", "true")
-    project.bundle("exec", "--on", "a", "--", "python", "-c", "open('open', 'w')")
+    gates = [Path(project.json("status", name)["folder"], "calls/0/work/open") for name in "ab"]
+    gates[0].touch()
     read_until(watching.stdout, "a/model.pt")
-    script = "import bundler; job = bundler.Job.attach('b'); print(job.exec(['touch', 'open']).returncode, job.logs(tail=1), job.metrics())"
+    script = "import bundler; job = bundler.Job.attach('b'); print(job.exec(['test', '-e', 'log.jsonl']).returncode, job.logs(tail=1), job.metrics())"
     assert project.script(script).stdout == "0 step 2\n {'step': 2, '<loss>': 1.0}\n"
+    gates[1].touch()
     assert (watching.wait(), len(following.communicate()[0].splitlines())) == (0, 6)
     assert (project.folder / "b/model.pt").read_text() == "weights"
 

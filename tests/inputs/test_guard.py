@@ -83,7 +83,7 @@ def test_a_library_may_save_a_model_over_an_earlier_one(user, install, index):
     install("nets")
     done = project(user, "import nets; nets.save_pretrained(FOLDER)").bundle("run", "t.py")
     assert done.stdout == "went on\n"
-    project(user, "import nets; nets.from_pretrained(FOLDER)")
+    project(user, "import nets; model = nets.from_pretrained(FOLDER)")
     assert "lists old" in user.refused("run", "t.py", expect=3)
 
 

@@ -137,7 +137,7 @@ def test_a_sweep_says_where_the_decorators_options_belong(user):
     assert said.count("gives m:f: time; set resources in the sweep's file") == 1
 
 
-def test_pull_takes_the_file_and_logs_and_retry_name_what_to_run(user):
+def test_pull_takes_the_file(user):
     source = """
         import pathlib, bundler
         def f(x):
@@ -149,8 +149,6 @@ def test_pull_takes_the_file_and_logs_and_retry_name_what_to_run(user):
     user.bundle("sweep", "s.yaml", expect=1)
     outputs = ["s_sweep_x_0/out.txt", "s_sweep_x_1/out.txt"]
     assert user.json("pull", "s.yaml")["fetched"] == outputs
-    assert "`bundle status s.yaml`" in user.refused("logs", "s.yaml")
-    assert "`bundle sweep s.yaml --cluster local`" in user.refused("retry", "s.yaml")
 
     user.bundle("gc", "--runs", "--older-than", "0")
     assert user.json("jobs") == {"jobs": []}

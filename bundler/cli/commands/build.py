@@ -99,7 +99,7 @@ def _of_recipe(recipe: Recipe, cluster: str | None, file: Path) -> BundleFile:
 
 
 def _of_job(job: JobHandle, file: Path) -> BundleFile:
-    from bundler.jobs.stored_bundle import lacking_in_bundle, write_bundle_of
+    from bundler.jobs.past_runs import lacking_in_bundle, write_bundle_of
 
     bundle = write_bundle_of(job, file)
     for note in lacking_in_bundle(job, bundle.manifest, str(file)):
