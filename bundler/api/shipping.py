@@ -76,7 +76,7 @@ def _resume(words: tuple[str, ...], cluster: str | None, options: ShipOptions) -
     assert request.to_resume
     job = JobHandle(request.to_resume.record, request.to_resume.call)
     if point := sweep_of(job):
-        from bundler.sweeps.launch import Additions
+        from bundler.sweeps.plan import Additions
         from bundler.sweeps.resuming import resume_sweep
 
         after = {key: options.get(key) for key in ("after", "after_any", "inputs_from")}

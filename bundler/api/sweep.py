@@ -16,7 +16,8 @@ from bundler.jobs.removing import plan_removal
 from bundler.launch.request import Progress
 from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.launch import Additions, Stale, SweepLaunch
+from bundler.sweeps.launch import Stale, submit_sweep
+from bundler.sweeps.plan import Additions, SweepPlan
 from bundler.sweeps.resuming import resume_sweep
 from bundler.sweeps.study import Overrides
 from bundler.transfer.pull import pull
@@ -126,5 +127,5 @@ def sweep(
     replace the file's keys of those names.
     """
     given = Additions({"after": after, "after_any": after_any, "inputs_from": inputs_from})
-    launch = SweepLaunch(Path(file), overrides, cluster, running_environment(), given)
-    return Sweep(launch.submit(Progress(), yes, stale))
+    plan = SweepPlan(Path(file), overrides, cluster, running_environment(), given)
+    return Sweep(submit_sweep(plan, Progress(), yes, stale))

@@ -298,7 +298,8 @@ class StepPrinter(Progress):
         self.restarted()
 
     def doing(self, text: str) -> None:
-        console.step("…", text)
+        for number, line in enumerate(text.split("\n")):
+            console.step("" if number else "…", line)
 
     def sending(self, sent: int, total: int, what: str = "upload") -> None:
         if sys.stderr.isatty() and total > _NOTICEABLE_BYTES:

@@ -111,6 +111,8 @@ def _inputs(job: JobHandle, is_beside_sweeps: bool) -> dict[str, str]:
 def _parts(record: Record) -> tuple[str, dict[str, str]]:
     """A function and its arguments, or a command up to its first option and then its options."""
     code = {"code": record.code[:8]} if record.code else {}
+    if record.work.homes[1:]:
+        return f"{len(record.work.homes):,} points, as {record.entry}", code
     if not record.work.command[1:]:
         return record.entry, record.arguments | code
     head: list[str] = []

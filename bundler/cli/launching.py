@@ -65,14 +65,13 @@ def launch_typed(
     """`then` is done with the queued job, in place of showing its output and result."""
     project = Project.around()
     refuse_secret_settings(resources.env, project)  # `remember` would write a secret to disk.
-    what, words = (
-        (typed.what, typed.words) if how.resume else target_and_words(typed.what, typed.words)
-    )
-    typed, earlier = (
-        replace(typed, what=what, words=words),
-        job_named(what, cluster) if what else None,
-    )
-    flags, resumed = _flags_of(None if cluster == LOCAL else cluster, resources), None
+    if not how.resume:
+        what, words = target_and_words(typed.what, typed.words)
+        typed = replace(typed, what=what, words=words)
+    what, words = typed.what, typed.words
+    earlier = job_named(what, cluster) if what else None
+    flags = _flags_of(None if cluster == LOCAL else cluster, resources)
+    resumed, to_resume = None, None
     if how.resume:
         from bundler.cli.resuming import find_to_resume, resume_points
         from bundler.launch.resuming import project_of
@@ -80,7 +79,7 @@ def launch_typed(
         found = find_to_resume(how.resume, cluster, has_own_entry=bool(what))
         if not isinstance(found, JobHandle):
             return resume_points(found, words, typed.arguments, typed.content, resources, how)
-        resumed = found
+        resumed, to_resume = found, Resumption(found.record, found.call, () if what else words)
         if not what:
             project = project_of(
                 found.record.project, found.record.project_name, found.record.subfolder
@@ -97,9 +96,7 @@ def launch_typed(
         Code(project, typed.content, is_called=not typed.instead),
         resources,
         work,
-        to_resume=Resumption(resumed.record, resumed.call, () if what else words)
-        if resumed
-        else None,
+        to_resume=to_resume,
         terminal=Terminal(
             is_attached=not (how.detach or work.terminal),
             passes_input=has_streams,
@@ -114,13 +111,7 @@ def launch_typed(
         record, bundle = bundle_to_repeat(earlier, is_called=not typed.instead)
         request = _with_bundle(replace(request, earlier=record), bundle, typed)
         if not (typed.instead or resumed):
-            of_header = _flags_of(None, request.wanted).items()
-            had = {
-                name: words
-                for name, words in _flags_of_job(earlier).items()
-                if (name, words) not in of_header
-            }
-            _mention_dropped(f"job {earlier.id}", had, flags, typed)
+            _mention_dropped(f"job {earlier.id}", _flags_of_job(earlier, request), flags, typed)
         return _start(request, StepPrinter(), how, then)
     if resumed and not what:
         environment = project_environment(project)
@@ -185,9 +176,12 @@ def _flags_of(cluster: str | None, resources: Resources) -> Flags:
     return {"cluster": ("--cluster", cluster), **own} if cluster else own
 
 
-def _flags_of_job(job: JobHandle) -> Flags:
+def _flags_of_job(job: JobHandle, request: Request) -> Flags:
+    """Without what is repeated anyway, or comes from a script's header."""
     kept: dict[str, Any] = dict.fromkeys(("on", "guard", "pull", "array"))
-    return _flags_of(None, replace(job.record.resources, metrics=(), **kept))
+    had = _flags_of(None, replace(job.record.resources, metrics=(), **kept))
+    wanted = _flags_of(None, request.wanted)
+    return {name: words for name, words in had.items() if wanted.get(name) != words}
 
 
 def _mention_dropped(source: str, before: Flags, now: Flags, typed: CommandLineTarget) -> None:

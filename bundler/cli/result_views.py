@@ -8,7 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +95,8 @@ def _exit_code(rows: Sequence[Row]) -> int:
     if going := sum(not Status(row["state"]).has_ended for row in rows):
         return still_going(f"{going} {of_all} have not ended")
     if failed := [row for row in rows if row["state"] != "succeeded"]:
-        hint = f"`bundle result {failed[0].get('point') or failed[0]['job']}` says why"
+        name = failed[0].get("point") or failed[0]["job"] or failed[0]["name"]
+        hint = f"`bundle result {name}` says why"
         hint += ", and the same `bundle sweep` submits them again" * are_points
         console.error(BundleError(f"{len(failed)} {of_all} did not succeed", hint))
     return int(bool(failed))
@@ -122,21 +122,25 @@ def _wait(runs: Sequence[Run], timeout: float | None) -> None:
 def _table_of(runs: Sequence[Run], shown_as: ResultFormat) -> Table:
     jobs, with_curves = [run for run in runs if isinstance(run, JobHandle)], bool(shown_as.page)
     look_at(jobs)
-    tables = [run.table(with_curves) for run in runs if isinstance(run, SweepHandle)]
-    if len(runs) == 1 and tables:
-        return tables[0]
-    named = [
-        (run.name, table)
-        for run, table in zip((r for r in runs if isinstance(r, SweepHandle)), tables, strict=True)
-    ]
-    rows = [{"name": name} | row for name, table in named for row in table.rows]
-    of_jobs = table_of_jobs(jobs, shown_as.metrics, with_curves, is_beside_sweeps=bool(tables))
-    tables.append(of_jobs)
-    parameters = ["name"] * bool(named) + [key for table in tables for key in table.parameters]
-    curves = {key: own for table in tables for key, own in table.curves.items()}
-    return replace(
-        of_jobs, rows=of_jobs.rows + rows, parameters=list(dict.fromkeys(parameters)), curves=curves
-    )
+    of_sweeps = [run.table(with_curves) for run in runs if isinstance(run, SweepHandle)]
+    if len(runs) == 1 and of_sweeps:
+        return of_sweeps[0]
+    of_jobs = table_of_jobs(jobs, shown_as.metrics, with_curves, is_beside_sweeps=bool(of_sweeps))
+    rows, parameters, curves = list(of_jobs.rows), list(of_jobs.parameters), dict(of_jobs.curves)
+    for table in of_sweeps:
+        parameters += ["name", "sweep", *table.parameters]
+        for row in table.rows:
+            own = {
+                "job": row["job"],
+                "state": row["state"],
+                "name": row["point"],
+                "sweep": table.title,
+            }
+            rows.append(
+                own | {key: value for key, value in row.items() if key not in (*own, "point")}
+            )
+            curves[Table.key(rows[-1])] = table.curves_of(row)
+    return Table(of_jobs.title, rows, list(dict.fromkeys(parameters)), curves)
 
 
 def _follow_live(sweep: SweepHandle, timeout: float | None) -> None:

@@ -11,7 +11,7 @@ from bundler.config.project import Content
 from bundler.config.resources import Resources
 from bundler.jobs.finding import FoundSweep, find_here_or_at, one_job, sweep_of
 from bundler.jobs.handle import JobHandle
-from bundler.sweeps.launch import Additions
+from bundler.sweeps.plan import Additions
 from bundler.sweeps.resuming import plan_resumption, resume_sweep
 from bundler.sweeps.tables import for_json
 
@@ -43,19 +43,14 @@ def resume_points(
     if arguments.args is not None:
         raise BundleError("a sweep takes no --args", "give KEY=VALUE after --")
     after = {key: getattr(how, key) for key in ("after", "after_any", "inputs_from")}
-    given, words, printer = (
-        Additions(after, resources, content),
-        (*words, *arguments.arg),
-        StepPrinter(),
-    )
+    given, words = Additions(after, resources, content), (*words, *arguments.arg)
+    printer = StepPrinter()
     if how.dry_run:
-        points = []
-        for launch, members, _ in plan_resumption(found, words, given):
-            launch.keep_only(members, printer)
-            points += [
-                {"point": m.name, "config": p.point.values}
-                for m, p in zip(members, launch.points, strict=True)
-            ]
+        points = [
+            {"point": member.name, "config": planned.point.values}
+            for part in plan_resumption(found, words, given, printer)
+            for member, planned in zip(part.members, part.plan.points, strict=True)
+        ]
         if how.as_json:
             console.answer_json({"points": points})
         else:

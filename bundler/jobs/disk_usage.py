@@ -14,6 +14,7 @@ from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import MANIFEST, Manifest, parse_manifest
 from bundle_runner.frozen import frozen
 from bundle_runner.scripts import disk_usage
+from bundler.config.units import counted
 from bundler.jobs.finding import jobs_at
 from bundler.jobs.job_records import Record
 from bundler.jobs.site import Site
@@ -112,12 +113,13 @@ def _of_sweeps(sweeps: list[SweepRecord], meter: _Meter, gc: str) -> Iterator[Di
         names = {glob.escape(posixpath.basename(folder)): False for folder in folders}
         if found := folders and meter.measure(posixpath.dirname(folders[0]), names):
             sizes, times = zip(*found.values(), strict=True)
-            name = f"{sweep.name} ({len(found):,} folders)"
+            name = f"{sweep.name} ({counted(len(found), 'folder')})"
             yield DiskUse("sweep", sweep.id, name, sum(sizes), max(times), f"{gc} {sweep.id}")
 
 
 def _title(record: Record) -> str:
-    return f"{record.resources.name}: {record.entry}" if record.resources.name else record.entry
+    name = record.resources.name or (record.work.homes and counted(record.tasks, "point"))
+    return f"{name}: {record.entry}" if name else record.entry
 
 
 class _Names:
@@ -159,6 +161,7 @@ class _Names:
                 if pin.direct and not pin.optional
             ]
             more = [f"{len(pins) - _MOST_NAMED_PINS} more"] if pins[_MOST_NAMED_PINS:] else []
+            pins = pins or [counted(len(manifest.requirements), "package")]
             return ", ".join([f"Python {manifest.python_name}", *pins[:_MOST_NAMED_PINS], *more])
         library = posixpath.basename(path).rpartition("-")[0]
         return (

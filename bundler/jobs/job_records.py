@@ -337,7 +337,11 @@ def earlier_runs(record: Record, call: int | None) -> dict[str, Any]:
     # With points, it also waits for whichever jobs run them, which the user has not named.
     jobs = [each for each in record.after if each.must_succeed or each.gives_files or not points]
     runs = [(each.job, each.gives_files, bool(each.checkpoint)) for each in jobs]
-    runs += [(each.name, each.gives_files, each.is_resumed) for each in points]
+    for point in points:
+        # A resumed point keeps its name, so the earlier one is named by its job.
+        job_id, _, task = (point.task or "//").rsplit("/", 3)[-3:]
+        name = f"{job_id}.{task}" if point.is_resumed and task else point.name
+        runs.append((name, point.gives_files, point.is_resumed))
     inputs = dict.fromkeys(name for name, gives, is_resumed in runs if gives and not is_resumed)
     return {
         "resumes": next((name for name, _, is_resumed in runs if is_resumed), None),

@@ -35,7 +35,8 @@ class PointRecord:
     given_name: str = ""  # A point that is resumed keeps its name, in a new folder.
     metrics: tuple[str, ...] = ()  # The patterns of the files that hold its results.
     spellings: str = "{}"  # Of its parameters, where a command gets other text than JSON's.
-    changes: str = "{}"  # What it was resumed with: `overrides`, `words` and `resources`.
+    changes: str = "{}"  # For one that is resumed: all that it was given since its first run.
+    resumed: str = ""  # The same for a table, with a part for each time that it was resumed.
 
     @property
     def name(self) -> str:

@@ -37,6 +37,7 @@ class PointLabel:
     name: str = ""
     resumes: str = ""
     generation: int = 0
+    resumed: str = ""  # As its record's.
 
     def changed(self, version: dict[str, str]) -> list[str]:
         """What only one side has is no change: a new point may bring a module or a file."""

@@ -4,32 +4,53 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
+from bundle_runner.formats.rundir import INPUTS
 from bundle_runner.wrappers.points import PLACEHOLDER
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
+from bundler.config.units import counted
 from bundler.jobs.finding import FoundSweep, latest_jobs
-from bundler.jobs.sweep_records import PointRecord
+from bundler.jobs.handle import look_at
+from bundler.jobs.outputs import outputs_in
+from bundler.jobs.site import Site
+from bundler.jobs.sweep_records import PointRecord, SweepRecord
 from bundler.launch.request import Progress
 from bundler.launch.resuming import project_of
 from bundler.scan.modules.environment import Environment
+from bundler.sweeps.folders import PointLabel, folder_to_resume_in, labels_under
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.launch import Additions, SweepLaunch
+from bundler.sweeps.launch import Due, queue_points
+from bundler.sweeps.plan import EARLIER_FILES, Additions, SweepPlan
+from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Overrides, read_study
+
+_MOST_LISTED = 20  # Of the points that are resumed, to learn what their files are called.
+
+
+class Resumed(NamedTuple):
+    """Points that were given the same so far, and the plan that has one to go on from each."""
+
+    plan: SweepPlan
+    members: list[PointRecord]
+    changes: str  # As a point's record keeps them.
 
 
 def plan_resumption(
     found: FoundSweep,
     words: Overrides,
     given: Additions,
+    progress: Progress,
     environment: Environment | None = None,
-) -> list[tuple[SweepLaunch, list[PointRecord], str]]:
-    """A launch for each group of points that were given the same, with what that now comes to."""
+) -> list[Resumed]:
+    """Checks all that can be checked, and submits nothing."""
     record = found.record
     project, file = _project_and_file(found)
     earlier = json.loads(record.overrides)
@@ -37,7 +58,7 @@ def plan_resumption(
     groups: dict[str, list[PointRecord]] = {}
     for member in found.members:
         groups.setdefault(member.changes, []).append(member)
-    launches = []
+    parts = []
     for text, members in groups.items():
         had = json.loads(text)
         resources = given.resources.over_earlier(
@@ -51,17 +72,18 @@ def plan_resumption(
             "content": _set_fields(content),
         }
         additions = Additions(given.after, resources, content, tuple(changes["words"]))
-        launch = SweepLaunch(
-            file,
-            [*earlier, *changes["overrides"]],
-            record.cluster,
-            environment,
-            additions,
-            project,
-            "resume",
+        all_overrides = [*earlier, *changes["overrides"]]
+        plan = SweepPlan(
+            file, all_overrides, record.cluster, environment, additions, project, "resume"
         )
-        launches.append((launch, members, json.dumps(changes, default=str)))
-    return launches
+        plan.points = list(_planned_for(members, plan))
+        _refuse_empty(members, plan.site)
+        folders = [member.folder for member in members[:_MOST_LISTED]]
+        listed = (outputs_in(plan.site.host, folder, False) for folder in folders)
+        plan.leave_here([output.file.path for own in listed for output in own], progress)
+        plan.check()
+        parts.append(Resumed(plan, members, json.dumps(changes, default=str)))
+    return parts
 
 
 def resume_sweep(
@@ -72,14 +94,66 @@ def resume_sweep(
     environment: Environment | None = None,
 ) -> SweepHandle:
     """`words` are KEY=VALUE, or further arguments of the sweep's command."""
-    launches = plan_resumption(found, words, given, environment)
-    for launch, members, _ in launches:
-        launch.keep_only(members, progress)
-    record = found.record
-    for launch, members, changes in launches:
-        record = launch.resume(record, members, changes, progress)
+    parts, record = plan_resumption(found, words, given, progress, environment), found.record
+    texts = [f"{k}={v}" for k, v in words.items()] if isinstance(words, Mapping) else words
+    for part in parts:
+        record = _resume(part, record, " ".join(map(str, texts)) or "yes", progress)
     point = found.point and next(m for m in record.members if m.name == found.point.name)
-    return SweepHandle(FoundSweep(record, point), launches[0][0].host)
+    return SweepHandle(FoundSweep(record, point), parts[0].plan.site.host)
+
+
+def _planned_for(members: Sequence[PointRecord], plan: SweepPlan) -> Iterator[PlannedPoint]:
+    by_parameters = {json.dumps(each.parameters, sort_keys=True): each for each in plan.points}
+    for member in members:
+        planned = by_parameters.get(json.dumps(member.columns, sort_keys=True))
+        if planned is None:
+            message = f"{plan.study.document.name} no longer has the point {member.name}"
+            raise BundleError(message, "keep its axes as they were, or resume single points")
+        if planned.point.search:
+            hint = "resume the other points by their names"
+            raise BundleError(f"{member.name} is a search, which cannot be resumed", hint)
+        yield planned
+
+
+def _refuse_empty(members: Sequence[PointRecord], site: Site) -> None:
+    jobs = latest_jobs(site.cluster.name, [member.folder for member in members])
+    look_at(list(jobs.values()))
+    begun = site.host.sizes([f"{member.folder}/{INPUTS}" for member in members])
+    for member in (each for each, size in zip(members, begun, strict=True) if size is None):
+        if member.folder not in jobs or jobs[member.folder].known().has_ended:
+            hint = "`bundle sweep` goes on with each point that has not succeeded, on today's code"
+            raise BundleError(f"the point {member.name} has no files to resume from", hint)
+
+
+def _resume(part: Resumed, record: SweepRecord, words: str, progress: Progress) -> SweepRecord:
+    """Each point gets a new folder, which takes its place in the record."""
+    plan, host = part.plan, part.plan.site.host
+    labels, versions, due = labels_under(host, record.root), plan.versions(plan.points), []
+    for planned, old, version in zip(plan.points, part.members, versions, strict=True):
+        if old.folder not in labels:
+            message = f"the point {old.name} is no longer on {record.cluster}"
+            raise BundleError(message, "`bundle sweep` runs it afresh")
+        had = labels[old.folder].code
+        if EARLIER_FILES in had and not any(each.gives_files for each in plan.after):
+            version[EARLIER_FILES] = had[EARLIER_FILES]
+        generation = max(label.generation for label in labels.values()) + 1
+        resumed = "; ".join(filter(None, [old.resumed, words]))
+        label = PointLabel(planned.digest, version, old.name, old.folder, generation, resumed)
+        member = plan.member(planned, folder_to_resume_in(old, labels))
+        member = replace(member, given_name=old.name, changes=part.changes, resumed=resumed)
+        due.append(Due(replace(planned, follows=None), member, label))
+    progress.done("resume", f"{counted(len(due), 'point')} of {record.name}, with today's code")
+    new = {each.label.resumes: each.member for each in due}
+    members = tuple(new.get(member.folder, member) for member in record.members)
+    record = replace(record, members=members, earlier=(*record.earlier, *new))
+    try:
+        return queue_points(plan, record, due, progress)
+    except BundleError:  # A later sweep would take a folder with no job for a point to run.
+        folders = [each.member.folder for each in due]
+        queued = latest_jobs(record.cluster, folders)
+        with suppress(BundleError):
+            host.remove([folder for folder in folders if folder not in queued])
+        raise
 
 
 def _project_and_file(found: FoundSweep) -> tuple[Project, Path]:

@@ -33,7 +33,7 @@ class Table:
 
     @staticmethod
     def key(row: Row) -> tuple[str, str]:
-        return row.get("job", ""), row.get("point", "")
+        return row.get("job", ""), str(row.get("point") or (row.get("sweep"), row.get("name")))
 
     @property
     def metrics(self) -> list[str]:

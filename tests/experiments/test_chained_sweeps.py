@@ -84,8 +84,12 @@ def test_a_sweep_and_a_point_train_longer(paper):
     paper.bundle("ship", "--resume", POINT, "--", "epochs=5")
     assert paper.bundle("logs", f"grid.yaml/{POINT}").stdout == "1e-1/1 from 3 on x more\n"
     status = paper.json("status", POINT)
-    assert (status["resumes"], status["resources"]["time"]) == (POINT, "7m")
+    assert (status["resumes"], status["resources"]["time"]) == (rows[1]["job"], "7m")
     assert [row["epoch"] for row in paper.json("result", "grid")["points"]] == [2, 4, 2, 2]
+    assert (
+        "each mean is over seed, resumed"
+        in paper.bundle("result", "grid", "--group-by", "lr").stderr
+    )
     paper.bundle("pull", "grid.yaml", "--to", "out")
     assert sorted(file.name for file in (paper.folder / "out" / POINT).iterdir()) == [
         "log.jsonl",

@@ -115,13 +115,13 @@ def _of_sweep(
     cluster: str | None,
     file: Path,
 ) -> BundleFile:
-    from bundler.sweeps.launch import Additions, SweepLaunch
+    from bundler.sweeps.plan import Additions, SweepPlan
 
     if arguments != ArgumentFlags():
         raise BundleError("a sweep takes no --arg or --args", "give KEY=VALUE after --")
     given = Additions(content=content)
-    launch = SweepLaunch(sweep, overrides, cluster or LOCAL, additions=given, purpose="check")
-    return write_file(launch.bundles()[0], Project.around(), file)
+    plan = SweepPlan(sweep, overrides, cluster or LOCAL, additions=given, purpose="check")
+    return write_file(plan.bundles()[0], Project.around(), file)
 
 
 def _stem(recipe: Recipe) -> str:

@@ -84,6 +84,6 @@ def check(
 def _bundles(file: Path) -> list[Contents]:
     if not is_sweep_file(file):
         return [open_bundle(file)]
-    from bundler.sweeps.launch import SweepLaunch
+    from bundler.sweeps.plan import SweepPlan
 
-    return SweepLaunch(file, (), LOCAL, purpose="check").bundles()
+    return SweepPlan(file, (), LOCAL, purpose="check").bundles()

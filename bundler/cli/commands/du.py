@@ -14,7 +14,7 @@ from bundler.jobs.site import Site
 
 _MOST_OF_A_KIND = 10
 _LONGEST_NAME = 48
-_LEAST_OTHER_BYTES = 10**6
+_LEAST_BYTES = 10**5  # A library that has downloaded nothing still has a folder.
 
 
 @click.command()
@@ -37,10 +37,8 @@ def du(cluster: str | None, show_all: bool, as_json: bool) -> None:
         return
     rows = [("KIND", "SIZE", "AGE", "NAME", "TO FREE IT")]
     for kind in get_args(Kind):
-        own = [each for each in items if each.kind == kind]
-        own = [
-            each for each in own if show_all or kind != "other" or each.bytes > _LEAST_OTHER_BYTES
-        ]
+        least = 0 if show_all or kind in ("job", "sweep") else _LEAST_BYTES
+        own = [each for each in items if each.kind == kind and each.bytes >= least]
         shown = own if show_all else own[:_MOST_OF_A_KIND]
         for each in shown:
             name = each.name[: _LONGEST_NAME - 1] + "…" if each.name[_LONGEST_NAME:] else each.name

@@ -15,7 +15,8 @@ from bundler.cli.attach import StepPrinter
 from bundler.cli.options import after_options, cluster_option
 from bundler.cli.result_views import ResultFormat, show_results
 from bundler.config.units import counted
-from bundler.sweeps.launch import Additions, Purpose, Stale, SweepLaunch
+from bundler.sweeps.launch import Stale, submit_sweep
+from bundler.sweeps.plan import Additions, Purpose, SweepPlan
 from bundler.sweeps.tables import cells, for_json
 
 
@@ -61,13 +62,13 @@ def sweep(
     with console.warnings_shown():
         given = Additions({"after": after, "after_any": after_any, "inputs_from": inputs_from})
         purpose: Purpose = "check" if dry_run or debug else "submit"
-        launch = SweepLaunch(file, overrides, cluster, additions=given, purpose=purpose)
+        plan = SweepPlan(file, overrides, cluster, additions=given, purpose=purpose)
         if debug:
-            return _debug(launch, debug)
+            return _debug(plan, debug)
         if dry_run:
-            launch.check()
-            return _show_points(launch, as_json)
-        submitted = launch.submit(StepPrinter(), yes, stale)
+            plan.check()
+            return _show_points(plan, as_json)
+        submitted = submit_sweep(plan, StepPrinter(), yes, stale)
     if not detach:
         return show_results([submitted], ResultFormat(as_json))
     if as_json:
@@ -79,14 +80,13 @@ def sweep(
     return 0
 
 
-def _show_points(launch: SweepLaunch, as_json: bool) -> int:
+def _show_points(plan: SweepPlan, as_json: bool) -> int:
     rows = [
-        {"#": n, "point": each.point.name, **each.parameters}
-        for n, each in enumerate(launch.points)
+        {"#": n, "point": each.point.name, **each.parameters} for n, each in enumerate(plan.points)
     ]
-    hours = launch.hours(launch.points)
+    hours = plan.hours(plan.points)
     if as_json:
-        configs = (each.point.values for each in launch.points)
+        configs = (each.point.values for each in plan.points)
         points = [row | {"config": config} for row, config in zip(rows, configs, strict=True)]
         console.answer_json({"points": points, "hours": hours})
     else:
@@ -94,9 +94,9 @@ def _show_points(launch: SweepLaunch, as_json: bool) -> int:
     return 0
 
 
-def _debug(launch: SweepLaunch, name: str) -> int:
+def _debug(plan: SweepPlan, name: str) -> int:
     try:
-        folder, value = launch.run_here(name)
+        folder, value = plan.run_here(name)
     except BundleError:
         raise
     except CommandFailed as failure:
