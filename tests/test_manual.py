@@ -87,6 +87,16 @@ def test_the_guide_to_data_sets_runs(user):
     assert user.bundle("logs", "-f").stdout == "sampled 4\n"
 
 
+def test_the_guide_for_scripts_runs_and_lists_the_keys_of_a_job(user):
+    follow_guide(user.copy("examples/script"), "scripts-and-agents", curnagl="local")
+    guide = (CHECKOUT / "docs/guides/scripts-and-agents.md").read_text()
+    rows = re.findall(r"(?m)^\| (`.*?) \|", guide.partition("## A job's document")[2])
+    keys = {key for row in rows for key in re.findall(r"`(\w+)`", row)}
+    document = user.json("result", "base")
+    assert keys - document.keys() == {"error", "log_tail"}
+    assert document["metrics"]
+
+
 def test_the_page_of_commands_is_current():
     assert reference.PAGE.read_text() == reference.page(), "run python -m tests.cli.reference"
 
