@@ -111,7 +111,10 @@ def test_command_lines_parse():
     )
     assert len(lines) > 30
     for line in lines:
-        command, words = cli._bundle, shlex.split(re.split(r" [>|] ", line)[0], comments=True)
+        command, words = (
+            cli._bundle,
+            shlex.split(re.split(r" [>|] (?!.*'$)", line)[0], comments=True),
+        )
         while isinstance(command, click.Group):
             command = command.get_command(click.Context(command), words.pop(0))
         command.make_parser(click.Context(command)).parse_args(words)

@@ -186,6 +186,13 @@ def test_a_hang_up_detaches(user, tmp_path):
     assert user.json("result")["result"] == "through"
 
 
+def test_a_job_needs_no_nohup(user, tmp_path):
+    user.write({"../bin/nohup": "#!/bin/sh\nexit 127", "go.py": "print('ran')"})
+    (tmp_path / "bin/nohup").chmod(0o755)
+    path = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert user.bundle("run", "go.py", env=path).stdout == "ran\n"
+
+
 @pytest.mark.parametrize(("reply", "state"), [("", "running"), ("c", "cancelled")])
 def test_on_a_terminal_ctrl_c_asks(user, reply, state):
     command, *arguments = user.argv("run", "work:wait_for", "--arg", "gate=/never")

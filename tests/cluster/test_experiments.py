@@ -38,7 +38,7 @@ def test_the_guide_from_a_grid_to_a_table_runs(laptop, tmp_path):
     said = follow_guide(laptop, "grid-to-table")
     assert "it has ['mlp', 2001]" in said
     table = list(csv.DictReader((laptop.folder / "grid.csv").read_text().splitlines()))
-    assert [(row["lr"], row["count"], float(row["Loss/test.mean"])) for row in table] == [
+    assert [(row["lr"], row["count"], round(float(row["Loss/test.mean"]), 9)) for row in table] == [
         ("0.001", "2", 4.501),
         ("0.01", "2", 4.51),
     ]
@@ -76,3 +76,5 @@ def test_a_write_into_a_data_set_is_explained(laptop):
     laptop.write({"cache.py": "open('images/cache.txt', 'w')", "images/a.txt": "a"})
     said = laptop.bundle("ship", "cache.py", "--data", "images", expect=1).stderr
     assert "--data images is read-only" in said
+    laptop.write({"main.py": "def run(): open('images/cache.txt', 'w')"})
+    assert "read-only" in laptop.bundle("ship", "main:run", "--data", "images", expect=1).stderr

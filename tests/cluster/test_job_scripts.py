@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support.packages import make_venv
 from tests.support.user import eventually, follow_guide
 
 HEADER = """#!/bin/bash
@@ -79,6 +80,13 @@ def test_jobs_that_the_code_leaves_in_the_queue_fail_it(lab, laptop):
     done = laptop.write({"fan.py": code}).bundle("ship", "fan.py", expect=3)
     assert "queued Slurm jobs of its own" in done.stderr
     eventually(lambda: not lab.shell("login", "squeue -h"))
+
+
+def test_a_program_that_submits_with_submitit_is_refused(lab, laptop, tmp_path, monkeypatch):
+    venv = make_venv(tmp_path / "venv", "submitit", python=lab.python, links=[lab.wheels])
+    monkeypatch.setenv("VIRTUAL_ENV", str(venv))
+    laptop.write({"fan.py": "import submitit\nsubmitit.AutoExecutor(folder='logs').submit(print)"})
+    assert "queues jobs of its own with submitit" in laptop.refused("ship", "fan.py")
 
 
 def test_a_script_gets_its_signal_and_requeues_itself(laptop):

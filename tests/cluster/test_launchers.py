@@ -170,7 +170,7 @@ def test_a_share_is_independent_only_if_it_seeds_torch_before_it_draws(user, tor
     assert done.stdout.split() == ["True", "False", "False", "False"]
 
 
-def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, torch_venv):
+def test_shared_tensors_the_default_type_and_a_trained_model_are_as_at_home(user, torch_venv):
     script = """
         import torch
         from bundle_runner.wrappers.shared_state import Snapshot
@@ -198,7 +198,14 @@ def test_tensors_that_share_memory_still_do_and_a_trained_model_is_seen(user, to
             array += 1
             return ARRAY.tolist(), BITS.view(torch.float32).tolist()
         print(bundler.remote(both, cluster="local", venv=VENV)(ARRAY[1:]) == both(ARRAY[1:]))
+
+        torch.set_default_dtype(torch.float64)
+        def draw(): return torch.rand(2).tolist()
+        torch.manual_seed(1)
+        at_home = draw()
+        torch.manual_seed(1)
+        print(bundler.remote(draw, cluster="local", venv=VENV)() == at_home)
     """.replace("VENV", repr(str(torch_venv)))
     path = {"PYTHONPATH": f"{CHECKOUT}:{CHECKOUT}/runner:{sysconfig.get_path('purelib')}"}
     done = user.write({"s.py": script}).execute([torch_venv / "bin/python", "s.py"], env=path)
-    assert done.stdout.splitlines() == ["None", "`model`", "[0.0, 0.0, 1.0, 1.0]", "True"]
+    assert done.stdout.splitlines() == ["None", "`model`", "[0.0, 0.0, 1.0, 1.0]", "True", "True"]

@@ -1,4 +1,5 @@
 import json
+import shlex
 import sys
 
 import pytest
@@ -124,6 +125,15 @@ def on_login(lab, login_python):
         return json.loads("".join(output))["result"]
 
     return result
+
+
+def test_an_alias_of_python_3_12_travels(lab, login_python):
+    script = (
+        "import bundler\ntype Pair = tuple[int, int]\n"
+        "print(bundler.remote(lambda: Pair.__value__, cluster='local')())"
+    )
+    line = f"cd project && printf %s {shlex.quote(script)} >alias.py && {login_python} alias.py"
+    assert lab.shell("login", f"{line} 2>&1; rm alias.py")[-1] == "tuple[int, int]"
 
 
 def test_on_the_login_node_no_ssh_is_needed_and_no_allocation_is_inherited(on_login):

@@ -318,3 +318,8 @@ def test_the_options_of_its_first_line_count(user):
 def test_a_test_runners_imports_are_sure(user):
     user.write({"go.py": "import absent"})
     assert "imports 'absent'" in user.refused("run", "--", "python", "-m", "unittest", "go")
+
+
+def test_an_import_that_is_missing_here_is_refused_after_module_load(user):
+    user.write({"go.py": "import absent"})
+    assert "imports 'absent'" in run(user, "module load python\npython go.py", expect=2).stderr

@@ -176,6 +176,8 @@ def test_a_package_stays_with_the_place_where_it_was_found(
     public.asked.clear()
     assert user.result("b.tar.gz") == "cuda"
     assert not any("lab" in path for path in public.asked)
+    if is_installed:
+        assert user.result("main:run", "--wheels") == "cuda"
 
 
 def test_an_installed_package_of_an_extra_index_is_not_taken_from_the_default_one(

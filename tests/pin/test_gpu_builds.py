@@ -230,6 +230,11 @@ def test_a_back_end_that_is_only_declared_is_pinned(laptop, index, monkeypatch):
     assert "torch 2.9.1 for cu128" in line_of(built_for_gpus(user))
 
 
+def test_a_label_that_only_torchs_index_has_can_be_required(laptop):
+    user = laptop("torch===2.13.0", "torch")
+    assert pins(user.manifest(require=("torch==2.13.0+cu126",)))["torch"] == "2.13.0+cu126"
+
+
 def test_asking_for_the_gpus_distribution_replaces_the_cpus(laptop):
     user = laptop("onnxruntime==1.26.0", "onnxruntime")
     names = pins(user.manifest(require=("onnxruntime-gpu==1.26.0",)))

@@ -426,7 +426,7 @@ def notebook(*cells):
 def test_a_notebook_comes_back_executed(user, install):
     install("pyyaml", "nbclient", "ipykernel")
     cells = ["%%time\nimport greet, sys", "!python go.py\ngreet.WORD, sys.argv[1:]"]
-    user.write({**TOOL, "tools/my book.ipynb": notebook(*cells)})
+    user.write({**TOOL, "tools/my book.ipynb": "\ufeff" + notebook(*cells)})
     user.bundle("run", "tools/my book.ipynb", "--scope", "minimal", "--", "it's")
     executed = json.loads((user.folder / "tools/my book.executed.ipynb").read_text())
     *pieces, value = executed["cells"][1]["outputs"]  # A stream may come in several.
@@ -447,6 +447,15 @@ def test_a_notebooks_odd_cells(user, install):
     ]
     manifest = user.write({"a.ipynb": notebook(*cells)}).command_manifest("a.ipynb", scope="auto")
     assert ("attrs" in direct_pins(manifest), codes(manifest)) == (True, [])
+
+
+@pytest.mark.parametrize("magic", ["%matplotlib inline", "%pylab"])
+def test_a_magic_brings_the_library_that_it_loads(user, install, index, magic):
+    make_wheel(index, "matplotlib")
+    make_wheel(index, "numpy", "99")
+    install("matplotlib", "numpy", "nbclient", "ipykernel")
+    manifest = user.write({"a.ipynb": notebook(magic)}).command_manifest("a.ipynb")
+    assert "matplotlib" in direct_pins(manifest)
 
 
 def test_a_command_is_built_inspected_checked_compared_and_repeated(user, tmp_path):

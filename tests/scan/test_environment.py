@@ -44,6 +44,12 @@ def test_the_python_version_is_the_flags_then_the_venvs_then_the_files(user, mon
     assert user.manifest(python="3.10").python == "3.10"
 
 
+def test_a_free_threaded_python_can_be_named(user, monkeypatch):
+    monkeypatch.delenv("VIRTUAL_ENV")
+    manifest = user.write({"main.py": "def run(): pass", ".python-version": "3.13t"}).manifest()
+    assert (manifest.python_name, manifest.format) == ("3.13t", 7)
+
+
 def test_metadata_is_read_from_eggs_and_in_any_encoding(tmp_path):
     wheel, egg, old_egg = (tmp_path / n for n in ("a-1.dist-info", "b.egg-info", "c-3.egg-info"))
     wheel.mkdir()

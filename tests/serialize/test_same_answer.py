@@ -278,3 +278,19 @@ def test_check_reads_which_global_a_pickle_imports(user):
     user.script(script)
     said = user.bundle("check", "b.tar.gz", expect=1)
     assert re.findall(r"pkl names (\S+)", said.stdout + said.stderr) == ["os.environ"]
+
+
+def test_a_time_zone_and_a_context_variable_are_never_lost(user):
+    script = """
+        import contextvars, os, time, bundler
+        level = contextvars.ContextVar("level", default=0)
+        level.set(3)
+        os.environ["TZ"] = "Asia/Tokyo"
+        time.tzset()
+        for function in (lambda: level.get(), lambda: time.localtime(0).tm_hour):
+            try:
+                print(bundler.remote(function, cluster="local")() == function())
+            except bundler.BundleError as error:
+                print(error.exit_code == 2)
+    """
+    assert user.script(script).stdout == "True\nTrue\n"
