@@ -12,7 +12,7 @@ from bundler.config.resources import read_resources
 from bundler.jobs import outputs, sweep_records
 from bundler.jobs.finding import FoundSweep, find, sweep_of
 from bundler.jobs.job import Job, pulled_paths
-from bundler.jobs.removing import plan_removal
+from bundler.jobs.removing import remove
 from bundler.launch.request import Progress
 from bundler.scan.modules.environment import running_environment
 from bundler.sweeps.handle import SweepHandle
@@ -62,7 +62,10 @@ class Sweep:
         """
         for _ in self._handle.watch(timeout):
             pass
-        table, columns = self._handle.table(), [group_by] if isinstance(group_by, str) else group_by
+        table, columns = (
+            self._handle.table(),
+            group_by.split(",") if isinstance(group_by, str) else group_by,
+        )
         return (table.grouped(columns) if columns else table).in_order().rows
 
     def pull(
@@ -93,10 +96,9 @@ class Sweep:
         found = self._handle.found._replace(record=record)
         return Sweep(resume_sweep(found, overrides, given, Progress(), running_environment()))
 
-    def remove(self, only: str | Sequence[str] = (), checkpoints: bool = False) -> None:
+    def remove(self, only: str | Sequence[str] | None = None, checkpoints: bool = False) -> None:
         """As `Job.remove`."""
-        patterns = [only] if isinstance(only, str) else only
-        plan_removal(self._handle.found, checkpoints, patterns).carry_out()
+        remove(self._handle.found, only, checkpoints)
 
     def cancel(self) -> bool:
         """Ends the points that are still going. Returns False if there were none."""

@@ -17,6 +17,7 @@ from bundler.jobs.finding import adopted, find_job, find_known, sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.metrics import metrics_of_jobs
+from bundler.jobs.outputs import folder_name
 from bundler.jobs.status import describe_ending
 from bundler.project.variables import plain_name
 from bundler.sweeps.handle import SweepHandle
@@ -55,7 +56,7 @@ def table_of_jobs(
     wholes: Sequence[JobHandle], patterns: Sequence[str], with_curves: bool, is_beside_sweeps: bool
 ) -> Table:
     """As of their last look. An array of commands has a row for each of its tasks."""
-    jobs = [job for whole in wholes for job in _tasks_of(whole, patterns)]
+    jobs = list({job.id: job for whole in wholes for job in _tasks_of(whole, patterns)}.values())
     given = [_inputs(job, is_beside_sweeps) for job in jobs]
     columns = (
         list(dict.fromkeys(k for g in given for k in g if k != "code"))
@@ -177,5 +178,9 @@ def _say_which(job: JobHandle) -> None:
 
 def labels_of(runs: Sequence[Run]) -> list[str]:
     """Each one's name, with its id where another has that name too."""
-    counts = Counter(folded(run.name) for run in runs)
-    return [f"{run.name}-{run.id}" if counts[folded(run.name)] > 1 else run.name for run in runs]
+    keys = [folded(folder_name(run.name)) for run in runs]
+    counts = Counter(keys)
+    return [
+        f"{run.name}-{run.id}" if counts[key] > 1 else run.name
+        for run, key in zip(runs, keys, strict=True)
+    ]

@@ -60,6 +60,8 @@ def show_status(runs: Sequence[Run], as_json: bool) -> None:
 
 def show_results(runs: Sequence[Run], shown_as: ResultFormat) -> int:
     check_metrics(shown_as.metrics)
+    if shown_as.page and not shown_as.page.parent.is_dir():
+        raise BundleError(f"--html: there is no folder {shown_as.page.parent}", "make it first")
     for sweep in (run for run in runs if isinstance(run, SweepHandle)):
         sweep.patterns = shown_as.metrics
     _wait(runs, shown_as.timeout)
@@ -140,6 +142,9 @@ def _table_of(runs: Sequence[Run], shown_as: ResultFormat) -> Table:
                 own | {key: value for key, value in row.items() if key not in (*own, "point")}
             )
             curves[Table.key(rows[-1])] = table.curves_of(row)
+    rows = list(
+        {row["job"] or Table.key(row): row for row in rows}.values()
+    )  # One may be named twice.
     return Table(of_jobs.title, rows, list(dict.fromkeys(parameters)), curves)
 
 
@@ -181,4 +186,5 @@ def _document(runs: Sequence[Run], rows: list[Row], patterns: Sequence[str]) -> 
         job_document(job, job.known(), patterns) if (job := jobs.get(row["job"])) else for_json(row)
         for row in rows
     ]
-    return {"state": state, "jobs": documents}
+    is_one_job = patterns and len(runs) == 1 and rows[0]["job"] == runs[0].id
+    return documents[0] if is_one_job else {"state": state, "jobs": documents}

@@ -131,10 +131,10 @@ def _named(name: str, sweeps: list[SweepRecord], cluster: str | None) -> JobHand
         whole = job_records.find_record(job.id)
         if whole.work.calls:
             return _call_of(whole, index)
-    if name.startswith("sweep-") and (
-        sweep := next((s for s in sweeps if s.id.startswith(name)), None)
-    ):
-        return FoundSweep(sweep)
+    if matches := [s for s in sweeps if name.startswith("sweep-") and s.id.startswith(name)]:
+        if matches[1:]:
+            raise BundleError(f"{name!r} is the start of several sweeps", "give more of the id")
+        return FoundSweep(matches[0])
     if os.path.isfile(name):
         hint = f"`bundle sweep {name}` submits it, and --cluster NAME finds another machine's"
         raise UnknownJob(f"{name} has not been swept from this machine", hint)

@@ -194,11 +194,6 @@ class JobHandle:
         results.require(self.host, self.record, self.record.folder)
         return outputs.list_outputs(self.host, self.tracker, self.begun(), self.call, checkpoints)
 
-    def outputs_as_written(self) -> list[str]:
-        """Their places in its one working folder."""
-        found = outputs.outputs_in(self.host, self.home, checkpoints=False) if self.home else ()
-        return [output.file.path for output in found]
-
     def pull(
         self, found: Iterable[fetch.Output], folder: Path | None = None, force: bool = False
     ) -> dict[str, Verdict]:

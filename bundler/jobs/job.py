@@ -105,13 +105,11 @@ class Job(Generic[T]):
         stdout, stderr = (data.decode(errors="replace") for data in kept[1:])
         return subprocess.CompletedProcess(command, status, stdout, stderr)
 
-    def remove(self, only: str | Sequence[str] = (), checkpoints: bool = False) -> None:
+    def remove(self, only: str | Sequence[str] | None = None, checkpoints: bool = False) -> None:
         """Removes the ended job from its host, or only those of its files, as `bundle gc` does."""
-        from bundler.jobs.removing import plan_removal
+        from bundler.jobs.removing import remove
 
-        plan_removal(
-            self._handle, checkpoints, [only] if isinstance(only, str) else only
-        ).carry_out()
+        remove(self._handle, only, checkpoints)
 
     def result(self, timeout: float | None = None) -> T:
         """Waits, and returns the function's value or raises its exception.

@@ -33,6 +33,7 @@ class Work:
 
     calls: rundir.Calls | None = None  # Those of a map, a batch, a sweep or an Executor's worker.
     throttle: int | None = None
+    whole_array: str | None = None  # If it goes on with one task of an earlier job's array.
     homes: tuple[str, ...] = ()  # A sweep's folder for each call.
     point_commands: tuple[str, ...] = ()  # For each of those, if the sweep is of a command.
     point_names: tuple[str, ...] = ()

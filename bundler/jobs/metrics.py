@@ -88,7 +88,7 @@ def _parsed(answer: dict[str, Any], wanted: Wanted) -> Metrics:
     }
     problems = answer["problems"]
     if wanted.has_succeeded and not (answer["has_files"] or problems):
-        problems = [f"it has written no {' or '.join(wanted.patterns)}"]
+        problems = [f"none of its outputs matches {' or '.join(wanted.patterns)}"]
     return Metrics(answer["values"], curves, tuple(problems))
 
 

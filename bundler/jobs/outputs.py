@@ -164,24 +164,29 @@ def describe_outputs(outputs: Sequence[Output]) -> list[str]:
 
 
 def matching(
-    outputs: Iterable[Output], only: str | Sequence[str], exclude: str | Sequence[str] = ()
+    outputs: Iterable[Output],
+    only: str | Sequence[str],
+    exclude: str | Sequence[str] = (),
+    at_any_depth: bool = True,
 ) -> list[Output]:
-    """As in .gitignore: a pattern with no slash matches at any depth, and a folder is whole."""
+    """As in .gitignore, so a folder is whole. `at_any_depth` applies to patterns with a slash."""
     if only:
-        is_wanted = _matcher(only, "--only")
+        is_wanted = _matcher(only, "--only", at_any_depth)
         outputs = (output for output in outputs if is_wanted(output.file.path))
     if exclude:
-        is_excluded = _matcher(exclude, "--exclude")
+        is_excluded = _matcher(exclude, "--exclude", at_any_depth)
         outputs = (output for output in outputs if not is_excluded(output.file.path))
     return list(outputs)
 
 
-def _matcher(given: str | Sequence[str], flag: str) -> Callable[[str], bool]:
+def _matcher(given: str | Sequence[str], flag: str, at_any_depth: bool) -> Callable[[str], bool]:
     from pathspec import GitIgnoreSpec
 
-    patterns = [given] if isinstance(given, str) else given
+    patterns = [each.removeprefix("./") for each in ([given] if isinstance(given, str) else given)]
+    if at_any_depth:  # Paths also start with the job's own folder, or with a point's name.
+        patterns = [re.sub(r"^(!?)(?=[^!/].*/.)", r"\1**/", each) for each in patterns]
     try:
-        return GitIgnoreSpec.from_lines(each.removeprefix("./") for each in patterns).match_file
+        return GitIgnoreSpec.from_lines(patterns).match_file
     except ValueError as error:
         raise BundleError(f"{flag} has a bad pattern: {error}", "write it as '*.csv'") from None
 

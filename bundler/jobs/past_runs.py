@@ -25,7 +25,9 @@ def record_of_call(job: JobHandle) -> Record:
     """The record that a point, or a task of an array, would have had as a job by itself."""
     record, work, call = job.record, job.record.work, job.call
     if call is not None and record.resources.array:
-        return replace(record, resources=replace(record.resources, array=str(record.indices[call])))
+        work = replace(work, whole_array=work.whole_array or record.resources.array)
+        resources = replace(record.resources, array=str(record.indices[call]))
+        return replace(record, work=work, resources=resources)
     if call is None or not work.homes:
         return record
     if not (work.point_commands and work.point_names) or work.has_injected:

@@ -39,20 +39,37 @@ def plan_removal(
     run: JobHandle | FoundSweep, checkpoints: bool = False, only: Sequence[str] = ()
 ) -> Removal:
     """With `checkpoints` or `only`, just those files go, and the run stays."""
-    if isinstance(run, JobHandle) and (point := sweep_of(run)):
+    if isinstance(run, JobHandle) and (point := sweep_of(run)) and not _was_run_again(run):
         run = point
     if isinstance(run, JobHandle):
         return _of_job(run, checkpoints, only)
     return _of_sweep(run, checkpoints, only)
 
 
+def remove(
+    run: JobHandle | FoundSweep, only: str | Sequence[str] | None, checkpoints: bool
+) -> None:
+    """An empty list of patterns names no file, so it removes nothing."""
+    if only is None or only:
+        plan_removal(run, checkpoints, [only] if isinstance(only, str) else only or ()).carry_out()
+
+
+def _was_run_again(job: JobHandle) -> bool:
+    """Whether the folder of one of its points now holds a later job's files."""
+    record, homes = job.record, job.record.work.homes
+    latest = latest_jobs(record.address.name, homes if job.call is None else homes[job.call :][:1])
+    return any(each.record.id != record.id for each in latest.values())
+
+
 def _of_job(job: JobHandle, checkpoints: bool, only: Sequence[str]) -> Removal:
     record, title = job.record, f"job {job.id}"
     if job.call is not None:
         raise BundleError(f"{job.id} is one call of many", f"name all of {record.id}")
-    _refuse_unless_unused(
-        title, [job], [record.folder, *(record.work.homes if checkpoints or only else ())]
-    )
+    if (checkpoints or only) and _was_run_again(job):
+        message = f"the points of job {job.id} have been run again, so their files are not its own"
+        raise BundleError(message, "name the sweep, or one of its points")
+    homes = record.work.homes if checkpoints or only else ()
+    _refuse_unless_unused(title, job.id, [job], [record.folder, *homes])
     if checkpoints or only:
         return _of_some_files(title, job.host, job.outputs, checkpoints, only)
     lost, forget = (
@@ -82,7 +99,14 @@ def _of_sweep(found: FoundSweep, checkpoints: bool, only: Sequence[str]) -> Remo
     homes = [home for home in dict.fromkeys(homes) if home not in shared]
     of_sweeps = (s for s in job_records.summaries() if s.has_points and s.cluster == sweep.cluster)
     jobs = [r for r in job_records.records_of(of_sweeps) if not set(r.work.homes).isdisjoint(homes)]
-    _refuse_unless_unused(title, list(latest_jobs(sweep.cluster, homes).values()), homes)
+    if point and not homes:
+        message = f"{title} belongs to another file's sweep too, so nothing was removed"
+        raise BundleError(message, "remove one of those sweeps first")
+    if point and sweep.earlier and not (sweep.members[1:] or checkpoints or only):
+        message = f"{title} is its sweep's only one, and the sweep still has earlier folders"
+        raise BundleError(message, f"`bundle gc {sweep.id}` removes all of them")
+    name = point.name if point else sweep.id
+    _refuse_unless_unused(title, name, list(latest_jobs(sweep.cluster, homes).values()), homes)
 
     def files(are_checkpoints: bool) -> Iterator[Output]:
         for home in homes:
@@ -117,18 +141,20 @@ def _of_some_files(
     checkpoints: bool,
     only: Sequence[str],
 ) -> Removal:
-    chosen = outputs.matching(files(checkpoints), only)
+    chosen = outputs.matching(files(checkpoints), only, at_any_depth=False)
     homes = sorted({output.home for output in chosen if output.home})
     return Removal(
         title, host, [output.remote for output in chosen], lambda: never_pulled(chosen), homes
     )
 
 
-def _refuse_unless_unused(title: str, jobs: Sequence[JobHandle], folders: Sequence[str]) -> None:
+def _refuse_unless_unused(
+    title: str, name: str, jobs: Sequence[JobHandle], folders: Sequence[str]
+) -> None:
     look_at(jobs)
     if going := next((job for job in jobs if not job.known().has_ended), None):
         message = f"{title} is still {going.known().state}, so nothing was removed"
-        raise BundleError(message, f"end it first, with `bundle cancel {going.id}`")
+        raise BundleError(message, f"end it first, with `bundle cancel {name}`")
     waiting = job_records.records_of(each for each in job_records.summaries() if not each.has_ended)
     for later in (record for record in waiting if _needs(record, set(folders))):
         if not JobHandle(later).look().has_ended:

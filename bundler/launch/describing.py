@@ -80,6 +80,8 @@ def describe_job(request: Request, contents: Contents, inventory: Inventory) -> 
 def _work(request: Request, manifest: Manifest) -> Work:
     """A job that is given nothing to do repeats the earlier job, or runs the bundle's entry."""
     work, earlier = request.work, request.earlier
+    if earlier and not request.given.array:
+        work = replace(work, whole_array=earlier.work.whole_array)
     if work.command or not work.is_single:
         return work
     if earlier and not (earlier.work.is_single or earlier.resources.array):

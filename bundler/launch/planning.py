@@ -236,9 +236,9 @@ def _laptop_spec(job: JobDescription, can: Capabilities) -> rundir.LaptopSpec:
 
 
 def _script_spec(job: JobDescription, can: Capabilities) -> rundir.ScriptSpec:
-    resources = job.resources
+    resources, whole_array = job.resources, job.work.whole_array
     if not job.script:
-        return rundir.ScriptSpec(job.asked.array, scheduler=can.header)
+        return rundir.ScriptSpec(job.asked.array, scheduler=can.header, whole_array=whole_array)
     modules = (name.partition("=") for name in job.asked.over(job.cluster.resources).modules)
     return rundir.ScriptSpec(
         job.asked.array,
@@ -250,6 +250,7 @@ def _script_spec(job: JobDescription, can: Capabilities) -> rundir.ScriptSpec:
             for old, is_pair, new in modules
         },
         leaves_requeueing="requeue" in resources.as_written,
+        whole_array=whole_array,
     )
 
 

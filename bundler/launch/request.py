@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +56,14 @@ class Prerequisite(NamedTuple):
 Dependencies = tuple[Prerequisite | AwaitedPoint, ...]
 
 
+class ResumedFiles(NamedTuple):
+    """How this machine's files stand to those of a run that is resumed."""
+
+    left_here: tuple[str, ...]  # As `--exclude`, for what that run's own replace.
+    settled: frozenset[str]  # The paths in the project that are known to be inputs, or outputs.
+    sent: Mapping[str, str]  # The start of each hash in its bundle, by the file's path there.
+
+
 class Resumption(NamedTuple):
     record: Record
     call: int | None
@@ -92,7 +100,7 @@ class Request:
     earlier: Record | None = None  # The job that is shipped again, with its variables and input.
     to_resume: Resumption | None = None  # `launch` fills the request in from this job.
     resumed: Record | None = None  # That job, once the request has all that it takes from it.
-    left_here: tuple[str, ...] = ()  # As `--exclude`, for what the resumed job's own replace.
+    resumed_files: ResumedFiles | None = None
     overrides: Arguments = field(default_factory=dict)  # These replace the bundle's arguments.
     orders: Orders = field(default_factory=Orders)
     terminal: Terminal = field(default_factory=Terminal)
@@ -153,9 +161,8 @@ class Request:
         platform = code.project.content.platform or self.site.cluster.platform_for(self.resources)
         of_site = self.site.cluster.gpu_build if self.resources.gpus else None
         gpu_build = code.project.content.gpu_build or of_site
-        defaults = Content(
-            exclude=(*mounted, *self.left_here), platform=platform, gpu_build=gpu_build
-        )
+        left_here = self.resumed_files.left_here if self.resumed_files else ()
+        defaults = Content(exclude=(*mounted, *left_here), platform=platform, gpu_build=gpu_build)
         return replace(code, content=code.content.over(defaults))
 
     def with_code(self, **changes: Any) -> Request:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import pickle
-import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
@@ -17,21 +16,19 @@ from bundle_runner.formats.rundir import AwaitedPoint
 from bundler.config.headers.sbatch import COMMAND_LINE
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
+from bundler.contents.arguments import Call, bind
 from bundler.contents.code import Code
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.stored_bundle import StoredContents
 from bundler.launch.following import inputs_of
 from bundler.launch.request import Dependencies, Prerequisite, Progress, Request, Resumption
+from bundler.launch.resumed_files import hashes_in, resumed_files, written_in
 from bundler.launch.variables import variables_to_send
-from bundler.project.inventory import Inventory, ignore_spec
 from bundler.project.variables import plain_name
 from bundler.scan.entries.command_line import is_script_name
-from bundler.scan.workspace import Selection, data_paths
+from bundler.scan.entries.function import parse_target
 from bundler.transfer.fetch import read_whole
-
-_CODE = (".py", ".sh")
-_MOST_NAMED = 3
 
 
 def project_of(folder: str, name: str, subfolder: str) -> Project:
@@ -52,7 +49,12 @@ def resuming(request: Request, resumption: Resumption, progress: Progress) -> Re
     job.look()
     stored = StoredContents.of(job.host, record)
     manifest = stored.manifest
-    given = request.given.over_earlier(_resources_of(job, replace(request, bundle=stored)))
+    had = _resources_of(job, replace(request, bundle=stored))
+    is_same_entry = _is_same_entry(request, stored)
+    given = request.given.over_earlier(had if is_same_entry else replace(had, name=None))
+    if had.array and not request.given.array:
+        whole = record.work.whole_array or record.resources.array
+        request = replace(request, work=replace(request.work, whole_array=whole))
     after = _files_of(job, any(each.gives_files for each in request.after), progress)
     request = replace(request, to_resume=None, resumed=record, given=given)
     request = replace(request, after=(*request.after, *after))
@@ -62,11 +64,10 @@ def resuming(request: Request, resumption: Resumption, progress: Progress) -> Re
     code = _code(request.code, resumption.words, stored, job)
     progress.done("resume", f"job {job.id}, with today's code: {_title(code)}")
     request = replace(request, code=code)
-    outputs = job.outputs_as_written()
-    files = files_left_here(outputs, manifest, code, progress)
-    return replace(
-        request, left_here=(*files, *_variables_left_here(request, record, manifest, progress))
-    )
+    written = set(written_in(job.host, [job.home] if job.home else []))
+    files = resumed_files(written, hashes_in(manifest), code, progress)
+    variables = _variables_left_here(request, record, manifest, progress)
+    return replace(request, resumed_files=files._replace(left_here=(*files.left_here, *variables)))
 
 
 def _refuse_unless_one(job: JobHandle, request: Request) -> None:
@@ -81,6 +82,26 @@ def _refuse_unless_one(job: JobHandle, request: Request) -> None:
     if record.resources.workdir:
         hint = "its files are still there: ship it again with the same --workdir"
         raise BundleError(f"job {job.id} has run in --workdir {record.resources.workdir}", hint)
+
+
+def _is_same_entry(request: Request, stored: StoredContents) -> bool:
+    """Another script or function does not take over the name."""
+    code, entry = request.code, stored.manifest.entry
+    if request.bundle:
+        return request.bundle.manifest.entry.name == entry.name
+    if code.commands:
+        scripts = {os.path.normpath(word) for word in code.commands[0] if is_script_name(word)}
+        earlier = set(map(os.path.normpath, stored.record.work.command))
+        return scripts <= earlier and bool(scripts or code.commands[0][0] in earlier)
+    if callable(code.target):
+        return entry.name.endswith(f":{getattr(code.target, '__qualname__', '')}")
+    return code.target is None or _name_of(code.target, code) == entry.name
+
+
+def _name_of(target: str, code: Code) -> str:
+    """`train.py:fit` is `train:fit`."""
+    parsed = parse_target(target, code.project.cwd)
+    return f"{parsed.module}:{parsed.qualname}"
 
 
 def _resources_of(job: JobHandle, with_its_bundle: Request) -> Resources:
@@ -129,7 +150,9 @@ def _code(code: Code, words: tuple[str, ...], stored: StoredContents, job: JobHa
     if code.commands:
         [named] = code.commands
         return replace(code, commands=(command,)) if not named[1:] and named[0] in command else code
-    if callable(code.target) or code.target not in (None, manifest.entry.name):
+    if callable(code.target) or (
+        code.target and _name_of(code.target, code) != manifest.entry.name
+    ):
         return code
     if record.work.homes:
         hint = "name the sweep or one of its points, which `bundle status` lists"
@@ -144,12 +167,12 @@ def _code(code: Code, words: tuple[str, ...], stored: StoredContents, job: JobHa
     if words:
         raise BundleError(f"job {job.id} called a function", "give arguments with --arg NAME=VALUE")
     earlier = _arguments_of(stored, job)
-    args = code.call.args or [earlier[n] for n in range(len(earlier)) if n in earlier]
-    keywords = {key: value for key, value in earlier.items() if isinstance(key, str)}
-    call = replace(
-        code.call, args=args, kwargs={} if code.call.args else keywords | dict(code.call.kwargs)
-    )
-    return replace(code, target=manifest.entry.name, call=call)
+    # Texts are read later, by today's annotations.
+    merged = earlier | bind(manifest.entry, Call(code.call.args, code.call.kwargs), earlier)
+    args = [value for key, value in merged.items() if isinstance(key, int)]
+    keywords = {key: value for key, value in merged.items() if isinstance(key, str)}
+    call = replace(code.call, args=args, kwargs=keywords)
+    return replace(code, target=code.target or manifest.entry.name, call=call)
 
 
 def _command_of(record: Record, manifest: Manifest) -> tuple[str, ...]:
@@ -191,63 +214,6 @@ def _title(code: Code) -> str:
     if code.commands:
         return shlex.join(code.commands[0])
     return str(getattr(code.target, "__qualname__", code.target))
-
-
-def files_left_here(
-    outputs: Iterable[str], earlier: Manifest | None, code: Code, progress: Progress
-) -> tuple[str, ...]:
-    """Patterns for what other runs have left here in the place of a resumed run's `outputs`.
-
-    Those files may be large, and the code could take one for its latest checkpoint.
-    """
-    project, top = code.project, earlier.project if earlier else "."
-    written = {os.path.relpath(place, top) for place in outputs}
-    written = {name for name in written if not name.startswith("../")}
-    sent = {os.path.relpath(each.place, top) for each in earlier.sources} if earlier else set()
-    own = (sent | _needed_today(code)) - {name for name in written if not name.endswith(_CODE)}
-    own = {name for name in own if not os.path.basename(name).startswith(".git")}
-    folders = {str(folder) for name in own for folder in PurePosixPath(name).parents} | own
-    shapes = set(map(_shape, own))
-    patterns = {}
-    for name in sorted(written - own):
-        above = [str(folder) for folder in reversed(PurePosixPath(name).parents[:-1])]
-        folder = next((each for each in above if each not in folders), None)
-        if folder and (project.root / folder).exists():
-            patterns[f"/{_escaped(folder)}/"] = f"{folder}/"
-        elif not folder and _shape(name) not in shapes:
-            patterns[f"/{re.sub('[0-9]+', '[0-9]*', _escaped(name))}"] = name
-        elif not folder and (project.root / name).exists():
-            patterns[f"/{_escaped(name)}"] = name
-    # `[0-9]*` also matches letters after a digit, so it may cover a file that is needed.
-    kept = [p for p in patterns if "[0-9]*" not in p or not any(ignore_spec([p]).match_files(own))]
-    here = [patterns[each] for each in kept if (project.root / patterns[each]).exists()]
-    if here:
-        more = f" and {len(here) - _MOST_NAMED:,} more" if here[_MOST_NAMED:] else ""
-        names = ", ".join(here[:_MOST_NAMED]) + more
-        progress.note(f"the job gets the earlier one's {names}, and not what is here")
-    return tuple(kept)
-
-
-def _needed_today(code: Code) -> set[str]:
-    """What git tracks, code, data sets, and what the command or `--include` names."""
-    project, content = code.project, code.content.over(code.project.content)
-    data = list(data_paths(project, content.data))
-    inventory = Inventory(project.root, data)
-    words = (
-        w for command in code.commands for word in command for w in (word, word.partition("=")[2])
-    )
-    named = (project.cwd / word for word in (*words, *code.call.texts.values()) if word)
-    files = [*inventory.tracked, *(f for f in inventory.unignored() if f.suffix in _CODE), *data]
-    files += [*Selection(project, content, inventory).included, *filter(os.path.isfile, named)]
-    return {os.path.relpath(file, project.root) for file in files}
-
-
-def _shape(name: str) -> str:
-    return re.sub("[0-9]+", "0", name)
-
-
-def _escaped(name: str) -> str:
-    return re.sub(r"([*?\[\]\\])", r"\\\1", name)
 
 
 def _variables_left_here(

@@ -127,6 +127,10 @@ def choose_contents(
         contents = gather_contents(request.code_for_site, job, inventory)
     except AbsentFile as error:
         raise _with_writer_named(error, request) if may_log_in else error from None
+    if request.resumed_files:
+        from bundler.launch.resumed_files import refuse_unclear_files
+
+        refuse_unclear_files(contents, request.resumed_files, request.code)
     progress.built(contents)
     return contents
 

@@ -59,19 +59,23 @@ def _changed_files(distribution: Distribution, of_conda: Path | None) -> Iterato
 
     conda changes files after their package has recorded them, so its own record `of_conda` counts.
     """
-    site = distribution.info.parent
+    site = str(distribution.info.parent)
     installed_at = (of_conda or distribution.info).stat().st_mtime_ns
     conda_record = functools.cache(lambda: of_conda.read_text() if of_conda else "")
     for name, digest, size in distribution.recorded:
-        if digest.startswith("sha256=") and not _NOT_CHECKED.search(name):
-            with suppress(OSError):  # That the job has a file which is gone here does no harm.
-                status = os.stat(f"{site}/{name}")
-                is_doubtful = str(status.st_size) != size or _TOP_MODULE.fullmatch(name)
-                if status.st_mtime_ns > installed_at or (is_doubtful and not of_conda):
-                    content = Path(site, name).read_bytes()
-                    now = hash_in_record(content)
-                    if now != digest and hashlib.sha256(content).hexdigest() not in conda_record():
-                        yield name, now
+        if not digest.startswith("sha256="):
+            continue
+        try:  # `suppress` would add a fifth to this loop over every installed file.
+            status = os.stat(f"{site}/{name}")
+            is_top = name.count("/") < 2 and _TOP_MODULE.fullmatch(name)
+            is_doubtful = (is_top or str(status.st_size) != size) and not of_conda
+            if (is_doubtful or status.st_mtime_ns > installed_at) and not _NOT_CHECKED.search(name):
+                content = Path(site, name).read_bytes()
+                now = hash_in_record(content)
+                if now != digest and hashlib.sha256(content).hexdigest() not in conda_record():
+                    yield name, now
+        except OSError:  # That the job has a file which is gone here does no harm.
+            pass
 
 
 def _new_modules(distribution: Distribution, installed: Installed) -> Iterator[str]:
@@ -82,7 +86,7 @@ def _new_modules(distribution: Distribution, installed: Installed) -> Iterator[s
         with suppress(OSError):
             for entry in os.scandir(f"{site}/{package}"):
                 name = f"{package}/{entry.name}" + "/__init__.py" * entry.is_dir()
-                is_new = name.endswith(".py") and name not in recorded and (site / name).exists()
+                is_new = name not in recorded and name.endswith(".py") and (site / name).exists()
                 if is_new and not (_NOT_CHECKED.search(name) or installed.owner_of(site / name)):
                     yield name
 

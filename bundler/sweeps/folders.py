@@ -37,7 +37,8 @@ class PointLabel:
     name: str = ""
     resumes: str = ""
     generation: int = 0
-    resumed: str = ""  # As its record's.
+    changes: str = ""  # These two are as in the point's record.
+    resumed: str = ""
 
     def changed(self, version: dict[str, str]) -> list[str]:
         """What only one side has is no change: a new point may bring a module or a file."""
@@ -117,9 +118,7 @@ def assign_folders(
 ) -> list[str]:
     """A name that another config or version has gets a digest, so no result is written over."""
     # A point is found by its digest first, since its name changes with the order of the axes.
-    begun: dict[str, list[str]] = {}
-    for folder in sorted(labels, key=lambda each: -labels[each].generation):
-        begun.setdefault(labels[folder].digest, []).append(folder)
+    begun = _latest_by_digest(labels, {each.digest for each in planned})
     taken, folders = set(map(str.lower, labels)), []
     for each, version in zip(planned, versions, strict=True):
         plain, own = f"{root}/{each.point.name}", begun.get(each.digest, [])
@@ -131,6 +130,26 @@ def assign_folders(
         folders.append(min(usable, key=changes.__getitem__, default=free))
         taken.add(folders[-1].lower())
     return folders
+
+
+def _latest_by_digest(labels: dict[str, PointLabel], wanted: set[str]) -> dict[str, list[str]]:
+    """A resumed point takes the earlier one's place, unless its config is now another point's."""
+    latest: dict[str, list[str]] = {}
+    replaced = set()
+    for folder in sorted(labels, key=lambda each: -labels[each].generation):
+        owner = folder
+        while labels[owner].digest not in wanted and labels[owner].resumes in labels:
+            owner = labels[owner].resumes
+        digest, earlier = labels[owner].digest, labels[folder].resumes
+        if (digest, folder) not in replaced:
+            latest.setdefault(digest, []).append(folder)
+        replaced.add((digest, earlier))
+    return latest
+
+
+def have_begun(store: Store, folders: Sequence[str]) -> set[str]:
+    sizes = store.sizes([f"{folder}/{rundir.INPUTS}" for folder in folders])
+    return {folder for folder, size in zip(folders, sizes, strict=True) if size is not None}
 
 
 def folder_to_resume_in(member: PointRecord, labels: Collection[str]) -> str:

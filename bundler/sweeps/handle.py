@@ -81,7 +81,7 @@ class SweepHandle:
                 name + f" and {len(others):,} more" * bool(others)
             )
         parameters = list({key: None for member in self.members for key in member.columns})
-        parameters += ["resumed"] * self._differ_in_resuming
+        parameters += ["resumed"] * any(member.resumed for member in self.members)
         table = Table(self.name, rows, parameters, curves, record.metric, record.mode)
         has_results = any(row["state"] == "succeeded" for row in rows)
         if record.metric and has_results and record.metric not in table.metrics:
@@ -152,11 +152,6 @@ class SweepHandle:
             return next(iter(self.jobs.values())).host
         return self._given_host or Site.named(self.record.cluster).host
 
-    @cached_property
-    def _differ_in_resuming(self) -> bool:
-        """Then the points have had other code or more steps, which their table must show."""
-        return len({member.resumed for member in self.members}) > 1
-
     def _statuses(self) -> dict[str, Status]:
         """A point that has its result has succeeded, whatever has become of its job."""
         look_at(list(self.jobs.values()))
@@ -182,7 +177,7 @@ class SweepHandle:
     def _row(self, member: PointRecord, status: Status) -> Row:
         job = self.jobs.get(member.folder)
         row = {"point": member.name, "state": status.state, **member.columns}
-        if self._differ_in_resuming:
+        if member.resumed:
             row["resumed"] = member.resumed
         if member.stale:
             row["stale"] = member.stale

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import posixpath
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, get_args
@@ -30,10 +32,11 @@ from bundler.sweeps.folders import (
     assign_folders,
     find_root,
     folders_to_run,
+    have_begun,
     labels_under,
 )
 from bundler.sweeps.handle import SweepHandle
-from bundler.sweeps.plan import SweepPlan, groups_of
+from bundler.sweeps.plan import INPUT_PARTS, SweepPlan, groups_of
 from bundler.sweeps.points import PlannedPoint
 
 Stale = Literal["rerun", "keep"]
@@ -58,19 +61,26 @@ def submit_sweep(
     labels, versions = labels_under(site.host, root), plan.versions(plan.points)
     folders = assign_folders(plan.points, root, labels, versions, stale == "rerun")
     to_run = folders_to_run(site, folders)
+    unfinished = have_begun(site.host, [folder for folder in labels if folder in to_run])
+    names = Counter(labels[f].name or posixpath.basename(f) for f in folders if f in labels)
     members, due, changes = [], [], {}
     for planned, folder, version in zip(plan.points, folders, versions, strict=True):
         label = labels.get(folder) or PointLabel(planned.digest)
-        changes[folder] = [] if folder in to_run else label.changed(version)
+        is_due, changed = folder in to_run and not label.resumes, label.changed(version)
+        if is_due:  # It goes on with today's code, but its checkpoints are from other inputs.
+            changed = [name for name in changed if name in INPUT_PARTS and folder in unfinished]
+        changes[folder] = changed
         member = replace(
             plan.member(planned, folder),
-            stale=", ".join(changes[folder]),
-            given_name=label.name,
+            stale=", ".join(changed),
+            given_name=label.name if names[label.name] == 1 else "",
+            changes=label.changes or "{}",
             resumed=label.resumed,
         )
         members.append(member)
-        if folder in to_run:
-            due.append(Due(planned, member, replace(label, code=version)))
+        if is_due:
+            code = version | {name: label.code[name] for name in changed}
+            due.append(Due(planned, member, replace(label, code=code)))
     if any(changes.values()) and stale is None:
         return submit_sweep(plan, progress, is_agreed, _ask_about_stale(changes, progress))
     hours = plan.hours([each.planned for each in due])
@@ -78,7 +88,8 @@ def submit_sweep(
     if len(due) > plan.study.ask_above and not is_agreed and not progress.confirm(question):
         raise BundleError("nothing was submitted", "--dry-run shows the points")
     progress.done("points", f"{len(due)} of {len(plan.points)} to submit, under {root}")
-    record = queue_points(plan, _record(plan, root, members, to_run), due, progress)
+    _mention_resumed([each for each in members if each.resumed], to_run, progress)
+    record = queue_points(plan, _record(plan, root, members), due, progress)
     return SweepHandle(FoundSweep(record), site.host)
 
 
@@ -88,10 +99,8 @@ def queue_points(
     """The record is saved once a job is queued, so a refusal leaves the sweep as it was."""
     by_point, ahead = {id(each.planned): each for each in due}, list[Prerequisite]()
     # A resumed point that is still to be queued keeps its earlier folder.
-    earlier = {m.folder: m for m in (sweep_records.recorded(record.id) or record).members}
-    unqueued = {
-        d.member.folder: earlier[d.label.resumes] for d in due if d.label.resumes in earlier
-    }
+    earlier = {m.name: m for m in (sweep_records.recorded(record.id) or record).members}
+    unqueued = {d.member.folder: earlier[d.member.name] for d in due if d.label.resumes}
     for group in groups_of([each.planned for each in due]):
         own = [by_point[id(each)] for each in group]
         job = _submit_group(plan, own, ahead, progress)
@@ -106,6 +115,19 @@ def queue_points(
     return record
 
 
+def _mention_resumed(resumed: Sequence[PointRecord], to_run: set[str], progress: Progress) -> None:
+    if resumed:
+        progress.note(
+            f"{counted(len(resumed), 'point')} went on from an earlier run, as the column "
+            "`resumed` shows; file.name=NEW runs the sweep afresh"
+        )
+    # Run as the file has it, such a point would lose the words that it was resumed with.
+    if failed := [each.name for each in resumed if each.folder in to_run]:
+        progress.note(
+            f"{len(failed):,} did not succeed; go on with `bundle ship --resume {failed[0]}`"
+        )
+
+
 def _ask_about_stale(changes: Mapping[str, list[str]], progress: Progress) -> Stale:
     count, names = sum(map(bool, changes.values())), sorted(set().union(*changes.values()))
     message = f"{counted(count, 'point')} ran before a change to {', '.join(names)}"
@@ -115,27 +137,23 @@ def _ask_about_stale(changes: Mapping[str, list[str]], progress: Progress) -> St
     raise BundleError(f"{message}, so nothing was submitted", hint)
 
 
-def _record(
-    plan: SweepPlan, root: str, members: Sequence[PointRecord], to_run: set[str]
-) -> SweepRecord:
+def _record(plan: SweepPlan, root: str, members: Sequence[PointRecord]) -> SweepRecord:
     study, given = plan.study, plan.overrides
     key = (plan.site.cluster.name, root, str(study.file))
     same = (s for s in sweep_records.all_sweeps() if (s.cluster, s.root, s.file) == key)
     before = next(same, None)  # Another machine's may have another id.
-    had = {member.folder: member for member in before.members} if before else {}
-    earlier = {*had, *(before.earlier if before else ())} - {each.folder for each in members}
-    kept = {folder: member.changes for folder, member in had.items() if folder not in to_run}
+    had = {*before.folders, *before.earlier} if before else set()
     return SweepRecord(
         before.id if before else f"sweep-{records.identify(list(key))[:8]}",
         study.name,
         str(study.file),
         plan.site.cluster.name,
         time.time(),
-        tuple(replace(each, changes=kept.get(each.folder, each.changes)) for each in members),
+        tuple(members),
         study.metric,
         study.mode,
         json.dumps([dict(given)] if isinstance(given, Mapping) else list(given), default=str),
-        tuple(sorted(earlier)),
+        tuple(sorted(had - {each.folder for each in members})),
         plan.project.name,
         os.path.relpath(study.file, plan.project.root),
     )

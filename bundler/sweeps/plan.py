@@ -28,11 +28,11 @@ from bundler.contents.gathering import gather_contents, packer_for
 from bundler.contents.listing import Contents
 from bundler.jobs.finding import FoundSweep, find_here_or_at, sweep_of
 from bundler.jobs.job_records import Work
-from bundler.jobs.sweep_records import PointRecord
+from bundler.jobs.sweep_records import PointRecord, latest_calls
 from bundler.launch.following import read_dependencies
 from bundler.launch.options import read_request
-from bundler.launch.request import Progress, Request
-from bundler.launch.resuming import files_left_here
+from bundler.launch.request import Prerequisite, Progress, Request
+from bundler.launch.resumed_files import resumed_files
 from bundler.launch.steps import build_ahead, dry_run
 from bundler.scan.entries.command_line import command_entry
 from bundler.scan.entries.function import Target, find_entry, parse_target
@@ -50,7 +50,8 @@ _FOR_TUNE = Resources(ray=True, env={"RAY_CHDIR_TO_TRIAL_DIR": "0"})
 
 # "submit" and "resume" look up the jobs that the file names. "check" needs none of them to exist.
 Purpose = Literal["submit", "resume", "check"]
-EARLIER_FILES = "the files of earlier jobs"  # In a point's version.
+# The parts of a point's version that name its inputs: whose they are, and which attempt made them.
+INPUT_PARTS = ("the files of earlier jobs", "the files of a job that was run again")
 
 
 @frozen
@@ -120,11 +121,10 @@ class SweepPlan:
             spellings=json.dumps(planned.spellings),
         )
 
-    def leave_here(self, outputs: Sequence[str], progress: Progress) -> None:
-        """Keeps this machine's copies of earlier outputs out of the bundles."""
-        code = self._plain_request(self.points[0]).code
-        left_here = files_left_here(outputs, None, code, progress)
-        self._request = replace(self._request, left_here=left_here)
+    def go_on_from(self, written: set[str], sent: Mapping[str, str], progress: Progress) -> None:
+        """Keeps other runs' outputs out of the bundles."""
+        files = resumed_files(written, sent, self._plain_request(self.points[0]).code, progress)
+        self._request = replace(self._request, resumed_files=files)
 
     def _followed(self, purpose: Purpose) -> Sequence[PointRecord]:
         name, place = self.study.for_each or "", ("inputs_from", "each")
@@ -254,13 +254,32 @@ class SweepPlan:
     def versions(self, points: Sequence[PlannedPoint]) -> list[dict[str, str]]:
         parts = (version_of(each, self.study, self.project) for each in self._bundles.values())
         shared = {name: digest for part in parts for name, digest in part.items()}
-        givers = [
+        givers = [each for each in self.after if each.gives_files]
+        named = [
             each.home if isinstance(each, AwaitedPoint) else each.record.name_of(each.call)
-            for each in self.after
-            if each.gives_files
+            for each in givers
         ]
-        own = (records.identify([givers, each.follows and each.follows.folder]) for each in points)
-        return [shared | {EARLIER_FILES: digest[:12]} for digest in own]
+        attempts = self._attempts()
+        versions = []
+        for each in points:
+            folder = each.follows and each.follows.folder
+            version = shared | {INPUT_PARTS[0]: records.identify([named, folder])[:12]}
+            own = [attempts[name] for name in (*named, folder) if name in attempts]
+            if own and all(own):  # Of a job that has been removed, nothing is known.
+                version[INPUT_PARTS[1]] = records.identify(own)[:12]
+            versions.append(version)
+        return versions
+
+    def _attempts(self) -> dict[str, str]:
+        """The latest attempt of each run that gives its files even if it fails."""
+        may_fail = [each for each in self.after if not each.must_succeed]
+        homes = [each.home for each in may_fail if isinstance(each, AwaitedPoint)]
+        calls = latest_calls(self.site.cluster.name, homes)
+        jobs = {home: calls[home][0] if home in calls else None for home in homes}
+        jobs |= {
+            e.record.name_of(e.call): e.record for e in may_fail if isinstance(e, Prerequisite)
+        }
+        return {name: f"{job.id} {job.round}" if job else "" for name, job in jobs.items()}
 
 
 def _keys_taken(entry: Entry | None) -> list[str] | None:

@@ -12,23 +12,22 @@ from typing import Any, NamedTuple
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
-from bundle_runner.formats.rundir import INPUTS
 from bundle_runner.wrappers.points import PLACEHOLDER
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
 from bundler.config.units import counted
 from bundler.jobs.finding import FoundSweep, latest_jobs
 from bundler.jobs.handle import look_at
-from bundler.jobs.outputs import outputs_in
 from bundler.jobs.site import Site
 from bundler.jobs.sweep_records import PointRecord, SweepRecord
 from bundler.launch.request import Progress
+from bundler.launch.resumed_files import written_in
 from bundler.launch.resuming import project_of
 from bundler.scan.modules.environment import Environment
-from bundler.sweeps.folders import PointLabel, folder_to_resume_in, labels_under
+from bundler.sweeps.folders import PointLabel, folder_to_resume_in, have_begun, labels_under
 from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.launch import Due, queue_points
-from bundler.sweeps.plan import EARLIER_FILES, Additions, SweepPlan
+from bundler.sweeps.plan import INPUT_PARTS, Additions, SweepPlan
 from bundler.sweeps.points import PlannedPoint
 from bundler.sweeps.study import Overrides, read_study
 
@@ -40,6 +39,7 @@ class Resumed(NamedTuple):
 
     plan: SweepPlan
     members: list[PointRecord]
+    sources: list[str]  # For each, the folder whose files it gets.
     changes: str  # As a point's record keeps them.
 
 
@@ -77,12 +77,12 @@ def plan_resumption(
             file, all_overrides, record.cluster, environment, additions, project, "resume"
         )
         plan.points = list(_planned_for(members, plan))
-        _refuse_empty(members, plan.site)
-        folders = [member.folder for member in members[:_MOST_LISTED]]
-        listed = (outputs_in(plan.site.host, folder, False) for folder in folders)
-        plan.leave_here([output.file.path for own in listed for output in own], progress)
+        labels = labels_under(plan.site.host, record.root)
+        sources = _folders_with_files(members, labels, plan.site)
+        sent = {name: digest for each in sources for name, digest in labels[each].code.items()}
+        plan.go_on_from(set(written_in(plan.site.host, sources[:_MOST_LISTED])), sent, progress)
         plan.check()
-        parts.append(Resumed(plan, members, json.dumps(changes, default=str)))
+        parts.append(Resumed(plan, members, sources, json.dumps(changes, default=str)))
     return parts
 
 
@@ -107,43 +107,55 @@ def _planned_for(members: Sequence[PointRecord], plan: SweepPlan) -> Iterator[Pl
     for member in members:
         planned = by_parameters.get(json.dumps(member.columns, sort_keys=True))
         if planned is None:
-            message = f"{plan.study.document.name} no longer has the point {member.name}"
-            raise BundleError(message, "keep its axes as they were, or resume single points")
+            raise BundleError(
+                f"as it is given now, the sweep no longer has the point {member.name}",
+                "leave the values of its axes as they were: another value makes another point",
+            )
         if planned.point.search:
             hint = "resume the other points by their names"
             raise BundleError(f"{member.name} is a search, which cannot be resumed", hint)
         yield planned
 
 
-def _refuse_empty(members: Sequence[PointRecord], site: Site) -> None:
+def _folders_with_files(
+    members: Sequence[PointRecord], labels: Mapping[str, PointLabel], site: Site
+) -> list[str]:
+    """A resumed point that has ended before it began stands for the one that it resumed."""
     jobs = latest_jobs(site.cluster.name, [member.folder for member in members])
     look_at(list(jobs.values()))
-    begun = site.host.sizes([f"{member.folder}/{INPUTS}" for member in members])
-    for member in (each for each, size in zip(members, begun, strict=True) if size is None):
-        if member.folder not in jobs or jobs[member.folder].known().has_ended:
-            hint = "`bundle sweep` goes on with each point that has not succeeded, on today's code"
+    usable = have_begun(site.host, list(labels))
+    usable |= {folder for folder, job in jobs.items() if not job.known().has_ended}
+    folders = []
+    for member in members:
+        folder = member.folder
+        while folder in labels and folder not in usable:
+            folder = labels[folder].resumes
+        if folder not in labels:
+            hint = "`bundle sweep` runs each point that has not succeeded, on today's code"
             raise BundleError(f"the point {member.name} has no files to resume from", hint)
+        folders.append(folder)
+    return folders
 
 
 def _resume(part: Resumed, record: SweepRecord, words: str, progress: Progress) -> SweepRecord:
     """Each point gets a new folder, which takes its place in the record."""
     plan, host = part.plan, part.plan.site.host
     labels, versions, due = labels_under(host, record.root), plan.versions(plan.points), []
-    for planned, old, version in zip(plan.points, part.members, versions, strict=True):
-        if old.folder not in labels:
-            message = f"the point {old.name} is no longer on {record.cluster}"
-            raise BundleError(message, "`bundle sweep` runs it afresh")
-        had = labels[old.folder].code
-        if EARLIER_FILES in had and not any(each.gives_files for each in plan.after):
-            version[EARLIER_FILES] = had[EARLIER_FILES]
-        generation = max(label.generation for label in labels.values()) + 1
+    generation = max(label.generation for label in labels.values()) + 1
+    for planned, old, source, version in zip(
+        plan.points, part.members, part.sources, versions, strict=True
+    ):
+        if not any(each.gives_files for each in plan.after):
+            version |= {k: text for k, text in labels[source].code.items() if k in INPUT_PARTS}
         resumed = "; ".join(filter(None, [old.resumed, words]))
-        label = PointLabel(planned.digest, version, old.name, old.folder, generation, resumed)
+        label = PointLabel(
+            planned.digest, version, old.name, source, generation, part.changes, resumed
+        )
         member = plan.member(planned, folder_to_resume_in(old, labels))
         member = replace(member, given_name=old.name, changes=part.changes, resumed=resumed)
         due.append(Due(replace(planned, follows=None), member, label))
     progress.done("resume", f"{counted(len(due), 'point')} of {record.name}, with today's code")
-    new = {each.label.resumes: each.member for each in due}
+    new = {old.folder: each.member for old, each in zip(part.members, due, strict=True)}
     members = tuple(new.get(member.folder, member) for member in record.members)
     record = replace(record, members=members, earlier=(*record.earlier, *new))
     try:

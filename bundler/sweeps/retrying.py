@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import Order
 from bundler.config.resources import Resources
 from bundler.jobs.handle import JobHandle
+from bundler.jobs.job_records import Work
 from bundler.jobs.stored_bundle import StoredContents
+from bundler.jobs.sweep_records import all_sweeps
 from bundler.launch.request import Orders, Progress
 from bundler.launch.retrying import job_to_repeat, mention_changed_code
 from bundler.launch.steps import submit
@@ -23,6 +26,7 @@ def retry_points(
     """The points are calls of one job. They become a new job, so the others may still be going."""
     record, host = points[0].record, points[0].host
     calls, stored = [point.call or 0 for point in points], StoredContents.of(host, record)
+    _refuse_replaced_inputs(record.work, calls, record.address.name)
     mention_changed_code(stored, progress, name)
     job, work = job_to_repeat(stored, resources), record.work
     refuse_secret_settings(resources.env, job.site.project)
@@ -44,6 +48,17 @@ def retry_points(
     table = read_whole(host, f"{record.folder}/{rundir.left_out_file(record.bundle)}")
     inputs = replace(job.inputs, orders=orders, guard_table=table)
     return submit(replace(job, contents=stored.copied(), work=work, inputs=inputs), progress)
+
+
+def _refuse_replaced_inputs(work: Work, calls: Sequence[int], cluster: str) -> None:
+    sweeps = [each for each in all_sweeps() if each.cluster == cluster]
+    replaced = {f for s in sweeps for f in s.earlier} - {f for s in sweeps for f in s.folders}
+    for point in work.after_points:
+        if point.home in replaced and point.for_task in (None, *calls) and not point.is_resumed:
+            raise BundleError(
+                f"it follows a run of {point.name} that a later one has replaced",
+                "`bundle sweep` runs it on the later one",
+            )
 
 
 def _renumbered(inbox: bytes, call: int) -> bytes:

@@ -149,7 +149,7 @@ def _with_inputs_and_outputs(study: Study, reader: _StudyReader, project: Projec
     throttle, for_each = reader.at(("throttle",)), None
     if throttle is not None and (type(throttle) is not int or throttle < 1):
         hint = "give the most points that may run at once"
-        raise study.document.error(("throttle",), f"throttle cannot be {throttle}", hint)
+        raise study.document.error(("throttle",), f"throttle cannot be {throttle!r}", hint)
     follows = {key: reader.texts((key,)) for key in ("after", "after_any")}
     if isinstance(reader.at(("inputs_from",)), dict):
         reader.table(("inputs_from",), ("each",))

@@ -17,6 +17,7 @@ from bundler.jobs.metrics import Curve
 
 Row = dict[str, Any]
 
+_LARGEST = 1e300  # A deviation of larger values can overflow.
 _OURS = ("point", "state", "job", "error")
 
 
@@ -101,17 +102,20 @@ def _summary(group: Sequence[Row], metrics: Sequence[str], keys: Collection[str]
     for name in metrics:
         values = [row[name] for row in good if type(row.get(name)) in (int, float)]
         # A run that has diverged makes the mean NaN, and is not passed over.
-        is_finite = all(map(math.isfinite, values))
+        is_finite = all(abs(value) < _LARGEST for value in values)
         if values:
-            summary[f"{name}.mean"] = statistics.mean(values) if is_finite else sum(values)
+            summary[f"{name}.mean"] = (
+                statistics.mean(values) if is_finite else sum(v / len(values) for v in values)
+            )
         if values[1:]:
             summary[f"{name}.std"] = statistics.stdev(values) if is_finite else math.nan
         if len(values) != len(good):
             summary[f"{name}.count"] = len(values)
     if left_out := [row["state"] for row in group if row["state"] != "succeeded"]:
         summary["left out"] = ", ".join(f"{left_out.count(s)} {s}" for s in sorted(set(left_out)))
-    if any(row.get("stale") for row in good):
-        summary["stale"] = sum(bool(row.get("stale")) for row in good)
+    for mark in (each for each in ("resumed", "stale") if each not in keys):
+        if count := sum(bool(row.get(mark)) for row in good):
+            summary[mark] = count
     return summary
 
 

@@ -12,7 +12,7 @@ PAGE = CHECKOUT / "docs/reference/commands.md"
 HEAD = """# Commands and options
 
 This page is generated from the code, by `python -m tests.cli.reference`. `bundle COMMAND --help` says the same.
-JOB is any unique start of a job's id. The options that several commands share are listed once, [at the end](#shared-options).
+JOB is [a name, the start of an id, a sweep or a point](jobs.md#naming-a-job). The options that several commands share are listed once, [at the end](#shared-options).
 """
 GROUP_OF = {flag: title for title, flags in HELP_GROUPS.items() for flag in flags.split()}
 

@@ -50,9 +50,10 @@ def test_prepare_grid_and_evaluate_chain_without_waiting(paper):
         json.dump({"score": int(open("model.pt").read()[-1]) + int(sys.argv[2])}, open("score.json", "w"))
     """
     each = "command: python evaluate.py {lr} {split}\ninputs_from: {each: grid.yaml}\nsweep: {split: [10, 20]}\nmetrics: '*.json*'"
-    summary = "import glob; print(sorted(glob.glob('*/*')), open('p.txt').read())"
+    summary = "import glob; print(sorted(glob.glob('*/model.pt')), glob.glob('*/p.txt'), open('p.txt').read())"
     paper.write({"evaluate.py": evaluate, "eval.yaml": each, "summary.py": summary})
     assert "8 points" in paper.bundle("sweep", "eval.yaml", "--dry-run").stdout
+    paper.write({"runs/older/model.pt": "", ".gitignore": "runs/"})
     paper.bundle("sweep", "grid.yaml", "--detach")
     paper.bundle("sweep", "eval.yaml", "--detach")
     paper.bundle("ship", "summary.py", "--inputs-from", "grid.yaml", "--name", "all", "--detach")
@@ -64,7 +65,7 @@ def test_prepare_grid_and_evaluate_chain_without_waiting(paper):
     assert "loss.mean" not in groups[0]  # That is in a file which it has only inherited.
     assert len(paper.json("result", "all")["inputs_from"]) == 4
     said = paper.bundle("logs", "all").stdout
-    assert (f"'{POINT}/model.pt'" in said, "/p.txt" in said, said[-3:]) == (True, False, " x\n")
+    assert (f"'{POINT}/model.pt'" in said, said[-6:]) == (True, " [] x\n")
     assert paper.json("status", f"eval_{POINT}_sweep_split_10")["inputs_from"] == [POINT]
     assert "0 of 8" in paper.bundle("sweep", "eval.yaml").stderr
     paper.bundle("ship", "prep.py", "--name", "prep", "--", "y")
@@ -111,7 +112,33 @@ def test_an_edited_file_is_swept_again_from_the_resumed_points(paper):
     script = "import bundler; print([r['epoch'] for r in bundler.Sweep.attach('grid').resume().result()])"
     assert paper.script(script).stdout == "[3, 3]\n"
     assert "0 of 2 to submit" in paper.bundle("sweep", "grid.yaml", "lr=1").stderr
-    assert paper.json("status", "grid")["points"][0]["point"] == "grid_sweep_seed_0"
+    row = paper.json("status", "grid")["points"][0]
+    assert (row["point"], row["resumed"]) == ("grid_sweep_seed_0", "yes")
+
+
+def test_a_new_point_does_not_undo_a_resumption(paper):
+    paper.bundle("sweep", "grid.yaml", "sweep.lr=[1]")
+    paper.bundle("ship", "--resume", "grid", "--", "epochs=4")
+    rows = paper.json("sweep", "grid.yaml", "sweep.lr=[1,2]")["points"]
+    assert [(r["epoch"], r.get("resumed")) for r in rows] == [(3, "epochs=4")] * 2 + [(1, None)] * 2
+    assert paper.json("result", "grid", "--group-by", "lr")["groups"][0]["resumed"] == 2
+    rows = paper.json("sweep", "grid.yaml", "sweep.lr=[1]", "sweep.epochs=[2,4]")["points"]
+    assert sorted((r["epochs"], r["epoch"]) for r in rows) == [(2, 1), (2, 1), (4, 3), (4, 3)]
+    assert len({row["point"] for row in rows}) == 4
+
+
+def test_what_ran_on_other_inputs_is_stale_even_if_it_has_failed(paper):
+    each = "command: ls .\ninputs_from: {each: grid.yaml}\nafter_any: grid.yaml"
+    paper.write({"eval.yaml": each})
+    sweep = ("sweep", "grid.yaml", "lr=1", "env.FAIL=1")
+    paper.bundle(*sweep, expect=1)
+    paper.bundle("sweep", "eval.yaml")
+    paper.bundle(*sweep)
+    assert "1 point ran before a change to the files" in paper.refused("sweep", "eval.yaml")
+    sweep = ("sweep", "grid.yaml", "lr=2", "seed=1", "env.FAIL=1")
+    paper.bundle(*sweep, expect=1)
+    paper.bundle("ship", "prep.py", "--name", "prep", "--", "y")
+    assert "1 point ran before a change to the files" in paper.refused(*sweep)
 
 
 def test_a_failed_point_is_retried_followed_and_shipped_alone(paper):
@@ -248,3 +275,28 @@ def test_hydra_need_only_be_in_the_project(user, install):
     assert [
         row["result"] for row in user.json("sweep", "s.yaml", "--cluster", "local")["points"]
     ] == [1, 2]
+
+
+def test_removing_an_earlier_job_leaves_what_a_later_one_wrote(paper):
+    sweep = ("sweep", "grid.yaml", "lr=1", "sweep.seed=[1]", "env.FAIL=1")
+    [failed] = paper.json(*sweep, expect=1)["points"]
+    paper.bundle(*sweep)
+    whole = failed["job"].partition(".")[0]
+    assert f"name all of {whole}" in paper.refused("gc", failed["job"])
+    assert "have been run again" in paper.refused("gc", whole, "--only", "*.pt")
+    assert "too short" in paper.refused("gc", whole[:3])
+    paper.bundle("gc", whole)
+    paper.script("import bundler; bundler.Sweep.attach('grid').remove(only=[])")
+    assert paper.json("pull", "grid", "--only", "model.pt")["fetched"]
+    [only] = paper.json("sweep", "grid.yaml", "lr=1", "sweep.seed=[0]")["points"]
+    assert "still has earlier folders" in paper.refused("gc", only["point"])
+
+
+def test_points_of_one_name_are_pulled_apart_and_none_is_counted_twice(user):
+    for name in "fg":
+        line = f"command: [bash, -c, 'mkdir out; echo {name} > out/x; echo 1 > n.json']"
+        user.write({f"{name}.yaml": f"{line}\nmetrics: n.json\nruns: [{{name: r}}]"})
+        user.bundle("sweep", f"{name}.yaml", "--cluster", "local")
+    user.bundle("pull", "f/r", "g/r", "--to", "o", "--only", "out/x")
+    assert sorted(file.read_text() for file in user.folder.glob("o/**/x")) == ["f\n", "g\n"]
+    assert user.json("result", "f", "f/r", "--group-by", "name")["groups"][0]["count"] == 1

@@ -137,7 +137,7 @@ def test_an_array_has_a_row_for_each_task_and_metrics_can_be_named_later(user):
         ["a", "5", "2", "6.0"],
     ]
     assert (
-        "has written no other.json"
+        "none of its outputs matches other.json"
         in user.bundle("result", "a.3", "--metrics", "other.json").stderr
     )
 

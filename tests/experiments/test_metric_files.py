@@ -50,6 +50,10 @@ def read(folder, files, patterns=("*",), is_whole=True, laid_out=None):
         ),
         ("m.json", '[{"epoch": 1, "loss": 0.5},\n {"epoch": 2, "loss": 0.25}]'),
         ("m.json", '{\n "epoch": 1,\n "loss": 0.5\n}{\n "epoch": 2,\n "loss": 0.25\n}'),
+        (
+            "m.json",
+            '{"columns": ["epoch", "loss"], "index": [0, 1], "data": [[1, 0.5], [2, 0.25]]}',
+        ),
         ("m.json", '{"epoch": [1, 2], "loss": [0.5, 0.25], "model": "a"}'),
     ],
 )
@@ -73,6 +77,23 @@ def test_each_form_of_a_log_reads_alike(tmp_path, name, text):
         ),
         ({"train.csv": "loss\n1\n", "val.csv": "loss\n2\n"}, {"train.loss": 1, "val.loss": 2}),
         ({"fold0/r.json": '{"a": 1}', "fold1/r.json": '{"a": 2}'}, {"fold0.a": 1, "fold1.a": 2}),
+        (
+            {"r.csv": ",f1,n\n0,0.5,3\nmean,0.7,9\n"},
+            {"0.f1": 0.5, "0.n": 3, "mean.f1": 0.7, "mean.n": 9},
+        ),
+        ({"r.csv": ",0\nacc,.9\nf1,.8\n"}, {"acc": 0.9, "f1": 0.8}),
+        ({"r.csv": "acc,0.9\nf1,0.8\n"}, {"acc": 0.9, "f1": 0.8}),
+        ({"r.txt": "test acc = 0.9\nf1: 80%\nmodel: a\n"}, {"test acc": 0.9, "f1": 80}),
+        ({"r.csv": "fold,acc\n0,.7\n1,.8\n"}, {"fold_0.acc": 0.7, "fold_1.acc": 0.8}),
+        ({"r.csv": "step,split,l\n1,a,4\n2,b,5\n3,a,2\n"}, {"step": 3, "a.l": 2, "b.l": 5}),
+        ({"r.csv": "step,l,saved\n1,4,yes\n2,5,no\n"}, {"step": 2, "l": 5}),
+        ({"r.csv": "step,a,b\n1,4,\n2,5,\n2,,9\n"}, {"step": 2, "a": 5, "b": 9}),
+        ({"r.csv": 'a,b\n1,1\n"1,234.5",[0.3]\n'}, {"a": 1234.5, "b": 0.3}),
+        (
+            {"bs64/m.csv": "step,a\n10,0\n20,1\n", "bs32/m.csv": "step,a\n20,0\n40,2\n"},
+            {"bs64.step": 20, "bs32.step": 40, "bs64.a": 1, "bs32.a": 2},
+        ),
+        ({"checkpoint-9/s.json": '{"a": 1}', "checkpoint-18/s.json": '{"a": 2}'}, {"a": 2}),
         ({"r.json": '{"loss": 2}', "log.csv": "loss\n3\n2\n"}, {"loss": 2}),
     ],
 )
@@ -90,6 +111,23 @@ def test_a_run_that_goes_on_in_a_new_file_has_one_curve(tmp_path):
     found = read(tmp_path, files, laid_out={"out/10-00/r.json": rundir.RESUMED})
     assert found["values"] == {"step": 4, "loss": 5, "acc": 2}
     assert found["curves"]["loss"][1] == [(1, 9), (2, 8), (3, 6), (4, 5)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step,loss\n0,.9\n1,.5\n2,\n",
+        '[{"loss": 1}, {"loss": 2, "step": 1}, {"loss": null, "step": 2}]',
+    ],
+)
+def test_a_run_that_has_diverged_does_not_show_its_last_good_loss(tmp_path, text):
+    assert math.isnan(read(tmp_path, {"m.txt": text})["values"]["loss"])
+
+
+def test_what_the_laptop_had_in_a_file_is_not_the_jobs_result(user):
+    code = "open('log.csv', 'a').write('1,0.5,\\n')"
+    user.write({"t.py": code, "log.csv": "step,loss,test\n0,9,0.99\n"})
+    assert user.json("run", "t.py", "--metrics", "log.csv")["metrics"] == {"step": 1, "loss": 0.5}
 
 
 def test_steps_that_restart_in_each_epoch_give_way_to_the_epoch(tmp_path):
@@ -118,6 +156,9 @@ def test_a_half_written_line_is_left_for_later(tmp_path, name, text):
         ("m.csv", "1,2\n3,4\n", "m.csv has no first line with the columns' names"),
         ("m.csv", "a,b\n\n1,2,3\n", "m.csv is no table in line 3: it has 3 cells"),
         ("m.csv", "a,a\n1,2\n", "two columns are named a"),
+        ("m.csv", "Results,,\na,b,c\n1,2,3\n", "line 2: a cell lies under no name"),
+        ("m.csv", "train,test\nloss,loss\n1,2\n", "has 'loss' among the numbers of train"),
+        ("m.csv", "step,a\n1,2\n2,crashed\n", "has 'crashed' among the numbers of a"),
         ("m.csv", "", "m.csv is empty"),
         ("m.json", '{"model": "a"}', "m.json holds no number"),
         ("m.json", "[" * 100_000, "m.json cannot be read"),

@@ -192,3 +192,76 @@ def test_a_past_run_becomes_a_file(user):
     assert "lr 9" in user.bundle("run", "longer.bundle.tar.gz").stdout
     assert user.json("build", first)["id"] == user.json("status", first)["bundle"]
     assert "never changes" in user.refused("build", "t", "--include", "x")
+
+
+def test_a_file_that_has_appeared_here_must_be_told_from_a_checkpoint(user):
+    write_train(user, bug=1).commit().bundle("run", "train.py", "--name", "a", expect=1)
+    write_train(user).write({"runs/epoch_7.pt": "from a run at home"})
+    said = user.refused("ship", "--resume", "a")
+    assert "add --exclude runs/epoch_7.pt; if it is an input, add --include" in said
+    assert "from 0" in user.bundle("ship", "--resume", "a", "--exclude", "runs").stdout
+
+
+def test_an_input_among_the_outputs_is_not_left_behind(user):
+    write_train(user).commit().bundle("run", "train.py", "--name", "a")
+    compare = "import os; print(open(os.path.join('runs', 'peer.csv')).read(), os.path.exists('runs/log.jsonl'))"
+    user.write({"compare.py": compare, "runs/peer.csv": "x"})
+    assert "--include runs/peer.csv" in user.refused("ship", "compare.py", "--resume", "a")
+    done = user.bundle("ship", "compare.py", "--resume", "a", "--include", "runs/peer.csv")
+    assert done.stdout == "x True\n"
+    assert user.json("status", "a")["entry"] == "train.py"
+
+
+def test_a_task_of_an_array_keeps_its_share(user):
+    line = "echo $SLURM_ARRAY_TASK_{ID,COUNT,MIN,MAX}"
+    user.bundle("run", "--array", "1-3", "--name", "a", "--", line)
+    for words in (["a.2"], ["--resume", "a.2"], ["--resume", "a.2"]):
+        assert user.bundle("logs", user.json("ship", *words)["job"]).stdout == "2 3 1 3\n"
+
+
+def test_a_resumed_job_never_writes_into_the_earlier_one(user):
+    code = """
+        import os, sys
+        if not os.path.exists("saved"):
+            os.mkdir("first")
+            os.symlink(os.path.abspath("first"), "latest")
+            os.symlink("in.txt", "alias")
+            sys.exit(open("saved", "w").write(os.path.abspath("log")))
+        open("latest/model", "w").write(open("alias").read())
+        if sys.argv[1:]:
+            open(open("saved").read(), "a")
+    """
+    first = user.write({"t.py": code, "in.txt": "old"}).commit().json("run", "t.py", expect=1)
+    before = files_in(first["folder"])
+    user.write({"in.txt": "new"}).bundle("ship", "--resume", first["job"], "--pull")
+    assert (user.folder / "first/model").read_text() == "new"
+    last = user.json("jobs")["jobs"][0]["job"]
+    said = user.bundle("ship", "--resume", last, "--", "log", expect=None).stderr
+    assert "in the run that this one resumes" in said
+    assert files_in(first["folder"]) == before
+
+
+def test_earlier_arguments_stay_however_the_new_ones_are_given(user):
+    user.write({"main.py": "def run(a=0, b=0, c=0): return [a, b, c]"})
+    first = user.json("run", "main:run", "--args", "[1]", "--arg", "b=2", "--arg", "c=3")["job"]
+    assert user.json("ship", "main.py:run", "--resume", first, "--arg", "c=9")["result"] == [
+        1,
+        2,
+        9,
+    ]
+    assert user.json("ship", "--resume", first, "--args", "[8, 9]")["result"] == [8, 9, 3]
+    assert user.json("ship", "--resume", first, "--args", '{"a": 9}')["result"] == [9, 2, 3]
+
+
+def test_a_file_that_the_job_has_moved_away_does_not_come_back(user):
+    code = """
+        import os, sys
+        name = min(os.listdir("todo"))
+        os.renames(f"todo/{name}", f"done/{name}")
+        print(name)
+        sys.exit(name == "a")
+    """
+    user.write({"t.py": code, **{f"todo/{name}": "" for name in "abcd"}}).commit()
+    user.bundle("run", "t.py", "--name", "t", expect=1)
+    assert user.bundle("retry", "t").stdout.endswith("b\n")
+    assert [user.bundle("ship", "--resume", "t").stdout for _ in "cd"] == ["c\n", "d\n"]

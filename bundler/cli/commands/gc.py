@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Sequence
 
 import click
@@ -12,7 +13,7 @@ from bundler.config.project import Project
 from bundler.config.units import counted, parse_time, printable, show_size
 from bundler.jobs import job_records
 from bundler.jobs.disk_usage import STORES, paths_to_free
-from bundler.jobs.finding import adopted, find_known, jobs_at
+from bundler.jobs.finding import FoundSweep, adopted, find_known, jobs_at
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.housekeeping import DAY, find_garbage
 from bundler.jobs.job_records import Record
@@ -22,6 +23,8 @@ from bundler.jobs.site import Site
 from bundler.transfer.fetch import Output
 
 _MOST_NAMED = 10
+_SHORTEST_ID = 4  # A shorter start of an id may be the name of a job that is gone.
+_STORED = rf"({'|'.join(STORES)})/[^/]{{{_SHORTEST_ID},}}"
 
 
 @click.command()
@@ -61,7 +64,7 @@ def gc(
     """
     if names and older_than is not None:
         raise BundleError("--older-than does not apply to jobs that are named", "leave it out")
-    stored = [name for name in names if name.partition("/")[0] in STORES and name.count("/") == 1]
+    stored = [name for name in names if re.fullmatch(_STORED, name)]
     if (only or checkpoints) and (stored or not names):
         raise BundleError("--only and --checkpoints are for jobs and sweeps", "name those alone")
     if stored and len(stored) < len(names):
@@ -69,7 +72,7 @@ def gc(
     asks = console.is_interactive() and not (yes or dry_run)
     if names and not stored:
         where = adopted(cluster) if cluster else None
-        found_runs = (find_known(name, where.cluster.name if where else None) for name in names)
+        found_runs = (_find(name, where.cluster.name if where else None) for name in names)
         removals = [plan_removal(run, checkpoints, only) for run in found_runs]
         _remove_runs(removals, bool(only or checkpoints), asks, dry_run, as_json)
         return
@@ -100,6 +103,16 @@ def gc(
     summary = f"{counted(len(listed), 'folder')} and {counted(len(blobs), 'uploaded file')}"
     verb = "would remove" if dry_run else "removed"
     console.answer("\n".join([*listed, f"{verb} {summary} on {site.cluster.name}"]))
+
+
+def _find(name: str, cluster: str | None) -> JobHandle | FoundSweep:
+    run, start = find_known(name, cluster), name.removeprefix("sweep-")
+    is_by_id = run.record.id.startswith(name.lower()) and name != run.record.id
+    own_name = run.name if isinstance(run, JobHandle) else run.record.name
+    if is_by_id and len(start) < _SHORTEST_ID and name != own_name:
+        message = f"{name!r} is too short a start of an id to remove {run.record.id} by it"
+        raise BundleError(message, f"give {_SHORTEST_ID} characters or more")
+    return run
 
 
 def _ended(records: Sequence[Record]) -> list[str]:

@@ -120,7 +120,7 @@ def _sources(
             if isinstance(run, JobHandle)
             else run.found.point
         )
-        name = "" if is_point else outputs.folder_name(label)
+        name = "" if is_point and label == run.name else outputs.folder_name(label)
         if checkpoints and not to:
             folder = Path("checkpoints", name)
         else:

@@ -54,6 +54,8 @@ class PathPattern(NamedTuple):
 
 
 def from_glob(pattern: str) -> str:
+    if pattern.startswith("*/"):  # A gap at the start would mean a folder that is not known.
+        pattern = f"./{pattern}"
     return re.sub(r"\*|\?|\[[^\]]+\]", GAP, pattern.replace("**", ANY_DEPTH))
 
 

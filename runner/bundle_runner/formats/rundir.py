@@ -397,6 +397,7 @@ class ScriptSpec:
     replaced_modules: dict[str, str] = field(default_factory=dict)
     # The retries are only for when the scheduler or the script requeues the job.
     leaves_requeueing: bool = False
+    whole_array: Optional[str] = None  # Its size and bounds count, so that a task keeps its share.
 
 
 @frozen
@@ -638,6 +639,12 @@ class Inputs:
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
     hashes: dict[str, str] = field(default_factory=dict)  # A prefix of each data file's SHA-256.
+    removed: dict[str, str] = field(
+        default_factory=dict
+    )  # The same, of those that the job removed.
+    # Whether the unchanged copies are still there, so that a missing one was removed by the job.
+    has_copies: bool = False
+    resumed: tuple[str, ...] = ()  # The folders of all the runs that this one goes on from.
     format: int = FORMAT
 
 

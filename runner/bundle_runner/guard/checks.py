@@ -27,7 +27,8 @@ class Settings:
         self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
         self.task, self.project, self.laptop_root, is_visible, *rest = rest
         # Each is empty if the job has a venv to itself, or is no job script.
-        self.shared_venv, self.code_places = rest
+        self.shared_venv, self.code_places, resumed = rest
+        self.resumed = tuple(f"{home}/" for home in resumed.split(":") if home)
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
         self.hidden_root = self.laptop_root if is_visible else ""
 
@@ -126,6 +127,11 @@ class Checks:
         full = _absolute(path)
         place = self._place_of(full)
         return place is not None and self._lacking(place) == table.FILE and not _exists(full)
+
+    def before_change(self, path: Any) -> None:
+        if (full := _absolute(path)).startswith(self._settings.resumed):
+            what = f"{Caller(self._work).line} changes {full}, in the run that this one resumes"
+            self.stop(what, "that run has saved its own absolute path; make the path relative")
 
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))
@@ -273,6 +279,7 @@ class Checks:
 
     def _check_write_outside(self, path: str, full: str) -> None:
         task = self._settings.task
+        self.before_change(full)
         if not task:
             return
         is_beside = full.startswith(f"{task}/") or (path.startswith(("..", task)) and ".." in path)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _settings = Settings(os.environ[VARIABLE])
 _checks = Checks(_settings)
 _hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
-_task = _settings.task or "\0"
+_outside = (_settings.task or "\0", *_settings.resumed)
 
 
 class _Wrapper:
@@ -126,6 +126,8 @@ class _MakeFolder(_LookUp):
 
 class _Remove(_LookUp):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for path in args if _settings.resumed else ():
+            _checks.before_change(path)
         answer = super().__call__(*args, **kwargs)
         if args and not any(kwargs.values()):
             _checks.after_removal(args[0])
@@ -143,7 +145,7 @@ class _RemoveFile(_Remove):
 def _before_write(path: Any, keeps_content: bool) -> None:
     if type(path) is not int:
         text = os.fsdecode(path)
-        may_leave = ".." in text or (text.startswith(_task) and not text.startswith(_work))
+        may_leave = ".." in text or (text.startswith(_outside) and not text.startswith(_work))
         if keeps_content or may_leave:
             _checks.before_write(text, keeps_content)
 

@@ -70,8 +70,11 @@ def facts_of(run: Run, call: int) -> Facts:
     facts |= {"host": "localhost", "rank": "0"}
     if not spec.array:
         return facts
-    array = rundir.parse_array(spec.array)
-    numbers = {"index": array.indices[call], "first": array.indices[0], "last": array.indices[-1]}
+    index, array = (
+        rundir.parse_array(spec.array).indices[call],
+        rundir.parse_array(spec.whole_array or spec.array),
+    )
+    numbers = {"index": index, "first": array.indices[0], "last": array.indices[-1]}
     numbers |= {"step": array.step, "count": len(array.indices)}
     shared = os.environ.get("SLURM_ARRAY_JOB_ID") if spec.scheduler == "slurm" else None
     facts["array_job"] = _first_given(run, shared or real_id or str(_number_of(run)))

@@ -6,7 +6,9 @@ The agent is sent this text, so it keeps to Python 3.6, and repeats the names in
 
 import csv
 import functools
+import hashlib
 import json
+import math
 import os
 import re
 import struct
@@ -19,7 +21,6 @@ NOT_OUTPUTS = (WORK, "home", "trials", "job.log", INPUTS, POINT, "config.json", 
 MOST_TEXT_BYTES = 100_000_000
 MOST_FILES = 1000
 _MOST_NAMES = 2000
-_MOST_LABELS = 50
 _LARGEST_SCALAR_EVENT = 1 << 16  # A larger one holds an image or a graph, and is not read.
 
 # The names of a column that counts a run's progress, with the finest first.
@@ -27,8 +28,30 @@ _STEPS = (
     *("global_step", "step", "_step", "steps", "iteration", "iter", "total_timesteps"),
     *("timesteps", "update", "epoch", "epochs", "episode"),
 )
+# The names of a column that tells rows apart. The first few may hold numbers.
+_NUMBERED_LABELS = (
+    "fold",
+    "seed",
+    "class",
+    "split",
+    "rank",
+    "trial",
+    "repeat",
+    "run",
+    "task",
+    "label",
+)
+_LABELS = (
+    *(*_NUMBERED_LABELS, "", "phase", "stage", "mode", "set", "subset", "dataset", "model"),
+    *("method", "name", "metric", "tag", "category", "layer", "agent", "env"),
+)
+_NO_VALUE = ("", "-", "na", "n/a", "none", "null")
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
-_WRAPPED_NUMBER = re.compile(r"(?:tensor|np\.float\d+|array)\(([^,()]+)[,)].*")
+_WRAPPED_NUMBER = re.compile(
+    r"(?:(?:tensor|np\.float\d+|array)\(|(?=\[[^,]*$))\[?([^],()]+)[],)].*"
+)
+_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+\.\d+")
+_NAMED_VALUE = re.compile(r"\s*([^\W\d][^=:,;\t]*?)\s*[=:,;\t ]\s*([^\s=:,;]+)\s*")
 _SPACE = re.compile(r"\s*")
 # For each of TensorFlow's types of numbers: its field in a tensor, and how it is packed.
 _TENSOR_TYPES = {1: (5, "<f"), 2: (6, "<d"), 3: (7, "<i"), 9: (10, "<q")}
@@ -53,6 +76,7 @@ class _File(NamedTuple):
     name: str  # As `bundle pull` gives it.
     path: str
     is_resumed: bool  # An earlier job has written it.
+    sent: Optional[Tuple[int, str]]  # Its size and the start of its hash, if it was in the bundle.
 
 
 def read_runs(folder: str, payload: bytes, runs: Row, most_points: int) -> Row:
@@ -71,7 +95,7 @@ def read_run(home: str, patterns: List[str], is_whole: bool, most_points: Option
     by_name: Dict[str, List[Tuple[_File, Series]]] = {}
     for file in files:
         try:
-            for series in _read_file(file.path, is_whole):
+            for series in _read_file(file, is_whole):
                 by_name.setdefault(series.name, []).append((file, series))
         except Unreadable as error:
             problems.append(f"{file.name} {error}")
@@ -91,9 +115,10 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
     """Only outputs count, so a file that travelled with the job never passes for its result."""
     try:
         with open(os.path.join(home, INPUTS), encoding="utf-8") as stream:
-            laid_out = json.load(stream)["files"]
+            inputs = json.load(stream)
     except FileNotFoundError:  # It has not begun.
         return
+    laid_out, hashes = inputs["files"], inputs.get("hashes", {})
     matches, found = matcher(patterns), list(_files_below(os.path.join(home, WORK), ()))
     if os.path.exists(os.path.join(home, POINT)):
         found += _files_below(home, NOT_OUTPUTS)
@@ -103,7 +128,9 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
                 status = os.lstat(path)
                 is_input = laid_out.get(name) == [status.st_size, status.st_mtime_ns]
                 if not is_input and os.path.isfile(path):
-                    yield _File(status.st_mtime_ns, name, path, laid_out.get(name) == RESUMED)
+                    is_resumed = laid_out.get(name) == RESUMED
+                    sent = (laid_out[name][0], hashes[name]) if name in hashes else None
+                    yield _File(status.st_mtime_ns, name, path, is_resumed, sent)
 
 
 def matcher(patterns: List[str]) -> Callable[[str], bool]:
@@ -157,9 +184,18 @@ def _continues(file: _File, series: Series, earlier_file: _File, earlier: Series
     if all(map(_is_tensorboard, names)):
         names = [os.path.dirname(name) for name in names]
     is_alike = len({re.sub(r"\d+", "0", name) for name in names}) == 1
-    is_later = series.points[0][0] > earlier.points[0][0] and bool(earlier.points[1:])
-    is_after_resume = earlier_file.is_resumed and not file.is_resumed
-    return names[0] == names[1] or (is_alike and (is_later or is_after_resume))
+    if names[0] == names[1] or len({re.sub(r"checkpoint[-_]\d+/", "/", n) for n in names}) == 1:
+        return True
+    if not is_alike or len({tuple(re.findall(r"(?:fold|seed|rank)\D?\d+", n)) for n in names}) > 1:
+        return False
+    strides = [
+        b[0] - a[0] for each in (earlier, series) for a, b in zip(each.points, each.points[1:2])
+    ]
+    # A run from the start logs first within about one stride, and one that goes on does so later.
+    is_later = bool(earlier.points[1:]) and (
+        earlier.points[0][0] <= 1.5 * strides[0] and series.points[0][0] > 1.5 * strides[-1]
+    )
+    return is_later or (earlier_file.is_resumed and not file.is_resumed)
 
 
 def _told_apart(group: List[Tuple[_File, Series]]) -> List[Series]:
@@ -197,13 +233,23 @@ def _thinned(points: List[Tuple[float, Any]], most: Optional[int]) -> List[Tuple
     return [points[number * (len(points) - 1) // (most - 1)] for number in range(most)]
 
 
-def _read_file(path: str, is_whole: bool) -> List[Series]:
-    with open(path, "rb") as stream:
-        if _is_tensorboard(path):
+def _read_file(file: _File, is_whole: bool) -> List[Series]:
+    with open(file.path, "rb") as stream:
+        if _is_tensorboard(file.path):
             return _read_tensorboard(stream)
         if os.fstat(stream.fileno()).st_size > MOST_TEXT_BYTES:
             raise Unreadable(f"is over the limit of {MOST_TEXT_BYTES // 10**6} MB")
-        text = stream.read().decode("utf-8-sig", "replace")
+        data = stream.read()
+    found, (size, digest) = _read_text(file.path, data, is_whole), file.sent or (0, "")
+    if 0 < size < len(data) and hashlib.sha256(data[:size]).hexdigest().startswith(digest):
+        with suppress(Unreadable):  # The job has appended, so only what it has added to counts.
+            sent = set(map(repr, _read_text(file.path, data[:size], True)))
+            found = [each for each in found if repr(each) not in sent]
+    return found
+
+
+def _read_text(path: str, data: bytes, is_whole: bool) -> List[Series]:
+    text = data.decode("utf-8-sig", "replace")
     if "\0" in text:
         raise Unreadable("is not UTF-8 text: it is binary, or UTF-16")
     if path.lower().endswith(_SUFFIXES[:3]) or text.lstrip().startswith(("{", "[")):
@@ -244,6 +290,9 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
     body = [(n, line) for n, line in numbered if not line.startswith(("#", "sep="))]
     if not body:
         return []
+    pairs = [_NAMED_VALUE.fullmatch(line) for _, line in body]
+    if pairs[0] and _is_number(_cell(pairs[0].group(2))) and all(pairs):  # As `accuracy: 0.9`.
+        return [{pair.group(1): _cell(pair.group(2))} for pair in pairs if pair]
     delimiter = next((each for each in "\t;," if each in body[0][1]), " ")
     comments = [(n, line.lstrip("# ")) for n, line in numbered if n < body[0][0]]
     if all(_is_number(_cell(each, delimiter)) for each in body[0][1].strip().split(delimiter)):
@@ -262,16 +311,25 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
             if [cell.strip() for cell in cells] != header:  # A run that goes on may repeat it.
-                pairs = ((name, cell) for name, cell in zip(header, cells) if name and cell.strip())
-                rows.append({name: _cell(cell, delimiter) for name, cell in pairs})
+                named = list(zip(header, cells))
+                if any(cell.strip() and not name for name, cell in named[1:]):
+                    raise csv.Error("a cell lies under no name, so the first line is no header")
+                rows.append({name: _cell(cell, delimiter) for name, cell in named[::-1]})
     except csv.Error as error:
         raise Unreadable(f"is no table in line {body[reader.line_num - 1][0]}: {error}") from None
-    return rows
+    # The first column may have no name. That is pandas' index, which counts only if it has text.
+    has_labels = any(isinstance(row.get(""), str) for row in rows)
+    names = [name for name in header if name or has_labels]
+    return [{name: row.get(name) for name in names} for row in rows]
 
 
 def _cell(text: str, delimiter: str = ",") -> Any:
     """A number if it spells one. Between semicolons, a comma is a decimal point."""
     text = text.strip()
+    if text.lower() in _NO_VALUE:
+        return None
+    if _GROUPED_NUMBER.fullmatch(text):
+        return float(text.replace(",", ""))
     wrapped = _WRAPPED_NUMBER.fullmatch(text)
     plain = wrapped.group(1) if wrapped else text.replace(",", ".") if delimiter == ";" else text
     for kind in (int, float) if "_" not in text else ():
@@ -289,6 +347,11 @@ def _series_of_value(value: Any, name: str, stem: str) -> Iterator[Series]:
     value, prefix = _cell(value) if isinstance(value, str) else value, f"{name}." if name else ""
     if _is_number(value):
         yield Series(name or stem, [(0, value)])
+    elif isinstance(value, dict) and _is_split_frame(value):
+        rows = [dict(_flat(dict(zip(map(str, value["columns"]), c)), "")) for c in value["data"]]
+        for row, label in zip(rows, value.get("index", ())):
+            row.update({"": label} if isinstance(label, str) else {})
+        yield from _series_of_rows(rows, prefix)
     elif isinstance(value, dict):
         steps = next((v for k, v in value.items() if k.lower() in _STEPS and type(v) is list), None)
         columns = {
@@ -305,6 +368,12 @@ def _series_of_value(value: Any, name: str, stem: str) -> Iterator[Series]:
         yield Series(f"{name or stem}.last", list(enumerate(value)), "index")
 
 
+def _is_split_frame(table: Row) -> bool:
+    """As pandas writes it with `orient="split"`."""
+    lists = (table.get("columns"), table.get("data"), table.get("index", []))
+    return all(type(each) is list for each in lists) and all(type(e) is list for e in table["data"])
+
+
 def _flat(table: Row, prefix: str) -> Iterator[Tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
@@ -314,22 +383,62 @@ def _flat(table: Row, prefix: str) -> Iterator[Tuple[str, Any]]:
 
 
 def _series_of_rows(rows: List[Row], prefix: str) -> List[Series]:
-    axis = _axis_of(rows)
+    axis, columns = _axis_of(rows), _columns_of(rows)
     steps = [row[axis] for row in rows if _is_number(row.get(axis))]
-    labels = _label_columns(rows) if not steps or len(set(steps)) < len(steps) else []
+    labels = _label_columns(columns, are_steps_unique=0 < len(set(steps)) == len(steps))
+    metrics = [key for key in columns if key not in labels and any(map(_is_number, columns[key]))]
+    is_bare = len([key for key in metrics if key.lower() not in _STEPS]) == 1
+    diverged = {} if labels else {key: _first_diverged_row(rows, key) for key in metrics}
     points: Dict[str, List[Tuple[float, Any]]] = {}
-    step = 0
-    for row in rows:
+    step, known = 0, set(metrics)
+    for number, row in enumerate(rows):
         step = row[axis] if _is_number(row.get(axis)) else step
-        label = [row[name] for name in labels if isinstance(row.get(name), str)]
-        for key in (key for key in row if _is_number(row[key])):
-            parts = [key] if key.lower() in _STEPS else [*label, key]
-            own = points.setdefault(".".join(label if label and key == "value" else parts), [])
-            own.append((step if steps else len(own), row[key]))
+        label = [_label(name, row[name]) for name in labels if row.get(name) is not None]
+        for key in (key for key in row if key in known):
+            value = math.nan if number >= diverged.get(key, len(rows)) else row[key]
+            if _is_number(value) or isinstance(value, str):
+                is_label_alone = label and (key == "value" or (key == "0" and is_bare))
+                parts = (
+                    [key] if key.lower() in _STEPS else label if is_label_alone else [*label, key]
+                )
+                own = points.setdefault(".".join(parts), [])
+                own.append((step if steps else len(own), value))
     return [
         Series(prefix + name, _in_order(own), "" if name.lower() in _STEPS else axis or "row")
-        for name, own in points.items()
+        for name, own in ((name, _numbers_in(name, own)) for name, own in points.items())
+        if own
     ]
+
+
+def _columns_of(rows: List[Row]) -> Dict[str, List[Any]]:
+    """The numbers and texts of each."""
+    columns: Dict[str, List[Any]] = {}
+    for row in rows:
+        for key, value in row.items():
+            if _is_number(value) or isinstance(value, str):
+                columns.setdefault(key, []).append(value)
+    return columns
+
+
+def _numbers_in(name: str, points: List[Tuple[float, Any]]) -> List[Tuple[float, Any]]:
+    """Text in the first row is a second header, and in the last it would hide the result."""
+    numbers = [point for point in points if _is_number(point[1])]
+    for _, value in (points[0], points[-1]):
+        if numbers and isinstance(value, str):
+            raise Unreadable(f"has {value[:40]!r} among the numbers of {name}")
+    return numbers
+
+
+def _first_diverged_row(rows: List[Row], key: str) -> int:
+    """pandas writes NaN as an empty cell or null, which other loggers write for "not logged".
+
+    So it counts as NaN only in a column that was filled in every row, and then in none.
+    """
+    count = next((n for n, row in enumerate(rows) if not _is_number(row.get(key))), len(rows))
+    if not 1 < count < len(rows) or any(row.get(key, "") is not None for row in rows[count:]):
+        return len(rows)
+    later = _columns_of(rows[count:])
+    return count if later and later.keys() <= _columns_of(rows[:count]).keys() else len(rows)
 
 
 def _axis_of(rows: List[Row]) -> str:
@@ -347,17 +456,21 @@ def _axis_of(rows: List[Row]) -> str:
     return min((name for name in names if last_word(name) in _STEPS), key=rank, default="")
 
 
-def _label_columns(rows: List[Row]) -> List[str]:
+def _label_columns(columns: Dict[str, List[Any]], are_steps_unique: bool) -> List[str]:
     """The columns that say what a row is about, such as `split` or `class`."""
-    texts: Dict[str, List[str]] = {}
-    for row in rows:
-        for key in (key for key in row if isinstance(row[key], str)):
-            texts.setdefault(key, []).append(row[key])
-    return [
-        key
-        for key, own in texts.items()
-        if 1 < len(set(own)) <= _MOST_LABELS and not any(re.search(r"\d:\d\d", t) for t in own)
-    ]
+
+    def is_label(key: str, cells: List[Any]) -> bool:
+        texts = [cell for cell in cells if isinstance(cell, str)]
+        if key.lower() in (_LABELS if texts else _NUMBERED_LABELS):
+            return not any(type(cell) is float for cell in cells)
+        is_time = any(re.search(r"\d:\d\d", text) for text in texts)
+        return len(texts) == len(cells) and not (are_steps_unique or is_time)
+
+    return [key for key, cells in columns.items() if len(set(cells)) > 1 and is_label(key, cells)]
+
+
+def _label(column: str, value: object) -> str:
+    return f"{column}_{value}" if column and _is_number(value) else str(value)
 
 
 def _read_tensorboard(stream: IO[bytes]) -> List[Series]:

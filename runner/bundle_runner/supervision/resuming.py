@@ -9,7 +9,7 @@ from pathlib import Path
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import MANIFEST, parse_manifest
 from bundle_runner.run import Run
-from bundle_runner.supervision.reused_files import EarlierRun, place_in, walk
+from bundle_runner.supervision.reused_files import EarlierRun, place_in, removed_by_job, walk
 from bundle_runner.system.shared_files import names_in, read_if_listed
 
 
@@ -36,6 +36,13 @@ class ResumedRun:
     def sent_hashes(self) -> dict[str, str]:
         """With these, `pull` may replace a local file that travelled with the earlier run."""
         return {self._place(place): digest for place, digest in self._inputs.hashes.items()}
+
+    def removed(self) -> dict[str, str]:
+        removed = removed_by_job(self._earlier.home / rundir.WORK, self._inputs)
+        return {self._place(place): digest for place, digest in removed.items()}
+
+    def homes(self) -> tuple[str, ...]:
+        return (*self._inputs.resumed, str(self._earlier.home.resolve()))
 
     def empty_folders(self) -> list[str]:
         work = (self._earlier.home / rundir.WORK).resolve()

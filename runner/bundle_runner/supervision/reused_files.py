@@ -115,7 +115,9 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
                 found.files[place] = path
                 found.resumed.update([place] if source.checkpoint and not is_passed_on else ())
                 found.final.update([place] if is_final else ())
-            elif (target := Path(os.path.realpath(path))) in kept:
+            elif (target := Path(os.path.realpath(path))) in kept or (
+                source.checkpoint and target.is_relative_to(work)
+            ):
                 found.links[place] = os.path.relpath(target, path.parent)
             else:
                 found.links[place] = str(target)
@@ -125,6 +127,16 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
 def place_in(run: Run, earlier: rundir.Inputs, place: str) -> str:
     """A place in an earlier run's working folder, as the same place of the project in this one."""
     return posixpath.normpath(f"{run.manifest.project}/{posixpath.relpath(place, earlier.project)}")
+
+
+def removed_by_job(work: Path, inputs: rundir.Inputs) -> dict[str, str]:
+    """The bundle's data files that the job has removed or moved, each with its hash."""
+    if not inputs.has_copies:
+        return inputs.removed
+    missing = {place for place in inputs.files if not os.path.lexists(work / place)}
+    if any(place.endswith((".py", ".sh")) for place in missing):  # That is the sign of a purge.
+        return inputs.removed
+    return inputs.removed | {p: digest for p, digest in inputs.hashes.items() if p in missing}
 
 
 def link_unchanged_inherited(run: Run, home: Path) -> None:

@@ -249,7 +249,7 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
     name = rundir.INTERRUPTION if will_restart else rundir.OUTCOME
     with suppress(BundleError, OSError):  # Tidying must not cost the outcome.
         if outcome.state == "succeeded":
-            for folder in {run.task, run.inputs_file.parent}:
+            for folder in {run.home, run.work.parent}:
                 remove_unchanged_copies(folder)
         if outcome.state == "succeeded" or not (will_restart or is_interrupted):
             written, inherited = count_files(run.task)

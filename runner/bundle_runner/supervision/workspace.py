@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,12 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.data_checks import check_data
 from bundle_runner.supervision.laptop_paths import adopt_mlflow_file, relocated_text
 from bundle_runner.supervision.node import say
-from bundle_runner.supervision.reused_files import Inheritance, earlier_runs, inheritance_of
+from bundle_runner.supervision.reused_files import (
+    Inheritance,
+    earlier_runs,
+    inheritance_of,
+    removed_by_job,
+)
 
 if TYPE_CHECKING:
     from bundle_runner.supervision.resuming import ResumedRun
@@ -79,7 +85,12 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
             message = f"an earlier job brings {place}, which --data or --mount would hide"
             raise HostError(message, "leave that folder out of them, or have it written elsewhere")
     linked = hidden | {run.work / place for place in earlier.links}
-    originals = {source.place: run.code / SOURCES / source.path for source in run.manifest.sources}
+    removed = _removed_earlier(run, before, resumed)
+    originals = {
+        source.place: run.code / SOURCES / source.path
+        for source in run.manifest.sources
+        if source.place not in removed
+    }
     files = {
         place: original
         for place, original in (originals | earlier.files).items()
@@ -125,7 +136,10 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     ours = tuple(os.path.relpath(link, run.work) for link in links | mounts)
     inherited = tuple(sorted(earlier.files.keys() - earlier.resumed | passed_on))
     hashes |= _hashes_of_data(run)
-    record = rundir.Inputs(inputs, inherited, ours, run.manifest.project, hashes)
+    homes = resumed.homes() if resumed else before.resumed if before else ()
+    record = rundir.Inputs(
+        inputs, inherited, ours, run.manifest.project, hashes, removed, True, homes
+    )
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
         records.publish(folder / rundir.INPUTS, records.encode(record))
@@ -137,6 +151,15 @@ def _resumed_run(run: Run) -> ResumedRun | None:
     from bundle_runner.supervision.resuming import ResumedRun
 
     return ResumedRun(run, resumed[0])
+
+
+def _removed_earlier(
+    run: Run, before: rundir.Inputs | None, resumed: ResumedRun | None
+) -> dict[str, str]:
+    """What an earlier attempt has moved away stays away, unless the laptop's file has changed."""
+    removed = removed_by_job(run.work, before) if before else resumed.removed() if resumed else {}
+    hashes = _hashes_of_data(run) if removed else {}
+    return {place: digest for place, digest in removed.items() if hashes.get(place) == digest}
 
 
 def _mounts_and_folders(run: Run, earlier: Inheritance) -> tuple[dict[Path, str], list[str]]:
@@ -222,6 +245,11 @@ def remove_unchanged_copies(home: Path) -> None:
     if inputs is None:
         return
     work = (home / rundir.WORK).resolve()
+    tidied = replace(inputs, removed=removed_by_job(work, inputs), has_copies=False)
+    try:
+        records.publish(home / rundir.INPUTS, records.encode(tidied))
+    except OSError:  # The disk is full. Without that record, the copies must stay.
+        return
     # An output may be a link to one of them.
     linked = {
         os.path.realpath(path)
