@@ -93,8 +93,9 @@ class GzipStream:
             self._write_packed(leaving=0)
 
     def write(self, data: bytes | memoryview) -> None:
-        self._crc, self._size = zlib.crc32(data, self._crc), self._size + len(data)
+        self._size += len(data)
         if not self._is_packing:
+            self._crc = zlib.crc32(data, self._crc)
             self._store(memoryview(data))
             return
         self._unpacked += data
@@ -108,6 +109,7 @@ class GzipStream:
 
     def _write_packed(self, leaving: int) -> None:
         if self._unpacked:
+            self._crc = zlib.crc32(self._unpacked, self._crc)
             self._blocks.append(self._start(self._unpacked))
             self._unpacked = bytearray()
         while len(self._blocks) > leaving:

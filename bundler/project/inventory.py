@@ -242,6 +242,10 @@ def globbed(pattern: str, folder: Path) -> Iterator[str]:
     """As a recursive `glob.iglob` in `folder`, but a wildcard follows no link that makes a loop."""
     parts, links = pattern.split("/"), Counter[str]()
 
+    wildcards = {
+        part: re.compile(fnmatch.translate(part)).match for part in parts if glob.has_magic(part)
+    }
+
     @functools.lru_cache(1)  # `**/*.py` asks twice for each folder.
     def listed(prefix: str) -> list[Entry]:
         with suppress(OSError, ValueError), os.scandir(os.path.join(folder, prefix)) as entries:
@@ -267,8 +271,7 @@ def globbed(pattern: str, folder: Path) -> Iterator[str]:
         if step in seen:
             continue
         seen.add(step)
-        if glob.has_magic(part):
-            fits = re.compile(fnmatch.translate(part)).match
+        if fits := wildcards.get(part):
             shown = (e for e in listed(prefix) if e.name[0] != "." or part[0] == ".")
             entries = [entry for entry in shown if fits(entry.name)]
             yield from (prefix + entry.name for entry in entries if is_last)

@@ -20,7 +20,7 @@ from bundler.scan.units import Unit
 
 _EXTRA = regex(r"""extra *== *["']([\w.-]+)""")
 _NAME_AND_EXTRAS = regex(r"([\w.-]+) *(?:\[(.*?)\])?")
-_QUOTED_NAME = regex(rb"""["']([A-Za-z]\w*)[\w.]*["']""")
+_QUOTED_NAME = regex(rb'"([A-Za-z]\w*)[\w.]*"')  # A search for one first byte is far quicker.
 _FOR_DEVELOPERS = regex(
     r"test|dev|doc|lint|typ|bench|example|build|maint|check|qual|^(all|ci|complete|full)$"
 )
@@ -111,7 +111,8 @@ def _add_named_in_strings(walk: Walk, units: Sequence[Unit]) -> None:
     """Where code looks for a module by a computed name, any string may be that name."""
     if any(unit.facts.dynamic_imports or unit.facts.probes_by_name for unit in units):
         for unit in units:
-            for name in sorted({each.decode() for each in _QUOTED_NAME.findall(unit.source)}):
+            names = set(_QUOTED_NAME.findall(unit.source.replace(b"'", b'"')))
+            for name in sorted(map(bytes.decode, names)):
                 module = walk.workspace.finder.find(name)
                 if module and module.kind == "installed":
                     _add(walk, module.distribution, unit.site(None), "names it in a string")
