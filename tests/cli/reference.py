@@ -49,7 +49,7 @@ def section(name, command, shared):
         text.strip(),
         f"```sh\n{inspect.cleandoc(chr(10) + example)}\n```",
         rows and table(rows.values()),
-        links and f"It also takes options from: {links}.",
+        links and f"`--help` lists which of these options it takes: {links}.",
     ]
     return "\n\n".join(filter(None, parts))
 

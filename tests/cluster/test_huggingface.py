@@ -193,3 +193,8 @@ def test_what_a_ship_touches_just_before_a_clean_up_removes_it_is_put_back(
     """
     rent().script(script)
     assert sorted(files_with("content", account / "buckets")) == [".bundle-used"] * is_used + left
+
+
+def test_metrics_are_read_from_the_bucket(rent):
+    user = rent().write({"t.py": "open('m.csv', 'w').write('step,loss\\n1,0.5')"})
+    assert user.json("ship", "t.py", "--metrics", "m.csv")["metrics"] == {"step": 1, "loss": 0.5}

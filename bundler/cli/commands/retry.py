@@ -30,7 +30,8 @@ def retry(
     """Queue ended jobs again, each with its bundle, id, working folder and checkpoints.
 
     Resources that are given replace those that it had. Of many calls or a sweep, only those that
-    have not succeeded are made again. For today's code, use `bundle ship --resume JOB`.
+    have not succeeded are made again. A sweep's points get a new id.
+    For today's code, use `bundle ship --resume JOB`.
 
     \b
     Example:
