@@ -99,7 +99,10 @@ def _exit_code(rows: Sequence[Row]) -> int:
     if failed := [row for row in rows if row["state"] != "succeeded"]:
         name = failed[0].get("point") or failed[0]["job"] or failed[0]["name"]
         hint = f"`bundle result {name}` says why"
-        hint += ", and the same `bundle sweep` submits them again" * are_points
+        if failed[0].get("resumed"):
+            hint += f", and `bundle ship --resume {name}` goes on with it"
+        elif are_points:
+            hint += ", and the same `bundle sweep` submits them again"
         console.error(BundleError(f"{len(failed)} {of_all} did not succeed", hint))
     return int(bool(failed))
 

@@ -5,11 +5,12 @@ Such files may be large, and the code could take one for its latest checkpoint.
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
@@ -40,10 +41,14 @@ def written_in(store: Store, homes: Iterable[str]) -> Iterator[str]:
 
 
 def resumed_files(
-    written: set[str], sent: Mapping[str, str], code: Code, progress: Progress
+    written: set[str],
+    sent: Mapping[str, str],
+    code: Code,
+    progress: Progress,
+    texts: Iterable[str] = (),
 ) -> ResumedFiles:
-    """`sent` has the start of each hash in the earlier bundle, by the file's path there."""
-    project, needed = code.project, _needed_today(code)
+    """`sent` is as in `ResumedFiles`. `texts` are further arguments, which may name files."""
+    project, needed = code.project, _needed_today(code, texts)
     own = (sent.keys() | needed) - {name for name in written if not name.endswith(_CODE)}
     own = {name for name in own if not os.path.basename(name).startswith(".git")}
     folders = {str(folder) for name in own for folder in PurePosixPath(name).parents} | own
@@ -51,7 +56,8 @@ def resumed_files(
     for name in written - own:
         above = [str(folder) for folder in reversed(PurePosixPath(name).parents[:-1])]
         if folder := next((each for each in above if each not in folders), None):
-            patterns |= {f"{_escaped(folder)}/"} if (project.root / folder).exists() else set()
+            alike = _folders_of_runs(folder, name, project.root)
+            patterns |= {f"{_escaped(each)}/" for each in alike if each not in folders}
         elif _shape(name) not in shapes:
             patterns.add(re.sub("[0-9]+", "[0-9]*", _escaped(name)))
         elif (project.root / name).exists():
@@ -63,6 +69,16 @@ def resumed_files(
     if here := [name for each in kept for name in sorted(globbed(each, project.root))]:
         progress.note(f"the job gets the earlier run's files, and not this machine's {_few(here)}")
     return ResumedFiles(tuple(f"/{each}" for each in kept), frozenset(needed | written), sent)
+
+
+def _folders_of_runs(folder: str, name: str, root: Path) -> Iterator[str]:
+    """The run's own folder here, and those beside it with the same file, as `runs/*/last.pt`."""
+    parent, rest = os.path.dirname(folder), name.removeprefix(folder)
+    if (root / folder).exists():
+        yield folder
+    if parent:
+        beside = globbed(f"{glob.escape(parent)}/*{glob.escape(rest)}", root)
+        yield from (each.removesuffix(rest) for each in beside)
 
 
 def hashes_in(manifest: Manifest) -> dict[str, str]:
@@ -84,8 +100,8 @@ def refuse_unclear_files(contents: Contents, earlier: ResumedFiles, code: Code) 
         file, source = base / target_of(edge).name, base / str(edge.file)
         name = os.path.relpath(file, project.root)
         if left_here.match_file(name) and not unwanted.match_file(name) and file.is_file():
-            is_spelt_out = source.is_file() and os.fsencode(file.name) in source.read_bytes()
-            changed += [file] * is_spelt_out
+            words = set(re.split(rb"[\"'/\s=]", source.read_bytes() if source.is_file() else b""))
+            changed += [file] * words.issuperset(os.fsencode(name).split(b"/")[-2:])
     unclear = sorted(
         project.show(file)
         for file in changed
@@ -109,7 +125,7 @@ def _few(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + more
 
 
-def _needed_today(code: Code) -> set[str]:
+def _needed_today(code: Code, texts: Iterable[str]) -> set[str]:
     """What git tracks, code, data sets, and what the command or `--include` names."""
     project, content = code.project, code.content.over(code.project.content)
     data = list(data_paths(project, content.data))
@@ -117,7 +133,7 @@ def _needed_today(code: Code) -> set[str]:
     words = (
         w for command in code.commands for word in command for w in (word, word.partition("=")[2])
     )
-    named = (project.cwd / word for word in (*words, *code.call.texts.values()) if word)
+    named = (project.cwd / word for word in (*words, *code.call.texts.values(), *texts) if word)
     files = [*inventory.tracked, *(f for f in inventory.unignored() if f.suffix in _CODE), *data]
     files += [*Selection(project, content, inventory).included, *filter(os.path.isfile, named)]
     return {os.path.relpath(file, project.root) for file in files}

@@ -50,7 +50,8 @@ def resuming(request: Request, resumption: Resumption, progress: Progress) -> Re
     stored = StoredContents.of(job.host, record)
     manifest = stored.manifest
     had = _resources_of(job, replace(request, bundle=stored))
-    is_same_entry = _is_same_entry(request, stored)
+    code = request.code if request.bundle else _code(request.code, resumption.words, stored, job)
+    is_same_entry = _is_same_entry(replace(request, code=code), stored)
     given = request.given.over_earlier(had if is_same_entry else replace(had, name=None))
     if had.array and not request.given.array:
         whole = record.work.whole_array or record.resources.array
@@ -61,7 +62,6 @@ def resuming(request: Request, resumption: Resumption, progress: Progress) -> Re
     if request.bundle:
         progress.done("resume", f"job {job.id}")
         return request
-    code = _code(request.code, resumption.words, stored, job)
     progress.done("resume", f"job {job.id}, with today's code: {_title(code)}")
     request = replace(request, code=code)
     written = set(written_in(job.host, [job.home] if job.home else []))
@@ -90,12 +90,17 @@ def _is_same_entry(request: Request, stored: StoredContents) -> bool:
     if request.bundle:
         return request.bundle.manifest.entry.name == entry.name
     if code.commands:
-        scripts = {os.path.normpath(word) for word in code.commands[0] if is_script_name(word)}
-        earlier = set(map(os.path.normpath, stored.record.work.command))
-        return scripts <= earlier and bool(scripts or code.commands[0][0] in earlier)
+        return _program_of(code.commands[0]) == _program_of(stored.record.work.command)
     if callable(code.target):
         return entry.name.endswith(f":{getattr(code.target, '__qualname__', '')}")
     return code.target is None or _name_of(code.target, code) == entry.name
+
+
+def _program_of(command: Sequence[str]) -> str:
+    """Its script or module, or else its first word."""
+    pairs = zip(("", *command), command, strict=False)
+    named = (word for before, word in pairs if before == "-m" or is_script_name(word))
+    return os.path.normpath(next(named, "".join(command[:1])))
 
 
 def _name_of(target: str, code: Code) -> str:

@@ -123,7 +123,10 @@ class SweepPlan:
 
     def go_on_from(self, written: set[str], sent: Mapping[str, str], progress: Progress) -> None:
         """Keeps other runs' outputs out of the bundles."""
-        files = resumed_files(written, sent, self._plain_request(self.points[0]).code, progress)
+        values = (value for each in self.points for _, value in points.leaves(each.point.values))
+        texts = {value for value in values if isinstance(value, str)}
+        code = self._plain_request(self.points[0]).code
+        files = resumed_files(written, sent, code, progress, texts)
         self._request = replace(self._request, resumed_files=files)
 
     def _followed(self, purpose: Purpose) -> Sequence[PointRecord]:

@@ -82,8 +82,13 @@ def test_each_form_of_a_log_reads_alike(tmp_path, name, text):
             {"0.f1": 0.5, "0.n": 3, "mean.f1": 0.7, "mean.n": 9},
         ),
         ({"r.csv": ",0\nacc,.9\nf1,.8\n"}, {"acc": 0.9, "f1": 0.8}),
+        ({"r.csv": "epoch,a,eta\n1,5,1m\n2,4,9s\nfinal,3,0\n"}, {"epoch": 2, "a": 3}),
+        ({"r.csv": "step,seed,a\n1,42,5\n2,43,4\n"}, {"step": 2, "seed": 43, "a": 4}),
         ({"r.csv": "acc,0.9\nf1,0.8\n"}, {"acc": 0.9, "f1": 0.8}),
-        ({"r.txt": "test acc = 0.9\nf1: 80%\nmodel: a\n"}, {"test acc": 0.9, "f1": 80}),
+        (
+            {"r.txt": "model: a\ntest acc = 0.9\ntime: 0:01:12\nf1: 80%\n"},
+            {"test acc": 0.9, "f1": 80},
+        ),
         ({"r.csv": "fold,acc\n0,.7\n1,.8\n"}, {"fold_0.acc": 0.7, "fold_1.acc": 0.8}),
         ({"r.csv": "step,split,l\n1,a,4\n2,b,5\n3,a,2\n"}, {"step": 3, "a.l": 2, "b.l": 5}),
         ({"r.csv": "step,l,saved\n1,4,yes\n2,5,no\n"}, {"step": 2, "l": 5}),
@@ -116,12 +121,18 @@ def test_a_run_that_goes_on_in_a_new_file_has_one_curve(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "step,loss\n0,.9\n1,.5\n2,\n",
-        '[{"loss": 1}, {"loss": 2, "step": 1}, {"loss": null, "step": 2}]',
+        "step,loss\n0,.9\n1,.5\n2,\n3,\n",
+        '[{"loss": 1}, {"loss": 2, "step": 1}, {"loss": null, "step": 2}, {"loss": null, "step": 3}]',
     ],
 )
 def test_a_run_that_has_diverged_does_not_show_its_last_good_loss(tmp_path, text):
     assert math.isnan(read(tmp_path, {"m.txt": text})["values"]["loss"])
+
+
+def test_one_empty_last_row_keeps_the_value_and_is_named(tmp_path):
+    found = read(tmp_path, {"m.csv": "epoch,loss,acc\n1,.5,.6\n2,.4,.7\n3,,.8\n"})
+    assert found["values"] == {"epoch": 3, "loss": 0.4, "acc": 0.8}
+    assert found["problems"] == ["m.csv has no loss in its last row, which may stand for NaN"]
 
 
 def test_what_the_laptop_had_in_a_file_is_not_the_jobs_result(user):
@@ -157,8 +168,8 @@ def test_a_half_written_line_is_left_for_later(tmp_path, name, text):
         ("m.csv", "a,b\n\n1,2,3\n", "m.csv is no table in line 3: it has 3 cells"),
         ("m.csv", "a,a\n1,2\n", "two columns are named a"),
         ("m.csv", "Results,,\na,b,c\n1,2,3\n", "line 2: a cell lies under no name"),
-        ("m.csv", "train,test\nloss,loss\n1,2\n", "has 'loss' among the numbers of train"),
-        ("m.csv", "step,a\n1,2\n2,crashed\n", "has 'crashed' among the numbers of a"),
+        ("m.csv", "train\nloss\n1\n", "has 'loss' among the numbers of train"),
+        ("m.csv", "a\n2\ncrashed\n", "has 'crashed' among the numbers of a"),
         ("m.csv", "", "m.csv is empty"),
         ("m.json", '{"model": "a"}', "m.json holds no number"),
         ("m.json", "[" * 100_000, "m.json cannot be read"),

@@ -263,5 +263,22 @@ def test_a_file_that_the_job_has_moved_away_does_not_come_back(user):
     """
     user.write({"t.py": code, **{f"todo/{name}": "" for name in "abcd"}}).commit()
     user.bundle("run", "t.py", "--name", "t", expect=1)
-    assert user.bundle("retry", "t").stdout.endswith("b\n")
-    assert [user.bundle("ship", "--resume", "t").stdout for _ in "cd"] == ["c\n", "d\n"]
+    assert user.bundle("retry", "t", expect=1).stdout.endswith("a\n")  # It has its bundle again.
+    resumed = [user.bundle("ship", "--resume", "t") for _ in "bc"]
+    assert [done.stdout for done in resumed] == ["b\n", "c\n"]
+    assert "has removed todo/a and 1 more" in resumed[1].stderr
+
+
+def test_other_runs_folders_stay_home_and_another_module_gets_no_name(user):
+    code = """
+        import os, sys
+        os.makedirs(f"runs/{sys.argv[1]}", exist_ok=True)
+        if os.path.exists(f"runs/{sys.argv[1]}/last.json"):
+            print(open(f"runs/{sys.argv[1]}/last.json").read())
+        open(f"runs/{sys.argv[1]}/last.json", "w").write("job")
+    """
+    user.write({"t.py": code, "ev.py": "", ".gitignore": "runs/", "runs/smoke/last.json": "x"})
+    user.commit().bundle("run", "--name", "a", "--", "python", "-m", "t", "a")
+    user.write({"runs/b/last.json": "another run's"})
+    user.bundle("ship", "--resume", "a", "--", "python", "-m", "ev")
+    assert user.bundle("ship", "--resume", "a").stdout == "job\n"

@@ -51,7 +51,8 @@ _WRAPPED_NUMBER = re.compile(
     r"(?:(?:tensor|np\.float\d+|array)\(|(?=\[[^,]*$))\[?([^],()]+)[],)].*"
 )
 _GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+\.\d+")
-_NAMED_VALUE = re.compile(r"\s*([^\W\d][^=:,;\t]*?)\s*[=:,;\t ]\s*([^\s=:,;]+)\s*")
+_ASSIGNED_VALUE = re.compile(r"\s*([^\W\d][^=:,;\t]*?)\s*[=:]([^,;]*)")  # As `accuracy: 0.9`.
+_NAMED_VALUE = re.compile(r"\s*([^\W\d][^,;\t]*?)\s*[,;\t ]\s*([^\s,;]+)\s*")
 _SPACE = re.compile(r"\s*")
 # For each of TensorFlow's types of numbers: its field in a tensor, and how it is packed.
 _TENSOR_TYPES = {1: (5, "<f"), 2: (6, "<d"), 3: (7, "<i"), 9: (10, "<q")}
@@ -69,6 +70,7 @@ class Series(NamedTuple):
     name: str
     points: List[Tuple[float, Any]]  # Each step with its value.
     axis: str = ""  # What the steps count. With none, it is not drawn.
+    doubt: str = ""  # It completes a sentence that starts with the file's name.
 
 
 class _File(NamedTuple):
@@ -96,7 +98,9 @@ def read_run(home: str, patterns: List[str], is_whole: bool, most_points: Option
     for file in files:
         try:
             for series in _read_file(file, is_whole):
-                by_name.setdefault(series.name, []).append((file, series))
+                problems += [f"{file.name} {series.doubt}"] if series.doubt else []
+                if series.points:
+                    by_name.setdefault(series.name, []).append((file, series))
         except Unreadable as error:
             problems.append(f"{file.name} {error}")
         except (OSError, ValueError, RecursionError) as error:
@@ -290,9 +294,11 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
     body = [(n, line) for n, line in numbered if not line.startswith(("#", "sep="))]
     if not body:
         return []
-    pairs = [_NAMED_VALUE.fullmatch(line) for _, line in body]
-    if pairs[0] and _is_number(_cell(pairs[0].group(2))) and all(pairs):  # As `accuracy: 0.9`.
-        return [{pair.group(1): _cell(pair.group(2))} for pair in pairs if pair]
+    for form in (_ASSIGNED_VALUE, _NAMED_VALUE):
+        pairs = [form.fullmatch(line) for _, line in body] if form.fullmatch(body[0][1]) else []
+        cells = [(pair.group(1), _cell(pair.group(2))) for pair in pairs if pair]
+        if len(cells) == len(body) and (form is _ASSIGNED_VALUE or _is_number(cells[0][1])):
+            return [{name: value} for name, value in cells]
     delimiter = next((each for each in "\t;," if each in body[0][1]), " ")
     comments = [(n, line.lstrip("# ")) for n, line in numbered if n < body[0][0]]
     if all(_is_number(_cell(each, delimiter)) for each in body[0][1].strip().split(delimiter)):
@@ -307,11 +313,11 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
         twice = [name for name in header if name and header.count(name) > 1]
         if twice:
             raise csv.Error(f"two columns are named {twice[0]}")
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
-            if [cell.strip() for cell in cells] != header:  # A run that goes on may repeat it.
-                named = list(zip(header, cells))
+        for line in reader:
+            if any(cell.strip() for cell in line[len(header) :]):
+                raise csv.Error(f"it has {len(line)} cells, and the header {len(header)}")
+            if [cell.strip() for cell in line] != header:  # A run that goes on may repeat it.
+                named = list(zip(header, line))
                 if any(cell.strip() and not name for name, cell in named[1:]):
                     raise csv.Error("a cell lies under no name, so the first line is no header")
                 rows.append({name: _cell(cell, delimiter) for name, cell in named[::-1]})
@@ -395,7 +401,9 @@ def _series_of_rows(rows: List[Row], prefix: str) -> List[Series]:
         step = row[axis] if _is_number(row.get(axis)) else step
         label = [_label(name, row[name]) for name in labels if row.get(name) is not None]
         for key in (key for key in row if key in known):
-            value = math.nan if number >= diverged.get(key, len(rows)) else row[key]
+            # One such row may as well be a last evaluation, so it only gets a warning.
+            first = diverged.get(key, len(rows))
+            value = math.nan if number >= first < len(rows) - 1 else row[key]
             if _is_number(value) or isinstance(value, str):
                 is_label_alone = label and (key == "value" or (key == "0" and is_bare))
                 parts = (
@@ -403,11 +411,15 @@ def _series_of_rows(rows: List[Row], prefix: str) -> List[Series]:
                 )
                 own = points.setdefault(".".join(parts), [])
                 own.append((step if steps else len(own), value))
-    return [
-        Series(prefix + name, _in_order(own), "" if name.lower() in _STEPS else axis or "row")
-        for name, own in ((name, _numbers_in(name, own)) for name, own in points.items())
-        if own
+    found = [_series_of(name, own, axis) for name, own in points.items()]
+    unsure = {key for key, first in diverged.items() if first == len(rows) - 1}
+    found = [
+        each._replace(doubt=f"has no {each.name} in its last row, which may stand for NaN")
+        if each.name in unsure
+        else each
+        for each in found
     ]
+    return [each._replace(name=prefix + each.name) for each in found if each.points or each.doubt]
 
 
 def _columns_of(rows: List[Row]) -> Dict[str, List[Any]]:
@@ -420,13 +432,16 @@ def _columns_of(rows: List[Row]) -> Dict[str, List[Any]]:
     return columns
 
 
-def _numbers_in(name: str, points: List[Tuple[float, Any]]) -> List[Tuple[float, Any]]:
+def _series_of(name: str, points: List[Tuple[float, Any]], axis: str) -> Series:
     """Text in the first row is a second header, and in the last it would hide the result."""
     numbers = [point for point in points if _is_number(point[1])]
-    for _, value in (points[0], points[-1]):
-        if numbers and isinstance(value, str):
-            raise Unreadable(f"has {value[:40]!r} among the numbers of {name}")
-    return numbers
+    if name.lower() in _STEPS:
+        return Series(name, _in_order(numbers))
+    if 2 * len(numbers) < len(points):
+        return Series(name, [])
+    for text in (value for _, value in (points[0], points[-1]) if isinstance(value, str)):
+        return Series(name, [], doubt=f"has {text[:40]!r} among the numbers of {name}")
+    return Series(name, _in_order(numbers), axis or "row")
 
 
 def _first_diverged_row(rows: List[Row], key: str) -> int:
@@ -461,7 +476,7 @@ def _label_columns(columns: Dict[str, List[Any]], are_steps_unique: bool) -> Lis
 
     def is_label(key: str, cells: List[Any]) -> bool:
         texts = [cell for cell in cells if isinstance(cell, str)]
-        if key.lower() in (_LABELS if texts else _NUMBERED_LABELS):
+        if key.lower() in (_LABELS if texts else () if are_steps_unique else _NUMBERED_LABELS):
             return not any(type(cell) is float for cell in cells)
         is_time = any(re.search(r"\d:\d\d", text) for text in texts)
         return len(texts) == len(cells) and not (are_steps_unique or is_time)

@@ -156,10 +156,15 @@ def _resumed_run(run: Run) -> ResumedRun | None:
 def _removed_earlier(
     run: Run, before: rundir.Inputs | None, resumed: ResumedRun | None
 ) -> dict[str, str]:
-    """What an earlier attempt has moved away stays away, unless the laptop's file has changed."""
-    removed = removed_by_job(run.work, before) if before else resumed.removed() if resumed else {}
-    hashes = _hashes_of_data(run) if removed else {}
-    return {place: digest for place, digest in removed.items() if hashes.get(place) == digest}
+    """What a resumed run has moved away stays away, unless the laptop's file has changed."""
+    if not resumed:
+        return before.removed if before and before.resumed else {}
+    hashes = _hashes_of_data(run)
+    removed = {p: digest for p, digest in resumed.removed().items() if hashes.get(p) == digest}
+    if removed:
+        more = f" and {len(removed) - 1:,} more" if len(removed) > 1 else ""
+        say(f"note: the earlier run has removed {min(removed)}{more}, so this one goes without")
+    return removed
 
 
 def _mounts_and_folders(run: Run, earlier: Inheritance) -> tuple[dict[Path, str], list[str]]:
