@@ -122,3 +122,17 @@ def test_a_bundle_with_a_model(user, tmp_path, monkeypatch):
     monkeypatch.setenv("NLTK_DATA", str(tmp_path / "nltk"))
     assert "nltk:corpora/answer  1 file, 2 B" in user.bundle("inspect", file).stdout
     assert user.result(file) == 42
+
+
+def test_resumed_jobs_and_chained_sweeps(user, tmp_path):
+    restore(CHECKOUT / "fixtures/stored/9/records", tmp_path)
+    user.write({"pyproject.toml": "[project]\nname = 'paper'"})
+    resumed = user.json("status", "base")
+    assert resumed["metrics"] == {"epoch": 1, "loss": 4}
+    assert user.json("status", resumed["resumes"])["metrics"] == {"epoch": 0, "loss": 5}
+    assert user.json("status", "count_grid_sweep_lr_20")["inputs_from"] == ["grid_sweep_lr_20"]
+    done = user.bundle("run", "--inputs-from", "prep", "--", "true")
+    assert "`bundle gc` has removed some" in done.stderr
+    shutil.rmtree(tmp_path / "home/state")
+    rows = user.json("result", "grid", "--cluster", "local")["points"]
+    assert [(row["loss"], row.get("resumed")) for row in rows] == [(10, None), (18, "epochs=3")]
