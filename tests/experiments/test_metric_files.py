@@ -84,6 +84,12 @@ def test_each_form_of_a_log_reads_alike(tmp_path, name, text):
         ({"r.csv": ",0\nacc,.9\nf1,.8\n"}, {"acc": 0.9, "f1": 0.8}),
         ({"r.csv": "epoch,a,eta\n1,5,1m\n2,4,9s\nfinal,3,0\n"}, {"epoch": 2, "a": 3}),
         ({"r.csv": "step,seed,a\n1,42,5\n2,43,4\n"}, {"step": 2, "seed": 43, "a": 4}),
+        (
+            {"r.csv": "a;b;c;d\n0,125;3.600;1 200,5;0.5\n"},
+            {"a": 0.125, "b": 3600, "c": 1200.5, "d": 0.5},
+        ),
+        ({"r.csv": "a;b\n0.5;3.600\n"}, {"a": 0.5, "b": 3.6}),
+        ({"r.csv": 'a,b\n1,"3,600"\n'}, {"a": 1, "b": 3600}),
         ({"r.csv": "acc,0.9\nf1,0.8\n"}, {"acc": 0.9, "f1": 0.8}),
         (
             {"r.txt": "model: a\ntest acc = 0.9\ntime: 0:01:12\nf1: 80%\n"},

@@ -50,7 +50,7 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _WRAPPED_NUMBER = re.compile(
     r"(?:(?:tensor|np\.float\d+|array)\(|(?=\[[^,]*$))\[?([^],()]+)[],)].*"
 )
-_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+\.\d+")
+_GROUPED_NUMBER = re.compile(r"-?[1-9]\d{0,2}([,\s]\d{3})+(\.\d+)?")
 _ASSIGNED_VALUE = re.compile(r"\s*([^\W\d][^=:,;\t]*?)\s*[=:]([^,;]*)")  # As `accuracy: 0.9`.
 _NAMED_VALUE = re.compile(r"\s*([^\W\d][^,;\t]*?)\s*[,;\t ]\s*([^\s,;]+)\s*")
 _SPACE = re.compile(r"\s*")
@@ -300,8 +300,9 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
         if len(cells) == len(body) and (form is _ASSIGNED_VALUE or _is_number(cells[0][1])):
             return [{name: value} for name, value in cells]
     delimiter = next((each for each in "\t;," if each in body[0][1]), " ")
+    has_commas = delimiter == ";" and bool(re.search(r"\d,\d", text))
     comments = [(n, line.lstrip("# ")) for n, line in numbered if n < body[0][0]]
-    if all(_is_number(_cell(each, delimiter)) for each in body[0][1].strip().split(delimiter)):
+    if all(_is_number(_cell(each, has_commas)) for each in body[0][1].strip().split(delimiter)):
         if not comments:
             raise Unreadable("has no first line with the columns' names")
         body.insert(0, comments[-1])  # As `numpy.savetxt` writes its header.
@@ -320,7 +321,7 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
                 named = list(zip(header, line))
                 if any(cell.strip() and not name for name, cell in named[1:]):
                     raise csv.Error("a cell lies under no name, so the first line is no header")
-                rows.append({name: _cell(cell, delimiter) for name, cell in named[::-1]})
+                rows.append({name: _cell(cell, has_commas) for name, cell in named[::-1]})
     except csv.Error as error:
         raise Unreadable(f"is no table in line {body[reader.line_num - 1][0]}: {error}") from None
     # The first column may have no name. That is pandas' index, which counts only if it has text.
@@ -329,15 +330,18 @@ def _parse_table(text: str, is_whole: bool) -> List[Row]:
     return [{name: row.get(name) for name in names} for row in rows]
 
 
-def _cell(text: str, delimiter: str = ",") -> Any:
-    """A number if it spells one. Between semicolons, a comma is a decimal point."""
+def _cell(text: str, has_decimal_commas: bool = False) -> Any:
+    """A number if it spells one."""
     text = text.strip()
     if text.lower() in _NO_VALUE:
         return None
-    if _GROUPED_NUMBER.fullmatch(text):
-        return float(text.replace(",", ""))
     wrapped = _WRAPPED_NUMBER.fullmatch(text)
-    plain = wrapped.group(1) if wrapped else text.replace(",", ".") if delimiter == ";" else text
+    plain = text.translate(str.maketrans(",.", ".,")) if has_decimal_commas else text
+    if _GROUPED_NUMBER.fullmatch(plain):
+        plain = re.sub(r"[,\s]", "", plain)
+    plain = (
+        wrapped.group(1) if wrapped else plain.replace(",", ".") if has_decimal_commas else plain
+    )
     for kind in (int, float) if "_" not in text else ():
         with suppress(ValueError):
             return kind(plain[:-1] if plain.endswith("%") else plain)
