@@ -48,7 +48,7 @@ class _Memo(NamedTuple):
     """What the last build found in a data set."""
 
     stamps: dict[str, int | str | None]  # By name. None makes the next build hash the file again.
-    rows: dict[str, Row]  # By name, and with the times.
+    rows: bytes  # Their pickle, by name and with the times. Only a change needs it loaded.
     totals: dict[bool, Totals]  # By whether they cover the files' times.
 
 
@@ -92,7 +92,7 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     totals = memo.totals if stamps == memo.stamps else {}
     if with_times in totals and _listing_file(totals[with_times].digest).exists():
         return totals[with_times]
-    rows, folder = memo.rows, path if path.is_dir() else path.parent
+    rows, folder = pickle.loads(memo.rows), path if path.is_dir() else path.parent
     mappings = Mappings()
     for name in sorted(name for name, stamp in stamps.items() if stamp != memo.stamps.get(name)):
         if isinstance(target := stamps[name], str):
@@ -109,7 +109,7 @@ def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> T
     totals[with_times] = Totals(digest, count, sum(row[2] for row in listed))
     versions = list(dict.fromkeys([digest, *versions_of(path)]))[:_REMEMBERED_VERSIONS]
     records.publish(_listing_file(digest), listing)
-    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, rows, totals)))
+    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, pickle.dumps(rows), totals)))
     records.publish(
         _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
     )
@@ -186,11 +186,11 @@ def _versions_file(path: Path) -> Path:
 def _memo_of(path: Path) -> _Memo:
     with suppress(Exception):  # It is only a cache: whatever is wrong with it, it is made again.
         return _Memo(*pickle.loads(_memo_file(path).read_bytes()))
-    return _Memo({}, {}, {})
+    return _Memo({}, pickle.dumps({}), {})
 
 
 def _memo_file(path: Path) -> Path:
-    return cache_folder("data") / f"of-{records.identify(str(path))}.rows"
+    return cache_folder("data") / f"of-{records.identify(str(path))}.memo"
 
 
 def _walk(path: Path, is_left_out: Callable[[str], bool]) -> Iterator[tuple[str, os.stat_result]]:

@@ -250,8 +250,8 @@ def _windows(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, range, int]]:
 
 def has_credential_name(path: str) -> bool:
     """`path` is relative to the project, since the project itself may lie in any folder."""
-    names = path.split("/")
-    return any(not name.endswith(_SAMPLE_SUFFIXES) for name in filter(_CREDENTIAL.match, names))
+    names = list(filter(_CREDENTIAL.match, path.split("/")))
+    return bool(names) and any(not name.endswith(_SAMPLE_SUFFIXES) for name in names)
 
 
 def token_in_file(file: Path, content: bytes | None = None) -> tuple[int, str] | None:
