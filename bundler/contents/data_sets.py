@@ -11,7 +11,7 @@ import shlex
 import stat
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -201,7 +201,7 @@ def _walk(path: Path, is_left_out: Callable[[str], bool]) -> Iterator[tuple[str,
     folders, count = [""], 0
     for prefix in folders:
         is_empty = True
-        with os.scandir(f"{path}/{prefix}") as entries:
+        with _listing(f"{path}/{prefix}") as entries:
             for entry in entries:
                 name, count = prefix + entry.name, count + 1
                 if count > MOST_FILES:
@@ -218,6 +218,17 @@ def _walk(path: Path, is_left_out: Callable[[str], bool]) -> Iterator[tuple[str,
                     yield name, entry.stat(follow_symlinks=False)
         if is_empty and prefix:
             yield prefix[:-1], os.stat(f"{path}/{prefix}")
+
+
+@contextmanager
+def _listing(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
+    """With an open folder, the kernel does not walk the whole path for each `stat`."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with os.scandir(descriptor) as entries:
+            yield entries
+    finally:
+        os.close(descriptor)
 
 
 def _target_inside(folder: Path, name: str) -> str:

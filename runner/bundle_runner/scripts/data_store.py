@@ -14,7 +14,7 @@ import shutil
 import stat
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 FILES = "files"
 CHUNK_BYTES = 4 << 20
@@ -45,13 +45,14 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
     if os.path.exists(ready):
         count, edited, sealed = 0, [], os.stat(ready)
         now = int(time.time() * 1e9)
+        unused_since = now - _RENEWAL_NANOSECONDS
         folder_times: List[int] = []
-        for entry in _files_in(os.path.join(folder, FILES), folder_times):
+        for parent, entry in _files_in(os.path.join(folder, FILES), folder_times):
             count += 1
-            status = entry.stat(follow_symlinks=False)
+            status = os.lstat(entry.name, dir_fd=parent)  # The kernel then walks no long path.
             if stat.S_ISREG(status.st_mode) and _is_edited(status, sealed):
                 edited.append(entry.path)
-            elif status.st_atime_ns < now - _RENEWAL_NANOSECONDS:  # A purge goes by this time.
+            elif status.st_atime_ns < unused_since:  # A purge goes by this time.
                 os.utime(entry.path, ns=(now, status.st_mtime_ns), follow_symlinks=False)
         is_renamed = count >= files and any(at > sealed.st_mtime_ns for at in folder_times)
         if count == files and not (edited or is_renamed):
@@ -234,17 +235,17 @@ def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> 
         os.close(descriptor)
 
 
-def _files_in(tree: str, folder_times: List[int]) -> "Iterator[os.DirEntry[bytes]]":
-    """Yields every file and link in the tree, and adds each folder's time to the list."""
+def _files_in(tree: str, folder_times: List[int]) -> "Iterator[Tuple[int, os.DirEntry[bytes]]]":
+    """Yields every file and link with its open folder, and adds each folder's time to the list."""
     folders = [_bytes(tree)]
     for folder in folders:
-        with suppress(FileNotFoundError):
-            folder_times.append(os.stat(folder).st_mtime_ns)
+        with suppress(FileNotFoundError), _opened(folder) as parent:
+            folder_times.append(os.stat(parent).st_mtime_ns)
             for entry in os.scandir(folder):
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
                 else:
-                    yield entry
+                    yield parent, entry
 
 
 def _is_edited(file: os.stat_result, ready: os.stat_result) -> bool:
