@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from bundler.jobs.handle import JobHandle
 
 _SWEEP_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
-_FILE_SUFFIXES = (".py", ".sh", ".ipynb", ".gz", *_SWEEP_SUFFIXES)  # A typo needs no login.
+_FILE_SUFFIXES = (".py", ".sh", ".ipynb", ".gz", *_SWEEP_SUFFIXES)  # These cause no login.
 
 
 def job_named(name: str | os.PathLike[str], cluster: str | None = None) -> JobHandle | None:

@@ -145,9 +145,8 @@ def _table_of(runs: Sequence[Run], shown_as: ResultFormat) -> Table:
                 own | {key: value for key, value in row.items() if key not in (*own, "point")}
             )
             curves[Table.key(rows[-1])] = table.curves_of(row)
-    rows = list(
-        {row["job"] or Table.key(row): row for row in rows}.values()
-    )  # One may be named twice.
+    # A run that was named twice, alone and through its sweep, gets one row.
+    rows = list({row["job"] or Table.key(row): row for row in rows}.values())
     return Table(of_jobs.title, rows, list(dict.fromkeys(parameters)), curves)
 
 

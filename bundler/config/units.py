@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import signal
+from collections.abc import Sequence
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import Notice
@@ -141,3 +142,9 @@ def describe_notice(notice: Notice) -> str:
         f"{located(notice.file, notice.line)} {notice.message} [{notice.code}]".strip()
     )
     return f"{text}\n  hint: {printable(notice.hint)}" if notice.hint else text
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """For example, `a, b, c and 4 more`."""
+    more = f" and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(names[:most]) + more

@@ -28,7 +28,8 @@ Kind = Literal["job", "sweep", "venv", "data set", "model", "other"]
 
 # The folders of ROOT that `bundle gc` takes one item of, with what each holds.
 STORES: dict[str, Kind] = {"envs": "venv", rundir.DATA: "data set", rundir.DOWNLOADS: "model"}
-_UPLOADS = ("blobs", "code", rundir.UV_CACHE, rundir.CONDA_CACHE)
+_PACKAGE_CACHES = (rundir.UV_CACHE, rundir.CONDA_CACHE)
+_UPLOADS = ("blobs", "code", *_PACKAGE_CACHES)
 _MOST_NAMED_PINS = 3
 _SHOWN_DIGITS = 12
 
@@ -188,8 +189,8 @@ def paths_to_free(site: Site, name: str, garbage: list[str]) -> list[str]:
     if f"{places.root}/{path}" not in garbage:
         message = f"a queued or running job uses {name}, so nothing was removed"
         raise BundleError(message, "wait for it, or cancel it first")
-    # Their files are links to these, so only removing both frees the space.
-    linked = [f"{places.root}/{cache}" for cache in _UPLOADS[2:] if path.startswith("envs/")]
+    # The item's files are hard links to these, so only removing both frees the space.
+    linked = [f"{places.root}/{cache}" for cache in _PACKAGE_CACHES if path.startswith("envs/")]
     if path.startswith(rundir.DOWNLOADS) and (
         manifest := _Names(host, places, {}).manifest_of(path)
     ):

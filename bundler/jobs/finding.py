@@ -96,10 +96,12 @@ def latest_jobs(cluster: str, folders: Sequence[str]) -> dict[str, JobHandle]:
 
 def sweep_of(job: JobHandle) -> FoundSweep | None:
     """The sweep that has this call as one of its points now."""
-    home = job.record.work.homes[job.call] if job.record.work.homes and job.call is not None else ""
+    if job.call is None or not job.record.work.homes:
+        return None
+    home = job.record.work.homes[job.call]
     sweeps = (each for each in all_sweeps() if each.cluster == job.record.address.name)
     points = (FoundSweep(each, p) for each in sweeps for p in each.members if p.folder == home)
-    return next(points, None) if home else None
+    return next(points, None)
 
 
 def _last(sweeps: list[SweepRecord], cluster: str | None) -> JobHandle | FoundSweep:

@@ -135,7 +135,7 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
 
 
 def _with_relative_link(file: FileInfo, folder: str) -> FileInfo:
-    """Here that folder has another path."""
+    """A link into the folder becomes relative, since the pulled copy has another path."""
     if not (file.link and file.link.startswith(f"{folder}/")):
         return file
     inside = posixpath.dirname(f"{folder}/{file.path}")

@@ -53,7 +53,7 @@ _LOCK = threading.Lock()
 
 
 def poller_for(record: Record) -> Poller:
-    folder = Path(record.project if os.path.isdir(record.project) else ".")  # Another machine's.
+    folder = Path(record.project if os.path.isdir(record.project) else ".")  # It may be absent.
     with _LOCK:
         # The project's root, where `.env` usually lies, is as far up as `cwd` is deep.
         variables = read_variables(folder, *folder.parents[: len(Path(record.cwd).parts)])

@@ -20,7 +20,7 @@ from bundler.transport.base import Host, Upload
 
 
 class Removal(NamedTuple):
-    """Making one changes nothing."""
+    """A planned removal. Nothing is removed until `carry_out` is called."""
 
     title: str
     host: Host

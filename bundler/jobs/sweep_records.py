@@ -36,7 +36,7 @@ class PointRecord:
     metrics: tuple[str, ...] = ()  # The patterns of the files that hold its results.
     spellings: str = "{}"  # Of its parameters, where a command gets other text than JSON's.
     changes: str = "{}"  # For one that is resumed: all that it was given since its first run.
-    resumed: str = ""  # The same for a table, with a part for each time that it was resumed.
+    resumed: str = ""  # The text of the column `resumed`: the words of each resumption.
 
     @property
     def name(self) -> str:
@@ -60,7 +60,7 @@ class SweepRecord:
     overrides: str = "[]"  # As JSON: what the command line laid over the file.
     earlier: tuple[str, ...] = ()  # The folders of points that it had before, which are kept.
     project_name: str = ""
-    place: str = ""  # That of its file, in the project.
+    place: str = ""  # The path of the sweep's file in the project.
     format: int = FORMAT
 
     @property

@@ -63,7 +63,7 @@ class Tunnel:
         `on_no_answer` is called if a connection is closed there before any has been answered.
         """
         was_answered = False
-        with suppress(EOFError, OSError, ValueError):  # The last: we have closed the pipe.
+        with suppress(EOFError, OSError, ValueError):  # ValueError means that we closed the pipe.
             while True:
                 number, size = relay.HEADER.unpack(self._take(relay.HEADER.size))
                 data = self._take(size)

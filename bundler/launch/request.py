@@ -57,9 +57,9 @@ Dependencies = tuple[Prerequisite | AwaitedPoint, ...]
 
 
 class ResumedFiles(NamedTuple):
-    """How this machine's files stand to those of a run that is resumed."""
+    """What is known of this machine's files, compared with the resumed run's."""
 
-    left_here: tuple[str, ...]  # As `--exclude`, for what that run's own replace.
+    left_here: tuple[str, ...]  # Patterns for the files and variables that must not travel.
     settled: frozenset[str]  # The paths in the project that are known to be inputs, or outputs.
     sent: Mapping[str, str]  # The start of each hash in its bundle, by the file's path there.
 
@@ -67,7 +67,7 @@ class ResumedFiles(NamedTuple):
 class Resumption(NamedTuple):
     record: Record
     call: int | None
-    words: tuple[str, ...] = ()  # They are added to its command, or are another.
+    words: tuple[str, ...] = ()  # These words extend the earlier command, or replace it.
 
 
 @frozen

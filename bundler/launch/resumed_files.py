@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import Manifest
-from bundler.config.units import counted
+from bundler.config.units import counted, first_few
 from bundler.contents.code import Code
 from bundler.contents.listing import Contents
 from bundler.jobs.outputs import outputs_in
@@ -26,8 +26,13 @@ from bundler.scan.workspace import Selection, data_paths
 from bundler.transport.base import Span, Store
 
 _CODE = (".py", ".sh")
-_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")  # People write these, and runs do not.
-_MOST_NAMED = 3
+_SETTINGS = (
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".ini",
+    ".cfg",
+)  # Today's copy of a config travels, like code.
 
 
 def written_in(store: Store, homes: Iterable[str]) -> Iterator[str]:
@@ -67,7 +72,9 @@ def resumed_files(
         p for p in patterns if "[0-9]*" not in p or not any(ignore_spec([f"/{p}"]).match_files(own))
     )
     if here := [name for each in kept for name in sorted(globbed(each, project.root))]:
-        progress.note(f"the job gets the earlier run's files, and not this machine's {_few(here)}")
+        progress.note(
+            f"the job gets the earlier run's files, and not this machine's {first_few(here)}"
+        )
     return ResumedFiles(tuple(f"/{each}" for each in kept), frozenset(needed | written), sent)
 
 
@@ -82,7 +89,8 @@ def _folders_of_runs(folder: str, name: str, root: Path) -> Iterator[str]:
 
 
 def hashes_in(manifest: Manifest) -> dict[str, str]:
-    return {source.path: manifest.source_hashes[source.place] for source in manifest.sources}
+    by_place = manifest.source_hashes
+    return {source.path: by_place[source.place] for source in manifest.sources}
 
 
 def refuse_unclear_files(contents: Contents, earlier: ResumedFiles, code: Code) -> None:
@@ -114,15 +122,10 @@ def refuse_unclear_files(contents: Contents, earlier: ResumedFiles, code: Code) 
         place = shlex.quote(os.path.commonpath(unclear) or unclear[0])
         raise BundleError(
             f"the code may read {counted(len(unclear), 'file')} that the earlier run did not have "
-            f"in this form, and that git does not track: {_few(unclear)}",
+            f"in this form, and that git does not track: {first_few(unclear)}",
             f"if another run has written that, add --exclude {place}; "
             f"if it is an input, add --include {place}",
         )
-
-
-def _few(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _needed_today(code: Code, texts: Iterable[str]) -> set[str]:

@@ -85,7 +85,7 @@ def _refuse_unless_one(job: JobHandle, request: Request) -> None:
 
 
 def _is_same_entry(request: Request, stored: StoredContents) -> bool:
-    """Another script or function does not take over the name."""
+    """Whether the request runs the same script or function as the earlier job."""
     code, entry = request.code, stored.manifest.entry
     if request.bundle:
         return request.bundle.manifest.entry.name == entry.name

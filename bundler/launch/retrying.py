@@ -240,4 +240,4 @@ class _Quiet(Progress):
         """The warnings were given when the job was first shipped."""
 
     def note(self, text: str) -> None:
-        """Nobody has asked for this retry, so nobody expects other code."""
+        """An automatic retry gives no note about changed code."""

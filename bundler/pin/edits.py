@@ -65,7 +65,7 @@ def _changed_files(distribution: Distribution, of_conda: Path | None) -> Iterato
     for name, digest, size in distribution.recorded:
         if not digest.startswith("sha256="):
             continue
-        try:  # `suppress` would add a fifth to this loop over every installed file.
+        try:  # This loop runs for every installed file, and `suppress` is slower.
             status = os.stat(f"{site}/{name}")
             is_top = name.count("/") < 2 and _TOP_MODULE.fullmatch(name)
             is_doubtful = (is_top or str(status.st_size) != size) and not of_conda

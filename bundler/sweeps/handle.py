@@ -13,6 +13,7 @@ from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import rundir
 from bundle_runner.wrappers.points import RESULT_START
 from bundler.config.resources import Resources
+from bundler.config.units import first_few
 from bundler.jobs.finding import FoundSweep, latest_jobs
 from bundler.jobs.handle import JobHandle, look_at
 from bundler.jobs.metrics import Metrics, Wanted, read_metrics
@@ -27,7 +28,7 @@ from bundler.transfer.fetch import Output
 from bundler.transport.base import Host, Span, until
 from bundler.transport.connect import with_reconnect
 
-_METRICS_SECONDS = 15  # The least between two readings of the running points' files.
+_METRICS_SECONDS = 15  # The shortest pause between two readings of the running points' files.
 
 
 class SweepHandle:
@@ -76,10 +77,8 @@ class SweepHandle:
         for member in self.members:
             for problem in self._written.get(member.folder, Metrics()).problems:
                 by_problem.setdefault(problem, []).append(member.name)
-        for problem, (name, *others) in by_problem.items():
-            Metrics(problems=(problem,)).warn_of_problems(
-                name + f" and {len(others):,} more" * bool(others)
-            )
+        for problem, names in by_problem.items():
+            Metrics(problems=(problem,)).warn_of_problems(first_few(names, 1))
         parameters = list({key: None for member in self.members for key in member.columns})
         parameters += ["resumed"] * any(member.resumed for member in self.members)
         table = Table(self.name, rows, parameters, curves, record.metric, record.mode)

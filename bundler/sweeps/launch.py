@@ -67,7 +67,7 @@ def submit_sweep(
     for planned, folder, version in zip(plan.points, folders, versions, strict=True):
         label = labels.get(folder) or PointLabel(planned.digest)
         is_due, changed = folder in to_run and not label.resumes, label.changed(version)
-        if is_due:  # It goes on with today's code, but its checkpoints are from other inputs.
+        if is_due:  # A failed point takes new code, so only changed inputs make it stale.
             changed = [name for name in changed if name in INPUT_PARTS and folder in unfinished]
         changes[folder] = changed
         member = replace(

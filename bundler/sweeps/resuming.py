@@ -35,7 +35,7 @@ _MOST_LISTED = 20  # Of the points that are resumed, to learn what their files a
 
 
 class Resumed(NamedTuple):
-    """Points that were given the same so far, and the plan that has one to go on from each."""
+    """Points that have had the same changes so far, and the plan that resumes them."""
 
     plan: SweepPlan
     members: list[PointRecord]
@@ -54,7 +54,7 @@ def plan_resumption(
     record = found.record
     project, file = _project_and_file(found)
     earlier = json.loads(record.overrides)
-    overrides, added = _told_apart(words, file, earlier, project)
+    overrides, added = _split_words(words, file, earlier, project)
     groups: dict[str, list[PointRecord]] = {}
     for member in found.members:
         groups.setdefault(member.changes, []).append(member)
@@ -181,7 +181,7 @@ def _project_and_file(found: FoundSweep) -> tuple[Project, Path]:
     return project, file
 
 
-def _told_apart(
+def _split_words(
     words: Overrides, file: Path, earlier: Sequence[Any], project: Project
 ) -> tuple[list[Any], list[str]]:
     """The overrides among the words, and the others. A command may take KEY=VALUE itself."""

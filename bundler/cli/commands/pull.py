@@ -81,7 +81,7 @@ def pull(
     if dry_run:
         _show_sizes([(source, wanted(source)) for source in sources], as_json)
         return 0
-    fetched: dict[str, pulling.Verdict] = {}  # While watching.
+    fetched: dict[str, pulling.Verdict] = {}  # The files that any round has fetched.
     documents, verdicts = [], dict[str, pulling.Verdict]()
     has_ended = (lambda: all(source.run.has_ended() for source in sources)) if watch else None
     for is_last in outputs.pulling_rounds(has_ended):

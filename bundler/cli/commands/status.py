@@ -20,7 +20,7 @@ from bundler.cli.job_views import (
     written_metrics,
 )
 from bundler.config.resources import as_flags
-from bundler.config.units import printable, show_duration
+from bundler.config.units import first_few, printable, show_duration
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import earlier_runs, recorded
 from bundler.jobs.stacks import stacks_of
@@ -103,9 +103,7 @@ def _describe_runs(given: str | list[str] | None) -> str:
     records = (recorded(run) if run.isalnum() else None for run in runs[:_MOST_NAMED])
     names = [record and (record.resources.name or record.entry) for record in records]
     texts = [f"{run} ({name})" if name else run for run, name in zip(runs, names, strict=False)]
-    return ", ".join(texts) + (
-        f" and {len(runs) - _MOST_NAMED:,} more" if runs[_MOST_NAMED:] else ""
-    )
+    return first_few([*texts, *runs[_MOST_NAMED:]], _MOST_NAMED)
 
 
 def _describe_stacks(stacks: list[Stacks]) -> Iterator[str]:

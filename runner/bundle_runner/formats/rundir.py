@@ -639,9 +639,8 @@ class Inputs:
     links: tuple[str, ...] = ()  # To mounts, data sets and the venv.
     project: str = "."  # As in the manifest.
     hashes: dict[str, str] = field(default_factory=dict)  # A prefix of each data file's SHA-256.
-    removed: dict[str, str] = field(
-        default_factory=dict
-    )  # The same, of those that the job removed.
+    # The hashes of the bundled files that the job has removed.
+    removed: dict[str, str] = field(default_factory=dict)
     # Whether the unchanged copies are still there, so that a missing one was removed by the job.
     has_copies: bool = False
     resumed: tuple[str, ...] = ()  # The folders of all the runs that this one goes on from.

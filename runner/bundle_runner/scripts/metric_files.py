@@ -28,7 +28,7 @@ _STEPS = (
     *("global_step", "step", "_step", "steps", "iteration", "iter", "total_timesteps"),
     *("timesteps", "update", "epoch", "epochs", "episode"),
 )
-# The names of a column that tells rows apart. The first few may hold numbers.
+# The names of columns that tell rows apart. Those in `_NUMBERED_LABELS` may hold numbers.
 _NUMBERED_LABELS = (
     "fold",
     "seed",
