@@ -66,6 +66,8 @@ def submit_sweep(
     members, due, changes = [], [], {}
     for planned, folder, version in zip(plan.points, folders, versions, strict=True):
         label = labels.get(folder) or PointLabel(planned.digest)
+        if label.resumes and label.digest != planned.digest:
+            _refuse_replaced_value(plan, label)
         is_due, changed = folder in to_run and not label.resumes, label.changed(version)
         if is_due:  # A failed point takes new code, so only changed inputs make it stale.
             changed = [name for name in changed if name in INPUT_PARTS and folder in unfinished]
@@ -113,6 +115,17 @@ def queue_points(
     record = replace(record, submitted=time.time())
     sweep_records.save(record, plan.site)
     return record
+
+
+def _refuse_replaced_value(plan: SweepPlan, label: PointLabel) -> None:
+    """The point's row would show a later result than the one that the override asks for."""
+    had, given = json.loads(label.changes)["overrides"], plan.overrides
+    words = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
+    if word := next((word for word in words if word in had), None):
+        raise BundleError(
+            f"the point {label.name} has been resumed past {word}, with {label.resumed}",
+            f"leave out {word} to keep that point, or add file.name=NEW to run it afresh",
+        )
 
 
 def _mention_resumed(resumed: Sequence[PointRecord], to_run: set[str], progress: Progress) -> None:

@@ -300,3 +300,12 @@ def test_points_of_one_name_are_pulled_apart_and_none_is_counted_twice(user):
     user.bundle("pull", "f/r", "g/r", "--to", "o", "--only", "out/x")
     assert sorted(file.read_text() for file in user.folder.glob("o/**/x")) == ["f\n", "g\n"]
     assert user.json("result", "f", "f/r", "--group-by", "name")["groups"][0]["count"] == 1
+
+
+def test_a_value_that_a_point_was_resumed_past_is_refused(paper):
+    sweep = ("sweep", "grid.yaml", "lr=1", "seed=0")
+    paper.bundle(*sweep)
+    for epochs in (3, 4):
+        paper.bundle("ship", "--resume", "grid.yaml", "--", f"epochs={epochs}")
+    assert "resumed past epochs=3" in paper.refused(*sweep, "epochs=3")
+    assert paper.json(*sweep, "epochs=4")["points"][0]["epoch"] == 3

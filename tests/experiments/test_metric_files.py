@@ -135,9 +135,9 @@ def test_a_run_that_has_diverged_does_not_show_its_last_good_loss(tmp_path, text
     assert math.isnan(read(tmp_path, {"m.txt": text})["values"]["loss"])
 
 
-def test_one_empty_last_row_keeps_the_value_and_is_named(tmp_path):
+def test_a_metric_that_only_the_last_row_lacks_is_named_and_left_out(tmp_path):
     found = read(tmp_path, {"m.csv": "epoch,loss,acc\n1,.5,.6\n2,.4,.7\n3,,.8\n"})
-    assert found["values"] == {"epoch": 3, "loss": 0.4, "acc": 0.8}
+    assert found["values"] == {"epoch": 3, "acc": 0.8}
     assert found["problems"] == ["m.csv has no loss in its last row, which may stand for NaN"]
 
 

@@ -282,3 +282,12 @@ def test_other_runs_folders_stay_home_and_another_module_gets_no_name(user):
     user.write({"runs/b/last.json": "another run's"})
     user.bundle("ship", "--resume", "a", "--", "python", "-m", "ev")
     assert user.bundle("ship", "--resume", "a").stdout == "job\n"
+
+
+def test_an_inherited_link_to_an_empty_folder_leads_into_the_new_job(user):
+    user.bundle("run", "--name", "a", "--", "mkdir first; ln -s $PWD/first latest")
+    first = user.json("status", "a")
+    before = files_in(first["folder"])
+    user.bundle("run", "--inputs-from", "a", "--", "echo x > latest/model")
+    assert "first/model" in [each["path"] for each in user.json("status")["outputs"]]
+    assert files_in(first["folder"]) == before

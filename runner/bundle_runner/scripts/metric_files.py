@@ -405,7 +405,7 @@ def _series_of_rows(rows: List[Row], prefix: str) -> List[Series]:
         step = row[axis] if _is_number(row.get(axis)) else step
         label = [_label(name, row[name]) for name in labels if row.get(name) is not None]
         for key in (key for key in row if key in known):
-            # One such row may as well be a last evaluation, so it only gets a warning.
+            # One empty row may also be a last evaluation, so that metric is left out.
             first = diverged.get(key, len(rows))
             value = math.nan if number >= first < len(rows) - 1 else row[key]
             if _is_number(value) or isinstance(value, str):
@@ -418,7 +418,7 @@ def _series_of_rows(rows: List[Row], prefix: str) -> List[Series]:
     found = [_series_of(name, own, axis) for name, own in points.items()]
     unsure = {key for key, first in diverged.items() if first == len(rows) - 1}
     found = [
-        each._replace(doubt=f"has no {each.name} in its last row, which may stand for NaN")
+        Series(each.name, [], doubt=f"has no {each.name} in its last row, which may stand for NaN")
         if each.name in unsure
         else each
         for each in found

@@ -57,6 +57,7 @@ class Inheritance(NamedTuple):
     links: dict[str, str]
     resumed: set[str]  # The files that count as this job's outputs.
     final: set[str]  # The files that no retry will write again.
+    folders: set[str]  # The empty folders that links point to.
 
 
 def earlier_runs(run: Run) -> list[EarlierRun]:
@@ -81,7 +82,7 @@ def earlier_runs(run: Run) -> list[EarlierRun]:
 
 def inheritance_of(run: Run, is_first: bool) -> Inheritance:
     """A later run's file wins. A run is resumed only into a new working folder, as `is_first`."""
-    found, earlier = Inheritance({}, {}, set(), set()), earlier_runs(run)
+    found, earlier = Inheritance({}, {}, set(), set(), set()), earlier_runs(run)
     has_other_inputs = any(each.checkpoint is None for each in earlier)
     laid_out = [(each, _inputs_of(each)) for each in earlier if is_first or not each.checkpoint]
     apart = [inputs for each, inputs in laid_out if each.folder]
@@ -119,6 +120,9 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
                 source.checkpoint and target.is_relative_to(work)
             ):
                 found.links[place] = os.path.relpath(target, path.parent)
+            elif target.is_relative_to(work) and target.is_dir() and not os.listdir(target):
+                found.links[place] = link = os.path.relpath(target, path.parent)
+                found.folders.add(posixpath.normpath(f"{place}/../{link}"))
             else:
                 found.links[place] = str(target)
     return found

@@ -122,7 +122,7 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         if link.is_symlink():
             link.unlink()
         link.symlink_to(os.path.expanduser(host_path))
-    for name in empty_folders:
+    for name in (*empty_folders, *earlier.folders):
         if not any(f"{name}/".startswith(f"{place}/") for place in run.spec.data):
             (run.work / name).mkdir(parents=True, exist_ok=True)
     hashes = dict(before.hashes) if before else {}
