@@ -53,11 +53,9 @@ def written_metrics(job: JobHandle, patterns: Sequence[str] = ()) -> dict[str, o
     """What its `--metrics` hold now. It warns of a file that cannot be read."""
     if not (patterns or job.record.resources.metrics):
         return {}
-    from bundler.jobs.metrics import metrics_of_jobs
+    from bundler.jobs.metrics import latest_values
 
-    [written] = metrics_of_jobs([job], patterns)
-    written.warn_of_problems(f"job {job.id}")
-    return written.values
+    return latest_values(job, patterns)
 
 
 def describe_metrics(values: Mapping[str, object]) -> list[str]:

@@ -61,6 +61,10 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
+def parse_time_or_zero(text: str, flag: str) -> int:
+    return 0 if text.rstrip("smhd") == "0" else parse_time(text, flag)
+
+
 def parse_time(text: str, flag: str = "--time") -> int:
     """Returns seconds."""
     clean, seconds = text.strip().lower(), 0.0

@@ -66,3 +66,12 @@ def run_beside(
         tunnel.close()
     message = f"job {job.id} or the connection to it ended before the command did"
     raise HostError(message, f"`bundle status {job.id}` says which")
+
+
+def capture_beside(
+    job: JobHandle, command: Sequence[str], on_wait: OnWait = lambda _: None
+) -> tuple[int, str, str]:
+    """Returns the exit status, the standard output and the standard error."""
+    kept = {1: bytearray(), 2: bytearray()}
+    status = run_beside(job, command, lambda stream, data: kept[stream].extend(data), on_wait)
+    return status, kept[1].decode(errors="replace"), kept[2].decode(errors="replace")

@@ -81,7 +81,7 @@ class Job(Generic[T]):
 
     def metrics(self, files: str | Sequence[str] = ()) -> dict[str, Any]:
         """The latest values in the files that `metrics=` has named, or in these, right now."""
-        from bundler.jobs.metrics import metrics_of_jobs
+        from bundler.jobs.metrics import latest_values
 
         handle, patterns = self._handle, [files] if isinstance(files, str) else files
         if not (patterns or handle.record.resources.metrics):
@@ -89,21 +89,14 @@ class Job(Generic[T]):
         handle.look()
         if handle.call is None and handle.record.has_several_folders:
             raise BundleError(f"job {self.id} has many calls", "ask each of its `jobs`")
-        [written] = metrics_of_jobs([handle], patterns)
-        written.warn_of_problems(f"job {self.id}")
-        return written.values
+        return latest_values(handle, patterns)
 
     def exec(self, command: str | Sequence[str]) -> subprocess.CompletedProcess[str]:
         """Waits until the job runs, and runs a command beside it. One text is a line for bash."""
-        from bundler.jobs.beside import run_beside
+        from bundler.jobs.beside import capture_beside
 
-        words, kept = (
-            [command] if isinstance(command, str) else command,
-            [bytearray() for _ in "012"],
-        )
-        status = run_beside(self._handle, words, lambda number, data: kept[number].extend(data))
-        stdout, stderr = (data.decode(errors="replace") for data in kept[1:])
-        return subprocess.CompletedProcess(command, status, stdout, stderr)
+        words = [command] if isinstance(command, str) else command
+        return subprocess.CompletedProcess(command, *capture_beside(self._handle, words))
 
     def remove(self, only: str | Sequence[str] | None = None, checkpoints: bool = False) -> None:
         """Removes the ended job from its host, or only those of its files, as `bundle gc` does."""

@@ -81,6 +81,13 @@ def metrics_of_jobs(
     return [found.get(job.record.id, {}).get(job.home or "", Metrics()) for job in jobs]
 
 
+def latest_values(job: JobHandle, patterns: Sequence[str]) -> dict[str, Any]:
+    """It warns of a file that cannot be read."""
+    [written] = metrics_of_jobs([job], patterns)
+    written.warn_of_problems(f"job {job.id}")
+    return written.values
+
+
 def _parsed(answer: dict[str, Any], wanted: Wanted) -> Metrics:
     curves = {
         name: Curve(axis, list(map(tuple, points)))

@@ -200,13 +200,20 @@ class _Sides:
         self.workspace = _workspace(Project.around(Path(record.project)))
         home = record.work.homes[task] if record.work.homes else record.task_file("", task)
         self._store, self._cwd = store, posixpath.normpath(f"{home}/{rundir.WORK}/{record.cwd}")
-        self._record, self._project = record, self.workspace.project
+        self._record, self._project, self._home = record, self.workspace.project, home.rstrip("/")
 
     def only_here(self, text: str) -> str | None:
         """Returns the path as it is typed here, if the file is here and not in the job."""
         shown = self._as_typed(text)
         is_here = shown and os.path.exists(self._project.cwd / shown)
         return shown if shown and is_here and self._is_lacking(shown) else None
+
+    def was_removed(self, shown: str) -> bool:
+        """Whether it is a bundled file that a run which this job resumes has removed."""
+        [data] = self._store.read([Span(f"{self._home}/{rundir.INPUTS}", limit=1 << 30)])
+        inputs = rundir.parse(rundir.Inputs, data) if data else rundir.Inputs({})
+        place = posixpath.normpath(f"{self._record.cwd}/{shown}")
+        return bool(inputs.resumed) and place in inputs.removed
 
     def of_earlier_job(self, text: str) -> str | None:
         """Returns a hint, if the job lacks that file and an earlier one has written it."""
@@ -259,7 +266,8 @@ def _fixes(text: str, sides: _Sides) -> Iterator[str]:
                 yield _require(distribution.name)
         words = sorted(("".join(groups) for groups in _WORD.findall(line)), key=len, reverse=True)
         if _OF_A_PATH.search(line):
-            yield from map(_include, filter(None, map(sides.only_here, words)))
+            for shown in filter(None, map(sides.only_here, words)):
+                yield _removed(shown) if sides.was_removed(shown) else _include(shown)
             paths = [
                 w for w in words if re.search(r"[./]", w) or re.search(f"['\"]{re.escape(w)}", line)
             ]
@@ -275,6 +283,10 @@ def _fixes(text: str, sides: _Sides) -> Iterator[str]:
 
 def _require(name: str) -> str:
     return f"{name} is installed here, and the job lacked it: add --require {name}"
+
+
+def _removed(shown: str) -> str:
+    return f"the run that it resumes has removed {shown}: ship without --resume to have it again"
 
 
 def _include(shown: str) -> str:

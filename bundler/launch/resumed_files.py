@@ -26,13 +26,7 @@ from bundler.scan.workspace import Selection, data_paths
 from bundler.transport.base import Span, Store
 
 _CODE = (".py", ".sh")
-_SETTINGS = (
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".ini",
-    ".cfg",
-)  # Today's copy of a config travels, like code.
+_CONFIGS = (".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 def written_in(store: Store, homes: Iterable[str]) -> Iterator[str]:
@@ -116,7 +110,9 @@ def refuse_unclear_files(contents: Contents, earlier: ResumedFiles, code: Code) 
         if earlier.settled.isdisjoint(
             os.path.relpath(f, project.root) for f in (file, *file.parents)
         )
-        and not file.name.endswith(_CODE + _SETTINGS)
+        and not file.name.endswith(_CODE)
+        # A config that travelled then, and that the job did not write, has been edited.
+        and not (file.suffix in _CONFIGS and os.path.relpath(file, project.root) in earlier.sent)
     )
     if unclear:
         place = shlex.quote(os.path.commonpath(unclear) or unclear[0])

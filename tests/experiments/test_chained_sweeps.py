@@ -309,3 +309,15 @@ def test_a_value_that_a_point_was_resumed_past_is_refused(paper):
         paper.bundle("ship", "--resume", "grid.yaml", "--", f"epochs={epochs}")
     assert "resumed past epochs=3" in paper.refused(*sweep, "epochs=3")
     assert paper.json(*sweep, "epochs=4")["points"][0]["epoch"] == 3
+
+
+def test_a_points_links_lead_to_the_followers_own_files(user):
+    line = "mkdir own; echo $1 > own/n; ln -s own latest; ln -s prepared data; ln -s raw.txt raw"
+    grid = "command: bash t.sh {n}\nsweep: {n: [1, 2]}\ninputs_from: prep"
+    user.write({"s.yaml": grid, "raw.txt": "r\n", "t.sh": line})
+    user.bundle("run", "--name", "prep", "--", "mkdir prepared; echo p > prepared/p")
+    user.bundle("sweep", "s.yaml", "--cluster", "local")
+    (user.folder / "raw.txt").unlink()
+    line = "cat */latest/n */data/p */raw; find . -name p -o -name raw.txt | wc -l"
+    said = user.bundle("run", "--inputs-from", "s.yaml", "--", line).stdout
+    assert said.split() == ["1", "2", "p", "p", "r", "r", "2"]

@@ -226,10 +226,10 @@ def test_a_resumed_job_never_writes_into_the_earlier_one(user):
             os.mkdir("first")
             os.symlink(os.path.abspath("first"), "latest")
             os.symlink("in.txt", "alias")
-            sys.exit(open("saved", "w").write(os.path.abspath("log")))
+            sys.exit(open("saved", "w").write(os.path.abspath("log") + "\\0"))
         open("latest/model", "w").write(open("alias").read())
         if sys.argv[1:]:
-            open(open("saved").read(), "a")
+            open(open("saved").read()[:-1], "a")
     """
     first = user.write({"t.py": code, "in.txt": "old"}).commit().json("run", "t.py", expect=1)
     before = files_in(first["folder"])
@@ -267,6 +267,8 @@ def test_a_file_that_the_job_has_moved_away_does_not_come_back(user):
     resumed = [user.bundle("ship", "--resume", "t") for _ in "bc"]
     assert [done.stdout for done in resumed] == ["b\n", "c\n"]
     assert "has removed todo/a and 1 more" in resumed[1].stderr
+    said = user.bundle("ship", "--resume", "t", "--", "python", "-c", "open('todo/a')", expect=1)
+    assert "the run that it resumes has removed todo/a: ship without --resume" in said.stderr
 
 
 def test_other_runs_folders_stay_home_and_another_module_gets_no_name(user):
@@ -291,3 +293,72 @@ def test_an_inherited_link_to_an_empty_folder_leads_into_the_new_job(user):
     user.bundle("run", "--inputs-from", "a", "--", "echo x > latest/model")
     assert "first/model" in [each["path"] for each in user.json("status")["outputs"]]
     assert files_in(first["folder"]) == before
+
+
+def test_an_inherited_link_to_bundled_files_leads_into_the_new_job(user):
+    user.write({"raw/a": "old", "one": "1"}).commit()
+    line = "ln -s $PWD/raw folder; ln -s one file; ln -s $PWD/later dangling"
+    user.bundle("run", "--name", "a", "--include", "raw", "--include", "one", "--", line)
+    first = user.json("status", "a")
+    before = files_in(first["folder"])
+    (user.folder / "raw/a").unlink()
+    line = "cat folder/a file; echo x | tee folder/a file dangling"
+    assert user.bundle("run", "--inputs-from", "a", "--", line).stdout == "old1x\n"
+    user.write({"raw/a": "new"})
+    done = user.bundle("run", "--inputs-from", "a", "--include", "raw", "--", line)
+    assert done.stdout == "new1x\n"
+    assert files_in(first["folder"]) == before
+
+
+def test_a_path_that_was_saved_as_text_leads_into_the_new_job(user):
+    line = """
+        test -e latest || { echo $PWD/model > latest; touch -d 2020-01-01 latest; }
+        echo -n x >> $(cat latest); cat model; date -r latest +%Y
+    """
+    first = user.write({"t.sh": line}).json("run", "t.sh", "--name", "a")
+    before = files_in(first["folder"])
+    assert [user.bundle("ship", "--resume", "a").stdout for _ in "ab"] == ["xx2020\n", "xxx2020\n"]
+    assert files_in(first["folder"]) == before
+
+
+SAVES_A_PATH = """
+    import os, pickle, sys
+    if not os.path.exists("state"):
+        pickle.dump(os.getcwd(), open("state", "wb"))
+        for name in ("last", "old"):
+            open(name, "w").write("first")
+    else:
+        saved = pickle.load(open("state", "rb"))
+        os.system(sys.argv[1].replace("SAVED", saved))
+        print(open(f"{saved}/last").read())
+"""
+
+
+@pytest.mark.parametrize("then", ["", "; sleep 600"])
+def test_what_a_program_writes_to_a_saved_path_is_undone(user, then):
+    first = user.write({"t.py": SAVES_A_PATH}).json("run", "t.py", "--name", "a")
+    before = files_in(first["folder"])
+    line = "cd SAVED; rm old; echo -n second | tee last > new" + then
+    said = user.bundle("ship", "--resume", "a", "--", line, expect=3).stderr
+    assert "That run has been restored" in said
+    assert files_in(first["folder"]) == before
+    user.bundle("pull", "a")
+    assert [(user.folder / name).read_text() for name in ("last", "new")] == ["second"] * 2
+
+
+def test_a_saved_path_is_read_only_while_the_file_is_the_same(user):
+    first = user.write({"t.py": SAVES_A_PATH}).json("run", "t.py")
+    before = files_in(first["folder"])
+    done = user.bundle("ship", "--resume", first["job"], "--", "rm SAVED/old")
+    assert done.stdout == "first\n"
+    assert files_in(first["folder"]) == before
+    done = user.bundle("ship", "--resume", first["job"], "--", "echo x > last", expect=3)
+    assert "of which this job has a newer copy" in done.stderr
+
+
+def test_an_edited_config_travels_and_a_new_one_is_asked_about(user):
+    code = "import glob\nprint([open(f).read() for f in sorted(glob.glob('conf/*.yaml'))])"
+    user.write({"t.py": code, "conf/a.yaml": "1"}).bundle("run", "t.py", "--name", "a")
+    assert user.write({"conf/a.yaml": "2"}).bundle("ship", "--resume", "a").stdout == "['2']\n"
+    user.write({"conf/state.yaml": "from a run at home"})
+    assert "--exclude conf/state.yaml" in user.refused("ship", "--resume", "a")

@@ -20,7 +20,7 @@ from bundler.cli.options import (
 )
 from bundler.config.project import Content
 from bundler.config.resources import Resources
-from bundler.jobs.beside import run_beside
+from bundler.jobs.beside import capture_beside, run_beside
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Work
 
@@ -62,16 +62,14 @@ def exec(
 
 
 def _run_beside(job: JobHandle, command: tuple[str, ...], as_json: bool) -> int:
-    kept = {1: bytearray(), 2: bytearray()}
+    if as_json:
+        status, stdout, stderr = capture_beside(job, command, saying_why_it_waits(job))
+        console.answer_json({"job": job.id, "status": status, "stdout": stdout, "stderr": stderr})
+        return status
 
     def show(number: int, data: bytes) -> None:
         stream = (sys.stdout if number == 1 else sys.stderr).buffer
         stream.write(data)
         stream.flush()
 
-    keep = (lambda number, data: kept[number].extend(data)) if as_json else show
-    status = run_beside(job, command, keep, saying_why_it_waits(job))
-    if as_json:
-        stdout, stderr = (data.decode(errors="replace") for data in kept.values())
-        console.answer_json({"job": job.id, "status": status, "stdout": stdout, "stderr": stderr})
-    return status
+    return run_beside(job, command, show, saying_why_it_waits(job))

@@ -10,7 +10,7 @@ from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.config.clusters import LOCAL, default_cluster
 from bundler.config.project import Project
-from bundler.config.units import counted, parse_time, printable, show_size
+from bundler.config.units import counted, parse_time_or_zero, printable, show_size
 from bundler.jobs import job_records
 from bundler.jobs.disk_usage import STORES, paths_to_free
 from bundler.jobs.finding import FoundSweep, adopted, find_known, jobs_at
@@ -79,7 +79,7 @@ def gc(
     site = Site.named(cluster or default_cluster(Project.around()) or LOCAL)
     seconds = 0 if stored else (site.cluster.retention_days or 7) * DAY
     if older_than is not None:
-        seconds = 0 if older_than.rstrip("smhd") == "0" else parse_time(older_than, "--older-than")
+        seconds = parse_time_or_zero(older_than, "--older-than")
     host, places = site.host, site.find_places()
     if runs and asks:  # Another machine's jobs have outputs too.
         jobs_at(site)

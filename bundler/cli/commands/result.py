@@ -11,7 +11,7 @@ from bundler.cli.attach import attend
 from bundler.cli.job_lists import runs_from
 from bundler.cli.job_views import report_job
 from bundler.cli.result_views import ResultFormat, show_results, still_going
-from bundler.config.units import parse_time
+from bundler.config.units import parse_time_or_zero
 from bundler.jobs.handle import JobHandle
 
 
@@ -60,7 +60,7 @@ def result(
         raise BundleError("--csv and --json are both given", "keep one")
     seconds = None
     if timeout is not None:
-        seconds = 0 if timeout.rstrip("smhd") == "0" else parse_time(timeout, "--timeout")
+        seconds = parse_time_or_zero(timeout, "--timeout")
     columns = tuple(name.strip() for text in group_by for name in text.split(","))
     shown_as = ResultFormat(as_json, as_csv, sort, page, columns, metrics, seconds)
     [run, *_] = runs = runs_from(job_ids, cluster)

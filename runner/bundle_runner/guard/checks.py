@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _SIGKILL = 9
 _STOPPED = 3
 _WILDCARDS = "*?["
+_SAVED_PATH = "the run that this one resumes has saved its own absolute path; make it relative"
 
 
 class Settings:
@@ -131,7 +132,17 @@ class Checks:
     def before_change(self, path: Any) -> None:
         if (full := _absolute(path)).startswith(self._settings.resumed):
             what = f"{Caller(self._work).line} changes {full}, in the run that this one resumes"
-            self.stop(what, "that run has saved its own absolute path; make the path relative")
+            self.stop(what, _SAVED_PATH)
+
+    def before_earlier_file(self, path: str, is_updated: bool) -> None:
+        """A resumed run's file may be read, as long as this job's copy of it is the same."""
+        if is_updated:
+            self.before_change(path)
+        home = next(home for home in self._settings.resumed if path.startswith(home))
+        own = f"{os.path.dirname(self._work)}/{path.removeprefix(home)}"
+        if _exists(own) and _exists(path) and os.stat(own).st_mtime != os.stat(path).st_mtime:
+            what = f"{Caller(self._work).line} reads {path}, of which this job has a newer copy"
+            self.stop(what, _SAVED_PATH)
 
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))

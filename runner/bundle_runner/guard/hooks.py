@@ -27,6 +27,7 @@ _settings = Settings(os.environ[VARIABLE])
 _checks = Checks(_settings)
 _hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
 _outside = (_settings.task or "\0", *_settings.resumed)
+_checks_reads = bool(_hidden_root or _settings.resumed)
 
 
 class _Wrapper:
@@ -81,8 +82,11 @@ def _open(
 ) -> Any:
     if mode != "rb" and mode != "r" and type(mode) is str and "r" not in mode:
         _before_write(file, keeps_content="w" not in mode)
-    elif _hidden_root and _hidden_root in f"{file}":
-        _checks.before_laptop_path(f"{file}")
+    elif _checks_reads:
+        if _hidden_root and _hidden_root in f"{file}":
+            _checks.before_laptop_path(f"{file}")
+        if _settings.resumed and f"{file}".startswith(_settings.resumed):
+            _checks.before_earlier_file(f"{file}", is_updated="+" in f"{mode}")
     try:
         return _io.open(file, mode, buffering, encoding, errors, newline, closefd, opener)
     except FileNotFoundError as error:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import shutil
 from pathlib import Path
 
-from bundle_runner.formats import rundir
+from bundle_runner.formats import records, rundir
 from bundle_runner.formats.manifest import MANIFEST, parse_manifest
+from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
-from bundle_runner.supervision.reused_files import EarlierRun, place_in, removed_by_job, walk
+from bundle_runner.supervision.reused_files import (
+    EarlierRun,
+    is_small,
+    place_in,
+    removed_by_job,
+    walk,
+)
 from bundle_runner.system.shared_files import names_in, read_if_listed
+
+# A control character that no text has. A binary format may hold a path's length or checksum.
+_BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 
 
 class ResumedRun:
@@ -58,6 +70,29 @@ class ResumedRun:
         for name in rundir.outputs_of_point(names_in(earlier.home)) if earlier.is_point else ():
             self._copy(earlier.home / name, (run.home if run.spec.homes else run.cwd) / name)
 
+    def relocate_saved_paths(self, copy: Path) -> None:
+        """A text that names the earlier run's folder, as `last_checkpoint` may, gets this one."""
+        data = copy.read_bytes() if is_small(copy) else b""
+        text = "" if _BINARY.search(data) else os.fsdecode(data)
+        if (new := relocate(text, self._own_paths)) != text:
+            status = copy.stat()  # Its time stays, since code may choose a checkpoint by that.
+            records.publish(copy, os.fsencode(new))
+            copy.chmod(status.st_mode)
+            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    @functools.cached_property
+    def _own_paths(self) -> dict[str, str]:
+        run, earlier = self._run, self._earlier
+        folders = dict.fromkeys((*map(Path, self.homes()), earlier.home), run.home)
+        folders[earlier.home / rundir.WORK / self._inputs.project] = run.work / run.manifest.project
+        if earlier.checkpoint:
+            folders[earlier.checkpoint] = run.home / rundir.CHECKPOINT
+        return {
+            spelling(theirs): os.path.normpath(own)
+            for theirs, own in folders.items()
+            for spelling in (os.path.normpath, os.path.realpath)
+        }
+
     def _copy(self, original: Path, copy: Path) -> None:
         if original.is_symlink():
             target, home = original.readlink(), self._earlier.home.resolve()
@@ -71,6 +106,7 @@ class ResumedRun:
                 self._copy(inner, copy / inner.name)
         elif original.is_file():
             shutil.copy2(original, copy)
+            self.relocate_saved_paths(copy)
 
     def _place(self, earlier_place: str) -> str:
         return place_in(self._run, self._inputs, earlier_place)

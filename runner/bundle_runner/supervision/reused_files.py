@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,8 @@ from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
 from bundle_runner.system.shared_files import is_listed, names_in
+
+_LARGEST_SEARCHED = 10_000_000
 
 
 class FileCounts(NamedTuple):
@@ -57,7 +58,7 @@ class Inheritance(NamedTuple):
     links: dict[str, str]
     resumed: set[str]  # The files that count as this job's outputs.
     final: set[str]  # The files that no retry will write again.
-    folders: set[str]  # The empty folders that links point to.
+    folders: set[str]  # The folders that links point to, which may be empty.
 
 
 def earlier_runs(run: Run) -> list[EarlierRun]:
@@ -85,27 +86,15 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
     found, earlier = Inheritance({}, {}, set(), set(), set()), earlier_runs(run)
     has_other_inputs = any(each.checkpoint is None for each in earlier)
     laid_out = [(each, _inputs_of(each)) for each in earlier if is_first or not each.checkpoint]
-    apart = [inputs for each, inputs in laid_out if each.folder]
-    shared = Counter(
-        (place, inputs.files.get(place)) for inputs in apart for place in inputs.inherited
-    )
-    code = {each.place for each in run.manifest.sources if each.place.endswith((".py", ".sh"))}
+    alike = _laid_out_alike([inputs for each, inputs in laid_out if each.folder])
+    bundled = {each.place for each in run.manifest.sources}
     for source, inputs in laid_out:
-        work, inherited = (source.home / rundir.WORK).resolve(), set(inputs.inherited)
-        outputs = {path.relative_to(work).as_posix(): path for path in _outputs_in(work, inputs)}
-        if source.is_point and not source.checkpoint:
-            outputs = dict(_beside_work(source.home)) | outputs
-        kept = {folder for path in outputs.values() for folder in (path, *path.parents)} - {work}
+        files = _EarlierFiles(run, source, inputs, alike)
         is_final = (outcome := source.outcome) and outcome.state == "succeeded"
-        for name, path in sorted(outputs.items()):
-            is_passed_on = name in inherited and inputs.files.get(name) == rundir.stamp(path)
-            # What all of a sweep's points have inherited alike keeps its own place.
-            is_shared = is_passed_on and shared[name, inputs.files[name]] == len(apart)
-            if source.folder and not is_shared:
-                place = posixpath.normpath(f"{run.manifest.cwd}/{source.folder}/{name}")
-            else:
-                place = place_in(run, inputs, name)
-            if source.checkpoint and (place in code or (is_passed_on and has_other_inputs)):
+        for place, name, path in files.to_lay_out(bundled):
+            is_passed_on = name in files.unchanged
+            is_code = place in bundled and place.endswith((".py", ".sh"))
+            if source.checkpoint and (is_code or (is_passed_on and has_other_inputs)):
                 continue
             found.files.pop(place, None)
             found.links.pop(place, None)
@@ -116,16 +105,81 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
                 found.files[place] = path
                 found.resumed.update([place] if source.checkpoint and not is_passed_on else ())
                 found.final.update([place] if is_final else ())
-            elif (target := Path(os.path.realpath(path))) in kept or (
-                source.checkpoint and target.is_relative_to(work)
-            ):
-                found.links[place] = os.path.relpath(target, path.parent)
-            elif target.is_relative_to(work) and target.is_dir() and not os.listdir(target):
-                found.links[place] = link = os.path.relpath(target, path.parent)
-                found.folders.add(posixpath.normpath(f"{place}/../{link}"))
+            elif target := files.target_of(name):
+                found.links[place] = posixpath.relpath(target, posixpath.dirname(place) or ".")
+                found.folders.update([target] if path.is_dir() else ())
             else:
-                found.links[place] = str(target)
+                found.links[place] = os.path.realpath(path)
     return found
+
+
+def _laid_out_alike(points: list[rundir.Inputs]) -> set[str]:
+    """The files that all of a sweep's points began with, from earlier jobs or their bundles."""
+    each_points = (
+        {*inputs.hashes.items(), *((name, inputs.files.get(name)) for name in inputs.inherited)}
+        for inputs in points
+    )
+    return {name for name, _ in set.intersection(*each_points)} if points else set()
+
+
+class _EarlierFiles:
+    """What one earlier run passes on. A name is a path in that run's working folder."""
+
+    def __init__(
+        self, run: Run, source: EarlierRun, inputs: rundir.Inputs, alike: set[str]
+    ) -> None:
+        self._run, self._source, self._inputs = run, source, inputs
+        self._work = work = (source.home / rundir.WORK).resolve()
+        self._outputs = {self._name_of(path): path for path in _outputs_in(work, inputs)}
+        if source.is_point and not source.checkpoint:
+            self._outputs = dict(written_beside_work(source.home)) | self._outputs
+        links = {n: Path(os.path.realpath(p)) for n, p in self._outputs.items() if p.is_symlink()}
+        self._targets = {n: self._name_of(t) for n, t in links.items() if t.is_relative_to(work)}
+        self._linked = {target: self._files_at(target) for target in set(self._targets.values())}
+        reached = (
+            each for files in (self._outputs, *self._linked.values()) for each in files.items()
+        )
+        self.unchanged = {
+            name
+            for name, path in reached
+            if not path.is_symlink() and inputs.files.get(name) == rundir.stamp(path)
+        }
+        # These keep their own places, where the rest goes into a folder for the point.
+        self._common = self.unchanged & alike
+        self._common |= {
+            t for t, files in self._linked.items() if files and files.keys() <= self._common
+        }
+
+    def to_lay_out(self, bundled: set[str]) -> Iterator[tuple[str, str, Path]]:
+        """Yields each file's place in this job, its name and its path.
+
+        What a link leads to comes too, so that no write through the link reaches the earlier run.
+        """
+        for target, files in self._linked.items():
+            for name, path in files.items():
+                place = self._place_of(name, target in self._common)
+                if place not in bundled and not self._source.checkpoint:
+                    yield place, name, path
+        for name, path in sorted(self._outputs.items()):
+            yield self._place_of(name, name in self._common), name, path
+
+    def target_of(self, link: str) -> str | None:
+        """The place that it leads to in this job. Returns None if it leaves the working folder."""
+        target = self._targets.get(link)
+        place = target and self._place_of(target, target in self._common)
+        return place if place and not place.startswith("../") else None
+
+    def _place_of(self, name: str, is_common: bool) -> str:
+        if self._source.folder and not is_common:
+            return posixpath.normpath(f"{self._run.manifest.cwd}/{self._source.folder}/{name}")
+        return place_in(self._run, self._inputs, name)
+
+    def _files_at(self, name: str) -> dict[str, Path]:
+        paths = (self._work / name, *walk(self._work / name))
+        return {self._name_of(p): p for p in paths if p.is_file() and not p.is_symlink()}
+
+    def _name_of(self, path: Path) -> str:
+        return path.relative_to(self._work).as_posix()
 
 
 def place_in(run: Run, earlier: rundir.Inputs, place: str) -> str:
@@ -154,9 +208,16 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
         with suppress(OSError):  # The job has removed it, or the file system has no such links.
             is_as_laid_out = inputs.files.get(place) in (rundir.stamp(copy), rundir.RESUMED)
             is_unchanged = is_as_laid_out and rundir.stamp(copy) == rundir.stamp(original)
+            if is_unchanged and place in found.resumed and is_small(copy):
+                is_unchanged = copy.read_bytes() == original.read_bytes()  # It may name a path.
             if is_unchanged and not os.path.samefile(copy, original):
                 os.link(original, spare)
                 os.replace(spare, copy)
+
+
+def is_small(file: Path) -> bool:
+    """Whether a resumed run's file is searched for that run's own absolute paths."""
+    return file.stat().st_size <= _LARGEST_SEARCHED
 
 
 def _inputs_of(source: EarlierRun) -> rundir.Inputs:
@@ -185,7 +246,7 @@ def _home_of(task: Path, call: int | None) -> Path | None:
     return next((task / rundir.numbered_folder(number) for number in owned), None)
 
 
-def _beside_work(home: Path) -> Iterator[tuple[str, Path]]:
+def written_beside_work(home: Path) -> Iterator[tuple[str, Path]]:
     """What a point has written into its own folder, which `inject` or Hydra names to it."""
     for name in rundir.outputs_of_point(names_in(home)):
         for path in (home / name, *(home / name).rglob("*")):

@@ -25,7 +25,11 @@ from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
 from bundle_runner.supervision.node_reports import reporting_usage
 from bundle_runner.supervision.open_outputs import reporting_open_outputs
-from bundle_runner.supervision.reused_files import count_files, link_unchanged_inherited
+from bundle_runner.supervision.reused_files import (
+    count_files,
+    earlier_runs,
+    link_unchanged_inherited,
+)
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.slurm_queue import is_being_stopped, outcome_for_queued_jobs
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
@@ -163,6 +167,10 @@ def _serve(
             if spec.is_guarded and (error := next(missing_inputs(run), None)):
                 raise error
         forget_stop(run)
+        if spec.is_guarded and any(each.checkpoint for each in earlier_runs(run)):
+            from bundle_runner.supervision.resumed_watch import watching_resumed_runs
+
+            stack.enter_context(watching_resumed_runs(run, monitor))
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)

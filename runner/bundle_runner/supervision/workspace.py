@@ -128,6 +128,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     hashes = dict(before.hashes) if before else {}
     if resumed:
         resumed.copy_checkpoints()
+        for place in earlier.resumed & files.keys():
+            resumed.relocate_saved_paths(run.work / place)
         hashes = resumed.sent_hashes()
         for folder in (run.work / place for place in resumed.empty_folders()):
             if linked.isdisjoint((folder, *folder.parents)) and not os.path.lexists(folder):
