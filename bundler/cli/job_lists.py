@@ -5,25 +5,18 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 
-from bundle_runner.guard.table import folded
 from bundle_runner.wrappers.metrics import metrics_of
-from bundler.cli import console
 from bundler.config.resources import as_flags
 from bundler.contents.arguments import read_value
-from bundler.jobs.finding import adopted, find_job, find_known, sweep_of
+from bundler.jobs.finding import sweep_of
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.jobs.metrics import metrics_of_jobs
-from bundler.jobs.outputs import folder_name
 from bundler.jobs.status import describe_ending
 from bundler.project.variables import plain_name
-from bundler.sweeps.handle import SweepHandle
 from bundler.sweeps.tables import Row, Table, shown, with_results
-
-Run = JobHandle | SweepHandle
 
 _LONGEST_VALUE = 40
 
@@ -150,37 +143,3 @@ def _value(key: str, text: str) -> object:
     value = text if key in ("code", "entry", "name") else read_value(text)
     is_plain = type(value) in (int, str, bool) or (type(value) is float and math.isfinite(value))
     return value if is_plain else text
-
-
-def runs_from(names: Sequence[str], cluster: str | None) -> list[Run]:
-    """All are found before any is acted on. With no name, the project's last job or sweep."""
-    site = adopted(cluster) if cluster else None
-    wanted: Sequence[str | None] = names or (None,)
-    found = [find_known(name, site.cluster.name if site else None) for name in wanted]
-    runs: list[Run] = [each if isinstance(each, JobHandle) else SweepHandle(each) for each in found]
-    for job in (run for run in runs if isinstance(run, JobHandle)):
-        job.follow()  # So that they share a login.
-        if not names:
-            _say_which(job)
-    return list({(run.id, run.name): run for run in runs}.values())
-
-
-def job_from(job_id: str | None, cluster: str | None) -> JobHandle:
-    job = find_job(job_id, cluster)
-    if job_id is None:
-        _say_which(job)
-    return job
-
-
-def _say_which(job: JobHandle) -> None:
-    console.step("job", f"{job.id}, this project's last: {job.record.entry}")
-
-
-def labels_of(runs: Sequence[Run]) -> list[str]:
-    """Each one's name, with its id where another has that name too."""
-    keys = [folded(folder_name(run.name)) for run in runs]
-    counts = Counter(keys)
-    return [
-        f"{run.name}-{run.id}" if counts[key] > 1 else run.name
-        for run, key in zip(runs, keys, strict=True)
-    ]

@@ -103,7 +103,7 @@ def launch_typed(
             shows_output=has_streams and not (how.detach or how.as_json),
         ),
     )
-    if not how.dry_run:  # The SSH session opens while `_start` imports the scanner.
+    if not how.dry_run:  # The SSH session opens while the scanner is imported.
         request.site.connect_early(request.hold)
     if earlier:
         from bundler.jobs.past_runs import bundle_to_repeat
@@ -126,7 +126,7 @@ def launch_typed(
     if is_shipped and not (what or words):
         _mention_dropped("the last ship", recipe.shipped_with, flags, typed)
     given = resources.over_earlier(Resources(env=recipe.env, secrets=recipe.secrets))
-    environment = project_environment(recipe.project)
+    environment = project_environment(recipe.project, "bundler.launch.steps")
 
     def start(recipe: Recipe) -> int:
         code = replace(recipe.code(environment), is_called=not typed.instead)

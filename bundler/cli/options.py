@@ -74,12 +74,11 @@ class TakesCommand(GroupedHelp):
         own, words = (
             (args[: args.index("--")], args[args.index("--") + 1 :]) if "--" in args else (args, [])
         )
-        has_script = any(map(is_script_name, own))
         try:
-            rest = super().parse_args(ctx, own)
+            rest = super().parse_args(ctx, list(own))
         except click.UsageError as error:
             is_stray = isinstance(error, click.NoSuchOption) or "extra argument" in error.message
-            if is_stray and has_script and not words:
+            if is_stray and not words and any(map(is_script_name, own)):
                 hint = f"its own arguments go after --: {ctx.command_path} train.py -- --epochs 3"
                 raise BundleError(error.format_message(), hint) from None
             raise

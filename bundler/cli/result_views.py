@@ -17,8 +17,9 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundle_runner.frozen import frozen
 from bundler.cli import console
-from bundler.cli.job_lists import Run, table_of_jobs
+from bundler.cli.job_lists import table_of_jobs
 from bundler.cli.job_views import job_document
+from bundler.cli.named_runs import Run
 from bundler.config.resources import check_metrics
 from bundler.jobs.handle import JobHandle, look_at
 from bundler.jobs.status import Status

@@ -10,8 +10,10 @@ import re
 import shlex
 import stat
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +22,8 @@ from bundle_runner.formats import records
 from bundle_runner.formats.manifest import DataSet
 from bundle_runner.scripts.data_store import CHUNK_BYTES, hash_of
 from bundler.config.files import cache_folder
-from bundler.project.inventory import TOOLS_OWN, is_settled, stamp_of
-from bundler.project.secrets import has_credential_name
+from bundler.project.inventory import TOOLS_OWN, is_settled, opened_folder, stamp_of
+from bundler.project.secrets import with_credential_names
 from bundler.scan.findings import Findings
 from bundler.scan.layout import data_place
 from bundler.scan.workspace import Workspace
@@ -34,6 +36,9 @@ _REMEMBERED_VERSIONS = 8
 # "program", "link" or "folder"), its size, and its chunks' hashes or where it links to. Its time in
 # nanoseconds comes last, which a listing leaves out unless the job needs times.
 Row = tuple[Any, ...]
+# Gets a folder of the data set, as "" or "a/b/", and the names in it. Gives those that stay home.
+LeftOut = Callable[[str, list[str]], Iterable[str]]
+Stamp = int | str | None  # A link has its target. None makes the next build hash the file again.
 
 
 class Totals(NamedTuple):
@@ -47,7 +52,8 @@ class Totals(NamedTuple):
 class _Memo(NamedTuple):
     """What the last build found in a data set."""
 
-    stamps: dict[str, int | str | None]  # By name. None makes the next build hash the file again.
+    format: int
+    stamps: dict[str, dict[str, Stamp]]  # By folder, and then by name.
     rows: bytes  # Their pickle, by name and with the times. Only a change needs it loaded.
     totals: dict[bool, Totals]  # By whether they cover the files' times.
 
@@ -58,58 +64,65 @@ def describe(
     """`base` is the folder that the job's working folder stands for."""
     project, selection, found = workspace.project, workspace.selection, []
     for path, is_relative in selection.data.items():
-
-        def is_left_out(name: str, path: Path = path) -> bool:
-            if selection.has_patterns and selection.matches_exclude(path / name):
-                return True
-            if has_credential_name(name) and not selection.names_exactly(path / name):
-                shown = project.show(path / name)
-                message = f"--data holds {shown}, which has the name of a file of credentials"
-                flag = shlex.quote(shown)
-                hint = f"leave it out with --exclude {flag}, or send it with --include {flag}"
-                findings.report("error", "secret-file", findings.root, message, hint)
-                return True
-            return False
-
+        left_out = partial(_left_out, workspace, findings, path)
         name = os.path.relpath(path, project.root) if is_relative else _from_home(path)
-        totals = index(path, is_left_out, with_times)
+        totals = index(path, left_out, with_times)
         place = data_place(workspace, path, base)
         found.append(DataSet(name, place, *totals, path.is_dir(), with_times))
     return tuple(found)
+
+
+def _left_out(
+    workspace: Workspace, findings: Findings, path: Path, folder: str, names: list[str]
+) -> Iterator[str]:
+    selection, excluded = workspace.selection, set[str]()
+    if selection.has_patterns:
+        excluded = {name for name in names if selection.matches_exclude(path / folder / name)}
+    yield from excluded
+    for name in with_credential_names(folder, names):
+        if name not in excluded and not selection.names_exactly(path / folder / name):
+            shown = workspace.project.show(path / folder / name)
+            message = f"--data holds {shown}, which has the name of a file of credentials"
+            flag = shlex.quote(shown)
+            hint = f"leave it out with --exclude {flag}, or send it with --include {flag}"
+            findings.report("error", "secret-file", findings.root, message, hint)
+            yield name
 
 
 def _from_home(path: Path) -> str:
     return f"~/{path.relative_to(Path.home())}" if path.is_relative_to(Path.home()) else str(path)
 
 
-def index(path: Path, is_left_out: Callable[[str], bool], with_times: bool) -> Totals:
+def index(path: Path, left_out: LeftOut, with_times: bool) -> Totals:
     """Stores the data set's listing under its digest. With no change, it only reads each `stat`."""
-    memo = _memo_of(path)
-    stamps: dict[str, int | str | None] = {
-        name: _target_inside(path, name) if stat.S_ISLNK(status.st_mode) else hash(stamp_of(status))
-        for name, status in _walk(path, is_left_out)
-    }
+    memo, stamps = _memo_of(path), _stamps_in(path, left_out)
     totals = memo.totals if stamps == memo.stamps else {}
     if with_times in totals and _listing_file(totals[with_times].digest).exists():
         return totals[with_times]
-    rows, folder = pickle.loads(memo.rows), path if path.is_dir() else path.parent
+    rows, top = pickle.loads(memo.rows), path if path.is_dir() else path.parent
     mappings = Mappings()
-    for name in sorted(name for name, stamp in stamps.items() if stamp != memo.stamps.get(name)):
-        if isinstance(target := stamps[name], str):
-            rows[name] = (name, "link", 0, target, 0)
-            continue
-        status = os.stat(f"{folder}/{name}")
-        if not is_settled(status) or mappings.may_hide_writes(f"{folder}/{name}", status):
-            stamps[name] = None
-        rows[name] = _row_of(folder, name, status)
-    rows = {name: rows[name] for name in sorted(stamps)}
+    for folder in sorted(stamps.keys() | memo.stamps.keys()):
+        now, before = stamps.get(folder, {}), memo.stamps.get(folder, {})
+        for name in before.keys() - now.keys():
+            del rows[folder + name]
+        for name, stamp in sorted(now.items() - before.items()):
+            if isinstance(stamp, str):
+                rows[folder + name] = (folder + name, "link", 0, stamp, 0)
+                continue
+            status = os.stat(file := f"{top}/{folder}{name}")
+            if not is_settled(status) or mappings.may_hide_writes(file, status):
+                now[name] = None
+            rows[folder + name] = _row_of(top, folder + name, status)
+    rows = {name: rows[name] for name in sorted(rows)}
     listed = [row if with_times else row[:-1] for row in rows.values()]
     listing = json.dumps({"format": _FORMAT, "items": listed}, separators=(",", ":")).encode()
     digest, count = records.digest(listing), sum(row[1] != "folder" for row in listed)
     totals[with_times] = Totals(digest, count, sum(row[2] for row in listed))
     versions = list(dict.fromkeys([digest, *versions_of(path)]))[:_REMEMBERED_VERSIONS]
     records.publish(_listing_file(digest), listing)
-    records.publish(_memo_file(path), pickle.dumps(_Memo(stamps, pickle.dumps(rows), totals)))
+    records.publish(
+        _memo_file(path), pickle.dumps(_Memo(_FORMAT, stamps, pickle.dumps(rows), totals))
+    )
     records.publish(
         _versions_file(path), json.dumps({"format": _FORMAT, "versions": versions}).encode()
     )
@@ -186,49 +199,41 @@ def _versions_file(path: Path) -> Path:
 def _memo_of(path: Path) -> _Memo:
     with suppress(Exception):  # It is only a cache: whatever is wrong with it, it is made again.
         return _Memo(*pickle.loads(_memo_file(path).read_bytes()))
-    return _Memo({}, pickle.dumps({}), {})
+    return _Memo(_FORMAT, {}, pickle.dumps({}), {})
 
 
 def _memo_file(path: Path) -> Path:
     return cache_folder("data") / f"of-{records.identify(str(path))}.memo"
 
 
-def _walk(path: Path, is_left_out: Callable[[str], bool]) -> Iterator[tuple[str, os.stat_result]]:
-    """Each name, with its status. Of folders, only the empty ones."""
+def _stamps_in(path: Path, left_out: LeftOut) -> dict[str, dict[str, Stamp]]:
+    """For each folder, the stamps of its files, its links and its empty folders."""
     if not path.is_dir():
-        yield path.name, path.stat()
-        return
+        return {"": {path.name: hash(stamp_of(path.stat()))}}
+    found: dict[str, dict[str, Stamp]] = {}
     folders, count = [""], 0
-    for prefix in folders:
-        is_empty = True
-        with _listing(f"{path}/{prefix}") as entries:
-            for entry in entries:
-                name, count = prefix + entry.name, count + 1
-                if count > MOST_FILES:
-                    hint = "pack it into a few archives, or link the host's copy with --mount"
-                    raise BundleError(
-                        f"--data: {path} has over {MOST_FILES:,} files, the limit", hint
-                    )
-                if entry.name in TOOLS_OWN or is_left_out(name):
-                    continue
-                is_empty = False
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{name}/")
+    for folder in folders:
+        with opened_folder(f"{path}/{folder}") as descriptor, os.scandir(descriptor) as listing:
+            entries = {each.name: each for each in islice(listing, MOST_FILES + 1 - count)}
+            if (count := count + len(entries)) > MOST_FILES:
+                hint = "pack it into a few archives, or link the host's copy with --mount"
+                raise BundleError(f"--data: {path} has over {MOST_FILES:,} files, the limit", hint)
+            for name in TOOLS_OWN & entries.keys():
+                del entries[name]
+            for name in list(left_out(folder, list(entries))):
+                del entries[name]
+            stamps = found[folder] = {}
+            for name, entry in entries.items():
+                if entry.is_symlink():
+                    stamps[name] = _target_inside(path, folder + name)
+                elif entry.is_dir():
+                    folders.append(f"{folder}{name}/")
                 else:
-                    yield name, entry.stat(follow_symlinks=False)
-        if is_empty and prefix:
-            yield prefix[:-1], os.stat(f"{path}/{prefix}")
-
-
-@contextmanager
-def _listing(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
-    """With an open folder, the kernel does not walk the whole path for each `stat`."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with os.scandir(descriptor) as entries:
-            yield entries
-    finally:
-        os.close(descriptor)
+                    stamps[name] = hash(stamp_of(entry.stat()))
+            if folder and not entries:
+                parent, slash, name = folder[:-1].rpartition("/")
+                found[parent + slash][name] = hash(stamp_of(os.stat(descriptor)))
+    return found
 
 
 def _target_inside(folder: Path, name: str) -> str:

@@ -41,7 +41,7 @@ from bundler.contents.listing import Contents, GitState, Payload, Provenance, re
 from bundler.contents.manifests import manifest_of
 from bundler.pin.conda import OtherPython
 from bundler.pin.pinner import Pins, pin
-from bundler.project.inventory import Inventory, is_settled, stamp_of
+from bundler.project.inventory import Inventory, is_settled, python_files_in, stamp_of
 from bundler.scan.entries.command_line import command_entry, job_script_of
 from bundler.scan.entries.function import find_entry, parse_target
 from bundler.scan.findings import MINOR_CODES, Findings, Severity
@@ -313,17 +313,19 @@ def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:
 
 @functools.cache
 def runner_zip() -> bytes:
-    runner = Path(bundle_runner.__file__).parent
-    files = {
-        _PLACES.get(file.name, file.relative_to(runner.parent).as_posix()): file
-        for file in runner.rglob("*.py")
-        if file.parent.name != "scripts" or file.stem in ("__init__", "metric_files")
-    }
-    # A user's module may import these, and so must find them in the job.
-    top = Path(__file__).parents[2]
-    files |= {f.relative_to(top).as_posix(): f for f in top.glob("bundler/compat/**/*.py")}
+    files: dict[str, str] = {}
+    # A user's module may import `compat`, and so must find it in the job.
+    for package, folder in {
+        "bundle_runner": os.path.dirname(bundle_runner.__file__),
+        "bundler/compat": str(Path(__file__).parents[1] / "compat"),
+    }.items():
+        for entry in python_files_in(folder):
+            name = package + entry.path.removeprefix(folder)
+            if "/scripts/" not in name or entry.name in ("__init__.py", "metric_files.py"):
+                files[_PLACES.get(entry.name, name)] = entry.path
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(files):
-            archive.writestr(zipfile.ZipInfo(name), files[name].read_bytes())
+            with open(files[name], "rb", 0) as file:
+                archive.writestr(zipfile.ZipInfo(name), file.read())
     return buffer.getvalue()

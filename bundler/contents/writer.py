@@ -24,7 +24,7 @@ SAMPLE = 1 << 13
 _TIME = 315532800
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
 _LAST_BLOCK = b"\x03\x00"
-_PACKED_BLOCK = 512 << 10
+_PACKED_BLOCK = 128 << 10
 _STORED_BLOCK = 0xFFFF
 _LARGE = 1 << 16
 _HUGE = 16 << 20
@@ -98,9 +98,10 @@ class GzipStream:
             self._crc = zlib.crc32(data, self._crc)
             self._store(memoryview(data))
             return
-        self._unpacked += data
-        if len(self._unpacked) >= _PACKED_BLOCK:
-            self._write_packed(leaving=2 * _THREADS)
+        for start in range(0, len(data), _PACKED_BLOCK):
+            self._unpacked += data[start : start + _PACKED_BLOCK]
+            if len(self._unpacked) >= _PACKED_BLOCK:
+                self._write_packed(leaving=8 * _THREADS)
 
     def finish(self) -> None:
         self._write_packed(leaving=0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -168,6 +167,8 @@ class _Wheels:
         self, module: str, candidates: dict[str, Declaration], most: int | None
     ) -> Declaration | None:
         """The candidate whose wheel holds the module. Those with a similar name are tried first."""
+        import difflib
+
         path, count = module.replace(".", "/"), most or len(candidates) or 1
         for key in difflib.get_close_matches(module.lower(), candidates, count, cutoff=0):
             if any(

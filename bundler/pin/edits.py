@@ -12,15 +12,18 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from bundle_runner.formats.manifest import Pin
 from bundle_runner.lazy import regex
 from bundler.pin.closure import Closure, note_dropped
+from bundler.project.inventory import is_settled, opened_folder, stamp_of
 from bundler.project.secrets import token_in_file
 from bundler.scan.graph import GraphNode, UseSite
 from bundler.scan.modules.installed import Distribution, Installed, hash_in_record
+from bundler.scan.workspace import Workspace
 
 # These are programs, metadata, stubs and caches, which no import loads as the package.
 _NOT_CHECKED = regex(r"^(\.\./|[^/]+-info/)|(^|/)__pycache__/|\.(py[ci]|DS_Store)$")
@@ -29,17 +32,28 @@ _TOP_MODULE = regex(r"[^/]+(/__init__)?\.py")
 _COMPILED = regex(r"\.(so(\.\d+)*|dylib|pyd)$")
 
 
+class _Index(NamedTuple):
+    """What a distribution's RECORD says of the files that are checked."""
+
+    files: list[tuple[str, str, int, bool]]  # Name, hash, size, and whether it is always read.
+    packages: dict[str, list[str]]  # For each folder of a package, the entries that are expected.
+
+
 def follow_edits(closure: Closure, done: set[str]) -> list[str]:
     """Returns the pins that must be installed last, in order. `done` are not looked at again."""
     installed, last = closure.workspace.finder.installed, []
     while key := min(closure.pins.keys() - done, default=None):
         done.add(key)
         distribution, edited = installed.get(key), {}
-        if distribution is None or not distribution.recorded:
+        if distribution is None:
+            continue
+        text, read = distribution.record.encode(), functools.partial(_index_of, distribution)
+        index = closure.workspace.parser.remembered(text, "record", read)
+        if not index.files:
             continue
         site, package = UseSite(GraphNode.dist(key)), installed.conda_package_of(distribution)
         record = installed.conda.record_of(package) if package and installed.conda else None
-        for name, digest in _changed_files(distribution, record):
+        for name, digest in _changed_files(distribution, index, record):
             writer = next((other for other in installed if other.wrote(name, digest)), None)
             if writer is None:
                 edited[name] = distribution.info.parent / name
@@ -47,48 +61,78 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
                 closure.add(Requirement(writer.key), site, f"has overwritten its {name}", False)
                 closure.kept.add(writer.key)
                 last.append(writer.key)
-        if changed := [*edited, *_new_modules(distribution, installed)]:
+        if changed := [*edited, *_new_modules(distribution, index, closure.workspace)]:
             edited |= _added_files(distribution.info.parent, changed, installed)
             last += _send_edits(closure, distribution, edited)
     # What has overwritten a file may itself have been edited.
     return sorted(dict.fromkeys(last), key=lambda key: installed.get(key) is None)
 
 
-def _changed_files(distribution: Distribution, of_conda: Path | None) -> Iterator[tuple[str, str]]:
+def _index_of(distribution: Distribution) -> _Index:
+    checked = [row for row in distribution.recorded if not _NOT_CHECKED.search(row[0])]
+    files = [
+        (name, digest, int(size) if size.isdecimal() else -1, bool(_TOP_MODULE.fullmatch(name)))
+        for name, digest, size in checked
+        if digest.startswith("sha256=")
+    ]
+    names = [name for name, _, _ in checked]
+    packages = {
+        name.rpartition("/")[0]: ["__pycache__"] for name in names if name.endswith("/__init__.py")
+    }
+    for folder, _, name in (path.rpartition("/") for path in (*names, *packages)):
+        if folder in packages:
+            packages[folder].append(name)
+    return _Index(files, packages)
+
+
+def _changed_files(
+    distribution: Distribution, index: _Index, of_conda: Path | None
+) -> Iterator[tuple[str, str]]:
     """Each with the hash that it has now. Only files that may have changed are read.
 
     conda changes files after their package has recorded them, so its own record `of_conda` counts.
     """
-    site = str(distribution.info.parent)
-    installed_at = (of_conda or distribution.info).stat().st_mtime_ns
+    site, installed_at = (
+        distribution.info.parent,
+        (of_conda or distribution.info).stat().st_mtime_ns,
+    )
     conda_record = functools.cache(lambda: of_conda.read_text() if of_conda else "")
-    for name, digest, size in distribution.recorded:
-        if not digest.startswith("sha256="):
-            continue
-        try:  # This loop runs for every installed file, and `suppress` is slower.
-            status = os.stat(f"{site}/{name}")
-            is_top = name.count("/") < 2 and _TOP_MODULE.fullmatch(name)
-            is_doubtful = (is_top or str(status.st_size) != size) and not of_conda
-            if (is_doubtful or status.st_mtime_ns > installed_at) and not _NOT_CHECKED.search(name):
-                content = Path(site, name).read_bytes()
-                now = hash_in_record(content)
-                if now != digest and hashlib.sha256(content).hexdigest() not in conda_record():
-                    yield name, now
-        except OSError:  # That the job has a file which is gone here does no harm.
-            pass
+    with opened_folder(site) as folder:
+        for name, digest, size, is_top in index.files:
+            try:  # This loop runs for every installed file, and `suppress` is slower.
+                status = os.stat(name, dir_fd=folder)
+                is_doubtful = (is_top or status.st_size != size) and not of_conda
+                if is_doubtful or status.st_mtime_ns > installed_at:
+                    content = Path(site, name).read_bytes()
+                    now = hash_in_record(content)
+                    if now != digest and hashlib.sha256(content).hexdigest() not in conda_record():
+                        yield name, now
+            except OSError:  # That the job has a file which is gone here does no harm.
+                pass
 
 
-def _new_modules(distribution: Distribution, installed: Installed) -> Iterator[str]:
+def _new_modules(distribution: Distribution, index: _Index, workspace: Workspace) -> Iterator[str]:
     """Those in the package's folders that no package has installed."""
-    site, recorded = distribution.info.parent, {name for name, _, _ in distribution.recorded}
-    packages = {name.removesuffix("/__init__.py") for name in recorded} - recorded
-    for package in (each for each in packages if not _NOT_CHECKED.search(f"{each}/")):
+    site, statuses = distribution.info.parent, {}
+    for package in index.packages:
         with suppress(OSError):
-            for entry in os.scandir(f"{site}/{package}"):
-                name = f"{package}/{entry.name}" + "/__init__.py" * entry.is_dir()
-                is_new = name not in recorded and name.endswith(".py") and (site / name).exists()
-                if is_new and not (_NOT_CHECKED.search(name) or installed.owner_of(site / name)):
-                    yield name
+            statuses[package] = os.stat(f"{site}/{package}")
+
+    def unexpected() -> list[str]:
+        listings = {package: set(os.listdir(f"{site}/{package}")) for package in statuses}
+        return [
+            f"{p}/{n}" for p, names in listings.items() for n in names.difference(index.packages[p])
+        ]
+
+    if all(map(is_settled, statuses.values())):  # A folder's time changes with its entries.
+        state = repr((distribution.info, [stamp_of(status) for status in statuses.values()]))
+        paths = workspace.parser.remembered(state.encode(), "entries", unexpected)
+    else:
+        paths = unexpected()
+    for name in (path if path.endswith(".py") else f"{path}/__init__.py" for path in paths):
+        is_new = os.path.isfile(f"{site}/{name}") and not _NOT_CHECKED.search(name)
+        if is_new and not workspace.finder.installed.owner_of(site / name):
+            yield name
 
 
 def _added_files(site: Path, changed: list[str], installed: Installed) -> dict[str, Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
 import glob
 import itertools
 import os
@@ -12,8 +11,9 @@ import subprocess
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 Entry = os.DirEntry[str]
 
+# Gives the parts of a file's `stat` that change when it is written with `write`.
+stamp_of: Callable[[os.stat_result], tuple[int, ...]] = attrgetter(
+    "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino"
+)
+
 MOST_FILES = 50_000
 CLOCK_TICK = 10**7  # The nanoseconds by which a file's time may lag behind the clock.
 TOOLS_OWN = {
@@ -32,6 +37,7 @@ TOOLS_OWN = {
     *(".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".tox", ".nox", ".pixi"),
     *(".idea", ".vscode"),
 }
+_SIGNS_OF_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _MOST_WAYS_TO_A_FOLDER = 1_000
 _SETTLING_NANOSECONDS = 2 * 10**9
 # A folder with more entries is a data set, whose files are not looked up by name.
@@ -47,19 +53,25 @@ class Inventory:
         jobs = local_root()
         self._ours = {str(jobs), str(jobs.parent if jobs.name == "host" else jobs)}
         self._listings: dict[Path, list[Entry]] = {}
+        self._scanned: dict[str, list[Entry]] = {}  # Every entry of each folder, by its path.
         self._own_folders: dict[Path, bool] = dict.fromkeys((root, *root.parents), True)
         self._ignores: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {}
 
     def entries(self, folder: Path, most: int = MOST_FILES) -> list[Entry] | None:
         """The folder's entries, sorted by name. Returns None if it has more than `most`."""
         if folder not in self._listings:
-            found: list[Entry] = []
-            with suppress(OSError), os.scandir(folder) as entries:
-                found = list(itertools.islice(entries, most + 1))
+            found = self._scanned.get(str(folder))
+            if found is None:
+                found = _scan(str(folder), most + 1)
             if len(found) > most:
                 return None
-            self._listings[folder] = sorted(filter(self._is_own, found), key=lambda e: e.name)
+            self._scanned[str(folder)] = found
+            self._listings[folder] = sorted(filter(self._is_own, found), key=attrgetter("name"))
         return self._listings[folder] if len(self._listings[folder]) <= most else None
+
+    def globbed(self, pattern: str, folder: Path) -> Iterator[str]:
+        """As the function of that name, without listing any folder a second time."""
+        return globbed(pattern, folder, self._scanned)
 
     @cached_property
     def ignores_case(self) -> bool:
@@ -202,7 +214,11 @@ class Inventory:
 
     def _is_foreign(self, folder: Path | Entry) -> bool:
         path = os.fspath(folder)
-        return folder.name in TOOLS_OWN or path in self._ours or is_environment(path)
+        if folder.name in TOOLS_OWN or path in self._ours:
+            return True
+        entries = self._scanned.get(path)
+        may_be_one = entries is None or any(each.name in _SIGNS_OF_ENVIRONMENT for each in entries)
+        return may_be_one and is_environment(path)
 
     def _is_own_folder(self, folder: Path) -> bool:
         if folder not in self._own_folders:
@@ -238,19 +254,24 @@ class TooManyFiles(Exception):
     """A folder or the project has more than `MOST_FILES` entries."""
 
 
-def globbed(pattern: str, folder: Path) -> Iterator[str]:
-    """As a recursive `glob.iglob` in `folder`, but a wildcard follows no link that makes a loop."""
-    parts, links = pattern.split("/"), Counter[str]()
+def globbed(
+    pattern: str, folder: Path, scanned: dict[str, list[Entry]] | None = None
+) -> Iterator[str]:
+    """As a recursive `glob.iglob` in `folder`, but a wildcard follows no link that makes a loop.
+
+    `scanned` has the folders that have been listed, and gets those that are listed now.
+    """
+    parts, links, known = pattern.split("/"), Counter[str](), {} if scanned is None else scanned
 
     wildcards = {
         part: re.compile(fnmatch.translate(part)).match for part in parts if glob.has_magic(part)
     }
 
-    @functools.lru_cache(1)  # `**/*.py` asks twice for each folder.
     def listed(prefix: str) -> list[Entry]:
-        with suppress(OSError, ValueError), os.scandir(os.path.join(folder, prefix)) as entries:
-            return list(entries)
-        return []
+        path = (prefix if prefix.startswith("/") else f"{folder}/{prefix}").rstrip("/") or "/"
+        if path not in known:
+            known[path] = _scan(path)
+        return known[path]
 
     def is_entered(entry: Entry) -> bool:
         if not _leads_down(entry):
@@ -263,7 +284,7 @@ def globbed(pattern: str, folder: Path) -> Iterator[str]:
         return True
 
     if parts[-1] == "**" and parts[1:]:  # It matches the folder that it starts from too.
-        yield from globbed("/".join([*parts[:-1], ""]), folder)
+        yield from globbed("/".join([*parts[:-1], ""]), folder, known)
     pending, seen = [("", 0)], set()
     while pending:
         prefix, index = step = pending.pop()
@@ -286,9 +307,31 @@ def globbed(pattern: str, folder: Path) -> Iterator[str]:
             yield prefix + part
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, int, int, int]:
-    """The parts of a file's `stat` that change when it is written with `write`."""
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+def _scan(folder: str, most: int | None = None) -> list[Entry]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(itertools.islice(entries, most))
+    except (OSError, ValueError):
+        return []
+
+
+def python_files_in(top: str) -> Iterator[Entry]:
+    """For our own packages. It takes a third of the time of `Path.rglob`."""
+    for entry in _scan(top):
+        if entry.name.endswith(".py"):
+            yield entry
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from python_files_in(entry.path)
+
+
+@contextmanager
+def opened_folder(folder: str | Path) -> Iterator[int]:
+    """With an open folder, the kernel does not walk the whole path for each `stat`."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def is_settled(status: os.stat_result) -> bool:
@@ -297,7 +340,7 @@ def is_settled(status: os.stat_result) -> bool:
 
 
 def is_environment(folder: str | Path) -> bool:
-    return os.access(f"{folder}/pyvenv.cfg", os.F_OK) or os.access(f"{folder}/conda-meta", os.F_OK)
+    return any(os.access(f"{folder}/{name}", os.F_OK) for name in _SIGNS_OF_ENVIRONMENT)
 
 
 def ignore_spec(lines: Sequence[str]) -> GitIgnoreSpec:

@@ -254,6 +254,12 @@ def has_credential_name(path: str) -> bool:
     return bool(names) and any(not name.endswith(_SAMPLE_SUFFIXES) for name in names)
 
 
+def with_credential_names(folder: str, names: Iterable[str]) -> list[str]:
+    """Those of a folder's entries whose paths have one. It is quicker than asking about each."""
+    likely = names if has_credential_name(folder) else filter(_CREDENTIAL.match, names)
+    return [name for name in likely if has_credential_name(f"{folder}/{name}")]
+
+
 def token_in_file(file: Path, content: bytes | None = None) -> tuple[int, str] | None:
     """The line of a recognised token, and its kind. Of a binary file, 4 MiB are searched."""
     if _CONDA_FILE.fullmatch(file.name):

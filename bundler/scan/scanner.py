@@ -34,7 +34,7 @@ from bundler.scan.processes import Processes, Reach
 from bundler.scan.roots import Extras, files_of, walk_from_roots
 from bundler.scan.source.facts import Necessity
 from bundler.scan.source.patterns import to_glob
-from bundler.scan.units import MODEL_LIBRARIES
+from bundler.scan.units import MODEL_LIBRARIES, PARSERS, imported_by
 from bundler.scan.widening import (
     Widening,
     optional_libraries,
@@ -47,6 +47,8 @@ from bundler.scan.workspace import Workspace
 if TYPE_CHECKING:
     from bundler.scan.evaluation.program import LibraryCall
     from bundler.scan.job_scripts.description import ScriptNeeds
+
+_SIGNS_OF_MODELS = (b".from_pretrained(", b"torch.hub.", b"model_zoo")
 
 
 @frozen
@@ -152,9 +154,10 @@ def _evaluate(
     units = list(processes.units)
     may_read = any(unit.facts.reads_computed_path for unit in units)
     may_read |= bool(collector.path_notes.absent)
-    loads_models = any(unit.may_load_models for unit in units)
-    loads_models |= any(name.partition(".")[0] in MODEL_LIBRARIES for name in extras.modules)
-    if not (may_read or loads_models or any(unit.may_parse_command for unit in units)):
+    imported = imported_by(units)
+    loads_models = bool(MODEL_LIBRARIES & (imported | {n.split(".")[0] for n in extras.modules}))
+    loads_models |= any(sign in unit.source for unit in units for sign in _SIGNS_OF_MODELS)
+    if not (may_read or loads_models or imported & PARSERS):
         return []
     from bundler.scan.evaluation.checks import Checker
 

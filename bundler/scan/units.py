@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from bundler.scan.source.patterns import GAP, SYMBOL, PathPattern, absolute
 from bundler.scan.workspace import Workspace
 
 _MOST_HOPS = 8
-_PARSERS = frozenset(("argparse", "click", "rich_click", "typer", "hydra"))
+PARSERS = frozenset(("argparse", "click", "rich_click", "typer", "hydra"))
 # Those that `model_libraries.py` has calls of. A build that needs neither does not load that.
 MODEL_LIBRARIES = {
     *("transformers", "diffusers", "sentence_transformers", "vllm", "timm", "huggingface_hub"),
@@ -39,29 +39,18 @@ class Unit:
     def site(self, line: int | None) -> UseSite:
         return UseSite(self.node, self.file, line)
 
-    @property
-    def may_load_models(self) -> bool:
-        is_named = (
-            b".from_pretrained(" in self.source
-            or b"torch.hub." in self.source
-            or b"model_zoo" in self.source
-        )
-        return is_named or self._imports_any(MODEL_LIBRARIES)
-
-    @property
-    def may_parse_command(self) -> bool:
-        return self._imports_any(_PARSERS)
-
-    def _imports_any(self, modules: Collection[str]) -> bool:
-        """Whether it imports one of these, each of which has one or two parts."""
-        for statement in self.facts.imports:
-            top, *rest = statement.module.split(".")
-            if top in modules or any(f"{top}.{n}" in modules for n in rest[:1] or statement.names):
-                return True
-        return False
-
     def absolute(self, name: str) -> str | None:
         return absolute(name, self.module.package if self.module else "")
+
+
+def imported_by(units: Iterable[Unit]) -> set[str]:
+    """The first part, and the first two parts, of each name that they import."""
+    statements = {(each.module, each.names) for unit in units for each in unit.facts.imports}
+    found: set[str] = set()
+    for module, names in statements:
+        top, *rest = module.split(".", 2)
+        found.update([top], (f"{top}.{name}" for name in rest[:1] or names))
+    return found
 
 
 def locate(

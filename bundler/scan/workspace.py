@@ -16,7 +16,7 @@ from bundle_runner.frozen import frozen
 from bundler.config.files import read_text
 from bundler.config.machine import Machine, names_free_threading, parse_platform, parse_python
 from bundler.config.project import Content, Project, Scope, local_packages
-from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, globbed, ignore_spec
+from bundler.project.inventory import MOST_FILES, Inventory, TooManyFiles, ignore_spec
 from bundler.scan.modules.environment import Environment, standard_library
 from bundler.scan.modules.finder import Finder
 from bundler.scan.modules.installed import Installed
@@ -203,7 +203,8 @@ class Selection:
     def _expand(self, pattern: str) -> list[Path]:
         pattern = os.path.expanduser(pattern)
         for folder in (self._project.cwd, self._project.root):
-            names = [pattern] if (folder / pattern).exists() else list(globbed(pattern, folder))
+            is_name = (folder / pattern).exists()
+            names = [pattern] if is_name else list(self.inventory.globbed(pattern, folder))
             if names:
                 return [
                     Path(os.path.normpath(os.path.join(folder, name))) for name in sorted(names)

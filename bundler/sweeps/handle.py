@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import rundir
@@ -22,11 +22,13 @@ from bundler.jobs.site import Site
 from bundler.jobs.status import Status, describe_ending
 from bundler.jobs.sweep_records import PointRecord
 from bundler.jobs.watching import raise_if_never_starts
-from bundler.launch.request import Progress
 from bundler.sweeps.tables import Row, Table, with_results
 from bundler.transfer.fetch import Output
 from bundler.transport.base import Host, Span, until
 from bundler.transport.connect import with_reconnect
+
+if TYPE_CHECKING:
+    from bundler.launch.request import Progress
 
 _METRICS_SECONDS = 15  # The shortest pause between two readings of the running points' files.
 

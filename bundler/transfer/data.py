@@ -15,12 +15,12 @@ from bundle_runner.scripts import data_store
 from bundle_runner.scripts.data_store import CHUNK_BYTES, HASH_DIGITS
 from bundler.config.units import counted, show_size
 from bundler.contents.data_sets import Row, index, listing_of, versions_of
-from bundler.project.secrets import has_credential_name
+from bundler.project.secrets import with_credential_names
 from bundler.transfer.fetch import in_batches
 from bundler.transfer.send import OnSent, Places
 from bundler.transport.agent import Agent
 
-_NAME, _KIND, _SIZE = range(3)
+_NAME, _KIND, _SIZE, _CONTENT = range(4)
 _BATCH_BYTES = 32 << 20
 _BATCH_PIECES = 5000
 
@@ -67,7 +67,7 @@ def _rows(data: DataSet, path: Path) -> list[Row]:
         raise BundleError(f"the host lacks the bundle's --data, and {path} is not here", hint)
     if (rows := listing_of(data.digest)) is not None:
         return rows
-    index(path, has_credential_name, data.has_times)
+    index(path, with_credential_names, data.has_times)
     if (rows := listing_of(data.digest)) is None:
         raise _changed(path)
     return rows
@@ -105,22 +105,27 @@ class _Sender:
         if listing is None:
             self._base = None
             return rows
-        kept = {row for row in set(listing).intersection(rows) if row[_SIZE]}
+        old_rows, kept, new = set(listing), [], []
         sizes: dict[str, dict[bytes, int]] = defaultdict(dict)
-        for row in kept:
-            parent, _, name = row[_NAME].rpartition("/")
-            sizes[parent][name.encode("utf-8", "surrogateescape")] = row[_SIZE]
+        for row in rows:
+            if row[_SIZE] and row in old_rows:
+                kept.append(row)
+                parent, _, name = row[_NAME].rpartition("/")
+                sizes[parent][name.encode("utf-8", "surrogateescape")] = row[_SIZE]
+            else:
+                new.append(row)
         hashes = {parent: data_store.hash_of_sizes(files) for parent, files in sizes.items()}
-        new = [row for row in rows if row not in kept]
         wanted = {row[1:] for row in new if row[_SIZE]}
-        sources = {row[1:]: row[_NAME] for row in listing if row[1:] in wanted}
+        contents = {row[_CONTENT] for row in new}
+        alike = (row for row in listing if row[_CONTENT] in contents)
+        sources = {row[1:]: row[_NAME] for row in alike if row[1:] in wanted}
         moved = [(row[_NAME], sources[row[1:]], row[_SIZE]) for row in new if row[1:] in sources]
-        dropped = [row for row in listing if row not in kept]
+        dropped = sorted(old_rows.difference(kept))
         changes = {"kept": hashes, "dropped": [row[_NAME] for row in dropped], "moved": moved}
         if self._host.call(data_store.share, self._folder, b"", base=self._base, **changes):
             self._base = None  # The base has been damaged.
             return rows
-        old = (*dropped, *sorted(row for row in kept if row[_SIZE] > CHUNK_BYTES))
+        old = (*dropped, *(row for row in kept if row[_SIZE] > CHUNK_BYTES))
         self._old_chunks = {p.digest: (p.name, p.offset) for p in _pieces(old) if p.size}
         return [row for row in new if row[1:] not in sources]
 

@@ -95,9 +95,10 @@ def pull(
     puller = _Puller(store, pulled)
     try:
         outputs = trackers.kept_apart(list(outputs), str(folder), owner_id, puller.is_own)
-        clashing = _clashing({each.file.below(str(folder)) for each in outputs}, folder)
+        paths = [each.file.below(str(folder)) for each in outputs]
+        clashing = _clashing(set(paths), folder)
         puller.verdicts |= dict.fromkeys(clashing, "clashing")
-        outputs = [each for each in outputs if each.file.below(str(folder)) not in clashing]
+        outputs = [each for each, path in zip(outputs, paths, strict=True) if path not in clashing]
         wanted = puller.not_current(outputs, str(folder), force)
         puller.fetch_files([each for each in wanted if not each.file.link])
         # Links come last, so that nothing is written through one.
@@ -227,7 +228,8 @@ class _Puller:
     def not_current(self, outputs: Iterable[Output], top: str, force: bool) -> list[_Wanted]:
         wanted, is_folder, unknown = [], cache(os.path.isdir), {}
         for remote, file, sent_hash, home, is_a_log, moved_from in outputs:
-            self._outdated |= {f"{top}/{moved_from}"} if moved_from else set()
+            if moved_from:
+                self._outdated.add(f"{top}/{moved_from}")
             local = file.below(top)
             folder, _, name = local.rpartition("/")
             here = stamp_here(local) if is_folder(f"{folder}/") else ()
@@ -374,10 +376,8 @@ class _Puller:
 
     def _fetch(self, wanted: _Wanted, pieces: Iterable[Piece], place: str) -> None:
         target = f"{place}/{wanted.name}"
-        is_direct = place.endswith(self._partial) and not os.access(target, os.F_OK)
-        arriving = target if is_direct else f"{place}/{self._partial}"
-        mode = 0o777 if wanted.file.is_executable else 0o666
-        descriptor = os.open(arriving, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        arriving, descriptor = self._create(target, place, wanted.file.is_executable)
+        is_direct = arriving == target
         try:
             try:  # A file object would cost as much as writing a small file does.
                 there = _write_one_version(descriptor, wanted, pieces)
@@ -396,6 +396,17 @@ class _Puller:
             Path(arriving).unlink(missing_ok=True)
             raise
         self._note(wanted, verdict, (*there, *stamp_here(target)))
+
+    def _create(self, target: str, place: str, is_executable: bool) -> tuple[str, int]:
+        """The path and descriptor of a new file. In a new folder, that is the target itself."""
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if is_executable else 0o666
+        if place.endswith(self._partial):
+            try:  # This runs for every file, and `suppress` is slower.
+                return target, os.open(target, flags, mode)
+            except FileExistsError:
+                pass
+        partial_file = f"{place}/{self._partial}"
+        return partial_file, os.open(partial_file, flags, mode)
 
     def _note(self, wanted: _Wanted, verdict: Verdict, stamps: tuple[int, ...]) -> None:
         self.verdicts[wanted.local] = verdict

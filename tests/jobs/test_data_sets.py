@@ -331,7 +331,7 @@ def test_a_write_through_a_memory_map_makes_a_new_version(user, monkeypatch, is_
         file.truncate(100)
 
         def digest():
-            return data_sets.index(Path(file.name), lambda name: False, False).digest
+            return data_sets.index(Path(file.name), lambda *_: (), False).digest
 
         digests = [digest()]
         with mmap.mmap(file.fileno(), 0) as mapped:
@@ -364,9 +364,9 @@ def test_a_write_through_a_mapping_that_cannot_be_seen_is_noticed(user, monkeypa
     with open(folder / "a", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
         mapping[:] = b"one"
         time.sleep(0.02)  # The file system's clock must tick.
-        first = data_sets.index(folder, lambda _: False, with_times=False)
+        first = data_sets.index(folder, lambda *_: (), with_times=False)
         mapping[:] = b"two"
-        assert data_sets.index(folder, lambda _: False, with_times=False) != first
+        assert data_sets.index(folder, lambda *_: (), with_times=False) != first
 
 
 def test_a_job_stops_at_data_that_was_edited_while_it_waited_and_a_retry_sends_it_again(

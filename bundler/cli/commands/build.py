@@ -17,13 +17,11 @@ from bundler.cli.recipes import Recipe, remember, target_and_words, with_data_of
 from bundler.config.clusters import LOCAL, find_cluster
 from bundler.config.project import Content, Project
 from bundler.config.resources import Resources
-from bundler.contents.building import build_bundle, write_file
-from bundler.contents.reader import BundleFile
-from bundler.report.document import document_of
 from bundler.scan.entries.command_line import is_script_name
 from bundler.scan.modules.environment import project_environment
 
 if TYPE_CHECKING:
+    from bundler.contents.reader import BundleFile
     from bundler.jobs.handle import JobHandle
 
 
@@ -77,6 +75,8 @@ def build(
         bundle = _of_recipe(recipe, cluster, file := file_for(_stem(recipe)))
     console.announce(bundle.manifest, bundle.path.stat().st_size, time.monotonic() - started)
     if as_json:
+        from bundler.report.document import document_of
+
         console.answer_json({**vars(document_of(bundle.manifest)), "path": str(bundle.path)})
     else:
         console.answer(str(file))
@@ -86,10 +86,12 @@ def _of_recipe(recipe: Recipe, cluster: str | None, file: Path) -> BundleFile:
     platform = (
         find_cluster(cluster, Project.around()).platform_for(Resources()) if cluster else None
     )
-    environment = project_environment(recipe.project)
+    environment = project_environment(recipe.project, "bundler.contents.building")
     site = Content(platform=recipe.project.content.platform or platform)
 
     def build_from(recipe: Recipe) -> BundleFile:
+        from bundler.contents.building import build_bundle
+
         code = recipe.code(environment)
         return build_bundle(replace(code, content=code.content.over(site)), file)
 
@@ -115,6 +117,7 @@ def _of_sweep(
     cluster: str | None,
     file: Path,
 ) -> BundleFile:
+    from bundler.contents.building import write_file
     from bundler.sweeps.plan import Additions, SweepPlan
 
     if arguments != ArgumentFlags():

@@ -4,7 +4,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.job_lists import job_from, runs_from
+from bundler.cli.named_runs import job_from, runs_from
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
 from bundler.sweeps.handle import SweepHandle

@@ -6,7 +6,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records, rundir
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
-from bundler.cli.job_lists import job_from
+from bundler.cli.named_runs import job_from
 from bundler.config.files import state_folder
 from bundler.jobs.forwarding import forwarding, listening
 from bundler.jobs.stored_bundle import StoredContents

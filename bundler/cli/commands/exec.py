@@ -8,8 +8,8 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import saying_why_it_waits
-from bundler.cli.job_lists import job_from
 from bundler.cli.launching import CommandLineTarget, launch_typed
+from bundler.cli.named_runs import job_from
 from bundler.cli.options import (
     GroupedHelp,
     LaunchFlags,

@@ -7,7 +7,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import await_endpoint
-from bundler.cli.job_lists import job_from
+from bundler.cli.named_runs import job_from
 from bundler.jobs.forwarding import check_port, forwarding, listening, refuse_unreachable
 
 

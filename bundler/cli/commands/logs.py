@@ -7,7 +7,7 @@ import click
 
 from bundle_runner.formats import rundir
 from bundler.cli import console
-from bundler.cli.job_lists import Run, labels_of, runs_from
+from bundler.cli.named_runs import Run, labels_of, runs_from
 from bundler.config.units import printable
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.logs import lines_of_jobs

@@ -10,7 +10,7 @@ import click
 
 from bundle_runner.errors import BundleError
 from bundler.cli import console
-from bundler.cli.job_lists import Run, labels_of, runs_from
+from bundler.cli.named_runs import Run, labels_of, runs_from
 from bundler.config.units import counted, printable, show_size
 from bundler.jobs import outputs
 from bundler.jobs.handle import JobHandle

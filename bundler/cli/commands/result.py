@@ -8,8 +8,8 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import attend
-from bundler.cli.job_lists import runs_from
 from bundler.cli.job_views import report_job
+from bundler.cli.named_runs import runs_from
 from bundler.cli.result_views import ResultFormat, show_results, still_going
 from bundler.config.units import parse_time_or_zero
 from bundler.jobs.handle import JobHandle

@@ -7,8 +7,8 @@ import click
 from bundle_runner.errors import BundleError
 from bundler.cli import console
 from bundler.cli.attach import StepPrinter, stay_with
-from bundler.cli.job_lists import Run, job_from, runs_from
 from bundler.cli.job_views import job_document
+from bundler.cli.named_runs import Run, job_from, runs_from
 from bundler.cli.options import GroupedHelp, detach_flag, resource_options
 from bundler.cli.result_views import ResultFormat, show_results
 from bundler.config.resources import Resources

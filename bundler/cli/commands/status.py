@@ -8,7 +8,7 @@ import click
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.rundir import Stacks
 from bundler.cli import console
-from bundler.cli.job_lists import describe_commit, runs_from
+from bundler.cli.job_lists import describe_commit
 from bundler.cli.job_views import (
     advice,
     describe_failed_calls,
@@ -19,6 +19,7 @@ from bundler.cli.job_views import (
     seconds_left,
     written_metrics,
 )
+from bundler.cli.named_runs import runs_from
 from bundler.config.resources import as_flags
 from bundler.config.units import first_few, printable, show_duration
 from bundler.jobs.handle import JobHandle

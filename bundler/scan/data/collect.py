@@ -35,7 +35,7 @@ _NUMBERS = regex(r"[-+\d.e,\s\[\]()]*")
 _NAME = regex(r"[A-Za-z_][\w*]*", re.ASCII)
 # Where code reads a variable by a computed name or from a copy, any of these may be that name.
 _NAME_IN_CALL = regex(rb"""[(\[]\s*["']([A-Z][A-Z0-9_]+)["']""")
-_READS_ALL = regex(rb"environ(\.copy|\.items|\)|\s*if\b|:)|\*\*os\.environ")
+_READS_ALL = regex(rb"environ(\.copy|\.items|\)|\s*if\b|:|(?<=\*\*os\.environ))")
 _LARGEST_TEXT = 1 << 20
 
 

@@ -205,7 +205,8 @@ class Matcher:
         if self._workspace.selection.is_data(pattern):
             self.path_notes.in_data.append((mention, before_gaps(pattern)))
             return None
-        found = places_of(pattern, with_stems="/" in mention.text and not mention.node)
+        with_stems = "/" in mention.text and not mention.node
+        found = places_of(pattern, self._workspace.files, with_stems)
         places = [place for place in found if self._is_data(place, pattern, mention)]
         return Match(mention, pattern, places, most) if places else None
 
@@ -315,7 +316,9 @@ class Roles:
         return roles, following
 
     def _definers_of(self, function: str) -> list[Path]:
-        return [*self._users_of(f"def {function}("), *self._users_of(f"class {function}(")]
+        users = [(f, unit.source) for f in self._users_of(function) for unit in self._units[f]]
+        heads = (f"{kind} {function}(".encode(errors="replace") for kind in ("def", "class"))
+        return [file for head in heads for file, source in users if head in source]
 
     def _users_of(self, text: str) -> list[Path]:
         """The files whose source has the text, other than as the start of a longer name."""
@@ -339,6 +342,6 @@ class Roles:
 def _has_word(source: bytes, word: bytes) -> bool:
     """Searches with `find`, since compiling a pattern for each word takes longer."""
     start = source.find(word)
-    while start >= 0 and not (word.endswith(b"(") or _WORD_END.match(source, start + len(word))):
+    while start >= 0 and not _WORD_END.match(source, start + len(word)):
         start = source.find(word, start + 1)
     return start >= 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.lazy import regex
-from bundler.project.inventory import globbed
+from bundler.project.inventory import Inventory
 from bundler.scan.entries.command_needs import ProgramArgument
 from bundler.scan.entries.programs import ANCHOR
 from bundler.scan.graph import GraphNode, UseSite
@@ -78,7 +78,7 @@ def patterns_of(mention: PathMention, root: Path) -> Iterator[Path]:
             yield Path(os.path.normpath(base / os.path.expanduser(from_glob(text))))
 
 
-def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
+def places_of(pattern: Path, files: Inventory, with_stems: bool = False) -> list[Path]:
     """The place itself, what it matches, or the files that it is the stem of."""
     if os.path.exists(pattern):
         return [pattern]
@@ -89,7 +89,7 @@ def places_of(pattern: Path, with_stems: bool = False) -> list[Path]:
     fixed = before_gaps(pattern)
     if not os.path.isdir(fixed):
         return []
-    names = globbed(to_glob(str(pattern.relative_to(fixed))), fixed)
+    names = files.globbed(to_glob(str(pattern.relative_to(fixed))), fixed)
     return [fixed / name for name in sorted(names) if "__pycache__" not in name]
 
 

@@ -52,7 +52,7 @@ def host_inputs(collector: Collector, reach: Reach) -> tuple[HostInput, ...]:
             continue
         _note_host_path(collector, mention, pattern)
         if (
-            places_of(pattern)
+            places_of(pattern, collector.data.workspace.files)
             and _is_input(collector, mention, folder)
             and reach.covers(mention.site)
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib
 import os
 import shutil
 import subprocess
@@ -63,13 +64,16 @@ class Environment:
         return Path(self.python).parent
 
 
-def project_environment(project: Project) -> Environment:
-    """For the command line: the active environment, else the project's `.venv`, else our own."""
+def project_environment(project: Project, import_meanwhile: str | None = None) -> Environment:
+    """For the command line: the active environment, else the project's `.venv`, else our own.
+
+    `import_meanwhile` is a module of ours that is loaded while that Python starts.
+    """
     if python := _python_of(project):
-        return _probe(python)[0]
+        return _probe(python, import_meanwhile)[0]
     is_tool = any(Path(sys.prefix, receipt).exists() for receipt in _TOOL_RECEIPTS)
     python = (is_tool and shutil.which("python3")) or sys.executable
-    return replace(_probe(python)[0], is_projects=False)
+    return replace(_probe(python, import_meanwhile)[0], is_projects=False)
 
 
 def named_environment(name: str, project: Project) -> Environment | None:
@@ -122,14 +126,16 @@ def _probe_ourselves() -> tuple[Environment, list[Path]]:
     return _probe(sys.executable)
 
 
-def _probe(python: str) -> tuple[Environment, list[Path]]:
+def _probe(python: str, import_meanwhile: str | None = None) -> tuple[Environment, list[Path]]:
     variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-    reply = subprocess.run(
-        [python, "-E", "-c", _PROBE], capture_output=True, text=True, env=variables
-    )
-    if reply.returncode:
-        raise BundleError(f"{python} does not start{quoted(reply.stderr)}", "make it again")
-    found = ast.literal_eval(reply.stdout.splitlines()[-1])
+    command, pipe = [python, "-E", "-c", _PROBE], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=variables) as probe:
+        if import_meanwhile:
+            importlib.import_module(import_meanwhile)
+        stdout, stderr = probe.communicate()
+    if probe.returncode:
+        raise BundleError(f"{python} does not start{quoted(stderr)}", "make it again")
+    found = ast.literal_eval(stdout.splitlines()[-1])
     stdlib_folders = [Path(folder) for folder in found["stdlib_folders"]]
     python_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     environment = Environment(

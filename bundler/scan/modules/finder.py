@@ -149,6 +149,10 @@ class Finder:
         found = (self.find(name) for name in names)
         return [module.name for module in found if module and module.distribution == distribution]
 
+    def stems_in_roots(self) -> set[str]:
+        """Every top-level module that a search of the path can find has one of these names."""
+        return {stem for root in self.roots for stem in self._listing(root)}
+
     def local_names(self) -> list[str]:
         inside = (root for root in self.roots if root.is_relative_to(self._project))
         return list(

@@ -22,7 +22,7 @@ from typing import IO, Any, TypeVar, cast
 from bundle_runner.formats import records
 from bundler.config.files import cache_folder
 from bundler.config.machine import Machine, this_machine
-from bundler.project import secrets
+from bundler.project.inventory import python_files_in, stamp_of
 from bundler.scan.source.facts import Facts, Outline
 from bundler.scan.source.flows import Flows, read_flows
 from bundler.scan.source.reader import read_facts
@@ -50,7 +50,7 @@ Parser(*settings).read_share(*share, sys.stdout.buffer)"""
 class Parser:
     def __init__(self, project_root: Path, target: Machine, project_python: str) -> None:
         self._target, self._project_python = target, project_python
-        key = [str(project_root), target, sys.version, _own_code()]
+        key = [str(project_root), target, sys.version, __file__]
         self._file = cache_folder("facts") / records.identify(key)
         self._entries: dict[Key, bytes] = {}
         self._changed = False
@@ -58,7 +58,8 @@ class Parser:
         self._parsed: Counter[Path] = Counter()
         # It is only a cache: whatever is wrong with it, it is made again.
         with suppress(Exception):
-            self._entries = pickle.loads(self._file.read_bytes())
+            written_by, entries = pickle.loads(self._file.read_bytes())
+            self._entries = entries if written_by == _own_code() else {}
 
     def facts(self, source: bytes, is_package: bool = False, is_main: bool = False) -> Facts:
         """Raises SyntaxError."""
@@ -141,7 +142,7 @@ class Parser:
         if self._changed:
             newest = dict(list(self._entries.items())[-_MOST_ENTRIES:])
             with suppress(OSError):
-                records.publish(self._file, pickle.dumps(newest))
+                records.publish(self._file, pickle.dumps((_own_code(), newest)))
 
     def _keep(self, key: Key, value: bytes) -> None:
         self._entries[key] = value
@@ -197,10 +198,11 @@ class _TreeUnpickler(pickle.Unpickler):
 
 
 @functools.cache
-def _own_code() -> str:
+def _own_code() -> list[tuple[int, ...]]:
     """A change to the readers must invalidate the cache."""
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(secrets.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    folders = (Path(__file__).parents[2] / name for name in ("scan", "pin", "project"))
+    files = (file for folder in folders for file in python_files_in(str(folder)))
+    return sorted(stamp_of(file.stat()) for file in files)
 
 
 class ClaimedFiles:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -110,8 +111,9 @@ def add_used_if_installed(walk: Walk, exact: Sequence[Walk]) -> None:
 def _add_named_in_strings(walk: Walk, units: Sequence[Unit]) -> None:
     """Where code looks for a module by a computed name, any string may be that name."""
     if any(unit.facts.dynamic_imports or unit.facts.probes_by_name for unit in units):
+        known = set(map(os.fsencode, walk.workspace.finder.stems_in_roots()))
         for unit in units:
-            names = set(_QUOTED_NAME.findall(unit.source.replace(b"'", b'"')))
+            names = known.intersection(_QUOTED_NAME.findall(unit.source.replace(b"'", b'"')))
             for name in sorted(map(bytes.decode, names)):
                 module = walk.workspace.finder.find(name)
                 if module and module.kind == "installed":

@@ -14,7 +14,7 @@ import shutil
 import stat
 import time
 from contextlib import contextmanager, suppress
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 FILES = "files"
 CHUNK_BYTES = 4 << 20
@@ -46,20 +46,25 @@ def look(folder: str, payload: bytes, files: int, earlier: List[str]) -> Reply:
         count, edited, sealed = 0, [], os.stat(ready)
         now = int(time.time() * 1e9)
         unused_since = now - _RENEWAL_NANOSECONDS
-        folder_times: List[int] = []
-        for parent, entry in _files_in(os.path.join(folder, FILES), folder_times):
-            count += 1
-            status = os.lstat(entry.name, dir_fd=parent)  # The kernel then walks no long path.
-            if stat.S_ISREG(status.st_mode) and _is_edited(status, sealed):
-                edited.append(entry.path)
-            elif status.st_atime_ns < unused_since:  # A purge goes by this time.
-                os.utime(entry.path, ns=(now, status.st_mtime_ns), follow_symlinks=False)
-        is_renamed = count >= files and any(at > sealed.st_mtime_ns for at in folder_times)
+        folder_times: Dict[bytes, int] = {}
+        is_edited = _edit_test(sealed)
+        for path, parent, names in _folders_in(os.path.join(folder, FILES)):
+            count += len(names)
+            folder_times[path] = os.stat(parent).st_mtime_ns
+            for name in names:
+                status = os.lstat(name, dir_fd=parent)  # The kernel then walks no long path.
+                if is_edited(status) and stat.S_ISREG(status.st_mode):
+                    edited.append(os.path.join(path, name))
+                elif status.st_atime_ns < unused_since:  # A purge goes by this time.
+                    times = (now, status.st_mtime_ns)
+                    os.utime(name, ns=times, dir_fd=parent, follow_symlinks=False)
+        is_renamed = count >= files and any(at > sealed.st_mtime_ns for at in folder_times.values())
         if count == files and not (edited or is_renamed):
             return {"is_whole": True}
         os.unlink(ready)  # A scratch purge or a job has changed the files.
         shutil.rmtree(sent, ignore_errors=True)
-        _set_folder_modes(folder, 0o700)
+        for path in folder_times:
+            os.chmod(path, 0o700)
         for path in edited:
             os.unlink(path)
         if is_renamed:  # The host has no list of the right names, so every file goes.
@@ -88,12 +93,12 @@ def share(
     old_tree = _bytes(os.path.join(os.path.dirname(folder), base, FILES, ""))
     skipped = set(map(_bytes, dropped))
     try:
-        sealed = os.stat(os.path.join(os.path.dirname(folder), base, _READY))
+        is_edited = _edit_test(os.stat(os.path.join(os.path.dirname(folder), base, _READY)))
     except FileNotFoundError:
         return {"is_base_damaged": True}
 
     def size_if_unedited(status: os.stat_result) -> int:
-        is_unedited = stat.S_ISREG(status.st_mode) and not _is_edited(status, sealed)
+        is_unedited = stat.S_ISREG(status.st_mode) and not is_edited(status)
         return status.st_size if is_unedited else 0
 
     def link_folder(name: str) -> bool:
@@ -161,7 +166,8 @@ def seal(
     os.makedirs(tree, 0o700, exist_ok=True)
     if os.path.exists(os.path.join(folder, _READY)):  # Another laptop was quicker.
         return {"is_whole": True}
-    count = sum(1 for _ in _files_in(tree, []))
+    counts = {path: len(names) for path, _, names in _folders_in(tree)}
+    count = sum(counts.values())
     if count != files:  # Some were purged between two tries, or a job has added some.
         shutil.rmtree(os.path.join(folder, _SENT))
         if count > files:
@@ -171,7 +177,8 @@ def seal(
         os.chmod(os.path.join(_bytes(tree), _bytes(name)), _MODES[kind])
     for name, modified in times.items():
         os.utime(os.path.join(_bytes(tree), _bytes(name)), ns=(modified, modified))
-    _set_folder_modes(folder, 0o500)
+    for path in counts:
+        os.chmod(path, 0o500)
     partial = os.path.join(folder, os.urandom(6).hex() + ".partial")
     os.close(os.open(partial, os.O_RDONLY | os.O_CREAT, _MODES["file"]))
     newest = max([os.stat(partial).st_mtime_ns, *times.values()])  # The laptop's clock may lead.
@@ -235,28 +242,24 @@ def _write_chunk(path: bytes, kind: str, size: int, offset: int, chunk: Any) -> 
         os.close(descriptor)
 
 
-def _files_in(tree: str, folder_times: List[int]) -> "Iterator[Tuple[int, os.DirEntry[bytes]]]":
-    """Yields every file and link with its open folder, and adds each folder's time to the list."""
+def _folders_in(tree: str) -> Iterator[Tuple[bytes, int, List[bytes]]]:
+    """Yields each folder's path, its descriptor, and the names of its files and links."""
     folders = [_bytes(tree)]
     for folder in folders:
-        with suppress(FileNotFoundError), _opened(folder) as parent:
-            folder_times.append(os.stat(parent).st_mtime_ns)
+        with suppress(FileNotFoundError), _opened(folder) as descriptor:
+            names = []
             for entry in os.scandir(folder):
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
                 else:
-                    yield parent, entry
+                    names.append(entry.name)
+            yield folder, descriptor, names
 
 
-def _is_edited(file: os.stat_result, ready: os.stat_result) -> bool:
+def _edit_test(ready: os.stat_result) -> Callable[[os.stat_result], Any]:
     """A file system that keeps no modes shows READY as writable too."""
-    is_writable = file.st_mode & ~ready.st_mode & stat.S_IWUSR
-    return bool(is_writable) or file.st_mtime_ns > ready.st_mtime_ns
-
-
-def _set_folder_modes(version: str, mode: int) -> None:
-    for folder, _, _ in os.walk(_bytes(os.path.join(version, FILES))):
-        os.chmod(folder, mode)
+    writable, sealed_at = stat.S_IWUSR & ~ready.st_mode, ready.st_mtime_ns
+    return lambda file: file.st_mode & writable or file.st_mtime_ns > sealed_at
 
 
 def _bytes(name: str) -> bytes:

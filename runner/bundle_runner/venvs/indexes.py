@@ -5,7 +5,6 @@ uv ignores pip's configuration, in which many sites name their mirror, so it is 
 
 from __future__ import annotations
 
-import configparser
 import os
 import subprocess
 import sys
@@ -204,6 +203,8 @@ def _existing(places: list[str]) -> tuple[str, ...]:
 
 
 def _pip_settings() -> dict[str, str]:
+    import configparser
+
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     user_folder = os.environ.get("XDG_CONFIG_HOME", "~/.config")
     site_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
