@@ -1,3 +1,34 @@
-from bundler.cli import main
+"""The `bundle` program: the command line, in a process that starts and ends quickly."""
 
-main()
+import atexit
+import gc
+import os
+import sys
+from contextlib import suppress
+
+
+def main() -> None:
+    # Imports and a scan make millions of objects and few cycles, so the default pace wastes time.
+    gc.set_threshold(1_000_000)
+    statuses: list[int] = []
+    atexit.register(_exit_without_freeing, statuses)  # The first handler is the last to run.
+    from bundler import cli
+
+    try:
+        cli.main()
+    except SystemExit as ending:
+        statuses += [ending.code] if isinstance(ending.code, int) else []
+        raise
+
+
+def _exit_without_freeing(statuses: list[int]) -> None:
+    """Python would go on to free every module and object. A crash is left to end as usual."""
+    with suppress(OSError, ValueError, AttributeError):  # A stream is closed or full.
+        for status in statuses:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import itertools
 import os
@@ -78,8 +77,6 @@ def _bundle() -> None:
 
 
 def main() -> None:
-    # A scan makes millions of objects and few cycles, so the default pace only wastes time.
-    gc.set_threshold(1_000_000)
     warnings.showwarning = _show_warning
     try:
         refuse_windows()
@@ -105,7 +102,6 @@ def main() -> None:
         if is_disk_full(error):
             message, hint = f"this machine's disk is full: {message}", "free some space here"
         status = _fail(BundleError(message, hint))
-    gc.freeze()  # Or Python would look through all those objects once more as it exits.
     sys.exit(status or 0)
 
 

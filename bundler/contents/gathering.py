@@ -287,7 +287,7 @@ def _is_program(file: Path, content: bytes | None) -> bool:
 def _git_state(inventory: Inventory, manifest: Manifest) -> GitState | None:
     """Returns None if the project has no commit, or this machine has no git."""
     root = inventory.root
-    if not any((folder / ".git").exists() for folder in (root, *root.parents)):
+    if not inventory.may_have_git:
         return None
     command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "status"]
     command += ["--porcelain=v2", "--branch", "-uno"]

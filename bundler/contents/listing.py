@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import mmap
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +13,6 @@ from pathlib import Path
 from bundle_runner.errors import BundleError, is_disk_full
 from bundle_runner.formats.manifest import RUNNER, Manifest, Member
 from bundle_runner.frozen import frozen
-from bundler.config.files import cache_folder
 from bundler.serialize import Origin
 
 Chunks = Iterable[bytes | memoryview]
@@ -129,6 +127,10 @@ class Contents:
     @reporting_disk_errors()
     def copied(self) -> Contents:
         """With every file read now, into a temporary file, so that no later change affects it."""
+        import tempfile  # `inspect` needs neither of these.
+
+        from bundler.config.files import cache_folder
+
         with tempfile.TemporaryFile(dir=cache_folder("building")) as file:
             places = {}
             for member, chunks in self.files():

@@ -13,6 +13,7 @@ from bundle_runner.formats.manifest import (
     DATA_FORMAT,
     FUNCTION_FORMAT,
     HEADER_FORMAT,
+    LINKS,
     LINKS_FORMAT,
     MODELS_FORMAT,
     OUTSIDE_DATA_FORMAT,
@@ -26,7 +27,6 @@ from bundle_runner.formats.manifest import (
     Notice,
     is_inside,
 )
-from bundle_runner.venvs.indexes import LINKS
 from bundler.contents.arguments import summarize
 from bundler.contents.listing import Payload
 from bundler.pin.pinner import Pins

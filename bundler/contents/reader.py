@@ -17,6 +17,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
     CALL,
     FUNCTION,
+    LINKS,
     MANIFEST,
     MOST_MANIFEST_BYTES,
     MOST_MEMBERS,
@@ -34,7 +35,6 @@ from bundle_runner.formats.manifest import (
 )
 from bundle_runner.formats.records import ShapeError
 from bundle_runner.lazy import regex
-from bundle_runner.venvs.indexes import LINKS
 from bundler.config.machine import PLATFORMS
 from bundler.contents.listing import Contents, ListedFiles
 

@@ -154,7 +154,7 @@ def declared_extras(
                 yield unused[key], UseSite(GraphNode.dist(library.key))
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Wheels:
     """Looks into the wheels of requirements that are not installed."""
 

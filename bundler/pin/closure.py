@@ -22,7 +22,7 @@ from bundler.scan.workspace import Workspace
 TORCH_FAMILY = ("torch", "torchvision", "torchaudio", "torchcodec", "torchao", "xformers")
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Closure:
     workspace: Workspace
     findings: Findings

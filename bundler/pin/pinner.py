@@ -12,9 +12,8 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 from bundle_runner.errors import BundleError
-from bundle_runner.formats.manifest import CondaPin, Pin, Runtime
+from bundle_runner.formats.manifest import LINKS, CondaPin, Pin, Runtime
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import LINKS
 from bundler.pin.absent import hidden_requirements
 from bundler.pin.closure import (
     Closure,

@@ -17,9 +17,9 @@ from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError, quoted
 from bundle_runner.formats import records
-from bundle_runner.formats.manifest import Pin
+from bundle_runner.formats.manifest import LINKS, Pin
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import cache_folder, read_toml
 from bundler.config.machine import NEWEST_GLIBC, Machine, this_machine
 from bundler.scan.declared import exact_version

@@ -109,6 +109,11 @@ class Inventory:
         return is_shared_folder(self.root)
 
     @cached_property
+    def may_have_git(self) -> bool:
+        folders = (self.root, *self.root.parents)
+        return "GIT_DIR" in os.environ or any(os.path.exists(f"{each}/.git") for each in folders)
+
+    @cached_property
     def tracked(self) -> set[Path]:
         """The files that git tracks. A project with no git has none."""
         return set(self._ask_git("--cached", "--recurse-submodules"))
@@ -239,6 +244,8 @@ class Inventory:
         return self._ignores[folder]
 
     def _ask_git(self, *options: str) -> list[Path]:
+        if not self.may_have_git:
+            return []
         inside = (path for path in self._unsearched if path.is_relative_to(self.root))
         skipped = [f":(exclude,literal){path.relative_to(self.root)}" for path in inside]
         # A repository can name any program as its file-system monitor, so that is turned off.

@@ -14,9 +14,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from bundle_runner.errors import BundleError, suggest
+from bundle_runner.formats.manifest import LINKS
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
-from bundle_runner.venvs.indexes import LINKS, without_credentials
+from bundle_runner.venvs.indexes import without_credentials
 from bundler.config.files import parse_toml, read_text, read_toml
 from bundler.config.project import Table, table_at, workspace_root
 from bundler.scan.listed import Declaration, Listed, LockedPackage

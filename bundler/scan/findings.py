@@ -106,7 +106,7 @@ class AbsentFile(BundleError):
         self.file = file
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Findings:
     """Why each thing is in a bundle or left out of it, and the problems found on the way."""
 

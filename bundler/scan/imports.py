@@ -49,7 +49,7 @@ class Miss(NamedTuple):
     excluded: GraphNode | None = None  # What `--exclude` left out.
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Walk:
     """The imports of one Python process: what they reach, and which of them fail."""
 

@@ -17,8 +17,9 @@ from urllib.parse import quote, urlsplit, urlunsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from bundle_runner.formats.manifest import LINKS
 from bundle_runner.frozen import frozen
-from bundle_runner.venvs.indexes import LINKS, Indexes, without_credentials
+from bundle_runner.venvs.indexes import Indexes, without_credentials
 from bundler.config.files import read_toml
 from bundler.config.project import Project, Table, local_packages, table_at, workspace_root
 from bundler.scan.listed import (

@@ -99,6 +99,7 @@ def _answer(client, outputs):
 def _run(argv, cwd, variables, outputs):
     from bundler.cli import main
 
+    gc.set_threshold(1_000_000)  # As the real program does.
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(variables)

@@ -34,7 +34,7 @@ _DOTTED = regex(r"[A-Za-z_]\w*(\.\w+)*")
 _NUMBERS = regex(r"[-+\d.e,\s\[\]()]*")
 _NAME = regex(r"[A-Za-z_][\w*]*", re.ASCII)
 # Where code reads a variable by a computed name or from a copy, any of these may be that name.
-_NAME_IN_CALL = regex(rb"""[(\[]\s*["']([A-Z][A-Z0-9_]+)["']""")
+_NAME_BACKWARDS = regex(rb'"([A-Z0-9_]+[A-Z])"\s*[(\[]')
 _READS_ALL = regex(rb"environ(\.copy|\.items|\)|\s*if\b|:|(?<=\*\*os\.environ))")
 _LARGEST_TEXT = 1 << 20
 
@@ -287,7 +287,7 @@ class VariableUses:
             self._has_computed_name |= is_computed or bool(_READS_ALL.search(unit.source))
         while self._has_computed_name and self._unsearched:
             unit = self._unsearched.pop(0)
-            find = functools.partial(_NAME_IN_CALL.findall, unit.source)
+            find = functools.partial(_names_in_calls, unit.source)
             names = self._workspace.parser.remembered(unit.source, "names", find)
             for name in map(bytes.decode, names):
                 self._add(f"{name}*" if name.endswith("_") else name, unit.file, None)
@@ -346,3 +346,9 @@ def _dotenv_file(text: str, unit: Unit, walk: Walk) -> Path | None:
         return locate(PathPattern.parse(text), unit, walk.units, walk.workspace)
     folders = (*unit.file.parents, walk.workspace.project.cwd)
     return next(filter(os.path.isfile, (folder / ".env" for folder in folders)), None)
+
+
+def _names_in_calls(source: bytes) -> list[bytes]:
+    """As in `get("NAME")`. Backwards, each starts with one known byte, which is far quicker."""
+    found = _NAME_BACKWARDS.findall(source.replace(b"'", b'"')[::-1])
+    return [name[::-1] for name in reversed(found)]

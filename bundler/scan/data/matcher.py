@@ -77,7 +77,7 @@ def roles_of(mention: PathMention, known: Roles) -> frozenset[Role]:
     return known.of_setting(mention.key, mention.origin is Origin.COMMAND)
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class PathNotes:
     """What the matcher learns from mentions, apart from the files that they match."""
 

@@ -54,7 +54,7 @@ def evidence_of(roles: Set[Role], is_path: bool, is_given: bool) -> Evidence:
     return Evidence.INPUT if is_given or "pass" in roles else Evidence.PATH
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class _Total:
     """What counts against the limit."""
 
@@ -66,7 +66,7 @@ class _Total:
         self.files.add(file)
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class DataFiles:
     """The files that travel, and the folders that the job gets even if they are empty."""
 

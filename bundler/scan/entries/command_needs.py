@@ -47,7 +47,7 @@ class ProgramArgument(NamedTuple):
     use: Use = "text"
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class CommandNeeds:
     """All that the commands of one bundle need, gathered as each is resolved."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import configparser
 import functools
 import os
 import shutil
@@ -59,6 +58,8 @@ def _goes_offline(mode: str | None, server: str | None = None) -> bool:
 
 
 def _server() -> str:
+    import configparser
+
     settings = configparser.ConfigParser(interpolation=None)
     folder = os.environ.get("WANDB_CONFIG_DIR") or os.path.expanduser("~/.config/wandb")
     with suppress(configparser.Error):

@@ -33,6 +33,8 @@ FUNCTION = "calls/function.pkl"
 SOURCES = "src/"
 WHEELS = "wheels/"
 
+LINKS = "links+"  # Before the address of a page or a folder of links, where an index's may stand.
+
 # In the working folder: what travels from outside the project, and programs for the job's PATH.
 LIBRARIES = "_libs"
 PROGRAMS = f"{LIBRARIES}/bin"

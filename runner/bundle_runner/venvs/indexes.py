@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from bundle_runner.errors import HostError
+from bundle_runner.formats.manifest import LINKS
 from bundle_runner.frozen import frozen
 from bundle_runner.lazy import regex
 
@@ -38,7 +39,6 @@ _NOT_FOR_A_VENV = (
 _MAC_FOLDER = "Library/Application Support/pip"
 # The `git@` of an SSH address is no secret, and is needed.
 _CREDENTIALS = regex(r"(?<=://)(?:(?<!ssh://)|(?=[^/\s@]*:[^/\s]*@))[^/\s]+@")
-LINKS = "links+"  # Before the address of a page or a folder of links, where an index's may stand.
 
 
 class Lacking(HostError):
