@@ -191,8 +191,11 @@ class JobHandle:
         return sorted(self.tracker.begun) if self.task is None else [self.task]
 
     def outputs(self, checkpoints: bool) -> Iterator[fetch.Output]:
-        results.require(self.host, self.record, self.record.folder)
-        return outputs.list_outputs(self.host, self.tracker, self.begun(), self.call, checkpoints)
+        tasks = self.begun()
+        found = list(outputs.list_outputs(self.host, self.tracker, tasks, self.call, checkpoints))
+        if not found:
+            results.require(self.host, self.record, self.record.folder)
+        return iter(found)
 
     def pull(
         self, found: Iterable[fetch.Output], folder: Path | None = None, force: bool = False

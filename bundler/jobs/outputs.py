@@ -106,11 +106,14 @@ def _marked(output: Output, logs: Sequence[str]) -> Output:
 def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> Iterator[Output]:
     """`home` is a task's folder or a point's, and `number` picks one of its working folders."""
     own = f"{home}/{rundir.numbered_folder(number)}".rstrip("/")
-    if not (data := b"".join(read_file(store, Span(f"{own}/{rundir.INPUTS}", is_awaited=True)))):
+    span = Span(f"{own}/{rundir.INPUTS}", is_awaited=True)
+    folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
+    if isinstance(store, Agent):
+        with_reconnect(functools.partial(store.ask_ahead, [span], folder))
+    if not (data := b"".join(read_file(store, span))):
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)
     inputs = laid_out.files
-    folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     for file in with_reconnect(functools.partial(listing, folder)):
         file = _with_relative_link(file, folder)

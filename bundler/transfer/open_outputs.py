@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import posixpath
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -44,7 +43,7 @@ class Reports:
 
 def is_log(path: str) -> bool:
     """A log is of use as far as it is written. Half a table would look like a result."""
-    return bool(_LOGS.search(posixpath.basename(path)))
+    return bool(_LOGS.search(path.rpartition("/")[2]))
 
 
 def running_among(store: Store, homes: Iterable[str]) -> set[str]:

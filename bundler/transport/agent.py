@@ -107,11 +107,16 @@ class Agent:
         requests = _reads(spans) + ([({"do": "list", "folder": folder}, ())] if folder else [])
         try:
             with self._lock:
-                self._keep(requests, self._ask_all(requests))
+                if not self._has_ahead(requests):
+                    self._keep(requests, self._ask_all(requests))
         except ConnectionLost:
             raise
         except HostError:
             pass  # `read` or `files_in` will get the same error, and report it.
+
+    def _has_ahead(self, requests: list[Request]) -> bool:
+        is_fresh = bool(requests and self._ahead) and time.monotonic() < self._ahead_until
+        return is_fresh and self._ahead.keys() >= set(map(_key_of, requests))
 
     def _keep(self, requests: list[Request], replies: list[Message]) -> None:
         """Each reply serves one request, unless it has expired or another request came first."""
@@ -282,10 +287,9 @@ class Agent:
 
     def _ask_all(self, requests: list[Request]) -> list[Message]:
         with self._lock:
-            ahead = self._ahead
-            keys = list(map(_key_of, requests)) if ahead else []
-            if keys and ahead.keys() >= set(keys) and time.monotonic() < self._ahead_until:
-                known = {key: ahead.pop(key) for key in set(keys)}
+            if self._has_ahead(requests):
+                keys = list(map(_key_of, requests))
+                known = {key: self._ahead.pop(key) for key in set(keys)}
                 return [known[key] for key in keys]
             self._ahead = {}
         with self._after_held(requests) as sent:

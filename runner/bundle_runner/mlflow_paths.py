@@ -18,7 +18,7 @@ _COLUMNS = {
 
 def holds_paths(path: str) -> bool:
     """Whether it is MLflow's database, or a record in its older store of files."""
-    name = os.path.basename(path)
+    name = path.rpartition("/")[2]
     return name == DATABASE or (name == "meta.yaml" and "/mlruns/" in f"/{path}")
 
 

@@ -225,9 +225,11 @@ class Server:
         for index, path in enumerate(paths):
             try:
                 if offset is None:
-                    with open(path, "rb", 0) as file:
-                        data = os.pread(file.fileno(), lengths[index], 0)
-                        status = os.fstat(file.fileno())
+                    file = os.open(path, os.O_RDONLY)  # A file object would double the time.
+                    try:
+                        data, status = os.pread(file, lengths[index], 0), os.fstat(file)
+                    finally:
+                        os.close(file)
                 else:
                     data, status = self.read_on(path, offset, lengths[index])
             except OSError as error:
