@@ -13,6 +13,7 @@ python  runner.pyz shell RUN TASK NAME    inside the venv: open a shell beside t
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 from contextlib import suppress
@@ -47,9 +48,11 @@ def _dispatch(arguments: list[str]) -> int:
         return run_unpacked(Path(sys.argv[0]).resolve().parent)
     if len(arguments) < 2 or arguments[0] not in _COMMANDS:
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
-    if arguments[0] in ("prepare", "run"):  # No code of the user's runs here, and few cycles form.
-        gc.set_threshold(100_000)
     run = Run.open(Path(arguments[1]))
+    if arguments[0] in ("prepare", "run") or (arguments[0] == "call" and run.spec.command):
+        # No code of the user's runs in this process, so none can miss a collection, even at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     if arguments[0] == "prepare":
         from bundle_runner.venvs.prepare import prepare
 
