@@ -8,10 +8,11 @@ from contextlib import suppress
 
 
 def main() -> None:
-    # Imports and a scan make millions of objects and few cycles, so the default pace wastes time.
-    gc.set_threshold(1_000_000)
     statuses: list[int] = []
-    atexit.register(_exit_without_freeing, statuses)  # The first handler is the last to run.
+    # `sweep --debug` runs the user's code here, and an open file of theirs is written at exit.
+    if not any(word.startswith("--debug") for word in sys.argv):
+        gc.set_threshold(1_000_000)  # Imports and a scan make millions of objects and few cycles.
+        atexit.register(_exit_without_freeing, statuses)  # The first handler is the last to run.
     from bundler import cli
 
     try:

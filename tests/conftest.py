@@ -1,6 +1,7 @@
 import importlib
 import itertools
 import os
+import weakref
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -91,6 +92,8 @@ def user(request, tmp_path, monkeypatch, research_venv, shared_root):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
+    # An earlier test's agent, which has that test's PATH, may not have been collected yet.
+    monkeypatch.setattr("bundler.backends.registry._OPEN", weakref.WeakValueDictionary())
     # A test that makes wheels of its own could get another test's, which has the same name.
     if not (request.node.get_closest_marker("own_root") or "index" in request.fixturenames):
         (tmp_path / "home/host").mkdir(parents=True)

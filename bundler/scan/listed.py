@@ -30,7 +30,7 @@ class Declaration(NamedTuple):
         return canonicalize_name(self.requirement.name)
 
 
-@dataclass(repr=False, eq=False)
+@dataclass
 class Listed:
     """What a file in pip's format says. Its addresses may hold credentials."""
 

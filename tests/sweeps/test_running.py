@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -206,6 +207,13 @@ def test_a_terminal_gets_a_live_table_in_which_values_stay_text(user, tmp_path):
     terminal.expect(r"succeeded +s +\[/bold\]:smile:")
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == 0
+
+
+def test_a_file_that_a_debugged_point_leaves_open_is_written(user):
+    code = "LOG = open('m.csv', 'w')\ndef run(config): LOG.write('a,b')"
+    user.write({"t.py": code, "s.yaml": "target: t:run"})
+    subprocess.run(user.argv("sweep", "s.yaml", "--debug", "0"), cwd=user.folder, check=True)
+    assert (user.folder / "m.csv").read_text() == "a,b"
 
 
 def test_one_point_runs_here_under_the_debugger(user):

@@ -93,6 +93,7 @@ SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
 STAND_INS = "stand-ins"  # Programs that a job script gets in place of the host's.
 CODE_PLACES = "code-places"  # A line for each Python file of a job script's bundle.
 PRUNED = "PRUNED"  # Beside a working folder: the user has had some of its files removed.
+REPAIRED = ".repaired"  # Beside one too: names a job that has undone a write by a resuming job.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"

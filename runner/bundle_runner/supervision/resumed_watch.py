@@ -12,19 +12,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Union
 
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
+from bundle_runner.supervision.resuming import relocate_in_file
 from bundle_runner.supervision.reused_files import walk, written_beside_work
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
+from bundle_runner.system.shared_files import names_in, read_if_listed
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 600
 _FILES_A_SECOND = 5  # A run with many files is looked at less often, to spare the file system.
 # One of these changes when the earlier run is itself retried or cleaned up.
-_OWN_RECORDS = (rundir.INPUTS, rundir.OUTCOME, rundir.LOG, rundir.PRUNED)
+_OWN_RECORDS = (rundir.INPUTS, rundir.OUTCOME, rundir.LOG, rundir.POINT_RESULT, rundir.PRUNED)
+_KEPT_IN = "written-to-resumed-run"
+_HINT = "that run has saved its own absolute path; make the path relative"
 
-Stamps = dict[str, tuple[int, int]]
+State = Union[tuple[int, int], str]  # A file's size and time, or a link's target.
 
 
 class _Watched:
@@ -32,51 +37,52 @@ class _Watched:
 
     def __init__(self, home: Path) -> None:
         self.home = home
-        self._records = self._stamps_of_records()
-        self.files = self._stamps_of_files()
+        self._records, self._last_repair = self._stamps_of_records(), self._repair_mark()
+        self.files = self._states_of_files()
 
     def changes(self) -> tuple[list[str], list[str]]:
         """The files that have been written, and those that have been removed."""
-        now = self._stamps_of_files()
+        now = self._states_of_files()
         if self._stamps_of_records() != self._records:
             return [], []
-        written = [name for name, stamp in now.items() if self.files.get(name) != stamp]
+        written = [name for name, state in now.items() if self.files.get(name) != state]
         return sorted(written), sorted(self.files.keys() - now.keys())
 
-    def put_back(self, name: str, own: Path, is_written: bool) -> bool:
-        """What was written becomes the job's own, and its untouched copy repairs the earlier run.
+    def repaired_by(self) -> str | None:
+        """Another job that has undone a write meanwhile. Either job may have made that write."""
+        mark = self._repair_mark()
+        return mark.split()[0].decode() if mark and mark != self._last_repair else None
 
-        Returns False if it has no such copy, and then nothing is moved.
-        """
-        earlier, had = self.home / name, self.files.get(name)
-        if (rundir.stamp(own) if own.exists() else None) != had:
+    def restore(self, name: str, own_home: Path) -> bool:
+        """From the job's copy. Returns False if the job has changed that too."""
+        earlier, own, had = self.home / name, own_home / name, self.files.get(name)
+        if isinstance(had, tuple) and not (own.is_file() and own.stat().st_mtime_ns == had[1]):
             return False
-        for file in (own, earlier):
-            file.parent.mkdir(parents=True, exist_ok=True)
-        if had is None:
-            shutil.move(earlier, own)
-        elif not is_written:
-            shutil.copy2(own, earlier)
-        else:
-            written = earlier.stat().st_mtime_ns
-            with records.replacing(own) as new_own, open(earlier, "rb") as new:
-                shutil.copyfileobj(new, new_own)
-                shutil.copy2(own, earlier)  # In place, since other runs may have hard links to it.
-            os.utime(own, ns=(time.time_ns(), written))
+        if earlier.is_symlink() or not isinstance(had, tuple):
+            earlier.unlink(missing_ok=True)
+        if had is not None:
+            earlier.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(had, str):
+            earlier.symlink_to(had)
+        elif had:
+            shutil.copy2(own, earlier)  # In place, since other runs may have hard links to it.
+            relocate_in_file(earlier, {str(own_home): str(self.home)})
         return True
 
-    def _stamps_of_files(self) -> Stamps:
-        home, stamps = self.home, {}
+    def _states_of_files(self) -> dict[str, State]:
+        home, states = self.home, dict[str, State]()
         paths = [*walk(home / rundir.WORK), *walk(home / rundir.CHECKPOINT)]
         if (home / rundir.POINT).exists():
             paths += (path for _, path in written_beside_work(home))
         for path in paths:
             with suppress(OSError):  # It is being removed.
-                if path.is_file() and not path.is_symlink():
-                    stamps[str(path.relative_to(home))] = rundir.stamp(path)
-        return stamps
+                if path.is_symlink():
+                    states[str(path.relative_to(home))] = os.readlink(path)
+                elif path.is_file():
+                    states[str(path.relative_to(home))] = rundir.stamp(path)
+        return states
 
-    def _stamps_of_records(self) -> Stamps:
+    def _stamps_of_records(self) -> dict[str, tuple[int, int]]:
         stamps = {}
         for name in _OWN_RECORDS:
             # Opening a file makes NFS ask the server about it.
@@ -84,12 +90,14 @@ class _Watched:
                 stamps[name] = rundir.stamp(self.home / name)
         return stamps
 
+    def _repair_mark(self) -> bytes | None:
+        return read_if_listed(self.home / rundir.REPAIRED)
+
 
 @contextmanager
 def watching_resumed_runs(run: Run, monitor: StopMonitor) -> Iterator[None]:
     """Raises `Stopped` if the call writes into one of them, after undoing what it can."""
-    inputs = read_if_there(rundir.Inputs, run.inputs_file)
-    watched = [_Watched(Path(home)) for home in (inputs.resumed if inputs else ())]
+    watched = [_Watched(home) for home in _ended_homes(run)]
     least_pause = sum(len(each.files) for each in watched) / _FILES_A_SECOND
     pause: float = _FIRST_PAUSE_SECONDS
     looked_at = time.monotonic()
@@ -98,8 +106,8 @@ def watching_resumed_runs(run: Run, monitor: StopMonitor) -> Iterator[None]:
         nonlocal pause, looked_at
         if time.monotonic() > looked_at + max(pause, least_pause):
             for each in watched:
-                if written := each.changes()[0]:
-                    raise Stopped(_failure(each.home / written[0], []))
+                if each.changes()[0] or each.repaired_by():
+                    raise _stopped(f"a file was written in {each.home}, which this job resumes")
             pause, looked_at = min(2 * pause, _LONGEST_PAUSE_SECONDS), time.monotonic()
 
     monitor.checks.append(look)
@@ -107,28 +115,54 @@ def watching_resumed_runs(run: Run, monitor: StopMonitor) -> Iterator[None]:
         yield
     finally:
         monitor.checks.remove(look)
-        _undo_changes(run, watched)
+        if messages := [message for each in watched if (message := _undo_changes(run, each))]:
+            raise _stopped(messages[0])
 
 
-def _undo_changes(run: Run, watched: list[_Watched]) -> None:
-    all_written, damaged = [], []
-    for each in watched:
-        written, removed = each.changes()
-        all_written += [each.home / name for name in written]
-        for name in (*written, *removed):
-            if not each.put_back(name, run.home / name, name in written):
-                damaged += [each.home / name] * (name in written)
-            elif name in removed:
-                say(f"note: {each.home / name} was removed from the resumed run, and is put back")
-    if all_written:
-        raise Stopped(_failure(all_written[0], damaged))
+def _ended_homes(run: Run) -> Iterator[Path]:
+    """A run that is being retried changes its own files, so it is not watched."""
+    inputs = read_if_there(rundir.Inputs, run.inputs_file)
+    homes = [Path(home) for home in (inputs.resumed if inputs else ())]
+    shipped_at = (run.folder / rundir.SPEC).stat().st_mtime
+    for home in homes:
+        task = home.parents[1] if home.parent.name == rundir.MORE_FOLDERS else home
+        with suppress(FileNotFoundError):  # It has been removed.
+            has_reports = any(name.startswith(rundir.WRITING) for name in names_in(task))
+            has_begun_since = (home / rundir.INPUTS).stat().st_mtime > shipped_at
+            has_outcome = (task / rundir.OUTCOME).exists()
+            # A lost node leaves its report, but this job has waited for the last run's end.
+            if has_outcome or not has_reports or (home == homes[-1] and not has_begun_since):
+                yield home
 
 
-def _failure(written: Path, damaged: list[Path]) -> rundir.Outcome:
-    message = f"{written} was written, in the run that this one resumes"
-    if damaged:
-        message += f". {', '.join(map(str, damaged))} could not be restored"
-    else:
-        message += ". That run has been restored, and the new files are now this job's"
-    hint = "that run has saved its own absolute path; make the path relative"
-    return rundir.Outcome("failed", rundir.Failure("environment", message, hint=hint))
+def _undo_changes(run: Run, watched: _Watched) -> str | None:
+    """Returns why the job must fail. A removal alone may be a purge's, so it is only undone."""
+    (written, removed), other, home = watched.changes(), watched.repaired_by(), watched.home
+    if other and not written:
+        return (
+            f"this job or job {other} wrote into {home}, which both resume; {other} has the files"
+        )
+    if written:
+        records.publish(home / rundir.REPAIRED, f"{run.spec.id} {os.urandom(8).hex()}".encode())
+    # The job's own copies stay as they are, so that a later attempt can repair from them too.
+    for name in written:
+        kept = run.cwd / _KEPT_IN / name.removeprefix(f"{rundir.WORK}/")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # Another job is undoing it too.
+            kept.unlink(missing_ok=True)
+            shutil.copy2(home / name, kept, follow_symlinks=False)
+    lost = [name for name in (*written, *removed) if not watched.restore(name, run.home)]
+    if not written:
+        for name in removed:
+            state = "this job has no unchanged copy" if name in lost else "is put back"
+            say(f"note: {home / name} was removed from the resumed run, and {state}")
+        return None
+    state = f"{', '.join(lost)} could not be restored" if lost else "That run has been restored"
+    return (
+        f"{home / written[0]} was written, in the run that this one resumes. "
+        f"{state}, and the new files are in {_KEPT_IN}/"
+    )
+
+
+def _stopped(message: str) -> Stopped:
+    return Stopped(rundir.Outcome("failed", rundir.Failure("environment", message, hint=_HINT)))

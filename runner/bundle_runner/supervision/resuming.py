@@ -6,9 +6,12 @@ import functools
 import os
 import re
 import shutil
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from bundle_runner.formats import records, rundir
+from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import MANIFEST, parse_manifest
 from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
@@ -23,6 +26,19 @@ from bundle_runner.system.shared_files import names_in, read_if_listed
 
 # A control character that no text has. A binary format may hold a path's length or checksum.
 _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+
+
+def relocate_in_file(file: Path, paths: Mapping[str, str]) -> None:
+    """Only a small text is changed. It keeps its time, since code may choose a file by that."""
+    data = file.read_bytes() if is_small(file) else b""
+    with suppress(UnicodeDecodeError):
+        text = "" if _BINARY.search(data) else data.decode()
+        if (new := relocate(text, paths)) != text:
+            status = file.stat()
+            file.chmod(status.st_mode | stat.S_IWUSR)
+            file.write_bytes(new.encode(errors="surrogateescape"))
+            file.chmod(status.st_mode)
+            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 class ResumedRun:
@@ -72,13 +88,7 @@ class ResumedRun:
 
     def relocate_saved_paths(self, copy: Path) -> None:
         """A text that names the earlier run's folder, as `last_checkpoint` may, gets this one."""
-        data = copy.read_bytes() if is_small(copy) else b""
-        text = "" if _BINARY.search(data) else os.fsdecode(data)
-        if (new := relocate(text, self._own_paths)) != text:
-            status = copy.stat()  # Its time stays, since code may choose a checkpoint by that.
-            records.publish(copy, os.fsencode(new))
-            copy.chmod(status.st_mode)
-            os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+        relocate_in_file(copy, self._own_paths)
 
     @functools.cached_property
     def _own_paths(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from bundle_runner.supervision.node import say
 from bundle_runner.system.shared_files import is_listed, names_in
 
 _LARGEST_SEARCHED = 10_000_000
+_CODE = (".py", ".sh")
 
 
 class FileCounts(NamedTuple):
@@ -93,7 +94,7 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
         is_final = (outcome := source.outcome) and outcome.state == "succeeded"
         for place, name, path in files.to_lay_out(bundled):
             is_passed_on = name in files.unchanged
-            is_code = place in bundled and place.endswith((".py", ".sh"))
+            is_code = place in bundled and place.endswith(_CODE)
             if source.checkpoint and (is_code or (is_passed_on and has_other_inputs)):
                 continue
             found.files.pop(place, None)
@@ -158,7 +159,8 @@ class _EarlierFiles:
         for target, files in self._linked.items():
             for name, path in files.items():
                 place = self._place_of(name, target in self._common)
-                if place not in bundled and not self._source.checkpoint:
+                is_old_code = name != target and name.endswith(_CODE)  # It may have been deleted.
+                if place not in bundled and not (self._source.checkpoint and is_old_code):
                     yield place, name, path
         for name, path in sorted(self._outputs.items()):
             yield self._place_of(name, name in self._common), name, path
@@ -192,7 +194,7 @@ def removed_by_job(work: Path, inputs: rundir.Inputs) -> dict[str, str]:
     if not inputs.has_copies:
         return inputs.removed
     missing = {place for place in inputs.files if not os.path.lexists(work / place)}
-    if any(place.endswith((".py", ".sh")) for place in missing):  # That is the sign of a purge.
+    if any(place.endswith(_CODE) for place in missing):  # That is the sign of a purge.
         return inputs.removed
     return inputs.removed | {p: digest for p, digest in inputs.hashes.items() if p in missing}
 
