@@ -12,7 +12,7 @@ from bundler.backends.scheduler import Capabilities
 from bundler.config.clusters import LOCAL, Cluster
 from bundler.config.project import Content
 from bundler.config.resources import Resources, flag_of
-from bundler.launch.request import JobDescription
+from bundler.launch.request import JobDescription, Prerequisite
 
 _FIRST_RAY_WITH_TOKENS = Version("2.52")
 _SPREADERS = ("srun", "mpirun", "mpiexec")
@@ -31,6 +31,7 @@ _FEATURES = {
 }
 # A back end that refuses the second feature cannot offer the first, which works the same way.
 _NEEDS = {"forward": "shell", "notebook": "shell", "hold": "executor"}
+_NEEDS |= dict.fromkeys(("after_any", "inputs_from", "resume"), "after")
 _LIGHTNING = {"lightning", "pytorch-lightning"}
 
 
@@ -61,12 +62,19 @@ def check_job(job: JobDescription, capabilities: Capabilities) -> None:
     _refuse_open_ray(job, capabilities)
 
 
+def _flag_behind(earlier: Prerequisite) -> str:
+    if earlier.gives_files:
+        return "resume" if earlier.is_resumed else "inputs_from"
+    return "after" if earlier.must_succeed else "after_any"
+
+
 def _refuse_unsupported(job: JobDescription, capabilities: Capabilities) -> None:
     cluster, work, resources = job.cluster, job.work, job.resources
+    waits = (each for each in job.after if capabilities.is_rented or not each.record.ended)
     asked = {
         **vars(resources),
         "nodes": (resources.nodes or 1) > 1,
-        "after": any(capabilities.is_rented or not each.record.ended for each in job.after),
+        **{_flag_behind(each): True for each in waits},
         "map": work.is_map,
         "sweep": work.homes,
         "executor": work.is_worker,

@@ -15,6 +15,7 @@ SLEEPER = "import time\ndef run():\n    print('asleep')\n    time.sleep(600)\n"
 class Conformance:
     backend: str
     flags = ()  # That every job there needs.
+    resumes = True
     time_limit = "4s"  # The shortest that it enforces.
 
     @pytest.fixture
@@ -56,6 +57,16 @@ class Conformance:
             return
         second = site.json("ship", "main:run", "--after", first, *self.flags)
         assert second["result"] > site.json("result", first)["result"]
+
+    def test_metrics_and_resuming(self, site):
+        count = 'echo . >> steps; echo "{\\"steps\\": $(wc -l < steps)}" > m.json'
+        site.write({"count.sh": count})
+        first = site.json("ship", "count.sh", "--metrics", "m.json", *self.flags)
+        assert first["metrics"] == {"steps": 1}
+        if self.resumes:
+            assert site.json("ship", "--resume", first["job"])["metrics"] == {"steps": 2}
+        else:
+            assert "--resume" in site.refused("ship", "--resume", first["job"])
 
     def test_a_map(self, site, refuses):
         script = """

@@ -78,6 +78,7 @@ def files_with(text, *folders):
 
 
 class TestHuggingFace(Conformance):
+    resumes = False
     backend = "huggingface"
     time_limit = "2s"
 

@@ -62,6 +62,7 @@ def launched(cloud):
 
 
 class TestSkyPilot(Conformance):
+    resumes = False
     backend = "skypilot"
     time_limit = "2s"
 
