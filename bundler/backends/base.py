@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from bundle_runner.errors import BundleError, HostError
+from bundle_runner.frozen import frozen
 from bundler.backends.queue import CommandQueue, JobQueue
 from bundler.backends.scheduler import Scheduler
 from bundler.config.clusters import LOCAL, Address
@@ -22,7 +22,7 @@ T = TypeVar("T")
 FACTS = "what was rented"  # Its key in a job's address, beside the profile's own settings.
 
 
-@dataclass(frozen=True)
+@frozen
 class Credentials:
     """What connecting may need that a job's record must not hold."""
 
@@ -31,7 +31,7 @@ class Credentials:
     password: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Rental:
     """What a back end that makes machines is asked for."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.rundir import Failure, State, Variables
+from bundle_runner.frozen import frozen
 from bundler.config.clusters import GpuRequest, MemRequest
 from bundler.config.resources import Resources
 from bundler.transport.base import Command, Reply
@@ -25,7 +26,7 @@ class QueueFull(HostError):
     """The user has as many jobs queued as the site allows, so it may be taken later."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Capabilities:
     """What a scheduler can do, and what it is called."""
 
@@ -62,7 +63,7 @@ class Dependency(NamedTuple):
     until: Literal["succeeded", "ended", "started"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Task:
     """One submission: a job, or an array of jobs that are alike."""
 
@@ -103,7 +104,7 @@ def marker_of(job_id: str, array: str) -> str:
     return f"bundle-{job_id}-{array}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """A job's script, and the command that submits it. With an API, that is only shown."""
 
@@ -123,7 +124,7 @@ def element_of(ticket: str, element: int) -> str:
     return f"{ticket}_{element}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Report:
     """What a scheduler says of one job or element."""
 
@@ -135,7 +136,7 @@ class Report:
     never_starts: bool = False  # It is pending, and no amount of waiting will change that.
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeGroup:
     """Nodes that are alike. The amounts count per node."""
 
@@ -149,7 +150,7 @@ class NodeGroup:
     gpus_by_type: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Limits:
     """How much may be queued. None is unknown."""
 
@@ -158,7 +159,7 @@ class Limits:
     queued: int | None = None  # How many this user has in the queue.
 
 
-@dataclass(frozen=True)
+@frozen
 class Question(Generic[T]):
     """A command, and how to read its reply."""
 

@@ -137,9 +137,9 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
         _show_usage(job, status)
     if isinstance(job.host, Agent) and job.record.tasks == 1:
         inputs, view = map(job.record.task_file, (rundir.INPUTS, rundir.RESULT_VIEW))
-        files = [Span(inputs, is_awaited=True), Span(view)]
+        files, own = [Span(inputs, is_awaited=True), Span(view)], job.record.task_file(rundir.WORK)
         with suppress(ConnectionLost):  # The calls below connect again.
-            job.host.ask_ahead(files, job.record.task_file(rundir.WORK))
+            job.host.ask_ahead(files, (own, os.path.dirname(own), rundir.WRITING_FILES))
     exit_code = show_outputs(job)
     work = job.record.work
     if job.call is not None or not work.calls:

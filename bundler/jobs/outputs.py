@@ -109,7 +109,9 @@ def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> I
     span = Span(f"{own}/{rundir.INPUTS}", is_awaited=True)
     folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     if isinstance(store, Agent):
-        with_reconnect(functools.partial(store.ask_ahead, [span], folder))
+        with_reconnect(
+            functools.partial(store.ask_ahead, [span], (folder, home, rundir.WRITING_FILES))
+        )
     if not (data := b"".join(read_file(store, span))):
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)

@@ -24,7 +24,7 @@ MODEL_LIBRARIES = {
 }
 
 
-@dataclass
+@dataclass(repr=False)
 class Unit:
     node: GraphNode
     file: Path

@@ -62,4 +62,4 @@ def _time_in(store: Store, home: str) -> int | None:
 
 
 def _listed(store: Store, home: str) -> list[FileInfo]:
-    return list(with_reconnect(partial(store.matching, home, f"{rundir.WRITING}*[0-9]")))
+    return list(with_reconnect(partial(store.matching, home, rundir.WRITING_FILES)))

@@ -102,9 +102,15 @@ class Agent:
 
         in_background(start)
 
-    def ask_ahead(self, spans: Sequence[Span], folder: str | None = None) -> None:
-        """Makes one round trip for the calls of `read` and `files_in` that come next."""
-        requests = _reads(spans) + ([({"do": "list", "folder": folder}, ())] if folder else [])
+    def ask_ahead(self, spans: Sequence[Span], listed: tuple[str, str, str] | None = None) -> None:
+        """Makes one round trip for the calls of `read`, `files_in` and `matching` that come next.
+
+        `listed` has the argument of `files_in`, and then the two of `matching`.
+        """
+        requests = _reads(spans)
+        if listed:
+            requests.append(({"do": "list", "folder": listed[0]}, ()))
+            requests.append(({"do": "match", "folder": listed[1], "pattern": listed[2]}, ()))
         try:
             with self._lock:
                 if not self._has_ahead(requests):

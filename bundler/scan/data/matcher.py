@@ -42,7 +42,7 @@ _WORD_END = regex(rb"\b")
 Start = tuple[Path | None, str]  # A node of `Flows`, with its file if it is local to that.
 
 
-@dataclass
+@dataclass(repr=False)
 class Match:
     mention: PathMention
     pattern: Path

@@ -86,7 +86,7 @@ class Mention(NamedTuple):
     line: int
 
 
-@dataclass
+@dataclass(repr=False)
 class Facts:
     imports: list[Import] = field(default_factory=list)
     paths: list[PathUse] = field(default_factory=list)

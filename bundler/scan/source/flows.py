@@ -55,7 +55,7 @@ _ADDS_TO_RECEIVER = ("append", "extend", "add", "insert", "update")
 _GETS_BY_KEY = ("get", "getenv", "pop", "setdefault", "getattr")
 
 
-@dataclass
+@dataclass(repr=False)
 class Flows:
     edges: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     roles: dict[str, set[Role]] = field(default_factory=lambda: defaultdict(set))

@@ -86,6 +86,7 @@ BREAKPOINT = "BREAKPOINT"  # The number of the stop, and the socket of the debug
 TOKEN = "token"
 INPUTS = "inputs.json"
 WRITING = "writing-"  # With a node's number: its `Writing`, while the call runs.
+WRITING_FILES = f"{WRITING}*[0-9]"
 USAGE = "usage-"  # With a name for the node: its `Usage` so far.
 GUARD_STOP = "stopped"  # What the guard has stopped the task for, and a hint.
 STDOUT = "stdout-"  # With a node's number, where the command's output is kept apart from the log.
