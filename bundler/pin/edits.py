@@ -47,8 +47,7 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
         distribution, edited = installed.get(key), {}
         if distribution is None:
             continue
-        text, read = distribution.record.encode(), functools.partial(_index_of, distribution)
-        index = closure.workspace.parser.remembered(text, "record", read)
+        index = _remembered_index(distribution, closure.workspace)
         if not index.files:
             continue
         site, package = UseSite(GraphNode.dist(key)), installed.conda_package_of(distribution)
@@ -66,6 +65,16 @@ def follow_edits(closure: Closure, done: set[str]) -> list[str]:
             last += _send_edits(closure, distribution, edited)
     # What has overwritten a file may itself have been edited.
     return sorted(dict.fromkeys(last), key=lambda key: installed.get(key) is None)
+
+
+def _remembered_index(distribution: Distribution, workspace: Workspace) -> _Index:
+    read = functools.partial(_index_of, distribution)
+    with suppress(FileNotFoundError, NotADirectoryError):  # An egg has no RECORD.
+        if is_settled(status := os.stat(file := distribution.info / "RECORD")):
+            return workspace.parser.remembered(
+                repr((file, stamp_of(status))).encode(), "index", read
+            )
+    return read()
 
 
 def _index_of(distribution: Distribution) -> _Index:
@@ -114,18 +123,21 @@ def _changed_files(
 def _new_modules(distribution: Distribution, index: _Index, workspace: Workspace) -> Iterator[str]:
     """Those in the package's folders that no package has installed."""
     site, statuses = distribution.info.parent, {}
-    for package in index.packages:
-        with suppress(OSError):
-            statuses[package] = os.stat(f"{site}/{package}")
+    with opened_folder(site) as folder:
+        for package in index.packages:
+            with suppress(OSError):
+                statuses[package] = os.stat(package, dir_fd=folder)
 
     def unexpected() -> list[str]:
-        listings = {package: set(os.listdir(f"{site}/{package}")) for package in statuses}
-        return [
-            f"{p}/{n}" for p, names in listings.items() for n in names.difference(index.packages[p])
-        ]
+        found = []
+        for package in statuses:
+            with suppress(OSError):
+                names = set(os.listdir(f"{site}/{package}")).difference(index.packages[package])
+                found += [f"{package}/{name}" for name in names]
+        return found
 
     if all(map(is_settled, statuses.values())):  # A folder's time changes with its entries.
-        state = repr((distribution.info, [stamp_of(status) for status in statuses.values()]))
+        state = repr((distribution.info, hash(tuple(map(stamp_of, statuses.values())))))
         paths = workspace.parser.remembered(state.encode(), "entries", unexpected)
     else:
         paths = unexpected()

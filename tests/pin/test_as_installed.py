@@ -94,6 +94,19 @@ def test_an_edit_travels_from_any_folder(user, install, index, folder):
     assert user.write(USES_LIB).result("main:run") == 22
 
 
+@pytest.mark.parametrize("name", ["__init__.py", "new.py", "inner/__init__.py"])
+def test_a_rebuild_finds_an_edit_or_a_new_module(user, install, index, monkeypatch, name):
+    monkeypatch.setattr("bundler.project.inventory._SETTLING_NANOSECONDS", 0)
+    make_wheel(index, "lab", files={"lab/__init__.py": "A = 1"})
+    [folder] = install("lab").glob("lib/*/site-packages/lab")
+    (folder / "inner").mkdir()
+    user.write({"main.py": "import lab\ndef run(): pass"})
+    assert "bundle-edits-lab" not in pins(user.manifest())
+    (folder / name).unlink(missing_ok=True)  # It may be a link into uv's cache.
+    (folder / name).write_text("A = 2")
+    assert "bundle-edits-lab" in pins(user.manifest())
+
+
 def test_an_edit_that_cannot_travel_is_refused(user, install, index):
     make_wheel(index, "lib", files={"lib/__init__.py": "VERSION = 1", "lib/fast.so": "old"})
     package = site_packages(install("lib")) / "lib"

@@ -115,7 +115,7 @@ class Distribution:
         return groups.get("gui_scripts", {}) | groups.get("console_scripts", {})
 
     def installs_program(self, name: str) -> bool:
-        return f"/bin/{name}," in self.record
+        return f"/bin/{name}," in self._record
 
     @cached_property
     def _origin_path(self) -> Path | None:
@@ -135,7 +135,7 @@ class Distribution:
     @property
     def files(self) -> list[Path]:
         """What it installed beside its metadata, without scripts and bytecode."""
-        names = [row[0] for row in csv.reader(self.record.splitlines()) if row]
+        names = [row[0] for row in csv.reader(self._record.splitlines()) if row]
         site = self.info.parent
         for top in () if names else self.read("top_level.txt").split():  # An egg has no RECORD.
             found = (*site.glob(f"{top}.*"), *site.glob(f"{top}/**/*"))
@@ -147,14 +147,14 @@ class Distribution:
     @cached_property
     def recorded(self) -> list[list[str]]:
         """Each file's name, hash and size, as its installer wrote them down."""
-        return [row for row in csv.reader(self.record.splitlines()) if len(row) == 3]
+        return [row for row in csv.reader(self._record.splitlines()) if len(row) == 3]
 
     def wrote(self, relative: str, digest: str) -> bool:
-        return f"\n{relative},{digest}," in self.record
+        return f"\n{relative},{digest}," in self._record
 
     @property
     def top_modules(self) -> set[str]:
-        return set(re.findall(r"\n(\w+)(?:/__init__\.py|\.py|\.[\w.-]*so),", self.record))
+        return set(re.findall(r"\n(\w+)(?:/__init__\.py|\.py|\.[\w.-]*so),", self._record))
 
     @property
     def extras(self) -> list[str]:
@@ -162,8 +162,8 @@ class Distribution:
 
     def lists(self, relative: str) -> bool:
         # A search of the text takes a ninth of the time of `importlib.metadata`'s `files`.
-        if self.record.strip():
-            return f"\n{relative}," in self.record or f'\n"{relative}"' in self.record
+        if self._record.strip():
+            return f"\n{relative}," in self._record or f'\n"{relative}"' in self._record
         # Debian removes RECORD, and eggs never had one.
         top = relative.partition("/")[0].partition(".")[0]
         return top in (self.read("top_level.txt").split() or [self.key.replace("-", "_")])
@@ -175,7 +175,7 @@ class Distribution:
             return ""
 
     @cached_property
-    def record(self) -> str:
+    def _record(self) -> str:
         return "\n" + self.read("RECORD")
 
     # Metadata is parsed here, since `importlib.metadata` would take a tenth of a build's time.
