@@ -370,5 +370,13 @@ def _leads_down(entry: Entry) -> bool:
     if not entry.is_symlink():
         return entry.is_dir()
     target = os.path.realpath(entry)
-    passed = (Path(os.path.realpath(folder)) for folder in Path(entry.path).parents)
-    return os.path.isdir(target) and not any(each.is_relative_to(target) for each in passed)
+    # Each folder on the way is resolved from the one before it, since the way may be long.
+    passed = itertools.accumulate(Path(entry.path).parent.parts, _resolved_in, initial="")
+    inside = os.path.join(target, "")
+    return os.path.isdir(target) and not any(f"{each}/".startswith(inside) for each in passed)
+
+
+def _resolved_in(folder: str, name: str) -> str:
+    path = os.path.join(folder, name)
+    is_plain = folder and name != ".." and not os.path.islink(path)
+    return path if is_plain else os.path.realpath(path)
