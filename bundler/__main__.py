@@ -23,7 +23,7 @@ def main() -> None:
 
 
 def _exit_without_freeing(statuses: list[int]) -> None:
-    """Python would go on to free every module and object. A crash is left to end as usual."""
+    """Skips freeing every module and object. `statuses` is empty after a crash."""
     with suppress(OSError, ValueError, AttributeError):  # A stream is closed or full.
         for status in statuses:
             sys.stdout.flush()

@@ -36,7 +36,7 @@ _REMEMBERED_VERSIONS = 8
 # "program", "link" or "folder"), its size, and its chunks' hashes or where it links to. Its time in
 # nanoseconds comes last, which a listing leaves out unless the job needs times.
 Row = tuple[Any, ...]
-# Gets a folder of the data set, as "" or "a/b/", and the names in it. Gives those that stay home.
+# It takes a folder of the data set, as "" or "a/b/", and its entries. Gives the names to leave out.
 LeftOut = Callable[[str, list[str]], Iterable[str]]
 Stamp = int | str | None  # A link has its target. None makes the next build hash the file again.
 
@@ -52,7 +52,7 @@ class Totals(NamedTuple):
 class _Memo(NamedTuple):
     """What the last build found in a data set."""
 
-    format: int
+    format: int  # A memo from before this field fails to load, and is made again.
     stamps: dict[str, dict[str, Stamp]]  # By folder, and then by name.
     rows: bytes  # Their pickle, by name and with the times. Only a change needs it loaded.
     totals: dict[bool, Totals]  # By whether they cover the files' times.

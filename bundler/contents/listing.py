@@ -127,7 +127,7 @@ class Contents:
     @reporting_disk_errors()
     def copied(self) -> Contents:
         """With every file read now, into a temporary file, so that no later change affects it."""
-        import tempfile  # `inspect` needs neither of these.
+        import tempfile  # These imports are late, so that `inspect` starts sooner.
 
         from bundler.config.files import cache_folder
 

@@ -82,7 +82,7 @@ def metrics_of_jobs(
 
 
 def latest_values(job: JobHandle, patterns: Sequence[str]) -> dict[str, Any]:
-    """It warns of a file that cannot be read."""
+    """The job's metrics as they are now. A file that cannot be read gets a warning."""
     [written] = metrics_of_jobs([job], patterns)
     written.warn_of_problems(f"job {job.id}")
     return written.values

@@ -70,7 +70,7 @@ class Inventory:
         return self._listings[folder] if len(self._listings[folder]) <= most else None
 
     def globbed(self, pattern: str, folder: Path) -> Iterator[str]:
-        """As the function of that name, without listing any folder a second time."""
+        """Calls the module's `globbed`, and reuses the folders that are already listed."""
         return globbed(pattern, folder, self._scanned)
 
     @cached_property
@@ -323,7 +323,7 @@ def _scan(folder: str, most: int | None = None) -> list[Entry]:
 
 
 def python_files_in(top: str) -> Iterator[Entry]:
-    """For our own packages. It takes a third of the time of `Path.rglob`."""
+    """Walks one of our own packages, more quickly than `Path.rglob` does."""
     for entry in _scan(top):
         if entry.name.endswith(".py"):
             yield entry

@@ -255,7 +255,7 @@ def has_credential_name(path: str) -> bool:
 
 
 def with_credential_names(folder: str, names: Iterable[str]) -> list[str]:
-    """Those of a folder's entries whose paths have one. It is quicker than asking about each."""
+    """The names in `folder` for whose paths `has_credential_name` is true."""
     likely = names if has_credential_name(folder) else filter(_CREDENTIAL.match, names)
     return [name for name in likely if has_credential_name(f"{folder}/{name}")]
 

@@ -44,7 +44,7 @@ class Unit:
 
 
 def imported_by(units: Iterable[Unit]) -> set[str]:
-    """The first part, and the first two parts, of each name that they import."""
+    """The first part, and the first two parts, of each name that the units import."""
     statements = {(each.module, each.names) for unit in units for each in unit.facts.imports}
     found: set[str] = set()
     for module, names in statements:

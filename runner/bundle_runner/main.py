@@ -50,7 +50,7 @@ def _dispatch(arguments: list[str]) -> int:
         raise BundleError("the runner takes no such arguments", "run it as `python3 runner.pyz`")
     run = Run.open(Path(arguments[1]))
     if arguments[0] in ("prepare", "run") or (arguments[0] == "call" and run.spec.command):
-        # No code of the user's runs in this process, so none can miss a collection, even at exit.
+        # This process runs none of the user's code, so it can skip most garbage collection.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     if arguments[0] == "prepare":

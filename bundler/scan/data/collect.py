@@ -349,6 +349,6 @@ def _dotenv_file(text: str, unit: Unit, walk: Walk) -> Path | None:
 
 
 def _names_in_calls(source: bytes) -> list[bytes]:
-    """As in `get("NAME")`. Backwards, each starts with one known byte, which is far quicker."""
+    """Finds NAME in `get("NAME")`. A reversed pattern starts with a literal, so is quicker."""
     found = _NAME_BACKWARDS.findall(source.replace(b"'", b'"')[::-1])
     return [name[::-1] for name in reversed(found)]

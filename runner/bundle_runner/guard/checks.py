@@ -7,7 +7,7 @@ import os
 import posix  # Its functions are the ones that `hooks` has not wrapped.
 import sys
 
-from bundle_runner.guard import table
+from bundle_runner.guard import SAVED_PATH_HINT, table
 from bundle_runner.guard.callers import Caller
 
 TYPE_CHECKING = False
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 _SIGKILL = 9
 _STOPPED = 3
 _WILDCARDS = "*?["
-_SAVED_PATH = "the run that this one resumes has saved its own absolute path; make it relative"
 
 
 class Settings:
@@ -132,7 +131,7 @@ class Checks:
     def before_change(self, path: Any) -> None:
         if (full := _absolute(path)).startswith(self._settings.resumed):
             what = f"{Caller(self._work).line} changes {full}, in the run that this one resumes"
-            self.stop(what, _SAVED_PATH)
+            self.stop(what, SAVED_PATH_HINT)
 
     def before_earlier_file(self, path: str, is_updated: bool) -> None:
         """A resumed run's file may be read, as long as this job's copy of it is the same."""
@@ -142,7 +141,7 @@ class Checks:
         own = f"{os.path.dirname(self._work)}/{path.removeprefix(home)}"
         if _exists(own) and _exists(path) and os.stat(own).st_mtime != os.stat(path).st_mtime:
             what = f"{Caller(self._work).line} reads {path}, of which this job has a newer copy"
-            self.stop(what, _SAVED_PATH)
+            self.stop(what, SAVED_PATH_HINT)
 
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))

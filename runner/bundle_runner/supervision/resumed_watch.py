@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Union
 
 from bundle_runner.formats import records, rundir
+from bundle_runner.guard import SAVED_PATH_HINT
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
 from bundle_runner.supervision.resuming import relocate_in_file
@@ -27,7 +28,6 @@ _FILES_A_SECOND = 5  # A run with many files is looked at less often, to spare t
 # One of these changes when the earlier run is itself retried or cleaned up.
 _OWN_RECORDS = (rundir.INPUTS, rundir.OUTCOME, rundir.LOG, rundir.POINT_RESULT, rundir.PRUNED)
 _KEPT_IN = "written-to-resumed-run"
-_HINT = "that run has saved its own absolute path; make the path relative"
 
 State = Union[tuple[int, int], str]  # A file's size and time, or a link's target.
 
@@ -49,12 +49,12 @@ class _Watched:
         return sorted(written), sorted(self.files.keys() - now.keys())
 
     def repaired_by(self) -> str | None:
-        """Another job that has undone a write meanwhile. Either job may have made that write."""
+        """The id of another job that has undone a write here, which either job may have made."""
         mark = self._repair_mark()
         return mark.split()[0].decode() if mark and mark != self._last_repair else None
 
     def restore(self, name: str, own_home: Path) -> bool:
-        """From the job's copy. Returns False if the job has changed that too."""
+        """Restores the file from the job's copy. Returns False if that copy has changed too."""
         earlier, own, had = self.home / name, own_home / name, self.files.get(name)
         if isinstance(had, tuple) and not (own.is_file() and own.stat().st_mtime_ns == had[1]):
             return False
@@ -65,7 +65,7 @@ class _Watched:
         if isinstance(had, str):
             earlier.symlink_to(had)
         elif had:
-            shutil.copy2(own, earlier)  # In place, since other runs may have hard links to it.
+            shutil.copy2(own, earlier)  # The inode stays, since other runs may link to it.
             relocate_in_file(earlier, {str(own_home): str(self.home)})
         return True
 
@@ -96,7 +96,7 @@ class _Watched:
 
 @contextmanager
 def watching_resumed_runs(run: Run, monitor: StopMonitor) -> Iterator[None]:
-    """Raises `Stopped` if the call writes into one of them, after undoing what it can."""
+    """Raises `Stopped` if the call writes into a resumed run, after undoing what it can."""
     watched = [_Watched(home) for home in _ended_homes(run)]
     least_pause = sum(len(each.files) for each in watched) / _FILES_A_SECOND
     pause: float = _FIRST_PAUSE_SECONDS
@@ -130,13 +130,14 @@ def _ended_homes(run: Run) -> Iterator[Path]:
             has_reports = any(name.startswith(rundir.WRITING) for name in names_in(task))
             has_begun_since = (home / rundir.INPUTS).stat().st_mtime > shipped_at
             has_outcome = (task / rundir.OUTCOME).exists()
-            # A lost node leaves its report, but this job has waited for the last run's end.
+            # A lost node leaves its report behind. The run that this job waited for has
+            # ended all the same, unless it was retried after this job was shipped.
             if has_outcome or not has_reports or (home == homes[-1] and not has_begun_since):
                 yield home
 
 
 def _undo_changes(run: Run, watched: _Watched) -> str | None:
-    """Returns why the job must fail. A removal alone may be a purge's, so it is only undone."""
+    """Returns why the job must fail. A purge also removes files, so a removal is only undone."""
     (written, removed), other, home = watched.changes(), watched.repaired_by(), watched.home
     if other and not written:
         return (
@@ -165,4 +166,5 @@ def _undo_changes(run: Run, watched: _Watched) -> str | None:
 
 
 def _stopped(message: str) -> Stopped:
-    return Stopped(rundir.Outcome("failed", rundir.Failure("environment", message, hint=_HINT)))
+    failure = rundir.Failure("environment", message, hint=SAVED_PATH_HINT)
+    return Stopped(rundir.Outcome("failed", failure))

@@ -24,7 +24,7 @@ from bundle_runner.supervision.reused_files import (
 )
 from bundle_runner.system.shared_files import names_in, read_if_listed
 
-# A control character that no text has. A binary format may hold a path's length or checksum.
+# No text has these bytes. A binary file is not changed, since it may store a path's length.
 _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 
 
@@ -87,7 +87,7 @@ class ResumedRun:
             self._copy(earlier.home / name, (run.home if run.spec.homes else run.cwd) / name)
 
     def relocate_saved_paths(self, copy: Path) -> None:
-        """A text that names the earlier run's folder, as `last_checkpoint` may, gets this one."""
+        """Replaces the earlier run's folder with this job's, in a text like `last_checkpoint`."""
         relocate_in_file(copy, self._own_paths)
 
     @functools.cached_property

@@ -145,7 +145,7 @@ class _EarlierFiles:
             for name, path in reached
             if not path.is_symlink() and inputs.files.get(name) == rundir.stamp(path)
         }
-        # These keep their own places, where the rest goes into a folder for the point.
+        # Files that all points share keep their places. The others go into the point's folder.
         self._common = self.unchanged & alike
         self._common |= {
             t for t, files in self._linked.items() if files and files.keys() <= self._common
@@ -159,14 +159,15 @@ class _EarlierFiles:
         for target, files in self._linked.items():
             for name, path in files.items():
                 place = self._place_of(name, target in self._common)
-                is_old_code = name != target and name.endswith(_CODE)  # It may have been deleted.
+                # The user may have deleted a linked folder's module since the resumed run.
+                is_old_code = name != target and name.endswith(_CODE)
                 if place not in bundled and not (self._source.checkpoint and is_old_code):
                     yield place, name, path
         for name, path in sorted(self._outputs.items()):
             yield self._place_of(name, name in self._common), name, path
 
     def target_of(self, link: str) -> str | None:
-        """The place that it leads to in this job. Returns None if it leaves the working folder."""
+        """The link's target in this job. Returns None if that is outside the working folder."""
         target = self._targets.get(link)
         place = target and self._place_of(target, target in self._common)
         return place if place and not place.startswith("../") else None
@@ -210,8 +211,9 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
         with suppress(OSError):  # The job has removed it, or the file system has no such links.
             is_as_laid_out = inputs.files.get(place) in (rundir.stamp(copy), rundir.RESUMED)
             is_unchanged = is_as_laid_out and rundir.stamp(copy) == rundir.stamp(original)
+            # A text in which a saved path was replaced may have kept its size and time.
             if is_unchanged and place in found.resumed and is_small(copy):
-                is_unchanged = copy.read_bytes() == original.read_bytes()  # It may name a path.
+                is_unchanged = copy.read_bytes() == original.read_bytes()
             if is_unchanged and not os.path.samefile(copy, original):
                 os.link(original, spare)
                 os.replace(spare, copy)

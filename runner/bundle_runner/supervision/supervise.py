@@ -27,7 +27,6 @@ from bundle_runner.supervision.node_reports import reporting_usage
 from bundle_runner.supervision.open_outputs import reporting_open_outputs
 from bundle_runner.supervision.reused_files import (
     count_files,
-    earlier_runs,
     link_unchanged_inherited,
 )
 from bundle_runner.supervision.signalling import watching_for_preemption
@@ -167,7 +166,7 @@ def _serve(
             if spec.is_guarded and (error := next(missing_inputs(run), None)):
                 raise error
         forget_stop(run)
-        if spec.is_guarded and any(each.checkpoint for each in earlier_runs(run)):
+        if spec.is_guarded and run.has_earlier_files:
             from bundle_runner.supervision.resumed_watch import watching_resumed_runs
 
             stack.enter_context(watching_resumed_runs(run, monitor))
