@@ -30,7 +30,7 @@ from bundler.config.units import counted, printable, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.outputs import default_destination, describe_outputs
+from bundler.jobs.outputs import ask_ahead_for_outputs, default_destination, describe_outputs
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
@@ -136,10 +136,9 @@ def attend(job: JobHandle, as_json: bool, with_log: bool) -> int:
     with suppress(ConnectionLost):
         _show_usage(job, status)
     if isinstance(job.host, Agent) and job.record.tasks == 1:
-        inputs, view = map(job.record.task_file, (rundir.INPUTS, rundir.RESULT_VIEW))
-        files, own = [Span(inputs, is_awaited=True), Span(view)], job.record.task_file(rundir.WORK)
+        view, folder = map(job.record.task_file, (rundir.RESULT_VIEW, rundir.WORK))
         with suppress(ConnectionLost):  # The calls below connect again.
-            job.host.ask_ahead(files, (own, os.path.dirname(own), rundir.WRITING_FILES))
+            ask_ahead_for_outputs(job.host, os.path.dirname(folder), folder, Span(view))
     exit_code = show_outputs(job)
     work = job.record.work
     if job.call is not None or not work.calls:

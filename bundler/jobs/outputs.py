@@ -19,7 +19,7 @@ from bundler.config.project import root_around
 from bundler.config.units import counted, printable, show_size
 from bundler.jobs.job_records import Record, is_of_project
 from bundler.jobs.tracker import Tracker
-from bundler.transfer.fetch import Output, read_file
+from bundler.transfer.fetch import Output, read_file, read_whole
 from bundler.transport.agent import Agent
 from bundler.transport.base import FileInfo, Span, Store
 from bundler.transport.connect import with_reconnect
@@ -103,27 +103,32 @@ def _marked(output: Output, logs: Sequence[str]) -> Output:
     return output._replace(is_log=any(fnmatch.fnmatchcase(name, each) for each in logs))
 
 
+def ask_ahead_for_outputs(agent: Agent, home: str, folder: str, *more: Span) -> None:
+    """Makes one round trip for listing the outputs in `folder`, and for reading `more`."""
+    spans = [_inputs_beside(folder), Span(f"{home}/{rundir.BACKUP_RECORD}", is_awaited=True), *more]
+    agent.ask_ahead(spans, (folder, home, rundir.WRITING_FILES))
+
+
+def _inputs_beside(folder: str) -> Span:
+    return Span(f"{posixpath.dirname(folder)}/{rundir.INPUTS}", is_awaited=True)
+
+
 def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> Iterator[Output]:
     """`home` is a task's folder or a point's, and `number` picks one of its working folders."""
     own = f"{home}/{rundir.numbered_folder(number)}".rstrip("/")
-    span = Span(f"{own}/{rundir.INPUTS}", is_awaited=True)
     folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     if isinstance(store, Agent):
-        with_reconnect(
-            functools.partial(store.ask_ahead, [span], (folder, home, rundir.WRITING_FILES))
-        )
-    if not (data := b"".join(read_file(store, span))):
+        with_reconnect(functools.partial(ask_ahead_for_outputs, store, home, folder))
+    if not (data := b"".join(read_file(store, _inputs_beside(folder)))):
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)
     inputs = laid_out.files
-    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
-    for file in with_reconnect(functools.partial(listing, folder)):
-        file = _with_relative_link(file, folder)
+    for remote, file in _files_in(store, home, folder):
         path, laid = file.path, inputs.get(file.path)
         # Git rewrites the index that was sent, which must never replace the user's own.
         is_input = laid and (laid == file[1:3] or "/.git/" in f"/{path}/")
         if not (is_input or "/__pycache__/" in f"/{path}/" or path in laid_out.links):
-            yield Output(f"{folder}/{path}", file, laid_out.hashes.get(path), home)
+            yield Output(remote, file, laid_out.hashes.get(path), home)
 
 
 def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Output]:
@@ -131,12 +136,48 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
     in_work = list(outputs_in(store, home, checkpoints))
     yield from in_work
     tops = [] if checkpoints else with_reconnect(lambda: store.matching(home, "*"))
-    own, taken = rundir.outputs_of_point(top.path for top in tops), {o.file.path for o in in_work}
-    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
-    for file in with_reconnect(functools.partial(listing, home)) if own else ():
+    has_own = bool(rundir.outputs_of_point(top.path for top in tops))
+    files = list(_files_in(store, home, home)) if has_own else []
+    own = set(rundir.outputs_of_point({file.path.partition("/")[0] for _, file in files}))
+    taken = {output.file.path for output in in_work}
+    for remote, file in files:
         if file.path.partition("/")[0] in own:
-            output = Output(f"{home}/{file.path}", _with_relative_link(file, home), home=home)
+            output = Output(remote, file, home=home)
             yield moved_into("point-folder", output) if file.path in taken else output
+
+
+def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileInfo]]:
+    """Each with its path on the host. What a later job has changed is taken from the backup."""
+    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
+    backed_up = _backed_up(store, home)
+    files = {f.path: (folder, f) for f in with_reconnect(functools.partial(listing, folder))}
+    if backed_up:
+        inside = folder.removeprefix(home)
+        backup, states = f"{home}/{rundir.BACKUP}{inside}", {**backed_up.files, **backed_up.links}
+        unchanged = {
+            path: (folder, file)
+            for path, (_, file) in files.items()
+            if states.get(f"{inside}/{path}"[1:]) == (file.link or file[1:3])
+        }
+        copies = with_reconnect(functools.partial(listing, backup))
+        files = {file.path: (backup, file) for file in copies} | unchanged
+    for path, (top, file) in files.items():
+        yield f"{top}/{path}", _with_relative_link(file, folder)
+
+
+def _backed_up(store: Store, home: str) -> rundir.BackedUp | None:
+    span = Span(f"{home}/{rundir.BACKUP_RECORD}", is_awaited=True)
+    if not (isinstance(store, Agent) and (data := b"".join(read_file(store, span)))):
+        return None
+    record = rundir.parse(rundir.BackedUp, data)
+    inputs = rundir.parse(rundir.Inputs, read_whole(store, f"{home}/{rundir.INPUTS}"))
+    return record if record.layout == rundir.layout_of(inputs) else None
+
+
+def with_backup(output: Output) -> tuple[str, str]:
+    """Its path in the run's folder, and the one that its copy has if the run has a backup."""
+    inside = output.remote.removeprefix(f"{output.home}/").removeprefix(f"{rundir.BACKUP}/")
+    return f"{output.home}/{inside}", f"{output.home}/{rundir.BACKUP}/{inside}"
 
 
 def _with_relative_link(file: FileInfo, folder: str) -> FileInfo:

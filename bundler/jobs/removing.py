@@ -28,9 +28,10 @@ class Removal(NamedTuple):
     lost: Callable[[], list[Output]]  # The files that go, and that were never pulled.
     pruned: Sequence[str] = ()  # The folders of the tasks or points that lose only some files.
     forget: Callable[[], object] = lambda: None
+    copies: Sequence[str] = ()  # Those in a backup, from which a later job would restore them.
 
     def carry_out(self) -> None:
-        self.host.remove(self.paths)
+        self.host.remove([*self.paths, *self.copies])
         self.host.put([Upload.of(f"{home}/{rundir.PRUNED}", b"") for home in self.pruned])
         self.forget()
 
@@ -143,9 +144,9 @@ def _of_some_files(
 ) -> Removal:
     chosen = outputs.matching(files(checkpoints), only, at_any_depth=False)
     homes = sorted({output.home for output in chosen if output.home})
-    return Removal(
-        title, host, [output.remote for output in chosen], lambda: never_pulled(chosen), homes
-    )
+    places = list(map(outputs.with_backup, chosen))
+    paths, copies = [path for path, _ in places], [copy for _, copy in places]
+    return Removal(title, host, paths, lambda: never_pulled(chosen), homes, copies=copies)
 
 
 def _refuse_unless_unused(

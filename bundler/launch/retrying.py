@@ -20,7 +20,7 @@ from bundler.contents.code import Code
 from bundler.contents.listing import Payload
 from bundler.jobs import job_records
 from bundler.jobs.job_records import Record
-from bundler.jobs.poller import poller_for
+from bundler.jobs.poller import observe, poller_for
 from bundler.jobs.site import Site
 from bundler.jobs.status import Status
 from bundler.jobs.stored_bundle import StoredContents
@@ -77,6 +77,7 @@ def retry(
     stored = StoredContents.of(host, record)
     _refuse_if_cleaned(stored)
     _refuse_if_inputs_are_gone(stored, tasks)
+    _refuse_if_in_use(host, record, tasks)
     mention_changed_code(stored, progress)
     job = replace(job_to_repeat(stored, resources), is_attached=is_attached)
     refuse_secret_settings(resources.env, job.site.project)
@@ -127,6 +128,19 @@ def _refuse_if_inputs_are_gone(stored: StoredContents, tasks: list[int]) -> None
     if gone and None in stored.host.sizes([record.task_file(rundir.INPUTS, n) for n in tasks]):
         message = f"job {record.id} needs the files of job {gone}, which has been removed"
         raise BundleError(message, f"`bundle ship {record.id} --inputs-from JOB` takes another's")
+
+
+def _refuse_if_in_use(host: Host, record: Record, tasks: list[int]) -> None:
+    """The retry would wait on its node, for a later job that may follow a path into these files."""
+    # The way through the working folder also leads to a point's folder, since that is a link.
+    pattern = f"{rundir.TASKS}/*/{rundir.WORK}/../{rundir.USED_BY}*"
+    own = set(map(rundir.task_folder, tasks))
+    for mark in host.matching(record.folder, pattern):
+        task, name = posixpath.split(mark.path)
+        later = job_records.recorded(rundir.user_named_by(name)) if task in own else None
+        if later and not observe([later])[0].has_ended:
+            message = f"job {later.id} is using the files of job {record.id}"
+            raise BundleError(message, "wait for it, or cancel it first")
 
 
 def _refuse_if_cleaned(stored: StoredContents) -> None:

@@ -241,4 +241,8 @@ def test_no_content_ends_the_reader(tmp_path_factory, text, event, is_whole):
 def test_the_script_has_the_names_of_the_run_directory():
     ours = (metric_files.INPUTS, metric_files.WORK, metric_files.POINT, tuple(metric_files.RESUMED))
     assert ours == (rundir.INPUTS, rundir.WORK, rundir.POINT, rundir.RESUMED)
+    assert (metric_files.BACKUP, metric_files.BACKUP_RECORD) == (
+        rundir.BACKUP,
+        rundir.BACKUP_RECORD,
+    )
     assert rundir.outputs_of_point(metric_files.NOT_OUTPUTS) == ["trials", rundir.POINT_CONFIG]

@@ -27,9 +27,7 @@ def write_train(user, bug=None):
 
 
 def files_in(folder):
-    files = (
-        file for file in Path(folder).rglob("*") if file.is_file() and file.name != ".repaired"
-    )
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
     return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
@@ -239,7 +237,7 @@ def test_a_resumed_job_never_writes_into_the_earlier_one(user):
     assert (user.folder / "first/model").read_text() == "new"
     last = user.json("jobs")["jobs"][0]["job"]
     said = user.bundle("ship", "--resume", last, "--", "log", expect=None).stderr
-    assert "in the run that this one resumes" in said
+    assert "in an earlier run" in said
     assert files_in(first["folder"]) == before
 
 
@@ -323,63 +321,6 @@ def test_a_path_that_was_saved_as_text_leads_into_the_new_job(user):
     assert files_in(first["folder"]) == before
 
 
-SAVES_A_PATH = """
-    import os, pickle, sys
-    if not os.path.exists("state"):
-        pickle.dump(os.getcwd(), open("state", "wb"))
-        for name in ("last", "old"):
-            open(name, "w").write("first")
-        open("where", "w").write(os.getcwd())
-        os.symlink("old", "latest")
-    else:
-        saved = pickle.load(open("state", "rb"))
-        os.system(sys.argv[1].replace("SAVED", saved))
-        print(open(f"{saved}/last").read())
-"""
-
-
-@pytest.mark.parametrize("then", ["", "; sleep 600"])
-def test_what_a_program_writes_to_a_saved_path_is_undone(user, then):
-    first = user.write({"t.py": SAVES_A_PATH}).json("run", "t.py", "--name", "a")
-    before = files_in(first["folder"])
-    line = "cd SAVED; rm old; echo -n second | tee last where > new; ln -sf new latest" + then
-    for words in (["ship", "--resume", "a", "--", line], ["retry", "a"]):
-        assert "That run has been restored" in user.bundle(*words, expect=3).stderr
-        assert files_in(first["folder"]) == before
-    user.bundle("pull", "a")
-    kept = files_in(user.folder / "written-to-resumed-run")
-    assert kept == dict.fromkeys(("last", "latest", "new", "where"), b"second")
-
-
-def test_a_write_that_another_resumption_has_undone_fails_the_writer(user):
-    first = user.write({"t.py": SAVES_A_PATH}).json("run", "t.py")
-    go = user.folder.parent / "go"
-    line = f"echo x > SAVED/last; touch {go}; until test -e SAVED/../.repaired; do sleep 0.1; done"
-    began, resume = f"{go}.began", ("ship", "--resume", first["job"], "--cpus", 1, "--detach")
-    waits = f"touch {began}; until test -e {go}; do sleep 0.1; done"
-    user.bundle(*resume, "--name", "other", "--", waits)
-    user.bundle(
-        *resume, "--name", "writer", "--", f"until test -e {began}; do sleep 0.1; done; {line}"
-    )
-    assert user.json("result", "writer", expect=3)["state"] == "failed"
-    assert Path(first["folder"], "calls/0/work/last").read_text() == "first"
-
-
-def test_a_run_that_is_being_retried_keeps_what_it_writes(user, tmp_path):
-    began, go, done = (tmp_path / name for name in ("began", "go", "done"))
-    wait = "until test -e {}; do sleep 0.1; done".format
-    line = f"test -e once || {{ touch once; exit 1; }}; touch {began}; {wait(go)}; touch new {done}; {wait(done.with_name('end'))}"
-    user.bundle("run", "--name", "a", "--cpus", 1, "--", line, expect=1)
-    user.write({"b.sh": "true"}).bundle("ship", "b.sh", "--resume", "a", "--name", "b")
-    user.bundle("retry", "a", "--detach")
-    user.bundle("run", "--cpus", 1, "--", wait(began))
-    user.write({"c.sh": f"touch {go}; {wait(done)}"}).bundle(
-        "ship", "c.sh", "--resume", "b", "--name", "c"
-    )
-    done.with_name("end").touch()
-    assert "new" in [each["path"] for each in user.json("result", "a")["outputs"]]
-
-
 def test_a_binary_file_keeps_the_path_that_it_holds(user):
     code = """
         import os
@@ -395,16 +336,6 @@ def test_another_script_gets_what_a_resumed_link_leads_to(user):
     user.write({"in.txt": "x", "b.py": "print(open('alias').read())"})
     user.bundle("run", "--name", "a", "--", "ln -s in.txt alias")
     assert user.bundle("ship", "b.py", "--resume", "a").stdout == "x\n"
-
-
-def test_a_saved_path_is_read_only_while_the_file_is_the_same(user):
-    first = user.write({"t.py": SAVES_A_PATH}).json("run", "t.py")
-    before = files_in(first["folder"])
-    done = user.bundle("ship", "--resume", first["job"], "--", "rm SAVED/old")
-    assert done.stdout == "first\n"
-    assert files_in(first["folder"]) == before
-    done = user.bundle("ship", "--resume", first["job"], "--", "echo x > last", expect=3)
-    assert "of which this job has a newer copy" in done.stderr
 
 
 def test_an_edited_config_travels_and_a_new_one_is_asked_about(user):

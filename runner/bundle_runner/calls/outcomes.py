@@ -13,7 +13,7 @@ from bundle_runner.calls import ray_driver
 from bundle_runner.calls.result_view import view_of
 from bundle_runner.context import Requeue, was_signalled
 from bundle_runner.errors import NO_SPACE, BundleError, is_disk_full
-from bundle_runner.formats.rundir import Failure, Outcome, ResultView
+from bundle_runner.formats.rundir import POINT_RESULT, Failure, Outcome, ResultView
 from bundle_runner.full_disk import Writer
 from bundle_runner.run import Run
 from bundle_runner.values.results import dump_result
@@ -36,11 +36,10 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
     if may_be_signalled and not run.is_command and was_signalled(only_a_child=True):
         return None, Outcome("pending")
     has_succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
-    if has_succeeded and run.spec.data and os.environ.get("RANK", "0") == "0":
-        from bundle_runner.supervision.data_checks import change_during_call
-
-        if changed := change_during_call(run):
-            return None, Outcome("failed", changed)
+    if has_succeeded and os.environ.get("RANK", "0") == "0" and (changed := _change_outside(run)):
+        if run.spec.homes:  # Or the point would count as done.
+            (run.home / POINT_RESULT).unlink(missing_ok=True)
+        return None, Outcome("failed", changed)
     if error is None:
         return value, Outcome("succeeded")
     if isinstance(error, Requeue) or (isinstance(error, SystemExit) and was_signalled()):
@@ -63,6 +62,20 @@ def attempt(run: Run, action: Callable[[], object]) -> tuple[object, Outcome]:
         hint = "what --data links in is read-only: write elsewhere, or send it with --include"
     failure = Failure("exception", message, prefix + kind.__qualname__, text, hint)
     return error, Outcome("failed", failure)
+
+
+def _change_outside(run: Run) -> Failure | None:
+    """A change to an earlier run or a data set, which other jobs use too."""
+    if run.spec.is_guarded and run.has_earlier_files:
+        from bundle_runner.supervision.earlier_watch import change_to_earlier_runs
+
+        if changed := change_to_earlier_runs(run):
+            return changed
+    if not run.spec.data:
+        return None
+    from bundle_runner.supervision.data_checks import change_during_call
+
+    return change_during_call(run)
 
 
 def store(

@@ -94,7 +94,9 @@ SHELL_SETUP = "setup.bash"  # Each bash of a job script reads it first.
 STAND_INS = "stand-ins"  # Programs that a job script gets in place of the host's.
 CODE_PLACES = "code-places"  # A line for each Python file of a job script's bundle.
 PRUNED = "PRUNED"  # Beside a working folder: the user has had some of its files removed.
-REPAIRED = ".repaired"  # Beside a working folder: the id of a job that has undone a write to it.
+BACKUP = ".backup"  # A copy of its files, while later jobs could write to them. Also of a point.
+BACKUP_RECORD = ".backup.json"  # Written once that copy is whole.
+USED_BY = ".used-by-"  # With the id and the task of such a job, which touches it while it runs.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
@@ -646,6 +648,18 @@ class Inputs:
     # Whether the unchanged copies are still there, so that a missing one was removed by the job.
     has_copies: bool = False
     resumed: tuple[str, ...] = ()  # The folders of all the runs that this one goes on from.
+    # The folders of the earlier runs that a path in this one's files may lead into.
+    reachable: tuple[str, ...] = ()
+    format: int = FORMAT
+
+
+@frozen
+class BackedUp:
+    """What a run had when it was backed up, by the paths in its task's or point's folder."""
+
+    layout: str  # If the run's `layout_of` differs, it has made a further attempt since.
+    files: dict[str, tuple[int, ...]]  # The size and time of each.
+    links: dict[str, str]  # The target of each.
     format: int = FORMAT
 
 
@@ -664,6 +678,15 @@ class Writing:
 def numbered_folder(number: int) -> str:
     """Inside a task's folder: what holds its working folder of that number, with its INPUTS."""
     return f"{MORE_FOLDERS}/{number}" if number else ""
+
+
+def layout_of(inputs: Inputs) -> str:
+    return records.identify(inputs.files)
+
+
+def user_named_by(mark: str) -> str:
+    """The id of the job whose `USED_BY` file has this name."""
+    return mark.removeprefix(USED_BY).rpartition("-")[0]
 
 
 def stamp(file: Path) -> tuple[int, int]:

@@ -5,4 +5,4 @@ Every Python of the job loads `hooks` as it starts, so these modules import next
 
 # Holds the lines of a `checks.Settings`. Without it there is no guard.
 VARIABLE = "BUNDLE_GUARD"
-SAVED_PATH_HINT = "the run that this one resumes has saved its own absolute path; make it relative"
+SAVED_PATH_HINT = "that run has saved an absolute path to its own folder; make it relative"

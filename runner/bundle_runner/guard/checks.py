@@ -27,8 +27,9 @@ class Settings:
         self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
         self.task, self.project, self.laptop_root, is_visible, *rest = rest
         # Each is empty if the job has a venv to itself, or is no job script.
-        self.shared_venv, self.code_places, resumed = rest
+        self.shared_venv, self.code_places, resumed, reachable = rest
         self.resumed = tuple(f"{home}/" for home in resumed.split(":") if home)
+        self.earlier = (*self.resumed, *(f"{home}/" for home in reachable.split(":") if home))
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
         self.hidden_root = self.laptop_root if is_visible else ""
 
@@ -76,10 +77,10 @@ class Checks:
         """If the laptop has the folder, making it must fail in the job as it does there."""
         full = _absolute(path)
         place = self._place_of(full)
-        if place is None:
-            self._check_write_outside(path, full)
-        else:
+        if place is not None:
             self._make_folder(place)
+        elif not _exists(full):
+            self._check_write_outside(path, full)
 
     def before_listing(self, path: Any) -> None:
         if type(path) is int:
@@ -129,19 +130,32 @@ class Checks:
         return place is not None and self._lacking(place) == table.FILE and not _exists(full)
 
     def before_change(self, path: Any) -> None:
-        if (full := _absolute(path)).startswith(self._settings.resumed):
-            what = f"{Caller(self._work).line} changes {full}, in the run that this one resumes"
-            self.stop(what, SAVED_PATH_HINT)
+        """A library makes a lock file beside a cache that it only reads."""
+        full = _absolute(path)
+        is_earlier = full.startswith(self._settings.earlier) and not full.endswith(".lock")
+        if is_earlier and not (caller := Caller(self._work)).is_runner:
+            self.stop(f"{caller.line} changes {full}, in an earlier run", SAVED_PATH_HINT)
 
     def before_earlier_file(self, path: str, is_updated: bool) -> None:
-        """A resumed run's file may be read, as long as this job's copy of it is the same."""
+        """An earlier run's file may be read, as long as this job's copy of it is the same."""
         if is_updated:
             self.before_change(path)
-        home = next(home for home in self._settings.resumed if path.startswith(home))
+        home = next(home for home in self._settings.earlier if path.startswith(home))
         own = f"{os.path.dirname(self._work)}/{path.removeprefix(home)}"
-        if _exists(own) and _exists(path) and os.stat(own).st_mtime != os.stat(path).st_mtime:
-            what = f"{Caller(self._work).line} reads {path}, of which this job has a newer copy"
+        if not (_exists(own) and _exists(path)) or os.stat(own).st_mtime == os.stat(path).st_mtime:
+            return
+        caller = Caller(self._work)
+        if not caller.is_runner and (home in self._settings.resumed or self._is_copy(own, path)):
+            what = f"{caller.line} reads {path}, in an earlier run, and this job has a newer copy"
             self.stop(what, SAVED_PATH_HINT)
+
+    def _is_copy(self, own: str, original: str) -> bool:
+        """Whether the job was given that file. It may have written another of the same name."""
+        import json
+
+        laid_out = json.loads(_read(f"{os.path.dirname(self._work)}/inputs.json"))["files"]
+        status = os.stat(original)
+        return bool(laid_out.get(self._place_of(own)) == [status.st_size, status.st_mtime_ns])
 
     def after_removal(self, path: Any) -> None:
         place = self._place_of(_absolute(path))

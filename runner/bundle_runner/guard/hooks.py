@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 _settings = Settings(os.environ[VARIABLE])
 _checks = Checks(_settings)
 _hidden_root, _work = _settings.hidden_root, f"{_settings.work}/"
-_outside = (_settings.task or "\0", *_settings.resumed)
-_checks_reads = bool(_hidden_root or _settings.resumed)
+_outside = (_settings.task or "\0", *_settings.earlier)
+_checks_reads = bool(_hidden_root or _settings.earlier)
 
 
 class _Wrapper:
@@ -85,7 +85,7 @@ def _open(
     elif _checks_reads:
         if _hidden_root and _hidden_root in f"{file}":
             _checks.before_laptop_path(f"{file}")
-        if _settings.resumed and f"{file}".startswith(_settings.resumed):
+        if _settings.earlier and f"{file}".startswith(_settings.earlier):
             _checks.before_earlier_file(f"{file}", is_updated="+" in f"{mode}")
     try:
         return _io.open(file, mode, buffering, encoding, errors, newline, closefd, opener)
@@ -130,7 +130,7 @@ class _MakeFolder(_LookUp):
 
 class _Remove(_LookUp):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for path in args if _settings.resumed else ():
+        for path in args if _settings.earlier else ():
             _checks.before_change(path)
         answer = super().__call__(*args, **kwargs)
         if args and not any(kwargs.values()):

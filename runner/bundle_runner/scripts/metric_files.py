@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 INPUTS, WORK, POINT, RESUMED = "inputs.json", "work", "point.json", [-1, -1]
+BACKUP, BACKUP_RECORD = ".backup", ".backup.json"
 NOT_OUTPUTS = (WORK, "home", "trials", "job.log", INPUTS, POINT, "config.json", "result.json")
 
 MOST_TEXT_BYTES = 100_000_000
@@ -123,9 +124,10 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
     except FileNotFoundError:  # It has not begun.
         return
     laid_out, hashes = inputs["files"], inputs.get("hashes", {})
-    matches, found = matcher(patterns), list(_files_below(os.path.join(home, WORK), ()))
+    top = _backup_of(home) or home
+    matches, found = matcher(patterns), list(_files_below(os.path.join(top, WORK), ()))
     if os.path.exists(os.path.join(home, POINT)):
-        found += _files_below(home, NOT_OUTPUTS)
+        found += _files_below(top, (*NOT_OUTPUTS, BACKUP, BACKUP_RECORD))
     for name, path in found:
         if matches(name):
             with suppress(FileNotFoundError):
@@ -135,6 +137,16 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
                     is_resumed = laid_out.get(name) == RESUMED
                     sent = (laid_out[name][0], hashes[name]) if name in hashes else None
                     yield _File(status.st_mtime_ns, name, path, is_resumed, sent)
+
+
+def _backup_of(home: str) -> Optional[str]:
+    """While there is one, a later job may have changed the run's own files."""
+    task = re.sub(r"/more/\d+$", "", home)
+    with suppress(FileNotFoundError):
+        made, begun = (os.stat(os.path.join(task, name)) for name in (BACKUP_RECORD, INPUTS))
+        if made.st_mtime_ns >= begun.st_mtime_ns:
+            return os.path.join(task, BACKUP) + home[len(task) :]
+    return None
 
 
 def matcher(patterns: List[str]) -> Callable[[str], bool]:

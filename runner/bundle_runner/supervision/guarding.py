@@ -30,6 +30,7 @@ def guard_variable(run: Run, venv: Path) -> dict[str, str]:
         "" if spec.venv or run.manifest.installs else str(venv),
         str(_write_code_places(run)) if run.script and not spec.workdir else "",
         ":".join(inputs.resumed if inputs else ()),
+        ":".join(inputs.reachable if inputs else ()),
     )
     return {guard.VARIABLE: "\n".join(lines)}
 

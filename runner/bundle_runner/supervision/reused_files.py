@@ -48,6 +48,12 @@ class EarlierRun(NamedTuple):
     checkpoint: Path | None = None  # It is set if this task resumes that run.
 
     @property
+    def top(self) -> Path:
+        """The real folder of its point or its task, which has all of its files."""
+        own = self.task if self.task and not self.is_point else self.home
+        return (own / rundir.WORK).resolve().parent
+
+    @property
     def outcome(self) -> rundir.Outcome | None:
         return read_if_there(rundir.Outcome, self.task / rundir.OUTCOME) if self.task else None
 
@@ -60,6 +66,8 @@ class Inheritance(NamedTuple):
     resumed: set[str]  # The files that count as this job's outputs.
     final: set[str]  # The files that no retry will write again.
     folders: set[str]  # The folders that links point to, which may be empty.
+    sources: dict[str, EarlierRun]  # The run that each file or link comes from.
+    reachable: dict[EarlierRun, tuple[str, ...]]  # As in each run's `Inputs`.
 
 
 def earlier_runs(run: Run) -> list[EarlierRun]:
@@ -84,13 +92,14 @@ def earlier_runs(run: Run) -> list[EarlierRun]:
 
 def inheritance_of(run: Run, is_first: bool) -> Inheritance:
     """A later run's file wins. A run is resumed only into a new working folder, as `is_first`."""
-    found, earlier = Inheritance({}, {}, set(), set(), set()), earlier_runs(run)
+    found, earlier = Inheritance({}, {}, set(), set(), set(), {}, {}), earlier_runs(run)
     has_other_inputs = any(each.checkpoint is None for each in earlier)
     laid_out = [(each, _inputs_of(each)) for each in earlier if is_first or not each.checkpoint]
     alike = _laid_out_alike([inputs for each, inputs in laid_out if each.folder])
     bundled = {each.place for each in run.manifest.sources}
     for source, inputs in laid_out:
         files = _EarlierFiles(run, source, inputs, alike)
+        found.reachable[source] = inputs.reachable
         is_final = (outcome := source.outcome) and outcome.state == "succeeded"
         for place, name, path in files.to_lay_out(bundled):
             is_passed_on = name in files.unchanged
@@ -102,7 +111,9 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
             found.final.discard(place)
             if place.startswith("../"):
                 say(f"note: {name} of {source.title} is outside the project, and stays")
-            elif not path.is_symlink():
+                continue
+            found.sources[place] = source
+            if not path.is_symlink():
                 found.files[place] = path
                 found.resumed.update([place] if source.checkpoint and not is_passed_on else ())
                 found.final.update([place] if is_final else ())

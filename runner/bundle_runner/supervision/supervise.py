@@ -20,6 +20,7 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.allocation import Allocation, Attempt, claim_attempt, this_allocation
 from bundle_runner.supervision.call_process import call_each, call_once, shell_opener
 from bundle_runner.supervision.data_checks import using_data
+from bundle_runner.supervision.folder_use import changing_own_files
 from bundle_runner.supervision.guarding import forget_stop, guard_outcome
 from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
@@ -89,6 +90,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             cards = hardware.cards() if _has_gpus(run, allocation) else ()
             started = rundir.Started(*where, monitor.stop_at, cards, run.spec.partition)
             records.publish(run.task / rundir.STARTED, records.encode(started))
+            place.enter_context(changing_own_files(run, monitor))
             with copying_log(run, allocation.ticket), using_data(run), adopting_orphans():
                 for turn in itertools.count():
                     outcome = _serve(run, allocation, monitor, meter, attempt, seconds, turn)
@@ -161,15 +163,11 @@ def _serve(
             venv = stack.enter_context(usable(run, stored))
             stack.enter_context(on_other_nodes(run, stored))
             venv = stack.enter_context(_own_if_it_installs(run, venv))
-            lay_out(run, venv, itertools.chain(_compiled_files(run, venv), dotenv_files(run)))
+            stack.enter_context(_laid_out(run, venv, monitor))
             stack.enter_context(home_with_data(run))
             if spec.is_guarded and (error := next(missing_inputs(run), None)):
                 raise error
         forget_stop(run)
-        if spec.is_guarded and run.has_earlier_files:
-            from bundle_runner.supervision.resumed_watch import watching_resumed_runs
-
-            stack.enter_context(watching_resumed_runs(run, monitor))
         folders = (run.cwd, run.home / rundir.CHECKPOINT)
         warning, times = str(run.task / rundir.WARNED), (monitor.warn_at, monitor.stop_at)
         context = Context(spec.id, *folders, attempt.number, run.index, warning, *times)
@@ -203,6 +201,19 @@ def _serve(
                 rendezvous.post("next", outcome.next_folder)
             rendezvous.close(outcome.state)
         return outcome
+
+
+@contextmanager
+def _laid_out(run: Run, venv: Path, monitor: StopMonitor) -> Iterator[None]:
+    generated = itertools.chain(_compiled_files(run, venv), dotenv_files(run))
+    if run.spec.is_guarded and run.has_earlier_files:
+        from bundle_runner.supervision.earlier_watch import watching_earlier_runs
+
+        with watching_earlier_runs(run, monitor, lambda: lay_out(run, venv, generated)):
+            yield
+    else:
+        lay_out(run, venv, generated)
+        yield
 
 
 def _has_gpus(run: Run, allocation: Allocation) -> bool:

@@ -139,8 +139,9 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     inherited = tuple(sorted(earlier.files.keys() - earlier.resumed | passed_on))
     hashes |= _hashes_of_data(run)
     homes = resumed.homes() if resumed else before.resumed if before else ()
+    reachable = _reachable_runs(run, earlier, before)
     record = rundir.Inputs(
-        inputs, inherited, ours, run.manifest.project, hashes, removed, True, homes
+        inputs, inherited, ours, run.manifest.project, hashes, removed, True, homes, reachable
     )
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
@@ -153,6 +154,16 @@ def _resumed_run(run: Run) -> ResumedRun | None:
     from bundle_runner.supervision.resuming import ResumedRun
 
     return ResumedRun(run, resumed[0])
+
+
+def _reachable_runs(
+    run: Run, earlier: Inheritance, before: rundir.Inputs | None
+) -> tuple[str, ...]:
+    if not run.has_earlier_files:
+        return ()
+    from bundle_runner.supervision.saved_paths import reachable_runs
+
+    return tuple(sorted(reachable_runs(run, earlier).union(before.reachable if before else ())))
 
 
 def _removed_earlier(

@@ -1,0 +1,116 @@
+"""Keeps the runs whose files a job has as they were, although they may have saved absolute paths.
+
+The guard stops Python before it writes by such a path. A shell or compiled code, such as
+`torch.save`, is noticed only afterwards, by what it has changed.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from bundle_runner.formats import rundir
+from bundle_runner.guard import SAVED_PATH_HINT
+from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.backups import Backup
+from bundle_runner.supervision.folder_use import using
+from bundle_runner.supervision.reused_files import EarlierRun, earlier_runs
+from bundle_runner.supervision.stopping import StopMonitor, Stopped
+from bundle_runner.system.shared_files import is_listed
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 600
+_FILES_A_SECOND = 5  # A run with many files is looked at less often, to spare the file system.
+
+
+@contextmanager
+def watching_earlier_runs(
+    run: Run, monitor: StopMonitor, lay_out: Callable[[], None]
+) -> Iterator[None]:
+    """Has their files laid out. Raises `Stopped` if one of them changes, after restoring it."""
+    with ExitStack() as stack:
+        uses: dict[Path, ExitStack] = {}
+
+        def use(homes: Iterable[Path]) -> list[Backup]:
+            backups = _backups_of(homes, run)
+            for backup in (each for each in backups if each.home not in uses):
+                uses[backup.home] = own = stack.enter_context(ExitStack())
+                own.callback(backup.release)
+                own.enter_context(using(backup.home, run, monitor))
+            _stop_if_changed(backups)  # By a job that was killed, or that is running beside this.
+            return backups
+
+        sources = use(each.top for each in _to_lay_out(run))
+        lay_out()
+        _stop_if_changed(sources)
+        watched = use(_reachable(run))
+        for home in uses.keys() - {each.home for each in watched}:
+            uses[home].close()
+        look = _periodic_look(watched, files=sum(each.make() for each in watched))
+        monitor.checks.append(look)
+        try:
+            yield
+        finally:
+            monitor.checks.remove(look)
+            _stop_if_changed(watched)
+        _stop_if_run_again(watched)
+
+
+def change_to_earlier_runs(run: Run) -> rundir.Failure | None:
+    """Undoes what a call has changed there, before that call's outcome is recorded."""
+    return _undo_changes(_backups_of(_reachable(run), run))
+
+
+def _to_lay_out(run: Run) -> list[EarlierRun]:
+    """A run that is resumed is read only by the first attempt."""
+    is_first = not is_listed(run.work.parent / rundir.INPUTS)
+    return [each for each in earlier_runs(run) if is_first or not each.checkpoint]
+
+
+def _reachable(run: Run) -> Iterator[Path]:
+    inputs = read_if_there(rundir.Inputs, run.inputs_file)
+    return map(Path, inputs.reachable if inputs else ())
+
+
+def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:
+    """A run may have been removed, or have been a point in this very folder."""
+    others = (home for home in dict.fromkeys(homes) if home != run.home)
+    return [Backup(home, run) for home in others if is_listed(home / rundir.INPUTS)]
+
+
+def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
+    pause: float = _FIRST_PAUSE_SECONDS
+    looked_at = time.monotonic()
+
+    def look() -> None:
+        """The files are restored once the job's processes have ended."""
+        nonlocal pause, looked_at
+        if time.monotonic() > looked_at + max(pause, files / _FILES_A_SECOND):
+            _stop_if_run_again(watched)
+            for each in watched:
+                if each.changes().written or each.undone():
+                    raise _stopped(f"a file was written in {each.home}, an earlier run")
+            pause, looked_at = min(2 * pause, _LONGEST_PAUSE_SECONDS), time.monotonic()
+
+    return look
+
+
+def _undo_changes(backups: list[Backup]) -> rundir.Failure | None:
+    messages = [message for each in backups if (message := each.undo_changes())]
+    return rundir.Failure("environment", messages[0], hint=SAVED_PATH_HINT) if messages else None
+
+
+def _stop_if_changed(backups: list[Backup]) -> None:
+    if failure := _undo_changes(backups):
+        raise Stopped(rundir.Outcome("failed", failure))
+
+
+def _stop_if_run_again(watched: list[Backup]) -> None:
+    for each in (each for each in watched if each.is_outdated()):
+        message = f"{each.home} has been run again, while this job depended on its files"
+        raise _stopped(message, "ship this job again")
+
+
+def _stopped(message: str, hint: str = SAVED_PATH_HINT) -> Stopped:
+    return Stopped(rundir.Outcome("failed", rundir.Failure("environment", message, hint=hint)))

@@ -1,0 +1,85 @@
+"""Finds the earlier runs that a job could reach, by an absolute path in its files."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from bundle_runner.formats import rundir
+from bundle_runner.run import Run
+from bundle_runner.supervision.reused_files import EarlierRun, Inheritance, walk
+
+# Files that start like this may be compressed, so a search would miss a path in them.
+_COMPRESSED = (
+    *(b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x5d\0\0", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"),
+    *(b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"),  # zlib, which joblib uses.
+    *(b"PAR1", b"ARROW1", b"\x89HDF", b"MATLAB"),
+)
+_ENCODINGS = ("utf-8", "utf-32-le")  # The second is that of NumPy's strings.
+_PIECE_BYTES = 1 << 22
+
+
+def reachable_runs(run: Run, laid_out: Inheritance) -> set[str]:
+    """Their folders. The run that the job resumes always counts, however it has saved its path."""
+    given: dict[EarlierRun, list[Path]] = {source: [] for source in laid_out.reachable}
+    for place, source in laid_out.sources.items():
+        given[source].append(run.work / place)
+    found: set[str] = set()
+    for source, files in given.items():
+        home = str(source.top)
+        if source.checkpoint:
+            found.add(home)
+            files += walk(run.home / rundir.CHECKPOINT)
+            files += _beside_work(run, source)
+        homes = {home, *laid_out.reachable[source]} - found
+        found |= _named_in(files, homes) if run.spec.is_guarded else homes
+    return found
+
+
+def _beside_work(run: Run, source: EarlierRun) -> Iterator[Path]:
+    """The job's copies of what a resumed point had written into its own folder."""
+    for name in rundir.outputs_of_point(os.listdir(source.home)) if source.is_point else ():
+        copy = (run.home if run.spec.homes else run.cwd) / name
+        yield from (copy, *walk(copy))
+
+
+def _named_in(files: Iterable[Path], homes: set[str]) -> set[str]:
+    unseen = {home: [_own_name(home).encode(each) for each in _ENCODINGS] for home in homes}
+    for file in files:
+        if not unseen:
+            break
+        if not file.is_symlink() and file.is_file() and _is_compressed(file):
+            return homes
+        for piece in _pieces_of(file):
+            unseen = {h: names for h, names in unseen.items() if not any(n in piece for n in names)}
+    return homes - unseen.keys()
+
+
+def _own_name(home: str) -> str:
+    """The job's id or the point's name. A pickled `Path` has each part of a path on its own."""
+    is_point = os.path.exists(f"{home}/{rundir.POINT}")
+    return os.path.basename(home if is_point else home.rpartition(f"/{rundir.TASKS}/")[0] or home)
+
+
+def _is_compressed(file: Path) -> bool:
+    with open(file, "rb") as stream:
+        start = stream.read(8)
+    if start.startswith(b"PK"):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+            return any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist())
+    return start.startswith(_COMPRESSED)
+
+
+def _pieces_of(file: Path) -> Iterator[bytes]:
+    """They overlap by more than the longest name. Of a link, the piece is its target."""
+    if file.is_symlink():
+        yield os.fsencode(os.readlink(file))
+    elif file.is_file():
+        with open(file, "rb") as stream:
+            piece = b""
+            while more := stream.read(_PIECE_BYTES):
+                piece = piece[-1024:] + more
+                yield piece

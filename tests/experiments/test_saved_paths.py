@@ -1,0 +1,214 @@
+"""An earlier run stays as it was, although a later job follows an absolute path that it saved."""
+
+import gzip
+import json
+import os
+import pickle
+import signal
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from bundle_runner.supervision import saved_paths
+from tests.experiments.test_resuming import files_in
+
+SAVES_A_PATH = """
+    import os, pickle, sys
+    if not os.path.exists("state"):
+        pickle.dump(os.getcwd(), open("state", "wb"))
+        for name in ("last", "old"):
+            open(name, "w").write("first")
+        open("m.json", "w").write('{"loss": 1}')
+        os.symlink("old", "latest")
+        sys.exit(len(sys.argv) > 1)
+    saved = pickle.load(open("state", "rb"))
+    os.system(sys.argv[1].replace("SAVED", saved))
+    print(open(f"{saved}/last").read())
+"""
+WAYS = [("--resume", "a"), ("--inputs-from", "a")]
+wait_for = "until test -e {}; do sleep 0.1; done".format
+
+
+def first_run(user, *words, **options):
+    user.write({"t.py": SAVES_A_PATH})
+    return user.json("run", "t.py", "--name", "a", "--cpus", 1, *words, **options)
+
+
+def follow(user, way, line, *flags, **options):
+    words = ("--name", "b", "--cpus", 1, *flags, "--", line)
+    return user.bundle("ship" if way[0] == "--resume" else "run", "t.py", *way, *words, **options)
+
+
+def until_there(file):
+    deadline = time.monotonic() + 60
+    while not (file.exists() and file.read_text()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return file.read_text()
+
+
+@pytest.mark.parametrize(("way", "then"), [(WAYS[0], ""), (WAYS[1], "; sleep 600")])
+def test_a_write_is_undone_although_the_job_has_changed_its_own_copy(user, way, then):
+    first = first_run(user)
+    before = files_in(first["folder"])
+    line = "echo own | tee last old; cd SAVED; rm old m.json; mkdir m.json"
+    line += "; echo -n second | tee last m.json/x > new; ln -sf new latest" + then
+    assert "That run has been restored" in follow(user, way, line, expect=3).stderr
+    assert files_in(first["folder"]) == before
+    user.bundle("pull", "b")
+    kept = files_in(user.folder / "written-to-earlier-run")
+    assert kept == dict.fromkeys(("last", "latest", "new", "m.json/x"), b"second")
+
+
+def test_a_removal_is_undone_and_a_lock_file_is_no_change(user):
+    first = first_run(user)
+    before = files_in(first["folder"])
+    said = follow(user, WAYS[0], "rm old SAVED/old", expect=3).stderr
+    assert "old was removed, in an earlier run" in said
+    assert files_in(first["folder"]) == before
+    line = (
+        """python -c 'import os; os.makedirs("SAVED", exist_ok=True); open("SAVED/a.lock", "w")'"""
+    )
+    assert follow(user, WAYS[1], line).stdout == "first\n"
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_python_is_stopped_before_it_writes_or_reads_what_is_outdated(user, way):
+    first_run(user)
+    said = follow(user, way, """python -c 'open("SAVED/last", "w")'""", expect=3).stderr
+    assert "changes " in said
+    assert "this job has a newer copy" in follow(user, way, "echo x > last", expect=3).stderr
+
+
+def test_a_path_is_followed_through_a_chain_of_jobs(user):
+    first = first_run(user)
+    before = files_in(first["folder"])
+    user.bundle("run", "--inputs-from", "a", "--name", "between", "--", "true")
+    follow(user, ("--inputs-from", "between"), "echo x >> SAVED/last", expect=3)
+    assert files_in(first["folder"]) == before
+    assert (
+        Path(user.json("status", "between")["folder"], "calls/0/work/last").read_text() == "first"
+    )
+
+
+def test_a_run_whose_path_no_file_holds_gets_no_backup(user):
+    first = user.bundle("run", "--name", "a", "--json", "--", "echo x > out").stdout
+    task = Path(json.loads(first)["folder"], "calls/0")
+    listing = user.bundle("run", "--inputs-from", "a", "--", f"ls -A {task}").stdout.split()
+    assert "work" in listing
+    assert not [name for name in listing if name.startswith((".backup", ".used-by"))]
+
+
+@pytest.mark.parametrize("repairs", ["the earlier job", "the later job"])
+def test_a_killed_job_leaves_the_backup_to_be_read_and_restored(user, tmp_path, repairs):
+    first = json.loads(
+        user.write({"t.py": SAVES_A_PATH})
+        .bundle(
+            "run", "t.py", "--name", "a", "--metrics", "m.json", "--json", "--", "true", expect=1
+        )
+        .stdout
+    )
+    work, pids = Path(first["folder"], "calls/0/work"), tmp_path / "pids"
+    before = files_in(work)
+    runner = "$(cut -d' ' -f2 SAVED/../.used-by-*)"
+    line = f"r={runner}; kill -STOP $r; cd SAVED; rm old; echo 2 | tee last m.json new"
+    follow(user, WAYS[0], f"{line}; echo $r $(ps -o pgid= $$) > {pids}; sleep 600", "--detach")
+    runner, group = map(int, until_there(pids).split())
+    os.kill(runner, signal.SIGKILL)
+    os.killpg(group, signal.SIGKILL)
+    user.bundle("result", "b", expect=None)
+    assert (work / "last").read_text() == "2\n"
+    assert user.json("status", "a")["metrics"] == {"loss": 1}
+    user.bundle("pull", "a", "--to", tmp_path / "pulled")
+    assert files_in(tmp_path / "pulled") == {n: data for n, data in before.items() if n != "t.py"}
+    user.bundle("gc", "a", "--only", "m.json")
+    if repairs == "the later job":
+        assert "That run has been restored" in user.bundle("retry", "b", expect=3).stderr
+    else:
+        user.bundle("retry", "a")
+    assert [(work / name).read_text() for name in ("last", "old")] == ["first", "first"]
+    assert not {"new", "m.json"} & set(os.listdir(work))
+    assert not [name for name in os.listdir(work.parent) if name.startswith(".backup")]
+
+
+def test_a_write_that_another_job_has_undone_fails_the_writer(user, tmp_path):
+    first = first_run(user)
+    began, go = tmp_path / "began", tmp_path / "go"
+    follow(user, WAYS[0], f"touch {began}; {wait_for(go)}", "--detach")
+    restored = "until grep -q first SAVED/last; do sleep 0.1; done"
+    line = f"{wait_for(began)}; echo x > SAVED/last; touch {go}; {restored}"
+    assert "That run has been restored" in follow(user, WAYS[1], line, expect=3).stderr
+    assert Path(first["folder"], "calls/0/work/last").read_text() == "first"
+
+
+def test_a_run_is_not_retried_while_a_later_job_could_write_into_it(user, tmp_path):
+    began, go = tmp_path / "began", tmp_path / "go"
+    user.write({"t.py": SAVES_A_PATH}).bundle("run", "t.py", "--name", "a", "--", "true", expect=1)
+    follow(user, WAYS[0], f"echo x > {began}; {wait_for(go)}", "--detach")
+    until_there(began)
+    assert "is using the files of job" in user.refused("retry", "a")
+    go.touch()
+    user.bundle("result", "b")
+    user.bundle("retry", "a")
+
+
+def test_a_job_waits_for_the_retry_of_a_run_that_it_could_write_into(user, tmp_path):
+    began, go = tmp_path / "began", tmp_path / "go"
+    line = f"echo x > {began}; {wait_for(go)}; echo -n retried > last"
+    user.write({"t.py": SAVES_A_PATH})
+    user.bundle("run", "t.py", "--name", "a", "--cpus", 1, "--", line, expect=1)
+    follow(user, WAYS[0], "true")
+    user.bundle("retry", "a", "--detach")
+    until_there(began)
+    user.bundle("run", "--inputs-from", "b", "--cpus", 1, "--name", "c", "--detach", "--", "true")
+    log = Path(user.json("status", "c")["folder"], "job.log")
+    while "so this job waits" not in until_there(log):
+        time.sleep(0.05)
+    go.touch()
+    assert user.json("result", "c")["state"] == "succeeded"
+    assert Path(user.json("result", "a")["folder"], "calls/0/work/last").read_text() == "retried"
+
+
+def test_a_point_that_writes_into_an_earlier_run_is_not_done(user):
+    first = first_run(user)
+    before = files_in(first["folder"])
+    sweep = """
+        command: [python, t.py, "echo {n} > SAVED/last"]
+        inputs_from: a
+        sweep: {n: [1]}
+    """
+    user.write({"grid.yaml": sweep})
+    for _ in ("first", "again"):
+        done = user.bundle("sweep", "grid.yaml", "--cluster", "local", expect=None)
+        assert done.returncode
+        assert "That run has been restored" in done.stdout + done.stderr
+    assert files_in(first["folder"]) == before
+
+
+def zipped(file, data, compression):
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        archive.writestr("data.pkl", data)
+
+
+HOME = "/scratch/runs/0a1b2c3d/calls/0"
+
+
+@pytest.mark.parametrize(
+    ("write", "is_named"),
+    [
+        (lambda file: file.write_bytes(pickle.dumps(Path(HOME, "work"))), True),
+        (lambda file: file.write_bytes(HOME.encode("utf-32-le")), True),
+        (lambda file: file.write_bytes(bytes((1 << 22) - 18) + HOME.encode()), True),
+        (lambda file: file.write_bytes(gzip.compress(b"anything")), True),
+        (lambda file: file.symlink_to(f"{HOME}/checkpoint"), True),
+        (lambda file: zipped(file, b"anything", zipfile.ZIP_DEFLATED), True),
+        (lambda file: zipped(file, HOME, zipfile.ZIP_STORED), True),
+        (lambda file: zipped(file, b"anything", zipfile.ZIP_STORED), False),
+        (lambda file: file.write_text(HOME.replace("0a", "ff")), False),
+    ],
+)
+def test_a_path_is_found_however_it_was_saved(tmp_path, write, is_named):
+    write(tmp_path / "file")
+    assert saved_paths._named_in([tmp_path / "file"], {HOME}) == ({HOME} if is_named else set())
