@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import signal
-import time
 import zipfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import pytest
 
 from bundle_runner.supervision import saved_paths
 from tests.experiments.test_resuming import files_in
+from tests.support.user import eventually
 
 SAVES_A_PATH = """
     import os, pickle, sys
@@ -39,14 +39,6 @@ def first_run(user, *words, **options):
 def follow(user, way, line, *flags, **options):
     words = ("--name", "b", "--cpus", 1, *flags, "--", line)
     return user.bundle("ship" if way[0] == "--resume" else "run", "t.py", *way, *words, **options)
-
-
-def until_there(file):
-    deadline = time.monotonic() + 60
-    while not (file.exists() and file.read_text()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return file.read_text()
 
 
 @pytest.mark.parametrize(("way", "then"), [(WAYS[0], ""), (WAYS[1], "; sleep 600")])
@@ -115,7 +107,7 @@ def test_a_killed_job_leaves_the_backup_to_be_read_and_restored(user, tmp_path, 
     runner = "$(cut -d' ' -f2 SAVED/../.used-by-*)"
     line = f"r={runner}; kill -STOP $r; cd SAVED; rm old; echo 2 | tee last m.json new"
     follow(user, WAYS[0], f"{line}; echo $r $(ps -o pgid= $$) > {pids}; sleep 600", "--detach")
-    runner, group = map(int, until_there(pids).split())
+    runner, group = map(int, eventually(lambda: pids.exists() and pids.read_text()).split())
     os.kill(runner, signal.SIGKILL)
     os.killpg(group, signal.SIGKILL)
     user.bundle("result", "b", expect=None)
@@ -146,8 +138,8 @@ def test_a_write_that_another_job_has_undone_fails_the_writer(user, tmp_path):
 def test_a_run_is_not_retried_while_a_later_job_could_write_into_it(user, tmp_path):
     began, go = tmp_path / "began", tmp_path / "go"
     user.write({"t.py": SAVES_A_PATH}).bundle("run", "t.py", "--name", "a", "--", "true", expect=1)
-    follow(user, WAYS[0], f"echo x > {began}; {wait_for(go)}", "--detach")
-    until_there(began)
+    follow(user, WAYS[0], f"touch {began}; {wait_for(go)}", "--detach")
+    eventually(began.exists)
     assert "is using the files of job" in user.refused("retry", "a")
     go.touch()
     user.bundle("result", "b")
@@ -156,16 +148,15 @@ def test_a_run_is_not_retried_while_a_later_job_could_write_into_it(user, tmp_pa
 
 def test_a_job_waits_for_the_retry_of_a_run_that_it_could_write_into(user, tmp_path):
     began, go = tmp_path / "began", tmp_path / "go"
-    line = f"echo x > {began}; {wait_for(go)}; echo -n retried > last"
+    line = f"touch {began}; {wait_for(go)}; echo -n retried > last"
     user.write({"t.py": SAVES_A_PATH})
     user.bundle("run", "t.py", "--name", "a", "--cpus", 1, "--", line, expect=1)
     follow(user, WAYS[0], "true")
     user.bundle("retry", "a", "--detach")
-    until_there(began)
+    eventually(began.exists)
     user.bundle("run", "--inputs-from", "b", "--cpus", 1, "--name", "c", "--detach", "--", "true")
     log = Path(user.json("status", "c")["folder"], "job.log")
-    while "so this job waits" not in until_there(log):
-        time.sleep(0.05)
+    eventually(lambda: log.exists() and "so this job waits" in log.read_text())
     go.touch()
     assert user.json("result", "c")["state"] == "succeeded"
     assert Path(user.json("result", "a")["folder"], "calls/0/work/last").read_text() == "retried"

@@ -16,6 +16,7 @@ from bundle_runner.errors import HostError, is_disk_full
 from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.folder_use import is_marked, locked, mark_of
+from bundle_runner.supervision.node import say
 from bundle_runner.system.shared_files import is_listed, names_in, read_if_listed
 
 _MESSAGES = ".undone"  # In the backup: for each job that uses it, what has been undone.
@@ -144,6 +145,15 @@ class Backup:
         """A runner from an earlier release makes a further attempt without removing the backup."""
         record = read_if_there(rundir.BackedUp, self._record)
         return record if record and record.layout == self._layout() else None
+
+
+def restore_own_files(run: Run) -> None:
+    """Before a further attempt, from the backup that a killed job has left."""
+    backup = Backup(run.home, run)
+    with locked(run.home):
+        if message := backup.restore():
+            say(f"note: {message}")
+        backup.remove()
 
 
 def _copy(original: Path, copy: Path) -> None:

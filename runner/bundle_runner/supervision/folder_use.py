@@ -6,8 +6,7 @@ Each has a mark in the task's or the point's folder, which it touches while it l
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from bundle_runner.formats import rundir
@@ -29,34 +28,22 @@ def mark_of(run: Run) -> str:
     return f"{rundir.USED_BY}{run.spec.id}-{run.index}"
 
 
-@contextmanager
-def changing_own_files(run: Run, monitor: StopMonitor) -> Iterator[None]:
+def changing_own_files(run: Run, monitor: StopMonitor) -> AbstractContextManager[None]:
     """A further attempt first waits for the jobs that depend on the last one's files."""
     mark = run.home / _RUNNING
     if is_listed(run.home / rundir.INPUTS):
-        from bundle_runner.supervision.backups import Backup
-
         _claim(mark, rundir.USED_BY, monitor, "a later job uses this one's files")
-        with held(mark, _HEARTBEAT_SECONDS):
-            with locked(run.home):
-                if message := Backup(run.home, run).restore():
-                    say(f"note: {message}")
-                Backup(run.home, run).remove()
-            yield
     elif run.spec.calls and run.spec.calls.count:  # A job may follow a call before its task ends.
         mark.write_text(this_process())
-        with held(mark, _HEARTBEAT_SECONDS):
-            yield
     else:
-        yield
+        return nullcontext()
+    return held(mark, _HEARTBEAT_SECONDS)
 
 
-@contextmanager
-def using(home: Path, run: Run, monitor: StopMonitor) -> Iterator[None]:
+def using(home: Path, run: Run, monitor: StopMonitor) -> AbstractContextManager[None]:
     """For an earlier run's folder. It first waits for any attempt that is running there."""
     _claim(home / mark_of(run), _RUNNING, monitor, f"an earlier job is running in {home}")
-    with held(home / mark_of(run), _HEARTBEAT_SECONDS):
-        yield
+    return held(home / mark_of(run), _HEARTBEAT_SECONDS)
 
 
 def is_marked(home: Path, start: str) -> bool:

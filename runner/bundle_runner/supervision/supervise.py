@@ -91,6 +91,7 @@ def _lead(run: Run, allocation: Allocation, monitor: StopMonitor, attempt: Attem
             started = rundir.Started(*where, monitor.stop_at, cards, run.spec.partition)
             records.publish(run.task / rundir.STARTED, records.encode(started))
             place.enter_context(changing_own_files(run, monitor))
+            _restore_if_backed_up(run)
             with copying_log(run, allocation.ticket), using_data(run), adopting_orphans():
                 for turn in itertools.count():
                     outcome = _serve(run, allocation, monitor, meter, attempt, seconds, turn)
@@ -132,6 +133,13 @@ def _check_may_start(run: Run, attempt: Attempt, monitor: StopMonitor) -> None:
             raise Stopped(Outcome("cancelled", rundir.failure_of(awaited, state or "lost")))
     if attempt.number:
         say(f"--- attempt {attempt.number + 1} starts on {os.uname().nodename} ---")
+
+
+def _restore_if_backed_up(run: Run) -> None:
+    if any(name.startswith(rundir.BACKUP) for name in names_in(run.home)):
+        from bundle_runner.supervision.backups import restore_own_files
+
+        restore_own_files(run)
 
 
 def _serve(
