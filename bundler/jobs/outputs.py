@@ -153,11 +153,11 @@ def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileI
     files = {f.path: (folder, f) for f in with_reconnect(functools.partial(listing, folder))}
     if backed_up:
         inside = folder.removeprefix(home)
-        backup, states = f"{home}/{rundir.BACKUP}{inside}", {**backed_up.files, **backed_up.links}
+        backup, stamps = f"{home}/{rundir.BACKUP}{inside}", backed_up.files
         unchanged = {
             path: (folder, file)
             for path, (_, file) in files.items()
-            if states.get(f"{inside}/{path}"[1:]) == (file.link or file[1:3])
+            if stamps.get(f"{inside}/{path}"[1:], ())[:2] == file[1:3]
         }
         copies = with_reconnect(functools.partial(listing, backup))
         files = {file.path: (backup, file) for file in copies} | unchanged

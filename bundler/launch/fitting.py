@@ -265,12 +265,15 @@ def _as_they_stand(after: tuple[Prerequisite, ...]) -> tuple[Prerequisite, ...]:
         if each.gives_files and is_deleted(poller.host, each.record):
             message = f"job {each.record.id} has been cleaned from the host, with its files"
             raise BundleError(message, "ship that job again")
-        if each.gives_files and status.has_ended and not each.must_succeed:
-            task = 0 if each.call is None else tracker.task_of(each.call)
-            if poller.host.sizes([each.record.task_file(rundir.INPUTS, task)]) == [None]:
-                message = f"job {each.record.id} has ended before it began, and has no files"
-                raise BundleError(message, "retry that job first, or leave it out")
-        ended = status.state if status.has_ended else None
+        task = 0 if each.call is None else tracker.task_of(each.call)
+        may_not_have_begun = each.gives_files and status.has_ended and not each.must_succeed
+        inputs = each.record.task_file(rundir.INPUTS, task)
+        if may_not_have_begun and poller.host.sizes([inputs]) == [None]:
+            message = f"job {each.record.id} has ended before it began, and has no files"
+            raise BundleError(message, "retry that job first, or leave it out")
+        # The task's other calls may still be writing in the folder that holds this one's files.
+        is_busy = each.gives_files and not tracker.task_status(task).has_ended
+        ended = status.state if status.has_ended and not is_busy else None
         fitted.append(each._replace(record=replace(tracker.record, ended=ended)))
     return tuple(fitted)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 from bundle_runner.errors import JobError
@@ -24,6 +25,11 @@ def state_of(awaited: Awaited) -> rundir.State | None:
     if len(states) < len(tasks):
         return None
     return next((state for state in states if state != "succeeded"), "succeeded")
+
+
+def is_over(awaited: Awaited) -> bool:
+    """A call's files are taken only once its task has ended, since they share a folder."""
+    return state_of(replace(awaited, call=None) if awaited.gives_files else awaited) is not None
 
 
 def state_of_point(point: rundir.AwaitedPoint) -> rundir.State | None:

@@ -78,3 +78,12 @@ def test_a_write_into_a_data_set_is_explained(laptop):
     assert "--data images is read-only" in said
     laptop.write({"main.py": "def run(): open('images/cache.txt', 'w')"})
     assert "read-only" in laptop.bundle("ship", "main:run", "--data", "images", expect=1).stderr
+
+
+def test_a_read_only_file_of_an_earlier_run_is_restored(laptop):
+    laptop.bundle("ship", "--name", "a", "--", "echo $PWD > path; echo 1 > kept; chmod 444 kept")
+    line = "cd $(cat path); chmod u+w kept; echo 2 > kept; chmod 444 kept"
+    said = laptop.bundle("ship", "--inputs-from", "a", "--", line, expect=3).stderr
+    assert "That run has been restored" in said
+    laptop.bundle("pull", "a")
+    assert (laptop.folder / "kept").read_text() == "1\n"

@@ -85,6 +85,69 @@ def test_a_path_is_followed_through_a_chain_of_jobs(user):
     )
 
 
+def tree_of(folder):
+    def content(path):
+        return os.readlink(path) if path.is_symlink() else path.is_dir() or path.read_bytes()
+
+    paths = (path for path in Path(folder).rglob("*") if "__pycache__" not in path.parts)
+    return {path: content(path) for path in paths}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mv one two; echo 3 > one",
+        "ln -f one two",
+        "echo 3 > one; rm one",
+        "rm link; mkdir link; echo 3 > link/w",
+        "rmdir empty; mkdir -p new/deep; echo 3 > new/deep/w",
+        "rm -r step; ln -s empty step",
+    ],
+)
+def test_a_run_is_restored_whole_and_so_is_one_that_shares_its_files(user, line):
+    first = "echo $PWD > path; mkdir empty step; echo 1 | tee one > step/w; ln -s step link"
+    user.bundle("run", "--name", "a", "--", f"{first}; echo 2 > two; touch -r one two")
+    user.bundle("run", "--name", "shares", "--inputs-from", "a", "--", "true")
+    folders = [user.json("status", name)["folder"] for name in ("a", "shares")]
+    assert Path(folders[0], "calls/0/work/one").stat().st_nlink == 2
+    before = list(map(tree_of, folders))
+    user.bundle("run", "--inputs-from", "a", "--", f"cd $(cat path); {line}", expect=3)
+    assert list(map(tree_of, folders)) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("rm -rf ./*", 3), ("echo {} > result.json", 3), ("touch a.lock", 0)]
+)
+def test_a_points_whole_folder_is_restored(user, line, status):
+    main = "def run(config): open('path', 'w').write(str(config.out))"
+    sweep = "target: main:run\ninject: {folder: out}\nconfig: {n: 1, out: x}\nsweep: {n: [1]}"
+    user.write({"main.py": main, "grid.yaml": sweep})
+    user.bundle("sweep", "grid.yaml", "--cluster", "local")
+    [folder] = (file.parent for file in user.folder.parent.glob("home/host/sweeps/**/point.json"))
+    before = tree_of(folder)
+    line = f"cd $(cat */path) && {line}"
+    user.bundle("run", "--inputs-from", "grid.yaml", "--", line, expect=status)
+    (folder / "a.lock").unlink(missing_ok=True)
+    assert tree_of(folder) == before
+
+
+def test_a_job_that_follows_one_call_waits_in_the_queue_for_the_rest_of_its_task(user):
+    main = """
+        import os, time
+        def write(n):
+            open("path", "w").write(os.getcwd())
+            time.sleep(2 * n)
+    """
+    script = """
+        import bundler, main
+        print(bundler.remote(main.write).options(calls_per_job=2, cpus=1).map([0, 1]).id)
+    """
+    first = user.write({"main.py": main}).script(script).stdout.strip()
+    done = user.bundle("run", "--inputs-from", f"{first}.0", "--cpus", 1, "--", "cat path")
+    assert first in done.stdout
+    assert "so this job waits" not in done.stderr
+
+
 def test_a_run_whose_path_no_file_holds_gets_no_backup(user):
     first = user.bundle("run", "--name", "a", "--json", "--", "echo x > out").stdout
     task = Path(json.loads(first)["folder"], "calls/0")

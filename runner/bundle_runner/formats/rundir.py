@@ -658,8 +658,9 @@ class BackedUp:
     """What a run had when it was backed up, by the paths in its task's or point's folder."""
 
     layout: str  # If the run's `layout_of` differs, it has made a further attempt since.
-    files: dict[str, tuple[int, ...]]  # The size and time of each.
+    files: dict[str, tuple[int, ...]]  # The size, time and inode of each.
     links: dict[str, str]  # The target of each.
+    folders: tuple[str, ...]
     format: int = FORMAT
 
 

@@ -130,8 +130,8 @@ class Checks:
         return place is not None and self._lacking(place) == table.FILE and not _exists(full)
 
     def before_change(self, path: Any) -> None:
-        """A library makes a lock file beside a cache that it only reads."""
         full = _absolute(path)
+        # A library makes a lock file beside a cache that it only reads.
         is_earlier = full.startswith(self._settings.earlier) and not full.endswith(".lock")
         if is_earlier and not (caller := Caller(self._work)).is_runner:
             self.stop(f"{caller.line} changes {full}, in an earlier run", SAVED_PATH_HINT)

@@ -147,7 +147,7 @@ class _QueueEntry:
     def _awaited(self) -> str | None:
         for awaited in list(self._awaiting):
             is_running = any(is_alive(int(pid)) for pid in awaited.tickets)
-            if is_running and dependencies.state_of(awaited) is None:
+            if is_running and not dependencies.is_over(awaited):
                 return awaited.job
             self._awaiting.remove(awaited)
         return None

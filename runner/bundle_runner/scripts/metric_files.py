@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import IO, Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 INPUTS, WORK, POINT, RESUMED = "inputs.json", "work", "point.json", [-1, -1]
-BACKUP, BACKUP_RECORD = ".backup", ".backup.json"
+BACKUP, BACKUP_RECORD, _ORIGINALS = ".backup", ".backup.json", ".originals"
 NOT_OUTPUTS = (WORK, "home", "trials", "job.log", INPUTS, POINT, "config.json", "result.json")
 
 MOST_TEXT_BYTES = 100_000_000
@@ -127,7 +127,7 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
     top = _backup_of(home) or home
     matches, found = matcher(patterns), list(_files_below(os.path.join(top, WORK), ()))
     if os.path.exists(os.path.join(home, POINT)):
-        found += _files_below(top, (*NOT_OUTPUTS, BACKUP, BACKUP_RECORD))
+        found += _files_below(top, (*NOT_OUTPUTS, BACKUP, BACKUP_RECORD, _ORIGINALS))
     for name, path in found:
         if matches(name):
             with suppress(FileNotFoundError):

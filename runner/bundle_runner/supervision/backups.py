@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +21,13 @@ from bundle_runner.supervision.folder_use import is_marked, locked, mark_of
 from bundle_runner.supervision.node import say
 from bundle_runner.system.shared_files import is_listed, names_in, read_if_listed
 
+# In the backup: a hard link to each file. Through it, a file that other runs share is repaired
+# for them too, whatever has become of its name.
+_ORIGINALS = ".originals"
 _MESSAGES = ".undone"  # In the backup: for each job that uses it, what has been undone.
 _KEPT_IN = "written-to-earlier-run"
+_NOT_OF_A_POINT = (rundir.HOME, rundir.PRUNED)
+_WRITTEN_BY_US = (rundir.POINT, rundir.LOG)  # Only their removal counts.
 
 
 class Changes(NamedTuple):
@@ -34,18 +41,23 @@ class Backup:
     def __init__(self, home: Path, run: Run) -> None:
         self.home, self._run = home, run
         self._copies, self._record = home / rundir.BACKUP, home / rundir.BACKUP_RECORD
+        self._originals = self._copies / _ORIGINALS
         self._message = self._copies / _MESSAGES / mark_of(run)
 
-    def make(self) -> int:
-        """Does nothing if another job has made it. Returns its number of files."""
+    def make(self, check_for_stop: Callable[[], None]) -> int:
+        """Makes it, unless another job has. Returns its number of files."""
         with locked(self.home):
             if record := self._current_record():
                 return len(record.files)
-            self.remove()
+            if is_listed(self._record):
+                self.remove()
             record = self._listing()
             try:
                 for name in (*record.files, *record.links):
+                    check_for_stop()
                     _copy(self.home / name, self._copies / name)
+                    if name in record.files:
+                        _link(self.home / name, self._originals / name)
                 records.publish(self._record, records.encode(record))
             except OSError as error:
                 if not is_disk_full(error):
@@ -55,29 +67,29 @@ class Backup:
             return len(record.files)
 
     def changes(self) -> Changes:
-        """A file whose copy is gone too was removed by `bundle gc`, or by a purge."""
+        """How the run differs from its backup."""
         then = self._current_record()
         if then is None:
             return Changes([], [])
         now = self._listing()
-        before, after = {**then.files, **then.links}, {**now.files, **now.links}
-        written = (name for name, state in after.items() if before.get(name) != state)
-        return Changes(
-            sorted(n for n in written if not (_is_lock(n, now) and _is_lock(n, then))),
-            sorted(n for n in before.keys() - after.keys() if os.path.lexists(self._copies / n)),
-        )
+        written = [name for name, target in now.links.items() if then.links.get(name) != target]
+        written += (name for name in now.files if self._is_written(name, then, now))
+        missing = {*then.files, *then.links} - {*now.files, *now.links}
+        # If its copy is gone too, `bundle gc` or a purge has removed it.
+        return Changes(sorted(written), sorted(n for n in missing if self._has_copy(n, then)))
 
     def undo_changes(self) -> str | None:
-        """Says what this job or another has undone, since any of them may have made the change."""
+        """Tells each job that uses the backup, since any of them may have made the change."""
         if is_listed(self._record):
             with locked(self.home):
                 if message := self.restore():
                     self._message.parent.mkdir(parents=True, exist_ok=True)
                     for mark in (n for n in names_in(self.home) if n.startswith(rundir.USED_BY)):
                         records.publish(self._message.with_name(mark), os.fsencode(message))
-        return self.undone()
+        return self.message_of_undoing()
 
-    def undone(self) -> str | None:
+    def message_of_undoing(self) -> str | None:
+        """What this job or another has undone, while this one used the backup."""
         return os.fsdecode(read_if_listed(self._message) or b"") or None
 
     def is_outdated(self) -> bool:
@@ -86,23 +98,16 @@ class Backup:
 
     def restore(self) -> str | None:
         """What was written goes to the job's own folder. Returns None if nothing has changed."""
-        written, removed = self.changes()
-        if not (written or removed):
+        (written, removed), record = self.changes(), self._current_record()
+        if not (record and (written or removed)):
             return None
         for name in written:
             kept = self._run.cwd / _KEPT_IN / name.removeprefix(f"{rundir.WORK}/")
-            kept.unlink(missing_ok=True)
             _copy(self.home / name, kept)
-        for name in (*written, *removed):
-            file, copy = self.home / name, self._copies / name
-            if file.is_dir() and not file.is_symlink():
-                shutil.rmtree(file)
-            # Other runs may have hard links to the file, and then it is restored in place.
-            elif not (_is_plain(file) and _is_plain(copy) and file.stat().st_nlink > 1):
-                with suppress(FileNotFoundError, NotADirectoryError):
-                    file.unlink()
-        for name in (name for name in (*written, *removed) if os.path.lexists(self._copies / name)):
-            _copy(self._copies / name, self.home / name)
+            (self.home / name).unlink()
+        self._restore_folders(record)
+        for name in (name for name in (*written, *removed) if self._has_copy(name, record)):
+            self._put_back(name)
         verb, first = ("written", written[0]) if written else ("removed", removed[0])
         message = f"{self.home / first} was {verb}, in an earlier run. That run has been restored"
         kept_by = f", and job {self._run.spec.id} has the new files in {_KEPT_IN}/"
@@ -113,38 +118,80 @@ class Backup:
         with suppress(FileNotFoundError), locked(self.home):  # The run may have been removed.
             self._message.unlink(missing_ok=True)
             if not (is_marked(self.home, rundir.USED_BY) or any(self.changes())):
+                if record := self._current_record():
+                    self._restore_folders(record)
                 self.remove()
 
     def remove(self) -> None:
         self._record.unlink(missing_ok=True)
         shutil.rmtree(self._copies, ignore_errors=True)
 
+    def _is_written(self, name: str, then: rundir.BackedUp, now: rundir.BackedUp) -> bool:
+        before, after = then.files.get(name), now.files[name]
+        if name.endswith(".lock") and not (after[0] or (before and before[0])):
+            return False  # A library makes such an empty file beside a cache that it reads.
+        if before is None or name in _WRITTEN_BY_US:
+            return before is None
+        if before[:2] != after[:2]:
+            return True
+        # Another file of the same size and time may have been moved here.
+        with suppress(FileNotFoundError):
+            return before != after and not (self.home / name).samefile(self._originals / name)
+        return False
+
+    def _has_copy(self, name: str, record: rundir.BackedUp) -> bool:
+        is_recorded = name in record.files or name in record.links
+        return is_recorded and os.path.lexists(self._copies / name)
+
+    def _put_back(self, name: str) -> None:
+        copy, original = self._copies / name, self._originals / name
+        if original.exists() and rundir.stamp(original) != rundir.stamp(copy):
+            original.chmod(original.stat().st_mode | stat.S_IWUSR)
+            shutil.copy2(copy, original)
+        if not _link(original, self.home / name):
+            _copy(copy, self.home / name)
+
+    def _restore_folders(self, record: rundir.BackedUp) -> None:
+        for name in sorted(set(self._listing().folders) - set(record.folders), reverse=True):
+            shutil.rmtree(self.home / name / "__pycache__", ignore_errors=True)
+            with suppress(OSError):  # It holds a lock file.
+                (self.home / name).rmdir()
+        for name in record.folders:
+            (self.home / name).mkdir(parents=True, exist_ok=True)
+
     def _listing(self) -> rundir.BackedUp:
-        home, files, links = self.home, dict[str, tuple[int, ...]](), {}
-        pending = [home / rundir.WORK, home / rundir.CHECKPOINT]
-        if (home / rundir.POINT).exists():
-            pending += (home / name for name in rundir.outputs_of_point(names_in(home)))
-        else:
-            pending += home.glob(f"{rundir.MORE_FOLDERS}/*/{rundir.WORK}")
+        files, links, folders = dict[str, tuple[int, ...]](), {}, []
+        pending = self._top_paths()
         while pending:
             path = pending.pop()
             with suppress(FileNotFoundError):  # It is being removed.
-                if path.is_symlink():
-                    links[str(path.relative_to(home))] = os.readlink(path)
-                elif path.is_file():
-                    files[str(path.relative_to(home))] = rundir.stamp(path)
-                elif path.is_dir() and path.name != "__pycache__":
+                name, status = str(path.relative_to(self.home)), path.lstat()
+                if stat.S_ISLNK(status.st_mode):
+                    links[name] = os.readlink(path)
+                elif stat.S_ISREG(status.st_mode):
+                    files[name] = status.st_size, status.st_mtime_ns, status.st_ino
+                elif stat.S_ISDIR(status.st_mode) and path.name != "__pycache__":
                     pending += path.iterdir()
-        return rundir.BackedUp(self._layout(), files, links)
+                    folders.append(name)
+        return rundir.BackedUp(self._layout() or "", files, links, tuple(folders))
 
-    def _layout(self) -> str:
+    def _top_paths(self) -> list[Path]:
+        """A point's code is told the path of the point's whole folder."""
+        home = self.home
+        if any((folder / rundir.POINT).exists() for folder in (home, self._copies)):
+            names = (name for name in names_in(home) if not name.startswith((".", rundir.WRITING)))
+            return [home / name for name in names if name not in _NOT_OF_A_POINT]
+        more = home.glob(f"{rundir.MORE_FOLDERS}/*/{rundir.WORK}")
+        return [home / rundir.WORK, home / rundir.CHECKPOINT, *more]
+
+    def _layout(self) -> str | None:
         inputs = read_if_there(rundir.Inputs, self.home / rundir.INPUTS)
-        return rundir.layout_of(inputs) if inputs else ""
+        return rundir.layout_of(inputs) if inputs else None
 
     def _current_record(self) -> rundir.BackedUp | None:
-        """A runner from an earlier release makes a further attempt without removing the backup."""
+        """None also after a further attempt by an earlier release, which leaves the backup."""
         record = read_if_there(rundir.BackedUp, self._record)
-        return record if record and record.layout == self._layout() else None
+        return record if record and self._layout() in (record.layout, None) else None
 
 
 def restore_own_files(run: Run) -> None:
@@ -158,13 +205,15 @@ def restore_own_files(run: Run) -> None:
 
 def _copy(original: Path, copy: Path) -> None:
     copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.unlink(missing_ok=True)
     shutil.copy2(original, copy, follow_symlinks=False)
 
 
-def _is_plain(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
-
-
-def _is_lock(name: str, listing: rundir.BackedUp) -> bool:
-    """Whether it is absent or empty. A library makes such a file beside a cache that it reads."""
-    return name.endswith(".lock") and not listing.files.get(name, (0,))[0]
+def _link(original: Path, link: Path) -> bool:
+    """Returns False if the original is gone, or the file system has no hard links."""
+    link.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(original, link)
+    except OSError:
+        return False
+    return True

@@ -18,7 +18,7 @@ from bundle_runner.supervision.backups import Backup
 from bundle_runner.supervision.folder_use import using
 from bundle_runner.supervision.reused_files import EarlierRun, earlier_runs
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
-from bundle_runner.system.shared_files import is_listed
+from bundle_runner.system.shared_files import is_listed, names_in
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2, 600
 _FILES_A_SECOND = 5  # A run with many files is looked at less often, to spare the file system.
@@ -38,28 +38,29 @@ def watching_earlier_runs(
                 uses[backup.home] = own = stack.enter_context(ExitStack())
                 own.callback(backup.release)
                 own.enter_context(using(backup.home, run, monitor))
-            _stop_if_changed(backups)  # By a job that was killed, or that is running beside this.
+            _stop_for(_undo_changes(backups))  # A killed job's, or those of one that is running.
             return backups
 
         sources = use(each.top for each in _to_lay_out(run))
         lay_out()
-        _stop_if_changed(sources)
+        _stop_for(_undo_changes(sources))
         watched = use(_reachable(run))
         for home in uses.keys() - {each.home for each in watched}:
             uses[home].close()
-        look = _periodic_look(watched, files=sum(each.make() for each in watched))
+        look = _periodic_look(watched, files=sum(each.make(monitor.check) for each in watched))
         monitor.checks.append(look)
         try:
             yield
         finally:
             monitor.checks.remove(look)
-            _stop_if_changed(watched)
-        _stop_if_run_again(watched)
+            _stop_for(_undo_changes(watched))
+        _stop_for(_run_again(watched))
 
 
 def change_to_earlier_runs(run: Run) -> rundir.Failure | None:
     """Undoes what a call has changed there, before that call's outcome is recorded."""
-    return _undo_changes(_backups_of(_reachable(run), run))
+    watched = _backups_of(_reachable(run), run)
+    return _undo_changes(watched) or _run_again(watched)
 
 
 def _to_lay_out(run: Run) -> list[EarlierRun]:
@@ -74,9 +75,10 @@ def _reachable(run: Run) -> Iterator[Path]:
 
 
 def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:
-    """A run may have been removed, or have been a point in this very folder."""
+    """Those of the runs that still exist, other than this one."""
+    signs = {rundir.INPUTS, rundir.BACKUP_RECORD}
     others = (home for home in dict.fromkeys(homes) if home != run.home)
-    return [Backup(home, run) for home in others if is_listed(home / rundir.INPUTS)]
+    return [Backup(home, run) for home in others if signs.intersection(names_in(home))]
 
 
 def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
@@ -87,10 +89,10 @@ def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
         """The files are restored once the job's processes have ended."""
         nonlocal pause, looked_at
         if time.monotonic() > looked_at + max(pause, files / _FILES_A_SECOND):
-            _stop_if_run_again(watched)
+            _stop_for(_run_again(watched))
             for each in watched:
-                if each.changes().written or each.undone():
-                    raise _stopped(f"a file was written in {each.home}, an earlier run")
+                if each.changes().written or each.message_of_undoing():
+                    _stop_for(_failure(f"a file was written in {each.home}, an earlier run"))
             pause, looked_at = min(2 * pause, _LONGEST_PAUSE_SECONDS), time.monotonic()
 
     return look
@@ -98,19 +100,19 @@ def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
 
 def _undo_changes(backups: list[Backup]) -> rundir.Failure | None:
     messages = [message for each in backups if (message := each.undo_changes())]
-    return rundir.Failure("environment", messages[0], hint=SAVED_PATH_HINT) if messages else None
+    return _failure(messages[0]) if messages else None
 
 
-def _stop_if_changed(backups: list[Backup]) -> None:
-    if failure := _undo_changes(backups):
+def _run_again(watched: list[Backup]) -> rundir.Failure | None:
+    home = next((each.home for each in watched if each.is_outdated()), None)
+    message = f"{home} has been run again, while this job depended on its files"
+    return _failure(message, "ship this job again") if home else None
+
+
+def _failure(message: str, hint: str = SAVED_PATH_HINT) -> rundir.Failure:
+    return rundir.Failure("environment", message, hint=hint)
+
+
+def _stop_for(failure: rundir.Failure | None) -> None:
+    if failure:
         raise Stopped(rundir.Outcome("failed", failure))
-
-
-def _stop_if_run_again(watched: list[Backup]) -> None:
-    for each in (each for each in watched if each.is_outdated()):
-        message = f"{each.home} has been run again, while this job depended on its files"
-        raise _stopped(message, "ship this job again")
-
-
-def _stopped(message: str, hint: str = SAVED_PATH_HINT) -> Stopped:
-    return Stopped(rundir.Outcome("failed", rundir.Failure("environment", message, hint=hint)))

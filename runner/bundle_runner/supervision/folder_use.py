@@ -33,7 +33,7 @@ def changing_own_files(run: Run, monitor: StopMonitor) -> AbstractContextManager
     mark = run.home / _RUNNING
     if is_listed(run.home / rundir.INPUTS):
         _claim(mark, rundir.USED_BY, monitor, "a later job uses this one's files")
-    elif run.spec.calls and run.spec.calls.count:  # A job may follow a call before its task ends.
+    elif run.spec.calls and run.spec.calls.count:  # A call succeeds before its task has tidied.
         mark.write_text(this_process())
     else:
         return nullcontext()

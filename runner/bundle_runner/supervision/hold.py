@@ -157,7 +157,7 @@ class _HeldJob:
 
     def _check_awaited_and_cancelled(self) -> None:
         self._next_look = time.monotonic() + 1
-        self._awaited = [each for each in self._awaited if dependencies.state_of(each) is None]
+        self._awaited = [each for each in self._awaited if not dependencies.is_over(each)]
         if rundir.CANCELLED in names_in(Path(self._submission.folder)):
             while self.waiting:
                 _, task = self.waiting.pop()
