@@ -81,7 +81,8 @@ def test_a_write_into_a_data_set_is_explained(laptop):
 
 
 def test_a_read_only_file_of_an_earlier_run_is_restored(laptop):
-    laptop.bundle("ship", "--name", "a", "--", "echo $PWD > path; echo 1 > kept; chmod 444 kept")
+    line = r"printf '%s\0' $PWD > path; echo 1 > kept; chmod 444 kept"
+    laptop.bundle("ship", "--name", "a", "--", line)
     line = "cd $(cat path); chmod u+w kept; echo 2 > kept; chmod 444 kept"
     said = laptop.bundle("ship", "--inputs-from", "a", "--", line, expect=3).stderr
     assert "That run has been restored" in said

@@ -105,7 +105,9 @@ def tree_of(folder):
     ],
 )
 def test_a_run_is_restored_whole_and_so_is_one_that_shares_its_files(user, line):
-    first = "echo $PWD > path; mkdir empty step; echo 1 | tee one > step/w; ln -s step link"
+    first = (
+        r"printf '%s\0' $PWD > path; mkdir empty step; echo 1 | tee one > step/w; ln -s step link"
+    )
     user.bundle("run", "--name", "a", "--", f"{first}; echo 2 > two; touch -r one two")
     user.bundle("run", "--name", "shares", "--inputs-from", "a", "--", "true")
     folders = [user.json("status", name)["folder"] for name in ("a", "shares")]
@@ -119,7 +121,7 @@ def test_a_run_is_restored_whole_and_so_is_one_that_shares_its_files(user, line)
     ("line", "status"), [("rm -rf ./*", 3), ("echo {} > result.json", 3), ("touch a.lock", 0)]
 )
 def test_a_points_whole_folder_is_restored(user, line, status):
-    main = "def run(config): open('path', 'w').write(str(config.out))"
+    main = "def run(config): open('path', 'w').write(f'{config.out}' + chr(0))"
     sweep = "target: main:run\ninject: {folder: out}\nconfig: {n: 1, out: x}\nsweep: {n: [1]}"
     user.write({"main.py": main, "grid.yaml": sweep})
     user.bundle("sweep", "grid.yaml", "--cluster", "local")
@@ -135,7 +137,7 @@ def test_a_job_that_follows_one_call_waits_in_the_queue_for_the_rest_of_its_task
     main = """
         import os, time
         def write(n):
-            open("path", "w").write(os.getcwd())
+            open("path", "w").write(os.getcwd() + chr(0))
             time.sleep(2 * n)
     """
     script = """
@@ -146,6 +148,32 @@ def test_a_job_that_follows_one_call_waits_in_the_queue_for_the_rest_of_its_task
     done = user.bundle("run", "--inputs-from", f"{first}.0", "--cpus", 1, "--", "cat path")
     assert first in done.stdout
     assert "so this job waits" not in done.stderr
+
+
+def test_a_path_in_a_text_leads_to_the_jobs_own_copy_if_it_has_one(user):
+    user.write({"raw/a": "data\n"})
+    line = "echo 1 > model; printf '%s\\n' $PWD/model $PWD/raw/a $PWD/new > paths"
+    user.bundle("run", "--name", "a", "--data", "raw", "--", line)
+    first = user.json("status", "a")
+    before = files_in(first["folder"])
+    user.bundle("run", "--name", "between", "--inputs-from", "a", "--exclude", "raw", "--", "true")
+    line = "echo 2 > model; echo 3 > $(tail -1 paths); cat $(cat paths)"
+    done = user.bundle("run", "--inputs-from", "between", "--exclude", "raw", "--", line)
+    assert done.stdout == "2\ndata\n3\n"
+    assert [each["path"] for each in user.json("status")["outputs"]] == ["model", "new"]
+    assert files_in(first["folder"]) == before
+
+
+def test_a_path_in_a_text_is_changed_on_its_way_through_a_sweep(user):
+    user.bundle("run", "--name", "a", "--", "echo $PWD > root")
+    sweep = """
+        command: [bash, -c, "cd $(cat root); echo {n} > out; realpath out > best"]
+        inputs_from: a
+        sweep: {n: [1, 22]}
+    """
+    user.write({"grid.yaml": sweep}).bundle("sweep", "grid.yaml", "--cluster", "local")
+    line = "test -e root && sed -i s/$/0/ */out && cat $(cat */best)"
+    assert user.bundle("run", "--inputs-from", "grid.yaml", "--", line).stdout == "10\n220\n"
 
 
 def test_a_run_whose_path_no_file_holds_gets_no_backup(user):

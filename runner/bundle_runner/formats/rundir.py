@@ -650,6 +650,7 @@ class Inputs:
     resumed: tuple[str, ...] = ()  # The folders of all the runs that this one goes on from.
     # The folders of the earlier runs that a path in this one's files may lead into.
     reachable: tuple[str, ...] = ()
+    relocated: tuple[str, ...] = ()  # The inherited texts in which such a path was changed.
     format: int = FORMAT
 
 

@@ -4,41 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import shutil
-import stat
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import MANIFEST, parse_manifest
-from bundle_runner.relocation import relocate
 from bundle_runner.run import Run
 from bundle_runner.supervision.reused_files import (
     EarlierRun,
-    is_small,
     place_in,
     removed_by_job,
     walk,
 )
+from bundle_runner.supervision.saved_paths import relocate_in_file
 from bundle_runner.system.shared_files import names_in, read_if_listed
-
-# No text has these bytes. A binary file is not changed, since it may store a path's length.
-_BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
-
-
-def relocate_in_file(file: Path, paths: Mapping[str, str]) -> None:
-    """Only a small text is changed. It keeps its time, since code may choose a file by that."""
-    data = file.read_bytes() if is_small(file) else b""
-    with suppress(UnicodeDecodeError):
-        text = "" if _BINARY.search(data) else data.decode()
-        if (new := relocate(text, paths)) != text:
-            status = file.stat()
-            file.chmod(status.st_mode | stat.S_IWUSR)
-            file.write_bytes(new.encode(errors="surrogateescape"))
-            file.chmod(status.st_mode)
-            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 class ResumedRun:

@@ -67,7 +67,7 @@ class Inheritance(NamedTuple):
     final: set[str]  # The files that no retry will write again.
     folders: set[str]  # The folders that links point to, which may be empty.
     sources: dict[str, EarlierRun]  # The run that each file or link comes from.
-    reachable: dict[EarlierRun, tuple[str, ...]]  # As in each run's `Inputs`.
+    inputs: dict[EarlierRun, rundir.Inputs]  # What each of those runs began with.
 
 
 def earlier_runs(run: Run) -> list[EarlierRun]:
@@ -99,7 +99,7 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
     bundled = {each.place for each in run.manifest.sources}
     for source, inputs in laid_out:
         files = _EarlierFiles(run, source, inputs, alike)
-        found.reachable[source] = inputs.reachable
+        found.inputs[source] = inputs
         is_final = (outcome := source.outcome) and outcome.state == "succeeded"
         for place, name, path in files.to_lay_out(bundled):
             is_passed_on = name in files.unchanged
@@ -127,11 +127,14 @@ def inheritance_of(run: Run, is_first: bool) -> Inheritance:
 
 def _laid_out_alike(points: list[rundir.Inputs]) -> set[str]:
     """The files that all of a sweep's points began with, from earlier jobs or their bundles."""
-    each_points = (
-        {*inputs.hashes.items(), *((name, inputs.files.get(name)) for name in inputs.inherited)}
-        for inputs in points
-    )
-    return {name for name, _ in set.intersection(*each_points)} if points else set()
+
+    def marks(inputs: rundir.Inputs) -> set[tuple[str, object]]:
+        stamps = {name: inputs.files.get(name, ()) for name in inputs.inherited}
+        # With the point's own path in it, a text has another size.
+        stamps |= {name: stamps[name][1:] for name in inputs.relocated if name in stamps}
+        return {*inputs.hashes.items(), *stamps.items()}
+
+    return {name for name, _ in set.intersection(*map(marks, points))} if points else set()
 
 
 class _EarlierFiles:
@@ -217,13 +220,15 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
     if not (inputs and run.has_earlier_files):
         return
     spare, found = home / f".{os.urandom(6).hex()}.partial", inheritance_of(run, is_first=True)
+    relocated = set(inputs.relocated)
     for place in found.final:
         copy, original = home / rundir.WORK / place, found.files[place]
         with suppress(OSError):  # The job has removed it, or the file system has no such links.
             is_as_laid_out = inputs.files.get(place) in (rundir.stamp(copy), rundir.RESUMED)
             is_unchanged = is_as_laid_out and rundir.stamp(copy) == rundir.stamp(original)
             # A text in which a saved path was replaced may have kept its size and time.
-            if is_unchanged and place in found.resumed and is_small(copy):
+            may_differ = place in found.resumed or place in relocated
+            if is_unchanged and may_differ and is_small(copy):
                 is_unchanged = copy.read_bytes() == original.read_bytes()
             if is_unchanged and not os.path.samefile(copy, original):
                 os.link(original, spare)
@@ -231,7 +236,7 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
 
 
 def is_small(file: Path) -> bool:
-    """Whether a resumed run's file is searched for that run's own absolute paths."""
+    """Whether an earlier run's file is small enough to have the paths in it changed."""
     return file.stat().st_size <= _LARGEST_SEARCHED
 
 

@@ -1,16 +1,22 @@
-"""Finds the earlier runs that a job could reach, by an absolute path in its files."""
+"""Absolute paths into earlier runs, in the files that a job gets from them.
+
+In a small text they are changed to the job's own. Elsewhere they are only searched for.
+"""
 
 from __future__ import annotations
 
 import os
+import re
+import stat
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from bundle_runner.formats import rundir
+from bundle_runner.relocation import PathSet, relocate
 from bundle_runner.run import Run
-from bundle_runner.supervision.reused_files import EarlierRun, Inheritance, walk
+from bundle_runner.supervision.reused_files import EarlierRun, Inheritance, is_small, walk
 
 # Files that start like this may be compressed, so a search would miss a path in them.
 _COMPRESSED = (
@@ -20,11 +26,57 @@ _COMPRESSED = (
 )
 _ENCODINGS = ("utf-8", "utf-32-le")  # The second is that of NumPy's strings.
 _PIECE_BYTES = 1 << 22
+# No text has these bytes. A binary file is not changed, since it may store a path's length.
+_BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+
+
+def relocate_in_file(file: Path, paths: Mapping[str, str], kept: PathSet | None = None) -> bool:
+    """Says whether it has changed the file, which keeps its time, since code may go by that."""
+    data = file.read_bytes() if is_small(file) else b""
+    with suppress(UnicodeDecodeError):
+        text = "" if _BINARY.search(data) else data.decode()
+        if (new := relocate(text, paths, kept)) != text:
+            status = file.stat()
+            file.chmod(status.st_mode | stat.S_IWUSR)
+            file.write_bytes(new.encode(errors="surrogateescape"))
+            file.chmod(status.st_mode)
+            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+            return True
+    return False
+
+
+class InputPaths:
+    """Changes the paths in a job's files from `--inputs-from`."""
+
+    def __init__(self, run: Run, laid_out: Inheritance) -> None:
+        self._run, self._laid_out = run, laid_out
+        self._tops = {source: os.fsencode(source.top) for source in laid_out.inputs}
+        self._paths: dict[EarlierRun, tuple[dict[str, str], PathSet]] = {}
+
+    def relocate_in(self, place: str) -> bool:
+        """Says whether it has changed that file."""
+        source, copy = self._laid_out.sources[place], self._run.work / place
+        if not (is_small(copy) and self._tops[source] in copy.read_bytes()):
+            return False
+        if source not in self._paths:
+            self._paths[source] = self._paths_of(source)
+        return relocate_in_file(copy, *self._paths[source])
+
+    def _paths_of(self, source: EarlierRun) -> tuple[dict[str, str], PathSet]:
+        """Its folder with the job's, and those of its files that the job has not got from it."""
+        run, theirs = self._run, (source.home / rundir.WORK).resolve()
+        own = run.cwd / source.folder if source.folder else run.work / run.manifest.project
+        if not source.folder:
+            theirs = Path(os.path.normpath(theirs / self._laid_out.inputs[source].project))
+        files = (path for path in walk(theirs) if path.is_symlink() or not path.is_dir())
+        places = {str(f): os.path.relpath(own / f.relative_to(theirs), run.work) for f in files}
+        kept = (path for path, at in places.items() if self._laid_out.sources.get(at) != source)
+        return {str(theirs): os.path.normpath(own)}, PathSet(kept)
 
 
 def reachable_runs(run: Run, laid_out: Inheritance) -> set[str]:
     """Their folders. The run that the job resumes always counts, however it has saved its path."""
-    given: dict[EarlierRun, list[Path]] = {source: [] for source in laid_out.reachable}
+    given: dict[EarlierRun, list[Path]] = {source: [] for source in laid_out.inputs}
     for place, source in laid_out.sources.items():
         given[source].append(run.work / place)
     found: set[str] = set()
@@ -34,7 +86,7 @@ def reachable_runs(run: Run, laid_out: Inheritance) -> set[str]:
             found.add(home)
             files += walk(run.home / rundir.CHECKPOINT)
             files += _beside_work(run, source)
-        homes = {home, *laid_out.reachable[source]} - found
+        homes = {home, *laid_out.inputs[source].reachable} - found
         found |= _named_in(files, homes) if run.spec.is_guarded else homes
     return found
 

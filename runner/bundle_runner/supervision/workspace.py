@@ -108,6 +108,8 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     files = {place: original for place, original in files.items() if place not in kept}
     times = resumed.unchanged_times() if resumed else {}
     inputs = kept | _copy_files(run, venv, files, earlier, before, times)
+    relocated = _relocate_inputs(run, earlier, inputs, files.keys() - earlier.resumed)
+    inputs |= {place: rundir.stamp(run.work / place) for place in relocated}
     for place, content in generated:
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)
         records.publish(run.work / place, content)
@@ -139,9 +141,17 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     inherited = tuple(sorted(earlier.files.keys() - earlier.resumed | passed_on))
     hashes |= _hashes_of_data(run)
     homes = resumed.homes() if resumed else before.resumed if before else ()
-    reachable = _reachable_runs(run, earlier, before)
     record = rundir.Inputs(
-        inputs, inherited, ours, run.manifest.project, hashes, removed, True, homes, reachable
+        files=inputs,
+        inherited=inherited,
+        links=ours,
+        project=run.manifest.project,
+        hashes=hashes,
+        removed=removed,
+        has_copies=True,
+        resumed=homes,
+        reachable=_reachable_runs(run, earlier, before),
+        relocated=tuple(sorted({*relocated, *(before.relocated if before else ())})),
     )
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
@@ -154,6 +164,20 @@ def _resumed_run(run: Run) -> ResumedRun | None:
     from bundle_runner.supervision.resuming import ResumedRun
 
     return ResumedRun(run, resumed[0])
+
+
+def _relocate_inputs(
+    run: Run, earlier: Inheritance, stamps: Mapping[str, tuple[int, ...]], copied: Container[str]
+) -> list[str]:
+    """Returns the places of the files in which a saved path was changed."""
+    if not earlier.files:
+        return []
+    from bundle_runner.supervision.saved_paths import InputPaths
+
+    paths, inherited = InputPaths(run, earlier), (p for p in earlier.files if p in copied)
+    # An earlier attempt may have rewritten some.
+    fresh = (place for place in inherited if stamps[place] == rundir.stamp(run.work / place))
+    return [place for place in fresh if paths.relocate_in(place)]
 
 
 def _reachable_runs(
