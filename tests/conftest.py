@@ -1,10 +1,11 @@
 import importlib
-import itertools
 import os
 import weakref
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
+from xdist.scheduler import LoadScopeScheduling
 
 from tests.support import CHECKOUT, WHEELS
 from tests.support.packages import fetch_wheels, make_venv
@@ -25,6 +26,7 @@ settings.load_profile("seeded")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 importlib.import_module("huggingface_hub.constants")
 
+_CLUSTERS = 3  # Each costs its start, and venvs of its own.
 _THE_DEVELOPERS = (
     "BUNDLE_",
     "CONDA_",
@@ -44,18 +46,25 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_modifyitems(items):
-    """Cluster tests are long and mostly wait, so they start early, in turn with the others."""
-    modules = {}
-    for item in items:
-        modules.setdefault(item.path, []).append(item)
+    """The largest modules start first, so that the workers end together."""
+    sizes = Counter(item.path for item in items)
     # The one test of faults takes as long as a large module.
-    largest_first = sorted(
-        modules.values(), key=lambda t: (t[0].path.stem != "test_faults", -len(t))
-    )
-    of_cluster = [tests for tests in largest_first if tests[0].path.parent.name == "cluster"]
-    others = [tests for tests in largest_first if tests not in of_cluster]
-    pairs = itertools.zip_longest(of_cluster, others, fillvalue=[])
-    items[:] = [item for first, second in pairs for item in first + second]
+    items.sort(key=lambda item: (item.path.stem != "test_faults", -sizes[item.path], item.path))
+
+
+class ClustersOnSomeWorkers(LoadScopeScheduling):
+    """Cluster tests often wait, so one worker keeps a core busy with the others."""
+
+    def _assign_work_unit(self, node):
+        has_cluster = int(node.gateway.id.removeprefix("gw")) < _CLUSTERS
+        own = (name for name in self.workqueue if name.startswith("tests/cluster/") == has_cluster)
+        if name := next(own, None):
+            self.workqueue.move_to_end(name, last=False)
+        super()._assign_work_unit(node)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ClustersOnSomeWorkers(config, log) if config.getvalue("dist") == "loadscope" else None
 
 
 @pytest.fixture(scope="session")
@@ -95,10 +104,11 @@ def user(request, tmp_path, monkeypatch, research_venv, shared_root):
     # An earlier test's agent, which has that test's PATH, may not have been collected yet.
     monkeypatch.setattr("bundler.backends.registry._OPEN", weakref.WeakValueDictionary())
     # A test that makes wheels of its own could get another test's, which has the same name.
-    if not (request.node.get_closest_marker("own_root") or "index" in request.fixturenames):
+    shared = ["runners"] if "index" in request.fixturenames else ["runners", "envs"]
+    if not request.node.get_closest_marker("own_root"):
         (tmp_path / "home/host").mkdir(parents=True)
-        for folder in shared_root.iterdir():
-            (tmp_path / "home/host" / folder.name).symlink_to(folder)
+        for name in shared:
+            (tmp_path / "home/host" / name).symlink_to(shared_root / name)
     return User(tmp_path / "project")
 
 

@@ -133,9 +133,18 @@ def test_inspect_reads_only_the_manifest_of_a_large_bundle(user):
     assert "cut short" in user.refused("check", path)
 
 
+@pytest.fixture
+def uncompressed(sound):
+    """Tests that read a bundle hundreds of times would spend most of their time in zlib."""
+    file = sound.with_name("uncompressed.tar.gz")
+    file.write_bytes(gzip.compress(gzip.decompress(sound.read_bytes()), 0))
+    return file
+
+
 @settings(max_examples=400)
 @given(data=st.data())
-def test_no_mutation_of_the_archive_gets_past_or_crashes_the_reader(sound, data):
+def test_no_mutation_of_the_archive_gets_past_or_crashes_the_reader(uncompressed, data):
+    sound = uncompressed
     tar = bytearray(gzip.decompress(sound.read_bytes()))
     with tarfile.open(sound) as archive:
         start = data.draw(st.sampled_from([member.offset for member in archive]))
@@ -147,7 +156,7 @@ def test_no_mutation_of_the_archive_gets_past_or_crashes_the_reader(sound, data)
         header = tar[start : start + 148] + b" " * 8 + tar[start + 156 : start + 512]
         tar[start + 148 : start + 156] = b"%06o\0 " % sum(header)
     mutant = sound.with_name("mutant.tar.gz")
-    mutant.write_bytes(gzip.compress(tar, 1))
+    mutant.write_bytes(gzip.compress(tar, 0))
     try:
         BundleFile.open(mutant).verify()
     except BundleError:
@@ -166,7 +175,8 @@ JSON = st.recursive(
 
 @settings(max_examples=600)
 @given(data=st.data())
-def test_any_manifest_is_refused_or_can_be_shown(sound, data):
+def test_any_manifest_is_refused_or_can_be_shown(uncompressed, data):
+    sound = uncompressed
     fields = holder = json.loads(contents(sound)[0][1])
     while True:
         key = data.draw(
