@@ -124,6 +124,16 @@ def test_a_bundle_with_a_model(user, tmp_path, monkeypatch):
     assert user.result(file) == 42
 
 
+def test_a_job_that_a_killed_one_has_left_with_a_backup(user, tmp_path):
+    restore(CHECKOUT / "fixtures/stored/10/records", tmp_path)
+    user.write({"pyproject.toml": "[project]\nname = 'paper'"})
+    model = tmp_path / "home/host/runs/7b5ad8e0/calls/0/work/model"
+    user.bundle("pull", "first", "--to", "pulled")
+    assert (model.read_text(), (user.folder / "pulled/model").read_text()) == ("22\n", "1\n")
+    user.bundle("run", "--inputs-from", "first", "--", "true", expect=3)
+    assert model.read_text() == "1\n"
+
+
 def test_resumed_jobs_and_chained_sweeps(user, tmp_path):
     restore(CHECKOUT / "fixtures/stored/9/records", tmp_path)
     user.write({"pyproject.toml": "[project]\nname = 'paper'"})
