@@ -74,6 +74,22 @@ def test_python_is_stopped_before_it_writes_or_reads_what_is_outdated(user, way)
     assert "this job has a newer copy" in follow(user, way, "echo x > last", expect=3).stderr
 
 
+@pytest.mark.parametrize("start", ['os.system(f"cat {path}")', 'subprocess.run(["cat", path])'])
+def test_python_is_stopped_before_it_gives_a_program_what_is_outdated(user, start):
+    first_run(user)
+    code = f"""
+        import os, pickle, subprocess
+        saved = pickle.load(open("st" + "ate", "rb"))
+        subprocess.run(["ls", saved + "/"], stdout=subprocess.DEVNULL)
+        path = saved + "/last"
+        for text in ("second", "third"):
+            {start}
+            open("last", "w").write(text)
+    """
+    done = user.write({"b.py": code}).bundle("ship", "b.py", *WAYS[0], expect=3)
+    assert (done.stdout, "this job has a newer copy" in done.stderr) == ("first", True)
+
+
 def test_a_path_is_followed_through_a_chain_of_jobs(user):
     first = first_run(user)
     before = files_in(first["folder"])
@@ -126,6 +142,7 @@ def test_a_points_whole_folder_is_restored(user, line, status):
     user.write({"main.py": main, "grid.yaml": sweep})
     user.bundle("sweep", "grid.yaml", "--cluster", "local")
     [folder] = (file.parent for file in user.folder.parent.glob("home/host/sweeps/**/point.json"))
+    eventually(lambda: not (folder / ".running").exists())  # Its runner tidies after the call.
     before = tree_of(folder)
     line = f"cd $(cat */path) && {line}"
     user.bundle("run", "--inputs-from", "grid.yaml", "--", line, expect=status)
@@ -255,7 +272,8 @@ def test_a_job_waits_for_the_retry_of_a_run_that_it_could_write_into(user, tmp_p
 
 def test_a_point_that_writes_into_an_earlier_run_is_not_done(user):
     first = first_run(user)
-    before = files_in(first["folder"])
+    before, task = files_in(first["folder"]), Path(first["folder"], "calls/0")
+    names = set(os.listdir(task))
     sweep = """
         command: [python, t.py, "echo {n} > SAVED/last"]
         inputs_from: a
@@ -266,6 +284,7 @@ def test_a_point_that_writes_into_an_earlier_run_is_not_done(user):
         done = user.bundle("sweep", "grid.yaml", "--cluster", "local", expect=None)
         assert done.returncode
         assert "That run has been restored" in done.stdout + done.stderr
+        eventually(lambda: set(os.listdir(task)) == names)  # Its runner ends after the call.
     assert files_in(first["folder"]) == before
 
 

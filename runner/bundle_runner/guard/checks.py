@@ -117,12 +117,15 @@ class Checks:
 
     def after_failed_program(self, command: Any) -> None:
         """Other programs cannot be watched, but one may have failed for a file in its words."""
-        is_line = isinstance(command, (str, bytes, os.PathLike))
-        for word in os.fsdecode(command).split() if is_line else map(os.fsdecode, command):
-            for path in (word.strip("'\""), word.partition("=")[2]):
-                if path and self.lacks_file(path):
-                    place = str(self._place_of(_absolute(path)))
-                    self._stop_for_file("starts a program that fails on", place)
+        for path in filter(self.lacks_file, _paths_in(command)):
+            place = str(self._place_of(_absolute(path)))
+            self._stop_for_file("starts a program that fails on", place)
+
+    def before_program(self, command: Any) -> None:
+        """A program that is given an earlier run's file is taken to read it."""
+        for path in _paths_in(command):
+            if path.startswith(self._settings.earlier):
+                self.before_earlier_file(path, is_updated=False)
 
     def lacks_file(self, path: Any) -> bool:
         full = _absolute(path)
@@ -142,7 +145,8 @@ class Checks:
             self.before_change(path)
         home = next(home for home in self._settings.earlier if path.startswith(home))
         own = f"{os.path.dirname(self._work)}/{path.removeprefix(home)}"
-        if not (_exists(own) and _exists(path)) or os.stat(own).st_mtime == os.stat(path).st_mtime:
+        are_files = all(_exists(each) and not _exists(f"{each}/") for each in (own, path))
+        if not are_files or os.stat(own).st_mtime == os.stat(path).st_mtime:
             return
         caller = Caller(self._work)
         if not caller.is_runner and (home in self._settings.resumed or self._is_copy(own, path)):
@@ -355,6 +359,13 @@ def _absolute(path: Any) -> str:
         return os.path.abspath(os.fsdecode(path))
     except (TypeError, OSError):
         return ""
+
+
+def _paths_in(command: Any) -> list[str]:
+    """The words of a command that could be paths."""
+    is_line = isinstance(command, (str, bytes, os.PathLike))
+    words = os.fsdecode(command).split() if is_line else map(os.fsdecode, command)
+    return [p for word in words for p in (word.strip("'\";"), word.partition("=")[2]) if p]
 
 
 def _exists(path: str) -> bool:

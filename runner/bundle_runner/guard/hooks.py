@@ -215,12 +215,21 @@ def _watch_subprocess() -> None:
             _checks.after_failed_program(self.args)
         return status
 
+    def init(self: Any, args: Any, *more: Any, **options: Any) -> None:
+        if isinstance(args, (str, bytes, list, tuple)):  # An iterator would be used up.
+            _checks.before_program(args)
+        original_init(self, args, *more, **options)
+
     if original:
         popen.wait = wait
+    if original and _settings.earlier:
+        original_init, popen.__init__ = popen.__init__, init
 
 
 class _System(_Wrapper):
     def __call__(self, command: Any) -> Any:
+        if _settings.earlier:
+            _checks.before_program(command)
         status = self.__wrapped__(command)
         if status:
             _checks.after_failed_program(command)
