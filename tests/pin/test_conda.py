@@ -13,6 +13,7 @@ from bundle_runner.errors import BundleError
 from bundler.scan.modules.installed import hash_in_record
 from tests.support import WHEELS
 from tests.support.conda import ESMF, SMALL, activate, make_conda_environment, mirror_of, serving
+from tests.support.indexes import serving_index
 from tests.support.packages import make_wheel, run_uv
 from tests.support.user import follow_guide, note_codes, paths, pins
 
@@ -166,9 +167,9 @@ def test_an_extra_index_in_the_pip_section_is_asked(bare, tmp_path, monkeypatch)
     (tmp_path / "empty").mkdir()
     monkeypatch.delenv("PIP_NO_INDEX")
     monkeypatch.setenv("no_proxy", "*")
-    with serving(tmp_path / "extra") as extra, serving(tmp_path / "empty") as default:
-        monkeypatch.setenv("PIP_INDEX_URL", default)
-        yml = f"dependencies: [python=3.13, pycosat, pip: [--extra-index-url {extra}, lab]]"
+    with serving_index(tmp_path / "extra") as extra, serving_index(tmp_path / "empty") as default:
+        monkeypatch.setenv("PIP_INDEX_URL", default.url)
+        yml = f"dependencies: [python=3.13, pycosat, pip: [--extra-index-url {extra.url}, lab]]"
         main = "import lab, pycosat\ndef run(): return lab.WHOSE"
         assert bare.write({"environment.yml": yml, "main.py": main}).result("main:run") == "ours"
 
