@@ -147,7 +147,7 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
 
 
 def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileInfo]]:
-    """Each with its path on the host. What a later job has changed is taken from the backup."""
+    """Yields each file with its path on the host, which is the backup's if it has changed."""
     listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     backed_up = _backed_up(store, home)
     files = {f.path: (folder, f) for f in with_reconnect(functools.partial(listing, folder))}

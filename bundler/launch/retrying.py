@@ -132,7 +132,7 @@ def _refuse_if_inputs_are_gone(stored: StoredContents, tasks: list[int]) -> None
 
 def _refuse_if_in_use(host: Host, record: Record, tasks: list[int]) -> None:
     """The retry would wait on its node, for a later job that may follow a path into these files."""
-    # The way through the working folder also leads to a point's folder, since that is a link.
+    # A point's working folder is a link, so `..` leads to the point's own folder.
     pattern = f"{rundir.TASKS}/*/{rundir.WORK}/../{rundir.USED_BY}*"
     own = set(map(rundir.task_folder, tasks))
     for mark in host.matching(record.folder, pattern):

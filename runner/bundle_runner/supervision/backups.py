@@ -36,7 +36,7 @@ class Changes(NamedTuple):
 
 
 class Backup:
-    """That of a task's or a point's folder, `home`, as the job `run` uses it."""
+    """The backup of a task's or a point's folder, `home`, as the job `run` uses it."""
 
     def __init__(self, home: Path, run: Run) -> None:
         self.home, self._run = home, run
@@ -45,7 +45,7 @@ class Backup:
         self._message = self._copies / _MESSAGES / mark_of(run)
 
     def make(self, check_for_stop: Callable[[], None]) -> int:
-        """Makes it, unless another job has. Returns its number of files."""
+        """Makes the backup, unless another job has. Returns its number of files."""
         with locked(self.home):
             if record := self._current_record():
                 return len(record.files)
@@ -79,7 +79,7 @@ class Backup:
         return Changes(sorted(written), sorted(n for n in missing if self._has_copy(n, then)))
 
     def undo_changes(self) -> str | None:
-        """Tells each job that uses the backup, since any of them may have made the change."""
+        """Restores the run, and tells each job that uses it, since any may be the writer."""
         if is_listed(self._record):
             with locked(self.home):
                 if message := self.restore():
@@ -114,7 +114,7 @@ class Backup:
         return message + kept_by if written else message
 
     def release(self) -> None:
-        """Removes it, unless another job uses it or a change is still to be undone."""
+        """Removes the backup, unless another job uses it or a change is still to be undone."""
         with suppress(FileNotFoundError), locked(self.home):  # The run may have been removed.
             self._message.unlink(missing_ok=True)
             if not (is_marked(self.home, rundir.USED_BY) or any(self.changes())):
@@ -189,13 +189,13 @@ class Backup:
         return rundir.layout_of(inputs) if inputs else None
 
     def _current_record(self) -> rundir.BackedUp | None:
-        """None also after a further attempt by an earlier release, which leaves the backup."""
+        """The backup's record. Returns None if there is none, or the run was retried since."""
         record = read_if_there(rundir.BackedUp, self._record)
         return record if record and self._layout() in (record.layout, None) else None
 
 
 def restore_own_files(run: Run) -> None:
-    """Before a further attempt, from the backup that a killed job has left."""
+    """Restores the run before a further attempt, from a backup that a killed job has left."""
     backup = Backup(run.home, run)
     with locked(run.home):
         if message := backup.restore():

@@ -28,7 +28,7 @@ _FILES_A_SECOND = 5  # A run with many files is looked at less often, to spare t
 def watching_earlier_runs(
     run: Run, monitor: StopMonitor, lay_out: Callable[[], None]
 ) -> Iterator[None]:
-    """Has their files laid out. Raises `Stopped` if one of them changes, after restoring it."""
+    """Calls `lay_out`. If an earlier run then changes, restores it and raises `Stopped`."""
     with ExitStack() as stack:
         uses: dict[Path, ExitStack] = {}
 
@@ -75,7 +75,7 @@ def _reachable(run: Run) -> Iterator[Path]:
 
 
 def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:
-    """Those of the runs that still exist, other than this one."""
+    """The backups of the runs that still exist, other than this one."""
     signs = {rundir.INPUTS, rundir.BACKUP_RECORD}
     others = (home for home in dict.fromkeys(homes) if home != run.home)
     return [Backup(home, run) for home in others if signs.intersection(names_in(home))]

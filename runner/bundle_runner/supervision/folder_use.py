@@ -1,6 +1,6 @@
 """Keeps a task that changes its files apart from the later jobs that depend on those files.
 
-Each has a mark in the task's or the point's folder, which it touches while it lives.
+Each has a mark in the task's or the point's folder, which it touches while it runs.
 """
 
 from __future__ import annotations
@@ -41,14 +41,14 @@ def changing_own_files(run: Run, monitor: StopMonitor) -> AbstractContextManager
 
 
 def using(home: Path, run: Run, monitor: StopMonitor) -> AbstractContextManager[None]:
-    """For an earlier run's folder. It first waits for any attempt that is running there."""
+    """Marks an earlier run's folder as in use, once no attempt is running there."""
     _claim(home / mark_of(run), _RUNNING, monitor, f"an earlier job is running in {home}")
     return held(home / mark_of(run), _HEARTBEAT_SECONDS)
 
 
 def is_marked(home: Path, start: str) -> bool:
-    """By a job that still lives. It needs the lock, whose time is that of the file server."""
-    now = (home / _LEASE).stat().st_mtime
+    """Whether a running job has a mark there. The caller must hold the folder's lock."""
+    now = (home / _LEASE).stat().st_mtime  # This is the file server's time.
     for name in (name for name in names_in(home) if name.startswith(start)):
         # Opening it makes NFS ask for its time afresh.
         with suppress(FileNotFoundError), open(home / name) as mark:

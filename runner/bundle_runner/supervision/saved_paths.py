@@ -75,7 +75,7 @@ class InputPaths:
 
 
 def reachable_runs(run: Run, laid_out: Inheritance) -> set[str]:
-    """Their folders. The run that the job resumes always counts, however it has saved its path."""
+    """The folders of the earlier runs that this job could reach. A resumed one always counts."""
     given: dict[EarlierRun, list[Path]] = {source: [] for source in laid_out.inputs}
     for place, source in laid_out.sources.items():
         given[source].append(run.work / place)
