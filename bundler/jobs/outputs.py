@@ -119,7 +119,10 @@ def outputs_in(store: Store, home: str, checkpoints: bool, number: int = 0) -> I
     folder = f"{own}/{rundir.CHECKPOINT if checkpoints else rundir.WORK}"
     if isinstance(store, Agent):
         with_reconnect(functools.partial(ask_ahead_for_outputs, store, home, folder))
-    if not (data := b"".join(read_file(store, _inputs_beside(folder)))):
+    data = b"".join(read_file(store, _inputs_beside(folder)))
+    if not data and _backed_up(store, home):  # A later job has removed it.
+        data = read_whole(store, f"{home}/{rundir.BACKUP}/{rundir.INPUTS}")
+    if not data:
         return  # It has not begun.
     laid_out = rundir.Inputs({}) if checkpoints else rundir.parse(rundir.Inputs, data)
     inputs = laid_out.files
@@ -137,7 +140,8 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
     yield from in_work
     tops = [] if checkpoints else with_reconnect(lambda: store.matching(home, "*"))
     has_own = bool(rundir.outputs_of_point(top.path for top in tops))
-    files = list(_files_in(store, home, home)) if has_own else []
+    may_have_lost_own = not (has_own or checkpoints) and _backed_up(store, home)
+    files = list(_files_in(store, home, home)) if has_own or may_have_lost_own else []
     own = set(rundir.outputs_of_point({file.path.partition("/")[0] for _, file in files}))
     taken = {output.file.path for output in in_work}
     for remote, file in files:
@@ -170,8 +174,8 @@ def _backed_up(store: Store, home: str) -> rundir.BackedUp | None:
     if not (isinstance(store, Agent) and (data := b"".join(read_file(store, span)))):
         return None
     record = rundir.parse(rundir.BackedUp, data)
-    inputs = rundir.parse(rundir.Inputs, read_whole(store, f"{home}/{rundir.INPUTS}"))
-    return record if record.layout == rundir.layout_of(inputs) else None
+    data = read_whole(store, f"{home}/{rundir.INPUTS}")
+    return record if record.is_of(rundir.parse(rundir.Inputs, data) if data else None) else None
 
 
 def with_backup(output: Output) -> tuple[str, str]:

@@ -88,3 +88,18 @@ def test_a_read_only_file_of_an_earlier_run_is_restored(laptop):
     assert "That run has been restored" in said
     laptop.bundle("pull", "a")
     assert (laptop.folder / "kept").read_text() == "1\n"
+
+
+def test_a_checkpoint_of_torch_gets_the_resumed_jobs_paths(trainer):
+    code = """
+        import os, pathlib, torch
+        if not os.path.exists("last.pt"):
+            torch.save({"file": pathlib.Path("last.pt").absolute(), "w": torch.ones(3)}, "last.pt")
+        with torch.serialization.safe_globals([pathlib.PosixPath]):
+            state = torch.load("last.pt", mmap=True)
+        print(state["file"].parent == pathlib.Path.cwd(), state["w"].sum().item())
+        torch.save(state | {"w": state["w"] + 1}, state["file"].with_name("new.pt"))
+        os.rename("new.pt", "last.pt")
+    """
+    trainer.write({"again.py": code}).bundle("ship", "again.py", "--name", "again")
+    assert trainer.bundle("ship", "--resume", "again").stdout == "True 6.0\n"

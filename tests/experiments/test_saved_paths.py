@@ -1,29 +1,25 @@
 """An earlier run stays as it was, although a later job follows an absolute path that it saved."""
 
-import gzip
 import json
 import os
-import pickle
 import signal
-import zipfile
 from pathlib import Path
 
 import pytest
 
-from bundle_runner.supervision import saved_paths
 from tests.experiments.test_resuming import files_in
 from tests.support.user import eventually
 
 SAVES_A_PATH = """
-    import os, pickle, sys
+    import marshal, os, sys
     if not os.path.exists("state"):
-        pickle.dump(os.getcwd(), open("state", "wb"))
+        marshal.dump(os.getcwd(), open("state", "wb"))
         for name in ("last", "old"):
             open(name, "w").write("first")
         open("m.json", "w").write('{"loss": 1}')
         os.symlink("old", "latest")
         sys.exit(len(sys.argv) > 1)
-    saved = pickle.load(open("state", "rb"))
+    saved = marshal.load(open("state", "rb"))
     os.system(sys.argv[1].replace("SAVED", saved))
     print(open(f"{saved}/last").read())
 """
@@ -78,8 +74,8 @@ def test_python_is_stopped_before_it_writes_or_reads_what_is_outdated(user, way)
 def test_python_is_stopped_before_it_gives_a_program_what_is_outdated(user, start):
     first_run(user)
     code = f"""
-        import os, pickle, subprocess
-        saved = pickle.load(open("st" + "ate", "rb"))
+        import marshal, os, subprocess
+        saved = marshal.load(open("st" + "ate", "rb"))
         subprocess.run(["ls", saved + "/"], stdout=subprocess.DEVNULL)
         path = saved + "/last"
         for text in ("second", "third"):
@@ -201,6 +197,12 @@ def test_a_run_whose_path_no_file_holds_gets_no_backup(user):
     assert not [name for name in listing if name.startswith((".backup", ".used-by"))]
 
 
+def kill_job(pids):
+    runner, group = map(int, eventually(lambda: pids.exists() and pids.read_text()).split())
+    os.kill(runner, signal.SIGKILL)
+    os.killpg(group, signal.SIGKILL)
+
+
 @pytest.mark.parametrize("repairs", ["the earlier job", "the later job"])
 def test_a_killed_job_leaves_the_backup_to_be_read_and_restored(user, tmp_path, repairs):
     first = json.loads(
@@ -215,9 +217,7 @@ def test_a_killed_job_leaves_the_backup_to_be_read_and_restored(user, tmp_path, 
     runner = "$(cut -d' ' -f2 SAVED/../.used-by-*)"
     line = f"r={runner}; kill -STOP $r; cd SAVED; rm old; echo 2 | tee last m.json new"
     follow(user, WAYS[0], f"{line}; echo $r $(ps -o pgid= $$) > {pids}; sleep 600", "--detach")
-    runner, group = map(int, eventually(lambda: pids.exists() and pids.read_text()).split())
-    os.kill(runner, signal.SIGKILL)
-    os.killpg(group, signal.SIGKILL)
+    kill_job(pids)
     user.bundle("result", "b", expect=None)
     assert (work / "last").read_text() == "2\n"
     assert user.json("status", "a")["metrics"] == {"loss": 1}
@@ -256,7 +256,7 @@ def test_a_run_is_not_retried_while_a_later_job_could_write_into_it(user, tmp_pa
 
 def test_a_job_waits_for_the_retry_of_a_run_that_it_could_write_into(user, tmp_path):
     began, go = tmp_path / "began", tmp_path / "go"
-    line = f"touch {began}; {wait_for(go)}; echo -n retried > last"
+    line = f"touch {began}; {wait_for(go)}; echo -n retried > more"
     user.write({"t.py": SAVES_A_PATH})
     user.bundle("run", "t.py", "--name", "a", "--cpus", 1, "--", line, expect=1)
     follow(user, WAYS[0], "true")
@@ -267,7 +267,7 @@ def test_a_job_waits_for_the_retry_of_a_run_that_it_could_write_into(user, tmp_p
     eventually(lambda: log.exists() and "so this job waits" in log.read_text())
     go.touch()
     assert user.json("result", "c")["state"] == "succeeded"
-    assert Path(user.json("result", "a")["folder"], "calls/0/work/last").read_text() == "retried"
+    assert Path(user.json("result", "a")["folder"], "calls/0/work/more").read_text() == "retried"
 
 
 def test_a_point_that_writes_into_an_earlier_run_is_not_done(user):
@@ -288,28 +288,47 @@ def test_a_point_that_writes_into_an_earlier_run_is_not_done(user):
     assert files_in(first["folder"]) == before
 
 
-def zipped(file, data, compression):
-    with zipfile.ZipFile(file, "w", compression) as archive:
-        archive.writestr("data.pkl", data)
+def test_a_points_outputs_are_read_from_the_backup_that_a_killed_job_has_left(user, tmp_path):
+    main = """
+        def run(config):
+            open("path", "w").write(f"{config.out}" + chr(0))
+            open(f"{config.out}/m.json", "w").write('{"loss": 1}')
+    """
+    sweep = "target: main:run\ninject: {folder: out}\nconfig: {n: 1, out: x}\nsweep: {n: [1]}"
+    user.write({"main.py": main, "grid.yaml": f"{sweep}\nmetrics: [m.json]"})
+    user.bundle("sweep", "grid.yaml", "--cluster", "local")
+    user.bundle("pull", "grid.yaml", "--to", tmp_path / "before")
+    pids = tmp_path / "pids"
+    line = "cd $(cat */path); r=$(cut -d' ' -f2 .used-by-*); kill -STOP $r"
+    line += f"; rm -r inputs.json m.json work; echo $r $(ps -o pgid= $$) > {pids}; sleep 600"
+    user.bundle("run", "--inputs-from", "grid.yaml", "--detach", "--", line)
+    kill_job(pids)
+    user.bundle("pull", "grid.yaml", "--to", tmp_path / "after")
+    assert files_in(tmp_path / "after") == files_in(tmp_path / "before")
+    assert {"m.json", "path"} <= {Path(name).name for name in files_in(tmp_path / "after")}
+    assert user.json("result", "grid.yaml")["points"][0]["loss"] == 1
 
 
-HOME = "/scratch/runs/0a1b2c3d/calls/0"
+def test_a_path_is_followed_through_a_job_of_an_earlier_release(user):
+    first = first_run(user)
+    before = files_in(first["folder"])
+    user.bundle("run", "--inputs-from", "a", "--name", "between", "--", "true")
+    file = Path(user.json("status", "between")["folder"], "calls/0/inputs.json")
+    record = json.loads(file.read_text())
+    file.write_text(json.dumps({key: record[key] for key in ("files", "inherited", "format")}))
+    follow(user, ("--inputs-from", "between"), "echo x > SAVED/last", expect=3)
+    assert files_in(first["folder"]) == before
 
 
-@pytest.mark.parametrize(
-    ("write", "is_named"),
-    [
-        (lambda file: file.write_bytes(pickle.dumps(Path(HOME, "work"))), True),
-        (lambda file: file.write_bytes(HOME.encode("utf-32-le")), True),
-        (lambda file: file.write_bytes(bytes((1 << 22) - 18) + HOME.encode()), True),
-        (lambda file: file.write_bytes(gzip.compress(b"anything")), True),
-        (lambda file: file.symlink_to(f"{HOME}/checkpoint"), True),
-        (lambda file: zipped(file, b"anything", zipfile.ZIP_DEFLATED), True),
-        (lambda file: zipped(file, HOME, zipfile.ZIP_STORED), True),
-        (lambda file: zipped(file, b"anything", zipfile.ZIP_STORED), False),
-        (lambda file: file.write_text(HOME.replace("0a", "ff")), False),
-    ],
-)
-def test_a_path_is_found_however_it_was_saved(tmp_path, write, is_named):
-    write(tmp_path / "file")
-    assert saved_paths._named_in([tmp_path / "file"], {HOME}) == ({HOME} if is_named else set())
+def test_python_is_stopped_although_no_search_could_find_the_path(user):
+    code = """
+        import os
+        if not os.path.exists("state"):
+            open("state", "w").write(os.getcwd()[::-1])
+        else:
+            open(open("state").read()[::-1] + "/state", "w")
+    """
+    first = user.write({"t.py": code}).json("run", "t.py", "--name", "a")
+    user.bundle("run", "--inputs-from", "a", "--name", "between", "--", "true")
+    said = user.bundle("run", "t.py", "--inputs-from", "between", expect=3).stderr
+    assert f"changes {first['folder']}/calls/0/work/state, in an earlier run" in said

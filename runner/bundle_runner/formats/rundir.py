@@ -97,6 +97,7 @@ PRUNED = "PRUNED"  # Beside a working folder: the user has had some of its files
 BACKUP = ".backup"  # A copy of its files, while later jobs could write to them. Also of a point.
 BACKUP_RECORD = ".backup.json"  # Written once that copy is whole.
 USED_BY = ".used-by-"  # With the id and the task of such a job, which touches it while it runs.
+EARLIER_RUNS = ".earlier-runs"  # For the guard: a line of those it resumes, and a line of all.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
@@ -648,9 +649,14 @@ class Inputs:
     # Whether the unchanged copies are still there, so that a missing one was removed by the job.
     has_copies: bool = False
     resumed: tuple[str, ...] = ()  # The folders of all the runs that this one goes on from.
-    # The folders of the earlier runs that a path in this one's files may lead into.
+    # For the folder of each run that its files have come from or through: paths there, each with
+    # its place here. Earlier releases have not recorded them.
+    earlier: Optional[dict[str, dict[str, str]]] = None
+    # Those of these runs that a path in this one's files may lead into.
     reachable: tuple[str, ...] = ()
-    relocated: tuple[str, ...] = ()  # The inherited texts in which such a path was changed.
+    relocated: tuple[str, ...] = ()  # The inherited files in which such a path was changed.
+    # The paths that stay, each with its place here and the place of a file that holds it.
+    unrelocated: dict[str, tuple[str, ...]] = field(default_factory=dict)
     format: int = FORMAT
 
 
@@ -663,6 +669,10 @@ class BackedUp:
     links: dict[str, str]  # The target of each.
     folders: tuple[str, ...]
     format: int = FORMAT
+
+    def is_of(self, inputs: Optional[Inputs]) -> bool:
+        """Whether it is of the run's latest attempt. None is a record that a job has removed."""
+        return inputs is None or self.layout == layout_of(inputs)
 
 
 @frozen

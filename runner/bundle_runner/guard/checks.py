@@ -26,10 +26,11 @@ class Settings:
     def __init__(self, text: str) -> None:
         self.table, self.stop_file, self.work, self.cwd, *rest = text.split("\n")
         self.task, self.project, self.laptop_root, is_visible, *rest = rest
-        # Each is empty if the job has a venv to itself, or is no job script.
-        self.shared_venv, self.code_places, resumed, reachable = rest
-        self.resumed = tuple(f"{home}/" for home in resumed.split(":") if home)
-        self.earlier = (*self.resumed, *(f"{home}/" for home in reachable.split(":") if home))
+        # Each is empty if the job has a venv to itself, is no job script, or follows no run.
+        self.shared_venv, self.code_places, runs_file = rest
+        resumed, _, others = os.fsdecode(_read(runs_file)).partition("\n")
+        self.resumed = tuple(f"{home}/" for home in resumed.split("\0") if home)
+        self.earlier = (*self.resumed, *(f"{home}/" for home in others.split("\0") if home))
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
         self.hidden_root = self.laptop_root if is_visible else ""
 

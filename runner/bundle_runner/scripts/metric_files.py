@@ -118,15 +118,17 @@ def read_run(home: str, patterns: List[str], is_whole: bool, most_points: Option
 
 def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
     """Only outputs count, so a file that travelled with the job never passes for its result."""
+    top = _backup_of(home) or home
+    # Only a point's backup has these two records.
+    records = top if os.path.exists(os.path.join(top, POINT)) else home
     try:
-        with open(os.path.join(home, INPUTS), encoding="utf-8") as stream:
+        with open(os.path.join(records, INPUTS), encoding="utf-8") as stream:
             inputs = json.load(stream)
     except FileNotFoundError:  # It has not begun.
         return
     laid_out, hashes = inputs["files"], inputs.get("hashes", {})
-    top = _backup_of(home) or home
     matches, found = matcher(patterns), list(_files_below(os.path.join(top, WORK), ()))
-    if os.path.exists(os.path.join(home, POINT)):
+    if os.path.exists(os.path.join(records, POINT)):
         found += _files_below(top, (*NOT_OUTPUTS, BACKUP, BACKUP_RECORD, _ORIGINALS))
     for name, path in found:
         if matches(name):
@@ -142,9 +144,10 @@ def _matching_files(home: str, patterns: List[str]) -> Iterator[_File]:
 def _backup_of(home: str) -> Optional[str]:
     """While there is one, a later job may have changed the run's own files."""
     task = re.sub(r"/more/\d+$", "", home)
+    record, inputs = os.path.join(task, BACKUP_RECORD), os.path.join(task, INPUTS)
     with suppress(FileNotFoundError):
-        made, begun = (os.stat(os.path.join(task, name)) for name in (BACKUP_RECORD, INPUTS))
-        if made.st_mtime_ns >= begun.st_mtime_ns:
+        made = os.stat(record).st_mtime_ns
+        if not os.path.exists(inputs) or made >= os.stat(inputs).st_mtime_ns:
             return os.path.join(task, BACKUP) + home[len(task) :]
     return None
 

@@ -173,7 +173,10 @@ class Backup:
                 elif stat.S_ISDIR(status.st_mode) and path.name != "__pycache__":
                     pending += path.iterdir()
                     folders.append(name)
-        return rundir.BackedUp(self._layout() or "", files, links, tuple(folders))
+        inputs = self._inputs()
+        return rundir.BackedUp(
+            rundir.layout_of(inputs) if inputs else "", files, links, tuple(folders)
+        )
 
     def _top_paths(self) -> list[Path]:
         """A point's code is told the path of the point's whole folder."""
@@ -184,14 +187,13 @@ class Backup:
         more = home.glob(f"{rundir.MORE_FOLDERS}/*/{rundir.WORK}")
         return [home / rundir.WORK, home / rundir.CHECKPOINT, *more]
 
-    def _layout(self) -> str | None:
-        inputs = read_if_there(rundir.Inputs, self.home / rundir.INPUTS)
-        return rundir.layout_of(inputs) if inputs else None
+    def _inputs(self) -> rundir.Inputs | None:
+        return read_if_there(rundir.Inputs, self.home / rundir.INPUTS)
 
     def _current_record(self) -> rundir.BackedUp | None:
         """The backup's record. Returns None if there is none, or the run was retried since."""
         record = read_if_there(rundir.BackedUp, self._record)
-        return record if record and self._layout() in (record.layout, None) else None
+        return record if record and record.is_of(self._inputs()) else None
 
 
 def restore_own_files(run: Run) -> None:

@@ -17,6 +17,7 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.backups import Backup
 from bundle_runner.supervision.folder_use import using
 from bundle_runner.supervision.reused_files import EarlierRun, earlier_runs
+from bundle_runner.supervision.saved_paths.outdated import outdated_by_job
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.system.shared_files import is_listed, names_in
 
@@ -47,7 +48,9 @@ def watching_earlier_runs(
         watched = use(_reachable(run))
         for home in uses.keys() - {each.home for each in watched}:
             uses[home].close()
-        look = _periodic_look(watched, files=sum(each.make(monitor.check) for each in watched))
+        _stop_for(_outdated(run))
+        files = sum(each.make(monitor.check) for each in watched)
+        look = _periodic_look(run, watched, files)
         monitor.checks.append(look)
         try:
             yield
@@ -60,7 +63,7 @@ def watching_earlier_runs(
 def change_to_earlier_runs(run: Run) -> rundir.Failure | None:
     """Undoes what a call has changed there, before that call's outcome is recorded."""
     watched = _backups_of(_reachable(run), run)
-    return _undo_changes(watched) or _run_again(watched)
+    return _undo_changes(watched) or _run_again(watched) or _outdated(run)
 
 
 def _to_lay_out(run: Run) -> list[EarlierRun]:
@@ -74,6 +77,11 @@ def _reachable(run: Run) -> Iterator[Path]:
     return map(Path, inputs.reachable if inputs else ())
 
 
+def _outdated(run: Run) -> rundir.Failure | None:
+    inputs = read_if_there(rundir.Inputs, run.inputs_file)
+    return outdated_by_job(run, inputs) if inputs else None
+
+
 def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:
     """The backups of the runs that still exist, other than this one."""
     signs = {rundir.INPUTS, rundir.BACKUP_RECORD}
@@ -81,7 +89,7 @@ def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:
     return [Backup(home, run) for home in others if signs.intersection(names_in(home))]
 
 
-def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
+def _periodic_look(run: Run, watched: list[Backup], files: int) -> Callable[[], None]:
     pause: float = _FIRST_PAUSE_SECONDS
     looked_at = time.monotonic()
 
@@ -93,6 +101,7 @@ def _periodic_look(watched: list[Backup], files: int) -> Callable[[], None]:
             for each in watched:
                 if each.changes().written or each.message_of_undoing():
                     _stop_for(_failure(f"a file was written in {each.home}, an earlier run"))
+            _stop_for(_outdated(run))
             pause, looked_at = min(2 * pause, _LONGEST_PAUSE_SECONDS), time.monotonic()
 
     return look

@@ -8,7 +8,7 @@ from pathlib import Path
 from bundle_runner import guard
 from bundle_runner.formats import records, rundir
 from bundle_runner.formats.rundir import Failure, Outcome
-from bundle_runner.run import Run, read_if_there
+from bundle_runner.run import Run
 from bundle_runner.system.shared_files import read_if_listed
 
 
@@ -17,7 +17,6 @@ def guard_variable(run: Run, venv: Path) -> dict[str, str]:
     if not spec.is_guarded:
         return {}
     work = str(run.work)
-    inputs = read_if_there(rundir.Inputs, run.inputs_file) if run.has_earlier_files else None
     lines = (
         str(run.folder / rundir.left_out_file(run.manifest.id)),
         str(_stop_file(run)),
@@ -29,8 +28,7 @@ def guard_variable(run: Run, venv: Path) -> dict[str, str]:
         "visible" if spec.is_on_laptop else "",
         "" if spec.venv or run.manifest.installs else str(venv),
         str(_write_code_places(run)) if run.script and not spec.workdir else "",
-        ":".join(inputs.resumed if inputs else ()),
-        ":".join(inputs.reachable if inputs else ()),
+        str(run.work.parent / rundir.EARLIER_RUNS) if run.has_earlier_files else "",
     )
     return {guard.VARIABLE: "\n".join(lines)}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 from pathlib import Path
@@ -16,7 +15,6 @@ from bundle_runner.supervision.reused_files import (
     removed_by_job,
     walk,
 )
-from bundle_runner.supervision.saved_paths import relocate_in_file
 from bundle_runner.system.shared_files import names_in, read_if_listed
 
 
@@ -65,37 +63,16 @@ class ResumedRun:
         for name in rundir.outputs_of_point(names_in(earlier.home)) if earlier.is_point else ():
             self._copy(earlier.home / name, (run.home if run.spec.homes else run.cwd) / name)
 
-    def relocate_saved_paths(self, copy: Path) -> None:
-        """Replaces the earlier run's folder with this job's, in a text like `last_checkpoint`."""
-        relocate_in_file(copy, self._own_paths)
-
-    @functools.cached_property
-    def _own_paths(self) -> dict[str, str]:
-        run, earlier = self._run, self._earlier
-        folders = dict.fromkeys((*map(Path, self.homes()), earlier.home), run.home)
-        folders[earlier.home / rundir.WORK / self._inputs.project] = run.work / run.manifest.project
-        if earlier.checkpoint:
-            folders[earlier.checkpoint] = run.home / rundir.CHECKPOINT
-        return {
-            spelling(theirs): os.path.normpath(own)
-            for theirs, own in folders.items()
-            for spelling in (os.path.normpath, os.path.realpath)
-        }
-
     def _copy(self, original: Path, copy: Path) -> None:
         if original.is_symlink():
-            target, home = original.readlink(), self._earlier.home.resolve()
-            if target.is_relative_to(home):  # Or this task would write into the earlier run.
-                target = self._run.home / target.relative_to(home)
             copy.unlink(missing_ok=True)
-            copy.symlink_to(target)
+            copy.symlink_to(original.readlink())
         elif original.is_dir():
             copy.mkdir(exist_ok=True)
             for inner in original.iterdir():
                 self._copy(inner, copy / inner.name)
         elif original.is_file():
             shutil.copy2(original, copy)
-            self.relocate_saved_paths(copy)
 
     def _place(self, earlier_place: str) -> str:
         return place_in(self._run, self._inputs, earlier_place)

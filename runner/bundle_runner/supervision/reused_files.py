@@ -6,17 +6,18 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.errors import HostError
-from bundle_runner.formats import rundir
+from bundle_runner.formats import records, rundir
 from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
 from bundle_runner.system.shared_files import is_listed, names_in
 
-_LARGEST_SEARCHED = 10_000_000
+_LARGEST_SMALL = 10_000_000
 _CODE = (".py", ".sh")
 
 
@@ -130,7 +131,7 @@ def _laid_out_alike(points: list[rundir.Inputs]) -> set[str]:
 
     def marks(inputs: rundir.Inputs) -> set[tuple[str, object]]:
         stamps = {name: inputs.files.get(name, ()) for name in inputs.inherited}
-        # With the point's own path in it, a text has another size.
+        # With the point's own path in it, a file has another size.
         stamps |= {name: stamps[name][1:] for name in inputs.relocated if name in stamps}
         return {*inputs.hashes.items(), *stamps.items()}
 
@@ -220,24 +221,27 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
     if not (inputs and run.has_earlier_files):
         return
     spare, found = home / f".{os.urandom(6).hex()}.partial", inheritance_of(run, is_first=True)
-    relocated = set(inputs.relocated)
+    relocated, stamps = set(inputs.relocated), dict[str, tuple[int, ...]]()
     for place in found.final:
         copy, original = home / rundir.WORK / place, found.files[place]
         with suppress(OSError):  # The job has removed it, or the file system has no such links.
-            is_as_laid_out = inputs.files.get(place) in (rundir.stamp(copy), rundir.RESUMED)
-            is_unchanged = is_as_laid_out and rundir.stamp(copy) == rundir.stamp(original)
-            # A text in which a saved path was replaced may have kept its size and time.
-            may_differ = place in found.resumed or place in relocated
-            if is_unchanged and may_differ and is_small(copy):
-                is_unchanged = copy.read_bytes() == original.read_bytes()
-            if is_unchanged and not os.path.samefile(copy, original):
+            laid, now, theirs = inputs.files.get(place), rundir.stamp(copy), rundir.stamp(original)
+            is_unchanged = laid in (now, rundir.RESUMED) and now[1] == theirs[1]
+            # A large file gets its earlier paths back, which a later job changes just as well.
+            is_alike = not is_small(copy) if place in relocated else now == theirs
+            if is_unchanged and is_alike and not os.path.samefile(copy, original):
                 os.link(original, spare)
                 os.replace(spare, copy)
+                stamps |= {place: theirs} if laid == now != theirs else {}
+    # A point's folder has a copy of the record.
+    for folder in {home, (home / rundir.WORK).resolve().parent} if stamps else ():
+        if record := read_if_there(rundir.Inputs, folder / rundir.INPUTS):
+            linked = replace(record, files=record.files | stamps)
+            records.publish(folder / rundir.INPUTS, records.encode(linked))
 
 
 def is_small(file: Path) -> bool:
-    """Whether an earlier run's file is small enough to have the paths in it changed."""
-    return file.stat().st_size <= _LARGEST_SEARCHED
+    return file.stat().st_size <= _LARGEST_SMALL
 
 
 def _inputs_of(source: EarlierRun) -> rundir.Inputs:

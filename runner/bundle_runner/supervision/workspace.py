@@ -108,8 +108,6 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     files = {place: original for place, original in files.items() if place not in kept}
     times = resumed.unchanged_times() if resumed else {}
     inputs = kept | _copy_files(run, venv, files, earlier, before, times)
-    relocated = _relocate_inputs(run, earlier, inputs, files.keys() - earlier.resumed)
-    inputs |= {place: rundir.stamp(run.work / place) for place in relocated}
     for place, content in generated:
         (run.work / place).parent.mkdir(parents=True, exist_ok=True)
         records.publish(run.work / place, content)
@@ -130,8 +128,6 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
     hashes = dict(before.hashes) if before else {}
     if resumed:
         resumed.copy_checkpoints()
-        for place in earlier.resumed & files.keys():
-            resumed.relocate_saved_paths(run.work / place)
         hashes = resumed.sent_hashes()
         for folder in (run.work / place for place in resumed.empty_folders()):
             if linked.isdisjoint((folder, *folder.parents)) and not os.path.lexists(folder):
@@ -150,9 +146,10 @@ def lay_out(run: Run, venv: Path, generated: Iterable[tuple[str, bytes]]) -> Non
         removed=removed,
         has_copies=True,
         resumed=homes,
-        reachable=_reachable_runs(run, earlier, before),
-        relocated=tuple(sorted({*relocated, *(before.relocated if before else ())})),
+        earlier={},
     )
+    if run.has_earlier_files:
+        record = _with_saved_paths(run, earlier, record, before, files)
     # A point's home outlasts the run directory, so it gets a copy.
     for folder in {run.inputs_file.parent, run.work.parent}:
         records.publish(folder / rundir.INPUTS, records.encode(record))
@@ -166,28 +163,21 @@ def _resumed_run(run: Run) -> ResumedRun | None:
     return ResumedRun(run, resumed[0])
 
 
-def _relocate_inputs(
-    run: Run, earlier: Inheritance, stamps: Mapping[str, tuple[int, ...]], copied: Container[str]
-) -> list[str]:
-    """Returns the places of the files in which a saved path was changed."""
-    if not earlier.files:
-        return []
-    from bundle_runner.supervision.saved_paths import InputPaths
+def _with_saved_paths(
+    run: Run,
+    earlier: Inheritance,
+    inputs: rundir.Inputs,
+    before: rundir.Inputs | None,
+    copied: Iterable[str],
+) -> rundir.Inputs:
+    from bundle_runner.supervision.saved_paths.relocating import relocate_saved_paths
 
-    paths, inherited = InputPaths(run, earlier), (p for p in earlier.files if p in copied)
-    # An earlier attempt may have rewritten some.
-    fresh = (place for place in inherited if stamps[place] == rundir.stamp(run.work / place))
-    return [place for place in fresh if paths.relocate_in(place)]
-
-
-def _reachable_runs(
-    run: Run, earlier: Inheritance, before: rundir.Inputs | None
-) -> tuple[str, ...]:
-    if not run.has_earlier_files:
-        return ()
-    from bundle_runner.supervision.saved_paths import reachable_runs
-
-    return tuple(sorted(reachable_runs(run, earlier).union(before.reachable if before else ())))
+    if before:  # The run that is resumed is not read again.
+        found = ("earlier", "reachable", "relocated", "unrelocated")
+        inputs = replace(inputs, **{name: getattr(before, name) for name in found})
+        # An earlier attempt may have rewritten some.
+        copied = (p for p in copied if inputs.files[p] == rundir.stamp(run.work / p))
+    return relocate_saved_paths(run, earlier, inputs, set(copied))
 
 
 def _removed_earlier(
