@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -165,7 +166,7 @@ def _code(code: Code, words: tuple[str, ...], stored: StoredContents, job: JobHa
     if words and _is_whole_command(words, command):
         return replace(code, commands=(words,))
     if command:
-        if words and not command[1:] and not is_script_name(command[0]):
+        if words and _is_shell_line(command):
             hint = "give the whole command after --"
             raise BundleError(f"job {job.id} ran a shell line, which takes no more words", hint)
         return replace(code, commands=((*command, *words),))
@@ -192,9 +193,17 @@ def _command_of(record: Record, manifest: Manifest) -> tuple[str, ...]:
 
 
 def _is_whole_command(words: Sequence[str], earlier: Sequence[str]) -> bool:
+    if _is_shell_line(earlier):
+        return not re.fullmatch(r"-.*|\S*=\S*", words[0])
     if words[0].startswith("-") or "=" in words[0]:
         return False
     return words[0] in earlier[:1] or any(is_script_name(w) and os.path.isfile(w) for w in words)
+
+
+def _is_shell_line(command: Sequence[str]) -> bool:
+    if len(command) != 1 or is_script_name(command[0]):
+        return False
+    return shlex.quote(command[0]) != command[0]
 
 
 def _arguments_of(stored: StoredContents, job: JobHandle) -> dict[int | str, object]:

@@ -2,8 +2,10 @@
 
 import base64
 import bz2
+import contextlib
 import gzip
 import io
+import json
 import lzma
 import pickle
 import zipfile
@@ -11,11 +13,13 @@ import zlib
 from pathlib import Path, PurePosixPath
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bundle_runner.supervision.saved_paths import search
-from bundle_runner.supervision.saved_paths.pickles import edits_of, write_edited
+from bundle_runner.supervision.saved_paths.pickles import NothingToChange, copy_changed
+from bundle_runner.supervision.saved_paths.rewriting import rewrite
 from bundle_runner.supervision.saved_paths.search import Mention, PathSearch
 from tests.experiments.test_resuming import files_in
 
@@ -36,7 +40,8 @@ def test_a_pickled_path_leads_into_each_job_of_a_chain(user, way, size):
     before = files_in(jobs[0]["folder"])
     for expected in ("xyxy", "xyxyxy"):
         jobs.append(user.json("ship", "t.py", way, jobs[-1]["job"], "--cluster", "local"))
-        assert user.bundle("logs").stdout == expected
+        note = "note: an earlier run's paths in state now lead into this job's folder"
+        assert user.bundle("logs").stdout == f"{note}\n{expected}"
     assert files_in(jobs[0]["folder"]) == before
     assert ("state" in [each["path"] for each in jobs[-1]["outputs"]]) == (way == "--resume")
     assert Path(jobs[0]["folder"], "calls/0/work/state").stat().st_nlink == (3 if size else 1)
@@ -92,22 +97,34 @@ def test_a_path_to_data_leads_to_the_newer_data_that_the_job_has(user):
         ("state", "$PWD", "mkdir step-20", "step-20"),
         ("state", "$PWD/out/{}.h5", "echo 2 > out/2.h5", "out/2.h5"),
         ("state", "$PWD/latest", "echo 2 > b; ln -sf b latest", "latest"),
+        ("state", "$PWD/latest", "ln -sf latest latest", "latest"),
+        ("state", "$PWD/other$PWD/out/1.h5$PWD/x", "echo 2 > out/1.h5", "out/1.h5"),
+        ("state", "$PWD/new/best.h5", "mkdir new; echo 2 > new/best.h5", "new/best.h5"),
+        ("state", "$PWD/other.h5", "echo 2 > other.h5", "other.h5"),
+        ("state", "$PWD/new-{}.h5", "echo 2 > new-1.h5", "new-1.h5"),
+        ("state", "$PWD/empty", "mkdir empty; echo 2 > empty/1.h5", "empty/1.h5"),
+        ("state", "$PWD/e.out", "echo 2 > e.out", "e.out"),
         ("state", "$PWD/out/1.h5", "echo 2 | tee out/2.h5 other", None),
-        ("state", "$PWD", "echo 2 | tee out/plot.png model train.log", None),
+        ("state", "$PWD/out/1.py", "echo 2 | tee out/1.h5 out/1.png", None),
+        ("state", "$PWD", "echo 2 | tee out/plot.png model train.log e.out", None),
         ("state", "$PWD/t.py", "echo 2 > other", None),
         ("events.out.tfevents.1", "$PWD", "echo 2 > other", None),
     ],
 )
 def test_a_job_fails_if_it_changes_what_a_path_that_stays_names(user, holder, saved, line, named):
-    first = "mkdir out step-1; echo 1 | tee out/1.h5 step-1/w other train.log; ln -s other latest"
+    first = "mkdir out step-1 empty; ln -s other latest"
+    first += "; echo 1 | tee out/1.h5 step-1/w other train.log e.out"
     user.bundle("run", "--name", "a", "--", rf"{first}; printf '\1%sq\0' {saved} > {holder}")
     done = user.bundle("run", "--inputs-from", "a", "--", line, expect=3 if named else 0)
-    assert (f"this job has its own {named}, but {holder} holds" in done.stderr) == bool(named)
+    assert (f"this job has its own {named}, but was given {holder} with" in done.stderr) == bool(
+        named
+    )
 
 
 def test_a_resumed_job_does_not_start_if_a_path_that_stays_names_an_edited_config(user):
     line = r"test -e state || printf '%s\0' $PWD > state; cat c.ini; false"
     user.write({"c.ini": "old", "t.sh": line}).bundle("run", "t.sh", "--name", "a", expect=1)
+    user.write({"t.sh": f"{line} # Today's code is no reason."})
     assert user.bundle("ship", "--resume", "a", expect=1).stdout == "old"
     said = user.write({"c.ini": "new"}).bundle("ship", "--resume", "a", expect=3).stderr
     assert "has its own c.ini" in said
@@ -117,7 +134,58 @@ def test_a_job_does_not_start_on_a_file_that_an_unguarded_one_has_outdated(user)
     user.bundle("run", "--name", "a", "--", r"echo 1 > m; printf '%s\0' $PWD/m | gzip > state")
     user.bundle("run", "--inputs-from", "a", "--name", "b", "--no-guard", "--", "echo > m")
     done = user.bundle("run", "--inputs-from", "b", "--", "echo began", expect=3)
-    assert (done.stdout, "has its own m, but state holds" in done.stderr) == ("", True)
+    assert (done.stdout, "has its own m, but was given state" in done.stderr) == ("", True)
+
+
+def test_a_file_of_the_same_name_from_another_job_is_no_copy(user):
+    for name in "12":
+        line = f"mkdir step-{name}; echo {name} | tee best > step-{name}/w"
+        line += rf"; echo $PWD/best > {name}.txt; printf '%s\0' $PWD > state{name}"
+        user.bundle("run", "--name", f"seed{name}", "--", line)
+    both = ("--inputs-from", "seed1", "--inputs-from", "seed2")
+    assert user.bundle("run", *both, "--", "cat $(cat 1.txt 2.txt)").stdout == "1\n2\n"
+
+
+def test_a_job_may_add_to_a_folder_of_which_an_index_names_many_files(user):
+    line = "mkdir d; touch d/{1..1500}.npy; realpath d/* | gzip > index"
+    user.bundle("run", "--name", "a", "--", line)
+    user.bundle("run", "--inputs-from", "a", "--", "touch d/mean.npy")
+    user.bundle("run", "--inputs-from", "a", "--", "echo > d/1400.npy", expect=3)
+
+
+@pytest.mark.parametrize("program", ["md5sum", "sha256sum"])
+def test_a_file_is_left_alone_if_its_checksum_was_saved(user, program):
+    user.bundle("run", "--name", "a", "--", f"echo $PWD > state; {program} state > sums")
+    assert user.bundle("ship", "--resume", "a", "--", program, "-c", "sums").stdout == "state: OK\n"
+
+
+def test_no_file_is_changed_through_a_link(user, tmp_path):
+    main = f"""
+        import pathlib
+        def run(config):
+            out = pathlib.Path(config.out)
+            for link, folder in ((out / "a", out / "step-100000"), (out / "b", out / {f"{tmp_path}/x"!r})):
+                if not link.exists():
+                    folder.mkdir()
+                    (folder / "path").write_text(str(out))
+                    link.symlink_to(folder)
+    """
+    sweep = "target: main:run\ninject: {folder: out}\nconfig: {n: 1, out: x}\nsweep: {n: [1]}"
+    user.write({"main.py": main, "grid.yaml": sweep})
+    user.bundle("sweep", "grid.yaml", "--cluster", "local")
+    user.bundle("ship", "--resume", "grid.yaml")
+    first = Path((tmp_path / "x/path").read_text())
+    assert "resumed" not in first.name
+    for point in (first, Path(f"{first}-resumed-1")):
+        assert (point / "a/path").read_text() == str(point)
+
+
+def test_no_file_is_changed_through_another_jobs_link(user, tmp_path):
+    user.bundle("run", "--name", "a", "--", f"mkdir d; echo $PWD | tee d/path > {tmp_path}/path")
+    before = (tmp_path / "path").read_text()
+    user.bundle("run", "--name", "b", "--", f"ln -s {tmp_path} d")
+    user.bundle("run", "--inputs-from", "a", "--inputs-from", "b", "--", "true")
+    assert (tmp_path / "path").read_text() == before
 
 
 TOP = "/scratch/runs/0a1b2c3d/calls/0"
@@ -135,7 +203,12 @@ def zipped(data, compression):
     [
         (lambda: PATH, {b"/work"}),
         (lambda: pickle.dumps(Path(TOP, "work")), {b""}),
-        (lambda: PATH.replace(b"/", rb"\/"), {b""}),
+        (lambda: PATH.replace(b"/", rb"\/"), {b"/work"}),
+        (lambda: PATH * 2 + b"/a", {b"/work", b"/work/a"}),
+        (
+            lambda: zipped(PATH + b"\0a", zipfile.ZIP_STORED).replace(b"k\0a", b"k\0b"),
+            {b"/work", None},
+        ),
         (lambda: b"\1" + PATH.decode().encode("utf-32-le"), {b"/work"}),
         (lambda: bytes((1 << 22) - 18) + PATH, {b"/work"}),
         (lambda: bytes((1 << 22) - len(TOP) - 2) + PATH, {b"/work"}),
@@ -174,11 +247,19 @@ def with_paths_moved(value):
         return type(value)(moved(str(value)))
     if isinstance(value, dict):
         return {moved(key): with_paths_moved(item) for key, item in value.items()}
-    return list(map(with_paths_moved, value)) if isinstance(value, list) else value
+    return type(value)(map(with_paths_moved, value)) if isinstance(value, (list, tuple)) else value
+
+
+def changed(data, change=moved):
+    with contextlib.suppress(NothingToChange):
+        copy_changed(io.BytesIO(data), output := io.BytesIO(), change)
+        return output.getvalue()
+    return data
 
 
 TEXTS = st.sampled_from([TOP, f"{TOP}/work/x", "/scratch/runs/other/x", "/", "calls", "0", "runs"])
-LEAVES = TEXTS | TEXTS.map(PurePosixPath) | TEXTS.map(pickle.dumps) | st.integers() | st.binary()
+PATHS = st.lists(TEXTS, max_size=2).map(lambda parts: PurePosixPath(*parts))
+LEAVES = TEXTS | PATHS | PATHS.map(lambda path: path.parts) | TEXTS.map(pickle.dumps) | st.binary()
 
 
 @given(
@@ -186,11 +267,39 @@ LEAVES = TEXTS | TEXTS.map(PurePosixPath) | TEXTS.map(pickle.dumps) | st.integer
     st.integers(2, 5),
 )
 def test_a_pickle_loads_as_before_but_for_its_paths(value, protocol):
-    old, new = io.BytesIO(pickle.dumps(value, protocol)), io.BytesIO()
-    write_edited(old, edits_of(old, moved), new)
-    assert pickle.loads(new.getvalue()) == with_paths_moved(value)
+    assert pickle.loads(changed(pickle.dumps(value, protocol))) == with_paths_moved(value)
+
+
+class Joined:
+    """Python 3.13 pickles a `Path` as the strings that it was joined from."""
+
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return PurePosixPath, self.parts
+
+
+def test_a_path_that_stays_does_so_although_it_starts_with_one_that_is_changed():
+    data = pickle.dumps([Joined(TOP, "raw"), Joined(TOP, "out"), TOP, Joined(TOP, "raw")])
+    paths = pickle.loads(changed(data, lambda text: text if "raw" in text else moved(text)))
+    assert list(map(str, paths)) == [f"{TOP}/raw", moved(f"{TOP}/out"), moved(TOP), f"{TOP}/raw"]
+
+
+@pytest.mark.parametrize(
+    ("dump", "load"),
+    [
+        (yaml.dump, yaml.unsafe_load),
+        (lambda value: json.dumps(value, default=str).replace("/", r"\/"), json.loads),
+    ],
+)
+def test_a_path_in_a_text_is_changed_as_libraries_write_it(tmp_path, dump, load):
+    value = {"out": [PurePosixPath(TOP, "a b", "1"), "next"], "z": PurePosixPath("/other")}
+    (tmp_path / "file").write_text(dump(value))
+    assert rewrite(tmp_path / "file", moved)
+    assert load((tmp_path / "file").read_text()) == load(dump(with_paths_moved(value)))
 
 
 @pytest.mark.parametrize("end", [lambda data: data * 2, lambda data: data[:-1] + b"\xff."])
 def test_a_file_that_is_more_than_one_pickle_is_left_alone(end):
-    assert not edits_of(io.BytesIO(end(pickle.dumps(TOP))), moved)
+    assert changed(end(pickle.dumps(TOP))) == end(pickle.dumps(TOP))

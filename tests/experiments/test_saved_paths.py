@@ -70,6 +70,15 @@ def test_python_is_stopped_before_it_writes_or_reads_what_is_outdated(user, way)
     assert "this job has a newer copy" in follow(user, way, "echo x > last", expect=3).stderr
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("look", ['os.path.exists("SAVED/new.x")', 'os.listdir("SAVED")'])
+def test_python_is_stopped_if_it_misses_there_what_the_job_has(user, way, look):
+    first_run(user)
+    python = f"python -c 'import os; {look}'"
+    done = follow(user, way, f"{python}; echo same; touch new.x; {python}", expect=3)
+    assert (done.stdout, "and only this job has it" in done.stderr) == ("same\n", True)
+
+
 @pytest.mark.parametrize("start", ['os.system(f"cat {path}")', 'subprocess.run(["cat", path])'])
 def test_python_is_stopped_before_it_gives_a_program_what_is_outdated(user, start):
     first_run(user)

@@ -97,7 +97,9 @@ PRUNED = "PRUNED"  # Beside a working folder: the user has had some of its files
 BACKUP = ".backup"  # A copy of its files, while later jobs could write to them. Also of a point.
 BACKUP_RECORD = ".backup.json"  # Written once that copy is whole.
 USED_BY = ".used-by-"  # With the id and the task of such a job, which touches it while it runs.
-EARLIER_RUNS = ".earlier-runs"  # For the guard: a line of those it resumes, and a line of all.
+# For the guard, a line each: the runs that it resumes, all runs, and pairs of `Inputs.earlier`.
+EARLIER_RUNS = ".earlier-runs"
+UNRELOCATED = ".unrelocated.json"
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
@@ -655,8 +657,25 @@ class Inputs:
     # Those of these runs that a path in this one's files may lead into.
     reachable: tuple[str, ...] = ()
     relocated: tuple[str, ...] = ()  # The inherited files in which such a path was changed.
-    # The paths that stay, each with its place here and the place of a file that holds it.
-    unrelocated: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    format: int = FORMAT
+
+
+@frozen
+class SavedPaths:
+    """Paths into one earlier run that stay in a job's files, each with a file that holds it."""
+
+    top: str  # The folder of that run, which is left off each path.
+    giver: str  # What those files have come from, as `EarlierRun.giver`.
+    folders: dict[str, str]  # As in `Inputs.earlier`.
+    existing: dict[str, str]
+    # By folder, what names nothing there. It may be a file that is to come, or start a pattern.
+    missing: dict[str, dict[str, str]]
+
+
+@frozen
+class Unrelocated:
+    saved: tuple[SavedPaths, ...]
+    givers: dict[str, str]  # That of each inherited file and folder, if the job has several.
     format: int = FORMAT
 
 

@@ -28,7 +28,9 @@ class Settings:
         self.task, self.project, self.laptop_root, is_visible, *rest = rest
         # Each is empty if the job has a venv to itself, is no job script, or follows no run.
         self.shared_venv, self.code_places, runs_file = rest
-        resumed, _, others = os.fsdecode(_read(runs_file)).partition("\n")
+        resumed, others, self.earlier_places = os.fsdecode(_read(runs_file) or b"\n\n").split(
+            "\n", 2
+        )
         self.resumed = tuple(f"{home}/" for home in resumed.split("\0") if home)
         self.earlier = (*self.resumed, *(f"{home}/" for home in others.split("\0") if home))
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
@@ -43,6 +45,8 @@ class Checks:
         self._home = os.path.expanduser("~")
         self._ignores_case = self._has(table.FOLDED, "")
         self._folded_names: dict[str, dict[str, str]] = {}  # By folder.
+        words = iter(settings.earlier_places.split("\0"))
+        self._earlier_places = dict(zip(words, words))
 
     def after_missing(self, path: Any, action: Action) -> bool:
         """Says whether to try again, since an empty folder now stands where the laptop has one."""
@@ -51,6 +55,7 @@ class Checks:
         if place is None:
             if full and action != "write":
                 self._check_outside(full)
+                self._check_earlier_run_has(full)
             return False
         kind = self._lacking(place)
         is_needed = kind == table.FILE and action != "write" and not _exists(full)
@@ -87,7 +92,10 @@ class Checks:
         if type(path) is int:
             self._note_rmtree(Caller(self._work))
             return
-        place = self._place_of(_absolute(path))
+        place = self._place_of(full := _absolute(path))
+        if (own := self._own_path(full)) and _exists(f"{own}/") and _exists(f"{full}/"):
+            for name in sorted(n for n in posix.listdir(own) if not n.startswith((".", "__"))):
+                self._check_earlier_run_has(f"{full}/{name}")
         if place is None or not self._may_differ(place):
             return
         caller = Caller(self._work)
@@ -144,15 +152,35 @@ class Checks:
         """An earlier run's file may be read, as long as this job's copy of it is the same."""
         if is_updated:
             self.before_change(path)
-        home = next(home for home in self._settings.earlier if path.startswith(home))
-        own = f"{os.path.dirname(self._work)}/{path.removeprefix(home)}"
+        own = self._own_path(path)
         are_files = all(_exists(each) and not _exists(f"{each}/") for each in (own, path))
         if not are_files or os.stat(own).st_mtime == os.stat(path).st_mtime:
             return
         caller = Caller(self._work)
-        if not caller.is_runner and (home in self._settings.resumed or self._is_copy(own, path)):
+        is_resumed = path.startswith(self._settings.resumed)
+        if not caller.is_runner and (is_resumed or self._is_copy(own, path)):
             what = f"{caller.line} reads {path}, in an earlier run, and this job has a newer copy"
             self.stop(what, SAVED_PATH_HINT)
+
+    def _check_earlier_run_has(self, path: str) -> None:
+        """Tracebacks and compilers look for the source files that a pickled function names."""
+        own = self._own_path(path)
+        if own and _exists(own) and not (path.endswith(".py") or _exists(path)):
+            caller = Caller(self._work)
+            if not (caller.is_tool or caller.within("makedirs", "realpath", "resolve")):
+                what = (
+                    f"{caller.line} looks for {path}, in an earlier run, and only this job has it"
+                )
+                self.stop(what, SAVED_PATH_HINT)
+
+    def _own_path(self, path: str) -> str:
+        """What stands in this job for an earlier run's path. Returns "" for any other."""
+        folder = path if f"{path}/".startswith(self._settings.earlier) else ""
+        while folder and folder not in self._earlier_places:
+            folder = folder.rpartition("/")[0]
+        if not folder:
+            return ""
+        return os.path.normpath(f"{self._work}/{self._earlier_places[folder]}{path[len(folder) :]}")
 
     def _is_copy(self, own: str, original: str) -> bool:
         """Whether the job was given that file. It may have written another of the same name."""

@@ -79,7 +79,7 @@ def _reachable(run: Run) -> Iterator[Path]:
 
 def _outdated(run: Run) -> rundir.Failure | None:
     inputs = read_if_there(rundir.Inputs, run.inputs_file)
-    return outdated_by_job(run, inputs) if inputs else None
+    return outdated_by_job(run, inputs) if inputs and inputs.reachable else None
 
 
 def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:

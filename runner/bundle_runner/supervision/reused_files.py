@@ -55,6 +55,11 @@ class EarlierRun(NamedTuple):
         return (own / rundir.WORK).resolve().parent
 
     @property
+    def giver(self) -> str:
+        """Points with folders of their own count as one, since they share their other files."""
+        return "sweep" if self.folder else str(self.home)
+
+    @property
     def outcome(self) -> rundir.Outcome | None:
         return read_if_there(rundir.Outcome, self.task / rundir.OUTCOME) if self.task else None
 

@@ -173,7 +173,7 @@ def _with_saved_paths(
     from bundle_runner.supervision.saved_paths.relocating import relocate_saved_paths
 
     if before:  # The run that is resumed is not read again.
-        found = ("earlier", "reachable", "relocated", "unrelocated")
+        found = ("earlier", "reachable", "relocated")
         inputs = replace(inputs, **{name: getattr(before, name) for name in found})
         # An earlier attempt may have rewritten some.
         copied = (p for p in copied if inputs.files[p] == rundir.stamp(run.work / p))

@@ -37,7 +37,12 @@ def own_folders(run: Run, source: EarlierRun, inputs: rundir.Inputs) -> Folders:
 def own_path(path: str, folders: Mapping[str, str]) -> str | None:
     """Returns None if the job has no place for that path."""
     around = [folder for folder in folders if f"{path}/".startswith(f"{folder}/")]
-    return folders[inner := max(around, key=len)] + path.removeprefix(inner) if around else None
+    inner = max(around, key=len, default=None)
+    return None if inner is None else folders[inner] + path.removeprefix(inner)
+
+
+def as_places(run: Run, folders: Mapping[str, str]) -> dict[str, str]:
+    return {theirs: os.path.relpath(own, run.work) for theirs, own in folders.items()}
 
 
 def _of_resumed(run: Run, source: EarlierRun, inputs: rundir.Inputs) -> dict[Path, Path]:

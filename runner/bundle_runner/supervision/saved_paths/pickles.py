@@ -5,60 +5,74 @@ from __future__ import annotations
 import os
 import pickle
 import pickletools
+import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-# Ranges of the pickle's bytes, each with what replaces it.
-Edits = dict[tuple[int, int], bytes]
+_Span = tuple[int, int]  # A range of the pickle's bytes.
 
 _OPCODES = {each.code.encode("latin-1"): each for each in pickletools.opcodes}
 _STRINGS = ("SHORT_BINUNICODE", "BINUNICODE")
 _PUTS, _GETS = ("MEMOIZE", "BINPUT", "LONG_BINPUT"), ("BINGET", "LONG_BINGET")
+_TUPLES = ("TUPLE", "TUPLE1", "TUPLE2", "TUPLE3")
+_PATH_CLASS = re.compile(r"pathlib[\w.]* \w*Path")
 _LENGTH_BYTES = {pickletools.TAKEN_FROM_ARGUMENT4U: 4, pickletools.TAKEN_FROM_ARGUMENT8U: 8}
 _LONGEST_READ = 1 << 24  # A longer value is an array, which may not fit in memory.
 _CHUNK = 1 << 20
 
 
+class NothingToChange(Exception):
+    """It has no such path, or is not exactly one pickle, which joblib's files are not."""
+
+
 class _String(NamedTuple):
     text: str
-    span: tuple[int, int]
+    span: _Span
     keys: list[int]  # Where it is put in the pickle's memo.
 
 
-def edits_of(stream: IO[bytes], change: Callable[[str], str]) -> Edits:
-    """There are none unless the stream is exactly one pickle, which joblib's files are not."""
-    with suppress(ValueError, OverflowError):
-        return _edits_of(stream, change)
-    return {}
+def copy_changed(stream: IO[bytes], output: IO[bytes], change: Callable[[str], str]) -> None:
+    """Raises `NothingToChange`, and the output is then of no use."""
+    copied, is_changed = 0, False
 
-
-def write_edited(stream: IO[bytes], edits: Edits, output: IO[bytes]) -> None:
-    size = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
-    for (start, end), new in (*sorted(edits.items()), ((size, size), b"")):
-        while chunk := stream.read(min(start - stream.tell(), _CHUNK)):
+    def copy_until(end: int) -> None:
+        position = stream.tell()
+        stream.seek(copied)
+        while chunk := stream.read(min(end - stream.tell(), _CHUNK)):
             output.write(chunk)
-        output.write(new)
-        stream.seek(end)
+        stream.seek(position)
+
+    try:
+        for (start, end), new in _edits_of(stream, change):
+            copy_until(start)
+            output.write(new)
+            copied, is_changed = end, is_changed or bool(new)
+    except (ValueError, OverflowError) as error:
+        raise NothingToChange from error
+    if not is_changed:
+        raise NothingToChange
+    copy_until(stream.tell())
 
 
-def _edits_of(stream: IO[bytes], change: Callable[[str], str]) -> Edits:
-    edits: Edits = {}
-    frames: Edits = {}  # They are optional, and their lengths would be wrong.
-    memo: dict[int, str | None] = {}
+def _edits_of(stream: IO[bytes], change: Callable[[str], str]) -> Iterator[tuple[_Span, bytes]]:
+    """Yields, in order, each range that is to be replaced, with its replacement."""
+    edits: dict[_Span, bytes] = {}  # Those since the last opcode that was no string.
+    row: list[_String] = []  # The strings since then.
+    memo: dict[int, str] = {}
     overwritten: set[int] = set()  # The memo's keys that no longer give their strings.
-    row: list[_String] = []  # The strings since the last other opcode, which is `before_row`.
-    before_row = ""
+    path_classes: set[int] = set()  # Its keys that give a class of `pathlib`.
+    puts, is_in_path = 0, False
     for name, value, span in _operations(stream):
         text = memo.get(value) if name in _GETS else value if name in _STRINGS else None
-        if name == "FRAME":
-            frames[span] = b""
+        if name == "FRAME":  # They are optional, and their lengths would be wrong.
+            edits[span] = b""
         elif name in _PUTS:
-            key = len(memo) if value is None else value
-            memo[key] = row[-1].text if row else None
+            key, puts = puts if value is None else value, puts + 1
             if row:
+                memo[key] = row[-1].text
                 row[-1].keys.append(key)
+            elif is_in_path:
+                path_classes.add(key)
         elif text is not None:
             if text == "latin1" and row:  # Protocol 2 writes bytes as a string in this encoding.
                 edits.pop(row[-1].span, None)
@@ -66,18 +80,29 @@ def _edits_of(stream: IO[bytes], change: Callable[[str], str]) -> Edits:
                 edits[span] = _pushing(change(text))
             row.append(_String(text, span, []))
         else:
-            # A `Path` is a tuple of its parts. Empty ones keep the memo's numbers as they are.
-            if (before_row, name) == ("MARK", "TUPLE") and row and row[0].text == "/":
-                path = os.path.join(*(part.text for part in row))
-                if change(path) != path:
-                    edits |= {part.span: _pushing("") for part in row}
-                    edits[row[0].span] = _pushing(change(path))
-                    overwritten.update(key for part in row for key in part.keys)
-            row, before_row = [], name
-    return edits | frames if edits else {}
+            if is_in_path and row and name in _TUPLES and (parts := _edits_of_path(row, change)):
+                edits |= parts
+                overwritten.update(key for part in row for key in part.keys)
+            if name in ("GLOBAL", "STACK_GLOBAL"):
+                is_in_path = bool(
+                    _PATH_CLASS.fullmatch(value or " ".join(s.text for s in row[-2:]))
+                )
+            elif name != "MARK" or row:
+                is_in_path = name in _GETS and value in path_classes
+            if edits:
+                yield from sorted(edits.items())
+            edits, row = {}, []
 
 
-def _operations(stream: IO[bytes]) -> Iterator[tuple[str, Any, tuple[int, int]]]:
+def _edits_of_path(parts: list[_String], change: Callable[[str], str]) -> dict[_Span, bytes]:
+    """The first part becomes the whole path. Empty ones keep the memo's numbers as they are."""
+    path = os.path.join(*(part.text for part in parts))
+    if change(path) == path and change(parts[0].text) == parts[0].text:
+        return {}
+    return {part.span: _pushing("") for part in parts} | {parts[0].span: _pushing(change(path))}
+
+
+def _operations(stream: IO[bytes]) -> Iterator[tuple[str, Any, _Span]]:
     """As `pickletools.genops`, which would read every array."""
     name, end = "", 0
     while name != "STOP":

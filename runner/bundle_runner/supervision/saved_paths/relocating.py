@@ -6,14 +6,16 @@ import functools
 import os
 from collections.abc import Container, Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from bundle_runner.formats import records, rundir
 from bundle_runner.relocation import PathSet, relocate
-from bundle_runner.run import Run
+from bundle_runner.run import Run, read_if_there
+from bundle_runner.supervision.node import say
 from bundle_runner.supervision.reused_files import EarlierRun, Inheritance, walk
-from bundle_runner.supervision.saved_paths.folders import Folders, own_folders, own_path
-from bundle_runner.supervision.saved_paths.outdated import NamedPaths
+from bundle_runner.supervision.saved_paths.checksums import Checksums
+from bundle_runner.supervision.saved_paths.folders import Folders, as_places, own_folders, own_path
+from bundle_runner.supervision.saved_paths.named import NamedPaths
 from bundle_runner.supervision.saved_paths.rewriting import rewrite
 from bundle_runner.supervision.saved_paths.search import PathSearch
 
@@ -22,21 +24,28 @@ def relocate_saved_paths(
     run: Run, laid_out: Inheritance, inputs: rundir.Inputs, fresh: Container[str]
 ) -> rundir.Inputs:
     """Adds to `inputs` what it finds. Of the inherited files, it changes only `fresh` places."""
-    search, named = PathSearch(), NamedPaths(run)
+    search, sources = PathSearch(), list(_sources(run, laid_out, inputs))
+    checksums = Checksums([file for source in sources for file in source.files])
     earlier, reachable, relocated = dict(inputs.earlier or {}), set(inputs.reachable), []
-    for source in _sources(run, laid_out, inputs):
-        earlier |= {top: _as_places(run, folders) for top, folders in source.folders.items()}
+    for source in sources:
+        earlier |= {top: as_places(run, folders) for top, folders in source.folders.items()}
         reachable.update([str(source.earlier.top)] if source.earlier.checkpoint else ())
         # Small files come first, since only so much is decompressed.
         for file in sorted(source.files, key=lambda file: file.lstat().st_size):
             place = os.path.relpath(file, run.work)
             tops = {each.top for each in search.mentions(file, source.folders)}
-            may_change = place in fresh or place not in inputs.files
-            if tops and may_change and rewrite(file, functools.partial(source.change, tops)):
+            may_change = tops and (place in fresh or place not in inputs.files)
+            change = functools.partial(source.change, tops)
+            if may_change and not checksums.cover(file) and rewrite(file, change):
                 relocated.append(place)
             for mention in search.mentions(file, tops) if tops else ():
                 reachable.add(mention.top)
-                named.add(mention, source.folders[mention.top], place)
+                source.named[mention.top].add(mention, place)
+    if relocated:
+        first = os.path.relpath(run.work / min(relocated), run.cwd)
+        more = f" and {len(relocated) - 1:,} more" if len(relocated) > 1 else ""
+        say(f"note: an earlier run's paths in {first}{more} now lead into this job's folder")
+    _record_unrelocated(run, laid_out, sources)
     stamps = {
         place: rundir.stamp(run.work / place)
         for place in relocated
@@ -49,7 +58,6 @@ def relocate_saved_paths(
         earlier=earlier,
         reachable=tuple(sorted(reachable)),
         relocated=tuple(sorted({*inputs.relocated, *relocated})),
-        unrelocated=inputs.unrelocated | named.as_record(),
     )
 
 
@@ -63,6 +71,7 @@ class _Source:
         self.earlier, self.folders = earlier, folders
         self.files: list[Path] = []
         self.resumed: tuple[str, ...] = ()
+        self.named = {top: NamedPaths(run, earlier.giver, top, its) for top, its in folders.items()}
         self._kept: dict[str, PathSet] = {}
 
     def change(self, tops: set[str], text: str) -> str:
@@ -82,9 +91,8 @@ class _Source:
             for path in map(str, (file, *file.parents)):
                 if not (own := own_path(path, folders)):
                     break
-                giver = sources.get(os.path.relpath(own, self._run.work), self.earlier)
-                is_of_its_sweep = bool(giver.folder and self.earlier.folder)
-                if os.path.lexists(own) and (giver == self.earlier or is_of_its_sweep):
+                source = sources.get(os.path.relpath(own, self._run.work), self.earlier)
+                if os.path.lexists(own) and source.giver == self.earlier.giver:
                     break
                 yield path
 
@@ -92,7 +100,9 @@ class _Source:
 def _sources(run: Run, laid_out: Inheritance, inputs: rundir.Inputs) -> Iterator[_Source]:
     places: dict[EarlierRun, list[str]] = {earlier: [] for earlier in laid_out.inputs}
     for place, earlier in laid_out.sources.items():
-        places[earlier].append(place)
+        # Another run's link may stand in place of its folder, and lead to files that are not ours.
+        if laid_out.links.keys().isdisjoint(map(str, PurePath(place).parents)):
+            places[earlier].append(place)
     for earlier, its_inputs in laid_out.inputs.items():
         files = list(filter(_is_file_or_link, (run.work / place for place in places[earlier])))
         source = _Source(run, laid_out, earlier, own_folders(run, earlier, its_inputs))
@@ -114,17 +124,35 @@ def _copied_beside_work(run: Run, resumed: EarlierRun) -> list[Path]:
     """The job's copies of the checkpoints, and of what a point has written into its own folder."""
     names = rundir.outputs_of_point(os.listdir(resumed.home)) if resumed.is_point else ()
     tops = [(run.home if run.spec.homes else run.cwd) / name for name in names]
-    paths = (path for top in (run.home / rundir.CHECKPOINT, *tops) for path in (top, *walk(top)))
-    return list(filter(_is_file_or_link, paths))
+    tops.append(run.home / rundir.CHECKPOINT)
+    inside = (path for top in tops if not top.is_symlink() for path in walk(top))
+    return list(filter(_is_file_or_link, (*tops, *inside)))
 
 
 def _is_file_or_link(path: Path) -> bool:
     return path.is_symlink() or path.is_file()
 
 
-def _as_places(run: Run, folders: dict[str, str]) -> dict[str, str]:
-    return {theirs: os.path.relpath(own, run.work) for theirs, own in folders.items()}
+def _record_unrelocated(run: Run, laid_out: Inheritance, sources: list[_Source]) -> None:
+    """Adds to the record of an earlier attempt, which alone has read the run that is resumed."""
+    file = run.work.parent / rundir.UNRELOCATED
+    before = read_if_there(rundir.Unrelocated, file) or rundir.Unrelocated((), {})
+    found = (named.as_record() for source in sources for named in source.named.values())
+    if new := [each for each in found if each and each not in before.saved]:
+        record = rundir.Unrelocated((*before.saved, *new), _givers(laid_out) | before.givers)
+        records.publish(file, records.encode(record))
+
+
+def _givers(laid_out: Inheritance) -> dict[str, str]:
+    if len({earlier.giver for earlier in laid_out.inputs}) < 2:
+        return {}
+    return {
+        str(path): earlier.giver
+        for place, earlier in laid_out.sources.items()
+        for path in (place, *PurePath(place).parents)
+    }
 
 
 def _for_guard(inputs: rundir.Inputs, earlier: Folders) -> bytes:
-    return os.fsencode("\n".join("\0".join(homes) for homes in (inputs.resumed, earlier)))
+    places = (word for folders in earlier.values() for pair in folders.items() for word in pair)
+    return os.fsencode("\n".join("\0".join(words) for words in (inputs.resumed, earlier, places)))

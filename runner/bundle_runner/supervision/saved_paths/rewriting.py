@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 import stat
@@ -13,13 +14,15 @@ from pathlib import Path
 
 from bundle_runner.formats import records
 from bundle_runner.supervision.reused_files import is_small
-from bundle_runner.supervision.saved_paths.pickles import edits_of, write_edited
+from bundle_runner.supervision.saved_paths.pickles import NothingToChange, copy_changed
 from bundle_runner.supervision.saved_paths.search import is_zip
 
 _Change = Callable[[str], str]
 
 # No text has these bytes. Other binary files are not changed, since they store lengths.
 _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+_ESCAPED_PATH = re.compile(r'(?:\\/[^"\\]*)+')  # As pandas writes JSON.
+_PATH_IN_YAML = re.compile(r"(python/object/apply:pathlib\.[\w.]*Path\n)(( *- ).*\n(?:\3.*\n)*)")
 
 
 def rewrite(file: Path, change: _Change) -> bool:
@@ -41,6 +44,16 @@ def rewrite(file: Path, change: _Change) -> bool:
     return is_changed
 
 
+def text_of(file: Path) -> str:
+    """Returns "" for a binary file. So it does for a large text, which may be read by offsets."""
+    with open(file, "rb") as stream, suppress(UnicodeDecodeError):
+        start = stream.read(1024)
+        if is_small(file) and not _BINARY.search(start):
+            data = start + stream.read()
+            return "" if _BINARY.search(data) else data.decode()
+    return ""
+
+
 def _rewrite_link(link: Path, change: _Change) -> bool:
     target = os.readlink(link)
     if is_changed := change(target) != target:
@@ -50,33 +63,46 @@ def _rewrite_link(link: Path, change: _Change) -> bool:
 
 
 def _rewrite_text(file: Path, change: _Change) -> bool:
-    """A large text stays as it is, since an index may hold the offsets of its lines."""
-    data = file.read_bytes() if is_small(file) else b""
-    with suppress(UnicodeDecodeError):
-        text = "" if _BINARY.search(data) else data.decode()
-        if (new := change(text)) != text:
-            file.write_bytes(new.encode(errors="surrogateescape"))
-            return True
-    return False
+    text = text_of(file)
+    if is_changed := (new := _changed_text(text, change)) != text:
+        file.write_bytes(new.encode(errors="surrogateescape"))
+    return is_changed
+
+
+def _changed_text(text: str, change: _Change) -> str:
+    def escaped(match: re.Match[str]) -> str:
+        return change(match[0].replace("\\/", "/")).replace("/", "\\/")
+
+    def in_parts(match: re.Match[str]) -> str:
+        tag, lines, dash = match.groups()
+        parts = [line.removeprefix(dash) for line in lines.splitlines()]
+        path = os.path.join(*(part.strip("'") for part in parts))
+        is_plain = not re.search(r"""['"]""", path) and path.startswith("/")
+        if not is_plain or change(path) == path:
+            return match[0]
+        return f"{tag}{dash}{json.dumps(change(path), ensure_ascii=False)}\n"
+
+    return change(_ESCAPED_PATH.sub(escaped, _PATH_IN_YAML.sub(in_parts, text)))
 
 
 def _rewrite_pickle(file: Path, change: _Change) -> bool:
-    with open(file, "rb") as stream:
-        if edits := edits_of(stream, change):
-            with records.replacing(file) as output:
-                write_edited(stream, edits, output)
-    return bool(edits)
+    try:
+        with open(file, "rb") as stream, records.replacing(file) as output:
+            copy_changed(stream, output, change)
+    except NothingToChange:
+        return False
+    return True
 
 
 def _rewrite_torch(file: Path, change: _Change) -> bool:
     """The new pickle is appended to the zip, so that the tensors keep their aligned offsets."""
-    name, old, new = "", io.BytesIO(), io.BytesIO()
-    with suppress(zipfile.BadZipFile, StopIteration), zipfile.ZipFile(file) as archive:
-        name = next(each for each in archive.namelist() if each.partition("/")[2] == "data.pkl")
-        old = io.BytesIO(archive.read(name))
-    if edits := edits_of(old, change):
-        write_edited(old, edits, new)
-        with zipfile.ZipFile(file, "a") as archive:
-            archive.filelist.remove(archive.NameToInfo.pop(name))
-            archive.writestr(zipfile.ZipInfo(name), new.getvalue())
-    return bool(edits)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            name = next(each for each in archive.namelist() if each.partition("/")[2] == "data.pkl")
+            copy_changed(io.BytesIO(archive.read(name)), new := io.BytesIO(), change)
+    except (zipfile.BadZipFile, StopIteration, NothingToChange):
+        return False
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.filelist.remove(archive.NameToInfo.pop(name))
+        archive.writestr(zipfile.ZipInfo(name), new.getvalue())
+    return True

@@ -35,8 +35,7 @@ _OTHER_CODECS = (b"\x04\x22\x4d\x18", b"PAR1", b"ARROW1", b"\x89HDF", b"MATLAB")
 _TENSOR = re.compile(r"[^/]+/data/\d+")  # In one of torch's checkpoints.
 _ENCODED = re.compile(rb"[\w+/-]{24,}=*")
 _REST = re.compile(rb"[^\x00-\x1f]{0,%d}" % _LONGEST_PATH)
-# A pickled `Path` has each of its parts on its own, and JSON may escape a slash.
-_BETWEEN_PARTS = rb"(?:\\?/|.{0,3}?[^ -~].{0,12}?)"
+_BETWEEN_PARTS = rb"(?:/|.{0,3}?[^ -~].{0,12}?)"  # A pickled `Path` has each part on its own.
 
 
 class Mention(NamedTuple):
@@ -69,19 +68,20 @@ class PathSearch:
             return
         with open(file, "rb") as stream:
             start = stream.read(8)
-            if not (start.startswith(b"PK") and is_zip(file)):
-                stream.seek(0)
-                yield from _overlapping(_chunks_of(stream))
-        try:
-            yield from self._inner_pieces_of(file, start)
-        except Exception:  # The file is damaged, or this Python lacks its codec.
-            yield None
+            try:
+                yield from self._inner_pieces_of(file, start)
+                if start.startswith(b"PK") and is_zip(file):
+                    return
+            except Exception:  # The file is damaged, or this Python lacks its codec.
+                yield None
+            stream.seek(0)
+            yield from _overlapping(chunks_of(stream))
 
     def _inner_pieces_of(self, file: Path, start: bytes) -> Iterator[bytes | None]:
         codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
         if codec:
             with importlib.import_module(codec).open(file) as stream:
-                yield from self._within_limit(_chunks_of(stream))
+                yield from self._within_limit(chunks_of(stream))
         elif start.startswith(_ZLIB):
             yield from self._within_limit(_inflated(file))
         elif start.startswith(_OTHER_CODECS):
@@ -91,7 +91,7 @@ class PathSearch:
                 for member in (m for m in archive.infolist() if not _TENSOR.fullmatch(m.filename)):
                     with archive.open(member) as stream:
                         is_stored = member.compress_type == zipfile.ZIP_STORED
-                        chunks = _chunks_of(stream)
+                        chunks = chunks_of(stream)
                         yield from _overlapping(chunks) if is_stored else self._within_limit(chunks)
 
     def _within_limit(self, chunks: Iterable[bytes]) -> Iterator[bytes | None]:
@@ -109,7 +109,7 @@ def is_zip(file: Path) -> bool:
     return file.suffix != ".distcp" and zipfile.is_zipfile(file)
 
 
-def _chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
+def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
     return iter(functools.partial(stream.read, _PIECE_BYTES), b"")
 
 
@@ -139,7 +139,7 @@ def _needle_of(top: str) -> bytes:
 
 def _decodings_with(needle: bytes, piece: bytes) -> Iterator[bytes]:
     if needle in piece:
-        yield piece
+        yield piece.replace(rb"\/", b"/")  # JSON may escape a slash.
     if os.fsdecode(needle).encode("utf-32-le", "replace") in piece:  # NumPy's strings.
         yield piece.replace(b"\0\0\0", b"")
     if piece.isascii() and any(each in piece for each in _encodings_of(needle)):
@@ -172,6 +172,6 @@ def _mentions_in(text: bytes, top: str) -> Iterator[Mention]:
     for match in _pattern_of(top).finditer(text):
         rest = _REST.match(text, match.end())
         if not os.fsencode(top).endswith(match[0]):
-            yield Mention(top, b"")
+            yield Mention(top, b"")  # A further `Path` may only refer to these parts.
         elif rest and rest.end() < len(text):  # Otherwise the next piece has all of it.
-            yield Mention(top, rest[0])
+            yield Mention(top, rest[0].partition(os.fsencode(top))[0])  # Arrays have no gaps.
