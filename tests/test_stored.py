@@ -134,6 +134,16 @@ def test_a_job_that_a_killed_one_has_left_with_a_backup(user, tmp_path):
     assert model.read_text() == "1\n"
 
 
+def test_a_job_that_passes_on_an_earlier_ones_paths(user, tmp_path):
+    restore(CHECKOUT / "fixtures/stored/11/records", tmp_path)
+    user.write({"pyproject.toml": "[project]\nname = 'paper'"})
+    follow = ("run", "--inputs-from", "second", "--")
+    assert user.bundle(*follow, "echo 2 > other; cat $(cat text)").stdout == "2\n"
+    assert (
+        "its own model, but was given binary" in user.bundle(*follow, "rm model", expect=3).stderr
+    )
+
+
 def test_resumed_jobs_and_chained_sweeps(user, tmp_path):
     restore(CHECKOUT / "fixtures/stored/9/records", tmp_path)
     user.write({"pyproject.toml": "[project]\nname = 'paper'"})
