@@ -1,6 +1,7 @@
 """What users have stored with an earlier release still opens."""
 
 import json
+import os
 import pickle
 import shutil
 
@@ -136,6 +137,10 @@ def test_a_job_that_a_killed_one_has_left_with_a_backup(user, tmp_path):
 
 def test_a_job_that_passes_on_an_earlier_ones_paths(user, tmp_path):
     restore(CHECKOUT / "fixtures/stored/11/records", tmp_path)
+    for model in tmp_path.rglob(
+        "work/model"
+    ):  # They were links to one file, and git keeps no times.
+        os.utime(model, (0, 0))
     user.write({"pyproject.toml": "[project]\nname = 'paper'"})
     follow = ("run", "--inputs-from", "second", "--")
     assert user.bundle(*follow, "echo 2 > other; cat $(cat text)").stdout == "2\n"

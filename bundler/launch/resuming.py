@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -193,17 +192,16 @@ def _command_of(record: Record, manifest: Manifest) -> tuple[str, ...]:
 
 
 def _is_whole_command(words: Sequence[str], earlier: Sequence[str]) -> bool:
-    if _is_shell_line(earlier):
-        return not re.fullmatch(r"-.*|\S*=\S*", words[0])
+    if _is_shell_line(earlier):  # Variables alone would make a command that does nothing.
+        program = next((word for word in " ".join(words).split() if "=" not in word), "-")
+        return not program.startswith("-")
     if words[0].startswith("-") or "=" in words[0]:
         return False
     return words[0] in earlier[:1] or any(is_script_name(w) and os.path.isfile(w) for w in words)
 
 
 def _is_shell_line(command: Sequence[str]) -> bool:
-    if len(command) != 1 or is_script_name(command[0]):
-        return False
-    return shlex.quote(command[0]) != command[0]
+    return len(command) == 1 and len(command[0].split()) > 1 and not os.path.isfile(command[0])
 
 
 def _arguments_of(stored: StoredContents, job: JobHandle) -> dict[int | str, object]:

@@ -4,6 +4,7 @@ import base64
 import bz2
 import contextlib
 import gzip
+import hashlib
 import io
 import json
 import lzma
@@ -22,6 +23,7 @@ from bundle_runner.supervision.saved_paths.pickles import NothingToChange, copy_
 from bundle_runner.supervision.saved_paths.rewriting import rewrite
 from bundle_runner.supervision.saved_paths.search import Mention, PathSearch
 from tests.experiments.test_resuming import files_in
+from tests.support.user import eventually
 
 TRAIN = """
     import os, pathlib, pickle
@@ -157,6 +159,84 @@ def test_a_job_may_add_to_a_folder_of_which_an_index_names_many_files(user):
 def test_a_file_is_left_alone_if_its_checksum_was_saved(user, program):
     user.bundle("run", "--name", "a", "--", f"echo $PWD > state; {program} state > sums")
     assert user.bundle("ship", "--resume", "a", "--", program, "-c", "sums").stdout == "state: OK\n"
+
+
+def test_a_large_file_keeps_the_bytes_whose_checksum_a_later_job_has_saved(user):
+    user.write({"t.py": TRAIN.replace("SIZE", "20_000_000")}).bundle("run", "t.py", "--name", "a")
+    user.bundle("run", "--inputs-from", "a", "--name", "b", "--", "md5sum state > sums")
+    assert user.bundle("run", "--inputs-from", "b", "--", "md5sum -c sums").stdout == "state: OK\n"
+
+
+READS_BUNDLED = """
+    import marshal, os
+    os.listdir("data")
+    if not os.path.exists("state"):
+        marshal.dump(os.path.abspath("data"), open("state", "wb"))
+    os.system("cat {}/*".format(marshal.load(open("state", "rb"))))
+"""
+
+
+@pytest.mark.parametrize("way", ["--resume", "--inputs-from"])
+def test_a_path_that_stays_leads_to_the_bundled_files_of_a_job_that_has_succeeded(user, way):
+    first = user.write({"t.py": READS_BUNDLED, "data/1.csv": "1", "data/2.csv": "2"}).json(
+        "run", "t.py"
+    )
+    before = files_in(first["folder"])
+    follow = ("ship", "t.py", way, first["job"], "--cluster", "local", "--include", "data")
+    assert user.bundle(*follow).stdout == "12"
+    assert files_in(first["folder"]) == before
+    assert "its own data/3.csv" in user.write({"data/3.csv": "3"}).bundle(*follow, expect=3).stderr
+    (user.folder / "data/3.csv").unlink()
+    assert "its own data/2.csv" in user.write({"data/2.csv": "4"}).bundle(*follow, expect=3).stderr
+
+
+def test_a_job_does_not_start_if_a_path_names_bundled_files_that_are_gone(user, tmp_path):
+    user.write({"t.py": READS_BUNDLED, "data/1.csv": "1"}).bundle("run", "t.py", "--name", "a")
+    (tmp_path / "home/host/blobs" / hashlib.sha256(b"1").hexdigest()).unlink()
+    said = user.bundle(
+        "run", "--inputs-from", "a", "--exclude", "data", "--", "true", expect=3
+    ).stderr
+    assert "the host no longer has 1.csv" in said
+
+
+def test_a_job_may_put_back_bundled_files_while_another_watches_that_run(user, tmp_path):
+    began, go = tmp_path / "began", tmp_path / "go"
+    code = {"t.py": READS_BUNDLED, "data/1.csv": "1"}
+    user.write(code).bundle("run", "t.py", "--name", "a")
+    # A file that cannot be searched has its job watch that run, with no path to put files back for.
+    user.bundle("run", "--inputs-from", "a", "--name", "b", "--", "echo PAR1 > state")
+    line = f"touch {began}; until test -e {go}; do sleep 0.1; done"
+    user.bundle("run", "--inputs-from", "b", "--name", "c", "--cpus", 1, "--detach", "--", line)
+    eventually(began.exists)
+    assert user.bundle("run", "t.py", "--inputs-from", "a", "--cpus", 1).stdout == "1"
+    go.touch()
+    user.bundle("result", "c")
+
+
+def test_a_points_path_to_bundled_data_leads_to_that_of_the_job_that_follows(user):
+    user.write(
+        {
+            "data/a": "1",
+            "grid.yaml": "command: [bash, -c, 'cat data/a; echo $PWD/data > path{n}']\nsweep: {n: [1]}",
+        }
+    )
+    user.bundle("sweep", "grid.yaml", "--cluster", "local")
+    follow = ("run", "--inputs-from", "grid.yaml")
+    line = ("--", "cat $(cat */path1)/a")
+    assert user.bundle(*follow, "--exclude", "data", *line).stdout == "1"
+    assert user.write({"data/a": "2"}).bundle(*follow, "--include", "data", *line).stdout == "2"
+
+
+def test_mlflows_database_is_changed_whatever_its_name(user):
+    code = """
+        import os, sqlite3
+        with sqlite3.connect("runs.db") as database:
+            database.execute("CREATE TABLE IF NOT EXISTS experiments (artifact_location)")
+            database.execute("INSERT INTO experiments VALUES (?)", [os.path.abspath("mlruns/1")])
+            print(len(set(database.execute("SELECT * FROM experiments"))))
+    """
+    user.write({"t.py": code}).bundle("run", "t.py", "--name", "a")
+    assert user.bundle("ship", "--resume", "a").stdout == "1\n"
 
 
 def test_no_file_is_changed_through_a_link(user, tmp_path):
@@ -295,6 +375,7 @@ def test_a_path_that_stays_does_so_although_it_starts_with_one_that_is_changed()
 )
 def test_a_path_in_a_text_is_changed_as_libraries_write_it(tmp_path, dump, load):
     value = {"out": [PurePosixPath(TOP, "a b", "1"), "next"], "z": PurePosixPath("/other")}
+    value |= {"a": r"[\/] and/or", "long": PurePosixPath("/", "so long " * 20 + "a name")}
     (tmp_path / "file").write_text(dump(value))
     assert rewrite(tmp_path / "file", moved)
     assert load((tmp_path / "file").read_text()) == load(dump(with_paths_moved(value)))

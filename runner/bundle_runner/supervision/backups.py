@@ -19,12 +19,14 @@ from bundle_runner.formats import records, rundir
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.folder_use import is_marked, locked, mark_of
 from bundle_runner.supervision.node import say
+from bundle_runner.supervision.workspace import HASH_DIGITS, remove_unchanged_copies
 from bundle_runner.system.shared_files import is_listed, names_in, read_if_listed
 
 # In the backup: a hard link to each file. Through it, a file that other runs share is repaired
 # for them too, whatever has become of its name.
 _ORIGINALS = ".originals"
 _MESSAGES = ".undone"  # In the backup: for each job that uses it, what has been undone.
+_PUT_BACK = ".put-back"  # In the backup: the run has its bundled files again, until it is released.
 _KEPT_IN = "written-to-earlier-run"
 _NOT_OF_A_POINT = (rundir.HOME, rundir.PRUNED)
 _WRITTEN_BY_US = (rundir.POINT, rundir.LOG)  # Only their removal counts.
@@ -66,6 +68,31 @@ class Backup:
                 raise HostError(message, "free some with `bundle gc`, or add --no-guard") from None
             return len(record.files)
 
+    def put_back_bundled(self) -> list[str]:
+        """A saved path may name the bundle's files, which a run removes once it has succeeded.
+
+        Returns those that the host no longer has.
+        """
+        with locked(self.home):
+            removed = {
+                n: each for n, each in self._bundled().items() if not os.path.lexists(self.home / n)
+            }
+            if not removed:
+                return []
+            self._copies.mkdir(exist_ok=True)
+            (self._copies / _PUT_BACK).touch()
+            folder, lost = Path(self._run.spec.root, "blobs"), []
+            blobs = {name[:HASH_DIGITS]: name for name in names_in(folder) if "." not in name}
+            for name, (digest, (_, modified)) in removed.items():
+                spare = self._copies / ".partial"  # Other watchers must not see half a file.
+                try:
+                    shutil.copyfile(folder / blobs[digest], spare)
+                    os.utime(spare, ns=(modified, modified))
+                    os.replace(spare, self.home / name)
+                except (KeyError, OSError):
+                    lost.append(name)
+            return lost
+
     def changes(self) -> Changes:
         """How the run differs from its backup."""
         then = self._current_record()
@@ -74,6 +101,11 @@ class Backup:
         now = self._listing()
         written = [name for name, target in now.links.items() if then.links.get(name) != target]
         written += (name for name in now.files if self._is_written(name, then, now))
+        if any(name not in then.files for name in written):
+            put_back = {name: stamp for name, (_, stamp) in self._bundled().items()}
+            written = [
+                n for n in written if n in then.files or put_back.get(n) != now.files.get(n, ())[:2]
+            ]
         missing = {*then.files, *then.links} - {*now.files, *now.links}
         # If its copy is gone too, `bundle gc` or a purge has removed it.
         return Changes(sorted(written), sorted(n for n in missing if self._has_copy(n, then)))
@@ -120,11 +152,25 @@ class Backup:
             if not (is_marked(self.home, rundir.USED_BY) or any(self.changes())):
                 if record := self._current_record():
                     self._restore_folders(record)
+                if is_listed(self._copies / _PUT_BACK):
+                    remove_unchanged_copies(self.home)
                 self.remove()
 
     def remove(self) -> None:
         self._record.unlink(missing_ok=True)
         shutil.rmtree(self._copies, ignore_errors=True)
+
+    def _bundled(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The hash and the stamp of each data file that the run may have removed at its end."""
+        inputs = self._inputs()
+        if inputs is None or inputs.has_copies:
+            return {}
+        places = (inputs.hashes.keys() & inputs.files.keys()) - {*inputs.removed, *inputs.inherited}
+        return {
+            f"{rundir.WORK}/{place}": (inputs.hashes[place], inputs.files[place])
+            for place in places
+            if inputs.files[place] != rundir.RESUMED
+        }
 
     def _is_written(self, name: str, then: rundir.BackedUp, now: rundir.BackedUp) -> bool:
         before, after = then.files.get(name), now.files[name]

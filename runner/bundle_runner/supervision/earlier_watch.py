@@ -17,7 +17,7 @@ from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.backups import Backup
 from bundle_runner.supervision.folder_use import using
 from bundle_runner.supervision.reused_files import EarlierRun, earlier_runs
-from bundle_runner.supervision.saved_paths.outdated import outdated_by_job
+from bundle_runner.supervision.saved_paths.outdated import outdated_by_job, put_back_named_files
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
 from bundle_runner.system.shared_files import is_listed, names_in
 
@@ -48,6 +48,8 @@ def watching_earlier_runs(
         watched = use(_reachable(run))
         for home in uses.keys() - {each.home for each in watched}:
             uses[home].close()
+        for each in watched:
+            _stop_for(put_back_named_files(run, each))
         _stop_for(_outdated(run))
         files = sum(each.make(monitor.check) for each in watched)
         look = _periodic_look(run, watched, files)

@@ -6,12 +6,11 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.errors import HostError
-from bundle_runner.formats import records, rundir
+from bundle_runner.formats import rundir
 from bundle_runner.formats.journal import Journal
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.node import say
@@ -218,31 +217,6 @@ def removed_by_job(work: Path, inputs: rundir.Inputs) -> dict[str, str]:
     if any(place.endswith(_CODE) for place in missing):  # That is the sign of a purge.
         return inputs.removed
     return inputs.removed | {p: digest for p, digest in inputs.hashes.items() if p in missing}
-
-
-def link_unchanged_inherited(run: Run, home: Path) -> None:
-    """Replaces copies with hard links, in a working folder that is done with."""
-    inputs = read_if_there(rundir.Inputs, home / rundir.INPUTS)
-    if not (inputs and run.has_earlier_files):
-        return
-    spare, found = home / f".{os.urandom(6).hex()}.partial", inheritance_of(run, is_first=True)
-    relocated, stamps = set(inputs.relocated), dict[str, tuple[int, ...]]()
-    for place in found.final:
-        copy, original = home / rundir.WORK / place, found.files[place]
-        with suppress(OSError):  # The job has removed it, or the file system has no such links.
-            laid, now, theirs = inputs.files.get(place), rundir.stamp(copy), rundir.stamp(original)
-            is_unchanged = laid in (now, rundir.RESUMED) and now[1] == theirs[1]
-            # A large file gets its earlier paths back, which a later job changes just as well.
-            is_alike = not is_small(copy) if place in relocated else now == theirs
-            if is_unchanged and is_alike and not os.path.samefile(copy, original):
-                os.link(original, spare)
-                os.replace(spare, copy)
-                stamps |= {place: theirs} if laid == now != theirs else {}
-    # A point's folder has a copy of the record.
-    for folder in {home, (home / rundir.WORK).resolve().parent} if stamps else ():
-        if record := read_if_there(rundir.Inputs, folder / rundir.INPUTS):
-            linked = replace(record, files=record.files | stamps)
-            records.publish(folder / rundir.INPUTS, records.encode(linked))
 
 
 def is_small(file: Path) -> bool:

@@ -26,10 +26,7 @@ from bundle_runner.supervision.laptop_paths import dotenv_files, home_with_data
 from bundle_runner.supervision.node import Node, say, task_environment
 from bundle_runner.supervision.node_reports import reporting_usage
 from bundle_runner.supervision.open_outputs import reporting_open_outputs
-from bundle_runner.supervision.reused_files import (
-    count_files,
-    link_unchanged_inherited,
-)
+from bundle_runner.supervision.reused_files import count_files
 from bundle_runner.supervision.signalling import watching_for_preemption
 from bundle_runner.supervision.slurm_queue import is_being_stopped, outcome_for_queued_jobs
 from bundle_runner.supervision.stopping import StopMonitor, Stopped
@@ -280,7 +277,9 @@ def _record_outcome(run: Run, monitor: StopMonitor, attempt: Attempt, outcome: O
         if outcome.state == "succeeded" or not (will_restart or is_interrupted):
             written, inherited = count_files(run.task)
             outcome = replace(outcome, outputs=written, inherited=inherited)
-        if outcome.state == "succeeded":
+        if outcome.state == "succeeded" and run.has_earlier_files:
+            from bundle_runner.supervision.shared_copies import link_unchanged_inherited
+
             for folder in (run.task, *run.task.glob(f"{rundir.MORE_FOLDERS}/*")):
                 link_unchanged_inherited(run, folder)
     full_disk.publish(run, run.task / name, outcome)

@@ -30,7 +30,7 @@ from bundle_runner.supervision.reused_files import (
 if TYPE_CHECKING:
     from bundle_runner.supervision.resuming import ResumedRun
 
-_HASH_DIGITS = 24
+HASH_DIGITS = 24
 
 
 def open_home(run: Run) -> None:
@@ -257,7 +257,7 @@ def _hashes_of_data(run: Run) -> dict[str, str]:
     """With these, `pull` knows a local file for the one that travelled, and may replace it."""
     hashes, relocated = run.manifest.source_hashes, set(run.manifest.relocated)
     return {
-        source.place: hashes[source.place][:_HASH_DIGITS]
+        source.place: hashes[source.place][:HASH_DIGITS]
         for source in run.manifest.sources
         if not source.module and source.place not in relocated
     }

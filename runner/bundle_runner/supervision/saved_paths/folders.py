@@ -69,8 +69,8 @@ def _of_input(run: Run, source: EarlierRun, inputs: rundir.Inputs) -> dict[Path,
     if not source.folder:
         return folders | {work / inputs.project: own}
     folders[work] = own
-    # What all of a sweep's points have inherited lies outside their folders.
-    names = {Path(os.path.relpath(place, inputs.project)).parts[0] for place in inputs.inherited}
+    # What all of a sweep's points began with lies outside their folders.
+    names = {Path(os.path.relpath(place, inputs.project)).parts[0] for place in inputs.files}
     for name in names:
         if not os.path.lexists(own / inputs.project / name):
             folders[work / inputs.project / name] = run.work / run.manifest.project / name

@@ -87,7 +87,9 @@ class _Source:
             return
         folders, sources = self.folders[top], self._laid_out.sources
         paths = (path for folder in map(Path, folders) for path in (folder, *walk(folder)))
-        for file in filter(_is_file_or_link, paths):
+        inputs = read_if_there(rundir.Inputs, Path(top, rundir.INPUTS))
+        bundled = (Path(top, rundir.WORK, place) for place in (inputs.hashes if inputs else ()))
+        for file in (*filter(_is_file_or_link, paths), *bundled):
             for path in map(str, (file, *file.parents)):
                 if not (own := own_path(path, folders)):
                     break

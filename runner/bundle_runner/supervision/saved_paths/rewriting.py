@@ -1,4 +1,4 @@
-"""Changes the paths in a link, a text, a pickle or one of torch's checkpoints."""
+"""Changes the paths in a link, a text, a pickle, a checkpoint of torch or MLflow's database."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from bundle_runner.formats import records
+from bundle_runner.formats import records, rundir
+from bundle_runner.mlflow_paths import move_artifacts
 from bundle_runner.supervision.reused_files import is_small
 from bundle_runner.supervision.saved_paths.pickles import NothingToChange, copy_changed
 from bundle_runner.supervision.saved_paths.search import is_zip
@@ -21,7 +22,7 @@ _Change = Callable[[str], str]
 
 # No text has these bytes. Other binary files are not changed, since they store lengths.
 _BINARY = re.compile(rb"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
-_ESCAPED_PATH = re.compile(r'(?:\\/[^"\\]*)+')  # As pandas writes JSON.
+_ESCAPED_PATH = re.compile(r'(?:\\/[^"\\/\n]*)+')  # As pandas writes JSON.
 _PATH_IN_YAML = re.compile(r"(python/object/apply:pathlib\.[\w.]*Path\n)(( *- ).*\n(?:\3.*\n)*)")
 
 
@@ -32,11 +33,13 @@ def rewrite(file: Path, change: _Change) -> bool:
     status = file.stat()
     file.chmod(status.st_mode | stat.S_IWUSR)
     with open(file, "rb") as stream:
-        start = stream.read(2)
+        start = stream.read(16)
     if re.match(rb"\x80[\x02-\x05]", start):
         is_changed = _rewrite_pickle(file, change)
-    elif start == b"PK" and is_zip(file):
+    elif start.startswith(b"PK") and is_zip(file):
         is_changed = _rewrite_torch(file, change)
+    elif start == b"SQLite format 3\0":
+        is_changed = _rewrite_mlflow(file, change)
     else:
         is_changed = _rewrite_text(file, change)
     file.chmod(status.st_mode)
@@ -78,11 +81,21 @@ def _changed_text(text: str, change: _Change) -> str:
         parts = [line.removeprefix(dash) for line in lines.splitlines()]
         path = os.path.join(*(part.strip("'") for part in parts))
         is_plain = not re.search(r"""['"]""", path) and path.startswith("/")
-        if not is_plain or change(path) == path:
+        is_folded = match.string.startswith(" " * len(dash), match.end())
+        if is_folded or not is_plain or change(path) == path:
             return match[0]
         return f"{tag}{dash}{json.dumps(change(path), ensure_ascii=False)}\n"
 
     return change(_ESCAPED_PATH.sub(escaped, _PATH_IN_YAML.sub(in_parts, text)))
+
+
+def _rewrite_mlflow(file: Path, change: _Change) -> bool:
+    """Only MLflow's tables are changed. Opening a database would use up its journal."""
+    before = rundir.stamp(file)
+    if not any(os.path.lexists(f"{file}-{journal}") for journal in ("wal", "journal")):
+        with suppress(ImportError):  # A Python may be built without SQLite.
+            move_artifacts(file, is_database=True, moved=change)
+    return rundir.stamp(file) != before
 
 
 def _rewrite_pickle(file: Path, change: _Change) -> bool:
