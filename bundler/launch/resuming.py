@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import shlex
+import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -192,9 +193,10 @@ def _command_of(record: Record, manifest: Manifest) -> tuple[str, ...]:
 
 
 def _is_whole_command(words: Sequence[str], earlier: Sequence[str]) -> bool:
-    if _is_shell_line(earlier):  # Variables alone would make a command that does nothing.
-        program = next((word for word in " ".join(words).split() if "=" not in word), "-")
-        return not program.startswith("-")
+    if _is_shell_line(earlier):
+        line = " ".join(words)
+        program = next((word for word in line.split() if "=" not in word), "")
+        return bool(shutil.which(program) or is_script_name(program) or set(line) & set(";&|"))
     if words[0].startswith("-") or "=" in words[0]:
         return False
     return words[0] in earlier[:1] or any(is_script_name(w) and os.path.isfile(w) for w in words)

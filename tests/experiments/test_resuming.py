@@ -349,7 +349,7 @@ def test_an_edited_config_travels_and_a_new_one_is_asked_about(user):
 def test_words_replace_a_shell_line_and_are_added_to_a_program(user):
     user.write({"t.py": ""}).bundle("run", "--name", "line", "--", "echo one > a; python t.py")
     resume = ("ship", "--resume", "line", "--")
-    for words in ("epochs=2 lr=1", "--epochs 2"):
+    for words in ("epochs=2 lr=1", "--epochs 2", "200"):
         assert "takes no more words" in user.refused(*resume, words)
     assert user.bundle(*resume, "n=2; echo $n | cat a -").stdout == "one\n2\n"
     assert user.bundle(*resume, "cat", "a").stdout == "one\n"
