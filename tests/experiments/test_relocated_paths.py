@@ -9,6 +9,7 @@ import io
 import json
 import lzma
 import pickle
+import re
 import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
@@ -155,6 +156,13 @@ def test_a_job_may_add_to_a_folder_of_which_an_index_names_many_files(user):
     user.bundle("run", "--inputs-from", "a", "--", "echo > d/1400.npy", expect=3)
 
 
+def test_a_path_that_a_compressed_file_shows_stands_for_those_around_it(user):
+    line = r"mkdir -p d/{a,b}; touch d/{a,b}/x y; printf 'ARROW1%s\0' $PWD/d/a/x > index"
+    user.bundle("run", "--name", "a", "--", line)
+    user.bundle("run", "--inputs-from", "a", "--", "echo > y")
+    user.bundle("run", "--inputs-from", "a", "--", "echo > d/b/x", expect=3)
+
+
 @pytest.mark.parametrize("program", ["md5sum", "sha256sum"])
 def test_a_file_is_left_alone_if_its_checksum_was_saved(user, program):
     user.bundle("run", "--name", "a", "--", f"echo $PWD > state; {program} state > sums")
@@ -196,7 +204,7 @@ def test_a_job_does_not_start_if_a_path_names_bundled_files_that_are_gone(user, 
     said = user.bundle(
         "run", "--inputs-from", "a", "--exclude", "data", "--", "true", expect=3
     ).stderr
-    assert "the host no longer has 1.csv" in said
+    assert re.search(r"state names a folder of an earlier run, which has lost \S+/1.csv", said)
 
 
 def test_a_job_may_put_back_bundled_files_while_another_watches_that_run(user, tmp_path):

@@ -21,6 +21,7 @@ _LONGEST_NAME = 255
 _PLAIN = re.compile(r"[\w./=+-]*", re.ASCII)
 _LOG = re.compile(r"\.(log|out|err|wandb)$|\.tfevents\.|(^|/)\.ninja_deps$")
 _COMPILED = (b"\x7fELF", b"!<arch>", b"\xcf\xfa\xed\xfe")  # The last is a Mac's.
+_HDF5 = b"\x89HDF"  # It does not compress attributes, or strings of variable length.
 
 
 class NamedPaths:
@@ -30,31 +31,58 @@ class NamedPaths:
         self._run, self._giver, self._top, self._folders = run, giver, top, folders
         self._existing: dict[str, str] = {}
         self._missing: dict[str, dict[str, str]] = {}
+        self._common_folders: dict[str, str] = {}  # For each file, the one that its paths lie in.
+        self._partly_hidden: set[str] = set()  # The files with parts that cannot be searched.
         self._names_in = functools.cache(self._names_to_follow)
-        self._is_only_a_record = functools.cache(self._records_its_paths)
+        self._start_of = functools.cache(self._first_bytes)
 
     def add(self, mention: Mention, holder: str) -> None:
         """`holder` is the place of the file that has the path."""
-        if mention.rest is None or self._is_only_a_record(holder):
+        start = self._start_of(holder)
+        if start and (is_log(holder) or start.startswith(_COMPILED)):
+            return  # It says where it was made, and no program goes there by it.
+        if mention.rest is None:
+            self._partly_hidden.update([] if start.startswith(_HDF5) else [holder])
             return
         rest = os.fsdecode(mention.rest)
         path = self._longest_that_exists(rest)
         more = _PLAIN.findall(rest[len(path) :])[0]
-        if more.startswith("/") and self._names_in(path) is not None:
+        is_in_folder = more.startswith("/") and self._names_in(path) is not None
+        self._note_folder(holder, path if is_in_folder else path.rpartition("/")[0])
+        if is_in_folder:
             if len(more) > STRAY_LETTERS + 1:
                 self._missing.setdefault(path, {}).setdefault(more[1:], holder)
                 return
         elif path and len(more) > STRAY_LETTERS and not more.startswith("/"):
             folder, name = path.rsplit("/", 1)  # The path may name `best.pt`, beside `best`.
             self._missing.setdefault(folder, {}).setdefault(name + more, holder)
-        for each in [path] if path else _parts_of_run(self._top):
-            self._existing.setdefault(each, holder)
+        self._add_existing(path, holder)
 
     def as_record(self) -> rundir.SavedPaths | None:
+        # A Parquet file shows only its lowest and highest path, and one in LZ4 its first.
+        for holder in sorted(self._partly_hidden & self._common_folders.keys()):
+            self._add_existing(self._outermost(self._common_folders[holder]), holder)
         if not (self._existing or self._missing):
             return None
         places = as_places(self._run, self._folders)
         return rundir.SavedPaths(self._top, self._giver, places, self._existing, self._missing)
+
+    def _add_existing(self, path: str, holder: str) -> None:
+        for each in [path] if path else _parts_of_run(self._top):
+            self._existing.setdefault(each, holder)
+
+    def _outermost(self, folder: str) -> str:
+        """The folder around that one, or itself, which lies directly in the run's project."""
+        path = Path(self._top + folder)
+        inner = (each for each in (path, *path.parents) if str(each.parent) in self._folders)
+        found = path if str(path) in self._folders else next(inner, path)
+        return str(found).removeprefix(self._top)
+
+    def _note_folder(self, holder: str, folder: str) -> None:
+        common = self._common_folders.get(holder, folder)
+        while not f"{folder}/".startswith(f"{common}/"):
+            common = common.rpartition("/")[0]
+        self._common_folders[holder] = common
 
     def _longest_that_exists(self, rest: str) -> str:
         path = ""
@@ -79,13 +107,13 @@ class NamedPaths:
             return set(os.listdir(theirs))
         return None
 
-    def _records_its_paths(self, holder: str) -> bool:
-        """A log or a compiler's output says where it was made, and no program goes there by it."""
+    def _first_bytes(self, holder: str) -> bytes:
+        """A link has none."""
         file = self._run.work / holder
         if file.is_symlink():
-            return False
+            return b""
         with open(file, "rb") as stream:
-            return is_log(holder) or stream.read(8).startswith(_COMPILED)
+            return stream.read(8)
 
 
 def is_log(place: str) -> bool:

@@ -32,7 +32,7 @@ class _Pair(NamedTuple):
     place: str  # The job's own.
     original: Path  # The earlier run's path for it.
     holder: str
-    named: Path  # What the saved path names: `original`, or a folder that it lies in.
+    is_named: bool  # Otherwise the saved path names a folder that it lies in.
 
 
 def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
@@ -41,7 +41,7 @@ def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
         for pair in _named_pairs(run.work, saved):
             # A file of the same name from another run is no copy of this one.
             is_copy = record.givers.get(pair.place, saved.giver) == saved.giver
-            if is_copy and own_files.differ(saved, pair):
+            if is_copy and own_files.differ(pair):
                 return _failure(run, pair)
     return None
 
@@ -49,15 +49,15 @@ def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
 def put_back_named_files(run: Run, backup: Backup) -> rundir.Failure | None:
     """Gives a run its bundled files back, if a path leads there. A folder must not lack any."""
     records = [each for each in _record_of(run).saved if each.top == str(backup.home)]
-    for name in backup.put_back_bundled() if records else ():
-        for saved, folder in itertools.product(records, Path("/", name).parents):
-            holder = saved.existing.get(str(folder))
-            if holder and not _is_whole_project(run, saved, Path(f"{saved.top}{folder}")):
-                message = (
-                    f"{os.path.relpath(run.work / holder, run.cwd)} holds the path of "
-                    f"{saved.top}{folder}, and the host no longer has {os.path.basename(name)}"
-                )
-                return rundir.Failure("environment", message, hint=_HINT)
+    lost = backup.put_back_bundled() if records else []
+    for saved, name in itertools.product(records, lost):
+        place = own_path(f"{saved.top}/{name}", saved.folders)
+        holders = (saved.existing.get(str(folder)) for folder in Path("/", name).parents)
+        holder = next(filter(None, holders), None)
+        if holder and place and not _is_at_top(run, os.path.normpath(place)):
+            shown = os.path.relpath(run.work / holder, run.cwd)
+            message = f"{shown} names a folder of an earlier run, which has lost {saved.top}/{name}"
+            return rundir.Failure("environment", message, hint=_HINT)
     return None
 
 
@@ -66,12 +66,9 @@ def _record_of(run: Run) -> rundir.Unrelocated:
     return record or rundir.Unrelocated((), {})
 
 
-def _is_whole_project(run: Run, saved: rundir.SavedPaths, theirs: Path) -> bool:
-    """Many files note the folder that they were made in, which no program reads as a data set."""
-    own = own_path(str(theirs), saved.folders)
-    return not own or Path(os.path.normpath(run.cwd)).is_relative_to(
-        os.path.normpath(run.work / own)
-    )
+def _is_at_top(run: Run, place: str) -> bool:
+    """No program reads a project's top folder as a data set, and configs come and go there."""
+    return Path(run.manifest.cwd).is_relative_to(os.path.dirname(place))
 
 
 def _failure(run: Run, pair: _Pair) -> rundir.Failure:
@@ -90,11 +87,12 @@ class _OwnFiles:
         self._folders = {os.path.dirname(place) for place in inputs.files}
         self._kinds_in = functools.cache(_kinds_in)
 
-    def differ(self, saved: rundir.SavedPaths, pair: _Pair) -> bool:
+    def differ(self, pair: _Pair) -> bool:
         """Whether reading the earlier run's path would give other than the job's own place."""
-        place, original, _, named = pair
-        copy, inputs, is_named = self._work / place, self._inputs, original == named
-        if not is_named if place.endswith(_INCIDENTAL) else is_log(place):
+        place, original, _, is_named = pair
+        copy, inputs = self._work / place, self._inputs
+        is_exempt = not is_named if place.endswith(_INCIDENTAL) else is_log(place)
+        if is_exempt:
             return False
         if not os.path.lexists(copy):
             is_given = place in inputs.files or place in self._folders or place.startswith("../")
@@ -105,7 +103,7 @@ class _OwnFiles:
                 return False
             if original.is_file():
                 return not filecmp.cmp(copy, original)
-            if _is_whole_project(self._run, saved, named):
+            if not is_named and _is_at_top(self._run, place):
                 return False
         if os.path.lexists(original):  # Sizes differ where paths were changed.
             return original.is_file() and _stamp(copy)[1:] != _stamp(original)[1:]
@@ -119,7 +117,7 @@ class _OwnFiles:
 def _named_pairs(work: Path, saved: rundir.SavedPaths) -> Iterator[_Pair]:
     for rest, holder in saved.existing.items():
         for place, original in _pairs(work, saved.top + rest, saved.folders):
-            yield _Pair(place, original, holder, Path(saved.top + rest))
+            yield _Pair(place, original, holder, str(original) == saved.top + rest)
     for rest, starts in saved.missing.items():
         lengths = range(1, STRAY_LETTERS + 1)
         whole = {start[:-n]: holder for start, holder in starts.items() for n in lengths}
@@ -127,21 +125,22 @@ def _named_pairs(work: Path, saved: rundir.SavedPaths) -> Iterator[_Pair]:
             name = str(original)[len(saved.top + rest) + 1 :]
             holders = map(starts.get, itertools.accumulate(_WORDS.findall(name)))
             if holder := next(filter(None, holders), whole.get(name, "")):
-                yield _Pair(place, original, holder, original)
+                yield _Pair(place, original, holder, is_named=True)
 
 
 def _pairs(work: Path, path: str, folders: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
     """Yields each place that either run has at that path, with the earlier run's path for it."""
     for theirs in map(Path, (path, *(each for each in folders if each.startswith(f"{path}/")))):
         own = own_path(str(theirs), folders)
-        # The same folder may be a link to a data set, which is large.
-        if own and not (
-            theirs.is_dir() and os.path.realpath(work / own) == os.path.realpath(theirs)
-        ):
+        if own and not _is_same_folder(work / own, theirs):  # It may be a large data set.
             tops = (work / own, theirs) if os.path.lexists(work / own) else ()
             inside = {each.relative_to(top) for top in tops for each in walk(top)}
             for name in sorted({Path(), *inside}):
                 yield os.path.normpath(own / name), theirs / name
+
+
+def _is_same_folder(own: Path, theirs: Path) -> bool:
+    return theirs.is_dir() and own.is_dir() and own.samefile(theirs)
 
 
 def _kinds_in(folder: Path) -> set[str]:
