@@ -28,9 +28,8 @@ class Settings:
         self.task, self.project, self.laptop_root, is_visible, *rest = rest
         # Each is empty if the job has a venv to itself, is no job script, or follows no run.
         self.shared_venv, self.code_places, runs_file = rest
-        resumed, others, self.earlier_places = os.fsdecode(_read(runs_file) or b"\n\n").split(
-            "\n", 2
-        )
+        lines = os.fsdecode(_read(runs_file)) or "\n\n"
+        resumed, others, self.earlier_places = lines.split("\n", 2)
         self.resumed = tuple(f"{home}/" for home in resumed.split("\0") if home)
         self.earlier = (*self.resumed, *(f"{home}/" for home in others.split("\0") if home))
         # Under `bundle run` the project itself can be reached, which on a cluster it cannot.
@@ -163,15 +162,13 @@ class Checks:
             self.stop(what, SAVED_PATH_HINT)
 
     def _check_earlier_run_has(self, path: str) -> None:
-        """Tracebacks and compilers look for the source files that a pickled function names."""
         own = self._own_path(path)
+        # Tracebacks and compilers look for the source files that a pickled function names.
         if own and _exists(own) and not (path.endswith(".py") or _exists(path)):
             caller = Caller(self._work)
             if not (caller.is_tool or caller.within("makedirs", "realpath", "resolve")):
-                what = (
-                    f"{caller.line} looks for {path}, in an earlier run, and only this job has it"
-                )
-                self.stop(what, SAVED_PATH_HINT)
+                what = f"looks for {path}, in an earlier run, and only this job has it"
+                self.stop(f"{caller.line} {what}", SAVED_PATH_HINT)
 
     def _own_path(self, path: str) -> str:
         """What stands in this job for an earlier run's path. Returns "" for any other."""

@@ -74,17 +74,17 @@ class Backup:
         Returns those that the host no longer has.
         """
         with locked(self.home):
-            removed = {
-                n: each for n, each in self._bundled().items() if not os.path.lexists(self.home / n)
-            }
+            bundled = self._bundled()
+            removed = [name for name in bundled if not os.path.lexists(self.home / name)]
             if not removed:
                 return []
             self._copies.mkdir(exist_ok=True)
             (self._copies / _PUT_BACK).touch()
             folder, lost = Path(self._run.spec.root, "blobs"), []
             blobs = {name[:HASH_DIGITS]: name for name in names_in(folder) if "." not in name}
-            for name, (digest, (_, modified)) in removed.items():
-                spare = self._copies / ".partial"  # Other watchers must not see half a file.
+            spare = self._copies / ".partial"  # Other watchers must not see half a file.
+            for name in removed:
+                digest, (_, modified) = bundled[name]
                 try:
                     shutil.copyfile(folder / blobs[digest], spare)
                     os.utime(spare, ns=(modified, modified))
@@ -101,11 +101,10 @@ class Backup:
         now = self._listing()
         written = [name for name, target in now.links.items() if then.links.get(name) != target]
         written += (name for name in now.files if self._is_written(name, then, now))
-        if any(name not in then.files for name in written):
-            put_back = {name: stamp for name, (_, stamp) in self._bundled().items()}
-            written = [
-                n for n in written if n in then.files or put_back.get(n) != now.files.get(n, ())[:2]
-            ]
+        if new := now.files.keys() - then.files.keys():  # Another job may have put these back.
+            bundled = self._bundled()
+            put_back = {n for n in new & bundled.keys() if bundled[n][1] == now.files[n][:2]}
+            written = [name for name in written if name not in put_back]
         missing = {*then.files, *then.links} - {*now.files, *now.links}
         # If its copy is gone too, `bundle gc` or a purge has removed it.
         return Changes(sorted(written), sorted(n for n in missing if self._has_copy(n, then)))

@@ -99,9 +99,8 @@ class NamedPaths:
         theirs = self._top + path
         if os.path.islink(theirs):
             own = own_path(theirs, self._folders)
-            if not (own and os.path.exists(own)) or os.path.realpath(own) == os.path.realpath(
-                theirs
-            ):
+            target = os.path.realpath(theirs)
+            if not (own and os.path.exists(own)) or os.path.realpath(own) == target:
                 return None
         with suppress(OSError):
             return set(os.listdir(theirs))
