@@ -137,9 +137,8 @@ def test_a_job_that_a_killed_one_has_left_with_a_backup(user, tmp_path):
 
 def test_a_job_that_passes_on_an_earlier_ones_paths(user, tmp_path):
     restore(CHECKOUT / "fixtures/stored/11/records", tmp_path)
-    for model in tmp_path.rglob(
-        "work/model"
-    ):  # They were links to one file, and git keeps no times.
+    # These were hard links to one file, and git does not keep their time.
+    for model in tmp_path.rglob("work/model"):
         os.utime(model, (0, 0))
     user.write({"pyproject.toml": "[project]\nname = 'paper'"})
     follow = ("run", "--inputs-from", "second", "--")

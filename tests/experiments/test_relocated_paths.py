@@ -127,7 +127,7 @@ def test_a_job_fails_if_it_changes_what_a_path_that_stays_names(user, holder, sa
 def test_a_resumed_job_does_not_start_if_a_path_that_stays_names_an_edited_config(user):
     line = r"test -e state || printf '%s\0' $PWD > state; cat c.ini; false"
     user.write({"c.ini": "old", "t.sh": line}).bundle("run", "t.sh", "--name", "a", expect=1)
-    user.write({"t.sh": f"{line} # Today's code is no reason."})
+    user.write({"t.sh": f"{line} # An edited script is allowed."})
     assert user.bundle("ship", "--resume", "a", expect=1).stdout == "old"
     said = user.write({"c.ini": "new"}).bundle("ship", "--resume", "a", expect=3).stderr
     assert "has its own c.ini" in said
@@ -211,7 +211,7 @@ def test_a_job_may_put_back_bundled_files_while_another_watches_that_run(user, t
     began, go = tmp_path / "began", tmp_path / "go"
     code = {"t.py": READS_BUNDLED, "data/1.csv": "1"}
     user.write(code).bundle("run", "t.py", "--name", "a")
-    # A file that cannot be searched has its job watch that run, with no path to put files back for.
+    # Job c watches job a for a file that cannot be searched, and so puts no files back.
     user.bundle("run", "--inputs-from", "a", "--name", "b", "--", "echo PAR1 > state")
     line = f"touch {began}; until test -e {go}; do sleep 0.1; done"
     user.bundle("run", "--inputs-from", "b", "--name", "c", "--cpus", 1, "--detach", "--", line)
@@ -347,7 +347,8 @@ def changed(data, change=moved):
 
 TEXTS = st.sampled_from([TOP, f"{TOP}/work/x", "/scratch/runs/other/x", "/", "calls", "0", "runs"])
 PATHS = st.lists(TEXTS, max_size=2).map(lambda parts: PurePosixPath(*parts))
-LEAVES = TEXTS | PATHS | PATHS.map(lambda path: path.parts) | TEXTS.map(pickle.dumps) | st.binary()
+LEAVES = TEXTS | PATHS | PATHS.map(lambda path: path.parts) | TEXTS.map(pickle.dumps)
+LEAVES |= st.integers() | st.binary()
 
 
 @given(

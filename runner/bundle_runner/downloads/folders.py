@@ -58,7 +58,7 @@ def download_variables(run: Run, environment: Mapping[str, str]) -> dict[str, st
 
 
 def blob_of(run: Run, file: Member) -> Path:
-    return Path(run.spec.root, "blobs", file.sha256)
+    return Path(run.spec.root, rundir.BLOBS, file.sha256)
 
 
 def _lay_out(run: Run, name: str, models: list[Model]) -> Path:

@@ -100,6 +100,7 @@ USED_BY = ".used-by-"  # With the id and the task of such a job, which touches i
 # For the guard, a line each: the runs that it resumes, all runs, and pairs of `Inputs.earlier`.
 EARLIER_RUNS = ".earlier-runs"
 UNRELOCATED = ".unrelocated.json"
+BLOBS = "blobs"  # In the root: each uploaded file, named by its SHA-256.
 HOME = "home"
 WORK = "work"
 CHECKPOINT = "checkpoint"
@@ -665,17 +666,17 @@ class SavedPaths:
     """Paths into one earlier run that stay in a job's files, each with a file that holds it."""
 
     top: str  # The folder of that run, which is left off each path.
-    giver: str  # What those files have come from, as `EarlierRun.giver`.
+    giver: str  # The job or sweep that those files came from, as `EarlierRun.giver`.
     folders: dict[str, str]  # As in `Inputs.earlier`.
     existing: dict[str, str]
-    # By folder, what names nothing there. It may be a file that is to come, or start a pattern.
+    # For each folder, the names that it lacks. Each may be a later file, or the start of a pattern.
     missing: dict[str, dict[str, str]]
 
 
 @frozen
 class Unrelocated:
     saved: tuple[SavedPaths, ...]
-    givers: dict[str, str]  # That of each inherited file and folder, if the job has several.
+    givers: dict[str, str]  # The giver of each inherited path, if the job has several.
     format: int = FORMAT
 
 

@@ -80,7 +80,7 @@ class Backup:
                 return []
             self._copies.mkdir(exist_ok=True)
             (self._copies / _PUT_BACK).touch()
-            folder, lost = Path(self._run.spec.root, "blobs"), []
+            folder, lost = Path(self._run.spec.root, rundir.BLOBS), []
             blobs = {name[:HASH_DIGITS]: name for name in names_in(folder) if "." not in name}
             spare = self._copies / ".partial"  # Other watchers must not see half a file.
             for name in removed:

@@ -48,8 +48,7 @@ def watching_earlier_runs(
         watched = use(_reachable(run))
         for home in uses.keys() - {each.home for each in watched}:
             uses[home].close()
-        for each in watched:
-            _stop_for(put_back_named_files(run, each))
+        _stop_for(put_back_named_files(run, watched))
         _stop_for(_outdated(run))
         files = sum(each.make(monitor.check) for each in watched)
         look = _periodic_look(run, watched, files)
@@ -81,7 +80,7 @@ def _reachable(run: Run) -> Iterator[Path]:
 
 def _outdated(run: Run) -> rundir.Failure | None:
     inputs = read_if_there(rundir.Inputs, run.inputs_file)
-    return outdated_by_job(run, inputs) if inputs and inputs.reachable else None
+    return outdated_by_job(run, inputs) if inputs else None
 
 
 def _backups_of(homes: Iterable[Path], run: Run) -> list[Backup]:

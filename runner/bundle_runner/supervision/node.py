@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -129,6 +129,10 @@ def hosts_import_path(run: Run) -> list[str]:
         for f in folders
         if is_hosts and os.path.isabs(f) and os.path.normpath(f) not in run.spec.hidden_path
     ]
+
+
+def first_and_more(names: Collection[str]) -> str:
+    return f"{min(names)} and {len(names) - 1:,} more" if len(names) > 1 else min(names)
 
 
 def say(text: str) -> None:

@@ -55,7 +55,7 @@ class EarlierRun(NamedTuple):
 
     @property
     def giver(self) -> str:
-        """Points with folders of their own count as one, since they share their other files."""
+        """Tells the sources of a job's files apart. A sweep's points count as one source."""
         return "sweep" if self.folder else str(self.home)
 
     @property

@@ -27,7 +27,7 @@ def link_unchanged_inherited(run: Run, home: Path) -> None:
             laid, now, theirs = inputs.files.get(place), rundir.stamp(copy), rundir.stamp(original)
             is_unchanged = laid in (now, rundir.RESUMED) and now[1] == theirs[1]
             is_alike = now == theirs
-            # A large file gets its earlier paths back, which a later job changes just as well.
+            # A large file is linked although its paths differ, since each later job changes them.
             if place in relocated:
                 is_alike = is_unchanged and not (is_small(copy) or checksums.cover(copy))
             if is_unchanged and is_alike and not os.path.samefile(copy, original):

@@ -19,7 +19,7 @@ from bundle_runner.mlflow_paths import holds_paths
 from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.data_checks import check_data
 from bundle_runner.supervision.laptop_paths import adopt_mlflow_file, relocated_text
-from bundle_runner.supervision.node import say
+from bundle_runner.supervision.node import first_and_more, say
 from bundle_runner.supervision.reused_files import (
     Inheritance,
     earlier_runs,
@@ -189,8 +189,9 @@ def _removed_earlier(
     hashes = _hashes_of_data(run)
     removed = {p: digest for p, digest in resumed.removed().items() if hashes.get(p) == digest}
     if removed:
-        more = f" and {len(removed) - 1:,} more" if len(removed) > 1 else ""
-        say(f"note: the earlier run has removed {min(removed)}{more}, so this one goes without")
+        say(
+            f"note: the earlier run has removed {first_and_more(removed)}, so this one goes without"
+        )
     return removed
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bundle_runner.formats import rundir
 from bundle_runner.mlflow_paths import holds_paths
-from bundle_runner.run import Run
+from bundle_runner.run import Run, read_if_there
 from bundle_runner.supervision.saved_paths.folders import as_places, own_path
 from bundle_runner.supervision.saved_paths.search import Mention
 
@@ -21,11 +21,11 @@ _LONGEST_NAME = 255
 _PLAIN = re.compile(r"[\w./=+-]*", re.ASCII)
 _LOG = re.compile(r"\.(log|out|err|wandb)$|\.tfevents\.|(^|/)\.ninja_deps$")
 _COMPILED = (b"\x7fELF", b"!<arch>", b"\xcf\xfa\xed\xfe")  # The last is a Mac's.
-_HDF5 = b"\x89HDF"  # It does not compress attributes, or strings of variable length.
+_HDF5 = b"\x89HDF"  # HDF5 compresses neither attributes nor strings of variable length.
 
 
 class NamedPaths:
-    """Collects the paths into the run at `top`, from the files of one giver."""
+    """Collects the paths into the run at `top`, from the files that came from one `giver`."""
 
     def __init__(self, run: Run, giver: str, top: str, folders: Mapping[str, str]) -> None:
         self._run, self._giver, self._top, self._folders = run, giver, top, folders
@@ -40,7 +40,7 @@ class NamedPaths:
         """`holder` is the place of the file that has the path."""
         start = self._start_of(holder)
         if start and (is_log(holder) or start.startswith(_COMPILED)):
-            return  # It says where it was made, and no program goes there by it.
+            return  # Such a file only records where it was made.
         if mention.rest is None:
             self._partly_hidden.update([] if start.startswith(_HDF5) else [holder])
             return
@@ -72,7 +72,7 @@ class NamedPaths:
             self._existing.setdefault(each, holder)
 
     def _outermost(self, folder: str) -> str:
-        """The folder around that one, or itself, which lies directly in the run's project."""
+        """Returns the top-level folder of the run's project that `folder` lies in."""
         path = Path(self._top + folder)
         inner = (each for each in (path, *path.parents) if str(each.parent) in self._folders)
         found = path if str(path) in self._folders else next(inner, path)
@@ -107,7 +107,7 @@ class NamedPaths:
         return None
 
     def _first_bytes(self, holder: str) -> bytes:
-        """A link has none."""
+        """Returns no bytes for a link."""
         file = self._run.work / holder
         if file.is_symlink():
             return b""
@@ -115,12 +115,17 @@ class NamedPaths:
             return stream.read(8)
 
 
+def unrelocated_of(run: Run) -> rundir.Unrelocated:
+    record = read_if_there(rundir.Unrelocated, run.work.parent / rundir.UNRELOCATED)
+    return record or rundir.Unrelocated((), {})
+
+
 def is_log(place: str) -> bool:
     return bool(_LOG.search(place)) or holds_paths(place)
 
 
 def _parts_of_run(top: str) -> list[str]:
-    """Its folder also has our records."""
+    """The parts of a run's folder that its code wrote, without our records."""
     is_point = Path(top, rundir.POINT).exists()
     own = rundir.outputs_of_point(os.listdir(top)) if is_point else [rundir.MORE_FOLDERS]
     return [f"/{name}" for name in (rundir.WORK, rundir.CHECKPOINT, *own)]

@@ -16,27 +16,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bundle_runner.formats import rundir
-from bundle_runner.run import Run, read_if_there
+from bundle_runner.run import Run
 from bundle_runner.supervision.backups import Backup
 from bundle_runner.supervision.reused_files import walk
 from bundle_runner.supervision.saved_paths.folders import own_path
-from bundle_runner.supervision.saved_paths.named import STRAY_LETTERS, is_log
+from bundle_runner.supervision.saved_paths.named import STRAY_LETTERS, is_log, unrelocated_of
 
-# These count only if a path names the file itself. Otherwise they are a log, and today's code.
-_INCIDENTAL = (".out", ".sh")
+# A change to such a file counts only if a path names that very file, since most are logs or code.
+_MOSTLY_LOGS_OR_CODE = (".out", ".sh")
 _HINT = "save a relative path there; if no program uses that one, add --no-guard"
 _WORDS = re.compile(r"[A-Za-z]+|\d+|.", re.DOTALL)
 
 
 class _Pair(NamedTuple):
-    place: str  # The job's own.
-    original: Path  # The earlier run's path for it.
-    holder: str
+    place: str  # Where the job has the file.
+    original: Path  # Where the earlier run has it.
+    holder: str  # The place of the file that holds the saved path.
     is_named: bool  # Otherwise the saved path names a folder that it lies in.
 
 
 def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
-    record, own_files = _record_of(run), _OwnFiles(run, inputs)
+    record = unrelocated_of(run)
+    if not record.saved:
+        return None
+    own_files = _OwnFiles(run, inputs)
     for saved in record.saved:
         for pair in _named_pairs(run.work, saved):
             # A file of the same name from another run is no copy of this one.
@@ -46,11 +49,12 @@ def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
     return None
 
 
-def put_back_named_files(run: Run, backup: Backup) -> rundir.Failure | None:
-    """Gives a run its bundled files back, if a path leads there. A folder must not lack any."""
-    records = [each for each in _record_of(run).saved if each.top == str(backup.home)]
-    lost = backup.put_back_bundled() if records else []
-    for saved, name in itertools.product(records, lost):
+def put_back_named_files(run: Run, backups: list[Backup]) -> rundir.Failure | None:
+    """Gives each run that a path leads into its bundled files back. Fails if one is lost."""
+    records = unrelocated_of(run).saved
+    tops = {saved.top for saved in records}
+    lost = {str(each.home): each.put_back_bundled() for each in backups if str(each.home) in tops}
+    for saved, name in ((each, name) for each in records for name in lost.get(each.top, ())):
         place = own_path(f"{saved.top}/{name}", saved.folders)
         holders = (saved.existing.get(str(folder)) for folder in Path("/", name).parents)
         holder = next(filter(None, holders), None)
@@ -59,11 +63,6 @@ def put_back_named_files(run: Run, backup: Backup) -> rundir.Failure | None:
             message = f"{shown} names a folder of an earlier run, which has lost {saved.top}/{name}"
             return rundir.Failure("environment", message, hint=_HINT)
     return None
-
-
-def _record_of(run: Run) -> rundir.Unrelocated:
-    record = read_if_there(rundir.Unrelocated, run.work.parent / rundir.UNRELOCATED)
-    return record or rundir.Unrelocated((), {})
 
 
 def _is_at_top(run: Run, place: str) -> bool:
@@ -91,7 +90,7 @@ class _OwnFiles:
         """Whether reading the earlier run's path would give other than the job's own place."""
         place, original, _, is_named = pair
         copy, inputs = self._work / place, self._inputs
-        is_exempt = not is_named if place.endswith(_INCIDENTAL) else is_log(place)
+        is_exempt = not is_named if place.endswith(_MOSTLY_LOGS_OR_CODE) else is_log(place)
         if is_exempt:
             return False
         if not os.path.lexists(copy):
@@ -132,7 +131,7 @@ def _pairs(work: Path, path: str, folders: Mapping[str, str]) -> Iterator[tuple[
     """Yields each place that either run has at that path, with the earlier run's path for it."""
     for theirs in map(Path, (path, *(each for each in folders if each.startswith(f"{path}/")))):
         own = own_path(str(theirs), folders)
-        if own and not _is_same_folder(work / own, theirs):  # It may be a large data set.
+        if own and not _is_same_folder(work / own, theirs):  # A shared data set is not walked.
             tops = (work / own, theirs) if os.path.lexists(work / own) else ()
             inside = {each.relative_to(top) for top in tops for each in walk(top)}
             for name in sorted({Path(), *inside}):

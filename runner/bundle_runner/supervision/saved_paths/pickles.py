@@ -22,7 +22,7 @@ _CHUNK = 1 << 20
 
 
 class NothingToChange(Exception):
-    """It has no such path, or is not exactly one pickle, which joblib's files are not."""
+    """The stream has no path to change, or holds more than one pickle, as joblib's files do."""
 
 
 class _String(NamedTuple):
@@ -32,7 +32,7 @@ class _String(NamedTuple):
 
 
 def copy_changed(stream: IO[bytes], output: IO[bytes], change: Callable[[str], str]) -> None:
-    """Raises `NothingToChange`, and the output is then of no use."""
+    """Copies a pickle with its strings changed. Discard the output on `NothingToChange`."""
     copied, is_changed = 0, False
 
     def copy_until(end: int) -> None:
@@ -56,15 +56,15 @@ def copy_changed(stream: IO[bytes], output: IO[bytes], change: Callable[[str], s
 
 def _edits_of(stream: IO[bytes], change: Callable[[str], str]) -> Iterator[tuple[_Span, bytes]]:
     """Yields, in order, each range that is to be replaced, with its replacement."""
-    edits: dict[_Span, bytes] = {}  # Those since the last opcode that was no string.
+    edits: dict[_Span, bytes] = {}  # The edits since the last opcode that gave no string.
     row: list[_String] = []  # The strings since then.
     memo: dict[int, str] = {}
     overwritten: set[int] = set()  # The memo's keys that no longer give their strings.
-    path_classes: set[int] = set()  # Its keys that give a class of `pathlib`.
+    path_classes: set[int] = set()  # The memo's keys that give a class of `pathlib`.
     puts, is_in_path = 0, False
     for name, value, span in _operations(stream):
         text = memo.get(value) if name in _GETS else value if name in _STRINGS else None
-        if name == "FRAME":  # They are optional, and their lengths would be wrong.
+        if name == "FRAME":  # Frames are optional, and their lengths would be wrong.
             edits[span] = b""
         elif name in _PUTS:
             key, puts = puts if value is None else value, puts + 1

@@ -11,11 +11,11 @@ from pathlib import Path, PurePath
 from bundle_runner.formats import records, rundir
 from bundle_runner.relocation import PathSet, relocate
 from bundle_runner.run import Run, read_if_there
-from bundle_runner.supervision.node import say
+from bundle_runner.supervision.node import first_and_more, say
 from bundle_runner.supervision.reused_files import EarlierRun, Inheritance, walk
 from bundle_runner.supervision.saved_paths.checksums import Checksums
 from bundle_runner.supervision.saved_paths.folders import Folders, as_places, own_folders, own_path
-from bundle_runner.supervision.saved_paths.named import NamedPaths
+from bundle_runner.supervision.saved_paths.named import NamedPaths, unrelocated_of
 from bundle_runner.supervision.saved_paths.rewriting import rewrite
 from bundle_runner.supervision.saved_paths.search import PathSearch
 
@@ -42,9 +42,8 @@ def relocate_saved_paths(
                 reachable.add(mention.top)
                 source.named[mention.top].add(mention, place)
     if relocated:
-        first = os.path.relpath(run.work / min(relocated), run.cwd)
-        more = f" and {len(relocated) - 1:,} more" if len(relocated) > 1 else ""
-        say(f"note: an earlier run's paths in {first}{more} now lead into this job's folder")
+        files = first_and_more([os.path.relpath(run.work / each, run.cwd) for each in relocated])
+        say(f"note: an earlier run's paths in {files} now lead into this job's folder")
     _record_unrelocated(run, laid_out, sources)
     stamps = {
         place: rundir.stamp(run.work / place)
@@ -137,12 +136,11 @@ def _is_file_or_link(path: Path) -> bool:
 
 def _record_unrelocated(run: Run, laid_out: Inheritance, sources: list[_Source]) -> None:
     """Adds to the record of an earlier attempt, which alone has read the run that is resumed."""
-    file = run.work.parent / rundir.UNRELOCATED
-    before = read_if_there(rundir.Unrelocated, file) or rundir.Unrelocated((), {})
+    before = unrelocated_of(run)
     found = (named.as_record() for source in sources for named in source.named.values())
     if new := [each for each in found if each and each not in before.saved]:
         record = rundir.Unrelocated((*before.saved, *new), _givers(laid_out) | before.givers)
-        records.publish(file, records.encode(record))
+        records.publish(run.work.parent / rundir.UNRELOCATED, records.encode(record))
 
 
 def _givers(laid_out: Inheritance) -> dict[str, str]:

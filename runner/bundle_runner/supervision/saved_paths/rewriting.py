@@ -90,7 +90,7 @@ def _changed_text(text: str, change: _Change) -> str:
 
 
 def _rewrite_mlflow(file: Path, change: _Change) -> bool:
-    """Only MLflow's tables are changed. Opening a database would use up its journal."""
+    """Changes only MLflow's tables. Skips a database with a journal, which SQLite would delete."""
     before = rundir.stamp(file)
     if not any(os.path.lexists(f"{file}-{journal}") for journal in ("wal", "journal")):
         with suppress(ImportError):  # A Python may be built without SQLite.

@@ -172,6 +172,7 @@ def _mentions_in(text: bytes, top: str) -> Iterator[Mention]:
     for match in _pattern_of(top).finditer(text):
         rest = _REST.match(text, match.end())
         if not os.fsencode(top).endswith(match[0]):
-            yield Mention(top, b"")  # A further `Path` may only refer to these parts.
+            yield Mention(top, b"")  # Other pickled `Path`s may reuse these parts unseen.
         elif rest and rest.end() < len(text):  # Otherwise the next piece has all of it.
-            yield Mention(top, rest[0].partition(os.fsencode(top))[0])  # Arrays have no gaps.
+            # In an array, the next path follows with no separator.
+            yield Mention(top, rest[0].partition(os.fsencode(top))[0])
