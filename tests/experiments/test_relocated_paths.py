@@ -169,6 +169,34 @@ def test_a_file_is_left_alone_if_its_checksum_was_saved(user, program):
     assert user.bundle("ship", "--resume", "a", "--", program, "-c", "sums").stdout == "state: OK\n"
 
 
+def test_a_checksum_in_a_binary_file_counts_too(user):
+    code = """
+        import hashlib, os, pickle
+        if not os.path.exists("state"):
+            open("state", "w").write(os.getcwd())
+            pickle.dump(hashlib.sha256(os.getcwdb()).hexdigest(), open("sum", "wb"))
+        print(hashlib.sha256(open("state", "rb").read()).hexdigest() == pickle.load(open("sum", "rb")))
+    """
+    user.write({"t.py": code}).bundle("run", "t.py", "--name", "a")
+    assert user.bundle("ship", "--resume", "a").stdout == "True\n"
+
+
+def test_a_new_bundled_file_counts_in_the_projects_top_folder_too(user):
+    user.bundle("run", "--name", "a", "--", r"echo 1 > 1.csv; printf '%s\0' $PWD > state")
+    follow = ("run", "--inputs-from", "a", "--include", "2.csv", "--", "true")
+    assert "its own 2.csv" in user.write({"2.csv": "2"}).bundle(*follow, expect=3).stderr
+
+
+def test_an_edited_or_a_new_script_is_no_change_to_a_folder_that_a_path_names(user):
+    code = "import os; open('state', 'a').write(os.getcwd() + chr(0))"
+    user.write({"t.py": code}).bundle("run", "t.py", "--name", "a")
+    for script in ("t.py", "new.py"):
+        assert (
+            user.write({script: "print(1)"}).bundle("run", script, "--inputs-from", "a").stdout
+            == "1\n"
+        )
+
+
 def test_a_large_file_keeps_the_bytes_whose_checksum_a_later_job_has_saved(user):
     user.write({"t.py": TRAIN.replace("SIZE", "20_000_000")}).bundle("run", "t.py", "--name", "a")
     user.bundle("run", "--inputs-from", "a", "--name", "b", "--", "md5sum state > sums")

@@ -39,7 +39,7 @@ def outdated_by_job(run: Run, inputs: rundir.Inputs) -> rundir.Failure | None:
     record = unrelocated_of(run)
     if not record.saved:
         return None
-    own_files = _OwnFiles(run, inputs)
+    own_files = _OwnFiles(run.work, inputs)
     for saved in record.saved:
         for pair in _named_pairs(run.work, saved):
             # A file of the same name from another run is no copy of this one.
@@ -55,19 +55,12 @@ def put_back_named_files(run: Run, backups: list[Backup]) -> rundir.Failure | No
     tops = {saved.top for saved in records}
     lost = {str(each.home): each.put_back_bundled() for each in backups if str(each.home) in tops}
     for saved, name in ((each, name) for each in records for name in lost.get(each.top, ())):
-        place = own_path(f"{saved.top}/{name}", saved.folders)
         holders = (saved.existing.get(str(folder)) for folder in Path("/", name).parents)
-        holder = next(filter(None, holders), None)
-        if holder and place and not _is_at_top(run, os.path.normpath(place)):
+        if holder := next(filter(None, holders), None):
             shown = os.path.relpath(run.work / holder, run.cwd)
             message = f"{shown} names a folder of an earlier run, which has lost {saved.top}/{name}"
             return rundir.Failure("environment", message, hint=_HINT)
     return None
-
-
-def _is_at_top(run: Run, place: str) -> bool:
-    """No program reads a project's top folder as a data set, and configs come and go there."""
-    return Path(run.manifest.cwd).is_relative_to(os.path.dirname(place))
 
 
 def _failure(run: Run, pair: _Pair) -> rundir.Failure:
@@ -80,9 +73,8 @@ def _failure(run: Run, pair: _Pair) -> rundir.Failure:
 
 
 class _OwnFiles:
-    def __init__(self, run: Run, inputs: rundir.Inputs) -> None:
-        self._run, self._work = run, run.work
-        self._inputs, self._inherited = inputs, set(inputs.inherited)
+    def __init__(self, work: Path, inputs: rundir.Inputs) -> None:
+        self._work, self._inputs, self._inherited = work, inputs, set(inputs.inherited)
         self._folders = {os.path.dirname(place) for place in inputs.files}
         self._kinds_in = functools.cache(_kinds_in)
 
@@ -98,12 +90,11 @@ class _OwnFiles:
             return is_given and os.path.lexists(original)
         target = os.path.relpath(os.path.realpath(copy), self._work) if copy.is_symlink() else place
         if target not in self._inherited and inputs.files.get(target) == _stamp(copy):
-            if target not in inputs.hashes:  # It is a module, or was made for this job.
+            # Modules and the files made for this job have no hash. A script has one.
+            if target not in inputs.hashes or (place.endswith(".py") and not is_named):
                 return False
             if original.is_file():
                 return not filecmp.cmp(copy, original)
-            if not is_named and _is_at_top(self._run, place):
-                return False
         if os.path.lexists(original):  # Sizes differ where paths were changed.
             return original.is_file() and _stamp(copy)[1:] != _stamp(original)[1:]
         if is_named:

@@ -47,16 +47,6 @@ def rewrite(file: Path, change: _Change) -> bool:
     return is_changed
 
 
-def text_of(file: Path) -> str:
-    """Returns "" for a binary file. So it does for a large text, which may be read by offsets."""
-    with open(file, "rb") as stream, suppress(UnicodeDecodeError):
-        start = stream.read(1024)
-        if is_small(file) and not _BINARY.search(start):
-            data = start + stream.read()
-            return "" if _BINARY.search(data) else data.decode()
-    return ""
-
-
 def _rewrite_link(link: Path, change: _Change) -> bool:
     target = os.readlink(link)
     if is_changed := change(target) != target:
@@ -66,10 +56,14 @@ def _rewrite_link(link: Path, change: _Change) -> bool:
 
 
 def _rewrite_text(file: Path, change: _Change) -> bool:
-    text = text_of(file)
-    if is_changed := (new := _changed_text(text, change)) != text:
-        file.write_bytes(new.encode(errors="surrogateescape"))
-    return is_changed
+    """A large text stays as it is, since an index may hold the offsets of its lines."""
+    data = file.read_bytes() if is_small(file) else b""
+    with suppress(UnicodeDecodeError):
+        text = "" if _BINARY.search(data) else data.decode()
+        if (new := _changed_text(text, change)) != text:
+            file.write_bytes(new.encode(errors="surrogateescape"))
+            return True
+    return False
 
 
 def _changed_text(text: str, change: _Change) -> str:
