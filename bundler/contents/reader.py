@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import re
 import tarfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 
 from bundle_runner.errors import BundleError
 from bundle_runner.formats.manifest import (
@@ -36,12 +37,11 @@ from bundle_runner.formats.manifest import (
 from bundle_runner.formats.records import ShapeError
 from bundle_runner.lazy import regex
 from bundler.config.machine import PLATFORMS
+from bundler.contents.gunzip import Gunzip
 from bundler.contents.listing import Contents, ListedFiles
+from bundler.contents.tar_headers import header_of
 
 _DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
-MOST_AT_ONCE = 1 << 20
-_PACKED_PIECE = 256 << 10
-_WITH_HEADER = 16 + zlib.MAX_WBITS
 
 _ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
 _PIN_LINE = regex(
@@ -59,11 +59,16 @@ class BundleFile(Contents):
     path: Path = field(kw_only=True)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> BundleFile:
-        """Reads the manifest alone."""
+    def open(cls, path: str | os.PathLike[str], verified_up_to: int = 0) -> BundleFile:
+        """Reads the manifest, and verifies the files if they hold at most that many bytes."""
         with _opened(Path(path)) as archive:
             raw_manifest = _manifest_bytes(archive)
-            return cls(parse_and_validate(raw_manifest), raw_manifest, path=Path(path).absolute())
+            with _stream(archive).reading_ahead() if verified_up_to else nullcontext():
+                manifest = parse_and_validate(raw_manifest)
+                if verified_up_to and sum(file.size for file in manifest.files) <= verified_up_to:
+                    for _ in _after_manifest(archive, manifest, checked=True):
+                        pass
+        return cls(manifest, raw_manifest, path=Path(path).absolute())
 
     def checked_files(self) -> Iterator[tuple[Member, Iterator[bytes]]]:
         return _members(self, checked=True)
@@ -74,28 +79,49 @@ class BundleFile(Contents):
 
 
 def _members(bundle: BundleFile, checked: bool) -> Iterator[tuple[Member, Iterator[bytes]]]:
-    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
-    expected = {member.path: member for member in bundle.manifest.files}
-    seen = {MANIFEST}
     with _opened(bundle.path) as archive:
         if _manifest_bytes(archive) != bundle.raw_manifest:
             raise ShapeError("it was replaced while in use")
-        while header := archive.next():
-            _check_header(header)
-            if header.name in seen:
-                raise ShapeError(f"it holds {header.name!r} twice")
-            if header.name not in expected:
-                raise ShapeError(f"it holds {header.name!r}, which its manifest does not list")
-            seen.add(header.name)
-            member = expected[header.name]
-            content = _content_of(member, archive, header, checked)
+        for member, content in _after_manifest(archive, bundle.manifest, checked):
             yield member, _with_damage_reported(bundle.path, content)
-            for _ in content:
-                pass
-        if missing := expected.keys() - seen:
-            raise ShapeError(f"{min(missing)!r} is missing from it")
-        if not _stream(archive).is_at_end():
-            raise ShapeError("something follows its last member")
+
+
+def _after_manifest(
+    archive: tarfile.TarFile, manifest: Manifest, checked: bool
+) -> Iterator[tuple[Member, Iterator[bytes]]]:
+    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
+    listed = {member.path: member for member in manifest.files}
+    seen = {MANIFEST}
+    for name, size in _headers(archive, manifest.files):
+        if name in seen:
+            raise ShapeError(f"it holds {name!r} twice")
+        if name not in listed:
+            raise ShapeError(f"it holds {name!r}, which its manifest does not list")
+        seen.add(name)
+        content = _content_of(listed[name], archive, size, checked)
+        yield listed[name], content
+        for _ in content:
+            pass
+    if missing := listed.keys() - seen:
+        raise ShapeError(f"{min(missing)!r} is missing from it")
+    if not _stream(archive).is_at_end():
+        raise ShapeError("something follows its last member")
+
+
+def _headers(archive: tarfile.TarFile, members: Iterable[Member]) -> Iterator[tuple[str, int]]:
+    """Each header's name and size. One that is just as we write it needs no parsing."""
+    stream = _stream(archive)
+    for member in itertools.chain(members, itertools.repeat(None)):
+        stream.seek(archive.offset)
+        # A global header of PAX changes the meaning of all that follow it.
+        if member and not archive.pax_headers and stream.skips(header_of(member)):
+            archive.offset = stream.tell() + member.size + -member.size % tarfile.BLOCKSIZE
+            yield member.path, member.size
+        elif header := archive.next():
+            _check_header(header)
+            yield header.name, header.size
+        else:
+            return
 
 
 @contextmanager
@@ -134,7 +160,7 @@ def _manifest_bytes(archive: tarfile.TarFile) -> bytes:
     _check_header(header)
     if header.size > MOST_MANIFEST_BYTES:
         raise ShapeError(f"its manifest is over the limit of {MOST_MANIFEST_BYTES >> 20} MiB")
-    return b"".join(_content(archive, header))
+    return b"".join(_content(archive, header.size))
 
 
 def _check_header(header: tarfile.TarInfo) -> None:
@@ -146,14 +172,14 @@ def _check_header(header: tarfile.TarInfo) -> None:
 
 
 def _content_of(
-    member: Member, archive: tarfile.TarFile, header: tarfile.TarInfo, checked: bool
+    member: Member, archive: tarfile.TarFile, size: int, checked: bool
 ) -> Iterator[bytes]:
     digest = hashlib.sha256()
-    if header.size == member.size:
-        for chunk in _content(archive, header):
+    if size == member.size:
+        for chunk in _content(archive, size):
             digest.update(chunk if checked else b"")
             yield chunk
-    if header.size != member.size or (checked and digest.hexdigest() != member.sha256):
+    if size != member.size or (checked and digest.hexdigest() != member.sha256):
         raise ShapeError(f"{member.path!r} was altered: its hash does not match")
 
 
@@ -167,55 +193,14 @@ def _stream(archive: tarfile.TarFile) -> Gunzip:
     return cast(Gunzip, archive.fileobj)
 
 
-def _content(archive: tarfile.TarFile, header: tarfile.TarInfo) -> Iterator[bytes]:
-    left = header.size
+def _content(archive: tarfile.TarFile, size: int) -> Iterator[bytes]:
+    left = size
     while left > 0:
         chunk = _stream(archive).read_some(left)
         if not chunk:
             raise EOFError
         left -= len(chunk)
         yield chunk
-
-
-class Gunzip:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._inflate = file, zlib.decompressobj(_WITH_HEADER)
-        self._piece, self._used, self._before = b"", 0, 0
-
-    def read_some(self, most: int) -> bytes:
-        """The result is empty only at the end, where gzip's own sum has been checked."""
-        while self._used == len(self._piece) and not self._inflate.eof:
-            packed = self._inflate.unconsumed_tail or self._file.read(_PACKED_PIECE)
-            self._before += self._used
-            self._piece, self._used = self._inflate.decompress(packed, MOST_AT_ONCE), 0
-            if not (packed or self._piece or self._inflate.eof):
-                raise EOFError
-        data = self._piece[self._used : self._used + most]
-        self._used += len(data)
-        return data
-
-    def read(self, size: int) -> bytes:
-        # `tarfile` reads a long-name header whole, whatever size it claims to have.
-        if not 0 <= size <= MOST_AT_ONCE:
-            raise ShapeError("a member's header is far too large")
-        data = self.read_some(size)
-        while len(data) < size and (more := self.read_some(size - len(data))):
-            data += more
-        return data
-
-    def tell(self) -> int:
-        return self._before + self._used
-
-    def seek(self, position: int) -> None:
-        if position < self.tell():
-            raise ShapeError("its members overlap")
-        while position > self.tell() and self.read_some(position - self.tell()):
-            pass
-
-    def is_at_end(self) -> bool:
-        """Whether only padding is left."""
-        has_more = self.read(MOST_AT_ONCE).strip(b"\0") or self.read(1)
-        return not (has_more or self._inflate.unused_data or self._file.read(1))
 
 
 def validate(manifest: Manifest, raw: bytes) -> None:

@@ -18,10 +18,9 @@ from bundle_runner.formats.manifest import MANIFEST, Member
 from bundler.config.files import cache_folder
 from bundler.contents.listing import Chunks, Contents, Payload, listed_files, reporting_disk_errors
 from bundler.contents.reader import BundleFile
+from bundler.contents.tar_headers import header_of
 
 SAMPLE = 1 << 13
-# 1980, the earliest that a zip file can hold: some tools refuse to pack files that are older.
-_TIME = 315532800
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # With no name, time or system.
 _LAST_BLOCK = b"\x03\x00"
 _PACKED_BLOCK = 128 << 10
@@ -60,10 +59,7 @@ def _remove(path: Path, owner: int) -> None:
 
 
 def _write_member(stream: GzipStream, member: Member, chunks: Chunks) -> None:
-    header = tarfile.TarInfo(member.path)
-    header.size, header.mtime = member.size, _TIME
-    header.mode = 0o755 if member.executable else 0o644
-    stream.write(header.tobuf(tarfile.PAX_FORMAT))
+    stream.write(header_of(member))
     is_sampled = False
     for chunk in chunks:
         # A pickle may open with a few bytes of names, which say nothing of the rest.

@@ -62,5 +62,14 @@ def frozen(cls: type[T]) -> type[T]:
     return cls
 
 
+def from_all_fields(cls: type[T], values: dict[str, Any]) -> T:
+    """As `cls(**values)`, but quicker, where the caller knows that they are just the fields."""
+    if hasattr(cls, "__post_init__"):
+        return cls(**values)
+    record = object.__new__(cls)
+    record.__dict__.update(values)
+    return record
+
+
 def _refuse_change(self: object, name: str, *value: object) -> None:
     raise FrozenInstanceError(f"cannot change the field {name!r}")
