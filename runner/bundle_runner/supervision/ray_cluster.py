@@ -5,8 +5,9 @@ from __future__ import annotations
 import secrets
 import shutil
 import socket
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -27,7 +28,8 @@ _MIB = 1024 * 1024
 _SMALLEST_STORE = 80 * _MIB
 _LARGEST_STORE = 200 * 1024 * _MIB
 _LARGEST_STORE_ON_A_MAC = 2 * 1024 * _MIB  # Ray refuses more there.
-_LAUNCH = "from ray.scripts.scripts import main; main()"
+# It waits for the end of its input, so that a worker can import Ray while the head starts.
+_LAUNCH = "import sys; from ray.scripts.scripts import main; sys.stdin.read(); main()"
 
 
 @contextmanager
@@ -47,11 +49,13 @@ def lead(node: Node, rendezvous: Rendezvous) -> Iterator[Node]:
     if _has(node, "grpc"):
         flags.append(f"--ray-client-server-port={client_port}")
     try:
-        with _running(node, rendezvous, host, temp, flags) as node:
-            if has_dashboard:
-                records.publish(task / rundir.ENDPOINT, str(dashboard_port).encode())
+        with _launched(node, rendezvous, host, temp, flags) as (node, start):
             shared = {context.VARIABLE: node.environment[context.VARIABLE]}
             rendezvous.post("head", {"host": host, "port": port, "temp": str(temp), "env": shared})
+            start()
+            rendezvous.post("listening")
+            if has_dashboard:
+                records.publish(task / rundir.ENDPOINT, str(dashboard_port).encode())
             node.monitor.checks.append(lambda: _check_head(host, port, rendezvous))
             try:
                 rendezvous.await_others(node.monitor)
@@ -70,15 +74,18 @@ def follow(node: Node, rendezvous: Rendezvous) -> None:
         return
     flags = [f"--address={head['host']}:{head['port']}"]
     host, temp = address_towards(head["host"]), Path(head["temp"])
-    with _running(node.adding(head["env"]), rendezvous, host, temp, flags):
-        rendezvous.post(f"joined-{node.allocation.rank}")
-        node.monitor.wait_until(lambda: bool(rendezvous.posted("over")), 0.2)
+    with _launched(node.adding(head["env"]), rendezvous, host, temp, flags) as (_, start):
+        if rendezvous.await_post("listening", node.monitor):
+            start()
+            rendezvous.post(f"joined-{node.allocation.rank}")
+            node.monitor.wait_until(lambda: bool(rendezvous.posted("over")), 0.2)
 
 
 @contextmanager
-def _running(
+def _launched(
     node: Node, rendezvous: Rendezvous, host: str, temp: Path, flags: list[str]
-) -> Iterator[Node]:
+) -> Iterator[tuple[Node, Callable[[], None]]]:
+    """Yields the node with Ray's variables, and a function that lets `ray start` run to its end."""
     node, rank = node.adding(_variables(node)), node.allocation.rank
     log = rendezvous.folder / f"start-{rank}.log"
     with claimed(temp), open(log, "wb") as output:
@@ -94,8 +101,12 @@ def _running(
         # Ray leaves temporary files behind. Slurm sets /tmp itself; any other value was chosen.
         if environment.get("TMPDIR", "/tmp") == "/tmp":
             environment["TMPDIR"] = str(temp)
-        with process_group(command, node.run.cwd, environment, output, scratch) as starter:
-            try:
+        group = process_group(command, node.run.cwd, environment, output, scratch, subprocess.PIPE)
+        with group as starter:
+
+            def start() -> None:
+                assert starter.stdin
+                starter.stdin.close()
                 node.monitor.wait_until(lambda: starter.poll() is not None)
                 if starter.returncode:
                     tail = quoted(log.read_text(errors="replace"))
@@ -103,7 +114,9 @@ def _running(
                         f"Ray did not start on {socket.gethostname()}{tail}",
                         f"its logs are in {rendezvous.folder}; it needs about 2G (--mem)",
                     )
-                yield node
+
+            try:
+                yield node, start
             finally:
                 if rendezvous.read("over") not in ("succeeded", "cancelled"):
                     _keep_logs(temp, rendezvous.folder / f"logs-{rank}")

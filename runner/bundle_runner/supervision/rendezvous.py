@@ -1,7 +1,8 @@
 """Coordinates the nodes of one attempt, through files in a folder that all of them see.
 
-The first node posts `head`, each other answers with `joined-N` or `failed-N`, and `over` from the
-first gets `left-N` in return. Before that, `warning` and `stopping` have each signal its own ranks.
+The first node posts `head`, and then `listening` if it starts Ray. Each other answers with
+`joined-N` or `failed-N`, and `over` from the first gets `left-N` in return. Before that, `warning`
+and `stopping` have each signal its own ranks.
 If `next` comes before `over`, all meet again in another folder, to serve that working folder.
 """
 
@@ -111,8 +112,12 @@ class Rendezvous:
                 raise HostError(f"the first node has been silent for {silence:.0f} s")
 
         monitor.checks.append(check_heartbeat)
-        monitor.wait_until(lambda: bool(self.posted("head") or self.posted("over")), 0.05)
-        return None if self.posted("over") else self.read("head")
+        return self.read("head") if self.await_post("head", monitor) else None
+
+    def await_post(self, name: str, monitor: StopMonitor) -> bool:
+        """Returns False if the attempt has ended."""
+        monitor.wait_until(lambda: bool(self.posted(name) or self.posted("over")), 0.05)
+        return not self.posted("over")
 
 
 def free_ports(count: int) -> list[int]:
