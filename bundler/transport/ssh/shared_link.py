@@ -27,6 +27,7 @@ T = TypeVar("T")
 _PROTOCOL = 2  # A server may have been started by another release.
 # After a network change or a laptop's sleep, a kept login may never answer.
 _ANSWER_SECONDS = 5
+_SEND_BUFFER = 1 << 20  # Holds a whole chunk of an upload.
 _START_SERVER = "import sys; sys.path[:] = {!r}; from {}.server import main; main({})"
 
 
@@ -119,6 +120,7 @@ class _SocketPipe:
         self._owner = os.getpid()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             socket.send_fds(connection, [b"\0"], [self._errors.fileno()])
             connection.sendall(pickle.dumps((command, login)))
             if error := pickle.load(self._output):

@@ -25,6 +25,7 @@ from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 
 GREETING = b"bundle-agent-1\n"
 CHUNK = 1 << 20
+F_SETPIPE_SZ = 1031  # `fcntl` has this name only from Python 3.10.
 RECEIPT_SECONDS = 30
 REMOVED = ".bundle-removed-"
 UNANSWERED = -1000  # In place of an exit status.
@@ -62,6 +63,9 @@ class Server:
         self.replies.flush()
 
     def payload(self) -> Iterator[bytes]:
+        if self.unread > CHUNK and sys.platform == "linux":
+            with suppress(OSError):  # With a larger pipe, sshd and we wait less for each other.
+                fcntl.fcntl(self.requests, F_SETPIPE_SZ, CHUNK)
         while self.unread:
             chunk = self.requests.read(min(self.unread, CHUNK))
             if not chunk:
