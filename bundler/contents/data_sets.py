@@ -101,7 +101,8 @@ def index(path: Path, left_out: LeftOut, with_times: bool) -> Totals:
         return totals[with_times]
     rows, top = pickle.loads(memo.rows), path if path.is_dir() else path.parent
     mappings = Mappings()
-    for folder in sorted(stamps.keys() | memo.stamps.keys()):
+    folders = stamps.keys() | memo.stamps.keys()
+    for folder in sorted(each for each in folders if stamps.get(each) != memo.stamps.get(each)):
         now, before = stamps.get(folder, {}), memo.stamps.get(folder, {})
         for name in before.keys() - now.keys():
             del rows[folder + name]

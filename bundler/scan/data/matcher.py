@@ -316,9 +316,9 @@ class Roles:
         return roles, following
 
     def _definers_of(self, function: str) -> list[Path]:
-        users = [(f, unit.source) for f in self._users_of(function) for unit in self._units[f]]
+        binders = [unit for unit in self._in_order if function in unit.facts.bound]
         heads = (f"{kind} {function}(".encode(errors="replace") for kind in ("def", "class"))
-        return [file for head in heads for file, source in users if head in source]
+        return [unit.file for head in heads for unit in binders if head in unit.source]
 
     def _users_of(self, text: str) -> list[Path]:
         """The files whose source has the text, other than as the start of a longer name."""
