@@ -6,7 +6,11 @@ import sys
 import tarfile
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
+from bundle_runner.formats.manifest import Member
+from bundler.contents.tar_headers import header_of
 from tests.support.pythons import find_python
 from tests.support.user import User
 
@@ -107,3 +111,14 @@ def test_the_runner_works_on_python_3_9(user, tmp_path):
     done = host.execute([find_python("3.9"), "runner.pyz"], expect=1)
     assert "Python 3.9" in done.stderr
     assert done.stderr.endswith("work.Diverged: the loss is inf\n")
+
+
+@given(st.text("ab/. é", min_size=1, max_size=120), st.integers(0, 1 << 38), st.booleans())
+@example("a" * 100, 8**11 - 1, True)
+@example("a" * 101, 0, False)
+@example("a", 8**11, False)
+def test_a_header_is_the_one_that_tarfile_writes(path, size, is_executable):
+    expected = tarfile.TarInfo(path)
+    expected.size, expected.mode = size, 0o755 if is_executable else 0o644
+    expected.mtime = 315532800
+    assert header_of(Member(path, "", size, is_executable)) == expected.tobuf(tarfile.PAX_FORMAT)

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import tarfile
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -104,6 +105,13 @@ DAMAGES = {
     "huge": (with_manifest(lambda m: m["files"][-1].update(size=1 << 50)), "the limit"),
     "many": (with_manifest(lambda m: m.update(files=m["files"][:1] * 200_001)), "the limit"),
     "huge manifest": (claiming(1 << 32, tarfile.REGTYPE), "the limit"),
+    "renamed by a global header": (
+        lambda path: gzip.compress(
+            tarfile.TarInfo.create_pax_global_header({"path": "manifest.json"})
+            + gzip.decompress(path.read_bytes())
+        ),
+        "twice",
+    ),
     "huge header": (claiming(1 << 32, tarfile.GNUTYPE_LONGNAME), "far too large"),
 }
 
@@ -112,9 +120,27 @@ DAMAGES = {
 def test_damage_is_refused_by_name(sound, name):
     damage, expected = DAMAGES[name]
     sound.write_bytes(damage(sound))
-    with pytest.raises(BundleError) as caught:
+    threads = threading.active_count()
+    with pytest.raises(BundleError, match=expected):
         BundleFile.open(sound).verify()
-    assert expected in str(caught.value)
+    with pytest.raises(BundleError, match=expected):
+        BundleFile.open(sound, verified_up_to=1 << 30)
+    assert threading.active_count() <= threads
+
+
+def test_members_are_read_in_any_order_and_with_any_headers(user):
+    """There are enough bytes for some headers to lie across two unpacked pieces."""
+    names = [f"data/{number}{'é' * (number % 7 == 0)}" for number in range(600)]
+    user.write({name: name * 2000 for name in (*names, "data/" + "long" * 40)})
+    built = user.write({"main.py": "def run(): pass"}).build(include=("data",), output="b.tar.gz")
+    manifest, *rest = contents(built.path)
+    expected = {member.name: data for member, data in rest}
+    for member, _ in rest[::3]:
+        member.mtime = 1
+    for repacked in (built.path.read_bytes(), *(packed([manifest, *rest[::n]]) for n in (1, -1))):
+        built.path.write_bytes(repacked)
+        bundle = BundleFile.open(built.path, verified_up_to=1 << 30)
+        assert {m.path: b"".join(chunks) for m, chunks in bundle.checked_files()} == expected
 
 
 @pytest.mark.own_root
