@@ -1,11 +1,18 @@
 """What keeps a ship quick. These count work, since times would vary from run to run."""
 
+import ast
+import keyword
+import re
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from bundler.config.machine import this_machine
+from bundler.scan.entries import shell
+from bundler.scan.source import calls, expressions
+from bundler.scan.source.reader import read_facts
 from tests.support.packages import make_wheel
 
 SHIP = """
@@ -71,3 +78,29 @@ def test_an_unchanged_rebuild_parses_nothing_and_reads_only_what_travels(
     again, read, parsed = build()
     assert (again, parsed) == (first, [])
     assert read == {"train.py": 3, "model.py": 1, "layers.py": 1, "weights.bin": 3}
+
+
+def test_a_script_that_calls_itself_is_not_read_at_every_depth(user, monkeypatch):
+    read, read_shell = Counter(), shell.read_shell
+
+    def counted(source, *rest):
+        read[source] += 1
+        return read_shell(source, *rest)
+
+    monkeypatch.setattr(shell, "read_shell", counted)
+    user.write({"Makefile": "all:\n\t$(MAKE) all\n\tpython train.py", "train.py": "import yaml"})
+    assert [pin.key for pin in user.command_manifest("make").requirements] == ["pyyaml"]
+    assert 0 < read["python train.py"] <= 3
+
+
+def test_the_quick_test_of_a_calls_name_skips_no_rule(monkeypatch):
+    """Calls everything that the rules name, as a function and as a method."""
+    rules = Path(calls.__file__).read_text() + Path(expressions.__file__).read_text()
+    names = sorted(set(re.findall(r'"\.?([A-Za-z_]\w*(?:\.\w+)*)"', rules)))
+    forms = ('{}("a/b.txt", "c/d")', 'x.{}("$A/b.txt")', 'Path("e").{}()')
+    lines = [form.format(name) for name in names for form in forms if not keyword.iskeyword(name)]
+    tree = ast.parse("\n".join(lines))
+    quick = read_facts(tree, this_machine(), is_package=False, is_main=False)
+    monkeypatch.setattr(expressions, "_is_known", lambda name, method: True)
+    assert quick.paths
+    assert vars(quick) == vars(read_facts(tree, this_machine(), is_package=False, is_main=False))

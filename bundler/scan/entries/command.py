@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -97,7 +98,7 @@ class CommandResolver:
         self.portable: PortableScript | None = None  # The entry, if that is a job script.
         self._keeps_python = False  # True while the entry's job script is being read.
         self._finder = ProgramFinder(workspace, findings, declared, self.needs)
-        self._seen: set[Invocation] = set()
+        self._least_depths: dict[Invocation, int] = {}
 
     def add(self, start: Invocation) -> None:
         """One word is a line for the shell, and several are a program and its arguments."""
@@ -160,9 +161,10 @@ class CommandResolver:
         return (relocate(text, roots) if is_moved else text).replace(f"{VENV_ALIAS}/bin/", "")
 
     def _add_words(self, start: Invocation) -> None:
-        if start in self._seen:
+        # A script that calls itself would be read again at each depth, and show nothing new.
+        if self._least_depths.get(same := replace(start, depth=0), math.inf) <= start.depth:
             return
-        self._seen.add(start)
+        self._least_depths[same] = start.depth
         while start.words and (assignment := ASSIGNMENT.fullmatch(start.words[0])):
             name, value = assignment.groups()
             start = replace(start, words=start.words[1:], settings=(*start.settings, (name, value)))
