@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 from pathlib import Path
 
 from bundle_runner.formats import rundir
@@ -43,11 +44,11 @@ class Run:
     def runner(self) -> Path:
         return self.code / RUNNER
 
-    @property
+    @cached_property
     def task(self) -> Path:
         return self.folder / rundir.task_folder(self.index)
 
-    @property
+    @cached_property
     def inbox(self) -> Path:
         return self.folder / rundir.INBOXES / str(self.index)
 

@@ -29,6 +29,7 @@ from bundle_runner.frozen import from_all_fields
 T = TypeVar("T")
 
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_ENCODER = json.JSONEncoder(default=vars, sort_keys=True, separators=(",", ":"))
 
 
 class ShapeError(BundleError):
@@ -37,7 +38,7 @@ class ShapeError(BundleError):
 
 def encode(record: object) -> bytes:
     """One record always gives the same bytes, so they can be hashed."""
-    return json.dumps(record, default=vars, sort_keys=True, separators=(",", ":")).encode()
+    return _ENCODER.encode(record).encode()
 
 
 def identify(record: object) -> str:
