@@ -22,6 +22,7 @@ from tests.support.user import User
 PROGRAMS = Path(__file__).with_name("programs")
 DELAYED_PORT = 2250
 DELAY = 0.025  # Each way.
+RANDOM_STARTS = 12
 FUNCTIONS = {
     "main.py": "def run(data=None): return 1",
     "heavy.py": "import numpy, ray\ndef run(): return 1",
@@ -80,7 +81,7 @@ def _median(action: Callable[[], object], repeats: int = REPEATS) -> float:
     return statistics.median(times)
 
 
-def _means(*actions: Callable[[], object], repeats: int = 12) -> list[float]:
+def _means(*actions: Callable[[], object], repeats: int = RANDOM_STARTS) -> list[float]:
     """The actions take turns, and each starts at a random moment of Slurm's second."""
     times: list[list[float]] = [[] for _ in actions]
     for _ in range(repeats):
@@ -193,13 +194,13 @@ class Site:
         work = f"Upload 400 MB{where} (a second ship sends {upload['again']:.0f} kB)"
         compare(work, upload["seconds"], "`scp`", theirs, upload)
 
-        calls = self.measure("map", 1000)
+        maps = [self.measure("map", 1000) for _ in range(RANDOM_STARTS)]
         compare(
             f"1,000 short calls by `.map`, 250 to a job{where}",
-            calls["seconds"],
+            statistics.mean(each["seconds"] for each in maps),
             "submitit's `map_array`, ten times its 100",
             peer["array"] * 10,
-            calls,
+            maps[-1],
         )
         call = self.measure("executor", 50)
         compare(

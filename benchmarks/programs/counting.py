@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import resource
 import statistics
 import sys
@@ -75,6 +76,7 @@ def upload(megabytes):
 def spread(count):
     square = bundler.remote(lambda x: x * x, python="3.12")
     square(0)
+    time.sleep(1 + random.random())  # Slurm looks at its queue once a second.
     counts.clear()
     numbers = range(int(count))
     return {"seconds": timed(lambda: square.map(numbers, calls_per_job=len(numbers) // 4).result())}
