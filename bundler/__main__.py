@@ -12,7 +12,6 @@ def main() -> None:
     # `sweep --debug` runs the user's code here, and an open file of theirs is written at exit.
     if not any(word.startswith("--debug") for word in sys.argv):
         gc.set_threshold(1_000_000)  # Imports and a scan make millions of objects and few cycles.
-        sys.setswitchinterval(0.0003)  # Or a thread waits 5 ms after each call of zlib or a socket.
         atexit.register(_exit_without_freeing, statuses)  # The first handler is the last to run.
     from bundler import cli
 

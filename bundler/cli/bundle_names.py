@@ -43,13 +43,13 @@ def open_bundle(name: os.PathLike[str]) -> Contents:
     return open_contents(name).copied() if job_named(name) else open_contents(name)
 
 
-def open_contents(name: os.PathLike[str], verified_up_to: int = 0) -> Contents:
-    """Of a job, this fetches only the manifest. A file is opened as by `BundleFile.open`."""
+def open_contents(name: os.PathLike[str]) -> Contents:
+    """Of a job, this fetches only the manifest."""
     job = job_named(name)
     if job is None:
         from bundler.contents.reader import BundleFile
 
-        return BundleFile.open(name, verified_up_to)
+        return BundleFile.open(name)
     from bundler.jobs.past_runs import record_of_call
     from bundler.jobs.stored_bundle import StoredContents
 

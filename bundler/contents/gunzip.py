@@ -2,69 +2,32 @@
 
 from __future__ import annotations
 
-import threading
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from queue import SimpleQueue
-from typing import BinaryIO
+from typing import BinaryIO, cast
+
+from zlib_ng import zlib_ng  # It unpacks about three times as quickly as `zlib`.
 
 from bundle_runner.formats.records import ShapeError
 
+GzipError = cast(type[Exception], zlib_ng.error)
+
 _MOST_AT_ONCE = 1 << 20
 _PACKED_PIECE = 256 << 10
-_WITH_HEADER = 16 + zlib.MAX_WBITS
-_PIECES_AHEAD = 16
+_WITH_HEADER = 16 + zlib_ng.MAX_WBITS
 
 
 class Gunzip:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._inflate = file, zlib.decompressobj(_WITH_HEADER)
-        self._next_piece = self._unpack_piece
+        self._file, self._inflate = file, zlib_ng.decompressobj(_WITH_HEADER)
         self._piece, self._used, self._before = b"", 0, 0
 
-    @contextmanager
-    def reading_ahead(self) -> Iterator[None]:
-        """Unpacks in another thread. The stream cannot be read after the block."""
-        wanted, ready = SimpleQueue[bool](), SimpleQueue[bytes | Exception]()
-
-        def unpack() -> None:
-            while wanted.get():
-                try:
-                    ready.put(self._unpack_piece())
-                except Exception as error:
-                    ready.put(error)
-
-        def next_piece() -> bytes:
-            wanted.put(True)
-            if isinstance(piece := ready.get(), Exception):
-                raise piece
-            return piece
-
-        for _ in range(_PIECES_AHEAD):
-            wanted.put(True)
-        thread, self._next_piece = threading.Thread(target=unpack), next_piece
-        thread.start()
-        try:
-            yield
-        finally:
-            wanted.put(False)
-            thread.join()
-
-    def _unpack_piece(self) -> bytes:
-        """The result is empty only at the end, where gzip's own sum has been checked."""
-        while not self._inflate.eof:
-            packed = self._inflate.unconsumed_tail or self._file.read(_PACKED_PIECE)
-            if piece := self._inflate.decompress(packed, _MOST_AT_ONCE):
-                return piece
-            if not (packed or self._inflate.eof):
-                raise EOFError
-        return b""
-
     def read_some(self, most: int) -> bytes:
-        """The result is empty only at the end."""
-        if self._used == len(self._piece):
-            self._piece, self._used, self._before = self._next_piece(), 0, self.tell()
+        """The result is empty only at the end, where gzip's own sum has been checked."""
+        while self._used == len(self._piece) and not self._inflate.eof:
+            packed = self._inflate.unconsumed_tail or self._file.read(_PACKED_PIECE)
+            self._before += self._used
+            self._piece, self._used = self._inflate.decompress(packed, _MOST_AT_ONCE), 0
+            if not (packed or self._piece or self._inflate.eof):
+                raise EOFError
         data = self._piece[self._used : self._used + most]
         self._used += len(data)
         return data

@@ -7,9 +7,8 @@ import itertools
 import os
 import re
 import tarfile
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -37,13 +36,14 @@ from bundle_runner.formats.manifest import (
 from bundle_runner.formats.records import ShapeError
 from bundle_runner.lazy import regex
 from bundler.config.machine import PLATFORMS
-from bundler.contents.gunzip import Gunzip
+from bundler.contents.gunzip import Gunzip, GzipError
 from bundler.contents.listing import Contents, ListedFiles
 from bundler.contents.tar_headers import header_of
 
-_DAMAGE_ERRORS = (tarfile.TarError, zlib.error, EOFError, ValueError, RecursionError)
+_DAMAGE_ERRORS = (tarfile.TarError, GzipError, EOFError, ValueError, RecursionError)
 
 _ALWAYS_THERE = {CALL, PYTHON_VERSION, REQUIREMENTS, RUNNER}
+_SHA256 = regex(r"[0-9a-f]{64}")
 _PIN_LINE = regex(
     r"[A-Za-z0-9][\w.-]*(\[[\w.,-]+\])?(==[\w.!+-]+| @ [\w+]+://\S+)( \\\n    --hash=\w+:\w+)*"
 )
@@ -59,16 +59,11 @@ class BundleFile(Contents):
     path: Path = field(kw_only=True)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], verified_up_to: int = 0) -> BundleFile:
-        """Reads the manifest, and verifies the files if they hold at most that many bytes."""
+    def open(cls, path: str | os.PathLike[str]) -> BundleFile:
+        """Reads the manifest alone."""
         with _opened(Path(path)) as archive:
             raw_manifest = _manifest_bytes(archive)
-            with _stream(archive).reading_ahead() if verified_up_to else nullcontext():
-                manifest = parse_and_validate(raw_manifest)
-                if verified_up_to and sum(file.size for file in manifest.files) <= verified_up_to:
-                    for _ in _after_manifest(archive, manifest, checked=True):
-                        pass
-        return cls(manifest, raw_manifest, path=Path(path).absolute())
+            return cls(parse_and_validate(raw_manifest), raw_manifest, path=Path(path).absolute())
 
     def checked_files(self) -> Iterator[tuple[Member, Iterator[bytes]]]:
         return _members(self, checked=True)
@@ -79,33 +74,26 @@ class BundleFile(Contents):
 
 
 def _members(bundle: BundleFile, checked: bool) -> Iterator[tuple[Member, Iterator[bytes]]]:
+    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
+    expected = {member.path: member for member in bundle.manifest.files}
+    seen = {MANIFEST}
     with _opened(bundle.path) as archive:
         if _manifest_bytes(archive) != bundle.raw_manifest:
             raise ShapeError("it was replaced while in use")
-        for member, content in _after_manifest(archive, bundle.manifest, checked):
-            yield member, _with_damage_reported(bundle.path, content)
-
-
-def _after_manifest(
-    archive: tarfile.TarFile, manifest: Manifest, checked: bool
-) -> Iterator[tuple[Member, Iterator[bytes]]]:
-    """Each member with its content. If `checked`, so is each hash, of what is skipped too."""
-    listed = {member.path: member for member in manifest.files}
-    seen = {MANIFEST}
-    for name, size in _headers(archive, manifest.files):
-        if name in seen:
-            raise ShapeError(f"it holds {name!r} twice")
-        if name not in listed:
-            raise ShapeError(f"it holds {name!r}, which its manifest does not list")
-        seen.add(name)
-        content = _content_of(listed[name], archive, size, checked)
-        yield listed[name], content
-        for _ in content:
-            pass
-    if missing := listed.keys() - seen:
-        raise ShapeError(f"{min(missing)!r} is missing from it")
-    if not _stream(archive).is_at_end():
-        raise ShapeError("something follows its last member")
+        for name, size in _headers(archive, bundle.manifest.files):
+            if name in seen:
+                raise ShapeError(f"it holds {name!r} twice")
+            if name not in expected:
+                raise ShapeError(f"it holds {name!r}, which its manifest does not list")
+            seen.add(name)
+            content = _content_of(expected[name], archive, size, checked)
+            yield expected[name], _with_damage_reported(bundle.path, content)
+            for _ in content:
+                pass
+        if missing := expected.keys() - seen:
+            raise ShapeError(f"{min(missing)!r} is missing from it")
+        if not _stream(archive).is_at_end():
+            raise ShapeError("something follows its last member")
 
 
 def _headers(archive: tarfile.TarFile, members: Iterable[Member]) -> Iterator[tuple[str, int]]:
@@ -246,7 +234,7 @@ def _check_models(manifest: Manifest) -> None:
         from bundle_runner.downloads.libraries import LIBRARIES
 
         names = [model.name, model.revision, model.commit or "-", *(model.other_files or ())]
-        hashes = (re.fullmatch(r"[0-9a-f]{64}", file.sha256) for file in model.files)
+        hashes = (_SHA256.fullmatch(file.sha256) for file in model.files)
         is_whole = model.library in LIBRARIES and all(hashes)
         if not (is_whole and all(map(is_inside, [*names, *(file.path for file in model.files)]))):
             raise ShapeError(f"its model {model.name!r:.100} has no valid names and hashes")
@@ -267,16 +255,14 @@ def _check_members(manifest: Manifest) -> None:
         raise ShapeError(f"it lists more than {MOST_MEMBERS:,} members, which is the limit")
     if sum(member.size for member in manifest.files) > MOST_UNPACKED_BYTES:
         raise ShapeError(f"it unpacks to more than {MOST_UNPACKED_BYTES >> 30} GiB, the limit")
-    paths: set[str] = set()
+    paths, fixed = set[str](), {*_ALWAYS_THERE, FUNCTION}
     for member in manifest.files:
-        is_known = member.path in (*_ALWAYS_THERE, FUNCTION) or member.path.startswith(
-            (SOURCES, WHEELS)
-        )
+        is_known = member.path in fixed or member.path.startswith((SOURCES, WHEELS))
         if not is_inside(member.path) or not is_known:
             raise ShapeError(f"it lists {member.path!r}, which is outside a bundle's tree")
         if member.path in paths:
             raise ShapeError(f"it lists {member.path!r} twice")
-        if member.size < 0 or not re.fullmatch(r"[0-9a-f]{64}", member.sha256):
+        if member.size < 0 or not _SHA256.fullmatch(member.sha256):
             raise ShapeError(f"it gives {member.path!r} no valid size and hash")
         paths.add(member.path)
     if missing := _ALWAYS_THERE - paths:

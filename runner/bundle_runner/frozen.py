@@ -6,9 +6,10 @@ start `bundle`, and half of the time to start the runner, which a job does three
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from typing import dataclass_transform
@@ -34,6 +35,9 @@ def frozen(cls: type[T]) -> type[T]:
     has_check = hasattr(cls, "__post_init__")
 
     def __init__(self: Any, /, *arguments: object, **given: object) -> None:
+        if len(arguments) == len(positional) == len(defaults) and not (given or has_check):
+            self.__dict__.update(zip(positional, arguments))  # A manifest has thousands of these.
+            return
         count = len(arguments) + len(given)
         given.update(zip(positional, arguments))
         if len(given) != count or not required <= given.keys() <= defaults.keys():
@@ -62,13 +66,15 @@ def frozen(cls: type[T]) -> type[T]:
     return cls
 
 
-def from_all_fields(cls: type[T], values: dict[str, Any]) -> T:
-    """As `cls(**values)`, but quicker, where the caller knows that they are just the fields."""
+def from_all_fields(cls: type[T], tables: Sequence[dict[str, Any]]) -> tuple[T, ...]:
+    """As `cls(**table)` for each, but quicker. The caller knows that they have just the fields."""
     if hasattr(cls, "__post_init__"):
-        return cls(**values)
-    record = object.__new__(cls)
-    record.__dict__.update(values)
-    return record
+        return tuple(cls(**table) for table in tables)
+    made = tuple(object.__new__(cls) for _ in tables)
+    in_order = dict.fromkeys(each.name for each in fields(cast(Any, cls)))  # JSON output keeps it.
+    for record, table in zip(made, tables):
+        record.__dict__.update(in_order, **table)
+    return made
 
 
 def _refuse_change(self: object, name: str, *value: object) -> None:

@@ -2,7 +2,6 @@ import gzip
 import io
 import json
 import tarfile
-import threading
 
 import pytest
 from hypothesis import given, settings
@@ -120,12 +119,9 @@ DAMAGES = {
 def test_damage_is_refused_by_name(sound, name):
     damage, expected = DAMAGES[name]
     sound.write_bytes(damage(sound))
-    threads = threading.active_count()
-    with pytest.raises(BundleError, match=expected):
+    with pytest.raises(BundleError) as caught:
         BundleFile.open(sound).verify()
-    with pytest.raises(BundleError, match=expected):
-        BundleFile.open(sound, verified_up_to=1 << 30)
-    assert threading.active_count() <= threads
+    assert expected in str(caught.value)
 
 
 def test_members_are_read_in_any_order_and_with_any_headers(user):
@@ -139,7 +135,7 @@ def test_members_are_read_in_any_order_and_with_any_headers(user):
         member.mtime = 1
     for repacked in (built.path.read_bytes(), *(packed([manifest, *rest[::n]]) for n in (1, -1))):
         built.path.write_bytes(repacked)
-        bundle = BundleFile.open(built.path, verified_up_to=1 << 30)
+        bundle = BundleFile.open(built.path)
         assert {m.path: b"".join(chunks) for m, chunks in bundle.checked_files()} == expected
 
 

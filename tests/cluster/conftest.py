@@ -28,6 +28,7 @@ CLIENT_NEEDS = (
     "tree-sitter",
     "tree-sitter-bash",
     "uv",
+    "zlib-ng",
 )
 FORGETFUL = "echo 'slurm_load_jobs error: Invalid job id specified'; exit 1"  # As squeue.
 PEERS = ("submitit", "slurminade", "pyslurmutils")

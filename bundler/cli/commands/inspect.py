@@ -8,6 +8,7 @@ from bundle_runner.errors import BundleError
 from bundle_runner.formats import records
 from bundler.cli import console
 from bundler.cli.bundle_names import open_contents
+from bundler.contents.reader import BundleFile
 from bundler.report.document import document_of
 from bundler.report.text import overview
 
@@ -33,9 +34,11 @@ def inspect(
     """
     if why is not None and sbom:
         raise BundleError("--why and --sbom both print an answer", "give one at a time")
-    manifest = open_contents(file, _LARGEST_VERIFIED).manifest
-    document = document_of(manifest)
-    if file.is_file() and document.size > _LARGEST_VERIFIED:
+    bundle = open_contents(file)
+    manifest, document = bundle.manifest, document_of(bundle.manifest)
+    if isinstance(bundle, BundleFile) and document.size <= _LARGEST_VERIFIED:
+        bundle.verify()
+    elif file.is_file():
         console.labelled("note", "only the manifest was read; `bundle check` verifies the rest")
     # Each view is imported when asked for, which keeps the plain one quick.
     if html:

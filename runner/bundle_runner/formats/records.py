@@ -92,7 +92,7 @@ def _convert(kind: Any, value: Any, where: str, strict: bool) -> Any:
         if parts[0] in _KINDS and set(map(type, value)) <= {parts[0]}:
             return tuple(value)
         if _need_no_converting(parts[0], value):
-            return tuple([from_all_fields(parts[0], table) for table in value])
+            return from_all_fields(parts[0], value)
         return tuple(_convert(parts[0], v, f"{where}[{i}]", strict) for i, v in enumerate(value))
     if not isinstance(value, Mapping):
         raise _mismatch(where, "a table", value)
