@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,13 +35,12 @@ def write_file(contents: Contents, project: Project | None, output: Path) -> Bun
 
 def _mode_for(contents: Contents, project: Project) -> int:
     """A mode that lets only those read the bundle who can read all its files and their folders."""
-    inside, mode = os.path.join(project.folder_above(contents.manifest.cwd), ""), 0o666
-    paths = folders = {str(payload.original) for payload in contents.payloads if payload.original}
-    while folders := {f for f in map(os.path.dirname, folders) if f.startswith(inside)} - {inside}:
-        paths = paths | folders
-    for path in paths:
+    base, mode = project.folder_above(contents.manifest.cwd), 0o666
+    files = {payload.original for payload in contents.payloads if payload.original}
+    folders = {f for each in {file.parent for file in files} for f in (each, *each.parents)}
+    for path in (*files, *(folder for folder in folders if base in folder.parents)):
         with suppress(FileNotFoundError):  # A generated file is not on disk.
-            readers = os.stat(path).st_mode & 0o044
+            readers = path.stat().st_mode & 0o044
             mode &= 0o600 | readers | readers >> 1
     return mode
 

@@ -72,12 +72,9 @@ def find_uv(tools: Tools, python: str = sys.executable) -> str | None:
     ours.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ours.parent) as target, suppress(HostError, OSError):
         pip = [python, tools.pip] if tools.pip else [python, "-m", "pip"]
-        flags = ["--no-input", "--timeout=10", "--only-binary=:all:", f"--target={target}"]
-        run_installer(
-            [*pip, "install", "--no-compile", *flags, *tools.indexes.flags(), "uv"],
-            tools,
-            tools.root,
-        )
+        flags = ["--no-input", "--timeout=10", "--only-binary=:all:", "--no-compile"]
+        flags += [f"--target={target}", *tools.indexes.flags()]
+        run_installer([*pip, "install", *flags, "uv"], tools, tools.root)
         os.replace(Path(target, "bin/uv"), ours)
         return str(ours)
     return None
