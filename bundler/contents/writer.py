@@ -13,6 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from zlib_ng.zlib_ng import crc32  # Packing stays with `zlib`, whose version decides the bytes.
+
 from bundle_runner.formats import records
 from bundle_runner.formats.manifest import MANIFEST, Member
 from bundler.config.files import cache_folder
@@ -91,7 +93,7 @@ class GzipStream:
     def write(self, data: bytes | memoryview) -> None:
         self._size += len(data)
         if not self._is_packing:
-            self._crc = zlib.crc32(data, self._crc)
+            self._crc = crc32(data, self._crc)
             self._store(memoryview(data))
             return
         for start in range(0, len(data), _PACKED_BLOCK):
@@ -106,7 +108,7 @@ class GzipStream:
 
     def _write_packed(self, leaving: int) -> None:
         if self._unpacked:
-            self._crc = zlib.crc32(self._unpacked, self._crc)
+            self._crc = crc32(self._unpacked, self._crc)
             self._blocks.append(self._start(self._unpacked))
             self._unpacked = bytearray()
         while len(self._blocks) > leaving:
