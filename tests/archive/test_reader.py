@@ -125,7 +125,7 @@ def test_damage_is_refused_by_name(sound, name):
 
 
 def test_members_are_read_in_any_order_and_with_any_headers(user):
-    """There are enough bytes for some headers to lie across two unpacked pieces."""
+    """The files are large enough to be unpacked in several pieces."""
     names = [f"data/{number}{'é' * (number % 7 == 0)}" for number in range(600)]
     user.write({name: name * 2000 for name in (*names, "data/" + "long" * 40)})
     built = user.write({"main.py": "def run(): pass"}).build(include=("data",), output="b.tar.gz")
