@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from bundle_runner.errors import BundleError, warn
+from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
 from bundler.config.units import counted, printable, show_size
@@ -152,9 +152,8 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
 
 def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileInfo]]:
     """Yields each file with its path on the host, which is the backup's if it has changed."""
-    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     backed_up = _backed_up(store, home)
-    files = {f.path: (folder, f) for f in with_reconnect(functools.partial(listing, folder))}
+    files = {f.path: (folder, f) for f in _listing(store, home, folder)}
     if backed_up:
         inside = folder.removeprefix(home)
         backup, stamps = f"{home}/{rundir.BACKUP}{inside}", backed_up.files
@@ -163,10 +162,25 @@ def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileI
             for path, (_, file) in files.items()
             if stamps.get(f"{inside}/{path}"[1:], ())[:2] == file[1:3]
         }
-        copies = with_reconnect(functools.partial(listing, backup))
+        copies = _listing(store, home, backup)
         files = {file.path: (backup, file) for file in copies} | unchanged
     for path, (top, file) in files.items():
         yield f"{top}/{path}", _with_relative_link(file, folder)
+
+
+def _listing(store: Store, home: str, folder: str) -> list[FileInfo]:
+    """Unless the task still reports open files, this waits for names that NFS caches as missing."""
+    if not isinstance(store, Agent):
+        return with_reconnect(functools.partial(store.files_in, folder))
+    deadline = time.monotonic() + rundir.STALE_SECONDS
+    while True:
+        files, hidden = with_reconnect(functools.partial(store.files_and_links_in, folder))
+        if not hidden or with_reconnect(lambda: store.matching(home, rundir.WRITING_FILES)):
+            return files
+        if time.monotonic() > deadline:
+            message = f"the host lists {hidden[0]}, but its file system does not show it yet"
+            raise HostError(message, "try again in a minute")
+        time.sleep(2)
 
 
 def _backed_up(store: Store, home: str) -> rundir.BackedUp | None:

@@ -103,13 +103,13 @@ class Agent:
         in_background(start)
 
     def ask_ahead(self, spans: Sequence[Span], listed: tuple[str, str, str] | None = None) -> None:
-        """Makes one round trip for the calls of `read`, `files_in` and `matching` that come next.
+        """Makes one round trip for the next calls of `read`, `files_and_links_in` and `matching`.
 
-        `listed` has the argument of `files_in`, and then the two of `matching`.
+        `listed` has the argument of `files_and_links_in`, and then the two of `matching`.
         """
         requests = _reads(spans)
         if listed:
-            requests.append(({"do": "list", "folder": listed[0]}, ()))
+            requests.append(({"do": "list", "folder": listed[0], "is_awaited": True}, ()))
             requests.append(({"do": "match", "folder": listed[1], "pattern": listed[2]}, ()))
         try:
             with self._lock:
@@ -118,7 +118,7 @@ class Agent:
         except ConnectionLost:
             raise
         except HostError:
-            pass  # `read` or `files_in` will get the same error, and report it.
+            pass  # The next call will get the same error, and report it.
 
     def _has_ahead(self, requests: list[Request]) -> bool:
         is_fresh = bool(requests and self._ahead) and time.monotonic() < self._ahead_until
@@ -188,10 +188,13 @@ class Agent:
         self._tell([({"do": "link", "folder": folder, "files": files}, ())])
 
     def files_in(self, folder: str) -> list[FileInfo]:
-        return [file for file in self.files_and_links_in(folder) if not file.link]
+        listed = self._ask(do="list", folder=folder, is_awaited=False)["files"]
+        return [file for file in map(FileInfo._make, listed) if not file.link]
 
-    def files_and_links_in(self, folder: str) -> list[FileInfo]:
-        return list(map(FileInfo._make, self._ask(do="list", folder=folder)["files"]))
+    def files_and_links_in(self, folder: str) -> tuple[list[FileInfo], list[str]]:
+        """For a folder that another host writes. Also returns the paths that NFS still hides."""
+        reply = self._ask(do="list", folder=folder, is_awaited=True)
+        return list(map(FileInfo._make, reply["files"])), reply["hidden"]
 
     def read_pieces(self, files: Sequence[tuple[str, int]], offset: int | None) -> list[Piece]:
         """Reads that many bytes of each path, in one reply.

@@ -1,6 +1,7 @@
 """Run directories behind a model of NFS's caches, and with a quota."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -42,6 +43,25 @@ def test_an_outcome_that_another_program_has_looked_for_is_waited_for(lab, lapto
     eventually(lambda: not lab.shell("login", "squeue -h"))
     assert laptop.json("status")["state"] in ("unknown", "succeeded")
     assert laptop.json("result")["state"] == "succeeded"
+
+
+@pytest.mark.parametrize("looked_for", [None, "work", "work/out.txt"])
+def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked_for):
+    gate = lab.folder / f"home/alice/gate-{os.urandom(4).hex()}"
+    first = laptop.json("ship", "work:wait_for", "--arg", f"gate={gate}", "--detach")["job"]
+    laptop.write({"late.py": "def run(): open('out.txt', 'w').write('late')"})
+    job = laptop.json("ship", "late:run", "--after", first, "--detach")
+    task = f"{job['folder']}/calls/0"
+    if looked_for == "work/out.txt":
+        lab.shell("login", f"mkdir {task}/work")
+    with lab.stale_caches(12 if looked_for else 600):
+        laptop.bundle("pull")
+        if looked_for:  # By another program.
+            lab.shell("login", f"! test -e {task}/{looked_for}")
+    gate.touch()
+    laptop.bundle("result", job["job"], "--json")
+    laptop.bundle("pull")
+    assert (laptop.folder / "out.txt").read_text() == "late"
 
 
 def test_the_wait_for_a_missing_outcome_does_not_begin_again_with_each_command(

@@ -199,8 +199,11 @@ class Server:
             time.sleep(seconds / 50)
         return {}
 
-    def do_list(self, folder: str) -> Reply:
-        """Plain files, and links with their targets."""
+    def do_list(self, folder: str, is_awaited: bool) -> Reply:
+        """Plain files, and links with their targets. `hidden` are listed, but cannot be opened."""
+        if is_awaited and not is_listed(folder):  # NFS would remember that it was not there.
+            return {"files": [], "hidden": []}
+        hidden = [folder] if is_awaited and not os.path.lexists(folder) else []
         files, prefixes, is_cached = [], [""], caches_times(folder)
         for prefix in prefixes:
             entries = []
@@ -214,13 +217,14 @@ class Server:
                     status = os.lstat(entry.path)  # The entry may remember an earlier answer.
                     link = os.readlink(entry.path) if entry.is_symlink() else None
                 except FileNotFoundError:
+                    hidden.append(entry.path)
                     continue
                 name, mode = prefix + entry.name, status.st_mode
                 if stat.S_ISDIR(mode):
                     prefixes.append(name + "/")
                 elif link or stat.S_ISREG(mode):
                     files.append((name, status.st_size, status.st_mtime_ns, mode & 0o100 > 0, link))
-        return {"files": sorted(files)}
+        return {"files": sorted(files), "hidden": list(filter(is_listed, hidden))}
 
     def do_read_pieces(self, paths: List[str], lengths: List[int], offset: Optional[int]) -> Reply:
         """Gives each piece's length, its file's size and time after the read, and any error."""
@@ -411,6 +415,12 @@ def caches_times(folder: str) -> bool:
         line = rb"(?m)^\S+ \S+ %d:%d .* - (nfs|fuse|cifs|smb|beegfs)"
         return bool(re.search(line % (os.major(device), os.minor(device)), mounts.read()))
     return False
+
+
+def is_listed(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.basename(path) in os.listdir(os.path.dirname(path))
+    return os.path.lexists(path)  # Its folder may not be readable.
 
 
 def size_of(path: str) -> Optional[int]:
