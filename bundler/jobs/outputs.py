@@ -175,10 +175,13 @@ def _listing(store: Store, home: str, folder: str) -> list[FileInfo]:
     deadline = time.monotonic() + rundir.STALE_SECONDS
     while True:
         files, hidden = with_reconnect(functools.partial(store.files_and_links_in, folder))
-        if not hidden or with_reconnect(lambda: store.matching(home, rundir.WRITING_FILES)):
+        if not hidden:
+            return files
+        message = f"the host lists {printable(hidden[0])}, but its file system does not show it yet"
+        if with_reconnect(lambda: store.matching(home, rundir.WRITING_FILES)):
+            warn(message)  # A running job may hide a name at any time, by replacing a file.
             return files
         if time.monotonic() > deadline:
-            message = f"the host lists {hidden[0]}, but its file system does not show it yet"
             raise HostError(message, "try again in a minute")
         time.sleep(2)
 
