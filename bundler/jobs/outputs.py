@@ -169,7 +169,7 @@ def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileI
 
 
 def _listing(store: Store, home: str, folder: str) -> list[FileInfo]:
-    """Unless the task still reports open files, this waits for names that NFS caches as missing."""
+    """Waits for the files that NFS has cached as missing, and never returns a list without them."""
     if not isinstance(store, Agent):
         return with_reconnect(functools.partial(store.files_in, folder))
     deadline = time.monotonic() + rundir.STALE_SECONDS
@@ -177,11 +177,8 @@ def _listing(store: Store, home: str, folder: str) -> list[FileInfo]:
         files, hidden = with_reconnect(functools.partial(store.files_and_links_in, folder))
         if not hidden:
             return files
-        message = f"the host lists {printable(hidden[0])}, but its file system does not show it yet"
-        if with_reconnect(lambda: store.matching(home, rundir.WRITING_FILES)):
-            warn(message)  # A running job may hide a name at any time, by replacing a file.
-            return files
         if time.monotonic() > deadline:
+            message = f"the host lists {printable(hidden[0])}, but cannot open it yet"
             raise HostError(message, "try again in a minute")
         time.sleep(2)
 

@@ -13,7 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from bundle_runner.errors import HostError
+from bundle_runner.formats import records, rundir
 from bundler.config.files import state_folder
+from bundler.jobs.outputs import outputs_in
 from bundler.transfer.fetch import Output
 from bundler.transfer.pull import errors_of, pull
 from bundler.transport.agent import Agent
@@ -298,3 +301,15 @@ def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
     with pytest.warns(UserWarning, match=r"as far as it has written: \S*train.log"):
         verdicts = pulled_with(job, {"sees_all": False})
     assert verdicts == {"last.pt": "changing", "scores.txt": "changing", "train.log": "fetched"}
+
+
+def test_a_file_that_stays_hidden_fails_the_listing_even_beside_a_killed_jobs_report(
+    tmp_path, monkeypatch
+):
+    (tmp_path / f"{rundir.WRITING}0").write_bytes(records.encode(rundir.Writing({})))
+    (tmp_path / rundir.INPUTS).write_bytes(records.encode(rundir.Inputs({})))
+    host = Agent("here", LocalLink(), sys.executable, is_local=True)
+    monkeypatch.setattr(host, "files_and_links_in", lambda folder: ([], [f"{folder}/out.txt"]))
+    monkeypatch.setattr(rundir, "STALE_SECONDS", -1)
+    with pytest.raises(HostError, match=r"lists .*/out\.txt, but cannot open it"):
+        list(outputs_in(host, str(tmp_path), checkpoints=False))
