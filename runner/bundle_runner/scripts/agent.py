@@ -64,7 +64,7 @@ class Server:
 
     def payload(self) -> Iterator[bytes]:
         if self.unread > CHUNK and sys.platform == "linux":
-            with suppress(OSError):  # With a larger pipe, sshd and we wait less for each other.
+            with suppress(OSError):  # A larger pipe makes sshd and this script wait less.
                 fcntl.fcntl(self.requests, F_SETPIPE_SZ, CHUNK)
         while self.unread:
             chunk = self.requests.read(min(self.unread, CHUNK))
@@ -190,6 +190,11 @@ class Server:
                 self.listings[folder].update(os.listdir(folder))
         return self.listings[folder]
 
+    def those_listed(self, paths: List[str]) -> List[str]:
+        """The paths that are in their folders' listings now. Each folder is listed once."""
+        self.listings.clear()
+        return [p for p in paths if os.path.basename(p) in self.listing(os.path.dirname(p))]
+
     def do_linger(self, lines: int, seconds: float, **span: Any) -> Reply:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -200,8 +205,9 @@ class Server:
         return {}
 
     def do_list(self, folder: str, is_awaited: bool) -> Reply:
-        """Plain files, and links with their targets. `hidden` are listed, but cannot be opened."""
-        if is_awaited and not is_listed(folder):  # NFS would remember that it was not there.
+        """Plain files, links with their targets, and the listed paths that cannot be opened."""
+        # NFS would remember a folder that is looked up too early as missing.
+        if is_awaited and not self.those_listed([folder]):
             return {"files": [], "hidden": []}
         hidden = [folder] if is_awaited and not os.path.lexists(folder) else []
         files, prefixes, is_cached = [], [""], caches_times(folder)
@@ -224,7 +230,7 @@ class Server:
                     prefixes.append(name + "/")
                 elif link or stat.S_ISREG(mode):
                     files.append((name, status.st_size, status.st_mtime_ns, mode & 0o100 > 0, link))
-        return {"files": sorted(files), "hidden": list(filter(is_listed, hidden))}
+        return {"files": sorted(files), "hidden": self.those_listed(hidden) if is_awaited else []}
 
     def do_read_pieces(self, paths: List[str], lengths: List[int], offset: Optional[int]) -> Reply:
         """Gives each piece's length, its file's size and time after the read, and any error."""
@@ -415,12 +421,6 @@ def caches_times(folder: str) -> bool:
         line = rb"(?m)^\S+ \S+ %d:%d .* - (nfs|fuse|cifs|smb|beegfs)"
         return bool(re.search(line % (os.major(device), os.minor(device)), mounts.read()))
     return False
-
-
-def is_listed(path: str) -> bool:
-    with suppress(OSError):
-        return os.path.basename(path) in os.listdir(os.path.dirname(path))
-    return os.path.lexists(path)  # Its folder may not be readable.
 
 
 def size_of(path: str) -> Optional[int]:
