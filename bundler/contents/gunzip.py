@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import BinaryIO, cast
 
-from zlib_ng import zlib_ng  # It unpacks about three times as quickly as `zlib`.
+from zlib_ng import zlib_ng  # zlib-ng unpacks about three times as quickly as `zlib`.
 
 from bundle_runner.formats.records import ShapeError
 
@@ -42,7 +42,7 @@ class Gunzip:
         return data
 
     def skips(self, expected: bytes) -> bool:
-        """Goes past these bytes, if they come next and are unpacked already."""
+        """Skips these bytes if they come next in the unpacked piece, and says whether it did."""
         comes_next = self._piece.startswith(expected, self._used)
         self._used += len(expected) if comes_next else 0
         return comes_next

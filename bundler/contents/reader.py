@@ -97,11 +97,11 @@ def _members(bundle: BundleFile, checked: bool) -> Iterator[tuple[Member, Iterat
 
 
 def _headers(archive: tarfile.TarFile, members: Iterable[Member]) -> Iterator[tuple[str, int]]:
-    """Each header's name and size. One that is just as we write it needs no parsing."""
+    """Yields each member's name and size. A header that equals `header_of` is not parsed."""
     stream = _stream(archive)
     for member in itertools.chain(members, itertools.repeat(None)):
         stream.seek(archive.offset)
-        # A global header of PAX changes the meaning of all that follow it.
+        # A global PAX header changes the meaning of every later header.
         if member and not archive.pax_headers and stream.skips(header_of(member)):
             archive.offset = stream.tell() + member.size + -member.size % tarfile.BLOCKSIZE
             yield member.path, member.size

@@ -192,7 +192,7 @@ class Agent:
         return [file for file in map(FileInfo._make, listed) if not file.link]
 
     def files_and_links_in(self, folder: str) -> tuple[list[FileInfo], list[str]]:
-        """For a folder that another host writes. Also returns the paths that NFS still hides."""
+        """Lists a folder that another host writes, and the paths that NFS caches as missing."""
         reply = self._ask(do="list", folder=folder, is_awaited=True)
         return list(map(FileInfo._make, reply["files"])), reply["hidden"]
 

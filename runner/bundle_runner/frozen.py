@@ -36,7 +36,8 @@ def frozen(cls: type[T]) -> type[T]:
 
     def __init__(self: Any, /, *arguments: object, **given: object) -> None:
         if len(arguments) == len(positional) == len(defaults) and not (given or has_check):
-            self.__dict__.update(zip(positional, arguments))  # A manifest has thousands of these.
+            # No check is needed, which matters for the thousands of records in a manifest.
+            self.__dict__.update(zip(positional, arguments))
             return
         count = len(arguments) + len(given)
         given.update(zip(positional, arguments))
@@ -67,11 +68,12 @@ def frozen(cls: type[T]) -> type[T]:
 
 
 def from_all_fields(cls: type[T], tables: Sequence[dict[str, Any]]) -> tuple[T, ...]:
-    """As `cls(**table)` for each, but quicker. The caller knows that they have just the fields."""
+    """As `cls(**table)` for each table, but quicker. Each must have exactly the class's fields."""
     if hasattr(cls, "__post_init__"):
         return tuple(cls(**table) for table in tables)
     made = tuple(object.__new__(cls) for _ in tables)
-    in_order = dict.fromkeys(each.name for each in fields(cast(Any, cls)))  # JSON output keeps it.
+    # `--json` prints a record's fields in the order of its `__dict__`.
+    in_order = dict.fromkeys(each.name for each in fields(cast(Any, cls)))
     for record, table in zip(made, tables):
         record.__dict__.update(in_order, **table)
     return made

@@ -27,7 +27,7 @@ T = TypeVar("T")
 _PROTOCOL = 2  # A server may have been started by another release.
 # After a network change or a laptop's sleep, a kept login may never answer.
 _ANSWER_SECONDS = 5
-_SEND_BUFFER = 1 << 20  # Holds a whole chunk of an upload.
+_SEND_BUFFER = 1 << 20  # The buffer holds a whole chunk of an upload.
 _START_SERVER = "import sys; sys.path[:] = {!r}; from {}.server import main; main({})"
 
 

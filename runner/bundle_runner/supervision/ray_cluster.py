@@ -28,7 +28,7 @@ _MIB = 1024 * 1024
 _SMALLEST_STORE = 80 * _MIB
 _LARGEST_STORE = 200 * 1024 * _MIB
 _LARGEST_STORE_ON_A_MAC = 2 * 1024 * _MIB  # Ray refuses more there.
-# It waits for the end of its input, so that a worker can import Ray while the head starts.
+# This program waits for its input to close, so a worker can import Ray while the head starts.
 _LAUNCH = "import sys; from ray.scripts.scripts import main; sys.stdin.read(); main()"
 
 

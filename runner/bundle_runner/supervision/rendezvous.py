@@ -115,7 +115,7 @@ class Rendezvous:
         return self.read("head") if self.await_post("head", monitor) else None
 
     def await_post(self, name: str, monitor: StopMonitor) -> bool:
-        """Returns False if the attempt has ended."""
+        """Waits until `name` is posted. Returns False if the attempt has ended."""
         monitor.wait_until(lambda: bool(self.posted(name) or self.posted("over")), 0.05)
         return not self.posted("over")
 
