@@ -429,9 +429,9 @@ def test_a_notebook_comes_back_executed(user, install):
     user.write({**TOOL, "tools/my book.ipynb": "\ufeff" + notebook(*cells)})
     user.bundle("run", "tools/my book.ipynb", "--scope", "minimal", "--", "it's")
     executed = json.loads((user.folder / "tools/my book.executed.ipynb").read_text())
-    *pieces, value = executed["cells"][1]["outputs"]  # A stream may come in several.
-    printed = {"text": [text for piece in pieces for text in piece["text"]]}
-    assert (printed["text"], value["data"]["text/plain"]) == (["ok\r\n"], ["""('ok', ["it's"])"""])
+    *pieces, value = executed["cells"][1]["outputs"]  # A stream may be split, even in a line.
+    printed = "".join(text for piece in pieces for text in piece["text"])
+    assert (printed, value["data"]["text/plain"]) == ("ok\r\n", ["""('ok', ["it's"])"""])
 
     user.write({"tools/my book.ipynb": notebook("1 / 0")})
     assert "ZeroDivisionError" in user.bundle("run", "tools/my book.ipynb", expect=1).stderr
