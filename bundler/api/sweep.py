@@ -79,7 +79,9 @@ class Sweep:
         """As `Job.pull`, with a folder for each point."""
         handle, folder = self._handle, Path(to or "").absolute()
         for _ in outputs.pulling_rounds(handle.has_ended if watch else None):
-            found = outputs.matching(handle.outputs(checkpoints=False), only, exclude)
+            found = outputs.wait_for_outputs(
+                lambda: handle.outputs(checkpoints=False), only, exclude
+            )
             verdicts = pull(handle.host, handle.id, found, folder, force)
         return pulled_paths(verdicts)
 

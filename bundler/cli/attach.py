@@ -234,7 +234,7 @@ def _follow(job: JobHandle, with_log: bool, as_json: bool) -> Status:
 
 def show_outputs(job: JobHandle) -> int:
     """Names the job's files, and fetches them if that was asked for. Returns an exit code."""
-    outputs = list(job.outputs(checkpoints=False)) if job.pulls else job.written()
+    outputs = job.outputs_to_pull() if job.pulls else job.written()
     if not outputs:
         return 0
     summary, *names = describe_outputs(outputs)

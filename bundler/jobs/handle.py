@@ -197,6 +197,11 @@ class JobHandle:
             results.require(self.host, self.record, self.record.folder)
         return iter(found)
 
+    def outputs_to_pull(
+        self, only: str | Sequence[str] = (), exclude: str | Sequence[str] = ()
+    ) -> list[fetch.Output]:
+        return outputs.wait_for_outputs(lambda: self.outputs(checkpoints=False), only, exclude)
+
     def pull(
         self, found: Iterable[fetch.Output], folder: Path | None = None, force: bool = False
     ) -> dict[str, Verdict]:
@@ -211,7 +216,9 @@ class JobHandle:
         tasks = self.begun()
         if not self.lists_outputs():
             return []
-        return list(outputs.list_outputs(self.host, self.tracker, tasks, self.call))
+        return outputs.without_hidden(
+            outputs.list_outputs(self.host, self.tracker, tasks, self.call)
+        )
 
     def lists_outputs(self) -> bool:
         """With many tasks, listing them would take long."""

@@ -147,7 +147,7 @@ class Job(Generic[T]):
         """
         handle = self._handle
         for _ in outputs.pulling_rounds(handle.has_ended if watch else None):
-            found = outputs.matching(handle.outputs(checkpoints=False), only, exclude)
+            found = handle.outputs_to_pull(only, exclude)
             verdicts = handle.pull(found, Path(to).absolute() if to else None, force)
         return pulled_paths(verdicts)
 
@@ -200,7 +200,7 @@ class Job(Generic[T]):
         handle = self._handle
         if not handle.pulls:
             return
-        verdicts = handle.pull(handle.outputs(checkpoints=False))
+        verdicts = handle.pull(handle.outputs_to_pull())
         hint = f"`bundle pull {self.id} --force` replaces them; `bundle result` has the value"
         for error in errors_of(verdicts, hint):
             # Other calls of the same job may still be writing, and each pulls when it ends.

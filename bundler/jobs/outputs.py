@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from bundle_runner.errors import BundleError, HostError, warn
+from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
-from bundler.config.units import counted, printable, show_size
+from bundler.config.units import counted, first_few, printable, show_size
 from bundler.jobs.job_records import Record, is_of_project
 from bundler.jobs.tracker import Tracker
 from bundler.transfer.fetch import Output, read_file, read_whole
@@ -25,7 +25,7 @@ from bundler.transport.base import FileInfo, Span, Store
 from bundler.transport.connect import with_reconnect
 
 MOST_LISTED = 10
-_LONGEST_PAUSE = 30
+_LONGEST_PAUSE, _HIDDEN_PAUSE = 30, 2
 
 
 def list_outputs(
@@ -68,7 +68,7 @@ def _by_owner(
 def _merged(record: Record, by_call: Mapping[int, Iterable[Output]]) -> list[tuple[int, Output]]:
     """An array's tasks share one folder here. A name that several wrote goes in each one's own."""
     found = [(call, output) for call, outputs in by_call.items() for output in outputs]
-    writers = Counter(output.file.path for _, output in found)
+    writers = Counter(output.file.path for _, output in found if not output.file.may_be_folder)
     folders = {str(folder) for path in writers for folder in PurePosixPath(path).parents}
     clashing = {path for path, count in writers.items() if count > 1 or path in folders}
     if clashing:
@@ -152,35 +152,21 @@ def outputs_of_point(store: Store, home: str, checkpoints: bool) -> Iterator[Out
 
 def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileInfo]]:
     """Yields each file with its path on the host, which is the backup's if it has changed."""
+    listing = store.files_and_links_in if isinstance(store, Agent) else store.files_in
     backed_up = _backed_up(store, home)
-    files = {f.path: (folder, f) for f in _listing(store, home, folder)}
+    files = {f.path: (folder, f) for f in with_reconnect(functools.partial(listing, folder))}
     if backed_up:
         inside = folder.removeprefix(home)
         backup, stamps = f"{home}/{rundir.BACKUP}{inside}", backed_up.files
         unchanged = {
             path: (folder, file)
             for path, (_, file) in files.items()
-            if stamps.get(f"{inside}/{path}"[1:], ())[:2] == file[1:3]
+            if file.is_hidden or stamps.get(f"{inside}/{path}"[1:], ())[:2] == file[1:3]
         }
-        copies = _listing(store, home, backup)
+        copies = with_reconnect(functools.partial(listing, backup))
         files = {file.path: (backup, file) for file in copies} | unchanged
     for path, (top, file) in files.items():
         yield f"{top}/{path}", _with_relative_link(file, folder)
-
-
-def _listing(store: Store, home: str, folder: str) -> list[FileInfo]:
-    """Waits for the files that NFS has cached as missing, and never returns a list without them."""
-    if not isinstance(store, Agent):
-        return with_reconnect(functools.partial(store.files_in, folder))
-    deadline = time.monotonic() + rundir.STALE_SECONDS
-    while True:
-        files, hidden = with_reconnect(functools.partial(store.files_and_links_in, folder))
-        if not hidden:
-            return files
-        if time.monotonic() > deadline:
-            message = f"the host lists {printable(hidden[0])}, but cannot open it yet"
-            raise HostError(message, "try again in a minute")
-        time.sleep(2)
 
 
 def _backed_up(store: Store, home: str) -> rundir.BackedUp | None:
@@ -221,10 +207,43 @@ def folder_name(name: str) -> str:
 
 def describe_outputs(outputs: Sequence[Output]) -> list[str]:
     """Their number and size, and then a line for each of the first few."""
-    files = [each.file for each in outputs]
+    files = [each.file for each in outputs if not each.file.is_hidden]
     lines = [f"{counted(len(files), 'file')}, {show_size(sum(file.size for file in files))}"]
     lines += [f"{printable(file.path)} ({show_size(file.size)})" for file in files[:MOST_LISTED]]
     return [*lines, f"and {len(files) - MOST_LISTED:,} more"] if files[MOST_LISTED:] else lines
+
+
+def wait_for_outputs(
+    listing: Callable[[], Iterable[Output]],
+    only: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+) -> list[Output]:
+    """Lists the matching outputs until NFS hides none. If time runs out, some are still hidden."""
+    deadline, has_warned = time.monotonic() + rundir.STALE_SECONDS, False
+    while True:
+        listed = list(listing())
+        found = matching((each for each in listed if not each.file.may_be_folder), only, exclude)
+        found += [each for each in listed if each.file.may_be_folder]  # It may hold a match.
+        hidden = [each for each in found if each.file.is_hidden]
+        if not hidden or time.monotonic() > deadline:
+            return found
+        if not has_warned:
+            warn(f"waiting up to {rundir.STALE_SECONDS} s for {describe_hidden(hidden)}")
+            has_warned = True
+        time.sleep(_HIDDEN_PAUSE)
+
+
+def without_hidden(outputs: Iterable[Output]) -> list[Output]:
+    """Leaves out the outputs that NFS hides, and names them in a warning."""
+    listed = list(outputs)
+    if hidden := [each for each in listed if each.file.is_hidden]:
+        warn(f"leaving out {describe_hidden(hidden)}: try again in a minute")
+    return [each for each in listed if not each.file.is_hidden]
+
+
+def describe_hidden(hidden: Sequence[Output]) -> str:
+    names = first_few([printable(posixpath.normpath(each.remote)) for each in hidden])
+    return f"{names}, which the host lists but NFS has cached as missing"
 
 
 def matching(

@@ -142,7 +142,7 @@ def _of_some_files(
     checkpoints: bool,
     only: Sequence[str],
 ) -> Removal:
-    chosen = outputs.matching(files(checkpoints), only, at_any_depth=False)
+    chosen = outputs.matching(outputs.without_hidden(files(checkpoints)), only, at_any_depth=False)
     homes = sorted({output.home for output in chosen if output.home})
     places = list(map(outputs.with_backup, chosen))
     paths, copies = [path for path, _ in places], [copy for _, copy in places]

@@ -79,7 +79,8 @@ def _has_all_files(job: JobHandle) -> bool:
 def _has_all_outputs(job: JobHandle) -> bool:
     outcomes = {task: job.tracker.traces_of(task).outcome for task in job.tracker.verdicts}
     return all(
-        sum(1 for _ in list_outputs(job.host, job.tracker, [task])) >= outcome.outputs
+        sum(not each.file.is_hidden for each in list_outputs(job.host, job.tracker, [task]))
+        >= outcome.outputs
         for task, outcome in outcomes.items()
         if outcome and outcome.outputs
     )

@@ -92,9 +92,12 @@ def pull(
     A file that the job has removed since it was listed gets no verdict.
     """
     memo, pulled = _memo_of(owner_id, folder)
-    puller = _Puller(store, pulled)
+    puller, listed = _Puller(store, pulled), list(outputs)
+    hidden = [str(folder / each.file.path) for each in listed if each.file.is_hidden]
+    puller.verdicts |= dict.fromkeys(hidden, "unreadable")
     try:
-        outputs = trackers.kept_apart(list(outputs), str(folder), owner_id, puller.is_own)
+        outputs = [each for each in listed if not each.file.is_hidden]
+        outputs = trackers.kept_apart(outputs, str(folder), owner_id, puller.is_own)
         paths = [each.file.below(str(folder)) for each in outputs]
         clashing = _clashing(set(paths), folder)
         puller.verdicts |= dict.fromkeys(clashing, "clashing")
@@ -201,7 +204,12 @@ def errors_of(verdicts: Mapping[str, Verdict], hint_for_kept: str) -> Iterator[B
     for verdict, kind, what, hint in (
         ("kept", BundleError, "these differ here, and were left as they are", hint_for_kept),
         ("changing", HostError, "the job may still be writing these", "pull again later"),
-        ("unreadable", HostError, "the host cannot read these", "check their permissions there"),
+        (
+            "unreadable",
+            HostError,
+            "the host cannot read these",
+            "check their permissions there, or on NFS pull again in a minute",
+        ),
         (
             "clashing",
             BundleError,

@@ -189,12 +189,13 @@ class Agent:
 
     def files_in(self, folder: str) -> list[FileInfo]:
         listed = self._ask(do="list", folder=folder, is_awaited=False)["files"]
-        return [file for file in map(FileInfo._make, listed) if not file.link]
+        return [file for file in itertools.starmap(FileInfo, listed) if not file.link]
 
-    def files_and_links_in(self, folder: str) -> tuple[list[FileInfo], list[str]]:
-        """Lists a folder that another host writes, and the paths that NFS caches as missing."""
+    def files_and_links_in(self, folder: str) -> list[FileInfo]:
+        """Lists a folder that another host writes, with the names that NFS hides."""
         reply = self._ask(do="list", folder=folder, is_awaited=True)
-        return list(map(FileInfo._make, reply["files"])), reply["hidden"]
+        hidden = [FileInfo(path, 0, 0, is_hidden=True) for path in reply["hidden"]]
+        return [*itertools.starmap(FileInfo, reply["files"]), *hidden]
 
     def read_pieces(self, files: Sequence[tuple[str, int]], offset: int | None) -> list[Piece]:
         """Reads that many bytes of each path, in one reply.

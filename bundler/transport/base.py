@@ -100,6 +100,12 @@ class FileInfo(NamedTuple):
     modified: int
     is_executable: bool = False
     link: str | None = None  # Its target, if it is a symbolic link.
+    is_hidden: bool = False  # NFS has cached it as missing, so only its name is known.
+
+    @property
+    def may_be_folder(self) -> bool:
+        """Whether it is a hidden name that the listing does not show to be a plain file."""
+        return self.path.endswith("/")
 
     def below(self, folder: str | Path) -> str:
         """Where its copy goes. The host chose the name, so it is not trusted."""

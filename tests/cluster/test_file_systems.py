@@ -45,13 +45,18 @@ def test_an_outcome_that_another_program_has_looked_for_is_waited_for(lab, lapto
     assert laptop.json("result")["state"] == "succeeded"
 
 
-@pytest.mark.parametrize("looked_for", [None, "work", "work/out.txt"])
-def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked_for):
+def ship_behind_a_gate(lab, laptop):
+    """Returns a job that writes two files, its task's folder, and the file that lets it start."""
     gate = lab.folder / f"home/alice/gate-{os.urandom(4).hex()}"
     first = laptop.json("ship", "work:wait_for", "--arg", f"gate={gate}", "--detach")["job"]
-    laptop.write({"late.py": "def run(): open('out.txt', 'w').write('late')"})
-    job = laptop.json("ship", "late:run", "--after", first, "--detach")
-    task = f"{job['folder']}/calls/0"
+    source = "def run(): return sum(open(n, 'w').write('late') for n in ('out.txt', 'other.csv'))"
+    job = laptop.write({"late.py": source}).json("ship", "late:run", "--after", first, "--detach")
+    return job["job"], f"{job['folder']}/calls/0", gate
+
+
+@pytest.mark.parametrize("looked_for", [None, "work", "work/out.txt"])
+def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked_for):
+    job, task, gate = ship_behind_a_gate(lab, laptop)
     if looked_for == "work/out.txt":
         lab.shell("login", f"mkdir {task}/work")
     with lab.stale_caches(12 if looked_for else 600):
@@ -59,9 +64,20 @@ def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked
         if looked_for:  # By another program.
             lab.shell("login", f"! test -e {task}/{looked_for}")
     gate.touch()
-    laptop.bundle("result", job["job"], "--json")
+    laptop.bundle("result", job, "--json")
     laptop.bundle("pull")
     assert (laptop.folder / "out.txt").read_text() == "late"
+
+
+def test_a_hidden_file_delays_neither_the_result_nor_the_status(lab, laptop):
+    job, task, gate = ship_behind_a_gate(lab, laptop)
+    lab.shell("login", f"mkdir {task}/work")
+    with lab.stale_caches(600):
+        lab.shell("login", f"! test -e {task}/work/out.txt")
+    gate.touch()
+    done = laptop.bundle("result", job)
+    assert (done.stdout, "work/out.txt, which the host lists" in done.stderr) == ("8\n", True)
+    assert [each["path"] for each in laptop.json("status")["outputs"]] == ["other.csv"]
 
 
 def test_the_wait_for_a_missing_outcome_does_not_begin_again_with_each_command(

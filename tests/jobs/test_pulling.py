@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +16,14 @@ import pytest
 
 from bundle_runner.errors import HostError
 from bundle_runner.formats import records, rundir
+from bundle_runner.scripts.agent import look_up_entries
 from bundler.config.files import state_folder
-from bundler.jobs.outputs import outputs_in
+from bundler.jobs.outputs import outputs_in, wait_for_outputs
+from bundler.launch.resumed_files import written_in
 from bundler.transfer.fetch import Output
-from bundler.transfer.pull import errors_of, pull
+from bundler.transfer.pull import errors_of, never_pulled, pull
 from bundler.transport.agent import Agent
+from bundler.transport.base import FileInfo
 from bundler.transport.processes import LocalLink
 from tests.support.user import eventually
 
@@ -303,13 +307,56 @@ def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
     assert verdicts == {"last.pt": "changing", "scores.txt": "changing", "train.log": "fetched"}
 
 
-def test_a_file_that_stays_hidden_fails_the_listing_even_beside_a_killed_jobs_report(
-    tmp_path, monkeypatch
-):
-    (tmp_path / f"{rundir.WRITING}0").write_bytes(records.encode(rundir.Writing({})))
-    (tmp_path / rundir.INPUTS).write_bytes(records.encode(rundir.Inputs({})))
-    host = Agent("here", LocalLink(), sys.executable, is_local=True)
-    monkeypatch.setattr(host, "files_and_links_in", lambda folder: ([], [f"{folder}/out.txt"]))
+@pytest.fixture
+def with_hidden(job, monkeypatch):
+    """Gives the job `a.txt` and a hidden path, and returns what lists its outputs."""
+    (job.there / rundir.INPUTS).write_bytes(records.encode(rundir.Inputs({})))
+    job.write(f"{rundir.WORK}/a.txt", b"a")
     monkeypatch.setattr(rundir, "STALE_SECONDS", -1)
-    with pytest.raises(HostError, match=r"lists .*/out\.txt, but cannot open it"):
-        list(outputs_in(host, str(tmp_path), checkpoints=False))
+    listing = job.agent.files_and_links_in
+
+    def hide(path):
+        hidden = FileInfo(path, 0, 0, is_hidden=True)
+        monkeypatch.setattr(job.agent, "files_and_links_in", lambda top: [*listing(top), hidden])
+        return lambda: outputs_in(job.agent, str(job.there), checkpoints=False)
+
+    return hide
+
+
+@pytest.mark.parametrize(
+    ("hidden", "only", "is_missed"),
+    [("b.bin", (), True), ("b.bin", "*.txt", False), ("b/", "*.txt", True), ("./", "*.txt", True)],
+)
+def test_a_path_that_stays_hidden_fails_a_pull_that_may_want_it(
+    job, with_hidden, hidden, only, is_missed
+):
+    verdicts = pull(job.agent, "ab", wait_for_outputs(with_hidden(hidden), only), job.here, False)
+    missed = {str(job.here / hidden): "unreadable"} if is_missed else {}
+    assert verdicts == {str(job.here / "a.txt"): "fetched", **missed}
+    assert [error.exit_code for error in errors_of(verdicts, "")] == [3] * is_missed
+
+
+def test_a_hidden_file_counts_as_never_pulled_and_stops_a_resume(job, with_hidden):
+    listing = with_hidden("b.bin")
+    pull(job.agent, "ab", listing(), job.here, False)
+    assert [each.file.path for each in never_pulled(listing())] == ["b.bin"]
+    with pytest.raises(HostError, match=r"cannot open \S*/b\.bin, which"):
+        list(written_in(job.agent, [str(job.there)]))
+
+
+@pytest.mark.parametrize(
+    ("misses", "expected"), [(3, (["a", "b"], [])), (1000, ([], ["a", "b/"]))], ids=["churn", "NFS"]
+)
+def test_a_name_is_hidden_only_if_every_try_misses_it(tmp_path, monkeypatch, misses, expected):
+    (tmp_path / "a").touch()
+    (tmp_path / "b").mkdir()
+    lstat, tries = os.lstat, Counter()
+
+    def missing_at_first(path):
+        tries[path] += 1
+        return lstat(path if tries[path] > misses else tmp_path / "absent")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "lstat", missing_at_first)
+        found, hidden = look_up_entries(str(tmp_path), is_cached=False)
+    assert (sorted(name for name, _, _ in found), sorted(hidden)) == expected

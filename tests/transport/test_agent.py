@@ -78,7 +78,7 @@ def test_an_answer_that_was_asked_for_ahead_is_used_once(host, link, tmp_path):
     spans = [Span(f"{tmp_path}/a")]
     host.ask_ahead(spans, (str(tmp_path), str(tmp_path), "?"))
     (tmp_path / "a").write_text("new")
-    assert [file.path for file in host.files_and_links_in(str(tmp_path))[0]] == ["a"]
+    assert [file.path for file in host.files_and_links_in(str(tmp_path))] == ["a"]
     assert [file.path for file in host.matching(str(tmp_path), "?")] == ["a"]
     assert (host.read(spans), link.round_trips) == ([b"old"], 1)
     assert host.read(spans) == [b"new"]

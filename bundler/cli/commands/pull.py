@@ -72,14 +72,16 @@ def pull(
     sources = _sources(runs_from(job_ids, cluster), len(job_ids) > 1, to, checkpoints)
 
     def wanted(source: _Source, may_warn: bool = True) -> list[Output]:
-        found = outputs.matching(source.run.outputs(checkpoints), only, exclude)
+        found = outputs.wait_for_outputs(lambda: source.run.outputs(checkpoints), only, exclude)
         if only and not found and may_warn:
             message = f"{source.kind} {source.owner_id} has written no {' or '.join(only)}"
             console.labelled("warning", message)
         return found
 
     if dry_run:
-        _show_sizes([(source, wanted(source)) for source in sources], as_json)
+        _show_sizes(
+            [(source, outputs.without_hidden(wanted(source))) for source in sources], as_json
+        )
         return 0
     fetched: dict[str, pulling.Verdict] = {}  # The files that any round has fetched.
     documents, verdicts = [], dict[str, pulling.Verdict]()

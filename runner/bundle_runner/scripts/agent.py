@@ -26,6 +26,7 @@ from typing import IO, Any, Callable, Dict, Iterator, List, Optional, Set, Tuple
 GREETING = b"bundle-agent-1\n"
 CHUNK = 1 << 20
 F_SETPIPE_SZ = 1031  # `fcntl` has this name only from Python 3.10.
+LOOKUP_TRIES = 10
 RECEIPT_SECONDS = 30
 REMOVED = ".bundle-removed-"
 UNANSWERED = -1000  # In place of an exit status.
@@ -190,11 +191,6 @@ class Server:
                 self.listings[folder].update(os.listdir(folder))
         return self.listings[folder]
 
-    def those_listed(self, paths: List[str]) -> List[str]:
-        """The paths that are in their folders' listings now. Each folder is listed once."""
-        self.listings.clear()
-        return [p for p in paths if os.path.basename(p) in self.listing(os.path.dirname(p))]
-
     def do_linger(self, lines: int, seconds: float, **span: Any) -> Reply:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -205,32 +201,27 @@ class Server:
         return {}
 
     def do_list(self, folder: str, is_awaited: bool) -> Reply:
-        """Plain files, links with their targets, and the listed paths that cannot be opened."""
-        # NFS would remember a folder that is looked up too early as missing.
-        if is_awaited and not self.those_listed([folder]):
-            return {"files": [], "hidden": []}
-        hidden = [folder] if is_awaited and not os.path.lexists(folder) else []
-        files, prefixes, is_cached = [], [""], caches_times(folder)
+        """Plain files, links with their targets, and the paths that NFS has cached as missing.
+
+        Such a path ends in a slash if it may be a folder.
+        """
+        if is_awaited:  # NFS would remember a folder that is looked up too early as missing.
+            self.listings.clear()
+            if os.path.basename(folder) not in self.listing(os.path.dirname(folder)):
+                return {"files": [], "hidden": []}
+            if not os.path.lexists(folder):
+                return {"files": [], "hidden": ["./"]}
+        files, hidden, prefixes, is_cached = [], [], [""], caches_times(folder)
         for prefix in prefixes:
-            entries = []
-            with suppress(OSError):
-                entries = list(os.scandir(os.path.join(folder, prefix)))
-            for entry in entries:
-                try:
-                    if is_cached and entry.is_file(follow_symlinks=False):
-                        with suppress(OSError):  # Opening a file refreshes its cached attributes.
-                            os.close(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK))
-                    status = os.lstat(entry.path)  # The entry may remember an earlier answer.
-                    link = os.readlink(entry.path) if entry.is_symlink() else None
-                except FileNotFoundError:
-                    hidden.append(entry.path)
-                    continue
-                name, mode = prefix + entry.name, status.st_mode
+            found, missed = look_up_entries(os.path.join(folder, prefix), is_cached)
+            for name, status, link in found:
+                name, mode = prefix + name, status.st_mode
                 if stat.S_ISDIR(mode):
                     prefixes.append(name + "/")
                 elif link or stat.S_ISREG(mode):
                     files.append((name, status.st_size, status.st_mtime_ns, mode & 0o100 > 0, link))
-        return {"files": sorted(files), "hidden": self.those_listed(hidden) if is_awaited else []}
+            hidden += [prefix + name for name in missed]
+        return {"files": sorted(files), "hidden": sorted(hidden)}
 
     def do_read_pieces(self, paths: List[str], lengths: List[int], offset: Optional[int]) -> Reply:
         """Gives each piece's length, its file's size and time after the read, and any error."""
@@ -412,6 +403,36 @@ def first_bytes(part: Optional[str], whole: str, count: int) -> Iterator[bytes]:
         with open(descriptor, "rb") as file:
             for start in range(0, count, CHUNK):
                 yield file.read(min(CHUNK, count - start))
+
+
+def look_up_entries(
+    folder: str, is_cached: bool
+) -> Tuple[List[Tuple[str, os.stat_result, Optional[str]]], List[str]]:
+    """Each entry's name, status and link target, and the names that are listed but never found.
+
+    A file that a job keeps removing and making again can be missed too, but not at every try.
+    """
+    found: List[Tuple[str, os.stat_result, Optional[str]]] = []
+    missed: Dict[str, bool] = {}  # For each, whether the listing says that it is a plain file.
+    for _ in range(LOOKUP_TRIES):
+        entries = []
+        with suppress(OSError):
+            entries = [each for each in os.scandir(folder) if not missed or each.name in missed]
+        missed = {}
+        for entry in entries:
+            try:
+                if is_cached and entry.is_file(follow_symlinks=False):
+                    with suppress(OSError):  # Opening a file refreshes its cached attributes.
+                        os.close(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK))
+                status = os.lstat(entry.path)  # The entry may remember an earlier answer.
+                link = os.readlink(entry.path) if entry.is_symlink() else None
+            except FileNotFoundError:
+                missed[entry.name] = entry.is_file(follow_symlinks=False)
+            else:
+                found.append((entry.name, status, link))
+        if not missed:
+            break
+    return found, [name if is_file else name + "/" for name, is_file in missed.items()]
 
 
 def caches_times(folder: str) -> bool:
