@@ -30,7 +30,12 @@ from bundler.config.units import counted, printable, show_size
 from bundler.contents.listing import Contents
 from bundler.jobs.handle import JobHandle
 from bundler.jobs.job_records import Record
-from bundler.jobs.outputs import ask_ahead_for_outputs, default_destination, describe_outputs
+from bundler.jobs.outputs import (
+    ask_ahead_for_outputs,
+    default_destination,
+    describe_outputs,
+    require_visible,
+)
 from bundler.jobs.results import with_fix
 from bundler.jobs.status import Status, job_error
 from bundler.jobs.watching import Stdout
@@ -244,7 +249,7 @@ def show_outputs(job: JobHandle) -> int:
     if job.pulls:
         return _pull_all(job, outputs)
     if NOTEBOOK_RUNNER in job.record.work.command and os.path.isdir(job.record.project):
-        _fetch_notebook(job, [each for each in outputs if each.file.path.endswith(EXECUTED_SUFFIX)])
+        _fetch_notebook(job, require_visible(job.outputs_to_pull(f"*{EXECUTED_SUFFIX}")))
     return 0
 
 

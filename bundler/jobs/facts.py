@@ -30,9 +30,11 @@ def facts_of(job: JobHandle, status: Status) -> dict[str, Any]:
     if status.has_ended:
         outcomes = host.matching(record.folder, f"{tasks}/{rundir.OUTCOME}")
         times["ended"] = max((each.modified / 1e9 for each in outcomes), default=None)
-    files = [output.file for output in job.written()]
+    written = job.written()
+    files = [output.file for output in written if not output.file.is_hidden]
     facts["outputs"] = [{"path": file.path, "bytes": file.size} for file in files[:MOST_OUTPUTS]]
-    facts["output_count"] = len(files) if files or job.lists_outputs() else None
+    is_whole = len(files) == len(written) and (files or job.lists_outputs())
+    facts["output_count"] = len(files) if is_whole else None
     if status.has_ended and status.state != "succeeded":
         with suppress(HostError):
             log = b"".join(job.log(False, LOG_LINES)).decode(errors="replace")

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from bundle_runner.errors import HostError, quoted
+from bundle_runner.errors import HostError, quoted, warn
 from bundle_runner.formats import rundir
 from bundler.backends.scheduler import SchedulerJobId
 from bundler.jobs import outputs, results
@@ -212,13 +212,14 @@ class JobHandle:
         return pull(self.host, self.record.id, found, folder, force)
 
     def written(self) -> list[fetch.Output]:
-        """The outputs to tell the user of."""
+        """The outputs to tell the user of. It does not wait for those that NFS hides."""
         tasks = self.begun()
         if not self.lists_outputs():
             return []
-        return outputs.without_hidden(
-            outputs.list_outputs(self.host, self.tracker, tasks, self.call)
-        )
+        found = list(outputs.list_outputs(self.host, self.tracker, tasks, self.call))
+        if hidden := [each for each in found if each.file.is_hidden]:
+            warn(f"the job has also written {outputs.describe_hidden(hidden)}")
+        return found
 
     def lists_outputs(self) -> bool:
         """With many tasks, listing them would take long."""

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast, overload
 
-from bundle_runner.errors import BundleError, HostError, warn
+from bundle_runner.errors import BundleError, warn
 from bundle_runner.formats import records, rundir
 from bundler.config.options import check_count
 from bundler.config.resources import read_resources
@@ -202,10 +202,10 @@ class Job(Generic[T]):
             return
         verdicts = handle.pull(handle.outputs_to_pull())
         hint = f"`bundle pull {self.id} --force` replaces them; `bundle result` has the value"
+        # Other calls of the same job may still be writing, and each pulls when it ends.
+        if not handle.tracker.has_ended:
+            verdicts = {path: its for path, its in verdicts.items() if its != "changing"}
         for error in errors_of(verdicts, hint):
-            # Other calls of the same job may still be writing, and each pulls when it ends.
-            if isinstance(error, HostError) and not handle.tracker.has_ended:
-                continue
             if has_succeeded:  # The caller would go on to read a file that is not the job's.
                 raise error
             warn(str(error))

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from bundle_runner.errors import BundleError, warn
+from bundle_runner.errors import BundleError, HostError, warn
 from bundle_runner.formats import rundir
 from bundler.config.project import root_around
 from bundler.config.units import counted, first_few, printable, show_size
@@ -208,7 +208,8 @@ def folder_name(name: str) -> str:
 def describe_outputs(outputs: Sequence[Output]) -> list[str]:
     """Their number and size, and then a line for each of the first few."""
     files = [each.file for each in outputs if not each.file.is_hidden]
-    lines = [f"{counted(len(files), 'file')}, {show_size(sum(file.size for file in files))}"]
+    total = f"{counted(len(files), 'file')}, {show_size(sum(file.size for file in files))}"
+    lines = [total if len(files) == len(outputs) else f"at least {total}"]
     lines += [f"{printable(file.path)} ({show_size(file.size)})" for file in files[:MOST_LISTED]]
     return [*lines, f"and {len(files) - MOST_LISTED:,} more"] if files[MOST_LISTED:] else lines
 
@@ -233,12 +234,11 @@ def wait_for_outputs(
         time.sleep(_HIDDEN_PAUSE)
 
 
-def without_hidden(outputs: Iterable[Output]) -> list[Output]:
-    """Leaves out the outputs that NFS hides, and names them in a warning."""
-    listed = list(outputs)
-    if hidden := [each for each in listed if each.file.is_hidden]:
-        warn(f"leaving out {describe_hidden(hidden)}: try again in a minute")
-    return [each for each in listed if not each.file.is_hidden]
+def require_visible(outputs: list[Output]) -> list[Output]:
+    """Returns the outputs, or raises HostError if NFS hides any."""
+    if hidden := [each for each in outputs if each.file.is_hidden]:
+        raise HostError(f"cannot open {describe_hidden(hidden)}", "try again in a minute")
+    return outputs
 
 
 def describe_hidden(hidden: Sequence[Output]) -> str:

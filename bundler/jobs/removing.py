@@ -142,7 +142,8 @@ def _of_some_files(
     checkpoints: bool,
     only: Sequence[str],
 ) -> Removal:
-    chosen = outputs.matching(outputs.without_hidden(files(checkpoints)), only, at_any_depth=False)
+    listed = outputs.require_visible(outputs.wait_for_outputs(lambda: files(checkpoints)))
+    chosen = outputs.matching(listed, only, at_any_depth=False)
     homes = sorted({output.home for output in chosen if output.home})
     places = list(map(outputs.with_backup, chosen))
     paths, copies = [path for path, _ in places], [copy for _, copy in places]

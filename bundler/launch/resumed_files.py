@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from bundle_runner.errors import BundleError, HostError
+from bundle_runner.errors import BundleError
 from bundle_runner.formats import rundir
 from bundle_runner.formats.manifest import Manifest
 from bundler.config.units import counted, first_few
 from bundler.contents.code import Code
 from bundler.contents.listing import Contents
-from bundler.jobs.outputs import describe_hidden, outputs_in, wait_for_outputs
+from bundler.jobs.outputs import outputs_in, require_visible, wait_for_outputs
 from bundler.launch.request import Progress, ResumedFiles
 from bundler.project.inventory import Inventory, globbed, ignore_spec
 from bundler.scan.graph import target_of
@@ -36,9 +36,7 @@ def written_in(store: Store, homes: Iterable[str]) -> Iterator[str]:
         if data := store.read([Span(f"{home}/{rundir.INPUTS}", limit=1 << 30)])[0]:
             inputs = rundir.parse(rundir.Inputs, data)
             found = wait_for_outputs(partial(outputs_in, store, home, checkpoints=False))
-            if hidden := [output for output in found if output.file.is_hidden]:
-                raise HostError(f"cannot open {describe_hidden(hidden)}", "try again in a minute")
-            outputs = (output.file.path for output in found)
+            outputs = (output.file.path for output in require_visible(found))
             names = (os.path.relpath(p, inputs.project) for p in (*outputs, *inputs.inherited))
             yield from (name for name in names if not name.startswith("../"))
 

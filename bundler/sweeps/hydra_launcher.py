@@ -86,7 +86,7 @@ def launch(
 
 def _pull_outputs(job: JobHandle, cwd: Path) -> None:
     record = job.record
-    found = job.outputs_to_pull()
+    found = outputs.require_visible(job.outputs_to_pull())
     if record.has_several_folders:
         found = _at_own_paths(found)
     verdicts = job.pull(found, outputs.default_destination(record, cwd))

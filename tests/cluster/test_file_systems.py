@@ -77,7 +77,10 @@ def test_a_hidden_file_delays_neither_the_result_nor_the_status(lab, laptop):
     gate.touch()
     done = laptop.bundle("result", job)
     assert (done.stdout, "work/out.txt, which the host lists" in done.stderr) == ("8\n", True)
-    assert [each["path"] for each in laptop.json("status")["outputs"]] == ["other.csv"]
+    assert "at least 1 file" in done.stderr
+    status = laptop.json("status")
+    assert [each["path"] for each in status["outputs"]] == ["other.csv"]
+    assert status["output_count"] is None
 
 
 def test_the_wait_for_a_missing_outcome_does_not_begin_again_with_each_command(

@@ -1,8 +1,11 @@
 """Which local files a pull replaces, and pulling when a job ends."""
 
+import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.hidden_outputs import CLI_WITH_HIDDEN_OUTPUT, HIDE_AN_OUTPUT
 
 REDO = "import sys\nopen('results/table.csv', 'a').write(sys.argv[1])"
 WRITER = """
@@ -92,3 +95,25 @@ def test_the_only_copy_of_an_earlier_jobs_file_stays(user, table, remover):
             original.unlink()
     assert "differ here" in user.refused("pull")
     assert table.read_text() == "oldA"
+
+
+def test_a_command_that_needs_every_output_fails_while_one_is_hidden(user):
+    user.write({"main.py": "open('out.txt', 'w').close()"})
+    job = user.json("ship", "main.py", "--cluster", "local")["job"]
+    for words in (("pull", job, "--dry-run"), ("gc", job, "--only", "*.txt", "--yes")):
+        done = user.execute([sys.executable, "-c", CLI_WITH_HIDDEN_OUTPUT, *words], expect=3)
+        assert "a.executed.ipynb, which the host lists" in done.stderr
+    assert user.json("pull", job)["fetched"] == ["out.txt"]
+
+
+def test_a_call_with_a_hidden_output_fails_its_pull_while_other_calls_run(user):
+    script = """
+import time, bundler
+
+calls = bundler.remote(lambda s: time.sleep(s), cluster="local", pull=True).map([0, 100])
+try:
+    calls.jobs[0].result()
+finally:
+    calls.cancel()
+"""
+    assert "the host cannot read these" in user.script(HIDE_AN_OUTPUT + script, expect=1).stderr

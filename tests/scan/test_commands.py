@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from bundler import BundleError
+from tests.support.hidden_outputs import CLI_WITH_HIDDEN_OUTPUT
 from tests.support.packages import make_wheel, site_packages
 from tests.support.user import codes, direct_pins, note_codes, paths
 
@@ -432,6 +433,9 @@ def test_a_notebook_comes_back_executed(user, install):
     *pieces, value = executed["cells"][1]["outputs"]  # A stream may be split, even in a line.
     printed = "".join(text for piece in pieces for text in piece["text"])
     assert (printed, value["data"]["text/plain"]) == ("ok\r\n", ["""('ok', ["it's"])"""])
+    # Otherwise an earlier run's executed notebook would be taken for this one's.
+    done = user.execute([sys.executable, "-c", CLI_WITH_HIDDEN_OUTPUT, "result"], expect=3)
+    assert "cannot open" in done.stderr
 
     user.write({"tools/my book.ipynb": notebook("1 / 0")})
     assert "ZeroDivisionError" in user.bundle("run", "tools/my book.ipynb", expect=1).stderr

@@ -80,7 +80,7 @@ def pull(
 
     if dry_run:
         _show_sizes(
-            [(source, outputs.without_hidden(wanted(source))) for source in sources], as_json
+            [(source, outputs.require_visible(wanted(source))) for source in sources], as_json
         )
         return 0
     fetched: dict[str, pulling.Verdict] = {}  # The files that any round has fetched.
