@@ -158,6 +158,7 @@ def _files_in(store: Store, home: str, folder: str) -> Iterator[tuple[str, FileI
     if backed_up:
         inside = folder.removeprefix(home)
         backup, stamps = f"{home}/{rundir.BACKUP}{inside}", backed_up.files
+        # A hidden file is kept, so that callers wait for it.
         unchanged = {
             path: (folder, file)
             for path, (_, file) in files.items()
@@ -224,7 +225,8 @@ def wait_for_outputs(
     while True:
         listed = list(listing())
         found = matching((each for each in listed if not each.file.may_be_folder), only, exclude)
-        found += [each for each in listed if each.file.may_be_folder]  # It may hold a match.
+        # A hidden folder may hold a match, whatever its own name.
+        found += [each for each in listed if each.file.may_be_folder]
         hidden = [each for each in found if each.file.is_hidden]
         if not hidden or time.monotonic() > deadline:
             return found

@@ -100,7 +100,7 @@ class FileInfo(NamedTuple):
     modified: int
     is_executable: bool = False
     link: str | None = None  # Its target, if it is a symbolic link.
-    is_hidden: bool = False  # NFS has cached it as missing, so only its name is known.
+    is_hidden: bool = False  # NFS has cached this file as missing, so only its name is known.
 
     @property
     def may_be_folder(self) -> bool:

@@ -36,7 +36,7 @@ def frozen(cls: type[T]) -> type[T]:
 
     def __init__(self: Any, /, *arguments: object, **given: object) -> None:
         if len(arguments) == len(positional) == len(defaults) and not (given or has_check):
-            # No check is needed, which matters for the thousands of records in a manifest.
+            # Every field is given. Skipping the checks below speeds up a large manifest.
             self.__dict__.update(zip(positional, arguments))
             return
         count = len(arguments) + len(given)

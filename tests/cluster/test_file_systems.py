@@ -45,7 +45,7 @@ def test_an_outcome_that_another_program_has_looked_for_is_waited_for(lab, lapto
     assert laptop.json("result")["state"] == "succeeded"
 
 
-def ship_behind_a_gate(lab, laptop):
+def ship_waiting_job(lab, laptop):
     """Returns a job that writes two files, its task's folder, and the file that lets it start."""
     gate = lab.folder / f"home/alice/gate-{os.urandom(4).hex()}"
     first = laptop.json("ship", "work:wait_for", "--arg", f"gate={gate}", "--detach")["job"]
@@ -56,12 +56,12 @@ def ship_behind_a_gate(lab, laptop):
 
 @pytest.mark.parametrize("looked_for", [None, "work", "work/out.txt"])
 def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked_for):
-    job, task, gate = ship_behind_a_gate(lab, laptop)
+    job, task, gate = ship_waiting_job(lab, laptop)
     if looked_for == "work/out.txt":
         lab.shell("login", f"mkdir {task}/work")
     with lab.stale_caches(12 if looked_for else 600):
         laptop.bundle("pull")
-        if looked_for:  # By another program.
+        if looked_for:  # Another program looks for it.
             lab.shell("login", f"! test -e {task}/{looked_for}")
     gate.touch()
     laptop.bundle("result", job, "--json")
@@ -70,7 +70,7 @@ def test_a_pull_misses_no_file_that_was_looked_for_too_early(lab, laptop, looked
 
 
 def test_a_hidden_file_delays_neither_the_result_nor_the_status(lab, laptop):
-    job, task, gate = ship_behind_a_gate(lab, laptop)
+    job, task, gate = ship_waiting_job(lab, laptop)
     lab.shell("login", f"mkdir {task}/work")
     with lab.stale_caches(600):
         lab.shell("login", f"! test -e {task}/work/out.txt")

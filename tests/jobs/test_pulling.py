@@ -309,7 +309,7 @@ def test_only_logs_are_fetched_while_a_jobs_writers_are_out_of_sight(job):
 
 @pytest.fixture
 def with_hidden(job, monkeypatch):
-    """Gives the job `a.txt` and a hidden path, and returns what lists its outputs."""
+    """Gives the job `a.txt` and a hidden path, and returns a function that lists its outputs."""
     (job.there / rundir.INPUTS).write_bytes(records.encode(rundir.Inputs({})))
     job.write(f"{rundir.WORK}/a.txt", b"a")
     monkeypatch.setattr(rundir, "STALE_SECONDS", -1)
@@ -345,7 +345,9 @@ def test_a_hidden_file_counts_as_never_pulled_and_stops_a_resume(job, with_hidde
 
 
 @pytest.mark.parametrize(
-    ("misses", "expected"), [(3, (["a", "b"], [])), (1000, ([], ["a", "b/"]))], ids=["churn", "NFS"]
+    ("misses", "expected"),
+    [(3, (["a", "b"], [])), (1000, ([], ["a", "b/"]))],
+    ids=["made again by the job", "cached as missing"],
 )
 def test_a_name_is_hidden_only_if_every_try_misses_it(tmp_path, monkeypatch, misses, expected):
     (tmp_path / "a").touch()

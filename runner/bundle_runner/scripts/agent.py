@@ -413,7 +413,7 @@ def look_up_entries(
     A file that a job keeps removing and making again can be missed too, but not at every try.
     """
     found: List[Tuple[str, os.stat_result, Optional[str]]] = []
-    missed: Dict[str, bool] = {}  # For each, whether the listing says that it is a plain file.
+    missed: Dict[str, bool] = {}  # The value says whether the name is listed as a plain file.
     for _ in range(LOOKUP_TRIES):
         entries = []
         with suppress(OSError):
